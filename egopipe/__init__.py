@@ -1,0 +1,50 @@
+"""From robot and egocentric recordings to a trained policy."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+__all__ = [
+    "ClipLoader",
+    "DevicePrefetcher",
+    "EgopipeError",
+    "InputError",
+    "LeRobotView",
+    "TokenLoader",
+    "WindowLoader",
+    "load_policy",
+    "open_store",
+]
+
+if TYPE_CHECKING:
+    from egopipe.errors import EgopipeError, InputError
+    from egopipe.loaders.clips import ClipLoader
+    from egopipe.loaders.lerobot_view import LeRobotView
+    from egopipe.loaders.prefetch import DevicePrefetcher
+    from egopipe.loaders.tokens import TokenLoader
+    from egopipe.loaders.windows import WindowLoader
+    from egopipe.policy import load_policy
+    from egopipe.store import open_store
+
+# Imported on first use, so that the Snakefile and `--help` pay for neither torch nor NumPy.
+_MODULE_OF = {
+    "ClipLoader": "loaders.clips",
+    "DevicePrefetcher": "loaders.prefetch",
+    "EgopipeError": "errors",
+    "InputError": "errors",
+    "LeRobotView": "loaders.lerobot_view",
+    "TokenLoader": "loaders.tokens",
+    "WindowLoader": "loaders.windows",
+    "load_policy": "policy",
+    "open_store": "store",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'egopipe' has no attribute {name!r}")
+    return getattr(import_module(f"egopipe.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,82 @@
+"""Notices and progress, on standard error: a bar on a terminal, and periodic lines anywhere else."""
+
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Protocol
+
+SECONDS_BETWEEN_LINES = 10.0
+
+
+class Advance(Protocol):
+    def __call__(self, amount: int = 1, detail: str | None = None) -> None: ...
+
+
+def notice(message: str) -> None:
+    # Plain print, not Rich: the message holds users' text, which must not be read as markup.
+    print(message, file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    notice(f"Warning: {message}")
+
+
+@contextmanager
+def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
+    """Yield a function that any thread may call to report work done."""
+    # Snakemake's jobs share one terminal, where several bars would draw over each other.
+    if sys.stderr.isatty() and not os.environ.get("EGOPIPE_PLAIN_PROGRESS"):
+        with _bar(label, total, unit, done) as advance:
+            yield advance
+    else:
+        yield _Lines(label, total, unit, done)
+
+
+@contextmanager
+def _bar(label: str, total: int, unit: str, done: int) -> Iterator[Advance]:
+    from rich import progress as columns
+    from rich.console import Console
+
+    with columns.Progress(
+        columns.TextColumn("{task.description}", markup=False),
+        columns.BarColumn(),
+        columns.MofNCompleteColumn(),
+        columns.TextColumn(f"{unit},"),
+        columns.TimeRemainingColumn(),
+        columns.TextColumn("left {task.fields[detail]}", markup=False),
+        console=Console(stderr=True),
+        refresh_per_second=4,
+    ) as bar:
+        task = bar.add_task(label, total=total, completed=done, detail="")
+
+        def advance(amount: int = 1, detail: str | None = None) -> None:
+            bar.advance(task, amount)
+            if detail is not None:
+                bar.update(task, detail=detail)
+
+        yield advance
+
+
+class _Lines:
+    def __init__(self, label: str, total: int, unit: str, done: int) -> None:
+        self._label, self._total, self._unit = label, total, unit
+        self._done = self._done_at_start = done
+        self._detail = ""
+        self._started = self._last_line = time.monotonic()
+        self._lock = threading.Lock()
+
+    def __call__(self, amount: int = 1, detail: str | None = None) -> None:
+        with self._lock:
+            self._done += amount
+            self._detail = self._detail if detail is None else f", {detail}"
+            now = time.monotonic()
+            if now - self._last_line < SECONDS_BETWEEN_LINES or self._done == self._done_at_start:
+                return
+            self._last_line = now
+            seconds_each = (now - self._started) / (self._done - self._done_at_start)
+            left = timedelta(seconds=round(seconds_each * max(0, self._total - self._done)))
+            notice(f"{self._label}: {self._done}/{self._total} {self._unit}, {left} left{self._detail}")

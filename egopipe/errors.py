@@ -1,0 +1,39 @@
+"""Errors that are shown to the user as a message, without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+_NAMES_LISTED = 12
+
+
+class EgopipeError(Exception):
+    """A failure that egopipe can explain. The message names the file, the cause and the remedy."""
+
+    exit_status = 1
+
+
+class InputError(EgopipeError, ValueError):
+    """A mistake in the user's recordings, config or arguments."""
+
+    exit_status = 2
+
+
+def suggest(name: str, valid: Iterable[str]) -> str:
+    """A sentence that offers the valid name nearest to `name`, or else lists the valid ones."""
+    choices = sorted(valid)
+    if not choices:
+        return "There are none to choose from."
+    if nearest := difflib.get_close_matches(name, choices, n=1, cutoff=0.5):
+        return f"Did you mean {nearest[0]!r}?"
+    more = ", ..." if len(choices) > _NAMES_LISTED else ""
+    return f"Choose from: {', '.join(choices[:_NAMES_LISTED])}{more}."
+
+
+def check_format_version(found: object, supported: int, what: object) -> None:
+    """Refuse an artifact whose format this release cannot read."""
+    if type(found) is not int or found < 1:
+        raise InputError(f"{what} has no valid format_version, so egopipe did not write it. Check the path.")
+    if found > supported:
+        raise InputError(
+            f"{what} has format version {found}, and this egopipe reads up to {supported}. Upgrade egopipe."
+        )

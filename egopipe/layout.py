@@ -1,0 +1,44 @@
+"""Where everything lies under the results folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+MANIFEST = "manifest.json"
+NORM_STATS = "norm_stats.json"
+MODEL = "model.ckpt"
+METRICS = "metrics.csv"
+REPORT = "report.html"
+REGISTRATION = "dataset.json"
+
+RESERVED_RUN_NAMES = ("data", "abtests", "sources")
+
+
+def packaged_project() -> Path:
+    """The folder with the shipped `config/`, `profiles/` and `workflow/`, in a checkout or in a wheel."""
+    package = Path(__file__).parent
+    return package.parent if (package.parent / "workflow/rules/common.smk").exists() else package / "project"
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path
+
+    @property
+    def datasets(self) -> Path:
+        return self.root / "data"
+
+    def dataset(self, name: str) -> Path:
+        return self.datasets / name
+
+    def run(self, name: str) -> Path:
+        return self.root / name
+
+    @property
+    def sources(self) -> Path:
+        """Generated samples and downloads."""
+        return self.root / "sources"
+
+    @property
+    def cache(self) -> Path:
+        """Bookkeeping that is rebuilt when missing."""
+        return self.root / ".cache"

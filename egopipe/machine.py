@@ -1,0 +1,26 @@
+"""What this machine has, and the record of it that each artifact carries."""
+
+import os
+import platform
+from collections.abc import Iterable
+from typing import Any
+
+from egopipe import __version__
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, which a scheduler can make fewer than the machine's."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def provenance(packages: Iterable[str]) -> dict[str, Any]:
+    from importlib.metadata import version
+
+    return {
+        "packages": {"egopipe": __version__, **{name: version(name) for name in packages}},
+        "python": platform.python_version(),
+        "platform": platform.platform(),
+        "cores": usable_cores(),
+    }

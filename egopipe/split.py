@@ -1,0 +1,24 @@
+"""The held-out split."""
+
+import hashlib
+from collections.abc import Collection
+
+
+def held_out_ids(episode_ids: Collection[str], share: float) -> set[str]:
+    """The episodes to hold out. Each id decides for itself, so adding recordings moves none across.
+
+    The one exception keeps both sides non-empty when there are two episodes or more and `share` is not 0.
+    """
+    if share == 0 or len(episode_ids) < 2:
+        return set()
+    held_out = {episode_id for episode_id in episode_ids if _position(episode_id) < share}
+    if not held_out:
+        return {min(episode_ids, key=_position)}
+    if len(held_out) == len(episode_ids):
+        held_out.remove(max(episode_ids, key=_position))
+    return held_out
+
+
+def _position(episode_id: str) -> float:
+    digest = hashlib.sha256(episode_id.encode(errors="surrogatepass")).digest()
+    return int.from_bytes(digest[:6]) / 2**48
