@@ -1,0 +1,52 @@
+"""Self-contained HTML pages: templates that escape all text, and figures as data URIs."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from matplotlib.figure import Figure
+
+from egopipe import __version__
+from egopipe.files import write_text
+
+_STYLE: Any = {
+    "text.parse_math": False,  # users' names may hold dollar signs
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "grid.alpha": 0.25,
+    "legend.frameon": False,
+}
+
+
+@contextmanager
+def new_figure(width: float, height: float) -> Iterator[Figure]:
+    """A figure in the pages' style, sized in inches. Call `figure_uri` inside the block."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        yield Figure(figsize=(width, height), dpi=130, layout="constrained")
+
+
+def figure_uri(figure: Figure) -> str:
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    return data_uri(picture.getvalue(), "image/png")
+
+
+def data_uri(data: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def write_page(path: Path, template: str, **values: Any) -> None:
+    """Render a template that extends `page.html`, which needs `title` and `generated`."""
+    templates = Environment(
+        loader=PackageLoader("egopipe.report"), autoescape=True, undefined=StrictUndefined
+    )
+    write_text(path, templates.get_template(template).render(version=__version__, **values))
