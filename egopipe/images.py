@@ -1,0 +1,84 @@
+"""The one definition of how frames are scaled and turned into numbers, for conversion, training and serving."""
+
+import functools
+import threading
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+
+if TYPE_CHECKING:
+    import av
+    import torch
+
+_per_thread = threading.local()
+
+
+@overload
+def to_unit_float(frames: np.ndarray) -> np.ndarray: ...
+@overload
+def to_unit_float(frames: "torch.Tensor") -> "torch.Tensor": ...
+def to_unit_float(frames: Any) -> Any:
+    """uint8 to float32, exactly `float32(u / 255)`, for an array or for a tensor on any device."""
+    if not str(frames.dtype).endswith("uint8"):
+        raise TypeError(f"Frames must be uint8, and these are {frames.dtype}.")
+    if isinstance(frames, np.ndarray):
+        return np.divide(frames, np.float32(255), dtype=np.float32)
+    floats = frames.float()
+    # CUDA would multiply by the reciprocal of a Python number, which is off by one bit for half the values.
+    return floats.div_(floats.new_full((), 255))
+
+
+def stored_size(height: int, width: int, size: int | None) -> tuple[int, int]:
+    """The size at which a frame is stored: the longest side at most `size`, the other rounded down."""
+    if size is None or max(height, width) <= size:
+        return height, width
+    return _fitted(height, width, size)
+
+
+def _fitted(height: int, width: int, side: int) -> tuple[int, int]:
+    longest = max(height, width)
+    return max(1, height * side // longest), max(1, width * side // longest)
+
+
+def resize(rgb: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Scale uint8 RGB (H, W, 3) with the antialiased bilinear filter that `convert` uses."""
+    if rgb.shape[:2] == (height, width):
+        return rgb
+    import av
+
+    frame = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(rgb), format="rgb24")
+    return video_frame_to_rgb(frame, height, width)
+
+
+def video_frame_to_rgb(frame: "av.VideoFrame", height: int, width: int) -> np.ndarray:
+    """Scale a frame and convert it to uint8 RGB in one pass, by its own colour range and matrix."""
+    if not hasattr(_per_thread, "reformatter"):
+        from av.video.reformatter import VideoReformatter
+
+        _per_thread.reformatter = VideoReformatter()  # keeps its filter from one frame to the next
+    scaled = _per_thread.reformatter.reformat(
+        frame, width, height, "rgb24", interpolation=_accurate_bilinear(), threads=1
+    )
+    return np.ascontiguousarray(scaled.to_ndarray())
+
+
+@functools.cache
+def _accurate_bilinear() -> int:
+    from av.video.reformatter import Interpolation
+
+    # FFmpeg's default path darkens every channel by one or two levels and halves the colour resolution.
+    exact_colour = Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT | Interpolation.FULL_CHR_H_INP
+    return int(Interpolation.BILINEAR | exact_colour)
+
+
+def letterbox(images: "torch.Tensor", side: int) -> "torch.Tensor":
+    """Fit float (B, 3, H, W) in [0, 1] into a black square, centred, the odd pixel going down or right."""
+    from torch.nn import functional
+
+    height, width = _fitted(images.shape[-2], images.shape[-1], side)
+    if (height, width) != images.shape[-2:]:
+        images = functional.interpolate(images, (height, width), mode="bilinear", antialias=True)
+    if height == width == side:
+        return images
+    top, left = (side - height) // 2, (side - width) // 2
+    return functional.pad(images, (left, side - width - left, top, side - height - top))

@@ -1,0 +1,226 @@
+"""A video file as a numbered sequence of frames, any of which can be decoded exactly."""
+
+import hashlib
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import dropwhile
+from pathlib import Path
+
+import av
+import numpy as np
+from av.container import InputContainer
+from av.video.stream import VideoStream
+
+from egopipe.errors import InputError
+from egopipe.sources import limits
+
+# Playlists are not among them: one that is named like a video could point at any file or host.
+_CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,ivf,nut,gif,h264,hevc,obu,m4v,yuv4mpegpipe,mxf"
+_REMEDY = "Copy or download it again."
+
+
+@dataclass(frozen=True)
+class VideoIndex:
+    """What one pass over the packets tells. Frames are numbered from 0 in the order that they are shown."""
+
+    codec: str
+    lossless: bool
+    height: int  # as coded, before any rotation
+    width: int
+    has_audio: bool
+    cut_short: bool  # the file ends before its own index does
+    times: np.ndarray  # float64 seconds, by frame
+    frame_packets: np.ndarray  # by frame, the number of its packet
+    key_packets: np.ndarray  # by frame, the packet from which to start decoding
+    packet_pts: np.ndarray | None  # None where time stamps do not identify frames, which are then counted
+    packet_hashes: np.ndarray
+    header: bytes  # all else that decides the pixels
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+
+class VideoFile:
+    """Safe across threads. `frames` below are frame numbers in ascending order, and may repeat."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lock = threading.Lock()
+        self._index: VideoIndex | None = None
+
+    @property
+    def index(self) -> VideoIndex:
+        with self._lock:
+            if self._index is None:
+                with opened(self.path) as (container, stream):
+                    self._index = _read_index(self.path, container, stream)
+            return self._index
+
+    def digest(self, frames: np.ndarray) -> str:
+        """A hash of the packets that these frames need, whatever else the file holds."""
+        index = self.index
+        first, last = self._packets_needed(frames)
+        digest = hashlib.sha256(index.header)
+        digest.update(index.packet_hashes[first : last + 1].tobytes())
+        digest.update((index.frame_packets[frames] - first).astype("<i8").tobytes())
+        return digest.hexdigest()
+
+    def decode(self, frames: np.ndarray, threads: int = 1) -> Iterator[av.VideoFrame]:
+        """Exactly these frames, as coded. Raises InputError rather than give a neighbour or a patched one."""
+        done = 0
+        try:
+            for number, frame in self._numbered_frames(frames, threads):
+                if frame.is_corrupt:
+                    break
+                while done < len(frames) and frames[done] == number:
+                    yield frame
+                    done += 1
+                if done == len(frames):
+                    return
+        except av.FFmpegError as error:
+            raise self._undecodable(frames[done], error.strerror) from error
+        raise self._undecodable(frames[done], "its data is damaged or missing")
+
+    def _undecodable(self, frame: int, cause: str) -> InputError:
+        return InputError(
+            f"{self.path}: cannot decode frame {frame} of {len(self.index)}: {cause}. {_REMEDY}"
+        )
+
+    def _packets_needed(self, frames: np.ndarray) -> tuple[int, int]:
+        index = self.index
+        if index.packet_pts is None:
+            return 0, len(index.packet_hashes) - 1
+        return int(index.key_packets[frames[0]]), int(index.frame_packets[frames].max())
+
+    def _numbered_frames(self, frames: np.ndarray, threads: int) -> Iterator[tuple[int, av.VideoFrame]]:
+        index = self.index
+        first, last = self._packets_needed(frames)
+        if index.packet_pts is None:
+            yield from enumerate(self._decode_packets(first, last, threads))
+            return
+        numbers = dict(
+            zip(index.packet_pts[index.frame_packets[frames]].tolist(), frames.tolist(), strict=True)
+        )
+        for frame in self._decode_packets(first, last, threads):
+            yield numbers.get(frame.pts, -1), frame
+
+    def _decode_packets(self, first: int, last: int, threads: int) -> Iterator[av.VideoFrame]:
+        # Seeking is not exact in every container, so the second attempt reads from the start.
+        for seek in (first > 0, False):
+            with opened(self.path) as (container, stream):
+                stream.codec_context.thread_count = threads
+                stream.codec_context.thread_type = "AUTO"
+                packets = self._packets_from(first, container, stream, seek)
+                fed = 0
+                for _, packet in zip(range(first, last + 1), packets, strict=False):
+                    fed += 1
+                    yield from stream.decode(packet)
+                if fed:
+                    yield from stream.decode(None)
+                    return
+
+    def _packets_from(
+        self, first: int, container: InputContainer, stream: VideoStream, seek: bool
+    ) -> Iterator[av.Packet]:
+        pts = self.index.packet_pts
+        if pts is None:
+            return _packets(container, stream)
+        start = int(pts[first])
+        if seek:
+            try:
+                container.seek(start, stream=stream)
+            except av.FFmpegError:
+                return iter(())
+        return dropwhile(lambda packet: packet.pts != start, _packets(container, stream))
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
+    """The file and its main video stream."""
+    limits.check_file(path)
+    options = {"format_whitelist": _CONTAINERS, "max_pixels": str(limits.MAX_FRAME_SIDE**2), "threads": "1"}
+    try:
+        container = av.open(str(path.absolute()), options=options, metadata_errors="ignore")
+    except av.FFmpegError as error:
+        raise InputError(
+            f"{path} ({path.stat().st_size:,} bytes) is truncated or is not a video: {error.strerror}. {_REMEDY}"
+        ) from error
+    with container:
+        stream = container.streams.best("video")
+        if not isinstance(stream, VideoStream) or stream.codec_context is None:
+            raise InputError(
+                f"{path} holds no video stream that FFmpeg can decode. Encode it as H.264 or AV1."
+            )
+        yield container, stream
+
+
+def _packets(container: InputContainer, stream: VideoStream) -> Iterator[av.Packet]:
+    return (packet for packet in container.demux(stream) if packet.size)
+
+
+_PACKET = np.dtype([("pts", "i8"), ("stamped", "?"), ("key", "?"), ("shown", "?"), ("hash", "S12")])
+
+
+def _read_index(path: Path, container: InputContainer, stream: VideoStream) -> VideoIndex:
+    decoder = stream.codec_context
+    limits.check_frame_size(decoder.height, decoder.width, path)
+    packets, cut_short = _scan(container, stream)
+    size = path.stat().st_size
+    if len(entries := stream.index_entries):
+        cut_short |= entries[-1].pos + entries[-1].size > size
+    if not (packets["key"].any() and packets["shown"].any() and decoder.width):
+        raise InputError(f"{path} ({size:,} bytes) holds no whole frame. {_REMEDY}")
+
+    pts = packets["pts"]
+    shown = np.flatnonzero(packets["shown"])
+    # AVI stamps its packets in the order of decoding.
+    identified = packets["stamped"].all() and len(np.unique(pts[shown])) == len(shown)
+    identified = identified and container.format.name != "avi"
+    if identified:
+        keys = np.flatnonzero(packets["key"])
+        keys = keys[np.argsort(pts[keys])]
+        shown = shown[np.argsort(pts[shown])]
+        shown = shown[pts[shown] >= pts[keys[0]]]  # a stream that was cut can start with undecodable frames
+        key_packets = keys[np.searchsorted(pts[keys], pts[shown], side="right") - 1]
+    else:
+        key_packets = np.zeros_like(shown)
+    if packets["stamped"].all() and stream.time_base:
+        times = np.sort(pts[shown]) * stream.time_base.numerator / stream.time_base.denominator
+    else:
+        times = np.arange(len(shown)) / float(stream.guessed_rate or 25)
+
+    colour = (decoder.pix_fmt, decoder.color_range, decoder.colorspace, decoder.color_trc)
+    return VideoIndex(
+        codec=decoder.codec.canonical_name,
+        lossless=not decoder.codec.lossy,
+        height=decoder.height,
+        width=decoder.width,
+        has_audio=bool(container.streams.audio),
+        cut_short=cut_short,
+        times=times,
+        frame_packets=shown,
+        key_packets=key_packets,
+        packet_pts=pts if identified else None,
+        packet_hashes=packets["hash"],
+        header=repr((decoder.height, decoder.width, colour)).encode() + (decoder.extradata or b""),
+    )
+
+
+def _scan(container: InputContainer, stream: VideoStream) -> tuple[np.ndarray, bool]:
+    """The whole packets, and whether a broken one ended the scan."""
+    is_vp8 = stream.codec_context.codec.canonical_name == "vp8"
+    rows = []
+    broken = False
+    try:
+        for packet in _packets(container, stream):
+            if broken := packet.is_corrupt:
+                break
+            content = memoryview(packet)
+            hidden = packet.is_discard or (is_vp8 and not content[0] & 0x10)  # VP8's show_frame bit
+            digest = hashlib.sha256(content).digest()[:12]
+            rows.append((packet.pts or 0, packet.pts is not None, packet.is_keyframe, not hidden, digest))
+    except av.FFmpegError:
+        broken = True
+    return np.array(rows, _PACKET), broken
