@@ -1,0 +1,70 @@
+"""The way from recorded states and actions to a model's, and back."""
+
+import numpy as np
+
+from egopipe.actions.egocentric import Egocentric
+from egopipe.actions.joints import Aloha, Joints, Names
+from egopipe.config.actions import ActionSettings
+from egopipe.errors import InputError
+
+_CONVENTIONS: dict[str, type[Joints | Egocentric]] = {
+    "none": Joints,
+    "aloha": Aloha,
+    "egocentric": Egocentric,
+}
+
+
+class ActionSpace:
+    """The sample at frame t is the state at t and a window of the actions at t + `offsets`.
+
+    A window that passes the end of its episode repeats the last action. Arrays are float32, and `state` is
+    always as recorded: (B, state_dim), which is (B, 0) for recordings without a state.
+    """
+
+    def __init__(self, settings: ActionSettings, state_dim: int, action_dim: int) -> None:
+        if action_dim < 1:
+            raise InputError(
+                "The recordings have no actions. Name their column with the dataset's `action` key."
+            )
+        self.settings = settings
+        self.state_dim, self.action_dim = state_dim, action_dim
+        self.horizon = settings.horizon
+        self._convention = _CONVENTIONS[settings.convention](settings, state_dim, action_dim)
+        self.offsets = self._convention.offsets
+        state_names, action_names = self.names(None, None)
+        self.model_state_dim, self.model_action_dim = len(state_names), len(action_names)
+
+    def names(self, state_names: Names | None, action_names: Names | None) -> tuple[Names, Names]:
+        """What to call the model's state and action dimensions, given the recorded names, if any."""
+        return self._convention.names(
+            _or_numbered(state_names, "state", self.state_dim),
+            _or_numbered(action_names, "action", self.action_dim),
+        )
+
+    def encode_state(self, state: np.ndarray) -> np.ndarray:
+        """(B, state_dim) to (B, model_state_dim)."""
+        return self._convention.encode_state(_float32(state))
+
+    def encode_actions(self, state: np.ndarray, window: np.ndarray) -> np.ndarray:
+        """(B, len(offsets), action_dim) to (B, horizon, model_action_dim)."""
+        return self._convention.encode_actions(_float32(state), _float32(window))
+
+    def encode_padding(self, is_pad: np.ndarray) -> np.ndarray:
+        """(B, len(offsets)) to (B, horizon): the steps that draw on a frame past the episode's end."""
+        return self._convention.encode_padding(is_pad)
+
+    def decode_actions(self, state: np.ndarray, chunk: np.ndarray) -> np.ndarray:
+        """(B, horizon, model_action_dim) to (B, horizon, action_dim), in the units of the recording."""
+        return self._convention.decode_actions(_float32(state), _float32(chunk))
+
+    def usable_frames(self, state: np.ndarray, action: np.ndarray) -> np.ndarray | None:
+        """Which frames of one whole episode make a sample. None means that all always do."""
+        return self._convention.usable_frames(state, action)
+
+
+def _float32(values: np.ndarray) -> np.ndarray:
+    return np.asarray(values, dtype=np.float32)
+
+
+def _or_numbered(names: Names | None, kind: str, width: int) -> Names:
+    return tuple(names) if names and len(names) == width else tuple(f"{kind}_{i}" for i in range(width))
