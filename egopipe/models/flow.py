@@ -1,0 +1,50 @@
+"""Flow matching, as every model here uses it: time 1 is noise and time 0 is data."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+EARLIEST_TIME = 0.001
+SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
+
+
+def draw_time(shape: int | tuple[int, ...], generator: torch.Generator) -> Tensor:
+    """Float32 times on the CPU, from Beta(1.5, 1), which favours the noisy end."""
+    beta = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") ** (2 / 3)
+    return EARLIEST_TIME + (1 - EARLIEST_TIME) * beta
+
+
+def noisy_actions(actions: Tensor, noise: Tensor, time: Tensor) -> Tensor:
+    """The point at `time` (B,) on the straight line from `actions` to `noise`, both (B, steps, dims)."""
+    return torch.lerp(actions, noise, time[:, None, None])
+
+
+def target_velocity(actions: Tensor, noise: Tensor) -> Tensor:
+    return noise - actions
+
+
+def sample_losses(velocity: Tensor, target: Tensor, is_pad: Tensor | None = None) -> Tensor:
+    """Each sample's float32 mean squared error, over the steps that `is_pad` (B, steps) does not mark."""
+    step_losses = (velocity.float() - target).square().mean(dim=2)
+    if is_pad is None:
+        return step_losses.mean(dim=1)
+    return step_losses.masked_fill(is_pad, 0).sum(dim=1) / (~is_pad).sum(dim=1).clamp(min=1)
+
+
+def time_features(time: Tensor, width: int) -> Tensor:
+    """Float32 (B, width): the sines of `time` at `width / 2` geometrically spaced periods, then the cosines."""
+    fractions = torch.linspace(0, 1, width // 2, dtype=torch.float32, device=time.device)
+    periods = SHORTEST_PERIOD * (LONGEST_PERIOD / SHORTEST_PERIOD) ** fractions
+    angles = time[:, None] * (2 * math.pi / periods)
+    return torch.cat([angles.sin(), angles.cos()], dim=1)
+
+
+def euler_sample(velocity_at: Callable[[Tensor, Tensor], Tensor], noise: Tensor, steps: int) -> Tensor:
+    """Follow `velocity_at(noisy_actions, time)` from `noise` to the actions, in equal steps."""
+    actions = noise
+    for step in range(steps):
+        time = noise.new_full((len(noise),), 1 - step / steps)
+        actions = actions - velocity_at(actions, time).float() / steps
+    return actions

@@ -1,0 +1,68 @@
+"""Which of a dataset's cameras fills each of pi0.5's three slots."""
+
+import re
+from collections.abc import Sequence
+
+from egopipe.config.pi05 import CameraSlots
+from egopipe.errors import InputError, suggest
+from egopipe.models.interface import Embodiment
+
+SLOTS = tuple(CameraSlots.model_fields)
+SCENE_WORDS = ("high", "top", "overhead", "head", "base", "front", "main", "agentview", "exterior", "ego")
+WRIST_WORDS = ("wrist", "hand", "gripper")
+
+
+def assign_slots(named: CameraSlots, embodiments: Sequence[Embodiment]) -> dict[str, dict[str, str]]:
+    """For each embodiment, the camera of each slot that has one, in slot order."""
+    known = {camera for embodiment in embodiments for camera in embodiment.cameras}
+    for slot, cameras in named:
+        for camera in cameras:
+            if camera not in known:
+                raise InputError(
+                    f"model.cameras.{slot} names {camera!r}, which no dataset of this run has. "
+                    f"{suggest(camera, known)}"
+                )
+    return {each.name: _named_slots(named, each) or _detected_slots(each) for each in embodiments}
+
+
+def _named_slots(named: CameraSlots, embodiment: Embodiment) -> dict[str, str]:
+    pairs = [(slot, camera) for slot, cameras in named for camera in cameras if camera in embodiment.cameras]
+    slots = dict(pairs)
+    if len(set(slots.values())) < len(pairs):
+        listed = ", ".join(f"{camera!r} in {slot}" for slot, camera in pairs)
+        raise InputError(
+            f"For dataset {embodiment.name!r}, model.cameras puts {listed}. "
+            "Give each slot one camera, and each camera one slot."
+        )
+    return slots
+
+
+def _detected_slots(embodiment: Embodiment) -> dict[str, str]:
+    cameras = sorted(embodiment.cameras)
+    wrists = [camera for camera in cameras if any(word in camera.lower() for word in WRIST_WORDS)]
+    scenes = sorted((camera for camera in cameras if camera not in wrists), key=_scene_rank)
+    candidates = {
+        "base": scenes,
+        "left_wrist": [camera for camera in wrists if not _is_right(camera)],
+        "right_wrist": [camera for camera in wrists if _is_right(camera)],
+    }
+    found = {slot: fitting[0] for slot, fitting in candidates.items() if fitting}
+    others = [camera for camera in scenes + wrists if camera not in found.values()]
+    if len(cameras) <= len(SLOTS):
+        found |= zip((slot for slot in SLOTS if slot not in found), others, strict=False)
+    elif len(found) < len(SLOTS) or len(wrists) > 2 or _scene_rank(scenes[0]) == _scene_rank(scenes[1]):
+        raise InputError(
+            f"pi0.5 reads up to three cameras, and the names of those in dataset {embodiment.name!r} do not "
+            f"say which: {', '.join(cameras)}. Choose with model.cameras.base, model.cameras.left_wrist and "
+            "model.cameras.right_wrist."
+        )
+    return {slot: found[slot] for slot in SLOTS if slot in found}
+
+
+def _scene_rank(camera: str) -> int:
+    words = re.findall("[a-z]+", camera.lower())
+    return next((rank for rank, word in enumerate(SCENE_WORDS) if word in words), len(SCENE_WORDS))
+
+
+def _is_right(camera: str) -> bool:
+    return "right" in camera.lower() or "r" in re.findall("[a-z]+", camera.lower())

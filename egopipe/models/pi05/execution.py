@@ -1,0 +1,37 @@
+"""How the layers run: in which precision, and whether their activations are kept."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+
+def _autocasting(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def to_stream_dtype(tokens: Tensor) -> Tensor:
+    """Under autocast the residual streams take its dtype, as in openpi, so no layer casts its input again."""
+    if _autocasting(tokens.device):
+        return tokens.to(torch.get_autocast_dtype(tokens.device.type))
+    return tokens
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if _autocasting(device) else nullcontext()
+
+
+class Float32Linear(nn.Linear):
+    """For actions and time, where the three digits of bfloat16 would show in the robot's motion."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        with without_autocast(inputs.device):
+            return nn.functional.linear(inputs.float(), self.weight.float(), self.bias.float())
+
+
+def run_block(block: nn.Module, *inputs: Any, recompute: bool) -> Any:
+    if recompute and torch.is_grad_enabled():
+        return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
+    return block(*inputs)

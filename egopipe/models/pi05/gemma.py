@@ -1,0 +1,85 @@
+"""The layers that the prefix and the expert have in common."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from egopipe.models.pi05.sizes import StreamSize
+
+NORM_EPSILON = 1e-6
+ROTARY_BASE = 10_000.0
+
+
+class Placement(NamedTuple):
+    """Where a stream's tokens stand and what they see. One serves every layer."""
+
+    cos: Tensor  # float32 (B or 1, tokens, 1, head_size / 2)
+    sin: Tensor
+    key_bias: Tensor  # (B, 1, 1, keys): minus infinity for padding, otherwise 0
+
+
+class KeysValues(NamedTuple):
+    keys: Tensor  # (B, tokens, head_size), rotated
+    values: Tensor
+
+
+def place(positions: Tensor, key_is_pad: Tensor, head_size: int, dtype: torch.dtype) -> Placement:
+    exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device=positions.device) / head_size
+    angles = positions[:, :, None, None] * (1 / ROTARY_BASE**exponents)
+    key_bias = torch.zeros_like(key_is_pad, dtype=dtype).masked_fill(key_is_pad, -torch.inf)
+    return Placement(angles.cos(), angles.sin(), key_bias[:, None, None, :])
+
+
+def rotate(heads: Tensor, placement: Placement) -> Tensor:
+    """Rotary positions for (B, tokens, heads, head_size), pairing the first half of a head with the second."""
+    first, second = heads.chunk(2, dim=3)
+    cos, sin = placement.cos, placement.sin
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=3).to(heads.dtype)
+
+
+def unit_rms(tokens: Tensor) -> Tensor:
+    return functional.rms_norm(tokens.float(), tokens.shape[-1:], eps=NORM_EPSILON)
+
+
+class KeyValueProjection(nn.Module):
+    def __init__(self, size: StreamSize) -> None:
+        super().__init__()
+        self.key = nn.Linear(size.width, size.head_size, bias=False)
+        self.value = nn.Linear(size.width, size.head_size, bias=False)
+
+    def forward(self, tokens: Tensor, placement: Placement) -> KeysValues:
+        keys = rotate(self.key(tokens).unsqueeze(2), placement).squeeze(2)
+        return KeysValues(keys, self.value(tokens))
+
+
+class Attention(nn.Module):
+    def __init__(self, size: StreamSize) -> None:
+        super().__init__()
+        self.heads = size.heads
+        self.query = nn.Linear(size.width, size.heads * size.head_size, bias=False)
+        self.output = nn.Linear(size.heads * size.head_size, size.width, bias=False)
+
+    def forward(self, tokens: Tensor, seen: KeysValues, placement: Placement) -> Tensor:
+        queries = rotate(self.query(tokens).unflatten(2, (self.heads, -1)), placement)
+        # All heads share their keys and all queries share the mask, so the heads can pass as more queries of
+        # a single head. Keys and values are then never repeated, and nothing is transposed.
+        attended = functional.scaled_dot_product_attention(
+            queries.flatten(1, 2).unsqueeze(1),
+            seen.keys.unsqueeze(1),
+            seen.values.unsqueeze(1),
+            attn_mask=placement.key_bias,
+        )
+        return self.output(attended.reshape(*tokens.shape[:2], -1))
+
+
+class GatedMlp(nn.Module):
+    def __init__(self, size: StreamSize) -> None:
+        super().__init__()
+        self.gate = nn.Linear(size.width, size.mlp, bias=False)
+        self.up = nn.Linear(size.width, size.mlp, bias=False)
+        self.down = nn.Linear(size.mlp, size.width, bias=False)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.down(functional.gelu(self.gate(tokens), approximate="tanh") * self.up(tokens))

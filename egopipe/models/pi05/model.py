@@ -1,0 +1,141 @@
+"""pi0.5 as a `PolicyModel`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from egopipe.config.pi05 import Pi05Settings
+from egopipe.errors import InputError
+from egopipe.models import flow
+from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
+from egopipe.models.pi05.cameras import assign_slots
+from egopipe.models.pi05.expert import Expert
+from egopipe.models.pi05.lora import add_lora
+from egopipe.models.pi05.packing import pack_prefix
+from egopipe.models.pi05.prefix import EncodedPrefix, Prefix
+from egopipe.models.pi05.prompt import make_tokenizer, prompt_ids
+from egopipe.models.pi05.sizes import PUBLISHED_ACTION_WIDTH, PUBLISHED_VOCABULARY, SIZES
+from egopipe.models.pi05.vision import VisionTower
+
+TOKENIZER_ASSET = "tokenizer.model"
+SLOTS_ASSET = "camera_slots.json"
+
+
+class Pi05(PolicyModel):
+    def __init__(
+        self, settings: Pi05Settings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]
+    ) -> None:
+        super().__init__()
+        self.settings = settings
+        self.size = size = SIZES[settings.size]
+        self.image_size = size.vision.image
+        self.embodiments = {embodiment.name: embodiment for embodiment in embodiments}
+        self.action_width = _action_width(settings, embodiments)
+        # A checkpoint keeps the slots that it was trained with, whatever a later release would detect.
+        self.slots: dict[str, dict[str, str]] = (
+            json.loads(assets[SLOTS_ASSET])
+            if SLOTS_ASSET in assets
+            else assign_slots(settings.cameras, embodiments)
+        )
+        self._assets = {**assets, SLOTS_ASSET: json.dumps(self.slots).encode()}
+
+        uses_bytes = settings.tokenizer_source() is None
+        self.tokenizer = make_tokenizer(None if uses_bytes else assets[TOKENIZER_ASSET])
+        keeps_published_table = uses_bytes and settings.size == "base"
+        vocabulary = PUBLISHED_VOCABULARY if keeps_published_table else self.tokenizer.vocab_size()
+
+        recompute = settings.activation_checkpointing
+        self.vision = VisionTower(size.vision, size.prefix.width, recompute)
+        self.prefix = Prefix(size.prefix, vocabulary, recompute)
+        self.expert = Expert(size.expert, self.action_width, recompute)
+        self._choose_what_trains()
+
+    def _choose_what_trains(self) -> None:
+        mode = self.settings.mode
+        self.vision.requires_grad_(mode != "expert_only" and any(self.slots.values()))
+        self.prefix.requires_grad_(mode == "full")
+        if mode == "lora":
+            self.expert.blocks.requires_grad_(False)
+            self.expert.norm.requires_grad_(False)
+            add_lora(self.prefix, self.settings.lora_rank)
+            add_lora(self.expert, 2 * self.settings.lora_rank)
+
+    def cameras(self, embodiment: str) -> tuple[str, ...]:
+        return tuple(self.slots[embodiment].values())
+
+    def noise_shape(self, embodiment: str) -> tuple[int, int]:
+        return self.embodiments[embodiment].horizon, self.action_width
+
+    def host_context(
+        self, embodiment: str, prompts: Sequence[str], state: np.ndarray, present: Mapping[str, np.ndarray]
+    ) -> dict[str, Tensor]:
+        with_state = self.settings.state_in_prompt and self.embodiments[embodiment].state_dim > 0
+        ids = [
+            prompt_ids(self.tokenizer, task, state[sample] if with_state else None)
+            for sample, task in enumerate(prompts)
+        ]
+        masks = [present[camera] for camera in self.cameras(embodiment) if camera in present]
+        by_slot = np.array(masks, dtype=bool).reshape(len(masks), len(prompts))
+        return pack_prefix(ids, by_slot, self.size.vision.tokens)
+
+    def forward(self, examples: Sequence[Example]) -> tuple[list[Tensor], Tensor | None]:
+        return [self._losses(example) for example in examples], None
+
+    @torch.no_grad()
+    def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
+        velocity_at = partial(self.expert, self._encode(observation))
+        actions = flow.euler_sample(velocity_at, noise, self.settings.sampling_steps)
+        return actions[:, :, : self.embodiments[observation.embodiment].action_dim]
+
+    def repeated_blocks(self) -> list[nn.Module]:
+        return [*self.vision.blocks, *self.prefix.blocks, *self.expert.blocks]
+
+    def assets(self) -> dict[str, bytes]:
+        return dict(self._assets)
+
+    def _losses(self, example: Example) -> Tensor:
+        real_dims = example.actions.shape[2]
+        actions = nn.functional.pad(example.actions, (0, self.action_width - real_dims))
+        noisy = flow.noisy_actions(actions, example.noise, example.time)
+        velocity = self.expert(self._encode(example.observation), noisy, example.time)
+        target = flow.target_velocity(actions, example.noise)
+        if self.settings.mask_padded_dims:
+            velocity, target = velocity[:, :, :real_dims], target[:, :, :real_dims]
+        is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
+        return flow.sample_losses(velocity, target, is_pad)
+
+    def _encode(self, observation: Observation) -> EncodedPrefix:
+        context = observation.context
+        # The tower runs even on no images, so that every rank has a gradient for it in every step.
+        image_tokens = self.vision(self._present_images(observation))
+        return self.prefix(context["ids"], context["lengths"], image_tokens, context["image_places"])
+
+    def _present_images(self, observation: Observation) -> Tensor:
+        """The frames of all cameras as one batch in [-1, 1], less those that a sample lacks."""
+        rows = observation.context["image_rows"]
+        if not len(rows):
+            return torch.empty(0, 3, self.size.vision.image, self.size.vision.image, device=rows.device)
+        cameras = self.cameras(observation.embodiment)
+        images = torch.cat([observation.images[name] for name in cameras if name in observation.images])
+        if len(rows) < len(images):
+            images = images.index_select(0, rows)
+        return images.mul_(2).sub_(1)
+
+
+def _action_width(settings: Pi05Settings, embodiments: Sequence[Embodiment]) -> int:
+    widest = max(embodiments, key=lambda embodiment: embodiment.action_dim)
+    if widest.action_dim > PUBLISHED_ACTION_WIDTH and settings.weights_source():
+        raise InputError(
+            f"Dataset {widest.name!r} has {widest.action_dim} action dimensions, and pretrained pi0.5 takes at "
+            f"most {PUBLISHED_ACTION_WIDTH}. Use fewer, or train from scratch with model.weights: random."
+        )
+    return max(PUBLISHED_ACTION_WIDTH, widest.action_dim)
+
+
+def build(settings: Pi05Settings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]) -> Pi05:
+    """A model with random weights. `assets` come from `fetch_assets`, or from a checkpoint."""
+    return Pi05(settings, embodiments, assets)

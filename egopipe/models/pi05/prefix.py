@@ -1,0 +1,90 @@
+"""The language model, which turns images and text into the keys and values that the expert reads."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from egopipe.models.pi05.execution import run_block, to_stream_dtype
+from egopipe.models.pi05.gemma import (
+    Attention,
+    GatedMlp,
+    KeysValues,
+    KeyValueProjection,
+    Placement,
+    place,
+    unit_rms,
+)
+from egopipe.models.pi05.sizes import StreamSize
+
+
+@dataclass(frozen=True)
+class EncodedPrefix:
+    layers: list[KeysValues]
+    lengths: Tensor  # (B,): each sample's tokens before the padding
+    is_pad: Tensor  # bool (B, tokens)
+
+
+class RmsNorm(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return (unit_rms(tokens) * (1 + self.weight.float())).to(tokens.dtype)
+
+
+class PrefixBlock(nn.Module):
+    def __init__(self, size: StreamSize) -> None:
+        super().__init__()
+        self.attention_norm = RmsNorm(size.width)
+        self.keys_values = KeyValueProjection(size)
+        self.attention = Attention(size)
+        self.mlp_norm = RmsNorm(size.width)
+        self.mlp = GatedMlp(size)
+
+    def forward(self, tokens: Tensor, placement: Placement) -> tuple[Tensor, KeysValues]:
+        normed = self.attention_norm(tokens)
+        seen = self.keys_values(normed, placement)
+        tokens = tokens + self.attention(normed, seen, placement)
+        return tokens + self.mlp(self.mlp_norm(tokens)), seen
+
+
+class LastPrefixBlock(nn.Module):
+    """Nothing reads the last layer's output, so its keys and values are all that is left of it."""
+
+    def __init__(self, size: StreamSize) -> None:
+        super().__init__()
+        self.attention_norm = RmsNorm(size.width)
+        self.keys_values = KeyValueProjection(size)
+
+    def forward(self, tokens: Tensor, placement: Placement) -> KeysValues:
+        return self.keys_values(self.attention_norm(tokens), placement)
+
+
+class Prefix(nn.Module):
+    def __init__(self, size: StreamSize, vocabulary: int, recompute: bool) -> None:
+        super().__init__()
+        self.size, self.recompute = size, recompute
+        self.table = nn.Parameter(torch.empty(vocabulary, size.width))
+        self.blocks = nn.ModuleList(PrefixBlock(size) for _ in range(size.depth - 1))
+        self.last_block = LastPrefixBlock(size)
+        nn.init.normal_(self.table, std=size.width**-0.5)
+
+    def forward(
+        self, ids: Tensor, lengths: Tensor, image_tokens: Tensor, image_places: Tensor
+    ) -> EncodedPrefix:
+        """`image_tokens` take the `image_places` of the flattened `ids`, whose rows are padded on the right."""
+        text = to_stream_dtype(
+            nn.functional.embedding(ids.flatten(), self.table) * math.sqrt(self.size.width)
+        )
+        tokens = text.index_copy(0, image_places, image_tokens.flatten(0, 1)).unflatten(0, ids.shape)
+        positions = torch.arange(ids.shape[1], device=ids.device)[None]
+        is_pad = positions >= lengths[:, None]
+        placement = place(positions, is_pad, self.size.head_size, tokens.dtype)
+        layers = []
+        for block in self.blocks:
+            tokens, seen = run_block(block, tokens, placement, recompute=self.recompute)
+            layers.append(seen)
+        return EncodedPrefix([*layers, self.last_block(tokens, placement)], lengths, is_pad)

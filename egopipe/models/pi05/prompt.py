@@ -1,0 +1,60 @@
+"""The task and the state as the token ids that pi0.5 reads."""
+
+from typing import Protocol
+
+import numpy as np
+from sentencepiece import SentencePieceProcessor
+
+from egopipe.errors import InputError
+
+LONGEST_PROMPT = 8192  # Gemma's context
+
+
+class Tokenizer(Protocol):
+    """The part of SentencePiece that a prompt needs."""
+
+    def encode(self, text: str, /) -> list[int]: ...
+    def bos_id(self) -> int: ...
+    def vocab_size(self) -> int: ...
+
+
+class ByteTokenizer:
+    """UTF-8 bytes, after the ids that PaliGemma keeps for padding, the end and the start."""
+
+    _RESERVED = 3
+
+    def encode(self, text: str, /) -> list[int]:
+        return [self._RESERVED + byte for byte in text.encode()]
+
+    def bos_id(self) -> int:
+        return 2
+
+    def vocab_size(self) -> int:
+        return self._RESERVED + 256
+
+
+def make_tokenizer(sentencepiece_model: bytes | None) -> Tokenizer:
+    if sentencepiece_model is None:
+        return ByteTokenizer()
+    return SentencePieceProcessor(model_proto=sentencepiece_model)
+
+
+def state_bins(state: np.ndarray) -> list[int]:
+    """256 equal bins over [-1, 1). Larger values join the last bin, and smaller ones get -1, as in openpi."""
+    return np.clip(np.floor(128 * state) + 128, -1, 255).astype(int).tolist()
+
+
+def prompt_ids(tokenizer: Tokenizer, task: str, state: np.ndarray | None) -> list[int]:
+    """The whole prompt. It is never cut, since its end holds the state."""
+    task = task.strip().replace("_", " ").replace("\n", " ")
+    if state is None:
+        ids = tokenizer.encode(task) + tokenizer.encode("\n")
+    else:
+        bins = " ".join(map(str, state_bins(state)))
+        ids = tokenizer.encode(f"Task: {task}, State: {bins};\nAction: ")
+    if len(ids) >= LONGEST_PROMPT:
+        raise InputError(
+            f"The prompt for the task {task[:60]!r} has {len(ids) + 1} tokens, and pi0.5 reads at most "
+            f"{LONGEST_PROMPT}. Shorten the task, or set model.state_in_prompt to false if the state is wide."
+        )
+    return [tokenizer.bos_id(), *ids]
