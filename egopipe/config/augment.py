@@ -32,7 +32,7 @@ class AugmentSettings(Section):
     enabled: bool = True
     """false turns all augmentation off."""
     batched: bool = True
-    """false calls torchvision once per image: the slow, plain reference, with the same random draws."""
+    """false calls torchvision's own transforms once per image: the slow, plain reference."""
     brightness: NotNegative = 0.0
     """Brightness is scaled by a factor within this much of 1. pi0.5: 0.3, HPT: 0.1."""
     contrast: NotNegative = 0.0
@@ -42,7 +42,7 @@ class AugmentSettings(Section):
     hue: Annotated[NotNegative, Field(le=0.5)] = 0.0
     """Hue turns by up to this share of the colour wheel, either way. pi0.5: 0, HPT: 0.05."""
     crop_scale: Annotated[tuple[_Area, _Area], AfterValidator(_ascending)] = (1.0, 1.0)
-    """Least and most of the frame's area that a random resized crop keeps. pi0.5: 0.9, HPT: no crop."""
+    """Least and most of the frame's area that a random resized crop keeps. pi0.5: 0.896, HPT: 1."""
     crop_ratio: Annotated[tuple[Positive, Positive], AfterValidator(_ascending)] = (1.0, 1.0)
     """Least and most width over height of the crop, relative to the frame's own."""
     rotation: Annotated[NotNegative, Field(le=180)] = 0.0
@@ -53,12 +53,12 @@ class AugmentSettings(Section):
     """More torchvision transforms, which run last and per image: `[{name: ..., args: {...}}]`."""
 
 
-# openpi keeps 95% of each side, which is 212 of 224 pixels.
+# openpi crops to 212 of 224 pixels a side.
 PI05_AUGMENT: dict[str, Any] = {
     "brightness": 0.3,
     "contrast": 0.4,
     "saturation": 0.5,
-    "crop_scale": (0.9, 0.9),
+    "crop_scale": (0.896, 0.896),
     "rotation": 5.0,
 }
 HPT_AUGMENT: dict[str, Any] = {"brightness": 0.1, "contrast": 0.1, "saturation": 0.1, "hue": 0.05}
