@@ -63,6 +63,9 @@ class FileDigests:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.save()
+
+    def save(self) -> None:
         if self._cache_file and self._learnt:
             with suppress(OSError):
                 write_json(self._cache_file, dict(self._known), indent=None)

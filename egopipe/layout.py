@@ -19,6 +19,11 @@ def packaged_project() -> Path:
     return package.parent if (package.parent / "workflow/rules/common.smk").exists() else package / "project"
 
 
+def local_source(source: str) -> Path | None:
+    """The path that a source names; None for a sample or a hub dataset."""
+    return None if source.startswith(("sample:", "hf://")) else Path(source).expanduser()
+
+
 @dataclass(frozen=True)
 class Layout:
     root: Path

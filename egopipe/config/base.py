@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from egopipe.errors import suggest
+
+
+class UnknownKey(ValueError):
+    def __init__(self, key: str, hint: str) -> None:
+        super().__init__(f"there is no such setting. {hint}")
+        self.key = key
 
 
 class Section(BaseModel):
@@ -17,6 +25,23 @@ class Section(BaseModel):
         defer_build=True,
     )
 
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys_only(cls, given: Any) -> Any:
+        if given is None:  # a heading with everything under it commented out
+            return {}
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                raise UnknownKey(key, cls._hint_for(key))
+        return given
+
+    @classmethod
+    def _hint_for(cls, key: str) -> str:
+        for name, field in cls.model_fields.items():
+            if key in getattr(field.annotation, "model_fields", ()):
+                return f"Did you mean '{name}.{key}'?"
+        return suggest(key, cls.model_fields)
+
 
 def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):
@@ -24,7 +49,7 @@ def _not_a_switch(value: Any) -> Any:
     return value
 
 
-def _as_list(value: Any) -> Any:
+def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
@@ -34,4 +59,4 @@ Count = Annotated[Integer, Field(ge=1)]
 Positive = Annotated[Number, Field(gt=0)]
 NotNegative = Annotated[Number, Field(ge=0)]
 Share = Annotated[Number, Field(ge=0, lt=1)]
-Names = Annotated[tuple[str, ...], BeforeValidator(_as_list)]
+Names = Annotated[tuple[str, ...], BeforeValidator(as_list)]

@@ -1,0 +1,64 @@
+"""The command line. Each command imports its stage when it is called, which keeps `--help` quick."""
+
+import errno
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from egopipe import __version__, console
+from egopipe.cli import data, project, runs
+from egopipe.errors import EgopipeError
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (
+    project.init,
+    data.inspect,
+    data.convert,
+    data.normstats,
+    runs.train,
+    project.status,
+    data.verify,
+    project.clean,
+):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"egopipe {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _egopipe(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """From robot and egocentric recordings to a trained policy."""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Exit with 0 on success, 2 for a mistake in input or config, and 1 for anything else."""
+    try:
+        app(arguments, prog_name="egopipe")
+    except Exception as error:
+        if os.environ.get("EGOPIPE_DEBUG") == "1":
+            raise
+        console.notice(f"Error: {_explain(error)}")
+        sys.exit(error.exit_status if isinstance(error, EgopipeError) else 1)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, EgopipeError):
+        return str(error)
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return (
+            f"The disk is full{f' at {error.filename}' if error.filename else ''}. Free some space "
+            "(`egopipe clean` lists what is unused) and repeat the command: finished work is kept."
+        )
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}. Check the path and its permissions."
+    return f"{type(error).__name__}: {error}\nSet EGOPIPE_DEBUG=1 to see where it happened."

@@ -1,0 +1,44 @@
+"""The commands on the project as a whole."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from egopipe.cli.options import Assignments, ConfigFiles, Results, load
+
+
+def init(
+    folder: Annotated[
+        Path, typer.Argument(metavar="[DIR]", help="Where to start it. Default: here.")
+    ] = Path(),
+    source: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Write the config for these recordings, not the sample."),
+    ] = None,
+) -> None:
+    """Start a project: a Snakefile, a config and profiles."""
+    from egopipe.stages.init import init_project
+
+    init_project(folder, source)
+
+
+def status(config: ConfigFiles = None, assignments: Assignments = None, results: Results = None) -> None:
+    """Say what is stale, and which setting or input made it so."""
+    loaded = load(config, assignments, results)
+    from egopipe.stages.status import print_status
+
+    print_status(loaded)
+
+
+def clean(
+    delete: Annotated[bool, typer.Option("--delete", "--yes", help="Delete what is listed.")] = False,
+    config: ConfigFiles = None,
+    assignments: Assignments = None,
+    results: Results = None,
+) -> None:
+    """List the episodes, models and scraps that nothing current uses."""
+    loaded = load(config, assignments, results)
+    from egopipe.stages.clean import clean as clean_results
+
+    clean_results(loaded, delete=delete)

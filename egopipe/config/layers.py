@@ -1,0 +1,107 @@
+"""The places that settings come from, and how they combine."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from egopipe.config.yaml_text import parse_yaml
+from egopipe.errors import InputError
+from egopipe.layout import packaged_project
+
+PROJECT_CONFIG = Path("config/config.yaml")
+
+# A run's mix is one value: merging two mixes would train on datasets that the later one does not name.
+_REPLACED_WHOLE = ("datasets", "norm_stats")
+
+
+@dataclass(frozen=True)
+class Layer:
+    origin: str  # for messages
+    values: dict[str, Any]
+    sets_one_key: tuple[str, ...] = ()
+
+    def mentions(self, keys: Sequence[str]) -> bool:
+        node: Any = self.values
+        for key in keys:
+            if not isinstance(node, dict) or key not in node:
+                return False
+            node = node[key]
+        return True
+
+
+def file_layer(path: Path) -> Layer:
+    try:
+        values = parse_yaml(path.read_bytes(), str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from None
+    if values is not None and not isinstance(values, dict):
+        raise InputError(f"{path} is not a config. It should have the headings `datasets:` and `runs:`.")
+    return Layer(str(path), values or {})
+
+
+def file_layers(paths: Sequence[Path]) -> list[Layer]:
+    """The files given, on top of the default config unless one of them is a whole config."""
+    layers = [file_layer(path) for path in paths]
+    if any(_is_whole(layer.values) for layer in layers):
+        return layers
+    default = PROJECT_CONFIG if PROJECT_CONFIG.exists() else packaged_project() / PROJECT_CONFIG
+    return [file_layer(default), *layers]
+
+
+def _is_whole(values: dict[str, Any]) -> bool:
+    """Whether it has runs, and needs nothing from another file to train them."""
+    try:
+        return (
+            bool(values["runs"])
+            and all("source" in dataset for dataset in values["datasets"].values())
+            and all(
+                "name" in run["model"] and _names(run["datasets"]) <= values["datasets"].keys()
+                for run in values["runs"].values()
+            )
+        )
+    except (KeyError, TypeError, AttributeError):
+        return False
+
+
+def _names(mix: Any) -> set[str]:
+    return {mix} if isinstance(mix, str) else set(mix)
+
+
+def key_layer(origin: str, keys: Sequence[str], value: Any) -> Layer:
+    for key in reversed(keys):
+        value = {key: value}
+    return Layer(origin, value, tuple(keys))
+
+
+def assignment_layer(assignment: str) -> Layer:
+    """From `dotted.key=value`, with the value read as YAML."""
+    dotted, equals, text = assignment.partition("=")
+    keys = dotted.strip().split(".")
+    if not equals or not all(keys):
+        raise InputError(
+            f"--set {assignment}: write it as dotted.key=value, such as runs.pi05.train.lr=3e-4."
+        )
+    origin = f"--set {assignment}"
+    return key_layer(origin, keys, parse_yaml(text, origin))
+
+
+def merged(layers: Iterable[Layer]) -> dict[str, Any]:
+    """Later layers win. Mappings merge key by key; anything else is replaced."""
+    values: dict[str, Any] = {}
+    for layer in layers:
+        values = _merge(values, layer.values, (), len(layer.sets_one_key))
+    return values
+
+
+def _merge(lower: Any, upper: Any, keys: tuple[str, ...], target_depth: int) -> Any:
+    is_one_value = len(keys) == 3 and keys[0] == "runs" and keys[2] in _REPLACED_WHOLE
+    if not isinstance(lower, dict) or (is_one_value and target_depth <= 3):
+        return upper
+    if upper is None:  # an empty heading
+        return lower
+    if not isinstance(upper, dict):
+        return upper
+    return lower | {
+        key: _merge(lower.get(key), item, (*keys, key), target_depth) for key, item in upper.items()
+    }

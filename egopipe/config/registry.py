@@ -1,0 +1,34 @@
+"""Datasets that `convert --source` added, which later commands find by name without a config entry."""
+
+from pathlib import Path
+from typing import Any
+
+from egopipe.config.layers import Layer
+from egopipe.errors import check_format_version
+from egopipe.files import read_json, write_json
+from egopipe.layout import REGISTRATION, Layout, local_source
+
+REGISTRATION_FORMAT_VERSION = 1
+
+
+def registered_layers(layout: Layout, configured: dict[str, Any]) -> list[Layer]:
+    """An entry for each registered dataset, unless the config has taken over its name."""
+    layers = []
+    for path in sorted(layout.datasets.glob(f"*/{REGISTRATION}")):
+        if not Layer("", configured).mentions(("datasets", path.parent.name, "source")):
+            stored = read_json(path, "Delete it, and run `egopipe convert --source` again.")
+            version = stored.get("format_version") if isinstance(stored, dict) else None
+            check_format_version(version, REGISTRATION_FORMAT_VERSION, path)
+            layers.append(Layer(str(path), {"datasets": {path.parent.name: stored.get("settings")}}))
+    return layers
+
+
+def register(layout: Layout, dataset: str, settings: dict[str, Any]) -> None:
+    """Remember a dataset's entry, with a path that survives moving the project."""
+    if path := local_source(settings["source"]):
+        path = path.resolve()
+        settings = settings | {
+            "source": str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
+        }
+    stored = {"format_version": REGISTRATION_FORMAT_VERSION, "settings": settings}
+    write_json(layout.dataset(dataset) / REGISTRATION, stored)

@@ -1,0 +1,66 @@
+"""The whole config."""
+
+import re
+from typing import Any, Self
+
+from pydantic import Field, model_validator
+
+from egopipe.config.base import Section
+from egopipe.config.datasets import DatasetConfig
+from egopipe.config.runs import RunConfig
+from egopipe.errors import InputError, suggest
+from egopipe.layout import RESERVED_RUN_NAMES
+
+# Names become folders, Snakemake wildcards and parts of dotted keys.
+_NAME = re.compile(r"\w[\w-]{0,99}")
+
+
+def check_name(kind: str, name: str) -> None:
+    if not _NAME.fullmatch(name):
+        raise InputError(f"{name!r} cannot name a {kind}. Use letters, digits, '_' and '-'.")
+
+
+class Config(Section):
+    results: str = "results"
+    """The folder for all outputs. `--results` sets it too."""
+    datasets: dict[str, DatasetConfig] = Field(default_factory=dict)
+    runs: dict[str, RunConfig] = Field(default_factory=dict)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _empty_headings(cls, given: Any) -> Any:
+        return {
+            key: value for key, value in given.items() if value is not None or key not in cls.model_fields
+        }
+
+    @model_validator(mode="after")
+    def _usable_names(self) -> Self:
+        for name in self.datasets:
+            check_name("dataset", name)
+        for name in self.runs:
+            check_name("run", name)
+            if name in RESERVED_RUN_NAMES:
+                raise ValueError(f"a run cannot be called {name!r}, which is a folder of egopipe's own")
+        return self
+
+    def dataset(self, name: str) -> DatasetConfig:
+        if name not in self.datasets:
+            raise InputError(
+                f"There is no dataset {name!r}. {suggest(name, self.datasets)} "
+                "To add one, list it under `datasets` in the config, or run `egopipe convert` with --source."
+            )
+        return self.datasets[name]
+
+    def run_entry(self, name: str) -> RunConfig:
+        if name not in self.runs:
+            raise InputError(f"The config has no run {name!r}. {suggest(name, self.runs)}")
+        return self.runs[name]
+
+    def run(self, name: str) -> RunConfig:
+        # Checked only now, since `convert --source` may add a run's datasets one at a time.
+        for dataset in self.run_entry(name).datasets:
+            try:
+                self.dataset(dataset)
+            except InputError as error:
+                raise InputError(f"runs.{name}.datasets: {error}") from None
+        return self.runs[name]

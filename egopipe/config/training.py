@@ -1,0 +1,76 @@
+"""The `train` section of a run, and each model's defaults for it."""
+
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from egopipe.config.base import Count, Integer, NotNegative, Positive, Section, Share, as_list
+
+
+class CompileSettings(Section):
+    enabled: bool = False
+    """Compile the model's repeated blocks with torch.compile, for training steps only."""
+    mode: Literal["default", "max-autotune-no-cudagraphs", "reduce-overhead", "max-autotune"] = "default"
+    """torch.compile's mode. The last two use CUDA graphs."""
+    dynamic: bool | None = None
+    """Whether shapes are compiled as dynamic; null is torch's automatic mode."""
+
+
+class TrainSettings(Section):
+    NEUTRAL: ClassVar[frozenset[str]] = frozenset(
+        {"device", "threads", "log_every", "eval_every", "loggers", "save_every", "save_minutes", "keep"}
+    )
+
+    steps: Count = 30_000
+    """Optimizer steps."""
+    batch_size: Count = 32
+    """Samples in a step, over all datasets, devices and accumulated passes."""
+    accumulate: Count = 1
+    """Split each step into this many forward and backward passes, to save memory."""
+    lr: Positive = 2.5e-5
+    """Peak learning rate. HPT: 1e-4."""
+    final_lr_share: Annotated[NotNegative, Field(le=1)] = 0.1
+    """The cosine decay ends at this share of `lr`."""
+    warmup_steps: Annotated[Integer, Field(ge=0)] | None = None
+    """Steps of linear warm-up; null is a tenth of the steps, and at most 1,000."""
+    betas: tuple[Share, Share] = (0.9, 0.95)
+    """AdamW's betas. HPT: [0.9, 0.999]."""
+    weight_decay: NotNegative = 1e-10
+    """AdamW's weight decay. HPT: 1e-4."""
+    clip: Positive | None = 1.0
+    """Largest gradient norm; null does not clip."""
+    ema: Share | None = 0.99
+    """Decay of the moving average of the weights, which is what gets served. Null for HPT and LoRA: none."""
+    seed: Annotated[Integer, Field(ge=0)] = 0
+    """Decides the initial weights, the sample order, the augmentation and the noise."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """Of the arithmetic; trained weights stay float32. auto is bfloat16 on a GPU that has it."""
+    compile: CompileSettings = CompileSettings()
+    eval_samples: Count = 256
+    """Held-out samples per dataset on which the held-out loss is taken."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto takes a GPU if there is one."""
+    threads: Count | None = None
+    """Threads that decode frames; null chooses by the cores and the device."""
+    log_every: Count = 25
+    """Steps between reads of the losses from the device. Every step gets its row in metrics.csv."""
+    eval_every: Count | None = None
+    """Steps between held-out losses; null is a fifth of the steps, and at most 1,000."""
+    loggers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(as_list)] = ()
+    """Where else metrics go. Each needs the extra of the same name."""
+    save_every: Count = 1000
+    """Steps between checkpoints."""
+    save_minutes: Positive = 30.0
+    """A checkpoint is also written when this long has passed since the last."""
+    keep: Count = 2
+    """Checkpoints kept while training. With one, a damaged checkpoint means starting again."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.accumulate > self.batch_size:
+            raise ValueError("accumulate splits the batch, so it cannot exceed batch_size")
+        return self
+
+
+HPT_TRAINING: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "weight_decay": 1e-4, "ema": None}
+LORA_TRAINING: dict[str, Any] = {"ema": None}

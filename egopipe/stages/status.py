@@ -1,0 +1,27 @@
+"""`egopipe status`: what is stale, and why."""
+
+from egopipe.config.loading import LoadedConfig
+from egopipe.errors import InputError
+from egopipe.plan import Plan
+from egopipe.steps import Step
+
+
+def print_status(loaded: LoadedConfig) -> None:
+    print(f"Config: {' + '.join(layer.origin for layer in loaded.file_layers)}")
+    with Plan(loaded.config, loaded.layout) as plan:
+        steps = plan.all_steps()
+        width = max((len(step.label) for step in steps), default=0)
+        for step in steps:
+            print(f"{step.label:<{width}}  {_state(step)}")
+
+
+def _state(step: Step) -> str:
+    try:
+        if step.is_current():
+            return "up to date"
+        reasons = "; ".join(step.reasons())
+        if step.artifact.published() is None:
+            return reasons
+        return f"stale: {reasons}{' (already computed, in the history)' if step.finished() else ''}"
+    except InputError as error:  # one missing source should not hide the rest
+        return f"blocked: {error}"
