@@ -1,0 +1,33 @@
+"""Memory for batches that is used again, but only once nobody can see it any more."""
+
+import math
+import weakref
+from collections import deque
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_SPARE_BLOCKS = 8
+
+
+class BufferPool:
+    """Saves the page faults of a fresh array, which cost as much as copying a raw frame into it."""
+
+    def __init__(self) -> None:
+        self._spare: deque[np.ndarray] = deque(maxlen=_SPARE_BLOCKS)
+
+    def empty(self, shape: tuple[int, ...], dtype: DTypeLike = np.uint8) -> np.ndarray:
+        size = math.prod(shape) * np.dtype(dtype).itemsize
+        block = self._take(size)
+        # Through a memoryview, `lease` and not `block` is the base of every later view and tensor, so it
+        # lives exactly as long as they do.
+        lease = np.frombuffer(block.data[:size], dtype)
+        weakref.finalize(lease, self._spare.append, block)
+        return lease.reshape(shape)
+
+    def _take(self, size: int) -> np.ndarray:
+        try:
+            block = self._spare.pop()
+        except IndexError:
+            return np.empty(size, np.uint8)
+        return block if len(block) >= size else np.empty(size, np.uint8)

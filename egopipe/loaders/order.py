@@ -1,0 +1,93 @@
+"""Which sample stands at each position of an endless, seeded stream.
+
+Everything is computed from the position, so any step is reached at once and no table of samples is kept.
+"""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+
+import numpy as np
+
+_ROUNDS = 8
+_FINEST_SHARE = 2**20  # leaves positions up to 2**43 exact in int64
+
+
+def stream_key(seed: int, purpose: str) -> np.uint64:
+    """The key of one random stream. Streams of different seeds or purposes are unrelated."""
+    digest = hashlib.sha256(f"{seed}/{purpose}".encode()).digest()
+    return np.uint64(int.from_bytes(digest[:8]))
+
+
+def _scramble(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's finalizer: each bit of a uint64 flips about half of the result's."""
+    values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> 31)
+
+
+def _hash(numbers: np.ndarray, key: np.uint64) -> np.ndarray:
+    return _scramble(_scramble(numbers.astype(np.uint64) + key) ^ key)
+
+
+def uniform(positions: np.ndarray, key: np.uint64) -> np.ndarray:
+    """A float in [0, 1) for each position."""
+    return (_hash(positions, key) >> 11) / 2.0**53
+
+
+def shuffled(positions: np.ndarray, size: int, key: np.uint64) -> np.ndarray:
+    """The sample at each position, where every `size` positions are a new permutation of `range(size)`."""
+    epochs, samples = np.divmod(positions.astype(np.uint64), np.uint64(size))
+    epoch_keys = _hash(epochs, key)
+    side = math.isqrt(size - 1) + 1
+    # The square holds a few more numbers than `size`. Permuting those again until they land inside
+    # ("cycle walking") leaves a permutation of `range(size)`.
+    outside = np.arange(len(samples))
+    while len(outside):
+        samples[outside] = _permute_square(samples[outside], side, epoch_keys[outside])
+        outside = outside[samples[outside] >= size]
+    return samples.astype(np.int64)
+
+
+def _permute_square(numbers: np.ndarray, side: int, keys: np.ndarray) -> np.ndarray:
+    """A Feistel network, which permutes `range(side**2)` for any key."""
+    left, right = np.divmod(numbers, np.uint64(side))
+    for round_number in range(_ROUNDS):
+        shift = _scramble(keys + right * _ROUNDS + round_number) >> 1
+        left, right = right, (left + shift) % side
+    return left * side + right
+
+
+def mixed(
+    positions: np.ndarray, sizes: Sequence[int], weights: Sequence[float], key: np.uint64
+) -> np.ndarray:
+    """Samples of several pools, numbered one pool after another, with each pool's share set by its weight.
+
+    Pools take evenly spaced turns, so every batch has the right mix, and each pool has its own epochs.
+    """
+    samples = np.empty(len(positions), np.int64)
+    slots, turns = np.arange(len(positions)), positions
+    for pool, size in enumerate(sizes):
+        if weights[pool] == 0:
+            continue
+        share = Fraction(weights[pool] / sum(weights[pool:])).limit_denominator(_FINEST_SHARE)
+        taken_before = turns * share.numerator // share.denominator
+        takes = (turns + 1) * share.numerator // share.denominator > taken_before
+        pool_key = key ^ np.uint64(pool)
+        samples[slots[takes]] = sum(sizes[:pool]) + shuffled(taken_before[takes], size, pool_key)
+        slots, turns = slots[~takes], (turns - taken_before)[~takes]
+    return samples
+
+
+class Runs:
+    """Numbers the members of consecutive runs, such as the frames of episodes, without listing them."""
+
+    def __init__(self, lengths: Sequence[int] | np.ndarray) -> None:
+        self.starts = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+        self.total = int(self.starts[-1])
+
+    def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The run that holds each number, and its place in that run."""
+        runs = np.searchsorted(self.starts, numbers, side="right") - 1
+        return runs, numbers - self.starts[runs]
