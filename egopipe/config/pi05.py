@@ -31,7 +31,7 @@ class Pi05Settings(Section):
     """`base` is the published model. `tiny` trains on a CPU."""
     weights: Source | None = None
     """Where training starts: an openpi or LeRobot folder, a safetensors file, a hub name
-    (`owner/name[@revision]`) or `random`. Unless set, `lerobot/pi05_base` for `base` and otherwise `random`."""
+    (`owner/name[@revision]`) or `random`. Unless set, `base` takes `lerobot/pi05_base`, others `random`."""
     tokenizer: Source | None = None
     """A SentencePiece file, a folder or hub name that has `tokenizer.model`, or `bytes`. Unless set, `bytes`
     with random weights and otherwise `google/paligemma-3b-pt-224`."""

@@ -34,7 +34,7 @@ def sample_losses(velocity: Tensor, target: Tensor, is_pad: Tensor | None = None
 
 
 def time_features(time: Tensor, width: int) -> Tensor:
-    """Float32 (B, width): the sines of `time` at `width / 2` geometrically spaced periods, then the cosines."""
+    """Float32 (B, width): the sines of `time` at geometrically spaced periods, then the cosines."""
     fractions = torch.linspace(0, 1, width // 2, dtype=torch.float32, device=time.device)
     periods = SHORTEST_PERIOD * (LONGEST_PERIOD / SHORTEST_PERIOD) ** fractions
     angles = time[:, None] * (2 * math.pi / periods)

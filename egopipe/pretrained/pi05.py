@@ -87,8 +87,8 @@ def _read_shapes(file: Path) -> Shapes:
             shapes = {name: tuple(each.get_shape()) for name, each in slices.items()}
     except (SafetensorError, OSError) as error:
         raise InputError(
-            f"Cannot read {file} as safetensors: {error}. If it is cut short or is a Git LFS pointer, download "
-            "it again; otherwise set model.weights to a model.safetensors file."
+            f"Cannot read {file} as safetensors: {error}. If it is cut short or is a Git LFS pointer, "
+            "download it again; otherwise set model.weights to a model.safetensors file."
         ) from error
     for name, dtype in types.items():
         if dtype not in _FLOAT_TYPES:
@@ -121,6 +121,6 @@ def _check_layout(file: Path, found: Shapes, expected: Shapes) -> None:
     counted = [f"{len(names)} {kind}, such as {names[0]}" for kind, names in faults.items() if names]
     if counted:
         raise InputError(
-            f"The tensors in {file} do not fit this model: {'; '.join(counted)}. Check that model.weights holds "
-            "pi0.5 and not pi0, and that model.size and model.tokenizer are those it was trained with."
+            f"The tensors in {file} do not fit this model: {'; '.join(counted)}. Check that model.weights "
+            "holds pi0.5 and not pi0, and that model.size and model.tokenizer are those it was trained with."
         )

@@ -33,7 +33,7 @@ def place(positions: Tensor, key_is_pad: Tensor, head_size: int, dtype: torch.dt
 
 
 def rotate(heads: Tensor, placement: Placement) -> Tensor:
-    """Rotary positions for (B, tokens, heads, head_size), pairing the first half of a head with the second."""
+    """Rotary positions for (B, tokens, heads, head_size), pairing a head's first half with its second."""
     first, second = heads.chunk(2, dim=3)
     cos, sin = placement.cos, placement.sin
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=3).to(heads.dtype)

@@ -10,7 +10,7 @@ INITIAL_STD = 0.01
 
 
 class LoraLinear(nn.Module):
-    """A weight plus a low-rank correction, one for each head that the inputs or the outputs are split into."""
+    """A weight plus a low-rank correction, one for each head of its inputs or outputs."""
 
     def __init__(self, weight: Tensor, rank: int, input_heads: int = 1, output_heads: int = 1) -> None:
         super().__init__()

@@ -130,8 +130,8 @@ def _action_width(settings: Pi05Settings, embodiments: Sequence[Embodiment]) -> 
     widest = max(embodiments, key=lambda embodiment: embodiment.action_dim)
     if widest.action_dim > PUBLISHED_ACTION_WIDTH and settings.weights_source():
         raise InputError(
-            f"Dataset {widest.name!r} has {widest.action_dim} action dimensions, and pretrained pi0.5 takes at "
-            f"most {PUBLISHED_ACTION_WIDTH}. Use fewer, or train from scratch with model.weights: random."
+            f"Dataset {widest.name!r} has {widest.action_dim} action dimensions, and pretrained pi0.5 takes "
+            f"at most {PUBLISHED_ACTION_WIDTH}. Use fewer, or train from scratch with model.weights: random."
         )
     return max(PUBLISHED_ACTION_WIDTH, widest.action_dim)
 

@@ -75,7 +75,7 @@ class Prefix(nn.Module):
     def forward(
         self, ids: Tensor, lengths: Tensor, image_tokens: Tensor, image_places: Tensor
     ) -> EncodedPrefix:
-        """`image_tokens` take the `image_places` of the flattened `ids`, whose rows are padded on the right."""
+        """`ids` are padded on the right. `image_tokens` take their `image_places`, counted row by row."""
         text = to_stream_dtype(
             nn.functional.embedding(ids.flatten(), self.table) * math.sqrt(self.size.width)
         )
