@@ -46,10 +46,14 @@ class Summary:
         changed: dict[str, Any] = {name: change(figure) for name, figure in self.figures.items()}
         return replace(self, **changed)
 
-    def cut_to(self, width: int) -> Self:
-        """Without the zeros that older openpi files pad to 32 dimensions."""
-        cut = self.with_each_figure(lambda figure: figure[..., :width])
-        return replace(cut, names=self.names and self.names[:width])
+    def without_padding(self, width: int) -> Self:
+        """If wider than `width`, drop the zeros that pad older openpi files to 32 dimensions."""
+        if self.width <= width:
+            return self
+        used = np.atleast_2d((self.mean != 0) | (self.std != 0)).any(axis=0)
+        kept = len(np.trim_zeros(used, "b"))
+        cut = self.with_each_figure(lambda figure: figure[..., :kept])
+        return replace(cut, names=self.names and self.names[:kept])
 
     def to_dict(self) -> dict[str, Any]:
         stored = {"q01": None, "q99": None} | {name: value.tolist() for name, value in self.figures.items()}
@@ -98,7 +102,7 @@ class NormStats:
             summary = self.summaries.get(key)
             found = summary.width if summary else 0
             if summary and foreign and found > needed:
-                found = _width_before_padding(summary) if needed else 0
+                found = summary.without_padding(needed).width if needed else 0
             if found != needed:
                 raise InputError(
                     f"{file} describes {found} dimensions of the {key}, but the dataset has {needed}. "
@@ -168,8 +172,3 @@ def _figure(stored: Any, where: str) -> np.ndarray:
     if figure.ndim not in (1, 2) or not figure.size or not np.isfinite(figure).all():
         raise InputError(f"{where} is not a list of finite numbers. {_REMEDY}")
     return figure
-
-
-def _width_before_padding(summary: Summary) -> int:
-    used = np.atleast_2d((summary.mean != 0) | (summary.std != 0)).any(axis=0)
-    return len(np.trim_zeros(used, "b"))

@@ -22,9 +22,9 @@ class Normalizer:
     """Takes and gives float32 arrays in the model's space, as `ActionSpace` encodes them. Clips nothing."""
 
     def __init__(self, stats: NormStats, mode: Mode, space: ActionSpace) -> None:
-        has_state = stats.state is not None and space.model_state_dim > 0
-        state = _guard(stats.state.cut_to(space.model_state_dim)) if stats.state and has_state else None
-        actions = _guard(stats.actions.cut_to(space.model_action_dim))
+        state_dim = space.model_state_dim
+        state = _guard(stats.state.without_padding(state_dim)) if stats.state and state_dim else None
+        actions = _guard(stats.actions.without_padding(space.model_action_dim))
         self._guarded = replace(stats, state=state, actions=actions)
         self._state_offset, self._state_scale = _affine(state, mode) if state else (np.zeros(0), np.ones(0))
         self._action_offset, self._action_scale = _affine(actions, mode)

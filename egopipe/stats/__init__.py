@@ -1,0 +1,1 @@
+"""Exact statistics in bounded memory. Importing `summarize` imports JAX; `samples` does not."""

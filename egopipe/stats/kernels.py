@@ -1,0 +1,68 @@
+"""What a device does with one block: float32 (samples, columns), filled up with copies of its first row.
+
+All that differs between blocks and between passes is an argument, so each function compiles once.
+"""
+
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_SIGN = np.uint32(1 << 31)
+_SMALLEST_NORMAL_BITS = np.uint32(1 << 23)
+
+
+class Search(NamedTuple):
+    """Where to count: in a few spans of keys for each column, each cut into `bins` bins."""
+
+    first_key: np.ndarray  # uint32 (spans, columns)
+    first_counter: np.ndarray  # uint32 (spans, columns): where the span's bins lie in the histogram
+    bins: np.uint32
+    shift: np.uint32  # a bin holds 2**shift keys
+    pivot: np.ndarray | None  # float32 (columns,), subtracted from the values first
+
+
+def values_of(keys: np.ndarray) -> np.ndarray:
+    """The inverse of `_keys_of`."""
+    keys = keys.astype(np.uint32)
+    return np.where(keys & _SIGN, keys ^ _SIGN, ~keys).view(np.float32)
+
+
+def _keys_of(values: jax.Array) -> jax.Array:
+    """Unsigned integers that sort as the floats do."""
+    bits = lax.bitcast_convert_type(values, jnp.uint32)
+    return jnp.where(bits & _SIGN, ~bits, bits | _SIGN)
+
+
+def _widened(values: jax.Array) -> jax.Array:
+    """To float64. A plain conversion would flush subnormal numbers to zero."""
+    bits = lax.bitcast_convert_type(values, jnp.uint32)
+    magnitude = bits & ~_SIGN
+    subnormal = magnitude.astype(jnp.int32) * jnp.where(bits & _SIGN, -(2.0**-149), 2.0**-149)
+    return jnp.where(magnitude < _SMALLEST_NORMAL_BITS, subnormal, values.astype(jnp.float64))
+
+
+@jax.jit
+def column_sums(block: jax.Array) -> tuple[jax.Array, ...]:
+    """Each column's sums of deviations and of squared deviations from the first row, and its extreme keys.
+
+    Measuring from a value of the data keeps a small variance around a large mean.
+    """
+    deviations, keys = _widened(block) - _widened(block[0]), _keys_of(block)
+    return deviations.sum(axis=0), (deviations * deviations).sum(axis=0), keys.min(axis=0), keys.max(axis=0)
+
+
+@partial(jax.jit, donate_argnums=0)
+def add_counts(histogram: jax.Array, block: jax.Array, rows: np.int32, search: Search) -> jax.Array:
+    """Count each value of the first `rows` rows in the first span that holds it, if any does."""
+    keys = _keys_of(block if search.pivot is None else block - search.pivot)
+    nowhere = np.uint32(len(histogram))
+    counter = jnp.full(block.shape, nowhere)
+    for first_key, first_counter in zip(search.first_key[::-1], search.first_counter[::-1], strict=True):
+        position = (keys - first_key) >> search.shift  # a key below the span wraps round to far above it
+        counter = jnp.where(position < search.bins, first_counter + position, counter)
+    counter = jnp.where(jnp.arange(len(block))[:, None] < rows, counter, nowhere)
+    return histogram.at[counter.ravel()].add(1, mode="drop")

@@ -1,0 +1,90 @@
+"""One pass over all samples: threads encode blocks, and each takes its block to a device that is free."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from queue import SimpleQueue
+
+import jax
+import numpy as np
+
+from egopipe.stats import kernels
+from egopipe.stats.moments import Moments
+from egopipe.stats.samples import Piece, Samples
+from egopipe.stats.selection import Selection
+
+_BYTES_OF_HISTOGRAMS = 256 << 20
+
+
+@dataclass(frozen=True)
+class Workers:
+    devices: Sequence[jax.Device]
+    threads: int
+    block_size: int
+
+
+@dataclass
+class _Lane:
+    """A histogram on a device, which one thread at a time adds to."""
+
+    device: jax.Device
+    histogram: jax.Array
+    search: kernels.Search
+
+
+class Pass:
+    def __init__(self, samples: Samples, selection: Selection, workers: Workers, *, measure: bool) -> None:
+        self._samples, self._workers, self._measure = samples, workers, measure
+        affordable = _BYTES_OF_HISTOGRAMS // (selection.histogram_size * selection.histogram_type.itemsize)
+        self._lanes = []
+        self._free: SimpleQueue[_Lane] = SimpleQueue()
+        for number in range(max(len(workers.devices), min(workers.threads, affordable))):
+            device = workers.devices[number % len(workers.devices)]
+            zeros = np.zeros(selection.histogram_size, selection.histogram_type)
+            with jax.enable_x64():
+                self._lanes.append(_Lane(device, *jax.device_put((zeros, selection.search()), device)))
+            self._free.put(self._lanes[-1])
+
+    def __iter__(self) -> Iterator[tuple[int, Moments | None]]:
+        """Each block's size and, if asked for, its columns' moments.
+
+        They come in order, so that merging them gives the same bits with any threads and devices.
+        """
+        threads = max(self._workers.threads, len(self._lanes))
+        pending: deque[Future[tuple[int, Moments | None]]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for pieces in self._samples.blocks(self._workers.block_size):
+                pending.append(pool.submit(self._take_in, pieces))
+                if len(pending) > 2 * threads:
+                    yield pending.popleft().result()
+            yield from (future.result() for future in pending)
+
+    def histogram(self) -> np.ndarray:
+        total = np.array(self._lanes[0].histogram)
+        for lane in self._lanes[1:]:
+            total += np.asarray(lane.histogram)
+        return total
+
+    def _take_in(self, pieces: list[Piece]) -> tuple[int, Moments | None]:
+        block = self._samples.encode(pieces)
+        rows = len(block)
+        if rows < self._workers.block_size:
+            block = np.concatenate([block, block[:1].repeat(self._workers.block_size - rows, axis=0)])
+        lane = self._free.get()
+        try:
+            with jax.enable_x64():  # it holds for one thread only
+                on_device = jax.device_put(block, lane.device)
+                lane.histogram = kernels.add_counts(lane.histogram, on_device, np.int32(rows), lane.search)
+                sums = kernels.column_sums(on_device) if self._measure else None
+                lane.histogram.block_until_ready()
+        finally:
+            self._free.put(lane)
+        return rows, None if sums is None else _moments(rows, block[0], *map(np.asarray, sums))
+
+
+def _moments(rows: int, first_row: np.ndarray, *sums: np.ndarray) -> Moments:
+    deviations, squares, least_key, greatest_key = sums
+    least, greatest = (kernels.values_of(key).astype(np.float64) for key in (least_key, greatest_key))
+    offset = deviations / rows
+    return Moments(rows, first_row + offset, np.maximum(squares - deviations * offset, 0), least, greatest)
