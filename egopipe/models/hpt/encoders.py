@@ -1,0 +1,97 @@
+"""Image encoders: any timm model, or a small ResNet for the size `tiny`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import relu
+
+from egopipe.augment import normalize
+from egopipe.config.hpt import HptSettings
+from egopipe.errors import InputError, suggest
+from egopipe.models.hpt.layers import linear
+
+
+class ImageEncoder(nn.Module):
+    """Frames in [0, 1] to one token for each cell of the backbone's last feature map."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, settings: HptSettings, width: int) -> None:
+        super().__init__()
+        self.backbone = create_backbone(settings)
+        # A checkpoint is loaded into a model that was built without storage, so it must hold every buffer.
+        for module in self.backbone.modules():
+            for name, buffer in list(module.named_buffers(recurse=False)):
+                module.register_buffer(name, buffer, persistent=True)
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(self.backbone.pretrained_cfg[name]))
+        self.channels_come_last = getattr(self.backbone, "output_fmt", "NCHW") == "NHWC"
+        self.projection = linear(self.backbone.head_hidden_size, width)
+
+    def forward(self, images: Tensor) -> Tensor:
+        images = normalize(images, self.mean, self.std).contiguous(memory_format=torch.channels_last)
+        features = self.backbone(images)
+        if features.ndim == 4 and not self.channels_come_last:
+            features = features.permute(0, 2, 3, 1)
+        return self.projection(features.flatten(1, -2))
+
+
+def create_backbone(settings: HptSettings, download: bool = False) -> Any:
+    """The network that `settings.encoder` names, cut before pooling."""
+    if settings.encoder == "tiny":
+        return TinyResNet()
+    import timm  # takes seconds, which the size tiny is spared
+
+    name = settings.encoder.removeprefix("timm/")
+    if not timm.is_model(name):
+        raise InputError(f"model.encoder: timm has no model {name!r}. {suggest(name, timm.list_models())}")
+    try:
+        published = timm.get_pretrained_cfg(name)
+    except RuntimeError as error:
+        known = timm.list_pretrained(f"{name.partition('.')[0]}.*")
+        raise InputError(f"model.encoder: timm has no weights {name!r}. {suggest(name, known)}") from error
+    options: dict[str, Any] = {}
+    if published and published.fixed_input_size:
+        if settings.image_size is None:
+            raise InputError(
+                f"{name} takes one size of frame. Set model.image_size: {published.input_size[-1]}."
+            )
+        options["img_size"] = settings.image_size
+    return timm.create_model(name, pretrained=download, num_classes=0, global_pool="", **options)
+
+
+class TinyResNet(nn.Module):
+    """A sixteenth of the frame's side. Group norm keeps each sample independent of the rest of its batch."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Named as in timm's models.
+        self.pretrained_cfg = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
+        self.head_hidden_size = 64
+        self.layers = nn.Sequential(
+            nn.Conv2d(3, 16, kernel_size=4, stride=4),
+            nn.ReLU(),
+            _HalvingBlock(16, 32),
+            _HalvingBlock(32, self.head_hidden_size),
+        )
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.layers(images)
+
+
+class _HalvingBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.shortcut = nn.Conv2d(inputs, outputs, kernel_size=1, stride=2, bias=False)
+        self.residual = nn.Sequential(
+            nn.Conv2d(inputs, outputs, kernel_size=3, stride=2, padding=1, bias=False),
+            nn.GroupNorm(4, outputs),
+            nn.ReLU(),
+            nn.Conv2d(outputs, outputs, kernel_size=3, padding=1, bias=False),
+            nn.GroupNorm(4, outputs),
+        )
+
+    def forward(self, features: Tensor) -> Tensor:
+        return relu(self.shortcut(features) + self.residual(features))

@@ -1,0 +1,84 @@
+"""The flow-matching head: a transformer over the steps of a noisy action chunk."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from egopipe.models import flow
+from egopipe.models.hpt.attention import attend
+from egopipe.models.hpt.layers import linear
+from egopipe.models.hpt.sizes import HeadSize, Size
+
+
+class HeadBlock(nn.Module):
+    """Self-attention, attention to the trunk's action tokens, and an MLP."""
+
+    def __init__(self, size: HeadSize, trunk_width: int, dropout: float) -> None:
+        super().__init__()
+        width = size.width
+        self.heads, self.dropout = size.heads, dropout
+        self.self_norm = nn.LayerNorm(width)
+        self.query_key_value = linear(width, 3 * width)
+        self.self_output = linear(width, width)
+        self.cross_norm = nn.LayerNorm(width)
+        self.cross_query = linear(width, width)
+        self.cross_key_value = nn.Sequential(linear(trunk_width, width), linear(width, 2 * width))
+        self.cross_output = linear(width, width)
+        self.mlp_norm = nn.LayerNorm(width)
+        self.mlp = nn.Sequential(linear(width, size.mlp_width), nn.GELU())
+        for _ in range(size.mlp_layers - 1):
+            self.mlp.extend([linear(size.mlp_width, size.mlp_width), nn.SiLU()])
+        self.mlp.append(linear(size.mlp_width, width))
+
+    def forward(self, steps: Tensor, condition: Tensor) -> Tensor:
+        return self._refine(steps, self.cross_key_value(condition))
+
+    def conditioned_on(self, condition: Tensor) -> Callable[[Tensor], Tensor]:
+        """`forward` for many calls with one condition, whose keys and values are computed once."""
+        keys_values = self.cross_key_value(condition)
+        return lambda steps: self._refine(steps, keys_values)
+
+    def _refine(self, steps: Tensor, cross_keys_values: Tensor) -> Tensor:
+        width, dropout = steps.shape[-1], self.dropout if self.training else 0.0
+        queries, keys_values = self.query_key_value(self.self_norm(steps)).split([width, 2 * width], dim=-1)
+        steps = steps + self.self_output(attend(queries, keys_values, self.heads, dropout=dropout))
+        queries = self.cross_query(self.cross_norm(steps))
+        steps = steps + self.cross_output(attend(queries, cross_keys_values, self.heads, dropout=dropout))
+        return steps + self.mlp(self.mlp_norm(steps))
+
+
+class FlowHead(nn.Module):
+    def __init__(self, action_dim: int, horizon: int, size: Size, dropout: float) -> None:
+        super().__init__()
+        self.action_dim = action_dim
+        half = size.head.width // 2
+        self.action_in = linear(action_dim, half)
+        self.step_table = nn.Parameter(torch.zeros(horizon, half))
+        self.blocks = nn.ModuleList(
+            HeadBlock(size.head, size.trunk.width, dropout) for _ in range(size.head.depth)
+        )
+        self.action_out = linear(size.head.width, action_dim)
+
+    def forward(self, noisy_actions: Tensor, time: Tensor, condition: Tensor) -> Tensor:
+        """The velocity at `noisy_actions`, given the trunk's action tokens."""
+        steps = self._embed(noisy_actions, time)
+        for block in self.blocks:
+            steps = block(steps, condition)
+        return self.action_out(steps)
+
+    def sample(self, noise: Tensor, condition: Tensor, euler_steps: int) -> Tensor:
+        blocks = [block.conditioned_on(condition) for block in self.blocks.children()]
+
+        def velocity_at(noisy_actions: Tensor, time: Tensor) -> Tensor:
+            steps = self._embed(noisy_actions, time)
+            for block in blocks:
+                steps = block(steps)
+            return self.action_out(steps)
+
+        return flow.euler_sample(velocity_at, noise, euler_steps)
+
+    def _embed(self, noisy_actions: Tensor, time: Tensor) -> Tensor:
+        actions = self.action_in(noisy_actions) + self.step_table[: noisy_actions.shape[1]]
+        times = flow.time_features(time, actions.shape[-1])[:, None].expand_as(actions)
+        return torch.cat([actions, times], dim=-1)

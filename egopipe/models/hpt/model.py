@@ -1,0 +1,135 @@
+"""The whole of HPT, for one embodiment or several."""
+
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from egopipe.config.hpt import HptSettings
+from egopipe.models import flow
+from egopipe.models.hpt.encoders import ImageEncoder
+from egopipe.models.hpt.head import FlowHead
+from egopipe.models.hpt.prompts import PromptFeatures
+from egopipe.models.hpt.sizes import SIZES, Size
+from egopipe.models.hpt.stems import Stem
+from egopipe.models.hpt.transport import transport_loss
+from egopipe.models.hpt.trunk import StemOutput, Trunk
+from egopipe.models.hpt.wiring import Wiring, wire
+from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
+
+
+class Hpt(PolicyModel):
+    def __init__(
+        self, settings: HptSettings, embodiments: Sequence[Embodiment], prompts: PromptFeatures | None
+    ) -> None:
+        super().__init__()
+        self.settings, self.prompts, self.image_size = settings, prompts, settings.image_size
+        self.wirings = wire(settings, embodiments)
+        size, dropout = SIZES[settings.size], settings.dropout
+        width = size.trunk.width
+        cameras = {number for wiring in self.wirings.values() for number in wiring.camera_stems.values()}
+        state_dims = [embodiment.state_dim for embodiment in embodiments if embodiment.state_dim]
+
+        self.encoders = nn.ModuleList(ImageEncoder(settings, width) for _ in cameras)
+        self.camera_stems = nn.ModuleList(Stem(width, size, dropout) for _ in cameras)
+        self.state_stems = nn.ModuleList(Stem(state_dim, size, dropout) for state_dim in state_dims)
+        self.text_stem = Stem(prompts.width, size, dropout, mlp=False) if prompts else None
+        self.trunk = Trunk(size, settings.stochastic_depth)
+        heads = {wiring.head for wiring in self.wirings.values()}
+        self.heads = nn.ModuleList(self._new_head(number, size) for number in sorted(heads))
+
+    def cameras(self, embodiment: str) -> tuple[str, ...]:
+        return self.wirings[embodiment].embodiment.cameras
+
+    def noise_shape(self, embodiment: str) -> tuple[int, int]:
+        wiring = self.wirings[embodiment]
+        return wiring.embodiment.horizon, self._head(wiring).action_dim
+
+    def host_context(
+        self, embodiment: str, prompts: Sequence[str], state: np.ndarray, present: Mapping[str, np.ndarray]
+    ) -> dict[str, Tensor]:
+        wiring = self.wirings[embodiment]
+        context = self.prompts.batch(prompts) if self.prompts else {}
+        for camera, has_frame in present.items():
+            if not has_frame.all():
+                context[_rows_key(camera)] = torch.from_numpy(np.flatnonzero(has_frame))
+        if wiring.action_slots != tuple(range(self._head(wiring).action_dim)):
+            context["action_slots"] = torch.tensor(wiring.action_slots)
+        return context
+
+    def forward(self, examples: Sequence[Example]) -> tuple[list[Tensor], Tensor | None]:
+        losses, aligned = [], []
+        for example in examples:
+            condition, features = self._condition(example.observation)
+            losses.append(self._flow_losses(example, condition))
+            aligned.append(features)
+        if not self.settings.ot_weight or len(examples) < 2:
+            return losses, None
+        to_first = [
+            transport_loss((aligned[0], features), (examples[0].actions, example.actions))
+            for features, example in zip(aligned[1:], examples[1:], strict=True)
+        ]
+        return losses, self.settings.ot_weight / len(examples) * torch.stack(to_first).sum()
+
+    def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
+        condition, _ = self._condition(observation)
+        head = self._head(self.wirings[observation.embodiment])
+        actions = head.sample(noise, condition, self.settings.sampling_steps)
+        slots = observation.context.get("action_slots")
+        return actions if slots is None else actions.index_select(-1, slots)
+
+    def repeated_blocks(self) -> list[nn.Module]:
+        head_blocks = [block for head in self.heads for block in head.get_submodule("blocks").children()]
+        return [*self.encoders, *self.trunk.blocks, *head_blocks]
+
+    def assets(self) -> dict[str, bytes]:
+        return self.prompts.assets if self.prompts else {}
+
+    def _new_head(self, number: int, size: Size) -> FlowHead:
+        users = [wiring for wiring in self.wirings.values() if wiring.head == number]
+        action_dim = 1 + max(max(wiring.action_slots) for wiring in users)
+        horizon = max(wiring.embodiment.horizon for wiring in users)
+        return FlowHead(action_dim, horizon, size, self.settings.dropout)
+
+    def _head(self, wiring: Wiring) -> FlowHead:
+        return cast(FlowHead, self.heads[wiring.head])
+
+    def _condition(self, observation: Observation) -> tuple[Tensor, Tensor]:
+        wiring, context = self.wirings[observation.embodiment], observation.context
+        stems: list[StemOutput | None] = []
+        if wiring.state_stem is not None:
+            stems.append(StemOutput(self.state_stems[wiring.state_stem](observation.state[:, None])))
+        stems += [self._look(observation, camera, number) for camera, number in wiring.camera_stems.items()]
+        if self.text_stem:
+            stems.append(StemOutput(self.text_stem(context["text"], context.get("text_visible"))))
+        return self.trunk(stems, len(observation.state))
+
+    def _look(self, observation: Observation, camera: str, number: int) -> StemOutput | None:
+        """Absent frames never reach the encoder: they cost nothing, and stay out of its batch norm."""
+        images, rows = observation.images.get(camera), observation.context.get(_rows_key(camera))
+        if images is None or (rows is not None and not len(rows)):
+            return None
+        frames = images if rows is None else images.index_select(0, rows)
+        tokens = self.camera_stems[number](self.encoders[number](frames))
+        if rows is None:
+            return StemOutput(tokens)
+        return StemOutput(
+            tokens.new_zeros(len(images), *tokens.shape[1:]).index_copy_(0, rows, tokens),
+            rows.new_zeros(len(images), dtype=torch.bool).index_fill_(0, rows, True),
+        )
+
+    def _flow_losses(self, example: Example, condition: Tensor) -> Tensor:
+        actions, noise, observation = example.actions, example.noise, example.observation
+        if (slots := observation.context.get("action_slots")) is not None:
+            actions = torch.zeros_like(noise).index_copy_(-1, slots, actions)
+        head = self._head(self.wirings[observation.embodiment])
+        velocity = head(flow.noisy_actions(actions, noise, example.time), example.time, condition)
+        is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
+        return flow.sample_losses(velocity, flow.target_velocity(actions, noise), is_pad)
+
+
+def _rows_key(camera: str) -> str:
+    """Where the context lists the samples that have this camera, unless all do."""
+    return f"rows/{camera}"

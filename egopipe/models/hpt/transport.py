@@ -1,0 +1,75 @@
+"""EgoBridge's optimal-transport loss, which pulls two embodiments' features together.
+
+The loops have fixed lengths, so that the host never waits to read a value.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+_BLUR = 0.05
+_ANNEALING_STEPS = 16
+_MATCHED_DIMENSIONS = 3
+_MATCH_DISCOUNT = 0.5
+_DTW_SMOOTHING = 0.1
+
+
+def transport_loss(features: tuple[Tensor, Tensor], actions: tuple[Tensor, Tensor]) -> Tensor:
+    """The divergence of two batches' features. It is cheaper to move a sample to one that acts like it."""
+    dimensions = min(_MATCHED_DIMENSIONS, *(chunks.shape[-1] for chunks in actions))
+    distances = soft_dtw(actions[0][..., :dimensions], actions[1][..., :dimensions])
+    discounts = torch.ones_like(distances).scatter_(0, distances.argmin(0, keepdim=True), _MATCH_DISCOUNT)
+    return sinkhorn_divergence(features[0].flatten(1).float(), features[1].flatten(1).float(), discounts)
+
+
+def soft_dtw(first: Tensor, second: Tensor) -> Tensor:
+    """The (N, M) soft dynamic-time-warping distances of (N, S, D) and (M, T, D) sequences."""
+    costs = _squared_distances(first.flatten(0, 1), second.flatten(0, 1))
+    costs = costs.view(*first.shape[:2], *second.shape[:2]).permute(1, 0, 2, 3) / _DTW_SMOOTHING
+    # `paths` is the log of the summed weight of all paths to each cell of a row. A path enters the row
+    # somewhere and then runs along it, so a cumulative sum gives the whole row at once.
+    cost_through = costs.cumsum(dim=-1)
+    cost_before = cost_through - costs
+    paths = -cost_through[0]
+    for before, through in zip(cost_before[1:], cost_through[1:], strict=True):
+        entering = torch.logaddexp(paths, pad(paths, (1, -1), value=-math.inf))
+        paths = (entering + before).logcumsumexp(dim=-1) - through
+    return -_DTW_SMOOTHING * paths[..., -1]
+
+
+def sinkhorn_divergence(first: Tensor, second: Tensor, discounts: Tensor) -> Tensor:
+    """The debiased entropic transport cost of (N, D) and (M, D) points, at half their squared distance.
+
+    `discounts` (N, M) scales the cost between the two sets. Row 0 of the potentials moves each set to the
+    other and row 1 moves it to itself, so one update serves all four problems.
+    """
+    count = len(first)
+    points = torch.cat([first, second])
+    points = points - points.detach().mean(dim=0)
+    in_first = torch.arange(len(points), device=points.device) < count
+    weights = torch.where(in_first, 1 / count, 1 / len(second))
+    same_set = in_first[:, None] == in_first
+    log_weights = torch.where(torch.stack([~same_set, same_set]), weights.log(), -math.inf)
+    scale = pad(discounts, (count, 0, 0, len(second)), value=1.0)
+    cost = _squared_distances(points, points.detach()) / 2 * scale * scale.T
+
+    def update(potentials: Tensor, temperature: Tensor | float) -> Tensor:
+        return -temperature * (log_weights + (potentials[:, None] - cost) / temperature).logsumexp(dim=-1)
+
+    with torch.no_grad():
+        diameter = (points.amax(dim=0) - points.amin(dim=0)).norm().clamp(min=_BLUR)
+        cooled = torch.linspace(0, 1, _ANNEALING_STEPS, device=points.device)
+        temperatures = (diameter ** (1 - cooled) * _BLUR**cooled).square()
+        potentials = update(points.new_zeros(2, len(points)), temperatures[0])
+        for temperature in temperatures:
+            potentials = (potentials + update(potentials, temperature)) / 2
+    # At the solution, the gradient of one more update is that of the whole iteration.
+    across, within = update(potentials, _BLUR**2)
+    return (weights * (across - within)).sum()
+
+
+def _squared_distances(first: Tensor, second: Tensor) -> Tensor:
+    # Autocast keeps cdist in float32, as it would not keep a matrix product.
+    return torch.cdist(first, second, compute_mode="use_mm_for_euclid_dist").square()

@@ -1,0 +1,93 @@
+"""The transformer that all embodiments share."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from egopipe.models.hpt.attention import attend
+from egopipe.models.hpt.layers import learned_tokens, linear, positions
+from egopipe.models.hpt.sizes import Size
+
+
+class StemOutput(NamedTuple):
+    tokens: Tensor  # (B, latents, width)
+    present: Tensor | None = None  # bool (B,), unless every sample has this input
+
+
+class TrunkBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.attention_norm = nn.LayerNorm(width, eps=1e-6)
+        self.query_key_value = linear(width, 3 * width)
+        self.extra_key_value = learned_tokens(1, 2 * width, std=width**-0.5)
+        self.output = linear(width, width)
+        self.mlp_norm = nn.LayerNorm(width, eps=1e-6)
+        self.mlp = nn.Sequential(linear(width, 4 * width), nn.GELU(), linear(4 * width, width))
+
+    def forward(
+        self, tokens: Tensor, visible: Tensor | None, gates: Tensor | None, keep: int | None
+    ) -> Tensor:
+        """The first `keep` tokens, or all. `gates` (2, B, 1, 1) scales each sample's two branches."""
+        batch, _, width = tokens.shape
+        projected = self.query_key_value(self.attention_norm(tokens))
+        queries, keys_values = projected.split([width, 2 * width], dim=-1)
+        extra = self.extra_key_value.to(keys_values.dtype).expand(batch, -1, -1)
+        if keep is not None:
+            tokens, queries = tokens[:, :keep], queries[:, :keep]
+        branch = self.output(attend(queries, torch.cat([keys_values, extra], dim=1), self.heads, visible))
+        tokens = tokens + branch if gates is None else tokens.addcmul(branch, gates[0])
+        branch = self.mlp(self.mlp_norm(tokens))
+        return tokens + branch if gates is None else tokens.addcmul(branch, gates[1])
+
+
+class Trunk(nn.Module):
+    def __init__(self, size: Size, stochastic_depth: float) -> None:
+        super().__init__()
+        self.size, self.latents, self.stochastic_depth = size.trunk, size.stem.latents, stochastic_depth
+        self.action_tokens = learned_tokens(self.size.action_tokens, self.size.width)
+        self.blocks = nn.ModuleList(
+            TrunkBlock(self.size.width, self.size.heads) for _ in range(self.size.depth)
+        )
+
+    def forward(self, stems: Sequence[StemOutput | None], batch: int) -> tuple[Tensor, Tensor]:
+        """The action tokens after the last block, and after the block that optimal transport aligns.
+
+        None stands for an input that no sample has.
+        """
+        tokens, visible = self._sequence(stems, batch), self._visible(stems, batch)
+        count = self.size.action_tokens
+        for index, (block, gates) in enumerate(zip(self.blocks, self._gates(batch), strict=True)):
+            # Nothing reads the last block's other tokens.
+            tokens = block(tokens, visible, gates, count if index == self.size.depth - 1 else None)
+            if index == self.size.aligned_block:
+                aligned = tokens[:, :count]
+        return tokens, aligned
+
+    def _sequence(self, stems: Sequence[StemOutput | None], batch: int) -> Tensor:
+        # An input keeps its positions when an earlier one is absent, so that no sample depends on its batch.
+        lengths = [self.size.action_tokens] + [self.latents] * len(stems)
+        first, *tables = positions(sum(lengths), self.size.width, self.action_tokens.device).split(lengths)
+        parts = [stem.tokens + table for stem, table in zip(stems, tables, strict=True) if stem]
+        return torch.cat([(self.action_tokens + first).expand(batch, -1, -1), *parts], dim=1)
+
+    def _visible(self, stems: Sequence[StemOutput | None], batch: int) -> Tensor | None:
+        """Which keys each sample may attend to. Without a mask, the fastest kernels can run."""
+        presence = [stem.present for stem in stems if stem]
+        if all(present is None for present in presence):
+            return None
+        everyone = self.action_tokens.new_ones(batch, dtype=torch.bool)
+        per_stem = torch.stack([everyone if present is None else present for present in presence], dim=1)
+        per_token = per_stem[:, :, None].expand(-1, -1, self.latents).flatten(1)
+        return pad(per_token, (self.size.action_tokens, 1), value=True)
+
+    def _gates(self, batch: int) -> Sequence[Tensor | None]:
+        """Stochastic depth, drawn here so that blocks with different rates can share one compiled graph."""
+        depth, device = self.size.depth, self.action_tokens.device
+        if not (self.training and self.stochastic_depth):
+            return [None] * depth
+        survival = torch.linspace(1, 1 - self.stochastic_depth, depth, device=device).view(-1, 1, 1, 1, 1)
+        return ((torch.rand(depth, 2, batch, 1, 1, device=device) < survival) / survival).unbind()

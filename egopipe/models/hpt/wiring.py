@@ -1,0 +1,76 @@
+"""Which encoder, stem and head each embodiment uses.
+
+Modules are numbered, because the names of datasets and cameras are users' text and may hold dots.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import count
+
+from egopipe.config.hpt import HptSettings
+from egopipe.errors import InputError, suggest
+from egopipe.models.interface import Embodiment
+
+
+@dataclass(frozen=True)
+class Wiring:
+    embodiment: Embodiment
+    state_stem: int | None
+    camera_stems: dict[str, int]  # in the trunk's order: its own cameras, then the shared one
+    head: int
+    action_slots: tuple[int, ...]  # the head's dimension for each of the embodiment's
+
+
+def wire(settings: HptSettings, embodiments: Sequence[Embodiment]) -> dict[str, Wiring]:
+    _check_names(settings, embodiments)
+    shared = [_shared_camera(settings, embodiment) for embodiment in embodiments]
+    # The shared camera, if there is one, has number 0.
+    camera_numbers, state_numbers = count(1 if any(shared) else 0), count()
+    wirings = {}
+    for index, (embodiment, shared_camera) in enumerate(zip(embodiments, shared, strict=True)):
+        stems = {camera: next(camera_numbers) for camera in embodiment.cameras if camera not in shared_camera}
+        wirings[embodiment.name] = Wiring(
+            embodiment,
+            state_stem=next(state_numbers) if embodiment.state_dim else None,
+            camera_stems=stems | dict.fromkeys(shared_camera, 0),
+            head=index if settings.heads == "separate" else 0,
+            action_slots=_action_slots(settings, embodiment),
+        )
+    return wirings
+
+
+def _check_names(settings: HptSettings, embodiments: Sequence[Embodiment]) -> None:
+    cameras = {camera for embodiment in embodiments for camera in embodiment.cameras}
+    for camera in settings.shared_cameras or ():
+        if camera not in cameras:
+            raise InputError(f"model.shared_cameras: no dataset has {camera!r}. {suggest(camera, cameras)}")
+    datasets = [embodiment.name for embodiment in embodiments]
+    for name in settings.action_slots:
+        if name not in datasets:
+            raise InputError(
+                f"model.action_slots: the run has no dataset {name!r}. {suggest(name, datasets)}"
+            )
+    if settings.ot_weight and len(datasets) < 2:
+        raise InputError(
+            "model.ot_weight aligns datasets, and the run has only one. Add one, or set it to 0."
+        )
+
+
+def _shared_camera(settings: HptSettings, embodiment: Embodiment) -> list[str]:
+    """One camera, or none."""
+    if settings.shared_cameras is None:
+        return [camera for camera in embodiment.cameras if "wrist" not in camera][:1]
+    named = [camera for camera in embodiment.cameras if camera in settings.shared_cameras]
+    if len(named) > 1:
+        raise InputError(f"model.shared_cameras names {named} of {embodiment.name}. Keep one per dataset.")
+    return named
+
+
+def _action_slots(settings: HptSettings, embodiment: Embodiment) -> tuple[int, ...]:
+    slots = settings.action_slots.get(embodiment.name, tuple(range(embodiment.action_dim)))
+    if not len(slots) == len(set(slots)) == embodiment.action_dim:
+        raise InputError(
+            f"model.action_slots.{embodiment.name} is {list(slots)}. Give {embodiment.action_dim} different"
+            " numbers, one for each dimension of its actions."
+        )
+    return slots
