@@ -1,5 +1,6 @@
 """The chosen episodes of one or more stores, as one numbered list."""
 
+import math
 import os
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
@@ -12,6 +13,8 @@ from egopipe.store import Store, StoredEpisode, open_store
 
 StoreOrPath: TypeAlias = Store | str | os.PathLike[str]
 EpisodeIds: TypeAlias = Collection[str] | Sequence[Collection[str]]
+
+_SAME_RATE = 0.005  # 29.97 and 30 Hz drift apart by a tenth of a frame in a window of 100
 
 
 def as_store(store: StoreOrPath) -> Store:
@@ -35,6 +38,7 @@ class Catalog:
         self.episodes: list[StoredEpisode] = [self.stores[store].episodes[at] for store, at in chosen]
         self.store_numbers, self.positions = np.array(chosen).T
         self.lengths = np.array([len(episode) for episode in self.episodes])
+        self.rates = np.array([episode.fps for episode in self.episodes])
         self.rows = Runs(self.lengths)
 
     def cameras(self, wanted: Sequence[str] | None) -> tuple[str, ...]:
@@ -47,6 +51,16 @@ class Catalog:
             if camera not in known:
                 raise InputError(f"There is no camera {camera!r} in {self}. {suggest(camera, known)}")
         return cameras
+
+    def common_rate(self, remedy: str) -> float:
+        """The frame rate of all episodes; `remedy` ends the message if they differ."""
+        slow, fast = int(self.rates.argmin()), int(self.rates.argmax())
+        if not math.isclose(self.rates[slow], self.rates[fast], rel_tol=_SAME_RATE):
+            raise InputError(
+                f"Frame rates differ: {self.describe(slow)} runs at {self.rates[slow]:g} Hz and "
+                f"{self.describe(fast)} at {self.rates[fast]:g} Hz. {remedy}"
+            )
+        return float(self.rates[0])
 
     def window(
         self, episodes: np.ndarray, frames: np.ndarray, offsets: np.ndarray

@@ -41,6 +41,7 @@ def shuffled(positions: np.ndarray, size: int, key: np.uint64) -> np.ndarray:
     epochs, samples = np.divmod(positions.astype(np.uint64), np.uint64(size))
     epoch_keys = _hash(epochs, key)
     side = math.isqrt(size - 1) + 1
+    side += side % 2  # on an odd side, the network reaches only half of all permutations
     # The square holds a few more numbers than `size`. Permuting those again until they land inside
     # ("cycle walking") leaves a permutation of `range(size)`.
     outside = np.arange(len(samples))

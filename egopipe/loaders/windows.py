@@ -16,8 +16,6 @@ from egopipe.loaders.frames import FrameReader, Read, common_size, plan_reads
 from egopipe.loaders.sampling import FrameSampler, Keep
 from egopipe.loaders.schedule import Schedule, ScheduledLoader
 
-_SAME_RATE = 0.005  # 29.97 and 30 Hz drift apart by a tenth of a frame in a window of 100
-
 
 class WindowLoader(ScheduledLoader):
     """Yields dicts of NumPy arrays, built on threads ahead of the consumer. See docs/loaders.md.
@@ -121,16 +119,11 @@ def _checked_offsets(key: str, given: Iterable[int], keys: Collection[str]) -> n
 
 def _strides(catalog: Catalog, fps: float | None) -> np.ndarray:
     """How many of each episode's own frames one unit of offset spans."""
-    rates = np.array([episode.fps for episode in catalog.episodes])
-    if fps is not None:
-        if not 0 < fps < math.inf:
-            raise InputError(f"fps must be a positive number, not {fps!r}.")
-        return rates / fps
-    slowest, fastest = int(rates.argmin()), int(rates.argmax())
-    if not math.isclose(rates[slowest], rates[fastest], rel_tol=_SAME_RATE):
-        raise InputError(
-            f"Frame rates differ: {catalog.describe(slowest)} runs at {rates[slowest]:g} Hz and "
-            f"{catalog.describe(fastest)} at {rates[fastest]:g} Hz, so an offset would mean two different "
-            f"times. Pass fps={rates[slowest]:g} to count offsets at that rate, or load them apart."
+    if fps is None:
+        catalog.common_rate(
+            f"Pass fps={catalog.rates.min():g} to count offsets at that rate, or load them apart."
         )
-    return np.ones(len(rates))
+        return np.ones(len(catalog.rates))
+    if not 0 < fps < math.inf:
+        raise InputError(f"fps must be a positive number, not {fps!r}.")
+    return catalog.rates / fps
