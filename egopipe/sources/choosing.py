@@ -2,20 +2,25 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from egopipe.config.reading import ReadSettings
 from egopipe.errors import InputError, suggest
+from egopipe.sources.episode import Table
 
-_CAMERA_PREFIXES = (
+_PREFIXES = (
     "observation.images.",
     "observations.images.",
     "observation.image.",
     "observation.",
     "images.",
     "video.",
+    "observations/images/",
+    "observations/",
+    "obs/",
 )
 
 
@@ -39,24 +44,30 @@ def choose(
 
 
 def short_camera_names(keys: Iterable[str]) -> dict[str, str]:
-    """Each camera's key by its name without prefixes. Keys that would share a name stay whole."""
+    """Each key by its name without prefixes. Keys that would share a name stay whole."""
     short = {key: _without_prefix(key) for key in keys}
     uses = Counter(short.values())
     return {name if uses[name] == 1 else key: key for key, name in short.items()}
 
 
 def _without_prefix(key: str) -> str:
-    prefix = next((prefix for prefix in _CAMERA_PREFIXES if key.startswith(prefix)), "")
+    prefix = next((prefix for prefix in _PREFIXES if key.startswith(prefix)), "")
     return key.removeprefix(prefix) or key
 
 
-def choose_cameras(requested: Sequence[str] | None, keys: Iterable[str], file: Path) -> dict[str, str]:
-    """The chosen cameras' keys by short name. A request may give either."""
+def choose_keys(
+    requested: Sequence[str] | None, keys: Iterable[str], what: str, file: Path
+) -> dict[str, str]:
+    """The chosen keys by short name. A request may give either."""
     key_of = short_camera_names(keys)
     if requested is not None:
         name_of = {key: name for name, key in key_of.items()}
         requested = [name if name in key_of else name_of.get(name, name) for name in requested]
-    return {name: key_of[name] for name in choose(requested, key_of, "camera", file)}
+    return {name: key_of[name] for name in choose(requested, key_of, what, file)}
+
+
+def choose_cameras(requested: Sequence[str] | None, keys: Iterable[str], file: Path) -> dict[str, str]:
+    return choose_keys(requested, keys, "camera", file)
 
 
 def join_columns(columns: Mapping[str, np.ndarray], file: Path) -> np.ndarray | None:
@@ -74,12 +85,17 @@ def join_columns(columns: Mapping[str, np.ndarray], file: Path) -> np.ndarray | 
         return np.concatenate(flat, axis=1, dtype=np.float32, casting="unsafe")
 
 
-def dimension_names(columns: Mapping[str, np.ndarray]) -> tuple[str, ...] | None:
-    """A name for each dimension of `join_columns`, such as `gripper` or `position.2`."""
+def dimension_names(
+    columns: Mapping[str, np.ndarray], known: Mapping[str, Sequence[str]] | None = None
+) -> tuple[str, ...] | None:
+    """A name for each dimension of `join_columns`: the `known` ones that fit, else such as `position.2`."""
     names: list[str] = []
     for name, values in columns.items():
         width = _width(values)
-        names += [name] if width == 1 else [f"{name}.{index}" for index in range(width)]
+        if known and len(known.get(name, ())) == width:
+            names += known.get(name, ())
+        else:
+            names += [name] if width == 1 else [f"{name}.{index}" for index in range(width)]
     return tuple(names) or None
 
 
@@ -113,3 +129,14 @@ def choose_fps(settings: ReadSettings, recorded: float | None, assumed: float, f
             f"fps is set to {settings.fps:g}, but {file} records {recorded:g}. Remove the setting."
         )
     return recorded
+
+
+def positive_number(value: object) -> float | None:
+    """A rate from a file's metadata, if it is one."""
+    return float(value) if isinstance(value, int | float) and 0 < value < 1e9 else None
+
+
+def with_frame_tasks(table: Table, texts: Sequence[str]) -> Table:
+    """`table` with these tasks, one for each frame."""
+    numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+    return replace(table, tasks=tuple(numbers), task_index=np.array([numbers[text] for text in texts]))

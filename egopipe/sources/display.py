@@ -1,17 +1,14 @@
-"""Plain video as a player shows it: which files, which stream, which way up and in which colours."""
+"""Plain video as a player shows it: which files, which way up and in which colours."""
 
 from pathlib import Path
 
 import av
 import av.filter
 import numpy as np
-from av.container import InputContainer
-from av.stream import Disposition
-from av.video.reformatter import VideoReformatter
 
-from egopipe.errors import InputError
-from egopipe.files import natural_key
-from egopipe.fingerprint import visible_files
+from egopipe.images import video_frame_to_rgb
+from egopipe.sources import limits
+from egopipe.sources.listing import find_files
 from egopipe.sources.tone_mapping import needs_mapping, to_standard_colors
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
@@ -21,20 +18,12 @@ _BT709_MATRIX, _UNTAGGED_MATRIX = 1, 2
 
 def find_videos(root: Path) -> list[tuple[Path, str | None]]:
     """The videos at or under `root` in natural order, each with its class: its first folder below `root`."""
-    if root.is_file():
-        return [(root, None)] if root.suffix.lower() in VIDEO_SUFFIXES else []
-    files = [file.relative_to(root) for file in visible_files(root) if file.suffix.lower() in VIDEO_SUFFIXES]
-    files.sort(key=lambda file: natural_key(file.as_posix()))
-    return [(root / file, file.parts[0] if len(file.parts) > 1 else None) for file in files]
+    return [(file, class_of(name)) for name, file in find_files(root, VIDEO_SUFFIXES).items()]
 
 
-def choose_stream(container: InputContainer, path: Path) -> av.VideoStream:
-    """The video stream that is marked as the default, or the largest of several. Cover art is none."""
-    moving = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
-    streams = [stream for stream in moving if stream.codec_context is not None]
-    if not streams:
-        raise InputError(f"{path} holds no video stream that can be decoded. Remove or replace the file.")
-    return max(streams, key=lambda s: (bool(s.disposition & Disposition.default), s.width * s.height))
+def class_of(name: str) -> str | None:
+    folder, slash, _ = name.partition("/")
+    return folder if slash else None
 
 
 class Display:
@@ -44,30 +33,32 @@ class Display:
         self._turns = _turning_filters(sample)
         self._graph: av.filter.Graph | None = None
         self._graph_input = ""
-        self._scaler = VideoReformatter()
-        self._colors = (sample.color_trc, sample.color_primaries)
+        self._colors = (stream.codec_context.color_trc, stream.codec_context.color_primaries)
         self._high_definition = sample.width >= 1280 or sample.height >= 720
         self.height = sample.height
         self.width = max(1, round(sample.width * (stream.sample_aspect_ratio or 1)))
         if "transpose" in self._turns:
             self.height, self.width = self.width, self.height
+        limits.check_frame_size(self.height, self.width, stream.container.name)
+
+    @property
+    def description(self) -> str:
+        """All that decides the picture beside the frames themselves."""
+        return f"{self.height}x{self.width} {self._turns} {self._colors}"
 
     def upright(self, frame: av.VideoFrame) -> av.VideoFrame | np.ndarray:
         """The frame at `height` x `width`: still in YUV, with true colour tags, where that is possible."""
-        if needs_mapping(*self._colors):
-            return self.rgb(frame)
-        frame = self._turned(frame)
-        if (frame.height, frame.width) == (self.height, self.width):
-            return frame
-        return self._scaler.reformat(frame, self.width, self.height, interpolation="BICUBIC", threads=1)
+        turned = self._turned(frame)
+        if (turned.height, turned.width) == (self.height, self.width) and not needs_mapping(*self._colors):
+            return turned
+        return self._to_rgb(turned, self.height, self.width)
 
     def rgb(self, frame: av.VideoFrame, size: tuple[int, int] | None = None) -> np.ndarray:
         """The frame as uint8 RGB (H, W, 3), stretched to `size`, a height and a width, if that is given."""
-        height, width = size or (self.height, self.width)
-        scaled = self._scaler.reformat(
-            self._turned(frame), width, height, "rgb24", interpolation="BILINEAR", threads=1
-        )
-        pixels = scaled.to_ndarray()
+        return self._to_rgb(self._turned(frame), *(size or (self.height, self.width)))
+
+    def _to_rgb(self, turned: av.VideoFrame, height: int, width: int) -> np.ndarray:
+        pixels = video_frame_to_rgb(turned, height, width)
         return to_standard_colors(pixels, *self._colors) if needs_mapping(*self._colors) else pixels
 
     def _turned(self, frame: av.VideoFrame) -> av.VideoFrame:
@@ -86,8 +77,7 @@ class Display:
         )
         if self._graph is None or description != self._graph_input:
             graph = av.filter.Graph()
-            graph.threads = 1
-            turns = [graph.add(name) for name in self._turns]
+            turns = [graph.add(name, threads="1") for name in self._turns]
             graph.link_nodes(graph.add("buffer", description), *turns, graph.add("buffersink")).configure()
             self._graph, self._graph_input = graph, description
         return self._graph
