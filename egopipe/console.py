@@ -11,14 +11,28 @@ from typing import Protocol
 
 SECONDS_BETWEEN_LINES = 10.0
 
+_silent = False
+
 
 class Advance(Protocol):
     def __call__(self, amount: int = 1, detail: str | None = None) -> None: ...
 
 
+@contextmanager
+def silenced(silent: bool = True) -> Iterator[None]:
+    """Show no notices or progress in the block, as on all ranks but the first."""
+    global _silent
+    before, _silent = _silent, silent or _silent
+    try:
+        yield
+    finally:
+        _silent = before
+
+
 def notice(message: str) -> None:
     # Plain print, not Rich: the message holds users' text, which must not be read as markup.
-    print(message, file=sys.stderr, flush=True)
+    if not _silent:
+        print(message, file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
@@ -29,7 +43,7 @@ def warn(message: str) -> None:
 def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
     """Yield a function that any thread may call to report work done."""
     # Snakemake's jobs share one terminal, where several bars would draw over each other.
-    if sys.stderr.isatty() and not os.environ.get("EGOPIPE_PLAIN_PROGRESS"):
+    if sys.stderr.isatty() and not _silent and not os.environ.get("EGOPIPE_PLAIN_PROGRESS"):
         with _bar(label, total, unit, done) as advance:
             yield advance
     else:

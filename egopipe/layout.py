@@ -8,6 +8,7 @@ NORM_STATS = "norm_stats.json"
 MODEL = "model.ckpt"
 METRICS = "metrics.csv"
 REPORT = "report.html"
+CHECKPOINTS = "checkpoints"
 REGISTRATION = "dataset.json"
 
 RESERVED_RUN_NAMES = ("data", "abtests", "sources")

@@ -15,6 +15,13 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def launched_rank() -> tuple[int, int]:
+    """This process's rank and the number of ranks, which are known before they connect."""
+    if "LOCAL_RANK" not in os.environ:
+        return 0, 1
+    return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+
 def provenance(packages: Iterable[str]) -> dict[str, Any]:
     from importlib.metadata import version
 

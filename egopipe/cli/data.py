@@ -124,6 +124,6 @@ def _remember(loaded: "LoadedConfig", dataset: str, source: str) -> None:
         register(loaded.layout, dataset, loaded.values["datasets"][dataset])
     elif (other := configured[-1].values["datasets"][dataset]["source"]) != source:
         console.warn(
-            f"{configured[-1].origin} gives {dataset} the source {other}, and later commands follow the config. "
-            "To train on this source, edit that entry or convert under another name."
+            f"{configured[-1].origin} gives {dataset} the source {other}, and later commands follow "
+            "the config. To train on this source, edit that entry or convert under another name."
         )

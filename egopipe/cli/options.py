@@ -45,3 +45,19 @@ def load(
         key_layer("the command line", keys, value) for keys, value in given.items() if value is not None
     ]
     return load_config(files or (), assignments or (), overrides)
+
+
+def load_for_run(
+    files: list[Path] | None,
+    assignments: list[str] | None,
+    results: Path | None,
+    run: str,
+    dataset: str | None,
+) -> "LoadedConfig":
+    """The config, with `dataset`, if given, in place of the run's own datasets."""
+    loaded = load(files, assignments, results)
+    loaded.config.run_entry(run)
+    if dataset is None:
+        return loaded
+    loaded.config.dataset(dataset)
+    return load(files, assignments, results, {("runs", run, "datasets"): dataset})

@@ -18,7 +18,18 @@ class CompileSettings(Section):
 
 class TrainSettings(Section):
     NEUTRAL: ClassVar[frozenset[str]] = frozenset(
-        {"device", "threads", "log_every", "eval_every", "loggers", "save_every", "save_minutes", "keep"}
+        {
+            "device",
+            "strategy",
+            "timeout_minutes",
+            "threads",
+            "log_every",
+            "eval_every",
+            "loggers",
+            "save_every",
+            "save_minutes",
+            "keep",
+        }
     )
 
     steps: Count = 30_000
@@ -50,6 +61,10 @@ class TrainSettings(Section):
     """Held-out samples per dataset on which the held-out loss is taken."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes a GPU if there is one."""
+    strategy: Literal["ddp", "fsdp"] = "ddp"
+    """With several devices: a copy of the model on each, or one model sharded over them by FSDP2."""
+    timeout_minutes: Positive = 10.0
+    """How long a rank waits for another that has hung or vanished, before it exits."""
     threads: Count | None = None
     """Threads that decode frames; null chooses by the cores and the device."""
     log_every: Count = 25

@@ -43,6 +43,8 @@ class Example:
 class PolicyModel(nn.Module, ABC):
     image_size: int | None
     """The square that frames are letterboxed to before augmentation; None takes them as stored."""
+    may_skip_parameters = False
+    """Whether a step can leave a trainable parameter without a gradient, which DDP must then search for."""
 
     @abstractmethod
     def cameras(self, embodiment: str) -> tuple[str, ...]:
@@ -72,6 +74,10 @@ class PolicyModel(nn.Module, ABC):
     @abstractmethod
     def repeated_blocks(self) -> list[nn.Module]:
         """The modules that the trainer may compile in place, each free of graph breaks."""
+
+    def is_adapter(self, parameter: str) -> bool:
+        """Whether a parameter may start fresh on top of the weights of a model that lacks it."""
+        return False
 
     def assets(self) -> dict[str, bytes]:
         """What the checkpoint must carry beside the weights to rebuild this model offline."""

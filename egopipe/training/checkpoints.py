@@ -1,0 +1,125 @@
+"""The checkpoints that an unfinished run resumes from: folders of safetensors files, with checksums.
+
+Each rank writes the rows that it holds, and reads those that it needs, so the number of ranks may change.
+"""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save
+from torch import Tensor
+
+from egopipe import console
+from egopipe.errors import EgopipeError, InputError, check_format_version
+from egopipe.files import PARTIAL_SUFFIX, read_json, sync, write_json
+from egopipe.fingerprint import sha256_of
+from egopipe.layout import CHECKPOINTS
+from egopipe.training.parallel import first_local_row, is_sharded, local_part
+from egopipe.training.world import World
+
+CHECKPOINT_FORMAT_VERSION = 1
+_INDEX = "index.json"
+_BYTES_PER_FILE = 1 << 28  # no more than this, or one larger tensor, is copied to the host at a time
+
+
+class Checkpoints:
+    """Every rank must make each call."""
+
+    def __init__(self, work: Path, keep: int, world: World) -> None:
+        self._folder, self._keep, self._world = work / CHECKPOINTS, keep, world
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step:09d}"
+
+    def newest_good(self) -> int | None:
+        """The step to resume from. Damaged and half-written checkpoints are removed on the way."""
+        return self._world.gather(self._sift() if self._world.leads else None)[0]
+
+    def save(self, step: int, tensors: Mapping[str, Tensor]) -> None:
+        scratch = self.path(step).with_suffix(PARTIAL_SUFFIX)
+        scratch.mkdir(parents=True, exist_ok=True)
+        own_files = {}
+        for number, pieces in enumerate(self._own_pieces(tensors)):
+            file = scratch / f"rank{self._world.rank}-{number}.safetensors"
+            file.write_bytes(save(pieces))
+            sync(file)
+            own_files[file.name] = sha256_of(file)
+        files = {
+            name: digest for of_rank in self._world.gather(own_files) for name, digest in of_rank.items()
+        }
+        if self._world.leads:
+            write_json(scratch / _INDEX, {"format_version": CHECKPOINT_FORMAT_VERSION, "files": files})
+            scratch.rename(self.path(step))
+            for old in self._steps()[: -self._keep]:
+                shutil.rmtree(self.path(old))
+
+    @torch.no_grad()
+    def load(self, step: int, tensors: Mapping[str, Tensor]) -> None:
+        unfilled = {name: local_part(tensor).numel() for name, tensor in tensors.items()}
+        for path in sorted(self.path(step).glob("*.safetensors")):
+            with safe_open(path, framework="pt") as file:
+                for key in file.keys():  # noqa: SIM118
+                    name, _, first_row = key.rpartition("@")
+                    copied = (
+                        self._copy_overlap(file.get_tensor(key), int(first_row), tensors[name])
+                        if name in tensors
+                        else 1
+                    )
+                    unfilled[name] = unfilled.get(name, 0) - copied
+        if misfits := [name for name, count in unfilled.items() if count]:
+            raise EgopipeError(
+                f"{self.path(step)} does not fit this model, at {misfits[0]}. Delete it to train from the start."
+            )
+
+    def _own_pieces(self, tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        pieces: dict[str, Tensor] = {}
+        size = 0
+        for name, tensor in tensors.items():
+            if is_sharded(tensor) or self._world.leads:
+                piece = local_part(tensor).detach().cpu().contiguous()
+                pieces[f"{name}@{first_local_row(tensor, self._world)}"] = piece
+                size += piece.nbytes
+            if size >= _BYTES_PER_FILE:
+                yield pieces
+                pieces, size = {}, 0
+        if pieces:
+            yield pieces
+
+    def _copy_overlap(self, piece: Tensor, piece_row: int, target: Tensor) -> int:
+        """Copy the rows of `piece` that this rank holds, and return how many values those are."""
+        own_row = first_local_row(target, self._world)
+        piece, own = torch.atleast_1d(piece), torch.atleast_1d(local_part(target))
+        first, end = max(piece_row, own_row), min(piece_row + len(piece), own_row + len(own))
+        if end <= first:
+            return 0
+        return own[first - own_row : end - own_row].copy_(piece[first - piece_row : end - piece_row]).numel()
+
+    def _steps(self) -> list[int]:
+        return sorted(
+            int(path.name.removeprefix("step-")) for path in self._folder.glob("step-" + "[0-9]" * 9)
+        )
+
+    def _sift(self) -> int | None:
+        for scratch in self._folder.glob(f"*{PARTIAL_SUFFIX}"):
+            shutil.rmtree(scratch)
+        for step in reversed(self._steps()):
+            if _is_intact(self.path(step)):
+                return step
+            console.warn(f"{self.path(step)} is damaged, so training goes on from before it.")
+            shutil.rmtree(self.path(step))
+        return None
+
+
+def _is_intact(folder: Path) -> bool:
+    try:
+        index = read_json(folder / _INDEX, "")
+        version, files = index["format_version"], index["files"]
+    except (InputError, KeyError, TypeError):
+        return False
+    check_format_version(version, CHECKPOINT_FORMAT_VERSION, folder)
+    return all(
+        (folder / name).is_file() and sha256_of(folder / name) == digest for name, digest in files.items()
+    )

@@ -1,0 +1,113 @@
+"""torch.compile, applied in place to a model's repeated blocks, with what it did reported."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from egopipe import console
+from egopipe.config.training import CompileSettings
+from egopipe.errors import InputError
+from egopipe.models.interface import PolicyModel
+
+_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+# Blocks of one class share their graphs, and torch's limit of 8 counts every width and dataset among them.
+_GRAPHS_PER_BLOCK_CLASS = 32
+
+
+def require_compiler(device: torch.device) -> None:
+    """Inductor builds C++ for the CPU, and Triton builds its launchers in C."""
+    variable, usual = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++", "clang++"))
+    candidates = (os.environ[variable],) if os.environ.get(variable) else usual
+    if not any(map(shutil.which, candidates)):
+        raise InputError(
+            f"train.compile.enabled needs a {'C' if variable == 'CC' else 'C++'} compiler, and there is no "
+            f"{' or '.join(candidates)}. Install one (Debian: apt install g++), name one in {variable}, or "
+            "turn compiling off."
+        )
+
+
+class Compilation:
+    """Does nothing when compiling is off."""
+
+    def __init__(self, model: PolicyModel, settings: CompileSettings, device: torch.device) -> None:
+        self.enabled = settings.enabled
+        self.graphs = self.graph_breaks = self.fallbacks = 0
+        self.recompiles = 0  # graphs made after the first step
+        self._uses_cuda_graphs = self.enabled and settings.mode in _CUDA_GRAPH_MODES
+        self._steps = 0
+        if not self.enabled:
+            return
+        require_compiler(device)
+        if self._uses_cuda_graphs:
+            console.warn(
+                f"train.compile.mode {settings.mode} uses CUDA graphs, which can hang a rank, above all with "
+                "several devices. If training stalls, cancel it and use the mode default."
+            )
+        for block in model.repeated_blocks():
+            block.compile(mode=settings.mode, dynamic=settings.dynamic)
+
+    @contextmanager
+    def training_step(self, step: int) -> Iterator[None]:
+        if not self.enabled:
+            yield
+            return
+        if self._steps == 0:
+            console.notice("Compiling: the first step can take minutes.")
+        if self._uses_cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        graphs, breaks = _dynamo_counts()
+        with torch._dynamo.config.patch(recompile_limit=_GRAPHS_PER_BLOCK_CLASS), _given_up() as given_up:
+            yield
+        graphs_now, breaks_now = _dynamo_counts()
+        self._report(step, graphs_now - graphs, breaks_now - breaks, given_up)
+        self._steps += 1
+
+    def eager(self) -> AbstractContextManager[Any]:
+        """Evaluation has other shapes and no gradients, and would compile everything again."""
+        return torch.compiler.set_stance("force_eager") if self.enabled else nullcontext()
+
+    def summary(self) -> dict[str, int] | None:
+        names = ("graphs", "recompiles", "graph_breaks", "fallbacks")
+        return {name: getattr(self, name) for name in names} if self.enabled else None
+
+    def _report(self, step: int, graphs: int, breaks: int, given_up: list[str]) -> None:
+        self.graphs += graphs
+        self.graph_breaks += breaks
+        self.fallbacks += len(given_up)
+        if self._steps == 0:
+            console.notice(f"Compiled {graphs} graph(s), with {breaks} graph break(s).")
+        elif graphs:
+            self.recompiles += graphs
+            console.notice(f"Step {step} recompiled {graphs} graph(s). TORCH_LOGS=recompiles shows why.")
+        for message in given_up:
+            console.warn(f"From step {step} on, a block runs eagerly: {message}")
+
+
+def _dynamo_counts() -> tuple[int, int]:
+    from torch._dynamo.utils import counters
+
+    return counters["stats"]["unique_graphs"], sum(counters["graph_break"].values())
+
+
+@contextmanager
+def _given_up() -> Iterator[list[str]]:
+    """Collect Dynamo's reports of code that it stops compiling, which it gives only as log records."""
+    messages: list[str] = []
+
+    def note(record: logging.LogRecord) -> bool:
+        text = record.getMessage()
+        if record.levelno >= logging.WARNING and ("recompile_limit" in text or "WON'T CONVERT" in text):
+            messages.append(" ".join(text.split()[:30]))
+        return True
+
+    logger = logging.getLogger("torch._dynamo.convert_frame")
+    logger.addFilter(note)
+    try:
+        yield messages
+    finally:
+        logger.removeFilter(note)

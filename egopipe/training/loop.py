@@ -1,0 +1,116 @@
+"""The training loop: steps, logs, checkpoints and resumption."""
+
+import math
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from egopipe import console
+from egopipe.config.runs import RunConfig
+from egopipe.errors import EgopipeError
+from egopipe.layout import METRICS
+from egopipe.metrics import MetricsFile
+from egopipe.training.checkpoints import Checkpoints
+from egopipe.training.datasets import TrainingSet
+from egopipe.training.loggers import Logger, open_loggers
+from egopipe.training.optimizer import learning_rate
+from egopipe.training.step_log import StepLog
+from egopipe.training.stopping import StopRequest, stop_on_signals
+from egopipe.training.trainer import Trainer
+from egopipe.training.world import World
+
+_LONGEST_DEFAULT_EVAL_INTERVAL = 1000
+
+
+class TrainingLoop:
+    """Trains in `work`, going on from the newest good checkpoint there."""
+
+    def __init__(
+        self, label: str, run: RunConfig, sets: Sequence[TrainingSet], world: World, work: Path
+    ) -> None:
+        self._label, self._settings, self._world, self._work = label, run.train, world, work
+        self._checkpoints = Checkpoints(work, run.train.keep, world)
+        self._saved_step = self._checkpoints.newest_good()
+        self.trainer = Trainer(run, sets, world, load_weights=self._saved_step is None)
+        if self._saved_step is not None:
+            self._checkpoints.load(self._saved_step, self.trainer.tensors())
+            console.notice(f"{label}: resuming from step {self._saved_step}.")
+        self._metrics = MetricsFile(work / METRICS, self._saved_step) if world.leads else None
+        self._loggers: list[Logger] = []
+        self._log = StepLog(world)
+        self._latest: dict[str, float] = {}
+        self._saved_at = time.monotonic()
+
+    def run(self) -> None:
+        start, steps = self._saved_step or 0, self._settings.steps
+        names = self._settings.loggers if self._world.leads else ()
+        settings = self.trainer.run.model_dump(mode="json")
+        with (
+            open_loggers(names, self._work, settings, start + 1 if start else 0) as self._loggers,
+            stop_on_signals(stop_with_parent=self._world.size > 1) as stop,
+            closing(self.trainer.inputs(start, steps)) as inputs,
+        ):
+            if start == 0:
+                self._write([{"step": 0, "heldout_loss": self.trainer.held_out_loss()}])
+            with console.progress(self._label, steps, "steps", start) as advance:
+                for done in range(start, steps):
+                    started, waiting_since = self._log.now(), time.perf_counter()
+                    passes = next(inputs)
+                    data_s = time.perf_counter() - waiting_since
+                    figures = self.trainer.step(done, passes)
+                    self._log.add(done + 1, figures, learning_rate(self._settings, done), data_s, started)
+                    self._after_step(done + 1, stop)
+                    advance(
+                        1, ", ".join(f"{name} {value:.4g}" for name, value in self._latest.items()) or None
+                    )
+
+    def _after_step(self, step: int, stop: StopRequest) -> None:
+        settings, is_last = self._settings, step == self._settings.steps
+        overdue = time.monotonic() - self._saved_at >= 60 * settings.save_minutes
+        stops, overdue = self._world.any(stop.requested, overdue)
+        eval_every = settings.eval_every or min(_LONGEST_DEFAULT_EVAL_INTERVAL, max(1, settings.steps // 5))
+        evaluates = is_last or step % eval_every == 0
+        saves = stops or (not is_last and (overdue or step % settings.save_every == 0))
+        if evaluates or saves or step % settings.log_every == 0:
+            rows = self._log.read()
+            if evaluates:
+                rows[-1]["heldout_loss"] = self.trainer.held_out_loss()
+            self._write(rows)
+        if saves:
+            stop.saving = True
+            self._save(step)
+            stop.saving = False
+        if stops:
+            raise EgopipeError(
+                f"Stopped at step {step} of {settings.steps}, and saved. The same command resumes."
+            )
+
+    def _save(self, step: int) -> None:
+        if self._metrics:
+            self._metrics.sync()
+        self._checkpoints.save(step, self.trainer.tensors())
+        self._saved_step, self._saved_at = step, time.monotonic()
+
+    def _write(self, rows: list[dict[str, Any]]) -> None:
+        """Record the rows, and stop at the first that is not finite, before anything is saved."""
+        if self._metrics:
+            self._metrics.write(rows)
+        for row in rows:
+            values = {name: value for name, value in row.items() if name != "step" and value is not None}
+            for logger in self._loggers:
+                logger(row["step"], values)
+            self._latest |= {name: values[name] for name in ("loss", "heldout_loss") if name in values}
+            for name, value in values.items():
+                if not math.isfinite(value):
+                    raise EgopipeError(self._divergence(name, value, row["step"]))
+
+    def _divergence(self, name: str, value: float, step: int) -> str:
+        kept = "No checkpoint had been written yet."
+        if self._saved_step is not None:
+            kept = f"The last good checkpoint is {self._checkpoints.path(self._saved_step)}."
+        return (
+            f"{self._label}: {name} is {value}, which is not finite, at step {step} (see {self._work / METRICS}). "
+            f"{kept} Lower train.lr, or look for wild values in the dataset's report."
+        )

@@ -1,0 +1,93 @@
+"""AdamW with its schedule, gradient clipping and the moving average of the weights."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from egopipe.config.training import TrainSettings
+from egopipe.training.parallel import local_part, whole
+
+_LONGEST_DEFAULT_WARMUP = 1000
+
+
+def learning_rate(settings: TrainSettings, steps_done: int) -> float:
+    """openpi's schedule: linear from lr / (warm-up + 1), then half a cosine."""
+    warmup = settings.warmup_steps
+    if warmup is None:
+        warmup = min(_LONGEST_DEFAULT_WARMUP, settings.steps // 10)
+    if steps_done < warmup:
+        return settings.lr * (steps_done + 1) / (warmup + 1)
+    remaining = (1 + math.cos(math.pi * (steps_done - warmup) / max(1, settings.steps - warmup))) / 2
+    return settings.lr * (settings.final_lr_share + (1 - settings.final_lr_share) * remaining)
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, settings: TrainSettings) -> None:
+        self._settings = settings
+        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._adamw = torch.optim.AdamW(
+            self._weights.values(),
+            settings.lr,
+            settings.betas,
+            weight_decay=settings.weight_decay,
+            fused=True,
+        )
+        # Made now, not at the first step, so that a checkpoint can be read straight into it.
+        for weight in self._weights.values():
+            self._adamw.state[weight] = {
+                "step": torch.zeros((), device=weight.device),
+                "exp_avg": torch.zeros_like(weight),
+                "exp_avg_sq": torch.zeros_like(weight),
+            }
+        averaged = self._weights if settings.ema else {}
+        self.average = {name: weight.detach().clone() for name, weight in averaged.items()}
+
+    @torch.no_grad()
+    def clip(self) -> Tensor:
+        """Scale the gradients down to `clip`, and return their norm before that."""
+        gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
+        norm = whole(nn.utils.get_total_norm(gradients, foreach=True))
+        if self._settings.clip is not None:
+            scale = (self._settings.clip / (norm + 1e-6)).clamp(max=1.0)
+            torch._foreach_mul_([local_part(gradient) for gradient in gradients], scale)
+        return norm
+
+    @torch.no_grad()
+    def update(self, steps_done: int) -> None:
+        self._adamw.param_groups[0]["lr"] = learning_rate(self._settings, steps_done)
+        self._adamw.step()
+        self._adamw.zero_grad(set_to_none=True)
+        if self._settings.ema:
+            # The decay starts low, or a short run would serve mostly its random initial weights.
+            decay = min(self._settings.ema, (1 + steps_done) / (10 + steps_done))
+            averages = [local_part(average) for average in self.average.values()]
+            torch._foreach_lerp_(
+                averages, [local_part(weight) for weight in self._weights.values()], 1 - decay
+            )
+
+    @contextmanager
+    def averaged_weights(self) -> Iterator[None]:
+        """Put the moving average into the model for the length of the block."""
+        self._swap_with_average()
+        try:
+            yield
+        finally:
+            self._swap_with_average()
+
+    @torch.no_grad()
+    def _swap_with_average(self) -> None:
+        for name, average in self.average.items():
+            weight, other = local_part(self._weights[name]), local_part(average)
+            kept = weight.clone()
+            weight.copy_(other)
+            other.copy_(kept)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The live state, by name."""
+        tensors = {f"ema/{name}": average for name, average in self.average.items()}
+        for name, weight in self._weights.items():
+            tensors |= {f"{key}/{name}": value for key, value in self._adamw.state[weight].items()}
+        return tensors

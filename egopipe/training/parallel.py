@@ -1,0 +1,83 @@
+"""Spreading a model over the ranks, with DDP or FSDP2, and handling the shards that the latter makes."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from egopipe.models.interface import PolicyModel
+from egopipe.training.world import World
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "to_local")  # a DTensor, whose module takes a second to import
+
+
+def local_part(tensor: Any) -> Tensor:
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole(tensor: Any) -> Tensor:
+    """Every rank must call this for a sharded tensor."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def first_local_row(tensor: Tensor, world: World) -> int:
+    """FSDP2 cuts the first axis into equal pieces, of which the last may be short or empty."""
+    return min(len(tensor), world.rank * -(-len(tensor) // world.size)) if is_sharded(tensor) else 0
+
+
+def gathered(tensors: Mapping[str, Tensor], world: World) -> dict[str, Tensor]:
+    """Ordinary CPU tensors on the leading rank, collected one at a time."""
+    wholes = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
+    return {name: tensor.cpu() for name, tensor in wholes if world.leads}
+
+
+class ParallelModel:
+    """Calls the model so that its gradients are averaged over the ranks. Parameter names do not change."""
+
+    def __init__(self, model: PolicyModel, world: World, sharded: bool) -> None:
+        self._module: Any = model
+        self._ranks, self._sharded = world.size, sharded
+        if world.size == 1:
+            return
+        if world.device.type == "cuda":  # torch has no synchronized BatchNorm for the CPU
+            nn.SyncBatchNorm.convert_sync_batchnorm(model)
+        if sharded:
+            _shard(model, world)
+        else:
+            self._module = DistributedDataParallel(
+                model, gradient_as_bucket_view=True, find_unused_parameters=model.may_skip_parameters
+            )
+
+    def __call__(self, *inputs: Any) -> Any:
+        return self._module(*inputs)
+
+    @contextmanager
+    def accumulating(self, more_follow: bool) -> Iterator[None]:
+        """DDP exchanges gradients only in a step's last pass. FSDP2 would have to hold them whole for that."""
+        if more_follow and self._ranks > 1 and not self._sharded:
+            with self._module.no_sync():
+                yield
+        else:
+            yield
+
+    def reshard(self) -> None:
+        """Drop the whole weights that a forward pass without a backward pass has left gathered."""
+        for module in self._module.modules() if self._sharded else ():
+            if hasattr(module, "reshard"):
+                module.reshard()
+
+
+def _shard(model: PolicyModel, world: World) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(world.device.type, (world.size,))
+    for weight in model.parameters():
+        weight.data = weight.data.contiguous(memory_format=torch.contiguous_format)
+    for module in (*model.repeated_blocks(), model):
+        fully_shard(module, mesh=mesh)

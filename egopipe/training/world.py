@@ -1,0 +1,78 @@
+"""The processes that train together: this one alone, or the ranks that torchrun started."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from egopipe.errors import InputError
+from egopipe.machine import launched_rank
+
+
+def even_part(rows: range, part: int, parts: int) -> range:
+    return rows[part * len(rows) // parts : (part + 1) * len(rows) // parts]
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    hosts: Any = None  # a gloo group, in which the ranks can agree without waiting for their devices
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether some rank has raised it."""
+        if self.size == 1:
+            return list(flags)
+        raised = torch.tensor(flags, dtype=torch.int32)
+        distributed.all_reduce(raised, group=self.hosts)
+        return raised.bool().tolist()
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value, group=self.hosts)
+        return values
+
+
+@contextmanager
+def join_world(device_setting: str, timeout_minutes: float) -> Iterator[World]:
+    rank, size = launched_rank()
+    device = choose_device(device_setting)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if size == 1:
+        yield World(device)
+        return
+    timeout = timedelta(minutes=timeout_minutes)
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
+    yield World(device, rank, size, distributed.new_group(backend="gloo", timeout=timeout))
+    # Not after an error: closing waits for the other ranks, which may be waiting for this one.
+    distributed.destroy_process_group()
+
+
+def choose_device(setting: str) -> torch.device:
+    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index, found = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    if index >= found:
+        raise InputError(
+            f"This needs {index + 1} CUDA device(s), and torch finds {found}. Ask for fewer with --devices, "
+            "check CUDA_VISIBLE_DEVICES and the driver, or set train.device to cpu."
+        )
+    return torch.device("cuda", index)
