@@ -1,4 +1,4 @@
-"""The one definition of how frames are scaled and turned into numbers, for conversion, training and serving."""
+"""How frames are scaled and turned into numbers: one definition for conversion, training and serving."""
 
 import functools
 import threading
@@ -9,6 +9,13 @@ import numpy as np
 if TYPE_CHECKING:
     import av
     import torch
+
+# FFmpeg's numbers, not all of which older PyAV names.
+_BILINEAR = 0x2
+# Accurate rounding and full chroma. Without them, scaling darkens by 1.5 levels and halves colour resolution.
+_EXACT_COLOUR = 0x40000 | 0x2000 | 0x4000
+_LIMITED_RANGE, _FULL_RANGE = 1, 2
+_BT470BG, _SMPTE170M = 5, 6  # one matrix, but older PyAV takes the first to mean "as the last frame"
 
 _per_thread = threading.local()
 
@@ -46,29 +53,39 @@ def resize(rgb: np.ndarray, height: int, width: int) -> np.ndarray:
         return rgb
     import av
 
-    frame = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(rgb), format="rgb24")
-    return video_frame_to_rgb(frame, height, width)
+    return video_frame_to_rgb(av.VideoFrame.from_ndarray(rgb, format="rgb24"), height, width)
 
 
 def video_frame_to_rgb(frame: "av.VideoFrame", height: int, width: int) -> np.ndarray:
-    """Scale a frame and convert it to uint8 RGB in one pass, by its own colour range and matrix."""
+    """Scale a frame and convert it to uint8 RGB in one pass, by its own colour range and matrix.
+
+    At its own size a frame gets FFmpeg's default conversion, and so the very pixels that LeRobot gives.
+    """
     if not hasattr(_per_thread, "reformatter"):
         from av.video.reformatter import VideoReformatter
 
         _per_thread.reformatter = VideoReformatter()  # keeps its filter from one frame to the next
-    scaled = _per_thread.reformatter.reformat(
-        frame, width, height, "rgb24", interpolation=_accurate_bilinear(), threads=1
-    )
+    flags = _BILINEAR if (frame.height, frame.width) == (height, width) else _BILINEAR | _EXACT_COLOUR
+    options = {"threads": 1} if _reformatter_reads_tags() else _colour_arguments(frame)
+    scaled = _per_thread.reformatter.reformat(frame, width, height, "rgb24", interpolation=flags, **options)
     return np.ascontiguousarray(scaled.to_ndarray())
 
 
 @functools.cache
-def _accurate_bilinear() -> int:
-    from av.video.reformatter import Interpolation
+def _reformatter_reads_tags() -> bool:
+    import av
 
-    # FFmpeg's default path darkens every channel by one or two levels and halves the colour resolution.
-    exact_colour = Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT | Interpolation.FULL_CHR_H_INP
-    return int(Interpolation.BILINEAR | exact_colour)
+    return int(av.__version__.partition(".")[0]) >= 17
+
+
+def _colour_arguments(frame: "av.VideoFrame") -> dict[str, int]:
+    """Older PyAV, which LeRobot pins, applies a range and a matrix only if the two ranges differ."""
+    is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
+    return {
+        "src_colorspace": _SMPTE170M if frame.colorspace == _BT470BG else frame.colorspace,
+        "src_color_range": _FULL_RANGE if is_full else _LIMITED_RANGE,
+        "dst_color_range": _LIMITED_RANGE if is_full else _FULL_RANGE,
+    }
 
 
 def letterbox(images: "torch.Tensor", side: int) -> "torch.Tensor":

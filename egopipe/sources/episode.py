@@ -38,6 +38,7 @@ class Table:
     state_names: tuple[str, ...] | None = None
     action_names: tuple[str, ...] | None = None
     label: str | None = None  # the class folder of a clip
+    warnings: tuple[str, ...] = ()  # without the episode's name: equal ones are reported together
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Footage:
     lossless: bool
     digest: str  # of the content: the same wherever the file lies and whatever other episodes it holds
     worst_skew_s: float = 0.0  # the largest gap between a row's time and its frame's
+    warnings: tuple[str, ...] = ()  # without the names of episode and camera
 
 
 class Camera(Protocol):

@@ -34,7 +34,11 @@ def check_file(path: Path) -> None:
 
 def check_metadata_file(path: Path) -> None:
     check_file(path)
-    if (size := path.stat().st_size) > MAX_METADATA_BYTES:
+    check_metadata_size(path.stat().st_size, path)
+
+
+def check_metadata_size(size: int, path: Path) -> None:
+    if size > MAX_METADATA_BYTES:
         raise InputError(
             f"{path} holds {size / 2**20:,.0f} MiB of metadata, and the limit is "
             f"{MAX_METADATA_BYTES // 2**20} MiB. Check that it is the right file, or split the dataset."

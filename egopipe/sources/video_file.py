@@ -4,6 +4,7 @@ import hashlib
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import dropwhile
 from pathlib import Path
@@ -11,6 +12,7 @@ from pathlib import Path
 import av
 import numpy as np
 from av.container import InputContainer
+from av.stream import Disposition
 from av.video.stream import VideoStream
 
 from egopipe.errors import InputError
@@ -19,6 +21,9 @@ from egopipe.sources import limits
 # Playlists are not among them: one that is named like a video could point at any file or host.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,ivf,nut,gif,h264,hevc,obu,m4v,yuv4mpegpipe,mxf"
 _REMEDY = "Copy or download it again."
+
+# A caller with more cores than videos raises this in the thread that decodes.
+decoder_threads = ContextVar("decoder_threads", default=1)
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,7 @@ class VideoIndex:
     has_audio: bool
     cut_short: bool  # the file ends before its own index does
     times: np.ndarray  # float64 seconds, by frame
+    interval: float  # the usual time between two frames
     frame_packets: np.ndarray  # by frame, the number of its packet
     key_packets: np.ndarray  # by frame, the packet from which to start decoding
     packet_pts: np.ndarray | None  # None where time stamps do not identify frames, which are then counted
@@ -67,11 +73,11 @@ class VideoFile:
         digest.update((index.frame_packets[frames] - first).astype("<i8").tobytes())
         return digest.hexdigest()
 
-    def decode(self, frames: np.ndarray, threads: int = 1) -> Iterator[av.VideoFrame]:
+    def decode(self, frames: np.ndarray) -> Iterator[av.VideoFrame]:
         """Exactly these frames, as coded. Raises InputError rather than give a neighbour or a patched one."""
         done = 0
         try:
-            for number, frame in self._numbered_frames(frames, threads):
+            for number, frame in self._numbered_frames(frames):
                 if frame.is_corrupt:
                     break
                 while done < len(frames) and frames[done] == number:
@@ -94,23 +100,23 @@ class VideoFile:
             return 0, len(index.packet_hashes) - 1
         return int(index.key_packets[frames[0]]), int(index.frame_packets[frames].max())
 
-    def _numbered_frames(self, frames: np.ndarray, threads: int) -> Iterator[tuple[int, av.VideoFrame]]:
+    def _numbered_frames(self, frames: np.ndarray) -> Iterator[tuple[int, av.VideoFrame]]:
         index = self.index
         first, last = self._packets_needed(frames)
         if index.packet_pts is None:
-            yield from enumerate(self._decode_packets(first, last, threads))
+            yield from enumerate(self._decode_packets(first, last))
             return
         numbers = dict(
             zip(index.packet_pts[index.frame_packets[frames]].tolist(), frames.tolist(), strict=True)
         )
-        for frame in self._decode_packets(first, last, threads):
+        for frame in self._decode_packets(first, last):
             yield numbers.get(frame.pts, -1), frame
 
-    def _decode_packets(self, first: int, last: int, threads: int) -> Iterator[av.VideoFrame]:
+    def _decode_packets(self, first: int, last: int) -> Iterator[av.VideoFrame]:
         # Seeking is not exact in every container, so the second attempt reads from the start.
         for seek in (first > 0, False):
             with opened(self.path) as (container, stream):
-                stream.codec_context.thread_count = threads
+                stream.codec_context.thread_count = decoder_threads.get()
                 stream.codec_context.thread_type = "AUTO"
                 packets = self._packets_from(first, container, stream, seek)
                 fed = 0
@@ -138,22 +144,25 @@ class VideoFile:
 
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
-    """The file and its main video stream."""
+    """The file and its video stream: the default one, or the largest of several. Cover art is none."""
     limits.check_file(path)
     options = {"format_whitelist": _CONTAINERS, "max_pixels": str(limits.MAX_FRAME_SIDE**2), "threads": "1"}
     try:
         container = av.open(str(path.absolute()), options=options, metadata_errors="ignore")
     except av.FFmpegError as error:
         raise InputError(
-            f"{path} ({path.stat().st_size:,} bytes) is truncated or is not a video: {error.strerror}. {_REMEDY}"
+            f"{path} ({path.stat().st_size:,} bytes) is truncated or is not a video: "
+            f"{error.strerror}. {_REMEDY}"
         ) from error
     with container:
-        stream = container.streams.best("video")
-        if not isinstance(stream, VideoStream) or stream.codec_context is None:
-            raise InputError(
-                f"{path} holds no video stream that FFmpeg can decode. Encode it as H.264 or AV1."
-            )
-        yield container, stream
+        moving = [s for s in container.streams.video if not s.disposition & Disposition.attached_pic]
+        streams = [stream for stream in moving if stream.codec_context is not None]
+        if not streams:
+            raise InputError(f"{path} holds no video stream that can be decoded. Remove or replace the file.")
+        yield (
+            container,
+            max(streams, key=lambda s: (bool(s.disposition & Disposition.default), s.width * s.height)),
+        )
 
 
 def _packets(container: InputContainer, stream: VideoStream) -> Iterator[av.Packet]:
@@ -168,7 +177,7 @@ def _read_index(path: Path, container: InputContainer, stream: VideoStream) -> V
     limits.check_frame_size(decoder.height, decoder.width, path)
     packets, cut_short = _scan(container, stream)
     size = path.stat().st_size
-    if len(entries := stream.index_entries):
+    if len(entries := getattr(stream, "index_entries", ())):  # PyAV 17 and later
         cut_short |= entries[-1].pos + entries[-1].size > size
     if not (packets["key"].any() and packets["shown"].any() and decoder.width):
         raise InputError(f"{path} ({size:,} bytes) holds no whole frame. {_REMEDY}")
@@ -200,6 +209,7 @@ def _read_index(path: Path, container: InputContainer, stream: VideoStream) -> V
         has_audio=bool(container.streams.audio),
         cut_short=cut_short,
         times=times,
+        interval=float(np.median(np.diff(times))) if len(times) > 1 else 1e-3,
         frame_packets=shown,
         key_packets=key_packets,
         packet_pts=pts if identified else None,

@@ -1,0 +1,122 @@
+"""A whole conversion: only the episodes that the store lacks, and then the manifest."""
+
+import errno
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from egopipe import console
+from egopipe.config.datasets import DatasetConfig
+from egopipe.conversion.disk import estimate_bytes, require_space
+from egopipe.conversion.episodes import Job, write_episodes
+from egopipe.conversion.health import camera_warnings, survey_warnings
+from egopipe.conversion.survey import Fault, Surveyed, in_order, refusal, survey
+from egopipe.conversion.threads import in_parallel
+from egopipe.errors import EgopipeError
+from egopipe.files import PARTIAL_SUFFIX
+from egopipe.fingerprint import FileDigests
+from egopipe.machine import provenance
+from egopipe.sources.episode import Source
+from egopipe.store.manifest import EpisodeRecord, Manifest
+from egopipe.store.summary import size_text
+from egopipe.store.verify import damage_in
+from egopipe.store.writing import EPISODES, committed_record
+
+
+def convert(
+    source: Source, config: DatasetConfig, folder: Path, digests: FileDigests, threads: int
+) -> Manifest:
+    """The caller holds the dataset's lock, and writes the manifest."""
+    sound, faults = survey(source, digests, threads)
+    _refuse_unless_skipped(faults, source, config)
+
+    for interrupted in (folder / EPISODES).glob(f".*{PARTIAL_SUFFIX}"):
+        shutil.rmtree(interrupted, ignore_errors=True)
+    jobs = [Job(each, config.images) for each in sound]
+    intact = in_parallel(lambda job: _intact_record(folder, job, digests), jobs, threads)
+    records = {record.id: record for record in intact if record}
+    if pending := [job for job in jobs if job.id not in records]:
+        written, late_faults = _write(folder, pending, len(records), threads)
+        records |= {record.id: record for record in written}
+        faults += late_faults
+        _refuse_unless_skipped(faults, source, config)
+    else:
+        console.notice(f"All {len(records)} episodes are already in the store.")
+
+    sound = [each for each in sound if each.episode.id in records]
+    ordered = tuple(records[each.episode.id] for each in sound)
+    return Manifest(
+        generated=source.generated,
+        state_names=sound[0].state.names if sound[0].state else None,
+        action_names=sound[0].action.names if sound[0].action else None,
+        about=_about(source, config, sound, ordered, faults),
+        episodes=ordered,
+    )
+
+
+def _refuse_unless_skipped(faults: Sequence[Fault], source: Source, config: DatasetConfig) -> None:
+    none_left = len({fault.episode for fault in faults}) == len(source.episodes)
+    if faults and (config.on_bad_episode == "error" or none_left):
+        raise refusal(faults, len(source.episodes))
+
+
+def _intact_record(folder: Path, job: Job, digests: FileDigests) -> EpisodeRecord | None:
+    record = committed_record(folder, job.path)
+    if record is None or (record.id, record.path) != (job.id, job.path):
+        return None
+    return None if damage_in(folder, record, digests) else record
+
+
+def _write(
+    folder: Path, jobs: Sequence[Job], kept: int, threads: int
+) -> tuple[list[EpisodeRecord], list[Fault]]:
+    needed = estimate_bytes(jobs)
+    already = f"; {kept} more are already in the store" if kept else ""
+    console.notice(
+        f"Converting {len(jobs)} of {len(jobs) + kept} episodes, about {size_text(needed)} on disk{already}."
+    )
+    require_space(folder, needed)
+    started = time.monotonic()
+    try:
+        records, faults = write_episodes(folder, jobs, threads)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise EgopipeError(
+            f"Cannot write to {folder}: {error.strerror}. The finished episodes are kept: "
+            "free some disk space and run the command again to go on from there."
+        ) from error
+    seconds = time.monotonic() - started
+    if frames := sum(record.length * len(record.cameras) for record in records):
+        console.notice(
+            f"Converted {frames:,} camera frames in {seconds:.1f} s ({frames / seconds:,.0f} a second)."
+        )
+    return records, faults
+
+
+def _about(
+    source: Source,
+    config: DatasetConfig,
+    sound: Sequence[Surveyed],
+    records: Sequence[EpisodeRecord],
+    faults: Sequence[Fault],
+) -> dict[str, Any]:
+    footage = [found for each in sound for found in each.footage.values()]
+    warnings = survey_warnings(source, sound)
+    warnings += camera_warnings({record.id: record.findings for record in records})
+    return {
+        "source": config.source,
+        "revision": source.revision,
+        "format": source.format,
+        "settings": config.conversion_settings(),
+        "state_columns": source.state_columns,
+        "action_columns": source.action_columns,
+        "worst_skew_s": max((found.worst_skew_s for found in footage), default=0.0),
+        "left_out": source.left_out,
+        "notes": source.notes,
+        "warnings": warnings,
+        "skipped": [{"episode": fault.episode, "fault": fault.message} for fault in in_order(faults)],
+        "provenance": provenance(["av", "numpy", "simplejpeg"]),
+    }
