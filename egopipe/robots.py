@@ -23,6 +23,7 @@ Augment = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Mapping[str, Te
 class Robot:
     name: str  # the dataset's
     cameras: Mapping[str, tuple[int, int]]  # the height and width of the stored frames
+    sometimes_absent: Sequence[str]  # the cameras that some episodes lack
     state_dim: int  # as recorded; 0 without a state
     action_dim: int
     state_names: Sequence[str] | None

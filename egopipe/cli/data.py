@@ -96,7 +96,7 @@ def normstats(
     from egopipe.stages.normstats import normstats_of_dataset, normstats_of_source
 
     if out is not None:
-        normstats_of_source(loaded.config.dataset(name), loaded.layout, out, compare=compare)
+        normstats_of_source(loaded.config.dataset(name), loaded.layout, out, threads=threads, compare=compare)
         return
     with Plan(loaded.config, loaded.layout) as plan:
         normstats_of_dataset(plan, name, threads=threads, compare=compare)

@@ -53,6 +53,9 @@ def training_set(
     robot = Robot(
         name=name,
         cameras=_frame_sizes(store),
+        sometimes_absent=[
+            name for name in store.cameras if any(name not in e.cameras for e in store.episodes)
+        ],
         state_dim=state_dim,
         action_dim=action_dim,
         state_names=store.manifest.state_names,

@@ -1,0 +1,5 @@
+"""A checkpoint as a function from an observation to actions in robot units."""
+
+from egopipe.policy.inference import Policy, load_policy
+
+__all__ = ["Policy", "load_policy"]

@@ -1,0 +1,115 @@
+"""Loading a model, and sampling actions from it."""
+
+from collections.abc import Mapping, Sequence
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from egopipe.errors import EgopipeError, InputError, suggest
+from egopipe.loaders.prefetch import map_tensors, usable_device
+from egopipe.model_file import ModelFile, read_model_file
+from egopipe.models.interface import PolicyModel
+from egopipe.policy.observations import Checked, check_observation, finite_array
+from egopipe.robots import Robot, pack_observation
+
+
+class Policy:
+    """Resizes, normalizes and converts as training did, with the same code."""
+
+    def __init__(
+        self, model: PolicyModel, robot: Robot, device: torch.device, bfloat16: bool, seed: int
+    ) -> None:
+        self.robot = robot
+        self.cameras = model.cameras(robot.name)
+        self.noise_shape = model.noise_shape(robot.name)
+        self.default_prompt = None if len(robot.tasks) > 1 else "".join(robot.tasks)
+        self.device = device
+        self._bfloat16 = bfloat16
+        self._model = (model if bfloat16 else model.float()).to(device)
+        self._noise = np.random.default_rng(seed)
+
+    def infer(self, observation: Mapping[str, Any], noise: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """`actions` is float32 (horizon, D), absolute and in the units of the recordings.
+
+        The observation has `state` as recorded, `images` by camera, and a `prompt`, which may be left out if
+        there was one task. `noise`, of `noise_shape`, replaces the policy's own seeded draw.
+        """
+        return {"actions": self.infer_batch([observation], None if noise is None else [noise])[0]}
+
+    def infer_batch(self, observations: Sequence[Mapping[str, Any]], noise: Any = None) -> np.ndarray:
+        """The actions of `infer` for several observations in one pass: float32 (B, horizon, D)."""
+        robot = self.robot
+        checked = [check_observation(each, robot, self.cameras, self.default_prompt) for each in observations]
+        state = np.stack([each.state for each in checked])
+        normalized = self._sample(checked, state, self._checked_noise(noise, len(checked)))
+        actions = robot.space.decode_actions(state, robot.normalizer.unnormalize_actions(normalized))
+        if not np.isfinite(actions).all():
+            raise EgopipeError(
+                "The model gave actions that are not finite, so none are returned. Check that the state is in "
+                "the units of the recordings."
+            )
+        return actions
+
+    def _checked_noise(self, noise: Any, count: int) -> np.ndarray:
+        if noise is None:
+            return self._noise.standard_normal((count, *self.noise_shape), np.float32)
+        given = finite_array(noise, "noise")
+        if given.shape != (count, *self.noise_shape):
+            raise InputError(
+                f"noise has the shape {given.shape[1:]}, and this model needs {self.noise_shape}."
+            )
+        return given.astype(np.float32)
+
+    @torch.inference_mode()
+    def _sample(self, checked: Sequence[Checked], state: np.ndarray, noise: np.ndarray) -> np.ndarray:
+        frames, present = {}, {}
+        for name in self.cameras:
+            black = np.zeros((*self.robot.cameras[name], 3), np.uint8)
+            frames[name] = np.stack([each.frames.get(name, black) for each in checked])
+            present[name] = np.array([name in each.frames for each in checked])
+        packed = pack_observation(
+            self._model, self.robot, frames, present, state, [each.prompt for each in checked]
+        )
+        packed, device_noise = map_tensors((packed, noise), lambda tensor: tensor.to(self.device))
+        observation = packed.unpack(self._model.image_size)
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bfloat16):
+            return self._model.sample_actions(observation, device_noise).float().cpu().numpy()
+
+
+def load_policy(
+    path: str | Path,
+    *,
+    dataset: str | None = None,
+    device: str | None = None,
+    ema: bool = True,
+    seed: int = 0,
+) -> Policy:
+    """Open a `model.ckpt`.
+
+    `dataset` chooses the robot of a co-trained model. `device` defaults to a GPU if there is one. With `ema`,
+    the weights are the moving average, if the run kept one. `seed` decides the sampling noise.
+    """
+    file = Path(path).expanduser()
+    content = read_model_file(file)
+    robot = chosen_robot(content, dataset, file)
+    chosen = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    model = content.model(ema)
+    pretrained = import_module(f"egopipe.pretrained.{content.settings.model.name}")
+    if hasattr(pretrained, "allow_new_prompts"):
+        pretrained.allow_new_prompts(content.settings.model, model)
+    has_bfloat16 = chosen.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return Policy(model, robot, chosen, has_bfloat16 and content.provenance["precision"] == "bfloat16", seed)
+
+
+def chosen_robot(content: ModelFile, dataset: str | None, file: Path) -> Robot:
+    robots = {robot.name: robot for robot in content.robots}
+    if dataset is None and len(robots) > 1:
+        raise InputError(
+            f"{file} was trained on several datasets. Name the one to act as: {', '.join(robots)}."
+        )
+    if dataset is not None and dataset not in robots:
+        raise InputError(f"{file} was not trained on a dataset {dataset!r}. {suggest(dataset, robots)}")
+    return content.robots[0] if dataset is None else robots[dataset]

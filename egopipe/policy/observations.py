@@ -1,0 +1,132 @@
+"""Checking one observation from a robot, and bringing it into the form that training saw."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from egopipe.errors import InputError, suggest
+from egopipe.images import resize
+from egopipe.robots import Robot
+
+_KEYS = ("state", "images", "prompt")
+_BLACK = 24  # the brightest that padding gets after compression or scaling
+_SAME_SHAPE = 0.02  # aspect ratios this close differ by the rounding of a side
+
+
+@dataclass(frozen=True)
+class Checked:
+    frames: Mapping[str, np.ndarray]  # uint8 (H, W, 3) at the stored size
+    state: np.ndarray  # float32, as recorded
+    prompt: str
+
+
+def check_observation(
+    given: Any, robot: Robot, cameras: Collection[str], default_prompt: str | None
+) -> Checked:
+    """`cameras` are those that the model reads."""
+    if not isinstance(given, Mapping):
+        raise InputError(f"An observation is a dict with {', '.join(_KEYS)}, not {type(given).__name__}.")
+    for key in given:
+        if key not in _KEYS:
+            raise InputError(f"An observation has no key {key!r}. {suggest(str(key), _KEYS)}")
+    return Checked(
+        _frames(given.get("images", {}), robot, cameras),
+        _state(given.get("state"), robot),
+        _prompt(given.get("prompt"), default_prompt, robot),
+    )
+
+
+def finite_array(value: Any, what: str) -> np.ndarray:
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{what} is not an array of numbers: {error}") from None
+    if array.dtype.kind not in "fiu":
+        raise InputError(f"{what} is not an array of numbers.")
+    if array.dtype.kind == "f" and not (np.abs(array) <= np.finfo(np.float32).max).all():
+        raise InputError(f"{what} holds NaN or infinity. Check the sensor that it comes from.")
+    return array
+
+
+def _state(given: Any, robot: Robot) -> np.ndarray:
+    if given is None and robot.state_dim:
+        raise InputError(
+            f"The observation has no state. Give the {robot.state_dim} values that were recorded."
+        )
+    state = finite_array([] if given is None else given, "state")
+    if state.shape != (robot.state_dim,):
+        raise InputError(
+            f"state has the shape {state.shape}, and the model was trained on ({robot.state_dim},)."
+        )
+    return state.astype(np.float32)
+
+
+def _prompt(given: Any, default: str | None, robot: Robot) -> str:
+    if given is None and default is None:
+        raise InputError(
+            f"The observation has no prompt, and the model knows {len(robot.tasks)} tasks. Give one, such as "
+            f"{robot.tasks[0]!r}."
+        )
+    prompt = default if given is None else given
+    if isinstance(prompt, np.ndarray) and prompt.size == 1:
+        prompt = prompt.item()
+    if isinstance(prompt, bytes):
+        prompt = prompt.decode(errors="replace")
+    if not isinstance(prompt, str):
+        raise InputError(f"prompt should be text, not {type(prompt).__name__}.")
+    return prompt
+
+
+def _frames(given: Any, robot: Robot, cameras: Collection[str]) -> dict[str, np.ndarray]:
+    if not isinstance(given, Mapping):
+        raise InputError(
+            f"images should map camera names to pictures. The model reads: {', '.join(cameras)}."
+        )
+    # openpi's ALOHA clients may send cam_low, which openpi drops as well.
+    ignored = ["cam_low"] if robot.actions.convention == "aloha" else []
+    for name in given:
+        if name not in robot.cameras and name not in ignored:
+            raise InputError(f"The model knows no camera {name!r}. {suggest(str(name), cameras)}")
+    frames = {name: _frame(given[name], name, *robot.cameras[name]) for name in cameras if name in given}
+    for name in cameras:
+        may_lack = "wrist" in name.lower() or name in robot.sometimes_absent
+        if name not in frames and not (may_lack and frames):
+            raise InputError(f"The observation lacks the camera {name!r}, which the model needs.")
+    return frames
+
+
+def _frame(given: Any, camera: str, height: int, width: int) -> np.ndarray:
+    what = f"The image of {camera}"
+    image = finite_array(given, what)
+    if image.ndim != 3 or 3 not in (image.shape[0], image.shape[2]) or not image.size:
+        raise InputError(f"{what} has the shape {image.shape}. Give RGB as (H, W, 3) or (3, H, W).")
+    if image.shape[2] != 3:
+        image = image.transpose(1, 2, 0)
+    if image.dtype != np.uint8:
+        white = 1 if image.dtype.kind == "f" else 255
+        if image.min() < 0 or image.max() > white:
+            raise InputError(
+                f"{what} runs from {image.min()} to {image.max()}. Give uint8, or floats from 0 to 1."
+            )
+        image = np.rint(image * (255 / white)).astype(np.uint8)
+    return resize(_without_bars(image, width / height, what), height, width)
+
+
+def _without_bars(image: np.ndarray, aspect: float, what: str) -> np.ndarray:
+    """Undo a client's letterboxing. Any other shape is refused, since stretching would mislead the model."""
+    height, width = image.shape[:2]
+    if abs(width / height / aspect - 1) <= _SAME_SHAPE:
+        return image
+    kept_height, kept_width = min(height, round(width / aspect)), min(width, round(height * aspect))
+    top, left = (height - kept_height) // 2, (width - kept_width) // 2
+    bottom, right = top + kept_height, left + kept_width
+    # The row beside the picture is left unchecked: clients round its size in different ways.
+    bars = image[: max(0, top - 1)], image[bottom + 1 :], image[:, : max(0, left - 1)], image[:, right + 1 :]
+    if min(kept_height, kept_width) < 1 or any(bar.max(initial=0) > _BLACK for bar in bars):
+        raise InputError(
+            f"{what} is {height}x{width}, and the model was trained on frames {aspect:.3g} times as wide as high. "
+            "Send the camera's whole picture, in any size, or that picture letterboxed on black."
+        )
+    return image[top:bottom, left:right]

@@ -1,0 +1,16 @@
+# The table of contents. A project made by `egopipe init` includes this file from the installed package.
+from snakemake.utils import min_version
+
+min_version("9.27")
+
+
+include: "rules/common.smk"
+include: "rules/data.smk"
+include: "rules/train.smk"
+
+
+rule all:
+    """Train every run in the config."""
+    default_target: True
+    input:
+        expand(pipeline.path("{run}/model.ckpt"), run=pipeline.config.runs),
