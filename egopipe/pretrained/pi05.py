@@ -1,6 +1,6 @@
 """Reads pi0.5's tokenizer and starting weights."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -23,8 +23,8 @@ _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _LARGEST_TOKENIZER = 100_000_000  # PaliGemma's has 4 MB
 
 
-def fetch_assets(settings: Pi05Settings) -> dict[str, bytes]:
-    """What `build` needs from outside: the SentencePiece model, unless the tokenizer is `bytes`."""
+def fetch_assets(settings: Pi05Settings, prompts: Sequence[str] = ()) -> dict[str, bytes]:
+    """What `build` needs from outside: the SentencePiece model, if any. It serves all `prompts`."""
     source = settings.tokenizer_source()
     if source is None:
         return {}

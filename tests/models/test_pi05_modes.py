@@ -63,7 +63,9 @@ def test_merged_adapters_give_a_full_model_that_acts_the_same():
     batch = random_batch(adapted)
     expected = batch.actions(adapted)
     full = random_model()
-    full.load_state_dict(adapted.state_dict(), strict=False)
+    full.load_state_dict(
+        {name: each for name, each in adapted.state_dict().items() if not adapted.is_adapter(name)}
+    )
     assert relative_error(batch.actions(full), expected) > 0.01
 
     merge_lora(adapted)

@@ -94,6 +94,9 @@ class Pi05(PolicyModel):
     def repeated_blocks(self) -> list[nn.Module]:
         return [*self.vision.blocks, *self.prefix.blocks, *self.expert.blocks]
 
+    def is_adapter(self, parameter: str) -> bool:
+        return parameter.endswith((".lora_in", ".lora_out"))
+
     def assets(self) -> dict[str, bytes]:
         return dict(self._assets)
 
