@@ -46,7 +46,7 @@ def write_model_file(path: Path, content: ModelFile) -> None:
         "format_version": MODEL_FORMAT_VERSION,
         "state_dict": dict(content.state_dict),
         "ema": dict(content.ema),
-        "settings": content.settings.model_dump(mode="json"),
+        "settings": content.settings.model_dump(mode="json", exclude={"evaluate", "profile"}),
         "robots": [robot.to_dict() for robot in content.robots],
         "generated_data": any(robot.generated for robot in content.robots),
         "assets": {

@@ -52,7 +52,7 @@ class Plan:
             inputs = {"the store": receipt.outputs[MANIFEST] if receipt else PENDING}
             return _recipe("report", {"holdout": self.config.dataset(dataset).holdout}, inputs)
 
-        return self._step("report", dataset, self.layout.dataset(dataset), (REPORT,), recipe, [conversion])
+        return self.step("report", dataset, self.layout.dataset(dataset), (REPORT,), recipe, [conversion])
 
     def statistics(self, dataset: str) -> Step:
         def recipe() -> Recipe:
@@ -62,15 +62,15 @@ class Plan:
             )
 
         folder = self.layout.dataset(dataset)
-        return self._step("normstats", dataset, folder, (NORM_STATS,), recipe, [self.conversion(dataset)])
+        return self.step("normstats", dataset, folder, (NORM_STATS,), recipe, [self.conversion(dataset)])
 
     def training(self, run: str) -> Step:
         settings = self.config.run(run)
         needs = [self.conversion(dataset) for dataset in settings.shares]
         needs += [self.statistics(name) for name in settings.shares if not settings.statistics_file(name)]
         outputs = (MODEL, METRICS, REPORT)
-        return self._step(
-            "train", run, self.layout.run(run), outputs, lambda: self._training_recipe(settings), needs
+        return self.step(
+            "train", run, self.layout.run(run), outputs, lambda: self.training_recipe(settings), needs
         )
 
     def all_steps(self) -> list[Step]:
@@ -78,7 +78,7 @@ class Plan:
         steps = [step(dataset) for dataset in self.config.datasets for step in of_datasets]
         return steps + [self.training(run) for run in self.config.runs]
 
-    def _step(
+    def step(
         self,
         stage: str,
         name: str,
@@ -89,7 +89,7 @@ class Plan:
     ) -> Step:
         return Step(name, Artifact(stage, folder, outputs, self.digests), recipe, needs)
 
-    def _training_recipe(self, run: RunConfig) -> Recipe:
+    def training_recipe(self, run: RunConfig) -> Recipe:
         settings: dict[str, Any] = {
             "datasets": run.shares,
             "data": {},

@@ -6,6 +6,7 @@ from pydantic import Field, field_validator, model_validator
 
 from egopipe.config.augment import HPT_AUGMENT, PI05_AUGMENT, AugmentSettings
 from egopipe.config.base import Positive, Section
+from egopipe.config.checks import EvaluateSettings, ProfileSettings
 from egopipe.config.hpt import HptSettings
 from egopipe.config.pi05 import Pi05Settings
 from egopipe.config.training import HPT_TRAINING, LORA_TRAINING, TrainSettings
@@ -26,6 +27,8 @@ class RunConfig(Section):
     model: Annotated[ModelSettings, Field(discriminator="name")]
     augment: AugmentSettings = AugmentSettings()
     train: TrainSettings = TrainSettings()
+    evaluate: EvaluateSettings = EvaluateSettings()
+    profile: ProfileSettings = ProfileSettings()
     normalization: Literal["quantile", "zscore", "minmax"] = "quantile"
     """How states and actions are scaled."""
     norm_stats: str | dict[str, str] | None = None

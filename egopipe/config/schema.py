@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, model_validator
 
+from egopipe.config.abtests import AbTestConfig
 from egopipe.config.base import Section
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.runs import RunConfig
@@ -25,6 +26,7 @@ class Config(Section):
     """The folder for all outputs. `--results` sets it too."""
     datasets: dict[str, DatasetConfig] = Field(default_factory=dict)
     runs: dict[str, RunConfig] = Field(default_factory=dict)
+    abtests: dict[str, AbTestConfig] = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -37,6 +39,8 @@ class Config(Section):
     def _usable_names(self) -> Self:
         for name in self.datasets:
             check_name("dataset", name)
+        for name in self.abtests:
+            check_name("test", name)
         for name in self.runs:
             check_name("run", name)
             if name in RESERVED_RUN_NAMES:

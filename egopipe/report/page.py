@@ -6,14 +6,15 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import matplotlib
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from matplotlib.figure import Figure
 
 from egopipe import __version__
 from egopipe.files import write_text
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _STYLE: Any = {
     "text.parse_math": False,  # users' names may hold dollar signs
@@ -27,14 +28,17 @@ _STYLE: Any = {
 
 
 @contextmanager
-def new_figure(width: float, height: float) -> Iterator[Figure]:
+def new_figure(width: float, height: float) -> Iterator["Figure"]:
     """A figure in the pages' style, sized in inches. Call `figure_uri` inside the block."""
+    import matplotlib  # slow, and the pages that draw in SVG do without it
+    from matplotlib.figure import Figure
+
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield Figure(figsize=(width, height), dpi=130, layout="constrained")
 
 
-def figure_uri(figure: Figure) -> str:
+def figure_uri(figure: "Figure") -> str:
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
     return data_uri(picture.getvalue(), "image/png")

@@ -68,7 +68,10 @@ def write_training_report(
         figures=_key_figures(metrics),
         plots=plots,
         averaged=bool(run.train.ema),
-        tables={"Settings": _rows(run.model_dump(mode="json")), "Made with": _rows(provenance)},
+        tables={
+            "Settings": _rows(run.model_dump(mode="json", exclude={"evaluate", "profile"})),
+            "Made with": _rows(provenance),
+        },
     )
 
 

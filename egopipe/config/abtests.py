@@ -1,0 +1,8 @@
+"""One entry under `abtests`."""
+
+from egopipe.config.base import Section
+
+
+class AbTestConfig(Section):
+    run: str
+    """The run that both arms override."""
