@@ -10,6 +10,7 @@ from egopipe import console
 from egopipe.errors import check_format_version
 from egopipe.files import exclusive, link_or_copy, write_json
 from egopipe.fingerprint import FileDigests, fingerprint
+from egopipe.layout import HISTORY
 
 RECEIPT_FORMAT_VERSION = 1
 
@@ -62,7 +63,7 @@ class Artifact:
         return [self.folder / name for name in self.outputs]
 
     def work_folder(self, recipe: Recipe) -> Path:
-        return self.folder / "history" / recipe.fingerprint
+        return self.folder / HISTORY / recipe.fingerprint
 
     def published(self) -> Receipt | None:
         """The receipt of what was published last, whether or not its files are still there."""
@@ -149,6 +150,12 @@ class Artifact:
 
     def _announce_wait(self) -> None:
         console.notice(f"Waiting for another process that is running {self.stage} in {self.folder}.")
+
+
+def published_fingerprints(folder: Path) -> set[str]:
+    """Of what each stage published last in `folder`."""
+    receipts = map(_read_receipt, folder.glob(".*.json"))
+    return {receipt.recipe.fingerprint for receipt in receipts if receipt}
 
 
 def _read_receipt(path: Path) -> Receipt | None:

@@ -8,6 +8,7 @@ NORM_STATS = "norm_stats.json"
 MODEL = "model.ckpt"
 METRICS = "metrics.csv"
 REPORT = "report.html"
+HISTORY = "history"
 CHECKPOINTS = "checkpoints"
 REGISTRATION = "dataset.json"
 
@@ -23,6 +24,15 @@ def packaged_project() -> Path:
 def local_source(source: str) -> Path | None:
     """The path that a source names; None for a sample or a hub dataset."""
     return None if source.startswith(("sample:", "hf://")) else Path(source).expanduser()
+
+
+def portable_source(source: str, project: Path) -> str:
+    """A source to write down: relative if it lies in the project, so that the two can move together."""
+    path = local_source(source)
+    if path is None:
+        return source
+    path, project = path.resolve(), project.resolve()
+    return str(path.relative_to(project) if path.is_relative_to(project) else path)
 
 
 @dataclass(frozen=True)

@@ -73,11 +73,6 @@ class Plan:
             "train", run, self.layout.run(run), outputs, lambda: self.training_recipe(settings), needs
         )
 
-    def all_steps(self) -> list[Step]:
-        of_datasets = (self.conversion, self.dataset_report, self.statistics)
-        steps = [step(dataset) for dataset in self.config.datasets for step in of_datasets]
-        return steps + [self.training(run) for run in self.config.runs]
-
     def step(
         self,
         stage: str,

@@ -20,5 +20,5 @@ def held_out_ids(episode_ids: Collection[str], share: float) -> set[str]:
 
 
 def _position(episode_id: str) -> float:
-    digest = hashlib.sha256(episode_id.encode(errors="surrogatepass")).digest()
+    digest = hashlib.sha256(f"held out:{episode_id}".encode(errors="surrogatepass")).digest()
     return int.from_bytes(digest[:6]) / 2**48

@@ -21,6 +21,7 @@ for command in (
     project.status,
     data.verify,
     project.clean,
+    project.reference,
 ):
     app.command()(command)
 

@@ -22,7 +22,7 @@ def inspect(
     assignments: Assignments = None,
     results: Results = None,
 ) -> None:
-    """Say what a source holds, what would be chosen, and what is wrong with it.
+    """Say what a source holds and what is wrong with it.
 
     To try settings on it, write --set datasets.source.KEY=VALUE.
     """
@@ -77,7 +77,7 @@ def normstats(
     assignments: Assignments = None,
     results: Results = None,
 ) -> None:
-    """Compute exact normalization statistics, in openpi's norm_stats.json shape."""
+    """Compute exact normalization statistics, for openpi too."""
     if dataset is None and (source is None or out is None):
         raise InputError("Give --dataset NAME, or --source PATH with --out FILE.")
     name = dataset or BARE_SOURCE

@@ -23,6 +23,13 @@ def init(
     init_project(folder, source)
 
 
+def reference() -> None:
+    """Print every config key with its default and meaning, as Markdown."""
+    from egopipe.config.reference import reference_page
+
+    print(reference_page(), end="")
+
+
 def status(config: ConfigFiles = None, assignments: Assignments = None, results: Results = None) -> None:
     """Say what is stale, and which setting or input made it so."""
     loaded = load(config, assignments, results)

@@ -6,7 +6,7 @@ from typing import Any
 from egopipe.config.layers import Layer
 from egopipe.errors import check_format_version
 from egopipe.files import read_json, write_json
-from egopipe.layout import REGISTRATION, Layout, local_source
+from egopipe.layout import REGISTRATION, Layout, portable_source
 
 REGISTRATION_FORMAT_VERSION = 1
 
@@ -25,10 +25,6 @@ def registered_layers(layout: Layout, configured: dict[str, Any]) -> list[Layer]
 
 def register(layout: Layout, dataset: str, settings: dict[str, Any]) -> None:
     """Remember a dataset's entry, with a path that survives moving the project."""
-    if path := local_source(settings["source"]):
-        path = path.resolve()
-        settings = settings | {
-            "source": str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
-        }
+    settings = settings | {"source": portable_source(settings["source"], Path.cwd())}
     stored = {"format_version": REGISTRATION_FORMAT_VERSION, "settings": settings}
     write_json(layout.dataset(dataset) / REGISTRATION, stored)

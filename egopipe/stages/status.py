@@ -9,10 +9,17 @@ from egopipe.steps import Step
 def print_status(loaded: LoadedConfig) -> None:
     print(f"Config: {' + '.join(layer.origin for layer in loaded.file_layers)}")
     with Plan(loaded.config, loaded.layout) as plan:
-        steps = plan.all_steps()
+        steps = all_steps(loaded, plan)
         width = max((len(step.label) for step in steps), default=0)
         for step in steps:
             print(f"{step.label:<{width}}  {_state(step)}")
+
+
+def all_steps(loaded: LoadedConfig, plan: Plan) -> list[Step]:
+    """Everything that the config describes."""
+    of_datasets = (plan.conversion, plan.dataset_report, plan.statistics)
+    steps = [step(dataset) for dataset in plan.config.datasets for step in of_datasets]
+    return steps + [plan.training(run) for run in plan.config.runs]
 
 
 def _state(step: Step) -> str:

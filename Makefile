@@ -1,0 +1,46 @@
+PYTHON ?= python3
+# LeRobot 0.6.1 needs Python 3.12 or later.
+PEER_PYTHON ?= python3.12
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: run install test test-slow test-peers gpu lint bench reference
+
+run: $(INSTALLED)
+	$(BIN)/snakemake --cores 8 results/pi05/model.ckpt
+
+install: $(INSTALLED)
+
+test: $(INSTALLED)
+	$(PYTEST) -m "not slow and not peer"
+
+test-slow: $(INSTALLED)
+	$(PYTEST) -m "slow and not peer"
+
+test-peers: .venv-peers/.installed .venv-openpi/.installed
+	.venv-peers/bin/pytest -q -m peer tests/peers
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+reference: $(INSTALLED)
+	$(BIN)/egopipe reference > docs/config-reference.md
+
+$(INSTALLED): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+.venv-peers/.installed: pyproject.toml benchmarks/peers.txt
+	$(PEER_PYTHON) -m venv .venv-peers
+	.venv-peers/bin/python -m pip install --requirement benchmarks/peers.txt --editable . pytest hypothesis
+	touch $@
+
+.venv-openpi/.installed: benchmarks/openpi-client.txt
+	$(PYTHON) -m venv .venv-openpi
+	.venv-openpi/bin/python -m pip install --requirement benchmarks/openpi-client.txt
+	touch $@
