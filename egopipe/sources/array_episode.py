@@ -1,6 +1,6 @@
 """Episodes that are a set of named arrays: what the HDF5 and zarr formats have in common."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -52,11 +52,14 @@ class Survey:
     def __init__(self, episodes: Sequence[Arrays], path: Path) -> None:
         self._path = path
         self._episodes = len(episodes)
-        self._counts = Counter(key for arrays in episodes for key in arrays)
-        self.arrays = {key: array.info for arrays in reversed(episodes) for key, array in arrays.items()}
+        self._infos: dict[str, list[ArrayInfo]] = defaultdict(list)
+        for arrays in episodes:
+            for key, array in arrays.items():
+                self._infos[key].append(array.info)
+        self.arrays = {key: _typical(infos) for key, infos in self._infos.items()}
 
     def usual(self, keys: Iterable[str]) -> list[str]:
-        return [key for key in keys if key in self.arrays and 2 * self._counts[key] >= self._episodes]
+        return [key for key in keys if key in self.arrays and 2 * len(self._infos[key]) >= self._episodes]
 
     def choose(
         self, settings: ReadSettings, state: Sequence[str], action: Sequence[str], cameras: Sequence[str]
@@ -70,7 +73,7 @@ class Survey:
         camera_keys = choose_cameras(wanted, cameras, self._path)
         unused = sorted(self.arrays.keys() - {*state_keys, *action_keys, *camera_keys.values()})
         warnings = [
-            f"{key} is left out, since only {self._counts[key]} of {self._episodes} episodes have it."
+            f"{key} is left out, since only {len(self._infos[key])} of {self._episodes} episodes have it."
             for key in unused
             if key in (*state, *action, *cameras) and not self.usual([key])
         ]
@@ -82,6 +85,12 @@ class Survey:
             return tuple(self.usual(detected))
         numeric = [key for key, info in self.arrays.items() if info.is_numeric]
         return tuple(choose_keys(requested, numeric, "column", self._path).values())
+
+
+def _typical(infos: Sequence[ArrayInfo]) -> ArrayInfo:
+    """So that one odd episode does not decide what an array is taken for."""
+    kinds = [(len(info.shape), info.dtype.kind) for info in infos]
+    return infos[kinds.index(Counter(kinds).most_common(1)[0][0])]
 
 
 def _describe(info: ArrayInfo) -> str:

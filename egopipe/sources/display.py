@@ -1,14 +1,11 @@
 """Plain video as a player shows it: which files, which way up and in which colours."""
 
-from pathlib import Path
-
 import av
 import av.filter
 import numpy as np
 
 from egopipe.images import video_frame_to_rgb
 from egopipe.sources import limits
-from egopipe.sources.listing import find_files
 from egopipe.sources.tone_mapping import needs_mapping, to_standard_colors
 
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
@@ -16,12 +13,8 @@ VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
 _BT709_MATRIX, _UNTAGGED_MATRIX = 1, 2
 
 
-def find_videos(root: Path) -> list[tuple[Path, str | None]]:
-    """The videos at or under `root` in natural order, each with its class: its first folder below `root`."""
-    return [(file, class_of(name)) for name, file in find_files(root, VIDEO_SUFFIXES).items()]
-
-
 def class_of(name: str) -> str | None:
+    """The first folder in a video's path from the source."""
     folder, slash, _ = name.partition("/")
     return folder if slash else None
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from egopipe.actions.egocentric import _lost as lost_tracking
+from egopipe.actions.egocentric import lost_tracking
 from egopipe.config.reading import ReadSettings
 from egopipe.errors import InputError
 from egopipe.files import natural_key

@@ -80,11 +80,10 @@ def _fetch_lerobot(remote: Remote, settings: ReadSettings, tables_only: bool) ->
     name_of = {remote.root / name: name for name in remote.names}
     # Where a template is wrong, the reader finds the files in other places.
     misplaced = {path.suffix for path in needed - name_of.keys()}
-    remote.download(
-        name
-        for path, name in name_of.items()
-        if path in needed or (path.suffix in misplaced and path not in unneeded)
-    )
+    unused_cameras = set(pictures) - set(() if tables_only else cameras)
+    candidates = {path for path in name_of.keys() - unneeded if unused_cameras.isdisjoint(path.parts)}
+    needed |= {path for path in candidates if path.suffix in misplaced}
+    remote.download(name for path, name in name_of.items() if path in needed)
 
 
 def _holds_depth(key: str, feature: Feature) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from egopipe.errors import InputError
@@ -85,19 +86,21 @@ def _moments(table: Sidecar, name: str, unit: float, rows: int, times: np.ndarra
 
 def _times_and_rate(video: VideoFile) -> tuple[np.ndarray, float]:
     index = video.index
-    with opened(video.path) as (_, stream):
-        rate = timeline.frame_rate(index.times, float(stream.guessed_rate or 0))
-        promised = _promised_end(stream)
-    if index.cut_short or promised > index.times[-1] + 1 / rate + _SECONDS_UNACCOUNTED:
-        raise InputError(
-            f"{video.path} is truncated: it breaks off after {len(index)} frames "
-            f"({timeline.duration(index.times):.2f} s). Copy or download it again."
-        )
-    return index.times, rate
+    with opened(video.path) as (container, stream):
+        if index.cut_short or _ends_early(container, stream, index.times[-1]):
+            raise InputError(
+                f"{video.path} is truncated: it breaks off after {len(index)} frames "
+                f"({timeline.duration(index.times):.2f} s). Copy or download it again."
+            )
+        return index.times, timeline.frame_rate(index.times, float(stream.guessed_rate or 0))
 
 
-def _promised_end(stream: VideoStream) -> float:
+def _ends_early(container: InputContainer, stream: VideoStream, last_frame: float) -> bool:
     """Matroska has no index of all frames that would show a truncation, but its header gives a length."""
-    if tag := re.fullmatch(r"(\d+):(\d+):(\d+(?:\.\d*)?)", stream.metadata.get("DURATION", "")):
-        return 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3])
-    return 0.0
+    tag = re.fullmatch(r"(\d+):(\d+):(\d+(?:\.\d*)?)", stream.metadata.get("DURATION", ""))
+    if not tag or "matroska" not in container.format.name:
+        return False
+    promised = 3600 * int(tag[1]) + 60 * int(tag[2]) + float(tag[3]) - _SECONDS_UNACCOUNTED
+    # The last frame may be meant to stay on screen for long.
+    ends = (((p.pts or 0) + (p.duration or 0)) * p.time_base for p in container.demux(stream) if p.size)
+    return last_frame < promised and max(ends) < promised

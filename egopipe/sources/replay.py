@@ -14,7 +14,7 @@ from egopipe.fingerprint import FileDigests
 from egopipe.sources import timeline
 from egopipe.sources.array_episode import ArrayEpisode, Arrays, Survey, is_color_camera
 from egopipe.sources.arrays import read_numbers
-from egopipe.sources.choosing import choose, choose_fps, refuse_color_order
+from egopipe.sources.choosing import choose, refuse_color_order
 from egopipe.sources.episode import Camera, Footage, Frame, Source
 from egopipe.sources.video_file import VideoFile
 from egopipe.sources.zarr_arrays import Archive, Folder, arrays_in
@@ -48,8 +48,8 @@ def read(path: Path, settings: ReadSettings) -> Source:
         action=survey.usual(["action"]) or umi_keys,
         cameras=in_arrays,
     )
-    recorded_fps = _recorded_fps(arrays)
-    fps = choose_fps(settings, recorded_fps, _UMI_FPS if umi_keys else _USUAL_FPS, files.path)
+    stamped_fps = _stamped_fps(arrays)
+    fps = settings.fps or stamped_fps or (_UMI_FPS if umi_keys else _USUAL_FPS)
     episodes = [
         _BufferEpisode(
             str(number),
@@ -67,7 +67,7 @@ def read(path: Path, settings: ReadSettings) -> Source:
 
     source = choice.source(f"{'UMI' if umi_keys else 'Diffusion Policy'} replay buffer", episodes, [])
     source.left_out += [f"{name} (camera)" for name in videos if name not in cameras]
-    if recorded_fps is None and settings.fps is None:
+    if stamped_fps is None and settings.fps is None:
         source.notes.append(
             f"The buffer records no frame rate, so {fps:g} is assumed. Set `fps` if it is not that."
         )
@@ -130,12 +130,13 @@ def _episode_bounds(files: Folder | Archive) -> list[int]:
     return bounds
 
 
-def _recorded_fps(arrays: Arrays) -> float | None:
+def _stamped_fps(arrays: Arrays) -> float | None:
     stamps = arrays.get("timestamp")
     if stamps is None or stamps.info.dtype != np.float64 or stamps.info.width != 1:
         return None  # float32 cannot resolve the wall clock
     seconds = read_numbers(stamps, range(min(stamps.info.shape[0], _TIMESTAMPS_SAMPLED))).ravel()
-    return timeline.frame_rate(seconds, None) if (np.diff(seconds) > 0).any() else None
+    rate = timeline.frame_rate(seconds, None)
+    return rate if 1 < rate <= 1000 else None  # or they are not seconds
 
 
 def _find_videos(folder: Path) -> dict[str, str]:

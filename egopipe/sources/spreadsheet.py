@@ -18,6 +18,7 @@ _SEPARATORS = (";", "\t", ",", "|")  # of two that fit equally, the first: a com
 _ROWS_BEFORE_HEADER = 50
 _TRUTH = {"true": "1", "false": "0"}
 _NUMBER_LIKE = re.compile(r"\[.*\]|[-+\u2212]?(nan|inf|[\d.,][\d.,'\s]*(e[-+]?\d+)?)|true|false", re.I | re.S)
+# In these two, {0} is the decimal mark and {1} the mark between thousands.
 # Numbers in which the last mark can only be a decimal one: "0.125" and "1.25", but not "1.125".
 _PROOF_OF_DECIMAL = (
     r"(?m)^[-+]?(0?{0}\d+|\d{{4,}}{0}\d+|\d+{0}(\d{{0,2}}|\d{{4,}}|\d+[eE].*)|.*{1}\d+{0}\d*)$"
@@ -60,10 +61,11 @@ class Spreadsheet:
         return [row.cells[position] if position < len(row.cells) else "" for row in self._rows]
 
     def numbers(self, name: str) -> np.ndarray:
+        marks = self._marks
         values = []
         for row, cell in zip(self._rows, self.texts(name), strict=True):
             try:
-                values.append(_list_of_numbers(cell) if cell.startswith("[") else [self._number(cell)])
+                values.append(_list_of_numbers(cell) if cell.startswith("[") else [_number(cell, *marks)])
             except ValueError as error:
                 raise InputError(
                     f"Line {row.line} of {self._path} has {repr(cell[:40]) if cell else 'nothing'} in the "
@@ -75,15 +77,6 @@ class Spreadsheet:
                     f"and its first row has {len(values[0])}. Correct the cell."
                 )
         return np.array(values)
-
-    def _number(self, cell: str) -> float:
-        text = _plain(_TRUTH.get(cell.lower(), cell))
-        decimal, grouping = self._marks
-        if grouping in text and re.fullmatch(_GROUPED.format(re.escape(decimal), re.escape(grouping)), text):
-            text = text.replace(grouping, "")
-        if grouping in text or "_" in text:
-            raise ValueError(cell)
-        return float(text.replace(decimal, "."))
 
     @cached_property
     def _marks(self) -> tuple[str, str]:
@@ -110,7 +103,10 @@ class Spreadsheet:
             for position, cells in enumerate(rows):
                 names = {cell for cell in cells if cell and not _NUMBER_LIKE.fullmatch(cell)}
                 if names and (distance := _distance_to_numbers(cells, rows[position + 1 : position + 3])):
-                    candidates.append(((len(names), -distance), (separator, position, position + distance)))
+                    pairs = zip(cells, rows[position + distance], strict=False)
+                    headed = sum(name in names and bool(_NUMBER_LIKE.fullmatch(cell)) for name, cell in pairs)
+                    rank = (headed, len(names), -distance)
+                    candidates.append((rank, (separator, position, position + distance)))
         if not candidates:
             raise InputError(
                 f"{self._path} has no row of column names with numbers below it. "
@@ -132,6 +128,15 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
     for cells in reader:
         if any(stripped := [cell.strip() for cell in cells]):
             yield _Row(reader.line_num, stripped)
+
+
+def _number(cell: str, decimal: str, grouping: str) -> float:
+    text = _plain(_TRUTH.get(cell.lower(), cell))
+    if grouping in text and re.fullmatch(_GROUPED.format(re.escape(decimal), re.escape(grouping)), text):
+        text = text.replace(grouping, "")
+    if grouping in text or "_" in text:
+        raise ValueError(cell)
+    return float(text.replace(decimal, "."))
 
 
 def _plain(number: str) -> str:

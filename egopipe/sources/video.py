@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
@@ -145,7 +146,7 @@ class _Clip:
         return {_CAMERA: self} if self._seen else {}
 
     def probe(self, digests: FileDigests) -> Footage:
-        index, pairing = self._video.index, self._read()[1]
+        index, pairing = self._video.index, self._pairing
         display = self._display(next(self._video.decode(pairing.frames[:1])))
         digest = fingerprint([self._video.digest(pairing.frames), display.description])
         skew = timeline.skew(index.times, pairing.frames, pairing.moments)
@@ -153,9 +154,13 @@ class _Clip:
 
     def frames(self) -> Iterator[Frame]:
         display = None
-        for frame in self._video.decode(self._read()[1].frames):
+        for frame in self._video.decode(self._pairing.frames):
             display = display or self._display(frame)
             yield display.upright(frame)
+
+    @cached_property
+    def _pairing(self) -> Pairing:
+        return self._read()[1]
 
     def _display(self, sample: av.VideoFrame) -> Display:
         with opened(self._video.path) as (_, stream):
