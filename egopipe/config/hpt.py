@@ -27,7 +27,7 @@ class HptSettings(Section):
     size: Literal["tiny", "default", "300m"] = "default"
     """tiny trains on a laptop; default and 300m are EgoVerse's."""
     encoder: str = "resnet18.a1_in1k"
-    """The timm model that encodes each camera. The size tiny uses `tiny`, a small ResNet with no download."""
+    """The timm model that encodes each camera. The size tiny uses `tiny`, a small network with no download."""
     pretrained: bool = True
     """Start the encoders from their published weights. The encoder `tiny` has none."""
     encoder_weights: str | None = None

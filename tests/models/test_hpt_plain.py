@@ -60,7 +60,7 @@ def plain_camera(model, camera, frame):
     number = model.wirings[ROBOT.name].camera_stems[camera]
     encoder = model.encoders[number]
     features = encoder.backbone(normalize(frame[None], [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]))
-    return plain_stem(model.camera_stems[number], encoder.projection(features[0].flatten(1).T))
+    return plain_stem(model.camera_stems[number], encoder.projection(features[0]))
 
 
 def plain_trunk(model, observation, present, row):

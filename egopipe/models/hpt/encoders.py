@@ -1,10 +1,9 @@
-"""Image encoders: any timm model, or a small ResNet for the size `tiny`."""
+"""Image encoders: any timm model, or a small network for the size `tiny`."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import relu
 
 from egopipe.augment import normalize
 from egopipe.config.hpt import HptSettings
@@ -13,7 +12,7 @@ from egopipe.models.hpt.layers import linear
 
 
 class ImageEncoder(nn.Module):
-    """Frames in [0, 1] to one token for each cell of the backbone's last feature map."""
+    """Frames in [0, 1] to tokens, such as one for each cell of a ResNet's last feature map."""
 
     mean: Tensor
     std: Tensor
@@ -41,7 +40,7 @@ class ImageEncoder(nn.Module):
 def create_backbone(settings: HptSettings, download: bool = False) -> Any:
     """The network that `settings.encoder` names, cut before pooling."""
     if settings.encoder == "tiny":
-        return TinyResNet()
+        return KeypointNet()
     import timm  # takes seconds, which the size tiny is spared
 
     name = settings.encoder.removeprefix("timm/")
@@ -62,36 +61,28 @@ def create_backbone(settings: HptSettings, download: bool = False) -> Any:
     return timm.create_model(name, pretrained=download, num_classes=0, global_pool="", **options)
 
 
-class TinyResNet(nn.Module):
-    """A sixteenth of the frame's side. Group norm keeps each sample independent of the rest of its batch."""
+class KeypointNet(nn.Module):
+    """One token that says where each feature is strongest: a spatial softmax over two convolutions.
 
-    def __init__(self) -> None:
+    From random weights it finds an object within a few hundred steps, where a small ResNet does not.
+    It has no batch norm, so each sample is independent of the rest of its batch.
+    """
+
+    def __init__(self, keypoints: int = 32) -> None:
         super().__init__()
         # Named as in timm's models.
         self.pretrained_cfg = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
-        self.head_hidden_size = 64
+        self.head_hidden_size = 2 * keypoints
         self.layers = nn.Sequential(
             nn.Conv2d(3, 16, kernel_size=4, stride=4),
             nn.ReLU(),
-            _HalvingBlock(16, 32),
-            _HalvingBlock(32, self.head_hidden_size),
+            nn.Conv2d(16, keypoints, kernel_size=3, padding=1, bias=False),
+            nn.GroupNorm(keypoints, keypoints),
         )
 
     def forward(self, images: Tensor) -> Tensor:
-        return self.layers(images)
-
-
-class _HalvingBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.shortcut = nn.Conv2d(inputs, outputs, kernel_size=1, stride=2, bias=False)
-        self.residual = nn.Sequential(
-            nn.Conv2d(inputs, outputs, kernel_size=3, stride=2, padding=1, bias=False),
-            nn.GroupNorm(4, outputs),
-            nn.ReLU(),
-            nn.Conv2d(outputs, outputs, kernel_size=3, padding=1, bias=False),
-            nn.GroupNorm(4, outputs),
-        )
-
-    def forward(self, features: Tensor) -> Tensor:
-        return relu(self.shortcut(features) + self.residual(features))
+        scores = self.layers(images)
+        # Coordinates up to 3 give the keypoints about unit variance.
+        axes = (torch.linspace(-3, 3, side, device=images.device) for side in scores.shape[-2:])
+        keypoints = scores.flatten(2).softmax(dim=-1) @ torch.cartesian_prod(*axes)
+        return keypoints.flatten(1)[:, None]

@@ -1,5 +1,6 @@
 """The flow-matching head: a transformer over the steps of a noisy action chunk."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -54,7 +55,8 @@ class FlowHead(nn.Module):
         self.action_dim = action_dim
         half = size.head.width // 2
         self.action_in = linear(action_dim, half)
-        self.step_table = nn.Parameter(torch.zeros(horizon, half))
+        start = _slow_waves if size.head.starts_with_waves else torch.zeros
+        self.step_table = nn.Parameter(start(horizon, half))
         self.blocks = nn.ModuleList(
             HeadBlock(size.head, size.trunk.width, dropout) for _ in range(size.head.depth)
         )
@@ -82,3 +84,9 @@ class FlowHead(nn.Module):
         actions = self.action_in(noisy_actions) + self.step_table[: noisy_actions.shape[1]]
         times = flow.time_features(time, actions.shape[-1])[:, None].expand_as(actions)
         return torch.cat([actions, times], dim=-1)
+
+
+def _slow_waves(steps: int, width: int) -> Tensor:
+    """A table that tells a chunk's steps apart at once. Learning that from zeros outlasts a short run."""
+    angles = torch.linspace(0, 1.5 * math.pi, steps)[:, None] * torch.randn(width)
+    return torch.cos(angles + 2 * math.pi * torch.rand(width))

@@ -26,6 +26,7 @@ class HeadSize:
     heads: int
     mlp_layers: int
     mlp_width: int
+    starts_with_waves: bool = False  # in its table of steps, which is otherwise zero
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ SIZES = {
     "tiny": Size(
         StemSize(latents=4, heads=4, head_size=16),
         TrunkSize(width=64, depth=2, heads=4, action_tokens=8, aligned_block=0),
-        HeadSize(width=96, depth=2, heads=4, mlp_layers=2, mlp_width=192),
+        HeadSize(width=96, depth=2, heads=4, mlp_layers=2, mlp_width=192, starts_with_waves=True),
     ),
     "default": Size(
         StemSize(latents=16, heads=8, head_size=64),
