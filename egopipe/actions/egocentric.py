@@ -67,10 +67,10 @@ class Egocentric:
 
     def usable_frames(self, state: np.ndarray, action: np.ndarray) -> np.ndarray | None:
         windows = np.arange(len(action))[:, None] + self.offsets
-        return ~(_lost(state) | _lost(action).take(windows, mode="clip").any(axis=1))
+        return ~(lost_tracking(state) | lost_tracking(action).take(windows, mode="clip").any(axis=1))
 
 
-def _lost(rows: np.ndarray) -> np.ndarray:
+def lost_tracking(rows: np.ndarray) -> np.ndarray:
     """Whether any pose in each row bears a mark of lost tracking."""
     poses = rows.reshape(*rows.shape[:-1], rows.shape[-1] // _POSE_WIDTH, _POSE_WIDTH)
     far_away = (np.abs(poses) >= _FAR_AWAY).any(axis=-1)
@@ -80,7 +80,7 @@ def _lost(rows: np.ndarray) -> np.ndarray:
 
 
 def _head(state: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    if _lost(state).any():
+    if lost_tracking(state).any():
         raise InputError(
             "The state holds a head or hand pose that marks lost tracking (a value from 1e8, a zero "
             "quaternion, or the origin with no rotation). Leave out such frames."

@@ -1,5 +1,7 @@
 """`egopipe normstats`: statistics of a dataset's training episodes, or of all the tables of a source."""
 
+import atexit
+import gc
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
@@ -115,6 +117,7 @@ def _statistics(
     from egopipe.stats.devices import choose_devices
     from egopipe.stats.summarize import summarize
 
+    atexit.register(gc.freeze)  # or Python spends half a second on collecting JAX's objects as it exits
     devices = choose_devices(len(samples) * samples.width)
     stats = summarize(samples, dataset.stats, devices, threads=threads)
     record = {

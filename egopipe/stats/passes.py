@@ -15,6 +15,7 @@ from egopipe.stats.samples import Piece, Samples
 from egopipe.stats.selection import Selection
 
 _BYTES_OF_HISTOGRAMS = 256 << 20
+_ALIGNMENT = 64  # in bytes. On a CPU, JAX uses an array that starts at a multiple of this without copying it.
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,8 @@ class Pass:
         threads = max(self._workers.threads, len(self._lanes))
         pending: deque[Future[tuple[int, Moments | None]]] = deque()
         with ThreadPoolExecutor(threads) as pool:
+            if self._measure:
+                pool.submit(self._compile_sums)
             for pieces in self._samples.blocks(self._workers.block_size):
                 pending.append(pool.submit(self._take_in, pieces))
                 if len(pending) > 2 * threads:
@@ -67,10 +70,9 @@ class Pass:
         return total
 
     def _take_in(self, pieces: list[Piece]) -> tuple[int, Moments | None]:
-        block = self._samples.encode(pieces)
-        rows = len(block)
-        if rows < self._workers.block_size:
-            block = np.concatenate([block, block[:1].repeat(self._workers.block_size - rows, axis=0)])
+        block, rows = self._empty_block(), sum(len(piece.frames) for piece in pieces)
+        self._samples.encode(pieces, out=block[:rows])
+        block[rows:] = block[0]
         lane = self._free.get()
         try:
             with jax.enable_x64():  # it holds for one thread only
@@ -81,6 +83,17 @@ class Pass:
         finally:
             self._free.put(lane)
         return rows, None if sums is None else _moments(rows, block[0], *map(np.asarray, sums))
+
+    def _empty_block(self) -> np.ndarray:
+        size = self._workers.block_size * self._samples.width
+        room = np.empty(size + _ALIGNMENT, np.float32)
+        start = -room.ctypes.data % _ALIGNMENT // room.itemsize
+        return room[start : start + size].reshape(self._workers.block_size, -1)
+
+    def _compile_sums(self) -> None:
+        """Left to the first block, this would wait for the compilation of the counting."""
+        with jax.enable_x64():
+            kernels.column_sums(jax.device_put(self._empty_block(), self._lanes[0].device))
 
 
 def _moments(rows: int, first_row: np.ndarray, *sums: np.ndarray) -> Moments:

@@ -103,7 +103,7 @@ class Samples:
         if block:
             yield block
 
-    def encode(self, block: list[Piece]) -> np.ndarray:
+    def encode(self, block: list[Piece], out: np.ndarray | None = None) -> np.ndarray:
         """A row for each sample, as the model sees it: the state, then the chunk step by step."""
         offsets = np.array(self.space.offsets)
         state = _joined([piece.state[piece.frames] for piece in block])
@@ -111,8 +111,8 @@ class Samples:
         window = _joined(
             [piece.action.take(piece.frames[:, None] + offsets, 0, mode="clip") for piece in block]
         )
-        chunks = self.space.encode_actions(state, window)
-        return np.concatenate([self.space.encode_state(state), chunks.reshape(len(state), -1)], axis=1)
+        chunks = self.space.encode_actions(state, window).reshape(len(state), -1)
+        return np.concatenate([self.space.encode_state(state), chunks], axis=1, out=out)
 
     def _episodes(self) -> Iterator[Piece]:
         self._tables.seek(0)

@@ -1,0 +1,183 @@
+"""`normstats` beside LeRobot's loader and accumulator, and how it grows. Runs in the peers' environment."""
+
+import argparse
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from benchmarks.normstats_data import generate
+from benchmarks.timing import alternating_medians, hardware, print_table, seconds
+from egopipe.actions import ActionSpace
+from egopipe.config.actions import ActionSettings, StatsSettings
+from egopipe.config.reading import ReadSettings
+from egopipe.layout import Layout
+from egopipe.machine import usable_cores
+from egopipe.sources import checked_table, open_source
+from egopipe.stats.samples import Samples
+
+BATCH = 64
+Batch = tuple[np.ndarray, np.ndarray]  # states and action chunks
+
+# The kernel's figure for this process alone: `ru_maxrss` would inherit the parent's.
+_COMMAND = """
+import atexit, egopipe.cli
+atexit.register(lambda: print(*[line for line in open("/proc/self/status") if "VmHWM" in line]))
+egopipe.cli.main()
+"""
+
+
+def run_command(source: Path, settings: ActionSettings, scratch: Path) -> tuple[float, float]:
+    """Seconds and peak gigabytes of the whole command, in a new process that has to compile."""
+    options = {"source": source, "out": scratch / "norm_stats.json", "results": scratch}
+    options |= {"horizon": settings.horizon, "delta": settings.delta}
+    command = [sys.executable, "-c", _COMMAND, "normstats", *(f"--{k}={v}" for k, v in options.items())]
+    started = time.perf_counter()
+    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+    return time.perf_counter() - started, int(output.split()[-2]) * 1024 / 1e9
+
+
+def load_samples(source: Path, settings: ActionSettings, scratch: Path) -> tuple[Samples, float]:
+    episodes = open_source(str(source), ReadSettings(), Layout(scratch), tables_only=True).episodes
+    tables = [checked_table(episode) for episode in episodes]
+    samples = Samples(ActionSpace(settings, tables[0].state.shape[1], tables[0].action.shape[1]))
+    for episode, table in zip(episodes, tables, strict=True):
+        samples.add(episode.id, table.state, table.action)
+    return samples, tables[0].fps
+
+
+def in_batches(samples: Samples) -> list[Batch]:
+    space = samples.space
+    blocks = (
+        np.split(samples.encode(block), [space.model_state_dim], axis=1) for block in samples.blocks(BATCH)
+    )
+    return [(state.copy(), chunks.reshape(-1, space.model_action_dim).copy()) for state, chunks in blocks]
+
+
+def extremes_of(batches: list[Batch]) -> Batch:
+    """A first batch that spares LeRobot's accumulator all re-binning, which is most of its cost."""
+    states, chunks = (np.concatenate(part) for part in zip(*batches, strict=True))
+    return np.stack([states.min(0), states.max(0)]), np.stack([chunks.min(0), chunks.max(0)])
+
+
+def accumulate(batches: Iterable[Batch], first: Batch | None = None) -> dict[str, np.ndarray]:
+    from lerobot.datasets.compute_stats import RunningQuantileStats
+
+    states, actions = RunningQuantileStats([0.01, 0.99]), RunningQuantileStats([0.01, 0.99])
+    for source in [first] if first else [], batches:
+        for state, chunks in source:
+            states.update(state)
+            actions.update(chunks)
+    states.get_statistics()
+    return actions.get_statistics()
+
+
+def lerobot_batches(source: Path, space: ActionSpace, fps: float) -> Iterator[Batch]:
+    """In the dataset's order, as openpi's script reads it, and as uint8, which is the faster way."""
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+    from torch.utils.data import DataLoader
+
+    chunk = {"action": [offset / fps for offset in space.offsets]}
+    dataset = LeRobotDataset("local/set", source, delta_timestamps=chunk, return_uint8=True)
+    for batch in DataLoader(dataset, BATCH, num_workers=usable_cores()):
+        state = batch["observation.state"].numpy()
+        yield state, space.encode_actions(state, batch["action"].numpy())
+
+
+def compare_command(source: Path, samples: Samples, fps: float, scratch: Path, arguments: Any) -> None:
+    extremes = extremes_of(in_batches(samples))
+
+    def usual_way() -> float:
+        batches = lerobot_batches(source, samples.space, fps)
+        list(islice(batches, usable_cores()))  # starting up is not counted
+        taken = seconds(lambda: accumulate(islice(batches, arguments.batches), extremes))
+        return taken * len(samples) / (arguments.batches * BATCH)
+
+    contenders = {"usual": usual_way, "ours": lambda: run_command(source, samples.space.settings, scratch)[0]}
+    taken = alternating_medians(contenders, arguments.repeats)
+    peer = f"LeRobot's loader feeding its accumulator (scaled from {arguments.batches * BATCH:,} frames)"
+    print_table(
+        ["Whole job", "Seconds", "egopipe is faster by"],
+        [
+            ["`egopipe normstats --source`, with imports and compilation", f"{taken['ours']:.2f}", ""],
+            [peer, f"{taken['usual']:.0f}", f"{taken['usual'] / taken['ours']:.0f}x"],
+        ],
+    )
+
+
+def compare_computation(samples: Samples, repeats: int) -> None:
+    from egopipe.stats.devices import choose_devices
+    from egopipe.stats.summarize import summarize
+
+    batches, devices = in_batches(samples), choose_devices(len(samples) * samples.width)
+    extremes = extremes_of(batches)
+    contenders = {
+        "egopipe": lambda: summarize(samples, StatsSettings(), devices).actions.figures,
+        "egopipe `--fast`": lambda: summarize(samples, StatsSettings(fast=True), devices).actions.figures,
+        "`RunningQuantileStats`": lambda: accumulate(batches),
+        "`RunningQuantileStats`, told the range beforehand": lambda: accumulate(batches, extremes),
+    }
+    for warm_up in list(contenders.values())[:2]:
+        warm_up()
+    found: dict[str, dict[str, np.ndarray]] = {}
+    timed = {
+        name: lambda name=name, work=work: seconds(lambda: found.update({name: work()}))
+        for name, work in contenders.items()
+    }
+    taken = alternating_medians(timed, repeats)
+    values = np.concatenate([chunks for _, chunks in batches], dtype=np.float64)
+    truth = np.quantile(values, [0.01, 0.99], axis=0)
+    errors = {name: np.abs([found[name]["q01"], found[name]["q99"]] - truth).max() for name in found}
+    print_table(
+        ["Warm computation", "Seconds", "Against egopipe", "Largest error of q01 and q99"],
+        [
+            [name, f"{t:.2f}", f"{t / taken['egopipe']:.1f}x", f"{errors[name]:.2g}"]
+            for name, t in taken.items()
+        ],
+    )
+
+
+def show_growth(sizes: list[int], settings: ActionSettings, scratch: Path) -> None:
+    rows = []
+    for frames in sizes:
+        source = generate(scratch / f"tables-{frames}", frames, with_video=False)
+        taken, peak = run_command(source, settings, scratch)
+        rows.append([f"{frames:,}", f"{taken:.1f}", f"{taken / frames * 1e6:.1f}", f"{peak:.2f}"])
+    print_table(["Frames", "Seconds", "Seconds per million frames", "Peak memory, GB"], rows)
+
+
+def main() -> None:
+    parts = ["command", "computation", "growth"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("source", nargs="?", type=Path, help="a LeRobot v3.0 dataset; default: generated")
+    parser.add_argument("--delta", default="0-5,7-12")
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--batches", type=int, default=16, help="how many of LeRobot's loader to time")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--sizes", nargs="+", type=int, default=[1_000_000, 5_000_000])
+    arguments = parser.parse_args()
+    settings = ActionSettings(delta=arguments.delta)
+    with TemporaryDirectory() as folder:
+        scratch = Path(folder)
+        source = arguments.source or generate(
+            scratch / "set", 50_000, with_video="command" in arguments.parts
+        )
+        samples, fps = load_samples(source, settings, scratch)
+        print(f"{len(samples):,} frames, {samples.space.action_dim} dimensions, on {hardware()}")
+        with samples:
+            if "command" in arguments.parts:  # before JAX starts its threads, since the loader forks
+                compare_command(source, samples, fps, scratch, arguments)
+            if "computation" in arguments.parts:
+                compare_computation(samples, arguments.repeats)
+        if "growth" in arguments.parts:
+            show_growth(arguments.sizes, settings, scratch)
+
+
+if __name__ == "__main__":
+    main()
