@@ -25,3 +25,24 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("no CUDA device")
+
+
+@pytest.fixture(scope="session")
+def _built_project(tmp_path_factory):
+    """Built once, by real Snakemake, for all of xdist's workers."""
+    from filelock import FileLock
+
+    from tests.support.projects import Project
+
+    base = tmp_path_factory.getbasetemp()
+    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "built"
+    with FileLock(root.with_suffix(".lock")):
+        if not root.exists():
+            Project.create(root).snakemake()
+    return Project(root)
+
+
+@pytest.fixture
+def project(_built_project, tmp_path):
+    """A project with a small coded dataset and a trained pi05, in a folder whose name needs quoting."""
+    return _built_project.copy(tmp_path / "my project's $copy")

@@ -1,0 +1,25 @@
+import ast
+from pathlib import Path
+
+from egopipe.config.reference import all_keys, reference_page
+
+ROOT = Path(__file__).parents[2]
+
+
+def claimed_keys():
+    calls = (
+        node
+        for file in ROOT.glob("tests/**/test_*.py")
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("mark.setting")
+    )
+    return {argument.value for call in calls for argument in call.args if isinstance(argument, ast.Constant)}
+
+
+def test_every_key_has_a_test_of_its_effect():
+    assert sorted({key.path for key in all_keys()} - claimed_keys()) == []
+
+
+def test_every_key_is_explained_in_the_docs():
+    assert [key.path for key in all_keys() if not key.field.description] == []
+    assert (ROOT / "docs/config-reference.md").read_text() == reference_page(), "run `make reference`"

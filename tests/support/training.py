@@ -1,0 +1,52 @@
+"""Training a project's runs in the test's own process."""
+
+from contextlib import chdir
+
+import torch
+
+from egopipe.config.loading import load_config
+from egopipe.metrics import read_metrics
+from egopipe.plan import Plan
+from egopipe.stages.inputs import ensure_inputs, training_sets
+from egopipe.training.trainer import Trainer
+from egopipe.training.world import World, choose_device
+
+
+def options(run, settings):
+    return [f"--set=runs.{run}.{setting}" for setting in settings]
+
+
+def train(project, *settings, run="pi05", status=0):
+    """`settings` are assignments within the run. Returns the checkpoint and the metrics."""
+    assert project.call("train", "--run", run, *options(run, settings)) == status
+    return None if status else outputs(project, run)
+
+
+def outputs(project, run="pi05"):
+    folder = project.root / "results" / run
+    return torch.load(folder / "model.ckpt", weights_only=True), read_metrics(folder / "metrics.csv")
+
+
+def make_trainer(project, *settings, run="pi05", device="cpu"):
+    with chdir(project.root):
+        loaded = load_config([], [f"runs.{run}.{setting}" for setting in settings])
+        plan = Plan(loaded.config, loaded.layout)
+        ensure_inputs(loaded, plan, run, 1)
+        return Trainer(loaded.config.run(run), training_sets(plan, run), World(choose_device(device)))
+
+
+def largest_difference(first, second):
+    assert first.keys() == second.keys()
+    return max((float((first[name].float() - second[name].float()).abs().max()) for name in first), default=0)
+
+
+def learning(metrics):
+    """The columns that do not depend on the clock."""
+    return {name: metrics[name] for name in ("loss", "heldout_loss", "grad_norm", "lr")}
+
+
+def assert_identical(first, second):
+    (first_model, first_metrics), (second_model, second_metrics) = first, second
+    assert largest_difference(first_model["state_dict"], second_model["state_dict"]) == 0
+    assert largest_difference(first_model["ema"], second_model["ema"]) == 0
+    assert learning(first_metrics) == learning(second_metrics)
