@@ -33,22 +33,26 @@ class Schedule:
         steps: int | None,
         rank: int,
         world_size: int,
+        uneven: bool = False,
     ) -> None:
         self._batch_size = whole_number("batch_size", batch_size, 1)
         self._step = whole_number("start_step", start_step, 0)
         self._steps = None if steps is None else whole_number("steps", steps, 0)
         self._rank = whole_number("rank", rank, 0)
         self._world_size = whole_number("world_size", world_size, rank + 1)
-        if batch_size % world_size:
+        if uneven and steps is None:
+            raise InputError(
+                "uneven=True applies to the full batches of a loader with `steps`. Give those too."
+            )
+        if batch_size % world_size and not uneven:
             raise InputError(
                 f"batch_size {batch_size} counts all {world_size} ranks together, and cannot be shared "
                 f"equally. Make it a multiple of {world_size}."
             )
-        self.rank_batch_size = self._batch_size // self._world_size
         self._draw = draw
         self._epoch_size = epoch_size
         self._epoch_steps = -(-epoch_size // self._batch_size)
-        self._block_steps = max(1, _SAMPLES_DRAWN_AT_ONCE // self.rank_batch_size)
+        self._block_steps = max(1, _SAMPLES_DRAWN_AT_ONCE * self._world_size // self._batch_size)
         self._block: tuple[int, list[np.ndarray]] = (-1, [])
 
     def __len__(self) -> int:
@@ -70,14 +74,15 @@ class Schedule:
 
     def positions(self, step: int) -> np.ndarray:
         """Where this rank's samples of `step` stand in the stream."""
-        first, count = step * self._batch_size, self.rank_batch_size
+        first, count = step * self._batch_size, self._batch_size
         if self._steps is None:
             epoch, step_in_epoch = divmod(step, self._epoch_steps)
             done = step_in_epoch * self._batch_size
             first = epoch * self._epoch_size + done
-            # Rounding up borrows from the next epoch, so that no rank is left without a batch.
-            count = min(count, -((done - self._epoch_size) // self._world_size))
-        return np.arange(first + self._rank * count, first + (self._rank + 1) * count)
+            count = min(count, self._epoch_size - done)
+            count += -count % self._world_size  # from the next epoch, so that no rank is left without a batch
+        start, stop = (rank * count // self._world_size for rank in (self._rank, self._rank + 1))
+        return np.arange(first + start, first + stop)
 
     def samples(self, step: int) -> np.ndarray:
         """This rank's samples of `step`. Any thread may ask for any step."""

@@ -42,6 +42,7 @@ class WindowLoader(ScheduledLoader):
         steps: int | None = None,
         rank: int = 0,
         world_size: int = 1,
+        uneven: bool = False,
         transform: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
         self._threads = thread_count(threads)
@@ -50,7 +51,9 @@ class WindowLoader(ScheduledLoader):
         self._frame_sizes = {camera: common_size(catalog, camera) for camera in catalog.cameras(cameras)}
         self._strides = _strides(catalog, fps)
         sampler = FrameSampler(catalog, keep, weights, seed)
-        self._schedule = Schedule(sampler.draw, len(sampler), batch_size, start_step, steps, rank, world_size)
+        self._schedule = Schedule(
+            sampler.draw, len(sampler), batch_size, start_step, steps, rank, world_size, uneven
+        )
         self._columns = Columns(catalog)
         keys = [*self._columns.vectors, "images", *self._frame_sizes]
         self._offsets = {key: _checked_offsets(key, given, keys) for key, given in (offsets or {}).items()}

@@ -140,6 +140,15 @@ def test_every_rank_gets_a_part_of_the_last_batch(store):
     assert len({sample for batches in ranks for sample in drawn(batches)}) == sum(LENGTHS)
 
 
+@pytest.mark.parametrize(("batch_size", "shares"), [(7, [2, 2, 3]), (2, [0, 1, 1])])
+def test_uneven_ranks_share_the_same_global_batch(store, recorded, batch_size, shares):
+    ranks = [WindowLoader(store, batch_size, steps=5, rank=r, world_size=3, uneven=True) for r in range(3)]
+    for whole, *parts in zip(WindowLoader(store, batch_size, steps=5), *ranks, strict=True):
+        assert [len(part["images"]["top"]) for part in parts] == shares
+        assert drawn(parts) == drawn([whole])
+        assert_plain(parts[2], recorded, {})
+
+
 def test_weights_set_the_share_of_every_batch(stores):
     batches = list(WindowLoader(stores, 8, weights=[0.5, 1.5], steps=13))
     assert [np.bincount(batch["store"]).tolist() for batch in batches] == [[2, 6]] * 13
@@ -290,6 +299,7 @@ def test_it_needs_neither_torch_nor_pyav_and_lets_python_exit_in_mid_loop(store)
         ({"weights": [float("nan")]}, "none negative"),
         ({"world_size": 3}, "multiple of 3"),
         ({"rank": 2, "world_size": 2}, "world_size must be"),
+        ({"uneven": True}, "with `steps`"),
         ({"threads": 0}, "threads must be"),
         ({"fps": 0}, "fps must be"),
     ],
