@@ -1,7 +1,7 @@
 """What the Snakefile needs: the config, and a way to make Snakemake follow `Plan`.
 
 Snakemake's own triggers miss a changed setting once `.snakemake/` is gone, and fire on a mere `touch`. So
-each rule has one marker file as its only live input. It is made new if the step is stale and old if not.
+each rule has a marker file among its inputs, which is made new if the step is stale and old if not.
 """
 
 import os
@@ -10,6 +10,7 @@ import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from egopipe.config.layers import Layer
 from egopipe.config.loading import load_config
 from egopipe.config.yaml_text import typed_scalars
 from egopipe.errors import EgopipeError
+from egopipe.gpus import CLAIM_VARIABLE
 from egopipe.plan import Plan
 from egopipe.steps import Step
 
@@ -29,9 +31,10 @@ class Pipeline:
         """Takes what Snakemake was given with `--configfile` and `--config`."""
         with _plain_errors():
             layers = [Layer("--config", typed_scalars(dict(overrides)))]
-            self._loaded = load_config([Path(file) for file in config_files], overrides=layers)
-        self.config, self.layout = self._loaded.config, self._loaded.layout
+            self.loaded = load_config([Path(file) for file in config_files], overrides=layers)
+        self.config, self.layout = self.loaded.config, self.loaded.layout
         self.plan = Plan(self.config, self.layout)
+        self._stale: dict[str, bool] = {}
         self._markers: dict[str, str] = {}
         os.environ["EGOPIPE_PLAIN_PROGRESS"] = "1"
 
@@ -39,29 +42,55 @@ class Pipeline:
         """A pattern under the results folder, whose own name may hold braces."""
         return f"{self.layout.root.as_posix().replace('{', '{{').replace('}', '}}')}/{pattern}"
 
-    def command(self) -> list[str]:
+    def command(self, gpus: int = 0) -> list[str]:
         """egopipe in Snakemake's own environment, which need not be on the PATH."""
-        return [sys.executable, "-m", "egopipe"]
+        claim = ["env", f"{CLAIM_VARIABLE}={gpus}"] if gpus else []
+        return [*claim, sys.executable, "-m", "egopipe"]
 
     def config_option(self) -> str:
-        return f"--config={self._loaded.snapshot()}"
+        return f"--config={self.loaded.snapshot()}"
 
-    def needs(self, step: Callable[[], Step]) -> list[str]:
-        """The outputs that must be current before the step runs."""
-        with _plain_errors():
-            return [str(needed.artifact.paths[0]) for needed in step().needs]
-
-    def marker(self, step: Callable[[], Step]) -> str:
+    def is_stale(self, step: Callable[[], Step]) -> bool:
+        """Decided once for each call of Snakemake, so that all its jobs see the same answer."""
         with _plain_errors(), self.plan:
             chosen = step()
-            if chosen.label not in self._markers:
-                self._markers[chosen.label] = str(self._set_marker(chosen))
-            return self._markers[chosen.label]
+            if chosen.label not in self._stale:
+                self._stale[chosen.label] = not chosen.is_current()
+            return self._stale[chosen.label]
 
-    def _set_marker(self, step: Step) -> Path:
+    def needs(self, step: Callable[[], Step]) -> dict[str, bool]:
+        """An output of each step upstream, with whether the step is stale along with it."""
+        is_stale = self.is_stale(step)
+        return {
+            str(needed.artifact.paths[0]): is_stale and self.is_stale(partial(_itself, needed))
+            for needed in _upstream(step())
+        }
+
+    def marker(self, step: Callable[[], Step]) -> str:
+        is_stale, chosen = self.is_stale(step), step()
+        if chosen.label not in self._markers:
+            self._markers[chosen.label] = str(self._set_marker(chosen, is_stale))
+        return self._markers[chosen.label]
+
+    def dataset_download(self, dataset: str) -> list[str]:
+        is_remote = self.config.dataset(dataset).source.startswith("hf://")
+        return [self._flag(f"data/{dataset}/fetched")] if is_remote else []
+
+    def conversion_flags(self, dataset: str) -> list[str]:
+        jobs = self.config.dataset(dataset).conversion_jobs
+        parts = [self._flag(f"data/{dataset}/part-{part}") for part in range(jobs) if jobs > 1]
+        return parts or self.dataset_download(dataset)
+
+    def model_download(self, run: str) -> list[str]:
+        return [self._flag(f"{run}/fetched")] if self.config.run(run).model.hub_names() else []
+
+    def _flag(self, name: str) -> str:
+        return str(self.layout.cache / "flags" / name)
+
+    def _set_marker(self, step: Step, is_stale: bool) -> Path:
         marker = self.layout.cache / "markers" / step.label.replace(" ", "-")
         marker.parent.mkdir(parents=True, exist_ok=True)
-        if step.is_current():
+        if not is_stale:
             marker.touch()
             os.utime(marker, (_LONG_AGO, _LONG_AGO))
             return marker
@@ -72,6 +101,15 @@ class Pipeline:
             if output.exists() and output.stat().st_mtime >= marker.stat().st_mtime:
                 os.utime(output, (time.time(), marker.stat().st_mtime - 2))
         return marker
+
+
+def _itself(step: Step) -> Step:
+    return step
+
+
+def _upstream(step: Step) -> list[Step]:
+    found = {each.label: each for needed in step.needs for each in (needed, *_upstream(needed))}
+    return list(found.values())
 
 
 @contextmanager

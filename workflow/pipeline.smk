@@ -7,6 +7,9 @@ min_version("9.27")
 include: "rules/common.smk"
 include: "rules/data.smk"
 include: "rules/train.smk"
+include: "rules/evaluate.smk"
+include: "rules/profile.smk"
+include: "rules/abtest.smk"
 
 
 rule all:

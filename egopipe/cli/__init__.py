@@ -8,19 +8,27 @@ from typing import Annotated
 import typer
 
 from egopipe import __version__, console
-from egopipe.cli import data, project, runs
+from egopipe.cli import abtest, data, deploy, evaluate, project, runs
 from egopipe.errors import EgopipeError
+from egopipe.gpus import claimed_gpus
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
     project.init,
     data.inspect,
+    data.fetch,
     data.convert,
     data.normstats,
     runs.train,
+    runs.profile,
+    evaluate.evaluate,
+    abtest.abtest,
+    deploy.export,
+    deploy.serve,
     project.status,
     data.verify,
     project.clean,
+    deploy.doctor,
     project.reference,
 ):
     app.command()(command)
@@ -44,7 +52,8 @@ def _egopipe(
 def main(arguments: list[str] | None = None) -> None:
     """Exit with 0 on success, 2 for a mistake in input or config, and 1 for anything else."""
     try:
-        app(arguments, prog_name="egopipe")
+        with claimed_gpus():
+            app(arguments, prog_name="egopipe")
     except Exception as error:
         if os.environ.get("EGOPIPE_DEBUG") == "1":
             raise

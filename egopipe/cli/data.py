@@ -32,9 +32,36 @@ def inspect(
     inspect_source(path, loaded.config.dataset(BARE_SOURCE), loaded.layout)
 
 
+def fetch(
+    dataset: Annotated[str | None, typer.Option(metavar="NAME", help="Download this dataset.")] = None,
+    run: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Download this run's pretrained model.")
+    ] = None,
+    config: ConfigFiles = None,
+    assignments: Assignments = None,
+    results: Results = None,
+) -> None:
+    """Do the downloads now, so that later stages need no network."""
+    if dataset is None and run is None:
+        raise InputError("Give --dataset NAME, --run NAME or both.")
+    loaded = load(config, assignments, results)
+    from egopipe.stages.fetch import fetch_dataset, fetch_run
+
+    if dataset is not None:
+        fetch_dataset(loaded, dataset)
+    if run is not None:
+        fetch_run(loaded, run)
+
+
 def convert(
     dataset: Dataset,
     source: Source = None,
+    part: Annotated[
+        int | None,
+        typer.Option(
+            min=0, metavar="N", help="Convert only share N, from 0, of the dataset's conversion_jobs."
+        ),
+    ] = None,
     threads: Threads = None,
     config: ConfigFiles = None,
     assignments: Assignments = None,
@@ -46,6 +73,11 @@ def convert(
     from egopipe.stages.convert import ensure_store
 
     with Plan(loaded.config, loaded.layout) as plan:
+        if part is not None:
+            from egopipe.stages.convert_part import convert_part
+
+            convert_part(plan, dataset, part, threads=threads)
+            return
         store = ensure_store(plan, dataset, threads=threads, repair=True)
     if source is not None:
         _remember(loaded, dataset, source)

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from egopipe.cli.options import Assignments, ConfigFiles, Results, Threads, load_for_run
+from egopipe.cli.options import Assignments, ConfigFiles, Results, Run, Threads, load_for_run
 from egopipe.errors import InputError
 
 OtherDataset = Annotated[
@@ -35,3 +35,19 @@ def train(
     from egopipe.stages.train import train as train_run
 
     train_run(loaded, run, threads=threads, devices=devices)
+
+
+def profile(
+    run: Run,
+    dataset: OtherDataset = None,
+    again: Annotated[bool, typer.Option("--again", help="Measure anew, as on other hardware.")] = False,
+    threads: Threads = None,
+    config: ConfigFiles = None,
+    assignments: Assignments = None,
+    results: Results = None,
+) -> None:
+    """Show where a run's training step spends its time."""
+    loaded = load_for_run(config, assignments, results, run, dataset)
+    from egopipe.stages.profile import profile as profile_run
+
+    profile_run(loaded, run, threads=threads, again=again)

@@ -6,9 +6,10 @@ from pydantic import Field, field_validator, model_validator
 
 from egopipe.config.augment import HPT_AUGMENT, PI05_AUGMENT, AugmentSettings
 from egopipe.config.base import Positive, Section
-from egopipe.config.checks import EvaluateSettings, ProfileSettings
+from egopipe.config.evaluate import EvaluateSettings
 from egopipe.config.hpt import HptSettings
 from egopipe.config.pi05 import Pi05Settings
+from egopipe.config.profiling import ProfileSettings
 from egopipe.config.training import HPT_TRAINING, LORA_TRAINING, TrainSettings
 from egopipe.errors import suggest
 

@@ -26,7 +26,7 @@ def clean(loaded: LoadedConfig, *, delete: bool) -> None:
     with Plan(loaded.config, loaded.layout) as plan, ExitStack() as locks:
         for lock in (lock for folder in folders if delete for lock in folder.glob(".*.lock")):
             locks.enter_context(exclusive(lock, partial(_refuse, lock)))
-        steps = all_steps(loaded, plan)
+        steps = all_steps(loaded, plan, with_arms=True)
         unused = [
             path
             for folder in folders

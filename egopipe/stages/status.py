@@ -3,6 +3,9 @@
 from egopipe.config.loading import LoadedConfig
 from egopipe.errors import InputError
 from egopipe.plan import Plan
+from egopipe.plan_abtest import AbTestPlan
+from egopipe.plan_evaluate import evaluation
+from egopipe.plan_profile import profiling
 from egopipe.steps import Step
 
 
@@ -15,11 +18,15 @@ def print_status(loaded: LoadedConfig) -> None:
             print(f"{step.label:<{width}}  {_state(step)}")
 
 
-def all_steps(loaded: LoadedConfig, plan: Plan) -> list[Step]:
+def all_steps(loaded: LoadedConfig, plan: Plan, *, with_arms: bool = False) -> list[Step]:
     """Everything that the config describes."""
     of_datasets = (plan.conversion, plan.dataset_report, plan.statistics)
     steps = [step(dataset) for dataset in plan.config.datasets for step in of_datasets]
-    return steps + [plan.training(run) for run in plan.config.runs]
+    for run in plan.config.runs:
+        steps += [plan.training(run), evaluation(plan, run), profiling(plan, run)]
+    for test in (AbTestPlan(loaded, plan, name) for name in plan.config.abtests):
+        steps += test.all_steps() if with_arms else [test.comparison()]
+    return steps
 
 
 def _state(step: Step) -> str:

@@ -83,11 +83,10 @@ def _model_file(trainer: Trainer, fingerprint: str) -> ModelFile:
 
 
 def _provenance(trainer: Trainer, fingerprint: str) -> Mapping[str, Any]:
-    device = trainer.world.device
     return provenance(["torch", "numpy"]) | {
         "fingerprint": fingerprint,
         "seed": trainer.run.train.seed,
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+        "device": trainer.world.device_name,
         "ranks": trainer.world.size,
         "threads": torch.get_num_threads(),
         "precision": "bfloat16" if trainer.bfloat16 else "float32",

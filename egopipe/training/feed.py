@@ -131,7 +131,7 @@ class Feed:
             steps=steps.stop,
             rank=world.rank,
             world_size=world.size,
-            **({"uneven": True} if size % world.size else {}),
+            uneven=True,
             transform=partial(self._split, dataset.robot, own_rows, passes),
         )
         return iter(loader)

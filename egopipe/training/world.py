@@ -29,6 +29,10 @@ class World:
     def leads(self) -> bool:
         return self.rank == 0
 
+    @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
+
     def sum(self, values: Tensor) -> Tensor:
         if self.size > 1:
             distributed.all_reduce(values)

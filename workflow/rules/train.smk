@@ -1,13 +1,33 @@
-rule train:
-    """Train a run. Its progress lies in history/, which Snakemake does not know of and so never deletes."""
+localrules:
+    fetch_model,
+
+
+rule fetch_model:
+    """Download a run's pretrained weights and tokenizer where Snakemake itself runs."""
     input:
-        inputs_of(plan.training),
+        lambda wildcards: pipeline.marker(partial(plan.training, wildcards.run)),
+    output:
+        touch(pipeline.path(".cache/flags/{run}/fetched")),
+    params:
+        **STAGE,
+    shell:
+        "{params.egopipe:q} fetch --run={wildcards.run:q} {params.config:q}"
+
+
+rule train:
+    """Train a run, with one rank for each `gpu`. Its progress lies in history/, which Snakemake never deletes."""
+    input:
+        inputs_of(plan.training, flags=pipeline.model_download),
     output:
         pipeline.path("{run}/model.ckpt"),
         pipeline.path("{run}/metrics.csv"),
-        pipeline.path("{run}/report.html"),
+        report(pipeline.path("{run}/report.html"), category="Training", labels={"run": "{run}"}),
     params:
         **STAGE,
-    threads: workflow.cores
+        devices=lambda wildcards, resources: max(1, resources.gpu),
+    threads: CORES_PER_GPU
+    resources:
+        gpu=ONE_GPU,
     shell:
-        "{params.egopipe:q} train --run={wildcards.run:q} --threads={threads} {params.config:q}"
+        "{params.egopipe:q} train --run={wildcards.run:q} --devices={params.devices} "
+        "--threads={params.cores} {params.config:q}"

@@ -1,0 +1,21 @@
+"""`egopipe fetch`: the downloads alone, for a login node whose compute nodes have no network."""
+
+from importlib import import_module
+
+from egopipe.config.loading import LoadedConfig
+
+
+def fetch_dataset(loaded: LoadedConfig, dataset: str) -> None:
+    from egopipe.sources import open_source
+
+    config = loaded.config.dataset(dataset)
+    source = open_source(config.source, config, loaded.layout)
+    print(f"{dataset}: the files of {len(source.episodes)} episodes are on this disk.")
+
+
+def fetch_run(loaded: LoadedConfig, run: str) -> None:
+    """The pretrained weights and tokenizers go to the Hugging Face cache."""
+    model = loaded.config.run(run).model
+    if model.hub_names():
+        import_module(f"egopipe.pretrained.{model.name}").download(model)
+    print(f"{run}: its model needs no further download.")
