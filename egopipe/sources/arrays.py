@@ -55,12 +55,14 @@ class ArrayInfo:
 
     def blocks(self, rows: range) -> Iterator[slice]:
         """`rows` in pieces of bounded size that split no chunk, so that none is unpacked twice."""
-        row_bytes = _ENCODED_PICTURE_BYTES if self.dtype.kind == "O" else self.width * self.dtype.itemsize
+        row_bytes = self.width * self.dtype.itemsize
         if min(self.chunk_rows, self.shape[0]) * row_bytes > MAX_READ_BYTES:
             raise InputError(
                 f"{self} has chunks of {self.chunk_rows:,} rows of {row_bytes:,} bytes, and the limit is "
                 f"{MAX_READ_BYTES // 2**30} GiB a chunk. Save it in smaller chunks."
             )
+        if self.dtype.kind == "O":
+            row_bytes = _ENCODED_PICTURE_BYTES
         step = self.chunk_rows * max(1, _BLOCK_BYTES // max(1, row_bytes * self.chunk_rows))
         for start in range(rows.start - rows.start % step, rows.stop, step):
             yield slice(max(start, rows.start), min(start + step, rows.stop))

@@ -29,7 +29,9 @@ def opened(path: Path) -> Iterator[h5py.File]:
     try:
         with h5py.File(path, "r") as file:
             yield file
-    except (OSError, RuntimeError, KeyError) as error:
+    except InputError:
+        raise
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
         raise InputError(
             f"{path} ({path.stat().st_size:,} bytes) is truncated, damaged or not HDF5: {error}. "
             "Copy or record it again."

@@ -70,7 +70,8 @@ def _fetch_lerobot(remote: Remote, settings: ReadSettings, tables_only: bool) ->
         requested = [aliases.get(name, name) for name in settings.cameras]
         cameras = list(choose_cameras(requested, pictures, remote.root).values())
 
-    needed, unneeded = set(), set()
+    needed: set[Path] = set()
+    unneeded: set[Path] = set()
     for listing in read_listings(remote.root, info, warn=lambda _: None):
         chosen = _is_chosen(str(listing.episode_index), settings)
         (needed if chosen else unneeded).add(paths.data(listing))

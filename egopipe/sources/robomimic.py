@@ -34,7 +34,8 @@ class _Demo:
 def detect(path: Path) -> bool:
     for file in hdf5.find(path).values():
         with suppress(InputError), hdf5.opened(file) as root:
-            return bool(_demo_names(hdf5.member(root, "data")))
+            is_link = isinstance(root.get("data", getlink=True), h5py.ExternalLink)  # which `read` refuses
+            return is_link or bool(_demo_names(hdf5.member(root, "data")))
     return False
 
 

@@ -3,7 +3,7 @@
 import re
 import zipfile
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Protocol
@@ -80,7 +80,12 @@ class _Npz:
         return self.numbers(name).astype(str).ravel().tolist()
 
 
-_READERS = {".csv": Spreadsheet, ".tsv": Spreadsheet, ".parquet": _Parquet, ".npz": _Npz}
+_READERS: dict[str, Callable[[Path], Sidecar]] = {
+    ".csv": Spreadsheet,
+    ".tsv": Spreadsheet,
+    ".parquet": _Parquet,
+    ".npz": _Npz,
+}
 SUFFIXES = tuple(_READERS)
 
 
@@ -137,6 +142,7 @@ def _explaining(path: Path) -> Iterator[None]:
         EOFError,
         KeyError,
         MemoryError,
+        RuntimeError,
         pa.ArrowException,
         zipfile.BadZipFile,
         zlib.error,

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate
 from pathlib import Path
 
 import av
@@ -213,4 +212,5 @@ class _Clip:
 
 def _filled_down(texts: list[str]) -> list[str]:
     """People write a task once, in the row where it starts."""
-    return list(accumulate(texts, lambda above, text: text or above))
+    above = ""
+    return [above := text or above for text in texts]

@@ -8,6 +8,7 @@ import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from imagecodecs import numcodecs as picture_codecs
+from numcodecs.registry import codec_registry
 
 from egopipe import fingerprint
 from egopipe.errors import InputError
@@ -62,6 +63,7 @@ def test_every_row_and_frame_is_exact(tmp_path_factory, lengths, chunk, pixels, 
 def test_umi_with_its_picture_codecs(tmp_path, codec):
     picture_codecs.register_codecs([codec.codec_id], verbose=False)
     folder = write_replay(tmp_path / "cups", [3, 2], chunk=1, columns=UMI, camera="camera0_rgb", codec=codec)
+    del codec_registry[codec.codec_id]  # the reader must bring its own
     edit_json(folder / "data/camera0_rgb/.zarray", compressor={**codec.get_config(), "since_removed": 1})
     source = read(zipped(folder, tmp_path / "cups.zarr.zip"))
     table = source.episodes[1].table()

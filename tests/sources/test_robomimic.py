@@ -85,6 +85,12 @@ def test_faults_stay_with_their_demo_or_file(file):
     assert sound.table().length == 5
 
 
+def test_a_file_that_only_links_to_another_is_refused(file):
+    with h5py.File(file.with_name("link.hdf5"), "w") as root:
+        root["data"] = h5py.ExternalLink(file.name, "/data")
+    assert "links to another file" in fault_of(read(file.with_name("link.hdf5")).episodes[0])
+
+
 @pytest.mark.parametrize(
     ("setting", "message"),
     [({"fps": 10}, "fps is set to 10, but .* records 25"), ({"color_order": "bgr"}, "ALOHA files only")],

@@ -240,7 +240,7 @@ def test_a_long_last_frame_is_no_truncation(tmp_path):
 def test_the_main_stream_is_taken_and_the_others_are_named(tmp_path):
     with av.open(str(tmp_path / "a.mkv"), "w") as container:
         preview, main = (container.add_stream("libx264", 30) for _ in range(2))
-        main.disposition = av.stream.Disposition.default
+        main.disposition = av.stream.Disposition.default.value
         preview.height, preview.width, main.height, main.width = 16, 32, 16, 64
         for stream, camera in ((preview, 1), (main, 0)):
             for pixels in pictures(camera, 0, 3):
