@@ -16,3 +16,17 @@ runs:
     datasets: {aloha_pen: 1.0}
     model: {name: hpt, size: tiny}
     train: {steps: 400, batch_size: 16, lr: 1e-3, seed: 0, save_every: 100, clip: 1.0, compile: {enabled: false}}
+
+abtests:  # a and b override the run, and b is judged against a
+  augs:
+    run: hpt
+    seeds: 5
+    both: {train.steps: 60, train.eval_every: 30}
+    a: {augment.batched: false}
+    b: {augment.batched: true}
+  compile:
+    run: hpt
+    seeds: 3
+    both: {train.steps: 40, train.eval_every: 20}
+    a: {train.compile.enabled: false}
+    b: {train.compile.enabled: true}

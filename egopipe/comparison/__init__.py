@@ -1,0 +1,1 @@
+"""What an A/B test measures, and the statistics that judge it."""

@@ -1,0 +1,102 @@
+"""The verdict on two arms' figures for the same seeds. Lower is better, and b is judged against a."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from scipy import stats
+
+CONFIDENCE = 0.95
+FEWEST_SEEDS = 3
+_POWER = 0.8  # how sure the estimated number of seeds is to give a verdict
+
+Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Interval:
+    mean: float
+    low: float | None  # a single value has no interval
+    high: float | None
+
+
+@dataclass(frozen=True)
+class Judgement:
+    verdict: Verdict
+    difference: Interval | None = None  # b - a
+    ratio: Interval | None = None  # b / a, on which the verdict rests
+    seeds_needed: int | None = None  # in all, if the verdict is inconclusive
+
+
+def mean_interval(values: np.ndarray) -> Interval:
+    """Student's t interval."""
+    mean = float(values.mean())
+    if len(values) < 2:
+        return Interval(mean, None, None)
+    reach = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * _standard_error(values, len(values)))
+    return Interval(mean, mean - reach, mean + reach)
+
+
+def ratio_interval(a: Sequence[float], b: Sequence[float]) -> Interval:
+    """The geometric mean of b / a. In logarithms, one seed that ends far worse does not hide the others."""
+    logs = mean_interval(_log_ratios(a, b))
+    if logs.low is None or logs.high is None:
+        return Interval(math.exp(logs.mean), None, None)
+    # Two wild seeds can reach past the largest float.
+    return Interval(*np.exp(np.clip([logs.mean, logs.low, logs.high], -700, 700)).tolist())
+
+
+def judge(a: Sequence[float | None], b: Sequence[float | None], margin: float) -> Judgement:
+    """None stands for a training that diverged."""
+    pairs = [(x, y) for x, y in zip(a, b, strict=True) if x is not None and y is not None]
+    if len(pairs) < len(a):
+        return _judge_divergence(a.count(None), b.count(None), len(a))
+    of_a, of_b = zip(*pairs, strict=True)
+    difference, ratio = mean_interval(np.subtract(of_b, of_a)), ratio_interval(of_a, of_b)
+    verdict = _verdict(ratio, margin) if len(pairs) >= FEWEST_SEEDS else "inconclusive"
+    needed = _seeds_needed(_log_ratios(of_a, of_b), margin) if verdict == "inconclusive" else None
+    return Judgement(verdict, difference, ratio, needed)
+
+
+def _verdict(ratio: Interval, margin: float) -> Verdict:
+    """A difference that is certain, but within the margin, counts as equivalent."""
+    assert ratio.low is not None and ratio.high is not None
+    if ratio.low >= 1 - margin and ratio.high <= 1 + margin:
+        return "equivalent"
+    if ratio.low > 1:
+        return "worse"
+    return "better" if ratio.high < 1 else "inconclusive"
+
+
+def _judge_divergence(in_a: int, in_b: int, seeds: int) -> Judgement:
+    """The seeds that survived would flatter their arm, so they give no interval."""
+    if seeds < FEWEST_SEEDS:
+        return Judgement("inconclusive", seeds_needed=FEWEST_SEEDS)
+    if min(in_a, in_b) == 0 and max(in_a, in_b) > seeds / 2:
+        return Judgement("worse" if in_b else "better")
+    return Judgement("inconclusive")
+
+
+def _seeds_needed(logs: np.ndarray, margin: float) -> int:
+    """If the mean and the spread stay as they are, the seeds that shut out either 0 or the margin."""
+    if len(logs) < 2:
+        return FEWEST_SEEDS
+    mean = float(logs.mean())
+    room = max(abs(mean), min(math.log1p(margin) - mean, mean - math.log1p(-margin)))
+    levels = [(1 + CONFIDENCE) / 2, _POWER]
+    # The normal approximation is a little too low, and a place to start from.
+    seeds = max(len(logs) + 1, int((stats.norm.ppf(levels).sum() * logs.std(ddof=1) / room) ** 2))
+    while stats.t.ppf(levels, seeds - 1).sum() * _standard_error(logs, seeds) > room:
+        seeds += 1 + seeds // 1000
+    return seeds
+
+
+def _standard_error(values: np.ndarray, count: int) -> float:
+    return float(values.std(ddof=1)) / math.sqrt(count)
+
+
+def _log_ratios(a: Sequence[float], b: Sequence[float]) -> np.ndarray:
+    of_a, of_b = np.log(np.maximum([a, b], np.finfo(np.float32).tiny))
+    return of_b - of_a

@@ -1,0 +1,109 @@
+"""An A/B test's `report.html`."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
+
+from egopipe.report import abtest_text as text
+from egopipe.report.abtest_text import Result
+from egopipe.report.page import figure_uri, new_figure, write_page
+from egopipe.report.tables import as_text, provenance_rows
+
+Curves = Mapping[tuple[str, int], Sequence[Sequence[float]]]  # by arm and seed: pairs of step and loss
+
+_COLOURS = {"a": "#d9730d", "b": "#2f6fbd"}
+_INK, _GREEN, _RED = "#1d2430", "#2b8a57", "#c5372c"
+
+
+def write_comparison_report(path: Path, result: Result, curves: Curves) -> None:
+    plots = {"seeds": _seed_plots(result, curves), "step_time": _timing_plot(result["step_time"])}
+    if result["augmentation"]:
+        plots["augmentation"] = _augmentation_plots(result["augmentation"])
+    write_page(
+        path,
+        "abtest.html",
+        title=f"A/B test {result['name']}",
+        generated=result["generated_data"],
+        result=result,
+        differences=text.difference_rows(result),
+        shared=", ".join(f"{key}: {as_text(value)}" for key, value in result["both"].items()),
+        sections=text.sections(result),
+        plots=plots,
+        provenance=provenance_rows(result["provenance"]),
+    )
+
+
+def _seed_plots(result: Result, curves: Curves) -> str:
+    with new_figure(10, 3.4) as figure:
+        by_step, by_seed = figure.subplots(1, 2)
+        lines = {}
+        for (arm, _), curve in curves.items():
+            steps, losses = np.reshape(curve, (-1, 2)).T
+            (lines[arm],) = by_step.plot(steps, losses, ".-", color=_COLOURS[arm], alpha=0.7, linewidth=1)
+        remark = " (not comparable)" if result["action_error"] else ""
+        by_step.set(title=f"Held-out loss of each seed{remark}", xlabel="step", yscale="log")
+        by_step.legend(lines.values(), lines.keys())
+        _plot_pairs(by_seed, result)
+        return figure_uri(figure)
+
+
+def _plot_pairs(axes: Axes, result: Result) -> None:
+    rows, margin = result["seeds"], 100 * result["margin"]
+    places = np.arange(len(rows))
+    changes = [
+        100 * (row["b"] / row["a"] - 1) if row["a"] and row["b"] is not None else np.nan for row in rows
+    ]
+    axes.axhspan(-margin, margin, color=_GREEN, alpha=0.12, linewidth=0, label=f"margin of {margin:g}%")
+    axes.axhline(0, color=_INK, linewidth=0.7)
+    axes.plot(places, changes, "o", color=_COLOURS["b"])
+    for place in places[np.isnan(changes)]:
+        axes.text(
+            place, 0, "diverged", color=_RED, rotation=90, ha="center", va="center", backgroundcolor="w"
+        )
+    if (ratio := result["ratio"]) and ratio["low"] is not None:
+        mean, low, high = (100 * (min(ratio[key], 1e30) - 1) for key in ("mean", "low", "high"))
+        reach = [[mean - low], [high - mean]]
+        axes.errorbar(len(rows), mean, reach, fmt="D", color=_INK, capsize=4, label="95% interval")
+    ticks = places[:: 1 + len(rows) // 13]
+    axes.set_xticks([*ticks, len(rows)], [*(str(rows[place]["seed"]) for place in ticks), "mean"])
+    title = f"{text.METRICS[result['metric']].capitalize()} of b against a"
+    axes.set(title=title, xlabel="seed", ylabel="percent", xlim=(-0.5, len(rows) + 0.5))
+    axes.margins(y=0.25)
+    axes.legend(loc="upper left", ncols=2)
+
+
+def _timing_plot(entry: Result) -> str:
+    with new_figure(10, 2) as figure:
+        axes = figure.subplots()
+        for arm, rounds in entry["rounds_ms"].items():
+            axes.plot(range(1, len(rounds) + 1), rounds, "o-", color=_COLOURS[arm], markersize=4, label=arm)
+        axes.set(
+            xlabel="round", ylabel="ms a step", ylim=(0, 1.15 * max(map(max, entry["rounds_ms"].values())))
+        )
+        axes.legend(ncols=2, loc="lower right")
+        return figure_uri(figure)
+
+
+def _augmentation_plots(entry: Result) -> str:
+    """Each statistic's distribution functions: the KS distance is the widest gap between the arms' lines."""
+    tests = {(test["statistic"], test["kind"]): test for test in entry["tests"]}
+    names = list(dict.fromkeys(name for name, _ in tests))
+    with new_figure(10, 5.6) as figure:
+        panels = figure.subplots(-(-len(names) // 4), 4, sharey=True)
+        for axes, name in zip(panels.flat, names, strict=False):
+            for kind, style, label in (("image", "-", "per image"), ("spread", ":", "spread in a batch")):
+                for arm, values in zip("ab", tests[name, kind]["percentiles"], strict=True):
+                    shares = np.linspace(0, 1, len(values))
+                    axes.plot(
+                        values, shares, style, color=_COLOURS[arm], linewidth=1.3, label=f"{arm}, {label}"
+                    )
+            differs = tests[name, "image"]["differs"] or tests[name, "spread"]["differs"]
+            axes.set_title(name, color=_RED if differs else _INK, fontsize=9)
+            axes.xaxis.set_major_locator(MaxNLocator(4))
+        figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right", ncols=4)
+        figure.supxlabel("change from the stored frame", fontsize=9)
+        figure.supylabel("share of samples below", fontsize=9)
+        return figure_uri(figure)

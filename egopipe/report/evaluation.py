@@ -1,0 +1,82 @@
+"""A run's `eval.html`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from egopipe.evaluation.scores import Motion
+from egopipe.report import evaluation_text as text
+from egopipe.report.page import figure_uri, new_figure, write_page
+from egopipe.report.tables import provenance_rows
+
+_COLOURS = {"policy": "#2f6fbd", "hold_still": "#d9730d", "mean_action": "#8a94a3"}
+_PANELS_IN_A_ROW, _MOST_PANELS = 4, 32
+
+
+def write_evaluation_report(path: Path, result: Mapping[str, Any], motions: Mapping[str, Motion]) -> None:
+    sections = [
+        {
+            "name": name,
+            "entry": entry,
+            "conclusion": text.conclusion(name, entry),
+            "coverage": text.coverage(entry),
+            "joints": text.joint_rows(entry),
+            "error_plots": _error_plots(entry),
+            "motion": motions[name],
+            "motion_plots": _motion_plots(motions[name]),
+        }
+        for name, entry in result["datasets"].items()
+    ]
+    write_page(
+        path,
+        "evaluation.html",
+        title=f"Evaluation of {result['run']}",
+        generated=result["generated_data"],
+        sections=sections,
+        actors=text.ACTORS,
+        caveat=text.CAVEAT,
+        most_panels=_MOST_PANELS,
+        not_evaluated=result["not_evaluated"],
+        provenance=provenance_rows(result["provenance"]),
+    )
+
+
+def _error_plots(entry: Mapping[str, Any]) -> str:
+    places = np.arange(len(entry["joints"]))
+    with new_figure(10, min(12, max(3.2, 0.22 * len(places)))) as figure:
+        by_step, by_joint = figure.subplots(1, 2)
+        for number, (actor, label) in enumerate(text.ACTORS.items()):
+            errors, colour = entry["errors"][actor], _COLOURS[actor]
+            per_step = np.array(errors["per_step"], float)  # null, for a step past every episode, becomes NaN
+            by_step.plot(entry["seconds_ahead"], per_step, ".-", markersize=3, color=colour, label=label)
+            by_joint.barh(places + 0.28 * (number - 1), errors["per_joint"], height=0.28, color=colour)
+        by_step.set(title="Error by step of the chunk", xlabel="seconds ahead", ylim=0)
+        by_step.legend()
+        by_joint.set(title="Error by joint", xlabel="units of the recordings")
+        by_joint.set_yticks(places, [_short(name) for name in entry["joints"]])
+        by_joint.invert_yaxis()
+        return figure_uri(figure)
+
+
+def _motion_plots(motion: Motion) -> str:
+    names, chunks = motion.names[:_MOST_PANELS], motion.chunks
+    columns = min(_PANELS_IN_A_ROW, len(names))
+    rows = -(-len(names) // columns)
+    seconds = np.where(chunks.valid, motion.seconds, np.nan).T
+    with new_figure(10, 1 + 1.5 * rows) as figure:
+        for joint, name in enumerate(names):
+            axes = figure.add_subplot(rows, columns, joint + 1)
+            recorded, predicted = chunks.recorded[..., joint].T, chunks.predicted[..., joint].T
+            shown = axes.plot(seconds, recorded, color="#1d2430", linewidth=1.6)[:1]
+            shown += axes.plot(seconds, predicted, color=_COLOURS["policy"], linewidth=0.8, alpha=0.85)[:1]
+            axes.plot(seconds[0], predicted[0], "o", color=_COLOURS["policy"], markersize=2.5)
+            axes.set_title(_short(name), fontsize=9)
+        figure.legend(shown, ["recorded", "predicted"], loc="outside upper right", ncols=2)
+        figure.supxlabel("seconds into the episode", fontsize=9)
+        return figure_uri(figure)
+
+
+def _short(name: str) -> str:
+    return name if len(name) <= 30 else f"…{name[-29:]}"

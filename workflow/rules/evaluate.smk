@@ -1,0 +1,17 @@
+from egopipe.plan_evaluate import evaluation
+
+
+rule evaluate:
+    """Measure a run's action error on held-out episodes, beside two baselines."""
+    input:
+        inputs_of(partial(evaluation, plan)),
+    output:
+        pipeline.path("{run}/eval.json"),
+        report(pipeline.path("{run}/eval.html"), category="Evaluation", labels={"run": "{run}"}),
+    params:
+        **STAGE,
+    threads: CORES_PER_GPU
+    resources:
+        gpu=ONE_GPU,
+    shell:
+        "{params.egopipe:q} evaluate --run={wildcards.run:q} --threads={params.cores} {params.config:q}"
