@@ -1,5 +1,6 @@
 """The `model` section of a run that trains HPT."""
 
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -27,7 +28,7 @@ class HptSettings(Section):
     size: Literal["tiny", "default", "300m"] = "default"
     """tiny trains on a laptop; default and 300m are EgoVerse's."""
     encoder: str = "resnet18.a1_in1k"
-    """The timm model that encodes each camera. The size tiny uses `tiny`, a small network with no download."""
+    """The timm model that encodes each camera. The size tiny uses `tiny`, which needs no download."""
     pretrained: bool = True
     """Start the encoders from their published weights. The encoder `tiny` has none."""
     encoder_weights: str | None = None
@@ -78,3 +79,8 @@ class HptSettings(Section):
         """The keys whose values may be local paths."""
         values = {"encoder_weights": self.encoder_weights, "text_encoder": self.text_encoder}
         return {key: value for key, value in values.items() if value}
+
+    def hub_names(self) -> list[str]:
+        """What has to be downloaded before training."""
+        names = [source for source in self.input_files().values() if not Path(source).expanduser().exists()]
+        return [*names, self.encoder] if self.pretrained and not self.encoder_weights else names

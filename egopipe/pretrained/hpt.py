@@ -62,13 +62,22 @@ def allow_new_prompts(settings: HptSettings, model: Hpt) -> None:
     prompts.encode_new_prompts_with(encode)
 
 
+def download(settings: HptSettings) -> None:
+    """Put all that comes from the hub into its cache."""
+    fetch_assets(settings, [])
+    if settings.pretrained:
+        _encoder_weights(settings)
+
+
+def _encoder_weights(settings: HptSettings) -> dict[str, Tensor]:
+    return _from_file(settings, settings.encoder_weights) if settings.encoder_weights else _from_hub(settings)
+
+
 def load_weights(settings: HptSettings, model: Hpt) -> None:
     """Start every camera's encoder from the pretrained weights, if the settings ask for them."""
     if not (settings.pretrained and model.encoders):
         return
-    weights = (
-        _from_file(settings, settings.encoder_weights) if settings.encoder_weights else _from_hub(settings)
-    )
+    weights = _encoder_weights(settings)
     for encoder in model.encoders:
         backbone = encoder.get_submodule("backbone")
         # The backbone's own state adds the constant buffers that timm does not publish.

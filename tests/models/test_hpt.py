@@ -94,6 +94,17 @@ def test_absent_frames_cost_nothing_in_the_encoder():
     assert convolution_work(PARTLY) * 6 == convolution_work(None) * 5
 
 
+@pytest.mark.parametrize("encoder", ["tiny", "test_resnet", "test_vit"])
+def test_a_camera_that_no_sample_has_gets_zero_gradients_and_keeps_its_statistics(encoder):
+    model = make_model([HUMAN], encoder=encoder, pretrained=False)
+    statistics = [buffer.clone() for buffer in model.buffers() if buffer.is_floating_point()]
+    loss(model, make_example(model, HUMAN, present={})).sum().backward()
+    assert not any(
+        each.grad.any() for each in [*model.encoders.parameters(), *model.camera_stems.parameters()]
+    )
+    assert_close([buffer for buffer in model.buffers() if buffer.is_floating_point()], statistics)
+
+
 @pytest.mark.parametrize("lacks", [{"cameras": ()}, {"state_dim": 0}, {"cameras": (), "state_dim": 0}])
 def test_it_works_without_state_or_cameras_and_holds_no_idle_parameter(lacks):
     embodiment = replace(ROBOT, **lacks)
@@ -260,7 +271,7 @@ def test_settings_that_could_have_no_effect_are_refused(settings):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("present", [None, {"front": [True, False, True]}])
+@pytest.mark.parametrize("present", [None, {}, {"front": [True, False, True]}])
 def test_300m_trains_on_fused_kernels_without_a_sync(present):
     model = make_model([MECKA], QWEN_TEXT, size="300m").cuda()
     example = make_example(model, MECKA, present=present, side=96, device="cuda")

@@ -27,14 +27,19 @@ class ImageEncoder(nn.Module):
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(self.backbone.pretrained_cfg[name]))
         self.channels_come_last = getattr(self.backbone, "output_fmt", "NCHW") == "NHWC"
+        self.has_batch_norm = any(hasattr(module, "running_mean") for module in self.backbone.modules())
         self.projection = linear(self.backbone.head_hidden_size, width)
 
     def forward(self, images: Tensor) -> Tensor:
+        # Many networks refuse an empty batch, and only a synchronized batch norm needs to see one.
+        if not len(images) and not (self.training and self.has_batch_norm):
+            no_weights = torch.cat([weight.flatten()[:0] for weight in self.parameters()])
+            return no_weights.view(0, 1, self.projection.out_features).clone()
         images = normalize(images, self.mean, self.std).contiguous(memory_format=torch.channels_last)
         features = self.backbone(images)
         if features.ndim == 4 and not self.channels_come_last:
             features = features.permute(0, 2, 3, 1)
-        return self.projection(features.flatten(1, -2))
+        return self.projection(features.flatten(1, -2)).clone()  # FSDP2 warns of outputs that are views
 
 
 def create_backbone(settings: HptSettings, download: bool = False) -> Any:

@@ -88,5 +88,6 @@ class FlowHead(nn.Module):
 
 def _slow_waves(steps: int, width: int) -> Tensor:
     """A table that tells a chunk's steps apart at once. Learning that from zeros outlasts a short run."""
-    angles = torch.linspace(0, 1.5 * math.pi, steps)[:, None] * torch.randn(width)
+    # Not linspace, which can ignore the default device once transformers has loaded a model.
+    angles = torch.arange(steps)[:, None] * (1.5 * math.pi / steps) * torch.randn(width)
     return torch.cos(angles + 2 * math.pi * torch.rand(width))

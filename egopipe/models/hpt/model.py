@@ -19,6 +19,8 @@ from egopipe.models.hpt.trunk import StemOutput, Trunk
 from egopipe.models.hpt.wiring import Wiring, wire
 from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
 
+_ANY_SIDE = 224
+
 
 class Hpt(PolicyModel):
     def __init__(
@@ -98,7 +100,7 @@ class Hpt(PolicyModel):
 
     def _condition(self, observation: Observation) -> tuple[Tensor, Tensor]:
         wiring, context = self.wirings[observation.embodiment], observation.context
-        stems: list[StemOutput | None] = []
+        stems: list[StemOutput] = []
         if wiring.state_stem is not None:
             stems.append(StemOutput(self.state_stems[wiring.state_stem](observation.state[:, None])))
         stems += [self._look(observation, camera, number) for camera, number in wiring.camera_stems.items()]
@@ -106,14 +108,16 @@ class Hpt(PolicyModel):
             stems.append(StemOutput(self.text_stem(context["text"], context.get("text_visible"))))
         return self.trunk(stems, len(observation.state))
 
-    def _look(self, observation: Observation, camera: str, number: int) -> StemOutput | None:
+    def _look(self, observation: Observation, camera: str, number: int) -> StemOutput:
         """Absent frames never reach the encoder: they cost nothing, and stay out of its batch norm."""
         images, rows = observation.images.get(camera), observation.context.get(_rows_key(camera))
-        if images is None or (rows is not None and not len(rows)):
-            return None
+        if images is None:
+            # The encoder still runs, on no rows, because the other ranks wait for it in their collectives.
+            side = self.image_size or _ANY_SIDE
+            images = observation.state.new_zeros(0, 3, side, side)
         frames = images if rows is None else images.index_select(0, rows)
         tokens = self.camera_stems[number](self.encoders[number](frames))
-        if rows is None:
+        if rows is None or not len(rows):
             return StemOutput(tokens)
         return StemOutput(
             tokens.new_zeros(len(images), *tokens.shape[1:]).index_copy_(0, rows, tokens),

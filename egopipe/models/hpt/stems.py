@@ -26,5 +26,7 @@ class Stem(nn.Module):
         batch, length, width = inputs.shape
         keys_values = self.key_value(self.embed(inputs + positions(length, width, inputs.device)))
         queries = self.query(self.latents).expand(batch, -1, -1)
+        if not batch:  # which not every fused kernel accepts
+            return self.output(queries + keys_values.sum())
         dropout = self.dropout if self.training else 0.0
         return self.output(attend(queries, keys_values, self.heads, visible, dropout))

@@ -13,7 +13,7 @@ from egopipe.models.hpt.sizes import Size
 
 
 class StemOutput(NamedTuple):
-    tokens: Tensor  # (B, latents, width)
+    tokens: Tensor  # (B, latents, width), or no rows if no sample has this input
     present: Tensor | None = None  # bool (B,), unless every sample has this input
 
 
@@ -53,11 +53,8 @@ class Trunk(nn.Module):
             TrunkBlock(self.size.width, self.size.heads) for _ in range(self.size.depth)
         )
 
-    def forward(self, stems: Sequence[StemOutput | None], batch: int) -> tuple[Tensor, Tensor]:
-        """The action tokens after the last block, and after the block that optimal transport aligns.
-
-        None stands for an input that no sample has.
-        """
+    def forward(self, stems: Sequence[StemOutput], batch: int) -> tuple[Tensor, Tensor]:
+        """The action tokens after the last block, and after the block that optimal transport aligns."""
         tokens, visible = self._sequence(stems, batch), self._visible(stems, batch)
         count = self.size.action_tokens
         for index, (block, gates) in enumerate(zip(self.blocks, self._gates(batch), strict=True)):
@@ -67,16 +64,21 @@ class Trunk(nn.Module):
                 aligned = tokens[:, :count]
         return tokens, aligned
 
-    def _sequence(self, stems: Sequence[StemOutput | None], batch: int) -> Tensor:
+    def _sequence(self, stems: Sequence[StemOutput], batch: int) -> Tensor:
         # An input keeps its positions when an earlier one is absent, so that no sample depends on its batch.
         lengths = [self.size.action_tokens] + [self.latents] * len(stems)
         first, *tables = positions(sum(lengths), self.size.width, self.action_tokens.device).split(lengths)
-        parts = [stem.tokens + table for stem, table in zip(stems, tables, strict=True) if stem]
+        parts = []
+        for (tokens, _), table in zip(stems, tables, strict=True):
+            if len(tokens):
+                parts.append(tokens + table)
+            else:
+                first = first + tokens.sum()  # adds zero, so that every rank has the same gradients to share
         return torch.cat([(self.action_tokens + first).expand(batch, -1, -1), *parts], dim=1)
 
-    def _visible(self, stems: Sequence[StemOutput | None], batch: int) -> Tensor | None:
+    def _visible(self, stems: Sequence[StemOutput], batch: int) -> Tensor | None:
         """Which keys each sample may attend to. Without a mask, the fastest kernels can run."""
-        presence = [stem.present for stem in stems if stem]
+        presence = [stem.present for stem in stems if len(stem.tokens)]
         if all(present is None for present in presence):
             return None
         everyone = self.action_tokens.new_ones(batch, dtype=torch.bool)
