@@ -22,7 +22,8 @@ _REMEDIES = {
 
 
 def bound(figures: Figures) -> str:
-    busy = figures["computing_ms"] / figures["step_ms"]
+    # Tracing slows a host but not its GPU, so each is compared with a step that is slowed alike.
+    busy = figures["computing_ms"] / figures["step_ms" if figures["device_ms"] else "host_ms"]
     # A host that runs ahead of a busy GPU may wait for its next batch at no cost.
     if figures["data_wait_share"] > _STARVED and not (figures["device_ms"] and busy > _SATURATED):
         return "data"

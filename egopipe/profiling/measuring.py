@@ -52,9 +52,9 @@ class Stepper:
         timed = self.timed(settings.steps)
         step_s = statistics.median(row["step_s"] for row in timed)
         # Stacks and memory events slow the host, so they get a step of their own.
-        detailed = self._traced(1, trace_file, detailed=True)
+        detailed = self.traced(1, trace_file, detailed=True)
         figures = account(
-            self._traced(settings.traced_steps, trace_file), settings.traced_steps, self._on_cuda
+            self.traced(settings.traced_steps, trace_file), settings.traced_steps, self._on_cuda
         )
         flops, batch_bytes = self._flops_and_batch_bytes()
 
@@ -93,7 +93,7 @@ class Stepper:
         data_s, done = time.perf_counter() - waiting_since, next(self._numbers)
         log.add(done + 1, self._trainer.step(done, passes), 0, data_s, started)
 
-    def _traced(self, steps: int, file: Path, detailed: bool = False) -> Trace:
+    def traced(self, steps: int, file: Path, detailed: bool = False) -> Trace:
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_cuda else [])]
         with profile(activities=activities, with_stack=detailed, profile_memory=detailed) as profiler:
             self.timed(steps)

@@ -1,5 +1,6 @@
 """`egopipe profile`. torch is imported only if there is something to measure."""
 
+import os
 from pathlib import Path
 
 from egopipe.config.loading import LoadedConfig
@@ -10,12 +11,17 @@ from egopipe.plan_profile import profiling
 from egopipe.report.profile_text import print_profile
 from egopipe.stages.inputs import ensure_inputs
 
+# Read when torch loads. Otherwise its profiler logs each start and stop, and a missing GPU as an error.
+_QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR"}
+
 
 def profile(loaded: LoadedConfig, run: str, *, threads: int | None = None, again: bool = False) -> None:
     with Plan(loaded.config, loaded.layout) as plan:
         ensure_inputs(loaded, plan, run, threads)
 
         def build(work: Path) -> None:
+            for name, level in _QUIET_PROFILER.items():
+                os.environ.setdefault(name, level)
             from egopipe.stages.profile_job import run_profile
 
             run_profile(plan, run, threads, work)

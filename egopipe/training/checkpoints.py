@@ -63,16 +63,15 @@ class Checkpoints:
             with safe_open(path, framework="pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     name, _, first_row = key.rpartition("@")
-                    copied = (
-                        self._copy_overlap(file.get_tensor(key), int(first_row), tensors[name])
-                        if name in tensors
-                        else 1
-                    )
-                    unfilled[name] = unfilled.get(name, 0) - copied
-        if misfits := [name for name, count in unfilled.items() if count]:
-            raise EgopipeError(
-                f"{self.path(step)} does not fit this model, at {misfits[0]}. Delete it to train from the start."
-            )
+                    if name not in tensors:
+                        raise self._misfit(step, name)
+                    unfilled[name] -= self._copy_overlap(file.get_tensor(key), int(first_row), tensors[name])
+        for name, count in unfilled.items():
+            if count:
+                raise self._misfit(step, name)
+
+    def _misfit(self, step: int, name: str) -> EgopipeError:
+        return EgopipeError(f"{self.path(step)} does not fit this model, at {name}. Delete it to start anew.")
 
     def _own_pieces(self, tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         pieces: dict[str, Tensor] = {}

@@ -43,9 +43,9 @@ def load_starting_weights(run: RunConfig, model: PolicyModel) -> None:
     if lacking or misfits:
         names = ", ".join([*misfits, *lacking][:_NAMES_SHOWN])
         raise InputError(
-            f"{path} does not fit this run's model: {len(lacking)} tensors are missing and {len(misfits)} are "
-            f"unexpected or of another shape, such as {names}. Give the run the same `model` settings and the "
-            "same kind of robot, or remove init_from."
+            f"{path} does not fit this run's model: {len(lacking)} tensors are missing and {len(misfits)} "
+            f"are unexpected or of another shape, such as {names}. Give the run the same `model` settings "
+            "and the same kind of robot, or remove init_from."
         )
     model.load_state_dict(given, strict=False)
     console.notice(f"Starting from the weights of {path}.")
@@ -65,6 +65,6 @@ def describe(model: PolicyModel, run: RunConfig, bfloat16: bool, shards: int) ->
     float32_copies = 5 if run.train.ema else 4  # weight, gradient, two moments and the moving average
     gigabytes = (trainable * 4 * float32_copies + frozen * (2 if bfloat16 else 4)) / shards / 1e9
     return (
-        f"{run.model.name} {run.model.size}: {trainable:,} of {trainable + frozen:,} parameters train. Weights, "
-        f"gradients and optimizer take about {gigabytes:.2f} GB a device, before activations."
+        f"{run.model.name} {run.model.size}: {trainable:,} of {trainable + frozen:,} parameters train. "
+        f"Weights, gradients and optimizer take about {gigabytes:.2f} GB a device, before activations."
     )

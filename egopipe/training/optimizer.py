@@ -49,7 +49,7 @@ class Optimizer:
     def clip(self) -> Tensor:
         """Scale the gradients down to `clip`, and return their norm before that."""
         gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
-        norm = whole(nn.utils.get_total_norm(gradients, foreach=True))
+        norm = whole(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))))
         if self._settings.clip is not None:
             scale = (self._settings.clip / (norm + 1e-6)).clamp(max=1.0)
             torch._foreach_mul_([local_part(gradient) for gradient in gradients], scale)

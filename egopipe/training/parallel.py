@@ -58,7 +58,7 @@ class ParallelModel:
 
     @contextmanager
     def accumulating(self, more_follow: bool) -> Iterator[None]:
-        """DDP exchanges gradients only in a step's last pass. FSDP2 would have to hold them whole for that."""
+        """DDP exchanges gradients only in a step's last pass. FSDP2 would have to keep them whole."""
         if more_follow and self._ranks > 1 and not self._sharded:
             with self._module.no_sync():
                 yield

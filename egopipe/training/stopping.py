@@ -51,7 +51,7 @@ def stop_on_signals(stop_with_parent: bool) -> Iterator[StopRequest]:
 def _watch(receiver: socket.socket, request: StopRequest) -> None:
     """End a process that does not stop when asked, which frees its device.
 
-    Python runs no handler while the main thread hangs in a CUDA call, but the wake-up socket still gets a byte.
+    Python runs no handler while the main thread hangs in a CUDA call, but the wake-up socket gets a byte.
     """
     asked_at = None
     with receiver:

@@ -1,6 +1,6 @@
 """One optimizer step, and the held-out loss. `train`, `profile` and the benchmarks all step through here."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from functools import cached_property, partial
 from typing import Any
@@ -26,14 +26,21 @@ from egopipe.training.world import World
 
 class Trainer:
     def __init__(
-        self, run: RunConfig, sets: Sequence[TrainingSet], world: World, *, load_weights: bool = True
+        self,
+        run: RunConfig,
+        sets: Sequence[TrainingSet],
+        world: World,
+        *,
+        load_weights: bool = True,
+        assets: Mapping[str, bytes] | None = None,
     ) -> None:
         """`load_weights` is false when a checkpoint is about to replace the starting weights anyway."""
         self.run, self.sets, self.world = run, sets, world
         self.bfloat16 = _uses_bfloat16(run.train.precision, world.device)
         robots = [dataset.robot for dataset in sets]
         sharded = run.train.strategy == "fsdp" and world.size > 1
-        assets = initial_model.fetch_assets(run, robots)
+        if assets is None:
+            assets = initial_model.fetch_assets(run, robots)
 
         outline = initial_model.random_model(run, robots, assets, torch.device("meta"))
         console.notice(initial_model.describe(outline, run, self.bfloat16, world.size if sharded else 1))
@@ -63,7 +70,7 @@ class Trainer:
             yield from inputs
 
     def step(self, steps_done: int, passes: StepInput) -> Tensor:
-        """Train on one batch. Returns this rank's part of the loss and the gradient norm, left on the device."""
+        """Train on one batch. Returns this rank's part of the loss and the gradient norm, on the device."""
         loss = self.backward(steps_done, passes)
         with record_function("clip"):
             norm = self.optimizer.clip()

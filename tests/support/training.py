@@ -9,7 +9,7 @@ from egopipe.metrics import read_metrics
 from egopipe.plan import Plan
 from egopipe.stages.inputs import ensure_inputs, training_sets
 from egopipe.training.trainer import Trainer
-from egopipe.training.world import World, choose_device
+from egopipe.training.world import World
 
 
 def options(run, settings):
@@ -27,12 +27,12 @@ def outputs(project, run="pi05"):
     return torch.load(folder / "model.ckpt", weights_only=True), read_metrics(folder / "metrics.csv")
 
 
-def make_trainer(project, *settings, run="pi05", device="cpu"):
+def make_trainer(project, *settings, run="pi05"):
     with chdir(project.root):
         loaded = load_config([], [f"runs.{run}.{setting}" for setting in settings])
         plan = Plan(loaded.config, loaded.layout)
         ensure_inputs(loaded, plan, run, 1)
-        return Trainer(loaded.config.run(run), training_sets(plan, run), World(choose_device(device)))
+        return Trainer(loaded.config.run(run), training_sets(plan, run), World(torch.device("cpu")))
 
 
 def largest_difference(first, second):

@@ -68,6 +68,18 @@ def test_two_ranks_train_as_one_does(project, tmp_path, run, strategy, setting):
     assert_equal_to_rounding(outputs(project, run), expected, ranks=2)
 
 
+def test_compiled_ranks_train_as_one_eager_process_does(project):
+    settings = (*RUN, "train.batch_size=8")
+    expected = alone(project, *settings, run="hpt")
+    for strategy in ("ddp", "fsdp"):
+        compiled = (*settings, "train.compile.enabled=true", f"train.strategy={strategy}")
+        project.run(*on_two_ranks("hpt", *compiled), env=LOOPBACK)
+        outcome = outputs(project, "hpt")
+        assert outcome[0]["provenance"]["compilation"]["graphs"] > 0
+        assert_equal_to_rounding(outcome, expected, ranks=2)
+        shutil.rmtree(project.root / "results/hpt")
+
+
 def test_a_sharded_run_stops_on_request_and_resumes_on_one_rank(project, capsys):
     settings = (*RUN, "train.steps=30", "train.save_every=2")
     expected = alone(project, *settings)

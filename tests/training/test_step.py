@@ -137,25 +137,3 @@ def test_a_step_reads_no_value_and_passes_over_the_gradients_once(project, run):
         trainer.step(0, passes)
     assert not {"_local_scalar_dense", "nonzero"} & operators.counts.keys()
     assert operators.counts["_foreach_norm"] == operators.counts["_fused_adamw_"] == 1
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("run", ["pi05", "hpt"])
-def test_a_gpu_step_never_waits_for_the_device(project, run):
-    trainer = make_trainer(project, run=run, device="cuda")
-    first, second = trainer.inputs(0, 2)
-    trainer.step(0, first)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        figures = trainer.step(1, second)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert figures.isfinite().all()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("run", ["pi05", "hpt"])
-def test_a_gpu_step_in_bfloat16_is_near_the_cpus(project, run):
-    on_cpu, on_gpu = make_trainer(project, run=run), make_trainer(project, run=run, device="cuda")
-    on_gpu.model.load_state_dict(on_cpu.model.state_dict())
-    torch.testing.assert_close(gradients(on_gpu)[0].cpu(), gradients(on_cpu)[0], rtol=0.03, atol=0)

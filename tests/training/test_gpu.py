@@ -1,0 +1,68 @@
+import gzip
+import json
+
+import pytest
+import torch
+
+from egopipe.config.profiling import ProfileSettings
+from egopipe.config.runs import RunConfig
+from egopipe.profiling.measuring import measure
+from egopipe.training.checkpoints import Checkpoints
+from egopipe.training.trainer import Trainer
+from egopipe.training.world import World, choose_device
+from tests.support.standalone import set_of
+from tests.support.stores import random_episodes, write_store
+
+pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("model", ["pi05", "hpt"])]
+
+
+@pytest.fixture
+def trainer_on(tmp_path, model):
+    store = write_store(tmp_path / "store", random_episodes([20] * 3, frame_shape=(48, 64)), "jpeg")
+
+    def trainer(device, **train):
+        run = RunConfig(
+            datasets="robot", model={"name": model, "size": "tiny"}, train={"batch_size": 8, **train}
+        )
+        return Trainer(run, [set_of(store, tmp_path, horizon=4)], World(choose_device(device)))
+
+    return trainer
+
+
+def first_loss(trainer):
+    (passes,) = trainer.inputs(0, 1)
+    return trainer.backward(0, passes).item()
+
+
+def test_a_step_never_waits_for_the_device(trainer_on):
+    trainer = trainer_on("cuda")
+    first, second = trainer.inputs(0, 2)
+    trainer.step(0, first)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        figures = trainer.step(1, second)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert figures.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("train", "tolerance"),
+    [({"precision": "bfloat16"}, 0.03), ({"precision": "float32", "compile": {"enabled": True}}, 1e-3)],
+)
+def test_a_cpu_checkpoint_gives_the_same_loss_on_the_gpu(trainer_on, tmp_path, train, tolerance):
+    on_cpu, on_gpu = trainer_on("cpu"), trainer_on("cuda", **train)
+    Checkpoints(tmp_path, 1, on_cpu.world).save(0, on_cpu.tensors())
+    Checkpoints(tmp_path, 1, on_gpu.world).load(0, on_gpu.tensors())
+    assert first_loss(on_gpu) == pytest.approx(first_loss(on_cpu), rel=tolerance)
+    assert on_gpu.held_out_loss() == pytest.approx(on_cpu.held_out_loss(), rel=tolerance)
+
+
+def test_a_profile_counts_what_its_trace_holds(trainer_on, tmp_path):
+    result = measure(trainer_on("cuda"), ProfileSettings(steps=5, traced_steps=4), tmp_path / "trace.json.gz")
+    trace = json.loads(gzip.decompress((tmp_path / "trace.json.gz").read_bytes()))
+    kernels = sum(event.get("cat") == "kernel" for event in trace["traceEvents"])
+    assert result["kernel_launches_per_step"] == pytest.approx(kernels / 4, rel=0.05)
+    assert result["syncs_per_step"] == 0
+    assert result["bytes_to_device"] == pytest.approx(result["batch_bytes"], rel=0.5)
+    assert 0 < result["device_ms"] < 2 * result["step_ms"]
