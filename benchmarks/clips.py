@@ -125,14 +125,15 @@ def main() -> None:
         "ClipLoader, videos": clip_loop(root, BATCH),
         "ClipLoader, store": clip_loop(store, BATCH),
     }
-    rates = steady_rates(loops, 2.0, options.repeats)
+    data = dict.fromkeys(loops, root) | {"ClipLoader, store": store}
+    rates = steady_rates({name: (loop, data[name]) for name, loop in loops.items()}, 2.0, options.repeats)
     print(f"{root.name}: float32 batches of {BATCH}x{CLIP_LEN}x3x{IMAGE_SIZE}x{IMAGE_SIZE} on {hardware()}")
     print_table(
         ["Reader", "Disk", "Clips/s", "Against the first", "Against the second"],
         [
             [
                 name,
-                megabytes(store if name.endswith("store") else root),
+                megabytes(data[name]),
                 f"{rate * BATCH:,.0f}",
                 *(f"{rate / rates[peer]:.2f}x" for peer in (plain, scaling)),
             ]

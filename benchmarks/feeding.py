@@ -35,13 +35,22 @@ def converted(source: Path, results: Path, name: str, *image_settings: str) -> S
     return ensure_store(Plan(loaded.config, loaded.layout), name)
 
 
-def store_files(store: Store) -> list[Path]:
-    return [store.path / each.path / name for each in store.manifest.episodes for name in each.files]
+def files_of(data: Store | Path) -> list[Path]:
+    if isinstance(data, Store):
+        return [data.path / each.path / name for each in data.manifest.episodes for name in each.files]
+    return [path for path in (data, *data.rglob("*")) if path.is_file()]
 
 
 def megabytes(data: Store | Path) -> str:
-    files = store_files(data) if isinstance(data, Store) else filter(Path.is_file, data.rglob("*"))
-    return f"{sum(file.stat().st_size for file in files) / 1e6:,.0f} MB"
+    return f"{sum(file.stat().st_size for file in files_of(data)) / 1e6:,.0f} MB"
+
+
+def warm(data: Store | Path) -> None:
+    """Read the files into the page cache, from which a busy machine drops them between turns."""
+    for path in files_of(data):
+        with path.open("rb") as file:
+            while file.read(2**20):
+                pass
 
 
 def built_once(folder: Path, build: Callable[[Path], object]) -> Path:
@@ -74,19 +83,25 @@ class WorkerLoop:
         return iter(self._loader)
 
 
-def batches_per_second(loop: Loop, batches: int) -> float:
+def batches_per_second(loop: Loop, data: Store | Path, batches: int) -> float:
     """Leaves out the start-up, which lasts until each worker has delivered once."""
+    warm(data)
     start_up = usable_cores()
     arrivals = [time.perf_counter() for _ in loop(start_up + batches)]
     return batches / (arrivals[-1] - arrivals[start_up - 1])
 
 
-def steady_rates(loops: Mapping[Any, Loop], seconds: float, repeats: int) -> dict[Any, float]:
-    """Batches a second, as medians of turns that last about `seconds`, after one turn to warm up."""
+def steady_rates(
+    loops: Mapping[Any, tuple[Loop, Store | Path]], seconds: float, repeats: int
+) -> dict[Any, float]:
+    """Batches a second, as medians of turns that last about `seconds`, after one turn to warm up.
+
+    Each loop comes with the data that it reads.
+    """
     workers = usable_cores()
     contenders = {}
-    for name, loop in loops.items():
+    for name, (loop, data) in loops.items():
         # Whole rounds of the workers, who deliver in bursts.
-        rounds = max(3, round(batches_per_second(loop, 3 * workers) * seconds / workers))
-        contenders[name] = partial(batches_per_second, loop, rounds * workers)
+        rounds = max(3, round(batches_per_second(loop, data, 3 * workers) * seconds / workers))
+        contenders[name] = partial(batches_per_second, loop, data, rounds * workers)
     return alternating_medians(contenders, repeats)

@@ -17,9 +17,10 @@ from benchmarks.feeding import (
     argument_parser,
     built_once,
     converted,
+    files_of,
     megabytes,
     steady_rates,
-    store_files,
+    warm,
 )
 from benchmarks.timing import hardware, print_table, seconds
 from egopipe import LeRobotView, WindowLoader
@@ -125,7 +126,8 @@ def compare(source: Path, stores: dict[str, Store], results: Path, repeats: int)
             readers[f"LeRobotView, {name} store"] = stores[name], stores[name]
     if all(camera.codec == "jpeg" for camera in default.manifest.episodes[0].cameras.values()):
         loops[DECODING, "one frame"] = decoding_loop(default)
-    rates = steady_rates(loops, 1.0, repeats)
+        readers[DECODING] = default, default
+    rates = steady_rates({key: (loop, readers[key[0]][1]) for key, loop in loops.items()}, 1.0, repeats)
 
     def both(reader: str, over: str | None, style: str) -> str:
         figures = [rates[reader, each] / (rates[over, each] if over else 1 / BATCH) for each in SAMPLES]
@@ -149,6 +151,7 @@ def compare(source: Path, stores: dict[str, Store], results: Path, repeats: int)
                 *(both(name, peer, "{:.1f}x") for peer in (LEROBOT, LANCE)),
             ]
             for name, (frames, data) in readers.items()
+            if name != DECODING
         ],
     )
     if ceiling := rates.get((DECODING, "one frame")):
@@ -159,6 +162,7 @@ def compare(source: Path, stores: dict[str, Store], results: Path, repeats: int)
 
 def waits_ms(store: Store, period: float, batches: int) -> np.ndarray:
     """How long `next` takes for a consumer that sleeps between batches, as it does while a GPU works."""
+    warm(store)
     loop, waits = iter(WindowLoader(store, BATCH, ONE_FRAME, steps=batches + 10)), []
     for _ in range(batches + 1):
         waits.append(seconds(partial(next, loop)))
@@ -171,7 +175,7 @@ def cold_rate(store: Store) -> float:
     loader = WindowLoader(
         store, BATCH, ONE_FRAME, steps=min(200, max(1, sum(map(len, store.episodes)) // BATCH))
     )
-    for path in store_files(store):
+    for path in files_of(store):
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

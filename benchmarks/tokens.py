@@ -47,7 +47,7 @@ def main() -> None:
         "TurboLoader": lambda steps: TokenDataLoader(ids, SEQ_LEN, BATCH, steps_per_epoch=steps),
         "TokenLoader": lambda steps: TokenLoader(ids, SEQ_LEN, BATCH, steps=steps),
     }
-    rates = steady_rates(loops, 0.7, options.repeats)
+    rates = steady_rates({name: (loop, path) for name, loop in loops.items()}, 0.7, options.repeats)
     print(
         f"{len(ids):,} tokens ({ids.nbytes / 1e6:,.0f} MB), int64 batches of {BATCH}x{SEQ_LEN}, {hardware()}"
     )

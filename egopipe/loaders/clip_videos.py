@@ -1,14 +1,17 @@
 """Clips decoded straight from video files, frame for frame as `convert` would store them."""
 
+import copy
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from itertools import dropwhile
 from pathlib import Path
+from typing import NamedTuple, cast
 
 import av
 import numpy as np
+from av.container import InputContainer
 
 from egopipe.console import progress
 from egopipe.errors import InputError
@@ -22,6 +25,14 @@ from egopipe.sources.video_file import VideoFile, opened
 IDLE_DECODERS = 16  # each holds a file and several frames at full size
 
 
+class Probe(NamedTuple):
+    """What the first opening of a video found out. FFmpeg decodes a frame for it, which later ones save."""
+
+    container_format: str
+    stream: int
+    display: Display  # unused, so that each decoder can have a copy
+
+
 class VideoClips:
     def __init__(self, root: Path, longest_side: int, threads: int) -> None:
         found = _labelled_videos(root)
@@ -32,12 +43,13 @@ class VideoClips:
             for (name, label, _), numbers in zip(found, self._frame_numbers, strict=True)
         ]
         self._longest_side = longest_side
+        self._probes: dict[VideoFile, Probe] = {}
         self._idle: list[SeekingDecoder] = []  # the longest unused first
         self._lock = threading.Lock()
 
     def read(self, video: int, frames: np.ndarray) -> np.ndarray:
         file = self._files[video]
-        decoder = self._take_idle(file) or SeekingDecoder(file, self._longest_side)
+        decoder = self._take_idle(file) or SeekingDecoder(file, self._longest_side, self._probes)
         try:
             return decoder.read(self._frame_numbers[video][frames])
         finally:
@@ -88,11 +100,11 @@ def _scan(files: list[VideoFile], threads: int) -> list[np.ndarray]:
 class SeekingDecoder:
     """Keeps one video open between clips. For one thread at a time."""
 
-    def __init__(self, file: VideoFile, longest_side: int) -> None:
+    def __init__(self, file: VideoFile, longest_side: int, probes: dict[VideoFile, Probe]) -> None:
         self.file = file
-        self._longest_side = longest_side
+        self._longest_side, self._probes = longest_side, probes
         self._resources = ExitStack()
-        self._container, self._stream = self._resources.enter_context(opened(file.path))
+        self._container, self._stream = self._open()
         self._stream.codec_context.thread_count = 1  # clips are decoded side by side instead
         self._display: Display | None = None
 
@@ -109,6 +121,19 @@ class SeekingDecoder:
 
     def close(self) -> None:
         self._resources.close()
+
+    def _open(self) -> tuple[InputContainer, av.VideoStream]:
+        if probe := self._probes.get(self.file):
+            with suppress(av.FFmpegError):  # the full opening below explains it
+                container = av.open(
+                    str(self.file.path.absolute()),
+                    format=probe.container_format,
+                    options={"skip_frame": "all", "threads": "1"},
+                    metadata_errors="ignore",
+                )
+                self._resources.enter_context(container)
+                return container, cast(av.VideoStream, container.streams[probe.stream])
+        return self._resources.enter_context(opened(self.file.path))
 
     def _seek(self, frames: np.ndarray, packet_pts: np.ndarray) -> Iterator[av.VideoFrame]:
         """The frames, known by their time stamps, in order and for as long as each turns up whole."""
@@ -129,5 +154,10 @@ class SeekingDecoder:
                         return
 
     def _shown(self, frame: av.VideoFrame) -> np.ndarray:
-        display = self._display = self._display or Display(self._stream, frame)
+        if self.file not in self._probes:
+            container_format = self._container.format.name.partition(",")[0]
+            self._probes[self.file] = Probe(
+                container_format, self._stream.index, Display(self._stream, frame)
+            )
+        display = self._display = self._display or copy.copy(self._probes[self.file].display)
         return display.rgb(frame, stored_size(display.height, display.width, self._longest_side))

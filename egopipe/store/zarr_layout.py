@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import google_crc32c
+import numpy as np
 
 from egopipe.store.manifest import Codec
 
@@ -21,7 +22,7 @@ VLEN_HEADER = struct.Struct("<II")  # the number of items, always 1, and the siz
 _CHECKED_BYTES = [{"name": "bytes", "configuration": {"endian": "little"}}, {"name": "crc32c"}]
 
 
-def crc_of(data: bytes) -> bytes:
+def crc_of(data: bytes | np.ndarray) -> bytes:
     return int(google_crc32c.value(data)).to_bytes(CRC_SIZE, "little")
 
 

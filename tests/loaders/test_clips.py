@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torchvision.transforms.v2 import functional
 
+from benchmarks.feeding import converted
 from egopipe import ClipLoader, InputError
 from egopipe.images import video_frame_to_rgb
 from egopipe.loaders import clip_videos
@@ -91,7 +92,9 @@ def test_clips_equal_torchvision_on_frames_decoded_from_the_start(
             assert loader.classes[batch["label"][clip]] == video.split("/")[0]
 
 
-def test_every_clip_is_found_by_seeking_and_equals_the_stores(root, store, monkeypatch):
+@pytest.mark.parametrize("kept_open", [0, 16])
+def test_every_clip_is_found_by_seeking_and_equals_the_stores(root, store, monkeypatch, kept_open):
+    monkeypatch.setattr(clip_videos, "IDLE_DECODERS", kept_open)
     slow, decode = set(), VideoFile.decode
     monkeypatch.setattr(
         VideoFile, "decode", lambda file, frames: (slow.add(file.path.name), decode(file, frames))[1]
@@ -102,6 +105,20 @@ def test_every_clip_is_found_by_seeking_and_equals_the_stores(root, store, monke
     assert choices([filmed]) == choices([stored])
     assert torch.equal(filmed["clips"], stored["clips"])
     assert slow <= {"upright.avi"}
+
+
+@pytest.mark.slow
+def test_real_videos_give_the_clips_of_their_converted_store(recordings, tmp_path, monkeypatch):
+    """Among them are rotated videos, a varying frame rate, two streams and a late start."""
+    monkeypatch.setattr(clip_videos, "IDLE_DECODERS", 1)
+    store = converted(recordings / "clips", tmp_path, "clips", "codec=raw")
+    filmed, stored = (
+        ClipLoader(source, 8, 3, frame_step=2, steps=8) for source in (recordings / "clips", store)
+    )
+    assert (filmed.classes, filmed.short_videos) == (stored.classes, stored.short_videos)
+    for found, expected in zip(filmed, stored, strict=True):
+        assert choices([found]) == choices([expected])
+        assert torch.equal(found["clips"], expected["clips"])
 
 
 @settings(max_examples=30)
