@@ -41,13 +41,14 @@ class Case:
     cameras: int
     frame_shape: tuple[int, int]
     width: int  # of state and action. With bytes for tokens, 14 dimensions make a prompt of about 90.
+    accumulate: int = 1
 
 
 PI05 = {"name": "pi05", "size": "base", "weights": "random"}
 CASES = {
     "hpt": Case({"name": "hpt", "size": "300m", "pretrained": False}, 64, 1, (360, 640), 20),
     "pi05-one-camera": Case(PI05, 16, 1, (168, 224), 14),
-    "pi05-three-cameras": Case(PI05, 16, 3, (168, 224), 14),
+    "pi05-three-cameras": Case(PI05, 16, 3, (168, 224), 14, accumulate=4),  # one pass outgrows 80 GB
 }
 
 
@@ -64,7 +65,12 @@ def generated_store(case: Case, folder: Path) -> Store:
 
 
 def trainer_for(case: Case, store: Store, scratch: Path, options: argparse.Namespace) -> Trainer:
-    train = {"batch_size": case.batch_size, "ema": None, "compile": {"enabled": not options.eager}}
+    train = {
+        "batch_size": case.batch_size,
+        "accumulate": case.accumulate,
+        "ema": None,
+        "compile": {"enabled": not options.eager},
+    }
     model = case.model | ({"size": "tiny"} if options.tiny else {})
     run = RunConfig.model_validate({"datasets": "robot", "model": model, "train": train})
     dataset = set_of(store, scratch, HORIZON)

@@ -43,8 +43,6 @@ class Example:
 class PolicyModel(nn.Module, ABC):
     image_size: int | None
     """The square that frames are letterboxed to before augmentation; None takes them as stored."""
-    may_skip_parameters = False
-    """Whether a step can leave a trainable parameter without a gradient, which DDP must then search for."""
 
     @abstractmethod
     def cameras(self, embodiment: str) -> tuple[str, ...]:
@@ -65,7 +63,10 @@ class PolicyModel(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, examples: Sequence[Example]) -> tuple[list[Tensor], Tensor | None]:
-        """The float32 loss of each sample of each example, and any weighted loss that spans the examples."""
+        """The float32 loss of each sample of each example, and any weighted loss that spans the examples.
+
+        Every trainable parameter must get a gradient, if only a zero one, or the ranks fall out of step.
+        """
 
     @abstractmethod
     def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:

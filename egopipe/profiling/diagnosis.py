@@ -16,8 +16,8 @@ _WORTH_CHANGING = 1.05
 _REMEDIES = {
     "data": "Raise train.threads, store smaller frames (images.size) or raw ones (images.codec), or move the "
     "store to a local disk.",
-    "launches": "Most of the step goes into calling small operators, so a larger train.batch_size costs little.",
-    "compute": "Only less arithmetic makes the step faster: fewer cameras, a smaller model, or bfloat16 on a GPU.",
+    "launches": "The step is mostly calls of small operators, so a larger train.batch_size costs little.",
+    "compute": "To gain much, compute less: fewer cameras, a smaller model, or bfloat16 on a GPU.",
 }
 
 
@@ -46,8 +46,8 @@ def advice(own: str, variants: Mapping[str, Figures], steps: int) -> list[str]:
         pays = payback is not None and payback < steps and speed_up >= _WORTH_CHANGING
         when = "never pays back" if payback is None else f"pays back at step {payback:,}"
         lines.append(
-            f"Compiled, the step runs at {speed_up:.2f}x the speed, which {when}. For this run's {steps:,} steps, "
-            f"train.compile.enabled should be {str(pays).lower()}."
+            f"Compiled, the step runs at {speed_up:.2f}x the speed, which {when}. "
+            f"For this run's {steps:,} steps, train.compile.enabled should be {str(pays).lower()}."
         )
     elif not figures["compilation"] and figures["bound"] == "launches":
         lines.append("Try train.compile.enabled: true, which fuses small operators.")

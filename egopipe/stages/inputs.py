@@ -24,8 +24,8 @@ def ensure_inputs(loaded: LoadedConfig, plan: Plan, run: str, threads: int | Non
         if ensure_store(plan, dataset, threads=threads).action_dim is None:
             raise InputError(
                 f"Dataset {dataset} ({plan.layout.dataset(dataset)}) has no actions, so a policy has "
-                "nothing to learn from it. It can feed egopipe.ClipLoader. To train, put a table of states and "
-                f"actions beside each video, or name the action column in datasets.{dataset}.action."
+                "nothing to learn from it. It can feed egopipe.ClipLoader. To train, put a table of states "
+                f"and actions beside each video, or name the action column in datasets.{dataset}.action."
             )
         if settings.statistics_file(dataset) is None and not plan.statistics(dataset).is_current():
             plan.digests.save()

@@ -112,5 +112,6 @@ class TrainingLoop:
             kept = f"The last good checkpoint is {self._checkpoints.path(self._saved_step)}."
         return (
             f"{self._label}: {name} is {value}, which is not finite, at step {step}. {kept} "
-            f"The steps are in {self._work / METRICS}. Lower train.lr, or look for wild values in the dataset's report."
+            f"The steps are in {self._work / METRICS}. Lower train.lr, or look for wild values in the "
+            "dataset's report."
         )

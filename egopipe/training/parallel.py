@@ -49,9 +49,7 @@ class ParallelModel:
         if sharded:
             _shard(model, world)
         else:
-            self._module = DistributedDataParallel(
-                model, gradient_as_bucket_view=True, find_unused_parameters=model.may_skip_parameters
-            )
+            self._module = DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def __call__(self, *inputs: Any) -> Any:
         return self._module(*inputs)
