@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from egopipe.errors import EgopipeError, InputError, suggest
+from egopipe.errors import EgopipeError, InputError
 from egopipe.loaders.prefetch import map_tensors, usable_device
-from egopipe.model_file import ModelFile, read_model_file
 from egopipe.models.interface import PolicyModel
+from egopipe.policy.checkpoint import Checkpoint, read_checkpoint
 from egopipe.policy.observations import Checked, check_observation, finite_array
 from egopipe.robots import Robot, pack_observation
 
@@ -48,8 +48,8 @@ class Policy:
         actions = robot.space.decode_actions(state, robot.normalizer.unnormalize_actions(normalized))
         if not np.isfinite(actions).all():
             raise EgopipeError(
-                "The model gave actions that are not finite, so none are returned. Check that the state is in "
-                "the units of the recordings."
+                "The model gave actions that are not finite, so none are returned. Check that the state is "
+                "in the units of the recordings."
             )
         return actions
 
@@ -92,24 +92,18 @@ def load_policy(
     `dataset` chooses the robot of a co-trained model. `device` defaults to a GPU if there is one. With `ema`,
     the weights are the moving average, if the run kept one. `seed` decides the sampling noise.
     """
-    file = Path(path).expanduser()
-    content = read_model_file(file)
-    robot = chosen_robot(content, dataset, file)
+    return policy_of(read_checkpoint(path, dataset=dataset, ema=None if ema else False), device, seed)
+
+
+def policy_of(checkpoint: Checkpoint, device: str | None, seed: int) -> Policy:
     chosen = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    model = content.model(ema)
-    pretrained = import_module(f"egopipe.pretrained.{content.settings.model.name}")
+    model, settings = checkpoint.model(), checkpoint.content.settings.model
+    pretrained = import_module(f"egopipe.pretrained.{settings.name}")
     if hasattr(pretrained, "allow_new_prompts"):
-        pretrained.allow_new_prompts(content.settings.model, model)
+        pretrained.allow_new_prompts(settings, model)
     has_bfloat16 = chosen.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return Policy(model, robot, chosen, has_bfloat16 and content.provenance["precision"] == "bfloat16", seed)
-
-
-def chosen_robot(content: ModelFile, dataset: str | None, file: Path) -> Robot:
-    robots = {robot.name: robot for robot in content.robots}
-    if dataset is None and len(robots) > 1:
-        raise InputError(
-            f"{file} was trained on several datasets. Name the one to act as: {', '.join(robots)}."
-        )
-    if dataset is not None and dataset not in robots:
-        raise InputError(f"{file} was not trained on a dataset {dataset!r}. {suggest(dataset, robots)}")
-    return content.robots[0] if dataset is None else robots[dataset]
+    bfloat16 = has_bfloat16 and checkpoint.content.provenance.get("precision") == "bfloat16"
+    policy = Policy(model, checkpoint.robot, chosen, bfloat16, seed)
+    if policy.default_prompt is None and settings.name == "hpt" and not settings.text_encoder:
+        policy.default_prompt = ""  # it reads none
+    return policy

@@ -1,5 +1,6 @@
 """Checking one observation from a robot, and bringing it into the form that training saw."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from egopipe.errors import InputError, suggest
 from egopipe.images import resize
+from egopipe.models.pi05.cameras import WRIST_WORDS
 from egopipe.robots import Robot
 
 _KEYS = ("state", "images", "prompt")
@@ -73,7 +75,10 @@ def _prompt(given: Any, default: str | None, robot: Robot) -> str:
     if isinstance(prompt, np.ndarray) and prompt.size == 1:
         prompt = prompt.item()
     if isinstance(prompt, bytes):
-        prompt = prompt.decode(errors="replace")
+        try:
+            prompt = prompt.decode()
+        except UnicodeDecodeError:
+            raise InputError("prompt is bytes that are not UTF-8. Send it as text.") from None
     if not isinstance(prompt, str):
         raise InputError(f"prompt should be text, not {type(prompt).__name__}.")
     return prompt
@@ -91,7 +96,7 @@ def _frames(given: Any, robot: Robot, cameras: Collection[str]) -> dict[str, np.
             raise InputError(f"The model knows no camera {name!r}. {suggest(str(name), cameras)}")
     frames = {name: _frame(given[name], name, *robot.cameras[name]) for name in cameras if name in given}
     for name in cameras:
-        may_lack = "wrist" in name.lower() or name in robot.sometimes_absent
+        may_lack = any(word in name.lower() for word in WRIST_WORDS) or name in robot.sometimes_absent
         if name not in frames and not (may_lack and frames):
             raise InputError(f"The observation lacks the camera {name!r}, which the model needs.")
     return frames
@@ -104,29 +109,41 @@ def _frame(given: Any, camera: str, height: int, width: int) -> np.ndarray:
         raise InputError(f"{what} has the shape {image.shape}. Give RGB as (H, W, 3) or (3, H, W).")
     if image.shape[2] != 3:
         image = image.transpose(1, 2, 0)
-    if image.dtype != np.uint8:
-        white = 1 if image.dtype.kind == "f" else 255
-        if image.min() < 0 or image.max() > white:
-            raise InputError(
-                f"{what} runs from {image.min()} to {image.max()}. Give uint8, or floats from 0 to 1."
-            )
-        image = np.rint(image * (255 / white)).astype(np.uint8)
-    return resize(_without_bars(image, width / height, what), height, width)
+    picture = _without_bars(_as_uint8(image, what), height, width, what)
+    return resize(np.ascontiguousarray(picture), height, width)
 
 
-def _without_bars(image: np.ndarray, aspect: float, what: str) -> np.ndarray:
+def _as_uint8(image: np.ndarray, what: str) -> np.ndarray:
+    if image.dtype == np.uint8:
+        return image
+    white = 1 if image.dtype.kind == "f" else 255
+    darkest, brightest = float(image.min()), float(image.max())
+    # Interpolation leaves floats a rounding error outside their range.
+    if round(darkest * 255 / white) < 0 or round(brightest * 255 / white) > 255:
+        raise InputError(f"{what} runs from {darkest:g} to {brightest:g}. Give uint8, or floats from 0 to 1.")
+    return np.rint(image * np.float32(255 / white)).astype(np.uint8)
+
+
+def _without_bars(image: np.ndarray, stored_height: int, stored_width: int, what: str) -> np.ndarray:
     """Undo a client's letterboxing. Any other shape is refused, since stretching would mislead the model."""
     height, width = image.shape[:2]
-    if abs(width / height / aspect - 1) <= _SAME_SHAPE:
+    aspect = stored_width / stored_height
+    if abs(width / height / aspect - 1) <= max(_SAME_SHAPE, 1 / min(stored_height, stored_width)):
         return image
     kept_height, kept_width = min(height, round(width / aspect)), min(width, round(height * aspect))
     top, left = (height - kept_height) // 2, (width - kept_width) // 2
     bottom, right = top + kept_height, left + kept_width
-    # The row beside the picture is left unchecked: clients round its size in different ways.
-    bars = image[: max(0, top - 1)], image[bottom + 1 :], image[:, : max(0, left - 1)], image[:, right + 1 :]
+    # One stored pixel beside the picture is left unchecked, since its size was rounded here and there.
+    margin = math.ceil(kept_width / stored_width)
+    bars = (
+        image[: max(0, top - margin)],
+        image[bottom + margin :],
+        image[:, : max(0, left - margin)],
+        image[:, right + margin :],
+    )
     if min(kept_height, kept_width) < 1 or any(bar.max(initial=0) > _BLACK for bar in bars):
         raise InputError(
-            f"{what} is {height}x{width}, and the model was trained on frames {aspect:.3g} times as wide as high. "
-            "Send the camera's whole picture, in any size, or that picture letterboxed on black."
+            f"{what} is {height}x{width}, and the model was trained on frames {aspect:.3g} times as wide as "
+            "high. Send the camera's whole picture, in any size, or that picture letterboxed on black."
         )
     return image[top:bottom, left:right]

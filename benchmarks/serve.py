@@ -1,0 +1,62 @@
+"""What the protocol adds to a request: the real openpi-client's round trip, less the time in the policy.
+
+That covers packing, both copies through loopback, unpacking and the hand-over to the model's thread.
+"""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.timing import hardware, print_table
+from egopipe import load_policy
+from egopipe.policy import Policy
+from egopipe.serving.messages import pack
+from tests.support.models import ALOHA_ACTIONS, ALOHA_CAMERAS, make_robot, random_observation, write_model
+from tests.support.serving import server_process, through_openpi_client
+
+TARGET_MS = 2.0
+UNCOUNTED = 10
+
+
+def requests_for(policy: Policy) -> dict[str, dict]:
+    """Images are black, which the protocol does not compress and which fits any camera's shape."""
+    observation = random_observation(policy.robot)
+    shapes = {"224x224, as openpi's examples send": (3, 224, 224), "480x640": (480, 640, 3)}
+    return {
+        label: observation | {"images": dict.fromkeys(policy.cameras, np.zeros(shape, np.uint8))}
+        for label, shape in shapes.items()
+    }
+
+
+def measure(url: str, label: str, request: dict, count: int) -> list[str]:
+    answers = through_openpi_client(url, [request], [[0] * (UNCOUNTED + count)])[0][UNCOUNTED:]
+    in_policy = np.array([answer["policy_timing"]["infer_ms"] for answer in answers])
+    overhead = np.array([answer["round_trip_ms"] for answer in answers]) - in_policy
+    figures = (len(pack(request)) / 1e6, np.median(in_policy), *np.percentile(overhead, [50, 99]))
+    return [label, *(f"{figure:.2f}" for figure in figures)]
+
+
+def generated_model(folder: Path) -> Path:
+    cameras = dict.fromkeys(ALOHA_CAMERAS, (168, 224))
+    robot = make_robot(actions=ALOHA_ACTIONS | {"horizon": 50}, cameras=cameras)
+    return write_model(folder / "model.ckpt", [robot], sampling_steps=10)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checkpoint", nargs="?", type=Path, help="default: a tiny pi0.5 with random weights")
+    parser.add_argument("--requests", type=int, default=200)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        checkpoint = arguments.checkpoint or generated_model(Path(scratch))
+        requests = requests_for(load_policy(checkpoint, device="cpu"))
+        with server_process(checkpoint, "--threads=1") as (_, url):
+            rows = [measure(url, label, request, arguments.requests) for label, request in requests.items()]
+    print(f"{hardware()}. The target is an overhead under {TARGET_MS:g} ms.")
+    print_table(["Images", "Request, MB", "Policy, ms", "Overhead, median ms", "99th percentile"], rows)
+
+
+if __name__ == "__main__":
+    main()

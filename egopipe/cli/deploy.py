@@ -1,0 +1,109 @@
+"""The commands that take a model to a robot, and the one that checks an installation."""
+
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from egopipe.cli.options import Assignments, ConfigFiles, Results, Threads, load_for_run
+from egopipe.cli.runs import OtherDataset
+from egopipe.errors import InputError
+
+Ema = Annotated[
+    bool | None,
+    typer.Option(
+        "--ema/--no-ema",
+        help="The moving average of the weights, or the last step's. Default: the average, if there is one.",
+    ),
+]
+Robot = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The dataset that a co-trained model acts as.")
+]
+
+
+class Format(StrEnum):
+    openpi = "openpi"
+    lerobot = "lerobot"
+
+
+def serve(
+    checkpoint: Annotated[Path, typer.Option(metavar="FILE", help="A model.ckpt.")],
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Any but loopback needs an API key or --allow-anyone.")
+    ] = "127.0.0.1",
+    api_key: Annotated[
+        str | None,
+        typer.Option(metavar="KEY", envvar="EGOPIPE_API_KEY", help="The key that clients must send."),
+    ] = None,
+    allow_anyone: Annotated[
+        bool, typer.Option("--allow-anyone", help="Serve other machines without a key.")
+    ] = False,
+    default_prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="For requests without one. Default: the only task.")
+    ] = None,
+    robot: Robot = None,
+    ema: Ema = None,
+    device: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Such as cpu or cuda:1. Default: a GPU, if any.")
+    ] = None,
+    threads: Threads = None,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the sampling noise.")] = 0,
+    max_message_mb: Annotated[int, typer.Option(min=1, metavar="N", help="Refuse larger requests.")] = 64,
+) -> None:
+    """Serve a model to openpi's websocket client."""
+    from egopipe.stages import serve as stage
+
+    stage.serve(
+        checkpoint,
+        stage.Listening(host, port, api_key, allow_anyone, max_message_mb),
+        stage.Sampling(robot, ema, default_prompt, device, threads, seed),
+    )
+
+
+def export(
+    target: Annotated[Format, typer.Option("--format", case_sensitive=False, help="The stack to load it.")],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    run: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A run in the config; trained first if stale.")
+    ] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A model.ckpt, in place of --run.")
+    ] = None,
+    ema: Ema = None,
+    robot: Robot = None,
+    nonstandard: Annotated[
+        bool,
+        typer.Option(
+            "--nonstandard", help="Allow a size or tokenizer that stock openpi and LeRobot cannot load."
+        ),
+    ] = False,
+    dataset: OtherDataset = None,
+    threads: Threads = None,
+    config: ConfigFiles = None,
+    assignments: Assignments = None,
+    results: Results = None,
+) -> None:
+    """Write a pi0.5 model as a folder for openpi or LeRobot."""
+    from egopipe.stages import export as stage
+
+    request = stage.Request(target.value, out.expanduser(), robot, ema, nonstandard)
+    if run is not None and checkpoint is None:
+        stage.export_run(load_for_run(config, assignments, results, run, dataset), run, request, threads)
+    elif checkpoint is None or run is not None:
+        raise InputError("Name the model with either --run NAME or --checkpoint FILE.")
+    elif dataset or config or assignments or results:
+        raise InputError(
+            "--dataset, --config, --set and --results apply to --run, and a checkpoint is exported as it is. "
+            "To choose among a co-trained model's datasets, use --robot."
+        )
+    else:
+        stage.export_file(checkpoint, request)
+
+
+def doctor() -> None:
+    """Check this installation: versions, devices, codecs, the compiler and CUDA wheels."""
+    from egopipe.stages.doctor import diagnose
+
+    diagnose()

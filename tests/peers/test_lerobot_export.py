@@ -1,0 +1,128 @@
+"""LeRobot itself runs an export. Its loader hides load errors, so the actions are compared."""
+
+import re
+import traceback
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from sentencepiece import SentencePieceProcessor
+
+from egopipe import load_policy
+from egopipe.models.pi05.sizes import SIZES
+from tests.support.exports import export_file, published_model_writer
+from tests.support.models import make_robot, random_noise, random_observation, write_model
+from tests.support.pi05 import sentencepiece_model
+from tests.support.plain_policy import as_unit_tensor
+
+pytestmark = pytest.mark.peer
+
+TINY, VOCABULARY = SIZES["tiny"], 320
+DELTAS = {"horizon": 6, "delta": "0,2-5,7-12"}
+ROBOTS = {
+    "absolute": {"actions": {"horizon": 6}},
+    "zscore": {"actions": DELTAS, "normalization": "zscore", "action_names": [f"j{i}_" for i in range(14)]},
+    "minmax": {"actions": DELTAS, "normalization": "minmax", "action_names": [f"J{i}" for i in range(14)]},
+    "wide": {"actions": DELTAS, "state_dim": 70, "action_dim": 40},
+    "unsorted": {"actions": DELTAS, "cameras": {"a_right_wrist": (64, 48), "z_top": (36, 64)}},
+}
+
+
+@pytest.fixture(autouse=True)
+def _needs_lerobot():
+    pytest.importorskip("lerobot")
+
+
+@pytest.fixture
+def published(tmp_path, monkeypatch):
+    """Both sides take the tiny size for the published one."""
+    shrink_lerobot(monkeypatch)
+    stand_in = SimpleNamespace(from_pretrained={"google/paligemma-3b-pt-224": tokenize}.__getitem__)
+    monkeypatch.setattr("lerobot.processor.tokenizer_processor.AutoTokenizer", stand_in)
+    return published_model_writer(tmp_path, monkeypatch)
+
+
+def shrink_lerobot(monkeypatch):
+    from lerobot.policies.pi05 import modeling_pi05 as theirs
+
+    def gemma(variant):
+        size = {"gemma_2b": TINY.prefix, "gemma_300m": TINY.expert}[variant]
+        return theirs.GemmaConfig(size.width, size.depth, size.mlp, size.heads, 1, size.head_size)
+
+    paligemma, expert = theirs.PaliGemmaForConditionalGenerationWithPiGemma, theirs.PiGemmaForCausalLM
+
+    def small_paligemma(config):
+        config.text_config.vocab_size = VOCABULARY
+        vision = config.vision_config
+        vision.patch_size, vision.hidden_size = TINY.vision.patch, TINY.vision.width
+        vision.intermediate_size, vision.projection_dim = TINY.vision.mlp, TINY.prefix.width
+        vision.num_hidden_layers, vision.num_attention_heads = TINY.vision.depth, TINY.vision.heads
+        return paligemma(config=config)
+
+    def small_expert(config):
+        config.vocab_size = VOCABULARY
+        return expert(config=config)
+
+    monkeypatch.setattr(theirs, "get_gemma_config", gemma)
+    monkeypatch.setattr(theirs, "PaliGemmaForConditionalGenerationWithPiGemma", small_paligemma)
+    monkeypatch.setattr(theirs, "PiGemmaForCausalLM", small_expert)
+
+
+def tokenize(texts, max_length, **_):
+    """Stands in for the gated tokenizer, and cuts and pads as it does."""
+    (ids,) = SentencePieceProcessor(model_proto=sentencepiece_model()).encode(texts, add_bos=True)
+    padded = torch.tensor([(ids + [0] * max_length)[:max_length]])
+    return {"input_ids": padded, "attention_mask": padded > 0}
+
+
+def lerobots_actions(folder, observation, noise):
+    """By the example in the docs, with LeRobot's own noise replaced."""
+    from lerobot.policies.pi05.modeling_pi05 import PI05Pytorch
+
+    images = {
+        f"observation.images.{name}": as_unit_tensor(each) for name, each in observation["images"].items()
+    }
+    given = {"observation.state": torch.from_numpy(observation["state"]), "task": observation["prompt"]}
+    page = (Path(__file__).parents[2] / "docs/export.md").read_text(encoding="utf-8")
+    (example,) = re.findall(r"```python\n(from lerobot.*?)```", page, re.DOTALL)
+    names = {"folder": str(folder), "observation": images | given}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PI05Pytorch, "sample_noise", lambda *_: torch.from_numpy(noise)[None])
+        exec(example, names)
+    return names["actions"][0].numpy()
+
+
+def assert_same_actions(file, observation):
+    policy = load_policy(file, device="cpu")
+    noise = random_noise(policy.noise_shape)
+    found = lerobots_actions(export_file(file, "lerobot"), observation, noise)
+    np.testing.assert_allclose(found, policy.infer(observation, noise)["actions"], atol=1e-4)
+
+
+@pytest.mark.parametrize("case", ROBOTS)
+def test_lerobot_gives_the_same_actions(case, published, capsys):
+    robot = make_robot(**ROBOTS[case])
+    assert_same_actions(published(robot, ema=True), random_observation(robot))
+    assert "All keys loaded successfully" in capsys.readouterr().out
+
+
+def test_with_merged_adapters_and_a_missing_camera(published):
+    robot = make_robot(actions=DELTAS)
+    observation = random_observation(robot)
+    del observation["images"]["cam_left_wrist"]
+    assert_same_actions(published(robot, mode="lora"), observation)
+
+
+def test_stock_lerobot_refuses_a_nonstandard_export_and_does_not_run_random_weights(tmp_path):
+    from lerobot.policies.pi05 import PI05Policy
+    from lerobot.processor import PolicyProcessorPipeline
+
+    file = write_model(tmp_path / "model.ckpt", [make_robot(actions=DELTAS)])
+    out = export_file(file, "lerobot", "--nonstandard")
+    with pytest.raises(Exception, match="PI05Config") as caught:
+        PI05Policy.from_pretrained(out)
+    assert "Invalid paligemma_variant: egopipe_tiny" in "".join(traceback.format_exception(caught.value))
+    with pytest.raises(ValueError, match="tokenizer"):
+        PolicyProcessorPipeline.from_pretrained(out, "policy_preprocessor.json")

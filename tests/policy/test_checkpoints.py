@@ -1,0 +1,114 @@
+"""Choosing within a checkpoint, and refusing one that is damaged or foreign."""
+
+import os
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import save_file
+
+from egopipe import InputError, load_policy
+from tests.support.models import make_robot, random_observation, write_model
+
+
+@pytest.fixture
+def file(tmp_path):
+    return write_model(tmp_path / "a model.ckpt", ema=True)
+
+
+def actions(file, **options):
+    policy = load_policy(file, device="cpu", **options)
+    return policy.infer(random_observation(policy.robot))["actions"]
+
+
+def edited(file, change):
+    stored = torch.load(file, weights_only=True)
+    change(stored)
+    copy = file.with_name("edited.ckpt")
+    torch.save(stored, copy)
+    return copy
+
+
+def test_the_seed_decides_the_noise(file):
+    np.testing.assert_array_equal(actions(file, seed=3), actions(file, seed=3))
+    assert not np.allclose(actions(file, seed=3), actions(file, seed=4))
+
+
+def test_ema_chooses_the_weights(file):
+    only_average = edited(file, lambda stored: stored.update(state_dict=stored["ema"], ema={}))
+    np.testing.assert_array_equal(actions(file), actions(only_average))
+    only_last = edited(file, lambda stored: stored.update(ema={}))
+    np.testing.assert_array_equal(actions(file, ema=False), actions(only_last))
+    assert not np.allclose(actions(file), actions(file, ema=False))
+
+
+@pytest.mark.parametrize("name", ["pi05", "hpt"])
+def test_a_cotrained_model_acts_as_the_named_dataset(name, tmp_path):
+    hands = {"horizon": 6, "convention": "egocentric"}
+    human = make_robot("human", hands, state_dim=21, cameras={"ego": (36, 64)})
+    file = write_model(tmp_path / "model.ckpt", [make_robot(), human], name=name)
+    poses = actions(file, dataset="human").reshape(6, 2, 7)
+    np.testing.assert_allclose(np.linalg.norm(poses[..., 3:], axis=-1), 1, atol=1e-5)
+    assert load_policy(file, dataset="arm").cameras == tuple(make_robot().cameras)
+    with pytest.raises(InputError, match="several datasets: arm, human"):
+        load_policy(file)
+    with pytest.raises(InputError, match="Did you mean 'human'"):
+        load_policy(file, dataset="humans")
+
+
+def test_a_model_that_reads_no_prompt_and_no_state_needs_neither(tmp_path):
+    robot = make_robot(actions={"horizon": 4}, state_dim=0, action_dim=2, tasks=["push", "pull"])
+    policy = load_policy(write_model(tmp_path / "model.ckpt", [robot], name="hpt"))
+    assert policy.infer({"images": random_observation(robot)["images"]})["actions"].shape == (4, 2)
+
+
+def flip_a_weight(file):
+    with zipfile.ZipFile(file) as archive:
+        largest = max(archive.infolist(), key=lambda entry: entry.file_size)
+    content = bytearray(file.read_bytes())
+    content[largest.header_offset + largest.file_size // 2] ^= 1
+    file.write_bytes(content)
+
+
+def foreign_zip(file):
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("notes.txt", "hello")
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (os.remove, "No such file"),
+        (lambda file: os.truncate(file, 0), "cut short"),
+        (lambda file: os.truncate(file, file.stat().st_size // 2), "cut short"),
+        (flip_a_weight, "fails its checksum"),
+        (lambda file: file.write_text("version https://git-lfs.github.com/spec/v1"), "not a checkpoint"),
+        (lambda file: save_file({"weight": torch.ones(2)}, file), "not a checkpoint"),
+        (foreign_zip, "not a checkpoint"),
+        (lambda file: torch.save({"state_dict": {}, "epoch": 3}, file), "egopipe did not write it"),
+        (lambda file: torch.save(torch.ones(2), file), "egopipe did not write it"),
+        (lambda file: torch.save(torch.nn.Linear(1, 1), file), "holds Python objects"),
+    ],
+)
+def test_a_damaged_or_foreign_file_is_refused(file, damage, message):
+    damage(file)
+    with pytest.raises(InputError, match=message) as caught:
+        load_policy(file)
+    assert file.name in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda stored: stored.update(format_version=99), "Upgrade egopipe"),
+        (lambda stored: stored.pop("robots"), "not a whole egopipe model"),
+        (lambda stored: stored["state_dict"].pop("prefix.table"), "do not fit.*prefix.table"),
+        (lambda stored: stored["state_dict"].update(extra=torch.ones(1)), "do not fit.*extra"),
+        (lambda stored: stored["settings"]["model"].update(size="small"), "do not fit"),
+        (lambda stored: stored["settings"]["model"].update(tokenizer="x"), "do not fit.*tokenizer"),
+    ],
+)
+def test_an_inconsistent_checkpoint_is_refused(file, change, message):
+    with pytest.raises(InputError, match=message):
+        load_policy(edited(file, change), ema=False)

@@ -1,0 +1,40 @@
+"""Running `egopipe export`, and passing a tiny model off as the published one."""
+
+import json
+
+import pytest
+
+from egopipe.cli import main
+from egopipe.models.pi05.sizes import SIZES
+from tests.support.models import write_model
+from tests.support.pi05 import sentencepiece_model
+
+
+def export(*options, status=0):
+    with pytest.raises(SystemExit) as ended:
+        main(["export", *map(str, options)])
+    assert ended.value.code == status
+
+
+def export_file(file, target, *options, status=0):
+    """Returns the folder, which lies beside `file`."""
+    out = file.parent / f"for {target}"
+    export("--checkpoint", file, "--format", target, "--out", out, *options, status=status)
+    return out
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def published_model_writer(folder, monkeypatch):
+    """A `write_model` for the size `base`, shrunk to `tiny`, with a small tokenizer taken for PaliGemma's."""
+    monkeypatch.setitem(SIZES, "base", SIZES["tiny"])
+    monkeypatch.setattr("egopipe.exporting.subject.PUBLISHED_VOCABULARY", 320)
+    assets = {"tokenizer.model": sentencepiece_model()}
+
+    def write(*robots, **settings):
+        published = {"size": "base", "weights": "random", "tokenizer": "paligemma", "assets": assets}
+        return write_model(folder / "model.ckpt", robots, **published | settings)
+
+    return write
