@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogFormatter, MaxNLocator
 
 from egopipe.report import abtest_text as text
 from egopipe.report.abtest_text import Result
 from egopipe.report.page import figure_uri, new_figure, write_page
-from egopipe.report.tables import as_text, provenance_rows
+from egopipe.report.tables import provenance_rows
 
 Curves = Mapping[tuple[str, int], Sequence[Sequence[float]]]  # by arm and seed: pairs of step and loss
 
@@ -29,7 +29,6 @@ def write_comparison_report(path: Path, result: Result, curves: Curves) -> None:
         generated=result["generated_data"],
         result=result,
         differences=text.difference_rows(result),
-        shared=", ".join(f"{key}: {as_text(value)}" for key, value in result["both"].items()),
         sections=text.sections(result),
         plots=plots,
         provenance=provenance_rows(result["provenance"]),
@@ -45,6 +44,7 @@ def _seed_plots(result: Result, curves: Curves) -> str:
             (lines[arm],) = by_step.plot(steps, losses, ".-", color=_COLOURS[arm], alpha=0.7, linewidth=1)
         remark = " (not comparable)" if result["action_error"] else ""
         by_step.set(title=f"Held-out loss of each seed{remark}", xlabel="step", yscale="log")
+        by_step.yaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter())
         by_step.legend(lines.values(), lines.keys())
         _plot_pairs(by_seed, result)
         return figure_uri(figure)

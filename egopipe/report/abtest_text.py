@@ -14,7 +14,6 @@ Result = Mapping[str, Any]
 METRICS = {"heldout_loss": "held-out loss", "action_error": "action error"}
 MOODS = {"better": "good", "equivalent": "good", "worse": "bad", "inconclusive": "open"}
 _STYLES = {"good": "bold green", "bad": "bold red", "open": "bold"}
-_KINDS = {"image": "per image", "spread": "spread in a batch"}
 
 
 @dataclass(frozen=True)
@@ -160,14 +159,11 @@ def _numerics(entry: Result) -> Section:
 
 
 def _augmentation(entry: Result) -> Section:
-    rows = [["statistic", "of", "KS distance", "bound", "corrected p", ""]]
+    rows = [["statistic", "of", "distance", "bound", "p", "corrected", ""]]
     for test in sorted(entry["tests"], key=lambda test: test["kind"]):
-        figures = (
-            f"{test['distance']:.3f}",
-            f"{test['distance_bound']:.3f}",
-            f"{test['corrected_p_value']:.2g}",
-        )
-        rows.append([test["statistic"], _KINDS[test["kind"]], *figures, "differs" if test["differs"] else ""])
+        distances = [f"{test[key]:.3f}" for key in ("distance", "distance_bound")]
+        p_values = [f"{test[key]:.2g}" for key in ("p_value", "corrected_p_value")]
+        rows.append([test["statistic"], test["kind"], *distances, *p_values, "differs" * test["differs"]])
     count, differing = len(entry["tests"]), sum(test["differs"] for test in entry["tests"])
     finding, mood = f"None of {count} tests tells the arms' augmentation apart.", "good"
     if differing:
@@ -175,9 +171,10 @@ def _augmentation(entry: Result) -> Section:
         finding = f"The arms' augmentation differs in {differing} of {count} tests, {why}."
         mood = "bad" if entry["should_match"] else "open"
     note = (
-        f"How each statistic of a stored frame changes, in {entry['samples']:,} independent batches an arm. "
-        f"A distance above {entry['critical_distance']:.3f} counts as a difference, which gives a "
-        f"{entry['alpha']:.0%} chance of any false alarm. The true distance is below the bound."
+        "Kolmogorov-Smirnov tests of how a stored frame's statistics change, for one image and as the spread "
+        f"within a batch, over {entry['samples']:,} independent batches an arm. A distance above "
+        f"{entry['critical_distance']:.3f} counts as a difference, which gives a {entry['alpha']:.0%} chance "
+        "of any false alarm. The true distance lies below the bound."
     )
     return Section("Augmentation", rows, finding, mood, note)
 

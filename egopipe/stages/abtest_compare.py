@@ -50,7 +50,7 @@ def compare(test: AbTestPlan, threads: int | None, work: Path) -> None:
         "differences": {
             key: dict(zip(ARMS, pair, strict=True)) for key, pair in test.arms.differences.items()
         },
-        "both": test.settings.both,
+        "settings_of_a": test.training("a").recipe.settings,
         **asdict(judge(a, b, test.settings.margin)),
         "metric": "action_error" if action_error else "heldout_loss",
         "action_error": action_error,

@@ -25,7 +25,7 @@ def trial_threads(wildcards):
 
 
 def trial_gpus(wildcards):
-    return int(abtest_plan(wildcards.test).uses_gpu)
+    return gpus_for(*abtest_plan(wildcards.test).arms.runs.values())
 
 
 rule abtest_trial:

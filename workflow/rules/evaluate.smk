@@ -12,6 +12,6 @@ rule evaluate:
         **STAGE,
     threads: CORES_PER_GPU
     resources:
-        gpu=ONE_GPU,
+        gpu=lambda wildcards: gpus_for(pipeline.config.run(wildcards.run)),
     shell:
         "{params.egopipe:q} evaluate --run={wildcards.run:q} --threads={params.cores} {params.config:q}"
