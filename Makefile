@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run install test test-slow test-peers gpu lint bench reference
+.PHONY: run install test test-slow test-peers test-install gpu lint bench reference
 
 run: $(INSTALLED)
 	$(BIN)/snakemake --cores 8 results/pi05/model.ckpt
@@ -13,13 +13,26 @@ run: $(INSTALLED)
 install: $(INSTALLED)
 
 test: $(INSTALLED)
-	$(PYTEST) -m "not slow and not peer"
+	$(PYTEST) -m "not slow and not peer and not install"
 
 test-slow: $(INSTALLED)
 	$(PYTEST) -m "slow and not peer"
 
 test-peers: .venv-peers/.installed .venv-openpi/.installed
 	.venv-peers/bin/pytest -q -m peer tests/peers
+
+test-install: $(INSTALLED)
+	$(BIN)/pytest -q -m install tests/test_install.py
+
+# GPU_PYTHON may name an environment that is already there, on a machine without a network.
+GPU_PYTHON ?= $(BIN)/python
+gpu:
+	$(GPU_PYTHON) -m pytest -q -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests)
+	$(GPU_PYTHON) -m benchmarks.train_step
+
+bench: $(INSTALLED) .venv-peers/.installed
+	for name in convert augment pi05_step serve scale; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in loaders clips tokens fed_training normstats; do .venv-peers/bin/python -m benchmarks.$$name || exit; done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
