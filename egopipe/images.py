@@ -57,18 +57,23 @@ def resize(rgb: np.ndarray, height: int, width: int) -> np.ndarray:
 
 
 def video_frame_to_rgb(frame: "av.VideoFrame", height: int, width: int) -> np.ndarray:
-    """Scale a frame and convert it to uint8 RGB in one pass, by its own colour range and matrix.
+    """Scale a frame and convert it to uint8 RGB, by its own colour range and matrix.
 
     At its own size a frame gets FFmpeg's default conversion, and so the very pixels that LeRobot gives.
     """
-    if not hasattr(_per_thread, "reformatter"):
+    if (frame.height, frame.width) != (height, width):
+        # Scaling into planes and then interleaving gives the same pixels as one step, in half the time.
+        frame = _reformat(frame, height, width, "gbrp", _BILINEAR | _EXACT_COLOUR)
+    return np.ascontiguousarray(_reformat(frame, height, width, "rgb24", _BILINEAR).to_ndarray())
+
+
+def _reformat(frame: "av.VideoFrame", height: int, width: int, layout: str, flags: int) -> "av.VideoFrame":
+    if not hasattr(_per_thread, layout):
         from av.video.reformatter import VideoReformatter
 
-        _per_thread.reformatter = VideoReformatter()  # keeps its filter from one frame to the next
-    flags = _BILINEAR if (frame.height, frame.width) == (height, width) else _BILINEAR | _EXACT_COLOUR
+        setattr(_per_thread, layout, VideoReformatter())  # keeps its filter from one frame to the next
     options = {"threads": 1} if _reformatter_reads_tags() else _colour_arguments(frame)
-    scaled = _per_thread.reformatter.reformat(frame, width, height, "rgb24", interpolation=flags, **options)
-    return np.ascontiguousarray(scaled.to_ndarray())
+    return getattr(_per_thread, layout).reformat(frame, width, height, layout, interpolation=flags, **options)
 
 
 @functools.cache
@@ -80,6 +85,8 @@ def _reformatter_reads_tags() -> bool:
 
 def _colour_arguments(frame: "av.VideoFrame") -> dict[str, int]:
     """Older PyAV, which LeRobot pins, applies a range and a matrix only if the two ranges differ."""
+    if frame.format.is_rgb:
+        return {}
     is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
     return {
         "src_colorspace": _SMPTE170M if frame.colorspace == _BT470BG else frame.colorspace,

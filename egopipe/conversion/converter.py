@@ -9,13 +9,14 @@ from typing import Any
 
 from egopipe import console
 from egopipe.config.datasets import DatasetConfig
+from egopipe.config.reading import ImageSettings
 from egopipe.conversion.disk import estimate_bytes, require_space
 from egopipe.conversion.episodes import Job, write_episodes
 from egopipe.conversion.health import camera_warnings, survey_warnings
-from egopipe.conversion.survey import Fault, Surveyed, in_order, refusal, survey
+from egopipe.conversion.survey import Fault, Surveyed, in_order, notes, refusal, survey
 from egopipe.conversion.threads import in_parallel
 from egopipe.errors import EgopipeError
-from egopipe.files import PARTIAL_SUFFIX
+from egopipe.files import PARTIAL_SUFFIX, exclusive
 from egopipe.fingerprint import FileDigests
 from egopipe.machine import provenance
 from egopipe.sources.episode import Source
@@ -29,21 +30,14 @@ def convert(
     source: Source, config: DatasetConfig, folder: Path, digests: FileDigests, threads: int
 ) -> Manifest:
     """The caller holds the dataset's lock, and writes the manifest."""
+    _wait_for_parts(folder)
     sound, faults = survey(source, digests, threads)
     _refuse_unless_skipped(faults, source, config)
-
     for interrupted in (folder / EPISODES).glob(f".*{PARTIAL_SUFFIX}"):
         shutil.rmtree(interrupted, ignore_errors=True)
-    jobs = [Job(each, config.images) for each in sound]
-    intact = in_parallel(lambda job: _intact_record(folder, job, digests), jobs, threads)
-    records = {record.id: record for record in intact if record}
-    if pending := [job for job in jobs if job.id not in records]:
-        written, late_faults = _write(folder, pending, len(records), threads)
-        records |= {record.id: record for record in written}
-        faults += late_faults
-        _refuse_unless_skipped(faults, source, config)
-    else:
-        console.notice(f"All {len(records)} episodes are already in the store.")
+    records, late_faults = store_episodes(sound, config.images, folder, digests, threads)
+    faults += late_faults
+    _refuse_unless_skipped(faults, source, config)
 
     sound = [each for each in sound if each.episode.id in records]
     ordered = tuple(records[each.episode.id] for each in sound)
@@ -54,6 +48,32 @@ def convert(
         about=_about(source, config, sound, ordered, faults),
         episodes=ordered,
     )
+
+
+def store_episodes(
+    sound: Sequence[Surveyed], settings: ImageSettings, folder: Path, digests: FileDigests, threads: int
+) -> tuple[dict[str, EpisodeRecord], list[Fault]]:
+    """Write those that the store lacks. Gives the records by id, and the faults that decoding showed."""
+    jobs = [Job(each, settings) for each in sound]
+    intact = in_parallel(lambda job: _intact_record(folder, job, digests), jobs, threads)
+    records = {record.id: record for record in intact if record}
+    pending = [job for job in jobs if job.id not in records]
+    if not pending:
+        console.notice(f"All {len(records)} episodes are already in the store.")
+        return records, []
+    written, faults = _write(folder, pending, len(records), threads)
+    return records | {record.id: record for record in written}, faults
+
+
+def part_lock(folder: Path, part: int | str) -> Path:
+    """Held while `convert --part` runs, and taken only under the dataset's lock."""
+    return folder / f".convert-part-{part}.lock"
+
+
+def _wait_for_parts(folder: Path) -> None:
+    for lock in folder.glob(part_lock(folder, "*").name):
+        with exclusive(lock, lambda: console.notice(f"Waiting for a part of the conversion in {folder}.")):
+            pass
 
 
 def _refuse_unless_skipped(faults: Sequence[Fault], source: Source, config: DatasetConfig) -> None:
@@ -115,7 +135,7 @@ def _about(
         "action_columns": source.action_columns,
         "worst_skew_s": max((found.worst_skew_s for found in footage), default=0.0),
         "left_out": source.left_out,
-        "notes": source.notes,
+        "notes": notes(source, sound),
         "warnings": warnings,
         "skipped": [{"episode": fault.episode, "fault": fault.message} for fault in in_order(faults)],
         "provenance": provenance(["av", "numpy", "simplejpeg"]),

@@ -74,7 +74,7 @@ def to_rgb(frame: Frame, height: int, width: int, where: str) -> np.ndarray:
 
 def _thumbnail(rgb: np.ndarray) -> np.ndarray:
     step = max(1, max(rgb.shape[:2]) // _THUMBNAIL_SIDE)
-    return rgb[::step, ::step].astype(np.int16)
+    return rgb[::step, ::step]
 
 
 def _size_of(frame: Jpeg, where: str) -> tuple[int, int]:

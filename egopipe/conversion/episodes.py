@@ -125,7 +125,7 @@ def write_episodes(
     stop = threading.Event()
     frames = sum(job.surveyed.length * len(job.targets) for job in jobs)
     with console.progress("Converting", frames, "frames") as advance, ExitStack() as unfinished:
-        episodes = [_EpisodeInProgress(folder, job, stop, advance) for job in jobs]
+        episodes = [_EpisodeInProgress(folder, job, stop, advance) for job in _ending_short(jobs, threads)]
         for episode in episodes:
             unfinished.enter_context(episode.writer)
         tasks = [(each, camera) for each in episodes for camera in list(each.job.targets) or [None]]
@@ -135,3 +135,9 @@ def write_episodes(
         in_parallel(lambda task: task[0].write(task[1], threads_each), tasks, workers, stop)
     records = [episode.record for episode in episodes if episode.record]
     return records, [fault for episode in episodes for fault in episode.faults]
+
+
+def _ending_short(jobs: Sequence[Job], threads: int) -> list[Job]:
+    """The source's order keeps its files in cache, but the shortest go last, so the threads end together."""
+    tail = 8 * threads
+    return [*jobs[:-tail], *sorted(jobs[-tail:], key=lambda job: -job.surveyed.length)]

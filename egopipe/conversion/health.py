@@ -13,9 +13,10 @@ from egopipe.sources.episode import Source
 
 _BLACK_BELOW = 20  # levels, of the brightest pixel
 _BLACK_SHARE = 0.1
-# A video codec makes even a frozen picture flicker a little.
-_STILL_MEAN, _STILL_PEAK = 1.0, 12
-_FROZEN_SHARE, _FROZEN_FRAMES = 0.4, 10
+# Sensor noise changes a still scene by half a level a frame. A codec changes a frozen one by far less.
+_REPEAT_MEAN, _REPEAT_PEAK = 0.1, 6
+_FROZEN_SHARE, _FROZEN_FRAMES = 0.4, 8
+_JUDGED_TOGETHER = 128  # frames; between two decodes the processor's caches are cold, and NumPy is slow
 _NAMED = 8
 
 
@@ -23,32 +24,39 @@ class CameraWatch:
     """Sees each frame of one camera of one episode."""
 
     def __init__(self) -> None:
-        self._frames = self._black = self._still = self._longest_still = 0
-        self._still_picture: np.ndarray | None = None
+        self._frames = self._black = self._repeats = 0
+        self._previous: np.ndarray | None = None
         self._errors: list[float] = []
+        self._unseen: list[np.ndarray] = []
 
     def see(self, frame: Encoded) -> None:
-        self._frames += 1
         if frame.squared_error is not None:
             self._errors.append(frame.squared_error)
-        is_black = frame.thumbnail.max() < _BLACK_BELOW
-        self._black += int(is_black)
-        if is_black or not self._is_still(frame.thumbnail):
-            self._still, self._still_picture = 0, frame.thumbnail
-        self._still += 1
-        self._longest_still = max(self._longest_still, self._still)
+        self._unseen.append(frame.thumbnail.copy())
+        if len(self._unseen) == _JUDGED_TOGETHER:
+            self._judge()
 
-    def _is_still(self, picture: np.ndarray) -> bool:
-        if self._still_picture is None or self._still_picture.shape != picture.shape:
+    def _judge(self) -> None:
+        for picture in self._unseen:
+            is_black = picture.max() < _BLACK_BELOW
+            self._black += int(is_black)
+            self._repeats += int(not is_black and self._is_repeat(picture))
+            self._previous = picture
+        self._frames += len(self._unseen)
+        self._unseen.clear()
+
+    def _is_repeat(self, picture: np.ndarray) -> bool:
+        if self._previous is None or self._previous.shape != picture.shape:
             return False
-        change = np.abs(picture - self._still_picture)
-        return bool(change.max() <= _STILL_PEAK and change.mean() < _STILL_MEAN)
+        change = np.abs(np.subtract(picture, self._previous, dtype=np.int16))
+        return bool(change.max() <= _REPEAT_PEAK and change.mean() < _REPEAT_MEAN)
 
     def findings(self) -> dict[str, Any]:
+        self._judge()
         return {
             "frames": self._frames,
             "black": self._black,
-            "longest_still": self._longest_still,
+            "repeats": self._repeats,
             "squared_error": round(math.fsum(self._errors) / len(self._errors), 4) if self._errors else None,
         }
 
@@ -58,11 +66,13 @@ def camera_warnings(findings: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> 
     cases: dict[str, list[str]] = defaultdict(list)
     for episode, cameras in findings.items():
         for camera, found in cameras.items():
-            frames, black, still = found["frames"], found["black"], found["longest_still"]
+            frames, black, repeats = found["frames"], found["black"], found["repeats"]
             if black >= _BLACK_SHARE * frames:
                 cases[f"Camera {camera} is black"].append(f"{episode} ({black} of {frames} frames)")
-            if still >= max(_FROZEN_SHARE * frames, min(_FROZEN_FRAMES, frames), 2):
-                cases[f"Camera {camera} looks frozen"].append(f"{episode} ({still} of {frames} frames)")
+            if repeats >= max(_FROZEN_SHARE * frames, min(_FROZEN_FRAMES, frames // 2)):
+                cases[f"Camera {camera} looks frozen"].append(
+                    f"{episode} ({repeats} of {frames} frames repeat)"
+                )
     return [f"{finding} in {_episodes(episodes)}." for finding, episodes in cases.items()]
 
 

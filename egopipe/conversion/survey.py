@@ -42,6 +42,7 @@ class Surveyed:
 
     episode: Episode
     length: int
+    trimmed: int
     fps: float
     tasks: tuple[str, ...]
     state: Extent | None
@@ -108,15 +109,32 @@ def _summarize(episode: Episode, table: Table, footage: Mapping[str, Footage]) -
     return Surveyed(
         episode,
         table.length,
+        table.trimmed,
         table.fps,
         table.tasks,
         None if state is None else Extent(table.state_names, state.min(axis=0), state.max(axis=0)),
         None if action is None else Extent(table.action_names, action.min(axis=0), action.max(axis=0)),
-        state is not None and action is not None and np.array_equal(state, action),
+        _copies(action, state),
         table_digest(table),
         footage,
         (*table.warnings, *camera_warnings),
     )
+
+
+def _copies(action: np.ndarray | None, state: np.ndarray | None) -> bool:
+    """Whether the action is the state, or its first dimensions."""
+    if action is None or state is None or action.shape[1] > state.shape[1]:
+        return False
+    return np.allclose(action, state[:, : action.shape[1]], rtol=1e-6, atol=1e-7)
+
+
+def notes(source: Source, sound: Sequence[Surveyed]) -> list[str]:
+    if trimmed := [each.trimmed for each in sound if each.trimmed]:
+        return [
+            *source.notes,
+            f"trim_idle drops {sum(trimmed):,} frames from {len(trimmed)} of the episodes.",
+        ]
+    return source.notes
 
 
 def table_digest(table: Table) -> str:

@@ -4,7 +4,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from itertools import chain, islice
 from typing import TypeVar
+
+_BATCH = 4  # making a few items and then working on them keeps each step's code in the processor's cache
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -33,14 +36,20 @@ def in_parallel(
 
 def streamed(work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int) -> Iterator[_Result]:
     """Results in order, with only a few items in memory at a time."""
+
+    def work_on(batch: list[_Item]) -> list[_Result]:
+        return [work(item) for item in batch]
+
+    remaining = iter(items)
+    batches = iter(lambda: list(islice(remaining, _BATCH)), [])
     if threads == 1:
-        yield from map(work, items)
+        yield from chain.from_iterable(map(work_on, batches))
         return
     with ThreadPoolExecutor(threads) as pool:
-        running: deque[Future[_Result]] = deque()
-        for item in items:
-            running.append(pool.submit(work, item))
-            if len(running) > 2 * threads:
-                yield running.popleft().result()
+        running: deque[Future[list[_Result]]] = deque()
+        for batch in batches:
+            running.append(pool.submit(work_on, batch))
+            if len(running) > threads:
+                yield from running.popleft().result()
         for future in running:
-            yield future.result()
+            yield from future.result()

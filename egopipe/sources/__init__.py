@@ -20,19 +20,20 @@ _FORMATS = ("lerobot", "egoverse", "replay", "robomimic", "aloha", "video")
 
 
 def open_source(source: str, settings: ReadSettings, layout: Layout, *, tables_only: bool = False) -> Source:
-    """The chosen episodes of a path, `sample:NAME` or `hf://` address. `tables_only` downloads no video."""
+    """The chosen episodes of a path, `sample:NAME` or `hf://` address. `tables_only` needs no video."""
+    reading = settings.model_copy(update={"cameras": ()}) if tables_only else settings
     if source.startswith("sample:"):
         from egopipe.sources.sample import ensure_sample
 
         folder = ensure_sample(source.removeprefix("sample:"), layout.sources)
-        opened = replace(_read(folder, settings), generated=True)
+        opened = replace(_read(folder, reading), generated=True)
     elif source.startswith("hf://"):
         from egopipe.sources.hub import fetch
 
         folder, revision = fetch(source, settings, layout.sources, tables_only)
-        opened = replace(_read(folder, settings), revision=revision)
+        opened = replace(_read(folder, reading), revision=revision)
     else:
-        opened = _read(Path(source).expanduser(), settings)
+        opened = _read(Path(source).expanduser(), reading)
     return replace(opened, episodes=select(opened.episodes, settings, source))
 
 

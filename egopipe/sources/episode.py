@@ -38,6 +38,7 @@ class Table:
     state_names: tuple[str, ...] | None = None
     action_names: tuple[str, ...] | None = None
     label: str | None = None  # the class folder of a clip
+    trimmed: int = 0  # the idle frames that were dropped from its start
     warnings: tuple[str, ...] = ()  # without the episode's name: equal ones are reported together
 
 

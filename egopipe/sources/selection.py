@@ -86,7 +86,12 @@ class _EditedEpisode:
                 for rows in (table.state, table.action, table.task_index)
             )
             table = replace(
-                table, length=table.length - start, state=state, action=action, task_index=task_index
+                table,
+                length=table.length - start,
+                trimmed=start,
+                state=state,
+                action=action,
+                task_index=task_index,
             )
         return table
 

@@ -3,10 +3,10 @@
 import hashlib
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from itertools import dropwhile
+from itertools import dropwhile, islice
 from pathlib import Path
 
 import av
@@ -20,6 +20,7 @@ from egopipe.sources import limits
 
 # Playlists are not among them: one that is named like a video could point at any file or host.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,ivf,nut,gif,h264,hevc,obu,m4v,yuv4mpegpipe,mxf"
+_LONG_FILE_FRAMES, _KEPT_OPEN = 2000, 8
 _REMEDY = "Copy or download it again."
 
 # A caller with more cores than videos raises this in the thread that decodes.
@@ -115,13 +116,15 @@ class VideoFile:
     def _decode_packets(self, first: int, last: int) -> Iterator[av.VideoFrame]:
         # Seeking is not exact in every container, so the second attempt reads from the start.
         for seek in (first > 0, False):
-            with opened(self.path) as (container, stream):
-                stream.codec_context.thread_count = decoder_threads.get()
-                stream.codec_context.thread_type = "AUTO"
+            keep_open = seek and len(self.index) >= _LONG_FILE_FRAMES
+            with _long_files.borrow(self) if keep_open else opened(self.path) as (container, stream):
+                if not stream.codec_context.is_open:
+                    stream.codec_context.thread_count = decoder_threads.get()
+                    stream.codec_context.thread_type = "AUTO"
                 packets = self._packets_from(first, container, stream, seek)
-                fed = 0
-                for _, packet in zip(range(first, last + 1), packets, strict=False):
-                    fed += 1
+                fed = False
+                for packet in islice(packets, last + 1 - first):
+                    fed = True
                     yield from stream.decode(packet)
                 if fed:
                     yield from stream.decode(None)
@@ -140,6 +143,33 @@ class VideoFile:
             except av.FFmpegError:
                 return iter(())
         return dropwhile(lambda packet: packet.pts != start, _packets(container, stream))
+
+
+class _OpenFiles:
+    """Opening a file reads its whole table of frames. Doing so for each episode would take quadratic time."""
+
+    def __init__(self) -> None:
+        self._idle: list[tuple[VideoFile, ExitStack, tuple[InputContainer, VideoStream]]] = []
+        self._lock = threading.RLock()  # the garbage collector may end a borrowing at any moment
+
+    @contextmanager
+    def borrow(self, video: VideoFile) -> Iterator[tuple[InputContainer, VideoStream]]:
+        with self._lock:
+            if entry := next((entry for entry in self._idle if entry[0] is video), None):
+                self._idle.remove(entry)
+        if entry is None:
+            closer = ExitStack()
+            entry = (video, closer, closer.enter_context(opened(video.path)))
+        try:
+            yield entry[2]
+        finally:
+            with self._lock:
+                self._idle.append(entry)
+                if len(self._idle) > _KEPT_OPEN:
+                    self._idle.pop(0)[1].close()
+
+
+_long_files = _OpenFiles()
 
 
 @contextmanager

@@ -1,15 +1,16 @@
 """The `inspect` command: what a source holds, what would be chosen, and what is wrong with it."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from egopipe import console
 from egopipe.config.reading import ImageSettings, ReadSettings
 from egopipe.conversion.episodes import Job
 from egopipe.conversion.health import CameraWatch, camera_warnings, survey_warnings
-from egopipe.conversion.survey import Fault, Surveyed, refusal, survey
+from egopipe.conversion.survey import Fault, Surveyed, notes, refusal, survey
 from egopipe.conversion.threads import in_parallel
 from egopipe.errors import InputError
 from egopipe.fingerprint import FileDigests
@@ -18,15 +19,31 @@ from egopipe.machine import usable_cores
 from egopipe.sources import open_source
 from egopipe.sources.episode import Source
 
-_DECODED_PIXELS = 250_000_000  # about a second and a half on two cores
+_HASHED_BYTES = 500_000_000
+_DECODED_PIXELS = 250_000_000
 _DECODED_EPISODES, _DECODED_FRAMES_AT_LEAST = 24, 100
 _PREVIEW = ImageSettings(size=64, codec="raw")
 _TASKS_SHOWN = 5
 
 
+class _BriefDigests(FileDigests):
+    """Inspecting has no use for hashes, only for the faults that reading finds, so it soon stops reading."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[Path] = set()
+        self._bytes = 0
+
+    def of_part(self, path: Path, part: str, compute: Callable[[], str]) -> str:
+        if path not in self._seen:
+            self._seen.add(path)
+            self._bytes += path.stat().st_size
+        return compute() if self._bytes <= _HASHED_BYTES else ""
+
+
 def inspect_source(source: str, settings: ReadSettings, layout: Layout) -> None:
     opened = open_source(source, settings, layout)
-    sound, faults = survey(opened, FileDigests(), usable_cores())
+    sound, faults = survey(opened, _BriefDigests(), usable_cores())
     findings, decoding_faults = _decode_some(sound)
 
     print(source)
@@ -68,7 +85,7 @@ def _facts(source: Source, sound: Sequence[Surveyed]) -> Iterator[tuple[str, str
     if len(tasks) > _TASKS_SHOWN:
         yield "", f"and {len(tasks) - _TASKS_SHOWN} more tasks"
     yield from (("Left out", entry) for entry in source.left_out)
-    yield from (("Note", note) for note in source.notes)
+    yield from (("Note", note) for note in notes(source, sound))
 
 
 def _camera_facts(sound: Sequence[Surveyed]) -> Iterator[tuple[str, str]]:

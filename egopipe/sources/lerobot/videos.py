@@ -71,7 +71,10 @@ class VideoCamera:
         limits.check_file(path)
         rows = hashlib.sha256(self.row_times.tobytes()).hexdigest()[:20]
         part = f"lerobot {_PAIRING_VERSION} {self.video.stretch(self.place)} {self.video.extent} {rows}"
-        facts = json.loads(digests.of_part(path, part, lambda: json.dumps(asdict(self._footage()))))
+        remembered = digests.of_part(path, part, lambda: json.dumps(asdict(self._footage())))
+        if not remembered:  # `inspect` skips hashing a large source, but pairs all its rows
+            return self._footage()
+        facts = json.loads(remembered)
         return Footage(**{**facts, "warnings": tuple(facts["warnings"])})
 
     def frames(self) -> Iterator[Frame]:
