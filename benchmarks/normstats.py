@@ -5,10 +5,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from egopipe.sources import checked_table, open_source
 from egopipe.stats.samples import Samples
 
 BATCH = 64
+_BATCHES_WITH_REBINNING = 64
 Batch = tuple[np.ndarray, np.ndarray]  # states and action chunks
 
 # The kernel's figure for this process alone: `ru_maxrss` would inherit the parent's.
@@ -90,7 +91,9 @@ def lerobot_batches(source: Path, space: ActionSpace, fps: float) -> Iterator[Ba
         yield state, space.encode_actions(state, batch["action"].numpy())
 
 
-def compare_command(source: Path, samples: Samples, fps: float, scratch: Path, arguments: Any) -> None:
+def compare_command(
+    source: Path, samples: Samples, fps: float, scratch: Path, arguments: argparse.Namespace
+) -> None:
     extremes = extremes_of(in_batches(samples))
 
     def usual_way() -> float:
@@ -120,24 +123,24 @@ def compare_computation(samples: Samples, repeats: int) -> None:
     contenders = {
         "egopipe": lambda: summarize(samples, StatsSettings(), devices).actions.figures,
         "egopipe `--fast`": lambda: summarize(samples, StatsSettings(fast=True), devices).actions.figures,
-        "`RunningQuantileStats`": lambda: accumulate(batches),
         "`RunningQuantileStats`, told the range beforehand": lambda: accumulate(batches, extremes),
     }
-    for warm_up in list(contenders.values())[:2]:
-        warm_up()
-    found: dict[str, dict[str, np.ndarray]] = {}
-    timed = {
-        name: lambda name=name, work=work: seconds(lambda: found.update({name: work()}))
-        for name, work in contenders.items()
-    }
-    taken = alternating_medians(timed, repeats)
     values = np.concatenate([chunks for _, chunks in batches], dtype=np.float64)
     truth = np.quantile(values, [0.01, 0.99], axis=0)
-    errors = {name: np.abs([found[name]["q01"], found[name]["q99"]] - truth).max() for name in found}
+    found = {name: work() for name, work in contenders.items()}  # which also warms them up
+    errors = {name: f"{np.abs([each['q01'], each['q99']] - truth).max():.2g}" for name, each in found.items()}
+
+    # Re-binning grows rarer as it goes, so this part is not scaled up. It is a floor under the whole.
+    part = batches[:_BATCHES_WITH_REBINNING]
+    frames = sum(len(state) for state, _ in part)
+    contenders[f"`RunningQuantileStats` as it is, on the first {frames:,} frames only"] = lambda: accumulate(
+        part
+    )
+    taken = alternating_medians({name: partial(seconds, work) for name, work in contenders.items()}, repeats)
     print_table(
-        ["Warm computation", "Seconds", "Against egopipe", "Largest error of q01 and q99"],
+        ["Warm computation", "Seconds", "Times egopipe's", "Largest error of q01 and q99"],
         [
-            [name, f"{t:.2f}", f"{t / taken['egopipe']:.1f}x", f"{errors[name]:.2g}"]
+            [name, f"{t:.2f}", f"{t / taken['egopipe']:.1f}x", errors.get(name, "")]
             for name, t in taken.items()
         ],
     )

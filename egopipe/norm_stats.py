@@ -51,7 +51,7 @@ class Summary:
         if self.width <= width:
             return self
         used = np.atleast_2d((self.mean != 0) | (self.std != 0)).any(axis=0)
-        kept = len(np.trim_zeros(used, "b"))
+        kept = np.flatnonzero(used).max(initial=-1) + 1
         cut = self.with_each_figure(lambda figure: figure[..., :kept])
         return replace(cut, names=self.names and self.names[:kept])
 

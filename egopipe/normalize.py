@@ -16,6 +16,7 @@ _BAND_IN_STDS = 4.65  # from q01 to q99 of a normal distribution
 _ROUNDING, _ROUNDING_PER_UNIT = 1e-4, 1e-5
 _SENSOR_NOISE, _SHARE_OF_PEERS = 1e-2, 1e-2
 _SHARE_OF_RANGE = 0.02
+_NO_DIMENSIONS: tuple[np.ndarray, np.ndarray] = (np.zeros(0), np.ones(0))
 
 
 class Normalizer:
@@ -26,7 +27,7 @@ class Normalizer:
         state = _guard(stats.state.without_padding(state_dim)) if stats.state and state_dim else None
         actions = _guard(stats.actions.without_padding(space.model_action_dim))
         self._guarded = replace(stats, state=state, actions=actions)
-        self._state_offset, self._state_scale = _affine(state, mode) if state else (np.zeros(0), np.ones(0))
+        self._state_offset, self._state_scale = _affine(state, mode) if state else _NO_DIMENSIONS
         self._action_offset, self._action_scale = _affine(actions, mode)
 
     def state(self, x: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from egopipe.normalize import find_degenerate
 
 _FIGURES = ("mean", "std", "min", "q01", "q99", "max")
 _WIDTH_IN_A_LOG = 200
+_SHORT_NAME = 14  # where room is short, a flag wraps before such a name does
 
 
 def print_statistics(stats: NormStats, file: Path, other: NormStats | None, other_file: Path | None) -> None:
@@ -27,7 +28,7 @@ def print_statistics(stats: NormStats, file: Path, other: NormStats | None, othe
         for difference in other.differences_from((stats.computed_from or {})["actions"]):
             console.warn(f"{other_file} was made for other settings: {difference}.")
         for key, summary in stats.summaries.items():
-            if theirs := _comparable(summary, other.summaries.get(key), f"The {key} of {other_file}"):
+            if theirs := _comparable(summary, other.summaries.get(key), f"The {key} entry of {other_file}"):
                 screen.print(_differences_table(f"{key}: {other_file} less these figures", summary, theirs))
     for key, summary in stats.summaries.items():
         _warn_of_flags(key, summary)
@@ -42,8 +43,15 @@ def _figures_table(key: str, summary: Summary) -> Table:
         mean, std, least, q01, q99, greatest = columns
         pooled_std = np.sqrt((std**2).mean(axis=0) + mean.var(axis=0))
         columns = [mean.mean(axis=0), pooled_std, least.min(0), q01.min(0), q99.max(0), greatest.max(0)]
-    cells = [[f"{value:.5g}" for value in column] for column in columns]
+    cells = [[_short(value) for value in column] for column in columns]
     return _table(title, [*_FIGURES, "flag"], _names(summary), [*cells, _flags(summary)])
+
+
+def _short(value: float) -> str:
+    """Six of these, a name and a flag fit into 80 columns."""
+    if 0.001 <= abs(value) < 10_000:
+        return f"{value:.4f}" if abs(value) < 10 else f"{value:.4g}"
+    return f"{value:.1e}" if value else "0"
 
 
 def _comparable(ours: Summary, theirs: Summary | None, what: str) -> Summary | None:
@@ -70,7 +78,7 @@ def _differences_table(title: str, ours: Summary, theirs: Summary) -> Table:
         f"{largest / full_range:.1%}" if full_range else "-"
         for largest, full_range in zip(np.abs(differences).max(axis=0), ranges, strict=True)
     ]
-    cells = [[f"{value:+.3g}" if value else "0" for value in column] for column in differences]
+    cells = [[_short(value) for value in column] for column in differences]
     return _table(title, [*shared, "worst / range"], _names(ours), [*cells, shares])
 
 
@@ -85,7 +93,7 @@ def _table(
     table = Table(
         title=Text(title), title_justify="left", box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False
     )
-    table.add_column("dimension", overflow="fold")
+    table.add_column("dimension", overflow="fold", no_wrap=max(map(len, names)) <= _SHORT_NAME)
     for heading in headings:
         table.add_column(heading, justify="right", no_wrap=heading in _FIGURES, overflow="fold")
     for row in zip(names, *columns, strict=True):

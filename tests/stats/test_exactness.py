@@ -131,6 +131,14 @@ def test_fast_keeps_to_its_stated_bound(case):
         assert (estimate.quantile_error <= 0.002 * (truth.max - truth.min) + 1e-37).all()
 
 
+def test_fast_has_a_wider_bound_for_many_figures():
+    episodes = random_tables([300])
+    fast = statistics(episodes, horizon=100, per_step=True, fast=True).actions
+    truth = np.quantile(plain_chunks(*episodes[0], 100).astype(np.float64), [0.01, 0.99], axis=0)
+    assert (np.abs([fast.q01, fast.q99] - truth) <= fast.quantile_error * (1 + 1e-9)).all()
+    assert (fast.quantile_error <= 0.008 * (fast.max - fast.min)).all()
+
+
 @pytest.mark.parametrize(("fast", "passes"), [(True, 1), (False, 2)])
 def test_the_number_of_passes(monkeypatch, fast, passes):
     calls, add_counts = [], kernels.add_counts

@@ -61,7 +61,7 @@ def test_a_source_gives_a_file_in_openpis_shape(normstats, tmp_path):
     assert (record["actions"]["delta"], record["device"], record["stats"]["seed"]) == ("0-5,7-12", "cpu", 0)
     assert "jax" in record["packages"] and not (tmp_path / "results/data").exists()
     assert float(row_of("left.waist", printed)[0]) == pytest.approx(
-        stored["norm_stats"]["actions"]["mean"][0], 1e-3
+        stored["norm_stats"]["actions"]["mean"][0], abs=1e-4
     )
 
 
@@ -158,7 +158,7 @@ def test_compare_shows_the_differences(normstats, tmp_path):
     padded["q99"][0] += 0.25
     (tmp_path / "[red].json").write_text(json.dumps({"norm_stats": {"actions": padded}}))
     printed = normstats(*BARE, "--compare", "[red].json")
-    assert row_of("left.waist", printed)[:4] == ["0", "0", "0", "+0.25"]
+    assert row_of("left.waist", printed)[:4] == ["0", "0", "0", "0.2500"]
     assert "actions: [red].json" in printed and "not compared" in printed
 
     (tmp_path / "lerobot.json").write_text(
@@ -246,3 +246,9 @@ def test_jax_is_imported_only_to_compute_and_torch_never(normstats):
             subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()[-1]
             == imported
         )
+
+
+def test_a_row_fits_a_terminal_of_80_columns(normstats, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    assert len(row_of("right.wrist_rotate", normstats(*BARE))) == 6
