@@ -1,6 +1,5 @@
 """A run's `report.html`."""
 
-import json
 import statistics
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,10 +7,11 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter
 
-from egopipe.artifacts import flatten
 from egopipe.config.runs import RunConfig
 from egopipe.report.page import figure_uri, new_figure, write_page
+from egopipe.report.tables import provenance_rows
 
 Metrics = Mapping[str, Mapping[int, float]]
 
@@ -58,6 +58,10 @@ def write_training_report(
         rate.plot(list(metrics["lr"]), list(metrics["lr"].values()), color=_BLUE)
         rate.set(title="Learning rate", xlabel="step", ylim=0)
         for axes in loss, norm, timing:
+            # The default labels of a log axis are TeX, which the pages do not parse.
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter(NullFormatter())
             axes.legend()
         plots = figure_uri(figure)
     write_page(
@@ -69,8 +73,8 @@ def write_training_report(
         plots=plots,
         averaged=bool(run.train.ema),
         tables={
-            "Settings": _rows(run.model_dump(mode="json", exclude={"evaluate", "profile"})),
-            "Made with": _rows(provenance),
+            "Settings": provenance_rows(run.model_dump(mode="json", exclude={"evaluate", "profile"})),
+            "Made with": provenance_rows(provenance),
         },
     )
 
@@ -83,10 +87,3 @@ def _plot_steps(axes: Axes, values: Mapping[int, float], label: str, colour: str
     )
     axes.plot(*points.T, color=colour, alpha=0.2, linewidth=0.7)
     axes.plot(*trend.T, color=colour, label=label)
-
-
-def _rows(values: Mapping[str, Any]) -> dict[str, str]:
-    return {
-        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for key, value in flatten(values).items()
-    }
