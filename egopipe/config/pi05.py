@@ -1,5 +1,6 @@
 """The `model` section of a run that trains pi0.5."""
 
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -73,3 +74,7 @@ class Pi05Settings(Section):
         """The keys whose values may be local paths, which a fingerprint replaces with their content."""
         sources = {"weights": self.weights_source(), "tokenizer": self.tokenizer_source()}
         return {key: source for key, source in sources.items() if source}
+
+    def hub_names(self) -> list[str]:
+        """What has to be downloaded before training."""
+        return [source for source in self.input_files().values() if not Path(source).expanduser().exists()]

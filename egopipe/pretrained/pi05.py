@@ -45,6 +45,13 @@ def fetch_assets(settings: Pi05Settings, prompts: Sequence[str] = ()) -> dict[st
     return {TOKENIZER_ASSET: content}
 
 
+def download(settings: Pi05Settings) -> None:
+    """Put all that comes from the hub into its cache."""
+    fetch_assets(settings)
+    if source := settings.weights_source():
+        _weights_file(source)
+
+
 @torch.no_grad()
 def load_weights(settings: Pi05Settings, model: Pi05) -> None:
     """Copy the starting weights into `model`, which changes only if the whole file fits it."""
@@ -82,7 +89,8 @@ def _weights_file(source: str) -> Path:
 def _read_shapes(file: Path) -> Shapes:
     try:
         with safe_open(file, framework="pt") as tensors:
-            slices = {name: tensors.get_slice(name) for name in tensors.offset_keys()}
+            names = tensors.keys()
+            slices = {name: tensors.get_slice(name) for name in names}
             types = {name: each.get_dtype() for name, each in slices.items()}
             shapes = {name: tuple(each.get_shape()) for name, each in slices.items()}
     except (SafetensorError, OSError) as error:
