@@ -14,6 +14,8 @@ from urllib.parse import quote
 from egopipe import console
 
 CLAIM_VARIABLE = "EGOPIPE_CLAIM_GPUS"
+_HOLDER_VARIABLE = "EGOPIPE_GPU_HOLDER"
+_SECONDS_BETWEEN_TRIES = 0.2
 
 
 def visible_gpus() -> list[str]:
@@ -36,17 +38,18 @@ def _installed_gpus() -> list[str]:
 def claimed_gpus() -> Iterator[None]:
     """Narrow CUDA_VISIBLE_DEVICES to as many free GPUs as a Snakemake rule asked for, waiting if need be."""
     count = int(os.environ.pop(CLAIM_VARIABLE, "0"))  # child processes inherit the claim, and make none
-    # Under Slurm a job sees exactly the GPUs that it was given, and there is nothing to choose.
-    if count == 0 or len(visible := visible_gpus()) <= count:
+    if count == 0 or not (visible := visible_gpus()):
         yield
         return
+    count = min(count, len(visible))  # the stage itself says so if they are too few
     with ExitStack() as locks:
         if not (claimed := _try_to_claim(visible, count, locks)):
             console.notice(f"Waiting for {count} free GPU(s).")
         while not claimed:
-            time.sleep(1)
+            time.sleep(_SECONDS_BETWEEN_TRIES)
             claimed = _try_to_claim(visible, count, locks)
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(claimed)
+        os.environ[_HOLDER_VARIABLE] = f"process{os.getpid()}"
         yield
 
 
@@ -54,7 +57,7 @@ def _try_to_claim(visible: list[str], count: int, locks: ExitStack) -> list[str]
     """All or none, since two jobs that each held a part could wait for each other for ever."""
     from filelock import FileLock, Timeout
 
-    folder = Path(tempfile.gettempdir()) / f"egopipe-gpus-{socket.gethostname()}-{os.getuid()}"
+    folder = _lock_folder()
     claimed = []
     for gpu in visible:
         with suppress(Timeout):
@@ -64,3 +67,12 @@ def _try_to_claim(visible: list[str], count: int, locks: ExitStack) -> list[str]
             return claimed
     locks.close()
     return []
+
+
+def _lock_folder() -> Path:
+    """Shared by all who choose from the same GPUs: a holder's children, a Slurm job, or else the machine.
+
+    Slurm numbers each job's GPUs from 0, so equal names in two jobs are different devices.
+    """
+    pool = os.environ.get(_HOLDER_VARIABLE) or os.environ.get("SLURM_JOB_ID") or "machine"
+    return Path(tempfile.gettempdir()) / f"egopipe-gpus-{socket.gethostname()}-{os.getuid()}-{pool}"

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from egopipe import console
 from egopipe.config.layers import Layer
@@ -24,6 +24,7 @@ from egopipe.plan import Plan
 from egopipe.steps import Step
 
 _LONG_AGO = 86_400
+_SUBMITTED_CONFIG = "EGOPIPE_SUBMITTED_CONFIG"
 
 
 class Pipeline:
@@ -37,15 +38,26 @@ class Pipeline:
         self._stale: dict[str, bool] = {}
         self._markers: dict[str, str] = {}
         os.environ["EGOPIPE_PLAIN_PROGRESS"] = "1"
+        os.environ[_SUBMITTED_CONFIG] = str(self.loaded.snapshot())
+
+    @classmethod
+    def as_submitted(cls) -> Self:
+        """In a cluster job: the config as it was when Snakemake started, whatever was edited since."""
+        # The local rules have done the downloads, and without a network each check for updates would hang.
+        os.environ.setdefault("HF_HUB_OFFLINE", "1")
+        return cls([os.environ[_SUBMITTED_CONFIG]], {})
 
     def path(self, pattern: str) -> str:
         """A pattern under the results folder, whose own name may hold braces."""
         return f"{self.layout.root.as_posix().replace('{', '{{').replace('}', '}}')}/{pattern}"
 
     def command(self, gpus: int = 0) -> list[str]:
-        """egopipe in Snakemake's own environment, which need not be on the PATH."""
+        """egopipe in Snakemake's own environment, which need not be on the PATH.
+
+        It replaces the shell, whose death at a SIGTERM would end the job before training had saved.
+        """
         claim = ["env", f"{CLAIM_VARIABLE}={gpus}"] if gpus else []
-        return [*claim, sys.executable, "-m", "egopipe"]
+        return ["exec", *claim, sys.executable, "-m", "egopipe"]
 
     def config_option(self) -> str:
         return f"--config={self.loaded.snapshot()}"

@@ -1,23 +1,43 @@
+import os
 from functools import partial
 
 from egopipe.gpus import visible_gpus
 from egopipe.machine import usable_cores
 from egopipe.workflow import Pipeline
 
-pipeline = Pipeline(workflow.config_settings.configfiles, workflow.config_settings.config)
+# A cluster job starts Snakemake again on its node, which reads these files anew.
+IN_CLUSTER_JOB = workflow.remote_exec
+
+if IN_CLUSTER_JOB:
+    pipeline = Pipeline.as_submitted()
+else:
+    pipeline = Pipeline(workflow.config_settings.configfiles, workflow.config_settings.config)
 plan = pipeline.plan
 
-# A cluster profile sets threads and resources itself. These are for one machine.
+
+def gpus_to_share():
+    """`--resources gpu=N` comes first, since a login node sees none of its cluster's GPUs."""
+    if IN_CLUSTER_JOB:
+        return int(os.environ.get("SLURM_GPUS_ON_NODE", "0"))
+    stated = workflow.global_resources.get("gpu").value
+    return len(visible_gpus()) if stated is None else stated
+
+
 CORES = workflow.resource_settings.cores or usable_cores()
-GPUS = len(visible_gpus())
+GPUS = gpus_to_share()
 ONE_GPU = min(GPUS, 1)
 CORES_PER_GPU = max(1, CORES // max(1, GPUS))
 
 
+def gpus_for(*runs):
+    """One GPU, unless there are none or the settings of all these runs ask for the CPU."""
+    return ONE_GPU if any(run.train.device != "cpu" for run in runs) else 0
+
+
 def real_cores(wildcards, threads, resources):
     """A job's fair share of the cores that exist, however many `--cores` promises."""
-    if "SLURM_JOB_ID" in os.environ and workflow.remote_exec:
-        return min(threads, usable_cores())
+    if IN_CLUSTER_JOB:
+        return min(int(os.environ.get("SLURM_CPUS_ON_NODE", threads)), usable_cores())
     claimed = max(threads, CORES_PER_GPU * resources.get("gpu", 0))
     return max(1, min(claimed, CORES) * min(CORES, usable_cores()) // CORES)
 
@@ -44,6 +64,8 @@ def inputs_of(step_of, *, flags=lambda *names: []):
     """
 
     def inputs(wildcards):
+        if IN_CLUSTER_JOB:  # it is decided that the job runs, and deciding again would read the whole source
+            return []
         step = partial(step_of, *wildcards)
         marker, needs = pipeline.marker(step), pipeline.needs(step)
         needs |= dict.fromkeys(flags(*wildcards), pipeline.is_stale(step))

@@ -17,7 +17,10 @@ rule fetch_dataset:
 rule convert_part:
     """Convert one share of the episodes, when the dataset's `conversion_jobs` asks for several jobs."""
     input:
-        inputs_of(lambda dataset, part: plan.conversion(dataset), flags=lambda dataset, part: pipeline.dataset_download(dataset)),
+        inputs_of(
+            lambda dataset, part: plan.conversion(dataset),
+            flags=lambda dataset, part: pipeline.dataset_download(dataset),
+        ),
     output:
         touch(pipeline.path(".cache/flags/data/{dataset}/part-{part}")),
     params:

@@ -27,7 +27,7 @@ rule train:
         devices=lambda wildcards, resources: max(1, resources.gpu),
     threads: CORES_PER_GPU
     resources:
-        gpu=ONE_GPU,
+        gpu=lambda wildcards: gpus_for(pipeline.config.run(wildcards.run)),
     shell:
         "{params.egopipe:q} train --run={wildcards.run:q} --devices={params.devices} "
         "--threads={params.cores} {params.config:q}"
