@@ -68,7 +68,8 @@ def main() -> None:
         rows += [[name, batch_size, *_compare(RECIPES[name], frames, options.repeats)] for name in RECIPES]
     print(hardware() if options.device == "cpu" else torch.cuda.get_device_name(options.device))
     print_table(
-        ["Recipe", "Batch", "Operators per image", "Batched", "ms per image", "Batched", "Speed-up"], rows
+        ["Recipe", "Batch", "Operators, plain", "Operators, batched", "ms, plain", "ms, batched", "Speed-up"],
+        rows,
     )
 
 

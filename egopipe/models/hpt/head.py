@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -70,7 +71,7 @@ class FlowHead(nn.Module):
         return self.action_out(steps)
 
     def sample(self, noise: Tensor, condition: Tensor, euler_steps: int) -> Tensor:
-        blocks = [block.conditioned_on(condition) for block in self.blocks.children()]
+        blocks = [cast(HeadBlock, block).conditioned_on(condition) for block in self.blocks]
 
         def velocity_at(noisy_actions: Tensor, time: Tensor) -> Tensor:
             steps = self._embed(noisy_actions, time)
