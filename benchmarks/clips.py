@@ -1,7 +1,7 @@
 """Labelled clips: ClipLoader, from videos and from a store, beside a dataset that seeks with PyAV."""
 
 import shutil
-from functools import partial
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -108,8 +108,15 @@ def generate_videos(root: Path) -> None:
 
 def clip_loop(source: Path | Store, batch_size: int) -> Loop:
     """One loader for all loops, so that videos are indexed once, as they are for the peer."""
-    loader = ClipLoader(source, batch_size, CLIP_LEN, IMAGE_SIZE, steps=10**9)
-    return partial(islice, loader)
+    loader = ClipLoader(source, batch_size, CLIP_LEN, IMAGE_SIZE)
+    if len(loader) < 2:
+        raise SystemExit(f"{source} holds too few clips to fill a batch of {batch_size}.")
+
+    def full_batches() -> Iterator[dict]:
+        while True:
+            yield from (batch for batch in loader if len(batch["label"]) == batch_size)
+
+    return lambda batches: islice(full_batches(), batches)
 
 
 def main() -> None:
@@ -126,7 +133,7 @@ def main() -> None:
         "ClipLoader, store": clip_loop(store, BATCH),
     }
     data = dict.fromkeys(loops, root) | {"ClipLoader, store": store}
-    rates = steady_rates({name: (loop, data[name]) for name, loop in loops.items()}, 2.0, options.repeats)
+    rates = steady_rates({name: (loop, data[name]) for name, loop in loops.items()}, 3.5, options.repeats)
     print(f"{root.name}: float32 batches of {BATCH}x{CLIP_LEN}x3x{IMAGE_SIZE}x{IMAGE_SIZE} on {hardware()}")
     print_table(
         ["Reader", "Disk", "Clips/s", "Against the first", "Against the second"],

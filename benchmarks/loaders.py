@@ -2,6 +2,7 @@
 
 import os
 import time
+import warnings
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -186,6 +187,7 @@ def main() -> None:
     parser = argument_parser(__doc__)
     parser.add_argument("source", nargs="?", type=Path, help="by default the generated sample")
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", "lancedb fork support")  # only the other readers' workers are forked
     source = lerobot_source(options.source, options.results)
     stores = {name: converted(source, options.results, name, *images) for name, images in STORES.items()}
     print(f"{source.name}: batches of {BATCH}, uint8, a thread or worker on each of {hardware()}")

@@ -137,21 +137,30 @@ class SeekingDecoder:
 
     def _seek(self, frames: np.ndarray, packet_pts: np.ndarray) -> Iterator[av.VideoFrame]:
         """The frames, known by their time stamps, in order and for as long as each turns up whole."""
-        index, codec = self.file.index, self._stream.codec_context
+        index = self.file.index
         wanted = packet_pts[index.frame_packets[frames]].tolist()
         keyframe = int(packet_pts[index.key_packets[frames[0]]])
+        for frame in self._decode_from(keyframe, set(wanted)):
+            if frame.is_corrupt or frame.pts is None or frame.pts > wanted[0]:
+                return
+            if frame.pts == wanted[0]:
+                yield frame
+                del wanted[0]
+                if not wanted:
+                    return
+
+    def _decode_from(self, keyframe: int, unread: set[int | None]) -> Iterator[av.VideoFrame]:
+        """Decodes no more than the packets with the `unread` time stamps need."""
+        codec = self._stream.codec_context
         self._container.seek(keyframe, stream=self._stream)
         for packet in dropwhile(lambda each: each.pts != keyframe, self._container.demux(self._stream)):
-            if index.codec == "h264":  # only there is "not a reference" a promise that no frame needs it
-                codec.skip_frame = "DEFAULT" if packet.pts in wanted else "NONREF"
-            for frame in packet.decode():
-                if frame.is_corrupt or frame.pts is None or frame.pts > wanted[0]:
-                    return
-                if frame.pts == wanted[0]:
-                    yield frame
-                    del wanted[0]
-                    if not wanted:
-                        return
+            if self.file.index.codec == "h264":  # elsewhere a "non-reference" frame may still be needed
+                codec.skip_frame = "DEFAULT" if packet.pts in unread else "NONREF"
+            yield from packet.decode()
+            unread.discard(packet.pts)
+            if not unread:
+                yield from codec.decode(None)  # gives up the frames that it holds back for reordering
+                return
 
     def _shown(self, frame: av.VideoFrame) -> np.ndarray:
         if self.file not in self._probes:
