@@ -77,7 +77,7 @@ def _samples(
     """One value from each batch: its images share the order of operations, so they are not independent."""
     rng, changes = np.random.default_rng(seed), []
     for _ in range(batches):
-        camera, pool = frames[rng.integers(len(frames))]
+        camera, pool = frames[int(rng.integers(len(frames)))]
         batch = pool[rng.integers(len(pool), size=_BATCH_SIZE).tolist()]
         present = torch.ones(_BATCH_SIZE, dtype=torch.bool, device=batch.device)
         augmented = augment({camera: batch}, {camera: present}, int(rng.integers(2**32)))[camera]

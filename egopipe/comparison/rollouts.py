@@ -78,7 +78,11 @@ def _cells(path: Path) -> list[tuple[int, str, str]]:
             if all(header.count(name) == 1 for name in _COLUMNS):
                 arm, success = map(header.index, _COLUMNS)
                 padded = ((line, cells + [""] * len(header)) for line, cells in rows[position + 1 :])
-                return [(line, cells[arm], cells[success]) for line, cells in padded]
+                return [
+                    (line, cells[arm], cells[success])
+                    for line, cells in padded
+                    if cells[arm] or cells[success]
+                ]
     raise InputError(
         f"{path} has no header with one column 'arm' and one column 'success'. Save it as CSV, with the "
         "line `arm,success` and then a row such as `a,1` for each rollout."

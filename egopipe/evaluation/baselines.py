@@ -47,6 +47,8 @@ def _mean_and_following_state(dataset: TrainingSet) -> tuple[np.ndarray, np.ndar
             count += len(action)
             total += action.sum(axis=0)
             squares += np.square(action).sum(axis=0)
-            alike = state is not None and state.shape == action.shape
-            from_state += np.square(action - state).sum(axis=0) if alike else np.inf
+            if state is not None and state.shape == action.shape:
+                from_state += np.square(action - state).sum(axis=0)
+            else:
+                from_state += np.inf
     return total / count, from_state < squares - total**2 / count

@@ -15,7 +15,8 @@ def has_poses(robot: Robot) -> bool:
 def action_names(robot: Robot) -> list[str]:
     if has_poses(robot):
         return _per_hand(robot, _POSE)
-    return list(robot.space.names(robot.state_names, robot.action_names)[1])
+    _, names = robot.space.names(None, tuple(robot.action_names or ()))
+    return list(names)
 
 
 def error_names(robot: Robot) -> list[str]:

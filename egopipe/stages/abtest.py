@@ -1,4 +1,4 @@
-"""`egopipe abtest`: runs whichever of a test's steps are stale. torch is imported only if one is."""
+"""`egopipe abtest`: runs whichever of a test's steps are stale, and imports no more than those need."""
 
 import math
 import os

@@ -17,7 +17,6 @@ from egopipe.comparison.step_time import compare_step_times
 from egopipe.files import write_json
 from egopipe.machine import provenance
 from egopipe.plan_abtest import MEASUREMENTS, AbTestPlan
-from egopipe.stages.evaluate_job import device_name
 from egopipe.stages.inputs import training_sets
 from egopipe.stages.train_job import use_threads
 from egopipe.training.datasets import TrainingSet
@@ -45,7 +44,7 @@ def measure(test: AbTestPlan, threads: int | None, work: Path) -> None:
         "augmentation": _augmentation(arms, sets["a"], worlds["a"]),
         "generated_data": any(dataset.robot.generated for arm in ARMS for dataset in sets[arm]),
         "provenance": provenance(["torch", "numpy", "scipy"])
-        | {"device": {arm: device_name(world.device) for arm, world in worlds.items()}},
+        | {"device": {arm: world.device_name for arm, world in worlds.items()}},
     }
     write_json(work / MEASUREMENTS, measurements)
 

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from egopipe import console
 from egopipe.evaluation.scores import motion, score
 from egopipe.files import write_json
@@ -16,7 +14,7 @@ from egopipe.report.evaluation import write_evaluation_report
 from egopipe.report.evaluation_text import conclusion
 from egopipe.stages.inputs import training_sets
 from egopipe.stages.train_job import use_threads
-from egopipe.training.world import choose_device
+from egopipe.training.world import World, choose_device
 
 EVAL_FORMAT_VERSION = 1
 
@@ -24,10 +22,6 @@ EVAL_FORMAT_VERSION = 1
 def trained_policy(plan: Plan, run: str, dataset: str) -> Policy:
     device = choose_device(plan.config.run(run).train.device)
     return load_policy(plan.layout.run(run) / MODEL, dataset=dataset, device=str(device))
-
-
-def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU"
 
 
 def run_evaluation(plan: Plan, run: str, threads: int | None, work: Path) -> None:
@@ -59,7 +53,7 @@ def run_evaluation(plan: Plan, run: str, threads: int | None, work: Path) -> Non
             "fingerprint": work.name,
             "model_sha256": plan.digests.of_file(plan.layout.run(run) / MODEL),
             "seed": settings.evaluate.seed,
-            "device": device_name(choose_device(settings.train.device)),
+            "device": World(choose_device(settings.train.device)).device_name,
         },
     }
     write_json(work / EVAL_JSON, result)

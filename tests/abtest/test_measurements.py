@@ -10,14 +10,15 @@ from egopipe.comparison.action_error import common_ground
 from egopipe.comparison.numerics import FirstStep, compare_steps, first_step, repeatable
 from egopipe.errors import InputError
 from egopipe.training.trainer import Trainer
+from egopipe.training.world import World, choose_device
 from tests.support.held_out import ScriptedPolicy, run_with, split_set
 from tests.support.stores import random_episodes
 from tests.support.training import make_trainer
 
 
 def step_of(project, *settings, device="cpu"):
-    given = make_trainer(project, *settings, run="hpt", device=device)
-    return first_step(Trainer(repeatable(given.run), given.sets, given.world))
+    given = make_trainer(project, *settings, run="hpt")
+    return first_step(Trainer(repeatable(given.run), given.sets, World(choose_device(device))))
 
 
 def test_real_steps_agree_if_only_the_arithmetic_differs(project):

@@ -34,7 +34,7 @@ def test_verdicts(counts, verdict):
         b"arm,success\na,1\nb,0\na,0\n",
         b"Pen, June\r\n\r\nnote;Success ;Arm\r\n\xe9t\xe9;1,0;A\r\n;;\r\nx;0,0;B\r\ny;0;A\r\n",
         "arm\tsuccess\na\tTRUE\nb\tFALSE\na\tFALSE".encode("utf-16"),
-        '\ufeff"arm","success",notes\na,yes,"fell, twice"\nb,no\na, failure,\n'.encode(),
+        '\ufeff"arm","success",notes\na,yes,"fell, twice"\nb,no\na, failure,\n,,then lunch\n'.encode(),
     ],
 )
 def test_files_as_people_save_them(tmp_path, content):
