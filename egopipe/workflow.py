@@ -100,7 +100,8 @@ class Pipeline:
         return str(self.layout.cache / "flags" / name)
 
     def _set_marker(self, step: Step, is_stale: bool) -> Path:
-        marker = self.layout.cache / "markers" / step.label.replace(" ", "-")
+        # Alone in its folder, since Snakemake lists a folder once and misses the files that come later.
+        marker = self.layout.cache / "steps" / step.label.replace(" ", "-") / "marker"
         marker.parent.mkdir(parents=True, exist_ok=True)
         if not is_stale:
             marker.touch()

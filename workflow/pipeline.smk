@@ -10,10 +10,3 @@ include: "rules/train.smk"
 include: "rules/evaluate.smk"
 include: "rules/profile.smk"
 include: "rules/abtest.smk"
-
-
-rule all:
-    """Train every run in the config."""
-    default_target: True
-    input:
-        expand(pipeline.path("{run}/model.ckpt"), run=pipeline.config.runs),

@@ -17,6 +17,11 @@ from egopipe.layout import packaged_project
 
 
 include: packaged_project() / "workflow/pipeline.smk"
+
+
+rule all:
+    input:
+        expand(pipeline.path("{run}/model.ckpt"), run=pipeline.config.runs),
 """
 
 _CONFIG = """\

@@ -99,13 +99,13 @@ class Project:
 
     def scheduled(self, *arguments):
         """The rules that Snakemake would run."""
-        return rules_in(self.snakemake("--dry-run", *arguments))
+        return rules_in(self.snakemake(*arguments, "--dry-run"))
 
     def finished_work(self):
         """Each piece of finished work, with a mark that changes if it is ever computed again."""
         marks = [
             *self.root.glob("results/**/history/*/receipt.json"),
-            *self.root.glob("results/data/*/episodes/*/zarr.json"),
+            *self.root.glob("results/data/*/episodes/*.zarr/zarr.json"),
         ]
         return {path.parent.relative_to(self.root): path.stat().st_mtime_ns for path in marks}
 

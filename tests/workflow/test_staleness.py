@@ -149,6 +149,11 @@ def test_a_failed_retraining_keeps_the_old_model(project):
     assert (project.root / MODEL).read_bytes() == first
 
 
+def test_without_a_target_every_run_is_trained_and_several_targets_work(project):
+    assert rules_in(project.run("snakemake", "--dry-run")) == {"train", "all"}
+    assert project.scheduled("results/hpt/profile.json", "results/pi05/eval.json") == {"profile", "evaluate"}
+
+
 def test_snakemake_and_the_cli_read_overrides_alike(project):
     same = "runs={pi05: {train: {lr: 1e-3, steps: 3, threads: null, compile: {enabled: false}}}}"
     assert NOTHING in project.snakemake("--config", same)
