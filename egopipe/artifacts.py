@@ -8,7 +8,7 @@ from typing import Any
 
 from egopipe import console
 from egopipe.errors import check_format_version
-from egopipe.files import exclusive, link_or_copy, write_json
+from egopipe.files import copy, exclusive, link_or_copy, write_json
 from egopipe.fingerprint import FileDigests, fingerprint
 from egopipe.layout import HISTORY
 
@@ -109,7 +109,7 @@ class Artifact:
             work = self.work_folder(recipe)
             receipt = None if rebuild else self.finished(recipe)
             if receipt is None:
-                self._set_aside_altered(work, _read_receipt(work / "receipt.json"))
+                self._keep_altered_in(work, _read_receipt(work / "receipt.json"))
                 (work / "receipt.json").unlink(missing_ok=True)
                 work.mkdir(parents=True, exist_ok=True)
                 facts = build(work) or {}
@@ -129,23 +129,27 @@ class Artifact:
     def _published_receipt(self) -> Path:
         return self.folder / f".{self.stage}.json"
 
+    def keep_altered(self) -> None:
+        """Give a second name to each published output that someone edited, before it is replaced."""
+        self._keep_altered_in(self.folder, self.published())
+
     def _publish(self, work: Path, receipt: Receipt) -> None:
-        self._set_aside_altered(self.folder, self.published(), also_known=receipt)
-        for name in self.outputs:
-            link_or_copy(work / name, self.folder / name)
+        self._keep_altered_in(self.folder, self.published(), also_known=receipt)
+        main, *others = self.outputs
+        link_or_copy(work / main, self.folder / main)
+        # Copies, or saving metrics.csv from a spreadsheet would spoil the history and cost a whole training.
+        for name in others:
+            copy(work / name, self.folder / name)
         link_or_copy(work / "receipt.json", self._published_receipt)
 
-    def _set_aside_altered(
+    def _keep_altered_in(
         self, folder: Path, receipt: Receipt | None, also_known: Receipt | None = None
     ) -> None:
-        """Keep an output that someone edited or replaced, since it is about to be written over."""
-        for path in self.damaged(receipt, folder) if receipt else []:
-            if not path.is_file():
-                continue
+        for path in filter(Path.is_file, self.damaged(receipt, folder) if receipt else []):
             digest = self.digests.of_file(path)
-            if also_known is None or also_known.outputs.get(path.name) != digest:
-                kept = path.rename(self.folder / f"{path.stem}.altered-{digest[:8]}{path.suffix}")
-                path.unlink(missing_ok=True)  # renaming onto another link to the same file does nothing
+            kept = self.folder / f"{path.stem}.altered-{digest[:8]}{path.suffix}"
+            if not kept.exists() and (also_known is None or also_known.outputs.get(path.name) != digest):
+                copy(path, kept)
                 console.warn(f"{path} was changed after egopipe wrote it. That version is kept as {kept}.")
 
     def _announce_wait(self) -> None:

@@ -61,6 +61,11 @@ def read_json(path: Path, remedy: str) -> Any:
         raise InputError(f"{path} is not valid JSON: {error}. {remedy}") from error
 
 
+def copy(source: Path, target: Path) -> None:
+    with replacing(target) as scratch:
+        shutil.copyfile(source, scratch)
+
+
 def link_or_copy(source: Path, target: Path) -> None:
     """Make `target` a hard link to `source`, or a copy where the file system has no links."""
     if target.exists() and target.samefile(source):

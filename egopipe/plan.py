@@ -98,9 +98,9 @@ class Plan:
             dataset = self.config.dataset(name)
             inputs[f"the states and actions of {name}"] = self._content(name, "tables")
             inputs[f"the frames of {name}"] = self._content(name, "frames")
-            settings["data"][name] = dataset.statistics_settings()
+            settings["data"][name] = dataset.statistics_settings() | {"normstats": VERSIONS["normstats"]}
             if file := run.statistics_file(name):
-                del settings["data"][name]["stats"]
+                del settings["data"][name]["stats"], settings["data"][name]["normstats"]
                 inputs[f"the statistics file of {name}"] = self.digests.of_tree(Path(file).expanduser())
         for key, value in run.model.input_files().items():
             if (path := Path(value).expanduser()).exists():  # otherwise it is a name on the hub

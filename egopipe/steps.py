@@ -40,6 +40,11 @@ class Step:
             return None
         return self.artifact.current(self.recipe) or self.artifact.finished(self.recipe)
 
+    def output(self, name: str) -> Path:
+        """A finished output to read. A process with other settings may replace the published one at any time."""
+        kept = self.artifact.work_folder(self.recipe) / name
+        return kept if kept.exists() else self.artifact.folder / name
+
     def reasons(self) -> list[str]:
         """Why the step is stale; nothing if it is not."""
         published = self.artifact.published()

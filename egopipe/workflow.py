@@ -108,6 +108,7 @@ class Pipeline:
             os.utime(marker, (_LONG_AGO, _LONG_AGO))
             return marker
         console.notice(f"{step.label}: {'; '.join(step.reasons())}")
+        step.artifact.keep_altered()  # Snakemake is about to delete the outputs
         # New content, as Snakemake forgives a newer file whose checksum it knows.
         marker.write_text(uuid.uuid4().hex)
         for output in step.artifact.paths:

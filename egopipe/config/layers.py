@@ -96,6 +96,8 @@ def merged(layers: Iterable[Layer]) -> dict[str, Any]:
 
 def _merge(lower: Any, upper: Any, keys: tuple[str, ...], target_depth: int) -> Any:
     is_one_value = len(keys) == 3 and keys[0] == "runs" and keys[2] in _REPLACED_WHOLE
+    if is_one_value and keys[2] == "datasets" and isinstance(lower, str | list):
+        lower = dict.fromkeys(map(str, [lower] if isinstance(lower, str) else lower), 1.0)
     if not isinstance(lower, dict) or (is_one_value and target_depth <= 3):
         return upper
     if upper is None:  # an empty heading

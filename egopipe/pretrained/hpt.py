@@ -122,7 +122,7 @@ class _TextEncoder:
             import transformers
         except ImportError as error:
             raise InputError(
-                "model.text_encoder needs transformers. Run `pip install 'egopipe[text]'`."
+                "model.text_encoder needs transformers. Run `pip install transformers`."
             ) from error
         folder = Path(source).expanduser()
         name = str(folder) if folder.exists() else source

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from egopipe.artifacts import published_fingerprints
 from egopipe.config.loading import LoadedConfig
+from egopipe.config.schema import Config
 from egopipe.errors import EgopipeError, InputError
 from egopipe.files import PARTIAL_SUFFIX, exclusive
-from egopipe.layout import HISTORY, MANIFEST, Layout
+from egopipe.layout import CHECKPOINTS, HISTORY, MANIFEST, Layout
 from egopipe.plan import Plan
 from egopipe.stages.status import all_steps
 from egopipe.steps import PENDING, Step
@@ -32,17 +33,34 @@ def clean(loaded: LoadedConfig, *, delete: bool) -> None:
             for folder in folders
             for path in _unused_in(folder, [step for step in steps if step.artifact.folder == folder])
         ]
+        named = _named_inputs(loaded.config)
+        unused = [path for path in unused if not any(each.is_relative_to(path.resolve()) for each in named)]
         sizes = [_size(path) for path in unused]
         for path, size in zip(unused, sizes, strict=True):
-            print(f"{size_text(size):>10}  {path}")
+            resumable = " (an unfinished training, with settings other than this config's)"
+            print(f"{size_text(size):>10}  {path}{resumable if (path / CHECKPOINTS).exists() else ''}")
             if delete:
-                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+                _delete(path)
     if not unused:
         print("Nothing is unused.")
     elif delete:
         print(f"Deleted {size_text(sum(sizes))}.")
     else:
         print(f"{size_text(sum(sizes))} is unused. Nothing was deleted; add --delete to do so.")
+
+
+def _named_inputs(config: Config) -> list[Path]:
+    """The files that runs start from, which may well lie in a history folder."""
+    names = [
+        name
+        for run in config.runs.values()
+        for name in (
+            run.init_from,
+            *map(run.statistics_file, run.datasets),
+            *run.model.input_files().values(),
+        )
+    ]
+    return [Path(name).expanduser().resolve() for name in names if name]
 
 
 def _artifact_folders(layout: Layout) -> Iterator[Path]:
@@ -78,6 +96,13 @@ def _wanted_fingerprint(step: Step) -> str | None:
         return None if PENDING in step.recipe.inputs.values() else step.recipe.fingerprint
     except InputError:
         return None
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        path.unlink()
 
 
 def _size(path: Path) -> int:

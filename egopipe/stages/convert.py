@@ -7,7 +7,7 @@ from egopipe.layout import MANIFEST, REPORT
 from egopipe.machine import usable_cores
 from egopipe.plan import Plan
 from egopipe.steps import Step
-from egopipe.store import Store, open_store
+from egopipe.store import Store
 from egopipe.store.manifest import Manifest, read_manifest, write_manifest
 from egopipe.store.summary import camera_summaries, size_on_disk, size_text
 from egopipe.store.verify import damage_in
@@ -34,15 +34,15 @@ def ensure_store(plan: Plan, dataset: str, *, threads: int | None = None, repair
 
     conversion = plan.conversion(dataset)
     conversion.ensure(build_store, rebuild=_is_damaged(conversion, repair))
-    # Not the published manifest, which a converter with other settings may have replaced by now.
-    store = Store(folder.absolute(), _manifest_of(conversion))
+    store = converted_store(plan, dataset)
     plan.dataset_report(dataset).ensure(build_report)
     return store
 
 
-def _manifest_of(conversion: Step) -> Manifest:
-    kept = conversion.artifact.work_folder(conversion.recipe) / MANIFEST
-    return read_manifest(kept) if kept.exists() else open_store(conversion.artifact.folder).manifest
+def converted_store(plan: Plan, dataset: str) -> Store:
+    """The store that `ensure_store` has made for these settings."""
+    manifest = read_manifest(plan.conversion(dataset).output(MANIFEST))
+    return Store(plan.layout.dataset(dataset).absolute(), manifest)
 
 
 def _is_damaged(conversion: Step, thorough: bool) -> bool:
@@ -50,7 +50,7 @@ def _is_damaged(conversion: Step, thorough: bool) -> bool:
     artifact = conversion.artifact
     if not (artifact.current(conversion.recipe) or artifact.finished(conversion.recipe)):
         return False
-    episodes = _manifest_of(conversion).episodes
+    episodes = read_manifest(conversion.output(MANIFEST)).episodes
     if thorough:
         faults = [fault for each in episodes for fault in damage_in(artifact.folder, each, artifact.digests)]
     else:

@@ -10,8 +10,7 @@ from egopipe.config.loading import LoadedConfig
 from egopipe.errors import EgopipeError, InputError
 from egopipe.layout import NORM_STATS
 from egopipe.plan import Plan
-from egopipe.stages.convert import ensure_store
-from egopipe.store import open_store
+from egopipe.stages.convert import converted_store, ensure_store
 
 if TYPE_CHECKING:
     from egopipe.training.datasets import TrainingSet
@@ -55,10 +54,10 @@ def training_sets(plan: Plan, run: str) -> list["TrainingSet"]:
     settings = plan.config.run(run)
     sets = []
     for name, share in settings.shares.items():
-        folder, named = plan.layout.dataset(name), settings.statistics_file(name)
-        statistics = Path(named).expanduser() if named else folder / NORM_STATS
-        dataset = plan.config.dataset(name)
+        named = settings.statistics_file(name)
+        statistics = Path(named).expanduser() if named else plan.statistics(name).output(NORM_STATS)
+        store = converted_store(plan, name)
         sets.append(
-            training_set(name, dataset, open_store(folder), statistics, settings.normalization, share)
+            training_set(name, plan.config.dataset(name), store, statistics, settings.normalization, share)
         )
     return sets

@@ -57,6 +57,7 @@ def run_profile(plan: Plan, run: str, threads: int | None, work: Path) -> None:
             if name == own:
                 link_or_copy(trace, work / TRACE)
             trace.unlink()
+            torch.compiler.reset()
             gc.collect()  # the next variant needs this one's device memory
     for name, figures in variants.items():
         if figures["compilation"]:

@@ -23,7 +23,7 @@ def train(loaded: LoadedConfig, run: str, *, threads: int | None = None, devices
     with Plan(loaded.config, loaded.layout) as plan, console.silenced(rank > 0):
         ensure_inputs(loaded, plan, run, threads)
         step = plan.training(run)
-        finished = step.artifact.finished(step.recipe) is not None
+        finished = step.is_current() or step.artifact.finished(step.recipe) is not None
         plan.digests.save()
         if not finished and devices > 1 and "LOCAL_RANK" not in os.environ:
             _launch(loaded, run, threads, devices)

@@ -61,7 +61,9 @@ class Compilation:
         if self._uses_cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         graphs, breaks = _dynamo_counts()
-        with torch._dynamo.config.patch(recompile_limit=_GRAPHS_PER_BLOCK_CLASS), _given_up() as given_up:
+        # DDP already overlaps its exchange between blocks, so their graphs need no splitting for it.
+        options = {"recompile_limit": _GRAPHS_PER_BLOCK_CLASS, "optimize_ddp": False}
+        with torch._dynamo.config.patch(options), _given_up() as given_up:
             yield
         graphs_now, breaks_now = _dynamo_counts()
         self._report(step, graphs_now - graphs, breaks_now - breaks, given_up)

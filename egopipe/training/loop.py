@@ -72,7 +72,7 @@ class TrainingLoop:
         stops, overdue = self._world.any(stop.requested, overdue)
         eval_every = settings.eval_every or min(_LONGEST_DEFAULT_EVAL_INTERVAL, max(1, settings.steps // 5))
         evaluates = is_last or step % eval_every == 0
-        saves = stops or (not is_last and (overdue or step % settings.save_every == 0))
+        saves = stops or overdue or is_last or step % settings.save_every == 0
         if evaluates or saves or step % settings.log_every == 0:
             rows = self._log.read()
             if evaluates:
@@ -82,7 +82,7 @@ class TrainingLoop:
             stop.saving = True
             self._save(step)
             stop.saving = False
-        if stops:
+        if stops and not is_last:
             raise EgopipeError(
                 f"Stopped at step {step} of {settings.steps}, and saved. The same command resumes."
             )

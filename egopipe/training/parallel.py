@@ -44,8 +44,6 @@ class ParallelModel:
         self._ranks, self._sharded = world.size, sharded
         if world.size == 1:
             return
-        if world.device.type == "cuda":  # torch has no synchronized BatchNorm for the CPU
-            nn.SyncBatchNorm.convert_sync_batchnorm(model)
         if sharded:
             _shard(model, world)
         else:
@@ -68,6 +66,15 @@ class ParallelModel:
         for module in self._module.modules() if self._sharded else ():
             if hasattr(module, "reshard"):
                 module.reshard()
+
+
+def synchronize_batch_norm(model: nn.Module) -> None:
+    """Take batch norm's statistics over all ranks. torch can do so on GPUs only."""
+    if any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
+        # torch's own conversion drops the activation that timm fuses into some of its norms.
+        from timm.layers import convert_sync_batchnorm
+
+        convert_sync_batchnorm(model)
 
 
 def _shard(model: PolicyModel, world: World) -> None:

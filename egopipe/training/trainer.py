@@ -19,7 +19,7 @@ from egopipe.training.compiling import Compilation
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.feed import Feed, Part, StepInput
 from egopipe.training.optimizer import Optimizer
-from egopipe.training.parallel import ParallelModel
+from egopipe.training.parallel import ParallelModel, synchronize_batch_norm
 from egopipe.training.streams import Stream, seed_global_generators, stream_seed
 from egopipe.training.world import World
 
@@ -48,14 +48,21 @@ class Trainer:
             if unused := sorted(set(robot.cameras) - set(outline.cameras(robot.name))):
                 console.warn(f"The model does not read these cameras of {robot.name}: {', '.join(unused)}.")
 
-        # A model that needs sharding may not fit one device, so it moves there shard by shard.
-        self.model = initial_model.random_model(
-            run, robots, assets, torch.device("cpu") if sharded else world.device
-        )
+        # On the CPU, so that the initial weights are the same on any device.
+        self.model = initial_model.random_model(run, robots, assets, torch.device("cpu"))
         if load_weights:
             initial_model.load_starting_weights(run, self.model)
         if self.bfloat16:
             initial_model.freeze_in_bfloat16(self.model)
+        if not sharded:  # FSDP2 moves each rank's shards alone, as the whole may not fit
+            self.model.to(world.device)
+        # A rank whose batch lacks a camera would send the others statistics of another type.
+        if (
+            world.size > 1
+            and world.device.type == "cuda"
+            and not any(each.sometimes_absent for each in robots)
+        ):
+            synchronize_batch_norm(self.model)
         self.compilation = Compilation(self.model, run.train.compile, world.device)
         self._parallel = ParallelModel(self.model, world, sharded)
         self.optimizer = Optimizer(self.model, run.train)
@@ -129,7 +136,10 @@ class Trainer:
         return part.example(self.model.image_size, augment)
 
     def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.bfloat16)
+        # The cache would keep a whole bfloat16 model on each rank, even with sharding and checkpointing.
+        return torch.autocast(
+            self.world.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False
+        )
 
 
 def _weighted(losses: Sequence[Tensor], parts: Sequence[Part]) -> Tensor:

@@ -64,14 +64,22 @@ def test_a_mix_is_replaced_whole_unless_one_weight_is_set():
     assert load(real + "runs: {pi05: {datasets: {real: 1}}}").run("pi05").shares == {"real": 1}
     added = load(real, assignments=["runs.pi05.datasets.real=3"])
     assert added.run("pi05").shares == {"aloha_pen": 0.25, "real": 0.75}
+    assert load(WHOLE, real, assignments=["runs.first.datasets.real=3"]).run("first").shares["mine"] == 0.25
 
 
 def test_anchors_and_empty_headings():
-    second = "  second:\n    datasets: [mine]\n    model: {name: pi05}\n    augment:\n    train: {<<: *shared, seed: 1}\n"
+    second = """
+  second:
+    datasets: [mine]
+    model: {name: pi05}
+    augment:
+    train: {<<: *shared, seed: 1}
+"""
     run = load(WHOLE + second + "abtests:\n").run("second")
     assert (run.train.lr, run.train.seed, run.augment.rotation) == (3e-4, 1, 5)
 
 
+@pytest.mark.setting("runs.*.model.name")
 def test_each_model_brings_its_own_defaults():
     config = load()
     lora = load(assignments=["runs.pi05.model.mode=lora"])

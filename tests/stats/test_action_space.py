@@ -105,7 +105,7 @@ def plain_egocentric(head, poses, horizon, form):
     return np.hstack([np.transpose(position), columns])
 
 
-@pytest.mark.setting(*(f"datasets.*.actions.{key}" for key in ("window", "stride", "rotation")))
+@pytest.mark.setting("datasets.*.actions.window", "datasets.*.actions.stride", "datasets.*.actions.rotation")
 @pytest.mark.parametrize("form", ["euler", "6d"])
 @pytest.mark.parametrize(("hands", "window", "stride", "horizon"), [(2, 30, 3, 100), (1, 12, 1, 5)])
 def test_egocentric_chunks_match_scipy(form, hands, window, stride, horizon):

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from egopipe.files import exclusive
+from egopipe.stages import train_job
 from egopipe.training.trainer import Trainer
 from tests.support.projects import MODEL
 from tests.support.training import assert_identical, train
@@ -100,6 +101,14 @@ def test_a_full_disk_costs_only_the_steps_since_the_last_checkpoint(project, mis
     assert "The disk is full" in capsys.readouterr().err
     assert_identical(train(project, *RUN), undisturbed)
     assert "resuming from step 4" in capsys.readouterr().err
+
+
+def test_a_failure_after_the_last_step_costs_no_step(project, mishaps, monkeypatch):
+    with monkeypatch.context() as failing:
+        failing.setattr(train_job, "write_model_file", lambda path, _: crash(path))
+        train(project, *RUN, status=1)
+    mishaps[12] = crash
+    assert list(train(project, *RUN)[1]["loss"]) == list(range(1, 13))
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_at_the_last_good_checkpoint(project, mishaps, capsys):

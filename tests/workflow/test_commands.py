@@ -43,6 +43,7 @@ def test_a_dataset_given_by_source_is_found_by_name_afterwards(project, tmp_path
     assert open_store(project.root / "results/data/more").episodes[0].record.cameras["top"].codec == "raw"
 
 
+@pytest.mark.setting("datasets.*.source")
 def test_a_store_outlives_its_source_but_hides_no_mistyped_path(project, capsys):
     assert project.call("convert", "--dataset", "coded") == 0
     shutil.rmtree(project.source)
@@ -130,3 +131,30 @@ def test_init_writes_a_config_that_converts_and_never_overwrites(tmp_path, capsy
 def test_a_mistake_exits_with_2_and_a_remedy(project, capsys, arguments, message):
     assert project.call(*arguments.split()) == 2
     assert message in capsys.readouterr().err
+
+
+def test_editing_the_metrics_costs_no_training(project):
+    assert project.call("train", "--run", "hpt") == 0
+    metrics, trained = project.root / "results/hpt/metrics.csv", project.finished_work()
+    original = metrics.read_text()
+    metrics.write_text(original.replace(",", ";"))
+
+    assert project.call("train", "--run", "hpt") == 0
+    assert project.finished_work() == trained
+    assert metrics.read_text() == original
+
+
+def test_snakemake_cannot_delete_a_replaced_output_unseen(project):
+    (project.root / MODEL).write_bytes(b"my own model")
+    project.snakemake()
+    assert [path.read_bytes() for path in project.root.glob("results/pi05/model.altered-*")] == [
+        b"my own model"
+    ]
+
+
+def test_clean_spares_an_old_model_that_a_run_starts_from(project):
+    (old,) = project.root.glob("results/pi05/history/*/model.ckpt")
+    project.edit("runs.pi05.init_from", str(old))
+    assert project.call("train", "--run", "pi05") == 0
+    assert project.call("clean", "--delete") == 0
+    assert old.exists()
