@@ -71,7 +71,8 @@ class _EpisodeInProgress:
         self.record: EpisodeRecord | None = None
         self.faults: list[Fault] = []
         self._findings: dict[str, Any] = {}
-        self._waiting = max(1, len(job.targets))
+        self.cameras: list[str | None] = [*job.targets] or [None]
+        self._waiting = len(self.cameras)
         self._lock = threading.Lock()
 
     def write(self, camera: str | None, threads: int) -> None:
@@ -128,7 +129,7 @@ def write_episodes(
         episodes = [_EpisodeInProgress(folder, job, stop, advance) for job in _ending_short(jobs, threads)]
         for episode in episodes:
             unfinished.enter_context(episode.writer)
-        tasks = [(each, camera) for each in episodes for camera in list(each.job.targets) or [None]]
+        tasks = [(each, camera) for each in episodes for camera in each.cameras]
         # With few cameras, a last round would leave cores idle. So they all run at once and share the cores.
         workers = threads if len(tasks) >= 2 * threads else len(tasks)
         threads_each = -(-threads // workers)

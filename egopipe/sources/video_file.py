@@ -87,7 +87,7 @@ class VideoFile:
                 if done == len(frames):
                     return
         except av.FFmpegError as error:
-            raise self._undecodable(frames[done], error.strerror) from error
+            raise self._undecodable(frames[done], str(error.strerror)) from error
         raise self._undecodable(frames[done], "its data is damaged or missing")
 
     def _undecodable(self, frame: int, cause: str) -> InputError:
@@ -207,7 +207,7 @@ def _read_index(path: Path, container: InputContainer, stream: VideoStream) -> V
     limits.check_frame_size(decoder.height, decoder.width, path)
     packets, cut_short = _scan(container, stream)
     size = path.stat().st_size
-    if len(entries := getattr(stream, "index_entries", ())):  # PyAV 17 and later
+    if hasattr(stream, "index_entries") and len(entries := stream.index_entries):  # PyAV 17 and later
         cut_short |= entries[-1].pos + entries[-1].size > size
     if not (packets["key"].any() and packets["shown"].any() and decoder.width):
         raise InputError(f"{path} ({size:,} bytes) holds no whole frame. {_REMEDY}")

@@ -14,7 +14,7 @@ from egopipe.sources import open_source
 
 
 def convert_part(plan: Plan, dataset: str, part: int, *, threads: int | None = None) -> None:
-    """Commit this part's episodes. The plain `convert` that follows reports faults and writes the manifest."""
+    """Commit this part's episodes. A plain `convert` afterwards reports faults and writes the manifest."""
     config, folder = plan.config.dataset(dataset), plan.layout.dataset(dataset)
     if not 0 <= part < config.conversion_jobs:
         raise InputError(

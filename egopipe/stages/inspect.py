@@ -108,7 +108,7 @@ def _decode_some(sound: Sequence[Surveyed]) -> tuple[dict[str, dict[str, Any]], 
         return {}, []
     pixels = max(sum(found.height * found.width for found in each.footage.values()) for each in filmed)
     frames = max(_DECODED_PIXELS // pixels, _DECODED_FRAMES_AT_LEAST)
-    episodes = min(_DECODED_EPISODES, max(1, frames // max(each.length for each in filmed)))
+    episodes = min(_DECODED_EPISODES, 1 + frames // max(each.length for each in filmed))
     jobs = [Job(each, _PREVIEW) for each in filmed[:: -(-len(filmed) // episodes)]]
     findings: dict[str, dict[str, Any]] = {job.id: {} for job in jobs}
     faults = []

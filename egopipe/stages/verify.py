@@ -1,5 +1,7 @@
 """The `verify` command: every stored byte against its checksum."""
 
+from contextlib import suppress
+
 from egopipe import console
 from egopipe.conversion.threads import in_parallel
 from egopipe.errors import InputError, suggest
@@ -30,5 +32,8 @@ def verify(layout: Layout, dataset: str) -> None:
 
         faults = [fault for found in in_parallel(check, episodes, usable_cores()) for fault in found]
     if faults:
+        # Otherwise `convert` could trust an old hash of a decayed file, and find nothing to repair.
+        with suppress(OSError):
+            (layout.cache / "digests.json").unlink()
         raise InputError("\n".join([f"The store {folder} is damaged:", *faults, REPAIR]))
     print(f"{dataset}: all {len(episodes)} episodes ({size_text(size_on_disk(episodes))}) are intact.")

@@ -224,6 +224,19 @@ def test_a_damaged_shard_is_an_error_that_verify_finds_and_convert_repairs(sourc
     verify(layout, "d")
 
 
+def test_decay_that_a_remembered_hash_hides_is_repaired_after_verify(source, monkeypatch):
+    monkeypatch.setattr("egopipe.fingerprint._SETTLED_AFTER_NS", -(10**12))
+    store = convert(source)
+    record = store.episodes[0].record
+    name = record.cameras["top"].shard
+    flip_a_bit(shard := store.path / record.path / name)
+    with plan_for(source, source.parent / "results") as plan:
+        plan.digests.of_part(shard, "", lambda: record.files[name].sha256)
+    with pytest.raises(InputError, match="fails its checksum"):
+        verify(plan.layout, "d")
+    assert_exact(convert(source).episodes[0])
+
+
 def test_verify_offers_the_nearest_dataset(source):
     convert(source)
     with pytest.raises(InputError, match="Did you mean 'd'"):
