@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
+from functools import lru_cache, partial
 from http import HTTPStatus
 from typing import Any
 
@@ -64,6 +65,7 @@ class PolicyServer:
 
     async def _converse(self, connection: ServerConnection) -> None:
         previous: dict[str, float] = {}
+        log_once = lru_cache(partial(_log, connection))  # a control loop repeats its mistake at 50 Hz
         with suppress(ConnectionClosed):
             await connection.send(pack(self._responder.metadata))
             async for message in connection:
@@ -71,7 +73,7 @@ class PolicyServer:
                 reply = await self._reply_to(message)
                 if isinstance(reply, str):
                     # openpi closes here. Its client does not reconnect, so that would stop the robot.
-                    _log(connection, reply)
+                    log_once(reply)
                     await connection.send(reply)
                     continue
                 reply["server_timing"] = {"infer_ms": milliseconds_since(started), **previous}

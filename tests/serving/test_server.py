@@ -163,6 +163,7 @@ def test_a_bad_message_gets_its_cause_and_the_connection_goes_on(url, case, caps
     message, cause = BAD_MESSAGES[case]
     with client(url) as connection:
         error = ask(connection, message)
+        assert ask(connection, message) == error
         assert ask(connection, OBSERVATION)["actions"].shape == (6, 14)
     assert cause in error
     assert len(error) <= 1000
