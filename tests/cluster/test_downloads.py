@@ -26,14 +26,12 @@ def test_planning_downloads_nothing_and_puts_each_download_before_its_jobs(remot
     remote_project.edit("datasets.coded.conversion_jobs", 3)
     remote_project.edit("runs.pi05.model.tokenizer", "lab/tokenizer")
     with (remote_project.root / "Snakefile").open("a") as snakefile:
-        snakefile.write(
-            'print("Local:", *(each.name for each in workflow.rules if workflow.is_local(each)))\n'
-        )
+        snakefile.write('print("Local:", *sorted(workflow._localrules))\n')  # a dry run does not say
     with serving() as hub:
         output = remote_project.run("snakemake", "--dry-run", MODEL, env=hub_environment(hub, tmp_path))
     assert hub.requests == []
 
-    assert "Local: fetch_dataset fetch_model all\n" in output
+    assert "Local: fetch_dataset fetch_model\n" in output
     jobs = re.findall(r"^(?:local)?rule (\w+):\n +input: (.*)", output, re.MULTILINE)
     flags = sorted((rule, *re.findall(r"flags/([\w/-]+)", inputs)) for rule, inputs in jobs)
     assert [job for job in flags if len(job) > 1] == [
@@ -61,6 +59,7 @@ def test_fetched_weights_are_found_offline(remote_project, tmp_path, monkeypatch
     (tmp_path / "model").mkdir()
     (tmp_path / "model/model.safetensors").write_bytes(b"the weights")
     remote_project.edit("runs.pi05.model.weights", "lab/demo")
+    remote_project.edit("runs.pi05.model.tokenizer", "bytes")
     with serving() as hub:
         hub.publish(tmp_path / "model")
         files = hub.url + "/datasets/{repo_id}/resolve/{revision}/{filename}"  # it serves only a dataset

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from egopipe import open_store
-from egopipe.files import PARTIAL_SUFFIX
 from tests.support.kills import run_stage
 from tests.support.lerobot import write_lerobot
 from tests.support.projects import MODEL, Project, wait_until
@@ -35,10 +34,6 @@ def new_project(root):
     return project
 
 
-def finished_work(project):
-    return {path: mark for path, mark in project.finished_work().items() if path.suffix != PARTIAL_SUFFIX}
-
-
 def saved_step(project):
     """How far training has come for good."""
     if any(project.root.glob("results/pi05/history/*/receipt.json")):
@@ -48,10 +43,10 @@ def saved_step(project):
 
 
 def kill_and_check(project, stage, phase, operations):
-    finished, step = finished_work(project), saved_step(project)
+    finished, step = project.finished_work(), saved_step(project)
     status, counts, output = run_stage(project, COMMANDS[stage], (phase, operations))
     assert (status, list(counts)[-1]) == (-signal.SIGKILL, phase), output
-    assert finished.items() <= finished_work(project).items()
+    assert finished.items() <= project.finished_work().items()
     assert saved_step(project) >= step
     assert "damaged" not in output
 
@@ -91,7 +86,7 @@ def test_twenty_kills_lose_no_finished_work_and_change_nothing(tmp_path):
             reach = operations[phase] // (2 if stage == "train" else 1)
             for moment in sorted(chance.sample(range(reach), times)):
                 kill_and_check(project, stage, phase, moment)
-                progress.append((stage, phase, len(finished_work(project)), saved_step(project)))
+                progress.append((stage, phase, len(project.finished_work()), saved_step(project)))
         if stage != "train":
             assert run_stage(project, COMMANDS[stage])[0] == 0
 
@@ -99,11 +94,11 @@ def test_twenty_kills_lose_no_finished_work_and_change_nothing(tmp_path):
     for stage in ("convert", "train"):  # the kills fell at several depths of the work
         assert len({entry for entry in progress if entry[:2] == (stage, "work")}) >= 3, progress
 
-    finished = finished_work(project)
+    finished = project.finished_work()
     assert "cannot be locked" in project.snakemake(status=1)
     project.snakemake("--unlock")
     project.snakemake()
-    assert finished_work(project) == finished
+    assert project.finished_work() == finished
     assert project.call("verify", "--dataset", "coded") == 0
     expected, found = outcome(calm), outcome(project)
     assert expected["ema"]

@@ -101,7 +101,7 @@ def running_slurm(extra_config=""):
         for node in NODES:
             start("slurmd", "-D", "-N", node)
         idle = ("sinfo", "--noheader", "--Node", "--states=idle", "--responding", "--format=%N")
-        slurm.wait_for(lambda: tuple(slurm.ask(*idle, check=False).split()) == NODES)
+        slurm.wait_for(lambda: set(slurm.ask(*idle, check=False).split()) == set(NODES))
         undo.callback(slurm.end_jobs)
         yield slurm
 
