@@ -15,7 +15,7 @@ from tests.support.projects import MODEL, Project, wait_until
 from tests.support.slurm import missing_programs, running_slurm
 from tests.support.stand_in_hub import serving
 
-STEPS = 40
+STEPS = 150  # enough that the cancellation arrives before the end
 
 # The executor waits ten seconds longer after each look at the queue, and no option changes that.
 POLL_EVERY_SECOND = """
