@@ -58,3 +58,7 @@ class Layout:
     def cache(self) -> Path:
         """Bookkeeping that is rebuilt when missing."""
         return self.root / ".cache"
+
+    @property
+    def digests(self) -> Path:
+        return self.cache / "digests.json"

@@ -21,7 +21,7 @@ from egopipe.config.yaml_text import typed_scalars
 from egopipe.errors import EgopipeError
 from egopipe.gpus import CLAIM_VARIABLE
 from egopipe.plan import Plan
-from egopipe.steps import Step
+from egopipe.plan.steps import Step
 
 _LONG_AGO = 86_400
 _SUBMITTED_CONFIG = "EGOPIPE_SUBMITTED_CONFIG"

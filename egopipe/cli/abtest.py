@@ -54,7 +54,7 @@ def _load(
     dataset: str | None,
     rollouts: Path | None,
 ) -> "LoadedConfig":
-    from egopipe.arms import abtest_entry, resolve_arms
+    from egopipe.plan.arms import abtest_entry, resolve_arms
 
     abtest_entry(load(files, assignments, results).config, name)
     flags = {

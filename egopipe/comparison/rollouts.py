@@ -10,9 +10,9 @@ from typing import Any
 from charset_normalizer import from_bytes
 from scipy import stats
 
-from egopipe.arms import ARMS
 from egopipe.comparison.paired import CONFIDENCE
 from egopipe.errors import InputError
+from egopipe.plan.arms import ARMS
 
 _COLUMNS = ("arm", "success")
 _SUCCESS = re.compile(r"1([.,]0+)?|true|yes|y|success")

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from egopipe.artifacts import flatten
+from egopipe.plan.artifacts import flatten
 
 Rows: TypeAlias = list[list[str]]
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from egopipe import console
-from egopipe.arms import ARMS
 from egopipe.config.loading import LoadedConfig
 from egopipe.errors import EgopipeError, InputError
 from egopipe.files import read_json, write_json
@@ -20,8 +19,9 @@ from egopipe.layout import METRICS, MODEL
 from egopipe.machine import usable_cores
 from egopipe.metrics import read_metrics
 from egopipe.plan import Plan
-from egopipe.plan_abtest import TRIAL, AbTestPlan
-from egopipe.plan_evaluate import output_digest
+from egopipe.plan.abtest import TRIAL, AbTestPlan
+from egopipe.plan.arms import ARMS
+from egopipe.plan.evaluate import output_digest
 from egopipe.report.abtest_text import print_comparison
 from egopipe.stages.evaluate import require_held_out_episodes
 from egopipe.stages.inputs import ensure_inputs, training_sets

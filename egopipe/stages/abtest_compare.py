@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from egopipe.arms import ARMS
 from egopipe.comparison.paired import CONFIDENCE, judge
 from egopipe.comparison.regressions import regressions
 from egopipe.comparison.rollouts import compare_rollouts, read_rollouts
 from egopipe.errors import EgopipeError, InputError
 from egopipe.files import read_json, write_json, write_text
 from egopipe.layout import REPORT
-from egopipe.plan_abtest import RESULT, SEEDS_TABLE, AbTestPlan
+from egopipe.plan.abtest import RESULT, SEEDS_TABLE, AbTestPlan
+from egopipe.plan.arms import ARMS
+from egopipe.plan.steps import Step
 from egopipe.report.abtest import write_comparison_report
 from egopipe.report.abtest_text import conclusion
 from egopipe.stages.inputs import training_sets
 from egopipe.stages.train import train
-from egopipe.steps import Step
 
 if TYPE_CHECKING:
     from egopipe.comparison.action_error import CommonGround

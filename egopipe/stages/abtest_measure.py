@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from egopipe import console
-from egopipe.arms import ARMS, Arms
 from egopipe.augment import Augmenter
 from egopipe.comparison.augmentation import compare_augmentation, stored_frames
 from egopipe.comparison.numerics import compare_steps, first_step, repeatable
 from egopipe.comparison.step_time import compare_step_times
 from egopipe.files import write_json
 from egopipe.machine import provenance
-from egopipe.plan_abtest import MEASUREMENTS, AbTestPlan
+from egopipe.plan.abtest import MEASUREMENTS, AbTestPlan
+from egopipe.plan.arms import ARMS, Arms
 from egopipe.stages.inputs import training_sets
 from egopipe.stages.train_job import use_threads
 from egopipe.training.datasets import TrainingSet

@@ -7,15 +7,15 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
-from egopipe.artifacts import published_fingerprints
 from egopipe.config.loading import LoadedConfig
 from egopipe.config.schema import Config
 from egopipe.errors import EgopipeError, InputError
 from egopipe.files import PARTIAL_SUFFIX, exclusive
 from egopipe.layout import CHECKPOINTS, HISTORY, MANIFEST, Layout
 from egopipe.plan import Plan
+from egopipe.plan.artifacts import published_fingerprints
+from egopipe.plan.steps import PENDING, Step
 from egopipe.stages.status import all_steps
-from egopipe.steps import PENDING, Step
 from egopipe.store.manifest import read_manifest
 from egopipe.store.summary import size_text
 from egopipe.store.writing import EPISODES

@@ -6,7 +6,7 @@ from egopipe import console
 from egopipe.layout import MANIFEST, REPORT
 from egopipe.machine import usable_cores
 from egopipe.plan import Plan
-from egopipe.steps import Step
+from egopipe.plan.steps import Step
 from egopipe.store import Store
 from egopipe.store.manifest import Manifest, read_manifest, write_manifest
 from egopipe.store.summary import camera_summaries, size_on_disk, size_text

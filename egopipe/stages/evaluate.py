@@ -6,7 +6,7 @@ from egopipe.config.loading import LoadedConfig
 from egopipe.errors import InputError
 from egopipe.files import read_json
 from egopipe.plan import Plan
-from egopipe.plan_evaluate import evaluation
+from egopipe.plan.evaluate import evaluation
 from egopipe.report.evaluation_text import print_evaluation
 from egopipe.split import held_out_ids
 from egopipe.stages.inputs import ensure_inputs

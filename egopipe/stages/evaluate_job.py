@@ -8,7 +8,7 @@ from egopipe.files import write_json
 from egopipe.layout import MODEL
 from egopipe.machine import provenance
 from egopipe.plan import Plan
-from egopipe.plan_evaluate import EVAL_JSON, EVAL_PAGE
+from egopipe.plan.evaluate import EVAL_JSON, EVAL_PAGE
 from egopipe.policy import Policy, load_policy
 from egopipe.report.evaluation import write_evaluation_report
 from egopipe.report.evaluation_text import conclusion

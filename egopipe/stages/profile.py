@@ -7,7 +7,7 @@ from egopipe.config.loading import LoadedConfig
 from egopipe.errors import EgopipeError
 from egopipe.files import read_json
 from egopipe.plan import Plan
-from egopipe.plan_profile import profiling
+from egopipe.plan.profile import profiling
 from egopipe.report.profile_text import print_profile
 from egopipe.stages.inputs import ensure_inputs
 

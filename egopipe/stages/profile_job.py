@@ -13,7 +13,7 @@ from egopipe.errors import InputError
 from egopipe.files import link_or_copy, write_json
 from egopipe.machine import provenance
 from egopipe.plan import Plan
-from egopipe.plan_profile import PROFILE_JSON, PROFILE_PAGE, TRACE
+from egopipe.plan.profile import PROFILE_JSON, PROFILE_PAGE, TRACE
 from egopipe.profiling import diagnosis
 from egopipe.profiling.measuring import measure
 from egopipe.report.profile import write_profile_page
@@ -39,7 +39,8 @@ def run_profile(plan: Plan, run: str, threads: int | None, work: Path) -> None:
     world = World(choose_device(settings.train.device))
     if settings.profile.max_launches and world.device.type != "cuda":
         raise InputError(
-            f"runs.{run}.profile.max_launches cannot be checked on a CPU, which launches no kernels. Use max_ops."
+            f"runs.{run}.profile.max_launches cannot be checked on a CPU, which launches no kernels. "
+            "Use max_ops."
         )
     use_threads(threads)
     sets = training_sets(plan, run)

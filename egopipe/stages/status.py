@@ -3,10 +3,10 @@
 from egopipe.config.loading import LoadedConfig
 from egopipe.errors import InputError
 from egopipe.plan import Plan
-from egopipe.plan_abtest import AbTestPlan
-from egopipe.plan_evaluate import evaluation
-from egopipe.plan_profile import profiling
-from egopipe.steps import Step
+from egopipe.plan.abtest import AbTestPlan
+from egopipe.plan.evaluate import evaluation
+from egopipe.plan.profile import profiling
+from egopipe.plan.steps import Step
 
 
 def print_status(loaded: LoadedConfig) -> None:

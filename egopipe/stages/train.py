@@ -14,8 +14,8 @@ from egopipe.errors import EgopipeError
 from egopipe.layout import CHECKPOINTS, MODEL
 from egopipe.machine import launched_rank, usable_cores
 from egopipe.plan import Plan
+from egopipe.plan.steps import Step
 from egopipe.stages.inputs import ensure_inputs
-from egopipe.steps import Step
 
 
 def train(loaded: LoadedConfig, run: str, *, threads: int | None = None, devices: int = 1) -> None:

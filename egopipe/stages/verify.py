@@ -34,6 +34,6 @@ def verify(layout: Layout, dataset: str) -> None:
     if faults:
         # Otherwise `convert` could trust an old hash of a decayed file, and find nothing to repair.
         with suppress(OSError):
-            (layout.cache / "digests.json").unlink()
+            layout.digests.unlink()
         raise InputError("\n".join([f"The store {folder} is damaged:", *faults, REPAIR]))
     print(f"{dataset}: all {len(episodes)} episodes ({size_text(size_on_disk(episodes))}) are intact.")

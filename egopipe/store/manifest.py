@@ -1,6 +1,9 @@
 """`manifest.json`: what a store holds, with sizes and checksums."""
 
-from pathlib import Path, PurePosixPath
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
@@ -16,7 +19,7 @@ Codec = Literal["jpeg", "raw"]
 
 
 def _stays_inside(path: str) -> str:
-    if PurePosixPath(path).is_absolute() or ".." in PurePosixPath(path).parts:
+    if path.startswith("/") or ".." in path.split("/"):
         raise ValueError("the path leads out of the store")
     return path
 
@@ -104,6 +107,19 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
     write_text(path, manifest.model_dump_json(indent=1) + "\n")
 
 
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector would walk all records again and again while they are made, and find nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
 def read_manifest(path: Path) -> Manifest:
     stored = read_json(path, "Run `egopipe convert` to write the store.")
     version = stored.get("format_version") if isinstance(stored, dict) else None

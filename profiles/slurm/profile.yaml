@@ -1,5 +1,5 @@
 # snakemake --profile profiles/slurm results/pi05/model.ckpt
-# Needs `pip install 'egopipe[slurm]'`. docs/cluster.md explains each part.
+# Needs the slurm extra. docs/cluster.md explains each part.
 executor: slurm
 jobs: 64
 resources:

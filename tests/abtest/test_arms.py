@@ -3,12 +3,12 @@ import json
 import pytest
 
 from egopipe import plan_abtest
-from egopipe.arms import resolve_arms
 from egopipe.config.loading import load_config
 from egopipe.errors import InputError
 from egopipe.layout import packaged_project
 from egopipe.plan import Plan
-from egopipe.plan_abtest import AbTestPlan
+from egopipe.plan.abtest import AbTestPlan
+from egopipe.plan.arms import resolve_arms
 
 SHORT = "datasets.short={source: 'sample:aloha_pen', actions: {horizon: 25}}"
 

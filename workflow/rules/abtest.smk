@@ -1,7 +1,7 @@
 import math
 from functools import cache
 
-from egopipe.plan_abtest import AbTestPlan
+from egopipe.plan.abtest import AbTestPlan
 
 
 wildcard_constraints:

@@ -1,4 +1,4 @@
-from egopipe.plan_evaluate import evaluation
+from egopipe.plan.evaluate import evaluation
 
 
 rule evaluate:

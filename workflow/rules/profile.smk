@@ -1,4 +1,4 @@
-from egopipe.plan_profile import profiling
+from egopipe.plan.profile import profiling
 
 
 rule profile:

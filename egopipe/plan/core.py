@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import Any, Self
 
 from egopipe import console
-from egopipe.artifacts import Artifact, Recipe
 from egopipe.config.runs import RunConfig
 from egopipe.config.schema import Config
 from egopipe.errors import InputError
 from egopipe.files import write_text
 from egopipe.fingerprint import FileDigests, fingerprint
 from egopipe.layout import MANIFEST, METRICS, MODEL, NORM_STATS, REPORT, Layout, local_source
-from egopipe.steps import PENDING, Step, setting_changes
+from egopipe.plan.artifacts import Artifact, Recipe
+from egopipe.plan.steps import PENDING, Step, setting_changes
 
 # Raise a stage's version when the same inputs and settings come to give another result.
 VERSIONS = {"convert": 1, "report": 1, "normstats": 1, "train": 1}
@@ -26,7 +26,7 @@ class Plan:
 
     def __init__(self, config: Config, layout: Layout) -> None:
         self.config, self.layout = config, layout
-        self.digests = FileDigests(layout.cache / "digests.json")
+        self.digests = FileDigests(layout.digests)
         self._source_digests: dict[str, str] = {}
 
     def __enter__(self) -> Self:

@@ -12,7 +12,7 @@ from egopipe.config.runs import RunConfig
 from egopipe.config.schema import Config
 from egopipe.config.training import TrainSettings
 from egopipe.errors import InputError, suggest
-from egopipe.steps import setting_changes
+from egopipe.plan.steps import setting_changes
 
 ARMS = ("a", "b")
 

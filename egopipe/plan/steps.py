@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from egopipe import console
-from egopipe.artifacts import Artifact, Receipt, Recipe, flatten
+from egopipe.plan.artifacts import Artifact, Receipt, Recipe, flatten
 
 PENDING = "pending"  # in place of the fingerprint of an input that is yet to be made
 
@@ -41,7 +41,7 @@ class Step:
         return self.artifact.current(self.recipe) or self.artifact.finished(self.recipe)
 
     def output(self, name: str) -> Path:
-        """A finished output to read. A process with other settings may replace the published one at any time."""
+        """A finished output to read. The published one may be replaced by a process with other settings."""
         kept = self.artifact.work_folder(self.recipe) / name
         return kept if kept.exists() else self.artifact.folder / name
 

@@ -1,8 +1,8 @@
 """What `profile` depends on: all that training does, but no trained model."""
 
-from egopipe.artifacts import Recipe
-from egopipe.plan import Plan
-from egopipe.steps import Step
+from egopipe.plan.artifacts import Recipe
+from egopipe.plan.core import Plan
+from egopipe.plan.steps import Step
 
 PROFILE_JSON, PROFILE_PAGE, TRACE = "profile.json", "profile.html", "profile.trace.json.gz"
 _VERSION = 1

@@ -5,17 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from egopipe.arms import ARMS, abtest_entry, resolve_arms
-from egopipe.artifacts import Recipe
 from egopipe.config.loading import LoadedConfig
 from egopipe.config.runs import RunConfig
 from egopipe.errors import InputError
 from egopipe.gpus import visible_gpus
 from egopipe.layout import REPORT
 from egopipe.machine import usable_cores
-from egopipe.plan import Plan
-from egopipe.plan_evaluate import output_digest
-from egopipe.steps import Step
+from egopipe.plan.arms import ARMS, abtest_entry, resolve_arms
+from egopipe.plan.artifacts import Recipe
+from egopipe.plan.core import Plan
+from egopipe.plan.evaluate import output_digest
+from egopipe.plan.steps import Step
 
 TRIAL, MEASUREMENTS, RESULT, SEEDS_TABLE = "trial.json", "measurements.json", "result.json", "seeds.csv"
 _VERSIONS = {"trial": 1, "measure": 1, "abtest": 1}

@@ -1,9 +1,9 @@
 """What `evaluate` depends on."""
 
-from egopipe.artifacts import Recipe
 from egopipe.layout import MODEL
-from egopipe.plan import Plan
-from egopipe.steps import PENDING, Step
+from egopipe.plan.artifacts import Recipe
+from egopipe.plan.core import Plan
+from egopipe.plan.steps import PENDING, Step
 
 EVAL_JSON, EVAL_PAGE = "eval.json", "eval.html"
 _VERSION = 1

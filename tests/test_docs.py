@@ -1,0 +1,117 @@
+"""The docs' links, configs and commands."""
+
+import re
+import shlex
+from contextlib import chdir
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from egopipe.config.layers import Layer, file_layers
+from egopipe.config.loading import validated
+from egopipe.config.yaml_text import parse_yaml
+from egopipe.stages.init import init_project
+from tests.support.coded import coded_frames, write_video
+from tests.support.lerobot import write_lerobot
+from tests.support.projects import Project
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+# The other make targets and test_install.py run these; and no test may listen beyond loopback.
+NOT_RUN = re.compile(r"make |pip |source |export |egopipe serve .*--host")
+SHORT_RUN = {"train.steps": 2, "train.batch_size": 4, "train.eval_samples": 4, "evaluate.samples": 4}
+SHORT_PROFILE = {"profile.variants": [], "profile.warmup": 1, "profile.steps": 1, "profile.traced_steps": 1}
+
+
+def blocks(page, *languages):
+    return re.findall(rf"^```({'|'.join(languages)})\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            linked = page.parent / target if target else page
+            if not linked.exists() or (anchor and anchor not in anchors(linked)):
+                broken.append(f"{page.name}: {target}#{anchor}")
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
+
+
+def config_examples(page):
+    examples = (parse_yaml(text, page.name) for _, text in blocks(page, "yaml"))
+    return [example for example in examples if example.keys() <= {"datasets", "runs", "abtests"}]
+
+
+def test_config_examples_are_valid():
+    default = file_layers([ROOT / "config/config.yaml"])
+    examples = [Layer(page.name, example) for page in PAGES for example in config_examples(page)]
+    assert len([validated([*default, example]) for example in examples]) > 5
+
+
+def shorten(project):
+    for run in ("pi05", "hpt"):
+        for key, value in (SHORT_RUN | SHORT_PROFILE).items():
+            project.edit(f"runs.{run}.{key}", value)
+
+
+def lay_out_examples(folder):
+    """The files that the docs' placeholders name."""
+    write_lerobot(folder / "path/to/recordings", (9, 8, 7), cameras=("cam_high",))
+    (folder / "path/to/dataset").symlink_to("recordings")
+    for label in ("left", "right"):
+        write_video(folder / f"videos/{label}/clip.mp4", coded_frames(0, 0, range(40)), 10)
+    np.arange(40_000, dtype=np.uint16).tofile(folder / "train.bin")
+
+
+def run_command(project, command):
+    """Returns the project that the next command runs in."""
+    program, *arguments = shlex.split(command, comments=True)
+    if program == "cd":
+        inner = Project(project.root / arguments[0])
+        lay_out_examples(inner.root)
+        shorten(inner)
+        return inner
+    if program == "snakemake":
+        on_a_cluster = "slurm" in command or "full.yaml" in command
+        project.run("snakemake", *arguments, *(["--dry-run"] if on_a_cluster else []))
+    elif arguments[0] == "serve":
+        with project.start("egopipe", *arguments, "--port", 0) as server:
+            assert any(line.startswith("Ready on") for line in server.stdout), command
+    else:
+        assert (program, project.call(*arguments)) == ("egopipe", 0), command
+    return project
+
+
+@pytest.mark.slow
+def test_commands_and_python_examples_run(tmp_path):
+    """As written, in a new project whose runs are cut to two steps."""
+    init_project(tmp_path, None)
+    home = Project(tmp_path)
+    lay_out_examples(tmp_path)
+    shorten(home)
+    home.edit("abtests", config_examples(ROOT / "docs/abtest.md")[0]["abtests"])
+    home.edit("abtests.faster_lr.seeds", 1)
+    home.edit("abtests.faster_lr.both", {})
+    home.snakemake()
+
+    for page in PAGES:
+        project = home
+        for language, text in blocks(page, "sh", "python"):
+            if language == "sh":
+                for command in re.split(r"\n| && ", text.replace("\\\n", "")):
+                    if command and not command.startswith("#") and not NOT_RUN.match(command):
+                        project = run_command(project, command)
+            elif not re.search("from (lerobot|openpi_client)", text):  # the peer tests run those
+                with chdir(project.root):
+                    exec(f"import egopipe\n{text}", {})
