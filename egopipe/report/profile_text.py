@@ -42,8 +42,8 @@ def headline(result: Result) -> str:
     )
     bound = "calling operators" if launches is None and result["bound"] == "launches" else result["bound"]
     return (
-        f"The {result['variant']} step takes {result['step_ms']:.1f} ms on {result['provenance']['device']}, with "
-        f"{calls}, and is bound by {bound}."
+        f"The {result['variant']} step takes {result['step_ms']:.1f} ms on "
+        f"{result['provenance']['device']}, with {calls}, and is bound by {bound}."
     )
 
 
