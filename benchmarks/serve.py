@@ -1,13 +1,19 @@
 """What the protocol adds to a request: the real openpi-client's round trip, less the time in the policy.
 
-That covers packing, both copies through loopback, unpacking and the hand-over to the model's thread.
+That covers packing, both copies through loopback, unpacking and the hand-over to the model's thread. The floor
+is the same client with a server that reads each request, unpacks nothing and answers at once.
 """
 
 import argparse
 import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+from websockets.exceptions import ConnectionClosed
+from websockets.sync.server import ServerConnection, serve
 
 from benchmarks.timing import hardware, print_table
 from egopipe import load_policy
@@ -38,6 +44,22 @@ def measure(url: str, label: str, request: dict, count: int) -> list[str]:
     return [label, *(f"{figure:.2f}" for figure in figures)]
 
 
+@contextmanager
+def floor_server(policy: Policy) -> Iterator[str]:
+    actions = np.zeros((policy.noise_shape[0], policy.robot.action_dim), np.float32)
+    reply = pack({"actions": actions, "policy_timing": {"infer_ms": 0.0}})
+
+    def answer(connection: ServerConnection) -> None:
+        with suppress(ConnectionClosed):
+            connection.send(pack({}))
+            for _ in connection:
+                connection.send(reply)
+
+    with serve(answer, "127.0.0.1", 0, compression=None, max_size=None) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"ws://127.0.0.1:{server.socket.getsockname()[1]}"
+
+
 def generated_model(folder: Path) -> Path:
     cameras = dict.fromkeys(ALOHA_CAMERAS, (168, 224))
     robot = make_robot(actions=ALOHA_ACTIONS | {"horizon": 50}, cameras=cameras)
@@ -51,11 +73,17 @@ def main() -> None:
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = arguments.checkpoint or generated_model(Path(scratch))
-        requests = requests_for(load_policy(checkpoint, device="cpu"))
-        with server_process(checkpoint, "--threads=1") as (_, url):
-            rows = [measure(url, label, request, arguments.requests) for label, request in requests.items()]
+        policy = load_policy(checkpoint, device="cpu")
+        with server_process(checkpoint, "--threads=1") as (_, url), floor_server(policy) as floor_url:
+            rows = [
+                [server, *measure(address, label, request, arguments.requests)]
+                for label, request in requests_for(policy).items()
+                for server, address in (("egopipe", url), ("floor", floor_url))
+            ]
     print(f"{hardware()}. The target is an overhead under {TARGET_MS:g} ms.")
-    print_table(["Images", "Request, MB", "Policy, ms", "Overhead, median ms", "99th percentile"], rows)
+    print_table(
+        ["Server", "Images", "Request, MB", "Policy, ms", "Overhead, median ms", "99th percentile"], rows
+    )
 
 
 if __name__ == "__main__":

@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from egopipe import plan_abtest
 from egopipe.config.loading import load_config
 from egopipe.errors import InputError
 from egopipe.layout import packaged_project
 from egopipe.plan import Plan
+from egopipe.plan import abtest as plan_abtest
 from egopipe.plan.abtest import AbTestPlan
 from egopipe.plan.arms import resolve_arms
 

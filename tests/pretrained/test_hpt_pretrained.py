@@ -146,7 +146,7 @@ def test_an_incomplete_text_encoder_is_refused(tmp_path):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match=r"egopipe\[text\]"):
+    with pytest.raises(InputError, match="pip install transformers"):
         fetch_assets(HptSettings(size="300m"), ["lift"])
 
 
