@@ -1,7 +1,7 @@
 """What the protocol adds to a request: the real openpi-client's round trip, less the time in the policy.
 
-That covers packing, both copies through loopback, unpacking and the hand-over to the model's thread. The floor
-is the same client with a server that reads each request, unpacks nothing and answers at once.
+That covers packing, both copies through loopback, unpacking and the hand-over to the model's thread. The
+floor is the same client with a server that reads each request, unpacks nothing and answers at once.
 """
 
 import argparse
@@ -81,9 +81,7 @@ def main() -> None:
                 for server, address in (("egopipe", url), ("floor", floor_url))
             ]
     print(f"{hardware()}. The target is an overhead under {TARGET_MS:g} ms.")
-    print_table(
-        ["Server", "Images", "Request, MB", "Policy, ms", "Overhead, median ms", "99th percentile"], rows
-    )
+    print_table(["Server", "Images", "Request, MB", "Policy, ms", "Overhead, median ms", "99th"], rows)
 
 
 if __name__ == "__main__":

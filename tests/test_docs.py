@@ -13,7 +13,7 @@ from egopipe.config.loading import validated
 from egopipe.config.yaml_text import parse_yaml
 from egopipe.stages.init import init_project
 from tests.support.coded import coded_frames, write_video
-from tests.support.lerobot import write_lerobot
+from tests.support.lerobot import edit_tables, write_lerobot
 from tests.support.projects import Project
 
 ROOT = Path(__file__).parents[1]
@@ -65,9 +65,14 @@ def shorten(project):
             project.edit(f"runs.{run}.{key}", value)
 
 
+def to_14_joints(columns):
+    for name in ("observation.state", "action"):
+        columns[name] = [np.resize(row, 14) / 10 for row in columns[name]]
+
+
 def lay_out_examples(folder):
     """The files that the docs' placeholders name."""
-    write_lerobot(folder / "path/to/recordings", (9, 8, 7), cameras=("cam_high",))
+    edit_tables(write_lerobot(folder / "path/to/recordings", (9, 8, 7), cameras=("cam_high",)), to_14_joints)
     (folder / "path/to/dataset").symlink_to("recordings")
     for label in ("left", "right"):
         write_video(folder / f"videos/{label}/clip.mp4", coded_frames(0, 0, range(40)), 10)
