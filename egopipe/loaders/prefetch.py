@@ -4,6 +4,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from itertools import count
 from typing import Any
 from weakref import WeakSet
@@ -64,7 +65,7 @@ class DevicePrefetcher:
         source = iter(self._batches)
         try:
             if self._device.type == "cuda":
-                yield from _one_ahead(source, CudaUploader(self._device))
+                yield from _uploaded(source, CudaUploader(self._device))
             else:
                 for batch in source:
                     yield map_tensors(batch, lambda tensor: tensor.to(self._device))
@@ -133,15 +134,20 @@ def _pinned_copy(tensor: Tensor, buffers: dict[int, Tensor], leaf: int) -> Tenso
     return buffers[leaf][:size].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
 
 
-def _one_ahead(source: Iterator[Any], uploader: CudaUploader) -> Iterator[Any]:
+def _uploaded(source: Iterator[Any], uploader: CudaUploader) -> Iterator[Any]:
     # A thread does the copy into pinned memory, which takes milliseconds that would otherwise lie between
     # two steps.
-    uploads = map(uploader.send, source)
+    with closing(one_ahead(map(uploader.send, source))) as uploads:
+        yield from map(uploader.receive, uploads)
+
+
+def one_ahead(source: Iterator[Any]) -> Generator[Any, None, None]:
+    """The items of `source`, none of which is None, each fetched on a thread while the last is in use."""
     with ThreadPoolExecutor(1, "egopipe-prefetch") as thread:
-        upcoming = thread.submit(next, uploads, None)
-        while (upload := upcoming.result()) is not None:
-            upcoming = thread.submit(next, uploads, None)
-            yield uploader.receive(upload)
+        upcoming = thread.submit(next, source, None)
+        while (item := upcoming.result()) is not None:
+            upcoming = thread.submit(next, source, None)
+            yield item
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:

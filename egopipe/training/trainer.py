@@ -12,7 +12,7 @@ from torch.profiler import record_function
 from egopipe import console
 from egopipe.augment import Augmenter
 from egopipe.config.runs import RunConfig
-from egopipe.loaders.prefetch import DevicePrefetcher
+from egopipe.loaders.prefetch import DevicePrefetcher, one_ahead
 from egopipe.models.interface import Example
 from egopipe.training import initial_model
 from egopipe.training.compiling import Compilation
@@ -74,7 +74,8 @@ class Trainer:
         with closing(
             DevicePrefetcher(self.feed.training(start_step, stop_step), self.world.device)
         ) as inputs:
-            yield from inputs
+            # On a CPU the prefetcher has no thread, and the noise would be drawn between two steps.
+            yield from inputs if self.world.device.type == "cuda" else one_ahead(iter(inputs))
 
     def step(self, steps_done: int, passes: StepInput) -> Tensor:
         """Train on one batch. Returns this rank's part of the loss and the gradient norm, on the device."""
