@@ -3,7 +3,6 @@
 import gzip
 import json
 import statistics
-import time
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import count
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile, record_function
+from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 from egopipe.config.profiling import ProfileSettings
@@ -83,15 +82,8 @@ class Stepper:
         """Take steps, and return their rows as metrics.csv has them."""
         log = StepLog(self._trainer.world)
         for _ in range(steps):
-            self._step(log)
+            log.take_step(self._trainer, self._inputs, next(self._numbers))
         return log.read()
-
-    def _step(self, log: StepLog) -> None:
-        started, waiting_since = log.now(), time.perf_counter()
-        with record_function("data"):
-            passes = next(self._inputs)
-        data_s, done = time.perf_counter() - waiting_since, next(self._numbers)
-        log.add(done + 1, self._trainer.step(done, passes), 0, data_s, started)
 
     def traced(self, steps: int, file: Path, detailed: bool = False) -> Trace:
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_cuda else [])]

@@ -15,7 +15,6 @@ from egopipe.metrics import MetricsFile
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.loggers import Logger, open_loggers
-from egopipe.training.optimizer import learning_rate
 from egopipe.training.step_log import StepLog
 from egopipe.training.stopping import StopRequest, stop_on_signals
 from egopipe.training.trainer import Trainer
@@ -56,11 +55,7 @@ class TrainingLoop:
                 self._write([{"step": 0, "heldout_loss": self.trainer.held_out_loss()}])
             with console.progress(self._label, steps, "steps", start) as advance:
                 for done in range(start, steps):
-                    started, waiting_since = self._log.now(), time.perf_counter()
-                    passes = next(inputs)
-                    data_s = time.perf_counter() - waiting_since
-                    figures = self.trainer.step(done, passes)
-                    self._log.add(done + 1, figures, learning_rate(self._settings, done), data_s, started)
+                    self._log.take_step(self.trainer, inputs, done)
                     self._after_step(done + 1, stop)
                     advance(
                         1, ", ".join(f"{name} {value:.4g}" for name, value in self._latest.items()) or None

@@ -1,12 +1,17 @@
 """Each step's figures, kept on the device until they are wanted so that the host never waits in between."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.profiler import record_function
 
+from egopipe.training.feed import StepInput
+from egopipe.training.optimizer import learning_rate
+from egopipe.training.trainer import Trainer
 from egopipe.training.world import World
 
 
@@ -26,7 +31,7 @@ class StepLog:
         self._on_cuda = world.device.type == "cuda"
         self._taken: list[_Taken] = []
 
-    def now(self) -> Any:
+    def _now(self) -> Any:
         """A moment in the device's work. The host runs ahead of a GPU, so its own clock would mislead."""
         if not self._on_cuda:
             return time.perf_counter()
@@ -34,8 +39,14 @@ class StepLog:
         event.record()
         return event
 
-    def add(self, step: int, loss_and_norm: Tensor, lr: float, data_s: float, started: Any) -> None:
-        self._taken.append(_Taken(step, loss_and_norm, lr, data_s, started, self.now()))
+    def take_step(self, trainer: Trainer, inputs: Iterator[StepInput], steps_done: int) -> None:
+        """Fetch the next input, train on it, and note the figures and how long each part took."""
+        started, waiting_since = self._now(), time.perf_counter()
+        with record_function("data"):
+            passes = next(inputs)
+        data_s = time.perf_counter() - waiting_since
+        figures, lr = trainer.step(steps_done, passes), learning_rate(trainer.run.train, steps_done)
+        self._taken.append(_Taken(steps_done + 1, figures, lr, data_s, started, self._now()))
 
     def read(self) -> list[dict[str, Any]]:
         """The rows since the last call. Every rank must make it, and gets the same losses."""
