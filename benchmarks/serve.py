@@ -1,12 +1,13 @@
 """What the protocol adds to a request: the real openpi-client's round trip, less the time in the policy.
 
 That covers packing, both copies through loopback, unpacking and the hand-over to the model's thread. The
-floor is the same client with a server that reads each request, unpacks nothing and answers at once.
+floor is the same client with a server that reads each request, unpacks nothing, sleeps and answers.
 """
 
 import argparse
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -19,11 +20,13 @@ from benchmarks.timing import hardware, print_table
 from egopipe import load_policy
 from egopipe.policy import Policy
 from egopipe.serving.messages import pack
+from egopipe.serving.responder import milliseconds_since
 from tests.support.models import ALOHA_ACTIONS, ALOHA_CAMERAS, make_robot, random_observation, write_model
 from tests.support.serving import server_process, through_openpi_client
 
 TARGET_MS = 2.0
 UNCOUNTED = 10
+FLOOR_PAUSE_S = 0.05  # about the tiny policy's time: a client that has slept is slower than one in a loop
 
 
 def requests_for(policy: Policy) -> dict[str, dict]:
@@ -47,13 +50,15 @@ def measure(url: str, label: str, request: dict, count: int) -> list[str]:
 @contextmanager
 def floor_server(policy: Policy) -> Iterator[str]:
     actions = np.zeros((policy.noise_shape[0], policy.robot.action_dim), np.float32)
-    reply = pack({"actions": actions, "policy_timing": {"infer_ms": 0.0}})
 
     def answer(connection: ServerConnection) -> None:
         with suppress(ConnectionClosed):
             connection.send(pack({}))
             for _ in connection:
-                connection.send(reply)
+                started = time.perf_counter()
+                time.sleep(FLOOR_PAUSE_S)
+                timing = {"infer_ms": milliseconds_since(started)}
+                connection.send(pack({"actions": actions, "policy_timing": timing}))
 
     with serve(answer, "127.0.0.1", 0, compression=None, max_size=None) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -31,12 +32,15 @@ class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-class FileRecord(_Record):
+# A store has a dozen of these small records for each episode, and a model takes several times the memory.
+@dataclass(frozen=True, slots=True)
+class FileRecord:
     size: int
     sha256: str
 
 
-class CameraRecord(_Record):
+@dataclass(frozen=True, slots=True)
+class CameraRecord:
     height: int
     width: int
     codec: Codec

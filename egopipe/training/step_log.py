@@ -41,10 +41,12 @@ class StepLog:
 
     def take_step(self, trainer: Trainer, inputs: Iterator[StepInput], steps_done: int) -> None:
         """Fetch the next input, train on it, and note the figures and how long each part took."""
-        started, waiting_since = self._now(), time.perf_counter()
+        started = self._now()
         with record_function("data"):
+            # Timed inside the label, whose own calls give the GIL to the threads that build later batches.
+            waiting_since = time.perf_counter()
             passes = next(inputs)
-        data_s = time.perf_counter() - waiting_since
+            data_s = time.perf_counter() - waiting_since
         figures, lr = trainer.step(steps_done, passes), learning_rate(trainer.run.train, steps_done)
         self._taken.append(_Taken(steps_done + 1, figures, lr, data_s, started, self._now()))
 
