@@ -1,5 +1,6 @@
 """The commands on recordings and datasets."""
 
+import gc
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -112,6 +113,8 @@ def normstats(
     """Compute exact normalization statistics, for openpi too."""
     if dataset is None and (source is None or out is None):
         raise InputError("Give --dataset NAME, or --source PATH with --out FILE.")
+    # Most of this command's time is imports, whose new objects the collector would walk again and again.
+    gc.set_threshold(200_000)
     name = dataset or BARE_SOURCE
     flags = {
         ("source",): source,
