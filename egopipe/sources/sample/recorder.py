@@ -8,6 +8,7 @@ from typing import Any
 
 import av
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -40,7 +41,8 @@ def record(root: Path) -> None:
         **{name: values for columns in places for name, values in columns.items()},
     }
     _save(root / "meta/episodes/chunk-000/file-000.parquet", listing)
-    _save(root / "meta/tasks.parquet", {"task_index": [0], "task": [TASK]})
+    # LeRobot takes the text from the pandas index.
+    pd.DataFrame({"task_index": [0]}, pd.Index([TASK], name="task")).to_parquet(root / "meta/tasks.parquet")
     _save(root / _DATA_PATH.format(chunk_index=0, file_index=0), _rows(episodes, lengths))
     write_json(root / "meta/info.json", _info(lengths))
 
