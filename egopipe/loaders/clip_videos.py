@@ -20,7 +20,7 @@ from egopipe.loaders.clip_sources import Video
 from egopipe.sources.display import VIDEO_SUFFIXES, Display, class_of
 from egopipe.sources.listing import find_files
 from egopipe.sources.pairing import pair_alone
-from egopipe.sources.video_file import VideoFile, opened
+from egopipe.sources.video_file import VideoFile, open_container, opened
 
 IDLE_DECODERS = 16  # each holds a file and several frames at full size
 
@@ -125,12 +125,8 @@ class SeekingDecoder:
     def _open(self) -> tuple[InputContainer, av.VideoStream]:
         if probe := self._probes.get(self.file):
             with suppress(av.FFmpegError):  # the full opening below explains it
-                container = av.open(
-                    str(self.file.path.absolute()),
-                    format=probe.container_format,
-                    options={"skip_frame": "all", "threads": "1"},
-                    metadata_errors="ignore",
-                )
+                options = {"skip_frame": "all", "threads": "1"}
+                container = open_container(self.file.path, options, probe.container_format)
                 self._resources.enter_context(container)
                 return container, cast(av.VideoStream, container.streams[probe.stream])
         return self._resources.enter_context(opened(self.file.path))

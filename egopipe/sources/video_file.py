@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import dropwhile, islice
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
@@ -172,13 +173,21 @@ class _OpenFiles:
 _long_files = _OpenFiles()
 
 
+def open_container(
+    path: Path, options: dict[str, str], container_format: str | None = None
+) -> InputContainer:
+    # Before release 19, which dropped this argument, PyAV fails on a tag that is not UTF-8.
+    lenient: dict[str, Any] = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    return av.open(str(path.absolute()), "r", format=container_format, options=options, **lenient)
+
+
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
     """The file and its video stream: the default one, or the largest of several. Cover art is none."""
     limits.check_file(path)
     options = {"format_whitelist": _CONTAINERS, "max_pixels": str(limits.MAX_FRAME_SIDE**2), "threads": "1"}
     try:
-        container = av.open(str(path.absolute()), options=options, metadata_errors="ignore")
+        container = open_container(path, options)
     except av.FFmpegError as error:
         raise InputError(
             f"{path} ({path.stat().st_size:,} bytes) is truncated or is not a video: "
