@@ -34,6 +34,11 @@ def usable_device(device: str | int | torch.device) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
 
 
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether it is a GPU that computes in bfloat16 natively."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
 class DevicePrefetcher:
     """Yields each of `batches` with its tensors and NumPy arrays as tensors on `device`, in the same dtype.
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from egopipe.errors import EgopipeError, InputError
-from egopipe.loaders.prefetch import map_tensors, usable_device
+from egopipe.loaders.prefetch import has_bfloat16, map_tensors, usable_device
 from egopipe.models.interface import PolicyModel
 from egopipe.policy.checkpoint import Checkpoint, read_checkpoint
 from egopipe.policy.observations import Checked, check_observation, finite_array
@@ -101,8 +101,7 @@ def policy_of(checkpoint: Checkpoint, device: str | None, seed: int) -> Policy:
     pretrained = import_module(f"egopipe.pretrained.{settings.name}")
     if hasattr(pretrained, "allow_new_prompts"):
         pretrained.allow_new_prompts(settings, model)
-    has_bfloat16 = chosen.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    bfloat16 = has_bfloat16 and checkpoint.content.provenance.get("precision") == "bfloat16"
+    bfloat16 = has_bfloat16(chosen) and checkpoint.content.provenance.get("precision") == "bfloat16"
     policy = Policy(model, checkpoint.robot, chosen, bfloat16, seed)
     if policy.default_prompt is None and settings.name == "hpt" and not settings.text_encoder:
         policy.default_prompt = ""  # it reads none

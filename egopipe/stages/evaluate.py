@@ -9,9 +9,9 @@ from egopipe.plan import Plan
 from egopipe.plan.evaluate import evaluation
 from egopipe.report.evaluation_text import print_evaluation
 from egopipe.split import held_out_ids
+from egopipe.stages.convert import converted_store
 from egopipe.stages.inputs import ensure_inputs
 from egopipe.stages.train import train
-from egopipe.store import open_store
 
 
 def evaluate(loaded: LoadedConfig, run: str, *, threads: int | None = None) -> None:
@@ -37,7 +37,7 @@ def require_held_out_episodes(plan: Plan, run: str) -> None:
     """Fail before training, not after it, if none of the run's datasets has anything to be judged on."""
     causes = []
     for name in plan.config.run(run).shares:
-        ids = [episode.id for episode in open_store(plan.layout.dataset(name)).episodes]
+        ids = [episode.id for episode in converted_store(plan, name).episodes]
         if held_out_ids(ids, plan.config.dataset(name).holdout):
             return
         causes.append(

@@ -12,7 +12,7 @@ from torch.profiler import record_function
 from egopipe import console
 from egopipe.augment import Augmenter
 from egopipe.config.runs import RunConfig
-from egopipe.loaders.prefetch import DevicePrefetcher, one_ahead
+from egopipe.loaders.prefetch import DevicePrefetcher, has_bfloat16, one_ahead
 from egopipe.models.interface import Example
 from egopipe.training import initial_model
 from egopipe.training.compiling import Compilation
@@ -150,5 +150,5 @@ def _weighted(losses: Sequence[Tensor], parts: Sequence[Part]) -> Tensor:
 
 def _uses_bfloat16(precision: str, device: torch.device) -> bool:
     if precision == "auto":
-        return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        return has_bfloat16(device)
     return precision == "bfloat16"
