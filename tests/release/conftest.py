@@ -1,0 +1,13 @@
+import pytest
+
+from tests.release.versions import ROOT, Version, unpack_release
+
+
+@pytest.fixture(scope="session")
+def released(tmp_path_factory):
+    return unpack_release(tmp_path_factory.mktemp("release")).checked(tmp_path_factory.mktemp("empty"))
+
+
+@pytest.fixture(scope="session")
+def today(tmp_path_factory):
+    return Version(ROOT).checked(tmp_path_factory.mktemp("empty"))
