@@ -9,8 +9,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.timing import alternating_medians, hardware, print_table, seconds
-from egopipe.augment import Augmenter
 from egopipe.config.augment import HPT_AUGMENT, PI05_AUGMENT, AugmentSettings
+from egopipe.training.augment import Augmenter
 
 RECIPES = {"HPT (jitter)": HPT_AUGMENT, "pi0.5 (crop, rotation, jitter)": PI05_AUGMENT}
 

@@ -23,10 +23,10 @@ from benchmarks.feeding import (
 )
 from benchmarks.timing import hardware, print_table
 from egopipe import ClipLoader
+from egopipe.data.loaders.order import Runs
+from egopipe.data.sources.display import VIDEO_SUFFIXES
+from egopipe.data.store import Store
 from egopipe.images import resize, stored_size
-from egopipe.loaders.order import Runs
-from egopipe.sources.display import VIDEO_SUFFIXES
-from egopipe.store import Store
 
 BATCH, CLIP_LEN, IMAGE_SIZE = 8, 8, 112
 

@@ -17,7 +17,7 @@ import h5py
 import numpy as np
 
 from benchmarks.timing import alternating_medians, hardware, print_table, seconds
-from egopipe.machine import usable_cores
+from egopipe.base.machine import usable_cores
 from tests.support.coded import write_video
 from tests.support.converting import convert
 from tests.support.lerobot import write_lerobot

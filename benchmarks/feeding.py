@@ -12,11 +12,11 @@ import numpy as np
 from torch.utils.data import DataLoader, Dataset
 
 from benchmarks.timing import alternating_medians
+from egopipe.base.machine import usable_cores
 from egopipe.config.loading import load_config
-from egopipe.machine import usable_cores
-from egopipe.plan import Plan
-from egopipe.stages.convert import ensure_store
-from egopipe.store import Store
+from egopipe.data.store import Store
+from egopipe.stages.convert.run import ensure_store
+from egopipe.stages.project import Plan
 
 Loop = Callable[[int], Iterable[Any]]
 """Starts a loop over that many batches."""

@@ -25,10 +25,10 @@ from benchmarks.feeding import (
 )
 from benchmarks.timing import hardware, print_table, seconds
 from egopipe import LeRobotView, WindowLoader
-from egopipe.fingerprint import fingerprint
-from egopipe.machine import usable_cores
-from egopipe.sources.sample import ensure_sample
-from egopipe.store import Store
+from egopipe.base.hashes import fingerprint
+from egopipe.base.machine import usable_cores
+from egopipe.data.sources.sample import ensure_sample
+from egopipe.data.store import Store
 
 BATCH = 32
 ONE_FRAME = {"action": range(50)}  # ACT, SmolVLA, pi0.5

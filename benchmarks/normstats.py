@@ -15,12 +15,12 @@ import numpy as np
 from benchmarks.normstats_data import generate
 from benchmarks.timing import alternating_medians, hardware, print_table, seconds
 from egopipe.actions import ActionSpace
+from egopipe.base.machine import usable_cores
 from egopipe.config.actions import ActionSettings, StatsSettings
-from egopipe.config.reading import ReadSettings
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources import checked_table, open_source
 from egopipe.layout import Layout
-from egopipe.machine import usable_cores
-from egopipe.sources import checked_table, open_source
-from egopipe.stats.samples import Samples
+from egopipe.stages.normstats.samples import Samples
 
 BATCH = 64
 _BATCHES_WITH_REBINNING = 64
@@ -115,8 +115,7 @@ def compare_command(
 
 
 def compare_computation(samples: Samples, repeats: int) -> None:
-    from egopipe.stats.devices import choose_devices
-    from egopipe.stats.summarize import summarize
+    from egopipe.stages.normstats.summarize import choose_devices, summarize
 
     batches, devices = in_batches(samples), choose_devices(len(samples) * samples.width)
     extremes = extremes_of(batches)

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from egopipe.files import write_json
+from egopipe.base.files import write_json
 
 WIDTH, FPS, EPISODE_LENGTH = 14, 50, 250
 _EPISODES_PER_FILE = 2000  # about 100 MB, where LeRobot starts a new file

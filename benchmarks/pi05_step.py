@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.timing import alternating_medians, hardware, print_table, seconds
-from egopipe.config.pi05 import Pi05Settings
-from egopipe.models.pi05 import Pi05, build
-from egopipe.pretrained.pi05_layout import published_tensors
+from egopipe.models.pi05.model import Pi05, build
+from egopipe.models.pi05.published_layout import published_tensors
+from egopipe.models.pi05.settings import Pi05Settings
 from tests.support.pi05 import ALOHA, Batch, random_batch, write_weights
 
 TEXT_TOKENS = 90

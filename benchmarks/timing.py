@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
-from egopipe.machine import usable_cores
+from egopipe.base.machine import usable_cores
 
 
 def seconds(work: Callable[[], object]) -> float:

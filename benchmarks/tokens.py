@@ -10,7 +10,7 @@ import torch
 from benchmarks.feeding import argument_parser, steady_rates
 from benchmarks.timing import hardware, print_table
 from egopipe import TokenLoader
-from egopipe.files import replacing
+from egopipe.base.files import replacing
 
 BATCH, SEQ_LEN = 32, 1024
 

@@ -20,10 +20,10 @@ import torch
 from benchmarks.timing import alternating_medians, hardware, print_table
 from egopipe import open_store
 from egopipe.config.runs import RunConfig
+from egopipe.data.store import Store
 from egopipe.models.hpt.prompts import pack_prompts
-from egopipe.profiling.accounting import account
-from egopipe.profiling.measuring import Stepper
-from egopipe.store import Store
+from egopipe.stages.profile.measuring import Stepper
+from egopipe.stages.profile.trace import account
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World, choose_device
 from tests.support.standalone import set_of

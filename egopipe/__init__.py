@@ -17,26 +17,26 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from egopipe.errors import EgopipeError, InputError
-    from egopipe.loaders.clips import ClipLoader
-    from egopipe.loaders.lerobot_view import LeRobotView
-    from egopipe.loaders.prefetch import DevicePrefetcher
-    from egopipe.loaders.tokens import TokenLoader
-    from egopipe.loaders.windows import WindowLoader
+    from egopipe.base.errors import EgopipeError, InputError
+    from egopipe.data.loaders.clips import ClipLoader
+    from egopipe.data.loaders.lerobot_view import LeRobotView
+    from egopipe.data.loaders.prefetch import DevicePrefetcher
+    from egopipe.data.loaders.tokens import TokenLoader
+    from egopipe.data.loaders.windows import WindowLoader
+    from egopipe.data.store import open_store
     from egopipe.policy import load_policy
-    from egopipe.store import open_store
 
 # Imported on first use, so that the Snakefile and `--help` pay for neither torch nor NumPy.
 _MODULE_OF = {
-    "ClipLoader": "loaders.clips",
-    "DevicePrefetcher": "loaders.prefetch",
-    "EgopipeError": "errors",
-    "InputError": "errors",
-    "LeRobotView": "loaders.lerobot_view",
-    "TokenLoader": "loaders.tokens",
-    "WindowLoader": "loaders.windows",
+    "ClipLoader": "data.loaders.clips",
+    "DevicePrefetcher": "data.loaders.prefetch",
+    "EgopipeError": "base.errors",
+    "InputError": "base.errors",
+    "LeRobotView": "data.loaders.lerobot_view",
+    "TokenLoader": "data.loaders.tokens",
+    "WindowLoader": "data.loaders.windows",
     "load_policy": "policy",
-    "open_store": "store",
+    "open_store": "data.store",
 }
 
 

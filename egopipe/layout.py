@@ -13,6 +13,8 @@ CHECKPOINTS = "checkpoints"
 REGISTRATION = "dataset.json"
 
 RESERVED_RUN_NAMES = ("data", "abtests", "sources")
+# It is in the name of the folder of a generated sample. Raise it when the recorder changes.
+SAMPLE_VERSION = 1
 
 
 def packaged_project() -> Path:

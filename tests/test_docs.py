@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from egopipe.cli.new_project import init_project
 from egopipe.config.layers import Layer, file_layers
 from egopipe.config.loading import validated
 from egopipe.config.yaml_text import parse_yaml
-from egopipe.stages.init import init_project
 from tests.support.coded import coded_frames, write_video
 from tests.support.lerobot import edit_tables, write_lerobot
 from tests.support.projects import Project

@@ -8,8 +8,8 @@ import numpy as np
 
 from egopipe.actions import rotations
 from egopipe.actions.joints import Names
+from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
-from egopipe.errors import InputError
 
 _POSE_WIDTH = 7
 _FAR_AWAY = 1e8  # Aria recordings mark a lost pose with 1e9

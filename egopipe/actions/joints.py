@@ -4,8 +4,8 @@ from typing import TypeAlias
 
 import numpy as np
 
+from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
-from egopipe.errors import InputError
 
 Names: TypeAlias = tuple[str, ...]
 

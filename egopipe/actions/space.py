@@ -4,8 +4,8 @@ import numpy as np
 
 from egopipe.actions.egocentric import Egocentric
 from egopipe.actions.joints import Aloha, Joints, Names
+from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
-from egopipe.errors import InputError
 
 _CONVENTIONS: dict[str, type[Joints | Egocentric]] = {
     "none": Joints,

@@ -7,10 +7,11 @@ from typing import Annotated
 
 import typer
 
-from egopipe import __version__, console
-from egopipe.cli import abtest, data, deploy, evaluate, project, runs
-from egopipe.errors import EgopipeError
-from egopipe.gpus import claimed_gpus
+from egopipe import __version__
+from egopipe.base import console
+from egopipe.base.errors import EgopipeError
+from egopipe.base.gpus import claimed_gpus
+from egopipe.cli import data, deploy, project, runs
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
@@ -21,8 +22,8 @@ for command in (
     data.normstats,
     runs.train,
     runs.profile,
-    evaluate.evaluate,
-    abtest.abtest,
+    runs.evaluate,
+    runs.abtest,
     deploy.export,
     deploy.serve,
     project.status,

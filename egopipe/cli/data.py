@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from egopipe import console
+from egopipe.base import console
+from egopipe.base.errors import InputError
 from egopipe.cli.options import BARE_SOURCE, Assignments, ConfigFiles, Dataset, Results, Threads, load
-from egopipe.errors import InputError
 
 if TYPE_CHECKING:
     from egopipe.config.loading import LoadedConfig
@@ -28,7 +28,7 @@ def inspect(
     To try settings on it, write --set datasets.source.KEY=VALUE.
     """
     loaded = load(config, assignments, results, {("datasets", BARE_SOURCE, "source"): path})
-    from egopipe.stages.inspect import inspect_source
+    from egopipe.stages.convert.inspect import inspect_source
 
     inspect_source(path, loaded.config.dataset(BARE_SOURCE), loaded.layout)
 
@@ -70,12 +70,12 @@ def convert(
 ) -> None:
     """Decode a dataset's recordings once, into a zarr store."""
     loaded = load(config, assignments, results, {("datasets", dataset, "source"): source})
-    from egopipe.plan import Plan
-    from egopipe.stages.convert import ensure_store
+    from egopipe.stages.convert.run import ensure_store
+    from egopipe.stages.project import Plan
 
     with Plan(loaded.config, loaded.layout) as plan:
         if part is not None:
-            from egopipe.stages.convert_part import convert_part
+            from egopipe.stages.convert.run import convert_part
 
             convert_part(plan, dataset, part, threads=threads)
             return
@@ -127,8 +127,8 @@ def normstats(
     loaded = load(
         config, assignments, results, {("datasets", name, *keys): value for keys, value in flags.items()}
     )
-    from egopipe.plan import Plan
-    from egopipe.stages.normstats import normstats_of_dataset, normstats_of_source
+    from egopipe.stages.normstats.run import normstats_of_dataset, normstats_of_source
+    from egopipe.stages.project import Plan
 
     if out is not None:
         normstats_of_source(loaded.config.dataset(name), loaded.layout, out, threads=threads, compare=compare)
@@ -145,7 +145,7 @@ def verify(
     """Check every file of a store against its checksum."""
     loaded = load(config, assignments, results)
     loaded.config.dataset(dataset)
-    from egopipe.stages.verify import verify as verify_store
+    from egopipe.stages.convert.verify import verify as verify_store
 
     verify_store(loaded.layout, dataset)
 

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from egopipe.base.errors import InputError
 from egopipe.cli.options import Assignments, ConfigFiles, Results, Threads, load_for_run
 from egopipe.cli.runs import OtherDataset
-from egopipe.errors import InputError
 
 Ema = Annotated[
     bool | None,
@@ -53,7 +53,7 @@ def serve(
     max_message_mb: Annotated[int, typer.Option(min=1, metavar="N", help="Refuse larger requests.")] = 64,
 ) -> None:
     """Serve a model to openpi's websocket client."""
-    from egopipe.stages import serve as stage
+    from egopipe.stages.serve import run as stage
 
     stage.serve(
         checkpoint,
@@ -86,7 +86,7 @@ def export(
     results: Results = None,
 ) -> None:
     """Write a pi0.5 model as a folder for openpi or LeRobot."""
-    from egopipe.stages import export as stage
+    from egopipe.stages.export import run as stage
 
     request = stage.Request(target.value, out.expanduser(), robot, ema, nonstandard)
     if run is not None and checkpoint is None:
@@ -104,6 +104,6 @@ def export(
 
 def doctor() -> None:
     """Check this installation: versions, devices, codecs, the compiler and CUDA wheels."""
-    from egopipe.stages.doctor import diagnose
+    from egopipe.cli.doctor import diagnose
 
     diagnose()

@@ -18,7 +18,7 @@ def init(
     ] = None,
 ) -> None:
     """Start a project: a Snakefile, a config and profiles."""
-    from egopipe.stages.init import init_project
+    from egopipe.cli.new_project import init_project
 
     init_project(folder, source)
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from egopipe.errors import suggest
+from egopipe.base.errors import suggest
 
 
 class UnknownKey(ValueError):

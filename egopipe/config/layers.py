@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from egopipe.base.errors import InputError
 from egopipe.config.yaml_text import parse_yaml
-from egopipe.errors import InputError
 from egopipe.layout import packaged_project
 
 PROJECT_CONFIG = Path("config/config.yaml")

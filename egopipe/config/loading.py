@@ -9,14 +9,14 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from egopipe.base.errors import InputError, suggest
+from egopipe.base.files import write_text
+from egopipe.base.hashes import fingerprint
 from egopipe.config.base import UnknownKey
 from egopipe.config.layers import Layer, assignment_layer, file_layers, merged
 from egopipe.config.registry import registered_layers
 from egopipe.config.runs import MODEL_DEFAULTS
 from egopipe.config.schema import Config
-from egopipe.errors import InputError, suggest
-from egopipe.files import write_text
-from egopipe.fingerprint import fingerprint
 from egopipe.layout import Layout
 
 

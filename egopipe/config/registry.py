@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any
 
+from egopipe.base.errors import check_format_version
+from egopipe.base.files import read_json, write_json
 from egopipe.config.layers import Layer
-from egopipe.errors import check_format_version
-from egopipe.files import read_json, write_json
 from egopipe.layout import REGISTRATION, Layout, portable_source
 
 REGISTRATION_FORMAT_VERSION = 1

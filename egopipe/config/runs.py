@@ -2,16 +2,40 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
+from egopipe.base.errors import suggest
 from egopipe.config.augment import HPT_AUGMENT, PI05_AUGMENT, AugmentSettings
-from egopipe.config.base import Positive, Section
-from egopipe.config.evaluate import EvaluateSettings
-from egopipe.config.hpt import HptSettings
-from egopipe.config.pi05 import Pi05Settings
-from egopipe.config.profiling import ProfileSettings
+from egopipe.config.base import Count, Integer, Positive, Section, as_list
 from egopipe.config.training import HPT_TRAINING, LORA_TRAINING, TrainSettings
-from egopipe.errors import suggest
+from egopipe.models.hpt.settings import HptSettings
+from egopipe.models.pi05.settings import Pi05Settings
+
+
+class EvaluateSettings(Section):
+    samples: Count = 256
+    """Action chunks to sample for each dataset, spread evenly over its held-out episodes."""
+    seed: Annotated[Integer, Field(ge=0)] = 0
+    """Decides the noise that the chunks are sampled from."""
+
+
+Variant = Literal["per-image", "batched", "compiled"]
+
+
+class ProfileSettings(Section):
+    variants: Annotated[tuple[Variant, ...], BeforeValidator(as_list)] = ("per-image", "batched", "compiled")
+    """The ways of running the step that are shown side by side. The run's own is always among them."""
+    warmup: Count = 5
+    """Steps before anything is measured. Compiling happens in these."""
+    steps: Count = 20
+    """Steps that are timed, with the profiler off."""
+    traced_steps: Count = 3
+    """Steps under the profiler, which give the counts and the trace."""
+    max_launches: Count | None = None
+    """Fail if a step launches more kernels than this. It needs a GPU."""
+    max_ops: Count | None = None
+    """Fail if a step dispatches more operators than this."""
+
 
 ModelSettings = Pi05Settings | HptSettings
 

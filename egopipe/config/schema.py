@@ -1,16 +1,37 @@
-"""The whole config."""
+"""The whole config, and one entry under `abtests`."""
 
 import re
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
-from egopipe.config.abtests import AbTestConfig
-from egopipe.config.base import Section
+from egopipe.base.errors import InputError, suggest
+from egopipe.config.base import Count, Positive, Section
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.runs import RunConfig
-from egopipe.errors import InputError, suggest
 from egopipe.layout import RESERVED_RUN_NAMES
+
+Overrides = Annotated[dict[str, JsonValue], BeforeValidator(lambda given: {} if given is None else given)]
+
+
+class AbTestConfig(Section):
+    run: str
+    """The run that both arms override."""
+    a: Overrides = Field(default_factory=dict)
+    """The baseline: dotted keys of the run with their values, such as `{augment.batched: false}`."""
+    b: Overrides = Field(default_factory=dict)
+    """The change that is judged against `a`, written in the same way."""
+    both: Overrides = Field(default_factory=dict)
+    """Overrides for both arms, such as fewer `train.steps`. An arm's own come on top."""
+    seeds: Count = 5
+    """Pairs of trainings. Their seeds count up from the run's `train.seed`."""
+    margin: Annotated[Positive, Field(lt=1)] = 0.05
+    """The arms are equivalent if b's loss is shown to lie within this share of a's."""
+    max_step_ratio: Positive | None = None
+    """`--check` fails if b's step is shown to take more than this many times a's; null sets no limit."""
+    rollouts: str | None = None
+    """A CSV file of trials on the real robot, with the columns `arm` (a or b) and `success` (1 or 0)."""
+
 
 # Names become folders, Snakemake wildcards and parts of dotted keys.
 _NAME = re.compile(r"\w[\w-]{0,99}")

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from egopipe.errors import InputError
+from egopipe.base.errors import InputError
 
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_SCALARS = {

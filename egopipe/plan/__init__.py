@@ -1,5 +1,1 @@
-"""What each stage depends on, and the finished work that it need not repeat."""
-
-from egopipe.plan.core import SAMPLE_VERSION, VERSIONS, Plan
-
-__all__ = ["SAMPLE_VERSION", "VERSIONS", "Plan"]
+"""The build engine: steps, receipts and the history. It knows no stage."""

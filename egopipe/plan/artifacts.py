@@ -6,10 +6,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from egopipe import console
-from egopipe.errors import check_format_version
-from egopipe.files import copy, exclusive, link_or_copy, write_json
-from egopipe.fingerprint import FileDigests, fingerprint
+from egopipe.base import console
+from egopipe.base.errors import check_format_version
+from egopipe.base.files import copy, exclusive, link_or_copy, write_json
+from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.layout import HISTORY
 
 RECEIPT_FORMAT_VERSION = 1

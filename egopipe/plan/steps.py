@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from egopipe import console
+from egopipe.base import console
 from egopipe.plan.artifacts import Artifact, Receipt, Recipe, flatten
 
 PENDING = "pending"  # in place of the fingerprint of an input that is yet to be made

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from egopipe.errors import EgopipeError, InputError
-from egopipe.loaders.prefetch import has_bfloat16, map_tensors, usable_device
+from egopipe.base.errors import EgopipeError, InputError
+from egopipe.data.loaders.prefetch import has_bfloat16, map_tensors, usable_device
 from egopipe.models.interface import PolicyModel
-from egopipe.policy.checkpoint import Checkpoint, read_checkpoint
+from egopipe.policy.model_file import Checkpoint, read_checkpoint
 from egopipe.policy.observations import Checked, check_observation, finite_array
-from egopipe.robots import Robot, pack_observation
+from egopipe.policy.robot import Robot, pack_observation
 
 
 class Policy:
@@ -98,7 +98,7 @@ def load_policy(
 def policy_of(checkpoint: Checkpoint, device: str | None, seed: int) -> Policy:
     chosen = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     model, settings = checkpoint.model(), checkpoint.content.settings.model
-    pretrained = import_module(f"egopipe.pretrained.{settings.name}")
+    pretrained = import_module(f"egopipe.models.{settings.name}.weights")
     if hasattr(pretrained, "allow_new_prompts"):
         pretrained.allow_new_prompts(settings, model)
     bfloat16 = has_bfloat16(chosen) and checkpoint.content.provenance.get("precision") == "bfloat16"

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from egopipe.errors import InputError, suggest
+from egopipe.base.errors import InputError, suggest
 from egopipe.images import resize
 from egopipe.models.pi05.cameras import WRIST_WORDS
-from egopipe.robots import Robot
+from egopipe.policy.robot import Robot
 
 _KEYS = ("state", "images", "prompt")
 _BLACK = 24  # the brightest that padding gets after compression or scaling

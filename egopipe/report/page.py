@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from egopipe import __version__
-from egopipe.files import write_text
+from egopipe.base.files import write_text
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -49,8 +49,6 @@ def data_uri(data: bytes, media_type: str) -> str:
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:
-    """Render a template that extends `page.html`, which needs `title` and `generated`."""
-    templates = Environment(
-        loader=PackageLoader("egopipe.report"), autoescape=True, undefined=StrictUndefined
-    )
+    """Render a template that extends `report/page.html`, which needs `title` and `generated`."""
+    templates = Environment(loader=PackageLoader("egopipe", ""), autoescape=True, undefined=StrictUndefined)
     write_text(path, templates.get_template(template).render(version=__version__, **values))

@@ -7,18 +7,18 @@ from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 
+from egopipe.base.errors import EgopipeError, InputError
+from egopipe.base.files import PARTIAL_SUFFIX, exclusive
 from egopipe.config.loading import LoadedConfig
 from egopipe.config.schema import Config
-from egopipe.errors import EgopipeError, InputError
-from egopipe.files import PARTIAL_SUFFIX, exclusive
+from egopipe.data.store.manifest import read_manifest
+from egopipe.data.store.summary import size_text
+from egopipe.data.store.writing import EPISODES
 from egopipe.layout import CHECKPOINTS, HISTORY, MANIFEST, Layout
-from egopipe.plan import Plan
 from egopipe.plan.artifacts import published_fingerprints
 from egopipe.plan.steps import PENDING, Step
+from egopipe.stages.project import Plan
 from egopipe.stages.status import all_steps
-from egopipe.store.manifest import read_manifest
-from egopipe.store.summary import size_text
-from egopipe.store.writing import EPISODES
 
 
 def clean(loaded: LoadedConfig, *, delete: bool) -> None:

@@ -6,7 +6,7 @@ from egopipe.config.loading import LoadedConfig
 
 
 def fetch_dataset(loaded: LoadedConfig, dataset: str) -> None:
-    from egopipe.sources import open_source
+    from egopipe.data.sources import open_source
 
     config = loaded.config.dataset(dataset)
     source = open_source(config.source, config, loaded.layout)
@@ -17,5 +17,5 @@ def fetch_run(loaded: LoadedConfig, run: str) -> None:
     """The pretrained weights and tokenizers go to the Hugging Face cache."""
     model = loaded.config.run(run).model
     if model.hub_names():
-        import_module(f"egopipe.pretrained.{model.name}").download(model)
+        import_module(f"egopipe.models.{model.name}.weights").download(model)
     print(f"{run}: its model needs no further download.")

@@ -1,12 +1,12 @@
 """`egopipe status`: what is stale, and why."""
 
+from egopipe.base.errors import InputError
 from egopipe.config.loading import LoadedConfig
-from egopipe.errors import InputError
-from egopipe.plan import Plan
-from egopipe.plan.abtest import AbTestPlan
-from egopipe.plan.evaluate import evaluation
-from egopipe.plan.profile import profiling
 from egopipe.plan.steps import Step
+from egopipe.stages.abtest.step import AbTestPlan
+from egopipe.stages.evaluate.step import evaluation
+from egopipe.stages.profile.step import profiling
+from egopipe.stages.project import Plan
 
 
 def print_status(loaded: LoadedConfig) -> None:

@@ -12,10 +12,10 @@ from safetensors import safe_open
 from safetensors.torch import save
 from torch import Tensor
 
-from egopipe import console
-from egopipe.errors import EgopipeError, InputError, check_format_version
-from egopipe.files import PARTIAL_SUFFIX, read_json, sync, write_json
-from egopipe.fingerprint import sha256_of
+from egopipe.base import console
+from egopipe.base.errors import EgopipeError, InputError, check_format_version
+from egopipe.base.files import PARTIAL_SUFFIX, read_json, sync, write_json
+from egopipe.base.hashes import sha256_of
 from egopipe.layout import CHECKPOINTS
 from egopipe.training.parallel import first_local_row, is_sharded, local_part
 from egopipe.training.world import World

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from egopipe import console
+from egopipe.base import console
+from egopipe.base.errors import InputError
 from egopipe.config.training import CompileSettings
-from egopipe.errors import InputError
 from egopipe.models.interface import PolicyModel
 
 _CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from egopipe.actions import ActionSpace
+from egopipe.actions.norm_stats import read_norm_stats
+from egopipe.actions.normalize import Mode
 from egopipe.config.datasets import DatasetConfig
-from egopipe.loaders.windows import WindowLoader
-from egopipe.norm_stats import read_norm_stats
-from egopipe.normalize import Mode
-from egopipe.robots import Robot
-from egopipe.split import held_out_ids
-from egopipe.store import Store, StoredEpisode
+from egopipe.data.loaders.windows import WindowLoader
+from egopipe.data.split import held_out_ids
+from egopipe.data.store import Store, StoredEpisode
+from egopipe.policy.robot import Robot
 
 
 @dataclass(frozen=True)

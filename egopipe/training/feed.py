@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from egopipe.base.errors import InputError
+from egopipe.base.machine import usable_cores
 from egopipe.config.training import TrainSettings
-from egopipe.errors import InputError
-from egopipe.machine import usable_cores
 from egopipe.models.interface import Example, PolicyModel
-from egopipe.robots import Augment, PackedObservation, Robot, pack_observation
+from egopipe.policy.robot import Augment, PackedObservation, Robot, pack_observation
 from egopipe.training.datasets import TrainingSet, recorded_state
 from egopipe.training.streams import Stream, flow_draws, stream_seed
 from egopipe.training.world import World, even_part

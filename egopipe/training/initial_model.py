@@ -6,13 +6,13 @@ from pathlib import Path
 
 import torch
 
-from egopipe import console
+from egopipe.base import console
+from egopipe.base.errors import InputError
 from egopipe.config.runs import RunConfig
-from egopipe.errors import InputError
-from egopipe.model_file import read_model_file
-from egopipe.models import build_model
 from egopipe.models.interface import PolicyModel
-from egopipe.robots import Robot
+from egopipe.models.registry import build_model
+from egopipe.policy.model_file import read_model_file
+from egopipe.policy.robot import Robot
 from egopipe.training.streams import Stream, seed_global_generators, stream_seed
 
 _NAMES_SHOWN = 4
@@ -20,7 +20,7 @@ _NAMES_SHOWN = 4
 
 def fetch_assets(run: RunConfig, robots: Sequence[Robot]) -> Mapping[str, bytes]:
     prompts = sorted({task for robot in robots for task in robot.tasks or [""]})
-    return import_module(f"egopipe.pretrained.{run.model.name}").fetch_assets(run.model, prompts)
+    return import_module(f"egopipe.models.{run.model.name}.weights").fetch_assets(run.model, prompts)
 
 
 def random_model(
@@ -33,7 +33,7 @@ def random_model(
 
 def load_starting_weights(run: RunConfig, model: PolicyModel) -> None:
     if run.init_from is None:
-        import_module(f"egopipe.pretrained.{run.model.name}").load_weights(run.model, model)
+        import_module(f"egopipe.models.{run.model.name}.weights").load_weights(run.model, model)
         return
     path = Path(run.init_from).expanduser()
     given, own = read_model_file(path).weights(), model.state_dict()

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from egopipe.errors import InputError
+from egopipe.base.errors import InputError
 
 Logger = Callable[[int, Mapping[str, float]], None]
 

@@ -7,14 +7,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from egopipe import console
+from egopipe.base import console
+from egopipe.base.errors import EgopipeError
 from egopipe.config.runs import RunConfig
-from egopipe.errors import EgopipeError
 from egopipe.layout import METRICS
-from egopipe.metrics import MetricsFile
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.loggers import Logger, open_loggers
+from egopipe.training.metrics import MetricsFile
 from egopipe.training.step_log import StepLog
 from egopipe.training.stopping import StopRequest, stop_on_signals
 from egopipe.training.trainer import Trainer

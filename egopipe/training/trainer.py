@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.profiler import record_function
 
-from egopipe import console
-from egopipe.augment import Augmenter
+from egopipe.base import console
 from egopipe.config.runs import RunConfig
-from egopipe.loaders.prefetch import DevicePrefetcher, has_bfloat16, one_ahead
+from egopipe.data.loaders.prefetch import DevicePrefetcher, has_bfloat16, one_ahead
 from egopipe.models.interface import Example
 from egopipe.training import initial_model
+from egopipe.training.augment import Augmenter
 from egopipe.training.compiling import Compilation
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.feed import Feed, Part, StepInput

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from egopipe.errors import InputError
-from egopipe.machine import launched_rank
+from egopipe.base.errors import InputError
+from egopipe.base.machine import launched_rank
 
 
 def even_part(rows: range, part: int, parts: int) -> range:

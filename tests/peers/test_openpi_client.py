@@ -10,7 +10,7 @@ import pytest
 
 from egopipe import load_policy, open_store
 from egopipe.cli import main
-from egopipe.model_file import read_model_file
+from egopipe.policy.model_file import read_model_file
 from tests.support.models import make_robot, random_noise, random_observation, write_model
 from tests.support.serving import OPENPI_PYTHON, server_process, through_openpi_client
 

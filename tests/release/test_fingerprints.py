@@ -14,7 +14,7 @@ INPUTS = ("recordings.hdf5", "weights.safetensors", "norm_stats.json", "model.ck
 def todays_fingerprints():
     """Returns them by step, for the project in the working folder. Only this function knows the internals."""
     from egopipe.config.loading import load_config
-    from egopipe.plan import Plan
+    from egopipe.stages.project import Plan
     from egopipe.stages.status import all_steps
 
     loaded = load_config()

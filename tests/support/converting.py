@@ -4,10 +4,10 @@ import json
 
 import pytest
 
+from egopipe.base.errors import InputError
 from egopipe.config.loading import load_config
-from egopipe.errors import InputError
-from egopipe.plan import Plan
-from egopipe.stages.convert import ensure_store
+from egopipe.stages.convert.run import ensure_store
+from egopipe.stages.project import Plan
 
 
 def plan_for(source, results, settings=None):

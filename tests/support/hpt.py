@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from egopipe.config.hpt import HptSettings
-from egopipe.models import hpt
+from egopipe.models.hpt import model as hpt
 from egopipe.models.hpt.prompts import pack_prompts
+from egopipe.models.hpt.settings import HptSettings
 from egopipe.models.interface import Embodiment, Example, Observation
 
 ROBOT = Embodiment("robot.v2", ("left.wrist", "front"), state_dim=5, action_dim=4, horizon=6)

@@ -20,10 +20,10 @@ _FORKS = multiprocessing.get_context("forkserver")
 _FORKS.set_forkserver_preload(
     [
         "egopipe.cli",
-        "egopipe.conversion.converter",
-        "egopipe.stages.normstats",
-        "egopipe.stats.summarize",
-        "egopipe.stages.train_job",
+        "egopipe.stages.convert.converter",
+        "egopipe.stages.normstats.run",
+        "egopipe.stages.normstats.summarize",
+        "egopipe.stages.train.run",
         "torch._dynamo",
     ]
 )

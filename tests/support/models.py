@@ -4,12 +4,12 @@ import numpy as np
 import torch
 
 from egopipe.actions import ActionSpace
+from egopipe.actions.norm_stats import NormStats, Summary
 from egopipe.config.actions import ActionSettings
 from egopipe.config.runs import RunConfig
-from egopipe.model_file import ModelFile, write_model_file
-from egopipe.models import build_model
-from egopipe.norm_stats import NormStats, Summary
-from egopipe.robots import Robot
+from egopipe.models.registry import build_model
+from egopipe.policy.model_file import ModelFile, write_model_file
+from egopipe.policy.robot import Robot
 from tests.support.pi05 import random_like
 
 ALOHA_CAMERAS = dict.fromkeys(("cam_high", "cam_left_wrist", "cam_right_wrist"), (48, 64))

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from egopipe.config.reading import ReadSettings
-from egopipe.errors import InputError
-from egopipe.fingerprint import FileDigests
+from egopipe.base.errors import InputError
+from egopipe.base.hashes import FileDigests
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources import open_source
+from egopipe.data.sources.episode import Jpeg
 from egopipe.images import video_frame_to_rgb
 from egopipe.layout import Layout
-from egopipe.sources import open_source
-from egopipe.sources.episode import Jpeg
 from tests.support.coded import RED, code, coded_frames, read_code
 
 

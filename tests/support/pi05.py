@@ -8,11 +8,11 @@ import sentencepiece
 import torch
 from safetensors.torch import save_file
 
-from egopipe.config.pi05 import Pi05Settings
 from egopipe.models import flow
 from egopipe.models.interface import Embodiment, Example, Observation
-from egopipe.models.pi05 import build
-from egopipe.pretrained.pi05_layout import published_tensors
+from egopipe.models.pi05.model import build
+from egopipe.models.pi05.published_layout import published_tensors
+from egopipe.models.pi05.settings import Pi05Settings
 
 ALOHA = Embodiment("aloha", ("cam_high", "cam_left_wrist", "cam_right_wrist"), 14, 14, horizon=6)
 TASKS = ("uncap the pen", "wait", "put the red cube in the bowl on the left")

@@ -9,7 +9,7 @@ from pathlib import Path
 import msgpack
 import numpy as np
 
-from egopipe.serving.messages import pack
+from egopipe.stages.serve.messages import pack
 
 ROOT = Path(__file__).parents[2]
 OPENPI_PYTHON = Path(os.environ.get("EGOPIPE_OPENPI_PYTHON", ROOT / ".venv-openpi/bin/python"))

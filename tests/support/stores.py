@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import simplejpeg
 
-from egopipe.store import open_store
-from egopipe.store.manifest import Manifest, write_manifest
-from egopipe.store.writing import EpisodeWriter, episode_path
+from egopipe.data.store import open_store
+from egopipe.data.store.manifest import Manifest, write_manifest
+from egopipe.data.store.writing import EpisodeWriter, episode_path
 
 
 @dataclass

@@ -5,9 +5,9 @@ from contextlib import chdir
 import torch
 
 from egopipe.config.loading import load_config
-from egopipe.metrics import read_metrics
-from egopipe.plan import Plan
-from egopipe.stages.inputs import ensure_inputs, training_sets
+from egopipe.stages.project import Plan
+from egopipe.stages.train.step import ensure_inputs, training_sets
+from egopipe.training.metrics import read_metrics
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World
 

@@ -1,6 +1,6 @@
 import pytest
 
-from egopipe.stages import train_job
+from egopipe.stages.train import run as train_job
 
 
 @pytest.fixture

@@ -4,9 +4,8 @@ import json
 import pytest
 import torch
 
-from egopipe.config.profiling import ProfileSettings
-from egopipe.config.runs import RunConfig
-from egopipe.profiling.measuring import measure
+from egopipe.config.runs import ProfileSettings, RunConfig
+from egopipe.stages.profile.measuring import measure
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World, choose_device

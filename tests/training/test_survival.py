@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from egopipe.files import exclusive
-from egopipe.stages import train_job
+from egopipe.base.files import exclusive
+from egopipe.stages.train import run as train_job
 from egopipe.training.trainer import Trainer
 from tests.support.projects import MODEL
 from tests.support.training import assert_identical, train

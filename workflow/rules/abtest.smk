@@ -1,7 +1,7 @@
 import math
 from functools import cache
 
-from egopipe.plan.abtest import AbTestPlan
+from egopipe.stages.abtest.step import AbTestPlan
 
 
 wildcard_constraints:

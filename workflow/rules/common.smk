@@ -1,9 +1,9 @@
 import os
 from functools import partial
 
-from egopipe.gpus import visible_gpus
-from egopipe.machine import usable_cores
-from egopipe.workflow import Pipeline
+from egopipe.base.gpus import visible_gpus
+from egopipe.base.machine import usable_cores
+from egopipe.stages.workflow import Pipeline
 
 # A cluster job starts Snakemake again on its node, which reads these files anew.
 IN_CLUSTER_JOB = workflow.remote_exec

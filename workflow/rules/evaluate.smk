@@ -1,4 +1,4 @@
-from egopipe.plan.evaluate import evaluation
+from egopipe.stages.evaluate.step import evaluation
 
 
 rule evaluate:

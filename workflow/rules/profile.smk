@@ -1,4 +1,4 @@
-from egopipe.plan.profile import profiling
+from egopipe.stages.profile.step import profiling
 
 
 rule profile:

@@ -5,10 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from egopipe.augment import normalize
-from egopipe.config.hpt import HptSettings
-from egopipe.errors import InputError, suggest
+from egopipe.base.errors import InputError, suggest
 from egopipe.models.hpt.layers import linear
+from egopipe.models.hpt.settings import HptSettings
 
 
 class ImageEncoder(nn.Module):
@@ -91,3 +90,8 @@ class KeypointNet(nn.Module):
         axes = (torch.linspace(-3, 3, side, device=images.device) for side in scores.shape[-2:])
         keypoints = scores.flatten(2).softmax(dim=-1) @ torch.cartesian_prod(*axes)
         return keypoints.flatten(1)[:, None]
+
+
+def normalize(images: Tensor, mean: Tensor, std: Tensor) -> Tensor:
+    """A copy of (..., 3, H, W) images, standardized by the (3,) statistics of their channels."""
+    return (images - mean.view(3, 1, 1)).div_(std.view(3, 1, 1))

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from egopipe.config.hpt import HptSettings
 from egopipe.models import flow
 from egopipe.models.hpt.encoders import ImageEncoder
 from egopipe.models.hpt.head import FlowHead
 from egopipe.models.hpt.prompts import PromptFeatures
+from egopipe.models.hpt.settings import HptSettings
 from egopipe.models.hpt.sizes import SIZES, Size
 from egopipe.models.hpt.stems import Stem
 from egopipe.models.hpt.transport import transport_loss
@@ -137,3 +137,8 @@ class Hpt(PolicyModel):
 def _rows_key(camera: str) -> str:
     """Where the context lists the samples that have this camera, unless all do."""
     return f"rows/{camera}"
+
+
+def build(settings: HptSettings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]) -> Hpt:
+    """A model with random weights. `weights.py` supplies the assets and the published weights."""
+    return Hpt(settings, embodiments, PromptFeatures(assets) if settings.text_encoder else None)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from egopipe.errors import InputError, suggest
+from egopipe.base.errors import InputError, suggest
 
 _ASSET = "prompt_features.safetensors"
 _KEY_PREFIX = "prompt:"  # safetensors reserves some names, and a prompt may be any text

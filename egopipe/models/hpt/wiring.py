@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count
 
-from egopipe.config.hpt import HptSettings
-from egopipe.errors import InputError, suggest
+from egopipe.base.errors import InputError, suggest
+from egopipe.models.hpt.settings import HptSettings
 from egopipe.models.interface import Embodiment
 
 

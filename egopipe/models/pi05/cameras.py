@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from egopipe.config.pi05 import CameraSlots
-from egopipe.errors import InputError, suggest
+from egopipe.base.errors import InputError, suggest
 from egopipe.models.interface import Embodiment
+from egopipe.models.pi05.settings import CameraSlots
 
 SLOTS = tuple(CameraSlots.model_fields)
 SCENE_WORDS = ("high", "top", "overhead", "head", "base", "front", "main", "agentview", "exterior", "ego")

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from egopipe.config.pi05 import Pi05Settings
-from egopipe.errors import InputError
+from egopipe.base.errors import InputError
 from egopipe.models import flow
 from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
 from egopipe.models.pi05.cameras import assign_slots
@@ -18,6 +17,7 @@ from egopipe.models.pi05.lora import add_lora
 from egopipe.models.pi05.packing import pack_prefix
 from egopipe.models.pi05.prefix import EncodedPrefix, Prefix
 from egopipe.models.pi05.prompt import make_tokenizer, prompt_ids
+from egopipe.models.pi05.settings import Pi05Settings
 from egopipe.models.pi05.sizes import PUBLISHED_ACTION_WIDTH, PUBLISHED_VOCABULARY, SIZES
 from egopipe.models.pi05.vision import VisionTower
 

@@ -5,7 +5,7 @@ from typing import Protocol
 import numpy as np
 from sentencepiece import SentencePieceProcessor
 
-from egopipe.errors import InputError
+from egopipe.base.errors import InputError
 
 LONGEST_PROMPT = 8192  # Gemma's context
 

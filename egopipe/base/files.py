@@ -1,0 +1,101 @@
+"""File operations that leave either the old content or the new, never a part of one."""
+
+import json
+import os
+import re
+import shutil
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from egopipe.base.errors import InputError
+
+PARTIAL_SUFFIX = ".partial"
+
+
+def partial_name(path: Path) -> Path:
+    """A unique hidden name beside `path`, for work in progress."""
+    return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}")
+
+
+def sync(path: Path) -> None:
+    """Flush a file to the disk, so that a power cut cannot keep its name and lose its content."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yield a scratch path that takes the place of `path` when the block succeeds."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = partial_name(path)
+    try:
+        yield scratch
+        sync(scratch)
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n")
+
+
+def read_json(path: Path, remedy: str) -> Any:
+    """Parse a JSON file in any Unicode encoding; `remedy` ends the message if that fails."""
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. {remedy}") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON: {error}. {remedy}") from error
+
+
+def copy(source: Path, target: Path) -> None:
+    with replacing(target) as scratch:
+        shutil.copyfile(source, scratch)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    """Make `target` a hard link to `source`, or a copy where the file system has no links."""
+    if target.exists() and target.samefile(source):
+        return
+    with replacing(target) as scratch:
+        try:
+            scratch.hardlink_to(source)
+        except OSError:
+            shutil.copyfile(source, scratch)
+
+
+@contextmanager
+def exclusive(lock_file: Path, when_held: Callable[[], None]) -> Iterator[None]:
+    """Hold a lock that dies with its process. If it is taken, call `when_held` (which may raise) and wait."""
+    from filelock import FileLock, Timeout  # imports asyncio, which `--help` cannot afford
+
+    lock_file.parent.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(lock_file)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        when_held()
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def natural_key(name: str) -> tuple[list[int | str], str]:
+    """A sort key that puts `episode_2` before `episode_10`."""
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if position % 2 else part for position, part in enumerate(parts)], name

@@ -1,0 +1,101 @@
+"""Content hashes of settings and of files."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+from egopipe.base.errors import InputError
+from egopipe.base.files import write_json
+
+# A file can change again within one tick of its file system's clock, which may be this coarse.
+_SETTLED_AFTER_NS = 2_000_000_000
+_DESKTOP_LITTER = {"Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"}
+
+
+def fingerprint(value: Any) -> str:
+    """A short hash of JSON-like data, whatever the order of its keys."""
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def visible_files(folder: Path, skip: Path | None = None) -> Iterator[Path]:
+    """Every file under `folder` that is not hidden or under `skip`, following each linked folder once."""
+    seen = {skip.resolve()} if skip else set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        if (real := Path(parent).resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(filter(_is_visible, folders))
+        yield from (Path(parent, name) for name in sorted(filter(_is_visible, names)))
+
+
+def _is_visible(name: str) -> bool:
+    is_zarr_metadata = name in (".zarray", ".zattrs", ".zgroup")
+    return is_zarr_metadata or not (name.startswith(".") or name in _DESKTOP_LITTER)
+
+
+class FileDigests:
+    """Hashes of files, remembered until a file's size, times or inode change. Safe across threads.
+
+    Leaving a `with` block saves what was learnt to `cache_file`; without one, nothing is kept on disk.
+    """
+
+    def __init__(self, cache_file: Path | None = None) -> None:
+        self._cache_file = cache_file
+        self._known: dict[str, list[Any]] = {}
+        self._learnt = False
+        if cache_file:
+            with suppress(OSError, ValueError, TypeError):  # a lost cache costs only time
+                self._known = dict(json.loads(cache_file.read_bytes()))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.save()
+
+    def save(self) -> None:
+        if self._cache_file and self._learnt:
+            with suppress(OSError):
+                write_json(self._cache_file, dict(self._known), indent=None)
+            self._learnt = False
+
+    def of_file(self, path: Path) -> str:
+        return self.of_part(path, "", lambda: sha256_of(path))
+
+    def of_part(self, path: Path, part: str, compute: Callable[[], str]) -> str:
+        """The result of `compute`, which must depend only on `part` and on the content of `path`."""
+        status = path.stat()
+        signature = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+        key = f"{path.absolute()}\n{part}"
+        if (known := self._known.get(key)) and known[0] == signature:
+            return known[1]
+        settled = time.time_ns() - status.st_ctime_ns > _SETTLED_AFTER_NS
+        digest = compute()
+        if settled:
+            self._known[key] = [signature, digest]
+            self._learnt = True
+        return digest
+
+    def of_tree(self, path: Path, skip: Path | None = None) -> str:
+        """A hash of the names and content of a folder's files, or of the content of one file."""
+        try:
+            if not path.is_dir():
+                return self.of_file(path)
+            files = [file for file in visible_files(path, skip) if file.is_file()]
+            return fingerprint({file.relative_to(path).as_posix(): self.of_file(file) for file in files})
+        except OSError as error:
+            raise InputError(
+                f"Cannot read {error.filename or path}: {error.strerror}. Check the path and its permissions."
+            ) from error

@@ -1,0 +1,62 @@
+"""Where ClipLoader's frames come from: a store, or the video files themselves."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from egopipe.base.errors import InputError
+from egopipe.data.loaders.catalog import StoreOrPath, as_store
+from egopipe.data.store import Store
+from egopipe.layout import MANIFEST
+
+
+class Video(NamedTuple):
+    id: str
+    label: str
+    length: int
+
+
+class ClipSource(Protocol):
+    @property
+    def videos(self) -> Sequence[Video]: ...
+
+    def read(self, video: int, frames: np.ndarray) -> np.ndarray:
+        """uint8 RGB (T, H, W, 3) for ascending frame numbers. Several threads call this at once."""
+
+    def close(self) -> None:
+        """Let go of open files. A later `read` opens them again."""
+
+
+def open_clip_source(source: StoreOrPath, decode_size: int, threads: int) -> ClipSource:
+    if isinstance(source, Store) or _is_store(Path(source)):
+        return StoredClips(as_store(source))
+    from egopipe.data.loaders.clip_videos import VideoClips  # imports PyAV, which a store does without
+
+    return VideoClips(Path(source), decode_size, threads)
+
+
+def _is_store(folder: Path) -> bool:
+    # A folder of videos may well have a manifest.json of its own.
+    return (folder / MANIFEST).is_file() and (folder / "episodes").is_dir()
+
+
+class StoredClips:
+    def __init__(self, store: Store) -> None:
+        self._episodes = store.episodes
+        self.videos = []
+        for episode in store.episodes:
+            if episode.label is None or len(episode.cameras) != 1:
+                raise InputError(
+                    f"Episode {episode.id} of {store.path} is not one video with a class. Convert a folder "
+                    "laid out as root/class/*.mp4, or use WindowLoader, which reads any store."
+                )
+            self.videos.append(Video(episode.id, episode.label, len(episode)))
+
+    def read(self, video: int, frames: np.ndarray) -> np.ndarray:
+        episode = self._episodes[video]
+        return episode.frames(episode.cameras[0], frames.tolist())
+
+    def close(self) -> None:
+        """A store keeps no file open."""

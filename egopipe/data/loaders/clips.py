@@ -1,0 +1,167 @@
+"""Labelled clips, from video files or from a store."""
+
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from egopipe.base.console import warn
+from egopipe.base.errors import InputError, suggest
+from egopipe.data.loaders.ahead import Job, run_ahead, thread_count
+from egopipe.data.loaders.buffers import BufferPool
+from egopipe.data.loaders.catalog import StoreOrPath
+from egopipe.data.loaders.clip_crops import DRAWS_PER_CLIP, Cropper
+from egopipe.data.loaders.clip_sources import Video, open_clip_source
+from egopipe.data.loaders.order import Runs, shuffled, stream_key, uniform
+from egopipe.data.loaders.prefetch import DevicePrefetcher, usable_device
+from egopipe.data.loaders.schedule import Schedule, ScheduledLoader, whole_number
+
+_SHORT_VIDEOS_NAMED = 5
+
+
+class ClipLoader(ScheduledLoader):
+    """Yields dicts with "clips", normalized float32 (B, clip_len, 3, H, W), and "label". See docs/loaders.md.
+
+    `source` is a folder laid out as `root/class/*.mp4`, or the store that `convert` made of one. Every clip
+    that fits in a video is as likely as any other. `classes` lists the labels' names, and `short_videos`
+    the videos that hold no clip.
+    """
+
+    def __init__(
+        self,
+        source: StoreOrPath,
+        batch_size: int = 8,
+        clip_len: int = 8,
+        image_size: int | tuple[int, int] = 112,
+        seed: int = 0,
+        threads: int | None = None,
+        *,
+        frame_step: int = 1,
+        augment: bool = True,
+        scale: tuple[float, float] = (0.25, 1.0),
+        ratio: tuple[float, float] = (3 / 4, 4 / 3),
+        mean: tuple[float, float, float] = (0.485, 0.456, 0.406),
+        std: tuple[float, float, float] = (0.229, 0.224, 0.225),
+        decode_size: int | None = None,
+        classes: Sequence[str] | None = None,
+        device: str | int | torch.device = "cpu",
+        start_step: int = 0,
+        steps: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+    ) -> None:
+        sides = image_size if isinstance(image_size, Sequence) else (image_size, image_size)
+        height, width = (whole_number("image_size", side, 1) for side in sides)
+        self._cropper = Cropper((height, width), augment, scale, ratio, mean, std)
+        self._offsets = np.arange(whole_number("clip_len", clip_len, 1)) * whole_number(
+            "frame_step", frame_step, 1
+        )
+        self._threads, self._device = thread_count(threads), usable_device(device)
+        self._crop_key = stream_key(seed, "crops")
+        self._buffers = BufferPool()
+
+        longest_side = 2 * max(height, width) if decode_size is None else decode_size
+        self._source = open_clip_source(source, whole_number("decode_size", longest_side, 1), self._threads)
+        videos, span = self._source.videos, int(self._offsets[-1]) + 1
+        self.classes, self._labels = _number_labels(videos, classes)
+        self.short_videos = _report_short(videos, span)
+        clips = Runs([max(0, video.length - span + 1) for video in videos])
+        draw = partial(_draw_clips, clips=clips, key=stream_key(seed, "order"))
+        epoch_size = sum(video.length // span for video in videos)
+        self._schedule = Schedule(draw, epoch_size, batch_size, start_step, steps, rank, world_size)
+
+    def __iter__(self) -> Generator[dict[str, Any], None, None]:
+        batches = run_ahead(self._plan, self._schedule.next_loop(), self._threads)
+        with closing(self._source), closing(DevicePrefetcher(batches, self._device)) as on_device:
+            for batch in on_device:
+                if "frames" in batch:
+                    batch["clips"] = self._cropper.apply_batched(
+                        batch.pop("frames"), batch["crop"], batch["flip"]
+                    )
+                yield batch
+
+    def _plan(self, step: int) -> Job:
+        videos, starts = self._schedule.samples(step).T
+        count = len(videos)
+        draw_numbers = self._schedule.positions(step)[:, None] * DRAWS_PER_CLIP + np.arange(DRAWS_PER_CLIP)
+        draws = uniform(draw_numbers, self._crop_key).tolist()
+        batch: dict[str, Any] = {
+            "label": self._labels[videos],
+            "video": [self._source.videos[video].id for video in videos],
+            "start": starts.copy(),
+            "crop": np.empty((count, 4), np.int64),
+            "flip": np.empty(count, bool),
+        }
+
+        def read(clip: int) -> np.ndarray:
+            frames = self._source.read(videos[clip], starts[clip] + self._offsets)
+            height, width = frames.shape[1:3]
+            batch["crop"][clip], batch["flip"][clip] = self._cropper.choose(height, width, draws[clip])
+            return frames
+
+        if self._device.type == "cpu":
+            return self._finished_on_host(batch, read)
+        return self._left_for_device(batch, read)
+
+    def _finished_on_host(self, batch: dict[str, Any], read: Callable[[int], np.ndarray]) -> Job:
+        """On a CPU, cropping each clip as it is decoded is several times cheaper than the batched way."""
+        count = len(batch["label"])
+        batch["clips"] = self._buffers.empty((count, len(self._offsets), 3, *self._cropper.size), np.float32)
+
+        def fill(clip: int) -> None:
+            frames = read(clip)
+            self._cropper.apply_on_host(
+                frames, batch["crop"][clip], batch["flip"][clip], batch["clips"][clip]
+            )
+
+        return Job([partial(fill, clip) for clip in range(count)], lambda: batch)
+
+    def _left_for_device(self, batch: dict[str, Any], read: Callable[[int], np.ndarray]) -> Job:
+        decoded: dict[int, np.ndarray] = {}
+
+        def decode(clip: int) -> None:
+            decoded[clip] = read(clip)
+
+        def stack() -> dict[str, Any]:
+            # What lies beyond a smaller clip's edge is never inside its crop, so it needs no clearing.
+            largest = np.max([frames.shape for frames in decoded.values()], axis=0)
+            stacked = self._buffers.empty((len(decoded), *largest))
+            for clip, frames in decoded.items():
+                stacked[clip, :, : frames.shape[1], : frames.shape[2]] = frames
+            return batch | {"frames": stacked}
+
+        return Job([partial(decode, clip) for clip in range(len(batch["label"]))], stack)
+
+
+def _draw_clips(positions: np.ndarray, clips: Runs, key: np.uint64) -> np.ndarray:
+    """The video and the first frame at each position, as (n, 2)."""
+    return np.stack(clips.locate(shuffled(positions, clips.total, key)), axis=1)
+
+
+def _number_labels(videos: Sequence[Video], classes: Sequence[str] | None) -> tuple[list[str], np.ndarray]:
+    names = sorted({video.label for video in videos}) if classes is None else list(classes)
+    number_of = {name: number for number, name in enumerate(names)}
+    for video in videos:
+        if video.label not in number_of:
+            raise InputError(
+                f"`classes` lacks {video.label!r}, the class of {video.id}. {suggest(video.label, names)}"
+            )
+    return names, np.array([number_of[video.label] for video in videos], np.int64)
+
+
+def _report_short(videos: Sequence[Video], span: int) -> list[str]:
+    short = [video for video in videos if video.length < span]
+    if len(short) == len(videos):
+        longest = max(videos, key=lambda video: video.length)
+        raise InputError(
+            f"A clip spans {span} frames, and the longest video, {longest.id}, has {longest.length}. "
+            "Lower clip_len or frame_step."
+        )
+    if short:
+        named = ", ".join(f"{video.id} ({video.length})" for video in short[:_SHORT_VIDEOS_NAMED])
+        more = ", and more in the loader's short_videos" if len(short) > _SHORT_VIDEOS_NAMED else ""
+        warn(f"Left out {len(short)} of {len(videos)} videos with fewer than {span} frames: {named}{more}.")
+    return [video.id for video in short]

@@ -1,0 +1,74 @@
+"""The state, action and task of every row of a catalog, each as one array."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from egopipe.base.errors import EgopipeError
+from egopipe.data.loaders.catalog import Catalog
+
+# A fixed size, since several ranks and loaders share the memory. The page cache makes up the difference.
+LARGEST_IN_MEMORY = 256 * 2**20
+
+
+class Columns:
+    """Narrower stores are padded with zeros on the right; `widths` has each store's own width."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        widths = {
+            "state": np.array([store.state_dim or 0 for store in catalog.stores]),
+            "action": np.array([store.action_dim or 0 for store in catalog.stores]),
+        }
+        self.widths = {name: of_stores for name, of_stores in widths.items() if of_stores.any()}
+        self.vectors = {
+            name: self._join(self._padded(name), (catalog.rows.total, int(of_stores.max())), np.float32)
+            for name, of_stores in self.widths.items()
+        }
+        self.tasks = list(dict.fromkeys(task for each in catalog.episodes for task in each.tasks or [""]))
+        self.task_index = self._join(self._task_numbers(), (catalog.rows.total,), np.int32)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned worker reads the store again; pickling would pull mapped columns into memory.
+        return Columns, (self._catalog,)
+
+    def _padded(self, name: str) -> Iterator[np.ndarray]:
+        width = self.widths[name].max()
+        for episode in self._catalog.episodes:
+            padded = np.zeros((len(episode), width), np.float32)
+            if (recorded := getattr(episode, name)) is not None:
+                padded[:, : recorded.shape[1]] = recorded
+            yield padded
+
+    def _task_numbers(self) -> Iterator[np.ndarray]:
+        number_of = {task: number for number, task in enumerate(self.tasks)}
+        for episode in self._catalog.episodes:
+            yield np.array([number_of[task] for task in episode.tasks or [""]], np.int32)[episode.task_index]
+
+    def _join(self, pieces: Iterable[np.ndarray], shape: tuple[int, ...], dtype: type) -> np.ndarray:
+        if np.prod(shape) * np.dtype(dtype).itemsize > LARGEST_IN_MEMORY:
+            return _mapped(pieces, shape, dtype, self._catalog.stores[0].path)
+        joined: np.ndarray = np.empty(shape, dtype)
+        for start, piece in zip(self._catalog.rows.starts, pieces, strict=False):
+            joined[start : start + len(piece)] = piece
+        return joined
+
+
+def _mapped(pieces: Iterable[np.ndarray], shape: tuple[int, ...], dtype: type, store: Path) -> np.ndarray:
+    """Maps a nameless file, which vanishes with the array however the process ends."""
+    # The store's disk comes first, because the temporary folder is often held in memory.
+    folder = store if os.access(store, os.W_OK) else tempfile.gettempdir()
+    try:
+        with tempfile.TemporaryFile(dir=folder) as file:
+            for piece in pieces:
+                file.write(piece.data)
+            file.flush()
+            return np.asarray(np.memmap(file, dtype, "r", shape=shape))
+    except OSError as error:
+        raise EgopipeError(
+            f"Cannot keep {shape[0]} rows of numbers in {folder}: {error.strerror}. Free some space."
+        ) from error

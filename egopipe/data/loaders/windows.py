@@ -1,0 +1,132 @@
+"""Shuffled batches of time windows from one or more stores."""
+
+import math
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from egopipe.base.errors import InputError, suggest
+from egopipe.data.loaders.ahead import Job, run_ahead, thread_count
+from egopipe.data.loaders.buffers import BufferPool
+from egopipe.data.loaders.catalog import Catalog, EpisodeIds, StoreOrPath
+from egopipe.data.loaders.columns import Columns
+from egopipe.data.loaders.frames import FrameReader, Read, common_size, plan_reads
+from egopipe.data.loaders.sampling import FrameSampler, Keep
+from egopipe.data.loaders.schedule import Schedule, ScheduledLoader
+
+
+class WindowLoader(ScheduledLoader):
+    """Yields dicts of NumPy arrays, built on threads ahead of the consumer. See docs/loaders.md.
+
+    `offsets` maps "state", "action", "images" or a camera to offsets in frames, which give that key a time
+    axis and a `<key>_is_pad` mask. `batch_size` counts all ranks together. Given `steps`, a loop runs from
+    `start_step` up to it; otherwise each loop is the next epoch. `transform` runs on the loader's threads.
+    """
+
+    def __init__(
+        self,
+        stores: StoreOrPath | Sequence[StoreOrPath],
+        batch_size: int,
+        offsets: Mapping[str, Iterable[int]] | None = None,
+        seed: int = 0,
+        threads: int | None = None,
+        *,
+        weights: Sequence[float] | None = None,
+        cameras: Sequence[str] | None = None,
+        episodes: EpisodeIds | None = None,
+        keep: Keep | None = None,
+        fps: float | None = None,
+        start_step: int = 0,
+        steps: int | None = None,
+        rank: int = 0,
+        world_size: int = 1,
+        uneven: bool = False,
+        transform: Callable[[dict[str, Any]], Any] | None = None,
+    ) -> None:
+        self._threads = thread_count(threads)
+        self._transform = transform or _unchanged
+        self._catalog = catalog = Catalog(stores, episodes)
+        self._frame_sizes = {camera: common_size(catalog, camera) for camera in catalog.cameras(cameras)}
+        self._strides = _strides(catalog, fps)
+        sampler = FrameSampler(catalog, keep, weights, seed)
+        self._schedule = Schedule(
+            sampler.draw, len(sampler), batch_size, start_step, steps, rank, world_size, uneven
+        )
+        self._columns = Columns(catalog)
+        keys = [*self._columns.vectors, "images", *self._frame_sizes]
+        self._offsets = {key: _checked_offsets(key, given, keys) for key, given in (offsets or {}).items()}
+        self._reader = FrameReader()
+        self._buffers = {camera: BufferPool() for camera in self._frame_sizes}
+
+    def __iter__(self) -> Generator[Any, None, None]:
+        return run_ahead(self._plan, self._schedule.next_loop(), self._threads)
+
+    def _plan(self, step: int) -> Job:
+        episodes, frames = self._schedule.samples(step).T
+        batch: dict[str, Any] = {}
+        windows = dict.fromkeys(("state", "action", "images"), frames[:, None])
+        for key, offsets in self._offsets.items():
+            in_own_frames = np.rint(offsets * self._strides[episodes, None]).astype(np.int64)
+            windows[key], batch[f"{key}_is_pad"] = self._catalog.window(episodes, frames, in_own_frames)
+        self._add_numbers(batch, episodes, frames, windows)
+        reads = self._add_images(batch, episodes, windows)
+        return Job(self._reader.parts(reads, self._threads), partial(self._transform, batch))
+
+    def _add_numbers(
+        self, batch: dict[str, Any], episodes: np.ndarray, frames: np.ndarray, windows: dict[str, np.ndarray]
+    ) -> None:
+        catalog, columns = self._catalog, self._columns
+        first_rows, stores = catalog.rows.starts[episodes], catalog.store_numbers[episodes]
+        for key, column in columns.vectors.items():
+            values = column.take(first_rows[:, None] + windows[key], axis=0)
+            batch[key] = values if key in self._offsets else values[:, 0]
+            if columns.widths[key].min() < column.shape[1]:
+                batch[f"{key}_dim"] = columns.widths[key][stores]
+        batch["task"] = [columns.tasks[number] for number in columns.task_index[first_rows + frames].tolist()]
+        batch.update(store=stores, episode=catalog.positions[episodes], frame=frames.copy())
+
+    def _add_images(
+        self, batch: dict[str, Any], episodes: np.ndarray, windows: dict[str, np.ndarray]
+    ) -> list[Read]:
+        """Make room for the images, and return the reads that fill it."""
+        stored = [self._catalog.episodes[episode] for episode in episodes.tolist()]
+        batch.update(images={}, present={})
+        reads = []
+        for camera, size in self._frame_sizes.items():
+            key = camera if camera in self._offsets else "images"
+            images = self._buffers[camera].empty((*windows[key].shape, *size, 3))
+            reads += plan_reads(stored, camera, windows[key], images)
+            batch["images"][camera] = images if key in self._offsets else images[:, 0]
+            batch["present"][camera] = np.array([camera in episode.cameras for episode in stored])
+        return reads
+
+
+def _unchanged(batch: dict[str, Any]) -> dict[str, Any]:
+    return batch
+
+
+def _checked_offsets(key: str, given: Iterable[int], keys: Collection[str]) -> np.ndarray:
+    if key not in keys:
+        raise InputError(
+            f"offsets has the key {key!r}, which this loader does not load. {suggest(key, keys)}"
+        )
+    offsets = np.array(list(given) if isinstance(given, Iterable) else given)
+    if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or not len(offsets):
+        raise InputError(
+            f"offsets[{key!r}] is {given!r}. Give a list of whole frames, such as [-1, 0] or range(50)."
+        )
+    return offsets.astype(np.int64)
+
+
+def _strides(catalog: Catalog, fps: float | None) -> np.ndarray:
+    """How many of each episode's own frames one unit of offset spans."""
+    if fps is None:
+        catalog.common_rate(
+            f"Pass fps={catalog.rates.min():g} to count offsets at that rate, or load them apart."
+        )
+        return np.ones(len(catalog.rates))
+    if not 0 < fps < math.inf:
+        raise InputError(f"fps must be a positive number, not {fps!r}.")
+    return catalog.rates / fps

@@ -1,0 +1,82 @@
+"""ALOHA and Mobile ALOHA: one HDF5 file for each episode."""
+
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from egopipe.base.errors import InputError
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources import hdf5
+from egopipe.data.sources.array_episode import (
+    ArrayEpisode,
+    Arrays,
+    Survey,
+    UnreadableEpisode,
+    is_color_camera,
+)
+from egopipe.data.sources.arrays import ArrayInfo
+from egopipe.data.sources.episode import Episode, Source
+
+_USUAL_FPS = 50.0
+_JOINTS = ("waist", "shoulder", "elbow", "forearm_roll", "wrist_angle", "wrist_rotate", "gripper")
+_ARMS = tuple(f"{side}.{joint}" for side in ("left", "right") for joint in _JOINTS)
+_NAMES = {"observations/qpos": _ARMS, "action": _ARMS, "base_action": ("base.linear", "base.angular")}
+
+
+def detect(path: Path) -> bool:
+    """Files that cannot be opened count too, so that their faults are reported."""
+    files = hdf5.find(path).values()
+    foreign = 0
+    for file in files:
+        with suppress(InputError), hdf5.opened(file) as root:
+            if {"observations", "action"} & set(root):
+                return True
+            foreign += 1
+    return foreign < len(files)
+
+
+def read(path: Path, settings: ReadSettings) -> Source:
+    files = hdf5.find(path)
+    contents: dict[str, Arrays] = {}
+    faults = {}
+    for name, file in files.items():
+        try:
+            with hdf5.opened(file) as root:
+                contents[name] = hdf5.arrays_in(root, file, skip=("compress_len",))
+        except InputError as error:
+            faults[name] = str(error)
+
+    survey = Survey(list(contents.values()), path)
+    cameras = [key for key, info in survey.arrays.items() if is_color_camera(info, "images/" in key)]
+    choice = survey.choose(settings, ["observations/qpos"], ["action", "base_action"], cameras)
+    fps = settings.fps or _USUAL_FPS
+    is_bgr = partial(_is_bgr, settings)
+    episodes: list[Episode] = [
+        UnreadableEpisode(name, file, faults[name])
+        if name in faults
+        else ArrayEpisode(name, file, contents[name], choice, fps, known_names=_NAMES, is_bgr=is_bgr)
+        for name, file in files.items()
+    ]
+    notes = _color_notes(settings, [survey.arrays[key] for key in choice.cameras.values()])
+    if settings.fps is None:
+        notes.append(f"ALOHA files record no frame rate, so {fps:g} is assumed. Set `fps` if it is not that.")
+    if settings.action is None and "base_action" in choice.action:
+        notes.append("The base's velocity follows the arms in the action. `action: [action]` leaves it out.")
+    return choice.source(
+        "Mobile ALOHA HDF5" if survey.usual(["base_action"]) else "ALOHA HDF5", episodes, notes
+    )
+
+
+def _is_bgr(settings: ReadSettings, camera: ArrayInfo) -> bool:
+    # ALOHA's recorders hand RGB to OpenCV, which takes it for BGR.
+    return settings.color_order == "bgr" if settings.color_order else camera.holds_bytes
+
+
+def _color_notes(settings: ReadSettings, cameras: list[ArrayInfo]) -> list[str]:
+    if settings.color_order:
+        return []
+    kinds = {("JPEG", "bgr", "rgb") if camera.holds_bytes else ("Raw", "rgb", "bgr") for camera in cameras}
+    return [
+        f"{kind} frames are read with `color_order: {default}`. Set {other} if red and blue look exchanged."
+        for kind, default, other in sorted(kinds)
+    ]

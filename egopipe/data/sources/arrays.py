@@ -1,0 +1,185 @@
+"""Arrays with one row per frame, as HDF5 and zarr hold them, read as numbers or as a camera."""
+
+import hashlib
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from egopipe.base.errors import InputError
+from egopipe.base.hashes import FileDigests, fingerprint
+from egopipe.data.sources import limits
+from egopipe.data.sources.episode import Footage, Frame
+from egopipe.data.sources.pictures import (
+    Header,
+    frame_from_array,
+    frame_from_bytes,
+    picture_size,
+    read_header,
+)
+
+MAX_ROWS = 10_000_000
+MAX_READ_BYTES = 2**30  # of one chunk, or of one column of an episode
+_BLOCK_BYTES = 16 * 2**20
+_ENCODED_PICTURE_BYTES = 2**18  # a guess, for arrays that do not state the size of a row
+
+
+@dataclass(frozen=True)
+class ArrayInfo:
+    file: Path
+    key: str
+    shape: tuple[int, ...]  # never empty
+    dtype: np.dtype
+    chunk_rows: int
+    codec: str = "raw"
+    lossless: bool = True
+
+    def __str__(self) -> str:
+        return f"{self.key!r} in {self.file}"
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.dtype.kind in "biuf"
+
+    @property
+    def holds_bytes(self) -> bool:
+        """Whether each row is a string of bytes, or of uint8 padded to one length."""
+        if len(self.shape) == 1:
+            return self.dtype.kind in "OSV"
+        return len(self.shape) == 2 and self.dtype == np.uint8
+
+    @property
+    def holds_pixels(self) -> bool:
+        return self.is_numeric and picture_size(self.shape[1:]) is not None
+
+    def blocks(self, rows: range) -> Iterator[slice]:
+        """`rows` in pieces of bounded size that split no chunk, so that none is unpacked twice."""
+        row_bytes = self.width * self.dtype.itemsize
+        if min(self.chunk_rows, self.shape[0]) * row_bytes > MAX_READ_BYTES:
+            raise InputError(
+                f"{self} has chunks of {self.chunk_rows:,} rows of {row_bytes:,} bytes, and the limit is "
+                f"{MAX_READ_BYTES // 2**30} GiB a chunk. Save it in smaller chunks."
+            )
+        if self.dtype.kind == "O":
+            row_bytes = _ENCODED_PICTURE_BYTES
+        step = self.chunk_rows * max(1, _BLOCK_BYTES // max(1, row_bytes * self.chunk_rows))
+        for start in range(rows.start - rows.start % step, rows.stop, step):
+            yield slice(max(start, rows.start), min(start + step, rows.stop))
+
+
+class StoredArray(Protocol):
+    @property
+    def info(self) -> ArrayInfo: ...
+
+    def read(self, rows: range) -> Iterator[np.ndarray]:
+        """The rows in blocks. Raises InputError for rows that are damaged or were never written."""
+
+    def warnings(self, rows: range) -> list[str]: ...
+
+    def packed(self, rows: range) -> Iterator[bytes] | None:
+        """The rows as stored, if each is packed by itself and is slow to unpack."""
+
+    def remembered(self, rows: range, digests: FileDigests, compute: Callable[[], str]) -> str:
+        """The result of `compute`, kept for as long as the files behind `rows` stay the same."""
+
+
+def check_rows(array: ArrayInfo, rows: range) -> None:
+    if len(rows) > MAX_ROWS:
+        raise InputError(
+            f"{array.file} has an episode of {len(rows):,} frames, and the limit is {MAX_ROWS:,}. Split it."
+        )
+    if array.shape[0] < rows.stop:
+        raise InputError(
+            f"{array} has {array.shape[0]} rows, and the episode needs {rows.stop}. "
+            "Record or copy the episode again."
+        )
+
+
+def read_numbers(array: StoredArray, rows: range) -> np.ndarray:
+    info = array.info
+    check_rows(info, rows)
+    if len(rows) * info.width * info.dtype.itemsize > MAX_READ_BYTES:
+        raise InputError(
+            f"{info} has {len(rows):,} rows of {info.width:,} numbers, and the limit is "
+            f"{MAX_READ_BYTES // 2**30} GiB a column. Choose other columns, or split the episode."
+        )
+    return np.concatenate([np.empty((0, *info.shape[1:]), info.dtype), *array.read(rows)])
+
+
+@dataclass(frozen=True)
+class ArrayCamera:
+    """Some rows of an array of pixels or of encoded pictures."""
+
+    array: StoredArray
+    rows: range
+    bgr: bool = False
+
+    def probe(self, digests: FileDigests) -> Footage:
+        info = self.array.info
+        check_rows(info, self.rows)
+        header = self._header()
+        limits.check_frame_size(header.height, header.width, info)
+        content = self.array.remembered(self.rows, digests, lambda: self._digest(header))
+        digest = fingerprint([content, header.height, header.width, self.bgr])
+        return Footage(header.height, header.width, header.codec, header.lossless, digest)
+
+    def frames(self) -> Iterator[Frame]:
+        check_rows(self.array.info, self.rows)
+        if self.array.info.holds_bytes:
+            for where, row in self._each_row():
+                yield frame_from_bytes(bytes(row), where, bgr=self.bgr)
+        else:
+            white = self._white()
+            for where, row in self._each_row():
+                yield frame_from_array(row, where, bgr=self.bgr, white=white)
+
+    def _each_row(self, count: int | None = None) -> Iterator[tuple[str, np.ndarray]]:
+        rows = (row for block in self.array.read(self.rows[:count]) for row in block)
+        for number, row in enumerate(rows):
+            yield f"Frame {number} of {self.array.info}", row
+
+    def _header(self) -> Header:
+        info = self.array.info
+        if size := picture_size(info.shape[1:]):
+            return Header(*size, info.codec, info.lossless)
+        for where, row in self._each_row(count=1):
+            if info.holds_bytes:
+                return read_header(bytes(row), where)
+        raise InputError(
+            f"{info} has the shape {info.shape}, and so holds no colour pictures. "
+            "Leave the episode out, or the camera with `cameras`."
+        )
+
+    def _digest(self, first: Header) -> str:
+        digest = hashlib.sha256()
+        for piece in self._checked_content(first):
+            digest.update(piece)
+        return digest.hexdigest()
+
+    def _checked_content(self, first: Header) -> Iterator[bytes | memoryview]:
+        if packed := self.array.packed(self.rows):
+            yield from packed
+        elif not self.array.info.holds_bytes:
+            yield from (np.ascontiguousarray(block).data for block in self.array.read(self.rows))
+        else:
+            for where, row in self._each_row():
+                header = read_header(data := bytes(row), where)
+                if (header.height, header.width) != (first.height, first.width):
+                    raise InputError(
+                        f"{where} is {header.height}x{header.width}, and the first frame is "
+                        f"{first.height}x{first.width}. Record the episode again, or leave it out."
+                    )
+                yield data
+
+    def _white(self) -> int:
+        """Floats run to 1 or to 255, and only the values tell which."""
+        if self.array.info.dtype.kind != "f":
+            return 255
+        return 255 if any(block.max() > 1.001 for block in self.array.read(self.rows)) else 1

@@ -1,0 +1,142 @@
+"""Which of a source's cameras and columns are used, and what they are called."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from egopipe.base.errors import InputError, suggest
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources.episode import Table
+
+_PREFIXES = (
+    "observation.images.",
+    "observations.images.",
+    "observation.image.",
+    "observation.",
+    "images.",
+    "video.",
+    "observations/images/",
+    "observations/",
+    "obs/",
+)
+
+
+def choose(
+    requested: Sequence[str] | None,
+    available: Iterable[str],
+    what: str,
+    file: Path,
+    default: Sequence[str] | None = None,
+) -> tuple[str, ...]:
+    """The requested names, each checked. With no request: `default`, or else all that are available."""
+    names = tuple(available)
+    if requested is None:
+        return names if default is None else tuple(default)
+    for position, name in enumerate(requested):
+        if name not in names:
+            raise InputError(f"{file} has no {what} {name!r}. {suggest(name, names)}")
+        if name in requested[:position]:
+            raise InputError(f"The {what} {name!r} of {file} is chosen twice. List it once.")
+    return tuple(requested)
+
+
+def short_camera_names(keys: Iterable[str]) -> dict[str, str]:
+    """Each key by its name without prefixes. Keys that would share a name stay whole."""
+    short = {key: _without_prefix(key) for key in keys}
+    uses = Counter(short.values())
+    return {name if uses[name] == 1 else key: key for key, name in short.items()}
+
+
+def _without_prefix(key: str) -> str:
+    prefix = next((prefix for prefix in _PREFIXES if key.startswith(prefix)), "")
+    return key.removeprefix(prefix) or key
+
+
+def choose_keys(
+    requested: Sequence[str] | None, keys: Iterable[str], what: str, file: Path
+) -> dict[str, str]:
+    """The chosen keys by short name. A request may give either."""
+    key_of = short_camera_names(keys)
+    if requested is not None:
+        name_of = {key: name for name, key in key_of.items()}
+        requested = [name if name in key_of else name_of.get(name, name) for name in requested]
+    return {name: key_of[name] for name in choose(requested, key_of, what, file)}
+
+
+def choose_cameras(requested: Sequence[str] | None, keys: Iterable[str], file: Path) -> dict[str, str]:
+    return choose_keys(requested, keys, "camera", file)
+
+
+def join_columns(columns: Mapping[str, np.ndarray], file: Path) -> np.ndarray | None:
+    """The columns side by side as float32 (rows, D), or None if there are none."""
+    if not columns:
+        return None
+    for name, values in columns.items():
+        if values.ndim == 0 or values.dtype.kind not in "biuf":
+            raise InputError(
+                f"The column {name!r} of {file} does not hold numbers for each frame. Choose another."
+            )
+    check_same_length({name: len(values) for name, values in columns.items()}, file)
+    flat = [values.reshape(len(values), _width(values)) for values in columns.values()]
+    with np.errstate(over="ignore"):  # a value beyond float32 becomes infinite, and is reported as that
+        return np.concatenate(flat, axis=1, dtype=np.float32, casting="unsafe")
+
+
+def dimension_names(
+    columns: Mapping[str, np.ndarray], known: Mapping[str, Sequence[str]] | None = None
+) -> tuple[str, ...] | None:
+    """A name for each dimension of `join_columns`: the `known` ones that fit, else such as `position.2`."""
+    names: list[str] = []
+    for name, values in columns.items():
+        width = _width(values)
+        if known and len(known.get(name, ())) == width:
+            names += known.get(name, ())
+        else:
+            names += [name] if width == 1 else [f"{name}.{index}" for index in range(width)]
+    return tuple(names) or None
+
+
+def _width(values: np.ndarray) -> int:
+    return int(np.prod(values.shape[1:]))
+
+
+def check_same_length(lengths: Mapping[str, int], file: Path) -> None:
+    if len(set(lengths.values())) > 1:
+        counts = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise InputError(
+            f"The columns of {file} differ in their number of rows: {counts}. "
+            "Record or copy the episode again."
+        )
+
+
+def refuse_color_order(settings: ReadSettings, format_name: str, path: Path) -> None:
+    """For the formats that leave no doubt about their colours."""
+    if settings.color_order is not None:
+        raise InputError(
+            f"color_order applies to ALOHA files only, and {path} is {format_name}. Remove the setting."
+        )
+
+
+def choose_fps(settings: ReadSettings, recorded: float | None, assumed: float, file: Path) -> float:
+    """The recorded rate, which the setting may not contradict; else the setting; else `assumed`."""
+    if recorded is None:
+        return settings.fps or assumed
+    if settings.fps is not None and not np.isclose(settings.fps, recorded):
+        raise InputError(
+            f"fps is set to {settings.fps:g}, but {file} records {recorded:g}. Remove the setting."
+        )
+    return recorded
+
+
+def positive_number(value: object) -> float | None:
+    """A rate from a file's metadata, if it is one."""
+    return float(value) if isinstance(value, int | float) and 0 < value < 1e9 else None
+
+
+def with_frame_tasks(table: Table, texts: Sequence[str]) -> Table:
+    """`table` with these tasks, one for each frame."""
+    numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+    return replace(table, tasks=tuple(numbers), task_index=np.array([numbers[text] for text in texts]))

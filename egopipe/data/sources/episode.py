@@ -1,0 +1,95 @@
+"""What a source format provides. `convert`, `inspect` and `normstats --source` know nothing else of it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol, TypeAlias
+
+import numpy as np
+
+from egopipe.base.hashes import FileDigests
+
+if TYPE_CHECKING:
+    import av
+
+
+@dataclass(frozen=True)
+class Jpeg:
+    """A frame that the source holds as a JPEG in true colours, which the store can take as it is."""
+
+    data: bytes
+
+
+# An array is uint8 RGB (H, W, 3). A video frame is upright, and stays in YUV so that one pass can scale it
+# and convert its colours.
+Frame: TypeAlias = "np.ndarray | Jpeg | av.VideoFrame"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Everything in an episode but its pictures, one row per frame."""
+
+    length: int
+    fps: float
+    state: np.ndarray | None  # float32 (length, D)
+    action: np.ndarray | None  # float32 (length, D)
+    tasks: tuple[str, ...] = ()
+    task_index: np.ndarray | None = None  # (length,) into `tasks`; None gives every frame the first task
+    state_names: tuple[str, ...] | None = None
+    action_names: tuple[str, ...] | None = None
+    label: str | None = None  # the class folder of a clip
+    trimmed: int = 0  # the idle frames that were dropped from its start
+    warnings: tuple[str, ...] = ()  # without the episode's name: equal ones are reported together
+
+
+@dataclass(frozen=True)
+class Footage:
+    """What can be learnt of a camera's part of an episode without decoding all of it."""
+
+    height: int
+    width: int
+    codec: str
+    lossless: bool
+    digest: str  # of the content: the same wherever the file lies and whatever other episodes it holds
+    worst_skew_s: float = 0.0  # the largest gap between a row's time and its frame's
+    warnings: tuple[str, ...] = ()  # without the names of episode and camera
+
+
+class Camera(Protocol):
+    def probe(self, digests: FileDigests) -> Footage:
+        """Raise InputError, with file and counts, unless every row has its own frame."""
+
+    def frames(self) -> Iterator[Frame]:
+        """Exactly one frame for each row, in order and in bounded memory."""
+
+
+class Episode(Protocol):
+    """Its methods, and those of its cameras, are called from several threads at once."""
+
+    @property
+    def id(self) -> str: ...
+
+    @property
+    def file(self) -> Path:
+        """The file to name in a message about this episode's table."""
+
+    def table(self) -> Table:
+        """Works without the videos wherever the format allows. Raises InputError for a damaged table."""
+
+    def cameras(self) -> Mapping[str, Camera]:
+        """The cameras that the settings choose, by short name."""
+
+
+@dataclass
+class Source:
+    """An opened source. Opening reads metadata only; a fault of one episode is raised by that episode."""
+
+    format: str  # for people, such as "LeRobot v3.0"
+    episodes: Sequence[Episode]
+    state_columns: tuple[str, ...] = ()
+    action_columns: tuple[str, ...] = ()
+    left_out: list[str] = field(default_factory=list)  # depth, audio, unused columns and cameras
+    notes: list[str] = field(default_factory=list)  # assumptions, such as a frame rate or a colour order
+    warnings: list[str] = field(default_factory=list)
+    revision: str | None = None  # the hub commit that was read
+    generated: bool = False

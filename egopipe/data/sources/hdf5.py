@@ -1,0 +1,119 @@
+"""Reading HDF5 files, and nothing that they point to outside themselves."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from egopipe.base.errors import InputError
+from egopipe.base.hashes import FileDigests
+from egopipe.data.sources import limits
+from egopipe.data.sources.arrays import ArrayInfo
+from egopipe.data.sources.listing import find_files
+
+SUFFIXES = (".hdf5", ".h5", ".hdf")
+_DEEPEST_GROUP = 4  # groups can contain themselves
+
+
+def find(path: Path) -> dict[str, Path]:
+    return find_files(path, SUFFIXES)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[h5py.File]:
+    limits.check_file(path)
+    try:
+        with h5py.File(path, "r") as file:
+            yield file
+    except InputError:
+        raise
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
+        raise InputError(
+            f"{path} ({path.stat().st_size:,} bytes) is truncated, damaged or not HDF5: {error}. "
+            "Copy or record it again."
+        ) from error
+
+
+def member(group: h5py.Group, name: str) -> h5py.Group | h5py.Dataset | None:
+    """A direct member of `group`, unless its data lies in another file."""
+    link = group.get(name, getlink=True)
+    outside = isinstance(link, h5py.ExternalLink)
+    if isinstance(link, h5py.SoftLink):  # which could lead through an external link
+        outside = bool(group.file.visititems_links(lambda _, to: isinstance(to, h5py.ExternalLink) or None))
+    found = None if outside else group.get(name)
+    if outside or (isinstance(found, h5py.Dataset) and (found.is_virtual or found.external)):
+        raise InputError(
+            f"{name!r} in {group.file.filename} links to another file, and egopipe follows no such link. "
+            "Copy the data into the file itself."
+        )
+    return found
+
+
+def arrays_in(group: h5py.Group, file: Path, skip: tuple[str, ...] = ()) -> dict[str, "Hdf5Array"]:
+    """Every dataset with rows, by its path from `group`."""
+    arrays = {}
+    for key, dataset in _datasets(group, skip):
+        chunk_rows = dataset.chunks[0] if dataset.chunks else 1
+        path = f"{group.name}/{key}".lstrip("/")
+        arrays[key] = Hdf5Array(ArrayInfo(file, path, dataset.shape, dataset.dtype, chunk_rows))
+    return arrays
+
+
+def _datasets(
+    group: h5py.Group, skip: tuple[str, ...], prefix: str = ""
+) -> Iterator[tuple[str, h5py.Dataset]]:
+    for name in group:
+        found = None if name in skip else member(group, name)
+        if isinstance(found, h5py.Dataset) and found.shape:
+            yield f"{prefix}{name}", found
+        elif isinstance(found, h5py.Group) and prefix.count("/") < _DEEPEST_GROUP:
+            yield from _datasets(found, skip, f"{prefix}{name}/")
+
+
+@dataclass(frozen=True)
+class Hdf5Array:
+    """Opens its file for each read, so that thousands of episodes hold no file handles."""
+
+    info: ArrayInfo
+
+    def read(self, rows: range) -> Iterator[np.ndarray]:
+        with opened(self.info.file) as file:
+            dataset = file[self.info.key]
+            self._check_readable(dataset)
+            for block in self.info.blocks(rows):
+                yield dataset[block]
+
+    def warnings(self, rows: range) -> list[str]:
+        return []
+
+    def packed(self, rows: range) -> None:
+        return None
+
+    def remembered(self, rows: range, digests: FileDigests, compute: Callable[[], str]) -> str:
+        return digests.of_part(self.info.file, f"{self.info.key} {rows}", compute)
+
+    def _check_readable(self, dataset: h5py.Dataset) -> None:
+        # HDF5 reads what a recorder never got to write as zeros.
+        if dataset.chunks:
+            expected = math.prod(
+                -(-size // chunk) for size, chunk in zip(dataset.shape, dataset.chunks, strict=True)
+            )
+            written = dataset.id.get_num_chunks()
+        else:
+            expected, written = 1, int(dataset.id.get_storage_size() > 0)
+        if written < expected:
+            raise InputError(
+                f"{self.info} was not fully written: it has {written} of its {expected} chunks. "
+                "Record the episode again, or leave it out."
+            )
+        properties = dataset.id.get_create_plist()
+        for number in range(properties.get_nfilters()):
+            if not h5py.h5z.filter_avail(code := properties.get_filter(number)[0]):
+                raise InputError(
+                    f"{self.info} is compressed by the HDF5 filter {code}, which is not installed. "
+                    "Set HDF5_PLUGIN_PATH to a folder that has it, or save the file with gzip or lzf."
+                )

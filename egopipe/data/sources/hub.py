@@ -1,0 +1,156 @@
+"""`hf://datasets/owner/name[@revision]`: a local copy of the needed files of a Hugging Face dataset."""
+
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from huggingface_hub import HfApi, RepoFile, constants, errors
+from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+from egopipe.base.console import notice, progress
+from egopipe.base.errors import EgopipeError, InputError, check_format_version
+from egopipe.base.files import exclusive, read_json, write_json
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources.hub_files import fetch_needed
+from egopipe.data.sources.lerobot.paths import inside
+
+FORMAT_VERSION = 1
+_ADDRESS = re.compile(r"hf://datasets/(?P<repository>\w[\w.-]*/\w[\w.-]*)/?(@(?P<revision>.+))?", re.ASCII)
+_SECONDS_TO_ANSWER = 5
+_DOWNLOADS_AT_ONCE = 8
+_FULL_LISTING_FROM = 1000  # the hub's summary of a dataset can leave out files of a large one
+
+
+def fetch(source: str, settings: ReadSettings, folder: Path, tables_only: bool) -> tuple[Path, str]:
+    """The local copy and its commit. Once the files are here, no network is needed."""
+    address = _ADDRESS.fullmatch(source)
+    if not address:
+        raise InputError(
+            f"{source} is not the address of a dataset. Write hf://datasets/owner/name[@revision]."
+        )
+    home = folder / "hub" / address["repository"]
+    with exclusive(home / ".lock", lambda: notice(f"Waiting for another download of {source}.")):
+        copy = _Copy(source, address["repository"], unquote(address["revision"] or "main"), home)
+        fetch_needed(copy, settings, tables_only)
+    return copy.root, copy.commit
+
+
+class _Copy:
+    """One commit of a dataset, of which any part may be on this disk."""
+
+    def __init__(self, source: str, repository: str, revision: str, home: Path) -> None:
+        self._source, self._repository = source, repository
+        self._api = HfApi()
+        record = home / "revisions" / f"{quote(revision, safe='')}.json"
+        self._has_answered = not record.exists()
+        if self._has_answered:
+            write_json(record, self._resolve(revision), indent=None)
+        known = read_json(record, "Delete it, and it is fetched again.")
+        check_format_version(known.get("format_version"), FORMAT_VERSION, record)
+        self.commit: str = known["commit"]
+        self._sizes: dict[str, int | None] = known["files"]
+        self.names = list(self._sizes)
+        self.root = home / self.commit
+
+    def download(self, names: Iterable[str]) -> None:
+        """Those of `names` that the dataset has and this disk lacks. A file appears only when it is whole."""
+        missing = [name for name in dict.fromkeys(names) if name in self._sizes and not self._is_here(name)]
+        if not missing:
+            return
+        self._make_room(missing)
+        with self._explaining(), _without_hub_bars():
+            if not self._has_answered:  # downloads would try again and again, for minutes
+                self._api.dataset_info(self._repository, revision=self.commit, timeout=_SECONDS_TO_ANSWER)
+                self._has_answered = True
+            with (
+                progress(f"Downloading {self._repository}", len(missing), "files") as advance,
+                ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool,
+            ):
+                for _ in pool.map(self._download_one, missing):
+                    advance()
+
+    def stand_in(self, names: Iterable[str]) -> None:
+        for name in names:
+            path = inside(self.root, name)
+            if not path.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.touch()
+
+    def _resolve(self, revision: str) -> dict[str, object]:
+        with self._explaining():
+            info = self._api.dataset_info(
+                self._repository, revision=revision, timeout=_SECONDS_TO_ANSWER, files_metadata=True
+            )
+            if not re.fullmatch("[0-9a-f]{40,64}", info.sha or ""):
+                raise EgopipeError(
+                    f"{constants.ENDPOINT} names no commit for {self._source}. Check HF_ENDPOINT."
+                )
+            sizes = {file.rfilename: file.size for file in info.siblings or ()}
+            if not 0 < len(sizes) < _FULL_LISTING_FROM:
+                tree = self._api.list_repo_tree(
+                    self._repository, recursive=True, revision=info.sha, repo_type="dataset"
+                )
+                sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+        return {"format_version": FORMAT_VERSION, "commit": info.sha, "files": sizes}
+
+    def _is_here(self, name: str) -> bool:
+        path = inside(self.root, name)
+        if not path.is_file():
+            return False
+        size = self._sizes[name]
+        return path.stat().st_size > 0 if size is None else path.stat().st_size == size
+
+    def _make_room(self, names: list[str]) -> None:
+        self.root.mkdir(parents=True, exist_ok=True)
+        for remnant in self.root.glob(".cache/huggingface/**/*.incomplete"):  # of a download that was killed
+            remnant.unlink()
+        needed, free = sum(self._sizes[name] or 0 for name in names), shutil.disk_usage(self.root).free
+        if needed > free:
+            raise InputError(
+                f"{self._source} needs {needed / 1e9:,.1f} GB more in {self.root}, and {free / 1e9:,.1f} GB "
+                "are free. Make room, or choose fewer `cameras` or `episodes`."
+            )
+
+    def _download_one(self, name: str) -> None:
+        inside(self.root, name).unlink(missing_ok=True)  # or the library would take a damaged copy for whole
+        self._api.hf_hub_download(
+            self._repository, name, repo_type="dataset", revision=self.commit, local_dir=self.root
+        )
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except EgopipeError:
+            raise
+        except errors.RevisionNotFoundError as error:
+            raise InputError(
+                f"{self._source}: the dataset has no such branch, tag or commit. Check it."
+            ) from error
+        except errors.RepositoryNotFoundError as error:
+            raise InputError(
+                f"{self._source} does not exist, or is private or gated. Check the name, or get access on "
+                "its page and log in with `hf auth login`."
+            ) from error
+        except Exception as error:  # the HTTP library, and so its errors, changes with the release
+            cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+            raise EgopipeError(
+                f"Cannot download {self._source} from {constants.ENDPOINT}: {cause}. Check the network and "
+                "HF_HUB_OFFLINE, and run the command again: finished files are kept."
+            ) from error
+
+
+@contextmanager
+def _without_hub_bars() -> Iterator[None]:
+    were_shown = not are_progress_bars_disabled()
+    if were_shown:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_shown:
+            enable_progress_bars()

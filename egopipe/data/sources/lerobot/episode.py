@@ -1,0 +1,121 @@
+"""One episode: its rows as a table, and its cameras."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from egopipe.base.errors import InputError
+from egopipe.data.sources.episode import Camera, Table
+from egopipe.data.sources.lerobot.columns import Vector
+from egopipe.data.sources.lerobot.embedded import EmbeddedCamera, PictureColumns
+from egopipe.data.sources.lerobot.metadata import RESTORE, Listing, VideoPlace
+from egopipe.data.sources.lerobot.tables import DataFiles, Rows
+from egopipe.data.sources.lerobot.timing import computed_rate, row_times
+from egopipe.data.sources.lerobot.videos import ListedVideo, VideoCamera
+
+TASK_TEXT_COLUMNS = ("task", "language_instruction", "prompt")
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all episodes of a dataset have in common."""
+
+    root: Path
+    fps: float
+    files: DataFiles
+    state: Vector
+    action: Vector
+    tasks: Mapping[int, str] | None  # None where the settings give the task
+    task_columns: tuple[str, ...]  # in order of preference
+    cameras: Mapping[str, str]  # short name to key
+    pictures: PictureColumns
+    videos: Mapping[tuple[str, Path], ListedVideo]  # by key and path
+
+
+@dataclass(frozen=True)
+class LeRobotEpisode:
+    shared: Shared
+    listing: Listing
+    file: Path
+    video_paths: Mapping[str, Path | None]  # by key; the other cameras are inside the table
+
+    @property
+    def id(self) -> str:
+        return str(self.listing.episode_index)
+
+    def table(self) -> Table:
+        rows = self.shared.files.rows(self.file, self.listing)
+        warnings = list(rows.warnings)
+        fps = self.shared.fps
+        rate = computed_rate(self._times(rows))
+        if rate and abs(rate / fps - 1) > 0.01:
+            warnings.append(f"The timestamps are {rate:g} a second, which is used in place of fps {fps:g}.")
+            fps = rate
+        state, state_names = self.shared.state.read(rows.numbers, rows.path)
+        action, action_names = self.shared.action.read(rows.numbers, rows.path)
+        tasks, task_index = self._tasks(rows, warnings)
+        return Table(
+            len(rows),
+            fps,
+            state,
+            action,
+            tasks,
+            task_index,
+            state_names,
+            action_names,
+            warnings=tuple(warnings),
+        )
+
+    def cameras(self) -> Mapping[str, Camera]:
+        rows = self.shared.files.rows(self.file, self.listing)
+        times = self._times(rows)
+        return {name: self._camera(key, rows, times) for name, key in self.shared.cameras.items()}
+
+    def _camera(self, key: str, rows: Rows, times: np.ndarray) -> Camera:
+        shared = self.shared
+        if key not in self.video_paths:
+            return EmbeddedCamera(shared.pictures, shared.root, rows.path, key, rows.positions)
+        if (path := self.video_paths[key]) is None:
+            raise InputError(f"{shared.root / 'meta/episodes'} names no video of {key} for it. {RESTORE}")
+        return VideoCamera(shared.videos[key, path], self.listing.videos.get(key, VideoPlace()), times)
+
+    def _times(self, rows: Rows) -> np.ndarray:
+        return row_times(rows.scalars("timestamp"), rows.scalars("frame_index"), len(rows), self.shared.fps)
+
+    def _tasks(self, rows: Rows, warnings: list[str]) -> tuple[tuple[str, ...], np.ndarray | None]:
+        """The episode's tasks in order of appearance, and each row's."""
+        if self.shared.tasks is None:
+            return (), None
+        texts = self._task_of_each_row(rows, self.shared.tasks, warnings)
+        if texts is None:
+            if len(self.listing.tasks) > 1:
+                warnings.append(
+                    "No column says which of the listed tasks a frame has, so all have the first."
+                )
+            return self.listing.tasks[:1], None
+        positions = {text: position for position, text in enumerate(dict.fromkeys(texts))}
+        return tuple(positions), np.array([positions[text] for text in texts]) if len(positions) > 1 else None
+
+    def _task_of_each_row(
+        self, rows: Rows, known: Mapping[int, str], warnings: list[str]
+    ) -> list[str] | None:
+        for name in self.shared.task_columns:
+            numbers = rows.scalars(name)
+            if numbers is None and name in rows.table.column_names:
+                texts = rows.table[name].to_pylist()
+                if all(isinstance(text, str) for text in texts):
+                    return texts
+            elif numbers is not None and known:
+                unknown = set(numbers.tolist()) - known.keys()
+                if not unknown:
+                    return [known[number] for number in numbers.tolist()]
+                if len(self.listing.tasks) != 1:
+                    raise InputError(
+                        f"{rows.path} has {name} {min(unknown)}, which is none of the {len(known)} tasks in "
+                        f"{self.shared.root / 'meta'}. Add it there, or set `task`."
+                    )
+                warnings.append(f"{name} {min(unknown)} is no known task, so the listed one is used.")
+                return None
+        return None

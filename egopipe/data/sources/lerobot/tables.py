@@ -1,0 +1,161 @@
+"""An episode's rows, out of a data file that it may share with others."""
+
+import threading
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from egopipe.base.errors import InputError, suggest
+from egopipe.data.sources.lerobot import parquet
+from egopipe.data.sources.lerobot.metadata import RESTORE, Listing
+
+BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
+
+
+@dataclass(frozen=True)
+class Rows:
+    path: Path
+    positions: np.ndarray  # in the file, in the order of the episode
+    table: pa.Table
+    warnings: tuple[str, ...]
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def numbers(self, name: str) -> np.ndarray:
+        if name not in self.table.column_names:
+            with parquet.opened(self.path) as file:
+                raise InputError(
+                    f"{self.path} has no column {name!r}. {suggest(name, file.schema_arrow.names)}"
+                )
+        return parquet.numbers(self.table[name], name, self.path)
+
+    def scalars(self, name: str) -> np.ndarray | None:
+        return _scalars(self.table, name, self.path)
+
+
+def _scalars(table: pa.Table, name: str, path: Path) -> np.ndarray | None:
+    """A bookkeeping column, or None where it is absent or does not hold one number in every row."""
+    if name not in table.column_names:
+        return None
+    try:
+        values = parquet.numbers(table[name], name, path)
+    except InputError:
+        return None
+    return values[:, 0] if values.shape[1] == 1 and np.isfinite(values).all() else None
+
+
+class _DataFile:
+    """The wanted columns of one file, and the rows of each episode in it."""
+
+    def __init__(
+        self, path: Path, wanted: Collection[str], listings: Sequence[Listing], shared: bool
+    ) -> None:
+        with parquet.opened(path) as file:
+            names = [name for name in file.schema_arrow.names if name in wanted]
+            self.table = file.read(names, use_threads=False).combine_chunks()
+            self._size = file.metadata.num_rows
+        self.path = path
+        self.frame_index = _scalars(self.table, "frame_index", path)
+        self.positions = self._group(listings)
+        # Renumbering a dataset's files often leaves the old numbers inside them.
+        self.renumbered = not shared and len(self.positions) == 1 and len(listings) == 1
+        if self.renumbered:
+            self.renumbered = listings[0].episode_index not in self.positions
+            self.positions = {listings[0].episode_index: np.arange(self._size)}
+
+    def _group(self, listings: Sequence[Listing]) -> dict[int, np.ndarray]:
+        episodes = _scalars(self.table, "episode_index", self.path)
+        if episodes is not None:
+            order = np.argsort(episodes, kind="stable")
+            ids, starts = np.unique(episodes[order], return_index=True)
+            return dict(zip(ids.tolist(), np.split(order, starts[1:]), strict=False))
+        if len(listings) == 1 and listings[0].dataset_from_index is None:
+            return {listings[0].episode_index: np.arange(self._size)}
+        index = _scalars(self.table, "index", self.path)
+        spans = {each.episode_index: (each.dataset_from_index, each.dataset_to_index) for each in listings}
+        if index is not None and not any(None in span for span in spans.values()):
+            return {
+                key: np.flatnonzero((index >= start) & (index < end)) for key, (start, end) in spans.items()
+            }
+        return self._group_by_length(listings)
+
+    def _group_by_length(self, listings: Sequence[Listing]) -> dict[int, np.ndarray]:
+        ordered = sorted(listings, key=lambda each: (each.dataset_from_index or 0, each.episode_index))
+        ends = np.cumsum([each.length or 0 for each in ordered])
+        if ends[-1] != self._size:
+            raise InputError(
+                f"{self.path} has no episode_index column, and its {self._size} rows are not the {ends[-1]} "
+                f"that its {len(ordered)} episodes are listed with. Add the column."
+            )
+        pieces = np.split(np.arange(self._size), ends[:-1])
+        return {each.episode_index: piece for each, piece in zip(ordered, pieces, strict=True)}
+
+
+class DataFiles:
+    """Safe across threads. Keeps the last few files, since their episodes are read one after another."""
+
+    def __init__(
+        self, listings: Mapping[Path, Sequence[Listing]], wanted: Collection[str], shared: bool
+    ) -> None:
+        self._paths, self._shared = list(listings), shared
+        self._load = lru_cache(maxsize=4)(lambda path: _DataFile(path, wanted, listings[path], shared))
+        self._lock = threading.Lock()
+        self._homes: dict[int, list[Path]] | None = None
+
+    def rows(self, path: Path, listing: Listing) -> Rows:
+        episode = listing.episode_index
+        warnings = []
+        with self._lock:
+            file = self._load(path)
+            if self._shared and episode not in file.positions and len(homes := self._homes_of(episode)) == 1:
+                file = self._load(homes[0])
+                warnings.append("The rows are in another data file than the list of episodes says.")
+        positions = file.positions.get(episode, ())
+        if not len(positions):
+            raise InputError(f"{path} has no rows for episode {episode}. {RESTORE}")
+        if file.renumbered:
+            warnings.append("The episode_index column disagrees with the file's name, which is used.")
+        if listing.length not in (None, len(positions)):
+            warnings.append(f"The table has {len(positions)} rows, not the {listing.length} that are listed.")
+        ordered = _in_frame_order(file, np.asarray(positions), listing)
+        return Rows(file.path, ordered, _take(file.table, ordered), tuple(warnings))
+
+    def _homes_of(self, episode: int) -> list[Path]:
+        """Merging datasets can leave wrong file numbers behind, which LeRobot's own reader never notices."""
+        if self._homes is None:
+            self._homes = {}
+            for path in self._paths:
+                try:
+                    held = self._load(path).positions
+                except InputError:
+                    continue  # reported by the episodes that are listed in it
+                for key in held:
+                    self._homes.setdefault(key, []).append(path)
+        return self._homes.get(episode, [])
+
+
+def _in_frame_order(file: _DataFile, positions: np.ndarray, listing: Listing) -> np.ndarray:
+    if file.frame_index is None:
+        return positions
+    frames, first_rows = np.unique(file.frame_index[positions], return_index=True)
+    if len(frames) == len(positions):
+        return positions[first_rows]
+    if listing.length == len(positions):
+        return positions  # the rows are as listed, so it is the column that is wrong
+    raise InputError(
+        f"{file.path} has {len(positions)} rows for episode {listing.episode_index} but only {len(frames)} "
+        "frame numbers, as if it had been recorded twice. Remove the extra rows, or leave the episode out."
+    )
+
+
+def _take(table: pa.Table, positions: np.ndarray) -> pa.Table:
+    if not table.num_columns:
+        return table
+    if (np.diff(positions) == 1).all():
+        return table.slice(positions[0], len(positions))
+    return table.take(positions)

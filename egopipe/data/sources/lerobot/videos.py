@@ -1,0 +1,103 @@
+"""A camera whose frames are in a video file, which in v3.0 it shares with other episodes."""
+
+import hashlib
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from egopipe.base.errors import InputError
+from egopipe.base.hashes import FileDigests
+from egopipe.data.sources import limits
+from egopipe.data.sources.episode import Footage, Frame
+from egopipe.data.sources.lerobot.metadata import RESTORE, VideoPlace
+from egopipe.data.sources.lerobot.timing import pair
+from egopipe.data.sources.video_file import VideoFile
+
+_PAIRING_VERSION = 1  # raise it when the rule changes, since probes are remembered
+
+
+class ListedVideo:
+    """A video file, and the stretches of it that episodes are listed with."""
+
+    def __init__(self, path: Path, places: Sequence[VideoPlace]) -> None:
+        self.file = VideoFile(path)
+        self._starts = sorted(place.from_timestamp or 0.0 for place in places)
+        self._end = max(place.to_timestamp or 0.0 for place in places)
+
+    def stretch(self, place: VideoPlace) -> tuple[float, float]:
+        """The seconds that are the episode's. They end where the next episode starts, at the latest."""
+        start = place.from_timestamp or 0.0
+        following = bisect_right(self._starts, start)
+        if (sharing := following - bisect_left(self._starts, start)) > 1:
+            raise InputError(
+                f"{sharing} episodes are listed as starting at {start:g} s of {self.file.path}. "
+                "Correct from_timestamp in meta/episodes, or video_path in meta/info.json."
+            )
+        end = self._starts[following] if following < len(self._starts) else np.inf
+        return start, min(
+            end, place.to_timestamp
+        ) if place.to_timestamp and place.to_timestamp > start else end
+
+    def frames_in(self, start: float, end: float) -> slice:
+        index = self.file.index
+        times, half_frame = index.times, index.interval / 2
+        # Offsets count from the first frame, unless they plainly are the file's own times.
+        origin = 0.0 if abs(self._starts[0] - times[0]) < half_frame else times[0]
+        runs_over = origin + self._end > times[-1] + 3 * half_frame and not index.cut_short
+        if runs_over and origin + self._starts[0] > times[0] + half_frame:
+            raise InputError(
+                f"The episodes of {self.file.path} are listed from {self._starts[0]:g} to {self._end:g} s, "
+                f"and its {len(times)} frames last {times[-1] - times[0] + index.interval:g} s. {RESTORE}"
+            )
+        return slice(*np.searchsorted(times, np.array([start, end]) + origin - half_frame).tolist())
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        return self._starts[0], self._end
+
+
+@dataclass(frozen=True)
+class VideoCamera:
+    video: ListedVideo
+    place: VideoPlace
+    row_times: np.ndarray
+
+    def probe(self, digests: FileDigests) -> Footage:
+        path = self.video.file.path
+        limits.check_file(path)
+        rows = hashlib.sha256(self.row_times.tobytes()).hexdigest()[:20]
+        part = f"lerobot {_PAIRING_VERSION} {self.video.stretch(self.place)} {self.video.extent} {rows}"
+        remembered = digests.of_part(path, part, lambda: json.dumps(asdict(self._footage())))
+        if not remembered:  # `inspect` skips hashing a large source, but pairs all its rows
+            return self._footage()
+        facts = json.loads(remembered)
+        return Footage(**{**facts, "warnings": tuple(facts["warnings"])})
+
+    def frames(self) -> Iterator[Frame]:
+        return self.video.file.decode(self._paired()[0])
+
+    def _footage(self) -> Footage:
+        frames, skew, spare = self._paired()
+        file, index = self.video.file, self.video.file.index
+        warnings = []
+        if spare:
+            warnings.append(
+                f"The video has {spare} more frames than the table has rows; timestamps paired them."
+            )
+        if index.has_audio:
+            warnings.append("The video's audio is left out.")
+        digest = file.digest(frames)
+        return Footage(index.height, index.width, index.codec, index.lossless, digest, skew, tuple(warnings))
+
+    def _paired(self) -> tuple[np.ndarray, float, int]:
+        """Each row's frame in the file, the worst skew, and the number of frames that no row has."""
+        file = self.video.file
+        stretch = self.video.frames_in(*self.video.stretch(self.place))
+        times = file.index.times[stretch]
+        where = f"{file.path}, which is truncated," if file.index.cut_short else file.path
+        pairing = pair(self.row_times, times - times[:1], where)
+        return stretch.start + pairing.frames, pairing.worst_skew_s, len(times) - len(self.row_times)

@@ -1,0 +1,62 @@
+"""What no source may exceed, and the faults that any of its files can have."""
+
+from pathlib import Path
+
+from egopipe.base.errors import InputError
+
+MAX_FRAME_SIDE = 8192
+MAX_DIMENSIONS = 4096
+MAX_METADATA_BYTES = 64 * 2**20
+
+_POINTERS = {
+    b"version https://git-lfs": ("Git LFS", "git lfs pull"),
+    b"/annex/objects/": ("git-annex", "git annex get"),
+}
+
+
+def check_file(path: Path) -> None:
+    """Refuse a file that is missing, unreadable, empty, or only a pointer to the real one."""
+    try:
+        if not path.is_file():
+            raise InputError(f"{path} is missing. Copy or download it again.")
+        with path.open("rb") as file:
+            start = file.read(32)
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
+        ) from error
+    if not start:
+        raise InputError(f"{path} is empty (0 bytes). Copy or download it again.")
+    for signature, (tool, command) in _POINTERS.items():
+        if start.startswith(signature):
+            raise InputError(f"{path} is a {tool} pointer, not the data. Run `{command}` in its repository.")
+
+
+def check_metadata_file(path: Path) -> None:
+    check_file(path)
+    check_metadata_size(path.stat().st_size, path)
+
+
+def check_metadata_size(size: int, path: Path) -> None:
+    if size > MAX_METADATA_BYTES:
+        raise InputError(
+            f"{path} holds {size / 2**20:,.0f} MiB of metadata, and the limit is "
+            f"{MAX_METADATA_BYTES // 2**20} MiB. Check that it is the right file, or split the dataset."
+        )
+
+
+def check_frame_size(height: int, width: int, where: object) -> None:
+    if max(height, width) > MAX_FRAME_SIDE:
+        raise InputError(
+            f"{where} has frames of {height}x{width} pixels, and the limit is {MAX_FRAME_SIDE} a side. "
+            "Scale them down first, or leave the camera out with `cameras`."
+        )
+
+
+def check_dimensions(count: int, what: str, where: object) -> None:
+    """`what` is the setting that chooses the columns: "state" or "action"."""
+    if count > MAX_DIMENSIONS:
+        raise InputError(
+            f"{where}: the {what} has {count:,} dimensions, and the limit is {MAX_DIMENSIONS:,}. "
+            f"Choose other columns with `{what}`."
+        )

@@ -1,0 +1,130 @@
+"""robomimic: one HDF5 file with a group for each demonstration."""
+
+import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import h5py
+
+from egopipe.base.errors import InputError
+from egopipe.base.files import natural_key
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources import hdf5
+from egopipe.data.sources.array_episode import (
+    ArrayEpisode,
+    Arrays,
+    Survey,
+    UnreadableEpisode,
+    is_color_camera,
+)
+from egopipe.data.sources.choosing import choose_fps, positive_number, refuse_color_order
+from egopipe.data.sources.episode import Episode, Source
+
+_USUAL_FPS = 20.0
+_ROBOT_STATE = ("eef_pos", "eef_quat", "gripper_qpos")
+
+
+@dataclass(frozen=True)
+class _Demo:
+    id: str
+    file: Path
+    arrays: Arrays
+    fps: float | None
+    task: str | None
+    upside_down: bool
+
+
+def detect(path: Path) -> bool:
+    for file in hdf5.find(path).values():
+        with suppress(InputError), hdf5.opened(file) as root:
+            is_link = isinstance(root.get("data", getlink=True), h5py.ExternalLink)  # which `read` refuses
+            return is_link or bool(_demo_names(hdf5.member(root, "data")))
+    return False
+
+
+def read(path: Path, settings: ReadSettings) -> Source:
+    refuse_color_order(settings, "a robomimic file", path)
+    found: list[_Demo | UnreadableEpisode] = []
+    for name, file in hdf5.find(path).items():
+        try:
+            found += _read_file(file, prefix=f"{name}/" if path.is_dir() else "")
+        except InputError as error:
+            found.append(UnreadableEpisode(name, file, str(error)))
+    demos = [demo for demo in found if isinstance(demo, _Demo)]
+
+    survey = Survey([demo.arrays for demo in demos], path)
+    cameras = [key for key, info in survey.arrays.items() if key.startswith("obs/") and is_color_camera(info)]
+    choice = survey.choose(settings, _state_keys(survey, bool(cameras)), ["actions"], cameras)
+
+    def episode(demo: _Demo) -> Episode:
+        fps = choose_fps(settings, demo.fps, _USUAL_FPS, demo.file)
+        return ArrayEpisode(
+            demo.id, demo.file, demo.arrays, choice, fps, tasks=(demo.task,) if demo.task else ()
+        )
+
+    source = choice.source("robomimic HDF5", [episode(d) if isinstance(d, _Demo) else d for d in found], [])
+    if settings.fps is None and any(demo.fps is None for demo in demos):
+        source.notes.append(
+            f"No control_freq is recorded, so {_USUAL_FPS:g} fps is assumed. `fps` changes it."
+        )
+    if demos and not any(key.startswith("obs/") for key in survey.arrays):
+        source.warnings.append(f"{path} has no observations. robomimic's dataset_states_to_obs.py adds them.")
+    if choice.cameras and any(demo.upside_down for demo in demos):
+        source.warnings.append(
+            f"{path} marks its pictures as OpenGL's, upside down. They are kept as they are."
+        )
+    return source
+
+
+def _demo_names(data: object) -> list[str]:
+    names = data if isinstance(data, h5py.Group) else ()
+    return sorted((name for name in names if re.fullmatch(r"demo_?[0-9]+", name)), key=natural_key)
+
+
+def _read_file(file: Path, prefix: str) -> list[_Demo | UnreadableEpisode]:
+    with hdf5.opened(file) as root:
+        data = hdf5.member(root, "data")
+        names = _demo_names(data)
+        if data is None or not names:
+            raise InputError(
+                f"{file} has no groups data/demo_N, so it is not robomimic's. Move it elsewhere."
+            )
+        fps = positive_number(_json_attribute(data, "env_args", "env_kwargs", "control_freq"))
+        file_task = _json_attribute(data, "problem_info", "language_instruction")
+        upside_down = str(data.attrs.get("macros_image_convention")) == "opengl"
+        demos: list[_Demo | UnreadableEpisode] = []
+        for name in names:
+            try:
+                group = hdf5.member(data, name)
+                if not isinstance(group, h5py.Group):
+                    raise InputError(f"data/{name} in {file} is not a group. Leave the episode out.")
+                arrays = hdf5.arrays_in(group, file, skip=("next_obs",))
+            except InputError as error:
+                demos.append(UnreadableEpisode(prefix + name, file, str(error)))
+                continue
+            task = _json_attribute(group, "ep_meta", "lang") or file_task
+            demos.append(_Demo(prefix + name, file, arrays, fps, str(task) if task else None, upside_down))
+        return demos
+
+
+def _json_attribute(group: h5py.Group, name: str, *keys: str) -> Any:
+    """A value inside an attribute that holds JSON. All of them are optional."""
+    try:
+        value = json.loads(group.attrs[name])
+        for key in keys:
+            value = value[key]
+    except (KeyError, TypeError, ValueError, RecursionError):
+        return None
+    return value
+
+
+def _state_keys(survey: Survey, has_cameras: bool) -> list[str]:
+    """What robomimic's own policies observe; in files with other names, every vector."""
+    keys = survey.usual(f"obs/robot{robot}_{part}" for robot in range(4) for part in _ROBOT_STATE)
+    if keys:
+        return keys if has_cameras else [*keys, "obs/object"]
+    vectors = [key for key, info in survey.arrays.items() if info.is_numeric and len(info.shape) <= 2]
+    return sorted(key for key in vectors if key.startswith("obs/"))

@@ -1,0 +1,136 @@
+"""`manifest.json`: what a store holds, with sizes and checksums."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
+
+from egopipe.base.errors import InputError, check_format_version
+from egopipe.base.files import read_json, write_text
+from egopipe.base.hashes import fingerprint
+
+STORE_FORMAT_VERSION = 1
+REPAIR = "Run `egopipe convert` on this dataset to repair it."
+
+Codec = Literal["jpeg", "raw"]
+
+
+def _stays_inside(path: str) -> str:
+    if path.startswith("/") or ".." in path.split("/"):
+        raise ValueError("the path leads out of the store")
+    return path
+
+
+InnerPath = Annotated[str, AfterValidator(_stays_inside)]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+# A store has a dozen of these small records for each episode, and a model takes several times the memory.
+@dataclass(frozen=True, slots=True)
+class FileRecord:
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True, slots=True)
+class CameraRecord:
+    height: int
+    width: int
+    codec: Codec
+    shard: InnerPath  # relative to the episode
+    seal: str  # a hash of the shard's tail, by which a reader knows it without reading all of it
+
+
+class EpisodeRecord(_Record):
+    id: str
+    path: InnerPath  # relative to the store
+    length: int
+    fps: float
+    tasks: tuple[str, ...]
+    label: str | None
+    state_dim: int | None
+    action_dim: int | None
+    cameras: dict[str, CameraRecord]
+    files: dict[InnerPath, FileRecord]  # relative to the episode
+    findings: dict[str, Any] = {}  # what conversion measured, for the report
+
+
+class Manifest(_Record):
+    format_version: int = STORE_FORMAT_VERSION
+    generated: bool = False
+    state_names: tuple[str, ...] | None = None
+    action_names: tuple[str, ...] | None = None
+    about: dict[str, Any] = {}  # source, settings, warnings and provenance
+    episodes: tuple[EpisodeRecord, ...]
+
+    @property
+    def tables_fingerprint(self) -> str:
+        """Of all that statistics depend on."""
+        tables = {
+            episode.id: [
+                episode.length,
+                *(_sha256(episode, column_file(name)) for name in ("state", "action")),
+            ]
+            for episode in self.episodes
+        }
+        return fingerprint([tables, self.state_names, self.action_names])
+
+    @property
+    def frames_fingerprint(self) -> str:
+        """Of the rest that training reads: pictures, tasks and frame rates."""
+        return fingerprint(
+            {
+                episode.id: [
+                    {name: _sha256(episode, camera.shard) for name, camera in episode.cameras.items()},
+                    episode.fps,
+                    episode.tasks,
+                    _sha256(episode, column_file("task_index")),
+                ]
+                for episode in self.episodes
+            }
+        )
+
+
+def column_file(name: str) -> str:
+    """The one chunk of a numeric array, relative to its episode."""
+    return f"{name}/c.0" if name == "task_index" else f"{name}/c.0.0"
+
+
+def _sha256(episode: EpisodeRecord, file: str) -> str | None:
+    return episode.files[file].sha256 if file in episode.files else None
+
+
+def write_manifest(path: Path, manifest: Manifest) -> None:
+    write_text(path, manifest.model_dump_json(indent=1) + "\n")
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """The collector would walk all records again and again while they are made, and find nothing."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_garbage_collection()
+def read_manifest(path: Path) -> Manifest:
+    stored = read_json(path, "Run `egopipe convert` to write the store.")
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    check_format_version(version, STORE_FORMAT_VERSION, path)
+    try:
+        return Manifest.model_validate(stored)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise InputError(f"{path} is damaged at {where}: {first['msg']}. {REPAIR}") from error

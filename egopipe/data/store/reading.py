@@ -1,0 +1,103 @@
+"""Opening a store and reading its episodes."""
+
+import hashlib
+import operator
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from egopipe.base.errors import InputError, suggest
+from egopipe.base.files import natural_key
+from egopipe.data.store.manifest import REPAIR, EpisodeRecord, Manifest, column_file, read_manifest
+from egopipe.data.store.shards import Shard
+from egopipe.data.store.zarr_layout import CRC_SIZE
+from egopipe.layout import MANIFEST
+
+
+class StoredEpisode:
+    """Holds no data and no open file: each column is read, and checked, when it is asked for."""
+
+    def __init__(self, store_folder: Path, record: EpisodeRecord) -> None:
+        self._store_folder = store_folder
+        self.record = record
+        self.id = record.id
+        self.fps = record.fps
+        self.tasks = record.tasks
+        self.label = record.label
+        self.cameras = tuple(record.cameras)
+
+    def __len__(self) -> int:
+        return self.record.length
+
+    def __repr__(self) -> str:
+        return f"<episode {self.id!r}: {len(self)} frames>"
+
+    @property
+    def state(self) -> np.ndarray | None:
+        """float32 (T, D) as recorded."""
+        return self._column("state", "<f4")
+
+    @property
+    def action(self) -> np.ndarray | None:
+        """float32 (T, D) as recorded."""
+        return self._column("action", "<f4")
+
+    @property
+    def task_index(self) -> np.ndarray:
+        """int32 (T,): each frame's position in `tasks`."""
+        column = self._column("task_index", "<i4")
+        return np.zeros(len(self), np.int32) if column is None else column[:, 0]
+
+    def frames(self, camera: str, indices: Iterable[int] | None = None) -> np.ndarray:
+        """uint8 RGB (n, H, W, 3); all frames if no indices are given."""
+        shard, record = self.open_shard(camera), self.record.cameras[camera]
+        wanted = range(len(self)) if indices is None else [operator.index(index) for index in indices]
+        frames = np.empty((len(wanted), record.height, record.width, 3), np.uint8)
+        for index, out in zip(wanted, frames, strict=True):
+            if not -len(self) <= index < len(self):
+                raise IndexError(f"Episode {self.id} has {len(self)} frames, so it has no frame {index}.")
+            shard.decode_into(index % len(self), out)
+        return frames
+
+    def open_shard(self, camera: str) -> Shard:
+        if camera not in self.cameras:
+            raise InputError(f"Episode {self.id} has no camera {camera!r}. {suggest(camera, self.cameras)}")
+        return Shard(self._store_folder, self.record, camera)
+
+    def _column(self, name: str, dtype: str) -> np.ndarray | None:
+        written = self.record.files.get(column_file(name))
+        if written is None:
+            return None
+        path = self._store_folder / self.record.path / column_file(name)
+        try:
+            data = path.read_bytes()
+        except FileNotFoundError:
+            raise InputError(f"{path} (episode {self.id}) is missing. {REPAIR}") from None
+        if hashlib.sha256(data).hexdigest() != written.sha256:
+            raise InputError(f"{path} (episode {self.id}) is damaged: it fails its checksum. {REPAIR}")
+        return np.frombuffer(memoryview(data)[:-CRC_SIZE], dtype).reshape(len(self), -1).copy()
+
+
+class Store:
+    """A converted dataset. All episodes have the same state and action widths; their cameras may differ."""
+
+    def __init__(self, path: Path, manifest: Manifest) -> None:
+        self.path = path
+        self.manifest = manifest
+        records = sorted(manifest.episodes, key=lambda record: natural_key(record.id))
+        self.episodes = [StoredEpisode(path, record) for record in records]
+        self.cameras = tuple(sorted({camera for record in records for camera in record.cameras}))
+        self.state_dim = records[0].state_dim if records else None
+        self.action_dim = records[0].action_dim if records else None
+
+    def __repr__(self) -> str:
+        return f"<store {self.path}: {len(self.episodes)} episodes>"
+
+
+def open_store(path: str | Path) -> Store:
+    """Open the folder that `egopipe convert` wrote, such as `results/data/aloha_pen`."""
+    folder = Path(path).absolute()
+    if folder.name == MANIFEST:
+        folder = folder.parent
+    return Store(folder, read_manifest(folder / MANIFEST))

@@ -1,0 +1,53 @@
+"""A store's figures, for the terminal and for the report."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from egopipe.data.store.manifest import EpisodeRecord, Manifest
+
+
+@dataclass(frozen=True)
+class CameraSummary:
+    name: str
+    sizes: str
+    codecs: str
+    size_on_disk: str
+    psnr: str  # against the source at the stored size
+
+
+def size_text(size: float) -> str:
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if size >= factor:
+            return f"{size / factor:.1f} {unit}"
+    return f"{size / 1e3:.0f} kB"
+
+
+def size_on_disk(episodes: Iterable[EpisodeRecord]) -> int:
+    return sum(file.size for episode in episodes for file in episode.files.values())
+
+
+def camera_summaries(manifest: Manifest) -> list[CameraSummary]:
+    summaries = []
+    for name in sorted({name for episode in manifest.episodes for name in episode.cameras}):
+        episodes = [episode for episode in manifest.episodes if name in episode.cameras]
+        cameras = [episode.cameras[name] for episode in episodes]
+        sizes = dict.fromkeys(f"{camera.height}x{camera.width}" for camera in cameras)
+        summaries.append(
+            CameraSummary(
+                name,
+                ", ".join(sizes) if len(sizes) <= 3 else f"{len(sizes)} sizes",
+                ", ".join(sorted({camera.codec for camera in cameras})),
+                size_text(sum(episode.files[episode.cameras[name].shard].size for episode in episodes)),
+                _psnr_text([episode.findings.get(name, {}).get("squared_error") for episode in episodes]),
+            )
+        )
+    return summaries
+
+
+def _psnr_text(squared_errors: list[float | None]) -> str:
+    measured = [error for error in squared_errors if error is not None]
+    if not measured:
+        return "not measured"
+    mean = sum(measured) / len(measured)
+    return f"{10 * math.log10(255**2 / mean):.1f} dB" if mean else "exact"

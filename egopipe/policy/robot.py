@@ -1,0 +1,102 @@
+"""What a model must know of the robot or person behind a dataset, in training and in serving alike."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from egopipe.actions import ActionSpace
+from egopipe.actions.norm_stats import NormStats
+from egopipe.actions.normalize import Mode, Normalizer
+from egopipe.config.actions import ActionSettings
+from egopipe.images import letterbox, to_unit_float
+from egopipe.models.interface import Embodiment, Observation, PolicyModel
+
+Augment = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Mapping[str, Tensor]]
+
+
+@dataclass(frozen=True)
+class Robot:
+    name: str  # the dataset's
+    cameras: Mapping[str, tuple[int, int]]  # the height and width of the stored frames
+    sometimes_absent: Sequence[str]  # the cameras that some episodes lack
+    state_dim: int  # as recorded; 0 without a state
+    action_dim: int
+    state_names: Sequence[str] | None
+    action_names: Sequence[str] | None
+    fps: float
+    tasks: Sequence[str]
+    generated: bool
+    actions: ActionSettings
+    stats: NormStats
+    normalization: Mode
+
+    @cached_property
+    def space(self) -> ActionSpace:
+        return ActionSpace(self.actions, self.state_dim, self.action_dim)
+
+    @cached_property
+    def normalizer(self) -> Normalizer:
+        return Normalizer(self.stats, self.normalization, self.space)
+
+    @property
+    def embodiment(self) -> Embodiment:
+        space = self.space
+        return Embodiment(
+            self.name, tuple(self.cameras), space.model_state_dim, space.model_action_dim, space.horizon
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = {field.name: getattr(self, field.name) for field in fields(self)}
+        return plain | {"actions": self.actions.model_dump(mode="json"), "stats": self.stats.to_dict()}
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Self:
+        parsed = {
+            "actions": ActionSettings(**stored["actions"]),
+            "stats": NormStats.from_dict(stored["stats"]),
+        }
+        return cls(**{**stored, **parsed})
+
+
+@dataclass(frozen=True)
+class PackedObservation:
+    """A batch of observations as it travels to the device, with its frames still in uint8."""
+
+    embodiment: str
+    frames: Mapping[str, Tensor]  # (B, H, W, 3)
+    present: Mapping[str, Tensor]  # bool (B,)
+    state: Tensor
+    context: Mapping[str, Tensor]
+
+    def unpack(self, image_size: int | None, augment: Augment | None = None) -> Observation:
+        images = {name: to_unit_float(frames).permute(0, 3, 1, 2) for name, frames in self.frames.items()}
+        if image_size is not None:
+            images = {name: letterbox(batch, image_size) for name, batch in images.items()}
+        shown = augment(images, self.present) if augment else images
+        return Observation(self.embodiment, shown, self.state, self.context)
+
+
+def pack_observation(
+    model: PolicyModel,
+    robot: Robot,
+    frames: Mapping[str, np.ndarray],
+    present: Mapping[str, np.ndarray],
+    state: np.ndarray,
+    prompts: Sequence[str],
+) -> PackedObservation:
+    """All the host's work on frames at their stored size and a state (B, state_dim) as recorded."""
+    cameras = [name for name in model.cameras(robot.name) if name in present and present[name].any()]
+    normalized = robot.normalizer.state(robot.space.encode_state(state))
+    context = model.host_context(robot.name, prompts, normalized, {name: present[name] for name in cameras})
+    return PackedObservation(
+        embodiment=robot.name,
+        frames={name: torch.from_numpy(frames[name]) for name in cameras},
+        present={name: torch.from_numpy(present[name]) for name in cameras},
+        state=torch.from_numpy(normalized),
+        context=context,
+    )

@@ -1,0 +1,108 @@
+"""The two arms of an A/B test as whole runs, and what follows from the settings in which they differ."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from egopipe.base.errors import InputError, suggest
+from egopipe.config.layers import Layer, key_layer
+from egopipe.config.loading import LoadedConfig, validated
+from egopipe.config.runs import RunConfig
+from egopipe.config.schema import AbTestConfig, Config
+from egopipe.config.training import TrainSettings
+from egopipe.plan.steps import setting_changes
+
+ARMS = ("a", "b")
+
+# These decide what is paired and how it is judged.
+_SHARED = ("train.seed", "train.eval_samples", "evaluate.", "profile.")
+_CHANGE_THE_LOSS = ("datasets", "model.", "normalization", "norm_stats")
+_SAME_ARITHMETIC = ("train.compile.", "train.accumulate", *(f"train.{key}" for key in TrainSettings.NEUTRAL))
+
+
+@dataclass(frozen=True)
+class Arms:
+    runs: Mapping[str, RunConfig]  # by arm
+    config: Config
+
+    @cached_property
+    def differences(self) -> dict[str, tuple[Any, Any]]:
+        """Each dotted key that differs once defaults are filled in, with a's value and b's."""
+        a, b = self.runs.values()
+        changes = setting_changes(*(run.model_dump(mode="json", exclude={"datasets"}) for run in (a, b)))
+        if a.shares == b.shares:
+            return changes
+        return {"datasets": (a.shares, b.shares)} | self._dataset_differences() | changes
+
+    @property
+    def loss_changers(self) -> list[str]:
+        """The differences that give the loss another meaning in each arm."""
+        return [key for key in self._beyond_arithmetic if key.startswith(_CHANGE_THE_LOSS)]
+
+    @property
+    def should_compute_the_same(self) -> bool:
+        """Precision may differ beside another key, since the check is made in float32."""
+        others = self._beyond_arithmetic
+        return not others or (others == ["train.precision"] and len(self.differences) > 1)
+
+    @property
+    def augmentation_differences(self) -> list[str]:
+        return [key for key in self.differences if key.startswith("augment.")]
+
+    @property
+    def _beyond_arithmetic(self) -> list[str]:
+        neutral = (*_SAME_ARITHMETIC, *(f"model.{key}" for key in self.runs["a"].model.NEUTRAL))
+        return [key for key in self.differences if not key.startswith(neutral)]
+
+    def _dataset_differences(self) -> dict[str, tuple[Any, Any]]:
+        """If one dataset takes the place of another, the settings in which those two differ."""
+        a, b = (set(run.datasets) for run in self.runs.values())
+        if len(a - b) != 1 or len(b - a) != 1:
+            return {}
+        dumps = [self.config.dataset(name).model_dump(mode="json") for name in (*(a - b), *(b - a))]
+        return {f"datasets.*.{key}": values for key, values in setting_changes(*dumps).items()}
+
+
+def abtest_entry(config: Config, name: str) -> AbTestConfig:
+    if name not in config.abtests:
+        raise InputError(f"The config has no test {name!r} under `abtests`. {suggest(name, config.abtests)}")
+    test = config.abtests[name]
+    if test.run not in config.runs:
+        raise InputError(
+            f"abtests.{name}.run: there is no run {test.run!r}. {suggest(test.run, config.runs)}"
+        )
+    return test
+
+
+def resolve_arms(loaded: LoadedConfig, name: str) -> Arms:
+    """Overrides go onto the settings as written, so that defaults which follow from them do follow."""
+    test = abtest_entry(loaded.config, name)
+    shared = [*loaded.layers, *_layers(name, test, "both")]
+    runs = {}
+    for arm in ARMS:
+        config = validated([*shared, *_layers(name, test, arm)])
+        try:
+            runs[arm] = config.run(test.run)
+        except InputError as error:
+            raise InputError(f"abtests.{name}.{arm}: {error}") from None
+    arms = Arms(runs, loaded.config)
+    for key in arms.differences:
+        if key.startswith(_SHARED):
+            raise InputError(
+                f"abtests.{name}: the arms differ in {key}, which they must share. Set it under `both`."
+            )
+    return arms
+
+
+def _layers(name: str, test: AbTestConfig, part: str) -> list[Layer]:
+    origin, layers = f"abtests.{name}.{part}", []
+    for dotted, value in getattr(test, part).items():
+        keys = dotted.split(".")
+        if keys[0] == "datasets" and len(keys) > 2:
+            raise InputError(
+                f"{origin}: {dotted} is a setting of a dataset, and an arm overrides a run. Add a second "
+                "dataset with the same source and that setting, and give the arm `datasets: NAME`."
+            )
+        layers.append(key_layer(origin, ("runs", test.run, *keys), value))
+    return layers

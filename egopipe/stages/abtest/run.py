@@ -1,0 +1,143 @@
+"""Judging an A/B test's finished trials, and writing `result.json`, `seeds.csv` and `report.html`."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from egopipe.base.errors import EgopipeError, InputError
+from egopipe.base.files import read_json, write_json, write_text
+from egopipe.layout import REPORT
+from egopipe.plan.steps import Step
+from egopipe.stages.abtest.arms import ARMS
+from egopipe.stages.abtest.paired import CONFIDENCE, judge
+from egopipe.stages.abtest.report import conclusion, write_comparison_report
+from egopipe.stages.abtest.rollouts import compare_rollouts, read_rollouts
+from egopipe.stages.abtest.step import RESULT, SEEDS_TABLE, AbTestPlan
+from egopipe.stages.train.step import train, training_sets
+
+if TYPE_CHECKING:
+    from egopipe.stages.abtest.action_error import CommonGround
+
+RESULT_FORMAT_VERSION = 1
+
+Trial = tuple[str, int]
+Figures = dict[Trial, float | None]  # None for a trial that diverged
+
+
+def compare(test: AbTestPlan, threads: int | None, work: Path) -> None:
+    outcomes = {trial: _output_of(test.trial(*trial)) for trial in test.trials}
+    measured = _output_of(test.measurement())
+    losses: Figures = {
+        trial: outcome["heldout_loss"][-1][1] if outcome["diverged_at_step"] is None else None
+        for trial, outcome in outcomes.items()
+    }
+    figures, action_error = (
+        _action_errors(test, losses, threads) if test.arms.loss_changers else (losses, None)
+    )
+    a, b = ([figures[arm, seed] for seed in test.seeds] for arm in ARMS)
+    table = _seeds_table(test, figures, losses, outcomes)
+    result = {
+        "format_version": RESULT_FORMAT_VERSION,
+        "name": test.name,
+        "run": test.settings.run,
+        "differences": {
+            key: dict(zip(ARMS, pair, strict=True)) for key, pair in test.arms.differences.items()
+        },
+        "settings_of_a": test.training("a").recipe.settings,
+        **asdict(judge(a, b, test.settings.margin)),
+        "metric": "action_error" if action_error else "heldout_loss",
+        "action_error": action_error,
+        "margin": test.settings.margin,
+        "confidence": CONFIDENCE,
+        "seeds": table.astype(object).where(table.notna(), None).to_dict("records"),
+        "max_step_ratio": test.settings.max_step_ratio,
+        **{key: measured[key] for key in ("step_time", "numerics", "augmentation", "generated_data")},
+        "rollouts": compare_rollouts(read_rollouts(test.rollouts_file)) if test.rollouts_file else None,
+        "provenance": measured["provenance"] | {"fingerprint": work.name},
+    }
+    result |= {"summary": conclusion(result), "regressions": list(regressions(result))}
+    curves = {trial: outcome["heldout_loss"] for trial, outcome in outcomes.items()}
+    write_comparison_report(work / REPORT, result, curves)
+    for entry in result["augmentation"]["tests"] if result["augmentation"] else ():
+        del entry["percentiles"]  # they serve the page, and stay in the measurements
+    write_json(work / RESULT, result)
+    write_text(work / SEEDS_TABLE, table.to_csv(index=False, lineterminator="\n"))
+
+
+def _output_of(step: Step) -> Any:
+    return read_json(step.artifact.paths[0], "Run the command again.")
+
+
+def _seeds_table(
+    test: AbTestPlan, figures: Figures, losses: Figures, outcomes: Mapping[Trial, Any]
+) -> pd.DataFrame:
+    """`a` and `b` hold what the arms are judged by."""
+    table = pd.DataFrame({"seed": test.seeds})
+    for arm in ARMS:
+        table[arm] = pd.Series([figures[arm, seed] for seed in test.seeds], dtype=float)
+    table["difference"] = table["b"] - table["a"]
+    for arm in ARMS:
+        table[f"{arm}_heldout_loss"] = pd.Series([losses[arm, seed] for seed in test.seeds], dtype=float)
+    for arm in ARMS:
+        steps = [outcomes[arm, seed]["diverged_at_step"] for seed in test.seeds]
+        table[f"{arm}_diverged_at_step"] = pd.Series(steps, dtype="Int64")
+    return table
+
+
+def _action_errors(test: AbTestPlan, losses: Figures, threads: int | None) -> tuple[Figures, dict[str, Any]]:
+    """Also returns what the errors were taken on. Comparing losses does without torch."""
+    from egopipe.stages.abtest.action_error import common_ground
+    from egopipe.stages.train.run import use_threads
+
+    use_threads(threads)
+    grounds = common_ground(*(training_sets(test.plan, test.run_name(arm)) for arm in ARMS))
+    errors = {
+        trial: None if loss is None else _action_error(test, *trial, grounds, threads)
+        for trial, loss in losses.items()
+    }
+    taken_on = [
+        {"dataset": ground.sets["a"].robot.name, "episodes": ground.episode_ids, "frames": ground.frames}
+        for ground in grounds
+    ]
+    return errors, {"because": test.arms.loss_changers, "taken_on": taken_on}
+
+
+def _action_error(
+    test: AbTestPlan, arm: str, seed: int, grounds: Sequence["CommonGround"], threads: int | None
+) -> float | None:
+    from egopipe.stages.evaluate.run import trained_policy
+
+    run, settings = test.run_name(arm, seed), test.arms.runs[arm]
+    if not test.training(arm, seed).is_current():  # the model was deleted after its trial
+        train(test.loaded, run, threads=test.trial_threads(threads))
+    try:
+        return statistics.fmean(
+            ground.error(arm, trained_policy(test.plan, run, ground.sets[arm].robot.name), settings)
+            for ground in grounds
+        )
+    except InputError:
+        raise
+    except EgopipeError:  # the policy's actions are not finite, which counts as diverged
+        return None
+
+
+def regressions(result: Mapping[str, Any]) -> Iterator[str]:
+    """An inconclusive test is none, and nor is a difference in augmentation that the arms ask for."""
+    diverged = {arm: sum(row[arm] is None for row in result["seeds"]) for arm in "ab"}
+    if diverged["b"] > diverged["a"]:
+        yield f"b diverged with {diverged['b']} of {len(result['seeds'])} seeds, and a with {diverged['a']}"
+    elif result["verdict"] == "worse":
+        yield "b is worse than a"
+    if (numerics := result["numerics"]) and not numerics["agrees"]:
+        yield "the arms should compute the same step, and do not"
+    if (augmentation := result["augmentation"]) and augmentation["should_match"] and augmentation["differs"]:
+        yield "the arms should augment alike, and do not"
+    if (rollouts := result["rollouts"]) and rollouts["verdict"] == "worse":
+        yield "b succeeds less often on the robot"
+    limit, ratio = result["max_step_ratio"], result["step_time"]["ratio"]
+    if limit is not None and ratio["low"] > limit:
+        yield f"b's step takes {ratio['mean']:.2f} times as long as a's, and max_step_ratio is {limit:g}"

@@ -1,0 +1,183 @@
+"""A whole conversion: only the episodes that the store lacks, and then the manifest."""
+
+import errno
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from egopipe.base import console
+from egopipe.base.errors import EgopipeError, InputError
+from egopipe.base.files import PARTIAL_SUFFIX, exclusive
+from egopipe.base.hashes import FileDigests
+from egopipe.base.machine import provenance
+from egopipe.base.threads import in_parallel
+from egopipe.config.datasets import DatasetConfig, ImageSettings
+from egopipe.data.sources.episode import Source
+from egopipe.data.store.manifest import EpisodeRecord, Manifest
+from egopipe.data.store.summary import size_text
+from egopipe.data.store.verify import damage_in
+from egopipe.data.store.writing import EPISODES, committed_record
+from egopipe.stages.convert.encoding import Target
+from egopipe.stages.convert.episodes import Job, write_episodes
+from egopipe.stages.convert.health import camera_warnings, survey_warnings
+from egopipe.stages.convert.survey import Fault, Surveyed, in_order, notes, refusal, survey
+
+
+def convert(
+    source: Source, config: DatasetConfig, folder: Path, digests: FileDigests, threads: int
+) -> Manifest:
+    """The caller holds the dataset's lock, and writes the manifest."""
+    _wait_for_parts(folder)
+    sound, faults = survey(source, digests, threads)
+    _refuse_unless_skipped(faults, source, config)
+    for interrupted in (folder / EPISODES).glob(f".*{PARTIAL_SUFFIX}"):
+        shutil.rmtree(interrupted, ignore_errors=True)
+    records, late_faults = store_episodes(sound, config.images, folder, digests, threads)
+    faults += late_faults
+    _refuse_unless_skipped(faults, source, config)
+
+    sound = [each for each in sound if each.episode.id in records]
+    ordered = tuple(records[each.episode.id] for each in sound)
+    return Manifest(
+        generated=source.generated,
+        state_names=sound[0].state.names if sound[0].state else None,
+        action_names=sound[0].action.names if sound[0].action else None,
+        about=_about(source, config, sound, ordered, faults),
+        episodes=ordered,
+    )
+
+
+def store_episodes(
+    sound: Sequence[Surveyed], settings: ImageSettings, folder: Path, digests: FileDigests, threads: int
+) -> tuple[dict[str, EpisodeRecord], list[Fault]]:
+    """Write those that the store lacks. Gives the records by id, and the faults that decoding showed."""
+    jobs = [Job(each, settings) for each in sound]
+    intact = in_parallel(lambda job: _intact_record(folder, job, digests), jobs, threads)
+    records = {record.id: record for record in intact if record}
+    pending = [job for job in jobs if job.id not in records]
+    if not pending:
+        console.notice(f"All {len(records)} episodes are already in the store.")
+        return records, []
+    written, faults = _write(folder, pending, len(records), threads)
+    return records | {record.id: record for record in written}, faults
+
+
+def part_lock(folder: Path, part: int | str) -> Path:
+    """Held while `convert --part` runs, and taken only under the dataset's lock."""
+    return folder / f".convert-part-{part}.lock"
+
+
+def _wait_for_parts(folder: Path) -> None:
+    for lock in folder.glob(part_lock(folder, "*").name):
+        with exclusive(lock, lambda: console.notice(f"Waiting for a part of the conversion in {folder}.")):
+            pass
+
+
+def _refuse_unless_skipped(faults: Sequence[Fault], source: Source, config: DatasetConfig) -> None:
+    none_left = len({fault.episode for fault in faults}) == len(source.episodes)
+    if faults and (config.on_bad_episode == "error" or none_left):
+        raise refusal(faults, len(source.episodes))
+
+
+def _intact_record(folder: Path, job: Job, digests: FileDigests) -> EpisodeRecord | None:
+    record = committed_record(folder, job.path)
+    if record is None or (record.id, record.path) != (job.id, job.path):
+        return None
+    return None if damage_in(folder, record, digests) else record
+
+
+def _write(
+    folder: Path, jobs: Sequence[Job], kept: int, threads: int
+) -> tuple[list[EpisodeRecord], list[Fault]]:
+    needed = estimate_bytes(jobs)
+    already = f"; {kept} more are already in the store" if kept else ""
+    console.notice(
+        f"Converting {len(jobs)} of {len(jobs) + kept} episodes, about {size_text(needed)} on disk{already}."
+    )
+    require_space(folder, needed)
+    started = time.monotonic()
+    try:
+        records, faults = write_episodes(folder, jobs, threads)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise EgopipeError(
+            f"Cannot write to {folder}: {error.strerror}. The finished episodes are kept: "
+            "free some disk space and run the command again to go on from there."
+        ) from error
+    seconds = time.monotonic() - started
+    if frames := sum(record.length * len(record.cameras) for record in records):
+        console.notice(
+            f"Converted {frames:,} camera frames in {seconds:.1f} s ({frames / seconds:,.0f} a second)."
+        )
+    return records, faults
+
+
+def _about(
+    source: Source,
+    config: DatasetConfig,
+    sound: Sequence[Surveyed],
+    records: Sequence[EpisodeRecord],
+    faults: Sequence[Fault],
+) -> dict[str, Any]:
+    footage = [found for each in sound for found in each.footage.values()]
+    warnings = survey_warnings(source, sound)
+    warnings += camera_warnings({record.id: record.findings for record in records})
+    return {
+        "source": config.source,
+        "revision": source.revision,
+        "format": source.format,
+        "settings": config.conversion_settings(),
+        "state_columns": source.state_columns,
+        "action_columns": source.action_columns,
+        "worst_skew_s": max((found.worst_skew_s for found in footage), default=0.0),
+        "left_out": source.left_out,
+        "notes": notes(source, sound),
+        "warnings": warnings,
+        "skipped": [{"episode": fault.episode, "fault": fault.message} for fault in in_order(faults)],
+        "provenance": provenance(["av", "numpy", "simplejpeg"]),
+    }
+
+
+_BLOCK = 4096
+_BLOCKS_PER_EPISODE, _BLOCKS_PER_CAMERA = 9, 3  # folders, metadata and half-filled blocks
+_TRIALS = 3
+
+
+def estimate_bytes(jobs: Sequence[Job]) -> int:
+    """By encoding the first frames of a few episodes."""
+    bytes_per_pixel = _jpeg_bytes_per_pixel(jobs)
+    total = 0.0
+    for job in jobs:
+        pictures = sum(_frame_bytes(target, bytes_per_pixel) for target in job.targets.values())
+        total += job.surveyed.length * (pictures + 4 * sum(job.surveyed.widths))
+        total += _BLOCK * (_BLOCKS_PER_EPISODE + _BLOCKS_PER_CAMERA * len(job.targets))
+    return round(total)
+
+
+def _frame_bytes(target: Target, jpeg_bytes_per_pixel: float) -> float:
+    return target.height * target.width * (3 if target.codec == "raw" else jpeg_bytes_per_pixel)
+
+
+def _jpeg_bytes_per_pixel(jobs: Sequence[Job]) -> float:
+    size = pixels = 0
+    for job in jobs[:: -(-len(jobs) // _TRIALS)]:
+        for camera, target in job.targets.items():
+            if target.codec == "jpeg":
+                try:
+                    size += len(next(job.encoded(camera)).data)
+                except InputError:
+                    continue  # conversion meets the fault again, and reports it with the others
+                pixels += target.height * target.width
+    return size / pixels if pixels else 1.0
+
+
+def require_space(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise EgopipeError(
+            f"The conversion needs about {size_text(needed)} of disk space, and {folder} has "
+            f"{size_text(free)} free. Free some, choose another results folder, or lower images.size."
+        )

@@ -1,0 +1,95 @@
+"""From a source's frame to the bytes that the store keeps."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import simplejpeg
+
+from egopipe import images
+from egopipe.base.errors import InputError
+from egopipe.config.datasets import ImageSettings
+from egopipe.data.sources.episode import Footage, Frame, Jpeg
+from egopipe.data.store.manifest import Codec
+
+_RAW_UP_TO = 128  # pixels; JPEG does the most harm to small, sharp pictures
+_FULL_CHROMA_UP_TO = 256
+_THUMBNAIL_SIDE = 32
+
+
+@dataclass(frozen=True)
+class Target:
+    """How one camera of one episode is stored."""
+
+    height: int
+    width: int
+    codec: Codec
+    quality: int | None
+    subsampling: str | None
+
+
+def choose_target(footage: Footage, settings: ImageSettings) -> Target:
+    height, width = images.stored_size(footage.height, footage.width, settings.size)
+    longest = max(footage.height, footage.width)
+    codec = settings.codec or ("raw" if footage.lossless and longest <= _RAW_UP_TO else "jpeg")
+    if codec == "raw":
+        return Target(height, width, codec, None, None)
+    # Large lossy sources have half the colour resolution already, and lose nothing by keeping it so.
+    full_chroma = footage.lossless or longest > max(height, width) or longest <= _FULL_CHROMA_UP_TO
+    return Target(height, width, codec, settings.quality, "444" if full_chroma else "420")
+
+
+@dataclass(frozen=True)
+class Encoded:
+    data: bytes
+    thumbnail: np.ndarray  # a grid of its pixels, for the health checks
+    squared_error: float | None  # mean, against the source at the stored size; None where not measured
+
+
+def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> Encoded:
+    """`where` names the frame in a message."""
+    if (
+        isinstance(frame, Jpeg)
+        and target.codec == "jpeg"
+        and _size_of(frame, where) == (target.height, target.width)
+    ):
+        # Decoding it small proves that training will be able to.
+        return Encoded(frame.data, _thumbnail(_decode(frame, where, _THUMBNAIL_SIDE)), 0.0)
+    rgb = to_rgb(frame, target.height, target.width, where)
+    if target.codec == "raw":
+        return Encoded(rgb.tobytes(), _thumbnail(rgb), 0.0)
+    data = simplejpeg.encode_jpeg(rgb, target.quality, colorsubsampling=target.subsampling)
+    error = None
+    if measure:
+        error = float(np.square(np.subtract(simplejpeg.decode_jpeg(data), rgb, dtype=np.float32)).mean())
+    return Encoded(data, _thumbnail(rgb), error)
+
+
+def to_rgb(frame: Frame, height: int, width: int, where: str) -> np.ndarray:
+    if isinstance(frame, Jpeg):
+        frame = _decode(frame, where)
+    if isinstance(frame, np.ndarray):
+        return np.ascontiguousarray(images.resize(frame, height, width))
+    return images.video_frame_to_rgb(frame, height, width)
+
+
+def _thumbnail(rgb: np.ndarray) -> np.ndarray:
+    step = max(1, max(rgb.shape[:2]) // _THUMBNAIL_SIDE)
+    return rgb[::step, ::step]
+
+
+def _size_of(frame: Jpeg, where: str) -> tuple[int, int]:
+    try:
+        return simplejpeg.decode_jpeg_header(frame.data)[:2]
+    except ValueError as error:
+        raise _damaged(where, error) from error
+
+
+def _decode(frame: Jpeg, where: str, at_least: int = 0) -> np.ndarray:
+    try:
+        return simplejpeg.decode_jpeg(frame.data, min_height=at_least, min_width=at_least)
+    except ValueError as error:
+        raise _damaged(where, error) from error
+
+
+def _damaged(where: str, error: ValueError) -> InputError:
+    return InputError(f"{where} is a damaged JPEG: {error}. Copy or record the episode again.")

@@ -1,0 +1,144 @@
+"""Writing episodes into the store, each committed as soon as its last camera is done."""
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from egopipe.base import console
+from egopipe.base.errors import InputError
+from egopipe.base.hashes import fingerprint
+from egopipe.base.threads import in_parallel, streamed
+from egopipe.config.datasets import ImageSettings
+from egopipe.data.sources.episode import Frame
+from egopipe.data.sources.video_file import decoder_threads
+from egopipe.data.store.manifest import EpisodeRecord
+from egopipe.data.store.writing import EpisodeWriter, episode_path
+from egopipe.stages.convert.encoding import Encoded, Target, choose_target, encode
+from egopipe.stages.convert.health import CameraWatch
+from egopipe.stages.convert.survey import Fault, Surveyed, table_digest
+from egopipe.stages.project import VERSIONS
+
+_PSNR_EVERY = 50  # frames
+
+
+@dataclass(frozen=True)
+class Job:
+    """One episode, as the settings will have it stored."""
+
+    surveyed: Surveyed
+    settings: ImageSettings
+
+    @property
+    def id(self) -> str:
+        return self.surveyed.episode.id
+
+    @cached_property
+    def targets(self) -> Mapping[str, Target]:
+        return {name: choose_target(found, self.settings) for name, found in self.surveyed.footage.items()}
+
+    @cached_property
+    def path(self) -> str:
+        """Named by its own content alone, so that a change elsewhere in the source leaves it valid."""
+        footage = self.surveyed.footage
+        cameras = {name: [footage[name].digest, asdict(target)] for name, target in self.targets.items()}
+        content = fingerprint([VERSIONS["convert"], self.id, self.surveyed.table_digest, cameras])
+        return episode_path(self.id, content)
+
+    def encoded(self, camera: str, threads: int = 1) -> Iterator[Encoded]:
+        episode, target = self.surveyed.episode, self.targets[camera]
+
+        def encode_one(numbered: tuple[int, Frame]) -> Encoded:
+            number, frame = numbered
+            where = f"Frame {number} of camera {camera} in {episode.file}"
+            return encode(frame, target, where, measure=number % _PSNR_EVERY == 0)
+
+        decoder_threads.set(threads)
+        return streamed(encode_one, enumerate(episode.cameras()[camera].frames()), threads)
+
+
+class _Stopped(Exception):
+    """Another thread failed, or the user interrupted."""
+
+
+class _EpisodeInProgress:
+    def __init__(self, folder: Path, job: Job, stop: threading.Event, advance: console.Advance) -> None:
+        self.job, self._stop, self._advance = job, stop, advance
+        self.writer = EpisodeWriter(folder, job.path, job.surveyed.length)
+        self.record: EpisodeRecord | None = None
+        self.faults: list[Fault] = []
+        self._findings: dict[str, Any] = {}
+        self.cameras: list[str | None] = [*job.targets] or [None]
+        self._waiting = len(self.cameras)
+        self._lock = threading.Lock()
+
+    def write(self, camera: str | None, threads: int) -> None:
+        """Called once for each camera, or with None for an episode that has none."""
+        try:
+            if camera is not None:
+                target = self.job.targets[camera]
+                frames = self._watched(camera, threads)
+                self.writer.add_camera(camera, frames, target.height, target.width, target.codec)
+        except InputError as error:
+            self.faults.append(Fault(self.job.id, str(error)))
+        with self._lock:
+            self._waiting -= 1
+            if self._waiting:
+                return
+        with self.writer:
+            if not self.faults:
+                self.record = self._commit()
+
+    def _watched(self, camera: str, threads: int) -> Iterator[bytes]:
+        watch = CameraWatch()
+        for frame in self.job.encoded(camera, threads):
+            if self._stop.is_set():
+                raise _Stopped
+            watch.see(frame)
+            self._advance()
+            yield frame.data
+        self._findings[camera] = watch.findings()
+
+    def _commit(self) -> EpisodeRecord:
+        episode = self.job.surveyed.episode
+        table = episode.table()
+        if table_digest(table) != self.job.surveyed.table_digest:
+            raise InputError(f"{episode.file} changed during conversion. Run the command again.")
+        return self.writer.commit(
+            episode.id,
+            table.fps,
+            table.state,
+            table.action,
+            table.tasks,
+            table.task_index,
+            table.label,
+            findings=dict(sorted(self._findings.items())),
+        )
+
+
+def write_episodes(
+    folder: Path, jobs: Sequence[Job], threads: int
+) -> tuple[list[EpisodeRecord], list[Fault]]:
+    """The records of the episodes that were committed, and the faults that only decoding could show."""
+    stop = threading.Event()
+    frames = sum(job.surveyed.length * len(job.targets) for job in jobs)
+    with console.progress("Converting", frames, "frames") as advance, ExitStack() as unfinished:
+        episodes = [_EpisodeInProgress(folder, job, stop, advance) for job in _ending_short(jobs, threads)]
+        for episode in episodes:
+            unfinished.enter_context(episode.writer)
+        tasks = [(each, camera) for each in episodes for camera in each.cameras]
+        # With few cameras, a last round would leave cores idle. So they all run at once and share the cores.
+        workers = threads if len(tasks) >= 2 * threads else len(tasks)
+        threads_each = -(-threads // workers)
+        in_parallel(lambda task: task[0].write(task[1], threads_each), tasks, workers, stop)
+    records = [episode.record for episode in episodes if episode.record]
+    return records, [fault for episode in episodes for fault in episode.faults]
+
+
+def _ending_short(jobs: Sequence[Job], threads: int) -> list[Job]:
+    """The source's order keeps its files in cache, but the shortest go last, so the threads end together."""
+    tail = 8 * threads
+    return [*jobs[:-tail], *sorted(jobs[-tail:], key=lambda job: -job.surveyed.length)]

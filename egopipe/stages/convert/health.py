@@ -1,0 +1,136 @@
+"""Signs of a bad recording. They are warnings, since each can also have an innocent cause."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from egopipe.data.sources.episode import Source
+from egopipe.stages.convert.encoding import Encoded
+from egopipe.stages.convert.survey import Extent, Surveyed
+
+_BLACK_BELOW = 20  # levels, of the brightest pixel
+_BLACK_SHARE = 0.1
+# Sensor noise changes a still scene by half a level a frame. A codec changes a frozen one by far less.
+_REPEAT_MEAN, _REPEAT_PEAK = 0.1, 6
+_FROZEN_SHARE, _FROZEN_FRAMES = 0.4, 8
+_JUDGED_TOGETHER = 128  # frames; between two decodes the processor's caches are cold, and NumPy is slow
+_NAMED = 8
+
+
+class CameraWatch:
+    """Sees each frame of one camera of one episode."""
+
+    def __init__(self) -> None:
+        self._frames = self._black = self._repeats = 0
+        self._previous: np.ndarray | None = None
+        self._errors: list[float] = []
+        self._unseen: list[np.ndarray] = []
+
+    def see(self, frame: Encoded) -> None:
+        if frame.squared_error is not None:
+            self._errors.append(frame.squared_error)
+        self._unseen.append(frame.thumbnail.copy())
+        if len(self._unseen) == _JUDGED_TOGETHER:
+            self._judge()
+
+    def _judge(self) -> None:
+        for picture in self._unseen:
+            is_black = picture.max() < _BLACK_BELOW
+            self._black += int(is_black)
+            self._repeats += int(not is_black and self._is_repeat(picture))
+            self._previous = picture
+        self._frames += len(self._unseen)
+        self._unseen.clear()
+
+    def _is_repeat(self, picture: np.ndarray) -> bool:
+        if self._previous is None or self._previous.shape != picture.shape:
+            return False
+        change = np.abs(np.subtract(picture, self._previous, dtype=np.int16))
+        return bool(change.max() <= _REPEAT_PEAK and change.mean() < _REPEAT_MEAN)
+
+    def findings(self) -> dict[str, Any]:
+        self._judge()
+        return {
+            "frames": self._frames,
+            "black": self._black,
+            "repeats": self._repeats,
+            "squared_error": round(math.fsum(self._errors) / len(self._errors), 4) if self._errors else None,
+        }
+
+
+def camera_warnings(findings: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> list[str]:
+    """From what the watches found, by episode and camera."""
+    cases: dict[str, list[str]] = defaultdict(list)
+    for episode, cameras in findings.items():
+        for camera, found in cameras.items():
+            frames, black, repeats = found["frames"], found["black"], found["repeats"]
+            if black >= _BLACK_SHARE * frames:
+                cases[f"Camera {camera} is black"].append(f"{episode} ({black} of {frames} frames)")
+            if repeats >= max(_FROZEN_SHARE * frames, min(_FROZEN_FRAMES, frames // 2)):
+                cases[f"Camera {camera} looks frozen"].append(
+                    f"{episode} ({repeats} of {frames} frames repeat)"
+                )
+    return [f"{finding} in {_episodes(episodes)}." for finding, episodes in cases.items()]
+
+
+def survey_warnings(source: Source, sound: Sequence[Surveyed]) -> list[str]:
+    """All that can be said without decoding a frame."""
+    by_text: dict[str, list[str]] = defaultdict(list)
+    for each in sound:
+        for text in _episode_warnings(each):
+            by_text[text].append(each.episode.id)
+    return [
+        *source.warnings,
+        *_vector_warnings("state", [each.state for each in sound]),
+        *_vector_warnings("action", [each.action for each in sound]),
+        *_mixture_warnings(sound),
+        *(f"In {_episodes(ids)}: {text}" for text, ids in by_text.items()),
+    ]
+
+
+def _episode_warnings(each: Surveyed) -> Iterator[str]:
+    yield from dict.fromkeys(each.warnings)
+    if each.action_copies_state:
+        yield "The action merely copies the state, so a policy can learn to stand still. Check `action`."
+    for name, footage in each.footage.items():
+        if footage.worst_skew_s * each.fps > 1:
+            yield f"Camera {name}: the rows' timestamps and the frames' times differ by more than a frame."
+
+
+def _vector_warnings(what: str, extents: Sequence[Extent | None]) -> Iterator[str]:
+    present = [extent for extent in extents if extent]
+    if not present:
+        if extents:
+            yield f"No {what} was found. If the source has one, name its columns with `{what}`."
+        return
+    names = present[0].names
+    if any(extent.names != names for extent in present):
+        yield f"The episodes name the {what}'s dimensions differently. Check that their order is the same."
+    low = np.min([extent.low for extent in present], axis=0)
+    high = np.max([extent.high for extent in present], axis=0)
+    if constant := np.flatnonzero(low == high).tolist():
+        listed = _some((f"{n} ({names[n]})" if names else str(n) for n in constant), most=32)
+        yield f"The {what} is constant in {len(constant)} of its {len(low)} dimensions: {listed}."
+
+
+def _mixture_warnings(sound: Sequence[Surveyed]) -> Iterator[str]:
+    for camera in dict.fromkeys(name for each in sound for name in each.footage):
+        if lacking := [each.episode.id for each in sound if camera not in each.footage]:
+            yield f"Camera {camera} is absent from {_episodes(lacking)}."
+        found = (each.footage[camera] for each in sound if camera in each.footage)
+        if len(sizes := dict.fromkeys(f"{footage.height}x{footage.width}" for footage in found)) > 1:
+            yield f"Camera {camera} has frames of several sizes: {_some(sizes)}."
+    if len(rates := dict.fromkeys(f"{each.fps:.4g}" for each in sound)) > 1:
+        yield f"The episodes have several frame rates: {_some(rates)}."
+
+
+def _episodes(entries: Sequence[str]) -> str:
+    return f"episode{'s' if len(entries) > 1 else ''} {_some(entries)}"
+
+
+def _some(entries: Iterable[str], most: int = _NAMED) -> str:
+    listed = list(entries)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")

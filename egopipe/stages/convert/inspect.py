@@ -1,0 +1,127 @@
+"""The `inspect` command: what a source holds, what would be chosen, and what is wrong with it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from egopipe.base import console
+from egopipe.base.errors import InputError
+from egopipe.base.hashes import FileDigests
+from egopipe.base.machine import usable_cores
+from egopipe.base.threads import in_parallel
+from egopipe.config.datasets import ImageSettings, ReadSettings
+from egopipe.data.sources import open_source
+from egopipe.data.sources.episode import Source
+from egopipe.layout import Layout
+from egopipe.stages.convert.episodes import Job
+from egopipe.stages.convert.health import CameraWatch, camera_warnings, survey_warnings
+from egopipe.stages.convert.survey import Fault, Surveyed, notes, refusal, survey
+
+_HASHED_BYTES = 500_000_000
+_DECODED_PIXELS = 250_000_000
+_DECODED_EPISODES, _DECODED_FRAMES_AT_LEAST = 24, 100
+_PREVIEW = ImageSettings(size=64, codec="raw")
+_TASKS_SHOWN = 5
+
+
+class _BriefDigests(FileDigests):
+    """Inspecting has no use for hashes, only for the faults that reading finds, so it soon stops reading."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: set[Path] = set()
+        self._bytes = 0
+
+    def of_part(self, path: Path, part: str, compute: Callable[[], str]) -> str:
+        if path not in self._seen:
+            self._seen.add(path)
+            self._bytes += path.stat().st_size
+        return compute() if self._bytes <= _HASHED_BYTES else ""
+
+
+def inspect_source(source: str, settings: ReadSettings, layout: Layout) -> None:
+    opened = open_source(source, settings, layout)
+    sound, faults = survey(opened, _BriefDigests(), usable_cores())
+    findings, decoding_faults = _decode_some(sound)
+
+    print(source)
+    for label, text in _facts(opened, sound):
+        print(f"  {label:<11}{text}")
+    if findings:
+        frames = sum(found["frames"] for cameras in findings.values() for found in cameras.values())
+        print(
+            f"  {'Decoded':<11}{frames:,} frames of {len(findings)} episodes; convert checks them all",
+            flush=True,
+        )
+    for warning in survey_warnings(opened, sound) + camera_warnings(findings):
+        console.warn(warning)
+    if faults or decoding_faults:
+        raise refusal(faults + decoding_faults, len(opened.episodes))
+    print("No faults found.")
+
+
+def _facts(source: Source, sound: Sequence[Surveyed]) -> Iterator[tuple[str, str]]:
+    revision = f", revision {source.revision}" if source.revision else ""
+    yield "Format", f"{source.format}{revision}{', generated' if source.generated else ''}"
+    ids = [episode.id for episode in source.episodes]
+    usable = f", {len(sound)} of them usable" if len(sound) < len(ids) else ""
+    yield "Episodes", f"{len(ids)}{usable} ({ids[0]}{f' to {ids[-1]}' if len(ids) > 1 else ''})"
+    if sound:
+        lengths = [each.length for each in sound]
+        rates = _span([each.fps for each in sound])
+        yield "Frames", f"{sum(lengths):,} at {rates} fps; {_span(lengths)} in an episode"
+        for label, width, columns in zip(
+            ("State", "Action"), sound[0].widths, (source.state_columns, source.action_columns), strict=True
+        ):
+            yield label, f"{width} dimensions from {', '.join(columns)}" if width else "none"
+    yield from _camera_facts(sound)
+    tasks = Counter(task for each in sound for task in each.tasks)
+    yield from (
+        ("Task", f"{task} ({count} of {len(sound)} episodes)")
+        for task, count in tasks.most_common(_TASKS_SHOWN)
+    )
+    if len(tasks) > _TASKS_SHOWN:
+        yield "", f"and {len(tasks) - _TASKS_SHOWN} more tasks"
+    yield from (("Left out", entry) for entry in source.left_out)
+    yield from (("Note", note) for note in notes(source, sound))
+
+
+def _camera_facts(sound: Sequence[Surveyed]) -> Iterator[tuple[str, str]]:
+    for name in dict.fromkeys(name for each in sound for name in each.footage):
+        footage = [each.footage[name] for each in sound if name in each.footage]
+        kinds = Counter(f"{found.height}x{found.width} {found.codec}" for found in footage)
+        others = f" and {len(kinds) - 1} other kinds" if len(kinds) > 1 else ""
+        skew = max(found.worst_skew_s for found in footage)
+        yield "Camera", f"{name}: {kinds.most_common(1)[0][0]}{others}, worst skew {skew * 1000:.1f} ms"
+
+
+def _span(values: Sequence[float]) -> str:
+    return " to ".join(dict.fromkeys(f"{value:g}" for value in (min(values), max(values))))
+
+
+def _decode_some(sound: Sequence[Surveyed]) -> tuple[dict[str, dict[str, Any]], list[Fault]]:
+    """Watch the cameras of evenly spread episodes, within a budget of pixels."""
+    filmed = [each for each in sound if each.footage]
+    if not filmed:
+        return {}, []
+    pixels = max(sum(found.height * found.width for found in each.footage.values()) for each in filmed)
+    frames = max(_DECODED_PIXELS // pixels, _DECODED_FRAMES_AT_LEAST)
+    episodes = min(_DECODED_EPISODES, 1 + frames // max(each.length for each in filmed))
+    jobs = [Job(each, _PREVIEW) for each in filmed[:: -(-len(filmed) // episodes)]]
+    findings: dict[str, dict[str, Any]] = {job.id: {} for job in jobs}
+    faults = []
+
+    def watch(task: tuple[Job, str]) -> None:
+        job, camera = task
+        watched = CameraWatch()
+        try:
+            for frame in islice(job.encoded(camera), frames):
+                watched.see(frame)
+            findings[job.id][camera] = watched.findings()
+        except InputError as error:
+            faults.append(Fault(job.id, str(error)))
+
+    in_parallel(watch, [(job, camera) for job in jobs for camera in job.targets], usable_cores())
+    return findings, faults

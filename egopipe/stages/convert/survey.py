@@ -1,0 +1,172 @@
+"""Looking over a whole source without decoding it, so that all its faults are known at once."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from egopipe.base import console
+from egopipe.base.errors import InputError
+from egopipe.base.files import natural_key
+from egopipe.base.hashes import FileDigests, fingerprint
+from egopipe.base.threads import in_parallel
+from egopipe.data.sources import checked_table, limits
+from egopipe.data.sources.episode import Episode, Footage, Source, Table
+
+_FAULTS_SHOWN = 200
+
+
+@dataclass(frozen=True)
+class Fault:
+    episode: str
+    message: str
+
+    def __str__(self) -> str:
+        return f"Episode {self.episode}: {self.message}"
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The range of each dimension of a state or an action."""
+
+    names: tuple[str, ...] | None
+    low: np.ndarray
+    high: np.ndarray
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    """A sound episode. It keeps no rows, so that a survey of any source fits in memory."""
+
+    episode: Episode
+    length: int
+    trimmed: int
+    fps: float
+    tasks: tuple[str, ...]
+    state: Extent | None
+    action: Extent | None
+    action_copies_state: bool
+    table_digest: str
+    footage: Mapping[str, Footage]
+    warnings: tuple[str, ...]
+
+    @property
+    def widths(self) -> tuple[int, ...]:
+        return tuple(len(extent.low) if extent else 0 for extent in (self.state, self.action))
+
+
+def survey(source: Source, digests: FileDigests, threads: int) -> tuple[list[Surveyed], list[Fault]]:
+    with console.progress("Checking", len(source.episodes), "episodes") as advance:
+
+        def examine(episode: Episode) -> Surveyed | list[Fault]:
+            result = _examine(episode, digests)
+            advance()
+            return result
+
+        results = in_parallel(examine, source.episodes, threads)
+    sound = [result for result in results if isinstance(result, Surveyed)]
+    faults = [fault for result in results if isinstance(result, list) for fault in result]
+    if sound:
+        usual = Counter(each.widths for each in sound).most_common(1)[0][0]
+        faults += [_odd_width(each, usual) for each in sound if each.widths != usual]
+        sound = [each for each in sound if each.widths == usual]
+    return sound, faults
+
+
+def _examine(episode: Episode, digests: FileDigests) -> Surveyed | list[Fault]:
+    messages = []
+    footage = {}
+    try:
+        table = checked_table(episode)
+    except InputError as error:
+        messages.append(str(error))
+    try:
+        cameras = episode.cameras()
+    except InputError as error:
+        cameras = {}
+        messages.append(str(error))
+    for name, camera in cameras.items():
+        try:
+            footage[name] = found = camera.probe(digests)
+            limits.check_frame_size(found.height, found.width, f"The camera {name} of {episode.file}")
+        except InputError as error:
+            messages.append(str(error))
+    if messages:
+        return [Fault(episode.id, message) for message in dict.fromkeys(messages)]
+    if not footage and table.state is None and table.action is None:
+        cause = (
+            f"{episode.file} gives no camera, state or action. Name them with `cameras`, `state` or `action`."
+        )
+        return [Fault(episode.id, cause)]
+    return _summarize(episode, table, footage)
+
+
+def _summarize(episode: Episode, table: Table, footage: Mapping[str, Footage]) -> Surveyed:
+    state, action = table.state, table.action
+    camera_warnings = [f"Camera {name}: {text}" for name, each in footage.items() for text in each.warnings]
+    return Surveyed(
+        episode,
+        table.length,
+        table.trimmed,
+        table.fps,
+        table.tasks,
+        None if state is None else Extent(table.state_names, state.min(axis=0), state.max(axis=0)),
+        None if action is None else Extent(table.action_names, action.min(axis=0), action.max(axis=0)),
+        _copies(action, state),
+        table_digest(table),
+        footage,
+        (*table.warnings, *camera_warnings),
+    )
+
+
+def _copies(action: np.ndarray | None, state: np.ndarray | None) -> bool:
+    """Whether the action is the state, or its first dimensions."""
+    if action is None or state is None or action.shape[1] > state.shape[1]:
+        return False
+    return np.allclose(action, state[:, : action.shape[1]], rtol=1e-6, atol=1e-7)
+
+
+def notes(source: Source, sound: Sequence[Surveyed]) -> list[str]:
+    if trimmed := [each.trimmed for each in sound if each.trimmed]:
+        return [
+            *source.notes,
+            f"trim_idle drops {sum(trimmed):,} frames from {len(trimmed)} of the episodes.",
+        ]
+    return source.notes
+
+
+def table_digest(table: Table) -> str:
+    """Of all that the store keeps of a table."""
+    arrays = [
+        None if rows is None else hashlib.sha256(rows.tobytes()).hexdigest()
+        for rows in (table.state, table.action, table.task_index)
+    ]
+    return fingerprint([table.length, table.fps, table.tasks, table.label, arrays])
+
+
+def _odd_width(odd: Surveyed, usual: tuple[int, ...]) -> Fault:
+    return Fault(
+        odd.episode.id,
+        f"{odd.episode.file} has {odd.widths[0]} state and {odd.widths[1]} action dimensions, where most "
+        f"episodes have {usual[0]} and {usual[1]}. Leave it out, or make it a dataset of its own.",
+    )
+
+
+def in_order(faults: Sequence[Fault]) -> list[Fault]:
+    return sorted(faults, key=lambda fault: (natural_key(fault.episode), fault.message))
+
+
+def refusal(faults: Sequence[Fault], episodes: int) -> InputError:
+    """One error for all faults."""
+    damaged = len({fault.episode for fault in faults})
+    lines = [f"{damaged} of {episodes} episodes cannot be used:"]
+    lines += [f"  {fault}" for fault in in_order(faults)[:_FAULTS_SHOWN]]
+    if len(faults) > _FAULTS_SHOWN:
+        lines.append(f"  ... and {len(faults) - _FAULTS_SHOWN} more faults.")
+    if damaged < episodes:
+        lines.append(
+            "Repair them, list them in episodes.exclude, or set on_bad_episode: skip to use the rest."
+        )
+    return InputError("\n".join(lines))

@@ -1,0 +1,111 @@
+"""Choosing held-out frames, and sampling an action chunk at each through `Policy`."""
+
+import zlib
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from egopipe.actions import ActionSpace
+from egopipe.base import console
+from egopipe.base.errors import InputError
+from egopipe.config.runs import RunConfig
+from egopipe.data.loaders.windows import WindowLoader
+from egopipe.data.store import StoredEpisode
+from egopipe.policy import Policy
+from egopipe.training.datasets import TrainingSet, recorded_state
+
+Moments: TypeAlias = Mapping[str, np.ndarray]  # by episode id, the frames at which a chunk starts
+
+
+@dataclass(frozen=True)
+class Chunks:
+    """A row for each moment. Actions are absolute, and in the units of the recordings."""
+
+    episode: np.ndarray  # its position in the store
+    frame: np.ndarray
+    state: np.ndarray
+    previous_action: np.ndarray
+    predicted: np.ndarray  # (N, horizon, D)
+    recorded: np.ndarray  # (N, horizon, D)
+    valid: np.ndarray  # bool (N, horizon): the step lies within its episode
+
+
+def frames_ahead(space: ActionSpace) -> np.ndarray:
+    """How far each step of a chunk lies from the observation. An egocentric chunk is stretched."""
+    return np.linspace(0, space.offsets[-1], space.horizon)
+
+
+def usable_frames(sets: Sequence[TrainingSet], episode: StoredEpisode) -> np.ndarray:
+    """The frames of an episode that make a sample for each of `sets`, which all hold it."""
+    usable = np.ones(len(episode), bool)
+    state, action = episode.state, episode.action
+    if state is not None and action is not None:
+        for dataset in sets:
+            if (own := dataset.robot.space.usable_frames(state, action)) is not None:
+                usable &= own
+    return np.flatnonzero(usable)
+
+
+def spread_moments(sets: Sequence[TrainingSet], episode_ids: Collection[str], count: int) -> Moments:
+    """Up to `count` frames, evenly spaced through the episodes laid end to end."""
+    episodes = [episode for episode in sets[0].store.episodes if episode.id in episode_ids]
+    usable = [usable_frames(sets, episode) for episode in episodes]
+    owners = np.repeat(np.arange(len(episodes)), [len(frames) for frames in usable])
+    if not len(owners):
+        raise InputError(
+            f"Tracking is lost throughout the held-out episodes of {sets[0].robot.name}. Raise its `holdout`."
+        )
+    chosen = np.unique(((np.arange(count) + 0.5) * len(owners) / count).astype(int))
+    frames, owners = np.concatenate(usable)[chosen], owners[chosen]
+    return {episodes[owner].id: frames[owners == owner] for owner in np.unique(owners)}
+
+
+def sample_chunks(policy: Policy, dataset: TrainingSet, moments: Moments, run: RunConfig) -> Chunks:
+    loader = WindowLoader(
+        dataset.store,
+        batch_size=run.train.batch_size // run.train.accumulate,
+        offsets={"action": (-1, *policy.robot.space.offsets)},
+        threads=1,
+        cameras=policy.cameras,
+        episodes=list(moments),
+        keep=lambda episode: np.isin(np.arange(len(episode)), moments[episode.id]),
+    )
+    total, parts = sum(map(len, moments.values())), []
+    with (
+        console.progress(f"evaluate on {dataset.robot.name}", total, "chunks") as advance,
+        closing(iter(loader)) as batches,
+    ):
+        for batch in batches:
+            parts.append(_sample_batch(policy, dataset, batch, run.evaluate.seed))
+            advance(len(batch["frame"]))
+    columns = {name: np.concatenate([vars(part)[name] for part in parts]) for name in vars(parts[0])}
+    order = np.lexsort((columns["frame"], columns["episode"]))
+    return Chunks(**{name: column[order] for name, column in columns.items()})
+
+
+def _sample_batch(policy: Policy, dataset: TrainingSet, batch: Mapping[str, Any], seed: int) -> Chunks:
+    space, state = policy.robot.space, recorded_state(batch)
+    observations, noise = [], []
+    for row, (position, frame) in enumerate(zip(batch["episode"], batch["frame"], strict=True)):
+        images = {
+            name: frames[row] for name, frames in batch["images"].items() if batch["present"][name][row]
+        }
+        observations.append({"state": state[row], "images": images, "prompt": batch["task"][row]})
+        # The moment decides its noise, so that models which are compared get the same.
+        episode_key = zlib.crc32(dataset.store.episodes[position].id.encode(errors="surrogatepass"))
+        noise.append(np.random.default_rng([seed, episode_key, frame]).standard_normal(policy.noise_shape))
+    recorded = batch["action"][:, 1:]
+    if space.settings.convention == "egocentric":  # stretched to the horizon, as the model's chunk is
+        recorded = space.decode_actions(state, space.encode_actions(state, recorded))
+    return Chunks(
+        episode=batch["episode"],
+        frame=batch["frame"],
+        state=state,
+        previous_action=batch["action"][:, 0],
+        predicted=policy.infer_batch(observations, noise),
+        recorded=recorded,
+        valid=~space.encode_padding(batch["action_is_pad"][:, 1:]),
+    )

@@ -1,0 +1,59 @@
+"""Sampling a run's model on its held-out episodes, and writing `eval.json` and `eval.html`."""
+
+from pathlib import Path
+
+from egopipe.base import console
+from egopipe.base.files import write_json
+from egopipe.base.machine import provenance
+from egopipe.layout import MODEL
+from egopipe.policy import Policy, load_policy
+from egopipe.stages.evaluate.report import conclusion, write_evaluation_report
+from egopipe.stages.evaluate.scores import motion, score
+from egopipe.stages.evaluate.step import EVAL_JSON, EVAL_PAGE
+from egopipe.stages.project import Plan
+from egopipe.stages.train.run import use_threads
+from egopipe.stages.train.step import training_sets
+from egopipe.training.world import World, choose_device
+
+EVAL_FORMAT_VERSION = 1
+
+
+def trained_policy(plan: Plan, run: str, dataset: str) -> Policy:
+    device = choose_device(plan.config.run(run).train.device)
+    return load_policy(plan.layout.run(run) / MODEL, dataset=dataset, device=str(device))
+
+
+def run_evaluation(plan: Plan, run: str, threads: int | None, work: Path) -> None:
+    use_threads(threads)
+    settings, sets = plan.config.run(run), training_sets(plan, run)
+    scores, motions = {}, {}
+    for dataset in sets:
+        name = dataset.robot.name
+        if not dataset.held_out_ids:
+            console.warn(f"No episode of {name} is held out, so the policy is not evaluated on it.")
+            continue
+        policy = trained_policy(plan, run, name)
+        scores[name] = score(policy, dataset, settings)
+        motions[name] = motion(policy, dataset, settings, scores[name]["episodes"][0])
+        del policy  # two copies of a large model may not fit the device
+    result = {
+        "format_version": EVAL_FORMAT_VERSION,
+        "run": run,
+        "summary": " ".join(conclusion(name, entry) for name, entry in scores.items()),
+        **{
+            key: all(entry[key] for entry in scores.values())
+            for key in ("beats_hold_still", "beats_mean_action")
+        },
+        "generated_data": any(dataset.robot.generated for dataset in sets),
+        "datasets": scores,
+        "not_evaluated": [dataset.robot.name for dataset in sets if not dataset.held_out_ids],
+        "provenance": provenance(["torch", "numpy"])
+        | {
+            "fingerprint": work.name,
+            "model_sha256": plan.digests.of_file(plan.layout.run(run) / MODEL),
+            "seed": settings.evaluate.seed,
+            "device": World(choose_device(settings.train.device)).device_name,
+        },
+    }
+    write_json(work / EVAL_JSON, result)
+    write_evaluation_report(work / EVAL_PAGE, result, motions)

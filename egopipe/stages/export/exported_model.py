@@ -1,0 +1,101 @@
+"""The model that is exported, and what both formats need to know of it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor
+
+from egopipe.actions.norm_stats import Summary
+from egopipe.base.errors import EgopipeError
+from egopipe.models.pi05.lora import merge_lora
+from egopipe.models.pi05.model import TOKENIZER_ASSET, Pi05
+from egopipe.models.pi05.prompt import prompt_ids
+from egopipe.models.pi05.published_layout import published_tensors
+from egopipe.models.pi05.sizes import PUBLISHED_VOCABULARY
+from egopipe.policy.model_file import Checkpoint
+from egopipe.policy.robot import Robot
+from egopipe.stages.export import limits
+
+EPSILON = 1e-6  # what training and openpi add to each spread, and LeRobot does not
+STOCK_PROMPT_TOKENS = 200
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: Pi05
+    robot: Robot
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> Self:
+        limits.pi05_settings(checkpoint.content.settings.model, checkpoint.file)
+        model = checkpoint.model()
+        assert isinstance(model, Pi05)
+        return cls(model, checkpoint.robot)
+
+    @property
+    def slots(self) -> dict[str, str]:
+        return self.model.slots[self.robot.name]
+
+    @property
+    def state_in_prompt(self) -> bool:
+        return self.model.settings.state_in_prompt and self.robot.state_dim > 0
+
+    @property
+    def has_published_tokenizer(self) -> bool:
+        return self.model.tokenizer.vocab_size() == PUBLISHED_VOCABULARY
+
+    def nonstandard(self) -> list[str]:
+        reasons = limits.nonstandard_settings(self.model.settings)
+        if self.model.settings.tokenizer_source() and not self.has_published_tokenizer:
+            reasons.append(
+                f"its tokenizer has {self.model.tokenizer.vocab_size()} tokens, unlike PaliGemma's"
+            )
+        return reasons
+
+    def unsupported(self, target: str) -> list[str]:
+        """The reasons that both formats share, and those of the settings."""
+        per_step = self.statistics()["actions"].mean.ndim > 1
+        reasons = limits.unsupported_settings(target, self.model.settings, self.robot.actions, per_step)
+        if not self.slots:
+            reasons.append(f"It reads no camera, and {limits.NAMES[target]} needs one.")
+        return reasons
+
+    def statistics(self) -> dict[str, Summary]:
+        """The guarded numbers that training normalized with, under `state` (if any) and `actions`."""
+        summaries = self.robot.normalizer.guarded().summaries
+        return {key: each.with_each_figure(_without_single_step) for key, each in summaries.items()}
+
+    def prompt_tokens(self) -> int:
+        """A limit that cuts no prompt of training. Both stacks would cut the end, which holds the state."""
+        widest_state = np.ones(self.robot.state_dim) if self.state_in_prompt else None
+        prompts = [prompt_ids(self.model.tokenizer, task, widest_state) for task in self.robot.tasks or [""]]
+        return max(STOCK_PROMPT_TOKENS, *map(len, prompts))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Float32, under their published names. Any adapters are merged for good."""
+        merge_lora(self.model)
+        return published_tensors(self.model.float())
+
+    def write_tokenizer(self, folder: Path) -> None:
+        """Neither stack reads it. With it, `model.tokenizer: DIR` needs no download."""
+        if content := self.model.assets().get(TOKENIZER_ASSET):
+            (folder / TOKENIZER_ASSET).write_bytes(content)
+
+
+def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
+    file.touch()
+    usual_mode = file.stat().st_mode
+    try:
+        save_file({name: each.contiguous() for name, each in tensors.items()}, file, {"format": "pt"})
+    except SafetensorError as error:
+        size = sum(each.nbytes for each in tensors.values()) / 1e9
+        raise EgopipeError(f"Cannot write {file.name}: {error}. It needs {size:.2g} GB of disk.") from error
+    file.chmod(usual_mode)  # safetensors leaves it readable by its owner alone
+
+
+def _without_single_step(figure: np.ndarray) -> np.ndarray:
+    return figure[0] if figure.shape[:-1] == (1,) else figure

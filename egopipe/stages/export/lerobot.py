@@ -1,0 +1,156 @@
+"""A LeRobot `pretrained_model` folder: the policy, and the processor steps before and after it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from egopipe.base.files import write_json
+from egopipe.models.pi05.published_layout import TABLE_AS_EMBEDDING, TABLE_AS_HEAD
+from egopipe.models.pi05.settings import PUBLISHED_TOKENIZER
+from egopipe.models.pi05.sizes import PUBLISHED_ACTION_WIDTH
+from egopipe.policy.robot import Robot
+from egopipe.stages.export.exported_model import EPSILON, Subject, write_tensors
+
+Steps = dict[str, dict[str, Any]]  # each step's settings, in order, under its name in LeRobot's registry
+
+_FEATURES = {"state": "observation.state", "actions": "action"}
+_MODES = {"quantile": "QUANTILES", "zscore": "MEAN_STD", "minmax": "MIN_MAX"}
+
+
+def unsupported(subject: Subject) -> list[str]:
+    robot = subject.robot
+    if not robot.state_dim:
+        return ["It has no state, and LeRobot's pi0.5 needs one. Export it for openpi."]
+    if robot.actions.delta and robot.state_dim < robot.action_dim:
+        return [
+            f"It has delta actions with {robot.action_dim} dimensions and a state with {robot.state_dim}, "
+            "and LeRobot needs a state at least as wide. Export it for openpi."
+        ]
+    return []
+
+
+def write(subject: Subject, folder: Path) -> list[str]:
+    """Returns what the user should know to load it."""
+    config, statistics = _config(subject), _statistics(subject)
+    tensors = subject.tensors()
+    # LeRobot holds the token table twice, and fills both from whichever copy it reads last.
+    tensors[TABLE_AS_EMBEDDING] = tensors[TABLE_AS_HEAD].clone()
+    write_tensors(folder / "model.safetensors", {f"model.{name}": each for name, each in tensors.items()})
+    write_json(folder / "config.json", config)
+    _write_pipeline(folder, "policy_preprocessor", _steps_before(subject, config), statistics)
+    _write_pipeline(folder, "policy_postprocessor", _steps_after(config), statistics)
+
+    notes = ["LeRobot shrinks images without antialiasing, so send them at the size that config.json gives."]
+    if subject.robot.actions.delta:
+        notes.append(
+            "Its actions are relative, so postprocess whole chunks (predict_action_chunk, or "
+            "--inference.type=rtc). With select_action, LeRobot would add each step to a later state."
+        )
+    return notes
+
+
+def _config(subject: Subject) -> dict[str, Any]:
+    robot, model = subject.robot, subject.model
+    # Stock LeRobot refuses an unknown variant. Given a known one, it would go on with random weights.
+    is_base, small = model.settings.size == "base", f"egopipe_{model.settings.size}"
+    mode = _MODES[robot.normalization]
+    names, absolute = _action_names(robot)
+    cameras = {
+        f"observation.images.{camera}": {"type": "VISUAL", "shape": [3, *robot.cameras[camera]]}
+        for camera in subject.slots.values()
+    }
+    return {
+        "type": "pi05",
+        "paligemma_variant": "gemma_2b" if is_base else small,
+        "action_expert_variant": "gemma_300m" if is_base else small,
+        "dtype": "float32",
+        # LeRobot feeds the cameras in this order, which is that of the slots.
+        "input_features": cameras | {"observation.state": {"type": "STATE", "shape": [robot.state_dim]}},
+        "output_features": {"action": {"type": "ACTION", "shape": [robot.action_dim]}},
+        "normalization_mapping": {"VISUAL": "IDENTITY", "STATE": mode, "ACTION": mode},
+        "image_resolution": [model.image_size, model.image_size],
+        "chunk_size": robot.actions.horizon,
+        "n_action_steps": robot.actions.horizon,
+        "max_state_dim": max(PUBLISHED_ACTION_WIDTH, robot.state_dim),
+        "max_action_dim": model.action_width,
+        "num_inference_steps": model.settings.sampling_steps,
+        "tokenizer_max_length": subject.prompt_tokens(),
+        "use_relative_actions": bool(robot.actions.delta),
+        "action_feature_names": names,
+        "relative_exclude_joints": absolute,
+        "push_to_hub": False,
+    }
+
+
+def _action_names(robot: Robot) -> tuple[list[str], list[str]]:
+    """The names of all dimensions, and of those that LeRobot must keep absolute.
+
+    It keeps each one whose name contains an excluded name, in any case, so `joint_1` would take `joint_10`
+    along. Where the recorded names would mislead it, the dimensions are numbered.
+    """
+    delta = robot.actions.delta_dimensions
+    names = list(robot.space.names(None, tuple(robot.action_names or ()))[1])
+    absolute = [each for each in range(robot.action_dim) if delta and each not in delta]
+    misleading = any(names[kept].lower() in names[each].lower() for kept in absolute for each in delta)
+    if misleading:
+        names = [f"action_{each:04}" for each in range(robot.action_dim)]
+    return names, [names[each] for each in absolute]
+
+
+def _statistics(subject: Subject) -> dict[str, Tensor]:
+    tensors = {}
+    for key, summary in subject.statistics().items():
+        for name in ("mean", "std", "q01", "q99", "min", "max"):
+            if name in summary.figures:
+                figure = summary.figures[name] + (EPSILON if name in ("std", "q99", "max") else 0)
+                tensors[f"{_FEATURES[key]}.{name}"] = torch.tensor(figure, dtype=torch.float32)
+    return tensors
+
+
+def _steps_before(subject: Subject, config: dict[str, Any]) -> Steps:
+    return {
+        "rename_observations_processor": {"rename_map": {}},
+        "to_batch_processor": {},
+        "relative_actions_processor": {
+            "enabled": config["use_relative_actions"],
+            "exclude_joints": config["relative_exclude_joints"],
+            "action_names": config["action_feature_names"],
+        },
+        "normalizer_processor": {
+            "features": config["input_features"] | config["output_features"],
+            "norm_map": config["normalization_mapping"],
+        },
+        "pi05_prepare_state_tokenizer_processor_step": {},
+        "tokenizer_processor": {
+            # Without a name LeRobot asks for a tokenizer, and does not take the wrong one.
+            "tokenizer_name": PUBLISHED_TOKENIZER if subject.has_published_tokenizer else None,
+            "max_length": config["tokenizer_max_length"],
+            "padding_side": "right",
+            "padding": "max_length",
+        },
+        "device_processor": {"device": "cpu"},  # LeRobot's scripts put their own device here
+    }
+
+
+def _steps_after(config: dict[str, Any]) -> Steps:
+    return {
+        "unnormalizer_processor": {
+            "features": config["output_features"],
+            "norm_map": config["normalization_mapping"],
+        },
+        "absolute_actions_processor": {"enabled": config["use_relative_actions"]},
+        "device_processor": {"device": "cpu"},
+    }
+
+
+def _write_pipeline(folder: Path, name: str, steps: Steps, statistics: dict[str, Tensor]) -> None:
+    entries = []
+    for position, (step, settings) in enumerate(steps.items()):
+        entry: dict[str, Any] = {"registry_name": step, "config": settings}
+        if "norm_map" in settings:
+            entry["state_file"] = f"{name}_step_{position}_{step}.safetensors"
+            write_tensors(folder / entry["state_file"], statistics)
+        entries.append(entry)
+    write_json(folder / f"{name}.json", {"name": name, "steps": entries})

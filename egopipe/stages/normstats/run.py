@@ -1,0 +1,171 @@
+"""`egopipe normstats`: statistics of a dataset's training episodes, or of all the tables of a source."""
+
+import atexit
+import gc
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from egopipe.actions import ActionSpace
+from egopipe.actions.norm_stats import NormStats, read_for_comparison, read_norm_stats
+from egopipe.base import console
+from egopipe.base.errors import InputError
+from egopipe.base.files import write_json
+from egopipe.base.machine import provenance
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.sources import checked_table, open_source
+from egopipe.data.sources.episode import Episode, Source, Table
+from egopipe.data.split import held_out_ids
+from egopipe.layout import NORM_STATS, Layout, local_source
+from egopipe.stages.normstats.report import print_statistics
+from egopipe.stages.normstats.samples import Samples
+from egopipe.stages.project import Plan
+
+
+def normstats_of_dataset(
+    plan: Plan, dataset: str, *, threads: int | None = None, compare: Path | None = None
+) -> Path:
+    from egopipe.stages.convert.run import ensure_store  # which a bare source does not need to import
+
+    other = read_for_comparison(compare) if compare else None
+    settings = plan.config.dataset(dataset)
+    store = ensure_store(plan, dataset, threads=threads)
+
+    def build(work: Path) -> None:
+        held_out = held_out_ids([episode.id for episode in store.episodes], settings.holdout)
+        with Samples(ActionSpace(settings.actions, store.state_dim or 0, store.action_dim or 0)) as samples:
+            for episode in store.episodes:
+                if episode.id not in held_out:
+                    samples.add(
+                        episode.id, _rows(episode.state, len(episode)), _rows(episode.action, len(episode))
+                    )
+            manifest = store.manifest
+            origin = {
+                "generated": manifest.generated,
+                "holdout": settings.holdout,
+                "episodes_held_out": len(held_out),
+            }
+            names = samples.space.names(manifest.state_names, manifest.action_names)
+            write_json(work / NORM_STATS, _statistics(samples, settings, names, origin, threads).to_dict())
+
+    step = plan.statistics(dataset)
+    step.ensure(build)
+    (path,) = step.artifact.paths
+    print_statistics(read_norm_stats(path), path, other, compare)
+    return path
+
+
+def normstats_of_source(
+    dataset: DatasetConfig,
+    layout: Layout,
+    out: Path,
+    *,
+    threads: int | None = None,
+    compare: Path | None = None,
+) -> None:
+    _check_destination(out, local_source(dataset.source) or layout.sources)
+    other = read_for_comparison(compare) if compare else None
+    source = open_source(dataset.source, dataset, layout, tables_only=True)
+    skipped: list[str] = []
+    tables = _readable_tables(source, dataset, skipped)
+    first_episode, first = next(tables)
+    with Samples(ActionSpace(dataset.actions, *_widths(first))) as samples:
+        for episode, table in chain([(first_episode, first)], tables):
+            if _widths(table) != _widths(first):
+                raise InputError(
+                    f"{episode.file}: episode {episode.id} has state and action widths of {_widths(table)}, "
+                    f"but episode {first_episode.id} has {_widths(first)}. "
+                    "Leave one kind out with episodes.exclude."
+                )
+            samples.add(episode.id, _rows(table.state, table.length), _rows(table.action, table.length))
+        origin = {
+            "source": dataset.source,
+            "format": source.format,
+            "revision": source.revision,
+            "generated": source.generated,
+            "state_columns": source.state_columns,
+            "action_columns": source.action_columns,
+            "trim_idle": dataset.trim_idle,
+            "episodes_skipped": skipped,
+        }
+        names = samples.space.names(first.state_names, first.action_names)
+        stats = _statistics(samples, dataset, names, origin, threads)
+    write_json(out, stats.to_dict())
+    print_statistics(stats, out, other, compare)
+
+
+def _statistics(
+    samples: Samples,
+    dataset: DatasetConfig,
+    names: tuple[tuple[str, ...], tuple[str, ...]],
+    origin: Mapping[str, Any],
+    threads: int | None,
+) -> NormStats:
+    if not len(samples):
+        raise InputError(
+            f"Each of the {samples.frames} frames from {dataset.source} has lost tracking of the head or of "
+            "a hand, in itself or in its window. Shorten actions.window, or use other recordings."
+        )
+    if dataset.stats.max_frames:
+        samples.draw(dataset.stats.max_frames, dataset.stats.seed)
+
+    # JAX takes seconds to import, so it waits until the input is known to be good.
+    from egopipe.stages.normstats.summarize import choose_devices, summarize
+
+    atexit.register(gc.freeze)  # or Python spends half a second on collecting JAX's objects as it exits
+    devices = choose_devices(len(samples) * samples.width)
+    stats = summarize(samples, dataset.stats, devices, threads=threads)
+    record = {
+        **origin,
+        "tables_sha256": samples.digest.hexdigest(),
+        "episodes": samples.episodes,
+        "frames": samples.frames,
+        "frames_with_lost_tracking": samples.frames_left_out,
+        "samples": len(samples),
+        **dataset.model_dump(mode="json", include={"actions", "stats"}),
+        "device": devices[0].device_kind,
+        "packages": provenance(["jax", "jaxlib", "numpy"])["packages"],
+    }
+    state_names, action_names = names
+    state = stats.state and replace(stats.state, names=state_names)
+    return NormStats(state, replace(stats.actions, names=action_names), record)
+
+
+def _readable_tables(
+    source: Source, dataset: DatasetConfig, skipped: list[str]
+) -> Iterator[tuple[Episode, Table]]:
+    """At least one table. Adds to `skipped` the ids that on_bad_episode lets it pass over."""
+    with console.progress("Reading tables", len(source.episodes), "episodes") as advance:
+        for episode in source.episodes:
+            try:
+                yield episode, checked_table(episode)
+            except InputError as error:
+                if dataset.on_bad_episode == "error":
+                    raise
+                console.warn(f"Episode {episode.id} is left out. {error}")
+                skipped.append(episode.id)
+            advance()
+    if len(skipped) == len(source.episodes):
+        raise InputError(f"No episode of {dataset.source} has a readable table. See the warnings above.")
+
+
+def _check_destination(out: Path, source: Path) -> None:
+    if out.is_dir():
+        raise InputError(f"--out {out} is a folder. Name a file, such as {out / NORM_STATS}.")
+    places = (out.resolve(), out.parent.resolve() / out.name)
+    if out.exists() and any(place.is_relative_to(source.resolve()) for place in places):
+        raise InputError(
+            f"--out {out} is a file of the source, which is never written over. Name another file."
+        )
+
+
+def _widths(table: Table) -> tuple[int, int]:
+    return _rows(table.state, table.length).shape[1], _rows(table.action, table.length).shape[1]
+
+
+def _rows(column: np.ndarray | None, length: int) -> np.ndarray:
+    return np.zeros((length, 0), np.float32) if column is None else column

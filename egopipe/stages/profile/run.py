@@ -1,0 +1,107 @@
+"""Measuring each variant of a run's step, and writing the profile."""
+
+import gc
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from egopipe.base import console
+from egopipe.base.errors import InputError
+from egopipe.base.files import link_or_copy, write_json
+from egopipe.base.machine import provenance
+from egopipe.config.runs import RunConfig
+from egopipe.stages.profile import diagnosis
+from egopipe.stages.profile.measuring import measure
+from egopipe.stages.profile.report import write_profile_page
+from egopipe.stages.profile.step import PROFILE_JSON, PROFILE_PAGE, TRACE
+from egopipe.stages.project import Plan
+from egopipe.stages.train.run import use_threads
+from egopipe.stages.train.step import training_sets
+from egopipe.training.compiling import require_compiler
+from egopipe.training.trainer import Trainer
+from egopipe.training.world import World, choose_device
+
+PROFILE_FORMAT_VERSION = 1
+
+# Whether augmentation is batched, and whether the model is compiled.
+_VARIANTS = {
+    "per-image": (False, False),
+    "per-image, compiled": (False, True),
+    "batched": (True, False),
+    "compiled": (True, True),
+}
+
+
+def run_profile(plan: Plan, run: str, threads: int | None, work: Path) -> None:
+    settings = plan.config.run(run)
+    world = World(choose_device(settings.train.device))
+    if settings.profile.max_launches and world.device.type != "cuda":
+        raise InputError(
+            f"runs.{run}.profile.max_launches cannot be checked on a CPU, which launches no kernels. "
+            "Use max_ops."
+        )
+    use_threads(threads)
+    sets = training_sets(plan, run)
+    own, names, skipped = _choose_variants(settings, world.device)
+    variants = {}
+    with tempfile.TemporaryDirectory(dir=work) as scratch:
+        for name in names:
+            console.notice(f"profile {run}: measuring the {name} step.")
+            trace = Path(scratch) / TRACE
+            with console.silenced():
+                variants[name] = measure(
+                    Trainer(_as_variant(settings, name), sets, world), settings.profile, trace
+                )
+            variants[name]["bound"] = diagnosis.bound(variants[name])
+            if name == own:
+                link_or_copy(trace, work / TRACE)
+            trace.unlink()
+            torch.compiler.reset()
+            gc.collect()  # the next variant needs this one's device memory
+    for name, figures in variants.items():
+        if figures["compilation"]:
+            eager = variants.get("batched" if name == "compiled" else "per-image")
+            figures["compilation"]["payback_step"] = eager and diagnosis.payback_step(figures, eager)
+
+    result: dict[str, Any] = {
+        "format_version": PROFILE_FORMAT_VERSION,
+        "run": run,
+        "variant": own,
+        "generated_data": any(dataset.robot.generated for dataset in sets),
+        **variants[own],
+        "advice": diagnosis.advice(own, variants, settings.train.steps),
+        "broken_budgets": diagnosis.broken_budgets(variants[own], settings.profile),
+        "variants": variants,
+        "skipped_variants": skipped,
+        "settings": settings.model_dump(mode="json", exclude={"evaluate"}),
+        "provenance": provenance(["torch"])
+        | {"device": world.device_name, "threads": torch.get_num_threads()},
+    }
+    write_json(work / PROFILE_JSON, result)
+    write_profile_page(work / PROFILE_PAGE, result)
+
+
+def _choose_variants(run: RunConfig, device: torch.device) -> tuple[str, list[str], dict[str, str]]:
+    """The run's own variant, all to measure, and why any that was asked for cannot be."""
+    (own,) = (
+        name for name, way in _VARIANTS.items() if way == (run.augment.batched, run.train.compile.enabled)
+    )
+    names = [name for name in _VARIANTS if name == own or name in run.profile.variants]
+    if "compiled" in names and not run.train.compile.enabled:
+        try:
+            require_compiler(device)
+        except InputError as error:
+            return own, names[:-1], {"compiled": str(error)}
+    return own, names, {}
+
+
+def _as_variant(run: RunConfig, name: str) -> RunConfig:
+    batched, compiled = _VARIANTS[name]
+    train = run.train.model_copy(
+        update={"compile": run.train.compile.model_copy(update={"enabled": compiled})}
+    )
+    return run.model_copy(
+        update={"augment": run.augment.model_copy(update={"batched": batched}), "train": train}
+    )

@@ -1,0 +1,83 @@
+"""Who can reach the server: the address that it takes, and the key that it asks for."""
+
+import hmac
+import ipaddress
+import re
+import socket
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from egopipe.base import console
+from egopipe.base.errors import InputError
+
+
+@dataclass(frozen=True)
+class Address:
+    family: socket.AddressFamily
+    endpoint: tuple[Any, ...]  # as `socket.bind` takes it
+
+
+def checked_key(given: str | None) -> str | None:
+    if given is None:
+        return None
+    key = given.strip()
+    if not re.fullmatch("[ -~]+", key):
+        raise InputError(
+            "The API key is empty or is not printable ASCII, so no client could send it. Make one with "
+            "`openssl rand -hex 16`."
+        )
+    return key
+
+
+def is_authorized(authorization_headers: Sequence[str], key: str) -> bool:
+    expected = f"Api-Key {key}".encode()
+    return any(hmac.compare_digest(each.encode(errors="replace"), expected) for each in authorization_headers)
+
+
+def permitted_address(host: str, port: int, *, has_key: bool, allow_anyone: bool) -> Address:
+    """`host` is looked up once, so the address that is judged is the one that is bound."""
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"--host {host!r} is not an address ({error}). Give one of this machine.") from error
+    # IPv4 first: that is where openpi's client looks by default.
+    family, *_, endpoint = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    if not (has_key or ipaddress.ip_address(endpoint[0]).is_loopback):
+        if not allow_anyone:
+            raise InputError(
+                f"On {host}, other machines could use the model. Set a key in EGOPIPE_API_KEY and give it to "
+                "the client as api_key, or pass --allow-anyone on a network that you trust."
+            )
+        console.warn(f"There is no API key, so anyone who can reach {host} can use the model.")
+    return Address(family, endpoint)
+
+
+@contextmanager
+def reserved(address: Address) -> Iterator[socket.socket]:
+    """A bound socket that still refuses connections, which openpi's client takes as "not ready yet"."""
+    with socket.socket(address.family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as bound:
+        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with _explained(address.endpoint):
+            bound.bind(address.endpoint)
+        yield bound
+
+
+def start_listening(bound: socket.socket) -> str:
+    """Returns the URL. Two servers that start together can both bind, so this too can find the port taken."""
+    host, port = bound.getsockname()[:2]
+    with _explained((host, port)):
+        bound.listen()
+    return f"ws://[{host}]:{port}" if bound.family == socket.AF_INET6 else f"ws://{host}:{port}"
+
+
+@contextmanager
+def _explained(endpoint: tuple[Any, ...]) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {endpoint[0]}, port {endpoint[1]}: {error.strerror}. Choose another with "
+            "--port or --host."
+        ) from error

@@ -1,0 +1,75 @@
+"""`egopipe serve`: a model behind openpi's websocket protocol, until a signal stops it."""
+
+import asyncio
+import signal
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from egopipe.base import console
+from egopipe.base.machine import usable_cores
+from egopipe.stages.serve.access import checked_key, permitted_address, reserved
+
+if TYPE_CHECKING:
+    from egopipe.stages.serve.responder import Responder
+    from egopipe.stages.serve.server import PolicyServer
+
+
+@dataclass(frozen=True)
+class Listening:
+    host: str
+    port: int
+    api_key: str | None
+    allow_anyone: bool
+    max_message_mb: int
+
+
+@dataclass(frozen=True)
+class Sampling:
+    robot: str | None
+    ema: bool | None
+    default_prompt: str | None
+    device: str | None
+    threads: int | None
+    seed: int
+
+
+def serve(file: Path, listening: Listening, sampling: Sampling) -> None:
+    key = checked_key(listening.api_key)
+    address = permitted_address(
+        listening.host, listening.port, has_key=key is not None, allow_anyone=listening.allow_anyone
+    )
+    # The port comes first, so that a taken one is reported before a large model loads.
+    with reserved(address) as bound:
+        from egopipe.stages.serve.server import PolicyServer
+
+        server = PolicyServer(_responder(file, sampling), key, listening.max_message_mb)
+        asyncio.run(_serve_until_signal(server, bound))
+
+
+def _responder(file: Path, sampling: Sampling) -> "Responder":
+    import torch
+
+    from egopipe.policy.inference import policy_of
+    from egopipe.policy.model_file import read_checkpoint
+    from egopipe.stages.serve.responder import Responder
+
+    if sampling.threads:
+        torch.set_num_threads(min(sampling.threads, usable_cores()))
+    checkpoint = read_checkpoint(file, dataset=sampling.robot, ema=sampling.ema)
+    console.notice(checkpoint.describe())
+    policy = policy_of(checkpoint, sampling.device, sampling.seed)
+    if sampling.default_prompt is not None:
+        policy.default_prompt = sampling.default_prompt
+    console.notice(f"Cameras: {', '.join(policy.cameras) or 'none'}. Warming up on {policy.device}.")
+    return Responder(checkpoint, policy)
+
+
+async def _serve_until_signal(server: "PolicyServer", bound: socket.socket) -> None:
+    stop = asyncio.Event()
+    async with server.running(bound) as url:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        print(f"Ready on {url}", flush=True)
+        await stop.wait()

@@ -1,0 +1,89 @@
+"""A run's `report.html`."""
+
+import statistics
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, NullFormatter
+
+from egopipe.config.runs import RunConfig
+from egopipe.report.page import figure_uri, new_figure, write_page
+from egopipe.report.tables import provenance_rows
+
+Metrics = Mapping[str, Mapping[int, float]]
+
+_POINTS_IN_A_TREND = 60
+_BLUE, _ORANGE = "#2f6fbd", "#d9730d"
+
+
+def data_wait_share(metrics: Metrics) -> float:
+    return sum(metrics["data_s"].values()) / sum(metrics["step_s"].values())
+
+
+def headline(metrics: Metrics) -> str:
+    return ", ".join(f"{name} {value}" for name, value in _key_figures(metrics).items()) + "."
+
+
+def _key_figures(metrics: Metrics) -> dict[str, str]:
+    held_out = list(metrics["heldout_loss"].values())
+    return {
+        "steps": f"{max(metrics['loss']):,}",
+        "held-out loss": f"{held_out[0]:.4g} -> {held_out[-1]:.4g}" if held_out else "not taken",
+        "median step": f"{statistics.median(metrics['step_s'].values()) * 1000:.0f} ms",
+        "waiting for data": f"{data_wait_share(metrics):.1%}",
+    }
+
+
+def write_training_report(
+    path: Path, name: str, metrics: Metrics, run: RunConfig, provenance: Mapping[str, Any], generated: bool
+) -> None:
+    with new_figure(10, 6) as figure:
+        (loss, norm), (timing, rate) = figure.subplots(2, 2, sharex=True)
+        _plot_steps(loss, metrics["loss"], "training", _BLUE)
+        if held_out := metrics["heldout_loss"]:
+            loss.plot(
+                list(held_out), list(held_out.values()), "o-", color=_ORANGE, markersize=4, label="held out"
+            )
+        loss.set(title="Loss", yscale="log")
+        _plot_steps(norm, metrics["grad_norm"], "before clipping", _BLUE)
+        if run.train.clip:
+            norm.axhline(run.train.clip, color=_ORANGE, linestyle="--", label="clip")
+        norm.set(title="Gradient norm", yscale="log")
+        _plot_steps(timing, metrics["step_s"], "whole step", _BLUE, scale=1000)
+        _plot_steps(timing, metrics["data_s"], "waiting for data", _ORANGE, scale=1000)
+        timing.set(title="Milliseconds a step", yscale="log", xlabel="step")
+        rate.plot(list(metrics["lr"]), list(metrics["lr"].values()), color=_BLUE)
+        rate.set(title="Learning rate", xlabel="step", ylim=0)
+        for axes in loss, norm, timing:
+            # The default labels of a log axis are TeX, which the pages do not parse.
+            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter(NullFormatter())
+            axes.legend()
+        plots = figure_uri(figure)
+    write_page(
+        path,
+        "stages/train/report.html",
+        title=f"Training of {name}",
+        generated=generated,
+        figures=_key_figures(metrics),
+        plots=plots,
+        averaged=bool(run.train.ema),
+        tables={
+            "Settings": provenance_rows(run.model_dump(mode="json", exclude={"evaluate", "profile"})),
+            "Made with": provenance_rows(provenance),
+        },
+    )
+
+
+def _plot_steps(axes: Axes, values: Mapping[int, float], label: str, colour: str, scale: float = 1) -> None:
+    """Every step faintly, under the means of stretches of steps."""
+    points = np.array([list(values), list(values.values())]).T * [1, scale]
+    trend = np.array(
+        [part.mean(axis=0) for part in np.array_split(points, min(len(points), _POINTS_IN_A_TREND))]
+    )
+    axes.plot(*points.T, color=colour, alpha=0.2, linewidth=0.7)
+    axes.plot(*trend.T, color=colour, label=label)

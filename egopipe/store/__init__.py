@@ -1,5 +1,0 @@
-"""The store: one immutable zarr v3 group per episode, listed by a manifest."""
-
-from egopipe.store.reading import Store, StoredEpisode, open_store
-
-__all__ = ["Store", "StoredEpisode", "open_store"]

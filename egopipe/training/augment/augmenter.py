@@ -1,0 +1,87 @@
+"""The augmentation of a training batch."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+
+from egopipe.base.console import notice
+from egopipe.config.augment import AugmentSettings
+from egopipe.training.augment import colour, geometry
+from egopipe.training.augment.draws import Draws
+
+
+class Augmenter:
+    """Crop, rotation, colour jitter and any extra transforms, in that order."""
+
+    def __init__(self, settings: AugmentSettings) -> None:
+        self._settings = settings
+        self._extra: list[nn.Module] = []
+        if settings.enabled and settings.extra:
+            # Importing torchvision takes seconds, and the batched path does not need it.
+            from egopipe.training.augment.per_image import Extra
+
+            self._extra = [Extra(entry) for entry in settings.extra]
+            names = ", ".join(entry.name for entry in settings.extra)
+            notice(f"augment.extra has no batched form, so it runs per image, which is slower: {names}")
+
+    def __call__(
+        self,
+        images: Mapping[str, Tensor],
+        present: Mapping[str, Tensor],
+        seed: int,
+        rows: slice | None = None,
+        total: int | None = None,
+    ) -> dict[str, Tensor]:
+        """Augmented copies of float32 (B, 3, H, W) or (B, T, 3, H, W) images in [0, 1].
+
+        A frame that is not `present` comes out black. The result follows from `seed` alone. For a part of
+        a batch, `rows` and `total` give its place in the whole, and it gets the draws that it would there.
+        """
+        if not self._settings.enabled:
+            return dict(images)
+        augmented = {}
+        for camera, batch in images.items():
+            draws = Draws(self._settings, seed, camera, rows or slice(None), total or len(batch))
+            if len(range(draws.total)[draws.rows]) != len(batch):
+                raise ValueError(f"Rows {rows} of {total} do not describe a batch of {len(batch)}.")
+            frames = batch if batch.ndim == 5 else batch.unsqueeze(1)
+            if self._settings.batched:
+                frames = self._batched(frames, draws)
+            if self._extra or not self._settings.batched:
+                frames = self._per_image(frames, draws)
+            augmented[camera] = frames.mul_(present[camera].view(-1, 1, 1, 1, 1)).view(batch.shape)
+        return augmented
+
+    def _batched(self, original: Tensor, draws: Draws) -> Tensor:
+        frames = original
+        if self._crops(draws.camera):
+            frames = geometry.resized_crop(frames, draws.boxes(*frames.shape[-2:]))
+        if self._rotates(draws.camera):
+            frames = geometry.rotate(frames, draws.degrees())
+        if frames is original:
+            # Jitter works in place, and is several times faster on separate colour planes.
+            frames = original.clone(memory_format=torch.contiguous_format)
+        return colour.jitter_(frames, draws.jitter_factors())
+
+    def _per_image(self, frames: Tensor, draws: Draws) -> Tensor:
+        from egopipe.training.augment import per_image
+
+        transforms = []
+        if not self._settings.batched:
+            if self._crops(draws.camera):
+                transforms.append(per_image.crop(self._settings, *frames.shape[-2:]))
+            if self._rotates(draws.camera):
+                transforms.append(per_image.rotation(self._settings))
+            transforms.append(per_image.jitter(self._settings))
+        return per_image.apply_each([*transforms, *self._extra], frames, draws.image_seeds())
+
+    def _crops(self, camera: str) -> bool:
+        whole_frame = self._settings.crop_scale == self._settings.crop_ratio == (1, 1)
+        return not whole_frame and self._may_move(camera)
+
+    def _rotates(self, camera: str) -> bool:
+        return self._settings.rotation > 0 and self._may_move(camera)
+
+    def _may_move(self, camera: str) -> bool:
+        return not any(part in camera for part in self._settings.colour_only)

@@ -1,0 +1,66 @@
+"""The random numbers of augmentation, distributed as torchvision's are."""
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from egopipe.config.augment import AugmentSettings
+from egopipe.training.augment.colour import OPERATIONS
+
+_CROP_ATTEMPTS = 10
+
+
+@dataclass(frozen=True)
+class Draws:
+    """The draws for one camera, and for `rows` of a global batch of `total` samples.
+
+    Each camera and purpose has a stream of its own, so that an absent camera or a changed setting moves
+    no other draw.
+    """
+
+    settings: AugmentSettings
+    seed: int
+    camera: str
+    rows: slice
+    total: int
+
+    def jitter_factors(self) -> dict[str, np.ndarray]:
+        """A factor per sample for each operation in use, in an order that all cameras share."""
+        names = list(OPERATIONS)
+        np.random.default_rng(self.seed).shuffle(names)
+        factors = {}
+        for name in names:
+            if reach := getattr(self.settings, name):
+                bounds = (-reach, reach) if name == "hue" else (max(0, 1 - reach), 1 + reach)
+                factors[name] = self._uniform(name, *bounds)[:, 0]
+        return factors
+
+    def degrees(self) -> np.ndarray:
+        return self._uniform("rotation", -self.settings.rotation, self.settings.rotation)[:, 0]
+
+    def boxes(self, height: int, width: int) -> np.ndarray:
+        """(top, left, height, width) per sample: the first attempt that fits, or else a central box."""
+        least, most = self.settings.crop_ratio
+        area = self._uniform("area", *self.settings.crop_scale, _CROP_ATTEMPTS)
+        ratio = np.exp(self._uniform("ratio", np.log(least), np.log(most), _CROP_ATTEMPTS))
+        frame = np.array([height, width])
+        attempts = np.round(np.sqrt(np.stack([area / ratio, area * ratio], axis=-1)) * frame)
+        fits = ((attempts >= 1) & (attempts <= frame)).all(axis=-1)
+        sizes = attempts[np.arange(len(attempts)), fits.argmax(axis=1)]
+        corners = np.floor(self._uniform("corner", 0, 1, 2) * (frame - sizes + 1))
+
+        central = np.round(frame * [min(1, 1 / least), min(1, most)]).clip(min=1)
+        fallback = np.concatenate([(frame - central) // 2, central])
+        return np.where(fits.any(axis=1, keepdims=True), np.hstack([corners, sizes]), fallback)
+
+    def image_seeds(self) -> list[int]:
+        return self._stream("per image").integers(2**63, size=self.total)[self.rows].tolist()
+
+    def _uniform(self, purpose: str, low: float, high: float, count: int = 1) -> np.ndarray:
+        unit = self._stream(purpose).random((self.total, count), dtype=np.float32)[self.rows]
+        return np.float32(low) + np.float32(high - low) * unit
+
+    def _stream(self, purpose: str) -> np.random.Generator:
+        key = (zlib.crc32(self.camera.encode()), zlib.crc32(purpose.encode()))
+        return np.random.default_rng(np.random.SeedSequence(self.seed, spawn_key=key))

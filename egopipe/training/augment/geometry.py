@@ -1,0 +1,45 @@
+"""torchvision's bilinear resized crop and rotation of (B, T, 3, H, W) frames, different for each sample."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import grid_sample
+
+from egopipe.training.augment.transfer import send
+
+
+def resized_crop(frames: Tensor, boxes: np.ndarray) -> Tensor:
+    """Stretch each sample's box, a row of (top, left, height, width) in pixels, over the whole frame."""
+    height, width = frames.shape[-2:]
+    top, left, box_height, box_width = boxes.T
+    x = send(_span(left, box_width, width), frames)[:, None, :]
+    y = send(_span(top, box_height, height), frames)[:, :, None]
+    return _sample(frames, torch.stack(torch.broadcast_tensors(x, y), dim=1))
+
+
+def rotate(frames: Tensor, degrees: np.ndarray) -> Tensor:
+    """Turn each sample anticlockwise about its centre, and leave the corners black."""
+    height, width = frames.shape[-2:]
+    angle = np.radians(degrees)[:, None]
+    x, y = _pixel_centres(width), _pixel_centres(height)
+    per_column = np.stack([np.cos(angle) * x, np.sin(angle) * x * width / height], axis=1)
+    per_row = np.stack([-np.sin(angle) * y * height / width, np.cos(angle) * y], axis=1)
+    return _sample(frames, send(per_column, frames)[:, :, None, :] + send(per_row, frames)[:, :, :, None])
+
+
+def _pixel_centres(size: int) -> np.ndarray:
+    """In the coordinates of `grid_sample`, where the frame's edges are -1 and 1."""
+    return (2 * np.arange(size) + 1) / size - 1
+
+
+def _span(start: np.ndarray, length: np.ndarray, size: int) -> np.ndarray:
+    """Where each of `size` output pixels reads. The clip keeps pixels outside the box from bleeding in."""
+    length = length[:, None]
+    inside = np.clip((np.arange(size) + 0.5) * length / size, 0.5, length - 0.5)
+    return 2 * (start[:, None] + inside) / size - 1
+
+
+def _sample(frames: Tensor, grid: Tensor) -> Tensor:
+    """Read `frames` at the (B, 2, H, W) points in `grid`. A sample's history counts as more channels."""
+    read = grid_sample(frames.flatten(1, 2), grid.permute(0, 2, 3, 1), align_corners=False)
+    return read.view(frames.shape)

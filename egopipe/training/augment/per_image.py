@@ -1,0 +1,76 @@
+"""torchvision's own transforms, called once per image."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torchvision.transforms import InterpolationMode, v2
+
+from egopipe.base.errors import InputError, suggest
+from egopipe.config.augment import AugmentSettings, ExtraTransform
+
+_TRANSFORMS = {
+    name: value
+    for name, value in vars(v2).items()
+    if isinstance(value, type) and issubclass(value, v2.Transform) and value is not v2.Transform
+}
+
+
+def crop(settings: AugmentSettings, height: int, width: int) -> nn.Module:
+    least, most = (ratio * width / height for ratio in settings.crop_ratio)
+    return v2.RandomResizedCrop((height, width), settings.crop_scale, (least, most))
+
+
+def rotation(settings: AugmentSettings) -> nn.Module:
+    return v2.RandomRotation(settings.rotation, InterpolationMode.BILINEAR, fill=None)
+
+
+def jitter(settings: AugmentSettings) -> nn.Module:
+    return v2.ColorJitter(settings.brightness, settings.contrast, settings.saturation, settings.hue)
+
+
+class Extra(nn.Module):
+    """A transform that the config names. Whatever torchvision objects to is a mistake in that entry."""
+
+    def __init__(self, entry: ExtraTransform) -> None:
+        super().__init__()
+        self.name = entry.name
+        if entry.name not in _TRANSFORMS:
+            raise self._refusal(f"is not in torchvision.transforms.v2. {suggest(entry.name, _TRANSFORMS)}")
+        if entry.name == "Normalize":
+            raise self._refusal("would be applied twice, since each model normalizes its input. Remove it.")
+        try:
+            self.transform = _TRANSFORMS[entry.name](**entry.args)
+        except Exception as error:
+            raise self._refusal(f"does not take the args {entry.args}: {error}") from error
+
+    def forward(self, frames: Tensor) -> Tensor:
+        try:
+            result = self.transform(frames)
+        except Exception as error:
+            raise self._refusal(f"fails on float frames: {error}. Change its args or remove it.") from error
+        if not isinstance(result, Tensor) or (result.shape, result.dtype) != (frames.shape, frames.dtype):
+            raise self._refusal(
+                f"does not keep the frames' type and size, {list(frames.shape[-3:])}, so training would not"
+                " see what serving sees. Change its args or remove it."
+            )
+        return result
+
+    def _refusal(self, reason: str) -> InputError:
+        return InputError(f"augment.extra: {self.name!r} {reason}")
+
+
+def apply_each(transforms: Sequence[nn.Module], frames: Tensor, seeds: Sequence[int]) -> Tensor:
+    """One call for each sample of (B, T, 3, H, W), so that its history shares the draws."""
+    # torchvision draws from the global generators, which are seeded for each sample and then put back.
+    gpus = [frames.device.index] if frames.is_cuda else []
+    generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
+    results = []
+    with torch.random.fork_rng(devices=gpus), torch.autocast(frames.device.type, enabled=False):
+        for sample, seed in zip(frames.clone(), seeds, strict=True):
+            for generator in generators:
+                generator.manual_seed(seed)
+            for transform in transforms:
+                sample = transform(sample)
+            results.append(sample)
+    return torch.stack(results)

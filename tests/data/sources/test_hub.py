@@ -1,0 +1,226 @@
+import shutil
+import socket
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub import constants
+
+from egopipe.base.errors import EgopipeError, InputError
+from egopipe.data.sources import hub as hub_source
+from tests.support import formats
+from tests.support.converting import convert
+from tests.support.lerobot import edit_info, write_lerobot
+from tests.support.numbered import assert_exact, assert_frames, pictures, read
+from tests.support.stand_in_hub import serving
+
+ADDRESS = "hf://datasets/lab/demo"
+
+
+def point_at(monkeypatch, url):
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    with serving() as server:
+        point_at(monkeypatch, server.url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        yield server
+
+
+@pytest.fixture
+def remote(tmp_path):
+    (tmp_path / "remote").mkdir()
+    (tmp_path / "remote/README.md").write_text("not needed")
+    return tmp_path / "remote"
+
+
+@pytest.fixture
+def fetch(tmp_path):
+    return lambda address=ADDRESS, **settings: read(address, tmp_path / "results", **settings)
+
+
+@pytest.fixture
+def commit(hub, remote):
+    """Of three ALOHA episodes."""
+    for episode in range(3):
+        formats.write_aloha(remote / f"episode_{episode}.hdf5", episode, 2)
+    return hub.publish(remote)
+
+
+def test_a_name_stays_at_its_commit_and_needs_no_network_again(hub, remote, commit, fetch):
+    assert fetch().revision == commit
+    formats.write_aloha(remote / "episode_3.hdf5", 3, 2)
+    newer = hub.publish(remote)
+    hub.requests.clear()
+    assert_exact(fetch(), [2] * 3, 14)
+    assert hub.requests == []
+    assert fetch(f"{ADDRESS}@{newer}").revision == newer
+    assert_exact(fetch(f"{ADDRESS}@{newer}"), [2] * 4, 14)
+
+
+def test_a_revision_may_hold_slashes(hub, remote, commit, fetch):
+    proposed = hub.publish(remote, "refs/pr/1")
+    assert fetch(f"{ADDRESS}@refs/pr/1").revision == proposed != commit
+
+
+def test_only_chosen_episodes_are_fetched_and_more_can_follow(hub, commit, fetch):
+    assert [episode.id for episode in fetch(episodes={"exclude": "episode_1"}).episodes] == [
+        "episode_0",
+        "episode_2",
+    ]
+    assert hub.downloaded() == ["episode_0.hdf5", "episode_2.hdf5"]
+    assert_exact(fetch(), [2] * 3, 14)
+    assert hub.downloaded() == ["episode_1.hdf5"]
+    with pytest.raises(InputError, match="no episode 'episode_7'"):
+        fetch(episodes={"include": "episode_7"})
+
+
+@pytest.mark.parametrize(
+    ("version", "table", "video"),
+    [
+        (
+            "v2.1",
+            "data/chunk-000/episode_000002.parquet",
+            "chunk-000/observation.images.top/episode_000002.mp4",
+        ),
+        ("v3.0", "data/chunk-000/file-001.parquet", "observation.images.top/chunk-000/file-000.mp4"),
+    ],
+)
+def test_lerobot_by_episode_and_camera(hub, remote, fetch, version, table, video):
+    write_lerobot(remote, (2, 2, 3), version)
+    hub.publish(remote)
+    choice = {"episodes": {"include": "2"}, "cameras": "top"}
+    assert fetch(**choice, tables_only=True).episodes[0].table().length == 3
+    assert [name for name in hub.downloaded() if not name.startswith("meta/")] == [table]
+    assert_frames(fetch(**choice).episodes[0], 2, range(3))
+    assert hub.downloaded() == [f"videos/{video}"]
+
+
+def test_lerobot_with_a_wrong_chunk_size_and_a_depth_camera(hub, remote, fetch):
+    write_lerobot(remote, (2, 2), cameras=("top", "depth"))
+    edit_info(remote, chunks_size=1)
+    hub.publish(remote)
+    assert_frames(fetch().episodes[1], 1, range(2))
+    assert not any("depth" in name for name in hub.downloaded())
+
+
+def test_a_conversion_records_the_commit(commit, tmp_path):
+    assert convert(ADDRESS, results=tmp_path / "results").manifest.about["revision"] == commit
+
+
+def test_egoverse(hub, remote, fetch):
+    for episode, name in enumerate("ab"):
+        formats.write_egoverse(remote / f"{name}.zarr", episode, 2, block=2)
+    hub.publish(remote)
+    assert fetch(episodes={"exclude": "a"}, tables_only=True).episodes[0].table().length == 2
+    assert all(name.startswith("b.zarr/") for name in hub.downloaded())
+    assert_frames(fetch(episodes={"exclude": "a"}).episodes[0], 1, range(2))
+    assert hub.downloaded() == ["b.zarr/images.front_1/c/0"]
+
+
+def test_a_real_robots_buffer(hub, remote, fetch):
+    hub.publish(formats.write_real_robot(remote, [7, 2]))
+    choice = {"episodes": {"include": "1"}, "cameras": "camera_0"}
+    assert fetch(**choice, tables_only=True).episodes[0].table().length == 2
+    names = hub.downloaded()
+    assert "replay_buffer.zarr/data/action/1.0" in names and "replay_buffer.zarr/data/action/0.0" not in names
+    assert_frames(fetch(**choice).episodes[0], 1, [0, 3])
+    assert hub.downloaded() == ["videos/1/0.mp4"]
+
+
+def test_a_zipped_buffer(hub, remote, fetch, tmp_path):
+    formats.zipped(formats.write_replay(tmp_path / "push.zarr", [2]), remote / "push.zarr.zip")
+    hub.publish(remote)
+    assert_exact(fetch(), [2], 7)
+
+
+def test_one_of_several_robomimic_files(hub, remote, fetch):
+    for name in ("can", "lift"):
+        formats.write_robomimic(remote / f"{name}.hdf5", [2, 3])
+    hub.publish(remote)
+    assert_exact(fetch(episodes={"include": "lift/demo_0"}), [2], 9)
+    assert hub.downloaded() == ["lift.hdf5"]
+
+
+def test_videos_among_more_files_than_the_summary_lists(hub, remote, fetch):
+    formats.write_video(remote / "pour/a b.mp4", pictures(0, 0, 2))
+    formats.write_csv(remote / "pour/a b.csv", 0, 2)
+    commit = hub.publish(remote)
+    hub.commits[commit] = {f"notes/{number}.txt": b"." for number in range(1000)} | hub.commits[commit]
+    assert_exact(fetch(), [2], 3)
+    assert hub.downloaded() == ["pour/a b.csv", "pour/a b.mp4"]
+
+
+def test_a_failed_download_goes_on_where_it_stopped(hub, commit, fetch):
+    hub.refused.add("episode_2.hdf5")
+    with pytest.raises(
+        EgopipeError, match=r"Cannot download hf://datasets/lab/demo .* finished files are kept"
+    ):
+        fetch()
+    hub.refused.clear()
+    assert hub.downloaded() == ["episode_0.hdf5", "episode_1.hdf5"]
+    assert_exact(fetch(), [2] * 3, 14)
+    assert hub.downloaded() == ["episode_2.hdf5"]
+
+
+def test_a_dropped_connection_resumes_within_the_file(hub, commit, fetch, monkeypatch):
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 1024)
+    hub.cut_once.add("episode_1.hdf5")
+    assert_exact(fetch(), [2] * 3, 14)
+    first, second = (offset for name, offset in hub.served if name == "episode_1.hdf5")
+    assert first == 0 < second
+
+
+def test_a_damaged_copy_is_fetched_again(hub, commit, fetch):
+    formats.truncate(fetch().episodes[0].file)
+    assert_exact(fetch(), [2] * 3, 14)
+
+
+def test_a_name_cannot_leave_the_folder(hub, commit, fetch, tmp_path):
+    hub.commits[commit][f"{tmp_path}/escaped.hdf5"] = b"."
+    with pytest.raises(InputError, match="outside its folder"):
+        fetch()
+    assert not (tmp_path / "escaped.hdf5").exists()
+
+
+def test_a_full_disk_is_foreseen(hub, commit, fetch, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
+    with pytest.raises(InputError, match=r"GB more in .* Make room"):
+        fetch()
+    assert hub.downloaded() == []
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("hf://lab/demo", "Write hf://datasets/owner/name"),
+        ("hf://datasets/../demo", "is not the address of a dataset"),
+        ("hf://datasets/lab/other", "does not exist, or is private or gated"),
+        (f"{ADDRESS}@v9", "has no such branch, tag or commit"),
+    ],
+)
+def test_wrong_addresses(commit, fetch, address, message):
+    with pytest.raises(InputError, match=message):
+        fetch(address)
+
+
+@pytest.mark.parametrize("commit_is_known", [False, True])
+@pytest.mark.parametrize("listens", [False, True])
+def test_a_refusing_or_silent_network_fails_at_once(commit, fetch, monkeypatch, listens, commit_is_known):
+    if commit_is_known:
+        fetch(episodes={"include": "episode_0"})
+    monkeypatch.setattr(hub_source, "_SECONDS_TO_ANSWER", 0.1)
+    with socket.socket() as dead_end:
+        dead_end.bind(("127.0.0.1", 0))
+        if listens:
+            dead_end.listen()
+        point_at(monkeypatch, f"http://127.0.0.1:{dead_end.getsockname()[1]}")
+        with pytest.raises(EgopipeError, match=r"Cannot download .* Check the network"):
+            fetch()

@@ -1,0 +1,48 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from egopipe.base.errors import InputError
+from egopipe.data.sources.episode import Jpeg
+from egopipe.data.sources.pictures import Header, frame_from_bytes, read_header
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)
+
+
+def encoded(format_name, mode="RGB"):
+    file = io.BytesIO()
+    Image.fromarray(PIXELS).convert(mode).save(file, format_name)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_png_is_exact(mode):
+    assert read_header(encoded("PNG", mode), "") == Header(6, 9, "png", lossless=True)
+    np.testing.assert_array_equal(frame_from_bytes(encoded("PNG", mode), ""), PIXELS)
+    np.testing.assert_array_equal(frame_from_bytes(encoded("PNG", mode), "", bgr=True), PIXELS[..., ::-1])
+
+
+def test_only_colour_jpeg_is_passed_on():
+    assert frame_from_bytes(encoded("JPEG") + bytes(9), "") == Jpeg(encoded("JPEG"))
+    grey = encoded("JPEG", "L")
+    np.testing.assert_allclose(
+        frame_from_bytes(grey, ""), Image.open(io.BytesIO(grey)).convert("RGB"), atol=1
+    )
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (encoded("PNG")[:-60], "is a damaged PNG picture"),
+        (encoded("JPEG")[:-9], "is a truncated JPEG"),
+        (b"\xff\xd8 no more \xff\xd9", "is a damaged JPEG"),
+        (encoded("PNG", "I;16"), "has one channel of more than 8 bits"),
+        (encoded("EPS"), "is not a JPEG or PNG picture"),
+    ],
+    ids=range(5),
+)
+def test_faults_name_the_frame(data, message):
+    with pytest.raises(InputError, match=f"Frame 3 {message}"):
+        frame_from_bytes(data, "Frame 3")

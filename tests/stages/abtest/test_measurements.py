@@ -1,0 +1,116 @@
+from itertools import groupby
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+
+from egopipe.base.errors import InputError
+from egopipe.stages.abtest import measure as step_time
+from egopipe.stages.abtest.action_error import common_ground
+from egopipe.stages.abtest.measure import FirstStep, compare_steps, first_step, repeatable
+from egopipe.training.trainer import Trainer
+from egopipe.training.world import World, choose_device
+from tests.support.held_out import ScriptedPolicy, run_with, split_set
+from tests.support.stores import random_episodes
+from tests.support.training import make_trainer
+
+
+def step_of(project, *settings, device="cpu"):
+    given = make_trainer(project, *settings, run="hpt")
+    return first_step(Trainer(repeatable(given.run), given.sets, World(choose_device(device))))
+
+
+def test_real_steps_agree_if_only_the_arithmetic_differs(project):
+    plain = step_of(project, "model.dropout=0.5")
+    split = step_of(project, "model.dropout=0.5", "train.accumulate=2", "train.precision=bfloat16")
+    assert compare_steps(plain, split)["agrees"]
+    assert not compare_steps(plain, step_of(project, "augment.brightness=0.5"))["agrees"]
+
+
+@pytest.mark.gpu
+def test_a_compiled_step_agrees_on_a_gpu(project):
+    steps = [step_of(project, f"train.compile.enabled={on}", device="cuda") for on in ("false", "true")]
+    assert compare_steps(*steps)["agrees"]
+
+
+@pytest.mark.parametrize(
+    ("loss", "gradients", "agrees", "figures"),
+    [
+        (2.0, {"w": [3, 0], "v": [4]}, True, (0, 1, 1)),
+        (2.002, {"w": [3, 0], "v": [4]}, False, (0.001, 1, 1)),
+        (2.0, {"w": [0, 3], "v": [4]}, False, (0, 16 / 25, 1)),
+        (2.0, {"w": [6, 0], "v": [8]}, False, (0, 1, 2)),
+        (2.0, {"w": [3, 0]}, False, (0, 3 / 5, 3 / 5)),
+        (np.nan, {"w": [np.nan, 0], "v": [4]}, False, (None, None, None)),
+    ],
+)
+def test_each_way_for_a_step_to_differ(loss, gradients, agrees, figures):
+    def step(loss, gradients):
+        return FirstStep(loss, {name: torch.tensor(values).float() for name, values in gradients.items()})
+
+    found = compare_steps(step(2.0, {"w": [3, 0], "v": [4]}), step(loss, gradients))
+    keys = "relative_loss_difference", "gradient_cosine", "gradient_norm_ratio"
+    assert (found["agrees"], tuple(found[key] for key in keys)) == (agrees, pytest.approx(figures))
+
+
+class Machine:
+    """A clock that its trainers move. It gets slower with each step, and a first step takes a minute."""
+
+    def __init__(self, room_for):
+        self.now, self.steps, self.room_for, self.stepping = 0.0, [], room_for, set()
+
+    def trainer(self, arm, seconds):
+        def inputs(start, stop):
+            self.stepping.add(arm)
+            try:
+                yield from range(start, stop)
+            finally:
+                self.stepping.remove(arm)
+
+        def step(number, batch):
+            assert batch == number
+            if len(self.stepping) > self.room_for:
+                raise torch.OutOfMemoryError
+            self.steps.append(arm)
+            self.now += seconds * (1 + len(self.steps) / 500) if number else 60
+
+        return lambda: SimpleNamespace(
+            inputs=inputs, step=step, world=SimpleNamespace(device=torch.device("cpu"))
+        )
+
+    def compare(self, monkeypatch):
+        monkeypatch.setattr(step_time, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        return step_time.compare_step_times({"a": self.trainer("a", 0.1), "b": self.trainer("b", 0.05)})
+
+
+def test_taking_turns_cancels_drift_and_leaves_out_the_first_step(monkeypatch):
+    machine = Machine(room_for=2)
+    found = machine.compare(monkeypatch)
+    assert found["ratio"]["mean"] == pytest.approx(0.5, rel=0.002)
+    assert found["step_ms"]["a"] == pytest.approx(110, abs=1)
+    assert "".join(arm for arm, _ in groupby(machine.steps)) == "abababa"
+
+
+def test_arms_that_do_not_fit_together_are_timed_apart(monkeypatch):
+    found = Machine(room_for=1).compare(monkeypatch)
+    assert not found["alternated"]
+    assert found["ratio"]["mean"] == pytest.approx(0.55, abs=0.02)
+
+
+def test_action_error_covers_what_both_arms_hold_out_and_predict(tmp_path):
+    episodes = random_episodes((6, 6, 6))
+    long = split_set(tmp_path / "long", episodes, {"0", "1"}, "long", horizon=4)
+    short = split_set(tmp_path / "short", episodes, {"1", "2"}, "short", horizon=2)
+    unrelated = split_set(tmp_path / "other", random_episodes((6, 6, 6), seed=1), {"0", "1"}, "other")
+    (ground,) = common_ground([long], [unrelated, short])
+    assert (ground.episode_ids, ground.frames) == (["1"], 2)
+
+    action = episodes[1].action
+    expected = abs(np.concatenate([action, action[1:]])).mean()
+    for arm, dataset in ground.sets.items():
+        assert ground.error(arm, ScriptedPolicy(dataset.robot, lambda *_: 0), run_with()) == pytest.approx(
+            expected
+        )
+    with pytest.raises(InputError, match="no episode in common"):
+        common_ground([long], [unrelated])
