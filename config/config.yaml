@@ -1,5 +1,5 @@
 # Runs offline on two CPU cores: a generated sample, and the true architectures at their tiny size.
-# docs/config.md lists every key. config/full.yaml has the real recordings and full-size models.
+# `egopipe reference` lists every key. config/full.yaml has real recordings and the published pi0.5.
 datasets:
   aloha_pen:
     source: sample:aloha_pen  # or a path, or hf://datasets/owner/name[@revision]
