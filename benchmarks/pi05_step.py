@@ -36,10 +36,11 @@ def batch_with(model: Pi05, cameras: int, size: int, device: str = "cpu") -> Bat
     return random_batch(model, embodiment, [task] * size, present, device=device)
 
 
-def base_flops_per_sample(cameras: int) -> int:
+def base_flops_per_sample(cameras: int, recompute: bool = False) -> int:
     """The forward and backward pass at horizon 100, counted on the meta device."""
+    settings = Pi05Settings(size="base", weights="random", activation_checkpointing=recompute)
     with torch.device("meta"):
-        model = build(Pi05Settings(size="base", weights="random"), [replace(ALOHA, horizon=100)], {})
+        model = build(settings, [replace(ALOHA, horizon=100)], {})
     batch = batch_with(model, cameras, size=1, device="meta")
     with FlopCounterMode(display=False) as counter:
         batch.losses(model).mean().backward()
@@ -94,9 +95,10 @@ def main() -> None:
     parser.add_argument("--eager-only", action="store_true", help="skip the minutes of compiling")
     options = parser.parse_args()
 
-    flops = base_flops_per_sample(options.cameras)
+    plain, recomputed = (base_flops_per_sample(options.cameras, each) / 1e12 for each in (False, True))
     print(
-        f"base, {options.cameras} of 3 cameras, {TEXT_TOKENS} text tokens: {flops / 1e12:.2f} TFLOP a sample"
+        f"base, {options.cameras} of 3 cameras, {TEXT_TOKENS} text tokens: "
+        f"{plain:.2f} TFLOP a sample, and {recomputed:.2f} with activation checkpointing"
     )
     steps = contenders(options.cameras, options.batch_size, compiled=not options.eager_only)
     first_steps = {name: step() for name, step in steps.items()}

@@ -1,10 +1,12 @@
 """What the protocol adds to a request: the real openpi-client's round trip, less the time in the policy.
 
 That covers packing, both copies through loopback, unpacking and the hand-over to the model's thread. The
-floor is the same client with a server that reads each request, unpacks nothing, sleeps and answers.
+floor is the same client with a bare server, which unpacks nothing and runs the same policy on a copy of the
+request that it already holds. So the client waits as long for both, and finds the caches as cold.
 """
 
 import argparse
+import math
 import tempfile
 import threading
 import time
@@ -13,6 +15,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import torch
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import ServerConnection, serve
 
@@ -24,9 +27,8 @@ from egopipe.stages.serve.responder import milliseconds_since
 from tests.support.models import ALOHA_ACTIONS, ALOHA_CAMERAS, make_robot, random_observation, write_model
 from tests.support.serving import server_process, through_openpi_client
 
-TARGET_MS = 2.0
 UNCOUNTED = 10
-FLOOR_PAUSE_S = 0.05  # about the tiny policy's time: a client that has slept is slower than one in a loop
+TURNS = 3
 
 
 def requests_for(policy: Policy) -> dict[str, dict]:
@@ -39,26 +41,29 @@ def requests_for(policy: Policy) -> dict[str, dict]:
     }
 
 
-def measure(url: str, label: str, request: dict, count: int) -> list[str]:
-    answers = through_openpi_client(url, [request], [[0] * (UNCOUNTED + count)])[0][UNCOUNTED:]
-    in_policy = np.array([answer["policy_timing"]["infer_ms"] for answer in answers])
-    overhead = np.array([answer["round_trip_ms"] for answer in answers]) - in_policy
-    figures = (len(pack(request)) / 1e6, np.median(in_policy), *np.percentile(overhead, [50, 99]))
-    return [label, *(f"{figure:.2f}" for figure in figures)]
+def measure(urls: dict[str, str], label: str, request: dict, count: int) -> Iterator[list[str]]:
+    """A row for each server. They take turns, so that a busy spell of the machine falls on both."""
+    order = [0] * (UNCOUNTED + math.ceil(count / TURNS))
+    answers: dict[str, list[dict]] = {server: [] for server in urls}
+    for _ in range(TURNS):
+        for server, url in urls.items():
+            answers[server] += through_openpi_client(url, [request], [order])[0][UNCOUNTED:]
+    for server, counted in answers.items():
+        in_policy = np.array([answer["policy_timing"]["infer_ms"] for answer in counted])
+        overhead = np.array([answer["round_trip_ms"] for answer in counted]) - in_policy
+        figures = (len(pack(request)) / 1e6, np.median(in_policy), *np.percentile(overhead, [50, 99]))
+        yield [server, label, *(f"{figure:.2f}" for figure in figures)]
 
 
 @contextmanager
-def floor_server(policy: Policy) -> Iterator[str]:
-    actions = np.zeros((policy.noise_shape[0], policy.robot.action_dim), np.float32)
-
+def floor_server(policy: Policy, request: dict) -> Iterator[str]:
     def answer(connection: ServerConnection) -> None:
         with suppress(ConnectionClosed):
             connection.send(pack({}))
             for _ in connection:
                 started = time.perf_counter()
-                time.sleep(FLOOR_PAUSE_S)
-                timing = {"infer_ms": milliseconds_since(started)}
-                connection.send(pack({"actions": actions, "policy_timing": timing}))
+                result = policy.infer(request)
+                connection.send(pack({**result, "policy_timing": {"infer_ms": milliseconds_since(started)}}))
 
     with serve(answer, "127.0.0.1", 0, compression=None, max_size=None) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
@@ -74,18 +79,18 @@ def generated_model(folder: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checkpoint", nargs="?", type=Path, help="default: a tiny pi0.5 with random weights")
-    parser.add_argument("--requests", type=int, default=200)
+    parser.add_argument("--requests", type=int, default=200, help="to each server, over all turns")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = arguments.checkpoint or generated_model(Path(scratch))
         policy = load_policy(checkpoint, device="cpu")
-        with server_process(checkpoint, "--threads=1") as (_, url), floor_server(policy) as floor_url:
-            rows = [
-                [server, *measure(address, label, request, arguments.requests)]
-                for label, request in requests_for(policy).items()
-                for server, address in (("egopipe", url), ("floor", floor_url))
-            ]
-    print(f"{hardware()}. The target is an overhead under {TARGET_MS:g} ms.")
+        torch.set_num_threads(1)
+        rows = []
+        with server_process(checkpoint, "--threads=1", "--device=cpu") as (_, url):
+            for label, request in requests_for(policy).items():
+                with floor_server(policy, request) as floor_url:
+                    rows += measure({"egopipe": url, "floor": floor_url}, label, request, arguments.requests)
+    print(hardware())
     print_table(["Server", "Images", "Request, MB", "Policy, ms", "Overhead, median ms", "99th"], rows)
 
 
