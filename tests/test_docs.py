@@ -3,7 +3,6 @@
 import re
 import shlex
 from contextlib import chdir
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,10 +12,10 @@ from egopipe.config.layers import Layer, file_layers
 from egopipe.config.loading import validated
 from egopipe.config.yaml_text import parse_yaml
 from tests.support.coded import coded_frames, write_video
+from tests.support.files import ROOT
 from tests.support.lerobot import edit_tables, write_lerobot
 from tests.support.projects import Project
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 # The other make targets and test_install.py run these; and no test may listen beyond loopback.

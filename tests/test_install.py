@@ -3,12 +3,12 @@
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import torch
 
-ROOT = Path(__file__).parents[1]
+from tests.support.files import ROOT
+
 pytestmark = pytest.mark.install
 
 

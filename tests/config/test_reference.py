@@ -1,9 +1,7 @@
 import ast
-from pathlib import Path
 
 from egopipe.config.reference import all_keys, reference_page
-
-ROOT = Path(__file__).parents[2]
+from tests.support.files import ROOT
 
 
 def claimed_keys():

@@ -3,7 +3,6 @@
 import re
 import runpy
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from torch.utils.data import default_collate
 
 from benchmarks.feeding import converted
 from egopipe import LeRobotView
+from tests.support.files import ROOT
 from tests.support.stores import random_episodes, write_store
 
 pytestmark = pytest.mark.peer
@@ -31,7 +31,7 @@ def _needs_lerobot():
 
 @pytest.fixture(scope="module")
 def examples():
-    page = Path(__file__).parents[2] / "docs/lerobot.md"
+    page = ROOT / "docs/lerobot.md"
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 

@@ -2,7 +2,6 @@
 
 import re
 import traceback
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +12,7 @@ from sentencepiece import SentencePieceProcessor
 from egopipe import load_policy
 from egopipe.models.pi05.sizes import SIZES
 from tests.support.exports import export_file, published_model_writer
+from tests.support.files import ROOT
 from tests.support.models import make_robot, random_noise, random_observation, write_model
 from tests.support.pi05 import sentencepiece_model
 from tests.support.plain_policy import as_unit_tensor
@@ -85,7 +85,7 @@ def lerobots_actions(folder, observation, noise):
         f"observation.images.{name}": as_unit_tensor(each) for name, each in observation["images"].items()
     }
     given = {"observation.state": torch.from_numpy(observation["state"]), "task": observation["prompt"]}
-    page = (Path(__file__).parents[2] / "docs/export.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/export.md").read_text(encoding="utf-8")
     (example,) = re.findall(r"```python\n(from lerobot.*?)```", page, re.DOTALL)
     names = {"folder": str(folder), "observation": images | given}
     with pytest.MonkeyPatch.context() as patch:

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import save_file
 
 from egopipe import InputError, load_policy
+from tests.support.files import flip_a_bit
 from tests.support.models import make_robot, random_observation, write_model
 
 
@@ -66,9 +67,7 @@ def test_a_model_that_reads_no_prompt_and_no_state_needs_neither(tmp_path):
 def flip_a_weight(file):
     with zipfile.ZipFile(file) as archive:
         largest = max(archive.infolist(), key=lambda entry: entry.file_size)
-    content = bytearray(file.read_bytes())
-    content[largest.header_offset + largest.file_size // 2] ^= 1
-    file.write_bytes(content)
+    flip_a_bit(file, at=largest.header_offset + largest.file_size // 2)
 
 
 def foreign_zip(file):

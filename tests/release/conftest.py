@@ -1,6 +1,7 @@
 import pytest
 
-from tests.release.versions import ROOT, Version, unpack_release
+from tests.release.versions import Version, unpack_release
+from tests.support.files import ROOT
 
 
 @pytest.fixture(scope="session")

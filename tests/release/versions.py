@@ -11,9 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.files import ROOT
+
 COMMIT = "5dbeb8f"
+
 HERE = Path(__file__).parent
-ROOT = HERE.parents[1]
 
 
 @dataclass(frozen=True)

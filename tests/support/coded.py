@@ -4,6 +4,8 @@ The top half is 16 stripes, white for 1 and least significant first, that spell
 `camera << 15 | episode << 10 | frame`. The lower-left quarter is red, which shows exchanged channels.
 """
 
+from fractions import Fraction
+
 import av
 import numpy as np
 
@@ -51,26 +53,39 @@ def assert_exact(episode, cameras=("top", "wrist"), number=None, frames=None):
         assert np.abs(pictures[:, 3 * height // 4, width // 4].astype(int) - RED).max() <= 12
 
 
+_TUNING = {
+    "libx265": {"preset": "ultrafast", "x265-params": "log-level=none:pools=none"},
+    "libsvtav1": {"preset": "12", "svtav1-params": "lp=1"},
+}
+
+
 def write_video(
-    path, frames, fps=30, codec="libx264", gop=2, b_frames=0, first_tick=0, open_gop=False, **muxing
+    path,
+    frames,
+    fps=30,
+    ticks=None,
+    *,
+    codec="libx264",
+    gop=2,
+    b_frames=0,
+    first_tick=0,
+    open_gop=False,
+    prepare=None,
+    **muxing,
 ):
-    tuning = {
-        "libx264": {
-            "crf": "10",
-            "preset": "veryfast",
-            "x264-params": f"open-gop={open_gop:d}:b-adapt=0:scenecut=0",
-        },
-        "libx265": {"crf": "10", "preset": "ultrafast", "x265-params": "log-level=none:pools=none"},
-        "libsvtav1": {"crf": "10", "preset": "12", "svtav1-params": "lp=1"},
-    }
-    options = {"g": str(gop), "bf": str(b_frames), "threads": "1", **tuning.get(codec, {})}
+    """`frames` are RGB arrays or video frames, shown at `ticks` of 1 / fps. `prepare` may tag the stream."""
+    options = {"g": str(gop), "bf": str(b_frames), "crf": "10", "threads": "1", **_TUNING.get(codec, {})}
+    if codec == "libx264":
+        options["x264-params"] = f"open-gop={open_gop:d}:b-adapt=0:scenecut=0"
+    frames = [f if isinstance(f, av.VideoFrame) else av.VideoFrame.from_ndarray(f, "rgb24") for f in frames]
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", container_options=muxing) as container:
-        height, width = frames[0].shape[:2]
-        stream = container.add_stream(codec, fps, options, width=width, height=height, pix_fmt="yuv420p")
-        for tick, pixels in enumerate(frames, start=first_tick):
-            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
-            frame.pts = tick
+        stream = container.add_stream(codec, fps, options, width=frames[0].width, height=frames[0].height)
+        stream.pix_fmt = "yuv420p" if frames[0].format.is_rgb else frames[0].format.name
+        if prepare:
+            prepare(stream)
+        for tick, frame in zip(ticks or range(len(frames)), frames, strict=True):
+            frame.pts, frame.time_base = first_tick + tick, 1 / Fraction(fps)
             container.mux(stream.encode(frame))
-        container.mux(stream.encode(None))
+        container.mux(stream.encode())
     return path

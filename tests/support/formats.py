@@ -4,17 +4,20 @@ import io
 import json
 import warnings
 import zipfile
-from fractions import Fraction
+from functools import partial
 
-import av
 import h5py
 import numpy as np
 import zarr
 from PIL import Image
 
+from tests.support import coded
 from tests.support.numbered import pictures, states
 
 ALOHA_CAMERAS = ("cam_high", "cam_left_wrist")
+
+# Cameras space their keyframes wider than LeRobot does, and reorder frames.
+write_video = partial(coded.write_video, gop=12, b_frames=2)
 
 
 def jpeg(pixels):
@@ -132,7 +135,7 @@ def write_real_robot(folder, lengths, speedup=3, keyframes=5):
     for episode, length in enumerate(lengths):
         for camera in range(2):
             frames = pictures(camera, episode, length * speedup)
-            write_video(folder / f"videos/{episode}/{camera}.mp4", frames, 10 * speedup, keyframes=keyframes)
+            write_video(folder / f"videos/{episode}/{camera}.mp4", frames, 10 * speedup, gop=keyframes)
     return folder
 
 
@@ -143,23 +146,6 @@ def zipped(folder, archive, prefix=""):
     return archive
 
 
-def write_video(path, frames, fps=30, ticks=None, keyframes=12, codec="libx264", prepare=None, options=None):
-    """`frames` are RGB arrays or video frames, shown at `ticks` of 1 / fps. `prepare` may tag the stream."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    frames = [f if isinstance(f, av.VideoFrame) else av.VideoFrame.from_ndarray(f, "rgb24") for f in frames]
-    with av.open(str(path), "w", options=options or {}) as container:
-        stream = container.add_stream(codec, fps, {"g": str(keyframes), "crf": "10", "threads": "1"})
-        stream.height, stream.width = frames[0].height, frames[0].width
-        stream.pix_fmt = "yuv420p" if frames[0].format.is_rgb else frames[0].format.name
-        if prepare:
-            prepare(stream)
-        for tick, frame in zip(ticks or range(len(frames)), frames, strict=True):
-            frame.pts, frame.time_base = tick, 1 / Fraction(fps)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
-    return path
-
-
 def write_csv(path, episode, length, times=None):
     rows = np.hstack([states(episode, length, 3), states(episode, length, 3) + 0.5]).tolist()
     lines = [["state_0", "state_1", "state_2", "action_0", "action_1", "action_2"], *rows]
@@ -167,12 +153,3 @@ def write_csv(path, episode, length, times=None):
         lines = [[time, *line] for time, line in zip(["timestamp", *times], lines, strict=True)]
     path.write_text("".join(",".join(map(str, line)) + "\n" for line in lines))
     return path
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps({**json.loads(path.read_text()), **changes}))
-
-
-def truncate(path, share=0.6):
-    content = path.read_bytes()
-    path.write_bytes(content[: int(len(content) * share)])

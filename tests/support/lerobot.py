@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from PIL import Image
 
 from tests.support.coded import coded_frames, coded_state, write_video
+from tests.support.files import edit_json
 
 TASKS = ("pick the cube", "ouvre la boîte")
 V2_DATA = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
@@ -130,18 +131,12 @@ def video_file(root, episode, camera="top"):
     return root / V2_VIDEO.format(episode_chunk=0, episode_index=episode, video_key=key)
 
 
-def edit_json(path, change):
-    value = json.loads(path.read_bytes())
-    change(value)
-    path.write_text(json.dumps(value))
-
-
 def edit_info(root, **fields):
-    edit_json(root / "meta/info.json", lambda info: info.update(fields))
+    edit_json(root / "meta/info.json", **fields)
 
 
 def edit_features(root, features):
-    edit_json(root / "meta/info.json", lambda info: info["features"].update(features))
+    edit_info(root, features=json.loads((root / "meta/info.json").read_bytes())["features"] | features)
 
 
 def edit_table(path, change):

@@ -10,8 +10,8 @@ import msgpack
 import numpy as np
 
 from egopipe.stages.serve.messages import pack
+from tests.support.files import ROOT
 
-ROOT = Path(__file__).parents[2]
 OPENPI_PYTHON = Path(os.environ.get("EGOPIPE_OPENPI_PYTHON", ROOT / ".venv-openpi/bin/python"))
 
 

@@ -13,6 +13,7 @@ import torch
 from egopipe.base.files import exclusive
 from egopipe.stages.train import run as train_job
 from egopipe.training.trainer import Trainer
+from tests.support.files import flip_a_bit
 from tests.support.projects import MODEL
 from tests.support.training import assert_identical, train
 
@@ -60,16 +61,10 @@ def test_an_interrupted_run_ends_bit_for_bit_as_an_undisturbed_one(project, mish
         assert [int(row["step"]) for row in csv.DictReader(file)] == list(range(13))
 
 
-def flip_a_byte(path):
-    data = bytearray(path.read_bytes())
-    data[-5] ^= 1
-    path.write_bytes(data)
-
-
 @pytest.mark.parametrize(
     ("pattern", "harm"),
     [
-        ("*.safetensors", flip_a_byte),
+        ("*.safetensors", lambda path: flip_a_bit(path, at=-5)),
         ("*.safetensors", Path.unlink),
         ("index.json", lambda path: path.write_text("{")),
     ],

@@ -1,14 +1,14 @@
 import re
-from pathlib import Path
 
 import numpy as np
 
 from tests.support.clips import write_clip
+from tests.support.files import ROOT
 from tests.support.stores import random_episodes, write_store
 
 
 def test_the_examples_run_and_have_the_shapes_that_they_state(tmp_path, monkeypatch):
-    page = (Path(__file__).parents[3] / "docs/loaders.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/loaders.md").read_text(encoding="utf-8")
     write_store(tmp_path / "results/data/aloha_pen", random_episodes([9], cameras=["cam_high"], width=14))
     write_clip(tmp_path / "videos/wave/0.mp4", 64)
     np.arange(5000, dtype=np.uint16).tofile(tmp_path / "train.bin")

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.data.sources.episode import Jpeg
-from tests.support.formats import jpeg, padded, truncate, write_aloha
+from tests.support.files import truncate
+from tests.support.formats import jpeg, padded, write_aloha
 from tests.support.numbered import assert_exact, digests, fault_of, pictures, read, shown, states
 
 HIGH = "observations/images/cam_high"

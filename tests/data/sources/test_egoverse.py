@@ -8,7 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from egopipe.data.sources.episode import Jpeg
-from tests.support.formats import edit_json, jpeg, truncate, write_byte_strings, write_egoverse
+from tests.support.files import edit_json, truncate
+from tests.support.formats import jpeg, write_byte_strings, write_egoverse
 from tests.support.numbered import assert_frames, digests, fault_of, pictures, read, states
 
 

@@ -6,6 +6,7 @@ import pytest
 from tests.support import formats
 from tests.support.coded import code, read_code
 from tests.support.converting import convert, refusal_of, warnings_of
+from tests.support.files import truncate
 from tests.support.numbered import pictures, states
 
 
@@ -37,7 +38,7 @@ def test_it_converts_with_no_config(tmp_path, name):
 
 def test_faults_are_listed_together_or_skipped(tmp_path):
     files = [formats.write_aloha(tmp_path / f"source/episode_{n}.hdf5", n, 3) for n in range(3)]
-    formats.truncate(files[0])
+    truncate(files[0])
     files[2].write_bytes(b"")
     message = refusal_of(tmp_path / "source")
     assert "episode_0.hdf5" in message and "episode_2.hdf5 is empty" in message

@@ -9,6 +9,7 @@ from egopipe.base.errors import EgopipeError, InputError
 from egopipe.data.sources import hub as hub_source
 from tests.support import formats
 from tests.support.converting import convert
+from tests.support.files import truncate
 from tests.support.lerobot import edit_info, write_lerobot
 from tests.support.numbered import assert_exact, assert_frames, pictures, read
 from tests.support.stand_in_hub import serving
@@ -179,7 +180,7 @@ def test_a_dropped_connection_resumes_within_the_file(hub, commit, fetch, monkey
 
 
 def test_a_damaged_copy_is_fetched_again(hub, commit, fetch):
-    formats.truncate(fetch().episodes[0].file)
+    truncate(fetch().episodes[0].file)
     assert_exact(fetch(), [2] * 3, 14)
 
 

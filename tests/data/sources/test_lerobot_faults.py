@@ -11,6 +11,7 @@ from egopipe.data.sources import limits
 from egopipe.data.sources.video_file import opened
 from tests.support.coded import assert_exact, coded_frames, write_video
 from tests.support.converting import convert, refusal_of
+from tests.support.files import truncate
 from tests.support.lerobot import (
     V3_LISTING,
     edit_features,
@@ -36,10 +37,6 @@ def shared(tmp_path):
     return write_lerobot(tmp_path / "source", version="v3.0")
 
 
-def truncate(path, share=0.5):
-    path.write_bytes(path.read_bytes()[: int(path.stat().st_size * share)])
-
-
 def set_value(path, column, frame, dimension, value):
     edit_table(path, lambda columns: columns[column][frame].__setitem__(dimension, value))
 
@@ -50,7 +47,7 @@ def test_a_truncated_table(source):
 
 
 def test_a_truncated_video(source):
-    truncate(path := video_file(source, 2))
+    truncate(path := video_file(source, 2), 0.5)
     assert f"Episode 2: {path} ({path.stat().st_size:,} bytes) is truncated" in refusal_of(source)
 
 

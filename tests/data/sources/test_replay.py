@@ -12,7 +12,8 @@ from numcodecs.registry import codec_registry
 
 from egopipe.base import hashes as fingerprint
 from egopipe.base.errors import InputError
-from tests.support.formats import edit_json, truncate, write_real_robot, write_replay, write_video, zipped
+from tests.support.files import edit_json, truncate
+from tests.support.formats import write_real_robot, write_replay, write_video, zipped
 from tests.support.numbered import (
     assert_exact,
     assert_frames,

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from egopipe.base.errors import InputError
-from tests.support.formats import truncate, write_robomimic
+from tests.support.files import truncate
+from tests.support.formats import write_robomimic
 from tests.support.numbered import assert_exact, digests, fault_of, read
 
 

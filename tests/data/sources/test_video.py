@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
-from tests.support.formats import truncate, write_csv, write_video
+from tests.support.files import truncate
+from tests.support.formats import write_csv, write_video
 from tests.support.numbered import assert_exact, assert_frames, fault_of, pictures, read, shown, states
 
 CODECS = {".mp4": "libx264", ".mov": "libx264", ".mkv": "libx264", ".webm": "libvpx-vp9", ".avi": "libx264"}
@@ -51,7 +52,7 @@ def test_every_row_and_frame_is_exact(tmp_path_factory, lengths, suffix, table, 
     for number, length in enumerate(lengths):
         ticks = None if suffix == ".avi" else range(start, start + length)  # AVI knows no late start
         video = folder / f"take.{9 + number}{suffix}"
-        write_video(video, pictures(0, number, length), fps, ticks, keyframes, CODECS[suffix])
+        write_video(video, pictures(0, number, length), fps, ticks, gop=keyframes, codec=CODECS[suffix])
         if table:
             write_table(video.with_suffix(table), number, length)
     source = read(folder)
@@ -229,7 +230,7 @@ def test_uneven_lists_in_parquet(video):
 )
 def test_a_cut_video_that_still_plays_is_reported(tmp_path, name, options):
     noise = np.random.default_rng(0).integers(0, 256, (60, 16, 32, 3), np.uint8)
-    truncate(write_video(tmp_path / name, noise, options=options))
+    truncate(write_video(tmp_path / name, noise, **options))
     assert f"{name} is truncated: it breaks off after" in fault_of(read(tmp_path).episodes[0])
 
 

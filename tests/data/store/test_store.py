@@ -10,6 +10,7 @@ from PIL import Image
 from egopipe import InputError, open_store
 from egopipe.base.hashes import FileDigests
 from egopipe.data.store.verify import damage_in
+from tests.support.files import flip_a_bit
 from tests.support.stores import random_episodes, write_store
 
 
@@ -46,19 +47,13 @@ def test_episodes_come_in_natural_order_whatever_their_names(tmp_path):
     np.testing.assert_array_equal(store.episodes[0].frames("../up"), episodes[2].images["../up"])
 
 
-def flip_a_bit(path):
-    data = bytearray(path.read_bytes())
-    data[20] ^= 1
-    path.write_bytes(data)
-
-
 @pytest.mark.parametrize("codec", ["raw", "jpeg"])
 @pytest.mark.parametrize(
     ("harm", "cause"),
     [
         (lambda store: shard_of(store).unlink(), "missing"),
         (lambda store: shard_of(store).write_bytes(shard_of(store).read_bytes()[:-9]), "bytes where"),
-        (lambda store: flip_a_bit(shard_of(store)), "frame 0 fails its checksum"),
+        (lambda store: flip_a_bit(shard_of(store), at=20), "frame 0 fails its checksum"),
         (lambda store: shutil.copy(shard_of(store, episode=1), shard_of(store)), "were written|was written"),
     ],
 )
@@ -73,7 +68,7 @@ def test_a_damaged_shard_is_an_error(tmp_path, codec, harm, cause):
 
 def test_a_damaged_column_is_an_error(tmp_path):
     (episode,) = write_store(tmp_path, random_episodes([3])).episodes
-    flip_a_bit(tmp_path / episode.record.path / "action/c.0.0")
+    flip_a_bit(tmp_path / episode.record.path / "action/c.0.0", at=20)
     with pytest.raises(InputError, match="fails its checksum"):
         _ = episode.action
 

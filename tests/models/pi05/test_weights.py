@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from egopipe.models.pi05.model import build
 from egopipe.models.pi05.published_layout import published_tensors
 from egopipe.models.pi05.settings import Pi05Settings
 from egopipe.models.pi05.weights import fetch_assets, load_weights
+from tests.support.files import ROOT
 from tests.support.pi05 import ALOHA, random_batch, random_model, sentencepiece_model, write_weights
 
 PALIGEMMA = "paligemma_with_expert.paligemma"
@@ -144,7 +144,7 @@ print(peak_bytes() - before)
 def test_loading_holds_no_second_copy(tmp_path):
     write_weights(tmp_path, published_tensors(random_model(size="small")))
     command = [sys.executable, "-c", MEASURE_GROWTH, tmp_path]
-    growth = int(subprocess.check_output(command, cwd=Path(__file__).parents[3]))
+    growth = int(subprocess.check_output(command, cwd=ROOT))
     assert growth < (tmp_path / "model.safetensors").stat().st_size / 4
 
 

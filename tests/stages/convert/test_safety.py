@@ -28,6 +28,7 @@ from egopipe.stages.convert.survey import survey
 from egopipe.stages.convert.verify import verify
 from tests.support.coded import assert_exact, coded_frames, write_video
 from tests.support.converting import convert, plan_for
+from tests.support.files import flip_a_bit
 from tests.support.lerobot import edit_table, write_lerobot
 
 ONE_FILE = {"version": "v3.0", "per_data_file": 9, "per_video_file": (9, 9), "gop": 1}
@@ -192,12 +193,6 @@ def test_a_whole_conversion_waits_for_a_running_part(source, tmp_path, commits, 
         assert waiting.wait(60)
         assert commits == []
     assert len(whole.result().episodes) == 3
-
-
-def flip_a_bit(path):
-    data = bytearray(path.read_bytes())
-    data[len(data) // 2] ^= 1
-    path.write_bytes(data)
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from egopipe.actions.norm_stats import NormStats
+from tests.support.files import ROOT
 from tests.support.statistics import assert_pooled, random_tables
 
 LENGTHS = [1, 110, 100]  # a prime in all
@@ -44,8 +45,8 @@ def initialize():
 
 def run(script, **environment):
     inherited = {key: value for key, value in os.environ.items() if not key.startswith(("JAX_", "XLA_"))}
-    command, root = [sys.executable, "-c", PRELUDE + script], Path(__file__).parents[3]
-    done = subprocess.run(command, cwd=root, env=inherited | environment, capture_output=True, text=True)
+    command = [sys.executable, "-c", PRELUDE + script]
+    done = subprocess.run(command, cwd=ROOT, env=inherited | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout), done.stderr
 
