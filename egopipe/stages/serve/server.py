@@ -1,7 +1,9 @@
 """The websocket server. Connections live on an event loop and the model on one thread beside it."""
 
 import asyncio
+import errno
 import logging
+import math
 import socket
 import time
 from collections.abc import AsyncIterator
@@ -24,6 +26,7 @@ MEGABYTE = 1_000_000
 # A message must be read to its end for the connection to go on. Past this many times the limit, it is not.
 _OVERSIZE_READ = 4
 _SECONDS_TO_CLOSE = 2
+_SECONDS_BETWEEN_SHORTAGES = 60
 
 # websockets would log a traceback for every port scan and every client that hangs up.
 _SILENT = logging.Logger("egopipe.stages.serve", level=logging.CRITICAL + 1)
@@ -36,6 +39,7 @@ class PolicyServer:
         self._max_bytes = max_message_mb * MEGABYTE
         # One thread: requests are answered in the order of their arrival, and memory is that of one.
         self._model_thread = ThreadPoolExecutor(1, "egopipe-policy")
+        self._last_shortage = -math.inf
 
     @asynccontextmanager
     async def running(self, bound: socket.socket) -> AsyncIterator[str]:
@@ -43,9 +47,11 @@ class PolicyServer:
         with self._model_thread:
             await asyncio.wrap_future(self._model_thread.submit(self._responder.warm_up))
             url = start_listening(bound)
+            asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
             async with serve(
                 self._converse,
                 sock=bound,
+                backlog=1,  # asyncio repeats a failed accept this often, and sets a timer for each failure
                 process_request=self._before_upgrade,
                 compression=None,
                 max_size=_OVERSIZE_READ * self._max_bytes,
@@ -53,7 +59,22 @@ class PolicyServer:
                 close_timeout=_SECONDS_TO_CLOSE,
                 logger=_SILENT,
             ):
+                bound.listen()  # the kernel's queue, which that option shortened as well
                 yield url
+
+    def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """Out of file descriptors, asyncio tries again each second. One line covers a whole spell."""
+        error = context.get("exception")
+        if not (isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)):
+            loop.default_exception_handler(context)
+            return
+        if loop.time() - self._last_shortage > _SECONDS_BETWEEN_SHORTAGES:
+            with suppress(OSError):
+                console.warn(
+                    "The server is out of file descriptors, so new clients wait until connections close. "
+                    "Close idle ones, or raise `ulimit -n`."
+                )
+        self._last_shortage = loop.time()
 
     def _before_upgrade(self, connection: ServerConnection, request: Request) -> Response | None:
         if request.path.partition("?")[0] == "/healthz":

@@ -1,9 +1,13 @@
 """`egopipe serve`. No test binds or contacts any address but loopback."""
 
 import os
+import resource
 import signal
 import socket
 import subprocess
+import time
+from contextlib import ExitStack
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -129,3 +133,25 @@ def test_the_command_needs_only_the_checkpoint_and_stops_cleanly(tmp_path, stop)
     assert "Traceback" not in log
     assert "s3cret" not in log
     assert list(tmp_path.iterdir()) == [file]
+
+
+@pytest.mark.slow
+def test_out_of_file_descriptors_it_logs_one_line_and_serves_again(tmp_path):
+    file, log = write_model(tmp_path / "model.ckpt"), tmp_path / "log"
+    request = pack(random_observation(make_robot()))
+    with log.open("w") as errors, server_process(file, stderr=errors) as (process, url):
+        before = log.read_text()
+        resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (40, 40))
+        with connect(url, proxy=None) as early, ExitStack() as idle:
+            early.recv()
+            for _ in range(60):
+                idle.enter_context(socket.create_connection(("127.0.0.1", urlsplit(url).port), 5))
+            time.sleep(2.5)  # two more tries to accept
+            early.send(request)
+            assert "actions" in plain_unpack(early.recv(30))
+        with connect(url, proxy=None, open_timeout=30) as late:
+            late.recv()
+            late.send(request)
+            assert "actions" in plain_unpack(late.recv(30))
+        (line,) = log.read_text().removeprefix(before).splitlines()
+    assert "out of file descriptors" in line
