@@ -2,6 +2,7 @@
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,8 +17,12 @@ from egopipe.base.files import write_text
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+_NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _STYLE: Any = {
     "text.parse_math": False,  # users' names may hold dollar signs
+    "svg.fonttype": "none",  # the browser draws the text, and has fonts for scripts that matplotlib lacks
+    "svg.hashsalt": "egopipe",  # the same figure gives the same bytes
+    "font.sans-serif": ["DejaVu Sans", "Verdana"],  # about equally wide, so labels fit with either
     "font.size": 9,
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -30,7 +35,7 @@ _STYLE: Any = {
 @contextmanager
 def new_figure(width: float, height: float) -> Iterator["Figure"]:
     """A figure in the pages' style, sized in inches. Call `figure_uri` inside the block."""
-    import matplotlib  # slow, and the pages that draw in SVG do without it
+    import matplotlib  # slow, and the pages that write their own SVG do without it
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
@@ -39,9 +44,13 @@ def new_figure(width: float, height: float) -> Iterator["Figure"]:
 
 
 def figure_uri(figure: "Figure") -> str:
-    picture = io.BytesIO()
-    figure.savefig(picture, format="png")
-    return data_uri(picture.getvalue(), "image/png")
+    """An SVG image. Its curves are pixels, so that its size does not grow with their points."""
+    for axes in figure.axes:
+        for curve in (*axes.lines, *axes.collections):
+            curve.set_rasterized(True)
+    picture = io.StringIO()
+    figure.savefig(picture, format="svg", metadata={"Date": None})
+    return data_uri(_NOT_IN_XML.sub("\ufffd", picture.getvalue()).encode(), "image/svg+xml")
 
 
 def data_uri(data: bytes, media_type: str) -> str:
