@@ -9,7 +9,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks.timing import alternating_medians, hardware, print_table, seconds
-from egopipe.config.augment import HPT_AUGMENT, PI05_AUGMENT, AugmentSettings
+from egopipe.config.augment import AugmentSettings
+from egopipe.models.hpt.settings import AUGMENT as HPT_AUGMENT
+from egopipe.models.pi05.settings import AUGMENT as PI05_AUGMENT
 from egopipe.training.augment import Augmenter
 
 RECIPES = {"HPT (jitter)": HPT_AUGMENT, "pi0.5 (crop, rotation, jitter)": PI05_AUGMENT}

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.timing import alternating_medians, hardware, print_table, seconds
-from egopipe.models.pi05.model import Pi05, build
+from egopipe.models.pi05.model import Pi05
 from egopipe.models.pi05.published_layout import published_tensors
 from egopipe.models.pi05.settings import Pi05Settings
 from tests.support.pi05 import ALOHA, Batch, random_batch, write_weights
@@ -40,7 +40,7 @@ def base_flops_per_sample(cameras: int, recompute: bool = False) -> int:
     """The forward and backward pass at horizon 100, counted on the meta device."""
     settings = Pi05Settings(size="base", weights="random", activation_checkpointing=recompute)
     with torch.device("meta"):
-        model = build(settings, [replace(ALOHA, horizon=100)], {})
+        model = Pi05(settings, [replace(ALOHA, horizon=100)], {})
     batch = batch_with(model, cameras, size=1, device="meta")
     with FlopCounterMode(display=False) as counter:
         batch.losses(model).mean().backward()
@@ -62,7 +62,7 @@ def timed_step(model: nn.Module, loss_of: Callable[[], Tensor]) -> Callable[[], 
 def contenders(cameras: int, batch_size: int, compiled: bool) -> dict[str, Callable[[], float]]:
     from tests.support.pi05_peer import load_peer, peer_answer, peer_observation
 
-    model = build(Pi05Settings(size="small"), [replace(ALOHA, horizon=50)], {})
+    model = Pi05(Pi05Settings(size="small"), [replace(ALOHA, horizon=50)], {})
     with tempfile.TemporaryDirectory() as folder:
         peer = load_peer(model, write_weights(Path(folder), published_tensors(model)), horizon=50).train()
     batch = batch_with(model, cameras, batch_size)

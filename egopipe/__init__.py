@@ -8,8 +8,13 @@ __all__ = [
     "ClipLoader",
     "DevicePrefetcher",
     "EgopipeError",
+    "Embodiment",
+    "Example",
     "InputError",
     "LeRobotView",
+    "ModelSettings",
+    "Observation",
+    "PolicyModel",
     "TokenLoader",
     "WindowLoader",
     "load_policy",
@@ -18,12 +23,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from egopipe.base.errors import EgopipeError, InputError
+    from egopipe.config.models import ModelSettings
     from egopipe.data.loaders.clips import ClipLoader
     from egopipe.data.loaders.lerobot_view import LeRobotView
     from egopipe.data.loaders.prefetch import DevicePrefetcher
     from egopipe.data.loaders.tokens import TokenLoader
     from egopipe.data.loaders.windows import WindowLoader
     from egopipe.data.store import open_store
+    from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
     from egopipe.policy import load_policy
 
 # Imported on first use, so that the Snakefile and `--help` pay for neither torch nor NumPy.
@@ -31,8 +38,13 @@ _MODULE_OF = {
     "ClipLoader": "data.loaders.clips",
     "DevicePrefetcher": "data.loaders.prefetch",
     "EgopipeError": "base.errors",
+    "Embodiment": "models.interface",
+    "Example": "models.interface",
     "InputError": "base.errors",
     "LeRobotView": "data.loaders.lerobot_view",
+    "ModelSettings": "config.models",
+    "Observation": "models.interface",
+    "PolicyModel": "models.interface",
     "TokenLoader": "data.loaders.tokens",
     "WindowLoader": "data.loaders.windows",
     "load_policy": "policy",

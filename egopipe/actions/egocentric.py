@@ -4,6 +4,8 @@ The recorded state is the head's pose and then each hand's, and the action is ea
 x, y, z, qw, qx, qy, qz in the world.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from egopipe.actions import rotations
@@ -21,7 +23,11 @@ _ROTATIONS = {
 
 
 class Egocentric:
-    """Inside, poses are float64 arrays of (component, hand, sample, step)."""
+    """Within this class, poses are float64 arrays of (component, hand, sample, step)."""
+
+    has_poses = True
+    uses_pi_joints = False
+    ignored_cameras: Names = ()
 
     def __init__(self, settings: ActionSettings, state_dim: int, action_dim: int) -> None:
         if action_dim not in (_POSE_WIDTH, 2 * _POSE_WIDTH) or state_dim != _POSE_WIDTH + action_dim:
@@ -65,9 +71,13 @@ class Egocentric:
         position = head_position + rotations.rotate(head_rotation, hands[:3])
         return _joined(position, np.where(rotation[0] < 0, -rotation, rotation))
 
-    def usable_frames(self, state: np.ndarray, action: np.ndarray) -> np.ndarray | None:
-        windows = np.arange(len(action))[:, None] + self.offsets
-        return ~(lost_tracking(state) | lost_tracking(action).take(windows, mode="clip").any(axis=1))
+    def usable_frames(
+        self, state: np.ndarray, action: np.ndarray, history: Sequence[int]
+    ) -> np.ndarray | None:
+        frames = np.arange(len(action))[:, None]
+        lost_state = lost_tracking(state).take(frames + history, mode="clip").any(axis=1)
+        lost_action = lost_tracking(action).take(frames + self.offsets, mode="clip").any(axis=1)
+        return np.asarray(~(lost_state | lost_action))
 
 
 def lost_tracking(rows: np.ndarray) -> np.ndarray:

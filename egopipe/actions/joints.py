@@ -1,5 +1,6 @@
 """Actions with one number for each joint, absolute or relative to the current state."""
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -21,6 +22,10 @@ _ACTION_ANGLE_CLOSED, _ACTION_ANGLE_RANGE = -1.1689, 2.1123
 
 class Joints:
     """Every step of a delta dimension has the state at t subtracted, not the step before it."""
+
+    has_poses = False  # whether an action is hand poses, to which the chunk is stretched
+    uses_pi_joints = False  # whether joints are converted as openpi's `adapt_to_pi` does
+    ignored_cameras: Names = ()  # those that a client may send though no model reads them
 
     def __init__(self, settings: ActionSettings, state_dim: int, action_dim: int) -> None:
         self.offsets = tuple(range(settings.horizon))
@@ -48,7 +53,9 @@ class Joints:
     def decode_actions(self, state: np.ndarray, chunk: np.ndarray) -> np.ndarray:
         return chunk + self._origin(state) if self._delta else chunk
 
-    def usable_frames(self, state: np.ndarray, action: np.ndarray) -> np.ndarray | None:
+    def usable_frames(
+        self, state: np.ndarray, action: np.ndarray, history: Sequence[int]
+    ) -> np.ndarray | None:
         return None
 
     def _origin(self, state: np.ndarray) -> np.ndarray:
@@ -62,6 +69,9 @@ class Aloha(Joints):
 
     openpi converts a measured gripper and a commanded one by different formulae, and so does this.
     """
+
+    uses_pi_joints = True
+    ignored_cameras = ("cam_low",)  # openpi's ALOHA clients may send it, and openpi drops it as well
 
     def __init__(self, settings: ActionSettings, state_dim: int, action_dim: int) -> None:
         if (state_dim, action_dim) != (_ALOHA_WIDTH, _ALOHA_WIDTH):

@@ -1,5 +1,8 @@
 """The way from recorded states and actions to a model's, and back."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from egopipe.actions.egocentric import Egocentric
@@ -7,7 +10,7 @@ from egopipe.actions.joints import Aloha, Joints, Names
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 
-_CONVENTIONS: dict[str, type[Joints | Egocentric]] = {
+CONVENTIONS: dict[str, type[Joints | Egocentric]] = {
     "none": Joints,
     "aloha": Aloha,
     "egocentric": Egocentric,
@@ -29,37 +32,41 @@ class ActionSpace:
         self.settings = settings
         self.state_dim, self.action_dim = state_dim, action_dim
         self.horizon = settings.horizon
-        self._convention = _CONVENTIONS[settings.convention](settings, state_dim, action_dim)
-        self.offsets = self._convention.offsets
+        self.convention = CONVENTIONS[settings.convention](settings, state_dim, action_dim)
+        self.offsets = self.convention.offsets
         state_names, action_names = self.names(None, None)
         self.model_state_dim, self.model_action_dim = len(state_names), len(action_names)
 
     def names(self, state_names: Names | None, action_names: Names | None) -> tuple[Names, Names]:
         """What to call the model's state and action dimensions, given the recorded names, if any."""
-        return self._convention.names(
+        return self.convention.names(
             _or_numbered(state_names, "state", self.state_dim),
             _or_numbered(action_names, "action", self.action_dim),
         )
 
     def encode_state(self, state: np.ndarray) -> np.ndarray:
-        """(B, state_dim) to (B, model_state_dim)."""
-        return self._convention.encode_state(_float32(state))
+        """(..., state_dim) to (..., model_state_dim). Each row is encoded by itself."""
+        *leading, width = np.shape(state)
+        rows = _float32(state).reshape(math.prod(leading), width)
+        return self.convention.encode_state(rows).reshape(*leading, self.model_state_dim)
 
     def encode_actions(self, state: np.ndarray, window: np.ndarray) -> np.ndarray:
         """(B, len(offsets), action_dim) to (B, horizon, model_action_dim)."""
-        return self._convention.encode_actions(_float32(state), _float32(window))
+        return self.convention.encode_actions(_float32(state), _float32(window))
 
     def encode_padding(self, is_pad: np.ndarray) -> np.ndarray:
         """(B, len(offsets)) to (B, horizon): the steps that draw on a frame past the episode's end."""
-        return self._convention.encode_padding(is_pad)
+        return self.convention.encode_padding(is_pad)
 
     def decode_actions(self, state: np.ndarray, chunk: np.ndarray) -> np.ndarray:
         """(B, horizon, model_action_dim) to (B, horizon, action_dim), in the units of the recording."""
-        return self._convention.decode_actions(_float32(state), _float32(chunk))
+        return self.convention.decode_actions(_float32(state), _float32(chunk))
 
-    def usable_frames(self, state: np.ndarray, action: np.ndarray) -> np.ndarray | None:
-        """Which frames of one whole episode make a sample. None means that all always do."""
-        return self._convention.usable_frames(state, action)
+    def usable_frames(
+        self, state: np.ndarray, action: np.ndarray, history: Sequence[int] | None = None
+    ) -> np.ndarray | None:
+        """Mark the frames of one whole episode that make a sample. None means that all of them do."""
+        return self.convention.usable_frames(state, action, history or (0,))
 
 
 def _float32(values: np.ndarray) -> np.ndarray:

@@ -1,10 +1,11 @@
-"""The `augment` section of a run, and each model's defaults for it."""
+"""The `augment` section of a run."""
 
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
 from egopipe.config.base import Names, NotNegative, Positive, Section
+from egopipe.config.cameras import Role
 
 
 def _ascending(bounds: tuple[float, float]) -> tuple[float, float]:
@@ -34,31 +35,29 @@ class AugmentSettings(Section):
     batched: bool = True
     """false calls torchvision's own transforms once per image: the slow, plain reference."""
     brightness: NotNegative = 0.0
-    """Brightness is scaled by a factor within this much of 1. pi0.5: 0.3, HPT: 0.1."""
+    """Brightness is scaled by a factor within this much of 1."""
     contrast: NotNegative = 0.0
-    """Contrast is scaled by a factor within this much of 1. pi0.5: 0.4, HPT: 0.1."""
+    """Contrast is scaled by a factor within this much of 1."""
     saturation: NotNegative = 0.0
-    """Saturation is scaled by a factor within this much of 1. pi0.5: 0.5, HPT: 0.1."""
+    """Saturation is scaled by a factor within this much of 1."""
     hue: Annotated[NotNegative, Field(le=0.5)] = 0.0
-    """Hue turns by up to this share of the colour wheel, either way. pi0.5: 0, HPT: 0.05."""
+    """Hue turns by up to this share of the colour wheel, either way."""
     crop_scale: Annotated[tuple[_Area, _Area], AfterValidator(_ascending)] = (1.0, 1.0)
-    """Least and most of the frame's area that a random resized crop keeps. pi0.5: 0.896, HPT: 1."""
+    """Least and most of the frame's area that a random resized crop keeps."""
     crop_ratio: Annotated[tuple[Positive, Positive], AfterValidator(_ascending)] = (1.0, 1.0)
     """Least and most width over height of the crop, relative to the frame's own."""
     rotation: Annotated[NotNegative, Field(le=180)] = 0.0
-    """Frames turn by up to this many degrees, either way. pi0.5: 5, HPT: 0."""
+    """Frames turn by up to this many degrees, either way."""
     colour_only: Names = ("wrist",)
-    """A camera whose name contains one of these is neither cropped nor rotated."""
+    """The cameras that are neither cropped nor rotated. `wrist` means those with that role, and any other
+    word means those whose names contain it."""
     extra: tuple[ExtraTransform, ...] = ()
     """More torchvision transforms, which run last and per image: `[{name: ..., args: {...}}]`."""
 
+    @property
+    def crops(self) -> bool:
+        return not self.crop_scale == self.crop_ratio == (1, 1)
 
-# openpi crops to 212 of 224 pixels a side.
-PI05_AUGMENT: dict[str, Any] = {
-    "brightness": 0.3,
-    "contrast": 0.4,
-    "saturation": 0.5,
-    "crop_scale": (0.896, 0.896),
-    "rotation": 5.0,
-}
-HPT_AUGMENT: dict[str, Any] = {"brightness": 0.1, "contrast": 0.1, "saturation": 0.1, "hue": 0.05}
+    def may_move(self, camera: str, role: Role) -> bool:
+        """Whether a camera's frames may be cropped and rotated."""
+        return not any(role == part if part == "wrist" else part in camera for part in self.colour_only)

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from egopipe.config.actions import ActionSettings, StatsSettings
 from egopipe.config.base import Count, Integer, Names, Positive, Section, Share
+from egopipe.config.cameras import Role
 
 
 class ImageSettings(Section):
@@ -50,6 +51,10 @@ class DatasetConfig(ReadSettings):
     source: str
     """A path, `sample:aloha_pen`, or `hf://datasets/owner/name[@revision]`."""
     images: ImageSettings = ImageSettings()
+    camera_roles: dict[str, Role] = Field(default_factory=dict)
+    """The role of each camera named, such as `{cam2: wrist}`. Any other is a wrist camera if its name has
+    wrist, hand or gripper in it. A role decides the camera's place in the model, its augmentation, and
+    whether an observation may lack it."""
     actions: ActionSettings = ActionSettings()
     stats: StatsSettings = StatsSettings()
     holdout: Share = 0.1

@@ -15,7 +15,6 @@ from egopipe.base.hashes import fingerprint
 from egopipe.config.base import UnknownKey
 from egopipe.config.layers import Layer, assignment_layer, file_layers, merged
 from egopipe.config.registry import registered_layers
-from egopipe.config.runs import MODEL_DEFAULTS
 from egopipe.config.schema import Config
 from egopipe.layout import Layout
 
@@ -63,8 +62,6 @@ def validated(layers: Sequence[Layer]) -> Config:
 
 def _explain(fault: ErrorDetails, layers: Sequence[Layer], values: dict[str, Any]) -> str:
     keys = [str(key) for key in fault["loc"]]
-    if keys[2:3] == ["model"] and len(keys) > 3 and keys[3] in MODEL_DEFAULTS:
-        del keys[3]  # pydantic names the member of the union
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, UnknownKey):
         keys.append(cause.key)

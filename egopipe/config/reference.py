@@ -9,6 +9,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from egopipe.config.base import Section
+from egopipe.config.models import ModelSettings, all_models, model_class
 from egopipe.config.schema import Config
 
 
@@ -33,13 +34,17 @@ def all_keys(section: type[Section] = Config, heading: str = "", variant: str = 
             yield key
         entries = ".*" if get_origin(field.annotation) in (dict, tuple) else ""
         for member in members:
-            own_variant = member.model_fields["name"].default if len(members) > 1 else variant
+            own_variant = (
+                member.model_fields["name"].default if issubclass(member, ModelSettings) else variant
+            )
             nested.append(all_keys(member, key.path + entries, own_variant))
     for keys in nested:
         yield from keys
 
 
 def _sections_in(annotation: Any) -> list[type[Section]]:
+    if annotation is ModelSettings:
+        return list(all_models())
     if get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, Section):
         return [annotation]
     return [section for argument in get_args(annotation) for section in _sections_in(argument)]
@@ -57,9 +62,23 @@ def reference_page() -> str:
             shown = key.heading, key.variant
             title = f"`{key.heading}`" if key.heading else "Top level"
             lines += ["", f"## {title}{f' for {key.variant}' if key.variant else ''}", ""]
+            if key.heading == "runs.*.model":
+                lines += _run_defaults(model_class(key.variant))
             lines += ["| Key | Default | Meaning |", "|---|---|---|"]
         lines.append(f"| `{key.name}` | {_default(key.field)} | {_meaning(key.field)} |")
     return "\n".join(lines) + "\n"
+
+
+def _run_defaults(model: type[ModelSettings]) -> list[str]:
+    """A paragraph on the defaults that a model changes in other sections, when its own keys are unset."""
+    if any(field.is_required() for field in model.model_fields.values()):
+        return []
+    changed = [
+        f"`{section}.{key}: {json.dumps(value)}`"
+        for section, values in model.model_validate({}).run_defaults().items()
+        for key, value in values.items()
+    ]
+    return [f"This model has its own defaults for {', '.join(changed)}.", ""] if changed else []
 
 
 def _default(field: FieldInfo) -> str:

@@ -1,15 +1,15 @@
 """One entry under `runs`."""
 
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, field_validator, model_validator
 
 from egopipe.base.errors import suggest
-from egopipe.config.augment import HPT_AUGMENT, PI05_AUGMENT, AugmentSettings
+from egopipe.config.augment import AugmentSettings
 from egopipe.config.base import Count, Integer, Positive, Section, as_list
-from egopipe.config.training import HPT_TRAINING, LORA_TRAINING, TrainSettings
-from egopipe.models.hpt.settings import HptSettings
-from egopipe.models.pi05.settings import Pi05Settings
+from egopipe.config.models import ModelSettings, model_class
+from egopipe.config.training import TrainSettings
 
 
 class EvaluateSettings(Section):
@@ -37,19 +37,24 @@ class ProfileSettings(Section):
     """Fail if a step dispatches more operators than this."""
 
 
-ModelSettings = Pi05Settings | HptSettings
+MOST_HISTORY = 256
 
-# For each model, where a run's other sections differ from their own defaults.
-MODEL_DEFAULTS: dict[str, dict[str, dict[str, Any]]] = {
-    "pi05": {"augment": PI05_AUGMENT, "train": {}},
-    "hpt": {"augment": HPT_AUGMENT, "train": HPT_TRAINING},
-}
+
+def _is_history(frames: tuple[int, ...]) -> bool:
+    return 0 < len(frames) <= MOST_HISTORY and frames[-1] == 0 and list(frames) == sorted(set(frames))
+
+
+def _as_its_own_class(given: Any) -> Any:
+    """Check a `model` section with the class of the model that it names."""
+    if given is None or isinstance(given, dict):
+        return model_class(str((given or {}).get("name") or "")).model_validate(given)
+    return given
 
 
 class RunConfig(Section):
     datasets: Annotated[dict[str, Positive], Field(min_length=1)]
     """The datasets to train on, with their sampling weights. A name or a list gives equal weights."""
-    model: Annotated[ModelSettings, Field(discriminator="name")]
+    model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(_as_its_own_class)]
     augment: AugmentSettings = AugmentSettings()
     train: TrainSettings = TrainSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
@@ -66,10 +71,9 @@ class RunConfig(Section):
     def _defaults_of_the_model(cls, given: Any) -> Any:
         if not isinstance(given, dict) or not isinstance(model := given.get("model"), dict):
             return given
-        name = str(model.get("name", ""))
-        if name not in MODEL_DEFAULTS:
-            raise ValueError(f"model.name is {name or 'missing'}. {suggest(name, MODEL_DEFAULTS)}")
-        defaults = MODEL_DEFAULTS[name] | ({"train": LORA_TRAINING} if model.get("mode") == "lora" else {})
+        defaults = {}
+        with suppress(ValidationError):  # the field reports it again, under the right keys
+            defaults = _as_its_own_class(model).run_defaults()
         sections = {key: given.get(key) or {} for key in defaults}
         return given | {key: defaults[key] | own for key, own in sections.items() if isinstance(own, dict)}
 
@@ -81,6 +85,11 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if (history := self.model.history) is not None and not _is_history(history):
+            raise ValueError(
+                f"the model's history is {history}. It should be up to {MOST_HISTORY} frames in rising "
+                "order that end in 0, the present, such as (-1, 0)"
+            )
         for name in self.norm_stats if isinstance(self.norm_stats, dict) else ():
             if name not in self.datasets:
                 raise ValueError(

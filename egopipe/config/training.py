@@ -1,6 +1,6 @@
-"""The `train` section of a run, and each model's defaults for it."""
+"""The `train` section of a run."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -39,19 +39,19 @@ class TrainSettings(Section):
     accumulate: Count = 1
     """Split each step into this many forward and backward passes, to save memory."""
     lr: Positive = 2.5e-5
-    """Peak learning rate. HPT: 1e-4."""
+    """Peak learning rate."""
     final_lr_share: Annotated[NotNegative, Field(le=1)] = 0.1
     """The cosine decay ends at this share of `lr`."""
     warmup_steps: Annotated[Integer, Field(ge=0)] | None = None
     """Steps of linear warm-up; null is a tenth of the steps, and at most 1,000."""
     betas: tuple[Share, Share] = (0.9, 0.95)
-    """AdamW's betas. HPT: [0.9, 0.999]."""
+    """AdamW's betas."""
     weight_decay: NotNegative = 1e-10
-    """AdamW's weight decay. HPT: 1e-4."""
+    """AdamW's weight decay."""
     clip: Positive | None = 1.0
     """Largest gradient norm; null does not clip."""
     ema: Share | None = 0.99
-    """Decay of the moving average of the weights, which is what gets served. Null for HPT and LoRA: none."""
+    """Decay of the moving average of the weights, which is what gets served. Null keeps none."""
     seed: Annotated[Integer, Field(ge=0)] = 0
     """Decides the initial weights, the sample order, the augmentation and the noise."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -85,7 +85,3 @@ class TrainSettings(Section):
         if self.accumulate > self.batch_size:
             raise ValueError("accumulate splits the batch, so it cannot exceed batch_size")
         return self
-
-
-HPT_TRAINING: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "weight_decay": 1e-4, "ema": None}
-LORA_TRAINING: dict[str, Any] = {"ema": None}

@@ -1,4 +1,4 @@
-"""Flow matching, as every model here uses it: time 1 is noise and time 0 is data."""
+"""Flow matching, for the models that train by it: time 1 is noise and time 0 is data."""
 
 import math
 from collections.abc import Callable
@@ -14,6 +14,12 @@ def draw_time(shape: int | tuple[int, ...], generator: torch.Generator) -> Tenso
     """Float32 times on the CPU, from Beta(1.5, 1), which favours the noisy end."""
     beta = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") ** (2 / 3)
     return EARLIEST_TIME + (1 - EARLIEST_TIME) * beta
+
+
+def draw(samples: int, noise_shape: tuple[int, ...], generator: torch.Generator) -> dict[str, Tensor]:
+    """One `noise` and one `time` for each sample, as `PolicyModel.draw` returns them."""
+    noise = torch.randn(samples, *noise_shape, generator=generator)
+    return {"noise": noise, "time": draw_time(samples, generator)}
 
 
 def noisy_actions(actions: Tensor, noise: Tensor, time: Tensor) -> Tensor:

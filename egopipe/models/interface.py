@@ -1,11 +1,15 @@
-"""Where datasets and models meet. The trainer and `Policy` know nothing else of a model."""
+"""Where datasets and models meet. With `ModelSettings`, this is all that egopipe knows of a model."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Generator, Tensor, nn
+
+from egopipe.config.cameras import Role
 
 
 @dataclass(frozen=True)
@@ -17,11 +21,16 @@ class Embodiment:
     state_dim: int  # 0 without a state
     action_dim: int
     horizon: int
+    roles: Mapping[str, Role] | None = None  # of each camera; None in a model file of egopipe 0.1
 
 
 @dataclass(frozen=True)
 class Observation:
-    """A batch from one embodiment, on the model's device."""
+    """A batch from one embodiment, on the model's device.
+
+    If the model's settings declare a history of T frames, images are (B, T, 3, H, W) and the state is
+    (B, T, state_dim), oldest first. An episode's first frame stands in for any frame before it.
+    """
 
     embodiment: str
     images: Mapping[str, Tensor]  # float32 (B, 3, H, W) in [0, 1]; a camera that no sample has is left out
@@ -31,40 +40,56 @@ class Observation:
 
 @dataclass(frozen=True)
 class Example:
-    """An observation, its answer, and the random draws of flow matching."""
+    """A batch of observations with their recorded actions, and the model's random draws for them."""
 
     observation: Observation
     actions: Tensor  # float32 (B, horizon, action_dim), normalized
     action_is_pad: Tensor  # bool (B, horizon): the step lies past the episode's end
-    noise: Tensor  # float32 (B, *noise_shape)
-    time: Tensor  # float32 (B,); 1 is noise and 0 is data
+    draws: Mapping[str, Tensor]  # what `PolicyModel.draw` returned, a row for each sample
 
 
 class PolicyModel(nn.Module, ABC):
-    image_size: int | None
+    """A network that training and `Policy` can run. It reads no file.
+
+    To be loaded from a model file, it must keep all of its tensors in its `state_dict`.
+    """
+
+    image_size: int | None = None
     """The square that frames are letterboxed to before augmentation; None takes them as stored."""
 
     @abstractmethod
     def cameras(self, embodiment: str) -> tuple[str, ...]:
         """The embodiment's cameras that this model reads."""
 
-    @abstractmethod
-    def noise_shape(self, embodiment: str) -> tuple[int, int]: ...
+    def draw(self, embodiment: str, samples: int, generator: Generator) -> dict[str, Tensor]:
+        """Draw the random numbers of a training batch on the CPU, with `samples` rows in each tensor.
 
-    @abstractmethod
+        The seed and the step decide `generator`, so a sample gets the same draws on any number of devices.
+        """
+        return {}
+
+    def noise_shape(self, embodiment: str) -> tuple[int, ...]:
+        """The shape of the standard normal noise that `sample_actions` takes for one observation.
+
+        The default is empty, for a model that samples nothing.
+        """
+        return (0,)
+
     def host_context(
         self, embodiment: str, prompts: Sequence[str], state: np.ndarray, present: Mapping[str, np.ndarray]
     ) -> dict[str, Tensor]:
-        """CPU tensors, such as tokens and masks, for all that would need a host sync if done in `forward`.
+        """Make CPU tensors, such as tokens and masks, that `forward` could only make with a host sync.
 
-        It runs on a loader thread. `state` is normalized, and `present` has a bool per sample for each
-        camera in `Observation.images`.
+        It runs on a loader thread. `state` is that of the `Observation`, and `present` has a bool per sample
+        for each camera in `Observation.images`. A sample that lacks a camera has black frames for it.
         """
+        return {}
 
     @abstractmethod
     def forward(self, examples: Sequence[Example]) -> tuple[list[Tensor], Tensor | None]:
-        """The float32 loss of each sample of each example, and any weighted loss that spans the examples.
+        """Return each example's float32 losses (B,), and any auxiliary loss, already weighted.
 
+        There is one example for each dataset.
         Every trainable parameter must get a gradient, if only a zero one, or the ranks fall out of step.
         """
 
@@ -72,14 +97,27 @@ class PolicyModel(nn.Module, ABC):
     def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
         """Normalized float32 actions (B, horizon, action_dim)."""
 
-    @abstractmethod
     def repeated_blocks(self) -> list[nn.Module]:
-        """The modules that the trainer may compile in place, each free of graph breaks."""
+        """The modules that the trainer may compile in place and shard, each free of graph breaks."""
+        return []
 
     def is_adapter(self, parameter: str) -> bool:
         """Whether a parameter may start fresh on top of the weights of a model that lacks it."""
         return False
 
     def assets(self) -> dict[str, bytes]:
-        """What the checkpoint must carry beside the weights to rebuild this model offline."""
+        """What the model file must carry beside the weights to rebuild this model offline."""
         return {}
+
+
+class Export(Protocol):
+    """A trained model on its way into another library's format."""
+
+    def unsupported(self) -> list[str]:
+        """A sentence for each thing that the format cannot represent."""
+
+    def nonstandard(self) -> list[str]:
+        """A clause for each reason why only a patched loader could read the folder."""
+
+    def write(self, folder: Path) -> list[str]:
+        """Fill the folder, and return what the user should know to load it."""

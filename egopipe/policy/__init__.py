@@ -1,4 +1,4 @@
-"""A checkpoint as a function from an observation to actions in robot units."""
+"""A model file as a function from an observation to actions in robot units."""
 
 from egopipe.policy.inference import Policy, load_policy
 

@@ -1,7 +1,6 @@
 """Loading a model, and sampling actions from it."""
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +10,24 @@ import torch
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.data.loaders.prefetch import has_bfloat16, map_tensors, usable_device
 from egopipe.models.interface import PolicyModel
-from egopipe.policy.model_file import Checkpoint, read_checkpoint
+from egopipe.policy.model_file import TrainedModel, open_model
 from egopipe.policy.observations import Checked, check_observation, finite_array
 from egopipe.policy.robot import Robot, pack_observation
 
 
 class Policy:
-    """Resizes, normalizes and converts as training did, with the same code."""
+    """A trained model that resizes, normalizes and converts with the same code as training.
+
+    It remembers no observation, so one policy can serve any number of episodes at once. `history` lists the
+    frames that it reads, counted from the present: (0,) for most models, and (-1, 0) for the last two.
+    """
 
     def __init__(
         self, model: PolicyModel, robot: Robot, device: torch.device, bfloat16: bool, seed: int
     ) -> None:
         self.robot = robot
         self.cameras = model.cameras(robot.name)
+        self.history = tuple(robot.history or (0,))
         self.noise_shape = model.noise_shape(robot.name)
         self.default_prompt = None if len(robot.tasks) > 1 else "".join(robot.tasks)
         self.device = device
@@ -35,9 +39,20 @@ class Policy:
         """`actions` is float32 (horizon, D), absolute and in the units of the recordings.
 
         The observation has `state` as recorded, `images` by camera, and a `prompt`, which may be left out if
-        there was one task. `noise`, of `noise_shape`, replaces the policy's own seeded draw.
+        there was one task. A model with a history also needs `past`, which `with_past` adds.
+        `noise`, of `noise_shape`, replaces the policy's own seeded draw.
         """
         return {"actions": self.infer_batch([observation], None if noise is None else [noise])[0]}
+
+    def with_past(self, episode: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """Make the observation for `infer` from those of an episode so far, one for each frame.
+
+        Only the last `1 - history[0]` are read, so a deque of that length will do.
+        """
+        if not len(episode):
+            raise InputError("with_past needs at least the present observation, and the episode is empty.")
+        *past, present = (episode[max(0, len(episode) - 1 + offset)] for offset in self.history)
+        return {**present, "past": past} if past else dict(present)
 
     def infer_batch(self, observations: Sequence[Mapping[str, Any]], noise: Any = None) -> np.ndarray:
         """The actions of `infer` for several observations in one pass: float32 (B, horizon, D)."""
@@ -45,7 +60,9 @@ class Policy:
         checked = [check_observation(each, robot, self.cameras, self.default_prompt) for each in observations]
         state = np.stack([each.state for each in checked])
         normalized = self._sample(checked, state, self._checked_noise(noise, len(checked)))
-        actions = robot.space.decode_actions(state, robot.normalizer.unnormalize_actions(normalized))
+        actions = robot.space.decode_actions(
+            robot.present_state(state), robot.normalizer.unnormalize_actions(normalized)
+        )
         if not np.isfinite(actions).all():
             raise EgopipeError(
                 "The model gave actions that are not finite, so none are returned. Check that the state is "
@@ -57,6 +74,8 @@ class Policy:
         if noise is None:
             return self._noise.standard_normal((count, *self.noise_shape), np.float32)
         given = finite_array(noise, "noise")
+        if given.size and 0 in self.noise_shape:
+            raise InputError("This model samples nothing, so leave out noise.")
         if given.shape != (count, *self.noise_shape):
             raise InputError(
                 f"noise has the shape {given.shape[1:]}, and this model needs {self.noise_shape}."
@@ -67,7 +86,7 @@ class Policy:
     def _sample(self, checked: Sequence[Checked], state: np.ndarray, noise: np.ndarray) -> np.ndarray:
         frames, present = {}, {}
         for name in self.cameras:
-            black = np.zeros((*self.robot.cameras[name], 3), np.uint8)
+            black = np.zeros((*state.shape[1:-1], *self.robot.cameras[name], 3), np.uint8)
             frames[name] = np.stack([each.frames.get(name, black) for each in checked])
             present[name] = np.array([name in each.frames for each in checked])
         packed = pack_observation(
@@ -92,17 +111,15 @@ def load_policy(
     `dataset` chooses the robot of a co-trained model. `device` defaults to a GPU if there is one. With `ema`,
     the weights are the moving average, if the run kept one. `seed` decides the sampling noise.
     """
-    return policy_of(read_checkpoint(path, dataset=dataset, ema=None if ema else False), device, seed)
+    return policy_of(open_model(path, dataset=dataset, ema=None if ema else False), device, seed)
 
 
-def policy_of(checkpoint: Checkpoint, device: str | None, seed: int) -> Policy:
-    chosen = usable_device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    model, settings = checkpoint.model(), checkpoint.content.settings.model
-    pretrained = import_module(f"egopipe.models.{settings.name}.weights")
-    if hasattr(pretrained, "allow_new_prompts"):
-        pretrained.allow_new_prompts(settings, model)
-    bfloat16 = has_bfloat16(chosen) and checkpoint.content.provenance.get("precision") == "bfloat16"
-    policy = Policy(model, checkpoint.robot, chosen, bfloat16, seed)
-    if policy.default_prompt is None and settings.name == "hpt" and not settings.text_encoder:
-        policy.default_prompt = ""  # it reads none
+def policy_of(trained: TrainedModel, device: str | None, seed: int) -> Policy:
+    chosen = usable_device(device or "auto")
+    model, settings = trained.model(), trained.content.settings.model
+    settings.prepare_for_inference(model)
+    bfloat16 = has_bfloat16(chosen) and trained.content.provenance.get("precision") == "bfloat16"
+    policy = Policy(model, trained.robot, chosen, bfloat16, seed)
+    if policy.default_prompt is None and not settings.reads_prompt:
+        policy.default_prompt = ""
     return policy

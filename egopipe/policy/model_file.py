@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from egopipe.base import plugins
 from egopipe.base.errors import InputError, check_format_version, suggest
 from egopipe.base.files import replacing
+from egopipe.config.models import BUILT_IN, ENTRY_POINTS, model_class
 from egopipe.config.runs import RunConfig
+from egopipe.layout import CHECKPOINTS
 from egopipe.models.interface import PolicyModel
-from egopipe.models.registry import build_model
 from egopipe.policy.robot import Robot
 
 MODEL_FORMAT_VERSION = 1
@@ -23,6 +25,8 @@ _REMEDY = "Name a model.ckpt that `egopipe train` wrote, or copy it again."
 
 @dataclass(frozen=True)
 class ModelFile:
+    """The content of a model file."""
+
     settings: RunConfig
     robots: Sequence[Robot]
     state_dict: Mapping[str, Tensor]  # the weights after the last step
@@ -36,7 +40,7 @@ class ModelFile:
     def model(self, ema: bool = True) -> PolicyModel:
         """The trained model, on the CPU and in evaluation mode. It needs no download."""
         with torch.device("meta"):
-            model = build_model(self.settings.model, [robot.embodiment for robot in self.robots], self.assets)
+            model = self.settings.model.build([robot.embodiment for robot in self.robots], self.assets)
         model.load_state_dict(self.weights(ema), assign=True)
         return model.eval()
 
@@ -47,6 +51,7 @@ def write_model_file(path: Path, content: ModelFile) -> None:
         "state_dict": dict(content.state_dict),
         "ema": dict(content.ema),
         "settings": content.settings.model_dump(mode="json", exclude={"evaluate", "profile"}),
+        "model_package": _package_of(content.settings.model.name),
         "robots": [robot.to_dict() for robot in content.robots],
         "generated_data": any(robot.generated for robot in content.robots),
         "assets": {
@@ -68,6 +73,7 @@ def read_model_file(path: Path) -> ModelFile:
         stored.get("format_version") if isinstance(stored, dict) else None, MODEL_FORMAT_VERSION, path
     )
     try:
+        _require_model(path, stored["settings"]["model"]["name"], stored.get("model_package"))
         return ModelFile(
             settings=RunConfig.model_validate(stored["settings"]),
             robots=[Robot.from_dict(robot) for robot in stored["robots"]],
@@ -76,11 +82,30 @@ def read_model_file(path: Path) -> ModelFile:
             assets={name: data.numpy().tobytes() for name, data in stored["assets"].items()},
             provenance=stored["provenance"],
         )
+    except InputError:
+        raise
     except (KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a whole egopipe model ({error!r}). {_REMEDY}") from error
 
 
+def _package_of(model: str) -> str:
+    return "egopipe" if model in BUILT_IN else plugins.package_of(plugins.offered(ENTRY_POINTS)[model][0])
+
+
+def _require_model(path: Path, name: str, package: object) -> None:
+    """The file only names its model. The code is found among what is installed, never through the file."""
+    if name not in BUILT_IN and name not in plugins.offered(ENTRY_POINTS):
+        remedy = "Upgrade egopipe" if package == "egopipe" else f"Install the package {package!r}"
+        raise InputError(
+            f"{path} holds a {name!r} model, which nothing installed here provides. {remedy}, which the "
+            "file says that it was trained with."
+        )
+    model_class(name)
+
+
 def _load(path: Path) -> Any:
+    if path.is_dir() or (path.is_file() and path.suffix in (".safetensors", ".json")):
+        _refuse_checkpoint(path)
     try:
         # torch.load ignores the archive's checksums, and would serve a flipped bit as a weight.
         with zipfile.ZipFile(path) as archive:
@@ -92,11 +117,22 @@ def _load(path: Path) -> Any:
     except pickle.UnpicklingError as error:
         raise InputError(f"{path} holds Python objects, which egopipe never loads. {_REMEDY}") from error
     except (zipfile.BadZipFile, RuntimeError) as error:
-        raise InputError(f"{path} is cut short or is not a checkpoint. {_REMEDY}") from error
+        raise InputError(f"{path} is cut short or is not a model file. {_REMEDY}") from error
+
+
+def _refuse_checkpoint(path: Path) -> None:
+    """Recognize the state that training resumes from, or a part of it."""
+    if CHECKPOINTS in (each.name for each in (path, *path.parents[:2])):
+        raise InputError(
+            f"{path} belongs to the checkpoints that an unfinished training resumes from, and is not a model "
+            "file. Run the same `egopipe train` command to finish it, and name the model.ckpt that it writes."
+        )
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class TrainedModel:
+    """A model file, with the choice of one of its robots and of one of its two sets of weights."""
+
     file: Path
     content: ModelFile
     robot: Robot
@@ -113,7 +149,7 @@ class Checkpoint:
             ) from error
 
     def describe(self) -> str:
-        """What was chosen, for the user."""
+        """Tell the user what was chosen."""
         if self.ema:
             weights = "the moving average (EMA); --no-ema takes the last step's"
         elif self.content.ema:
@@ -122,17 +158,17 @@ class Checkpoint:
             weights = "the last step's; the run kept no moving average (EMA)"
         model = self.content.settings.model
         generated = " (generated data)" if self.robot.generated else ""
-        return f"{self.file}: {model.name} {model.size} for {self.robot.name}{generated}. Weights: {weights}."
+        return f"{self.file}: {model.label} for {self.robot.name}{generated}. Weights: {weights}."
 
 
-def read_checkpoint(path: str | Path, *, dataset: str | None = None, ema: bool | None = None) -> Checkpoint:
-    """With `ema` at None, the weights are the moving average if the run kept one."""
+def open_model(path: str | Path, *, dataset: str | None = None, ema: bool | None = None) -> TrainedModel:
+    """Read a model file. With `ema` at None, the weights are the moving average if the run kept one."""
     file = Path(path).expanduser()
     content = read_model_file(file)
     if ema and not content.ema:
         raise InputError(f"{file} has no moving average, since train.ema was null. Leave out --ema.")
     robot = chosen_robot(content, dataset, file)
-    return Checkpoint(file, content, robot, bool(content.ema) if ema is None else ema)
+    return TrainedModel(file, content, robot, bool(content.ema) if ema is None else ema)
 
 
 def chosen_robot(content: ModelFile, dataset: str | None, file: Path) -> Robot:

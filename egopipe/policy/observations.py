@@ -9,7 +9,6 @@ import numpy as np
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.images import resize
-from egopipe.models.pi05.cameras import WRIST_WORDS
 from egopipe.policy.robot import Robot
 
 _KEYS = ("state", "images", "prompt")
@@ -19,6 +18,8 @@ _SAME_SHAPE = 0.02  # aspect ratios this close differ by the rounding of a side
 
 @dataclass(frozen=True)
 class Checked:
+    """An observation that fits the model. With a history, frames and state have a time axis in front."""
+
     frames: Mapping[str, np.ndarray]  # uint8 (H, W, 3) at the stored size
     state: np.ndarray  # float32, as recorded
     prompt: str
@@ -27,17 +28,55 @@ class Checked:
 def check_observation(
     given: Any, robot: Robot, cameras: Collection[str], default_prompt: str | None
 ) -> Checked:
-    """`cameras` are those that the model reads."""
+    """Check an observation and its past. `cameras` are those that the model reads."""
+    frames, state = _frames_and_state(given, (*_KEYS, "past"), robot, cameras)
+    prompt = _prompt(given.get("prompt"), default_prompt, robot)
+    past = _past(given.get("past"), robot, cameras, frames.keys())
+    if robot.history is None:
+        return Checked(frames, state, prompt)
+    all_frames, states = zip(*past, (frames, state), strict=True)
+    stacked = {name: np.stack([each[name] for each in all_frames]) for name in frames}
+    return Checked(stacked, np.stack(states), prompt)
+
+
+def _frames_and_state(
+    given: Any, keys: Collection[str], robot: Robot, cameras: Collection[str]
+) -> tuple[dict[str, np.ndarray], np.ndarray]:
     if not isinstance(given, Mapping):
         raise InputError(f"An observation is a dict with {', '.join(_KEYS)}, not {type(given).__name__}.")
     for key in given:
-        if key not in _KEYS:
-            raise InputError(f"An observation has no key {key!r}. {suggest(str(key), _KEYS)}")
-    return Checked(
-        _frames(given.get("images", {}), robot, cameras),
-        _state(given.get("state"), robot),
-        _prompt(given.get("prompt"), default_prompt, robot),
-    )
+        if key not in keys:
+            raise InputError(f"The observation has the unknown key {key!r}. {suggest(str(key), keys)}")
+    return _frames(given.get("images", {}), robot, cameras), _state(given.get("state"), robot)
+
+
+def _past(
+    given: Any, robot: Robot, cameras: Collection[str], present: Collection[str]
+) -> list[tuple[dict[str, np.ndarray], np.ndarray]]:
+    """The frames and state of each earlier observation, which must have the cameras that are `present`."""
+    ago = [-offset for offset in (robot.history or (0,))[:-1]]
+    given = [] if given is None else given
+    if not isinstance(given, list | tuple) or len(given) != len(ago):
+        if not ago:
+            raise InputError("The model reads only the present, so leave `past` out of the observation.")
+        raise InputError(
+            f"The model also reads what was seen {', '.join(map(str, ago))} frame(s) ago, at {robot.fps:g} "
+            f"frames a second. Give `past` as a list of {len(ago)} earlier observation(s), oldest first. In "
+            "place of one from before the episode began, give the episode's first."
+        )
+    past = []
+    for number, earlier in enumerate(given):
+        try:
+            frames, state = _frames_and_state(earlier, _KEYS, robot, cameras)
+        except InputError as error:
+            raise InputError(f"past[{number}]: {error}") from None
+        if differing := sorted(frames.keys() ^ present):
+            raise InputError(
+                f"Only one of past[{number}] and the present has the camera {differing[0]!r}. Give it in "
+                "all frames or in none."
+            )
+        past.append((frames, state))
+    return past
 
 
 def finite_array(value: Any, what: str) -> np.ndarray:
@@ -89,14 +128,12 @@ def _frames(given: Any, robot: Robot, cameras: Collection[str]) -> dict[str, np.
         raise InputError(
             f"images should map camera names to pictures. The model reads: {', '.join(cameras)}."
         )
-    # openpi's ALOHA clients may send cam_low, which openpi drops as well.
-    ignored = ["cam_low"] if robot.actions.convention == "aloha" else []
     for name in given:
-        if name not in robot.cameras and name not in ignored:
+        if name not in robot.cameras and name not in robot.space.convention.ignored_cameras:
             raise InputError(f"The model knows no camera {name!r}. {suggest(str(name), cameras)}")
     frames = {name: _frame(given[name], name, *robot.cameras[name]) for name in cameras if name in given}
     for name in cameras:
-        may_lack = any(word in name.lower() for word in WRIST_WORDS) or name in robot.sometimes_absent
+        may_lack = robot.role(name) == "wrist" or name in robot.sometimes_absent
         if name not in frames and not (may_lack and frames):
             raise InputError(f"The observation lacks the camera {name!r}, which the model needs.")
     return frames
@@ -143,7 +180,8 @@ def _without_bars(image: np.ndarray, stored_height: int, stored_width: int, what
     )
     if min(kept_height, kept_width) < 1 or any(bar.max(initial=0) > _BLACK for bar in bars):
         raise InputError(
-            f"{what} is {height}x{width}, and the model was trained on frames {aspect:.3g} times as wide as "
-            "high. Send the camera's whole picture, in any size, or that picture letterboxed on black."
+            f"{what} is {height} pixels high and {width} wide, and the model was trained on frames of "
+            f"another shape, {stored_height} high and {stored_width} wide. Send the camera's whole picture, "
+            "in any size, or that picture letterboxed on black."
         )
     return image[top:bottom, left:right]

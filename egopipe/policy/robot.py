@@ -13,6 +13,7 @@ from egopipe.actions import ActionSpace
 from egopipe.actions.norm_stats import NormStats
 from egopipe.actions.normalize import Mode, Normalizer
 from egopipe.config.actions import ActionSettings
+from egopipe.config.cameras import Role, guessed_role
 from egopipe.images import letterbox, to_unit_float
 from egopipe.models.interface import Embodiment, Observation, PolicyModel
 
@@ -21,6 +22,8 @@ Augment = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Mapping[str, Te
 
 @dataclass(frozen=True)
 class Robot:
+    """One dataset as a model was trained on it. A model file keeps this beside the weights."""
+
     name: str  # the dataset's
     cameras: Mapping[str, tuple[int, int]]  # the height and width of the stored frames
     sometimes_absent: Sequence[str]  # the cameras that some episodes lack
@@ -34,6 +37,15 @@ class Robot:
     actions: ActionSettings
     stats: NormStats
     normalization: Mode
+    roles: Mapping[str, Role] | None = None  # of each camera; None in a model file of egopipe 0.1
+    history: Sequence[int] | None = None  # the model's `ModelSettings.history`
+
+    def role(self, camera: str) -> Role:
+        return self.roles[camera] if self.roles else guessed_role(camera)
+
+    def present_state(self, state: np.ndarray) -> np.ndarray:
+        """Drop the past from a batch of states. Actions are relative to what is left, (B, state_dim)."""
+        return state if self.history is None else state[:, -1]
 
     @cached_property
     def space(self) -> ActionSpace:
@@ -47,7 +59,12 @@ class Robot:
     def embodiment(self) -> Embodiment:
         space = self.space
         return Embodiment(
-            self.name, tuple(self.cameras), space.model_state_dim, space.model_action_dim, space.horizon
+            self.name,
+            tuple(self.cameras),
+            space.model_state_dim,
+            space.model_action_dim,
+            space.horizon,
+            self.roles,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -68,15 +85,18 @@ class PackedObservation:
     """A batch of observations as it travels to the device, with its frames still in uint8."""
 
     embodiment: str
-    frames: Mapping[str, Tensor]  # (B, H, W, 3)
+    frames: Mapping[str, Tensor]  # (B, H, W, 3), or (B, T, H, W, 3) with a history
     present: Mapping[str, Tensor]  # bool (B,)
     state: Tensor
     context: Mapping[str, Tensor]
 
     def unpack(self, image_size: int | None, augment: Augment | None = None) -> Observation:
-        images = {name: to_unit_float(frames).permute(0, 3, 1, 2) for name, frames in self.frames.items()}
-        if image_size is not None:
-            images = {name: letterbox(batch, image_size) for name, batch in images.items()}
+        """Turn the frames into the float images that the model reads."""
+        images = {}
+        for name, frames in self.frames.items():
+            flat = to_unit_float(frames.flatten(0, -4)).permute(0, 3, 1, 2)
+            flat = flat if image_size is None else letterbox(flat, image_size)
+            images[name] = flat.unflatten(0, frames.shape[:-3]) if frames.ndim == 5 else flat
         shown = augment(images, self.present) if augment else images
         return Observation(self.embodiment, shown, self.state, self.context)
 
@@ -89,7 +109,7 @@ def pack_observation(
     state: np.ndarray,
     prompts: Sequence[str],
 ) -> PackedObservation:
-    """All the host's work on frames at their stored size and a state (B, state_dim) as recorded."""
+    """Do all the host's work on a batch. Frames have their stored size, and the state is as recorded."""
     cameras = [name for name in model.cameras(robot.name) if name in present and present[name].any()]
     normalized = robot.normalizer.state(robot.space.encode_state(state))
     context = model.host_context(robot.name, prompts, normalized, {name: present[name] for name in cameras})

@@ -1,7 +1,5 @@
 """`egopipe fetch`: the downloads alone, for a login node whose compute nodes have no network."""
 
-from importlib import import_module
-
 from egopipe.config.loading import LoadedConfig
 
 
@@ -17,5 +15,5 @@ def fetch_run(loaded: LoadedConfig, run: str) -> None:
     """The pretrained weights and tokenizers go to the Hugging Face cache."""
     model = loaded.config.run(run).model
     if model.hub_names():
-        import_module(f"egopipe.models.{model.name}.weights").download(model)
+        model.download()
     print(f"{run}: its model needs no further download.")

@@ -26,7 +26,7 @@ _BYTES_PER_FILE = 1 << 28  # no more than this, or one larger tensor, is copied 
 
 
 class Checkpoints:
-    """Every rank must make each call."""
+    """Saves, finds and loads the checkpoints of one training. Every rank must make each call."""
 
     def __init__(self, work: Path, keep: int, world: World) -> None:
         self._folder, self._keep, self._world = work / CHECKPOINTS, keep, world
@@ -36,7 +36,7 @@ class Checkpoints:
 
     def newest_good(self) -> int | None:
         """The step to resume from. Damaged and half-written checkpoints are removed on the way."""
-        return self._world.gather(self._sift() if self._world.leads else None)[0]
+        return self._world.gather(self._newest_intact() if self._world.is_main else None)[0]
 
     def save(self, step: int, tensors: Mapping[str, Tensor]) -> None:
         scratch = self.path(step).with_suffix(PARTIAL_SUFFIX)
@@ -50,7 +50,7 @@ class Checkpoints:
         files = {
             name: digest for of_rank in self._world.gather(own_files) for name, digest in of_rank.items()
         }
-        if self._world.leads:
+        if self._world.is_main:
             write_json(scratch / _INDEX, {"format_version": CHECKPOINT_FORMAT_VERSION, "files": files})
             scratch.rename(self.path(step))
             for old in self._steps()[: -self._keep]:
@@ -77,7 +77,7 @@ class Checkpoints:
         pieces: dict[str, Tensor] = {}
         size = 0
         for name, tensor in tensors.items():
-            if is_sharded(tensor) or self._world.leads:
+            if is_sharded(tensor) or self._world.is_main:
                 piece = local_part(tensor).detach().cpu().contiguous()
                 pieces[f"{name}@{first_local_row(tensor, self._world)}"] = piece
                 size += piece.nbytes
@@ -101,7 +101,7 @@ class Checkpoints:
             int(path.name.removeprefix("step-")) for path in self._folder.glob("step-" + "[0-9]" * 9)
         )
 
-    def _sift(self) -> int | None:
+    def _newest_intact(self) -> int | None:
         for scratch in self._folder.glob(f"*{PARTIAL_SUFFIX}"):
             shutil.rmtree(scratch)
         for step in reversed(self._steps()):

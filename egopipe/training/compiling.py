@@ -20,7 +20,7 @@ _GRAPHS_PER_BLOCK_CLASS = 32
 
 
 def require_compiler(device: torch.device) -> None:
-    """Inductor builds C++ for the CPU, and Triton builds its launchers in C."""
+    """Fail early without a compiler: Inductor needs C++ for the CPU, and Triton needs C."""
     variable, usual = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++", "clang++"))
     candidates = (os.environ[variable],) if os.environ.get(variable) else usual
     if not any(map(shutil.which, candidates)):
@@ -32,7 +32,7 @@ def require_compiler(device: torch.device) -> None:
 
 
 class Compilation:
-    """Does nothing when compiling is off."""
+    """Compiles a model's blocks, and counts the graphs of each step. It does nothing if compiling is off."""
 
     def __init__(self, model: PolicyModel, settings: CompileSettings, device: torch.device) -> None:
         self.enabled = settings.enabled
@@ -70,7 +70,7 @@ class Compilation:
         self._steps += 1
 
     def eager(self) -> AbstractContextManager[Any]:
-        """Evaluation has other shapes and no gradients, and would compile everything again."""
+        """Turn compiling off for evaluation, whose other shapes would compile everything again."""
         return torch.compiler.set_stance("force_eager") if self.enabled else nullcontext()
 
     def summary(self) -> dict[str, int] | None:

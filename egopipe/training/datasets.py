@@ -9,8 +9,9 @@ import numpy as np
 
 from egopipe.actions import ActionSpace
 from egopipe.actions.norm_stats import read_norm_stats
-from egopipe.actions.normalize import Mode
+from egopipe.config.cameras import camera_roles
 from egopipe.config.datasets import DatasetConfig
+from egopipe.config.runs import RunConfig
 from egopipe.data.loaders.windows import WindowLoader
 from egopipe.data.split import held_out_ids
 from egopipe.data.store import Store, StoredEpisode
@@ -19,6 +20,8 @@ from egopipe.policy.robot import Robot
 
 @dataclass(frozen=True)
 class TrainingSet:
+    """One dataset of a run, with its split into training and held-out episodes."""
+
     store: Store
     robot: Robot
     share: float  # of the loss
@@ -26,24 +29,31 @@ class TrainingSet:
     held_out_ids: Collection[str]
 
     def loader(self, episodes: Collection[str], **options: Any) -> WindowLoader:
-        """Batches of the windows that `robot.space` encodes, without the frames that make no sample."""
-        drops_frames = self.robot.actions.convention == "egocentric"
-        return WindowLoader(
-            self.store,
-            offsets={"action": self.robot.space.offsets},
-            episodes=sorted(episodes),
-            keep=self._usable_frames if drops_frames else None,
-            **options,
-        )
+        """Load the model's history and the window of actions, at each frame that makes a sample."""
+        robot = self.robot
+        offsets = {"action": robot.space.offsets, **options.pop("offsets", {})}
+        if robot.history is not None:
+            offsets |= dict.fromkeys(["images", *["state"] * bool(robot.state_dim)], robot.history)
+        options.setdefault("keep", self.usable_frames if robot.space.convention.has_poses else None)
+        return WindowLoader(self.store, offsets=offsets, episodes=sorted(episodes), **options)
 
-    def _usable_frames(self, episode: StoredEpisode) -> np.ndarray | None:
+    def usable_frames(self, episode: StoredEpisode) -> np.ndarray | None:
+        """Mark the frames of an episode that make a sample. None means that all of them do."""
         state, action = episode.state, episode.action
-        assert state is not None and action is not None
-        return self.robot.space.usable_frames(state, action)
+        if state is None or action is None:
+            return None
+        return self.robot.space.usable_frames(state, action, self.robot.history)
+
+    def recorded_state(self, batch: Mapping[str, Any]) -> np.ndarray:
+        """The state in one of the loader's batches. It has no columns if the recordings have none."""
+        if "state" in batch:
+            return batch["state"]
+        frames = () if self.robot.history is None else (len(self.robot.history),)
+        return np.zeros((len(batch["frame"]), *frames, 0), np.float32)
 
 
 def training_set(
-    name: str, settings: DatasetConfig, store: Store, statistics: Path, normalization: Mode, share: float
+    name: str, settings: DatasetConfig, store: Store, statistics: Path, run: RunConfig
 ) -> TrainingSet:
     state_dim, action_dim = store.state_dim or 0, store.action_dim or 0
     stats = read_norm_stats(statistics)
@@ -65,9 +75,11 @@ def training_set(
         generated=store.manifest.generated,
         actions=settings.actions,
         stats=stats,
-        normalization=normalization,
+        normalization=run.normalization,
+        roles=camera_roles(name, store.cameras, settings.camera_roles),
+        history=run.model.history,
     )
-    return TrainingSet(store, robot, share, set(ids) - held_out, held_out)
+    return TrainingSet(store, robot, run.shares[name], set(ids) - held_out, held_out)
 
 
 def _frame_sizes(store: Store) -> dict[str, tuple[int, int]]:
@@ -77,8 +89,3 @@ def _frame_sizes(store: Store) -> dict[str, tuple[int, int]]:
         for name, camera in episode.record.cameras.items():
             sizes[name] = max(sizes[name][0], camera.height), max(sizes[name][1], camera.width)
     return sizes
-
-
-def recorded_state(batch: Mapping[str, Any]) -> np.ndarray:
-    """A loader batch's state, which has no columns if the recordings have none."""
-    return batch["state"] if "state" in batch else np.zeros((len(batch["frame"]), 0), np.float32)

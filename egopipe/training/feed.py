@@ -1,11 +1,13 @@
 """From stores to the tensors of each step. The step number alone decides what they hold."""
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,43 +15,48 @@ from egopipe.base.errors import InputError
 from egopipe.base.machine import usable_cores
 from egopipe.config.training import TrainSettings
 from egopipe.models.interface import Example, PolicyModel
-from egopipe.policy.robot import Augment, PackedObservation, Robot, pack_observation
-from egopipe.training.datasets import TrainingSet, recorded_state
-from egopipe.training.streams import Stream, flow_draws, stream_seed
+from egopipe.policy.robot import Augment, PackedObservation, pack_observation
+from egopipe.training.datasets import TrainingSet
 from egopipe.training.world import World, even_part
 
 _MOST_DECODING_THREADS = 12
 
 
+class Stream(IntEnum):
+    """The separate random streams of a training. Each is a function of the seed and the step alone."""
+
+    WEIGHTS = 0
+    ORDER = 1
+    AUGMENTATION = 2
+    DRAWS = 3
+    DROPOUT = 4
+    HELD_OUT = 5
+
+
+def stream_seed(seed: int, stream: Stream, *place: int) -> int:
+    return int(np.random.SeedSequence([stream, seed, *place]).generate_state(1)[0])
+
+
 @dataclass(frozen=True)
-class Samples:
-    """Some rows of one dataset's batch."""
+class MicroBatch:
+    """The rows of one dataset's batch that one rank takes in one forward pass."""
 
     observation: PackedObservation
     actions: Tensor
     action_is_pad: Tensor
-    rows: range  # their place in the batch of all ranks
-
-
-@dataclass(frozen=True)
-class Part:
-    """Samples with their random draws: what one dataset gives to one forward pass."""
-
-    samples: Samples
-    noise: Tensor
-    time: Tensor
-    batch_size: int  # the dataset's, over all ranks and passes
+    rows: slice  # their place in the dataset's batch
+    batch_size: int  # the dataset's, over all ranks and micro-batches
     weight: float  # of each sample's loss in the step's loss
-    augmentation_seed: int
+    draws: Mapping[str, Tensor] = field(default_factory=dict)
+    augmentation_seed: int = 0
 
     def example(self, image_size: int | None, augment: Augment | None = None) -> Example:
-        samples = self.samples
-        observation = samples.observation.unpack(image_size, augment)
-        return Example(observation, samples.actions, samples.action_is_pad, self.noise, self.time)
+        observation = self.observation.unpack(image_size, augment)
+        return Example(observation, self.actions, self.action_is_pad, self.draws)
 
 
-# For each forward pass of a step, one part from each dataset.
-StepInput = Sequence[Sequence[Part]]
+# For each forward pass of a step, one micro-batch from each dataset.
+StepInput = Sequence[Sequence[MicroBatch]]
 
 
 def batch_sizes(shares: Sequence[float], batch_size: int) -> list[int]:
@@ -62,9 +69,8 @@ def batch_sizes(shares: Sequence[float], batch_size: int) -> list[int]:
 
 
 def check_batch_divides(shares: Mapping[str, float], settings: TrainSettings, ranks: int) -> None:
-    passes = ranks * settings.accumulate
     for name, size in zip(shares, batch_sizes(list(shares.values()), settings.batch_size), strict=True):
-        if size < passes:
+        if size < ranks * settings.accumulate:
             raise InputError(
                 f"Dataset {name} has {size} of a step's {settings.batch_size} samples, too few for {ranks} "
                 f"device(s) with {settings.accumulate} pass(es) each. Raise train.batch_size, or lower "
@@ -73,6 +79,8 @@ def check_batch_divides(shares: Mapping[str, float], settings: TrainSettings, ra
 
 
 class Feed:
+    """Reads this rank's share of each step's batch on loader threads, and adds the model's random draws."""
+
     def __init__(
         self, sets: Sequence[TrainingSet], model: PolicyModel, settings: TrainSettings, world: World
     ) -> None:
@@ -83,90 +91,92 @@ class Feed:
         self._threads = settings.threads or (spare_cores if world.device.type == "cuda" else 1)
 
     def training(self, start_step: int, stop_step: int) -> Generator[StepInput, None, None]:
-        """The inputs of the steps that follow `start_step` finished ones."""
-        seed, passes = self._settings.seed, self._settings.accumulate
-        with ExitStack() as loops:
+        """Yield the inputs of the steps that follow `start_step` finished ones."""
+        seed, splits, steps = self._settings.seed, self._settings.accumulate, range(start_step, stop_step)
+        with ExitStack() as stack:
             loaders = []
             for number, (dataset, size) in enumerate(zip(self._sets, self._sizes, strict=True)):
                 order = stream_seed(seed, Stream.ORDER, number)
-                loop = self._loop(dataset, False, size, passes, order, range(start_step, stop_step))
-                loaders.append(loops.enter_context(closing(loop)))
+                loader = self._load(dataset, dataset.training_ids, size, splits, order, steps)
+                loaders.append(stack.enter_context(closing(loader)))
             for step, batches in enumerate(zip(*loaders, strict=True), start_step):
-                parts = []
-                for number, (dataset, pieces) in enumerate(zip(self._sets, batches, strict=True)):
-                    seeds = [
-                        stream_seed(seed, each, step, number) for each in (Stream.NOISE, Stream.AUGMENTATION)
-                    ]
-                    parts.append(
-                        self._with_draws(dataset, pieces, self._sizes[number], dataset.share, *seeds)
+                by_dataset = [
+                    self._with_draws(
+                        micro_batches,
+                        stream_seed(seed, Stream.DRAWS, step, number),
+                        stream_seed(seed, Stream.AUGMENTATION, step, number),
                     )
-                yield list(zip(*parts, strict=True))
+                    for number, micro_batches in enumerate(batches)
+                ]
+                yield list(zip(*by_dataset, strict=True))
 
-    def held_out(self) -> list[Part]:
-        """The same samples, noise and times for every seed, batch size and number of ranks."""
+    def held_out(self) -> list[MicroBatch]:
+        """Load the held-out samples. They and their draws are the same for any seed, batch size or ranks."""
         sets = [dataset for dataset in self._sets if dataset.held_out_ids]
         count, ranks = max(self._settings.eval_samples, self._world.size), self._world.size
         rows_at_once = max(1, self._settings.batch_size // (ranks * self._settings.accumulate))
-        passes = -(-(count // ranks) // rows_at_once)
+        splits = -(-(count // ranks) // rows_at_once)
         seed = stream_seed(0, Stream.HELD_OUT)
-        parts = []
+        micro_batches = []
         for dataset in sets:
-            (pieces,) = self._loop(dataset, True, count, passes, seed, range(1))
-            share = dataset.share / sum(each.share for each in sets)
-            parts += self._with_draws(dataset, pieces, count, share, seed, seed)
-        return parts
+            reweighted = replace(dataset, share=dataset.share / sum(each.share for each in sets))
+            (batch,) = self._load(reweighted, dataset.held_out_ids, count, splits, seed, range(1))
+            micro_batches += self._with_draws(batch, seed, seed)
+        return micro_batches
 
-    def _loop(
-        self, dataset: TrainingSet, held_out: bool, size: int, passes: int, seed: int, steps: range
-    ) -> Generator[list[Samples], None, None]:
-        world = self._world
-        own_rows = even_part(range(size), world.rank, world.size)
+    def _load(
+        self, dataset: TrainingSet, episodes: Collection[str], size: int, splits: int, seed: int, steps: range
+    ) -> Generator[list[MicroBatch], None, None]:
         loader = dataset.loader(
-            dataset.held_out_ids if held_out else dataset.training_ids,
+            episodes,
             batch_size=size,
             seed=seed,
             threads=max(1, self._threads // len(self._sets)),
             cameras=self._model.cameras(dataset.robot.name),
             start_step=steps.start,
             steps=steps.stop,
-            rank=world.rank,
-            world_size=world.size,
+            rank=self._world.rank,
+            world_size=self._world.size,
             uneven=True,
-            transform=partial(self._split, dataset.robot, own_rows, passes),
+            transform=partial(self._split, dataset, size, splits),
         )
         return iter(loader)
 
-    def _split(self, robot: Robot, own_rows: range, passes: int, batch: Mapping[str, Any]) -> list[Samples]:
-        """Runs on a loader thread."""
-        state = recorded_state(batch)
-        actions = robot.normalizer.actions(robot.space.encode_actions(state, batch["action"]))
-        is_pad = robot.space.encode_padding(batch["action_is_pad"])
-        pieces = []
-        for number in range(passes):
-            rows = even_part(own_rows, number, passes)
+    def _split(
+        self, dataset: TrainingSet, size: int, splits: int, batch: Mapping[str, Any]
+    ) -> list[MicroBatch]:
+        """Normalize this rank's rows of a batch and cut them into micro-batches, on a loader thread."""
+        robot, state = dataset.robot, dataset.recorded_state(batch)
+        chunks = robot.space.encode_actions(robot.present_state(state), batch["action"])
+        actions = torch.from_numpy(robot.normalizer.actions(chunks))
+        is_pad = torch.from_numpy(robot.space.encode_padding(batch["action_is_pad"]))
+        own_rows = even_part(range(size), self._world.rank, self._world.size)
+        micro_batches = []
+        for number in range(splits):
+            rows = even_part(own_rows, number, splits)
             local = slice(rows.start - own_rows.start, rows.stop - own_rows.start)
             frames = {name: images[local] for name, images in batch["images"].items()}
             present = {name: flags[local] for name, flags in batch["present"].items()}
             observation = pack_observation(
                 self._model, robot, frames, present, state[local], batch["task"][local]
             )
-            pieces.append(
-                Samples(observation, torch.from_numpy(actions[local]), torch.from_numpy(is_pad[local]), rows)
+            place = slice(rows.start, rows.stop)
+            micro_batches.append(
+                MicroBatch(observation, actions[local], is_pad[local], place, size, dataset.share / size)
             )
-        return pieces
+        return micro_batches
 
     def _with_draws(
-        self,
-        dataset: TrainingSet,
-        pieces: Sequence[Samples],
-        size: int,
-        share: float,
-        noise_seed: int,
-        augmentation_seed: int,
-    ) -> list[Part]:
-        noise, time = flow_draws(noise_seed, size, self._model.noise_shape(dataset.robot.name))
-        places = [slice(piece.rows.start, piece.rows.stop) for piece in pieces]
+        self, micro_batches: Sequence[MicroBatch], draws_seed: int, augmentation_seed: int
+    ) -> list[MicroBatch]:
+        """Draw for the whole batch, so that a sample's draws do not depend on how the batch is split."""
+        embodiment, size = micro_batches[0].observation.embodiment, micro_batches[0].batch_size
+        draws = self._model.draw(embodiment, size, torch.Generator().manual_seed(draws_seed))
         return [
-            Part(piece, noise[place], time[place], size, share / size, augmentation_seed)
-            for piece, place in zip(pieces, places, strict=True)
+            replace(
+                each,
+                draws={name: values[each.rows] for name, values in draws.items()},
+                augmentation_seed=augmentation_seed,
+            )
+            for each in micro_batches
         ]

@@ -1,7 +1,6 @@
 """The model that a run starts from."""
 
 from collections.abc import Mapping, Sequence
-from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -10,17 +9,17 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.config.runs import RunConfig
 from egopipe.models.interface import PolicyModel
-from egopipe.models.registry import build_model
 from egopipe.policy.model_file import read_model_file
 from egopipe.policy.robot import Robot
-from egopipe.training.streams import Stream, seed_global_generators, stream_seed
+from egopipe.training.feed import Stream, stream_seed
+from egopipe.training.world import seed_global_generators
 
 _NAMES_SHOWN = 4
 
 
 def fetch_assets(run: RunConfig, robots: Sequence[Robot]) -> Mapping[str, bytes]:
     prompts = sorted({task for robot in robots for task in robot.tasks or [""]})
-    return import_module(f"egopipe.models.{run.model.name}.weights").fetch_assets(run.model, prompts)
+    return run.model.fetch_assets(prompts)
 
 
 def random_model(
@@ -28,16 +27,17 @@ def random_model(
 ) -> PolicyModel:
     seed_global_generators(stream_seed(run.train.seed, Stream.WEIGHTS), device)
     with device:
-        return build_model(run.model, [robot.embodiment for robot in robots], assets)
+        return run.model.build([robot.embodiment for robot in robots], assets)
 
 
-def load_starting_weights(run: RunConfig, model: PolicyModel) -> None:
+def load_starting_weights(run: RunConfig, model: PolicyModel, robots: Sequence[Robot]) -> None:
+    """Load the weights of the model file in `init_from`, or else the model's own pretrained ones."""
     if run.init_from is None:
-        import_module(f"egopipe.models.{run.model.name}.weights").load_weights(run.model, model)
+        run.model.load_weights(model)
         return
     path = Path(run.init_from).expanduser()
-    given, own = read_model_file(path).weights(), model.state_dict()
-    # Fresh adapters on top of a full model are what LoRA fine-tuning starts from.
+    source = read_model_file(path)
+    given, own = source.weights(), model.state_dict()
     lacking = [name for name in own if name not in given and not model.is_adapter(name)]
     misfits = [name for name in given if name not in own or given[name].shape != own[name].shape]
     if lacking or misfits:
@@ -49,22 +49,34 @@ def load_starting_weights(run: RunConfig, model: PolicyModel) -> None:
         )
     model.load_state_dict(given, strict=False)
     console.notice(f"Starting from the weights of {path}.")
+    before, now = _camera_places(source.settings, source.robots), _camera_places(run, robots)
+    for camera in sorted(before.keys() & now.keys()):
+        if before[camera] != now[camera]:
+            console.warn(
+                f"{camera} fed {before[camera]} in {path}, and feeds {now[camera]} in this run, so it starts "
+                "from another camera's weights. Set the dataset's camera_roles to keep it in its place."
+            )
+
+
+def _camera_places(run: RunConfig, robots: Sequence[Robot]) -> dict[str, str]:
+    places = (run.model.camera_places(list(robot.cameras), robot.roles) for robot in robots)
+    return {camera: place for each in places for camera, place in each.items()}
 
 
 def freeze_in_bfloat16(model: PolicyModel) -> None:
-    """Frozen weights need no float32 master copy."""
+    """Halve the memory of frozen weights, which need no float32 master copy."""
     for weight in model.parameters():
         if not weight.requires_grad:
             weight.data = weight.data.bfloat16()
 
 
 def describe(model: PolicyModel, run: RunConfig, bfloat16: bool, shards: int) -> str:
-    """Parameter counts, and the memory that the weights and their optimizer take on each device."""
+    """Give the parameter counts, and the memory that the weights and their optimizer take on each device."""
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen = sum(weight.numel() for weight in model.parameters()) - trainable
     float32_copies = 5 if run.train.ema else 4  # weight, gradient, two moments and the moving average
     gigabytes = (trainable * 4 * float32_copies + frozen * (2 if bfloat16 else 4)) / shards / 1e9
     return (
-        f"{run.model.name} {run.model.size}: {trainable:,} of {trainable + frozen:,} parameters train. "
+        f"{run.model.label}: {trainable:,} of {trainable + frozen:,} parameters train. "
         f"Weights, gradients and optimizer take about {gigabytes:.2f} GB a device, before activations."
     )

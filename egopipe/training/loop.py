@@ -15,9 +15,8 @@ from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.loggers import Logger, open_loggers
 from egopipe.training.metrics import MetricsFile
-from egopipe.training.step_log import StepLog
 from egopipe.training.stopping import StopRequest, stop_on_signals
-from egopipe.training.trainer import Trainer
+from egopipe.training.trainer import StepRecord, Trainer
 from egopipe.training.world import World
 
 _LONGEST_DEFAULT_EVAL_INTERVAL = 1000
@@ -36,15 +35,15 @@ class TrainingLoop:
         if self._saved_step is not None:
             self._checkpoints.load(self._saved_step, self.trainer.tensors())
             console.notice(f"{label}: resuming from step {self._saved_step}.")
-        self._metrics = MetricsFile(work / METRICS, self._saved_step) if world.leads else None
+        self._metrics = MetricsFile(work / METRICS, self._saved_step) if world.is_main else None
         self._loggers: list[Logger] = []
-        self._log = StepLog(world)
+        self._unread: list[StepRecord] = []
         self._latest: dict[str, float] = {}
         self._saved_at = time.monotonic()
 
     def run(self) -> None:
         start, steps = self._saved_step or 0, self._settings.steps
-        names = self._settings.loggers if self._world.leads else ()
+        names = self._settings.loggers if self._world.is_main else ()
         settings = self.trainer.run.model_dump(mode="json")
         with (
             open_loggers(names, self._work, settings, start + 1 if start else 0) as self._loggers,
@@ -55,7 +54,7 @@ class TrainingLoop:
                 self._write([{"step": 0, "heldout_loss": self.trainer.held_out_loss()}])
             with console.progress(self._label, steps, "steps", start) as advance:
                 for done in range(start, steps):
-                    self._log.take_step(self.trainer, inputs, done)
+                    self._unread.append(self.trainer.take_step(done, inputs))
                     self._after_step(done + 1, stop)
                     advance(
                         1, ", ".join(f"{name} {value:.4g}" for name, value in self._latest.items()) or None
@@ -69,7 +68,7 @@ class TrainingLoop:
         evaluates = is_last or step % eval_every == 0
         saves = stops or overdue or is_last or step % settings.save_every == 0
         if evaluates or saves or step % settings.log_every == 0:
-            rows = self._log.read()
+            rows, self._unread = self.trainer.read(self._unread), []
             if evaluates:
                 rows[-1]["heldout_loss"] = self.trainer.held_out_loss()
             self._write(rows)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from egopipe.config.training import TrainSettings
 from egopipe.training.parallel import local_part, whole
@@ -25,6 +26,8 @@ def learning_rate(settings: TrainSettings, steps_done: int) -> float:
 
 
 class Optimizer:
+    """Updates the weights that train, and keeps their moving average in `average`."""
+
     def __init__(self, model: nn.Module, settings: TrainSettings) -> None:
         self._settings = settings
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
@@ -49,10 +52,9 @@ class Optimizer:
     def clip(self) -> Tensor:
         """Scale the gradients down to `clip`, and return their norm before that."""
         gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
-        norm = whole(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))))
+        norm = whole(nn.utils.get_total_norm(gradients))
         if self._settings.clip is not None:
-            scale = (self._settings.clip / (norm + 1e-6)).clamp(max=1.0)
-            torch._foreach_mul_([local_part(gradient) for gradient in gradients], scale)
+            nn.utils.clip_grads_with_norm_(self._weights.values(), self._settings.clip, norm)
         return norm
 
     @torch.no_grad()
@@ -64,9 +66,8 @@ class Optimizer:
             # The decay starts low, or a short run would serve mostly its random initial weights.
             decay = min(self._settings.ema, (1 + steps_done) / (10 + steps_done))
             averages = [local_part(average) for average in self.average.values()]
-            torch._foreach_lerp_(
-                averages, [local_part(weight) for weight in self._weights.values()], 1 - decay
-            )
+            weights = [local_part(weight) for weight in self._weights.values()]
+            get_ema_multi_avg_fn(decay)(averages, weights, None)
 
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
@@ -86,7 +87,7 @@ class Optimizer:
             other.copy_(kept)
 
     def tensors(self) -> dict[str, Tensor]:
-        """The live state, by name."""
+        """Return the optimizer's live tensors by name, for a checkpoint."""
         tensors = {f"ema/{name}": average for name, average in self.average.items()}
         for name, weight in self._weights.items():
             tensors |= {f"{key}/{name}": value for key, value in self._adamw.state[weight].items()}

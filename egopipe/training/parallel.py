@@ -21,7 +21,7 @@ def local_part(tensor: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """Every rank must call this for a sharded tensor."""
+    """Put a sharded tensor together. Every rank must make this call."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
@@ -31,9 +31,9 @@ def first_local_row(tensor: Tensor, world: World) -> int:
 
 
 def gathered(tensors: Mapping[str, Tensor], world: World) -> dict[str, Tensor]:
-    """Ordinary CPU tensors on the leading rank, collected one at a time."""
+    """Collect whole tensors on the main rank's CPU, one at a time."""
     wholes = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
-    return {name: tensor.cpu() for name, tensor in wholes if world.leads}
+    return {name: tensor.cpu() for name, tensor in wholes if world.is_main}
 
 
 class ParallelModel:

@@ -1,7 +1,9 @@
 """One optimizer step, and the held-out loss. `train`, `profile` and the benchmarks all step through here."""
 
-from collections.abc import Generator, Mapping, Sequence
+import time
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -17,14 +19,26 @@ from egopipe.training import initial_model
 from egopipe.training.augment import Augmenter
 from egopipe.training.compiling import Compilation
 from egopipe.training.datasets import TrainingSet
-from egopipe.training.feed import Feed, Part, StepInput
-from egopipe.training.optimizer import Optimizer
+from egopipe.training.feed import Feed, MicroBatch, StepInput, Stream, stream_seed
+from egopipe.training.optimizer import Optimizer, learning_rate
 from egopipe.training.parallel import ParallelModel, synchronize_batch_norm
-from egopipe.training.streams import Stream, seed_global_generators, stream_seed
-from egopipe.training.world import World
+from egopipe.training.world import World, seed_global_generators
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    """A step's figures, kept on the device until `Trainer.read` so that the host never waits in between."""
+
+    step: int
+    loss_and_norm: Tensor
+    data_s: float
+    started: Any  # a CUDA event, or the host's clock
+    ended: Any
 
 
 class Trainer:
+    """A model on its device with its optimizer and its feed, which trains one step at a time."""
+
     def __init__(
         self,
         run: RunConfig,
@@ -45,13 +59,15 @@ class Trainer:
         outline = initial_model.random_model(run, robots, assets, torch.device("meta"))
         console.notice(initial_model.describe(outline, run, self.bfloat16, world.size if sharded else 1))
         for robot in robots:
+            if roles := [f"{name} ({robot.role(name)})" for name in robot.cameras]:
+                console.notice(f"Cameras of {robot.name}: {', '.join(roles)}. camera_roles sets their roles.")
             if unused := sorted(set(robot.cameras) - set(outline.cameras(robot.name))):
                 console.warn(f"The model does not read these cameras of {robot.name}: {', '.join(unused)}.")
 
         # On the CPU, so that the initial weights are the same on any device.
         self.model = initial_model.random_model(run, robots, assets, torch.device("cpu"))
         if load_weights:
-            initial_model.load_starting_weights(run, self.model)
+            initial_model.load_starting_weights(run, self.model, robots)
         if self.bfloat16:
             initial_model.freeze_in_bfloat16(self.model)
         if not sharded:  # FSDP2 moves each rank's shards alone, as the whole may not fit
@@ -67,6 +83,7 @@ class Trainer:
         self._parallel = ParallelModel(self.model, world, sharded)
         self.optimizer = Optimizer(self.model, run.train)
         self.feed = Feed(sets, self.model, run.train, world)
+        self._robots = {robot.name: robot for robot in robots}
         self._augmenter = Augmenter(run.augment)
 
     def inputs(self, start_step: int, stop_step: int) -> Generator[StepInput, None, None]:
@@ -77,16 +94,27 @@ class Trainer:
             # On a CPU the prefetcher has no thread, and the noise would be drawn between two steps.
             yield from inputs if self.world.device.type == "cuda" else one_ahead(iter(inputs))
 
-    def step(self, steps_done: int, passes: StepInput) -> Tensor:
+    def take_step(self, steps_done: int, inputs: Iterator[StepInput]) -> StepRecord:
+        """Fetch the next input and train on it, timing both."""
+        started = self._now()
+        with record_function("data"):
+            # Timed inside the label, whose own calls give the GIL to the threads that build later batches.
+            waiting_since = time.perf_counter()
+            micro_batches = next(inputs)
+            data_s = time.perf_counter() - waiting_since
+        loss_and_norm = self.step(steps_done, micro_batches)
+        return StepRecord(steps_done + 1, loss_and_norm, data_s, started, self._now())
+
+    def step(self, steps_done: int, micro_batches: StepInput) -> Tensor:
         """Train on one batch. Returns this rank's part of the loss and the gradient norm, on the device."""
-        loss = self.backward(steps_done, passes)
+        loss = self.backward(steps_done, micro_batches)
         with record_function("clip"):
             norm = self.optimizer.clip()
         with record_function("optimizer"):
             self.optimizer.update(steps_done)
         return torch.stack([loss, norm])
 
-    def backward(self, steps_done: int, passes: StepInput) -> Tensor:
+    def backward(self, steps_done: int, micro_batches: StepInput) -> Tensor:
         """Add the batch's gradients to the model's, and return this rank's part of its loss."""
         world = self.world
         seed_global_generators(
@@ -94,47 +122,81 @@ class Trainer:
         )
         total = torch.zeros((), device=world.device)
         with self.compilation.training_step(steps_done + 1):
-            for number, parts in enumerate(passes, 1):
+            for number, by_dataset in enumerate(micro_batches, 1):
                 with record_function("augmentation"):
-                    examples = [self._augmented(part) for part in parts]
-                with self._parallel.accumulating(more_follow=number < len(passes)):
+                    examples = [self._augmented(each) for each in by_dataset]
+                with self._parallel.accumulating(more_follow=number < len(micro_batches)):
                     with record_function("forward"), self._autocast():
-                        losses, spanning = self._parallel(examples)
-                        loss = _weighted(losses, parts)
-                        if spanning is not None:
-                            loss = loss + spanning / (len(passes) * world.size)
+                        losses, aux_loss = self._parallel(examples)
+                        loss = _weighted(losses, by_dataset)
+                        if aux_loss is not None:
+                            loss = loss + aux_loss / (len(micro_batches) * world.size)
                     with record_function("backward"):
                         (loss * world.size).backward()  # the ranks' gradients are averaged, not summed
                 total += loss.detach()
         return total
 
+    def read(self, records: Sequence[StepRecord]) -> list[dict[str, Any]]:
+        """Wait for these steps, and return their rows of metrics.csv. Every rank must make this call."""
+        losses, norms = torch.stack([each.loss_and_norm for each in records], dim=1)
+        figures = zip(records, self.world.sum(losses.clone()).tolist(), norms.tolist(), strict=True)
+        return [
+            {
+                "step": each.step,
+                "loss": loss,
+                "grad_norm": norm,
+                "lr": learning_rate(self.run.train, each.step - 1),
+                "step_s": round(self._seconds(each), 6),
+                "data_s": round(each.data_s, 6),
+            }
+            for each, loss, norm in figures
+        ]
+
     def held_out_loss(self) -> float | None:
-        """Of the weights that would be served, without augmentation. None if no episode is held out."""
+        """Take the loss of the weights that would be served, without augmentation. None means no data."""
         if not self._held_out:
             return None
         total = torch.zeros((), device=self.world.device)
         self.model.eval()
         with torch.no_grad(), self.optimizer.averaged_weights(), self.compilation.eager(), self._autocast():
-            for part in DevicePrefetcher(self._held_out, self.world.device):
-                losses, _ = self.model([part.example(self.model.image_size)])
-                total += _weighted(losses, [part])
+            for micro_batch in DevicePrefetcher(self._held_out, self.world.device):
+                losses, _ = self.model([micro_batch.example(self.model.image_size)])
+                total += _weighted(losses, [micro_batch])
             self._parallel.reshard()
         self.model.train()
         return self.world.sum(total).item()
 
     def tensors(self) -> dict[str, Tensor]:
-        """All that changes in training. These are the live tensors, so writing to them restores a state."""
+        """Return the live tensors that training changes. Writing to them restores a checkpoint."""
         weights = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
         return weights | self.optimizer.tensors()
 
     @cached_property
-    def _held_out(self) -> list[Part]:
+    def _held_out(self) -> list[MicroBatch]:
         return self.feed.held_out()
 
-    def _augmented(self, part: Part) -> Example:
-        rows = slice(part.samples.rows.start, part.samples.rows.stop)
-        augment = partial(self._augmenter, seed=part.augmentation_seed, rows=rows, total=part.batch_size)
-        return part.example(self.model.image_size, augment)
+    def _augmented(self, micro_batch: MicroBatch) -> Example:
+        augment = partial(
+            self._augmenter,
+            seed=micro_batch.augmentation_seed,
+            rows=micro_batch.rows,
+            total=micro_batch.batch_size,
+            role_of=self._robots[micro_batch.observation.embodiment].role,
+        )
+        return micro_batch.example(self.model.image_size, augment)
+
+    def _now(self) -> Any:
+        """Mark a moment in the device's work. The host runs ahead of a GPU, so its clock would mislead."""
+        if self.world.device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _seconds(self, record: StepRecord) -> float:
+        if self.world.device.type != "cuda":
+            return record.ended - record.started
+        return record.started.elapsed_time(record.ended) / 1000
 
     def _autocast(self) -> AbstractContextManager[Any]:
         # The cache would keep a whole bfloat16 model on each rank, even with sharding and checkpointing.
@@ -143,8 +205,8 @@ class Trainer:
         )
 
 
-def _weighted(losses: Sequence[Tensor], parts: Sequence[Part]) -> Tensor:
-    first, *others = (each.sum() * part.weight for each, part in zip(losses, parts, strict=True))
+def _weighted(losses: Sequence[Tensor], micro_batches: Sequence[MicroBatch]) -> Tensor:
+    first, *others = (loss.sum() * each.weight for loss, each in zip(losses, micro_batches, strict=True))
     return sum(others, first)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor, distributed
 
 from egopipe.base.errors import InputError
 from egopipe.base.machine import launched_rank
+from egopipe.data.loaders.prefetch import usable_device
 
 
 def even_part(rows: range, part: int, parts: int) -> range:
@@ -20,13 +21,15 @@ def even_part(rows: range, part: int, parts: int) -> range:
 
 @dataclass(frozen=True)
 class World:
+    """This process's device, and its place among the ranks."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
     hosts: Any = None  # a gloo group, in which the ranks can agree without waiting for their devices
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
     @property
@@ -71,12 +74,19 @@ def join_world(device_setting: str, timeout_minutes: float) -> Iterator[World]:
 
 
 def choose_device(setting: str) -> torch.device:
-    if setting == "cpu" or (setting == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index, found = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
-    if index >= found:
+    """The device that `train.device` means for this rank."""
+    try:
+        device = usable_device(setting)
+        local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+        return usable_device(f"cuda:{local_rank}") if device.type == "cuda" else device
+    except InputError as error:
         raise InputError(
-            f"This needs {index + 1} CUDA device(s), and torch finds {found}. Ask for fewer with --devices, "
-            "check CUDA_VISIBLE_DEVICES and the driver, or set train.device to cpu."
-        )
-    return torch.device("cuda", index)
+            f"{error} That is train.device. Also check --devices, CUDA_VISIBLE_DEVICES and the driver."
+        ) from None
+
+
+def seed_global_generators(seed: int, device: torch.device) -> None:
+    # torch.manual_seed also queues a call, with a formatted stack, for each backend that is not in use.
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)

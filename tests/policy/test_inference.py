@@ -160,7 +160,7 @@ def top(image):
         (top(np.full((48, 64, 3), 200.0)), "floats from 0 to 1"),
         (top(np.full((48, 64, 3), -0.5)), "floats from 0 to 1"),
         (top(np.full((48, 64, 3), 4000, np.uint16)), "Give uint8"),
-        (top(np.full((64, 64, 3), 99, np.uint8)), "1.33 times as wide"),
+        (top(np.full((64, 64, 3), 99, np.uint8)), "48 high and 64 wide"),
     ],
 )
 def test_a_bad_observation_is_refused_with_its_cause(change, message):

@@ -30,7 +30,7 @@ def read(path):
 def published_model_writer(folder, monkeypatch):
     """A `write_model` for the size `base`, shrunk to `tiny`, with a small tokenizer taken for PaliGemma's."""
     monkeypatch.setitem(SIZES, "base", SIZES["tiny"])
-    monkeypatch.setattr("egopipe.stages.export.exported_model.PUBLISHED_VOCABULARY", 320)
+    monkeypatch.setattr("egopipe.models.pi05.export.exported_model.PUBLISHED_VOCABULARY", 320)
     assets = {"tokenizer.model": sentencepiece_model()}
 
     def write(*robots, **settings):

@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 
-from egopipe.models.hpt import model as hpt
 from egopipe.models.hpt.prompts import pack_prompts
 from egopipe.models.hpt.settings import HptSettings
 from egopipe.models.interface import Embodiment, Example, Observation
@@ -26,7 +25,7 @@ NARROW_TEXT, QWEN_TEXT = text_assets(12), text_assets(1024)
 def make_model(embodiments=(ROBOT,), assets=NARROW_TEXT, **settings):
     torch.manual_seed(0)
     settings = HptSettings(**{"size": "tiny", **settings})
-    return hpt.build(settings, embodiments, assets)
+    return settings.build(embodiments, assets)
 
 
 def make_example(model, embodiment=ROBOT, batch=3, present=None, prompts=PROMPTS, side=32, device="cpu"):
@@ -47,6 +46,8 @@ def make_example(model, embodiment=ROBOT, batch=3, present=None, prompts=PROMPTS
         observation,
         actions=torch.randn(batch, embodiment.horizon, embodiment.action_dim, generator=generator).to(device),
         action_is_pad=(torch.arange(embodiment.horizon) >= 4).expand(batch, -1).to(device),
-        noise=torch.randn(batch, *model.noise_shape(embodiment.name), generator=generator).to(device),
-        time=torch.rand(batch, generator=generator).to(device),
+        draws={
+            "noise": torch.randn(batch, *model.noise_shape(embodiment.name), generator=generator).to(device),
+            "time": torch.rand(batch, generator=generator).to(device),
+        },
     )

@@ -7,7 +7,6 @@ from egopipe.actions import ActionSpace
 from egopipe.actions.norm_stats import NormStats, Summary
 from egopipe.config.actions import ActionSettings
 from egopipe.config.runs import RunConfig
-from egopipe.models.registry import build_model
 from egopipe.policy.model_file import ModelFile, write_model_file
 from egopipe.policy.robot import Robot
 from tests.support.pi05 import random_like
@@ -52,7 +51,7 @@ def write_model(path, robots=None, *, name="pi05", ema=False, assets=None, **mod
     model_section = {"name": name, "size": "tiny", "sampling_steps": 3, **model_settings}
     settings = RunConfig(datasets=[robot.name for robot in robots], model=model_section)
     torch.manual_seed(0)
-    model = build_model(settings.model, [robot.embodiment for robot in robots], assets or {})
+    model = settings.model.build([robot.embodiment for robot in robots], assets or {})
     weights = {key: random_like(key, each) for key, each in model.named_parameters()}
     trained = [key for key, each in model.named_parameters() if each.requires_grad]
     average = {key: random_like(key, weights[key]) for key in trained} if ema else {}

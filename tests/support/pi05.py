@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 from egopipe.models import flow
 from egopipe.models.interface import Embodiment, Example, Observation
-from egopipe.models.pi05.model import build
+from egopipe.models.pi05.model import Pi05
 from egopipe.models.pi05.published_layout import published_tensors
 from egopipe.models.pi05.settings import Pi05Settings
 
@@ -27,7 +27,7 @@ def random_like(name, tensor):
 def random_model(embodiments=(ALOHA,), seed=0, assets=None, **settings):
     """Every weight is random, since fresh zeros would hide a wrong connection."""
     torch.manual_seed(seed)
-    model = build(Pi05Settings(**settings), embodiments, assets or {})
+    model = Pi05(Pi05Settings(**settings), embodiments, assets or {})
     for name, tensor in model.state_dict().items():
         tensor.copy_(random_like(name, tensor))
     return model
@@ -77,7 +77,7 @@ class Batch:
         return model([self.example])[0][0]
 
     def actions(self, model):
-        return model.sample_actions(self.example.observation, self.example.noise)
+        return model.sample_actions(self.example.observation, self.example.draws["noise"])
 
 
 def random_batch(model, embodiment=ALOHA, tasks=TASKS, present=None, seed=0, device="cpu"):
@@ -101,7 +101,12 @@ def random_batch(model, embodiment=ALOHA, tasks=TASKS, present=None, seed=0, dev
     observation = Observation(
         embodiment.name, images, state.to(device), {name: each.to(device) for name, each in context.items()}
     )
-    example = Example(observation, *(each.to(device) for each in (actions, is_pad, noise, time)))
+    example = Example(
+        observation,
+        actions.to(device),
+        is_pad.to(device),
+        {"noise": noise.to(device), "time": time.to(device)},
+    )
     return Batch(example, tuple(tasks), state.numpy(), present)
 
 

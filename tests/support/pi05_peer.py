@@ -79,6 +79,6 @@ def peer_observation(model, batch, cameras, text_length=None, keep_gaps=False):
 
 
 def peer_answer(example):
-    padding = example.noise.shape[2] - example.actions.shape[2]
+    padding = example.draws["noise"].shape[2] - example.actions.shape[2]
     actions = torch.nn.functional.pad(example.actions, (0, padding))
-    return {"actions": actions, "noise": example.noise, "timestep": example.time}
+    return {"actions": actions, "noise": example.draws["noise"], "timestep": example.draws["time"]}

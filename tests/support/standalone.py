@@ -5,6 +5,7 @@ import json
 import numpy as np
 
 from egopipe.config.datasets import DatasetConfig
+from egopipe.config.runs import RunConfig
 from egopipe.training.datasets import training_set
 
 
@@ -18,4 +19,6 @@ def set_of(store, scratch, horizon):
     statistics = scratch / "norm_stats.json"
     statistics.write_text(json.dumps({"norm_stats": figures}))
     settings = DatasetConfig(source=str(store.path), actions={"horizon": horizon})
-    return training_set("robot", settings, store, statistics, "quantile", 1.0)
+    return training_set(
+        "robot", settings, store, statistics, RunConfig(datasets="robot", model={"name": "hpt"})
+    )

@@ -9,7 +9,6 @@ import pytest
 import torch
 
 from egopipe.training.loop import TrainingLoop
-from egopipe.training.step_log import StepLog
 from egopipe.training.trainer import Trainer
 from tests.support.training import (
     assert_identical,
@@ -85,7 +84,7 @@ def test_intervals_and_threads_change_no_result(project, monkeypatch):
         return sum(thread.name.startswith("egopipe-loader") for thread in threading.enumerate())
 
     usual = retrain(project)
-    reads = calls_to(monkeypatch, StepLog, "read", lambda log: log._taken[-1].step)
+    reads = calls_to(monkeypatch, Trainer, "read", lambda _, records: records[-1].step)
     threads = calls_to(monkeypatch, Trainer, "step", loader_threads)
     model, metrics = retrain(project, "train.log_every=2", "train.eval_every=5", "train.threads=3")
 
@@ -115,7 +114,7 @@ def test_checkpoints_come_by_step_and_by_time_and_few_are_kept(project, monkeypa
 def test_a_missing_gpu_is_an_error(project, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     train(project, "train.device=cuda", "train.seed=1", status=2)
-    assert "needs 1 CUDA device(s), and torch finds 0" in capsys.readouterr().err
+    assert "Cannot use cuda: torch finds 0 CUDA devices" in capsys.readouterr().err
 
 
 @pytest.mark.setting("runs.*.norm_stats")

@@ -50,10 +50,8 @@ def test_a_sample_is_the_recorded_chunk_normalized_from_training_episodes_only(p
     low, span = rows.min(axis=0), np.ptp(rows, axis=0)
 
     def episodes_in(part):
-        states = (part.samples.observation.state.numpy() + 1) / 2 * span + low
-        for (episode, frame, _), actions in zip(
-            states.round().astype(int), part.samples.actions, strict=True
-        ):
+        states = (part.observation.state.numpy() + 1) / 2 * span + low
+        for (episode, frame, _), actions in zip(states.round().astype(int), part.actions, strict=True):
             frames = np.minimum(frame + np.arange(4), LENGTHS[episode] - 1)
             np.testing.assert_allclose(
                 actions, 2 * (coded_state(episode, frames) - low) / span - 1, atol=1e-4

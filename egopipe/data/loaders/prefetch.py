@@ -19,6 +19,9 @@ _PINNED_SLOTS = 2  # one is filled while the other's copy is under way
 
 
 def usable_device(device: str | int | torch.device) -> torch.device:
+    """Check that a device exists. "auto" is a GPU if there is one."""
+    if device == "auto":
+        device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         chosen = torch.device(device)
     except RuntimeError as error:

@@ -24,9 +24,10 @@ _ANY_SIDE = 224
 
 class Hpt(PolicyModel):
     def __init__(
-        self, settings: HptSettings, embodiments: Sequence[Embodiment], prompts: PromptFeatures | None
+        self, settings: HptSettings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]
     ) -> None:
         super().__init__()
+        prompts = PromptFeatures(assets) if settings.text_encoder else None
         self.settings, self.prompts, self.image_size = settings, prompts, settings.image_size
         self.wirings = wire(settings, embodiments)
         size, dropout = SIZES[settings.size], settings.dropout
@@ -44,6 +45,9 @@ class Hpt(PolicyModel):
 
     def cameras(self, embodiment: str) -> tuple[str, ...]:
         return self.wirings[embodiment].embodiment.cameras
+
+    def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
+        return flow.draw(samples, self.noise_shape(embodiment), generator)
 
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
         wiring = self.wirings[embodiment]
@@ -125,11 +129,12 @@ class Hpt(PolicyModel):
         )
 
     def _flow_losses(self, example: Example, condition: Tensor) -> Tensor:
-        actions, noise, observation = example.actions, example.noise, example.observation
+        actions, observation = example.actions, example.observation
+        noise, time = example.draws["noise"], example.draws["time"]
         if (slots := observation.context.get("action_slots")) is not None:
             actions = torch.zeros_like(noise).index_copy_(-1, slots, actions)
         head = self._head(self.wirings[observation.embodiment])
-        velocity = head(flow.noisy_actions(actions, noise, example.time), example.time, condition)
+        velocity = head(flow.noisy_actions(actions, noise, time), time, condition)
         is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
         return flow.sample_losses(velocity, flow.target_velocity(actions, noise), is_pad)
 
@@ -137,8 +142,3 @@ class Hpt(PolicyModel):
 def _rows_key(camera: str) -> str:
     """Where the context lists the samples that have this camera, unless all do."""
     return f"rows/{camera}"
-
-
-def build(settings: HptSettings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]) -> Hpt:
-    """A model with random weights. `weights.py` supplies the assets and the published weights."""
-    return Hpt(settings, embodiments, PromptFeatures(assets) if settings.text_encoder else None)

@@ -1,11 +1,20 @@
 """The `model` section of a run that trains HPT."""
 
-from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from egopipe.config.base import Count, Integer, Names, NotNegative, Section, Share
+from egopipe.config.base import Count, Integer, Names, NotNegative, Share
+from egopipe.config.cameras import Role
+from egopipe.config.models import ModelSettings
+
+if TYPE_CHECKING:
+    from egopipe.models.hpt.model import Hpt
+    from egopipe.models.interface import Embodiment
+
+AUGMENT: dict[str, Any] = {"brightness": 0.1, "contrast": 0.1, "saturation": 0.1, "hue": 0.05}
+TRAIN: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "weight_decay": 1e-4, "ema": None}
 
 # Where a size differs from the fields' own defaults.
 _SIZE_DEFAULTS: dict[str, dict[str, Any]] = {
@@ -20,9 +29,7 @@ _SIZE_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-class HptSettings(Section):
-    NEUTRAL: ClassVar[frozenset[str]] = frozenset()
-
+class HptSettings(ModelSettings):
     name: Literal["hpt"] = "hpt"
     """The model: a Heterogeneous Pre-trained Transformer with a flow-matching head."""
     size: Literal["tiny", "default", "300m"] = "default"
@@ -38,7 +45,7 @@ class HptSettings(Section):
     text_encoder: str | None = None
     """A transformers model, by name or folder, that reads the prompt. 300m uses Qwen3-Embedding-0.6B."""
     shared_cameras: Names | None = None
-    """Cameras, one per dataset, that share an encoder. null takes each one's first that is not a wrist's."""
+    """Cameras, one per dataset, that share an encoder. null takes each one's first scene camera."""
     heads: Literal["separate", "shared"] = "separate"
     """A flow head for each dataset, or one that is as wide as the widest action."""
     action_slots: dict[str, tuple[Annotated[Integer, Field(ge=0)], ...]] = Field(default_factory=dict)
@@ -75,12 +82,61 @@ class HptSettings(Section):
             raise ValueError("action_slots needs heads: shared")
         return self
 
+    def build(self, embodiments: Sequence["Embodiment"], assets: Mapping[str, bytes]) -> "Hpt":
+        from egopipe.models.hpt.model import Hpt
+
+        return Hpt(self, embodiments, assets)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.size}"
+
+    @property
+    def reads_prompt(self) -> bool:
+        return bool(self.text_encoder)
+
+    def run_defaults(self) -> dict[str, dict[str, Any]]:
+        return {"augment": AUGMENT, "train": TRAIN}
+
+    def shared_among(self, cameras: Sequence[str], roles: Mapping[str, Role] | None) -> list[str]:
+        """Those of one dataset's cameras that go to the encoder which all datasets share."""
+        if self.shared_cameras is not None:
+            return [camera for camera in cameras if camera in self.shared_cameras]
+        if roles is None:  # weights that egopipe 0.1 trained fit only the rule that it had
+            return [camera for camera in cameras if "wrist" not in camera][:1]
+        return [camera for camera in cameras if roles[camera] == "scene"][:1]
+
+    def camera_places(self, cameras: Sequence[str], roles: Mapping[str, Role] | None) -> dict[str, str]:
+        shared = self.shared_among(cameras, roles)
+        return {camera: "the shared encoder" if camera in shared else "its own encoder" for camera in cameras}
+
+    def without_dropout(self) -> Self:
+        return self.model_copy(update={"dropout": 0.0, "stochastic_depth": 0.0})
+
     def input_files(self) -> dict[str, str]:
-        """The keys whose values may be local paths."""
         values = {"encoder_weights": self.encoder_weights, "text_encoder": self.text_encoder}
         return {key: value for key, value in values.items() if value}
 
     def hub_names(self) -> list[str]:
-        """What has to be downloaded before training."""
-        names = [source for source in self.input_files().values() if not Path(source).expanduser().exists()]
+        names = super().hub_names()
         return [*names, self.encoder] if self.pretrained and not self.encoder_weights else names
+
+    def download(self) -> None:
+        from egopipe.models.hpt.weights import download
+
+        download(self)
+
+    def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
+        from egopipe.models.hpt.weights import fetch_assets
+
+        return fetch_assets(self, prompts)
+
+    def load_weights(self, model: Any) -> None:
+        from egopipe.models.hpt.weights import load_weights
+
+        load_weights(self, model)
+
+    def prepare_for_inference(self, model: Any) -> None:
+        from egopipe.models.hpt.weights import allow_new_prompts
+
+        allow_new_prompts(self, model)

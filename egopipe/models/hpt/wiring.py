@@ -23,7 +23,7 @@ class Wiring:
 
 def wire(settings: HptSettings, embodiments: Sequence[Embodiment]) -> dict[str, Wiring]:
     _check_names(settings, embodiments)
-    shared = [_shared_camera(settings, embodiment) for embodiment in embodiments]
+    shared = [settings.shared_among(each.cameras, each.roles) for each in embodiments]
     # The shared camera, if there is one, has number 0.
     camera_numbers, state_numbers = count(1 if any(shared) else 0), count()
     wirings = {}
@@ -44,6 +44,9 @@ def _check_names(settings: HptSettings, embodiments: Sequence[Embodiment]) -> No
     for camera in settings.shared_cameras or ():
         if camera not in cameras:
             raise InputError(f"model.shared_cameras: no dataset has {camera!r}. {suggest(camera, cameras)}")
+    for each in embodiments:
+        if len(named := settings.shared_among(each.cameras, each.roles)) > 1:
+            raise InputError(f"model.shared_cameras names {named} of {each.name}. Keep one per dataset.")
     datasets = [embodiment.name for embodiment in embodiments]
     for name in settings.action_slots:
         if name not in datasets:
@@ -54,16 +57,6 @@ def _check_names(settings: HptSettings, embodiments: Sequence[Embodiment]) -> No
         raise InputError(
             "model.ot_weight aligns datasets, and the run has only one. Add one, or set it to 0."
         )
-
-
-def _shared_camera(settings: HptSettings, embodiment: Embodiment) -> list[str]:
-    """One camera, or none."""
-    if settings.shared_cameras is None:
-        return [camera for camera in embodiment.cameras if "wrist" not in camera][:1]
-    named = [camera for camera in embodiment.cameras if camera in settings.shared_cameras]
-    if len(named) > 1:
-        raise InputError(f"model.shared_cameras names {named} of {embodiment.name}. Keep one per dataset.")
-    return named
 
 
 def _action_slots(settings: HptSettings, embodiment: Embodiment) -> tuple[int, ...]:

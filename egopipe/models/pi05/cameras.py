@@ -1,18 +1,21 @@
 """Which of a dataset's cameras fills each of pi0.5's three slots."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.models.interface import Embodiment
-from egopipe.models.pi05.settings import CameraSlots
+from egopipe.config.cameras import Role, guessed_role
 
-SLOTS = tuple(CameraSlots.model_fields)
+if TYPE_CHECKING:
+    from egopipe.models.interface import Embodiment
+    from egopipe.models.pi05.settings import CameraSlots
+
+SLOTS = ("base", "left_wrist", "right_wrist")
 SCENE_WORDS = ("high", "top", "overhead", "head", "base", "front", "main", "agentview", "exterior", "ego")
-WRIST_WORDS = ("wrist", "hand", "gripper")
 
 
-def assign_slots(named: CameraSlots, embodiments: Sequence[Embodiment]) -> dict[str, dict[str, str]]:
+def assign_slots(named: "CameraSlots", embodiments: Sequence["Embodiment"]) -> dict[str, dict[str, str]]:
     """For each embodiment, the camera of each slot that has one, in slot order."""
     known = {camera for embodiment in embodiments for camera in embodiment.cameras}
     for slot, cameras in named:
@@ -22,24 +25,32 @@ def assign_slots(named: CameraSlots, embodiments: Sequence[Embodiment]) -> dict[
                     f"model.cameras.{slot} names {camera!r}, which no dataset of this run has. "
                     f"{suggest(camera, known)}"
                 )
-    return {each.name: _named_slots(named, each) or _detected_slots(each) for each in embodiments}
+    return {each.name: slots_of(named, each.name, each.cameras, each.roles) for each in embodiments}
 
 
-def _named_slots(named: CameraSlots, embodiment: Embodiment) -> dict[str, str]:
-    pairs = [(slot, camera) for slot, cameras in named for camera in cameras if camera in embodiment.cameras]
+def slots_of(
+    named: "CameraSlots", dataset: str, cameras: Sequence[str], roles: Mapping[str, Role] | None
+) -> dict[str, str]:
+    """One dataset's slots: those that the settings name, or else those that its cameras' roles suggest."""
+    roles = roles or {camera: guessed_role(camera) for camera in cameras}
+    return _named_slots(named, dataset, cameras) or _detected_slots(dataset, roles)
+
+
+def _named_slots(named: "CameraSlots", dataset: str, cameras: Sequence[str]) -> dict[str, str]:
+    pairs = [(slot, camera) for slot, listed in named for camera in listed if camera in cameras]
     slots = dict(pairs)
     if len(set(slots.values())) < len(pairs):
         listed = ", ".join(f"{camera!r} in {slot}" for slot, camera in pairs)
         raise InputError(
-            f"For dataset {embodiment.name!r}, model.cameras puts {listed}. "
+            f"For dataset {dataset!r}, model.cameras puts {listed}. "
             "Give each slot one camera, and each camera one slot."
         )
     return slots
 
 
-def _detected_slots(embodiment: Embodiment) -> dict[str, str]:
-    cameras = sorted(embodiment.cameras)
-    wrists = [camera for camera in cameras if any(word in camera.lower() for word in WRIST_WORDS)]
+def _detected_slots(dataset: str, roles: Mapping[str, Role]) -> dict[str, str]:
+    cameras = sorted(roles)
+    wrists = [camera for camera in cameras if roles[camera] == "wrist"]
     scenes = sorted((camera for camera in cameras if camera not in wrists), key=_scene_rank)
     candidates = {
         "base": scenes,
@@ -52,7 +63,7 @@ def _detected_slots(embodiment: Embodiment) -> dict[str, str]:
         found |= zip((slot for slot in SLOTS if slot not in found), others, strict=False)
     elif len(found) < len(SLOTS) or len(wrists) > 2 or _scene_rank(scenes[0]) == _scene_rank(scenes[1]):
         raise InputError(
-            f"pi0.5 reads up to three cameras, and the names of those in dataset {embodiment.name!r} do not "
+            f"pi0.5 reads up to three cameras, and the names of those in dataset {dataset!r} do not "
             f"say which: {', '.join(cameras)}. Choose with model.cameras.base, model.cameras.left_wrist and "
             "model.cameras.right_wrist."
         )

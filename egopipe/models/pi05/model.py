@@ -35,7 +35,7 @@ class Pi05(PolicyModel):
         self.image_size = size.vision.image
         self.embodiments = {embodiment.name: embodiment for embodiment in embodiments}
         self.action_width = _action_width(settings, embodiments)
-        # A checkpoint keeps the slots that it was trained with, whatever a later release would detect.
+        # A model file keeps the slots that it was trained with, whatever a later release would detect.
         self.slots: dict[str, dict[str, str]] = (
             json.loads(assets[SLOTS_ASSET])
             if SLOTS_ASSET in assets
@@ -66,6 +66,9 @@ class Pi05(PolicyModel):
 
     def cameras(self, embodiment: str) -> tuple[str, ...]:
         return tuple(self.slots[embodiment].values())
+
+    def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
+        return flow.draw(samples, self.noise_shape(embodiment), generator)
 
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
         return self.embodiments[embodiment].horizon, self.action_width
@@ -103,9 +106,10 @@ class Pi05(PolicyModel):
     def _losses(self, example: Example) -> Tensor:
         real_dims = example.actions.shape[2]
         actions = nn.functional.pad(example.actions, (0, self.action_width - real_dims))
-        noisy = flow.noisy_actions(actions, example.noise, example.time)
-        velocity = self.expert(self._encode(example.observation), noisy, example.time)
-        target = flow.target_velocity(actions, example.noise)
+        noise, time = example.draws["noise"], example.draws["time"]
+        noisy = flow.noisy_actions(actions, noise, time)
+        velocity = self.expert(self._encode(example.observation), noisy, time)
+        target = flow.target_velocity(actions, noise)
         if self.settings.mask_padded_dims:
             velocity, target = velocity[:, :, :real_dims], target[:, :, :real_dims]
         is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
@@ -137,8 +141,3 @@ def _action_width(settings: Pi05Settings, embodiments: Sequence[Embodiment]) -> 
             f"at most {PUBLISHED_ACTION_WIDTH}. Use fewer, or train from scratch with model.weights: random."
         )
     return max(PUBLISHED_ACTION_WIDTH, widest.action_dim)
-
-
-def build(settings: Pi05Settings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]) -> Pi05:
-    """A model with random weights. `assets` come from `fetch_assets`, or from a checkpoint."""
-    return Pi05(settings, embodiments, assets)

@@ -1,12 +1,30 @@
 """The `model` section of a run that trains pi0.5."""
 
-from pathlib import Path
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from egopipe.base.errors import InputError
+from egopipe.config.actions import ActionSettings
 from egopipe.config.base import Count, Names, Section
+from egopipe.config.cameras import Role
+from egopipe.config.models import ModelSettings
+from egopipe.models.pi05.cameras import slots_of
 
+if TYPE_CHECKING:
+    from egopipe.models.interface import Embodiment, Export
+    from egopipe.models.pi05.model import Pi05
+    from egopipe.policy.robot import Robot
+
+# openpi crops to 212 of 224 pixels a side.
+AUGMENT: dict[str, Any] = {
+    "brightness": 0.3,
+    "contrast": 0.4,
+    "saturation": 0.5,
+    "crop_scale": (0.896, 0.896),
+    "rotation": 5.0,
+}
 PUBLISHED_WEIGHTS = "lerobot/pi05_base"
 PUBLISHED_TOKENIZER = "google/paligemma-3b-pt-224"
 
@@ -16,15 +34,17 @@ Source = Annotated[str, Field(min_length=1)]
 class CameraSlots(Section):
     base: Names = ()
     """The camera that shows the scene; a list gives one for each dataset. A dataset that has a camera named
-    in any slot uses the named cameras only. Other datasets' slots are detected from their cameras' names."""
+    in any slot uses the named cameras only. Other datasets' slots follow from their cameras' roles."""
     left_wrist: Names = ()
     """The camera on the left or only wrist."""
     right_wrist: Names = ()
     """The camera on the right wrist."""
 
 
-class Pi05Settings(Section):
+class Pi05Settings(ModelSettings):
     NEUTRAL: ClassVar[frozenset[str]] = frozenset({"activation_checkpointing"})
+    EXPORTS: ClassVar[tuple[str, ...]] = ("openpi", "lerobot")
+    MEMORY_ADVICE: ClassVar[str] = "model.activation_checkpointing and model.mode: lora also save memory."
 
     name: Literal["pi05"] = "pi05"
     """The model family."""
@@ -37,7 +57,8 @@ class Pi05Settings(Section):
     """A SentencePiece file, a folder or hub name that has `tokenizer.model`, or `bytes`. Unless set, `bytes`
     with random weights and otherwise `google/paligemma-3b-pt-224`."""
     mode: Literal["full", "expert_only", "lora"] = "full"
-    """What trains: everything, the action expert alone, or the vision tower and low-rank adapters."""
+    """What trains: everything, the action expert alone, or the vision tower and low-rank adapters.
+    With `lora`, `train.ema` defaults to null."""
     lora_rank: Count = 16
     """Rank of the language model's adapters in `lora` mode. The expert's have twice this rank."""
     cameras: CameraSlots = CameraSlots()
@@ -58,6 +79,29 @@ class Pi05Settings(Section):
             raise ValueError("lora_rank has no effect unless mode is lora")
         return self
 
+    def build(self, embodiments: Sequence["Embodiment"], assets: Mapping[str, bytes]) -> "Pi05":
+        from egopipe.models.pi05.model import Pi05
+
+        return Pi05(self, embodiments, assets)
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} {self.size}"
+
+    @property
+    def reads_prompt(self) -> bool:
+        return True
+
+    def run_defaults(self) -> dict[str, dict[str, Any]]:
+        return {"augment": AUGMENT, "train": {"ema": None} if self.mode == "lora" else {}}
+
+    def camera_places(self, cameras: Sequence[str], roles: Mapping[str, Role] | None) -> dict[str, str]:
+        try:
+            slots = slots_of(self.cameras, "", cameras, roles)
+        except InputError:  # building the model reports it, with the dataset's name
+            return {}
+        return {camera: f"the slot {slot}" for slot, camera in slots.items()}
+
     def weights_source(self) -> str | None:
         """The path or hub name of the starting weights, or None for random ones."""
         if self.weights is None:
@@ -71,10 +115,33 @@ class Pi05Settings(Section):
         return None if self.tokenizer == "bytes" else self.tokenizer
 
     def input_files(self) -> dict[str, str]:
-        """The keys whose values may be local paths, which a fingerprint replaces with their content."""
         sources = {"weights": self.weights_source(), "tokenizer": self.tokenizer_source()}
         return {key: source for key, source in sources.items() if source}
 
-    def hub_names(self) -> list[str]:
-        """What has to be downloaded before training."""
-        return [source for source in self.input_files().values() if not Path(source).expanduser().exists()]
+    def download(self) -> None:
+        from egopipe.models.pi05.weights import download
+
+        download(self)
+
+    def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
+        from egopipe.models.pi05.weights import fetch_assets
+
+        return fetch_assets(self)
+
+    def load_weights(self, model: Any) -> None:
+        from egopipe.models.pi05.weights import load_weights
+
+        load_weights(self, model)
+
+    def export_limits(
+        self, target: str, actions: ActionSettings, per_step: bool
+    ) -> tuple[list[str], list[str]]:
+        from egopipe.models.pi05.export import limits
+
+        return limits.unsupported_settings(target, self, actions, per_step), limits.nonstandard_settings(self)
+
+    def exporter(self, target: str, model: Any, robot: "Robot") -> "Export":
+        from egopipe.models.pi05.export.lerobot import LeRobotExport
+        from egopipe.models.pi05.export.openpi import OpenpiExport
+
+        return OpenpiExport(model, robot) if target == "openpi" else LeRobotExport(model, robot)

@@ -1,6 +1,6 @@
 """Reads pi0.5's tokenizer and starting weights."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -27,8 +27,8 @@ _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _LARGEST_TOKENIZER = 100_000_000  # PaliGemma's has 4 MB
 
 
-def fetch_assets(settings: Pi05Settings, prompts: Sequence[str] = ()) -> dict[str, bytes]:
-    """What `build` needs from outside: the SentencePiece model, if any. It serves all `prompts`."""
+def fetch_assets(settings: Pi05Settings) -> dict[str, bytes]:
+    """What `build` needs from outside: the SentencePiece model, if any."""
     source = settings.tokenizer_source()
     if source is None:
         return {}

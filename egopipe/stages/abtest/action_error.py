@@ -7,7 +7,7 @@ from egopipe.base.errors import InputError
 from egopipe.config.runs import RunConfig
 from egopipe.data.store.manifest import column_file
 from egopipe.policy import Policy
-from egopipe.stages.evaluate.chunks import frames_ahead, sample_chunks, spread_moments
+from egopipe.stages.evaluate.chunks import frames_ahead, sample_chunks, spread_start_frames
 from egopipe.stages.evaluate.scores import absolute_errors, has_poses
 from egopipe.training.datasets import TrainingSet
 
@@ -25,10 +25,10 @@ class CommonGround:
         return 1 + min(dataset.robot.space.offsets[-1] for dataset in self.sets.values())
 
     def error(self, arm: str, policy: Policy, run: RunConfig) -> float:
-        """The mean absolute error, at the same moments and over the same stretch of time for either arm."""
+        """The mean absolute error, from the same frames and over the same stretch of time for either arm."""
         sets = list(self.sets.values())
-        moments = spread_moments(sets, self.episode_ids, run.evaluate.samples)
-        chunks = sample_chunks(policy, self.sets[arm], moments, run)
+        starts = spread_start_frames(sets, self.episode_ids, run.evaluate.samples)
+        chunks = sample_chunks(policy, self.sets[arm], starts, run)
         poses = any(has_poses(dataset.robot) for dataset in sets)
         counted = chunks.valid & (frames_ahead(policy.robot.space) <= self.frames - 1)
         return float(absolute_errors(chunks.predicted, chunks.recorded, poses)[counted].mean())

@@ -12,17 +12,16 @@ from egopipe.actions import ActionSpace
 from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.config.runs import RunConfig
-from egopipe.data.loaders.windows import WindowLoader
 from egopipe.data.store import StoredEpisode
 from egopipe.policy import Policy
-from egopipe.training.datasets import TrainingSet, recorded_state
+from egopipe.training.datasets import TrainingSet
 
-Moments: TypeAlias = Mapping[str, np.ndarray]  # by episode id, the frames at which a chunk starts
+StartFrames: TypeAlias = Mapping[str, np.ndarray]  # by episode id, the frames at which a chunk starts
 
 
 @dataclass(frozen=True)
 class Chunks:
-    """A row for each moment. Actions are absolute, and in the units of the recordings."""
+    """Predicted and recorded chunks, a row for each start frame. Actions are in the recordings' units."""
 
     episode: np.ndarray  # its position in the store
     frame: np.ndarray
@@ -34,22 +33,20 @@ class Chunks:
 
 
 def frames_ahead(space: ActionSpace) -> np.ndarray:
-    """How far each step of a chunk lies from the observation. An egocentric chunk is stretched."""
+    """How far each step of a chunk lies from the observation. A chunk of poses is stretched."""
     return np.linspace(0, space.offsets[-1], space.horizon)
 
 
 def usable_frames(sets: Sequence[TrainingSet], episode: StoredEpisode) -> np.ndarray:
     """The frames of an episode that make a sample for each of `sets`, which all hold it."""
     usable = np.ones(len(episode), bool)
-    state, action = episode.state, episode.action
-    if state is not None and action is not None:
-        for dataset in sets:
-            if (own := dataset.robot.space.usable_frames(state, action)) is not None:
-                usable &= own
+    for dataset in sets:
+        if (own := dataset.usable_frames(episode)) is not None:
+            usable &= own
     return np.flatnonzero(usable)
 
 
-def spread_moments(sets: Sequence[TrainingSet], episode_ids: Collection[str], count: int) -> Moments:
+def spread_start_frames(sets: Sequence[TrainingSet], episode_ids: Collection[str], count: int) -> StartFrames:
     """Up to `count` frames, evenly spaced through the episodes laid end to end."""
     episodes = [episode for episode in sets[0].store.episodes if episode.id in episode_ids]
     usable = [usable_frames(sets, episode) for episode in episodes]
@@ -63,17 +60,16 @@ def spread_moments(sets: Sequence[TrainingSet], episode_ids: Collection[str], co
     return {episodes[owner].id: frames[owners == owner] for owner in np.unique(owners)}
 
 
-def sample_chunks(policy: Policy, dataset: TrainingSet, moments: Moments, run: RunConfig) -> Chunks:
-    loader = WindowLoader(
-        dataset.store,
+def sample_chunks(policy: Policy, dataset: TrainingSet, starts: StartFrames, run: RunConfig) -> Chunks:
+    loader = dataset.loader(
+        starts.keys(),
         batch_size=run.train.batch_size // run.train.accumulate,
         offsets={"action": (-1, *policy.robot.space.offsets)},
         threads=1,
         cameras=policy.cameras,
-        episodes=list(moments),
-        keep=lambda episode: np.isin(np.arange(len(episode)), moments[episode.id]),
+        keep=lambda episode: np.isin(np.arange(len(episode)), starts[episode.id]),
     )
-    total, parts = sum(map(len, moments.values())), []
+    total, parts = sum(map(len, starts.values())), []
     with (
         console.progress(f"evaluate on {dataset.robot.name}", total, "chunks") as advance,
         closing(iter(loader)) as batches,
@@ -87,18 +83,18 @@ def sample_chunks(policy: Policy, dataset: TrainingSet, moments: Moments, run: R
 
 
 def _sample_batch(policy: Policy, dataset: TrainingSet, batch: Mapping[str, Any], seed: int) -> Chunks:
-    space, state = policy.robot.space, recorded_state(batch)
-    observations, noise = [], []
+    space, states = policy.robot.space, dataset.recorded_state(batch)
+    state, observations, noise = policy.robot.present_state(states), [], []
     for row, (position, frame) in enumerate(zip(batch["episode"], batch["frame"], strict=True)):
         images = {
             name: frames[row] for name, frames in batch["images"].items() if batch["present"][name][row]
         }
-        observations.append({"state": state[row], "images": images, "prompt": batch["task"][row]})
-        # The moment decides its noise, so that models which are compared get the same.
+        observations.append(_observation(states[row], images) | {"prompt": batch["task"][row]})
+        # The start frame decides its noise, so that models which are compared get the same.
         episode_key = zlib.crc32(dataset.store.episodes[position].id.encode(errors="surrogatepass"))
         noise.append(np.random.default_rng([seed, episode_key, frame]).standard_normal(policy.noise_shape))
     recorded = batch["action"][:, 1:]
-    if space.settings.convention == "egocentric":  # stretched to the horizon, as the model's chunk is
+    if space.convention.has_poses:  # stretched to the horizon, as the model's chunk is
         recorded = space.decode_actions(state, space.encode_actions(state, recorded))
     return Chunks(
         episode=batch["episode"],
@@ -109,3 +105,14 @@ def _sample_batch(policy: Policy, dataset: TrainingSet, batch: Mapping[str, Any]
         recorded=recorded,
         valid=~space.encode_padding(batch["action_is_pad"][:, 1:]),
     )
+
+
+def _observation(state: np.ndarray, images: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    """Put one sample as a robot would send it. With a history, its arrays have a time axis."""
+    if state.ndim == 1:
+        return {"state": state, "images": images}
+    *past, present = (
+        _observation(row, {name: frames[time] for name, frames in images.items()})
+        for time, row in enumerate(state)
+    )
+    return present | {"past": past}

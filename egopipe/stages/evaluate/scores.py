@@ -8,7 +8,13 @@ import numpy as np
 from egopipe.config.runs import RunConfig
 from egopipe.policy import Policy
 from egopipe.policy.robot import Robot
-from egopipe.stages.evaluate.chunks import Chunks, frames_ahead, sample_chunks, spread_moments, usable_frames
+from egopipe.stages.evaluate.chunks import (
+    Chunks,
+    frames_ahead,
+    sample_chunks,
+    spread_start_frames,
+    usable_frames,
+)
 from egopipe.training.datasets import TrainingSet
 
 _POSE = ("x", "y", "z", "qw", "qx", "qy", "qz")
@@ -16,7 +22,7 @@ _POSE_ERRORS = ("x", "y", "z", "angle")
 
 
 def has_poses(robot: Robot) -> bool:
-    return robot.actions.convention == "egocentric"
+    return robot.space.convention.has_poses
 
 
 def action_names(robot: Robot) -> list[str]:
@@ -111,8 +117,8 @@ class Motion:
 def score(policy: Policy, dataset: TrainingSet, run: RunConfig) -> dict[str, Any]:
     """Every figure is a mean absolute error over the steps that lie within their episode."""
     robot = dataset.robot
-    moments = spread_moments([dataset], dataset.held_out_ids, run.evaluate.samples)
-    chunks = sample_chunks(policy, dataset, moments, run)
+    starts = spread_start_frames([dataset], dataset.held_out_ids, run.evaluate.samples)
+    chunks = sample_chunks(policy, dataset, starts, run)
     plain = baselines(dataset, chunks)
     actors = {"policy": chunks.predicted, "hold_still": plain.hold_still, "mean_action": plain.mean_action}
     errors = {
@@ -123,7 +129,7 @@ def score(policy: Policy, dataset: TrainingSet, run: RunConfig) -> dict[str, Any
         "beats_hold_still": errors["policy"]["mean"] < errors["hold_still"]["mean"],
         "beats_mean_action": errors["policy"]["mean"] < errors["mean_action"]["mean"],
         "chunks": len(chunks.frame),
-        "episodes": list(moments),
+        "episodes": list(starts),
         "joints": error_names(robot),
         "seconds_ahead": (frames_ahead(robot.space) / robot.fps).tolist(),
         "holds_previous_action": [

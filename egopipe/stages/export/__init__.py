@@ -1,1 +1,1 @@
-"""pi0.5 as a folder that openpi or LeRobot loads."""
+"""The `export` command: a trained model as a folder that another library loads."""

@@ -17,7 +17,6 @@ from egopipe.config.runs import ProfileSettings
 from egopipe.data.loaders.prefetch import map_tensors
 from egopipe.stages.profile.trace import Trace, account, peak_bytes, sync_lines
 from egopipe.training.feed import StepInput
-from egopipe.training.step_log import StepLog
 from egopipe.training.trainer import Trainer
 
 _FOREVER = 10**9
@@ -79,10 +78,8 @@ class Stepper:
 
     def timed(self, steps: int) -> list[dict[str, Any]]:
         """Take steps, and return their rows as metrics.csv has them."""
-        log = StepLog(self._trainer.world)
-        for _ in range(steps):
-            log.take_step(self._trainer, self._inputs, next(self._numbers))
-        return log.read()
+        trainer = self._trainer
+        return trainer.read([trainer.take_step(next(self._numbers), self._inputs) for _ in range(steps)])
 
     def traced(self, steps: int, file: Path, detailed: bool = False) -> Trace:
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_cuda else [])]
@@ -93,9 +90,9 @@ class Stepper:
 
     def _flops_and_batch_bytes(self) -> tuple[dict[str, int], int]:
         """Matrix products and convolutions of one eager step, by phase."""
-        trainer, passes = self._trainer, next(self._inputs)
+        trainer, micro_batches = self._trainer, next(self._inputs)
         sizes: list[int] = []
-        map_tensors(passes, lambda tensor: sizes.append(tensor.nbytes) or tensor)  # type: ignore[func-returns-value]
+        map_tensors(micro_batches, lambda tensor: sizes.append(tensor.nbytes) or tensor)  # type: ignore[func-returns-value]
         counter, marks = FlopCounterMode(display=False, custom_mapping=_CPU_ATTENTION), []
 
         def mark(*_: object) -> None:
@@ -108,9 +105,9 @@ class Stepper:
             model.register_forward_pre_hook(mark),
             model.register_forward_hook(mark),
         ):
-            trainer.backward(next(self._numbers), passes)
+            trainer.backward(next(self._numbers), micro_batches)
         model.zero_grad()
         forward = sum(marks[1::2]) - sum(marks[::2])
-        augmentation = marks[0] * len(passes)
+        augmentation = marks[0] * len(micro_batches)
         backward = counter.get_total_flops() - forward - augmentation
         return {"augmentation": augmentation, "forward": forward, "backward": backward}, sum(sizes)

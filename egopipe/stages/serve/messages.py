@@ -63,6 +63,8 @@ class _Containers:
 
     def list(self, items: list[Any]) -> list[Any]:
         self._count(len(items))
+        if all(isinstance(item, dict) for item in items):  # the observations in `past`
+            return items
         # NumPy would pad every item of such a list to the size of the longest.
         if not all(isinstance(item, int | float | list) or _is_numeric(item) for item in items):
             raise InputError("The message has a list of something other than numbers.")

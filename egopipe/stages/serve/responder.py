@@ -10,7 +10,7 @@ import numpy as np
 from egopipe import __version__
 from egopipe.base.errors import EgopipeError
 from egopipe.policy import Policy
-from egopipe.policy.model_file import Checkpoint
+from egopipe.policy.model_file import TrainedModel
 from egopipe.stages.serve.messages import unpack
 
 METADATA_FORMAT_VERSION = 1
@@ -18,21 +18,25 @@ _LONGEST_ERROR = 1000  # an error may quote the client
 
 
 class Responder:
-    def __init__(self, checkpoint: Checkpoint, policy: Policy) -> None:
+    """Answers each message by itself. A client sends its own past, so no two clients' frames can mix."""
+
+    def __init__(self, trained: TrainedModel, policy: Policy) -> None:
         self._policy = policy
         robot = policy.robot
         self.metadata = {
             "format_version": METADATA_FORMAT_VERSION,
             "egopipe": __version__,
-            "model": checkpoint.content.settings.model.name,
+            "model": trained.content.settings.model.name,
             "dataset": robot.name,
             "generated_data": robot.generated,
-            "ema": checkpoint.ema,
+            "ema": trained.ema,
             "cameras": {name: robot.cameras[name] for name in policy.cameras},
             "state_dim": robot.state_dim,
             "action_dim": robot.action_dim,
             "horizon": robot.actions.horizon,
             "fps": robot.fps,
+            "history": policy.history,
+            "camera_roles": {name: robot.role(name) for name in policy.cameras},
             "noise_shape": policy.noise_shape,
             "default_prompt": policy.default_prompt,
         }
@@ -48,7 +52,7 @@ class Responder:
             },
             "prompt": robot.tasks[0] if policy.default_prompt is None else policy.default_prompt,
         }
-        policy.infer(observation, np.zeros(policy.noise_shape, np.float32))
+        policy.infer(policy.with_past([observation]), np.zeros(policy.noise_shape, np.float32))
 
     def respond(self, message: bytes | str) -> dict[str, Any] | str:
         """The reply, or the text of an error. Nothing that a client sends makes this raise."""

@@ -52,18 +52,18 @@ def _responder(file: Path, sampling: Sampling) -> "Responder":
     import torch
 
     from egopipe.policy.inference import policy_of
-    from egopipe.policy.model_file import read_checkpoint
+    from egopipe.policy.model_file import open_model
     from egopipe.stages.serve.responder import Responder
 
     if sampling.threads:
         torch.set_num_threads(min(sampling.threads, usable_cores()))
-    checkpoint = read_checkpoint(file, dataset=sampling.robot, ema=sampling.ema)
-    console.notice(checkpoint.describe())
-    policy = policy_of(checkpoint, sampling.device, sampling.seed)
+    trained = open_model(file, dataset=sampling.robot, ema=sampling.ema)
+    console.notice(trained.describe())
+    policy = policy_of(trained, sampling.device, sampling.seed)
     if sampling.default_prompt is not None:
         policy.default_prompt = sampling.default_prompt
     console.notice(f"Cameras: {', '.join(policy.cameras) or 'none'}. Warming up on {policy.device}.")
-    return Responder(checkpoint, policy)
+    return Responder(trained, policy)
 
 
 async def _serve_until_signal(server: "PolicyServer", bound: socket.socket) -> None:

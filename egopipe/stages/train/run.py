@@ -57,7 +57,7 @@ def run_training(plan: Plan, run: str, threads: int | None, work: Path) -> dict[
                 "pi0.5, also try model.activation_checkpointing, model.mode: lora or train.strategy: fsdp."
             ) from error
         model = _model_file(loop.trainer, work.name)
-    if not world.leads:
+    if not world.is_main:
         return {}
     write_model_file(work / MODEL, model)
     metrics = read_metrics(work / METRICS)

@@ -58,13 +58,11 @@ def training_sets(plan: Plan, run: str) -> list["TrainingSet"]:
 
     settings = plan.config.run(run)
     sets = []
-    for name, share in settings.shares.items():
+    for name in settings.shares:
         named = settings.statistics_file(name)
         statistics = Path(named).expanduser() if named else plan.statistics(name).output(NORM_STATS)
         store = converted_store(plan, name)
-        sets.append(
-            training_set(name, plan.config.dataset(name), store, statistics, settings.normalization, share)
-        )
+        sets.append(training_set(name, plan.config.dataset(name), store, statistics, settings))
     return sets
 
 

@@ -1,12 +1,13 @@
 """The augmentation of a training batch."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
 
 from egopipe.base.console import notice
 from egopipe.config.augment import AugmentSettings
+from egopipe.config.cameras import Role, guessed_role
 from egopipe.training.augment import colour, geometry
 from egopipe.training.augment.draws import Draws
 
@@ -32,9 +33,11 @@ class Augmenter:
         seed: int,
         rows: slice | None = None,
         total: int | None = None,
+        role_of: Callable[[str], Role] = guessed_role,
     ) -> dict[str, Tensor]:
         """Augmented copies of float32 (B, 3, H, W) or (B, T, 3, H, W) images in [0, 1].
 
+        All T frames of a sample get the same change.
         A frame that is not `present` comes out black. The result follows from `seed` alone. For a part of
         a batch, `rows` and `total` give its place in the whole, and it gets the draws that it would there.
         """
@@ -46,42 +49,33 @@ class Augmenter:
             if len(range(draws.total)[draws.rows]) != len(batch):
                 raise ValueError(f"Rows {rows} of {total} do not describe a batch of {len(batch)}.")
             frames = batch if batch.ndim == 5 else batch.unsqueeze(1)
+            moves = self._settings.may_move(camera, role_of(camera))
             if self._settings.batched:
-                frames = self._batched(frames, draws)
+                frames = self._batched(frames, draws, moves)
             if self._extra or not self._settings.batched:
-                frames = self._per_image(frames, draws)
+                frames = self._per_image(frames, draws, moves)
             augmented[camera] = frames.mul_(present[camera].view(-1, 1, 1, 1, 1)).view(batch.shape)
         return augmented
 
-    def _batched(self, original: Tensor, draws: Draws) -> Tensor:
+    def _batched(self, original: Tensor, draws: Draws, moves: bool) -> Tensor:
         frames = original
-        if self._crops(draws.camera):
+        if moves and self._settings.crops:
             frames = geometry.resized_crop(frames, draws.boxes(*frames.shape[-2:]))
-        if self._rotates(draws.camera):
+        if moves and self._settings.rotation:
             frames = geometry.rotate(frames, draws.degrees())
         if frames is original:
             # Jitter works in place, and is several times faster on separate colour planes.
             frames = original.clone(memory_format=torch.contiguous_format)
         return colour.jitter_(frames, draws.jitter_factors())
 
-    def _per_image(self, frames: Tensor, draws: Draws) -> Tensor:
+    def _per_image(self, frames: Tensor, draws: Draws, moves: bool) -> Tensor:
         from egopipe.training.augment import per_image
 
         transforms = []
         if not self._settings.batched:
-            if self._crops(draws.camera):
+            if moves and self._settings.crops:
                 transforms.append(per_image.crop(self._settings, *frames.shape[-2:]))
-            if self._rotates(draws.camera):
+            if moves and self._settings.rotation:
                 transforms.append(per_image.rotation(self._settings))
             transforms.append(per_image.jitter(self._settings))
         return per_image.apply_each([*transforms, *self._extra], frames, draws.image_seeds())
-
-    def _crops(self, camera: str) -> bool:
-        whole_frame = self._settings.crop_scale == self._settings.crop_ratio == (1, 1)
-        return not whole_frame and self._may_move(camera)
-
-    def _rotates(self, camera: str) -> bool:
-        return self._settings.rotation > 0 and self._may_move(camera)
-
-    def _may_move(self, camera: str) -> bool:
-        return not any(part in camera for part in self._settings.colour_only)

@@ -111,7 +111,7 @@ def test_it_works_without_state_or_cameras_and_holds_no_idle_parameter(lacks):
     model = make_model([embodiment])
     assert trained_by(model, embodiment) == dict(model.named_parameters()).keys()
     example = make_example(model, embodiment)
-    assert model.sample_actions(example.observation, example.noise).shape == example.actions.shape
+    assert model.sample_actions(example.observation, example.draws["noise"]).shape == example.actions.shape
 
 
 @pytest.mark.setting("runs.*.model.encoder", "runs.*.model.image_size")
@@ -127,7 +127,9 @@ def test_a_model_built_on_meta_is_complete_once_loaded(encoder, features):
     loaded.load_state_dict(model.state_dict(), assign=True)
     assert (loaded.image_size, loaded.encoders[0].projection.in_features) == (48, features)
     example = make_example(loaded, HUMAN, side=48)
-    assert torch.equal(*(each.sample_actions(example.observation, example.noise) for each in (model, loaded)))
+    assert torch.equal(
+        *(each.sample_actions(example.observation, example.draws["noise"]) for each in (model, loaded))
+    )
 
 
 @pytest.mark.setting("runs.*.model.heads", "runs.*.model.shared_cameras")
@@ -148,7 +150,9 @@ def test_each_embodiment_gets_actions_of_its_own_shape(heads, noise_width):
     examples = [make_example(model, ROBOT, batch=3), make_example(model, HUMAN, batch=2)]
     assert_close(model(examples)[0], [loss(model, example) for example in examples])
     for example in examples:
-        assert model.sample_actions(example.observation, example.noise).shape == example.actions.shape
+        assert (
+            model.sample_actions(example.observation, example.draws["noise"]).shape == example.actions.shape
+        )
 
 
 @pytest.mark.setting("runs.*.model.action_slots")
@@ -162,8 +166,8 @@ def test_action_slots_place_a_narrow_action_in_the_shared_head():
     padded = replace(example, observation=observation, actions=torch.stack([b, 0 * a, c, a], dim=-1))
     assert_close(loss(narrow, example), loss(wide, padded))
     assert_close(
-        narrow.sample_actions(example.observation, example.noise),
-        wide.sample_actions(observation, example.noise)[..., [3, 0, 2]],
+        narrow.sample_actions(example.observation, example.draws["noise"]),
+        wide.sample_actions(observation, example.draws["noise"])[..., [3, 0, 2]],
     )
 
 
@@ -173,7 +177,9 @@ def test_padded_steps_can_be_left_out_of_the_loss(masked, steps):
     model = make_model(mask_padded_steps=masked)
     torch.nn.init.zeros_(model.heads[0].action_out.weight)
     example = make_example(model)
-    assert_close(loss(model, example), (example.noise - example.actions)[:, :steps].square().mean(dim=(1, 2)))
+    assert_close(
+        loss(model, example), (example.draws["noise"] - example.actions)[:, :steps].square().mean(dim=(1, 2))
+    )
 
 
 @pytest.mark.setting("runs.*.model.dropout", "runs.*.model.stochastic_depth")

@@ -115,7 +115,7 @@ def test_losses_and_gradients_equal_the_plain_ones(model, present):
     example = make_example(model, present=present)
     expected = []
     for row, (actions, noise, time) in enumerate(
-        zip(example.actions, example.noise, example.time, strict=True)
+        zip(example.actions, example.draws["noise"], example.draws["time"], strict=True)
     ):
         condition = plain_trunk(model, example.observation, present, row)
         velocity = plain_velocity(model.heads[0], time * noise + (1 - time) * actions, time, condition)
@@ -135,8 +135,8 @@ def test_losses_and_gradients_equal_the_plain_ones(model, present):
 @torch.no_grad()
 def test_sampling_equals_plain_euler_steps(model):
     example = make_example(model, present=PRESENCE["some"])
-    sampled = model.sample_actions(example.observation, example.noise)
-    for row, actions in enumerate(example.noise):
+    sampled = model.sample_actions(example.observation, example.draws["noise"])
+    for row, actions in enumerate(example.draws["noise"]):
         for time in (1.0, 0.75, 0.5, 0.25):
             condition = plain_trunk(model, example.observation, PRESENCE["some"], row)
             actions = actions - 0.25 * plain_velocity(model.heads[0], actions, time, condition)

@@ -27,7 +27,7 @@ def with_text(source, prompts):
 
 def act(model, *prompts):
     example = make_example(model, HUMAN, batch=len(prompts), prompts=prompts)
-    return model.sample_actions(example.observation, example.noise)
+    return model.sample_actions(example.observation, example.draws["noise"])
 
 
 def save_bert(folder, seed):

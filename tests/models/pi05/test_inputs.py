@@ -9,7 +9,7 @@ from sentencepiece import SentencePieceProcessor
 
 from egopipe.base.errors import InputError
 from egopipe.models.interface import Embodiment
-from egopipe.models.pi05.model import build
+from egopipe.models.pi05.model import Pi05
 from egopipe.models.pi05.prompt import state_bins
 from egopipe.models.pi05.settings import Pi05Settings
 from tests.support.pi05 import ALOHA, gradients, random_batch, random_model, sentencepiece_model
@@ -59,7 +59,7 @@ def test_a_long_prompt_keeps_its_state_and_an_endless_one_is_refused():
 
 def slots_of(names, **settings):
     embodiment = replace(ALOHA, cameras=tuple(names.split()))
-    slots = build(Pi05Settings(**settings), [embodiment], {}).slots["aloha"]
+    slots = Pi05(Pi05Settings(**settings), [embodiment], {}).slots["aloha"]
     return " ".join(slots.get(slot, "-") for slot in ("base", "left_wrist", "right_wrist"))
 
 
@@ -96,7 +96,7 @@ def test_no_camera_is_dropped_on_a_guess(cameras):
 def test_named_cameras_fill_their_slots_for_the_datasets_that_have_them():
     assert slots_of("a b c d", cameras={"base": "d", "left_wrist": "a", "right_wrist": "c"}) == "d a c"
     embodiments = [ALOHA, Embodiment("x", ("a", "b"), 2, 2, 4), Embodiment("y", ("c", "d"), 2, 2, 4)]
-    model = build(Pi05Settings(cameras={"base": ["b", "d"]}), embodiments, {})
+    model = Pi05(Pi05Settings(cameras={"base": ["b", "d"]}), embodiments, {})
     assert [model.cameras(each.name) for each in embodiments] == [ALOHA.cameras, ("b",), ("d",)]
 
 
@@ -115,7 +115,7 @@ def test_a_wrong_camera_map_is_refused(named, message):
 
 def test_a_checkpoint_keeps_the_slots_that_it_was_trained_with():
     trained = random_model(cameras={"right_wrist": "cam_high"})
-    assert build(Pi05Settings(), [ALOHA], trained.assets()).slots == {"aloha": {"right_wrist": "cam_high"}}
+    assert Pi05(Pi05Settings(), [ALOHA], trained.assets()).slots == {"aloha": {"right_wrist": "cam_high"}}
 
 
 @pytest.mark.parametrize(

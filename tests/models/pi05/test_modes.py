@@ -7,7 +7,7 @@ import torch
 from pydantic import ValidationError
 
 from egopipe.models.pi05.lora import LoraLinear, merge_lora
-from egopipe.models.pi05.model import build
+from egopipe.models.pi05.model import Pi05
 from egopipe.models.pi05.settings import Pi05Settings
 from tests.support.pi05 import ALOHA, gradients, random_batch, random_model, relative_error
 
@@ -16,7 +16,7 @@ MODES = ["full", "expert_only", "lora"]
 
 def on_meta(assets=None, **settings):
     with torch.device("meta"):
-        return build(Pi05Settings(**settings), [ALOHA], assets or {})
+        return Pi05(Pi05Settings(**settings), [ALOHA], assets or {})
 
 
 def trainable(model):
@@ -133,7 +133,7 @@ def squared_errors(model, batch):
     velocities = []
     with model.expert.register_forward_hook(lambda module, inputs, output: velocities.append(output)):
         batch.losses(model)
-    target = batch.example.noise.clone()
+    target = batch.example.draws["noise"].clone()
     target[:, :, : ALOHA.action_dim] -= batch.example.actions
     return (velocities[0] - target).square()
 
@@ -156,5 +156,7 @@ def test_one_sampling_step_subtracts_the_velocity_at_pure_noise():
     batch = random_batch(model)
     # The loss at time 1 is zero exactly for the actions that one step from the noise arrives at.
     for actions, is_one_step in [(batch.actions(model), True), (batch.actions(random_model()), False)]:
-        losses, _ = model([replace(batch.example, actions=actions, time=torch.ones(3))])
+        losses, _ = model(
+            [replace(batch.example, actions=actions, draws=batch.example.draws | {"time": torch.ones(3)})]
+        )
         assert (losses[0].max() < 1e-10) == is_one_step

@@ -6,7 +6,7 @@ import torch
 
 from egopipe.base.errors import InputError
 from egopipe.models.pi05.lora import merge_lora
-from egopipe.models.pi05.model import build
+from egopipe.models.pi05.model import Pi05
 from egopipe.models.pi05.published_layout import published_tensors
 from egopipe.models.pi05.settings import Pi05Settings
 from egopipe.models.pi05.weights import fetch_assets, load_weights
@@ -65,7 +65,7 @@ def shapes_of_the_published_file():
 
 def test_base_has_the_812_published_names_and_shapes():
     with torch.device("meta"):
-        tensors = published_tensors(build(Pi05Settings(size="base", weights="random"), [ALOHA], {}))
+        tensors = published_tensors(Pi05(Pi05Settings(size="base", weights="random"), [ALOHA], {}))
     assert {name: tensor.shape for name, tensor in tensors.items()} == shapes_of_the_published_file()
     assert len(tensors) == 812
     assert sum(tensor.numel() for tensor in tensors.values()) == 3_616_757_520
@@ -150,7 +150,7 @@ def test_loading_holds_no_second_copy(tmp_path):
 
 def test_lora_starts_beside_the_loaded_weights_and_exports_once_merged(trained, tmp_path):
     write_weights(tmp_path / "start", published_tensors(trained))
-    model = build(Pi05Settings(weights=str(tmp_path / "start"), tokenizer="bytes", mode="lora"), [ALOHA], {})
+    model = Pi05(Pi05Settings(weights=str(tmp_path / "start"), tokenizer="bytes", mode="lora"), [ALOHA], {})
     load_weights(model.settings, model)
     batch = random_batch(model)
     torch.testing.assert_close(batch.losses(model), batch.losses(trained), rtol=0.02, atol=0)
@@ -239,9 +239,9 @@ def test_the_tokenizer_travels_with_the_model(tmp_path):
     file = tmp_path / "tokenizer.model"
     file.write_bytes(sentencepiece_model())
     settings = Pi05Settings(tokenizer=str(tmp_path))
-    model = build(settings, [ALOHA], fetch_assets(settings))
+    model = Pi05(settings, [ALOHA], fetch_assets(settings))
     file.unlink()
-    rebuilt = build(settings, [ALOHA], model.assets())
+    rebuilt = Pi05(settings, [ALOHA], model.assets())
 
     ids, rebuilt_ids, byte_ids = (
         random_batch(each).example.observation.context["ids"] for each in (model, rebuilt, random_model())

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from egopipe.config.augment import HPT_AUGMENT, PI05_AUGMENT, AugmentSettings
+from egopipe.config.augment import AugmentSettings
+from egopipe.models.hpt.settings import AUGMENT as HPT_AUGMENT
+from egopipe.models.pi05.settings import AUGMENT as PI05_AUGMENT
 from egopipe.stages.abtest.augmentation import compare_augmentation, stored_frames
 from egopipe.training.augment import Augmenter
 from tests.support.held_out import split_set

@@ -5,7 +5,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from egopipe.stages.export import openpi
+from egopipe.models.pi05.export import openpi
 from tests.support.exports import export, export_file, read
 from tests.support.lerobot import write_lerobot
 
@@ -74,12 +74,12 @@ def test_a_full_disk_leaves_nothing_behind(file, capsys, monkeypatch):
     def fill_the_disk(*_):
         raise SafetensorError("No space left on device")
 
-    monkeypatch.setattr("egopipe.stages.export.exported_model.save_file", fill_the_disk)
+    monkeypatch.setattr("egopipe.models.pi05.export.exported_model.save_file", fill_the_disk)
     assert_refused(file, capsys, "No space left on device", status=1)
 
 
 def test_the_folder_appears_only_when_whole_and_never_over_a_newcomer(file, out, capsys, monkeypatch):
-    write = openpi.write
+    write = openpi.OpenpiExport.write
 
     def write_while_another_arrives(subject, folder):
         notes = write(subject, folder)
@@ -87,7 +87,7 @@ def test_the_folder_appears_only_when_whole_and_never_over_a_newcomer(file, out,
         (out / "theirs").touch()
         return notes
 
-    monkeypatch.setattr(openpi, "write", write_while_another_arrives)
+    monkeypatch.setattr(openpi.OpenpiExport, "write", write_while_another_arrives)
     export_file(file, "openpi", status=2)
     assert "Cannot put the export" in capsys.readouterr().err
     assert sorted(contents(file.parent)) == [out, out / "theirs", file]
@@ -100,7 +100,7 @@ def test_the_folder_appears_only_when_whole_and_never_over_a_newcomer(file, out,
         (("--run=pi05", "--checkpoint=x"), "either --run NAME or --checkpoint FILE"),
         (("--checkpoint=x",), "apply to --run"),
         (("--run=pi05",), "model.size is tiny"),
-        (("--run=hpt",), "neither openpi nor LeRobot"),
+        (("--run=hpt",), "has no hpt model"),
         (("--run=pi05", "--nonstandard", "--format=lerobot"), "gripper formula"),
         (("--run=pi05", "--nonstandard", "--set=datasets.aloha_pen.stats.per_step=true"), "step to step"),
         (("--run=pi05", "--nonstandard", "--ema", "--set=runs.pi05.train.ema=null"), "no moving average"),

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from egopipe import load_policy
-from egopipe.models.pi05.model import build
+from egopipe.models.pi05.model import Pi05
 from egopipe.models.pi05.settings import Pi05Settings
 from egopipe.models.pi05.weights import fetch_assets, load_weights
 from egopipe.policy.model_file import read_model_file
@@ -25,7 +25,7 @@ DELTAS = PLAIN | {"delta": "0-5,7-12"}
 def imported(folder, robot, tokenizer):
     """As a run with `model.weights: DIR` starts."""
     settings = Pi05Settings(weights=str(folder), tokenizer=tokenizer, sampling_steps=3)
-    model = build(settings, [robot.embodiment], fetch_assets(settings))
+    model = Pi05(settings, [robot.embodiment], fetch_assets(settings))
     load_weights(settings, model)
     return model
 
@@ -165,7 +165,7 @@ def test_what_a_target_cannot_represent_is_refused_even_with_the_flag(
 
 def test_hpt_is_refused(tmp_path, capsys):
     export_file(write_model(tmp_path / "model.ckpt", name="hpt"), "openpi", "--nonstandard", status=2)
-    assert "neither openpi nor LeRobot has" in capsys.readouterr().err
+    assert "has no hpt model" in capsys.readouterr().err
 
 
 @pytest.mark.slow

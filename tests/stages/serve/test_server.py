@@ -16,7 +16,7 @@ from websockets.sync.client import connect
 
 from egopipe import load_policy
 from egopipe.policy.inference import policy_of
-from egopipe.policy.model_file import read_checkpoint
+from egopipe.policy.model_file import open_model
 from egopipe.stages.serve.access import permitted_address, reserved
 from egopipe.stages.serve.messages import pack
 from egopipe.stages.serve.responder import Responder
@@ -36,7 +36,7 @@ def file(tmp_path_factory):
 @contextmanager
 def starting(file, api_key=None, before_infer=None):
     """Yields the port and a future URL. `before_infer` runs on the model's thread, also for the warm-up."""
-    checkpoint = read_checkpoint(file)
+    checkpoint = open_model(file)
     policy = policy_of(checkpoint, "cpu", seed=0)
     if before_infer:
         infer = policy.infer
@@ -150,7 +150,7 @@ BAD_MESSAGES = {
     "too many values": ({"state": [[0] * 60_000] * 34}, "values in lists"),
     "oversized": ({"state": np.zeros(4_000_000, np.uint8)}, "4.0 MB, and the limit is 3"),
     "unknown camera": (OBSERVATION | {"images": {"side": 0}}, "no camera 'side'"),
-    "long key": ({"x" * 60_000: 0}, "no key 'xxx"),
+    "long key": ({"x" * 60_000: 0}, "unknown key 'xxx"),
     "long prompt": (OBSERVATION | {"prompt": "go " * 5000}, "Shorten the task"),
     "wrong noise": (OBSERVATION | {"noise": np.zeros(3)}, "noise has the shape"),
     "overflow": (OBSERVATION | {"noise": np.full((6, 32), 3e38)}, "not finite"),

@@ -8,7 +8,9 @@ from torchvision.transforms import v2
 
 from benchmarks.augment import operators
 from egopipe.base.errors import InputError
-from egopipe.config.augment import HPT_AUGMENT, PI05_AUGMENT, AugmentSettings
+from egopipe.config.augment import AugmentSettings
+from egopipe.models.hpt.settings import AUGMENT as HPT_AUGMENT
+from egopipe.models.pi05.settings import AUGMENT as PI05_AUGMENT
 from egopipe.training.augment import Augmenter
 from egopipe.training.augment.draws import Draws
 

@@ -1,8 +1,9 @@
 """The model that is exported, and what both formats need to know of it."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from safetensors import SafetensorError
@@ -11,30 +12,32 @@ from torch import Tensor
 
 from egopipe.actions.norm_stats import Summary
 from egopipe.base.errors import EgopipeError
+from egopipe.config.models import EXPORT_FORMATS
+from egopipe.models.pi05.export import limits
 from egopipe.models.pi05.lora import merge_lora
 from egopipe.models.pi05.model import TOKENIZER_ASSET, Pi05
 from egopipe.models.pi05.prompt import prompt_ids
 from egopipe.models.pi05.published_layout import published_tensors
 from egopipe.models.pi05.sizes import PUBLISHED_VOCABULARY
-from egopipe.policy.model_file import Checkpoint
-from egopipe.policy.robot import Robot
-from egopipe.stages.export import limits
+
+if TYPE_CHECKING:
+    from egopipe.policy.robot import Robot
 
 EPSILON = 1e-6  # what training and openpi add to each spread, and LeRobot does not
 STOCK_PROMPT_TOKENS = 200
 
 
 @dataclass(frozen=True)
-class Subject:
-    model: Pi05
-    robot: Robot
+class ExportedModel(ABC):
+    """A trained pi0.5 and its robot. Each format is a subclass."""
 
-    @classmethod
-    def of(cls, checkpoint: Checkpoint) -> Self:
-        limits.pi05_settings(checkpoint.content.settings.model, checkpoint.file)
-        model = checkpoint.model()
-        assert isinstance(model, Pi05)
-        return cls(model, checkpoint.robot)
+    TARGET: ClassVar[str]
+
+    model: Pi05
+    robot: "Robot"
+
+    @abstractmethod
+    def write(self, folder: Path) -> list[str]: ...
 
     @property
     def slots(self) -> dict[str, str]:
@@ -56,12 +59,12 @@ class Subject:
             )
         return reasons
 
-    def unsupported(self, target: str) -> list[str]:
+    def unsupported(self) -> list[str]:
         """The reasons that both formats share, and those of the settings."""
         per_step = self.statistics()["actions"].mean.ndim > 1
-        reasons = limits.unsupported_settings(target, self.model.settings, self.robot.actions, per_step)
+        reasons = limits.unsupported_settings(self.TARGET, self.model.settings, self.robot.actions, per_step)
         if not self.slots:
-            reasons.append(f"It reads no camera, and {limits.NAMES[target]} needs one.")
+            reasons.append(f"It reads no camera, and {EXPORT_FORMATS[self.TARGET]} needs one.")
         return reasons
 
     def statistics(self) -> dict[str, Summary]:
@@ -76,12 +79,12 @@ class Subject:
         return max(STOCK_PROMPT_TOKENS, *map(len, prompts))
 
     def tensors(self) -> dict[str, Tensor]:
-        """Float32, under their published names. Any adapters are merged for good."""
+        """Merge any adapters into the model, and return its float32 weights by their published names."""
         merge_lora(self.model)
         return published_tensors(self.model.float())
 
     def write_tokenizer(self, folder: Path) -> None:
-        """Neither stack reads it. With it, `model.tokenizer: DIR` needs no download."""
+        """Neither library reads this file, but with it `model.tokenizer: DIR` needs no download."""
         if content := self.model.assets().get(TOKENIZER_ASSET):
             (folder / TOKENIZER_ASSET).write_bytes(content)
 

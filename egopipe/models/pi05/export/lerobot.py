@@ -1,17 +1,19 @@
 """A LeRobot `pretrained_model` folder: the policy, and the processor steps before and after it."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from egopipe.base.files import write_json
+from egopipe.models.pi05.export.exported_model import EPSILON, ExportedModel, write_tensors
 from egopipe.models.pi05.published_layout import TABLE_AS_EMBEDDING, TABLE_AS_HEAD
 from egopipe.models.pi05.settings import PUBLISHED_TOKENIZER
 from egopipe.models.pi05.sizes import PUBLISHED_ACTION_WIDTH
-from egopipe.policy.robot import Robot
-from egopipe.stages.export.exported_model import EPSILON, Subject, write_tensors
+
+if TYPE_CHECKING:
+    from egopipe.policy.robot import Robot
 
 Steps = dict[str, dict[str, Any]]  # each step's settings, in order, under its name in LeRobot's registry
 
@@ -19,47 +21,53 @@ _FEATURES = {"state": "observation.state", "actions": "action"}
 _MODES = {"quantile": "QUANTILES", "zscore": "MEAN_STD", "minmax": "MIN_MAX"}
 
 
-def unsupported(subject: Subject) -> list[str]:
-    robot = subject.robot
-    if not robot.state_dim:
-        return ["It has no state, and LeRobot's pi0.5 needs one. Export it for openpi."]
-    if robot.actions.delta and robot.state_dim < robot.action_dim:
-        return [
-            f"It has delta actions with {robot.action_dim} dimensions and a state with {robot.state_dim}, "
-            "and LeRobot needs a state at least as wide. Export it for openpi."
+class LeRobotExport(ExportedModel):
+    TARGET = "lerobot"
+
+    def unsupported(self) -> list[str]:
+        reasons = super().unsupported()
+        robot = self.robot
+        if not robot.state_dim:
+            return [*reasons, "It has no state, and LeRobot's pi0.5 needs one. Export it for openpi."]
+        if robot.actions.delta and robot.state_dim < robot.action_dim:
+            return [
+                *reasons,
+                f"It has delta actions with {robot.action_dim} dimensions and a state with "
+                f"{robot.state_dim}, and LeRobot needs a state at least as wide. Export it for openpi.",
+            ]
+        return reasons
+
+    def write(self, folder: Path) -> list[str]:
+        self.write_tokenizer(folder)
+        config, statistics = _config(self), _statistics(self)
+        tensors = self.tensors()
+        # LeRobot holds the token table twice, and fills both from whichever copy it reads last.
+        tensors[TABLE_AS_EMBEDDING] = tensors[TABLE_AS_HEAD].clone()
+        write_tensors(folder / "model.safetensors", {f"model.{name}": each for name, each in tensors.items()})
+        write_json(folder / "config.json", config)
+        _write_pipeline(folder, "policy_preprocessor", _steps_before(self, config), statistics)
+        _write_pipeline(folder, "policy_postprocessor", _steps_after(config), statistics)
+
+        notes = [
+            "LeRobot shrinks images without antialiasing, so send them at the size that config.json gives."
         ]
-    return []
+        if self.robot.actions.delta:
+            notes.append(
+                "Its actions are relative, so postprocess whole chunks (predict_action_chunk, or "
+                "--inference.type=rtc). With select_action, LeRobot would add each step to a later state."
+            )
+        return notes
 
 
-def write(subject: Subject, folder: Path) -> list[str]:
-    """Returns what the user should know to load it."""
-    config, statistics = _config(subject), _statistics(subject)
-    tensors = subject.tensors()
-    # LeRobot holds the token table twice, and fills both from whichever copy it reads last.
-    tensors[TABLE_AS_EMBEDDING] = tensors[TABLE_AS_HEAD].clone()
-    write_tensors(folder / "model.safetensors", {f"model.{name}": each for name, each in tensors.items()})
-    write_json(folder / "config.json", config)
-    _write_pipeline(folder, "policy_preprocessor", _steps_before(subject, config), statistics)
-    _write_pipeline(folder, "policy_postprocessor", _steps_after(config), statistics)
-
-    notes = ["LeRobot shrinks images without antialiasing, so send them at the size that config.json gives."]
-    if subject.robot.actions.delta:
-        notes.append(
-            "Its actions are relative, so postprocess whole chunks (predict_action_chunk, or "
-            "--inference.type=rtc). With select_action, LeRobot would add each step to a later state."
-        )
-    return notes
-
-
-def _config(subject: Subject) -> dict[str, Any]:
-    robot, model = subject.robot, subject.model
+def _config(exported: ExportedModel) -> dict[str, Any]:
+    robot, model = exported.robot, exported.model
     # Stock LeRobot refuses an unknown variant. Given a known one, it would go on with random weights.
     is_base, small = model.settings.size == "base", f"egopipe_{model.settings.size}"
     mode = _MODES[robot.normalization]
     names, absolute = _action_names(robot)
     cameras = {
         f"observation.images.{camera}": {"type": "VISUAL", "shape": [3, *robot.cameras[camera]]}
-        for camera in subject.slots.values()
+        for camera in exported.slots.values()
     }
     return {
         "type": "pi05",
@@ -76,7 +84,7 @@ def _config(subject: Subject) -> dict[str, Any]:
         "max_state_dim": max(PUBLISHED_ACTION_WIDTH, robot.state_dim),
         "max_action_dim": model.action_width,
         "num_inference_steps": model.settings.sampling_steps,
-        "tokenizer_max_length": subject.prompt_tokens(),
+        "tokenizer_max_length": exported.prompt_tokens(),
         "use_relative_actions": bool(robot.actions.delta),
         "action_feature_names": names,
         "relative_exclude_joints": absolute,
@@ -84,7 +92,7 @@ def _config(subject: Subject) -> dict[str, Any]:
     }
 
 
-def _action_names(robot: Robot) -> tuple[list[str], list[str]]:
+def _action_names(robot: "Robot") -> tuple[list[str], list[str]]:
     """The names of all dimensions, and of those that LeRobot must keep absolute.
 
     It keeps each one whose name contains an excluded name, in any case, so `joint_1` would take `joint_10`
@@ -99,9 +107,9 @@ def _action_names(robot: Robot) -> tuple[list[str], list[str]]:
     return names, [names[each] for each in absolute]
 
 
-def _statistics(subject: Subject) -> dict[str, Tensor]:
+def _statistics(exported: ExportedModel) -> dict[str, Tensor]:
     tensors = {}
-    for key, summary in subject.statistics().items():
+    for key, summary in exported.statistics().items():
         for name in ("mean", "std", "q01", "q99", "min", "max"):
             if name in summary.figures:
                 figure = summary.figures[name] + (EPSILON if name in ("std", "q99", "max") else 0)
@@ -109,7 +117,7 @@ def _statistics(subject: Subject) -> dict[str, Tensor]:
     return tensors
 
 
-def _steps_before(subject: Subject, config: dict[str, Any]) -> Steps:
+def _steps_before(exported: ExportedModel, config: dict[str, Any]) -> Steps:
     return {
         "rename_observations_processor": {"rename_map": {}},
         "to_batch_processor": {},
@@ -125,7 +133,7 @@ def _steps_before(subject: Subject, config: dict[str, Any]) -> Steps:
         "pi05_prepare_state_tokenizer_processor_step": {},
         "tokenizer_processor": {
             # Without a name LeRobot asks for a tokenizer, and does not take the wrong one.
-            "tokenizer_name": PUBLISHED_TOKENIZER if subject.has_published_tokenizer else None,
+            "tokenizer_name": PUBLISHED_TOKENIZER if exported.has_published_tokenizer else None,
             "max_length": config["tokenizer_max_length"],
             "padding_side": "right",
             "padding": "max_length",

@@ -1,0 +1,25 @@
+"""A camera's role: whether it watches the scene or moves with a wrist."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from egopipe.base.errors import InputError, suggest
+
+Role = Literal["scene", "wrist"]
+
+_WRIST_WORDS = ("wrist", "hand", "gripper")
+
+
+def guessed_role(camera: str) -> Role:
+    return "wrist" if any(word in camera.lower() for word in _WRIST_WORDS) else "scene"
+
+
+def camera_roles(dataset: str, cameras: Sequence[str], given: Mapping[str, Role]) -> dict[str, Role]:
+    """Decide each camera's role: the one that the config gives, or else the one that its name suggests."""
+    for camera in given:
+        if camera not in cameras:
+            raise InputError(
+                f"datasets.{dataset}.camera_roles names {camera!r}, which the dataset does not have. "
+                f"{suggest(camera, cameras)}"
+            )
+    return {camera: given.get(camera) or guessed_role(camera) for camera in cameras}

@@ -1,0 +1,133 @@
+"""What a model declares without importing torch, and the registry that finds a model by its name."""
+
+import pkgutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from egopipe.base import plugins
+from egopipe.base.errors import InputError, suggest
+from egopipe.config.actions import ActionSettings
+from egopipe.config.base import Section
+from egopipe.config.cameras import Role, guessed_role
+
+if TYPE_CHECKING:
+    from egopipe.models.interface import Embodiment, Export, PolicyModel
+    from egopipe.policy.robot import Robot
+
+ENTRY_POINTS = "egopipe.models"
+BUILT_IN = {
+    "pi05": "egopipe.models.pi05.settings:Pi05Settings",
+    "hpt": "egopipe.models.hpt.settings:HptSettings",
+}
+EXPORT_FORMATS = {"openpi": "openpi", "lerobot": "LeRobot"}  # each with its name in messages
+
+
+class ModelSettings(Section):
+    """The `model` section of a run. A model subclasses it with its own keys, and overrides `build`.
+
+    Every command reads the config, so the subclass imports torch and NumPy inside its methods only.
+    """
+
+    NEUTRAL: ClassVar[frozenset[str]] = frozenset()  # keys that do not change the trained model
+    EXPORTS: ClassVar[tuple[str, ...]] = ()  # the values of `export --format` that `exporter` writes
+    MEMORY_ADVICE: ClassVar[str] = ""  # a sentence for a user whose device has run out of memory
+
+    name: str
+
+    def build(self, embodiments: Sequence["Embodiment"], assets: Mapping[str, bytes]) -> "PolicyModel":
+        """Make the model with random weights. `assets` come from `fetch_assets` or from a model file."""
+        raise NotImplementedError
+
+    @property
+    def label(self) -> str:
+        """The model's name in messages."""
+        return self.name
+
+    @property
+    def history(self) -> tuple[int, ...] | None:
+        """The frames that the model reads, counted from the present, such as (-1, 0) for the last two.
+
+        States and images then have a time axis. With None they have none, and show the present alone.
+        """
+        return None
+
+    @property
+    def reads_prompt(self) -> bool:
+        """Whether an observation must say which task is meant, if the model knows several."""
+        return False
+
+    def run_defaults(self) -> dict[str, dict[str, Any]]:
+        """The model's own defaults for other sections of the run, such as `{"train": {"lr": 1e-4}}`."""
+        return {}
+
+    def camera_places(self, cameras: Sequence[str], roles: Mapping[str, Role] | None) -> dict[str, str]:
+        """Name the part of the model that each camera feeds, and leave out the cameras that it ignores.
+
+        A change in the answer makes a run stale. `roles` is None for the wiring of egopipe 0.1.
+        """
+        return {camera: roles[camera] if roles else guessed_role(camera) for camera in cameras}
+
+    def without_dropout(self) -> Self:
+        """The same model, but with no randomness in its forward pass."""
+        return self
+
+    def input_files(self) -> dict[str, str]:
+        """The keys whose values may be local paths. A fingerprint takes such a file's content."""
+        return {}
+
+    def hub_names(self) -> list[str]:
+        """The names that have to be downloaded before training."""
+        return [source for source in self.input_files().values() if not Path(source).expanduser().exists()]
+
+    def download(self) -> None:
+        """Put all that `hub_names` lists into the Hugging Face cache."""
+
+    def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
+        """Read what `build` needs from outside, such as a tokenizer. `prompts` are those of training."""
+        return {}
+
+    def load_weights(self, model: Any) -> None:
+        """Copy pretrained weights into a model that `build` has just made."""
+
+    def prepare_for_inference(self, model: Any) -> None:
+        """Adjust a trained model before a `Policy` takes it."""
+
+    def export_limits(
+        self, target: str, actions: ActionSettings, per_step: bool
+    ) -> tuple[list[str], list[str]]:
+        """What `Export.unsupported` and `Export.nonstandard` will say, as far as the config shows it."""
+        return [], []
+
+    def exporter(self, target: str, model: Any, robot: "Robot") -> "Export":
+        """Prepare a trained model for one of the formats in `EXPORTS`."""
+        raise NotImplementedError
+
+
+def model_class(name: str) -> type[ModelSettings]:
+    """Find a model's settings class. Other packages are searched only if the name is not built in."""
+    if name in BUILT_IN:
+        return pkgutil.resolve_name(BUILT_IN[name])
+    offered = plugins.offered(ENTRY_POINTS)
+    if name not in offered:
+        raise InputError(
+            f"model.name is {name or 'missing'}. {suggest(name, [*BUILT_IN, *offered])}"
+            + " If another package provides it, install that package." * bool(name)
+        )
+    return _plugged_in(name)
+
+
+def all_models() -> list[type[ModelSettings]]:
+    """The built-in models, and then those of other packages."""
+    return [*map(model_class, BUILT_IN), *map(_plugged_in, plugins.offered(ENTRY_POINTS))]
+
+
+def _plugged_in(name: str) -> type[ModelSettings]:
+    def fault_of(found: Any) -> str | None:
+        if not (isinstance(found, type) and issubclass(found, ModelSettings)):
+            return "it is not a subclass of egopipe.ModelSettings"
+        if found.model_fields["name"].default != name:
+            return f"its field `name` does not default to {name!r}"
+        return "it has no method `build`" if found.build is ModelSettings.build else None
+
+    return plugins.load(ENTRY_POINTS, name, BUILT_IN, fault_of)

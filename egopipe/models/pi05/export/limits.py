@@ -1,0 +1,42 @@
+"""What openpi and LeRobot cannot represent. Each check returns its reasons, so that a user sees them all."""
+
+from egopipe.actions.space import CONVENTIONS
+from egopipe.config.actions import ActionSettings
+from egopipe.config.models import EXPORT_FORMATS
+from egopipe.models.pi05.settings import PUBLISHED_TOKENIZER, Pi05Settings
+
+
+def nonstandard_settings(settings: Pi05Settings) -> list[str]:
+    """Where a model is not the published one, which is all that the stock loaders build."""
+    reasons = []
+    if settings.size != "base":
+        reasons.append(f"model.size is {settings.size}, not base")
+    if settings.tokenizer_source() is None:
+        reasons.append(f"its tokenizer is bytes, not that of {PUBLISHED_TOKENIZER}")
+    return reasons
+
+
+def unsupported_settings(
+    target: str, settings: Pi05Settings, actions: ActionSettings, per_step: bool
+) -> list[str]:
+    """The reasons that a config shows, before any training."""
+    reasons, convention = [], CONVENTIONS[actions.convention]
+    if per_step:
+        reasons.append(
+            f"Its statistics differ from step to step, and {EXPORT_FORMATS[target]} keeps one set for the "
+            "whole chunk. Train with stats.per_step: false."
+        )
+    if convention.has_poses:
+        reasons.append(
+            f"Its actions are egocentric, and {EXPORT_FORMATS[target]} has no step for the head's frame."
+        )
+    if target == "lerobot" and convention.uses_pi_joints:
+        reasons.append(
+            "actions.convention is aloha, and LeRobot has no step for its gripper formula. Export it for "
+            "openpi, or train with the convention none."
+        )
+    if target == "lerobot" and not settings.state_in_prompt:
+        reasons.append(
+            "model.state_in_prompt is false, and LeRobot always writes the state there. Export it for openpi."
+        )
+    return reasons
