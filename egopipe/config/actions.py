@@ -38,14 +38,14 @@ def _canonical_delta(value: Any) -> str | None:
 
 
 class ActionSettings(Section):
-    horizon: Count = 50
+    horizon: Count = Field(default=50, le=2000)
     """Steps in an action chunk."""
     delta: Annotated[str | None, BeforeValidator(_canonical_delta)] = None
     """Dimensions, counted from 0, that are taken relative to the current state, such as "0-5,7-12"."""
     convention: Literal["none", "aloha", "egocentric"] = "none"
     """aloha applies openpi's joint signs and gripper formulae. egocentric gives future hand poses in the
     frame of the head, as EgoVerse does."""
-    window: Count = 30
+    window: Count = Field(default=30, le=2000)
     """Egocentric only: the recorded frames that a chunk covers, before it is stretched to the horizon."""
     stride: Count = 1
     """Egocentric only: use every n-th frame of the window. EgoVerse takes 3 for Aria and 1 for the others."""

@@ -89,6 +89,7 @@ def _default(field: FieldInfo) -> str:
 
 def _meaning(field: FieldInfo) -> str:
     text = " ".join((field.description or "").split()).replace("|", r"\|")
+    text += "".join(f" At most {each.le:,}." for each in field.metadata if hasattr(each, "le"))
     choices = _choices(field.annotation)
     return f"{text} Choices: {', '.join(f'`{choice}`' for choice in choices)}." if len(choices) > 1 else text
 

@@ -1,5 +1,6 @@
 """One entry under `runs`."""
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self
 
@@ -8,12 +9,13 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, fi
 from egopipe.base.errors import suggest
 from egopipe.config.augment import AugmentSettings
 from egopipe.config.base import Count, Integer, Positive, Section, as_list
+from egopipe.config.cameras import Role, guessed_role
 from egopipe.config.models import ModelSettings, model_class
 from egopipe.config.training import TrainSettings
 
 
 class EvaluateSettings(Section):
-    samples: Count = 256
+    samples: Count = Field(default=256, le=1_000_000)
     """Action chunks to sample for each dataset, spread evenly over its held-out episodes."""
     seed: Annotated[Integer, Field(ge=0)] = 0
     """Decides the noise that the chunks are sampled from."""
@@ -25,11 +27,11 @@ Variant = Literal["per-image", "batched", "compiled"]
 class ProfileSettings(Section):
     variants: Annotated[tuple[Variant, ...], BeforeValidator(as_list)] = ("per-image", "batched", "compiled")
     """The ways of running the step that are shown side by side. The run's own is always among them."""
-    warmup: Count = 5
+    warmup: Count = Field(default=5, le=100_000)
     """Steps before anything is measured. Compiling happens in these."""
-    steps: Count = 20
+    steps: Count = Field(default=20, le=100_000)
     """Steps that are timed, with the profiler off."""
-    traced_steps: Count = 3
+    traced_steps: Count = Field(default=3, le=1000)
     """Steps under the profiler, which give the counts and the trace."""
     max_launches: Count | None = None
     """Fail if a step launches more kernels than this. It needs a GPU."""
@@ -104,6 +106,26 @@ class RunConfig(Section):
         """The weights scaled to a sum of 1, in an order that does not depend on the file's."""
         total = sum(sorted(self.datasets.values()))
         return {name: self.datasets[name] / total for name in sorted(self.datasets)}
+
+    def effect_of_roles(self, cameras: Sequence[str], roles: Mapping[str, Role]) -> dict[str, str] | None:
+        """Describe the cameras that the model reads, for a fingerprint.
+
+        It is None if egopipe 0.1, which went by names alone, treated each of them in the same way.
+        """
+        places, augment = self.model.camera_places(cameras, roles), self.augment
+        moves = augment.enabled and (augment.crops or augment.rotation > 0)
+
+        def moved_by_name(camera: str) -> bool:
+            return not any(part in camera for part in augment.colour_only)
+
+        unchanged = places == self.model.camera_places(cameras, None) and all(
+            roles[camera] == guessed_role(camera)
+            and (not moves or augment.may_move(camera, roles[camera]) == moved_by_name(camera))
+            for camera in places
+        )
+        return (
+            None if unchanged else {camera: f"{roles[camera]}, {place}" for camera, place in places.items()}
+        )
 
     def statistics_file(self, dataset: str) -> str | None:
         """The file that the run names for a dataset, if it does not use the dataset's own statistics."""

@@ -13,8 +13,7 @@ from egopipe.config.runs import RunConfig
 from egopipe.layout import METRICS
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.datasets import TrainingSet
-from egopipe.training.loggers import Logger, open_loggers
-from egopipe.training.metrics import MetricsFile
+from egopipe.training.metrics import Logger, MetricsFile, open_loggers
 from egopipe.training.stopping import StopRequest, stop_on_signals
 from egopipe.training.trainer import StepRecord, Trainer
 from egopipe.training.world import World

@@ -1,19 +1,24 @@
-"""`metrics.csv`: a row for each step, and row 0 for the held-out loss before training."""
+"""Where each step's figures go: `metrics.csv`, and TensorBoard or Weights & Biases if they are asked for."""
 
 import csv
 import io
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
+from egopipe.base.errors import InputError
 from egopipe.base.files import sync, write_text
 
 COLUMNS = ("step", "loss", "heldout_loss", "grad_norm", "lr", "step_s", "data_s")
 
 Row = Mapping[str, float | None]
+Logger = Callable[[int, Mapping[str, float]], None]
 
 
 def read_metrics(path: Path) -> dict[str, dict[int, float]]:
-    """For each column, its values by step. Empty cells are left out."""
+    """Read each column's values by step. Empty cells are left out."""
     columns: dict[str, dict[int, float]] = {name: {} for name in COLUMNS[1:]}
     with path.open(newline="", encoding="utf-8") as file:
         for row in csv.DictReader(file):
@@ -24,6 +29,8 @@ def read_metrics(path: Path) -> dict[str, dict[int, float]]:
 
 
 class MetricsFile:
+    """`metrics.csv` has a row for each step, and row 0 for the held-out loss before training."""
+
     def __init__(self, path: Path, resumed_step: int | None) -> None:
         """Rows after `resumed_step` are dropped, as those steps will be taken again."""
         self._path = path
@@ -42,5 +49,47 @@ class MetricsFile:
             file.write(text.getvalue())
 
     def sync(self) -> None:
-        """Call before a checkpoint, which must never be ahead of its rows."""
+        """Flush the rows to disk before a checkpoint, which must never be ahead of them."""
         sync(self._path)
+
+
+def require_loggers(names: Sequence[str]) -> None:
+    for name in names:
+        if find_spec(name) is None:
+            raise InputError(f"train.loggers has {name}, which is not installed. Run `pip install {name}`.")
+
+
+@contextmanager
+def open_loggers(
+    names: Sequence[str], work: Path, settings: Mapping[str, Any], first_step: int
+) -> Iterator[list[Logger]]:
+    with ExitStack() as stack:
+        loggers = []
+        if "tensorboard" in names:
+            loggers.append(stack.enter_context(_tensorboard(work, first_step)))
+        if "wandb" in names:
+            loggers.append(stack.enter_context(_wandb(work, settings)))
+        yield loggers
+
+
+@contextmanager
+def _tensorboard(work: Path, first_step: int) -> Iterator[Logger]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(str(work / "tensorboard"), purge_step=first_step) as writer:
+
+        def log(step: int, values: Mapping[str, float]) -> None:
+            for name, value in values.items():
+                writer.add_scalar(name, value, step)
+
+        yield log
+
+
+@contextmanager
+def _wandb(work: Path, settings: Mapping[str, Any]) -> Iterator[Logger]:
+    import wandb
+
+    # The work folder is R/history/<fingerprint>, so a resumed run continues the same W&B run.
+    name, fingerprint = work.parent.parent.name, work.name
+    with wandb.init(dir=work, name=name, id=fingerprint, resume="allow", config=dict(settings)) as run:
+        yield lambda step, values: run.log(dict(values), step=step)

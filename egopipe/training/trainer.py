@@ -1,7 +1,7 @@
 """One optimizer step, and the held-out loss. `train`, `profile` and the benchmarks all step through here."""
 
 import time
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -87,7 +87,7 @@ class Trainer:
         self._augmenter = Augmenter(run.augment)
 
     def inputs(self, start_step: int, stop_step: int) -> Generator[StepInput, None, None]:
-        """Each step's input, on the device. Close it to end the loader's threads."""
+        """Yield each step's input on the device. Close the generator to end the loader's threads."""
         with closing(
             DevicePrefetcher(self.feed.training(start_step, stop_step), self.world.device)
         ) as inputs:
@@ -151,6 +151,10 @@ class Trainer:
             }
             for each, loss, norm in figures
         ]
+
+    def timed(self, steps: Iterable[int], inputs: Iterator[StepInput]) -> list[dict[str, Any]]:
+        """Take these steps, wait for the device, and return their rows."""
+        return self.read([self.take_step(step, inputs) for step in steps])
 
     def held_out_loss(self) -> float | None:
         """Take the loss of the weights that would be served, without augmentation. None means no data."""

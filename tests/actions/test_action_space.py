@@ -3,6 +3,7 @@ import pytest
 from pydantic import ValidationError
 from scipy.spatial.transform import Rotation, Slerp
 
+from egopipe.actions import ActionSpace
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from tests.support.statistics import random_poses, space_of
@@ -158,3 +159,12 @@ def test_lost_tracking_spoils_exactly_the_samples_that_would_use_it(mark):
     assert unusable.tolist() == [1, 6, 8, 10, 15, 16, 17, 18, 19]
     with pytest.raises(InputError, match="lost tracking"):
         space.encode_state(state[1:2])
+
+
+def test_a_frame_whose_history_has_lost_tracking_makes_no_sample():
+    space = ActionSpace(ActionSettings(convention="egocentric", window=1, horizon=1), 14, 7)
+    state = np.tile(np.float32([1, 2, 3, 1, 0, 0, 0]), (6, 2))
+    action = state[:, 7:].copy()
+    state[1, 0] = 1e9
+    assert np.flatnonzero(~space.usable_frames(state, action)).tolist() == [1]
+    assert np.flatnonzero(~space.usable_frames(state, action, (-3, 0))).tolist() == [1, 4]

@@ -111,3 +111,12 @@ def test_a_damaged_or_foreign_file_is_refused(file, damage, message):
 def test_an_inconsistent_checkpoint_is_refused(file, change, message):
     with pytest.raises(InputError, match=message):
         load_policy(edited(file, change), ema=False)
+
+
+def test_the_state_that_training_resumes_from_is_told_apart(tmp_path):
+    folder = tmp_path / "checkpoints/step-000000003"
+    folder.mkdir(parents=True)
+    save_file({"weight@0": torch.ones(2)}, folder / "rank0-0.safetensors")
+    for path in (folder.parent, folder, folder / "rank0-0.safetensors"):
+        with pytest.raises(InputError, match="an unfinished training resumes from"):
+            load_policy(path)

@@ -40,7 +40,7 @@ class HptSettings(ModelSettings):
     """Start the encoders from their published weights. The encoder `tiny` has none."""
     encoder_weights: str | None = None
     """A .safetensors file to take the encoder's weights from, in place of the hub."""
-    image_size: Annotated[Integer, Field(ge=32)] | None = None
+    image_size: Annotated[Integer, Field(ge=32)] | None = Field(default=None, le=2048)
     """The square that frames are letterboxed to; null takes them as stored. The size tiny uses 64."""
     text_encoder: str | None = None
     """A transformers model, by name or folder, that reads the prompt. 300m uses Qwen3-Embedding-0.6B."""
@@ -48,8 +48,11 @@ class HptSettings(ModelSettings):
     """Cameras, one per dataset, that share an encoder. null takes each one's first scene camera."""
     heads: Literal["separate", "shared"] = "separate"
     """A flow head for each dataset, or one that is as wide as the widest action."""
-    action_slots: dict[str, tuple[Annotated[Integer, Field(ge=0)], ...]] = Field(default_factory=dict)
-    """Per dataset, the dimension of a shared head that each action dimension takes. Default: the first."""
+    action_slots: dict[str, tuple[Annotated[Integer, Field(ge=0, lt=4096)], ...]] = Field(
+        default_factory=dict
+    )
+    """Per dataset, the dimension of a shared head, below 4096, that each action dimension takes. By default
+    they take the first."""
     ot_weight: NotNegative = 0.0
     """Weight of the optimal-transport loss that aligns the datasets' features. EgoBridge uses 0.7."""
     mask_padded_steps: bool = False
@@ -58,7 +61,7 @@ class HptSettings(ModelSettings):
     """Attention dropout in the stems and the head. The size tiny uses 0."""
     stochastic_depth: Share = 0.1
     """How often the trunk's last block is skipped; earlier ones less often. The size tiny uses 0."""
-    sampling_steps: Count = 50
+    sampling_steps: Count = Field(default=50, le=10_000)
     """Euler steps from noise to an action chunk. The size tiny uses 10."""
 
     @model_validator(mode="before")

@@ -59,7 +59,7 @@ class Pi05Settings(ModelSettings):
     mode: Literal["full", "expert_only", "lora"] = "full"
     """What trains: everything, the action expert alone, or the vision tower and low-rank adapters.
     With `lora`, `train.ema` defaults to null."""
-    lora_rank: Count = 16
+    lora_rank: Count = Field(default=16, le=1024)
     """Rank of the language model's adapters in `lora` mode. The expert's have twice this rank."""
     cameras: CameraSlots = CameraSlots()
     state_in_prompt: bool = True
@@ -68,7 +68,7 @@ class Pi05Settings(ModelSettings):
     """Leave the steps past an episode's end out of the loss."""
     mask_padded_dims: bool = False
     """Leave the zeros that pad an action to 32 dimensions out of the loss, as LeRobot does."""
-    sampling_steps: Count = 10
+    sampling_steps: Count = Field(default=10, le=10_000)
     """Euler steps from noise to actions, at inference."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: far less memory for about a third more work."""

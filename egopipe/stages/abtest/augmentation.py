@@ -20,17 +20,19 @@ _FRAMES_PER_CAMERA = 64
 _PERCENTILES = np.linspace(0, 100, 51)
 
 Augment: TypeAlias = Callable[[Mapping[str, Tensor], Mapping[str, Tensor], int], Mapping[str, Tensor]]
-Frames: TypeAlias = Sequence[tuple[str, Tensor]]  # a camera's name, and float32 (N, 3, H, W) frames of it
+# A camera's name, and float32 (N, 3, H, W) frames of it.
+Frames: TypeAlias = Sequence[tuple[str, Tensor]]
 
 
 def stored_frames(sets: Sequence[TrainingSet], size: int | None, device: torch.device) -> Frames:
-    """A batch of training frames of each camera, letterboxed to `size` if there is one."""
+    """Load a batch of training frames of each camera, letterboxed to `size` if there is one."""
     frames = []
     for dataset in sets:
         (batch,) = dataset.loader(dataset.training_ids, batch_size=_FRAMES_PER_CAMERA, steps=1, threads=1)
         for camera, stored in batch["images"].items():
             if (present := batch["present"][camera]).any():
-                images = to_unit_float(torch.from_numpy(stored[present]).to(device)).permute(0, 3, 1, 2)
+                latest = stored[present] if stored.ndim == 4 else stored[present, -1]
+                images = to_unit_float(torch.from_numpy(latest).to(device)).permute(0, 3, 1, 2)
                 frames.append((camera, (letterbox(images, size) if size else images).contiguous()))
     return frames
 
@@ -38,7 +40,7 @@ def stored_frames(sets: Sequence[TrainingSet], size: int | None, device: torch.d
 def compare_augmentation(
     a: Augment, b: Augment, frames: Frames, batches: int = BATCHES, seed: int = 0, alpha: float = ALPHA
 ) -> dict[str, Any]:
-    """Two-sample Kolmogorov-Smirnov tests, with Bonferroni's correction."""
+    """Compare by two-sample Kolmogorov-Smirnov tests, with Bonferroni's correction."""
     of_a, of_b = (_samples(arm, frames, batches, [seed, number]) for number, arm in enumerate((a, b)))
     level = alpha / len(of_a)
     # Each arm's distribution function is this near the true one (Dvoretzky, Kiefer and Wolfowitz).
@@ -73,7 +75,7 @@ def compare_augmentation(
 def _samples(
     augment: Augment, frames: Frames, batches: int, seed: Sequence[int]
 ) -> dict[tuple[str, str], np.ndarray]:
-    """One value from each batch: its images share the order of operations, so they are not independent."""
+    """Take one value from each batch, whose images share an order of operations and are not independent."""
     rng, changes = np.random.default_rng(seed), []
     for _ in range(batches):
         camera, pool = frames[int(rng.integers(len(frames)))]

@@ -33,12 +33,12 @@ class Chunks:
 
 
 def frames_ahead(space: ActionSpace) -> np.ndarray:
-    """How far each step of a chunk lies from the observation. A chunk of poses is stretched."""
+    """Count the frames from the observation to each step of a chunk, which may be a stretched window."""
     return np.linspace(0, space.offsets[-1], space.horizon)
 
 
 def usable_frames(sets: Sequence[TrainingSet], episode: StoredEpisode) -> np.ndarray:
-    """The frames of an episode that make a sample for each of `sets`, which all hold it."""
+    """List the frames of an episode that make a sample for each of `sets`, which all hold it."""
     usable = np.ones(len(episode), bool)
     for dataset in sets:
         if (own := dataset.usable_frames(episode)) is not None:
@@ -47,7 +47,7 @@ def usable_frames(sets: Sequence[TrainingSet], episode: StoredEpisode) -> np.nda
 
 
 def spread_start_frames(sets: Sequence[TrainingSet], episode_ids: Collection[str], count: int) -> StartFrames:
-    """Up to `count` frames, evenly spaced through the episodes laid end to end."""
+    """Choose up to `count` frames, evenly spaced through the episodes laid end to end."""
     episodes = [episode for episode in sets[0].store.episodes if episode.id in episode_ids]
     usable = [usable_frames(sets, episode) for episode in episodes]
     owners = np.repeat(np.arange(len(episodes)), [len(frames) for frames in usable])

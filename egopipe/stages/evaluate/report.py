@@ -39,7 +39,8 @@ def coverage(entry: Mapping[str, Any]) -> str:
     wins = sum(ours < theirs for ours, theirs in zip(policy, still, strict=True))
     return (
         f"Mean absolute error in the units of the recordings, over {entry['chunks']:,} chunks from "
-        f"{len(policy)} held-out episode(s). The policy beats holding still in {wins} of them."
+        f"{len(policy)} held-out episode(s). The policy beats holding still in {wins} of those "
+        f"{len(policy)} episode(s)."
     )
 
 

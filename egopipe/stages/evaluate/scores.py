@@ -33,12 +33,15 @@ def action_names(robot: Robot) -> list[str]:
 
 
 def error_names(robot: Robot) -> list[str]:
-    """What to call each column of `absolute_errors`."""
+    """Name each column of `absolute_errors`."""
     return _per_hand(robot, _POSE_ERRORS) if has_poses(robot) else action_names(robot)
 
 
 def absolute_errors(actions: np.ndarray, recorded: np.ndarray, poses: bool) -> np.ndarray:
-    """Per joint. A pose has x, y, z and one angle in radians, since q and -q are the same rotation."""
+    """Take the error of each joint.
+
+    A pose has x, y, z and one angle in radians, since q and -q are the same rotation.
+    """
     actions, recorded = np.broadcast_arrays(actions.astype(np.float64), recorded.astype(np.float64))
     if not poses:
         return np.abs(actions - recorded)
@@ -60,7 +63,7 @@ def _per_hand(robot: Robot, parts: tuple[str, ...]) -> list[str]:
 
 @dataclass(frozen=True)
 class Baselines:
-    """The actions broadcast against `Chunks.recorded`."""
+    """Two ways to act without a policy. Their actions broadcast against `Chunks.recorded`."""
 
     hold_still: np.ndarray
     mean_action: np.ndarray
@@ -108,14 +111,23 @@ _CHUNKS_SHOWN = 16
 
 @dataclass(frozen=True)
 class Motion:
+    """The chunks that `eval.html` plots for one episode."""
+
     episode: str
+    duration: float  # of the whole episode, in seconds
     names: list[str]
     seconds: np.ndarray  # (N, horizon)
     chunks: Chunks
 
+    @property
+    def span(self) -> tuple[float, float]:
+        """The first and the last second that is plotted."""
+        shown = self.seconds[self.chunks.valid]
+        return float(shown.min()), float(shown.max())
+
 
 def score(policy: Policy, dataset: TrainingSet, run: RunConfig) -> dict[str, Any]:
-    """Every figure is a mean absolute error over the steps that lie within their episode."""
+    """Take the policy's and the baselines' mean absolute errors, over the steps within their episode."""
     robot = dataset.robot
     starts = spread_start_frames([dataset], dataset.held_out_ids, run.evaluate.samples)
     chunks = sample_chunks(policy, dataset, starts, run)
@@ -156,10 +168,11 @@ def _averages(errors: np.ndarray, chunks: Chunks) -> dict[str, Any]:
 
 
 def motion(policy: Policy, dataset: TrainingSet, run: RunConfig, episode_id: str) -> Motion:
-    """Chunks from the start of an episode on, each beginning halfway through the one before."""
+    """Sample chunks from the start of an episode on, each beginning halfway through the one before."""
     robot = dataset.robot
     episode = next(episode for episode in dataset.store.episodes if episode.id == episode_id)
     ahead = frames_ahead(robot.space)
     starts = usable_frames([dataset], episode)[:: max(1, round(ahead[-1] / 2))][:_CHUNKS_SHOWN]
     chunks = sample_chunks(policy, dataset, {episode_id: starts}, run)
-    return Motion(episode_id, action_names(robot), (chunks.frame[:, None] + ahead) / robot.fps, chunks)
+    seconds = (chunks.frame[:, None] + ahead) / robot.fps
+    return Motion(episode_id, (len(episode) - 1) / robot.fps, action_names(robot), seconds, chunks)

@@ -5,7 +5,7 @@ import json
 import statistics
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
@@ -33,12 +33,14 @@ _CPU_ATTENTION = {
 
 
 def measure(trainer: Trainer, settings: ProfileSettings, trace_file: Path) -> dict[str, Any]:
-    """The figures of one variant, fed by the real loader. `trace_file` gets its gzipped trace."""
+    """Measure one variant, fed by the real loader. `trace_file` gets its gzipped trace."""
     with closing(trainer.inputs(0, _FOREVER)) as inputs:
         return Stepper(trainer, inputs).measure(settings, trace_file)
 
 
 class Stepper:
+    """Takes a trainer's next steps, with a clock or under the profiler."""
+
     def __init__(self, trainer: Trainer, inputs: Iterator[StepInput]) -> None:
         self._trainer, self._inputs = trainer, inputs
         self._on_cuda = trainer.world.device.type == "cuda"
@@ -78,8 +80,7 @@ class Stepper:
 
     def timed(self, steps: int) -> list[dict[str, Any]]:
         """Take steps, and return their rows as metrics.csv has them."""
-        trainer = self._trainer
-        return trainer.read([trainer.take_step(next(self._numbers), self._inputs) for _ in range(steps)])
+        return self._trainer.timed(islice(self._numbers, steps), self._inputs)
 
     def traced(self, steps: int, file: Path, detailed: bool = False) -> Trace:
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_cuda else [])]
@@ -89,7 +90,7 @@ class Stepper:
         return Trace(json.loads(gzip.decompress(file.read_bytes()), strict=False))
 
     def _flops_and_batch_bytes(self) -> tuple[dict[str, int], int]:
-        """Matrix products and convolutions of one eager step, by phase."""
+        """Count the FLOPs of one eager step by phase, and the bytes of its batch."""
         trainer, micro_batches = self._trainer, next(self._inputs)
         sizes: list[int] = []
         map_tensors(micro_batches, lambda tensor: sizes.append(tensor.nbytes) or tensor)  # type: ignore[func-returns-value]

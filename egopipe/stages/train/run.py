@@ -16,9 +16,8 @@ from egopipe.stages.project import Plan
 from egopipe.stages.train.report import headline, write_training_report
 from egopipe.stages.train.step import training_sets
 from egopipe.training.feed import check_batch_divides
-from egopipe.training.loggers import require_loggers
 from egopipe.training.loop import TrainingLoop
-from egopipe.training.metrics import read_metrics
+from egopipe.training.metrics import read_metrics, require_loggers
 from egopipe.training.parallel import gathered
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import join_world

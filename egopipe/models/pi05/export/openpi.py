@@ -50,7 +50,7 @@ class OpenpiExport(ExportedModel):
         self.write_tokenizer(folder)
         description = _description(self)
         is_stock = _STOCK_ALOHA.items() <= description.items()
-        # Any other model's statistics lie where no built-in config looks, so that none can load it by mistake.
+        # Any other model's statistics lie where no built-in config looks, so none loads it by mistake.
         asset_id = _STOCK_ALOHA_ASSETS if is_stock else f"egopipe_{self.robot.name}"
         mode = self.robot.normalization
         statistics = {key: _as_quantiles(summary, mode) for key, summary in self.statistics().items()}

@@ -1,0 +1,196 @@
+"""A model from another package, with two frames of history, through every stage that runs a model."""
+
+import ast
+import subprocess
+import sys
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from websockets.sync.client import connect
+
+import egopipe
+from egopipe import InputError, load_policy, open_store
+from egopipe.config.layers import Layer
+from egopipe.config.loading import validated
+from egopipe.config.reference import reference_page
+from egopipe.stages.serve.messages import pack
+from tests.stages.serve.test_server import serving
+from tests.support.coded import code, coded_state, read_code
+from tests.support.projects import LENGTHS
+from tests.support.serving import plain_unpack
+from tests.support.training import outputs
+
+GAP = 2
+RUN = {
+    "datasets": "coded",
+    "model": {"name": "toy", "gap": GAP},
+    "normalization": "minmax",
+    "train": {"steps": 6, "batch_size": 4, "eval_samples": 4},
+    "evaluate": {"samples": LENGTHS[1]},
+}
+
+
+@pytest.fixture
+def seen(plugin, monkeypatch):
+    """Every observation that reaches the network."""
+    from egopipe_toy.network import Toy
+
+    observations, predict = [], Toy.predict
+    monkeypatch.setattr(Toy, "predict", lambda self, each: observations.append(each) or predict(self, each))
+    return observations
+
+
+def presents(seen):
+    """Checks both frames of each sample by their pixels and states, and returns its (episode, frame)."""
+    rows = np.concatenate([coded_state(episode, range(LENGTHS[episode])) for episode in (0, 2, 3)])
+    found = []
+    while seen:
+        observation = seen.pop(0)
+        states = (observation.state.numpy() + 1) / 2 * np.ptp(rows, axis=0) + rows.min(axis=0)
+        for row, state in enumerate(states):
+            episode, frame = map(round, state[-1, :2])
+            frames = [max(0, frame - GAP), frame]
+            np.testing.assert_allclose(state, coded_state(episode, frames), atol=1e-3)
+            for number, camera in enumerate(("top", "wrist")):
+                pictures = 255 * observation.images[camera][row].permute(0, 2, 3, 1).numpy()
+                assert list(map(read_code, pictures)) == [code(number, episode, each) for each in frames]
+            found.append((episode, frame))
+    return found
+
+
+def recorded(project, number):
+    episode = open_store(project.root / "results/data/coded").episodes[number]
+    frames = {camera: episode.frames(camera) for camera in episode.cameras}
+    return [
+        {"state": state, "images": {camera: frames[camera][frame] for camera in frames}}
+        for frame, state in enumerate(episode.state)
+    ]
+
+
+def test_the_earlier_frame_is_the_right_one_in_training_evaluation_and_serving(project, seen, plugin):
+    project.edit("runs.toy", RUN)
+    assert project.call("train", "--run", "toy") == 0
+    trained_on = presents(seen)
+    assert {episode for episode, _ in trained_on} == {0, 1, 2, 3}
+    assert {0, 1, 2, 5} <= {frame for _, frame in trained_on}
+    stored, _ = outputs(project, "toy")
+    assert (stored["settings"]["train"]["lr"], stored["ema"]) == (0.01, {})
+
+    assert project.call("evaluate", "--run", "toy") == 0
+    assert set(presents(seen)) == {(1, frame) for frame in range(LENGTHS[1])}
+
+    file = project.root / "results/toy/model.ckpt"
+    policy, episodes = load_policy(file), [recorded(project, number) for number in (0, 3)]
+    assert policy.history == (-GAP, 0)
+    recent = deque(maxlen=1 + GAP)
+    for observation in episodes[0]:
+        recent.append(observation)
+        policy.infer(policy.with_past(recent))
+    assert presents(seen) == [(0, frame) for frame in range(LENGTHS[0])]
+    together = policy.infer_batch([policy.with_past(episode[:6]) for episode in episodes])
+    assert presents(seen) == [(0, 5), (3, 5)]
+
+    with serving(file) as url, connect(url, proxy=None) as one, connect(url, proxy=None) as other:
+        assert [plain_unpack(client.recv())["history"] for client in (one, other)] == [[-GAP, 0]] * 2
+        seen.clear()  # the warm-up
+        for client, episode, expected in zip((one, other), episodes, together, strict=True):
+            client.send(pack(episode[5] | {"past": [episode[3]]}))
+            np.testing.assert_allclose(plain_unpack(client.recv())["actions"], expected, atol=1e-4)
+        assert presents(seen) == [(0, 5), (3, 5)]
+        one.send(pack(episodes[0][6]))
+        assert "also reads what was seen 2 frame(s) ago" in one.recv()
+
+    first, second = episodes[0][:2]
+    for past, complaint in [
+        ([first, first], "a list of 1 earlier"),
+        (first, "a list of 1 earlier"),
+        ([{"images": first["images"]}], r"past\[0\]: The observation has no state"),
+        ([first | {"images": {"top": first["images"]["top"]}}], "has the camera 'wrist'"),
+    ]:
+        with pytest.raises(InputError, match=complaint):
+            policy.infer(second | {"past": past})
+    with pytest.raises(InputError, match="samples nothing"):
+        policy.infer(second | {"past": [first]}, np.zeros((4, 3)))
+    with pytest.raises(InputError, match="reads only the present"):
+        load_policy(project.root / "results/pi05/model.ckpt").infer(second | {"past": [first], "prompt": ""})
+
+    plugin()
+    with pytest.raises(InputError, match=r"holds a 'toy' model.*Install the package 'egopipe-toy'"):
+        load_policy(file)
+
+
+def test_a_samples_frames_are_augmented_alike(project, seen):
+    augment = {"brightness": 0.5, "rotation": 20, "crop_scale": [0.5, 0.9]}
+    project.edit("runs.toy", RUN | {"augment": augment, "model": {"name": "toy", "gap": 100}})
+    assert project.call("train", "--run", "toy") == 0
+    # The lower half is the same in every recorded frame, and the wrist camera is only recoloured.
+    lower = torch.cat([each.images["wrist"][..., 24:, :] for each in seen])
+    assert (lower[:, 0] - lower[:, 1]).abs().mean() < 0.01 < lower.std(dim=0).mean()
+    at_the_start = [
+        frames
+        for each in seen
+        for frames, state in zip(each.images["top"], each.state, strict=True)
+        if torch.equal(*state)
+    ]
+    assert at_the_start and all(torch.allclose(*frames, atol=1e-6) for frames in at_the_start)
+
+
+def config_with(**model):
+    return validated([Layer("mine.yaml", {"runs": {"r": {"datasets": "d", "model": model}}})])
+
+
+def test_its_settings_are_checked_and_listed_like_any_others(plugin):
+    with pytest.raises(InputError, match=r"mine.yaml: runs.r.model.gaps: .*Did you mean 'gap'"):
+        config_with(name="toy", gaps=1)
+    with pytest.raises(InputError, match="Did you mean 'toy'"):
+        config_with(name="toys")
+    with pytest.raises(InputError, match=r"history is \(1, 0\)"):
+        config_with(name="toy", gap=-1)
+    section = reference_page().partition("`runs.*.model` for toy")[2]
+    assert "`train.lr: 0.01`" in section and "| `gap` | `1` | How many frames" in section
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "complaint"),
+    [
+        ("odd", "egopipe_toy.gone:Settings", "other offers 'odd'.*raised ModuleNotFoundError"),
+        ("odd", "egopipe_toy.network:Toy", "not a subclass of egopipe.ModelSettings"),
+        ("odd", "egopipe_toy.model:ToySettings", "does not default to 'odd'"),
+        ("toy", "egopipe_toy.model:ToySettings", "Both egopipe-toy and other offer 'toy'"),
+    ],
+)
+def test_a_faulty_package_is_named_and_harms_no_other_model(plugin, install, name, value, complaint):
+    install("other", {"egopipe.models": {name: value}})
+    with pytest.raises(InputError, match=complaint):
+        config_with(name=name)
+    assert config_with(name="hpt").runs["r"].model.size == "default"
+
+
+def test_a_package_cannot_replace_a_built_in_model(install):
+    install("other", {"egopipe.models": {"hpt": "egopipe_toy.model:ToySettings"}})
+    assert config_with(name="hpt").runs["r"].model.history is None
+    with pytest.raises(InputError, match="Both other and egopipe offer 'hpt'"):
+        reference_page()
+
+
+def test_reading_the_config_imports_neither_torch_nor_numpy(plugin):
+    script = (
+        "import sys; from egopipe.config.reference import reference_page; "
+        "print('for toy' in reference_page(), {'torch', 'numpy'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "True set()\n"
+
+
+def test_the_package_imports_only_public_names():
+    imported = {
+        (getattr(node, "module", None) or alias.name, alias.name)
+        for file in Path(__file__).parent.glob("egopipe_toy/*.py")
+        for node in ast.walk(ast.parse(file.read_bytes()))
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    ours = {each for each in imported if each[0].partition(".")[0] == "egopipe"}
+    assert ours and ours <= {("egopipe", name) for name in ["egopipe", *egopipe.__all__]}
