@@ -1,17 +1,19 @@
-"""Notices and progress, on standard error: a bar on a terminal, and periodic lines anywhere else."""
+"""Notices and progress, on standard error and in the log of the stage that is running."""
 
 import os
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from datetime import timedelta
+from contextlib import contextmanager, suppress
+from datetime import datetime, timedelta
+from pathlib import Path
 from typing import Protocol
 
 SECONDS_BETWEEN_LINES = 10.0
 
 _silent = False
+_logs: list[Path] = []
 
 
 class Advance(Protocol):
@@ -20,7 +22,7 @@ class Advance(Protocol):
 
 @contextmanager
 def silenced(silent: bool = True) -> Iterator[None]:
-    """Show no notices or progress in the block, as on all ranks but the first."""
+    """Show no notices or progress in the block, as on all ranks but the first. Logs still get them."""
     global _silent
     before, _silent = _silent, silent or _silent
     try:
@@ -29,7 +31,33 @@ def silenced(silent: bool = True) -> Iterator[None]:
         _silent = before
 
 
+@contextmanager
+def logged_to(log: Path) -> Iterator[None]:
+    """Append the block's notices to a file, along with the error that ends it."""
+    _logs.append(log)
+    try:
+        yield
+    except (Exception, KeyboardInterrupt) as error:
+        _append(log, f"Error: {error or type(error).__name__}")
+        raise
+    finally:
+        _logs.remove(log)
+
+
+def record(message: str) -> None:
+    """Write a line to the open logs without showing it."""
+    for log in _logs:
+        _append(log, message)
+
+
+def _append(log: Path, message: str) -> None:
+    # A log that cannot be written, as before its folder exists, is no reason to stop the work.
+    with suppress(OSError), log.open("a", encoding="utf-8", errors="backslashreplace") as file:
+        file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {message}\n")
+
+
 def notice(message: str) -> None:
+    record(message)
     # Plain print, not Rich: the message holds users' text, which must not be read as markup.
     if not _silent:
         print(message, file=sys.stderr, flush=True)

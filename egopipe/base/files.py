@@ -1,5 +1,6 @@
 """File operations that leave either the old content or the new, never a part of one."""
 
+import fcntl
 import json
 import os
 import re
@@ -13,6 +14,8 @@ from typing import Any
 from egopipe.base.errors import InputError
 
 PARTIAL_SUFFIX = ".partial"
+PARTIAL_NAME = re.compile(r"\..*\.[0-9a-f]{12}\.partial", re.DOTALL)
+_FICLONE = 0x40049409  # the fcntl module names it from Python 3.12 on
 
 
 def partial_name(path: Path) -> Path:
@@ -62,17 +65,11 @@ def read_json(path: Path, remedy: str) -> Any:
 
 
 def copy(source: Path, target: Path) -> None:
-    with replacing(target) as scratch:
-        shutil.copyfile(source, scratch)
-
-
-def link_or_copy(source: Path, target: Path) -> None:
-    """Make `target` a hard link to `source`, or a copy where the file system has no links."""
-    if target.exists() and target.samefile(source):
-        return
+    """Make an independent copy, which shares its blocks on a file system that can clone them."""
     with replacing(target) as scratch:
         try:
-            scratch.hardlink_to(source)
+            with source.open("rb") as original, scratch.open("wb") as clone:
+                fcntl.ioctl(clone, _FICLONE, original.fileno())
         except OSError:
             shutil.copyfile(source, scratch)
 

@@ -1,5 +1,6 @@
 """Content hashes of settings and of files."""
 
+import copy
 import hashlib
 import json
 import os
@@ -28,6 +29,11 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def signature_of(status: os.stat_result) -> list[int]:
+    """The part of a file's status that changes when it is written or replaced."""
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+
+
 def visible_files(folder: Path, skip: Path | None = None) -> Iterator[Path]:
     """Every file under `folder` that is not hidden or under `skip`, following each linked folder once."""
     seen = {skip.resolve()} if skip else set()
@@ -54,7 +60,8 @@ class FileDigests:
     def __init__(self, cache_file: Path | None = None) -> None:
         self._cache_file = cache_file
         self._known: dict[str, list[Any]] = {}
-        self._learnt = False
+        self._learnt: set[str] = set()
+        self.seen: dict[Path, list[int]] | None = None
         if cache_file:
             with suppress(OSError, ValueError, TypeError):  # a lost cache costs only time
                 self._known = dict(json.loads(cache_file.read_bytes()))
@@ -69,7 +76,13 @@ class FileDigests:
         if self._cache_file and self._learnt:
             with suppress(OSError):
                 write_json(self._cache_file, dict(self._known), indent=None)
-            self._learnt = False
+            self._learnt.clear()
+
+    def watching(self) -> Self:
+        """A view of the same hashes that notes in `seen` each file's signature when it is first asked for."""
+        view = copy.copy(self)
+        view.seen = {}
+        return view
 
     def of_file(self, path: Path) -> str:
         return self.of_part(path, "", lambda: sha256_of(path))
@@ -77,7 +90,9 @@ class FileDigests:
     def of_part(self, path: Path, part: str, compute: Callable[[], str]) -> str:
         """The result of `compute`, which must depend only on `part` and on the content of `path`."""
         status = path.stat()
-        signature = [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
+        signature = signature_of(status)
+        if self.seen is not None:
+            self.seen.setdefault(path, signature)
         key = f"{path.absolute()}\n{part}"
         if (known := self._known.get(key)) and known[0] == signature:
             return known[1]
@@ -85,7 +100,7 @@ class FileDigests:
         digest = compute()
         if settled:
             self._known[key] = [signature, digest]
-            self._learnt = True
+            self._learnt.add(key)
         return digest
 
     def of_tree(self, path: Path, skip: Path | None = None) -> str:

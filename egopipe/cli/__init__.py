@@ -3,6 +3,8 @@
 import errno
 import os
 import sys
+from contextlib import chdir
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,7 +15,12 @@ from egopipe.base.errors import EgopipeError
 from egopipe.base.gpus import claimed_gpus
 from egopipe.cli import data, deploy, project, runs
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 for command in (
     project.init,
     data.inspect,
@@ -53,7 +60,7 @@ def _egopipe(
 def main(arguments: list[str] | None = None) -> None:
     """Exit with 0 on success, 2 for a mistake in input or config, and 1 for anything else."""
     try:
-        with claimed_gpus():
+        with claimed_gpus(), chdir(Path.cwd()):  # a command may move to the project's folder
             app(arguments, prog_name="egopipe")
     except Exception as error:
         if os.environ.get("EGOPIPE_DEBUG") == "1":

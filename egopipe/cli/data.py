@@ -8,7 +8,17 @@ import typer
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
-from egopipe.cli.options import BARE_SOURCE, Assignments, ConfigFiles, Dataset, Results, Threads, load
+from egopipe.cli.options import (
+    BARE_SOURCE,
+    Assignments,
+    ConfigFiles,
+    Dataset,
+    Force,
+    Results,
+    Settings,
+    Threads,
+    open_dag,
+)
 
 if TYPE_CHECKING:
     from egopipe.config.loading import LoadedConfig
@@ -27,10 +37,11 @@ def inspect(
 
     To try settings on it, write --set datasets.source.KEY=VALUE.
     """
-    loaded = load(config, assignments, results, {("datasets", BARE_SOURCE, "source"): path})
+    loaded = Settings(config, assignments, results).load({("datasets", BARE_SOURCE, "source"): path})
     from egopipe.stages.convert.inspect import inspect_source
 
-    inspect_source(path, loaded.config.dataset(BARE_SOURCE), loaded.layout)
+    dataset = loaded.config.dataset(BARE_SOURCE)
+    inspect_source(dataset.source, dataset, loaded.layout)
 
 
 def fetch(
@@ -45,7 +56,7 @@ def fetch(
     """Do the downloads now, so that later stages need no network."""
     if dataset is None and run is None:
         raise InputError("Give --dataset NAME, --run NAME or both.")
-    loaded = load(config, assignments, results)
+    loaded = Settings(config, assignments, results).load()
     from egopipe.stages.fetch import fetch_dataset, fetch_run
 
     if dataset is not None:
@@ -63,25 +74,26 @@ def convert(
             min=0, metavar="N", help="Convert only share N, from 0, of the dataset's conversion_jobs."
         ),
     ] = None,
+    force: Force = False,
     threads: Threads = None,
     config: ConfigFiles = None,
     assignments: Assignments = None,
     results: Results = None,
 ) -> None:
     """Decode a dataset's recordings once, into a zarr store."""
-    loaded = load(config, assignments, results, {("datasets", dataset, "source"): source})
-    from egopipe.stages.convert.run import ensure_store
-    from egopipe.stages.project import Plan
+    loaded = Settings(config, assignments, results).load({("datasets", dataset, "source"): source})
+    from egopipe.stages.convert.run import convert_dataset, convert_part
 
-    with Plan(loaded.config, loaded.layout) as plan:
+    if force and part is not None:
+        raise InputError("--force converts the whole dataset again, so leave out --part.")
+    with open_dag(loaded, threads, f"convert {dataset}" if force else None) as dag:
         if part is not None:
-            from egopipe.stages.convert.run import convert_part
-
-            convert_part(plan, dataset, part, threads=threads)
+            with console.logged_to(loaded.layout.dataset(dataset) / f"convert-part-{part}.log"):
+                convert_part(dag, dataset, part)
             return
-        store = ensure_store(plan, dataset, threads=threads, repair=True)
+        store = convert_dataset(dag, dataset)
     if source is not None:
-        _remember(loaded, dataset, source)
+        _remember(loaded, dataset)
     print(f"{dataset} is ready: {len(store.episodes)} episodes in {loaded.layout.dataset(dataset)}")
 
 
@@ -105,6 +117,7 @@ def normstats(
     compare: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Show how another file differs.")
     ] = None,
+    force: Force = False,
     threads: Threads = None,
     config: ConfigFiles = None,
     assignments: Assignments = None,
@@ -124,40 +137,41 @@ def normstats(
         ("stats", "fast"): fast or None,
         ("stats", "max_frames"): max_frames,
     }
-    loaded = load(
-        config, assignments, results, {("datasets", name, *keys): value for keys, value in flags.items()}
-    )
+    settings = Settings(config, assignments, results)
+    loaded = settings.load({("datasets", name, *keys): value for keys, value in flags.items()})
+    out, compare = out and settings.path(out), compare and settings.path(compare)
     from egopipe.stages.normstats.run import normstats_of_dataset, normstats_of_source
-    from egopipe.stages.project import Plan
 
     if out is not None:
         normstats_of_source(loaded.config.dataset(name), loaded.layout, out, threads=threads, compare=compare)
         return
-    with Plan(loaded.config, loaded.layout) as plan:
-        normstats_of_dataset(plan, name, threads=threads, compare=compare)
+    with open_dag(loaded, threads, f"normstats {name}" if force else None) as dag:
+        normstats_of_dataset(dag, name, compare)
     if source is not None:
-        _remember(loaded, name, source)
+        _remember(loaded, name)
 
 
 def verify(
     dataset: Dataset, config: ConfigFiles = None, assignments: Assignments = None, results: Results = None
 ) -> None:
     """Check every file of a store against its checksum."""
-    loaded = load(config, assignments, results)
+    loaded = Settings(config, assignments, results).load()
     loaded.config.dataset(dataset)
     from egopipe.stages.convert.verify import verify as verify_store
 
     verify_store(loaded.layout, dataset)
 
 
-def _remember(loaded: "LoadedConfig", dataset: str, source: str) -> None:
+def _remember(loaded: "LoadedConfig", dataset: str) -> None:
     """Let later commands find a dataset that was given with --source."""
     from egopipe.config.registry import register
 
     configured = [layer for layer in loaded.file_layers if layer.mentions(("datasets", dataset, "source"))]
     if not configured:
         register(loaded.layout, dataset, loaded.values["datasets"][dataset])
-    elif (other := configured[-1].values["datasets"][dataset]["source"]) != source:
+    elif (other := configured[-1].values["datasets"][dataset]["source"]) != loaded.config.dataset(
+        dataset
+    ).source:
         console.warn(
             f"{configured[-1].origin} gives {dataset} the source {other}, and later commands follow "
             "the config. To train on this source, edit that entry or convert under another name."

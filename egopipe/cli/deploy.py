@@ -1,5 +1,6 @@
 """The commands that take a model to a robot, and the one that checks an installation."""
 
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -7,8 +8,7 @@ from typing import Annotated
 import typer
 
 from egopipe.base.errors import InputError
-from egopipe.cli.options import Assignments, ConfigFiles, Results, Threads, load_for_run
-from egopipe.cli.runs import OtherDataset
+from egopipe.cli.options import Assignments, ConfigFiles, OtherDataset, Results, Settings, Threads, open_dag
 
 Ema = Annotated[
     bool | None,
@@ -90,7 +90,9 @@ def export(
 
     request = stage.Request(target.value, out.expanduser(), robot, ema, nonstandard)
     if run is not None and checkpoint is None:
-        stage.export_run(load_for_run(config, assignments, results, run, dataset), run, request, threads)
+        settings = Settings(config, assignments, results)
+        with open_dag(settings.load_for_run(run, dataset), threads) as dag:
+            stage.export_run(dag, run, replace(request, out=settings.path(out)))
     elif checkpoint is None or run is not None:
         raise InputError("Name the model with either --run NAME or --checkpoint FILE.")
     elif dataset or config or assignments or results:

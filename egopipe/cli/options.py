@@ -1,13 +1,18 @@
-"""The options that all stage commands share."""
+"""The options that all stage commands share, and the DAG that they describe."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from egopipe.base import console
+from egopipe.layout import local_source
+
 if TYPE_CHECKING:
     from egopipe.config.loading import LoadedConfig
+    from egopipe.stages.dag import Dag
 
 ConfigFiles = Annotated[
     list[Path] | None,
@@ -25,39 +30,65 @@ Results = Annotated[
 Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="Cores to use. Default: all.")]
 Dataset = Annotated[str, typer.Option(metavar="NAME", help="The dataset's name.")]
 Run = Annotated[str, typer.Option(metavar="NAME", help="A run in the config.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Compute it again, even if it is current. The earlier result is kept.")
+]
+OtherDataset = Annotated[
+    str | None, typer.Option("--dataset", metavar="NAME", help="Use this dataset in place of the run's own.")
+]
 
 # The name under which a source is configured when a command takes a bare path.
 BARE_SOURCE = "source"
 
-
-def load(
-    files: list[Path] | None,
-    assignments: list[str] | None,
-    results: Path | None,
-    flags: Mapping[tuple[str, ...], Any] | None = None,
-) -> "LoadedConfig":
-    """`flags` are a command's own options, under the keys that they set. Those left at None set nothing."""
-    from egopipe.config.layers import key_layer
-    from egopipe.config.loading import load_config
-
-    given = {("results",): results and str(results), **(flags or {})}
-    overrides = [
-        key_layer("the command line", keys, value) for keys, value in given.items() if value is not None
-    ]
-    return load_config(files or (), assignments or (), overrides)
+_PATH_KEYS = ("results", "source", "rollouts")
 
 
-def load_for_run(
-    files: list[Path] | None,
-    assignments: list[str] | None,
-    results: Path | None,
-    run: str,
-    dataset: str | None,
-) -> "LoadedConfig":
-    """The config, with `dataset`, if given, in place of the run's own datasets."""
-    loaded = load(files, assignments, results)
-    loaded.config.run_entry(run)
-    if dataset is None:
-        return loaded
-    loaded.config.dataset(dataset)
-    return load(files, assignments, results, {("runs", run, "datasets"): dataset})
+class Settings:
+    """What a command was told about its config. From a subfolder, it moves the process to the project's."""
+
+    def __init__(self, files: list[Path] | None, assignments: list[str] | None, results: Path | None) -> None:
+        from egopipe.config.layers import enclosing_project, file_layer
+
+        self._files = [file_layer(file.expanduser()) for file in files or ()]
+        self._assignments, self._results = assignments or [], results and str(results)
+        self._typed_in: Path | None = None
+        if project := enclosing_project(self._files):
+            console.notice(f"Using the project in {project}. The paths below start from there.")
+            self._typed_in = Path.cwd()
+            os.chdir(project)
+
+    def path(self, typed: Path) -> Path:
+        """A path from the command line, which starts from the folder that the command was typed in."""
+        typed = typed.expanduser()
+        if self._typed_in is None or typed.is_absolute():
+            return typed
+        return Path(os.path.relpath(self._typed_in / typed))
+
+    def load(self, flags: Mapping[tuple[str, ...], Any] | None = None) -> "LoadedConfig":
+        """`flags` are a command's own options, under the keys that they set. A None sets nothing."""
+        from egopipe.config.layers import key_layer
+        from egopipe.config.loading import load_config
+
+        overrides = []
+        for keys, value in {("results",): self._results, **(flags or {})}.items():
+            if value is not None:
+                is_path = self._typed_in and keys[-1] in _PATH_KEYS and local_source(value)
+                given = str(self.path(Path(value))) if is_path else value
+                overrides.append(key_layer("the command line", keys, given))
+        return load_config(self._files, self._assignments, overrides)
+
+    def load_for_run(self, run: str, dataset: str | None) -> "LoadedConfig":
+        """Load the config with `dataset`, if it is given, in place of the run's own datasets."""
+        loaded = self.load()
+        loaded.config.run_entry(run)
+        if dataset is None:
+            return loaded
+        loaded.config.dataset(dataset)
+        return self.load({("runs", run, "datasets"): dataset})
+
+
+def open_dag(loaded: "LoadedConfig", threads: int | None = None, forced: str | None = None) -> "Dag":
+    """`forced` is the label of a step to compute again."""
+    from egopipe.stages.dag import Dag
+
+    return Dag(loaded, threads, [forced] if forced else [])

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from egopipe.cli.options import Assignments, ConfigFiles, Results, load
+from egopipe.cli.options import Assignments, ConfigFiles, Results, Settings, open_dag
 
 
 def init(
@@ -20,7 +20,7 @@ def init(
     """Start a project: a Snakefile, a config and profiles."""
     from egopipe.cli.new_project import init_project
 
-    init_project(folder, source)
+    init_project(folder.expanduser(), source)
 
 
 def reference() -> None:
@@ -32,10 +32,11 @@ def reference() -> None:
 
 def status(config: ConfigFiles = None, assignments: Assignments = None, results: Results = None) -> None:
     """Say what is stale, and which setting or input made it so."""
-    loaded = load(config, assignments, results)
+    loaded = Settings(config, assignments, results).load()
     from egopipe.stages.status import print_status
 
-    print_status(loaded)
+    with open_dag(loaded) as dag:
+        print_status(dag)
 
 
 def clean(
@@ -45,7 +46,8 @@ def clean(
     results: Results = None,
 ) -> None:
     """List the episodes, models and scraps that nothing current uses."""
-    loaded = load(config, assignments, results)
+    loaded = Settings(config, assignments, results).load()
     from egopipe.stages.clean import clean as clean_results
 
-    clean_results(loaded, delete=delete)
+    with open_dag(loaded) as dag:
+        clean_results(dag, delete=delete)

@@ -1,16 +1,22 @@
 """The commands on runs."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from egopipe.base.errors import InputError
-from egopipe.cli.options import Assignments, ConfigFiles, Results, Run, Threads, load, load_for_run
-
-OtherDataset = Annotated[
-    str | None, typer.Option("--dataset", metavar="NAME", help="Use this dataset in place of the run's own.")
-]
+from egopipe.cli.options import (
+    Assignments,
+    ConfigFiles,
+    Force,
+    OtherDataset,
+    Results,
+    Run,
+    Settings,
+    Threads,
+    open_dag,
+)
 
 
 def train(
@@ -23,6 +29,7 @@ def train(
     devices: Annotated[
         int, typer.Option(min=1, metavar="N", help="Train with N ranks, through torchrun.")
     ] = 1,
+    force: Force = False,
     threads: Threads = None,
     config: ConfigFiles = None,
     assignments: Assignments = None,
@@ -32,45 +39,47 @@ def train(
     if (run is None) == (name is None):
         raise InputError("Name one run, as in `egopipe train --run pi05`.")
     run = run or name or ""
-    loaded = load_for_run(config, assignments, results, run, dataset)
-    from egopipe.stages.train.step import train as train_run
+    loaded = Settings(config, assignments, results).load_for_run(run, dataset)
+    from egopipe.stages.train import step
 
-    train_run(loaded, run, threads=threads, devices=devices)
+    with open_dag(loaded, threads, f"train {run}" if force else None) as dag:
+        step.train(dag, run, devices)
 
 
 def profile(
     run: Run,
     dataset: OtherDataset = None,
-    again: Annotated[bool, typer.Option("--again", help="Measure anew, as on other hardware.")] = False,
+    force: Annotated[
+        bool, typer.Option("--force", "--again", help="Measure anew, as on other hardware, and keep both.")
+    ] = False,
     threads: Threads = None,
     config: ConfigFiles = None,
     assignments: Assignments = None,
     results: Results = None,
 ) -> None:
     """Show where a run's training step spends its time."""
-    loaded = load_for_run(config, assignments, results, run, dataset)
-    from egopipe.stages.profile.step import profile as profile_run
+    loaded = Settings(config, assignments, results).load_for_run(run, dataset)
+    from egopipe.stages.profile import step
 
-    profile_run(loaded, run, threads=threads, again=again)
+    with open_dag(loaded, threads, f"profile {run}" if force else None) as dag:
+        step.profile(dag, run)
 
 
 def evaluate(
     run: Run,
     dataset: OtherDataset = None,
+    force: Force = False,
     threads: Threads = None,
     config: ConfigFiles = None,
     assignments: Assignments = None,
     results: Results = None,
 ) -> None:
     """Measure a run's action error on held-out episodes, beside two baselines."""
-    loaded = load_for_run(config, assignments, results, run, dataset)
-    from egopipe.stages.evaluate.step import evaluate as evaluate_run
+    loaded = Settings(config, assignments, results).load_for_run(run, dataset)
+    from egopipe.stages.evaluate import step
 
-    evaluate_run(loaded, run, threads=threads)
-
-
-if TYPE_CHECKING:
-    from egopipe.config.loading import LoadedConfig
+    with open_dag(loaded, threads, f"evaluate {run}" if force else None) as dag:
+        step.evaluate(dag, run)
 
 
 def abtest(
@@ -83,6 +92,7 @@ def abtest(
         Path | None,
         typer.Option(metavar="FILE", help="A CSV of real rollouts, with columns arm and success."),
     ] = None,
+    force: Force = False,
     threads: Threads = None,
     config: ConfigFiles = None,
     assignments: Assignments = None,
@@ -93,37 +103,25 @@ def abtest(
     measure: Annotated[bool, typer.Option("--measure", hidden=True)] = False,
 ) -> None:
     """Train two variants of a run with several seeds, and say whether the second is worse."""
-    loaded = _load(config, assignments, results, name, dataset, rollouts)
-    from egopipe.stages.abtest import step as stage
+    from egopipe.plan.steps import ensure
+    from egopipe.stages.abtest import step
+    from egopipe.stages.abtest.arms import abtest_entry
 
-    if arm is not None and seed is not None:
-        stage.abtest_trial(loaded, name, arm, seed, threads)
-    elif arm is not None or seed is not None:
-        raise InputError(f"To choose the seeds, set abtests.{name}.seeds and the run's train.seed.")
-    elif measure:
-        stage.abtest_measure(loaded, name, threads)
-    else:
-        stage.abtest(loaded, name, check=check, threads=threads)
-
-
-def _load(
-    files: list[Path] | None,
-    assignments: list[str] | None,
-    results: Path | None,
-    name: str,
-    dataset: str | None,
-    rollouts: Path | None,
-) -> "LoadedConfig":
-    from egopipe.stages.abtest.arms import abtest_entry, resolve_arms
-
-    abtest_entry(load(files, assignments, results).config, name)
-    flags = {
-        ("abtests", name, "both", "datasets"): dataset,
-        ("abtests", name, "rollouts"): rollouts and str(rollouts),
-    }
-    loaded = load(files, assignments, results, flags)
+    settings = Settings(config, assignments, results)
+    abtest_entry(settings.load().config, name)
+    flags = {("both", "datasets"): dataset, ("rollouts",): rollouts and str(rollouts)}
+    loaded = settings.load({("abtests", name, *keys): value for keys, value in flags.items()})
     if dataset is not None:
         loaded.config.dataset(dataset)
-        if not any(dataset in run.datasets for run in resolve_arms(loaded, name).runs.values()):
+    with open_dag(loaded, threads) as dag:
+        test = step.AbTest.of(dag, name)
+        if dataset is not None and not any(dataset in run.datasets for run in test.arms.runs.values()):
             raise InputError(f"Both arms of {name} name their own datasets, so leave out --dataset.")
-    return loaded
+        if arm is not None and seed is not None:
+            ensure(test.trial(arm, seed))
+        elif arm is not None or seed is not None:
+            raise InputError(f"To choose the seeds, set abtests.{name}.seeds and the run's train.seed.")
+        elif measure:
+            ensure(dag.step("measure", name))
+        else:
+            step.abtest(dag, name, check=check, force=force)

@@ -1,5 +1,6 @@
 """The places that settings come from, and how they combine."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,13 +41,28 @@ def file_layer(path: Path) -> Layer:
     return Layer(str(path), values or {})
 
 
-def file_layers(paths: Sequence[Path]) -> list[Layer]:
-    """The files given, on top of the default config unless one of them is a whole config."""
-    layers = [file_layer(path) for path in paths]
+def with_default(layers: Sequence[Layer]) -> list[Layer]:
+    """Put the default config beneath the layers of some files, unless one of them is a whole config."""
     if any(_is_whole(layer.values) for layer in layers):
-        return layers
+        return list(layers)
     default = PROJECT_CONFIG if PROJECT_CONFIG.exists() else packaged_project() / PROJECT_CONFIG
     return [file_layer(default), *layers]
+
+
+def enclosing_project(layers: Sequence[Layer]) -> Path | None:
+    """The nearest folder above this one that has a project's config, if the files need a default config."""
+    if PROJECT_CONFIG.exists() or any(_is_whole(layer.values) for layer in layers):
+        return None
+    return next((folder for folder in Path.cwd().parents if _is_project(folder)), None)
+
+
+def _is_project(folder: Path) -> bool:
+    """Many other programs keep a config/config.yaml too, and theirs must not be taken for egopipe's."""
+    try:
+        text = (folder / PROJECT_CONFIG).read_bytes().replace(b"\0", b"")  # which reads UTF-16 well enough
+    except OSError:
+        return False
+    return bool(re.search(rb"\b(datasets|runs)\W*:", text) and re.search(rb"\b(source|model)\W*:", text))
 
 
 def _is_whole(values: dict[str, Any]) -> bool:

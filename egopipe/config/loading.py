@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import write_text
 from egopipe.base.hashes import fingerprint
 from egopipe.config.base import UnknownKey
-from egopipe.config.layers import Layer, assignment_layer, file_layers, merged
+from egopipe.config.layers import Layer, assignment_layer, file_layer, merged, with_default
 from egopipe.config.registry import registered_layers
 from egopipe.config.schema import Config
 from egopipe.layout import Layout
@@ -26,7 +27,7 @@ class LoadedConfig:
     layers: tuple[Layer, ...]
     file_layers: tuple[Layer, ...]
 
-    @property
+    @cached_property
     def values(self) -> dict[str, Any]:
         """The settings as written, merged: loading these alone gives the same config."""
         return merged(self.layers)
@@ -40,10 +41,12 @@ class LoadedConfig:
 
 
 def load_config(
-    files: Sequence[Path] = (), assignments: Sequence[str] = (), overrides: Sequence[Layer] = ()
+    files: Sequence[Path | Layer] = (), assignments: Sequence[str] = (), overrides: Sequence[Layer] = ()
 ) -> LoadedConfig:
-    """In rising priority: datasets added with `--source`, files, `--set` assignments, and `overrides`."""
-    from_files = tuple(file_layers(files))
+    """Later ones win: datasets added with `--source`, files, `--set` assignments, and `overrides`."""
+    from_files = tuple(
+        with_default([each if isinstance(each, Layer) else file_layer(each) for each in files])
+    )
     given = [*from_files, *map(assignment_layer, assignments)]
     results = merged([*given, *overrides]).get("results") or Config.model_fields["results"].default
     layout = Layout(Path(str(results)).expanduser())

@@ -48,6 +48,8 @@ class Config(Section):
     datasets: dict[str, DatasetConfig] = Field(default_factory=dict)
     runs: dict[str, RunConfig] = Field(default_factory=dict)
     abtests: dict[str, AbTestConfig] = Field(default_factory=dict)
+    user: dict[str, JsonValue] = Field(default_factory=dict)
+    """Anything for your own Snakemake rules, which find it in `config["user"]`. It makes nothing stale."""
 
     @model_validator(mode="before")
     @classmethod

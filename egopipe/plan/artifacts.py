@@ -1,22 +1,26 @@
-"""Finished work: kept under its fingerprint in `history/`, and published by hard links."""
+"""Finished work: it is kept under its fingerprint in `history/`, and a copy is published beside that."""
 
 import json
+import os
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, suppress
 from dataclasses import asdict, dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from egopipe.base import console
-from egopipe.base.errors import check_format_version
-from egopipe.base.files import copy, exclusive, link_or_copy, write_json
+from egopipe.base.errors import InputError, check_format_version
+from egopipe.base.files import copy, exclusive, write_json
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.layout import HISTORY
 
+RECEIPT = "receipt.json"
 RECEIPT_FORMAT_VERSION = 1
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Dotted keys without the null ones, so that a new optional setting makes nothing stale."""
+    """Give dotted keys without the null ones, so that a new optional setting makes nothing stale."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, Mapping):
@@ -28,7 +32,7 @@ def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Recipe:
-    """All that an artifact depends on."""
+    """All that an artifact depends on. The keys of `inputs` are hashed too, so they are never reworded."""
 
     stage: str
     version: int
@@ -42,7 +46,7 @@ class Recipe:
 
 @dataclass(frozen=True)
 class Receipt:
-    """Written last, so that its presence means finished."""
+    """The record of a build. It is written last, so its presence means that the work is finished."""
 
     recipe: Recipe
     outputs: Mapping[str, str]  # file name to SHA-256
@@ -51,7 +55,7 @@ class Receipt:
 
 @dataclass(frozen=True)
 class Artifact:
-    """The outputs of one stage for one dataset or run."""
+    """The outputs of one stage for one dataset or run. The first is the main one."""
 
     stage: str
     folder: Path
@@ -60,20 +64,38 @@ class Artifact:
 
     @property
     def paths(self) -> list[Path]:
+        """The published outputs, which are for people: any process may replace them at any time."""
         return [self.folder / name for name in self.outputs]
 
-    def work_folder(self, recipe: Recipe) -> Path:
+    @property
+    def log(self) -> Path:
+        return self.folder / f"{self.stage}.log"
+
+    @property
+    def lock_file(self) -> Path:
+        return self.folder / f".{self.stage}.lock"
+
+    def locked(self, when_busy: Callable[[], None] | None = None) -> AbstractContextManager[None]:
+        """Hold the lock under which this artifact is built and published."""
+        waiting = f"Waiting for another process that is running {self.stage} in {self.folder}."
+        return exclusive(self.lock_file, when_busy or (lambda: console.notice(waiting)))
+
+    def history(self, recipe: Recipe) -> Path:
         return self.folder / HISTORY / recipe.fingerprint
+
+    def has_begun(self) -> bool:
+        """Whether there may be a result at all. If not, nobody need hash the inputs to find one."""
+        return self._published_receipt.exists() or (self.folder / HISTORY).exists()
 
     def published(self) -> Receipt | None:
         """The receipt of what was published last, whether or not its files are still there."""
-        return _read_receipt(self._published_receipt)
+        return read_receipt(self._published_receipt)
 
     def finished(self, recipe: Recipe) -> Receipt | None:
         """The receipt of this recipe's outputs, if they lie intact in the history."""
-        work = self.work_folder(recipe)
-        receipt = _read_receipt(work / "receipt.json")
-        return receipt if receipt and not self.damaged(receipt, work) else None
+        kept = self.history(recipe)
+        receipt = read_receipt(kept / RECEIPT)
+        return receipt if receipt and not self.damaged(receipt, kept) else None
 
     def current(self, recipe: Recipe) -> Receipt | None:
         """The receipt of the published outputs, if they are intact and follow this recipe."""
@@ -84,90 +106,113 @@ class Artifact:
 
     def damaged(self, receipt: Receipt, folder: Path) -> list[Path]:
         """The outputs in `folder` that are missing or differ from what was written."""
-        return [
-            folder / name
-            for name, digest in receipt.outputs.items()
-            if not (folder / name).is_file() or self.digests.of_file(folder / name) != digest
-        ]
+        return [folder / name for name, sha in receipt.outputs.items() if not self._holds(folder / name, sha)]
 
-    def ensure(
-        self,
-        recipe: Recipe,
-        build: Callable[[Path], Mapping[str, Any] | None],
-        *,
-        rebuild: bool = False,
-        when_busy: Callable[[], None] | None = None,
-    ) -> Receipt:
-        """Publish this recipe's outputs, calling `build` only if they were never finished.
+    def work_folder(self, recipe: Recipe) -> Path:
+        """Where to build. Work that was finished once stays in its place until its successor is whole."""
+        kept = self.history(recipe)
+        return self._numbered(kept, "again") if (kept / RECEIPT).exists() else kept
 
-        `build` writes the outputs into the work folder, where it finds whatever an interrupted call left,
-        and returns the receipt's facts. It runs under the artifact's lock.
-        """
-        if not rebuild and (receipt := self.current(recipe)):
-            return receipt
-        with exclusive(self.lock_file, when_busy or self._announce_wait):
-            work = self.work_folder(recipe)
-            receipt = None if rebuild else self.finished(recipe)
-            if receipt is None:
-                self._keep_altered_in(work, _read_receipt(work / "receipt.json"))
-                (work / "receipt.json").unlink(missing_ok=True)
-                work.mkdir(parents=True, exist_ok=True)
-                facts = build(work) or {}
-                outputs = {name: self.digests.of_file(work / name) for name in self.outputs}
-                receipt = Receipt(recipe, outputs, facts)
-                write_json(
-                    work / "receipt.json", {"format_version": RECEIPT_FORMAT_VERSION, **asdict(receipt)}
-                )
-            self._publish(work, receipt)
+    def commit(self, recipe: Recipe, work: Path, facts: Mapping[str, Any]) -> Receipt:
+        """Write the receipt of the outputs in `work`, and make them the history's result for the recipe."""
+        receipt = Receipt(recipe, {name: self.digests.of_file(work / name) for name in self.outputs}, facts)
+        write_json(work / RECEIPT, {"format_version": RECEIPT_FORMAT_VERSION, **asdict(receipt)})
+        if work != (kept := self.history(recipe)):
+            if kept.exists():
+                earlier = kept.rename(self._numbered(kept, "earlier"))
+                console.notice(f"The earlier result is kept in {earlier}.")
+            work.rename(kept)
         return receipt
 
-    @property
-    def lock_file(self) -> Path:
-        return self.folder / f".{self.stage}.lock"
+    def publish(self, receipt: Receipt) -> None:
+        """Copy a finished result out of the history. Links would let `cp` onto an output destroy both."""
+        kept = self.history(receipt.recipe)
+        self.set_aside_unkept()
+        for name in self.outputs:
+            copy(kept / name, self.folder / name)
+        copy(kept / RECEIPT, self._published_receipt)
+
+    def secure(self, receipt: Receipt) -> None:
+        """See to it that the history holds an independent copy of the published, intact outputs."""
+        if self.finished(receipt.recipe) != receipt:
+            with self.locked():
+                if self.finished(receipt.recipe) != receipt:
+                    self._copy_to_history(receipt)
+        main = self.paths[0]
+        # Release 0.1.0 published the main output as a hard link. A later call mends it if this one cannot.
+        with suppress(OSError):
+            if main.samefile(kept := self.history(receipt.recipe) / main.name):
+                with self.locked(_give_up):
+                    if self.published() == receipt:
+                        times = main.stat()
+                        copy(kept, main)
+                        os.utime(main, ns=(times.st_atime_ns, times.st_mtime_ns))
+
+    def set_aside_unkept(self) -> None:
+        """Keep a copy of each published output that the history lacks, since it is about to be replaced."""
+        published = self.published()
+        for path in self.paths:
+            if path.is_dir():
+                raise InputError(f"{path} is a folder, and {self.stage} writes a file there. Move it away.")
+            if not path.exists() or self._is_in_history(path.name, digest := self.digests.of_file(path)):
+                continue
+            if published and published.outputs.get(path.name) != digest:
+                self.set_aside(path, "altered", "was changed after egopipe wrote it")
+            else:
+                self.set_aside(path, "kept", f"has no copy in {self.folder / HISTORY}")
+
+    def set_aside(self, path: Path, label: str, cause: str) -> None:
+        """Copy a file to a name of its own beside the outputs, which nothing ever replaces or cleans."""
+        digest = self.digests.of_file(path)
+        for number in count():
+            aside = self.folder / f"{path.stem}.{label}-{digest[:8]}{-number or ''}{path.suffix}"
+            if self._holds(aside, digest):
+                return
+            if not os.path.lexists(aside):
+                copy(path, aside)
+                console.warn(f"{path} {cause}. That version is kept as {aside}.")
+                return
 
     @property
     def _published_receipt(self) -> Path:
         return self.folder / f".{self.stage}.json"
 
-    def keep_altered(self) -> None:
-        """Give a second name to each published output that someone edited, before it is replaced."""
-        self._keep_altered_in(self.folder, self.published())
+    def _holds(self, path: Path, digest: str) -> bool:
+        return path.is_file() and self.digests.of_file(path) == digest
 
-    def _publish(self, work: Path, receipt: Receipt) -> None:
-        self._keep_altered_in(self.folder, self.published(), also_known=receipt)
-        main, *others = self.outputs
-        link_or_copy(work / main, self.folder / main)
-        # Copies, or saving metrics.csv from a spreadsheet would spoil the history and cost a whole training.
-        for name in others:
-            copy(work / name, self.folder / name)
-        link_or_copy(work / "receipt.json", self._published_receipt)
+    def _is_in_history(self, name: str, digest: str) -> bool:
+        receipts = {path.parent: read_receipt(path) for path in (self.folder / HISTORY).glob(f"*/{RECEIPT}")}
+        return any(
+            receipt and receipt.outputs.get(name) == digest and self._holds(kept / name, digest)
+            for kept, receipt in receipts.items()
+        )
 
-    def _keep_altered_in(
-        self, folder: Path, receipt: Receipt | None, also_known: Receipt | None = None
-    ) -> None:
-        for path in filter(Path.is_file, self.damaged(receipt, folder) if receipt else []):
-            digest = self.digests.of_file(path)
-            kept = self.folder / f"{path.stem}.altered-{digest[:8]}{path.suffix}"
-            if not kept.exists() and (also_known is None or also_known.outputs.get(path.name) != digest):
-                copy(path, kept)
-                console.warn(f"{path} was changed after egopipe wrote it. That version is kept as {kept}.")
+    def _copy_to_history(self, receipt: Receipt) -> None:
+        """Take in published outputs that came without their history, as from another machine."""
+        work = self.history(receipt.recipe).with_suffix(".copied")
+        for name in self.outputs:
+            copy(self.folder / name, work / name)
+        if changed := self.damaged(receipt, work):
+            raise InputError(f"{self.folder / changed[0].name} changed just now. Run the command again.")
+        self.commit(receipt.recipe, work, receipt.facts)
 
-    def _announce_wait(self) -> None:
-        console.notice(f"Waiting for another process that is running {self.stage} in {self.folder}.")
+    def _numbered(self, kept: Path, label: str) -> Path:
+        """`FINGERPRINT.label-N`, where N is the first number that no earlier result has taken."""
+        number = next(n for n in count(1) if not kept.with_suffix(f".earlier-{n}").exists())
+        return kept.with_suffix(f".{label}-{number}")
 
 
-def published_fingerprints(folder: Path) -> set[str]:
-    """Of what each stage published last in `folder`."""
-    receipts = map(_read_receipt, folder.glob(".*.json"))
-    return {receipt.recipe.fingerprint for receipt in receipts if receipt}
+def _give_up() -> None:
+    raise BlockingIOError
 
 
-def _read_receipt(path: Path) -> Receipt | None:
+def read_receipt(path: Path) -> Receipt | None:
+    """The receipt in a file, or None if the file is absent or is no receipt."""
     try:
         stored = json.loads(path.read_bytes())
         version = stored["format_version"]
         receipt = Receipt(Recipe(**stored["recipe"]), stored["outputs"], stored["facts"])
-    except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError, ValueError, KeyError, TypeError):
         return None
     check_format_version(version, RECEIPT_FORMAT_VERSION, path)
     return receipt

@@ -1,49 +1,75 @@
-"""One stage for one dataset or run: whether it is stale, and why."""
+"""A step is one stage for one dataset or run. This module says whether it is stale, and builds it."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from egopipe.base import console
+from egopipe.base.errors import InputError
+from egopipe.base.hashes import FileDigests
 from egopipe.plan.artifacts import Artifact, Receipt, Recipe, flatten
 
 PENDING = "pending"  # in place of the fingerprint of an input that is yet to be made
+# Snakemake and parent processes name in it the steps to compute again, as in "train pi05,evaluate pi05".
+FORCE_VARIABLE = "EGOPIPE_FORCE"
 
 
+def nothing() -> None:
+    """The hook of a step that needs none."""
+
+
+@dataclass(eq=False)
 class Step:
-    def __init__(
-        self,
-        name: str,
-        artifact: Artifact,
-        recipe: Callable[[], Recipe],
-        needs: Sequence["Step"] = (),
-        after: Callable[[], None] | None = None,
-    ) -> None:
-        """The recipe is made on demand, since it may have to hash a large source."""
-        self.label = f"{artifact.stage} {name}"
-        self.artifact = artifact
-        self.needs = needs
-        self._make_recipe, self._after = recipe, after
+    name: str
+    artifact: Artifact
+    make_recipe: Callable[[FileDigests], Recipe]
+    """Hashes the user's files through its argument, which lets `ensure` see whether they change."""
+    build: Callable[["Build"], Mapping[str, Any] | None]
+    """Writes the outputs into the work folder, and returns the facts for the receipt."""
+    needs: Sequence["Step"] = ()
+    prepare: Callable[[], None] = nothing
+    """Runs before the needs are built, to refuse early or to have some of them built in other processes."""
+    when_current: Callable[[], None] = nothing
+    """Runs whenever the step is found or made current."""
+    when_busy: Callable[[], None] | None = None
+    """Runs if another process is building the step. It may raise; otherwise this process waits."""
+    needs_repair: Callable[[], bool] = lambda: False
+    """Says whether a finished result has lost something that its receipt does not cover."""
+    forced: bool = False
+    receipt: Receipt | None = field(default=None, init=False)
+    """Set by `ensure`. From then on this process reads that result, whatever others publish."""
+    _planned: tuple[Recipe, FileDigests] | None = field(default=None, init=False)
 
-    @cached_property
+    @property
+    def label(self) -> str:
+        return f"{self.artifact.stage} {self.name}"
+
+    @property
     def recipe(self) -> Recipe:
-        return self._make_recipe()
+        """It is made on demand and then remembered, since it may have to hash a large source."""
+        return self._plan()[0]
 
     def is_current(self) -> bool:
         return self.artifact.published() is not None and self.artifact.current(self.recipe) is not None
 
     def finished(self) -> Receipt | None:
         """The receipt of what this step will publish, if that work is already done."""
-        if self.artifact.published() is None:
-            return None
+        if self.receipt or not self.artifact.has_begun():
+            return self.receipt
         return self.artifact.current(self.recipe) or self.artifact.finished(self.recipe)
 
+    def output_digest(self, name: str) -> str:
+        """The content of an output, for the recipe of a step that reads it."""
+        receipt = self.finished()
+        return receipt.outputs[name] if receipt else PENDING
+
     def output(self, name: str) -> Path:
-        """A finished output to read. The published one may be replaced by a process with other settings."""
-        kept = self.artifact.work_folder(self.recipe) / name
-        return kept if kept.exists() else self.artifact.folder / name
+        """The immutable path of an output, for the build of a step that needs this one."""
+        assert self.receipt, f"{self.label} is read by a step that does not list it in its needs"
+        return self.artifact.history(self.receipt.recipe) / name
 
     def reasons(self) -> list[str]:
         """Why the step is stale; nothing if it is not."""
@@ -58,34 +84,131 @@ class Step:
             reasons += [f"waits for {step.label}" for step in self.needs if not step.is_current()]
         return reasons
 
-    def ensure(
-        self,
-        build: Callable[[Path], Mapping[str, Any] | None],
-        *,
-        rebuild: bool = False,
-        when_busy: Callable[[], None] | None = None,
-    ) -> Receipt:
-        """Make the outputs current, saying why if that takes any work. See `Artifact.ensure`."""
-        assert PENDING not in self.recipe.inputs.values(), f"the inputs of {self.label} must be built first"
-        if not rebuild and not self.is_current():
-            if self.artifact.finished(self.recipe):
-                console.notice(f"{self.label}: already computed, taken from the history.")
-            else:
-                changes = [reason for reason in self.reasons() if not reason.endswith(" is missing")]
-                console.notice(
-                    f"{self.label}: {'; '.join(changes) or 'its output is missing'}, so it runs now."
-                )
-        receipt = self.artifact.ensure(self.recipe, build, rebuild=rebuild, when_busy=when_busy)
-        if self._after:
-            self._after()
-        return receipt
+    def upstream(self) -> list["Step"]:
+        """Every step that this one needs, directly or through others."""
+        found: dict[Step, None] = {}
+        waiting = list(self.needs)
+        while waiting:
+            if (step := waiting.pop(0)) not in found:
+                found[step] = None
+                waiting += step.needs
+        return list(found)
+
+    def _plan(self) -> tuple[Recipe, FileDigests]:
+        if self._planned is None:
+            digests = self.artifact.digests.watching()
+            self._planned = self.make_recipe(digests), digests
+        return self._planned
+
+
+class Build:
+    """One attempt at a step. `work` holds whatever an interrupted attempt left."""
+
+    def __init__(self, step: Step) -> None:
+        self._step, self._inputs_checked = step, False
+        self.work = step.artifact.work_folder(step.recipe)
+        self.fingerprint = step.recipe.fingerprint
+        self.forced = step.forced
+
+    def inputs_read(self) -> None:
+        """Refuse to go on if an input has changed since it was hashed.
+
+        `ensure` calls this before it writes the receipt. A long build calls it as soon as it has read its
+        inputs, so that it saves nothing under the wrong fingerprint and loses nothing to a later edit.
+        """
+        if not self._inputs_checked and (changed := self._changed_input()):
+            raise InputError(
+                f"{changed} changed while {self._step.label} was reading it, so no result is recorded. "
+                "Run the command again once it no longer changes."
+            )
+        self._inputs_checked = True
+
+    def _changed_input(self) -> str | Path | None:
+        step = self._step
+        for need in step.needs:
+            assert need.receipt
+            if damaged := need.artifact.damaged(need.receipt, need.artifact.history(need.receipt.recipe)):
+                return damaged[0]
+        (recipe, before), now = step._plan(), step.artifact.digests.watching()
+        inputs = step.make_recipe(now).inputs
+        # The signatures also catch a file that was swapped and then swapped back.
+        files = _differing(before.seen or {}, now.seen or {})
+        return next(iter(files or _differing(recipe.inputs, inputs)), None)
+
+
+def ensure(step: Step) -> Receipt:
+    """Make a step current, along with all that it needs. Finished work is repeated only if it is forced."""
+    if step.receipt:
+        return step.receipt
+    artifact = step.artifact
+    with console.logged_to(artifact.log):
+        ensure_needs(step)
+        again = step.forced or step.needs_repair()
+        if not again and (receipt := artifact.current(step.recipe)):
+            artifact.secure(receipt)
+        else:
+            with artifact.locked(step.when_busy):
+                receipt = (None if again else _from_history(step)) or _build(step)
+                artifact.publish(receipt)
+    step.receipt = receipt
+    step.when_current()
+    return receipt
+
+
+def ensure_needs(step: Step) -> None:
+    """Build what a step reads, after which its recipe is final."""
+    step.prepare()
+    step.prepare = nothing
+    for need in step.needs:
+        ensure(need)
+    if step.needs:
+        step._planned = None
+
+
+def _from_history(step: Step) -> Receipt | None:
+    if receipt := step.artifact.finished(step.recipe):
+        _restore_log(step.artifact, step.artifact.history(step.recipe))
+        console.notice(f"{step.label}: already computed, taken from the history.")
+    return receipt
+
+
+def _build(step: Step) -> Receipt:
+    artifact, build = step.artifact, Build(step)
+    build.work.mkdir(parents=True, exist_ok=True)
+    if (unrecorded := build.work / artifact.outputs[0]).is_file():
+        artifact.set_aside(unrecorded, "kept", "has no receipt")
+    _restore_log(artifact, build.work)
+    artifact.digests.save()
+    with console.logged_to(build.work / artifact.log.name):
+        changes = [reason for reason in step.reasons() if not reason.endswith(" is missing")]
+        cause = "; ".join(changes) or ("it is forced" if step.forced else "its output is missing or damaged")
+        console.notice(f"{step.label}: {cause}, so it runs now.")
+        try:
+            facts = step.build(build) or {}
+            build.inputs_read()
+        except BaseException:
+            unrecorded.unlink(missing_ok=True)  # or the next attempt would set it aside as someone's result
+            raise
+    return artifact.commit(step.recipe, build.work, facts)
+
+
+def _restore_log(artifact: Artifact, work: Path) -> None:
+    """Snakemake deletes a job's log before it starts, so earlier lines come back from the history."""
+    with suppress(OSError), artifact.log.open("a+b") as log:
+        earlier = (work / artifact.log.name).read_bytes()
+        log.seek(0)
+        if earlier.partition(b"\n")[0] not in log.read():
+            log.write(earlier)
+
+
+def _differing(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> list[Any]:
+    return sorted(key for key in old.keys() | new.keys() if old.get(key) != new.get(key))
 
 
 def setting_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The dotted keys that differ, each with both values."""
     before, after = flatten(old), flatten(new)
-    keys = sorted(before.keys() | after.keys())
-    return {key: (before.get(key), after.get(key)) for key in keys if before.get(key) != after.get(key)}
+    return {key: (before.get(key), after.get(key)) for key in _differing(before, after)}
 
 
 def _differences(old: Recipe, new: Recipe) -> list[str]:
@@ -96,9 +219,9 @@ def _differences(old: Recipe, new: Recipe) -> list[str]:
         # Another mix: listing every setting of the datasets that came and went would bury that.
         changes = {key: values for key, values in changes.items() if not key.startswith("data.")}
     reasons = [f"{key}: {_shown(before)} -> {_shown(after)}" for key, (before, after) in changes.items()]
-    for name in sorted(old.inputs.keys() | new.inputs.keys()):
+    for name in _differing(old.inputs, new.inputs):
         before, after = old.inputs.get(name), new.inputs.get(name)
-        if after not in (before, PENDING) and (not changes or None not in (before, after)):
+        if after != PENDING and (not changes or None not in (before, after)):
             reasons.append(f"{name} changed")
     return reasons
 

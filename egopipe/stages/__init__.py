@@ -1,1 +1,1 @@
-"""One module per command: settings in, artifact out."""
+"""One folder for each stage, the table of stages, and the bridge to Snakemake."""

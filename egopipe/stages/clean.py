@@ -1,72 +1,90 @@
-"""`egopipe clean`: the only thing that deletes finished work."""
+"""`egopipe clean`: the only thing that deletes finished work, and only files that egopipe wrote."""
 
 import os
-import shutil
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from egopipe.base.errors import EgopipeError, InputError
-from egopipe.base.files import PARTIAL_SUFFIX, exclusive
-from egopipe.config.loading import LoadedConfig
-from egopipe.config.schema import Config
+from egopipe.base.files import PARTIAL_NAME, exclusive
 from egopipe.data.store.manifest import read_manifest
 from egopipe.data.store.summary import size_text
-from egopipe.data.store.writing import EPISODES
+from egopipe.data.store.writing import EPISODES, committed_record
+from egopipe.data.store.zarr_layout import METADATA
 from egopipe.layout import CHECKPOINTS, HISTORY, MANIFEST, Layout
-from egopipe.plan.artifacts import published_fingerprints
+from egopipe.plan.artifacts import RECEIPT, Artifact, read_receipt
 from egopipe.plan.steps import PENDING, Step
-from egopipe.stages.project import Plan
-from egopipe.stages.status import all_steps
+from egopipe.stages.dag import STAGES, Dag
+
+_HISTORY_NAME = re.compile(r"[0-9a-f]{20}(\.(earlier|again)-[0-9]+|\.copied)?")
 
 
-def clean(loaded: LoadedConfig, *, delete: bool) -> None:
-    """List what is neither published nor what the config asks for, and delete it if told to."""
-    folders = list(_artifact_folders(loaded.layout))
-    with Plan(loaded.config, loaded.layout) as plan, ExitStack() as locks:
+@dataclass(frozen=True)
+class Unused:
+    path: Path
+    files: Sequence[Path]  # those at or under `path` that egopipe wrote
+
+
+def clean(dag: Dag, *, delete: bool) -> None:
+    """List what is neither published nor asked for by the config, and delete it if told to."""
+    folders, total, count = list(_artifact_folders(dag.layout)), 0, 0
+    steps_in = defaultdict(list)
+    for step in dag.all_steps():
+        steps_in[step.artifact.folder].append(step)
+    with ExitStack() as locks:
         for lock in (lock for folder in folders if delete for lock in folder.glob(".*.lock")):
             locks.enter_context(exclusive(lock, partial(_refuse, lock)))
-        steps = all_steps(loaded, plan, with_arms=True)
-        unused = [
-            path
-            for folder in folders
-            for path in _unused_in(folder, [step for step in steps if step.artifact.folder == folder])
-        ]
-        named = _named_inputs(loaded.config)
-        unused = [path for path in unused if not any(each.is_relative_to(path.resolve()) for each in named)]
-        sizes = [_size(path) for path in unused]
-        for path, size in zip(unused, sizes, strict=True):
-            resumable = " (an unfinished training, with settings other than this config's)"
-            print(f"{size_text(size):>10}  {path}{resumable if (path / CHECKPOINTS).exists() else ''}")
+        named = _Named(dag)
+        for unused in [
+            each for folder in folders for each in _unused_in(folder, steps_in[folder], dag, named)
+        ]:
+            size = sum(file.lstat().st_size for file in unused.files)
+            print(f"{size_text(size):>10}  {unused.path}{_remarks(unused)}")
+            total, count = total + size, count + 1
             if delete:
-                _delete(path)
-    if not unused:
+                _delete(unused)
+    if not count:
         print("Nothing is unused.")
     elif delete:
-        print(f"Deleted {size_text(sum(sizes))}.")
+        print(f"Deleted {size_text(total)}.")
     else:
-        print(f"{size_text(sum(sizes))} is unused. Nothing was deleted; add --delete to do so.")
+        print(f"{size_text(total)} is unused. Nothing was deleted; add --delete to do so.")
 
 
-def _named_inputs(config: Config) -> list[Path]:
-    """The files that runs start from, which may well lie in a history folder."""
-    names = [
-        name
-        for run in config.runs.values()
-        for name in (
-            run.init_from,
-            *map(run.statistics_file, run.datasets),
-            *run.model.input_files().values(),
-        )
-    ]
-    return [Path(name).expanduser().resolve() for name in names if name]
+class _Named:
+    """The paths under the results folder that any value of the config names, whatever its key."""
+
+    def __init__(self, dag: Dag) -> None:
+        root, self._paths = dag.layout.root.resolve(), set()
+        for text in set(_texts(dag.loaded.values)):
+            with suppress(OSError, ValueError, RuntimeError):  # most values are no paths
+                path = Path(text).expanduser()
+                if path.exists():
+                    places = (path.resolve(), path.parent.resolve() / path.name)
+                    self._paths |= {place for place in places if root in place.parents}
+        self._holders = {parent for path in self._paths for parent in path.parents}
+
+    def covers(self, path: Path) -> bool:
+        path = path.resolve()
+        return path in self._holders or not self._paths.isdisjoint((path, *path.parents))
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from _texts(item)
 
 
 def _artifact_folders(layout: Layout) -> Iterator[Path]:
     """The folders that a stage has worked in, which its lock file proves."""
     for parent, folders, files in os.walk(layout.root):
-        if HISTORY in folders and any(name.startswith(".") and name.endswith(".lock") for name in files):
+        if HISTORY in folders and any(f".{stage}.lock" in files for stage in STAGES):
             yield Path(parent)
             folders[:] = [name for name in folders if name not in (HISTORY, EPISODES)]
         if Path(parent) in (layout.sources, layout.cache):
@@ -74,21 +92,24 @@ def _artifact_folders(layout: Layout) -> Iterator[Path]:
         folders.sort()
 
 
-def _unused_in(folder: Path, steps: Sequence[Step]) -> Iterator[Path]:
-    wanted = {step: _wanted_fingerprint(step) for step in steps}
-    if None in wanted.values():
-        return  # what the config needs from this folder cannot be told yet
-    kept = published_fingerprints(folder) | set(wanted.values())
-    history = sorted((folder / HISTORY).iterdir())
-    yield from (work for work in history if work.name not in kept)
-    yield from sorted(folder.glob(f".*{PARTIAL_SUFFIX}"))
-
+def _unused_in(folder: Path, steps: Sequence[Step], dag: Dag, named: _Named) -> list[Unused]:
+    wanted = {_wanted_fingerprint(step) for step in steps}
+    if None in wanted:
+        return []  # what the config needs from this folder cannot be told yet
+    published = (dag.artifact(stage, folder).published() for stage in STAGES)
+    wanted |= {receipt.recipe.fingerprint for receipt in published if receipt}
+    found = [
+        Unused(work, _written_in_history(work, dag))
+        for work in _own_entries(folder / HISTORY, named)
+        if _HISTORY_NAME.fullmatch(work.name) and work.name not in wanted
+    ]
+    found += _scraps(folder, named)
     # An interrupted conversion has episodes that no manifest lists yet.
-    conversions = [step for step in steps if MANIFEST in step.artifact.outputs]
-    manifests = [work / MANIFEST for work in history if work.name in kept and (work / MANIFEST).exists()]
-    if manifests and all(step.finished() for step in conversions):
-        used = {folder / episode.path for path in manifests for episode in read_manifest(path).episodes}
-        yield from sorted(set((folder / EPISODES).iterdir()) - used)
+    if all(step.finished() for step in steps if MANIFEST in step.artifact.outputs):
+        going = {file for unused in found for file in unused.files}
+        manifests = {*folder.glob("manifest*.json"), *folder.glob(f"{HISTORY}/*/{MANIFEST}")} - going
+        found += _unused_episodes(folder, manifests, named) if manifests else []
+    return [unused for unused in found if unused.files]
 
 
 def _wanted_fingerprint(step: Step) -> str | None:
@@ -98,15 +119,62 @@ def _wanted_fingerprint(step: Step) -> str | None:
         return None
 
 
-def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
-    else:
-        path.unlink()
+def _written_in_history(work: Path, dag: Dag) -> list[Path]:
+    """The files of one result. An output that was changed since is no longer egopipe's to delete."""
+    patterns = {pattern for name, stage in STAGES.items() for pattern in (f"{name}.log", *stage.scraps)}
+    files = {file for pattern in patterns for file in work.glob(pattern)}
+    files |= {file for file in _files_under(work) if PARTIAL_NAME.fullmatch(file.name)}
+    if receipt := read_receipt(work / RECEIPT):
+        damaged = Artifact(receipt.recipe.stage, work, (), dag.digests).damaged(receipt, work)
+        files = (files | {work / name for name in receipt.outputs}) - set(damaged)
+    # The receipt goes last, so that a later call still knows what an interrupted one left.
+    return [*sorted(files & set(_files_under(work))), *([work / RECEIPT] if receipt else [])]
 
 
-def _size(path: Path) -> int:
-    return sum(file.lstat().st_size for file in (path, *path.rglob("*")) if not file.is_dir())
+def _unused_episodes(folder: Path, manifests: set[Path], named: _Named) -> Iterator[Unused]:
+    try:
+        used = {episode.path for path in manifests for episode in read_manifest(path).episodes}
+    except InputError:
+        return  # any episode may belong to a manifest that cannot be read
+    yield from _scraps(folder / EPISODES, named)
+    for path in _own_entries(folder / EPISODES, named):
+        name = f"{EPISODES}/{path.name}"
+        if name not in used and (record := committed_record(folder, name)) and record.path == name:
+            written = {path / file for file in record.files} - {path / METADATA}
+            yield Unused(path, [*sorted(written & set(_files_under(path))), path / METADATA])
+
+
+def _scraps(folder: Path, named: _Named) -> list[Unused]:
+    partial_work = (path for path in _own_entries(folder, named) if PARTIAL_NAME.fullmatch(path.name))
+    return [Unused(path, _files_under(path)) for path in partial_work]
+
+
+def _own_entries(folder: Path, named: _Named) -> list[Path]:
+    """egopipe makes no symbolic links, so those lead to something of the user's."""
+    return [path for path in sorted(folder.glob("*")) if not path.is_symlink() and not named.covers(path)]
+
+
+def _files_under(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    return [Path(parent, name) for parent, _, names in os.walk(path) for name in names]
+
+
+def _remarks(unused: Unused) -> str:
+    remarks = []
+    if (unused.path / CHECKPOINTS).exists():
+        remarks.append("an unfinished training that this config does not resume")
+    if others := len(_files_under(unused.path)) - len(unused.files):
+        remarks.append(f"but for {others} file(s) that egopipe did not write")
+    return "".join(f" ({remark})" for remark in remarks)
+
+
+def _delete(unused: Unused) -> None:
+    for file in unused.files:
+        file.unlink()
+    for folder, _, _ in os.walk(unused.path, topdown=False):
+        with suppress(OSError):  # it still holds something of the user's
+            Path(folder).rmdir()
 
 
 def _refuse(lock: Path) -> None:

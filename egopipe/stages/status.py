@@ -1,32 +1,17 @@
 """`egopipe status`: what is stale, and why."""
 
 from egopipe.base.errors import InputError
-from egopipe.config.loading import LoadedConfig
-from egopipe.plan.steps import Step
-from egopipe.stages.abtest.step import AbTestPlan
-from egopipe.stages.evaluate.step import evaluation
-from egopipe.stages.profile.step import profiling
-from egopipe.stages.project import Plan
+from egopipe.layout import CHECKPOINTS
+from egopipe.plan.steps import PENDING, Step
+from egopipe.stages.dag import Dag
 
 
-def print_status(loaded: LoadedConfig) -> None:
-    print(f"Config: {' + '.join(layer.origin for layer in loaded.file_layers)}")
-    with Plan(loaded.config, loaded.layout) as plan:
-        steps = all_steps(loaded, plan)
-        width = max((len(step.label) for step in steps), default=0)
-        for step in steps:
-            print(f"{step.label:<{width}}  {_state(step)}")
-
-
-def all_steps(loaded: LoadedConfig, plan: Plan, *, with_arms: bool = False) -> list[Step]:
-    """Everything that the config describes."""
-    of_datasets = (plan.conversion, plan.dataset_report, plan.statistics)
-    steps = [step(dataset) for dataset in plan.config.datasets for step in of_datasets]
-    for run in plan.config.runs:
-        steps += [plan.training(run), evaluation(plan, run), profiling(plan, run)]
-    for test in (AbTestPlan(loaded, plan, name) for name in plan.config.abtests):
-        steps += test.all_steps() if with_arms else [test.comparison()]
-    return steps
+def print_status(dag: Dag) -> None:
+    print(f"Config: {' + '.join(layer.origin for layer in dag.loaded.file_layers)}")
+    steps = [dag.step(stage, name) for stage, name in dag.described()]
+    width = max((len(step.label) for step in steps), default=0)
+    for step in steps:
+        print(f"{step.label:<{width}}  {_state(step)}")
 
 
 def _state(step: Step) -> str:
@@ -34,8 +19,25 @@ def _state(step: Step) -> str:
         if step.is_current():
             return "up to date"
         reasons = "; ".join(step.reasons())
-        if step.artifact.published() is None:
-            return reasons
-        return f"stale: {reasons}{' (already computed, in the history)' if step.finished() else ''}"
+        notes = "".join(f" ({note})" for note in (_progress(step), _earlier_result(step)) if note)
+        return f"stale: {reasons}{notes}" if step.artifact.published() else f"{reasons}{notes}"
     except InputError as error:  # one missing source should not hide the rest
         return f"blocked: {error}"
+
+
+def _progress(step: Step) -> str | None:
+    if not step.artifact.has_begun() or PENDING in step.recipe.inputs.values():
+        return None
+    if step.finished():
+        return "already computed, in the history"
+    saved = max((step.artifact.work_folder(step.recipe) / CHECKPOINTS).glob("step-*[0-9]"), default=None)
+    return f"saved at step {int(saved.name.removeprefix('step-'))}, from which it resumes" if saved else None
+
+
+def _earlier_result(step: Step) -> str | None:
+    """Snakemake deletes outputs before their job starts, so after a stop only the history has them."""
+    artifact, published = step.artifact, step.artifact.published()
+    if not published or artifact.paths[0].exists() or published.recipe.fingerprint == step.recipe.fingerprint:
+        return None
+    earlier = artifact.history(published.recipe) / artifact.outputs[0]
+    return f"the earlier result is {earlier}" if earlier.exists() else None

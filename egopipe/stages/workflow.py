@@ -1,88 +1,119 @@
-"""What the Snakefile needs: the config, and a way to make Snakemake follow `Plan`.
+"""The bridge to Snakemake: it gives the rules their config, and makes Snakemake follow the DAG.
 
 Snakemake's own triggers miss a changed setting once `.snakemake/` is gone, and fire on a mere `touch`. So
 each rule has a marker file among its inputs, which is made new if the step is stale and old if not.
 """
 
 import os
-import sys
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from egopipe.base import console
-from egopipe.base.errors import EgopipeError
+from egopipe.base.errors import EgopipeError, InputError, suggest
+from egopipe.base.files import partial_name
 from egopipe.base.gpus import CLAIM_VARIABLE
-from egopipe.config.layers import Layer
-from egopipe.config.loading import load_config
+from egopipe.base.hashes import fingerprint
+from egopipe.base.processes import EGOPIPE
+from egopipe.config.layers import Layer, enclosing_project, file_layer
+from egopipe.config.loading import LoadedConfig, load_config
+from egopipe.config.schema import Config
 from egopipe.config.yaml_text import typed_scalars
-from egopipe.plan.steps import Step
-from egopipe.stages.project import Plan
+from egopipe.layout import Layout, packaged_project
+from egopipe.plan.steps import FORCE_VARIABLE, Step
+from egopipe.stages.dag import STAGES, Dag
 
 _LONG_AGO = 86_400
-_SUBMITTED_CONFIG = "EGOPIPE_SUBMITTED_CONFIG"
+# A cluster job starts Snakemake again on its node. These tell it what held when it was submitted.
+_SUBMITTED_CONFIG, _SUBMITTED_FORCED = "EGOPIPE_SUBMITTED_CONFIG", "EGOPIPE_SUBMITTED_FORCED"
 
 
 class Pipeline:
-    def __init__(self, config_files: Sequence[str | Path], overrides: Mapping[str, Any]) -> None:
-        """Takes what Snakemake was given with `--configfile` and `--config`."""
-        with _plain_errors():
-            layers = [Layer("--config", typed_scalars(dict(overrides)))]
-            self.loaded = load_config([Path(file) for file in config_files], overrides=layers)
-        self.config, self.layout = self.loaded.config, self.loaded.layout
-        self.plan = Plan(self.config, self.layout)
-        self._stale: dict[str, bool] = {}
-        self._markers: dict[str, str] = {}
-        os.environ["EGOPIPE_PLAIN_PROGRESS"] = "1"
-        os.environ[_SUBMITTED_CONFIG] = str(self.loaded.snapshot())
+    """What the rules know as `pipeline`. A user's own rules have its `path` and `config` too."""
 
-    @classmethod
-    def as_submitted(cls) -> Self:
-        """In a cluster job: the config as it was when Snakemake started, whatever was edited since."""
-        # The local rules have done the downloads, and without a network each check for updates would hang.
-        os.environ.setdefault("HF_HUB_OFFLINE", "1")
-        return cls([os.environ[_SUBMITTED_CONFIG]], {})
+    def __init__(self, workflow: Any) -> None:
+        """Takes Snakemake's `workflow` object."""
+        self._workflow = workflow
+        self._stale: dict[Step, bool] = {}
+        self._markers: dict[Step, str] = {}
+        os.environ["EGOPIPE_PLAIN_PROGRESS"] = "1"
+        if workflow.remote_exec:
+            # The local rules did the downloads, and without a network each check for updates would hang.
+            os.environ.setdefault("HF_HUB_OFFLINE", "1")
+        else:
+            os.environ[_SUBMITTED_FORCED] = ""
+        with plain_errors():
+            self._load()
+        self.layout: Layout = self._dag.layout
+        self.root = _without_braces(self.layout.root)
+
+    @property
+    def dag(self) -> Dag:
+        if len(self._workflow.configfiles) != self._files_read:  # a `configfile:` line below the `include:`
+            with plain_errors():
+                self._load()
+                if self._dag.layout != self.layout:
+                    raise InputError(
+                        f"{self._workflow.configfiles[-1]} sets `results`, so its `configfile:` line must "
+                        "stand above the `include:` line of the Snakefile."
+                    )
+        return self._dag
+
+    @property
+    def config(self) -> Config:
+        return self.dag.config
+
+    @property
+    def loaded(self) -> LoadedConfig:
+        return self.dag.loaded
 
     def path(self, pattern: str) -> str:
-        """A pattern under the results folder, whose own name may hold braces."""
-        return f"{self.layout.root.as_posix().replace('{', '{{').replace('}', '}}')}/{pattern}"
+        """A pattern under the results folder."""
+        return f"{self.root}/{pattern}"
 
-    def command(self, gpus: int = 0) -> list[str]:
+    def command(self, stage: str | None, name: str, gpus: int = 0) -> list[str]:
         """egopipe in Snakemake's own environment, which need not be on the PATH.
 
         It replaces the shell, whose death at a SIGTERM would end the job before training had saved.
         """
-        claim = ["env", f"{CLAIM_VARIABLE}={gpus}"] if gpus else []
-        return ["exec", *claim, sys.executable, "-m", "egopipe"]
+        variables = [f"{CLAIM_VARIABLE}={gpus}"] if gpus else []
+        if f"{stage} {name}" in os.environ[_SUBMITTED_FORCED].split(","):
+            variables.append(f"{FORCE_VARIABLE}={stage} {name}")
+        return ["exec", *(["env", *variables] if variables else []), *EGOPIPE]
 
     def config_option(self) -> str:
         return f"--config={self.loaded.snapshot()}"
 
-    def is_stale(self, step: Callable[[], Step]) -> bool:
-        """Decided once for each call of Snakemake, so that all its jobs see the same answer."""
-        with _plain_errors(), self.plan:
-            chosen = step()
-            if chosen.label not in self._stale:
-                self._stale[chosen.label] = not chosen.is_current()
-            return self._stale[chosen.label]
+    def step(self, stage: str, name: str) -> Step:
+        with plain_errors():
+            return self.dag.step(stage, name)
 
-    def needs(self, step: Callable[[], Step]) -> dict[str, bool]:
-        """An output of each step upstream, with whether the step is stale along with it."""
-        is_stale = self.is_stale(step)
+    def is_stale(self, step: Step) -> bool:
+        """It is decided once for each call of Snakemake, so that all its jobs see the same answer."""
+        if step not in self._stale:
+            with plain_errors(), self.dag:
+                self._stale[step] = (
+                    any(map(self._is_forced, [step, *step.upstream()])) or not step.is_current()
+                )
+        return self._stale[step]
+
+    def needs(self, step: Step) -> dict[str, bool]:
+        """An output of each step upstream, with whether the step has to run after it."""
         return {
-            str(needed.artifact.paths[0]): is_stale and self.is_stale(partial(_itself, needed))
-            for needed in _upstream(step())
+            self._as_input(need.artifact.paths[0]): self.is_stale(step) and self.is_stale(need)
+            for need in step.upstream()
         }
 
-    def marker(self, step: Callable[[], Step]) -> str:
-        is_stale, chosen = self.is_stale(step), step()
-        if chosen.label not in self._markers:
-            self._markers[chosen.label] = str(self._set_marker(chosen, is_stale))
-        return self._markers[chosen.label]
+    def marker(self, step: Step) -> str:
+        if step not in self._markers:
+            with plain_errors(), self.dag:
+                if not self._workflow.dryrun:
+                    self._protect_outputs(step)
+                self._markers[step] = self._as_input(self._set_marker(step))
+        return self._markers[step]
 
     def dataset_download(self, dataset: str) -> list[str]:
         is_remote = self.config.dataset(dataset).source.startswith("hf://")
@@ -96,19 +127,52 @@ class Pipeline:
     def model_download(self, run: str) -> list[str]:
         return [self._flag(f"{run}/fetched")] if self.config.run(run).model.hub_names() else []
 
-    def _flag(self, name: str) -> str:
-        return str(self.layout.cache / "flags" / name)
+    def _load(self) -> None:
+        """Later ones win, as in Snakemake: `configfile:` lines, `--configfile`, and `--config`."""
+        workflow, given = self._workflow, self._workflow.config_settings
+        self._files_read = len(workflow.configfiles)
+        if workflow.remote_exec:  # the config as it was when Snakemake started, whatever was edited since
+            loaded = load_config([Path(os.environ[_SUBMITTED_CONFIG])])
+        else:
+            layers = [_own_sections(Path(file)) for file in workflow.configfiles[len(given.configfiles) :]]
+            layers += [file_layer(Path(file)) for file in given.configfiles]
+            loaded = load_config(layers, overrides=[Layer("--config", typed_scalars(dict(given.config)))])
+            _refuse_a_subfolder(layers)
+            os.environ[_SUBMITTED_CONFIG] = str(loaded.snapshot())
+        self._dag = Dag(loaded)
+        workflow.config["user"] = loaded.config.user
 
-    def _set_marker(self, step: Step, is_stale: bool) -> Path:
+    def _is_forced(self, step: Step) -> bool:
+        """Whether `--forceall`, `--forcerun` or `--force` names the step's rule or one of its outputs."""
+        settings = self._workflow.dag_settings
+        named = {*settings.forcerun, *(settings.targets if settings.forcetargets else ())}
+        files = {Path(name).parent.resolve() / Path(name).name for name in named}
+        return (
+            settings.forceall
+            or STAGES[step.artifact.stage].rule in named
+            or any(step.artifact.folder.resolve() / name in files for name in step.artifact.outputs)
+        )
+
+    def _protect_outputs(self, step: Step) -> None:
+        """Snakemake deletes a job's outputs before it starts, and may start one for reasons of its own."""
+        if step.is_current() and (receipt := step.artifact.published()):
+            step.artifact.secure(receipt)
+            step.when_current()
+        else:
+            step.artifact.set_aside_unkept()
+
+    def _set_marker(self, step: Step) -> Path:
         # Alone in its folder, since Snakemake lists a folder once and misses the files that come later.
         marker = self.layout.cache / "steps" / step.label.replace(" ", "-") / "marker"
         marker.parent.mkdir(parents=True, exist_ok=True)
-        if not is_stale:
+        if not self.is_stale(step):
             marker.touch()
             os.utime(marker, (_LONG_AGO, _LONG_AGO))
             return marker
-        console.notice(f"{step.label}: {'; '.join(step.reasons())}")
-        step.artifact.keep_altered()  # Snakemake is about to delete the outputs
+        if is_forced := self._is_forced(step):
+            os.environ[_SUBMITTED_FORCED] += f"{step.label},"
+        reasons = step.reasons() or ["it is forced" if is_forced else "it follows a forced step"]
+        console.notice(f"{step.label}: {'; '.join(reasons)}")
         # New content, as Snakemake forgives a newer file whose checksum it knows.
         marker.write_text(uuid.uuid4().hex)
         for output in step.artifact.paths:
@@ -116,18 +180,48 @@ class Pipeline:
                 os.utime(output, (time.time(), marker.stat().st_mtime - 2))
         return marker
 
+    def _as_input(self, path: Path) -> str:
+        return self.path(path.relative_to(self.layout.root).as_posix())
 
-def _itself(step: Step) -> Step:
-    return step
+    def _flag(self, name: str) -> str:
+        return self._as_input(self.layout.cache / "flags" / name)
 
 
-def _upstream(step: Step) -> list[Step]:
-    found = {each.label: each for needed in step.needs for each in (needed, *_upstream(needed))}
-    return list(found.values())
+def _own_sections(file: Path) -> Layer:
+    """A Snakefile's `configfile:` may also hold keys for its own rules, and those are left to them."""
+    layer = file_layer(file)
+    for key in layer.values.keys() - Config.model_fields.keys():
+        console.warn(
+            f"egopipe does not read {key!r} in {file}. If it is for your own rules, move it under `user`. "
+            f"{suggest(key, Config.model_fields)}"
+        )
+    return Layer(
+        layer.origin, {key: value for key, value in layer.values.items() if key in Config.model_fields}
+    )
+
+
+def _refuse_a_subfolder(layers: list[Layer]) -> None:
+    """Snakemake has already fixed its working folder, and with no config there it would train the sample."""
+    if (project := enclosing_project(layers)) and project != packaged_project():
+        raise InputError(
+            f"{Path.cwd()} lies inside the project {project}. Run Snakemake there, or give it --directory."
+        )
+
+
+def _without_braces(root: Path) -> str:
+    """Snakemake takes braces in any path for a wildcard, so its rules reach such a folder through a link."""
+    if not {"{", "}"} & set(str(root)):
+        return root.as_posix()
+    root.mkdir(parents=True, exist_ok=True)
+    link = Path(".snakemake", f"results-{fingerprint(str(root))[:8]}")
+    link.parent.mkdir(exist_ok=True)
+    (scratch := partial_name(link)).symlink_to(root if root.is_absolute() else ".." / root)
+    scratch.replace(link)
+    return link.as_posix()
 
 
 @contextmanager
-def _plain_errors() -> Iterator[None]:
+def plain_errors() -> Iterator[None]:
     """Snakemake would bury the message in a traceback and exit with 1. It holds no lock at this point."""
     try:
         yield

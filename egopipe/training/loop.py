@@ -92,6 +92,8 @@ class TrainingLoop:
             self._metrics.write(rows)
         for row in rows:
             values = {name: value for name, value in row.items() if name != "step" and value is not None}
+            if "heldout_loss" in values or row is rows[-1]:
+                console.record(f"step {row['step']}: " + ", ".join(f"{k} {v:.4g}" for k, v in values.items()))
             for logger in self._loggers:
                 logger(row["step"], values)
             self._latest |= {name: values[name] for name in ("loss", "heldout_loss") if name in values}

@@ -1,7 +1,6 @@
 import os
 
 from egopipe.base import hashes as fingerprint
-from egopipe.base.files import link_or_copy
 from egopipe.base.hashes import FileDigests
 
 
@@ -30,13 +29,3 @@ def test_a_tree_is_its_visible_files_and_survives_a_link_loop(tmp_path):
     assert FileDigests().of_tree(tmp_path) == first
     (tmp_path / "deep/er/.zarray").write_text("{}")
     assert FileDigests().of_tree(tmp_path) != first
-
-
-def test_publishing_copies_where_links_fail(tmp_path, monkeypatch):
-    def refuse(*_):
-        raise PermissionError
-
-    monkeypatch.setattr(os, "link", refuse)
-    (tmp_path / "a").write_text("model")
-    link_or_copy(tmp_path / "a", tmp_path / "b")
-    assert ((tmp_path / "b").read_text(), (tmp_path / "b").stat().st_nlink) == ("model", 1)

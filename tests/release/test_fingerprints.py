@@ -14,11 +14,9 @@ INPUTS = ("recordings.hdf5", "weights.safetensors", "norm_stats.json", "model.ck
 def todays_fingerprints():
     """Returns them by step, for the project in the working folder. Only this function knows the internals."""
     from egopipe.config.loading import load_config
-    from egopipe.stages.project import Plan
-    from egopipe.stages.status import all_steps
+    from egopipe.stages.dag import Dag
 
-    loaded = load_config()
-    steps = all_steps(loaded, Plan(loaded.config, loaded.layout), with_arms=True)
+    steps = Dag(load_config()).all_steps()
     return {step.label: step.recipe.fingerprint for step in steps}
 
 

@@ -6,21 +6,21 @@ import pytest
 
 from egopipe.base.errors import InputError
 from egopipe.config.loading import load_config
-from egopipe.stages.convert.run import ensure_store
-from egopipe.stages.project import Plan
+from egopipe.stages.convert.run import convert_dataset
+from egopipe.stages.dag import Dag
 
 
-def plan_for(source, results, settings=None):
+def dag_for(source, results, settings=None, threads=None):
     """`settings` are dotted keys under the dataset, which is named `d`."""
     values = {"source": str(source), **(settings or {})}
     assignments = [f"datasets.d.{key}={json.dumps(value)}" for key, value in values.items()]
     loaded = load_config([], [f"results={json.dumps(str(results))}", *assignments])
-    return Plan(loaded.config, loaded.layout)
+    return Dag(loaded, threads)
 
 
 def convert(source, settings=None, results=None, threads=2):
-    with plan_for(source, results or source.parent / "results", settings) as plan:
-        return ensure_store(plan, "d", threads=threads, repair=True)
+    with dag_for(source, results or source.parent / "results", settings, threads) as dag:
+        return convert_dataset(dag, "d")
 
 
 def refusal_of(source, settings=None):

@@ -5,8 +5,9 @@ from contextlib import chdir
 import torch
 
 from egopipe.config.loading import load_config
-from egopipe.stages.project import Plan
-from egopipe.stages.train.step import ensure_inputs, training_sets
+from egopipe.plan.steps import ensure_needs
+from egopipe.stages.dag import Dag
+from egopipe.stages.train.run import training_sets
 from egopipe.training.metrics import read_metrics
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World
@@ -30,9 +31,9 @@ def outputs(project, run="pi05"):
 def make_trainer(project, *settings, run="pi05"):
     with chdir(project.root):
         loaded = load_config([], [f"runs.{run}.{setting}" for setting in settings])
-        plan = Plan(loaded.config, loaded.layout)
-        ensure_inputs(loaded, plan, run, 1)
-        return Trainer(loaded.config.run(run), training_sets(plan, run), World(torch.device("cpu")))
+        dag = Dag(loaded, threads=1)
+        ensure_needs(dag.step("train", run))
+        return Trainer(loaded.config.run(run), training_sets(dag, run), World(torch.device("cpu")))
 
 
 def largest_difference(first, second):

@@ -1,7 +1,8 @@
 import math
-from functools import cache
 
-from egopipe.stages.abtest.step import AbTestPlan
+from egopipe.stages.abtest.step import AbTest
+
+TRIAL_NAME = "abtests/{test}/{arm}/seed-{seed}"
 
 
 wildcard_constraints:
@@ -10,32 +11,35 @@ wildcard_constraints:
     seed=r"0|[1-9][0-9]*",
 
 
-@cache
-def abtest_plan(test):
-    return AbTestPlan(pipeline.loaded, plan, test)
+def abtest_of(wildcards):
+    return AbTest.of(pipeline.dag, wildcards.test)
 
 
-def abtest_download(test, *_):
-    return pipeline.model_download(abtest_plan(test).settings.run)
+def abtest_download(wildcards):
+    return pipeline.model_download(abtest_of(wildcards).settings.run)
 
 
 def trial_threads(wildcards):
     """A trial's share of --cores, so that no more start than the machine has cores or GPUs for."""
-    return math.ceil(CORES / abtest_plan(wildcards.test).trials_at_once(CORES))
+    return math.ceil(CORES / abtest_of(wildcards).trials_at_once(CORES))
 
 
 def trial_gpus(wildcards):
-    return gpus_for(*abtest_plan(wildcards.test).arms.runs.values())
+    return gpus_for(*abtest_of(wildcards).arms.runs.values())
 
 
 rule abtest_trial:
     """Train one arm with one seed."""
     input:
-        inputs_of(lambda test, arm, seed: abtest_plan(test).trial(arm, int(seed)), flags=abtest_download),
+        inputs_of("trial", TRIAL_NAME, flags=abtest_download),
     output:
         pipeline.path("abtests/{test}/{arm}/seed-{seed}/trial.json"),
+    log:
+        pipeline.path("abtests/{test}/{arm}/seed-{seed}/trial.log"),
+    benchmark:
+        pipeline.path("abtests/{test}/{arm}/seed-{seed}/trial.benchmark.tsv")
     params:
-        **STAGE,
+        **params_of("trial", TRIAL_NAME),
     threads: trial_threads
     resources:
         gpu=trial_gpus,
@@ -47,11 +51,15 @@ rule abtest_trial:
 rule abtest_measure:
     """Time the arms with the machine to themselves, and compare their numerics and augmentation."""
     input:
-        inputs_of(lambda test: abtest_plan(test).measurement(), flags=abtest_download),
+        inputs_of("measure", "{test}", flags=abtest_download),
     output:
         pipeline.path("abtests/{test}/measurements.json"),
+    log:
+        pipeline.path("abtests/{test}/measure.log"),
+    benchmark:
+        pipeline.path("abtests/{test}/measure.benchmark.tsv")
     params:
-        **STAGE,
+        **params_of("measure", "{test}"),
     threads: CORES
     resources:
         gpu=trial_gpus,
@@ -62,13 +70,17 @@ rule abtest_measure:
 rule abtest:
     """Judge arm b against arm a. It samples actions from the models if their losses are not comparable."""
     input:
-        inputs_of(lambda test: abtest_plan(test).comparison()),
+        inputs_of("abtest", "{test}"),
     output:
         pipeline.path("abtests/{test}/result.json"),
         report(pipeline.path("abtests/{test}/report.html"), category="A/B tests", labels={"test": "{test}"}),
         pipeline.path("abtests/{test}/seeds.csv"),
+    log:
+        pipeline.path("abtests/{test}/abtest.log"),
+    benchmark:
+        pipeline.path("abtests/{test}/abtest.benchmark.tsv")
     params:
-        **STAGE,
+        **params_of("abtest", "{test}"),
     threads: trial_threads
     resources:
         gpu=trial_gpus,

@@ -1,5 +1,5 @@
 import os
-from functools import partial
+import re
 
 from egopipe.base.gpus import visible_gpus
 from egopipe.base.machine import usable_cores
@@ -8,11 +8,7 @@ from egopipe.stages.workflow import Pipeline
 # A cluster job starts Snakemake again on its node, which reads these files anew.
 IN_CLUSTER_JOB = workflow.remote_exec
 
-if IN_CLUSTER_JOB:
-    pipeline = Pipeline.as_submitted()
-else:
-    pipeline = Pipeline(workflow.config_settings.configfiles, workflow.config_settings.config)
-plan = pipeline.plan
+pipeline = Pipeline(workflow)
 
 
 def gpus_to_share():
@@ -42,12 +38,19 @@ def real_cores(wildcards, threads, resources):
     return max(1, min(claimed, CORES) * min(CORES, usable_cores()) // CORES)
 
 
-# Snakemake does not record a function of `threads` or `resources`, so these never make a job stale.
-STAGE = dict(
-    egopipe=lambda wildcards, resources: pipeline.command(gpus=resources.get("gpu", 0)),
-    config=lambda wildcards, threads: pipeline.config_option(),
-    cores=real_cores,
-)
+def params_of(stage=None, name=""):
+    """The parts of a job's command. `name` gives its step's name from the wildcards, as in "{run}".
+
+    Snakemake records no function of `threads` or `resources`, so these never make a job stale. It does record
+    the text of `shell`, and would start every job of a rule again if that changed.
+    """
+    return dict(
+        egopipe=lambda wildcards, resources: pipeline.command(
+            stage, name.format(**wildcards), gpus=resources.get("gpu", 0)
+        ),
+        config=lambda wildcards, threads: pipeline.config_option(),
+        cores=real_cores,
+    )
 
 
 wildcard_constraints:
@@ -56,7 +59,7 @@ wildcard_constraints:
     part=r"\d+",
 
 
-def inputs_of(step_of, *, flags=lambda *names: []):
+def inputs_of(stage, name, *, flags=lambda wildcards: []):
     """The inputs of the step that the wildcards name, and the flags of the jobs that prepare for it.
 
     Snakemake looks at no marker downstream of a job that it will run, so a stale step follows its stale inputs.
@@ -66,9 +69,21 @@ def inputs_of(step_of, *, flags=lambda *names: []):
     def inputs(wildcards):
         if IN_CLUSTER_JOB:  # it is decided that the job runs, and deciding again would read the whole source
             return []
-        step = partial(step_of, *wildcards)
+        step = pipeline.step(stage, name.format(**wildcards))
         marker, needs = pipeline.marker(step), pipeline.needs(step)
-        needs |= dict.fromkeys(flags(*wildcards), pipeline.is_stale(step))
+        needs |= dict.fromkeys(flags(wildcards), pipeline.is_stale(step))
         return [marker, *(path if follows else ancient(path) for path, follows in needs.items())]
 
     return inputs
+
+
+if pipeline.root != pipeline.layout.root.as_posix():
+
+    rule in_a_folder_with_braces:
+        """Let a target be named by its real path, though the other rules reach it through a link."""
+        input:
+            pipeline.path("{file}"),
+        output:
+            "{results}/{file}",
+        wildcard_constraints:
+            results=re.escape(pipeline.layout.root.as_posix()).replace(r"\{", r"\x7b").replace(r"\}", r"\x7d"),

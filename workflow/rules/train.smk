@@ -2,14 +2,22 @@ localrules:
     fetch_model,
 
 
+def model_download(wildcards):
+    return pipeline.model_download(wildcards.run)
+
+
 rule fetch_model:
     """Download a run's pretrained weights and tokenizer where Snakemake itself runs."""
     input:
-        lambda wildcards: pipeline.marker(partial(plan.training, wildcards.run)),
+        lambda wildcards: pipeline.marker(pipeline.step("train", wildcards.run)),
     output:
         touch(pipeline.path(".cache/flags/{run}/fetched")),
+    log:
+        pipeline.path("{run}/fetch.log"),
+    benchmark:
+        pipeline.path("{run}/fetch.benchmark.tsv")
     params:
-        **STAGE,
+        **params_of(),
     shell:
         "{params.egopipe:q} fetch --run={wildcards.run:q} {params.config:q}"
 
@@ -17,13 +25,17 @@ rule fetch_model:
 rule train:
     """Train a run, with one rank for each `gpu`. Its progress lies in history/, which Snakemake never deletes."""
     input:
-        inputs_of(plan.training, flags=pipeline.model_download),
+        inputs_of("train", "{run}", flags=model_download),
     output:
         pipeline.path("{run}/model.ckpt"),
         pipeline.path("{run}/metrics.csv"),
         report(pipeline.path("{run}/report.html"), category="Training", labels={"run": "{run}"}),
+    log:
+        pipeline.path("{run}/train.log"),
+    benchmark:
+        pipeline.path("{run}/train.benchmark.tsv")
     params:
-        **STAGE,
+        **params_of("train", "{run}"),
         devices=lambda wildcards, resources: max(1, resources.gpu),
     threads: CORES_PER_GPU
     resources:

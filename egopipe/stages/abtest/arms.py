@@ -78,14 +78,19 @@ def abtest_entry(config: Config, name: str) -> AbTestConfig:
 def resolve_arms(loaded: LoadedConfig, name: str) -> Arms:
     """Overrides go onto the settings as written, so that defaults which follow from them do follow."""
     test = abtest_entry(loaded.config, name)
-    shared = [*loaded.layers, *_layers(name, test, "both")]
+    # Only this run is validated again, or a config with many tests would take quadratic time.
+    shared = [
+        key_layer("", ("runs", test.run), loaded.values["runs"][test.run]),
+        *_layers(name, test, "both"),
+    ]
     runs = {}
     for arm in ARMS:
-        config = validated([*shared, *_layers(name, test, arm)])
-        try:
-            runs[arm] = config.run(test.run)
-        except InputError as error:
-            raise InputError(f"abtests.{name}.{arm}: {error}") from None
+        runs[arm] = validated([*shared, *_layers(name, test, arm)]).runs[test.run]
+        for dataset in runs[arm].datasets:
+            try:
+                loaded.config.dataset(dataset)
+            except InputError as error:
+                raise InputError(f"abtests.{name}.{arm}: runs.{test.run}.datasets: {error}") from None
     arms = Arms(runs, loaded.config)
     for key in arms.differences:
         if key.startswith(_SHARED):

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,12 +17,12 @@ from egopipe.base import console
 from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
 from egopipe.config.runs import RunConfig
+from egopipe.plan.steps import Build
 from egopipe.stages.abtest.arms import ARMS, Arms
 from egopipe.stages.abtest.augmentation import compare_augmentation, stored_frames
 from egopipe.stages.abtest.paired import ratio_interval
-from egopipe.stages.abtest.step import MEASUREMENTS, AbTestPlan
-from egopipe.stages.train.run import use_threads
-from egopipe.stages.train.step import training_sets
+from egopipe.stages.abtest.step import MEASUREMENTS, AbTest
+from egopipe.stages.train.run import settings_to_train, training_sets, use_threads
 from egopipe.training.augment import Augmenter
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.feed import StepInput, check_batch_divides
@@ -35,12 +34,13 @@ MEASUREMENTS_FORMAT_VERSION = 1
 _SMALL_FRAME = 64  # what the built-in operations do is the same at any size, and this is quick
 
 
-def measure(test: AbTestPlan, threads: int | None, work: Path) -> None:
-    use_threads(threads)
-    arms = test.arms
+def measure(test: AbTest, build: Build) -> None:
+    use_threads(test.dag.threads)
+    runs = {arm: settings_to_train(test.dag, test.run_name(arm)) for arm in ARMS}
+    arms = Arms(runs, test.dag.config)
     for run in arms.runs.values():
         check_batch_divides(run.shares, run.train, ranks=1)
-    sets = {arm: training_sets(test.plan, test.run_name(arm)) for arm in ARMS}
+    sets = {arm: training_sets(test.dag, test.run_name(arm)) for arm in ARMS}
     worlds = {arm: World(choose_device(run.train.device)) for arm, run in arms.runs.items()}
     trainers = {arm: partial(Trainer, run, sets[arm], worlds[arm]) for arm, run in arms.runs.items()}
     measurements = {
@@ -52,7 +52,7 @@ def measure(test: AbTestPlan, threads: int | None, work: Path) -> None:
         "provenance": provenance(["torch", "numpy", "scipy"])
         | {"device": {arm: world.device_name for arm, world in worlds.items()}},
     }
-    write_json(work / MEASUREMENTS, measurements)
+    write_json(build.work / MEASUREMENTS, measurements)
 
 
 def _numerics(

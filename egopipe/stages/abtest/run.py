@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
@@ -11,13 +10,12 @@ import pandas as pd
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import read_json, write_json, write_text
 from egopipe.layout import REPORT
-from egopipe.plan.steps import Step
+from egopipe.plan.steps import Build, Step, ensure
 from egopipe.stages.abtest.arms import ARMS
 from egopipe.stages.abtest.paired import CONFIDENCE, judge
 from egopipe.stages.abtest.report import conclusion, write_comparison_report
 from egopipe.stages.abtest.rollouts import compare_rollouts, read_rollouts
-from egopipe.stages.abtest.step import RESULT, SEEDS_TABLE, AbTestPlan
-from egopipe.stages.train.step import train, training_sets
+from egopipe.stages.abtest.step import RESULT, SEEDS_TABLE, AbTest
 
 if TYPE_CHECKING:
     from egopipe.stages.abtest.action_error import CommonGround
@@ -28,16 +26,14 @@ Trial = tuple[str, int]
 Figures = dict[Trial, float | None]  # None for a trial that diverged
 
 
-def compare(test: AbTestPlan, threads: int | None, work: Path) -> None:
+def compare(test: AbTest, build: Build) -> None:
     outcomes = {trial: _output_of(test.trial(*trial)) for trial in test.trials}
-    measured = _output_of(test.measurement())
+    measured = _output_of(test.dag.step("measure", test.name))
     losses: Figures = {
         trial: outcome["heldout_loss"][-1][1] if outcome["diverged_at_step"] is None else None
         for trial, outcome in outcomes.items()
     }
-    figures, action_error = (
-        _action_errors(test, losses, threads) if test.arms.loss_changers else (losses, None)
-    )
+    figures, action_error = _action_errors(test, losses) if test.arms.loss_changers else (losses, None)
     a, b = ([figures[arm, seed] for seed in test.seeds] for arm in ARMS)
     table = _seeds_table(test, figures, losses, outcomes)
     result = {
@@ -57,23 +53,23 @@ def compare(test: AbTestPlan, threads: int | None, work: Path) -> None:
         "max_step_ratio": test.settings.max_step_ratio,
         **{key: measured[key] for key in ("step_time", "numerics", "augmentation", "generated_data")},
         "rollouts": compare_rollouts(read_rollouts(test.rollouts_file)) if test.rollouts_file else None,
-        "provenance": measured["provenance"] | {"fingerprint": work.name},
+        "provenance": measured["provenance"] | {"fingerprint": build.fingerprint},
     }
     result |= {"summary": conclusion(result), "regressions": list(regressions(result))}
     curves = {trial: outcome["heldout_loss"] for trial, outcome in outcomes.items()}
-    write_comparison_report(work / REPORT, result, curves)
+    write_comparison_report(build.work / REPORT, result, curves)
     for entry in result["augmentation"]["tests"] if result["augmentation"] else ():
         del entry["percentiles"]  # they serve the page, and stay in the measurements
-    write_json(work / RESULT, result)
-    write_text(work / SEEDS_TABLE, table.to_csv(index=False, lineterminator="\n"))
+    write_json(build.work / RESULT, result)
+    write_text(build.work / SEEDS_TABLE, table.to_csv(index=False, lineterminator="\n"))
 
 
 def _output_of(step: Step) -> Any:
-    return read_json(step.artifact.paths[0], "Run the command again.")
+    return read_json(step.output(step.artifact.outputs[0]), "Run the command again.")
 
 
 def _seeds_table(
-    test: AbTestPlan, figures: Figures, losses: Figures, outcomes: Mapping[Trial, Any]
+    test: AbTest, figures: Figures, losses: Figures, outcomes: Mapping[Trial, Any]
 ) -> pd.DataFrame:
     """`a` and `b` hold what the arms are judged by."""
     table = pd.DataFrame({"seed": test.seeds})
@@ -88,15 +84,15 @@ def _seeds_table(
     return table
 
 
-def _action_errors(test: AbTestPlan, losses: Figures, threads: int | None) -> tuple[Figures, dict[str, Any]]:
+def _action_errors(test: AbTest, losses: Figures) -> tuple[Figures, dict[str, Any]]:
     """Also returns what the errors were taken on. Comparing losses does without torch."""
     from egopipe.stages.abtest.action_error import common_ground
-    from egopipe.stages.train.run import use_threads
+    from egopipe.stages.train.run import training_sets, use_threads
 
-    use_threads(threads)
-    grounds = common_ground(*(training_sets(test.plan, test.run_name(arm)) for arm in ARMS))
+    use_threads(test.dag.threads)
+    grounds = common_ground(*(training_sets(test.dag, test.run_name(arm)) for arm in ARMS))
     errors = {
-        trial: None if loss is None else _action_error(test, *trial, grounds, threads)
+        trial: None if loss is None else _action_error(test, *trial, grounds)
         for trial, loss in losses.items()
     }
     taken_on = [
@@ -106,17 +102,14 @@ def _action_errors(test: AbTestPlan, losses: Figures, threads: int | None) -> tu
     return errors, {"because": test.arms.loss_changers, "taken_on": taken_on}
 
 
-def _action_error(
-    test: AbTestPlan, arm: str, seed: int, grounds: Sequence["CommonGround"], threads: int | None
-) -> float | None:
+def _action_error(test: AbTest, arm: str, seed: int, grounds: Sequence["CommonGround"]) -> float | None:
     from egopipe.stages.evaluate.run import trained_policy
 
     run, settings = test.run_name(arm, seed), test.arms.runs[arm]
-    if not test.training(arm, seed).is_current():  # the model was deleted after its trial
-        train(test.loaded, run, threads=test.trial_threads(threads))
+    ensure(test.training(arm, seed))  # it trains again if the model was deleted after its trial
     try:
         return statistics.fmean(
-            ground.error(arm, trained_policy(test.plan, run, ground.sets[arm].robot.name), settings)
+            ground.error(arm, trained_policy(test.dag, run, ground.sets[arm].robot.name), settings)
             for ground in grounds
         )
     except InputError:

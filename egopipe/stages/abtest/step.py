@@ -1,272 +1,256 @@
 """The steps of an A/B test: a trial for each arm and seed, the measurements, and the comparison."""
 
-import copy
 import math
-import os
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import read_json, write_json
 from egopipe.base.gpus import CLAIM_VARIABLE, visible_gpus
+from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
-from egopipe.config.loading import LoadedConfig
-from egopipe.config.runs import RunConfig
-from egopipe.layout import METRICS, MODEL, REPORT
+from egopipe.base.processes import run_egopipe
+from egopipe.layout import METRICS, MODEL
 from egopipe.plan.artifacts import Recipe
-from egopipe.plan.steps import Step
+from egopipe.plan.steps import FORCE_VARIABLE, Build, Step, ensure, ensure_needs
 from egopipe.stages.abtest.arms import ARMS, abtest_entry, resolve_arms
-from egopipe.stages.abtest.report import print_comparison
-from egopipe.stages.evaluate.step import output_digest, require_held_out_episodes
-from egopipe.stages.project import Plan
-from egopipe.stages.train.step import ensure_inputs, train, training_sets
+from egopipe.stages.evaluate.step import require_held_out_episodes
+from egopipe.stages.train.step import training_recipe
 from egopipe.training.metrics import read_metrics
 
+if TYPE_CHECKING:
+    from egopipe.stages.dag import Dag
+
 TRIAL, MEASUREMENTS, RESULT, SEEDS_TABLE = "trial.json", "measurements.json", "result.json", "seeds.csv"
+TRIAL_FORMAT_VERSION = 1
 _VERSIONS = {"trial": 1, "measure": 1, "abtest": 1}
 
 
-class AbTestPlan:
-    """Each trial is a run of its own in `loaded` and `plan`, named by its folder under the results."""
+def abtest(dag: "Dag", name: str, *, check: bool = False, force: bool = False) -> None:
+    """`egopipe abtest`. With `force`, the trials and the measurements are repeated as well."""
+    from egopipe.stages.abtest.report import print_comparison
 
-    def __init__(self, loaded: LoadedConfig, plan: Plan, name: str) -> None:
-        self.name = name
-        self.settings = abtest_entry(loaded.config, name)
-        self.arms = resolve_arms(loaded, name)
+    step = dag.step("abtest", name)
+    for part in (step, *step.needs) if force else ():
+        part.forced = True
+    ensure(step)
+    result = read_json(step.output(RESULT), "Run the command again.")
+    print_comparison(result)
+    result_file, page, _ = step.artifact.paths
+    print(f"{result_file} and {page} are ready.")
+    if check and result["regressions"]:
+        raise EgopipeError(f"{name} found a regression: {'; '.join(result['regressions'])}.")
+
+
+class AbTest:
+    """One entry under `abtests`. Each of its trials is a run of its own in the DAG."""
+
+    def __init__(self, dag: "Dag", name: str) -> None:
+        self.dag, self.name = dag, name
+        self.settings = abtest_entry(dag.config, name)
+        self.arms = resolve_arms(dag.loaded, name)
         first_seed = self.arms.runs["a"].train.seed
         self.seeds = range(first_seed, first_seed + self.settings.seeds)
         self.trials = [(arm, seed) for seed in self.seeds for arm in ARMS]
-        self.folder = plan.layout.root / "abtests" / name
+        self.folder = dag.layout.root / "abtests" / name
+        self._checked = False
+        for arm, seed in self.trials:
+            run = self.arms.runs[arm]
+            seeded = run.model_copy(update={"train": run.train.model_copy(update={"seed": seed})})
+            dag.add_run(self.run_name(arm, seed), seeded, self.trial_threads(dag.threads))
 
-        runs = {self.run_name(arm, seed): _seeded(self.arms.runs[arm], seed) for arm, seed in self.trials}
-        self.loaded = replace(loaded, config=loaded.config.model_copy(update={"runs": runs}))
-        self.plan = copy.copy(plan)  # which shares the hashes of files and sources
-        self.plan.config = self.loaded.config
+    @classmethod
+    def of(cls, dag: "Dag", name: str) -> "AbTest":
+        if name not in dag.abtests:
+            dag.abtests[name] = cls(dag, name)
+        return dag.abtests[name]
 
     def run_name(self, arm: str, seed: int | None = None) -> str:
-        """Without a seed, the arm's first trial."""
-        return f"abtests/{self.name}/{arm}/seed-{self.seeds[0] if seed is None else seed}"
+        """The name of a trial's run. Without a seed, it is the arm's first."""
+        seed = self.seeds[0] if seed is None else seed
+        if arm not in ARMS or seed not in self.seeds:
+            raise InputError(
+                f"The test {self.name} has no arm {arm} with seed {seed}. It has arms a and b, and seeds "
+                f"{self.seeds[0]} to {self.seeds[-1]}. For more, raise abtests.{self.name}.seeds."
+            )
+        return f"abtests/{self.name}/{arm}/seed-{seed}"
+
+    def training(self, arm: str, seed: int | None = None) -> Step:
+        return self.dag.step("train", self.run_name(arm, seed))
+
+    def trial(self, arm: str, seed: int) -> Step:
+        return self.dag.step("trial", self.run_name(arm, seed))
 
     @property
     def rollouts_file(self) -> Path | None:
         return Path(self.settings.rollouts).expanduser() if self.settings.rollouts else None
 
     @property
+    def differences(self) -> dict[str, list[Any]]:
+        return {key: list(values) for key, values in self.arms.differences.items()}
+
+    @property
     def uses_gpu(self) -> bool:
         return any(run.train.device != "cpu" for run in self.arms.runs.values()) and bool(visible_gpus())
 
     def trials_at_once(self, cores: int | None = None) -> int:
-        """One for each GPU, or without any, one for each core."""
+        """One trial runs for each GPU, or without any, one for each core."""
         cores = min(cores or usable_cores(), usable_cores())
         return min(cores, len(visible_gpus())) if self.uses_gpu else cores
 
     def trial_threads(self, cores: int | None) -> int:
-        """One on a CPU, so that a trial gives the same numbers however many cores there are."""
+        """A trial on a CPU has one thread, so that it gives the same numbers on any number of cores."""
         return (cores or usable_cores()) if self.uses_gpu else 1
 
-    def training(self, arm: str, seed: int | None = None) -> Step:
-        return self.plan.training(self.run_name(arm, seed))
+    def needs(self) -> list[Step]:
+        """What either arm trains from. Each trial needs both, so that `check` precedes any training."""
+        return list(dict.fromkeys(step for arm in ARMS for step in self.training(arm).needs))
 
-    def trial(self, arm: str, seed: int) -> Step:
-        """A training and its outcome. Unlike the training alone, this also finishes by diverging."""
-        if (arm, seed) not in self.trials:
-            raise InputError(
-                f"The test {self.name} has no arm {arm} with seed {seed}. It has arms a and b, and seeds "
-                f"{self.seeds[0]} to {self.seeds[-1]}. For more, raise abtests.{self.name}.seeds."
-            )
-        training = self.training(arm, seed)
+    def check(self) -> None:
+        """Refuse arms that could not be compared once they are trained."""
+        if self._checked:
+            return
+        for arm in ARMS:
+            require_held_out_episodes(self.dag, self.arms.runs[arm])
+            ensure_needs(self.training(arm))
+        if "datasets" in self.arms.differences:
+            from egopipe.stages.abtest.action_error import common_ground
+            from egopipe.stages.train.run import training_sets
 
-        def recipe() -> Recipe:
-            trained = training.recipe
-            return _recipe("trial", {**trained.settings, "trainer": trained.version}, dict(trained.inputs))
-
-        name, folder = self.run_name(arm, seed), training.artifact.folder
-        return self.plan.step("trial", name, folder, (TRIAL,), recipe, self._datasets())
-
-    def measurement(self) -> Step:
-        """Step times, numerics and augmentation, none of which depends on the number of seeds."""
-
-        def recipe() -> Recipe:
-            # The differences hold what training's own recipe leaves out, such as threads.
-            settings: dict[str, Any] = {"differences": self._differences()}
-            inputs: dict[str, str] = {}
-            for arm in ARMS:
-                trained = self.training(arm).recipe
-                settings[arm] = trained.settings
-                inputs |= {f"{what} (arm {arm})": digest for what, digest in trained.inputs.items()}
-            return _recipe("measure", settings, inputs)
-
-        return self.plan.step("measure", self.name, self.folder, (MEASUREMENTS,), recipe, self._datasets())
-
-    def comparison(self) -> Step:
-        measurement = self.measurement()
-        trials = {f"arm {arm}, seed {seed}": self.trial(arm, seed) for arm, seed in self.trials}
-
-        def recipe() -> Recipe:
-            settings = self.settings.model_dump(mode="json", include={"run", "margin", "max_step_ratio"})
-            settings |= {"seeds": len(self.seeds), "differences": self._differences()}
-            if self.arms.loss_changers:
-                settings["evaluate"] = self.arms.runs["a"].evaluate.model_dump(mode="json")
-            inputs = {what: output_digest(step, TRIAL) for what, step in trials.items()}
-            inputs["the measurements"] = output_digest(measurement, MEASUREMENTS)
-            if self.rollouts_file:
-                inputs["the rollouts"] = self.plan.digests.of_tree(self.rollouts_file)
-            return _recipe("abtest", settings, inputs)
-
-        needs = [*trials.values(), measurement]
-        return self.plan.step("abtest", self.name, self.folder, (RESULT, REPORT, SEEDS_TABLE), recipe, needs)
-
-    def all_steps(self) -> list[Step]:
-        comparison = self.comparison()
-        return [*(self.training(arm, seed) for arm, seed in self.trials), *comparison.needs, comparison]
-
-    def _datasets(self) -> list[Step]:
-        """Those of both arms, so that arms with no episode in common are refused before either trains."""
-        return list({step.label: step for arm in ARMS for step in self.training(arm).needs}.values())
-
-    def _differences(self) -> dict[str, list[Any]]:
-        return {key: list(values) for key, values in self.arms.differences.items()}
+            common_ground(*(training_sets(self.dag, self.run_name(arm)) for arm in ARMS))
+        self._checked = True
 
 
-def _seeded(run: RunConfig, seed: int) -> RunConfig:
-    return run.model_copy(update={"train": run.train.model_copy(update={"seed": seed})})
+def trial(dag: "Dag", name: str) -> Step:
+    """A training and its outcome. Unlike the training alone, this also finishes by diverging."""
+    _, test_name, arm, seed = name.split("/")
+    test = AbTest.of(dag, test_name)
+    training = test.training(arm, int(seed.removeprefix("seed-")))
+
+    def recipe(digests: FileDigests) -> Recipe:
+        trained = training.make_recipe(digests)
+        return _recipe("trial", {**trained.settings, "trainer": trained.version}, dict(trained.inputs))
+
+    def build(build: Build) -> None:
+        training.forced = build.forced
+        outcome = _outcome(training, f"{test.name}: arm {arm} with {seed.replace('-', ' ')}")
+        build.inputs_read()
+        write_json(build.work / TRIAL, {"format_version": TRIAL_FORMAT_VERSION, **outcome})
+
+    return Step(
+        name, dag.artifact("trial", training.artifact.folder), recipe, build, test.needs(), test.check
+    )
 
 
-def _recipe(stage: str, settings: dict[str, Any], inputs: dict[str, str]) -> Recipe:
-    return Recipe(stage, _VERSIONS[stage], settings, inputs)
+def measurement(dag: "Dag", name: str) -> Step:
+    """Step times, numerics and augmentation, none of which depends on the number of seeds."""
+    test = AbTest.of(dag, name)
+
+    def recipe(digests: FileDigests) -> Recipe:
+        # The differences hold what training's own recipe leaves out, such as threads.
+        settings: dict[str, Any] = {"differences": test.differences}
+        inputs: dict[str, str] = {}
+        for arm, run in test.arms.runs.items():
+            trained = training_recipe(dag, run, digests)
+            settings[arm] = trained.settings
+            inputs |= {f"{what} (arm {arm})": digest for what, digest in trained.inputs.items()}
+        return _recipe("measure", settings, inputs)
+
+    def build(build: Build) -> None:
+        from egopipe.stages.abtest.measure import measure
+
+        measure(test, build)
+
+    return Step(name, dag.artifact("measure", test.folder), recipe, build, test.needs(), test.check)
 
 
-TRIAL_FORMAT_VERSION = 1
+def comparison(dag: "Dag", name: str) -> Step:
+    test, measured = AbTest.of(dag, name), dag.step("measure", name)
+    trials = {f"arm {arm}, seed {seed}": test.trial(arm, seed) for arm, seed in test.trials}
 
+    def recipe(digests: FileDigests) -> Recipe:
+        settings = test.settings.model_dump(mode="json", include={"run", "margin", "max_step_ratio"})
+        settings |= {"seeds": len(test.seeds), "differences": test.differences}
+        if test.arms.loss_changers:
+            settings["evaluate"] = test.arms.runs["a"].evaluate.model_dump(mode="json")
+        inputs = {what: step.output_digest(TRIAL) for what, step in trials.items()}
+        inputs["the measurements"] = measured.output_digest(MEASUREMENTS)
+        if test.rollouts_file:
+            inputs["the rollouts"] = digests.of_tree(test.rollouts_file)
+        return _recipe("abtest", settings, inputs)
 
-def abtest(loaded: LoadedConfig, name: str, *, check: bool = False, threads: int | None = None) -> None:
-    with Plan(loaded.config, loaded.layout) as plan:
-        test = AbTestPlan(loaded, plan, name)
+    def build(build: Build) -> None:
+        from egopipe.stages.abtest.run import compare
+
+        compare(test, build)
+
+    def prepare() -> None:
         if test.rollouts_file:
             from egopipe.stages.abtest.rollouts import read_rollouts
 
             read_rollouts(test.rollouts_file)  # a mistake in it should not show only after the training
-        _ensure_datasets(test, threads)
-        _run_trials(test, threads)
-        _measure(test, threads)
-        step = test.comparison()
-        step.ensure(partial(_compare_in, test, threads))
-    result_file, page, _ = step.artifact.paths
-    result = read_json(result_file, "Run the command again.")
-    print_comparison(result)
-    print(f"{result_file} and {page} are ready.")
-    if check and result["regressions"]:
-        raise EgopipeError(f"{name} found a regression: {'; '.join(result['regressions'])}.")
+        test.check()
+        _train_side_by_side(test)
+
+    return Step(
+        name, dag.artifact("abtest", test.folder), recipe, build, [*trials.values(), measured], prepare
+    )
 
 
-def abtest_trial(loaded: LoadedConfig, name: str, arm: str, seed: int, threads: int | None) -> None:
-    with Plan(loaded.config, loaded.layout) as plan:
-        test = AbTestPlan(loaded, plan, name)
-        _ensure_datasets(test, threads)
-        _run_trial(test, arm, seed, threads)
-
-
-def abtest_measure(loaded: LoadedConfig, name: str, threads: int | None) -> None:
-    with Plan(loaded.config, loaded.layout) as plan:
-        test = AbTestPlan(loaded, plan, name)
-        _ensure_datasets(test, threads)
-        _measure(test, threads)
-
-
-def _ensure_datasets(test: AbTestPlan, threads: int | None) -> None:
-    for arm in ARMS:
-        ensure_inputs(test.loaded, test.plan, test.run_name(arm), threads)
-        require_held_out_episodes(test.plan, test.run_name(arm))
-    if "datasets" in test.arms.differences:
-        from egopipe.stages.abtest.action_error import common_ground
-
-        common_ground(*(training_sets(test.plan, test.run_name(arm)) for arm in ARMS))
-
-
-def _run_trials(test: AbTestPlan, threads: int | None) -> None:
-    stale = [trial for trial in test.trials if not test.trial(*trial).is_current()]
-    untrained = [trial for trial in stale if not test.trial(*trial).finished()]
-    at_once = min(test.trials_at_once(threads), len(untrained))
-    if at_once > 1:
-        console.notice(f"abtest {test.name}: {len(untrained)} trainings to run, {at_once} at a time.")
-        test.plan.digests.save()
-        _run_in_children(test, untrained, at_once, test.trial_threads((threads or usable_cores()) // at_once))
-    for arm, seed in stale:
-        _run_trial(test, arm, seed, threads)
-
-
-def _run_in_children(
-    test: AbTestPlan, trials: list[tuple[str, int]], at_once: int, threads_each: int
-) -> None:
-    command = [sys.executable, "-m", "egopipe", "abtest", f"--name={test.name}"]
-    command += [f"--threads={threads_each}", f"--config={test.loaded.snapshot()}"]
-    environment = os.environ | {"EGOPIPE_PLAIN_PROGRESS": "1", "OMP_NUM_THREADS": str(threads_each)}
-    environment[CLAIM_VARIABLE] = str(int(test.uses_gpu))
+def _train_side_by_side(test: AbTest) -> None:
+    """Run the unfinished trials in child processes, if the machine holds more than one at a time."""
+    dag = test.dag
+    waiting = [each for each in test.trials if test.trial(*each).forced or not test.trial(*each).finished()]
+    at_once = min(test.trials_at_once(dag.threads), len(waiting))
+    if at_once < 2:
+        return
+    console.notice(f"abtest {test.name}: {len(waiting)} trainings to run, {at_once} at a time.")
+    dag.digests.save()
+    threads = test.trial_threads((dag.threads or usable_cores()) // at_once)
+    command = ["abtest", f"--name={test.name}", f"--threads={threads}", f"--config={dag.loaded.snapshot()}"]
+    environment = {"OMP_NUM_THREADS": str(threads), CLAIM_VARIABLE: str(int(test.uses_gpu))}
     failed = threading.Event()
 
-    def run(trial: tuple[str, int]) -> None:
+    def run(arm: str, seed: int) -> None:
         if failed.is_set():
             return
-        arm, seed = trial
-        if status := subprocess.call([*command, f"--arm={arm}", f"--seed={seed}"], env=environment):
+        step = test.trial(arm, seed)
+        failure = f"Arm {arm} with seed {seed} did not finish. The same command resumes the test."
+        forced = {FORCE_VARIABLE: step.label if step.forced else ""}
+        try:
+            run_egopipe([*command, f"--arm={arm}", f"--seed={seed}"], failure, **environment, **forced)
+        except EgopipeError:
             failed.set()
-            kind = InputError if status == InputError.exit_status else EgopipeError
-            raise kind(f"Arm {arm} with seed {seed} did not finish. The same command resumes the test.")
+            raise
+        step.forced = False
 
     with ThreadPoolExecutor(at_once) as pool:
-        list(pool.map(run, trials))
+        list(pool.map(run, *zip(*waiting, strict=True)))
 
 
-def _run_trial(test: AbTestPlan, arm: str, seed: int, threads: int | None) -> None:
-    def build(work: Path) -> None:
-        outcome = _train(test, arm, seed, test.trial_threads(threads))
-        write_json(work / TRIAL, {"format_version": TRIAL_FORMAT_VERSION, **outcome})
-
-    test.trial(arm, seed).ensure(build)
-
-
-def _train(test: AbTestPlan, arm: str, seed: int, threads: int | None) -> dict[str, Any]:
-    step = test.training(arm, seed)
-    metrics_file = step.artifact.work_folder(step.recipe) / METRICS
+def _outcome(training: Step, who: str) -> dict[str, Any]:
     try:
-        train(test.loaded, test.run_name(arm, seed), threads=threads)
-        diverged_at, model = None, output_digest(step, MODEL)
+        model, diverged_at = ensure(training).outputs[MODEL], None
+        metrics = read_metrics(training.output(METRICS))
     except EgopipeError:
-        diverged_at, model = _first_step_not_finite(metrics_file), None
-        if diverged_at is None:
+        unfinished = training.artifact.work_folder(training.recipe) / METRICS
+        metrics = read_metrics(unfinished) if unfinished.exists() else {}
+        steps = [step for column in metrics.values() for step, x in column.items() if not math.isfinite(x)]
+        if not steps:
             raise
-        console.warn(f"{test.name}: arm {arm} diverged at step {diverged_at} with seed {seed}.")
-    held_out = read_metrics(metrics_file)["heldout_loss"]
+        model, diverged_at = None, min(steps)
+        console.warn(f"{who} diverged at step {diverged_at}.")
     return {
-        "heldout_loss": [[step, loss] for step, loss in held_out.items() if math.isfinite(loss)],
+        "heldout_loss": [
+            [step, loss] for step, loss in metrics["heldout_loss"].items() if math.isfinite(loss)
+        ],
         "diverged_at_step": diverged_at,
         "model_sha256": model,
     }
 
 
-def _first_step_not_finite(metrics_file: Path) -> int | None:
-    columns = read_metrics(metrics_file).values() if metrics_file.exists() else ()
-    steps = (step for column in columns for step, value in column.items() if not math.isfinite(value))
-    return min(steps, default=None)
-
-
-def _measure(test: AbTestPlan, threads: int | None) -> None:
-    def build(work: Path) -> None:
-        from egopipe.stages.abtest.measure import measure
-
-        measure(test, threads, work)
-
-    test.measurement().ensure(build)
-
-
-def _compare_in(test: AbTestPlan, threads: int | None, work: Path) -> None:
-    from egopipe.stages.abtest.run import compare
-
-    compare(test, threads, work)
+def _recipe(stage: str, settings: dict[str, Any], inputs: dict[str, str]) -> Recipe:
+    return Recipe(stage, _VERSIONS[stage], settings, inputs)

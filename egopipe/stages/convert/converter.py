@@ -26,7 +26,12 @@ from egopipe.stages.convert.survey import Fault, Surveyed, in_order, notes, refu
 
 
 def convert(
-    source: Source, config: DatasetConfig, folder: Path, digests: FileDigests, threads: int
+    source: Source,
+    config: DatasetConfig,
+    folder: Path,
+    digests: FileDigests,
+    threads: int,
+    generation: int = 0,
 ) -> Manifest:
     """The caller holds the dataset's lock, and writes the manifest."""
     _wait_for_parts(folder)
@@ -34,7 +39,7 @@ def convert(
     _refuse_unless_skipped(faults, source, config)
     for interrupted in (folder / EPISODES).glob(f".*{PARTIAL_SUFFIX}"):
         shutil.rmtree(interrupted, ignore_errors=True)
-    records, late_faults = store_episodes(sound, config.images, folder, digests, threads)
+    records, late_faults = store_episodes(sound, config.images, folder, digests, threads, generation)
     faults += late_faults
     _refuse_unless_skipped(faults, source, config)
 
@@ -50,10 +55,15 @@ def convert(
 
 
 def store_episodes(
-    sound: Sequence[Surveyed], settings: ImageSettings, folder: Path, digests: FileDigests, threads: int
+    sound: Sequence[Surveyed],
+    settings: ImageSettings,
+    folder: Path,
+    digests: FileDigests,
+    threads: int,
+    generation: int,
 ) -> tuple[dict[str, EpisodeRecord], list[Fault]]:
     """Write those that the store lacks. Gives the records by id, and the faults that decoding showed."""
-    jobs = [Job(each, settings) for each in sound]
+    jobs = [Job(each, settings, generation) for each in sound]
     intact = in_parallel(lambda job: _intact_record(folder, job, digests), jobs, threads)
     records = {record.id: record for record in intact if record}
     pending = [job for job in jobs if job.id not in records]

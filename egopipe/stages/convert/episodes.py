@@ -19,8 +19,8 @@ from egopipe.data.store.manifest import EpisodeRecord
 from egopipe.data.store.writing import EpisodeWriter, episode_path
 from egopipe.stages.convert.encoding import Encoded, Target, choose_target, encode
 from egopipe.stages.convert.health import CameraWatch
+from egopipe.stages.convert.step import VERSION
 from egopipe.stages.convert.survey import Fault, Surveyed, table_digest
-from egopipe.stages.project import VERSIONS
 
 _PSNR_EVERY = 50  # frames
 
@@ -31,6 +31,7 @@ class Job:
 
     surveyed: Surveyed
     settings: ImageSettings
+    generation: int = 0  # raised by --force
 
     @property
     def id(self) -> str:
@@ -45,8 +46,8 @@ class Job:
         """Named by its own content alone, so that a change elsewhere in the source leaves it valid."""
         footage = self.surveyed.footage
         cameras = {name: [footage[name].digest, asdict(target)] for name, target in self.targets.items()}
-        content = fingerprint([VERSIONS["convert"], self.id, self.surveyed.table_digest, cameras])
-        return episode_path(self.id, content)
+        content = [VERSION, self.id, self.surveyed.table_digest, cameras]
+        return episode_path(self.id, fingerprint([*content, self.generation] if self.generation else content))
 
     def encoded(self, camera: str, threads: int = 1) -> Iterator[Encoded]:
         episode, target = self.surveyed.episode, self.targets[camera]

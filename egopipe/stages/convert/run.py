@@ -1,8 +1,8 @@
-"""The `convert` stage. `train` calls it too, so nothing that reads sources is imported until it is needed."""
+"""Building a store and its report. `train` imports this, so what reads sources is imported only on use."""
 
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
@@ -13,48 +13,55 @@ from egopipe.data.store.manifest import Manifest, read_manifest, write_manifest
 from egopipe.data.store.summary import camera_summaries, size_on_disk, size_text
 from egopipe.data.store.verify import damage_in
 from egopipe.layout import MANIFEST, REPORT
-from egopipe.plan.steps import Step
-from egopipe.stages.project import Plan
+from egopipe.plan.steps import Build, Step
+from egopipe.stages.convert.step import ensure_store
+
+if TYPE_CHECKING:
+    from egopipe.stages.dag import Dag
 
 
-def ensure_store(plan: Plan, dataset: str, *, threads: int | None = None, repair: bool = False) -> Store:
-    """The dataset's store and its report, made current. `repair` also checks every stored file."""
-    config, folder = plan.config.dataset(dataset), plan.layout.dataset(dataset)
-
-    def build_store(work: Path) -> dict[str, str]:
-        from egopipe.data.sources import open_source
-        from egopipe.stages.convert.converter import convert
-
-        source = open_source(config.source, config, plan.layout)
-        manifest = convert(source, config, folder, plan.digests, threads or usable_cores())
-        write_manifest(work / MANIFEST, manifest)
-        _summarize(dataset, manifest)
-        return {"tables": manifest.tables_fingerprint, "frames": manifest.frames_fingerprint}
-
-    def build_report(work: Path) -> None:
-        from egopipe.stages.convert.report import write_dataset_report
-
-        write_dataset_report(work / REPORT, dataset, store, config.holdout)
-
-    conversion = plan.conversion(dataset)
-    conversion.ensure(build_store, rebuild=_is_damaged(conversion, repair))
-    store = converted_store(plan, dataset)
-    plan.dataset_report(dataset).ensure(build_report)
-    return store
+def convert_dataset(dag: "Dag", dataset: str) -> Store:
+    """`egopipe convert`, which unlike the later stages also checks every stored file."""
+    step = dag.step("convert", dataset)
+    step.needs_repair = lambda: is_damaged(step, thorough=True)
+    return ensure_store(dag, dataset)
 
 
-def converted_store(plan: Plan, dataset: str) -> Store:
-    """The store that `ensure_store` has made for these settings."""
-    manifest = read_manifest(plan.conversion(dataset).output(MANIFEST))
-    return Store(plan.layout.dataset(dataset).absolute(), manifest)
+def build_store(dag: "Dag", dataset: str, build: Build) -> dict[str, Any]:
+    from egopipe.data.sources import open_source
+    from egopipe.stages.convert.converter import convert
+
+    config, folder = dag.config.dataset(dataset), dag.layout.dataset(dataset)
+    generation = _generation(dag, dataset) + build.forced
+    source = open_source(config.source, config, dag.layout)
+    manifest = convert(source, config, folder, dag.digests, dag.threads or usable_cores(), generation)
+    build.inputs_read()
+    write_manifest(build.work / MANIFEST, manifest)
+    _summarize(dataset, manifest)
+    facts = {"tables": manifest.tables_fingerprint, "frames": manifest.frames_fingerprint}
+    return {**facts, "generation": generation}
 
 
-def _is_damaged(conversion: Step, thorough: bool) -> bool:
+def build_report(dag: "Dag", dataset: str, build: Build) -> None:
+    from egopipe.stages.convert.report import write_dataset_report
+
+    holdout = dag.config.dataset(dataset).holdout
+    write_dataset_report(build.work / REPORT, dataset, converted_store(dag, dataset), holdout)
+
+
+def converted_store(dag: "Dag", dataset: str) -> Store:
+    """Open the store of a conversion that is among the needs of the step being built."""
+    manifest = read_manifest(dag.step("convert", dataset).output(MANIFEST))
+    return Store(dag.layout.dataset(dataset).absolute(), manifest)
+
+
+def is_damaged(conversion: Step, *, thorough: bool) -> bool:
     """Whether a conversion that counts as finished has lost episodes, or with `thorough` any byte."""
-    artifact = conversion.artifact
-    if not (artifact.current(conversion.recipe) or artifact.finished(conversion.recipe)):
+    artifact, recipe = conversion.artifact, conversion.recipe
+    if not conversion.finished():
         return False
-    episodes = read_manifest(conversion.output(MANIFEST)).episodes
+    manifest = (artifact.folder if artifact.current(recipe) else artifact.history(recipe)) / MANIFEST
+    episodes = read_manifest(manifest).episodes
     if thorough:
         faults = [fault for each in episodes for fault in damage_in(artifact.folder, each, artifact.digests)]
     else:
@@ -64,6 +71,12 @@ def _is_damaged(conversion: Step, thorough: bool) -> bool:
         more = f", and {len(faults) - 1} more files are damaged" if len(faults) > 1 else ""
         console.notice(f"{conversion.label}: {faults[0]}{more}. Repairing the store from its source.")
     return bool(faults)
+
+
+def _generation(dag: "Dag", dataset: str) -> int:
+    """How often the conversion was forced. Each time, the episodes get new names, and the old ones stay."""
+    published = dag.step("convert", dataset).artifact.published()
+    return published.facts.get("generation", 0) if published else 0
 
 
 def _summarize(dataset: str, manifest: Manifest) -> None:
@@ -89,20 +102,20 @@ def _summarize(dataset: str, manifest: Manifest) -> None:
         console.warn(f"Episode {skipped['episode']} is skipped: {skipped['fault']}")
 
 
-def convert_part(plan: Plan, dataset: str, part: int, *, threads: int | None = None) -> None:
+def convert_part(dag: "Dag", dataset: str, part: int) -> None:
     """Commit this part's episodes. A plain `convert` afterwards reports faults and writes the manifest."""
     from egopipe.data.sources import open_source
     from egopipe.stages.convert.converter import part_lock, store_episodes
     from egopipe.stages.convert.survey import survey
 
-    config, folder = plan.config.dataset(dataset), plan.layout.dataset(dataset)
+    config, folder = dag.config.dataset(dataset), dag.layout.dataset(dataset)
     if not 0 <= part < config.conversion_jobs:
         raise InputError(
             f"--part must be from 0 to {config.conversion_jobs - 1}, since "
             f"datasets.{dataset}.conversion_jobs is {config.conversion_jobs}."
         )
-    threads = threads or usable_cores()
-    source = open_source(config.source, config, plan.layout)
+    threads = dag.threads or usable_cores()
+    source = open_source(config.source, config, dag.layout)
     source = replace(source, episodes=source.episodes[part :: config.conversion_jobs])
 
     def announce_wait() -> None:
@@ -110,10 +123,12 @@ def convert_part(plan: Plan, dataset: str, part: int, *, threads: int | None = N
 
     with ExitStack() as running:
         # A whole conversion clears away unfinished episodes, so no part may start during one.
-        with exclusive(plan.conversion(dataset).artifact.lock_file, announce_wait):
+        with exclusive(dag.step("convert", dataset).artifact.lock_file, announce_wait):
             running.enter_context(exclusive(part_lock(folder, part), announce_wait))
-        sound, _ = survey(source, plan.digests, threads)
-        records, _ = store_episodes(sound, config.images, folder, plan.digests, threads)
+        sound, _ = survey(source, dag.digests, threads)
+        records, _ = store_episodes(
+            sound, config.images, folder, dag.digests, threads, _generation(dag, dataset)
+        )
     console.notice(
         f"{dataset}, part {part}: {len(records)} of its {len(source.episodes)} episodes are stored."
     )

@@ -1,38 +1,36 @@
 """Sampling a run's model on its held-out episodes, and writing `eval.json` and `eval.html`."""
 
-from pathlib import Path
-
 from egopipe.base import console
 from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
 from egopipe.layout import MODEL
+from egopipe.plan.steps import Build
 from egopipe.policy import Policy, load_policy
+from egopipe.stages.dag import Dag
 from egopipe.stages.evaluate.report import conclusion, write_evaluation_report
 from egopipe.stages.evaluate.scores import motion, score
 from egopipe.stages.evaluate.step import EVAL_JSON, EVAL_PAGE
-from egopipe.stages.project import Plan
-from egopipe.stages.train.run import use_threads
-from egopipe.stages.train.step import training_sets
+from egopipe.stages.train.run import training_sets, use_threads
 from egopipe.training.world import World, choose_device
 
 EVAL_FORMAT_VERSION = 1
 
 
-def trained_policy(plan: Plan, run: str, dataset: str) -> Policy:
-    device = choose_device(plan.config.run(run).train.device)
-    return load_policy(plan.layout.run(run) / MODEL, dataset=dataset, device=str(device))
+def trained_policy(dag: Dag, run: str, dataset: str) -> Policy:
+    device = choose_device(dag.run(run).train.device)
+    return load_policy(dag.step("train", run).output(MODEL), dataset=dataset, device=str(device))
 
 
-def run_evaluation(plan: Plan, run: str, threads: int | None, work: Path) -> None:
-    use_threads(threads)
-    settings, sets = plan.config.run(run), training_sets(plan, run)
+def run_evaluation(dag: Dag, run: str, build: Build) -> None:
+    use_threads(dag.threads)
+    settings, sets = dag.run(run), training_sets(dag, run)
     scores, motions = {}, {}
     for dataset in sets:
         name = dataset.robot.name
         if not dataset.held_out_ids:
             console.warn(f"No episode of {name} is held out, so the policy is not evaluated on it.")
             continue
-        policy = trained_policy(plan, run, name)
+        policy = trained_policy(dag, run, name)
         scores[name] = score(policy, dataset, settings)
         motions[name] = motion(policy, dataset, settings, scores[name]["episodes"][0])
         del policy  # two copies of a large model may not fit the device
@@ -49,11 +47,11 @@ def run_evaluation(plan: Plan, run: str, threads: int | None, work: Path) -> Non
         "not_evaluated": [dataset.robot.name for dataset in sets if not dataset.held_out_ids],
         "provenance": provenance(["torch", "numpy"])
         | {
-            "fingerprint": work.name,
-            "model_sha256": plan.digests.of_file(plan.layout.run(run) / MODEL),
+            "fingerprint": build.fingerprint,
+            "model_sha256": dag.step("train", run).output_digest(MODEL),
             "seed": settings.evaluate.seed,
             "device": World(choose_device(settings.train.device)).device_name,
         },
     }
-    write_json(work / EVAL_JSON, result)
-    write_evaluation_report(work / EVAL_PAGE, result, motions)
+    write_json(build.work / EVAL_JSON, result)
+    write_evaluation_report(build.work / EVAL_PAGE, result, motions)

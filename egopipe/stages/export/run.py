@@ -9,7 +9,9 @@ from egopipe.base.hashes import sha256_of
 from egopipe.config.loading import LoadedConfig
 from egopipe.config.models import EXPORT_FORMATS, ModelSettings
 from egopipe.layout import MODEL
+from egopipe.stages.dag import Dag
 from egopipe.stages.export.destination import earlier_export, publish
+from egopipe.stages.train.step import train
 
 
 @dataclass(frozen=True)
@@ -21,12 +23,10 @@ class Request:
     nonstandard: bool
 
 
-def export_run(loaded: LoadedConfig, run: str, request: Request, threads: int | None) -> None:
-    _refuse_before_training(loaded, run, request)
-    from egopipe.stages.train.step import train
-
-    train(loaded, run, threads=threads)
-    export_file(loaded.layout.run(run) / MODEL, request)
+def export_run(dag: Dag, run: str, request: Request) -> None:
+    _refuse_before_training(dag.loaded, run, request)
+    train(dag, run)
+    export_file(dag.step("train", run).output(MODEL), request)
 
 
 def export_file(file: Path, request: Request) -> None:

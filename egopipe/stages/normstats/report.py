@@ -30,9 +30,13 @@ def print_statistics(stats: NormStats, file: Path, other: NormStats | None, othe
         for key, summary in stats.summaries.items():
             if theirs := _comparable(summary, other.summaries.get(key), f"The {key} entry of {other_file}"):
                 screen.print(_differences_table(f"{key}: {other_file} less these figures", summary, theirs))
+    warn_of_flags(stats)
+    print("\n".join(_coverage(stats, file)))
+
+
+def warn_of_flags(stats: NormStats) -> None:
     for key, summary in stats.summaries.items():
         _warn_of_flags(key, summary)
-    print("\n".join(_coverage(stats, file)))
 
 
 def _figures_table(key: str, summary: Summary) -> Table:

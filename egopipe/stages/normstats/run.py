@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,42 +21,46 @@ from egopipe.data.sources import checked_table, open_source
 from egopipe.data.sources.episode import Episode, Source, Table
 from egopipe.data.split import held_out_ids
 from egopipe.layout import NORM_STATS, Layout, local_source
-from egopipe.stages.normstats.report import print_statistics
+from egopipe.plan.steps import Build, ensure, nothing
+from egopipe.stages.convert.step import ensure_store
+from egopipe.stages.normstats.report import print_statistics, warn_of_flags
 from egopipe.stages.normstats.samples import Samples
-from egopipe.stages.project import Plan
+
+if TYPE_CHECKING:
+    from egopipe.stages.dag import Dag
 
 
-def normstats_of_dataset(
-    plan: Plan, dataset: str, *, threads: int | None = None, compare: Path | None = None
-) -> Path:
-    from egopipe.stages.convert.run import ensure_store  # which a bare source does not need to import
-
+def normstats_of_dataset(dag: "Dag", dataset: str, compare: Path | None = None) -> None:
     other = read_for_comparison(compare) if compare else None
-    settings = plan.config.dataset(dataset)
-    store = ensure_store(plan, dataset, threads=threads)
+    ensure_store(dag, dataset)
+    step = dag.step("normstats", dataset)
+    step.prepare = nothing  # this is the process that may load JAX
+    ensure(step)
+    print_statistics(read_norm_stats(step.output(NORM_STATS)), step.artifact.paths[0], other, compare)
 
-    def build(work: Path) -> None:
-        held_out = held_out_ids([episode.id for episode in store.episodes], settings.holdout)
-        with Samples(ActionSpace(settings.actions, store.state_dim or 0, store.action_dim or 0)) as samples:
-            for episode in store.episodes:
-                if episode.id not in held_out:
-                    samples.add(
-                        episode.id, _rows(episode.state, len(episode)), _rows(episode.action, len(episode))
-                    )
-            manifest = store.manifest
-            origin = {
-                "generated": manifest.generated,
-                "holdout": settings.holdout,
-                "episodes_held_out": len(held_out),
-            }
-            names = samples.space.names(manifest.state_names, manifest.action_names)
-            write_json(work / NORM_STATS, _statistics(samples, settings, names, origin, threads).to_dict())
 
-    step = plan.statistics(dataset)
-    step.ensure(build)
-    (path,) = step.artifact.paths
-    print_statistics(read_norm_stats(path), path, other, compare)
-    return path
+def build_statistics(dag: "Dag", dataset: str, build: Build) -> None:
+    from egopipe.stages.convert.run import converted_store  # which a bare source does not need to import
+
+    settings, store = dag.config.dataset(dataset), converted_store(dag, dataset)
+    held_out = held_out_ids([episode.id for episode in store.episodes], settings.holdout)
+    with Samples(ActionSpace(settings.actions, store.state_dim or 0, store.action_dim or 0)) as samples:
+        for episode in store.episodes:
+            if episode.id not in held_out:
+                samples.add(
+                    episode.id, _rows(episode.state, len(episode)), _rows(episode.action, len(episode))
+                )
+        manifest = store.manifest
+        origin = {
+            "generated": manifest.generated,
+            "holdout": settings.holdout,
+            "episodes_held_out": len(held_out),
+        }
+        names = samples.space.names(manifest.state_names, manifest.action_names)
+        stats = _statistics(samples, settings, names, origin, dag.threads)
+    write_json(build.work / NORM_STATS, stats.to_dict())
+    with console.silenced():  # for the log; the command shows them below the tables
+        warn_of_flags(stats)
 
 
 def normstats_of_source(

@@ -9,16 +9,16 @@ import torch
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
-from egopipe.base.files import link_or_copy, write_json
+from egopipe.base.files import copy, write_json
 from egopipe.base.machine import provenance
 from egopipe.config.runs import RunConfig
+from egopipe.plan.steps import Build
+from egopipe.stages.dag import Dag
 from egopipe.stages.profile import diagnosis
 from egopipe.stages.profile.measuring import measure
 from egopipe.stages.profile.report import write_profile_page
 from egopipe.stages.profile.step import PROFILE_JSON, PROFILE_PAGE, TRACE
-from egopipe.stages.project import Plan
-from egopipe.stages.train.run import use_threads
-from egopipe.stages.train.step import training_sets
+from egopipe.stages.train.run import settings_to_train, training_sets, use_threads
 from egopipe.training.compiling import require_compiler
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World, choose_device
@@ -34,19 +34,19 @@ _VARIANTS = {
 }
 
 
-def run_profile(plan: Plan, run: str, threads: int | None, work: Path) -> None:
-    settings = plan.config.run(run)
+def run_profile(dag: Dag, run: str, build: Build) -> None:
+    settings = settings_to_train(dag, run)
     world = World(choose_device(settings.train.device))
     if settings.profile.max_launches and world.device.type != "cuda":
         raise InputError(
             f"runs.{run}.profile.max_launches cannot be checked on a CPU, which launches no kernels. "
             "Use max_ops."
         )
-    use_threads(threads)
-    sets = training_sets(plan, run)
+    use_threads(dag.threads)
+    sets = training_sets(dag, run)
     own, names, skipped = _choose_variants(settings, world.device)
     variants = {}
-    with tempfile.TemporaryDirectory(dir=work) as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         for name in names:
             console.notice(f"profile {run}: measuring the {name} step.")
             trace = Path(scratch) / TRACE
@@ -56,7 +56,7 @@ def run_profile(plan: Plan, run: str, threads: int | None, work: Path) -> None:
                 )
             variants[name]["bound"] = diagnosis.bound(variants[name])
             if name == own:
-                link_or_copy(trace, work / TRACE)
+                copy(trace, build.work / TRACE)
             trace.unlink()
             torch.compiler.reset()
             gc.collect()  # the next variant needs this one's device memory
@@ -79,8 +79,8 @@ def run_profile(plan: Plan, run: str, threads: int | None, work: Path) -> None:
         "provenance": provenance(["torch"])
         | {"device": world.device_name, "threads": torch.get_num_threads()},
     }
-    write_json(work / PROFILE_JSON, result)
-    write_profile_page(work / PROFILE_PAGE, result)
+    write_json(build.work / PROFILE_JSON, result)
+    write_profile_page(build.work / PROFILE_PAGE, result)
 
 
 def _choose_variants(run: RunConfig, device: torch.device) -> tuple[str, list[str], dict[str, str]]:

@@ -1,57 +1,55 @@
-"""What `profile` depends on: all that training does, but no trained model."""
+"""What a profile depends on: all that training does, but no trained model."""
 
 import os
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from egopipe.base.errors import EgopipeError
 from egopipe.base.files import read_json
-from egopipe.config.loading import LoadedConfig
+from egopipe.base.hashes import FileDigests
 from egopipe.plan.artifacts import Recipe
-from egopipe.plan.steps import Step
-from egopipe.stages.profile.report import print_profile
-from egopipe.stages.project import Plan
-from egopipe.stages.train.step import ensure_inputs
+from egopipe.plan.steps import Build, Step, ensure
+from egopipe.stages.train.step import require_actions, training_recipe
+
+if TYPE_CHECKING:
+    from egopipe.stages.dag import Dag
 
 PROFILE_JSON, PROFILE_PAGE, TRACE = "profile.json", "profile.html", "profile.trace.json.gz"
 _VERSION = 1
+# Read when torch loads. Otherwise its profiler logs each start and stop, and a missing GPU as an error.
+_QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 
-def profiling(plan: Plan, run: str) -> Step:
-    training, settings = plan.training(run), plan.config.run(run)
+def profile(dag: "Dag", run: str) -> None:
+    from egopipe.stages.profile.report import print_profile
 
-    def recipe() -> Recipe:
+    ensure(step := dag.step("profile", run))
+    result = read_json(step.output(PROFILE_JSON), "Run the command again.")
+    print_profile(result)
+    figures, page, trace = step.artifact.paths
+    print(f"{figures} and {page} are ready. Open {trace} in Perfetto.")
+    if result["broken_budgets"]:
+        raise EgopipeError(f"{' '.join(result['broken_budgets'])} {page} shows where.")
+
+
+def profiling(dag: "Dag", run: str) -> Step:
+    settings = dag.run(run)
+
+    def recipe(digests: FileDigests) -> Recipe:
+        trained = training_recipe(dag, settings, digests)
         # These change no model, but they do change its speed.
         speed = settings.model_dump(
             mode="json",
             include={"profile": True, "train": {"device", "threads"}, "model": set(settings.model.NEUTRAL)},
         )
-        merged = {key: {**training.recipe.settings.get(key, {}), **values} for key, values in speed.items()}
-        return Recipe("profile", _VERSION, {**training.recipe.settings, **merged}, training.recipe.inputs)
+        merged = {key: {**trained.settings.get(key, {}), **values} for key, values in speed.items()}
+        return Recipe("profile", _VERSION, {**trained.settings, **merged}, trained.inputs)
 
-    outputs = (PROFILE_JSON, PROFILE_PAGE, TRACE)
-    return plan.step("profile", run, plan.layout.run(run), outputs, recipe, list(training.needs))
+    def build(build: Build) -> None:
+        for name, level in _QUIET_PROFILER.items():
+            os.environ.setdefault(name, level)
+        from egopipe.stages.profile.run import run_profile
 
+        run_profile(dag, run, build)
 
-# Read when torch loads. Otherwise its profiler logs each start and stop, and a missing GPU as an error.
-_QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR"}
-
-
-def profile(loaded: LoadedConfig, run: str, *, threads: int | None = None, again: bool = False) -> None:
-    with Plan(loaded.config, loaded.layout) as plan:
-        ensure_inputs(loaded, plan, run, threads)
-
-        def build(work: Path) -> None:
-            for name, level in _QUIET_PROFILER.items():
-                os.environ.setdefault(name, level)
-            from egopipe.stages.profile.run import run_profile
-
-            run_profile(plan, run, threads, work)
-
-        step = profiling(plan, run)
-        step.ensure(build, rebuild=again)
-    figures, page, trace = step.artifact.paths
-    result = read_json(figures, "Run the command again.")
-    print_profile(result)
-    print(f"{figures} and {page} are ready. Open {trace} in Perfetto.")
-    if result["broken_budgets"]:
-        raise EgopipeError(f"{' '.join(result['broken_budgets'])} {page} shows where.")
+    artifact, needs = dag.artifact("profile", dag.layout.run(run)), dag.step("train", run).needs
+    return Step(run, artifact, recipe, build, needs, lambda: require_actions(dag, settings))

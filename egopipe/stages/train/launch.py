@@ -2,20 +2,33 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from egopipe.base.errors import EgopipeError, InputError
+from egopipe.base.errors import EgopipeError
+from egopipe.base.machine import usable_cores
+from egopipe.base.processes import child_error
+from egopipe.plan.steps import Step
+from egopipe.training.feed import check_batch_divides
 from egopipe.training.stopping import SIGNALS
+
+if TYPE_CHECKING:
+    from egopipe.stages.dag import Dag
 
 _SECONDS_TO_SAVE = 300
 
 
-def launch_ranks(ranks: int, threads_each: int, arguments: Sequence[str]) -> None:
-    """Run `egopipe ARGUMENTS` once for each rank. torchrun passes signals on, and ends all if one dies."""
+def launch_ranks(dag: "Dag", step: Step, ranks: int) -> None:
+    """Run `egopipe train` once for each rank. torchrun passes signals on, and ends all if one dies."""
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    settings = dag.run(step.name)
+    check_batch_divides(settings.shares, settings.train, ranks)
+    dag.digests.save()
+    threads_each = max(1, min(dag.threads or usable_cores(), usable_cores()) // ranks)
+    arguments = ["train", step.name, f"--config={dag.loaded.snapshot()}", f"--threads={threads_each}"]
+    arguments += ["--force"] if step.forced else []
     os.environ["OMP_NUM_THREADS"] = str(threads_each)
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
     logging.getLogger("torch.distributed.elastic").setLevel(logging.CRITICAL)
@@ -32,6 +45,6 @@ def launch_ranks(ranks: int, threads_each: int, arguments: Sequence[str]) -> Non
         raise EgopipeError("Training was stopped. The same command resumes it.") from None
     except ChildFailedError as error:
         rank, failure = error.get_first_failure()
-        kind = InputError if failure.exitcode == InputError.exit_status else EgopipeError
         how = f"was killed by {failure.signal_name()}" if failure.exitcode < 0 else "failed, as it says above"
-        raise kind(f"Rank {rank} {how}. The same command resumes from the last checkpoint.") from None
+        message = f"Rank {rank} {how}. The same command resumes from the last checkpoint."
+        raise child_error(failure.exitcode, message) from None

@@ -2,25 +2,30 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from egopipe.base import console
 from egopipe.base.errors import EgopipeError
 from egopipe.base.machine import launched_rank, provenance, usable_cores
-from egopipe.layout import METRICS, MODEL, REPORT
+from egopipe.config.runs import RunConfig
+from egopipe.layout import METRICS, MODEL, NORM_STATS, REPORT
+from egopipe.plan.steps import Build
 from egopipe.policy.model_file import ModelFile, write_model_file
-from egopipe.stages.project import Plan
+from egopipe.stages.convert.run import converted_store
 from egopipe.stages.train.report import headline, write_training_report
-from egopipe.stages.train.step import training_sets
+from egopipe.stages.train.step import input_path
+from egopipe.training.datasets import TrainingSet, training_set
 from egopipe.training.feed import check_batch_divides
 from egopipe.training.loop import TrainingLoop
 from egopipe.training.metrics import read_metrics, require_loggers
 from egopipe.training.parallel import gathered
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import join_world
+
+if TYPE_CHECKING:
+    from egopipe.stages.dag import Dag
 
 
 def use_threads(threads: int | None) -> None:
@@ -30,13 +35,32 @@ def use_threads(threads: int | None) -> None:
     torch.set_num_threads(min(threads or (torch.get_num_threads() if alone else cores), cores))
 
 
-def run_training(plan: Plan, run: str, threads: int | None, work: Path) -> dict[str, str]:
-    """Returns the receipt's facts."""
-    settings = plan.config.run(run)
+def training_sets(dag: "Dag", run: str) -> list[TrainingSet]:
+    """Open a run's datasets, once the needs of its training are built."""
+    settings, sets = dag.run(run), []
+    for name in settings.shares:
+        named = settings.statistics_file(name)
+        statistics = input_path(dag, named) if named else dag.step("normstats", name).output(NORM_STATS)
+        store = converted_store(dag, name)
+        sets.append(training_set(name, dag.config.dataset(name), store, statistics, settings))
+    return sets
+
+
+def settings_to_train(dag: "Dag", run: str) -> RunConfig:
+    """A run's settings, with `init_from` at the path that a build may read."""
+    settings = dag.run(run)
+    if not settings.init_from or not dag.producer(settings.init_from):
+        return settings
+    return settings.model_copy(update={"init_from": str(input_path(dag, settings.init_from))})
+
+
+def run_training(dag: "Dag", run: str, build: Build) -> dict[str, str]:
+    """Train, write the outputs, and return the receipt's facts."""
+    settings, work = settings_to_train(dag, run), build.work
     require_loggers(settings.train.loggers)
     check_batch_divides(settings.shares, settings.train, launched_rank()[1])
-    use_threads(threads)
-    sets = training_sets(plan, run)
+    use_threads(dag.threads_of(run))
+    sets = training_sets(dag, run)
     for dataset in sets:
         name = dataset.robot.name
         console.notice(
@@ -48,6 +72,7 @@ def run_training(plan: Plan, run: str, threads: int | None, work: Path) -> dict[
 
     with join_world(settings.train.device, settings.train.timeout_minutes) as world:
         loop = TrainingLoop(f"train {run}", settings, sets, world, work)
+        build.inputs_read()
         try:
             loop.run()
         except torch.OutOfMemoryError as error:
@@ -55,7 +80,7 @@ def run_training(plan: Plan, run: str, threads: int | None, work: Path) -> dict[
                 f"{world.device} ran out of memory. Raise train.accumulate, which keeps the batch size; for "
                 "pi0.5, also try model.activation_checkpointing, model.mode: lora or train.strategy: fsdp."
             ) from error
-        model = _model_file(loop.trainer, work.name)
+        model = _model_file(loop.trainer, build.fingerprint)
     if not world.is_main:
         return {}
     write_model_file(work / MODEL, model)

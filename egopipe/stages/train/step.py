@@ -1,111 +1,130 @@
-"""Building and opening the datasets that a run reads."""
+"""What a training depends on, and which processes do it. A finished run returns without importing torch."""
 
 import os
 import shutil
-import subprocess
-import sys
-from functools import partial
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError
-from egopipe.base.machine import launched_rank, usable_cores
-from egopipe.config.loading import LoadedConfig
-from egopipe.layout import CHECKPOINTS, MODEL, NORM_STATS
-from egopipe.plan.steps import Step
-from egopipe.stages.convert.run import converted_store, ensure_store
-from egopipe.stages.project import Plan
+from egopipe.base.hashes import FileDigests
+from egopipe.base.machine import launched_rank
+from egopipe.config.runs import RunConfig
+from egopipe.layout import CHECKPOINTS, MODEL
+from egopipe.plan.artifacts import Recipe
+from egopipe.plan.steps import Build, Step, ensure, ensure_needs
+from egopipe.stages.convert.step import content, ensure_store
+from egopipe.stages.normstats import step as normstats
 
 if TYPE_CHECKING:
-    from egopipe.training.datasets import TrainingSet
+    from egopipe.stages.dag import Dag
+
+VERSION = 1
 
 
-def ensure_inputs(loaded: LoadedConfig, plan: Plan, run: str, threads: int | None) -> None:
-    """Build whichever of the run's stores and statistics are missing or stale."""
-    settings = plan.config.run(run)
-    for dataset in settings.shares:
-        if ensure_store(plan, dataset, threads=threads).action_dim is None:
-            raise InputError(
-                f"Dataset {dataset} ({plan.layout.dataset(dataset)}) has no actions, so a policy has "
-                "nothing to learn from it. It can feed egopipe.ClipLoader. To train, put a table of states "
-                f"and actions beside each video, or name the action column in datasets.{dataset}.action."
-            )
-        if settings.statistics_file(dataset) is None and not plan.statistics(dataset).is_current():
-            plan.digests.save()
-            _normstats_in_a_child(loaded, dataset)
+def train(dag: "Dag", run: str, devices: int = 1) -> None:
+    """`egopipe train`, in the process that the user started or in one of its ranks."""
+    rank, step = launched_rank()[0], dag.step("train", run)
+    launches = devices > 1 and "LOCAL_RANK" not in os.environ
+    if launches or rank > 0:
+        with console.silenced(rank > 0):
+            ensure_needs(step)
+            if step.forced or not step.finished():
+                if launches:
+                    from egopipe.stages.train.launch import launch_ranks
+
+                    launch_ranks(dag, step, devices)
+                else:
+                    step.build(Build(step))  # the main rank holds the lock, and writes the receipt
+                return
+    if rank == 0:
+        summary = ensure(step).facts["summary"]
+        print(f"{step.artifact.folder / MODEL} is ready: {summary}")
 
 
-def _normstats_in_a_child(loaded: LoadedConfig, dataset: str) -> None:
-    """JAX must not load into a process that trains: it brings its own threads, allocator and cuDNN."""
-    command = [
-        sys.executable,
-        "-m",
-        "egopipe",
-        "normstats",
-        f"--dataset={dataset}",
-        f"--config={loaded.snapshot()}",
-    ]
-    status = subprocess.run(command, env=os.environ | {"EGOPIPE_PLAIN_PROGRESS": "1"}, check=False).returncode
-    if status:
-        kind = InputError if status == InputError.exit_status else EgopipeError
-        raise kind(f"The statistics of {dataset} could not be computed, for the reason above.")
+def training(dag: "Dag", run: str) -> Step:
+    settings, artifact = dag.run(run), dag.artifact("train", dag.layout.run(run))
+    needs = [dag.step("convert", name) for name in settings.shares]
+    needs += [dag.step("normstats", name) for name in settings.shares if not settings.statistics_file(name)]
+    named = (settings.init_from, *map(settings.statistics_file, settings.shares))
+    needs += [producer for file in named if file and (producer := dag.producer(file))]
 
+    def build(build: Build) -> dict[str, str]:
+        from egopipe.stages.train.run import run_training
 
-def training_sets(plan: Plan, run: str) -> list["TrainingSet"]:
-    """The run's datasets, once `ensure_inputs` has built them."""
-    from egopipe.training.datasets import training_set
+        return run_training(dag, run, build)
 
-    settings = plan.config.run(run)
-    sets = []
-    for name in settings.shares:
-        named = settings.statistics_file(name)
-        statistics = Path(named).expanduser() if named else plan.statistics(name).output(NORM_STATS)
-        store = converted_store(plan, name)
-        sets.append(training_set(name, plan.config.dataset(name), store, statistics, settings))
-    return sets
-
-
-def train(loaded: LoadedConfig, run: str, *, threads: int | None = None, devices: int = 1) -> None:
-    rank, _ = launched_rank()
-    with Plan(loaded.config, loaded.layout) as plan, console.silenced(rank > 0):
-        ensure_inputs(loaded, plan, run, threads)
-        step = plan.training(run)
-        finished = step.is_current() or step.artifact.finished(step.recipe) is not None
-        plan.digests.save()
-        if not finished and devices > 1 and "LOCAL_RANK" not in os.environ:
-            _launch(loaded, run, threads, devices)
-        elif rank == 0:
-            _train_and_publish(plan, run, step, threads)
-        elif not finished:
-            _train_in(plan, run, threads, step.artifact.work_folder(step.recipe))
-
-
-def _train_and_publish(plan: Plan, run: str, step: Step, threads: int | None) -> None:
     def refuse() -> None:
         raise EgopipeError(
-            f"Another process is training {run} in {step.artifact.folder}. Wait for it or stop it, or give "
+            f"Another process is training {run} in {artifact.folder}. Wait for it or stop it, or give "
             "this one its own run name or --results."
         )
 
-    receipt = step.ensure(partial(_train_in, plan, run, threads), when_busy=refuse)
-    shutil.rmtree(step.artifact.work_folder(step.recipe) / CHECKPOINTS, ignore_errors=True)
-    print(f"{step.artifact.folder / MODEL} is ready: {receipt.facts['summary']}")
+    def drop_checkpoints() -> None:
+        folder = artifact.history(step.recipe) / CHECKPOINTS
+        for checkpoint in folder.glob("step-" + "[0-9]" * 9):
+            shutil.rmtree(checkpoint, ignore_errors=True)
+        with suppress(OSError):
+            folder.rmdir()
 
-
-def _train_in(plan: Plan, run: str, threads: int | None, work: Path) -> dict[str, str]:
-    from egopipe.stages.train.run import run_training
-
-    return run_training(plan, run, threads, work)
-
-
-def _launch(loaded: LoadedConfig, run: str, threads: int | None, devices: int) -> None:
-    from egopipe.stages.train.launch import launch_ranks
-    from egopipe.training.feed import check_batch_divides
-
-    settings = loaded.config.run(run)
-    check_batch_divides(settings.shares, settings.train, devices)
-    threads_each = max(1, min(threads or usable_cores(), usable_cores()) // devices)
-    launch_ranks(
-        devices, threads_each, ["train", run, f"--config={loaded.snapshot()}", f"--threads={threads_each}"]
+    step = Step(
+        run,
+        artifact,
+        lambda digests: training_recipe(dag, settings, digests),
+        build,
+        list(dict.fromkeys(needs)),
+        prepare=lambda: require_actions(dag, settings),
+        when_current=drop_checkpoints,
+        when_busy=refuse,
     )
+    return step
+
+
+def training_recipe(dag: "Dag", run: RunConfig, digests: FileDigests) -> Recipe:
+    def digest_of(file: str) -> str:
+        if producer := dag.producer(file):
+            return producer.output_digest(producer.artifact.outputs[0])
+        return digests.of_tree(Path(file).expanduser())
+
+    settings: dict[str, Any] = {
+        "datasets": run.shares,
+        "data": {},
+        "model": run.model.model_dump(mode="json", exclude=set(run.model.NEUTRAL)),
+        "augment": run.augment.model_dump(mode="json"),
+        "train": run.train.model_dump(mode="json", exclude=set(run.train.NEUTRAL)),
+        "normalization": run.normalization,
+    }
+    inputs = {}
+    for name in run.shares:
+        inputs[f"the states and actions of {name}"] = content(dag.step("convert", name), "tables")
+        inputs[f"the frames of {name}"] = content(dag.step("convert", name), "frames")
+        settings["data"][name] = dag.config.dataset(name).statistics_settings()
+        if file := run.statistics_file(name):
+            del settings["data"][name]["stats"]
+            inputs[f"the statistics file of {name}"] = digest_of(file)
+        else:
+            settings["data"][name]["normstats"] = normstats.VERSION
+    for key, value in run.model.input_files().items():
+        if (path := Path(value).expanduser()).exists():  # otherwise it is a name on the hub
+            del settings["model"][key]
+            inputs[f"the content of model.{key}"] = digests.of_tree(path)
+    if run.init_from:
+        inputs["the checkpoint in init_from"] = digest_of(run.init_from)
+    return Recipe("train", VERSION, settings, inputs)
+
+
+def input_path(dag: "Dag", file: str) -> Path:
+    """Where a build reads a file that its run names: in the history, if another step publishes it."""
+    producer = dag.producer(file)
+    return producer.output(producer.artifact.outputs[0]) if producer else Path(file).expanduser()
+
+
+def require_actions(dag: "Dag", run: RunConfig) -> None:
+    for dataset in run.shares:
+        if ensure_store(dag, dataset).action_dim is None:
+            raise InputError(
+                f"Dataset {dataset} ({dag.layout.dataset(dataset)}) has no actions, so a policy has "
+                "nothing to learn from it. It can feed egopipe.ClipLoader. To train, put a table of states "
+                f"and actions beside each video, or name the action column in datasets.{dataset}.action."
+            )

@@ -7,8 +7,8 @@ from egopipe.config.loading import load_config
 from egopipe.layout import packaged_project
 from egopipe.stages.abtest import step as plan_abtest
 from egopipe.stages.abtest.arms import resolve_arms
-from egopipe.stages.abtest.step import AbTestPlan
-from egopipe.stages.project import Plan
+from egopipe.stages.abtest.step import AbTest
+from egopipe.stages.dag import Dag
 
 SHORT = "datasets.short={source: 'sample:aloha_pen', actions: {horizon: 25}}"
 
@@ -103,5 +103,5 @@ def test_no_more_trials_run_at_once_than_the_machine_holds(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
     monkeypatch.setattr(plan_abtest, "usable_cores", lambda: 4)
     loaded = loaded_with(both={"train.device": device})
-    test = AbTestPlan(loaded, Plan(loaded.config, loaded.layout), "t")
+    test = AbTest(Dag(loaded), "t")
     assert (test.trials_at_once(cores), test.trial_threads(cores)) == (at_once, threads)

@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
@@ -77,12 +78,17 @@ def test_fetched_weights_are_found_offline(remote_project, tmp_path, monkeypatch
     assert hub.requests == []
 
 
+def workflow(overrides, remote_exec):
+    given = SimpleNamespace(configfiles=[], config=overrides)
+    return SimpleNamespace(config_settings=given, configfiles=[], config={}, remote_exec=remote_exec)
+
+
 def test_a_cluster_job_has_the_submitted_config_and_stays_offline(remote_project, monkeypatch):
     monkeypatch.chdir(remote_project.root)
     monkeypatch.setattr(os, "environ", {})
-    submitted = Pipeline([], {"runs": {"pi05": {"train": {"steps": "7"}}}})
+    submitted = Pipeline(workflow({"runs": {"pi05": {"train": {"steps": "7"}}}}, remote_exec=False))
     assert "HF_HUB_OFFLINE" not in os.environ
 
     remote_project.edit("runs.pi05.train.lr", 0.5)
-    assert Pipeline.as_submitted().config == submitted.config
+    assert Pipeline(workflow({}, remote_exec=True)).config == submitted.config
     assert os.environ["HF_HUB_OFFLINE"] == "1"

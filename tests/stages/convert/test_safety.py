@@ -27,7 +27,7 @@ from egopipe.stages.convert.run import convert_part
 from egopipe.stages.convert.survey import survey
 from egopipe.stages.convert.verify import verify
 from tests.support.coded import assert_exact, coded_frames, write_video
-from tests.support.converting import convert, plan_for
+from tests.support.converting import convert, dag_for
 from tests.support.files import flip_a_bit
 from tests.support.lerobot import edit_table, write_lerobot
 
@@ -151,9 +151,9 @@ def test_too_little_disk_space_is_refused_before_starting(source, commits, monke
 @pytest.mark.parametrize("codec", ["raw", "jpeg"])
 def test_the_estimate_is_near_the_size(tmp_path, codec):
     source = write_lerobot(tmp_path / "source", [400], cameras=["top"])
-    plan = plan_for(source, tmp_path / "results", {"images.codec": codec})
-    config = plan.config.dataset("d")
-    sound, _ = survey(open_source(str(source), config, plan.layout), FileDigests(), 1)
+    dag = dag_for(source, tmp_path / "results", {"images.codec": codec})
+    config = dag.config.dataset("d")
+    sound, _ = survey(open_source(str(source), config, dag.layout), FileDigests(), 1)
     estimate = disk.estimate_bytes([Job(each, config.images) for each in sound])
     assert estimate == pytest.approx(
         size_on_disk(convert(source, {"images.codec": codec}).manifest.episodes), 0.25
@@ -171,18 +171,18 @@ def test_converters_at_once_each_get_their_own_store_and_share_the_work(source, 
 @pytest.mark.setting("datasets.*.conversion_jobs")
 def test_parts_at_once_give_the_same_store_as_one_job(tmp_path, commits):
     source = write_lerobot(tmp_path / "source", [3] * 5, **ONE_FILE)
-    plan = plan_for(source, tmp_path / "results", {"conversion_jobs": 3})
-    convert_part(plan, "d", 1)
+    dag = dag_for(source, tmp_path / "results", {"conversion_jobs": 3})
+    convert_part(dag, "d", 1)
     assert sorted(commits) == ["1", "4"]
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda part: convert_part(plan, "d", part), range(3)))
+        list(pool.map(lambda part: convert_part(dag, "d", part), range(3)))
     assert not (tmp_path / "results/data/d/manifest.json").exists()
     assert len(commits) == 5
     joined = convert(source)
     assert len(commits) == 5
     assert content(joined) == content(convert(source, results=tmp_path / "one job"))
     with pytest.raises(InputError, match="--part must be from 0 to 2"):
-        convert_part(plan, "d", 3)
+        convert_part(dag, "d", 3)
 
 
 def test_a_whole_conversion_waits_for_a_running_part(source, tmp_path, commits, monkeypatch):
@@ -225,10 +225,10 @@ def test_decay_that_a_remembered_hash_hides_is_repaired_after_verify(source, mon
     record = store.episodes[0].record
     name = record.cameras["top"].shard
     flip_a_bit(shard := store.path / record.path / name)
-    with plan_for(source, source.parent / "results") as plan:
-        plan.digests.of_part(shard, "", lambda: record.files[name].sha256)
+    with dag_for(source, source.parent / "results") as dag:
+        dag.digests.of_part(shard, "", lambda: record.files[name].sha256)
     with pytest.raises(InputError, match="fails its checksum"):
-        verify(plan.layout, "d")
+        verify(dag.layout, "d")
     assert_exact(convert(source).episodes[0])
 
 

@@ -1,0 +1,22 @@
+"""Running egopipe itself in a child process."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+
+from egopipe.base.errors import EgopipeError, InputError
+
+EGOPIPE = (sys.executable, "-m", "egopipe")
+
+
+def run_egopipe(arguments: Sequence[str], failure: str, **environment: str) -> None:
+    """Run a command with the given extra environment, and raise `failure` if it does not succeed."""
+    environment |= {"EGOPIPE_PLAIN_PROGRESS": "1"}
+    if status := subprocess.call([*EGOPIPE, *arguments], env=os.environ | environment):
+        raise child_error(status, failure)
+
+
+def child_error(status: int, message: str) -> EgopipeError:
+    """An error that passes on whether the child failed because of a mistake in the input."""
+    return InputError(message) if status == InputError.exit_status else EgopipeError(message)

@@ -1,0 +1,152 @@
+"""The table of stages, and the steps that a config makes of them.
+
+Commands, Snakemake, `status` and `clean` all get their steps here. It imports neither NumPy nor torch.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from egopipe.base.errors import InputError
+from egopipe.base.hashes import FileDigests
+from egopipe.config.loading import LoadedConfig
+from egopipe.config.runs import RunConfig
+from egopipe.layout import CHECKPOINTS, MANIFEST, METRICS, MODEL, NORM_STATS, REPORT
+from egopipe.plan.artifacts import Artifact
+from egopipe.plan.steps import FORCE_VARIABLE, Step
+from egopipe.stages.abtest import step as abtest
+from egopipe.stages.convert import step as convert
+from egopipe.stages.evaluate import step as evaluate
+from egopipe.stages.normstats import step as normstats
+from egopipe.stages.profile import step as profile
+from egopipe.stages.train import step as train
+
+_LONGEST_CHAIN = 100
+
+
+@dataclass(frozen=True)
+class Stage:
+    plan: Callable[["Dag", str], Step]
+    heading: str | None  # the config has a step for each entry under it; None for a part of another stage
+    rule: str  # in workflow/rules/
+    outputs: tuple[str, ...]  # the main one first
+    scraps: tuple[str, ...] = ()  # patterns of what else it writes into its folder in the history
+
+
+_TRAINING_SCRAPS = (
+    METRICS,
+    f"{CHECKPOINTS}/step-*/index.json",
+    f"{CHECKPOINTS}/step-*/rank*.safetensors",
+    "tensorboard/events.out.tfevents.*",
+    "wandb/**/*",
+)
+STAGES = {
+    "convert": Stage(convert.conversion, "datasets", "convert", (MANIFEST,)),
+    "report": Stage(convert.dataset_report, "datasets", "dataset_report", (REPORT,)),
+    "normstats": Stage(normstats.statistics, "datasets", "normstats", (NORM_STATS,)),
+    "train": Stage(train.training, "runs", "train", (MODEL, METRICS, REPORT), _TRAINING_SCRAPS),
+    "evaluate": Stage(evaluate.evaluation, "runs", "evaluate", (evaluate.EVAL_JSON, evaluate.EVAL_PAGE)),
+    "profile": Stage(
+        profile.profiling, "runs", "profile", (profile.PROFILE_JSON, profile.PROFILE_PAGE, profile.TRACE)
+    ),
+    "trial": Stage(abtest.trial, None, "abtest_trial", (abtest.TRIAL,)),
+    "measure": Stage(abtest.measurement, None, "abtest_measure", (abtest.MEASUREMENTS,)),
+    "abtest": Stage(abtest.comparison, "abtests", "abtest", (abtest.RESULT, REPORT, abtest.SEEDS_TABLE)),
+}
+
+
+class Dag:
+    """The steps of one config, each planned once. Leaving a `with` block saves the files' hashes."""
+
+    def __init__(self, loaded: LoadedConfig, threads: int | None = None, forced: Iterable[str] = ()) -> None:
+        """`forced` holds the labels of the steps to compute again. A parent process may name more."""
+        self.loaded, self.config, self.layout = loaded, loaded.config, loaded.layout
+        self.threads = threads
+        self.digests = FileDigests(self.layout.digests)
+        self.abtests: dict[str, abtest.AbTest] = {}
+        self._forced = {*forced, *os.environ.get(FORCE_VARIABLE, "").split(",")}
+        self._steps: dict[str, Step] = {}
+        self._planning: list[str] = []
+        self._derived_runs: dict[str, tuple[RunConfig, int | None]] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.digests.save()
+
+    def step(self, stage: str, name: str) -> Step:
+        label = f"{stage} {name}"
+        if label not in self._steps:
+            self._refuse_a_cycle(label)
+            self._planning.append(label)
+            try:
+                self._steps[label] = STAGES[stage].plan(self, name)
+            finally:
+                self._planning.pop()
+            self._steps[label].forced = self.is_forced(label)
+        return self._steps[label]
+
+    def is_forced(self, label: str) -> bool:
+        return label in self._forced
+
+    def artifact(self, stage: str, folder: Path) -> Artifact:
+        return Artifact(stage, folder, STAGES[stage].outputs, self.digests)
+
+    def described(self) -> Iterator[tuple[str, str]]:
+        """The stage and name of each step that the config asks for."""
+        for heading in dict.fromkeys(stage.heading for stage in STAGES.values() if stage.heading):
+            for name in getattr(self.config, heading):
+                yield from ((key, name) for key, stage in STAGES.items() if stage.heading == heading)
+
+    def all_steps(self) -> list[Step]:
+        """The steps that the config asks for, and those that they are made of."""
+        for stage, name in self.described():
+            self.step(stage, name)
+        return list(self._steps.values())
+
+    def producer(self, file: str) -> Step | None:
+        """The step whose published model or statistics a setting names, which makes that an edge."""
+        path = Path(file).expanduser()
+        for candidate in (path.parent.resolve() / path.name, path.resolve()):
+            if candidate in self._published:
+                return self.step(*self._published[candidate])
+        return None
+
+    def run(self, name: str) -> RunConfig:
+        return self._derived_runs[name][0] if name in self._derived_runs else self.config.run(name)
+
+    def threads_of(self, run: str) -> int | None:
+        return self._derived_runs[run][1] if run in self._derived_runs else self.threads
+
+    def add_run(self, name: str, settings: RunConfig, threads: int | None) -> None:
+        """Add a run that a stage derives from the config. Its name is its folder under the results."""
+        self._derived_runs[name] = settings, threads
+
+    @cached_property
+    def _published(self) -> dict[Path, tuple[str, str]]:
+        layout, config = self.layout, self.config
+        return {layout.run(name).resolve() / MODEL: ("train", name) for name in config.runs} | {
+            layout.dataset(name).resolve() / NORM_STATS: ("normstats", name) for name in config.datasets
+        }
+
+    def _refuse_a_cycle(self, label: str) -> None:
+        """Only `init_from` can close a cycle, so every step in one is a training."""
+        if label in self._planning:
+            first, *others = (
+                each.partition(" ")[2] for each in self._planning[self._planning.index(label) :]
+            )
+            through = f", through {', '.join(others)}" if others else ""
+            raise InputError(
+                f"runs.{first}.init_from leads back to the run's own model{through}, so training would never "
+                f"be current. Copy {self.layout.run(first) / MODEL} to another name and start from the copy, "
+                "or give the continued run a name of its own."
+            )
+        if len(self._planning) >= _LONGEST_CHAIN:
+            raise InputError(
+                f"{self._planning[0]} starts from a chain of runs that is longer than the limit of "
+                f"{_LONGEST_CHAIN}. Copy one of their models to another name, and start from the copy."
+            )
