@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("long", settings.get_profile("seeded"), max_examples=2000, derandomize=False)
 settings.load_profile("seeded")
 
 
@@ -46,3 +47,11 @@ def _built_project(tmp_path_factory):
 def project(_built_project, tmp_path):
     """A project with a small coded dataset and a trained pi05, in a folder whose name needs quoting."""
     return _built_project.copy(tmp_path / "my project's $copy")
+
+
+@pytest.fixture
+def cheap(tmp_path, monkeypatch):
+    """A project with the runs `base` and `tuned`, whose stages after `convert` are stand-ins."""
+    from tests.support.stand_ins import StandInProject
+
+    return StandInProject(tmp_path / "project", monkeypatch)

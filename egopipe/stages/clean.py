@@ -124,11 +124,13 @@ def _written_in_history(work: Path, dag: Dag) -> list[Path]:
     patterns = {pattern for name, stage in STAGES.items() for pattern in (f"{name}.log", *stage.scraps)}
     files = {file for pattern in patterns for file in work.glob(pattern)}
     files |= {file for file in _files_under(work) if PARTIAL_NAME.fullmatch(file.name)}
-    if receipt := read_receipt(work / RECEIPT):
-        damaged = Artifact(receipt.recipe.stage, work, (), dag.digests).damaged(receipt, work)
-        files = (files | {work / name for name in receipt.outputs}) - set(damaged)
-    # The receipt goes last, so that a later call still knows what an interrupted one left.
-    return [*sorted(files & set(_files_under(work))), *([work / RECEIPT] if receipt else [])]
+    files &= set(_files_under(work))
+    if not (receipt := read_receipt(work / RECEIPT)):
+        return sorted(files)
+    damaged = Artifact(receipt.recipe.stage, work, (), dag.digests).damaged(receipt, work)
+    files = (files | {work / name for name in receipt.outputs}) - set(damaged)
+    # The receipt goes last or not at all, so that a later call still knows what is egopipe's.
+    return [*sorted(files), *([] if any(map(Path.exists, damaged)) else [work / RECEIPT])]
 
 
 def _unused_episodes(folder: Path, manifests: set[Path], named: _Named) -> Iterator[Unused]:

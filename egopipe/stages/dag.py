@@ -70,6 +70,7 @@ class Dag:
         self._forced = {*forced, *os.environ.get(FORCE_VARIABLE, "").split(",")}
         self._steps: dict[str, Step] = {}
         self._planning: list[str] = []
+        self._depths: dict[Step, int] = {}
         self._derived_runs: dict[str, tuple[RunConfig, int | None]] = {}
 
     def __enter__(self) -> Self:
@@ -82,16 +83,17 @@ class Dag:
         label = f"{stage} {name}"
         if label not in self._steps:
             self._refuse_a_cycle(label)
+            _limit_the_chain(label, len(self._planning))
             self._planning.append(label)
             try:
-                self._steps[label] = STAGES[stage].plan(self, name)
+                step = STAGES[stage].plan(self, name)
             finally:
                 self._planning.pop()
-            self._steps[label].forced = self.is_forced(label)
+            self._depths[step] = 1 + max((self._depths[need] for need in step.needs), default=0)
+            _limit_the_chain(label, self._depths[step])
+            step.forced = label in self._forced
+            self._steps[label] = step
         return self._steps[label]
-
-    def is_forced(self, label: str) -> bool:
-        return label in self._forced
 
     def artifact(self, stage: str, folder: Path) -> Artifact:
         return Artifact(stage, folder, STAGES[stage].outputs, self.digests)
@@ -145,8 +147,11 @@ class Dag:
                 f"be current. Copy {self.layout.run(first) / MODEL} to another name and start from the copy, "
                 "or give the continued run a name of its own."
             )
-        if len(self._planning) >= _LONGEST_CHAIN:
-            raise InputError(
-                f"{self._planning[0]} starts from a chain of runs that is longer than the limit of "
-                f"{_LONGEST_CHAIN}. Copy one of their models to another name, and start from the copy."
-            )
+
+
+def _limit_the_chain(label: str, length: int) -> None:
+    if length > _LONGEST_CHAIN:
+        raise InputError(
+            f"{label} is in a chain of steps that is longer than the limit of {_LONGEST_CHAIN}. Copy one of "
+            "the models in init_from to another name, and start from the copy."
+        )
