@@ -116,7 +116,7 @@ class NormStats:
                 )
 
     def differences_from(self, action_settings: Mapping[str, Any]) -> list[str]:
-        """In words, each recorded action setting that is not as given."""
+        """Describe each recorded action setting that is not as given."""
         recorded = self.computed_from["actions"] if self.computed_from else {}
         return [
             f"actions.{key} is {value or 'none'} there and {action_settings.get(key) or 'none'} here"
@@ -130,7 +130,7 @@ def read_norm_stats(path: Path) -> NormStats:
 
 
 def read_for_comparison(path: Path) -> NormStats:
-    """Also takes LeRobot's `meta/stats.json`, which is good to look at but never to normalize with."""
+    """Read statistics to compare with. LeRobot's `meta/stats.json` will do here, but never to normalize."""
     stored = read_json(path, _REMEDY)
     if isinstance(stored, dict) and "norm_stats" not in stored and "action" in stored:
         columns = {"state": "observation.state", "actions": "action"}

@@ -40,13 +40,13 @@ class Normalizer:
         return (y * self._action_scale + self._action_offset).astype(np.float32)
 
     def guarded(self) -> NormStats:
-        """The numbers in use. With them, the plain formulae give the same values as this object."""
+        """Return the statistics in use, with which the plain formulae give this object's values."""
         return self._guarded
 
 
 @dataclass(frozen=True)
 class Degenerate:
-    """Masks in the shape of a summary's figures. No dimension is in both."""
+    """Marks the dimensions whose spread is too small to divide by. No dimension is in both masks."""
 
     still: np.ndarray  # constant, or nearly
     rare: np.ndarray  # still but for under 1% of the values at either end

@@ -69,7 +69,7 @@ def to_6d(q: np.ndarray) -> np.ndarray:
 
 
 def from_6d(columns: np.ndarray) -> np.ndarray:
-    """A model's two columns are only roughly orthonormal, so they are straightened first (Gram-Schmidt)."""
+    """Make a quaternion from two columns, straightened by Gram-Schmidt since a model's are inexact."""
     first = unit(columns[:3])
     second = unit(columns[3:] - (first * columns[3:]).sum(axis=0) * first)
     (xx, yx, zx), (xy, yy, zy), (xz, yz, zz) = first, second, np.cross(first, second, axis=0)

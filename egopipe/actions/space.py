@@ -38,28 +38,28 @@ class ActionSpace:
         self.model_state_dim, self.model_action_dim = len(state_names), len(action_names)
 
     def names(self, state_names: Names | None, action_names: Names | None) -> tuple[Names, Names]:
-        """What to call the model's state and action dimensions, given the recorded names, if any."""
+        """Name the model's state and action dimensions after the recorded names, if any."""
         return self.convention.names(
             _or_numbered(state_names, "state", self.state_dim),
             _or_numbered(action_names, "action", self.action_dim),
         )
 
     def encode_state(self, state: np.ndarray) -> np.ndarray:
-        """(..., state_dim) to (..., model_state_dim). Each row is encoded by itself."""
+        """Encode (..., state_dim) as (..., model_state_dim). Each row is encoded by itself."""
         *leading, width = np.shape(state)
         rows = _float32(state).reshape(math.prod(leading), width)
         return self.convention.encode_state(rows).reshape(*leading, self.model_state_dim)
 
     def encode_actions(self, state: np.ndarray, window: np.ndarray) -> np.ndarray:
-        """(B, len(offsets), action_dim) to (B, horizon, model_action_dim)."""
+        """Encode a window (B, len(offsets), action_dim) as (B, horizon, model_action_dim)."""
         return self.convention.encode_actions(_float32(state), _float32(window))
 
     def encode_padding(self, is_pad: np.ndarray) -> np.ndarray:
-        """(B, len(offsets)) to (B, horizon): the steps that draw on a frame past the episode's end."""
+        """Mark the steps (B, horizon) that draw on a frame which `is_pad` (B, len(offsets)) marks."""
         return self.convention.encode_padding(is_pad)
 
     def decode_actions(self, state: np.ndarray, chunk: np.ndarray) -> np.ndarray:
-        """(B, horizon, model_action_dim) to (B, horizon, action_dim), in the units of the recording."""
+        """Decode (B, horizon, model_action_dim) as (B, horizon, action_dim), in the recording's units."""
         return self.convention.decode_actions(_float32(state), _float32(chunk))
 
     def usable_frames(

@@ -11,19 +11,19 @@ SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
 
 
 def draw_time(shape: int | tuple[int, ...], generator: torch.Generator) -> Tensor:
-    """Float32 times on the CPU, from Beta(1.5, 1), which favours the noisy end."""
+    """Draw float32 times on the CPU, from Beta(1.5, 1), which favours the noisy end."""
     beta = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") ** (2 / 3)
     return EARLIEST_TIME + (1 - EARLIEST_TIME) * beta
 
 
 def draw(samples: int, noise_shape: tuple[int, ...], generator: torch.Generator) -> dict[str, Tensor]:
-    """One `noise` and one `time` for each sample, as `PolicyModel.draw` returns them."""
+    """Draw one `noise` and one `time` for each sample, as `PolicyModel.draw` returns them."""
     noise = torch.randn(samples, *noise_shape, generator=generator)
     return {"noise": noise, "time": draw_time(samples, generator)}
 
 
 def noisy_actions(actions: Tensor, noise: Tensor, time: Tensor) -> Tensor:
-    """The point at `time` (B,) on the straight line from `actions` to `noise`, both (B, steps, dims)."""
+    """Return the point at `time` (B,) on the line from `actions` to `noise`, both (B, steps, dims)."""
     return torch.lerp(actions, noise, time[:, None, None])
 
 
@@ -32,7 +32,7 @@ def target_velocity(actions: Tensor, noise: Tensor) -> Tensor:
 
 
 def sample_losses(velocity: Tensor, target: Tensor, is_pad: Tensor | None = None) -> Tensor:
-    """Each sample's float32 mean squared error, over the steps that `is_pad` (B, steps) does not mark."""
+    """Take each sample's float32 mean squared error, over the steps that `is_pad` (B, steps) does not mark."""
     step_losses = (velocity.float() - target).square().mean(dim=2)
     if is_pad is None:
         return step_losses.mean(dim=1)
@@ -40,7 +40,7 @@ def sample_losses(velocity: Tensor, target: Tensor, is_pad: Tensor | None = None
 
 
 def time_features(time: Tensor, width: int) -> Tensor:
-    """Float32 (B, width): the sines of `time` at geometrically spaced periods, then the cosines."""
+    """Embed `time` as float32 (B, width): sines at geometrically spaced periods, then cosines."""
     fractions = torch.linspace(0, 1, width // 2, dtype=torch.float32, device=time.device)
     periods = SHORTEST_PERIOD * (LONGEST_PERIOD / SHORTEST_PERIOD) ** fractions
     angles = time[:, None] * (2 * math.pi / periods)

@@ -36,7 +36,7 @@ class Policy:
         self._noise = np.random.default_rng(seed)
 
     def infer(self, observation: Mapping[str, Any], noise: np.ndarray | None = None) -> dict[str, np.ndarray]:
-        """`actions` is float32 (horizon, D), absolute and in the units of the recordings.
+        """Predict `actions`: float32 (horizon, D), absolute and in the units of the recordings.
 
         The observation has `state` as recorded, `images` by camera, and a `prompt`, which may be left out if
         there was one task. A model with a history also needs `past`, which `with_past` adds.
@@ -55,7 +55,7 @@ class Policy:
         return {**present, "past": past} if past else dict(present)
 
     def infer_batch(self, observations: Sequence[Mapping[str, Any]], noise: Any = None) -> np.ndarray:
-        """The actions of `infer` for several observations in one pass: float32 (B, horizon, D)."""
+        """Run `infer` on several observations in one pass, and return float32 (B, horizon, D)."""
         robot = self.robot
         checked = [check_observation(each, robot, self.cameras, self.default_prompt) for each in observations]
         state = np.stack([each.state for each in checked])

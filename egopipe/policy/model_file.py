@@ -38,7 +38,7 @@ class ModelFile:
         return {**self.state_dict, **(self.ema if ema else {})}
 
     def model(self, ema: bool = True) -> PolicyModel:
-        """The trained model, on the CPU and in evaluation mode. It needs no download."""
+        """Build the trained model, on the CPU and in evaluation mode. It needs no download."""
         with torch.device("meta"):
             model = self.settings.model.build([robot.embodiment for robot in self.robots], self.assets)
         model.load_state_dict(self.weights(ema), assign=True)
@@ -93,7 +93,7 @@ def _package_of(model: str) -> str:
 
 
 def _require_model(path: Path, name: str, package: object) -> None:
-    """The file only names its model. The code is found among what is installed, never through the file."""
+    """Check that the model is installed. No module that the file names is ever imported."""
     if name not in BUILT_IN and name not in plugins.offered(ENTRY_POINTS):
         remedy = "Upgrade egopipe" if package == "egopipe" else f"Install the package {package!r}"
         raise InputError(

@@ -35,7 +35,7 @@ class Checkpoints:
         return self._folder / f"step-{step:09d}"
 
     def newest_good(self) -> int | None:
-        """The step to resume from. Damaged and half-written checkpoints are removed on the way."""
+        """Find the step to resume from. Damaged and half-written checkpoints are removed on the way."""
         return self._world.gather(self._newest_intact() if self._world.is_main else None)[0]
 
     def save(self, step: int, tensors: Mapping[str, Tensor]) -> None:

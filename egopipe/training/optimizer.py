@@ -15,7 +15,7 @@ _LONGEST_DEFAULT_WARMUP = 1000
 
 
 def learning_rate(settings: TrainSettings, steps_done: int) -> float:
-    """openpi's schedule: linear from lr / (warm-up + 1), then half a cosine."""
+    """Follow openpi's schedule: linear from lr / (warm-up + 1), then half a cosine."""
     warmup = settings.warmup_steps
     if warmup is None:
         warmup = min(_LONGEST_DEFAULT_WARMUP, settings.steps // 10)

@@ -26,7 +26,7 @@ def whole(tensor: Any) -> Tensor:
 
 
 def first_local_row(tensor: Tensor, world: World) -> int:
-    """FSDP2 cuts the first axis into equal pieces, of which the last may be short or empty."""
+    """Find this rank's first row. FSDP2 cuts equal pieces, of which the last may be short or empty."""
     return min(len(tensor), world.rank * -(-len(tensor) // world.size)) if is_sharded(tensor) else 0
 
 
@@ -54,7 +54,7 @@ class ParallelModel:
 
     @contextmanager
     def accumulating(self, more_follow: bool) -> Iterator[None]:
-        """DDP exchanges gradients only in a step's last pass. FSDP2 would have to keep them whole."""
+        """Have DDP exchange gradients only after the last micro-batch. FSDP2 would have to keep them whole."""
         if more_follow and self._ranks > 1 and not self._sharded:
             with self._module.no_sync():
                 yield

@@ -50,7 +50,7 @@ class World:
         return raised.bool().tolist()
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, on every rank."""
+        """Collect every rank's value on every rank."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value, group=self.hosts)

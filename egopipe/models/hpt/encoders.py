@@ -11,7 +11,7 @@ from egopipe.models.hpt.settings import HptSettings
 
 
 class ImageEncoder(nn.Module):
-    """Frames in [0, 1] to tokens, such as one for each cell of a ResNet's last feature map."""
+    """Turns frames in [0, 1] into tokens, such as one for each cell of a ResNet's last feature map."""
 
     mean: Tensor
     std: Tensor

@@ -37,7 +37,7 @@ class HeadBlock(nn.Module):
         return self._refine(steps, self.cross_key_value(condition))
 
     def conditioned_on(self, condition: Tensor) -> Callable[[Tensor], Tensor]:
-        """`forward` for many calls with one condition, whose keys and values are computed once."""
+        """Return a `forward` for many calls with one condition, whose keys and values are computed once."""
         keys_values = self.cross_key_value(condition)
         return lambda steps: self._refine(steps, keys_values)
 
@@ -88,7 +88,7 @@ class FlowHead(nn.Module):
 
 
 def _slow_waves(steps: int, width: int) -> Tensor:
-    """A table that tells a chunk's steps apart at once. Learning that from zeros outlasts a short run."""
+    """Make a table that tells a chunk's steps apart, which a short run could not learn from zeros."""
     # Not linspace, which can ignore the default device once transformers has loaded a model.
     angles = torch.arange(steps)[:, None] * (1.5 * math.pi / steps) * torch.randn(width)
     return torch.cos(angles + 2 * math.pi * torch.rand(width))

@@ -113,7 +113,7 @@ class Hpt(PolicyModel):
         return self.trunk(stems, len(observation.state))
 
     def _look(self, observation: Observation, camera: str, number: int) -> StemOutput:
-        """Absent frames never reach the encoder: they cost nothing, and stay out of its batch norm."""
+        """Encode one camera. Absent frames are left out, so they cost nothing and do not skew batch norm."""
         images, rows = observation.images.get(camera), observation.context.get(_rows_key(camera))
         if images is None:
             # The encoder still runs, on no rows, because the other ranks wait for it in their collectives.
@@ -140,5 +140,5 @@ class Hpt(PolicyModel):
 
 
 def _rows_key(camera: str) -> str:
-    """Where the context lists the samples that have this camera, unless all do."""
+    """Name the context's list of the samples that have this camera. It is absent if all do."""
     return f"rows/{camera}"

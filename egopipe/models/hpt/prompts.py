@@ -17,7 +17,7 @@ _NEW_PROMPTS_KEPT = 1024
 
 
 def pack_prompts(features: Mapping[str, Tensor]) -> dict[str, bytes]:
-    """The model's assets, from each prompt's (tokens, width) states."""
+    """Make the model's assets from each prompt's (tokens, width) states."""
     tensors = {
         _KEY_PREFIX + prompt: states.to(_STORED_TYPE, copy=True) for prompt, states in features.items()
     }
@@ -38,7 +38,7 @@ class PromptFeatures:
         self._encode = lru_cache(_NEW_PROMPTS_KEPT)(lambda prompt: encode(prompt).to(_STORED_TYPE))
 
     def batch(self, prompts: Sequence[str]) -> dict[str, Tensor]:
-        """States padded to the longest prompt, and a mask only where that padded any."""
+        """Pad the prompts' states to the longest, and add a mask if any was padded."""
         states = [self._states(prompt) for prompt in prompts]
         lengths = torch.tensor([len(each) for each in states])
         batch = {"text": pad_sequence(states, batch_first=True)}

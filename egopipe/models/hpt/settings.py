@@ -102,7 +102,7 @@ class HptSettings(ModelSettings):
         return {"augment": AUGMENT, "train": TRAIN}
 
     def shared_among(self, cameras: Sequence[str], roles: Mapping[str, Role] | None) -> list[str]:
-        """Those of one dataset's cameras that go to the encoder which all datasets share."""
+        """Choose those of one dataset's cameras that go to the encoder which all datasets share."""
         if self.shared_cameras is not None:
             return [camera for camera in cameras if camera in self.shared_cameras]
         if roles is None:  # weights that egopipe 0.1 trained fit only the rule that it had

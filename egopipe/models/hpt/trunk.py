@@ -31,7 +31,7 @@ class TrunkBlock(nn.Module):
     def forward(
         self, tokens: Tensor, visible: Tensor | None, gates: Tensor | None, keep: int | None
     ) -> Tensor:
-        """The first `keep` tokens, or all. `gates` (2, B, 1, 1) scales each sample's two branches."""
+        """Return the first `keep` tokens, or all. `gates` (2, B, 1, 1) scales each sample's two branches."""
         batch, _, width = tokens.shape
         projected = self.query_key_value(self.attention_norm(tokens))
         queries, keys_values = projected.split([width, 2 * width], dim=-1)
@@ -77,7 +77,7 @@ class Trunk(nn.Module):
         return torch.cat([(self.action_tokens + first).expand(batch, -1, -1), *parts], dim=1)
 
     def _visible(self, stems: Sequence[StemOutput], batch: int) -> Tensor | None:
-        """Which keys each sample may attend to. Without a mask, the fastest kernels can run."""
+        """Mark the keys that each sample may attend to. With no mask, the fastest kernels can run."""
         presence = [stem.present for stem in stems if len(stem.tokens)]
         if all(present is None for present in presence):
             return None
@@ -87,7 +87,7 @@ class Trunk(nn.Module):
         return pad(per_token, (self.size.action_tokens, 1), value=True)
 
     def _gates(self, batch: int) -> Sequence[Tensor | None]:
-        """Stochastic depth, drawn here so that blocks with different rates can share one compiled graph."""
+        """Draw stochastic depth here, so that blocks with different rates can share one compiled graph."""
         depth, device = self.size.depth, self.action_tokens.device
         if not (self.training and self.stochastic_depth):
             return [None] * depth

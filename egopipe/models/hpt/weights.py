@@ -22,7 +22,7 @@ _MOST_TOKENS = 128
 
 
 def fetch_assets(settings: HptSettings, prompts: Sequence[str]) -> dict[str, bytes]:
-    """What `build` needs from outside: the text encoder's states for each prompt, if there is one."""
+    """Encode each prompt with the text encoder, if the model has one."""
     if not settings.text_encoder:
         return {}
     encoder = _TextEncoder(settings.text_encoder)
@@ -115,7 +115,7 @@ def _from_file(settings: HptSettings, source: str) -> dict[str, Tensor]:
 
 
 class _TextEncoder:
-    """A prompt to its float32 (tokens, width) states, one at a time, so that no padding can change them."""
+    """Encodes one prompt at a time as float32 (tokens, width), so that no padding can change it."""
 
     def __init__(self, source: str) -> None:
         try:
@@ -159,7 +159,7 @@ class _TextEncoder:
 
 
 def _alike(states: Tensor, stored: Tensor) -> bool:
-    """Equal but for the rounding of stored states, and of another machine's arithmetic."""
+    """Say whether the states are equal, apart from rounding in storage and on another machine."""
     return states.shape == stored.shape and bool((states - stored).norm() <= 0.02 * stored.norm())
 
 

@@ -16,7 +16,7 @@ SCENE_WORDS = ("high", "top", "overhead", "head", "base", "front", "main", "agen
 
 
 def assign_slots(named: "CameraSlots", embodiments: Sequence["Embodiment"]) -> dict[str, dict[str, str]]:
-    """For each embodiment, the camera of each slot that has one, in slot order."""
+    """Map each embodiment's filled slots to their cameras, in slot order."""
     known = {camera for embodiment in embodiments for camera in embodiment.cameras}
     for slot, cameras in named:
         for camera in cameras:
@@ -31,7 +31,7 @@ def assign_slots(named: "CameraSlots", embodiments: Sequence["Embodiment"]) -> d
 def slots_of(
     named: "CameraSlots", dataset: str, cameras: Sequence[str], roles: Mapping[str, Role] | None
 ) -> dict[str, str]:
-    """One dataset's slots: those that the settings name, or else those that its cameras' roles suggest."""
+    """Fill one dataset's slots with the cameras that the settings name, or else by their roles."""
     roles = roles or {camera: guessed_role(camera) for camera in cameras}
     return _named_slots(named, dataset, cameras) or _detected_slots(dataset, roles)
 

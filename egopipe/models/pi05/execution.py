@@ -13,7 +13,7 @@ def _autocasting(device: torch.device) -> bool:
 
 
 def to_stream_dtype(tokens: Tensor) -> Tensor:
-    """Under autocast the residual streams take its dtype, as in openpi, so no layer casts its input again."""
+    """Cast a residual stream to autocast's dtype, as openpi does, so that no layer casts it again."""
     if _autocasting(tokens.device):
         return tokens.to(torch.get_autocast_dtype(tokens.device.type))
     return tokens
@@ -24,7 +24,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class Float32Linear(nn.Linear):
-    """For actions and time, where the three digits of bfloat16 would show in the robot's motion."""
+    """A layer that stays in float32, since bfloat16's three digits would show in the robot's motion."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         with without_autocast(inputs.device):

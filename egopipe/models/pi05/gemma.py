@@ -13,7 +13,7 @@ ROTARY_BASE = 10_000.0
 
 
 class Placement(NamedTuple):
-    """Where a stream's tokens stand and what they see. One serves every layer."""
+    """The positions and the attention mask of a stream's tokens, which all layers share."""
 
     cos: Tensor  # float32 (B or 1, tokens, 1, head_size / 2)
     sin: Tensor

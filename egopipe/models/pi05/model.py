@@ -122,7 +122,7 @@ class Pi05(PolicyModel):
         return self.prefix(context["ids"], context["lengths"], image_tokens, context["image_places"])
 
     def _present_images(self, observation: Observation) -> Tensor:
-        """The frames of all cameras as one batch in [-1, 1], less those that a sample lacks."""
+        """Join the frames of all cameras into one batch in [-1, 1], without those that a sample lacks."""
         rows = observation.context["image_rows"]
         if not len(rows):
             return torch.empty(0, 3, self.size.vision.image, self.size.vision.image, device=rows.device)

@@ -52,7 +52,7 @@ class PrefixBlock(nn.Module):
 
 
 class LastPrefixBlock(nn.Module):
-    """Nothing reads the last layer's output, so its keys and values are all that is left of it."""
+    """The last layer computes only its keys and values, since nothing reads its output."""
 
     def __init__(self, size: StreamSize) -> None:
         super().__init__()

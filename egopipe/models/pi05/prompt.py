@@ -40,12 +40,12 @@ def make_tokenizer(sentencepiece_model: bytes | None) -> Tokenizer:
 
 
 def state_bins(state: np.ndarray) -> list[int]:
-    """256 equal bins over [-1, 1). Larger values join the last bin, and smaller ones get -1, as in openpi."""
+    """Cut [-1, 1) into 256 bins. Larger values join the last, and smaller ones get -1, as in openpi."""
     return np.clip(np.floor(128 * state) + 128, -1, 255).astype(int).tolist()
 
 
 def prompt_ids(tokenizer: Tokenizer, task: str, state: np.ndarray | None) -> list[int]:
-    """The whole prompt. It is never cut, since its end holds the state."""
+    """Tokenize the whole prompt. It is never cut, since its end holds the state."""
     task = task.strip().replace("_", " ").replace("\n", " ")
     if state is None:
         ids = tokenizer.encode(task) + tokenizer.encode("\n")

@@ -28,7 +28,7 @@ _LARGEST_TOKENIZER = 100_000_000  # PaliGemma's has 4 MB
 
 
 def fetch_assets(settings: Pi05Settings) -> dict[str, bytes]:
-    """What `build` needs from outside: the SentencePiece model, if any."""
+    """Read the SentencePiece model, unless the tokenizer is bytes."""
     source = settings.tokenizer_source()
     if source is None:
         return {}

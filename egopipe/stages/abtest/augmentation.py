@@ -98,7 +98,7 @@ _DECIMALS = 4
 
 
 def image_changes(original: Tensor, augmented: Tensor) -> dict[str, Tensor]:
-    """For each statistic, a value per image of (B, 3, H, W) that is 0 if the image did not change.
+    """Measure how each statistic of each (B, 3, H, W) image changed, with 0 for no change.
 
     The statistics themselves vary far more between frames than between two augmentations.
     """
@@ -130,7 +130,7 @@ def _statistics(images: Tensor) -> dict[str, Tensor]:
 
 
 def _hue_turn(original: Tensor, augmented: Tensor) -> Tensor:
-    """Roughly the angle between each pixel's colour before and after, weighted by how colourful it is."""
+    """Estimate the angle by which the pixels' colours turned, weighted by how colourful each is."""
     (x, y), (new_x, new_y) = _colour_plane(original), _colour_plane(augmented)
     return _mean(x * new_y - y * new_x) / (_mean(x * x + y * y) + _FLOOR**2)
 

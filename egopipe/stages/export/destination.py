@@ -16,7 +16,7 @@ _REMEDY = "Name a new or empty folder with --out, or remove that one yourself."
 
 
 def earlier_export(out: Path) -> dict[str, Any] | None:
-    """The record of the export in `out`, or None if `out` is free. Anything else there is refused."""
+    """Read the record of the export in `out`. None means that `out` is free, and all else is refused."""
     if not out.exists():
         if blocker := next((parent for parent in out.parents if parent.is_file()), None):
             raise InputError(f"{blocker} is a file, so {out} cannot be made. Name another with --out.")

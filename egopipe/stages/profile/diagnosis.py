@@ -31,7 +31,7 @@ def bound(figures: Figures) -> str:
 
 
 def payback_step(compiled: Figures, eager: Figures) -> int | None:
-    """The step from which compiling has saved more than it took. None if it never does."""
+    """Find the step from which compiling has saved more than it took, or None if it never does."""
     saved_s = (eager["step_ms"] - compiled["step_ms"]) / 1000
     return math.ceil(compiled["compilation"]["seconds"] / saved_s) if saved_s > 0 else None
 

@@ -44,7 +44,7 @@ class Trace:
         self._step_threads = {span.thread for span in self.spans} | autograd
 
     def of(self, *categories: str) -> list[Event]:
-        """In order of time, an enclosing event before those inside it."""
+        """List events in order of time, with an enclosing event before those inside it."""
         events = (event for category in categories for event in self._events[category])
         return sorted(events, key=lambda event: (event.start, -event.end))
 
@@ -52,7 +52,7 @@ class Trace:
         return event.thread in self._step_threads
 
     def phase_of(self, event: Event) -> str | None:
-        """Of an event on the host; None between phases."""
+        """Name the phase of an event on the host, or return None between phases."""
         if not self.holds_up_the_step(event):
             return "data"
         position = bisect.bisect_right(self._span_starts, event.start) - 1
@@ -61,7 +61,7 @@ class Trace:
         )
 
     def operators(self) -> list[Event]:
-        """Those that Python or autograd called, without the ones that they call in turn."""
+        """List the operators that Python or autograd called, without the ones that they call in turn."""
         return list(outermost(event for event in self.of("cpu_op") if event.name.startswith("aten::")))
 
 
@@ -92,7 +92,7 @@ _TOP = 12
 
 
 def account(trace: Trace, steps: int, on_cuda: bool) -> dict[str, Any]:
-    """What only a GPU has is None on a CPU."""
+    """Sum up a trace by phase. Figures that only a GPU has are None on a CPU."""
     calls = trace.of("cuda_runtime", "cuda_driver")
     phase_of_call = {call.args.get("correlation"): trace.phase_of(call) for call in calls}
     on_device: dict[str | None, list[Event]] = defaultdict(list)
@@ -125,7 +125,7 @@ def account(trace: Trace, steps: int, on_cuda: bool) -> dict[str, Any]:
 
 
 def syncs(trace: Trace, on_cuda: bool) -> list[Event]:
-    """Where the step waits for the device. On a CPU, the reads of a tensor's value, which would on a GPU."""
+    """Find the waits for the device. On a CPU, they are the reads of a value that would wait on a GPU."""
     if on_cuda:
         events = [call for call in trace.of("cuda_runtime", "cuda_driver") if _WAIT.match(call.name)]
     else:

@@ -13,7 +13,7 @@ from egopipe.training.augment.draws import Draws
 
 
 class Augmenter:
-    """Crop, rotation, colour jitter and any extra transforms, in that order."""
+    """Applies a crop, a rotation, colour jitter and any extra transforms, in that order."""
 
     def __init__(self, settings: AugmentSettings) -> None:
         self._settings = settings
@@ -35,7 +35,7 @@ class Augmenter:
         total: int | None = None,
         role_of: Callable[[str], Role] = guessed_role,
     ) -> dict[str, Tensor]:
-        """Augmented copies of float32 (B, 3, H, W) or (B, T, 3, H, W) images in [0, 1].
+        """Return augmented copies of float32 (B, 3, H, W) or (B, T, 3, H, W) images in [0, 1].
 
         All T frames of a sample get the same change.
         A frame that is not `present` comes out black. The result follows from `seed` alone. For a part of

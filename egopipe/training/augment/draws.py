@@ -26,7 +26,7 @@ class Draws:
     total: int
 
     def jitter_factors(self) -> dict[str, np.ndarray]:
-        """A factor per sample for each operation in use, in an order that all cameras share."""
+        """Draw a factor per sample for each operation in use, in an order that all cameras share."""
         names = list(OPERATIONS)
         np.random.default_rng(self.seed).shuffle(names)
         factors = {}
@@ -40,7 +40,7 @@ class Draws:
         return self._uniform("rotation", -self.settings.rotation, self.settings.rotation)[:, 0]
 
     def boxes(self, height: int, width: int) -> np.ndarray:
-        """(top, left, height, width) per sample: the first attempt that fits, or else a central box."""
+        """Draw each sample's (top, left, height, width): the first attempt that fits, or a central box."""
         least, most = self.settings.crop_ratio
         area = self._uniform("area", *self.settings.crop_scale, _CROP_ATTEMPTS)
         ratio = np.exp(self._uniform("ratio", np.log(least), np.log(most), _CROP_ATTEMPTS))

@@ -28,12 +28,12 @@ def rotate(frames: Tensor, degrees: np.ndarray) -> Tensor:
 
 
 def _pixel_centres(size: int) -> np.ndarray:
-    """In the coordinates of `grid_sample`, where the frame's edges are -1 and 1."""
+    """Give the pixels' centres in the coordinates of `grid_sample`, where the frame's edges are -1 and 1."""
     return (2 * np.arange(size) + 1) / size - 1
 
 
 def _span(start: np.ndarray, length: np.ndarray, size: int) -> np.ndarray:
-    """Where each of `size` output pixels reads. The clip keeps pixels outside the box from bleeding in."""
+    """Find where each of `size` output pixels reads, clipped so that nothing outside the box bleeds in."""
     length = length[:, None]
     inside = np.clip((np.arange(size) + 0.5) * length / size, 0.5, length - 0.5)
     return 2 * (start[:, None] + inside) / size - 1

@@ -61,7 +61,7 @@ class Extra(nn.Module):
 
 
 def apply_each(transforms: Sequence[nn.Module], frames: Tensor, seeds: Sequence[int]) -> Tensor:
-    """One call for each sample of (B, T, 3, H, W), so that its history shares the draws."""
+    """Transform each sample of (B, T, 3, H, W) in one call, so that its history shares the draws."""
     # torchvision draws from the global generators, which are seeded for each sample and then put back.
     gpus = [frames.device.index] if frames.is_cuda else []
     generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]

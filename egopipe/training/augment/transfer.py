@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 def send(values: Any, like: Tensor) -> Tensor:
-    """`values` as float32 on the device of `like`, without waiting for that device."""
+    """Send `values` as float32 to the device of `like`, without waiting for that device."""
     on_host = torch.as_tensor(values, dtype=torch.float32, device="cpu")
     if like.is_cuda:
         on_host = on_host.pin_memory()

@@ -60,7 +60,7 @@ class ExportedModel(ABC):
         return reasons
 
     def unsupported(self) -> list[str]:
-        """The reasons that both formats share, and those of the settings."""
+        """List the reasons against the export that hold for both formats."""
         per_step = self.statistics()["actions"].mean.ndim > 1
         reasons = limits.unsupported_settings(self.TARGET, self.model.settings, self.robot.actions, per_step)
         if not self.slots:
@@ -68,12 +68,12 @@ class ExportedModel(ABC):
         return reasons
 
     def statistics(self) -> dict[str, Summary]:
-        """The guarded numbers that training normalized with, under `state` (if any) and `actions`."""
+        """Return the numbers that training normalized with, under `state` (if any) and `actions`."""
         summaries = self.robot.normalizer.guarded().summaries
         return {key: each.with_each_figure(_without_single_step) for key, each in summaries.items()}
 
     def prompt_tokens(self) -> int:
-        """A limit that cuts no prompt of training. Both stacks would cut the end, which holds the state."""
+        """Choose a token limit that cuts no prompt. Both libraries cut the end, which holds the state."""
         widest_state = np.ones(self.robot.state_dim) if self.state_in_prompt else None
         prompts = [prompt_ids(self.model.tokenizer, task, widest_state) for task in self.robot.tasks or [""]]
         return max(STOCK_PROMPT_TOKENS, *map(len, prompts))

@@ -7,7 +7,7 @@ from egopipe.models.pi05.settings import PUBLISHED_TOKENIZER, Pi05Settings
 
 
 def nonstandard_settings(settings: Pi05Settings) -> list[str]:
-    """Where a model is not the published one, which is all that the stock loaders build."""
+    """List how a model differs from the published one, which is all that the stock loaders build."""
     reasons = []
     if settings.size != "base":
         reasons.append(f"model.size is {settings.size}, not base")
@@ -19,7 +19,7 @@ def nonstandard_settings(settings: Pi05Settings) -> list[str]:
 def unsupported_settings(
     target: str, settings: Pi05Settings, actions: ActionSettings, per_step: bool
 ) -> list[str]:
-    """The reasons that a config shows, before any training."""
+    """List the reasons against an export that the config shows before any training."""
     reasons, convention = [], CONVENTIONS[actions.convention]
     if per_step:
         reasons.append(

@@ -92,7 +92,7 @@ def _description(exported: ExportedModel) -> dict[str, Any]:
 
 
 def _as_quantiles(summary: Summary, mode: Mode) -> dict[str, list[float]]:
-    """openpi normalizes pi0.5 by q01 and q99 alone. Every mode is a straight line, which two points fix."""
+    """Express any normalization as q01 and q99, which are all that openpi reads for pi0.5."""
     figures = summary.figures
     if mode == "zscore":
         low, high = summary.mean - summary.std - EPSILON, summary.mean + summary.std
