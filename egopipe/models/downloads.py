@@ -10,7 +10,7 @@ _HUB_NAME = re.compile(r"(?:hf://)?(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<re
 
 
 def locate(source: str, names: Sequence[str], setting: str) -> Path:
-    """Find the file `source`, the first of `names` in that folder, or else the first name in that hub repository.
+    """Find the file `source`, one of `names` in that folder, or the first name in that hub repository.
 
     `setting` is the config key that messages tell the user to change.
     """

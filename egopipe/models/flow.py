@@ -32,7 +32,7 @@ def target_velocity(actions: Tensor, noise: Tensor) -> Tensor:
 
 
 def sample_losses(velocity: Tensor, target: Tensor, is_pad: Tensor | None = None) -> Tensor:
-    """Take each sample's float32 mean squared error, over the steps that `is_pad` (B, steps) does not mark."""
+    """Take each sample's mean squared error over the steps that `is_pad` (B, steps) does not mark."""
     step_losses = (velocity.float() - target).square().mean(dim=2)
     if is_pad is None:
         return step_losses.mean(dim=1)

@@ -54,7 +54,7 @@ class ParallelModel:
 
     @contextmanager
     def accumulating(self, more_follow: bool) -> Iterator[None]:
-        """Have DDP exchange gradients only after the last micro-batch. FSDP2 would have to keep them whole."""
+        """Have DDP exchange gradients after the last micro-batch only. FSDP2 would need them whole."""
         if more_follow and self._ranks > 1 and not self._sharded:
             with self._module.no_sync():
                 yield

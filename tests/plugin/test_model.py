@@ -81,6 +81,9 @@ def test_the_earlier_frame_is_the_right_one_in_training_evaluation_and_serving(p
 
     assert project.call("evaluate", "--run", "toy") == 0
     assert set(presents(seen)) == {(1, frame) for frame in range(LENGTHS[1])}
+    assert (
+        "cover 0.0 s to 0.2 s of this episode's 0.2 s" in (project.root / "results/toy/eval.html").read_text()
+    )
 
     file = project.root / "results/toy/model.ckpt"
     policy, episodes = load_policy(file), [recorded(project, number) for number in (0, 3)]

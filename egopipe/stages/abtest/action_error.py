@@ -8,12 +8,12 @@ from egopipe.config.runs import RunConfig
 from egopipe.data.store.manifest import column_file
 from egopipe.policy import Policy
 from egopipe.stages.evaluate.chunks import frames_ahead, sample_chunks, spread_start_frames
-from egopipe.stages.evaluate.scores import absolute_errors, has_poses
+from egopipe.stages.evaluate.scores import absolute_errors, baselines, has_poses
 from egopipe.training.datasets import TrainingSet
 
 
 @dataclass(frozen=True)
-class CommonGround:
+class SharedEpisodes:
     """Recordings that both arms have, perhaps as different datasets, and that neither trained on."""
 
     sets: Mapping[str, TrainingSet]  # by arm
@@ -24,39 +24,46 @@ class CommonGround:
         """How many frames the shorter of the two chunks covers."""
         return 1 + min(dataset.robot.space.offsets[-1] for dataset in self.sets.values())
 
-    def error(self, arm: str, policy: Policy, run: RunConfig) -> float:
-        """The mean absolute error, from the same frames and over the same stretch of time for either arm."""
+    def errors(self, arm: str, policy: Policy, run: RunConfig) -> tuple[float, float]:
+        """Take the mean absolute error of the policy, and that of holding still.
+
+        Either arm is judged from the same frames and over the same stretch of time.
+        """
         sets = list(self.sets.values())
         starts = spread_start_frames(sets, self.episode_ids, run.evaluate.samples)
         chunks = sample_chunks(policy, self.sets[arm], starts, run)
         poses = any(has_poses(dataset.robot) for dataset in sets)
         counted = chunks.valid & (frames_ahead(policy.robot.space) <= self.frames - 1)
-        return float(absolute_errors(chunks.predicted, chunks.recorded, poses)[counted].mean())
+        ours, still = (
+            float(absolute_errors(actions, chunks.recorded, poses)[counted].mean())
+            for actions in (chunks.predicted, baselines(self.sets[arm], chunks).hold_still)
+        )
+        return ours, still
 
 
-def common_ground(a: Sequence[TrainingSet], b: Sequence[TrainingSet]) -> list[CommonGround]:
-    """For each dataset of a, the dataset of b that shares the most held-out episodes with it, if any."""
-    grounds = []
+def shared_episodes(a: Sequence[TrainingSet], b: Sequence[TrainingSet]) -> list[SharedEpisodes]:
+    """Pair each dataset of a with the dataset of b that shares the most held-out episodes with it, if any."""
+    found = []
     for of_a in a:
         own = _held_out_content(of_a)
         candidates = [
-            CommonGround({"a": of_a, "b": of_b}, sorted(name for name, _ in own & _held_out_content(of_b)))
+            SharedEpisodes({"a": of_a, "b": of_b}, sorted(name for name, _ in own & _held_out_content(of_b)))
             for of_b in sorted(b, key=lambda dataset: dataset.robot.name != of_a.robot.name)
         ]
-        best = max(candidates, key=lambda ground: len(ground.episode_ids))
+        best = max(candidates, key=lambda each: len(each.episode_ids))
         if best.episode_ids:
-            grounds.append(best)
-    if not grounds:
+            found.append(best)
+    if not found:
         names_a, names_b = (", ".join(dataset.robot.name for dataset in sets) for sets in (a, b))
         raise InputError(
             f"Arm a ({names_a}) and arm b ({names_b}) hold out no episode in common, so there is nothing to "
             "compare them on. Give both arms one dataset of the same recordings, beside any others."
         )
-    return grounds
+    return found
 
 
 def _held_out_content(dataset: TrainingSet) -> set[tuple[str, str]]:
-    """An id alone would not do, as most datasets have an episode 0."""
+    """Identify held-out episodes by id and by their actions' hash, as most datasets have an episode 0."""
     return {
         (episode.id, episode.record.files[column_file("action")].sha256)
         for episode in dataset.store.episodes

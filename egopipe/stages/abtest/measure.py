@@ -3,8 +3,7 @@
 import gc
 import math
 import statistics
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -25,7 +24,7 @@ from egopipe.stages.abtest.step import MEASUREMENTS, AbTest
 from egopipe.stages.train.run import settings_to_train, training_sets, use_threads
 from egopipe.training.augment import Augmenter
 from egopipe.training.datasets import TrainingSet
-from egopipe.training.feed import StepInput, check_batch_divides
+from egopipe.training.feed import check_batch_divides
 from egopipe.training.initial_model import fetch_assets, random_model
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World, choose_device
@@ -82,7 +81,9 @@ def _augmentation(arms: Arms, sets: Sequence[TrainingSet], world: World) -> dict
         return None
     console.notice("Comparing the arms' augmentation on stored frames.")
     should_match = arms.augmentation_differences == ["augment.batched"]
-    return {"should_match": should_match, **compare_augmentation(Augmenter(a), Augmenter(b), frames)}
+    roles = {camera: each.robot.role(camera) for each in sets for camera in each.robot.cameras}
+    of_a, of_b = (partial(Augmenter(settings), role_of=roles.__getitem__) for settings in (a, b))
+    return {"should_match": should_match, **compare_augmentation(of_a, of_b, frames)}
 
 
 def _training_size(arms: Arms, sets: Sequence[TrainingSet]) -> int | None:
@@ -103,10 +104,9 @@ class FirstStep:
 
 
 def repeatable(run: RunConfig) -> RunConfig:
-    """In float32 and without dropout, for which compiled code draws other random numbers."""
-    no_dropout = {key: 0.0 for key in ("dropout", "stochastic_depth") if hasattr(run.model, key)}
+    """Switch to float32 and turn off dropout, for which compiled code draws other random numbers."""
     train = run.train.model_copy(update={"precision": "float32"})
-    return run.model_copy(update={"model": run.model.model_copy(update=no_dropout), "train": train})
+    return run.model_copy(update={"model": run.model.without_dropout(), "train": train})
 
 
 def first_step(trainer: Trainer) -> FirstStep:
@@ -118,7 +118,7 @@ def first_step(trainer: Trainer) -> FirstStep:
 
 
 def compare_steps(a: FirstStep, b: FirstStep) -> dict[str, Any]:
-    """A figure that is not finite is null, and fails. The cosine alone would miss a scaled gradient."""
+    """Compare the losses, and the gradients' directions and norms. A figure that is not finite fails."""
     norm_a, norm_b = (_dot(step, step).sqrt() for step in (a, b))
     loss_difference = abs(b.loss - a.loss) / abs(a.loss) if a.loss else abs(b.loss)
     cosine, norm_ratio = (_dot(a, b) / (norm_a * norm_b)).item(), (norm_b / norm_a).item()
@@ -159,7 +159,7 @@ _LEAD_IN = 3
 
 
 def compare_step_times(trainers: Mapping[str, Callable[[], Trainer]]) -> dict[str, Any]:
-    """Takes a function for each arm that builds its trainer."""
+    """Time both arms' steps. `trainers` has a function for each arm that builds its trainer."""
     seconds = _if_both_fit(trainers)
     alternated = seconds is not None
     if seconds is None:
@@ -185,7 +185,7 @@ def _if_both_fit(trainers: Mapping[str, Callable[[], Trainer]]) -> dict[str, lis
 
 
 def _take_turns(builders: Mapping[str, Callable[[], Trainer]]) -> dict[str, list[float]]:
-    """The seconds of a step in each round, in the order a b, b a, a b and so on."""
+    """Measure the seconds of a step in each round, in the order a b, b a, a b and so on."""
     trainers = {arm: build() for arm, build in builders.items()}
     turn = _LEAD_IN + _STEPS_IN_A_TURN
     seconds: dict[str, list[float]] = {arm: [] for arm in trainers}
@@ -198,18 +198,8 @@ def _take_turns(builders: Mapping[str, Callable[[], Trainer]]) -> dict[str, list
         for number in range(ROUNDS):
             steps = range(number * turn, (number + 1) * turn)
             for arm in sorted(trainers, reverse=number % 2 == 1):
-                _seconds_of(trainers[arm], inputs[arm], steps[:_LEAD_IN])
-                seconds[arm].append(
-                    _seconds_of(trainers[arm], inputs[arm], steps[_LEAD_IN:]) / _STEPS_IN_A_TURN
-                )
+                trainers[arm].timed(steps[:_LEAD_IN], inputs[arm])
+                rows = trainers[arm].timed(steps[_LEAD_IN:], inputs[arm])
+                seconds[arm].append(statistics.fmean(row["step_s"] for row in rows))
             advance()
     return seconds
-
-
-def _seconds_of(trainer: Trainer, inputs: Iterator[StepInput], steps: range) -> float:
-    started = time.perf_counter()
-    for step in steps:
-        trainer.step(step, next(inputs))
-    if trainer.world.device.type == "cuda":
-        torch.cuda.synchronize(trainer.world.device)
-    return time.perf_counter() - started

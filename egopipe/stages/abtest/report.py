@@ -61,6 +61,7 @@ def conclusion(result: Result) -> str:
     if ratio := result["ratio"]:
         change = _interval(ratio, "{:+.2%}", offset=-1)
         evidence = f"Against a, b's {METRICS[result['metric']]} is {change} over {len(rows)} seed(s)."
+        evidence += _against_holding_still(result)
     else:
         counts = [sum(row[arm] is None for row in rows) for arm in "ab"]
         evidence = f"Of {len(rows)} seed(s), a diverged with {counts[0]} and b with {counts[1]}."
@@ -70,6 +71,23 @@ def conclusion(result: Result) -> str:
         return f"{opening} {evidence} Lower the learning rate until at least one arm is stable."
     too_few = " Fewer than three seeds never give a verdict." if len(rows) < 3 else ""
     return f"{opening} {evidence}{too_few} About {result['seeds_needed']:,} seeds are needed in all."
+
+
+def _against_holding_still(result: Result) -> str:
+    """One arm may be better than the other while both are worse than doing nothing."""
+    still, losers = _losers_to_holding_still(result)
+    if still is None:
+        return ""
+    finding = {"": "both arms beat", "ab": "neither arm beats"}.get(losers, f"{losers} does not beat")
+    return f" Holding still has an error of {still:.3g}, which {finding}."
+
+
+def _losers_to_holding_still(result: Result) -> tuple[float | None, str]:
+    """Return the error of holding still, if it was taken, and the arms whose mean error is no lower."""
+    if (still := (result["action_error"] or {}).get("hold_still")) is None:
+        return None, ""
+    errors = {arm: [row[arm] for row in result["seeds"] if row[arm] is not None] for arm in "ab"}
+    return still, "".join(arm for arm, own in errors.items() if not own or np.mean(own) >= still)
 
 
 def print_comparison(result: Result) -> None:
@@ -83,9 +101,8 @@ def print_comparison(result: Result) -> None:
         console.print()
     generated = " The data is generated." if result["generated_data"] else ""
     found = "; ".join(result["regressions"]) or "none"
-    console.print(
-        Text(f"Verdict: {result['verdict']}. Regressions: {found}.{generated}", "bold"), soft_wrap=True
-    )
+    verdict = f"Verdict: {result['verdict']}.{_against_holding_still(result)}"
+    console.print(Text(f"{verdict} Regressions: {found}.{generated}", "bold"), soft_wrap=True)
 
 
 def _seeds(result: Result) -> Section:
@@ -97,6 +114,9 @@ def _seeds(result: Result) -> Section:
         )
     if result["difference"]:
         rows.append(["mean", "", "", _interval(result["difference"], "{:+.3g}")])
+    still, losers = _losers_to_holding_still(result)
+    if still is not None:
+        rows.append(["hold still", f"{still:.5g}", f"{still:.5g}", ""])
     note = "Held-out loss is not task success: only rollouts on the robot measure that."
     if basis := result["action_error"]:
         places = "; ".join(
@@ -110,7 +130,8 @@ def _seeds(result: Result) -> Section:
             "loss, action error is not task success."
         )
     title = f"{METRICS[result['metric']].capitalize()} by seed"
-    return Section(title, rows, conclusion(result), MOODS[result["verdict"]], note)
+    mood = "open" if "b" in losers and result["verdict"] != "worse" else MOODS[result["verdict"]]
+    return Section(title, rows, conclusion(result), mood, note)
 
 
 def _figure(row: Result, arm: str) -> str:

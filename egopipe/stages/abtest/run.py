@@ -18,7 +18,7 @@ from egopipe.stages.abtest.rollouts import compare_rollouts, read_rollouts
 from egopipe.stages.abtest.step import RESULT, SEEDS_TABLE, AbTest
 
 if TYPE_CHECKING:
-    from egopipe.stages.abtest.action_error import CommonGround
+    from egopipe.stages.abtest.action_error import SharedEpisodes
 
 RESULT_FORMAT_VERSION = 1
 
@@ -85,41 +85,45 @@ def _seeds_table(
 
 
 def _action_errors(test: AbTest, losses: Figures) -> tuple[Figures, dict[str, Any]]:
-    """Also returns what the errors were taken on. Comparing losses does without torch."""
-    from egopipe.stages.abtest.action_error import common_ground
+    """Take each trial's action error, and say what it was taken on. Only this path imports torch."""
+    from egopipe.stages.abtest.action_error import shared_episodes
     from egopipe.stages.train.run import training_sets, use_threads
 
     use_threads(test.dag.threads)
-    grounds = common_ground(*(training_sets(test.dag, test.run_name(arm)) for arm in ARMS))
-    errors = {
-        trial: None if loss is None else _action_error(test, *trial, grounds)
-        for trial, loss in losses.items()
-    }
+    shared = shared_episodes(*(training_sets(test.dag, test.run_name(arm)) for arm in ARMS))
+    scores = {trial: None if loss is None else _score(test, *trial, shared) for trial, loss in losses.items()}
     taken_on = [
-        {"dataset": ground.sets["a"].robot.name, "episodes": ground.episode_ids, "frames": ground.frames}
-        for ground in grounds
+        {"dataset": each.sets["a"].robot.name, "episodes": each.episode_ids, "frames": each.frames}
+        for each in shared
     ]
-    return errors, {"because": test.arms.loss_changers, "taken_on": taken_on}
+    hold_still = next((score[1] for score in scores.values() if score), None)
+    errors = {trial: score[0] if score else None for trial, score in scores.items()}
+    return errors, {"because": test.arms.loss_changers, "taken_on": taken_on, "hold_still": hold_still}
 
 
-def _action_error(test: AbTest, arm: str, seed: int, grounds: Sequence["CommonGround"]) -> float | None:
+def _score(
+    test: AbTest, arm: str, seed: int, shared: Sequence["SharedEpisodes"]
+) -> tuple[float, float] | None:
+    """Return the error of one trial's policy, and that of holding still."""
     from egopipe.stages.evaluate.run import trained_policy
 
     run, settings = test.run_name(arm, seed), test.arms.runs[arm]
     ensure(test.training(arm, seed))  # it trains again if the model was deleted after its trial
     try:
-        return statistics.fmean(
-            ground.error(arm, trained_policy(test.dag, run, ground.sets[arm].robot.name), settings)
-            for ground in grounds
-        )
+        errors = [
+            each.errors(arm, trained_policy(test.dag, run, each.sets[arm].robot.name), settings)
+            for each in shared
+        ]
     except InputError:
         raise
     except EgopipeError:  # the policy's actions are not finite, which counts as diverged
         return None
+    policy, hold_still = map(statistics.fmean, zip(*errors, strict=True))
+    return policy, hold_still
 
 
 def regressions(result: Mapping[str, Any]) -> Iterator[str]:
-    """An inconclusive test is none, and nor is a difference in augmentation that the arms ask for."""
+    """Name what `--check` fails on. An inconclusive test passes, as do intended differences."""
     diverged = {arm: sum(row[arm] is None for row in result["seeds"]) for arm in "ab"}
     if diverged["b"] > diverged["a"]:
         yield f"b diverged with {diverged['b']} of {len(result['seeds'])} seeds, and a with {diverged['a']}"

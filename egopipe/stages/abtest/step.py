@@ -117,10 +117,10 @@ class AbTest:
             require_held_out_episodes(self.dag, self.arms.runs[arm])
             ensure_needs(self.training(arm))
         if "datasets" in self.arms.differences:
-            from egopipe.stages.abtest.action_error import common_ground
+            from egopipe.stages.abtest.action_error import shared_episodes
             from egopipe.stages.train.run import training_sets
 
-            common_ground(*(training_sets(self.dag, self.run_name(arm)) for arm in ARMS))
+            shared_episodes(*(training_sets(self.dag, self.run_name(arm)) for arm in ARMS))
         self._checked = True
 
 

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 def use_threads(threads: int | None) -> None:
-    """torchrun's default of one thread a rank would starve the loader, and more than the cores only spin."""
+    """Set torch's threads. torchrun's one a rank would starve the loader, and more than the cores spin."""
     cores = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     alone = launched_rank()[1] == 1
     torch.set_num_threads(min(threads or (torch.get_num_threads() if alone else cores), cores))
@@ -77,8 +77,8 @@ def run_training(dag: "Dag", run: str, build: Build) -> dict[str, str]:
             loop.run()
         except torch.OutOfMemoryError as error:
             raise EgopipeError(
-                f"{world.device} ran out of memory. Raise train.accumulate, which keeps the batch size; for "
-                "pi0.5, also try model.activation_checkpointing, model.mode: lora or train.strategy: fsdp."
+                f"{world.device} ran out of memory. Raise train.accumulate, which keeps the batch size, or "
+                f"use several devices with train.strategy: fsdp. {settings.model.MEMORY_ADVICE}".strip()
             ) from error
         model = _model_file(loop.trainer, build.fingerprint)
     if not world.is_main:

@@ -115,6 +115,8 @@ def test_another_horizon_is_compared_by_action_error_with_arms_in_parallel(proje
     assert result["seeds"][0]["b"] == pytest.approx(
         alone["datasets"]["short"]["errors"]["policy"]["mean"], rel=1e-4
     )
+    still = alone["datasets"]["short"]["errors"]["hold_still"]["mean"]
+    assert result["action_error"]["hold_still"] == pytest.approx(still)
 
 
 @pytest.mark.slow

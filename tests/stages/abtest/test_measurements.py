@@ -7,8 +7,9 @@ import torch
 
 from egopipe.base.errors import InputError
 from egopipe.stages.abtest import measure as step_time
-from egopipe.stages.abtest.action_error import common_ground
+from egopipe.stages.abtest.action_error import shared_episodes
 from egopipe.stages.abtest.measure import FirstStep, compare_steps, first_step, repeatable
+from egopipe.stages.abtest.report import conclusion
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World, choose_device
 from tests.support.held_out import ScriptedPolicy, run_with, split_set
@@ -75,25 +76,30 @@ class Machine:
             self.steps.append(arm)
             self.now += seconds * (1 + len(self.steps) / 500) if number else 60
 
-        return lambda: SimpleNamespace(
-            inputs=inputs, step=step, world=SimpleNamespace(device=torch.device("cpu"))
-        )
+        def timed(numbers, inputs):
+            rows = []
+            for number in numbers:
+                started = self.now
+                step(number, next(inputs))
+                rows.append({"step_s": self.now - started})
+            return rows
 
-    def compare(self, monkeypatch):
-        monkeypatch.setattr(step_time, "time", SimpleNamespace(perf_counter=lambda: self.now))
+        return lambda: SimpleNamespace(inputs=inputs, timed=timed)
+
+    def compare(self):
         return step_time.compare_step_times({"a": self.trainer("a", 0.1), "b": self.trainer("b", 0.05)})
 
 
-def test_taking_turns_cancels_drift_and_leaves_out_the_first_step(monkeypatch):
+def test_taking_turns_cancels_drift_and_leaves_out_the_first_step():
     machine = Machine(room_for=2)
-    found = machine.compare(monkeypatch)
+    found = machine.compare()
     assert found["ratio"]["mean"] == pytest.approx(0.5, rel=0.002)
     assert found["step_ms"]["a"] == pytest.approx(110, abs=1)
     assert "".join(arm for arm, _ in groupby(machine.steps)) == "abababa"
 
 
-def test_arms_that_do_not_fit_together_are_timed_apart(monkeypatch):
-    found = Machine(room_for=1).compare(monkeypatch)
+def test_arms_that_do_not_fit_together_are_timed_apart():
+    found = Machine(room_for=1).compare()
     assert not found["alternated"]
     assert found["ratio"]["mean"] == pytest.approx(0.55, abs=0.02)
 
@@ -103,14 +109,30 @@ def test_action_error_covers_what_both_arms_hold_out_and_predict(tmp_path):
     long = split_set(tmp_path / "long", episodes, {"0", "1"}, "long", horizon=4)
     short = split_set(tmp_path / "short", episodes, {"1", "2"}, "short", horizon=2)
     unrelated = split_set(tmp_path / "other", random_episodes((6, 6, 6), seed=1), {"0", "1"}, "other")
-    (ground,) = common_ground([long], [unrelated, short])
-    assert (ground.episode_ids, ground.frames) == (["1"], 2)
+    (shared,) = shared_episodes([long], [unrelated, short])
+    assert (shared.episode_ids, shared.frames) == (["1"], 2)
 
     action = episodes[1].action
+    held = np.concatenate([action[:1], action[:-1]])  # the state is unrelated, so the last action is held
     expected = abs(np.concatenate([action, action[1:]])).mean()
-    for arm, dataset in ground.sets.items():
-        assert ground.error(arm, ScriptedPolicy(dataset.robot, lambda *_: 0), run_with()) == pytest.approx(
-            expected
-        )
+    for arm, dataset in shared.sets.items():
+        error, still = shared.errors(arm, ScriptedPolicy(dataset.robot, lambda *_: 0), run_with())
+        assert error == pytest.approx(expected)
+        assert still == pytest.approx(abs(np.concatenate([action - held, action[1:] - held[:-1]])).mean())
     with pytest.raises(InputError, match="no episode in common"):
-        common_ground([long], [unrelated])
+        shared_episodes([long], [unrelated])
+
+
+@pytest.mark.parametrize(
+    ("still", "finding"), [(53, "neither arm beats"), (270, "a does not beat"), (300, "both arms beat")]
+)
+def test_a_verdict_on_action_error_is_set_against_holding_still(still, finding):
+    result = {
+        "verdict": "better",
+        "margin": 0.05,
+        "metric": "action_error",
+        "ratio": {"mean": 0.83, "low": 0.8, "high": 0.86},
+        "seeds": [{"a": 298, "b": 247}] * 3,
+        "action_error": {"hold_still": still},
+    }
+    assert conclusion(result).endswith(f"Holding still has an error of {still}, which {finding}.")
