@@ -1,16 +1,20 @@
 """Notices and progress, on standard error and in the log of the stage that is running."""
 
 import os
+import re
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stdout, suppress
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol, TextIO, cast
 
 SECONDS_BETWEEN_LINES = 10.0
+
+# Control characters but for tab and newline, and the surrogates that stand for a file name's bad bytes.
+_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 _silent = False
 _logs: list[Path] = []
@@ -18,6 +22,31 @@ _logs: list[Path] = []
 
 class Advance(Protocol):
     def __call__(self, amount: int = 1, detail: str | None = None) -> None: ...
+
+
+def printable(text: str) -> str:
+    """Spell out the characters that a terminal would act on, as in `\\x1b[2J`."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class PrintableStream:
+    """Passes text on to a stream through `printable`."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.unfiltered = stream
+
+    def write(self, text: str) -> int:
+        encoding = self.unfiltered.encoding or "utf-8"
+        self.unfiltered.write(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+        return len(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.unfiltered, name)
+
+
+def printable_stdout() -> redirect_stdout[TextIO]:
+    """In the block, `print` is safe for the text of recordings, configs and file names."""
+    return redirect_stdout(cast(TextIO, PrintableStream(sys.stdout)))
 
 
 @contextmanager
@@ -53,14 +82,14 @@ def record(message: str) -> None:
 def _append(log: Path, message: str) -> None:
     # A log that cannot be written, as before its folder exists, is no reason to stop the work.
     with suppress(OSError), log.open("a", encoding="utf-8", errors="backslashreplace") as file:
-        file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {message}\n")
+        file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {printable(message)}\n")
 
 
 def notice(message: str) -> None:
     record(message)
     # Plain print, not Rich: the message holds users' text, which must not be read as markup.
     if not _silent:
-        print(message, file=sys.stderr, flush=True)
+        print(printable(message), file=sys.stderr, flush=True)
 
 
 def warn(message: str) -> None:
@@ -81,24 +110,28 @@ def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Advan
 @contextmanager
 def _bar(label: str, total: int, unit: str, done: int) -> Iterator[Advance]:
     from rich import progress as columns
-    from rich.console import Console
+    from rich.console import Console  # noqa: TID251
 
-    with columns.Progress(
-        columns.TextColumn("{task.description}", markup=False),
-        columns.BarColumn(),
-        columns.MofNCompleteColumn(),
-        columns.TextColumn(f"{unit},"),
-        columns.TimeRemainingColumn(),
-        columns.TextColumn("left {task.fields[detail]}", markup=False),
-        console=Console(stderr=True),
-        refresh_per_second=4,
-    ) as bar:
-        task = bar.add_task(label, total=total, completed=done, detail="")
+    # The bar puts its own stream in place of standard output, so that needs filtering too.
+    with (
+        columns.Progress(
+            columns.TextColumn("{task.description}", markup=False),
+            columns.BarColumn(),
+            columns.MofNCompleteColumn(),
+            columns.TextColumn(f"{unit},"),
+            columns.TimeRemainingColumn(),
+            columns.TextColumn("left {task.fields[detail]}", markup=False),
+            console=Console(stderr=True),
+            refresh_per_second=4,
+        ) as bar,
+        printable_stdout(),
+    ):
+        task = bar.add_task(printable(label), total=total, completed=done, detail="")
 
         def advance(amount: int = 1, detail: str | None = None) -> None:
             bar.advance(task, amount)
             if detail is not None:
-                bar.update(task, detail=detail)
+                bar.update(task, detail=printable(detail))
 
         yield advance
 

@@ -1,6 +1,7 @@
 """Errors that are shown to the user as a message, without a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 _NAMES_LISTED = 12
@@ -11,11 +12,19 @@ class EgopipeError(Exception):
 
     exit_status = 1
 
+    def __str__(self) -> str:
+        return abridged(super().__str__())
+
 
 class InputError(EgopipeError, ValueError):
     """A mistake in the user's recordings, config or arguments."""
 
     exit_status = 2
+
+
+def abridged(message: str) -> str:
+    """Cut the middle out of any word that is far longer than a real path or name."""
+    return re.sub(r"(?<!\S)(\S{100})\S{800,}(\S{100})", r"\1...\2", message)
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -33,13 +33,25 @@ def sync(path: Path) -> None:
 
 
 @contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name `path` in the block's errors, since the system names no file when a write fails."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and not error.filename:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` when the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = partial_name(path)
     try:
-        yield scratch
-        sync(scratch)
+        with writing(path):
+            yield scratch
+            sync(scratch)
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)

@@ -27,7 +27,9 @@ Assignments = Annotated[
 Results = Annotated[
     Path | None, typer.Option(metavar="DIR", help="The folder for outputs. Default: results.")
 ]
-Threads = Annotated[int | None, typer.Option(min=1, metavar="N", help="Cores to use. Default: all.")]
+Threads = Annotated[
+    int | None, typer.Option(min=1, max=4096, metavar="N", help="Cores to use. Default: all.")
+]
 Dataset = Annotated[str, typer.Option(metavar="NAME", help="The dataset's name.")]
 Run = Annotated[str, typer.Option(metavar="NAME", help="A run in the config.")]
 Force = Annotated[

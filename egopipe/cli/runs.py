@@ -27,7 +27,7 @@ def train(
     run: Annotated[str | None, typer.Option(metavar="NAME", help="A run in the config.")] = None,
     dataset: OtherDataset = None,
     devices: Annotated[
-        int, typer.Option(min=1, metavar="N", help="Train with N ranks, through torchrun.")
+        int, typer.Option(min=1, max=4096, metavar="N", help="Train with N ranks, through torchrun.")
     ] = 1,
     force: Force = False,
     threads: Threads = None,

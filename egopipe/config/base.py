@@ -36,11 +36,19 @@ class Section(BaseModel):
         return given
 
     @classmethod
-    def _hint_for(cls, key: str) -> str:
+    def place_of(cls, key: str) -> str | None:
+        """The dotted name of a key of this section, or of one directly below it."""
+        if key in cls.model_fields:
+            return key
         for name, field in cls.model_fields.items():
             if key in getattr(field.annotation, "model_fields", ()):
-                return f"Did you mean '{name}.{key}'?"
-        return suggest(key, cls.model_fields)
+                return f"{name}.{key}"
+        return None
+
+    @classmethod
+    def _hint_for(cls, key: str) -> str:
+        place = cls.place_of(key)
+        return f"Did you mean {place!r}?" if place else suggest(key, cls.model_fields)
 
 
 def _not_a_switch(value: Any) -> Any:
@@ -53,7 +61,7 @@ def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
-Integer = Annotated[int, BeforeValidator(_not_a_switch)]
+Integer = Annotated[int, Field(lt=2**64), BeforeValidator(_not_a_switch)]
 Number = Annotated[float, BeforeValidator(_not_a_switch)]
 Count = Annotated[Integer, Field(ge=1)]
 Positive = Annotated[Number, Field(gt=0)]

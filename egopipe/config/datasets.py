@@ -60,7 +60,7 @@ class DatasetConfig(ReadSettings):
     holdout: Share = 0.1
     """Share of the episodes that is kept out of statistics and training."""
 
-    conversion_jobs: Count = 1
+    conversion_jobs: Annotated[Count, Field(le=10_000)] = 1
     """Snakemake jobs that share the episodes, for a large dataset on a cluster. The store is the same."""
 
     def conversion_settings(self) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from egopipe.base.errors import InputError
-from egopipe.config.yaml_text import parse_yaml
+from egopipe.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from egopipe.layout import packaged_project
 
 PROJECT_CONFIG = Path("config/config.yaml")
@@ -33,7 +33,7 @@ class Layer:
 
 def file_layer(path: Path) -> Layer:
     try:
-        values = parse_yaml(path.read_bytes(), str(path))
+        values = read_yaml(path)
     except OSError as error:
         raise InputError(f"Cannot read the config {path}: {error.strerror}. Check the path.") from None
     if values is not None and not isinstance(values, dict):
@@ -85,6 +85,10 @@ def _names(mix: Any) -> set[str]:
 
 
 def key_layer(origin: str, keys: Sequence[str], value: Any) -> Layer:
+    if len(keys) > MAX_DEPTH:
+        raise InputError(
+            f"{origin}: a key has over {MAX_DEPTH} parts, and no setting lies that deep. Correct it."
+        )
     for key in reversed(keys):
         value = {key: value}
     return Layer(origin, value, tuple(keys))
@@ -94,11 +98,9 @@ def assignment_layer(assignment: str) -> Layer:
     """From `dotted.key=value`, with the value read as YAML."""
     dotted, equals, text = assignment.partition("=")
     keys = dotted.strip().split(".")
+    origin = f"--set {assignment if len(assignment) <= 120 else assignment[:120] + '...'}"
     if not equals or not all(keys):
-        raise InputError(
-            f"--set {assignment}: write it as dotted.key=value, such as runs.pi05.train.lr=3e-4."
-        )
-    origin = f"--set {assignment}"
+        raise InputError(f"{origin}: write it as dotted.key=value, such as runs.pi05.train.lr=3e-4.")
     return key_layer(origin, keys, parse_yaml(text, origin))
 
 

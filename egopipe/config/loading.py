@@ -13,11 +13,17 @@ from pydantic_core import ErrorDetails
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import write_text
 from egopipe.base.hashes import fingerprint
-from egopipe.config.base import UnknownKey
+from egopipe.config.base import Section, UnknownKey
+from egopipe.config.datasets import DatasetConfig
 from egopipe.config.layers import Layer, assignment_layer, file_layer, merged, with_default
 from egopipe.config.registry import registered_layers
-from egopipe.config.schema import Config
+from egopipe.config.runs import RunConfig
+from egopipe.config.schema import AbTestConfig, Config
+from egopipe.config.yaml_text import brief
 from egopipe.layout import Layout
+
+_FAULTS_SHOWN = 10
+_ENTRIES: dict[str, type[Section]] = {"runs": RunConfig, "datasets": DatasetConfig, "abtests": AbTestConfig}
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,10 @@ def validated(layers: Sequence[Layer]) -> Config:
     try:
         return Config.model_validate(values)
     except ValidationError as error:
-        messages = dict.fromkeys(_explain(fault, layers, values) for fault in error.errors())
+        faults = error.errors()
+        messages = list(dict.fromkeys(_explain(fault, layers, values) for fault in faults[:_FAULTS_SHOWN]))
+        if len(faults) > _FAULTS_SHOWN:
+            messages.append(f"The config has {len(faults) - _FAULTS_SHOWN:,} more faults.")
         raise InputError("\n".join(messages)) from None
 
 
@@ -69,17 +78,41 @@ def _explain(fault: ErrorDetails, layers: Sequence[Layer], values: dict[str, Any
     if isinstance(cause, UnknownKey):
         keys.append(cause.key)
 
-    if cause is not None:
+    if isinstance(cause, UnknownKey) and (meant := _in_entries(keys, values)):
+        problem = f"there is no such setting. Did you mean {' or '.join(map(repr, meant[:4]))}?"
+    elif cause is not None:
         problem = str(cause)
     elif fault["type"] == "missing":
         problem = f"it is missing. {_missing_hint(keys, values)}"
     elif fault["type"] in ("model_type", "dict_type", "model_attributes_type"):
-        problem = f"it should hold `key: value` pairs, and is {fault['input']!r}"
+        problem = f"it should hold `key: value` pairs, and is {brief(fault['input'])}"
     else:
-        problem = f"{fault['msg'].replace('Input', 'it', 1)}, not {fault['input']!r}"
+        problem = f"{fault['msg'].replace('Input', 'it', 1)}, not {brief(fault['input'])}"
     problem = problem.strip()
     ending = "" if problem.endswith((".", "?")) else "."
     return ": ".join(filter(None, [_origin(keys, layers), ".".join(keys), problem])) + ending
+
+
+def _in_entries(keys: list[str], values: dict[str, Any]) -> list[str]:
+    """The whole keys that an unknown one may stand for, if it lacks its start, as `train.lr` does."""
+    if len(keys) == 1:
+        first, below = keys[0], values[keys[0]]
+    elif len(keys) == 3 and keys[0] in _ENTRIES and keys[1] in _ENTRIES[keys[0]].model_fields:
+        first, below = keys[1], values[keys[0]][keys[1]]  # as in runs.train.lr
+    else:
+        return []
+    rest = ""
+    while isinstance(below, dict) and len(below) == 1:
+        ((key, below),) = below.items()
+        rest += f".{key}"
+    meant = []
+    for group, section in _ENTRIES.items():
+        names = values[group] if isinstance(values.get(group), dict) else {}
+        if place := section.place_of(first):
+            meant += [f"{group}.{name}.{place}{rest}" for name in names if name != first]
+        elif first in names:
+            meant.append(f"{group}.{first}{rest}")
+    return meant
 
 
 def _missing_hint(keys: list[str], values: dict[str, Any]) -> str:

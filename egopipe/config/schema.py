@@ -23,7 +23,7 @@ class AbTestConfig(Section):
     """The change that is judged against `a`, written in the same way."""
     both: Overrides = Field(default_factory=dict)
     """Overrides for both arms, such as fewer `train.steps`. An arm's own come on top."""
-    seeds: Count = 5
+    seeds: Annotated[Count, Field(le=1000)] = 5
     """Pairs of trainings. Their seeds count up from the run's `train.seed`."""
     margin: Annotated[Positive, Field(lt=1)] = 0.05
     """The arms are equivalent if b's loss is shown to lie within this share of a's."""

@@ -155,6 +155,8 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = str(error.problem)
         remedy = "Indent with spaces, not tabs." if "'\\t'" in problem else "Correct the YAML there."
+        if error.problem_mark and re.search("[\n:-] *\xa0", error.problem_mark.buffer or ""):
+            remedy = "It has no-break spaces, as text copied from a page does. Type ordinary ones."
         raise InputError(f"{origin}{line}: {problem[:300]}. {error.note or remedy}") from None
     except yaml.YAMLError as error:
         raise InputError(

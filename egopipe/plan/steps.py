@@ -9,6 +9,7 @@ from typing import Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
+from egopipe.base.files import writing
 from egopipe.base.hashes import FileDigests
 from egopipe.plan.artifacts import Artifact, Receipt, Recipe, flatten
 
@@ -179,7 +180,7 @@ def _build(step: Step) -> Receipt:
         artifact.set_aside(unrecorded, "kept", "has no receipt")
     _restore_log(artifact, build.work)
     artifact.digests.save()
-    with console.logged_to(build.work / artifact.log.name):
+    with console.logged_to(build.work / artifact.log.name), writing(build.work):
         changes = [reason for reason in step.reasons() if not reason.endswith(" is missing")]
         cause = "; ".join(changes) or ("it is forced" if step.forced else "its output is missing or damaged")
         console.notice(f"{step.label}: {cause}, so it runs now.")

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError, check_format_version
-from egopipe.base.files import PARTIAL_SUFFIX, read_json, sync, write_json
+from egopipe.base.files import PARTIAL_SUFFIX, read_json, sync, write_json, writing
 from egopipe.base.hashes import sha256_of
 from egopipe.layout import CHECKPOINTS
 from egopipe.training.parallel import first_local_row, is_sharded, local_part
@@ -44,8 +44,9 @@ class Checkpoints:
         own_files = {}
         for number, pieces in enumerate(self._own_pieces(tensors)):
             file = scratch / f"rank{self._world.rank}-{number}.safetensors"
-            file.write_bytes(save(pieces))
-            sync(file)
+            with writing(file):
+                file.write_bytes(save(pieces))
+                sync(file)
             own_files[file.name] = sha256_of(file)
         files = {
             name: digest for of_rank in self._world.gather(own_files) for name, digest in of_rank.items()

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from egopipe.base.errors import InputError
-from egopipe.base.files import sync, write_text
+from egopipe.base.files import sync, write_text, writing
 
 COLUMNS = ("step", "loss", "heldout_loss", "grad_norm", "lr", "step_s", "data_s")
 
@@ -45,7 +45,7 @@ class MetricsFile:
     def write(self, rows: Iterable[Row]) -> None:
         text = io.StringIO()
         csv.DictWriter(text, COLUMNS, lineterminator="\n").writerows(rows)
-        with self._path.open("a", encoding="utf-8") as file:
+        with writing(self._path), self._path.open("a", encoding="utf-8") as file:
             file.write(text.getvalue())
 
     def sync(self) -> None:

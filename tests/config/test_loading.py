@@ -114,11 +114,29 @@ def test_each_model_brings_its_own_defaults():
         ("runs: {data: {datasets: aloha_pen, model: {name: hpt}}}", "cannot be called 'data'"),
         ("runs: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
         ("- a list", "is not a config"),
+        ("runs:\n  pi05:\xa0\n    train: {lr: 1}\n", "no-break spaces"),
+        ("abtests: {augs: {seeds: 1001}}", "abtests.augs.seeds: it should be less than or equal to 1000"),
+        ("runs: {pi05: {train: {seed: 18446744073709551616}}}", "train.seed: it should be less than"),
     ],
 )
 def test_a_mistake_is_refused_with_its_place_and_remedy(text, message):
     with pytest.raises(InputError, match=message):
         load(text).run("pi05")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("train.lr", "'runs.pi05.train.lr' or 'runs.hpt.train.lr'"),
+        ("lr", "'runs.pi05.train.lr' or 'runs.hpt.train.lr'"),
+        ("runs.train.lr", "'runs.pi05.train.lr' or 'runs.hpt.train.lr'"),
+        ("hpt.train.lr", "'runs.hpt.train.lr'"),
+        ("horizon", "'datasets.aloha_pen.actions.horizon'"),
+    ],
+)
+def test_a_key_without_its_start_is_completed(typed, meant):
+    with pytest.raises(InputError, match=f"Did you mean {meant}\\?$"):
+        load(assignments=[f"{typed}=1e-4"])
 
 
 def test_an_assignment_needs_a_value():

@@ -8,11 +8,10 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator
-from rich.console import Console
 from rich.text import Text
 
 from egopipe.report.page import figure_uri, new_figure, write_page
-from egopipe.report.tables import Rows, as_text, print_rows, provenance_rows
+from egopipe.report.tables import Rows, Terminal, as_text, print_rows, provenance_rows
 
 Result = Mapping[str, Any]
 
@@ -91,7 +90,7 @@ def _losers_to_holding_still(result: Result) -> tuple[float | None, str]:
 
 
 def print_comparison(result: Result) -> None:
-    console = Console()
+    console = Terminal()
     print_rows(console, f"{result['name']}: settings that differ", difference_rows(result))
     for section in sections(result).values():
         print_rows(console, section.title, section.rows)

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from rich.console import Console
 from rich.text import Text
 
 from egopipe.report.page import figure_uri, new_figure, write_page
-from egopipe.report.tables import Rows, print_rows, provenance_rows
+from egopipe.report.tables import Rows, Terminal, print_rows, provenance_rows
 
 if TYPE_CHECKING:
     from egopipe.stages.evaluate.scores import Motion
@@ -55,7 +54,7 @@ def joint_rows(entry: Mapping[str, Any]) -> Rows:
 
 
 def print_evaluation(result: Mapping[str, Any]) -> None:
-    console = Console()
+    console = Terminal()
     for name, entry in result["datasets"].items():
         print_rows(console, f"{result['run']} on {name}", joint_rows(entry))
         console.print(Text(coverage(entry)), soft_wrap=True)

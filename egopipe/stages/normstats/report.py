@@ -6,13 +6,13 @@ from pathlib import Path
 
 import numpy as np
 from rich import box
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
 from egopipe.actions.norm_stats import NormStats, Summary
 from egopipe.actions.normalize import find_degenerate
 from egopipe.base import console
+from egopipe.report.tables import Terminal
 
 _FIGURES = ("mean", "std", "min", "q01", "q99", "max")
 _WIDTH_IN_A_LOG = 200
@@ -21,7 +21,7 @@ _SHORT_NAME = 14  # where room is short, a flag wraps before such a name does
 
 def print_statistics(stats: NormStats, file: Path, other: NormStats | None, other_file: Path | None) -> None:
     """Show what egopipe computed, and how `other` differs from it."""
-    screen = Console(width=None if sys.stdout.isatty() else _WIDTH_IN_A_LOG)
+    screen = Terminal(width=None if sys.stdout.isatty() else _WIDTH_IN_A_LOG)
     for key, summary in stats.summaries.items():
         screen.print(_figures_table(key, summary))
     if other:
@@ -101,7 +101,7 @@ def _table(
     for heading in headings:
         table.add_column(heading, justify="right", no_wrap=heading in _FIGURES, overflow="fold")
     for row in zip(names, *columns, strict=True):
-        table.add_row(*map(Text, row))
+        table.add_row(*(Text(console.printable(cell)) for cell in row))
     return table
 
 

@@ -3,13 +3,15 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from tempfile import SpooledTemporaryFile
+from pathlib import Path
+from tempfile import SpooledTemporaryFile, gettempdir
 from typing import Self
 
 import numpy as np
 
 from egopipe.actions import ActionSpace
 from egopipe.base.errors import InputError
+from egopipe.base.files import writing
 
 _BYTES_IN_MEMORY = 128 << 20
 
@@ -69,7 +71,8 @@ class Samples:
                     f"{dimension} of the {kind}. Repair it, or leave it out with episodes.exclude."
                 )
             content = table.tobytes()
-            self._tables.write(content)
+            with writing(Path(gettempdir())):
+                self._tables.write(content)
             self.digest.update(content)
         usable = len(self._usable(state, action))
         self._entries.append(_Entry(len(action), usable))

@@ -6,11 +6,10 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from rich.console import Console
 from rich.text import Text
 
 from egopipe.report.page import figure_uri, new_figure, write_page
-from egopipe.report.tables import Rows, print_rows, provenance_rows
+from egopipe.report.tables import Rows, Terminal, print_rows, provenance_rows
 
 Result = Mapping[str, Any]
 
@@ -91,7 +90,7 @@ def sync_rows(result: Result) -> Rows:
 
 
 def print_profile(result: Result) -> None:
-    console = Console()
+    console = Terminal()
     print_rows(console, "Variants", variant_rows(result))
     print_rows(console, f"Phases of the {result['variant']} step", phase_rows(result))
     console.print(Text(headline(result), "bold"))
