@@ -18,7 +18,7 @@ from egopipe.actions import ActionSpace
 from egopipe.base.machine import usable_cores
 from egopipe.config.actions import ActionSettings, StatsSettings
 from egopipe.config.datasets import ReadSettings
-from egopipe.data.sources import checked_table, open_source
+from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import Layout
 from egopipe.stages.normstats.samples import Samples
 

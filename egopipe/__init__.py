@@ -10,11 +10,15 @@ __all__ = [
     "EgopipeError",
     "Embodiment",
     "Example",
+    "Footage",
+    "Format",
     "InputError",
     "LeRobotView",
     "ModelSettings",
     "Observation",
     "PolicyModel",
+    "Source",
+    "Table",
     "TokenLoader",
     "WindowLoader",
     "load_policy",
@@ -29,6 +33,8 @@ if TYPE_CHECKING:
     from egopipe.data.loaders.prefetch import DevicePrefetcher
     from egopipe.data.loaders.tokens import TokenLoader
     from egopipe.data.loaders.windows import WindowLoader
+    from egopipe.data.sources.episode import Footage, Source, Table
+    from egopipe.data.sources.registry import Format
     from egopipe.data.store import open_store
     from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
     from egopipe.policy import load_policy
@@ -40,11 +46,15 @@ _MODULE_OF = {
     "EgopipeError": "base.errors",
     "Embodiment": "models.interface",
     "Example": "models.interface",
+    "Footage": "data.sources.episode",
+    "Format": "data.sources.registry",
     "InputError": "base.errors",
     "LeRobotView": "data.loaders.lerobot_view",
     "ModelSettings": "config.models",
     "Observation": "models.interface",
     "PolicyModel": "models.interface",
+    "Source": "data.sources.episode",
+    "Table": "data.sources.episode",
     "TokenLoader": "data.loaders.tokens",
     "WindowLoader": "data.loaders.windows",
     "load_policy": "policy",

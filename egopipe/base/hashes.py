@@ -34,19 +34,22 @@ def signature_of(status: os.stat_result) -> list[int]:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
-def visible_files(folder: Path, skip: Path | None = None) -> Iterator[Path]:
-    """Every file under `folder` that is not hidden or under `skip`, following each linked folder once."""
-    seen = {skip.resolve()} if skip else set()
+def visible_files(folder: Path, skip: Callable[[Path], bool] | None = None) -> Iterator[Path]:
+    """Yields the files under `folder` that are not hidden, following each linked folder once.
+
+    `skip` is given the real path of each folder, and tells whether to leave it out.
+    """
+    seen = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
-        if (real := Path(parent).resolve()) in seen:
+        if (real := Path(parent).resolve()) in seen or (skip and skip(real)):
             folders.clear()
             continue
         seen.add(real)
-        folders[:] = sorted(filter(_is_visible, folders))
-        yield from (Path(parent, name) for name in sorted(filter(_is_visible, names)))
+        folders[:] = sorted(filter(is_visible, folders))
+        yield from (Path(parent, name) for name in sorted(filter(is_visible, names)))
 
 
-def _is_visible(name: str) -> bool:
+def is_visible(name: str) -> bool:
     is_zarr_metadata = name in (".zarray", ".zattrs", ".zgroup")
     return is_zarr_metadata or not (name.startswith(".") or name in _DESKTOP_LITTER)
 
@@ -108,7 +111,8 @@ class FileDigests:
         try:
             if not path.is_dir():
                 return self.of_file(path)
-            files = [file for file in visible_files(path, skip) if file.is_file()]
+            skipped = skip and skip.resolve()
+            files = [file for file in visible_files(path, lambda folder: folder == skipped) if file.is_file()]
             return fingerprint({file.relative_to(path).as_posix(): self.of_file(file) for file in files})
         except OSError as error:
             raise InputError(

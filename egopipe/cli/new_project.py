@@ -79,7 +79,7 @@ def _config_for(source: str, folder: Path) -> tuple[str, str]:
     """The config's text, and the first target to make with it."""
     from egopipe.base.hashes import FileDigests
     from egopipe.base.machine import usable_cores
-    from egopipe.data.sources import open_source
+    from egopipe.data.sources.opening import open_source
     from egopipe.stages.convert.survey import refusal, survey
 
     opened = open_source(source, ReadSettings(), Layout(folder / "results"))

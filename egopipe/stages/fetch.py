@@ -7,7 +7,7 @@ _LOG = "fetch.log"
 
 
 def fetch_dataset(loaded: LoadedConfig, dataset: str) -> None:
-    from egopipe.data.sources import open_source
+    from egopipe.data.sources.opening import open_source
 
     config = loaded.config.dataset(dataset)
     with console.logged_to(loaded.layout.dataset(dataset) / _LOG):

@@ -11,8 +11,8 @@ from PIL import Image
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.config.datasets import ReadSettings
-from egopipe.data.sources import open_source
 from egopipe.data.sources.episode import Jpeg
+from egopipe.data.sources.opening import open_source
 from egopipe.images import video_frame_to_rgb
 from egopipe.layout import Layout
 from tests.support.coded import RED, code, coded_frames, read_code

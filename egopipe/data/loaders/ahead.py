@@ -20,7 +20,7 @@ _MOST_DEFAULT_THREADS = 16
 
 
 @dataclass(frozen=True)
-class Job:
+class BatchJob:
     """One batch: parts that may run side by side, and a last call that returns the batch."""
 
     parts: Sequence[Callable[[], None]]
@@ -33,7 +33,9 @@ def thread_count(threads: int | None) -> int:
     return whole_number("threads", threads, 1)
 
 
-def run_ahead(plan: Callable[[int], Job], steps: Iterable[int], threads: int) -> Generator[Any, None, None]:
+def run_ahead(
+    plan: Callable[[int], BatchJob], steps: Iterable[int], threads: int
+) -> Generator[Any, None, None]:
     """Yield each step's batch, or raise its error in its turn. Closing the generator ends the threads."""
     workers: list[threading.Thread] = []
     pool = ThreadPoolExecutor(threads, "egopipe-loader", lambda: workers.append(threading.current_thread()))
@@ -51,14 +53,14 @@ def run_ahead(plan: Callable[[int], Job], steps: Iterable[int], threads: int) ->
 class _Build:
     """Runs one job on the pool. No thread waits for another: whoever ends the last part finishes the job."""
 
-    def __init__(self, pool: ThreadPoolExecutor, plan: Callable[[int], Job], step: int) -> None:
+    def __init__(self, pool: ThreadPoolExecutor, plan: Callable[[int], BatchJob], step: int) -> None:
         self.batch: Future[Any] = Future()
         self._pool = pool
         self._lock = threading.Lock()
         self._parts_left = 0
         pool.submit(self._guarded, self._start, plan, step)
 
-    def _start(self, plan: Callable[[int], Job], step: int) -> None:
+    def _start(self, plan: Callable[[int], BatchJob], step: int) -> None:
         job = plan(step)
         self._parts_left = len(job.parts)
         for part in job.parts:
@@ -66,7 +68,7 @@ class _Build:
         if not job.parts:
             self.batch.set_result(job.finish())
 
-    def _run_part(self, part: Callable[[], None], job: Job) -> None:
+    def _run_part(self, part: Callable[[], None], job: BatchJob) -> None:
         part()
         with self._lock:
             self._parts_left -= 1

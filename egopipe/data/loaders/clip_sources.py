@@ -1,4 +1,4 @@
-"""Where ClipLoader's frames come from: a store, or the video files themselves."""
+"""What ClipLoader needs of a source of clips, and a store as such a source."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,6 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from egopipe.base.errors import InputError
-from egopipe.data.loaders.catalog import StoreOrPath, as_store
 from egopipe.data.store import Store
 from egopipe.layout import MANIFEST
 
@@ -29,15 +28,7 @@ class ClipSource(Protocol):
         """Let go of open files. A later `read` opens them again."""
 
 
-def open_clip_source(source: StoreOrPath, decode_size: int, threads: int) -> ClipSource:
-    if isinstance(source, Store) or _is_store(Path(source)):
-        return StoredClips(as_store(source))
-    from egopipe.data.loaders.clip_videos import VideoClips  # imports PyAV, which a store does without
-
-    return VideoClips(Path(source), decode_size, threads)
-
-
-def _is_store(folder: Path) -> bool:
+def is_store(folder: Path) -> bool:
     # A folder of videos may well have a manifest.json of its own.
     return (folder / MANIFEST).is_file() and (folder / "episodes").is_dir()
 

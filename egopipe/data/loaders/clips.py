@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,14 +11,15 @@ import torch
 
 from egopipe.base.console import warn
 from egopipe.base.errors import InputError, suggest
-from egopipe.data.loaders.ahead import Job, run_ahead, thread_count
+from egopipe.data.loaders.ahead import BatchJob, run_ahead, thread_count
 from egopipe.data.loaders.buffers import BufferPool
-from egopipe.data.loaders.catalog import StoreOrPath
+from egopipe.data.loaders.catalog import StoreOrPath, as_store
 from egopipe.data.loaders.clip_crops import DRAWS_PER_CLIP, Cropper
-from egopipe.data.loaders.clip_sources import Video, open_clip_source
+from egopipe.data.loaders.clip_sources import ClipSource, StoredClips, Video, is_store
 from egopipe.data.loaders.order import Runs, shuffled, stream_key, uniform
 from egopipe.data.loaders.prefetch import DevicePrefetcher, usable_device
 from egopipe.data.loaders.schedule import Schedule, ScheduledLoader, whole_number
+from egopipe.data.store import Store
 
 _SHORT_VIDEOS_NAMED = 5
 
@@ -64,7 +66,7 @@ class ClipLoader(ScheduledLoader):
         self._buffers = BufferPool()
 
         longest_side = 2 * max(height, width) if decode_size is None else decode_size
-        self._source = open_clip_source(source, whole_number("decode_size", longest_side, 1), self._threads)
+        self._source = _open_source(source, whole_number("decode_size", longest_side, 1), self._threads)
         videos, span = self._source.videos, int(self._offsets[-1]) + 1
         self.classes, self._labels = _number_labels(videos, classes)
         self.short_videos = _report_short(videos, span)
@@ -83,7 +85,7 @@ class ClipLoader(ScheduledLoader):
                     )
                 yield batch
 
-    def _plan(self, step: int) -> Job:
+    def _plan(self, step: int) -> BatchJob:
         videos, starts = self._schedule.samples(step).T
         count = len(videos)
         draw_numbers = self._schedule.positions(step)[:, None] * DRAWS_PER_CLIP + np.arange(DRAWS_PER_CLIP)
@@ -106,7 +108,7 @@ class ClipLoader(ScheduledLoader):
             return self._finished_on_host(batch, read)
         return self._left_for_device(batch, read)
 
-    def _finished_on_host(self, batch: dict[str, Any], read: Callable[[int], np.ndarray]) -> Job:
+    def _finished_on_host(self, batch: dict[str, Any], read: Callable[[int], np.ndarray]) -> BatchJob:
         """On a CPU, cropping each clip as it is decoded is several times cheaper than the batched way."""
         count = len(batch["label"])
         batch["clips"] = self._buffers.empty((count, len(self._offsets), 3, *self._cropper.size), np.float32)
@@ -117,9 +119,9 @@ class ClipLoader(ScheduledLoader):
                 frames, batch["crop"][clip], batch["flip"][clip], batch["clips"][clip]
             )
 
-        return Job([partial(fill, clip) for clip in range(count)], lambda: batch)
+        return BatchJob([partial(fill, clip) for clip in range(count)], lambda: batch)
 
-    def _left_for_device(self, batch: dict[str, Any], read: Callable[[int], np.ndarray]) -> Job:
+    def _left_for_device(self, batch: dict[str, Any], read: Callable[[int], np.ndarray]) -> BatchJob:
         decoded: dict[int, np.ndarray] = {}
 
         def decode(clip: int) -> None:
@@ -133,7 +135,15 @@ class ClipLoader(ScheduledLoader):
                 stacked[clip, :, : frames.shape[1], : frames.shape[2]] = frames
             return batch | {"frames": stacked}
 
-        return Job([partial(decode, clip) for clip in range(len(batch["label"]))], stack)
+        return BatchJob([partial(decode, clip) for clip in range(len(batch["label"]))], stack)
+
+
+def _open_source(source: StoreOrPath, decode_size: int, threads: int) -> ClipSource:
+    if isinstance(source, Store) or is_store(Path(source)):
+        return StoredClips(as_store(source))
+    from egopipe.data.loaders.clip_videos import VideoClips  # imports PyAV, which a store does without
+
+    return VideoClips(Path(source), decode_size, threads)
 
 
 def _draw_clips(positions: np.ndarray, clips: Runs, key: np.uint64) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.data.loaders.ahead import Job, run_ahead, thread_count
+from egopipe.data.loaders.ahead import BatchJob, run_ahead, thread_count
 from egopipe.data.loaders.buffers import BufferPool
 from egopipe.data.loaders.catalog import Catalog, EpisodeIds, StoreOrPath
 from egopipe.data.loaders.columns import Columns
@@ -63,7 +63,7 @@ class WindowLoader(ScheduledLoader):
     def __iter__(self) -> Generator[Any, None, None]:
         return run_ahead(self._plan, self._schedule.next_loop(), self._threads)
 
-    def _plan(self, step: int) -> Job:
+    def _plan(self, step: int) -> BatchJob:
         episodes, frames = self._schedule.samples(step).T
         batch: dict[str, Any] = {}
         windows = dict.fromkeys(("state", "action", "images"), frames[:, None])
@@ -72,7 +72,7 @@ class WindowLoader(ScheduledLoader):
             windows[key], batch[f"{key}_is_pad"] = self._catalog.window(episodes, frames, in_own_frames)
         self._add_numbers(batch, episodes, frames, windows)
         reads = self._add_images(batch, episodes, windows)
-        return Job(self._reader.parts(reads, self._threads), partial(self._transform, batch))
+        return BatchJob(self._reader.parts(reads, self._threads), partial(self._transform, batch))
 
     def _add_numbers(
         self, batch: dict[str, Any], episodes: np.ndarray, frames: np.ndarray, windows: dict[str, np.ndarray]
@@ -124,7 +124,9 @@ def _strides(catalog: Catalog, fps: float | None) -> np.ndarray:
     """How many of each episode's own frames one unit of offset spans."""
     if fps is None:
         catalog.common_rate(
-            f"Pass fps={catalog.rates.min():g} to count offsets at that rate, or load them apart."
+            "Use episodes of one rate, and list the others in `episodes.exclude`. A dataset's `fps` setting "
+            f"does not resample them. In Python, WindowLoader(fps={catalog.rates.min():g}) "
+            "counts offsets at that rate."
         )
         return np.ones(len(catalog.rates))
     if not 0 < fps < math.inf:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from egopipe.data.sources.choosing import (
     join_columns,
 )
 from egopipe.data.sources.episode import Camera, Episode, Footage, Frame, Source, Table
+from egopipe.data.sources.listing import NEVER_CAMERAS
 
 Arrays = Mapping[str, StoredArray]
 
@@ -46,8 +48,8 @@ class Choice:
         )
 
 
-class Survey:
-    """Which arrays the episodes hold. Only usual ones, which at least half of them have, are detected."""
+class Inventory:
+    """The arrays that the episodes hold. One is usual, and is detected, if at least half of them have it."""
 
     def __init__(self, episodes: Sequence[Arrays], path: Path) -> None:
         self._path = path
@@ -64,7 +66,7 @@ class Survey:
     def choose(
         self, settings: ReadSettings, state: Sequence[str], action: Sequence[str], cameras: Sequence[str]
     ) -> Choice:
-        """What the settings ask for, or else the usual ones among these keys, which need not exist."""
+        """Chooses the arrays that the settings name, or else those of the given keys that are usual."""
         if not self._episodes:  # all are unreadable, and each will say why
             return Choice((), (), {}, (), ())
         state_keys = self._columns(settings.state, state)
@@ -88,7 +90,7 @@ class Survey:
 
 
 def _typical(infos: Sequence[ArrayInfo]) -> ArrayInfo:
-    """So that one odd episode does not decide what an array is taken for."""
+    """Returns the commonest kind, so that one odd episode does not decide what an array is taken for."""
     kinds = [(len(info.shape), info.dtype.kind) for info in infos]
     return infos[kinds.index(Counter(kinds).most_common(1)[0][0])]
 
@@ -102,7 +104,7 @@ def _describe(info: ArrayInfo) -> str:
 
 
 def is_color_camera(info: ArrayInfo, may_be_encoded: bool = False) -> bool:
-    if any(word in info.key.lower() for word in ("depth", "point", "xyz")):
+    if any(word in info.key.lower() for word in NEVER_CAMERAS):
         return False
     return info.holds_pixels or (may_be_encoded and info.holds_bytes)
 
@@ -137,6 +139,12 @@ class ArrayEpisode:
     def cameras(self) -> Mapping[str, Camera]:
         return {name: self._camera(key) for name, key in self.choice.cameras.items()}
 
+    def chosen_files(self) -> Iterator[Path]:
+        """Yields the files that hold the chosen arrays' rows, as far as the metadata alone can tell."""
+        for key in (*self.choice.state, *self.choice.action, *self.choice.cameras.values()):
+            with suppress(InputError):  # reading the episode will report it
+                yield from self._array(key).files(self._rows())
+
     def _camera(self, key: str) -> Camera:
         try:
             array, rows = self._array(key), self._rows()
@@ -158,11 +166,14 @@ class ArrayEpisode:
             rows = range(max(lengths.values(), default=0))
         if not rows:
             raise InputError(f"{self.file} has no frames of episode {self.id}. Leave the episode out.")
+        limits.check_rows(rows.stop - rows.start, f"Episode {self.id} of {self.file}")
         return rows
 
     def _columns(self, keys: Sequence[str], what: str, rows: range) -> dict[str, np.ndarray]:
         arrays = {key: self._array(key) for key in keys}
-        limits.check_dimensions(sum(array.info.width for array in arrays.values()), what, self.file)
+        width = sum(array.info.width for array in arrays.values())
+        limits.check_dimensions(width, what, self.file)
+        limits.check_numbers(width * len(rows), self.file)
         return {key: read_numbers(array, rows) for key, array in arrays.items()}
 
     def _array(self, key: str) -> StoredArray:
@@ -198,3 +209,6 @@ class _UnreadableCamera:
 
     def frames(self) -> Iterator[Frame]:
         raise InputError(self.fault)
+
+    def files(self) -> list[Path]:
+        return []

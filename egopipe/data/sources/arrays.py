@@ -21,8 +21,6 @@ from egopipe.data.sources.pictures import (
     read_header,
 )
 
-MAX_ROWS = 10_000_000
-MAX_READ_BYTES = 2**30  # of one chunk, or of one column of an episode
 _BLOCK_BYTES = 16 * 2**20
 _ENCODED_PICTURE_BYTES = 2**18  # a guess, for arrays that do not state the size of a row
 
@@ -33,12 +31,16 @@ class ArrayInfo:
     key: str
     shape: tuple[int, ...]  # never empty
     dtype: np.dtype
-    chunk_rows: int
+    chunks: tuple[int, ...]  # the shape of what is unpacked in one piece
     codec: str = "raw"
     lossless: bool = True
 
     def __str__(self) -> str:
         return f"{self.key!r} in {self.file}"
+
+    @property
+    def chunk_rows(self) -> int:
+        return max(1, self.chunks[0])
 
     @property
     def width(self) -> int:
@@ -60,12 +62,13 @@ class ArrayInfo:
         return self.is_numeric and picture_size(self.shape[1:]) is not None
 
     def blocks(self, rows: range) -> Iterator[slice]:
-        """`rows` in pieces of bounded size that split no chunk, so that none is unpacked twice."""
+        """Yields `rows` in pieces of bounded size that split no chunk, so that none is unpacked twice."""
         row_bytes = self.width * self.dtype.itemsize
-        if min(self.chunk_rows, self.shape[0]) * row_bytes > MAX_READ_BYTES:
+        block_bytes = min(self.chunk_rows, self.shape[0]) * row_bytes
+        if max(block_bytes, math.prod(self.chunks) * self.dtype.itemsize) > limits.MAX_READ_BYTES:
             raise InputError(
                 f"{self} has chunks of {self.chunk_rows:,} rows of {row_bytes:,} bytes, and the limit is "
-                f"{MAX_READ_BYTES // 2**30} GiB a chunk. Save it in smaller chunks."
+                f"{limits.MAX_READ_BYTES // 2**30} GiB a chunk. Save it in smaller chunks."
             )
         if self.dtype.kind == "O":
             row_bytes = _ENCODED_PICTURE_BYTES
@@ -79,22 +82,23 @@ class StoredArray(Protocol):
     def info(self) -> ArrayInfo: ...
 
     def read(self, rows: range) -> Iterator[np.ndarray]:
-        """The rows in blocks. Raises InputError for rows that are damaged or were never written."""
+        """Yields the rows in blocks. Raises InputError for rows that are damaged or were never written."""
 
-    def warnings(self, rows: range) -> list[str]: ...
+    def warnings(self, rows: range) -> list[str]:
+        """Returns what is doubtful about these rows, though they can be read."""
+
+    def files(self, rows: range) -> list[Path]:
+        """Returns the files that hold these rows."""
 
     def packed(self, rows: range) -> Iterator[bytes] | None:
-        """The rows as stored, if each is packed by itself and is slow to unpack."""
+        """Returns the rows as they are stored, if each is packed by itself and is slow to unpack."""
 
     def remembered(self, rows: range, digests: FileDigests, compute: Callable[[], str]) -> str:
-        """The result of `compute`, kept for as long as the files behind `rows` stay the same."""
+        """Returns the result of `compute`, which is kept for as long as the rows' files stay the same."""
 
 
 def check_rows(array: ArrayInfo, rows: range) -> None:
-    if len(rows) > MAX_ROWS:
-        raise InputError(
-            f"{array.file} has an episode of {len(rows):,} frames, and the limit is {MAX_ROWS:,}. Split it."
-        )
+    limits.check_rows(rows.stop - rows.start, f"An episode of {array.file}")
     if array.shape[0] < rows.stop:
         raise InputError(
             f"{array} has {array.shape[0]} rows, and the episode needs {rows.stop}. "
@@ -105,11 +109,7 @@ def check_rows(array: ArrayInfo, rows: range) -> None:
 def read_numbers(array: StoredArray, rows: range) -> np.ndarray:
     info = array.info
     check_rows(info, rows)
-    if len(rows) * info.width * info.dtype.itemsize > MAX_READ_BYTES:
-        raise InputError(
-            f"{info} has {len(rows):,} rows of {info.width:,} numbers, and the limit is "
-            f"{MAX_READ_BYTES // 2**30} GiB a column. Choose other columns, or split the episode."
-        )
+    limits.check_numbers(len(rows) * info.width, info)
     return np.concatenate([np.empty((0, *info.shape[1:]), info.dtype), *array.read(rows)])
 
 
@@ -139,6 +139,9 @@ class ArrayCamera:
             white = self._white()
             for where, row in self._each_row():
                 yield frame_from_array(row, where, bgr=self.bgr, white=white)
+
+    def files(self) -> list[Path]:
+        return self.array.files(self.rows)
 
     def _each_row(self, count: int | None = None) -> Iterator[tuple[str, np.ndarray]]:
         rows = (row for block in self.array.read(self.rows[:count]) for row in block)
@@ -179,7 +182,7 @@ class ArrayCamera:
                 yield data
 
     def _white(self) -> int:
-        """Floats run to 1 or to 255, and only the values tell which."""
+        """Returns the value of white. Floats run to 1 or to 255, and only the values tell which."""
         if self.array.info.dtype.kind != "f":
             return 255
         return 255 if any(block.max() > 1.001 for block in self.array.read(self.rows)) else 1

@@ -9,6 +9,7 @@ import numpy as np
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Table
 
 _PREFIXES = (
@@ -80,6 +81,7 @@ def join_columns(columns: Mapping[str, np.ndarray], file: Path) -> np.ndarray | 
                 f"The column {name!r} of {file} does not hold numbers for each frame. Choose another."
             )
     check_same_length({name: len(values) for name, values in columns.items()}, file)
+    limits.check_numbers(sum(values.size for values in columns.values()), file)
     flat = [values.reshape(len(values), _width(values)) for values in columns.values()]
     with np.errstate(over="ignore"):  # a value beyond float32 becomes infinite, and is reported as that
         return np.concatenate(flat, axis=1, dtype=np.float32, casting="unsafe")
@@ -113,7 +115,7 @@ def check_same_length(lengths: Mapping[str, int], file: Path) -> None:
 
 
 def refuse_color_order(settings: ReadSettings, format_name: str, path: Path) -> None:
-    """For the formats that leave no doubt about their colours."""
+    """Refuses `color_order` for a format that leaves no doubt about its colours."""
     if settings.color_order is not None:
         raise InputError(
             f"color_order applies to ALOHA files only, and {path} is {format_name}. Remove the setting."

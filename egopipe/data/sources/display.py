@@ -1,4 +1,4 @@
-"""Plain video as a player shows it: which files, which way up and in which colours."""
+"""Video as a player shows it: which way up and in which colours."""
 
 import av
 import av.filter
@@ -8,15 +8,7 @@ from egopipe.data.sources import limits
 from egopipe.data.sources.tone_mapping import needs_mapping, to_standard_colors
 from egopipe.images import video_frame_to_rgb
 
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi")
-
 _BT709_MATRIX, _UNTAGGED_MATRIX = 1, 2
-
-
-def class_of(name: str) -> str | None:
-    """The first folder in a video's path from the source."""
-    folder, slash, _ = name.partition("/")
-    return folder if slash else None
 
 
 class Display:

@@ -1,12 +1,13 @@
 """What a source format provides. `convert`, `inspect` and `normstats --source` know nothing else of it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 import numpy as np
 
+from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 
 if TYPE_CHECKING:
@@ -57,14 +58,17 @@ class Footage:
 
 class Camera(Protocol):
     def probe(self, digests: FileDigests) -> Footage:
-        """Raise InputError, with file and counts, unless every row has its own frame."""
+        """Describes the frames, or raises InputError unless every row has one."""
 
     def frames(self) -> Iterator[Frame]:
-        """Exactly one frame for each row, in order and in bounded memory."""
+        """Yields exactly one frame for each row, in order and in bounded memory."""
+
+    def files(self) -> Iterable[Path]:
+        """Returns the files that hold the frames, which must not change while the episode is converted."""
 
 
 class Episode(Protocol):
-    """Its methods, and those of its cameras, are called from several threads at once."""
+    """One recording. Its methods, and those of its cameras, are called from several threads at once."""
 
     @property
     def id(self) -> str: ...
@@ -74,10 +78,32 @@ class Episode(Protocol):
         """The file to name in a message about this episode's table."""
 
     def table(self) -> Table:
-        """Works without the videos wherever the format allows. Raises InputError for a damaged table."""
+        """Reads the table, without the videos if the format allows. Raises InputError if it is damaged."""
 
     def cameras(self) -> Mapping[str, Camera]:
         """The cameras that the settings choose, by short name."""
+
+
+class Snapshot:
+    """The sizes and times that a source's files had before any of them was read."""
+
+    def __init__(self, files: Iterable[Path] = ()) -> None:
+        self._signatures = {file.absolute(): _signature(file) for file in files}
+
+    def check(self, files: Iterable[Path]) -> None:
+        """Raises InputError if one of these files has changed since then."""
+        for file in set(files):
+            now = _signature(file)
+            if self._signatures.get(file.absolute(), now) != now:
+                raise InputError(f"{file} changed during conversion. Run the command again.")
+
+
+def _signature(file: Path) -> tuple[int, ...] | None:
+    try:
+        status = file.stat()
+    except OSError:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 @dataclass
@@ -93,3 +119,4 @@ class Source:
     warnings: list[str] = field(default_factory=list)
     revision: str | None = None  # the hub commit that was read
     generated: bool = False
+    snapshot: Snapshot = field(default_factory=Snapshot)  # egopipe fills in these last three

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from pkgutil import resolve_name
 from urllib.parse import quote, unquote
 
 from huggingface_hub import HfApi, RepoFile, constants, errors
@@ -14,9 +15,10 @@ from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_b
 from egopipe.base.console import notice, progress
 from egopipe.base.errors import EgopipeError, InputError, check_format_version
 from egopipe.base.files import exclusive, read_json, write_json
+from egopipe.base.hashes import is_visible
 from egopipe.config.datasets import ReadSettings
-from egopipe.data.sources.hub_files import fetch_needed
-from egopipe.data.sources.lerobot.paths import inside
+from egopipe.data.sources import registry
+from egopipe.data.sources.listing import FileTree, inside
 
 FORMAT_VERSION = 1
 _ADDRESS = re.compile(r"hf://datasets/(?P<repository>\w[\w.-]*/\w[\w.-]*)/?(@(?P<revision>.+))?", re.ASCII)
@@ -25,8 +27,8 @@ _DOWNLOADS_AT_ONCE = 8
 _FULL_LISTING_FROM = 1000  # the hub's summary of a dataset can leave out files of a large one
 
 
-def fetch(source: str, settings: ReadSettings, folder: Path, tables_only: bool) -> tuple[Path, str]:
-    """The local copy and its commit. Once the files are here, no network is needed."""
+def fetch(source: str, settings: ReadSettings, folder: Path) -> tuple[FileTree, str]:
+    """Returns the dataset's files and its commit. Once the files are here, no network is needed."""
     address = _ADDRESS.fullmatch(source)
     if not address:
         raise InputError(
@@ -35,8 +37,18 @@ def fetch(source: str, settings: ReadSettings, folder: Path, tables_only: bool) 
     home = folder / "hub" / address["repository"]
     with exclusive(home / ".lock", lambda: notice(f"Waiting for another download of {source}.")):
         copy = _Copy(source, address["repository"], unquote(address["revision"] or "main"), home)
-        fetch_needed(copy, settings, tables_only)
-    return copy.root, copy.commit
+        copy.root.mkdir(parents=True, exist_ok=True)
+        tree = FileTree(
+            copy.root, copy.root, [name for name in copy.names if all(map(is_visible, name.split("/")))]
+        )
+        for each, names in registry.candidates(tree, settings):
+            if each.download:
+                resolve_name(each.download)(tree, settings, copy.download)
+            else:
+                copy.download(names)
+            if each.recognize and resolve_name(each.recognize)(tree):
+                break
+    return tree, copy.commit
 
 
 class _Copy:
@@ -53,11 +65,11 @@ class _Copy:
         check_format_version(known.get("format_version"), FORMAT_VERSION, record)
         self.commit: str = known["commit"]
         self._sizes: dict[str, int | None] = known["files"]
-        self.names = list(self._sizes)
+        self.names = sorted(self._sizes)
         self.root = home / self.commit
 
     def download(self, names: Iterable[str]) -> None:
-        """Those of `names` that the dataset has and this disk lacks. A file appears only when it is whole."""
+        """Downloads those that the dataset has and this disk lacks. A file appears only when it is whole."""
         missing = [name for name in dict.fromkeys(names) if name in self._sizes and not self._is_here(name)]
         if not missing:
             return
@@ -72,13 +84,6 @@ class _Copy:
             ):
                 for _ in pool.map(self._download_one, missing):
                     advance()
-
-    def stand_in(self, names: Iterable[str]) -> None:
-        for name in names:
-            path = inside(self.root, name)
-            if not path.exists():
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.touch()
 
     def _resolve(self, revision: str) -> dict[str, object]:
         with self._explaining():
@@ -105,7 +110,6 @@ class _Copy:
         return path.stat().st_size > 0 if size is None else path.stat().st_size == size
 
     def _make_room(self, names: list[str]) -> None:
-        self.root.mkdir(parents=True, exist_ok=True)
         for remnant in self.root.glob(".cache/huggingface/**/*.incomplete"):  # of a download that was killed
             remnant.unlink()
         needed, free = sum(self._sizes[name] or 0 for name in names), shutil.disk_usage(self.root).free

@@ -1,5 +1,7 @@
 """What no source may exceed, and the faults that any of its files can have."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from egopipe.base.errors import InputError
@@ -7,6 +9,10 @@ from egopipe.base.errors import InputError
 MAX_FRAME_SIDE = 8192
 MAX_DIMENSIONS = 4096
 MAX_METADATA_BYTES = 64 * 2**20
+MAX_EPISODES = 1_000_000
+MAX_ROWS = 10_000_000  # of an episode, a video or a table
+MAX_NUMBERS = 100_000_000  # in the state or the action of an episode
+MAX_READ_BYTES = 2**30  # of what is unpacked in one piece
 
 _POINTERS = {
     b"version https://git-lfs": ("Git LFS", "git lfs pull"),
@@ -60,3 +66,43 @@ def check_dimensions(count: int, what: str, where: object) -> None:
             f"{where}: the {what} has {count:,} dimensions, and the limit is {MAX_DIMENSIONS:,}. "
             f"Choose other columns with `{what}`."
         )
+
+
+def check_rows(count: int, where: object, unit: str = "frames") -> None:
+    if count > MAX_ROWS:
+        raise InputError(f"{where} has {count:,} {unit}, and the limit is {MAX_ROWS:,}. Split it.")
+
+
+def check_episodes(count: int, where: object) -> None:
+    if count > MAX_EPISODES:
+        raise InputError(
+            f"{where} has {count:,} entries, and the limit is {MAX_EPISODES:,}. Split the dataset."
+        )
+
+
+def check_numbers(count: int, where: object) -> None:
+    if count > MAX_NUMBERS:
+        raise InputError(
+            f"{where} has {count:,} numbers in the chosen columns, and the limit is {MAX_NUMBERS:,}. "
+            "Choose other columns, or split the episode."
+        )
+
+
+def check_unpacked(size: int, where: object, limit: int = MAX_READ_BYTES) -> None:
+    if size > limit:
+        raise InputError(
+            f"{where} unpacks to {size / 2**20:,.0f} MiB or more, and the limit is {limit // 2**20:,} MiB. "
+            "Save it in smaller parts, or choose other columns."
+        )
+
+
+@contextmanager
+def within_memory(where: object) -> Iterator[None]:
+    """Explains running out of memory, since some codecs do not state how far their data will expand."""
+    try:
+        yield
+    except MemoryError as error:
+        raise InputError(
+            f"Reading {where} needs more memory than the limit of this process or machine. "
+            "Check that it is the right file, and split it or allow more memory."
+        ) from error

@@ -1,22 +1,131 @@
-"""Finding recordings that are one file each."""
+"""The names of a source's files, from which each format picks those that it reads. It imports no NumPy."""
 
+import json
+import os
+import re
 from collections import Counter
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any, Self
 
+from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
 from egopipe.base.hashes import visible_files
+from egopipe.base.text import file_name_text
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources import limits
+from egopipe.layout import HISTORY, Layout
+
+ZARR_METADATA = ("zarr.json", ".zarray")
+NEVER_CAMERAS = ("depth", "point", "xyz")
 
 
-def find_files(root: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
-    """The files at or under `root`, in natural order, by their path from it less the suffix.
+@dataclass(frozen=True)
+class FileTree:
+    """A source's files. Those of a hub dataset are on this disk only once they have been downloaded."""
 
-    Files that differ in nothing but the suffix keep it.
-    """
-    folder, files = (root.parent, [root]) if root.is_file() else (root, visible_files(root))
-    found = [file.relative_to(folder) for file in files if file.suffix.lower() in suffixes]
-    uses = Counter(file.with_suffix("") for file in found)
-    by_id = {
-        (file.with_suffix("") if uses[file.with_suffix("")] == 1 else file).as_posix(): folder / file
-        for file in found
-    }
-    return {name: by_id[name] for name in sorted(by_id, key=natural_key)}
+    path: Path  # the source, which is a file or a folder
+    folder: Path  # the source itself, or the folder that holds it if it is a file
+    names: Sequence[str]  # paths from `folder`, with forward slashes; hidden files are left out
+
+    @classmethod
+    def on_disk(cls, path: Path, results: Layout | None = None) -> Self:
+        """Lists a file or a folder, without what egopipe has written into a results folder inside it."""
+        if not path.is_dir():
+            return cls(path, path.parent, [path.name])
+        root = results.root.resolve() if results else None
+        if root == path.resolve():
+            raise InputError(
+                f"The results folder is the source {path} itself, and egopipe never writes among "
+                f"recordings. Choose another with `results` or --results, such as {path / 'results'}."
+            )
+        downloads = (
+            results.sources.resolve() if results and results.sources.resolve() != path.resolve() else None
+        )
+
+        def is_result(folder: Path) -> bool:
+            inside_results = root is not None and root in folder.parents and root not in path_parents
+            return folder == downloads or (inside_results and (folder / HISTORY).is_dir())
+
+        path_parents = path.resolve().parents
+        files = visible_files(path, is_result)
+        return cls(path, path, [file.relative_to(path).as_posix() for file in files])
+
+    def file(self, name: str) -> Path:
+        """Returns the path of a name, which starts with `../` for a file beside the source's folder."""
+        return self.folder.absolute().parent / name[3:] if name.startswith("../") else self.folder / name
+
+    def matching(self, pattern: str) -> list[str]:
+        """Returns the names that a regular expression matches in full."""
+        return list(filter(re.compile(pattern, re.S).fullmatch, self.names))
+
+    def by_id(self, suffixes: Collection[str]) -> dict[str, str]:
+        """Returns the names with one of these suffixes in natural order, each under its name less the suffix.
+
+        Files that differ in nothing but the suffix keep it.
+        """
+        stems = {name: stem(name) for name in self.names if os.path.splitext(name)[1].lower() in suffixes}  # noqa: PTH122
+        uses = Counter(stems.values())
+        named = [(file_name_text(short if uses[short] == 1 else name), name) for name, short in stems.items()]
+        ids = dict(sorted(named, key=lambda pair: natural_key(pair[0])))
+        if len(ids) < len(named):
+            repeated = Counter(each for each, _ in named).most_common(1)[0][0]
+            raise InputError(f"Two files in {self.path} would both be the episode {repeated!r}. Rename one.")
+        return ids
+
+    def peek(self, name: str) -> dict[str, Any]:
+        """Returns the object in a JSON file, or an empty one. It is for the reader to report a fault."""
+        try:
+            limits.check_metadata_file(self.file(name))
+            return dict(json.loads(self.file(name).read_bytes()))
+        except (OSError, ValueError, TypeError, RecursionError):
+            return {}
+
+
+def episode_filter(settings: ReadSettings) -> Callable[[str], bool]:
+    """Returns a test of whether the settings choose the episode with a given id."""
+    include, exclude = settings.episodes.include, set(settings.episodes.exclude)
+    included = None if include is None else set(include)
+    return lambda episode: (included is None or episode in included) and episode not in exclude
+
+
+def stem(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def inside(root: Path, relative: str) -> Path:
+    """Returns the file that a dataset names. Links are followed, since download caches are made of them."""
+    path = PureWindowsPath(relative)  # reads both kinds of slash
+    if path.anchor or ".." in path.parts or not path.parts or "\0" in relative:
+        raise InputError(
+            f"The dataset {root} names the file {relative!r}, which is outside its folder. "
+            "Correct the path or the camera's name in its metadata."
+        )
+    return root.joinpath(*path.parts)
+
+
+def zarr_arrays(group: str, names: Iterable[str]) -> dict[str, list[str]]:
+    """Returns the files of each array in a zarr group, whose path is empty or ends with a slash."""
+    arrays: dict[str, list[str]] = {}
+    for name in names:
+        key, slash, _ = name.removeprefix(group).partition("/")
+        if slash and name.startswith(group) and not name.endswith(("/.zattrs", "/.zgroup")):
+            arrays.setdefault(key, []).append(name)
+    return arrays
+
+
+def zarr_metadata(files: Iterable[str]) -> list[str]:
+    return [name for name in files if name.rpartition("/")[2] in ZARR_METADATA]
+
+
+def is_chosen_array(
+    tree: FileTree, key: str, files: Sequence[str], settings: ReadSettings, holds_pictures: bool = False
+) -> bool:
+    """Tells whether the settings name a zarr array, or leave it to be detected as a camera."""
+    if key.endswith((*(settings.state or ()), *(settings.action or ()), *(settings.cameras or ()))):
+        return True
+    if settings.cameras is not None or any(word in key.lower() for word in NEVER_CAMERAS):
+        return False
+    shapes = (tree.peek(name).get("shape") for name in zarr_metadata(files))
+    return holds_pictures or any(not isinstance(shape, list) or len(shape) == 4 for shape in shapes)

@@ -1,7 +1,7 @@
 """The settings that apply to every format alike: `episodes`, `trim_idle` and `task`."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -113,3 +113,6 @@ class _TrimmedCamera:
 
     def frames(self) -> Iterator[Frame]:
         return islice(self.whole.frames(), self.start, None)
+
+    def files(self) -> Iterable[Path]:
+        return self.whole.files()

@@ -1,8 +1,16 @@
-"""Which frame of a video is on screen when. `times` are the frames' own, in seconds, ascending."""
+"""Which frame of a video is on screen when, and what a table's timestamps say about its rows.
+
+`times` are the frames' own, in seconds and ascending.
+"""
 
 import numpy as np
 
+from egopipe.base.errors import InputError
+
 _RATE_TOLERANCE = 0.02
+_OTHER_RATE = 0.1  # a recorder that merely lags stays within this of the rate that it aims at
+_GAP = 1.75  # usual steps; a missing row makes 2, and jitter seldom this much
+_ROWS_FOR_A_RATE = 3
 
 
 def frame_rate(times: np.ndarray, stated: float | None) -> float:
@@ -51,6 +59,44 @@ def tick_count(times: np.ndarray, fps: float) -> int:
 def skew(times: np.ndarray, frames: np.ndarray, moments: np.ndarray) -> float:
     """The largest gap between a moment and the time of its frame."""
     return float(np.abs(times[frames] - times[0] - moments).max())
+
+
+def first_step_back(stamps: np.ndarray) -> int | None:
+    """Returns the first row whose time is missing or lies before that of the row above."""
+    with np.errstate(invalid="ignore"):
+        wrong = np.flatnonzero(~np.isfinite(stamps) | (np.diff(stamps, prepend=-np.inf) < 0))
+    return int(wrong[0]) if len(wrong) else None
+
+
+def measured_rate(seconds: np.ndarray) -> float | None:
+    """Returns the rate of the rows, or None if they are too few or their clock is too coarse to tell."""
+    is_fine = len(seconds) >= _ROWS_FOR_A_RATE and (np.diff(seconds) > 0).mean() > 0.9
+    return frame_rate(seconds, None) if is_fine else None
+
+
+def same_rate(one: float, other: float) -> bool:
+    return abs(one / other - 1) <= _OTHER_RATE
+
+
+def gap_warnings(stamps: np.ndarray, what: str = "timestamps") -> list[str]:
+    """Names the places where rows seem to be missing from ascending times or frame numbers."""
+    steps = np.diff(stamps.astype(np.float64))
+    usual = np.quantile(steps, 0.5, method="lower") if len(steps) else 0
+    gaps = np.flatnonzero(steps > _GAP * usual)
+    if not usual > 0 or not len(gaps):
+        return []
+    more = f" and in {len(gaps) - 1} more places" if len(gaps) > 1 else ""
+    return [
+        f"The {what} skip after row {gaps[0] + 1}{more}, as if rows were missing. "
+        "Training takes the rows for evenly spaced."
+    ]
+
+
+def relabelling(fps: float, recorded: float, where: object) -> InputError:
+    return InputError(
+        f"fps is set to {fps:g}, but the timestamps of {where} are {recorded:.4g} a second, and the setting "
+        "does not resample them. Remove it, and make episodes of different rates datasets of their own."
+    )
 
 
 def _usual_gap(times: np.ndarray) -> float:

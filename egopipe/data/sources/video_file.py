@@ -2,13 +2,13 @@
 
 import hashlib
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
-from itertools import dropwhile, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import av
 import numpy as np
@@ -23,6 +23,7 @@ from egopipe.data.sources import limits
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,ivf,nut,gif,h264,hevc,obu,m4v,yuv4mpegpipe,mxf"
 _LONG_FILE_FRAMES, _KEPT_OPEN = 2000, 8
 _REMEDY = "Copy or download it again."
+_Decoder = TypeVar("_Decoder", bound="Decoder")
 
 # A caller with more cores than videos raises this in the thread that decodes.
 decoder_threads = ContextVar("decoder_threads", default=1)
@@ -32,6 +33,8 @@ decoder_threads = ContextVar("decoder_threads", default=1)
 class VideoIndex:
     """What one pass over the packets tells. Frames are numbered from 0 in the order that they are shown."""
 
+    container: str  # FFmpeg's name for the file's format
+    stream: int
     codec: str
     lossless: bool
     height: int  # as coded, before any rotation
@@ -51,7 +54,7 @@ class VideoIndex:
 
 
 class VideoFile:
-    """Safe across threads. `frames` below are frame numbers in ascending order, and may repeat."""
+    """A video that is safe across threads. `frames` below are frame numbers that ascend, and may repeat."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -75,26 +78,39 @@ class VideoFile:
         digest.update((index.frame_packets[frames] - first).astype("<i8").tobytes())
         return digest.hexdigest()
 
-    def decode(self, frames: np.ndarray) -> Iterator[av.VideoFrame]:
-        """Exactly these frames, as coded. Raises InputError rather than give a neighbour or a patched one."""
-        done = 0
-        try:
-            for number, frame in self._numbered_frames(frames):
-                if frame.is_corrupt:
-                    break
-                while done < len(frames) and frames[done] == number:
-                    yield frame
-                    done += 1
-                if done == len(frames):
-                    return
-        except av.FFmpegError as error:
-            raise self._undecodable(frames[done], str(error.strerror)) from error
-        raise self._undecodable(frames[done], "its data is damaged or missing")
+    def decode(self, frames: np.ndarray, decoder: "Decoder | None" = None) -> Iterator[av.VideoFrame]:
+        """Yields exactly these frames, as coded, and raises InputError in place of a neighbour or a patch.
 
-    def _undecodable(self, frame: int, cause: str) -> InputError:
-        return InputError(
-            f"{self.path}: cannot decode frame {frame} of {len(self.index)}: {cause}. {_REMEDY}"
+        A caller that keeps the file open passes its `decoder`.
+        """
+        done, cause = 0, "its data is damaged or missing"
+        # Seeking is not exact in every container, so a second attempt reads from the start.
+        can_seek = self.index.packet_pts is not None and (decoder or self._packets_needed(frames)[0] > 0)
+        for seek in (True, False) if can_seek else (False,):
+            try:
+                with self._decoder(decoder, seek) as own:
+                    for number, frame in own.frames(
+                        frames[done:], *self._packets_needed(frames[done:]), seek
+                    ):
+                        if frame.is_corrupt:
+                            break
+                        while done < len(frames) and frames[done] == number:
+                            yield frame
+                            done += 1
+                        if done == len(frames):
+                            return
+            except av.FFmpegError as error:
+                cause = str(error.strerror)
+        raise InputError(
+            f"{self.path}: cannot decode frame {frames[done]} of {len(self.index)}: {cause}. {_REMEDY}"
         )
+
+    def _decoder(self, given: "Decoder | None", seek: bool) -> AbstractContextManager["Decoder"]:
+        if seek and given:
+            return nullcontext(given)
+        # Opening a file reads its whole table of frames, and doing so for each episode takes quadratic time.
+        is_long = len(self.index) >= _LONG_FILE_FRAMES
+        return _long_files.borrow(self, Decoder) if seek and is_long else closing(Decoder(self))
 
     def _packets_needed(self, frames: np.ndarray) -> tuple[int, int]:
         index = self.index
@@ -102,78 +118,90 @@ class VideoFile:
             return 0, len(index.packet_hashes) - 1
         return int(index.key_packets[frames[0]]), int(index.frame_packets[frames].max())
 
-    def _numbered_frames(self, frames: np.ndarray) -> Iterator[tuple[int, av.VideoFrame]]:
-        index = self.index
-        first, last = self._packets_needed(frames)
-        if index.packet_pts is None:
-            yield from enumerate(self._decode_packets(first, last))
-            return
-        numbers = dict(
-            zip(index.packet_pts[index.frame_packets[frames]].tolist(), frames.tolist(), strict=True)
+
+class Decoder:
+    """An open video file, for one thread at a time."""
+
+    def __init__(self, video: VideoFile, *, quickly: bool = False) -> None:
+        """`quickly` saves the frame that FFmpeg decodes on opening, and with it the stream's colour tags."""
+        self.video, self._resources = video, ExitStack()
+        self._container, self.stream = (quickly and self._reopen()) or self._resources.enter_context(
+            opened(video.path)
         )
-        for frame in self._decode_packets(first, last):
-            yield numbers.get(frame.pts, -1), frame
+        self._threads = decoder_threads.get()
+        self.stream.codec_context.thread_count = self._threads
+        self.stream.codec_context.thread_type = "AUTO"
 
-    def _decode_packets(self, first: int, last: int) -> Iterator[av.VideoFrame]:
-        # Seeking is not exact in every container, so the second attempt reads from the start.
-        for seek in (first > 0, False):
-            keep_open = seek and len(self.index) >= _LONG_FILE_FRAMES
-            with _long_files.borrow(self) if keep_open else opened(self.path) as (container, stream):
-                if not stream.codec_context.is_open:
-                    stream.codec_context.thread_count = decoder_threads.get()
-                    stream.codec_context.thread_type = "AUTO"
-                packets = self._packets_from(first, container, stream, seek)
-                fed = False
-                for packet in islice(packets, last + 1 - first):
-                    fed = True
-                    yield from stream.decode(packet)
-                if fed:
-                    yield from stream.decode(None)
-                    return
+    def close(self) -> None:
+        self._resources.close()
 
-    def _packets_from(
-        self, first: int, container: InputContainer, stream: VideoStream, seek: bool
-    ) -> Iterator[av.Packet]:
-        pts = self.index.packet_pts
-        if pts is None:
-            return _packets(container, stream)
-        start = int(pts[first])
+    def frames(
+        self, wanted: np.ndarray, first: int, last: int, seek: bool
+    ) -> Iterator[tuple[int, av.VideoFrame]]:
+        """Decodes the packets `first` to `last`. A frame comes with its number, or -1 if it is not wanted."""
+        index, codec = self.video.index, self.stream.codec_context
+        if index.packet_pts is None:
+            packets = chain(islice(_packets(self._container, self.stream), last + 1), [None])
+            yield from enumerate(frame for packet in packets for frame in self.stream.decode(packet))
+            return
+        stamps = index.packet_pts[index.frame_packets[wanted]].tolist()
+        numbers = dict(zip(stamps, wanted.tolist(), strict=True))
+        start = int(index.packet_pts[first])
         if seek:
-            try:
-                container.seek(start, stream=stream)
-            except av.FFmpegError:
-                return iter(())
-        return dropwhile(lambda packet: packet.pts != start, _packets(container, stream))
+            self._container.seek(start, stream=self.stream)
+        # In other codecs a "non-reference" frame may still be needed.
+        may_skip = seek and index.codec == "h264" and self._threads == 1
+        onward = dropwhile(lambda packet: packet.pts != start, _packets(self._container, self.stream))
+        # The closing None makes the decoder give up the frames that it holds back for reordering.
+        for packet in chain(islice(onward, last + 1 - first), [None]):
+            if may_skip and packet is not None:
+                codec.skip_frame = "DEFAULT" if packet.pts in numbers else "NONREF"
+            for frame in self.stream.decode(packet):
+                yield numbers.get(frame.pts, -1), frame
+
+    def _reopen(self) -> tuple[InputContainer, VideoStream] | None:
+        index = self.video.index
+        try:
+            container = _open_container(
+                self.video.path, {"skip_frame": "all", "threads": "1"}, index.container
+            )
+        except av.FFmpegError:
+            return None  # opening it in full explains the fault
+        return self._resources.enter_context(container), cast(VideoStream, container.streams[index.stream])
 
 
-class _OpenFiles:
-    """Opening a file reads its whole table of frames. Doing so for each episode would take quadratic time."""
+class DecoderPool(Generic[_Decoder]):
+    """Keeps the decoders that were used last open. Safe across threads."""
 
-    def __init__(self) -> None:
-        self._idle: list[tuple[VideoFile, ExitStack, tuple[InputContainer, VideoStream]]] = []
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._idle: list[_Decoder] = []  # the longest unused first
         self._lock = threading.RLock()  # the garbage collector may end a borrowing at any moment
 
     @contextmanager
-    def borrow(self, video: VideoFile) -> Iterator[tuple[InputContainer, VideoStream]]:
+    def borrow(self, video: VideoFile, make: Callable[[VideoFile], _Decoder]) -> Iterator[_Decoder]:
         with self._lock:
-            if entry := next((entry for entry in self._idle if entry[0] is video), None):
-                self._idle.remove(entry)
-        if entry is None:
-            closer = ExitStack()
-            entry = (video, closer, closer.enter_context(opened(video.path)))
+            if decoder := next((each for each in reversed(self._idle) if each.video is video), None):
+                self._idle.remove(decoder)
+        decoder = decoder or make(video)
         try:
-            yield entry[2]
+            yield decoder
         finally:
             with self._lock:
-                self._idle.append(entry)
-                if len(self._idle) > _KEPT_OPEN:
-                    self._idle.pop(0)[1].close()
+                self._idle.append(decoder)
+            self.close(keep=self._size)
+
+    def close(self, keep: int = 0) -> None:
+        with self._lock:
+            surplus = [self._idle.pop(0) for _ in range(len(self._idle) - keep)]
+        for decoder in surplus:
+            decoder.close()
 
 
-_long_files = _OpenFiles()
+_long_files: DecoderPool[Decoder] = DecoderPool(_KEPT_OPEN)
 
 
-def open_container(
+def _open_container(
     path: Path, options: dict[str, str], container_format: str | None = None
 ) -> InputContainer:
     # Before release 19, which dropped this argument, PyAV fails on a tag that is not UTF-8.
@@ -183,11 +211,11 @@ def open_container(
 
 @contextmanager
 def opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
-    """The file and its video stream: the default one, or the largest of several. Cover art is none."""
+    """Opens a file and its default video stream, or else the largest. Cover art does not count."""
     limits.check_file(path)
     options = {"format_whitelist": _CONTAINERS, "max_pixels": str(limits.MAX_FRAME_SIDE**2), "threads": "1"}
     try:
-        container = open_container(path, options)
+        container = _open_container(path, options)
     except av.FFmpegError as error:
         raise InputError(
             f"{path} ({path.stat().st_size:,} bytes) is truncated or is not a video: "
@@ -241,6 +269,8 @@ def _read_index(path: Path, container: InputContainer, stream: VideoStream) -> V
 
     colour = (decoder.pix_fmt, decoder.color_range, decoder.colorspace, decoder.color_trc)
     return VideoIndex(
+        container=container.format.name.partition(",")[0],
+        stream=stream.index,
         codec=decoder.codec.canonical_name,
         lossless=not decoder.codec.lossy,
         height=decoder.height,
@@ -258,7 +288,7 @@ def _read_index(path: Path, container: InputContainer, stream: VideoStream) -> V
 
 
 def _scan(container: InputContainer, stream: VideoStream) -> tuple[np.ndarray, bool]:
-    """The whole packets, and whether a broken one ended the scan."""
+    """Returns the packets that are whole, and whether a broken one ended the scan."""
     is_vp8 = stream.codec_context.codec.canonical_name == "vp8"
     rows = []
     broken = False
@@ -270,6 +300,8 @@ def _scan(container: InputContainer, stream: VideoStream) -> tuple[np.ndarray, b
             hidden = packet.is_discard or (is_vp8 and not content[0] & 0x10)  # VP8's show_frame bit
             digest = hashlib.sha256(content).digest()[:12]
             rows.append((packet.pts or 0, packet.pts is not None, packet.is_keyframe, not hidden, digest))
+            if len(rows) > limits.MAX_ROWS:
+                limits.check_rows(len(rows), container.name)
     except av.FFmpegError:
         broken = True
     return np.array(rows, _PACKET), broken

@@ -3,6 +3,7 @@
 import itertools
 import json
 import lzma
+import math
 import re
 import zipfile
 import zlib
@@ -21,8 +22,9 @@ from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.data.sources import limits
 from egopipe.data.sources.arrays import ArrayInfo
+from egopipe.data.sources.listing import ZARR_METADATA
 
-_METADATA_FILES = ("zarr.json", ".zarray")
+_MAX_CHUNKS = 2_000_000  # of one array in one episode
 _NUMBER_TYPE = re.compile(r"[<>|][biuf][1248]|bool|(u?int|float)(8|16|32|64)")
 _PICTURE_CODECS = ("imagecodecs_jpeg2k", "imagecodecs_jpegxl", "imagecodecs_jpeg")
 # Metadata can name any codec that is installed, and one of those unpickles.
@@ -40,7 +42,8 @@ _FAULTS = (
 @contextmanager
 def _explaining(what: object) -> Iterator[None]:
     try:
-        yield
+        with limits.within_memory(what):
+            yield
     except InputError:
         raise
     except _FAULTS as error:
@@ -71,7 +74,7 @@ class Folder:
 
 
 class Archive:
-    """The same in a zip file, in which the group is the folder that holds `landmark`."""
+    """The files of a zarr group in a zip file. The group is the folder that holds `landmark`."""
 
     def __init__(self, path: Path, landmark: str) -> None:
         self.path = path
@@ -79,8 +82,10 @@ class Archive:
         with _explaining(path):
             self._zip = zipfile.ZipFile(path)
             self._store = sync(ZipStore.open(path, mode="r"))
+        for member in self._zip.infolist():
+            limits.check_unpacked(member.file_size, f"{member.filename} in {path}")
         names = self._zip.namelist()
-        marks = [f"/{landmark}/{metadata}" for metadata in _METADATA_FILES]
+        marks = [f"/{landmark}/{metadata}" for metadata in ZARR_METADATA]
         self.roots = sorted(
             {f"/{n}".removesuffix(m)[1:] for m in marks for n in names if f"/{n}".endswith(m)}
         )
@@ -119,7 +124,7 @@ def arrays_in(files: Folder | Archive, group: str = "") -> dict[str, "ZarrArray"
     arrays = {}
     for name in files.children(group):
         key = f"{group}/{name}".lstrip("/")
-        paths = [path for metadata in _METADATA_FILES if files.has(path := f"{key}/{metadata}")]
+        paths = [path for metadata in ZARR_METADATA if files.has(path := f"{key}/{metadata}")]
         if not paths and not name.startswith(".") and not files.has(f"{key}/.zgroup"):
             raise InputError(
                 f"{key!r} in {files.path} has no zarr.json or .zarray. Copy the recording again."
@@ -136,12 +141,13 @@ class ZarrArray:
             self._codecs = list(_codec_names(metadata))
             compressor = (metadata.get("compressor") or {}).get("id")
             picture_codec = compressor if compressor in _PICTURE_CODECS else None
+            first, *others = _chunk_shape(metadata)
             self.info = ArrayInfo(
                 files.path,
                 key,
                 tuple(map(int, metadata["shape"])),
                 _dtype(metadata),
-                chunk_rows=max(1, int(_chunk_shape(metadata)[0])),
+                chunks=(int(first), *map(int, others)),
                 codec=(picture_codec or "raw").removeprefix("imagecodecs_"),
                 lossless=picture_codec is None,
             )
@@ -164,17 +170,17 @@ class ZarrArray:
 
     def remembered(self, rows: range, digests: FileDigests, compute: Callable[[], str]) -> str:
         self._check_chunks(rows)
-        status = {file: file.stat() for file in set(self.chunk_files(rows))}
+        status = {file: file.stat() for file in set(self.files(rows))}
         newest = max(status, key=lambda file: (status[file].st_ctime_ns, file))
         others = sorted((each.st_ino, each.st_size, each.st_ctime_ns) for each in status.values())
         part = fingerprint([self._key, str(rows), repr(self._metadata), others])
         return digests.of_part(newest, part, compute)
 
-    def chunk_files(self, rows: range) -> list[Path]:
+    def files(self, rows: range) -> list[Path]:
         return [self._files.file_of(name) for name in self._chunk_names(rows)]
 
     def warnings(self, rows: range) -> list[str]:
-        """Of what `read` lets pass."""
+        """Names a missing chunk, which `read` accepts in a column of one number a row."""
         absent = self._absent_chunks(rows)
         return [f"{self.info} has no chunk {name}, which zarr reads as zeros." for name in absent[:1]]
 
@@ -194,11 +200,19 @@ class ZarrArray:
             return self._files.read(name)
 
     def _chunk_names(self, rows: range) -> list[str]:
-        """The files behind these rows: shards where there are any."""
+        """Returns the names of the chunks that hold these rows, or of the shards if there are any."""
         array = self._array
-        first, *rest = array.shards or array.chunks
-        across = [range(-(-size // step)) for size, step in zip(array.shape[1:], rest, strict=True)]
-        positions = itertools.product(range(rows.start // first, -(-rows.stop // first)), *across)
+        with _explaining(f"The metadata of {self.info}"):
+            first, *rest = array.shards or array.chunks
+            across = [range(-(-size // step)) for size, step in zip(array.shape[1:], rest, strict=True)]
+            down = range(rows.start // first, -(-rows.stop // first))
+            count = math.prod(map(len, (down, *across)))
+        if count > _MAX_CHUNKS:
+            raise InputError(
+                f"{self.info} has {count:,} chunks in one episode, and the limit is {_MAX_CHUNKS:,}. "
+                "Save it in larger chunks."
+            )
+        positions = itertools.product(down, *across) if count else ()
         return [f"{self._key}/{array.metadata.encode_chunk_key(position)}" for position in positions]
 
     @cached_property
@@ -210,21 +224,26 @@ class ZarrArray:
             )
         metadata = dict(self._metadata)
         if not self.info.lossless:
-            metadata["compressor"] = {"id": _registered(f"imagecodecs_{self.info.codec}")}
+            # Decoding needs none of the stored settings, some of which newer codecs would refuse.
+            metadata["compressor"] = {"id": _register_picture_codec(self.info)}
         with _explaining(f"The metadata of {self.info}"):
             return zarr.Array.from_dict(self._files.store(self._key), metadata)
 
 
-def _registered(codec: str) -> str:
-    """Decoding needs none of the stored settings, some of which newer codecs would refuse."""
-    from imagecodecs.numcodecs import register_codecs
-
-    register_codecs([codec], verbose=False)
+def _register_picture_codec(array: ArrayInfo) -> str:
+    try:
+        from imagecodecs.numcodecs import register_codecs
+    except ImportError as error:
+        raise InputError(
+            f"{array} holds {array.codec} pictures, which need the package imagecodecs. "
+            "Install it with `pip install 'egopipe[umi]'`."
+        ) from error
+    register_codecs([codec := f"imagecodecs_{array.codec}"], verbose=False)
     return codec
 
 
 def _codec_names(metadata: dict[str, Any]) -> Iterator[str]:
-    """Of both zarr formats, and inside shards."""
+    """Yields the name of every codec, in either zarr format and also inside shards."""
     for field in ("compressor", "filters", "codecs", "index_codecs"):
         value = metadata.get(field) or []
         for codec in value if isinstance(value, list) else [value]:
@@ -235,7 +254,7 @@ def _codec_names(metadata: dict[str, Any]) -> Iterator[str]:
 
 
 def _chunk_shape(metadata: dict[str, Any]) -> list[int]:
-    """Of what is unpacked in one piece."""
+    """Returns the shape of what is unpacked in one piece, which in a shard is the inner chunk."""
     if "chunks" in metadata:
         return metadata["chunks"]
     for codec in metadata["codecs"]:

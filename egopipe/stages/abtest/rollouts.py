@@ -1,16 +1,14 @@
 """Success rates on the real robot, from a CSV file with a row for each rollout."""
 
-import csv
-import io
 import math
 import re
 from pathlib import Path
 from typing import Any
 
-from charset_normalizer import from_bytes
 from scipy import stats
 
 from egopipe.base.errors import InputError
+from egopipe.base.text import SEPARATORS, csv_rows, decode
 from egopipe.stages.abtest.arms import ARMS
 from egopipe.stages.abtest.paired import CONFIDENCE
 
@@ -66,14 +64,11 @@ def _rate(outcomes: list[bool]) -> dict[str, Any]:
 def _cells(path: Path) -> list[tuple[int, str, str]]:
     """The line number, the arm and the outcome of each row below the header."""
     try:
-        decoded = from_bytes(
-            path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1
-        ).best()
+        text = decode(path.read_bytes()).lower()
     except OSError as error:
         raise InputError(f"Cannot read the rollouts {path}: {error.strerror}. Check the path.") from None
-    text = str(decoded or "").lstrip("\ufeff").lower()
-    for separator in ",;\t|":
-        rows = _rows(text, separator, path)
+    for separator in SEPARATORS:
+        rows = list(csv_rows(text, separator, path))
         for position, (_, header) in enumerate(rows):
             if all(header.count(name) == 1 for name in _COLUMNS):
                 arm, success = map(header.index, _COLUMNS)
@@ -87,12 +82,3 @@ def _cells(path: Path) -> list[tuple[int, str, str]]:
         f"{path} has no header with one column 'arm' and one column 'success'. Save it as CSV, with the "
         "line `arm,success` and then a row such as `a,1` for each rollout."
     )
-
-
-def _rows(text: str, separator: str, path: Path) -> list[tuple[int, list[str]]]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
-    except csv.Error as error:
-        raise InputError(f"{path} is not a CSV table: {error}. Save it again as CSV.") from None
-    return [(line, cells) for line, cells in rows if any(cells)]

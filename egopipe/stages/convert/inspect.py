@@ -12,8 +12,8 @@ from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
 from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import ImageSettings, ReadSettings
-from egopipe.data.sources import open_source
 from egopipe.data.sources.episode import Source
+from egopipe.data.sources.opening import open_source
 from egopipe.layout import Layout
 from egopipe.stages.convert.episodes import Job
 from egopipe.stages.convert.health import CameraWatch, camera_warnings, survey_warnings

@@ -28,7 +28,7 @@ def convert_dataset(dag: "Dag", dataset: str) -> Store:
 
 
 def build_store(dag: "Dag", dataset: str, build: Build) -> dict[str, Any]:
-    from egopipe.data.sources import open_source
+    from egopipe.data.sources.opening import open_source
     from egopipe.stages.convert.converter import convert
 
     config, folder = dag.config.dataset(dataset), dag.layout.dataset(dataset)
@@ -104,7 +104,7 @@ def _summarize(dataset: str, manifest: Manifest) -> None:
 
 def convert_part(dag: "Dag", dataset: str, part: int) -> None:
     """Commit this part's episodes. A plain `convert` afterwards reports faults and writes the manifest."""
-    from egopipe.data.sources import open_source
+    from egopipe.data.sources.opening import open_source
     from egopipe.stages.convert.converter import part_lock, store_episodes
     from egopipe.stages.convert.survey import survey
 

@@ -12,8 +12,9 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.base.threads import in_parallel
-from egopipe.data.sources import checked_table, limits
+from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Episode, Footage, Source, Table
+from egopipe.data.sources.opening import checked_table
 
 _FAULTS_SHOWN = 200
 

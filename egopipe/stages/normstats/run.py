@@ -17,8 +17,8 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
 from egopipe.config.datasets import DatasetConfig
-from egopipe.data.sources import checked_table, open_source
 from egopipe.data.sources.episode import Episode, Source, Table
+from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.data.split import held_out_ids
 from egopipe.layout import NORM_STATS, Layout, local_source
 from egopipe.plan.steps import Build, ensure, nothing

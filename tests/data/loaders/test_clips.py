@@ -14,7 +14,7 @@ from benchmarks.feeding import converted
 from egopipe import ClipLoader, InputError
 from egopipe.data.loaders import clip_videos
 from egopipe.data.loaders.clip_crops import Cropper
-from egopipe.data.sources.video_file import VideoFile
+from egopipe.data.sources.video_file import Decoder
 from egopipe.images import video_frame_to_rgb
 from tests.support.clips import write_clip
 from tests.support.stores import Recorded, write_store
@@ -95,10 +95,14 @@ def test_clips_equal_torchvision_on_frames_decoded_from_the_start(
 @pytest.mark.parametrize("kept_open", [0, 16])
 def test_every_clip_is_found_by_seeking_and_equals_the_stores(root, store, monkeypatch, kept_open):
     monkeypatch.setattr(clip_videos, "IDLE_DECODERS", kept_open)
-    slow, decode = set(), VideoFile.decode
-    monkeypatch.setattr(
-        VideoFile, "decode", lambda file, frames: (slow.add(file.path.name), decode(file, frames))[1]
-    )
+    slow, frames = set(), Decoder.frames
+
+    def noting(decoder, wanted, first, last, seek):
+        if not seek:
+            slow.add(decoder.video.path.name)
+        return frames(decoder, wanted, first, last, seek)
+
+    monkeypatch.setattr(Decoder, "frames", noting)
     every_clip = sum(video["length"] - 2 for video in VIDEOS.values())
     (filmed,), (stored,) = (ClipLoader(source, every_clip, 3, 48, steps=1) for source in (root, store.path))
     assert len(set(zip(filmed["video"], filmed["start"].tolist(), strict=True))) == every_clip
@@ -191,9 +195,9 @@ def test_given_classes_keep_their_numbers(store):
 
 
 def test_decoders_are_bounded_and_leaving_closes_them(root, monkeypatch):
-    class Counted(clip_videos.SeekingDecoder):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
+    class Counted(clip_videos.ClipDecoder):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
             open_now.add(self)
             counts.append(len(open_now))
 
@@ -202,7 +206,7 @@ def test_decoders_are_bounded_and_leaving_closes_them(root, monkeypatch):
             super().close()
 
     open_now, counts = set(), []
-    monkeypatch.setattr(clip_videos, "SeekingDecoder", Counted)
+    monkeypatch.setattr(clip_videos, "ClipDecoder", Counted)
     monkeypatch.setattr(clip_videos, "IDLE_DECODERS", 2)
     for step, _ in enumerate(ClipLoader(root, 8, 2, 8, threads=1, steps=99)):
         if step == 4:

@@ -10,8 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from egopipe.config.datasets import ReadSettings
-from egopipe.data.sources import open_source, video_file
+from egopipe.data.sources import video_file
 from egopipe.data.sources.lerobot import embedded
+from egopipe.data.sources.opening import open_source
 from egopipe.layout import Layout
 from tests.support.coded import assert_exact, coded_frames, read_code, write_video
 from tests.support.converting import convert, warnings_of
@@ -99,7 +100,7 @@ def test_conversion_imports_no_heavy_library_and_a_current_store_no_reader(tmp_p
     first, second = (set(subprocess.check_output(command, text=True).split()) for _ in range(2))
     assert {"av", "pyarrow"} <= first
     assert not first & {"torch", "jax", "lerobot", "pandas", "matplotlib"}
-    assert not second & {"av", "pyarrow", "h5py", "jinja2", "egopipe.data.sources"}
+    assert not second & {"av", "pyarrow", "h5py", "jinja2", "egopipe.data.sources.opening"}
 
 
 @pytest.mark.parametrize(("name", "episodes"), [("coded_v30", 6), ("coded_images_v30", 2)])

@@ -190,7 +190,7 @@ FAULTS = {
     "b.csv is a Git LFS pointer": lambda path: path.write_text(
         "version https://git-lfs.github.com/spec/v1\n"
     ),
-    "is truncated or damaged: Parquet magic": instead(cut_table, ".parquet"),
+    "is a truncated or damaged parquet file: Parquet magic": instead(cut_table, ".parquet"),
     "is truncated or damaged: File is not a zip": instead(cut_table, ".npz"),
     "is truncated or is not a video": lambda path: truncate(path.with_suffix(".mp4"), 0.3),
 }

@@ -16,7 +16,7 @@ from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import exclusive
 from egopipe.base.hashes import FileDigests, sha256_of
-from egopipe.data.sources import open_source
+from egopipe.data.sources.opening import open_source
 from egopipe.data.store.summary import size_on_disk
 from egopipe.data.store.writing import EpisodeWriter
 from egopipe.layout import Layout

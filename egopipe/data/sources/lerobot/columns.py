@@ -62,7 +62,7 @@ def read_modality(root: Path) -> Modality:
 
 
 @dataclass(frozen=True)
-class Part:
+class ColumnPart:
     """A column, or a span of one."""
 
     name: str
@@ -74,8 +74,8 @@ class Part:
 class Vector:
     """The state or the action."""
 
-    parts: tuple[Part, ...]
-    named_spans: tuple[Part, ...]  # all that `modality.json` describes, chosen or not
+    parts: tuple[ColumnPart, ...]
+    named_spans: tuple[ColumnPart, ...]  # all that `modality.json` describes, chosen or not
     features: Mapping[str, Feature]
 
     def read(
@@ -120,10 +120,10 @@ def choose_vector(
     usual = _USUAL_NAMES[what]
     described: dict[str, _Span] = getattr(modality, what)
     spans = {
-        name: Part(name, entry.original_key or usual[0], (entry.start, entry.end))
+        name: ColumnPart(name, entry.original_key or usual[0], (entry.start, entry.end))
         for name, entry in described.items()
     }
-    whole = {name: Part(name, name) for name in columns}
+    whole = {name: ColumnPart(name, name) for name in columns}
     if requested is not None:
         available = {**{f"{what}.{name}": part for name, part in spans.items()}, **spans, **whole}
         parts = [available[name] for name in choose(requested, available, f"{what} column", root)]
@@ -142,7 +142,7 @@ def _detect(usual: Sequence[str], columns: Sequence[str]) -> list[str]:
 
 
 def _flat_names(names: Any) -> list[str]:
-    """From a list, a list in a list, {"motors": [...]}, or a map from name to position."""
+    """Returns the names in a list, a list in a list, {"motors": [...]}, or a map from name to position."""
     if isinstance(names, str):
         return [names]
     if isinstance(names, dict):

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,9 +10,10 @@ import pyarrow as pa
 
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources import parquet
 from egopipe.data.sources.choosing import choose_cameras, choose_fps, refuse_color_order, short_camera_names
 from egopipe.data.sources.episode import Source
-from egopipe.data.sources.lerobot import parquet
+from egopipe.data.sources.lerobot import INFO, files, named_like_depth
 from egopipe.data.sources.lerobot.columns import choose_vector, read_modality
 from egopipe.data.sources.lerobot.embedded import PictureColumns
 from egopipe.data.sources.lerobot.episode import TASK_TEXT_COLUMNS, LeRobotEpisode, Shared
@@ -21,13 +23,45 @@ from egopipe.data.sources.lerobot.metadata import (
     VideoPlace,
     read_info,
     read_listings,
+    read_object,
     read_tasks,
+    unsupported_version,
 )
 from egopipe.data.sources.lerobot.paths import Paths
 from egopipe.data.sources.lerobot.tables import BOOKKEEPING, DataFiles
 from egopipe.data.sources.lerobot.videos import ListedVideo
+from egopipe.data.sources.listing import FileTree, episode_filter
 
 _STRAYS_NAMED = 3
+
+
+def read(tree: FileTree, settings: ReadSettings) -> Source:
+    root = tree.folder
+    if INFO not in tree.names:
+        if (old_info := root / "meta_data/info.json").exists():
+            raise unsupported_version(old_info, read_object(old_info).get("codebase_version", "v1"))
+        if inner := tree.matching(f"[^/]+/{INFO}"):
+            raise InputError(
+                f"{root} is not a dataset itself, but holds {len(inner)} in LeRobot's format. "
+                f"Give one of them, such as {tree.file(inner[0]).parents[1]}."
+            )
+    return Dataset(root, settings).source()
+
+
+def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:
+    """Gets the metadata first, since in v3.0 only the list of episodes says which files hold which."""
+    get(name for name in files(tree, settings) if name.startswith("meta/") or name.endswith("info.json"))
+    if INFO not in tree.names:
+        return
+    info = read_info(tree.folder)
+    paths, is_chosen = Paths(tree.folder, info), episode_filter(settings)
+    cameras = [key for key, feature in info.features.items() if feature.dtype in ("video", "image")]
+    listed: dict[bool, set[Path]] = {True: set(), False: set()}
+    for listing in read_listings(tree.folder, info, warn=lambda _: None):
+        own = (paths.data(listing), *(paths.video(listing, key) for key in cameras))
+        listed[is_chosen(str(listing.episode_index))].update(own)
+    unneeded = listed[False] - listed[True]
+    get(name for name in files(tree, settings) if tree.file(name) not in unneeded)
 
 
 class Dataset:
@@ -95,7 +129,7 @@ class Dataset:
         )
 
     def _column_types(self) -> dict[str, pa.DataType]:
-        """By the first readable table, in the declared order. Failing that, as declared."""
+        """Returns the types in the first readable table, or the declared ones if no table can be read."""
         declared = self._info.features
         for path in dict.fromkeys(self._data_paths):
             with suppress(InputError), parquet.opened(path) as file:
@@ -133,7 +167,7 @@ class Dataset:
 
         chosen = {}
         for name, key in short_camera_names(keys).items():
-            if _named_like_depth(key):
+            if named_like_depth(key):
                 continue
             paths = self._video_paths.get(key)
             if paths and not any(path.exists() for path in paths):
@@ -162,7 +196,7 @@ class Dataset:
         return {(key, path): ListedVideo(path, listed) for (key, path), listed in places.items()}
 
     def _videos_of(self, number: int, shared: Shared) -> dict[str, Path | None]:
-        """None for a camera that the episode's row in `meta/episodes` says nothing of."""
+        """Returns an episode's video of each camera, or None where `meta/episodes` names none."""
         placed = self._listings[number].videos if self._info.shares_files else self._video_paths
         return {
             key: paths[number] if key in placed else None
@@ -177,7 +211,7 @@ class Dataset:
         return [f"{name} ({self._kind_of(name)})" for name in unused if not name.startswith("__")]
 
     def _kind_of(self, name: str) -> str:
-        if self._is_depth(name) or _named_like_depth(name):
+        if self._is_depth(name) or named_like_depth(name):
             return "depth"
         if self._is_colour_camera(name):
             return "camera"
@@ -202,7 +236,3 @@ class Dataset:
             names = ", ".join(str(path.relative_to(self._root)) for path in strays[:_STRAYS_NAMED])
             more = f" and {len(strays) - _STRAYS_NAMED} more" if len(strays) > _STRAYS_NAMED else ""
             self._warnings.append(f"Stray files that no episode lists are not used: {names}{more}.")
-
-
-def _named_like_depth(key: str) -> bool:
-    return "depth" in key.lower() and not re.search("rgb|colou?r", key.lower())

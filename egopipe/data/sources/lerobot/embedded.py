@@ -12,11 +12,10 @@ import pyarrow as pa
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
-from egopipe.data.sources import limits
+from egopipe.data.sources import limits, parquet
 from egopipe.data.sources.episode import Footage, Frame
-from egopipe.data.sources.lerobot import parquet
 from egopipe.data.sources.lerobot.metadata import RESTORE
-from egopipe.data.sources.lerobot.paths import inside
+from egopipe.data.sources.listing import inside
 from egopipe.data.sources.pictures import frame_from_bytes, read_header
 
 _KEPT_GROUP_BYTES = 48 * 2**20
@@ -29,6 +28,8 @@ class PictureColumns:
     def __init__(self) -> None:
         self._groups = lru_cache(maxsize=8)(_row_groups)
         self._whole_group = lru_cache(maxsize=4)(_whole_group)
+        # The picture files that were read for an episode whose cells only name them.
+        self.named_files: dict[tuple[Path, str, int], list[Path]] = {}
 
     def cells(self, path: Path, column: str, positions: np.ndarray) -> Iterator[Any]:
         starts, sizes = self._groups(path)
@@ -53,12 +54,14 @@ def _row_groups(path: Path) -> tuple[np.ndarray, list[int]]:
 def _whole_group(path: Path, column: str, group: int) -> pa.ChunkedArray:
     with parquet.opened(path) as file:
         _require(column, file.schema_arrow, path)
-        return file.read_row_group(group, [column], use_threads=False)[column]
+        return parquet.read(file, [column], path, group)[column]
 
 
 def _streamed(path: Path, column: str, group: int, rows: set[int]) -> Iterator[Any]:
     with parquet.opened(path) as file:
         _require(column, file.schema_arrow, path)
+        stored = file.metadata.row_group(group)
+        limits.check_unpacked(stored.total_byte_size // max(1, stored.num_rows // _ROWS_PER_BATCH), path)
         batches = file.iter_batches(_ROWS_PER_BATCH, [group], [column], use_threads=False)
         cells = (cell for batch in batches for cell in batch[column])
         for row, cell in zip(range(max(rows) + 1), cells, strict=False):
@@ -97,13 +100,19 @@ class EmbeddedCamera:
     def frames(self) -> Iterator[Frame]:
         return (frame_from_bytes(data, where) for data, where in self._pictures())
 
+    def files(self) -> Iterator[Path]:
+        yield self.path
+        yield from self.columns.named_files.get((self.path, self.column, int(self.positions[0])), ())
+
     def _pictures(self) -> Iterator[tuple[bytes, str]]:
+        named = self.columns.named_files[self.path, self.column, int(self.positions[0])] = []
         for number, cell in enumerate(self.columns.cells(self.path, self.column, self.positions)):
             where = f"Frame {number} of {self.column} in {self.path}"
             data, name = (cell["bytes"], cell.get("path")) if isinstance(cell, dict) else (cell, None)
             if not data and isinstance(name, str):
                 file = inside(self.root, name)
                 limits.check_file(file)
+                named.append(file)
                 data = file.read_bytes()
             if not data:
                 raise InputError(f"{where} is empty. {RESTORE}")

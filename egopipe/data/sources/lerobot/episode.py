@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from egopipe.base.errors import InputError
+from egopipe.data.sources import timeline
 from egopipe.data.sources.episode import Camera, Table
 from egopipe.data.sources.lerobot.columns import Vector
 from egopipe.data.sources.lerobot.embedded import EmbeddedCamera, PictureColumns
 from egopipe.data.sources.lerobot.metadata import RESTORE, Listing, VideoPlace
 from egopipe.data.sources.lerobot.tables import DataFiles, Rows
-from egopipe.data.sources.lerobot.timing import computed_rate, row_times
 from egopipe.data.sources.lerobot.videos import ListedVideo, VideoCamera
 
 TASK_TEXT_COLUMNS = ("task", "language_instruction", "prompt")
+_SECONDS_PER_UNIT = np.array([1, 1e-3, 1e-6, 1e-9])
 
 
 @dataclass(frozen=True)
@@ -49,10 +50,14 @@ class LeRobotEpisode:
         rows = self.shared.files.rows(self.file, self.listing)
         warnings = list(rows.warnings)
         fps = self.shared.fps
-        rate = computed_rate(self._times(rows))
+        times = self._times(rows)
+        rate = computed_rate(times)
         if rate and abs(rate / fps - 1) > 0.01:
             warnings.append(f"The timestamps are {rate:g} a second, which is used in place of fps {fps:g}.")
             fps = rate
+        warnings += _order_warnings(rows)
+        if not rate:
+            warnings += _clock_warnings(times, fps)
         state, state_names = self.shared.state.read(rows.numbers, rows.path)
         action, action_names = self.shared.action.read(rows.numbers, rows.path)
         tasks, task_index = self._tasks(rows, warnings)
@@ -119,3 +124,54 @@ class LeRobotEpisode:
                 warnings.append(f"{name} {min(unknown)} is no known task, so the listed one is used.")
                 return None
         return None
+
+
+def row_times(stamps: np.ndarray | None, frame_index: np.ndarray | None, rows: int, fps: float) -> np.ndarray:
+    """Returns each row's seconds by `timestamp`, or by its frame number if that does not advance."""
+    numbers = frame_index if frame_index is not None and _advances(frame_index) else np.arange(rows)
+    if stamps is None or rows < 2 or not _advances(stamps) or np.array_equal(stamps, numbers):
+        return numbers.astype(np.float64) / fps
+    stamps = stamps.astype(np.float64)
+    step = np.median(np.diff(stamps))
+    return stamps * _SECONDS_PER_UNIT[np.abs(np.log(step * _SECONDS_PER_UNIT * fps)).argmin()]
+
+
+def _advances(values: np.ndarray) -> bool:
+    return bool((values[1:] > values[:-1]).all())
+
+
+def computed_rate(times: np.ndarray) -> float | None:
+    """The rate from which the recorder computed these times, or None if a clock gave them."""
+    if len(times) < 3 or times[0] != 0:
+        return None
+    rate = (len(times) - 1) / times[-1]
+    on_grid = np.allclose(times, np.arange(len(times)) / rate, rtol=1e-6, atol=1e-5)
+    return float(f"{rate:.5g}") if on_grid else None
+
+
+def _order_warnings(rows: Rows) -> list[str]:
+    """Compares the timestamps with the frame numbers. Rows that only run backwards in time are refused."""
+    stamps, numbers = rows.scalars("timestamp"), rows.scalars("frame_index")
+    if numbers is None or not _advances(numbers):
+        numbers = rows.scalars("index")
+    is_numbered = numbers is not None and _advances(numbers)
+    row = None if stamps is None else timeline.first_step_back(stamps)
+    if row is not None and not is_numbered:
+        raise InputError(
+            f"The timestamps of {rows.path} do not rise at row {row + 1} of the episode, and no frame_index "
+            "gives the order of its rows. Sort the rows, or add that column."
+        )
+    if row is not None:
+        return [f"The timestamps do not rise at row {row + 1}, so the frame numbers order the rows."]
+    return timeline.gap_warnings(numbers, "frame numbers") if numbers is not None and is_numbered else []
+
+
+def _clock_warnings(times: np.ndarray, fps: float) -> list[str]:
+    """Returns what times that a clock gave say against an even rate of `fps`."""
+    warnings = timeline.gap_warnings(times)
+    recorded = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else fps
+    if not warnings and abs(recorded / fps - 1) * (len(times) - 1) > 1 and abs(recorded / fps - 1) > 0.02:
+        warnings.append(
+            f"The rows were recorded at {recorded:.3g} Hz by their timestamps, and are labelled {fps:g}."
+        )
+    return warnings

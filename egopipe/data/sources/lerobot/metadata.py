@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
 from egopipe.data.sources import limits
-from egopipe.data.sources.lerobot.parquet import read_rows
+from egopipe.data.sources.parquet import read_rows
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 RESTORE = "Correct the file, or copy or download it again."
@@ -19,7 +19,7 @@ _Model = TypeVar("_Model", bound=BaseModel)
 
 
 class Loose(BaseModel):
-    """Recorders add fields of their own, which are ignored."""
+    """A model that ignores the fields that recorders add of their own."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
@@ -128,6 +128,7 @@ def read_listings(root: Path, info: Info, warn: Callable[[str], None]) -> list[L
         where = root / "meta/episodes.jsonl"
         rows = _read_json_lines(where)
 
+    limits.check_episodes(len(rows), where)
     listings: dict[int, Listing] = {}
     for place, row in rows:
         listing = validated(Listing, row, place)
@@ -168,6 +169,7 @@ def _read_json_lines(path: Path) -> list[tuple[Any, Any]]:
     """Each line's place, for messages, and its value."""
     limits.check_metadata_file(path)
     data = path.read_bytes()
+    limits.check_episodes(data.count(b"\n"), path)
     rows = []
     place = str(path)
     try:

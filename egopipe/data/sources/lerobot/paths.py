@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Collection
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from string import Formatter
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import visible_files
 from egopipe.data.sources.lerobot.metadata import Info, Listing, VideoPlace
+from egopipe.data.sources.listing import inside
 
 _V2_DATA = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 _V2_VIDEO = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
@@ -42,7 +43,7 @@ class Paths:
     def _locate(
         self, templates: tuple[str, str], episode: int, place: Listing | VideoPlace, key: str
     ) -> Path:
-        """By the declared template; by LeRobot's own, or in the first chunk, if only that finds a file."""
+        """Fills the declared template. If that finds no file, LeRobot's own and the first chunk are tried."""
         chunk = episode // (self._info.chunks_size or 1000)
         shared = self._info.shares_files
         candidates = [
@@ -60,7 +61,7 @@ class Paths:
         return next((path for path in paths if path.exists()), None) or inside(self._root, candidates[0])
 
     def _checked(self, template: str, field: str, camera_names: tuple[str, ...]) -> str:
-        """`str.format` would also follow attributes and pad to any width."""
+        """Refuses all but plain fields, since `str.format` would follow attributes and pad to any width."""
         refusal = InputError(
             f"{self._root / 'meta/info.json'}: {field} {template!r} is not a template that egopipe can fill. "
             f"Use only the fields {', '.join(_NUMBERS + camera_names[:1])}, with formats such as 06d."
@@ -74,14 +75,3 @@ class Paths:
             if conversion or name not in _NUMBERS + camera_names or not re.fullmatch(allowed, style or ""):
                 raise refusal
         return template
-
-
-def inside(root: Path, relative: str) -> Path:
-    """The file that a dataset names. Links are followed, since download caches are made of them."""
-    path = PureWindowsPath(relative)  # reads both kinds of slash
-    if path.anchor or ".." in path.parts or not path.parts or "\0" in relative:
-        raise InputError(
-            f"The dataset {root} names the file {relative!r}, which is outside its folder. "
-            "Correct the path or the camera's name in its metadata."
-        )
-    return root.joinpath(*path.parts)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.data.sources.lerobot import parquet
+from egopipe.data.sources import parquet
 from egopipe.data.sources.lerobot.metadata import RESTORE, Listing
 
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
@@ -57,7 +57,7 @@ class _DataFile:
     ) -> None:
         with parquet.opened(path) as file:
             names = [name for name in file.schema_arrow.names if name in wanted]
-            self.table = file.read(names, use_threads=False).combine_chunks()
+            self.table = parquet.read(file, names, path).combine_chunks()
             self._size = file.metadata.num_rows
         self.path = path
         self.frame_index = _scalars(self.table, "frame_index", path)
@@ -97,7 +97,7 @@ class _DataFile:
 
 
 class DataFiles:
-    """Safe across threads. Keeps the last few files, since their episodes are read one after another."""
+    """Gives episodes' rows to any thread. It keeps the last few files, whose episodes come in turn."""
 
     def __init__(
         self, listings: Mapping[Path, Sequence[Listing]], wanted: Collection[str], shared: bool
@@ -126,7 +126,7 @@ class DataFiles:
         return Rows(file.path, ordered, _take(file.table, ordered), tuple(warnings))
 
     def _homes_of(self, episode: int) -> list[Path]:
-        """Merging datasets can leave wrong file numbers behind, which LeRobot's own reader never notices."""
+        """Returns the files that hold an episode's rows. Merging datasets can leave the listed one wrong."""
         if self._homes is None:
             self._homes = {}
             for path in self._paths:

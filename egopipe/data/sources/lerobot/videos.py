@@ -14,7 +14,6 @@ from egopipe.base.hashes import FileDigests
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Footage, Frame
 from egopipe.data.sources.lerobot.metadata import RESTORE, VideoPlace
-from egopipe.data.sources.lerobot.timing import pair
 from egopipe.data.sources.video_file import VideoFile
 
 _PAIRING_VERSION = 1  # raise it when the rule changes, since probes are remembered
@@ -80,6 +79,9 @@ class VideoCamera:
     def frames(self) -> Iterator[Frame]:
         return self.video.file.decode(self._paired()[0])
 
+    def files(self) -> list[Path]:
+        return [self.video.file.path]
+
     def _footage(self) -> Footage:
         frames, skew, spare = self._paired()
         file, index = self.video.file, self.video.file.index
@@ -99,5 +101,31 @@ class VideoCamera:
         stretch = self.video.frames_in(*self.video.stretch(self.place))
         times = file.index.times[stretch]
         where = f"{file.path}, which is truncated," if file.index.cut_short else file.path
-        pairing = pair(self.row_times, times - times[:1], where)
-        return stretch.start + pairing.frames, pairing.worst_skew_s, len(times) - len(self.row_times)
+        frames, skew = _pair(self.row_times, times - times[:1], where)
+        return stretch.start + frames, skew, len(times) - len(self.row_times)
+
+
+def _pair(rows: np.ndarray, frames: np.ndarray, where: object) -> tuple[np.ndarray, float]:
+    """Returns each row's own frame and the worst skew, from the times of both in seconds."""
+    if len(frames) < len(rows):
+        raise InputError(
+            f"{where} is shorter than its table: it has {len(frames)} frames for {len(rows)} rows. "
+            "Copy or download it again, or leave the episode out."
+        )
+    if len(frames) == len(rows):
+        return np.arange(len(rows)), float(np.abs(rows - rows[0] - frames).max())
+
+    half_frame = np.median(np.diff(frames)) / 2
+    if rows[0] < -half_frame or rows[-1] > frames[-1] + half_frame:
+        rows = rows - rows[0]  # not times in the video, so a clock's
+    nearest = np.searchsorted((frames[:-1] + frames[1:]) / 2, rows)
+    skews = np.abs(rows - frames[nearest])
+    unpaired = (skews > half_frame * 1.001) | (np.diff(nearest, prepend=-1) == 0)
+    if unpaired.any():
+        row = int(unpaired.argmax())
+        raise InputError(
+            f"{where} has {len(frames)} frames for {len(rows)} rows, and the timestamps do not say which "
+            f"belong together: row {row}, at {rows[row]:.3f} s, has no frame of its own. "
+            "Correct the timestamps, or leave the episode out."
+        )
+    return nearest, float(skews.max())

@@ -13,14 +13,14 @@ from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.data.sources import limits
 from egopipe.data.sources.arrays import ArrayInfo
-from egopipe.data.sources.listing import find_files
+from egopipe.data.sources.hdf5 import SUFFIXES
+from egopipe.data.sources.listing import FileTree
 
-SUFFIXES = (".hdf5", ".h5", ".hdf")
 _DEEPEST_GROUP = 4  # groups can contain themselves
 
 
-def find(path: Path) -> dict[str, Path]:
-    return find_files(path, SUFFIXES)
+def find(tree: FileTree) -> dict[str, Path]:
+    return {episode: tree.file(name) for episode, name in tree.by_id(SUFFIXES).items()}
 
 
 @contextmanager
@@ -57,9 +57,9 @@ def arrays_in(group: h5py.Group, file: Path, skip: tuple[str, ...] = ()) -> dict
     """Every dataset with rows, by its path from `group`."""
     arrays = {}
     for key, dataset in _datasets(group, skip):
-        chunk_rows = dataset.chunks[0] if dataset.chunks else 1
+        chunks = dataset.chunks or (1, *dataset.shape[1:])
         path = f"{group.name}/{key}".lstrip("/")
-        arrays[key] = Hdf5Array(ArrayInfo(file, path, dataset.shape, dataset.dtype, chunk_rows))
+        arrays[key] = Hdf5Array(ArrayInfo(file, path, dataset.shape, dataset.dtype, chunks))
     return arrays
 
 
@@ -76,7 +76,7 @@ def _datasets(
 
 @dataclass(frozen=True)
 class Hdf5Array:
-    """Opens its file for each read, so that thousands of episodes hold no file handles."""
+    """A dataset that opens its file for each read, so that thousands of episodes hold no file handles."""
 
     info: ArrayInfo
 
@@ -89,6 +89,9 @@ class Hdf5Array:
 
     def warnings(self, rows: range) -> list[str]:
         return []
+
+    def files(self, rows: range) -> list[Path]:
+        return [self.info.file]
 
     def packed(self, rows: range) -> None:
         return None

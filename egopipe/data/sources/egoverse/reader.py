@@ -1,8 +1,7 @@
-"""EgoVerse: one zarr group for each episode, of a person or of a robot."""
+"""Reading EgoVerse episodes: their poses, pictures and annotations."""
 
 import json
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,25 +10,25 @@ import numpy as np
 
 from egopipe.actions.egocentric import lost_tracking
 from egopipe.base.errors import InputError
-from egopipe.base.files import natural_key
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources.array_episode import (
     ArrayEpisode,
     Arrays,
     Choice,
-    Survey,
+    Inventory,
     UnreadableEpisode,
     is_color_camera,
 )
 from egopipe.data.sources.arrays import StoredArray, check_rows, read_numbers
 from egopipe.data.sources.choosing import choose_fps, positive_number, refuse_color_order, with_frame_tasks
+from egopipe.data.sources.egoverse import files, find
 from egopipe.data.sources.episode import Episode, Source, Table
+from egopipe.data.sources.listing import FileTree, episode_filter, zarr_metadata
 from egopipe.data.sources.zarr_arrays import Folder, arrays_in, read_metadata
 
 _USUAL_FPS = 30.0
 _SIDES = ("left", "right")
 _POSE_PARTS = ("x", "y", "z", "qw", "qx", "qy", "qz")
-_DEEPEST_FOLDER = 3
 _POSES = {"obs_head_pose": "head"} | {f"{s}.{kind}_ee_pose": s for s in _SIDES for kind in ("obs", "cmd")}
 _NAMES = {key: [f"{owner}.{part}" for part in _POSE_PARTS] for key, owner in _POSES.items()} | {
     f"{side}.{kind}_gripper": [f"{side}.gripper"] for side in _SIDES for kind in ("obs", "cmd")
@@ -44,21 +43,26 @@ class _Group:
     arrays: Arrays
 
 
-def detect(path: Path) -> bool:
-    return any(
-        any(folder.glob("*_ee_pose")) or any(folder.glob("images.*/")) for folder in _find(path).values()
-    )
+def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:
+    """Gets the chosen episodes' metadata first, since it tells which arrays are cameras."""
+    is_chosen = episode_filter(settings)
+    chosen = {name for episode, (_, names) in find(tree).items() if is_chosen(episode) for name in names}
+    get(zarr_metadata(chosen))
+    get(chosen.intersection(files(tree, settings)))
 
 
-def read(path: Path, settings: ReadSettings) -> Source:
+def read(tree: FileTree, settings: ReadSettings) -> Source:
+    path = tree.path
     refuse_color_order(settings, "EgoVerse data", path)
-    found = [_open(name, folder) for name, folder in _find(path).items()]
+    found = [_open(name, tree.file(folder)) for name, (folder, _) in find(tree).items()]
     groups = [group for group in found if isinstance(group, _Group)]
-    survey = Survey([_per_frame(group.arrays) for group in groups], path)
-    cameras = [key for key, info in survey.arrays.items() if is_color_camera(info, key.startswith("images."))]
-    is_robot = bool(survey.usual(f"{side}.cmd_ee_pose" for side in _SIDES))
-    state, action = _robot_columns(survey) if is_robot else _human_columns()
-    choice = survey.choose(settings, state, action, cameras)
+    inventory = Inventory([_per_frame(group.arrays) for group in groups], path)
+    cameras = [
+        key for key, info in inventory.arrays.items() if is_color_camera(info, key.startswith("images."))
+    ]
+    is_robot = bool(inventory.usual(f"{side}.cmd_ee_pose" for side in _SIDES))
+    state, action = _robot_columns(inventory) if is_robot else _human_columns()
+    choice = inventory.choose(settings, state, action, cameras)
 
     episodes = [_episode(group, choice, settings) if isinstance(group, _Group) else group for group in found]
     notes = []
@@ -69,20 +73,6 @@ def read(path: Path, settings: ReadSettings) -> Source:
     if settings.fps is None and not all(positive_number(group.attributes.get("fps")) for group in groups):
         notes.append(f"Where no frame rate is recorded, {_USUAL_FPS:g} is assumed. `fps` changes it.")
     return choice.source(f"EgoVerse ({'robot' if is_robot else 'human'})", episodes, notes)
-
-
-def _find(path: Path) -> dict[str, Path]:
-    """The episodes' folders by id. One that has lost its metadata is found too, and reported."""
-    found = {}
-    for parent, children, files in os.walk(path, followlinks=True):
-        folder = Path(parent)
-        parts = folder.relative_to(path).parts
-        is_episode = "zarr.json" in files or any(child.endswith(".obs_ee_pose") for child in children)
-        if is_episode or (parts and folder.suffix == ".zarr"):
-            found[("/".join(parts) or path.resolve().name).removesuffix(".zarr")] = folder
-            children.clear()
-        children[:] = [name for name in children if len(parts) < _DEEPEST_FOLDER and not name.startswith(".")]
-    return {name: found[name] for name in sorted(found, key=natural_key)}
 
 
 def _open(name: str, folder: Path) -> _Group | UnreadableEpisode:
@@ -112,12 +102,12 @@ def _human_columns() -> tuple[list[str], list[str]]:
     return ["obs_head_pose", *hands], hands
 
 
-def _robot_columns(survey: Survey) -> tuple[list[str], list[str]]:
+def _robot_columns(inventory: Inventory) -> tuple[list[str], list[str]]:
     def columns(kind: str) -> list[str]:
         keys = []
         for side in _SIDES:
             # Early recordings have one gripper value, both observed and commanded.
-            gripper = survey.usual([f"{side}.{kind}_gripper"]) or [f"{side}.gripper"]
+            gripper = inventory.usual([f"{side}.{kind}_gripper"]) or [f"{side}.gripper"]
             keys += [f"{side}.{kind}_ee_pose", *gripper]
         return keys
 
@@ -156,7 +146,7 @@ class _AnnotatedEpisode(ArrayEpisode):
 
 
 def _read_spans(annotations: StoredArray) -> list[tuple[str, int, int]]:
-    """Text, first frame and end of each annotation."""
+    """Returns the text, the first frame and the end of each annotation."""
     rows = range(annotations.info.shape[0])
     if not rows:  # which zarr cannot always open
         return []

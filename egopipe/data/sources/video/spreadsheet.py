@@ -1,20 +1,17 @@
 """A CSV file as spreadsheets save it: any separator and decimal mark, with title lines and blank rows."""
 
-import csv
-import io
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-from charset_normalizer import from_bytes
 
 from egopipe.base.errors import InputError
+from egopipe.base.text import SEPARATORS, csv_rows, decode
 
-_SEPARATORS = (";", "\t", ",", "|")  # of two that fit equally, the first: a comma may be a decimal mark
+_MAX_BYTES, _MAX_LINES, _MAX_CELLS = 256 * 2**20, 2_000_000, 25_000_000
 _ROWS_BEFORE_HEADER = 50
 _TRUTH = {"true": "1", "false": "0"}
 _NUMBER_LIKE = re.compile(r"\[.*\]|[-+\u2212]?(nan|inf|[\d.,][\d.,'\s]*(e[-+]?\d+)?)|true|false", re.I | re.S)
@@ -23,28 +20,22 @@ _NUMBER_LIKE = re.compile(r"\[.*\]|[-+\u2212]?(nan|inf|[\d.,][\d.,'\s]*(e[-+]?\d
 _PROOF_OF_DECIMAL = (
     r"(?m)^[-+]?(0?{0}\d+|\d{{4,}}{0}\d+|\d+{0}(\d{{0,2}}|\d{{4,}}|\d+[eE].*)|.*{1}\d+{0}\d*)$"
 )
+_POINT, _COMMA = (".", ","), (",", ".")  # a decimal mark, and the mark between thousands
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}({1}\d{{3}})+({0}\d*)?"
 
 
-class _Row(NamedTuple):
-    line: int
-    cells: list[str]
-
-
 class Spreadsheet:
-    """Cells become numbers only when their column is asked for, so that others may hold anything."""
+    """A CSV table. Cells become numbers only when their column is asked for, so others may hold anything."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        decoded = from_bytes(
-            path.read_bytes(), cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1
-        ).best()
-        text = str(decoded or "").lstrip("\ufeff")
-        try:
-            self._separator, header_row, first_row = self._find_header(text)
-            rows = list(_rows(text, self._separator))
-        except csv.Error as error:
-            raise InputError(f"{path} is not a CSV table: {error}. Save it again as CSV.") from error
+        self._used: Sequence[str] = ()
+        self._check_size(path.stat().st_size, _MAX_BYTES, "bytes")
+        text = decode(path.read_bytes())
+        self._check_size(max(text.count("\n"), text.count("\r")), _MAX_LINES, "lines")
+        self._check_size(max(map(text.count, SEPARATORS)), _MAX_CELLS, "cells")
+        self._separator, header_row, first_row = self._find_header(text)
+        rows = list(csv_rows(text, self._separator, path))
         self._header, self._rows = rows[header_row].cells, rows[first_row:]
         self.names = [name for name in self._header if name]
         for row in self._rows:
@@ -54,6 +45,9 @@ class Spreadsheet:
                     f"{len(self._header)}. If commas are also its decimal marks, save it with semicolons."
                 )
 
+    def use(self, names: Sequence[str]) -> None:
+        self._used = names
+
     def texts(self, name: str) -> list[str]:
         if self._header.count(name) > 1:
             raise InputError(f"{self._path} has several columns named {name!r}. Rename all but one.")
@@ -61,7 +55,7 @@ class Spreadsheet:
         return [row.cells[position] if position < len(row.cells) else "" for row in self._rows]
 
     def numbers(self, name: str) -> np.ndarray:
-        marks = self._marks
+        marks = self._marks(name)
         values = []
         for row, cell in zip(self._rows, self.texts(name), strict=True):
             try:
@@ -78,28 +72,52 @@ class Spreadsheet:
                 )
         return np.array(values)
 
-    @cached_property
-    def _marks(self) -> tuple[str, str]:
-        """The decimal mark and the mark between thousands."""
-        cells = (cell for row in self._rows for cell in row.cells if "," in cell or "." in cell)
-        numbers = "\n".join(_plain(cell) for cell in cells if cell[0] != "[" and _NUMBER_LIKE.fullmatch(cell))
-        if "," not in numbers or re.search(_PROOF_OF_DECIMAL.format(r"\.", ","), numbers):
-            return ".", ","
-        if re.search(_PROOF_OF_DECIMAL.format(",", r"\."), numbers) or (
-            self._separator == ";" and "." not in numbers
-        ):
-            return ",", "."
-        example = next(number for number in numbers.split() if "," in number)
+    def _marks(self, name: str) -> tuple[str, str]:
+        """Returns a column's decimal mark and its mark between thousands.
+
+        The column's own numbers decide where they can. Otherwise the other columns in use do, and no others.
+        """
+        own = self._marked_numbers(name)
+        if not own:
+            return _POINT
+        if proven := _proven_marks(own):
+            return proven[0]
+        # Every number here is like 1.234 or 1,234.
+        if "," not in own and _COMMA not in self._marks_in_use:
+            return _POINT
+        if len(self._marks_in_use) == 1 and "," in own:
+            return self._marks_in_use[0]
+        if "." not in own and self._separator == ";" and not self._marks_in_use:
+            return _COMMA
+        mark = "," if "," in own else "."
+        example = next(number for number in own.split() if mark in number)
         raise InputError(
-            f"{self._path} has numbers such as {example}, whose comma may be a decimal mark or may separate "
-            "thousands. Save it with decimal points and no other marks."
+            f"The column {name!r} of {self._path} has numbers such as {example}, whose "
+            f"{'comma' if mark == ',' else 'point'} may be a decimal mark or may separate thousands. "
+            "Save the table with decimal points and no other marks."
         )
 
+    @cached_property
+    def _marks_in_use(self) -> list[tuple[str, str]]:
+        return _proven_marks("\n".join(map(self._marked_numbers, self._used)))
+
+    def _marked_numbers(self, name: str) -> str:
+        """Returns the numbers of a column that hold a point or a comma, one on each line."""
+        cells = (cell for cell in self.texts(name) if "," in cell or "." in cell)
+        return "\n".join(_plain(cell) for cell in cells if cell[0] != "[" and _NUMBER_LIKE.fullmatch(cell))
+
+    def _check_size(self, found: int, limit: int, unit: str) -> None:
+        if found > limit:
+            raise InputError(
+                f"{self._path} has {found:,} {unit}, and the limit for CSV is {limit:,}. "
+                "Save it as parquet or NPZ, or split the episode."
+            )
+
     def _find_header(self, text: str) -> tuple[str, int, int]:
-        """The separator and row that give the most names above numbers, and the first row of numbers."""
+        """Returns the separator and row that put the most names above numbers, and the first row of data."""
         candidates = []
-        for separator in _SEPARATORS:
-            rows = [row.cells for row in islice(_rows(text, separator), _ROWS_BEFORE_HEADER)]
+        for separator in SEPARATORS:
+            rows = [row.cells for row in islice(csv_rows(text, separator, self._path), _ROWS_BEFORE_HEADER)]
             for position, cells in enumerate(rows):
                 names = {cell for cell in cells if cell and not _NUMBER_LIKE.fullmatch(cell)}
                 if names and (distance := _distance_to_numbers(cells, rows[position + 1 : position + 3])):
@@ -116,18 +134,16 @@ class Spreadsheet:
 
 
 def _distance_to_numbers(header: list[str], below: list[list[str]]) -> int | None:
-    """1 if numbers follow at once, and 2 if a row of units lies between."""
+    """Returns 1 if numbers follow the header at once, and 2 if a row of units lies between."""
     has_numbers = [any(map(_NUMBER_LIKE.fullmatch, cells)) for cells in below]
     if has_numbers == [False, True] and len(header) == len(below[1]) < 2 * sum(map(bool, below[0])):
         return 2
     return 1 if has_numbers[:1] == [True] else None
 
 
-def _rows(text: str, separator: str) -> Iterator[_Row]:
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    for cells in reader:
-        if any(stripped := [cell.strip() for cell in cells]):
-            yield _Row(reader.line_num, stripped)
+def _proven_marks(numbers: str) -> list[tuple[str, str]]:
+    proofs = {marks: _PROOF_OF_DECIMAL.format(*map(re.escape, marks)) for marks in (_POINT, _COMMA)}
+    return [marks for marks, proof in proofs.items() if marks[0] in numbers and re.search(proof, numbers)]
 
 
 def _number(cell: str, decimal: str, grouping: str) -> float:
@@ -140,12 +156,12 @@ def _number(cell: str, decimal: str, grouping: str) -> float:
 
 
 def _plain(number: str) -> str:
-    """Without typographic minus signs, and without spaces or apostrophes between thousands."""
+    """Replaces a typographic minus sign, and removes spaces and apostrophes between thousands."""
     if number.isascii() and " " not in number and "'" not in number:
         return number
     return re.sub(r"(?<=\d)['\s](?=\d{3}(\D|$))", "", number.replace("\u2212", "-"))
 
 
 def _list_of_numbers(cell: str) -> list[float]:
-    """As pandas writes a column of lists or of arrays."""
+    """Reads a cell as pandas writes one that holds a list or an array."""
     return [float(part) for part in re.findall(r"[^\s,\[\]]+", cell)]

@@ -2,20 +2,20 @@
 
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
-from egopipe.data.sources import hdf5
 from egopipe.data.sources.array_episode import (
     ArrayEpisode,
     Arrays,
-    Survey,
+    Inventory,
     UnreadableEpisode,
     is_color_camera,
 )
 from egopipe.data.sources.arrays import ArrayInfo
 from egopipe.data.sources.episode import Episode, Source
+from egopipe.data.sources.hdf5 import datasets as hdf5
+from egopipe.data.sources.listing import FileTree
 
 _USUAL_FPS = 50.0
 _JOINTS = ("waist", "shoulder", "elbow", "forearm_roll", "wrist_angle", "wrist_rotate", "gripper")
@@ -23,9 +23,9 @@ _ARMS = tuple(f"{side}.{joint}" for side in ("left", "right") for joint in _JOIN
 _NAMES = {"observations/qpos": _ARMS, "action": _ARMS, "base_action": ("base.linear", "base.angular")}
 
 
-def detect(path: Path) -> bool:
-    """Files that cannot be opened count too, so that their faults are reported."""
-    files = hdf5.find(path).values()
+def recognize(tree: FileTree) -> bool:
+    """Takes files that cannot be opened for ALOHA's too, so that their faults are reported."""
+    files = hdf5.find(tree).values()
     foreign = 0
     for file in files:
         with suppress(InputError), hdf5.opened(file) as root:
@@ -35,8 +35,8 @@ def detect(path: Path) -> bool:
     return foreign < len(files)
 
 
-def read(path: Path, settings: ReadSettings) -> Source:
-    files = hdf5.find(path)
+def read(tree: FileTree, settings: ReadSettings) -> Source:
+    files = hdf5.find(tree)
     contents: dict[str, Arrays] = {}
     faults = {}
     for name, file in files.items():
@@ -46,9 +46,9 @@ def read(path: Path, settings: ReadSettings) -> Source:
         except InputError as error:
             faults[name] = str(error)
 
-    survey = Survey(list(contents.values()), path)
-    cameras = [key for key, info in survey.arrays.items() if is_color_camera(info, "images/" in key)]
-    choice = survey.choose(settings, ["observations/qpos"], ["action", "base_action"], cameras)
+    inventory = Inventory(list(contents.values()), tree.path)
+    cameras = [key for key, info in inventory.arrays.items() if is_color_camera(info, "images/" in key)]
+    choice = inventory.choose(settings, ["observations/qpos"], ["action", "base_action"], cameras)
     fps = settings.fps or _USUAL_FPS
     is_bgr = partial(_is_bgr, settings)
     episodes: list[Episode] = [
@@ -57,13 +57,13 @@ def read(path: Path, settings: ReadSettings) -> Source:
         else ArrayEpisode(name, file, contents[name], choice, fps, known_names=_NAMES, is_bgr=is_bgr)
         for name, file in files.items()
     ]
-    notes = _color_notes(settings, [survey.arrays[key] for key in choice.cameras.values()])
+    notes = _color_notes(settings, [inventory.arrays[key] for key in choice.cameras.values()])
     if settings.fps is None:
         notes.append(f"ALOHA files record no frame rate, so {fps:g} is assumed. Set `fps` if it is not that.")
     if settings.action is None and "base_action" in choice.action:
         notes.append("The base's velocity follows the arms in the action. `action: [action]` leaves it out.")
     return choice.source(
-        "Mobile ALOHA HDF5" if survey.usual(["base_action"]) else "ALOHA HDF5", episodes, notes
+        "Mobile ALOHA HDF5" if inventory.usual(["base_action"]) else "ALOHA HDF5", episodes, notes
     )
 
 

@@ -1,6 +1,5 @@
-"""Plain video: a file or a tree of them, each with or without a table of the same stem."""
+"""Reading plain videos, and the state, action and task in the tables beside them."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ import av
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.config.datasets import ReadSettings
-from egopipe.data.sources import sidecar, timeline
+from egopipe.data.sources import limits, timeline
 from egopipe.data.sources.choosing import (
     check_same_length,
     choose,
@@ -21,10 +20,11 @@ from egopipe.data.sources.choosing import (
     refuse_color_order,
     with_frame_tasks,
 )
-from egopipe.data.sources.display import VIDEO_SUFFIXES, Display, class_of
+from egopipe.data.sources.display import Display
 from egopipe.data.sources.episode import Camera, Footage, Frame, Source, Table
-from egopipe.data.sources.listing import find_files
-from egopipe.data.sources.pairing import Pairing, pair_alone, pair_with_rows
+from egopipe.data.sources.listing import FileTree, stem
+from egopipe.data.sources.video import VIDEO_SUFFIXES, class_of, files, find_tables, sidecar
+from egopipe.data.sources.video.pairing import Pairing, pair_alone, pair_with_rows
 from egopipe.data.sources.video_file import VideoFile, opened
 
 _CAMERA = "video"
@@ -37,51 +37,41 @@ class _Columns:
     unused: tuple[str, ...] = ()
 
 
-def detect(path: Path) -> bool:
-    return bool(find_files(path, VIDEO_SUFFIXES))
-
-
-def read(path: Path, settings: ReadSettings) -> Source:
+def read(tree: FileTree, settings: ReadSettings) -> Source:
+    path = tree.path
     refuse_color_order(settings, "plain video", path)
     cameras = choose(settings.cameras, [_CAMERA], "camera", path)
-    videos = find_files(path, VIDEO_SUFFIXES)
-    tables = _find_tables(path)
-    own_tables = {name: tables.get(file.with_suffix(""), []) for name, file in videos.items()}
+    videos, tables = tree.by_id(VIDEO_SUFFIXES), find_tables(tree, settings)
+    own_tables = {episode: tables.get(stem(video), []) for episode, video in videos.items()}
     paired = [table for found in own_tables.values() for table in found]
-    columns = _choose_columns(paired, settings, path)
+    declared = set(files(tree, settings))
+    columns = _choose_columns([tree.file(table) for table in paired if table in declared], settings, path)
     episodes = [
-        _Clip(name, file, own_tables[name], columns, settings, bool(cameras)) for name, file in videos.items()
+        _Clip(
+            name, tree.file(video), list(map(tree.file, own_tables[name])), columns, settings, bool(cameras)
+        )
+        for name, video in videos.items()
     ]
 
     source = Source("plain video", episodes, columns.state, columns.action)
     source.left_out = [
         *(f"{name} (column)" for name in columns.unused),
-        *_other_streams(next(iter(videos.values()))),
+        *_other_streams(tree.file(next(video for video in videos.values() if video in declared))),
     ]
     if not paired:
-        source.notes.append("No tables lie beside the videos, so they have no state or action to train on.")
+        source.notes.append(
+            "No tables are read beside the videos, so they have no state or action to train on."
+        )
     stray = sorted({table for found in tables.values() for table in found} - set(paired))
-    if stray and path.is_dir():
+    if stray and path == tree.folder:
         source.warnings.append(
             f"{len(stray)} tables have no video of their name and are not used, such as {stray[0]}."
         )
     return source
 
 
-def _find_tables(path: Path) -> dict[Path, list[Path]]:
-    """By their paths less the suffix."""
-    if path.is_dir():
-        files = list(find_files(path, sidecar.SUFFIXES).values())
-    else:
-        files = [file for file in sorted(path.parent.iterdir()) if file.suffix.lower() in sidecar.SUFFIXES]
-    tables = defaultdict(list)
-    for file in files:
-        tables[file.with_suffix("")].append(file)
-    return tables
-
-
 def _choose_columns(tables: Sequence[Path], settings: ReadSettings, path: Path) -> _Columns:
-    """By the first table that can be read, so that every episode has its dimensions in one order."""
+    """Goes by the first table that can be read, so that every episode has its dimensions in one order."""
     if not tables and (settings.state or settings.action):
         raise InputError(
             f"state or action is set, but no video in {path} has a CSV, parquet or NPZ table of the same "
@@ -120,7 +110,7 @@ def _other_streams(video: Path) -> list[str]:
 
 
 class _Clip:
-    """Both the episode and its one camera."""
+    """One video, which is both the episode and its only camera."""
 
     def __init__(
         self,
@@ -132,8 +122,7 @@ class _Clip:
         seen: bool,
     ) -> None:
         self.id = name
-        self._ignores_tables = settings.state == () and settings.action == ()
-        self._tables = [] if self._ignores_tables else tables
+        self._tables = tables
         self.file = self._tables[0] if self._tables else video
         self._video = VideoFile(video)
         self._columns, self._settings, self._seen = columns, settings, seen
@@ -156,6 +145,9 @@ class _Clip:
         for frame in self._video.decode(self._pairing.frames):
             display = display or self._display(frame)
             yield display.upright(frame)
+
+    def files(self) -> list[Path]:
+        return [self._video.path]
 
     @cached_property
     def _pairing(self) -> Pairing:
@@ -190,6 +182,9 @@ class _Clip:
                 f"{self.file} and the first table differ in the columns {', '.join(sorted(differing)[:12])}. "
                 "Give all tables the same, or choose with `state` and `action`."
             )
+        limits.check_dimensions(len(own.state), "state", self.file)
+        limits.check_dimensions(len(own.action), "action", self.file)
+        source.use([*own.state, *own.action])
         state = {name: source.numbers(name) for name in self._columns.state}
         action = {name: source.numbers(name) for name in self._columns.action}
         joined = {"state": join_columns(state, self.file), "action": join_columns(action, self.file)}
@@ -211,6 +206,6 @@ class _Clip:
 
 
 def _filled_down(texts: list[str]) -> list[str]:
-    """People write a task once, in the row where it starts."""
+    """Fills empty cells from above, since people write a task once, in the row where it starts."""
     above = ""
     return [above := text or above for text in texts]

@@ -12,16 +12,17 @@ import h5py
 from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
 from egopipe.config.datasets import ReadSettings
-from egopipe.data.sources import hdf5
 from egopipe.data.sources.array_episode import (
     ArrayEpisode,
     Arrays,
-    Survey,
+    Inventory,
     UnreadableEpisode,
     is_color_camera,
 )
 from egopipe.data.sources.choosing import choose_fps, positive_number, refuse_color_order
 from egopipe.data.sources.episode import Episode, Source
+from egopipe.data.sources.hdf5 import datasets as hdf5
+from egopipe.data.sources.listing import FileTree
 
 _USUAL_FPS = 20.0
 _ROBOT_STATE = ("eef_pos", "eef_quat", "gripper_qpos")
@@ -37,27 +38,30 @@ class _Demo:
     upside_down: bool
 
 
-def detect(path: Path) -> bool:
-    for file in hdf5.find(path).values():
+def recognize(tree: FileTree) -> bool:
+    for file in hdf5.find(tree).values():
         with suppress(InputError), hdf5.opened(file) as root:
             is_link = isinstance(root.get("data", getlink=True), h5py.ExternalLink)  # which `read` refuses
             return is_link or bool(_demo_names(hdf5.member(root, "data")))
     return False
 
 
-def read(path: Path, settings: ReadSettings) -> Source:
+def read(tree: FileTree, settings: ReadSettings) -> Source:
+    path = tree.path
     refuse_color_order(settings, "a robomimic file", path)
     found: list[_Demo | UnreadableEpisode] = []
-    for name, file in hdf5.find(path).items():
+    for name, file in hdf5.find(tree).items():
         try:
             found += _read_file(file, prefix=f"{name}/" if path.is_dir() else "")
         except InputError as error:
             found.append(UnreadableEpisode(name, file, str(error)))
     demos = [demo for demo in found if isinstance(demo, _Demo)]
 
-    survey = Survey([demo.arrays for demo in demos], path)
-    cameras = [key for key, info in survey.arrays.items() if key.startswith("obs/") and is_color_camera(info)]
-    choice = survey.choose(settings, _state_keys(survey, bool(cameras)), ["actions"], cameras)
+    inventory = Inventory([demo.arrays for demo in demos], path)
+    cameras = [
+        key for key, info in inventory.arrays.items() if key.startswith("obs/") and is_color_camera(info)
+    ]
+    choice = inventory.choose(settings, _state_keys(inventory, bool(cameras)), ["actions"], cameras)
 
     def episode(demo: _Demo) -> Episode:
         fps = choose_fps(settings, demo.fps, _USUAL_FPS, demo.file)
@@ -70,7 +74,7 @@ def read(path: Path, settings: ReadSettings) -> Source:
         source.notes.append(
             f"No control_freq is recorded, so {_USUAL_FPS:g} fps is assumed. `fps` changes it."
         )
-    if demos and not any(key.startswith("obs/") for key in survey.arrays):
+    if demos and not any(key.startswith("obs/") for key in inventory.arrays):
         source.warnings.append(f"{path} has no observations. robomimic's dataset_states_to_obs.py adds them.")
     if choice.cameras and any(demo.upside_down for demo in demos):
         source.warnings.append(
@@ -121,10 +125,10 @@ def _json_attribute(group: h5py.Group, name: str, *keys: str) -> Any:
     return value
 
 
-def _state_keys(survey: Survey, has_cameras: bool) -> list[str]:
-    """What robomimic's own policies observe; in files with other names, every vector."""
-    keys = survey.usual(f"obs/robot{robot}_{part}" for robot in range(4) for part in _ROBOT_STATE)
+def _state_keys(inventory: Inventory, has_cameras: bool) -> list[str]:
+    """Returns what robomimic's own policies observe, or every vector in files with other names."""
+    keys = inventory.usual(f"obs/robot{robot}_{part}" for robot in range(4) for part in _ROBOT_STATE)
     if keys:
         return keys if has_cameras else [*keys, "obs/object"]
-    vectors = [key for key, info in survey.arrays.items() if info.is_numeric and len(info.shape) <= 2]
+    vectors = [key for key, info in inventory.arrays.items() if info.is_numeric and len(info.shape) <= 2]
     return sorted(key for key in vectors if key.startswith("obs/"))

@@ -1,6 +1,7 @@
 """Reading parquet files, with their faults put into words."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,23 @@ from egopipe.base.errors import InputError
 from egopipe.data.sources import limits
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+_WIDE = ("INT64", "INT96", "DOUBLE")
+_MAX_METADATA_TABLE = 256 * 2**20
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[pq.ParquetFile]:
     limits.check_file(path)
     try:
-        with pq.ParquetFile(
-            path, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        ) as file:
+        with (
+            limits.within_memory(path),
+            pa.OSFile(os.fsencode(path)) as source,  # as bytes, since the name need not be UTF-8
+            pq.ParquetFile(
+                source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+            ) as file,
+        ):
             yield file
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        if isinstance(error, MemoryError):
-            raise
         cause = str(error).strip().partition("\n")[0].partition(". Either")[0].rstrip(".")
         raise InputError(
             f"{path} ({path.stat().st_size:,} bytes) is a truncated or damaged parquet file: {cause}. "
@@ -33,21 +38,45 @@ def opened(path: Path) -> Iterator[pq.ParquetFile]:
         ) from error
 
 
+def read(
+    file: pq.ParquetFile,
+    names: Sequence[str],
+    path: Path,
+    group: int | None = None,
+    limit: int = limits.MAX_READ_BYTES,
+) -> pa.Table:
+    """Returns these columns of all row groups or of one, unless they would take more than `limit` bytes."""
+    numbers = list(range(file.num_row_groups)) if group is None else [group]
+    groups = [file.metadata.row_group(number) for number in numbers]
+    rows = sum(each.num_rows for each in groups)
+    limits.check_rows(rows, path, "rows")
+    prefixes, schema = tuple(f"{name}." for name in names), file.schema
+    leaves = [n for n in range(len(schema)) if f"{schema.column(n).path}.".startswith(prefixes)]
+    chunks = [each.column(leaf) for each in groups for leaf in leaves]
+    sizes = (
+        max(chunk.total_uncompressed_size, chunk.num_values * (8 if chunk.physical_type in _WIDE else 4))
+        for chunk in chunks
+    )
+    limits.check_unpacked(sum(sizes), path, limit)
+    # The file holds a repeated text once and states no size for all its copies, so they are counted as read.
+    longest = max((c.total_uncompressed_size for c in chunks if "BYTE_ARRAY" in c.physical_type), default=0)
+    if longest * rows <= limit:
+        return file.read_row_groups(numbers, list(names), use_threads=False)
+    batches, size = [], 0
+    for batch in file.iter_batches(max(1, limit // 2 // longest), numbers, list(names), use_threads=False):
+        limits.check_unpacked(size := size + batch.nbytes, path, limit)
+        batches.append(batch)
+    return pa.Table.from_batches(batches) if batches else file.schema_arrow.empty_table().select(names)
+
+
 def read_rows(path: Path, skip_prefix: str | None = None) -> list[dict[str, Any]]:
-    """A small table of metadata, without the columns that start with `skip_prefix`."""
+    """Returns a small table of metadata, without the columns that start with `skip_prefix`."""
     with opened(path) as file:
+        limits.check_episodes(file.metadata.num_rows, path)
         names = [
             name for name in file.schema_arrow.names if not (skip_prefix and name.startswith(skip_prefix))
         ]
-        groups = (file.metadata.row_group(number) for number in range(file.num_row_groups))
-        chunks = (group.column(number) for group in groups for number in range(group.num_columns))
-        unpacked = sum(
-            max(chunk.total_uncompressed_size, chunk.num_values)
-            for chunk in chunks
-            if not (skip_prefix and chunk.path_in_schema.startswith(skip_prefix))
-        )
-        limits.check_metadata_size(unpacked, path)
-        return file.read(names, use_threads=False).to_pylist()
+        return read(file, names, path, limit=_MAX_METADATA_TABLE).to_pylist()
 
 
 def holds_numbers(kind: pa.DataType) -> bool:

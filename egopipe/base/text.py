@@ -1,0 +1,47 @@
+"""Turning users' bytes into text, and their CSV files into rows."""
+
+import csv
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from egopipe.base.errors import InputError
+
+SEPARATORS = (";", "\t", ",", "|")  # of two that fit equally the first wins: a comma may be a decimal mark
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+
+def decode(data: bytes) -> str:
+    """Returns the text as its byte order mark says, else as UTF-8 if it is valid, else as Windows-1252."""
+    from bs4.dammit import UnicodeDammit  # takes 0.1 s, which most commands can spare
+
+    # Latin-1 takes the five bytes that Windows-1252 leaves out.
+    encodings = ["utf-8", "windows-1252", "latin-1"]
+    return UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
+
+
+def file_name_text(name: str) -> str:
+    """Returns a file's name as text that can be stored, even if the file system holds it in Latin-1."""
+    return name if name.isascii() else decode(os.fsencode(name))
+
+
+def storable(text: str) -> str:
+    """Spells out the lone surrogates that odd file names and JSON escapes give, since UTF-8 has none."""
+    return text.encode(errors="backslashreplace").decode()
+
+
+def csv_rows(text: str, separator: str, path: Path) -> Iterator[Row]:
+    """Yields the rows that are not blank, with their cells stripped. `path` names the file in an error."""
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
+    try:
+        for cells in reader:
+            if any(stripped := [cell.strip() for cell in cells]):
+                yield Row(reader.line_num, stripped)
+    except csv.Error as error:
+        raise InputError(f"{path} is not a CSV table: {error}. Save it again as CSV.") from error

@@ -1,0 +1,111 @@
+"""The formats that egopipe reads, and which of them a source is in. It imports no reader and no NumPy."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pkgutil import resolve_name
+
+from egopipe.base import plugins
+from egopipe.base.errors import InputError
+from egopipe.base.hashes import FileDigests, fingerprint
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources.listing import FileTree
+
+_GROUP = "egopipe.sources"
+# They are tried in this order. Plain video comes last, since it takes any folder with videos in it.
+_BUILT_IN = (
+    "egopipe.data.sources.lerobot:LEROBOT",
+    "egopipe.data.sources.egoverse:EGOVERSE",
+    "egopipe.data.sources.replay:REPLAY_BUFFER",
+    "egopipe.data.sources.hdf5:ROBOMIMIC",
+    "egopipe.data.sources.hdf5:ALOHA",
+    "egopipe.data.sources.video:PLAIN_VIDEO",
+)
+
+
+@dataclass(frozen=True)
+class Format:
+    """A format of recordings. Functions that need NumPy are named as "module:function", and imported late."""
+
+    description: str
+    """What a source in this format is, such as "ALOHA HDF5 files"."""
+    files: Callable[[FileTree, ReadSettings], Iterable[str]]
+    """Returns the names of the files that `read` opens, or none if the source is in another format.
+
+    They are what the source's fingerprint covers, and what is downloaded from the hub.
+    """
+    read: str
+    """`read(tree, settings)` returns the `Source`."""
+    recognize: str | None = None
+    """`recognize(tree)` looks into the files, if their names leave the format in doubt."""
+    download: str | None = None
+    """`download(tree, settings, get)` passes names to `get`, if metadata can spare some downloads."""
+    corrected: Callable[[FileTree, ReadSettings], bool] | None = None
+    """Tells whether release 0.1 may have misread the source, so that its store is compared with it again."""
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A source's format, and the names of the files that reading it opens."""
+
+    format: Format | None
+    names: list[str]
+
+
+def formats() -> list[Format]:
+    """Returns other packages' formats first, since they may be special cases of egopipe's own."""
+    added = [plugins.load(_GROUP, name, (), _fault_of) for name in plugins.offered(_GROUP)]
+    return [*added, *map(resolve_name, _BUILT_IN)]
+
+
+def _fault_of(offer: object) -> str | None:
+    return None if isinstance(offer, Format) else "that is not an egopipe.Format"
+
+
+def candidates(tree: FileTree, settings: ReadSettings) -> Iterator[tuple[Format, list[str]]]:
+    """Yields the formats that the names allow, with their files, up to the first that is certain."""
+    for each in formats():
+        if names := list(each.files(tree, settings)):
+            yield each, names
+            if each.recognize is None:
+                return
+
+
+def declare(tree: FileTree, settings: ReadSettings, digests: FileDigests) -> Declaration:
+    """Returns what reading a source on this disk would open.
+
+    Files are looked into only where that changes the answer, as for HDF5 files beside videos, and
+    `digests` remembers what was found.
+    """
+    possible = list(candidates(tree, settings))
+    opened: set[str] = set()
+    for position, (each, names) in enumerate(possible):
+        opened.update(names)
+        same_files = all(opened.issuperset(later) for _, later in possible[position + 1 :])
+        if same_files or _is_recognized(each, tree, names, digests):
+            return Declaration(each, sorted(opened))
+    return Declaration(None, list(tree.names) if tree.path.is_file() else [])
+
+
+def digest_of(tree: FileTree, names: Iterable[str], digests: FileDigests) -> str:
+    """Returns a hash of the names and content of these files. One that is missing counts by its absence."""
+    files = {name: tree.file(name) for name in names}
+    try:
+        return fingerprint({name: digests.of_file(file) for name, file in files.items() if file.is_file()})
+    except OSError as error:
+        raise unreadable(error, tree.path) from error
+
+
+def unreadable(error: OSError, source: object) -> InputError:
+    return InputError(
+        f"Cannot read {error.filename or source}: {error.strerror or error}. "
+        "Check the path and its permissions."
+    )
+
+
+def _is_recognized(each: Format, tree: FileTree, names: list[str], digests: FileDigests) -> bool:
+    def look() -> str:
+        return str(each.recognize is None or resolve_name(each.recognize)(tree))
+
+    part = f"{each.recognize} {digest_of(tree, names, digests)}"
+    anchor = next((file for file in map(tree.file, names) if file.is_file()), None)
+    return (digests.of_part(anchor, part, look) if anchor else look()) == "True"
