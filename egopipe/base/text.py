@@ -5,7 +5,7 @@ import io
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from egopipe.base.errors import InputError
 
@@ -31,9 +31,13 @@ def file_name_text(name: str) -> str:
     return name if name.isascii() else decode(os.fsencode(name))
 
 
-def storable(text: str) -> str:
-    """Spells out the lone surrogates that odd file names and JSON escapes give, since UTF-8 has none."""
-    return text.encode(errors="backslashreplace").decode()
+def storable(value: Any) -> Any:
+    """Spells out the lone surrogates in JSON-like data, which odd file names give and UTF-8 cannot hold."""
+    if isinstance(value, dict):
+        return {storable(key): storable(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(storable, value))
+    return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
 def csv_rows(text: str, separator: str, path: Path) -> Iterator[Row]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 import numpy as np
 
 from egopipe.base.errors import InputError
-from egopipe.base.hashes import FileDigests
+from egopipe.base.hashes import FileDigests, signature_of
 
 if TYPE_CHECKING:
     import av
@@ -98,12 +98,11 @@ class Snapshot:
                 raise InputError(f"{file} changed during conversion. Run the command again.")
 
 
-def _signature(file: Path) -> tuple[int, ...] | None:
+def _signature(file: Path) -> list[int] | None:
     try:
-        status = file.stat()
+        return signature_of(file.stat())
     except OSError:
         return None
-    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 @dataclass

@@ -7,6 +7,7 @@ from pkgutil import resolve_name
 import numpy as np
 
 from egopipe.base.errors import InputError
+from egopipe.base.text import storable
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import limits, registry
 from egopipe.data.sources.episode import Episode, Snapshot, Source, Table
@@ -67,7 +68,8 @@ def checked_table(episode: Episode) -> Table:
         if values is not None:
             limits.check_dimensions(values.shape[1], what, episode.file)
             _check_finite(values, what, names, episode)
-    return table
+    texts = {name: storable(getattr(table, name)) for name in ("tasks", "state_names", "action_names")}
+    return replace(table, **texts)
 
 
 def _check_finite(values: np.ndarray, what: str, names: tuple[str, ...] | None, episode: Episode) -> None:

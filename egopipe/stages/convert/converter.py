@@ -11,16 +11,19 @@ from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import PARTIAL_SUFFIX, exclusive
 from egopipe.base.hashes import FileDigests
-from egopipe.base.machine import provenance
+from egopipe.base.machine import provenance, usable_cores
+from egopipe.base.text import storable
 from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import DatasetConfig, ImageSettings
 from egopipe.data.sources.episode import Source
-from egopipe.data.store.manifest import EpisodeRecord, Manifest
+from egopipe.data.sources.opening import open_source
+from egopipe.data.store.manifest import EpisodeRecord, Manifest, read_manifest
 from egopipe.data.store.summary import size_text
 from egopipe.data.store.verify import damage_in
 from egopipe.data.store.writing import EPISODES, committed_record
+from egopipe.layout import Layout
 from egopipe.stages.convert.encoding import Target
-from egopipe.stages.convert.episodes import Job, write_episodes
+from egopipe.stages.convert.episodes import PlannedEpisode, write_episodes
 from egopipe.stages.convert.health import camera_warnings, survey_warnings
 from egopipe.stages.convert.survey import Fault, Surveyed, in_order, notes, refusal, survey
 
@@ -33,7 +36,7 @@ def convert(
     threads: int,
     generation: int = 0,
 ) -> Manifest:
-    """The caller holds the dataset's lock, and writes the manifest."""
+    """Stores the source's episodes. The caller holds the dataset's lock, and writes the manifest."""
     _wait_for_parts(folder)
     sound, faults = survey(source, digests, threads)
     _refuse_unless_skipped(faults, source, config)
@@ -45,11 +48,12 @@ def convert(
 
     sound = [each for each in sound if each.episode.id in records]
     ordered = tuple(records[each.episode.id] for each in sound)
+    state_names, action_names = _dimension_names(sound[0])
     return Manifest(
         generated=source.generated,
-        state_names=sound[0].state.names if sound[0].state else None,
-        action_names=sound[0].action.names if sound[0].action else None,
-        about=_about(source, config, sound, ordered, faults),
+        state_names=state_names,
+        action_names=action_names,
+        about=storable(_about(source, config, sound, ordered, faults)),
         episodes=ordered,
     )
 
@@ -62,8 +66,8 @@ def store_episodes(
     threads: int,
     generation: int,
 ) -> tuple[dict[str, EpisodeRecord], list[Fault]]:
-    """Write those that the store lacks. Gives the records by id, and the faults that decoding showed."""
-    jobs = [Job(each, settings, generation) for each in sound]
+    """Writes the episodes that the store lacks. Returns all records by id, and the faults in decoding."""
+    jobs = [PlannedEpisode(each, settings, generation) for each in sound]
     intact = in_parallel(lambda job: _intact_record(folder, job, digests), jobs, threads)
     records = {record.id: record for record in intact if record}
     pending = [job for job in jobs if job.id not in records]
@@ -74,8 +78,28 @@ def store_episodes(
     return records | {record.id: record for record in written}, faults
 
 
+def would_give(
+    manifest: Path, config: DatasetConfig, layout: Layout, digests: FileDigests, generation: int
+) -> bool:
+    """Tells whether converting the source would give the episodes of this manifest. It decodes nothing."""
+    try:
+        source = open_source(config.source, config, layout)
+        sound, faults = survey(source, digests, usable_cores())
+        _refuse_unless_skipped(faults, source, config)
+    except InputError:
+        return False
+    stored = read_manifest(manifest)
+    paths = [PlannedEpisode(each, config.images, generation).path for each in sound]
+    same_names = _dimension_names(sound[0]) == (stored.state_names, stored.action_names)
+    return same_names and paths == [episode.path for episode in stored.episodes]
+
+
+def _dimension_names(episode: Surveyed) -> tuple[tuple[str, ...] | None, ...]:
+    return tuple(extent.names if extent else None for extent in (episode.state, episode.action))
+
+
 def part_lock(folder: Path, part: int | str) -> Path:
-    """Held while `convert --part` runs, and taken only under the dataset's lock."""
+    """Returns the lock that `convert --part` holds, which is taken only under the dataset's lock."""
     return folder / f".convert-part-{part}.lock"
 
 
@@ -91,7 +115,7 @@ def _refuse_unless_skipped(faults: Sequence[Fault], source: Source, config: Data
         raise refusal(faults, len(source.episodes))
 
 
-def _intact_record(folder: Path, job: Job, digests: FileDigests) -> EpisodeRecord | None:
+def _intact_record(folder: Path, job: PlannedEpisode, digests: FileDigests) -> EpisodeRecord | None:
     record = committed_record(folder, job.path)
     if record is None or (record.id, record.path) != (job.id, job.path):
         return None
@@ -99,7 +123,7 @@ def _intact_record(folder: Path, job: Job, digests: FileDigests) -> EpisodeRecor
 
 
 def _write(
-    folder: Path, jobs: Sequence[Job], kept: int, threads: int
+    folder: Path, jobs: Sequence[PlannedEpisode], kept: int, threads: int
 ) -> tuple[list[EpisodeRecord], list[Fault]]:
     needed = estimate_bytes(jobs)
     already = f"; {kept} more are already in the store" if kept else ""
@@ -156,8 +180,8 @@ _BLOCKS_PER_EPISODE, _BLOCKS_PER_CAMERA = 9, 3  # folders, metadata and half-fil
 _TRIALS = 3
 
 
-def estimate_bytes(jobs: Sequence[Job]) -> int:
-    """By encoding the first frames of a few episodes."""
+def estimate_bytes(jobs: Sequence[PlannedEpisode]) -> int:
+    """Estimates the size on disk by encoding the first frames of a few episodes."""
     bytes_per_pixel = _jpeg_bytes_per_pixel(jobs)
     total = 0.0
     for job in jobs:
@@ -171,7 +195,7 @@ def _frame_bytes(target: Target, jpeg_bytes_per_pixel: float) -> float:
     return target.height * target.width * (3 if target.codec == "raw" else jpeg_bytes_per_pixel)
 
 
-def _jpeg_bytes_per_pixel(jobs: Sequence[Job]) -> float:
+def _jpeg_bytes_per_pixel(jobs: Sequence[PlannedEpisode]) -> float:
     size = pixels = 0
     for job in jobs[:: -(-len(jobs) // _TRIALS)]:
         for camera, target in job.targets.items():

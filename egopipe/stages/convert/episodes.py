@@ -14,6 +14,7 @@ from egopipe.base.hashes import fingerprint
 from egopipe.base.threads import in_parallel, streamed
 from egopipe.config.datasets import ImageSettings
 from egopipe.data.sources.episode import Frame
+from egopipe.data.sources.opening import checked_table
 from egopipe.data.sources.video_file import decoder_threads
 from egopipe.data.store.manifest import EpisodeRecord
 from egopipe.data.store.writing import EpisodeWriter, episode_path
@@ -26,7 +27,7 @@ _PSNR_EVERY = 50  # frames
 
 
 @dataclass(frozen=True)
-class Job:
+class PlannedEpisode:
     """One episode, as the settings will have it stored."""
 
     surveyed: Surveyed
@@ -43,7 +44,7 @@ class Job:
 
     @cached_property
     def path(self) -> str:
-        """Named by its own content alone, so that a change elsewhere in the source leaves it valid."""
+        """An episode is named by its own content alone, so that changes to others leave it valid."""
         footage = self.surveyed.footage
         cameras = {name: [footage[name].digest, asdict(target)] for name, target in self.targets.items()}
         content = [VERSION, self.id, self.surveyed.table_digest, cameras]
@@ -66,7 +67,9 @@ class _Stopped(Exception):
 
 
 class _EpisodeInProgress:
-    def __init__(self, folder: Path, job: Job, stop: threading.Event, advance: console.Advance) -> None:
+    def __init__(
+        self, folder: Path, job: PlannedEpisode, stop: threading.Event, advance: console.Advance
+    ) -> None:
         self.job, self._stop, self._advance = job, stop, advance
         self.writer = EpisodeWriter(folder, job.path, job.surveyed.length)
         self.record: EpisodeRecord | None = None
@@ -77,7 +80,7 @@ class _EpisodeInProgress:
         self._lock = threading.Lock()
 
     def write(self, camera: str | None, threads: int) -> None:
-        """Called once for each camera, or with None for an episode that has none."""
+        """Writes one camera, and commits the episode after its last. An episode without any passes None."""
         try:
             if camera is not None:
                 target = self.job.targets[camera]
@@ -105,9 +108,12 @@ class _EpisodeInProgress:
 
     def _commit(self) -> EpisodeRecord:
         episode = self.job.surveyed.episode
-        table = episode.table()
+        table = checked_table(episode)
         if table_digest(table) != self.job.surveyed.table_digest:
             raise InputError(f"{episode.file} changed during conversion. Run the command again.")
+        # The episode is named after the content that the survey saw.
+        files = (file for camera in episode.cameras().values() for file in camera.files())
+        self.job.surveyed.snapshot.check([episode.file, *files])
         return self.writer.commit(
             episode.id,
             table.fps,
@@ -121,9 +127,9 @@ class _EpisodeInProgress:
 
 
 def write_episodes(
-    folder: Path, jobs: Sequence[Job], threads: int
+    folder: Path, jobs: Sequence[PlannedEpisode], threads: int
 ) -> tuple[list[EpisodeRecord], list[Fault]]:
-    """The records of the episodes that were committed, and the faults that only decoding could show."""
+    """Returns the records of the committed episodes, and the faults that only decoding could show."""
     stop = threading.Event()
     frames = sum(job.surveyed.length * len(job.targets) for job in jobs)
     with console.progress("Converting", frames, "frames") as advance, ExitStack() as unfinished:
@@ -139,7 +145,7 @@ def write_episodes(
     return records, [fault for episode in episodes for fault in episode.faults]
 
 
-def _ending_short(jobs: Sequence[Job], threads: int) -> list[Job]:
+def _ending_short(jobs: Sequence[PlannedEpisode], threads: int) -> list[PlannedEpisode]:
     """The source's order keeps its files in cache, but the shortest go last, so the threads end together."""
     tail = 8 * threads
     return [*jobs[:-tail], *sorted(jobs[-tail:], key=lambda job: -job.surveyed.length)]

@@ -1,6 +1,7 @@
 """Signs of a bad recording. They are warnings, since each can also have an innocent cause."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -62,7 +63,7 @@ class CameraWatch:
 
 
 def camera_warnings(findings: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> list[str]:
-    """From what the watches found, by episode and camera."""
+    """Returns warnings of black and frozen cameras, given the findings by episode and camera."""
     cases: dict[str, list[str]] = defaultdict(list)
     for episode, cameras in findings.items():
         for camera, found in cameras.items():
@@ -73,11 +74,12 @@ def camera_warnings(findings: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> 
                 cases[f"Camera {camera} looks frozen"].append(
                     f"{episode} ({repeats} of {frames} frames repeat)"
                 )
-    return [f"{finding} in {_episodes(episodes)}." for finding, episodes in cases.items()]
+    remedy = "If the recording failed, list it in `episodes.exclude`, or leave the camera out with `cameras`."
+    return [f"{finding} in {_episodes(episodes)}. {remedy}" for finding, episodes in cases.items()]
 
 
 def survey_warnings(source: Source, sound: Sequence[Surveyed]) -> list[str]:
-    """All that can be said without decoding a frame."""
+    """Returns the warnings that need no frame to be decoded."""
     by_text: dict[str, list[str]] = defaultdict(list)
     for each in sound:
         for text in _episode_warnings(each):
@@ -87,8 +89,19 @@ def survey_warnings(source: Source, sound: Sequence[Surveyed]) -> list[str]:
         *_vector_warnings("state", [each.state for each in sound]),
         *_vector_warnings("action", [each.action for each in sound]),
         *_mixture_warnings(sound),
-        *(f"In {_episodes(ids)}: {text}" for text, ids in by_text.items()),
+        *_without_repetition(by_text),
     ]
+
+
+def _without_repetition(episodes_by_text: Mapping[str, list[str]]) -> Iterator[str]:
+    """Yields the episodes' warnings, but only a few of those that differ in nothing but their numbers."""
+    kinds: dict[str, list[str]] = defaultdict(list)
+    for text in episodes_by_text:
+        kinds[re.sub(r"\d[\d.,]*", "", text)].append(text)
+    for texts in kinds.values():
+        yield from (f"In {_episodes(episodes_by_text[text])}: {text}" for text in texts[:_NAMED])
+        if others := [episode for text in texts[_NAMED:] for episode in episodes_by_text[text]]:
+            yield f"The last warning also holds, with other numbers, for {_episodes(others)}."
 
 
 def _episode_warnings(each: Surveyed) -> Iterator[str]:
@@ -124,7 +137,8 @@ def _mixture_warnings(sound: Sequence[Surveyed]) -> Iterator[str]:
         if len(sizes := dict.fromkeys(f"{footage.height}x{footage.width}" for footage in found)) > 1:
             yield f"Camera {camera} has frames of several sizes: {_some(sizes)}."
     if len(rates := dict.fromkeys(f"{each.fps:.4g}" for each in sound)) > 1:
-        yield f"The episodes have several frame rates: {_some(rates)}."
+        remedy = "A run needs one rate, so list the other episodes in `episodes.exclude`."
+        yield f"The episodes have several frame rates: {_some(rates)}. {remedy}"
 
 
 def _episodes(entries: Sequence[str]) -> str:

@@ -10,12 +10,13 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
+from egopipe.base.text import storable
 from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import ImageSettings, ReadSettings
 from egopipe.data.sources.episode import Source
 from egopipe.data.sources.opening import open_source
 from egopipe.layout import Layout
-from egopipe.stages.convert.episodes import Job
+from egopipe.stages.convert.episodes import PlannedEpisode
 from egopipe.stages.convert.health import CameraWatch, camera_warnings, survey_warnings
 from egopipe.stages.convert.survey import Fault, Surveyed, notes, refusal, survey
 
@@ -46,20 +47,25 @@ def inspect_source(source: str, settings: ReadSettings, layout: Layout) -> None:
     sound, faults = survey(opened, _BriefDigests(), usable_cores())
     findings, decoding_faults = _decode_some(sound)
 
-    print(source)
+    print(storable(source))
     for label, text in _facts(opened, sound):
-        print(f"  {label:<11}{text}")
+        print(f"  {label:<11}{storable(text)}")
     if findings:
         frames = sum(found["frames"] for cameras in findings.values() for found in cameras.values())
         print(
             f"  {'Decoded':<11}{frames:,} frames of {len(findings)} episodes; convert checks them all",
             flush=True,
         )
-    for warning in survey_warnings(opened, sound) + camera_warnings(findings):
+    warnings = survey_warnings(opened, sound) + camera_warnings(findings)
+    for warning in warnings:
         console.warn(warning)
     if faults or decoding_faults:
         raise refusal(faults + decoding_faults, len(opened.episodes))
-    print("No faults found.")
+    if warnings:
+        counted = "warning" if len(warnings) == 1 else f"{len(warnings)} warnings"
+        print(f"It can be converted, but see the {counted} above.")
+    else:
+        print("No faults found.")
 
 
 def _facts(source: Source, sound: Sequence[Surveyed]) -> Iterator[tuple[str, str]]:
@@ -94,7 +100,8 @@ def _camera_facts(sound: Sequence[Surveyed]) -> Iterator[tuple[str, str]]:
         kinds = Counter(f"{found.height}x{found.width} {found.codec}" for found in footage)
         others = f" and {len(kinds) - 1} other kinds" if len(kinds) > 1 else ""
         skew = max(found.worst_skew_s for found in footage)
-        yield "Camera", f"{name}: {kinds.most_common(1)[0][0]}{others}, worst skew {skew * 1000:.1f} ms"
+        timing = f"frame times within {skew * 1000:.1f} ms of the rows' times"
+        yield "Camera", f"{name}: {kinds.most_common(1)[0][0]}{others}, {timing}"
 
 
 def _span(values: Sequence[float]) -> str:
@@ -109,11 +116,11 @@ def _decode_some(sound: Sequence[Surveyed]) -> tuple[dict[str, dict[str, Any]], 
     pixels = max(sum(found.height * found.width for found in each.footage.values()) for each in filmed)
     frames = max(_DECODED_PIXELS // pixels, _DECODED_FRAMES_AT_LEAST)
     episodes = min(_DECODED_EPISODES, 1 + frames // max(each.length for each in filmed))
-    jobs = [Job(each, _PREVIEW) for each in filmed[:: -(-len(filmed) // episodes)]]
+    jobs = [PlannedEpisode(each, _PREVIEW) for each in filmed[:: -(-len(filmed) // episodes)]]
     findings: dict[str, dict[str, Any]] = {job.id: {} for job in jobs}
     faults = []
 
-    def watch(task: tuple[Job, str]) -> None:
+    def watch(task: tuple[PlannedEpisode, str]) -> None:
         job, camera = task
         watched = CameraWatch()
         try:

@@ -63,7 +63,7 @@ def write_dataset_report(path: Path, name: str, store: Store, holdout: float) ->
 
 
 def _positions(count: int, at_most: int) -> list[int]:
-    """Evenly spread, with the first and the last."""
+    """Returns evenly spread positions, with the first and the last among them."""
     return np.linspace(0, count - 1, min(count, at_most)).round().astype(int).tolist()
 
 
@@ -119,4 +119,7 @@ def _length_histogram(lengths: Sequence[int]) -> list[tuple[int, int, int]]:
     shortest, longest = min(lengths), max(lengths)
     width = (longest - shortest) // _LENGTH_BINS + 1
     counts = np.bincount((np.array(lengths) - shortest) // width).tolist()
-    return [(shortest + n * width, shortest + (n + 1) * width - 1, count) for n, count in enumerate(counts)]
+    starts = range(shortest, longest + 1, width)
+    return [
+        (start, min(start + width - 1, longest), count) for start, count in zip(starts, counts, strict=True)
+    ]

@@ -14,7 +14,7 @@ from egopipe.data.store.summary import camera_summaries, size_on_disk, size_text
 from egopipe.data.store.verify import damage_in
 from egopipe.layout import MANIFEST, REPORT
 from egopipe.plan.steps import Build, Step
-from egopipe.stages.convert.step import ensure_store
+from egopipe.stages.convert.step import READERS, ensure_store
 
 if TYPE_CHECKING:
     from egopipe.stages.dag import Dag
@@ -39,7 +39,7 @@ def build_store(dag: "Dag", dataset: str, build: Build) -> dict[str, Any]:
     write_manifest(build.work / MANIFEST, manifest)
     _summarize(dataset, manifest)
     facts = {"tables": manifest.tables_fingerprint, "frames": manifest.frames_fingerprint}
-    return {**facts, "generation": generation}
+    return {**facts, **READERS, "generation": generation}
 
 
 def build_report(dag: "Dag", dataset: str, build: Build) -> None:
@@ -92,7 +92,7 @@ def _summarize(dataset: str, manifest: Manifest) -> None:
     for camera in camera_summaries(manifest):
         lines.append(f"camera {camera.name}: {camera.sizes} {camera.codecs}, PSNR {camera.psnr}")
     if about["worst_skew_s"] >= 5e-4:
-        lines.append(f"worst skew between a row and its frame: {about['worst_skew_s'] * 1000:.1f} ms")
+        lines.append(f"a row's time and its frame's differ by up to {about['worst_skew_s'] * 1000:.1f} ms")
     if about["left_out"]:
         lines.append(f"left out: {', '.join(about['left_out'])}")
     console.notice("\n  ".join([*lines, *about["notes"]]))

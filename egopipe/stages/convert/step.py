@@ -8,9 +8,13 @@ from typing import TYPE_CHECKING, Any
 from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.files import write_text
-from egopipe.base.hashes import FileDigests, fingerprint
-from egopipe.layout import MANIFEST, SAMPLE_VERSION, local_source, portable_source
-from egopipe.plan.artifacts import Artifact, Recipe
+from egopipe.base.hashes import FileDigests, fingerprint, visible_files
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.sources import registry
+from egopipe.data.sources.listing import FileTree
+from egopipe.data.sources.registry import Declaration
+from egopipe.layout import MANIFEST, SAMPLE_VERSION, Layout, local_source, portable_source
+from egopipe.plan.artifacts import Artifact, Receipt, Recipe
 from egopipe.plan.steps import PENDING, Build, Step, ensure, setting_changes
 
 if TYPE_CHECKING:
@@ -22,14 +26,15 @@ VERSION = 1
 _REPORT_VERSION = 1
 _SOURCE = "the source's content"
 _SOURCE_NOTE = ".source"
+_DECLARED = "files-"  # begins the digest of a source's declared files, and no digest of release 0.1
+READERS = {"readers": 2}  # a fact in the receipts of every later release
 
 
 def conversion(dag: "Dag", dataset: str) -> Step:
     config, artifact = dag.config.dataset(dataset), dag.artifact("convert", dag.layout.dataset(dataset))
 
     def recipe(digests: FileDigests) -> Recipe:
-        inputs = {_SOURCE: _source_digest(dag, dataset, artifact, digests)}
-        return Recipe("convert", VERSION, config.conversion_settings(), inputs)
+        return _recipe(config, _source_digest(dag, dataset, artifact, digests))
 
     def build(build: Build) -> dict[str, Any]:
         from egopipe.stages.convert.run import build_store
@@ -85,18 +90,98 @@ def content(converted: Step, part: str) -> str:
     return PENDING
 
 
+def _recipe(config: DatasetConfig, source_digest: str) -> Recipe:
+    return Recipe("convert", VERSION, config.conversion_settings(), {_SOURCE: source_digest})
+
+
 def _source_digest(dag: "Dag", dataset: str, artifact: Artifact, digests: FileDigests) -> str:
-    source = dag.config.dataset(dataset).source
-    path = local_source(source)
+    config = dag.config.dataset(dataset)
+    source, path = config.source, local_source(config.source)
+    earlier = _Release(config, dag.layout, artifact)
     if path is None:
-        return fingerprint([source, SAMPLE_VERSION if source.startswith("sample:") else None])
+        address = fingerprint([source, SAMPLE_VERSION if source.startswith("sample:") else None])
+        return earlier.digest_of_download(address)
     if path.exists():
-        return digests.of_tree(path, skip=dag.layout.root)
+        tree = FileTree.on_disk(path, dag.layout)
+        declared = registry.declare(tree, config, digests)
+        digest = _DECLARED + registry.digest_of(tree, declared.names, digests)
+        return earlier.digest_of_tree(tree, declared, digest)
     # A store outlives its source, but must not stand in for a new path that is mistyped.
     if (published := artifact.published()) and _was_converted_from(source, artifact):
         console.warn(f"{path} is not there, so {dataset} is taken as it was last converted.")
         return published.recipe.inputs[_SOURCE]
     raise InputError(f"{path} does not exist. Correct datasets.{dataset}.source, or --source.")
+
+
+class _Release:
+    """Keeps the stores of release 0.1 current, unless today's readers would give another store.
+
+    That release hashed a source's whole folder and nothing beside it, and it misread some tables.
+    """
+
+    def __init__(self, config: DatasetConfig, layout: Layout, artifact: Artifact) -> None:
+        self._config, self._layout, self._artifact = config, layout, artifact
+        published = artifact.published()
+        self._published = published.recipe.inputs[_SOURCE] if published else _DECLARED
+
+    def digest_of_tree(self, tree: FileTree, declared: Declaration, todays: str) -> str:
+        """Returns the released digest of a source on disk while it still holds, and otherwise today's."""
+        old, results = self._published, self._layout.root
+        if old.startswith(_DECLARED) or old != self._artifact.digests.of_tree(tree.path, skip=results):
+            return todays
+        skipped = results.resolve()
+        hashed = set(visible_files(tree.path, lambda folder: folder == skipped)) or {tree.path}
+        if all(file in hashed or not file.exists() for file in map(tree.file, declared.names)):
+            is_suspect = self._is_released(old) and self._may_be_misread(tree, declared)
+        else:
+            is_suspect = True
+        return todays if is_suspect and not self._holds_the_source(old, todays) else old
+
+    def digest_of_download(self, address: str) -> str:
+        """Returns the digest of a hub dataset or a sample, which is its address unless it was misread."""
+        corrected = _DECLARED + address
+        if self._published == corrected:
+            return corrected
+        manifest = self._manifest(address) if self._is_released(address) else None
+        revision = json.loads(manifest.read_bytes())["about"].get("revision") if manifest else None
+        for copy in self._layout.sources.glob(f"hub/*/*/{revision}") if revision else ():
+            tree = FileTree.on_disk(copy)
+            declared = registry.declare(tree, self._config, self._artifact.digests)
+            if self._may_be_misread(tree, declared) and not self._holds_the_source(address, corrected):
+                return corrected
+        return address
+
+    def _receipt(self, digest: str) -> Receipt | None:
+        recipe = _recipe(self._config, digest)
+        return self._artifact.current(recipe) or self._artifact.finished(recipe)
+
+    def _is_released(self, digest: str) -> bool:
+        receipt = self._receipt(digest)
+        return receipt is not None and READERS.keys().isdisjoint(receipt.facts)
+
+    def _manifest(self, digest: str) -> Path | None:
+        artifact, recipe = self._artifact, _recipe(self._config, digest)
+        if artifact.current(recipe):
+            return artifact.folder / MANIFEST
+        return artifact.history(recipe) / MANIFEST if artifact.finished(recipe) else None
+
+    def _may_be_misread(self, tree: FileTree, declared: Declaration) -> bool:
+        corrected = declared.format and declared.format.corrected
+        return bool(corrected and corrected(tree, self._config))
+
+    def _holds_the_source(self, old: str, todays: str) -> bool:
+        """Compares the finished store with the source. Only the first time does that import the readers."""
+
+        def compare() -> str:
+            from egopipe.stages.convert.converter import would_give
+
+            generation = receipt.facts.get("generation", 0) if (receipt := self._receipt(old)) else 0
+            assert manifest
+            return str(would_give(manifest, self._config, self._layout, digests, generation))
+
+        manifest, digests = self._manifest(old), self._artifact.digests
+        part = f"holds {_recipe(self._config, todays).fingerprint}"
+        return manifest is not None and digests.of_part(manifest, part, compare) == "True"
 
 
 def _spellings(source: str) -> list[str]:

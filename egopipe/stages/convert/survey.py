@@ -13,7 +13,7 @@ from egopipe.base.files import natural_key
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.base.threads import in_parallel
 from egopipe.data.sources import limits
-from egopipe.data.sources.episode import Episode, Footage, Source, Table
+from egopipe.data.sources.episode import Episode, Footage, Snapshot, Source, Table
 from egopipe.data.sources.opening import checked_table
 
 _FAULTS_SHOWN = 200
@@ -52,6 +52,7 @@ class Surveyed:
     table_digest: str
     footage: Mapping[str, Footage]
     warnings: tuple[str, ...]
+    snapshot: Snapshot
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -62,7 +63,8 @@ def survey(source: Source, digests: FileDigests, threads: int) -> tuple[list[Sur
     with console.progress("Checking", len(source.episodes), "episodes") as advance:
 
         def examine(episode: Episode) -> Surveyed | list[Fault]:
-            result = _examine(episode, digests)
+            with limits.within_memory(episode.file):
+                result = _examine(episode, digests, source.snapshot)
             advance()
             return result
 
@@ -76,7 +78,7 @@ def survey(source: Source, digests: FileDigests, threads: int) -> tuple[list[Sur
     return sound, faults
 
 
-def _examine(episode: Episode, digests: FileDigests) -> Surveyed | list[Fault]:
+def _examine(episode: Episode, digests: FileDigests, snapshot: Snapshot) -> Surveyed | list[Fault]:
     messages = []
     footage = {}
     try:
@@ -101,10 +103,12 @@ def _examine(episode: Episode, digests: FileDigests) -> Surveyed | list[Fault]:
             f"{episode.file} gives no camera, state or action. Name them with `cameras`, `state` or `action`."
         )
         return [Fault(episode.id, cause)]
-    return _summarize(episode, table, footage)
+    return _summarize(episode, table, footage, snapshot)
 
 
-def _summarize(episode: Episode, table: Table, footage: Mapping[str, Footage]) -> Surveyed:
+def _summarize(
+    episode: Episode, table: Table, footage: Mapping[str, Footage], snapshot: Snapshot
+) -> Surveyed:
     state, action = table.state, table.action
     camera_warnings = [f"Camera {name}: {text}" for name, each in footage.items() for text in each.warnings]
     return Surveyed(
@@ -119,6 +123,7 @@ def _summarize(episode: Episode, table: Table, footage: Mapping[str, Footage]) -
         table_digest(table),
         footage,
         (*table.warnings, *camera_warnings),
+        snapshot,
     )
 
 
@@ -139,7 +144,7 @@ def notes(source: Source, sound: Sequence[Surveyed]) -> list[str]:
 
 
 def table_digest(table: Table) -> str:
-    """Of all that the store keeps of a table."""
+    """Returns a hash of all that the store keeps of a table."""
     arrays = [
         None if rows is None else hashlib.sha256(rows.tobytes()).hexdigest()
         for rows in (table.state, table.action, table.task_index)
@@ -160,7 +165,7 @@ def in_order(faults: Sequence[Fault]) -> list[Fault]:
 
 
 def refusal(faults: Sequence[Fault], episodes: int) -> InputError:
-    """One error for all faults."""
+    """Returns one error that lists all faults."""
     damaged = len({fault.episode for fault in faults})
     lines = [f"{damaged} of {episodes} episodes cannot be used:"]
     lines += [f"  {fault}" for fault in in_order(faults)[:_FAULTS_SHOWN]]

@@ -40,8 +40,8 @@ def test_black_and_frozen_cameras_are_warnings(source, capsys):
     write_video(video_file(source, 0), [np.zeros_like(TEXTURE)] * 20)
     write_video(video_file(source, 1, "wrist"), coded_frames(1, 1, range(10)) + [TEXTURE] * 14, gop=250)
     expected = (
-        r"Camera top is black in episode 0 \(20 of 20 frames\)\.\n"
-        r"Camera wrist looks frozen in episode 1 \(1[0-3] of 24 frames repeat\)\."
+        r"Camera top is black in episode 0 \(20 of 20 frames\)\. .* `episodes\.exclude`.*\n"
+        r"Camera wrist looks frozen in episode 1 \(1[0-3] of 24 frames repeat\)\. .*"
     )
     inspect(source)
     assert re.fullmatch(expected, capsys.readouterr().err.replace("Warning: ", "").strip())
@@ -74,7 +74,7 @@ def test_inspect_says_what_would_be_chosen_and_writes_nothing(source, capsys):
         "Episodes 2 (0 to 1)",
         "Frames 44 at 30 fps; 20 to 24 in an episode",
         "State 3 dimensions from observation.state",
-        "Camera wrist: 32x64 h264, worst skew 0.0 ms",
+        "Camera wrist: 32x64 h264, frame times within 0.0 ms of the rows' times",
         "Task ouvre la boîte",
         "Left out observation.sound (audio)",
         "No faults found.",

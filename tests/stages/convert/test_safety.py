@@ -22,7 +22,7 @@ from egopipe.data.store.writing import EpisodeWriter
 from egopipe.layout import Layout
 from egopipe.stages.convert import converter as disk
 from egopipe.stages.convert.converter import part_lock
-from egopipe.stages.convert.episodes import Job
+from egopipe.stages.convert.episodes import PlannedEpisode
 from egopipe.stages.convert.run import convert_part
 from egopipe.stages.convert.survey import survey
 from egopipe.stages.convert.verify import verify
@@ -154,7 +154,7 @@ def test_the_estimate_is_near_the_size(tmp_path, codec):
     dag = dag_for(source, tmp_path / "results", {"images.codec": codec})
     config = dag.config.dataset("d")
     sound, _ = survey(open_source(str(source), config, dag.layout), FileDigests(), 1)
-    estimate = disk.estimate_bytes([Job(each, config.images) for each in sound])
+    estimate = disk.estimate_bytes([PlannedEpisode(each, config.images) for each in sound])
     assert estimate == pytest.approx(
         size_on_disk(convert(source, {"images.codec": codec}).manifest.episodes), 0.25
     )

@@ -172,6 +172,7 @@ def _clock_warnings(times: np.ndarray, fps: float) -> list[str]:
     recorded = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else fps
     if not warnings and abs(recorded / fps - 1) * (len(times) - 1) > 1 and abs(recorded / fps - 1) > 0.02:
         warnings.append(
-            f"The rows were recorded at {recorded:.3g} Hz by their timestamps, and are labelled {fps:g}."
+            f"The rows were recorded at {recorded:.3g} Hz by their timestamps, and are labelled {fps:g}. "
+            "Where a video has as many frames, they are paired one to one all the same."
         )
     return warnings

@@ -1,0 +1,56 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from egopipe.base.errors import InputError
+from tests.support.converting import convert, dag_for
+from tests.support.numbered import pictures, read, states
+
+
+@pytest.fixture
+def source(plugin, tmp_path):
+    from egopipe_toy.reader import write
+
+    (tmp_path / "source").mkdir()
+    for number in range(2):
+        state = states(number, 4, 3)
+        write(tmp_path / f"source/take_{number}.toy", state, state + 0.5, pictures(0, number, 4))
+    return tmp_path / "source"
+
+
+def is_current(source):
+    return dag_for(source, source.parent / "results").step("convert", "d").is_current()
+
+
+def test_it_is_converted_and_only_its_own_files_make_it_stale(source):
+    for number, episode in enumerate(convert(source).episodes):
+        np.testing.assert_array_equal(episode.action, states(number, 4, 3) + 0.5)
+        np.testing.assert_array_equal(episode.frames("eye"), pictures(0, number, 4))
+    (source / "preview.mp4").write_text("not read")
+    assert is_current(source)
+    (source / "take_1.toy").unlink()
+    assert not is_current(source)
+
+
+def test_fingerprinting_it_needs_no_numpy(source):
+    script = (
+        "import sys; from egopipe.config.loading import load_config; from egopipe.stages.dag import Dag;"
+        "Dag(load_config([], sys.argv[1:])).step('convert', 'd').recipe; print(*sys.modules)"
+    )
+    command = [sys.executable, "-c", script, f"results={source.parent / 'r'}", f"datasets.d.source={source}"]
+    modules = subprocess.check_output(command, text=True).split()
+    assert "egopipe_toy.format" in modules and "numpy" not in modules
+
+
+def test_without_the_package_the_format_is_unknown(source, plugin):
+    plugin()
+    with pytest.raises(InputError, match="is in no format that egopipe reads"):
+        read(source)
+
+
+def test_an_entry_that_is_no_format_is_named(install, tmp_path):
+    install("broken", {"egopipe.sources": {"odd": "egopipe_toy.format:files"}})
+    with pytest.raises(InputError, match=r"The package broken offers 'odd'.* not an egopipe\.Format"):
+        read(tmp_path)
