@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from egopipe.cli.new_project import init_project
-from egopipe.config.layers import Layer, file_layers
+from egopipe.config.layers import Layer, file_layer
 from egopipe.config.loading import validated
 from egopipe.config.yaml_text import parse_yaml
 from tests.support.coded import coded_frames, write_video
@@ -53,7 +53,7 @@ def config_examples(page):
 
 
 def test_config_examples_are_valid():
-    default = file_layers([ROOT / "config/config.yaml"])
+    default = [file_layer(ROOT / "config/config.yaml")]
     examples = [Layer(page.name, example) for page in PAGES for example in config_examples(page)]
     assert len([validated([*default, example]) for example in examples]) > 5
 
