@@ -207,7 +207,7 @@ def test_bf16_autocast_gives_float32_results_close_to_float32():
     examples = [make_example(model, present=PARTLY), make_example(model, HUMAN)]
 
     def results():
-        return model(examples), model.sample_actions(examples[0].observation, examples[0].noise)
+        return model(examples), model.sample_actions(examples[0].observation, examples[0].draws["noise"])
 
     with torch.autocast("cpu", torch.bfloat16):
         rounded = results()
