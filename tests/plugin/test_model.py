@@ -1,4 +1,4 @@
-"""A model from another package, with two frames of history, through every stage that runs a model."""
+"""A model from another package, with two frames of history, on recordings in that package's format."""
 
 import ast
 import subprocess
@@ -18,7 +18,8 @@ from egopipe.config.loading import validated
 from egopipe.config.reference import reference_page
 from egopipe.stages.serve.messages import pack
 from tests.stages.serve.test_server import serving
-from tests.support.coded import code, coded_state, read_code
+from tests.support.coded import code, coded_frames, coded_state, read_code
+from tests.support.models import random_observation
 from tests.support.projects import LENGTHS
 from tests.support.serving import plain_unpack
 from tests.support.training import outputs
@@ -54,15 +55,14 @@ def presents(seen):
             episode, frame = map(round, state[-1, :2])
             frames = [max(0, frame - GAP), frame]
             np.testing.assert_allclose(state, coded_state(episode, frames), atol=1e-3)
-            for number, camera in enumerate(("top", "wrist")):
-                pictures = 255 * observation.images[camera][row].permute(0, 2, 3, 1).numpy()
-                assert list(map(read_code, pictures)) == [code(number, episode, each) for each in frames]
+            pictures = 255 * observation.images["eye"][row].permute(0, 2, 3, 1).numpy()
+            assert list(map(read_code, pictures)) == [code(0, episode, each) for each in frames]
             found.append((episode, frame))
     return found
 
 
 def recorded(project, number):
-    episode = open_store(project.root / "results/data/coded").episodes[number]
+    episode = open_store(project.root / "results/data/toys").episodes[number]
     frames = {camera: episode.frames(camera) for camera in episode.cameras}
     return [
         {"state": state, "images": {camera: frames[camera][frame] for camera in frames}}
@@ -71,7 +71,15 @@ def recorded(project, number):
 
 
 def test_the_earlier_frame_is_the_right_one_in_training_evaluation_and_serving(project, seen, plugin):
-    project.edit("runs.toy", RUN)
+    from egopipe_toy.reader import write
+
+    (source := project.root / "toys").mkdir()
+    for number, frames in enumerate(map(range, LENGTHS)):
+        state = coded_state(number, frames)
+        write(source / f"{number}.toy", state, state + 0.5, coded_frames(0, number, frames))
+    project.edit("datasets.toys", {"source": "toys", "fps": 30, "actions": {"horizon": 4}})
+    project.edit("runs.toy", RUN | {"datasets": "toys"})
+    assert project.call("convert", "--dataset", "toys") == 0
     assert project.call("train", "--run", "toy") == 0
     trained_on = presents(seen)
     assert {episode for episode, _ in trained_on} == {0, 1, 2, 3}
@@ -111,14 +119,11 @@ def test_the_earlier_frame_is_the_right_one_in_training_evaluation_and_serving(p
         ([first, first], "a list of 1 earlier"),
         (first, "a list of 1 earlier"),
         ([{"images": first["images"]}], r"past\[0\]: The observation has no state"),
-        ([first | {"images": {"top": first["images"]["top"]}}], "has the camera 'wrist'"),
     ]:
         with pytest.raises(InputError, match=complaint):
             policy.infer(second | {"past": past})
     with pytest.raises(InputError, match="samples nothing"):
         policy.infer(second | {"past": [first]}, np.zeros((4, 3)))
-    with pytest.raises(InputError, match="reads only the present"):
-        load_policy(project.root / "results/pi05/model.ckpt").infer(second | {"past": [first], "prompt": ""})
 
     plugin()
     with pytest.raises(InputError, match=r"holds a 'toy' model.*Install the package 'egopipe-toy'"):
@@ -139,6 +144,17 @@ def test_a_samples_frames_are_augmented_alike(project, seen):
         if torch.equal(*state)
     ]
     assert at_the_start and all(torch.allclose(*frames, atol=1e-6) for frames in at_the_start)
+
+
+def test_the_past_has_the_presents_cameras_and_goes_only_to_a_model_that_reads_it(project, plugin):
+    project.edit("runs.toy", RUN)
+    assert project.call("train", "--run", "toy") == 0
+    toy, pi05 = (load_policy(project.root / f"results/{run}/model.ckpt") for run in ("toy", "pi05"))
+    now = random_observation(toy.robot)
+    with pytest.raises(InputError, match="has the camera 'wrist'"):
+        toy.infer(now | {"past": [now | {"images": {"top": now["images"]["top"]}}]})
+    with pytest.raises(InputError, match="reads only the present"):
+        pi05.infer(now | {"past": [now]})
 
 
 def config_with(**model):
