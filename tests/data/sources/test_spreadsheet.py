@@ -74,3 +74,16 @@ def test_other_cells(tmp_path, text, expected):
 def test_what_is_in_doubt_is_refused(tmp_path, text, message):
     with pytest.raises(InputError, match=message):
         sheet(tmp_path, text).numbers("x")
+
+
+def test_only_columns_in_use_say_what_a_mark_means(tmp_path):
+    table = sheet(tmp_path, "x;y;gain\n1.234;2,500;0,5\n1.500;1,125;0,5\n")
+    table.use(["x"])
+    assert table.numbers("x").tolist() == [[1.234], [1.5]]
+    table = sheet(tmp_path, "x;y;gain\n1,234;2;0.5\n")
+    table.use(["x", "y"])
+    assert table.numbers("x").tolist() == [[1.234]]
+    table = sheet(tmp_path, "x;gain\n1.234;0,5\n")
+    table.use(["x", "gain"])
+    assert table.numbers("x").tolist() == [[1234]]
+    assert "1.234 in the column 'x' is read as a whole number" in table.warnings[0]

@@ -13,6 +13,7 @@ from egopipe.data.split import held_out_ids
 from egopipe.data.store.summary import camera_summaries
 from egopipe.layout import Layout
 from egopipe.stages.convert.inspect import inspect_source
+from egopipe.stages.convert.report import _length_histogram
 from tests.support.coded import code, coded_frames, read_code, write_video
 from tests.support.converting import convert, warnings_of
 from tests.support.lerobot import (
@@ -44,7 +45,9 @@ def test_black_and_frozen_cameras_are_warnings(source, capsys):
         r"Camera wrist looks frozen in episode 1 \(1[0-3] of 24 frames repeat\)\. .*"
     )
     inspect(source)
-    assert re.fullmatch(expected, capsys.readouterr().err.replace("Warning: ", "").strip())
+    printed = capsys.readouterr()
+    assert re.fullmatch(expected, printed.err.replace("Warning: ", "").strip())
+    assert printed.out.endswith("It can be converted, but see the 2 warnings above.\n")
     assert re.fullmatch(expected, warnings_of(convert(source)))
 
 
@@ -124,3 +127,8 @@ def test_the_report_follows_the_held_out_share(source):
     for share in (0, 0.5):
         page = (convert(source, {"holdout": share}).path / "report.html").read_text("utf-8")
         assert set(re.findall(r"<tr><td>(\d+)</td>.*held out", page)) == held_out_ids(["0", "1"], share)
+
+
+def test_the_length_histogram_ends_at_the_longest_episode():
+    bins = _length_histogram([10, 11, 108])
+    assert (bins[0], bins[-1]) == ((10, 14, 2), (105, 108, 1))

@@ -11,7 +11,8 @@ from egopipe.data.sources.listing import FileTree, episode_filter, is_chosen_arr
 from egopipe.data.sources.registry import Format
 
 _DEEPEST_FOLDER = 3
-_DETECTED_COLUMN = re.compile(r"obs_head_pose|(left|right)\.((obs|cmd)_(ee_pose|gripper)|gripper)")
+_STATE = re.compile(r"obs_head_pose|(left|right)\.(obs_ee_pose|(obs_)?gripper)")
+_ACTION = re.compile(r"(left|right)\.((obs|cmd)_ee_pose|(cmd_)?gripper)")
 
 
 def find(tree: FileTree) -> dict[str, tuple[str, list[str]]]:
@@ -40,13 +41,14 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
     keys = {key for _, arrays in episodes.values() for key in arrays}
     if not any(key.endswith("_ee_pose") or key.startswith("images.") for key in keys):
         return
-    is_chosen, detects = episode_filter(settings), None in (settings.state, settings.action)
+    is_chosen = episode_filter(settings)
     for episode, (folder, arrays) in episodes.items():
         yield f"{folder}zarr.json"
         for key, names in arrays.items():
             is_read = is_chosen(episode) and (
                 key == "annotations"
-                or (detects and _DETECTED_COLUMN.fullmatch(key))
+                or (settings.state is None and _STATE.fullmatch(key))
+                or (settings.action is None and _ACTION.fullmatch(key))
                 or is_chosen_array(tree, key, names, settings, key.startswith("images."))
             )
             yield from names if is_read else zarr_metadata(names)

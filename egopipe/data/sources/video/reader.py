@@ -172,7 +172,7 @@ class _Clip:
         else:
             pairing = pair_alone(self._video, self._settings.fps)
             table = Table(len(pairing.frames), pairing.fps, None, None)
-        return replace(table, label=class_of(self.id), warnings=pairing.warnings), pairing
+        return replace(table, label=class_of(self.id), warnings=table.warnings + pairing.warnings), pairing
 
     def _read_table(self, source: sidecar.Sidecar) -> tuple[Table, Pairing]:
         own = _columns_of(source.names, self._settings, self.file)
@@ -184,7 +184,8 @@ class _Clip:
             )
         limits.check_dimensions(len(own.state), "state", self.file)
         limits.check_dimensions(len(own.action), "action", self.file)
-        source.use([*own.state, *own.action])
+        time = sidecar.time_column(source.names)
+        source.use([*own.state, *own.action, *(time[:1] if time else ())])
         state = {name: source.numbers(name) for name in self._columns.state}
         action = {name: source.numbers(name) for name in self._columns.action}
         joined = {"state": join_columns(state, self.file), "action": join_columns(action, self.file)}
@@ -195,7 +196,7 @@ class _Clip:
             raise InputError(f"{self.file} has no rows of state or action. Save it again, or remove it.")
 
         pairing = pair_with_rows(self._video, self._settings.fps, source, length, self.file)
-        table = Table(length, pairing.fps, joined["state"], joined["action"])
+        table = Table(length, pairing.fps, joined["state"], joined["action"], warnings=tuple(source.warnings))
         table = replace(table, state_names=dimension_names(state), action_names=dimension_names(action))
         if name := sidecar.task_column(source.names):
             texts = source.texts(name)

@@ -33,9 +33,10 @@ _SECONDS_PER_UNIT = {"ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 class Sidecar(Protocol):
     names: list[str]
+    warnings: list[str]  # about the columns that have been read
 
     def use(self, names: Sequence[str]) -> None:
-        """Announces the columns of the state and the action, before their numbers are asked for."""
+        """Announces the columns of state, action and time, before their numbers are asked for."""
 
     def numbers(self, name: str) -> np.ndarray: ...
 
@@ -45,7 +46,8 @@ class Sidecar(Protocol):
 class _Parquet:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._table = pa.table({})
+        self.warnings: list[str] = []
+        self._table: pa.Table | None = None
         with parquet.opened(path) as file:
             self.names: list[str] = file.schema_arrow.names
 
@@ -73,7 +75,7 @@ class _Parquet:
     def _column(self, name: str) -> pa.ChunkedArray:
         if self.names.count(name) > 1:
             raise InputError(f"{self._path} has several columns named {name!r}. Rename all but one.")
-        return (self._table if name in self._table.schema.names else self._read([name]))[name]
+        return (self._table if self._table and name in self._table.schema.names else self._read([name]))[name]
 
     def _read(self, names: Sequence[str]) -> pa.Table:
         with parquet.opened(self._path) as file:
@@ -87,6 +89,7 @@ class _Npz:
             members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
         self._sizes = {each.filename.removesuffix(".npy"): each.file_size for each in members}
         self.names = list(self._sizes)
+        self.warnings: list[str] = []
 
     def use(self, names: Sequence[str]) -> None:
         limits.check_unpacked(sum(self._sizes[name] for name in set(names)), self._path)

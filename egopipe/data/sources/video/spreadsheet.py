@@ -29,6 +29,7 @@ class Spreadsheet:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self.warnings: list[str] = []
         self._used: Sequence[str] = ()
         self._check_size(path.stat().st_size, _MAX_BYTES, "bytes")
         text = decode(path.read_bytes())
@@ -83,18 +84,23 @@ class Spreadsheet:
         if proven := _proven_marks(own):
             return proven[0]
         # Every number here is like 1.234 or 1,234.
-        if "," not in own and _COMMA not in self._marks_in_use:
-            return _POINT
-        if len(self._marks_in_use) == 1 and "," in own:
-            return self._marks_in_use[0]
-        if "." not in own and self._separator == ";" and not self._marks_in_use:
-            return _COMMA
         mark = "," if "," in own else "."
         example = next(number for number in own.split() if mark in number)
+        word, others = "comma" if mark == "," else "point", self._marks_in_use
+        if len(others) == 1:
+            if others[0][1] in own:
+                self.warnings.append(
+                    f"{example} in the column {name!r} is read as a whole number, since other chosen columns "
+                    f"have another decimal mark. If its {word} is one too, save the table with one kind."
+                )
+            return others[0]
+        if not others and mark == ".":
+            return _POINT
+        if not others and "." not in own and self._separator == ";":
+            return _COMMA
         raise InputError(
-            f"The column {name!r} of {self._path} has numbers such as {example}, whose "
-            f"{'comma' if mark == ',' else 'point'} may be a decimal mark or may separate thousands. "
-            "Save the table with decimal points and no other marks."
+            f"The column {name!r} of {self._path} has numbers such as {example}, whose {word} may be a decimal "
+            "mark or may separate thousands. Save the table with decimal points and no other marks."
         )
 
     @cached_property

@@ -1,0 +1,105 @@
+"""Small files that would expand beyond the limits, and names and texts that are not UTF-8."""
+
+import os
+import shutil
+import sys
+import zipfile
+
+import h5py
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from egopipe.base.errors import InputError
+from egopipe.data.sources import parquet
+from tests.support import formats
+from tests.support.converting import convert
+from tests.support.files import edit_json
+from tests.support.lerobot import table_file, write_lerobot
+from tests.support.numbered import fault_of, pictures, read
+
+
+@pytest.fixture
+def video(tmp_path):
+    return formats.write_video(tmp_path / "source/a.mp4", pictures(0, 0, 2))
+
+
+def write_many_rows(path, column):
+    with pq.ParquetWriter(path, (part := pa.table({column: np.zeros(10**6, "i1")})).schema) as writer:
+        for _ in range(11):
+            writer.write_table(part)
+
+
+def test_too_many_rows_in_parquet(video, tmp_path):
+    write_many_rows(video.with_suffix(".parquet"), "action")
+    assert "11,000,000 rows, and the limit is 10,000,000" in fault_of(read(video).episodes[0])
+    write_many_rows(table_file(write_lerobot(tmp_path / "lerobot", [2], cameras=[]), 0), "action")
+    assert "11,000,000 rows, and the limit is 10,000,000" in fault_of(read(tmp_path / "lerobot").episodes[0])
+
+
+def test_a_repeated_text_counts_as_often_as_it_is_repeated(tmp_path):
+    texts = pa.DictionaryArray.from_arrays(np.zeros(1000, "i4"), ["x" * 10_000])
+    pq.write_table(
+        pa.table({"task": texts, "action": range(1000)}), path := tmp_path / "a", store_schema=False
+    )
+    with parquet.opened(path) as file:
+        assert parquet.read(file, ["task"], path, limit=10_100_000).num_rows == 1000
+        assert parquet.read(file, ["action"], path, limit=2**20).num_rows == 1000
+        with pytest.raises(InputError, match="and the limit is 1 MiB"):
+            parquet.read(file, ["task"], path, limit=2**20)
+
+
+def claim_size(archive, member, size):
+    with zipfile.ZipFile(archive, "a") as file:
+        file.writestr("rewrites the directory", "")
+        file.getinfo(member).file_size = size
+
+
+def test_members_of_archives(video, tmp_path):
+    np.savez(video.with_suffix(".npz"), action=[1, 2], depth=[0, 0])
+    claim_size(video.with_suffix(".npz"), "depth.npy", 2**31)
+    assert read(video).episodes[0].table().length == 2, "a column that is not used does not count"
+    assert "unpacks to 2,048 MiB" in fault_of(read(video, state=["depth"]).episodes[0])
+    archive = formats.zipped(formats.write_replay(tmp_path / "b", [2]), tmp_path / "b.zip")
+    claim_size(archive, "data/action/0.0", 2**31)
+    with pytest.raises(InputError, match="unpacks to 2,048 MiB"):
+        read(archive)
+
+
+def test_lines_of_csv(video):
+    video.with_suffix(".csv").write_text("action\n" + "1\n" * 2_000_000)
+    assert "2,000,001 lines, and the limit for CSV is 2,000,000" in fault_of(read(video).episodes[0])
+
+
+def test_numbers_in_hdf5(tmp_path):
+    with h5py.File(tmp_path / "a.hdf5", "w") as file:
+        file.create_dataset("action", (10**6, 101), "i1", compression="gzip")
+    assert "101,000,000 numbers" in fault_of(read(tmp_path).episodes[0])
+
+
+def test_chunks_of_zarr(tmp_path):
+    buffer = formats.write_replay(tmp_path / "b", [2], camera=None)
+    edit_json(buffer / "data/action/.zarray", chunks=[7, 10**9])
+    assert "the limit is 1 GiB a chunk" in fault_of(read(buffer).episodes[0])
+
+
+def test_the_picture_codecs_extra_is_named(tmp_path, monkeypatch):
+    buffer = formats.write_replay(tmp_path / "b", [2], chunk=1)
+    edit_json(buffer / "data/img/.zarray", compressor={"id": "imagecodecs_jpegxl"})
+    monkeypatch.setitem(sys.modules, "imagecodecs.numcodecs", None)
+    assert "pip install 'egopipe[umi]'" in fault_of(read(buffer).episodes[0])
+
+
+@pytest.mark.parametrize("suffix", [".npz", ".parquet"])
+def test_latin_1_names_and_tasks_in_bytes(video, tmp_path, suffix):
+    columns = {"action": [1.0, 2.0], "task": ["öffne".encode()] * 2}
+    if suffix == ".npz":
+        np.savez(video.with_suffix(suffix), **columns)
+    else:
+        pq.write_table(pa.table(columns), video.with_suffix(suffix))
+    folder = tmp_path / "named" / os.fsdecode("gießen".encode("latin-1"))
+    shutil.copytree(video.parent, folder)
+    (folder / "stray.csv").write_text("named in a warning")
+    (episode,) = convert(folder.parent).episodes
+    assert (episode.id, episode.label, episode.tasks) == ("gießen/a", "gießen", ("öffne",))
