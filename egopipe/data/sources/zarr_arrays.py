@@ -35,7 +35,7 @@ _CODECS = {
 # What zarr and the codecs under it raise for bad metadata and bad chunks.
 _FAULTS = (
     *(OSError, EOFError, ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RuntimeError),
-    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError),
+    *(SystemError, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
 )
 
 

@@ -99,8 +99,8 @@ class Spreadsheet:
         if not others and "." not in own and self._separator == ";":
             return _COMMA
         raise InputError(
-            f"The column {name!r} of {self._path} has numbers such as {example}, whose {word} may be a decimal "
-            "mark or may separate thousands. Save the table with decimal points and no other marks."
+            f"The column {name!r} of {self._path} has numbers such as {example}, whose {word} may be a "
+            "decimal mark or may separate thousands. Save the table with decimal points and no other marks."
         )
 
     @cached_property
