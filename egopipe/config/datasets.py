@@ -31,9 +31,9 @@ class ReadSettings(Section):
     cameras: Names | None = None
     """The cameras to keep; null is every colour camera."""
     state: Names | None = None
-    """The columns that are joined into the state; null detects them."""
+    """The columns that are joined into the state, or slices such as `state[0:2]`; null detects them."""
     action: Names | None = None
-    """The columns that are joined into the action; null detects them."""
+    """The columns that are joined into the action, or slices of them; null detects them."""
     fps: Positive | None = None
     """Frames per second, for formats that do not record it."""
     task: str | None = None

@@ -54,3 +54,9 @@ def test_an_entry_that_is_no_format_is_named(install, tmp_path):
     install("broken", {"egopipe.sources": {"odd": "egopipe_toy.format:files"}})
     with pytest.raises(InputError, match=r"The package broken offers 'odd'.* not an egopipe\.Format"):
         read(tmp_path)
+
+
+def test_its_columns_can_be_sliced(source):
+    episode = convert(source, {"state": ["state[-1:]", "state[:1]"], "action": "action[1:]"}).episodes[1]
+    np.testing.assert_array_equal(episode.state, states(1, 4, 3)[:, [2, 0]])
+    np.testing.assert_array_equal(episode.action, states(1, 4, 3)[:, 1:] + 0.5)

@@ -12,7 +12,8 @@ from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import limits, registry
 from egopipe.data.sources.episode import Episode, Snapshot, Source, Table
 from egopipe.data.sources.listing import FileTree
-from egopipe.data.sources.selection import select
+from egopipe.data.sources.selection import edited, select
+from egopipe.data.sources.slices import open_sliced
 from egopipe.layout import Layout
 
 
@@ -20,6 +21,11 @@ def open_source(source: str, settings: ReadSettings, layout: Layout, *, tables_o
     """Returns the chosen episodes of a path, a sample or a hub dataset. `tables_only` chooses no camera."""
     if tables_only:
         settings = settings.model_copy(update={"cameras": ()})
+    opened, cuts = open_sliced(lambda whole: _open_whole(source, whole, layout), settings)
+    return replace(opened, episodes=edited(opened.episodes, settings, cuts))
+
+
+def _open_whole(source: str, settings: ReadSettings, layout: Layout) -> Source:
     if source.startswith("sample:"):
         from egopipe.data.sources.sample import ensure_sample
 

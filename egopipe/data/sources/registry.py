@@ -9,6 +9,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources.listing import FileTree
+from egopipe.data.sources.slices import with_sliced_columns
 
 _GROUP = "egopipe.sources"
 # They are tried in this order. Plain video comes last, since it takes any folder with videos in it.
@@ -76,7 +77,7 @@ def declare(tree: FileTree, settings: ReadSettings, digests: FileDigests) -> Dec
     Files are looked into only where that changes the answer, as for HDF5 files beside videos, and
     `digests` remembers what was found.
     """
-    possible = list(candidates(tree, settings))
+    possible = list(candidates(tree, with_sliced_columns(settings)))
     opened: set[str] = set()
     for position, (each, names) in enumerate(possible):
         opened.update(names)

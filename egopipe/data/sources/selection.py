@@ -1,4 +1,4 @@
-"""The settings that apply to every format alike: `episodes`, `trim_idle` and `task`."""
+"""The settings that apply to every format alike: `episodes`, slices, `trim_idle` and `task`."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -13,12 +13,13 @@ from egopipe.base.files import natural_key
 from egopipe.base.hashes import FileDigests
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources.episode import Camera, Episode, Footage, Frame, Table
+from egopipe.data.sources.slices import Cut
 
 _MOVED = 0.01  # of a dimension's range in the episode
 
 
 def select(episodes: Sequence[Episode], settings: ReadSettings, source: str) -> list[Episode]:
-    """The chosen episodes in the natural order of their ids, trimmed and relabelled as the settings ask."""
+    """Returns the chosen episodes in the natural order of their ids."""
     ids = Counter(episode.id for episode in episodes)
     if not ids:
         raise InputError(f"{source} holds no episodes. Check the path.")
@@ -35,10 +36,14 @@ def select(episodes: Sequence[Episode], settings: ReadSettings, source: str) -> 
     if not wanted:
         raise InputError(f"episodes.include and episodes.exclude leave no episode of {source}. Change them.")
 
-    chosen = sorted((each for each in episodes if each.id in wanted), key=lambda each: natural_key(each.id))
-    if settings.trim_idle or settings.task is not None:
-        return [_EditedEpisode(episode, settings) for episode in chosen]
-    return chosen
+    return sorted((each for each in episodes if each.id in wanted), key=lambda each: natural_key(each.id))
+
+
+def edited(episodes: Sequence[Episode], settings: ReadSettings, cuts: Sequence[Cut]) -> Sequence[Episode]:
+    """Returns the episodes sliced, trimmed and relabelled as the settings ask."""
+    if cuts or settings.trim_idle or settings.task is not None:
+        return [_EditedEpisode(episode, settings, cuts) for episode in episodes]
+    return episodes
 
 
 def idle_frames(table: Table) -> int:
@@ -67,6 +72,7 @@ def _only_jitters(values: np.ndarray, widest_span: float) -> bool:
 class _EditedEpisode:
     whole: Episode
     settings: ReadSettings
+    cuts: Sequence[Cut]
 
     @property
     def id(self) -> str:
@@ -78,6 +84,8 @@ class _EditedEpisode:
 
     def table(self) -> Table:
         table = self.whole.table()
+        for cut in self.cuts:
+            table = cut.apply(table, self)
         if self.settings.task is not None:
             table = replace(table, tasks=(self.settings.task,), task_index=None)
         if self.settings.trim_idle and (start := idle_frames(table)):
@@ -97,7 +105,7 @@ class _EditedEpisode:
 
     def cameras(self) -> Mapping[str, Camera]:
         cameras = self.whole.cameras()
-        if self.settings.trim_idle and (start := idle_frames(self.whole.table())):
+        if self.settings.trim_idle and (start := self.table().trimmed):
             return {name: _TrimmedCamera(camera, start) for name, camera in cameras.items()}
         return cameras
 

@@ -112,7 +112,10 @@ SOURCES = {
         egoverse,
         [{"episodes": {"exclude": ["a"]}}, {"cameras": [], "state": ["left.obs_keypoints"]}],
     ),
-    "a buffer": (lambda root: formats.write_replay(root / "push.zarr", [2]), [{"cameras": [], "state": []}]),
+    "a buffer": (
+        lambda root: formats.write_replay(root / "push.zarr", [2]),
+        [{"cameras": [], "state": []}, {"state": ["state[0:2]"], "action": []}],
+    ),
     "a zipped buffer": (
         lambda root: formats.zipped(formats.write_replay(root / "p", [2]), root / "p.zip"),
         [],
