@@ -13,7 +13,7 @@ from egopipe import __version__
 from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.gpus import claimed_gpus
-from egopipe.cli import data, deploy, project, runs
+from egopipe.cli import data, deploy, project, rollout, runs
 
 _BAD_PATH = (
     errno.ENOENT,
@@ -42,6 +42,7 @@ for command in (
     runs.train,
     runs.profile,
     runs.evaluate,
+    rollout.rollout,
     runs.abtest,
     deploy.export,
     deploy.serve,

@@ -79,14 +79,16 @@ class Settings:
                 overrides.append(key_layer("the command line", keys, given))
         return load_config(self._files, self._assignments, overrides)
 
-    def load_for_run(self, run: str, dataset: str | None) -> "LoadedConfig":
+    def load_for_run(
+        self, run: str, dataset: str | None, flags: Mapping[tuple[str, ...], Any] | None = None
+    ) -> "LoadedConfig":
         """Load the config with `dataset`, if it is given, in place of the run's own datasets."""
         loaded = self.load()
         loaded.config.run_entry(run)
-        if dataset is None:
-            return loaded
-        loaded.config.dataset(dataset)
-        return self.load({("runs", run, "datasets"): dataset})
+        if dataset is not None:
+            loaded.config.dataset(dataset)
+        flags = {("runs", run, "datasets"): dataset, **(flags or {})}
+        return loaded if all(value is None for value in flags.values()) else self.load(flags)
 
 
 def open_dag(loaded: "LoadedConfig", threads: int | None = None, forced: str | None = None) -> "Dag":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
@@ -21,6 +21,8 @@ from egopipe.config.runs import RunConfig
 from egopipe.config.schema import AbTestConfig, Config
 from egopipe.config.yaml_text import brief
 from egopipe.layout import Layout
+
+_Section = TypeVar("_Section", bound=Section)
 
 _FAULTS_SHOWN = 10
 _ENTRIES: dict[str, type[Section]] = {"runs": RunConfig, "datasets": DatasetConfig, "abtests": AbTestConfig}
@@ -61,9 +63,13 @@ def load_config(
 
 
 def validated(layers: Sequence[Layer]) -> Config:
+    return validated_as(Config, layers)
+
+
+def validated_as(section: type[_Section], layers: Sequence[Layer]) -> _Section:
     values = merged(layers)
     try:
-        return Config.model_validate(values)
+        return section.model_validate(values)
     except ValidationError as error:
         faults = error.errors()
         messages = list(dict.fromkeys(_explain(fault, layers, values) for fault in faults[:_FAULTS_SHOWN]))

@@ -61,6 +61,11 @@ class ModelSettings(Section):
         """The model's own defaults for other sections of the run, such as `{"train": {"lr": 1e-4}}`."""
         return {}
 
+    @property
+    def has_fixed_shapes(self) -> bool:
+        """False if a batch is padded to its longest sample, so that samples change each other's last bits."""
+        return True
+
     def camera_places(self, cameras: Sequence[str], roles: Mapping[str, Role] | None) -> dict[str, str]:
         """Name the part of the model that each camera feeds, and leave out the cameras that it ignores.
 

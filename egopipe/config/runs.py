@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, field_validator, model_validator
 
@@ -11,6 +11,7 @@ from egopipe.config.augment import AugmentSettings
 from egopipe.config.base import Count, Integer, Positive, Section, as_list
 from egopipe.config.cameras import Role, guessed_role
 from egopipe.config.models import ModelSettings, model_class
+from egopipe.config.rollout import RolloutSettings
 from egopipe.config.training import TrainSettings
 
 
@@ -54,6 +55,9 @@ def _as_its_own_class(given: Any) -> Any:
 
 
 class RunConfig(Section):
+    # The sections of later stages. They do not decide the model, so its file and its report leave them out.
+    AFTER_TRAINING: ClassVar[frozenset[str]] = frozenset({"evaluate", "profile", "rollout"})
+
     datasets: Annotated[dict[str, Positive], Field(min_length=1)]
     """The datasets to train on, with their sampling weights. A name or a list gives equal weights."""
     model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(_as_its_own_class)]
@@ -61,6 +65,7 @@ class RunConfig(Section):
     train: TrainSettings = TrainSettings()
     evaluate: EvaluateSettings = EvaluateSettings()
     profile: ProfileSettings = ProfileSettings()
+    rollout: RolloutSettings | None = None
     normalization: Literal["quantile", "zscore", "minmax"] = "quantile"
     """How states and actions are scaled."""
     norm_stats: str | dict[str, str] | None = None
@@ -126,6 +131,10 @@ class RunConfig(Section):
         return (
             None if unchanged else {camera: f"{roles[camera]}, {place}" for camera, place in places.items()}
         )
+
+    def training_settings(self, *also: str) -> dict[str, Any]:
+        """The settings that decide the model, as plain data, with any later stage's sections in `also`."""
+        return self.model_dump(mode="json", exclude=set(self.AFTER_TRAINING.difference(also)))
 
     def statistics_file(self, dataset: str) -> str | None:
         """The file that the run names for a dataset, if it does not use the dataset's own statistics."""

@@ -108,7 +108,7 @@ class Build:
     def __init__(self, step: Step) -> None:
         self._step, self._inputs_checked = step, False
         self.work = step.artifact.work_folder(step.recipe)
-        self.fingerprint = step.recipe.fingerprint
+        self.recipe, self.fingerprint = step.recipe, step.recipe.fingerprint
         self.forced = step.forced
 
     def inputs_read(self) -> None:

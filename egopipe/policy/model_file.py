@@ -50,7 +50,7 @@ def write_model_file(path: Path, content: ModelFile) -> None:
         "format_version": MODEL_FORMAT_VERSION,
         "state_dict": dict(content.state_dict),
         "ema": dict(content.ema),
-        "settings": content.settings.model_dump(mode="json", exclude={"evaluate", "profile"}),
+        "settings": content.settings.training_settings(),
         "model_package": _package_of(content.settings.model.name),
         "robots": [robot.to_dict() for robot in content.robots],
         "generated_data": any(robot.generated for robot in content.robots),

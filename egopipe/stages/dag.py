@@ -22,6 +22,7 @@ from egopipe.stages.convert import step as convert
 from egopipe.stages.evaluate import step as evaluate
 from egopipe.stages.normstats import step as normstats
 from egopipe.stages.profile import step as profile
+from egopipe.stages.rollout import step as rollout
 from egopipe.stages.train import step as train
 
 _LONGEST_CHAIN = 100
@@ -34,6 +35,7 @@ class Stage:
     rule: str  # in workflow/rules/
     outputs: tuple[str, ...]  # the main one first
     scraps: tuple[str, ...] = ()  # patterns of what else it writes into its folder in the history
+    section: str | None = None  # an entry without this optional section has no such step
 
 
 _TRAINING_SCRAPS = (
@@ -49,6 +51,7 @@ STAGES = {
     "normstats": Stage(normstats.statistics, "datasets", "normstats", (NORM_STATS,)),
     "train": Stage(train.training, "runs", "train", (MODEL, METRICS, REPORT), _TRAINING_SCRAPS),
     "evaluate": Stage(evaluate.evaluation, "runs", "evaluate", (evaluate.EVAL_JSON, evaluate.EVAL_PAGE)),
+    "rollout": Stage(rollout.of_run, "runs", "rollout", rollout.OUTPUTS, section="rollout"),
     "profile": Stage(
         profile.profiling, "runs", "profile", (profile.PROFILE_JSON, profile.PROFILE_PAGE, profile.TRACE)
     ),
@@ -101,8 +104,10 @@ class Dag:
     def described(self) -> Iterator[tuple[str, str]]:
         """The stage and name of each step that the config asks for."""
         for heading in dict.fromkeys(stage.heading for stage in STAGES.values() if stage.heading):
-            for name in getattr(self.config, heading):
-                yield from ((key, name) for key, stage in STAGES.items() if stage.heading == heading)
+            for name, entry in getattr(self.config, heading).items():
+                for key, stage in STAGES.items():
+                    if stage.heading == heading and (not stage.section or getattr(entry, stage.section)):
+                        yield key, name
 
     def all_steps(self) -> list[Step]:
         """The steps that the config asks for, and those that they are made of."""

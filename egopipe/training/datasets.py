@@ -62,7 +62,7 @@ def training_set(
     held_out = held_out_ids(ids, settings.holdout)
     robot = Robot(
         name=name,
-        cameras=_frame_sizes(store),
+        cameras=store.frame_sizes(),
         sometimes_absent=[
             name for name in store.cameras if any(name not in e.cameras for e in store.episodes)
         ],
@@ -80,12 +80,3 @@ def training_set(
         history=run.model.history,
     )
     return TrainingSet(store, robot, run.shares[name], set(ids) - held_out, held_out)
-
-
-def _frame_sizes(store: Store) -> dict[str, tuple[int, int]]:
-    """The size that holds every frame of each camera."""
-    sizes = dict.fromkeys(store.cameras, (0, 0))
-    for episode in store.episodes:
-        for name, camera in episode.record.cameras.items():
-            sizes[name] = max(sizes[name][0], camera.height), max(sizes[name][1], camera.width)
-    return sizes

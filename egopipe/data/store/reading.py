@@ -94,6 +94,14 @@ class Store:
     def __repr__(self) -> str:
         return f"<store {self.path}: {len(self.episodes)} episodes>"
 
+    def frame_sizes(self) -> dict[str, tuple[int, int]]:
+        """The height and width that hold every frame of each camera."""
+        sizes = dict.fromkeys(self.cameras, (0, 0))
+        for episode in self.episodes:
+            for name, camera in episode.record.cameras.items():
+                sizes[name] = max(sizes[name][0], camera.height), max(sizes[name][1], camera.width)
+        return sizes
+
 
 def open_store(path: str | Path) -> Store:
     """Open the folder that `egopipe convert` wrote, such as `results/data/aloha_pen`."""

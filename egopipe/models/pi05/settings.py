@@ -95,6 +95,10 @@ class Pi05Settings(ModelSettings):
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         return {"augment": AUGMENT, "train": {"ema": None} if self.mode == "lora" else {}}
 
+    @property
+    def has_fixed_shapes(self) -> bool:
+        return not self.state_in_prompt
+
     def camera_places(self, cameras: Sequence[str], roles: Mapping[str, Role] | None) -> dict[str, str]:
         try:
             slots = slots_of(self.cameras, "", cameras, roles)

@@ -16,7 +16,7 @@ from egopipe.plan.steps import setting_changes
 ARMS = ("a", "b")
 
 # These decide what is paired and how it is judged.
-_SHARED = ("train.seed", "train.eval_samples", "evaluate.", "profile.")
+_SHARED = ("train.seed", "train.eval_samples", *(f"{name}." for name in RunConfig.AFTER_TRAINING))
 _CHANGE_THE_LOSS = ("datasets", "model.", "normalization", "norm_stats")
 _SAME_ARITHMETIC = ("train.compile.", "train.accumulate", *(f"train.{key}" for key in TrainSettings.NEUTRAL))
 

@@ -75,7 +75,7 @@ def run_profile(dag: Dag, run: str, build: Build) -> None:
         "broken_budgets": diagnosis.broken_budgets(variants[own], settings.profile),
         "variants": variants,
         "skipped_variants": skipped,
-        "settings": settings.model_dump(mode="json", exclude={"evaluate"}),
+        "settings": settings.training_settings("profile"),
         "provenance": provenance(["torch"])
         | {"device": world.device_name, "threads": torch.get_num_threads()},
     }

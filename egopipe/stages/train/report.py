@@ -73,7 +73,7 @@ def write_training_report(
         plots=plots,
         averaged=bool(run.train.ema),
         tables={
-            "Settings": provenance_rows(run.model_dump(mode="json", exclude={"evaluate", "profile"})),
+            "Settings": provenance_rows(run.training_settings()),
             "Made with": provenance_rows(provenance),
         },
     )

@@ -1,0 +1,116 @@
+"""The command that runs a policy in a simulator."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from egopipe.base.errors import InputError
+from egopipe.cli.deploy import Robot
+from egopipe.cli.options import (
+    Assignments,
+    ConfigFiles,
+    Force,
+    OtherDataset,
+    Results,
+    Settings,
+    Threads,
+    open_dag,
+)
+
+if TYPE_CHECKING:
+    from egopipe.config.rollout import RolloutSettings
+
+
+def _number(meaning: str) -> Any:
+    return typer.Option(metavar="N", help=meaning)
+
+
+def rollout(
+    run: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A run in the config; trained first if stale.")
+    ] = None,
+    checkpoint: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="A model.ckpt, in place of --run.")
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The folder for a checkpoint's result.")
+    ] = None,
+    env: Annotated[
+        str | None, typer.Option(metavar="NAME", help="A preset such as pusht, or a Gymnasium id.")
+    ] = None,
+    episodes: Annotated[int | None, _number("How many episodes run. Default: 100.")] = None,
+    seed: Annotated[int | None, _number("The first episode's seed. Default: 100000.")] = None,
+    execute: Annotated[int | None, _number("The actions that run of each chunk. Default: 8.")] = None,
+    delay: Annotated[int | None, _number("The steps by which chunks are late. Default: 0.")] = None,
+    robot: Robot = None,
+    device: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="For a checkpoint, such as cpu. Default: a GPU, if any."),
+    ] = None,
+    check: Annotated[
+        bool, typer.Option("--check", help="Only check that the run's dataset fits the environment.")
+    ] = False,
+    dataset: OtherDataset = None,
+    force: Force = False,
+    threads: Threads = None,
+    config: ConfigFiles = None,
+    assignments: Assignments = None,
+    results: Results = None,
+) -> None:
+    """Run a policy in a simulator, and measure how often it does the task.
+
+    With --checkpoint, --set takes the keys of a run's rollout section, as in --set max_steps=400.
+    """
+    from egopipe.stages.rollout import step
+
+    given = {
+        "env": env,
+        "episodes": episodes,
+        "seed": seed,
+        "execute": execute,
+        "delay": delay,
+        "robot": robot,
+    }
+    if run is not None and checkpoint is None:
+        if out or device:
+            raise InputError(
+                "--out and --device apply to --checkpoint. A run has --results and train.device."
+            )
+        settings = Settings(config, assignments, results)
+        flags = {("runs", run, "rollout", key): value for key, value in given.items()}
+        with open_dag(
+            settings.load_for_run(run, dataset, flags), threads, f"rollout {run}" if force else None
+        ) as dag:
+            if check:
+                step.check_before_training(dag, run)
+                print(f"{run} fits {step.settings_of(dag, run).env}.")
+            else:
+                step.rollout(dag.step("rollout", run))
+    elif checkpoint is None or run is not None:
+        raise InputError("Name the model with either --run NAME or --checkpoint FILE.")
+    elif dataset or config or results or check:
+        raise InputError(
+            "--dataset, --config, --results and --check apply to --run, and a checkpoint runs as it is. To "
+            "choose among a co-trained model's datasets, use --robot."
+        )
+    elif env is None or out is None:
+        raise InputError("--checkpoint needs an environment and a folder, as in --env pusht --out rollouts.")
+    else:
+        own = _section(given, assignments or [])
+        planned = step.of_checkpoint(
+            checkpoint.expanduser(), own, out.expanduser(), device or "auto", threads
+        )
+        planned.forced = force
+        step.rollout(planned)
+
+
+def _section(flags: dict[str, Any], assignments: list[str]) -> "RolloutSettings":
+    from egopipe.config.layers import assignment_layer, key_layer
+    from egopipe.config.loading import validated_as
+    from egopipe.config.rollout import RolloutSettings
+
+    layers = [
+        key_layer("the command line", (key,), value) for key, value in flags.items() if value is not None
+    ]
+    return validated_as(RolloutSettings, [*map(assignment_layer, assignments), *layers])

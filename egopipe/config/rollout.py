@@ -1,0 +1,43 @@
+"""The `rollout` section of a run."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, JsonValue
+
+from egopipe.config.base import Count, Integer, Names, Positive, Section
+
+
+class RolloutSettings(Section):
+    env: str = Field(min_length=1)
+    """A preset (`pusht`, `aloha_transfer_cube`, `aloha_insertion`), or a Gymnasium id such as
+    `my_package:MyTask-v0`, in which the module that registers it stands before the colon."""
+    episodes: Count = Field(default=100, le=100_000)
+    """How many episodes run."""
+    seed: Annotated[Integer, Field(ge=0)] = Field(default=100_000, le=2_000_000_000)
+    """The first episode's seed, which decides its start and the policy's noise. The others count up."""
+    execute: Count = 8
+    """The steps from one observation to the next, and so the actions that run of each chunk."""
+    delay: Annotated[Integer, Field(ge=0)] = 0
+    """A chunk arrives this many steps after its observation, and the earlier chunk runs on meanwhile."""
+    max_steps: Count | None = Field(default=None, le=1_000_000)
+    """The steps after which an episode is cut off; null takes the limit that the environment registers."""
+    batch: Count = Field(default=16, le=1024)
+    """Observations in a pass of the policy. With 1, its actions are those of `infer` to the last bit."""
+    robot: str | None = None
+    """The dataset that a co-trained model acts as."""
+    prompt: str | None = None
+    """The task text; null takes the recordings' only one."""
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    """Keyword arguments for `gymnasium.make`."""
+    state: Names | None = None
+    """The keys of the observation that are joined into the state; null takes its only vector."""
+    cameras: dict[str, str] = Field(default_factory=dict)
+    """The key of the observation for each camera, such as `{top: pixels/top}`, or `render` for the picture
+    of `env.render()`. Any other camera takes the picture of its own name, or the only one."""
+    fps: Positive | None = None
+    """The environment's steps a second; null takes its `render_fps`."""
+    score: Literal["return", "max_reward"] | None = None
+    """An episode's score is the sum of its rewards, or the highest. Null is `max_reward` for a preset and
+    `return` for any other environment."""
+    success: str | None = None
+    """The key of `info` that is true on success; null takes `is_success` or `success`."""

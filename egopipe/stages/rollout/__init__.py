@@ -1,0 +1,1 @@
+"""`egopipe rollout`: a policy in closed loop with a simulator."""

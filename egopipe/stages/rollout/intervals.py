@@ -1,0 +1,28 @@
+"""95% intervals over the episodes of one policy. They say nothing of how much trainings differ."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import special  # scipy.stats takes a second longer to import
+
+CONFIDENCE = 0.95
+
+
+def score_interval(scores: Sequence[float]) -> list[float] | None:
+    """Hall's interval for a mean. It corrects Student's for skew, as a few failures among successes give."""
+    values, count = np.asarray(scores), len(scores)
+    if count < 2:
+        return None
+    mean, spread = values.mean(), values.std(ddof=1)
+    reach = special.stdtrit(count - 1, (1 + CONFIDENCE) / 2) / np.sqrt(count) * np.array([1, -1])
+    skew = np.mean(((values - mean) / spread) ** 3) if spread else 0
+    if abs(skew) > 1e-6:
+        reach = 3 / skew * (np.cbrt(1 + skew * (reach - skew / (6 * count))) - 1)
+    return (mean - spread * reach).tolist()
+
+
+def rate_interval(successes: int, count: int) -> list[float]:
+    """Wilson's interval."""
+    square = special.ndtri((1 + CONFIDENCE) / 2) ** 2
+    reach = np.sqrt(square * (successes * (count - successes) / count + square / 4))
+    return ((successes + square / 2 + np.array([-reach, reach])) / (count + square)).clip(0, 1).tolist()

@@ -1,0 +1,140 @@
+"""What a rollout depends on. torch is imported only if there is something to compute."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from egopipe.base.errors import EgopipeError, InputError, suggest
+from egopipe.base.files import read_json
+from egopipe.base.hashes import FileDigests
+from egopipe.base.machine import usable_cores
+from egopipe.config.cameras import camera_roles
+from egopipe.config.rollout import RolloutSettings
+from egopipe.layout import MODEL
+from egopipe.plan.artifacts import Artifact, Recipe
+from egopipe.plan.steps import Build, Step, ensure
+from egopipe.stages.convert.step import ensure_store
+from egopipe.stages.rollout.wiring import Demand, wire
+from egopipe.stages.rollout.workers import started_workers
+from egopipe.stages.train.step import require_actions
+
+if TYPE_CHECKING:
+    from egopipe.stages.dag import Dag
+
+OUTPUTS = ROLLOUT_JSON, ROLLOUT_PAGE = "rollout.json", "rollout.html"
+_VERSION = 1
+
+
+class NotFinite(EgopipeError):
+    """The policy's actions are not finite, which an A/B test counts as a training that diverged."""
+
+
+def rollout(step: Step) -> None:
+    from egopipe.stages.rollout.report import print_rollout
+
+    ensure(step)
+    print_rollout(read_json(step.output(ROLLOUT_JSON), "Run the command again."))
+    result, page = step.artifact.paths
+    print(f"{result} and {page} are ready.")
+
+
+def of_run(dag: "Dag", run: str) -> Step:
+    training, settings = dag.step("train", run), settings_of(dag, run)
+
+    def build(build: Build) -> None:
+        device = dag.run(run).train.device
+        _build(build, run, training.output(MODEL), settings, device, dag.threads_of(run))
+
+    def prepare() -> None:
+        if training.forced or not training.finished():
+            check_before_training(dag, run)
+
+    return Step(
+        run,
+        dag.artifact("rollout", dag.layout.run(run)),
+        lambda digests: rollout_recipe(settings, training.output_digest(MODEL), digests),
+        build,
+        [training],
+        prepare,
+    )
+
+
+def of_checkpoint(file: Path, settings: RolloutSettings, out: Path, device: str, threads: int | None) -> Step:
+    """A step outside any project, whose history lies in `out`."""
+    if not file.is_file():
+        raise InputError(f"{file} is no file. Name a model.ckpt that `egopipe train` wrote.")
+    artifact = Artifact("rollout", out, OUTPUTS, FileDigests())
+    _refuse_files_of_others(artifact)
+    return Step(
+        str(file),
+        artifact,
+        lambda digests: rollout_recipe(settings, digests.of_file(file), digests),
+        lambda build: _build(build, str(file), file, settings, device, threads),
+    )
+
+
+def settings_of(dag: "Dag", run: str) -> RolloutSettings:
+    if (settings := dag.run(run).rollout) is None:
+        raise InputError(
+            f"runs.{run} has no `rollout` section. Add one such as `rollout: {{env: pusht}}`, or give --env."
+        )
+    return settings
+
+
+def rollout_recipe(settings: RolloutSettings, model: str, digests: FileDigests) -> Recipe:
+    inputs = {"the model": model}
+    module, colon, _ = settings.env.partition(":")
+    if colon and (top := module.partition(".")[0]).isidentifier():
+        # A module of the project is edited far more often than an installed one.
+        for file in (*Path().glob(f"{top}.py"), *sorted(Path(top).rglob("*.py"))):
+            inputs[f"the environment's {file}"] = digests.of_file(file)
+    return Recipe("rollout", _VERSION, {"rollout": settings.model_dump(mode="json")}, inputs)
+
+
+def check_before_training(dag: "Dag", run: str) -> None:
+    """Try the environment, and check it against the store that the policy will learn from."""
+    entry, settings = dag.run(run), settings_of(dag, run)
+    name = settings.robot or next(iter(entry.shares))
+    if name not in entry.shares or (settings.robot is None and len(entry.shares) > 1):
+        raise InputError(
+            f"rollout.robot should name the dataset of {run} that the policy acts as. "
+            f"{suggest(settings.robot or '', entry.shares)}"
+        )
+    with started_workers(settings, 1) as (worker,):
+        offer = worker.receive()
+    require_actions(dag, entry)
+    store, dataset = ensure_store(dag, name), dag.config.dataset(name)
+    read = entry.model.camera_places(store.cameras, camera_roles(name, store.cameras, dataset.camera_roles))
+    tasks = {task for episode in store.episodes for task in episode.tasks}
+    demand = Demand(
+        dataset=name,
+        cameras={camera: size for camera, size in store.frame_sizes().items() if camera in read},
+        state_dim=store.state_dim or 0,
+        action_dim=store.action_dim or 0,
+        fps=store.episodes[0].fps,
+        actions=dataset.actions,
+        needs_prompt=len(tasks) > 1 and entry.model.reads_prompt,
+    )
+    wire(demand, offer, settings)
+
+
+def _build(
+    build: Build, name: str, model: Path, settings: RolloutSettings, device: str, threads: int | None
+) -> None:
+    count = min(threads or usable_cores(), usable_cores(), settings.episodes)
+    with started_workers(settings, count) as workers:  # they load the simulator while this loads torch
+        from egopipe.stages.rollout.run import run_rollout
+
+        run_rollout(build, name, model, settings, device, workers)
+
+
+def _refuse_files_of_others(artifact: Artifact) -> None:
+    out, remedy = artifact.folder, "Name another folder with --out, or move it away."
+    if blocker := next((path for path in (out, *out.parents) if path.is_file()), None):
+        raise InputError(f"{blocker} is a file, where a folder should be. {remedy}")
+    published = artifact.published()
+    foreign = artifact.damaged(published, out) if published else artifact.paths
+    if not artifact.lock_file.exists():
+        foreign.append(artifact.log)
+    for path in foreign:
+        if path.exists() or path.is_symlink():
+            raise InputError(f"{path} is not as a rollout wrote it, so it is left alone. {remedy}")

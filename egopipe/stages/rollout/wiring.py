@@ -1,0 +1,162 @@
+"""Whether a policy fits an environment, and which part of an observation feeds which of its inputs."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from egopipe.base.errors import InputError, suggest
+from egopipe.config.actions import ActionSettings
+from egopipe.config.rollout import RolloutSettings
+
+WHOLE = "observation"  # the key of an observation that is a single array
+RENDER = "render"  # the key of what `env.render()` shows
+_SAME_RATE, _SAME_SHAPE = 0.01, 0.02
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What an environment gives and takes."""
+
+    shapes: Mapping[str, tuple[int, ...]]  # by key of the observation
+    action_dim: int
+    fps: float | None
+    max_steps: int | None
+    score: str
+    renders: bool
+    packages: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Demand:
+    """What a policy reads and gives. A store and a config tell this before there is a model."""
+
+    dataset: str
+    cameras: Mapping[str, tuple[int, int]]  # those that the model reads, with their height and width
+    state_dim: int
+    action_dim: int
+    fps: float
+    actions: ActionSettings
+    needs_prompt: bool
+
+
+@dataclass(frozen=True)
+class Wiring:
+    state: Sequence[str]
+    cameras: Mapping[str, str]
+    max_steps: int
+    fps: float
+
+
+def wire(demand: Demand, offer: Offer, settings: RolloutSettings) -> Wiring:
+    """Refuse a policy that does not fit, and name all that is wrong."""
+    state, cameras = _state_keys(demand, offer, settings), _camera_keys(demand, offer, settings)
+    faults = [
+        _state_fault(state, demand, offer),
+        *(_camera_fault(name, cameras.get(name), demand, offer) for name in demand.cameras),
+        *(
+            f"rollout.cameras names {name!r}, which the policy does not read. {suggest(name, demand.cameras)}"
+            for name in settings.cameras
+            if name not in demand.cameras
+        ),
+        _action_fault(demand, offer, settings),
+        _rate_fault(demand, offer),
+        None if offer.max_steps else "The environment registers no step limit. Set rollout.max_steps.",
+        "The policy knows several tasks. Name one in rollout.prompt."
+        if demand.needs_prompt and settings.prompt is None
+        else None,
+    ]
+    if any(faults):
+        listed = "".join(f"\n- {fault}" for fault in faults if fault)
+        raise InputError(f"A policy for {demand.dataset} cannot act in {settings.env}:{listed}")
+    assert offer.max_steps
+    return Wiring(state, cameras, offer.max_steps, offer.fps or demand.fps)
+
+
+def _state_keys(demand: Demand, offer: Offer, settings: RolloutSettings) -> Sequence[str]:
+    if settings.state is not None:
+        return settings.state
+    vectors = _vectors(offer)
+    return vectors if demand.state_dim and len(vectors) == 1 else ()
+
+
+def _camera_keys(demand: Demand, offer: Offer, settings: RolloutSettings) -> dict[str, str]:
+    pictures, keys = _pictures(offer), {}
+    for camera in demand.cameras:
+        alike = [key for key in pictures if camera in (key, key.rpartition("/")[2])]
+        candidates = alike or (pictures if len(demand.cameras) == 1 else [])
+        if camera in settings.cameras or len(candidates) == 1:
+            keys[camera] = settings.cameras.get(camera) or candidates[0]
+    return keys
+
+
+def _state_fault(keys: Sequence[str], demand: Demand, offer: Offer) -> str | None:
+    vectors = _vectors(offer)
+    if unknown := [key for key in keys if key not in offer.shapes]:
+        return (
+            f"rollout.state names {unknown[0]!r}, which the observation lacks. {suggest(unknown[0], vectors)}"
+        )
+    if (width := sum(math.prod(offer.shapes[key]) for key in keys)) == demand.state_dim:
+        return None
+    sizes = ", ".join(f"{key} ({math.prod(offer.shapes[key])})" for key in vectors) or "none"
+    if not keys:
+        return (
+            f"The policy reads a state of {demand.state_dim}. Name its keys in rollout.state, from: {sizes}."
+        )
+    return (
+        f"The policy reads a state of {demand.state_dim}, and {' + '.join(keys)} has {width}. Train on what "
+        f"the environment shows, with datasets.{demand.dataset}.state (a slice such as 'state[0:{width}]' "
+        f"will do), or name other keys in rollout.state, from: {sizes}."
+    )
+
+
+def _camera_fault(camera: str, key: str | None, demand: Demand, offer: Offer) -> str | None:
+    if key is None or key not in _pictures(offer):
+        given = "" if key is None else f", since {key!r} is no RGB picture of the observation"
+        return (
+            f"Nothing feeds the camera {camera!r}{given}. Give its key in rollout.cameras, from: "
+            f"{', '.join(dict.fromkeys([*_pictures(offer), *[RENDER] * offer.renders])) or 'none'}. Or "
+            f"train without it, with datasets.{demand.dataset}.cameras."
+        )
+    shape, (stored_height, stored_width) = offer.shapes[key], demand.cameras[camera]
+    height, width = shape[:2] if shape[2] == 3 else shape[1:]
+    stretch = width / height * stored_height / stored_width
+    if abs(stretch - 1) <= max(_SAME_SHAPE, 1 / min(stored_height, stored_width)):
+        return None
+    return (
+        f"{key} is {height} pixels high and {width} wide, and the camera {camera!r} has another shape, "
+        f"{stored_height} by {stored_width}. Set the picture's size in rollout.options."
+    )
+
+
+def _action_fault(demand: Demand, offer: Offer, settings: RolloutSettings) -> str | None:
+    if demand.actions.convention == "egocentric":
+        return "Egocentric chunks are stretched in time, so they have no action for each step of a simulator."
+    if demand.action_dim != offer.action_dim:
+        return (
+            f"The policy gives actions of {demand.action_dim}, and the environment takes {offer.action_dim}. "
+            f"Check datasets.{demand.dataset}.action."
+        )
+    if settings.execute + settings.delay > demand.actions.horizon:
+        return (
+            f"rollout.execute ({settings.execute}) and rollout.delay ({settings.delay}) add up to more than "
+            f"the {demand.actions.horizon} actions of a chunk. Lower them, or raise "
+            f"datasets.{demand.dataset}.actions.horizon."
+        )
+    return None
+
+
+def _rate_fault(demand: Demand, offer: Offer) -> str | None:
+    if offer.fps is None or math.isclose(offer.fps, demand.fps, rel_tol=_SAME_RATE):
+        return None
+    return (
+        f"The recordings have {demand.fps:g} frames a second, and the environment takes {offer.fps:g} steps. "
+        f"If one of them is mislabelled, correct datasets.{demand.dataset}.fps or rollout.fps."
+    )
+
+
+def _vectors(offer: Offer) -> list[str]:
+    return [key for key, shape in offer.shapes.items() if len(shape) < 2]
+
+
+def _pictures(offer: Offer) -> list[str]:
+    return [key for key, shape in offer.shapes.items() if len(shape) == 3 and 3 in (shape[0], shape[2])]

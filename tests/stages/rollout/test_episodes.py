@@ -1,0 +1,115 @@
+"""Batched episodes in worker processes, against a plain loop."""
+
+from dataclasses import asdict
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from egopipe import PolicyModel, load_policy
+from egopipe.config.rollout import RolloutSettings
+from egopipe.policy import Policy
+from egopipe.stages.rollout.episodes import play
+from egopipe.stages.rollout.run import demand_of
+from egopipe.stages.rollout.wiring import wire
+from egopipe.stages.rollout.workers import started_workers
+from tests.support.models import write_model
+from tests.support.rollouts import TOY, plain_toy_episodes, toy_robot
+
+
+class Mixer(PolicyModel):
+    """Every action depends on the noise, and on each frame and state of the history."""
+
+    def __init__(self, frames):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layers = nn.Sequential(nn.Linear(14 + frames * (2 + 192), 99), nn.GELU(), nn.Linear(99, 14))
+
+    def cameras(self, embodiment):
+        return ("front",)
+
+    def noise_shape(self, embodiment):
+        return (7, 2)
+
+    def forward(self, examples):
+        raise NotImplementedError
+
+    def sample_actions(self, observation, noise):
+        inputs = [each.flatten(1) for each in (noise, observation.state, observation.images["front"])]
+        return self.layers(torch.cat(inputs, dim=1)).view_as(noise)
+
+
+def mixer(history=None, seed=0):
+    return Policy(Mixer(len(history or [0])), toy_robot(history=history), torch.device("cpu"), False, seed)
+
+
+def played(policy, workers=1, **keys):
+    settings = RolloutSettings(**TOY | keys)
+    with started_workers(settings, workers) as started:
+        offer, *_ = [worker.receive() for worker in started]
+        episodes = play(policy, started, wire(demand_of(policy), offer, settings), settings)
+    return [asdict(each.outcome) for each in episodes]
+
+
+@pytest.mark.setting("runs.*.rollout.execute", "runs.*.rollout.delay", "runs.*.rollout.state")
+@pytest.mark.parametrize(
+    ("execute", "delay", "history"),
+    [(1, 0, None), (7, 0, None), (3, 2, None), (2, 5, (-1, 0)), (4, 0, (-9, -4, -1, 0)), (3, 3, (-2, 0))],
+)
+def test_episodes_are_those_of_a_plain_loop(execute, delay, history):
+    expected = plain_toy_episodes(lambda seed: mixer(history, seed), execute=execute, delay=delay)
+    assert played(mixer(history), execute=execute, delay=delay) == expected
+    assert len({episode["steps"] for episode in expected}) > 2
+
+
+@pytest.mark.setting("runs.*.rollout.seed", "runs.*.rollout.episodes", "runs.*.rollout.batch")
+def test_an_episode_depends_neither_on_the_others_nor_on_the_workers(tmp_path):
+    hpt = load_policy(write_model(tmp_path / "model.ckpt", [toy_robot()], name="hpt"))
+    for policy in (mixer((-1, 0)), hpt):
+        together = played(policy, batch=5, episodes=12)
+        assert [episode["seed"] for episode in together] == list(range(40, 52))
+        assert played(policy, workers=3, batch=5, seed=43, episodes=8) == together[3:11]
+        assert played(policy, batch=5, seed=47, episodes=1) == [together[7]]
+
+
+def test_a_batch_gives_each_episode_its_own_actions_and_noise():
+    """Rows are computed one by one here, so that a batch has the plain loop's last bits."""
+    policy = mixer((-1, 0))
+    whole, sizes = policy.infer_batch, set()
+
+    def row_by_row(observations, noise):
+        sizes.add(len(observations))
+        return np.concatenate(
+            [whole([each], own[None]) for each, own in zip(observations, noise, strict=True)]
+        )
+
+    policy.infer_batch = row_by_row
+    expected = plain_toy_episodes(lambda seed: mixer((-1, 0), seed), range(40, 51), delay=1)
+    assert played(policy, workers=2, batch=4, episodes=11, delay=1) == expected
+    assert sizes == {4}
+
+
+@pytest.mark.setting("runs.*.rollout.cameras", "runs.*.rollout.options")
+def test_only_the_frames_that_the_policy_reads_are_rendered(tmp_path):
+    def see(observation, env):
+        return {"state": np.r_[observation["x"], observation["y"]], "images": {"front": env.render()}}
+
+    history, log = (-2, 0), tmp_path / "renders.txt"
+    keys = {"cameras": {"front": "render"}, "options": {"renders_log": str(log)}, "execute": 5, "episodes": 1}
+    expected = plain_toy_episodes(
+        lambda seed: mixer(history, seed), [40], make={"render_mode": "rgb_array"}, see=see, execute=5
+    )
+    assert played(mixer(history), **keys) == expected
+    read = [step for step in (0, 3, 5, 8, 10, 13, 15, 18, 20) if step < expected[0]["steps"]]
+    assert len(read) > 3
+    assert list(map(int, log.read_text().split())) == [0, *read]  # the first is the check
+
+
+@pytest.mark.setting("runs.*.rollout.max_steps", "runs.*.rollout.score", "runs.*.rollout.success")
+def test_the_limit_the_score_and_the_key_of_success():
+    expected = plain_toy_episodes(lambda seed: mixer(seed=seed), score=max, make={"max_episode_steps": 10})
+    keys = {"max_steps": 10, "score": "max_reward", "options": {"says": "done"}}
+    assert played(mixer(), success="done", **keys) == expected
+    assert {episode["success"] for episode in expected} == {True, False}
+    assert {episode["success"] for episode in played(mixer(), **keys)} == {None}

@@ -1,0 +1,62 @@
+"""The toy environment's robot, and the plain loop that rollouts are held equal to."""
+
+import math
+import shutil
+
+import gymnasium
+import numpy as np
+
+from tests.support import toy_env
+from tests.support.models import make_robot
+
+TOY = {"env": "toy_env:Swirl-v0", "state": ["x", "y"], "episodes": 5, "seed": 40, "execute": 3, "batch": 1}
+
+
+def toy_robot(name="arm", **fields):
+    own = {
+        "actions": {"horizon": 7},
+        "state_dim": 2,
+        "action_dim": 2,
+        "cameras": {"front": (8, 8)},
+        "fps": 10,
+    }
+    return make_robot(name, **own | fields)
+
+
+def add_toy_env(folder):
+    shutil.copy(toy_env.__file__, folder)
+
+
+def see_toy(observation, _env):
+    state = np.concatenate([observation["x"], observation["y"]])
+    return {"state": state, "images": {"front": observation["pixels"]["front"].copy()}}
+
+
+def plain_episode(policy, env, seed, see=see_toy, execute=3, delay=0):
+    """One step at a time, keeping every observation. Returns the actions, the rewards and the infos."""
+    observation, _ = env.reset(seed=seed)
+    seen, chunks, actions, rewards, infos = [], {}, [], [], []
+    for step in range(10**6):
+        seen.append(see(observation, env))
+        if step % execute == 0:
+            past = [seen[max(0, step + offset)] for offset in policy.history[:-1]]
+            chunks[step] = policy.infer(seen[step] | {"past": past})["actions"]
+        newest = max(asked for asked in chunks if asked == 0 or asked + delay <= step)
+        actions.append(chunks[newest][step - newest])
+        observation, reward, terminated, truncated, info = env.step(actions[-1])
+        rewards.append(reward)
+        infos.append(info)
+        if terminated or truncated:
+            break
+    return np.array(actions), rewards, infos
+
+
+def plain_toy_episodes(policy_of_seed, seeds=range(40, 45), score=math.fsum, make=None, **options):
+    """The entries that `rollout.json` should have."""
+    episodes = []
+    for seed in seeds:
+        env = gymnasium.make("Swirl-v0", disable_env_checker=True, **make or {})
+        _, rewards, infos = plain_episode(policy_of_seed(seed), env, seed, **options)
+        success = any(value for info in infos for value in info.values())
+        episodes.append({"seed": seed, "score": score(rewards), "success": success, "steps": len(rewards)})
+    return episodes
