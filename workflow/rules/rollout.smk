@@ -1,14 +1,9 @@
-def check_before_training(wildcards):
-    is_trained = not pipeline.is_stale(pipeline.step("train", wildcards.run))
-    return [] if is_trained else [pipeline.path(f".cache/flags/{wildcards.run}/rollout-checked")]
+CHECKED = pipeline.path(".cache/flags/{run}/rollout-checked")
 
 
 def inputs_of_check(wildcards):
-    """The rollout's marker, and the stores."""
-    if IN_CLUSTER_JOB:
-        return []
-    stores = [pipeline.path(f"data/{name}/manifest.json") for name in pipeline.config.run(wildcards.run).shares]
-    return [pipeline.marker(pipeline.step("rollout", wildcards.run)), *stores]
+    """Those of the rollout that need no training: its marker, and the stores."""
+    return [path for path in inputs_of("rollout", "{run}")(wildcards) if path.endswith(("/marker", "/manifest.json"))]
 
 
 rule rollout_check:
@@ -16,7 +11,7 @@ rule rollout_check:
     input:
         inputs_of_check,
     output:
-        touch(pipeline.path(".cache/flags/{run}/rollout-checked")),
+        touch(CHECKED),
     log:
         pipeline.path("{run}/rollout-check.log"),
     benchmark:
@@ -32,7 +27,7 @@ rule rollout_check:
 rule rollout:
     """Run a run's policy in its simulator, and measure how often it does the task."""
     input:
-        inputs_of("rollout", "{run}", flags=check_before_training),
+        inputs_of("rollout", "{run}", flags=lambda wildcards: [CHECKED.format(**wildcards)]),
     output:
         pipeline.path("{run}/rollout.json"),
         report(pipeline.path("{run}/rollout.html"), category="Rollouts", labels={"run": "{run}"}),
