@@ -4,6 +4,7 @@ import csv
 import io
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -40,12 +41,23 @@ def storable(value: Any) -> Any:
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
 
 
-def csv_rows(text: str, separator: str, path: Path) -> Iterator[Row]:
-    """Yields the rows that are not blank, with their cells stripped. `path` names the file in an error."""
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True)
-    try:
-        for cells in reader:
-            if any(stripped := [cell.strip() for cell in cells]):
-                yield Row(reader.line_num, stripped)
-    except csv.Error as error:
-        raise InputError(f"{path} is not a CSV table: {error}. Save it again as CSV.") from error
+def csv_rows(text: str, separator: str, path: Path | None = None) -> Iterator[Row]:
+    """Yields the rows that are not blank, with their cells stripped.
+
+    Once the separator is certain, pass the file's `path`: a quotation mark that is never closed would
+    swallow the rows after it, and is then refused.
+    """
+    csv.field_size_limit(2**31 - 1)  # a column that is not used may hold a whole picture
+    reader = partial(csv.reader, delimiter=separator, skipinitialspace=True)
+    file, start, line = io.StringIO(text, newline=""), 0, 1
+    for cells in (rows := reader(file)):
+        if path and rows.line_num > line:
+            try:
+                list(reader(io.StringIO(text[start : file.tell()], newline=""), strict=True))
+            except csv.Error as error:
+                raise InputError(
+                    f"Line {line} of {path} opens a quotation mark that is not closed. Close or remove it."
+                ) from error
+        if any(stripped := [cell.strip() for cell in cells]):
+            yield Row(rows.line_num, stripped)
+        start, line = file.tell(), rows.line_num + 1

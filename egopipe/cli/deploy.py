@@ -22,7 +22,7 @@ Robot = Annotated[
 ]
 
 
-class Format(StrEnum):
+class ExportTarget(StrEnum):
     openpi = "openpi"
     lerobot = "lerobot"
 
@@ -63,7 +63,9 @@ def serve(
 
 
 def export(
-    target: Annotated[Format, typer.Option("--format", case_sensitive=False, help="The stack to load it.")],
+    target: Annotated[
+        ExportTarget, typer.Option("--format", case_sensitive=False, help="The stack to load it.")
+    ],
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
     run: Annotated[
         str | None, typer.Option(metavar="NAME", help="A run in the config; trained first if stale.")

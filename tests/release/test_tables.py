@@ -38,3 +38,5 @@ def test_only_misread_stores_become_stale(released, tmp_path, monkeypatch):
     assert current() == set(TABLES)
     (tmp_path / "single/a.csv").write_text(SOUND.replace("2,3", "2,4"))
     assert current() == {"sound", "misread"}
+    (tmp_path / "single/a.csv").unlink()
+    assert current() == {"sound", "misread"}

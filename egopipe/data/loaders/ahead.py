@@ -39,7 +39,7 @@ def run_ahead(
     """Yield each step's batch, or raise its error in its turn. Closing the generator ends the threads."""
     workers: list[threading.Thread] = []
     pool = ThreadPoolExecutor(threads, "egopipe-loader", lambda: workers.append(threading.current_thread()))
-    upcoming = (_Build(pool, plan, step).batch for step in steps)
+    upcoming = (_RunningJob(pool, plan, step).batch for step in steps)
     try:
         pending = deque(islice(upcoming, BATCHES_AHEAD))
         while pending:
@@ -50,7 +50,7 @@ def run_ahead(
         pool.shutdown(wait=threading.current_thread() not in workers, cancel_futures=True)
 
 
-class _Build:
+class _RunningJob:
     """Runs one job on the pool. No thread waits for another: whoever ends the last part finishes the job."""
 
     def __init__(self, pool: ThreadPoolExecutor, plan: Callable[[int], BatchJob], step: int) -> None:

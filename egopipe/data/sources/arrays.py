@@ -3,7 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
@@ -13,13 +13,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Footage, Frame
-from egopipe.data.sources.pictures import (
-    Header,
-    frame_from_array,
-    frame_from_bytes,
-    picture_size,
-    read_header,
-)
+from egopipe.data.sources.pictures import footage_of, frame_from_array, frame_from_bytes, picture_size
 
 _BLOCK_BYTES = 16 * 2**20
 _ENCODED_PICTURE_BYTES = 2**18  # a guess, for arrays that do not state the size of a row
@@ -124,17 +118,16 @@ class ArrayCamera:
     def probe(self, digests: FileDigests) -> Footage:
         info = self.array.info
         check_rows(info, self.rows)
-        header = self._header()
-        limits.check_frame_size(header.height, header.width, info)
-        content = self.array.remembered(self.rows, digests, lambda: self._digest(header))
-        digest = fingerprint([content, header.height, header.width, self.bgr])
-        return Footage(header.height, header.width, header.codec, header.lossless, digest)
+        first = self._first_frame()
+        limits.check_frame_size(first.height, first.width, info)
+        content = self.array.remembered(self.rows, digests, self._digest)
+        return replace(first, digest=fingerprint([content, first.height, first.width, self.bgr]))
 
     def frames(self) -> Iterator[Frame]:
         check_rows(self.array.info, self.rows)
         if self.array.info.holds_bytes:
-            for where, row in self._each_row():
-                yield frame_from_bytes(bytes(row), where, bgr=self.bgr)
+            for where, data in self._encoded():
+                yield frame_from_bytes(data, where, bgr=self.bgr)
         else:
             white = self._white()
             for where, row in self._each_row():
@@ -148,38 +141,28 @@ class ArrayCamera:
         for number, row in enumerate(rows):
             yield f"Frame {number} of {self.array.info}", row
 
-    def _header(self) -> Header:
+    def _encoded(self, count: int | None = None) -> Iterator[tuple[str, bytes]]:
+        return ((where, bytes(row)) for where, row in self._each_row(count))
+
+    def _first_frame(self) -> Footage:
         info = self.array.info
         if size := picture_size(info.shape[1:]):
-            return Header(*size, info.codec, info.lossless)
-        for where, row in self._each_row(count=1):
-            if info.holds_bytes:
-                return read_header(bytes(row), where)
+            return Footage(*size, info.codec, info.lossless, digest="")
+        if info.holds_bytes:
+            return footage_of(self._encoded(count=1))
         raise InputError(
             f"{info} has the shape {info.shape}, and so holds no colour pictures. "
             "Leave the episode out, or the camera with `cameras`."
         )
 
-    def _digest(self, first: Header) -> str:
+    def _digest(self) -> str:
+        packed = self.array.packed(self.rows)
+        if not packed and self.array.info.holds_bytes:
+            return footage_of(self._encoded()).digest
         digest = hashlib.sha256()
-        for piece in self._checked_content(first):
+        for piece in packed or (np.ascontiguousarray(block).data for block in self.array.read(self.rows)):
             digest.update(piece)
         return digest.hexdigest()
-
-    def _checked_content(self, first: Header) -> Iterator[bytes | memoryview]:
-        if packed := self.array.packed(self.rows):
-            yield from packed
-        elif not self.array.info.holds_bytes:
-            yield from (np.ascontiguousarray(block).data for block in self.array.read(self.rows))
-        else:
-            for where, row in self._each_row():
-                header = read_header(data := bytes(row), where)
-                if (header.height, header.width) != (first.height, first.width):
-                    raise InputError(
-                        f"{where} is {header.height}x{header.width}, and the first frame is "
-                        f"{first.height}x{first.width}. Record the episode again, or leave it out."
-                    )
-                yield data
 
     def _white(self) -> int:
         """Returns the value of white. Floats run to 1 or to 255, and only the values tell which."""

@@ -46,6 +46,7 @@ def fetch(source: str, settings: ReadSettings, folder: Path) -> tuple[FileTree, 
                 resolve_name(each.download)(tree, settings, copy.download)
             else:
                 copy.download(names)
+                copy.download(each.files(tree, settings))  # which an index among those may have lengthened
             if each.recognize and resolve_name(each.recognize)(tree):
                 break
     return tree, copy.commit

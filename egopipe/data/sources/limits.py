@@ -22,15 +22,11 @@ _POINTERS = {
 
 def check_file(path: Path) -> None:
     """Refuse a file that is missing, unreadable, empty, or only a pointer to the real one."""
-    try:
+    with reading(path):
         if not path.is_file():
             raise InputError(f"{path} is missing. Copy or download it again.")
         with path.open("rb") as file:
             start = file.read(32)
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {path}: {error.strerror}. Check the path and its permissions."
-        ) from error
     if not start:
         raise InputError(f"{path} is empty (0 bytes). Copy or download it again.")
     for signature, (tool, command) in _POINTERS.items():
@@ -43,10 +39,10 @@ def check_metadata_file(path: Path) -> None:
     check_metadata_size(path.stat().st_size, path)
 
 
-def check_metadata_size(size: int, path: Path) -> None:
+def check_metadata_size(size: int, where: object) -> None:
     if size > MAX_METADATA_BYTES:
         raise InputError(
-            f"{path} holds {size / 2**20:,.0f} MiB of metadata, and the limit is "
+            f"{where} holds {size / 2**20:,.0f} MiB of metadata, and the limit is "
             f"{MAX_METADATA_BYTES // 2**20} MiB. Check that it is the right file, or split the dataset."
         )
 
@@ -97,12 +93,21 @@ def check_unpacked(size: int, where: object, limit: int = MAX_READ_BYTES) -> Non
 
 
 @contextmanager
-def within_memory(where: object) -> Iterator[None]:
-    """Explains running out of memory, since some codecs do not state how far their data will expand."""
+def reading(where: object, *damage: type[Exception]) -> Iterator[None]:
+    """Explains a read that fails. `damage` lists what the library in use raises for a bad file."""
     try:
         yield
+    except InputError:
+        raise
     except MemoryError as error:
         raise InputError(
             f"Reading {where} needs more memory than the limit of this process or machine. "
             "Check that it is the right file, and split it or allow more memory."
+        ) from error
+    except damage as error:
+        raise InputError(f"{where} is truncated or damaged: {error}. Copy or download it again.") from error
+    except OSError as error:
+        raise InputError(
+            f"Cannot read {error.filename or where}: {error.strerror or error}. "
+            "Check the path and its permissions."
         ) from error

@@ -19,6 +19,7 @@ from egopipe.layout import HISTORY, Layout
 
 ZARR_METADATA = ("zarr.json", ".zarray")
 NEVER_CAMERAS = ("depth", "point", "xyz")
+_STORED_EPISODE = re.compile(r".*-[0-9a-f]{20}\.zarr")
 
 
 @dataclass(frozen=True)
@@ -40,15 +41,14 @@ class FileTree:
                 f"The results folder is the source {path} itself, and egopipe never writes among "
                 f"recordings. Choose another with `results` or --results, such as {path / 'results'}."
             )
-        downloads = (
-            results.sources.resolve() if results and results.sources.resolve() != path.resolve() else None
-        )
+        real = path.resolve()
+        downloads = results.sources.resolve() if results else None
 
         def is_result(folder: Path) -> bool:
-            inside_results = root is not None and root in folder.parents and root not in path_parents
-            return folder == downloads or (inside_results and (folder / HISTORY).is_dir())
+            is_step = root in folder.parents and root not in real.parents and (folder / HISTORY).is_dir()
+            is_stored = folder.parent.name == "episodes" and _STORED_EPISODE.fullmatch(folder.name)
+            return folder != real and bool(is_step or is_stored or folder == downloads)
 
-        path_parents = path.resolve().parents
         files = visible_files(path, is_result)
         return cls(path, path, [file.relative_to(path).as_posix() for file in files])
 

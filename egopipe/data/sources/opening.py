@@ -38,31 +38,27 @@ def _open_whole(source: str, settings: ReadSettings, layout: Layout) -> Source:
         opened = replace(_read(tree, settings), revision=revision)
     else:
         path = Path(source).expanduser()
-        try:
+        with limits.reading(path):
             if not path.exists():
                 raise InputError(f"The source {path} does not exist. Check the path.")
-        except OSError as error:
-            raise registry.unreadable(error, path) from error
-        opened = _read(FileTree.on_disk(path, layout), settings)
+            tree = FileTree.on_disk(path, layout)
+        opened = _read(tree, settings)
     return replace(opened, episodes=select(opened.episodes, settings, source))
 
 
 def _read(tree: FileTree, settings: ReadSettings) -> Source:
-    try:
+    with limits.reading(tree.path):
         for each, names in registry.candidates(tree, settings):
             if each.recognize is None or resolve_name(each.recognize)(tree):
                 snapshot = Snapshot(map(tree.file, names))
-                with limits.within_memory(tree.path):
-                    return replace(resolve_name(each.read)(tree, settings), snapshot=snapshot)
-    except OSError as error:
-        raise registry.unreadable(error, tree.path) from error
+                return replace(resolve_name(each.read)(tree, settings), snapshot=snapshot)
     *others, last = (each.description for each in registry.formats())
     raise InputError(f"{tree.path} is in no format that egopipe reads. Give {', '.join(others)} or {last}.")
 
 
 def checked_table(episode: Episode) -> Table:
     """Returns the episode's table if it has rows, keeps to the limits and holds only finite numbers."""
-    with limits.within_memory(episode.file):
+    with limits.reading(episode.file):
         table = episode.table()
     limits.check_rows(table.length, episode.file)
     if table.length == 0:

@@ -15,27 +15,30 @@ from egopipe.data.sources import limits
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 _WIDE = ("INT64", "INT96", "DOUBLE")
+_LONG_LIST = 1000
 _MAX_METADATA_TABLE = 256 * 2**20
 
 
 @contextmanager
 def opened(path: Path) -> Iterator[pq.ParquetFile]:
     limits.check_file(path)
-    try:
-        with (
-            limits.within_memory(path),
-            pa.OSFile(os.fsencode(path)) as source,  # as bytes, since the name need not be UTF-8
-            pq.ParquetFile(
-                source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-            ) as file,
-        ):
-            yield file
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-        cause = str(error).strip().partition("\n")[0].partition(". Either")[0].rstrip(".")
-        raise InputError(
-            f"{path} ({path.stat().st_size:,} bytes) is a truncated or damaged parquet file: {cause}. "
-            "Copy or download it again."
-        ) from error
+    with limits.reading(path):
+        try:
+            with (
+                pa.OSFile(os.fsencode(path)) as source,  # as bytes, since the name need not be UTF-8
+                pq.ParquetFile(
+                    source, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
+                ) as file,
+            ):
+                yield file
+        except MemoryError:
+            raise  # Arrow's own would be taken for damage
+        except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            cause = str(error).strip().partition("\n")[0].partition(". Either")[0].rstrip(".")
+            raise InputError(
+                f"{path} ({path.stat().st_size:,} bytes) is a truncated or damaged parquet file: {cause}. "
+                "Copy or download it again."
+            ) from error
 
 
 def read(
@@ -59,7 +62,12 @@ def read(
     )
     limits.check_unpacked(sum(sizes), path, limit)
     # The file holds a repeated text once and states no size for all its copies, so they are counted as read.
-    longest = max((c.total_uncompressed_size for c in chunks if "BYTE_ARRAY" in c.physical_type), default=0)
+    texts = [chunk for chunk in chunks if "BYTE_ARRAY" in chunk.physical_type]
+    longest = max((chunk.total_uncompressed_size for chunk in texts), default=0)
+    # A row is read whole, and may be a list of many copies.
+    copies = max(1, sum(chunk.num_values for chunk in texts) // max(1, rows))
+    if copies > _LONG_LIST:
+        limits.check_unpacked(longest := longest * copies, path, limit)
     if longest * rows <= limit:
         return file.read_row_groups(numbers, list(names), use_threads=False)
     batches, size = [], 0
@@ -87,15 +95,17 @@ def holds_numbers(kind: pa.DataType) -> bool:
 
 
 def holds_pictures(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind):
-        return "bytes" in kind.names
-    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+    if pa.types.is_struct(kind) and "bytes" in kind.names:
+        kind = kind.field("bytes").type
+        if pa.types.is_null(kind):  # every cell names a file
+            return True
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind) or pa.types.is_binary_view(kind)
 
 
 def numbers(column: pa.ChunkedArray, name: str, path: Path) -> np.ndarray:
     """A column of numbers or of nested lists as (rows, width). A missing value becomes NaN."""
     values = column.combine_chunks()
-    if pa.types.is_temporal(values.type):
+    if pa.types.is_temporal(values.type) and values.type.bit_width == 64:
         values = values.cast(pa.int64())
     if not holds_numbers(values.type):
         raise InputError(f"The column {name!r} of {path} holds {values.type}, not numbers. Choose another.")

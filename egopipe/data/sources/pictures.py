@@ -1,39 +1,48 @@
 """Still pictures, encoded or in arrays, as frames."""
 
+import hashlib
 import io
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import simplejpeg
 from PIL import Image
 
 from egopipe.base.errors import InputError
-from egopipe.data.sources.episode import Frame, Jpeg
+from egopipe.data.sources import limits
+from egopipe.data.sources.episode import Footage, Frame, Jpeg
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 # Pillow's other readers include some that start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
 _LOSSLESS = ("png", "bmp", "tiff")
-_PILLOW_ERRORS = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
+_PILLOW_ERRORS = (OSError, ValueError, SyntaxError)
 _REMEDY = "Copy or record the episode again."
 
 
-@dataclass(frozen=True)
-class Header:
-    height: int
-    width: int
-    codec: str
-    lossless: bool
+def footage_of(pictures: Iterable[tuple[str, bytes]]) -> Footage:
+    """Checks and hashes encoded pictures without decoding them. Each comes with its place, for messages."""
+    digest, first = hashlib.sha256(), None
+    for where, data in pictures:
+        header = _header(data, where)
+        first = first or header
+        if header[:2] != first[:2]:
+            raise InputError(
+                f"{where} is {header[0]}x{header[1]}, and the first frame is {first[0]}x{first[1]}. "
+                "Record the episode again, or leave it out."
+            )
+        digest.update(data)
+    assert first  # an episode without rows is refused earlier
+    return Footage(*first, lossless=first[2] in _LOSSLESS, digest=digest.hexdigest())
 
 
-def read_header(data: bytes, where: str) -> Header:
-    """Check an encoded picture as far as is possible without decoding it. `where` names file and frame."""
+def _header(data: bytes, where: str) -> tuple[int, int, str]:
+    """Returns the height, the width and the codec."""
     if data.startswith(_JPEG_START):
-        height, width, _ = _jpeg_header(_without_padding(data, where), where)
-        return Header(height, width, "jpeg", lossless=False)
+        return *jpeg_header(_without_padding(data, where), where)[:2], "jpeg"
     with _open(data, where) as image:
-        codec = str(image.format).lower()
-        return Header(image.height, image.width, codec, codec in _LOSSLESS)
+        return image.height, image.width, str(image.format).lower()
 
 
 def frame_from_bytes(data: bytes, where: str, *, bgr: bool = False) -> Frame:
@@ -41,10 +50,14 @@ def frame_from_bytes(data: bytes, where: str, *, bgr: bool = False) -> Frame:
     if not data.startswith(_JPEG_START):
         return frame_from_array(_decode_with_pillow(data, where), where, bgr=bgr)
     data = _without_padding(data, where)
-    if _jpeg_header(data, where)[2] == "YCbCr" and not bgr:
+    if jpeg_header(data, where)[2] == "YCbCr" and not bgr:
         return Jpeg(data)
+    return decode_jpeg(data, where, colorspace="BGR" if bgr else "RGB")
+
+
+def decode_jpeg(data: bytes, where: str, **options: Any) -> np.ndarray:
     try:
-        return simplejpeg.decode_jpeg(data, colorspace="BGR" if bgr else "RGB")
+        return simplejpeg.decode_jpeg(data, **options)
     except ValueError as error:
         raise InputError(f"{where} is a damaged JPEG: {error}. {_REMEDY}") from error
 
@@ -82,19 +95,26 @@ def _without_padding(data: bytes, where: str) -> bytes:
     return data[: end + len(_JPEG_END)]
 
 
-def _jpeg_header(data: bytes, where: str) -> tuple[int, int, str]:
+def jpeg_header(data: bytes, where: str) -> tuple[int, int, str]:
+    """Returns the height, the width and the colour space."""
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError) as error:
         raise InputError(f"{where} is a damaged JPEG: {error}. {_REMEDY}") from error
+    limits.check_frame_size(height, width, where)
     return height, width, colorspace
 
 
 def _open(data: bytes, where: str) -> Image.Image:
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    except Image.DecompressionBombError as error:
+        raise InputError(
+            f"{where} is too large: the limit is {limits.MAX_FRAME_SIDE} pixels a side. Scale it down first."
+        ) from error
     except _PILLOW_ERRORS as error:
         raise InputError(f"{where} is not a JPEG or PNG picture ({len(data)} bytes). {_REMEDY}") from error
+    limits.check_frame_size(image.height, image.width, where)
     if image.mode.startswith(("I", "F")):
         raise InputError(
             f"{where} has one channel of more than 8 bits, as depth has. "

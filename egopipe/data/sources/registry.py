@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pkgutil import resolve_name
 
 from egopipe.base import plugins
-from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources import limits
 from egopipe.data.sources.listing import FileTree
 from egopipe.data.sources.slices import with_sliced_columns
 
@@ -90,17 +90,8 @@ def declare(tree: FileTree, settings: ReadSettings, digests: FileDigests) -> Dec
 def digest_of(tree: FileTree, names: Iterable[str], digests: FileDigests) -> str:
     """Returns a hash of the names and content of these files. One that is missing counts by its absence."""
     files = {name: tree.file(name) for name in names}
-    try:
+    with limits.reading(tree.path):
         return fingerprint({name: digests.of_file(file) for name, file in files.items() if file.is_file()})
-    except OSError as error:
-        raise unreadable(error, tree.path) from error
-
-
-def unreadable(error: OSError, source: object) -> InputError:
-    return InputError(
-        f"Cannot read {error.filename or source}: {error.strerror or error}. "
-        "Check the path and its permissions."
-    )
 
 
 def _is_recognized(each: Format, tree: FileTree, names: list[str], digests: FileDigests) -> bool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources import limits
 
 if TYPE_CHECKING:
     from egopipe.data.sources.episode import Episode, Source, Table
@@ -111,7 +112,8 @@ def _usual_width(source: "Source", what: str) -> int:
     fault = None
     for episode in source.episodes:
         try:
-            widths.append(_width(episode.table(), what))
+            with limits.reading(episode.file):
+                widths.append(_width(episode.table(), what))
         except InputError as error:
             fault = fault or error
         if len(widths) == _EPISODES_MEASURED:

@@ -10,21 +10,22 @@ from egopipe.base.errors import InputError
 _RATE_TOLERANCE = 0.02
 _OTHER_RATE = 0.1  # a recorder that merely lags stays within this of the rate that it aims at
 _GAP = 1.75  # usual steps; a missing row makes 2, and jitter seldom this much
+_ROWS_ASTRAY = 2
 _ROWS_FOR_A_RATE = 3
 
 
 def frame_rate(times: np.ndarray, stated: float | None) -> float:
     """The rate at which frames usually follow one another: the stated one, if that is about true."""
     gaps = np.diff(times)
-    gaps = gaps[gaps > 0]
+    gaps = gaps[gaps > 1e-12]
     if not len(gaps):
         return stated or 1.0
     middle = np.quantile(gaps, 0.5, method="lower")
     measured = 1 / gaps[np.abs(gaps - middle) < middle / 2].mean()
-    nominal = [stated, round(measured)]
-    return next(
-        (float(r) for r in nominal if r and abs(measured / r - 1) < _RATE_TOLERANCE), round(measured, 6)
-    )
+    for nominal in (stated, round(measured)):
+        if nominal and abs(measured / nominal - 1) < _RATE_TOLERANCE:
+            return float(nominal)
+    return round(measured, 6) if measured > 1e-3 else measured  # nanoseconds would round to a rate of 0
 
 
 def duration(times: np.ndarray) -> float:
@@ -53,7 +54,7 @@ def steady_frames(times: np.ndarray, fps: float) -> np.ndarray:
 
 
 def tick_count(times: np.ndarray, fps: float) -> int:
-    return max(1, round(duration(times) * fps))
+    return max(1, round(min(duration(times) * fps, 2**63)))
 
 
 def skew(times: np.ndarray, frames: np.ndarray, moments: np.ndarray) -> float:
@@ -63,8 +64,7 @@ def skew(times: np.ndarray, frames: np.ndarray, moments: np.ndarray) -> float:
 
 def first_step_back(stamps: np.ndarray) -> int | None:
     """Returns the first row whose time is missing or lies before that of the row above."""
-    with np.errstate(invalid="ignore"):
-        wrong = np.flatnonzero(~np.isfinite(stamps) | (np.diff(stamps, prepend=-np.inf) < 0))
+    wrong = np.flatnonzero(~(np.abs(stamps) < np.float64(1e30)) | np.r_[False, stamps[1:] < stamps[:-1]])
     return int(wrong[0]) if len(wrong) else None
 
 
@@ -78,17 +78,32 @@ def same_rate(one: float, other: float) -> bool:
     return abs(one / other - 1) <= _OTHER_RATE
 
 
-def gap_warnings(stamps: np.ndarray, what: str = "timestamps") -> list[str]:
-    """Names the places where rows seem to be missing from ascending times or frame numbers."""
-    steps = np.diff(stamps.astype(np.float64))
+def unevenness(stamps: np.ndarray, what: str = "timestamps") -> str | None:
+    """Says where ascending times or frame numbers skip, repeat or change their rate, if they do."""
+    values = stamps.astype(np.float64)
+    steps = np.diff(values)
     usual = np.quantile(steps, 0.5, method="lower") if len(steps) else 0
-    gaps = np.flatnonzero(steps > _GAP * usual)
-    if not usual > 0 or not len(gaps):
-        return []
-    more = f" and in {len(gaps) - 1} more places" if len(gaps) > 1 else ""
+    if not usual > 0:  # the clock is too coarse to tell
+        return None
+    for odd, verb, cause in ((steps > _GAP * usual, "skip", "missing"), (steps == 0, "repeat", "doubled")):
+        if len(places := np.flatnonzero(odd)):
+            more = f" and in {len(places) - 1} more places" if len(places) > 1 else ""
+            return f"The {what} {verb} after row {places[0] + 1}{more}, as if rows were {cause}."
+    astray = np.abs(values - np.linspace(values[0], values[-1], len(values)))
+    if astray.max() > _ROWS_ASTRAY * usual:
+        return f"The {what} change their rate near row {astray.argmax() + 1}."
+    return None
+
+
+def gap_warnings(stamps: np.ndarray, what: str = "timestamps") -> list[str]:
+    fault = unevenness(stamps, what)
+    return [f"{fault} Training takes the rows for evenly spaced."] if fault else []
+
+
+def rate_warnings(recorded: float, labelled: float) -> list[str]:
     return [
-        f"The {what} skip after row {gaps[0] + 1}{more}, as if rows were missing. "
-        "Training takes the rows for evenly spaced."
+        f"The rows were recorded at {recorded:.3g} Hz by their timestamps, and are labelled {labelled:g}. "
+        "Where a video has as many frames, they are paired one to one all the same."
     ]
 
 

@@ -8,7 +8,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.data.sources import limits
 from egopipe.data.sources.arrays import ArrayInfo
 from egopipe.data.sources.listing import ZARR_METADATA
+from egopipe.data.sources.zarr_codecs import with_bounded_codecs
 
 _MAX_CHUNKS = 2_000_000  # of one array in one episode
 _NUMBER_TYPE = re.compile(r"[<>|][biuf][1248]|bool|(u?int|float)(8|16|32|64)")
@@ -39,15 +40,8 @@ _FAULTS = (
 )
 
 
-@contextmanager
-def _explaining(what: object) -> Iterator[None]:
-    try:
-        with limits.within_memory(what):
-            yield
-    except InputError:
-        raise
-    except _FAULTS as error:
-        raise InputError(f"{what} is truncated or damaged: {error}. Copy or download it again.") from error
+def _explaining(what: object) -> AbstractContextManager[None]:
+    return limits.reading(what, *_FAULTS)
 
 
 class Folder:
@@ -103,11 +97,7 @@ class Archive:
         return name in self._names
 
     def read(self, name: str) -> bytes:
-        if self._zip.getinfo(self._prefix + name).file_size > limits.MAX_METADATA_BYTES:
-            raise InputError(
-                f"{name} in {self.path} is over the limit of {limits.MAX_METADATA_BYTES // 2**20} MiB. "
-                "Check that it is the right file."
-            )
+        limits.check_metadata_size(self._zip.getinfo(self._prefix + name).file_size, f"{name} in {self.path}")
         return self._zip.read(self._prefix + name)
 
     def file_of(self, name: str) -> Path:
@@ -222,11 +212,11 @@ class ZarrArray:
                 f"{self.info} needs the codec {unknown[0]!r}, which egopipe does not run: a codec such as "
                 "pickle can execute code. Save the array with Blosc or Zstandard."
             )
-        metadata = dict(self._metadata)
-        if not self.info.lossless:
-            # Decoding needs none of the stored settings, some of which newer codecs would refuse.
-            metadata["compressor"] = {"id": _register_picture_codec(self.info)}
         with _explaining(f"The metadata of {self.info}"):
+            metadata = with_bounded_codecs(self._metadata, self.info)
+            if not self.info.lossless:
+                # Decoding needs none of the stored settings, some of which newer codecs would refuse.
+                metadata["compressor"] = {"id": _register_picture_codec(self.info)}
             return zarr.Array.from_dict(self._files.store(self._key), metadata)
 
 

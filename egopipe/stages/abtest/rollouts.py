@@ -68,11 +68,11 @@ def _cells(path: Path) -> list[tuple[int, str, str]]:
     except OSError as error:
         raise InputError(f"Cannot read the rollouts {path}: {error.strerror}. Check the path.") from None
     for separator in SEPARATORS:
-        rows = list(csv_rows(text, separator, path))
-        for position, (_, header) in enumerate(rows):
+        for position, (_, header) in enumerate(csv_rows(text, separator)):
             if all(header.count(name) == 1 for name in _COLUMNS):
                 arm, success = map(header.index, _COLUMNS)
-                padded = ((line, cells + [""] * len(header)) for line, cells in rows[position + 1 :])
+                rows = list(csv_rows(text, separator, path))[position + 1 :]
+                padded = ((line, cells + [""] * len(header)) for line, cells in rows)
                 return [
                     (line, cells[arm], cells[success])
                     for line, cells in padded

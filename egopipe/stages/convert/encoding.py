@@ -6,9 +6,9 @@ import numpy as np
 import simplejpeg
 
 from egopipe import images
-from egopipe.base.errors import InputError
 from egopipe.config.datasets import ImageSettings
 from egopipe.data.sources.episode import Footage, Frame, Jpeg
+from egopipe.data.sources.pictures import decode_jpeg, jpeg_header
 from egopipe.data.store.manifest import Codec
 
 _RAW_UP_TO = 128  # pixels; JPEG does the most harm to small, sharp pictures
@@ -50,10 +50,11 @@ def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> E
     if (
         isinstance(frame, Jpeg)
         and target.codec == "jpeg"
-        and _size_of(frame, where) == (target.height, target.width)
+        and jpeg_header(frame.data, where)[:2] == (target.height, target.width)
     ):
         # Decoding it small proves that training will be able to.
-        return Encoded(frame.data, _thumbnail(_decode(frame, where, _THUMBNAIL_SIDE)), 0.0)
+        small = decode_jpeg(frame.data, where, min_height=_THUMBNAIL_SIDE, min_width=_THUMBNAIL_SIDE)
+        return Encoded(frame.data, _thumbnail(small), 0.0)
     rgb = to_rgb(frame, target.height, target.width, where)
     if target.codec == "raw":
         return Encoded(rgb.tobytes(), _thumbnail(rgb), 0.0)
@@ -66,7 +67,7 @@ def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> E
 
 def to_rgb(frame: Frame, height: int, width: int, where: str) -> np.ndarray:
     if isinstance(frame, Jpeg):
-        frame = _decode(frame, where)
+        frame = decode_jpeg(frame.data, where)
     if isinstance(frame, np.ndarray):
         return np.ascontiguousarray(images.resize(frame, height, width))
     return images.video_frame_to_rgb(frame, height, width)
@@ -75,21 +76,3 @@ def to_rgb(frame: Frame, height: int, width: int, where: str) -> np.ndarray:
 def _thumbnail(rgb: np.ndarray) -> np.ndarray:
     step = max(1, max(rgb.shape[:2]) // _THUMBNAIL_SIDE)
     return rgb[::step, ::step]
-
-
-def _size_of(frame: Jpeg, where: str) -> tuple[int, int]:
-    try:
-        return simplejpeg.decode_jpeg_header(frame.data)[:2]
-    except ValueError as error:
-        raise _damaged(where, error) from error
-
-
-def _decode(frame: Jpeg, where: str, at_least: int = 0) -> np.ndarray:
-    try:
-        return simplejpeg.decode_jpeg(frame.data, min_height=at_least, min_width=at_least)
-    except ValueError as error:
-        raise _damaged(where, error) from error
-
-
-def _damaged(where: str, error: ValueError) -> InputError:
-    return InputError(f"{where} is a damaged JPEG: {error}. Copy or record the episode again.")

@@ -13,6 +13,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.hashes import fingerprint
 from egopipe.base.threads import in_parallel, streamed
 from egopipe.config.datasets import ImageSettings
+from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Frame
 from egopipe.data.sources.opening import checked_table
 from egopipe.data.sources.video_file import decoder_threads
@@ -59,7 +60,8 @@ class PlannedEpisode:
             return encode(frame, target, where, measure=number % _PSNR_EVERY == 0)
 
         decoder_threads.set(threads)
-        return streamed(encode_one, enumerate(episode.cameras()[camera].frames()), threads)
+        with limits.reading(episode.file):
+            yield from streamed(encode_one, enumerate(episode.cameras()[camera].frames()), threads)
 
 
 class _Stopped(Exception):

@@ -10,7 +10,7 @@ import numpy as np
 
 from egopipe.data.sources.episode import Source
 from egopipe.stages.convert.encoding import Encoded
-from egopipe.stages.convert.survey import Extent, Surveyed
+from egopipe.stages.convert.survey import Surveyed, ValueRange
 
 _BLACK_BELOW = 20  # levels, of the brightest pixel
 _BLACK_SHARE = 0.1
@@ -113,7 +113,7 @@ def _episode_warnings(each: Surveyed) -> Iterator[str]:
             yield f"Camera {name}: the rows' timestamps and the frames' times differ by more than a frame."
 
 
-def _vector_warnings(what: str, extents: Sequence[Extent | None]) -> Iterator[str]:
+def _vector_warnings(what: str, extents: Sequence[ValueRange | None]) -> Iterator[str]:
     present = [extent for extent in extents if extent]
     if not present:
         if extents:

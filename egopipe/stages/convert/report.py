@@ -23,7 +23,7 @@ _ROWS_LISTED = 500
 
 
 @dataclass(frozen=True)
-class _Trace:
+class _DimensionPlot:
     name: str
     low: float
     high: float
@@ -82,7 +82,7 @@ def _strip(episode: StoredEpisode, camera: str) -> list[tuple[int, str]]:
     ]
 
 
-def _traces(store: Store, what: str, held_out: set[str]) -> list[_Trace]:
+def _traces(store: Store, what: str, held_out: set[str]) -> list[_DimensionPlot]:
     if not getattr(store, f"{what}_dim"):
         return []
     episodes = _spread(store.episodes, _TRACE_EPISODES)
@@ -98,7 +98,7 @@ def _traces(store: Store, what: str, held_out: set[str]) -> list[_Trace]:
             for episode, column in zip(episodes, columns, strict=True)
         ]
         traces.append(
-            _Trace(f"{dimension} {names[dimension]}" if names else str(dimension), low, high, lines)
+            _DimensionPlot(f"{dimension} {names[dimension]}" if names else str(dimension), low, high, lines)
         )
     return traces
 

@@ -131,10 +131,8 @@ class _Release:
             return todays
         skipped = results.resolve()
         hashed = set(visible_files(tree.path, lambda folder: folder == skipped)) or {tree.path}
-        if all(file in hashed or not file.exists() for file in map(tree.file, declared.names)):
-            is_suspect = self._is_released(old) and self._may_be_misread(tree, declared)
-        else:
-            is_suspect = True
+        unhashed = any(file not in hashed and file.exists() for file in map(tree.file, declared.names))
+        is_suspect = unhashed or self._may_be_misread(tree, declared)
         return todays if is_suspect and not self._holds_the_source(old, todays) else old
 
     def digest_of_download(self, address: str) -> str:

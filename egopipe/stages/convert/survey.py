@@ -29,7 +29,7 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Extent:
+class ValueRange:
     """The range of each dimension of a state or an action."""
 
     names: tuple[str, ...] | None
@@ -46,8 +46,8 @@ class Surveyed:
     trimmed: int
     fps: float
     tasks: tuple[str, ...]
-    state: Extent | None
-    action: Extent | None
+    state: ValueRange | None
+    action: ValueRange | None
     action_copies_state: bool
     table_digest: str
     footage: Mapping[str, Footage]
@@ -63,8 +63,7 @@ def survey(source: Source, digests: FileDigests, threads: int) -> tuple[list[Sur
     with console.progress("Checking", len(source.episodes), "episodes") as advance:
 
         def examine(episode: Episode) -> Surveyed | list[Fault]:
-            with limits.within_memory(episode.file):
-                result = _examine(episode, digests, source.snapshot)
+            result = _examine(episode, digests, source.snapshot)
             advance()
             return result
 
@@ -86,13 +85,15 @@ def _examine(episode: Episode, digests: FileDigests, snapshot: Snapshot) -> Surv
     except InputError as error:
         messages.append(str(error))
     try:
-        cameras = episode.cameras()
+        with limits.reading(episode.file):
+            cameras = episode.cameras()
     except InputError as error:
         cameras = {}
         messages.append(str(error))
     for name, camera in cameras.items():
         try:
-            footage[name] = found = camera.probe(digests)
+            with limits.reading(episode.file):
+                footage[name] = found = camera.probe(digests)
             limits.check_frame_size(found.height, found.width, f"The camera {name} of {episode.file}")
         except InputError as error:
             messages.append(str(error))
@@ -117,8 +118,8 @@ def _summarize(
         table.trimmed,
         table.fps,
         table.tasks,
-        None if state is None else Extent(table.state_names, state.min(axis=0), state.max(axis=0)),
-        None if action is None else Extent(table.action_names, action.min(axis=0), action.max(axis=0)),
+        None if state is None else ValueRange(table.state_names, state.min(axis=0), state.max(axis=0)),
+        None if action is None else ValueRange(table.action_names, action.min(axis=0), action.max(axis=0)),
         _copies(action, state),
         table_digest(table),
         footage,

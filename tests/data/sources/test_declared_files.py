@@ -189,3 +189,10 @@ def test_results_inside_the_source_are_not_recordings_but_recordings_among_them_
 def test_results_that_are_the_source_are_refused(tmp_path):
     with pytest.raises(InputError, match="The results folder is the source"):
         convert(videos(tmp_path), results=tmp_path)
+
+
+def test_stored_episodes_inside_the_source_are_not_taken_for_egoverse(tmp_path):
+    source = egoverse(tmp_path / "data/d")
+    for results in (source / "first", source / "second", tmp_path):
+        assert [each.id for each in convert(source, results=results).episodes] == ["a", "b"]
+        assert is_current(source, results)

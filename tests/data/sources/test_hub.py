@@ -225,3 +225,10 @@ def test_a_refusing_or_silent_network_fails_at_once(commit, fetch, monkeypatch, 
         point_at(monkeypatch, f"http://127.0.0.1:{dead_end.getsockname()[1]}")
         with pytest.raises(EgopipeError, match=r"Cannot download .* Check the network"):
             fetch()
+
+
+def test_a_sliced_column_is_fetched(hub, remote, fetch):
+    formats.write_replay(remote / "push.zarr", [2, 3])
+    hub.publish(remote)
+    state = fetch(state=["state[1:3]"]).episodes[1].table().state
+    assert state.tolist() == formats.states(1, 3, 7)[:, 1:3].tolist()

@@ -6,6 +6,7 @@ import sys
 import zipfile
 
 import h5py
+import numcodecs
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,8 +17,8 @@ from egopipe.data.sources import parquet
 from tests.support import formats
 from tests.support.converting import convert
 from tests.support.files import edit_json
-from tests.support.lerobot import table_file, write_lerobot
-from tests.support.numbered import fault_of, pictures, read
+from tests.support.lerobot import edit_tables, table_file, write_lerobot
+from tests.support.numbered import assert_frames, fault_of, pictures, read
 
 
 @pytest.fixture
@@ -103,3 +104,52 @@ def test_latin_1_names_and_tasks_in_bytes(video, tmp_path, suffix):
     (folder / "stray.csv").write_text("named in a warning")
     (episode,) = convert(folder.parent).episodes
     assert (episode.id, episode.label, episode.tasks) == ("gießen/a", "gießen", ("öffne",))
+
+
+CODECS = [numcodecs.Zstd(), numcodecs.GZip(), numcodecs.Zlib(), numcodecs.BZ2(), numcodecs.LZMA(preset=0)]
+
+
+@pytest.mark.parametrize("codec", CODECS, ids=lambda codec: codec.codec_id)
+def test_a_zarr_chunk_that_holds_more_than_it_states(tmp_path, codec):
+    buffer = formats.write_replay(tmp_path / "b", [2], codec=codec)
+    assert_frames(read(buffer).episodes[0], 0, range(2))
+    (buffer / "data/img/0.0.0.0").write_bytes(codec.encode(bytes(65 * 2**20)))
+    assert "and the limit is 64 MiB" in fault_of(read(buffer).episodes[0])
+
+
+def test_the_same_in_zarr_3(tmp_path):
+    episode = formats.write_egoverse(tmp_path / "a.zarr", 0, 2, sharded=False)
+    (episode / "obs_head_pose/c/0/0").write_bytes(numcodecs.Zstd().encode(bytes(65 * 2**20)))
+    assert "and the limit is 64 MiB" in fault_of(read(episode).episodes[0])
+
+
+def test_one_row_that_lists_a_text_many_times(tmp_path):
+    texts = pa.DictionaryArray.from_arrays(np.zeros(2000, "i4"), ["x" * 10_000])
+    table = pa.table({"tasks": pa.ListArray.from_arrays([0, 2000], texts)})
+    pq.write_table(table, path := tmp_path / "a", store_schema=False)
+    with parquet.opened(path) as file, pytest.raises(InputError, match="and the limit is 1 MiB"):
+        parquet.read(file, ["tasks"], path, limit=2**20)
+
+
+def test_a_rate_beyond_all_counting(video):
+    formats.write_video(video, pictures(0, 0, 30), fps=10)
+    assert "the limit is 10,000,000" in fault_of(read(video, fps=1e308).episodes[0])
+
+
+def test_lerobot_tasks_as_windows_saves_them(tmp_path):
+    tasks = write_lerobot(tmp_path, [2, 2], cameras=[]) / "meta/tasks.jsonl"
+    text = tasks.read_text(encoding="utf-8")
+    for encoding in ("cp1252", "utf-16", "utf-8-sig"):
+        tasks.write_text(text, encoding=encoding)
+        assert read(tmp_path).episodes[1].table().tasks == ("ouvre la boîte",)
+
+
+def test_times_beyond_all_clocks_are_explained(video):
+    formats.write_video(video, pictures(0, 0, 3), fps=10)
+    np.savez(video.with_suffix(".npz"), action=[1, 2], timestamp=[0, 1e308])
+    assert "does not rise at row 2" in fault_of(read(video).episodes[0])
+
+
+def test_a_column_with_a_field_named_bytes_is_not_always_a_camera(tmp_path):
+    edit_tables(write_lerobot(tmp_path, [2], cameras=[]), lambda table: table.update(net=[{"bytes": 5}] * 2))
+    assert read(tmp_path).left_out == ["net (column)"]

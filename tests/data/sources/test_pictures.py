@@ -1,4 +1,5 @@
 import io
+import struct
 
 import numpy as np
 import pytest
@@ -6,7 +7,7 @@ from PIL import Image
 
 from egopipe.base.errors import InputError
 from egopipe.data.sources.episode import Jpeg
-from egopipe.data.sources.pictures import Header, frame_from_bytes, read_header
+from egopipe.data.sources.pictures import footage_of, frame_from_bytes
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)
 
@@ -19,7 +20,8 @@ def encoded(format_name, mode="RGB"):
 
 @pytest.mark.parametrize("mode", ["RGB", "RGBA"])
 def test_png_is_exact(mode):
-    assert read_header(encoded("PNG", mode), "") == Header(6, 9, "png", lossless=True)
+    found = footage_of([("", encoded("PNG", mode))])
+    assert (found.height, found.width, found.codec, found.lossless) == (6, 9, "png", True)
     np.testing.assert_array_equal(frame_from_bytes(encoded("PNG", mode), ""), PIXELS)
     np.testing.assert_array_equal(frame_from_bytes(encoded("PNG", mode), "", bgr=True), PIXELS[..., ::-1])
 
@@ -46,3 +48,11 @@ def test_only_colour_jpeg_is_passed_on():
 def test_faults_name_the_frame(data, message):
     with pytest.raises(InputError, match=f"Frame 3 {message}"):
         frame_from_bytes(data, "Frame 3")
+
+
+@pytest.mark.parametrize("size", [(9000, 1), (20_000, 20_000)])
+def test_a_header_beyond_the_limit_is_refused_undecoded(size):
+    data = bytearray(encoded("BMP"))
+    struct.pack_into("<ii", data, 18, *size)
+    with pytest.raises(InputError, match="the limit is 8192"):
+        frame_from_bytes(bytes(data), "Frame 3")

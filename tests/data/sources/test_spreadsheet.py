@@ -87,3 +87,14 @@ def test_only_columns_in_use_say_what_a_mark_means(tmp_path):
     table.use(["x", "gain"])
     assert table.numbers("x").tolist() == [[1234]]
     assert "1.234 in the column 'x' is read as a whole number" in table.warnings[0]
+
+
+def test_an_unused_column_may_be_huge_or_hold_several_lines(tmp_path):
+    table = sheet(tmp_path, f'x,picture,note\n1,{"A" * 200_000},"two\nlines"\n2,B,"good" run\n')
+    assert table.numbers("x").tolist() == [[1], [2]]
+
+
+@pytest.mark.parametrize("last", ["fine", '"another'])
+def test_a_stray_quotation_mark_swallows_no_rows(tmp_path, last):
+    with pytest.raises(InputError, match=r"Line 3 of .* opens a quotation mark"):
+        sheet(tmp_path, f'x,note\n1,\n2,"slipped\n3,\n4,{last}\n')

@@ -2,6 +2,7 @@
 
 import shutil
 
+import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -51,7 +52,10 @@ def test_rows_out_of_order_are_refused_though_as_many_as_the_frames(clip, column
     assert "does not rise at row 4" in fault_of(clip(times, column))
 
 
-@pytest.mark.parametrize("times", [range(6), range(0, 600, 100), [7] * 6, [7, 7, 7, 8, 8, 8]])
+@pytest.mark.parametrize(
+    "times",
+    [range(6), range(0, 600, 100), range(10**18, 10**18 + 6 * 10**8, 10**8), [7] * 6, [7, 7, 7, 8, 8, 8]],
+)
 def test_counters_unnamed_units_and_coarse_clocks_are_ordinary(clip, times):
     episode = clip(list(times), fps=10)
     assert (episode.table().fps, warnings(episode)) == (10, "")
@@ -128,3 +132,50 @@ def test_lerobot_rows_that_are_missing_or_slow(tmp_path):
     assert "skip after row 2" in warnings(lerobot(tmp_path / "a", frame_index=[0, 1, 3, 4, 5, 6]))
     slow = lerobot(tmp_path / "b", timestamp=[5 + k / 5 for k in range(6)])
     assert "recorded at 5 Hz by their timestamps, and are labelled 10" in warnings(slow)
+
+
+def test_a_doubled_row_and_a_change_of_rate_are_named(clip, tmp_path):
+    assert "timestamps repeat after row 3" in warnings(clip([0, 0.1, 0.2, 0.2, 0.3, 0.4], "Time Stamp"))
+    numbers = [0, 1, 2, 2, 3, 4]
+    doubled = lerobot(tmp_path / "a", frame_index=numbers, timestamp=[k / 10 for k in numbers])
+    assert "timestamps repeat after row 3" in warnings(doubled)
+    assert "Check the rows' order" in warnings(
+        lerobot(tmp_path / "b", ["frame_index", "timestamp"], index=SWAPPED)
+    )
+    restamp(write_replay(tmp_path / "c", [30], camera=None), [*np.arange(20) / 10, *(2 + np.arange(10) / 30)])
+    assert "change their rate near row 21" in warnings(read(tmp_path / "c").episodes[0])
+
+
+def test_a_table_on_another_clock_may_have_begun_late(clip):
+    assert "If the video began before the table" in warnings(clip([1.7e9 + k / 10 for k in range(4)]))
+    assert "began before" not in warnings(clip([0.2, 0.3, 0.4, 0.5]))
+
+
+def test_a_dropped_frame_is_named_though_the_counts_are_equal(tmp_path):
+    with av.open(tmp_path / "a.mp4", "w") as video:
+        stream = video.add_stream("mpeg4", rate=10, width=64, height=16)
+        for number in (0, 1, 2, 4, 5, 6):
+            frame = av.VideoFrame.from_ndarray(pictures(0, 0, 1)[0])
+            frame.pts = number
+            video.mux(stream.encode(frame))
+        video.mux(stream.encode())
+    write_csv(tmp_path / "a.csv", 0, 6, [k / 10 for k in range(6)])
+    assert "as if frames were dropped" in warnings(read(tmp_path).episodes[0])
+
+
+def test_a_real_robot_that_lags_keeps_its_frames(tmp_path):
+    buffer = write_real_robot(tmp_path, [12], speedup=1) / "replay_buffer.zarr"
+    for camera in range(2):
+        write_video(tmp_path / f"videos/0/{camera}.mp4", pictures(camera, 0, 14), 10)
+    restamp(buffer, np.arange(12) * 0.108)
+    assert_frames(read(tmp_path, fps=10).episodes[0], 0, [round(1.08 * row) for row in range(12)])
+
+
+@pytest.mark.parametrize("dtype", ["f8", "f4", "u8"])
+def test_a_buffers_timestamps_of_any_type_show_its_order(tmp_path, dtype):
+    group = zarr.open_group(write_real_robot(tmp_path, [4, 4]) / "replay_buffer.zarr")
+    stamps = np.array([400, 300, 200, 100, 500, 600, 800, 900], dtype)
+    group.create_array("data/timestamp", data=stamps, overwrite=True)
+    reversed_rows, gapped = read(tmp_path).episodes
+    assert "does not rise at row 2" in fault_of(reversed_rows)
+    assert "skip after row 2" in warnings(gapped) and "wrong video frames" in warnings(gapped)

@@ -57,3 +57,9 @@ def test_mistakes_are_named(tmp_path, text, message):
     (tmp_path / "r.csv").write_text(text)
     with pytest.raises(InputError, match=message):
         read_rollouts(tmp_path / "r.csv")
+
+
+def test_a_stray_quotation_mark_loses_no_rollouts(tmp_path):
+    (path := tmp_path / "a.csv").write_text('arm,success,note\na,1,\nb,1,"slipped\nb,0,\n')
+    with pytest.raises(InputError, match=r"Line 3 of .* opens a quotation mark"):
+        read_rollouts(path)

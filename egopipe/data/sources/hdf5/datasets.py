@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 
 import h5py
 import numpy as np
 
 from egopipe.base.errors import InputError
-from egopipe.base.hashes import FileDigests
+from egopipe.base.hashes import FileDigests, signature_of
 from egopipe.data.sources import limits
 from egopipe.data.sources.arrays import ArrayInfo
 from egopipe.data.sources.hdf5 import SUFFIXES
@@ -31,7 +32,7 @@ def opened(path: Path) -> Iterator[h5py.File]:
             yield file
     except InputError:
         raise
-    except (OSError, RuntimeError, KeyError, ValueError, TypeError) as error:
+    except (OSError, RuntimeError, KeyError, ValueError, TypeError, SystemError) as error:
         raise InputError(
             f"{path} ({path.stat().st_size:,} bytes) is truncated, damaged or not HDF5: {error}. "
             "Copy or record it again."
@@ -43,7 +44,8 @@ def member(group: h5py.Group, name: str) -> h5py.Group | h5py.Dataset | None:
     link = group.get(name, getlink=True)
     outside = isinstance(link, h5py.ExternalLink)
     if isinstance(link, h5py.SoftLink):  # which could lead through an external link
-        outside = bool(group.file.visititems_links(lambda _, to: isinstance(to, h5py.ExternalLink) or None))
+        path = Path(group.file.filename)
+        outside = _has_external_links(path, *signature_of(path.stat()))
     found = None if outside else group.get(name)
     if outside or (isinstance(found, h5py.Dataset) and (found.is_virtual or found.external)):
         raise InputError(
@@ -51,6 +53,13 @@ def member(group: h5py.Group, name: str) -> h5py.Group | h5py.Dataset | None:
             "Copy the data into the file itself."
         )
     return found
+
+
+@lru_cache(maxsize=8)
+def _has_external_links(path: Path, *signature: int) -> bool:
+    """Walks a file once, however many soft links it has. `signature` keeps a changed file apart."""
+    with opened(path) as file:
+        return bool(file.visititems_links(lambda _, to: isinstance(to, h5py.ExternalLink) or None))
 
 
 def arrays_in(group: h5py.Group, file: Path, skip: tuple[str, ...] = ()) -> dict[str, "Hdf5Array"]:

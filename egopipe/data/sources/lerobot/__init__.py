@@ -49,7 +49,7 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
 
 def _unused_cameras(tree: FileTree, settings: ReadSettings, cameras: dict[str, dict[str, Any]]) -> set[str]:
     if settings.cameras is None:
-        return {key for key, feature in cameras.items() if named_like_depth(key) or _flags_depth(feature)}
+        return {key for key, feature in cameras.items() if named_like_depth(key) or flags_depth(feature)}
     aliases = _entries(tree.peek("meta/modality.json").get("video"))
     originals = (str(aliases.get(name, {}).get("original_key") or name) for name in settings.cameras)
     named = {*settings.cameras, *originals}
@@ -64,7 +64,7 @@ def named_like_depth(key: str) -> bool:
     return "depth" in key.lower() and not re.search("rgb|colou?r", key.lower())
 
 
-def _flags_depth(feature: dict[str, Any]) -> bool:
+def flags_depth(feature: dict[str, Any]) -> bool:
     groups = _entries(feature)
     facts = {**groups.get("video_info", {}), **groups.get("info", {})}
     return any(facts.get(key) is True for key in ("is_depth_map", "video.is_depth_map"))

@@ -32,11 +32,11 @@ _USUAL_NAMES = {
 }
 
 
-class _Entry(Loose):
+class _ModalityEntry(Loose):
     original_key: str | None = None
 
 
-class _Span(_Entry):
+class _Span(_ModalityEntry):
     start: int
     end: int
 
@@ -44,8 +44,8 @@ class _Span(_Entry):
 class Modality(Loose):
     state: dict[str, _Span] = Field(default_factory=dict)
     action: dict[str, _Span] = Field(default_factory=dict)
-    video: dict[str, _Entry] = Field(default_factory=dict)
-    annotation: dict[str, _Entry] | None = None
+    video: dict[str, _ModalityEntry] = Field(default_factory=dict)
+    annotation: dict[str, _ModalityEntry] | None = None
 
     def task_columns(self) -> list[str]:
         """The annotations that describe the task. Others hold verdicts such as "valid"."""

@@ -13,7 +13,7 @@ from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import parquet
 from egopipe.data.sources.choosing import choose_cameras, choose_fps, refuse_color_order, short_camera_names
 from egopipe.data.sources.episode import Source
-from egopipe.data.sources.lerobot import INFO, files, named_like_depth
+from egopipe.data.sources.lerobot import INFO, files, flags_depth, named_like_depth
 from egopipe.data.sources.lerobot.columns import choose_vector, read_modality
 from egopipe.data.sources.lerobot.embedded import PictureColumns
 from egopipe.data.sources.lerobot.episode import TASK_TEXT_COLUMNS, LeRobotEpisode, Shared
@@ -153,7 +153,7 @@ class Dataset:
         return is_picture and parquet.holds_pictures(kind)
 
     def _is_depth(self, key: str) -> bool:
-        return self._feature(key).flag("is_depth_map", "video.is_depth_map")
+        return flags_depth(dict(self._feature(key)))
 
     def _choose_cameras(self) -> dict[str, str]:
         keys = [key for key in {**self._info.features, **self._columns} if self._is_colour_camera(key)]

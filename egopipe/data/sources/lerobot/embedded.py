@@ -1,6 +1,5 @@
 """A camera whose frames are encoded pictures inside the parquet file."""
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,7 +15,7 @@ from egopipe.data.sources import limits, parquet
 from egopipe.data.sources.episode import Footage, Frame
 from egopipe.data.sources.lerobot.metadata import RESTORE
 from egopipe.data.sources.listing import inside
-from egopipe.data.sources.pictures import frame_from_bytes, read_header
+from egopipe.data.sources.pictures import footage_of, frame_from_bytes
 
 _KEPT_GROUP_BYTES = 48 * 2**20
 _ROWS_PER_BATCH = 32
@@ -83,28 +82,16 @@ class EmbeddedCamera:
     positions: np.ndarray
 
     def probe(self, digests: FileDigests) -> Footage:
-        digest = hashlib.sha256()
-        first = None
-        for data, where in self._pictures():
-            header = read_header(data, where)
-            first = first or header
-            if (header.height, header.width) != (first.height, first.width):
-                raise InputError(
-                    f"{where} has {header.height}x{header.width} pixels, and the first frame has "
-                    f"{first.height}x{first.width}. Leave the episode out."
-                )
-            digest.update(data)
-        assert first is not None  # an episode without rows is refused earlier
-        return Footage(first.height, first.width, first.codec, first.lossless, digest.hexdigest())
+        return footage_of(self._pictures())
 
     def frames(self) -> Iterator[Frame]:
-        return (frame_from_bytes(data, where) for data, where in self._pictures())
+        return (frame_from_bytes(data, where) for where, data in self._pictures())
 
     def files(self) -> Iterator[Path]:
         yield self.path
         yield from self.columns.named_files.get((self.path, self.column, int(self.positions[0])), ())
 
-    def _pictures(self) -> Iterator[tuple[bytes, str]]:
+    def _pictures(self) -> Iterator[tuple[str, bytes]]:
         named = self.columns.named_files[self.path, self.column, int(self.positions[0])] = []
         for number, cell in enumerate(self.columns.cells(self.path, self.column, self.positions)):
             where = f"Frame {number} of {self.column} in {self.path}"
@@ -116,4 +103,4 @@ class EmbeddedCamera:
                 data = file.read_bytes()
             if not data:
                 raise InputError(f"{where} is empty. {RESTORE}")
-            yield data, where
+            yield where, data

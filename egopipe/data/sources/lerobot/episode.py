@@ -113,7 +113,7 @@ class LeRobotEpisode:
                 if all(isinstance(text, str) for text in texts):
                     return texts
             elif numbers is not None and known:
-                unknown = set(numbers.tolist()) - known.keys()
+                unknown = {number for number in numbers.tolist() if number not in known}
                 if not unknown:
                     return [known[number] for number in numbers.tolist()]
                 if len(self.listing.tasks) != 1:
@@ -163,7 +163,12 @@ def _order_warnings(rows: Rows) -> list[str]:
         )
     if row is not None:
         return [f"The timestamps do not rise at row {row + 1}, so the frame numbers order the rows."]
-    return timeline.gap_warnings(numbers, "frame numbers") if numbers is not None and is_numbered else []
+    if numbers is not None and is_numbered and (skips := timeline.gap_warnings(numbers, "frame numbers")):
+        return skips
+    if stamps is None and numbers is not None and not is_numbered and np.ptp(numbers):
+        return ["Neither frame_index nor index rises, and there are no timestamps. Check the rows' order."]
+    # Times that repeat are not used for pairing, so nothing else would look at them.
+    return [] if stamps is None or _advances(stamps) else timeline.gap_warnings(stamps)
 
 
 def _clock_warnings(times: np.ndarray, fps: float) -> list[str]:
@@ -171,8 +176,5 @@ def _clock_warnings(times: np.ndarray, fps: float) -> list[str]:
     warnings = timeline.gap_warnings(times)
     recorded = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else fps
     if not warnings and abs(recorded / fps - 1) * (len(times) - 1) > 1 and abs(recorded / fps - 1) > 0.02:
-        warnings.append(
-            f"The rows were recorded at {recorded:.3g} Hz by their timestamps, and are labelled {fps:g}. "
-            "Where a video has as many frames, they are paired one to one all the same."
-        )
+        return timeline.rate_warnings(recorded, fps)
     return warnings

@@ -9,6 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
+from egopipe.base.text import decode
 from egopipe.data.sources import limits
 from egopipe.data.sources.parquet import read_rows
 
@@ -30,10 +31,6 @@ class Feature(Loose):
     names: Any = None
     info: dict[str, Any] | None = None
     video_info: dict[str, Any] | None = None
-
-    def flag(self, *keys: str) -> bool:
-        facts = {**(self.video_info or {}), **(self.info or {})}
-        return any(facts.get(key) is True for key in keys)
 
 
 class Info(Loose):
@@ -173,10 +170,10 @@ def _read_json_lines(path: Path) -> list[tuple[Any, Any]]:
     rows = []
     place = str(path)
     try:
-        for number, line in enumerate(data.decode(json.detect_encoding(data)).split("\n"), start=1):
+        for number, line in enumerate(decode(data).split("\n"), start=1):
             place = f"{path}, line {number}"
             if line.strip():
                 rows.append((place, json.loads(line)))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{place} is not valid JSON in UTF-8: {error}. {RESTORE}") from error
+        raise InputError(f"{place} is not valid JSON: {error}. {RESTORE}") from error
     return rows

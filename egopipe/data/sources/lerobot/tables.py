@@ -79,9 +79,9 @@ class _DataFile:
         index = _scalars(self.table, "index", self.path)
         spans = {each.episode_index: (each.dataset_from_index, each.dataset_to_index) for each in listings}
         if index is not None and not any(None in span for span in spans.values()):
-            return {
-                key: np.flatnonzero((index >= start) & (index < end)) for key, (start, end) in spans.items()
-            }
+            order = np.argsort(index, kind="stable")
+            bounds = np.searchsorted(index[order], np.array(list(spans.values()))).tolist()
+            return {key: np.sort(order[start:end]) for key, (start, end) in zip(spans, bounds, strict=True)}
         return self._group_by_length(listings)
 
     def _group_by_length(self, listings: Sequence[Listing]) -> dict[int, np.ndarray]:

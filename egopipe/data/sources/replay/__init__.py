@@ -71,8 +71,10 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
             yield from names if is_read else zarr_metadata(names)
 
 
-def _may_have_timestamps(tree: FileTree, settings: ReadSettings) -> bool:
-    return bool(tree.matching(r"(?i)(.*/)?data/timestamp/.*|.*\.zip"))
+def _may_have_timestamps_or_videos(tree: FileTree, settings: ReadSettings) -> bool:
+    return tree.path.name.startswith("replay_buffer.") or bool(
+        tree.matching(r"(?i)(.*/)?data/timestamp/.*|.*\.zip")
+    )
 
 
 REPLAY_BUFFER = Format(
@@ -80,5 +82,5 @@ REPLAY_BUFFER = Format(
     files,
     read=f"{__name__}.reader:read",
     download=f"{__name__}.reader:download",
-    corrected=_may_have_timestamps,
+    corrected=_may_have_timestamps_or_videos,
 )

@@ -74,7 +74,8 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
                 for name in cameras
                 if name not in arrays
             },
-            stamps=stamps[start:end] if stamped_fps and end <= len(stamps) else None,
+            stamps=stamps[start:end] if end <= len(stamps) else None,
+            in_seconds=stamped_fps is not None,
             fps_is_set=settings.fps is not None,
         )
         for number, (start, end) in enumerate(pairwise(bounds))
@@ -139,22 +140,23 @@ def _episode_bounds(files: Folder | Archive) -> list[int]:
 
 
 def _timestamps(arrays: Arrays) -> np.ndarray:
-    """Returns every row's time, or none. float32 does not count, since it cannot resolve the wall clock."""
     stamps = arrays.get("timestamp")
-    if stamps is None or stamps.info.dtype != np.float64 or stamps.info.width != 1:
+    if stamps is None or not stamps.info.is_numeric or stamps.info.width != 1:
         return np.empty(0)
     return read_numbers(stamps, range(min(stamps.info.shape[0], limits.MAX_ROWS))).ravel()
 
 
-def _rate_of(seconds: np.ndarray) -> float | None:
-    rate = timeline.frame_rate(seconds, None)
-    return rate if 1 < rate <= 1000 else None  # or they are not seconds
+def _rate_of(stamps: np.ndarray) -> float | None:
+    """Returns the rate of timestamps that are seconds. float32 cannot resolve those of the wall clock."""
+    rate = timeline.frame_rate(stamps[np.isfinite(stamps)], None) if stamps.dtype == np.float64 else 0
+    return rate if 1 < rate <= 1000 else None
 
 
 @dataclass(frozen=True)
 class _BufferEpisode(ArrayEpisode):
     videos: Mapping[str, Path] = field(default_factory=dict)
-    stamps: np.ndarray | None = None  # in seconds
+    stamps: np.ndarray | None = None
+    in_seconds: bool = False  # other timestamps still show the rows' order and gaps
     fps_is_set: bool = False
 
     def table(self) -> Table:
@@ -166,7 +168,7 @@ class _BufferEpisode(ArrayEpisode):
         if not self.videos:
             return super().cameras()
         fps, moments, _ = self._timing()
-        filmed = {name: _VideoCamera(VideoFile(file), moments, fps) for name, file in self.videos.items()}
+        filmed = {name: _FilmedCamera(VideoFile(file), moments, fps) for name, file in self.videos.items()}
         return {**super().cameras(), **filmed}
 
     def _timing(self) -> tuple[float, np.ndarray, list[str]]:
@@ -182,17 +184,22 @@ class _BufferEpisode(ArrayEpisode):
                     "Leave the episode out."
                 )
             return fps, rows / fps, [f"The array {fault}. Check that the rows are in order."]
+        gaps = timeline.gap_warnings(stamps)
+        if not self.in_seconds:
+            doubt = " They are not float64 seconds, so the rows from there on get the wrong video frames."
+            return fps, rows / fps, [text + doubt if self.videos else text for text in gaps]
         own = timeline.measured_rate(stamps)
         if own and not timeline.same_rate(own, fps):
             if self.fps_is_set:
                 raise timeline.relabelling(fps, own, f"episode {self.id} of {self.file}")
             fps = own
-        gaps = timeline.gap_warnings(stamps)
-        return fps, stamps - stamps[0] if gaps else rows / fps, gaps
+        moments = stamps - stamps[0]
+        is_steady = np.abs(moments * fps - rows).max() < 0.5
+        return fps, rows / fps if is_steady else moments, gaps
 
 
 @dataclass(frozen=True)
-class _VideoCamera:
+class _FilmedCamera:
     """A video that starts with the episode and may run faster than it."""
 
     video: VideoFile

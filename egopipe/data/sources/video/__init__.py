@@ -45,8 +45,11 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
             yield from tables.get(stem(video), ())
 
 
-def _has_tables(tree: FileTree, settings: ReadSettings) -> bool:
-    return any(name.lower().endswith(TABLE_SUFFIXES) for name in files(tree, settings))
+def _may_have_had_tables(tree: FileTree, settings: ReadSettings) -> bool:
+    """A single video's table may have been deleted since, which release 0.1 would not have noticed."""
+    return tree.path != tree.folder or any(
+        name.lower().endswith(TABLE_SUFFIXES) for name in files(tree, settings)
+    )
 
 
-PLAIN_VIDEO = Format("videos", files, read=f"{__name__}.reader:read", corrected=_has_tables)
+PLAIN_VIDEO = Format("videos", files, read=f"{__name__}.reader:read", corrected=_may_have_had_tables)

@@ -53,7 +53,11 @@ def pair_with_rows(video: VideoFile, fps: float | None, table: Sidecar, rows: in
     numbers = _frame_numbers(table, rows, file) if seconds is None else None
     skips = [] if numbers is None else timeline.gap_warnings(numbers, "frame numbers")
     if rows == len(times):
-        warnings = [*skips, *_compare_clocks(seconds, times, fps, own_fps, file)]
+        warnings = [
+            *skips,
+            *_gaps_in_either(seconds, times),
+            *_compare_clocks(seconds, times, fps, own_fps, file),
+        ]
         if name and seconds is None:
             warnings.append(f"The column {name!r} holds no times, so the order of the rows is not checked.")
         return Pairing(fps or own_fps, np.arange(rows), times - times[0], tuple(warnings))
@@ -63,19 +67,20 @@ def pair_with_rows(video: VideoFile, fps: float | None, table: Sidecar, rows: in
             raise InputError(
                 f"The column {name!r} of {file} does not hold numbers. Give each row its time in seconds."
             )
-        if skips:
-            raise InputError(f"{file}: {skips[0].partition('. ')[0]}. Add a `timestamp` column in seconds.")
+        if numbers is not None and (fault := timeline.unevenness(numbers, "frame numbers")):
+            raise InputError(f"{file}: {fault} Add a `timestamp` column in seconds.")
         rate = fps or own_fps
         moments = np.arange(rows) / rate
+        doubt = " If the row that is missing is not the last, those after it get the wrong frames."
         remedy = (
             "Give the table one row for each frame, or a `timestamp` column in seconds. If it is complete "
             "and was recorded at another rate than the video, set `fps` to that rate."
         )
     else:
         # Times that do not fit into the video are those of another clock, which starts with it.
-        moments = (
-            seconds if seconds[0] >= 0 and timeline.reaches(times, seconds[-1]) else seconds - seconds[0]
-        )
+        fits = seconds[0] >= 0 and timeline.reaches(times, seconds[-1])
+        moments = seconds if fits else seconds - seconds[0]
+        doubt = "" if fits else " If the video began before the table, every row gets the wrong frame."
         rate = fps or timeline.frame_rate(moments, own_fps)
         if fps and (recorded := timeline.measured_rate(moments)) and not timeline.same_rate(recorded, fps):
             raise timeline.relabelling(fps, recorded, file)
@@ -90,10 +95,21 @@ def pair_with_rows(video: VideoFile, fps: float | None, table: Sidecar, rows: in
     spare = timeline.tick_count(times, rate) - rows
     if spare > 1 and seconds is None:
         raise InputError(f"The video is longer than its table: {counts}. {remedy}")
-    doubt = " If the row that is missing is not the last, those after it get the wrong frames."
-    left_out = f"Part of the video has no rows, and is left out: {counts}.{doubt if seconds is None else ''}"
+    left_out = f"Part of the video has no rows, and is left out: {counts}.{doubt}"
     warnings = [left_out, *skips] if spare > 0 else skips
     return Pairing(rate, timeline.frames_at(times, moments), moments, tuple(warnings))
+
+
+def _gaps_in_either(seconds: np.ndarray | None, times: np.ndarray) -> list[str]:
+    """Returns what shows that rows and frames are as many only by chance."""
+    if seconds is None:
+        return []
+    if (warnings := timeline.gap_warnings(seconds)) or not timeline.unevenness(times):
+        return warnings
+    return [
+        "The video's frames are unevenly spaced and the table's timestamps are not, as if frames were "
+        "dropped. They are paired one to one, since there are as many, so some rows may get the wrong frame."
+    ]
 
 
 def _compare_clocks(
@@ -113,13 +129,7 @@ def _compare_clocks(
     recorded *= 1000.0 ** round(np.log(own_fps / recorded) / np.log(1000))
     if not timeline.same_rate(recorded, rate) and timeline.same_rate(recorded, own_fps):
         raise timeline.relabelling(rate, recorded, file)
-    warnings = timeline.gap_warnings(seconds)
-    if abs(recorded / rate - 1) > _DRIFT:
-        warnings.append(
-            f"The rows were recorded at {recorded:.3g} Hz by their timestamps, and are labelled {rate:g}. "
-            "They are paired with the frames one to one, since there are as many."
-        )
-    return warnings
+    return timeline.rate_warnings(recorded, rate) if abs(recorded / rate - 1) > _DRIFT else []
 
 
 def _seconds(table: Sidecar, name: str, unit: float, rows: int, file: Path) -> np.ndarray | None:

@@ -31,7 +31,7 @@ _CAMERA = "video"
 
 
 @dataclass(frozen=True)
-class _Columns:
+class _ColumnChoice:
     state: tuple[str, ...] = ()
     action: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
@@ -70,7 +70,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     return source
 
 
-def _choose_columns(tables: Sequence[Path], settings: ReadSettings, path: Path) -> _Columns:
+def _choose_columns(tables: Sequence[Path], settings: ReadSettings, path: Path) -> _ColumnChoice:
     """Goes by the first table that can be read, so that every episode has its dimensions in one order."""
     if not tables and (settings.state or settings.action):
         raise InputError(
@@ -89,15 +89,15 @@ def _choose_columns(tables: Sequence[Path], settings: ReadSettings, path: Path) 
                 "them with `state` and `action`, or set `state: []` and `action: []` to ignore the tables."
             )
         return columns
-    return _Columns()
+    return _ColumnChoice()
 
 
-def _columns_of(names: Sequence[str], settings: ReadSettings, file: Path) -> _Columns:
+def _columns_of(names: Sequence[str], settings: ReadSettings, file: Path) -> _ColumnChoice:
     state = sidecar.choose_columns(settings.state, "state", names, file)
     action = sidecar.choose_columns(settings.action, "action", names, file)
     time, _ = sidecar.time_column(names) or (None, None)
     used = {*state, *action, time, sidecar.task_column(names)}
-    return _Columns(state, action, tuple(name for name in names if name not in used))
+    return _ColumnChoice(state, action, tuple(name for name in names if name not in used))
 
 
 def _other_streams(video: Path) -> list[str]:
@@ -117,7 +117,7 @@ class _Clip:
         name: str,
         video: Path,
         tables: Sequence[Path],
-        columns: _Columns,
+        columns: _ColumnChoice,
         settings: ReadSettings,
         seen: bool,
     ) -> None:

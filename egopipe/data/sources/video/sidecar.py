@@ -1,11 +1,11 @@
 """The CSV, parquet or NPZ table that lies beside a video, and which of its columns mean what."""
 
+import lzma
 import re
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from pathlib import Path
 from typing import Protocol
@@ -22,11 +22,11 @@ from egopipe.data.sources.video.spreadsheet import Spreadsheet
 
 _MAX_COLUMNS = 10_000
 _USUAL_NAMES = {"state": ("observation.state", "state", "states", "qpos"), "action": ("action", "actions")}
-_TIME_NAME = re.compile(r"(?:t|time|timestamps?)(?:[ _(\[]+(s|sec|seconds|ms|us|ns)[)\]]?)?", re.I)
+_TIME_NAME = re.compile(r"(?:t|time|time[ _]?stamps?)(?:[ _(\[]+(s|sec|seconds|ms|us|ns)[)\]]?)?", re.I)
 _FRAME_NAME = re.compile(r"frame([ _]?(index|idx|id|number|no))?", re.I)
 _DAMAGE = (
     *(OSError, EOFError, ValueError, KeyError, OverflowError, RuntimeError),
-    *(pa.ArrowException, zipfile.BadZipFile, zlib.error),
+    *(pa.ArrowException, zipfile.BadZipFile, zlib.error, lzma.LZMAError),
 )
 _SECONDS_PER_UNIT = {"ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
@@ -68,7 +68,7 @@ class _Parquet:
 
     def texts(self, name: str) -> list[str]:
         column = self._column(name)
-        with _explaining(self._path):
+        with limits.reading(self._path, *_DAMAGE):
             values = (column.cast(pa.string()) if pa.types.is_temporal(column.type) else column).to_pylist()
         return _texts(value or "" for value in values)
 
@@ -85,7 +85,7 @@ class _Parquet:
 class _Npz:
     def __init__(self, path: Path) -> None:
         self._path = path
-        with _explaining(path), zipfile.ZipFile(path) as archive:
+        with limits.reading(path, *_DAMAGE), zipfile.ZipFile(path) as archive:
             members = [each for each in archive.infolist() if each.filename.endswith(".npy")]
         self._sizes = {each.filename.removesuffix(".npy"): each.file_size for each in members}
         self.names = list(self._sizes)
@@ -97,7 +97,7 @@ class _Npz:
     def numbers(self, name: str) -> np.ndarray:
         self.use([name])
         with (
-            _explaining(self._path),
+            limits.reading(self._path, *_DAMAGE),
             zipfile.ZipFile(self._path) as zipped,
             zipped.open(f"{name}.npy") as file,
         ):
@@ -173,16 +173,3 @@ def task_column(names: Sequence[str]) -> str | None:
 
 def frame_column(names: Sequence[str]) -> str | None:
     return next((name for name in names if _FRAME_NAME.fullmatch(name)), None)
-
-
-@contextmanager
-def _explaining(path: Path) -> Iterator[None]:
-    try:
-        with limits.within_memory(path):
-            yield
-    except InputError:
-        raise
-    except _DAMAGE as error:
-        raise InputError(
-            f"{path} ({path.stat().st_size:,} bytes) is truncated or damaged: {error}. Copy or save it again."
-        ) from error

@@ -123,7 +123,7 @@ class Spreadsheet:
         """Returns the separator and row that put the most names above numbers, and the first row of data."""
         candidates = []
         for separator in SEPARATORS:
-            rows = [row.cells for row in islice(csv_rows(text, separator, self._path), _ROWS_BEFORE_HEADER)]
+            rows = [row.cells for row in islice(csv_rows(text, separator), _ROWS_BEFORE_HEADER)]
             for position, cells in enumerate(rows):
                 names = {cell for cell in cells if cell and not _NUMBER_LIKE.fullmatch(cell)}
                 if names and (distance := _distance_to_numbers(cells, rows[position + 1 : position + 3])):
