@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 
 def held_out_ids(episode_ids: Collection[str], share: float) -> set[str]:
-    """The episodes to hold out. Each id decides for itself, so adding recordings moves none across.
+    """Returns the ids to hold out. Each decides for itself, so adding recordings moves none across.
 
     The one exception keeps both sides non-empty when there are two episodes or more and `share` is not 0.
     """

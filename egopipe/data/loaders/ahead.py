@@ -36,7 +36,7 @@ def thread_count(threads: int | None) -> int:
 def run_ahead(
     plan: Callable[[int], BatchJob], steps: Iterable[int], threads: int
 ) -> Generator[Any, None, None]:
-    """Yield each step's batch, or raise its error in its turn. Closing the generator ends the threads."""
+    """Yields each step's batch, or raises its error in its turn. Closing this ends the threads."""
     workers: list[threading.Thread] = []
     pool = ThreadPoolExecutor(threads, "egopipe-loader", lambda: workers.append(threading.current_thread()))
     upcoming = (_RunningJob(pool, plan, step).batch for step in steps)

@@ -42,7 +42,7 @@ class Catalog:
         self.rows = Runs(self.lengths)
 
     def cameras(self, wanted: Sequence[str] | None) -> tuple[str, ...]:
-        """The wanted cameras, each of which some episode of the stores must have; by default all."""
+        """Returns the wanted cameras, or by default all. Some episode of the stores must have each."""
         if wanted is None:
             return tuple(sorted({camera for episode in self.episodes for camera in episode.cameras}))
         cameras = (wanted,) if isinstance(wanted, str) else tuple(dict.fromkeys(wanted))
@@ -53,7 +53,7 @@ class Catalog:
         return cameras
 
     def common_rate(self, remedy: str) -> float:
-        """The frame rate of all episodes; `remedy` ends the message if they differ."""
+        """Returns the frame rate of all episodes. If they differ, `remedy` ends the message."""
         slow, fast = int(self.rates.argmin()), int(self.rates.argmax())
         if not math.isclose(self.rates[slow], self.rates[fast], rel_tol=_SAME_RATE):
             raise InputError(
@@ -65,7 +65,7 @@ class Catalog:
     def window(
         self, episodes: np.ndarray, frames: np.ndarray, offsets: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The frames (B, K) at `offsets`, with each episode's edges repeated, and where they were."""
+        """Returns the frames (B, K) at `offsets`, and marks those that repeat an episode's edge."""
         wanted = frames[:, None] + offsets
         inside = np.minimum(np.maximum(wanted, 0), self.lengths[episodes, None] - 1)
         return inside, inside != wanted

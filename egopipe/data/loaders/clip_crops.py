@@ -34,7 +34,7 @@ class Cropper:
             raise InputError(f"mean is {self.mean} and std {self.std}. Give three of each, with std above 0.")
 
     def choose(self, height: int, width: int, draws: list[float]) -> tuple[tuple[int, int, int, int], bool]:
-        """The crop (top, left, height, width) and the flip that uniform `draws` stand for."""
+        """Returns the crop (top, left, height, width) and the flip that uniform `draws` stand for."""
         for_area, for_ratio, down, across, for_flip = draws
         area, aspect = math.inf, self.size[1] / self.size[0]
         if self.augment:
@@ -48,7 +48,7 @@ class Cropper:
         return (top, left, rows, columns), self.augment and for_flip < 0.5
 
     def apply_on_host(self, frames: np.ndarray, crop: np.ndarray, flip: bool, out: np.ndarray) -> None:
-        """One clip, from uint8 (T, H, W, 3) into float32 (T, 3, h, w), without starting torch's threads."""
+        """Crops one clip from uint8 (T, H, W, 3) into float32 (T, 3, h, w), without torch's threads."""
         top, left, rows, columns = crop
         cropped = np.ascontiguousarray(frames[:, top : top + rows, left : left + columns])
         channels_last = torch.from_numpy(cropped).permute(0, 3, 1, 2)
@@ -58,7 +58,7 @@ class Cropper:
         out /= np.array(self.std, np.float32)[:, None, None]
 
     def apply_batched(self, frames: Tensor, crops: Tensor, flips: Tensor) -> Tensor:
-        """All clips, from uint8 (B, T, H, W, 3) to float32 (B, T, 3, h, w), as two matrix products."""
+        """Crops all clips from uint8 (B, T, H, W, 3) to float32 (B, T, 3, h, w) by two matrix products."""
         top, left, rows, columns = crops.float().unbind(1)
         vertical = _filter_weights(top, rows, frames.shape[2], self.size[0])
         horizontal = _filter_weights(left, columns, frames.shape[3], self.size[1])
@@ -73,7 +73,7 @@ class Cropper:
 
 
 def _filter_weights(first: Tensor, length: Tensor, pixels_in: int, pixels_out: int) -> Tensor:
-    """(B, pixels_out, pixels_in): the share of each input pixel in each output pixel, along one axis."""
+    """Returns each input pixel's share in each output pixel along one axis, as (B, out, in)."""
     first, length = first[:, None, None], length[:, None, None]
     stride = length / pixels_out
     inputs = torch.arange(pixels_in, device=first.device) + 0.5 - first

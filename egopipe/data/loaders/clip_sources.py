@@ -22,10 +22,10 @@ class ClipSource(Protocol):
     def videos(self) -> Sequence[Video]: ...
 
     def read(self, video: int, frames: np.ndarray) -> np.ndarray:
-        """uint8 RGB (T, H, W, 3) for ascending frame numbers. Several threads call this at once."""
+        """Returns uint8 RGB (T, H, W, 3) for ascending frame numbers. Several threads call this at once."""
 
     def close(self) -> None:
-        """Let go of open files. A later `read` opens them again."""
+        """Lets go of open files. A later `read` opens them again."""
 
 
 def is_store(folder: Path) -> bool:

@@ -58,7 +58,7 @@ class VideoClips:
 
 
 def _labelled_videos(root: Path) -> list[tuple[str, str, Path]]:
-    """The id, class and path of each video."""
+    """Returns the id, class and path of each video."""
     names = FileTree.on_disk(root).by_id(VIDEO_SUFFIXES) if root.is_dir() else {}
     paths = {episode: root / name for episode, name in names.items()}
     if not paths:

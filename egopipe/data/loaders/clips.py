@@ -147,7 +147,7 @@ def _open_source(source: StoreOrPath, decode_size: int, threads: int) -> ClipSou
 
 
 def _draw_clips(positions: np.ndarray, clips: Runs, key: np.uint64) -> np.ndarray:
-    """The video and the first frame at each position, as (n, 2)."""
+    """Returns the video and the first frame at each position, as (n, 2)."""
     return np.stack(clips.locate(shuffled(positions, clips.total, key)), axis=1)
 
 

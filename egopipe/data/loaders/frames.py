@@ -30,7 +30,7 @@ class FrameReader:
         return FrameReader, ()
 
     def read(self, reads: Sequence[Read]) -> None:
-        """A frame smaller than its place is centred on black."""
+        """Decodes the frames into their places. One that is smaller than its place is centred on black."""
         for episode, camera, frame, (first, *repeats) in reads:
             shard = self._shard(episode, camera)
             if first.shape == shard.frame_shape:
@@ -43,14 +43,14 @@ class FrameReader:
                 place[:] = first
 
     def parts(self, reads: Sequence[Read], threads: int) -> list[Callable[[], None]]:
-        """The reads, dealt out evenly for that many threads."""
+        """Returns the reads, dealt out evenly for that many threads."""
         return [partial(self.read, reads[first::threads]) for first in range(min(threads, len(reads)))]
 
 
 def plan_reads(
     episodes: Sequence[StoredEpisode], camera: str, frames: np.ndarray, out: np.ndarray
 ) -> list[Read]:
-    """What fills `out` (B, K, H, W, 3) with `frames` (B, K). Samples without the camera are set to black."""
+    """Returns the reads that fill `out` (B, K, H, W, 3). Samples without the camera are set to black."""
     places: dict[tuple[StoredEpisode, int], list[np.ndarray]] = {}
     for sample, (episode, window) in enumerate(zip(episodes, frames.tolist(), strict=True)):
         if camera not in episode.cameras:
@@ -62,7 +62,7 @@ def plan_reads(
 
 
 def common_size(catalog: Catalog, camera: str) -> tuple[int, int]:
-    """The height and width that hold all of a camera's frames, which must share their longest side.
+    """Returns the size that holds all of a camera's frames, which must share their longest side.
 
     Black borders then change nothing for a model that letterboxes its input; any other mix would show it
     one scale in training and another when it is served.

@@ -59,7 +59,7 @@ class LeRobotMeta:
 
     @cached_property
     def stats(self) -> dict[str, dict[str, np.ndarray]]:
-        """Computed on first use: state and action from every frame, with true quantiles."""
+        """Computes the statistics on first use. Those of state and action cover every frame exactly."""
         stats = {VECTOR_KEYS[name]: _vector_stats(rows) for name, rows in self._columns.vectors.items()}
         return stats | {key: self._image_stats(camera) for camera, key in self._cameras.items()}
 
@@ -76,7 +76,7 @@ class LeRobotMeta:
 
 
 def camera_keys(catalog: Catalog, cameras: Sequence[str] | Mapping[str, str] | None) -> dict[str, str]:
-    """LeRobot's key for each chosen camera."""
+    """Returns LeRobot's key for each chosen camera."""
     keys = {
         camera: camera if camera.startswith("observation.") else f"observation.images.{camera}"
         for camera in catalog.cameras(list(cameras) if isinstance(cameras, Mapping) else cameras)

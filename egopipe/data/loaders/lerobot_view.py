@@ -83,7 +83,7 @@ class LeRobotView(Dataset[dict[str, Any]]):
 
     @property
     def absolute_to_relative_idx(self) -> dict[int, int] | None:
-        """For LeRobot's sampler: the place in this view of each `index`, if episodes were chosen."""
+        """Tells LeRobot's sampler the place in this view of each `index`, if episodes were chosen."""
         if self.episodes is None:
             return None
         starts = self._catalog.rows.starts

@@ -15,13 +15,13 @@ _FINEST_SHARE = 2**20  # leaves positions up to 2**43 exact in int64
 
 
 def stream_key(seed: int, purpose: str) -> np.uint64:
-    """The key of one random stream. Streams of different seeds or purposes are unrelated."""
+    """Returns the key of one random stream. Streams of different seeds or purposes are unrelated."""
     digest = hashlib.sha256(f"{seed}/{purpose}".encode()).digest()
     return np.uint64(int.from_bytes(digest[:8]))
 
 
 def _scramble(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finalizer: each bit of a uint64 flips about half of the result's."""
+    """Applies SplitMix64's finalizer, in which each bit of a uint64 flips about half of the result's."""
     values = (values ^ (values >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> 27)) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> 31)
@@ -32,12 +32,12 @@ def _hash(numbers: np.ndarray, key: np.uint64) -> np.ndarray:
 
 
 def uniform(positions: np.ndarray, key: np.uint64) -> np.ndarray:
-    """A float in [0, 1) for each position."""
+    """Returns a float in [0, 1) for each position."""
     return (_hash(positions, key) >> 11) / 2.0**53
 
 
 def shuffled(positions: np.ndarray, size: int, key: np.uint64) -> np.ndarray:
-    """The sample at each position, where every `size` positions are a new permutation of `range(size)`."""
+    """Returns each position's sample. Every `size` positions are a new permutation of `range(size)`."""
     epochs, samples = np.divmod(positions.astype(np.uint64), np.uint64(size))
     epoch_keys = _hash(epochs, key)
     side = math.isqrt(size - 1) + 1
@@ -52,7 +52,7 @@ def shuffled(positions: np.ndarray, size: int, key: np.uint64) -> np.ndarray:
 
 
 def _permute_square(numbers: np.ndarray, side: int, keys: np.ndarray) -> np.ndarray:
-    """A Feistel network, which permutes `range(side**2)` for any key."""
+    """Applies a Feistel network, which permutes `range(side**2)` for any key."""
     left, right = np.divmod(numbers, np.uint64(side))
     for round_number in range(_ROUNDS):
         shift = _scramble(keys + right * _ROUNDS + round_number) >> 1
@@ -89,6 +89,6 @@ class Runs:
         self.total = int(self.starts[-1])
 
     def locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The run that holds each number, and its place in that run."""
+        """Returns the run that holds each number, and its place in that run."""
         runs = np.searchsorted(self.starts, numbers, side="right") - 1
         return runs, numbers - self.starts[runs]

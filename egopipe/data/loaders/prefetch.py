@@ -19,7 +19,7 @@ _PINNED_SLOTS = 2  # one is filled while the other's copy is under way
 
 
 def usable_device(device: str | int | torch.device) -> torch.device:
-    """Check that a device exists. "auto" is a GPU if there is one."""
+    """Checks that a device exists. "auto" is a GPU if there is one."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
     try:
@@ -40,7 +40,7 @@ def usable_device(device: str | int | torch.device) -> torch.device:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Whether it is a GPU that computes in bfloat16 natively."""
+    """Tells whether the device is a GPU that computes in bfloat16 natively."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
@@ -65,7 +65,7 @@ class DevicePrefetcher:
         return loop
 
     def close(self) -> None:
-        """End any loop under way, and with it the source's. Leaving a `for` loop does the same."""
+        """Ends any loop under way, and with it the source's. Leaving a `for` loop does the same."""
         for loop in list(self._loops):
             loop.close()
         if isinstance(self._batches, Iterator):
@@ -123,7 +123,7 @@ class CudaUploader:
         return Upload(sent, self._last_read[slot])
 
     def receive(self, upload: Upload) -> Any:
-        """The batch, safe to use on the calling thread's stream. The host does not wait."""
+        """Returns the batch, safe to use on the calling thread's stream. The host does not wait."""
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(upload.arrived)
 
@@ -152,7 +152,7 @@ def _uploaded(source: Iterator[Any], uploader: CudaUploader) -> Iterator[Any]:
 
 
 def one_ahead(source: Iterator[Any]) -> Generator[Any, None, None]:
-    """The items of `source`, none of which is None, each fetched on a thread while the last is in use."""
+    """Yields the items, each fetched on a thread while the last is in use. No item may be None."""
     with ThreadPoolExecutor(1, "egopipe-prefetch") as thread:
         upcoming = thread.submit(next, source, None)
         while (item := upcoming.result()) is not None:
@@ -161,7 +161,7 @@ def one_ahead(source: Iterator[Any]) -> Generator[Any, None, None]:
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """A copy of a nested value, with `change` applied to each tensor and each numeric array."""
+    """Returns a copy of a nested value, with `change` applied to each tensor and each numeric array."""
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, np.ndarray):

@@ -35,7 +35,7 @@ class FrameSampler:
         return self._runs.total
 
     def draw(self, positions: np.ndarray) -> np.ndarray:
-        """The episode and the frame at each position, as (n, 2)."""
+        """Returns the episode and the frame at each position, as (n, 2)."""
         if self._weights is None:
             samples = shuffled(positions, len(self), self._key)
         else:
@@ -45,7 +45,7 @@ class FrameSampler:
 
 
 def _kept_runs(catalog: Catalog, episode: int, keep: Keep | None) -> np.ndarray:
-    """The first row and the end of each run of kept frames, as (n, 2)."""
+    """Returns the first row and the end of each run of kept frames, as (n, 2)."""
     length, first_row = catalog.lengths[episode], catalog.rows.starts[episode]
     kept = None if keep is None else keep(catalog.episodes[episode])
     if kept is None:

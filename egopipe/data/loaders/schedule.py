@@ -73,7 +73,7 @@ class Schedule:
         return range(first, self._step)
 
     def positions(self, step: int) -> np.ndarray:
-        """Where this rank's samples of `step` stand in the stream."""
+        """Returns where this rank's samples of `step` stand in the stream."""
         first, count = step * self._batch_size, self._batch_size
         if self._steps is None:
             epoch, step_in_epoch = divmod(step, self._epoch_steps)
@@ -101,9 +101,9 @@ class ScheduledLoader:
     _schedule: Schedule
 
     def __len__(self) -> int:
-        """The batches in an epoch or, given `steps`, in the whole loop."""
+        """Counts the batches in an epoch or, given `steps`, in the whole loop."""
         return len(self._schedule)
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next loop. Without this call, each loop takes the next one."""
+        """Chooses the epoch of the next loop. Without this call, each loop takes the next one."""
         self._schedule.set_epoch(epoch)

@@ -90,7 +90,7 @@ class WindowLoader(ScheduledLoader):
     def _add_images(
         self, batch: dict[str, Any], episodes: np.ndarray, windows: dict[str, np.ndarray]
     ) -> list[Read]:
-        """Make room for the images, and return the reads that fill it."""
+        """Makes room for the images, and returns the reads that fill it."""
         stored = [self._catalog.episodes[episode] for episode in episodes.tolist()]
         batch.update(images={}, present={})
         reads = []
@@ -121,7 +121,7 @@ def _checked_offsets(key: str, given: Iterable[int], keys: Collection[str]) -> n
 
 
 def _strides(catalog: Catalog, fps: float | None) -> np.ndarray:
-    """How many of each episode's own frames one unit of offset spans."""
+    """Returns how many of each episode's own frames one unit of offset spans."""
     if fps is None:
         catalog.common_rate(
             "Use episodes of one rate, and list the others in `episodes.exclude`. A dataset's `fps` setting "

@@ -46,7 +46,7 @@ class ArrayInfo:
 
     @property
     def holds_bytes(self) -> bool:
-        """Whether each row is a string of bytes, or of uint8 padded to one length."""
+        """Tells whether each row is a string of bytes, or of uint8 padded to one length."""
         if len(self.shape) == 1:
             return self.dtype.kind in "OSV"
         return len(self.shape) == 2 and self.dtype == np.uint8
@@ -160,7 +160,8 @@ class ArrayCamera:
         if not packed and self.array.info.holds_bytes:
             return footage_of(self._encoded()).digest
         digest = hashlib.sha256()
-        for piece in packed or (np.ascontiguousarray(block).data for block in self.array.read(self.rows)):
+        blocks = (np.ascontiguousarray(block).data for block in self.array.read(self.rows))
+        for piece in packed or blocks:
             digest.update(piece)
         return digest.hexdigest()
 

@@ -32,7 +32,7 @@ def choose(
     file: Path,
     default: Sequence[str] | None = None,
 ) -> tuple[str, ...]:
-    """The requested names, each checked. With no request: `default`, or else all that are available."""
+    """Checks and returns the requested names. Without a request it returns `default`, or else all."""
     names = tuple(available)
     if requested is None:
         return names if default is None else tuple(default)
@@ -45,7 +45,7 @@ def choose(
 
 
 def short_camera_names(keys: Iterable[str]) -> dict[str, str]:
-    """Each key by its name without prefixes. Keys that would share a name stay whole."""
+    """Returns each key under its name without prefixes. Keys that would share a name stay whole."""
     short = {key: _without_prefix(key) for key in keys}
     uses = Counter(short.values())
     return {name if uses[name] == 1 else key: key for key, name in short.items()}
@@ -59,7 +59,7 @@ def _without_prefix(key: str) -> str:
 def choose_keys(
     requested: Sequence[str] | None, keys: Iterable[str], what: str, file: Path
 ) -> dict[str, str]:
-    """The chosen keys by short name. A request may give either."""
+    """Returns the chosen keys by their short names. A request may give a key or a short name."""
     key_of = short_camera_names(keys)
     if requested is not None:
         name_of = {key: name for name, key in key_of.items()}
@@ -72,7 +72,7 @@ def choose_cameras(requested: Sequence[str] | None, keys: Iterable[str], file: P
 
 
 def join_columns(columns: Mapping[str, np.ndarray], file: Path) -> np.ndarray | None:
-    """The columns side by side as float32 (rows, D), or None if there are none."""
+    """Returns the columns side by side as float32 (rows, D), or None if there are none."""
     if not columns:
         return None
     for name, values in columns.items():
@@ -90,7 +90,7 @@ def join_columns(columns: Mapping[str, np.ndarray], file: Path) -> np.ndarray | 
 def dimension_names(
     columns: Mapping[str, np.ndarray], known: Mapping[str, Sequence[str]] | None = None
 ) -> tuple[str, ...] | None:
-    """A name for each dimension of `join_columns`: the `known` ones that fit, else such as `position.2`."""
+    """Names each dimension of `join_columns`: as in `known` where that fits, else like `position.2`."""
     names: list[str] = []
     for name, values in columns.items():
         width = _width(values)
@@ -123,7 +123,7 @@ def refuse_color_order(settings: ReadSettings, format_name: str, path: Path) -> 
 
 
 def choose_fps(settings: ReadSettings, recorded: float | None, assumed: float, file: Path) -> float:
-    """The recorded rate, which the setting may not contradict; else the setting; else `assumed`."""
+    """Returns the recorded rate, else the setting, else `assumed`. The first two must agree."""
     if recorded is None:
         return settings.fps or assumed
     if settings.fps is not None and not np.isclose(settings.fps, recorded):
@@ -134,11 +134,11 @@ def choose_fps(settings: ReadSettings, recorded: float | None, assumed: float, f
 
 
 def positive_number(value: object) -> float | None:
-    """A rate from a file's metadata, if it is one."""
+    """Returns a rate from a file's metadata, if it is one."""
     return float(value) if isinstance(value, int | float) and 0 < value < 1e9 else None
 
 
 def with_frame_tasks(table: Table, texts: Sequence[str]) -> Table:
-    """`table` with these tasks, one for each frame."""
+    """Returns `table` with these tasks, one for each frame."""
     numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
     return replace(table, tasks=tuple(numbers), task_index=np.array([numbers[text] for text in texts]))

@@ -28,18 +28,18 @@ class Display:
 
     @property
     def description(self) -> str:
-        """All that decides the picture beside the frames themselves."""
+        """Describes all that decides the picture, apart from the frames themselves."""
         return f"{self.height}x{self.width} {self._turns} {self._colors}"
 
     def upright(self, frame: av.VideoFrame) -> av.VideoFrame | np.ndarray:
-        """The frame at `height` x `width`: still in YUV, with true colour tags, where that is possible."""
+        """Returns the frame at `height` x `width`. Where it can, it stays in YUV with true colour tags."""
         turned = self._turned(frame)
         if (turned.height, turned.width) == (self.height, self.width) and not needs_mapping(*self._colors):
             return turned
         return self._to_rgb(turned, self.height, self.width)
 
     def rgb(self, frame: av.VideoFrame, size: tuple[int, int] | None = None) -> np.ndarray:
-        """The frame as uint8 RGB (H, W, 3), stretched to `size`, a height and a width, if that is given."""
+        """Returns the frame as uint8 RGB (H, W, 3), stretched to the height and width in `size` if given."""
         return self._to_rgb(self._turned(frame), *(size or (self.height, self.width)))
 
     def _to_rgb(self, turned: av.VideoFrame, height: int, width: int) -> np.ndarray:
@@ -69,7 +69,7 @@ class Display:
 
 
 def _turning_filters(frame: av.VideoFrame) -> list[str]:
-    """The filters that apply the frame's display matrix, to the nearest quarter turn."""
+    """Returns the filters that apply the frame's display matrix, to the nearest quarter turn."""
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
         return []

@@ -75,13 +75,13 @@ class Episode(Protocol):
 
     @property
     def file(self) -> Path:
-        """The file to name in a message about this episode's table."""
+        """Returns the file to name in a message about this episode's table."""
 
     def table(self) -> Table:
         """Reads the table, without the videos if the format allows. Raises InputError if it is damaged."""
 
     def cameras(self) -> Mapping[str, Camera]:
-        """The cameras that the settings choose, by short name."""
+        """Returns the cameras that the settings choose, by short name."""
 
 
 class Snapshot:

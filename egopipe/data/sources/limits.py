@@ -21,7 +21,7 @@ _POINTERS = {
 
 
 def check_file(path: Path) -> None:
-    """Refuse a file that is missing, unreadable, empty, or only a pointer to the real one."""
+    """Refuses a file that is missing, unreadable, empty, or only a pointer to the real one."""
     with reading(path):
         if not path.is_file():
             raise InputError(f"{path} is missing. Copy or download it again.")
@@ -56,7 +56,7 @@ def check_frame_size(height: int, width: int, where: object) -> None:
 
 
 def check_dimensions(count: int, what: str, where: object) -> None:
-    """`what` is the setting that chooses the columns: "state" or "action"."""
+    """Refuses too many dimensions. `what` is the setting that chooses them, "state" or "action"."""
     if count > MAX_DIMENSIONS:
         raise InputError(
             f"{where}: the {what} has {count:,} dimensions, and the limit is {MAX_DIMENSIONS:,}. "

@@ -1,6 +1,7 @@
 """Reading parquet files, with their faults put into words."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -49,6 +50,9 @@ def read(
     limit: int = limits.MAX_READ_BYTES,
 ) -> pa.Table:
     """Returns these columns of all row groups or of one, unless they would take more than `limit` bytes."""
+    uses = Counter(file.schema_arrow.names)
+    if repeated := [name for name in names if uses[name] > 1]:
+        raise InputError(f"{path} has several columns named {repeated[0]!r}. Rename all but one.")
     numbers = list(range(file.num_row_groups)) if group is None else [group]
     groups = [file.metadata.row_group(number) for number in numbers]
     rows = sum(each.num_rows for each in groups)
@@ -103,7 +107,7 @@ def holds_pictures(kind: pa.DataType) -> bool:
 
 
 def numbers(column: pa.ChunkedArray, name: str, path: Path) -> np.ndarray:
-    """A column of numbers or of nested lists as (rows, width). A missing value becomes NaN."""
+    """Returns a column of numbers or of nested lists as (rows, width). A missing value becomes NaN."""
     values = column.combine_chunks()
     if pa.types.is_temporal(values.type) and values.type.bit_width == 64:
         values = values.cast(pa.int64())

@@ -46,7 +46,7 @@ def _header(data: bytes, where: str) -> tuple[int, int, str]:
 
 
 def frame_from_bytes(data: bytes, where: str, *, bgr: bool = False) -> Frame:
-    """A colour JPEG stays encoded unless `bgr` says that its red and blue are exchanged."""
+    """Decodes a picture. A colour JPEG stays encoded, unless `bgr` says to exchange red and blue."""
     if not data.startswith(_JPEG_START):
         return frame_from_array(_decode_with_pillow(data, where), where, bgr=bgr)
     data = _without_padding(data, where)
@@ -63,7 +63,7 @@ def decode_jpeg(data: bytes, where: str, **options: Any) -> np.ndarray:
 
 
 def picture_size(shape: tuple[int, ...]) -> tuple[int, int] | None:
-    """Height and width, if one frame of this shape is a colour picture with its channels last or first."""
+    """Returns height and width if this is the shape of a colour picture, channels last or first."""
     if len(shape) != 3:
         return None
     if shape[2] in (3, 4) and shape[0] > 4:
@@ -72,7 +72,7 @@ def picture_size(shape: tuple[int, ...]) -> tuple[int, int] | None:
 
 
 def frame_from_array(pixels: np.ndarray, where: str, *, bgr: bool = False, white: float = 255) -> np.ndarray:
-    """uint8 RGB (H, W, 3) from a colour picture of any number type, in which `white` is full brightness."""
+    """Turns a colour picture of any number type into uint8 RGB (H, W, 3). `white` is full brightness."""
     if pixels.shape[2] not in (3, 4):
         pixels = pixels.transpose(1, 2, 0)
     pixels = pixels[..., 2::-1] if bgr else pixels[..., :3]

@@ -47,7 +47,7 @@ def edited(episodes: Sequence[Episode], settings: ReadSettings, cuts: Sequence[C
 
 
 def idle_frames(table: Table) -> int:
-    """The frames before the action first moves, or the state where there is no action. Never all of them."""
+    """Counts the frames before the action first moves, or the state if there is none. One always stays."""
     values = table.state if table.action is None else table.action
     if values is None or table.length < 3 or not np.isfinite(values).all():
         return 0
@@ -63,7 +63,7 @@ def idle_frames(table: Table) -> int:
 
 
 def _only_jitters(values: np.ndarray, widest_span: float) -> bool:
-    """A parked joint's sensor noise covers its small range within a few steps."""
+    """Tells a parked joint's sensor noise, which covers its small range within a few steps."""
     steps = np.abs(np.diff(values))
     return bool(np.ptp(values) < min(0.02 * widest_span, 10 * np.median(steps[steps > 0])))
 

@@ -15,7 +15,7 @@ _ROWS_FOR_A_RATE = 3
 
 
 def frame_rate(times: np.ndarray, stated: float | None) -> float:
-    """The rate at which frames usually follow one another: the stated one, if that is about true."""
+    """Returns the usual rate of the frames, which is the stated one if that is about true."""
     gaps = np.diff(times)
     gaps = gaps[gaps > 1e-12]
     if not len(gaps):
@@ -29,17 +29,17 @@ def frame_rate(times: np.ndarray, stated: float | None) -> float:
 
 
 def duration(times: np.ndarray) -> float:
-    """From the start of the first frame to the end of the last."""
+    """Returns the seconds from the start of the first frame to the end of the last."""
     return float(times[-1] - times[0]) + _usual_gap(times)
 
 
 def reaches(times: np.ndarray, moment: float) -> bool:
-    """Whether the last frame is still on screen at `moment`, allowing for rounded time stamps."""
+    """Tells whether the last frame is still on screen at `moment`, allowing for rounded time stamps."""
     return moment <= duration(times) - _usual_gap(times) / 10
 
 
 def frames_at(times: np.ndarray, moments: np.ndarray) -> np.ndarray:
-    """For each moment after the first frame: the frame on screen, or the next if that is all but due."""
+    """Returns the frame on screen at each moment after the first frame, or the next if it is nearly due."""
     times = times - times[0]
     shown = np.maximum(np.searchsorted(times, moments, side="right") - 1, 0)
     following = np.minimum(shown + 1, len(times) - 1)
@@ -49,7 +49,7 @@ def frames_at(times: np.ndarray, moments: np.ndarray) -> np.ndarray:
 
 
 def steady_frames(times: np.ndarray, fps: float) -> np.ndarray:
-    """The frame for each tick of a constant rate. A video of that rate gives each of its frames once."""
+    """Returns the frame for each tick of a constant rate. At the video's own rate each comes once."""
     return frames_at(times, np.arange(tick_count(times, fps)) / fps)
 
 
@@ -58,7 +58,7 @@ def tick_count(times: np.ndarray, fps: float) -> int:
 
 
 def skew(times: np.ndarray, frames: np.ndarray, moments: np.ndarray) -> float:
-    """The largest gap between a moment and the time of its frame."""
+    """Returns the largest gap between a moment and the time of its frame."""
     return float(np.abs(times[frames] - times[0] - moments).max())
 
 

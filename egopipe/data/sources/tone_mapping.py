@@ -26,7 +26,7 @@ def needs_mapping(transfer: int, primaries: int) -> bool:
 
 
 def to_standard_colors(rgb: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
-    """uint8 (H, W, 3) with the given transfer function and primaries, as uint8 BT.709."""
+    """Converts uint8 (H, W, 3) with the given transfer function and primaries to uint8 BT.709."""
     return np.asarray(Image.fromarray(rgb).filter(_lookup_table(transfer, primaries)))
 
 
@@ -44,7 +44,7 @@ def _lookup_table(transfer: int, primaries: int) -> ImageFilter.Color3DLUT:
 
 
 def _light(signal: np.ndarray, transfer: int) -> np.ndarray:
-    """Light from the screen, with white at 1. The curves are those of ITU-R BT.2100."""
+    """Returns light from the screen, with white at 1. The curves are those of ITU-R BT.2100."""
     if transfer == _PQ:
         power = signal ** (32 / 2523)
         ratio = np.maximum(power - 107 / 128, 0) / (2413 / 128 - 299 / 16 * power)
@@ -58,7 +58,7 @@ def _light(signal: np.ndarray, transfer: int) -> np.ndarray:
 
 
 def _compress_highlights(light: np.ndarray) -> np.ndarray:
-    """Bend all light above the knee into the room below white. One gain for all channels keeps the hue."""
+    """Bends all light above the knee into the room below white. One gain for all channels keeps the hue."""
     brightest = np.maximum(light.max(axis=-1, keepdims=True), _KNEE)
     excess, room = brightest - _KNEE, 1 - _KNEE
     return light * (_KNEE + room * excess / (excess + room)) / brightest

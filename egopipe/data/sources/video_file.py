@@ -70,7 +70,7 @@ class VideoFile:
             return self._index
 
     def digest(self, frames: np.ndarray) -> str:
-        """A hash of the packets that these frames need, whatever else the file holds."""
+        """Returns a hash of the packets that these frames need, whatever else the file holds."""
         index = self.index
         first, last = self._packets_needed(frames)
         digest = hashlib.sha256(index.header)
@@ -123,7 +123,7 @@ class Decoder:
     """An open video file, for one thread at a time."""
 
     def __init__(self, video: VideoFile, *, quickly: bool = False) -> None:
-        """`quickly` saves the frame that FFmpeg decodes on opening, and with it the stream's colour tags."""
+        """Opens the file. With `quickly` FFmpeg decodes no frame now, and so learns no colour tags."""
         self.video, self._resources = video, ExitStack()
         self._container, self.stream = (quickly and self._reopen()) or self._resources.enter_context(
             opened(video.path)

@@ -110,7 +110,7 @@ def read_metadata(files: Folder | Archive, name: str) -> dict[str, Any]:
 
 
 def arrays_in(files: Folder | Archive, group: str = "") -> dict[str, "ZarrArray"]:
-    """The arrays with rows that lie directly in `group`, by name."""
+    """Returns the arrays with rows that lie directly in `group`, by name."""
     arrays = {}
     for name in files.children(group):
         key = f"{group}/{name}".lstrip("/")
@@ -254,7 +254,7 @@ def _chunk_shape(metadata: dict[str, Any]) -> list[int]:
 
 
 def _dtype(metadata: dict[str, Any]) -> np.dtype:
-    """A number type, or `object` for text, bytes and all else."""
+    """Returns a number type, or `object` for text, bytes and all else."""
     name = metadata.get("dtype", metadata.get("data_type"))
     is_number = isinstance(name, str) and _NUMBER_TYPE.fullmatch(name)
     return np.dtype(name if is_number else object)

@@ -72,7 +72,7 @@ class Manifest(_Record):
 
     @property
     def tables_fingerprint(self) -> str:
-        """Of all that statistics depend on."""
+        """Hashes all that the statistics depend on."""
         tables = {
             episode.id: [
                 episode.length,
@@ -84,7 +84,7 @@ class Manifest(_Record):
 
     @property
     def frames_fingerprint(self) -> str:
-        """Of the rest that training reads: pictures, tasks and frame rates."""
+        """Hashes the rest of what training reads: pictures, tasks and frame rates."""
         return fingerprint(
             {
                 episode.id: [
@@ -99,7 +99,7 @@ class Manifest(_Record):
 
 
 def column_file(name: str) -> str:
-    """The one chunk of a numeric array, relative to its episode."""
+    """Returns the one chunk of a numeric array, relative to its episode."""
     return f"{name}/c.0" if name == "task_index" else f"{name}/c.0.0"
 
 
@@ -113,7 +113,7 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
 
 @contextmanager
 def _without_garbage_collection() -> Iterator[None]:
-    """The collector would walk all records again and again while they are made, and find nothing."""
+    """Pauses the collector, which would walk all records again and again while they are made."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

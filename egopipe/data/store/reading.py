@@ -35,22 +35,22 @@ class StoredEpisode:
 
     @property
     def state(self) -> np.ndarray | None:
-        """float32 (T, D) as recorded."""
+        """Reads the state as recorded, as float32 (T, D)."""
         return self._column("state", "<f4")
 
     @property
     def action(self) -> np.ndarray | None:
-        """float32 (T, D) as recorded."""
+        """Reads the action as recorded, as float32 (T, D)."""
         return self._column("action", "<f4")
 
     @property
     def task_index(self) -> np.ndarray:
-        """int32 (T,): each frame's position in `tasks`."""
+        """Reads each frame's position in `tasks`, as int32 (T,)."""
         column = self._column("task_index", "<i4")
         return np.zeros(len(self), np.int32) if column is None else column[:, 0]
 
     def frames(self, camera: str, indices: Iterable[int] | None = None) -> np.ndarray:
-        """uint8 RGB (n, H, W, 3); all frames if no indices are given."""
+        """Decodes these frames, or else all, as uint8 RGB (n, H, W, 3)."""
         shard, record = self.open_shard(camera), self.record.cameras[camera]
         wanted = range(len(self)) if indices is None else [operator.index(index) for index in indices]
         frames = np.empty((len(wanted), record.height, record.width, 3), np.uint8)
@@ -95,7 +95,7 @@ class Store:
         return f"<store {self.path}: {len(self.episodes)} episodes>"
 
     def frame_sizes(self) -> dict[str, tuple[int, int]]:
-        """The height and width that hold every frame of each camera."""
+        """Returns the height and width that hold every frame of each camera."""
         sizes = dict.fromkeys(self.cameras, (0, 0))
         for episode in self.episodes:
             for name, camera in episode.record.cameras.items():
@@ -104,7 +104,7 @@ class Store:
 
 
 def open_store(path: str | Path) -> Store:
-    """Open the folder that `egopipe convert` wrote, such as `results/data/aloha_pen`."""
+    """Opens the folder that `egopipe convert` wrote, such as `results/data/aloha_pen`."""
     folder = Path(path).absolute()
     if folder.name == MANIFEST:
         folder = folder.parent

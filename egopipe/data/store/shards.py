@@ -33,7 +33,7 @@ class Shard:
         self._index = tail[zarr.CRC_SIZE : tail_size - zarr.CRC_SIZE].view("<u8").reshape(-1, 2)
 
     def decode_into(self, frame: int, out: np.ndarray) -> None:
-        """Fill `out`, a contiguous uint8 (H, W, 3), with a frame whose checksum holds."""
+        """Fills `out`, a contiguous uint8 (H, W, 3), with a frame whose checksum holds."""
         offset, size = self._index[frame].tolist()
         chunk = np.empty(size - zarr.CRC_SIZE, np.uint8) if self._is_jpeg else out
         checksum = bytearray(zarr.CRC_SIZE)

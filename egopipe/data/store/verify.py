@@ -9,7 +9,7 @@ from egopipe.data.store.zarr_layout import METADATA
 
 
 def damage_in(store_folder: Path, episode: EpisodeRecord, digests: FileDigests) -> list[str]:
-    """A sentence for each file of the episode that is not as it was written."""
+    """Returns a sentence for each file of the episode that is not as it was written."""
     folder = store_folder / episode.path
     faults = []
     for name, written in episode.files.items():

@@ -28,7 +28,7 @@ EPISODES = "episodes"
 
 
 def safe_name(text: str) -> str:
-    """A file name for any text: the text itself where that is safe, and otherwise made unique by a hash."""
+    """Returns the text if it is a safe file name, and otherwise a safe one that a hash makes unique."""
     plain = re.sub(r"[^A-Za-z0-9_-]", "_", text)[:60].lstrip("_-")
     return text if plain == text and text else f"{plain or 'x'}-{fingerprint(text)[:8]}"
 
@@ -38,7 +38,7 @@ def episode_path(episode_id: str, content_fingerprint: str) -> str:
 
 
 def committed_record(store_folder: Path, path: str) -> EpisodeRecord | None:
-    """The record that a committed episode carries in its attributes; None if it is absent or unreadable."""
+    """Returns the record in a committed episode's attributes, or None if it cannot be read."""
     try:
         return EpisodeRecord(**json.loads((store_folder / path / zarr.METADATA).read_bytes())["attributes"])
     except (OSError, ValueError, KeyError, TypeError):
@@ -62,7 +62,7 @@ class EpisodeWriter:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def add_camera(self, name: str, frames: Iterable[bytes], height: int, width: int, codec: Codec) -> None:
-        """Stream `frames`, each a JPEG file or the raw RGB bytes, into the camera's shard."""
+        """Streams `frames`, each a JPEG file or the raw RGB bytes, into the camera's shard."""
         array = f"images/{safe_name(name)}"
         shard = f"{array}/{zarr.shard_key(codec)}"
         tail = self._write(shard, self._shard_pieces(name, frames, codec))
@@ -81,7 +81,7 @@ class EpisodeWriter:
         label: str | None = None,
         findings: dict[str, Any] | None = None,
     ) -> EpisodeRecord:
-        """Add the table and put the episode in its place, replacing a damaged one of the same name."""
+        """Adds the table and puts the episode in its place, replacing a damaged one of the same name."""
         columns = {"state": state, "action": action, "task_index": task_index if len(tasks) > 1 else None}
         for name, values in columns.items():
             if values is not None:
@@ -108,7 +108,7 @@ class EpisodeWriter:
         return record
 
     def _shard_pieces(self, camera: str, frames: Iterable[bytes], codec: Codec) -> Iterator[bytes]:
-        """The shard's bytes in order. The last piece is its tail."""
+        """Yields the shard's bytes in order. The last piece is its tail."""
         index, offset, last_crc = [], 0, b""
         for frame in frames:
             chunk = zarr.VLEN_HEADER.pack(1, len(frame)) + frame if codec == "jpeg" else frame
@@ -135,7 +135,7 @@ class EpisodeWriter:
         self._write(f"{node}/{zarr.METADATA}", [json.dumps(metadata).encode()])
 
     def _write(self, relative: str, pieces: Iterable[bytes]) -> bytes:
-        """Write and record a file, and return its last piece."""
+        """Writes and records a file, and returns its last piece."""
         path = self._scratch / relative
         path.parent.mkdir(parents=True, exist_ok=True)
         digest, piece = hashlib.sha256(), b""

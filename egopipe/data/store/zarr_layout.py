@@ -27,7 +27,7 @@ def crc_of(data: bytes | np.ndarray) -> bytes:
 
 
 def tail_size(frames: int) -> int:
-    """The bytes at the end of a shard: its last frame's checksum, the index, and the index's checksum."""
+    """Returns the size of a shard's tail: its last frame's checksum, the index and its checksum."""
     return CRC_SIZE + frames * INDEX_ENTRY_SIZE + CRC_SIZE
 
 

@@ -46,7 +46,7 @@ class Encoded:
 
 
 def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> Encoded:
-    """`where` names the frame in a message."""
+    """Encodes a frame for the store. `where` names it in a message."""
     if (
         isinstance(frame, Jpeg)
         and target.codec == "jpeg"

@@ -148,6 +148,6 @@ def write_episodes(
 
 
 def _ending_short(jobs: Sequence[PlannedEpisode], threads: int) -> list[PlannedEpisode]:
-    """The source's order keeps its files in cache, but the shortest go last, so the threads end together."""
+    """Keeps the source's order, which suits the cache, but ends on short jobs so that no thread idles."""
     tail = 8 * threads
     return [*jobs[:-tail], *sorted(jobs[-tail:], key=lambda job: -job.surveyed.length)]

@@ -109,7 +109,7 @@ def _span(values: Sequence[float]) -> str:
 
 
 def _decode_some(sound: Sequence[Surveyed]) -> tuple[dict[str, dict[str, Any]], list[Fault]]:
-    """Watch the cameras of evenly spread episodes, within a budget of pixels."""
+    """Watches the cameras of evenly spread episodes, within a budget of pixels."""
     filmed = [each for each in sound if each.footage]
     if not filmed:
         return {}, []

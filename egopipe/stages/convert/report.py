@@ -115,7 +115,7 @@ def _points(values: np.ndarray, last_frame: int, low: float, high: float) -> str
 
 
 def _length_histogram(lengths: Sequence[int]) -> list[tuple[int, int, int]]:
-    """The shortest and longest length of each bin, and its number of episodes."""
+    """Returns the shortest and longest length of each bin, and its number of episodes."""
     shortest, longest = min(lengths), max(lengths)
     width = (longest - shortest) // _LENGTH_BINS + 1
     counts = np.bincount((np.array(lengths) - shortest) // width).tolist()

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 def convert_dataset(dag: "Dag", dataset: str) -> Store:
-    """`egopipe convert`, which unlike the later stages also checks every stored file."""
+    """Runs `egopipe convert`, which unlike the later stages also checks every stored file."""
     step = dag.step("convert", dataset)
     step.needs_repair = lambda: is_damaged(step, thorough=True)
     return ensure_store(dag, dataset)
@@ -50,13 +50,13 @@ def build_report(dag: "Dag", dataset: str, build: Build) -> None:
 
 
 def converted_store(dag: "Dag", dataset: str) -> Store:
-    """Open the store of a conversion that is among the needs of the step being built."""
+    """Opens the store of a conversion that is among the needs of the step being built."""
     manifest = read_manifest(dag.step("convert", dataset).output(MANIFEST))
     return Store(dag.layout.dataset(dataset).absolute(), manifest)
 
 
 def is_damaged(conversion: Step, *, thorough: bool) -> bool:
-    """Whether a conversion that counts as finished has lost episodes, or with `thorough` any byte."""
+    """Tells whether a finished conversion has lost episodes, or with `thorough` any byte."""
     artifact, recipe = conversion.artifact, conversion.recipe
     if not conversion.finished():
         return False
@@ -74,7 +74,7 @@ def is_damaged(conversion: Step, *, thorough: bool) -> bool:
 
 
 def _generation(dag: "Dag", dataset: str) -> int:
-    """How often the conversion was forced. Each time, the episodes get new names, and the old ones stay."""
+    """Returns how often the conversion was forced. Each time the episodes get new names."""
     published = dag.step("convert", dataset).artifact.published()
     return published.facts.get("generation", 0) if published else 0
 
@@ -103,7 +103,7 @@ def _summarize(dataset: str, manifest: Manifest) -> None:
 
 
 def convert_part(dag: "Dag", dataset: str, part: int) -> None:
-    """Commit this part's episodes. A plain `convert` afterwards reports faults and writes the manifest."""
+    """Commits this part's episodes. A later `convert` reports faults and writes the manifest."""
     from egopipe.data.sources.opening import open_source
     from egopipe.stages.convert.converter import part_lock, store_episodes
     from egopipe.stages.convert.survey import survey

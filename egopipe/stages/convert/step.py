@@ -70,7 +70,7 @@ def dataset_report(dag: "Dag", dataset: str) -> Step:
 
 
 def ensure_store(dag: "Dag", dataset: str) -> "Store":
-    """Make a dataset's store and its report current, and open the store."""
+    """Makes a dataset's store and its report current, and opens the store."""
     from egopipe.stages.convert.run import converted_store
 
     ensure(dag.step("report", dataset))
@@ -78,7 +78,7 @@ def ensure_store(dag: "Dag", dataset: str) -> "Store":
 
 
 def content(converted: Step, part: str) -> str:
-    """The fingerprint that a store's "tables" or "frames" will have, if that is known before converting."""
+    """Returns the fingerprint of a store's "tables" or "frames", if it is known before converting."""
     if receipt := converted.finished():
         return receipt.facts[part]
     published = converted.artifact.published()

@@ -129,7 +129,7 @@ def _summarize(
 
 
 def _copies(action: np.ndarray | None, state: np.ndarray | None) -> bool:
-    """Whether the action is the state, or its first dimensions."""
+    """Tells whether the action is the state, or its first dimensions."""
     if action is None or state is None or action.shape[1] > state.shape[1]:
         return False
     return np.allclose(action, state[:, : action.shape[1]], rtol=1e-6, atol=1e-7)

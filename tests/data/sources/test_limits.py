@@ -153,3 +153,9 @@ def test_times_beyond_all_clocks_are_explained(video):
 def test_a_column_with_a_field_named_bytes_is_not_always_a_camera(tmp_path):
     edit_tables(write_lerobot(tmp_path, [2], cameras=[]), lambda table: table.update(net=[{"bytes": 5}] * 2))
     assert read(tmp_path).left_out == ["net (column)"]
+
+
+def test_a_column_that_a_table_has_twice(tmp_path):
+    table = pq.read_table(path := table_file(write_lerobot(tmp_path, [2], cameras=[]), 0))
+    pq.write_table(table.append_column("action", table["action"]), path)
+    assert "has several columns named 'action'" in fault_of(read(tmp_path).episodes[0])

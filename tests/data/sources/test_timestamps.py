@@ -179,3 +179,11 @@ def test_a_buffers_timestamps_of_any_type_show_its_order(tmp_path, dtype):
     reversed_rows, gapped = read(tmp_path).episodes
     assert "does not rise at row 2" in fault_of(reversed_rows)
     assert "skip after row 2" in warnings(gapped) and "wrong video frames" in warnings(gapped)
+
+
+def test_a_column_of_words_does_not_hide_the_times_after_it(clip):
+    assert "'timestamp' of" in fault_of(clip([f"morning,{k / 10}" for k in SWAPPED], "time,timestamp"))
+
+
+def test_a_time_that_is_missing_is_not_blamed_on_the_order(clip):
+    assert fault_of(clip([0, "#N/A", 0.2, 0.3, 0.4, 0.5])).endswith("holds no time. Correct the cell.")

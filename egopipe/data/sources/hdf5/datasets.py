@@ -40,7 +40,7 @@ def opened(path: Path) -> Iterator[h5py.File]:
 
 
 def member(group: h5py.Group, name: str) -> h5py.Group | h5py.Dataset | None:
-    """A direct member of `group`, unless its data lies in another file."""
+    """Returns a direct member of `group`, unless its data lies in another file."""
     link = group.get(name, getlink=True)
     outside = isinstance(link, h5py.ExternalLink)
     if isinstance(link, h5py.SoftLink):  # which could lead through an external link
@@ -63,7 +63,7 @@ def _has_external_links(path: Path, *signature: int) -> bool:
 
 
 def arrays_in(group: h5py.Group, file: Path, skip: tuple[str, ...] = ()) -> dict[str, "Hdf5Array"]:
-    """Every dataset with rows, by its path from `group`."""
+    """Returns every dataset with rows, by its path from `group`."""
     arrays = {}
     for key, dataset in _datasets(group, skip):
         chunks = dataset.chunks or (1, *dataset.shape[1:])

@@ -115,7 +115,7 @@ def _read_file(file: Path, prefix: str) -> list[_Demo | UnreadableEpisode]:
 
 
 def _json_attribute(group: h5py.Group, name: str, *keys: str) -> Any:
-    """A value inside an attribute that holds JSON. All of them are optional."""
+    """Returns a value inside an attribute that holds JSON, or None if it is not there."""
     try:
         value = json.loads(group.attrs[name])
         for key in keys:

@@ -48,7 +48,7 @@ class Modality(Loose):
     annotation: dict[str, _ModalityEntry] | None = None
 
     def task_columns(self) -> list[str]:
-        """The annotations that describe the task. Others hold verdicts such as "valid"."""
+        """Returns the annotations that describe the task. Others hold verdicts such as "valid"."""
         return [
             entry.original_key or f"annotation.{name}"
             for name, entry in (self.annotation or {}).items()
@@ -81,7 +81,7 @@ class Vector:
     def read(
         self, column: Callable[[str], np.ndarray], file: Path
     ) -> tuple[np.ndarray | None, tuple[str, ...] | None]:
-        """The values of one episode, and the name of each dimension."""
+        """Returns the values of one episode, and the name of each dimension."""
         pieces: dict[str, np.ndarray] = {}
         names: list[str] = []
         for part in self.parts:
@@ -116,7 +116,7 @@ def choose_vector(
     features: Mapping[str, Feature],
     root: Path,
 ) -> Vector:
-    """`what` is "state" or "action", and `columns` are those that hold numbers."""
+    """Chooses the parts of `what`, "state" or "action", among the `columns` that hold numbers."""
     usual = _USUAL_NAMES[what]
     described: dict[str, _Span] = getattr(modality, what)
     spans = {
@@ -135,7 +135,7 @@ def choose_vector(
 
 
 def _detect(usual: Sequence[str], columns: Sequence[str]) -> list[str]:
-    """The first usual name that is a column; else the columns under the first that is a prefix."""
+    """Returns the first usual name that is a column, or else the columns under the first prefix."""
     candidates = [[name] for name in usual if name in columns]
     candidates += [[column for column in columns if column.startswith(f"{name}.")] for name in usual]
     return next(filter(None, candidates), [])

@@ -44,7 +44,7 @@ class PictureColumns:
 
 
 def _row_groups(path: Path) -> tuple[np.ndarray, list[int]]:
-    """The first row and the unpacked size of each group."""
+    """Returns the first row and the unpacked size of each group."""
     with parquet.opened(path) as file:
         groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
     return np.cumsum([0, *(group.num_rows for group in groups)]), [group.total_byte_size for group in groups]

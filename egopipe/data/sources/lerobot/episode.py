@@ -90,7 +90,7 @@ class LeRobotEpisode:
         return row_times(rows.scalars("timestamp"), rows.scalars("frame_index"), len(rows), self.shared.fps)
 
     def _tasks(self, rows: Rows, warnings: list[str]) -> tuple[tuple[str, ...], np.ndarray | None]:
-        """The episode's tasks in order of appearance, and each row's."""
+        """Returns the episode's tasks in order of appearance, and each row's."""
         if self.shared.tasks is None:
             return (), None
         texts = self._task_of_each_row(rows, self.shared.tasks, warnings)
@@ -141,7 +141,7 @@ def _advances(values: np.ndarray) -> bool:
 
 
 def computed_rate(times: np.ndarray) -> float | None:
-    """The rate from which the recorder computed these times, or None if a clock gave them."""
+    """Returns the rate from which the recorder computed these times, or None if a clock gave them."""
     if len(times) < 3 or times[0] != 0:
         return None
     rate = (len(times) - 1) / times[-1]

@@ -45,7 +45,7 @@ class Info(Loose):
 
     @property
     def shares_files(self) -> bool:
-        """Whether a file may hold several episodes."""
+        """Tells whether a file may hold several episodes."""
         return self.codebase_version == "v3.0"
 
 
@@ -148,7 +148,7 @@ def _nest_videos(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_tasks(root: Path, info: Info) -> dict[int, str]:
-    """The text of each `task_index`; empty where the dataset has no list of tasks."""
+    """Returns the text of each `task_index`, or nothing if the dataset has no list of tasks."""
     table, lines = root / "meta/tasks.parquet", root / "meta/tasks.jsonl"
     if table.exists() and (info.shares_files or not lines.exists()):
         # The text is the index of a pandas table, whose column has a name only in later releases.
@@ -163,7 +163,7 @@ def read_tasks(root: Path, info: Info) -> dict[int, str]:
 
 
 def _read_json_lines(path: Path) -> list[tuple[Any, Any]]:
-    """Each line's place, for messages, and its value."""
+    """Returns each line's place, for messages, and its value."""
     limits.check_metadata_file(path)
     data = path.read_bytes()
     limits.check_episodes(data.count(b"\n"), path)

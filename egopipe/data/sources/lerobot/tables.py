@@ -39,7 +39,7 @@ class Rows:
 
 
 def _scalars(table: pa.Table, name: str, path: Path) -> np.ndarray | None:
-    """A bookkeeping column, or None where it is absent or does not hold one number in every row."""
+    """Returns a bookkeeping column, or None if it is absent or lacks a number in some row."""
     if name not in table.column_names:
         return None
     try:

@@ -28,7 +28,7 @@ class ListedVideo:
         self._end = max(place.to_timestamp or 0.0 for place in places)
 
     def stretch(self, place: VideoPlace) -> tuple[float, float]:
-        """The seconds that are the episode's. They end where the next episode starts, at the latest."""
+        """Returns the episode's start and end in seconds. It ends where the next starts, at the latest."""
         start = place.from_timestamp or 0.0
         following = bisect_right(self._starts, start)
         if (sharing := following - bisect_left(self._starts, start)) > 1:
@@ -96,7 +96,7 @@ class VideoCamera:
         return Footage(index.height, index.width, index.codec, index.lossless, digest, skew, tuple(warnings))
 
     def _paired(self) -> tuple[np.ndarray, float, int]:
-        """Each row's frame in the file, the worst skew, and the number of frames that no row has."""
+        """Returns each row's frame, the largest gap between their times, and how many frames are spare."""
         file = self.video.file
         stretch = self.video.frames_in(*self.video.stretch(self.place))
         times = file.index.times[stretch]

@@ -12,7 +12,7 @@ _NAMES = ("aloha_pen",)
 
 
 def ensure_sample(name: str, sources: Path) -> Path:
-    """The sample's folder under `sources`, generated on first use."""
+    """Returns the sample's folder under `sources`, generated on first use."""
     if name not in _NAMES:
         raise InputError(f"There is no sample {name!r}. {suggest(name, _NAMES)}")
     folder = sources / f"{name}-v{SAMPLE_VERSION}"

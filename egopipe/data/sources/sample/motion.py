@@ -44,7 +44,7 @@ def demonstrate(seed: int) -> Demonstration:
 
 
 def _key_poses(middle: np.ndarray, angle: float) -> np.ndarray:
-    """The left hand takes the barrel and the right hand the cap."""
+    """Returns the poses in which the left hand takes the barrel and the right hand the cap."""
     along = np.array([np.cos(angle), np.sin(angle)])
     arms = []
     for base, side, facing in zip(ARM_BASES, (-1, 1), _FACING, strict=True):
@@ -70,7 +70,7 @@ def _poses_at(keys: np.ndarray, shares: np.ndarray) -> np.ndarray:
 
 
 def _joints(hands: np.ndarray) -> np.ndarray:
-    """Inverse kinematics of two equal links, in ALOHA's order: radians, and grippers from 0 closed to 1."""
+    """Solves two equal links for ALOHA's joints: radians, and grippers from 0 (closed) to 1."""
     x, y = np.moveaxis((hands[..., :2] - ARM_BASES) * np.cos(_FACING)[:, None], -1, 0)
     height, heading, opening = np.moveaxis(hands[..., 2:], -1, 0)
     waist, reach = np.arctan2(y, x), np.hypot(x, y)

@@ -48,7 +48,7 @@ def record(root: Path) -> None:
 
 
 def _film(root: Path, camera: str, episodes: Sequence[Demonstration]) -> dict[str, list[float]]:
-    """Write a camera's videos, and return the columns that say where each episode is in them."""
+    """Writes a camera's videos, and returns the columns that say where each episode is in them."""
     key = f"observation.images.{camera}"
     places = []
     for file_index, first in enumerate(range(0, len(episodes), _EPISODES_PER_VIDEO)):

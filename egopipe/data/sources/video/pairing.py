@@ -12,7 +12,7 @@ from av.video.stream import VideoStream
 
 from egopipe.base.errors import InputError
 from egopipe.data.sources import limits, timeline
-from egopipe.data.sources.video.sidecar import Sidecar, frame_column, time_column
+from egopipe.data.sources.video.sidecar import Sidecar, frame_column, time_columns
 from egopipe.data.sources.video_file import VideoFile, opened
 
 _SECONDS_UNACCOUNTED = 0.5
@@ -48,8 +48,10 @@ def pair_alone(video: VideoFile, fps: float | None) -> Pairing:
 def pair_with_rows(video: VideoFile, fps: float | None, table: Sidecar, rows: int, file: Path) -> Pairing:
     """Pairs one for one if the counts are equal, else by the table's times, else at a constant rate."""
     times, own_fps = _times_and_rate(video)
-    name, unit = time_column(table.names) or (None, 1.0)
-    seconds = _seconds(table, name, unit, rows, file) if name else None
+    name, seconds = None, None
+    for name, unit in time_columns(table.names).items():
+        if (seconds := _seconds(table, name, unit, rows, file)) is not None:
+            break
     numbers = _frame_numbers(table, rows, file) if seconds is None else None
     skips = [] if numbers is None else timeline.gap_warnings(numbers, "frame numbers")
     if rows == len(times):
@@ -168,9 +170,12 @@ def _numbers_in(table: Sidecar, name: str) -> np.ndarray | None:
 
 def _ascending(values: np.ndarray, name: str, file: Path) -> np.ndarray:
     if (row := timeline.first_step_back(values)) is not None:
+        fault = f"The column {name!r} of {file} does not rise at row {row + 1} of the data"
+        if not np.isfinite(values[row]):
+            raise InputError(f"{fault}, whose cell is empty or holds no time. Correct the cell.")
         raise InputError(
-            f"The column {name!r} of {file} does not rise at row {row + 1} of the data. If the rows are out "
-            "of order, sort them by it. If they are in order and the column is wrong, correct or remove it."
+            f"{fault}. If the rows are out of order, sort them by it. If they are in order and the column "
+            "is wrong, correct or remove it."
         )
     return values
 

@@ -95,8 +95,7 @@ def _choose_columns(tables: Sequence[Path], settings: ReadSettings, path: Path) 
 def _columns_of(names: Sequence[str], settings: ReadSettings, file: Path) -> _ColumnChoice:
     state = sidecar.choose_columns(settings.state, "state", names, file)
     action = sidecar.choose_columns(settings.action, "action", names, file)
-    time, _ = sidecar.time_column(names) or (None, None)
-    used = {*state, *action, time, sidecar.task_column(names)}
+    used = {*state, *action, *sidecar.time_columns(names), sidecar.task_column(names)}
     return _ColumnChoice(state, action, tuple(name for name in names if name not in used))
 
 
@@ -184,8 +183,7 @@ class _Clip:
             )
         limits.check_dimensions(len(own.state), "state", self.file)
         limits.check_dimensions(len(own.action), "action", self.file)
-        time = sidecar.time_column(source.names)
-        source.use([*own.state, *own.action, *(time[:1] if time else ())])
+        source.use([*own.state, *own.action, *list(sidecar.time_columns(source.names))[:1]])
         state = {name: source.numbers(name) for name in self._columns.state}
         action = {name: source.numbers(name) for name in self._columns.action}
         joined = {"state": join_columns(state, self.file), "action": join_columns(action, self.file)}

@@ -73,8 +73,6 @@ class _Parquet:
         return _texts(value or "" for value in values)
 
     def _column(self, name: str) -> pa.ChunkedArray:
-        if self.names.count(name) > 1:
-            raise InputError(f"{self._path} has several columns named {name!r}. Rename all but one.")
         return (self._table if self._table and name in self._table.schema.names else self._read([name]))[name]
 
     def _read(self, names: Sequence[str]) -> pa.Table:
@@ -144,7 +142,7 @@ def open_sidecar(path: Path) -> Sidecar:
 def choose_columns(
     requested: Sequence[str] | None, what: str, names: Sequence[str], file: Path
 ) -> tuple[str, ...]:
-    """A name stands for that column, or else for all that it begins, as `state` does for `state_0`."""
+    """Returns the chosen columns. A name may stand for all that it begins, as `state` for `state_0`."""
     if requested is None:
         return next(filter(None, (_family(name, names) for name in _USUAL_NAMES[what])), ())
     columns = [column for name in requested for column in _family(name, names) or (name,)]
@@ -159,12 +157,10 @@ def _family(name: str, names: Sequence[str]) -> tuple[str, ...]:
     return tuple(sorted(members, key=natural_key) if numbered else members)
 
 
-def time_column(names: Sequence[str]) -> tuple[str, float] | None:
-    """Returns the name of the column of times, and the seconds in its unit."""
-    for name in names:
-        if match := _TIME_NAME.fullmatch(name):
-            return name, _SECONDS_PER_UNIT.get((match[1] or "").lower(), 1.0)
-    return None
+def time_columns(names: Sequence[str]) -> dict[str, float]:
+    """Returns the columns that are named like times, each with the seconds in its unit."""
+    matches = filter(None, map(_TIME_NAME.fullmatch, names))
+    return {match[0]: _SECONDS_PER_UNIT.get((match[1] or "").lower(), 1.0) for match in matches}
 
 
 def task_column(names: Sequence[str]) -> str | None:
