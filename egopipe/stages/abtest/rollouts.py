@@ -13,8 +13,8 @@ from egopipe.stages.abtest.arms import ARMS
 from egopipe.stages.abtest.paired import CONFIDENCE
 
 _COLUMNS = ("arm", "success")
-_SUCCESS = re.compile(r"1([.,]0+)?|true|yes|y|success")
-_FAILURE = re.compile(r"0([.,]0+)?|false|no|n|failure|fail")
+_SUCCESS = re.compile(r"1([.,]0+)?(e[-+]?0+)?|true|yes|y|success")
+_FAILURE = re.compile(r"0([.,]0+)?(e[-+]?0+)?|false|no|n|failure|fail")
 
 
 def read_rollouts(path: Path) -> dict[str, list[bool]]:

@@ -63,3 +63,8 @@ def test_a_stray_quotation_mark_loses_no_rollouts(tmp_path):
     (path := tmp_path / "a.csv").write_text('arm,success,note\na,1,\nb,1,"slipped\nb,0,\n')
     with pytest.raises(InputError, match=r"Line 3 of .* opens a quotation mark"):
         read_rollouts(path)
+
+
+def test_outcomes_as_numpy_writes_them(tmp_path):
+    (path := tmp_path / "a.csv").write_text("arm,success\na,1.000e+00\nb,0.000E+00\n")
+    assert read_rollouts(path) == {"a": [True], "b": [False]}
