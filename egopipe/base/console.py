@@ -5,6 +5,7 @@ import re
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from datetime import datetime, timedelta
@@ -62,15 +63,30 @@ def silenced(silent: bool = True) -> Iterator[None]:
 
 @contextmanager
 def logged_to(log: Path) -> Iterator[None]:
-    """Append the block's notices to a file, along with the error that ends it."""
+    """Append the block's notices and Python's warnings to a file, along with the error that ends it."""
+    show = warnings.showwarning
+
+    def show_and_log(message: Any, category: type[Warning], *place: Any, **options: Any) -> None:
+        _append(log, f"{category.__name__}: {message}")
+        show(message, category, *place, **options)
+
     _logs.append(log)
+    warnings.showwarning = show_and_log
+    try:
+        with errors_logged_to(log):
+            yield
+    finally:
+        _logs.remove(log)
+        warnings.showwarning = show
+
+
+@contextmanager
+def errors_logged_to(log: Path) -> Iterator[None]:
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
-        _append(log, f"Error: {error or type(error).__name__}")
+        _append(log, f"Error: {str(error) or type(error).__name__}")
         raise
-    finally:
-        _logs.remove(log)
 
 
 def record(message: str) -> None:

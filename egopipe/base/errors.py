@@ -1,10 +1,22 @@
 """Errors that are shown to the user as a message, without a traceback."""
 
 import difflib
+import errno
 import re
 from collections.abc import Iterable
 
 _NAMES_LISTED = 12
+_BAD_PATH = (
+    errno.ENOENT,
+    errno.ENOTDIR,
+    errno.EISDIR,
+    errno.EEXIST,
+    errno.ELOOP,
+    errno.ENAMETOOLONG,
+    errno.EACCES,
+    errno.EPERM,
+    errno.EROFS,
+)
 
 
 class EgopipeError(Exception):
@@ -46,3 +58,27 @@ def check_format_version(found: object, supported: int, what: object) -> None:
         raise InputError(
             f"{what} has format version {found}, and this egopipe reads up to {supported}. Upgrade egopipe."
         )
+
+
+def explained(error: Exception) -> EgopipeError:
+    """Turn any error into a message for the user."""
+    if isinstance(error, EgopipeError):
+        return error
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return EgopipeError(
+            f"The disk is full{f' at {error.filename}' if error.filename else ''}. Free some space "
+            "(`egopipe clean` lists what is unused) and repeat the command: finished work is kept."
+        )
+    if isinstance(error, OSError) and error.errno == errno.EFBIG:
+        return EgopipeError(
+            f"{error.filename or 'A file'} would be larger than `ulimit -f` or the file system allows. "
+            "Raise the limit or use another disk, and repeat the command: finished work is kept."
+        )
+    if isinstance(error, OSError) and error.filename:
+        kind = InputError if error.errno in _BAD_PATH else EgopipeError
+        return kind(f"{error.filename}: {error.strerror}. Check the path and its permissions.")
+    if isinstance(error, RuntimeError) and "home directory" in str(error):  # from Path.expanduser
+        return InputError("A path starts with ~NAME, and there is no such user. Your own home is ~/.")
+    if isinstance(error, RuntimeError) and str(error).startswith("Symlink loop"):  # from Path.resolve
+        return InputError(f"{error}. Check the path.")
+    return EgopipeError(f"{type(error).__name__}: {error}\nSet EGOPIPE_DEBUG=1 to see where it happened.")

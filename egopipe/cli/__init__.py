@@ -1,6 +1,5 @@
 """The command line. Each command imports its stage when it is called, which keeps `--help` quick."""
 
-import errno
 import os
 import sys
 from contextlib import chdir
@@ -11,21 +10,9 @@ import typer
 
 from egopipe import __version__
 from egopipe.base import console
-from egopipe.base.errors import EgopipeError, InputError
+from egopipe.base.errors import explained
 from egopipe.base.gpus import claimed_gpus
 from egopipe.cli import data, deploy, project, rollout, runs
-
-_BAD_PATH = (
-    errno.ENOENT,
-    errno.ENOTDIR,
-    errno.EISDIR,
-    errno.EEXIST,
-    errno.ELOOP,
-    errno.ENAMETOOLONG,
-    errno.EACCES,
-    errno.EPERM,
-    errno.EROFS,
-)
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -79,29 +66,5 @@ def main(arguments: list[str] | None = None) -> None:
     except Exception as error:
         if os.environ.get("EGOPIPE_DEBUG") == "1":
             raise
-        explained = _explained(error)
-        console.notice(f"Error: {explained}")
-        sys.exit(explained.exit_status)
-
-
-def _explained(error: Exception) -> EgopipeError:
-    if isinstance(error, EgopipeError):
-        return error
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return EgopipeError(
-            f"The disk is full{f' at {error.filename}' if error.filename else ''}. Free some space "
-            "(`egopipe clean` lists what is unused) and repeat the command: finished work is kept."
-        )
-    if isinstance(error, OSError) and error.errno == errno.EFBIG:
-        return EgopipeError(
-            f"{error.filename or 'A file'} would be larger than `ulimit -f` or the file system allows. "
-            "Raise the limit or use another disk, and repeat the command: finished work is kept."
-        )
-    if isinstance(error, OSError) and error.filename:
-        kind = InputError if error.errno in _BAD_PATH else EgopipeError
-        return kind(f"{error.filename}: {error.strerror}. Check the path and its permissions.")
-    if isinstance(error, RuntimeError) and "home directory" in str(error):  # from Path.expanduser
-        return InputError("A path starts with ~NAME, and there is no such user. Your own home is ~/.")
-    if isinstance(error, RuntimeError) and str(error).startswith("Symlink loop"):  # from Path.resolve
-        return InputError(f"{error}. Check the path.")
-    return EgopipeError(f"{type(error).__name__}: {error}\nSet EGOPIPE_DEBUG=1 to see where it happened.")
+        console.notice(f"Error: {explained(error)}")
+        sys.exit(explained(error).exit_status)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from egopipe.config.loading import LoadedConfig
 
 _SOURCE_HELP = "A path, sample:aloha_pen, or hf://datasets/owner/name[@revision]."
-Source = Annotated[str | None, typer.Option(metavar="PATH", help=_SOURCE_HELP)]
+SourceOption = Annotated[str | None, typer.Option(metavar="PATH", help=_SOURCE_HELP)]
 
 
 def inspect(
@@ -67,7 +67,7 @@ def fetch(
 
 def convert(
     dataset: Dataset,
-    source: Source = None,
+    source: SourceOption = None,
     part: Annotated[
         int | None,
         typer.Option(
@@ -99,7 +99,7 @@ def convert(
 
 def normstats(
     dataset: Annotated[str | None, typer.Option(metavar="NAME", help="The dataset's name.")] = None,
-    source: Source = None,
+    source: SourceOption = None,
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Cover all episodes of --source, without converting.")
     ] = None,

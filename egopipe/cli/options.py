@@ -50,6 +50,7 @@ class Settings:
 
     def __init__(self, files: list[Path] | None, assignments: list[str] | None, results: Path | None) -> None:
         from egopipe.config.layers import enclosing_project, file_layer
+        from egopipe.config.loading import is_snapshot, snakefile_layers
 
         self._files = [file_layer(file.expanduser()) for file in files or ()]
         self._assignments, self._results = assignments or [], results and str(results)
@@ -58,6 +59,8 @@ class Settings:
             console.notice(f"Using the project in {project}. The paths below start from there.")
             self._typed_in = Path.cwd()
             os.chdir(project)
+        if not any(map(is_snapshot, files or ())):
+            self._files = [*snakefile_layers(), *self._files]
 
     def path(self, typed: Path) -> Path:
         """A path from the command line, which starts from the folder that the command was typed in."""

@@ -6,10 +6,11 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from egopipe.config.base import Count, Integer, Section
+from egopipe.config.base import Count, Integer, Limit, Section
 
 _DIMENSION_OR_RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
-_EGOCENTRIC_KEYS = ("window", "stride", "rotation")
+# The conventions, each with the keys that it reads beside the horizon. actions/space.py has their classes.
+_KEYS_READ = {"none": ("delta",), "aloha": ("delta",), "egocentric": ("window", "stride", "rotation")}
 
 
 def _dimensions(text: str) -> list[int]:
@@ -38,14 +39,14 @@ def _canonical_delta(value: Any) -> str | None:
 
 
 class ActionSettings(Section):
-    horizon: Count = Field(default=50, le=2000)
+    horizon: Annotated[Count, Limit(2000)] = 50
     """Steps in an action chunk."""
     delta: Annotated[str | None, BeforeValidator(_canonical_delta)] = None
     """Dimensions, counted from 0, that are taken relative to the current state, such as "0-5,7-12"."""
     convention: Literal["none", "aloha", "egocentric"] = "none"
     """aloha applies openpi's joint signs and gripper formulae. egocentric gives future hand poses in the
     frame of the head, as EgoVerse does."""
-    window: Count = Field(default=30, le=2000)
+    window: Annotated[Count, Limit(2000)] = 30
     """Egocentric only: the recorded frames that a chunk covers, before it is stretched to the horizon."""
     stride: Count = 1
     """Egocentric only: use every n-th frame of the window. EgoVerse takes 3 for Aria and 1 for the others."""
@@ -58,13 +59,13 @@ class ActionSettings(Section):
 
     @model_validator(mode="after")
     def _refuse_keys_without_effect(self) -> Self:
-        if self.convention != "egocentric":
-            for key in _EGOCENTRIC_KEYS:
-                if getattr(self, key) != ActionSettings.model_fields[key].default:
-                    raise ValueError(f"{key} has an effect only with convention: egocentric")
-        elif self.delta is not None:
-            raise ValueError("egocentric actions are already relative to the head, so set delta to none")
-        elif self.stride > self.window:
+        for key in sorted(set().union(*_KEYS_READ.values()) - set(_KEYS_READ[self.convention])):
+            if getattr(self, key) != ActionSettings.model_fields[key].default:
+                if key == "delta":
+                    raise ValueError(f"{self.convention} actions are already relative, so set delta to none")
+                readers = " or ".join(name for name, keys in _KEYS_READ.items() if key in keys)
+                raise ValueError(f"{key} has an effect only with convention: {readers}")
+        if self.stride > self.window:
             raise ValueError(f"stride ({self.stride}) should not be larger than window ({self.window})")
         return self
 

@@ -1,10 +1,17 @@
 """What every section of the config has in common."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetCoreSchemaHandler, model_validator
+from pydantic_core import core_schema
 
 from egopipe.base.errors import suggest
+
+_limited = ContextVar("limited", default=True)
 
 
 class UnknownKey(ValueError):
@@ -55,6 +62,32 @@ def _not_a_switch(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it should be a number, not true or false")
     return value
+
+
+@dataclass(frozen=True)
+class Limit:
+    """The most that a config may ask for. A model file that was trained with more still opens."""
+
+    le: int
+
+    def __get_pydantic_core_schema__(
+        self, source: Any, handler: GetCoreSchemaHandler
+    ) -> core_schema.CoreSchema:
+        return core_schema.no_info_after_validator_function(self._check, handler(source))
+
+    def _check(self, value: int | None) -> int | None:
+        if _limited.get() and value is not None and value > self.le:
+            raise ValueError(f"it should be less than or equal to {self.le}, not {value}")
+        return value
+
+
+@contextmanager
+def without_limits() -> Iterator[None]:
+    token = _limited.set(False)
+    try:
+        yield
+    finally:
+        _limited.reset(token)
 
 
 def as_list(value: Any) -> Any:

@@ -1,13 +1,23 @@
 """A camera's role: whether it watches the scene or moves with a wrist."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from egopipe.base.errors import InputError, suggest
 
 Role = Literal["scene", "wrist"]
 
 _WRIST_WORDS = ("wrist", "hand", "gripper")
+
+
+class Cameras(NamedTuple):
+    """One dataset's cameras. `roles` is None for the wiring of egopipe 0.1, which went by names alone."""
+
+    names: Sequence[str]
+    roles: Mapping[str, Role] | None
+
+    def role(self, camera: str) -> Role:
+        return self.roles[camera] if self.roles else guessed_role(camera)
 
 
 def guessed_role(camera: str) -> Role:

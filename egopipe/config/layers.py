@@ -50,7 +50,7 @@ def with_default(layers: Sequence[Layer]) -> list[Layer]:
 
 
 def enclosing_project(layers: Sequence[Layer]) -> Path | None:
-    """The nearest folder above this one that has a project's config, if the files need a default config."""
+    """Find the project above the working folder. It is None if this folder or a layer has a whole config."""
     if PROJECT_CONFIG.exists() or any(_is_whole(layer.values) for layer in layers):
         return None
     return next((folder for folder in Path.cwd().parents if _is_project(folder)), None)

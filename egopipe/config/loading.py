@@ -1,7 +1,9 @@
 """From layers of settings to a checked `Config`."""
 
 import json
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,7 +17,7 @@ from egopipe.base.files import write_text
 from egopipe.base.hashes import fingerprint
 from egopipe.config.base import Section, UnknownKey
 from egopipe.config.datasets import DatasetConfig
-from egopipe.config.layers import Layer, assignment_layer, file_layer, merged, with_default
+from egopipe.config.layers import PROJECT_CONFIG, Layer, assignment_layer, file_layer, merged, with_default
 from egopipe.config.registry import registered_layers
 from egopipe.config.runs import RunConfig
 from egopipe.config.schema import AbTestConfig, Config
@@ -25,6 +27,10 @@ from egopipe.layout import Layout
 _Section = TypeVar("_Section", bound=Section)
 
 _FAULTS_SHOWN = 10
+_SNAKEFILES = (Path("Snakefile"), Path("workflow/Snakefile"))
+_CONFIGFILE_LINE = re.compile(rb"""^configfile:\s*(["'])(.+?)\1""", re.MULTILINE)
+# What YAML refuses or folds unless it is escaped. Escaping all would split characters into surrogate pairs.
+_NOT_PLAIN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff\ud800-\udfff]")
 _ENTRIES: dict[str, type[Section]] = {"runs": RunConfig, "datasets": DatasetConfig, "abtests": AbTestConfig}
 
 
@@ -44,8 +50,30 @@ class LoadedConfig:
         """A file with these settings for a child process, which later edits to the config cannot reach."""
         path = self.layout.cache / "configs" / f"{fingerprint(self.values)}.json"
         if not path.exists():
-            write_text(path, json.dumps(self.values, ensure_ascii=False))
+            text = json.dumps(self.values, ensure_ascii=False)
+            write_text(path, _NOT_PLAIN_YAML.sub(lambda found: json.dumps(found[0])[1:-1], text))
         return path
+
+
+def is_snapshot(file: Path) -> bool:
+    return file.parts[-3:-1] == (".cache", "configs")
+
+
+def snakefile_layers(files: Iterable[Path] | None = None) -> list[Layer]:
+    """Read egopipe's sections of the files on a Snakefile's `configfile:` lines.
+
+    Without `files`, they are those that the project's Snakefile names in plain quotes.
+    """
+    if files is None:
+        text = next((file.read_bytes() for file in _SNAKEFILES if file.is_file()), b"")
+        named = _CONFIGFILE_LINE.findall(text) if b"pipeline.smk" in text or b"egopipe" in text else ()
+        files = filter(Path.exists, (Path(os.fsdecode(name)) for _, name in named))
+    # The default config stays the default, which a whole config replaces.
+    layers = (file_layer(file) for file in files if file.resolve() != PROJECT_CONFIG.resolve())
+    return [
+        Layer(each.origin, {key: value for key, value in each.values.items() if key in Config.model_fields})
+        for each in layers
+    ]
 
 
 def load_config(
@@ -100,7 +128,7 @@ def _explain(fault: ErrorDetails, layers: Sequence[Layer], values: dict[str, Any
 
 
 def _in_entries(keys: list[str], values: dict[str, Any]) -> list[str]:
-    """The whole keys that an unknown one may stand for, if it lacks its start, as `train.lr` does."""
+    """Complete a key that lacks its start, as `train.lr` does, in each way that the config allows."""
     if len(keys) == 1:
         first, below = keys[0], values[keys[0]]
     elif len(keys) == 3 and keys[0] in _ENTRIES and keys[1] in _ENTRIES[keys[0]].model_fields:

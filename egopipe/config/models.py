@@ -9,7 +9,7 @@ from egopipe.base import plugins
 from egopipe.base.errors import InputError, suggest
 from egopipe.config.actions import ActionSettings
 from egopipe.config.base import Section
-from egopipe.config.cameras import Role, guessed_role
+from egopipe.config.cameras import Cameras
 
 if TYPE_CHECKING:
     from egopipe.models.interface import Embodiment, Export, PolicyModel
@@ -66,12 +66,13 @@ class ModelSettings(Section):
         """False if a batch is padded to its longest sample, so that samples change each other's last bits."""
         return True
 
-    def camera_places(self, cameras: Sequence[str], roles: Mapping[str, Role] | None) -> dict[str, str]:
-        """Name the part of the model that each camera feeds, and leave out the cameras that it ignores.
+    def camera_places(self, datasets: Sequence[Cameras]) -> list[dict[str, str]]:
+        """For each dataset, name the part of the model that each camera feeds, in the order of reading.
 
-        A change in the answer makes a run stale. `roles` is None for the wiring of egopipe 0.1.
+        Cameras that the model ignores are left out. A role that changes the answer makes a run stale. The
+        words themselves only serve messages.
         """
-        return {camera: roles[camera] if roles else guessed_role(camera) for camera in cameras}
+        return [{name: f"a {each.role(name)} input" for name in each.names} for each in datasets]
 
     def without_dropout(self) -> Self:
         """The same model, but with no randomness in its forward pass."""

@@ -1,6 +1,6 @@
 """One entry under `runs`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -9,14 +9,14 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, fi
 from egopipe.base.errors import suggest
 from egopipe.config.augment import AugmentSettings
 from egopipe.config.base import Count, Integer, Positive, Section, as_list
-from egopipe.config.cameras import Role, guessed_role
+from egopipe.config.cameras import Cameras, Role, guessed_role
 from egopipe.config.models import ModelSettings, model_class
 from egopipe.config.rollout import RolloutSettings
 from egopipe.config.training import TrainSettings
 
 
 class EvaluateSettings(Section):
-    samples: Count = Field(default=256, le=1_000_000)
+    samples: Count = 256
     """Action chunks to sample for each dataset, spread evenly over its held-out episodes."""
     seed: Annotated[Integer, Field(ge=0)] = 0
     """Decides the noise that the chunks are sampled from."""
@@ -112,25 +112,27 @@ class RunConfig(Section):
         total = sum(sorted(self.datasets.values()))
         return {name: self.datasets[name] / total for name in sorted(self.datasets)}
 
-    def effect_of_roles(self, cameras: Sequence[str], roles: Mapping[str, Role]) -> dict[str, str] | None:
-        """Describe the cameras that the model reads, for a fingerprint.
-
-        It is None if egopipe 0.1, which went by names alone, treated each of them in the same way.
-        """
-        places, augment = self.model.camera_places(cameras, roles), self.augment
+    def roles_that_count(self, datasets: Sequence[Cameras]) -> list[dict[str, Role] | None]:
+        """Give each dataset's roles for a fingerprint, or None if egopipe 0.1 treated its cameras alike."""
+        augment, by_name = self.augment, [Cameras(each.names, None) for each in datasets]
         moves = augment.enabled and (augment.crops or augment.rotation > 0)
 
-        def moved_by_name(camera: str) -> bool:
-            return not any(part in camera for part in augment.colour_only)
+        def is_as_before(camera: str, role: Role) -> bool:
+            moved_before = not any(part in camera for part in augment.colour_only)
+            return role == guessed_role(camera) and (
+                not moves or augment.may_move(camera, role) == moved_before
+            )
 
-        unchanged = places == self.model.camera_places(cameras, None) and all(
-            roles[camera] == guessed_role(camera)
-            and (not moves or augment.may_move(camera, roles[camera]) == moved_by_name(camera))
-            for camera in places
-        )
-        return (
-            None if unchanged else {camera: f"{roles[camera]}, {place}" for camera, place in places.items()}
-        )
+        counted: list[dict[str, Role] | None] = []
+        for cameras, now, before in zip(
+            datasets, *map(self.model.camera_places, (datasets, by_name)), strict=True
+        ):
+            roles = {camera: cameras.role(camera) for camera in now or cameras.names}
+            same = list(now.items()) == list(before.items()) and all(
+                is_as_before(camera, roles[camera]) for camera in now
+            )
+            counted.append(None if same else roles)
+        return counted
 
     def training_settings(self, *also: str) -> dict[str, Any]:
         """The settings that decide the model, as plain data, with any later stage's sections in `also`."""

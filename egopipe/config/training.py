@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from egopipe.config.base import Count, Integer, NotNegative, Positive, Section, Share, as_list
+from egopipe.config.base import Count, Integer, Limit, NotNegative, Positive, Section, Share, as_list
 
 
 class CompileSettings(Section):
@@ -32,9 +32,9 @@ class TrainSettings(Section):
         }
     )
 
-    steps: Count = Field(default=30_000, le=1_000_000_000)
+    steps: Annotated[Count, Limit(1_000_000_000)] = 30_000
     """Optimizer steps."""
-    batch_size: Count = Field(default=32, le=65_536)
+    batch_size: Annotated[Count, Limit(65_536)] = 32
     """Samples in a step, over all datasets, devices and micro-batches."""
     accumulate: Count = 1
     """Split each step into this many micro-batches, to save memory."""
@@ -57,15 +57,15 @@ class TrainSettings(Section):
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
     """Of the arithmetic; trained weights stay float32. auto is bfloat16 on a GPU that has it."""
     compile: CompileSettings = CompileSettings()
-    eval_samples: Count = Field(default=256, le=65_536)
+    eval_samples: Annotated[Count, Limit(65_536)] = 256
     """Held-out samples per dataset on which the held-out loss is taken."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes a GPU if there is one."""
     strategy: Literal["ddp", "fsdp"] = "ddp"
     """With several devices: a copy of the model on each, or one model sharded over them by FSDP2."""
-    timeout_minutes: Positive = Field(default=10.0, le=100_000)
+    timeout_minutes: Positive = 10.0
     """How long a rank waits for another that has hung or vanished, before it exits."""
-    threads: Count | None = Field(default=None, le=1024)
+    threads: Annotated[Count | None, Limit(1024)] = None
     """Threads that decode frames; null chooses by the cores and the device."""
     log_every: Count = 25
     """Steps between reads of the losses from the device. Every step gets its row in metrics.csv."""

@@ -100,7 +100,7 @@ class Artifact:
     def current(self, recipe: Recipe) -> Receipt | None:
         """The receipt of the published outputs, if they are intact and follow this recipe."""
         receipt = self.published()
-        if receipt and receipt.recipe.fingerprint == recipe.fingerprint:
+        if receipt and receipt.recipe.fingerprint == recipe.fingerprint and not self._is_replaced(receipt):
             return None if self.damaged(receipt, self.folder) else receipt
         return None
 
@@ -138,14 +138,16 @@ class Artifact:
             with self.locked():
                 if self.finished(receipt.recipe) != receipt:
                     self._copy_to_history(receipt)
+
+    def unshare(self) -> None:
+        """Replace the hard link that release 0.1.0 published with a copy. A later call tries again."""
         main = self.paths[0]
-        # Release 0.1.0 published the main output as a hard link. A later call mends it if this one cannot.
         with suppress(OSError):
-            if main.samefile(kept := self.history(receipt.recipe) / main.name):
+            if main.stat().st_nlink > 1:
                 with self.locked(_give_up):
-                    if self.published() == receipt:
+                    if any(map(main.samefile, self.folder.glob(f"{HISTORY}/*/{main.name}"))):
                         times = main.stat()
-                        copy(kept, main)
+                        copy(main, main)
                         os.utime(main, ns=(times.st_atime_ns, times.st_mtime_ns))
 
     def set_aside_unkept(self) -> None:
@@ -179,6 +181,14 @@ class Artifact:
 
     def _holds(self, path: Path, digest: str) -> bool:
         return path.is_file() and self.digests.of_file(path) == digest
+
+    def _is_replaced(self, receipt: Receipt) -> bool:
+        """Whether a forced build has finished a successor, and was stopped before it had published that."""
+        kept = self.history(receipt.recipe)
+        if read_receipt(kept / RECEIPT) in (None, receipt):
+            return False
+        earlier = map(read_receipt, kept.parent.glob(f"{kept.name}.earlier-*/{RECEIPT}"))
+        return receipt in earlier and self.finished(receipt.recipe) is not None
 
     def _is_in_history(self, name: str, digest: str) -> bool:
         receipts = {path.parent: read_receipt(path) for path in (self.folder / HISTORY).glob(f"*/{RECEIPT}")}

@@ -37,8 +37,10 @@ class Step:
     """Runs whenever the step is found or made current."""
     when_busy: Callable[[], None] | None = None
     """Runs if another process is building the step. It may raise; otherwise this process waits."""
-    needs_repair: Callable[[], bool] = lambda: False
-    """Says whether a finished result has lost something that its receipt does not cover."""
+    damage: Callable[[], str | None] = nothing
+    """Says what a finished result has lost, of the things that its receipt does not cover."""
+    when_forced: Callable[[], None] = nothing
+    """Runs before a forced build, which it may refuse."""
     forced: bool = False
     receipt: Receipt | None = field(default=None, init=False)
     """Set by `ensure`. From then on this process reads that result, whatever others publish."""
@@ -54,7 +56,7 @@ class Step:
         return self._plan()[0]
 
     def is_current(self) -> bool:
-        return self.artifact.published() is not None and self.artifact.current(self.recipe) is not None
+        return bool(self.artifact.published() and self.artifact.current(self.recipe)) and not self.damage()
 
     def finished(self) -> Receipt | None:
         """The receipt of what this step will publish, if that work is already done."""
@@ -79,7 +81,10 @@ class Step:
             return ["not built yet"]
         if published.recipe.fingerprint == self.recipe.fingerprint:
             damaged = self.artifact.damaged(published, self.artifact.folder)
-            return [f"{path.name} is {'altered' if path.exists() else 'missing'}" for path in damaged]
+            reasons = [f"{path.name} is {'altered' if path.exists() else 'missing'}" for path in damaged]
+            if not reasons and not self.artifact.current(self.recipe):
+                return ["a forced result is finished and not yet published"]
+            return reasons or list(filter(None, [self.damage()]))
         reasons = _differences(published.recipe, self.recipe)
         if PENDING in self.recipe.inputs.values():
             reasons += [f"waits for {step.label}" for step in self.needs if not step.is_current()]
@@ -144,7 +149,12 @@ def ensure(step: Step) -> Receipt:
     artifact = step.artifact
     with console.logged_to(artifact.log):
         ensure_needs(step)
-        again = step.forced or step.needs_repair()
+        artifact.unshare()
+        if step.forced:
+            step.when_forced()
+        elif damage := step.damage():
+            console.notice(f"{step.label}: {damage}. Repairing it.")
+        again = step.forced or damage
         if not again and (receipt := artifact.current(step.recipe)):
             artifact.secure(receipt)
         else:

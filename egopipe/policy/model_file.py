@@ -1,6 +1,7 @@
 """`model.ckpt`: one file with all that inference needs, readable with `torch.load(weights_only=True)`."""
 
 import pickle
+import re
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,13 +14,14 @@ from torch import Tensor
 from egopipe.base import plugins
 from egopipe.base.errors import InputError, check_format_version, suggest
 from egopipe.base.files import replacing
+from egopipe.config.base import without_limits
 from egopipe.config.models import BUILT_IN, ENTRY_POINTS, model_class
 from egopipe.config.runs import RunConfig
 from egopipe.layout import CHECKPOINTS
 from egopipe.models.interface import PolicyModel
 from egopipe.policy.robot import Robot
 
-MODEL_FORMAT_VERSION = 1
+MODEL_FORMAT_VERSION = 2  # version 1 lacks keys that have defaults, such as the cameras' roles
 _REMEDY = "Name a model.ckpt that `egopipe train` wrote, or copy it again."
 
 
@@ -67,6 +69,7 @@ def write_model_file(path: Path, content: ModelFile) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
+@without_limits()
 def read_model_file(path: Path) -> ModelFile:
     stored = _load(path)
     check_format_version(
@@ -122,7 +125,8 @@ def _load(path: Path) -> Any:
 
 def _refuse_checkpoint(path: Path) -> None:
     """Recognize the state that training resumes from, or a part of it."""
-    if CHECKPOINTS in (each.name for each in (path, *path.parents[:2])):
+    steps = (*path.glob("step-*"), path, path.parent) if path.is_dir() else (path.parent,)
+    if any(re.fullmatch(r"step-[0-9]{9}", step.name) and step.parent.name == CHECKPOINTS for step in steps):
         raise InputError(
             f"{path} belongs to the checkpoints that an unfinished training resumes from, and is not a model "
             "file. Run the same `egopipe train` command to finish it, and name the model.ckpt that it writes."

@@ -13,7 +13,7 @@ from egopipe.actions import ActionSpace
 from egopipe.actions.norm_stats import NormStats
 from egopipe.actions.normalize import Mode, Normalizer
 from egopipe.config.actions import ActionSettings
-from egopipe.config.cameras import Role, guessed_role
+from egopipe.config.cameras import Cameras, Role
 from egopipe.images import letterbox, to_unit_float
 from egopipe.models.interface import Embodiment, Observation, PolicyModel
 
@@ -41,7 +41,7 @@ class Robot:
     history: Sequence[int] | None = None  # the model's `ModelSettings.history`
 
     def role(self, camera: str) -> Role:
-        return self.roles[camera] if self.roles else guessed_role(camera)
+        return Cameras(list(self.cameras), self.roles).role(camera)
 
     def present_state(self, state: np.ndarray) -> np.ndarray:
         """Drop the past from a batch of states. Actions are relative to what is left, (B, state_dim)."""

@@ -4,22 +4,21 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import PARTIAL_NAME, exclusive
 from egopipe.data.store.manifest import read_manifest
 from egopipe.data.store.summary import size_text
-from egopipe.data.store.writing import EPISODES, committed_record
+from egopipe.data.store.writing import committed_record
 from egopipe.data.store.zarr_layout import METADATA
-from egopipe.layout import CHECKPOINTS, HISTORY, MANIFEST, Layout
+from egopipe.layout import CHECKPOINTS, EPISODES, HISTORY, MANIFEST, Layout, local_source
 from egopipe.plan.artifacts import RECEIPT, Artifact, read_receipt
 from egopipe.plan.steps import PENDING, Step
-from egopipe.stages.dag import STAGES, Dag
+from egopipe.stages.dag import STAGES, Dag, NamedPaths
 
 _HISTORY_NAME = re.compile(r"[0-9a-f]{20}(\.(earlier|again)-[0-9]+|\.copied)?")
 
@@ -36,18 +35,16 @@ def clean(dag: Dag, *, delete: bool) -> None:
     steps_in = defaultdict(list)
     for step in dag.all_steps():
         steps_in[step.artifact.folder].append(step)
-    with ExitStack() as locks:
-        for lock in (lock for folder in folders if delete for lock in folder.glob(".*.lock")):
-            locks.enter_context(exclusive(lock, partial(_refuse, lock)))
-        named = _Named(dag)
-        for unused in [
-            each for folder in folders for each in _unused_in(folder, steps_in[folder], dag, named)
-        ]:
-            size = sum(file.lstat().st_size for file in unused.files)
-            print(f"{size_text(size):>10}  {unused.path}{_remarks(unused)}")
-            total, count = total + size, count + 1
-            if delete:
-                _delete(unused)
+    for folder in folders if delete else ():
+        _locked(folder).close()  # any stage that is running refuses before the first file goes
+    for folder in folders:
+        with _locked(folder) if delete else nullcontext():
+            for unused in _unused_in(folder, steps_in[folder], dag):
+                size = sum(file.lstat().st_size for file in unused.files)
+                print(f"{size_text(size):>10}  {unused.path}{_remarks(unused)}")
+                total, count = total + size, count + 1
+                if delete:
+                    _delete(unused)
     if not count:
         print("Nothing is unused.")
     elif delete:
@@ -56,29 +53,11 @@ def clean(dag: Dag, *, delete: bool) -> None:
         print(f"{size_text(total)} is unused. Nothing was deleted; add --delete to do so.")
 
 
-class _Named:
-    """The paths under the results folder that any value of the config names, whatever its key."""
-
-    def __init__(self, dag: Dag) -> None:
-        root, self._paths = dag.layout.root.resolve(), set()
-        for text in set(_texts(dag.loaded.values)):
-            with suppress(OSError, ValueError, RuntimeError):  # most values are no paths
-                path = Path(text).expanduser()
-                if path.exists():
-                    places = (path.resolve(), path.parent.resolve() / path.name)
-                    self._paths |= {place for place in places if root in place.parents}
-        self._holders = {parent for path in self._paths for parent in path.parents}
-
-    def covers(self, path: Path) -> bool:
-        path = path.resolve()
-        return path in self._holders or not self._paths.isdisjoint((path, *path.parents))
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        yield from _texts(item)
+def _locked(folder: Path) -> ExitStack:
+    with ExitStack() as locks:
+        for lock in folder.glob(".*.lock"):
+            locks.enter_context(exclusive(lock, partial(_refuse, lock)))
+        return locks.pop_all()
 
 
 def _artifact_folders(layout: Layout) -> Iterator[Path]:
@@ -92,10 +71,12 @@ def _artifact_folders(layout: Layout) -> Iterator[Path]:
         folders.sort()
 
 
-def _unused_in(folder: Path, steps: Sequence[Step], dag: Dag, named: _Named) -> list[Unused]:
-    wanted = {_wanted_fingerprint(step) for step in steps}
-    if None in wanted:
-        return []  # what the config needs from this folder cannot be told yet
+def _unused_in(folder: Path, steps: Sequence[Step], dag: Dag) -> list[Unused]:
+    wanted, named = {_wanted_fingerprint(step) for step in steps}, dag.named
+    if None in wanted or _has_lost_its_source(folder, dag):
+        return []  # what the config needs from it cannot be told yet, or could never be made again
+    forced = (step.artifact.work_folder(step.recipe) for step in steps)
+    wanted |= {work.name for work in forced if (work / CHECKPOINTS).exists()}
     published = (dag.artifact(stage, folder).published() for stage in STAGES)
     wanted |= {receipt.recipe.fingerprint for receipt in published if receipt}
     found = [
@@ -110,6 +91,11 @@ def _unused_in(folder: Path, steps: Sequence[Step], dag: Dag, named: _Named) -> 
         manifests = {*folder.glob("manifest*.json"), *folder.glob(f"{HISTORY}/*/{MANIFEST}")} - going
         found += _unused_episodes(folder, manifests, named) if manifests else []
     return [unused for unused in found if unused.files]
+
+
+def _has_lost_its_source(folder: Path, dag: Dag) -> bool:
+    dataset = dag.config.datasets.get(folder.name) if folder.parent == dag.layout.datasets else None
+    return bool(dataset and (source := local_source(dataset.source)) and not source.exists())
 
 
 def _wanted_fingerprint(step: Step) -> str | None:
@@ -133,7 +119,7 @@ def _written_in_history(work: Path, dag: Dag) -> list[Path]:
     return [*sorted(files), *([] if any(map(Path.exists, damaged)) else [work / RECEIPT])]
 
 
-def _unused_episodes(folder: Path, manifests: set[Path], named: _Named) -> Iterator[Unused]:
+def _unused_episodes(folder: Path, manifests: set[Path], named: NamedPaths) -> Iterator[Unused]:
     try:
         used = {episode.path for path in manifests for episode in read_manifest(path).episodes}
     except InputError:
@@ -146,12 +132,12 @@ def _unused_episodes(folder: Path, manifests: set[Path], named: _Named) -> Itera
             yield Unused(path, [*sorted(written & set(_files_under(path))), path / METADATA])
 
 
-def _scraps(folder: Path, named: _Named) -> list[Unused]:
+def _scraps(folder: Path, named: NamedPaths) -> list[Unused]:
     partial_work = (path for path in _own_entries(folder, named) if PARTIAL_NAME.fullmatch(path.name))
     return [Unused(path, _files_under(path)) for path in partial_work]
 
 
-def _own_entries(folder: Path, named: _Named) -> list[Path]:
+def _own_entries(folder: Path, named: NamedPaths) -> list[Path]:
     """egopipe makes no symbolic links, so those lead to something of the user's."""
     return [path for path in sorted(folder.glob("*")) if not path.is_symlink() and not named.covers(path)]
 

@@ -5,10 +5,11 @@ Commands, Snakemake, `status` and `clean` all get their steps here. It imports n
 
 import os
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
@@ -94,7 +95,7 @@ class Dag:
                 self._planning.pop()
             self._depths[step] = 1 + max((self._depths[need] for need in step.needs), default=0)
             _limit_the_chain(label, self._depths[step])
-            step.forced = label in self._forced
+            step.forced, step.when_forced = label in self._forced, partial(self._refuse_if_named, step)
             self._steps[label] = step
         return self._steps[label]
 
@@ -121,7 +122,17 @@ class Dag:
         for candidate in (path.parent.resolve() / path.name, path.resolve()):
             if candidate in self._published:
                 return self.step(*self._published[candidate])
+            if candidate.name == MODEL and (training := abtest.training_in(self, candidate.parent)):
+                return training
         return None
+
+    @cached_property
+    def named(self) -> "NamedPaths":
+        return NamedPaths(self.loaded)
+
+    @cached_property
+    def run_folders(self) -> set[Path]:
+        return {self.layout.run(name).resolve() for name in self.config.runs}
 
     def run(self, name: str) -> RunConfig:
         return self._derived_runs[name][0] if name in self._derived_runs else self.config.run(name)
@@ -141,17 +152,54 @@ class Dag:
         }
 
     def _refuse_a_cycle(self, label: str) -> None:
-        """Only `init_from` can close a cycle, so every step in one is a training."""
+        """Only `init_from` can close a cycle, so it is told by its trainings."""
         if label in self._planning:
-            first, *others = (
-                each.partition(" ")[2] for each in self._planning[self._planning.index(label) :]
-            )
+            cycle = (each.partition(" ") for each in self._planning[self._planning.index(label) :])
+            first, *others = (name for stage, _, name in cycle if stage == "train")
             through = f", through {', '.join(others)}" if others else ""
+            key = f"The init_from of {first}" if first in self._derived_runs else f"runs.{first}.init_from"
             raise InputError(
-                f"runs.{first}.init_from leads back to the run's own model{through}, so training would never "
-                f"be current. Copy {self.layout.run(first) / MODEL} to another name and start from the copy, "
-                "or give the continued run a name of its own."
+                f"{key} leads back to the run's own model{through}, so training would never be current. "
+                f"Copy {self.layout.run(first) / MODEL} to another name and start from the copy, or give "
+                "the continued run a name of its own."
             )
+
+    def _refuse_if_named(self, step: Step) -> None:
+        if self.named.points_into(kept := step.artifact.history(step.recipe)):
+            raise InputError(
+                f"The config names a file in {kept}, and forcing {step.label} would put another in its "
+                "place. Copy that file out of the history, and name the copy."
+            )
+
+
+class NamedPaths:
+    """The paths under the results folder that any text of the config names, wherever it stands."""
+
+    def __init__(self, loaded: LoadedConfig) -> None:
+        root, self._paths = loaded.layout.root.resolve(), set()
+        for text in set(_texts(loaded.values)):
+            with suppress(OSError, ValueError, RuntimeError):  # most texts are no paths
+                path = Path(text).expanduser()
+                if path.exists():
+                    places = (path.resolve(), path.parent.resolve() / path.name)
+                    self._paths |= {place for place in places if root in place.parents}
+        self._holders = {holder for path in self._paths for holder in (path, *path.parents)}
+
+    def points_into(self, folder: Path) -> bool:
+        return folder.resolve() in self._holders
+
+    def covers(self, path: Path) -> bool:
+        """Whether the path is named, holds something that is, or lies in a folder that is."""
+        return self.points_into(path) or not self._paths.isdisjoint(path.resolve().parents)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    for item in (
+        [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else ()
+    ):
+        yield from _texts(item)
 
 
 def _limit_the_chain(label: str, length: int) -> None:

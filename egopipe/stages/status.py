@@ -12,12 +12,15 @@ def print_status(dag: Dag) -> None:
     width = max((len(step.label) for step in steps), default=0)
     for step in steps:
         print(f"{step.label:<{width}}  {_state(step)}")
+    for step in dag.all_steps():
+        step.artifact.unshare()
 
 
 def _state(step: Step) -> str:
     try:
         if step.is_current():
-            return "up to date"
+            saved = _saved_step(step)
+            return f"up to date (--force resumes a training saved at step {saved})" if saved else "up to date"
         reasons = "; ".join(step.reasons())
         notes = "".join(f" ({note})" for note in (_progress(step), _earlier_result(step)) if note)
         return f"stale: {reasons}{notes}" if step.artifact.published() else f"{reasons}{notes}"
@@ -29,9 +32,13 @@ def _progress(step: Step) -> str | None:
     if not step.artifact.has_begun() or PENDING in step.recipe.inputs.values():
         return None
     if step.finished():
-        return "already computed, in the history"
+        return None if step.damage() else "already computed, in the history"
+    return f"saved at step {saved}, from which it resumes" if (saved := _saved_step(step)) else None
+
+
+def _saved_step(step: Step) -> int | None:
     saved = max((step.artifact.work_folder(step.recipe) / CHECKPOINTS).glob("step-*[0-9]"), default=None)
-    return f"saved at step {int(saved.name.removeprefix('step-'))}, from which it resumes" if saved else None
+    return int(saved.name.removeprefix("step-")) if saved else None
 
 
 def _earlier_result(step: Step) -> str | None:

@@ -7,19 +7,19 @@ each rule has a marker file among its inputs, which is made new if the step is s
 import os
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from egopipe.base import console
-from egopipe.base.errors import EgopipeError, InputError, suggest
+from egopipe.base.errors import InputError, explained, suggest
 from egopipe.base.files import partial_name
 from egopipe.base.gpus import CLAIM_VARIABLE
 from egopipe.base.hashes import fingerprint
 from egopipe.base.processes import EGOPIPE
 from egopipe.config.layers import Layer, enclosing_project, file_layer
-from egopipe.config.loading import LoadedConfig, load_config
+from egopipe.config.loading import LoadedConfig, load_config, snakefile_layers
 from egopipe.config.schema import Config
 from egopipe.config.yaml_text import typed_scalars
 from egopipe.layout import Layout, packaged_project
@@ -49,6 +49,7 @@ class Pipeline:
             self._load()
         self.layout: Layout = self._dag.layout
         self.root = _without_braces(self.layout.root)
+        self._checked_edits = workflow.remote_exec
 
     @property
     def dag(self) -> Dag:
@@ -61,6 +62,21 @@ class Pipeline:
                         "stand above the `include:` line of the Snakefile."
                     )
         return self._dag
+
+    def guard(self, job_class: Any) -> None:
+        """Have Snakemake's `Job` set aside what came after planning, before it deletes a job's outputs."""
+        stages = {stage.rule: name for name, stage in STAGES.items()}
+
+        def guarded(delete: Callable[..., Awaitable[None]]) -> Callable[..., Awaitable[None]]:
+            async def set_aside_first(job: Any, *arguments: Any, **options: Any) -> None:
+                if job.rule.name in stages:
+                    self.dag.artifact(stages[job.rule.name], Path(job.output[0]).parent).set_aside_unkept()
+                await delete(job, *arguments, **options)
+
+            return set_aside_first
+
+        job_class.remove_existing_output = guarded(job_class.remove_existing_output)
+        job_class.cleanup = guarded(job_class.cleanup)
 
     @property
     def config(self) -> Config:
@@ -89,6 +105,9 @@ class Pipeline:
 
     def step(self, stage: str, name: str) -> Step:
         with plain_errors():
+            if not self._checked_edits:  # steps are first asked for once the whole Snakefile has run
+                self._checked_edits = True
+                _warn_of_edits(self._workflow)
             return self.dag.step(stage, name)
 
     def is_stale(self, step: Step) -> bool:
@@ -104,7 +123,7 @@ class Pipeline:
         """An output of each step upstream, with whether the step has to run after it."""
         return {
             self._as_input(need.artifact.paths[0]): self.is_stale(step) and self.is_stale(need)
-            for need in step.upstream()
+            for need in map(self._with_a_rule, step.upstream())
         }
 
     def marker(self, step: Step) -> str:
@@ -134,13 +153,21 @@ class Pipeline:
         if workflow.remote_exec:  # the config as it was when Snakemake started, whatever was edited since
             loaded = load_config([Path(os.environ[_SUBMITTED_CONFIG])])
         else:
-            layers = [_own_sections(Path(file)) for file in workflow.configfiles[len(given.configfiles) :]]
+            own_files = [Path(file) for file in workflow.configfiles[len(given.configfiles) :]]
+            for file in own_files:
+                _warn_of_other_keys(file)
+            layers = snakefile_layers(own_files)
             layers += [file_layer(Path(file)) for file in given.configfiles]
             loaded = load_config(layers, overrides=[Layer("--config", typed_scalars(dict(given.config)))])
             _refuse_a_subfolder(layers)
             os.environ[_SUBMITTED_CONFIG] = str(loaded.snapshot())
         self._dag = Dag(loaded)
         workflow.config["user"] = loaded.config.user
+
+    def _with_a_rule(self, step: Step) -> Step:
+        """The training of an A/B test's arm is a part of its trial's job."""
+        is_part = step.artifact.stage == "train" and step.name not in self.config.runs
+        return self.dag.step("trial", step.name) if is_part else step
 
     def _is_forced(self, step: Step) -> bool:
         """Whether `--forceall`, `--forcerun` or `--force` names the step's rule or one of its outputs."""
@@ -155,6 +182,7 @@ class Pipeline:
 
     def _protect_outputs(self, step: Step) -> None:
         """Snakemake deletes a job's outputs before it starts, and may start one for reasons of its own."""
+        step.artifact.unshare()
         if step.is_current() and (receipt := step.artifact.published()):
             step.artifact.secure(receipt)
             step.when_current()
@@ -187,17 +215,31 @@ class Pipeline:
         return self._as_input(self.layout.cache / "flags" / name)
 
 
-def _own_sections(file: Path) -> Layer:
-    """A Snakefile's `configfile:` may also hold keys for its own rules, and those are left to them."""
-    layer = file_layer(file)
-    for key in layer.values.keys() - Config.model_fields.keys():
+def _warn_of_other_keys(file: Path) -> None:
+    for key in file_layer(file).values.keys() - Config.model_fields.keys():
         console.warn(
             f"egopipe does not read {key!r} in {file}. If it is for your own rules, move it under `user`. "
             f"{suggest(key, Config.model_fields)}"
         )
-    return Layer(
-        layer.origin, {key: value for key, value in layer.values.items() if key in Config.model_fields}
-    )
+
+
+def _warn_of_edits(workflow: Any) -> None:
+    """What a Snakefile's Python writes into `config` cannot reach egopipe's commands when run by hand."""
+    if not workflow.config.keys() - {"user"}:
+        return
+    from snakemake.common.configfile import load_configfile
+    from snakemake.utils import update_config
+
+    given: dict[str, Any] = {}
+    for file in workflow.configfiles:
+        update_config(given, load_configfile(file))
+    update_config(given, workflow.config_settings.overwrite_config or {})
+    for key in Config.model_fields.keys() - {"user"}:
+        if workflow.config.get(key) != given.get(key):
+            console.warn(
+                f"The Snakefile changes config[{key!r}], and egopipe does not read that change. Put it into "
+                "a file, and name that on a `configfile:` line."
+            )
 
 
 def _refuse_a_subfolder(layers: list[Layer]) -> None:
@@ -225,8 +267,8 @@ def plain_errors() -> Iterator[None]:
     """Snakemake would bury the message in a traceback and exit with 1. It holds no lock at this point."""
     try:
         yield
-    except EgopipeError as error:
+    except Exception as error:
         if os.environ.get("EGOPIPE_DEBUG") == "1":
             raise
-        console.notice(f"Error: {error}")
-        os._exit(error.exit_status)
+        console.notice(f"Error: {explained(error)}")
+        os._exit(explained(error).exit_status)

@@ -35,7 +35,9 @@ class Compilation:
     """Compiles a model's blocks, and counts the graphs of each step. It does nothing if compiling is off."""
 
     def __init__(self, model: PolicyModel, settings: CompileSettings, device: torch.device) -> None:
-        self.enabled = settings.enabled
+        self.enabled = settings.enabled and bool(model.repeated_blocks())
+        if settings.enabled and not self.enabled:
+            console.warn("train.compile.enabled has no effect, as this model declares no repeated blocks.")
         self.graphs = self.graph_breaks = self.fallbacks = 0
         self.recompiles = 0  # graphs made after the first step
         self._uses_cuda_graphs = self.enabled and settings.mode in _CUDA_GRAPH_MODES

@@ -73,8 +73,8 @@ def check_batch_divides(shares: Mapping[str, float], settings: TrainSettings, ra
         if size < ranks * settings.accumulate:
             raise InputError(
                 f"Dataset {name} has {size} of a step's {settings.batch_size} samples, too few for {ranks} "
-                f"device(s) with {settings.accumulate} pass(es) each. Raise train.batch_size, or lower "
-                "train.accumulate or the devices."
+                f"device(s) with {settings.accumulate} micro-batch(es) each. Raise train.batch_size, or "
+                "lower train.accumulate or the devices."
             )
 
 

@@ -7,6 +7,7 @@ import torch
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
+from egopipe.config.cameras import Cameras
 from egopipe.config.runs import RunConfig
 from egopipe.models.interface import PolicyModel
 from egopipe.policy.model_file import read_model_file
@@ -50,17 +51,25 @@ def load_starting_weights(run: RunConfig, model: PolicyModel, robots: Sequence[R
     model.load_state_dict(given, strict=False)
     console.notice(f"Starting from the weights of {path}.")
     before, now = _camera_places(source.settings, source.robots), _camera_places(run, robots)
-    for camera in sorted(before.keys() & now.keys()):
-        if before[camera] != now[camera]:
+    for (dataset, camera), place in now.items():
+        # A dataset under a new name is known by its cameras' names.
+        earlier = before.get((dataset, camera)) or next(
+            (was for (_, name), was in before.items() if name == camera), place
+        )
+        if earlier != place:
             console.warn(
-                f"{camera} fed {before[camera]} in {path}, and feeds {now[camera]} in this run, so it starts "
-                "from another camera's weights. Set the dataset's camera_roles to keep it in its place."
+                f"{camera} fed {earlier} in {path}, and feeds {place} in this run, so it starts from another "
+                "camera's weights. Set the dataset's camera_roles to keep it in its place."
             )
 
 
-def _camera_places(run: RunConfig, robots: Sequence[Robot]) -> dict[str, str]:
-    places = (run.model.camera_places(list(robot.cameras), robot.roles) for robot in robots)
-    return {camera: place for each in places for camera, place in each.items()}
+def _camera_places(run: RunConfig, robots: Sequence[Robot]) -> dict[tuple[str, str], str]:
+    places = run.model.camera_places([Cameras(list(robot.cameras), robot.roles) for robot in robots])
+    return {
+        (robot.name, camera): place
+        for robot, own in zip(robots, places, strict=True)
+        for camera, place in own.items()
+    }
 
 
 def freeze_in_bfloat16(model: PolicyModel) -> None:

@@ -66,7 +66,7 @@ def join_world(device_setting: str, timeout_minutes: float) -> Iterator[World]:
     if size == 1:
         yield World(device)
         return
-    timeout = timedelta(minutes=timeout_minutes)
+    timeout = timedelta(minutes=min(timeout_minutes, 1e7))  # torch counts nanoseconds in 64 bits
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     yield World(device, rank, size, distributed.new_group(backend="gloo", timeout=timeout))
     # Not after an error: closing waits for the other ranks, which may be waiting for this one.

@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from egopipe import InputError
+from egopipe.config.layers import Layer
 from egopipe.config.loading import load_config
 from egopipe.layout import packaged_project
 
@@ -153,3 +154,9 @@ def test_the_full_config_takes_nothing_from_the_default():
     config = load_config([packaged_project() / "config/full.yaml"]).config
     assert config.dataset("aloha_pen").source.startswith("hf://")
     assert [config.run(name).model.size for name in config.runs] == ["base", "default"]
+
+
+def test_a_snapshot_gives_back_any_text(tmp_path):
+    task = "a\x85b\x7f\u2028 \U0001f916 \ufeff"
+    given = [Layer("test", {"results": str(tmp_path), "datasets": {"aloha_pen": {"task": task}}})]
+    assert load_config([load_config(given).snapshot()]).config.dataset("aloha_pen").task == task

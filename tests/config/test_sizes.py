@@ -21,7 +21,6 @@ CONFIG = {
         ("runs.p.train.batch_size", 65536),
         ("runs.p.train.eval_samples", 65536),
         ("runs.p.train.threads", 1024),
-        ("runs.p.evaluate.samples", 10**6),
         ("runs.p.profile.traced_steps", 1000),
         ("runs.p.model.lora_rank", 1024),
         ("runs.h.model.image_size", 2048),

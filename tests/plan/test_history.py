@@ -3,8 +3,12 @@
 import json
 import os
 import shutil
+import warnings
 
 import pytest
+
+from egopipe import open_store
+from tests.support.coded import coded_frames, write_video
 
 MODEL = "results/base/model.ckpt"
 
@@ -161,3 +165,83 @@ def test_a_real_trainings_log_has_the_losses_of_its_table(project):
     log = (project.root / "results/pi05/train.log").read_text()
     assert f"step {step}: loss {float(loss):.4g}" in log
     assert f"heldout_loss {float(held_out):.4g}" in log
+
+
+def test_a_forced_model_that_could_not_be_published_is_published_next_time(cheap, monkeypatch):
+    first = trained(cheap)
+    with monkeypatch.context() as patch:
+        patch.setattr("egopipe.plan.artifacts.copy", lambda *_: 1 / 0)
+        cheap.say("train", "base", "--force", status=1)
+    (second,) = cheap.contents() - {first}
+    assert "not yet published" in cheap.states()["train base"]
+    assert (trained(cheap), cheap.built.count("train base")) == (second, 2)
+
+
+def test_force_is_refused_where_it_would_swap_a_file_that_the_config_names(cheap):
+    model = trained(cheap)
+    (kept,) = cheap.root.glob("results/base/history/*/model.ckpt")
+    cheap.edit("runs.tuned.init_from", str(kept))
+    assert "name the copy" in cheap.say("train", "base", "--force", status=2)
+    assert kept.read_bytes() == model
+
+
+def test_a_stopped_forced_training_is_shown_and_is_not_cleaned(cheap):
+    trained(cheap)
+    (kept,) = cheap.root.glob("results/base/history/*")
+    saved = kept.with_suffix(".again-1") / "checkpoints/step-000000007/index.json"
+    saved.parent.mkdir(parents=True)
+    saved.write_text("{}")
+    assert cheap.states()["train base"] == "up to date (--force resumes a training saved at step 7)"
+    assert "Nothing is unused" in cheap.say("clean")
+
+
+def test_every_forced_conversion_decodes_again(cheap):
+    for size, force in (8, False), (4, False), (8, True), (4, False), (8, True):
+        printed = cheap.say(
+            "convert", "--dataset=d", f"--set=datasets.d.images.size={size}", *["--force"] * force
+        )
+    assert "Converting 3 of 3 episodes" in printed
+
+
+def test_status_breaks_the_releases_link_of_a_stale_run_too(cheap):
+    model, published = trained(cheap), cheap.root / MODEL
+    published.unlink()
+    published.hardlink_to(kept := next(cheap.root.glob("results/base/history/*/model.ckpt")))
+    cheap.states("--set", "runs.base.train.lr=2")
+    published.write_bytes(b"yesterday's model")
+    assert kept.read_bytes() == model
+
+
+def test_a_store_that_has_lost_episodes_is_stale_and_is_repaired(cheap):
+    trained(cheap)
+    shutil.rmtree(cheap.root / "results/data/d/episodes")
+    assert cheap.states()["convert d"].endswith(".zarr is missing, and 2 more episodes")
+    assert "Converting 3 of 3 episodes" in cheap.say("train", "base")
+    assert cheap.states()["convert d"] == "up to date"
+
+
+def test_without_its_source_a_store_is_the_last_one_of_its_settings_and_is_never_cleaned(cheap):
+    cheap.edit("datasets.d", {"source": "videos"})
+    for number, name in enumerate("ab"):
+        write_video(cheap.root / f"videos/{name}.mp4", coded_frames(0, number, range(4)), 10)
+        cheap.say("convert", "--dataset=d")
+    cheap.say("convert", "--dataset=d", "--set=datasets.d.episodes.exclude=[b]")
+    shutil.rmtree(cheap.root / "videos")
+
+    assert "Nothing is unused" in cheap.say("clean", "--delete")
+    cheap.say("convert", "--dataset=d")
+    assert [episode.id for episode in open_store(cheap.root / "results/data/d").episodes] == ["a", "b"]
+
+
+@pytest.mark.parametrize("folder", ["data/d", "base"])
+def test_a_source_is_refused_where_results_would_land_in_it(cheap, folder):
+    source = shutil.copytree(cheap.source, cheap.root / "results" / folder)
+    printed = cheap.say("convert", "--dataset=d", f"--set=datasets.d.source={source}", status=2)
+    assert "never writes among recordings" in printed
+    assert not list(source.glob("history"))
+
+
+def test_a_stages_log_keeps_pythons_warnings(cheap, recwarn):
+    cheap.after_reading = lambda: warnings.warn("a library's doubt", stacklevel=1)
+    trained(cheap)
+    assert "UserWarning: a library's doubt" in (cheap.root / "results/base/train.log").read_text()

@@ -120,3 +120,15 @@ def test_the_state_that_training_resumes_from_is_told_apart(tmp_path):
     for path in (folder.parent, folder, folder / "rank0-0.safetensors"):
         with pytest.raises(InputError, match="an unfinished training resumes from"):
             load_policy(path)
+
+    foreign = tmp_path / "outputs/checkpoints/last/pretrained_model"
+    foreign.mkdir(parents=True)
+    with pytest.raises(InputError, match="Is a directory"):
+        load_policy(foreign)
+
+
+def test_a_model_that_was_trained_past_todays_limits_opens(file):
+    def as_released(stored):
+        stored["settings"]["train"] |= {"timeout_minutes": 1e9, "threads": 2000, "eval_samples": 10**9}
+
+    np.testing.assert_array_equal(actions(edited(file, as_released)), actions(file))

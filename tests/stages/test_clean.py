@@ -1,5 +1,7 @@
 """`clean` deletes only what egopipe wrote and what nothing in the config names."""
 
+import os
+import resource
 import shutil
 
 import pytest
@@ -54,6 +56,7 @@ def test_a_users_files_stay_wherever_they_lie(cheap, outdated):
         ("runs.tuned.norm_stats", lambda path: {"d": path}),
         ("user", lambda path: {"deploy": [{"model": path}]}),
         ("user", lambda path: {"folder": path.rpartition("/history")[0]}),
+        ("user", lambda path: {"keep": {path: "the best"}}),
         ("user", lambda path: {"link": "best.ckpt"}),
     ],
 )
@@ -69,3 +72,25 @@ def test_a_named_manifest_keeps_its_episodes(cheap, outdated):
     cheap.edit("user.old_store", str(outdated[1] / "manifest.json"))
     cheap.say("clean", "--delete")
     assert len(list(cheap.root.glob("results/data/d/episodes/*"))) == 6
+
+
+def test_commands_follow_the_snakefiles_configfile(cheap, outdated):
+    model = outdated[0] / "model.ckpt"
+    (cheap.root / "mine.yaml").write_text(f"runs: {{base: {{init_from: {model}}}}}\nsamples: [a]\n")
+    (cheap.root / "Snakefile").write_text('configfile: "mine.yaml"\ninclude: "workflow/pipeline.smk"\n')
+    assert "init_from changed" in cheap.states()["train base"]
+    cheap.say("clean", "--delete")
+    assert model.exists()
+
+
+def test_it_holds_few_files_open_however_many_runs_there_are(cheap, outdated):
+    for number in range(200):
+        (cheap.root / f"results/old{number}/history").mkdir(parents=True)
+        (cheap.root / f"results/old{number}/.train.lock").touch()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + 50, limits[1]))  # noqa: PTH208
+    try:
+        cheap.say("clean", "--delete")
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert not outdated[0].exists()

@@ -63,6 +63,7 @@ class Sequences(RuleBasedStateMachine):
         self.settings = {
             "datasets.d.images.size": 8,
             "datasets.d.actions.horizon": 2,
+            "datasets.d.episodes.exclude": [],
             "runs.base.train.lr": 1,
             "runs.tuned.train.lr": 1,
             "runs.tuned.init_from": None,
@@ -89,6 +90,7 @@ class Sequences(RuleBasedStateMachine):
                 st.just("runs.tuned.init_from"),
                 st.sampled_from([None, "start.ckpt", "results/base/model.ckpt"]),
             ),
+            st.tuples(st.just("datasets.d.episodes.exclude"), st.sampled_from([[], ["episode_0"]])),
             st.tuples(st.just("datasets.d.images.size"), st.sampled_from([4, 8])),
         )
     )
@@ -113,7 +115,10 @@ class Sequences(RuleBasedStateMachine):
 
     @rule(command=COMMANDS, force=st.booleans())
     def build(self, command, force):
+        earlier = self.project.contents()
         printed = self.project.say(*command, *["--force"] * force, status=None)
+        if force and command[0] == "train" and not self.project.status:
+            assert (self.results / command[2] / "model.ckpt").read_bytes() not in earlier
         if self.project.status:
             assert not self.has_source and "does not exist" in printed, printed
         else:
@@ -123,6 +128,7 @@ class Sequences(RuleBasedStateMachine):
     def build_and_get_killed(self, command, force, operations):
         with killed_after(operations):
             self.project.say(*command, *["--force"] * force, status=None)
+            assert self.project.status in (0, 2)
 
     @rule(swap_back=st.booleans())
     def train_while_the_starting_file_is_swapped(self, swap_back):
@@ -131,6 +137,7 @@ class Sequences(RuleBasedStateMachine):
         self.project.after_reading = lambda: swap_back and self.replace_the_starting_file(before)
         os.utime(self.project.root / "start.ckpt", (1, 1))
         self.project.say("train", "tuned", status=None)
+        assert self.project.status in (0, 2)
         self.project.before_reading = self.project.after_reading = lambda: None
 
     @rule(run=RUNS)
@@ -194,12 +201,13 @@ class Sequences(RuleBasedStateMachine):
         gone = {
             model
             for path, model in before.items()
-            if f"{path.parent.relative_to(self.project.root)}" in listed
+            if str(path.parent.relative_to(self.project.root)) in listed.split()
         }
         self.models -= gone - self.project.contents()
         assert self.project.contents("notes.txt") == notes
         now = self.project.states()
         assert all(now[label] == state for label, state in states.items() if "up to date" in state)
+        assert all("computed" in now[label] for label, state in states.items() if "already computed" in state)
 
     @contextmanager
     def by_the_user(self, spares):
@@ -210,9 +218,11 @@ class Sequences(RuleBasedStateMachine):
     def expected(self, run):
         init_from = self.settings.get(f"runs.{run}.init_from")
         starts = {None: None, "start.ckpt": self.file_start["learnt"]}
+        excluded = self.settings["datasets.d.episodes.exclude"]
+        actions = {name: value for name, value in self.actions.items() if name not in excluded}
         return {
-            "store": {"actions": self.actions, "size": self.settings["datasets.d.images.size"]},
-            "statistics": {"actions": self.actions, "horizon": self.settings["datasets.d.actions.horizon"]},
+            "store": {"actions": actions, "size": self.settings["datasets.d.images.size"]},
+            "statistics": {"actions": actions, "horizon": self.settings["datasets.d.actions.horizon"]},
             "lr": self.settings[f"runs.{run}.train.lr"],
             "start": starts[init_from] if init_from in starts else self.expected("base"),
         }

@@ -81,3 +81,32 @@ def test_a_results_folder_may_have_braces_in_its_name(tmp_path):
 def test_snakemake_in_a_subfolder_does_not_train_the_sample(project):
     printed = project.snakemake("--directory", "recordings", target=MODEL, status=2)
     assert "lies inside the project" in printed
+
+
+def test_a_file_that_arrives_while_its_job_waits_is_set_aside(project):
+    project.edit("datasets.coded.images.size", 16)
+    edit_snakefile(project, end=f'onstart:\n    Path("{MANIFEST}").write_text("from the cluster")\n')
+    assert "That version is kept as" in project.snakemake(target=MANIFEST)
+    (aside,) = project.root.glob("results/data/coded/manifest.*-*.json")
+    assert aside.read_text() == "from the cluster"
+
+
+def test_a_snakefiles_own_edit_of_the_config_is_not_ignored_in_silence(project):
+    edit_snakefile(
+        project, above='configfile: "config/config.yaml"\nconfig["runs"]["pi05"]["train"]["lr"] = 5'
+    )
+    printed = project.snakemake("--dry-run")
+    assert re.findall(r"The Snakefile changes config\['(\w+)'\]", printed) == ["runs"]
+
+
+def test_a_results_folder_that_is_a_file_is_explained(project):
+    printed = project.snakemake("--config", "results=Snakefile", target="all", status=2)
+    assert "Not a directory" in printed and "Traceback" not in printed
+
+
+def test_a_run_waits_for_the_trial_that_it_starts_from(project):
+    project.edit("abtests", {"t": {"run": "hpt", "seeds": 1, "b": {"train.lr": 0.5}}})
+    project.edit("runs.pi05.init_from", "results/abtests/t/b/seed-0/model.ckpt")
+    printed = project.snakemake("--dry-run")
+    assert rules_in(printed) == {"abtest_trial", "train"}
+    assert "waits for train abtests/t/b/seed-0" in printed

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from egopipe import InputError, load_policy
-from egopipe.config.cameras import camera_roles
+from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.runs import RunConfig
 from egopipe.policy.model_file import read_model_file
 from tests.support.models import make_robot, random_observation, write_model
@@ -71,13 +71,23 @@ def test_a_new_role_retrains_without_converting_and_reaches_the_policy(project, 
         (["top", "hand"], {"model": {"name": "pi05"}, "augment": {"colour_only": ["hand"]}}, False),
         (["top", "hand"], {"model": {"name": "pi05", "cameras": {"base": "top"}}}, False),
         (["top", "hand"], {"model": {"name": "hpt"}}, False),
+        (["gripper"], {"model": {"name": "hpt"}}, False),  # it has the first encoder either way
         (["hand", "top"], {"model": {"name": "hpt"}}, True),  # it used to take the shared encoder
         (["hand", "top"], {"model": {"name": "hpt", "shared_cameras": ["top"]}}, False),
     ],
 )
 def test_roles_enter_a_fingerprint_only_where_names_alone_gave_another_result(cameras, run, changed):
-    effect = RunConfig(datasets="d", **run).effect_of_roles(cameras, camera_roles("d", cameras, {}))
-    assert (effect is not None) == changed
+    roles = camera_roles("d", cameras, {})
+    counted = RunConfig(datasets="d", **run).roles_that_count([Cameras(cameras, roles)])
+    assert counted == [roles if changed else None]
+
+
+def test_a_role_that_leaves_the_slots_undecided_is_not_taken_for_no_change():
+    cameras = ["cam_high", "cam_left_wrist", "cam_low", "cam_right_wrist"]
+    roles = camera_roles("d", cameras, {"cam_left_wrist": "scene"})
+    assert RunConfig(datasets="d", model={"name": "pi05"}).roles_that_count([Cameras(cameras, roles)]) == [
+        roles
+    ]
 
 
 def test_a_model_file_without_roles_keeps_the_wiring_that_it_was_trained_with(tmp_path):

@@ -1,6 +1,8 @@
 import os
 import re
 
+from snakemake.jobs import Job
+
 from egopipe.base.gpus import visible_gpus
 from egopipe.base.machine import usable_cores
 from egopipe.stages.workflow import Pipeline
@@ -9,6 +11,7 @@ from egopipe.stages.workflow import Pipeline
 IN_CLUSTER_JOB = workflow.remote_exec
 
 pipeline = Pipeline(workflow)
+pipeline.guard(Job)
 
 
 def gpus_to_share():

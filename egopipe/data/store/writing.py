@@ -23,8 +23,7 @@ from egopipe.data.store.manifest import (
     FileRecord,
     column_file,
 )
-
-EPISODES = "episodes"
+from egopipe.layout import EPISODES
 
 
 def safe_name(text: str) -> str:

@@ -19,7 +19,7 @@ class ImageEncoder(nn.Module):
     def __init__(self, settings: HptSettings, width: int) -> None:
         super().__init__()
         self.backbone = create_backbone(settings)
-        # A checkpoint is loaded into a model that was built without storage, so it must hold every buffer.
+        # A model file is loaded into a model that was built without storage, so it must hold every buffer.
         for module in self.backbone.modules():
             for name, buffer in list(module.named_buffers(recurse=False)):
                 module.register_buffer(name, buffer, persistent=True)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from egopipe.models import flow
-from egopipe.models.hpt.attention import attend
-from egopipe.models.hpt.layers import linear
+from egopipe.models.hpt.layers import attend, linear
 from egopipe.models.hpt.sizes import HeadSize, Size
 
 

@@ -13,9 +13,8 @@ from egopipe.models.hpt.head import FlowHead
 from egopipe.models.hpt.prompts import PromptFeatures
 from egopipe.models.hpt.settings import HptSettings
 from egopipe.models.hpt.sizes import SIZES, Size
-from egopipe.models.hpt.stems import Stem
 from egopipe.models.hpt.transport import transport_loss
-from egopipe.models.hpt.trunk import StemOutput, Trunk
+from egopipe.models.hpt.trunk import Stem, StemOutput, Trunk
 from egopipe.models.hpt.wiring import Wiring, wire
 from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
 

@@ -1,4 +1,4 @@
-"""The frozen text encoder's states for each prompt. They travel in the checkpoint; the encoder does not."""
+"""The frozen text encoder's states for each prompt. They travel in the model file; the encoder does not."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache

@@ -1,12 +1,13 @@
 """The `model` section of a run that trains HPT."""
 
 from collections.abc import Mapping, Sequence
+from itertools import count
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from egopipe.config.base import Count, Integer, Names, NotNegative, Share
-from egopipe.config.cameras import Role
+from egopipe.config.base import Count, Integer, Limit, Names, NotNegative, Share
+from egopipe.config.cameras import Cameras
 from egopipe.config.models import ModelSettings
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class HptSettings(ModelSettings):
     """Start the encoders from their published weights. The encoder `tiny` has none."""
     encoder_weights: str | None = None
     """A .safetensors file to take the encoder's weights from, in place of the hub."""
-    image_size: Annotated[Integer, Field(ge=32)] | None = Field(default=None, le=2048)
+    image_size: Annotated[Annotated[Integer, Field(ge=32)] | None, Limit(2048)] = None
     """The square that frames are letterboxed to; null takes them as stored. The size tiny uses 64."""
     text_encoder: str | None = None
     """A transformers model, by name or folder, that reads the prompt. 300m uses Qwen3-Embedding-0.6B."""
@@ -48,7 +49,7 @@ class HptSettings(ModelSettings):
     """Cameras, one per dataset, that share an encoder. null takes each one's first scene camera."""
     heads: Literal["separate", "shared"] = "separate"
     """A flow head for each dataset, or one that is as wide as the widest action."""
-    action_slots: dict[str, tuple[Annotated[Integer, Field(ge=0, lt=4096)], ...]] = Field(
+    action_slots: dict[str, tuple[Annotated[Integer, Field(ge=0), Limit(4095)], ...]] = Field(
         default_factory=dict
     )
     """Per dataset, the dimension of a shared head, below 4096, that each action dimension takes. By default
@@ -61,7 +62,7 @@ class HptSettings(ModelSettings):
     """Attention dropout in the stems and the head. The size tiny uses 0."""
     stochastic_depth: Share = 0.1
     """How often the trunk's last block is skipped; earlier ones less often. The size tiny uses 0."""
-    sampling_steps: Count = Field(default=50, le=10_000)
+    sampling_steps: Annotated[Count, Limit(10_000)] = 50
     """Euler steps from noise to an action chunk. The size tiny uses 10."""
 
     @model_validator(mode="before")
@@ -101,17 +102,25 @@ class HptSettings(ModelSettings):
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         return {"augment": AUGMENT, "train": TRAIN}
 
-    def shared_among(self, cameras: Sequence[str], roles: Mapping[str, Role] | None) -> list[str]:
+    def shared_among(self, cameras: Cameras) -> list[str]:
         """Choose those of one dataset's cameras that go to the encoder which all datasets share."""
         if self.shared_cameras is not None:
-            return [camera for camera in cameras if camera in self.shared_cameras]
-        if roles is None:  # weights that egopipe 0.1 trained fit only the rule that it had
-            return [camera for camera in cameras if "wrist" not in camera][:1]
-        return [camera for camera in cameras if roles[camera] == "scene"][:1]
+            return [camera for camera in cameras.names if camera in self.shared_cameras]
+        if cameras.roles is None:  # weights that egopipe 0.1 trained fit only the rule that it had
+            return [camera for camera in cameras.names if "wrist" not in camera][:1]
+        return [camera for camera in cameras.names if cameras.role(camera) == "scene"][:1]
 
-    def camera_places(self, cameras: Sequence[str], roles: Mapping[str, Role] | None) -> dict[str, str]:
-        shared = self.shared_among(cameras, roles)
-        return {camera: "the shared encoder" if camera in shared else "its own encoder" for camera in cameras}
+    def camera_stems(self, datasets: Sequence[Cameras]) -> list[dict[str, int]]:
+        """Number each camera's encoder, in the trunk's order: a dataset's own, then the shared one, 0."""
+        shared = list(map(self.shared_among, datasets))
+        numbers = count(1 if any(shared) else 0)
+        return [
+            {name: next(numbers) for name in cameras.names if name not in common} | dict.fromkeys(common, 0)
+            for cameras, common in zip(datasets, shared, strict=True)
+        ]
+
+    def camera_places(self, datasets: Sequence[Cameras]) -> list[dict[str, str]]:
+        return [{name: f"encoder {n}" for name, n in stems.items()} for stems in self.camera_stems(datasets)]
 
     def without_dropout(self) -> Self:
         return self.model_copy(update={"dropout": 0.0, "stochastic_depth": 0.0})

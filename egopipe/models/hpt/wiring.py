@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import count
 
 from egopipe.base.errors import InputError, suggest
+from egopipe.config.cameras import Cameras
 from egopipe.models.hpt.settings import HptSettings
 from egopipe.models.interface import Embodiment
 
@@ -23,16 +24,13 @@ class Wiring:
 
 def wire(settings: HptSettings, embodiments: Sequence[Embodiment]) -> dict[str, Wiring]:
     _check_names(settings, embodiments)
-    shared = [settings.shared_among(each.cameras, each.roles) for each in embodiments]
-    # The shared camera, if there is one, has number 0.
-    camera_numbers, state_numbers = count(1 if any(shared) else 0), count()
-    wirings = {}
-    for index, (embodiment, shared_camera) in enumerate(zip(embodiments, shared, strict=True)):
-        stems = {camera: next(camera_numbers) for camera in embodiment.cameras if camera not in shared_camera}
+    all_stems = settings.camera_stems([Cameras(each.cameras, each.roles) for each in embodiments])
+    state_numbers, wirings = count(), {}
+    for index, (embodiment, stems) in enumerate(zip(embodiments, all_stems, strict=True)):
         wirings[embodiment.name] = Wiring(
             embodiment,
             state_stem=next(state_numbers) if embodiment.state_dim else None,
-            camera_stems=stems | dict.fromkeys(shared_camera, 0),
+            camera_stems=stems,
             head=index if settings.heads == "separate" else 0,
             action_slots=_action_slots(settings, embodiment),
         )
@@ -45,7 +43,7 @@ def _check_names(settings: HptSettings, embodiments: Sequence[Embodiment]) -> No
         if camera not in cameras:
             raise InputError(f"model.shared_cameras: no dataset has {camera!r}. {suggest(camera, cameras)}")
     for each in embodiments:
-        if len(named := settings.shared_among(each.cameras, each.roles)) > 1:
+        if len(named := settings.shared_among(Cameras(each.cameras, each.roles))) > 1:
             raise InputError(f"model.shared_cameras names {named} of {each.name}. Keep one per dataset.")
     datasets = [embodiment.name for embodiment in embodiments]
     for name in settings.action_slots:

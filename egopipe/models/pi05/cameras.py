@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.config.cameras import Role, guessed_role
+from egopipe.config.cameras import Cameras, Role
 
 if TYPE_CHECKING:
     from egopipe.models.interface import Embodiment
@@ -25,15 +25,13 @@ def assign_slots(named: "CameraSlots", embodiments: Sequence["Embodiment"]) -> d
                     f"model.cameras.{slot} names {camera!r}, which no dataset of this run has. "
                     f"{suggest(camera, known)}"
                 )
-    return {each.name: slots_of(named, each.name, each.cameras, each.roles) for each in embodiments}
+    return {each.name: slots_of(named, each.name, Cameras(each.cameras, each.roles)) for each in embodiments}
 
 
-def slots_of(
-    named: "CameraSlots", dataset: str, cameras: Sequence[str], roles: Mapping[str, Role] | None
-) -> dict[str, str]:
+def slots_of(named: "CameraSlots", dataset: str, cameras: Cameras) -> dict[str, str]:
     """Fill one dataset's slots with the cameras that the settings name, or else by their roles."""
-    roles = roles or {camera: guessed_role(camera) for camera in cameras}
-    return _named_slots(named, dataset, cameras) or _detected_slots(dataset, roles)
+    roles = {camera: cameras.role(camera) for camera in cameras.names}
+    return _named_slots(named, dataset, cameras.names) or _detected_slots(dataset, roles)
 
 
 def _named_slots(named: "CameraSlots", dataset: str, cameras: Sequence[str]) -> dict[str, str]:

@@ -7,8 +7,8 @@ from pydantic import Field, model_validator
 
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
-from egopipe.config.base import Count, Names, Section
-from egopipe.config.cameras import Role
+from egopipe.config.base import Count, Limit, Names, Section
+from egopipe.config.cameras import Cameras
 from egopipe.config.models import ModelSettings
 from egopipe.models.pi05.cameras import slots_of
 
@@ -28,7 +28,7 @@ AUGMENT: dict[str, Any] = {
 PUBLISHED_WEIGHTS = "lerobot/pi05_base"
 PUBLISHED_TOKENIZER = "google/paligemma-3b-pt-224"
 
-Source = Annotated[str, Field(min_length=1)]
+_PathOrName = Annotated[str, Field(min_length=1)]
 
 
 class CameraSlots(Section):
@@ -50,16 +50,16 @@ class Pi05Settings(ModelSettings):
     """The model family."""
     size: Literal["tiny", "small", "base"] = "tiny"
     """`base` is the published model. `tiny` trains on a CPU."""
-    weights: Source | None = None
+    weights: _PathOrName | None = None
     """Where training starts: an openpi or LeRobot folder, a safetensors file, a hub name
     (`owner/name[@revision]`) or `random`. Unless set, `base` takes `lerobot/pi05_base`, others `random`."""
-    tokenizer: Source | None = None
+    tokenizer: _PathOrName | None = None
     """A SentencePiece file, a folder or hub name that has `tokenizer.model`, or `bytes`. Unless set, `bytes`
     with random weights and otherwise `google/paligemma-3b-pt-224`."""
     mode: Literal["full", "expert_only", "lora"] = "full"
     """What trains: everything, the action expert alone, or the vision tower and low-rank adapters.
     With `lora`, `train.ema` defaults to null."""
-    lora_rank: Count = Field(default=16, le=1024)
+    lora_rank: Annotated[Count, Limit(1024)] = 16
     """Rank of the language model's adapters in `lora` mode. The expert's have twice this rank."""
     cameras: CameraSlots = CameraSlots()
     state_in_prompt: bool = True
@@ -68,7 +68,7 @@ class Pi05Settings(ModelSettings):
     """Leave the steps past an episode's end out of the loss."""
     mask_padded_dims: bool = False
     """Leave the zeros that pad an action to 32 dimensions out of the loss, as LeRobot does."""
-    sampling_steps: Count = Field(default=10, le=10_000)
+    sampling_steps: Annotated[Count, Limit(10_000)] = 10
     """Euler steps from noise to actions, at inference."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: far less memory for about a third more work."""
@@ -99,12 +99,16 @@ class Pi05Settings(ModelSettings):
     def has_fixed_shapes(self) -> bool:
         return not self.state_in_prompt
 
-    def camera_places(self, cameras: Sequence[str], roles: Mapping[str, Role] | None) -> dict[str, str]:
-        try:
-            slots = slots_of(self.cameras, "", cameras, roles)
-        except InputError:  # building the model reports it, with the dataset's name
-            return {}
-        return {camera: f"the slot {slot}" for slot, camera in slots.items()}
+    def camera_places(self, datasets: Sequence[Cameras]) -> list[dict[str, str]]:
+        def places(cameras: Cameras) -> dict[str, str]:
+            try:
+                return {
+                    camera: f"the slot {slot}" for slot, camera in slots_of(self.cameras, "", cameras).items()
+                }
+            except InputError:  # building the model reports it, with the dataset's name
+                return {}
+
+        return list(map(places, datasets))
 
     def weights_source(self) -> str | None:
         """The path or hub name of the starting weights, or None for random ones."""

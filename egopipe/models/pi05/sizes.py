@@ -22,7 +22,7 @@ class VisionSize:
 
 @dataclass(frozen=True)
 class StreamSize:
-    """The prefix or the expert. All query heads share one key and value head."""
+    """The dimensions of the prefix or of the expert. All query heads share one key and value head."""
 
     width: int
     mlp: int
@@ -33,7 +33,7 @@ class StreamSize:
 
 @dataclass(frozen=True)
 class Size:
-    """The expert attends to the prefix layer by layer, so the two have the same depth and head size."""
+    """One size of pi0.5. The expert attends to the prefix by layer, so their depths and heads match."""
 
     vision: VisionSize
     prefix: StreamSize

@@ -49,7 +49,7 @@ def ratio_interval(a: Sequence[float], b: Sequence[float]) -> Interval:
 
 
 def judge(a: Sequence[float | None], b: Sequence[float | None], margin: float) -> Judgement:
-    """None stands for a training that diverged."""
+    """Compare the arms' figures seed by seed. A None stands for a training that diverged."""
     pairs = [(x, y) for x, y in zip(a, b, strict=True) if x is not None and y is not None]
     if len(pairs) < len(a):
         return _judge_divergence(a.count(None), b.count(None), len(a))
@@ -80,7 +80,7 @@ def _judge_divergence(in_a: int, in_b: int, seeds: int) -> Judgement:
 
 
 def _seeds_needed(logs: np.ndarray, margin: float) -> int:
-    """If the mean and the spread stay as they are, the seeds that shut out either 0 or the margin."""
+    """Estimate the seeds that a verdict would take, if the mean and the spread stay as they are."""
     if len(logs) < 2:
         return FEWEST_SEEDS
     mean = float(logs.mean())

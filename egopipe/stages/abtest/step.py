@@ -124,6 +124,17 @@ class AbTest:
         self._checked = True
 
 
+def training_in(dag: "Dag", folder: Path) -> Step | None:
+    """The training of the trial that works in a folder, if the config has such a trial."""
+    name, arm, seed = ("", "", "", *folder.parts)[-3:]
+    if name in dag.config.abtests and folder == dag.layout.root.resolve() / "abtests" / name / arm / seed:
+        test = AbTest.of(dag, name)
+        for own_arm, own_seed in test.trials:
+            if (arm, seed) == (own_arm, f"seed-{own_seed}"):
+                return test.training(arm, own_seed)
+    return None
+
+
 def trial(dag: "Dag", name: str) -> Step:
     """A training and its outcome. Unlike the training alone, this also finishes by diverging."""
     _, test_name, arm, seed = name.split("/")

@@ -20,8 +20,8 @@ from egopipe.data.sources.opening import open_source
 from egopipe.data.store.manifest import EpisodeRecord, Manifest, read_manifest
 from egopipe.data.store.summary import size_text
 from egopipe.data.store.verify import damage_in
-from egopipe.data.store.writing import EPISODES, committed_record
-from egopipe.layout import Layout
+from egopipe.data.store.writing import committed_record
+from egopipe.layout import EPISODES, Layout
 from egopipe.stages.convert.encoding import Target
 from egopipe.stages.convert.episodes import PlannedEpisode, write_episodes
 from egopipe.stages.convert.health import camera_warnings, survey_warnings

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
 from egopipe.base import console
@@ -12,7 +13,8 @@ from egopipe.data.store import Store
 from egopipe.data.store.manifest import Manifest, read_manifest, write_manifest
 from egopipe.data.store.summary import camera_summaries, size_on_disk, size_text
 from egopipe.data.store.verify import damage_in
-from egopipe.layout import MANIFEST, REPORT
+from egopipe.layout import HISTORY, MANIFEST, REPORT
+from egopipe.plan.artifacts import RECEIPT, read_receipt
 from egopipe.plan.steps import Build, Step
 from egopipe.stages.convert.step import READERS, ensure_store
 
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 def convert_dataset(dag: "Dag", dataset: str) -> Store:
     """Runs `egopipe convert`, which unlike the later stages also checks every stored file."""
     step = dag.step("convert", dataset)
-    step.needs_repair = lambda: is_damaged(step, thorough=True)
+    step.damage = cache(partial(_damaged_files, step))
     return ensure_store(dag, dataset)
 
 
@@ -32,7 +34,7 @@ def build_store(dag: "Dag", dataset: str, build: Build) -> dict[str, Any]:
     from egopipe.stages.convert.converter import convert
 
     config, folder = dag.config.dataset(dataset), dag.layout.dataset(dataset)
-    generation = _generation(dag, dataset) + build.forced
+    generation = _new_generation(dag, dataset) if build.forced else _generation(dag, dataset)
     source = open_source(config.source, config, dag.layout)
     manifest = convert(source, config, folder, dag.digests, dag.threads or usable_cores(), generation)
     build.inputs_read()
@@ -55,28 +57,29 @@ def converted_store(dag: "Dag", dataset: str) -> Store:
     return Store(dag.layout.dataset(dataset).absolute(), manifest)
 
 
-def is_damaged(conversion: Step, *, thorough: bool) -> bool:
-    """Tells whether a finished conversion has lost episodes, or with `thorough` any byte."""
+def _damaged_files(conversion: Step) -> str | None:
+    """Check every byte of a conversion that counts as finished."""
     artifact, recipe = conversion.artifact, conversion.recipe
     if not conversion.finished():
-        return False
+        return None
     manifest = (artifact.folder if artifact.current(recipe) else artifact.history(recipe)) / MANIFEST
     episodes = read_manifest(manifest).episodes
-    if thorough:
-        faults = [fault for each in episodes for fault in damage_in(artifact.folder, each, artifact.digests)]
-    else:
-        folders = (artifact.folder / each.path for each in episodes)
-        faults = [f"{folder} is missing" for folder in folders if not folder.is_dir()]
-    if faults:
-        more = f", and {len(faults) - 1} more files are damaged" if len(faults) > 1 else ""
-        console.notice(f"{conversion.label}: {faults[0]}{more}. Repairing the store from its source.")
-    return bool(faults)
+    faults = [fault for each in episodes for fault in damage_in(artifact.folder, each, artifact.digests)]
+    more = f", and {len(faults) - 1} more files are damaged" if len(faults) > 1 else ""
+    return f"{faults[0]}{more}" if faults else None
 
 
 def _generation(dag: "Dag", dataset: str) -> int:
     """Returns how often the conversion was forced. Each time the episodes get new names."""
     published = dag.step("convert", dataset).artifact.published()
     return published.facts.get("generation", 0) if published else 0
+
+
+def _new_generation(dag: "Dag", dataset: str) -> int:
+    receipts = map(read_receipt, dag.layout.dataset(dataset).glob(f"{HISTORY}/*/{RECEIPT}"))
+    return 1 + max(
+        [_generation(dag, dataset), *(each.facts.get("generation", 0) for each in receipts if each)]
+    )
 
 
 def _summarize(dataset: str, manifest: Manifest) -> None:

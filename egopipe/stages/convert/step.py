@@ -2,19 +2,20 @@
 
 import json
 import os
+from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
-from egopipe.base.files import write_text
+from egopipe.base.files import write_json, write_text
 from egopipe.base.hashes import FileDigests, fingerprint, visible_files
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.sources import registry
 from egopipe.data.sources.listing import FileTree
 from egopipe.data.sources.registry import Declaration
-from egopipe.layout import MANIFEST, SAMPLE_VERSION, Layout, local_source, portable_source
-from egopipe.plan.artifacts import Artifact, Receipt, Recipe
+from egopipe.layout import EPISODES, MANIFEST, SAMPLE_VERSION, Layout, local_source, portable_source
+from egopipe.plan.artifacts import Artifact, Receipt, Recipe, flatten
 from egopipe.plan.steps import PENDING, Build, Step, ensure, setting_changes
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ VERSION = 1
 _REPORT_VERSION = 1
 _SOURCE = "the source's content"
 _SOURCE_NOTE = ".source"
+_DIGESTS_NOTE = ".source-digests.json"
 _DECLARED = "files-"  # begins the digest of a source's declared files, and no digest of release 0.1
 READERS = {"readers": 2}  # a fact in the receipts of every later release
 
@@ -41,17 +43,46 @@ def conversion(dag: "Dag", dataset: str) -> Step:
 
         return build_store(dag, dataset, build)
 
-    def needs_repair() -> bool:
-        from egopipe.stages.convert.run import is_damaged
-
-        return is_damaged(dag.step("convert", dataset), thorough=False)
+    def missing_episodes() -> str | None:
+        if not step.finished():
+            return None
+        stored = {f"{EPISODES}/{path.name}" for path in (artifact.folder / EPISODES).glob("*")}
+        missing = sorted(listing(step).episodes - stored)
+        more = f", and {len(missing) - 1} more episodes" if len(missing) > 1 else ""
+        return f"{artifact.folder / missing[0]} is missing{more}" if missing else None
 
     def remember_source() -> None:
         note, spellings = artifact.folder / _SOURCE_NOTE, "\n".join(_spellings(config.source))
         if not note.exists() or note.read_text(encoding="utf-8") != spellings:
             write_text(note, spellings)
+        known, latest = _last_digests(artifact), {_reading(step.recipe): step.recipe.inputs[_SOURCE]}
+        if known | latest != known:
+            write_json(artifact.folder / _DIGESTS_NOTE, known | latest)
 
-    return Step(dataset, artifact, recipe, build, when_current=remember_source, needs_repair=needs_repair)
+    step = Step(dataset, artifact, recipe, build, when_current=remember_source, damage=missing_episodes)
+    return step
+
+
+class Listing(NamedTuple):
+    episodes: frozenset[str] = frozenset()  # their paths
+    cameras: tuple[str, ...] = ()
+
+
+def listing(converted: Step) -> Listing:
+    """Read what a store lists without NumPy. While a conversion is pending, the earlier store stands in."""
+    artifact = converted.artifact
+    if receipt := converted.finished() or artifact.published():
+        for folder in (artifact.history(receipt.recipe), artifact.folder):
+            if not artifact.damaged(receipt, folder):
+                return _listing_in(folder / MANIFEST, receipt.outputs[MANIFEST])
+    return Listing()
+
+
+@lru_cache(1024)
+def _listing_in(manifest: Path, _digest: str) -> Listing:
+    episodes = json.loads(manifest.read_bytes())["episodes"]
+    cameras = {camera for episode in episodes for camera in episode["cameras"]}
+    return Listing(frozenset(episode["path"] for episode in episodes), tuple(sorted(cameras)))
 
 
 def dataset_report(dag: "Dag", dataset: str) -> Step:
@@ -102,6 +133,11 @@ def _source_digest(dag: "Dag", dataset: str, artifact: Artifact, digests: FileDi
         address = fingerprint([source, SAMPLE_VERSION if source.startswith("sample:") else None])
         return earlier.digest_of_download(address)
     if path.exists():
+        if path.resolve() in (artifact.folder.resolve(), *dag.run_folders):
+            raise InputError(
+                f"egopipe would write results into the source {path}, and it never writes among recordings. "
+                "Move them, or choose another folder with `results` or --results."
+            )
         tree = FileTree.on_disk(path, dag.layout)
         declared = registry.declare(tree, config, digests)
         digest = _DECLARED + registry.digest_of(tree, declared.names, digests)
@@ -109,8 +145,22 @@ def _source_digest(dag: "Dag", dataset: str, artifact: Artifact, digests: FileDi
     # A store outlives its source, but must not stand in for a new path that is mistyped.
     if (published := artifact.published()) and _was_converted_from(source, artifact):
         console.warn(f"{path} is not there, so {dataset} is taken as it was last converted.")
-        return published.recipe.inputs[_SOURCE]
+        known = _last_digests(artifact) | {_reading(published.recipe): published.recipe.inputs[_SOURCE]}
+        return known.get(_reading(_recipe(config, "")), published.recipe.inputs[_SOURCE])
     raise InputError(f"{path} does not exist. Correct datasets.{dataset}.source, or --source.")
+
+
+def _reading(recipe: Recipe) -> str:
+    """Identify the settings that decide which of a source's files are read, and so its digest."""
+    return fingerprint(flatten({key: value for key, value in recipe.settings.items() if key != "images"}))
+
+
+def _last_digests(artifact: Artifact) -> dict[str, str]:
+    """The digest that the source last had, for each way of reading it."""
+    try:
+        return dict(json.loads((artifact.folder / _DIGESTS_NOTE).read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
 
 
 class _Release:

@@ -55,6 +55,7 @@ def spread_start_frames(sets: Sequence[TrainingSet], episode_ids: Collection[str
         raise InputError(
             f"Tracking is lost throughout the held-out episodes of {sets[0].robot.name}. Raise its `holdout`."
         )
+    count = min(count, len(owners))
     chosen = np.unique(((np.arange(count) + 0.5) * len(owners) / count).astype(int))
     frames, owners = np.concatenate(usable)[chosen], owners[chosen]
     return {episodes[owner].id: frames[owners == owner] for owner in np.unique(owners)}

@@ -1,5 +1,7 @@
 """Sampling a run's model on its held-out episodes, and writing `eval.json` and `eval.html`."""
 
+from dataclasses import replace
+
 from egopipe.base import console
 from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
@@ -31,6 +33,8 @@ def run_evaluation(dag: Dag, run: str, build: Build) -> None:
             console.warn(f"No episode of {name} is held out, so the policy is not evaluated on it.")
             continue
         policy = trained_policy(dag, run, name)
+        # The model's own statistics, as a file that the run names may have changed since it was trained.
+        dataset = replace(dataset, robot=replace(dataset.robot, stats=policy.robot.stats))
         scores[name] = score(policy, dataset, settings)
         motions[name] = motion(policy, dataset, settings, scores[name]["episodes"][0])
         del policy  # two copies of a large model may not fit the device

@@ -38,7 +38,7 @@ def _keys_of(values: jax.Array) -> jax.Array:
 
 
 def _widened(values: jax.Array) -> jax.Array:
-    """To float64. A plain conversion would flush subnormal numbers to zero."""
+    """Convert to float64. A plain conversion would flush subnormal numbers to zero."""
     bits = lax.bitcast_convert_type(values, jnp.uint32)
     magnitude = bits & ~_SIGN
     subnormal = magnitude.astype(jnp.int32) * jnp.where(bits & _SIGN, -(2.0**-149), 2.0**-149)

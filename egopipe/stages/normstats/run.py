@@ -142,7 +142,7 @@ def _statistics(
 def _readable_tables(
     source: Source, dataset: DatasetConfig, skipped: list[str]
 ) -> Iterator[tuple[Episode, Table]]:
-    """At least one table. Adds to `skipped` the ids that on_bad_episode lets it pass over."""
+    """Yield each episode's table, or raise if there is none. Skipped episodes' ids go into `skipped`."""
     with console.progress("Reading tables", len(source.episodes), "episodes") as advance:
         for episode in source.episodes:
             try:

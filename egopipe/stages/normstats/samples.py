@@ -26,7 +26,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _StoredTable:
     length: int
     usable: int
     chosen: np.ndarray | None = None  # positions among the usable frames; None is all of them
@@ -44,7 +44,7 @@ class Samples:
         self.digest = hashlib.sha256()
         self.frames = 0
         self.frames_left_out = 0
-        self._entries: list[_Entry] = []
+        self._entries: list[_StoredTable] = []
         self._tables = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115 (closed by __exit__)
 
     def __enter__(self) -> Self:
@@ -75,7 +75,7 @@ class Samples:
                 self._tables.write(content)
             self.digest.update(content)
         usable = len(self._usable(state, action))
-        self._entries.append(_Entry(len(action), usable))
+        self._entries.append(_StoredTable(len(action), usable))
         self.frames += len(action)
         self.frames_left_out += len(action) - usable
 

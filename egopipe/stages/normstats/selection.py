@@ -47,7 +47,7 @@ class Selection:
         self._rank = np.concatenate([below, np.minimum(below + 1, counts - 1)])
 
     def search(self) -> Search:
-        """What the next pass is to count."""
+        """Describe the ranges of values that the next pass over the samples has to count."""
         bits, columns = self._bits_to_come[0], self._group_of_column
         return Search(
             self._first_key[:, columns].astype(np.uint32),

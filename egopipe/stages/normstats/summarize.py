@@ -91,7 +91,7 @@ def _groups(*parts: np.ndarray) -> np.ndarray:
 
 
 def _pivot(samples: Samples, group_of_column: np.ndarray) -> np.ndarray:
-    """A value from amid each group's first samples."""
+    """Take the median of each group's first samples, which sums are taken relative to."""
     block = samples.encode(next(samples.blocks(_SAMPLES_FOR_THE_PIVOT)))
     first_columns = np.unique(group_of_column, return_index=True)[1]
     return np.sort(block[:, first_columns], axis=0)[len(block) // 2]

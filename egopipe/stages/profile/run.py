@@ -84,7 +84,7 @@ def run_profile(dag: Dag, run: str, build: Build) -> None:
 
 
 def _choose_variants(run: RunConfig, device: torch.device) -> tuple[str, list[str], dict[str, str]]:
-    """The run's own variant, all to measure, and why any that was asked for cannot be."""
+    """Return the run's own variant, the variants to measure, and the reason for each that is left out."""
     (own,) = (
         name for name, way in _VARIANTS.items() if way == (run.augment.batched, run.train.compile.enabled)
     )

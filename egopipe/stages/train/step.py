@@ -1,10 +1,8 @@
 """What a training depends on, and which processes do it. A finished run returns without importing torch."""
 
-import json
 import os
 import shutil
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,12 +10,12 @@ from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import launched_rank
-from egopipe.config.cameras import camera_roles
+from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.runs import RunConfig
-from egopipe.layout import CHECKPOINTS, MANIFEST, MODEL
+from egopipe.layout import CHECKPOINTS, MODEL
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.steps import Build, Step, ensure, ensure_needs
-from egopipe.stages.convert.step import content, ensure_store
+from egopipe.stages.convert.step import content, ensure_store, listing
 from egopipe.stages.normstats import step as normstats
 
 if TYPE_CHECKING:
@@ -31,7 +29,7 @@ def train(dag: "Dag", run: str, devices: int = 1) -> None:
     rank, step = launched_rank()[0], dag.step("train", run)
     launches = devices > 1 and "LOCAL_RANK" not in os.environ
     if launches or rank > 0:
-        with console.silenced(rank > 0):
+        with console.silenced(rank > 0), console.errors_logged_to(step.artifact.log):
             ensure_needs(step)
             if step.forced or not step.finished():
                 if launches:
@@ -99,12 +97,13 @@ def training_recipe(dag: "Dag", run: RunConfig, digests: FileDigests) -> Recipe:
         "normalization": run.normalization,
     }
     inputs = {}
-    for name in run.shares:
+    all_roles = run.roles_that_count([_cameras(dag, name) for name in run.shares])
+    for name, roles in zip(run.shares, all_roles, strict=True):
         inputs[f"the states and actions of {name}"] = content(dag.step("convert", name), "tables")
         inputs[f"the frames of {name}"] = content(dag.step("convert", name), "frames")
         settings["data"][name] = dag.config.dataset(name).statistics_settings()
-        if effect := _effect_of_roles(dag, run, name):
-            settings["data"][name]["camera_roles"] = effect
+        if roles:
+            settings["data"][name]["camera_roles"] = roles
         if file := run.statistics_file(name):
             del settings["data"][name]["stats"]
             inputs[f"the statistics file of {name}"] = digest_of(file)
@@ -119,25 +118,11 @@ def training_recipe(dag: "Dag", run: RunConfig, digests: FileDigests) -> Recipe:
     return Recipe("train", VERSION, settings, inputs)
 
 
-def _effect_of_roles(dag: "Dag", run: RunConfig, dataset: str) -> dict[str, str] | None:
-    """Describe the roles for the recipe. While a conversion is pending, the earlier cameras stand in."""
+def _cameras(dag: "Dag", dataset: str) -> Cameras:
     converted, given = dag.step("convert", dataset), dag.config.dataset(dataset).camera_roles
-    finished, artifact = converted.finished(), converted.artifact
-    if not (receipt := finished or artifact.published()):
-        return None
-    folders = (artifact.history(receipt.recipe), artifact.folder)
-    if not (intact := next((each for each in folders if not artifact.damaged(receipt, each)), None)):
-        return None
-    cameras = _cameras_in(intact / MANIFEST, receipt.outputs[MANIFEST])
-    known = given if finished else {camera: given[camera] for camera in cameras if camera in given}
-    return run.effect_of_roles(cameras, camera_roles(dataset, cameras, known))
-
-
-@lru_cache(1024)
-def _cameras_in(manifest: Path, _digest: str) -> tuple[str, ...]:
-    """List a store's cameras as `Store.cameras` does, without the import of NumPy that opening it takes."""
-    episodes = json.loads(manifest.read_bytes())["episodes"]
-    return tuple(sorted({camera for episode in episodes for camera in episode["cameras"]}))
+    names = listing(converted).cameras
+    known = given if converted.finished() else {camera: given[camera] for camera in names if camera in given}
+    return Cameras(names, camera_roles(dataset, names, known))
 
 
 def input_path(dag: "Dag", file: str) -> Path:
