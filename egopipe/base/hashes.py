@@ -7,9 +7,11 @@ import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
+from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.files import write_json
 
@@ -40,13 +42,23 @@ def visible_files(folder: Path, skip: Callable[[Path], bool] | None = None) -> I
     `skip` is given the real path of each folder, and tells whether to leave it out.
     """
     seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=_unlistable, followlinks=True):
         if (real := Path(parent).resolve()) in seen or (skip and skip(real)):
             folders.clear()
             continue
         seen.add(real)
         folders[:] = sorted(filter(is_visible, folders))
         yield from (Path(parent, name) for name in sorted(filter(is_visible, names)))
+
+
+def _unlistable(error: OSError) -> None:
+    if isinstance(error, PermissionError):
+        _warn_of(error.filename)
+
+
+@cache
+def _warn_of(folder: str) -> None:
+    console.warn(f"You may not read {folder}, so whatever it holds is left out. Check its permissions.")
 
 
 def is_visible(name: str) -> bool:

@@ -29,3 +29,17 @@ def test_a_tree_is_its_visible_files_and_survives_a_link_loop(tmp_path):
     assert FileDigests().of_tree(tmp_path) == first
     (tmp_path / "deep/er/.zarray").write_text("{}")
     assert FileDigests().of_tree(tmp_path) != first
+
+
+def test_a_folder_that_may_not_be_read_is_named_once(tmp_path, monkeypatch, capsys):
+    (tmp_path / "monday").mkdir()
+    scandir = os.scandir
+
+    def refusing(path):  # root may read any folder
+        if str(path).endswith("monday"):
+            raise PermissionError(13, "Permission denied", str(path))
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", refusing)
+    assert FileDigests().of_tree(tmp_path) == FileDigests().of_tree(tmp_path)
+    assert capsys.readouterr().err.count(f"You may not read {tmp_path / 'monday'}") == 1

@@ -7,7 +7,7 @@ from egopipe.base.errors import EgopipeError, InputError, suggest
 from egopipe.base.files import read_json
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
-from egopipe.config.cameras import camera_roles
+from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.rollout import RolloutSettings
 from egopipe.layout import MODEL
 from egopipe.plan.artifacts import Artifact, Recipe
@@ -103,7 +103,8 @@ def check_before_training(dag: "Dag", run: str) -> None:
         offer = worker.receive()
     require_actions(dag, entry)
     store, dataset = ensure_store(dag, name), dag.config.dataset(name)
-    read = entry.model.camera_places(store.cameras, camera_roles(name, store.cameras, dataset.camera_roles))
+    roles = camera_roles(name, store.cameras, dataset.camera_roles)
+    (read,) = entry.model.camera_places([Cameras(store.cameras, roles)])
     tasks = {task for episode in store.episodes for task in episode.tasks}
     demand = Demand(
         dataset=name,
