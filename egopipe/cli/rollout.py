@@ -78,7 +78,9 @@ def rollout(
                 "--out and --device apply to --checkpoint. A run has --results and train.device."
             )
         settings = Settings(config, assignments, results)
-        flags = {("runs", run, "rollout", key): value for key, value in given.items()}
+        flags: dict[tuple[str, ...], Any] = {
+            ("runs", run, "rollout", key): value for key, value in given.items()
+        }
         with open_dag(
             settings.load_for_run(run, dataset, flags), threads, f"rollout {run}" if force else None
         ) as dag:

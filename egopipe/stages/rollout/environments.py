@@ -3,9 +3,11 @@
 import os
 import sys
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from importlib import import_module
-from importlib.metadata import packages_distributions, version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any, ClassVar
 
 import numpy as np
@@ -29,6 +31,7 @@ class Environment:
     """Any Gymnasium environment. A preset overrides `read` to render only when it is asked to."""
 
     score = "return"
+    draws_globally = True  # whether it may use the global generators of Python and NumPy
     options: ClassVar[Mapping[str, Any]] = {}
 
     def __init__(self, settings: RolloutSettings, renders: bool = False) -> None:
@@ -49,7 +52,7 @@ class Environment:
         return Transition(float(reward), success, bool(terminated or truncated))
 
     def keys(self) -> list[str]:
-        return [*dict(_flattened(self._observation)), *[RENDER] * (RENDER in self.settings.cameras.values())]
+        return list(dict(_flattened(self._observation)))
 
     def read(self, key: str) -> np.ndarray:
         """Copy one part of the present observation, since the environment may write into it again."""
@@ -64,8 +67,12 @@ class Environment:
                 f"{name} takes actions from {env.action_space}, and a policy gives vectors. Register it with "
                 "a wrapper whose action space is a Box."
             )
-        parts = {key: self.read(key) for key in self.keys()}
-        root = type(env.unwrapped).__module__.partition(".")[0]
+        keys = self.keys() + [RENDER] * (RENDER in self.settings.cameras.values())
+        parts = {key: self.read(key) for key in keys}
+        packages = {}
+        with suppress(PackageNotFoundError):  # a module of the project has no version
+            for package in "gymnasium", type(env.unwrapped).__module__.partition(".")[0]:
+                packages[package] = version(package)
         return Offer(
             shapes={key: part.shape for key, part in parts.items() if part.dtype.kind in "fiub"},
             action_dim=int(np.prod(env.action_space.shape)),
@@ -73,7 +80,7 @@ class Environment:
             max_steps=env.spec.max_episode_steps,
             score=self.settings.score or self.score,
             renders="rgb_array" in env.metadata.get("render_modes", ()),
-            packages={each: version(each) for each in ["gymnasium", *packages_distributions().get(root, ())]},
+            packages=packages,
         )
 
     def close(self) -> None:
@@ -99,29 +106,43 @@ class Environment:
 class PushT(Environment):
     """gym-pusht as `obs_type="pixels_agent_pos"` shows it. Its reward is min(coverage / 0.95, 1)."""
 
-    score = "max_reward"
+    score, draws_globally = "max_reward", False
     options: ClassVar = {"obs_type": "state", "visualization_width": 256, "visualization_height": 256}
 
     def keys(self) -> list[str]:
         return ["agent_pos", "pixels"]
 
     def read(self, key: str) -> np.ndarray:
+        import cv2
+
+        env = self.env.unwrapped
         if key == "agent_pos":
-            return np.array(self.env.unwrapped.agent.position)
-        return self.env.unwrapped._render() if key == "pixels" else super().read(key)
+            return np.array(env.agent.position)
+        size = (env.observation_width, env.observation_height)
+        if key == RENDER:
+            size = (env.visualization_width, env.visualization_height)
+        # This gives the same pixels as gym-pusht, which spends most of a frame on reordering the large one.
+        screen = env._draw()
+        whole = np.asarray(screen.get_view("2")).T.view(np.uint8).reshape(*screen.get_size()[::-1], 4)
+        return cv2.resize(whole, size).take([shift // 8 for shift in screen.get_shifts()[:3]], axis=2)
 
     def _make(self, name: str, options: Mapping[str, Any]) -> Any:
         os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
         _imported("gym_pusht.envs", name)
         if not hasattr(import_module("pymunk").Space, "add_collision_handler"):
             raise InputError(f"gym-pusht needs pymunk below 7, and this is {version('pymunk')}. {_INSTALL}")
-        return super()._make("gym_pusht/PushT-v0", options)
+        env = super()._make("gym_pusht/PushT-v0", options)
+        # Coverage is half the cost of a step, and in many steps the block does not move.
+        inner, coverage = env.unwrapped, env.unwrapped._get_coverage
+        coverage_at = lru_cache(1)(lambda *_pose: coverage())
+        inner._get_coverage = lambda: coverage_at(inner.block.position, inner.block.angle)
+        return env
 
 
 class Aloha(Environment):
     """gym-aloha as `obs_type="pixels_agent_pos"` shows it. Its reward counts the stages of a task, to 4."""
 
-    score = "max_reward"
+    score, draws_globally = "max_reward", False
     options: ClassVar = {
         "obs_type": "pixels_agent_pos",
         "visualization_width": 320,
@@ -156,10 +177,6 @@ class Aloha(Environment):
 
 
 PRESETS: dict[str, type[Environment]] = {"pusht": PushT, **dict.fromkeys(Aloha.IDS, Aloha)}
-
-
-def open_environment(settings: RolloutSettings, renders: bool = False) -> Environment:
-    return PRESETS.get(settings.env, Environment)(settings, renders)
 
 
 def _imported(module: str, env: str) -> Any:

@@ -12,7 +12,7 @@ import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.config.rollout import RolloutSettings
-from egopipe.stages.rollout.environments import Environment, Transition, open_environment
+from egopipe.stages.rollout.environments import PRESETS, Environment, Transition
 from egopipe.stages.rollout.wiring import RENDER, Offer, Wiring
 
 Seen = dict[str, Any]  # an observation as `Policy.infer` takes it
@@ -41,18 +41,25 @@ class Episode:
     def __init__(self, settings: RolloutSettings, seed: int, renders: bool = False) -> None:
         self.seed = seed
         self._transitions: list[Transition] = []
-        self._generators = random.Random(seed).getstate(), np.random.RandomState(seed).get_state()
+        self._kind = PRESETS.get(settings.env, Environment)
+        self._generators: tuple[Any, Any] = (
+            random.Random(seed).getstate(),
+            np.random.RandomState(seed).get_state(),
+        )
         with self.own_random_numbers():
-            self.environment: Environment = open_environment(settings, renders)
+            self.environment = self._kind(settings, renders)
             self.environment.reset(seed)
 
     @contextmanager
     def own_random_numbers(self) -> Iterator[None]:
         """An environment that draws from the global generators would be disturbed by its neighbours."""
+        if not self._kind.draws_globally:
+            yield
+            return
         random.setstate(self._generators[0])
         np.random.set_state(self._generators[1])
         yield
-        self._generators = random.getstate(), np.random.get_state()  # type: ignore[assignment]
+        self._generators = random.getstate(), np.random.get_state()
 
     def step(self, action: np.ndarray) -> bool:
         """Return whether the episode goes on."""
