@@ -1,7 +1,7 @@
 """The whole config, and one entry under `abtests`."""
 
 import re
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
@@ -25,8 +25,11 @@ class AbTestConfig(Section):
     """Overrides for both arms, such as fewer `train.steps`. An arm's own come on top."""
     seeds: Annotated[Count, Field(le=1000)] = 5
     """Pairs of trainings. Their seeds count up from the run's `train.seed`."""
+    metric: Literal["success_rate", "score"] | None = None
+    """Judge by this figure of the run's `rollout`, in a simulator. Null judges by held-out loss."""
     margin: Annotated[Positive, Field(lt=1)] = 0.05
-    """The arms are equivalent if b's loss is shown to lie within this share of a's."""
+    """The arms are equivalent if b's loss or score is shown to lie within this share of a's, or if their
+    success rates differ by less than this."""
     max_step_ratio: Positive | None = None
     """`--check` fails if b's step is shown to take more than this many times a's; null sets no limit."""
     rollouts: str | None = None

@@ -17,6 +17,10 @@ ARMS = ("a", "b")
 
 # These decide what is paired and how it is judged.
 _SHARED = ("train.seed", "train.eval_samples", *(f"{name}." for name in RunConfig.AFTER_TRAINING))
+# These say how a policy is run, and leave the task as it is. Arms that are judged by rollouts may differ.
+_HOW_IT_ACTS = tuple(
+    f"rollout.{key}" for key in ("execute", "delay", "batch", "robot", "prompt", "state", "cameras")
+)
 _CHANGE_THE_LOSS = ("datasets", "model.", "normalization", "norm_stats")
 _SAME_ARITHMETIC = ("train.compile.", "train.accumulate", *(f"train.{key}" for key in TrainSettings.NEUTRAL))
 
@@ -44,7 +48,8 @@ class Arms:
     def should_compute_the_same(self) -> bool:
         """Precision may differ beside another key, since the check is made in float32."""
         others = self._beyond_arithmetic
-        return not others or (others == ["train.precision"] and len(self.differences) > 1)
+        in_training = [key for key in self.differences if not key.startswith("rollout.")]
+        return not others or (others == ["train.precision"] and len(in_training) > 1)
 
     @property
     def augmentation_differences(self) -> list[str]:
@@ -52,7 +57,7 @@ class Arms:
 
     @property
     def _beyond_arithmetic(self) -> list[str]:
-        neutral = (*_SAME_ARITHMETIC, *(f"model.{key}" for key in self.runs["a"].model.NEUTRAL))
+        neutral = ("rollout.", *_SAME_ARITHMETIC, *(f"model.{key}" for key in self.runs["a"].model.NEUTRAL))
         return [key for key in self.differences if not key.startswith(neutral)]
 
     def _dataset_differences(self) -> dict[str, tuple[Any, Any]]:
@@ -91,9 +96,20 @@ def resolve_arms(loaded: LoadedConfig, name: str) -> Arms:
                 loaded.config.dataset(dataset)
             except InputError as error:
                 raise InputError(f"abtests.{name}.{arm}: runs.{test.run}.datasets: {error}") from None
+        if test.metric and runs[arm].rollout is None:
+            raise InputError(
+                f"abtests.{name}.metric needs a simulator. Give runs.{test.run} a section such as "
+                "`rollout: {env: pusht}`, or set rollout.env under `both`."
+            )
     arms = Arms(runs, loaded.config)
     for key in arms.differences:
-        if key.startswith(_SHARED):
+        if key.startswith(_HOW_IT_ACTS):
+            if not test.metric:
+                raise InputError(
+                    f"abtests.{name}: the arms differ in {key}, which no loss shows. Judge them by rollouts, "
+                    "with `metric: success_rate` or `metric: score`."
+                )
+        elif key.startswith(_SHARED):
             raise InputError(
                 f"abtests.{name}: the arms differ in {key}, which they must share. Set it under `both`."
             )

@@ -35,7 +35,9 @@ def mean_interval(values: np.ndarray) -> Interval:
     mean = float(values.mean())
     if len(values) < 2:
         return Interval(mean, None, None)
-    reach = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * _standard_error(values, len(values)))
+    reach = float(
+        stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * values.std(ddof=1) / math.sqrt(len(values))
+    )
     return Interval(mean, mean - reach, mean + reach)
 
 
@@ -52,25 +54,25 @@ def judge(a: Sequence[float | None], b: Sequence[float | None], margin: float) -
     """Compare the arms' figures seed by seed. A None stands for a training that diverged."""
     pairs = [(x, y) for x, y in zip(a, b, strict=True) if x is not None and y is not None]
     if len(pairs) < len(a):
-        return _judge_divergence(a.count(None), b.count(None), len(a))
+        return judge_divergence(a.count(None), b.count(None), len(a))
     of_a, of_b = zip(*pairs, strict=True)
     difference, ratio = mean_interval(np.subtract(of_b, of_a)), ratio_interval(of_a, of_b)
-    verdict = _verdict(ratio, margin) if len(pairs) >= FEWEST_SEEDS else "inconclusive"
-    needed = _seeds_needed(_log_ratios(of_a, of_b), margin) if verdict == "inconclusive" else None
+    verdict = verdict_on(ratio, 1, margin) if len(pairs) >= FEWEST_SEEDS else "inconclusive"
+    needed = _seeds_for_ratio(_log_ratios(of_a, of_b), margin) if verdict == "inconclusive" else None
     return Judgement(verdict, difference, ratio, needed)
 
 
-def _verdict(ratio: Interval, margin: float) -> Verdict:
-    """A difference that is certain, but within the margin, counts as equivalent."""
-    assert ratio.low is not None and ratio.high is not None
-    if ratio.low >= 1 - margin and ratio.high <= 1 + margin:
+def verdict_on(interval: Interval, same: float, margin: float) -> Verdict:
+    """`same` is what equal arms give. A difference that is certain, but within the margin, is equivalent."""
+    assert interval.low is not None and interval.high is not None
+    if interval.low >= same - margin and interval.high <= same + margin:
         return "equivalent"
-    if ratio.low > 1:
+    if interval.low > same:
         return "worse"
-    return "better" if ratio.high < 1 else "inconclusive"
+    return "better" if interval.high < same else "inconclusive"
 
 
-def _judge_divergence(in_a: int, in_b: int, seeds: int) -> Judgement:
+def judge_divergence(in_a: int, in_b: int, seeds: int) -> Judgement:
     """The seeds that survived would flatter their arm, so they give no interval."""
     if seeds < FEWEST_SEEDS:
         return Judgement("inconclusive", seeds_needed=FEWEST_SEEDS)
@@ -79,22 +81,23 @@ def _judge_divergence(in_a: int, in_b: int, seeds: int) -> Judgement:
     return Judgement("inconclusive")
 
 
-def _seeds_needed(logs: np.ndarray, margin: float) -> int:
+def _seeds_for_ratio(logs: np.ndarray, margin: float) -> int:
     """Estimate the seeds that a verdict would take, if the mean and the spread stay as they are."""
     if len(logs) < 2:
         return FEWEST_SEEDS
     mean = float(logs.mean())
     room = max(abs(mean), min(math.log1p(margin) - mean, mean - math.log1p(-margin)))
+    return seeds_needed(float(logs.std(ddof=1)), room, len(logs))
+
+
+def seeds_needed(spread: float, room: float, so_far: int) -> int:
+    """Count the seeds after which an interval will most likely stay within `room` of the true mean."""
     levels = [(1 + CONFIDENCE) / 2, _POWER]
     # The normal approximation is a little too low, and a place to start from.
-    seeds = max(len(logs) + 1, int((stats.norm.ppf(levels).sum() * logs.std(ddof=1) / room) ** 2))
-    while stats.t.ppf(levels, seeds - 1).sum() * _standard_error(logs, seeds) > room:
+    seeds = max(so_far + 1, int((stats.norm.ppf(levels).sum() * spread / room) ** 2))
+    while stats.t.ppf(levels, seeds - 1).sum() * spread / math.sqrt(seeds) > room:
         seeds += 1 + seeds // 1000
     return seeds
-
-
-def _standard_error(values: np.ndarray, count: int) -> float:
-    return float(values.std(ddof=1)) / math.sqrt(count)
 
 
 def _log_ratios(a: Sequence[float], b: Sequence[float]) -> np.ndarray:

@@ -15,8 +15,14 @@ from egopipe.report.tables import Rows, Terminal, as_text, print_rows, provenanc
 
 Result = Mapping[str, Any]
 
-METRICS = {"heldout_loss": "held-out loss", "action_error": "action error"}
+METRICS = {
+    "heldout_loss": "held-out loss",
+    "action_error": "action error",
+    "success_rate": "success rate",
+    "score": "score",
+}
 MOODS = {"better": "good", "equivalent": "good", "worse": "bad", "inconclusive": "open"}
+_FORMS = {"success_rate": ("{:.1%}", "{:+.1%}"), "score": ("{:.3f}", "{:+.3f}")}  # a figure, and a difference
 _STYLES = {"good": "bold green", "bad": "bold red", "open": "bold"}
 
 
@@ -37,7 +43,7 @@ def sections(result: Result) -> dict[str, Section]:
         "numerics": _numerics,
         "augmentation": _augmentation,
     }
-    return {"seeds": _seeds(result)} | {
+    return {"seeds": _simulated_seeds(result) if result.get("simulation") else _seeds(result)} | {
         key: build(result[key]) for key, build in optional.items() if result[key]
     }
 
@@ -51,16 +57,21 @@ def difference_rows(result: Result) -> Rows:
 
 def conclusion(result: Result) -> str:
     verdict, rows = result["verdict"], result["seeds"]
+    unit = " points" if result["metric"] == "success_rate" else "%"
     opening = {
         "better": "b is better than a.",
         "worse": "b is worse than a.",
-        "equivalent": f"The arms are equivalent within {100 * result['margin']:g}%.",
+        "equivalent": f"The arms are equivalent within {100 * result['margin']:g}{unit}.",
         "inconclusive": "Inconclusive.",
     }[verdict]
     if ratio := result["ratio"]:
         change = _interval(ratio, "{:+.2%}", offset=-1)
         evidence = f"Against a, b's {METRICS[result['metric']]} is {change} over {len(rows)} seed(s)."
         evidence += _against_holding_still(result)
+    elif result["difference"]:
+        evidence = _simulated_evidence(result)
+        if result["seeds_needed"] is None and verdict == "inconclusive":
+            return f"{opening} {evidence} Neither arm scores, so there is nothing to compare."
     else:
         counts = [sum(row[arm] is None for row in rows) for arm in "ab"]
         evidence = f"Of {len(rows)} seed(s), a diverged with {counts[0]} and b with {counts[1]}."
@@ -70,6 +81,17 @@ def conclusion(result: Result) -> str:
         return f"{opening} {evidence} Lower the learning rate until at least one arm is stable."
     too_few = " Fewer than three seeds never give a verdict." if len(rows) < 3 else ""
     return f"{opening} {evidence}{too_few} About {result['seeds_needed']:,} seeds are needed in all."
+
+
+def _simulated_evidence(result: Result) -> str:
+    metric, simulation = result["metric"], result["simulation"]
+    own, change = _FORMS[metric]
+    a, b = (own.format(np.mean(simulation[metric][arm])) for arm in "ab")
+    return (
+        f"In {simulation['env']}, a's {METRICS[metric]} is {a} and b's is {b}. b's less a's is "
+        f"{_interval(result['difference'], change)} over {len(result['seeds'])} seed(s) of "
+        f"{simulation['episodes']:,} episode(s)."
+    )
 
 
 def _against_holding_still(result: Result) -> str:
@@ -133,9 +155,31 @@ def _seeds(result: Result) -> Section:
     return Section(title, rows, conclusion(result), mood, note)
 
 
-def _figure(row: Result, arm: str) -> str:
+def _simulated_seeds(result: Result) -> Section:
+    simulation, seeds = result["simulation"], result["seeds"]
+    columns = [["seed", *(str(row["seed"]) for row in seeds), "mean", "95% from", "to"]]
+    for metric in sorted(filter(simulation.get, _FORMS), key=lambda name: name != result["metric"]):
+        entry, (own, change) = simulation[metric], _FORMS[metric]
+        for arm in "ab":
+            cells = [_figure({**row, arm: x}, arm, own) for row, x in zip(seeds, entry[arm], strict=True)]
+            mean = "" if None in entry[arm] else own.format(np.mean(entry[arm]))
+            columns.append([f"{METRICS[metric]} of {arm}", *cells, mean, "", ""])
+        pairs = zip(entry["a"], entry["b"], strict=True)
+        changes = ["" if None in (a, b) else change.format(b - a) for a, b in pairs]
+        ends = [(entry["difference"] or {}).get(key) for key in ("mean", "low", "high")]
+        columns.append(["b - a", *changes, *("" if end is None else change.format(end) for end in ends)])
+    note = (
+        f"Each seed's two models play the same {simulation['episodes']:,} start(s), and no two seeds share "
+        "any. The interval counts training seeds, not episodes."
+    )
+    title = f"{METRICS[result['metric']].capitalize()} by seed"
+    rows = [list(row) for row in zip(*columns, strict=True)]
+    return Section(title, rows, conclusion(result), MOODS[result["verdict"]], note)
+
+
+def _figure(row: Result, arm: str, form: str = "{:.5g}") -> str:
     if row[arm] is not None:
-        return f"{row[arm]:.5g}"
+        return form.format(row[arm])
     step = row[f"{arm}_diverged_at_step"]
     return "actions not finite" if step is None else f"diverged at step {step}"
 
@@ -221,7 +265,8 @@ _INK, _GREEN, _RED = "#1d2430", "#2b8a57", "#c5372c"
 
 
 def write_comparison_report(path: Path, result: Result, curves: Curves) -> None:
-    plots = {"seeds": _seed_plots(result, curves), "step_time": _timing_plot(result["step_time"])}
+    seeds = _simulation_plots(result) if result["simulation"] else _seed_plots(result, curves)
+    plots = {"seeds": seeds, "step_time": _timing_plot(result["step_time"])}
     if result["augmentation"]:
         plots["augmentation"] = _augmentation_plots(result["augmentation"])
     write_page(
@@ -252,21 +297,62 @@ def _seed_plots(result: Result, curves: Curves) -> str:
         return figure_uri(figure)
 
 
+def _simulation_plots(result: Result) -> str:
+    rows, is_rate = result["seeds"], result["metric"] == "success_rate"
+    scale, unit = (100, "percent") if is_rate else (1, "score")
+    a, b = (scale * np.array([row[arm] for row in rows], float) for arm in "ab")
+    margin = result["margin"] * (
+        100 if is_rate else abs(np.nan_to_num(a).sum() / max(1, np.isfinite(a).sum()))
+    )
+    interval = result["difference"]
+    if interval and interval["low"] is not None:
+        interval = [scale * interval[key] for key in ("mean", "low", "high")]
+    else:
+        interval = None
+    with new_figure(10, 3.4) as figure:
+        by_arm, by_seed = figure.subplots(1, 2)
+        by_arm.plot([0, 1], [a, b], color=_INK, alpha=0.3, linewidth=1)
+        for place, (arm, own) in enumerate((("a", a), ("b", b))):
+            by_arm.plot([place] * len(own), own, "o", color=_COLOURS[arm])
+        by_arm.set(
+            title=f"{METRICS[result['metric']].capitalize()} of each seed", ylabel=unit, xlim=(-0.5, 1.5)
+        )
+        by_arm.set_xticks([0, 1], ["a", "b"])
+        _plot_changes(by_seed, result, b - a, interval, margin, f"{margin:.3g}")
+        by_seed.set(ylabel="points" if is_rate else "difference")
+        return figure_uri(figure)
+
+
 def _plot_pairs(axes: Axes, result: Result) -> None:
-    rows, margin = result["seeds"], 100 * result["margin"]
-    places = np.arange(len(rows))
+    margin, interval = 100 * result["margin"], None
     changes = [
-        100 * (row["b"] / row["a"] - 1) if row["a"] and row["b"] is not None else np.nan for row in rows
+        100 * (row["b"] / row["a"] - 1) if row["a"] and row["b"] is not None else np.nan
+        for row in result["seeds"]
     ]
-    axes.axhspan(-margin, margin, color=_GREEN, alpha=0.12, linewidth=0, label=f"margin of {margin:g}%")
+    if (ratio := result["ratio"]) and ratio["low"] is not None:
+        interval = [100 * (min(ratio[key], 1e30) - 1) for key in ("mean", "low", "high")]
+    _plot_changes(axes, result, np.array(changes), interval, margin, f"{margin:g}%")
+
+
+def _plot_changes(
+    axes: Axes,
+    result: Result,
+    changes: np.ndarray,
+    interval: Sequence[float] | None,
+    margin: float,
+    label: str,
+) -> None:
+    rows = result["seeds"]
+    places = np.arange(len(rows))
+    axes.axhspan(-margin, margin, color=_GREEN, alpha=0.12, linewidth=0, label=f"margin of {label}")
     axes.axhline(0, color=_INK, linewidth=0.7)
     axes.plot(places, changes, "o", color=_COLOURS["b"])
     for place in places[np.isnan(changes)]:
         axes.text(
             place, 0, "diverged", color=_RED, rotation=90, ha="center", va="center", backgroundcolor="w"
         )
-    if (ratio := result["ratio"]) and ratio["low"] is not None:
-        mean, low, high = (100 * (min(ratio[key], 1e30) - 1) for key in ("mean", "low", "high"))
+    if interval:
+        mean, low, high = interval
         reach = [[mean - low], [high - mean]]
         axes.errorbar(len(rows), mean, reach, fmt="D", color=_INK, capsize=4, label="95% interval")
     ticks = places[:: 1 + len(rows) // 13]

@@ -12,7 +12,8 @@ from egopipe.base.files import read_json, write_json, write_text
 from egopipe.layout import REPORT
 from egopipe.plan.steps import Build, Step, ensure
 from egopipe.stages.abtest.arms import ARMS
-from egopipe.stages.abtest.paired import CONFIDENCE, judge
+from egopipe.stages.abtest.closed_loop import judge_episodes
+from egopipe.stages.abtest.paired import CONFIDENCE, Judgement, judge
 from egopipe.stages.abtest.report import conclusion, write_comparison_report
 from egopipe.stages.abtest.rollouts import compare_rollouts, read_rollouts
 from egopipe.stages.abtest.step import RESULT, SEEDS_TABLE, AbTest
@@ -29,12 +30,14 @@ Figures = dict[Trial, float | None]  # None for a trial that diverged
 def compare(test: AbTest, build: Build) -> None:
     outcomes = {trial: _output_of(test.trial(*trial)) for trial in test.trials}
     measured = _output_of(test.dag.step("measure", test.name))
-    losses: Figures = {
-        trial: outcome["heldout_loss"][-1][1] if outcome["diverged_at_step"] is None else None
-        for trial, outcome in outcomes.items()
-    }
-    figures, action_error = _action_errors(test, losses) if test.arms.loss_changers else (losses, None)
-    a, b = ([figures[arm, seed] for seed in test.seeds] for arm in ARMS)
+    losses: Figures = {trial: _final_loss(outcome) for trial, outcome in outcomes.items()}
+    action_error = simulation = None
+    if test.settings.metric:
+        figures, judgement, simulation = _by_rollouts(test, test.settings.metric, outcomes)
+    else:
+        figures, action_error = _action_errors(test, losses) if test.arms.loss_changers else (losses, None)
+        a, b = ([figures[arm, seed] for seed in test.seeds] for arm in ARMS)
+        judgement = judge(a, b, test.settings.margin)
     table = _seeds_table(test, figures, losses, outcomes)
     result = {
         "format_version": RESULT_FORMAT_VERSION,
@@ -44,8 +47,9 @@ def compare(test: AbTest, build: Build) -> None:
             key: dict(zip(ARMS, pair, strict=True)) for key, pair in test.arms.differences.items()
         },
         "settings_of_a": test.training("a").recipe.settings,
-        **asdict(judge(a, b, test.settings.margin)),
-        "metric": "action_error" if action_error else "heldout_loss",
+        **asdict(judgement),
+        "metric": test.settings.metric or ("action_error" if action_error else "heldout_loss"),
+        "simulation": simulation,
         "action_error": action_error,
         "margin": test.settings.margin,
         "confidence": CONFIDENCE,
@@ -66,6 +70,45 @@ def compare(test: AbTest, build: Build) -> None:
 
 def _output_of(step: Step) -> Any:
     return read_json(step.output(step.artifact.outputs[0]), "Run the command again.")
+
+
+def _final_loss(outcome: Mapping[str, Any]) -> float | None:
+    """A test by rollouts may hold nothing out."""
+    curve = outcome["heldout_loss"]
+    return curve[-1][1] if curve and outcome["diverged_at_step"] is None else None
+
+
+def _by_rollouts(
+    test: AbTest, metric: str, outcomes: Mapping[Trial, Any]
+) -> tuple[Figures, Judgement, dict[str, Any]]:
+    """Judge by `metric`, and describe both figures of the rollouts."""
+    settings = test.arms.runs["a"].rollout
+    assert settings
+    simulation: dict[str, Any] = {"env": settings.env, "episodes": settings.episodes, "seed": settings.seed}
+    played = {trial: outcome["episodes"] for trial, outcome in outcomes.items()}
+    judged: dict[str, tuple[Figures, Judgement]] = {}
+    for name, key in (("success_rate", "success"), ("score", "score")):
+        # An environment that names only its successes says nothing in a rollout that has none.
+        if (
+            key == "success"
+            and all(own[0][key] is None for own in played.values() if own)
+            and any(played.values())
+        ):
+            simulation[name] = None
+            continue
+        values = {trial: own and [float(each[key] or 0) for each in own] for trial, own in played.items()}
+        figures = {trial: statistics.fmean(own) if own else None for trial, own in values.items()}
+        a, b = ([values[arm, seed] for seed in test.seeds] for arm in ARMS)
+        judgement = judge_episodes(a, b, test.settings.margin, is_rate=key == "success")
+        judged[name] = figures, judgement
+        by_arm = {arm: [figures[arm, seed] for seed in test.seeds] for arm in ARMS}
+        simulation[name] = by_arm | {"difference": asdict(judgement)["difference"]}
+    if metric not in judged:
+        raise InputError(
+            f"{settings.env} reported no success or failure. Name the key of its info in rollout.success, or "
+            f"set abtests.{test.name}.metric to score. The trainings are kept."
+        )
+    return *judged[metric], simulation
 
 
 def _seeds_table(

@@ -13,11 +13,13 @@ from egopipe.base.gpus import CLAIM_VARIABLE, visible_gpus
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
 from egopipe.base.processes import run_egopipe
+from egopipe.config.runs import RunConfig
 from egopipe.layout import METRICS, MODEL
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.steps import FORCE_VARIABLE, Build, Step, ensure, ensure_needs
 from egopipe.stages.abtest.arms import ARMS, abtest_entry, resolve_arms
 from egopipe.stages.evaluate.step import require_held_out_episodes
+from egopipe.stages.rollout import step as rollout
 from egopipe.stages.train.step import training_recipe
 from egopipe.training.metrics import read_metrics
 
@@ -58,9 +60,16 @@ class AbTest:
         self.folder = dag.layout.root / "abtests" / name
         self._checked = False
         for arm, seed in self.trials:
-            run = self.arms.runs[arm]
-            seeded = run.model_copy(update={"train": run.train.model_copy(update={"seed": seed})})
-            dag.add_run(self.run_name(arm, seed), seeded, self.trial_threads(dag.threads))
+            dag.add_run(self.run_name(arm, seed), self._seeded(arm, seed), self.trial_threads(dag.threads))
+
+    def _seeded(self, arm: str, seed: int) -> RunConfig:
+        """Each seed's episodes follow those of the seed before it, so that no two seeds share a start."""
+        run = self.arms.runs[arm]
+        sections: dict[str, Any] = {"train": run.train.model_copy(update={"seed": seed})}
+        if run.rollout:
+            first = run.rollout.seed + self.seeds.index(seed) * run.rollout.episodes
+            sections["rollout"] = run.rollout.model_copy(update={"seed": first})
+        return run.model_copy(update=sections)
 
     @classmethod
     def of(cls, dag: "Dag", name: str) -> "AbTest":
@@ -114,9 +123,12 @@ class AbTest:
         if self._checked:
             return
         for arm in ARMS:
-            require_held_out_episodes(self.dag, self.arms.runs[arm])
+            if not self.settings.metric:
+                require_held_out_episodes(self.dag, self.arms.runs[arm])
+            elif not all(self.trial(arm, seed).finished() for seed in self.seeds):
+                rollout.check_before_training(self.dag, self.run_name(arm))
             ensure_needs(self.training(arm))
-        if "datasets" in self.arms.differences:
+        if "datasets" in self.arms.differences and not self.settings.metric:
             from egopipe.stages.abtest.action_error import shared_episodes
             from egopipe.stages.train.run import training_sets
 
@@ -136,18 +148,27 @@ def training_in(dag: "Dag", folder: Path) -> Step | None:
 
 
 def trial(dag: "Dag", name: str) -> Step:
-    """A training and its outcome. Unlike the training alone, this also finishes by diverging."""
+    """A training, any rollout of it, and their outcome. Unlike those, this also finishes by diverging."""
     _, test_name, arm, seed = name.split("/")
     test = AbTest.of(dag, test_name)
     training = test.training(arm, int(seed.removeprefix("seed-")))
+    played = dag.step("rollout", name) if test.settings.metric else None
 
     def recipe(digests: FileDigests) -> Recipe:
         trained = training.make_recipe(digests)
-        return _recipe("trial", {**trained.settings, "trainer": trained.version}, dict(trained.inputs))
+        settings, inputs = {**trained.settings, "trainer": trained.version}, dict(trained.inputs)
+        if played:
+            rolled = played.make_recipe(digests)
+            settings |= {**rolled.settings, "simulator": rolled.version}
+            inputs |= {what: digest for what, digest in rolled.inputs.items() if what != rollout.THE_MODEL}
+        return _recipe("trial", settings, inputs)
 
     def build(build: Build) -> None:
         training.forced = build.forced
         outcome = _outcome(training, f"{test.name}: arm {arm} with {seed.replace('-', ' ')}")
+        if played:
+            played.forced = build.forced
+            outcome["episodes"] = _episodes(played) if outcome["model_sha256"] else None
         build.inputs_read()
         write_json(build.work / TRIAL, {"format_version": TRIAL_FORMAT_VERSION, **outcome})
 
@@ -183,9 +204,11 @@ def comparison(dag: "Dag", name: str) -> Step:
     trials = {f"arm {arm}, seed {seed}": test.trial(arm, seed) for arm, seed in test.trials}
 
     def recipe(digests: FileDigests) -> Recipe:
-        settings = test.settings.model_dump(mode="json", include={"run", "margin", "max_step_ratio"})
+        settings = test.settings.model_dump(
+            mode="json", include={"run", "metric", "margin", "max_step_ratio"}
+        )
         settings |= {"seeds": len(test.seeds), "differences": test.differences}
-        if test.arms.loss_changers:
+        if test.arms.loss_changers and not test.settings.metric:
             settings["evaluate"] = test.arms.runs["a"].evaluate.model_dump(mode="json")
         inputs = {what: step.output_digest(TRIAL) for what, step in trials.items()}
         inputs["the measurements"] = measured.output_digest(MEASUREMENTS)
@@ -261,6 +284,15 @@ def _outcome(training: Step, who: str) -> dict[str, Any]:
         "diverged_at_step": diverged_at,
         "model_sha256": model,
     }
+
+
+def _episodes(played: Step) -> list[dict[str, Any]] | None:
+    try:
+        ensure(played)
+    except rollout.NotFinite as error:
+        console.warn(f"{played.label}: {error}")
+        return None
+    return read_json(played.output(rollout.ROLLOUT_JSON), "Run the command again.")["episodes"]
 
 
 def _recipe(stage: str, settings: dict[str, Any], inputs: dict[str, str]) -> Recipe:

@@ -19,7 +19,7 @@ from egopipe.stages.rollout.episodes import Played, on_each_worker, play
 from egopipe.stages.rollout.intervals import CONFIDENCE, rate_interval, score_interval
 from egopipe.stages.rollout.report import conclusion, write_rollout_report
 from egopipe.stages.rollout.simulator import Film, Outcome
-from egopipe.stages.rollout.step import ROLLOUT_JSON, ROLLOUT_PAGE
+from egopipe.stages.rollout.step import ROLLOUT_JSON, ROLLOUT_PAGE, THE_MODEL
 from egopipe.stages.rollout.wiring import RENDER, Demand, Offer, Wiring, wire
 from egopipe.stages.rollout.workers import Worker
 
@@ -64,7 +64,7 @@ def run_rollout(
         | {
             "simulator": dict(offer.packages),
             "fingerprint": build.fingerprint,
-            "model_sha256": build.recipe.inputs["the model"],
+            "model_sha256": build.recipe.inputs[THE_MODEL],
             "device": str(policy.device),
         },
     }

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from egopipe.stages.dag import Dag
 
 OUTPUTS = ROLLOUT_JSON, ROLLOUT_PAGE = "rollout.json", "rollout.html"
+THE_MODEL = "the model"  # its key among the inputs of the recipe
 _VERSION = 1
 
 
@@ -45,7 +46,7 @@ def of_run(dag: "Dag", run: str) -> Step:
         _build(build, run, training.output(MODEL), settings, device, dag.threads_of(run))
 
     def prepare() -> None:
-        if training.forced or not training.finished():
+        if not training.receipt and (training.forced or not training.finished()):
             check_before_training(dag, run)
 
     return Step(
@@ -81,7 +82,7 @@ def settings_of(dag: "Dag", run: str) -> RolloutSettings:
 
 
 def rollout_recipe(settings: RolloutSettings, model: str, digests: FileDigests) -> Recipe:
-    inputs = {"the model": model}
+    inputs = {THE_MODEL: model}
     module, colon, _ = settings.env.partition(":")
     if colon and (top := module.partition(".")[0]).isidentifier():
         # A module of the project is edited far more often than an installed one.

@@ -34,7 +34,7 @@ class Worker:
                 env=os.environ | _ONE_THREAD | {"PYGAME_HIDE_SUPPORT_PROMPT": "1"},
                 process_group=0,  # Ctrl-C is for the parent, which then ends its workers
             )
-        self._pipe.send(settings.model_dump())
+        self._pipe.send(settings)
         self._pipe.send(("offer", ()))
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -74,7 +74,7 @@ def started_workers(settings: RolloutSettings, count: int) -> Iterator[list[Work
 def _serve(pipe: Connection) -> None:
     from egopipe.stages.rollout.simulator import Simulator
 
-    settings = RolloutSettings(**pipe.recv())
+    settings = pipe.recv()
     simulator = Simulator(settings)
     while True:
         method, arguments = pipe.recv()

@@ -79,6 +79,12 @@ def test_the_differences_decide_the_checks(b, comparable, same_step):
         ({"a": {"datasets": "shrot"}}, r"abtests.t.a: .* Did you mean 'short'"),
         ({"b": {"datasets.aloha_pen.actions.horizon": 5}}, "Add a second dataset"),
         ({"b": {"train.seed": 1}}, "train.seed, which they must share"),
+        ({"metric": "score"}, "abtests.t.metric needs a simulator"),
+        ({"both": {"rollout.env": "pusht"}, "b": {"rollout.delay": 2}}, "rollout.delay, which no loss shows"),
+        (
+            {"metric": "score", "both": {"rollout.env": "pusht"}, "b": {"rollout.seed": 2}},
+            "rollout.seed, which they must share",
+        ),
         ({"run": "htp"}, r"abtests.t.run: .* Did you mean 'hpt'"),
     ],
 )
