@@ -58,6 +58,11 @@ class AugmentSettings(Section):
     def crops(self) -> bool:
         return not self.crop_scale == self.crop_ratio == (1, 1)
 
+    @property
+    def changes_frames(self) -> bool:
+        colours = self.brightness, self.contrast, self.saturation, self.hue
+        return self.enabled and any((*colours, self.crops, self.rotation, self.extra))
+
     def may_move(self, camera: str, role: Role) -> bool:
         """Whether a camera's frames may be cropped and rotated."""
         return not any(role == part if part == "wrist" else part in camera for part in self.colour_only)

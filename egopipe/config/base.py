@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, GetCoreSchemaHandler, model_validator
 from pydantic_core import core_schema
@@ -31,6 +31,15 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    NEUTRAL: ClassVar[frozenset[str]] = frozenset()  # keys that do not change the result
+    ADDED: ClassVar[frozenset[str]] = frozenset()  # keys that an earlier release lacked
+
+    def for_recipe(self) -> dict[str, Any]:
+        """The settings that decide the result. An added key counts only once it leaves its default."""
+        fields = type(self).model_fields
+        unchanged = {key for key in self.ADDED if getattr(self, key) == fields[key].default}
+        return self.model_dump(mode="json", exclude={*self.NEUTRAL, *unchanged})
 
     @model_validator(mode="before")
     @classmethod

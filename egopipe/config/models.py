@@ -3,12 +3,14 @@
 import pkgutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
+
+from pydantic import Field
 
 from egopipe.base import plugins
 from egopipe.base.errors import InputError, suggest
 from egopipe.config.actions import ActionSettings
-from egopipe.config.base import Section
+from egopipe.config.base import Count, Section
 from egopipe.config.cameras import Cameras
 
 if TYPE_CHECKING:
@@ -19,8 +21,11 @@ ENTRY_POINTS = "egopipe.models"
 BUILT_IN = {
     "pi05": "egopipe.models.pi05.settings:Pi05Settings",
     "hpt": "egopipe.models.hpt.settings:HptSettings",
+    "compact": "egopipe.models.compact.settings:CompactSettings",
 }
 EXPORT_FORMATS = {"openpi": "openpi", "lerobot": "LeRobot"}  # each with its name in messages
+
+NoiseDraws = Annotated[Count, Field(le=256)]
 
 
 class ModelSettings(Section):
@@ -29,9 +34,9 @@ class ModelSettings(Section):
     Every command reads the config, so the subclass imports torch and NumPy inside its methods only.
     """
 
-    NEUTRAL: ClassVar[frozenset[str]] = frozenset()  # keys that do not change the trained model
     EXPORTS: ClassVar[tuple[str, ...]] = ()  # the values of `export --format` that `exporter` writes
     MEMORY_ADVICE: ClassVar[str] = ""  # a sentence for a user whose device has run out of memory
+    BFLOAT16_ON_CPU: ClassVar[bool] = False  # `precision: auto` is bfloat16 on a CPU that has it, too
 
     name: str
 

@@ -31,6 +31,7 @@ class TrainSettings(Section):
             "keep",
         }
     )
+    ADDED: ClassVar[frozenset[str]] = frozenset({"optimizer"})
 
     steps: Annotated[Count, Limit(1_000_000_000)] = 30_000
     """Optimizer steps."""
@@ -38,6 +39,8 @@ class TrainSettings(Section):
     """Samples in a step, over all datasets, devices and micro-batches."""
     accumulate: Count = 1
     """Split each step into this many micro-batches, to save memory."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """muon trains the inner matrices with Muon and the rest with AdamW, at the same `lr`."""
     lr: Positive = 2.5e-5
     """Peak learning rate."""
     final_lr_share: Annotated[NotNegative, Field(le=1)] = 0.1
@@ -47,7 +50,7 @@ class TrainSettings(Section):
     betas: tuple[Share, Share] = (0.9, 0.95)
     """AdamW's betas."""
     weight_decay: NotNegative = 1e-10
-    """AdamW's weight decay."""
+    """Decoupled weight decay, of AdamW and Muon alike."""
     clip: Positive | None = 1.0
     """Largest gradient norm; null does not clip."""
     ema: Share | None = 0.99
@@ -55,7 +58,8 @@ class TrainSettings(Section):
     seed: Annotated[Integer, Field(ge=0)] = 0
     """Decides the initial weights, the sample order, the augmentation and the noise."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """Of the arithmetic; trained weights stay float32. auto is bfloat16 on a GPU that has it."""
+    """Of the arithmetic; trained weights stay float32. auto is bfloat16 on a GPU that has it, and for
+    compact also on a CPU that has it."""
     compile: CompileSettings = CompileSettings()
     eval_samples: Annotated[Count, Limit(65_536)] = 256
     """Held-out samples per dataset on which the held-out loss is taken."""

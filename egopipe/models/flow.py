@@ -1,7 +1,7 @@
 """Flow matching, for the models that train by it: time 1 is noise and time 0 is data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -16,10 +16,38 @@ def draw_time(shape: int | tuple[int, ...], generator: torch.Generator) -> Tenso
     return EARLIEST_TIME + (1 - EARLIEST_TIME) * beta
 
 
-def draw(samples: int, noise_shape: tuple[int, ...], generator: torch.Generator) -> dict[str, Tensor]:
-    """Draw one `noise` and one `time` for each sample, as `PolicyModel.draw` returns them."""
-    noise = torch.randn(samples, *noise_shape, generator=generator)
-    return {"noise": noise, "time": draw_time(samples, generator)}
+def draw(
+    samples: int, noise_shape: tuple[int, ...], generator: torch.Generator, count: int = 1
+) -> dict[str, Tensor]:
+    """Draw `noise` and `time` for `PolicyModel.draw`. A `count` above 1 adds an axis after the samples'."""
+    rows = (samples,) if count == 1 else (samples, count)
+    noise = torch.randn(*rows, *noise_shape, generator=generator)
+    return {"noise": noise, "time": draw_time(rows, generator)}
+
+
+def for_each_draw(values: Tensor, draws: Mapping[str, Tensor]) -> Tensor:
+    """Repeat each sample's row once for each of its draws."""
+    time = draws["time"]
+    return values if time.ndim == 1 else values[:, None].expand(*time.shape, *values.shape[1:]).flatten(0, 1)
+
+
+def matching_losses(
+    velocity_at: Callable[[Tensor, Tensor], Tensor],
+    actions: Tensor,
+    draws: Mapping[str, Tensor],
+    is_pad: Tensor | None = None,
+    dims: int | None = None,
+) -> Tensor:
+    """Return the loss of each draw as (B, draws), over the first `dims` dimensions of the actions.
+
+    `velocity_at(noisy_actions, time)` gets a row for each draw, in the order of `for_each_draw`.
+    """
+    noise, time = draws["noise"].flatten(0, -3), draws["time"].flatten()
+    clean, is_pad = for_each_draw(actions, draws), None if is_pad is None else for_each_draw(is_pad, draws)
+    velocity, target = velocity_at(noisy_actions(clean, noise, time), time), target_velocity(clean, noise)
+    if dims is not None:
+        velocity, target = velocity[:, :, :dims], target[:, :, :dims]
+    return sample_losses(velocity, target, is_pad).unflatten(0, (len(actions), -1))
 
 
 def noisy_actions(actions: Tensor, noise: Tensor, time: Tensor) -> Tensor:

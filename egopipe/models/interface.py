@@ -101,6 +101,10 @@ class PolicyModel(nn.Module, ABC):
         """The modules that the trainer may compile in place and shard, each free of graph breaks."""
         return []
 
+    def outer_layers(self) -> list[nn.Module]:
+        """The first and last layers, which keep AdamW when Muon trains the other matrices."""
+        return []
+
     def is_adapter(self, parameter: str) -> bool:
         """Whether a parameter may start fresh on top of the weights of a model that lacks it."""
         return False

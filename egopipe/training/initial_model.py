@@ -83,7 +83,9 @@ def describe(model: PolicyModel, run: RunConfig, bfloat16: bool, shards: int) ->
     """Give the parameter counts, and the memory that the weights and their optimizer take on each device."""
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen = sum(weight.numel() for weight in model.parameters()) - trainable
-    float32_copies = 5 if run.train.ema else 4  # weight, gradient, two moments and the moving average
+    float32_copies = (
+        5 if run.train.ema else 4
+    )  # weight, gradient, two moments at most, and the moving average
     gigabytes = (trainable * 4 * float32_copies + frozen * (2 if bfloat16 else 4)) / shards / 1e9
     return (
         f"{run.model.label}: {trainable:,} of {trainable + frozen:,} parameters train. "

@@ -1,4 +1,4 @@
-"""AdamW with its schedule, gradient clipping and the moving average of the weights."""
+"""AdamW and Muon with their schedule, gradient clipping and the moving average of the weights."""
 
 import math
 from collections.abc import Iterator
@@ -9,7 +9,11 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from egopipe.config.training import TrainSettings
+from egopipe.data.loaders.prefetch import cpu_has_bfloat16, has_bfloat16
+from egopipe.models.interface import PolicyModel
+from egopipe.training.muon import Muon
 from egopipe.training.parallel import local_part, whole
+from egopipe.training.world import World
 
 _LONGEST_DEFAULT_WARMUP = 1000
 
@@ -28,18 +32,26 @@ def learning_rate(settings: TrainSettings, steps_done: int) -> float:
 class Optimizer:
     """Updates the weights that train, and keeps their moving average in `average`."""
 
-    def __init__(self, model: nn.Module, settings: TrainSettings) -> None:
+    def __init__(self, model: PolicyModel, settings: TrainSettings, world: World) -> None:
         self._settings = settings
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        inner = _inner_matrices(model) if settings.optimizer == "muon" else set()
+        self._muon = Muon(
+            {name: weight for name, weight in self._weights.items() if weight in inner},
+            settings.weight_decay,
+            torch.bfloat16 if has_bfloat16(world.device) or cpu_has_bfloat16(world.device) else torch.float32,
+            world,
+        )
+        self._others = {name: weight for name, weight in self._weights.items() if weight not in inner}
         self._adamw = torch.optim.AdamW(
-            self._weights.values(),
+            [{"params": list(self._others.values())}],
             settings.lr,
             settings.betas,
             weight_decay=settings.weight_decay,
             fused=True,
         )
         # Made now, not at the first step, so that a checkpoint can be read straight into it.
-        for weight in self._weights.values():
+        for weight in self._others.values():
             self._adamw.state[weight] = {
                 "step": torch.zeros((), device=weight.device),
                 "exp_avg": torch.zeros_like(weight),
@@ -59,7 +71,8 @@ class Optimizer:
 
     @torch.no_grad()
     def update(self, steps_done: int) -> None:
-        self._adamw.param_groups[0]["lr"] = learning_rate(self._settings, steps_done)
+        self._adamw.param_groups[0]["lr"] = lr = learning_rate(self._settings, steps_done)
+        self._muon.step(lr)
         self._adamw.step()
         self._adamw.zero_grad(set_to_none=True)
         if self._settings.ema:
@@ -89,6 +102,15 @@ class Optimizer:
     def tensors(self) -> dict[str, Tensor]:
         """Return the optimizer's live tensors by name, for a checkpoint."""
         tensors = {f"ema/{name}": average for name, average in self.average.items()}
-        for name, weight in self._weights.items():
+        tensors |= {f"momentum/{name}": momentum for name, momentum in self._muon.momentum.items()}
+        for name, weight in self._others.items():
             tensors |= {f"{key}/{name}": value for key, value in self._adamw.state[weight].items()}
         return tensors
+
+
+def _inner_matrices(model: PolicyModel) -> set[Tensor]:
+    """The weights of linear layers and convolutions, but for the model's outer layers."""
+    matrices = {
+        each.weight for each in model.modules() if isinstance(each, nn.Linear | nn.Conv1d | nn.Conv2d)
+    }
+    return matrices - {weight for layer in model.outer_layers() for weight in layer.parameters()}

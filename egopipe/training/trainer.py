@@ -13,7 +13,7 @@ from torch.profiler import record_function
 
 from egopipe.base import console
 from egopipe.config.runs import RunConfig
-from egopipe.data.loaders.prefetch import DevicePrefetcher, has_bfloat16, one_ahead
+from egopipe.data.loaders.prefetch import DevicePrefetcher, cpu_has_bfloat16, has_bfloat16, one_ahead
 from egopipe.models.interface import Example
 from egopipe.training import initial_model
 from egopipe.training.augment import Augmenter
@@ -50,7 +50,7 @@ class Trainer:
     ) -> None:
         """`load_weights` is false when a checkpoint is about to replace the starting weights anyway."""
         self.run, self.sets, self.world = run, sets, world
-        self.bfloat16 = _uses_bfloat16(run.train.precision, world.device)
+        self.bfloat16 = _uses_bfloat16(run, world.device)
         robots = [dataset.robot for dataset in sets]
         sharded = run.train.strategy == "fsdp" and world.size > 1
         if assets is None:
@@ -81,7 +81,7 @@ class Trainer:
             synchronize_batch_norm(self.model)
         self.compilation = Compilation(self.model, run.train.compile, world.device)
         self._parallel = ParallelModel(self.model, world, sharded)
-        self.optimizer = Optimizer(self.model, run.train)
+        self.optimizer = Optimizer(self.model, run.train, world)
         self.feed = Feed(sets, self.model, run.train, world)
         self._robots = {robot.name: robot for robot in robots}
         self._augmenter = Augmenter(run.augment)
@@ -214,7 +214,7 @@ def _weighted(losses: Sequence[Tensor], micro_batches: Sequence[MicroBatch]) -> 
     return sum(others, first)
 
 
-def _uses_bfloat16(precision: str, device: torch.device) -> bool:
-    if precision == "auto":
-        return has_bfloat16(device)
-    return precision == "bfloat16"
+def _uses_bfloat16(run: RunConfig, device: torch.device) -> bool:
+    if run.train.precision == "auto":
+        return has_bfloat16(device) or (run.model.BFLOAT16_ON_CPU and cpu_has_bfloat16(device))
+    return run.train.precision == "bfloat16"

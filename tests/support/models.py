@@ -48,7 +48,8 @@ def make_robot(name="arm", actions=ALOHA_ACTIONS, state_dim=14, action_dim=14, p
 def write_model(path, robots=None, *, name="pi05", ema=False, assets=None, **model_settings):
     """`model_settings` are keys of the run's `model` section. With `ema`, the average is other weights."""
     robots = robots or [make_robot()]
-    model_section = {"name": name, "size": "tiny", "sampling_steps": 3, **model_settings}
+    size = {} if name == "compact" else {"size": "tiny"}
+    model_section = {"name": name, **size, "sampling_steps": 3, **model_settings}
     settings = RunConfig(datasets=[robot.name for robot in robots], model=model_section)
     torch.manual_seed(0)
     model = settings.model.build([robot.embodiment for robot in robots], assets or {})

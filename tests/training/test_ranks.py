@@ -57,6 +57,7 @@ def ranks_of(launcher):
         ("hpt", "ddp", "datasets=[coded, other]"),
         ("hpt", "fsdp", "datasets=[coded, other]"),
         ("pi05", "fsdp", "model.mode=lora"),
+        ("hpt", "fsdp", "train.optimizer=muon"),
     ],
 )
 def test_two_ranks_train_as_one_does(project, tmp_path, run, strategy, setting):

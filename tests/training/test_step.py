@@ -3,6 +3,7 @@
 import copy
 import math
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -135,3 +136,19 @@ def test_a_step_reads_no_value_and_passes_over_the_gradients_once(project, run):
         trainer.step(0, passes)
     assert not {"_local_scalar_dense", "nonzero"} & operators.counts.keys()
     assert operators.counts["_foreach_norm"] == operators.counts["_fused_adamw_"] == 1
+
+
+@pytest.mark.setting("runs.*.model.noise_draws")
+@pytest.mark.parametrize("name", ["pi05", "hpt", "compact"])
+def test_several_draws_give_the_mean_of_their_separate_losses(project, name):
+    project.edit("runs.hpt.model", {"name": name} | ({} if name == "compact" else {"size": "tiny"}))
+    trainer = make_trainer(project, "model.noise_draws=3", run="hpt")
+    (_, micro_batches) = trainer.inputs(0, 2)
+    trainer.step(0, micro_batches)  # so that no layer is still at zero
+    example, model = micro_batches[0][0].example(trainer.model.image_size), trainer.model.eval()
+    separately = [
+        model([replace(example, draws={key: each[:, draw] for key, each in example.draws.items()})])[0][0]
+        for draw in range(3)
+    ]
+    assert not torch.allclose(separately[0], separately[1])
+    torch.testing.assert_close(model([example])[0][0], sum(separately) / 3)

@@ -44,6 +44,11 @@ def has_bfloat16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
+def cpu_has_bfloat16(device: torch.device) -> bool:
+    """Whether it is a CPU with instructions for bfloat16, as Zen 4 and Sapphire Rapids have."""
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+
+
 class DevicePrefetcher:
     """Yields each of `batches` with its tensors and NumPy arrays as tensors on `device`, in the same dtype.
 

@@ -1,6 +1,7 @@
 """The whole of HPT, for one embodiment or several."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -46,7 +47,7 @@ class Hpt(PolicyModel):
         return self.wirings[embodiment].embodiment.cameras
 
     def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
-        return flow.draw(samples, self.noise_shape(embodiment), generator)
+        return flow.draw(samples, self.noise_shape(embodiment), generator, self.settings.noise_draws)
 
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
         wiring = self.wirings[embodiment]
@@ -89,6 +90,9 @@ class Hpt(PolicyModel):
         head_blocks = [block for head in self.heads for block in head.get_submodule("blocks").children()]
         return [*self.encoders, *self.trunk.blocks, *head_blocks]
 
+    def outer_layers(self) -> list[nn.Module]:
+        return [head.get_submodule(name) for head in self.heads for name in ("action_in", "action_out")]
+
     def assets(self) -> dict[str, bytes]:
         return self.prompts.assets if self.prompts else {}
 
@@ -128,14 +132,13 @@ class Hpt(PolicyModel):
         )
 
     def _flow_losses(self, example: Example, condition: Tensor) -> Tensor:
-        actions, observation = example.actions, example.observation
-        noise, time = example.draws["noise"], example.draws["time"]
-        if (slots := observation.context.get("action_slots")) is not None:
-            actions = torch.zeros_like(noise).index_copy_(-1, slots, actions)
+        actions, observation, draws = example.actions, example.observation, example.draws
         head = self._head(self.wirings[observation.embodiment])
-        velocity = head(flow.noisy_actions(actions, noise, time), time, condition)
+        if (slots := observation.context.get("action_slots")) is not None:
+            actions = actions.new_zeros(*actions.shape[:2], head.action_dim).index_copy_(-1, slots, actions)
+        velocity_at = partial(head, condition=flow.for_each_draw(condition, draws))
         is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
-        return flow.sample_losses(velocity, flow.target_velocity(actions, noise), is_pad)
+        return flow.matching_losses(velocity_at, actions, draws, is_pad).mean(dim=1)
 
 
 def _rows_key(camera: str) -> str:

@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from itertools import count
-from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from egopipe.config.base import Count, Integer, Limit, Names, NotNegative, Share
 from egopipe.config.cameras import Cameras
-from egopipe.config.models import ModelSettings
+from egopipe.config.models import ModelSettings, NoiseDraws
 
 if TYPE_CHECKING:
     from egopipe.models.hpt.model import Hpt
@@ -31,6 +31,8 @@ _SIZE_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class HptSettings(ModelSettings):
+    ADDED: ClassVar[frozenset[str]] = frozenset({"noise_draws"})
+
     name: Literal["hpt"] = "hpt"
     """The model: a Heterogeneous Pre-trained Transformer with a flow-matching head."""
     size: Literal["tiny", "default", "300m"] = "default"
@@ -56,6 +58,8 @@ class HptSettings(ModelSettings):
     they take the first."""
     ot_weight: NotNegative = 0.0
     """Weight of the optimal-transport loss that aligns the datasets' features. EgoBridge uses 0.7."""
+    noise_draws: NoiseDraws = 1
+    """Noisy chunks that each encoded observation is trained on. More cost only the head's time."""
     mask_padded_steps: bool = False
     """Leave steps past an episode's end out of the loss."""
     dropout: Share = 0.1

@@ -68,7 +68,7 @@ class Pi05(PolicyModel):
         return tuple(self.slots[embodiment].values())
 
     def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
-        return flow.draw(samples, self.noise_shape(embodiment), generator)
+        return flow.draw(samples, self.noise_shape(embodiment), generator, self.settings.noise_draws)
 
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
         return self.embodiments[embodiment].horizon, self.action_width
@@ -97,6 +97,9 @@ class Pi05(PolicyModel):
     def repeated_blocks(self) -> list[nn.Module]:
         return [*self.vision.blocks, *self.prefix.blocks, *self.expert.blocks]
 
+    def outer_layers(self) -> list[nn.Module]:
+        return [self.expert.action_in, self.expert.action_out]
+
     def is_adapter(self, parameter: str) -> bool:
         return parameter.endswith((".lora_in", ".lora_out"))
 
@@ -106,14 +109,12 @@ class Pi05(PolicyModel):
     def _losses(self, example: Example) -> Tensor:
         real_dims = example.actions.shape[2]
         actions = nn.functional.pad(example.actions, (0, self.action_width - real_dims))
-        noise, time = example.draws["noise"], example.draws["time"]
-        noisy = flow.noisy_actions(actions, noise, time)
-        velocity = self.expert(self._encode(example.observation), noisy, time)
-        target = flow.target_velocity(actions, noise)
-        if self.settings.mask_padded_dims:
-            velocity, target = velocity[:, :, :real_dims], target[:, :, :real_dims]
+        prefix = self._encode(example.observation).mapped(partial(flow.for_each_draw, draws=example.draws))
         is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
-        return flow.sample_losses(velocity, target, is_pad)
+        dims = real_dims if self.settings.mask_padded_dims else None
+        return flow.matching_losses(partial(self.expert, prefix), actions, example.draws, is_pad, dims).mean(
+            1
+        )
 
     def _encode(self, observation: Observation) -> EncodedPrefix:
         context = observation.context

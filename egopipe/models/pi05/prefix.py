@@ -1,6 +1,7 @@
 """The language model, which turns images and text into the keys and values that the expert reads."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -24,6 +25,10 @@ class EncodedPrefix:
     layers: list[KeysValues]
     lengths: Tensor  # (B,): each sample's tokens before the padding
     is_pad: Tensor  # bool (B, tokens)
+
+    def mapped(self, change: Callable[[Tensor], Tensor]) -> "EncodedPrefix":
+        layers = [KeysValues(*map(change, layer)) for layer in self.layers]
+        return EncodedPrefix(layers, change(self.lengths), change(self.is_pad))
 
 
 class RmsNorm(nn.Module):

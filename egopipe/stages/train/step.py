@@ -91,9 +91,9 @@ def training_recipe(dag: "Dag", run: RunConfig, digests: FileDigests) -> Recipe:
     settings: dict[str, Any] = {
         "datasets": run.shares,
         "data": {},
-        "model": run.model.model_dump(mode="json", exclude=set(run.model.NEUTRAL)),
+        "model": run.model.for_recipe(),
         "augment": run.augment.model_dump(mode="json"),
-        "train": run.train.model_dump(mode="json", exclude=set(run.train.NEUTRAL)),
+        "train": run.train.for_recipe(),
         "normalization": run.normalization,
     }
     inputs = {}

@@ -48,6 +48,9 @@ class Augmenter:
             draws = Draws(self._settings, seed, camera, rows or slice(None), total or len(batch))
             if len(range(draws.total)[draws.rows]) != len(batch):
                 raise ValueError(f"Rows {rows} of {total} do not describe a batch of {len(batch)}.")
+            if not self._settings.changes_frames:
+                augmented[camera] = batch  # the loader has made absent frames black
+                continue
             frames = batch if batch.ndim == 5 else batch.unsqueeze(1)
             moves = self._settings.may_move(camera, role_of(camera))
             if self._settings.batched:

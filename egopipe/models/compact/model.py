@@ -1,0 +1,179 @@
+"""The networks of `compact`: keypoints from each camera, and an MLP that turns noise into an action chunk."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from egopipe.base.errors import InputError, suggest
+from egopipe.models import flow
+from egopipe.models.compact.settings import TASKS_ASSET, CompactSettings
+from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
+
+_TIME_FREQUENCIES = 8
+# Near the data, a small error in a predicted chunk is a huge one in its velocity. It counts as at this time.
+_LEAST_WEIGHTED_TIME = 0.2
+_FRAME_EDGE = 2.5  # a keypoint's coordinate there, for about the spread of a normalized state
+
+
+def _convolution(inputs: int, outputs: int, side: int, stride: int, padding: int) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, side, stride, padding, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+
+
+class KeypointEncoder(nn.Module):
+    """Says where in a frame each of its learnt features is strongest, by a spatial softmax."""
+
+    def __init__(self, settings: CompactSettings) -> None:
+        super().__init__()
+        channels = settings.channels
+        self.patches = _convolution(3, channels // 2, side=4, stride=4, padding=0)
+        self.halve = _convolution(channels // 2, channels, side=4, stride=2, padding=1)
+        self.blocks = nn.ModuleList(
+            _convolution(channels, channels, side=3, stride=1, padding=1) for _ in range(2)
+        )
+        self.scores = nn.Conv2d(channels, settings.keypoints, 1, bias=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        """Take (N, 3, H, W) to (N, 2 * keypoints)."""
+        features = self.halve(self.patches(images.contiguous(memory_format=torch.channels_last)))
+        for block in self.blocks:
+            features = features + block(features)
+        scores = self.scores(features).float()
+        sides = [torch.linspace(-_FRAME_EDGE, _FRAME_EDGE, n, device=images.device) for n in scores.shape[2:]]
+        with torch.autocast(images.device.type, enabled=False):
+            return (scores.flatten(2).softmax(2) @ torch.cartesian_prod(*sides)).flatten(1)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.shift, self.up, self.down = (nn.Linear(width, width) for _ in range(3))
+
+    def forward(self, hidden: Tensor, condition: Tensor) -> Tensor:
+        """`hidden` is (B, draws, width), and all of a sample's draws share its `condition` (B, 1, width)."""
+        return hidden + self.down(functional.silu(self.up(self.norm(hidden)) + self.shift(condition)))
+
+
+class Ends(nn.Module):
+    """One embodiment's own layers. All embodiments share the MLP between them."""
+
+    def __init__(self, settings: CompactSettings, embodiment: Embodiment) -> None:
+        super().__init__()
+        self.embodiment = embodiment
+        seen = settings.frames * (embodiment.state_dim + 2 * settings.keypoints * len(embodiment.cameras))
+        chunk = embodiment.horizon * embodiment.action_dim
+        # A velocity holds all of the chunk's noise, which must fit through the MLP. A clean chunk holds none.
+        self.predicts_velocity = 2 * chunk <= settings.width
+        self.encoders = nn.ModuleList(KeypointEncoder(settings) for _ in embodiment.cameras)
+        self.observation_in = nn.Linear(seen, settings.width)
+        self.actions_in = nn.Linear(chunk + 2 * _TIME_FREQUENCIES, settings.width)
+        self.actions_out = nn.Linear(settings.width, chunk)
+        nn.init.zeros_(self.actions_out.weight)
+
+
+class Compact(PolicyModel):
+    def __init__(
+        self, settings: CompactSettings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]
+    ) -> None:
+        super().__init__()
+        self.settings, self.image_size, self._assets = settings, settings.image_size, dict(assets)
+        self._numbers = {each.name: number for number, each in enumerate(embodiments)}
+        self._tasks = {task: row for row, task in enumerate(json.loads(assets[TASKS_ASSET]))}
+        width = settings.width
+        self.ends = nn.ModuleList(Ends(settings, each) for each in embodiments)
+        self.task_table = nn.Parameter(torch.zeros(len(self._tasks), width))
+        self.trunk = nn.Sequential(nn.SiLU(), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
+        self.blocks = nn.ModuleList(Block(width) for _ in range(settings.depth))
+
+    def cameras(self, embodiment: str) -> tuple[str, ...]:
+        return self._ends(embodiment).embodiment.cameras
+
+    def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
+        return flow.draw(samples, self.noise_shape(embodiment), generator, self.settings.noise_draws)
+
+    def noise_shape(self, embodiment: str) -> tuple[int, int]:
+        own = self._ends(embodiment).embodiment
+        return own.horizon, own.action_dim
+
+    def host_context(
+        self, embodiment: str, prompts: Sequence[str], state: np.ndarray, present: Mapping[str, np.ndarray]
+    ) -> dict[str, Tensor]:
+        context = {"task": torch.tensor([self._task_row(prompt) for prompt in prompts])}
+        for camera, has_frame in present.items():
+            if not has_frame.all():
+                context[f"rows/{camera}"] = torch.from_numpy(np.flatnonzero(has_frame))
+        return context
+
+    def forward(self, examples: Sequence[Example]) -> tuple[list[Tensor], Tensor | None]:
+        return [self._losses(example) for example in examples], None
+
+    def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
+        velocity_at = partial(self._velocity, self._ends(observation.embodiment), self._encode(observation))
+        return flow.euler_sample(velocity_at, noise * self.settings.temperature, self.settings.sampling_steps)
+
+    def repeated_blocks(self) -> list[nn.Module]:
+        return [*(each for each in self.modules() if isinstance(each, KeypointEncoder)), *self.blocks]
+
+    def outer_layers(self) -> list[nn.Module]:
+        names = ("patches", "scores", "actions_out")
+        return [layer for name, layer in self.named_modules() if name.endswith(names)]
+
+    def assets(self) -> dict[str, bytes]:
+        return self._assets
+
+    def _ends(self, embodiment: str) -> Ends:
+        return cast(Ends, self.ends[self._numbers[embodiment]])
+
+    def _task_row(self, prompt: str) -> int:
+        if len(self._tasks) > 1 and prompt not in self._tasks:
+            raise InputError(
+                f"compact knows its tasks by their exact words, and {prompt!r} is none of them. "
+                f"{suggest(prompt, self._tasks)}"
+            )
+        return self._tasks.get(prompt, 0)
+
+    def _encode(self, observation: Observation) -> Tensor:
+        ends = self._ends(observation.embodiment)
+        cameras = zip(ends.embodiment.cameras, ends.encoders, strict=True)
+        seen = [observation.state.flatten(1), *(self._keypoints(observation, *each) for each in cameras)]
+        task = functional.embedding(observation.context["task"], self.task_table)
+        return self.trunk(ends.observation_in(torch.cat(seen, dim=1)) + task)[:, None]
+
+    def _keypoints(self, observation: Observation, camera: str, encoder: nn.Module) -> Tensor:
+        """Absent frames give zeros. They are left out of the encoder, so that they do not skew batch norm."""
+        images, rows = observation.images.get(camera), observation.context.get(f"rows/{camera}")
+        state, settings = observation.state, self.settings
+        width = 2 * settings.keypoints * settings.frames
+        if images is None:  # the encoder still runs, on no rows, so that each rank has a gradient for it
+            images = state.new_zeros(0, 3, settings.image_size, settings.image_size)
+            rows = state.new_zeros(0, dtype=torch.long)
+        if rows is None:
+            return encoder(images.flatten(0, -4)).reshape(len(state), width)
+        found = encoder(images.index_select(0, rows).flatten(0, -4)).reshape(len(rows), width)
+        return found.new_zeros(len(state), width).index_copy(0, rows, found)
+
+    def _velocity(self, ends: Ends, condition: Tensor, noisy: Tensor, time: Tensor) -> Tensor:
+        angles = time[:, None] * torch.logspace(0, 1.5, _TIME_FREQUENCIES, device=time.device)
+        hidden = ends.actions_in(torch.cat([noisy.flatten(1), angles.sin(), angles.cos()], dim=1))
+        hidden, condition = hidden.unflatten(0, (len(condition), -1)) + condition, functional.silu(condition)
+        for block in self.blocks:
+            hidden = block(hidden, condition)
+        with torch.autocast(noisy.device.type, enabled=False):  # bfloat16's steps would show in the motion
+            predicted = ends.actions_out(hidden.float()).view(noisy.shape)
+        return predicted if ends.predicts_velocity else (noisy - predicted) / time[:, None, None]
+
+    def _losses(self, example: Example) -> Tensor:
+        ends = self._ends(example.observation.embodiment)
+        velocity_at = partial(self._velocity, ends, self._encode(example.observation))
+        losses = flow.matching_losses(velocity_at, example.actions, example.draws)
+        if not ends.predicts_velocity:
+            time = example.draws["time"].view(losses.shape)
+            losses = losses * (time / _LEAST_WEIGHTED_TIME).clamp(max=1).square()
+        return losses.mean(dim=1)

@@ -1,0 +1,75 @@
+"""The `model` section of a run that trains `compact`."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from egopipe.config.base import Count, Integer, NotNegative
+from egopipe.config.cameras import Cameras
+from egopipe.config.models import ModelSettings, NoiseDraws
+
+if TYPE_CHECKING:
+    from egopipe.models.compact.model import Compact
+    from egopipe.models.interface import Embodiment
+
+TASKS_ASSET = "tasks.json"
+TRAIN: dict[str, Any] = {
+    "steps": 2000,
+    "batch_size": 128,
+    "optimizer": "muon",
+    "lr": 8e-3,
+    "final_lr_share": 0.0,
+    "warmup_steps": 50,
+    "betas": (0.9, 0.99),
+    "weight_decay": 0.05,
+    "ema": None,
+}
+
+
+class CompactSettings(ModelSettings):
+    BFLOAT16_ON_CPU: ClassVar[bool] = True
+
+    name: Literal["compact"] = "compact"
+    """The model: a small flow-matching policy, and the one to try first on new recordings."""
+    image_size: Annotated[Integer, Field(ge=16, le=1024)] = 96
+    """The square that frames are letterboxed to. Storing them at this size makes training faster."""
+    channels: Count = Field(default=32, ge=2, le=1024)
+    """Width of each camera's convolutions."""
+    keypoints: Count = Field(default=16, le=1024)
+    """Places that each camera's encoder reports."""
+    width: Count = Field(default=256, le=8192)
+    """Width of the MLP that turns noise into an action chunk."""
+    depth: Count = Field(default=3, le=64)
+    """Residual blocks of that MLP."""
+    frames: Count = Field(default=1, le=16)
+    """Consecutive frames and states that the model sees. More let it see motion, and also copy its past."""
+    noise_draws: NoiseDraws = 4
+    """Noisy chunks that each encoded observation is trained on."""
+    sampling_steps: Count = Field(default=10, le=10_000)
+    """Euler steps from noise to an action chunk."""
+    temperature: Annotated[NotNegative, Field(le=1)] = 0.3
+    """Scale of the noise that sampling starts from. Below 1, chunks keep to what is typical."""
+
+    def build(self, embodiments: Sequence["Embodiment"], assets: Mapping[str, bytes]) -> "Compact":
+        from egopipe.models.compact.model import Compact
+
+        return Compact(self, embodiments, assets)
+
+    @property
+    def history(self) -> tuple[int, ...] | None:
+        return tuple(range(1 - self.frames, 1)) if self.frames > 1 else None
+
+    @property
+    def reads_prompt(self) -> bool:
+        return True
+
+    def run_defaults(self) -> dict[str, dict[str, Any]]:
+        return {"train": TRAIN}
+
+    def camera_places(self, datasets: Sequence[Cameras]) -> list[dict[str, str]]:
+        return [{name: f"encoder {n}" for n, name in enumerate(each.names)} for each in datasets]
+
+    def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
+        return {TASKS_ASSET: json.dumps(list(prompts)).encode()}

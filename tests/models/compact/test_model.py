@@ -1,0 +1,134 @@
+"""`compact` with any cameras, states, tasks and history."""
+
+import numpy as np
+import pytest
+import torch
+
+from egopipe import InputError, load_policy
+from egopipe.models.compact.model import KeypointEncoder
+from egopipe.models.compact.settings import CompactSettings
+from egopipe.models.interface import Example, Observation
+from tests.support.models import make_robot, random_noise, random_observation, write_model
+
+PLAIN = {"actions": {"horizon": 4}, "action_dim": 2}
+
+
+def policy_of(tmp_path, robot, **settings):
+    assets = CompactSettings().fetch_assets(robot.tasks)
+    return load_policy(
+        write_model(tmp_path / "model.ckpt", [robot], name="compact", assets=assets, **settings)
+    )
+
+
+def example_for(model, robot, cameras):
+    own, side = robot.embodiment, model.image_size
+    state = torch.randn(3, own.state_dim)
+    context = model.host_context(robot.name, robot.tasks[:1] * 3, state.numpy(), {})
+    observation = Observation(
+        robot.name, {name: torch.rand(3, 3, side, side) for name in cameras}, state, context
+    )
+    actions = torch.randn(3, own.horizon, own.action_dim)
+    draws = model.draw(robot.name, 3, torch.Generator().manual_seed(0))
+    return Example(observation, actions, torch.zeros(3, own.horizon, dtype=torch.bool), draws)
+
+
+def test_keypoints_follow_what_moves_in_the_frame():
+    torch.manual_seed(0)
+    encoder, images = KeypointEncoder(CompactSettings()).eval(), torch.zeros(2, 3, 96, 96)
+    images[0, :, 32:48, 32:48] = images[1, :, 32:48, 48:64] = 1
+    with torch.no_grad():
+        encoder.scores.weight.fill_(100)  # each keypoint then lies on the one strongest place
+        before, after = encoder(images).view(2, -1, 2)
+    # Sixteen pixels are two of the eleven gaps between places, which span 5.
+    torch.testing.assert_close(
+        after - before, torch.tensor([0, 2 * 5 / 11]).expand_as(before), atol=1e-3, rtol=0
+    )
+
+
+def test_every_weight_gets_a_gradient_with_several_robots_and_a_missing_camera():
+    robots = [
+        make_robot(),
+        make_robot("blind", state_dim=3, cameras={}, **PLAIN),
+        make_robot("stateless", state_dim=0, cameras={"top": (8, 8)}, **PLAIN),
+    ]
+    settings = CompactSettings(image_size=32)
+    model = settings.build([robot.embodiment for robot in robots], settings.fetch_assets(robots[0].tasks))
+    losses, _ = model([example_for(model, robot, list(robot.cameras)[:2]) for robot in robots])
+    assert [each.shape for each in losses] == [(3,)] * 3
+    torch.cat(losses).sum().backward()
+    assert [name for name, weight in model.named_parameters() if weight.grad is None] == []
+
+
+@pytest.mark.parametrize("horizon", [4, 50], ids=["a narrow chunk", "a chunk that is wider than the MLP"])
+def test_it_learns_to_sample_a_chunk(horizon):
+    torch.manual_seed(0)
+    robot, settings = (
+        make_robot(actions={"horizon": horizon}, cameras={}),
+        CompactSettings(width=128, depth=1),
+    )
+    model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks))
+    example, optimizer = example_for(model, robot, []), torch.optim.Adam(model.parameters(), 4e-3, fused=True)
+    for step in range(200):
+        optimizer.param_groups[0]["lr"] = 4e-3 * min(1, 2 - step / 100)
+        example.draws.update(model.draw(robot.name, 3, torch.Generator().manual_seed(step)))
+        optimizer.zero_grad()
+        model([example])[0][0].mean().backward()
+        optimizer.step()
+    sampled = model.sample_actions(example.observation, torch.randn_like(example.actions))
+    assert (sampled - example.actions).square().mean() < 0.2  # noise is off by 2, and their mean by 0.67
+
+
+def test_it_knows_its_tasks_by_their_words(tmp_path):
+    robot = make_robot(tasks=["pull", "push"])
+    policy, observation = policy_of(tmp_path, robot), random_observation(robot)
+    pull, push = (
+        policy.infer(observation | {"prompt": task}, random_noise(policy.noise_shape))["actions"]
+        for task in robot.tasks
+    )
+    assert not np.allclose(pull, push)
+    with pytest.raises(InputError, match="Did you mean 'push'"):
+        policy.infer(observation | {"prompt": "push it"})
+
+
+def test_an_absent_camera_acts_the_same_alone_and_beside_one_that_is_there(tmp_path):
+    policy, whole = policy_of(tmp_path, make_robot()), random_observation(make_robot())
+    lacking = whole | {"images": {"cam_high": whole["images"]["cam_high"]}}
+    noise = random_noise(policy.noise_shape)
+    together = policy.infer_batch([lacking, whole], [noise, noise])
+    np.testing.assert_allclose(together[0], policy.infer(lacking, noise)["actions"], atol=1e-4)
+    assert not np.allclose(together[0], together[1], atol=1e-3)
+
+
+@pytest.mark.setting("runs.*.model.frames")
+def test_with_a_history_it_reads_earlier_states_and_frames(tmp_path):
+    robot = make_robot(history=CompactSettings(frames=2).history)
+    policy, (now, earlier) = (
+        policy_of(tmp_path, robot, frames=2),
+        (random_observation(robot, n) for n in (0, 1)),
+    )
+    same, *others = (
+        policy.infer(policy.with_past([now | change, now]), random_noise(policy.noise_shape))["actions"]
+        for change in ({}, {"state": earlier["state"]}, {"images": earlier["images"]})
+    )
+    assert policy.history == (-1, 0)
+    assert not any(np.allclose(same, other) for other in others)
+
+
+@pytest.mark.setting("runs.*.model.temperature")
+def test_the_temperature_scales_the_noise(tmp_path):
+    observation, noise = random_observation(make_robot()), random_noise((6, 14))
+    np.testing.assert_array_equal(
+        policy_of(tmp_path, make_robot(), temperature=0.25).infer(observation, noise)["actions"],
+        policy_of(tmp_path, make_robot(), temperature=1).infer(observation, noise / 4)["actions"],
+    )
+
+
+@pytest.mark.setting(
+    "runs.*.model.channels", "runs.*.model.keypoints", "runs.*.model.width", "runs.*.model.depth"
+)
+def test_the_sizes_shape_the_networks():
+    settings = CompactSettings(channels=6, keypoints=5, width=12, depth=2)
+    model = settings.build([make_robot().embodiment], settings.fetch_assets([""]))
+    assert model.ends[0].encoders[0].scores.weight.shape == (5, 6, 1, 1)
+    assert model.ends[0].observation_in.weight.shape == (12, 14 + 3 * 2 * 5)
+    assert len(model.blocks) == 2
