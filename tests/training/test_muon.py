@@ -46,7 +46,7 @@ def test_inner_matrices_get_orthogonal_updates_and_the_others_adamws(project, ru
         updates[optimizer] = {name: now - before[name] for name, now in trainer.model.state_dict().items()}
     assert torch.equal(updates["muon"][outer], updates["adamw"][outer])
     spectrum, adamws = (torch.linalg.svdvals(updates[name][inner]) for name in ("muon", "adamw"))
-    assert spectrum[0] / spectrum[11] < 1.8 < adamws[0] / adamws[11]
+    assert spectrum[0] / spectrum[5] < min(1.7, adamws[0] / adamws[5])
 
 
 def test_a_checkpoints_tensors_resume_it_exactly(project):

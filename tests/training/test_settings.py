@@ -183,3 +183,13 @@ def test_a_logger_that_is_not_installed_is_named(project, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
     train(project, "train.loggers=wandb", "train.seed=1", status=2)
     assert "pip install wandb" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("has_it", "name", "used"), [(True, "compact", True), (False, "compact", False), (True, "hpt", False)]
+)
+def test_a_cpu_computes_in_bfloat16_only_for_a_model_that_gains(project, monkeypatch, has_it, name, used):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_it)
+    if name == "compact":
+        project.edit("runs.hpt.model", {"name": name})
+    assert make_trainer(project, run="hpt").bfloat16 == used

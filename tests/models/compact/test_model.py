@@ -132,3 +132,12 @@ def test_the_sizes_shape_the_networks():
     assert model.ends[0].encoders[0].scores.weight.shape == (5, 6, 1, 1)
     assert model.ends[0].observation_in.weight.shape == (12, 14 + 3 * 2 * 5)
     assert len(model.blocks) == 2
+
+
+def test_bfloat16_stays_near_float32(tmp_path):
+    robot = make_robot()
+    model = policy_of(tmp_path, robot, image_size=32)._model
+    example = example_for(model, robot, robot.cameras)
+    with torch.autocast("cpu", torch.bfloat16):
+        (losses,), _ = model([example])
+    torch.testing.assert_close(losses, model([example])[0][0], rtol=0.05, atol=0)
