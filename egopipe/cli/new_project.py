@@ -49,6 +49,10 @@ runs:
     datasets: {{{name}: 1.0}}
     model: {{name: hpt, size: tiny}}
     train: {{steps: 400, batch_size: 16, lr: 1e-3, save_every: 100}}
+  compact:  # it learns the most in that time, and more with more steps
+    datasets: {{{name}: 1.0}}
+    model: {{name: compact}}
+    train: {{steps: 1000, batch_size: 32}}
 """
 
 

@@ -115,4 +115,6 @@ def _section(flags: dict[str, Any], assignments: list[str]) -> "RolloutSettings"
     layers = [
         key_layer("the command line", (key,), value) for key, value in flags.items() if value is not None
     ]
-    return validated_as(RolloutSettings, [*map(assignment_layer, assignments), *layers])
+    return validated_as(
+        RolloutSettings, [*(assignment_layer(each.removeprefix("rollout.")) for each in assignments), *layers]
+    )

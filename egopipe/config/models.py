@@ -37,6 +37,7 @@ class ModelSettings(Section):
     EXPORTS: ClassVar[tuple[str, ...]] = ()  # the values of `export --format` that `exporter` writes
     MEMORY_ADVICE: ClassVar[str] = ""  # a sentence for a user whose device has run out of memory
     BFLOAT16_ON_CPU: ClassVar[bool] = False  # `precision: auto` is bfloat16 on a CPU that has it, too
+    MIXES_SAMPLES: ClassVar[bool] = False  # as batch norm does, so that `accumulate` changes the result
 
     name: str
 
@@ -61,6 +62,9 @@ class ModelSettings(Section):
     def reads_prompt(self) -> bool:
         """Whether an observation must say which task is meant, if the model knows several."""
         return False
+
+    def check_prompt(self, prompt: str, tasks: Sequence[str]) -> None:
+        """Raise an `InputError` if a model that was trained on `tasks` could not take this prompt."""
 
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         """The model's own defaults for other sections of the run, such as `{"train": {"lr": 1e-4}}`."""

@@ -1,6 +1,7 @@
 """The `rollout` section of a run."""
 
-from typing import Annotated, Literal
+import json
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue
 
@@ -41,3 +42,7 @@ class RolloutSettings(Section):
     `return` for any other environment."""
     success: str | None = None
     """The key of `info` that is true on success; null takes `is_success` or `success`."""
+
+    def for_recipe(self) -> dict[str, Any]:
+        """A recipe drops null settings, and a null among the options is a real argument."""
+        return super().for_recipe() | {"options": json.dumps(self.options, sort_keys=True)}

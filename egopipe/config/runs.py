@@ -138,6 +138,11 @@ class RunConfig(Section):
         """The settings that decide the model, as plain data, with any later stage's sections in `also`."""
         return self.model_dump(mode="json", exclude=set(self.AFTER_TRAINING.difference(also)))
 
+    def comparable(self) -> dict[str, Any]:
+        """All settings but the datasets, in the form in which two variants of a run are told apart."""
+        rollout = self.rollout and self.rollout.for_recipe()
+        return self.model_dump(mode="json", exclude={"datasets"}) | {"rollout": rollout}
+
     def statistics_file(self, dataset: str) -> str | None:
         """The file that the run names for a dataset, if it does not use the dataset's own statistics."""
         return self.norm_stats.get(dataset) if isinstance(self.norm_stats, dict) else self.norm_stats

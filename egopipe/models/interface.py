@@ -109,6 +109,10 @@ class PolicyModel(nn.Module, ABC):
         """Whether a parameter may start fresh on top of the weights of a model that lacks it."""
         return False
 
+    def adapted(self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]) -> dict[str, Tensor]:
+        """Rearrange the weights of the model in `init_from`, which was built with `assets`, to fit this one."""
+        return dict(weights)
+
     def assets(self) -> dict[str, bytes]:
         """What the model file must carry beside the weights to rebuild this model offline."""
         return {}

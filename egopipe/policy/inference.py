@@ -116,6 +116,8 @@ def load_policy(
 
 def policy_of(trained: TrainedModel, device: str | None, seed: int) -> Policy:
     chosen = usable_device(device or "auto")
+    if chosen.type == "meta":
+        raise InputError("The meta device computes nothing. Use 'cpu', 'cuda' or, say, 'cuda:1'.")
     model, settings = trained.model(), trained.content.settings.model
     settings.prepare_for_inference(model)
     bfloat16 = has_bfloat16(chosen) and trained.content.provenance.get("precision") == "bfloat16"

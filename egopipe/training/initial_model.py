@@ -12,15 +12,16 @@ from egopipe.config.runs import RunConfig
 from egopipe.models.interface import PolicyModel
 from egopipe.policy.model_file import read_model_file
 from egopipe.policy.robot import Robot
+from egopipe.training.datasets import TrainingSet
 from egopipe.training.feed import Stream, stream_seed
 from egopipe.training.world import seed_global_generators
 
 _NAMES_SHOWN = 4
 
 
-def fetch_assets(run: RunConfig, robots: Sequence[Robot]) -> Mapping[str, bytes]:
-    prompts = sorted({task for robot in robots for task in robot.tasks or [""]})
-    return run.model.fetch_assets(prompts)
+def fetch_assets(run: RunConfig, sets: Sequence[TrainingSet]) -> Mapping[str, bytes]:
+    episodes = (episode for dataset in sets for episode in dataset.store.episodes)
+    return run.model.fetch_assets(sorted({task for episode in episodes for task in episode.tasks or [""]}))
 
 
 def random_model(
@@ -38,7 +39,7 @@ def load_starting_weights(run: RunConfig, model: PolicyModel, robots: Sequence[R
         return
     path = Path(run.init_from).expanduser()
     source = read_model_file(path)
-    given, own = source.weights(), model.state_dict()
+    given, own = model.adapted(source.weights(), source.assets), model.state_dict()
     lacking = [name for name in own if name not in given and not model.is_adapter(name)]
     misfits = [name for name in given if name not in own or given[name].shape != own[name].shape]
     if lacking or misfits:

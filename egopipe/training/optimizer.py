@@ -36,10 +36,11 @@ class Optimizer:
         self._settings = settings
         self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         inner = _inner_matrices(model) if settings.optimizer == "muon" else set()
+        is_native = has_bfloat16(world.device) or cpu_has_bfloat16(world.device)
         self._muon = Muon(
             {name: weight for name, weight in self._weights.items() if weight in inner},
             settings.weight_decay,
-            torch.bfloat16 if has_bfloat16(world.device) or cpu_has_bfloat16(world.device) else torch.float32,
+            torch.bfloat16 if is_native and settings.precision != "float32" else torch.float32,
             world,
         )
         self._others = {name: weight for name, weight in self._weights.items() if weight not in inner}

@@ -54,7 +54,7 @@ class Trainer:
         robots = [dataset.robot for dataset in sets]
         sharded = run.train.strategy == "fsdp" and world.size > 1
         if assets is None:
-            assets = initial_model.fetch_assets(run, robots)
+            assets = initial_model.fetch_assets(run, sets)
 
         outline = initial_model.random_model(run, robots, assets, torch.device("meta"))
         console.notice(initial_model.describe(outline, run, self.bfloat16, world.size if sharded else 1))

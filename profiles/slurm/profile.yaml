@@ -30,6 +30,8 @@ set-resources:
   normstats: {mem_mb_per_cpu: 4000, runtime: 120}
   train: {mem_mb_per_cpu: 8000, runtime: 1440}  # add `gpu: 8` for eight ranks
   evaluate: {mem_mb_per_cpu: 8000, runtime: 120}
+  rollout_check: {mem_mb_per_cpu: 4000, runtime: 30}
+  rollout: {mem_mb_per_cpu: 8000, runtime: 240}
   profile: {mem_mb_per_cpu: 8000, runtime: 60}
   abtest_trial: {mem_mb_per_cpu: 8000, runtime: 1440}
   abtest_measure: {mem_mb_per_cpu: 8000, runtime: 120}
@@ -43,6 +45,8 @@ set-threads:
   normstats: 8
   train: 8
   evaluate: 8
+  rollout_check: 2
+  rollout: 8
   profile: 8
   abtest_trial: 8
   abtest_measure: 8

@@ -156,6 +156,11 @@ def test_the_full_config_takes_nothing_from_the_default():
     assert [config.run(name).model.size for name in config.runs] == ["base", "default"]
 
 
+def test_the_push_t_config_hides_the_blocks_pose_from_the_policy():
+    config = load_config([packaged_project() / "config/pusht.yaml"]).config
+    assert (list(config.runs), config.dataset("pusht").state) == (["pusht"], ("state[0:2]",))
+
+
 def test_a_snapshot_gives_back_any_text(tmp_path):
     task = "a\x85b\x7f\u2028 \U0001f916 \ufeff"
     given = [Layer("test", {"results": str(tmp_path), "datasets": {"aloha_pen": {"task": task}}})]

@@ -57,3 +57,15 @@ def test_a_checkpoints_tensors_resume_it_exactly(project):
     for trainer in whole, resumed:
         trainer.step(2, *trainer.inputs(2, 3))
     assert largest_difference(whole.model.state_dict(), resumed.model.state_dict()) == 0
+
+
+def test_float32_keeps_the_iteration_out_of_bfloat16_on_a_cpu_that_has_it(project, monkeypatch):
+    def weights(has_it, precision):
+        monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_it)
+        trainer = make_trainer(project, "train.optimizer=muon", f"train.precision={precision}", run="hpt")
+        trainer.step(0, *trainer.inputs(0, 1))
+        return trainer.model.state_dict()
+
+    plain = weights(False, "auto")
+    assert largest_difference(plain, weights(True, "float32")) == 0
+    assert 0 < largest_difference(plain, weights(True, "auto")) < 1e-3

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from egopipe.base.errors import InputError, suggest
 from egopipe.models import flow
 from egopipe.models.compact.settings import TASKS_ASSET, CompactSettings
 from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
@@ -125,6 +124,16 @@ class Compact(PolicyModel):
         names = ("patches", "scores", "actions_out")
         return [layer for name, layer in self.named_modules() if name.endswith(names)]
 
+    def adapted(self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]) -> dict[str, Tensor]:
+        """A task keeps its vector wherever its row lies. A new one starts from the mean of the others."""
+        if TASKS_ASSET not in assets or (table := weights.get("task_table")) is None:
+            return dict(weights)
+        known = dict(zip(json.loads(assets[TASKS_ASSET]), table, strict=True))
+        return {
+            **weights,
+            "task_table": torch.stack([known.get(task, table.mean(dim=0)) for task in self._tasks]),
+        }
+
     def assets(self) -> dict[str, bytes]:
         return self._assets
 
@@ -132,11 +141,8 @@ class Compact(PolicyModel):
         return cast(Ends, self.ends[self._numbers[embodiment]])
 
     def _task_row(self, prompt: str) -> int:
-        if len(self._tasks) > 1 and prompt not in self._tasks:
-            raise InputError(
-                f"compact knows its tasks by their exact words, and {prompt!r} is none of them. "
-                f"{suggest(prompt, self._tasks)}"
-            )
+        if prompt not in self._tasks:
+            self.settings.check_prompt(prompt, list(self._tasks))
         return self._tasks.get(prompt, 0)
 
     def _encode(self, observation: Observation) -> Tensor:

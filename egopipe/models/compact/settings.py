@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
+from egopipe.base.errors import InputError, suggest
 from egopipe.config.base import Count, Integer, NotNegative
 from egopipe.config.cameras import Cameras
 from egopipe.config.models import ModelSettings, NoiseDraws
@@ -30,6 +31,7 @@ TRAIN: dict[str, Any] = {
 
 class CompactSettings(ModelSettings):
     BFLOAT16_ON_CPU: ClassVar[bool] = True
+    MIXES_SAMPLES: ClassVar[bool] = True
 
     name: Literal["compact"] = "compact"
     """The model: a small flow-matching policy, and the one to try first on new recordings."""
@@ -64,6 +66,13 @@ class CompactSettings(ModelSettings):
     @property
     def reads_prompt(self) -> bool:
         return True
+
+    def check_prompt(self, prompt: str, tasks: Sequence[str]) -> None:
+        if len(tasks) > 1 and prompt not in tasks:
+            raise InputError(
+                f"compact knows its tasks by their exact words, and {prompt!r} is none of them. "
+                f"{suggest(prompt, tasks)}"
+            )
 
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         return {"train": TRAIN}

@@ -34,7 +34,7 @@ class Arms:
     def differences(self) -> dict[str, tuple[Any, Any]]:
         """Each dotted key that differs once defaults are filled in, with a's value and b's."""
         a, b = self.runs.values()
-        changes = setting_changes(*(run.model_dump(mode="json", exclude={"datasets"}) for run in (a, b)))
+        changes = setting_changes(*(run.comparable() for run in (a, b)))
         if a.shares == b.shares:
             return changes
         return {"datasets": (a.shares, b.shares)} | self._dataset_differences() | changes
@@ -58,7 +58,8 @@ class Arms:
     @property
     def _beyond_arithmetic(self) -> list[str]:
         neutral = ("rollout.", *_SAME_ARITHMETIC, *(f"model.{key}" for key in self.runs["a"].model.NEUTRAL))
-        return [key for key in self.differences if not key.startswith(neutral)]
+        changing = ("train.accumulate",) * self.runs["a"].model.MIXES_SAMPLES
+        return [key for key in self.differences if not key.startswith(neutral) or key in changing]
 
     def _dataset_differences(self) -> dict[str, tuple[Any, Any]]:
         """If one dataset takes the place of another, the settings in which those two differ."""

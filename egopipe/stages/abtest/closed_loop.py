@@ -28,20 +28,21 @@ def judge_episodes(a: Episodes, b: Episodes, margin: float, is_rate: bool) -> Ju
     """The margin is a difference of rates, or else a share of a's mean score."""
     if None in a or None in b:
         return judge_divergence(a.count(None), b.count(None), len(a))
-    differences = np.array(b, float) - np.array(a, float)
-    seeds, by_seed = len(differences), differences.mean(axis=1)
+    of_a, of_b = np.array(a, float), np.array(b, float)
+    seeds, by_seed = len(a), (of_b - of_a).mean(axis=1)
     difference = mean_interval(by_seed)
     if difference.high is None:
         return Judgement("inconclusive", difference, seeds_needed=FEWEST_SEEDS)
 
     # A few seeds may agree by chance, but never more surely than their episodes allow.
-    least_spread = _spread_of_episodes(differences, is_rate)
+    least_spread = spread_of_episodes(of_a, of_b)
     least_reach = float(stats.norm.ppf((1 + CONFIDENCE) / 2)) * least_spread / math.sqrt(seeds)
     mean, reach = difference.mean, max(difference.high - difference.mean, least_reach)
     difference = Interval(mean, mean - reach, mean + reach)
 
-    allowed = margin if is_rate else margin * abs(np.array(a, float).mean())
-    if not (room := max(abs(mean), allowed - abs(mean))):  # neither arm ever scores
+    allowed = margin if is_rate else margin * abs(of_a.mean())
+    room = max(abs(mean), allowed - abs(mean))
+    if not room or not (of_a.any() or of_b.any()):  # two arms that never score are not thereby equivalent
         return Judgement("inconclusive", difference)
     loss = Interval(-mean, -mean - reach, -mean + reach)
     if seeds >= FEWEST_SEEDS and (verdict := verdict_on(loss, 0, allowed)) != "inconclusive":
@@ -50,10 +51,10 @@ def judge_episodes(a: Episodes, b: Episodes, margin: float, is_rate: bool) -> Ju
     return Judgement("inconclusive", difference, seeds_needed=seeds_needed(spread, room, seeds))
 
 
-def _spread_of_episodes(differences: np.ndarray, is_rate: bool) -> float:
+def spread_of_episodes(a: np.ndarray, b: np.ndarray) -> float:
     """The standard deviation of a seed's mean difference, if all trainings of an arm gave the same model."""
-    seeds, episodes = differences.shape
-    squares = seeds * episodes * differences.var(axis=1).mean()
-    # As if each arm had won two more episodes, since arms that never differed may yet do so.
-    added = 4 * is_rate
-    return math.sqrt((squares + added) / max(1, seeds * (episodes - 1) + added) / episodes)
+    seeds, episodes = a.shape
+    squares = seeds * episodes * (b - a).var(axis=1).mean()
+    # As if each arm had won two more episodes outright, since arms that never differed may yet do so.
+    added, outright = 4, np.ptp([a, b]) or abs(a.mean()) or 1
+    return math.sqrt((squares + added * outright**2) / (seeds * (episodes - 1) + added) / episodes)

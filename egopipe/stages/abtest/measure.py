@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from egopipe.base import console
 from egopipe.base.files import write_json
@@ -63,6 +63,7 @@ def _numerics(
         gc.collect()
         trainer = Trainer(repeatable(run), sets[arm], worlds[arm])
         if start is None:
+            wake_zero_layers(trainer.model)
             start = {name: tensor.to("cpu", copy=True) for name, tensor in trainer.model.state_dict().items()}
         # The same seed gives other initial weights on another kind of device.
         trainer.model.load_state_dict(start)
@@ -88,7 +89,7 @@ def _augmentation(arms: Arms, sets: Sequence[TrainingSet], world: World) -> dict
 
 def _training_size(arms: Arms, sets: Sequence[TrainingSet]) -> int | None:
     run, robots = arms.runs["a"], [dataset.robot for dataset in sets]
-    return random_model(run, robots, fetch_assets(run, robots), torch.device("meta")).image_size
+    return random_model(run, robots, fetch_assets(run, sets), torch.device("meta")).image_size
 
 
 # Sums in another order move the loss by about 1e-7 and the gradient by about 1e-5.
@@ -107,6 +108,15 @@ def repeatable(run: RunConfig) -> RunConfig:
     """Switch to float32 and turn off dropout, for which compiled code draws other random numbers."""
     train = run.train.model_copy(update={"precision": "float32"})
     return run.model_copy(update={"model": run.model.without_dropout(), "train": train})
+
+
+@torch.no_grad()
+def wake_zero_layers(model: nn.Module) -> None:
+    """A layer that starts at zero passes no gradient back, which would leave all before it unchecked."""
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        if weight.requires_grad and weight.ndim > 1 and not weight.any():
+            weight.copy_(0.02 * torch.randn(weight.shape, generator=generator))
 
 
 def first_step(trainer: Trainer) -> FirstStep:

@@ -1,5 +1,6 @@
 """An A/B test's result in words and tables, for the terminal and for `report.html`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -87,10 +88,12 @@ def _simulated_evidence(result: Result) -> str:
     metric, simulation = result["metric"], result["simulation"]
     own, change = _FORMS[metric]
     a, b = (own.format(np.mean(simulation[metric][arm])) for arm in "ab")
+    gap = _interval(result["difference"], change)
+    if metric == "success_rate":  # a percent sign would read as a share of a's rate
+        gap = re.sub(r"([+-][0-9.]+)%", r"\1 points", gap)
     return (
-        f"In {simulation['env']}, a's {METRICS[metric]} is {a} and b's is {b}. b's less a's is "
-        f"{_interval(result['difference'], change)} over {len(result['seeds'])} seed(s) of "
-        f"{simulation['episodes']:,} episode(s)."
+        f"In {simulation['env']}, a's {METRICS[metric]} is {a} and b's is {b}. b minus a is {gap} over "
+        f"{len(result['seeds'])} seed(s) of {simulation['episodes']:,} episode(s)."
     )
 
 

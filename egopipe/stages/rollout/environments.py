@@ -31,6 +31,7 @@ class Environment:
     """Any Gymnasium environment. A preset overrides `read` to render only when it is asked to."""
 
     score = "return"
+    score_range: tuple[float, float] | None = None
     draws_globally = True  # whether it may use the global generators of Python and NumPy
     options: ClassVar[Mapping[str, Any]] = {}
 
@@ -81,6 +82,7 @@ class Environment:
             score=self.settings.score or self.score,
             renders="rgb_array" in env.metadata.get("render_modes", ()),
             packages=packages,
+            score_range=self.score_range,
         )
 
     def close(self) -> None:
@@ -106,7 +108,7 @@ class Environment:
 class PushT(Environment):
     """gym-pusht as `obs_type="pixels_agent_pos"` shows it. Its reward is min(coverage / 0.95, 1)."""
 
-    score, draws_globally = "max_reward", False
+    score, score_range, draws_globally = "max_reward", (0, 1), False
     options: ClassVar = {"obs_type": "state", "visualization_width": 256, "visualization_height": 256}
 
     def keys(self) -> list[str]:
@@ -142,7 +144,7 @@ class PushT(Environment):
 class Aloha(Environment):
     """gym-aloha as `obs_type="pixels_agent_pos"` shows it. Its reward counts the stages of a task, to 4."""
 
-    score, draws_globally = "max_reward", False
+    score, score_range, draws_globally = "max_reward", (0, 4), False
     options: ClassVar = {
         "obs_type": "pixels_agent_pos",
         "visualization_width": 320,

@@ -8,17 +8,19 @@ from scipy import special  # scipy.stats takes a second longer to import
 CONFIDENCE = 0.95
 
 
-def score_interval(scores: Sequence[float]) -> list[float] | None:
+def score_interval(
+    scores: Sequence[float], possible: tuple[float, float] | None = None
+) -> list[float] | None:
     """Hall's interval for a mean. It corrects Student's for skew, as a few failures among successes give."""
     values, count = np.asarray(scores), len(scores)
-    if count < 2:
+    if not np.ptp(values):  # equal scores show nothing of how others would spread
         return None
     mean, spread = values.mean(), values.std(ddof=1)
     reach = special.stdtrit(count - 1, (1 + CONFIDENCE) / 2) / np.sqrt(count) * np.array([1, -1])
-    skew = np.mean(((values - mean) / spread) ** 3) if spread else 0
+    skew = np.mean(((values - mean) / spread) ** 3)
     if abs(skew) > 1e-6:
         reach = 3 / skew * (np.cbrt(1 + skew * (reach - skew / (6 * count))) - 1)
-    return (mean - spread * reach).tolist()
+    return (mean - spread * reach).clip(*possible or (-np.inf, np.inf)).tolist()
 
 
 def rate_interval(successes: int, count: int) -> list[float]:

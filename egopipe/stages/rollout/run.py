@@ -56,7 +56,7 @@ def run_rollout(
         "format_version": ROLLOUT_FORMAT_VERSION,
         "name": name,
         "env": settings.env,
-        **_figures([each.outcome for each in played], settings),
+        **_figures([each.outcome for each in played], offer, settings),
         "shown": {label: each.outcome.seed for label, each in shown.items()},
         "settings": settings.model_dump(mode="json") | asdict(wiring) | {"score": offer.score},
         "generated_data": policy.robot.generated,
@@ -88,16 +88,17 @@ def demand_of(policy: Policy) -> Demand:
     )
 
 
-def _figures(outcomes: Sequence[Outcome], settings: RolloutSettings) -> dict[str, Any]:
+def _figures(outcomes: Sequence[Outcome], offer: Offer, settings: RolloutSettings) -> dict[str, Any]:
     scores, successes = [each.score for each in outcomes], sum(bool(each.success) for each in outcomes)
     is_reported = any(each.success is not None for each in outcomes)
     if settings.success and not is_reported:
-        raise InputError(
-            f"No step of {settings.env} had {settings.success!r} in its info. Correct rollout.success."
+        console.warn(
+            f"No step of {settings.env} had {settings.success!r} in its info, so there is no success rate. "
+            "Either no episode succeeded, or rollout.success is misspelt."
         )
     return {
         "score": statistics.fmean(scores),
-        "score_interval": score_interval(scores),
+        "score_interval": score_interval(scores, None if settings.score else offer.score_range),
         "success_rate": successes / len(outcomes) if is_reported else None,
         "success_interval": rate_interval(successes, len(outcomes)) if is_reported else None,
         "confidence": CONFIDENCE,

@@ -1,5 +1,6 @@
 """What a rollout depends on. torch is imported only if there is something to compute."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 OUTPUTS = ROLLOUT_JSON, ROLLOUT_PAGE = "rollout.json", "rollout.html"
 THE_MODEL = "the model"  # its key among the inputs of the recipe
 _VERSION = 1
+_PACKAGES = {"pusht": "gym-pusht", "aloha_transfer_cube": "gym-aloha", "aloha_insertion": "gym-aloha"}
 
 
 class NotFinite(EgopipeError):
@@ -82,13 +84,20 @@ def settings_of(dag: "Dag", run: str) -> RolloutSettings:
 
 
 def rollout_recipe(settings: RolloutSettings, model: str, digests: FileDigests) -> Recipe:
+    from importlib.metadata import PackageNotFoundError, version
+
     inputs = {THE_MODEL: model}
     module, colon, _ = settings.env.partition(":")
     if colon and (top := module.partition(".")[0]).isidentifier():
         # A module of the project is edited far more often than an installed one.
         for file in (*Path().glob(f"{top}.py"), *sorted(Path(top).rglob("*.py"))):
             inputs[f"the environment's {file}"] = digests.of_file(file)
-    return Recipe("rollout", _VERSION, {"rollout": settings.model_dump(mode="json")}, inputs)
+    simulator = None
+    with suppress(PackageNotFoundError, ValueError):  # a module of the project has no version
+        simulator = version(module.partition(".")[0] if colon else _PACKAGES.get(settings.env, "gymnasium"))
+    return Recipe(
+        "rollout", _VERSION, {"rollout": settings.for_recipe(), "simulator's version": simulator}, inputs
+    )
 
 
 def check_before_training(dag: "Dag", run: str) -> None:
@@ -117,6 +126,8 @@ def check_before_training(dag: "Dag", run: str) -> None:
         needs_prompt=len(tasks) > 1 and entry.model.reads_prompt,
     )
     wire(demand, offer, settings)
+    if settings.prompt is not None:
+        entry.model.check_prompt(settings.prompt, sorted(tasks))
 
 
 def _build(

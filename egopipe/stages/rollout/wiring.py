@@ -24,6 +24,7 @@ class Offer:
     score: str
     renders: bool
     packages: Mapping[str, str]
+    score_range: tuple[float, float] | None = None  # of a preset's own score
 
 
 @dataclass(frozen=True)

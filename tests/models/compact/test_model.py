@@ -1,13 +1,18 @@
 """`compact` with any cameras, states, tasks and history."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 
 from egopipe import InputError, load_policy
+from egopipe.config.runs import RunConfig
 from egopipe.models.compact.model import KeypointEncoder
 from egopipe.models.compact.settings import CompactSettings
 from egopipe.models.interface import Example, Observation
+from egopipe.stages.abtest.measure import wake_zero_layers
+from egopipe.training.initial_model import fetch_assets
 from tests.support.models import make_robot, random_noise, random_observation, write_model
 
 PLAIN = {"actions": {"horizon": 4}, "action_dim": 2}
@@ -141,3 +146,27 @@ def test_bfloat16_stays_near_float32(tmp_path):
     with torch.autocast("cpu", torch.bfloat16):
         (losses,), _ = model([example])
     torch.testing.assert_close(losses, model([example])[0][0], rtol=0.05, atol=0)
+
+
+def test_a_task_keeps_its_vector_when_a_run_starts_from_another():
+    settings, robot = CompactSettings(width=2), make_robot()
+    model = settings.build([robot.embodiment], settings.fetch_assets(["open", "pull", "turn"]))
+    earlier = {"task_table": torch.tensor([[1.0, 2], [3, 6]])}
+    adapted = model.adapted(earlier, settings.fetch_assets(["pull", "push"]))
+    assert adapted["task_table"].tolist() == [[2, 4], [1, 2], [2, 4]]
+
+
+def test_an_episode_without_a_task_is_one_more_task():
+    episodes = [SimpleNamespace(tasks=tasks) for tasks in (["push"], [], ["pull"])]
+    run = RunConfig(datasets="arm", model={"name": "compact"})
+    assets = fetch_assets(run, [SimpleNamespace(store=SimpleNamespace(episodes=episodes))])
+    model = run.model.build([make_robot().embodiment], assets)
+    assert model.host_context("arm", ["push", "", "pull"], None, {})["task"].tolist() == [2, 0, 1]
+
+
+def test_the_numerics_check_reaches_behind_the_layers_that_start_at_zero():
+    settings, robot = CompactSettings(image_size=32), make_robot()
+    model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks))
+    wake_zero_layers(model)
+    model([example_for(model, robot, robot.cameras)])[0][0].sum().backward()
+    assert [name for name, weight in model.named_parameters() if not weight.grad.any()] == []

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 from egopipe.base.errors import InputError
-from egopipe.models.hpt import attention
+from egopipe.models.hpt import layers
 from egopipe.models.hpt.settings import HptSettings
 from egopipe.models.interface import Embodiment
 from tests.support.hpt import HUMAN, QWEN_TEXT, ROBOT, make_example, make_model
@@ -60,13 +60,13 @@ def test_300m_has_the_parameters_of_egoverse(largest):
 
 
 def test_300m_reads_no_value_on_the_host_and_fused_kernels_accept_its_heads(largest, monkeypatch):
-    calls, fused = [], attention.scaled_dot_product_attention
+    calls, fused = [], layers.scaled_dot_product_attention
 
     def spy(queries, *args, **options):
         calls.append((queries.shape[-1], options["attn_mask"]))
         return fused(queries, *args, **options)
 
-    monkeypatch.setattr(attention, "scaled_dot_product_attention", spy)
+    monkeypatch.setattr(layers, "scaled_dot_product_attention", spy)
     assert loss(largest, make_example(largest, MECKA, prompts=[""], side=64, device="meta")).shape == (3,)
     assert len(calls) == 3 + 23 + 2 * 6
     assert set(calls) == {(144, None), (88, None), (64, None)}

@@ -83,6 +83,17 @@ def test_the_seeds_that_are_asked_for_give_a_verdict_about_four_times_in_five():
 def test_arms_that_never_differ_are_equivalent_only_after_enough_episodes(episodes, verdict):
     same = [[1.0] * episodes] * 3
     assert judge_episodes(same, same, 0.05, is_rate=True).verdict == verdict
+    stages = [[4.0] * episodes] * 3
+    assert judge_episodes(stages, stages, 0.05, is_rate=False).verdict == verdict
+
+
+@pytest.mark.parametrize(("seeds", "episodes"), [(3, 1), (3, 5), (5, 50)])
+def test_the_interval_of_scores_covers_the_truth_when_most_episodes_tie(seeds, episodes):
+    rng, stages, chances = np.random.default_rng(0), [0, 1, 4], ([0.05, 0.05, 0.9], [0.15, 0.15, 0.7])
+    truth = np.dot(chances[1], stages) - np.dot(chances[0], stages)
+    arms = ([rng.choice(stages, (seeds, episodes), p=p).tolist() for p in chances] for _ in range(TRIALS))
+    intervals = [judge_episodes(a, b, 0.05, is_rate=False).difference for a, b in arms]
+    assert np.mean([each.low <= truth <= each.high for each in intervals]) >= 0.935
 
 
 def test_a_margin_of_scores_is_a_share_of_the_baseline():
@@ -91,8 +102,12 @@ def test_a_margin_of_scores_is_a_share_of_the_baseline():
         judge_episodes(a.tolist(), (a + gain).tolist(), 0.05, False).verdict for gain in (-15, -5, 15)
     ]
     assert verdicts == ["worse", "equivalent", "better"]
-    nothing = [[0.0] * 5] * 3
-    assert judge_episodes(nothing, nothing, 0.05, False).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("is_rate", [False, True])
+def test_arms_that_never_score_are_not_called_equivalent(is_rate):
+    nothing = [[0.0] * 500] * 3
+    assert judge_episodes(nothing, nothing, 0.05, is_rate).verdict == "inconclusive"
 
 
 def test_divergence_and_too_few_seeds():

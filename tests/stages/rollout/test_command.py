@@ -118,7 +118,6 @@ def test_every_misfit_is_named_at_once(command):
         ({"state": ["x", "z"]}, "names 'z', which the observation lacks"),
         ({"delay": 5}, "more than the 7 actions of a chunk"),
         ({"excute": 5}, "Did you mean 'execute'?"),
-        ({"success": "won"}, "had 'won' in its info"),
         ({"options": {"colour": 1}}, "unexpected keyword argument 'colour'"),
         ({"options": {"fault": "raises"}}, "toy_env.py with RuntimeError: the arm fell off"),
         ({"options": {"fault": "dies"}}, "died with status 7"),
@@ -128,6 +127,11 @@ def test_every_misfit_is_named_at_once(command):
 def test_a_mistake_is_explained(command, keys, message):
     assert message in command(status=2, **keys)
     assert not Path("out/rollout.json").exists()
+
+
+def test_a_success_that_never_comes_is_named_and_costs_no_result(command):
+    assert "had 'won' in its info" in command(success="won")
+    assert (result()["success_rate"], len(result()["episodes"])) == (None, 5)
 
 
 def test_a_missing_simulator_is_named(command):

@@ -14,7 +14,13 @@ def test_the_interval_of_a_rate_is_wilsons(successes, count):
 def test_the_interval_of_symmetric_scores_is_students():
     scores = [-3, -1, 0, 1, 3]
     assert score_interval(scores) == pytest.approx(list(stats.ttest_1samp(scores, 0).confidence_interval()))
-    assert score_interval([0.1] * 7) == pytest.approx([0.1, 0.1])
+
+
+def test_it_claims_neither_certainty_nor_an_impossible_score():
+    assert score_interval([0.1] * 7) is None
+    low, high = score_interval([1] * 19 + [0])
+    assert high > 1
+    assert score_interval([1] * 19 + [0], (0, 1)) == [low, 1]
 
 
 @pytest.mark.parametrize("episodes", [100, 500])

@@ -71,6 +71,19 @@ def test_the_section_adds_a_step_and_changes_no_other(cheap, monkeypatch):
     assert [label for label in cheap.states() if "rollout" in label] == ["rollout base"]
 
 
+def test_a_null_option_is_an_option(cheap, monkeypatch):
+    monkeypatch.chdir(with_rollout(cheap).root)
+    fingerprints = {
+        Dag(load_config([], [f"runs.base.rollout.options={options}"]))
+        .step("rollout", "base")
+        .recipe.fingerprint
+        for options in ("{}", "{fault: null}", "{fault: {}}")
+    }
+    assert len(fingerprints) == 3
+    cheap.edit("abtests.t", {"run": "base", "metric": "score", "b": {"rollout.options": {"fault": None}}})
+    assert "differ in rollout.options" in cheap.say("abtest", "--name=t", status=2)
+
+
 def test_a_misfit_is_found_before_training(cheap):
     with_rollout(cheap)
     assert "base fits toy_env:Swirl-v0" in cheap.say("rollout", "--run=base", "--check")
