@@ -11,6 +11,9 @@ REPORT = "report.html"
 EPISODES = "episodes"
 HISTORY = "history"
 CHECKPOINTS = "checkpoints"
+EXTENSION = "extension"  # holds the checkpoint from which a longer training goes on
+SNAPSHOTS = "snapshots"
+SWEEPS = "sweeps"
 REGISTRATION = "dataset.json"
 
 RESERVED_RUN_NAMES = ("data", "abtests", "sources")

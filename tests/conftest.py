@@ -55,3 +55,50 @@ def cheap(tmp_path, monkeypatch):
     from tests.support.stand_ins import StandInProject
 
     return StandInProject(tmp_path / "project", monkeypatch)
+
+
+@pytest.fixture
+def small(project):
+    """The project, with a run `small` that trains in a fraction of a second."""
+    from tests.support.projects import SMALL
+
+    project.edit("runs.small", SMALL)
+    return project
+
+
+@pytest.fixture
+def no_report(monkeypatch):
+    """Drawing the page takes longer than these tests' training."""
+    monkeypatch.setattr(
+        "egopipe.stages.train.run.write_training_report", lambda path, *_: path.write_text("")
+    )
+
+
+@pytest.fixture
+def mishaps(monkeypatch):
+    """Maps a step to what happens, once, just before it is taken."""
+    from egopipe.training.trainer import Trainer
+
+    planned, step = {}, Trainer.step
+
+    def eventful_step(trainer, steps_done, passes):
+        planned.pop(steps_done + 1, lambda _: None)(trainer)
+        return step(trainer, steps_done, passes)
+
+    monkeypatch.setattr(Trainer, "step", eventful_step)
+    return planned
+
+
+@pytest.fixture
+def steps_taken(monkeypatch):
+    """The number of each training step that this process takes."""
+    from egopipe.training.trainer import Trainer
+
+    taken, step = [], Trainer.step
+
+    def counted_step(trainer, steps_done, passes):
+        taken.append(steps_done + 1)
+        return step(trainer, steps_done, passes)
+
+    monkeypatch.setattr(Trainer, "step", counted_step)
+    return taken

@@ -1,8 +1,13 @@
 """The docs' links, configs and commands."""
 
+import json
+import os
 import re
 import shlex
+import subprocess
+import sys
 from contextlib import chdir
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,9 +19,11 @@ from egopipe.config.yaml_text import parse_yaml
 from tests.support.coded import coded_frames, write_video
 from tests.support.files import ROOT
 from tests.support.lerobot import edit_tables, write_lerobot
-from tests.support.projects import Project
+from tests.support.projects import SMALL, Project
+from tests.support.training import largest_difference, weights
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXPERIMENTS = ROOT / "docs/experiments.md"
 
 # The other make targets and test_install.py run these; and no test may listen beyond loopback.
 NOT_RUN = re.compile(r"make |pip |source |export |egopipe serve .*--host")
@@ -49,7 +56,7 @@ def test_the_readme_lists_every_page():
 
 def config_examples(page):
     examples = (parse_yaml(text, page.name) for _, text in blocks(page, "yaml"))
-    return [example for example in examples if example.keys() <= {"datasets", "runs", "abtests"}]
+    return [example for example in examples if example.keys() <= {"datasets", "runs", "abtests", "sweeps"}]
 
 
 def test_config_examples_are_valid():
@@ -109,7 +116,7 @@ def test_commands_and_python_examples_run(tmp_path):
     home.edit("abtests.faster_lr.both", {})
     home.snakemake()
 
-    for page in PAGES:
+    for page in (page for page in PAGES if page != EXPERIMENTS):
         project = home
         for language, text in blocks(page, "sh", "python"):
             if language == "sh":
@@ -119,3 +126,47 @@ def test_commands_and_python_examples_run(tmp_path):
             elif not re.search("from (lerobot|openpi_client)", text):  # the peer tests run those
                 with chdir(project.root):
                     exec(f"import egopipe\n{text}", {})
+
+
+@pytest.mark.slow
+def test_the_week_of_experiments_runs(tmp_path):
+    """As written, with a smaller model and a tenth of the steps."""
+    project = Project(tmp_path / "project")
+    init_project(project.root, None)
+    project.config.write_text(blocks(EXPERIMENTS, "yaml")[0][1])
+    project.edit("runs.arm.model", SMALL["model"])
+    for key, value in {"steps": 40, "warmup_steps": 5, "batch_size": 8, "eval_samples": 8}.items():
+        project.edit(f"runs.arm.train.{key}", value)
+    write_lerobot(project.root / "recordings/monday", (9, 8, 7, 9))
+    write_lerobot(project.root / "recordings/tuesday", {7: 9, 8: 8})
+    script = "".join(text for _, text in blocks(EXPERIMENTS, "sh"))
+    script = re.sub(r"(steps=|every=|step-)(\d+)0\b", r"\1\2", script)
+    before, serve, after = re.split(r"^(egopipe serve .*)$", script, flags=re.MULTILINE)
+
+    def shell(commands):
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        ended = subprocess.run(
+            ["bash", "-ec", f"exec 2>&1\n{commands}"],
+            cwd=project.root,
+            env=os.environ | {"PATH": path},
+            stdout=subprocess.PIPE,
+            text=True,
+            check=False,
+        )
+        assert ended.returncode == 0, ended.stdout
+        return ended.stdout
+
+    printed = shell(before)
+    assert "Nothing to be done" in printed
+    assert "the first 32 steps are those of results/sweeps/rates/" in printed
+    run_command(project, serve)
+    shell(after)
+
+    by_step = json.loads((project.root / "results/arm/by-step/eval.json").read_text())
+    assert by_step["steps"] == [40, 60, 80, 100]
+    (judged,) = project.root.glob("results/data/tuesday/evaluations/*/eval.json")
+    assert json.loads(judged.read_text())["datasets"]["tuesday"]["episodes"] == ["7", "8"]
+    first, again = (
+        weights(folder / "results/arm/model.ckpt") for folder in (project.root, tmp_path / "empty")
+    )
+    assert largest_difference(first, again) == 0

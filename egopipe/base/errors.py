@@ -34,6 +34,18 @@ class InputError(EgopipeError, ValueError):
     exit_status = 2
 
 
+class Diverged(EgopipeError):
+    """A training met a number that is not finite. Sweeps and A/B tests count that as an outcome."""
+
+    def __init__(self, message: str, step: int) -> None:
+        super().__init__(message)
+        self.step = step
+
+
+class NotFinite(EgopipeError):
+    """A policy's actions are not finite, which counts as a training that diverged."""
+
+
 def abridged(message: str) -> str:
     """Cut the middle out of any word that is far longer than a real path or name."""
     return re.sub(r"(?<!\S)(\S{100})\S{800,}(\S{100})", r"\1...\2", message)

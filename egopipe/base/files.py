@@ -104,7 +104,33 @@ def exclusive(lock_file: Path, when_held: Callable[[], None]) -> Iterator[None]:
         lock.release()
 
 
+def size_text(size: float) -> str:
+    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if size >= factor:
+            return f"{size / factor:.1f} {unit}"
+    return f"{size / 1e3:.0f} kB"
+
+
 def natural_key(name: str) -> tuple[list[int | str], str]:
     """A sort key that puts `episode_2` before `episode_10`."""
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
+
+
+def link(source: Path, target: Path) -> None:
+    """Give a file that is never written again a second name, or copy it where that cannot be done."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        target.hardlink_to(source)
+    except OSError:
+        copy(source, target)
+
+
+def is_locked(lock_file: Path) -> bool:
+    """Whether a process holds a lock. Asking takes it for a moment, so its users must be willing to wait."""
+    try:
+        with lock_file.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

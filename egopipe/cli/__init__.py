@@ -12,7 +12,7 @@ from egopipe import __version__
 from egopipe.base import console
 from egopipe.base.errors import explained
 from egopipe.base.gpus import claimed_gpus
-from egopipe.cli import data, deploy, project, rollout, runs
+from egopipe.cli import data, deploy, evaluate, project, rollout, runs, trainings
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -27,13 +27,17 @@ for command in (
     data.convert,
     data.normstats,
     runs.train,
+    trainings.snapshot,
     runs.profile,
-    runs.evaluate,
+    evaluate.evaluate,
     rollout.rollout,
     runs.abtest,
+    runs.sweep,
     deploy.export,
     deploy.serve,
     project.status,
+    trainings.runs,
+    trainings.describe,
     data.verify,
     project.clean,
     deploy.doctor,

@@ -8,7 +8,16 @@ from typing import Annotated
 import typer
 
 from egopipe.base.errors import InputError
-from egopipe.cli.options import Assignments, ConfigFiles, OtherDataset, Results, Settings, Threads, open_dag
+from egopipe.cli.options import (
+    Assignments,
+    ConfigFiles,
+    OtherDataset,
+    Results,
+    Settings,
+    Threads,
+    open_dag,
+    warn_of_training,
+)
 
 Ema = Annotated[
     bool | None,
@@ -23,12 +32,13 @@ Robot = Annotated[
 
 
 class ExportTarget(StrEnum):
+    egopipe = "egopipe"
     openpi = "openpi"
     lerobot = "lerobot"
 
 
 def serve(
-    checkpoint: Annotated[Path, typer.Option(metavar="FILE", help="A model.ckpt.")],
+    checkpoint: Annotated[Path, typer.Option(metavar="FILE", help="A model.ckpt, or hf://owner/name.")],
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Any but loopback needs an API key or --allow-anyone.")
@@ -65,13 +75,15 @@ def serve(
 def export(
     target: Annotated[
         ExportTarget, typer.Option("--format", case_sensitive=False, help="The stack to load it.")
-    ],
-    out: Annotated[Path, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    ] = ExportTarget.egopipe,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="A new or empty folder, or hf://owner/name.")
+    ] = None,
     run: Annotated[
         str | None, typer.Option(metavar="NAME", help="A run in the config; trained first if stale.")
     ] = None,
     checkpoint: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A model.ckpt, in place of --run.")
+        Path | None, typer.Option(metavar="FILE", help="A model.ckpt or hf://owner/name, in place of --run.")
     ] = None,
     ema: Ema = None,
     robot: Robot = None,
@@ -86,14 +98,20 @@ def export(
     config: ConfigFiles = None,
     assignments: Assignments = None,
     results: Results = None,
+    public: Annotated[
+        bool, typer.Option("--public", help="Upload to a repository that anyone may read.")
+    ] = False,
 ) -> None:
-    """Write a pi0.5 model as a folder for openpi or LeRobot."""
+    """Write a model with its card, to a folder or the hub. pi0.5 can also go to openpi or LeRobot."""
     from egopipe.stages.export import run as stage
 
-    request = stage.Request(target.value, out.expanduser(), robot, ema, nonstandard)
+    if out is None:
+        raise InputError("Say where the export goes, with --out DIR or --out hf://owner/name.")
+    request = stage.Request(target.value, out.expanduser(), robot, ema, nonstandard, public)
     if run is not None and checkpoint is None:
         settings = Settings(config, assignments, results)
         with open_dag(settings.load_for_run(run, dataset), threads) as dag:
+            warn_of_training(dag, run, dataset, "To export the model as it is, leave out --dataset.")
             stage.export_run(dag, run, replace(request, out=settings.path(out)))
     elif checkpoint is None or run is not None:
         raise InputError("Name the model with either --run NAME or --checkpoint FILE.")

@@ -39,6 +39,13 @@ OtherDataset = Annotated[
     str | None, typer.Option("--dataset", metavar="NAME", help="Use this dataset in place of the run's own.")
 ]
 
+Snapshots = Annotated[
+    bool,
+    typer.Option(
+        "--snapshots", help="Judge each of the run's snapshots, and plot them by step. It never trains."
+    ),
+]
+
 # The name under which a source is configured when a command takes a bare path.
 BARE_SOURCE = "source"
 
@@ -65,7 +72,7 @@ class Settings:
     def path(self, typed: Path) -> Path:
         """A path from the command line, which starts from the folder that the command was typed in."""
         typed = typed.expanduser()
-        if self._typed_in is None or typed.is_absolute():
+        if self._typed_in is None or typed.is_absolute() or typed.parts[:1] == ("hf:",):
             return typed
         return Path(os.path.relpath(self._typed_in / typed))
 
@@ -99,3 +106,10 @@ def open_dag(loaded: "LoadedConfig", threads: int | None = None, forced: str | N
     from egopipe.stages.dag import Dag
 
     return Dag(loaded, threads, [forced] if forced else [])
+
+
+def warn_of_training(dag: "Dag", run: str, dataset: str | None, instead: str) -> None:
+    from egopipe.stages.train.step import warn_of_a_new_training
+
+    if dataset is not None:
+        warn_of_a_new_training(dag, run, instead)

@@ -14,9 +14,12 @@ from egopipe.cli.options import (
     OtherDataset,
     Results,
     Settings,
+    Snapshots,
     Threads,
     open_dag,
+    warn_of_training,
 )
+from egopipe.models.downloads import model_path
 
 if TYPE_CHECKING:
     from egopipe.config.rollout import RolloutSettings
@@ -31,7 +34,7 @@ def rollout(
         str | None, typer.Option(metavar="NAME", help="A run in the config; trained first if stale.")
     ] = None,
     checkpoint: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A model.ckpt, in place of --run.")
+        Path | None, typer.Option(metavar="FILE", help="A model.ckpt or hf://owner/name, in place of --run.")
     ] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The folder for a checkpoint's result.")
@@ -57,6 +60,7 @@ def rollout(
     config: ConfigFiles = None,
     assignments: Assignments = None,
     results: Results = None,
+    snapshots: Snapshots = False,
 ) -> None:
     """Run a policy in a simulator, and measure how often it does the task.
 
@@ -72,6 +76,10 @@ def rollout(
         "delay": delay,
         "robot": robot,
     }
+    if snapshots and (checkpoint or dataset or check):
+        raise InputError(
+            "--snapshots takes a --run as it was trained, so leave out --checkpoint, --dataset and --check."
+        )
     if run is not None and checkpoint is None:
         if out or device:
             raise InputError(
@@ -87,7 +95,12 @@ def rollout(
             if check:
                 step.check_before_training(dag, run)
                 print(f"{run} fits {step.settings_of(dag, run).env}.")
+            elif snapshots:
+                from egopipe.stages.by_step.step import roll_out_snapshots
+
+                roll_out_snapshots(dag, run, force)
             else:
+                warn_of_training(dag, run, dataset, "To run the model as it is, name it with --checkpoint.")
                 step.rollout(dag.step("rollout", run))
     elif checkpoint is None or run is not None:
         raise InputError("Name the model with either --run NAME or --checkpoint FILE.")
@@ -100,9 +113,7 @@ def rollout(
         raise InputError("--checkpoint needs an environment and a folder, as in --env pusht --out rollouts.")
     else:
         own = _section(given, assignments or [])
-        planned = step.of_checkpoint(
-            checkpoint.expanduser(), own, out.expanduser(), device or "auto", threads
-        )
+        planned = step.of_checkpoint(model_path(checkpoint), own, out.expanduser(), device or "auto", threads)
         planned.forced = force
         step.rollout(planned)
 

@@ -65,21 +65,30 @@ def profile(
         step.profile(dag, run)
 
 
-def evaluate(
-    run: Run,
-    dataset: OtherDataset = None,
+def sweep(
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="A sweep under `sweeps` in the config.")
+    ],
     force: Force = False,
     threads: Threads = None,
     config: ConfigFiles = None,
     assignments: Assignments = None,
     results: Results = None,
+    # With these, Snakemake and the command itself run one point as a job of its own.
+    point: Annotated[str | None, typer.Option(hidden=True)] = None,
+    seed: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Measure a run's action error on held-out episodes, beside two baselines."""
-    loaded = Settings(config, assignments, results).load_for_run(run, dataset)
-    from egopipe.stages.evaluate import step
+    """Train a grid of variants of a run, and compare them."""
+    from egopipe.plan.steps import ensure
+    from egopipe.stages.sweep import step
 
-    with open_dag(loaded, threads, f"evaluate {run}" if force else None) as dag:
-        step.evaluate(dag, run)
+    with open_dag(Settings(config, assignments, results).load(), threads) as dag:
+        if point is not None and seed is not None:
+            ensure(step.Sweep.of(dag, name).trial(point, seed))
+        elif point is not None or seed is not None:
+            raise InputError(f"To choose the points and the seeds, set sweeps.{name}.grid and its `seeds`.")
+        else:
+            step.sweep(dag, name, force=force)
 
 
 def abtest(

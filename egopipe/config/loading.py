@@ -20,7 +20,7 @@ from egopipe.config.datasets import DatasetConfig
 from egopipe.config.layers import PROJECT_CONFIG, Layer, assignment_layer, file_layer, merged, with_default
 from egopipe.config.registry import registered_layers
 from egopipe.config.runs import RunConfig
-from egopipe.config.schema import AbTestConfig, Config
+from egopipe.config.schema import AbTestConfig, Config, SweepConfig
 from egopipe.config.yaml_text import brief
 from egopipe.layout import Layout
 
@@ -31,7 +31,12 @@ _SNAKEFILES = (Path("Snakefile"), Path("workflow/Snakefile"))
 _CONFIGFILE_LINE = re.compile(rb"""^configfile:\s*(["'])(.+?)\1""", re.MULTILINE)
 # What YAML refuses or folds unless it is escaped. Escaping all would split characters into surrogate pairs.
 _NOT_PLAIN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff\ud800-\udfff]")
-_ENTRIES: dict[str, type[Section]] = {"runs": RunConfig, "datasets": DatasetConfig, "abtests": AbTestConfig}
+_ENTRIES: dict[str, type[Section]] = {
+    "runs": RunConfig,
+    "datasets": DatasetConfig,
+    "abtests": AbTestConfig,
+    "sweeps": SweepConfig,
+}
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,16 @@
-"""The whole config, and one entry under `abtests`."""
+"""The whole config, and one entry under `abtests` or `sweeps`."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, model_validator
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.config.base import Count, Positive, Section
+from egopipe.config.base import Count, Integer, Positive, Section
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.runs import RunConfig
-from egopipe.layout import RESERVED_RUN_NAMES
+from egopipe.layout import RESERVED_RUN_NAMES, SWEEPS
 
 Overrides = Annotated[dict[str, JsonValue], BeforeValidator(lambda given: {} if given is None else given)]
 
@@ -36,6 +37,48 @@ class AbTestConfig(Section):
     """A CSV file of trials on the real robot, with the columns `arm` (a or b) and `success` (1 or 0)."""
 
 
+def _dotted(given: Any, prefix: str = "") -> Any:
+    """Accept `{train: {lr: [...]}}` beside `{train.lr: [...]}`, and a lone value as a list of one."""
+    if not isinstance(given, dict):
+        return given
+    grid: dict[str, Any] = {}
+    for key, value in given.items():
+        if isinstance(value, dict):
+            grid |= _dotted(value, f"{prefix}{key}.")
+        else:
+            grid[f"{prefix}{key}"] = value if isinstance(value, list) else [value]
+    return grid
+
+
+MOST_SWEPT = 2000
+
+
+class SweepConfig(Section):
+    run: str
+    """The run that every point overrides."""
+    grid: Annotated[dict[str, list[JsonValue]], BeforeValidator(_dotted), Field(min_length=1)]
+    """Dotted keys of the run, each with a list of values, such as `{train.lr: [1e-3, 3e-3]}`. Every
+    combination is a point."""
+    shared: Overrides = Field(default_factory=dict)
+    """Overrides for every point, such as fewer `train.steps`."""
+    seeds: Count | tuple[Annotated[Integer, Field(ge=0)], ...] = 1
+    """How many seeds train each point, counted up from the run's `train.seed`; or a list of them."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        seeds = self.seeds if isinstance(self.seeds, int) else len(self.seeds)
+        if (count := seeds * math.prod(map(len, self.grid.values()))) > MOST_SWEPT:
+            raise ValueError(f"it has {count:,} trainings, and the limit is {MOST_SWEPT:,}. Split it")
+        for key, values in {**self.grid, "seeds": [0] if isinstance(self.seeds, int) else self.seeds}.items():
+            if not values or any(value in values[:place] for place, value in enumerate(values)):
+                raise ValueError(f"{key} should list one value or more, and none twice")
+        if "train.seed" in self.grid:
+            raise ValueError(
+                "the grid has train.seed. List those under `seeds`, so that they count as repeats"
+            )
+        return self
+
+
 # Names become folders, Snakemake wildcards and parts of dotted keys.
 _NAME = re.compile(r"\w[\w-]{0,99}")
 
@@ -51,6 +94,7 @@ class Config(Section):
     datasets: dict[str, DatasetConfig] = Field(default_factory=dict)
     runs: dict[str, RunConfig] = Field(default_factory=dict)
     abtests: dict[str, AbTestConfig] = Field(default_factory=dict)
+    sweeps: dict[str, SweepConfig] = Field(default_factory=dict)
     user: dict[str, JsonValue] = Field(default_factory=dict)
     """Anything for your own Snakemake rules, which find it in `config["user"]`. It makes nothing stale."""
 
@@ -67,9 +111,11 @@ class Config(Section):
             check_name("dataset", name)
         for name in self.abtests:
             check_name("test", name)
+        for name in self.sweeps:
+            check_name("sweep", name)
         for name in self.runs:
             check_name("run", name)
-            if name in RESERVED_RUN_NAMES:
+            if name in RESERVED_RUN_NAMES or (name == SWEEPS and self.sweeps):
                 raise ValueError(f"a run cannot be called {name!r}, which is a folder of egopipe's own")
         return self
 

@@ -23,15 +23,18 @@ class TrainSettings(Section):
             "strategy",
             "timeout_minutes",
             "threads",
+            "compute_threads",
             "log_every",
             "eval_every",
             "loggers",
             "save_every",
             "save_minutes",
             "keep",
+            "snapshot_every",
+            "extendable",
         }
     )
-    ADDED: ClassVar[frozenset[str]] = frozenset({"optimizer"})
+    ADDED: ClassVar[frozenset[str]] = frozenset({"optimizer", "schedule", "decay_share", "extends"})
 
     steps: Annotated[Count, Limit(1_000_000_000)] = 30_000
     """Optimizer steps."""
@@ -43,8 +46,15 @@ class TrainSettings(Section):
     """muon trains the inner matrices with Muon and the rest with AdamW, at the same `lr`."""
     lr: Positive = 2.5e-5
     """Peak learning rate."""
+    schedule: Literal["cosine", "wsd"] = "cosine"
+    """After the warm-up the rate falls along a cosine. With wsd (warm-up, stable, decay) it holds and then
+    falls linearly, so that raising `steps` goes on from where the fall began."""
+    decay_share: Annotated[NotNegative, Field(le=1)] = 0.2
+    """With wsd, the share of the steps in which the rate falls."""
+    extends: Annotated[tuple[Count, ...], BeforeValidator(as_list), Field(max_length=100)] = ()
+    """With a cosine, the `steps` of the shorter training that this one goes on from, or a list of several."""
     final_lr_share: Annotated[NotNegative, Field(le=1)] = 0.1
-    """The cosine decay ends at this share of `lr`."""
+    """The decay ends at this share of `lr`."""
     warmup_steps: Annotated[Integer, Field(ge=0)] | None = None
     """Steps of linear warm-up; null is a tenth of the steps, and at most 1,000."""
     betas: tuple[Share, Share] = (0.9, 0.95)
@@ -71,6 +81,9 @@ class TrainSettings(Section):
     """How long a rank waits for another that has hung or vanished, before it exits."""
     threads: Annotated[Count | None, Limit(1024)] = None
     """Threads that decode frames; null chooses by the cores and the device."""
+    compute_threads: Count | tuple[tuple[Annotated[Integer, Field(ge=0)], Count], ...] | None = None
+    """The most threads for arithmetic, which decide a CPU's last bits; null takes all that the job has.
+    Pairs such as `[[0, 1], [400, 8]]` give a step and the number from there on."""
     log_every: Count = 25
     """Steps between reads of the losses from the device. Every step gets its row in metrics.csv."""
     eval_every: Count | None = None
@@ -83,9 +96,24 @@ class TrainSettings(Section):
     """A checkpoint is also written when this long has passed since the last."""
     keep: Count = 2
     """Checkpoints kept while training. With one, a damaged checkpoint means starting again."""
+    snapshot_every: Count | None = None
+    """Steps between the model files in `snapshots/`; null writes none."""
+    extendable: bool = True
+    """Keep one checkpoint after the end, from which a longer training can go on. False deletes it."""
+
+    @property
+    def threads_from_step(self) -> dict[int, int]:
+        given = self.compute_threads
+        return {0: given} if isinstance(given, int) else dict(sorted(given or ()))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.accumulate > self.batch_size:
             raise ValueError("accumulate splits the batch, so it cannot exceed batch_size")
+        if self.schedule == "wsd" and self.warmup_steps is None:
+            raise ValueError("schedule: wsd needs warmup_steps, since their default would change with steps")
+        if self.schedule == "wsd" and self.extends:
+            raise ValueError("extends is for a cosine. With schedule: wsd, raising steps is enough")
+        if list(lengths := (*self.extends, self.steps)) != sorted(set(lengths)):
+            raise ValueError("extends holds earlier values of steps, so they must rise and stay below steps")
         return self

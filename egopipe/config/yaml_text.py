@@ -182,3 +182,14 @@ def typed_scalars(overrides: Any) -> Any:
         return value
 
     return typed(overrides, 1)
+
+
+def dump_yaml(values: Any) -> str:
+    """Write what `parse_yaml` reads back as it was, so a text such as `1e3` is quoted."""
+
+    class Dumper(yaml.SafeDumper):
+        def ignore_aliases(self, data: Any) -> bool:
+            return True
+
+    Dumper.add_implicit_resolver(_TAG + "float", re.compile(f"(?:{_PLAIN_SCALARS['float']})$"), None)
+    return yaml.dump(values, Dumper=Dumper, sort_keys=False, default_flow_style=None, width=110)

@@ -110,7 +110,7 @@ class PolicyModel(nn.Module, ABC):
         return False
 
     def adapted(self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]) -> dict[str, Tensor]:
-        """Rearrange the weights of the model in `init_from`, which was built with `assets`, to fit this one."""
+        """Fit to this model the weights of the one in `init_from`, which was built with `assets`."""
         return dict(weights)
 
     def assets(self) -> dict[str, bytes]:

@@ -132,6 +132,30 @@ class Artifact:
             copy(kept / name, self.folder / name)
         copy(kept / RECEIPT, self._published_receipt)
 
+    def withdraw(self, cause: str) -> None:
+        """Remove the published copies. Their receipt stays, so that `status` can say what has changed."""
+        if present := [path for path in self.paths if path.is_file()]:
+            self.set_aside_unkept()
+            for path in present:
+                path.unlink(missing_ok=True)
+            names = " and ".join(map(str, present))
+            console.notice(f"{names} {cause}, so they are withdrawn. The history keeps them.")
+
+    def refuse_files_of_others(self) -> None:
+        """Check a folder that the user has named with --out."""
+        remedy = "Name another folder with --out, or move it away."
+        if blocker := next((path for path in (self.folder, *self.folder.parents) if path.is_file()), None):
+            raise InputError(f"{blocker} is a file, where a folder should be. {remedy}")
+        published = self.published()
+        foreign = self.damaged(published, self.folder) if published else self.paths
+        if not self.lock_file.exists():
+            foreign.append(self.log)
+        for path in foreign:
+            if path.exists() or path.is_symlink():
+                raise InputError(
+                    f"{path} is not as `egopipe {self.stage}` wrote it, so it is left alone. {remedy}"
+                )
+
     def secure(self, receipt: Receipt) -> None:
         """See to it that the history holds an independent copy of the published, intact outputs."""
         if self.finished(receipt.recipe) != receipt:

@@ -41,6 +41,8 @@ class Step:
     """Says what a finished result has lost, of the things that its receipt does not cover."""
     when_forced: Callable[[], None] = nothing
     """Runs before a forced build, which it may refuse."""
+    before_publishing: Callable[[Receipt], None] = lambda receipt: None
+    """Runs under the lock, while the published outputs are still the earlier ones."""
     forced: bool = False
     receipt: Receipt | None = field(default=None, init=False)
     """Set by `ensure`. From then on this process reads that result, whatever others publish."""
@@ -160,6 +162,7 @@ def ensure(step: Step) -> Receipt:
         else:
             with artifact.locked(step.when_busy):
                 receipt = (None if again else _from_history(step)) or _build(step)
+                step.before_publishing(receipt)
                 artifact.publish(receipt)
     step.receipt = receipt
     step.when_current()

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from egopipe.base.errors import EgopipeError, InputError
+from egopipe.base.errors import InputError, NotFinite
 from egopipe.data.loaders.prefetch import has_bfloat16, map_tensors, usable_device
 from egopipe.models.interface import PolicyModel
 from egopipe.policy.model_file import TrainedModel, open_model
@@ -64,7 +64,7 @@ class Policy:
             robot.present_state(state), robot.normalizer.unnormalize_actions(normalized)
         )
         if not np.isfinite(actions).all():
-            raise EgopipeError(
+            raise NotFinite(
                 "The model gave actions that are not finite, so none are returned. Check that the state is "
                 "in the units of the recordings."
             )
@@ -106,7 +106,7 @@ def load_policy(
     ema: bool = True,
     seed: int = 0,
 ) -> Policy:
-    """Open a `model.ckpt`.
+    """Open a `model.ckpt`, or the one at an address such as `hf://owner/name`.
 
     `dataset` chooses the robot of a co-trained model. `device` defaults to a GPU if there is one. With `ema`,
     the weights are the moving average, if the run kept one. `seed` decides the sampling noise.

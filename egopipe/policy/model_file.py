@@ -18,6 +18,7 @@ from egopipe.config.base import without_limits
 from egopipe.config.models import BUILT_IN, ENTRY_POINTS, model_class
 from egopipe.config.runs import RunConfig
 from egopipe.layout import CHECKPOINTS
+from egopipe.models.downloads import model_path
 from egopipe.models.interface import PolicyModel
 from egopipe.policy.robot import Robot
 
@@ -91,6 +92,21 @@ def read_model_file(path: Path) -> ModelFile:
         raise InputError(f"{path} is not a whole egopipe model ({error!r}). {_REMEDY}") from error
 
 
+def read_provenance(path: Path) -> Mapping[str, Any]:
+    """Read how a model was made, without checking or loading its weights."""
+    stored = _load(path, checked=False)
+    return stored.get("provenance", {}) if isinstance(stored, dict) else {}
+
+
+def identity(provenance: Mapping[str, Any], sha256: str) -> dict[str, Any]:
+    """What a result records of the model that it describes."""
+    return {
+        "model_sha256": sha256,
+        "model_step": provenance.get("step"),
+        "model_date": provenance.get("date"),
+    }
+
+
 def _package_of(model: str) -> str:
     return "egopipe" if model in BUILT_IN else plugins.package_of(plugins.offered(ENTRY_POINTS)[model][0])
 
@@ -106,13 +122,13 @@ def _require_model(path: Path, name: str, package: object) -> None:
     model_class(name)
 
 
-def _load(path: Path) -> Any:
+def _load(path: Path, checked: bool = True) -> Any:
     if path.is_dir() or (path.is_file() and path.suffix in (".safetensors", ".json")):
         _refuse_checkpoint(path)
     try:
         # torch.load ignores the archive's checksums, and would serve a flipped bit as a weight.
         with zipfile.ZipFile(path) as archive:
-            if damaged := archive.testzip():
+            if checked and (damaged := archive.testzip()):
                 raise InputError(f"{path} is damaged: {damaged} fails its checksum. {_REMEDY}")
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except OSError as error:
@@ -129,7 +145,8 @@ def _refuse_checkpoint(path: Path) -> None:
     if any(re.fullmatch(r"step-[0-9]{9}", step.name) and step.parent.name == CHECKPOINTS for step in steps):
         raise InputError(
             f"{path} belongs to the checkpoints that an unfinished training resumes from, and is not a model "
-            "file. Run the same `egopipe train` command to finish it, and name the model.ckpt that it writes."
+            "file. Run the same `egopipe train` command to finish it, and name the model.ckpt that it "
+            "writes. `egopipe snapshot` makes a model file of it as it stands."
         )
 
 
@@ -167,8 +184,11 @@ class TrainedModel:
 
 def open_model(path: str | Path, *, dataset: str | None = None, ema: bool | None = None) -> TrainedModel:
     """Read a model file. With `ema` at None, the weights are the moving average if the run kept one."""
-    file = Path(path).expanduser()
-    content = read_model_file(file)
+    file = model_path(path)
+    return choose_from(file, read_model_file(file), dataset, ema)
+
+
+def choose_from(file: Path, content: ModelFile, dataset: str | None, ema: bool | None) -> TrainedModel:
     if ema and not content.ema:
         raise InputError(f"{file} has no moving average, since train.ema was null. Leave out --ema.")
     robot = chosen_robot(content, dataset, file)

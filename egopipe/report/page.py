@@ -15,6 +15,7 @@ from egopipe import __version__
 from egopipe.base.files import write_text
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
@@ -41,6 +42,15 @@ def new_figure(width: float, height: float) -> Iterator["Figure"]:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")
         yield Figure(figsize=(width, height), dpi=130, layout="constrained")
+
+
+def plain_log_labels(axes: "Axes") -> None:
+    """The default labels of a logarithmic y axis are TeX, which the pages do not parse."""
+    from matplotlib.ticker import LogLocator, NullFormatter
+
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axes.yaxis.set_major_formatter("{x:g}")
+    axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 def figure_uri(figure: "Figure") -> str:

@@ -10,15 +10,17 @@ from functools import partial
 from pathlib import Path
 
 from egopipe.base.errors import EgopipeError, InputError
-from egopipe.base.files import PARTIAL_NAME, exclusive
+from egopipe.base.files import PARTIAL_NAME, exclusive, size_text
 from egopipe.data.store.manifest import read_manifest
-from egopipe.data.store.summary import size_text
 from egopipe.data.store.writing import committed_record
 from egopipe.data.store.zarr_layout import METADATA
-from egopipe.layout import CHECKPOINTS, EPISODES, HISTORY, MANIFEST, Layout, local_source
+from egopipe.layout import CHECKPOINTS, EPISODES, HISTORY, MANIFEST, SNAPSHOTS, Layout, local_source
 from egopipe.plan.artifacts import RECEIPT, Artifact, read_receipt
 from egopipe.plan.steps import PENDING, Step
+from egopipe.stages import runs
 from egopipe.stages.dag import STAGES, Dag, NamedPaths
+from egopipe.stages.train.snapshots import linked_training, written_snapshots
+from egopipe.stages.train.step import START
 
 _HISTORY_NAME = re.compile(r"[0-9a-f]{20}(\.(earlier|again)-[0-9]+|\.copied)?")
 
@@ -35,13 +37,18 @@ def clean(dag: Dag, *, delete: bool) -> None:
     steps_in = defaultdict(list)
     for step in dag.all_steps():
         steps_in[step.artifact.folder].append(step)
+    trainings = {entry["folder"]: entry for entry in runs.entries(dag.layout.root)}
+    published = (entry for entry in trainings.values() if entry["state"] == "published")
+    starts = {entry["inputs"][START] for entry in published if START in entry["inputs"]}
     for folder in folders if delete else ():
         _locked(folder).close()  # any stage that is running refuses before the first file goes
     for folder in folders:
         with _locked(folder) if delete else nullcontext():
-            for unused in _unused_in(folder, steps_in[folder], dag):
+            for unused in _unused_in(folder, steps_in[folder], starts, dag):
                 size = sum(file.lstat().st_size for file in unused.files)
                 print(f"{size_text(size):>10}  {unused.path}{_remarks(unused)}")
+                if training := trainings.get(str(unused.path)):
+                    print(f"{'':>10}  {runs.in_words(training)}")
                 total, count = total + size, count + 1
                 if delete:
                     _delete(unused)
@@ -71,7 +78,8 @@ def _artifact_folders(layout: Layout) -> Iterator[Path]:
         folders.sort()
 
 
-def _unused_in(folder: Path, steps: Sequence[Step], dag: Dag) -> list[Unused]:
+def _unused_in(folder: Path, steps: Sequence[Step], starts: set[str], dag: Dag) -> list[Unused]:
+    """`starts` has the hashes of the files that published models started from."""
     wanted, named = {_wanted_fingerprint(step) for step in steps}, dag.named
     if None in wanted or _has_lost_its_source(folder, dag):
         return []  # what the config needs from it cannot be told yet, or could never be made again
@@ -79,6 +87,9 @@ def _unused_in(folder: Path, steps: Sequence[Step], dag: Dag) -> list[Unused]:
     wanted |= {work.name for work in forced if (work / CHECKPOINTS).exists()}
     published = (dag.artifact(stage, folder).published() for stage in STAGES)
     wanted |= {receipt.recipe.fingerprint for receipt in published if receipt}
+    wanted |= {shown.name for shown in [linked_training(folder)] if shown}
+    snapshots = folder.glob(f"{HISTORY}/*/{SNAPSHOTS}/*.ckpt") if starts else ()
+    wanted |= {file.parent.parent.name for file in snapshots if dag.digests.of_tree(file) in starts}
     found = [
         Unused(work, _written_in_history(work, dag))
         for work in _own_entries(folder / HISTORY, named)
@@ -110,6 +121,7 @@ def _written_in_history(work: Path, dag: Dag) -> list[Path]:
     patterns = {pattern for name, stage in STAGES.items() for pattern in (f"{name}.log", *stage.scraps)}
     files = {file for pattern in patterns for file in work.glob(pattern)}
     files |= {file for file in _files_under(work) if PARTIAL_NAME.fullmatch(file.name)}
+    files |= set(written_snapshots(work, dag.digests))
     files &= set(_files_under(work))
     if not (receipt := read_receipt(work / RECEIPT)):
         return sorted(files)
@@ -138,7 +150,7 @@ def _scraps(folder: Path, named: NamedPaths) -> list[Unused]:
 
 
 def _own_entries(folder: Path, named: NamedPaths) -> list[Path]:
-    """egopipe makes no symbolic links, so those lead to something of the user's."""
+    """A symbolic link in these folders leads to something of the user's."""
     return [path for path in sorted(folder.glob("*")) if not path.is_symlink() and not named.covers(path)]
 
 

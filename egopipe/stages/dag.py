@@ -15,7 +15,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.config.loading import LoadedConfig
 from egopipe.config.runs import RunConfig
-from egopipe.layout import CHECKPOINTS, MANIFEST, METRICS, MODEL, NORM_STATS, REPORT
+from egopipe.layout import CHECKPOINTS, EXTENSION, MANIFEST, METRICS, MODEL, NORM_STATS, REPORT
 from egopipe.plan.artifacts import Artifact
 from egopipe.plan.steps import FORCE_VARIABLE, Step
 from egopipe.stages.abtest import step as abtest
@@ -24,7 +24,9 @@ from egopipe.stages.evaluate import step as evaluate
 from egopipe.stages.normstats import step as normstats
 from egopipe.stages.profile import step as profile
 from egopipe.stages.rollout import step as rollout
+from egopipe.stages.sweep import step as sweep
 from egopipe.stages.train import step as train
+from egopipe.stages.train.catalog import RECORD, RUNNING
 
 _LONGEST_CHAIN = 100
 
@@ -41,8 +43,13 @@ class Stage:
 
 _TRAINING_SCRAPS = (
     METRICS,
-    f"{CHECKPOINTS}/step-*/index.json",
-    f"{CHECKPOINTS}/step-*/rank*.safetensors",
+    RECORD,
+    RUNNING,
+    *(
+        f"{folder}/step-*/{file}"
+        for folder in (CHECKPOINTS, EXTENSION)
+        for file in ("index.json", "rank*.safetensors")
+    ),
     "tensorboard/events.out.tfevents.*",
     "wandb/**/*",
 )
@@ -59,7 +66,10 @@ STAGES = {
     "trial": Stage(abtest.trial, None, "abtest_trial", (abtest.TRIAL,)),
     "measure": Stage(abtest.measurement, None, "abtest_measure", (abtest.MEASUREMENTS,)),
     "abtest": Stage(abtest.comparison, "abtests", "abtest", (abtest.RESULT, REPORT, abtest.SEEDS_TABLE)),
+    "point": Stage(sweep.point, None, "sweep_point", (sweep.POINT,)),
+    "sweep": Stage(sweep.comparison, "sweeps", "sweep", (sweep.RESULT, REPORT, sweep.RUNS_TABLE)),
 }
+TRIALS: dict[str, type[abtest.AbTest | sweep.Sweep]] = {"abtests": abtest.AbTest, "sweeps": sweep.Sweep}
 
 
 class Dag:
@@ -71,6 +81,7 @@ class Dag:
         self.threads = threads
         self.digests = FileDigests(self.layout.digests)
         self.abtests: dict[str, abtest.AbTest] = {}
+        self.sweeps: dict[str, sweep.Sweep] = {}
         self._forced = {*forced, *os.environ.get(FORCE_VARIABLE, "").split(",")}
         self._steps: dict[str, Step] = {}
         self._planning: list[str] = []
@@ -122,7 +133,7 @@ class Dag:
         for candidate in (path.parent.resolve() / path.name, path.resolve()):
             if candidate in self._published:
                 return self.step(*self._published[candidate])
-            if candidate.name == MODEL and (training := abtest.training_in(self, candidate.parent)):
+            if candidate.name == MODEL and (training := self._trial_training_in(candidate.parent)):
                 return training
         return None
 
@@ -150,6 +161,13 @@ class Dag:
         return {layout.run(name).resolve() / MODEL: ("train", name) for name in config.runs} | {
             layout.dataset(name).resolve() / NORM_STATS: ("normstats", name) for name in config.datasets
         }
+
+    def _trial_training_in(self, folder: Path) -> Step | None:
+        heading, name = ("", "", "", "", *folder.parts)[-4:-2]
+        is_trial = heading in TRIALS and folder.parents[2] == self.layout.root.resolve() / heading
+        if is_trial and name in getattr(self.config, heading):
+            return TRIALS[heading].of(self, name).training_in(folder)
+        return None
 
     def _refuse_a_cycle(self, label: str) -> None:
         """Only `init_from` can close a cycle, so it is told by its trainings."""

@@ -4,6 +4,8 @@ from egopipe.base.errors import InputError
 from egopipe.layout import CHECKPOINTS
 from egopipe.plan.steps import PENDING, Step
 from egopipe.stages.dag import Dag
+from egopipe.stages.train.catalog import training_at
+from egopipe.training.saved_steps import saved_steps
 
 
 def print_status(dag: Dag) -> None:
@@ -33,12 +35,17 @@ def _progress(step: Step) -> str | None:
         return None
     if step.finished():
         return None if step.damage() else "already computed, in the history"
-    return f"saved at step {saved}, from which it resumes" if (saved := _saved_step(step)) else None
+    if not (training := training_at(step.artifact.work_folder(step.recipe))):
+        return None
+    if training.state == "running":
+        return f"running, and last saved at step {training.step}"
+    if training.state == "diverged":
+        return f"diverged at step {training.step}"
+    return f"saved at step {training.step}, from which it resumes" if training.step else None
 
 
 def _saved_step(step: Step) -> int | None:
-    saved = max((step.artifact.work_folder(step.recipe) / CHECKPOINTS).glob("step-*[0-9]"), default=None)
-    return int(saved.name.removeprefix("step-")) if saved else None
+    return max(saved_steps(step.artifact.work_folder(step.recipe) / CHECKPOINTS), default=None)
 
 
 def _earlier_result(step: Step) -> str | None:

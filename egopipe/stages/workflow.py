@@ -24,7 +24,7 @@ from egopipe.config.schema import Config
 from egopipe.config.yaml_text import typed_scalars
 from egopipe.layout import Layout, packaged_project
 from egopipe.plan.steps import FORCE_VARIABLE, Step
-from egopipe.stages.dag import STAGES, Dag
+from egopipe.stages.dag import STAGES, TRIALS, Dag
 
 _LONG_AGO = 86_400
 # A cluster job starts Snakemake again on its node. These tell it what held when it was submitted.
@@ -165,9 +165,9 @@ class Pipeline:
         workflow.config["user"] = loaded.config.user
 
     def _with_a_rule(self, step: Step) -> Step:
-        """The training of an A/B test's arm is a part of its trial's job."""
+        """The training of an A/B test's arm or of a sweep's point is a part of its trial's job."""
         is_part = step.artifact.stage == "train" and step.name not in self.config.runs
-        return self.dag.step("trial", step.name) if is_part else step
+        return self.dag.step(TRIALS[step.name.partition("/")[0]].TRIAL, step.name) if is_part else step
 
     def _is_forced(self, step: Step) -> bool:
         """Whether `--forceall`, `--forcerun` or `--force` names the step's rule or one of its outputs."""

@@ -18,6 +18,7 @@ from egopipe.base.files import PARTIAL_SUFFIX, read_json, sync, write_json, writ
 from egopipe.base.hashes import sha256_of
 from egopipe.layout import CHECKPOINTS
 from egopipe.training.parallel import first_local_row, is_sharded, local_part
+from egopipe.training.saved_steps import checkpoint_path, saved_steps
 from egopipe.training.world import World
 
 CHECKPOINT_FORMAT_VERSION = 1
@@ -32,7 +33,7 @@ class Checkpoints:
         self._folder, self._keep, self._world = work / CHECKPOINTS, keep, world
 
     def path(self, step: int) -> Path:
-        return self._folder / f"step-{step:09d}"
+        return checkpoint_path(self._folder, step)
 
     def newest_good(self) -> int | None:
         """Find the step to resume from. Damaged and half-written checkpoints are removed on the way."""
@@ -54,7 +55,7 @@ class Checkpoints:
         if self._world.is_main:
             write_json(scratch / _INDEX, {"format_version": CHECKPOINT_FORMAT_VERSION, "files": files})
             scratch.rename(self.path(step))
-            for old in self._steps()[: -self._keep]:
+            for old in saved_steps(self._folder)[: -self._keep]:
                 shutil.rmtree(self.path(old))
 
     @torch.no_grad()
@@ -97,23 +98,35 @@ class Checkpoints:
             return 0
         return own[first - own_row : end - own_row].copy_(piece[first - piece_row : end - piece_row]).numel()
 
-    def _steps(self) -> list[int]:
-        return sorted(
-            int(path.name.removeprefix("step-")) for path in self._folder.glob("step-" + "[0-9]" * 9)
-        )
-
     def _newest_intact(self) -> int | None:
         for scratch in self._folder.glob(f"*{PARTIAL_SUFFIX}"):
             shutil.rmtree(scratch)
-        for step in reversed(self._steps()):
-            if _is_intact(self.path(step)):
+        for step in reversed(saved_steps(self._folder)):
+            if is_intact(self.path(step)):
                 return step
             console.warn(f"{self.path(step)} is damaged, so training goes on from before it.")
             shutil.rmtree(self.path(step))
         return None
 
 
-def _is_intact(folder: Path) -> bool:
+def read_weights(checkpoint: Path, part: str) -> dict[str, Tensor]:
+    """Read the whole tensors of the "model" or of its moving average, "ema", from any number of ranks."""
+    pieces: dict[str, dict[int, Tensor]] = {}
+    for path in checkpoint.glob("*.safetensors"):
+        with safe_open(path, framework="pt") as file:
+            for key in file.keys():  # noqa: SIM118
+                name, _, first_row = key.rpartition("@")
+                if name.startswith(f"{part}/"):
+                    rows, piece = pieces.setdefault(name.removeprefix(f"{part}/"), {}), file.get_tensor(key)
+                    if piece.numel() or not rows:
+                        rows[int(first_row)] = piece
+    return {
+        name: torch.cat([rows[row] for row in sorted(rows)]) if len(rows) > 1 else rows[0]
+        for name, rows in pieces.items()
+    }
+
+
+def is_intact(folder: Path) -> bool:
     try:
         index = read_json(folder / _INDEX, "")
         version, files = index["format_version"], index["files"]

@@ -2,18 +2,22 @@
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from egopipe.base import console
-from egopipe.base.errors import EgopipeError
+from egopipe.base.errors import Diverged, EgopipeError
 from egopipe.config.runs import RunConfig
-from egopipe.layout import METRICS
+from egopipe.layout import EXTENSION, METRICS
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.metrics import Logger, MetricsFile, open_loggers
+from egopipe.training.saved_steps import link_checkpoint
+from egopipe.training.schedule import branch_step
 from egopipe.training.stopping import StopRequest, stop_on_signals
 from egopipe.training.trainer import StepRecord, Trainer
 from egopipe.training.world import World
@@ -25,23 +29,40 @@ class TrainingLoop:
     """Trains in `work`, going on from the newest good checkpoint there."""
 
     def __init__(
-        self, label: str, run: RunConfig, sets: Sequence[TrainingSet], world: World, work: Path
+        self,
+        label: str,
+        run: RunConfig,
+        sets: Sequence[TrainingSet],
+        world: World,
+        work: Path,
+        threads: Mapping[int, int],
     ) -> None:
+        """`threads` has the number for arithmetic from step 0 on, and from each step at which it changes."""
         self._label, self._settings, self._world, self._work = label, run.train, world, work
         self._checkpoints = Checkpoints(work, run.train.keep, world)
         self._saved_step = self._checkpoints.newest_good()
+        start = self.steps_saved
+        self.threads = {max(step, start): count for step, count in sorted(threads.items())}
+        torch.set_num_threads(self.threads[start])
         self.trainer = Trainer(run, sets, world, load_weights=self._saved_step is None)
         if self._saved_step is not None:
             self._checkpoints.load(self._saved_step, self.trainer.tensors())
             console.notice(f"{label}: resuming from step {self._saved_step}.")
         self._metrics = MetricsFile(work / METRICS, self._saved_step) if world.is_main else None
+        self._branch_step = branch_step(run.train) if run.train.extendable else None
         self._loggers: list[Logger] = []
         self._unread: list[StepRecord] = []
         self._latest: dict[str, float] = {}
         self._saved_at = time.monotonic()
 
-    def run(self) -> None:
-        start, steps = self._saved_step or 0, self._settings.steps
+    @property
+    def steps_saved(self) -> int:
+        return self._saved_step or 0
+
+    def run(self, snapshot: Callable[[int], None]) -> None:
+        """Every rank calls `snapshot` with each step at which one is due."""
+        start, steps, self._snapshot = self.steps_saved, self._settings.steps, snapshot
+        self._keep_for_extension()
         names = self._settings.loggers if self._world.is_main else ()
         settings = self.trainer.run.model_dump(mode="json")
         with (
@@ -53,6 +74,8 @@ class TrainingLoop:
                 self._write([{"step": 0, "heldout_loss": self.trainer.held_out_loss()}])
             with console.progress(self._label, steps, "steps", start) as advance:
                 for done in range(start, steps):
+                    if done in self.threads:
+                        torch.set_num_threads(self.threads[done])
                     self._unread.append(self.trainer.take_step(done, inputs))
                     self._after_step(done + 1, stop)
                     advance(
@@ -65,16 +88,19 @@ class TrainingLoop:
         stops, overdue = self._world.any(stop.requested, overdue)
         eval_every = settings.eval_every or min(_LONGEST_DEFAULT_EVAL_INTERVAL, max(1, settings.steps // 5))
         evaluates = is_last or step % eval_every == 0
-        saves = stops or overdue or is_last or step % settings.save_every == 0
-        if evaluates or saves or step % settings.log_every == 0:
+        saves = stops or overdue or is_last or step % settings.save_every == 0 or step == self._branch_step
+        snapshots = settings.snapshot_every is not None and step % settings.snapshot_every == 0
+        if evaluates or saves or snapshots or step % settings.log_every == 0:
             rows, self._unread = self.trainer.read(self._unread), []
             if evaluates:
                 rows[-1]["heldout_loss"] = self.trainer.held_out_loss()
             self._write(rows)
+        stop.saving = saves or snapshots
+        if snapshots:  # first, since a training that resumes from this step would not come back to it
+            self._snapshot(step)
         if saves:
-            stop.saving = True
             self._save(step)
-            stop.saving = False
+        stop.saving = False
         if stops and not is_last:
             raise EgopipeError(
                 f"Stopped at step {step} of {settings.steps}, and saved. The same command resumes."
@@ -85,6 +111,11 @@ class TrainingLoop:
             self._metrics.sync()
         self._checkpoints.save(step, self.trainer.tensors())
         self._saved_step, self._saved_at = step, time.monotonic()
+        self._keep_for_extension()
+
+    def _keep_for_extension(self) -> None:
+        if self._saved_step and self._saved_step == self._branch_step and self._world.is_main:
+            link_checkpoint(self._checkpoints.path(self._saved_step), self._work / EXTENSION)
 
     def _write(self, rows: list[dict[str, Any]]) -> None:
         """Record the rows, and stop at the first that is not finite, before anything is saved."""
@@ -99,7 +130,7 @@ class TrainingLoop:
             self._latest |= {name: values[name] for name in ("loss", "heldout_loss") if name in values}
             for name, value in values.items():
                 if not math.isfinite(value):
-                    raise EgopipeError(self._divergence(name, value, row["step"]))
+                    raise Diverged(self._divergence(name, value, row["step"]), row["step"])
 
     def _divergence(self, name: str, value: float, step: int) -> str:
         kept = "No checkpoint had been written yet."

@@ -1,6 +1,5 @@
-"""AdamW and Muon with their schedule, gradient clipping and the moving average of the weights."""
+"""AdamW and Muon, with gradient clipping and the moving average of the weights."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -13,20 +12,8 @@ from egopipe.data.loaders.prefetch import cpu_has_bfloat16, has_bfloat16
 from egopipe.models.interface import PolicyModel
 from egopipe.training.muon import Muon
 from egopipe.training.parallel import local_part, whole
+from egopipe.training.schedule import learning_rate
 from egopipe.training.world import World
-
-_LONGEST_DEFAULT_WARMUP = 1000
-
-
-def learning_rate(settings: TrainSettings, steps_done: int) -> float:
-    """Follow openpi's schedule: linear from lr / (warm-up + 1), then half a cosine."""
-    warmup = settings.warmup_steps
-    if warmup is None:
-        warmup = min(_LONGEST_DEFAULT_WARMUP, settings.steps // 10)
-    if steps_done < warmup:
-        return settings.lr * (steps_done + 1) / (warmup + 1)
-    remaining = (1 + math.cos(math.pi * (steps_done - warmup) / max(1, settings.steps - warmup))) / 2
-    return settings.lr * (settings.final_lr_share + (1 - settings.final_lr_share) * remaining)
 
 
 class Optimizer:

@@ -20,8 +20,9 @@ from egopipe.training.augment import Augmenter
 from egopipe.training.compiling import Compilation
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.feed import Feed, MicroBatch, StepInput, Stream, stream_seed
-from egopipe.training.optimizer import Optimizer, learning_rate
+from egopipe.training.optimizer import Optimizer
 from egopipe.training.parallel import ParallelModel, synchronize_batch_norm
+from egopipe.training.schedule import learning_rate
 from egopipe.training.world import World, seed_global_generators
 
 
@@ -174,6 +175,11 @@ class Trainer:
         """Return the live tensors that training changes. Writing to them restores a checkpoint."""
         weights = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
         return weights | self.optimizer.tensors()
+
+    def first_examples(self) -> list[Example]:
+        """This rank's first micro-batch of each dataset, augmented as in the first step."""
+        with closing(self.inputs(0, 1)) as inputs:
+            return [self._augmented(each) for each in next(inputs)[0]]
 
     @cached_property
     def _held_out(self) -> list[MicroBatch]:

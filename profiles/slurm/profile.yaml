@@ -36,6 +36,8 @@ set-resources:
   abtest_trial: {mem_mb_per_cpu: 8000, runtime: 1440}
   abtest_measure: {mem_mb_per_cpu: 8000, runtime: 120}
   abtest: {mem_mb_per_cpu: 8000, runtime: 240}
+  sweep_point: {mem_mb_per_cpu: 8000, runtime: 1440}
+  sweep: {mem_mb_per_cpu: 8000, runtime: 30}
 
 # The CPUs of a job without a GPU.
 set-threads:
@@ -51,3 +53,5 @@ set-threads:
   abtest_trial: 8
   abtest_measure: 8
   abtest: 8
+  sweep_point: 8
+  sweep: 1

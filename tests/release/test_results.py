@@ -167,3 +167,17 @@ def test_a_stopped_training_resumes_and_ends_as_the_release_did(today, original,
     for part in ("state_dict", "ema"):
         assert old[part]
         torch.testing.assert_close(new[part], old[part], rtol=0, atol=0)
+
+
+def test_its_trainings_are_listed_and_its_models_described(today, upgraded):
+    found = json.loads(today.egopipe("runs", "--json", cwd=upgraded))
+    states = {(each["run"], each["state"], each["step"]) for each in found}
+    assert {
+        (run, "published", settings["train"]["steps"]) for run, settings in CONFIG["runs"].items()
+    } <= states
+    assert {(run, "stopped", STOPPED_AT) for run in TWINS} <= states
+
+    told = today.egopipe("describe", BUILT["train pi05"], cwd=upgraded)
+    assert re.search(r"source +not recorded", told)
+    assert re.search(r"episodes held out +1 ", told)
+    assert "Fill in datasets." in today.egopipe("describe", BUILT["train pi05"], "--as-config", cwd=upgraded)

@@ -7,7 +7,8 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import chdir, contextmanager, suppress
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
+from io import StringIO
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,19 @@ CONFIG = {
     },
 }
 MODEL = "results/pi05/model.ckpt"
+SMALL = {
+    "datasets": "coded",
+    "model": {"name": "compact", "image_size": 16, "channels": 4, "keypoints": 2, "width": 32, "depth": 1},
+    "train": {
+        "steps": 10,
+        "batch_size": 4,
+        "warmup_steps": 2,
+        "eval_samples": 4,
+        "eval_every": 5,
+        "ema": 0.9,
+    },
+    "evaluate": {"samples": 8},
+}
 
 
 class Project:
@@ -68,6 +82,16 @@ class Project:
         with chdir(self.root), pytest.raises(SystemExit) as exited:
             main([str(argument) for argument in arguments])
         return exited.value.code
+
+    def say(self, *arguments, status=0, folder="."):
+        """Run a command in this process, and return all that it printed. A None `status` allows any."""
+        with chdir(self.root / folder), redirect_stdout(printed := StringIO()), redirect_stderr(printed):
+            try:
+                main([str(argument) for argument in arguments])
+            except SystemExit as exited:
+                self.status = exited.code
+        assert status in (None, self.status), printed.getvalue()
+        return printed.getvalue()
 
     def run(self, module, *arguments, status=0, env=None):
         """A command in a process of its own. Returns all that it printed."""

@@ -1,12 +1,24 @@
-"""A server on loopback that answers as the Hugging Face Hub does, for the one dataset `lab/demo`."""
+"""A server on loopback that answers as the Hugging Face Hub does, for the dataset `lab/demo` and models."""
 
+import base64
 import hashlib
 import json
 import re
 import threading
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+
+@dataclass
+class ModelRepository:
+    private: bool
+    commits: list = field(default_factory=lambda: [{".gitattributes": b""}])
+
+    @property
+    def head(self):
+        return f"{len(self.commits):040x}"
 
 
 class StandInHub(ThreadingHTTPServer):
@@ -16,6 +28,7 @@ class StandInHub(ThreadingHTTPServer):
         self.commits, self.branches = {}, {}
         self.requests, self.served = [], []  # every path asked for; the name and offset of each download
         self.refused, self.cut_once = set(), set()
+        self.models, self.large_files, self.token = {}, {}, "hf_stand_in"
 
     def publish(self, folder, branch="main"):
         files = {f.relative_to(folder).as_posix(): f.read_bytes() for f in folder.rglob("*") if f.is_file()}
@@ -45,7 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests.append(path)
         asked = re.fullmatch(r"(?:/api)?/datasets/lab/demo/(revision|tree|resolve)/([^/]+)/?(.*)", path)
         if not asked:
-            return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
+            return self._get_model(path)
         kind, revision, name = map(unquote, asked.groups())
         commit = hub.branches.get(revision, revision)
         if commit not in hub.commits:
@@ -62,6 +75,81 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_HEAD(self):
         self.do_GET()
+
+    def do_PUT(self):
+        data = self._body()
+        self.server.large_files[hashlib.sha256(data).hexdigest()] = data
+        self._send(200, b"", {})
+
+    def do_POST(self):
+        hub, path, body = self.server, urlsplit(self.path).path, self._body()
+        if not self._is_logged_in():
+            return self._send(401, b"", {})
+        if path == "/api/repos/create":
+            asked = json.loads(body)
+            name = f"{asked['organization']}/{asked['name']}"
+            status = 409 if name in hub.models else 200
+            is_private = asked.get("private") or asked.get("visibility") == "private"
+            hub.models.setdefault(name, ModelRepository(is_private))
+            return self._send_json({"url": f"{hub.url}/{name}"}, status)
+        if path == "/api/validate-yaml":
+            return self._send_json({})
+        if path.endswith("/preupload/main"):
+            modes = {
+                each["path"]: "lfs" if each["path"].endswith((".ckpt", ".safetensors")) else "regular"
+                for each in json.loads(body)["files"]
+            }
+            files = [
+                {"path": name, "uploadMode": mode, "shouldIgnore": False} for name, mode in modes.items()
+            ]
+            return self._send_json({"files": files})
+        if path.endswith(".git/info/lfs/objects/batch"):
+            upload = {"actions": {"upload": {"href": f"{hub.url}/large"}}}
+            return self._send_json({"objects": [each | upload for each in json.loads(body)["objects"]]})
+        return self._commit(re.fullmatch("/api/models/(.*)/commit/main", path)[1], body)
+
+    def _commit(self, name, body):
+        hub = self.server
+        repository = hub.models[name]
+        files = dict(repository.commits[-1])
+        for line in map(json.loads, body.splitlines()):
+            value = line["value"]
+            if line["key"] == "file":
+                files[value["path"]] = base64.b64decode(value["content"])
+            elif line["key"] == "lfsFile":
+                files[value["path"]] = hub.large_files[value["oid"]]
+            elif line["key"] == "deletedFile":
+                del files[value["path"]]
+        repository.commits.append(files)
+        self._send_json(
+            {"commitUrl": f"{hub.url}/{name}/commit/{repository.head}", "commitOid": repository.head}
+        )
+
+    def _get_model(self, path):
+        asked = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/([^/]+)/(.*))?", path)
+        repository = asked and self.server.models.get(asked[1])
+        if not repository or (repository.private and not self._is_logged_in()):
+            return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
+        name, revision, file = asked.groups()
+        commit = repository.head if revision in (None, "main") else revision
+        files = repository.commits[int(commit, 16) - 1]
+        if file is None:
+            siblings = [{"rfilename": each} for each in files]
+            return self._send_json(
+                {"id": name, "sha": commit, "private": repository.private, "siblings": siblings}
+            )
+        if file not in files:
+            return self._send(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        return self._send_file(file, files[file], commit)
+
+    def _is_logged_in(self):
+        return self.headers.get("Authorization") == f"Bearer {self.server.token}"
+
+    def _body(self):
+        return self.rfile.read(int(self.headers["Content-Length"]))
+
+    def _send_json(self, answer, status=200):
+        self._send(status, json.dumps(answer).encode(), {"Content-Type": "application/json"})
 
     def _send_file(self, name, data, commit):
         hub, headers = self.server, {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(data).hexdigest()}"'}
@@ -82,7 +170,7 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": len(body), **headers}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "HEAD":
             self.wfile.write(body[:stop])
 
     def log_message(self, *_):

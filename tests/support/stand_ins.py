@@ -6,14 +6,11 @@ Each stand-in writes down what it really read, so that a test can tell a wrong r
 import json
 import re
 import uuid
-from contextlib import chdir, redirect_stderr, redirect_stdout
-from io import StringIO
 
 import h5py
 import numpy as np
 import yaml
 
-from egopipe.cli import main
 from egopipe.stages.convert.run import converted_store
 from egopipe.stages.train.step import input_path
 from tests.support.projects import Project
@@ -55,16 +52,6 @@ class StandInProject(Project):
             file["action"] = value + np.arange(6, dtype="f4").reshape(3, 2)
             file["observations/qpos"] = np.arange(6, dtype="f4").reshape(3, 2) / 2
             file["observations/images/top"] = np.random.default_rng(0).integers(0, 255, (3, 8, 8, 3), "u1")
-
-    def say(self, *arguments, status=0, folder="."):
-        """Run a command in this process, and return all that it printed. A None `status` allows any."""
-        with chdir(self.root / folder), redirect_stdout(printed := StringIO()), redirect_stderr(printed):
-            try:
-                main([str(argument) for argument in arguments])
-            except SystemExit as exited:
-                self.status = exited.code
-        assert status in (None, self.status), printed.getvalue()
-        return printed.getvalue()
 
     def states(self, *options):
         return dict(re.findall(r"^(\w+ \S+) {2,}(.*)$", self.say("status", *options), re.MULTILINE))

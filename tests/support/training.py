@@ -1,5 +1,7 @@
 """Training a project's runs in the test's own process."""
 
+import os
+import signal
 from contextlib import chdir
 
 import torch
@@ -51,3 +53,16 @@ def assert_identical(first, second):
     assert largest_difference(first_model["state_dict"], second_model["state_dict"]) == 0
     assert largest_difference(first_model["ema"], second_model["ema"]) == 0
     assert learning(first_metrics) == learning(second_metrics)
+
+
+def crash(_):
+    raise MemoryError
+
+
+def stop(_):
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def weights(path):
+    stored = torch.load(path, weights_only=True)
+    return {f"{part}/{name}": each for part in ("state_dict", "ema") for name, each in stored[part].items()}

@@ -12,30 +12,12 @@ import torch
 
 from egopipe.base.files import exclusive
 from egopipe.stages.train import run as train_job
-from egopipe.training.trainer import Trainer
 from tests.support.files import flip_a_bit
 from tests.support.projects import MODEL
-from tests.support.training import assert_identical, train
+from tests.support.training import assert_identical, crash, train
 
 pytestmark = pytest.mark.usefixtures("no_report")
 RUN = ("train.steps=12", "train.save_every=2", "train.eval_every=3", "train.ema=0.9")
-
-
-@pytest.fixture
-def mishaps(monkeypatch):
-    """Maps a step to what happens, once, just before it is taken."""
-    planned, step = {}, Trainer.step
-
-    def eventful_step(trainer, steps_done, passes):
-        planned.pop(steps_done + 1, lambda _: None)(trainer)
-        return step(trainer, steps_done, passes)
-
-    monkeypatch.setattr(Trainer, "step", eventful_step)
-    return planned
-
-
-def crash(_):
-    raise MemoryError
 
 
 def checkpoints(project):

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from egopipe.base.files import size_text
 from egopipe.data.store.manifest import EpisodeRecord, Manifest
 
 
@@ -14,13 +15,6 @@ class CameraSummary:
     codecs: str
     size_on_disk: str
     psnr: str  # against the source at the stored size
-
-
-def size_text(size: float) -> str:
-    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
-        if size >= factor:
-            return f"{size / factor:.1f} {unit}"
-    return f"{size / 1e3:.0f} kB"
 
 
 def size_on_disk(episodes: Iterable[EpisodeRecord]) -> int:

@@ -178,7 +178,8 @@ class Compact(PolicyModel):
     def _losses(self, example: Example) -> Tensor:
         ends = self._ends(example.observation.embodiment)
         velocity_at = partial(self._velocity, ends, self._encode(example.observation))
-        losses = flow.matching_losses(velocity_at, example.actions, example.draws)
+        is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
+        losses = flow.matching_losses(velocity_at, example.actions, example.draws, is_pad)
         if not ends.predicts_velocity:
             time = example.draws["time"].view(losses.shape)
             losses = losses * (time / _LEAST_WEIGHTED_TIME).clamp(max=1).square()

@@ -49,6 +49,8 @@ class CompactSettings(ModelSettings):
     """Consecutive frames and states that the model sees. More let it see motion, and also copy its past."""
     noise_draws: NoiseDraws = 4
     """Noisy chunks that each encoded observation is trained on."""
+    mask_padded_steps: bool = False
+    """Leave steps past an episode's end out of the loss. Otherwise it learns to stop where episodes do."""
     sampling_steps: Count = Field(default=10, le=10_000)
     """Euler steps from noise to an action chunk."""
     temperature: Annotated[NotNegative, Field(le=1)] = 0.3

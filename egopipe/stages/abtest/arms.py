@@ -6,11 +6,11 @@ from functools import cached_property
 from typing import Any
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.config.layers import Layer, key_layer
-from egopipe.config.loading import LoadedConfig, validated
+from egopipe.config.loading import LoadedConfig
 from egopipe.config.runs import RunConfig
 from egopipe.config.schema import AbTestConfig, Config
 from egopipe.config.training import TrainSettings
+from egopipe.config.variants import CHANGE_THE_LOSS, variant_of
 from egopipe.plan.steps import setting_changes
 
 ARMS = ("a", "b")
@@ -21,7 +21,6 @@ _SHARED = ("train.seed", "train.eval_samples", *(f"{name}." for name in RunConfi
 _HOW_IT_ACTS = tuple(
     f"rollout.{key}" for key in ("execute", "delay", "batch", "robot", "prompt", "state", "cameras")
 )
-_CHANGE_THE_LOSS = ("datasets", "model.", "normalization", "norm_stats")
 _SAME_ARITHMETIC = ("train.compile.", "train.accumulate", *(f"train.{key}" for key in TrainSettings.NEUTRAL))
 
 
@@ -42,7 +41,7 @@ class Arms:
     @property
     def loss_changers(self) -> list[str]:
         """The differences that give the loss another meaning in each arm."""
-        return [key for key in self._beyond_arithmetic if key.startswith(_CHANGE_THE_LOSS)]
+        return [key for key in self._beyond_arithmetic if key.startswith(CHANGE_THE_LOSS)]
 
     @property
     def should_compute_the_same(self) -> bool:
@@ -82,21 +81,10 @@ def abtest_entry(config: Config, name: str) -> AbTestConfig:
 
 
 def resolve_arms(loaded: LoadedConfig, name: str) -> Arms:
-    """Overrides go onto the settings as written, so that defaults which follow from them do follow."""
-    test = abtest_entry(loaded.config, name)
-    # Only this run is validated again, or a config with many tests would take quadratic time.
-    shared = [
-        key_layer("", ("runs", test.run), loaded.values["runs"][test.run]),
-        *_layers(name, test, "both"),
-    ]
-    runs = {}
+    test, runs = abtest_entry(loaded.config, name), {}
     for arm in ARMS:
-        runs[arm] = validated([*shared, *_layers(name, test, arm)]).runs[test.run]
-        for dataset in runs[arm].datasets:
-            try:
-                loaded.config.dataset(dataset)
-            except InputError as error:
-                raise InputError(f"abtests.{name}.{arm}: runs.{test.run}.datasets: {error}") from None
+        overrides = {f"abtests.{name}.{part}": getattr(test, part) for part in ("both", arm)}
+        runs[arm] = variant_of(loaded, test.run, overrides)
         if test.metric and runs[arm].rollout is None:
             raise InputError(
                 f"abtests.{name}.metric needs a simulator. Give runs.{test.run} a section such as "
@@ -115,16 +103,3 @@ def resolve_arms(loaded: LoadedConfig, name: str) -> Arms:
                 f"abtests.{name}: the arms differ in {key}, which they must share. Set it under `both`."
             )
     return arms
-
-
-def _layers(name: str, test: AbTestConfig, part: str) -> list[Layer]:
-    origin, layers = f"abtests.{name}.{part}", []
-    for dotted, value in getattr(test, part).items():
-        keys = dotted.split(".")
-        if keys[0] == "datasets" and len(keys) > 2:
-            raise InputError(
-                f"{origin}: {dotted} is a setting of a dataset, and an arm overrides a run. Add a second "
-                "dataset with the same source and that setting, and give the arm `datasets: NAME`."
-            )
-        layers.append(key_layer(origin, ("runs", test.run, *keys), value))
-    return layers

@@ -1,27 +1,18 @@
 """The steps of an A/B test: a trial for each arm and seed, the measurements, and the comparison."""
 
-import math
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import read_json, write_json
-from egopipe.base.gpus import CLAIM_VARIABLE, visible_gpus
 from egopipe.base.hashes import FileDigests
-from egopipe.base.machine import usable_cores
-from egopipe.base.processes import run_egopipe
-from egopipe.config.runs import RunConfig
-from egopipe.layout import METRICS, MODEL
 from egopipe.plan.artifacts import Recipe
-from egopipe.plan.steps import FORCE_VARIABLE, Build, Step, ensure, ensure_needs
+from egopipe.plan.steps import Build, Step, ensure, ensure_needs
 from egopipe.stages.abtest.arms import ARMS, abtest_entry, resolve_arms
 from egopipe.stages.evaluate.step import require_held_out_episodes
 from egopipe.stages.rollout import step as rollout
-from egopipe.stages.train.step import training_recipe
-from egopipe.training.metrics import read_metrics
+from egopipe.stages.train.step import THE_MODEL, training_recipe
+from egopipe.stages.trials import Trials, outcome_of, result_of
 
 if TYPE_CHECKING:
     from egopipe.stages.dag import Dag
@@ -47,29 +38,22 @@ def abtest(dag: "Dag", name: str, *, check: bool = False, force: bool = False) -
         raise EgopipeError(f"{name} found a regression: {'; '.join(result['regressions'])}.")
 
 
-class AbTest:
-    """One entry under `abtests`. Each of its trials is a run of its own in the DAG."""
+class AbTest(Trials):
+    """One entry under `abtests`."""
+
+    HEADING, COMMAND, VARIANT, TRIAL = "abtests", "abtest", "arm", "trial"
 
     def __init__(self, dag: "Dag", name: str) -> None:
-        self.dag, self.name = dag, name
         self.settings = abtest_entry(dag.config, name)
         self.arms = resolve_arms(dag.loaded, name)
-        first_seed = self.arms.runs["a"].train.seed
-        self.seeds = range(first_seed, first_seed + self.settings.seeds)
-        self.trials = [(arm, seed) for seed in self.seeds for arm in ARMS]
-        self.folder = dag.layout.root / "abtests" / name
         self._checked = False
-        for arm, seed in self.trials:
-            dag.add_run(self.run_name(arm, seed), self._seeded(arm, seed), self.trial_threads(dag.threads))
-
-    def _seeded(self, arm: str, seed: int) -> RunConfig:
-        """Each seed's episodes follow those of the seed before it, so that no two seeds share a start."""
-        run = self.arms.runs[arm]
-        sections: dict[str, Any] = {"train": run.train.model_copy(update={"seed": seed})}
-        if run.rollout:
-            first = run.rollout.seed + self.seeds.index(seed) * run.rollout.episodes
-            sections["rollout"] = run.rollout.model_copy(update={"seed": first})
-        return run.model_copy(update=sections)
+        first_seed = self.arms.runs["a"].train.seed
+        only_the_end = {"snapshot_every": None, "extendable": False}
+        runs = {
+            arm: run.model_copy(update={"train": run.train.model_copy(update=only_the_end)})
+            for arm, run in self.arms.runs.items()
+        }
+        super().__init__(dag, name, runs, range(first_seed, first_seed + self.settings.seeds))
 
     @classmethod
     def of(cls, dag: "Dag", name: str) -> "AbTest":
@@ -77,21 +61,11 @@ class AbTest:
             dag.abtests[name] = cls(dag, name)
         return dag.abtests[name]
 
-    def run_name(self, arm: str, seed: int | None = None) -> str:
-        """The name of a trial's run. Without a seed, it is the arm's first."""
-        seed = self.seeds[0] if seed is None else seed
-        if arm not in ARMS or seed not in self.seeds:
-            raise InputError(
-                f"The test {self.name} has no arm {arm} with seed {seed}. It has arms a and b, and seeds "
-                f"{self.seeds[0]} to {self.seeds[-1]}. For more, raise abtests.{self.name}.seeds."
-            )
-        return f"abtests/{self.name}/{arm}/seed-{seed}"
-
-    def training(self, arm: str, seed: int | None = None) -> Step:
-        return self.dag.step("train", self.run_name(arm, seed))
-
-    def trial(self, arm: str, seed: int) -> Step:
-        return self.dag.step("trial", self.run_name(arm, seed))
+    def no_such_trial(self, variant: str, seed: int) -> InputError:
+        return InputError(
+            f"The test {self.name} has no arm {variant} with seed {seed}. It has arms a and b, and seeds "
+            f"{self.seeds[0]} to {self.seeds[-1]}. For more, raise abtests.{self.name}.seeds."
+        )
 
     @property
     def rollouts_file(self) -> Path | None:
@@ -100,19 +74,6 @@ class AbTest:
     @property
     def differences(self) -> dict[str, list[Any]]:
         return {key: list(values) for key, values in self.arms.differences.items()}
-
-    @property
-    def uses_gpu(self) -> bool:
-        return any(run.train.device != "cpu" for run in self.arms.runs.values()) and bool(visible_gpus())
-
-    def trials_at_once(self, cores: int | None = None) -> int:
-        """One trial runs for each GPU, or without any, one for each core."""
-        cores = min(cores or usable_cores(), usable_cores())
-        return min(cores, len(visible_gpus())) if self.uses_gpu else cores
-
-    def trial_threads(self, cores: int | None) -> int:
-        """A trial on a CPU has one thread, so that it gives the same numbers on any number of cores."""
-        return (cores or usable_cores()) if self.uses_gpu else 1
 
     def needs(self) -> list[Step]:
         """What either arm trains from. Each trial needs both, so that `check` precedes any training."""
@@ -136,17 +97,6 @@ class AbTest:
         self._checked = True
 
 
-def training_in(dag: "Dag", folder: Path) -> Step | None:
-    """The training of the trial that works in a folder, if the config has such a trial."""
-    name, arm, seed = ("", "", "", *folder.parts)[-3:]
-    if name in dag.config.abtests and folder == dag.layout.root.resolve() / "abtests" / name / arm / seed:
-        test = AbTest.of(dag, name)
-        for own_arm, own_seed in test.trials:
-            if (arm, seed) == (own_arm, f"seed-{own_seed}"):
-                return test.training(arm, own_seed)
-    return None
-
-
 def trial(dag: "Dag", name: str) -> Step:
     """A training, any rollout of it, and their outcome. Unlike those, this also finishes by diverging."""
     _, test_name, arm, seed = name.split("/")
@@ -160,15 +110,16 @@ def trial(dag: "Dag", name: str) -> Step:
         if played:
             rolled = played.make_recipe(digests)
             settings |= {**rolled.settings, "simulator": rolled.version}
-            inputs |= {what: digest for what, digest in rolled.inputs.items() if what != rollout.THE_MODEL}
+            inputs |= {what: digest for what, digest in rolled.inputs.items() if what != THE_MODEL}
         return _recipe("trial", settings, inputs)
 
     def build(build: Build) -> None:
         training.forced = build.forced
-        outcome = _outcome(training, f"{test.name}: arm {arm} with {seed.replace('-', ' ')}")
+        outcome, _ = outcome_of(training, f"{test.name}: arm {arm} with {seed.replace('-', ' ')}")
         if played:
             played.forced = build.forced
-            outcome["episodes"] = _episodes(played) if outcome["model_sha256"] else None
+            result = result_of(played) if outcome["model_sha256"] else None
+            outcome["episodes"] = result and result["episodes"]
         build.inputs_read()
         write_json(build.work / TRIAL, {"format_version": TRIAL_FORMAT_VERSION, **outcome})
 
@@ -227,72 +178,11 @@ def comparison(dag: "Dag", name: str) -> Step:
 
             read_rollouts(test.rollouts_file)  # a mistake in it should not show only after the training
         test.check()
-        _train_side_by_side(test)
+        test.train_side_by_side()
 
     return Step(
         name, dag.artifact("abtest", test.folder), recipe, build, [*trials.values(), measured], prepare
     )
-
-
-def _train_side_by_side(test: AbTest) -> None:
-    """Run the unfinished trials in child processes, if the machine holds more than one at a time."""
-    dag = test.dag
-    waiting = [each for each in test.trials if test.trial(*each).forced or not test.trial(*each).finished()]
-    at_once = min(test.trials_at_once(dag.threads), len(waiting))
-    if at_once < 2:
-        return
-    console.notice(f"abtest {test.name}: {len(waiting)} trainings to run, {at_once} at a time.")
-    dag.digests.save()
-    threads = test.trial_threads((dag.threads or usable_cores()) // at_once)
-    command = ["abtest", f"--name={test.name}", f"--threads={threads}", f"--config={dag.loaded.snapshot()}"]
-    environment = {"OMP_NUM_THREADS": str(threads), CLAIM_VARIABLE: str(int(test.uses_gpu))}
-    failed = threading.Event()
-
-    def run(arm: str, seed: int) -> None:
-        if failed.is_set():
-            return
-        step = test.trial(arm, seed)
-        failure = f"Arm {arm} with seed {seed} did not finish. The same command resumes the test."
-        forced = {FORCE_VARIABLE: step.label if step.forced else ""}
-        try:
-            run_egopipe([*command, f"--arm={arm}", f"--seed={seed}"], failure, **environment, **forced)
-        except EgopipeError:
-            failed.set()
-            raise
-        step.forced = False
-
-    with ThreadPoolExecutor(at_once) as pool:
-        list(pool.map(run, *zip(*waiting, strict=True)))
-
-
-def _outcome(training: Step, who: str) -> dict[str, Any]:
-    try:
-        model, diverged_at = ensure(training).outputs[MODEL], None
-        metrics = read_metrics(training.output(METRICS))
-    except EgopipeError:
-        unfinished = training.artifact.work_folder(training.recipe) / METRICS
-        metrics = read_metrics(unfinished) if unfinished.exists() else {}
-        steps = [step for column in metrics.values() for step, x in column.items() if not math.isfinite(x)]
-        if not steps:
-            raise
-        model, diverged_at = None, min(steps)
-        console.warn(f"{who} diverged at step {diverged_at}.")
-    return {
-        "heldout_loss": [
-            [step, loss] for step, loss in metrics["heldout_loss"].items() if math.isfinite(loss)
-        ],
-        "diverged_at_step": diverged_at,
-        "model_sha256": model,
-    }
-
-
-def _episodes(played: Step) -> list[dict[str, Any]] | None:
-    try:
-        ensure(played)
-    except rollout.NotFinite as error:
-        console.warn(f"{played.label}: {error}")
-        return None
-    return read_json(played.output(rollout.ROLLOUT_JSON), "Run the command again.")["episodes"]
 
 
 def _recipe(stage: str, settings: dict[str, Any], inputs: dict[str, str]) -> Recipe:

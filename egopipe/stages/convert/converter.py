@@ -9,7 +9,7 @@ from typing import Any
 
 from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError
-from egopipe.base.files import PARTIAL_SUFFIX, exclusive
+from egopipe.base.files import PARTIAL_SUFFIX, exclusive, size_text
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import provenance, usable_cores
 from egopipe.base.text import storable
@@ -18,7 +18,6 @@ from egopipe.config.datasets import DatasetConfig, ImageSettings
 from egopipe.data.sources.episode import Source
 from egopipe.data.sources.opening import open_source
 from egopipe.data.store.manifest import EpisodeRecord, Manifest, read_manifest
-from egopipe.data.store.summary import size_text
 from egopipe.data.store.verify import damage_in
 from egopipe.data.store.writing import committed_record
 from egopipe.layout import EPISODES, Layout

@@ -11,9 +11,10 @@ from pathlib import Path
 import numpy as np
 import simplejpeg
 
+from egopipe.base.files import size_text
 from egopipe.data.split import held_out_ids
 from egopipe.data.store import Store, StoredEpisode
-from egopipe.data.store.summary import camera_summaries, size_on_disk, size_text
+from egopipe.data.store.summary import camera_summaries, size_on_disk
 from egopipe.report.page import data_uri, write_page
 
 _SHEET_EPISODES, _SHEET_FRAMES, _SHEET_SIDE = 6, 6, 320

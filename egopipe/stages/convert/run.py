@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
-from egopipe.base.files import exclusive
+from egopipe.base.files import exclusive, size_text
 from egopipe.base.machine import usable_cores
 from egopipe.data.store import Store
 from egopipe.data.store.manifest import Manifest, read_manifest, write_manifest
-from egopipe.data.store.summary import camera_summaries, size_on_disk, size_text
+from egopipe.data.store.summary import camera_summaries, size_on_disk
 from egopipe.data.store.verify import damage_in
 from egopipe.layout import HISTORY, MANIFEST, REPORT
 from egopipe.plan.artifacts import RECEIPT, read_receipt

@@ -121,6 +121,11 @@ def content(converted: Step, part: str) -> str:
     return PENDING
 
 
+def source_hash(converted: Step) -> str:
+    """The hash of the files that a store was read from. For a download or a sample, it is of the address."""
+    return converted.recipe.inputs[_SOURCE].removeprefix(_DECLARED)
+
+
 def _recipe(config: DatasetConfig, source_digest: str) -> Recipe:
     return Recipe("convert", VERSION, config.conversion_settings(), {_SOURCE: source_digest})
 

@@ -4,12 +4,13 @@ from contextlib import suppress
 
 from egopipe.base import console
 from egopipe.base.errors import InputError, suggest
+from egopipe.base.files import size_text
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
 from egopipe.base.threads import in_parallel
 from egopipe.data.store import open_store
 from egopipe.data.store.manifest import REPAIR, EpisodeRecord
-from egopipe.data.store.summary import size_on_disk, size_text
+from egopipe.data.store.summary import size_on_disk
 from egopipe.data.store.verify import damage_in
 from egopipe.layout import MANIFEST, Layout
 

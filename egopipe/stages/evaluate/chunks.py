@@ -67,7 +67,7 @@ def sample_chunks(policy: Policy, dataset: TrainingSet, starts: StartFrames, run
         batch_size=run.train.batch_size // run.train.accumulate,
         offsets={"action": (-1, *policy.robot.space.offsets)},
         threads=1,
-        cameras=policy.cameras,
+        cameras=[name for name in policy.cameras if name in dataset.store.cameras],
         keep=lambda episode: np.isin(np.arange(len(episode)), starts[episode.id]),
     )
     total, parts = sum(map(len, starts.values())), []

@@ -38,8 +38,8 @@ def coverage(entry: Mapping[str, Any]) -> str:
     wins = sum(ours < theirs for ours, theirs in zip(policy, still, strict=True))
     return (
         f"Mean absolute error in the units of the recordings, over {entry['chunks']:,} chunks from "
-        f"{len(policy)} held-out episode(s). The policy beats holding still in {wins} of those "
-        f"{len(policy)} episode(s)."
+        f"{len(policy)} {entry.get('episodes_are', 'held-out')} episode(s). The policy beats holding still "
+        f"in {wins} of those {len(policy)} episode(s)."
     )
 
 
@@ -58,6 +58,8 @@ def print_evaluation(result: Mapping[str, Any]) -> None:
     for name, entry in result["datasets"].items():
         print_rows(console, f"{result['run']} on {name}", joint_rows(entry))
         console.print(Text(coverage(entry)), soft_wrap=True)
+        if entry.get("warning"):
+            console.print(Text(f"Warning: {entry['warning']}", "bold yellow"), soft_wrap=True)
         passes = entry["beats_hold_still"] and entry["beats_mean_action"]
         console.print(Text(conclusion(name, entry), "bold green" if passes else "bold red"), soft_wrap=True)
     console.print(Text(CAVEAT + " The data is generated." * result["generated_data"]), soft_wrap=True)
@@ -87,6 +89,7 @@ def write_evaluation_report(path: Path, result: Mapping[str, Any], motions: Mapp
         title=f"Evaluation of {result['run']}",
         generated=result["generated_data"],
         sections=sections,
+        made=result["provenance"],
         actors=ACTORS,
         caveat=CAVEAT,
         most_panels=_MOST_PANELS,

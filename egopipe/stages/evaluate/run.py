@@ -1,18 +1,28 @@
-"""Sampling a run's model on its held-out episodes, and writing `eval.json` and `eval.html`."""
+"""Sampling a model on episodes that it has not seen, and writing `eval.json` and `eval.html`."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from egopipe.base import console
 from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
+from egopipe.config.runs import EvaluateSettings, RunConfig
+from egopipe.data.loaders.prefetch import usable_device
 from egopipe.layout import MODEL
 from egopipe.plan.steps import Build
 from egopipe.policy import Policy, load_policy
+from egopipe.policy.inference import policy_of
+from egopipe.policy.model_file import choose_from, identity, read_model_file, read_provenance
+from egopipe.stages.convert.run import converted_store
 from egopipe.stages.dag import Dag
+from egopipe.stages.evaluate.other_data import as_test_set
 from egopipe.stages.evaluate.report import conclusion, write_evaluation_report
-from egopipe.stages.evaluate.scores import motion, score
+from egopipe.stages.evaluate.scores import Motion, motion, score
 from egopipe.stages.evaluate.step import EVAL_JSON, EVAL_PAGE
 from egopipe.stages.train.run import training_sets, use_threads
+from egopipe.stages.train.step import THE_MODEL
 from egopipe.training.world import World, choose_device
 
 EVAL_FORMAT_VERSION = 1
@@ -24,7 +34,7 @@ def trained_policy(dag: Dag, run: str, dataset: str) -> Policy:
 
 
 def run_evaluation(dag: Dag, run: str, build: Build) -> None:
-    use_threads(dag.threads)
+    use_threads(dag.threads_of(run))
     settings, sets = dag.run(run), training_sets(dag, run)
     scores, motions = {}, {}
     for dataset in sets:
@@ -38,23 +48,66 @@ def run_evaluation(dag: Dag, run: str, build: Build) -> None:
         scores[name] = score(policy, dataset, settings)
         motions[name] = motion(policy, dataset, settings, scores[name]["episodes"][0])
         del policy  # two copies of a large model may not fit the device
+    about = {
+        "run": run,
+        "generated_data": any(dataset.robot.generated for dataset in sets),
+        "not_evaluated": [dataset.robot.name for dataset in sets if not dataset.held_out_ids],
+    }
+    _write(build, dag.step("train", run).output(MODEL), settings, about, scores, motions)
+
+
+def evaluate_file(
+    dag: Dag,
+    file: Path,
+    robots: Mapping[str, str | None],
+    own: EvaluateSettings,
+    ema: bool | None,
+    device: str,
+    build: Build,
+) -> None:
+    """The model brings its own statistics and action settings, and the datasets only their recordings."""
+    use_threads(dag.threads)
+    content, scores, motions, generated = read_model_file(file), {}, {}, False
+    settings = content.settings.model_copy(
+        update={"evaluate": own, "train": content.settings.train.model_copy(update={"device": device})}
+    )
+    for name, robot in robots.items():
+        trained = choose_from(
+            file, content, robot or (name if name in content.settings.datasets else None), ema
+        )
+        policy, store = policy_of(trained, str(usable_device(device)), seed=0), converted_store(dag, name)
+        dataset, facts = as_test_set(trained, policy.cameras, name, dag.config.dataset(name), store)
+        scores[name] = score(policy, dataset, settings) | facts
+        motions[name] = motion(policy, dataset, settings, scores[name]["episodes"][0])
+        generated |= store.manifest.generated or trained.robot.generated
+        del policy
+    about = {"run": str(file), "generated_data": generated, "not_evaluated": []}
+    _write(build, file, settings, about, scores, motions)
+
+
+def _write(
+    build: Build,
+    model: Path,
+    settings: RunConfig,
+    about: Mapping[str, Any],
+    scores: Mapping[str, Any],
+    motions: Mapping[str, Motion],
+) -> None:
     result = {
         "format_version": EVAL_FORMAT_VERSION,
-        "run": run,
+        **about,
         "summary": " ".join(conclusion(name, entry) for name, entry in scores.items()),
         **{
             key: all(entry[key] for entry in scores.values())
             for key in ("beats_hold_still", "beats_mean_action")
         },
-        "generated_data": any(dataset.robot.generated for dataset in sets),
         "datasets": scores,
-        "not_evaluated": [dataset.robot.name for dataset in sets if not dataset.held_out_ids],
         "provenance": provenance(["torch", "numpy"])
         | {
             "fingerprint": build.fingerprint,
-            "model_sha256": dag.step("train", run).output_digest(MODEL),
+            **identity(read_provenance(model), build.recipe.inputs[THE_MODEL]),
             "seed": settings.evaluate.seed,
-            "device": World(choose_device(settings.train.device)).device_name,
+            "device": World(usable_device(settings.train.device)).device_name,
         },
     }
     write_json(build.work / EVAL_JSON, result)

@@ -1,36 +1,116 @@
 """`egopipe export`: checking that a model fits a format, and writing its folder."""
 
+import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError, suggest
+from egopipe.base.files import copy, write_text
 from egopipe.base.hashes import sha256_of
 from egopipe.config.loading import LoadedConfig
 from egopipe.config.models import EXPORT_FORMATS, ModelSettings
 from egopipe.layout import MODEL
+from egopipe.models.downloads import hub_address, model_path
 from egopipe.stages.dag import Dag
 from egopipe.stages.export.destination import earlier_export, publish
 from egopipe.stages.train.step import train
+
+if TYPE_CHECKING:
+    from egopipe.policy.model_file import ModelFile
+    from egopipe.stages.export.upload import Repository
+
+OWN_FORMAT = "egopipe"
+
+Writer = Callable[[Path], list[str]]  # fills a folder, and returns notes for the user
 
 
 @dataclass(frozen=True)
 class Request:
     target: str
-    out: Path
+    out: Path  # a folder, or an address on the hub
     robot: str | None
     ema: bool | None
     nonstandard: bool
+    public: bool = False
+
+    def __post_init__(self) -> None:
+        address = hub_address(self.out)
+        if address and address[1]:
+            raise InputError(f"An export goes to the main branch, so leave @{address[1]} out of --out.")
+        if self.public and not address:
+            raise InputError("--public applies to an upload, as with --out hf://owner/name.")
+        if self.target == OWN_FORMAT and (self.robot or self.ema is not None or self.nonstandard):
+            raise InputError(
+                "--robot, --ema and --nonstandard apply to --format openpi or lerobot. egopipe's own format "
+                "is the whole model file, and `serve` or `load_policy` chooses."
+            )
+
+    @cached_property
+    def repository(self) -> "Repository | None":
+        """Asking for it checks the destination, of either kind."""
+        if not (address := hub_address(self.out)):
+            earlier_export(self.out)
+            return None
+        from egopipe.stages.export.upload import Repository
+
+        return Repository(address[0], self.public)
 
 
 def export_run(dag: Dag, run: str, request: Request) -> None:
-    _refuse_before_training(dag.loaded, run, request)
+    if request.target != OWN_FORMAT:
+        _refuse_before_training(dag.loaded, run, request)
+    _ = request.repository
     train(dag, run)
     export_file(dag.step("train", run).output(MODEL), request)
 
 
-def export_file(file: Path, request: Request) -> None:
-    earlier_export(request.out)
+def export_file(checkpoint: Path, request: Request) -> None:
+    if not hub_address(request.out):  # a repository is made only for a model that fits
+        earlier_export(request.out)
+    from egopipe.stages.export.card import CARD, model_card
+
+    file, target = model_path(checkpoint), request.target
+    model, facts, write_model = (_as_it_is if target == OWN_FORMAT else _converted)(file, request)
+    origin = {"format": target, "checkpoint_sha256": sha256_of(file), **facts}
+    repository = request.repository
+
+    def write(folder: Path) -> list[str]:
+        write_text(
+            folder / CARD, model_card(model, target, f"hf://{repository.name}" if repository else MODEL)
+        )
+        return write_model(folder)
+
+    if repository:
+        with tempfile.TemporaryDirectory(prefix=".egopipe-export-", dir=Path.cwd()) as scratch:
+            notes = publish(Path(scratch, "export"), origin, write)
+            commit = repository.upload(Path(scratch, "export"))
+        place = f"hf://{repository.name} ({'public' if request.public else 'private'}, commit {commit[:12]})"
+    else:
+        notes, place = publish(request.out, origin, write), str(request.out)
+    for note in notes:
+        console.notice(note)
+    name = EXPORT_FORMATS.get(target, target)
+    if facts.get("nonstandard"):
+        console.warn(f"Stock {name} cannot run this export, since {' and '.join(facts['nonstandard'])}.")
+    print(f"{place} is ready, in {name}'s format.")
+
+
+def _as_it_is(file: Path, _: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
+    from egopipe.policy.model_file import read_model_file
+
+    def write(folder: Path) -> list[str]:
+        copy(file, folder / MODEL)
+        return []
+
+    model = read_model_file(file)
+    return model, {"generated_data": any(robot.generated for robot in model.robots)}, write
+
+
+def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
     from egopipe.policy.model_file import open_model
 
     trained = open_model(file, dataset=request.robot, ema=request.ema)
@@ -40,21 +120,13 @@ def export_file(file: Path, request: Request) -> None:
     nonstandard = export.nonstandard()
     _refuse(file, request, export.unsupported(), nonstandard)
     console.notice(trained.describe())
-
-    origin = {
-        "format": request.target,
-        "checkpoint_sha256": sha256_of(trained.file),
+    facts = {
         "dataset": trained.robot.name,
         "generated_data": trained.robot.generated,
         "ema": trained.ema,
         "nonstandard": nonstandard,
     }
-    for note in publish(request.out, origin, export.write):
-        console.notice(note)
-    name = EXPORT_FORMATS[request.target]
-    if nonstandard:
-        console.warn(f"Stock {name} cannot run this export, since {' and '.join(nonstandard)}.")
-    print(f"{request.out} is ready, in {name}'s format.")
+    return trained.content, facts, export.write
 
 
 def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) -> None:
@@ -72,7 +144,6 @@ def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) ->
     dataset = loaded.config.dataset(name)
     per_step = dataset.stats.per_step and settings.statistics_file(name) is None
     _refuse(what, request, *settings.model.export_limits(request.target, dataset.actions, per_step))
-    earlier_export(request.out)
 
 
 def _require_format(what: object, model: ModelSettings, target: str) -> None:

@@ -52,4 +52,4 @@ def profiling(dag: "Dag", run: str) -> Step:
         run_profile(dag, run, build)
 
     artifact, needs = dag.artifact("profile", dag.layout.run(run)), dag.step("train", run).needs
-    return Step(run, artifact, recipe, build, needs, lambda: require_actions(dag, settings))
+    return Step(run, artifact, recipe, build, needs, lambda: require_actions(dag, settings.shares))

@@ -17,11 +17,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from egopipe.base.errors import EgopipeError, InputError
+from egopipe.base.errors import EgopipeError, InputError, NotFinite
 from egopipe.config.rollout import RolloutSettings
 from egopipe.policy import Policy
 from egopipe.stages.rollout.simulator import Outcome, Seen
-from egopipe.stages.rollout.step import NotFinite
 from egopipe.stages.rollout.wiring import Wiring
 from egopipe.stages.rollout.workers import Worker
 

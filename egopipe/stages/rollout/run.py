@@ -14,14 +14,15 @@ from egopipe.config.rollout import RolloutSettings
 from egopipe.plan.steps import Build
 from egopipe.policy import Policy
 from egopipe.policy.inference import policy_of
-from egopipe.policy.model_file import open_model
+from egopipe.policy.model_file import identity, open_model
 from egopipe.stages.rollout.episodes import Played, on_each_worker, play
 from egopipe.stages.rollout.intervals import CONFIDENCE, rate_interval, score_interval
 from egopipe.stages.rollout.report import conclusion, write_rollout_report
 from egopipe.stages.rollout.simulator import Film, Outcome
-from egopipe.stages.rollout.step import ROLLOUT_JSON, ROLLOUT_PAGE, THE_MODEL
+from egopipe.stages.rollout.step import ROLLOUT_JSON, ROLLOUT_PAGE
 from egopipe.stages.rollout.wiring import RENDER, Demand, Offer, Wiring, wire
 from egopipe.stages.rollout.workers import Worker
+from egopipe.stages.train.step import THE_MODEL
 
 ROLLOUT_FORMAT_VERSION = 1
 
@@ -64,7 +65,7 @@ def run_rollout(
         | {
             "simulator": dict(offer.packages),
             "fingerprint": build.fingerprint,
-            "model_sha256": build.recipe.inputs[THE_MODEL],
+            **identity(trained.content.provenance, build.recipe.inputs[THE_MODEL]),
             "device": str(policy.device),
         },
     }

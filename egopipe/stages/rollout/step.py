@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from egopipe.base.errors import EgopipeError, InputError, suggest
+from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import read_json
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
@@ -16,19 +16,14 @@ from egopipe.plan.steps import Build, Step, ensure
 from egopipe.stages.convert.step import ensure_store
 from egopipe.stages.rollout.wiring import Demand, wire
 from egopipe.stages.rollout.workers import started_workers
-from egopipe.stages.train.step import require_actions
+from egopipe.stages.train.step import THE_MODEL, require_actions
 
 if TYPE_CHECKING:
     from egopipe.stages.dag import Dag
 
 OUTPUTS = ROLLOUT_JSON, ROLLOUT_PAGE = "rollout.json", "rollout.html"
-THE_MODEL = "the model"  # its key among the inputs of the recipe
 _VERSION = 1
 _PACKAGES = {"pusht": "gym-pusht", "aloha_transfer_cube": "gym-aloha", "aloha_insertion": "gym-aloha"}
-
-
-class NotFinite(EgopipeError):
-    """The policy's actions are not finite, which an A/B test counts as a training that diverged."""
 
 
 def rollout(step: Step) -> None:
@@ -61,12 +56,19 @@ def of_run(dag: "Dag", run: str) -> Step:
     )
 
 
-def of_checkpoint(file: Path, settings: RolloutSettings, out: Path, device: str, threads: int | None) -> Step:
+def of_checkpoint(
+    file: Path,
+    settings: RolloutSettings,
+    out: Path,
+    device: str,
+    threads: int | None,
+    hashes: FileDigests | None = None,
+) -> Step:
     """A step outside any project, whose history lies in `out`."""
     if not file.is_file():
         raise InputError(f"{file} is no file. Name a model.ckpt that `egopipe train` wrote.")
-    artifact = Artifact("rollout", out, OUTPUTS, FileDigests())
-    _refuse_files_of_others(artifact)
+    artifact = Artifact("rollout", out, OUTPUTS, hashes or FileDigests())
+    artifact.refuse_files_of_others()
     return Step(
         str(file),
         artifact,
@@ -111,7 +113,7 @@ def check_before_training(dag: "Dag", run: str) -> None:
         )
     with started_workers(settings, 1) as (worker,):
         offer = worker.receive()
-    require_actions(dag, entry)
+    require_actions(dag, entry.shares)
     store, dataset = ensure_store(dag, name), dag.config.dataset(name)
     roles = camera_roles(name, store.cameras, dataset.camera_roles)
     (read,) = entry.model.camera_places([Cameras(store.cameras, roles)])
@@ -138,16 +140,3 @@ def _build(
         from egopipe.stages.rollout.run import run_rollout
 
         run_rollout(build, name, model, settings, device, workers)
-
-
-def _refuse_files_of_others(artifact: Artifact) -> None:
-    out, remedy = artifact.folder, "Name another folder with --out, or move it away."
-    if blocker := next((path for path in (out, *out.parents) if path.is_file()), None):
-        raise InputError(f"{blocker} is a file, where a folder should be. {remedy}")
-    published = artifact.published()
-    foreign = artifact.damaged(published, out) if published else artifact.paths
-    if not artifact.lock_file.exists():
-        foreign.append(artifact.log)
-    for path in foreign:
-        if path.exists() or path.is_symlink():
-            raise InputError(f"{path} is not as a rollout wrote it, so it is left alone. {remedy}")

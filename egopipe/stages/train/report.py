@@ -1,21 +1,24 @@
 """A run's `report.html`."""
 
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import simplejpeg
 from matplotlib.axes import Axes
-from matplotlib.ticker import LogLocator, NullFormatter
 
-from egopipe.config.runs import RunConfig
-from egopipe.report.page import figure_uri, new_figure, write_page
-from egopipe.report.tables import provenance_rows
+from egopipe.models.interface import Example
+from egopipe.policy.model_file import ModelFile
+from egopipe.report.description import description
+from egopipe.report.page import data_uri, figure_uri, new_figure, plain_log_labels, write_page
+from egopipe.training.trainer import Trainer
 
 Metrics = Mapping[str, Mapping[int, float]]
 
 _POINTS_IN_A_TREND = 60
+_SAMPLES_SHOWN = 8
 _BLUE, _ORANGE = "#2f6fbd", "#d9730d"
 
 
@@ -38,8 +41,9 @@ def _key_figures(metrics: Metrics) -> dict[str, str]:
 
 
 def write_training_report(
-    path: Path, name: str, metrics: Metrics, run: RunConfig, provenance: Mapping[str, Any], generated: bool
+    path: Path, name: str, metrics: Metrics, model: ModelFile, trainer: Trainer
 ) -> None:
+    run = model.settings
     with new_figure(10, 6) as figure:
         (loss, norm), (timing, rate) = figure.subplots(2, 2, sharex=True)
         _plot_steps(loss, metrics["loss"], "training", _BLUE)
@@ -58,25 +62,34 @@ def write_training_report(
         rate.plot(list(metrics["lr"]), list(metrics["lr"].values()), color=_BLUE)
         rate.set(title="Learning rate", xlabel="step", ylim=0)
         for axes in loss, norm, timing:
-            # The default labels of a log axis are TeX, which the pages do not parse.
-            axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
-            axes.yaxis.set_major_formatter("{x:g}")
-            axes.yaxis.set_minor_formatter(NullFormatter())
+            plain_log_labels(axes)
             axes.legend()
         plots = figure_uri(figure)
     write_page(
         path,
         "stages/train/report.html",
         title=f"Training of {name}",
-        generated=generated,
+        generated=any(robot.generated for robot in model.robots),
         figures=_key_figures(metrics),
         plots=plots,
         averaged=bool(run.train.ema),
-        tables={
-            "Settings": provenance_rows(run.training_settings()),
-            "Made with": provenance_rows(provenance),
-        },
+        batch=list(_pictures(trainer.first_examples())),
+        parts=description(model),
     )
+
+
+def _pictures(examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
+    """The present frame of the first few samples, for each camera."""
+    for observation in (example.observation for example in examples):
+        for camera, images in observation.images.items():
+            frames = images[:_SAMPLES_SHOWN, -1] if images.ndim == 5 else images[:_SAMPLES_SHOWN]
+            pixels = (frames.float().clamp(0, 1) * 255).round().byte().permute(0, 2, 3, 1).contiguous().cpu()
+            yield {
+                "dataset": observation.embodiment,
+                "camera": camera,
+                "size": tuple(frames.shape[-2:]),
+                "uris": [data_uri(simplejpeg.encode_jpeg(each, 90), "image/jpeg") for each in pixels.numpy()],
+            }
 
 
 def _plot_steps(axes: Axes, values: Mapping[int, float], label: str, colour: str, scale: float = 1) -> None:

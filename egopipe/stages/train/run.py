@@ -1,27 +1,33 @@
 """What each rank of a training does: run the loop, then write the model and its report."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from egopipe.base import console
-from egopipe.base.errors import EgopipeError
-from egopipe.base.machine import launched_rank, provenance, usable_cores
+from egopipe.base.errors import Diverged, EgopipeError
+from egopipe.base.files import exclusive
+from egopipe.base.machine import launched_rank, usable_cores
 from egopipe.config.runs import RunConfig
-from egopipe.layout import METRICS, MODEL, NORM_STATS, REPORT
-from egopipe.plan.steps import Build
-from egopipe.policy.model_file import ModelFile, write_model_file
+from egopipe.config.training import TrainSettings
+from egopipe.layout import METRICS, MODEL, NORM_STATS, REPORT, SWEEPS
+from egopipe.plan.steps import Build, nothing
+from egopipe.policy.model_file import write_model_file
 from egopipe.stages.convert.run import converted_store
+from egopipe.stages.train.catalog import RUNNING, training_at, write_record
+from egopipe.stages.train.extension import go_on_from_a_relative
+from egopipe.stages.train.origin import origin
 from egopipe.stages.train.report import headline, write_training_report
+from egopipe.stages.train.saving import ModelWriter
+from egopipe.stages.train.snapshots import warn_of_a_moving_start
 from egopipe.stages.train.step import input_path
 from egopipe.training.datasets import TrainingSet, training_set
 from egopipe.training.feed import check_batch_divides
 from egopipe.training.loop import TrainingLoop
 from egopipe.training.metrics import read_metrics, require_loggers
-from egopipe.training.parallel import gathered
-from egopipe.training.trainer import Trainer
 from egopipe.training.world import join_world
 
 if TYPE_CHECKING:
@@ -60,7 +66,51 @@ def run_training(dag: "Dag", run: str, build: Build) -> dict[str, str]:
     require_loggers(settings.train.loggers)
     check_batch_divides(settings.shares, settings.train, launched_rank()[1])
     use_threads(dag.threads_of(run))
+    threads = _threads_from_step(settings.train)
     sets = training_sets(dag, run)
+    _announce_the_split(sets)
+    warn_of_a_moving_start(settings.init_from)
+
+    with join_world(settings.train.device, settings.train.timeout_minutes) as world, ExitStack() as running:
+        if world.is_main:
+            running.enter_context(exclusive(work / RUNNING, nothing))
+        attempts = _earlier_attempts(dag, run, build) if world.is_main else []
+        loop = TrainingLoop(f"train {run}", settings, sets, world, work, threads)
+        writer = ModelWriter(loop, build, origin(dag, run, build.recipe, sets), attempts)
+        build.inputs_read()
+        writer.begin()
+        try:
+            loop.run(writer.snapshot)
+            model = writer.at(settings.train.steps)
+        except torch.OutOfMemoryError as error:
+            raise EgopipeError(
+                f"{world.device} ran out of memory. Raise train.accumulate, which keeps the batch size, or "
+                f"use several devices with train.strategy: fsdp. {settings.model.MEMORY_ADVICE}".strip()
+            ) from error
+        except Diverged as error:
+            writer.record(diverged_at=error.step)
+            raise
+        if not world.is_main:
+            return {}
+        write_model_file(work / MODEL, model)
+        metrics = read_metrics(work / METRICS)
+        write_training_report(work / REPORT, run, metrics, model, loop.trainer)
+    generated = any(robot.generated for robot in model.robots)
+    summary = headline(metrics) + (" The data is generated." if generated else "")
+    return {"summary": summary, "date": model.provenance["date"]}
+
+
+def _threads_from_step(settings: TrainSettings) -> dict[int, int]:
+    most, wanted = torch.get_num_threads(), settings.threads_from_step
+    if (asked := max(wanted.values(), default=0)) > most:
+        console.warn(
+            f"train.compute_threads asks for {asked} threads, and this job has {most}. So the weights can "
+            "differ from those of a training that had them all."
+        )
+    return {0: most} | {step: min(count, most) for step, count in wanted.items()}
+
+
+def _announce_the_split(sets: Sequence[TrainingSet]) -> None:
     for dataset in sets:
         name = dataset.robot.name
         console.notice(
@@ -70,50 +120,12 @@ def run_training(dag: "Dag", run: str, build: Build) -> dict[str, str]:
         if not dataset.held_out_ids:
             console.warn(f"No episode of {name} is held out, so there is no held-out loss for it.")
 
-    with join_world(settings.train.device, settings.train.timeout_minutes) as world:
-        loop = TrainingLoop(f"train {run}", settings, sets, world, work)
-        build.inputs_read()
-        try:
-            loop.run()
-        except torch.OutOfMemoryError as error:
-            raise EgopipeError(
-                f"{world.device} ran out of memory. Raise train.accumulate, which keeps the batch size, or "
-                f"use several devices with train.strategy: fsdp. {settings.model.MEMORY_ADVICE}".strip()
-            ) from error
-        model = _model_file(loop.trainer, build.fingerprint)
-    if not world.is_main:
-        return {}
-    write_model_file(work / MODEL, model)
-    metrics = read_metrics(work / METRICS)
-    generated = any(robot.generated for robot in model.robots)
-    write_training_report(work / REPORT, run, metrics, settings, model.provenance, generated)
-    return {"summary": headline(metrics) + (" The data is generated." if generated else "")}
 
-
-def _model_file(trainer: Trainer, fingerprint: str) -> ModelFile:
-    weights = gathered(trainer.model.state_dict(), trainer.world)
-    if broken := [name for name, tensor in weights.items() if not tensor.isfinite().all()]:
-        raise EgopipeError(
-            f"The last step left {broken[0]} not finite, so no model is written. Lower train.lr."
-        )
-    return ModelFile(
-        settings=trainer.run,
-        robots=[dataset.robot for dataset in trainer.sets],
-        state_dict=weights,
-        ema=gathered(trainer.optimizer.average, trainer.world),
-        assets=trainer.model.assets(),
-        provenance=_provenance(trainer, fingerprint),
-    )
-
-
-def _provenance(trainer: Trainer, fingerprint: str) -> Mapping[str, Any]:
-    return provenance(["torch", "numpy"]) | {
-        "fingerprint": fingerprint,
-        "seed": trainer.run.train.seed,
-        "device": trainer.world.device_name,
-        "ranks": trainer.world.size,
-        "threads": torch.get_num_threads(),
-        "precision": "bfloat16" if trainer.bfloat16 else "float32",
-        "compilation": trainer.compilation.summary(),
-        "held_out_episodes": {dataset.robot.name: sorted(dataset.held_out_ids) for dataset in trainer.sets},
-    }
+def _earlier_attempts(dag: "Dag", run: str, build: Build) -> list[dict[str, Any]]:
+    """Go on from another training where that is possible, and say who took the steps so far."""
+    # A trial times its own steps, so only the config's runs look beyond their folder.
+    swept = sorted(dag.layout.root.glob(f"{SWEEPS}/*/*/seed-*")) if run in dag.config.runs else []
+    earlier = go_on_from_a_relative(run, dag.run(run).train, build, swept)
+    if earlier:
+        write_record(build.work, build.recipe, attempts=earlier.attempts)
+    return training.attempts if (training := training_at(build.work)) else []

@@ -1,8 +1,7 @@
 """What a training depends on, and which processes do it. A finished run returns without importing torch."""
 
 import os
-import shutil
-from contextlib import suppress
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,16 +11,20 @@ from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import launched_rank
 from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.runs import RunConfig
-from egopipe.layout import CHECKPOINTS, MODEL
-from egopipe.plan.artifacts import Recipe
+from egopipe.layout import CHECKPOINTS, EXTENSION, MODEL, SNAPSHOTS
+from egopipe.plan.artifacts import Receipt, Recipe
 from egopipe.plan.steps import Build, Step, ensure, ensure_needs
 from egopipe.stages.convert.step import content, ensure_store, listing
 from egopipe.stages.normstats import step as normstats
+from egopipe.stages.train.snapshots import show_snapshots
+from egopipe.training.saved_steps import drop_checkpoints
 
 if TYPE_CHECKING:
     from egopipe.stages.dag import Dag
 
 VERSION = 1
+THE_MODEL = "the model"  # its key among the inputs of a stage that reads it
+START = "the checkpoint in init_from"
 
 
 def train(dag: "Dag", run: str, devices: int = 1) -> None:
@@ -46,6 +49,7 @@ def train(dag: "Dag", run: str, devices: int = 1) -> None:
 
 def training(dag: "Dag", run: str) -> Step:
     settings, artifact = dag.run(run), dag.artifact("train", dag.layout.run(run))
+    _refuse_its_own_snapshot(run, settings.init_from, artifact.folder)
     needs = [dag.step("convert", name) for name in settings.shares]
     needs += [dag.step("normstats", name) for name in settings.shares if not settings.statistics_file(name)]
     named = (settings.init_from, *map(settings.statistics_file, settings.shares))
@@ -62,12 +66,20 @@ def training(dag: "Dag", run: str) -> Step:
             "this one its own run name or --results."
         )
 
-    def drop_checkpoints() -> None:
-        folder = artifact.history(step.recipe) / CHECKPOINTS
-        for checkpoint in folder.glob("step-" + "[0-9]" * 9):
-            shutil.rmtree(checkpoint, ignore_errors=True)
-        with suppress(OSError):
-            folder.rmdir()
+    def tidy_up() -> None:
+        work = artifact.history(step.recipe)
+        drop_checkpoints(work / CHECKPOINTS)
+        if not settings.train.extendable:
+            drop_checkpoints(work / EXTENSION)
+        show_snapshots(work)
+
+    def withdraw_results(receipt: Receipt) -> None:
+        for stage in ("evaluate", "rollout"):
+            result = dag.artifact(stage, artifact.folder)
+            if (published := result.published()) and published.recipe.inputs.get(
+                THE_MODEL
+            ) != receipt.outputs[MODEL]:
+                result.withdraw("describe another model")
 
     step = Step(
         run,
@@ -75,11 +87,32 @@ def training(dag: "Dag", run: str) -> Step:
         lambda digests: training_recipe(dag, settings, digests),
         build,
         list(dict.fromkeys(needs)),
-        prepare=lambda: require_actions(dag, settings),
-        when_current=drop_checkpoints,
+        prepare=lambda: require_actions(dag, settings.shares),
+        when_current=tidy_up,
+        before_publishing=withdraw_results,
         when_busy=refuse,
     )
     return step
+
+
+def warn_of_a_new_training(dag: "Dag", run: str, instead: str) -> None:
+    """For a command whose --dataset reads as if it only chose what to judge or export."""
+    step = dag.step("train", run)
+    if not step.is_current():
+        model = step.artifact.paths[0]
+        action = "takes that training from the history" if step.finished() else "trains on it"
+        replaced = f", and that replaces {model} (the history keeps it). {instead}" if model.exists() else "."
+        console.warn(f"--dataset changes the dataset of the run {run}, so this first {action}{replaced}")
+
+
+def _refuse_its_own_snapshot(run: str, init_from: str | None, folder: Path) -> None:
+    shown = Path(init_from or "").expanduser().parent
+    if shown.name == SNAPSHOTS and shown.parent.resolve() == folder.resolve():
+        raise InputError(
+            f"The init_from of {run} is one of its own snapshots, which give way to those of the new "
+            "training. Copy it to another name and start from the copy, or give the continued run a name of "
+            "its own."
+        )
 
 
 def training_recipe(dag: "Dag", run: RunConfig, digests: FileDigests) -> Recipe:
@@ -114,7 +147,7 @@ def training_recipe(dag: "Dag", run: RunConfig, digests: FileDigests) -> Recipe:
             del settings["model"][key]
             inputs[f"the content of model.{key}"] = digests.of_tree(path)
     if run.init_from:
-        inputs["the checkpoint in init_from"] = digest_of(run.init_from)
+        inputs[START] = digest_of(run.init_from)
     return Recipe("train", VERSION, settings, inputs)
 
 
@@ -131,8 +164,8 @@ def input_path(dag: "Dag", file: str) -> Path:
     return producer.output(producer.artifact.outputs[0]) if producer else Path(file).expanduser()
 
 
-def require_actions(dag: "Dag", run: RunConfig) -> None:
-    for dataset in run.shares:
+def require_actions(dag: "Dag", datasets: Iterable[str]) -> None:
+    for dataset in datasets:
         if ensure_store(dag, dataset).action_dim is None:
             raise InputError(
                 f"Dataset {dataset} ({dag.layout.dataset(dataset)}) has no actions, so a policy has "

@@ -1,0 +1,150 @@
+"""How a model was made, from its file alone: for `describe`, the training page and the model card."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import PurePath
+from typing import Any, NamedTuple
+
+from egopipe.base.files import natural_key
+from egopipe.layout import local_source
+from egopipe.plan.artifacts import flatten
+from egopipe.policy.model_file import ModelFile
+from egopipe.policy.robot import Robot
+from egopipe.report.tables import as_text
+
+_MOST_NAMED = 40
+_UNKNOWN = "not recorded"
+
+Facts = list[tuple[str, str]]
+
+
+class Part(NamedTuple):
+    heading: str
+    name: str | None  # the user's, as of a dataset
+    facts: Facts
+
+
+def description(model: ModelFile, with_folders: bool = True) -> list[Part]:
+    """Without `with_folders`, files are given by their last name, for a text that others will read."""
+    made = model.provenance
+    names = {} if with_folders else {text: PurePath(text).name for text in _paths(model)}
+
+    def part(heading: str, name: str | None, facts: Iterable[tuple[str, Any]]) -> Part:
+        texts = ((label, as_text(value)) for label, value in facts if value is not None)
+        return Part(heading, name, [(label, names.get(text, text)) for label, text in texts])
+
+    return [
+        part("Model", None, _model(model)),
+        *(part("Dataset", robot.name, _dataset(robot, made, with_folders)) for robot in model.robots),
+        part("Settings", None, flatten(model.settings.training_settings()).items()),
+        part("Made with", None, _made_with(made)),
+    ]
+
+
+def step_of(model: ModelFile) -> int:
+    return model.provenance.get("step", model.settings.train.steps)
+
+
+def _paths(model: ModelFile) -> list[str]:
+    settings, recorded = model.settings, model.provenance
+    sources = (each["settings"]["source"] for each in recorded.get("datasets", {}).values())
+    named = [settings.init_from, *map(settings.statistics_file, settings.datasets), *sources]
+    named += [text for text in settings.model.input_files().values() if text in recorded.get("files", [text])]
+    return [text for text in named if text and local_source(text)]
+
+
+def _model(model: ModelFile) -> Iterator[tuple[str, Any]]:
+    made, steps = model.provenance, model.settings.train.steps
+    yield "model", model.settings.model.label
+    yield "numbers in the weights", f"{sum(each.numel() for each in model.state_dict.values()):,}"
+    yield "step", f"{step_of(model):,} of {steps:,}" + ", a snapshot" * (step_of(model) < steps)
+    yield "served weights", "the moving average" if model.ema else "the last step's"
+    yield "run", made.get("run")
+    yield "training", made.get("fingerprint")
+    yield "date", made.get("date", _UNKNOWN)
+    commit = made.get("git_commit", _UNKNOWN) or "none: the project was in no repository"
+    yield "git commit", commit + ", with changes that were not committed" * bool(made.get("git_modified"))
+
+
+def _dataset(robot: Robot, made: Mapping[str, Any], with_folders: bool) -> Iterator[tuple[str, Any]]:
+    known = made.get("datasets", {}).get(robot.name)
+    yield "source", known["settings"]["source"] if known else _UNKNOWN
+    yield "generated", "yes: it is no recording of a real robot" if robot.generated else None
+    if known:
+        yield "format", known["format"]
+        yield "revision", known["revision"]
+        is_local = local_source(known["settings"]["source"])
+        yield "hash of the source's files", known["source_hash"] if is_local else None
+        for what in ("states and actions", "frames"):
+            yield f"hash of the {what}", made["inputs"][f"the {what} of {robot.name}"]
+        yield "frames", f"{known['frames']:,}"
+        yield "episodes trained on", _episodes(known["trained_on"])
+    yield "episodes held out", _episodes(made.get("held_out_episodes", {}).get(robot.name, ()))
+    if known:
+        chosen, skipped = known["settings"]["episodes"], known["skipped"]
+        left_out = [f"all but {_episodes(chosen['include'])}"] if chosen["include"] is not None else []
+        left_out += [f"{_episodes(chosen['exclude'])} by the config"] if chosen["exclude"] else []
+        left_out += [f"{_episodes(skipped)} as damaged"] if skipped else []
+        yield "episodes left out", "; ".join(left_out) or "none"
+        yield from (
+            (f"damage in {id}", fault) for id, fault in list(skipped.items())[: _MOST_NAMED * with_folders]
+        )
+    yield "frames a second", f"{robot.fps:g}"
+    yield "tasks", _some(robot.tasks, " | ") or None
+    for camera, (height, width) in robot.cameras.items():
+        yield "camera", f"{camera}: {robot.role(camera)}, stored {height} high and {width} wide"
+    yield "state", _joints(robot.state_dim, robot.state_names)
+    yield "action", _joints(robot.action_dim, robot.action_names)
+    shown = {"actions": robot.actions.model_dump(mode="json")}
+    if known:
+        others = ("source", "episodes", "actions", "conversion_jobs")
+        shown |= {key: value for key, value in known["settings"].items() if key not in others}
+    yield from flatten(shown).items()
+
+
+def _made_with(made: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    keys = (
+        "packages",
+        "python",
+        "platform",
+        "device",
+        "ranks",
+        "threads",
+        "precision",
+        "seed",
+        "compilation",
+    )
+    yield from flatten({key: made.get(key) for key in keys}).items()
+    for what, digest in made.get("inputs", {}).items():
+        if not what.startswith(("the states and actions of ", "the frames of ")):
+            yield "hash of an input", f"{what}: {digest}"
+    attempts = made.get("attempts", [])
+    for each in attempts if len(attempts) > 1 else ():
+        machine = f"{each['ranks']} x {each['device']}, {each['threads']} thread(s)"
+        yield (
+            f"from step {each['from_step']:,}",
+            f"{each['started']}, {machine}, commit {each['git_commit'] or 'none'}",
+        )
+
+
+def _episodes(ids: Iterable[str]) -> str:
+    """Count them, and name them with runs of numbers as ranges."""
+    ordered = sorted(ids, key=natural_key)
+    runs: list[list[str]] = []
+    for id in ordered:
+        if runs and re.fullmatch("0|[1-9][0-9]*", runs[-1][-1]) and id == str(int(runs[-1][-1]) + 1):
+            runs[-1].append(id)
+        else:
+            runs.append([id])
+    named = _some([", ".join(run) if len(run) < 3 else f"{run[0]}-{run[-1]}" for run in runs], ", ")
+    return f"{len(ordered):,} ({named})" if ordered else "none"
+
+
+def _some(texts: Iterable[str], joint: str) -> str:
+    listed = list(texts)
+    more = f" and {len(listed) - _MOST_NAMED:,} more" if len(listed) > _MOST_NAMED else ""
+    return joint.join(listed[:_MOST_NAMED]) + more
+
+
+def _joints(width: int, names: Iterable[str] | None) -> str:
+    return f"{width} dimension(s)" + (f": {_some(names, ', ')}" if names else "")

@@ -1,0 +1,1 @@
+"""`evaluate --snapshots` and `rollout --snapshots`: a training's snapshots, judged and plotted by step."""

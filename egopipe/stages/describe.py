@@ -1,0 +1,96 @@
+"""`egopipe describe`: how a model was made, in words, as data, or as a config that trains it again."""
+
+import json
+import re
+from itertools import groupby
+from typing import Any
+
+from egopipe.base import console
+from egopipe.config.yaml_text import dump_yaml
+from egopipe.layout import RESERVED_RUN_NAMES
+from egopipe.policy.model_file import ModelFile
+from egopipe.report.description import description, step_of
+
+_MACHINE = ("device", "ranks", "precision")
+
+
+def print_description(model: ModelFile) -> None:
+    blocks = []
+    for heading, name, facts in description(model):
+        width = max(len(label) for label, _ in facts)
+        lines = [f"  {label:<{width}}  {' '.join(text.splitlines())}" for label, text in facts]
+        blocks.append("\n".join([f"{heading} {name or ''}".rstrip(), *lines]))
+    print("\n\n".join(blocks))
+
+
+def print_as_json(model: ModelFile) -> None:
+    robots = [
+        {key: value for key, value in each.to_dict().items() if key != "stats"} for each in model.robots
+    ]
+    known = {**model.provenance, "settings": model.settings.training_settings(), "robots": robots}
+    print(json.dumps(known, indent=2))
+
+
+def print_as_config(model: ModelFile) -> None:
+    made, run = model.provenance, _run(model)
+    name = _run_name(made.get("run") or model.settings.model.name)
+    config = {"datasets": _datasets(model), "runs": {name: run}}
+    ranks = f" --devices {made['ranks']}" if made.get("ranks", 1) > 1 else ""
+    notes = [f"egopipe train --run {name} --config THIS_FILE{ranks}"]
+    if step_of(model) < run["train"]["steps"]:
+        run["train"]["snapshot_every"] = step_of(model)
+        notes.append(f"The model is then results/{name}/snapshots/step-{step_of(model)}.ckpt.")
+    notes.append(
+        f"If the recordings are unchanged, `egopipe runs` calls the training {made.get('fingerprint')}."
+    )
+    versions = ", ".join(f"{package} {version}" for package, version in made.get("packages", {}).items())
+    notes.append(f"It was trained on {made.get('device')} in {made.get('precision')}, with {versions}.")
+    if len({tuple(each[key] for key in _MACHINE) for each in made.get("attempts", ())}) > 1:
+        console.warn(
+            "The training went on with other devices than it began with, so a repeat agrees with it "
+            "only to rounding."
+        )
+    print("".join(f"# {' '.join(note.split())}\n" for note in notes) + dump_yaml(config), end="")
+
+
+def _run(model: ModelFile) -> dict[str, Any]:
+    run, files = model.settings.training_settings(), model.provenance.get("files", {})
+    run["train"] |= {
+        "compute_threads": _threads(model),
+        "loggers": [],
+        "snapshot_every": None,
+    }
+    run["model"] |= {key: files.get(file, file) for key, file in model.settings.model.input_files().items()}
+    run["init_from"] = files.get(run["init_from"], run["init_from"])
+    statistics = {name: model.settings.statistics_file(name) for name in model.settings.datasets}
+    run["norm_stats"] = {name: files.get(file, file) for name, file in statistics.items() if file} or None
+    return run
+
+
+def _threads(model: ModelFile) -> int | list[list[int]] | None:
+    """A training that was resumed or extended may have changed its number of threads on the way."""
+    stretches = groupby(model.provenance.get("attempts", ()), key=lambda each: each["threads"])
+    changes = [[next(attempts)["from_step"], count] for count, attempts in stretches]
+    return changes if len(changes) > 1 else model.provenance.get("threads")
+
+
+def _datasets(model: ModelFile) -> dict[str, Any]:
+    datasets = {}
+    for robot in model.robots:
+        if known := model.provenance.get("datasets", {}).get(robot.name):
+            datasets[robot.name] = dict(known["settings"])
+            if known["revision"] and (source := known["settings"]["source"]).startswith("hf://"):
+                datasets[robot.name]["source"] = f"{source.partition('@')[0]}@{known['revision']}"
+        else:
+            datasets[robot.name] = {"source": None, "actions": robot.actions.model_dump(mode="json")}
+            console.warn(
+                f"The file is too old to say where {robot.name} came from, or how it was stored and split. "
+                f"Fill in datasets.{robot.name}, whose `source` is left empty."
+            )
+    return datasets
+
+
+def _run_name(recorded: str) -> str:
+    """A trial of a sweep or an A/B test takes that one's name."""
+    name = re.sub(r"[^\w-]", "_", recorded.split("/")[1] if "/" in recorded else recorded)
+    return f"{name}_again" if name in RESERVED_RUN_NAMES else name

@@ -1,0 +1,124 @@
+"""A fixed model beside recordings that need not be its own: whether they fit, and which it has seen."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from egopipe.base import console
+from egopipe.base.errors import InputError
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.store import Store
+from egopipe.policy.model_file import TrainedModel
+from egopipe.policy.robot import Robot
+from egopipe.stages.train.origin import episode_hash, episodes_trained_on, knows_its_episodes, whole_source
+from egopipe.training.datasets import TrainingSet
+
+_SAME = 0.02  # rates and aspect ratios that are this close differ by rounding
+_NAMES_SHOWN = 6
+_CHANGE_THE_HASH = ("state", "action", "trim_idle")
+
+
+def as_test_set(
+    trained: TrainedModel, cameras: Sequence[str], name: str, settings: DatasetConfig, store: Store
+) -> tuple[TrainingSet, dict[str, Any]]:
+    """Hold out the episodes that the model has not seen, and say what became of the others."""
+    if misfits := list(_misfits(trained.robot, cameras, store)):
+        listed = "".join(f"\n- {misfit}" for misfit in misfits)
+        raise InputError(f"{trained.file} does not fit the dataset {name}:{listed}")
+    _warn_of_small_frames(trained, cameras, name, store)
+    ids = [episode.id for episode in store.episodes]
+    seen, is_known = _seen(trained, name, settings, store)
+    unseen = {id for id in ids if id not in seen}
+    if not is_known:
+        warning = (
+            "The model, or one that it started from, is too old to tell its episodes by their content. So "
+            f"it may have trained on some of those in {name}."
+        )
+    elif seen and unseen:
+        warning = (
+            f"The model trained on {len(seen)} of the {len(ids)} episodes of {name}, which are left out: "
+            f"{_some(seen)}."
+        )
+    elif seen:
+        warning = (
+            f"The model trained on every episode of {name}, so these errors do not show how it does on new "
+            "ones."
+        )
+    else:
+        warning = None
+    facts = {
+        "episodes_are": "training" if not unseen else "unseen" if is_known else "evaluated",
+        "trained_on": seen,
+        "warning": warning,
+    }
+    return TrainingSet(store, trained.robot, 1, set(seen or ids), unseen or set(ids)), facts
+
+
+def _seen(trained: TrainedModel, name: str, settings: DatasetConfig, store: Store) -> tuple[list[str], bool]:
+    made = trained.content.provenance
+    if "datasets" not in made:
+        held_out = made.get("held_out_episodes", {}).get(name)
+        return [each.id for each in store.episodes if held_out and each.id not in held_out], False
+    hashes = episodes_trained_on(made)
+    # Read in another way, the same demonstration has another hash, and only its id can tell.
+    own, ids = settings.model_dump(mode="json"), set()
+    for each in made["datasets"].values():
+        theirs = each["settings"]
+        if theirs["source"] == whole_source(settings.source) and any(
+            theirs[key] != own[key] for key in _CHANGE_THE_HASH
+        ):
+            ids |= set(each["trained_on"])
+    seen = [each.id for each in store.episodes if each.id in ids or episode_hash(each) in hashes]
+    return seen, knows_its_episodes(made)
+
+
+def _warn_of_small_frames(trained: TrainedModel, cameras: Sequence[str], name: str, store: Store) -> None:
+    for camera, size in store.frame_sizes().items():
+        if camera in cameras and max(size) < (side := max(trained.robot.cameras[camera])):
+            console.warn(
+                f"{name} stores {camera} with a longest side of {max(size)}, and the model's own dataset "
+                f"with {side}. That alone can raise the error, so set datasets.{name}.images.size to {side}."
+            )
+
+
+def _misfits(robot: Robot, cameras: Sequence[str], store: Store) -> Iterator[str]:
+    manifest = store.manifest
+    for what, width, names, own_width, own_names in (
+        ("state", robot.state_dim, robot.state_names, store.state_dim or 0, manifest.state_names),
+        ("action", robot.action_dim, robot.action_names, store.action_dim, manifest.action_names),
+    ):
+        if width != own_width:
+            yield (
+                f"The model's {what} has {width} dimensions, and the dataset's {own_width}. Choose the "
+                f"dataset's `{what}` columns."
+            )
+        elif width and names and own_names and list(names) != list(own_names):
+            pairs = [
+                f"{ours} is {theirs}" for ours, theirs in zip(names, own_names, strict=True) if ours != theirs
+            ]
+            how = "are in another order" if sorted(names) == sorted(own_names) else "have other names"
+            yield (
+                f"The joints of the {what} {how}: in the dataset, the model's {_some(pairs)}. Choose and "
+                f"order them with slices in the dataset's `{what}`."
+            )
+    sizes = store.frame_sizes()
+    for camera in cameras:
+        if camera not in sizes:
+            if camera not in robot.sometimes_absent:
+                yield (
+                    f"The model reads the camera {camera}, and the dataset has {', '.join(sizes) or 'none'}."
+                )
+            continue
+        (height, width), (own_height, own_width) = robot.cameras[camera], sizes[camera]
+        if abs(width * own_height / (height * own_width) - 1) > max(_SAME, 1 / min(height, width)):
+            yield (
+                f"The model's {camera} is {height} high and {width} wide, and the dataset's has another "
+                f"shape, {own_height} by {own_width}."
+            )
+    if other := next((each.fps for each in store.episodes if abs(each.fps / robot.fps - 1) > _SAME), None):
+        yield f"The model acts {robot.fps:g} times a second, and the dataset has {other:g} frames a second."
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN} more" * (
+        len(names) > _NAMES_SHOWN
+    )

@@ -1,0 +1,110 @@
+"""What a model file records of how it was made."""
+
+import subprocess
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from egopipe.base.hashes import fingerprint
+from egopipe.base.machine import provenance
+from egopipe.config.runs import RunConfig
+from egopipe.data.store import StoredEpisode
+from egopipe.data.store.manifest import column_file
+from egopipe.layout import local_source
+from egopipe.plan.artifacts import Recipe
+from egopipe.policy.model_file import read_provenance
+from egopipe.stages.convert.step import source_hash
+from egopipe.stages.train.catalog import timestamp
+from egopipe.stages.train.step import input_path
+from egopipe.training.datasets import TrainingSet
+
+if TYPE_CHECKING:
+    from egopipe.stages.dag import Dag
+
+_OF_AN_ATTEMPT = ("device", "ranks", "threads", "precision", "git_commit", "git_modified")
+
+
+def origin(dag: "Dag", run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> dict[str, Any]:
+    """The part of the provenance that is the same at every step."""
+    settings = dag.run(run)
+    start = settings.init_from and read_provenance(input_path(dag, settings.init_from))
+    return provenance(["torch", "numpy"]) | {
+        "run": run,
+        "fingerprint": recipe.fingerprint,
+        "seed": settings.train.seed,
+        "inputs": dict(recipe.inputs),
+        "files": _files(dag, settings),
+        "datasets": {each.robot.name: _dataset(dag, each) for each in sets},
+        "held_out_episodes": {each.robot.name: sorted(each.held_out_ids) for each in sets},
+        "inherited_episodes": sorted(episodes_trained_on(start or {})),
+        "inherits_unknown_episodes": bool(settings.init_from) and not knows_its_episodes(start or {}),
+    }
+
+
+def at_step(origin: Mapping[str, Any], step: int, attempts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """The whole provenance of the model after a step. `attempts` are the processes that took the steps."""
+    earlier = [dict(each) for each in attempts if each["from_step"] < step] or [*map(dict, attempts)]
+    latest = {key: earlier[-1][key] for key in _OF_AN_ATTEMPT} if earlier else {}
+    return {**origin, **latest, "date": timestamp(), "step": step, "attempts": earlier}
+
+
+def episode_hash(episode: StoredEpisode) -> str:
+    """Identify a demonstration by its actions and states, whatever it is called and however it is stored."""
+    files = episode.record.files
+    return fingerprint(
+        [files[name].sha256 for name in map(column_file, ("action", "state")) if name in files]
+    )
+
+
+def episodes_trained_on(recorded: Any) -> set[str]:
+    """The hashes of those that a model has seen, also through the model that it started from."""
+    own = (digest for each in recorded.get("datasets", {}).values() for digest in each["trained_on"].values())
+    return {*own, *recorded.get("inherited_episodes", ())}
+
+
+def knows_its_episodes(recorded: Any) -> bool:
+    """A model of release 0.1 does not, and so neither does one that started from it."""
+    return "datasets" in recorded and not recorded["inherits_unknown_episodes"]
+
+
+def whole_source(source: str) -> str:
+    """A source as it can be named from any folder."""
+    return str(path.resolve()) if (path := local_source(source)) else source
+
+
+def project_commit() -> dict[str, Any]:
+    """The commit of the repository that the project lies in, and whether a tracked file differs from it."""
+    command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    try:
+        lines = subprocess.run(command, capture_output=True, check=True, timeout=60).stdout.splitlines()
+    except (OSError, subprocess.SubprocessError):
+        lines = []
+    commit = next((line.split()[-1].decode() for line in lines if line.startswith(b"# branch.oid")), "")
+    if not commit.isalnum():  # there is no repository, or it has no commit yet
+        return {"git_commit": None, "git_modified": None}
+    return {"git_commit": commit, "git_modified": any(not line.startswith(b"#") for line in lines)}
+
+
+def _dataset(dag: "Dag", dataset: TrainingSet) -> dict[str, Any]:
+    name, about = dataset.robot.name, dataset.store.manifest.about
+    settings = dag.config.dataset(name)
+    return {
+        "settings": settings.model_dump(mode="json") | {"source": whole_source(settings.source)},
+        "format": about.get("format"),
+        "revision": about.get("revision"),
+        "source_hash": source_hash(dag.step("convert", name)),
+        "frames": sum(map(len, dataset.store.episodes)),
+        "trained_on": {
+            each.id: episode_hash(each) for each in dataset.store.episodes if each.id in dataset.training_ids
+        },
+        "skipped": {each["episode"]: each["fault"] for each in about.get("skipped", ())},
+    }
+
+
+def _files(dag: "Dag", run: RunConfig) -> dict[str, str]:
+    """The absolute path of each file that the settings name, by the text that names it."""
+    named = {
+        file: input_path(dag, file) for file in (run.init_from, *map(run.statistics_file, run.shares)) if file
+    }
+    named |= {file: Path(file).expanduser() for file in run.model.input_files().values()}
+    return {file: str(path.resolve()) for file, path in named.items() if path.exists()}

@@ -1,0 +1,110 @@
+"""The model files that a running training writes, its record, and what they cost on the disk."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from egopipe.base import console
+from egopipe.base.errors import Diverged
+from egopipe.base.files import size_text
+from egopipe.base.hashes import sha256_of
+from egopipe.plan.steps import Build
+from egopipe.policy.model_file import ModelFile, write_model_file
+from egopipe.stages.train.catalog import timestamp, write_record
+from egopipe.stages.train.origin import at_step, project_commit
+from egopipe.stages.train.snapshots import note_snapshot, show_snapshots, snapshot_path
+from egopipe.training.loop import TrainingLoop
+from egopipe.training.parallel import gathered
+from egopipe.training.trainer import Trainer
+
+
+class ModelWriter:
+    """Makes the model files of a running training, and keeps its record. Every rank makes each call."""
+
+    def __init__(
+        self,
+        loop: TrainingLoop,
+        build: Build,
+        origin: Mapping[str, Any],
+        earlier: Sequence[Mapping[str, Any]],
+    ) -> None:
+        self._trainer, self._build, self._origin, self._start = loop.trainer, build, origin, loop.steps_saved
+        world = loop.trainer.world
+        attempt = {
+            "started": timestamp(),
+            "device": world.device_name,
+            "ranks": world.size,
+            "precision": "bfloat16" if loop.trainer.bfloat16 else "float32",
+            **project_commit(),
+        }
+        self._attempts = [each for each in earlier if each["from_step"] < self._start]
+        if self._start < loop.trainer.run.train.steps or not self._attempts:
+            self._attempts += [
+                {"from_step": step, "threads": count, **attempt} for step, count in loop.threads.items()
+            ]
+
+    def begin(self) -> None:
+        if self._trainer.world.is_main:
+            self.record()
+            show_snapshots(self._build.work)
+            _announce_the_disk_cost(self._trainer, self._start, self._build.work)
+
+    def record(self, **facts: int) -> None:
+        if self._trainer.world.is_main:
+            write_record(self._build.work, self._build.recipe, attempts=self._attempts, **facts)
+
+    def snapshot(self, step: int) -> None:
+        model = self.at(step)
+        if self._trainer.world.is_main:
+            write_snapshot(self._build.work, step, model)
+
+    def at(self, step: int) -> ModelFile:
+        trainer = self._trainer
+        weights = gathered(trainer.model.state_dict(), trainer.world)
+        broken = [name for name, tensor in weights.items() if not tensor.isfinite().all()]
+        if trainer.world.any(bool(broken))[0]:  # only the main rank has the weights
+            last = "The last step" if step == trainer.run.train.steps else f"Step {step}"
+            what = broken[0] if broken else "a weight"
+            raise Diverged(f"{last} left {what} not finite, so no model is written. Lower train.lr.", step)
+        compiled = {"compilation": trainer.compilation.summary()}
+        return ModelFile(
+            settings=trainer.run,
+            robots=[dataset.robot for dataset in trainer.sets],
+            state_dict=weights,
+            ema=gathered(trainer.optimizer.average, trainer.world),
+            assets=trainer.model.assets(),
+            provenance=at_step(self._origin, step, self._attempts) | compiled,
+        )
+
+
+def write_snapshot(work: Path, step: int, model: ModelFile) -> None:
+    """One that is there already stays, since someone may have tried it on a robot."""
+    if not (path := snapshot_path(work, step)).exists():
+        write_model_file(path, model)
+        note_snapshot(work, step, sha256_of(path))
+        console.record(f"step {step}: wrote a snapshot")
+    show_snapshots(work)
+
+
+def _announce_the_disk_cost(trainer: Trainer, start: int, work: Path) -> None:
+    settings = trainer.run.train
+    sizes = {name: each.numel() * each.element_size() for name, each in trainer.tensors().items()}
+    checkpoint = sum(sizes.values())
+    model = sum(size for name, size in sizes.items() if name.startswith(("model/", "ema/")))
+    every = settings.snapshot_every
+    snapshots = settings.steps // every - start // every if every else 0
+    parts = [f"{snapshots:,} snapshot(s) of {size_text(model)} each"] * bool(every)
+    parts.append(f"a model of {size_text(model)} with its copy in the history")
+    parts.append(
+        f"checkpoints of {size_text(checkpoint)}"
+        + ", of which one stays so that the run can be extended" * settings.extendable
+    )
+    needed = (snapshots + 2) * model + (settings.keep + 1 + settings.extendable) * checkpoint
+    free = shutil.disk_usage(work).free
+    console.notice(f"Disk: up to {size_text(needed)}, for {'; '.join(parts)}.")
+    if needed > free:
+        console.warn(
+            f"Only {size_text(free)} is free in {work}. Make room, raise train.snapshot_every, or lower "
+            "train.keep."
+        )

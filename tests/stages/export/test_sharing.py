@@ -1,0 +1,124 @@
+"""The model card, and the way to the hub and back. The real hub client talks to the stand-in hub."""
+
+import json
+import re
+
+import pytest
+from huggingface_hub import constants
+
+from egopipe import load_policy
+from egopipe.base.errors import InputError
+from tests.support.stand_in_hub import ModelRepository, serving
+from tests.support.training import largest_difference
+
+pytestmark = pytest.mark.usefixtures("no_report")
+MODEL, ADDRESS = "results/small/model.ckpt", "hf://lab/arm"
+
+
+@pytest.fixture(autouse=True)
+def hub(monkeypatch, tmp_path):
+    with serving() as server:
+        own = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_TOKEN_PATH": str(tmp_path / "no token"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_XET": True,
+        }
+        for name, value in own.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", server.token)
+        yield server
+
+
+def upload(project, *options, status=0):
+    return project.say("export", "--run=small", f"--out={ADDRESS}", *options, status=status)
+
+
+def test_the_card_says_how_the_model_was_made_and_hides_the_machine_s_folders(small):
+    small.edit("datasets.coded.task", "`lift` <img src=x>\n# [it](there)")
+    small.say("export", "--run=small", "--out=shared")
+    card = (small.root / "shared/README.md").read_text()
+
+    assert (small.root / "shared/model.ckpt").read_bytes() == (small.root / MODEL).read_bytes()
+    assert card.startswith("---\nlibrary_name: egopipe\npipeline_tag: robotics\n")
+    assert "- episodes trained on: `3 (0, 2, 3)`" in card
+    assert "- source: `coded`" in card
+    assert str(small.root.parent) not in card
+    assert "<img" in card
+    assert not re.search(r"<img|\]\(", re.sub(r"(`+).*?(?<!`)\1(?!`)", "", card))
+
+
+def test_an_upload_is_private_and_comes_back_by_its_address(small, hub):
+    assert "private" in upload(small)
+    repository, first = hub.models["lab/arm"], (small.root / MODEL).read_bytes()
+    assert repository.private
+    assert repository.commits[-1]["model.ckpt"] == first
+    assert f'load_policy("{ADDRESS}")'.encode() in repository.commits[-1]["README.md"]
+
+    first_commit, earlier = repository.head, load_policy(small.root / MODEL)._model.state_dict()
+    upload(small, "--set=runs.small.train.seed=1")
+    later = load_policy(small.root / MODEL)._model.state_dict()
+    assert largest_difference(earlier, later) > 0
+    assert largest_difference(load_policy(ADDRESS)._model.state_dict(), later) == 0
+    assert largest_difference(load_policy(f"{ADDRESS}@{first_commit}")._model.state_dict(), earlier) == 0
+
+    (small.root / "notes").mkdir()
+    small.say("evaluate", f"--checkpoint={ADDRESS}", "--dataset=coded", "--out=judged", folder="notes")
+    assert json.loads((small.root / "notes/judged/eval.json").read_text())["datasets"]["coded"][
+        "episodes"
+    ] == ["1"]
+    assert re.search(r"train.seed +1\n", small.say("describe", ADDRESS))
+    assert list(small.root.glob("hf:*")) + list(small.root.glob(".egopipe-export-*")) == []
+
+
+def test_only_public_makes_a_repository_public(small, hub, steps_taken):
+    hub.models["lab/arm"] = ModelRepository(private=False)
+    assert "exists and is public" in upload(small, status=2)
+    assert steps_taken == []
+
+    del hub.models["lab/arm"]
+    upload(small, "--public")
+    assert not hub.models["lab/arm"].private
+
+
+def test_a_repository_with_other_files_is_left_alone(small, hub):
+    hub.models["lab/arm"] = ModelRepository(True, [{"README.md": b"mine"}])
+    assert "already holds other things, such as README.md" in upload(small, status=2)
+    assert len(hub.models["lab/arm"].commits) == 1
+
+
+def test_another_format_takes_the_place_of_the_earlier_export(project, hub):
+    project.say("export", "--run=pi05", f"--out={ADDRESS}")
+    project.say("export", "--run=pi05", f"--out={ADDRESS}", "--format=lerobot", "--nonstandard")
+    files = hub.models["lab/arm"].commits[-1]
+    assert {"model.safetensors", "README.md"} <= files.keys()
+    assert "model.ckpt" not in files
+    with pytest.raises(InputError, match=r"has no model\.ckpt"):
+        load_policy(ADDRESS)
+
+
+def test_a_missing_login_is_found_before_training(small, steps_taken, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_another")
+    assert "hf auth login" in upload(small, status=2)
+    assert steps_taken == []
+
+
+@pytest.mark.parametrize(
+    ("address", "words"),
+    [("hf://lab/absent", "does not exist, or is private"), ("hf://lab", "Write hf://owner/name")],
+)
+def test_a_wrong_address_is_named(address, words):
+    with pytest.raises(InputError, match=words):
+        load_policy(address)
+
+
+def test_a_card_that_was_edited_on_the_hub_can_be_found_again(small, hub):
+    upload(small)
+    repository = hub.models["lab/arm"]
+    repository.commits.append(repository.commits[-1] | {"README.md": b"mine"})
+    edited = repository.head
+    assert edited in upload(small, "--set=runs.small.train.seed=1")
