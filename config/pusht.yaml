@@ -14,7 +14,8 @@ datasets:
 runs:
   pusht:
     datasets: {pusht: 1.0}
-    model: {name: compact}
+    # The demonstrations end short of success, so the policy should not learn to stop where they do.
+    model: {name: compact, mask_padded_steps: true}
     normalization: zscore
-    train: {steps: 3000}
+    train: {steps: 3600, schedule: wsd, decay_share: 0.7}
     rollout: {env: pusht, episodes: 500, seed: 100000, execute: 8}

@@ -10,19 +10,19 @@ EARLIEST_TIME = 0.001
 SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
 
 
-def draw_time(shape: int | tuple[int, ...], generator: torch.Generator) -> Tensor:
-    """Draw float32 times on the CPU, from Beta(1.5, 1), which favours the noisy end."""
-    beta = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") ** (2 / 3)
+def draw_time(shape: int | tuple[int, ...], generator: torch.Generator, alpha: float = 1.5) -> Tensor:
+    """Draw float32 times on the CPU, from Beta(alpha, 1). Above 1, that favours the noisy end."""
+    beta = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") ** (1 / alpha)
     return EARLIEST_TIME + (1 - EARLIEST_TIME) * beta
 
 
 def draw(
-    samples: int, noise_shape: tuple[int, ...], generator: torch.Generator, count: int = 1
+    samples: int, noise_shape: tuple[int, ...], generator: torch.Generator, count: int = 1, alpha: float = 1.5
 ) -> dict[str, Tensor]:
     """Draw `noise` and `time` for `PolicyModel.draw`. A `count` above 1 adds an axis after the samples'."""
     rows = (samples,) if count == 1 else (samples, count)
     noise = torch.randn(*rows, *noise_shape, generator=generator)
-    return {"noise": noise, "time": draw_time(rows, generator)}
+    return {"noise": noise, "time": draw_time(rows, generator, alpha)}
 
 
 def for_each_draw(values: Tensor, draws: Mapping[str, Tensor]) -> Tensor:

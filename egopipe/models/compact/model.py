@@ -1,7 +1,7 @@
 """The networks of `compact`: keypoints from each camera, and an MLP that turns noise into an action chunk."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import cast
 
@@ -17,12 +17,22 @@ from egopipe.models.interface import Embodiment, Example, Observation, PolicyMod
 _TIME_FREQUENCIES = 8
 # Near the data, a small error in a predicted chunk is a huge one in its velocity. It counts as at this time.
 _LEAST_WEIGHTED_TIME = 0.2
+_STRIDE = 8  # pixels between two places of an encoder's last feature map
 _FRAME_EDGE = 2.5  # a keypoint's coordinate there, for about the spread of a normalized state
 
 
 def _convolution(inputs: int, outputs: int, side: int, stride: int, padding: int) -> nn.Sequential:
     convolution = nn.Conv2d(inputs, outputs, side, stride, padding, bias=False)
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
+
+
+def _shifted(images: Tensor, shift: Tensor) -> Tensor:
+    """The border repeats. All frames share the shift, since one for each takes several times as long."""
+    side, device = images.shape[-1], images.device
+    rows, columns = (torch.arange(side, device=device) + shift[:, None]).clamp(0, side - 1)
+    values = (rows[:, None] * side + columns)[..., None] * 3 + torch.arange(3, device=device)
+    moved = images.permute(0, 2, 3, 1).flatten(1).index_select(1, values.flatten())
+    return moved.unflatten(1, (side, side, 3)).permute(0, 3, 1, 2)
 
 
 class KeypointEncoder(nn.Module):
@@ -38,15 +48,24 @@ class KeypointEncoder(nn.Module):
         )
         self.scores = nn.Conv2d(channels, settings.keypoints, 1, bias=False)
 
-    def forward(self, images: Tensor) -> Tensor:
-        """Take (N, 3, H, W) to (N, 2 * keypoints)."""
+    def forward(self, images: Tensor, shift: Tensor | None = None) -> Tensor:
+        """Take (N, 3, S, S) to (N, 2 * keypoints).
+
+        `shift` has the rows and columns by which to look aside. The convolutions then meet other patches and
+        cannot learn frames by heart, while the keypoints stay where they truly are.
+        """
+        if shift is not None:
+            images = _shifted(images, shift)
         features = self.halve(self.patches(images.contiguous(memory_format=torch.channels_last)))
         for block in self.blocks:
             features = features + block(features)
         scores = self.scores(features).float()
         sides = [torch.linspace(-_FRAME_EDGE, _FRAME_EDGE, n, device=images.device) for n in scores.shape[2:]]
         with torch.autocast(images.device.type, enabled=False):
-            return (scores.flatten(2).softmax(2) @ torch.cartesian_prod(*sides)).flatten(1)
+            keypoints = scores.flatten(2).softmax(2) @ torch.cartesian_prod(*sides)
+        if shift is not None:
+            keypoints = keypoints + shift * (2 * _FRAME_EDGE / (_STRIDE * (len(sides[0]) - 1)))
+        return keypoints.flatten(1)
 
 
 class Block(nn.Module):
@@ -95,7 +114,12 @@ class Compact(PolicyModel):
         return self._ends(embodiment).embodiment.cameras
 
     def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
-        return flow.draw(samples, self.noise_shape(embodiment), generator, self.settings.noise_draws)
+        draws = flow.draw(
+            samples, self.noise_shape(embodiment), generator, self.settings.noise_draws, alpha=1
+        )
+        if most := self.settings.shift:
+            draws["shift"] = torch.randint(-most, most + 1, (samples, 2), generator=generator)
+        return draws
 
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
         own = self._ends(embodiment).embodiment
@@ -145,14 +169,19 @@ class Compact(PolicyModel):
             self.settings.check_prompt(prompt, list(self._tasks))
         return self._tasks.get(prompt, 0)
 
-    def _encode(self, observation: Observation) -> Tensor:
+    def _encode(self, observation: Observation, shift: Tensor | None = None) -> Tensor:
         ends = self._ends(observation.embodiment)
         cameras = zip(ends.embodiment.cameras, ends.encoders, strict=True)
-        seen = [observation.state.flatten(1), *(self._keypoints(observation, *each) for each in cameras)]
+        seen = [
+            observation.state.flatten(1),
+            *(self._keypoints(observation, name, partial(encoder, shift=shift)) for name, encoder in cameras),
+        ]
         task = functional.embedding(observation.context["task"], self.task_table)
         return self.trunk(ends.observation_in(torch.cat(seen, dim=1)) + task)[:, None]
 
-    def _keypoints(self, observation: Observation, camera: str, encoder: nn.Module) -> Tensor:
+    def _keypoints(
+        self, observation: Observation, camera: str, encoder: Callable[[Tensor], Tensor]
+    ) -> Tensor:
         """Absent frames give zeros. They are left out of the encoder, so that they do not skew batch norm."""
         images, rows = observation.images.get(camera), observation.context.get(f"rows/{camera}")
         state, settings = observation.state, self.settings
@@ -177,7 +206,8 @@ class Compact(PolicyModel):
 
     def _losses(self, example: Example) -> Tensor:
         ends = self._ends(example.observation.embodiment)
-        velocity_at = partial(self._velocity, ends, self._encode(example.observation))
+        shift = example.draws["shift"][0] if self.training and self.settings.shift else None
+        velocity_at = partial(self._velocity, ends, self._encode(example.observation, shift))
         is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
         losses = flow.matching_losses(velocity_at, example.actions, example.draws, is_pad)
         if not ends.predicts_velocity:

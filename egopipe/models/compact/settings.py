@@ -24,7 +24,7 @@ TRAIN: dict[str, Any] = {
     "final_lr_share": 0.0,
     "warmup_steps": 50,
     "betas": (0.9, 0.99),
-    "weight_decay": 0.05,
+    "weight_decay": 0.1,
     "ema": None,
 }
 
@@ -49,8 +49,10 @@ class CompactSettings(ModelSettings):
     """Consecutive frames and states that the model sees. More let it see motion, and also copy its past."""
     noise_draws: NoiseDraws = 4
     """Noisy chunks that each encoded observation is trained on."""
+    shift: Annotated[Integer, Field(ge=0, le=1024)] = 4
+    """Training moves the frames by up to this many pixels, and moves the keypoints back."""
     mask_padded_steps: bool = False
-    """Leave steps past an episode's end out of the loss. Otherwise it learns to stop where episodes do."""
+    """Leave steps past an episode's end out of the loss. They teach the policy to hold still there."""
     sampling_steps: Count = Field(default=10, le=10_000)
     """Euler steps from noise to an action chunk."""
     temperature: Annotated[NotNegative, Field(le=1)] = 0.3

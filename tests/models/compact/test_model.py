@@ -170,3 +170,31 @@ def test_the_numerics_check_reaches_behind_the_layers_that_start_at_zero():
     wake_zero_layers(model)
     model([example_for(model, robot, robot.cameras)])[0][0].sum().backward()
     assert [name for name, weight in model.named_parameters() if not weight.grad.any()] == []
+
+
+@pytest.mark.setting("runs.*.model.shift")
+def test_a_shift_shows_other_pixels_and_leaves_the_keypoints_in_place():
+    torch.manual_seed(0)
+    encoder, images, seen = KeypointEncoder(CompactSettings()).eval(), torch.zeros(1, 3, 96, 96), []
+    images[0, :, 32:48, 32:48] = torch.rand(3, 16, 16)
+    encoder.patches.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    with torch.no_grad():
+        encoder.scores.weight.fill_(100)
+        moved, still = encoder(images, torch.tensor([8, -16])), encoder(images)
+    torch.testing.assert_close(seen[0], images.roll((-8, 16), dims=(2, 3)))
+    torch.testing.assert_close(moved, still, atol=1e-3, rtol=0)
+
+    settings, robot = CompactSettings(shift=2), make_robot()
+    model = settings.build([robot.embodiment], settings.fetch_assets([""]))
+    assert model.draw(robot.name, 100, torch.Generator())["shift"].unique().tolist() == [-2, -1, 0, 1, 2]
+
+
+@pytest.mark.parametrize("masks", [False, True])
+def test_masked_steps_leave_the_loss(masks):
+    settings, robot = CompactSettings(mask_padded_steps=masks), make_robot(cameras={}, **PLAIN)
+    model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks))
+    torch.nn.init.zeros_(model.ends[0].actions_out.bias)  # so that it predicts zeros
+    example = example_for(model, robot, [])
+    example.action_is_pad[:, 3:] = True
+    errors = (example.draws["noise"] - example.actions[:, None]).square()[:, :, : 3 if masks else 4]
+    torch.testing.assert_close(model([example])[0][0], errors.mean(dim=(1, 2, 3)))
