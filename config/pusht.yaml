@@ -2,7 +2,7 @@
 #   pip install 'egopipe[sim]'
 #   snakemake --cores 8 results/pusht/rollout.html --configfile config/pusht.yaml
 datasets:
-  pusht:
+  pusht: &recordings
     # From https://diffusion-policy.cs.columbia.edu/data/training/pusht.zip
     source: pusht/pusht_cchi_v7_replay.zarr
     state: ["state[0:2]"]  # the agent's position; the rest is the block's pose, which the policy must not see
@@ -10,12 +10,47 @@ datasets:
     actions: {horizon: 16, delta: "0-1"}
     stats: {per_step: true}
     holdout: 0.02
+  pusht_jpeg:
+    <<: *recordings
+    images: {codec: jpeg}
 
 runs:
+  # The demonstrations end short of success. `mask_padded_steps` keeps a policy from learning to stop there.
   pusht:
     datasets: {pusht: 1.0}
-    # The demonstrations end short of success, so the policy should not learn to stop where they do.
     model: {name: compact, mask_padded_steps: true}
     normalization: zscore
     train: {steps: 3600, schedule: wsd, decay_share: 0.7}
-    rollout: {env: pusht, episodes: 500, seed: 100000, execute: 8}
+    rollout: &protocol {env: pusht, episodes: 500, seed: 100000, execute: 8}
+  pusht_hpt:
+    datasets: {pusht: 1.0}
+    model: {name: hpt, size: tiny, noise_draws: 2, mask_padded_steps: true}
+    normalization: zscore
+    augment: {enabled: false}
+    train: &recipe
+      steps: 2500
+      batch_size: 64
+      optimizer: muon
+      lr: 4e-3
+      schedule: wsd
+      decay_share: 0.7
+      final_lr_share: 0.0
+      warmup_steps: 50
+      ema: null
+    rollout: *protocol
+  pusht_pi05:
+    datasets: {pusht: 1.0}
+    # Without `mask_padded_dims`, 30 of the 32 dimensions in the loss are padding.
+    model: {name: pi05, size: tiny, state_in_prompt: false, mask_padded_steps: true, mask_padded_dims: true}
+    normalization: zscore
+    augment: {enabled: false}
+    train: {<<: *recipe, steps: 3000}
+    rollout: *protocol
+
+abtests:
+  jpeg:  # Does a JPEG store cost success against the raw one?
+    run: pusht
+    metric: success_rate
+    seeds: 3
+    both: {train.steps: 800, rollout.episodes: 150}
+    b: {datasets: pusht_jpeg}

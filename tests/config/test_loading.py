@@ -158,7 +158,8 @@ def test_the_full_config_takes_nothing_from_the_default():
 
 def test_the_push_t_config_hides_the_blocks_pose_from_the_policy():
     config = load_config([packaged_project() / "config/pusht.yaml"]).config
-    assert (list(config.runs), config.dataset("pusht").state) == (["pusht"], ("state[0:2]",))
+    assert list(config.runs) == ["pusht", "pusht_hpt", "pusht_pi05"]
+    assert {config.dataset(name).state for name in config.datasets} == {("state[0:2]",)}
 
 
 def test_a_snapshot_gives_back_any_text(tmp_path):
