@@ -89,7 +89,7 @@ def test_force_computes_that_stage_alone_and_keeps_the_earlier_result(cheap):
     assert cheap.contents() == {first, second, third}
     assert len({first, second, third}) == 3
     assert trained(cheap) == third
-    assert cheap.states()["evaluate base"] == "stale: the model changed"
+    assert cheap.states()["evaluate base"].startswith("stale: the model changed (the earlier result is ")
 
 
 def test_an_interrupted_force_leaves_the_result_current(cheap):

@@ -77,7 +77,10 @@ def test_image_settings_redo_images_and_training_but_not_statistics(project):
 
 
 def test_a_changed_and_an_added_episode_are_all_that_is_converted(project):
+    videos = {path: path.read_bytes() for path in project.source.rglob("*.mp4")}
     write_lerobot(project.source, (*LENGTHS, 6))
+    for path, content in videos.items():  # x264 does not always give the same bytes twice
+        path.write_bytes(content)
     table = table_file(project.source, 2)
     times = table.stat()
     edit_table(table, lambda columns: columns["action"][3].__setitem__(2, 0.25))

@@ -146,9 +146,7 @@ def test_several_draws_give_the_mean_of_their_separate_losses(project, name):
     (_, micro_batches) = trainer.inputs(0, 2)
     trainer.step(0, micro_batches)  # so that no layer is still at zero
     example, model = micro_batches[0][0].example(trainer.model.image_size), trainer.model.eval()
-    separately = [
-        model([replace(example, draws={key: each[:, draw] for key, each in example.draws.items()})])[0][0]
-        for draw in range(3)
-    ]
+    one_by_one = [{key: example.draws[key][:, draw] for key in ("noise", "time")} for draw in range(3)]
+    separately = [model([replace(example, draws=draws)])[0][0] for draws in one_by_one]
     assert not torch.allclose(separately[0], separately[1])
     torch.testing.assert_close(model([example])[0][0], sum(separately) / 3)

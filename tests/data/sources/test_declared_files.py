@@ -193,7 +193,7 @@ def test_results_that_are_the_source_are_refused(tmp_path):
 
 def test_stored_episodes_inside_the_source_are_not_taken_for_egoverse(tmp_path):
     source = egoverse(tmp_path / "data/d")
-    for results in (source / "first", source / "second", source):
+    for results in (source / "first", source / "second"):
         assert [each.id for each in convert(source, results=results).episodes] == ["a", "b"]
         assert is_current(source, results)
     with pytest.raises(InputError, match="never writes among recordings"):

@@ -5,7 +5,6 @@ import pytest
 from egopipe.base.errors import InputError
 from egopipe.config.loading import load_config
 from egopipe.layout import packaged_project
-from egopipe.stages.abtest import step as plan_abtest
 from egopipe.stages.abtest.arms import resolve_arms
 from egopipe.stages.abtest.step import AbTest
 from egopipe.stages.dag import Dag
@@ -107,7 +106,7 @@ def test_no_more_trials_run_at_once_than_the_machine_holds(
     monkeypatch, gpus, device, cores, at_once, threads
 ):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
-    monkeypatch.setattr(plan_abtest, "usable_cores", lambda: 4)
+    monkeypatch.setattr("egopipe.stages.trials.usable_cores", lambda: 4)
     loaded = loaded_with(both={"train.device": device})
     test = AbTest(Dag(loaded), "t")
     assert (test.trials_at_once(cores), test.trial_threads(cores)) == (at_once, threads)

@@ -10,7 +10,7 @@ from egopipe import load_policy
 from egopipe.cli.new_project import init_project
 from tests.support.projects import Project
 
-EPISODES, SEED = 16, 7000
+EPISODES, SEED = 32, 7000
 
 
 def score_of_doing_nothing(seed):
@@ -24,7 +24,7 @@ def test_a_brief_training_clearly_beats_doing_nothing(tmp_path, recordings):
     init_project(tmp_path, None)
     project = Project(tmp_path)
     project.config = tmp_path / "config/pusht.yaml"
-    project.edit("datasets.pusht.source", str(recordings / "pusht.zarr"))
+    project.edit("datasets.pusht.source", str(recordings / "pusht_full.zarr.zip"))
     project.edit("runs.pusht.model.width", 128)
     project.edit("runs.pusht.train", {"steps": 400, "batch_size": 48})
     project.edit("runs.pusht.rollout", {"env": "pusht", "episodes": EPISODES, "seed": SEED})

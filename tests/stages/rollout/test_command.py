@@ -154,7 +154,7 @@ def test_what_the_environment_leaves_open_is_said(command):
 def test_a_file_of_the_user_is_left_alone(command, name):
     Path("out").mkdir()
     Path("out", name).write_text("mine")
-    assert f"{name} is not as a rollout wrote it" in command(status=2)
+    assert f"{name} is not as `egopipe rollout` wrote it" in command(status=2)
     assert {path.name: path.read_text() for path in Path("out").iterdir()} == {name: "mine"}
 
 
