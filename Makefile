@@ -5,7 +5,7 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run install test test-slow test-peers test-install gpu lint bench reference
+.PHONY: run install test test-slow test-long test-peers test-install gpu lint bench reference
 
 run: $(INSTALLED)
 	$(BIN)/snakemake --cores 8 results/pi05/model.ckpt
@@ -16,7 +16,10 @@ test: $(INSTALLED)
 	$(PYTEST) -m "not slow and not peer and not install"
 
 test-slow: $(INSTALLED)
-	$(PYTEST) -m "slow and not peer"
+	$(PYTEST) -m "slow and not long and not peer"
+
+test-long: $(INSTALLED)
+	$(PYTEST) -m long
 
 test-peers: .venv-peers/.installed .venv-openpi/.installed
 	.venv-peers/bin/pytest -q -m peer tests/peers

@@ -20,6 +20,7 @@ def imported_by(project, *arguments):
     return set(re.findall(r"\| +(\w+)$", output, re.MULTILINE))
 
 
+@pytest.mark.slow
 def test_each_command_imports_only_what_it_needs(project):
     assert not imported_by(project, "--help") & {"numpy", "pydantic", "torch", "jax"}
     assert not imported_by(project, "status") & {"torch", "jax", "av"}

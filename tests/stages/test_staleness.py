@@ -46,6 +46,7 @@ def test_a_repeat_or_an_irrelevant_edit_computes_nothing(project):
     assert NOTHING in project.snakemake("--cores", "2")
 
 
+@pytest.mark.slow
 def test_a_learning_rate_retrains_and_undoing_it_brings_the_model_back(project, capsys):
     first = (project.root / MODEL).read_bytes()
     project.edit("runs.pi05.train.lr", 2e-3)
@@ -61,6 +62,7 @@ def test_a_learning_rate_retrains_and_undoing_it_brings_the_model_back(project, 
     assert (project.root / MODEL).read_bytes() == first
 
 
+@pytest.mark.slow
 def test_action_settings_and_the_split_redo_statistics_and_training(project):
     for edit in ("{actions: {delta: '0-1'}}", "{holdout: 0.5}"):
         assert project.scheduled("--config", f"datasets={{coded: {edit}}}") == {"normstats", "train"}
@@ -69,6 +71,7 @@ def test_action_settings_and_the_split_redo_statistics_and_training(project):
         assert rules_in(project.snakemake()) == {"normstats", "train"}
 
 
+@pytest.mark.slow
 def test_image_settings_redo_images_and_training_but_not_statistics(project):
     assert project.scheduled("--config", "datasets={coded: {images: {codec: raw}}}") == {"convert", "train"}
     project.edit("datasets.coded.images.size", 32)
@@ -76,6 +79,7 @@ def test_image_settings_redo_images_and_training_but_not_statistics(project):
         assert rules_in(project.snakemake()) == {"convert", "train"}
 
 
+@pytest.mark.slow
 def test_a_changed_and_an_added_episode_are_all_that_is_converted(project):
     videos = {path: path.read_bytes() for path in project.source.rglob("*.mp4")}
     write_lerobot(project.source, (*LENGTHS, 6))
@@ -99,6 +103,7 @@ def test_touching_and_moving_compute_nothing(project, tmp_path):
     assert NOTHING in moved.snakemake()
 
 
+@pytest.mark.slow
 def test_a_new_readme_in_the_source_computes_nothing(project):
     (project.source / "README.md").write_text("Recorded on a Tuesday.")
     with computes(project):
@@ -106,6 +111,7 @@ def test_a_new_readme_in_the_source_computes_nothing(project):
     assert NOTHING in project.snakemake()
 
 
+@pytest.mark.slow
 def test_an_edit_is_noticed_without_snakemakes_records(project):
     shutil.rmtree(project.root / ".snakemake")
     os.utime(project.root / MODEL, (2**32, 2**32))  # as after a copy from a machine whose clock is ahead
@@ -115,6 +121,7 @@ def test_an_edit_is_noticed_without_snakemakes_records(project):
     assert trained_with(project)["seed"] == 1
 
 
+@pytest.mark.slow
 def test_a_stage_run_by_hand_does_not_pass_for_current(project):
     assert project.call("train", "--run", "pi05", "--set", "runs.pi05.train.steps=2") == 0
     with computes(project):
@@ -127,6 +134,7 @@ def test_a_stage_run_by_hand_does_not_pass_for_current(project):
     assert trained_with(project)["steps"] == 2
 
 
+@pytest.mark.slow
 def test_a_killed_retraining_keeps_the_old_model_and_resumes(project):
     first = (project.root / MODEL).read_bytes()
     project.edit("runs.pi05.train.steps", 30)
@@ -152,11 +160,13 @@ def test_a_failed_retraining_keeps_the_old_model(project):
     assert (project.root / MODEL).read_bytes() == first
 
 
+@pytest.mark.slow
 def test_without_a_target_every_run_is_trained_and_several_targets_work(project):
     assert rules_in(project.run("snakemake", "--dry-run")) == {"train", "all"}
     assert project.scheduled("results/hpt/profile.json", "results/pi05/eval.json") == {"profile", "evaluate"}
 
 
+@pytest.mark.slow
 def test_snakemake_and_the_cli_read_overrides_alike(project):
     same = "runs={pi05: {train: {lr: 1e-3, steps: 3, threads: null, compile: {enabled: false}}}}"
     assert NOTHING in project.snakemake("--config", same)
@@ -166,6 +176,7 @@ def test_snakemake_and_the_cli_read_overrides_alike(project):
     assert NOTHING in project.snakemake("--configfile", "faster.yaml")
 
 
+@pytest.mark.slow
 def test_snakemake_refuses_a_misspelt_name_as_the_cli_does(project):
     wrong_key = project.snakemake("--config", "runs={pi05: {train: {stesp: 3}}}", status=2)
     wrong_run = project.snakemake(target="results/pi5/model.ckpt", status=2)

@@ -74,7 +74,7 @@ class _Watcher:
             return
         if self._phase == "startup" and path.endswith(f".{self._stage}.lock"):
             self.enter("work")
-        elif self._phase == "work" and (self._has_receipt or event == "os.link"):
+        elif self._phase == "work" and self._has_receipt:
             self.enter("publishing")
         self._counts[self._phase] += 1
         is_receipt = self._phase == "work" and event == "os.rename" and path.endswith("receipt.json")

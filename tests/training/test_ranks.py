@@ -69,6 +69,7 @@ def test_two_ranks_train_as_one_does(project, tmp_path, run, strategy, setting):
     assert_equal_to_rounding(outputs(project, run), expected, ranks=2)
 
 
+@pytest.mark.long
 def test_compiled_ranks_train_as_one_eager_process_does(project):
     settings = (*RUN, "train.batch_size=8")
     expected = alone(project, *settings, run="hpt")
@@ -96,6 +97,7 @@ def test_a_sharded_run_stops_on_request_and_resumes_on_one_rank(project, capsys)
     assert "resuming from step" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_two_nodes_under_plain_torchrun_match_one_process(project):
     settings = (*RUN, "model.mode=lora")
     expected = alone(project, *settings)

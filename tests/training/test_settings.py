@@ -22,6 +22,7 @@ from tests.support.training import (
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
+@pytest.mark.slow
 @pytest.mark.setting(
     "runs.*.train.steps",
     "runs.*.train.batch_size",

@@ -19,6 +19,7 @@ from tests.support.converting import convert, warnings_of
 from tests.support.lerobot import TASKS, edit_table, table_file, write_lerobot
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     lengths=st.dictionaries(st.integers(0, 1200), st.integers(1, 24), min_size=1, max_size=5),

@@ -64,6 +64,7 @@ def test_a_harmful_learning_rate_is_found_and_a_new_seed_trains_only_itself(proj
     assert (folder / "measurements.json").stat().st_mtime_ns == measured
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.setting("abtests.*.margin", "abtests.*.max_step_ratio", "abtests.*.rollouts")
 def test_judging_again_by_other_rules_trains_nothing(project):
@@ -98,6 +99,7 @@ def test_a_diverged_arm_is_a_finding(project):
     assert "diverged at step" in (project.root / "results/abtests/t/report.html").read_text()
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_another_horizon_is_compared_by_action_error_with_arms_in_parallel(project):
     project.edit("datasets.short", {"source": "recordings/coded", "actions": {"horizon": 2}})

@@ -53,6 +53,7 @@ def logged_steps(path):
     return [int(row["step"]) for row in csv.DictReader(path.read_text().splitlines())]
 
 
+@pytest.mark.long
 @pytest.mark.slow
 def test_the_pipeline_survives_a_cancelled_training(slurm, hub, tmp_path):
     alone = Project.create(tmp_path / "alone")

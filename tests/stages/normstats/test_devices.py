@@ -55,6 +55,7 @@ def assert_right(stored):
     assert_pooled(NormStats.from_dict(stored), random_tables(LENGTHS), horizon=4, delta=[0])
 
 
+@pytest.mark.slow
 def test_one_three_and_eight_devices_share_the_work_and_agree_to_the_bit():
     script = """
 devices, add_counts, results = choose_devices(VALUES_WORTH_A_GPU), kernels.add_counts, []

@@ -113,6 +113,7 @@ def test_snakemake_checks_then_trains_then_rolls_out(real):
     assert real.states()["rollout base"] == "stale: rollout.delay: 1 -> 0"
 
 
+@pytest.mark.long
 @pytest.mark.slow
 @pytest.mark.setting("abtests.*.metric")
 def test_an_abtest_of_two_stores_by_rollouts(real, monkeypatch):

@@ -39,6 +39,7 @@ def repeated(project, file, folder):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_report")
 def test_the_file_alone_tells_the_commit_the_source_and_the_episodes(small, tmp_path):
     small.edit("datasets.coded.episodes", {"exclude": [2]})
@@ -67,6 +68,7 @@ def test_the_file_alone_tells_the_commit_the_source_and_the_episodes(small, tmp_
     assert json.loads(small.say("describe", MODEL, "--json"))["datasets"]["coded"]["frames"] == 27
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.setting("runs.*.train.compute_threads")
 def test_its_config_trains_the_same_weights_in_an_empty_folder(small, tmp_path, monkeypatch, request):
