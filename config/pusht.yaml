@@ -20,7 +20,7 @@ runs:
     datasets: {pusht: 1.0}
     model: {name: compact, mask_padded_steps: true}
     normalization: zscore
-    train: {steps: 3600, schedule: wsd, decay_share: 0.7}
+    train: {steps: 2600, schedule: wsd, decay_share: 0.7}
     rollout: &protocol {env: pusht, episodes: 500, seed: 100000, execute: 8}
   pusht_hpt:
     datasets: {pusht: 1.0}
@@ -52,5 +52,5 @@ abtests:
     run: pusht
     metric: success_rate
     seeds: 3
-    both: {train.steps: 800, rollout.episodes: 150}
+    both: {train.steps: 700, rollout.episodes: 100}
     b: {datasets: pusht_jpeg}

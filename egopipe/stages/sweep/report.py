@@ -53,9 +53,11 @@ def conclusion(result: Result) -> str:
     return f"{finding} {', and '.join(others)}.{diverged}"
 
 
-def caveats(result: Result) -> list[str]:
+def caveats(result: Result, ranges: bool) -> list[str]:
     seeds = len(result["seeds"])
-    notes = [f"Figures are means over {seeds} seeds, with their range in brackets."] * (seeds > 1)
+    notes = [f"Figures are means over {seeds} seeds{', with their range in brackets' * ranges}."] * (
+        seeds > 1
+    )
     notes += ["These settings change what the loss means, so do not compare losses."] * (
         not result["losses_compare"]
     )
@@ -68,7 +70,7 @@ def ranked(result: Result) -> list[Result]:
     return sorted(result["points"], key=lambda each: (bool(each["diverged"]), sign * (each.get(metric) or 0)))
 
 
-def point_rows(result: Result) -> Rows:
+def point_rows(result: Result, ranges: bool) -> Rows:
     points = ranked(result)
     shown = [key for key in FIGURES if any(point[key] is not None for point in points)]
     rows = [[*points[0]["values"], *(FIGURES[key] for key in shown), "verdict"]]
@@ -78,12 +80,16 @@ def point_rows(result: Result) -> Rows:
             f"diverged with {len(steps)} seed(s), at step {', '.join(steps)}" if steps else point["verdict"]
         )
         rows.append(
-            [*map(as_text, point["values"].values()), *(_figure(point, key) for key in shown), verdict or ""]
+            [
+                *map(as_text, point["values"].values()),
+                *(_figure(point, key, ranges) for key in shown),
+                verdict or "",
+            ]
         )
     return rows
 
 
-def _figure(point: Result, key: str) -> str:
+def _figure(point: Result, key: str, ranges: bool) -> str:
     def text(value: float) -> str:
         return (
             f"{value:.0%}"
@@ -96,16 +102,18 @@ def _figure(point: Result, key: str) -> str:
     if point[key] is None:
         return ""
     values = [run[key] for run in point["runs"]]
-    has_range = len(values) > 1 and key not in ("hold_still", "step_s")
+    has_range = ranges and len(values) > 1 and key not in ("hold_still", "step_s")
     return text(point[key]) + f" ({text(min(values))} to {text(max(values))})" * has_range
 
 
 def print_sweep(result: Result) -> None:
+    """Print the means alone, since their ranges would not fit a terminal."""
     console = Terminal()
-    print_rows(console, f"Sweep {result['name']} of the run {result['run']}", point_rows(result))
-    console.print(
-        Text(" ".join(caveats(result)) + " The data is generated." * result["generated_data"]), soft_wrap=True
+    print_rows(
+        console, f"Sweep {result['name']} of the run {result['run']}", point_rows(result, ranges=False)
     )
+    notes = caveats(result, ranges=False) + ["The data is generated."] * result["generated_data"]
+    console.print(Text(" ".join(notes)), soft_wrap=True)
     console.print(Text(result["summary"], "bold"), soft_wrap=True)
 
 
@@ -119,8 +127,8 @@ def write_sweep_report(path: Path, result: Result, outcomes: Mapping[tuple[str, 
         generated=result["generated_data"],
         result=result,
         mood="good" if is_settled else "open",
-        rows=point_rows(result),
-        caveats=caveats(result),
+        rows=point_rows(result, ranges=True),
+        caveats=caveats(result, ranges=True),
         curves=_curves(points[:_MOST_PLOTTED], outcomes),
         figures=_seeds_plot(points[:_MOST_PLOTTED]),
         unplotted=max(0, len(points) - _MOST_PLOTTED),
