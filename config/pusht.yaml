@@ -52,5 +52,5 @@ abtests:
     run: pusht
     metric: success_rate
     seeds: 3
-    both: {train.steps: 700, rollout.episodes: 100}
+    both: {train.steps: 500, rollout.episodes: 100}
     b: {datasets: pusht_jpeg}

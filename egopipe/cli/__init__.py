@@ -63,6 +63,9 @@ def _egopipe(
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit with 0 on success, 2 for a mistake in input or config, and 1 for anything else."""
+    # By default torch's idle threads spin so long that one other busy program slows a training many times.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:
         # A command may move to the project's folder.
         with claimed_gpus(), chdir(Path.cwd()), console.printable_stdout():

@@ -73,7 +73,10 @@ class Checkpoints:
                 raise self._misfit(step, name)
 
     def _misfit(self, step: int, name: str) -> EgopipeError:
-        return EgopipeError(f"{self.path(step)} does not fit this model, at {name}. Delete it to start anew.")
+        return EgopipeError(
+            f"{self.path(step)} does not fit this model, at {name}. Delete it to start anew, and add --force "
+            "if it was taken over from a shorter training."
+        )
 
     def _own_pieces(self, tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
         pieces: dict[str, Tensor] = {}

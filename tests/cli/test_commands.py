@@ -160,3 +160,14 @@ def test_clean_spares_an_old_model_that_a_run_starts_from(project):
     assert project.call("train", "--run", "pi05") == 0
     assert project.call("clean", "--delete") == 0
     assert old.exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("given", "spins"), [({}, "3000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "passive"}, "0")]
+)
+def test_idle_threads_spin_briefly_unless_the_user_says_otherwise(project, monkeypatch, given, spins):
+    for name in ("GOMP_SPINCOUNT", "OMP_WAIT_POLICY"):
+        monkeypatch.delenv(name, raising=False)
+    shown = project.run("egopipe", "describe", MODEL, env=given | {"OMP_DISPLAY_ENV": "verbose"})
+    assert f"GOMP_SPINCOUNT = '{spins}'" in shown

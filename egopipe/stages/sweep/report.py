@@ -182,6 +182,7 @@ def _seeds_plot(points: list[Result]) -> str | None:
                 if key == "action_error" and point["hold_still"] is not None:
                     axes.plot(point["hold_still"], number, "|", color="#1d2430", markersize=14)
             axes.set_title(FIGURES[key].capitalize() + " (| is holding still)" * (key == "action_error"))
+            axes.locator_params(axis="x", nbins=4)
         panels[0].set_yticks(range(len(points)), [_short(label_of(point)) for point in points])
         panels[0].set_ylim(len(points) - 0.5, -0.5)
         return figure_uri(figure)
