@@ -20,6 +20,7 @@ from egopipe.stages.sweep.report import FIGURES, conclusion, write_sweep_report
 from egopipe.stages.sweep.step import POINT, RESULT, RUNS_TABLE, Sweep
 
 RESULT_FORMAT_VERSION = 1
+_LEAST_SHARE_OF_SPREAD = 0.1
 
 Entry = dict[str, Any]
 
@@ -103,10 +104,11 @@ def _judge(points: Sequence[Entry], metric: str | None, scores: Mapping[str, Any
         own, bests = (np.array([run[metric] for run in each["runs"]]) for each in (point, best))
         if metric == "score":
             floor = spread_of_episodes(np.array(scores[point["name"]]), np.array(scores[best["name"]]))
-            is_worse = is_beyond_noise(list(bests - own), len(sound) - 1, floor)
         else:  # in logarithms, one seed that ends far worse does not hide the others
-            logs = np.log(np.maximum([own, bests], np.finfo(np.float32).tiny))
-            is_worse = is_beyond_noise(list(logs[0] - logs[1]), len(sound) - 1)
+            (own, bests), floor = -np.log(np.maximum([own, bests], np.finfo(np.float32).tiny)), 0.0
+        # Paired seeds can show a steady difference that is nothing beside the choice of a seed.
+        floor = max(floor, _LEAST_SHARE_OF_SPREAD * float(np.std(bests, ddof=1)))
+        is_worse = is_beyond_noise(list(bests - own), len(sound) - 1, floor)
         point["verdict"] = "worse" if is_worse else "within noise"
 
 
