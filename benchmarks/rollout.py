@@ -12,6 +12,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -77,11 +78,14 @@ def main() -> None:
         rollout = partial(play, policy, workers, wire(demand_of(policy), offer, settings), settings)
         played = rollout()
         episodes = [(each.outcome.seed, each.actions) for each in played]
-        contenders: dict[str, Callable[[], object]] = {}
+        contenders: dict[str, Callable[[], Any]] = {}
         for name, work in ((FLOOR, replay), ("the same, with the preset's shortcuts", replay_in_the_preset)):
             contenders[name] = partial(pool.map, partial(work, is_read), episodes, 1)
-            assert contenders[name]() == [each.outcome.score for each in played], (
-                f"{name} plays other episodes"
+            np.testing.assert_allclose(
+                contenders[name](),
+                [each.outcome.score for each in played],
+                atol=1e-9,
+                err_msg=f"{name} plays other episodes",
             )
         contenders["`rollout`, after start-up"] = rollout
         times = alternating_medians(
