@@ -34,7 +34,9 @@ class TrainSettings(Section):
             "extendable",
         }
     )
-    ADDED: ClassVar[frozenset[str]] = frozenset({"optimizer", "schedule", "decay_share", "extends"})
+    ADDED: ClassVar[frozenset[str]] = frozenset(
+        {"optimizer", "schedule", "decay_share", "decay_steps", "extends"}
+    )
 
     steps: Annotated[Count, Limit(1_000_000_000)] = 30_000
     """Optimizer steps."""
@@ -51,6 +53,8 @@ class TrainSettings(Section):
     falls linearly, so that raising `steps` goes on from where the fall began."""
     decay_share: Annotated[NotNegative, Field(le=1)] = 0.2
     """With wsd, the share of the steps in which the rate falls."""
+    decay_steps: Annotated[Count | None, Limit(1_000_000_000)] = None
+    """With a cosine, the step at which it reaches its end, warm-up included, as in openpi. Null is `steps`."""
     extends: Annotated[tuple[Count, ...], BeforeValidator(as_list), Field(max_length=100)] = ()
     """With a cosine, the `steps` of the shorter training that this one goes on from, or a list of several."""
     final_lr_share: Annotated[NotNegative, Field(le=1)] = 0.1
@@ -114,6 +118,13 @@ class TrainSettings(Section):
             raise ValueError("schedule: wsd needs warmup_steps, since their default would change with steps")
         if self.schedule == "wsd" and self.extends:
             raise ValueError("extends is for a cosine. With schedule: wsd, raising steps is enough")
+        if self.decay_steps is not None:
+            if self.schedule == "wsd":
+                raise ValueError("decay_steps is for a cosine. With schedule: wsd, set decay_share")
+            if self.extends:
+                raise ValueError("extends is not needed with decay_steps, where raising steps is enough")
+            if self.decay_steps <= (self.warmup_steps or 0):
+                raise ValueError("decay_steps includes the warm-up, so it must exceed warmup_steps")
         if list(lengths := (*self.extends, self.steps)) != sorted(set(lengths)):
             raise ValueError("extends holds earlier values of steps, so they must rise and stay below steps")
         return self
