@@ -124,8 +124,13 @@ def export(
         stage.export_file(checkpoint, request)
 
 
-def doctor() -> None:
+def doctor(
+    gpu: Annotated[
+        bool,
+        typer.Option("--gpu", help="Instead, compare small models on the GPU with float32 on the CPU."),
+    ] = False,
+) -> None:
     """Check this installation: versions, devices, codecs, the compiler and CUDA wheels."""
     from egopipe.cli.doctor import diagnose
 
-    diagnose()
+    diagnose(gpu)

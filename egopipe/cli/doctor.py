@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from egopipe import __version__
-from egopipe.base.errors import EgopipeError
+from egopipe.base.errors import EgopipeError, explained
 from egopipe.base.machine import usable_cores
 
 _SECONDS_PER_PROBE = 120
@@ -57,6 +58,10 @@ _DECODERS = {
     "Motion JPEG": ("mjpeg",),
 }
 _PYAV_REMEDY = "Install PyAV's own wheel: pip install --force-reinstall --only-binary av av"
+_PLAIN_REMEDY = "Do not train on this GPU until another driver or build of torch passes."
+_FAST_REMEDY = (
+    "If plain float32 passed, set train.fast_paths: false, train.precision: float32 and no compiling."
+)
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ class ProbeError(Exception):
     pass
 
 
-def diagnose() -> None:
+def diagnose(gpu: bool = False) -> None:
     sections: dict[str, Callable[[], Iterable[Finding]]] = {
         "Versions": versions,
         "Devices": devices,
@@ -77,6 +82,8 @@ def diagnose() -> None:
         "Compiler": compiler,
         "CUDA wheels": cuda_wheels,
     }
+    if gpu:
+        sections = {"Relative differences between the GPU and float32 on the CPU": gpu_arithmetic}
     problems = 0
     for title, section in sections.items():
         print(title, flush=True)
@@ -156,6 +163,37 @@ def cuda_wheels() -> Iterator[Finding]:
         yield Finding(
             "JAX has plugins for CUDA 12 and 13. Uninstall those that torch is not built for.", True
         )
+
+
+def gpu_arithmetic() -> Iterator[Finding]:
+    """Run in this process, as a training would."""
+    from egopipe.data.loaders.prefetch import has_bfloat16, usable_device
+    from egopipe.stages.device_check.cases import cases, generated_set
+    from egopipe.stages.device_check.comparing import compare
+    from egopipe.training.compiling import can_build_kernels
+    from egopipe.training.world import World
+
+    device, taken = usable_device("cuda"), set()
+    with tempfile.TemporaryDirectory() as scratch:
+        dataset = generated_set(Path(scratch))
+        for case in cases(has_bfloat16(device), can_build_kernels()):
+            name = f"{case.model}, {case.way}"
+            remedy = _PLAIN_REMEDY if case.train.get("fast_paths") is False else _FAST_REMEDY
+            try:
+                result = compare(case, dataset, device)
+            except Exception as error:
+                yield Finding(f"{name}: {str(explained(error)).splitlines()[0]} {remedy}", True)
+                continue
+            taken.update(result.fast_paths)
+            if faults := result.faults():
+                yield Finding(f"{name}: {'; '.join(faults)}. {remedy}", True)
+            else:
+                figures = ", ".join(f"{what} {found:.1g}" for what, found in result.differences.items())
+                yield Finding(f"{name}: {figures}")
+    paths = ", ".join(sorted(taken)).replace("_", " ") or "none"
+    yield Finding(f"That was {device}, {World(device).device_name}, with these fast paths: {paths}")
+    if not can_build_kernels():
+        yield Finding("Compiling and the fused update were left out, as they need a C compiler and Python.h")
 
 
 def _overwritten(wheels: dict[str, metadata.Distribution]) -> dict[tuple[str, ...], str]:

@@ -37,6 +37,7 @@ class ModelSettings(Section):
     EXPORTS: ClassVar[tuple[str, ...]] = ()  # the values of `export --format` that `exporter` writes
     MEMORY_ADVICE: ClassVar[str] = ""  # a sentence for a user whose device has run out of memory
     BFLOAT16_ON_CPU: ClassVar[bool] = False  # `precision: auto` is bfloat16 on a CPU that has it, too
+    FITS_FLOAT16: ClassVar[bool] = False  # `precision: auto` is float16 on a GPU that lacks bfloat16
     MIXES_SAMPLES: ClassVar[bool] = False  # as batch norm does, so that `accumulate` changes the result
 
     name: str

@@ -21,6 +21,7 @@ class TrainSettings(Section):
         {
             "device",
             "strategy",
+            "fast_paths",
             "timeout_minutes",
             "threads",
             "compute_threads",
@@ -35,7 +36,7 @@ class TrainSettings(Section):
         }
     )
     ADDED: ClassVar[frozenset[str]] = frozenset(
-        {"optimizer", "schedule", "decay_share", "decay_steps", "extends"}
+        {"micro_batch", "optimizer", "schedule", "decay_share", "decay_steps", "extends"}
     )
 
     steps: Annotated[Count, Limit(1_000_000_000)] = 30_000
@@ -44,6 +45,8 @@ class TrainSettings(Section):
     """Samples in a step, over all datasets, devices and micro-batches."""
     accumulate: Count = 1
     """Split each step into this many micro-batches, to save memory."""
+    micro_batch: Count | None = None
+    """The most samples that a device takes at once. It raises `accumulate` as far as the devices need."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """muon trains the inner matrices with Muon and the rest with AdamW, at the same `lr`."""
     lr: Positive = 2.5e-5
@@ -54,7 +57,7 @@ class TrainSettings(Section):
     decay_share: Annotated[NotNegative, Field(le=1)] = 0.2
     """With wsd, the share of the steps in which the rate falls."""
     decay_steps: Annotated[Count | None, Limit(1_000_000_000)] = None
-    """With a cosine, the step at which it reaches its end, warm-up included, as in openpi. Null is `steps`."""
+    """With a cosine, the step at which it ends, warm-up included, as in openpi. Null is `steps`."""
     extends: Annotated[tuple[Count, ...], BeforeValidator(as_list), Field(max_length=100)] = ()
     """With a cosine, the `steps` of the shorter training that this one goes on from, or a list of several."""
     final_lr_share: Annotated[NotNegative, Field(le=1)] = 0.1
@@ -71,16 +74,19 @@ class TrainSettings(Section):
     """Decay of the moving average of the weights, which is what gets served. Null keeps none."""
     seed: Annotated[Integer, Field(ge=0)] = 0
     """Decides the initial weights, the sample order, the augmentation and the noise."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    precision: Literal["auto", "float32", "tf32", "bfloat16", "float16"] = "auto"
     """Of the arithmetic; trained weights stay float32. auto is bfloat16 on a GPU that has it, and for
-    compact also on a CPU that has it."""
+    compact also on a CPU that has it. On an older GPU it is float16 for HPT, and otherwise float32."""
     compile: CompileSettings = CompileSettings()
     eval_samples: Annotated[Count, Limit(65_536)] = 256
     """Held-out samples per dataset on which the held-out loss is taken."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes a GPU if there is one."""
-    strategy: Literal["ddp", "fsdp"] = "ddp"
-    """With several devices: a copy of the model on each, or one model sharded over them by FSDP2."""
+    strategy: Literal["auto", "ddp", "fsdp"] = "auto"
+    """With several devices: a copy of the model on each, or one model sharded over them by FSDP2. auto
+    shards a model whose weights and optimizer would fill over half of a GPU."""
+    fast_paths: bool = True
+    """On a GPU, take the shortcuts that change no more than rounding. False is the plain reference."""
     timeout_minutes: Positive = 10.0
     """How long a rank waits for another that has hung or vanished, before it exits."""
     threads: Annotated[Count | None, Limit(1024)] = None
@@ -109,6 +115,10 @@ class TrainSettings(Section):
     def threads_from_step(self) -> dict[int, int]:
         given = self.compute_threads
         return {0: given} if isinstance(given, int) else dict(sorted(given or ()))
+
+    def passes(self, ranks: int) -> int:
+        """The micro-batches that each device takes in a step."""
+        return max(self.accumulate, -(-self.batch_size // (ranks * (self.micro_batch or self.batch_size))))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -1,15 +1,16 @@
 """Where datasets and models meet. With `ModelSettings`, this is all that egopipe knows of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 import numpy as np
 from torch import Generator, Tensor, nn
 
 from egopipe.config.cameras import Role
+from egopipe.models.token_rows import TokenRows
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,9 @@ class Example:
     draws: Mapping[str, Tensor]  # what `PolicyModel.draw` returned, a row for each sample
 
 
+Sampler = Callable[[Observation, Tensor], Tensor]
+
+
 class PolicyModel(nn.Module, ABC):
     """A network that training and `Policy` can run. It reads no file.
 
@@ -56,6 +60,13 @@ class PolicyModel(nn.Module, ABC):
 
     image_size: int | None = None
     """The square that frames are letterboxed to before augmentation; None takes them as stored."""
+
+    recomputes_blocks: bool = False
+    """Whether the backward pass runs the repeated blocks again."""
+
+    TAKES_FAST_PATHS: ClassVar[bool] = False
+    """True allows CUDA graphs and bfloat16 working weights. It promises that `forward` and `sample_actions`
+    never wait for the device, and that the shapes of their inputs alone decide what they launch."""
 
     @abstractmethod
     def cameras(self, embodiment: str) -> tuple[str, ...]:
@@ -104,6 +115,22 @@ class PolicyModel(nn.Module, ABC):
     def outer_layers(self) -> list[nn.Module]:
         """The first and last layers, which keep AdamW when Muon trains the other matrices."""
         return []
+
+    def token_tables(self) -> dict[str, Tensor]:
+        """The trainable tables, by name, of which a training's prompts reach only a few rows."""
+        return {}
+
+    def train_token_rows(self, prompts: Sequence[str]) -> dict[str, TokenRows]:
+        """From now on, train only those rows of the `token_tables` that these prompts can reach."""
+        return {}
+
+    def store_in_bfloat16(self) -> None:
+        """Before sampling under autocast, convert once the weights that it would convert in every call."""
+        return
+
+    def lean_sampler(self) -> Sampler:
+        """Prepare a trained model for CUDA graphs, and return `sample_actions` or a leaner equal of it."""
+        return self.sample_actions
 
     def is_adapter(self, parameter: str) -> bool:
         """Whether a parameter may start fresh on top of the weights of a model that lacks it."""

@@ -8,11 +8,12 @@ import numpy as np
 import torch
 
 from egopipe.base.errors import InputError, NotFinite
-from egopipe.data.loaders.prefetch import has_bfloat16, map_tensors, usable_device
+from egopipe.data.loaders.prefetch import has_bfloat16, usable_device
 from egopipe.models.interface import PolicyModel
 from egopipe.policy.model_file import TrainedModel, open_model
 from egopipe.policy.observations import Checked, check_observation, finite_array
 from egopipe.policy.robot import Robot, pack_observation
+from egopipe.policy.sampling import CapturedSampling, PlainSampling
 
 
 class Policy:
@@ -23,7 +24,13 @@ class Policy:
     """
 
     def __init__(
-        self, model: PolicyModel, robot: Robot, device: torch.device, bfloat16: bool, seed: int
+        self,
+        model: PolicyModel,
+        robot: Robot,
+        device: torch.device,
+        bfloat16: bool,
+        seed: int,
+        fast_paths: bool = True,
     ) -> None:
         self.robot = robot
         self.cameras = model.cameras(robot.name)
@@ -31,8 +38,11 @@ class Policy:
         self.noise_shape = model.noise_shape(robot.name)
         self.default_prompt = None if len(robot.tasks) > 1 else "".join(robot.tasks)
         self.device = device
-        self._bfloat16 = bfloat16
+        if bfloat16:
+            model.store_in_bfloat16()
         self._model = (model if bfloat16 else model.float()).to(device)
+        captures = fast_paths and device.type == "cuda" and model.TAKES_FAST_PATHS
+        self.sampling = (CapturedSampling if captures else PlainSampling)(self._model, device, bfloat16)
         self._noise = np.random.default_rng(seed)
 
     def infer(self, observation: Mapping[str, Any], noise: np.ndarray | None = None) -> dict[str, np.ndarray]:
@@ -82,7 +92,6 @@ class Policy:
             )
         return given.astype(np.float32)
 
-    @torch.inference_mode()
     def _sample(self, checked: Sequence[Checked], state: np.ndarray, noise: np.ndarray) -> np.ndarray:
         frames, present = {}, {}
         for name in self.cameras:
@@ -92,10 +101,7 @@ class Policy:
         packed = pack_observation(
             self._model, self.robot, frames, present, state, [each.prompt for each in checked]
         )
-        packed, device_noise = map_tensors((packed, noise), lambda tensor: tensor.to(self.device))
-        observation = packed.unpack(self._model.image_size)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._bfloat16):
-            return self._model.sample_actions(observation, device_noise).float().cpu().numpy()
+        return self.sampling((packed, torch.from_numpy(noise)))
 
 
 def load_policy(
@@ -121,7 +127,7 @@ def policy_of(trained: TrainedModel, device: str | None, seed: int) -> Policy:
     model, settings = trained.model(), trained.content.settings.model
     settings.prepare_for_inference(model)
     bfloat16 = has_bfloat16(chosen) and trained.content.provenance.get("precision") == "bfloat16"
-    policy = Policy(model, trained.robot, chosen, bfloat16, seed)
+    policy = Policy(model, trained.robot, chosen, bfloat16, seed, trained.content.settings.train.fast_paths)
     if policy.default_prompt is None and not settings.reads_prompt:
         policy.default_prompt = ""
     return policy

@@ -22,6 +22,7 @@ from egopipe.training.saved_steps import checkpoint_path, saved_steps
 from egopipe.training.world import World
 
 CHECKPOINT_FORMAT_VERSION = 1
+OPTIONAL = "optional"  # begins the names of tensors that only some devices need, such as float16's scale
 _INDEX = "index.json"
 _BYTES_PER_FILE = 1 << 28  # no more than this, or one larger tensor, is copied to the host at a time
 
@@ -65,11 +66,13 @@ class Checkpoints:
             with safe_open(path, framework="pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     name, _, first_row = key.rpartition("@")
-                    if name not in tensors:
+                    if name in tensors:
+                        piece = file.get_tensor(key)
+                        unfilled[name] -= self._copy_overlap(piece, int(first_row), tensors[name])
+                    elif not name.startswith(f"{OPTIONAL}/"):
                         raise self._misfit(step, name)
-                    unfilled[name] -= self._copy_overlap(file.get_tensor(key), int(first_row), tensors[name])
         for name, count in unfilled.items():
-            if count:
+            if count and not name.startswith(f"{OPTIONAL}/"):
                 raise self._misfit(step, name)
 
     def _misfit(self, step: int, name: str) -> EgopipeError:

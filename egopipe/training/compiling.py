@@ -3,9 +3,10 @@
 import logging
 import os
 import shutil
+import sysconfig
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 import torch
 
@@ -14,15 +15,26 @@ from egopipe.base.errors import InputError
 from egopipe.config.training import CompileSettings
 from egopipe.models.interface import PolicyModel
 
-_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+# Each with the mode that does the same without them.
+_CUDA_GRAPH_MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 # Blocks of one class share their graphs, and torch's limit of 8 counts every width and dataset among them.
 _GRAPHS_PER_BLOCK_CLASS = 32
 
 
+def _compilers(on_cuda: bool) -> tuple[str, tuple[str, ...]]:
+    """Inductor needs C++ for the CPU, and Triton needs C."""
+    variable, usual = ("CC", ("gcc", "clang")) if on_cuda else ("CXX", ("g++", "clang++"))
+    return variable, (os.environ[variable],) if os.environ.get(variable) else usual
+
+
+def can_build_kernels() -> bool:
+    """Whether Triton has what it needs to launch a kernel."""
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
+    return has_headers and any(map(shutil.which, _compilers(on_cuda=True)[1]))
+
+
 def require_compiler(device: torch.device) -> None:
-    """Fail early without a compiler: Inductor needs C++ for the CPU, and Triton needs C."""
-    variable, usual = ("CC", ("gcc", "clang")) if device.type == "cuda" else ("CXX", ("g++", "clang++"))
-    candidates = (os.environ[variable],) if os.environ.get(variable) else usual
+    variable, candidates = _compilers(device.type == "cuda")
     if not any(map(shutil.which, candidates)):
         raise InputError(
             f"train.compile.enabled needs a {'C' if variable == 'CC' else 'C++'} compiler, and there is no "
@@ -34,13 +46,23 @@ def require_compiler(device: torch.device) -> None:
 class Compilation:
     """Compiles a model's blocks, and counts the graphs of each step. It does nothing if compiling is off."""
 
-    def __init__(self, model: PolicyModel, settings: CompileSettings, device: torch.device) -> None:
+    def __init__(
+        self, model: PolicyModel, settings: CompileSettings, device: torch.device, is_captured: bool = False
+    ) -> None:
+        """`is_captured` says that whole passes are CUDA graphs already, which cannot hold further ones."""
         self.enabled = settings.enabled and bool(model.repeated_blocks())
         if settings.enabled and not self.enabled:
             console.warn("train.compile.enabled has no effect, as this model declares no repeated blocks.")
         self.graphs = self.graph_breaks = self.fallbacks = 0
         self.recompiles = 0  # graphs made after the first step
-        self._uses_cuda_graphs = self.enabled and settings.mode in _CUDA_GRAPH_MODES
+        mode = _CUDA_GRAPH_MODES.get(settings.mode, settings.mode) if is_captured else settings.mode
+        if self.enabled and mode in _CUDA_GRAPH_MODES and model.recomputes_blocks:
+            mode = _CUDA_GRAPH_MODES[mode]
+            console.warn(
+                f"train.compile.mode {settings.mode} cannot run a block again for activation checkpointing, "
+                f"so the mode is {mode}."
+            )
+        self._uses_cuda_graphs = self.enabled and mode in _CUDA_GRAPH_MODES
         self._steps = 0
         if not self.enabled:
             return
@@ -51,7 +73,7 @@ class Compilation:
                 "several devices. If training stalls, cancel it and use the mode default."
             )
         for block in model.repeated_blocks():
-            block.compile(mode=settings.mode, dynamic=settings.dynamic)
+            block.compile(mode=mode, dynamic=settings.dynamic)
 
     @contextmanager
     def training_step(self, step: int) -> Iterator[None]:
@@ -71,9 +93,15 @@ class Compilation:
         self._report(step, graphs_now - graphs, breaks_now - breaks, given_up)
         self._steps += 1
 
-    def eager(self) -> AbstractContextManager[Any]:
-        """Turn compiling off for evaluation, whose other shapes would compile everything again."""
-        return torch.compiler.set_stance("force_eager") if self.enabled else nullcontext()
+    @contextmanager
+    def eager(self) -> Iterator[None]:
+        """Turn compiling off, as for evaluation, whose other shapes would compile everything again."""
+        was_enabled, self.enabled = self.enabled, False
+        try:
+            with torch.compiler.set_stance("force_eager") if was_enabled else nullcontext():
+                yield
+        finally:
+            self.enabled = was_enabled
 
     def summary(self) -> dict[str, int] | None:
         names = ("graphs", "recompiles", "graph_breaks", "fallbacks")

@@ -69,12 +69,14 @@ def batch_sizes(shares: Sequence[float], batch_size: int) -> list[int]:
 
 
 def check_batch_divides(shares: Mapping[str, float], settings: TrainSettings, ranks: int) -> None:
+    passes = settings.passes(ranks)
+    remedy = "raise train.micro_batch" if passes > settings.accumulate else "lower train.accumulate"
     for name, size in zip(shares, batch_sizes(list(shares.values()), settings.batch_size), strict=True):
-        if size < ranks * settings.accumulate:
+        if size < ranks * passes:
             raise InputError(
                 f"Dataset {name} has {size} of a step's {settings.batch_size} samples, too few for {ranks} "
-                f"device(s) with {settings.accumulate} micro-batch(es) each. Raise train.batch_size, or "
-                "lower train.accumulate or the devices."
+                f"device(s) with {passes} micro-batch(es) each. Raise train.batch_size, {remedy}, or use "
+                "fewer devices."
             )
 
 
@@ -86,13 +88,14 @@ class Feed:
     ) -> None:
         self._sets, self._model, self._settings, self._world = sets, model, settings, world
         self._sizes = batch_sizes([each.share for each in sets], settings.batch_size)
+        self._passes = settings.passes(world.size)
         # On a CPU the model needs the cores, and one thread decodes far faster than it trains.
         spare_cores = min(usable_cores(), torch.get_num_threads(), _MOST_DECODING_THREADS)
         self._threads = settings.threads or (spare_cores if world.device.type == "cuda" else 1)
 
     def training(self, start_step: int, stop_step: int) -> Generator[StepInput, None, None]:
         """Yield the inputs of the steps that follow `start_step` finished ones."""
-        seed, splits, steps = self._settings.seed, self._settings.accumulate, range(start_step, stop_step)
+        seed, splits, steps = self._settings.seed, self._passes, range(start_step, stop_step)
         with ExitStack() as stack:
             loaders = []
             for number, (dataset, size) in enumerate(zip(self._sets, self._sizes, strict=True)):
@@ -114,7 +117,7 @@ class Feed:
         """Load the held-out samples. They and their draws are the same for any seed, batch size or ranks."""
         sets = [dataset for dataset in self._sets if dataset.held_out_ids]
         count, ranks = max(self._settings.eval_samples, self._world.size), self._world.size
-        rows_at_once = max(1, self._settings.batch_size // (ranks * self._settings.accumulate))
+        rows_at_once = max(1, self._settings.batch_size // (ranks * self._passes))
         splits = -(-(count // ranks) // rows_at_once)
         seed = stream_seed(0, Stream.HELD_OUT)
         micro_batches = []

@@ -19,9 +19,13 @@ from egopipe.training.world import seed_global_generators
 _NAMES_SHOWN = 4
 
 
-def fetch_assets(run: RunConfig, sets: Sequence[TrainingSet]) -> Mapping[str, bytes]:
+def prompts_of(sets: Sequence[TrainingSet]) -> list[str]:
     episodes = (episode for dataset in sets for episode in dataset.store.episodes)
-    return run.model.fetch_assets(sorted({task for episode in episodes for task in episode.tasks or [""]}))
+    return sorted({task for episode in episodes for task in episode.tasks or [""]})
+
+
+def fetch_assets(run: RunConfig, sets: Sequence[TrainingSet]) -> Mapping[str, bytes]:
+    return run.model.fetch_assets(prompts_of(sets))
 
 
 def random_model(
@@ -80,15 +84,16 @@ def freeze_in_bfloat16(model: PolicyModel) -> None:
             weight.data = weight.data.bfloat16()
 
 
-def describe(model: PolicyModel, run: RunConfig, bfloat16: bool, shards: int) -> str:
-    """Give the parameter counts, and the memory that the weights and their optimizer take on each device."""
+def announce(model: PolicyModel, run: RunConfig, robots: Sequence[Robot], state_bytes: int) -> None:
+    """Tell the user what trains, the memory that it takes on each device, and which cameras it reads."""
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-    frozen = sum(weight.numel() for weight in model.parameters()) - trainable
-    float32_copies = (
-        5 if run.train.ema else 4
-    )  # weight, gradient, two moments at most, and the moving average
-    gigabytes = (trainable * 4 * float32_copies + frozen * (2 if bfloat16 else 4)) / shards / 1e9
-    return (
-        f"{run.model.label}: {trainable:,} of {trainable + frozen:,} parameters train. "
-        f"Weights, gradients and optimizer take about {gigabytes:.2f} GB a device, before activations."
+    total = sum(weight.numel() for weight in model.parameters())
+    console.notice(
+        f"{run.model.label}: {trainable:,} of {total:,} parameters train. Weights, gradients and "
+        f"optimizer take about {state_bytes / 1e9:.2f} GB a device, before activations."
     )
+    for robot in robots:
+        if roles := [f"{name} ({robot.role(name)})" for name in robot.cameras]:
+            console.notice(f"Cameras of {robot.name}: {', '.join(roles)}. camera_roles sets their roles.")
+        if unused := sorted(set(robot.cameras) - set(model.cameras(robot.name))):
+            console.warn(f"The model does not read these cameras of {robot.name}: {', '.join(unused)}.")

@@ -46,7 +46,7 @@ class TrainingLoop:
         torch.set_num_threads(self.threads[start])
         self.trainer = Trainer(run, sets, world, load_weights=self._saved_step is None)
         if self._saved_step is not None:
-            self._checkpoints.load(self._saved_step, self.trainer.tensors())
+            self.trainer.restore(self._checkpoints, self._saved_step)
             console.notice(f"{label}: resuming from step {self._saved_step}.")
         self._metrics = MetricsFile(work / METRICS, self._saved_step) if world.is_main else None
         self._branch_step = branch_step(run.train) if run.train.extendable else None

@@ -1,6 +1,6 @@
 """AdamW and Muon, with gradient clipping and the moving average of the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -10,8 +10,11 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 from egopipe.config.training import TrainSettings
 from egopipe.data.loaders.prefetch import cpu_has_bfloat16, has_bfloat16
 from egopipe.models.interface import PolicyModel
+from egopipe.models.token_rows import TokenRows
+from egopipe.training.checkpoints import OPTIONAL
 from egopipe.training.muon import Muon
 from egopipe.training.parallel import local_part, whole
+from egopipe.training.precision import SKIPPED, LossScale
 from egopipe.training.schedule import learning_rate
 from egopipe.training.world import World
 
@@ -19,15 +22,29 @@ from egopipe.training.world import World
 class Optimizer:
     """Updates the weights that train, and keeps their moving average in `average`."""
 
-    def __init__(self, model: PolicyModel, settings: TrainSettings, world: World) -> None:
-        self._settings = settings
-        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    bytes_outside_operators = 0  # what the last step's own kernels read and wrote, which no profiler sees
+
+    def __init__(
+        self,
+        model: PolicyModel,
+        settings: TrainSettings,
+        world: World,
+        rows: Mapping[str, TokenRows],
+        loss_scale: LossScale | None = None,
+    ) -> None:
+        """`rows` train in place of the tables that they are named after."""
+        self._settings, self._rows, self.loss_scale = settings, rows, loss_scale
+        self._weights: dict[str, Tensor] = {
+            name: rows[name].weight if name in rows else weight
+            for name, weight in model.named_parameters()
+            if weight.requires_grad
+        }
         inner = _inner_matrices(model) if settings.optimizer == "muon" else set()
         is_native = has_bfloat16(world.device) or cpu_has_bfloat16(world.device)
         self._muon = Muon(
             {name: weight for name, weight in self._weights.items() if weight in inner},
             settings.weight_decay,
-            torch.bfloat16 if is_native and settings.precision != "float32" else torch.float32,
+            torch.bfloat16 if is_native and settings.precision not in ("float32", "tf32") else torch.float32,
             world,
         )
         self._others = {name: weight for name, weight in self._weights.items() if weight not in inner}
@@ -46,29 +63,64 @@ class Optimizer:
                 "exp_avg_sq": torch.zeros_like(weight),
             }
         averaged = self._weights if settings.ema else {}
-        self.average = {name: weight.detach().clone() for name, weight in averaged.items()}
+        self._average = {name: weight.detach().clone() for name, weight in averaged.items()}
+
+    @property
+    def average(self) -> dict[str, Tensor]:
+        return {name: self._whole_table(name, average, False) for name, average in self._average.items()}
+
+    def leaves(self) -> list[Tensor]:
+        """The tensors on which a backward pass leaves gradients."""
+        return list(self._weights.values())
+
+    def gradients(self) -> dict[str, Tensor]:
+        """Copy the gradients so far to the CPU, under the names of the model's parameters."""
+        found = {name: self._gradient(weight) for name, weight in self._weights.items()}
+        scale = self.loss_scale.factor.item() if self.loss_scale else 1
+        return {
+            name: self._whole_table(name, whole(gradient).float(), True).cpu() / scale
+            for name, gradient in found.items()
+            if gradient is not None
+        }
+
+    def begin_step(self) -> None:
+        """Bring the copies that a pass reads up to date with the model."""
+        for rows in self._rows.values():
+            rows.read_table()
+
+    def zero_grad(self) -> None:
+        for leaf in self.leaves():
+            leaf.grad = None
 
     @torch.no_grad()
     def clip(self) -> Tensor:
-        """Scale the gradients down to `clip`, and return their norm before that."""
+        """Have the update scale the gradients down to `clip`, and return their norm before that."""
         gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
+        if self.loss_scale:
+            torch._foreach_div_(list(map(local_part, gradients)), self.loss_scale.factor)
         norm = whole(nn.utils.get_total_norm(gradients))
         if self._settings.clip is not None:
             nn.utils.clip_grads_with_norm_(self._weights.values(), self._settings.clip, norm)
-        return norm
+        if not self.loss_scale:
+            return norm
+        overflowed = self.loss_scale.adapt(norm)
+        self._adamw.found_inf = overflowed.float()  # type: ignore[attr-defined]  # as GradScaler tells it
+        for name in self._muon.momentum:
+            if (gradient := self._weights[name].grad) is not None:
+                local_part(gradient).masked_fill_(overflowed, 0)
+        return norm.masked_fill(overflowed, SKIPPED)
 
     @torch.no_grad()
     def update(self, steps_done: int) -> None:
         self._adamw.param_groups[0]["lr"] = lr = learning_rate(self._settings, steps_done)
         self._muon.step(lr)
         self._adamw.step()
-        self._adamw.zero_grad(set_to_none=True)
+        self.zero_grad()
+        self._write_tables()
         if self._settings.ema:
-            # The decay starts low, or a short run would serve mostly its random initial weights.
-            decay = min(self._settings.ema, (1 + steps_done) / (10 + steps_done))
-            averages = [local_part(average) for average in self.average.values()]
+            averages = [local_part(average) for average in self._average.values()]
             weights = [local_part(weight) for weight in self._weights.values()]
-            get_ema_multi_avg_fn(decay)(averages, weights, None)
+            get_ema_multi_avg_fn(self._decay_of_the_average(steps_done))(averages, weights, None)
 
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
@@ -79,21 +131,51 @@ class Optimizer:
         finally:
             self._swap_with_average()
 
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the optimizer's state by name, for a checkpoint. A token table's is always whole."""
+        return {
+            f"{kind}/{name}": value if kind == "step" else self._whole_table(name, value, kind != "ema")
+            for (kind, name), value in self._state().items()
+        }
+
+    def restore_tables(self, tensors: Mapping[str, Tensor]) -> None:
+        """Take up what was written to those of `tensors` that were copies."""
+        for (kind, name), value in self._state().items():
+            if name in self._rows and kind != "step":
+                value.copy_(self._rows[name].taken_from(tensors[f"{kind}/{name}"]))
+
+    def _state(self) -> dict[tuple[str, str], Tensor]:
+        state = {("ema", name): average for name, average in self._average.items()}
+        state |= {("momentum", name): momentum for name, momentum in self._muon.momentum.items()}
+        for name, weight in self._others.items():
+            state |= {(kind, name): value for kind, value in self._adamw.state[weight].items()}
+        if scale := self.loss_scale:
+            state |= {(OPTIONAL, "loss_scale"): scale.factor, (OPTIONAL, "good_steps"): scale.good_steps}
+        return state
+
+    def _gradient(self, weight: Tensor) -> Tensor | None:
+        return weight.grad
+
+    def _decay_of_the_average(self, steps_done: int) -> float:
+        """The decay starts low, or a short run would serve mostly its random initial weights."""
+        return min(self._settings.ema or 0, (1 + steps_done) / (10 + steps_done))
+
+    def _whole_table(self, name: str, value: Tensor, others_are_zero: bool) -> Tensor:
+        return self._rows[name].expanded(value, others_are_zero) if name in self._rows else value
+
+    def _write_tables(self) -> None:
+        for rows in self._rows.values():
+            rows.write_table()
+
     @torch.no_grad()
     def _swap_with_average(self) -> None:
-        for name, average in self.average.items():
+        Optimizer.begin_step(self)
+        for name, average in self._average.items():
             weight, other = local_part(self._weights[name]), local_part(average)
             kept = weight.clone()
             weight.copy_(other)
             other.copy_(kept)
-
-    def tensors(self) -> dict[str, Tensor]:
-        """Return the optimizer's live tensors by name, for a checkpoint."""
-        tensors = {f"ema/{name}": average for name, average in self.average.items()}
-        tensors |= {f"momentum/{name}": momentum for name, momentum in self._muon.momentum.items()}
-        for name, weight in self._others.items():
-            tensors |= {f"{key}/{name}": value for key, value in self._adamw.state[weight].items()}
-        return tensors
+        self._write_tables()
 
 
 def _inner_matrices(model: PolicyModel) -> set[Tensor]:

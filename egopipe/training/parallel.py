@@ -11,6 +11,8 @@ from torch.nn.parallel import DistributedDataParallel
 from egopipe.models.interface import PolicyModel
 from egopipe.training.world import World
 
+_SMALL_SHARE = 0.1
+
 
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "to_local")  # a DTensor, whose module takes a second to import
@@ -39,15 +41,16 @@ def gathered(tensors: Mapping[str, Tensor], world: World) -> dict[str, Tensor]:
 class ParallelModel:
     """Calls the model so that its gradients are averaged over the ranks. Parameter names do not change."""
 
-    def __init__(self, model: PolicyModel, world: World, sharded: bool) -> None:
+    def __init__(self, model: PolicyModel, world: World, sharded: bool, bfloat16_gathers: bool) -> None:
         self._module: Any = model
-        self._ranks, self._sharded = world.size, sharded
+        self._sharded, self._defers_exchange = sharded, False
         if world.size == 1:
             return
         if sharded:
-            _shard(model, world)
+            _shard(model, world, bfloat16_gathers)
         else:
             self._module = DistributedDataParallel(model, gradient_as_bucket_view=True)
+            self._defers_exchange = _has_room_for_second_gradients(model, world.device)
 
     def __call__(self, *inputs: Any) -> Any:
         return self._module(*inputs)
@@ -55,7 +58,7 @@ class ParallelModel:
     @contextmanager
     def accumulating(self, more_follow: bool) -> Iterator[None]:
         """Have DDP exchange gradients after the last micro-batch only. FSDP2 would need them whole."""
-        if more_follow and self._ranks > 1 and not self._sharded:
+        if more_follow and self._defers_exchange:
             with self._module.no_sync():
                 yield
         else:
@@ -77,12 +80,24 @@ def synchronize_batch_norm(model: nn.Module) -> None:
         convert_sync_batchnorm(model)
 
 
-def _shard(model: PolicyModel, world: World) -> None:
+def _has_room_for_second_gradients(model: PolicyModel, device: torch.device) -> bool:
+    """Gradients that are not exchanged at once lie beside DDP's buckets, and not in them."""
+    if device.type != "cuda":
+        return True
+    gradients = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
+    return gradients < _SMALL_SHARE * torch.cuda.get_device_properties(device).total_memory
+
+
+def _shard(model: PolicyModel, world: World, bfloat16_gathers: bool) -> None:
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(world.device.type, (world.size,))
     for weight in model.parameters():
         weight.data = weight.data.contiguous(memory_format=torch.contiguous_format)
-    for module in (*model.repeated_blocks(), model):
-        fully_shard(module, mesh=mesh)
+    halved = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for block in model.repeated_blocks():
+        # Batch norm's weights must have the type of its statistics.
+        is_halved = bfloat16_gathers and next(block.buffers(), None) is None
+        fully_shard(block, mesh=mesh, mp_policy=halved if is_halved else MixedPrecisionPolicy())
+    fully_shard(model, mesh=mesh)

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -13,15 +13,19 @@ from torch.profiler import record_function
 
 from egopipe.base import console
 from egopipe.config.runs import RunConfig
-from egopipe.data.loaders.prefetch import DevicePrefetcher, cpu_has_bfloat16, has_bfloat16, one_ahead
+from egopipe.data.loaders.prefetch import DevicePrefetcher, one_ahead
 from egopipe.models.interface import Example
-from egopipe.training import initial_model
+from egopipe.training import initial_model, memory
 from egopipe.training.augment import Augmenter
+from egopipe.training.captured_passes import CapturedPasses
+from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.compiling import Compilation
 from egopipe.training.datasets import TrainingSet
+from egopipe.training.fast_paths import FastPaths
 from egopipe.training.feed import Feed, MicroBatch, StepInput, Stream, stream_seed
 from egopipe.training.optimizer import Optimizer
 from egopipe.training.parallel import ParallelModel, synchronize_batch_norm
+from egopipe.training.precision import SKIPPED, LossScale, autocast, chosen_precision, matrix_products
 from egopipe.training.schedule import learning_rate
 from egopipe.training.world import World, seed_global_generators
 
@@ -48,30 +52,33 @@ class Trainer:
         *,
         load_weights: bool = True,
         assets: Mapping[str, bytes] | None = None,
+        fast_paths: FastPaths | None = None,
     ) -> None:
         """`load_weights` is false when a checkpoint is about to replace the starting weights anyway."""
         self.run, self.sets, self.world = run, sets, world
-        self.bfloat16 = _uses_bfloat16(run, world.device)
-        robots = [dataset.robot for dataset in sets]
-        sharded = run.train.strategy == "fsdp" and world.size > 1
+        self.precision = chosen_precision(run, world.device)
+        bfloat16, robots = self.precision == "bfloat16", [dataset.robot for dataset in sets]
         if assets is None:
             assets = initial_model.fetch_assets(run, sets)
 
         outline = initial_model.random_model(run, robots, assets, torch.device("meta"))
-        console.notice(initial_model.describe(outline, run, self.bfloat16, world.size if sharded else 1))
-        for robot in robots:
-            if roles := [f"{name} ({robot.role(name)})" for name in robot.cameras]:
-                console.notice(f"Cameras of {robot.name}: {', '.join(roles)}. camera_roles sets their roles.")
-            if unused := sorted(set(robot.cameras) - set(outline.cameras(robot.name))):
-                console.warn(f"The model does not read these cameras of {robot.name}: {', '.join(unused)}.")
+        paths = fast_paths or FastPaths.choose(run, outline, world, self.precision)
+        needed = memory.state_bytes(outline, run, bfloat16, paths)
+        self.sharded = memory.should_shard(run, world, needed)
+        self.fast_paths = paths = paths.fitted(self.sharded, bool(outline.token_tables()))
+        needed //= world.size if self.sharded else 1
+        initial_model.announce(outline, run, robots, needed)
+        console.notice(self._how_it_runs())
+        memory.require_room(run, world, needed)
 
-        # On the CPU, so that the initial weights are the same on any device.
-        self.model = initial_model.random_model(run, robots, assets, torch.device("cpu"))
+        # On the CPU, so that the initial weights are the same on any device. A GPU makes them far faster.
+        made_on = world.device if not load_weights and memory.fits_twice(outline, world.device) else "cpu"
+        self.model = initial_model.random_model(run, robots, assets, torch.device(made_on))
         if load_weights:
             initial_model.load_starting_weights(run, self.model, robots)
-        if self.bfloat16:
+        if bfloat16:
             initial_model.freeze_in_bfloat16(self.model)
-        if not sharded:  # FSDP2 moves each rank's shards alone, as the whole may not fit
+        if not self.sharded:  # FSDP2 moves each rank's shards alone, as the whole may not fit
             self.model.to(world.device)
         # A rank whose batch lacks a camera would send the others statistics of another type.
         if (
@@ -80,12 +87,13 @@ class Trainer:
             and not any(each.sometimes_absent for each in robots)
         ):
             synchronize_batch_norm(self.model)
-        self.compilation = Compilation(self.model, run.train.compile, world.device)
-        self._parallel = ParallelModel(self.model, world, sharded)
-        self.optimizer = Optimizer(self.model, run.train, world)
+        self.compilation = Compilation(self.model, run.train.compile, world.device, paths.cuda_graphs)
+        self._parallel = ParallelModel(self.model, world, self.sharded, paths.bfloat16_gathers)
+        self.optimizer = self._new_optimizer()
+        self.captured = CapturedPasses(self.optimizer.leaves(), world.device) if paths.cuda_graphs else None
         self.feed = Feed(sets, self.model, run.train, world)
         self._robots = {robot.name: robot for robot in robots}
-        self._augmenter = Augmenter(run.augment)
+        self.augmenter = Augmenter(run.augment)
 
     def inputs(self, start_step: int, stop_step: int) -> Generator[StepInput, None, None]:
         """Yield each step's input on the device. Close the generator to end the loader's threads."""
@@ -121,21 +129,30 @@ class Trainer:
         seed_global_generators(
             stream_seed(self.run.train.seed, Stream.DROPOUT, steps_done, world.rank), world.device
         )
+        self.optimizer.begin_step()
         total = torch.zeros((), device=world.device)
-        with self.compilation.training_step(steps_done + 1):
+        with self.compilation.training_step(steps_done + 1), matrix_products(self.precision):
             for number, by_dataset in enumerate(micro_batches, 1):
                 with record_function("augmentation"):
                     examples = [self._augmented(each) for each in by_dataset]
-                with self._parallel.accumulating(more_follow=number < len(micro_batches)):
-                    with record_function("forward"), self._autocast():
-                        losses, aux_loss = self._parallel(examples)
-                        loss = _weighted(losses, by_dataset)
-                        if aux_loss is not None:
-                            loss = loss + aux_loss / (len(micro_batches) * world.size)
-                    with record_function("backward"):
-                        (loss * world.size).backward()  # the ranks' gradients are averaged, not summed
-                total += loss.detach()
+                inputs = (examples, [each.weight for each in by_dataset], len(micro_batches))
+                more_follow = number < len(micro_batches)
+                with self._parallel.accumulating(more_follow):
+                    total += (
+                        self.captured(self._pass, inputs, more_follow, self.compilation.enabled)
+                        if self.captured
+                        else self._pass(inputs)
+                    )
         return total
+
+    @contextmanager
+    def uncaptured(self) -> Iterator[None]:
+        """Run each pass kernel by kernel, as those who count or trace its operators need it."""
+        captured, self.captured = self.captured, None
+        try:
+            yield
+        finally:
+            self.captured = captured
 
     def read(self, records: Sequence[StepRecord]) -> list[dict[str, Any]]:
         """Wait for these steps, and return their rows of metrics.csv. Every rank must make this call."""
@@ -145,7 +162,7 @@ class Trainer:
             {
                 "step": each.step,
                 "loss": loss,
-                "grad_norm": norm,
+                "grad_norm": None if norm == SKIPPED else norm,
                 "lr": learning_rate(self.run.train, each.step - 1),
                 "step_s": round(self._seconds(each), 6),
                 "data_s": round(each.data_s, 6),
@@ -163,18 +180,23 @@ class Trainer:
             return None
         total = torch.zeros((), device=self.world.device)
         self.model.eval()
-        with torch.no_grad(), self.optimizer.averaged_weights(), self.compilation.eager(), self._autocast():
+        arithmetic = autocast(self.precision, self.world.device)
+        with torch.no_grad(), self.optimizer.averaged_weights(), self.compilation.eager(), arithmetic:
             for micro_batch in DevicePrefetcher(self._held_out, self.world.device):
                 losses, _ = self.model([micro_batch.example(self.model.image_size)])
-                total += _weighted(losses, [micro_batch])
+                total += _weighted(losses, [micro_batch.weight])
             self._parallel.reshard()
         self.model.train()
         return self.world.sum(total).item()
 
     def tensors(self) -> dict[str, Tensor]:
-        """Return the live tensors that training changes. Writing to them restores a checkpoint."""
+        """Return the tensors that training changes, as a checkpoint holds them."""
         weights = {f"model/{name}": tensor for name, tensor in self.model.state_dict().items()}
         return weights | self.optimizer.tensors()
+
+    def restore(self, checkpoints: Checkpoints, step: int) -> None:
+        checkpoints.load(step, tensors := self.tensors())
+        self.optimizer.restore_tables(tensors)
 
     def first_examples(self) -> list[Example]:
         """This rank's first micro-batch of each dataset, augmented as in the first step."""
@@ -185,9 +207,43 @@ class Trainer:
     def _held_out(self) -> list[MicroBatch]:
         return self.feed.held_out()
 
+    def _how_it_runs(self) -> str:
+        world, passes = self.world, self.run.train.passes(self.world.size)
+        parts = [f"Training on {world.device_name} in {self.precision}"]
+        parts += [f"on {world.size} ranks with {'FSDP2' if self.sharded else 'DDP'}"] * (world.size > 1)
+        parts += [f"in {passes} passes a step"] * (passes > 1)
+        paths = ", ".join(self.fast_paths.names()).replace("_", " ")
+        return ", ".join(parts) + (f". Fast paths: {paths}." if paths else ".")
+
+    def _new_optimizer(self) -> Optimizer:
+        model, settings, world, paths = self.model, self.run.train, self.world, self.fast_paths
+        rows = model.train_token_rows(initial_model.prompts_of(self.sets)) if paths.token_rows else {}
+        if not paths.fused_update:
+            loss_scale = LossScale(world.device) if self.precision == "float16" else None
+            return Optimizer(model, settings, world, rows, loss_scale)
+        from egopipe.training.fused_optimizer import FusedOptimizer  # which imports Triton
+        from egopipe.training.working_weights import add_working_weights
+
+        layers = add_working_weights(model, settings.passes(world.size) > 1) if paths.working_weights else {}
+        return FusedOptimizer(model, settings, world, rows, layers)
+
+    def _pass(self, inputs: tuple[Sequence[Example], Sequence[float], int]) -> Tensor:
+        """Take each dataset's example and the weight of its samples, for one of so many passes."""
+        (examples, weights, passes), ranks = inputs, self.world.size
+        with record_function("forward"), autocast(self.precision, self.world.device):
+            losses, aux_loss = self._parallel(examples)
+            loss = _weighted(losses, weights)
+            if aux_loss is not None:
+                loss = loss + aux_loss / (passes * ranks)
+        with record_function("backward"):
+            scale = self.optimizer.loss_scale
+            # The ranks' gradients are averaged, not summed.
+            (loss * (ranks * scale.factor if scale else ranks)).backward()
+        return loss.detach()
+
     def _augmented(self, micro_batch: MicroBatch) -> Example:
         augment = partial(
-            self._augmenter,
+            self.augmenter,
             seed=micro_batch.augmentation_seed,
             rows=micro_batch.rows,
             total=micro_batch.batch_size,
@@ -208,19 +264,7 @@ class Trainer:
             return record.ended - record.started
         return record.started.elapsed_time(record.ended) / 1000
 
-    def _autocast(self) -> AbstractContextManager[Any]:
-        # The cache would keep a whole bfloat16 model on each rank, even with sharding and checkpointing.
-        return torch.autocast(
-            self.world.device.type, torch.bfloat16, enabled=self.bfloat16, cache_enabled=False
-        )
 
-
-def _weighted(losses: Sequence[Tensor], micro_batches: Sequence[MicroBatch]) -> Tensor:
-    first, *others = (loss.sum() * each.weight for loss, each in zip(losses, micro_batches, strict=True))
+def _weighted(losses: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    first, *others = (loss.sum() * weight for loss, weight in zip(losses, weights, strict=True))
     return sum(others, first)
-
-
-def _uses_bfloat16(run: RunConfig, device: torch.device) -> bool:
-    if run.train.precision == "auto":
-        return has_bfloat16(device) or (run.model.BFLOAT16_ON_CPU and cpu_has_bfloat16(device))
-    return run.train.precision == "bfloat16"

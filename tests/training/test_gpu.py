@@ -5,11 +5,11 @@ import pytest
 import torch
 
 from egopipe.config.runs import ProfileSettings, RunConfig
-from egopipe.stages.profile.measuring import measure
+from egopipe.stages.device_check.cases import standalone_set
+from egopipe.stages.profile.measuring import Variant, measure
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World, choose_device
-from tests.support.standalone import set_of
 from tests.support.stores import random_episodes, write_store
 
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("model", ["pi05", "hpt"])]
@@ -23,7 +23,9 @@ def trainer_on(tmp_path, model):
         run = RunConfig(
             datasets="robot", model={"name": model, "size": "tiny"}, train={"batch_size": 8, **train}
         )
-        return Trainer(run, [set_of(store, tmp_path, horizon=4)], World(choose_device(device)))
+        return Trainer(
+            run, [standalone_set("robot", store, tmp_path, horizon=4)], World(choose_device(device))
+        )
 
     return trainer
 
@@ -52,13 +54,16 @@ def test_a_step_never_waits_for_the_device(trainer_on):
 def test_a_cpu_checkpoint_gives_the_same_loss_on_the_gpu(trainer_on, tmp_path, train, tolerance):
     on_cpu, on_gpu = trainer_on("cpu"), trainer_on("cuda", **train)
     Checkpoints(tmp_path, 1, on_cpu.world).save(0, on_cpu.tensors())
-    Checkpoints(tmp_path, 1, on_gpu.world).load(0, on_gpu.tensors())
+    on_gpu.restore(Checkpoints(tmp_path, 1, on_gpu.world), 0)
     assert first_loss(on_gpu) == pytest.approx(first_loss(on_cpu), rel=tolerance)
     assert on_gpu.held_out_loss() == pytest.approx(on_cpu.held_out_loss(), rel=tolerance)
 
 
 def test_a_profile_counts_what_its_trace_holds(trainer_on, tmp_path):
-    result = measure(trainer_on("cuda"), ProfileSettings(steps=5, traced_steps=4), tmp_path / "trace.json.gz")
+    trainer = trainer_on("cuda", fast_paths=False)
+    variants = {"own": Variant(trainer.augmenter, False, tmp_path / "trace.json.gz")}
+    result = measure(trainer, variants, ProfileSettings(steps=5, traced_steps=4))["own"]
+    assert 0 < result["roofline_ms"] < result["step_ms"]
     trace = json.loads(gzip.decompress((tmp_path / "trace.json.gz").read_bytes()))
     kernels = sum(event.get("cat") == "kernel" for event in trace["traceEvents"])
     assert result["kernel_launches_per_step"] == pytest.approx(kernels / 4, rel=0.05)

@@ -193,4 +193,4 @@ def test_a_cpu_computes_in_bfloat16_only_for_a_model_that_gains(project, monkeyp
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_it)
     if name == "compact":
         project.edit("runs.hpt.model", {"name": name})
-    assert make_trainer(project, run="hpt").bfloat16 == used
+    assert (make_trainer(project, run="hpt").precision == "bfloat16") == used

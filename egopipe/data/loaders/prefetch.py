@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import cache
 from itertools import count
 from typing import Any
 from weakref import WeakSet
@@ -13,7 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from egopipe.base import console
 from egopipe.base.errors import InputError
+from egopipe.base.gpus import visible_gpus
 
 _PINNED_SLOTS = 2  # one is filled while the other's copy is under way
 
@@ -22,6 +26,8 @@ def usable_device(device: str | int | torch.device) -> torch.device:
     """Checks that a device exists. "auto" is a GPU if there is one."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
+        if device == "cpu" and visible_gpus():
+            _warn_of_unused_gpus()
     try:
         chosen = torch.device(device)
     except RuntimeError as error:
@@ -36,7 +42,35 @@ def usable_device(device: str | int | torch.device) -> torch.device:
             "that exists, or 'cpu'."
         )
     # Another thread has another current device, so the index is settled now.
-    return torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+    chosen = torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
+    _require_kernels(chosen)
+    return chosen
+
+
+@cache
+def _warn_of_unused_gpus() -> None:
+    built_for = torch.version.cuda
+    cause = f"needs a driver for CUDA {built_for}" if built_for else "is built without CUDA"
+    console.warn(
+        f"This machine has a GPU, but torch cannot use it, so the CPU does the work. torch "
+        f"{torch.__version__} {cause}. Compare that with `nvidia-smi`, and update the driver or install "
+        "another build of torch."
+    )
+
+
+def _require_kernels(device: torch.device) -> None:
+    """Machine code runs within its generation of GPUs, and PTX (`compute_`) on all later ones too."""
+    major, minor = torch.cuda.get_device_capability(device)
+    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
+    if built and not any(
+        (int(generation), int(revision)) <= (major, minor) and (kind == "compute" or int(generation) == major)
+        for kind, generation, revision in built
+    ):
+        raise InputError(
+            f"torch {torch.__version__} has no kernels for {device}, a {torch.cuda.get_device_name(device)} "
+            f"(sm_{major}{minor}), only for {', '.join(torch.cuda.get_arch_list())}. Install a build of "
+            "torch for another CUDA version, or choose 'cpu'."
+        )
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -111,6 +145,10 @@ class CudaUploader:
         self._last_read: dict[int, torch.cuda.Event] = {}
         self._turns = count()
 
+    def prepare_thread(self) -> None:
+        """A new thread starts on GPU 0, where each rank would otherwise make a context of 0.5 GB."""
+        torch.cuda.set_device(self._device)
+
     def send(self, batch: Any) -> Upload:
         slot = next(self._turns) % _PINNED_SLOTS
         if slot in self._last_read:
@@ -152,13 +190,15 @@ def _pinned_copy(tensor: Tensor, buffers: dict[int, Tensor], leaf: int) -> Tenso
 def _uploaded(source: Iterator[Any], uploader: CudaUploader) -> Iterator[Any]:
     # A thread does the copy into pinned memory, which takes milliseconds that would otherwise lie between
     # two steps.
-    with closing(one_ahead(map(uploader.send, source))) as uploads:
+    with closing(one_ahead(map(uploader.send, source), uploader.prepare_thread)) as uploads:
         yield from map(uploader.receive, uploads)
 
 
-def one_ahead(source: Iterator[Any]) -> Generator[Any, None, None]:
+def one_ahead(
+    source: Iterator[Any], prepare_thread: Callable[[], None] | None = None
+) -> Generator[Any, None, None]:
     """Yields the items, each fetched on a thread while the last is in use. No item may be None."""
-    with ThreadPoolExecutor(1, "egopipe-prefetch") as thread:
+    with ThreadPoolExecutor(1, "egopipe-prefetch", prepare_thread) as thread:
         upcoming = thread.submit(next, source, None)
         while (item := upcoming.result()) is not None:
             upcoming = thread.submit(next, source, None)
@@ -184,6 +224,18 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
             object.__setattr__(instance, field.name, map_tensors(getattr(value, field.name), change))
         return instance
     return value
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """List the tensors of a nested value, in the order in which `map_tensors` meets them."""
+    found: list[Tensor] = []
+
+    def note(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, note)
+    return found
 
 
 def _as_tensor(array: np.ndarray) -> Tensor:

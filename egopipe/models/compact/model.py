@@ -13,6 +13,7 @@ from torch.nn import functional
 from egopipe.models import flow
 from egopipe.models.compact.settings import TASKS_ASSET, CompactSettings
 from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
+from egopipe.models.layers import linears_to_bfloat16
 
 _TIME_FREQUENCIES = 8
 # Near the data, a small error in a predicted chunk is a huge one in its velocity. It counts as at this time.
@@ -97,6 +98,8 @@ class Ends(nn.Module):
 
 
 class Compact(PolicyModel):
+    TAKES_FAST_PATHS = True
+
     def __init__(
         self, settings: CompactSettings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]
     ) -> None:
@@ -157,6 +160,9 @@ class Compact(PolicyModel):
             **weights,
             "task_table": torch.stack([known.get(task, table.mean(dim=0)) for task in self._tasks]),
         }
+
+    def store_in_bfloat16(self) -> None:
+        linears_to_bfloat16([self.trunk, self.blocks])
 
     def assets(self) -> dict[str, bytes]:
         return self._assets

@@ -1,10 +1,12 @@
 """What HPT's stems, trunk and heads have in common: initial weights, positions and attention."""
 
-from functools import lru_cache
+from functools import cache
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
+
+from egopipe.models.layers import attention
 
 _FUSED_HEAD_MULTIPLE = 8
 
@@ -21,7 +23,7 @@ def learned_tokens(count: int, width: int, std: float = 0.02) -> nn.Parameter:
     return nn.Parameter(nn.init.normal_(torch.empty(1, count, width), std=std))
 
 
-@lru_cache(maxsize=256)
+@cache  # never dropped, since a CUDA graph may read it
 def positions(length: int, width: int, device: torch.device) -> Tensor:
     """Float32 (length, width): sines in the even channels and cosines in the odd ones."""
     channel = torch.arange(width, device=device)
@@ -44,12 +46,12 @@ def attend(
     if padding := -head_size % _FUSED_HEAD_MULTIPLE:
         queries, keys_values = pad(queries, (0, padding)), pad(keys_values, (0, padding))
     keys, values = keys_values.unbind(2)
-    mixed = scaled_dot_product_attention(
+    mixed = attention(
         queries.transpose(1, 2),
         keys.transpose(1, 2),
         values.transpose(1, 2),
-        attn_mask=None if visible is None else visible[:, None, None, :],
-        dropout_p=dropout,
+        mask=None if visible is None else visible[:, None, None, :],
+        dropout=dropout,
         scale=head_size**-0.5,
     ).transpose(1, 2)
     return (mixed[..., :head_size] if padding else mixed).flatten(2)

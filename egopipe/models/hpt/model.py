@@ -18,11 +18,14 @@ from egopipe.models.hpt.transport import transport_loss
 from egopipe.models.hpt.trunk import Stem, StemOutput, Trunk
 from egopipe.models.hpt.wiring import Wiring, wire
 from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
+from egopipe.models.layers import linears_to_bfloat16
 
 _ANY_SIDE = 224
 
 
 class Hpt(PolicyModel):
+    TAKES_FAST_PATHS = True
+
     def __init__(
         self, settings: HptSettings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]
     ) -> None:
@@ -92,6 +95,9 @@ class Hpt(PolicyModel):
 
     def outer_layers(self) -> list[nn.Module]:
         return [head.get_submodule(name) for head in self.heads for name in ("action_in", "action_out")]
+
+    def store_in_bfloat16(self) -> None:
+        linears_to_bfloat16([self.camera_stems, self.state_stems, self.trunk, self.heads])
 
     def assets(self) -> dict[str, bytes]:
         return self.prompts.assets if self.prompts else {}

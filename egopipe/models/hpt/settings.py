@@ -32,6 +32,7 @@ _SIZE_DEFAULTS: dict[str, dict[str, Any]] = {
 
 class HptSettings(ModelSettings):
     ADDED: ClassVar[frozenset[str]] = frozenset({"noise_draws"})
+    FITS_FLOAT16: ClassVar[bool] = True
 
     name: Literal["hpt"] = "hpt"
     """The model: a Heterogeneous Pre-trained Transformer with a flow-matching head."""

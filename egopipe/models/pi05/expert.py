@@ -65,10 +65,13 @@ class Expert(nn.Module):
         self.norm = AdaptiveRmsNorm(size.width)
         self.action_out = Float32Linear(size.width, action_width)
 
+    def embed_time(self, time: Tensor) -> Tensor:
+        hidden = functional.silu(self.time_in(time_features(time, self.size.width)))
+        return to_stream_dtype(functional.silu(self.time_out(hidden)))
+
     def forward(self, prefix: EncodedPrefix, noisy_actions: Tensor, time: Tensor) -> Tensor:
         tokens = to_stream_dtype(self.action_in(noisy_actions))
-        time = functional.silu(self.time_in(time_features(time, self.size.width)))
-        time = to_stream_dtype(functional.silu(self.time_out(time)))
+        time = self.embed_time(time)
         horizon = tokens.shape[1]
         positions = prefix.lengths[:, None] + torch.arange(horizon, device=tokens.device)
         key_is_pad = functional.pad(prefix.is_pad, (0, horizon), value=False)

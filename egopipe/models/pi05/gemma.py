@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from egopipe.models.layers import attention
 from egopipe.models.pi05.sizes import StreamSize
 
 NORM_EPSILON = 1e-6
@@ -32,11 +33,10 @@ def place(positions: Tensor, key_is_pad: Tensor, head_size: int, dtype: torch.dt
     return Placement(angles.cos(), angles.sin(), key_bias[:, None, None, :])
 
 
-def rotate(heads: Tensor, placement: Placement) -> Tensor:
-    """Rotary positions for (B, tokens, heads, head_size), pairing a head's first half with its second."""
-    first, second = heads.chunk(2, dim=3)
-    cos, sin = placement.cos, placement.sin
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=3).to(heads.dtype)
+def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions for (..., head_size), pairing a head's first half with its second."""
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
 def unit_rms(tokens: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ class KeyValueProjection(nn.Module):
         self.value = nn.Linear(size.width, size.head_size, bias=False)
 
     def forward(self, tokens: Tensor, placement: Placement) -> KeysValues:
-        keys = rotate(self.key(tokens).unsqueeze(2), placement).squeeze(2)
+        keys = rotate(self.key(tokens), placement.cos.squeeze(2), placement.sin.squeeze(2))
         return KeysValues(keys, self.value(tokens))
 
 
@@ -62,14 +62,14 @@ class Attention(nn.Module):
         self.output = nn.Linear(size.heads * size.head_size, size.width, bias=False)
 
     def forward(self, tokens: Tensor, seen: KeysValues, placement: Placement) -> Tensor:
-        queries = rotate(self.query(tokens).unflatten(2, (self.heads, -1)), placement)
+        queries = rotate(self.query(tokens).unflatten(2, (self.heads, -1)), placement.cos, placement.sin)
         # All heads share their keys and all queries share the mask, so the heads can pass as more queries of
         # a single head. Keys and values are then never repeated, and nothing is transposed.
-        attended = functional.scaled_dot_product_attention(
+        attended = attention(
             queries.flatten(1, 2).unsqueeze(1),
             seen.keys.unsqueeze(1),
             seen.values.unsqueeze(1),
-            attn_mask=placement.key_bias,
+            placement.key_bias,
         )
         return self.output(attended.reshape(*tokens.shape[:2], -1))
 

@@ -10,22 +10,27 @@ from torch import Tensor, nn
 
 from egopipe.base.errors import InputError
 from egopipe.models import flow
-from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
+from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel, Sampler
+from egopipe.models.layers import linears_to_bfloat16
 from egopipe.models.pi05.cameras import assign_slots
 from egopipe.models.pi05.expert import Expert
-from egopipe.models.pi05.lora import add_lora
+from egopipe.models.pi05.lean_expert import LeanExpert
+from egopipe.models.pi05.lora import LoraLinear, add_lora
 from egopipe.models.pi05.packing import pack_prefix
 from egopipe.models.pi05.prefix import EncodedPrefix, Prefix
-from egopipe.models.pi05.prompt import make_tokenizer, prompt_ids
+from egopipe.models.pi05.prompt import make_tokenizer, prompt_ids, reachable_ids
 from egopipe.models.pi05.settings import Pi05Settings
 from egopipe.models.pi05.sizes import PUBLISHED_ACTION_WIDTH, PUBLISHED_VOCABULARY, SIZES
 from egopipe.models.pi05.vision import VisionTower
+from egopipe.models.token_rows import TokenRows
 
 TOKENIZER_ASSET = "tokenizer.model"
 SLOTS_ASSET = "camera_slots.json"
 
 
 class Pi05(PolicyModel):
+    TAKES_FAST_PATHS = True
+
     def __init__(
         self, settings: Pi05Settings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]
     ) -> None:
@@ -48,7 +53,10 @@ class Pi05(PolicyModel):
         keeps_published_table = uses_bytes and settings.size == "base"
         vocabulary = PUBLISHED_VOCABULARY if keeps_published_table else self.tokenizer.vocab_size()
 
-        recompute = settings.activation_checkpointing
+        self._reachable: set[int] | None = None
+        self._pads_to_any_state = False
+
+        self.recomputes_blocks = recompute = settings.activation_checkpointing
         self.vision = VisionTower(size.vision, size.prefix.width, recompute)
         self.prefix = Prefix(size.prefix, vocabulary, recompute)
         self.expert = Expert(size.expert, self.action_width, recompute)
@@ -81,9 +89,19 @@ class Pi05(PolicyModel):
             prompt_ids(self.tokenizer, task, state[sample] if with_state else None)
             for sample, task in enumerate(prompts)
         ]
+        if self._reachable is not None and not all(map(self._reachable.issuperset, ids)):
+            raise InputError(
+                "A prompt has a token that was not expected, as this tokenizer joins a state's numbers "
+                "across spaces. Set train.fast_paths: false, which trains the whole token table."
+            )
+        room = 0
+        if self._pads_to_any_state and with_state:
+            room = max(
+                len(prompt_ids(self.tokenizer, task, np.ones(state.shape[1]))) for task in set(prompts)
+            )
         masks = [present[camera] for camera in self.cameras(embodiment) if camera in present]
         by_slot = np.array(masks, dtype=bool).reshape(len(masks), len(prompts))
-        return pack_prefix(ids, by_slot, self.size.vision.tokens)
+        return pack_prefix(ids, by_slot, self.size.vision.tokens, room)
 
     def forward(self, examples: Sequence[Example]) -> tuple[list[Tensor], Tensor | None]:
         return [self._losses(example) for example in examples], None
@@ -99,6 +117,35 @@ class Pi05(PolicyModel):
 
     def outer_layers(self) -> list[nn.Module]:
         return [self.expert.action_in, self.expert.action_out]
+
+    def token_tables(self) -> dict[str, Tensor]:
+        return {"prefix.table": self.prefix.table} if self.prefix.table.requires_grad else {}
+
+    def train_token_rows(self, prompts: Sequence[str]) -> dict[str, TokenRows]:
+        if not self.token_tables():
+            return {}
+        self._reachable = reachable_ids(self.tokenizer, prompts)
+        self.prefix.rows = TokenRows(self.prefix.table, self._reachable)
+        return {"prefix.table": self.prefix.rows}
+
+    def store_in_bfloat16(self) -> None:
+        linears_to_bfloat16([self])
+        # Merging an adapter into a bfloat16 weight would round a small correction away.
+        for layer in self.modules():
+            if isinstance(layer, LoraLinear):
+                layer.bfloat16()
+
+    def lean_sampler(self) -> Sampler:
+        self._pads_to_any_state = True  # or a state with more digits would need a graph of its own
+        if self.settings.mode == "lora":
+            return self.sample_actions
+        expert = LeanExpert(self.expert, self.settings.sampling_steps)
+
+        def sample(observation: Observation, noise: Tensor) -> Tensor:
+            actions = expert.sample(self._encode(observation), noise)
+            return actions[:, :, : self.embodiments[observation.embodiment].action_dim]
+
+        return sample
 
     def is_adapter(self, parameter: str) -> bool:
         return parameter.endswith((".lora_in", ".lora_out"))

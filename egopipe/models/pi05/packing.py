@@ -14,11 +14,16 @@ from torch import Tensor
 LENGTH_BUCKET = 16
 
 
-def pack_prefix(prompts: Sequence[list[int]], present: np.ndarray, image_tokens: int) -> dict[str, Tensor]:
-    """`present` is bool (cameras, B), in slot order; `image_tokens` is the number of tokens in one image."""
+def pack_prefix(
+    prompts: Sequence[list[int]], present: np.ndarray, image_tokens: int, text_room: int = 0
+) -> dict[str, Tensor]:
+    """`present` is bool (cameras, B), in slot order; `image_tokens` is the number of tokens in one image.
+
+    The padded length leaves room for at least `text_room` tokens of text.
+    """
     text_starts = present.sum(axis=0) * image_tokens
     lengths = text_starts + [len(prompt) for prompt in prompts]
-    padded_length = -(-lengths.max() // LENGTH_BUCKET) * LENGTH_BUCKET
+    padded_length = -(-max(lengths.max(), text_starts.max() + text_room) // LENGTH_BUCKET) * LENGTH_BUCKET
     ids = np.zeros((len(prompts), padded_length), dtype=np.int64)
     for row, start, prompt in zip(ids, text_starts, prompts, strict=True):
         row[start : start + len(prompt)] = prompt

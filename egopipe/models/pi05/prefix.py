@@ -18,6 +18,7 @@ from egopipe.models.pi05.gemma import (
     unit_rms,
 )
 from egopipe.models.pi05.sizes import StreamSize
+from egopipe.models.token_rows import TokenRows
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Prefix(nn.Module):
         super().__init__()
         self.size, self.recompute = size, recompute
         self.table = nn.Parameter(torch.empty(vocabulary, size.width))
+        self.rows: TokenRows | None = None
         self.blocks = nn.ModuleList(PrefixBlock(size) for _ in range(size.depth - 1))
         self.last_block = LastPrefixBlock(size)
         nn.init.normal_(self.table, std=size.width**-0.5)
@@ -81,9 +83,11 @@ class Prefix(nn.Module):
         self, ids: Tensor, lengths: Tensor, image_tokens: Tensor, image_places: Tensor
     ) -> EncodedPrefix:
         """`ids` are padded on the right. `image_tokens` take their `image_places`, counted row by row."""
-        text = to_stream_dtype(
-            nn.functional.embedding(ids.flatten(), self.table) * math.sqrt(self.size.width)
-        )
+        if self.rows and self.training:
+            embedded = self.rows.embed(ids.flatten())
+        else:
+            embedded = nn.functional.embedding(ids.flatten(), self.table)
+        text = to_stream_dtype(embedded * math.sqrt(self.size.width))
         tokens = text.index_copy(0, image_places, image_tokens.flatten(0, 1)).unflatten(0, ids.shape)
         positions = torch.arange(ids.shape[1], device=ids.device)[None]
         is_pad = positions >= lengths[:, None]

@@ -1,5 +1,6 @@
 """The task and the state as the token ids that pi0.5 reads."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -58,3 +59,13 @@ def prompt_ids(tokenizer: Tokenizer, task: str, state: np.ndarray | None) -> lis
             f"{LONGEST_PROMPT}. Shorten the task, or set model.state_in_prompt to false if the state is wide."
         )
     return [tokenizer.bos_id(), *ids]
+
+
+def reachable_ids(tokenizer: Tokenizer, tasks: Sequence[str]) -> set[int]:
+    """Every id that the prompts of these tasks can hold, whatever the state, and that of padding."""
+    levels = (np.arange(-1, 256) + 0.5) / 128 - 1
+    prompts = [
+        prompt_ids(tokenizer, task, state) for task in tasks for state in (None, levels[:1], levels[-1:])
+    ]
+    prompts += [prompt_ids(tokenizer, "", np.full(3, level)) for level in levels]
+    return {0}.union(*prompts)

@@ -21,7 +21,8 @@ _SHARED = ("train.seed", "train.eval_samples", *(f"{name}." for name in RunConfi
 _HOW_IT_ACTS = tuple(
     f"rollout.{key}" for key in ("execute", "delay", "batch", "robot", "prompt", "state", "cameras")
 )
-_SAME_ARITHMETIC = ("train.compile.", "train.accumulate", *(f"train.{key}" for key in TrainSettings.NEUTRAL))
+_SPLITTING = ("train.accumulate", "train.micro_batch")
+_SAME_ARITHMETIC = ("train.compile.", *_SPLITTING, *(f"train.{key}" for key in TrainSettings.NEUTRAL))
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Arms:
     @property
     def _beyond_arithmetic(self) -> list[str]:
         neutral = ("rollout.", *_SAME_ARITHMETIC, *(f"model.{key}" for key in self.runs["a"].model.NEUTRAL))
-        changing = ("train.accumulate",) * self.runs["a"].model.MIXES_SAMPLES
+        changing = _SPLITTING * self.runs["a"].model.MIXES_SAMPLES
         return [key for key in self.differences if not key.startswith(neutral) or key in changing]
 
     def _dataset_differences(self) -> dict[str, tuple[Any, Any]]:

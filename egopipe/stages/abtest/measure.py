@@ -123,8 +123,7 @@ def first_step(trainer: Trainer) -> FirstStep:
     # cuDNN's default for float32 convolutions, TF32, keeps only three digits.
     with closing(trainer.inputs(0, 1)) as inputs, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         loss = trainer.backward(0, next(inputs)).item()
-    weights = trainer.model.named_parameters()
-    return FirstStep(loss, {name: weight.grad.cpu() for name, weight in weights if weight.grad is not None})
+    return FirstStep(loss, trainer.optimizer.gradients())
 
 
 def compare_steps(a: FirstStep, b: FirstStep) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def spread_start_frames(sets: Sequence[TrainingSet], episode_ids: Collection[str
 def sample_chunks(policy: Policy, dataset: TrainingSet, starts: StartFrames, run: RunConfig) -> Chunks:
     loader = dataset.loader(
         starts.keys(),
-        batch_size=run.train.batch_size // run.train.accumulate,
+        batch_size=run.train.batch_size // run.train.passes(1),
         offsets={"action": (-1, *policy.robot.space.offsets)},
         threads=1,
         cameras=[name for name in policy.cameras if name in dataset.store.cameras],

@@ -18,10 +18,14 @@ _REMEDIES = {
     "store to a local disk.",
     "launches": "The step is mostly calls of small operators, so a larger train.batch_size costs little.",
     "compute": "To gain much, compute less: fewer cameras, a smaller model, or bfloat16 on a GPU.",
+    "unknown": "The trace holds none of the GPU's work, so CUPTI has failed. Check that the driver allows "
+    "profiling and is as new as torch's CUDA, and that no other profiler is attached.",
 }
 
 
 def bound(figures: Figures) -> str:
+    if figures["computing_ms"] is None:
+        return "unknown"
     # Tracing slows a host but not its GPU, so each is compared with a step that is slowed alike.
     busy = figures["computing_ms"] / figures["step_ms" if figures["device_ms"] else "host_ms"]
     # A host that runs ahead of a busy GPU may wait for its next batch at no cost.
@@ -67,7 +71,9 @@ def broken_budgets(figures: Figures, settings: ProfileSettings) -> list[str]:
         ("max_ops", settings.max_ops, figures["ops_per_step"], "dispatches {:,.0f} operators"),
     )
     return [
-        f"A step {what.format(count)}, and profile.{key} allows {limit:,}."
+        f"profile.{key} cannot be checked, as the trace holds none of the GPU's work."
+        if count is None
+        else f"A step {what.format(count)}, and profile.{key} allows {limit:,}."
         for key, limit, count, what in budgets
-        if limit is not None and count > limit
+        if limit is not None and (count is None or count > limit)
     ]

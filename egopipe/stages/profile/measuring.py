@@ -3,8 +3,9 @@
 import gzip
 import json
 import statistics
-from collections.abc import Iterator
-from contextlib import closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import dataclass
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,17 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
 
 from egopipe.config.runs import ProfileSettings
-from egopipe.data.loaders.prefetch import map_tensors
+from egopipe.data.loaders.prefetch import tensors_in
+from egopipe.stages.profile.roofline import Rates, estimate_ms
 from egopipe.stages.profile.trace import Trace, account, peak_bytes, sync_lines
+from egopipe.training.augment import Augmenter
 from egopipe.training.feed import StepInput
 from egopipe.training.trainer import Trainer
 
+Rows = list[dict[str, Any]]
+
 _FOREVER = 10**9
+_STEPS_IN_A_TURN = 4
 
 # torch counts attention's FLOPs only for its CUDA kernels.
 _CPU_ATTENTION = {
@@ -32,10 +38,61 @@ _CPU_ATTENTION = {
 }
 
 
-def measure(trainer: Trainer, settings: ProfileSettings, trace_file: Path) -> dict[str, Any]:
-    """Measure one variant, fed by the real loader. `trace_file` gets its gzipped trace."""
+@dataclass(frozen=True)
+class Variant:
+    """A way to run a trainer's step. One that is `compiled` needs a trainer that is."""
+
+    augmenter: Augmenter
+    compiled: bool
+    trace_file: Path  # gets its gzipped trace
+
+    @contextmanager
+    def applied_to(self, trainer: Trainer) -> Iterator[None]:
+        trainer.augmenter = self.augmenter
+        with nullcontext() if self.compiled else trainer.compilation.eager():
+            yield
+
+
+def measure(
+    trainer: Trainer, variants: Mapping[str, Variant], settings: ProfileSettings
+) -> dict[str, dict[str, Any]]:
+    """Measure each variant, fed by the real loader. They take turns, so that drift slows all alike."""
+    on_cuda = trainer.world.device.type == "cuda"
+    rates = Rates.measured(trainer.world.device) if on_cuda else None
+    warmups, results = {}, {}
+    timed: dict[str, Rows] = {name: [] for name in variants}
     with closing(trainer.inputs(0, _FOREVER)) as inputs:
-        return Stepper(trainer, inputs).measure(settings, trace_file)
+        stepper = Stepper(trainer, inputs)
+        for name, variant in variants.items():
+            with variant.applied_to(trainer):
+                # The second pass of a shape is the one that is recorded.
+                warmups[name] = stepper.timed(max(settings.warmup, 2 if trainer.captured else 1))
+        for done in range(0, settings.steps, _STEPS_IN_A_TURN):
+            for name, variant in variants.items():
+                with variant.applied_to(trainer):
+                    timed[name] += stepper.timed(min(_STEPS_IN_A_TURN, settings.steps - done))
+        for name, variant in variants.items():
+            with variant.applied_to(trainer):
+                results[name] = _times(timed[name]) | stepper.counts(
+                    settings.traced_steps, variant.trace_file
+                )
+                results[name] |= stepper.estimate(rates) | {"compilation": trainer.compilation.summary()}
+    compiled = [name for name in variants if results[name]["compilation"]]
+    # The first has compiled for all.
+    lost_s = sum(
+        row["step_s"] - results[name]["step_ms"] / 1000 for name in compiled[:1] for row in warmups[name]
+    )
+    for name in compiled:
+        results[name]["compilation"]["seconds"] = max(0.0, lost_s)
+    return results
+
+
+def _times(rows: Rows) -> dict[str, Any]:
+    return {
+        "step_ms": statistics.median(row["step_s"] for row in rows) * 1000,
+        "data_wait_share": sum(row["data_s"] for row in rows) / sum(row["step_s"] for row in rows),
+        "timed_steps_ms": [row["step_s"] * 1000 for row in rows],
+    }
 
 
 class Stepper:
@@ -46,15 +103,11 @@ class Stepper:
         self._on_cuda = trainer.world.device.type == "cuda"
         self._numbers = count()
 
-    def measure(self, settings: ProfileSettings, trace_file: Path) -> dict[str, Any]:
-        warmup = self.timed(settings.warmup)
-        timed = self.timed(settings.steps)
-        step_s = statistics.median(row["step_s"] for row in timed)
+    def counts(self, traced_steps: int, trace_file: Path) -> dict[str, Any]:
         # Stacks and memory events slow the host, so they get a step of their own.
-        detailed = self.traced(1, trace_file, detailed=True)
-        figures = account(
-            self.traced(settings.traced_steps, trace_file), settings.traced_steps, self._on_cuda
-        )
+        with self._trainer.uncaptured():
+            detailed = self.traced(1, trace_file, detailed=True)
+        figures = account(self.traced(traced_steps, trace_file), traced_steps, self._on_cuda)
         flops, batch_bytes = self._flops_and_batch_bytes()
 
         resident = 0 if self._on_cuda else sum(tensor.nbytes for tensor in self._trainer.tensors().values())
@@ -63,22 +116,20 @@ class Stepper:
         }
         for phase, of_phase in figures["phases"].items():
             of_phase.update(flops=flops.get(phase, 0), peak_memory_bytes=peaks[phase])
-        compilation: dict[str, Any] | None = self._trainer.compilation.summary()
-        if compilation is not None:
-            compilation["seconds"] = max(0.0, sum(row["step_s"] - step_s for row in warmup))
         return {
-            "step_ms": step_s * 1000,
-            "data_wait_share": sum(row["data_s"] for row in timed) / sum(row["step_s"] for row in timed),
             "flops_per_step": sum(flops.values()),
             "peak_memory_bytes": max(peak or 0 for peak in peaks.values()),
             "batch_bytes": batch_bytes,
             **figures,
             "sync_lines": sync_lines(detailed, self._on_cuda),
-            "compilation": compilation,
-            "timed_steps_ms": [row["step_s"] * 1000 for row in timed],
         }
 
-    def timed(self, steps: int) -> list[dict[str, Any]]:
+    def estimate(self, rates: Rates | None) -> dict[str, Any]:
+        """Estimate a step's least time at a GPU's rates. A CPU has none."""
+        by_kind = rates and estimate_ms(self._trainer, next(self._numbers), next(self._inputs), rates)
+        return {"roofline_ms": by_kind and sum(by_kind.values()), "roofline_ms_by_kind": by_kind}
+
+    def timed(self, steps: int) -> Rows:
         """Take steps, and return their rows as metrics.csv has them."""
         return self._trainer.timed(islice(self._numbers, steps), self._inputs)
 
@@ -92,8 +143,7 @@ class Stepper:
     def _flops_and_batch_bytes(self) -> tuple[dict[str, int], int]:
         """Count the FLOPs of one eager step by phase, and the bytes of its batch."""
         trainer, micro_batches = self._trainer, next(self._inputs)
-        sizes: list[int] = []
-        map_tensors(micro_batches, lambda tensor: sizes.append(tensor.nbytes) or tensor)  # type: ignore[func-returns-value]
+        sizes = [tensor.nbytes for tensor in tensors_in(micro_batches)]
         counter, marks = FlopCounterMode(display=False, custom_mapping=_CPU_ATTENTION), []
 
         def mark(*_: object) -> None:
@@ -103,11 +153,12 @@ class Stepper:
         with (
             counter,
             trainer.compilation.eager(),
+            trainer.uncaptured(),
             model.register_forward_pre_hook(mark),
             model.register_forward_hook(mark),
         ):
             trainer.backward(next(self._numbers), micro_batches)
-        model.zero_grad()
+        trainer.optimizer.zero_grad()
         forward = sum(marks[1::2]) - sum(marks[::2])
         augmentation = marks[0] * len(micro_batches)
         backward = counter.get_total_flops() - forward - augmentation

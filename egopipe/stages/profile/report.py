@@ -16,6 +16,7 @@ Result = Mapping[str, Any]
 _ABSENT = "-"
 _WORDING: dict[str, tuple[str, Callable[[Any], str]]] = {
     "step_ms": ("step, ms (profiler off)", "{:.1f}".format),
+    "roofline_ms": ("roofline estimate, ms", "{:.1f}".format),
     "bound": ("bound by", str),
     "data_wait_share": ("waiting for data", "{:.1%}".format),
     "host_ms": ("host ms (traced)", "{:.1f}".format),
@@ -44,9 +45,11 @@ def headline(result: Result) -> str:
         f"{result['ops_per_step']:,.0f} operators" if launches is None else f"{launches:,.0f} kernel launches"
     )
     bound = "calling operators" if launches is None and result["bound"] == "launches" else result["bound"]
+    limit = result.get("roofline_ms")  # which a profile of egopipe 0.1 lacks
     return (
-        f"The {result['variant']} step takes {result['step_ms']:.1f} ms on "
-        f"{result['provenance']['device']}, with {calls}, and is bound by {bound}."
+        f"The {result['variant']} step takes {result['step_ms']:.1f} ms on {result['provenance']['device']}, "
+        f"with {calls}{'' if bound == 'unknown' else f', and is bound by {bound}'}."
+        + (f" At the device's limits, these kernels would take about {limit:.1f} ms." if limit else "")
     )
 
 
@@ -78,6 +81,11 @@ def top_rows(result: Result) -> Rows:
         [each["name"][:120], f"{each['calls_per_step']:,.0f}", f"{each['ms_per_step']:.2f}"] for each in top
     ]
     return [["kernel" if result["top_kernels"] else "operator", "calls a step", "ms a step"], *rows]
+
+
+def roofline_rows(result: Result) -> Rows:
+    rows = [[kind, f"{ms:.1f}"] for kind, ms in (result["roofline_ms_by_kind"] or {}).items()]
+    return [["kernels", "estimated ms a step"], *rows] if rows else []
 
 
 def sync_rows(result: Result) -> Rows:
@@ -132,6 +140,7 @@ def write_profile_page(path: Path, result: Result) -> None:
         variant_rows=variant_rows(result),
         phase_rows=phase_rows(result),
         top_rows=top_rows(result),
+        roofline=roofline_rows(result),
         syncs=sync_rows(result),
         made_with=provenance_rows(result["provenance"]),
     )

@@ -1,6 +1,5 @@
 """Measuring each variant of a run's step, and writing the profile."""
 
-import gc
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,11 +14,13 @@ from egopipe.config.runs import RunConfig
 from egopipe.plan.steps import Build
 from egopipe.stages.dag import Dag
 from egopipe.stages.profile import diagnosis
-from egopipe.stages.profile.measuring import measure
+from egopipe.stages.profile.measuring import Variant, measure
 from egopipe.stages.profile.report import write_profile_page
 from egopipe.stages.profile.step import PROFILE_JSON, PROFILE_PAGE, TRACE
 from egopipe.stages.train.run import settings_to_train, training_sets, use_threads
+from egopipe.training.augment import Augmenter
 from egopipe.training.compiling import require_compiler
+from egopipe.training.memory import explaining_full_memory
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World, choose_device
 
@@ -45,22 +46,19 @@ def run_profile(dag: Dag, run: str, build: Build) -> None:
     use_threads(dag.threads)
     sets = training_sets(dag, run)
     own, names, skipped = _choose_variants(settings, world.device)
-    variants = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in names:
-            console.notice(f"profile {run}: measuring the {name} step.")
-            trace = Path(scratch) / TRACE
-            with console.silenced():
-                variants[name] = measure(
-                    Trainer(_as_variant(settings, name), sets, world), settings.profile, trace
-                )
-            variants[name]["bound"] = diagnosis.bound(variants[name])
-            if name == own:
-                copy(trace, build.work / TRACE)
-            trace.unlink()
-            torch.compiler.reset()
-            gc.collect()  # the next variant needs this one's device memory
+    console.notice(f"profile {run}: measuring the variants in turns: {'; '.join(names)}.")
+    with tempfile.TemporaryDirectory() as scratch, console.silenced():
+        ways = {name: _variant(settings, name, Path(scratch, f"{name}.json.gz")) for name in names}
+        compiling = settings.train.compile.model_copy(
+            update={"enabled": any(way.compiled for way in ways.values())}
+        )
+        able = settings.model_copy(update={"train": settings.train.model_copy(update={"compile": compiling})})
+        with explaining_full_memory(settings, world):
+            variants = measure(Trainer(able, sets, world), ways, settings.profile)
+        copy(ways[own].trace_file, build.work / TRACE)
+    torch.compiler.reset()
     for name, figures in variants.items():
+        figures["bound"] = diagnosis.bound(figures)
         if figures["compilation"]:
             eager = variants.get("batched" if name == "compiled" else "per-image")
             figures["compilation"]["payback_step"] = eager and diagnosis.payback_step(figures, eager)
@@ -97,11 +95,6 @@ def _choose_variants(run: RunConfig, device: torch.device) -> tuple[str, list[st
     return own, names, {}
 
 
-def _as_variant(run: RunConfig, name: str) -> RunConfig:
+def _variant(run: RunConfig, name: str, trace_file: Path) -> Variant:
     batched, compiled = _VARIANTS[name]
-    train = run.train.model_copy(
-        update={"compile": run.train.compile.model_copy(update={"enabled": compiled})}
-    )
-    return run.model_copy(
-        update={"augment": run.augment.model_copy(update={"batched": batched}), "train": train}
-    )
+    return Variant(Augmenter(run.augment.model_copy(update={"batched": batched})), compiled, trace_file)

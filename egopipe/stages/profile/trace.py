@@ -92,7 +92,7 @@ _TOP = 12
 
 
 def account(trace: Trace, steps: int, on_cuda: bool) -> dict[str, Any]:
-    """Sum up a trace by phase. Figures that only a GPU has are None on a CPU."""
+    """Sum up a trace by phase. A GPU's figures are None on a CPU, and where the trace lacks them."""
     calls = trace.of("cuda_runtime", "cuda_driver")
     phase_of_call = {call.args.get("correlation"): trace.phase_of(call) for call in calls}
     on_device: dict[str | None, list[Event]] = defaultdict(list)
@@ -101,25 +101,27 @@ def account(trace: Trace, steps: int, on_cuda: bool) -> dict[str, Any]:
     operators = trace.operators()
     launches = list(outermost(call for call in calls if _LAUNCH.match(call.name)))
     counts = [Counter(map(trace.phase_of, events)) for events in (operators, launches, syncs(trace, on_cuda))]
+    # Without CUPTI, which a driver or a container may withhold, a trace holds none of the device's work.
+    is_seen = on_cuda and bool(launches)
 
     def figures(phases: Sequence[str]) -> dict[str, Any]:
         ops, launched, waited = (sum(count[phase] for phase in phases) / steps for count in counts)
         work = [event for phase in phases for event in on_device[phase]]
         sent = sum(event.args.get("bytes", 0) for event in work if "HtoD" in event.name)
         return {
-            "kernel_launches_per_step": launched if on_cuda else None,
+            "kernel_launches_per_step": launched if is_seen else None,
             "ops_per_step": ops,
-            "syncs_per_step": waited,
+            "syncs_per_step": waited if is_seen == on_cuda else None,
             "host_ms": covered_ms([span for span in trace.spans if span.name in phases]) / steps,
-            "device_ms": covered_ms(work) / steps if on_cuda else None,
-            "bytes_to_device": sent / steps if on_cuda else None,
+            "device_ms": covered_ms(work) / steps if is_seen else None,
+            "bytes_to_device": sent / steps if is_seen else None,
         }
 
     totals = figures(PHASES)
     return totals | {
         "computing_ms": totals["device_ms"] if on_cuda else _computing_ms(trace, operators) / steps,
         "phases": {phase: figures([phase]) for phase in PHASES},
-        "top_kernels": _top(trace.of("kernel"), steps) if on_cuda else None,
+        "top_kernels": _top(trace.of("kernel"), steps) if is_seen else None,
         "top_operators": _top(operators, steps),
     }
 

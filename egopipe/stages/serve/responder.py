@@ -14,6 +14,7 @@ from egopipe.policy.model_file import TrainedModel
 from egopipe.stages.serve.messages import unpack
 
 METADATA_FORMAT_VERSION = 1
+_MOST_PROMPTS_WARMED = 200
 _LONGEST_ERROR = 1000  # an error may quote the client
 
 
@@ -50,9 +51,12 @@ class Responder:
                 name: np.zeros((2 * height, 2 * width, 3), np.uint8)
                 for name, (height, width) in robot.cameras.items()
             },
-            "prompt": robot.tasks[0] if policy.default_prompt is None else policy.default_prompt,
         }
-        policy.infer(policy.with_past([observation]), np.zeros(policy.noise_shape, np.float32))
+        prompts = robot.tasks if policy.default_prompt is None else [policy.default_prompt]
+        # On a GPU each length of prompt has a graph of its own.
+        for prompt in prompts[: _MOST_PROMPTS_WARMED if policy.device.type == "cuda" else 1]:
+            noise = np.zeros(policy.noise_shape, np.float32)
+            policy.infer(policy.with_past([observation | {"prompt": prompt}]), noise)
 
     def respond(self, message: bytes | str) -> dict[str, Any] | str:
         """The reply, or the text of an error. Nothing that a client sends makes this raise."""

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from egopipe.base import console
-from egopipe.base.errors import Diverged, EgopipeError
+from egopipe.base.errors import Diverged
 from egopipe.base.files import exclusive
 from egopipe.base.machine import launched_rank, usable_cores
 from egopipe.config.runs import RunConfig
@@ -27,6 +27,7 @@ from egopipe.stages.train.step import input_path
 from egopipe.training.datasets import TrainingSet, training_set
 from egopipe.training.feed import check_batch_divides
 from egopipe.training.loop import TrainingLoop
+from egopipe.training.memory import explaining_full_memory
 from egopipe.training.metrics import read_metrics, require_loggers
 from egopipe.training.world import join_world
 
@@ -75,6 +76,7 @@ def run_training(dag: "Dag", run: str, build: Build) -> dict[str, str]:
         if world.is_main:
             running.enter_context(exclusive(work / RUNNING, nothing))
         attempts = _earlier_attempts(dag, run, build) if world.is_main else []
+        running.enter_context(explaining_full_memory(settings, world))
         loop = TrainingLoop(f"train {run}", settings, sets, world, work, threads)
         writer = ModelWriter(loop, build, origin(dag, run, build.recipe, sets), attempts)
         build.inputs_read()
@@ -82,11 +84,6 @@ def run_training(dag: "Dag", run: str, build: Build) -> dict[str, str]:
         try:
             loop.run(writer.snapshot)
             model = writer.at(settings.train.steps)
-        except torch.OutOfMemoryError as error:
-            raise EgopipeError(
-                f"{world.device} ran out of memory. Raise train.accumulate, which keeps the batch size, or "
-                f"use several devices with train.strategy: fsdp. {settings.model.MEMORY_ADVICE}".strip()
-            ) from error
         except Diverged as error:
             writer.record(diverged_at=error.step)
             raise

@@ -35,7 +35,7 @@ class ModelWriter:
             "started": timestamp(),
             "device": world.device_name,
             "ranks": world.size,
-            "precision": "bfloat16" if loop.trainer.bfloat16 else "float32",
+            "precision": loop.trainer.precision,
             **project_commit(),
         }
         self._attempts = [each for each in earlier if each["from_step"] < self._start]

@@ -1,0 +1,90 @@
+"""Sampling on a device: plainly, or on a GPU from graphs that were checked against the plain way."""
+
+import threading
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from egopipe.base import console
+from egopipe.data.loaders.prefetch import map_tensors
+from egopipe.models.interface import PolicyModel, Sampler
+from egopipe.policy.graphs import Recorder, shapes_of
+from egopipe.policy.robot import PackedObservation
+
+Request = tuple[PackedObservation, Tensor]  # with its noise
+
+_MOST_GRAPHS = 32
+# Of normalized actions, in root mean square. Rounding in another order gives about a tenth of this.
+_MOST_DIFFERENCE = {True: 0.05, False: 0.005}  # by whether the arithmetic is bfloat16
+
+
+class PlainSampling:
+    """Runs the model's own `sample_actions`."""
+
+    gave_way = False  # whether a faster way was tried, and failed
+
+    def __init__(self, model: PolicyModel, device: torch.device, bfloat16: bool) -> None:
+        self._model, self._device, self._bfloat16 = model, device, bfloat16
+
+    @torch.inference_mode()
+    def __call__(self, request: Request) -> np.ndarray:
+        return self._sample(self._model.sample_actions, request).cpu().numpy()
+
+    def _sample(self, sampler: Sampler, request: Request) -> Tensor:
+        packed, noise = map_tensors(request, lambda tensor: tensor.to(self._device))
+        observation = packed.unpack(self._model.image_size)
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16, cache_enabled=False):
+            return sampler(observation, noise).float()
+
+
+class CapturedSampling(PlainSampling):
+    """Runs the model's lean sampler as one CUDA graph for each shape of request."""
+
+    def __init__(self, model: PolicyModel, device: torch.device, bfloat16: bool) -> None:
+        super().__init__(model, device, bfloat16)
+        self._lean = partial(self._sample, model.lean_sampler())
+        self._recorder = Recorder(device)
+        self.graphs: dict[str, Callable[[Request], Tensor]] = {}
+        self._turn = threading.Lock()  # all requests pass through the same memory
+
+    @torch.inference_mode()
+    def __call__(self, request: Request) -> np.ndarray:
+        shapes = shapes_of(request)
+        with self._turn, torch.cuda.device(self._device):
+            if self.gave_way:
+                return super().__call__(request)
+            if shapes not in self.graphs and len(self.graphs) < _MOST_GRAPHS:
+                return self._capture(shapes, request)
+            return self.graphs.get(shapes, self._lean)(request).cpu().numpy()
+
+    def _capture(self, shapes: str, request: Request) -> np.ndarray:
+        expected = super().__call__(request)
+        if not np.isfinite(expected).all():
+            return expected
+        try:
+            self._lean(request)
+            graph = self._recorder.record(self._lean, request)
+            found = graph(request).cpu().numpy()
+        except RuntimeError as error:
+            self._give_way(f"could not be made ({str(error).partition(chr(10))[0]})")
+            return expected
+        difference = _size(found - expected) / max(1.0, _size(expected))
+        if not difference <= _MOST_DIFFERENCE[self._bfloat16]:
+            self._give_way(f"differs from the plain one by {difference:.2g} of the actions' size")
+            return expected
+        self.graphs[shapes] = graph
+        return found
+
+    def _give_way(self, reason: str) -> None:
+        self.gave_way = True
+        self.graphs.clear()
+        console.warn(
+            f"The captured sampler {reason}, so the plain one takes over. It is several times slower."
+        )
+
+
+def _size(actions: np.ndarray) -> float:
+    return float(np.sqrt(np.square(actions, dtype=np.float64).mean()))

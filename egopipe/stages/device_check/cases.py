@@ -1,0 +1,97 @@
+"""The small trainings that are compared, and the generated data that they read."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from egopipe.config.datasets import DatasetConfig
+from egopipe.config.runs import RunConfig
+from egopipe.data.store import Store, open_store
+from egopipe.data.store.manifest import Manifest, write_manifest
+from egopipe.data.store.writing import EpisodeWriter, episode_path
+from egopipe.training.datasets import TrainingSet, training_set
+
+_FRAMES, _HEIGHT, _WIDTH, _JOINTS = 24, 48, 64, 4
+# Dropout is off, since each kind of device draws other numbers.
+_MODELS: dict[str, dict[str, Any]] = {
+    "pi05": {"size": "tiny"},
+    "hpt": {"size": "tiny", "dropout": 0, "stochastic_depth": 0},
+    "compact": {},
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    way: str
+    train: dict[str, Any]
+    model_settings: dict[str, Any] = field(default_factory=dict)
+
+    def run(self, is_reference: bool = False) -> RunConfig:
+        train = {
+            "batch_size": 8,
+            "lr": 1e-3,
+            "warmup_steps": 0,
+            "clip": 0.1,
+            "optimizer": "adamw",
+            "threads": 1,
+        }
+        train |= {"ema": 0.9, "weight_decay": 1e-10} | self.train
+        if is_reference:
+            train |= {"precision": "float32", "compile": {"enabled": False}}
+        model = {"name": self.model, **_MODELS[self.model], **self.model_settings}
+        return RunConfig.model_validate({"datasets": "generated", "model": model, "train": train})
+
+
+def cases(has_bfloat16: bool, can_compile: bool) -> list[Case]:
+    """Between them, these take every fast path that the device has."""
+    fast = "bfloat16" if has_bfloat16 else "float32"
+    chosen = [
+        Case(model, "plain float32", {"precision": "float32", "fast_paths": False}) for model in _MODELS
+    ]
+    chosen += [Case(model, "float32", {"precision": "float32", "weight_decay": 0.1}) for model in _MODELS]
+    chosen += [Case(model, "bfloat16", {"precision": "bfloat16"}) for model in _MODELS if has_bfloat16]
+    chosen += [
+        Case("pi05", f"{fast}, LoRA", {"precision": fast}, {"mode": "lora"}),
+        Case("hpt", "float16", {"precision": "float16"}),
+        Case("compact", f"{fast}, Muon", {"precision": fast, "optimizer": "muon"}),
+    ]
+    split = {"precision": fast, "accumulate": 2, "compile": {"enabled": can_compile}}
+    way = f"{fast}, two passes{', compiled' * can_compile}"
+    return [
+        *chosen,
+        Case("pi05", f"{way}, recomputed", split, {"activation_checkpointing": True}),
+        Case("hpt", way, split),
+    ]
+
+
+def generated_set(folder: Path) -> TrainingSet:
+    """Write a store of random blocks of colour, from two cameras."""
+    generator, records = np.random.default_rng(0), []
+    for number in map(str, range(3)):
+        with EpisodeWriter(folder, episode_path(number, "0"), _FRAMES) as writer:
+            for camera in "top", "wrist":
+                blocks = generator.integers(0, 256, (_FRAMES, _HEIGHT // 8, _WIDTH // 8, 3), np.uint8)
+                frames = blocks.repeat(8, axis=1).repeat(8, axis=2)
+                writer.add_camera(camera, (frame.tobytes() for frame in frames), _HEIGHT, _WIDTH, "raw")
+            state, action = generator.normal(size=(2, _FRAMES, _JOINTS)).astype(np.float32)
+            records.append(writer.commit(number, 10.0, state, action, ("lift the block",), None, None))
+    write_manifest(folder / "manifest.json", Manifest(episodes=records, generated=True))
+    return standalone_set("generated", open_store(folder), folder, horizon=8)
+
+
+def standalone_set(name: str, store: Store, scratch: Path, horizon: int) -> TrainingSet:
+    """Make a training set without the pipeline, normalized by NumPy's statistics of single frames."""
+    figures = {}
+    for key, column in ("state", "state"), ("actions", "action"):
+        rows = np.concatenate([getattr(episode, column) for episode in store.episodes])
+        low, high = np.quantile(rows, [0.01, 0.99], axis=0).tolist()
+        figures[key] = {"mean": rows.mean(0).tolist(), "std": rows.std(0).tolist(), "q01": low, "q99": high}
+    statistics = scratch / "norm_stats.json"
+    statistics.write_text(json.dumps({"norm_stats": figures}))
+    settings = DatasetConfig.model_validate({"source": str(store.path), "actions": {"horizon": horizon}})
+    run = RunConfig.model_validate({"datasets": name, "model": {"name": "hpt"}})
+    return training_set(name, settings, store, statistics, run)

@@ -1,0 +1,84 @@
+"""A micro-batch's forward and backward pass as one CUDA graph, where memory allows."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.profiler import record_function
+
+from egopipe.base import console
+from egopipe.policy.graphs import Recorder, shapes_of
+from egopipe.training.memory import free_bytes
+
+Pass = Callable[[Any], Tensor]
+
+_MOST_GRAPHS = 8
+# A graph keeps a pass's memory for itself, and a pass of other shapes needs as much again.
+_ROOM_IN_PASSES = 2.5
+
+
+class CapturedPasses:
+    """Calls a function, always the same, that returns a loss and adds to the gradients of `leaves`.
+
+    Inputs of new shapes run plainly, so that kernels are compiled and chosen. The next time is recorded.
+    """
+
+    def __init__(self, leaves: Sequence[Tensor], device: torch.device) -> None:
+        self._leaves, self._device = leaves, device
+        self._recorder: Recorder | None = Recorder(device)
+        self._seen: set[str] = set()
+        self._pass_bytes = 0
+        self.graphs: dict[str, Callable[[Any], Any]] = {}
+
+    def __call__(self, run: Pass, inputs: Any, more_follow: bool, compiled: bool) -> Tensor:
+        shapes = shapes_of((inputs, compiled))
+        if self._recorder and shapes in self._seen and shapes not in self.graphs:
+            self._record(self._recorder, run, shapes, inputs)
+        if shapes not in self.graphs:
+            return self._run_plainly(run, shapes, inputs)
+        with record_function("backward"):  # a trace cannot part the two halves of a graph
+            loss, gradients = self.graphs[shapes](inputs)
+        totals, parts = [], []
+        for leaf, gradient in zip(self._leaves, gradients, strict=True):
+            if gradient is not None and leaf.grad is not None:
+                totals.append(leaf.grad)
+                parts.append(gradient)
+            elif gradient is not None:
+                leaf.grad = gradient.clone() if more_follow else gradient  # the next replay overwrites it
+        if totals:
+            torch._foreach_add_(totals, parts)
+        return loss
+
+    def _run_plainly(self, run: Pass, shapes: str, inputs: Any) -> Tensor:
+        if not self._recorder:
+            return run(inputs)
+        self._seen.add(shapes)
+        before = torch.cuda.memory_allocated(self._device)
+        torch.cuda.reset_peak_memory_stats(self._device)  # building the model may have taken more
+        loss = run(inputs)
+        self._pass_bytes = max(self._pass_bytes, torch.cuda.max_memory_allocated(self._device) - before)
+        return loss
+
+    def _record(self, recorder: Recorder, run: Pass, shapes: str, inputs: Any) -> None:
+        if len(self.graphs) == _MOST_GRAPHS or free_bytes(self._device) < _ROOM_IN_PASSES * self._pass_bytes:
+            self._recorder = None
+            return
+        so_far = self._swap_gradients([None] * len(self._leaves))
+        try:
+            self.graphs[shapes] = recorder.record(partial(self._loss_and_gradients, run), inputs)
+        except RuntimeError as error:
+            self._recorder = None
+            cause = str(error).partition("\n")[0]
+            console.warn(f"A pass could not be recorded as a CUDA graph ({cause}), so it runs plainly.")
+        self._swap_gradients(so_far)
+
+    def _loss_and_gradients(self, run: Pass, inputs: Any) -> tuple[Tensor, list[Tensor | None]]:
+        return run(inputs), [leaf.grad for leaf in self._leaves]
+
+    def _swap_gradients(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+        before = [leaf.grad for leaf in self._leaves]
+        for leaf, gradient in zip(self._leaves, gradients, strict=True):
+            leaf.grad = gradient
+        return before

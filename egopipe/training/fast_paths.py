@@ -1,0 +1,55 @@
+"""Which of the shortcuts for GPUs a training takes. Each changes no more than rounding."""
+
+from dataclasses import dataclass, fields, replace
+from importlib.util import find_spec
+from typing import Self
+
+from egopipe.config.runs import RunConfig
+from egopipe.data.loaders.prefetch import has_bfloat16
+from egopipe.models.interface import PolicyModel
+from egopipe.training.compiling import can_build_kernels
+from egopipe.training.world import World
+
+_FLOAT32_STEP_BELOW_ONE = 2.0**-25
+
+
+@dataclass(frozen=True)
+class FastPaths:
+    fused_update: bool = False
+    working_weights: bool = False
+    token_rows: bool = False
+    cuda_graphs: bool = False
+    bfloat16_gathers: bool = False
+
+    @classmethod
+    def choose(cls, run: RunConfig, model: PolicyModel, world: World, precision: str) -> Self:
+        settings = run.train
+        if not (settings.fast_paths and world.device.type == "cuda" and model.TAKES_FAST_PATHS):
+            return cls()
+        alone = world.size == 1  # DDP exchanges only the gradients of a model's own parameters, as they come
+        fused = (
+            settings.optimizer == "adamw"
+            and precision != "float16"
+            and has_bfloat16(world.device)
+            and find_spec("triton") is not None
+            and can_build_kernels()
+        )
+        return cls(
+            fused_update=fused,
+            working_weights=fused and alone and precision == "bfloat16",
+            token_rows=alone and settings.lr * settings.weight_decay < _FLOAT32_STEP_BELOW_ONE,
+            cuda_graphs=alone,
+            bfloat16_gathers=precision == "bfloat16",
+        )
+
+    def fitted(self, sharded: bool, has_tables: bool) -> Self:
+        """Drop those that do not apply, once it is settled whether the model is sharded."""
+        return replace(
+            self,
+            fused_update=self.fused_update and not sharded,
+            token_rows=self.token_rows and has_tables,
+            bfloat16_gathers=self.bfloat16_gathers and sharded,
+        )
+
+    def names(self) -> list[str]:
+        return [field.name for field in fields(self) if getattr(self, field.name)]

@@ -1,0 +1,151 @@
+"""AdamW, clipping, the moving average and the working weights in one pass over the memory."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from egopipe.config.training import TrainSettings
+from egopipe.models.interface import PolicyModel
+from egopipe.models.token_rows import TokenRows
+from egopipe.training import update_kernels as kernels
+from egopipe.training.optimizer import Optimizer
+from egopipe.training.schedule import learning_rate
+from egopipe.training.working_weights import WorkingLinear
+from egopipe.training.world import World
+
+_ALIGNMENT = 16
+_WARPS = 8
+
+
+class FusedOptimizer(Optimizer):
+    """Has an `Optimizer`'s state, so either resumes the other's checkpoints. No weight may be sharded."""
+
+    def __init__(
+        self,
+        model: PolicyModel,
+        settings: TrainSettings,
+        world: World,
+        rows: Mapping[str, TokenRows],
+        layers: Mapping[Tensor, WorkingLinear],
+    ) -> None:
+        super().__init__(model, settings, world, rows)
+        self._device, self._layers = world.device, layers
+        self._versions = [weight._version for weight in layers]
+        self._step_counts = [self._adamw.state[weight]["step"] for weight in self._weights.values()]
+        blocks = np.array([-(-weight.numel() // kernels.BLOCK) for weight in self._weights.values()])
+        self._owners = self._send(np.repeat(np.arange(len(blocks), dtype=np.int32), blocks))
+        self._table = np.zeros((len(blocks), kernels.COLUMNS.value), np.int64)
+        self._table[:, kernels.FIRST_BLOCK.value] = blocks.cumsum() - blocks
+        self._aligned = []
+        for row, (name, weight) in zip(self._table, self._weights.items(), strict=True):
+            state, layer = self._adamw.state[weight], layers.get(weight)
+            if weight.dtype != torch.float32 or weight.stride() != state["exp_avg"].stride():
+                raise ValueError(f"{name} is not a dense float32 tensor. Set train.fast_paths: false.")
+            row[kernels.SIZE.value] = weight.numel()
+            for column, tensor in (
+                (kernels.WEIGHT, weight),
+                (kernels.EXP_AVG, state["exp_avg"]),
+                (kernels.EXP_AVG_SQ, state["exp_avg_sq"]),
+                (kernels.AVERAGE, self._average.get(name)),
+                (kernels.WORKING, layer and layer.working),
+            ):
+                row[column.value] = 0 if tensor is None else tensor.data_ptr()
+            self._aligned.append(weight.data_ptr() % _ALIGNMENT == 0)
+
+    def leaves(self) -> list[Tensor]:
+        return [*super().leaves(), *(layer.working for layer in self._layers.values())]
+
+    @torch.no_grad()
+    def begin_step(self) -> None:
+        super().begin_step()
+        # The kernel raises no version, so a new one means that something else has written to a weight.
+        if (versions := [weight._version for weight in self._layers]) != self._versions:
+            torch._foreach_copy_([layer.working for layer in self._layers.values()], list(self._layers))
+            self._versions = versions
+
+    def zero_grad(self) -> None:
+        super().zero_grad()
+        for layer in self._layers.values():
+            if layer.summed_gradient is not None:
+                layer.summed_gradient.zero_()
+
+    @torch.no_grad()
+    def clip(self) -> Tensor:
+        self._gradients = list(map(self._dense_gradient, self._weights.values()))
+        addresses, flags = self._table[:, kernels.GRADIENT.value], self._table[:, kernels.FLAGS.value]
+        addresses[:] = [gradient.data_ptr() for gradient in self._gradients]
+        flags[:] = kernels.IS_ALIGNED.value * ((addresses % _ALIGNMENT == 0) & self._aligned)
+        flags += [
+            kernels.IS_BFLOAT16.value * (gradient.dtype == torch.bfloat16)
+            + kernels.IS_CLEARED.value * (gradient is self._summed_gradient(weight))
+            for weight, gradient in zip(self._weights.values(), self._gradients, strict=True)
+        ]
+        self._sent_table = self._send(self._table)
+        sums = torch.empty(len(self._owners), device=self._device)
+        self._launch(kernels.sum_squares, sums)
+        norm, most = sums.sum().sqrt(), self._settings.clip
+        self._clipping = torch.ones_like(norm) if most is None else (most / (norm + 1e-6)).clamp(max=1)
+        return norm
+
+    @torch.no_grad()
+    def update(self, steps_done: int) -> None:
+        settings = self._settings
+        rates = kernels.rates_of_a_step(
+            steps_done + 1,
+            learning_rate(settings, steps_done),
+            settings.betas,
+            self._adamw.defaults["eps"],
+            settings.weight_decay,
+            self._decay_of_the_average(steps_done),
+        )
+        self.bytes_outside_operators = self._bytes_moved()
+        self._launch(kernels.update, self._clipping, self._send(np.array(rates, np.float32)))
+        torch._foreach_add_(self._step_counts, 1)
+        self._gradients = []
+        Optimizer.zero_grad(self)  # the kernel has cleared the sums
+        self._write_tables()
+
+    def _bytes_moved(self) -> int:
+        """The norm and the update each read the gradient, and the update reads and writes the state."""
+        sizes, flags = self._table[:, kernels.SIZE.value], self._table[:, kernels.FLAGS.value]
+        gradient = np.where(flags & kernels.IS_BFLOAT16.value, 4, 8) + 4 * (
+            flags & kernels.IS_CLEARED.value > 0
+        )
+        state = 24 + 8 * bool(self._average) + 2 * (self._table[:, kernels.WORKING.value] != 0)
+        return int(sizes @ (gradient + state))
+
+    def _summed_gradient(self, weight: Tensor) -> Tensor | None:
+        return self._layers[weight].summed_gradient if weight in self._layers else None
+
+    def _gradient(self, weight: Tensor) -> Tensor | None:
+        if weight not in self._layers:
+            return weight.grad
+        total = self._summed_gradient(weight)
+        own = self._layers[weight].working.grad if total is None else total
+        # Some of timm's networks read a layer's weight without calling the layer.
+        if own is None or weight.grad is None:
+            return weight.grad if own is None else own
+        own, weight.grad = own.add_(weight.grad), None
+        return own
+
+    def _dense_gradient(self, weight: Tensor) -> Tensor:
+        """The kernels count elements in the order of memory, which must be the weight's."""
+        if (gradient := self._gradient(weight)) is None:
+            return torch.zeros_like(weight)
+        return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)
+
+    def _send(self, values: np.ndarray) -> Tensor:
+        on_host = torch.from_numpy(values)
+        return (
+            on_host.pin_memory().to(self._device, non_blocking=True)
+            if self._device.type == "cuda"
+            else on_host
+        )
+
+    def _launch(self, kernel: Any, *arguments: Tensor) -> None:
+        kernel[(len(self._owners),)](
+            self._sent_table, self._owners, *arguments, kernels.BLOCK, num_warps=_WARPS
+        )

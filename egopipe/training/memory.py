@@ -1,0 +1,70 @@
+"""What a model's weights and optimizer take on a device, known before any weight is made or downloaded."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from egopipe.base.errors import EgopipeError
+from egopipe.config.runs import RunConfig
+from egopipe.models.interface import PolicyModel
+from egopipe.training.fast_paths import FastPaths
+from egopipe.training.world import World
+
+
+class DoesNotFit(EgopipeError, torch.OutOfMemoryError):
+    def __init__(self, what: str, run: RunConfig) -> None:
+        super().__init__(f"{what} {run.model.MEMORY_ADVICE}".strip())
+
+
+def state_bytes(model: PolicyModel, run: RunConfig, bfloat16: bool, paths: FastPaths) -> int:
+    """Add up the weights, gradients, moments and moving average. Activations come on top."""
+    trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    frozen = sum(weight.numel() for weight in model.parameters()) - trainable
+    tables = sum(table.numel() for table in model.token_tables().values()) if paths.token_rows else 0
+    copies = 3 + (run.train.optimizer == "adamw") + bool(run.train.ema)
+    return 4 * (copies * (trainable - tables) + tables) + frozen * (2 if bfloat16 else 4)
+
+
+def free_bytes(device: torch.device) -> int:
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def fits_twice(model: PolicyModel, device: torch.device) -> bool:
+    return device.type == "cuda" and 2 * sum(each.nbytes for each in model.parameters()) < free_bytes(device)
+
+
+def should_shard(run: RunConfig, world: World, needed: int) -> bool:
+    """The answer depends on no rank's free memory, since all must give the same."""
+    if world.size == 1 or run.train.strategy != "auto":
+        return world.size > 1 and run.train.strategy == "fsdp"
+    if world.device.type != "cuda":
+        return False
+    return any(world.any(2 * needed > torch.cuda.get_device_properties(world.device).total_memory))
+
+
+def require_room(run: RunConfig, world: World, needed: int) -> None:
+    if world.device.type == "cuda" and needed > (free := free_bytes(world.device)):
+        remedy = "Set train.ema: null, or use" if run.train.ema else "Use"
+        raise DoesNotFit(
+            f"The weights and optimizer of {run.model.label} need {needed / 1e9:.1f} GB, and {world.device} "
+            f"({world.device_name}) has {free / 1e9:.1f} GB free. {remedy} more devices, over which "
+            "train.strategy: fsdp divides them.",
+            run,
+        )
+
+
+@contextmanager
+def explaining_full_memory(run: RunConfig, world: World) -> Iterator[None]:
+    try:
+        yield
+    except DoesNotFit:
+        raise
+    except torch.OutOfMemoryError as error:
+        smaller = "Lower train.micro_batch" if run.train.micro_batch else "Raise train.accumulate"
+        raise DoesNotFit(
+            f"{world.device} ran out of memory. {smaller}, which keeps the batch size, or use several "
+            "devices with train.strategy: fsdp.",
+            run,
+        ) from error

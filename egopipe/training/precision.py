@@ -1,0 +1,67 @@
+"""The type of a training's arithmetic, and the loss scale that float16 needs."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from egopipe.base.errors import InputError
+from egopipe.config.runs import RunConfig
+from egopipe.data.loaders.prefetch import cpu_has_bfloat16, has_bfloat16
+
+SKIPPED = -1.0  # in place of the gradient norm of a step that overflowed
+_FIRST_SCALE = 2.0**16
+_STEPS_BEFORE_DOUBLING = 2000
+
+
+def chosen_precision(run: RunConfig, device: torch.device) -> str:
+    """What `train.precision` means on this device."""
+    asked = run.train.precision
+    if asked == "tf32" and not has_bfloat16(device):  # both came with the same generation of GPUs
+        raise InputError(
+            "train.precision: tf32 needs a GPU from Ampere (A100, RTX 30) on. Use auto or float32."
+        )
+    if asked != "auto":
+        return asked
+    if has_bfloat16(device) or (run.model.BFLOAT16_ON_CPU and cpu_has_bfloat16(device)):
+        return "bfloat16"
+    return "float16" if device.type == "cuda" and run.model.FITS_FLOAT16 else "float32"
+
+
+def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    dtype = torch.float16 if precision == "float16" else torch.bfloat16
+    # The cache would keep a whole 16-bit model on each rank, even with sharding and checkpointing.
+    return torch.autocast(device.type, dtype, enabled=precision.endswith("16"), cache_enabled=False)
+
+
+@contextmanager
+def matrix_products(precision: str) -> Iterator[None]:
+    """Allow TF32 if it was asked for. Under autocast, the few layers in float32 are so for their accuracy."""
+    if precision != "tf32":
+        yield
+        return
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
+
+
+class LossScale:
+    """Lifts float16's gradients above its smallest numbers. The host never waits to learn of an overflow."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.factor = torch.full((), _FIRST_SCALE, device=device)
+        self.good_steps = torch.zeros((), device=device)
+
+    def adapt(self, scaled_norm: Tensor) -> Tensor:
+        """Return whether to skip this step. What overflows even unscaled has diverged, and is not skipped."""
+        overflowed = ~scaled_norm.isfinite() & (self.factor > 1)
+        self.good_steps.add_(1).mul_(~overflowed)
+        doubles = self.good_steps >= _STEPS_BEFORE_DOUBLING
+        self.good_steps.mul_(~doubles)
+        self.factor.mul_(1 + doubles - 0.5 * overflowed)
+        return overflowed

@@ -1,0 +1,67 @@
+"""bfloat16 copies of the linear layers' weights, which autocast would otherwise make anew in every pass.
+
+The float32 weights stay the model's parameters. A step of one pass leaves a bfloat16 gradient on the copy, as
+exact as autocast's. A step of several adds each pass's to a float32 sum, inside the matrix product.
+"""
+
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.flop_counter import register_flop_formula
+
+from egopipe.models.interface import PolicyModel
+
+
+class WorkingLinear(nn.Linear):
+    working: Tensor
+    summed_gradient: Tensor | None
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if not (self.training and torch.is_autocast_enabled(inputs.device.type)):
+            return functional.linear(inputs, self.weight, self.bias)
+        if self.summed_gradient is None:
+            return functional.linear(inputs, self.working, self.bias)
+        return _SummingLinear.apply(inputs.bfloat16(), self.working, self.bias, self.summed_gradient)
+
+
+def add_working_weights(model: PolicyModel, summing: bool) -> dict[Tensor, WorkingLinear]:
+    """Convert the repeated blocks' trainable linear layers in place, and return each under its weight."""
+    layers: dict[Tensor, WorkingLinear] = {}
+    for block in model.repeated_blocks():
+        for layer in block.modules():
+            if type(layer) is nn.Linear and layer.weight.requires_grad and layer.weight not in layers:
+                layer.__class__ = WorkingLinear
+                layers[layer.weight] = converted = cast(WorkingLinear, layer)
+                converted.working = layer.weight.detach().bfloat16().requires_grad_()
+                converted.summed_gradient = torch.zeros_like(layer.weight) if summing else None
+    return layers
+
+
+@torch.library.custom_op("egopipe::add_product", mutates_args=["total"])
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.is_cuda:
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    else:
+        total.addmm_(left.float(), right.float())
+
+
+@register_flop_formula(torch.ops.egopipe.add_product)
+def _flops(_: torch.Size, left: torch.Size, right: torch.Size, **__: Any) -> int:
+    return 2 * left.numel() * right[1]
+
+
+class _SummingLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, inputs: Tensor, working: Tensor, bias: Tensor | None, total: Tensor) -> Tensor:
+        context.save_for_backward(inputs, working)
+        context.total, context.has_bias = total, bias is not None
+        return functional.linear(inputs, working, bias)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor | None, None]:
+        inputs, working = context.saved_tensors
+        rows = gradient.flatten(0, -2)
+        _add_product(context.total, rows.T, inputs.flatten(0, -2))
+        return gradient @ working, None, rows.sum(0, dtype=torch.float32) if context.has_bias else None, None
