@@ -1,6 +1,6 @@
 """The `augment` section of a run."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
@@ -30,6 +30,8 @@ class ExtraTransform(Section):
 
 
 class AugmentSettings(Section):
+    ADDED: ClassVar[frozenset[str]] = frozenset({"jitter_share"})
+
     enabled: bool = True
     """false turns all augmentation off."""
     batched: bool = True
@@ -42,6 +44,8 @@ class AugmentSettings(Section):
     """Saturation is scaled by a factor within this much of 1."""
     hue: Annotated[NotNegative, Field(le=0.5)] = 0.0
     """Hue turns by up to this share of the colour wheel, either way."""
+    jitter_share: Annotated[NotNegative, Field(le=1)] = 1.0
+    """The chance that an image gets the four colour changes above. The others keep their colours."""
     crop_scale: Annotated[tuple[_Area, _Area], AfterValidator(_ascending)] = (1.0, 1.0)
     """Least and most of the frame's area that a random resized crop keeps."""
     crop_ratio: Annotated[tuple[Positive, Positive], AfterValidator(_ascending)] = (1.0, 1.0)
@@ -60,8 +64,8 @@ class AugmentSettings(Section):
 
     @property
     def changes_frames(self) -> bool:
-        colours = self.brightness, self.contrast, self.saturation, self.hue
-        return self.enabled and any((*colours, self.crops, self.rotation, self.extra))
+        jitters = self.jitter_share and any((self.brightness, self.contrast, self.saturation, self.hue))
+        return self.enabled and any((jitters, self.crops, self.rotation, self.extra))
 
     def may_move(self, camera: str, role: Role) -> bool:
         """Whether a camera's frames may be cropped and rotated."""

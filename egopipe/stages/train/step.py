@@ -125,7 +125,7 @@ def training_recipe(dag: "Dag", run: RunConfig, digests: FileDigests) -> Recipe:
         "datasets": run.shares,
         "data": {},
         "model": run.model.for_recipe(),
-        "augment": run.augment.model_dump(mode="json"),
+        "augment": run.augment.for_recipe(),
         "train": run.train.for_recipe(),
         "normalization": run.normalization,
     }

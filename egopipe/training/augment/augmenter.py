@@ -74,11 +74,12 @@ class Augmenter:
     def _per_image(self, frames: Tensor, draws: Draws, moves: bool) -> Tensor:
         from egopipe.training.augment import per_image
 
-        transforms = []
+        transforms, only_for = [], {}
         if not self._settings.batched:
             if moves and self._settings.crops:
                 transforms.append(per_image.crop(self._settings, *frames.shape[-2:]))
             if moves and self._settings.rotation:
                 transforms.append(per_image.rotation(self._settings))
             transforms.append(per_image.jitter(self._settings))
-        return per_image.apply_each([*transforms, *self._extra], frames, draws.image_seeds())
+            only_for[transforms[-1]] = draws.jittered().tolist()
+        return per_image.apply_each([*transforms, *self._extra], frames, draws.image_seeds(), only_for)

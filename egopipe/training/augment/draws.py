@@ -26,15 +26,23 @@ class Draws:
     total: int
 
     def jitter_factors(self) -> dict[str, np.ndarray]:
-        """Draw a factor per sample for each operation in use, in an order that all cameras share."""
+        """Draw a factor per sample for each operation in use, in an order that all cameras share.
+
+        A sample that is not `jittered` gets factors that change nothing, so the batch stays in one piece.
+        """
         names = list(OPERATIONS)
         np.random.default_rng(self.seed).shuffle(names)
-        factors = {}
+        factors, jittered = {}, self.jittered()
         for name in names:
             if reach := getattr(self.settings, name):
                 bounds = (-reach, reach) if name == "hue" else (max(0, 1 - reach), 1 + reach)
-                factors[name] = self._uniform(name, *bounds)[:, 0]
+                neutral = np.float32(0 if name == "hue" else 1)
+                factors[name] = np.where(jittered, self._uniform(name, *bounds)[:, 0], neutral)
         return factors
+
+    def jittered(self) -> np.ndarray:
+        """Draw for each sample whether its colours change."""
+        return self._uniform("jitter share", 0, 1)[:, 0] < self.settings.jitter_share
 
     def degrees(self) -> np.ndarray:
         return self._uniform("rotation", -self.settings.rotation, self.settings.rotation)[:, 0]

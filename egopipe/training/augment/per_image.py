@@ -1,6 +1,6 @@
 """torchvision's own transforms, called once per image."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -60,17 +60,27 @@ class Extra(nn.Module):
         return InputError(f"augment.extra: {self.name!r} {reason}")
 
 
-def apply_each(transforms: Sequence[nn.Module], frames: Tensor, seeds: Sequence[int]) -> Tensor:
-    """Transform each sample of (B, T, 3, H, W) in one call, so that its history shares the draws."""
+def apply_each(
+    transforms: Sequence[nn.Module],
+    frames: Tensor,
+    seeds: Sequence[int],
+    only_for: Mapping[nn.Module, Sequence[bool]],
+) -> Tensor:
+    """Transform each sample of (B, T, 3, H, W) in one call, so that its history shares the draws.
+
+    A transform in `only_for` changes the marked samples alone.
+    """
     # torchvision draws from the global generators, which are seeded for each sample and then put back.
     gpus = [frames.device.index] if frames.is_cuda else []
     generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
     results = []
     with torch.random.fork_rng(devices=gpus), torch.autocast(frames.device.type, enabled=False):
-        for sample, seed in zip(frames.clone(), seeds, strict=True):
+        for row, (sample, seed) in enumerate(zip(frames.clone(), seeds, strict=True)):
             for generator in generators:
                 generator.manual_seed(seed)
             for transform in transforms:
-                sample = transform(sample)
+                changed = transform(sample)  # even if unwanted, or the later transforms' draws would move
+                if transform not in only_for or only_for[transform][row]:
+                    sample = changed
             results.append(sample)
     return torch.stack(results)

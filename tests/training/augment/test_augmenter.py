@@ -92,6 +92,32 @@ def test_factors_are_float32_and_independent_and_their_order_changes_by_batch():
     assert len({tuple(draws(1, seed, **HPT_AUGMENT).jitter_factors()) for seed in range(200)}) == 24
 
 
+@pytest.mark.setting("runs.*.augment.jitter_share")
+@both_paths
+def test_a_share_of_the_images_is_jittered_and_no_other_draw_moves(batched):
+    frames, settings = pictures(60), {**EVERYTHING, "batched": batched, "extra": ["GaussianNoise"]}
+    never, some, always = (augment(frames, **settings, jitter_share=share) for share in (0, 0.3, 1))
+    jittered = (some == always).flatten(1).all(dim=1)
+    assert jittered.tolist() == draws(60, jitter_share=0.3).jittered().tolist()
+    assert 0 < jittered.sum() < 60
+    assert_close(some[~jittered], never[~jittered])
+    assert_close(
+        augment(frames, **HPT_AUGMENT, rotation=5, jitter_share=0, batched=batched),
+        augment(frames, rotation=5, batched=batched),
+    )
+    part = augment(
+        frames[20:30], rows=slice(20, 30), total=60, **EVERYTHING, batched=batched, jitter_share=0.3
+    )
+    assert_close(part, augment(frames, **EVERYTHING, batched=batched, jitter_share=0.3)[20:30])
+
+
+def test_the_jittered_share_is_as_asked_whatever_the_factors():
+    drawn = draws(20_000, brightness=0.3, jitter_share=0.3)
+    assert drawn.jittered().mean() == pytest.approx(0.3, abs=0.01)
+    factors = drawn.jitter_factors()["brightness"][drawn.jittered()]
+    assert ks_2samp(factors, np.linspace(0.7, 1.3, 5000)).pvalue > 0.01
+
+
 @both_paths
 def test_samples_differ_and_a_history_shares_its_draws(batched):
     history = augment(copies(6)[:, None].repeat(1, 3, 1, 1, 1), **EVERYTHING, batched=batched)
