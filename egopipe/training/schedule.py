@@ -1,17 +1,29 @@
 """The learning rate at each step, and how far two trainings share it."""
 
 import math
+from itertools import pairwise
 
 from egopipe.config.training import TrainSettings
 
 # The settings that act on a training through its rates alone.
-SCHEDULE_KEYS = ("steps", "schedule", "decay_share", "extends", "final_lr_share", "warmup_steps")
+SCHEDULE_KEYS = (
+    "steps",
+    "schedule",
+    "decay_share",
+    "decay_steps",
+    "extends",
+    "final_lr_share",
+    "warmup_steps",
+)
 _LONGEST_DEFAULT_WARMUP = 1000
+_POINTS_COMPARED = 64
 
 
 def learning_rate(settings: TrainSettings, steps_done: int) -> float:
     if settings.schedule == "wsd":
         return _warmup_stable_decay(settings, steps_done)
+    if settings.decay_steps is not None:
+        return _cosine(settings, settings.decay_steps, min(steps_done, settings.decay_steps))
     shorter = [each for each in settings.extends if each <= steps_done]
     length = (*settings.extends, settings.steps)[len(shorter)]
     rate = _cosine(settings, length, steps_done)
@@ -32,8 +44,15 @@ def branch_step(settings: TrainSettings) -> int:
 
 def share_rates(one: TrainSettings, other: TrainSettings, steps: int) -> bool:
     """Whether both trainings take their first `steps` steps at the very same rates."""
-    return steps <= min(one.steps, other.steps) and all(
-        learning_rate(one, done) == learning_rate(other, done) for done in reversed(range(steps))
+    if steps > min(one.steps, other.steps):
+        return False
+    # Between two bends each rate is one line or one arc of a cosine, and two such curves that agree at this
+    # many spread points are the same curve.
+    bends = sorted({0, steps, *(bend for bend in (*_bends(one), *_bends(other)) if bend < steps)})
+    return all(
+        learning_rate(one, done) == learning_rate(other, done)
+        for start, end in pairwise(bends)
+        for done in (end - 1, *range(start, end, max(1, (end - start) // _POINTS_COMPARED)))
     )
 
 
@@ -47,6 +66,13 @@ def rate_after_extension(settings: TrainSettings) -> str:
         f"{settings.steps:,} steps. So the model differs from that of a direct training, which "
         "`schedule: wsd` avoids."
     )
+
+
+def _bends(settings: TrainSettings) -> list[int]:
+    """The steps at which the rate may pass from one formula to another."""
+    lengths = (*settings.extends, settings.decay_steps or settings.steps)
+    joins = [start + _climb(settings, start, length) - 1 for start, length in pairwise(lengths)]
+    return [branch_step(settings), *lengths, *joins, *(_warmup(settings, length) for length in lengths)]
 
 
 def _warmup(settings: TrainSettings, length: int) -> int:

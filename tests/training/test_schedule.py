@@ -1,6 +1,7 @@
 """The learning rate at each step."""
 
 import math
+from itertools import product
 
 import numpy as np
 import pytest
@@ -44,11 +45,52 @@ def test_an_extended_cosine_keeps_the_first_and_climbs_to_the_second():
     assert np.diff(extended[59:65]).max() < (direct[0] - extended[59]) / 3
 
 
+@pytest.mark.setting("runs.*.train.decay_steps")
+@pytest.mark.parametrize(
+    ("steps", "warmup", "decay"), [(20_000, 1000, 30_000), (50, 5, 20), (9, 0, 9), (30, None, 200)]
+)
+def test_decay_steps_gives_the_warmup_cosine_decay_of_optax(steps, warmup, decay):
+    found = rates(lr=2.5e-5, steps=steps, warmup_steps=warmup, decay_steps=decay)
+    warmup = decay // 10 if warmup is None else warmup
+    rising = np.linspace(2.5e-5 / (warmup + 1), 2.5e-5, warmup, endpoint=False)
+    falling = 2.5e-6 + 2.25e-5 * np.cos(np.linspace(0, np.pi / 2, decay - warmup + 1)) ** 2
+    np.testing.assert_allclose(found, [*rising, *falling, *[2.5e-6] * steps][:steps], rtol=1e-12)
+
+
+def test_shared_rates_are_those_that_a_comparison_of_every_step_finds():
+    shapes = [
+        {},
+        {"decay_steps": 300},
+        {"decay_steps": 700},
+        {"extends": 300},
+        {"extends": [300, 450]},
+        {"schedule": "wsd"},
+    ]
+    settings = [
+        {"steps": steps, "warmup_steps": warmup, "final_lr_share": final, **shape}
+        for shape, steps, (warmup, final) in product(shapes, (700, 900), [(20, 0.1), (20, 1), (0, 1)])
+    ]
+    trainings = [(TrainSettings(**each), np.array(rates(**each)[:700])) for each in settings]
+    for (one, own), (other, theirs) in product(trainings, trainings[::5]):
+        shared = int(np.append(own == theirs, False).argmin())
+        assert share_rates(one, other, shared)
+        assert shared == 700 or not share_rates(one, other, shared + 1)
+        assert share_rates(one, other, 700) == (shared == 700)
+
+
+def test_the_longest_trainings_are_compared_without_a_visit_to_each_step():
+    short, long = (TrainSettings(steps=steps, decay_steps=10**9) for steps in (10**9 - 1, 10**9))
+    assert share_rates(short, long, short.steps)
+
+
 @pytest.mark.parametrize(
     ("settings", "words"),
     [
         ({"schedule": "wsd"}, "needs warmup_steps"),
         (WSD | {"extends": 5}, "raising steps is enough"),
+        (WSD | {"decay_steps": 5}, "set decay_share"),
+        ({"decay_steps": 50, "extends": 5}, "not needed with decay_steps"),
+        ({"decay_steps": 5, "warmup_steps": 5}, "must exceed warmup_steps"),
         ({"steps": 10, "extends": 10}, "stay below steps"),
         ({"steps": 10, "extends": [6, 4]}, "must rise"),
     ],

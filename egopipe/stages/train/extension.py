@@ -88,10 +88,11 @@ def _explain_a_fresh_start(run: str, settings: TrainSettings, relatives: Sequenc
     training, theirs = max(shorter, key=lambda each: each[1].steps)
     opening = f"train {run} starts from step 0, although {training.work} took {theirs.steps:,} steps"
     extended = settings.model_copy(update={"extends": (*theirs.extends, theirs.steps)})
+    can_extend = settings.schedule == theirs.schedule == "cosine" and settings.decay_steps is None
     kept = training.work / EXTENSION
     if not any(is_intact(checkpoint_path(kept, step)) for step in saved_steps(kept)):
         console.notice(f"{opening}: that one kept no checkpoint to go on from, or a damaged one.")
-    elif settings.schedule == theirs.schedule == "cosine" and share_rates(extended, theirs, theirs.steps):
+    elif can_extend and share_rates(extended, theirs, theirs.steps):
         console.warn(
             f"{opening}: a longer cosine has other rates from the start. To go on from that one, stop and "
             f"set train.extends to {list(extended.extends)}. {rate_after_extension(extended)}"

@@ -81,6 +81,13 @@ def test_a_cosine_goes_on_only_when_asked_and_says_what_the_rate_does(small, ste
     assert_identical(extended, direct(small, "train.steps=20", "train.extends=10"))
 
 
+def test_a_cosine_with_decay_steps_goes_on_from_its_last_step(small, steps_taken):
+    train(small, "train.decay_steps=12", run="small")
+    extended = train(small, "train.decay_steps=12", "train.steps=14", run="small")
+    assert steps_taken == list(range(1, 15))
+    assert_identical(extended, direct(small, "train.decay_steps=12", "train.steps=14"))
+
+
 @pytest.mark.setting("runs.*.train.extendable")
 def test_the_kept_checkpoint_can_be_given_up(small, steps_taken):
     train(small, WSD, run="small")
