@@ -1,5 +1,6 @@
 """The real hub client runs against a stand-in hub on this machine."""
 
+import hashlib
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -7,9 +8,13 @@ import pytest
 from huggingface_hub import constants
 
 from egopipe.base.errors import InputError
-from egopipe.models.downloads import locate
+from egopipe.models.downloads import PublicCopy, locate, model_path
+from egopipe.models.pi05 import weights
+from egopipe.models.pi05.settings import Pi05Settings
+from tests.support.pi05 import sentencepiece_model
 
 FILES = {"/lab/arm/resolve/main/weights.bin": b"newest", "/lab/arm/resolve/v1/weights.bin": b"oldest one"}
+REFUSALS = {"gated": (403, "GatedRepo"), "forbidden": (403, ""), "private": (401, "")}
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -17,12 +22,12 @@ class Hub(BaseHTTPRequestHandler):
         content = FILES.get(self.path, b"")
         if content:
             self.send_response(200)
-            self.send_header("ETag", content.hex())
-            self.send_header("X-Repo-Commit", content.hex().ljust(40, "0"))
+            self.send_header("ETag", content[:20].hex())
+            self.send_header("X-Repo-Commit", content[:20].hex().ljust(40, "0"))
         else:
-            gated = self.path.startswith("/lab/gated/")
-            self.send_response(403 if gated else 404)
-            self.send_header("X-Error-Code", "GatedRepo" if gated else "RepoNotFound")
+            status, code = REFUSALS.get(self.path.split("/")[2], (404, "RepoNotFound"))
+            self.send_response(status)
+            self.send_header("X-Error-Code", code)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
 
@@ -44,11 +49,13 @@ def hub(monkeypatch, tmp_path):
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+        monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(tmp_path / "assets"))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.chdir(tmp_path)
-        yield
+        yield address
         server.shutdown()
 
 
@@ -76,6 +83,8 @@ def test_a_local_folder_wins_over_the_hub(tmp_path, monkeypatch):
     ("source", "message"),
     [
         ("lab/gated", "hf auth login"),
+        ("lab/forbidden", r"refused its weights.bin \(HTTP 403\)\. Check the name and run `hf auth login`"),
+        ("lab/private", r"refused its weights.bin \(HTTP 401\)"),
         ("lab/nothing", "lab/nothing is not a local path"),
         ("lab/not--valid", "is not a local path"),
         ("./missing/folder", "does not exist"),
@@ -85,3 +94,61 @@ def test_a_local_folder_wins_over_the_hub(tmp_path, monkeypatch):
 def test_what_cannot_be_found_names_the_cause_and_the_setting(source, message):
     with pytest.raises(InputError, match=rf"{message}.*model\.weights"):
         content_of(source)
+
+
+def test_a_refused_model_file_is_not_blamed_on_the_connection():
+    with pytest.raises(InputError, match=r"refused hf://lab/forbidden \(HTTP 403\)\. Log in"):
+        model_path("hf://lab/forbidden")
+
+
+@pytest.fixture
+def tokenizer(hub, monkeypatch):
+    """The bytes of the public tokenizer, whose address is on the stand-in."""
+    content = sentencepiece_model()
+    monkeypatch.setitem(FILES, "/public/tokenizer", content)
+    public = PublicCopy(f"{hub}/public/tokenizer", hashlib.sha256(content).hexdigest())
+    monkeypatch.setattr(weights, "PUBLIC_TOKENIZER", public)
+    monkeypatch.setitem(REFUSALS, "paligemma-3b-pt-224", REFUSALS["gated"])
+    return content
+
+
+PUBLISHED = Pi05Settings(tokenizer="google/paligemma-3b-pt-224")
+
+
+@pytest.mark.parametrize("refusal", [(401, "GatedRepo"), *REFUSALS.values()])
+def test_a_refused_tokenizer_comes_from_its_public_address_and_then_works_offline(
+    tokenizer, monkeypatch, refusal
+):
+    monkeypatch.setitem(REFUSALS, "paligemma-3b-pt-224", refusal)
+    PUBLISHED.download()
+    monkeypatch.setitem(FILES, "/public/tokenizer", b"")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert PUBLISHED.fetch_assets([]) == {"tokenizer.model": tokenizer}
+
+
+def test_a_damaged_public_tokenizer_is_fetched_again(tokenizer, tmp_path):
+    PUBLISHED.download()
+    (cached,) = tmp_path.glob("assets/**/tokenizer.model")
+    cached.write_bytes(tokenizer[:-1])
+    assert PUBLISHED.fetch_assets([]) == {"tokenizer.model": tokenizer}
+
+
+@pytest.mark.parametrize(("served", "words"), [(b"another", "SHA-256"), (b"", "HTTP Error 404")])
+def test_a_wrong_or_missing_public_tokenizer_is_named_and_not_kept(
+    tokenizer, monkeypatch, tmp_path, served, words
+):
+    monkeypatch.setitem(FILES, "/public/tokenizer", served)
+    with pytest.raises(
+        InputError, match=rf"is gated, and http.*/public/tokenizer .*{words}.*model\.tokenizer"
+    ):
+        PUBLISHED.download()
+    assert not (tmp_path / "assets").exists()
+
+
+def test_the_public_tokenizer_replaces_no_other_and_is_not_fetched_offline(tokenizer, monkeypatch, tmp_path):
+    with pytest.raises(InputError, match="lab/gated is gated"):
+        Pi05Settings(tokenizer="lab/gated").download()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match="could not be fetched from the hub"):
+        PUBLISHED.download()
+    assert not (tmp_path / "assets").exists()

@@ -8,7 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from egopipe.base.console import progress, warn
 from egopipe.base.errors import InputError
-from egopipe.models.downloads import locate
+from egopipe.models.downloads import PublicCopy, locate
 from egopipe.models.pi05.model import TOKENIZER_ASSET, Pi05
 from egopipe.models.pi05.prompt import make_tokenizer
 from egopipe.models.pi05.published_layout import (
@@ -17,10 +17,15 @@ from egopipe.models.pi05.published_layout import (
     published_names,
     unused_shapes,
 )
-from egopipe.models.pi05.settings import Pi05Settings
+from egopipe.models.pi05.settings import PUBLISHED_TOKENIZER, Pi05Settings
 
 Shapes = Mapping[str, tuple[int, ...]]
 
+# Where openpi gets it.
+PUBLIC_TOKENIZER = PublicCopy(
+    "https://storage.googleapis.com/big_vision/paligemma_tokenizer.model",
+    "8986bb4f423f07f8c7f70d0dbe3526fb2316056c17bae71b1ea975e77a168fc6",
+)
 _WEIGHT_FILES = ("model.safetensors", "pretrained_model/model.safetensors")
 _TOKENIZER_FILES = ("tokenizer.model", "paligemma_tokenizer.model")
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
@@ -32,7 +37,8 @@ def fetch_assets(settings: Pi05Settings) -> dict[str, bytes]:
     source = settings.tokenizer_source()
     if source is None:
         return {}
-    file = locate(source, _TOKENIZER_FILES, "model.tokenizer")
+    public = PUBLIC_TOKENIZER if source == PUBLISHED_TOKENIZER else None
+    file = locate(source, _TOKENIZER_FILES, "model.tokenizer", public)
     remedy = (
         "Set model.tokenizer to PaliGemma's tokenizer.model, and not to tokenizer.json or a Git LFS pointer."
     )
