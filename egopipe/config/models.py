@@ -38,6 +38,7 @@ class ModelSettings(Section):
     MEMORY_ADVICE: ClassVar[str] = ""  # a sentence for a user whose device has run out of memory
     BFLOAT16_ON_CPU: ClassVar[bool] = False  # `precision: auto` is bfloat16 on a CPU that has it, too
     MIXES_SAMPLES: ClassVar[bool] = False  # as batch norm does, so that `accumulate` changes the result
+    PROMPT_IS_A_LABEL: ClassVar[bool] = False  # it tells prompts apart, but does not read their words
 
     name: str
 

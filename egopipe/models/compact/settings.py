@@ -31,6 +31,7 @@ TRAIN: dict[str, Any] = {
 
 class CompactSettings(ModelSettings):
     BFLOAT16_ON_CPU: ClassVar[bool] = True
+    PROMPT_IS_A_LABEL: ClassVar[bool] = True
     MIXES_SAMPLES: ClassVar[bool] = True
 
     name: Literal["compact"] = "compact"

@@ -56,8 +56,12 @@ def training(dag: "Dag", run: str) -> Step:
     needs += [producer for file in named if file and (producer := dag.producer(file))]
 
     def build(build: Build) -> dict[str, str]:
+        from egopipe.stages.convert.run import converted_store
+        from egopipe.stages.train.prompts import warn_of_empty_prompts
         from egopipe.stages.train.run import run_training
 
+        episodes = {name: converted_store(dag, name).episodes for name in settings.shares}
+        warn_of_empty_prompts(settings.model, episodes)
         return run_training(dag, run, build)
 
     def refuse() -> None:
