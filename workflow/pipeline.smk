@@ -12,3 +12,7 @@ include: "rules/rollout.smk"
 include: "rules/profile.smk"
 include: "rules/abtest.smk"
 include: "rules/sweep.smk"
+
+
+for _rule in workflow.rules:
+    ask_through_gres(_rule)

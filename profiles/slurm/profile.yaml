@@ -28,7 +28,7 @@ set-resources:
   convert: {mem_mb_per_cpu: 1000, runtime: 480}
   dataset_report: {mem_mb_per_cpu: 8000, runtime: 30}
   normstats: {mem_mb_per_cpu: 4000, runtime: 120}
-  train: {mem_mb_per_cpu: 8000, runtime: 1440}  # add `gpu: 8` for eight ranks
+  train: {mem_mb_per_cpu: 8000, runtime: 1440}  # add `gpu: 8` or `gres: "gpu:8"` for eight ranks
   evaluate: {mem_mb_per_cpu: 8000, runtime: 120}
   rollout_check: {mem_mb_per_cpu: 4000, runtime: 30}
   rollout: {mem_mb_per_cpu: 8000, runtime: 240}

@@ -33,11 +33,48 @@ def gpus_for(*runs):
     return ONE_GPU if any(run.train.device != "cpu" for run in runs) else 0
 
 
+def gpus_in_gres(gres):
+    """The count in Slurm's `gpu[:type][:count]`, or 0 for any other generic resource."""
+    name, *rest = str(gres).split(":")
+    return 0 if name != "gpu" else int(rest[-1]) if rest and rest[-1].isdecimal() else 1
+
+
+def gpus_of(resources):
+    """The GPUs that a job has, whichever way it asked for them."""
+    return gpus_in_gres(resources.get("gres")) or resources.get("gpu", 0)
+
+
+def ask_through_gres(job_rule):
+    """Let `gres=gpu:8` take the place of `gpu`, which the executor would send as a second request."""
+    given = job_rule.resources.copy()
+
+    def replacing(name):
+        def value(wildcards, input, attempt, threads, rulename, async_run):
+            known = dict(input=input, attempt=attempt, threads=threads)
+            known.update(rulename=rulename, async_run=async_run)
+
+            def stated(key):
+                return given.get(key).evaluate(wildcards, **known).value
+
+            if not (count := gpus_in_gres(stated("gres"))):
+                return stated(name)
+            if name == "gpu":
+                return 0
+            # Without --gpus the executor's srun ignores cpus_per_gpu, and all ranks would share one's CPUs.
+            return stated(name) or count * (stated("cpus_per_gpu") or 0) or None
+
+        return value
+
+    if "gres" in given.keys():
+        for name in ("gpu", "cpus_per_task"):
+            job_rule.resources[name] = replacing(name)
+
+
 def real_cores(wildcards, threads, resources):
     """A job's fair share of the cores that exist, however many `--cores` promises."""
     if IN_CLUSTER_JOB:
         return min(int(os.environ.get("SLURM_CPUS_ON_NODE", threads)), usable_cores())
-    claimed = max(threads, CORES_PER_GPU * resources.get("gpu", 0))
+    claimed = max(threads, CORES_PER_GPU * gpus_of(resources))
     return max(1, min(claimed, CORES) * min(CORES, usable_cores()) // CORES)
 
 
@@ -49,7 +86,7 @@ def params_of(stage=None, name=""):
     """
     return dict(
         egopipe=lambda wildcards, resources: pipeline.command(
-            stage, name.format(**wildcards), gpus=resources.get("gpu", 0)
+            stage, name.format(**wildcards), gpus=gpus_of(resources)
         ),
         config=lambda wildcards, threads: pipeline.config_option(),
         cores=real_cores,

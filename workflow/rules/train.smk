@@ -23,7 +23,7 @@ rule fetch_model:
 
 
 rule train:
-    """Train a run, with one rank for each `gpu`. Its progress lies in history/, which Snakemake never deletes."""
+    """Train a run, with one rank for each GPU. Its progress lies in history/, which Snakemake never deletes."""
     input:
         inputs_of("train", "{run}", flags=model_download),
     output:
@@ -36,7 +36,7 @@ rule train:
         pipeline.path("{run}/train.benchmark.tsv")
     params:
         **params_of("train", "{run}"),
-        devices=lambda wildcards, resources: max(1, resources.gpu),
+        devices=lambda wildcards, resources: max(1, gpus_of(resources)),
     threads: CORES_PER_GPU
     resources:
         gpu=lambda wildcards: gpus_for(pipeline.config.run(wildcards.run)),

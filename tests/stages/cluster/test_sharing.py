@@ -10,7 +10,7 @@ import pytest
 
 from egopipe.base.gpus import CLAIM_VARIABLE, visible_gpus
 from egopipe.base.machine import usable_cores
-from tests.support.projects import Project
+from tests.support.projects import MODEL, Project
 
 # Holds its GPUs until its input ends. With an argument, a child claims one of them first.
 HOLDER = f"""
@@ -112,3 +112,13 @@ def test_jobs_share_the_cores_that_exist_by_their_gpus(tmp_path):
 def test_a_stated_number_of_gpus_counts_where_none_is_visible(tmp_path):
     found = trainings(Project.create(tmp_path), "--cores=1", "--resources=gpu=64", visible="")
     assert found["pi05"] == (1, 1, 1)
+
+
+def test_gpus_in_gres_are_asked_for_once_and_each_gets_a_rank(tmp_path):
+    resources = ("train:gres=gpu:h100:4", "train:cpus_per_gpu=3", "normstats:gres=scratch:2")
+    arguments = ("--dry-run", "--printshellcmds", "--cores=1", "--resources=gpu=64", "--set-resources")
+    output = Project.create(tmp_path).run("snakemake", MODEL, *arguments, *resources)
+    asked = dict(re.findall(r"^rule (\w+):.*?resources: (.*?)$", output, re.MULTILINE | re.DOTALL))
+    assert {"gres=gpu:h100:4", "gpu=0", "cpus_per_task=12"} <= set(asked["train"].split(", "))
+    assert "cpus_per_task" not in asked["normstats"]
+    assert re.search(rf"{CLAIM_VARIABLE}=4 .* train --run=pi05 --devices=4 ", output)
