@@ -156,6 +156,17 @@ def test_the_full_config_takes_nothing_from_the_default():
     assert [config.run(name).model.size for name in config.runs] == ["base", "default"]
 
 
+def test_the_full_config_has_the_values_of_openpi_s_pen_uncap_recipe():
+    config = load_config([packaged_project() / "config/full.yaml"]).config
+    run = config.run("pi05")
+    train = {"steps": 20_000, "batch_size": 64, "seed": 42, "ema": 0.99, "clip": 1, "weight_decay": 1e-10}
+    train |= {"lr": 2.5e-5, "warmup_steps": 1000, "decay_steps": 30_000, "final_lr_share": 0.1}
+    augment = {"jitter_share": 0.5, "brightness": 0.3, "contrast": 0.4, "saturation": 0, "hue": 0.1}
+    assert run.train.model_dump(include=set(train)) == train
+    assert run.augment.model_dump(include=set(augment)) == augment
+    assert (run.augment.rotation, config.dataset("aloha_pen").holdout) == (5, 0)
+
+
 def test_the_push_t_config_hides_the_blocks_pose_from_the_policy():
     config = load_config([packaged_project() / "config/pusht.yaml"]).config
     assert list(config.runs) == ["pusht", "pusht_hpt", "pusht_pi05"]
