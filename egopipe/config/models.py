@@ -39,6 +39,7 @@ class ModelSettings(Section):
     BFLOAT16_ON_CPU: ClassVar[bool] = False  # `precision: auto` is bfloat16 on a CPU that has it, too
     FITS_FLOAT16: ClassVar[bool] = False  # `precision: auto` is float16 on a GPU that lacks bfloat16
     MIXES_SAMPLES: ClassVar[bool] = False  # as batch norm does, so that `accumulate` changes the result
+    PROMPT_IS_A_LABEL: ClassVar[bool] = False  # it tells prompts apart, but does not read their words
 
     name: str
 
