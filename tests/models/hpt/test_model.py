@@ -60,13 +60,13 @@ def test_300m_has_the_parameters_of_egoverse(largest):
 
 
 def test_300m_reads_no_value_on_the_host_and_fused_kernels_accept_its_heads(largest, monkeypatch):
-    calls, fused = [], layers.scaled_dot_product_attention
+    calls, fused = [], layers.attention
 
     def spy(queries, *args, **options):
-        calls.append((queries.shape[-1], options["attn_mask"]))
+        calls.append((queries.shape[-1], options["mask"]))
         return fused(queries, *args, **options)
 
-    monkeypatch.setattr(layers, "scaled_dot_product_attention", spy)
+    monkeypatch.setattr(layers, "attention", spy)
     assert loss(largest, make_example(largest, MECKA, prompts=[""], side=64, device="meta")).shape == (3,)
     assert len(calls) == 3 + 23 + 2 * 6
     assert set(calls) == {(144, None), (88, None), (64, None)}
