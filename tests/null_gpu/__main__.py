@@ -35,6 +35,7 @@ def build(folder):
         "".join(f"SUCCEEDS({name})\n" for name in others if not _LEFT_TO_THE_REAL_LIBRARIES.search(name))
     )
     flags = ["-O1", "-w", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{folder}", f"-I{headers}"]
+    flags.append(f"-I{packages}/triton/backends/nvidia/include")  # for the compiler's own headers
     subprocess.run(["gcc", *flags, SOURCE, "-o", folder / "libcuda.so.1"], check=True)
 
 
