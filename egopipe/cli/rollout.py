@@ -46,6 +46,9 @@ def rollout(
     seed: Annotated[int | None, _number("The first episode's seed. Default: 100000.")] = None,
     execute: Annotated[int | None, _number("The actions that run of each chunk. Default: 8.")] = None,
     delay: Annotated[int | None, _number("The steps by which chunks are late. Default: 0.")] = None,
+    chunking: Annotated[
+        str | None, typer.Option(metavar="WAY", help="How chunks join: plain (default), guided or trained.")
+    ] = None,
     robot: Robot = None,
     device: Annotated[
         str | None,
@@ -74,6 +77,7 @@ def rollout(
         "seed": seed,
         "execute": execute,
         "delay": delay,
+        "chunking": chunking,
         "robot": robot,
     }
     if snapshots and (checkpoint or dataset or check):

@@ -10,7 +10,7 @@ from pydantic import Field
 from egopipe.base import plugins
 from egopipe.base.errors import InputError, suggest
 from egopipe.config.actions import ActionSettings
-from egopipe.config.base import Count, Section
+from egopipe.config.base import Count, Integer, Section
 from egopipe.config.cameras import Cameras
 
 if TYPE_CHECKING:
@@ -26,6 +26,7 @@ BUILT_IN = {
 EXPORT_FORMATS = {"openpi": "openpi", "lerobot": "LeRobot"}  # each with its name in messages
 
 NoiseDraws = Annotated[Count, Field(le=256)]
+MaxDelay = Annotated[Integer, Field(ge=0, le=10_000)]
 
 
 class ModelSettings(Section):

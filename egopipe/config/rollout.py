@@ -1,14 +1,36 @@
 """The `rollout` section of a run."""
 
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import Field, JsonValue
 
+from egopipe.config.actions import ActionSettings
 from egopipe.config.base import Count, Integer, Names, Positive, Section
+
+Chunking = Literal["plain", "guided", "trained"]
+CHUNKINGS: tuple[str, ...] = get_args(Chunking)
+
+
+def chunking_fault(chunking: str, delay: int, max_delay: int | None, actions: ActionSettings) -> str | None:
+    """Say why a model with this `PolicyModel.max_delay` cannot join its chunks in this way."""
+    if chunking == "plain":
+        return None
+    if max_delay is None:
+        return "This model cannot go on from a previous chunk. Use the chunking `plain`."
+    if actions.convention == "egocentric":
+        return "Egocentric chunks are stretched in time, so none can go on from another. Use `plain`."
+    if chunking == "trained" and max_delay < max(1, delay):
+        return (
+            f"The chunking `trained` needs a model that was trained with model.max_delay of {max(1, delay)} "
+            f"or more, and this one has {max_delay}. Train it so, or use `guided`."
+        )
+    return None
 
 
 class RolloutSettings(Section):
+    ADDED: ClassVar[frozenset[str]] = frozenset({"chunking"})
+
     env: str = Field(min_length=1)
     """A preset (`pusht`, `aloha_transfer_cube`, `aloha_insertion`), or a Gymnasium id such as
     `my_package:MyTask-v0`, in which the module that registers it stands before the colon."""
@@ -20,6 +42,9 @@ class RolloutSettings(Section):
     """The steps from one observation to the next, and so the actions that run of each chunk."""
     delay: Annotated[Integer, Field(ge=0)] = 0
     """A chunk arrives this many steps after its observation, and the earlier chunk runs on meanwhile."""
+    chunking: Chunking = "plain"
+    """How a chunk joins the one before: `plain` just switches. `guided` is real-time chunking for any flow
+    model, and `trained` is that for one with `model.max_delay`."""
     max_steps: Count | None = Field(default=None, le=1_000_000)
     """The steps after which an episode is cut off; null takes the limit that the environment registers."""
     batch: Count = Field(default=16, le=1024)

@@ -1,13 +1,22 @@
 """Flow matching, for the models that train by it: time 1 is noise and time 0 is data."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
+from egopipe.base.errors import InputError
+from egopipe.models.interface import Embodiment, Previous
+
+Velocity = Callable[..., Tensor]
+"""Takes noisy actions and their time (B,). A model with a `max_delay` also takes `held`, a bool (B, steps)
+that marks the steps which are not noisy but given."""
+
 EARLIEST_TIME = 0.001
 SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
+_STRONGEST_GUIDANCE = 10.0
 
 
 def draw_time(shape: int | tuple[int, ...], generator: torch.Generator, alpha: float = 1.5) -> Tensor:
@@ -17,12 +26,33 @@ def draw_time(shape: int | tuple[int, ...], generator: torch.Generator, alpha: f
 
 
 def draw(
-    samples: int, noise_shape: tuple[int, ...], generator: torch.Generator, count: int = 1, alpha: float = 1.5
+    samples: int,
+    noise_shape: tuple[int, ...],
+    generator: torch.Generator,
+    count: int = 1,
+    alpha: float = 1.5,
+    max_delay: int = 0,
 ) -> dict[str, Tensor]:
-    """Draw `noise` and `time` for `PolicyModel.draw`. A `count` above 1 adds an axis after the samples'."""
+    """Draw `noise`, `time` and any `delay` for `PolicyModel.draw`.
+
+    A `count` above 1 adds an axis after the samples'.
+    """
     rows = (samples,) if count == 1 else (samples, count)
     noise = torch.randn(*rows, *noise_shape, generator=generator)
-    return {"noise": noise, "time": draw_time(rows, generator, alpha)}
+    draws = {"noise": noise, "time": draw_time(rows, generator, alpha)}
+    if max_delay:
+        draws["delay"] = torch.randint(max_delay + 1, rows, generator=generator)
+    return draws
+
+
+def checked_delay(max_delay: int, embodiments: Sequence[Embodiment]) -> int:
+    for each in embodiments:
+        if max_delay >= each.horizon:
+            raise InputError(
+                f"model.max_delay is {max_delay}, which leaves nothing to predict of the {each.horizon} "
+                f"actions in a chunk of {each.name}. Lower it, or raise datasets.{each.name}.actions.horizon."
+            )
+    return max_delay
 
 
 def for_each_draw(values: Tensor, draws: Mapping[str, Tensor]) -> Tensor:
@@ -32,7 +62,7 @@ def for_each_draw(values: Tensor, draws: Mapping[str, Tensor]) -> Tensor:
 
 
 def matching_losses(
-    velocity_at: Callable[[Tensor, Tensor], Tensor],
+    velocity_at: Velocity,
     actions: Tensor,
     draws: Mapping[str, Tensor],
     is_pad: Tensor | None = None,
@@ -40,11 +70,17 @@ def matching_losses(
 ) -> Tensor:
     """Return the loss of each draw as (B, draws), over the first `dims` dimensions of the actions.
 
-    `velocity_at(noisy_actions, time)` gets a row for each draw, in the order of `for_each_draw`.
+    `velocity_at(noisy_actions, time)` gets a row for each draw, in the order of `for_each_draw`. A draw's first
+    `delay` actions are given to it clean, and are left out of the loss (arXiv 2512.05964).
     """
     noise, time = draws["noise"].flatten(0, -3), draws["time"].flatten()
     clean, is_pad = for_each_draw(actions, draws), None if is_pad is None else for_each_draw(is_pad, draws)
-    velocity, target = velocity_at(noisy_actions(clean, noise, time), time), target_velocity(clean, noise)
+    noisy = noisy_actions(clean, noise, time)
+    if "delay" in draws:
+        held = torch.arange(clean.shape[1], device=clean.device) < draws["delay"].reshape(-1, 1)
+        noisy, velocity_at = torch.where(held[:, :, None], clean, noisy), partial(velocity_at, held=held)
+        is_pad = held if is_pad is None else is_pad | held
+    velocity, target = velocity_at(noisy, time), target_velocity(clean, noise)
     if dims is not None:
         velocity, target = velocity[:, :, :dims], target[:, :, :dims]
     return sample_losses(velocity, target, is_pad).unflatten(0, (len(actions), -1))
@@ -75,10 +111,34 @@ def time_features(time: Tensor, width: int) -> Tensor:
     return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 
-def euler_sample(velocity_at: Callable[[Tensor, Tensor], Tensor], noise: Tensor, steps: int) -> Tensor:
+def euler_sample(velocity_at: Velocity, noise: Tensor, steps: int) -> Tensor:
     """Follow `velocity_at(noisy_actions, time)` from `noise` to the actions, in equal steps."""
     actions = noise
     for step in range(steps):
         time = noise.new_full((len(noise),), 1 - step / steps)
         actions = actions - velocity_at(actions, time).float() / steps
     return actions
+
+
+def sample(velocity_at: Velocity, noise: Tensor, steps: int, previous: Previous | None) -> Tensor:
+    """Sample a chunk by itself, or one that goes on from `previous`."""
+    if previous is None:
+        return euler_sample(velocity_at, noise, steps)
+    if previous.weights is not None:
+        return euler_sample(partial(_guided, velocity_at, previous.actions, previous.weights), noise, steps)
+    held = previous.held
+    with_given = partial(torch.where, held[:, :, None], previous.actions)
+    found = euler_sample(lambda noisy, time: velocity_at(with_given(noisy), time, held=held), noise, steps)
+    return with_given(found)
+
+
+def _guided(velocity_at: Velocity, wanted: Tensor, weights: Tensor, noisy: Tensor, time: Tensor) -> Tensor:
+    """Turn the velocity so that the chunk which it leads to comes nearer to `wanted` (arXiv 2506.07339)."""
+    left = time[:, None, None]
+    with torch.enable_grad():
+        noisy = noisy.clone().requires_grad_()
+        velocity = velocity_at(noisy, time).float()
+        clean = noisy - left * velocity
+        (pull,) = torch.autograd.grad(clean, noisy, weights * (wanted - clean.detach()))
+    strength = (left.square() + (1 - left).square()) / (left * (1 - left))
+    return velocity.detach() - strength.clamp(max=_STRONGEST_GUIDANCE) * pull

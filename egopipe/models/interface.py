@@ -49,6 +49,19 @@ class Example:
     draws: Mapping[str, Tensor]  # what `PolicyModel.draw` returned, a row for each sample
 
 
+@dataclass(frozen=True)
+class Previous:
+    """What is left of the chunk that runs while the next one is computed, encoded for the new observation."""
+
+    actions: Tensor  # float32 (B, horizon, action_dim), normalized
+    held: Tensor  # bool (B, horizon): the steps that will have run when the new chunk arrives
+    weights: Tensor | None  # like `actions`: how strongly each guides. None asks for the trained form
+
+    def widened(self, widen: Callable[[Tensor], Tensor]) -> "Previous":
+        """For a network whose actions are padded with zeros."""
+        return Previous(widen(self.actions), self.held, None if self.weights is None else widen(self.weights))
+
+
 Sampler = Callable[[Observation, Tensor], Tensor]
 
 
@@ -63,6 +76,9 @@ class PolicyModel(nn.Module, ABC):
 
     recomputes_blocks: bool = False
     """Whether the backward pass runs the repeated blocks again."""
+
+    max_delay: int | None = None
+    """The longest delay that training simulated, which may be 0. None if there is no `continue_actions`."""
 
     TAKES_FAST_PATHS: ClassVar[bool] = False
     """True allows CUDA graphs and bfloat16 working weights. It promises that `forward` and `sample_actions`
@@ -107,6 +123,10 @@ class PolicyModel(nn.Module, ABC):
     @abstractmethod
     def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
         """Normalized float32 actions (B, horizon, action_dim)."""
+
+    def continue_actions(self, observation: Observation, noise: Tensor, previous: Previous) -> Tensor:
+        """Like `sample_actions`, but agreeing with the previous chunk. `flow.sample` does the work."""
+        raise NotImplementedError
 
     def repeated_blocks(self) -> list[nn.Module]:
         """The modules that the trainer may compile in place and shard, each free of graph breaks."""

@@ -9,7 +9,8 @@ import torch
 
 from egopipe.base.errors import InputError, NotFinite
 from egopipe.data.loaders.prefetch import has_bfloat16, usable_device
-from egopipe.models.interface import PolicyModel
+from egopipe.models.interface import PolicyModel, Previous
+from egopipe.policy.chunking import Leftovers
 from egopipe.policy.model_file import TrainedModel, open_model
 from egopipe.policy.observations import Checked, check_observation, finite_array
 from egopipe.policy.robot import Robot, pack_observation
@@ -36,6 +37,7 @@ class Policy:
         self.cameras = model.cameras(robot.name)
         self.history = tuple(robot.history or (0,))
         self.noise_shape = model.noise_shape(robot.name)
+        self.max_delay = model.max_delay
         self.default_prompt = None if len(robot.tasks) > 1 else "".join(robot.tasks)
         self.device = device
         if bfloat16:
@@ -45,14 +47,33 @@ class Policy:
         self.sampling = (CapturedSampling if captures else PlainSampling)(self._model, device, bfloat16)
         self._noise = np.random.default_rng(seed)
 
-    def infer(self, observation: Mapping[str, Any], noise: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    def infer(
+        self,
+        observation: Mapping[str, Any],
+        noise: np.ndarray | None = None,
+        *,
+        previous: np.ndarray | None = None,
+        delay: int = 0,
+        chunking: str | None = None,
+    ) -> dict[str, Any]:
         """Predict `actions`: float32 (horizon, D), absolute and in the units of the recordings.
 
         The observation has `state` as recorded, `images` by camera, and a `prompt`, which may be left out if
         there was one task. A model with a history also needs `past`, which `with_past` adds.
         `noise`, of `noise_shape`, replaces the policy's own seeded draw.
+
+        `previous` asks for real-time chunking. It holds the actions that are planned from this observation's
+        step on, of which `delay` will run before the new chunk arrives. `chunking` is `guided` or `trained`,
+        by default the latter if the model's `max_delay` covers the delay.
         """
-        return {"actions": self.infer_batch([observation], None if noise is None else [noise])[0]}
+        (actions,) = self.infer_batch(
+            [observation],
+            None if noise is None else [noise],
+            previous=None if previous is None else [previous],
+            delay=delay,
+            chunking=chunking,
+        )
+        return {"actions": actions}
 
     def with_past(self, episode: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Make the observation for `infer` from those of an episode so far, one for each frame.
@@ -64,12 +85,25 @@ class Policy:
         *past, present = (episode[max(0, len(episode) - 1 + offset)] for offset in self.history)
         return {**present, "past": past} if past else dict(present)
 
-    def infer_batch(self, observations: Sequence[Mapping[str, Any]], noise: Any = None) -> np.ndarray:
-        """Run `infer` on several observations in one pass, and return float32 (B, horizon, D)."""
+    def infer_batch(
+        self,
+        observations: Sequence[Mapping[str, Any]],
+        noise: Any = None,
+        *,
+        previous: Sequence[np.ndarray] | None = None,
+        delay: int = 0,
+        chunking: str | None = None,
+    ) -> np.ndarray:
+        """Run `infer` on several observations in one pass, and return float32 (B, horizon, D).
+
+        An observation that has no previous chunk gets an empty array in `previous`.
+        """
         robot = self.robot
         checked = [check_observation(each, robot, self.cameras, self.default_prompt) for each in observations]
         state = np.stack([each.state for each in checked])
-        normalized = self._sample(checked, state, self._checked_noise(noise, len(checked)))
+        leftovers = self._checked_leftovers(previous, delay, chunking, len(checked))
+        encoded = leftovers.encoded(robot.present_state(state), robot) if leftovers else None
+        normalized = self._sample(checked, state, self._checked_noise(noise, len(checked)), encoded)
         actions = robot.space.decode_actions(
             robot.present_state(state), robot.normalizer.unnormalize_actions(normalized)
         )
@@ -78,7 +112,22 @@ class Policy:
                 "The model gave actions that are not finite, so none are returned. Check that the state is "
                 "in the units of the recordings."
             )
+        if leftovers:
+            leftovers.write_into(actions)
         return actions
+
+    def _checked_leftovers(self, previous: Any, delay: Any, chunking: Any, count: int) -> Leftovers | None:
+        if previous is None:
+            if np.any(delay):
+                raise InputError(
+                    "delay needs `previous`, the actions that run meanwhile. Give both or neither."
+                )
+            return None
+        if len(previous) != count:
+            raise InputError(
+                f"There are {count} observations and {len(previous)} previous chunks. Give one each."
+            )
+        return Leftovers.checked(previous, delay, chunking, self.robot, self.max_delay)
 
     def _checked_noise(self, noise: Any, count: int) -> np.ndarray:
         if noise is None:
@@ -92,7 +141,9 @@ class Policy:
             )
         return given.astype(np.float32)
 
-    def _sample(self, checked: Sequence[Checked], state: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def _sample(
+        self, checked: Sequence[Checked], state: np.ndarray, noise: np.ndarray, previous: Previous | None
+    ) -> np.ndarray:
         frames, present = {}, {}
         for name in self.cameras:
             black = np.zeros((*state.shape[1:-1], *self.robot.cameras[name], 3), np.uint8)
@@ -101,7 +152,7 @@ class Policy:
         packed = pack_observation(
             self._model, self.robot, frames, present, state, [each.prompt for each in checked]
         )
-        return self.sampling((packed, torch.from_numpy(noise)))
+        return self.sampling((packed, torch.from_numpy(noise), previous))
 
 
 def load_policy(

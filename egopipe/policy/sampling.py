@@ -10,13 +10,13 @@ from torch import Tensor
 
 from egopipe.base import console
 from egopipe.data.loaders.prefetch import map_tensors
-from egopipe.models.interface import PolicyModel, Sampler
+from egopipe.models.interface import PolicyModel, Previous, Sampler
 from egopipe.policy.graphs import Recorder, shapes_of
 from egopipe.policy.robot import PackedObservation
 
-Request = tuple[PackedObservation, Tensor]  # with its noise
+Request = tuple[PackedObservation, Tensor, Previous | None]  # with its noise
 
-_MOST_GRAPHS = 32
+_MOST_GRAPHS = 32  # and as many again for a model that was trained to go on from a previous chunk
 # Of normalized actions, in root mean square. Rounding in another order gives about a tenth of this.
 _MOST_DIFFERENCE = {True: 0.05, False: 0.005}  # by whether the arithmetic is bfloat16
 
@@ -29,34 +29,37 @@ class PlainSampling:
     def __init__(self, model: PolicyModel, device: torch.device, bfloat16: bool) -> None:
         self._model, self._device, self._bfloat16 = model, device, bfloat16
 
-    @torch.inference_mode()
     def __call__(self, request: Request) -> np.ndarray:
-        return self._sample(self._model.sample_actions, request).cpu().numpy()
+        with torch.inference_mode(not _is_guided(request)), torch.no_grad():
+            return self._sample(self._model.sample_actions, request).cpu().numpy()
 
     def _sample(self, sampler: Sampler, request: Request) -> Tensor:
-        packed, noise = map_tensors(request, lambda tensor: tensor.to(self._device))
+        packed, noise, previous = map_tensors(request, lambda tensor: tensor.to(self._device))
         observation = packed.unpack(self._model.image_size)
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._bfloat16, cache_enabled=False):
-            return sampler(observation, noise).float()
+            if previous is None:
+                return sampler(observation, noise).float()
+            return self._model.continue_actions(observation, noise, previous).float()
 
 
 class CapturedSampling(PlainSampling):
-    """Runs the model's lean sampler as one CUDA graph for each shape of request."""
+    """Runs the model's lean sampler as one CUDA graph for each shape of request. Guided ones run plainly."""
 
     def __init__(self, model: PolicyModel, device: torch.device, bfloat16: bool) -> None:
         super().__init__(model, device, bfloat16)
         self._lean = partial(self._sample, model.lean_sampler())
         self._recorder = Recorder(device)
         self.graphs: dict[str, Callable[[Request], Tensor]] = {}
+        self._most_graphs = _MOST_GRAPHS * (2 if model.max_delay else 1)
         self._turn = threading.Lock()  # all requests pass through the same memory
 
     @torch.inference_mode()
     def __call__(self, request: Request) -> np.ndarray:
         shapes = shapes_of(request)
         with self._turn, torch.cuda.device(self._device):
-            if self.gave_way:
+            if self.gave_way or _is_guided(request):
                 return super().__call__(request)
-            if shapes not in self.graphs and len(self.graphs) < _MOST_GRAPHS:
+            if shapes not in self.graphs and len(self.graphs) < self._most_graphs:
                 return self._capture(shapes, request)
             return self.graphs.get(shapes, self._lean)(request).cpu().numpy()
 
@@ -84,6 +87,11 @@ class CapturedSampling(PlainSampling):
         console.warn(
             f"The captured sampler {reason}, so the plain one takes over. It is several times slower."
         )
+
+
+def _is_guided(request: Request) -> bool:
+    """Guidance takes a backward pass in each step."""
+    return request[2] is not None and request[2].weights is not None
 
 
 def _size(actions: np.ndarray) -> float:

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from egopipe.models import flow
 from egopipe.models.compact.settings import TASKS_ASSET, CompactSettings
-from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
+from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel, Previous
 from egopipe.models.layers import linears_to_bfloat16
 
 _TIME_FREQUENCIES = 8
@@ -95,6 +95,8 @@ class Ends(nn.Module):
         self.actions_in = nn.Linear(chunk + 2 * _TIME_FREQUENCIES, settings.width)
         self.actions_out = nn.Linear(settings.width, chunk)
         nn.init.zeros_(self.actions_out.weight)
+        if settings.max_delay:
+            self.held_table = nn.Parameter(torch.zeros(embodiment.horizon, settings.width))
 
 
 class Compact(PolicyModel):
@@ -105,6 +107,7 @@ class Compact(PolicyModel):
     ) -> None:
         super().__init__()
         self.settings, self.image_size, self._assets = settings, settings.image_size, dict(assets)
+        self.max_delay = flow.checked_delay(settings.max_delay, embodiments)
         self._numbers = {each.name: number for number, each in enumerate(embodiments)}
         self._tasks = {task: row for row, task in enumerate(json.loads(assets[TASKS_ASSET]))}
         width = settings.width
@@ -117,9 +120,8 @@ class Compact(PolicyModel):
         return self._ends(embodiment).embodiment.cameras
 
     def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
-        draws = flow.draw(
-            samples, self.noise_shape(embodiment), generator, self.settings.noise_draws, alpha=1
-        )
+        shape, count = self.noise_shape(embodiment), self.settings.noise_draws
+        draws = flow.draw(samples, shape, generator, count, alpha=1, max_delay=self.settings.max_delay)
         if most := self.settings.shift:
             draws["shift"] = torch.randint(-most, most + 1, (samples, 2), generator=generator)
         return draws
@@ -141,8 +143,13 @@ class Compact(PolicyModel):
         return [self._losses(example) for example in examples], None
 
     def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
+        return self.continue_actions(observation, noise, None)
+
+    def continue_actions(self, observation: Observation, noise: Tensor, previous: Previous | None) -> Tensor:
         velocity_at = partial(self._velocity, self._ends(observation.embodiment), self._encode(observation))
-        return flow.euler_sample(velocity_at, noise * self.settings.temperature, self.settings.sampling_steps)
+        return flow.sample(
+            velocity_at, noise * self.settings.temperature, self.settings.sampling_steps, previous
+        )
 
     def repeated_blocks(self) -> list[nn.Module]:
         return [*(each for each in self.modules() if isinstance(each, KeypointEncoder)), *self.blocks]
@@ -150,6 +157,9 @@ class Compact(PolicyModel):
     def outer_layers(self) -> list[nn.Module]:
         names = ("patches", "scores", "actions_out")
         return [layer for name, layer in self.named_modules() if name.endswith(names)]
+
+    def is_adapter(self, parameter: str) -> bool:
+        return parameter.endswith(".held_table")
 
     def adapted(self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]) -> dict[str, Tensor]:
         """A task keeps its vector wherever its row lies. A new one starts from the mean of the others."""
@@ -200,9 +210,13 @@ class Compact(PolicyModel):
         found = encoder(images.index_select(0, rows).flatten(0, -4)).reshape(len(rows), width)
         return found.new_zeros(len(state), width).index_copy(0, rows, found)
 
-    def _velocity(self, ends: Ends, condition: Tensor, noisy: Tensor, time: Tensor) -> Tensor:
+    def _velocity(
+        self, ends: Ends, condition: Tensor, noisy: Tensor, time: Tensor, held: Tensor | None = None
+    ) -> Tensor:
         angles = time[:, None] * torch.logspace(0, 1.5, _TIME_FREQUENCIES, device=time.device)
         hidden = ends.actions_in(torch.cat([noisy.flatten(1), angles.sin(), angles.cos()], dim=1))
+        if held is not None:
+            hidden = hidden + held.to(hidden.dtype) @ ends.held_table
         hidden, condition = hidden.unflatten(0, (len(condition), -1)) + condition, functional.silu(condition)
         for block in self.blocks:
             hidden = block(hidden, condition)

@@ -9,7 +9,7 @@ from pydantic import Field
 from egopipe.base.errors import InputError, suggest
 from egopipe.config.base import Count, Integer, NotNegative
 from egopipe.config.cameras import Cameras
-from egopipe.config.models import ModelSettings, NoiseDraws
+from egopipe.config.models import MaxDelay, ModelSettings, NoiseDraws
 
 if TYPE_CHECKING:
     from egopipe.models.compact.model import Compact
@@ -30,6 +30,7 @@ TRAIN: dict[str, Any] = {
 
 
 class CompactSettings(ModelSettings):
+    ADDED: ClassVar[frozenset[str]] = frozenset({"max_delay"})
     BFLOAT16_ON_CPU: ClassVar[bool] = True
     PROMPT_IS_A_LABEL: ClassVar[bool] = True
     MIXES_SAMPLES: ClassVar[bool] = True
@@ -52,6 +53,8 @@ class CompactSettings(ModelSettings):
     """Noisy chunks that each encoded observation is trained on."""
     shift: Annotated[Integer, Field(ge=0, le=1024)] = 4
     """Training moves the frames by up to this many pixels, and moves the keypoints back."""
+    max_delay: MaxDelay = 0
+    """Train for real-time chunking: each chunk is given up to this many of its first actions."""
     mask_padded_steps: bool = False
     """Leave steps past an episode's end out of the loss. They teach the policy to hold still there."""
     sampling_steps: Count = Field(default=10, le=10_000)

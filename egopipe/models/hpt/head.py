@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from egopipe.models import flow
 from egopipe.models.hpt.layers import attend, linear
 from egopipe.models.hpt.sizes import HeadSize, Size
+from egopipe.models.interface import Previous
 
 
 class HeadBlock(nn.Module):
@@ -62,27 +63,35 @@ class FlowHead(nn.Module):
         )
         self.action_out = linear(size.head.width, action_dim)
 
-    def forward(self, noisy_actions: Tensor, time: Tensor, condition: Tensor) -> Tensor:
+    def forward(
+        self, noisy_actions: Tensor, time: Tensor, condition: Tensor, held: Tensor | None = None
+    ) -> Tensor:
         """The velocity at `noisy_actions`, given the trunk's action tokens."""
-        steps = self._embed(noisy_actions, time)
+        steps = self._embed(noisy_actions, time, held)
         for block in self.blocks:
             steps = block(steps, condition)
         return self.action_out(steps)
 
-    def sample(self, noise: Tensor, condition: Tensor, euler_steps: int) -> Tensor:
+    def sample(
+        self, noise: Tensor, condition: Tensor, euler_steps: int, previous: Previous | None = None
+    ) -> Tensor:
         blocks = [cast(HeadBlock, block).conditioned_on(condition) for block in self.blocks]
 
-        def velocity_at(noisy_actions: Tensor, time: Tensor) -> Tensor:
-            steps = self._embed(noisy_actions, time)
+        def velocity_at(noisy_actions: Tensor, time: Tensor, held: Tensor | None = None) -> Tensor:
+            steps = self._embed(noisy_actions, time, held)
             for block in blocks:
                 steps = block(steps)
             return self.action_out(steps)
 
-        return flow.euler_sample(velocity_at, noise, euler_steps)
+        return flow.sample(velocity_at, noise, euler_steps, previous)
 
-    def _embed(self, noisy_actions: Tensor, time: Tensor) -> Tensor:
+    def _embed(self, noisy_actions: Tensor, time: Tensor, held: Tensor | None) -> Tensor:
         actions = self.action_in(noisy_actions) + self.step_table[: noisy_actions.shape[1]]
         times = flow.time_features(time, actions.shape[-1])[:, None].expand_as(actions)
+        if held is not None:  # a given action is at time 0
+            times = torch.where(
+                held[:, :, None], flow.time_features(time.new_zeros(1), times.shape[-1]), times
+            )
         return torch.cat([actions, times], dim=-1)
 
 

@@ -17,7 +17,7 @@ from egopipe.models.hpt.sizes import SIZES, Size
 from egopipe.models.hpt.transport import transport_loss
 from egopipe.models.hpt.trunk import Stem, StemOutput, Trunk
 from egopipe.models.hpt.wiring import Wiring, wire
-from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
+from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel, Previous
 from egopipe.models.layers import linears_to_bfloat16
 
 _ANY_SIDE = 224
@@ -32,6 +32,7 @@ class Hpt(PolicyModel):
         super().__init__()
         prompts = PromptFeatures(assets) if settings.text_encoder else None
         self.settings, self.prompts, self.image_size = settings, prompts, settings.image_size
+        self.max_delay = flow.checked_delay(settings.max_delay, embodiments)
         self.wirings = wire(settings, embodiments)
         size, dropout = SIZES[settings.size], settings.dropout
         width = size.trunk.width
@@ -50,7 +51,8 @@ class Hpt(PolicyModel):
         return self.wirings[embodiment].embodiment.cameras
 
     def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
-        return flow.draw(samples, self.noise_shape(embodiment), generator, self.settings.noise_draws)
+        shape, settings = self.noise_shape(embodiment), self.settings
+        return flow.draw(samples, shape, generator, settings.noise_draws, max_delay=settings.max_delay)
 
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
         wiring = self.wirings[embodiment]
@@ -83,10 +85,17 @@ class Hpt(PolicyModel):
         return losses, self.settings.ot_weight / len(examples) * torch.stack(to_first).sum()
 
     def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
+        return self.continue_actions(observation, noise, None)
+
+    def continue_actions(self, observation: Observation, noise: Tensor, previous: Previous | None) -> Tensor:
         condition, _ = self._condition(observation)
-        head = self._head(self.wirings[observation.embodiment])
-        actions = head.sample(noise, condition, self.settings.sampling_steps)
-        slots = observation.context.get("action_slots")
+        head, slots = (
+            self._head(self.wirings[observation.embodiment]),
+            observation.context.get("action_slots"),
+        )
+        if previous is not None and slots is not None:
+            previous = previous.widened(partial(_in_slots, slots, head.action_dim))
+        actions = head.sample(noise, condition, self.settings.sampling_steps, previous)
         return actions if slots is None else actions.index_select(-1, slots)
 
     def repeated_blocks(self) -> list[nn.Module]:
@@ -141,10 +150,14 @@ class Hpt(PolicyModel):
         actions, observation, draws = example.actions, example.observation, example.draws
         head = self._head(self.wirings[observation.embodiment])
         if (slots := observation.context.get("action_slots")) is not None:
-            actions = actions.new_zeros(*actions.shape[:2], head.action_dim).index_copy_(-1, slots, actions)
+            actions = _in_slots(slots, head.action_dim, actions)
         velocity_at = partial(head, condition=flow.for_each_draw(condition, draws))
         is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
         return flow.matching_losses(velocity_at, actions, draws, is_pad).mean(dim=1)
+
+
+def _in_slots(slots: Tensor, width: int, actions: Tensor) -> Tensor:
+    return actions.new_zeros(*actions.shape[:2], width).index_copy_(-1, slots, actions)
 
 
 def _rows_key(camera: str) -> str:

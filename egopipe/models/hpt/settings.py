@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from egopipe.config.base import Count, Integer, Limit, Names, NotNegative, Share
 from egopipe.config.cameras import Cameras
-from egopipe.config.models import ModelSettings, NoiseDraws
+from egopipe.config.models import MaxDelay, ModelSettings, NoiseDraws
 
 if TYPE_CHECKING:
     from egopipe.models.hpt.model import Hpt
@@ -31,7 +31,7 @@ _SIZE_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class HptSettings(ModelSettings):
-    ADDED: ClassVar[frozenset[str]] = frozenset({"noise_draws"})
+    ADDED: ClassVar[frozenset[str]] = frozenset({"max_delay", "noise_draws"})
     FITS_FLOAT16: ClassVar[bool] = True
 
     name: Literal["hpt"] = "hpt"
@@ -61,6 +61,8 @@ class HptSettings(ModelSettings):
     """Weight of the optimal-transport loss that aligns the datasets' features. EgoBridge uses 0.7."""
     noise_draws: NoiseDraws = 1
     """Noisy chunks that each encoded observation is trained on. More cost only the head's time."""
+    max_delay: MaxDelay = 0
+    """Train for real-time chunking: each chunk is given up to this many of its first actions."""
     mask_padded_steps: bool = False
     """Leave steps past an episode's end out of the loss."""
     dropout: Share = 0.1

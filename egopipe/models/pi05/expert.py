@@ -30,8 +30,12 @@ class AdaptiveRmsNorm(nn.Module):
         # openpi starts with shut gates, which keep all gradient from the prefix until they have opened.
         nn.init.ones_(self.modulation.bias[2 * width :])
 
-    def forward(self, tokens: Tensor, time: Tensor) -> tuple[Tensor, Tensor]:
-        scale, shift, gate = self.modulation(time).unsqueeze(1).chunk(3, dim=2)
+    def forward(self, tokens: Tensor, time: Tensor, held: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """With `held`, `time` has one more row, at its end, which serves the tokens that are marked."""
+        modulation = self.modulation(time).unsqueeze(1)
+        if held is not None:
+            modulation = torch.where(held[:, :, None], modulation[-1:], modulation[:-1])
+        scale, shift, gate = modulation.chunk(3, dim=2)
         normed = torch.addcmul(shift.float(), unit_rms(tokens), 1 + scale.float())
         return normed.to(tokens.dtype), gate
 
@@ -45,12 +49,19 @@ class ExpertBlock(nn.Module):
         self.mlp_norm = AdaptiveRmsNorm(size.width)
         self.mlp = GatedMlp(size)
 
-    def forward(self, tokens: Tensor, time: Tensor, prefix: KeysValues, placement: Placement) -> Tensor:
-        normed, gate = self.attention_norm(tokens, time)
+    def forward(
+        self,
+        tokens: Tensor,
+        time: Tensor,
+        prefix: KeysValues,
+        placement: Placement,
+        held: Tensor | None = None,
+    ) -> Tensor:
+        normed, gate = self.attention_norm(tokens, time, held)
         own = self.keys_values(normed, placement)
         seen = KeysValues(torch.cat([prefix.keys, own.keys], 1), torch.cat([prefix.values, own.values], 1))
         tokens = torch.addcmul(tokens, gate, self.attention(normed, seen, placement))
-        normed, gate = self.mlp_norm(tokens, time)
+        normed, gate = self.mlp_norm(tokens, time, held)
         return torch.addcmul(tokens, gate, self.mlp(normed))
 
 
@@ -69,14 +80,18 @@ class Expert(nn.Module):
         hidden = functional.silu(self.time_in(time_features(time, self.size.width)))
         return to_stream_dtype(functional.silu(self.time_out(hidden)))
 
-    def forward(self, prefix: EncodedPrefix, noisy_actions: Tensor, time: Tensor) -> Tensor:
+    def forward(
+        self, prefix: EncodedPrefix, noisy_actions: Tensor, time: Tensor, held: Tensor | None = None
+    ) -> Tensor:
         tokens = to_stream_dtype(self.action_in(noisy_actions))
-        time = self.embed_time(time)
+        time = self.embed_time(
+            time if held is None else functional.pad(time, (0, 1))
+        )  # given actions are at 0
         horizon = tokens.shape[1]
         positions = prefix.lengths[:, None] + torch.arange(horizon, device=tokens.device)
         key_is_pad = functional.pad(prefix.is_pad, (0, horizon), value=False)
         placement = place(positions, key_is_pad, self.size.head_size, tokens.dtype)
         for block, layer in zip(self.blocks, prefix.layers, strict=True):
-            tokens = run_block(block, tokens, time, layer, placement, recompute=self.recompute)
-        normed, _ = self.norm(tokens.float(), time)
+            tokens = run_block(block, tokens, time, layer, placement, held, recompute=self.recompute)
+        normed, _ = self.norm(tokens.float(), time, held)
         return self.action_out(normed)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from egopipe.base.errors import InputError
 from egopipe.models import flow
-from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel, Sampler
+from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel, Previous, Sampler
 from egopipe.models.layers import linears_to_bfloat16
 from egopipe.models.pi05.cameras import assign_slots
 from egopipe.models.pi05.expert import Expert
@@ -39,6 +39,7 @@ class Pi05(PolicyModel):
         self.size = size = SIZES[settings.size]
         self.image_size = size.vision.image
         self.embodiments = {embodiment.name: embodiment for embodiment in embodiments}
+        self.max_delay = flow.checked_delay(settings.max_delay, embodiments)
         self.action_width = _action_width(settings, embodiments)
         # A model file keeps the slots that it was trained with, whatever a later release would detect.
         self.slots: dict[str, dict[str, str]] = (
@@ -76,7 +77,8 @@ class Pi05(PolicyModel):
         return tuple(self.slots[embodiment].values())
 
     def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
-        return flow.draw(samples, self.noise_shape(embodiment), generator, self.settings.noise_draws)
+        shape, settings = self.noise_shape(embodiment), self.settings
+        return flow.draw(samples, shape, generator, settings.noise_draws, max_delay=settings.max_delay)
 
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
         return self.embodiments[embodiment].horizon, self.action_width
@@ -106,10 +108,14 @@ class Pi05(PolicyModel):
     def forward(self, examples: Sequence[Example]) -> tuple[list[Tensor], Tensor | None]:
         return [self._losses(example) for example in examples], None
 
-    @torch.no_grad()
     def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
+        return self.continue_actions(observation, noise, None)
+
+    @torch.no_grad()
+    def continue_actions(self, observation: Observation, noise: Tensor, previous: Previous | None) -> Tensor:
         velocity_at = partial(self.expert, self._encode(observation))
-        actions = flow.euler_sample(velocity_at, noise, self.settings.sampling_steps)
+        previous = previous and previous.widened(self._padded)
+        actions = flow.sample(velocity_at, noise, self.settings.sampling_steps, previous)
         return actions[:, :, : self.embodiments[observation.embodiment].action_dim]
 
     def repeated_blocks(self) -> list[nn.Module]:
@@ -153,9 +159,11 @@ class Pi05(PolicyModel):
     def assets(self) -> dict[str, bytes]:
         return dict(self._assets)
 
+    def _padded(self, actions: Tensor) -> Tensor:
+        return nn.functional.pad(actions, (0, self.action_width - actions.shape[2]))
+
     def _losses(self, example: Example) -> Tensor:
-        real_dims = example.actions.shape[2]
-        actions = nn.functional.pad(example.actions, (0, self.action_width - real_dims))
+        real_dims, actions = example.actions.shape[2], self._padded(example.actions)
         prefix = self._encode(example.observation).mapped(partial(flow.for_each_draw, draws=example.draws))
         is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
         dims = real_dims if self.settings.mask_padded_dims else None

@@ -9,7 +9,7 @@ from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.base import Count, Limit, Names, Section
 from egopipe.config.cameras import Cameras
-from egopipe.config.models import ModelSettings, NoiseDraws
+from egopipe.config.models import MaxDelay, ModelSettings, NoiseDraws
 from egopipe.models.pi05.cameras import slots_of
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class CameraSlots(Section):
 
 class Pi05Settings(ModelSettings):
     NEUTRAL: ClassVar[frozenset[str]] = frozenset({"activation_checkpointing"})
-    ADDED: ClassVar[frozenset[str]] = frozenset({"noise_draws"})
+    ADDED: ClassVar[frozenset[str]] = frozenset({"max_delay", "noise_draws"})
     EXPORTS: ClassVar[tuple[str, ...]] = ("openpi", "lerobot")
     MEMORY_ADVICE: ClassVar[str] = "model.activation_checkpointing and model.mode: lora also save memory."
 
@@ -67,6 +67,8 @@ class Pi05Settings(ModelSettings):
     """Write the state into the prompt, which is the only way that it reaches the model."""
     noise_draws: NoiseDraws = 1
     """Noisy chunks that each encoded observation is trained on. More cost only the expert's time."""
+    max_delay: MaxDelay = 0
+    """Train for real-time chunking: each chunk is given up to this many of its first actions."""
     mask_padded_steps: bool = False
     """Leave the steps past an episode's end out of the loss."""
     mask_padded_dims: bool = False

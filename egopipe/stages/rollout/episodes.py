@@ -29,6 +29,24 @@ from egopipe.stages.rollout.workers import Worker
 class Played:
     outcome: Outcome
     actions: np.ndarray  # (steps, action_dim), from which the episode can be replayed
+    planned: (
+        np.ndarray
+    )  # like `actions`: what the chunk before had for a step at which chunks change, else NaN
+
+
+def jumps(played: Sequence[Played], settings: RolloutSettings) -> dict[str, float | None]:
+    """Measure how smoothly chunks join, as mean distances between actions."""
+    found: dict[str, list[np.ndarray]] = {"at_switch": [], "within_chunks": [], "between_plans": []}
+    for each in played:
+        since_switch = np.arange(1, len(each.actions)) - settings.delay
+        switches = (since_switch > 0) & (since_switch % settings.execute == 0)
+        moves = np.linalg.norm(np.diff(each.actions, axis=0), axis=1)
+        gaps = np.linalg.norm(each.actions - each.planned, axis=1)
+        found["at_switch"].append(moves[switches])
+        found["within_chunks"].append(moves[~switches])
+        found["between_plans"].append(gaps[~np.isnan(gaps)])
+    joined = {name: np.concatenate(parts, dtype=np.float64) for name, parts in found.items()}
+    return {name: float(values.mean()) if len(values) else None for name, values in joined.items()}
 
 
 def steps_read(history: Sequence[int], execute: int) -> list[bool]:
@@ -44,15 +62,24 @@ class _Running:
         self.seen: deque[Any] = deque([first], maxlen=1 - policy.history[0])
         self.noise = np.random.default_rng(seed)  # as `load_policy(seed=seed)` draws it
         self.sent: list[np.ndarray] = []
-        self._committed: np.ndarray | None = None  # what runs while the next chunk is on its way
+        self.left = np.zeros((0, policy.robot.action_dim), np.float32)  # the plan, from the next step on
+        self._replaced: dict[int, np.ndarray] = {}
 
     def next_actions(self, chunk: np.ndarray, execute: int, delay: int) -> np.ndarray:
         """A late chunk's first actions are out of date. The episode waits for its first chunk to start."""
-        meanwhile = chunk[:delay] if self._committed is None else self._committed
-        planned = np.concatenate([meanwhile, chunk[delay : delay + execute]])
-        self._committed = planned[execute:]
+        if len(self.left) > delay:
+            self._replaced[len(self.sent) * execute + delay] = self.left[delay]
+        planned = np.concatenate([self.left[:delay], chunk[delay:]]) if self.sent else chunk
+        self.left = planned[execute:]
         self.sent.append(planned[:execute])
         return planned[:execute]
+
+    def played(self, outcome: Outcome) -> Played:
+        actions = np.concatenate(self.sent)[: outcome.steps]
+        planned = np.full_like(actions, np.nan)
+        for step in self._replaced.keys() & range(outcome.steps):
+            planned[step] = self._replaced[step]
+        return Played(outcome, actions, planned)
 
 
 class _Queue:
@@ -101,9 +128,7 @@ def play(
             answers = worker.call("advance", actions, is_read, wiring)
             for row, each in list(rows.items()):
                 if isinstance(answer := answers[each.seed], Outcome):
-                    queue.played[each.seed] = Played(
-                        answer, np.concatenate(rows.pop(row).sent)[: answer.steps]
-                    )
+                    queue.played[each.seed] = rows.pop(row).played(answer)
                     when_over(answer)
                 else:
                     each.seen.extend(answer)
@@ -139,9 +164,15 @@ def _chunks(policy: Policy, rows: dict[int, _Running], settings: RolloutSettings
     for row, each in rows.items():
         noise[row] = each.noise.standard_normal(policy.noise_shape, np.float32)
         observations[row] = policy.with_past(each.seen) | {"prompt": settings.prompt}
-    filler = next(iter(observations.values()))
+    sources = [row if row in rows else next(iter(rows)) for row in range(settings.batch)]
+    batch = [observations[row] for row in sources]
     try:
-        return policy.infer_batch([observations.get(row, filler) for row in range(settings.batch)], noise)
+        if settings.chunking == "plain":
+            return policy.infer_batch(batch, noise)
+        previous = [rows[row].left for row in sources]
+        return policy.infer_batch(
+            batch, noise, previous=previous, delay=settings.delay, chunking=settings.chunking
+        )
     except InputError as error:
         raise InputError(f"The policy refused an observation of {settings.env}. {error}") from None
     except EgopipeError as error:

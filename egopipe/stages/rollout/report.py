@@ -31,6 +31,8 @@ def protocol(result: Result) -> str:
     inputs = [f"{key} as the camera {camera}" for camera, key in settings["cameras"].items()]
     inputs += [f"{' + '.join(settings['state'])} as the state"] * bool(settings["state"])
     late = f", and its chunks arrive {settings['delay']} step(s) late" if settings["delay"] else ""
+    if settings.get("chunking", "plain") != "plain":
+        late += f", with {settings['chunking']} real-time chunking"
     return (
         f"Every {settings['execute']} step(s) the policy reads {' and '.join(inputs) or 'nothing'}{late}. An "
         f"episode has at most {settings['max_steps']} steps, and its score is {_SCORES[settings['score']]}. "
@@ -39,9 +41,19 @@ def protocol(result: Result) -> str:
     )
 
 
+def smoothness(result: Result) -> str:
+    jump = result.get("jump", {})
+    if jump.get("at_switch") is None or jump.get("within_chunks") is None:
+        return ""
+    return (
+        f"The action moves by {jump['at_switch']:.3g} a step where chunks change, and by "
+        f"{jump['within_chunks']:.3g} within them."
+    )
+
+
 def print_rollout(result: Result) -> None:
     print(protocol(result) + " The training data is generated." * result["generated_data"])
-    print(result["summary"])
+    print(f"{result['summary']} {smoothness(result)}".rstrip())
 
 
 def write_rollout_report(path: Path, result: Result, films: Mapping[int, "Film"]) -> None:
@@ -62,7 +74,7 @@ def write_rollout_report(path: Path, result: Result, films: Mapping[int, "Film"]
         title=f"Rollout of {result['name']}",
         generated=result["generated_data"],
         result=result,
-        protocol=protocol(result),
+        protocol=f"{protocol(result)} {smoothness(result)}",
         players=players,
         chart=_chart(result),
         settings=provenance_rows(result["settings"]),

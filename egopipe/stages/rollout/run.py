@@ -15,7 +15,7 @@ from egopipe.plan.steps import Build
 from egopipe.policy import Policy
 from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import identity, open_model
-from egopipe.stages.rollout.episodes import Played, on_each_worker, play
+from egopipe.stages.rollout.episodes import Played, jumps, on_each_worker, play
 from egopipe.stages.rollout.intervals import CONFIDENCE, rate_interval, score_interval
 from egopipe.stages.rollout.report import conclusion, write_rollout_report
 from egopipe.stages.rollout.simulator import Film, Outcome
@@ -58,6 +58,7 @@ def run_rollout(
         "name": name,
         "env": settings.env,
         **_figures([each.outcome for each in played], offer, settings),
+        "jump": jumps(played, settings),
         "shown": {label: each.outcome.seed for label, each in shown.items()},
         "settings": settings.model_dump(mode="json") | asdict(wiring) | {"score": offer.score},
         "generated_data": policy.robot.generated,
@@ -86,6 +87,7 @@ def demand_of(policy: Policy) -> Demand:
         fps=robot.fps,
         actions=robot.actions,
         needs_prompt=policy.default_prompt is None,
+        max_delay=policy.max_delay,
     )
 
 

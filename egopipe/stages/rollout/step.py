@@ -126,6 +126,7 @@ def check_before_training(dag: "Dag", run: str) -> None:
         fps=store.episodes[0].fps,
         actions=dataset.actions,
         needs_prompt=len(tasks) > 1 and entry.model.reads_prompt,
+        max_delay=getattr(entry.model, "max_delay", None),
     )
     wire(demand, offer, settings)
     if settings.prompt is not None:

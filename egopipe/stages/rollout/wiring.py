@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.config.actions import ActionSettings
-from egopipe.config.rollout import RolloutSettings
+from egopipe.config.rollout import RolloutSettings, chunking_fault
 
 WHOLE = "observation"  # the key of an observation that is a single array
 RENDER = "render"  # the key of what `env.render()` shows
@@ -38,6 +38,7 @@ class Demand:
     fps: float
     actions: ActionSettings
     needs_prompt: bool
+    max_delay: int | None = None  # as `PolicyModel` has it
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,7 @@ def wire(demand: Demand, offer: Offer, settings: RolloutSettings) -> Wiring:
             if name not in demand.cameras
         ),
         _action_fault(demand, offer, settings),
+        chunking_fault(settings.chunking, settings.delay, demand.max_delay, demand.actions),
         _rate_fault(demand, offer),
         None if offer.max_steps else "The environment registers no step limit. Set rollout.max_steps.",
         "The policy knows several tasks. Name one in rollout.prompt."

@@ -1,0 +1,84 @@
+"""Real-time chunking: what is left of the running chunk, checked and encoded for a new observation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from egopipe.base.errors import InputError, suggest
+from egopipe.config.rollout import CHUNKINGS, chunking_fault
+from egopipe.models.interface import Previous
+from egopipe.policy.observations import finite_array
+from egopipe.policy.robot import Robot
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    """For each observation, the actions that are planned from its step on. The first `delay` will run."""
+
+    actions: Sequence[np.ndarray]  # float32 (up to horizon, action_dim), in the units of the recordings
+    delay: int
+    chunking: str
+
+    @classmethod
+    def checked(
+        cls, previous: Sequence[Any], delay: Any, chunking: Any, robot: Robot, max_delay: int | None
+    ) -> Self:
+        """Without a `chunking`, take the trained form where it covers the delay, and else the guided one."""
+        horizon = robot.actions.horizon
+        if isinstance(delay, bool) or not isinstance(delay, int | np.integer) or not 0 <= delay < horizon:
+            raise InputError(
+                f"delay is {delay!r:.40}. Give the number of steps that pass until the new chunk arrives, "
+                f"from 0 to {horizon - 1}."
+            )
+        if chunking is None:
+            chunking = "trained" if max_delay and 0 < delay <= max_delay else "guided"
+        if not isinstance(chunking, str) or chunking not in CHUNKINGS:
+            raise InputError(f"There is no chunking {chunking!r:.40}. {suggest(str(chunking), CHUNKINGS)}")
+        if fault := chunking_fault(chunking, int(delay), max_delay, robot.actions):
+            raise InputError(fault)
+        return cls([_checked_actions(each, int(delay), robot) for each in previous], int(delay), chunking)
+
+    def encoded(self, state: np.ndarray, robot: Robot) -> Previous | None:
+        """Relative actions are taken anew from `state`, which has moved since their own observation."""
+        if self.chunking == "plain":
+            return None
+        steps, lengths = np.arange(robot.actions.horizon), np.array([[len(each)] for each in self.actions])
+        is_given = (steps < lengths)[:, :, None]
+        windows = np.zeros((len(state), len(steps), robot.action_dim), np.float32)
+        for window, actions in zip(windows, self.actions, strict=True):
+            window[: len(actions)] = actions
+        normalized = robot.normalizer.actions(robot.space.encode_actions(state, windows)) * is_given
+        weights = _fading(steps, self.delay, lengths)[:, :, None] * np.ones_like(normalized)
+        return Previous(
+            torch.from_numpy(normalized),
+            torch.from_numpy(steps < np.minimum(self.delay, lengths)),
+            torch.from_numpy(weights) if self.chunking == "guided" else None,
+        )
+
+    def write_into(self, chunks: np.ndarray) -> None:
+        """Start each chunk with the very actions that run meanwhile, so that it may also arrive early."""
+        for chunk, actions in zip(chunks, self.actions, strict=True):
+            if len(actions) and self.chunking != "plain":
+                chunk[: self.delay] = actions[: self.delay]
+
+
+def _checked_actions(given: Any, delay: int, robot: Robot) -> np.ndarray:
+    actions = finite_array(given, "previous").astype(np.float32)
+    if not actions.size:  # an episode's first chunk
+        return actions.reshape(0, robot.action_dim)
+    horizon = robot.actions.horizon
+    if actions.shape[1:] != (robot.action_dim,) or not delay <= len(actions) <= horizon:
+        raise InputError(
+            f"previous has the shape {actions.shape}. Give the actions that are planned from this "
+            f"observation's step on: {max(1, delay)} to {horizon} rows of {robot.action_dim} values."
+        )
+    return actions
+
+
+def _fading(steps: np.ndarray, delay: int, lengths: np.ndarray) -> np.ndarray:
+    """1 for the steps that will run, and then falling to 0 at the previous chunk's end."""
+    share = np.clip((lengths - steps) / np.maximum(1, lengths - delay + 1), 0, 1)
+    return (share * np.expm1(share) / np.expm1(1)).astype(np.float32)
