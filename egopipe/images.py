@@ -106,3 +106,14 @@ def letterbox(images: "torch.Tensor", side: int) -> "torch.Tensor":
         return images
     top, left = (side - height) // 2, (side - width) // 2
     return functional.pad(images, (left, side - width - left, top, side - height - top))
+
+
+def turned(rgb: np.ndarray, degrees: int, flip: str | None) -> np.ndarray:
+    """Turn a picture (H, W, 3) clockwise by a multiple of 90 degrees, and then mirror it."""
+    rgb = np.rot90(rgb, -degrees // 90)
+    return np.ascontiguousarray(np.flip(rgb, 0 if flip == "vertical" else 1) if flip else rgb)
+
+
+def turned_size(height: int, width: int, degrees: int) -> tuple[int, int]:
+    """The height and width after such a turn, or before it."""
+    return (width, height) if degrees % 180 else (height, width)

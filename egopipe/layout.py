@@ -1,5 +1,6 @@
 """Where everything lies under the results folder."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -30,6 +31,15 @@ def packaged_project() -> Path:
 def local_source(source: str) -> Path | None:
     """The path that a source names; None for a sample or a hub dataset."""
     return None if source.startswith(("sample:", "hf://")) else Path(source).expanduser()
+
+
+def listed_sources(source: str | Sequence[str]) -> tuple[str, ...]:
+    """The entries of a dataset's `source`, which may be a list."""
+    return (source,) if isinstance(source, str) else tuple(source)
+
+
+def for_each_source(source: str | Sequence[str], change: Callable[[str], str]) -> str | list[str]:
+    return change(source) if isinstance(source, str) else [change(each) for each in source]
 
 
 def portable_source(source: str, project: Path) -> str:

@@ -1,19 +1,19 @@
 """Actions with one number for each joint, absolute or relative to the current state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
 
 from egopipe.base.errors import InputError
-from egopipe.config.actions import ActionSettings
+from egopipe.config.actions import ActionSettings, Angle
 
 Names: TypeAlias = tuple[str, ...]
 
 # openpi's description of the ALOHA robot.
-_ALOHA_WIDTH = 14
+_ALOHA_WIDTHS = (14, 16)  # Mobile ALOHA adds its base's two velocities, which stay as they are
 _FLIPPED_JOINTS = [1, 2, 8, 9]
-_GRIPPERS = [6, 13]
+GRIPPERS = [6, 13]
 _FINGER_CLOSED_M, _FINGER_TRAVEL_M = 0.01844, 0.03956
 _HORN_RADIUS_M, _LINK_LENGTH_M = 0.022, 0.036
 _STATE_ANGLE_CLOSED, _STATE_ANGLE_RANGE = 0.5476, 1.082
@@ -30,27 +30,42 @@ class Joints:
     def __init__(self, settings: ActionSettings, state_dim: int, action_dim: int) -> None:
         self.offsets = tuple(range(settings.horizon))
         self._action_dim = action_dim
-        self._delta = settings.delta_dimensions
-        if self._delta and self._delta[-1] >= min(state_dim, action_dim):
-            raise InputError(
-                f"actions.delta names dimension {self._delta[-1]}, but the recordings have {state_dim} state "
-                f"and {action_dim} action dimensions, counted from 0. Name only dimensions that both have, "
-                "or set it to none."
-            )
+        self._delta, self._origins = settings.delta_dimensions, settings.delta_origins
+        for ours, theirs in reversed(list(zip(self._delta, self._origins, strict=True))):
+            if ours >= action_dim or theirs >= state_dim:
+                raise InputError(
+                    f"actions.delta names dimension {ours}, but the recordings have {state_dim} state and "
+                    f"{action_dim} action dimensions, counted from 0. Name only dimensions that both have, "
+                    "or set it to none."
+                )
+        self._angles: dict[str, dict[int, Angle]] = {"state": {}, "action": {}}
+        for key, angle in (settings.wrap or {}).items():
+            what, _, number = key.removesuffix("]").partition("[")
+            self._angles[what][int(number)] = angle
 
     def names(self, state_names: Names, action_names: Names) -> tuple[Names, Names]:
         return state_names, action_names
 
     def encode_state(self, state: np.ndarray) -> np.ndarray:
-        return state
+        return self._converted_state(_centred(state, self._angles["state"]))
 
     def encode_actions(self, state: np.ndarray, window: np.ndarray) -> np.ndarray:
-        return window - self._origin(state) if self._delta else window
+        chunk = self._converted_actions(_centred(window, self._angles["action"]))
+        if not self._delta:
+            return chunk
+        chunk = chunk - self._origin(state)
+        for dimension, angle in self._angles["action"].items():
+            if dimension in self._delta:
+                # Step by step from the state, so that a chunk may turn by more than half a turn.
+                jumps = np.rint(np.diff(chunk[..., dimension], axis=1, prepend=0) / angle.turn)
+                chunk[..., dimension] -= angle.turn * jumps.cumsum(axis=1)
+        return chunk
 
     def encode_padding(self, is_pad: np.ndarray) -> np.ndarray:
         return is_pad
 
     def decode_actions(self, state: np.ndarray, chunk: np.ndarray) -> np.ndarray:
+        """A relative angle goes on from the state as it was sent, and never jumps by a turn."""
         return chunk + self._origin(state) if self._delta else chunk
 
     def usable_frames(
@@ -60,8 +75,24 @@ class Joints:
 
     def _origin(self, state: np.ndarray) -> np.ndarray:
         origin = np.zeros((len(state), 1, self._action_dim), np.float32)
-        origin[:, 0, self._delta] = self.encode_state(state)[:, self._delta]
+        origin[:, 0, self._delta] = self._converted_state(state)[:, self._origins]
         return origin
+
+    def _converted_state(self, state: np.ndarray) -> np.ndarray:
+        return state
+
+    def _converted_actions(self, window: np.ndarray) -> np.ndarray:
+        return window
+
+
+def _centred(values: np.ndarray, angles: Mapping[int, Angle]) -> np.ndarray:
+    centred = values.copy() if angles else values
+    for dimension, angle in angles.items():
+        if angle.around is not None:
+            centred[..., dimension] -= angle.turn * np.rint(
+                (values[..., dimension] - angle.around) / angle.turn
+            )
+    return centred
 
 
 class Aloha(Joints):
@@ -74,26 +105,29 @@ class Aloha(Joints):
     ignored_cameras = ("cam_low",)  # openpi's ALOHA clients may send it, and openpi drops it as well
 
     def __init__(self, settings: ActionSettings, state_dim: int, action_dim: int) -> None:
-        if (state_dim, action_dim) != (_ALOHA_WIDTH, _ALOHA_WIDTH):
+        if state_dim not in _ALOHA_WIDTHS or action_dim not in _ALOHA_WIDTHS:
             raise InputError(
-                f"actions.convention is aloha, which needs {_ALOHA_WIDTH} state and {_ALOHA_WIDTH} action "
-                f"dimensions, but the recordings have {state_dim} and {action_dim}. Set it to none."
+                "actions.convention is aloha, which needs 14 state and 14 action dimensions, or 16 with "
+                f"Mobile ALOHA's base, but the recordings have {state_dim} and {action_dim}. Set it to none."
             )
         super().__init__(settings, state_dim, action_dim)
-        self._scale = np.ones(_ALOHA_WIDTH, np.float32)
+        self._closed, opened = settings.gripper_range or (0, 1)
+        self._travel = opened - self._closed
+        self._scale = np.ones(action_dim, np.float32)
         self._scale[_FLIPPED_JOINTS] = -1
-        self._scale[_GRIPPERS] = _ACTION_ANGLE_RANGE
-        self._shift = np.zeros(_ALOHA_WIDTH, np.float32)
-        self._shift[_GRIPPERS] = _ACTION_ANGLE_CLOSED
+        self._scale[GRIPPERS] = _ACTION_ANGLE_RANGE / self._travel
+        self._shift = np.zeros(action_dim, np.float32)
+        self._shift[GRIPPERS] = _ACTION_ANGLE_CLOSED - _ACTION_ANGLE_RANGE * self._closed / self._travel
 
-    def encode_state(self, state: np.ndarray) -> np.ndarray:
+    def _converted_state(self, state: np.ndarray) -> np.ndarray:
         encoded = state.copy()
         encoded[:, _FLIPPED_JOINTS] *= -1
-        encoded[:, _GRIPPERS] = _measured_gripper_angle(state[:, _GRIPPERS].astype(np.float64))
+        opening = (state[:, GRIPPERS].astype(np.float64) - self._closed) / self._travel
+        encoded[:, GRIPPERS] = _measured_gripper_angle(opening)
         return encoded
 
-    def encode_actions(self, state: np.ndarray, window: np.ndarray) -> np.ndarray:
-        return super().encode_actions(state, window * self._scale + self._shift)
+    def _converted_actions(self, window: np.ndarray) -> np.ndarray:
+        return window * self._scale + self._shift
 
     def decode_actions(self, state: np.ndarray, chunk: np.ndarray) -> np.ndarray:
         return (super().decode_actions(state, chunk) - self._shift) / self._scale

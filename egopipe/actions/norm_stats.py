@@ -71,6 +71,11 @@ class NormStats:
     def summaries(self) -> dict[str, Summary]:
         return ({"state": self.state} if self.state else {}) | {"actions": self.actions}
 
+    @property
+    def may_pair_by_name(self) -> bool:
+        """openpi and release 0.1 subtract the state's dimension with the same number, whatever its name."""
+        return "delta_from" in (self.computed_from or {}).get("actions", ())
+
     def to_dict(self) -> dict[str, Any]:
         """The content of the file, in plain JSON types."""
         stored = {
@@ -117,7 +122,8 @@ class NormStats:
 
     def differences_from(self, action_settings: Mapping[str, Any]) -> list[str]:
         """Describe each recorded action setting that is not as given."""
-        recorded = self.computed_from["actions"] if self.computed_from else {}
+        added = dict.fromkeys(("delta_from", "wrap", "gripper_range"))  # release 0.1 had no such keys
+        recorded = added | self.computed_from["actions"] if self.computed_from else {}
         return [
             f"actions.{key} is {value or 'none'} there and {action_settings.get(key) or 'none'} here"
             for key, value in recorded.items()

@@ -7,6 +7,7 @@ import numpy as np
 
 from egopipe.actions.egocentric import Egocentric
 from egopipe.actions.joints import Aloha, Joints, Names
+from egopipe.actions.naming import Vector, resolved
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 
@@ -24,12 +25,22 @@ class ActionSpace:
     always as recorded: (B, state_dim), which is (B, 0) for recordings without a state.
     """
 
-    def __init__(self, settings: ActionSettings, state_dim: int, action_dim: int) -> None:
+    def __init__(
+        self,
+        settings: ActionSettings,
+        state_dim: int,
+        action_dim: int,
+        state_names: Sequence[str] | None = None,
+        action_names: Sequence[str] | None = None,
+    ) -> None:
+        """The names pair and choose joints. `self.settings` has numbers in their place, and needs none."""
         if action_dim < 1:
             raise InputError(
                 "The recordings have no actions. Name their column with the dataset's `action` key."
             )
-        self.settings = settings
+        self.settings = settings = resolved(
+            settings, Vector(state_dim, state_names), Vector(action_dim, action_names)
+        )
         self.state_dim, self.action_dim = state_dim, action_dim
         self.horizon = settings.horizon
         self.convention = CONVENTIONS[settings.convention](settings, state_dim, action_dim)

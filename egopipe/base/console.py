@@ -18,6 +18,7 @@ SECONDS_BETWEEN_LINES = 10.0
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 _silent = False
+_warnings = 0
 _logs: list[Path] = []
 
 
@@ -108,7 +109,13 @@ def notice(message: str) -> None:
         print(printable(message), file=sys.stderr, flush=True)
 
 
+def warnings_given() -> int:
+    return _warnings
+
+
 def warn(message: str) -> None:
+    global _warnings
+    _warnings += 1
     notice(f"Warning: {message}")
 
 

@@ -3,8 +3,9 @@
 import csv
 import io
 import os
-from collections.abc import Iterator
-from functools import partial
+import re
+from collections.abc import Iterable, Iterator
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -39,6 +40,21 @@ def storable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return type(value)(map(storable, value))
     return value.encode(errors="backslashreplace").decode() if isinstance(value, str) else value
+
+
+@lru_cache(1024)
+def wildcard(pattern: str) -> re.Pattern[str]:
+    """Compiles a pattern in which only `*` is special, since names of joints and files hold brackets."""
+    first, *rest = map(re.escape, pattern.split("*"))
+    # Taking the earliest place for each middle piece is enough, and keeps matching linear.
+    middle = "".join(f"(?>.*?{piece})" for piece in rest[:-1])
+    return re.compile(first + middle + (f".*{rest[-1]}" if rest else ""), re.S)
+
+
+def some(entries: Iterable[str], most: int = 8) -> str:
+    """Lists the first few entries, and counts the rest."""
+    listed = list(entries)
+    return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
 
 
 def csv_rows(text: str, separator: str, path: Path | None = None) -> Iterator[Row]:

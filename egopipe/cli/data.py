@@ -19,29 +19,36 @@ from egopipe.cli.options import (
     Threads,
     open_dag,
 )
+from egopipe.layout import for_each_source
 
 if TYPE_CHECKING:
     from egopipe.config.loading import LoadedConfig
 
-_SOURCE_HELP = "A path, sample:aloha_pen, or hf://datasets/owner/name[@revision]."
+_SOURCE_HELP = "A path, a glob, sample:aloha_pen, or hf://datasets/owner/name[@revision]."
 SourceOption = Annotated[str | None, typer.Option(metavar="PATH", help=_SOURCE_HELP)]
 
 
 def inspect(
-    path: Annotated[str, typer.Argument(help=_SOURCE_HELP)],
+    path: Annotated[list[str] | None, typer.Argument(help=f"{_SOURCE_HELP} Several are merged.")] = None,
     config: ConfigFiles = None,
     assignments: Assignments = None,
     results: Results = None,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Look at this dataset, with its settings.")
+    ] = None,
 ) -> None:
     """Say what a source holds and what is wrong with it.
 
-    To try settings on it, write --set datasets.source.KEY=VALUE.
+    To try settings on a path, write --set datasets.source.KEY=VALUE.
     """
-    loaded = Settings(config, assignments, results).load({("datasets", BARE_SOURCE, "source"): path})
+    if not path and dataset is None:
+        raise InputError("Give the path of the recordings, or --dataset NAME.")
+    name, source = dataset or BARE_SOURCE, path[0] if path and len(path) == 1 else path or None
+    loaded = Settings(config, assignments, results).load({("datasets", name, "source"): source})
     from egopipe.stages.convert.inspect import inspect_source
 
-    dataset = loaded.config.dataset(BARE_SOURCE)
-    inspect_source(dataset.source, dataset, loaded.layout)
+    settings = loaded.config.dataset(name)
+    inspect_source(settings.source, settings, loaded.layout)
 
 
 def fetch(
@@ -105,7 +112,7 @@ def normstats(
     ] = None,
     horizon: Annotated[int | None, typer.Option(metavar="N", help="Steps in an action chunk.")] = None,
     delta: Annotated[
-        str | None, typer.Option(metavar="DIMS", help="Dimensions relative to the state, such as 0-5,7-12.")
+        str | None, typer.Option(metavar="DIMS", help="Joints relative to the state: names, or 0-5,7-12.")
     ] = None,
     convention: Annotated[str | None, typer.Option(metavar="NAME", help="aloha or egocentric.")] = None,
     fast: Annotated[
@@ -169,9 +176,9 @@ def _remember(loaded: "LoadedConfig", dataset: str) -> None:
     configured = [layer for layer in loaded.file_layers if layer.mentions(("datasets", dataset, "source"))]
     if not configured:
         register(loaded.layout, dataset, loaded.values["datasets"][dataset])
-    elif (other := configured[-1].values["datasets"][dataset]["source"]) != loaded.config.dataset(
-        dataset
-    ).source:
+        return
+    other = configured[-1].values["datasets"][dataset]["source"]
+    if other != for_each_source(loaded.config.dataset(dataset).source, str):
         console.warn(
             f"{configured[-1].origin} gives {dataset} the source {other}, and later commands follow "
             "the config. To train on this source, edit that entry or convert under another name."

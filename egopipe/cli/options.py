@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from egopipe.base import console
-from egopipe.layout import local_source
+from egopipe.layout import for_each_source, local_source
 
 if TYPE_CHECKING:
     from egopipe.config.loading import LoadedConfig
@@ -76,6 +76,9 @@ class Settings:
             return typed
         return Path(os.path.relpath(self._typed_in / typed))
 
+    def _from_the_project(self, typed: str) -> str:
+        return str(self.path(Path(typed))) if local_source(typed) else typed
+
     def load(self, flags: Mapping[tuple[str, ...], Any] | None = None) -> "LoadedConfig":
         """`flags` are a command's own options, under the keys that they set. A None sets nothing."""
         from egopipe.config.layers import key_layer
@@ -84,8 +87,8 @@ class Settings:
         overrides = []
         for keys, value in {("results",): self._results, **(flags or {})}.items():
             if value is not None:
-                is_path = self._typed_in and keys[-1] in _PATH_KEYS and local_source(value)
-                given = str(self.path(Path(value))) if is_path else value
+                is_path = self._typed_in and keys[-1] in _PATH_KEYS
+                given = for_each_source(value, self._from_the_project) if is_path else value
                 overrides.append(key_layer("the command line", keys, given))
         return load_config(self._files, self._assignments, overrides)
 

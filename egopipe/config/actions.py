@@ -1,16 +1,22 @@
 """The settings that decide the action chunks and their statistics."""
 
+import math
 import re
-from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from egopipe.config.base import Count, Integer, Limit, Section
+from egopipe.config.base import Count, Integer, Limit, Number, Section
+from egopipe.config.dimensions import spans
 
 _DIMENSION_OR_RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 # The conventions, each with the keys that it reads beside the horizon. actions/space.py has their classes.
-_KEYS_READ = {"none": ("delta",), "aloha": ("delta",), "egocentric": ("window", "stride", "rotation")}
+_KEYS_READ = {
+    "none": ("delta", "delta_from", "wrap"),
+    "aloha": ("delta", "delta_from", "wrap", "gripper_range"),
+    "egocentric": ("window", "stride", "rotation"),
+}
+_ONLY_NUMBERS = re.compile(r"[-0-9.,\s]*|true|false", re.I)
 
 
 def _dimensions(text: str) -> list[int]:
@@ -26,26 +32,55 @@ def _dimensions(text: str) -> list[int]:
     return sorted(dimensions)
 
 
-def _canonical_delta(value: Any) -> str | None:
+def _canonical_delta(value: Any) -> str | tuple[str, ...] | None:
     """One spelling for each set of dimensions, so that respelling it makes nothing stale."""
-    text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    if text.strip().lower() in ("none", "null"):
+    entries = [*map(str, value)] if isinstance(value, list | tuple) else str(value).split(",")
+    if ",".join(entries).strip().lower() in ("none", "null"):
         return None
-    ranges = []
-    for _, run in groupby(enumerate(_dimensions(text)), key=lambda pair: pair[1] - pair[0]):
-        first, *rest = (dimension for _, dimension in run)
-        ranges.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return ",".join(ranges) or None
+    numbered = spans(_dimensions(",".join(filter(_ONLY_NUMBERS.fullmatch, entries))))
+    named = sorted({entry.strip() for entry in entries if not _ONLY_NUMBERS.fullmatch(entry)})
+    return (*filter(None, [numbered]), *named) if named else numbered or None
+
+
+class Angle(Section):
+    unit: Literal["radians", "degrees"]
+    """What the angle is measured in. `{roll: radians}` is short for `{roll: {unit: radians}}`."""
+    around: Number | None = None
+    """Bring the angle within half a turn of this value. The state needs that, and so does an action that is
+    not in `delta`."""
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _unit_alone(cls, given: Any, validate: Any) -> Any:
+        return validate({"unit": given} if isinstance(given, str) else given)
+
+    @property
+    def turn(self) -> float:
+        return 360.0 if self.unit == "degrees" else math.tau
+
+
+def _as_pairs(value: Any) -> Any:
+    if value not in (None, "position") and not isinstance(value, dict):
+        raise ValueError("it should be `position`, or map the action's joints to the state's, as in {1: 2}")
+    return value or None
 
 
 class ActionSettings(Section):
     horizon: Annotated[Count, Limit(2000)] = 50
     """Steps in an action chunk."""
-    delta: Annotated[str | None, BeforeValidator(_canonical_delta)] = None
-    """Dimensions, counted from 0, that are taken relative to the current state, such as "0-5,7-12"."""
+    delta: Annotated[str | tuple[str, ...] | None, BeforeValidator(_canonical_delta)] = None
+    """The action's dimensions that are taken relative to the current state: numbers from 0 as in "0-5,7-12",
+    slices, or joint names, in which `*` stands for any text."""
+    delta_from: Annotated[dict[str, str] | Literal["position"] | None, BeforeValidator(_as_pairs)] = None
+    """The state's dimension that is subtracted from an action's, such as `{1: 2}`, or `position` for the one
+    with the same number. Null pairs them by name where both have names."""
+    wrap: Annotated[dict[str, Angle] | None, BeforeValidator(lambda given: given or None)] = None
+    """Angles that jump by a whole turn, such as `{roll: radians}`. Their deltas go the short way round."""
     convention: Literal["none", "aloha", "egocentric"] = "none"
     """aloha applies openpi's joint signs and gripper formulae. egocentric gives future hand poses in the
     frame of the head, as EgoVerse does."""
+    gripper_range: tuple[Number, Number] | None = None
+    """Aloha only: what a closed and an open gripper are recorded as, if that is not 0 and 1."""
     window: Annotated[Count, Limit(2000)] = 30
     """Egocentric only: the recorded frames that a chunk covers, before it is stretched to the horizon."""
     stride: Count = 1
@@ -55,7 +90,14 @@ class ActionSettings(Section):
 
     @property
     def delta_dimensions(self) -> list[int]:
+        assert not isinstance(self.delta, tuple), "egopipe.actions.naming.resolved turns names into numbers"
         return _dimensions(self.delta or "")
+
+    @property
+    def delta_origins(self) -> list[int]:
+        """The state's dimension for each of `delta_dimensions`, once names have been resolved."""
+        pairs = self.delta_from if isinstance(self.delta_from, dict) else {}
+        return [int(pairs.get(str(dimension), dimension)) for dimension in self.delta_dimensions]
 
     @model_validator(mode="after")
     def _refuse_keys_without_effect(self) -> Self:
@@ -65,6 +107,10 @@ class ActionSettings(Section):
                     raise ValueError(f"{self.convention} actions are already relative, so set delta to none")
                 readers = " or ".join(name for name, keys in _KEYS_READ.items() if key in keys)
                 raise ValueError(f"{key} has an effect only with convention: {readers}")
+        if self.delta_from and not self.delta:
+            raise ValueError("delta_from has an effect only with delta")
+        if self.gripper_range and self.gripper_range[0] == self.gripper_range[1]:
+            raise ValueError("gripper_range should be two different numbers: closed, and then open")
         if self.stride > self.window:
             raise ValueError(f"stride ({self.stride}) should not be larger than window ({self.window})")
         return self

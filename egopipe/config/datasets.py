@@ -1,12 +1,45 @@
 """One entry under `datasets`: what `convert` reads, how it stores it, and the action settings."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from egopipe.config.actions import ActionSettings, StatsSettings
-from egopipe.config.base import Count, Integer, Names, Positive, Section, Share
+from egopipe.config.base import Count, Integer, Names, Number, Positive, Section, Share
 from egopipe.config.cameras import Role
+
+Flip = Literal["horizontal", "vertical"]
+StepKind = Literal["sum", "rotation_vector", "mean", "pick"]
+
+# A key that release 0.1 lacks is null at its default, since null is in no fingerprint.
+_OR_NULL = AfterValidator(lambda given: given or None)
+
+
+def _quarter_turn(degrees: int) -> int:
+    if degrees % 90:
+        raise ValueError(f"a camera turns by 90, 180 or 270 degrees, not by {degrees}")
+    return degrees % 360
+
+
+def _not_zero(factor: float) -> float:
+    if not factor:
+        raise ValueError("it should not be 0")
+    return factor
+
+
+def _one_or_several(given: Any) -> Any:
+    if isinstance(given, list | tuple) and given and all(type(each) in (str, int) for each in given):
+        return given
+    if type(given) not in (str, int, float):
+        raise ValueError("it should be a path or an address, or a list of one or more")
+    return given
+
+
+def _file_or_texts(given: Any) -> Any:
+    texts = given.values() if isinstance(given, dict) else [given or ""]
+    if any(type(text) not in (str, int, float) for text in texts):
+        raise ValueError('it should name a CSV file, or give episodes their texts as in {"0-9": "fold it"}')
+    return given or None
 
 
 class ImageSettings(Section):
@@ -20,36 +53,98 @@ class ImageSettings(Section):
 
 class EpisodeSelection(Section):
     include: Names | None = None
-    """Ids of the episodes to use; null is all."""
+    """The episodes to use: ids, ranges such as "10-19", or wildcards such as "monday/*". Null is all."""
     exclude: Names = ()
-    """Ids of the episodes to leave out."""
+    """The episodes to leave out, written in the same way."""
+    exclude_failed: Annotated[bool | None, _OR_NULL] = None
+    """With true, also leave out the demonstrations that the source marks as failed."""
+    holdout: Names | None = None
+    """The episodes to hold out, in place of the dataset's `holdout` share."""
 
 
-class ReadSettings(Section):
-    """How a source is read. Null means detected."""
+class Rescaling(Section):
+    episodes: Names
+    """The episodes that were recorded in other units than the rest."""
+    factor: Annotated[Number, AfterValidator(_not_zero)]
+    """What their values are multiplied by, such as 57.29578 from radians to degrees."""
+    state: Names | None = None
+    """The state's dimensions to multiply, by number or name; null is all."""
+    action: Names | None = None
+    """The action's dimensions to multiply; null is all."""
+
+
+class RecordingSettings(Section):
+    """What may differ between the recordings of one dataset. Null means detected."""
 
     cameras: Names | None = None
     """The cameras to keep; null is every colour camera."""
     state: Names | None = None
-    """The columns that are joined into the state, or slices such as `state[0:2]`; null detects them."""
+    """The columns, slices such as `state[0:2]`, or joint names that make the state; null detects them."""
     action: Names | None = None
-    """The columns that are joined into the action, or slices of them; null detects them."""
+    """The columns, slices or joint names that make the action; null detects them."""
     fps: Positive | None = None
     """Frames per second, for formats that do not record it."""
+    true_fps: Positive | None = None
+    """The rate at which the rows were really recorded, in place of one that the source states wrongly."""
     task: str | None = None
     """The task text of every frame, in place of the source's."""
     color_order: Literal["rgb", "bgr"] | None = None
     """What a standard decoder yields from an ALOHA file. Null is rgb for raw frames and bgr for JPEG."""
+    rename_cameras: Annotated[dict[str, str] | None, _OR_NULL] = None
+    """New names for cameras, such as `{cam_high: top}`. Other settings then use the new ones."""
+    turn_cameras: Annotated[dict[str, Annotated[Integer, AfterValidator(_quarter_turn)]] | None, _OR_NULL] = (
+        None
+    )
+    """Degrees by which to turn a camera's pictures clockwise, such as `{top: 180}`."""
+    flip_cameras: Annotated[dict[str, Flip] | None, _OR_NULL] = None
+    """The cameras to mirror, after any turn. `{top: vertical}` exchanges top and bottom."""
+
+    def camera_view(self, recorded: str) -> tuple[str, int, Flip | None]:
+        """Returns the name, turn and flip of the camera that the source calls `recorded`."""
+        renamed = self.rename_cameras or {}
+        name = renamed.get(recorded, recorded)
+        keys = (name,) if recorded in renamed.values() else (name, recorded)
+        turn, flip = (
+            next((given[key] for key in keys if given and key in given), None)
+            for given in (self.turn_cameras, self.flip_cameras)
+        )
+        return name, turn or 0, flip  # type: ignore[return-value]
+
+
+class ReadSettings(RecordingSettings):
+    """How a source is read."""
+
     episodes: EpisodeSelection = EpisodeSelection()
+    tasks: Annotated[dict[str, str] | str | None, BeforeValidator(_file_or_texts)] = None
+    """Task texts for some episodes, such as `{"0-9": fold the towel}`, or a CSV file with the columns
+    `episode` and `task`. They win over `task`."""
     trim_idle: bool = False
     """Drop the frames at the start of each episode in which the action has not yet moved."""
+    resample: Positive | None = None
+    """A lower rate, in Hz, at which to keep rows and frames."""
+    action_steps: Annotated[dict[str, StepKind] | None, _OR_NULL] = None
+    """How `resample` joins the actions between two kept rows, for dimensions that are no targets, such as
+    `{"0-2": sum, "3-5": rotation_vector}`. `mean` suits velocities, and `pick` keeps the row's own value."""
+    rescale: Annotated[tuple[Rescaling, ...] | None, _OR_NULL] = None
+    """A list of corrections for episodes in other units."""
+    match_joints: Annotated[
+        Literal["name", "position"] | None, AfterValidator(lambda how: None if how == "name" else how)
+    ] = None
+    """How the joints of several recordings are matched. Null is by name, where they have names."""
+    recordings: Annotated[dict[str, RecordingSettings] | None, _OR_NULL] = None
+    """Settings for one of several recordings, under its name. They replace the dataset's own."""
     on_bad_episode: Literal["error", "skip"] = "error"
     """With skip, damaged episodes are listed and left out."""
 
+    def of_recording(self, name: str) -> Self:
+        own = (self.recordings or {}).get(name) or RecordingSettings()
+        return self.model_copy(update={key: value for key, value in own if value is not None})
+
 
 class DatasetConfig(ReadSettings):
-    source: str
-    """A path, `sample:aloha_pen`, or `hf://datasets/owner/name[@revision]`."""
+    source: Annotated[str | tuple[str, ...], BeforeValidator(_one_or_several)]
+    """A path, `sample:aloha_pen`, or `hf://datasets/owner/name[@revision]`. A list, a glob or a parent
+    folder merges several recordings of one robot."""
     images: ImageSettings = ImageSettings()
     camera_roles: dict[str, Role] = Field(default_factory=dict)
     """The role of each camera named, such as `{cam2: wrist}`. Any other is a wrist camera if its name has
@@ -64,7 +159,12 @@ class DatasetConfig(ReadSettings):
     """Snakemake jobs that share the episodes, for a large dataset on a cluster. The store is the same."""
 
     def conversion_settings(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include={*ReadSettings.model_fields, "images"})
+        keys = {*ReadSettings.model_fields, "images"}
+        return self.model_dump(mode="json", include=keys, exclude={"episodes": {"holdout"}})
+
+    def split_settings(self) -> dict[str, Any]:
+        named = self.episodes.holdout
+        return {"holdout": self.holdout} if named is None else {"episodes": {"holdout": sorted(set(named))}}
 
     def statistics_settings(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include={"actions", "stats", "holdout"})
+        return self.model_dump(mode="json", include={"actions", "stats"}) | self.split_settings()

@@ -6,7 +6,7 @@ from typing import Any
 from egopipe.base.errors import check_format_version
 from egopipe.base.files import read_json, write_json
 from egopipe.config.layers import Layer
-from egopipe.layout import REGISTRATION, Layout, portable_source
+from egopipe.layout import REGISTRATION, Layout, for_each_source, portable_source
 
 REGISTRATION_FORMAT_VERSION = 1
 
@@ -25,6 +25,8 @@ def registered_layers(layout: Layout, configured: dict[str, Any]) -> list[Layer]
 
 def register(layout: Layout, dataset: str, settings: dict[str, Any]) -> None:
     """Remember a dataset's entry, with a path that survives moving the project."""
-    settings = settings | {"source": portable_source(settings["source"], Path.cwd())}
+    settings = settings | {
+        "source": for_each_source(settings["source"], lambda each: portable_source(each, Path.cwd()))
+    }
     stored = {"format_version": REGISTRATION_FORMAT_VERSION, "settings": settings}
     write_json(layout.dataset(dataset) / REGISTRATION, stored)

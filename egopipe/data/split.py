@@ -3,6 +3,23 @@
 import hashlib
 from collections.abc import Collection
 
+from egopipe.base.errors import InputError
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.episode_ids import matcher, named_by
+
+
+def held_out_of(episode_ids: Collection[str], settings: DatasetConfig) -> set[str]:
+    """Returns the episodes that the settings name, or else their share of them."""
+    named = settings.episodes.holdout
+    if named is None:
+        return held_out_ids(episode_ids, settings.holdout)
+    is_excluded = matcher(settings.episodes.exclude, episode_ids)
+    entries = [entry for entry in named if not is_excluded(entry)]
+    held_out = named_by(entries, episode_ids, "episodes.holdout: the dataset")
+    if held_out and len(held_out) == len(episode_ids):
+        raise InputError("episodes.holdout names every episode, so none is left to train on. Name fewer.")
+    return held_out
+
 
 def held_out_ids(episode_ids: Collection[str], share: float) -> set[str]:
     """Returns the ids to hold out. Each decides for itself, so adding recordings moves none across.

@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.images import resize
+from egopipe.images import resize, turned, turned_size
+from egopipe.policy.intake import Intake
 from egopipe.policy.robot import Robot
 
 _KEYS = ("state", "images", "prompt")
+AS_STORED = "as_stored"  # marks an observation that comes from a store, and so has had its edits
 _BLACK = 24  # the brightest that padding gets after compression or scaling
 _SAME_SHAPE = 0.02  # aspect ratios this close differ by the rounding of a side
 
@@ -29,9 +31,11 @@ def check_observation(
     given: Any, robot: Robot, cameras: Collection[str], default_prompt: str | None
 ) -> Checked:
     """Check an observation and its past. `cameras` are those that the model reads."""
-    frames, state = _frames_and_state(given, (*_KEYS, "past"), robot, cameras)
+    is_stored = isinstance(given, Mapping) and given.get(AS_STORED) is True
+    intake = Intake() if is_stored else robot.intake or Intake()
+    frames, state = _frames_and_state(given, (*_KEYS, "past", AS_STORED), robot, cameras, intake)
     prompt = _prompt(given.get("prompt"), default_prompt, robot)
-    past = _past(given.get("past"), robot, cameras, frames.keys())
+    past = _past(given.get("past"), robot, cameras, frames.keys(), intake)
     if robot.history is None:
         return Checked(frames, state, prompt)
     all_frames, states = zip(*past, (frames, state), strict=True)
@@ -40,18 +44,18 @@ def check_observation(
 
 
 def _frames_and_state(
-    given: Any, keys: Collection[str], robot: Robot, cameras: Collection[str]
+    given: Any, keys: Collection[str], robot: Robot, cameras: Collection[str], intake: Intake
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     if not isinstance(given, Mapping):
         raise InputError(f"An observation is a dict with {', '.join(_KEYS)}, not {type(given).__name__}.")
     for key in given:
         if key not in keys:
             raise InputError(f"The observation has the unknown key {key!r}. {suggest(str(key), keys)}")
-    return _frames(given.get("images", {}), robot, cameras), _state(given.get("state"), robot)
+    return _frames(given.get("images", {}), robot, cameras, intake), _state(given.get("state"), robot, intake)
 
 
 def _past(
-    given: Any, robot: Robot, cameras: Collection[str], present: Collection[str]
+    given: Any, robot: Robot, cameras: Collection[str], present: Collection[str], intake: Intake
 ) -> list[tuple[dict[str, np.ndarray], np.ndarray]]:
     """The frames and state of each earlier observation, which must have the cameras that are `present`."""
     ago = [-offset for offset in (robot.history or (0,))[:-1]]
@@ -67,7 +71,7 @@ def _past(
     past = []
     for number, earlier in enumerate(given):
         try:
-            frames, state = _frames_and_state(earlier, _KEYS, robot, cameras)
+            frames, state = _frames_and_state(earlier, (*_KEYS, AS_STORED), robot, cameras, intake)
         except InputError as error:
             raise InputError(f"past[{number}]: {error}") from None
         if differing := sorted(frames.keys() ^ present):
@@ -91,15 +95,20 @@ def finite_array(value: Any, what: str) -> np.ndarray:
     return array
 
 
-def _state(given: Any, robot: Robot) -> np.ndarray:
+def _state(given: Any, robot: Robot, intake: Intake) -> np.ndarray:
     if given is None and robot.state_dim:
         raise InputError(
             f"The observation has no state. Give the {robot.state_dim} values that were recorded."
         )
     state = finite_array([] if given is None else given, "state")
-    if state.shape != (robot.state_dim,):
+    if state.shape == (intake.get("state_width"),):
+        state = state[list(intake["state_kept"])]
+    elif state.shape != (robot.state_dim,):
+        whole = (
+            f" It also takes the whole state, ({intake['state_width']},)." if "state_width" in intake else ""
+        )
         raise InputError(
-            f"state has the shape {state.shape}, and the model was trained on ({robot.state_dim},)."
+            f"state has the shape {state.shape}, and the model was trained on ({robot.state_dim},).{whole}"
         )
     return state.astype(np.float32)
 
@@ -123,15 +132,20 @@ def _prompt(given: Any, default: str | None, robot: Robot) -> str:
     return prompt
 
 
-def _frames(given: Any, robot: Robot, cameras: Collection[str]) -> dict[str, np.ndarray]:
+def _frames(given: Any, robot: Robot, cameras: Collection[str], intake: Intake) -> dict[str, np.ndarray]:
     if not isinstance(given, Mapping):
         raise InputError(
             f"images should map camera names to pictures. The model reads: {', '.join(cameras)}."
         )
+    given, views = _renamed(given, intake.get("names", {})), intake.get("views", {})
     for name in given:
         if name not in robot.cameras and name not in robot.space.convention.ignored_cameras:
             raise InputError(f"The model knows no camera {name!r}. {suggest(str(name), cameras)}")
-    frames = {name: _frame(given[name], name, *robot.cameras[name]) for name in cameras if name in given}
+    frames = {
+        name: _frame(given[name], name, robot.cameras[name], *views.get(name, ()))
+        for name in cameras
+        if name in given
+    }
     for name in cameras:
         may_lack = robot.role(name) == "wrist" or name in robot.sometimes_absent
         if name not in frames and not (may_lack and frames):
@@ -139,7 +153,24 @@ def _frames(given: Any, robot: Robot, cameras: Collection[str]) -> dict[str, np.
     return frames
 
 
-def _frame(given: Any, camera: str, height: int, width: int) -> np.ndarray:
+def _renamed(images: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    renamed = {names.get(name, name): image for name, image in images.items()}
+    if len(renamed) < len(images):
+        old = next(
+            name
+            for name in images
+            if name in names and [*map(names.get, images, images)].count(names[name]) > 1
+        )
+        raise InputError(
+            f"The observation has the camera {names[old]!r} twice, also as {old!r}. Send it once."
+        )
+    return renamed
+
+
+def _frame(
+    given: Any, camera: str, size: tuple[int, int], degrees: int = 0, flip: str | None = None
+) -> np.ndarray:
+    height, width = turned_size(*size, degrees)
     what = f"The image of {camera}"
     image = finite_array(given, what)
     if image.ndim != 3 or 3 not in (image.shape[0], image.shape[2]) or not image.size:
@@ -147,7 +178,8 @@ def _frame(given: Any, camera: str, height: int, width: int) -> np.ndarray:
     if image.shape[2] != 3:
         image = image.transpose(1, 2, 0)
     picture = _without_bars(_as_uint8(image, what), height, width, what)
-    return resize(np.ascontiguousarray(picture), height, width)
+    scaled = resize(np.ascontiguousarray(picture), height, width)
+    return turned(scaled, degrees, flip) if degrees or flip else scaled
 
 
 def _as_uint8(image: np.ndarray, what: str) -> np.ndarray:

@@ -16,6 +16,7 @@ from egopipe.config.actions import ActionSettings
 from egopipe.config.cameras import Cameras, Role
 from egopipe.images import letterbox, to_unit_float
 from egopipe.models.interface import Embodiment, Observation, PolicyModel
+from egopipe.policy.intake import Intake
 
 Augment = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Mapping[str, Tensor]]
 
@@ -34,11 +35,12 @@ class Robot:
     fps: float
     tasks: Sequence[str]
     generated: bool
-    actions: ActionSettings
+    actions: ActionSettings  # with numbers in place of joints' names
     stats: NormStats
     normalization: Mode
     roles: Mapping[str, Role] | None = None  # of each camera; None in a model file of egopipe 0.1
     history: Sequence[int] | None = None  # the model's `ModelSettings.history`
+    intake: Intake | None = None  # None if the robot's observations are stored as they come
 
     def role(self, camera: str) -> Role:
         return Cameras(list(self.cameras), self.roles).role(camera)

@@ -1,12 +1,12 @@
 """How a model was made, from its file alone: for `describe`, the training page and the model card."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from egopipe.base.files import natural_key
-from egopipe.layout import local_source
+from egopipe.layout import listed_sources, local_source
 from egopipe.plan.artifacts import flatten
 from egopipe.policy.model_file import ModelFile
 from egopipe.policy.robot import Robot
@@ -47,7 +47,9 @@ def step_of(model: ModelFile) -> int:
 
 def _paths(model: ModelFile) -> list[str]:
     settings, recorded = model.settings, model.provenance
-    sources = (each["settings"]["source"] for each in recorded.get("datasets", {}).values())
+    datasets = [each["settings"] for each in recorded.get("datasets", {}).values()]
+    sources = [entry for each in datasets for entry in listed_sources(each["source"])]
+    sources += [each["tasks"] for each in datasets if isinstance(each.get("tasks"), str)]
     named = [settings.init_from, *map(settings.statistics_file, settings.datasets), *sources]
     named += [text for text in settings.model.input_files().values() if text in recorded.get("files", [text])]
     return [text for text in named if text and local_source(text)]
@@ -68,12 +70,13 @@ def _model(model: ModelFile) -> Iterator[tuple[str, Any]]:
 
 def _dataset(robot: Robot, made: Mapping[str, Any], with_folders: bool) -> Iterator[tuple[str, Any]]:
     known = made.get("datasets", {}).get(robot.name)
-    yield "source", known["settings"]["source"] if known else _UNKNOWN
+    sources = listed_sources(known["settings"]["source"] if known else _UNKNOWN)
+    yield from (("source", entry) for entry in sources)
     yield "generated", "yes: it is no recording of a real robot" if robot.generated else None
     if known:
         yield "format", known["format"]
         yield "revision", known["revision"]
-        is_local = local_source(known["settings"]["source"])
+        is_local = any(map(local_source, sources))
         yield "hash of the source's files", known["source_hash"] if is_local else None
         for what in ("states and actions", "frames"):
             yield f"hash of the {what}", made["inputs"][f"the {what} of {robot.name}"]
@@ -82,8 +85,9 @@ def _dataset(robot: Robot, made: Mapping[str, Any], with_folders: bool) -> Itera
     yield "episodes held out", _episodes(made.get("held_out_episodes", {}).get(robot.name, ()))
     if known:
         chosen, skipped = known["settings"]["episodes"], known["skipped"]
-        left_out = [f"all but {_episodes(chosen['include'])}"] if chosen["include"] is not None else []
-        left_out += [f"{_episodes(chosen['exclude'])} by the config"] if chosen["exclude"] else []
+        left_out = [f"all but {_entries(chosen['include'])}"] if chosen["include"] is not None else []
+        left_out += [f"{_entries(chosen['exclude'])} by the config"] if chosen["exclude"] else []
+        left_out += ["those marked as failed"] if chosen.get("exclude_failed") else []
         left_out += [f"{_episodes(skipped)} as damaged"] if skipped else []
         yield "episodes left out", "; ".join(left_out) or "none"
         yield from (
@@ -125,6 +129,11 @@ def _made_with(made: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
             f"from step {each['from_step']:,}",
             f"{each['started']}, {machine}, commit {each['git_commit'] or 'none'}",
         )
+
+
+def _entries(entries: Sequence[str]) -> str:
+    """A range or a wildcard does not say how many episodes it names."""
+    return _some(entries, ", ") if any(re.search(r"[-*]", each) for each in entries) else _episodes(entries)
 
 
 def _episodes(ids: Iterable[str]) -> str:

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import PARTIAL_NAME, exclusive, size_text
+from egopipe.data.sources.recordings import missing_entries
 from egopipe.data.store.manifest import read_manifest
 from egopipe.data.store.writing import committed_record
 from egopipe.data.store.zarr_layout import METADATA
-from egopipe.layout import CHECKPOINTS, EPISODES, HISTORY, MANIFEST, SNAPSHOTS, Layout, local_source
+from egopipe.layout import CHECKPOINTS, EPISODES, HISTORY, MANIFEST, SNAPSHOTS, Layout
 from egopipe.plan.artifacts import RECEIPT, Artifact, read_receipt
 from egopipe.plan.steps import PENDING, Step
 from egopipe.stages import runs
@@ -35,6 +36,7 @@ def clean(dag: Dag, *, delete: bool) -> None:
     """List what is neither published nor asked for by the config, and delete it if told to."""
     folders, total, count = list(_artifact_folders(dag.layout)), 0, 0
     steps_in = defaultdict(list)
+    names_left: dict[tuple[int, int], int] = {}
     for step in dag.all_steps():
         steps_in[step.artifact.folder].append(step)
     trainings = {entry["folder"]: entry for entry in runs.entries(dag.layout.root)}
@@ -45,7 +47,7 @@ def clean(dag: Dag, *, delete: bool) -> None:
     for folder in folders:
         with _locked(folder) if delete else nullcontext():
             for unused in _unused_in(folder, steps_in[folder], starts, dag):
-                size = sum(file.lstat().st_size for file in unused.files)
+                size = sum(_freed(file, names_left) for file in unused.files)
                 print(f"{size_text(size):>10}  {unused.path}{_remarks(unused)}")
                 if training := trainings.get(str(unused.path)):
                     print(f"{'':>10}  {runs.in_words(training)}")
@@ -58,6 +60,16 @@ def clean(dag: Dag, *, delete: bool) -> None:
         print(f"Deleted {size_text(total)}.")
     else:
         print(f"{size_text(total)} is unused. Nothing was deleted; add --delete to do so.")
+
+
+def _freed(file: Path, names_left: dict[tuple[int, int], int]) -> int:
+    """Pictures that episodes share take no less room until the last of their names goes."""
+    status = file.lstat()
+    if EPISODES not in file.parts[-5:]:
+        return status.st_size
+    inode = status.st_dev, status.st_ino
+    names_left[inode] = names_left.get(inode, status.st_nlink) - 1
+    return 0 if names_left[inode] else status.st_size
 
 
 def _locked(folder: Path) -> ExitStack:
@@ -106,7 +118,7 @@ def _unused_in(folder: Path, steps: Sequence[Step], starts: set[str], dag: Dag) 
 
 def _has_lost_its_source(folder: Path, dag: Dag) -> bool:
     dataset = dag.config.datasets.get(folder.name) if folder.parent == dag.layout.datasets else None
-    return bool(dataset and (source := local_source(dataset.source)) and not source.exists())
+    return bool(dataset and missing_entries(dataset.source))
 
 
 def _wanted_fingerprint(step: Step) -> str | None:

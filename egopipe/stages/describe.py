@@ -7,7 +7,7 @@ from typing import Any
 
 from egopipe.base import console
 from egopipe.config.yaml_text import dump_yaml
-from egopipe.layout import RESERVED_RUN_NAMES
+from egopipe.layout import RESERVED_RUN_NAMES, for_each_source
 from egopipe.policy.model_file import ModelFile
 from egopipe.report.description import description, step_of
 
@@ -79,8 +79,8 @@ def _datasets(model: ModelFile) -> dict[str, Any]:
     for robot in model.robots:
         if known := model.provenance.get("datasets", {}).get(robot.name):
             datasets[robot.name] = dict(known["settings"])
-            if known["revision"] and (source := known["settings"]["source"]).startswith("hf://"):
-                datasets[robot.name]["source"] = f"{source.partition('@')[0]}@{known['revision']}"
+            if known["revision"]:
+                datasets[robot.name]["source"] = _pinned(known["settings"]["source"], known["revision"])
         else:
             datasets[robot.name] = {"source": None, "actions": robot.actions.model_dump(mode="json")}
             console.warn(
@@ -88,6 +88,20 @@ def _datasets(model: ModelFile) -> dict[str, Any]:
                 f"Fill in datasets.{robot.name}, whose `source` is left empty."
             )
     return datasets
+
+
+def _pinned(source: str | list[str], revision: str) -> str | list[str]:
+    """Put the commit that was read into each address. Of several, `revision` has them as NAME@COMMIT."""
+    commits = {name: commit for name, _, commit in (each.rpartition("@") for each in revision.split(", "))}
+
+    def pin(entry: str) -> str:
+        address = entry.partition("@")[0]
+        own = (
+            commit for name, commit in commits.items() if not name or address.rstrip("/").endswith(f"/{name}")
+        )
+        return f"{address}@{commit}" if entry.startswith("hf://") and (commit := next(own, None)) else entry
+
+    return for_each_source(source, pin)
 
 
 def _run_name(recorded: str) -> str:

@@ -22,7 +22,7 @@ from egopipe.config.layers import Layer, enclosing_project, file_layer
 from egopipe.config.loading import LoadedConfig, load_config, snakefile_layers
 from egopipe.config.schema import Config
 from egopipe.config.yaml_text import typed_scalars
-from egopipe.layout import Layout, packaged_project
+from egopipe.layout import Layout, listed_sources, packaged_project
 from egopipe.plan.steps import FORCE_VARIABLE, Step
 from egopipe.stages.dag import STAGES, TRIALS, Dag
 
@@ -135,7 +135,9 @@ class Pipeline:
         return self._markers[step]
 
     def dataset_download(self, dataset: str) -> list[str]:
-        is_remote = self.config.dataset(dataset).source.startswith("hf://")
+        is_remote = any(
+            each.startswith("hf://") for each in listed_sources(self.config.dataset(dataset).source)
+        )
         return [self._flag(f"data/{dataset}/fetched")] if is_remote else []
 
     def conversion_flags(self, dataset: str) -> list[str]:

@@ -7,14 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from egopipe.actions import ActionSpace
 from egopipe.actions.norm_stats import read_norm_stats
 from egopipe.config.cameras import camera_roles
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.runs import RunConfig
 from egopipe.data.loaders.windows import WindowLoader
-from egopipe.data.split import held_out_ids
+from egopipe.data.pairing import space_for
+from egopipe.data.split import held_out_of
 from egopipe.data.store import Store, StoredEpisode
+from egopipe.policy.intake import intake_of
 from egopipe.policy.robot import Robot
 
 
@@ -57,9 +58,10 @@ def training_set(
 ) -> TrainingSet:
     state_dim, action_dim = store.state_dim or 0, store.action_dim or 0
     stats = read_norm_stats(statistics)
-    stats.check_made_for(settings.actions, ActionSpace(settings.actions, state_dim, action_dim), statistics)
+    space = space_for(settings, store, stats, statistics)
+    stats.check_made_for(space.settings, space, statistics)
     ids = [episode.id for episode in store.episodes]
-    held_out = held_out_ids(ids, settings.holdout)
+    held_out = held_out_of(ids, settings)
     robot = Robot(
         name=name,
         cameras=store.frame_sizes(),
@@ -73,10 +75,11 @@ def training_set(
         fps=store.episodes[0].fps,
         tasks=sorted({task for episode in store.episodes for task in episode.tasks}),
         generated=store.manifest.generated,
-        actions=settings.actions,
+        actions=space.settings,
         stats=stats,
         normalization=run.normalization,
         roles=camera_roles(name, store.cameras, settings.camera_roles),
         history=run.model.history,
+        intake=intake_of(settings, store),
     )
     return TrainingSet(store, robot, run.shares[name], set(ids) - held_out, held_out)

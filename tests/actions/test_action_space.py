@@ -29,7 +29,7 @@ def test_delta_has_one_spelling(typed, canonical):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        *(({"delta": typed}, "rising range") for typed in ("5-0", "-1", "arms", 1.5, True, "0-99999999")),
+        *(({"delta": typed}, "rising range") for typed in ("5-0", "-1", 1.5, True, "0-99999999")),
         ({"stride": 3}, "only with convention"),
         ({"convention": "egocentric", "delta": "0"}, "already relative"),
         ({"convention": "egocentric", "window": 2, "stride": 3}, "larger than window"),
@@ -46,7 +46,8 @@ def test_senseless_settings_are_refused(settings, message):
         ((3, 0), {}, "no actions"),
         ((0, 3), {"delta": 0}, "dimension 0, but the recordings have 0 state"),
         ((9, 3), {"delta": "0-3"}, "dimension 3"),
-        ((14, 16), {"convention": "aloha"}, "14 and 16"),
+        ((14, 15), {"convention": "aloha"}, "14 and 15"),
+        ((3, 3), {"delta": "arms"}, "have no names"),
         ((14, 14), {"convention": "egocentric"}, "14 and 14"),
     ],
 )

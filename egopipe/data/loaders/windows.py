@@ -124,7 +124,7 @@ def _strides(catalog: Catalog, fps: float | None) -> np.ndarray:
     """Returns how many of each episode's own frames one unit of offset spans."""
     if fps is None:
         catalog.common_rate(
-            "Use episodes of one rate, and list the others in `episodes.exclude`. A dataset's `fps` setting "
+            "Use episodes of one rate, with `resample` or `episodes.exclude`. A dataset's `fps` setting "
             f"does not resample them. In Python, WindowLoader(fps={catalog.rates.min():g}) "
             "counts offsets at that rate."
         )

@@ -120,6 +120,7 @@ class ArrayEpisode:
     tasks: tuple[str, ...] = ()
     known_names: Mapping[str, Sequence[str]] | None = None  # of the dimensions of some arrays
     is_bgr: Callable[[ArrayInfo], bool] = lambda _: False
+    succeeded: bool | None = None
 
     def table(self) -> Table:
         rows = self._rows()
@@ -134,6 +135,7 @@ class ArrayEpisode:
             state_names=dimension_names(state, self.known_names),
             action_names=dimension_names(action, self.known_names),
             warnings=tuple(text for key in {**state, **action} for text in self.arrays[key].warnings(rows)),
+            outcome=None if self.succeeded is None else "succeeded" if self.succeeded else "failed",
         )
 
     def cameras(self) -> Mapping[str, Camera]:

@@ -128,7 +128,8 @@ def choose_fps(settings: ReadSettings, recorded: float | None, assumed: float, f
         return settings.fps or assumed
     if settings.fps is not None and not np.isclose(settings.fps, recorded):
         raise InputError(
-            f"fps is set to {settings.fps:g}, but {file} records {recorded:g}. Remove the setting."
+            f"fps is set to {settings.fps:g}, but {file} records {recorded:g}. Remove the setting. If the "
+            "file is wrong, set `true_fps` in its place; for a lower rate, set `resample`."
         )
     return recorded
 

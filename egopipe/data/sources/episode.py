@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
 import numpy as np
 
@@ -21,9 +21,18 @@ class Jpeg:
     data: bytes
 
 
+@dataclass(frozen=True)
+class Turned:
+    """A frame that is yet to be turned and flipped, which is cheapest once it has been scaled."""
+
+    frame: "Frame"
+    degrees: int
+    flip: str | None
+
+
 # An array is uint8 RGB (H, W, 3). A video frame is upright, and stays in YUV so that one pass can scale it
 # and convert its colours.
-Frame: TypeAlias = "np.ndarray | Jpeg | av.VideoFrame"
+Frame: TypeAlias = "np.ndarray | Jpeg | Turned | av.VideoFrame"
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,9 @@ class Table:
     label: str | None = None  # the class folder of a clip
     trimmed: int = 0  # the idle frames that were dropped from its start
     warnings: tuple[str, ...] = ()  # without the episode's name: equal ones are reported together
+    # "unfinished" is for a flag in every row that is never set, which some recorders set in no episode.
+    outcome: Literal["succeeded", "failed", "unfinished"] | None = None
+    listed_task: str | None = None  # what the source's list of episodes says, if no row has that task
 
 
 @dataclass(frozen=True)
@@ -90,6 +102,13 @@ class Snapshot:
     def __init__(self, files: Iterable[Path] = ()) -> None:
         self._signatures = {file.absolute(): _signature(file) for file in files}
 
+    @classmethod
+    def of_all(cls, snapshots: Iterable["Snapshot"]) -> "Snapshot":
+        joined = cls()
+        for each in snapshots:
+            joined._signatures |= each._signatures
+        return joined
+
     def check(self, files: Iterable[Path]) -> None:
         """Raises InputError if one of these files has changed since then."""
         for file in set(files):
@@ -118,4 +137,6 @@ class Source:
     warnings: list[str] = field(default_factory=list)
     revision: str | None = None  # the hub commit that was read
     generated: bool = False
-    snapshot: Snapshot = field(default_factory=Snapshot)  # egopipe fills in these last three
+    snapshot: Snapshot = field(default_factory=Snapshot)  # egopipe fills in this and the two above
+    # What `state` keeps of the state that the robot sends: that one's width, and the dimensions in order.
+    state_cut: tuple[int, Sequence[int]] | None = None

@@ -14,6 +14,7 @@ from egopipe.base.files import natural_key
 from egopipe.base.hashes import visible_files
 from egopipe.base.text import file_name_text
 from egopipe.config.datasets import ReadSettings
+from egopipe.data.episode_ids import matcher
 from egopipe.data.sources import limits
 from egopipe.layout import HISTORY, Layout
 
@@ -83,11 +84,11 @@ class FileTree:
             return {}
 
 
-def episode_filter(settings: ReadSettings) -> Callable[[str], bool]:
-    """Returns a test of whether the settings choose the episode with a given id."""
-    include, exclude = settings.episodes.include, set(settings.episodes.exclude)
-    included = None if include is None else set(include)
-    return lambda episode: (included is None or episode in included) and episode not in exclude
+def episode_filter(settings: ReadSettings, known: Collection[str] = ()) -> Callable[[str], bool]:
+    """Returns a test of whether the settings choose an episode. `known` ids may look like ranges."""
+    include, is_excluded = settings.episodes.include, matcher(settings.episodes.exclude, known)
+    is_included = matcher(("*",) if include is None else include, known)
+    return lambda episode: is_included(episode) and not is_excluded(episode)
 
 
 def stem(name: str) -> str:

@@ -1,49 +1,170 @@
-"""Opening a source: finding its files and its format, and choosing its episodes."""
+"""Opening a source: finding its recordings and their formats, and choosing and editing their episodes."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from pkgutil import resolve_name
 
 import numpy as np
 
-from egopipe.base.errors import InputError
-from egopipe.base.text import storable
-from egopipe.config.datasets import ReadSettings
+from egopipe.base.errors import InputError, suggest
+from egopipe.base.text import some, storable
+from egopipe.config.datasets import ReadSettings, RecordingSettings, Rescaling
+from egopipe.data.episode_ids import in_words
 from egopipe.data.sources import limits, registry
+from egopipe.data.sources.editing import EditedEpisode, rescaled, with_task
 from egopipe.data.sources.episode import Episode, Snapshot, Source, Table
-from egopipe.data.sources.listing import FileTree
-from egopipe.data.sources.selection import edited, select
+from egopipe.data.sources.listing import FileTree, episode_filter
+from egopipe.data.sources.merging import Part, merge
+from egopipe.data.sources.recordings import Recording, check_names, find_recordings, settings_of
+from egopipe.data.sources.resampling import check_actions
+from egopipe.data.sources.selection import Ids, distinct_ids, failed_episodes, in_natural_order
 from egopipe.data.sources.slices import open_sliced
-from egopipe.layout import Layout
+from egopipe.data.sources.task_texts import texts_by_episode
+from egopipe.layout import Layout, listed_sources
 
 
-def open_source(source: str, settings: ReadSettings, layout: Layout, *, tables_only: bool = False) -> Source:
-    """Returns the chosen episodes of a path, a sample or a hub dataset. `tables_only` chooses no camera."""
-    if tables_only:
-        settings = settings.model_copy(update={"cameras": ()})
-    opened, cuts = open_sliced(lambda whole: _open_whole(source, whole, layout), settings)
-    return replace(opened, episodes=edited(opened.episodes, settings, cuts))
+def open_source(
+    source: str | Sequence[str], settings: ReadSettings, layout: Layout, *, tables_only: bool = False
+) -> Source:
+    """Returns the chosen episodes of paths, samples or hub datasets. `tables_only` chooses no camera."""
+    found, where = find_recordings(source, layout), ", ".join(listed_sources(source))
+    check_names(found, settings)
+    parts, unopened = [], []
+    for recording in found.recordings:
+        if own := settings_of(recording, settings):
+            own = own.model_copy(update={"cameras": ()}) if tables_only else own
+            parts.append(_open_part(recording, own, layout))
+        else:
+            unopened.append(recording.name)
+    every = [episode for part in parts for episode in part.episodes]
+    ids = Ids(distinct_ids(every, where) if parts else (), unopened, where)
+    notes = _choose(parts, ids, settings)
+    parts = [part for part in parts if part.episodes]
+    _check_camera_names(parts, settings, where)
+
+    opened = merge(parts, settings) if found.is_merged else parts[0].source
+    warnings = list(opened.warnings)
+    if found.passed_over:
+        notes.append(f"These folders hold no recording with a table: {some(map(str, found.passed_over))}.")
+    for part in parts if settings.resample else ():
+        if part.tables:
+            assumed, doubts = check_actions(part.tables, part.settings, part.name or where)
+            notes, warnings = notes + assumed, warnings + doubts
+    if settings.action_steps and not settings.resample:
+        raise InputError("action_steps has an effect only with `resample`. Set that, or remove it.")
+    episodes = _with_own_edits([episode for part in parts for episode in part.episodes], ids, settings)
+    return replace(opened, episodes=episodes, notes=[*opened.notes, *notes], warnings=warnings)
 
 
-def _open_whole(source: str, settings: ReadSettings, layout: Layout) -> Source:
-    if source.startswith("sample:"):
+def _open_part(recording: Recording, settings: ReadSettings, layout: Layout) -> Part:
+    def read(whole: ReadSettings) -> Source:
+        # Only the chosen episodes say what a column is like, and only theirs are downloaded.
+        opened = _open_whole(recording, whole, layout)
+        is_chosen = episode_filter(whole, distinct_ids(opened.episodes, recording.source))
+        listed[:] = opened.episodes
+        return replace(opened, episodes=[each for each in listed if is_chosen(each.id)] or listed[:])
+
+    listed: list[Episode] = []
+    try:
+        opened, cuts = open_sliced(read, _with_recorded_cameras(recording, settings, layout))
+    except InputError as error:
+        if not recording.name:
+            raise
+        raise InputError(f"In the recording {recording.name}: {error}") from error
+    state_cut = next(((cut.width, cut.kept) for cut in cuts if cut.what == "state"), None)
+    prefix, edits = f"{recording.name}/" if recording.name else "", [cut.apply for cut in cuts]
+    episodes = [EditedEpisode(prefix + each.id, each, settings, edits) for each in listed]
+    return Part(recording.name, settings, replace(opened, state_cut=state_cut), cuts, episodes)
+
+
+def _with_recorded_cameras(recording: Recording, settings: ReadSettings, layout: Layout) -> ReadSettings:
+    """Puts the names that this recording has for them in place of new names in `cameras`."""
+    if not (settings.cameras and settings.rename_cameras):
+        return settings
+
+    def has(camera: str) -> bool:
+        try:
+            _open_whole(recording, ReadSettings(**{**bare, "cameras": (camera,)}), layout)
+        except InputError:
+            return False
+        return True
+
+    bare = {"state": (), "action": (), "episodes": settings.episodes, "fps": settings.fps}
+    renamed = settings.rename_cameras.items()
+    cameras = (next((old for old, new in renamed if new == c and has(old)), c) for c in settings.cameras)
+    return settings.model_copy(update={"cameras": tuple(cameras)})
+
+
+def _choose(parts: Sequence[Part], ids: Ids, settings: ReadSettings) -> list[str]:
+    """Leaves each part its chosen episodes, and returns notes."""
+    wanted, failed = ids.chosen(settings), set()
+    for part in parts:
+        part.episodes = [each for each in part.episodes if each.id in wanted]
+        if settings.episodes.exclude_failed:
+            failed |= set(failed_episodes(part.episodes))
+            part.episodes = [each for each in part.episodes if each.id not in failed]
+        part.episodes = in_natural_order(part.episodes)
+    if failed == wanted:
+        raise InputError(
+            "Every episode is marked as failed, so episodes.exclude_failed leaves none. Unset it."
+        )
+    return [f"episodes.exclude_failed leaves out {len(failed):,}: {in_words(failed)}."] if failed else []
+
+
+def _check_camera_names(parts: Sequence[Part], settings: ReadSettings, where: str) -> None:
+    """Refuses to rename, turn or flip a camera that no episode has."""
+    scopes: list[tuple[str, RecordingSettings, Sequence[Part]]] = [("", settings, parts)]
+    for name, own in (settings.recordings or {}).items():
+        scopes.append((f"recordings.{name}.", own, [part for part in parts if part.name == name]))
+    for heading, own, covered in scopes:
+        filmed = [part for part in covered if part.settings.cameras != ()]
+        for key in ("rename_cameras", "turn_cameras", "flip_cameras"):
+            unseen, seen = set(getattr(own, key) or ()), set()
+            for part, name in ((p, name) for p in filmed if unseen for name in p.recorded_cameras()):
+                seen |= {name} if key == "rename_cameras" else {name, part.settings.camera_view(name)[0]}
+                if unseen <= seen:
+                    break
+            if seen and (unknown := sorted(unseen - seen)):
+                raise InputError(
+                    f"{heading}{key}: {unknown[0]!r} is none of the chosen cameras of {where}. "
+                    f"{suggest(unknown[0], seen)}"
+                )
+
+
+def _with_own_edits(
+    episodes: Sequence[EditedEpisode], ids: Ids, settings: ReadSettings
+) -> list[EditedEpisode]:
+    """Adds the edits that name their episodes."""
+
+    def retitle(text: str, table: Table, _: Episode) -> Table:
+        return with_task(table, text)
+
+    def rescale(rescaling: Rescaling, table: Table, _: Episode) -> Table:
+        return rescaled(table, rescaling)
+
+    texts = texts_by_episode(settings, ids)
+    rescalings = [(each, ids.named(each.episodes, "rescale")) for each in settings.rescale or ()]
+    edited = []
+    for episode in episodes:
+        edits = [partial(rescale, each) for each, named in rescalings if episode.id in named]
+        edits += [partial(retitle, texts[episode.id])] if episode.id in texts else []
+        edited.append(replace(episode, edits=(*episode.edits, *edits)) if edits else episode)
+    return in_natural_order(edited)
+
+
+def _open_whole(recording: Recording, settings: ReadSettings, layout: Layout) -> Source:
+    if recording.tree:
+        return _read(recording.tree, settings)
+    if recording.source.startswith("sample:"):
         from egopipe.data.sources.sample import ensure_sample
 
-        folder = ensure_sample(source.removeprefix("sample:"), layout.sources)
-        opened = replace(_read(FileTree.on_disk(folder), settings), generated=True)
-    elif source.startswith("hf://"):
-        from egopipe.data.sources.hub import fetch
+        folder = ensure_sample(recording.source.removeprefix("sample:"), layout.sources)
+        return replace(_read(FileTree.on_disk(folder), settings), generated=True)
+    from egopipe.data.sources.hub import fetch
 
-        tree, revision = fetch(source, settings, layout.sources)
-        opened = replace(_read(tree, settings), revision=revision)
-    else:
-        path = Path(source).expanduser()
-        with limits.reading(path):
-            if not path.exists():
-                raise InputError(f"The source {path} does not exist. Check the path.")
-            tree = FileTree.on_disk(path, layout)
-        opened = _read(tree, settings)
-    return replace(opened, episodes=select(opened.episodes, settings, source))
+    tree, revision = fetch(recording.source, settings, layout.sources)
+    return replace(_read(tree, settings), revision=revision)
 
 
 def _read(tree: FileTree, settings: ReadSettings) -> Source:
@@ -70,7 +191,10 @@ def checked_table(episode: Episode) -> Table:
         if values is not None:
             limits.check_dimensions(values.shape[1], what, episode.file)
             _check_finite(values, what, names, episode)
-    texts = {name: storable(getattr(table, name)) for name in ("tasks", "state_names", "action_names")}
+    texts = {
+        name: storable(getattr(table, name))
+        for name in ("tasks", "listed_task", "state_names", "action_names")
+    }
     return replace(table, **texts)
 
 

@@ -9,7 +9,7 @@ from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import limits
 from egopipe.data.sources.listing import FileTree
-from egopipe.data.sources.slices import with_sliced_columns
+from egopipe.data.sources.slices import may_use_detected_columns, with_sliced_columns
 
 _GROUP = "egopipe.sources"
 # They are tried in this order. Plain video comes last, since it takes any folder with videos in it.
@@ -77,7 +77,11 @@ def declare(tree: FileTree, settings: ReadSettings, digests: FileDigests) -> Dec
     Files are looked into only where that changes the answer, as for HDF5 files beside videos, and
     `digests` remembers what was found.
     """
+    if settings.cameras and settings.rename_cameras:
+        settings = settings.model_copy(update={"cameras": (*settings.cameras, *settings.rename_cameras)})
     possible = list(candidates(tree, with_sliced_columns(settings)))
+    if (detected := may_use_detected_columns(settings)) != settings:
+        possible = [(each, [*names, *each.files(tree, detected)]) for each, names in possible]
     opened: set[str] = set()
     for position, (each, names) in enumerate(possible):
         opened.update(names)

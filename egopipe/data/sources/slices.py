@@ -1,23 +1,28 @@
-"""Slices in `state` and `action`, such as `state[0:2]`.
+"""Slices and joint names in `state` and `action`, such as `state[0:2]` or `left_gripper`.
 
-A reader is only ever asked for whole columns, so slices work in every format. This imports no NumPy.
+A reader is only ever asked for whole columns, so these work in every format. This imports no NumPy.
 """
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, NamedTuple
 
-from egopipe.base.errors import InputError
+from egopipe.base.errors import InputError, suggest
+from egopipe.config import dimensions
 from egopipe.config.datasets import ReadSettings
+from egopipe.config.dimensions import BRACKETS
 from egopipe.data.sources import limits
 
 if TYPE_CHECKING:
     from egopipe.data.sources.episode import Episode, Source, Table
 
-_BOUND = r"\s*([-+]?[0-9]{1,18})?\s*"
-_SLICE = re.compile(rf"(.+)\[{_BOUND}:{_BOUND}(?::{_BOUND})?\]", re.S)
+Read = Callable[[ReadSettings], "Source"]
+
+_OF_A_COLUMN = re.compile(r"(.+)(?:\[[^\[\]]+\]|\.[0-9]+)", re.S)
 _EPISODES_MEASURED = 3  # so that one odd episode does not decide a column's width
 
 
@@ -27,11 +32,11 @@ class Cut:
 
     what: str
     width: int
-    kept: list[int]
+    kept: Sequence[int]
 
     def apply(self, table: "Table", episode: "Episode") -> "Table":
         values, names = getattr(table, self.what), getattr(table, f"{self.what}_names")
-        if (found := _width(table, self.what)) != self.width:
+        if (found := shape_of(table, self.what).width) != self.width:
             raise InputError(
                 f"The {self.what} columns of {episode.file} have {found} dimensions, and {self.width} were "
                 "expected, so its slices would mean something else. Leave the episode out."
@@ -41,88 +46,145 @@ class Cut:
         return replace(table, **changes)
 
 
+class Shape(NamedTuple):
+    width: int
+    names: tuple[str, ...] | None
+
+
 def with_sliced_columns(settings: ReadSettings) -> ReadSettings:
-    """Adds the columns that slices may refer to. Only a reader can tell a slice from a column's name."""
+    """Adds the columns that entries may refer to. Only a reader can tell them from a column's name."""
     for what in ("state", "action"):
         entries = getattr(settings, what) or ()
-        if columns := [match[1] for match in map(_SLICE.fullmatch, entries) if match]:
+        columns = [match[1] for match in map(_OF_A_COLUMN.fullmatch, entries) if match]
+        if any("*" in entry for entry in entries):
+            columns.append("")  # every array's name ends in this
+        if columns:
             settings = settings.model_copy(update={what: (*entries, *columns)})
     return settings
 
 
-def open_sliced(
-    read: Callable[[ReadSettings], "Source"], settings: ReadSettings
-) -> tuple["Source", list[Cut]]:
+def may_use_detected_columns(settings: ReadSettings) -> ReadSettings:
+    """Returns the settings for the detected columns where `state[...]` or `action[...]` may mean them."""
+    named = [w for w in ("state", "action") if any(e.startswith(f"{w}[") for e in getattr(settings, w) or ())]
+    return settings.model_copy(update=dict.fromkeys(named))
+
+
+def open_sliced(read: Read, settings: ReadSettings) -> tuple["Source", list[Cut]]:
     """Reads the source with whole columns, and returns it with the cuts that its tables then need."""
-
-    def alone(what: str, column: str) -> "Source":
-        return read(settings.model_copy(update={"cameras": (), "state": (), "action": (), what: (column,)}))
-
-    def split(what: str, entry: str) -> tuple[str, slice | None]:
-        if not (match := _SLICE.fullmatch(entry)):
-            return entry, None
+    named = {what: entries for what in ("state", "action") if (entries := getattr(settings, what))}
+    if not any(BRACKETS.fullmatch(entry) for entries in named.values() for entry in entries):
         try:
-            if any(entry in column for column in getattr(alone(what, entry), f"{what}_columns")):
-                return entry, None
+            return read(settings), []
         except InputError:
-            pass  # no column has this name
-        return match[1], slice(*(bound and int(bound) for bound in match.groups()[1:]))
+            if not named:
+                raise
+    plans = {what: _Vector(read, settings, what).plan(entries) for what, entries in named.items()}
+    source = read(settings.model_copy(update={what: columns for what, (columns, _) in plans.items()}))
+    cuts = [cut for _, cut in plans.values() if cut]
+    return replace(source, **{f"{cut.what}_columns": named[cut.what] for cut in cuts}), cuts
 
-    pieces = {
-        what: [split(what, entry) for entry in getattr(settings, what) or ()] for what in ("state", "action")
-    }
-    pieces = {what: each for what, each in pieces.items() if any(part for _, part in each)}
-    columns = {what: tuple(dict.fromkeys(column for column, _ in each)) for what, each in pieces.items()}
-    source, cuts = read(settings.model_copy(update=columns)), []
-    for what, own in columns.items():
-        places, end = {}, 0
-        for column in own:
-            width = _usual_width(source if len(own) == 1 else alone(what, column), what)
-            places[column], end = range(end, end + width), end + width
-        entries = getattr(settings, what)
-        kept = [
-            dimension
-            for entry, (column, part) in zip(entries, pieces[what], strict=True)
-            for dimension in _dimensions(places[column], part, f"{what}: {entry!r}", column)
-        ]
+
+class _Vector:
+    """Finds out what the entries of `state` or of `action` mean, by reading their columns alone."""
+
+    def __init__(self, read: Read, settings: ReadSettings, what: str) -> None:
+        self._what = what
+        bare = {"cameras": (), "state": (), "action": ()}
+        self._alone = cache(lambda columns: read(settings.model_copy(update={**bare, what: columns})))
+        self._shape = cache(lambda columns: usual_shape(self._alone(columns).episodes, what))
+
+    def plan(self, entries: tuple[str, ...]) -> tuple[tuple[str, ...] | None, Cut | None]:
+        """Returns the columns to read, or None for the detected ones, and what to keep of them."""
+        if not any(map(BRACKETS.fullmatch, entries)):
+            with suppress(InputError):
+                self._alone(entries)
+                return entries, None
+        pieces = [self._split(entry) for entry in entries]
+        if all(part is None for _, part in pieces):
+            return entries, None
+        groups = list(dict.fromkeys(columns for columns, _ in pieces))
+        starts, end = {}, 0
+        for columns in groups:
+            starts[columns], end = end, end + self._shape(columns).width
+        kept = []
+        for entry, (columns, part) in zip(entries, pieces, strict=True):
+            width, names = self._shape(columns)
+            whole, where = columns[0] if columns else self._what, f"{self._what}: {entry!r}"
+            own = range(width) if part is None else dimensions.chosen(part, names, width, whole, where)
+            kept += [starts[columns] + dimension for dimension in own]
         if len(set(kept)) < len(kept):
-            raise InputError(f"{what}: {', '.join(entries)} choose some dimension twice. List each once.")
-        cuts.append(Cut(what, end, kept))
-        source = replace(source, **{f"{what}_columns": entries})
-    return source, cuts
+            raise InputError(
+                f"{self._what}: {', '.join(entries)} choose some dimension twice. List each once."
+            )
+        joined = tuple(column for columns in groups for column in columns or self._detected_columns)
+        return None if groups == [None] else joined, Cut(self._what, end, kept)
+
+    def _split(self, entry: str) -> tuple[tuple[str] | None, str | None]:
+        """Returns an entry's column, or None for the detected ones, and which part of it is meant."""
+        inner = BRACKETS.fullmatch(entry)
+        if not inner and dimensions.named(entry, self._detected_names):
+            return None, entry
+        try:
+            found = self._columns_of((entry,))
+            if not inner or any(entry in column for column in found):
+                return (entry,), None
+        except InputError as error:
+            if not inner:
+                raise self._with_joints(error, entry) from None
+        assert inner
+        if dimensions.named(entry, self._detected_names) == [] or "*" in entry:
+            try:
+                is_detected = self._columns_of((inner[1],)) == self._detected_columns
+                return None if is_detected and inner[1] == self._what else (inner[1],), inner[2]
+            except InputError:
+                if inner[1] != self._what or not self._detected_columns:
+                    raise
+            return None, inner[2]
+        return None, entry
+
+    def _columns_of(self, columns: tuple[str, ...] | None) -> tuple[str, ...]:
+        return tuple(getattr(self._alone(columns), f"{self._what}_columns"))
+
+    @cached_property
+    def _detected_columns(self) -> tuple[str, ...]:
+        with suppress(InputError):
+            return self._columns_of(None)
+        return ()
+
+    @cached_property
+    def _detected_names(self) -> tuple[str, ...]:
+        with suppress(InputError):
+            return self._shape(None).names or ()
+        return ()
+
+    def _with_joints(self, error: InputError, entry: str) -> InputError:
+        if not self._detected_names or repr(entry) not in str(error):
+            return error
+        return InputError(f"{error} Nor is it a joint. {suggest(entry, self._detected_names)}")
 
 
-def _dimensions(whole: range, part: slice | None, where: str, column: str) -> range:
-    if part is None:
-        return whole
-    width = len(whole)
-    # Python would shorten a slice that reaches past the end, and so hide the mistake.
-    last = width - 1 if (part.step or 1) < 0 else width
-    is_outside = any(not -width <= bound <= last for bound in (part.start or 0, part.stop or 0))
-    if is_outside or part.step == 0 or not whole[part]:
-        raise InputError(
-            f"{where} {'is out of range' if is_outside else 'chooses nothing'}: the column {column!r} has "
-            f"{width} dimensions, which are {column}[0:{width}]. Correct the slice."
-        )
-    return whole[part]
-
-
-def _usual_width(source: "Source", what: str) -> int:
-    widths: list[int] = []
+def first_tables(episodes: Sequence["Episode"], count: int = _EPISODES_MEASURED) -> list["Table"]:
+    """Returns the first few tables that can be read, or raises the first fault if none can."""
+    tables: list[Table] = []
     fault = None
-    for episode in source.episodes:
+    for episode in episodes:
         try:
             with limits.reading(episode.file):
-                widths.append(_width(episode.table(), what))
+                tables.append(episode.table())
         except InputError as error:
             fault = fault or error
-        if len(widths) == _EPISODES_MEASURED:
+        if len(tables) == count:
             break
-    if fault and not widths:
+    if fault and not tables:
         raise fault
-    return Counter(widths).most_common(1)[0][0]
+    return tables
 
 
-def _width(table: "Table", what: str) -> int:
+def usual_shape(episodes: Sequence["Episode"], what: str) -> Shape:
+    shapes = Counter(shape_of(table, what) for table in first_tables(episodes))
+    return shapes.most_common(1)[0][0] if shapes else Shape(0, None)
+
+
+def shape_of(table: "Table", what: str) -> Shape:
     values = getattr(table, what)
-    return 0 if values is None else values.shape[1]
+    return Shape(0 if values is None else values.shape[1], getattr(table, f"{what}_names"))

@@ -7,6 +7,7 @@ import numpy as np
 
 from egopipe.base.errors import InputError
 
+CORRECT_THE_RATE = "`true_fps` corrects a rate that is stated wrongly."
 _RATE_TOLERANCE = 0.02
 _OTHER_RATE = 0.1  # a recorder that merely lags stays within this of the rate that it aims at
 _GAP = 1.75  # usual steps; a missing row makes 2, and jitter seldom this much
@@ -103,14 +104,14 @@ def gap_warnings(stamps: np.ndarray, what: str = "timestamps") -> list[str]:
 def rate_warnings(recorded: float, labelled: float) -> list[str]:
     return [
         f"The rows were recorded at {recorded:.3g} Hz by their timestamps, and are labelled {labelled:g}. "
-        "Where a video has as many frames, they are paired one to one all the same."
+        "Where a video has as many frames, they are paired one to one all the same. " + CORRECT_THE_RATE
     ]
 
 
 def relabelling(fps: float, recorded: float, where: object) -> InputError:
     return InputError(
         f"fps is set to {fps:g}, but the timestamps of {where} are {recorded:.4g} a second, and the setting "
-        "does not resample them. Remove it, and make episodes of different rates datasets of their own."
+        "does not resample them. Use `resample` for a lower rate, or `true_fps` if the timestamps are wrong."
     )
 
 

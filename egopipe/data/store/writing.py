@@ -6,13 +6,14 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from egopipe.base.errors import EgopipeError
-from egopipe.base.files import partial_name
+from egopipe.base.files import link, partial_name
 from egopipe.base.hashes import fingerprint
 from egopipe.data.store import zarr_layout as zarr
 from egopipe.data.store.manifest import (
@@ -68,6 +69,16 @@ class EpisodeWriter:
         self._write_metadata(array, zarr.camera_metadata(self._length, height, width, codec))
         seal = zarr.seal_of(tail)
         self._cameras[name] = CameraRecord(height=height, width=width, codec=codec, shard=shard, seal=seal)
+
+    def share_camera(self, name: str, shard: Path, camera: CameraRecord, written: FileRecord) -> None:
+        """Takes another episode's shard as it is, which then has two names on the disk."""
+        array = f"images/{safe_name(name)}"
+        own = f"{array}/{zarr.shard_key(camera.codec)}"
+        link(shard, self._scratch / own)
+        self._files[own], self._cameras[name] = written, replace(camera, shard=own)
+        self._write_metadata(
+            array, zarr.camera_metadata(self._length, camera.height, camera.width, camera.codec)
+        )
 
     def commit(
         self,

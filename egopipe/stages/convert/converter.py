@@ -3,7 +3,7 @@
 import errno
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,11 @@ from egopipe.data.sources.opening import open_source
 from egopipe.data.store.manifest import EpisodeRecord, Manifest, read_manifest
 from egopipe.data.store.verify import damage_in
 from egopipe.data.store.writing import committed_record
-from egopipe.layout import EPISODES, Layout
+from egopipe.layout import EPISODES, Layout, for_each_source
 from egopipe.stages.convert.encoding import Target
 from egopipe.stages.convert.episodes import PlannedEpisode, write_episodes
-from egopipe.stages.convert.health import camera_warnings, survey_warnings
+from egopipe.stages.convert.health import camera_warnings, episode_warnings, survey_warnings
+from egopipe.stages.convert.sharing import with_stored_pictures
 from egopipe.stages.convert.survey import Fault, Surveyed, in_order, notes, refusal, survey
 
 
@@ -34,14 +35,18 @@ def convert(
     digests: FileDigests,
     threads: int,
     generation: int = 0,
+    earlier: Callable[[], Sequence[PlannedEpisode]] | None = tuple,
 ) -> Manifest:
-    """Stores the source's episodes. The caller holds the dataset's lock, and writes the manifest."""
+    """Stores the source's episodes. The caller holds the dataset's lock, and writes the manifest.
+
+    `earlier` plans stored episodes whose pictures may serve. With None, all pictures are decoded anew.
+    """
     _wait_for_parts(folder)
     sound, faults = survey(source, digests, threads)
     _refuse_unless_skipped(faults, source, config)
     for interrupted in (folder / EPISODES).glob(f".*{PARTIAL_SUFFIX}"):
         shutil.rmtree(interrupted, ignore_errors=True)
-    records, late_faults = store_episodes(sound, config.images, folder, digests, threads, generation)
+    records, late_faults = store_episodes(sound, config.images, folder, digests, threads, generation, earlier)
     faults += late_faults
     _refuse_unless_skipped(faults, source, config)
 
@@ -64,6 +69,7 @@ def store_episodes(
     digests: FileDigests,
     threads: int,
     generation: int,
+    earlier: Callable[[], Sequence[PlannedEpisode]] | None = tuple,
 ) -> tuple[dict[str, EpisodeRecord], list[Fault]]:
     """Writes the episodes that the store lacks. Returns all records by id, and the faults in decoding."""
     jobs = [PlannedEpisode(each, settings, generation) for each in sound]
@@ -73,6 +79,8 @@ def store_episodes(
     if not pending:
         console.notice(f"All {len(records)} episodes are already in the store.")
         return records, []
+    if earlier:
+        pending = with_stored_pictures(pending, folder, digests, earlier())
     written, faults = _write(folder, pending, len(records), threads)
     return records | {record.id: record for record in written}, faults
 
@@ -91,6 +99,17 @@ def would_give(
     paths = [PlannedEpisode(each, config.images, generation).path for each in sound]
     same_names = _dimension_names(sound[0]) == (stored.state_names, stored.action_names)
     return same_names and paths == [episode.path for episode in stored.episodes]
+
+
+def plans_of(
+    settings: DatasetConfig, layout: Layout, digests: FileDigests, generation: int
+) -> list[PlannedEpisode]:
+    """Returns the episodes that these settings would store, or none if they no longer fit the source."""
+    try:
+        sound, _ = survey(open_source(settings.source, settings, layout), digests, usable_cores())
+    except InputError:
+        return []
+    return [PlannedEpisode(each, settings.images, generation) for each in sound]
 
 
 def _dimension_names(episode: Surveyed) -> tuple[tuple[str, ...] | None, ...]:
@@ -129,6 +148,11 @@ def _write(
     console.notice(
         f"Converting {len(jobs)} of {len(jobs) + kept} episodes, about {size_text(needed)} on disk{already}."
     )
+    if shared := sum(len(job.stored) for job in jobs):
+        console.notice(
+            f"{shared:,} of their {sum(len(job.targets) for job in jobs):,} camera streams are stored "
+            "already, and are shared without decoding."
+        )
     require_space(folder, needed)
     started = time.monotonic()
     try:
@@ -141,7 +165,8 @@ def _write(
             "free some disk space and run the command again to go on from there."
         ) from error
     seconds = time.monotonic() - started
-    if frames := sum(record.length * len(record.cameras) for record in records):
+    decoded = {job.id: len(job.to_decode) for job in jobs}
+    if frames := sum(record.length * decoded[record.id] for record in records):
         console.notice(
             f"Converted {frames:,} camera frames in {seconds:.1f} s ({frames / seconds:,.0f} a second)."
         )
@@ -159,12 +184,15 @@ def _about(
     warnings = survey_warnings(source, sound)
     warnings += camera_warnings({record.id: record.findings for record in records})
     return {
-        "source": config.source,
+        "source": for_each_source(config.source, str),
         "revision": source.revision,
         "format": source.format,
         "settings": config.conversion_settings(),
         "state_columns": source.state_columns,
         "action_columns": source.action_columns,
+        "state_cut": source.state_cut,
+        "marks": {each.episode.id: each.marks for each in sound if each.marks},
+        "warned_of": [each.episode.id for each in sound if any(episode_warnings(each))],
         "worst_skew_s": max((found.worst_skew_s for found in footage), default=0.0),
         "left_out": source.left_out,
         "notes": notes(source, sound),
@@ -184,7 +212,7 @@ def estimate_bytes(jobs: Sequence[PlannedEpisode]) -> int:
     bytes_per_pixel = _jpeg_bytes_per_pixel(jobs)
     total = 0.0
     for job in jobs:
-        pictures = sum(_frame_bytes(target, bytes_per_pixel) for target in job.targets.values())
+        pictures = sum(_frame_bytes(target, bytes_per_pixel) for target in job.to_decode.values())
         total += job.surveyed.length * (pictures + 4 * sum(job.surveyed.widths))
         total += _BLOCK * (_BLOCKS_PER_EPISODE + _BLOCKS_PER_CAMERA * len(job.targets))
     return round(total)
@@ -196,8 +224,9 @@ def _frame_bytes(target: Target, jpeg_bytes_per_pixel: float) -> float:
 
 def _jpeg_bytes_per_pixel(jobs: Sequence[PlannedEpisode]) -> float:
     size = pixels = 0
-    for job in jobs[:: -(-len(jobs) // _TRIALS)]:
-        for camera, target in job.targets.items():
+    jobs = [job for job in jobs if job.to_decode]
+    for job in jobs[:: max(1, -(-len(jobs) // _TRIALS))]:
+        for camera, target in job.to_decode.items():
             if target.codec == "jpeg":
                 try:
                     size += len(next(job.encoded(camera)).data)

@@ -7,7 +7,7 @@ import simplejpeg
 
 from egopipe import images
 from egopipe.config.datasets import ImageSettings
-from egopipe.data.sources.episode import Footage, Frame, Jpeg
+from egopipe.data.sources.episode import Footage, Frame, Jpeg, Turned
 from egopipe.data.sources.pictures import decode_jpeg, jpeg_header
 from egopipe.data.store.manifest import Codec
 
@@ -66,6 +66,9 @@ def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> E
 
 
 def to_rgb(frame: Frame, height: int, width: int, where: str) -> np.ndarray:
+    if isinstance(frame, Turned):
+        scaled = to_rgb(frame.frame, *images.turned_size(height, width, frame.degrees), where)
+        return images.turned(scaled, frame.degrees, frame.flip)
     if isinstance(frame, Jpeg):
         frame = decode_jpeg(frame.data, where)
     if isinstance(frame, np.ndarray):

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,14 +17,25 @@ from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Frame
 from egopipe.data.sources.opening import checked_table
 from egopipe.data.sources.video_file import decoder_threads
-from egopipe.data.store.manifest import EpisodeRecord
+from egopipe.data.store.manifest import CameraRecord, EpisodeRecord, FileRecord
 from egopipe.data.store.writing import EpisodeWriter, episode_path
 from egopipe.stages.convert.encoding import Encoded, Target, choose_target, encode
 from egopipe.stages.convert.health import CameraWatch
 from egopipe.stages.convert.step import VERSION
 from egopipe.stages.convert.survey import Fault, Surveyed, table_digest
 
+PICTURES = "pictures"  # the key, among a camera's findings, of the hash of what its shard was made from
 _PSNR_EVERY = 50  # frames
+
+
+@dataclass(frozen=True)
+class StoredPictures:
+    """One camera of an episode that is in a store already."""
+
+    shard: Path
+    camera: CameraRecord
+    written: FileRecord
+    findings: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -34,6 +45,7 @@ class PlannedEpisode:
     surveyed: Surveyed
     settings: ImageSettings
     generation: int = 0  # raised by --force
+    stored: Mapping[str, StoredPictures] = field(default_factory=dict)  # the cameras that need no decoding
 
     @property
     def id(self) -> str:
@@ -50,6 +62,15 @@ class PlannedEpisode:
         cameras = {name: [footage[name].digest, asdict(target)] for name, target in self.targets.items()}
         content = [VERSION, self.id, self.surveyed.table_digest, cameras]
         return episode_path(self.id, fingerprint([*content, self.generation] if self.generation else content))
+
+    @property
+    def to_decode(self) -> dict[str, Target]:
+        return {name: target for name, target in self.targets.items() if name not in self.stored}
+
+    def pictures(self, camera: str) -> str:
+        """Hashes all that decides a camera's shard, which its name and the episode's table do not."""
+        source, target = self.surveyed.footage[camera].digest, asdict(self.targets[camera])
+        return fingerprint([VERSION, source, self.surveyed.length, target, self.generation])
 
     def encoded(self, camera: str, threads: int = 1) -> Iterator[Encoded]:
         episode, target = self.surveyed.episode, self.targets[camera]
@@ -84,7 +105,10 @@ class _EpisodeInProgress:
     def write(self, camera: str | None, threads: int) -> None:
         """Writes one camera, and commits the episode after its last. An episode without any passes None."""
         try:
-            if camera is not None:
+            if camera is not None and (stored := self.job.stored.get(camera)):
+                self.writer.share_camera(camera, stored.shard, stored.camera, stored.written)
+                self._findings[camera] = {**stored.findings, PICTURES: self.job.pictures(camera)}
+            elif camera is not None:
                 target = self.job.targets[camera]
                 frames = self._watched(camera, threads)
                 self.writer.add_camera(camera, frames, target.height, target.width, target.codec)
@@ -106,7 +130,7 @@ class _EpisodeInProgress:
             watch.see(frame)
             self._advance()
             yield frame.data
-        self._findings[camera] = watch.findings()
+        self._findings[camera] = {**watch.findings(), PICTURES: self.job.pictures(camera)}
 
     def _commit(self) -> EpisodeRecord:
         episode = self.job.surveyed.episode
@@ -133,7 +157,7 @@ def write_episodes(
 ) -> tuple[list[EpisodeRecord], list[Fault]]:
     """Returns the records of the committed episodes, and the faults that only decoding could show."""
     stop = threading.Event()
-    frames = sum(job.surveyed.length * len(job.targets) for job in jobs)
+    frames = sum(job.surveyed.length * len(job.to_decode) for job in jobs)
     with console.progress("Converting", frames, "frames") as advance, ExitStack() as unfinished:
         episodes = [_EpisodeInProgress(folder, job, stop, advance) for job in _ending_short(jobs, threads)]
         for episode in episodes:

@@ -3,11 +3,12 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from egopipe.base.text import some
 from egopipe.data.sources.episode import Source
 from egopipe.stages.convert.encoding import Encoded
 from egopipe.stages.convert.survey import Surveyed, ValueRange
@@ -62,18 +63,24 @@ class CameraWatch:
         }
 
 
+def camera_faults(found: Mapping[str, Any]) -> dict[str, str]:
+    """Says what is wrong with one camera of one episode, and how much of it."""
+    frames, black, repeats = found["frames"], found["black"], found["repeats"]
+    faults = {}
+    if black >= _BLACK_SHARE * frames:
+        faults["is black"] = f"{black} of {frames} frames"
+    if repeats >= max(_FROZEN_SHARE * frames, min(_FROZEN_FRAMES, frames // 2)):
+        faults["looks frozen"] = f"{repeats} of {frames} frames repeat"
+    return faults
+
+
 def camera_warnings(findings: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> list[str]:
     """Returns warnings of black and frozen cameras, given the findings by episode and camera."""
     cases: dict[str, list[str]] = defaultdict(list)
     for episode, cameras in findings.items():
         for camera, found in cameras.items():
-            frames, black, repeats = found["frames"], found["black"], found["repeats"]
-            if black >= _BLACK_SHARE * frames:
-                cases[f"Camera {camera} is black"].append(f"{episode} ({black} of {frames} frames)")
-            if repeats >= max(_FROZEN_SHARE * frames, min(_FROZEN_FRAMES, frames // 2)):
-                cases[f"Camera {camera} looks frozen"].append(
-                    f"{episode} ({repeats} of {frames} frames repeat)"
-                )
+            for fault, detail in camera_faults(found).items():
+                cases[f"Camera {camera} {fault}"].append(f"{episode} ({detail})")
     remedy = "If the recording failed, list it in `episodes.exclude`, or leave the camera out with `cameras`."
     return [f"{finding} in {_episodes(episodes)}. {remedy}" for finding, episodes in cases.items()]
 
@@ -82,7 +89,7 @@ def survey_warnings(source: Source, sound: Sequence[Surveyed]) -> list[str]:
     """Returns the warnings that need no frame to be decoded."""
     by_text: dict[str, list[str]] = defaultdict(list)
     for each in sound:
-        for text in _episode_warnings(each):
+        for text in episode_warnings(each):
             by_text[text].append(each.episode.id)
     return [
         *source.warnings,
@@ -104,7 +111,7 @@ def _without_repetition(episodes_by_text: Mapping[str, list[str]]) -> Iterator[s
             yield f"The last warning also holds, with other numbers, for {_episodes(others)}."
 
 
-def _episode_warnings(each: Surveyed) -> Iterator[str]:
+def episode_warnings(each: Surveyed) -> Iterator[str]:
     yield from dict.fromkeys(each.warnings)
     if each.action_copies_state:
         yield "The action merely copies the state, so a policy can learn to stand still. Check `action`."
@@ -125,7 +132,7 @@ def _vector_warnings(what: str, extents: Sequence[ValueRange | None]) -> Iterato
     low = np.min([extent.low for extent in present], axis=0)
     high = np.max([extent.high for extent in present], axis=0)
     if constant := np.flatnonzero(low == high).tolist():
-        listed = _some((f"{n} ({names[n]})" if names else str(n) for n in constant), most=32)
+        listed = some((f"{n} ({names[n]})" if names else str(n) for n in constant), most=32)
         yield f"The {what} is constant in {len(constant)} of its {len(low)} dimensions: {listed}."
 
 
@@ -135,16 +142,11 @@ def _mixture_warnings(sound: Sequence[Surveyed]) -> Iterator[str]:
             yield f"Camera {camera} is absent from {_episodes(lacking)}."
         found = (each.footage[camera] for each in sound if camera in each.footage)
         if len(sizes := dict.fromkeys(f"{footage.height}x{footage.width}" for footage in found)) > 1:
-            yield f"Camera {camera} has frames of several sizes: {_some(sizes)}."
+            yield f"Camera {camera} has frames of several sizes: {some(sizes)}."
     if len(rates := dict.fromkeys(f"{each.fps:.4g}" for each in sound)) > 1:
-        remedy = "A run needs one rate, so list the other episodes in `episodes.exclude`."
-        yield f"The episodes have several frame rates: {_some(rates)}. {remedy}"
+        remedy = "A run needs one rate, so set `resample`, or list the other episodes in `episodes.exclude`."
+        yield f"The episodes have several frame rates: {some(rates)}. {remedy}"
 
 
 def _episodes(entries: Sequence[str]) -> str:
-    return f"episode{'s' if len(entries) > 1 else ''} {_some(entries)}"
-
-
-def _some(entries: Iterable[str], most: int = _NAMED) -> str:
-    listed = list(entries)
-    return ", ".join(listed[:most]) + (f" and {len(listed) - most} more" if len(listed) > most else "")
+    return f"episode{'s' if len(entries) > 1 else ''} {some(entries)}"

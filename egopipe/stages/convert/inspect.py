@@ -6,16 +6,19 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from egopipe.actions.naming import Vector
 from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
-from egopipe.base.text import storable
+from egopipe.base.text import some, storable
 from egopipe.base.threads import in_parallel
-from egopipe.config.datasets import ImageSettings, ReadSettings
+from egopipe.config.datasets import DatasetConfig, ImageSettings, ReadSettings
+from egopipe.data.checks.examine import Examination, warnings_in
+from egopipe.data.checks.finding import Finding
 from egopipe.data.sources.episode import Source
-from egopipe.data.sources.opening import open_source
-from egopipe.layout import Layout
+from egopipe.data.sources.opening import checked_table, open_source
+from egopipe.layout import Layout, listed_sources
 from egopipe.stages.convert.episodes import PlannedEpisode
 from egopipe.stages.convert.health import CameraWatch, camera_warnings, survey_warnings
 from egopipe.stages.convert.survey import Fault, Surveyed, notes, refusal, survey
@@ -24,7 +27,7 @@ _HASHED_BYTES = 500_000_000
 _DECODED_PIXELS = 250_000_000
 _DECODED_EPISODES, _DECODED_FRAMES_AT_LEAST = 24, 100
 _PREVIEW = ImageSettings(size=64, codec="raw")
-_TASKS_SHOWN = 5
+_TASKS_SHOWN, _JOINTS_SHOWN = 5, 32
 
 
 class _BriefDigests(FileDigests):
@@ -42,13 +45,15 @@ class _BriefDigests(FileDigests):
         return compute() if self._bytes <= _HASHED_BYTES else ""
 
 
-def inspect_source(source: str, settings: ReadSettings, layout: Layout) -> None:
+def inspect_source(source: str | Sequence[str], settings: ReadSettings, layout: Layout) -> None:
+    warned_before = console.warnings_given()
     opened = open_source(source, settings, layout)
     sound, faults = survey(opened, _BriefDigests(), usable_cores())
     findings, decoding_faults = _decode_some(sound)
+    meaning = _meaning(sound, DatasetConfig.model_construct(**{**dict(settings), "source": source}))
 
-    print(storable(source))
-    for label, text in _facts(opened, sound):
+    print(storable(", ".join(listed_sources(source))))
+    for label, text in (*_facts(opened, sound), *(("Note", each.text) for each in meaning if each.is_note)):
         print(f"  {label:<11}{storable(text)}")
     if findings:
         frames = sum(found["frames"] for cameras in findings.values() for found in cameras.values())
@@ -56,16 +61,24 @@ def inspect_source(source: str, settings: ReadSettings, layout: Layout) -> None:
             f"  {'Decoded':<11}{frames:,} frames of {len(findings)} episodes; convert checks them all",
             flush=True,
         )
-    warnings = survey_warnings(opened, sound) + camera_warnings(findings)
-    for warning in warnings:
+    for warning in (*survey_warnings(opened, sound), *camera_warnings(findings), *warnings_in(meaning)):
         console.warn(warning)
     if faults or decoding_faults:
         raise refusal(faults + decoding_faults, len(opened.episodes))
-    if warnings:
-        counted = "warning" if len(warnings) == 1 else f"{len(warnings)} warnings"
+    if count := console.warnings_given() - warned_before:
+        counted = "warning" if count == 1 else f"{count} warnings"
         print(f"It can be converted, but see the {counted} above.")
     else:
         print("No faults found.")
+
+
+def _meaning(sound: Sequence[Surveyed], settings: DatasetConfig) -> list[Finding]:
+    examination = Examination(settings)
+    for each in sound:
+        digests = (footage.digest for footage in each.footage.values())
+        examination.add(each.episode.id, checked_table(each.episode), digests)
+    cameras = list(dict.fromkeys(name for each in sound for name in each.footage))
+    return examination.of_the_recordings(cameras, bool(cameras)) + examination.of_the_actions()
 
 
 def _facts(source: Source, sound: Sequence[Surveyed]) -> Iterator[tuple[str, str]]:
@@ -82,10 +95,13 @@ def _facts(source: Source, sound: Sequence[Surveyed]) -> Iterator[tuple[str, str
             ("State", "Action"), sound[0].widths, (source.state_columns, source.action_columns), strict=True
         ):
             yield label, f"{width} dimensions from {', '.join(columns)}" if width else "none"
+            extent = getattr(sound[0], label.lower())
+            if extent and any(Vector(width, extent.names).keys()):
+                yield "", some(extent.names, _JOINTS_SHOWN)
     yield from _camera_facts(sound)
     tasks = Counter(task for each in sound for task in each.tasks)
     yield from (
-        ("Task", f"{task} ({count} of {len(sound)} episodes)")
+        ("Task", f"{task if task.strip() else repr(task)} ({count} of {len(sound)} episodes)")
         for task, count in tasks.most_common(_TASKS_SHOWN)
     )
     if len(tasks) > _TASKS_SHOWN:

@@ -12,7 +12,9 @@ import numpy as np
 import simplejpeg
 
 from egopipe.base.files import size_text
-from egopipe.data.split import held_out_ids
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.checks.finding import Finding
+from egopipe.data.split import held_out_of
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.data.store.summary import camera_summaries, size_on_disk
 from egopipe.report.page import data_uri, write_page
@@ -31,9 +33,11 @@ class _DimensionPlot:
     lines: list[tuple[str, bool]]  # points in a box of 100 by 100, and whether the episode is held out
 
 
-def write_dataset_report(path: Path, name: str, store: Store, holdout: float) -> None:
+def write_dataset_report(
+    path: Path, name: str, store: Store, settings: DatasetConfig, findings: Sequence[Finding]
+) -> None:
     episodes, manifest = store.episodes, store.manifest
-    held_out = held_out_ids([episode.id for episode in episodes], holdout)
+    held_out = held_out_of([episode.id for episode in episodes], settings)
     traced = "action" if store.action_dim else "state"
     write_page(
         path,

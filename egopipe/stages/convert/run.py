@@ -1,14 +1,17 @@
 """Building a store and its report. `train` imports this, so what reads sources is imported only on use."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.files import exclusive, size_text
 from egopipe.base.machine import usable_cores
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.checks.examine import announce, examine_store
+from egopipe.data.checks.finding import Finding
 from egopipe.data.store import Store
 from egopipe.data.store.manifest import Manifest, read_manifest, write_manifest
 from egopipe.data.store.summary import camera_summaries, size_on_disk
@@ -16,7 +19,7 @@ from egopipe.data.store.verify import damage_in
 from egopipe.layout import HISTORY, MANIFEST, REPORT
 from egopipe.plan.artifacts import RECEIPT, read_receipt
 from egopipe.plan.steps import Build, Step
-from egopipe.stages.convert.step import READERS, ensure_store
+from egopipe.stages.convert.step import DETECTION, READERS, ensure_store
 
 if TYPE_CHECKING:
     from egopipe.stages.dag import Dag
@@ -26,29 +29,87 @@ def convert_dataset(dag: "Dag", dataset: str) -> Store:
     """Runs `egopipe convert`, which unlike the later stages also checks every stored file."""
     step = dag.step("convert", dataset)
     step.damage = cache(partial(_damaged_files, step))
-    return ensure_store(dag, dataset)
+    store = ensure_store(dag, dataset)
+    announce_findings(dag, dataset, "convert")
+    return store
+
+
+@lru_cache(1)
+def findings_of(dag: "Dag", dataset: str) -> tuple[list[Finding], list[Finding]]:
+    """Checks what a store means. One command's page and its warnings share the work."""
+    return examine_store(converted_store(dag, dataset), dag.config.dataset(dataset))
+
+
+def announce_findings(dag: "Dag", dataset: str, stage: str) -> None:
+    """They are told on every call, since the settings that they depend on do not make a store stale."""
+    with console.logged_to(dag.step(stage, dataset).artifact.log):
+        announce([finding for findings in findings_of(dag, dataset) for finding in findings])
 
 
 def build_store(dag: "Dag", dataset: str, build: Build) -> dict[str, Any]:
     from egopipe.data.sources.opening import open_source
-    from egopipe.stages.convert.converter import convert
+    from egopipe.stages.convert.converter import convert, plans_of
 
     config, folder = dag.config.dataset(dataset), dag.layout.dataset(dataset)
     generation = _new_generation(dag, dataset) if build.forced else _generation(dag, dataset)
-    source = open_source(config.source, config, dag.layout)
-    manifest = convert(source, config, folder, dag.digests, dag.threads or usable_cores(), generation)
+    older = None if build.forced else _older_store(dag.step("convert", dataset))
+    before = older and _settings_of(older)
+    keeps_detection = bool(older and before and _reads_alike(before, config))
+
+    def earlier() -> list[Any]:
+        if not older or not before:
+            return []
+        return plans_of(_as_detected(before, older), dag.layout, dag.digests, generation)
+
+    reading = _as_detected(config, older) if older and keeps_detection else config
+    source = open_source(config.source, reading, dag.layout)
+    threads = dag.threads or usable_cores()
+    manifest = convert(
+        source, config, folder, dag.digests, threads, generation, None if build.forced else earlier
+    )
     build.inputs_read()
     write_manifest(build.work / MANIFEST, manifest)
     _summarize(dataset, manifest)
     facts = {"tables": manifest.tables_fingerprint, "frames": manifest.frames_fingerprint}
-    return {**facts, **READERS, "generation": generation}
+    return {**facts, **READERS, **({} if reading is not config else DETECTION), "generation": generation}
+
+
+def _older_store(conversion: Step) -> Manifest | None:
+    """Returns the published store, if it was made before the readers' defaults last changed."""
+    artifact, receipt = conversion.artifact, conversion.artifact.published()
+    if receipt and DETECTION.keys().isdisjoint(receipt.facts):
+        with suppress(InputError):
+            return read_manifest(artifact.history(receipt.recipe) / MANIFEST)
+    return None
+
+
+def _settings_of(store: Manifest) -> DatasetConfig | None:
+    with suppress(KeyError, ValueError):
+        return DatasetConfig.model_validate(store.about["settings"] | {"source": store.about["source"]})
+    return None
+
+
+def _reads_alike(one: DatasetConfig, other: DatasetConfig) -> bool:
+    keys = ("state", "cameras", "fps", "true_fps", "rename_cameras", "resample")
+    return all(getattr(one, key) == getattr(other, key) for key in keys) and one.source == other.source
+
+
+def _as_detected(config: DatasetConfig, store: Manifest) -> DatasetConfig:
+    """Keeps an older store's state, cameras and rate, so that repairing or growing it changes no robot."""
+    if store.about.get("format") != "robomimic HDF5":
+        return config
+    cameras = tuple(dict.fromkeys(name for episode in store.episodes for name in episode.cameras))
+    rates = {episode.fps for episode in store.episodes}
+    detected = {"state": tuple(store.about["state_columns"]), "cameras": cameras}
+    detected |= {"true_fps": rates.pop(), "fps": None} if len(rates) == 1 else {}
+    return config.model_copy(update=detected)
 
 
 def build_report(dag: "Dag", dataset: str, build: Build) -> None:
     from egopipe.stages.convert.report import write_dataset_report
 
-    holdout = dag.config.dataset(dataset).holdout
-    write_dataset_report(build.work / REPORT, dataset, converted_store(dag, dataset), holdout)
+    store, settings = converted_store(dag, dataset), dag.config.dataset(dataset)
+    write_dataset_report(build.work / REPORT, dataset, store, settings, findings_of(dag, dataset)[0])
 
 
 def converted_store(dag: "Dag", dataset: str) -> Store:

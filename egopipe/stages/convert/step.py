@@ -2,6 +2,8 @@
 
 import json
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,8 +15,17 @@ from egopipe.base.hashes import FileDigests, fingerprint, visible_files
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.sources import registry
 from egopipe.data.sources.listing import FileTree
+from egopipe.data.sources.recordings import Recording, find_recordings, is_glob, missing_entries, settings_of
 from egopipe.data.sources.registry import Declaration
-from egopipe.layout import EPISODES, MANIFEST, SAMPLE_VERSION, Layout, local_source, portable_source
+from egopipe.layout import (
+    EPISODES,
+    MANIFEST,
+    SAMPLE_VERSION,
+    Layout,
+    listed_sources,
+    local_source,
+    portable_source,
+)
 from egopipe.plan.artifacts import Artifact, Receipt, Recipe, flatten
 from egopipe.plan.steps import PENDING, Build, Step, ensure, setting_changes
 
@@ -26,17 +37,27 @@ if TYPE_CHECKING:
 VERSION = 1
 _REPORT_VERSION = 1
 _SOURCE = "the source's content"
+_TASKS = "the file of tasks"
 _SOURCE_NOTE = ".source"
 _DIGESTS_NOTE = ".source-digests.json"
 _DECLARED = "files-"  # begins the digest of a source's declared files, and no digest of release 0.1
 READERS = {"readers": 2}  # a fact in the receipts of every later release
+DETECTION = {"detection": 2}  # a fact in the receipts of stores that follow today's defaults
 
 
 def conversion(dag: "Dag", dataset: str) -> Step:
     config, artifact = dag.config.dataset(dataset), dag.artifact("convert", dag.layout.dataset(dataset))
 
     def recipe(digests: FileDigests) -> Recipe:
-        return _recipe(config, _source_digest(dag, dataset, artifact, digests))
+        planned = _recipe(config, _source_digest(dag, dataset, artifact, digests))
+        if not isinstance(config.tasks, str):
+            return planned
+        if not (file := Path(config.tasks).expanduser()).is_file():
+            raise InputError(
+                f"datasets.{dataset}.tasks names the file {file}, which does not exist. Correct the path, or "
+                "use `task` for one text that all episodes share."
+            )
+        return replace(planned, inputs={**planned.inputs, _TASKS: digests.of_file(file)})
 
     def build(build: Build) -> dict[str, Any]:
         from egopipe.stages.convert.run import build_store
@@ -89,7 +110,7 @@ def dataset_report(dag: "Dag", dataset: str) -> Step:
     converted = dag.step("convert", dataset)
 
     def recipe(_: FileDigests) -> Recipe:
-        settings = {"holdout": dag.config.dataset(dataset).holdout}
+        settings = dag.config.dataset(dataset).split_settings()
         return Recipe("report", _REPORT_VERSION, settings, {"the store": converted.output_digest(MANIFEST)})
 
     def build(build: Build) -> None:
@@ -127,32 +148,63 @@ def source_hash(converted: Step) -> str:
 
 
 def _recipe(config: DatasetConfig, source_digest: str) -> Recipe:
-    return Recipe("convert", VERSION, config.conversion_settings(), {_SOURCE: source_digest})
+    settings = config.conversion_settings()
+    if isinstance(config.tasks, str):
+        del settings["tasks"]  # the file counts by its content
+    return Recipe("convert", VERSION, settings, {_SOURCE: source_digest})
+
+
+def _address_digest(source: str) -> str:
+    return fingerprint([source, SAMPLE_VERSION if source.startswith("sample:") else None])
+
+
+def _merged_digest(recordings: Sequence[Recording], config: DatasetConfig, digests: FileDigests) -> str:
+    """Hashes the recordings in order, since the first decides the order of the joints."""
+    parts = []
+    for each in recordings:
+        if (own := settings_of(each, config)) and each.tree:
+            names = registry.declare(each.tree, own, digests).names
+            parts.append([each.name, registry.digest_of(each.tree, names, digests)])
+        elif own:
+            parts.append([each.name, _address_digest(each.source)])
+    return _DECLARED + fingerprint(parts)
 
 
 def _source_digest(dag: "Dag", dataset: str, artifact: Artifact, digests: FileDigests) -> str:
     config = dag.config.dataset(dataset)
-    source, path = config.source, local_source(config.source)
-    earlier = _Release(config, dag.layout, artifact)
-    if path is None:
-        address = fingerprint([source, SAMPLE_VERSION if source.startswith("sample:") else None])
-        return earlier.digest_of_download(address)
-    if path.exists():
-        if path.resolve() in (artifact.folder.resolve(), *dag.run_folders):
-            raise InputError(
-                f"egopipe would write results into the source {path}, and it never writes among recordings. "
-                "Move them, or choose another folder with `results` or --results."
-            )
-        tree = FileTree.on_disk(path, dag.layout)
+    source, earlier = config.source, _Release(config, dag.layout, artifact)
+    if isinstance(source, str) and local_source(source) is None:
+        return earlier.digest_of_download(_address_digest(source))
+
+    def as_one(tree: FileTree) -> str:
         declared = registry.declare(tree, config, digests)
         digest = _DECLARED + registry.digest_of(tree, declared.names, digests)
         return earlier.digest_of_tree(tree, declared, digest)
+
+    if not (missing := missing_entries(source)):
+        for path in filter(None, map(local_source, listed_sources(source))):
+            if path.resolve() in (artifact.folder.resolve(), *dag.run_folders):
+                raise InputError(
+                    f"egopipe would write results into the source {path}, and it never writes among "
+                    "recordings. Move them, or choose another folder with `results` or --results."
+                )
+        found = find_recordings(source, dag.layout)
+        if not found.is_merged and (tree := found.recordings[0].tree):
+            return as_one(tree)
+        if isinstance(source, str) and not is_glob(source) and earlier.may_have_read_a_part():
+            # Such a folder was once read in one of its formats alone, and that store stays current.
+            old = as_one(FileTree.on_disk(Path(source).expanduser(), dag.layout))
+            if artifact.finished(_recipe(config, old)) or artifact.current(_recipe(config, old)):
+                return old
+        return _merged_digest(found.recordings, config, digests)
+    path = missing[0]
     # A store outlives its source, but must not stand in for a new path that is mistyped.
     if (published := artifact.published()) and _was_converted_from(source, artifact):
         console.warn(f"{path} is not there, so {dataset} is taken as it was last converted.")
         known = _last_digests(artifact) | {_reading(published.recipe): published.recipe.inputs[_SOURCE]}
         return known.get(_reading(_recipe(config, "")), published.recipe.inputs[_SOURCE])
-    raise InputError(f"{path} does not exist. Correct datasets.{dataset}.source, or --source.")
+    cause = "matches nothing" if is_glob(str(path)) else "does not exist"
+    raise InputError(f"{path} {cause}. Correct datasets.{dataset}.source, or --source.")
 
 
 def _reading(recipe: Recipe) -> str:
@@ -178,6 +230,10 @@ class _Release:
         self._config, self._layout, self._artifact = config, layout, artifact
         published = artifact.published()
         self._published = published.recipe.inputs[_SOURCE] if published else _DECLARED
+
+    def may_have_read_a_part(self) -> bool:
+        published = self._artifact.published()
+        return published is not None and DETECTION.keys().isdisjoint(published.facts)
 
     def digest_of_tree(self, tree: FileTree, declared: Declaration, todays: str) -> str:
         """Returns the released digest of a source on disk while it still holds, and otherwise today's."""
@@ -237,16 +293,19 @@ class _Release:
         return manifest is not None and digests.of_part(manifest, part, compare) == "True"
 
 
-def _spellings(source: str) -> list[str]:
+def _spellings(source: str | Sequence[str]) -> list[str]:
     """Hashes of a source's absolute path and of the two forms that stay the same when the project moves."""
-    path = local_source(source)
-    forms = (
-        [str(path.resolve()), portable_source(source, Path.cwd()), os.path.normpath(source)] if path else []
-    )
-    return [fingerprint(form) for form in forms or [source]]
+
+    def forms(entry: str) -> list[str]:
+        if path := local_source(entry):
+            return [str(path.resolve()), portable_source(entry, Path.cwd()), os.path.normpath(entry)]
+        return [entry] * (1 if isinstance(source, str) else 3)
+
+    spelt = forms(source) if isinstance(source, str) else zip(*map(forms, source), strict=True)
+    return [fingerprint(form) for form in spelt]
 
 
-def _was_converted_from(source: str, artifact: Artifact) -> bool:
+def _was_converted_from(source: str | Sequence[str], artifact: Artifact) -> bool:
     try:
         known = (artifact.folder / _SOURCE_NOTE).read_text(encoding="utf-8").split()
         if len(known) == 1:  # release 0.1.0 noted the absolute path alone

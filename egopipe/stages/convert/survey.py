@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.base.threads import in_parallel
+from egopipe.data.checks.examine import marks_of
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Episode, Footage, Snapshot, Source, Table
 from egopipe.data.sources.opening import checked_table
@@ -53,6 +55,7 @@ class Surveyed:
     footage: Mapping[str, Footage]
     warnings: tuple[str, ...]
     snapshot: Snapshot
+    marks: Mapping[str, Any]
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -125,6 +128,7 @@ def _summarize(
         footage,
         (*table.warnings, *camera_warnings),
         snapshot,
+        marks_of(table),
     )
 
 

@@ -14,6 +14,7 @@ from egopipe.base.errors import InputError
 from egopipe.config.runs import RunConfig
 from egopipe.data.store import StoredEpisode
 from egopipe.policy import Policy
+from egopipe.policy.observations import AS_STORED
 from egopipe.training.datasets import TrainingSet
 
 StartFrames: TypeAlias = Mapping[str, np.ndarray]  # by episode id, the frames at which a chunk starts
@@ -90,18 +91,24 @@ def _sample_batch(policy: Policy, dataset: TrainingSet, batch: Mapping[str, Any]
         images = {
             name: frames[row] for name, frames in batch["images"].items() if batch["present"][name][row]
         }
-        observations.append(_observation(states[row], images) | {"prompt": batch["task"][row]})
+        observations.append(
+            _observation(states[row], images) | {"prompt": batch["task"][row], AS_STORED: True}
+        )
         # The start frame decides its noise, so that models which are compared get the same.
         episode_key = zlib.crc32(dataset.store.episodes[position].id.encode(errors="surrogatepass"))
         noise.append(np.random.default_rng([seed, episode_key, frame]).standard_normal(policy.noise_shape))
-    recorded = batch["action"][:, 1:]
+    previous, recorded = batch["action"][:, :1], batch["action"][:, 1:]
+    if space.settings.wrap:  # on the same turn as the policy's angles
+        previous, recorded = (
+            space.decode_actions(state, space.encode_actions(state, each)) for each in (previous, recorded)
+        )
     if space.convention.has_poses:  # stretched to the horizon, as the model's chunk is
         recorded = space.decode_actions(state, space.encode_actions(state, recorded))
     return Chunks(
         episode=batch["episode"],
         frame=batch["frame"],
         state=state,
-        previous_action=batch["action"][:, 0],
+        previous_action=previous[:, 0],
         predicted=policy.infer_batch(observations, noise),
         recorded=recorded,
         valid=~space.encode_padding(batch["action_is_pad"][:, 1:]),

@@ -14,7 +14,7 @@ from egopipe.training.datasets import TrainingSet
 
 _SAME = 0.02  # rates and aspect ratios that are this close differ by rounding
 _NAMES_SHOWN = 6
-_CHANGE_THE_HASH = ("state", "action", "trim_idle")
+_CHANGE_THE_HASH = ("state", "action", "trim_idle", "resample", "action_steps", "rescale", "recordings")
 
 
 def as_test_set(
@@ -64,7 +64,7 @@ def _seen(trained: TrainedModel, name: str, settings: DatasetConfig, store: Stor
     for each in made["datasets"].values():
         theirs = each["settings"]
         if theirs["source"] == whole_source(settings.source) and any(
-            theirs[key] != own[key] for key in _CHANGE_THE_HASH
+            theirs.get(key) != own[key] for key in _CHANGE_THE_HASH
         ):
             ids |= set(each["trained_on"])
     seen = [each.id for each in store.episodes if each.id in ids or episode_hash(each) in hashes]
@@ -98,7 +98,7 @@ def _misfits(robot: Robot, cameras: Sequence[str], store: Store) -> Iterator[str
             how = "are in another order" if sorted(names) == sorted(own_names) else "have other names"
             yield (
                 f"The joints of the {what} {how}: in the dataset, the model's {_some(pairs)}. Choose and "
-                f"order them with slices in the dataset's `{what}`."
+                f"order them by name or with slices in the dataset's `{what}`."
             )
     sizes = store.frame_sizes()
     for camera in cameras:

@@ -44,7 +44,9 @@ def run_evaluation(dag: Dag, run: str, build: Build) -> None:
             continue
         policy = trained_policy(dag, run, name)
         # The model's own statistics, as a file that the run names may have changed since it was trained.
-        dataset = replace(dataset, robot=replace(dataset.robot, stats=policy.robot.stats))
+        dataset = replace(
+            dataset, robot=replace(dataset.robot, stats=policy.robot.stats, actions=policy.robot.actions)
+        )
         scores[name] = score(policy, dataset, settings)
         motions[name] = motion(policy, dataset, settings, scores[name]["episodes"][0])
         del policy  # two copies of a large model may not fit the device

@@ -8,7 +8,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
 from egopipe.base.hashes import FileDigests
 from egopipe.config.runs import EvaluateSettings, RunConfig
-from egopipe.data.split import held_out_ids
+from egopipe.data.split import held_out_of
 from egopipe.layout import MODEL
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.steps import Build, Step, ensure
@@ -83,7 +83,7 @@ def of_checkpoint(
 
 
 def has_held_out_episodes(dag: "Dag", run: RunConfig) -> bool:
-    return any(held_out_ids(_ids(dag, name), dag.config.dataset(name).holdout) for name in run.shares)
+    return any(held_out_of(_ids(dag, name), dag.config.dataset(name)) for name in run.shares)
 
 
 def require_held_out_episodes(dag: "Dag", run: RunConfig) -> None:
@@ -93,6 +93,8 @@ def require_held_out_episodes(dag: "Dag", run: RunConfig) -> None:
         causes = (
             f"{name} has a single episode: record another"
             if len(_ids(dag, name)) == 1
+            else f"datasets.{name}.episodes.holdout names no episode that is used: name one"
+            if dag.config.dataset(name).episodes.holdout is not None
             else f"datasets.{name}.holdout is 0: set it to a share such as 0.1"
             for name in run.shares
         )

@@ -21,6 +21,7 @@ from egopipe.stages.train.step import train
 
 if TYPE_CHECKING:
     from egopipe.policy.model_file import ModelFile
+    from egopipe.policy.robot import Robot
     from egopipe.stages.export.upload import Repository
 
 OWN_FORMAT = "egopipe"
@@ -118,7 +119,8 @@ def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any
     _require_format(file, settings, request.target)
     export = settings.exporter(request.target, trained.model(), trained.robot)
     nonstandard = export.nonstandard()
-    _refuse(file, request, export.unsupported(), nonstandard)
+    _refuse(file, request, [*export.unsupported(), *_only_egopipe_knows(trained.robot)], nonstandard)
+    _warn_of_edits(trained.robot)
     console.notice(trained.describe())
     facts = {
         "dataset": trained.robot.name,
@@ -127,6 +129,28 @@ def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any
         "nonstandard": nonstandard,
     }
     return trained.content, facts, export.write
+
+
+def _only_egopipe_knows(robot: "Robot") -> list[str]:
+    """List the action settings for which the other libraries have no step."""
+    actions = robot.actions
+    used = {
+        "Its delta subtracts other dimensions of the state than the action's own": actions.delta_from,
+        "actions.wrap is set": actions.wrap,
+        "actions.gripper_range is set": actions.gripper_range,
+        "It has Mobile ALOHA's base under `convention: aloha`": actions.convention == "aloha"
+        and max(robot.state_dim, robot.action_dim) > 14,
+    }
+    return [f"{what}, and only egopipe has a step for that." for what, is_used in used.items() if is_used]
+
+
+def _warn_of_edits(robot: "Robot") -> None:
+    labels = {"names": "renaming cameras", "views": "turning cameras", "state_kept": "choosing the state"}
+    if edits := [label for key, label in labels.items() if key in (robot.intake or {})]:
+        console.warn(
+            f"The export leaves {' and '.join(edits)} to its client. Send it observations as the dataset "
+            f"{robot.name} stores them."
+        )
 
 
 def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) -> None:

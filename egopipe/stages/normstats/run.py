@@ -17,10 +17,14 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
 from egopipe.config.datasets import DatasetConfig
+from egopipe.data.checks.examine import Examination, announce
+from egopipe.data.checks.finding import Finding
+from egopipe.data.pairing import space_for
 from egopipe.data.sources.episode import Episode, Source, Table
 from egopipe.data.sources.opening import checked_table, open_source
-from egopipe.data.split import held_out_ids
-from egopipe.layout import NORM_STATS, Layout, local_source
+from egopipe.data.sources.recordings import matches_of
+from egopipe.data.split import held_out_of
+from egopipe.layout import NORM_STATS, Layout, for_each_source, listed_sources, local_source
 from egopipe.plan.steps import Build, ensure, nothing
 from egopipe.stages.convert.step import ensure_store
 from egopipe.stages.normstats.report import print_statistics, warn_of_flags
@@ -31,20 +35,25 @@ if TYPE_CHECKING:
 
 
 def normstats_of_dataset(dag: "Dag", dataset: str, compare: Path | None = None) -> None:
+    from egopipe.stages.convert.run import announce_findings  # which a bare source does not need to import
+
     other = read_for_comparison(compare) if compare else None
-    ensure_store(dag, dataset)
+    store = ensure_store(dag, dataset)
     step = dag.step("normstats", dataset)
     step.prepare = nothing  # this is the process that may load JAX
     ensure(step)
-    print_statistics(read_norm_stats(step.output(NORM_STATS)), step.artifact.paths[0], other, compare)
+    stats = read_norm_stats(step.output(NORM_STATS))
+    print_statistics(stats, step.artifact.paths[0], other, compare)
+    announce_findings(dag, dataset, "normstats")
+    space_for(dag.config.dataset(dataset), store, stats, step.artifact.paths[0])
 
 
 def build_statistics(dag: "Dag", dataset: str, build: Build) -> None:
-    from egopipe.stages.convert.run import converted_store  # which a bare source does not need to import
+    from egopipe.stages.convert.run import converted_store
 
     settings, store = dag.config.dataset(dataset), converted_store(dag, dataset)
-    held_out = held_out_ids([episode.id for episode in store.episodes], settings.holdout)
-    with Samples(ActionSpace(settings.actions, store.state_dim or 0, store.action_dim or 0)) as samples:
+    held_out = held_out_of([episode.id for episode in store.episodes], settings)
+    with Samples(space_for(settings, store)) as samples:
         for episode in store.episodes:
             if episode.id not in held_out:
                 samples.add(
@@ -53,7 +62,7 @@ def build_statistics(dag: "Dag", dataset: str, build: Build) -> None:
         manifest = store.manifest
         origin = {
             "generated": manifest.generated,
-            "holdout": settings.holdout,
+            "holdout": settings.holdout if settings.episodes.holdout is None else sorted(held_out),
             "episodes_held_out": len(held_out),
         }
         names = samples.space.names(manifest.state_names, manifest.action_names)
@@ -71,13 +80,18 @@ def normstats_of_source(
     threads: int | None = None,
     compare: Path | None = None,
 ) -> None:
-    _check_destination(out, local_source(dataset.source) or layout.sources)
+    for entry in listed_sources(dataset.source):
+        for path in matches_of(entry) if local_source(entry) else [layout.sources]:
+            _check_destination(out, path)
     other = read_for_comparison(compare) if compare else None
     source = open_source(dataset.source, dataset, layout, tables_only=True)
     skipped: list[str] = []
     tables = _readable_tables(source, dataset, skipped)
     first_episode, first = next(tables)
-    with Samples(ActionSpace(dataset.actions, *_widths(first))) as samples:
+    examination = Examination(dataset)
+    with Samples(
+        ActionSpace(dataset.actions, *_widths(first), first.state_names, first.action_names)
+    ) as samples:
         for episode, table in chain([(first_episode, first)], tables):
             if _widths(table) != _widths(first):
                 raise InputError(
@@ -86,8 +100,9 @@ def normstats_of_source(
                     "Leave one kind out with episodes.exclude."
                 )
             samples.add(episode.id, _rows(table.state, table.length), _rows(table.action, table.length))
+            examination.add(episode.id, table)
         origin = {
-            "source": dataset.source,
+            "source": for_each_source(dataset.source, str),
             "format": source.format,
             "revision": source.revision,
             "generated": source.generated,
@@ -100,6 +115,9 @@ def normstats_of_source(
         stats = _statistics(samples, dataset, names, origin, threads)
     write_json(out, stats.to_dict())
     print_statistics(stats, out, other, compare)
+    is_filmed = any(entry.endswith("(camera)") for entry in source.left_out)
+    findings = examination.of_the_recordings((), is_filmed, is_split=False) + examination.of_the_actions()
+    announce([*map(Finding, source.warnings), *findings])
 
 
 def _statistics(
@@ -111,8 +129,8 @@ def _statistics(
 ) -> NormStats:
     if not len(samples):
         raise InputError(
-            f"Each of the {samples.frames} frames from {dataset.source} has lost tracking of the head or of "
-            "a hand, in itself or in its window. Shorten actions.window, or use other recordings."
+            f"Each of the {samples.frames} frames from {_named(dataset)} has lost tracking of the head or "
+            "of a hand, in itself or in its window. Shorten actions.window, or use other recordings."
         )
     if dataset.stats.max_frames:
         samples.draw(dataset.stats.max_frames, dataset.stats.seed)
@@ -130,7 +148,8 @@ def _statistics(
         "frames": samples.frames,
         "frames_with_lost_tracking": samples.frames_left_out,
         "samples": len(samples),
-        **dataset.model_dump(mode="json", include={"actions", "stats"}),
+        "actions": samples.space.settings.model_dump(mode="json"),
+        "stats": dataset.stats.model_dump(mode="json"),
         "device": devices[0].device_kind,
         "packages": provenance(["jax", "jaxlib", "numpy"])["packages"],
     }
@@ -154,7 +173,7 @@ def _readable_tables(
                 skipped.append(episode.id)
             advance()
     if len(skipped) == len(source.episodes):
-        raise InputError(f"No episode of {dataset.source} has a readable table. See the warnings above.")
+        raise InputError(f"No episode of {_named(dataset)} has a readable table. See the warnings above.")
 
 
 def _check_destination(out: Path, source: Path) -> None:
@@ -165,6 +184,10 @@ def _check_destination(out: Path, source: Path) -> None:
         raise InputError(
             f"--out {out} is a file of the source, which is never written over. Name another file."
         )
+
+
+def _named(dataset: DatasetConfig) -> str:
+    return ", ".join(listed_sources(dataset.source))
 
 
 def _widths(table: Table) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from egopipe.base.machine import provenance
 from egopipe.config.runs import RunConfig
 from egopipe.data.store import StoredEpisode
 from egopipe.data.store.manifest import column_file
-from egopipe.layout import local_source
+from egopipe.layout import for_each_source, local_source
 from egopipe.plan.artifacts import Recipe
 from egopipe.policy.model_file import read_provenance
 from egopipe.stages.convert.step import source_hash
@@ -67,9 +67,9 @@ def knows_its_episodes(recorded: Any) -> bool:
     return "datasets" in recorded and not recorded["inherits_unknown_episodes"]
 
 
-def whole_source(source: str) -> str:
+def whole_source(source: str | Sequence[str]) -> str | list[str]:
     """A source as it can be named from any folder."""
-    return str(path.resolve()) if (path := local_source(source)) else source
+    return for_each_source(source, lambda each: str(path.resolve()) if (path := local_source(each)) else each)
 
 
 def project_commit() -> dict[str, Any]:
@@ -88,8 +88,11 @@ def project_commit() -> dict[str, Any]:
 def _dataset(dag: "Dag", dataset: TrainingSet) -> dict[str, Any]:
     name, about = dataset.robot.name, dataset.store.manifest.about
     settings = dag.config.dataset(name)
+    paths = {"source": whole_source(settings.source)}
+    if isinstance(settings.tasks, str):
+        paths["tasks"] = whole_source(settings.tasks)
     return {
-        "settings": settings.model_dump(mode="json") | {"source": whole_source(settings.source)},
+        "settings": settings.model_dump(mode="json") | paths,
         "format": about.get("format"),
         "revision": about.get("revision"),
         "source_hash": source_hash(dag.step("convert", name)),

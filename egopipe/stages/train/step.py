@@ -56,8 +56,12 @@ def training(dag: "Dag", run: str) -> Step:
     needs += [producer for file in named if file and (producer := dag.producer(file))]
 
     def build(build: Build) -> dict[str, str]:
+        from egopipe.stages.train.mixture import mixture_warnings
         from egopipe.stages.train.run import run_training
 
+        mix = {name: (dag.config.dataset(name), ensure_store(dag, name)) for name in settings.shares}
+        for warning in mixture_warnings(mix):
+            console.warn(warning)
         return run_training(dag, run, build)
 
     def refuse() -> None:

@@ -150,7 +150,7 @@ def test_an_unsupported_version(source, version):
 def test_what_is_nearly_a_dataset_is_not_read_as_plain_video(source, tmp_path):
     (tmp_path / "several").mkdir()
     inner = source.rename(tmp_path / "several/one")
-    assert f"Give one of them, such as {inner}" in refusal_of(inner.parent)
+    assert [episode.id for episode in convert(inner.parent).episodes] == ["one/0", "one/1", "one/2"]
     shutil.rmtree(inner / "meta")
     assert "meta/info.json is missing" in refusal_of(inner)
 

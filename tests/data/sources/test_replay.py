@@ -1,5 +1,4 @@
 import pickle
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -167,7 +166,6 @@ BUFFER_FAULTS = {
     "has episode 1 end at row 3, before its start at 5": lambda b: set_ends(b, [5, 3]),
     "has no list of whole numbers at meta/episode_ends": lambda b: set_ends(b, [4.5, 8.0]),
     "lists no frames": lambda b: (b / "meta/episode_ends/0").unlink(),
-    "holds 2 replay buffers": lambda b: shutil.copytree(b, b.with_name("other.zarr")),
     "The metadata of 'data/state'": lambda b: edit_json(b / "data/state/.zarray", chunks=None),
 }
 

@@ -53,7 +53,7 @@ def test_other_names_and_an_upside_down_mark(file):
             for part in ("eef_pos", "eef_quat", "gripper_qpos"):
                 demo.move(f"obs/robot0_{part}", f"obs/{part}")
     source = read(file)
-    assert source.state_columns == ("obs/eef_pos", "obs/eef_quat", "obs/gripper_qpos", "obs/object")
+    assert source.state_columns == ("obs/eef_pos", "obs/eef_quat", "obs/gripper_qpos")
     assert source.episodes[0].table().tasks == ("open it",)
     assert "upside down" in source.warnings[0] and "20 fps is assumed" in source.notes[0]
 

@@ -41,7 +41,7 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
     keys = {key for _, arrays in episodes.values() for key in arrays}
     if not any(key.endswith("_ee_pose") or key.startswith("images.") for key in keys):
         return
-    is_chosen = episode_filter(settings)
+    is_chosen = episode_filter(settings, episodes)
     for episode, (folder, arrays) in episodes.items():
         yield f"{folder}zarr.json"
         for key, names in arrays.items():

@@ -45,7 +45,7 @@ class _Group:
 
 def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:
     """Gets the chosen episodes' metadata first, since it tells which arrays are cameras."""
-    is_chosen = episode_filter(settings)
+    is_chosen = episode_filter(settings, find(tree))
     chosen = {name for episode, (_, names) in find(tree).items() if is_chosen(episode) for name in names}
     get(zarr_metadata(chosen))
     get(chosen.intersection(files(tree, settings)))

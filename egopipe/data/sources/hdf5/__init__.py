@@ -17,7 +17,7 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterable[str]:
 def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:
     # robomimic's ids go on after the file's: `lift/demo_0`.
     holders = {episode.rpartition("/")[0] for episode in settings.episodes.include or ()}
-    is_chosen = episode_filter(settings)
+    is_chosen = episode_filter(settings, tree.by_id(SUFFIXES))
     get(name for episode, name in tree.by_id(SUFFIXES).items() if is_chosen(episode) or episode in holders)
 
 

@@ -38,11 +38,12 @@ def recognize(tree: FileTree) -> bool:
 def read(tree: FileTree, settings: ReadSettings) -> Source:
     files = hdf5.find(tree)
     contents: dict[str, Arrays] = {}
-    faults = {}
+    faults, marks = {}, {}
     for name, file in files.items():
         try:
             with hdf5.opened(file) as root:
                 contents[name] = hdf5.arrays_in(root, file, skip=("compress_len",))
+                marks[name] = hdf5.marked_success(root)
         except InputError as error:
             faults[name] = str(error)
 
@@ -54,11 +55,13 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     episodes: list[Episode] = [
         UnreadableEpisode(name, file, faults[name])
         if name in faults
-        else ArrayEpisode(name, file, contents[name], choice, fps, known_names=_NAMES, is_bgr=is_bgr)
+        else ArrayEpisode(
+            name, file, contents[name], choice, fps, known_names=_NAMES, is_bgr=is_bgr, succeeded=marks[name]
+        )
         for name, file in files.items()
     ]
     notes = _color_notes(settings, [inventory.arrays[key] for key in choice.cameras.values()])
-    if settings.fps is None:
+    if settings.fps is None and settings.true_fps is None:
         notes.append(f"ALOHA files record no frame rate, so {fps:g} is assumed. Set `fps` if it is not that.")
     if settings.action is None and "base_action" in choice.action:
         notes.append("The base's velocity follows the arms in the action. `action: [action]` leaves it out.")

@@ -62,6 +62,13 @@ def _has_external_links(path: Path, *signature: int) -> bool:
         return bool(file.visititems_links(lambda _, to: isinstance(to, h5py.ExternalLink) or None))
 
 
+def marked_success(group: h5py.Group) -> bool | None:
+    """Returns the `success` attribute of an episode's group, if it has one that is true or false."""
+    mark = np.asarray(group.attrs.get("success")).ravel().tolist()
+    text = (mark[0].decode(errors="replace") if isinstance(mark[0], bytes) else str(mark[0])) if mark else ""
+    return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(text.lower())
+
+
 def arrays_in(group: h5py.Group, file: Path, skip: tuple[str, ...] = ()) -> dict[str, "Hdf5Array"]:
     """Returns every dataset with rows, by its path from `group`."""
     arrays = {}

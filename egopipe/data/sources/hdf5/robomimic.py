@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import h5py
+import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
 from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources import vocabulary
 from egopipe.data.sources.array_episode import (
     ArrayEpisode,
     Arrays,
@@ -19,6 +21,7 @@ from egopipe.data.sources.array_episode import (
     UnreadableEpisode,
     is_color_camera,
 )
+from egopipe.data.sources.arrays import read_numbers
 from egopipe.data.sources.choosing import choose_fps, positive_number, refuse_color_order
 from egopipe.data.sources.episode import Episode, Source
 from egopipe.data.sources.hdf5 import datasets as hdf5
@@ -36,6 +39,7 @@ class _Demo:
     fps: float | None
     task: str | None
     upside_down: bool
+    succeeded: bool | None
 
 
 def recognize(tree: FileTree) -> bool:
@@ -61,24 +65,30 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     cameras = [
         key for key, info in inventory.arrays.items() if key.startswith("obs/") and is_color_camera(info)
     ]
-    choice = inventory.choose(settings, _state_keys(inventory, bool(cameras)), ["actions"], cameras)
+    colour = [key for key in cameras if not vocabulary.LABEL_IMAGE.search(key)]
+    state = _state_keys(inventory, bool(colour), demos) if settings.state is None else []
+    choice = inventory.choose(settings, state, ["actions"], colour if settings.cameras is None else cameras)
 
     def episode(demo: _Demo) -> Episode:
         fps = choose_fps(settings, demo.fps, _USUAL_FPS, demo.file)
+        tasks = (demo.task,) if demo.task else ()
         return ArrayEpisode(
-            demo.id, demo.file, demo.arrays, choice, fps, tasks=(demo.task,) if demo.task else ()
+            demo.id, demo.file, demo.arrays, choice, fps, tasks=tasks, succeeded=demo.succeeded
         )
 
     source = choice.source("robomimic HDF5", [episode(d) if isinstance(d, _Demo) else d for d in found], [])
-    if settings.fps is None and any(demo.fps is None for demo in demos):
+    if settings.fps is None and settings.true_fps is None and any(demo.fps is None for demo in demos):
         source.notes.append(
             f"No control_freq is recorded, so {_USUAL_FPS:g} fps is assumed. `fps` changes it."
         )
     if demos and not any(key.startswith("obs/") for key in inventory.arrays):
         source.warnings.append(f"{path} has no observations. robomimic's dataset_states_to_obs.py adds them.")
-    if choice.cameras and any(demo.upside_down for demo in demos):
+    views = map(settings.camera_view, choice.cameras)
+    unturned = [name for name, degrees, flip in views if not degrees and not flip]
+    if unturned and any(demo.upside_down for demo in demos):
         source.warnings.append(
-            f"{path} marks its pictures as OpenGL's, upside down. They are kept as they are."
+            f"{path} marks its pictures as OpenGL's, upside down. `flip_cameras: "
+            f"{{{', '.join(f'{name}: vertical' for name in unturned)}}}` sets them upright."
         )
     return source
 
@@ -96,7 +106,9 @@ def _read_file(file: Path, prefix: str) -> list[_Demo | UnreadableEpisode]:
             raise InputError(
                 f"{file} has no groups data/demo_N, so it is not robomimic's. Move it elsewhere."
             )
-        fps = positive_number(_json_attribute(data, "env_args", "env_kwargs", "control_freq"))
+        fps = positive_number(_json_attribute(data, "env_args", "env_kwargs", "control_freq")) or _isaac_fps(
+            data
+        )
         file_task = _json_attribute(data, "problem_info", "language_instruction")
         upside_down = str(data.attrs.get("macros_image_convention")) == "opengl"
         demos: list[_Demo | UnreadableEpisode] = []
@@ -110,8 +122,17 @@ def _read_file(file: Path, prefix: str) -> list[_Demo | UnreadableEpisode]:
                 demos.append(UnreadableEpisode(prefix + name, file, str(error)))
                 continue
             task = _json_attribute(group, "ep_meta", "lang") or file_task
-            demos.append(_Demo(prefix + name, file, arrays, fps, str(task) if task else None, upside_down))
+            text, succeeded = str(task) if task else None, hdf5.marked_success(group)
+            demos.append(_Demo(prefix + name, file, arrays, fps, text, upside_down, succeeded))
         return demos
+
+
+def _isaac_fps(data: h5py.Group) -> float | None:
+    """Isaac Lab records the length of a physics step, and how many of them make one row."""
+    step, count = (
+        positive_number(_json_attribute(data, "env_args", "sim_args", key)) for key in ("dt", "decimation")
+    )
+    return positive_number(float(f"{1 / step / count:.5g}")) if step and count else None
 
 
 def _json_attribute(group: h5py.Group, name: str, *keys: str) -> Any:
@@ -125,10 +146,33 @@ def _json_attribute(group: h5py.Group, name: str, *keys: str) -> Any:
     return value
 
 
-def _state_keys(inventory: Inventory, has_cameras: bool) -> list[str]:
-    """Returns what robomimic's own policies observe, or every vector in files with other names."""
+def _state_keys(inventory: Inventory, has_cameras: bool, demos: list[_Demo]) -> list[str]:
+    """Returns what robomimic's own policies observe. Of other names, it takes what a real robot knows."""
     keys = inventory.usual(f"obs/robot{robot}_{part}" for robot in range(4) for part in _ROBOT_STATE)
     if keys:
         return keys if has_cameras else [*keys, "obs/object"]
     vectors = [key for key, info in inventory.arrays.items() if info.is_numeric and len(info.shape) <= 2]
-    return sorted(key for key in vectors if key.startswith("obs/"))
+    keys = sorted(
+        key for key in vectors if key.startswith("obs/") and not vocabulary.PREVIOUS_ACTION.search(key)
+    )
+    if has_cameras:
+        keys = [key for key in keys if not vocabulary.OBJECT.search(key)] or keys
+        keys = [key for key in keys if vocabulary.ROBOT.search(key)] or keys
+    return _without_repeats(keys, demos[0].arrays) if demos else keys
+
+
+def _without_repeats(keys: list[str], arrays: Arrays) -> list[str]:
+    """Drops an array whose columns are all in others, as LIBERO's ee_states is ee_pos and ee_ori."""
+    columns: dict[str, set[bytes]] = {}
+    for key in keys:
+        with suppress(InputError, KeyError):  # the episode reports it
+            values = read_numbers(arrays[key], range(arrays[key].info.shape[0]))
+            if (values != values[:1]).any():
+                columns[key] = {
+                    each.tobytes() for each in values.reshape(len(values), -1).T.astype(np.float64)
+                }
+    for key in sorted(columns, key=lambda key: (len(columns[key]), key), reverse=True):
+        if columns[key] <= set().union(*(own for other, own in columns.items() if other != key)):
+            del columns[key]
+            keys = [each for each in keys if each != key]
+    return keys

@@ -76,8 +76,11 @@ def _entries(value: object) -> dict[str, dict[str, Any]]:
     return {key: each for key, each in items if isinstance(each, dict)}
 
 
-def _lacks_frame_numbers(tree: FileTree, settings: ReadSettings) -> bool:
-    return "frame_index" not in _entries(tree.peek(INFO).get("features"))
+def _may_have_been_misread(tree: FileTree, settings: ReadSettings) -> bool:
+    """Rows without numbers were taken as they came, and skipping hid a list that names the wrong file."""
+    info = tree.peek(INFO)
+    skips_in_v3 = settings.on_bad_episode == "skip" and str(info.get("codebase_version")).endswith("3.0")
+    return skips_in_v3 or "frame_index" not in _entries(info.get("features"))
 
 
 LEROBOT = Format(
@@ -85,5 +88,5 @@ LEROBOT = Format(
     files,
     read=f"{__name__}.dataset:read",
     download=f"{__name__}.dataset:download",
-    corrected=_lacks_frame_numbers,
+    corrected=_may_have_been_misread,
 )

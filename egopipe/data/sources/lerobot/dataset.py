@@ -16,7 +16,7 @@ from egopipe.data.sources.episode import Source
 from egopipe.data.sources.lerobot import INFO, files, flags_depth, named_like_depth
 from egopipe.data.sources.lerobot.columns import choose_vector, read_modality
 from egopipe.data.sources.lerobot.embedded import PictureColumns
-from egopipe.data.sources.lerobot.episode import TASK_TEXT_COLUMNS, LeRobotEpisode, Shared
+from egopipe.data.sources.lerobot.episode import SUCCESS_COLUMNS, TASK_TEXT_COLUMNS, LeRobotEpisode, Shared
 from egopipe.data.sources.lerobot.metadata import (
     Feature,
     Listing,
@@ -28,8 +28,8 @@ from egopipe.data.sources.lerobot.metadata import (
     unsupported_version,
 )
 from egopipe.data.sources.lerobot.paths import Paths
+from egopipe.data.sources.lerobot.relocation import CameraVideos, Claim
 from egopipe.data.sources.lerobot.tables import BOOKKEEPING, DataFiles
-from egopipe.data.sources.lerobot.videos import ListedVideo
 from egopipe.data.sources.listing import FileTree, episode_filter
 
 _STRAYS_NAMED = 3
@@ -82,13 +82,15 @@ class Dataset:
             for key, feature in self._info.features.items()
             if feature.dtype in ("video", "image") and key not in self._embedded
         }
+        listed = {*self._data_paths, *(path for paths in self._video_paths.values() for path in paths)}
+        self._strays = self._paths.strays(listed)
 
     def source(self) -> Source:
         self._compare_totals()
-        self._report_strays()
         shared = self._shared()
+        self._report_strays(shared)
         episodes = [
-            LeRobotEpisode(shared, listing, self._data_paths[number], self._videos_of(number, shared))
+            LeRobotEpisode(shared, listing, self._data_paths[number])
             for number, listing in enumerate(self._listings)
         ]
         variant = " (GR00T)" if (self._root / "meta/modality.json").exists() else ""
@@ -107,13 +109,15 @@ class Dataset:
         state = choose_vector("state", settings.state, numeric, self._modality, info.features, self._root)
         action = choose_vector("action", settings.action, numeric, self._modality, info.features, self._root)
         task_columns = (*self._modality.task_columns(), "task_index", *TASK_TEXT_COLUMNS)
-        wanted = {*BOOKKEEPING, *task_columns, *(part.column for part in state.parts + action.parts)}
+        wanted = {*BOOKKEEPING, *SUCCESS_COLUMNS, *task_columns}
+        wanted.update(part.column for part in state.parts + action.parts)
         if info.fps is None and settings.fps is None:
             raise InputError(f"{self._root / 'meta/info.json'} gives no fps. Add it there, or set `fps`.")
 
         by_file: dict[Path, list[Listing]] = defaultdict(list)
         for path, listing in zip(self._data_paths, self._listings, strict=True):
             by_file[path].append(listing)
+        by_file.update({path: [] for path in self._strays if path.suffix == ".parquet"})
         cameras = self._choose_cameras()
         return Shared(
             root=self._root,
@@ -181,27 +185,26 @@ class Dataset:
     def _is_colour_camera(self, key: str) -> bool:
         return (key in self._embedded or key in self._video_paths) and not self._is_depth(key)
 
-    def _listed_videos(self, keys: list[str]) -> dict[tuple[str, Path], ListedVideo]:
-        places: dict[tuple[str, Path], list[VideoPlace]] = defaultdict(list)
-        for key in keys:
-            for path, listing in zip(self._video_paths[key], self._listings, strict=True):
-                if key in listing.videos or not self._info.shares_files:
-                    places[key, path].append(listing.videos.get(key, VideoPlace()))
-        cameras_in = Counter(path for _, path in places)
+    def _listed_videos(self, keys: list[str]) -> dict[str, CameraVideos]:
+        claims = {
+            key: [
+                Claim(listing.episode_index, path, listing.videos.get(key, VideoPlace()), listing.length)
+                for path, listing in zip(self._video_paths[key], self._listings, strict=True)
+                if key in listing.videos or not self._info.shares_files
+            ]
+            for key in keys
+        }
+        cameras_in = Counter(path for own in claims.values() for path in {claim.path for claim in own})
         if shared := [path for path, cameras in cameras_in.items() if cameras > 1]:
             raise InputError(
-                f"Several cameras would be read from {shared[0]}. "
+                f"Several cameras would be read from {min(shared)}. "
                 f"Put {{video_key}} into video_path in {self._root / 'meta/info.json'}."
             )
-        return {(key, path): ListedVideo(path, listed) for (key, path), listed in places.items()}
-
-    def _videos_of(self, number: int, shared: Shared) -> dict[str, Path | None]:
-        """Returns an episode's video of each camera, or None where `meta/episodes` names none."""
-        placed = self._listings[number].videos if self._info.shares_files else self._video_paths
         return {
-            key: paths[number] if key in placed else None
-            for key, paths in self._video_paths.items()
-            if key in shared.cameras.values()
+            key: CameraVideos(
+                own, [path for path in self._strays if key in path.parts], self._info.shares_files
+            )
+            for key, own in claims.items()
         }
 
     def _left_out(self, shared: Shared) -> list[str]:
@@ -230,9 +233,15 @@ class Dataset:
             if (declared := getattr(self._info, name)) not in (None, listed):
                 self._warnings.append(f"meta/info.json gives {name} as {declared}, but {listed} are listed.")
 
-    def _report_strays(self) -> None:
-        listed = {*self._data_paths, *(path for paths in self._video_paths.values() for path in paths)}
-        if strays := self._paths.strays(listed):
+    def _report_strays(self, shared: Shared) -> None:
+        used = set()
+        for path, listing in zip(self._data_paths, self._listings, strict=True) if self._strays else ():
+            with suppress(InputError):  # the episode reports it
+                used.add(shared.files.home_of(path, listing.episode_index))
+            for videos in shared.videos.values() if self._info.shares_files else ():
+                with suppress(InputError):
+                    used.update(found[0].file.path for found in [videos.of(listing.episode_index)] if found)
+        if strays := [path for path in self._strays if path not in used]:
             names = ", ".join(str(path.relative_to(self._root)) for path in strays[:_STRAYS_NAMED])
             more = f" and {len(strays) - _STRAYS_NAMED} more" if len(strays) > _STRAYS_NAMED else ""
             self._warnings.append(f"Stray files that no episode lists are not used: {names}{more}.")

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -11,11 +12,13 @@ from egopipe.data.sources import timeline
 from egopipe.data.sources.episode import Camera, Table
 from egopipe.data.sources.lerobot.columns import Vector
 from egopipe.data.sources.lerobot.embedded import EmbeddedCamera, PictureColumns
-from egopipe.data.sources.lerobot.metadata import RESTORE, Listing, VideoPlace
+from egopipe.data.sources.lerobot.metadata import RESTORE, Listing
+from egopipe.data.sources.lerobot.relocation import CameraVideos
 from egopipe.data.sources.lerobot.tables import DataFiles, Rows
-from egopipe.data.sources.lerobot.videos import ListedVideo, VideoCamera
+from egopipe.data.sources.lerobot.videos import VideoCamera
 
 TASK_TEXT_COLUMNS = ("task", "language_instruction", "prompt")
+SUCCESS_COLUMNS = ("is_episode_successful", "episode_success", "success", "is_success", "next.success")
 _SECONDS_PER_UNIT = np.array([1, 1e-3, 1e-6, 1e-9])
 
 
@@ -32,7 +35,7 @@ class Shared:
     task_columns: tuple[str, ...]  # in order of preference
     cameras: Mapping[str, str]  # short name to key
     pictures: PictureColumns
-    videos: Mapping[tuple[str, Path], ListedVideo]  # by key and path
+    videos: Mapping[str, CameraVideos]  # by key; the other cameras are inside the table
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,6 @@ class LeRobotEpisode:
     shared: Shared
     listing: Listing
     file: Path
-    video_paths: Mapping[str, Path | None]  # by key; the other cameras are inside the table
 
     @property
     def id(self) -> str:
@@ -53,7 +55,10 @@ class LeRobotEpisode:
         times = self._times(rows)
         rate = computed_rate(times)
         if rate and abs(rate / fps - 1) > 0.01:
-            warnings.append(f"The timestamps are {rate:g} a second, which is used in place of fps {fps:g}.")
+            warnings.append(
+                f"The timestamps are {rate:g} a second, which is used in place of fps {fps:g}. "
+                + timeline.CORRECT_THE_RATE
+            )
             fps = rate
         warnings += _order_warnings(rows)
         if not rate:
@@ -71,7 +76,22 @@ class LeRobotEpisode:
             state_names,
             action_names,
             warnings=tuple(warnings),
+            outcome=self._outcome(rows),
+            listed_task=self._other_listed_task(tasks),
         )
+
+    def _outcome(self, rows: Rows) -> Literal["succeeded", "failed", "unfinished"] | None:
+        if self.listing.success is not None:
+            return "succeeded" if self.listing.success else "failed"
+        for name in SUCCESS_COLUMNS:
+            if (flags := rows.scalars(name)) is not None:
+                return "succeeded" if flags.any() else "failed" if "episode" in name else "unfinished"
+        return None
+
+    def _other_listed_task(self, own: tuple[str, ...]) -> str | None:
+        listed = [text for text in self.listing.tasks if text.strip()]
+        is_apart = own and {text.strip() for text in own}.isdisjoint(map(str.strip, listed))
+        return listed[0] if listed and is_apart else None
 
     def cameras(self) -> Mapping[str, Camera]:
         rows = self.shared.files.rows(self.file, self.listing)
@@ -80,11 +100,12 @@ class LeRobotEpisode:
 
     def _camera(self, key: str, rows: Rows, times: np.ndarray) -> Camera:
         shared = self.shared
-        if key not in self.video_paths:
+        if key not in shared.videos:
             return EmbeddedCamera(shared.pictures, shared.root, rows.path, key, rows.positions)
-        if (path := self.video_paths[key]) is None:
+        if (found := shared.videos[key].of(self.listing.episode_index)) is None:
             raise InputError(f"{shared.root / 'meta/episodes'} names no video of {key} for it. {RESTORE}")
-        return VideoCamera(shared.videos[key, path], self.listing.videos.get(key, VideoPlace()), times)
+        video, place, warnings = found
+        return VideoCamera(video, place, times, warnings)
 
     def _times(self, rows: Rows) -> np.ndarray:
         return row_times(rows.scalars("timestamp"), rows.scalars("frame_index"), len(rows), self.shared.fps)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
@@ -60,6 +60,13 @@ def _as_texts(value: Any) -> Any:
     return [value] if isinstance(value, str) else value or []
 
 
+def _as_verdict(value: Any) -> bool | None:
+    word = str(value).lower()
+    if word in ("true", "1", "1.0", "success"):
+        return True
+    return False if word in ("false", "0", "0.0", "failure", "failed", "fail") else None
+
+
 class Listing(Loose):
     """One row of the list of episodes."""
 
@@ -71,6 +78,9 @@ class Listing(Loose):
     dataset_from_index: int | None = None
     dataset_to_index: int | None = None
     videos: dict[str, VideoPlace] = Field({}, alias="videos/")
+    success: Annotated[bool | None, BeforeValidator(_as_verdict)] = Field(
+        None, validation_alias=AliasChoices("success", "is_success", "episode_success")
+    )
 
 
 class _Task(Loose):

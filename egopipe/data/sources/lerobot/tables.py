@@ -74,6 +74,8 @@ class _DataFile:
             order = np.argsort(episodes, kind="stable")
             ids, starts = np.unique(episodes[order], return_index=True)
             return dict(zip(ids.tolist(), np.split(order, starts[1:]), strict=False))
+        if not listings:
+            return {}
         if len(listings) == 1 and listings[0].dataset_from_index is None:
             return {listings[0].episode_index: np.arange(self._size)}
         index = _scalars(self.table, "index", self.path)
@@ -102,6 +104,7 @@ class DataFiles:
     def __init__(
         self, listings: Mapping[Path, Sequence[Listing]], wanted: Collection[str], shared: bool
     ) -> None:
+        """A file without listings is one that may hold rows all the same."""
         self._paths, self._shared = list(listings), shared
         self._load = lru_cache(maxsize=4)(lambda path: _DataFile(path, wanted, listings[path], shared))
         self._lock = threading.Lock()
@@ -111,9 +114,9 @@ class DataFiles:
         episode = listing.episode_index
         warnings = []
         with self._lock:
-            file = self._load(path)
-            if self._shared and episode not in file.positions and len(homes := self._homes_of(episode)) == 1:
-                file = self._load(homes[0])
+            home = self.home_of(path, episode)
+            file = self._load(home)
+            if home != path:
                 warnings.append("The rows are in another data file than the list of episodes says.")
         positions = file.positions.get(episode, ())
         if not len(positions):
@@ -124,6 +127,13 @@ class DataFiles:
             warnings.append(f"The table has {len(positions)} rows, not the {listing.length} that are listed.")
         ordered = _in_frame_order(file, np.asarray(positions), listing)
         return Rows(file.path, ordered, _take(file.table, ordered), tuple(warnings))
+
+    def home_of(self, listed: Path, episode: int) -> Path:
+        """Returns the listed file, unless it lacks the episode and exactly one other has it."""
+        if not self._shared or (listed.exists() and episode in self._load(listed).positions):
+            return listed
+        homes = self._homes_of(episode)
+        return homes[0] if len(homes) == 1 else listed
 
     def _homes_of(self, episode: int) -> list[Path]:
         """Returns the files that hold an episode's rows. Merging datasets can leave the listed one wrong."""

@@ -4,7 +4,7 @@ import hashlib
 import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -64,8 +64,13 @@ class VideoCamera:
     video: ListedVideo
     place: VideoPlace
     row_times: np.ndarray
+    warnings: tuple[str, ...] = ()
 
     def probe(self, digests: FileDigests) -> Footage:
+        footage = self._remembered(digests)
+        return replace(footage, warnings=(*self.warnings, *footage.warnings))
+
+    def _remembered(self, digests: FileDigests) -> Footage:
         path = self.video.file.path
         limits.check_file(path)
         rows = hashlib.sha256(self.row_times.tobytes()).hexdigest()[:20]

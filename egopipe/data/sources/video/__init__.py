@@ -35,7 +35,7 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
         return
     tables = find_tables(tree, settings)
     # If none is chosen the format must still be known, so that the choice can be explained.
-    chosen = set(filter(episode_filter(settings), videos)) or set(videos)
+    chosen = set(filter(episode_filter(settings, videos), videos)) or set(videos)
     is_early = True
     for episode, video in videos.items():
         if episode in chosen:

@@ -1,0 +1,119 @@
+"""Joints by name: which dimensions of two vectors are the same joint, and what named settings mean."""
+
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from egopipe.base.errors import InputError
+from egopipe.config import dimensions
+from egopipe.config.actions import ActionSettings, Angle
+
+# These words say whether a value is measured or commanded, and not of which joint.
+_ROLES = "action actions state states observation observations obs cmd command target goal leader follower"
+_IGNORED = frozenset([*_ROLES.split(), "pos", "position", "positions", "qpos"])
+_PLACEHOLDERS = ("motor", "dim", "agent", "proprio")
+
+
+class Vector(NamedTuple):
+    """The dimensions of a state or an action."""
+
+    width: int
+    names: Sequence[str] | None = None
+
+    def label(self, dimension: int) -> str:
+        return self.names[dimension] if self.names and self.keys()[dimension] else str(dimension)
+
+    def keys(self) -> list[tuple[str, ...]]:
+        """Returns what each name says of its joint. That is nothing for a name such as `state.3`."""
+        return [_key(name) for name in self.names] if self.names else [()] * self.width
+
+    def chosen(self, entry: str, what: str, where: str) -> list[int]:
+        return dimensions.chosen(entry, self.names, self.width, what, where)
+
+
+def _key(name: str) -> tuple[str, ...]:
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
+    words = [word for word in re.findall(r"[^\W\d_]+|\d+", spaced) if word not in _IGNORED]
+    return () if all(word.isdigit() or word in _PLACEHOLDERS for word in words) else tuple(words)
+
+
+def counterparts(ours: Vector, theirs: Vector) -> list[int | None]:
+    """Returns, for each of our dimensions, the one of theirs that is the same joint by its name."""
+    our_keys, their_keys = ours.keys(), theirs.keys()
+    found: list[int | None] = []
+    for number, key in enumerate(our_keys):
+        alike = [other for other, their_key in enumerate(their_keys) if key and their_key == key]
+        same = [other for other in alike if ours.names and theirs.names[other] == ours.names[number]]  # type: ignore[index]
+        candidates = [other for other in same or alike if other not in found]
+        found.append(number if number in candidates else next(iter(candidates), None))
+    return found
+
+
+def resolved(settings: ActionSettings, state: Vector, action: Vector) -> ActionSettings:
+    """Returns the settings with numbers in place of names, as `ActionSpace` needs them."""
+    pairs = delta_pairs(settings, state, action)
+    moved = {str(ours): str(theirs) for ours, theirs in pairs.items() if ours != theirs}
+    changes = {
+        "delta": dimensions.spans(pairs) or None,
+        "delta_from": moved or None,
+        "wrap": _angles(settings, pairs, state, action) or None,
+    }
+    return settings.model_copy(update=changes)
+
+
+def delta_pairs(settings: ActionSettings, state: Vector, action: Vector) -> dict[int, int]:
+    """Returns the state's dimension for each relative one of the action."""
+    if isinstance(settings.delta, tuple):
+        named = (action.chosen(entry, "action", f"actions.delta: {entry!r}") for entry in settings.delta)
+        relative = sorted({dimension for each in named for dimension in each})
+    else:
+        relative = settings.delta_dimensions
+    by_name = [] if settings.delta_from == "position" else counterparts(action, state)
+    known = {ours: theirs for ours, theirs in enumerate(by_name) if theirs is not None}
+    given = stated_pairs(settings, state, action)
+    if unused := sorted(given.keys() - set(relative)):
+        raise InputError(
+            f"actions.delta_from names the action's {action.label(unused[0])}, which is not in "
+            "actions.delta. Add it there, or remove it."
+        )
+    return {dimension: (known | given).get(dimension, dimension) for dimension in relative}
+
+
+def stated_pairs(settings: ActionSettings, state: Vector, action: Vector) -> dict[int, int]:
+    pairs: dict[int, int] = {}
+    for key, value in settings.delta_from.items() if isinstance(settings.delta_from, dict) else ():
+        where = f"actions.delta_from: {key!r}"
+        ours, theirs = action.chosen(key, "action", where), state.chosen(value, "state", where)
+        if len(ours) != len(theirs):
+            raise InputError(
+                f"{where} is {len(ours)} of the action's dimensions, and {value!r} is {len(theirs)} of the "
+                "state's. Name as many on each side."
+            )
+        pairs |= zip(ours, theirs, strict=True)
+    return pairs
+
+
+def _angles(
+    settings: ActionSettings, pairs: dict[int, int], state: Vector, action: Vector
+) -> dict[str, Angle]:
+    """Returns each angle under `state[N]` or `action[N]`. One of the action's brings the state's along."""
+    angles: dict[str, Angle] = {}
+    by_name = counterparts(action, state)
+    for entry, angle in (settings.wrap or {}).items():
+        where = f"actions.wrap: {entry!r}"
+        is_states = dimensions.named(entry, state.names) or entry.startswith("state[")
+        if is_states and not dimensions.named(entry, action.names):
+            in_action, in_state = [], state.chosen(entry, "state", where)
+        else:
+            in_action = action.chosen(entry, "action", where)
+            partners = (pairs.get(dimension, by_name[dimension]) for dimension in in_action)
+            in_state = [each for each in partners if each is not None and not entry.startswith("action[")]
+        if angle.around is None and not (in_action and pairs.keys() >= set(in_action)):
+            raise InputError(
+                f"{where} is not in actions.delta, so it needs the value that it stays near. Write, say, "
+                f"{{unit: {angle.unit}, around: {angle.turn / 2:.3g}}}."
+            )
+        angles |= {f"action[{dimension}]": angle for dimension in in_action}
+        if angle.around is not None:
+            angles |= {f"state[{dimension}]": angle for dimension in in_state}
+    return dict(sorted(angles.items()))

@@ -1,0 +1,64 @@
+"""Demonstrations that failed, lack a task, have two, or begin with a long wait."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from egopipe.data.checks.finding import Finding, as_setting
+from egopipe.data.checks.profile import Profile
+from egopipe.data.episode_ids import in_words
+from egopipe.data.sources.selection import failed_among
+
+# A wait is long if it lasts a second and takes this share of the episode, or lasts this many seconds.
+_IDLE_SHARE, _IDLE_SECONDS = 0.25, 5.0
+_CONTRADICTIONS_NAMED = 5
+
+
+def failures(profiles: list[Profile]) -> Iterator[Finding]:
+    if failed := failed_among({each.id: each.outcome for each in profiles}):
+        yield Finding(
+            f"{len(failed):,} of the {len(profiles):,} demonstrations are marked as failed, and would be "
+            f"imitated: {in_words(failed)}. `episodes: {{exclude_failed: true}}` leaves them out.",
+            "failed",
+            failed,
+        )
+
+
+def task_texts(profiles: list[Profile]) -> Iterator[Finding]:
+    # A format that records no task at all is no fault.
+    lacking = [each.id for each in profiles if not all(map(str.strip, each.tasks or ("",)))]
+    if lacking and any(each.tasks for each in profiles):
+        yield Finding(
+            f"The task text is empty in {len(lacking):,} of the {len(profiles):,} episodes, so a model would "
+            f"get no instruction there: {in_words(lacking)}. Give them one with `tasks`, or all with `task`.",
+            "no task",
+            lacking,
+        )
+    contradicted = defaultdict(list)
+    for each in profiles:
+        if each.listed_task is not None:
+            contradicted[each.listed_task, each.tasks[0]].append(each.id)
+    for number, ((listed, used), episodes) in enumerate(contradicted.items()):
+        text = (
+            f"The list of episodes gives {in_words(episodes)} the task {listed!r}, but the rows have "
+            f"{used!r}, which is used. If the list is right, give that text to {as_setting(episodes)} in "
+            "`tasks`."
+        )
+        if number == _CONTRADICTIONS_NAMED:
+            others = [episode for own in list(contradicted.values())[number:] for episode in own]
+            text = f"The list and the rows also disagree on the task of {in_words(others)}."
+        yield Finding(text if number <= _CONTRADICTIONS_NAMED else "", "two tasks", episodes)
+
+
+def idle_starts(profiles: list[Profile]) -> Iterator[Finding]:
+    idle = {
+        each.id: each.idle / each.fps
+        for each in profiles
+        if each.idle >= min(_IDLE_SECONDS * each.fps, max(each.fps, _IDLE_SHARE * each.length))
+    }
+    if idle:
+        yield Finding(
+            f"Nothing moves for up to {max(idle.values()):.1f} s at the start of {in_words(idle)}, so a "
+            "policy can learn to stay idle. `trim_idle: true` drops those frames.",
+            "idle start",
+            list(idle),
+        )

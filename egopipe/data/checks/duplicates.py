@@ -1,0 +1,75 @@
+"""Episodes that are there twice, whole or in part."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+
+from egopipe.base.text import some
+from egopipe.data.checks.finding import Finding, exclusion
+from egopipe.data.checks.profile import SKETCH, Profile
+
+_SHARED = 0.85  # of the shorter one's rows; scripted episodes may begin alike
+_ROWS_COMPARED = 6
+_COMMON = 50  # episodes; a row that more of them have is a pose of rest
+
+
+def duplicates(profiles: list[Profile], held_out: Collection[str]) -> Iterator[Finding]:
+    groups = _groups(profiles)
+    if not groups:
+        return
+    copies = [episode for group in groups for episode in group[1:]]
+    equations = (" = ".join(group[:4]) + " = ..." * (len(group) > 4) for group in groups)
+    text = (
+        f"{len(copies):,} episode{'s are duplicates' if copies[1:] else ' is a duplicate'}, with the same "
+        f"rows as another: {some(equations, 12)}."
+    )
+    split = [group for group in groups if len({episode in held_out for episode in group}) > 1]
+    if leaked := [episode for group in split for episode in group if episode in held_out]:
+        text += (
+            f" The held-out {some(leaked)} {'have twins' if leaked[1:] else 'has a twin'} in training, so "
+            "the held-out loss is too good."
+        )
+        yield Finding("", "twin across the split", [episode for group in split for episode in group])
+    yield Finding(f"{text} Keep one of each with {exclusion(copies)}.", "duplicate", copies)
+    yield Finding("", "has a copy", [group[0] for group in groups])
+
+
+def _groups(profiles: list[Profile]) -> list[list[str]]:
+    """Returns the sets of twins, the longest of each first."""
+    parents = list(range(len(profiles)))
+
+    def root(number: int) -> int:
+        while parents[number] != number:
+            parents[number] = number = parents[parents[number]]
+        return number
+
+    for one, other in _twins(profiles):
+        parents[root(other)] = root(one)
+    groups = defaultdict(list)
+    for number, each in enumerate(profiles):
+        groups[root(number)].append(each)
+    twins = (sorted(group, key=lambda each: -each.length) for group in groups.values() if len(group) > 1)
+    return [[each.id for each in group] for group in twins]
+
+
+def _twins(profiles: list[Profile]) -> Iterator[tuple[int, int]]:
+    firsts: dict[object, int] = {}
+    holders: dict[int, list[int]] = defaultdict(list)
+    for number, each in enumerate(profiles):
+        # Rows in which nothing moves tell no two episodes apart, so then the pictures must agree too.
+        pictures = None if len(each.sketch) > 1 else each.pictures or number
+        if (first := firsts.setdefault((each.length, each.content, pictures), number)) != number:
+            yield first, number
+            continue
+        rows = each.sketch.tolist()
+        met = Counter(other for row in rows if len(holders[row]) < _COMMON for other in holders[row])
+        for other, shared in met.items():
+            if shared >= _ROWS_COMPARED and shared >= _SHARED * _comparable_rows(each, profiles[other]):
+                yield other, number
+        for row in rows:
+            holders[row].append(number)
+
+
+def _comparable_rows(one: Profile, other: Profile) -> int:
+    """Counts the shorter episode's rows among the hashes that both sketches cover."""
+    limit = min((each.sketch[-1] for each in (one, other) if len(each.sketch) == SKETCH), default=2**64 - 1)
+    return min(int((each.sketch <= limit).sum()) for each in (one, other))

@@ -1,0 +1,109 @@
+"""All checks, in one pass over the tables of a source or a store."""
+
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
+
+from egopipe.actions import ActionSpace
+from egopipe.actions.naming import Vector
+from egopipe.base import console
+from egopipe.base.errors import InputError
+from egopipe.config.actions import ActionSettings
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.checks import actions, demonstrations, observations
+from egopipe.data.checks.duplicates import duplicates
+from egopipe.data.checks.finding import Finding
+from egopipe.data.checks.profile import Profile, profile_of
+from egopipe.data.checks.units import other_units
+from egopipe.data.sources.episode import Table
+from egopipe.data.sources.slices import shape_of
+from egopipe.data.split import held_out_of
+from egopipe.data.store import Store
+
+
+class Examination:
+    """Is shown each episode in turn. All have the same widths."""
+
+    def __init__(self, settings: DatasetConfig) -> None:
+        self._settings = settings
+        self._profiles: list[Profile] = []
+        self._vectors: dict[str, Vector] = {}
+        self._space: ActionSpace | None = None
+        self._refusals: list[Finding] = []
+        self._spreads = actions.Spreads(ActionSettings())
+
+    def add(self, episode: str, table: Table, pictures: Iterable[str] = ()) -> None:
+        if not self._profiles:
+            self._begin(table)
+        self._profiles.append(profile_of(episode, table, frozenset(filter(None, pictures))))
+        self._spreads.add(table)
+
+    def _begin(self, table: Table) -> None:
+        self._vectors = {what: Vector(*shape_of(table, what)) for what in ("state", "action")}
+        state, action = self._vectors.values()
+        if action.width:
+            try:
+                self._space = ActionSpace(
+                    self._settings.actions, state.width, action.width, state.names, action.names
+                )
+                self._spreads = actions.Spreads(self._space.settings)
+            except InputError as error:  # the store is sound all the same, and `normstats` refuses
+                self._refusals.append(Finding(str(error)))
+
+    def of_the_recordings(
+        self, cameras: Collection[str], is_filmed: bool, is_split: bool = True
+    ) -> list[Finding]:
+        """Returns the findings that no action setting changes."""
+        profiles, vectors = self._profiles, self._vectors
+        if not profiles:
+            return []
+        held_out = held_out_of([each.id for each in profiles], self._settings) if is_split else ()
+        return [
+            *other_units(profiles, vectors),
+            *duplicates(profiles, held_out),
+            *demonstrations.failures(profiles),
+            *demonstrations.task_texts(profiles),
+            *(() if self._settings.trim_idle else demonstrations.idle_starts(profiles)),
+            *observations.state_content(profiles, vectors["state"], vectors["action"], is_filmed),
+            *observations.label_images(cameras),
+        ]
+
+    def of_the_actions(self) -> list[Finding]:
+        profiles, vectors, space = self._profiles, self._vectors, self._space
+        if space is None or space.convention.has_poses:
+            return self._refusals
+        return [
+            *actions.pairing(self._settings.actions, space.settings, vectors["state"], vectors["action"]),
+            *actions.widening(self._spreads, space.settings, profiles, vectors),
+            *actions.angles(profiles, space.settings, vectors),
+            *actions.grippers(profiles, space),
+        ]
+
+
+def marks_of(table: Table) -> dict[str, Any]:
+    """Returns what the checks need of a table and an episode of the store does not hold."""
+    return {key: value for key in ("outcome", "listed_task") if (value := getattr(table, key)) is not None}
+
+
+def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding], list[Finding]]:
+    """Returns the findings on the recordings, and those on the action settings."""
+    manifest, examination = store.manifest, Examination(settings)
+    marks = manifest.about.get("marks", {})
+    for episode in store.episodes:
+        names = {"state_names": manifest.state_names, "action_names": manifest.action_names}
+        own = names | marks.get(episode.id, {})
+        table = Table(len(episode), episode.fps, episode.state, episode.action, episode.tasks, **own)
+        shards = (episode.record.files[camera.shard].sha256 for camera in episode.record.cameras.values())
+        examination.add(episode.id, table, shards)
+    return examination.of_the_recordings(store.cameras, bool(store.cameras)), examination.of_the_actions()
+
+
+def warnings_in(findings: Iterable[Finding]) -> Iterator[str]:
+    return (each.text for each in findings if each.text and not each.is_note)
+
+
+def announce(findings: Collection[Finding]) -> None:
+    for each in findings:
+        if each.is_note:
+            console.notice(each.text)
+    for text in warnings_in(findings):
+        console.warn(text)

@@ -1,0 +1,119 @@
+"""What a policy should not be given: a simulator's secrets, its own last action, copies and label images."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from itertools import groupby
+
+import numpy as np
+
+from egopipe.actions.naming import Vector, counterparts
+from egopipe.base.text import some
+from egopipe.data.checks.finding import Finding
+from egopipe.data.checks.profile import Profile, stacked
+from egopipe.data.sources import vocabulary
+
+_ROWS_AT_LEAST = 8
+
+
+def label_images(cameras: Collection[str]) -> Iterator[Finding]:
+    if labels := [name for name in cameras if vocabulary.LABEL_IMAGE.search(name)]:
+        others = ", ".join(name for name in cameras if name not in labels)
+        yield Finding(
+            f"By its name, {some(labels)} is a label image and no camera: a real robot has none, and scaling "
+            f"blurs its labels. `cameras: [{others}]` leaves it out."
+        )
+
+
+def state_content(
+    profiles: list[Profile], state: Vector, action: Vector, has_cameras: bool
+) -> Iterator[Finding]:
+    if not state.width:
+        return
+    names = state.names or ()
+    objects = [number for number, name in enumerate(names) if has_cameras and _is_object(name)]
+    previous = {number for number, name in enumerate(names) if vocabulary.PREVIOUS_ACTION.search(name)}
+    copies: dict[int, int] = {}
+    if sum(each.length for each in profiles) >= _ROWS_AT_LEAST:
+        copies = _copies(profiles)
+        previous |= _previous_actions(profiles, state, action, copies)
+    remedy = _without(state, {*objects, *previous, *copies})
+    if objects:
+        yield Finding(
+            f"The state seems to hold the simulator's own object poses: {_columns(state, objects)}. A real "
+            f"robot lacks them, and a policy that has them learns to ignore its cameras. {remedy}"
+        )
+    if previous:
+        yield Finding(
+            f"The state holds the previous action: {_columns(state, sorted(previous))}. A policy can learn "
+            f"to repeat that in place of looking. {remedy}"
+        )
+    if copies:
+        pairs = (f"{state.label(copy)} = {state.label(first)}" for copy, first in copies.items())
+        yield Finding(f"The state holds the same column twice: {some(pairs)}. {remedy}")
+
+
+def _is_object(name: str) -> bool:
+    return bool(vocabulary.OBJECT.search(name)) and not name.lower().startswith(("can0", "can1"))  # a bus
+
+
+def _moving(profiles: list[Profile], what: str) -> list[int]:
+    return np.flatnonzero(
+        (stacked(profiles, what, "high") > stacked(profiles, what, "low")).any(axis=0)
+    ).tolist()
+
+
+def _copies(profiles: list[Profile]) -> dict[int, int]:
+    """Maps each dimension that equals an earlier one in every row to that one."""
+    heads, tails = stacked(profiles, "state", "head"), stacked(profiles, "state", "tail")
+    firsts: dict[bytes, int] = {}
+    found = {
+        d: firsts.setdefault(heads[:, d].tobytes() + tails[:, d].tobytes(), d)
+        for d in _moving(profiles, "state")
+    }
+    return {copy: first for copy, first in found.items() if copy != first}
+
+
+def _previous_actions(
+    profiles: list[Profile], state: Vector, action: Vector, copies: Collection[int]
+) -> set[int]:
+    """Finds the dimensions that are the action of the row before.
+
+    Joints that reach their targets exactly look the same. But they are the robot's only state, or they have
+    the action's names, or they start somewhere of their own.
+    """
+    if not action.width or state.width <= action.width:
+        return set()
+    heads, tails = stacked(profiles, "action", "head"), stacked(profiles, "state", "tail")
+    actions = {heads[:, d].tobytes(): d for d in _moving(profiles, "action")}
+    firsts, first_actions = stacked(profiles, "state", "first"), stacked(profiles, "action", "first")
+    joints, echoes = counterparts(action, state), defaultdict(list)
+    for dimension in _moving(profiles, "state"):
+        if (source := actions.get(tails[:, dimension].tobytes())) is not None:
+            echoes[source].append(dimension)
+    found = set()
+    for source, dimensions in echoes.items():
+        for dimension in dimensions:
+            start = firsts[:, dimension]
+            is_padded = not start.any() or np.array_equal(start, first_actions[:, source])
+            is_second = joints[source] is not None or (dimension != dimensions[0] and dimension not in copies)
+            if dimension != joints[source] and (is_second or (is_padded and dimension != source)):
+                found.add(dimension)
+    return found if 2 * len(found) >= len(actions) else set()
+
+
+def _columns(state: Vector, dimensions: list[int]) -> str:
+    """Names dimensions, and an array's only once."""
+    names = (state.names[d] if state.names else f"state[{d}]" for d in dimensions)
+    stems = (
+        stem if (stem := name.rpartition(".")[0]) and name[len(stem) + 1 :].isdigit() else name
+        for name in names
+    )
+    return some(dict.fromkeys(stems))
+
+
+def _without(state: Vector, dropped: Collection[int]) -> str:
+    runs = [
+        list(run) for is_dropped, run in groupby(range(state.width), dropped.__contains__) if not is_dropped
+    ]
+    slices = ", ".join(f'"state[{run[0]}:{run[-1] + 1}]"' for run in runs)
+    return f"Choose the rest in `state`. Of the detected state, that is `state: [{slices}]`."

@@ -1,0 +1,69 @@
+"""How settings name episodes: by id, by a range such as `10-19`, or by a wildcard. It imports no NumPy."""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from functools import lru_cache
+
+from egopipe.base.errors import InputError, suggest
+from egopipe.base.files import natural_key
+from egopipe.base.text import some, wildcard
+
+_NUMBERED = re.compile(r"(|.*[^0-9])([0-9]{1,18})", re.S)
+# The text before the first number may be repeated: demo_3-7 and demo_3-demo_7.
+_RANGE = re.compile(r"(|.*[^0-9])([0-9]{1,18}) *- *(?:\1)?([0-9]{1,18})", re.S)
+
+
+@lru_cache(4096)
+def _pattern(entry: str) -> Callable[[str], object]:
+    """Returns a test of the ids that an entry means, if it is not an id itself."""
+    if "*" in entry:
+        return wildcard(entry).fullmatch
+    span, folder = _RANGE.fullmatch(entry), f"{entry.rstrip('/')}/"
+
+    def matches(episode: str) -> bool:
+        if span and (own := _NUMBERED.fullmatch(episode)) and own[1] == span[1]:
+            return int(span[2]) <= int(own[2]) <= int(span[3])
+        return episode.startswith(folder)
+
+    return matches
+
+
+def matcher(entries: Iterable[str], known: Collection[str] = ()) -> Callable[[str], bool]:
+    """Returns a test of whether the entries name an id. One that is a `known` id means only that."""
+    exact, known = set(entries), set(known)
+    patterns = [_pattern(entry) for entry in exact - known if not entry.isdigit()]
+    return lambda episode: episode in exact or any(matches(episode) for matches in patterns)
+
+
+def named_by(entries: Iterable[str], ids: Collection[str], where: str) -> set[str]:
+    """Returns the ids that the entries name. `where` begins the message for one that names none."""
+    known, found = set(ids), set()
+    for entry in entries:
+        own = {entry} if entry in known else set(filter(_pattern(entry), known))
+        if not own:
+            is_pattern = "*" in entry or _RANGE.fullmatch(entry)
+            prefixed = [each for each in ids if each.endswith(f"/{entry}")]
+            hint = f"It has {in_words(ids)}." if is_pattern and ids else suggest(entry, prefixed or ids)
+            raise InputError(f"{where} has no episode {entry!r}. {hint}")
+        found |= own
+    return found
+
+
+def as_ranges(ids: Iterable[str]) -> list[str]:
+    """Returns entries that name these ids, with three or more numbers in a row as a range."""
+    runs: list[list[re.Match[str] | str]] = []
+    for episode in sorted(set(ids), key=natural_key):
+        own, last = _NUMBERED.fullmatch(episode), runs[-1][-1] if runs else None
+        if own and isinstance(last, re.Match) and (last[1], int(last[2]) + 1) == (own[1], int(own[2])):
+            runs[-1].append(own)
+        else:
+            runs.append([own or episode])
+    entries = []
+    for run in runs:
+        texts = [each if isinstance(each, str) else each[0] for each in run]
+        entries += texts if len(run) < 3 or "*" in texts[0] else [f"{texts[0]}-{run[-1][2]}"]
+    return entries
+
+
+def in_words(ids: Collection[str]) -> str:
+    return f"episode{'s' * (len(ids) > 1)} {some(as_ranges(ids))}"

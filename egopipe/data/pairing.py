@@ -1,0 +1,27 @@
+"""A store's action space, with its joints paired as its statistics were computed."""
+
+from pathlib import Path
+
+from egopipe.actions import ActionSpace
+from egopipe.actions.norm_stats import NormStats
+from egopipe.base import console
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.store import Store
+
+
+def space_for(
+    settings: DatasetConfig, store: Store, stats: NormStats | None = None, file: Path | None = None
+) -> ActionSpace:
+    """Statistics that went by position keep their meaning, and so do the trainings that use them."""
+    given, manifest = settings.actions, store.manifest
+    shape = (store.state_dim or 0, store.action_dim or 0, manifest.state_names, manifest.action_names)
+    space = ActionSpace(given, *shape)
+    is_numbered = isinstance(given.delta, str) and given.delta_from is None
+    if stats is None or stats.may_pair_by_name or not (is_numbered and space.settings.delta_from):
+        return space
+    console.warn(
+        f"{file} was computed with `delta` by position, so that is kept, although the joints' names pair the "
+        "action with other dimensions of the state. To go by name, list the joints' names in actions.delta "
+        "and use the dataset's own statistics."
+    )
+    return ActionSpace(given.model_copy(update={"delta_from": "position"}), *shape)

@@ -1,0 +1,31 @@
+"""The frames at the start of an episode in which nothing moves yet."""
+
+import numpy as np
+
+from egopipe.data.sources.episode import Table
+
+_MOVED = 0.01  # of a dimension's range in the episode
+
+
+def idle_frames(table: Table) -> int:
+    """Counts the frames before the action first moves, or the state if there is none. One always stays."""
+    values = table.state if table.action is None else table.action
+    if values is None or table.length < 3 or not np.isfinite(values).all():
+        return 0
+    spans = np.ptp(values, axis=0)
+    moving = [d for d, span in enumerate(spans) if span and not _only_jitters(values[:, d], spans.max())]
+    if not moving:
+        return 0
+    distance = (np.abs(values - values[0])[:, moving] / spans[moving]).max(axis=1)
+    start = int(np.argmax(distance > _MOVED))
+    while 0 < distance[start - 1] < distance[start]:  # a gentle start belongs to the motion
+        start -= 1
+    return start if start > 1 else 0
+
+
+def _only_jitters(values: np.ndarray, widest_span: float) -> bool:
+    """Tells a parked joint's sensor noise, which covers its small range within a few steps."""
+    if (span := np.ptp(values)) >= 0.02 * widest_span:
+        return False
+    steps = np.abs(np.diff(values))
+    return bool(span < 10 * np.median(steps[steps > 0]))

@@ -1,0 +1,133 @@
+"""`resample`: keeping rows at a lower rate, and joining the actions that are steps."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from egopipe.actions.naming import Vector
+from egopipe.base.errors import InputError
+from egopipe.base.text import some
+from egopipe.config.datasets import ReadSettings, StepKind
+from egopipe.config.dimensions import spans
+from egopipe.data.sources.episode import Table
+
+_SAME_RATE = 0.002  # 29.97 frames a second count as 30
+_FOLLOWS = 0.8  # the correlation of a target with the joint that it commands, at the least
+_NAMED_LIKE_A_STEP = re.compile(
+    r"(?i)(^|[^a-z])(d(x|y|z|r[xyz]|roll|pitch|yaw)|delta|vel|velocity)([^a-z]|$)"
+)
+
+
+def kept_rows(table: Table, settings: ReadSettings, file: Path) -> np.ndarray:
+    """Returns the row that is nearest to each tick of the lower rate."""
+    ratio = table.fps / (settings.resample or table.fps)
+    if ratio < 1 - _SAME_RATE:
+        raise InputError(
+            f"resample is {settings.resample:g}, and {file} has only {table.fps:g} frames a second. No frame "
+            "is made up, so choose a lower rate. If that one is stated wrongly, set `true_fps`."
+        )
+    ratio = round(ratio) if _is_whole(ratio) else ratio
+    rows = np.floor(np.arange(int(table.length / ratio) + 1) * ratio + 0.5).astype(np.int64)
+    return rows[rows < table.length]
+
+
+def _is_whole(ratio: float) -> bool:
+    return abs(ratio - round(ratio)) <= _SAME_RATE * ratio
+
+
+def resampled(table: Table, settings: ReadSettings, file: Path) -> Table:
+    if settings.resample is None:
+        return table
+    rows = kept_rows(table, settings, file)
+    state, action, task_index = (
+        None if values is None else values[rows] for values in (table.state, table.action, table.task_index)
+    )
+    if table.action is not None and action is not None and 0 < len(rows) < table.length:
+        for kind, group in _groups(table, settings):
+            action[:, group] = _joined(table.action[:, group].astype(np.float64), rows, kind)
+    return replace(
+        table, length=len(rows), fps=settings.resample, state=state, action=action, task_index=task_index
+    )
+
+
+def _groups(table: Table, settings: ReadSettings) -> list[tuple[StepKind, list[int]]]:
+    assert table.action is not None
+    action, groups = Vector(table.action.shape[1], table.action_names), []
+    for entry, kind in (settings.action_steps or {}).items():
+        group = action.chosen(entry, "action", where := f"action_steps: {entry!r}")
+        if kind == "rotation_vector" and len(group) != 3:
+            raise InputError(f"{where} is {len(group)} dimensions, and a rotation vector has 3. Correct it.")
+        if any(set(group) & set(other) for _, other in groups):
+            raise InputError(f"{where} names a dimension that another entry names too. Name each once.")
+        groups.append((kind, group))
+    return groups
+
+
+def _joined(steps: np.ndarray, rows: np.ndarray, kind: StepKind) -> np.ndarray:
+    """Returns one action for the steps from each kept row up to the next."""
+    counts = np.diff(rows, append=len(steps))
+    if kind == "pick" or not np.isfinite(steps).all():  # a fault is then reported from a kept row
+        return steps[rows] if kind == "pick" else np.add.reduceat(steps, rows)
+    if kind != "rotation_vector":
+        return np.add.reduceat(steps, rows) / (counts[:, None] if kind == "mean" else 1)
+    from scipy.spatial.transform import Rotation
+
+    whole = Rotation.from_rotvec(steps[rows])
+    for offset in range(1, counts.max()):
+        later = np.where((offset < counts)[:, None], steps.take(rows + offset, axis=0, mode="clip"), 0)
+        whole = Rotation.from_rotvec(later) * whole  # each step turns about the world's axes
+    return whole.as_rotvec()
+
+
+def check_actions(tables: Sequence[Table], settings: ReadSettings, where: str) -> tuple[list[str], list[str]]:
+    """Refuses to drop actions that may be steps. Returns notes and warnings on what was assumed."""
+    rate, first = settings.resample, tables[0]
+    if rate is None or first.fps / rate < 1 + _SAME_RATE:
+        return [], []
+    notes = [f"resample keeps {rate:g} of the {first.fps:g} rows a second of {where}."]
+    if not _is_whole(first.fps / rate):
+        notes[0] += f" Each is the nearest to its time, within {500 / first.fps:.3g} ms."
+    if first.action is None:
+        return notes, []
+    shapes = [np.shape(each)[1:] for each in (first.state, first.action)]  # type: ignore[arg-type]
+    alike = [t for t in tables if [np.shape(each)[1:] for each in (t.state, t.action)] == shapes]  # type: ignore[arg-type]
+    action = np.nan_to_num(np.concatenate([each.action for each in alike]).astype(np.float64))  # type: ignore[misc]
+    names = Vector(action.shape[1], first.action_names)
+    declared = {dimension for _, group in _groups(first, settings) for dimension in group}
+    # A gripper's open and close are commands, which hold until the next.
+    judged = [d for d in range(names.width) if d not in declared and len(np.unique(action[:, d])) > 2]
+    steps = [d for d in judged if _NAMED_LIKE_A_STEP.search(names.label(d))]
+    unknown = judged
+    if first.state is not None and judged:
+        state = np.nan_to_num(np.concatenate([each.state for each in alike]).astype(np.float64))  # type: ignore[misc]
+        changes = np.diff(state, axis=0, append=state[-1:])
+        changes[np.cumsum([each.length for each in alike]) - 1] = 0
+        level, change = _best_correlation(action, state), _best_correlation(action, changes)
+        spread = action.std(axis=0)
+        steps = [d for d in judged if change[d] > max(level[d], _FOLLOWS) or (d in steps and level[d] < 0.99)]
+        unknown = [d for d in judged if level[d] < _FOLLOWS and spread[d] > 0.01 * spread[judged].max()]
+        if 2 * len(unknown) > len(judged):
+            steps = sorted({*steps, *unknown})
+    remedy = f'`action_steps: {{"{spans(steps or unknown)}": sum}}`'
+    if steps:
+        raise InputError(
+            f"resample would drop actions of {where} that look like steps or velocities, since they are not "
+            f"targets for the state: {some(map(names.label, steps))}. Say how to join them, as in {remedy}, "
+            "with rotation_vector for a turn, mean for velocities, or pick if they are targets after all."
+        )
+    doubt = (
+        f"resample takes the action's {some(map(names.label, unknown))} for targets, and drops those between "
+        f"the kept rows. No state shows whether they are. If they are steps, set {remedy}; if not, pick."
+    )
+    return notes, [doubt] if unknown else []
+
+
+def _best_correlation(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    def unit(values: np.ndarray) -> np.ndarray:
+        centred = values - values.mean(axis=0)
+        return centred / np.maximum(np.linalg.norm(centred, axis=0), 1e-30)
+
+    return np.abs(unit(ours).T @ unit(theirs)).max(axis=1)

@@ -1,0 +1,16 @@
+"""What the name of a column, a joint or a camera gives away about its content."""
+
+import re
+
+
+def _any_word(words: str) -> re.Pattern[str]:
+    return re.compile(rf"(?i)(?<![a-z])(?:{words})s?(?![a-z])")
+
+
+OBJECT = _any_word("object|obj|cube|block|box|ball|peg|nut|can|mug|bowl|bottle|drawer|door|privileged|actor")
+ROBOT = _any_word(
+    "robot|joint|eef|ee|tcp|gripper|finger|hand|wrist|arm|head|torso|base|qpos|qvel|proprio|agent|imu|force|"
+    "torque|wrench|tactile"
+)
+PREVIOUS_ACTION = re.compile(r"(?i)(?<![a-z])(last|prev|previous)[ _.]?action|^obs/actions?(\.[0-9]+)?$")
+LABEL_IMAGE = _any_word("seg|segm|segmentation|segmented|segmap|semantic|instance|mask|label|normal")

@@ -1,0 +1,56 @@
+"""What to know before training on several datasets at once."""
+
+from collections.abc import Iterator, Mapping
+from itertools import combinations
+
+from egopipe.actions.naming import Vector, counterparts
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.store import Store
+
+_SAME_DURATION = 1.1
+
+
+def mixture_warnings(datasets: Mapping[str, tuple[DatasetConfig, Store]]) -> Iterator[str]:
+    seconds = {
+        name: _frames(settings) / store.episodes[0].fps for name, (settings, store) in datasets.items()
+    }
+    if max(seconds.values()) > _SAME_DURATION * min(seconds.values()):
+        each = "; ".join(
+            f"{seconds[name]:.2f} s in {name} ({_frames(settings)} frames at {store.episodes[0].fps:.4g} fps)"
+            for name, (settings, store) in datasets.items()
+        )
+        yield (
+            f"A chunk of actions lasts different times in these datasets: {each}. Bring them to one rate "
+            "with `resample`, or to one duration with `actions.horizon`."
+        )
+    groups: list[list[str]] = []
+    for one, other in combinations(datasets, 2):
+        if _is_one_robot(datasets[one][1], datasets[other][1]) and not any(
+            other in group for group in groups
+        ):
+            group = next((group for group in groups if one in group), None)
+            groups += [] if group else [group := [one]]
+            group.append(other)
+    for group in groups:
+        yield (
+            f"{' and '.join(group)} look like one robot, with the same joints and cameras. As datasets of "
+            "their own they get separate statistics, and the model must be told which to act as. To train "
+            "one robot, list their recordings in one dataset's `source`."
+        )
+
+
+def _frames(settings: DatasetConfig) -> int:
+    actions = settings.actions
+    return actions.window if actions.convention == "egocentric" else actions.horizon
+
+
+def _is_one_robot(one: Store, other: Store) -> bool:
+    for what in ("state", "action"):
+        ours, theirs = (
+            Vector(getattr(store, f"{what}_dim") or 0, getattr(store.manifest, f"{what}_names"))
+            for store in (one, other)
+        )
+        are_named = all(ours.keys()) and all(theirs.keys())
+        if ours.width != theirs.width or (are_named and None in counterparts(ours, theirs)):
+            return False
+    return one.cameras == other.cameras or not set(one.cameras).isdisjoint(other.cameras)
