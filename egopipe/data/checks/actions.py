@@ -147,8 +147,8 @@ def angles(profiles: list[Profile], used: ActionSettings, vectors: Mapping[str, 
         )
     for dimension, (unit, jumps, seam) in in_state.items():
         yield Finding(
-            f"The state's {state.label(dimension)} is an angle that wraps: {_jumps(unit, jumps)}. If it stays "
-            f'near one value, `actions: {{wrap: {{"state[{dimension}]": {_around(unit, seam)}}}}}` '
+            f"The state's {state.label(dimension)} is an angle that wraps: {_jumps(unit, jumps)}. If it "
+            f'stays near one value, `actions: {{wrap: {{"state[{dimension}]": {_around(unit, seam)}}}}}` '
             "moves the seam away.",
             is_note=True,
         )
@@ -178,7 +178,7 @@ def grippers(profiles: list[Profile], space: ActionSpace) -> Iterator[Finding]:
             yield Finding(
                 f"`convention: aloha` expects the grippers, dimensions 6 and 13, within about {closed:g} to "
                 f"{opened:g}, and the {what}'s range from {low:.3g} to {high:.3g}. The model would hardly "
-                f"see them move. Give the values of a closed and an open one, as in `gripper_range: [{low:.3g}, "
-                f"{high:.3g}]` under `actions`, or set `convention: none`."
+                f"see them move. Give the values of a closed and an open one, as in `gripper_range: "
+                f"[{low:.3g}, {high:.3g}]` under `actions`, or set `convention: none`."
             )
             return

@@ -56,11 +56,14 @@ def training(dag: "Dag", run: str) -> Step:
     needs += [producer for file in named if file and (producer := dag.producer(file))]
 
     def build(build: Build) -> dict[str, str]:
+        from egopipe.stages.convert.run import converted_store
         from egopipe.stages.train.mixture import mixture_warnings
+        from egopipe.stages.train.prompts import warn_of_empty_prompts
         from egopipe.stages.train.run import run_training
 
-        mix = {name: (dag.config.dataset(name), ensure_store(dag, name)) for name in settings.shares}
-        for warning in mixture_warnings(mix):
+        stores = {name: converted_store(dag, name) for name in settings.shares}
+        warn_of_empty_prompts(settings.model, {name: store.episodes for name, store in stores.items()})
+        for warning in mixture_warnings({name: (dag.config.dataset(name), stores[name]) for name in stores}):
             console.warn(warning)
         return run_training(dag, run, build)
 
@@ -129,7 +132,7 @@ def training_recipe(dag: "Dag", run: RunConfig, digests: FileDigests) -> Recipe:
         "datasets": run.shares,
         "data": {},
         "model": run.model.for_recipe(),
-        "augment": run.augment.model_dump(mode="json"),
+        "augment": run.augment.for_recipe(),
         "train": run.train.for_recipe(),
         "normalization": run.normalization,
     }
