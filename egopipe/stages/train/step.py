@@ -57,11 +57,14 @@ def training(dag: "Dag", run: str) -> Step:
 
     def build(build: Build) -> dict[str, str]:
         from egopipe.stages.convert.run import converted_store
+        from egopipe.stages.train.mixture import mixture_warnings
         from egopipe.stages.train.prompts import warn_of_empty_prompts
         from egopipe.stages.train.run import run_training
 
-        episodes = {name: converted_store(dag, name).episodes for name in settings.shares}
-        warn_of_empty_prompts(settings.model, episodes)
+        stores = {name: converted_store(dag, name) for name in settings.shares}
+        warn_of_empty_prompts(settings.model, {name: store.episodes for name, store in stores.items()})
+        for warning in mixture_warnings({name: (dag.config.dataset(name), stores[name]) for name in stores}):
+            console.warn(warning)
         return run_training(dag, run, build)
 
     def refuse() -> None:
