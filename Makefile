@@ -46,9 +46,9 @@ lint: $(INSTALLED)
 reference: $(INSTALLED)
 	$(BIN)/egopipe reference > docs/config-reference.md
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml client/pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]" --editable ./client
 	touch $@
 
 .venv-peers/.installed: pyproject.toml benchmarks/peers.txt

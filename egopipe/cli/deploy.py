@@ -61,13 +61,18 @@ def serve(
     threads: Threads = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the sampling noise.")] = 0,
     max_message_mb: Annotated[int, typer.Option(min=1, metavar="N", help="Refuse larger requests.")] = 64,
+    rename: Annotated[
+        list[str] | None,
+        typer.Option(metavar="OLD=NEW", help="Take a client's key or camera as NEW. OLD= drops it."),
+    ] = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Refuse a request that gets a warning.")] = False,
 ) -> None:
-    """Serve a model to openpi's websocket client."""
+    """Serve a model to egopipe's client, or to openpi's."""
     from egopipe.stages.serve import run as stage
 
     stage.serve(
         checkpoint,
-        stage.Listening(host, port, api_key, allow_anyone, max_message_mb),
+        stage.Listening(host, port, api_key, allow_anyone, max_message_mb, rename or (), strict),
         stage.Sampling(robot, ema, default_prompt, device, threads, seed),
     )
 

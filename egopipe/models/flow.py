@@ -70,8 +70,8 @@ def matching_losses(
 ) -> Tensor:
     """Return the loss of each draw as (B, draws), over the first `dims` dimensions of the actions.
 
-    `velocity_at(noisy_actions, time)` gets a row for each draw, in the order of `for_each_draw`. A draw's first
-    `delay` actions are given to it clean, and are left out of the loss (arXiv 2512.05964).
+    `velocity_at(noisy_actions, time)` gets a row for each draw, in the order of `for_each_draw`.
+    A draw's first `delay` actions are given to it clean, and are left out of the loss (arXiv 2512.05964).
     """
     noise, time = draws["noise"].flatten(0, -3), draws["time"].flatten()
     clean, is_pad = for_each_draw(actions, draws), None if is_pad is None else for_each_draw(is_pad, draws)
@@ -126,8 +126,11 @@ def sample(velocity_at: Velocity, noise: Tensor, steps: int, previous: Previous 
         return euler_sample(velocity_at, noise, steps)
     if previous.weights is not None:
         return euler_sample(partial(_guided, velocity_at, previous.actions, previous.weights), noise, steps)
-    held = previous.held
-    with_given = partial(torch.where, held[:, :, None], previous.actions)
+    held, given = previous.held, previous.actions
+
+    def with_given(actions: Tensor) -> Tensor:
+        return torch.where(held[:, :, None], given, actions)
+
     found = euler_sample(lambda noisy, time: velocity_at(with_given(noisy), time, held=held), noise, steps)
     return with_given(found)
 

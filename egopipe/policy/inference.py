@@ -14,6 +14,7 @@ from egopipe.policy.chunking import Leftovers
 from egopipe.policy.model_file import TrainedModel, open_model
 from egopipe.policy.observations import Checked, check_observation, finite_array
 from egopipe.policy.robot import Robot, pack_observation
+from egopipe.policy.safety import Guard
 from egopipe.policy.sampling import CapturedSampling, PlainSampling
 
 
@@ -37,6 +38,7 @@ class Policy:
         self.cameras = model.cameras(robot.name)
         self.history = tuple(robot.history or (0,))
         self.noise_shape = model.noise_shape(robot.name)
+        self.guard = Guard(robot, self.cameras)
         self.max_delay = model.max_delay
         self.default_prompt = None if len(robot.tasks) > 1 else "".join(robot.tasks)
         self.device = device
@@ -58,6 +60,8 @@ class Policy:
     ) -> dict[str, Any]:
         """Predict `actions`: float32 (horizon, D), absolute and in the units of the recordings.
 
+        Beside them, `warnings` names what in the observation or the actions is unlike the recordings.
+
         The observation has `state` as recorded, `images` by camera, and a `prompt`, which may be left out if
         there was one task. A model with a history also needs `past`, which `with_past` adds.
         `noise`, of `noise_shape`, replaces the policy's own seeded draw.
@@ -66,14 +70,14 @@ class Policy:
         step on, of which `delay` will run before the new chunk arrives. `chunking` is `guided` or `trained`,
         by default the latter if the model's `max_delay` covers the delay.
         """
-        (actions,) = self.infer_batch(
+        (checked,), (actions,) = self._infer(
             [observation],
             None if noise is None else [noise],
-            previous=None if previous is None else [previous],
-            delay=delay,
-            chunking=chunking,
+            None if previous is None else [previous],
+            delay,
+            chunking,
         )
-        return {"actions": actions}
+        return {"actions": actions, "warnings": self.guard.warnings(checked, actions)}
 
     def with_past(self, episode: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Make the observation for `infer` from those of an episode so far, one for each frame.
@@ -98,6 +102,11 @@ class Policy:
 
         An observation that has no previous chunk gets an empty array in `previous`.
         """
+        return self._infer(observations, noise, previous, delay, chunking)[1]
+
+    def _infer(
+        self, observations: Sequence[Mapping[str, Any]], noise: Any, previous: Any, delay: Any, chunking: Any
+    ) -> tuple[list[Checked], np.ndarray]:
         robot = self.robot
         checked = [check_observation(each, robot, self.cameras, self.default_prompt) for each in observations]
         state = np.stack([each.state for each in checked])
@@ -114,7 +123,7 @@ class Policy:
             )
         if leftovers:
             leftovers.write_into(actions)
-        return actions
+        return checked, actions
 
     def _checked_leftovers(self, previous: Any, delay: Any, chunking: Any, count: int) -> Leftovers | None:
         if previous is None:

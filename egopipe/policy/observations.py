@@ -146,8 +146,9 @@ def _frames(given: Any, robot: Robot, cameras: Collection[str], intake: Intake) 
         for name in cameras
         if name in given
     }
+    main = next((name for name in cameras if robot.role(name) == "scene"), None)
     for name in cameras:
-        may_lack = robot.role(name) == "wrist" or name in robot.sometimes_absent
+        may_lack = name != main or name in robot.sometimes_absent
         if name not in frames and not (may_lack and frames):
             raise InputError(f"The observation lacks the camera {name!r}, which the model needs.")
     return frames

@@ -17,6 +17,7 @@ from egopipe.config.cameras import Cameras, Role
 from egopipe.images import letterbox, to_unit_float
 from egopipe.models.interface import Embodiment, Observation, PolicyModel
 from egopipe.policy.intake import Intake
+from egopipe.policy.recorded import Recorded
 
 Augment = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Mapping[str, Tensor]]
 
@@ -41,6 +42,7 @@ class Robot:
     roles: Mapping[str, Role] | None = None  # of each camera; None in a model file of egopipe 0.1
     history: Sequence[int] | None = None  # the model's `ModelSettings.history`
     intake: Intake | None = None  # None if the robot's observations are stored as they come
+    recorded: Recorded | None = None  # None in a model file of egopipe 0.1
 
     def role(self, camera: str) -> Role:
         return Cameras(list(self.cameras), self.roles).role(camera)

@@ -16,6 +16,7 @@ from egopipe.data.pairing import space_for
 from egopipe.data.split import held_out_of
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.policy.intake import intake_of
+from egopipe.policy.recorded import recorded_in
 from egopipe.policy.robot import Robot
 
 
@@ -81,5 +82,6 @@ def training_set(
         roles=camera_roles(name, store.cameras, settings.camera_roles),
         history=run.model.history,
         intake=intake_of(settings, store),
+        recorded=recorded_in(store, set(ids) - held_out, space),
     )
     return TrainingSet(store, robot, run.shares[name], set(ids) - held_out, held_out)

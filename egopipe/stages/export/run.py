@@ -1,5 +1,6 @@
 """`egopipe export`: checking that a model fits a format, and writing its folder."""
 
+import shlex
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -92,6 +93,9 @@ def export_file(checkpoint: Path, request: Request) -> None:
         place = f"hf://{repository.name} ({'public' if request.public else 'private'}, commit {commit[:12]})"
     else:
         notes, place = publish(request.out, origin, write), str(request.out)
+        # The record keeps the placeholder, since the folder may move.
+        folder = shlex.quote(str(request.out.absolute()))
+        notes = [note.removesuffix("DIR") + folder if note.endswith("=DIR") else note for note in notes]
     for note in notes:
         console.notice(note)
     name = EXPORT_FORMATS.get(target, target)

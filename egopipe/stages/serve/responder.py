@@ -3,27 +3,38 @@
 import os
 import time
 import traceback
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from egopipe import __version__
 from egopipe.base.errors import EgopipeError
+from egopipe.config.rollout import CHUNKINGS, chunking_fault
 from egopipe.policy import Policy
 from egopipe.policy.model_file import TrainedModel
+from egopipe.policy.safety import FreezeWatch
+from egopipe.stages.serve.dialects import Dialects
 from egopipe.stages.serve.messages import unpack
 
 METADATA_FORMAT_VERSION = 1
 _MOST_PROMPTS_WARMED = 200
 _LONGEST_ERROR = 1000  # an error may quote the client
+_CHUNKING_KEYS = ("previous", "delay", "chunking")
 
 
 class Responder:
     """Answers each message by itself. A client sends its own past, so no two clients' frames can mix."""
 
-    def __init__(self, trained: TrainedModel, policy: Policy) -> None:
+    def __init__(
+        self, trained: TrainedModel, policy: Policy, renames: Mapping[str, str] | None = None
+    ) -> None:
         self._policy = policy
-        robot = policy.robot
+        robot, recorded = policy.robot, policy.guard.recorded
+        self._dialects = Dialects(robot, renames or {})
+        self._chunkings = [
+            way for way in CHUNKINGS if not chunking_fault(way, 0, policy.max_delay, robot.actions)
+        ]
         self.metadata = {
             "format_version": METADATA_FORMAT_VERSION,
             "egopipe": __version__,
@@ -40,6 +51,14 @@ class Responder:
             "camera_roles": {name: robot.role(name) for name in policy.cameras},
             "noise_shape": policy.noise_shape,
             "default_prompt": policy.default_prompt,
+            "state_names": robot.state_names,
+            "action_names": robot.action_names,
+            **{key: recorded.get(key) for key in ("state_range", "action_range", "targets")},
+            "state_kept": (robot.intake or {}).get("state_kept"),
+            "image_sizes": self._dialects.image_sizes(policy.cameras),
+            "convention": robot.actions.convention,
+            "chunkings": self._chunkings,
+            "max_delay": policy.max_delay,
         }
 
     def warm_up(self) -> None:
@@ -54,14 +73,24 @@ class Responder:
         }
         prompts = robot.tasks if policy.default_prompt is None else [policy.default_prompt]
         # On a GPU each length of prompt has a graph of its own.
-        for prompt in prompts[: _MOST_PROMPTS_WARMED if policy.device.type == "cuda" else 1]:
-            noise = np.zeros(policy.noise_shape, np.float32)
-            policy.infer(policy.with_past([observation | {"prompt": prompt}]), noise)
+        noise, nothing = np.zeros(policy.noise_shape, np.float32), np.zeros((0, robot.action_dim))
+        for number, prompt in enumerate(
+            prompts[: _MOST_PROMPTS_WARMED if policy.device.type == "cuda" else 1]
+        ):
+            request = policy.with_past([observation | {"prompt": prompt}])
+            policy.infer(request, noise)
+            for way in self._chunkings[1:]:
+                if way == "trained" or number == 0:  # guided requests have no graph
+                    policy.infer_batch([request], [noise], previous=[nothing], chunking=way)
 
-    def respond(self, message: bytes | str) -> dict[str, Any] | str:
+    def new_watch(self) -> FreezeWatch:
+        """Only a connection's own requests can show that its camera is frozen."""
+        return FreezeWatch(self._policy.guard)
+
+    def respond(self, message: bytes | str, watch: FreezeWatch | None = None) -> dict[str, Any] | str:
         """The reply, or the text of an error. Nothing that a client sends makes this raise."""
         try:
-            return self._infer(unpack(message))
+            return self._infer(unpack(message), watch)
         except EgopipeError as error:
             return str(error)[:_LONGEST_ERROR]
         except Exception as error:
@@ -69,10 +98,16 @@ class Responder:
                 traceback.print_exc()
             return f"Inference failed with {type(error).__name__}: {error}"[:_LONGEST_ERROR]
 
-    def _infer(self, observation: Any) -> dict[str, Any]:
-        noise = observation.pop("noise", None) if isinstance(observation, dict) else None
+    def _infer(self, request: Any, watch: FreezeWatch | None) -> dict[str, Any]:
+        keys = request if isinstance(request, dict) else {}
+        noise, chunking = (
+            keys.pop("noise", None),
+            {key: keys.pop(key) for key in _CHUNKING_KEYS if key in keys},
+        )
+        observation = self._dialects.observation(request)
         started = time.perf_counter()
-        result = self._policy.infer(observation, noise)
+        result = self._policy.infer(observation, noise, **chunking)
+        result["warnings"] += watch.warnings(observation) if watch else ()
         return {**result, "policy_timing": {"infer_ms": milliseconds_since(started)}}
 
 

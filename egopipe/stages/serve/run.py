@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,6 +24,8 @@ class Listening:
     api_key: str | None
     allow_anyone: bool
     max_message_mb: int
+    renames: Sequence[str] = ()
+    strict: bool = False
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,15 @@ def serve(file: Path, listening: Listening, sampling: Sampling) -> None:
     )
     # The port comes first, so that a taken one is reported before a large model loads.
     with reserved(address) as bound:
+        from egopipe.stages.serve.dialects import parsed_renames
         from egopipe.stages.serve.server import PolicyServer
 
-        server = PolicyServer(_responder(file, sampling), key, listening.max_message_mb)
+        responder = _responder(file, sampling, parsed_renames(listening.renames))
+        server = PolicyServer(responder, key, listening.max_message_mb, listening.strict)
         asyncio.run(_serve_until_signal(server, bound))
 
 
-def _responder(file: Path, sampling: Sampling) -> "Responder":
+def _responder(file: Path, sampling: Sampling, renames: dict[str, str]) -> "Responder":
     import torch
 
     from egopipe.policy.inference import policy_of
@@ -63,7 +68,7 @@ def _responder(file: Path, sampling: Sampling) -> "Responder":
     if sampling.default_prompt is not None:
         policy.default_prompt = sampling.default_prompt
     console.notice(f"Cameras: {', '.join(policy.cameras) or 'none'}. Warming up on {policy.device}.")
-    return Responder(trained, policy)
+    return Responder(trained, policy, renames)
 
 
 async def _serve_until_signal(server: "PolicyServer", bound: socket.socket) -> None:

@@ -18,6 +18,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
 from egopipe.base import console
+from egopipe.policy.safety import FreezeWatch
 from egopipe.stages.serve.access import is_authorized, start_listening
 from egopipe.stages.serve.messages import pack
 from egopipe.stages.serve.responder import Responder, milliseconds_since
@@ -33,9 +34,11 @@ _SILENT = logging.Logger("egopipe.stages.serve", level=logging.CRITICAL + 1)
 
 
 class PolicyServer:
-    def __init__(self, responder: Responder, api_key: str | None, max_message_mb: int) -> None:
+    def __init__(
+        self, responder: Responder, api_key: str | None, max_message_mb: int, strict: bool = False
+    ) -> None:
         self._responder = responder
-        self._api_key = api_key
+        self._api_key, self._strict = api_key, strict
         self._max_bytes = max_message_mb * MEGABYTE
         # One thread: requests are answered in the order of their arrival, and memory is that of one.
         self._model_thread = ThreadPoolExecutor(1, "egopipe-policy")
@@ -80,37 +83,45 @@ class PolicyServer:
         if request.path.partition("?")[0] == "/healthz":
             return connection.respond(HTTPStatus.OK, "OK\n")
         if self._api_key and not is_authorized(request.headers.get_all("Authorization"), self._api_key):
-            _log(connection, "The API key is missing or wrong.")
+            _log(connection, "Refused", "The API key is missing or wrong.")
             return connection.respond(HTTPStatus.UNAUTHORIZED, "Send `Authorization: Api-Key KEY`.\n")
         return None
 
     async def _converse(self, connection: ServerConnection) -> None:
         previous: dict[str, float] = {}
-        log_once = lru_cache(partial(_log, connection))  # a control loop repeats its mistake at 50 Hz
+        log_once = lru_cache(partial(_log, connection, "Refused"))  # a loop repeats its mistake at 50 Hz
+        watch, warned = self._responder.new_watch(), set()
         with suppress(ConnectionClosed):
             await connection.send(pack(self._responder.metadata))
             async for message in connection:
                 started = time.perf_counter()
-                reply = await self._reply_to(message)
+                reply = await self._reply_to(message, watch)
                 if isinstance(reply, str):
                     # openpi closes here. Its client does not reconnect, so that would stop the robot.
                     log_once(reply)
                     await connection.send(reply)
                     continue
+                for text in reply["warnings"]:
+                    if (opening := text.partition(":")[0]) not in warned:
+                        warned.add(opening)
+                        _log(connection, "Refused" if self._strict else "Warned", text)
+                if self._strict and reply["warnings"]:
+                    await connection.send(" ".join([*reply["warnings"], "The server runs with --strict."]))
+                    continue
                 reply["server_timing"] = {"infer_ms": milliseconds_since(started), **previous}
                 await connection.send(pack(reply))
                 previous = {"prev_total_ms": milliseconds_since(started)}
 
-    async def _reply_to(self, message: bytes | str) -> dict[str, Any] | str:
+    async def _reply_to(self, message: bytes | str, watch: FreezeWatch) -> dict[str, Any] | str:
         if len(message) > self._max_bytes:
             return (
                 f"The message has {len(message) / MEGABYTE:.1f} MB, and the limit is "
                 f"{self._max_bytes // MEGABYTE}. Send smaller images as uint8, or raise --max-message-mb."
             )
-        return await asyncio.wrap_future(self._model_thread.submit(self._responder.respond, message))
+        return await asyncio.wrap_future(self._model_thread.submit(self._responder.respond, message, watch))
 
 
-def _log(connection: ServerConnection, text: str) -> None:
+def _log(connection: ServerConnection, verb: str, text: str) -> None:
     host = connection.remote_address[0] if connection.remote_address else "a client"
     with suppress(OSError):  # a closed terminal must not cost the client its reply
-        console.notice(f"Refused {host}: {text}")
+        console.notice(f"{verb} {host}: {text}")

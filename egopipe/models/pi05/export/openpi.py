@@ -1,5 +1,7 @@
 """An openpi PyTorch checkpoint folder."""
 
+import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ from egopipe.models.pi05.export.exported_model import (
 )
 from egopipe.models.pi05.sizes import PUBLISHED_ACTION_WIDTH
 
-# openpi's config `pi05_aloha`, in the terms of `_description`.
+# openpi's config `pi05_aloha_pen_uncap`, in the terms of `_description`.
 _STOCK_ALOHA = {
     "paligemma_variant": "gemma_2b",
     "tokenizer": "paligemma",
@@ -60,13 +62,26 @@ class OpenpiExport(ExportedModel):
         write_json(folder / "assets" / asset_id / "norm_stats.json", {"norm_stats": statistics})
 
         notes = [
-            "openpi serves it with --policy.config=pi05_aloha."
+            f"Serve it in an openpi checkout with: {_command(self.robot.tasks)}"
             if is_stock
             else "No config built into openpi fits it. config.json lists what your TrainConfig must say."
         ]
+        if is_stock and len(self.robot.tasks) > 1:
+            notes.append(
+                f"That prompt is the first of its {len(self.robot.tasks)} tasks. Put in the one to do."
+            )
         if mode != "quantile":
             notes.append(f"q01 and q99 make openpi's quantile formula give training's {mode} values.")
         return notes
+
+
+def _command(tasks: Sequence[str]) -> str:
+    """openpi's ALOHA client sends no prompt, and `pi05_aloha` would give it another pose to reset to."""
+    prompt = shlex.quote(f"--default-prompt={tasks[0] if tasks else ''}")
+    return (
+        f"uv run scripts/serve_policy.py {prompt} policy:checkpoint --policy.config=pi05_aloha_pen_uncap "
+        "--policy.dir=DIR"
+    )
 
 
 def _description(exported: ExportedModel) -> dict[str, Any]:

@@ -1,0 +1,339 @@
+"""The robot's side of the loop. Only an episode's first tick ever waits for the server."""
+
+import itertools
+import logging
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from egopipe_client.errors import ClientError, ServerLost, Unsafe
+from egopipe_client.link import Link
+from egopipe_client.motion import Hold, Motion
+from egopipe_client.observations import Shrinker, copied
+
+if TYPE_CHECKING:
+    from egopipe_client.recording import Recording
+
+log = logging.getLogger("egopipe_client")
+
+_ROBOT = (  # what a restarted server must not change
+    *("state_dim", "action_dim", "state_names", "action_names", "state_kept", "targets"),
+    *("horizon", "fps", "history", "image_sizes", "chunkings", "max_delay"),
+)
+_SECONDS_BETWEEN_ATTEMPTS = 0.1
+_DELAYS_KEPT = 10
+_SPARE_TICKS = 2  # for an answer that is later than any before it
+_TICKS_FOR_A_RATE, _SAME_RATE = 50, 0.2
+
+
+@dataclass(frozen=True)
+class _Moment:
+    """When an observation was made. Its chunk's first action belongs to that tick."""
+
+    tick: int
+    time: float
+
+
+@dataclass
+class _Episode:
+    seen: deque[dict[str, Any]]  # the observations that the model's history reaches
+    began: float
+    last: np.ndarray  # the action of the tick before
+    chunk: np.ndarray
+    chunk_from: _Moment
+    asked: _Moment
+    tick: int = 0
+    held: int = 0
+    pending: Future[dict[str, Any] | None] | None = None
+    error: ClientError | None = None
+    said: set[str] = field(default_factory=set)
+
+
+class Client:
+    """Gives an action for each tick, and asks for the next chunk in the background.
+
+    `execute` is the number of ticks between two requests, by default half a chunk. `chunking` is `plain`,
+    `guided` or `trained`, by default the last of those that the model has. `max_step` limits each action's
+    change in a tick. `hold` makes the action of a tick that has no chunk from the one before. An action is
+    outdated, and is dropped, `max_lag` seconds after it was due at `fps`. `record` is a folder for the
+    episodes, and `arm` says which side of an A/B test they try.
+    """
+
+    def __init__(
+        self,
+        url: str = "ws://127.0.0.1:8000",
+        *,
+        api_key: str | None = None,
+        execute: int | None = None,
+        chunking: Literal["plain", "guided", "trained"] | None = None,
+        on_warning: Literal["stop", "log"] = "stop",
+        max_step: ArrayLike | None = None,
+        hold: Hold | None = None,
+        fps: float | None = None,
+        max_lag: float = 0.5,
+        timeout: float = 10.0,
+        record: str | os.PathLike[str] | None = None,
+        arm: Literal["a", "b"] = "a",
+    ) -> None:
+        _check_choice("on_warning", on_warning, ("stop", "log"))
+        _check_choice("arm", arm, ("a", "b"))
+        for name, value in {"execute": execute, "fps": fps, "max_lag": max_lag, "timeout": timeout}.items():
+            if value is not None and not (
+                isinstance(value, int | float | np.number) and 0 < value < math.inf
+            ):
+                raise ClientError(f"{name} is {value!r}. Give a number above 0.")
+        self.holding = False
+        self._stops, self._max_lag, self._timeout = on_warning == "stop", max_lag, timeout
+        self._episode: _Episode | None = None
+        self._delays: deque[int] = deque(maxlen=_DELAYS_KEPT)
+        self._recording: Recording | None = None
+        self._worker = ThreadPoolExecutor(1, "egopipe-client")
+        self._link = Link(url, api_key or os.environ.get("EGOPIPE_API_KEY"), timeout)
+        try:
+            self.metadata = metadata = self._patiently(self._link.open)
+            self._check_server(chunking)
+            self.fps: float = fps or metadata["fps"]
+            self.chunking: str = chunking or metadata["chunkings"][-1]
+            self._execute = execute or max(1, metadata["horizon"] // 2)
+            self._motion, self._shrink = Motion(metadata, max_step, hold), Shrinker(metadata["image_sizes"])
+            if record is not None:
+                self._recording = _recording(record, metadata, self.fps, arm)
+        except BaseException:
+            self._link.close()
+            raise
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def delay(self) -> int:
+        """The most ticks that any of the last few chunks took to arrive."""
+        return max(self._delays, default=0)
+
+    def ticks(self, count: int | None = None) -> Iterator[int]:
+        """Count at `fps`. After a late tick it goes on at that rate, and does not hurry to catch up."""
+        due = time.monotonic()
+        for tick in itertools.count() if count is None else range(count):
+            time.sleep(max(0, due - time.monotonic()))
+            yield tick
+            due = max(due + 1 / self.fps, time.monotonic() + 0.5 / self.fps * (tick == 0))
+
+    def step(self, observation: Mapping[str, Any]) -> np.ndarray:
+        """Return this tick's action. After an error, every call raises it again until `end_episode`."""
+        episode = self._episode or self._begin(copied(observation))
+        if episode.error:
+            raise episode.error
+        try:
+            return self._step(episode, observation)
+        except ClientError as error:
+            episode.error = error
+            raise
+
+    def end_episode(self, success: bool | None = None) -> None:
+        """Forget the plan, and save any recording. With a `success`, it also counts as a trial."""
+        if success not in (None, True, False):
+            raise ClientError(f"success is {success!r}. Give True or False, or None if it is not known.")
+        episode, self._episode, self.holding = self._episode, None, False
+        if episode and self._recording:
+            self._recording.finish(None if success is None else bool(success), episode.held)
+
+    def close(self) -> None:
+        try:
+            self.end_episode()
+        finally:
+            self._link.close()  # which ends a request that is under way
+            self._worker.shutdown()
+            self._link.close()  # the worker may have been reconnecting
+
+    def _step(self, episode: _Episode, observation: Mapping[str, Any]) -> np.ndarray:
+        now = _Moment(episode.tick, time.monotonic())
+        self._collect(episode, now)
+        planned, before = self._planned(episode, now), episode.last
+        is_due = episode.pending is None and (
+            now.tick - episode.asked.tick >= self._execute or len(planned) <= self.delay + _SPARE_TICKS
+        )
+        if is_due or self._recording or len(self.metadata["history"]) > 1:
+            episode.seen.append(copied(observation))
+        episode.last = self._motion.limited(planned[0], before) if len(planned) else self._motion.held(before)
+        episode.tick += 1
+        episode.held += self.holding
+        if now.tick == _TICKS_FOR_A_RATE:
+            self._check_rate(now.tick / (now.time - episode.began))
+        action = episode.last.copy()
+        # Other threads are woken last, since they compete for the interpreter.
+        if self._recording:
+            self._recording.add(episode.seen[-1], episode.last)
+        if is_due and self._link.is_open:
+            episode.asked = now
+            episode.pending = self._worker.submit(self._ask, list(episode.seen), planned, before, self.delay)
+        elif is_due:
+            episode.pending = self._worker.submit(self._reconnect)
+        return action
+
+    def _begin(self, first: dict[str, Any]) -> _Episode:
+        """The robot stands still meanwhile, so this chunk starts when it arrives."""
+
+        def ask() -> tuple[dict[str, Any], float]:
+            if not self._link.is_open:
+                self._reconnect()
+            started = time.monotonic()
+            return self._link.ask(self._request([first])), time.monotonic() - started
+
+        reply, seconds = self._worker.submit(self._patiently, ask).result()
+        said: set[str] = set()
+        chunk, now = self._accepted(reply, said), _Moment(0, time.monotonic())
+        if not self._delays:
+            self._delays.append(math.ceil(seconds * self.fps))
+        seen: deque[dict[str, Any]] = deque(maxlen=1 - self.metadata["history"][0])
+        last = self._motion.standstill(first.get("state"), chunk[0])
+        self._episode = _Episode(seen, now.time, last, chunk, now, now, said=said)
+        return self._episode
+
+    def _collect(self, episode: _Episode, now: _Moment) -> None:
+        if episode.pending is None or not episode.pending.done():
+            return
+        answer, episode.pending = episode.pending, None
+        try:
+            reply = answer.result()
+        except ServerLost as error:
+            episode.chunk = episode.chunk[:0]
+            if not self.holding or "lost" not in episode.said:
+                log.warning("%s The robot holds while the client reconnects.", error)
+            episode.said.add("lost")
+            self.holding = True
+            return
+        if reply is not None:
+            episode.chunk, episode.chunk_from = self._accepted(reply, episode.said), episode.asked
+            episode.said.discard("lost")
+            self._delays.append(now.tick - episode.asked.tick)
+            if self.chunking == "trained" and self.delay > self.metadata["max_delay"]:
+                _say_once(
+                    episode.said,
+                    "delay",
+                    f"Chunks take {self.delay} ticks, and the model was trained for "
+                    f"{self.metadata['max_delay']}, so they may not join smoothly. Raise model.max_delay, or "
+                    'pass chunking="guided".',
+                )
+
+    def _planned(self, episode: _Episode, now: _Moment) -> np.ndarray:
+        """Return the actions from this tick on. There are none if the chunk is used up or outdated."""
+        age = now.tick - episode.chunk_from.tick
+        lag = now.time - episode.chunk_from.time - age / self.fps
+        if lag > self._max_lag:
+            episode.chunk = episode.chunk[:0]
+        planned = episode.chunk[age:]
+        if self.holding and len(planned):
+            log.warning("A fresh chunk has arrived, and the robot goes on.")
+        elif not self.holding and lag > self._max_lag:
+            log.warning(
+                "The robot holds until a fresh chunk arrives, since the loop is %.1f s behind this one. It "
+                "paused, or runs at under %g Hz.",
+                *(lag, self.fps),
+            )
+        elif not self.holding and not len(planned):
+            log.warning(
+                "The robot holds, since its %d actions ran out before the next chunk arrived. If that "
+                "recurs, lower `execute` or make the server faster.",
+                self.metadata["horizon"],
+            )
+        self.holding = not len(planned)
+        return planned
+
+    def _accepted(self, reply: Mapping[str, Any], said: set[str]) -> np.ndarray:
+        warnings = reply.get("warnings", [])
+        if warnings and self._stops:
+            raise Unsafe(warnings)
+        for text in warnings:  # the numbers change from one request to the next, and the opening does not
+            _say_once(said, text.partition(":")[0], text)
+        return reply["actions"]
+
+    def _ask(
+        self, seen: Sequence[dict[str, Any]], planned: np.ndarray, last: np.ndarray, delay: int
+    ) -> dict[str, Any]:
+        request = self._request(seen)
+        if self.chunking != "plain":
+            is_trained = self.chunking == "trained"
+            delay = min(delay, self.metadata["max_delay"] if is_trained else self.metadata["horizon"] - 1)
+            previous = self._motion.foreseen(planned, last, delay)
+            request |= {"previous": previous, "delay": delay, "chunking": self.chunking}
+        return self._link.ask(request)
+
+    def _request(self, seen: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        *past, present = (self._shrink(seen[max(0, len(seen) - 1 + ago)]) for ago in self.metadata["history"])
+        return {**present, "past": past} if past else present
+
+    def _reconnect(self) -> None:
+        """Try once. The request that follows gets an observation of its own, which is then fresh."""
+        time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
+        metadata = self._link.open()
+        if changed := [key for key in _ROBOT if metadata.get(key) != self.metadata[key]]:
+            self._link.close()
+            raise ClientError(
+                f"{self._link.url} now serves another model, which differs in {', '.join(changed)}. Serve "
+                "the earlier one, or make a new Client."
+            )
+
+    def _patiently(self, attempt: Any) -> Any:
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                return attempt()
+            except ServerLost as error:
+                if time.monotonic() > deadline:
+                    raise ServerLost(f"{error} Start `egopipe serve`, or raise `timeout`.") from None
+                time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
+
+    def _check_server(self, chunking: str | None) -> None:
+        if not isinstance(self.metadata, dict) or not self.metadata.keys() >= {*_ROBOT, "convention"}:
+            raise ClientError(
+                f"{self._link.url} does not describe its model. Serve it with an egopipe that is as new as "
+                "this client."
+            )
+        if self.metadata["convention"] == "egocentric":
+            raise ClientError(
+                "Egocentric chunks are stretched in time, so they have no action for each tick."
+            )
+        if chunking is not None:
+            _check_choice("chunking, for this model,", chunking, self.metadata["chunkings"])
+
+    def _check_rate(self, rate: float) -> None:
+        if abs(rate / self.fps - 1) > _SAME_RATE:
+            log.warning(
+                "The loop runs at %.3g Hz, and the actions are meant for %g. Pace it with `ticks`, or pass "
+                "`fps` if that is intended.",
+                *(rate, self.fps),
+            )
+
+
+def _say_once(said: set[str], key: str, text: str) -> None:
+    if key not in said:
+        said.add(key)
+        log.warning("%s", text)
+
+
+def _check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ClientError(f"{name} cannot be {value!r}. Choose from: {', '.join(choices)}.")
+
+
+def _recording(
+    folder: str | os.PathLike[str], metadata: Mapping[str, Any], fps: float, arm: str
+) -> "Recording":
+    try:
+        from egopipe_client.recording import Recording
+    except ImportError as error:
+        raise ClientError(
+            f"Recording needs pyarrow ({error}). Install the client's extra `record`."
+        ) from None
+    return Recording(folder, metadata, fps, arm)

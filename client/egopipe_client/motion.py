@@ -1,0 +1,71 @@
+"""From planned actions to those that are played: the limit on each tick's change, and holding."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from egopipe_client.errors import ClientError
+
+Hold = Literal["last"] | Callable[[np.ndarray], ArrayLike]
+
+
+class Motion:
+    def __init__(self, metadata: Mapping[str, Any], max_step: ArrayLike | None, hold: Hold | None) -> None:
+        self._metadata = metadata
+        self._max_step = None if max_step is None else _checked_step(max_step, metadata["action_dim"])
+        if not (hold is None or hold == "last" or callable(hold)):
+            raise ClientError(f'hold is {hold!r}. Give "last", or a function of the last action.')
+        targets = metadata["targets"]
+        if hold is None and targets is not None and 2 * targets.count(None) > len(targets):
+            raise ClientError(
+                "The recorded actions are not targets for the state. If they are velocities or steps, "
+                "repeating the last one would keep the robot moving when the server is lost. Say how to "
+                'hold: hold="last", or a function of the last action, such as hold=numpy.zeros_like.'
+            )
+        self._hold = hold if callable(hold) else None
+
+    def standstill(self, state: np.ndarray | None, first: np.ndarray) -> np.ndarray:
+        """Stand in for the action before an episode's first, so that the limit covers that one too."""
+        before = self.held(first).copy()
+        if state is not None:
+            whole = len(state) != self._metadata["state_dim"]
+            state = state[self._metadata["state_kept"]] if whole else state
+            for dimension, target in enumerate(self._metadata["targets"] or ()):
+                if target is not None:
+                    before[dimension] = state[target]
+        return before
+
+    def held(self, last: np.ndarray) -> np.ndarray:
+        if self._hold is None:
+            return last
+        action = np.array(self._hold(last.copy()), np.float32)
+        if action.shape != last.shape or not np.isfinite(action).all():
+            raise ClientError(f"hold gave {action!r}. It must return {len(last)} finite numbers.")
+        return action
+
+    def limited(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
+        if self._max_step is None:
+            return action
+        return np.minimum(np.maximum(action, last - self._max_step), last + self._max_step)
+
+    def foreseen(self, planned: np.ndarray, last: np.ndarray, ticks: int) -> np.ndarray:
+        """Return what will really be played of a plan, followed by holding up to this many ticks."""
+        played = []
+        for tick in range(max(ticks, len(planned))):
+            last = self.limited(planned[tick], last) if tick < len(planned) else self.held(last)
+            played.append(last)
+        return np.array(played, np.float32)
+
+
+def _checked_step(given: ArrayLike, width: int) -> np.ndarray:
+    try:
+        steps = np.broadcast_to(np.asarray(given, np.float32), (width,))
+    except (TypeError, ValueError):
+        steps = np.zeros(1, np.float32)
+    if not (steps > 0).all():
+        raise ClientError(
+            f"max_step is {given!r}. Give a number above 0, or one for each of {width} actions."
+        )
+    return steps

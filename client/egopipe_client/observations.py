@@ -1,0 +1,69 @@
+"""Keeping an observation, and making it small for the way to the server."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import av
+import numpy as np
+from av.video.reformatter import VideoReformatter
+
+from egopipe_client.errors import ClientError
+
+_KEYS = frozenset({"state", "images", "prompt"})
+_BILINEAR = 0x2
+_EXACT_BILINEAR = _BILINEAR | 0x40000 | 0x2000 | 0x4000  # FFmpeg's accurate rounding and full chroma
+_ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.partition(".")[0]) >= 17 else {}
+_SAME_SHAPE = 0.02
+
+
+def copied(observation: Mapping[str, Any]) -> dict[str, Any]:
+    """A driver may write its next frame into the same array, while this one is still being sent."""
+    images = observation.get("images", {}) if isinstance(observation, Mapping) else None
+    if not isinstance(images, Mapping) or not _KEYS.issuperset(observation):
+        raise ClientError(
+            "An observation is a dict with `state`, `images` and perhaps `prompt`, as in "
+            "{'state': joints, 'images': {'top': frame}}, and with nothing else."
+        )
+    own = {**observation, "images": {name: np.array(image) for name, image in images.items()}}
+    if own.get("state") is not None:
+        own["state"] = np.array(own["state"])
+    return own
+
+
+def as_picture(image: np.ndarray) -> np.ndarray | None:
+    """Return uint8 (H, W, 3), or None for what the server would refuse."""
+    if image.ndim != 3 or 3 not in (image.shape[0], image.shape[2]) or image.dtype.kind not in "fiu":
+        return None
+    if image.dtype != np.uint8:
+        image = np.rint(image * np.float32(255 if image.dtype.kind == "f" else 1))
+        if not 0 <= image.min() <= image.max() <= 255:
+            return None
+    return np.ascontiguousarray(image if image.shape[2] == 3 else image.transpose(1, 2, 0), np.uint8)
+
+
+class Shrinker:
+    """Gives the very pixels that the server would make of the whole frame."""
+
+    def __init__(self, sizes: Mapping[str, Sequence[int]]) -> None:
+        self._sizes = sizes
+        self._scaler, self._interleaver = VideoReformatter(), VideoReformatter()
+
+    def __call__(self, observation: Mapping[str, Any]) -> dict[str, Any]:
+        images = {name: self._shrunk(name, image) for name, image in observation["images"].items()}
+        return {**observation, "images": images}
+
+    def _shrunk(self, camera: str, image: np.ndarray) -> np.ndarray:
+        """An unknown camera, and a frame of another shape, are for the server to judge."""
+        if camera not in self._sizes or not image.size or (picture := as_picture(image)) is None:
+            return image
+        height, width = self._sizes[camera]
+        stretch = picture.shape[1] / picture.shape[0] * height / width
+        if picture.shape[0] <= height or abs(stretch - 1) > max(_SAME_SHAPE, 1 / min(height, width)):
+            return picture
+        frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
+        for step, layout, flags in (
+            (self._scaler, "gbrp", _EXACT_BILINEAR),
+            (self._interleaver, "rgb24", _BILINEAR),
+        ):
+            frame = step.reformat(frame, width, height, layout, interpolation=flags, **_ONE_THREAD)
+        return frame.to_ndarray()

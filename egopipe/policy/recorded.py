@@ -1,0 +1,98 @@
+"""What was usual in a dataset's training episodes, against which a robot's requests are judged."""
+
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING, TypedDict
+
+import numpy as np
+
+from egopipe.actions import ActionSpace
+from egopipe.actions.joints import GRIPPERS
+from egopipe.data.store import Store, StoredEpisode
+
+if TYPE_CHECKING:
+    from egopipe.policy.robot import Robot
+
+_OFTEN = {"black": 0.1, "repeats": 0.25}  # shares of a camera's frames
+_NEARER = 0.7  # a target lies this much nearer to its joint than to its own mean
+_PARKED = 0.05  # or, if it hardly moves, within this share of the other actions' spread
+
+
+class Recorded(TypedDict, total=False):
+    """It is plain data, since a model file keeps it."""
+
+    state_range: Sequence[Sequence[float]]  # each dimension's least and greatest value
+    action_range: Sequence[Sequence[float]]
+    targets: Sequence[int | None]  # for each action, the dimension of the state that follows it
+    often_black: Sequence[str]  # cameras
+    often_still: Sequence[str]
+    state_columns: Sequence[str]
+
+
+def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recorded:
+    episodes = [episode for episode in store.episodes if episode.id in ids]
+    recorded = Recorded(
+        often_black=[camera for camera in store.cameras if _is_often(episodes, camera, "black")],
+        often_still=[camera for camera in store.cameras if _is_often(episodes, camera, "repeats")],
+        state_columns=list(store.manifest.about.get("state_columns", ())),
+    )
+    if space.convention.has_poses or not episodes:  # a person's poses in the world may lie anywhere
+        return recorded
+    pairs = _likely_pairs(store, space)
+    ours, theirs = list(pairs), list(pairs.values())
+    ends, sums = [], np.zeros((3, space.action_dim))
+    for episode in episodes:
+        state, action = episode.state, np.asarray(episode.action, np.float64)
+        state = action[:, :0] if state is None else state
+        both = np.hstack([state, action])
+        ends += [both.min(axis=0), both.max(axis=0)]
+        sums[:2] += action.sum(axis=0), np.square(action).sum(axis=0)
+        sums[2, ours] += np.square(action[:, ours] - state[:, theirs]).sum(axis=0)
+    ranges = _range_of(np.array(ends))
+    recorded["state_range"], recorded["action_range"] = ranges[: space.state_dim], ranges[space.state_dim :]
+    if space.state_dim:
+        mean, square, gap = sums / sum(map(len, episodes))
+        spread = np.sqrt(np.maximum(0, square - mean**2))
+        follows = np.sqrt(gap) <= np.maximum(_NEARER * spread, _PARKED * np.quantile(spread, 0.75))
+        follows[list(space.settings.delta_dimensions)] = True
+        recorded["targets"] = [pairs.get(each) if follows[each] else None for each in range(space.action_dim)]
+    return recorded
+
+
+def recorded_for(robot: "Robot") -> Recorded:
+    """A model file of egopipe 0.1 has only its statistics, which bound the ranges from outside."""
+    if robot.recorded is not None:
+        return robot.recorded
+    space, stats = robot.space, robot.stats
+    if space.convention.has_poses or any(each.min is None for each in stats.summaries.values()):
+        return Recorded()
+    state = np.zeros((2, 0))
+    if stats.state and robot.state_dim:
+        state = np.array([stats.state.figures[end][..., : robot.state_dim].ravel() for end in ("min", "max")])
+    if space.convention.uses_pi_joints:  # changing the signs again undoes it, and a gripper opens from 0 to 1
+        state[:, GRIPPERS] = 0
+        state = space.encode_state(state)
+        state[:, GRIPPERS] = [[0], [1]]
+    ends = np.vstack([stats.actions.figures[end][..., : robot.action_dim] for end in ("min", "max")])
+    actions = space.decode_actions(state, np.stack([ends, ends])).reshape(-1, robot.action_dim)
+    return Recorded(state_range=_range_of(state), action_range=_range_of(actions))
+
+
+def _range_of(rows: np.ndarray) -> list[list[float]]:
+    return np.stack([rows.min(axis=0), rows.max(axis=0)], axis=1).tolist()
+
+
+def _likely_pairs(store: Store, space: ActionSpace) -> dict[int, int]:
+    """Pair each action with a dimension of the state: its delta's, that of its name, or that of its place."""
+    pairs = {each: each for each in range(min(space.state_dim, space.action_dim))}
+    places = {name: place for place, name in enumerate(store.manifest.state_names or ())}
+    if named := {
+        n: places[name] for n, name in enumerate(store.manifest.action_names or ()) if name in places
+    }:
+        pairs = {ours: theirs for ours, theirs in pairs.items() if theirs not in named.values()} | named
+    return pairs | dict(zip(space.settings.delta_dimensions, space.settings.delta_origins, strict=True))
+
+
+def _is_often(episodes: Sequence[StoredEpisode], camera: str, finding: str) -> bool:
+    found = [episode.record.findings.get(camera, {}) for episode in episodes]
+    count, frames = (sum(each.get(key, 0) for each in found) for key in (finding, "frames"))
+    return count > _OFTEN[finding] * frames
