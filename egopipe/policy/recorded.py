@@ -12,7 +12,7 @@ from egopipe.data.store import Store, StoredEpisode
 if TYPE_CHECKING:
     from egopipe.policy.robot import Robot
 
-_OFTEN = {"black": 0.1, "repeats": 0.25}  # shares of a camera's frames
+_OFTEN = 0.1  # of a camera's frames
 _NEARER = 0.7  # a target lies this much nearer to its joint than to its own mean
 _PARKED = 0.05  # or, if it hardly moves, within this share of the other actions' spread
 
@@ -24,15 +24,13 @@ class Recorded(TypedDict, total=False):
     action_range: Sequence[Sequence[float]]
     targets: Sequence[int | None]  # for each action, the dimension of the state that follows it
     often_black: Sequence[str]  # cameras
-    often_still: Sequence[str]
     state_columns: Sequence[str]
 
 
 def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recorded:
     episodes = [episode for episode in store.episodes if episode.id in ids]
     recorded = Recorded(
-        often_black=[camera for camera in store.cameras if _is_often(episodes, camera, "black")],
-        often_still=[camera for camera in store.cameras if _is_often(episodes, camera, "repeats")],
+        often_black=[camera for camera in store.cameras if _is_often_black(episodes, camera)],
         state_columns=list(store.manifest.about.get("state_columns", ())),
     )
     if space.convention.has_poses or not episodes:  # a person's poses in the world may lie anywhere
@@ -92,7 +90,7 @@ def _likely_pairs(store: Store, space: ActionSpace) -> dict[int, int]:
     return pairs | dict(zip(space.settings.delta_dimensions, space.settings.delta_origins, strict=True))
 
 
-def _is_often(episodes: Sequence[StoredEpisode], camera: str, finding: str) -> bool:
+def _is_often_black(episodes: Sequence[StoredEpisode], camera: str) -> bool:
     found = [episode.record.findings.get(camera, {}) for episode in episodes]
-    count, frames = (sum(each.get(key, 0) for each in found) for key in (finding, "frames"))
-    return count > _OFTEN[finding] * frames
+    count, frames = (sum(each.get(key, 0) for each in found) for key in ("black", "frames"))
+    return count > _OFTEN * frames

@@ -13,10 +13,11 @@ from egopipe.policy.observations import Checked
 from egopipe.policy.recorded import recorded_for
 from egopipe.policy.robot import Robot
 
-_FAR = 0.25  # of a joint's span, beyond either end
-_LEAST_MARGIN = 0.15  # of a usual joint's span, so that a joint which was parked may lie a little elsewhere
+_FAR = 0.4  # of a joint's span, beyond either end
+_LEAST_MARGIN = 0.2  # of a usual joint's span, so that a joint which was parked may lie a little elsewhere
+_FAR_TOGETHER = 0.4  # of the margin, where most joints are outside at once
 _BLACK_BELOW = 20  # levels, of the brightest pixel
-_FROZEN_REQUESTS, _CLEAR_MOTION = 3, 0.25  # the latter in margins
+_FROZEN_REQUESTS, _CLEAR_MOTION = 3, 0.15  # the latter in margins
 _JOINTS_NAMED = 4
 
 
@@ -55,11 +56,16 @@ class _Limits:
         """How far each value lies outside the range, in margins."""
         return np.maximum(self.low - values, values - self.high) / self.margin
 
+    def is_far(self, excess: np.ndarray) -> np.ndarray:
+        outside = excess > _FAR_TOGETHER
+        return outside if outside.sum() > max(1, len(excess) / 2) else excess > 1
+
     def describe(self, rows: np.ndarray, verb: str) -> str:
         """Name the joints that are far outside, the worst first."""
         excess = self.excess(rows)
         worst, values = excess.max(axis=0), rows[excess.argmax(axis=0), np.arange(rows.shape[1])]
-        far = [joint for joint in np.argsort(-worst) if worst[joint] > 1]
+        is_far = self.is_far(worst)
+        far = [joint for joint in np.argsort(-worst) if is_far[joint]]
         named = [
             f"{self.names[n]!r} {verb} {values[n]:.4g} (recorded {self.low[n]:.4g} to {self.high[n]:.4g})"
             for n in far[:_JOINTS_NAMED]
@@ -68,12 +74,12 @@ class _Limits:
 
     def guess(self, state: np.ndarray) -> str:
         """Name the units, if any, from which the joints that are far outside would come into range."""
-        far, guesses = self.excess(state) > 1, []
+        far, guesses = self.is_far(self.excess(state)), []
         ends = np.maximum(np.abs(self.low), np.abs(self.high))
         # If most joints fit as they are, a few may still have a unit of their own, such as the grippers.
         for judged in np.ones_like(far), far:
             for sent, ours in ((a, b) for a in _UNITS for b in _UNITS if a is not b and a.kind == b.kind):
-                fits = self.excess((state - sent.zero) * sent.size / ours.size + ours.zero) <= 1
+                fits = self.excess((state - sent.zero) * sent.size / ours.size + ours.zero) <= _FAR_TOGETHER
                 if (
                     np.abs(state[judged]).max() <= sent.largest[1]
                     and ours.largest[0] <= ends[judged].max() <= ours.largest[1]
@@ -141,7 +147,7 @@ class FreezeWatch:
             state = state[list(intake["state_kept"])]
         for name, image in observation.get("images", {}).items():
             camera = intake.get("names", {}).get(name, name)
-            if camera not in guard.cameras or camera in guard.recorded.get("often_still", ()):
+            if camera not in guard.cameras:
                 continue
             frame, first, count = self._since.get(camera, (None, state, 0))
             if frame is None or not np.array_equal(frame, image):
