@@ -5,7 +5,8 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: run install test test-slow test-long test-peers test-install gpu lint bench reference
+.PHONY: run install test test-slow test-long test-null-gpu test-peers test-install lint bench reference
+.PHONY: gpu gpu-wheels gpu-tests gpu-bench gpu-site
 
 run: $(INSTALLED)
 	$(BIN)/snakemake --cores 8 results/pi05/model.ckpt
@@ -20,6 +21,10 @@ test-slow: $(INSTALLED)
 
 test-long: $(INSTALLED)
 	$(PYTEST) -m long
+	$(BIN)/python -m tests.null_gpu pytest -q -m long tests/null_gpu
+
+test-null-gpu: $(INSTALLED)
+	$(BIN)/python -m tests.null_gpu pytest -q -m "not long" tests/null_gpu
 
 test-peers: .venv-peers/.installed .venv-openpi/.installed
 	.venv-peers/bin/pytest -q -m peer tests/peers
@@ -27,11 +32,36 @@ test-peers: .venv-peers/.installed .venv-openpi/.installed
 test-install: $(INSTALLED)
 	$(BIN)/pytest -q -m install tests/test_install.py
 
-# GPU_PYTHON may name an environment that is already there, on a machine without a network.
+# For a GPU machine without a network: gather what it may lack here, copy the checkout there, and run
+# `make gpu GPU_PYTHON=python3`. That Python must have torch, torchvision and the common scientific packages.
 GPU_PYTHON ?= $(BIN)/python
+GPU_PYTHON_VERSION ?= 3.12
+WHEELS := .gpu-wheels
+DOWNLOAD := $(PYTHON) -m pip download --quiet --constraint constraints.txt --dest $(WHEELS) --only-binary :all: \
+	--python-version $(GPU_PYTHON_VERSION) $(patsubst %,--platform manylinux%_x86_64,_2_28 _2_27 _2_17 2014)
+ON_GPU := PYTHONPATH=$(CURDIR)/$(WHEELS)/site $(GPU_PYTHON) -m
+
+gpu-wheels:
+	rm -rf $(WHEELS)
+	$(DOWNLOAD) beautifulsoup4 google-crc32c hypothesis pydantic pytest pyyaml safetensors sentencepiece typer
+	$(DOWNLOAD) --no-deps simplejpeg timm
+
+# A failed test does not keep the benchmarks from running.
 gpu:
-	$(GPU_PYTHON) -m pytest -q -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests)
-	$(GPU_PYTHON) -m benchmarks.train_step
+	$(MAKE) --keep-going gpu-tests gpu-bench
+
+gpu-tests: gpu-site
+	$(ON_GPU) egopipe doctor --gpu
+	$(ON_GPU) pytest -q -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests)
+
+gpu-bench: gpu-site
+	$(ON_GPU) benchmarks.request
+	$(ON_GPU) benchmarks.train_step
+
+gpu-site:
+	if [ -d $(WHEELS) ] && [ ! -d $(WHEELS)/site ]; then \
+		$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target $(WHEELS)/site $(WHEELS)/*.whl; \
+	fi
 
 bench: $(INSTALLED) .venv-peers/.installed
 	for name in convert augment pi05_step serve scale; do $(BIN)/python -m benchmarks.$$name || exit; done

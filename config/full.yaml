@@ -14,8 +14,7 @@ datasets:
 runs:
   pi05:
     datasets: {aloha_pen: 1.0}
-    # On one 80 GB device this needs activation checkpointing. docs/pi05.md says what else fits where.
-    model: {name: pi05, size: base, weights: lerobot/pi05_base, activation_checkpointing: true}
+    model: {name: pi05, size: base, weights: lerobot/pi05_base}
     # openpi normalizes with the base model's statistics, not the dataset's. To do the same, download
     # https://storage.googleapis.com/openpi-assets/checkpoints/pi05_base/assets/trossen/norm_stats.json and add:
     # norm_stats: norm_stats.json
@@ -23,7 +22,8 @@ runs:
     train:
       steps: 20000
       batch_size: 64
-      accumulate: 4
+      micro_batch: 4  # as many passes as the devices need; docs/pi05.md says what fits where
+      compile: {enabled: true}
       lr: 2.5e-5
       warmup_steps: 1000
       decay_steps: 30000  # so training stops two thirds of the way down the cosine

@@ -1,8 +1,11 @@
 import os
+import re
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from tests import null_gpu
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -20,6 +23,19 @@ def recordings():
     return Path(folder).resolve()
 
 
+collect_ignore = [] if null_gpu.is_present() else ["null_gpu"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """The machine of `make gpu` may lack PyAV and Snakemake. A file that imports them is skipped there."""
+    report = yield
+    missing = re.search("No module named '(av|snakemake)'", report.longreprtext)
+    if missing and collector.config.option.markexpr == "gpu":
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, missing[0])
+    return report
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
@@ -31,6 +47,8 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def _built_project(tmp_path_factory):
     """Built once, by real Snakemake, for all of xdist's workers."""
+    for package in "av", "snakemake":  # which the machine of `make gpu` may lack
+        pytest.importorskip(package)
     from filelock import FileLock
 
     from tests.support.projects import Project

@@ -1,6 +1,5 @@
 from fractions import Fraction
 
-import av
 import numpy as np
 import pytest
 import torch
@@ -67,7 +66,7 @@ def flat_frame(rgb, colorspace, color_range):
         luma, chroma = 16 + luma * 219 / 255, chroma * 224 / 255
     levels = np.rint([luma, *(128 + chroma)]).astype(np.uint8)
     planes = np.repeat(levels, [64 * 64, 32 * 32, 32 * 32]).reshape(96, 64)
-    frame = av.VideoFrame.from_ndarray(planes, format="yuv420p")
+    frame = pytest.importorskip("av").VideoFrame.from_ndarray(planes, format="yuv420p")
     frame.colorspace, frame.color_range = colorspace, color_range
     return frame
 

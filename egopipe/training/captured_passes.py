@@ -14,9 +14,8 @@ from egopipe.training.memory import free_bytes
 
 Pass = Callable[[Any], Tensor]
 
-_MOST_GRAPHS = 8
-# A graph keeps a pass's memory for itself, and a pass of other shapes needs as much again.
-_ROOM_IN_PASSES = 2.5
+_MOST_RECORDINGS = 16
+_ROOM_IN_PASSES = 1.25  # the gaps between a pass's tensors count too
 
 
 class CapturedPasses:
@@ -27,15 +26,15 @@ class CapturedPasses:
 
     def __init__(self, leaves: Sequence[Tensor], device: torch.device) -> None:
         self._leaves, self._device = leaves, device
-        self._recorder: Recorder | None = Recorder(device)
+        self._recorder, self._recordings_left = Recorder(device), _MOST_RECORDINGS
         self._seen: set[str] = set()
         self._pass_bytes = 0
         self.graphs: dict[str, Callable[[Any], Any]] = {}
 
     def __call__(self, run: Pass, inputs: Any, more_follow: bool, compiled: bool) -> Tensor:
         shapes = shapes_of((inputs, compiled))
-        if self._recorder and shapes in self._seen and shapes not in self.graphs:
-            self._record(self._recorder, run, shapes, inputs)
+        if self._recordings_left and shapes in self._seen and shapes not in self.graphs:
+            self._record(run, shapes, inputs)
         if shapes not in self.graphs:
             return self._run_plainly(run, shapes, inputs)
         with record_function("backward"):  # a trace cannot part the two halves of a graph
@@ -51,8 +50,19 @@ class CapturedPasses:
             torch._foreach_add_(totals, parts)
         return loss
 
+    def make_room(self) -> None:
+        """Graphs keep a pass's memory for themselves. Drop them if a plain pass would not fit beside it."""
+        if self.graphs and not self._has_room():
+            self.graphs.clear()
+            self._recorder = Recorder(self._device)
+
+    def _has_room(self) -> bool:
+        kept = self._pass_bytes if self.graphs else 0  # which torch counts as cached
+        return free_bytes(self._device) - kept >= _ROOM_IN_PASSES * self._pass_bytes
+
     def _run_plainly(self, run: Pass, shapes: str, inputs: Any) -> Tensor:
-        if not self._recorder:
+        self.make_room()
+        if not self._recordings_left:
             return run(inputs)
         self._seen.add(shapes)
         before = torch.cuda.memory_allocated(self._device)
@@ -61,15 +71,16 @@ class CapturedPasses:
         self._pass_bytes = max(self._pass_bytes, torch.cuda.max_memory_allocated(self._device) - before)
         return loss
 
-    def _record(self, recorder: Recorder, run: Pass, shapes: str, inputs: Any) -> None:
-        if len(self.graphs) == _MOST_GRAPHS or free_bytes(self._device) < _ROOM_IN_PASSES * self._pass_bytes:
-            self._recorder = None
+    def _record(self, run: Pass, shapes: str, inputs: Any) -> None:
+        if not (self.graphs or self._has_room()):
+            self._recordings_left = 0
             return
+        self._recordings_left -= 1
         so_far = self._swap_gradients([None] * len(self._leaves))
         try:
-            self.graphs[shapes] = recorder.record(partial(self._loss_and_gradients, run), inputs)
+            self.graphs[shapes] = self._recorder.record(partial(self._loss_and_gradients, run), inputs)
         except RuntimeError as error:
-            self._recorder = None
+            self._recordings_left = 0
             cause = str(error).partition("\n")[0]
             console.warn(f"A pass could not be recorded as a CUDA graph ({cause}), so it runs plainly.")
         self._swap_gradients(so_far)

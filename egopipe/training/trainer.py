@@ -149,6 +149,8 @@ class Trainer:
     def uncaptured(self) -> Iterator[None]:
         """Run each pass kernel by kernel, as those who count or trace its operators need it."""
         captured, self.captured = self.captured, None
+        if captured:
+            captured.make_room()
         try:
             yield
         finally:

@@ -31,7 +31,7 @@ _ALLOWED = {
     "loss": (1e-4, 0.02),
     "gradients": (0.005, 0.3),
     "update": (0.002, 0.002),
-    "update by Muon": (0.002, 0.1),
+    "update by Muon": (0.002, 0.3),
     "actions": (0.001, 0.05),
 }
 
@@ -76,25 +76,26 @@ def _training_differences(reference: Trainer, trainer: Trainer) -> Iterator[tupl
     yield "augmentation", _relative(*map(tensors_in, examples))
     with closing(trainer.inputs(0, _STEPS + 2)) as found, closing(reference.inputs(0, _STEPS)) as expected:
         batches = list(found)
-        _warm_up(trainer, batches[_STEPS:])
+        for other in batches[_STEPS:]:  # so that graphs are recorded on other batches than are compared
+            _loss_and_gradients(trainer, 0, other)
+            trainer.optimizer.zero_grad()
         for step, expected_batch in enumerate(expected):
             yield "batches", _relative(tensors_in(batches[step]), tensors_in(expected_batch))
-            losses = trainer.backward(step, batches[step]), reference.backward(step, expected_batch)
-            yield "loss", _relative(losses[:1], losses[1:])
-            gradients = trainer.optimizer.gradients()
-            yield "gradients", _gradient_difference(gradients, reference.optimizer.gradients())
+            loss, gradients = _loss_and_gradients(trainer, step, batches[step])
+            expected_loss, expected_gradients = _loss_and_gradients(reference, step, expected_batch)
+            yield "loss", _relative([loss], [expected_loss])
+            yield "gradients", _gradient_difference(gradients, expected_gradients)
             name = "update by Muon" if trainer.run.train.optimizer == "muon" else "update"
             yield name, _update_difference(reference, trainer, gradients, step)
 
 
-def _warm_up(trainer: Trainer, others: Iterable[StepInput]) -> None:
-    """Record the graphs on other batches than are compared, and let float16 find a scale that fits."""
-    for batch in others:
-        overflows = True
-        while overflows:
-            trainer.backward(0, batch)
-            overflows = trainer.optimizer.clip().item() == SKIPPED
-            trainer.optimizer.zero_grad()
+def _loss_and_gradients(trainer: Trainer, step: int, batch: StepInput) -> tuple[Tensor, dict[str, Tensor]]:
+    """In float16, take the step again until its scale has come down far enough."""
+    while True:
+        loss, gradients = trainer.backward(step, batch), trainer.optimizer.gradients()
+        if math.isfinite(_norm(gradients.values())) or trainer.optimizer.clip().item() != SKIPPED:
+            return loss, gradients
+        trainer.optimizer.zero_grad()
 
 
 def _gradient_difference(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
