@@ -111,7 +111,8 @@ class Aloha(Joints):
                 f"Mobile ALOHA's base, but the recordings have {state_dim} and {action_dim}. Set it to none."
             )
         super().__init__(settings, state_dim, action_dim)
-        self._closed, opened = settings.gripper_range or (0, 1)
+        closed, opened = settings.gripper_range or (0.0, 1.0)
+        self._closed: float = closed
         self._travel = opened - self._closed
         self._scale = np.ones(action_dim, np.float32)
         self._scale[_FLIPPED_JOINTS] = -1

@@ -23,6 +23,10 @@ class Vector(NamedTuple):
     def label(self, dimension: int) -> str:
         return self.names[dimension] if self.names and self.keys()[dimension] else str(dimension)
 
+    def in_words(self, dimension: int) -> str:
+        label = self.label(dimension)
+        return f"dimension {label}" if label.isdigit() else label
+
     def keys(self) -> list[tuple[str, ...]]:
         """Returns what each name says of its joint. That is nothing for a name such as `state.3`."""
         return [_key(name) for name in self.names] if self.names else [()] * self.width

@@ -25,6 +25,7 @@ for command in (
     data.inspect,
     data.fetch,
     data.convert,
+    data.show,
     data.normstats,
     runs.train,
     trainings.snapshot,

@@ -104,6 +104,35 @@ def convert(
     print(f"{dataset} is ready: {len(store.episodes)} episodes in {loaded.layout.dataset(dataset)}")
 
 
+def show(
+    dataset: Dataset,
+    episode: Annotated[
+        str | None, typer.Option(metavar="ID", help="Default: the first, or with --run the first held out.")
+    ] = None,
+    run: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Add this run's view and predictions. It never trains.")
+    ] = None,
+    chunks: Annotated[
+        int, typer.Option(min=1, max=2000, metavar="N", help="Chunks to predict, at most.")
+    ] = 64,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Default: under the dataset's or the run's folder.")
+    ] = None,
+    threads: Threads = None,
+    config: ConfigFiles = None,
+    assignments: Assignments = None,
+    results: Results = None,
+) -> None:
+    """Play an episode in the browser, with all its cameras beside its traces."""
+    settings = Settings(config, assignments, results)
+    loaded = settings.load()
+    from egopipe.stages.show import run as stage
+
+    with open_dag(loaded, threads) as dag:
+        page = stage.show(dag, dataset, episode, run, chunks, out and settings.path(out.expanduser()))
+    stage.open_in_browser(page)
+
+
 def normstats(
     dataset: Annotated[str | None, typer.Option(metavar="NAME", help="The dataset's name.")] = None,
     source: SourceOption = None,

@@ -34,6 +34,7 @@ class Policy:
     ) -> None:
         self.robot = robot
         self.cameras = model.cameras(robot.name)
+        self.image_size = model.image_size
         self.history = tuple(robot.history or (0,))
         self.noise_shape = model.noise_shape(robot.name)
         self.default_prompt = None if len(robot.tasks) > 1 else "".join(robot.tasks)

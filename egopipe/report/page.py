@@ -15,6 +15,7 @@ from egopipe import __version__
 from egopipe.base.files import write_text
 
 if TYPE_CHECKING:
+    import numpy as np
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
@@ -65,6 +66,13 @@ def figure_uri(figure: "Figure") -> str:
 
 def data_uri(data: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
+
+
+def jpeg_uri(picture: "np.ndarray", quality: int = 85) -> str:
+    """`picture` is uint8 RGB (H, W, 3)."""
+    import simplejpeg
+
+    return data_uri(simplejpeg.encode_jpeg(picture.copy("C"), quality, colorsubsampling="420"), "image/jpeg")
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:

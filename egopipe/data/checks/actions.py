@@ -44,17 +44,16 @@ def pairing(given: ActionSettings, used: ActionSettings, state: Vector, action: 
     by_name, stated = counterparts(action, state), stated_pairs(given, state, action)
     pairs = {ours: theirs for ours, theirs in pairs.items() if ours not in stated}
 
-    def told(dimensions: list[int]) -> str:
-        return some(f"{action.label(ours)} less {state.label(pairs[ours])}" for ours in dimensions)
-
     if moved := [ours for ours, theirs in pairs.items() if ours != theirs]:
-        yield Finding(f"actions.delta pairs the action with the state by name: {told(moved)}.", is_note=True)
+        places = some(f"{action.label(ours)} with its dimension {pairs[ours]}" for ours in moved)
+        yield Finding(f"actions.delta pairs the action with the state by name: {places}.", is_note=True)
     unmatched = [ours for ours in pairs if by_name[ours] is None]
     named = [ours for ours in unmatched if action.keys()[ours] and state.keys()[ours]]
     if named:
+        told = some(f"{action.label(ours)} less {state.label(pairs[ours])}" for ours in named)
         yield Finding(
             f"actions.delta goes by position where the state has no joint of the action's name: "
-            f"{told(named)}. If those are different things, take them out of `delta` or pair them with "
+            f"{told}. If those are different things, take them out of `delta` or pair them with "
             "`delta_from`. `delta_from: position` says that they are right."
         )
     if unnamed := [ours for ours in unmatched if ours not in named]:
@@ -86,12 +85,13 @@ def widening(
         if is_wider[number] and ours not in wraps["action"] and theirs not in wraps["state"]
     }
     if found:
-        listed = some(f"{vectors['action'].label(d)} ({times:.3g} times)" for d, times in found.items())
+        listed = some(f"{vectors['action'].in_words(d)} ({times:.3g} times)" for d, times in found.items())
         rest = spans(set(used.delta_dimensions) - found.keys())
+        mended = f'"{rest}"' if rest else "none"
         yield Finding(
             f"Subtracting the state widens the action's {listed}, where it should narrow a target. The "
             "action is probably a step already, or another quantity than the state. Set "
-            f"`delta: {f'{chr(34)}{rest}{chr(34)}' if rest else 'none'}`, or pair it with `delta_from`."
+            f"`delta: {mended}`, or pair it with `delta_from`."
         )
 
 
@@ -142,12 +142,12 @@ def angles(profiles: list[Profile], used: ActionSettings, vectors: Mapping[str, 
             "round, put it into `delta` too."
         )
         yield Finding(
-            f"The action's {action.label(dimension)} is an angle that wraps: {_jumps(unit, jumps)}, which "
+            f"The action's {action.in_words(dimension)} is an angle that wraps: {_jumps(unit, jumps)}, which "
             f"dwarfs its real motion once it is scaled. {remedy}"
         )
     for dimension, (unit, jumps, seam) in in_state.items():
         yield Finding(
-            f"The state's {state.label(dimension)} is an angle that wraps: {_jumps(unit, jumps)}. If it "
+            f"The state's {state.in_words(dimension)} is an angle that wraps: {_jumps(unit, jumps)}. If it "
             f'stays near one value, `actions: {{wrap: {{"state[{dimension}]": {_around(unit, seam)}}}}}` '
             "moves the seam away.",
             is_note=True,
@@ -174,11 +174,12 @@ def grippers(profiles: list[Profile], space: ActionSpace) -> Iterator[Finding]:
             stacked(profiles, what, "high")[:, GRIPPERS].max(),
         )
         least, most = sorted((float(end) - closed) / (opened - closed) for end in (low, high))
+        ends = f"[{low if abs(low) > 1e-3 * (high - low) else 0:.3g}, {high:.3g}]"
         if least < -_GRIPPER_SLACK or most > 1 + _GRIPPER_SLACK or (least < most < _GRIPPER_TRAVEL):
             yield Finding(
                 f"`convention: aloha` expects the grippers, dimensions 6 and 13, within about {closed:g} to "
                 f"{opened:g}, and the {what}'s range from {low:.3g} to {high:.3g}. The model would hardly "
                 f"see them move. Give the values of a closed and an open one, as in `gripper_range: "
-                f"[{low:.3g}, {high:.3g}]` under `actions`, or set `convention: none`."
+                f"{ends}` under `actions`, or set `convention: none`."
             )
             return

@@ -7,6 +7,7 @@ from egopipe.base.text import some
 from egopipe.data.checks.finding import Finding, exclusion
 from egopipe.data.checks.profile import SKETCH, Profile
 
+DUPLICATE = "duplicate"
 _SHARED = 0.85  # of the shorter one's rows; scripted episodes may begin alike
 _ROWS_COMPARED = 6
 _COMMON = 50  # episodes; a row that more of them have is a pose of rest
@@ -29,7 +30,7 @@ def duplicates(profiles: list[Profile], held_out: Collection[str]) -> Iterator[F
             "the held-out loss is too good."
         )
         yield Finding("", "twin across the split", [episode for group in split for episode in group])
-    yield Finding(f"{text} Keep one of each with {exclusion(copies)}.", "duplicate", copies)
+    yield Finding(f"{text} Keep one of each with {exclusion(copies)}.", DUPLICATE, copies)
     yield Finding("", "has a copy", [group[0] for group in groups])
 
 

@@ -95,7 +95,7 @@ def _finding(
             places.append(
                 f"every dimension of the {what}"
                 if every
-                else f"the {what}'s {some(map(vector.label, dimensions))}"
+                else f"the {what}'s {some(map(vector.in_words, dimensions))}"
             )
     share = f"about {times:.0f} times" if size > 0 else f"about 1/{times:.0f} of"
     factor = f"{times ** -np.sign(size):.7g}" if known else "FACTOR"

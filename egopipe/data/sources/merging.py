@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 from egopipe.actions.naming import Vector, counterparts
 from egopipe.base.errors import InputError
@@ -172,4 +173,5 @@ def _in_order(
             f"{episode.file} names the {cut.what}'s dimensions otherwise than the rest of its recording, so "
             "they cannot be matched. Leave the episode out."
         )
-    return replace(cut.apply(table, episode), **{f"{cut.what}_names": names})
+    renamed: dict[str, Any] = {f"{cut.what}_names": names}
+    return replace(cut.apply(table, episode), **renamed)

@@ -13,6 +13,7 @@ from egopipe.base.text import some
 from egopipe.config.datasets import ReadSettings, StepKind
 from egopipe.config.dimensions import spans
 from egopipe.data.sources.episode import Table
+from egopipe.data.sources.slices import shape_of
 
 _SAME_RATE = 0.002  # 29.97 frames a second count as 30
 _FOLLOWS = 0.8  # the correlation of a target with the joint that it commands, at the least
@@ -55,7 +56,8 @@ def resampled(table: Table, settings: ReadSettings, file: Path) -> Table:
 
 def _groups(table: Table, settings: ReadSettings) -> list[tuple[StepKind, list[int]]]:
     assert table.action is not None
-    action, groups = Vector(table.action.shape[1], table.action_names), []
+    action = Vector(table.action.shape[1], table.action_names)
+    groups: list[tuple[StepKind, list[int]]] = []
     for entry, kind in (settings.action_steps or {}).items():
         group = action.chosen(entry, "action", where := f"action_steps: {entry!r}")
         if kind == "rotation_vector" and len(group) != 3:
@@ -92,9 +94,8 @@ def check_actions(tables: Sequence[Table], settings: ReadSettings, where: str) -
         notes[0] += f" Each is the nearest to its time, within {500 / first.fps:.3g} ms."
     if first.action is None:
         return notes, []
-    shapes = [np.shape(each)[1:] for each in (first.state, first.action)]  # type: ignore[arg-type]
-    alike = [t for t in tables if [np.shape(each)[1:] for each in (t.state, t.action)] == shapes]  # type: ignore[arg-type]
-    action = np.nan_to_num(np.concatenate([each.action for each in alike]).astype(np.float64))  # type: ignore[misc]
+    alike = [each for each in tables if _widths(each) == _widths(first)]
+    action = _joined_rows(alike, "action")
     names = Vector(action.shape[1], first.action_names)
     declared = {dimension for _, group in _groups(first, settings) for dimension in group}
     # A gripper's open and close are commands, which hold until the next.
@@ -102,7 +103,7 @@ def check_actions(tables: Sequence[Table], settings: ReadSettings, where: str) -
     steps = [d for d in judged if _NAMED_LIKE_A_STEP.search(names.label(d))]
     unknown = judged
     if first.state is not None and judged:
-        state = np.nan_to_num(np.concatenate([each.state for each in alike]).astype(np.float64))  # type: ignore[misc]
+        state = _joined_rows(alike, "state")
         changes = np.diff(state, axis=0, append=state[-1:])
         changes[np.cumsum([each.length for each in alike]) - 1] = 0
         level, change = _best_correlation(action, state), _best_correlation(action, changes)
@@ -115,14 +116,24 @@ def check_actions(tables: Sequence[Table], settings: ReadSettings, where: str) -
     if steps:
         raise InputError(
             f"resample would drop actions of {where} that look like steps or velocities, since they are not "
-            f"targets for the state: {some(map(names.label, steps))}. Say how to join them, as in {remedy}, "
-            "with rotation_vector for a turn, mean for velocities, or pick if they are targets after all."
+            f"targets for the state: {some(map(names.in_words, steps))}. Say how to join them, as in "
+            f"{remedy}, with rotation_vector for a turn, mean for velocities, or pick if they are "
+            "targets after all."
         )
     doubt = (
-        f"resample takes the action's {some(map(names.label, unknown))} for targets, and drops those between "
-        f"the kept rows. No state shows whether they are. If they are steps, set {remedy}; if not, pick."
+        f"resample takes the action's {some(map(names.in_words, unknown))} for targets, and drops those "
+        f"between the kept rows. No state shows whether they are. If they are steps, set {remedy}; "
+        "if not, pick."
     )
     return notes, [doubt] if unknown else []
+
+
+def _widths(table: Table) -> tuple[int, int]:
+    return shape_of(table, "state").width, shape_of(table, "action").width
+
+
+def _joined_rows(tables: Sequence[Table], what: str) -> np.ndarray:
+    return np.nan_to_num(np.concatenate([getattr(each, what) for each in tables]).astype(np.float64))
 
 
 def _best_correlation(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:

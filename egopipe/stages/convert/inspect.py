@@ -1,12 +1,12 @@
 """The `inspect` command: what a source holds, what would be chosen, and what is wrong with it."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from egopipe.actions.naming import Vector
 from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
@@ -27,6 +27,7 @@ _HASHED_BYTES = 500_000_000
 _DECODED_PIXELS = 250_000_000
 _DECODED_EPISODES, _DECODED_FRAMES_AT_LEAST = 24, 100
 _PREVIEW = ImageSettings(size=64, codec="raw")
+_PLACE_IN_A_COLUMN = re.compile(r"\.[0-9]+$")
 _TASKS_SHOWN, _JOINTS_SHOWN = 5, 32
 
 
@@ -96,7 +97,7 @@ def _facts(source: Source, sound: Sequence[Surveyed]) -> Iterator[tuple[str, str
         ):
             yield label, f"{width} dimensions from {', '.join(columns)}" if width else "none"
             extent = getattr(sound[0], label.lower())
-            if extent and any(Vector(width, extent.names).keys()):
+            if extent and extent.names and not all(map(_PLACE_IN_A_COLUMN.search, extent.names)):
                 yield "", some(extent.names, _JOINTS_SHOWN)
     yield from _camera_facts(sound)
     tasks = Counter(task for each in sound for task in each.tasks)

@@ -100,7 +100,7 @@ def _as_detected(config: DatasetConfig, store: Manifest) -> DatasetConfig:
         return config
     cameras = tuple(dict.fromkeys(name for episode in store.episodes for name in episode.cameras))
     rates = {episode.fps for episode in store.episodes}
-    detected = {"state": tuple(store.about["state_columns"]), "cameras": cameras}
+    detected: dict[str, Any] = {"state": tuple(store.about["state_columns"]), "cameras": cameras}
     detected |= {"true_fps": rates.pop(), "fps": None} if len(rates) == 1 else {}
     return config.model_copy(update=detected)
 
@@ -109,7 +109,8 @@ def build_report(dag: "Dag", dataset: str, build: Build) -> None:
     from egopipe.stages.convert.report import write_dataset_report
 
     store, settings = converted_store(dag, dataset), dag.config.dataset(dataset)
-    write_dataset_report(build.work / REPORT, dataset, store, settings, findings_of(dag, dataset)[0])
+    findings, threads = findings_of(dag, dataset)[0], dag.threads or usable_cores()
+    write_dataset_report(build.work / REPORT, dataset, store, settings, findings, threads)
 
 
 def converted_store(dag: "Dag", dataset: str) -> Store:

@@ -43,6 +43,7 @@ _DIGESTS_NOTE = ".source-digests.json"
 _DECLARED = "files-"  # begins the digest of a source's declared files, and no digest of release 0.1
 READERS = {"readers": 2}  # a fact in the receipts of every later release
 DETECTION = {"detection": 2}  # a fact in the receipts of stores that follow today's defaults
+PAGE = {"page": 2}  # a fact in the receipts of reports with a row for each episode
 
 
 def conversion(dag: "Dag", dataset: str) -> Step:
@@ -113,10 +114,11 @@ def dataset_report(dag: "Dag", dataset: str) -> Step:
         settings = dag.config.dataset(dataset).split_settings()
         return Recipe("report", _REPORT_VERSION, settings, {"the store": converted.output_digest(MANIFEST)})
 
-    def build(build: Build) -> None:
+    def build(build: Build) -> dict[str, Any]:
         from egopipe.stages.convert.run import build_report
 
         build_report(dag, dataset, build)
+        return PAGE
 
     return Step(dataset, dag.artifact("report", dag.layout.dataset(dataset)), recipe, build, [converted])
 

@@ -21,12 +21,9 @@ def as_test_set(
     trained: TrainedModel, cameras: Sequence[str], name: str, settings: DatasetConfig, store: Store
 ) -> tuple[TrainingSet, dict[str, Any]]:
     """Hold out the episodes that the model has not seen, and say what became of the others."""
-    if misfits := list(_misfits(trained.robot, cameras, store)):
-        listed = "".join(f"\n- {misfit}" for misfit in misfits)
-        raise InputError(f"{trained.file} does not fit the dataset {name}:{listed}")
-    _warn_of_small_frames(trained, cameras, name, store)
+    refuse_a_misfit(trained, cameras, name, store)
     ids = [episode.id for episode in store.episodes]
-    seen, is_known = _seen(trained, name, settings, store)
+    seen, is_known = seen_episodes(trained, name, settings, store)
     unseen = {id for id in ids if id not in seen}
     if not is_known:
         warning = (
@@ -53,7 +50,16 @@ def as_test_set(
     return TrainingSet(store, trained.robot, 1, set(seen or ids), unseen or set(ids)), facts
 
 
-def _seen(trained: TrainedModel, name: str, settings: DatasetConfig, store: Store) -> tuple[list[str], bool]:
+def refuse_a_misfit(trained: TrainedModel, cameras: Sequence[str], name: str, store: Store) -> None:
+    if misfits := list(_misfits(trained.robot, cameras, store)):
+        listed = "".join(f"\n- {misfit}" for misfit in misfits)
+        raise InputError(f"{trained.file} does not fit the dataset {name}:{listed}")
+    _warn_of_small_frames(trained, cameras, name, store)
+
+
+def seen_episodes(
+    trained: TrainedModel, name: str, settings: DatasetConfig, store: Store
+) -> tuple[list[str], bool]:
     made = trained.content.provenance
     if "datasets" not in made:
         held_out = made.get("held_out_episodes", {}).get(name)

@@ -11,6 +11,7 @@ from egopipe import __version__
 from egopipe.base.errors import EgopipeError
 from egopipe.policy import Policy
 from egopipe.policy.model_file import TrainedModel
+from egopipe.policy.observations import AS_STORED
 from egopipe.stages.serve.messages import unpack
 
 METADATA_FORMAT_VERSION = 1
@@ -51,6 +52,7 @@ class Responder:
                 name: np.zeros((2 * height, 2 * width, 3), np.uint8)
                 for name, (height, width) in robot.cameras.items()
             },
+            AS_STORED: True,
         }
         prompts = robot.tasks if policy.default_prompt is None else [policy.default_prompt]
         # On a GPU each length of prompt has a graph of its own.

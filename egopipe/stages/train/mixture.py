@@ -1,7 +1,6 @@
 """What to know before training on several datasets at once."""
 
 from collections.abc import Iterator, Mapping
-from itertools import combinations
 
 from egopipe.actions.naming import Vector, counterparts
 from egopipe.config.datasets import DatasetConfig
@@ -24,14 +23,13 @@ def mixture_warnings(datasets: Mapping[str, tuple[DatasetConfig, Store]]) -> Ite
             "with `resample`, or to one duration with `actions.horizon`."
         )
     groups: list[list[str]] = []
-    for one, other in combinations(datasets, 2):
-        if _is_one_robot(datasets[one][1], datasets[other][1]) and not any(
-            other in group for group in groups
-        ):
-            group = next((group for group in groups if one in group), None)
-            groups += [] if group else [group := [one]]
-            group.append(other)
-    for group in groups:
+    for name, (_, store) in datasets.items():
+        alike = next((group for group in groups if _is_one_robot(datasets[group[0]][1], store)), None)
+        if alike is None:
+            groups.append([name])
+        else:
+            alike.append(name)
+    for group in (group for group in groups if len(group) > 1):
         yield (
             f"{' and '.join(group)} look like one robot, with the same joints and cameras. As datasets of "
             "their own they get separate statistics, and the model must be told which to act as. To train "

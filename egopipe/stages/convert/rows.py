@@ -1,0 +1,102 @@
+"""The dataset page's row for each episode: its thumbnails, flags and outlier score."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from egopipe.base.threads import in_parallel
+from egopipe.config.cameras import guessed_role
+from egopipe.data.checks.finding import Finding
+from egopipe.data.checks.outliers import MOMENTS, Likeness, likeness, outlier_scores, spread
+from egopipe.data.store import Store, StoredEpisode
+from egopipe.report.page import jpeg_uri
+from egopipe.stages.convert.health import camera_faults
+
+# By the number of episodes: the thumbnails' height, their moments and cameras. They keep a page near 20 MB.
+_LOOKS = ((300, (64, [0, 1, 2, 3, 4], 3)), (1500, (54, [0, 1, 2, 3, 4], 1)), (np.inf, (48, [0, 2, 4], 1)))
+_PICTURED = 10_000  # episodes; of more, those with flags and then those with the highest scores
+
+
+@dataclass(frozen=True)
+class Row:
+    episode: StoredEpisode
+    thumbnails: str | None  # one picture, with a line of moments for each camera
+    is_held_out: bool
+    flags: list[str]
+    score: float | None
+    parts: str  # of the score, in words
+
+
+@dataclass(frozen=True)
+class Rows:
+    rows: list[Row]
+    cameras: list[str]
+    size: tuple[int, int]  # the height and width of a row's thumbnails
+
+
+def episode_rows(store: Store, held_out: Collection[str], findings: Sequence[Finding], threads: int) -> Rows:
+    episodes, sizes = store.episodes, store.frame_sizes()
+    height, moments, most = next(look for count, look in _LOOKS if len(episodes) <= count)
+    cameras = sorted(store.cameras, key=lambda name: guessed_role(name) == "wrist")[:most]
+    width = int(
+        np.clip(max((height * sizes[c][1] // sizes[c][0] for c in cameras), default=0), 8, 1.5 * height)
+    )
+    size = height * len(cameras), width * len(moments)
+
+    def look_at(episode: StoredEpisode) -> tuple[Likeness, str | None]:
+        frames = {name: episode.frames(name, spread(len(episode), MOMENTS)) for name in episode.cameras}
+        tables = [rows for rows in (episode.state, episode.action) if rows is not None]
+        others = [name for name in frames if name not in cameras]  # they stand in for those that it lacks
+        shown = [name for name in cameras if name in frames] + others
+        lines = [frames[name][moments] for name in shown[: len(cameras)]]
+        return likeness(tables, frames), jpeg_uri(_sheet(lines, height, width, size), 70) if lines else None
+
+    likenesses, thumbnails = zip(*in_parallel(look_at, episodes, threads), strict=True)
+    scores, flags = outlier_scores(likenesses), _flags(store, findings)
+    overall = [None] * len(episodes) if scores.overall is None else scores.overall.tolist()
+    parts = {what: each for what in ("motion", "pictures") if (each := getattr(scores, what)) is not None}
+    ranked = sorted(range(len(episodes)), key=lambda n: (not flags[episodes[n].id], -(overall[n] or 0)))
+    pictured = set(ranked[:_PICTURED])
+    rows = [
+        Row(
+            episode,
+            thumbnails[number] if number in pictured else None,
+            episode.id in held_out,
+            flags[episode.id],
+            overall[number],
+            ", ".join(f"{what} {each[number]:.2f}" for what, each in parts.items()),
+        )
+        for number, episode in enumerate(episodes)
+    ]
+    return Rows(rows, cameras, size)
+
+
+def _sheet(lines: Sequence[np.ndarray], height: int, width: int, size: tuple[int, int]) -> np.ndarray:
+    """Fits each frame into a cell of its own, in its own shape."""
+    sheet = Image.new("RGB", size[::-1], "white")
+    for line, frames in enumerate(lines):
+        scale = min((height - 1) / frames.shape[1], (width - 1) / frames.shape[2])
+        fitted = max(1, int(frames.shape[2] * scale)), max(1, int(frames.shape[1] * scale))
+        for column, frame in enumerate(frames):
+            small = Image.fromarray(frame).resize(fitted, Image.Resampling.BOX)
+            sheet.paste(small, (column * width, line * height))
+    return np.asarray(sheet)
+
+
+def _flags(store: Store, findings: Sequence[Finding]) -> dict[str, list[str]]:
+    flags = defaultdict(list)
+    for finding in findings:
+        for episode_id in finding.episodes if finding.flag else ():
+            flags[episode_id].append(finding.flag)
+    for episode in store.episodes:
+        for camera in store.cameras:
+            if camera not in episode.cameras:
+                flags[episode.id].append(f"no {camera}")
+            elif found := episode.record.findings.get(camera):
+                flags[episode.id] += [f"{camera} {fault}" for fault in camera_faults(found)]
+    for episode_id in store.manifest.about.get("warned_of", ()):
+        flags[episode_id].append("see the warnings")
+    return defaultdict(list, {each: list(dict.fromkeys(map(str, own))) for each, own in flags.items()})
