@@ -16,7 +16,7 @@ that marks the steps which are not noisy but given."""
 
 EARLIEST_TIME = 0.001
 SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
-_STRONGEST_GUIDANCE = 10.0
+STRONGEST_GUIDANCE = 10.0
 
 
 def draw_time(shape: int | tuple[int, ...], generator: torch.Generator, alpha: float = 1.5) -> Tensor:
@@ -144,4 +144,4 @@ def _guided(velocity_at: Velocity, wanted: Tensor, weights: Tensor, noisy: Tenso
         clean = noisy - left * velocity
         (pull,) = torch.autograd.grad(clean, noisy, weights * (wanted - clean.detach()))
     strength = (left.square() + (1 - left).square()) / (left * (1 - left))
-    return velocity.detach() - strength.clamp(max=_STRONGEST_GUIDANCE) * pull
+    return velocity.detach() - strength.clamp(max=STRONGEST_GUIDANCE) * pull

@@ -36,10 +36,11 @@ class Policy:
     ) -> None:
         self.robot = robot
         self.cameras = model.cameras(robot.name)
+        self.image_size = model.image_size
         self.history = tuple(robot.history or (0,))
         self.noise_shape = model.noise_shape(robot.name)
         self.guard = Guard(robot, self.cameras)
-        self.max_delay = model.max_delay
+        self.max_delay = getattr(model, "max_delay", None)
         self.default_prompt = None if len(robot.tasks) > 1 else "".join(robot.tasks)
         self.device = device
         if bfloat16:

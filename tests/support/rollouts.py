@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 from tests.support import toy_env
-from tests.support.models import make_robot
+from tests.support.models import make_robot, write_model
 
 TOY = {"env": "toy_env:Swirl-v0", "state": ["x", "y"], "episodes": 5, "seed": 40, "execute": 3, "batch": 1}
 
@@ -23,6 +23,15 @@ def toy_robot(name="arm", **fields):
     return make_robot(name, **own | fields)
 
 
+def write_toy_model(path, robot=None, **settings):
+    """A small `compact` with random weights. It knows no ranges unless its robot does."""
+    small = {"image_size": 16, "channels": 4, "keypoints": 2, "width": 32, "depth": 1}
+    assets = {"tasks.json": b'["uncap the pen"]'}
+    return write_model(
+        path, [robot or toy_robot(recorded={})], name="compact", assets=assets, **small | settings
+    )
+
+
 def add_toy_env(folder):
     shutil.copy(toy_env.__file__, folder)
 
@@ -32,7 +41,7 @@ def see_toy(observation, _env):
     return {"state": state, "images": {"front": observation["pixels"]["front"].copy()}}
 
 
-def plain_episode(policy, env, seed, see=see_toy, execute=3, delay=0):
+def plain_episode(policy, env, seed, see=see_toy, execute=3, delay=0, chunking="plain"):
     """One step at a time, keeping every observation. Returns the actions, the rewards and the infos."""
     observation, _ = env.reset(seed=seed)
     seen, chunks, actions, rewards, infos = [], {}, [], [], []
@@ -40,7 +49,9 @@ def plain_episode(policy, env, seed, see=see_toy, execute=3, delay=0):
         seen.append(see(observation, env))
         if step % execute == 0:
             past = [seen[max(0, step + offset)] for offset in policy.history[:-1]]
-            chunks[step] = policy.infer(seen[step] | {"past": past})["actions"]
+            left = chunks[step - execute][execute:] if step else []
+            keys = {} if chunking == "plain" else {"previous": left, "delay": delay, "chunking": chunking}
+            chunks[step] = policy.infer(seen[step] | {"past": past}, **keys)["actions"]
         newest = max(asked for asked in chunks if asked == 0 or asked + delay <= step)
         actions.append(chunks[newest][step - newest])
         observation, reward, terminated, truncated, info = env.step(actions[-1])

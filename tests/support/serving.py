@@ -1,18 +1,74 @@
-"""`egopipe serve` in a process of its own, and the real openpi-client in another."""
+"""The server on a thread or in a process of its own, and the real openpi-client in another."""
 
+import asyncio
 import os
 import subprocess
 import sys
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import msgpack
 import numpy as np
+from websockets.sync.client import connect
 
+from egopipe.policy.inference import policy_of
+from egopipe.policy.model_file import open_model
+from egopipe.stages.serve.access import permitted_address, reserved
 from egopipe.stages.serve.messages import pack
+from egopipe.stages.serve.responder import Responder
+from egopipe.stages.serve.server import PolicyServer
 from tests.support.files import ROOT
 
 OPENPI_PYTHON = Path(os.environ.get("EGOPIPE_OPENPI_PYTHON", ROOT / ".venv-openpi/bin/python"))
+WAIT = 30
+
+
+@contextmanager
+def starting(file, api_key=None, before_infer=None, port=0, renames=None, strict=False, seed=0):
+    """Yields the port and a future URL. `before_infer` runs on the model's thread, also for the warm-up."""
+    checkpoint = open_model(file)
+    policy = policy_of(checkpoint, "cpu", seed)
+    if before_infer:
+        infer = policy.infer
+        policy.infer = lambda *arguments, **keys: before_infer() or infer(*arguments, **keys)
+    server = PolicyServer(Responder(checkpoint, policy, renames), api_key, 3, strict)
+    url, stop = Future(), threading.Event()
+
+    async def run(bound):
+        async with server.running(bound) as address:
+            url.set_result(address)
+            await asyncio.to_thread(stop.wait)
+
+    address = permitted_address("127.0.0.1", port, has_key=False, allow_anyone=False)
+    with reserved(address) as bound, ThreadPoolExecutor(1) as thread:
+        port = bound.getsockname()[1]
+        finished = thread.submit(asyncio.run, run(bound))
+        try:
+            yield port, url
+        finally:
+            stop.set()
+            finished.result(WAIT)
+
+
+@contextmanager
+def serving(file, **options):
+    with starting(file, **options) as (_, url):
+        yield url.result(WAIT)
+
+
+@contextmanager
+def client(url, **options):
+    with connect(url, compression=None, max_size=None, proxy=None, **options) as connection:
+        connection.metadata = plain_unpack(connection.recv(WAIT))
+        yield connection
+
+
+def ask(connection, message):
+    connection.send(pack(message) if isinstance(message, dict) else message)
+    reply = connection.recv(WAIT)
+    return reply if isinstance(reply, str) else plain_unpack(reply)
 
 
 @contextmanager
