@@ -1,6 +1,5 @@
 """The folder of a recording: a LeRobot v2.1 dataset, and `trials.csv` with the outcomes."""
 
-import codecs
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -12,13 +11,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from egopipe_client.errors import ClientError
+from egopipe_client.trials import Trials
 
 CAMERA = "observation.images."
 _RECORDER = "egopipe-client"
 _DATA = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 _VIDEO = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
 _EPISODES_IN_A_CHUNK = 1000
-_TRIALS_HEADER = b"episode,arm,success,ticks,held_ticks"
 
 
 @dataclass
@@ -103,12 +102,14 @@ class Dataset:
         self._write("tasks.jsonl", ({"task_index": n, "task": task} for n, task in enumerate(tasks)))
         self._write("episodes.jsonl", episodes)
         if success is not None:
-            earlier = self._trials()
-            opening = (
-                b"" if earlier.endswith((b"\n", b"\r")) else b"\n" if earlier else _TRIALS_HEADER + b"\n"
-            )
-            with (self.root / "trials.csv").open("ab") as file:
-                file.write(opening + f"{number},{arm},{success:d},{length},{held}\n".encode())
+            trial = {
+                "episode": number,
+                "arm": arm,
+                "success": int(success),
+                "ticks": length,
+                "held_ticks": held,
+            }
+            self._trials().add(trial)
 
     def _features(self, shapes: Mapping[str, Any]) -> dict[str, Any]:
         features = {}
@@ -140,17 +141,8 @@ class Dataset:
             raise ClientError(f"{self.root} was recorded at {info.get('fps')} Hz. Record to a new folder.")
         return info
 
-    def _trials(self) -> bytes:
-        """A spreadsheet may have saved the file in a form that further rows would spoil."""
-        path = self.root / "trials.csv"
-        content = path.read_bytes() if path.exists() else b""
-        header = b"".join(content.removeprefix(codecs.BOM_UTF8).splitlines()[:1]).replace(b'"', b"")
-        if content and not (header + b",").startswith(_TRIALS_HEADER + b","):
-            raise ClientError(
-                f"{path} no longer starts with `{_TRIALS_HEADER.decode()}` in UTF-8, so no trial can be "
-                "added. Save it in that form, or rename it, and a new one is begun."
-            )
-        return content
+    def _trials(self) -> Trials:
+        return Trials(self.root / "trials.csv")
 
     def _lines(self, name: str) -> list[dict[str, Any]]:
         path = self.root / f"meta/{name}.jsonl"

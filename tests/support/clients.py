@@ -1,0 +1,30 @@
+"""Stepping the client in lockstep with its server, so that no test depends on the clock."""
+
+from concurrent.futures import wait
+
+import numpy as np
+
+from egopipe_client import Client
+
+
+def patient(url, **options):
+    """At this rate the first answer takes one tick, and no action is ever outdated."""
+    return Client(url, **{"fps": 0.01} | options)
+
+
+def at(tick):
+    return {"state": [tick, 0], "images": {"front": np.full((8, 8, 3), 50 + tick, np.uint8)}}
+
+
+def answered(client):
+    if client._episode.pending:
+        assert wait([client._episode.pending], 30).done
+
+
+def stepped(client, ticks, see=at):
+    """Each request is answered before the next tick."""
+    actions = []
+    for tick in ticks:
+        actions.append(client.step(see(tick)).tolist())
+        answered(client)
+    return actions
