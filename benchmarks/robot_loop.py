@@ -1,8 +1,8 @@
 """A 50 Hz loop with three 480x640 cameras, through the client and a real `egopipe serve` on loopback.
 
-A relay makes each answer take 70 to 130 ms. The model has random weights, and its actions are relative to a
-state that counts the ticks, so each action says which observation it came from. Chunks switch plainly in the
-last row, since real-time chunking would copy actions from one chunk into the next.
+A relay makes each answer take 70 to 130 ms. The state counts the ticks, and the model's statistics make each
+action the number of the tick that it is meant for, so an outdated one shows. Chunks switch plainly in the
+last row, since real-time chunking would rightly start from the action that was held.
 """
 
 import argparse
@@ -16,6 +16,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import numpy as np
+import torch
 
 from benchmarks.slow_link import slow_link
 from benchmarks.timing import hardware, print_table
@@ -30,9 +31,7 @@ OPTIONS = ("--device=cpu", "--threads=1")
 
 
 def telltale_model(folder: Path) -> Path:
-    """The first action is the tick of the chunk's observation, and the second the tick that it is meant for."""
-    offsets = np.zeros((HORIZON, 14))
-    offsets[:, 1] = np.arange(HORIZON)
+    offsets = np.arange(HORIZON)[:, None] + np.zeros(14)
     spread = np.full_like(offsets, 0.02)
     robot = make_robot(
         actions={"horizon": HORIZON, "delta": "0-13"},
@@ -41,7 +40,11 @@ def telltale_model(folder: Path) -> Path:
         normalization="zscore",
         recorded={},
     )
-    return write_toy_model(folder / "model.ckpt", robot, sampling_steps=10)
+    file = write_toy_model(folder / "model.ckpt", robot, sampling_steps=10)
+    stored = torch.load(file, weights_only=True)
+    stored["state_dict"]["ends.0.actions_out.weight"].zero_()  # as before training
+    torch.save(stored, file)
+    return file
 
 
 def drive(url: str, ticks: int, **options: Any) -> list[object]:
@@ -57,11 +60,7 @@ def drive(url: str, ticks: int, **options: Any) -> list[object]:
             action = client.step(observation)
             seconds.append(time.perf_counter() - started)
             held.append(client.holding)
-            if client.holding:
-                outdated += not np.array_equal(action, last)
-            else:
-                seen_at, meant_for = np.rint(action[:2])
-                outdated += meant_for != tick or (client.chunking == "plain" and tick - seen_at >= HORIZON)
+            outdated += not np.array_equal(*(action, last) if client.holding else (np.rint(action[0]), tick))
             last = action
         delay = client.delay
     first, *others = 1000 * np.array(seconds)

@@ -16,12 +16,16 @@ datasets:
 
 runs:
   # The demonstrations end short of success. `mask_padded_steps` keeps a policy from learning to stop there.
-  pusht:
+  pusht: &compact
     datasets: {pusht: 1.0}
     model: {name: compact, mask_padded_steps: true}
     normalization: zscore
     train: {steps: 2600, schedule: wsd, decay_share: 0.7}
     rollout: &protocol {env: pusht, episodes: 500, seed: 100000, execute: 8}
+  pusht_late:  # trained for chunks that arrive late
+    <<: *compact
+    model: {name: compact, mask_padded_steps: true, max_delay: 4}
+    rollout: {<<: *protocol, delay: 4, chunking: trained}
   pusht_hpt:
     datasets: {pusht: 1.0}
     model: {name: hpt, size: tiny, noise_draws: 2, mask_padded_steps: true}

@@ -123,7 +123,7 @@ def test_commands_and_python_examples_run(tmp_path):
                 for command in re.split(r"\n| && ", text.replace("\\\n", "")):
                     if command and not command.startswith("#") and not NOT_RUN.match(command):
                         project = run_command(project, command)
-            elif not re.search("from (lerobot|openpi_client)", text):  # the peer tests run those
+            elif not re.search("from (lerobot|openpi_client|egopipe_client)", text):  # other tests run those
                 with chdir(project.root):
                     exec(f"import egopipe\n{text}", {})
 

@@ -125,7 +125,9 @@ def sample(velocity_at: Velocity, noise: Tensor, steps: int, previous: Previous 
     if previous is None:
         return euler_sample(velocity_at, noise, steps)
     if previous.weights is not None:
-        return euler_sample(partial(_guided, velocity_at, previous.actions, previous.weights), noise, steps)
+        strongest = min(STRONGEST_GUIDANCE, steps)  # or one step would overshoot
+        guided = partial(_guided, velocity_at, previous.actions, previous.weights, strongest)
+        return euler_sample(guided, noise, steps)
     held, given = previous.held, previous.actions
 
     def with_given(actions: Tensor) -> Tensor:
@@ -135,7 +137,9 @@ def sample(velocity_at: Velocity, noise: Tensor, steps: int, previous: Previous 
     return with_given(found)
 
 
-def _guided(velocity_at: Velocity, wanted: Tensor, weights: Tensor, noisy: Tensor, time: Tensor) -> Tensor:
+def _guided(
+    velocity_at: Velocity, wanted: Tensor, weights: Tensor, strongest: float, noisy: Tensor, time: Tensor
+) -> Tensor:
     """Turn the velocity so that the chunk which it leads to comes nearer to `wanted` (arXiv 2506.07339)."""
     left = time[:, None, None]
     with torch.enable_grad():
@@ -144,4 +148,4 @@ def _guided(velocity_at: Velocity, wanted: Tensor, weights: Tensor, noisy: Tenso
         clean = noisy - left * velocity
         (pull,) = torch.autograd.grad(clean, noisy, weights * (wanted - clean.detach()))
     strength = (left.square() + (1 - left).square()) / (left * (1 - left))
-    return velocity.detach() - strength.clamp(max=STRONGEST_GUIDANCE) * pull
+    return velocity.detach() - strength.clamp(max=strongest) * pull

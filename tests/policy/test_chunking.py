@@ -47,7 +47,7 @@ def test_guidance_is_the_papers_with_the_jacobian_written_out():
         towards_data = -matrix @ expected
         error = weights * (wanted - (expected + (1 - tau) * towards_data))
         spread = (1 - tau) ** 2 / (tau**2 + (1 - tau) ** 2)
-        strength = min(flow.STRONGEST_GUIDANCE, (1 - tau) / (tau * spread) if tau else np.inf)
+        strength = min(flow.STRONGEST_GUIDANCE, 5, (1 - tau) / (tau * spread) if tau else np.inf)
         expected = expected + (towards_data + strength * error @ (np.eye(4) - (1 - tau) * matrix)) / 5
 
     noise, wanted, weights = (torch.tensor(each).float().view(1, 4, 1) for each in (noise, wanted, weights))

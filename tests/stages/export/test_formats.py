@@ -1,5 +1,7 @@
 """What an export holds, and what is refused. tests/peers has LeRobot itself run one."""
 
+import re
+import shlex
 from dataclasses import replace
 
 import numpy as np
@@ -108,6 +110,19 @@ def test_openpis_own_aloha_config_finds_only_a_model_that_fits_it(actions, setti
     robot = make_robot(actions=ALOHA_ACTIONS | {"horizon": 50} | actions)
     out = export_file(published(robot, sampling_steps=10, **settings), "openpi", "--nonstandard")
     assert [path.parent.name for path in out.glob("assets/*/norm_stats.json")] == [asset_id]
+
+
+def test_the_printed_command_has_the_task_and_the_folder_as_they_are(published, capsys):
+    task = "-uncap Bob's $(pen) DIR"
+    robot = make_robot(actions=ALOHA_ACTIONS | {"horizon": 50}, tasks=[task])
+    out = export_file(published(robot, sampling_steps=10), "openpi", "--nonstandard")
+    (command,) = re.findall("uv run .*", capsys.readouterr().err)
+    assert shlex.split(command)[3:] == [
+        f"--default-prompt={task}",
+        "policy:checkpoint",
+        "--policy.config=pi05_aloha_pen_uncap",
+        f"--policy.dir={out.absolute()}",
+    ]
 
 
 def test_a_cotrained_model_is_exported_as_one_robot(published, capsys):

@@ -109,8 +109,10 @@ def test_only_the_frames_that_the_policy_reads_are_rendered(tmp_path):
 
 @pytest.mark.setting("runs.*.rollout.max_steps", "runs.*.rollout.score", "runs.*.rollout.success")
 def test_the_limit_the_score_and_the_key_of_success():
-    expected = plain_toy_episodes(lambda seed: mixer(seed=seed), score=max, make={"max_episode_steps": 10})
-    keys = {"max_steps": 10, "score": "max_reward", "options": {"says": "done"}}
+    expected = plain_toy_episodes(
+        lambda seed: mixer(seed=seed), range(40, 70), max, {"max_episode_steps": 10}
+    )
+    keys = {"episodes": 30, "max_steps": 10, "score": "max_reward", "options": {"says": "done"}}
     assert played(mixer(), success="done", **keys) == expected
     assert {episode["success"] for episode in expected} == {True, False}
     assert {episode["success"] for episode in played(mixer(), **keys)} == {None}
