@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
@@ -90,7 +90,7 @@ class Client:
                 isinstance(value, int | float | np.number) and 0 < value < math.inf
             ):
                 raise ClientError(f"{name} is {value!r}. Give a number above 0.")
-        self.holding = False
+        self.holding = self._is_closed = False
         self._stops, self._max_lag, self._timeout = on_warning == "stop", max_lag, timeout
         self._episode: _Episode | None = None
         self._delays: deque[int] = deque(maxlen=_DELAYS_KEPT)
@@ -127,7 +127,7 @@ class Client:
         for tick in itertools.count() if count is None else range(count):
             time.sleep(max(0, due - time.monotonic()))
             yield tick
-            due = max(due + 1 / self.fps, time.monotonic() + 0.5 / self.fps * (tick == 0))
+            due = max(due + 1 / self.fps, time.monotonic() + (tick == 0) / self.fps)  # the first tick waits
 
     def step(self, observation: Mapping[str, Any]) -> np.ndarray:
         """Return this tick's action. After an error, every call raises it again until `end_episode`."""
@@ -149,6 +149,7 @@ class Client:
             self._recording.finish(None if success is None else bool(success), episode.held)
 
     def close(self) -> None:
+        self._is_closed = True
         try:
             self.end_episode()
         finally:
@@ -208,15 +209,14 @@ class Client:
             reply = answer.result()
         except ServerLost as error:
             episode.chunk = episode.chunk[:0]
-            if not self.holding or "lost" not in episode.said:
-                log.warning("%s The robot holds while the client reconnects.", error)
-            episode.said.add("lost")
+            _say_once(episode.said, "lost", f"{error} The robot holds while the client reconnects.")
             self.holding = True
             return
         if reply is not None:
             episode.chunk, episode.chunk_from = self._accepted(reply, episode.said), episode.asked
             episode.said.discard("lost")
-            self._delays.append(now.tick - episode.asked.tick)
+            if (ticks := now.tick - episode.asked.tick) < len(episode.chunk):  # a later one is never played
+                self._delays.append(ticks)
             if self.chunking == "trained" and self.delay > self.metadata["max_delay"]:
                 _say_once(
                     episode.said,
@@ -263,8 +263,9 @@ class Client:
     ) -> dict[str, Any]:
         request = self._request(seen)
         if self.chunking != "plain":
-            is_trained = self.chunking == "trained"
-            delay = min(delay, self.metadata["max_delay"] if is_trained else self.metadata["horizon"] - 1)
+            # Past half a chunk, the robot would run out of actions anyway.
+            delay = min(delay, self.metadata["horizon"] // 2)
+            delay = min(delay, self.metadata["max_delay"]) if self.chunking == "trained" else delay
             previous = self._motion.foreseen(planned, last, delay)
             request |= {"previous": previous, "delay": delay, "chunking": self.chunking}
         return self._link.ask(request)
@@ -284,13 +285,13 @@ class Client:
                 "the earlier one, or make a new Client."
             )
 
-    def _patiently(self, attempt: Any) -> Any:
+    def _patiently(self, attempt: Callable[[], Any]) -> Any:
         deadline = time.monotonic() + self._timeout
         while True:
             try:
                 return attempt()
             except ServerLost as error:
-                if time.monotonic() > deadline:
+                if self._is_closed or time.monotonic() > deadline:
                     raise ServerLost(f"{error} Start `egopipe serve`, or raise `timeout`.") from None
                 time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
 

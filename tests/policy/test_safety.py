@@ -66,7 +66,10 @@ def test_only_a_joint_that_is_far_outside_is_named_and_no_unit_is_made_up():
 def test_a_parked_joint_may_lie_a_little_elsewhere_and_a_wrapped_one_anywhere():
     assert warnings(arm([*DEGREES[:3], [17, 17]])) == []
     assert (
-        warnings(arm(actions={"horizon": 3, "wrap": {"state[0]": {"unit": "degrees"}}}), [730, *POSE[1:]])
+        warnings(
+            arm(actions={"horizon": 3, "wrap": {"state[0]": {"unit": "degrees", "around": 0}}}),
+            [730, *POSE[1:]],
+        )
         == []
     )
 

@@ -31,7 +31,7 @@ class Responder:
         self, trained: TrainedModel, policy: Policy, renames: Mapping[str, str] | None = None
     ) -> None:
         self._policy = policy
-        robot, recorded = policy.robot, policy.guard.recorded
+        robot = policy.robot
         self._dialects = Dialects(robot, renames or {})
         self._chunkings = [
             way for way in CHUNKINGS if not chunking_fault(way, 0, policy.max_delay, robot.actions)
@@ -52,10 +52,7 @@ class Responder:
             "camera_roles": {name: robot.role(name) for name in policy.cameras},
             "noise_shape": policy.noise_shape,
             "default_prompt": policy.default_prompt,
-            "state_names": robot.state_names,
-            "action_names": robot.action_names,
-            **{key: recorded.get(key) for key in ("state_range", "action_range", "targets")},
-            "state_kept": (robot.intake or {}).get("state_kept"),
+            **_joints(policy),
             "image_sizes": self._dialects.image_sizes(policy.cameras),
             "convention": robot.actions.convention,
             "chunkings": self._chunkings,
@@ -111,6 +108,24 @@ class Responder:
         result = self._policy.infer(observation, noise, **chunking)
         result["warnings"] += watch.warnings(observation) if watch else ()
         return {**result, "policy_timing": {"infer_ms": milliseconds_since(started)}}
+
+
+def _joints(policy: Policy) -> dict[str, Any]:
+    """Describe a state of `state_dim` values in the order in which the policy takes it."""
+    robot, recorded = policy.robot, policy.guard.recorded
+    intake = robot.intake or {}
+    joints: dict[str, Any] = {
+        "state_names": robot.state_names,
+        "action_names": robot.action_names,
+        **{key: recorded.get(key) for key in ("state_range", "action_range", "targets")},
+        "state_kept": intake.get("state_kept"),
+    }
+    if intake.get("state_width") == robot.state_dim:  # the dataset only reordered it, and so does the policy
+        kept, joints["state_kept"] = joints["state_kept"], None
+        for key in "state_names", "state_range":
+            joints[key] = joints[key] and [joints[key][place] for place in np.argsort(kept)]
+        joints["targets"] = joints["targets"] and [n if n is None else kept[n] for n in joints["targets"]]
+    return joints
 
 
 def milliseconds_since(started: float) -> float:

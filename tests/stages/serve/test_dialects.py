@@ -10,6 +10,7 @@ from egopipe.stages.serve.dialects import Dialects, parsed_renames
 from tests.support.lerobot import edit_info, edit_tables, encoded, write_lerobot
 from tests.support.models import make_robot, random_noise
 from tests.support.projects import SMALL, Project
+from tests.support.rollouts import write_toy_model
 from tests.support.serving import ask, client, serving
 
 RANDOM = np.random.default_rng(0)
@@ -172,3 +173,14 @@ def test_a_client_is_told_the_size_before_turning_under_each_name():
     robot = make_robot(cameras={"top": (30, 40), "unread": (9, 9)}, intake=intake)
     sizes = Dialects(robot, {"mine": "top"}).image_sizes(["top"])
     assert sizes == dict.fromkeys(["top", "old", "mine", "cam_high"], (40, 30))
+
+
+def test_the_metadata_lists_a_reordered_state_as_the_robot_sends_it(tmp_path):
+    recorded = {"state_range": [[2, 3], [0, 1], [1, 2]], "targets": [0, None, 2]}
+    intake = {"state_width": 3, "state_kept": [2, 0, 1]}
+    robot = make_robot(
+        "arm", {"horizon": 2}, 3, 3, state_names=["c", "a", "b"], recorded=recorded, intake=intake
+    )
+    with serving(write_toy_model(tmp_path / "model.ckpt", robot)) as url, client(url) as connection:
+        found = [connection.metadata[key] for key in ("state_names", "state_range", "targets", "state_kept")]
+    assert found == [["a", "b", "c"], [[0, 1], [1, 2], [2, 3]], [2, None, 1], None]
