@@ -16,6 +16,7 @@ from egopipe.policy.robot import Robot
 _FAR = 0.4  # of a joint's span, beyond either end
 _LEAST_MARGIN = 0.2  # of a usual joint's span, so that a joint which was parked may lie a little elsewhere
 _FAR_TOGETHER = 0.4  # of the margin, where most joints are outside at once
+_OVERSHOOT = 2  # margins for an action, since a sound policy errs by more than a robot strays
 _BLACK_BELOW = 20  # levels, of the brightest pixel
 _FROZEN_REQUESTS, _CLEAR_MOTION = 3, 0.15  # the latter in margins
 _JOINTS_NAMED = 4
@@ -49,6 +50,7 @@ class _Limits:
         span = self.high - self.low
         usual = np.quantile(span, 0.75) if len(span) else 0
         self.margin = np.maximum(_FAR * span, _LEAST_MARGIN * usual) + 1e-4 * (1 + np.abs(self.high))
+        self.margin *= _OVERSHOOT if what == "action" else 1
         turning = [f"{what}[{number}]" in (robot.actions.wrap or {}) for number in range(len(span))]
         self.margin[turning] = np.inf
 
