@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+from egopipe.base.gpus import visible_gpus
 from tests import null_gpu
 
 settings.register_profile(
@@ -22,6 +23,9 @@ def recordings():
         pytest.skip("EGOPIPE_TEST_DATA is not set")
     return Path(folder).resolve()
 
+
+if not (null_gpu.is_present() or visible_gpus()):
+    os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is imported
 
 collect_ignore = [] if null_gpu.is_present() else ["null_gpu"]
 

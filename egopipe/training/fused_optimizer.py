@@ -50,7 +50,7 @@ class FusedOptimizer(Optimizer):
                 (kernels.EXP_AVG, state["exp_avg"]),
                 (kernels.EXP_AVG_SQ, state["exp_avg_sq"]),
                 (kernels.AVERAGE, self._average.get(name)),
-                (kernels.WORKING, layer and layer.working),
+                (kernels.WORKING, None if layer is None else layer.working),
             ):
                 row[column.value] = 0 if tensor is None else tensor.data_ptr()
             self._aligned.append(weight.data_ptr() % _ALIGNMENT == 0)

@@ -77,6 +77,15 @@ def _camera_places(run: RunConfig, robots: Sequence[Robot]) -> dict[tuple[str, s
     }
 
 
+@torch.no_grad()
+def wake_zero_layers(model: PolicyModel) -> None:
+    """A layer that starts at zero passes no gradient back, which would leave all before it unchecked."""
+    generator = torch.Generator().manual_seed(0)
+    for weight in model.parameters():
+        if weight.requires_grad and weight.ndim > 1 and not weight.any():
+            weight.copy_(0.02 * torch.randn(weight.shape, generator=generator))
+
+
 def freeze_in_bfloat16(model: PolicyModel) -> None:
     """Halve the memory of frozen weights, which need no float32 master copy."""
     for weight in model.parameters():

@@ -52,6 +52,7 @@ def environment():
         "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
         "TRITON_CACHE_DIR": str(folder / "triton"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "JAX_PLATFORMS": "cpu",
         "OMP_NUM_THREADS": "1",
     }
 

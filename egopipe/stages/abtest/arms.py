@@ -52,6 +52,12 @@ class Arms:
         return not others or (others == ["train.precision"] and len(in_training) > 1)
 
     @property
+    def only_round_otherwise(self) -> bool:
+        """Whether the arms differ just in their precision or fast paths, which float32 would not show."""
+        in_training = {key for key in self.differences if not key.startswith("rollout.")}
+        return bool(in_training) and in_training <= {"train.precision", "train.fast_paths"}
+
+    @property
     def augmentation_differences(self) -> list[str]:
         return [key for key in self.differences if key.startswith("augment.")]
 

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from egopipe.base import console
 from egopipe.base.files import write_json
@@ -25,7 +25,7 @@ from egopipe.stages.train.run import settings_to_train, training_sets, use_threa
 from egopipe.training.augment import Augmenter
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.feed import check_batch_divides
-from egopipe.training.initial_model import fetch_assets, random_model
+from egopipe.training.initial_model import fetch_assets, random_model, wake_zero_layers
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World, choose_device
 
@@ -45,7 +45,9 @@ def measure(test: AbTest, build: Build) -> None:
     measurements = {
         "format_version": MEASUREMENTS_FORMAT_VERSION,
         "step_time": compare_step_times(trainers),
-        "numerics": _numerics(arms, sets, worlds) if arms.should_compute_the_same else None,
+        "numerics": _numerics(arms, sets, worlds)
+        if arms.should_compute_the_same or arms.only_round_otherwise
+        else None,
         "augmentation": _augmentation(arms, sets["a"], worlds["a"]),
         "generated_data": any(dataset.robot.generated for arm in ARMS for dataset in sets[arm]),
         "provenance": provenance(["torch", "numpy", "scipy"])
@@ -57,11 +59,12 @@ def measure(test: AbTest, build: Build) -> None:
 def _numerics(
     arms: Arms, sets: Mapping[str, Sequence[TrainingSet]], worlds: Mapping[str, World]
 ) -> dict[str, Any]:
-    console.notice("Comparing one float32 step of each arm.")
-    steps, start = [], None
+    console.notice("Comparing one step of each arm.")
+    steps, start, precisions = [], None, []
     for arm, run in arms.runs.items():
         gc.collect()
-        trainer = Trainer(repeatable(run), sets[arm], worlds[arm])
+        trainer = Trainer(repeatable(run, arms.only_round_otherwise), sets[arm], worlds[arm])
+        precisions.append(trainer.precision)
         if start is None:
             wake_zero_layers(trainer.model)
             start = {name: tensor.to("cpu", copy=True) for name, tensor in trainer.model.state_dict().items()}
@@ -69,7 +72,8 @@ def _numerics(
         trainer.model.load_state_dict(start)
         steps.append(first_step(trainer))
         del trainer
-    return compare_steps(*steps)
+    limits = SAME_STEP if set(precisions) == {"float32"} else ROUNDED_STEP
+    return compare_steps(*steps, limits=limits) | {"precisions": precisions}
 
 
 def _augmentation(arms: Arms, sets: Sequence[TrainingSet], world: World) -> dict[str, Any] | None:
@@ -92,10 +96,17 @@ def _training_size(arms: Arms, sets: Sequence[TrainingSet]) -> int | None:
     return random_model(run, robots, fetch_assets(run, sets), torch.device("meta")).image_size
 
 
+@dataclass(frozen=True)
+class Limits:
+    relative_loss_difference: float
+    gradient_cosine: float
+    gradient_norm_ratio: float  # its distance from 1
+
+
 # Sums in another order move the loss by about 1e-7 and the gradient by about 1e-5.
-MOST_LOSS_DIFFERENCE = 1e-4
-LEAST_COSINE = 0.9999
-MOST_NORM_DIFFERENCE = 1e-2
+SAME_STEP = Limits(1e-4, 0.9999, 1e-2)
+# In 16 bits, a deep network with batch norm and random weights turns its gradient by several degrees.
+ROUNDED_STEP = Limits(0.02, 0.9, 0.1)
 
 
 @dataclass(frozen=True)
@@ -104,19 +115,10 @@ class FirstStep:
     gradients: dict[str, Tensor]  # on the CPU, since a device may hold only one arm at a time
 
 
-def repeatable(run: RunConfig) -> RunConfig:
+def repeatable(run: RunConfig, keep_precision: bool = False) -> RunConfig:
     """Switch to float32 and turn off dropout, for which compiled code draws other random numbers."""
-    train = run.train.model_copy(update={"precision": "float32"})
+    train = run.train if keep_precision else run.train.model_copy(update={"precision": "float32"})
     return run.model_copy(update={"model": run.model.without_dropout(), "train": train})
-
-
-@torch.no_grad()
-def wake_zero_layers(model: nn.Module) -> None:
-    """A layer that starts at zero passes no gradient back, which would leave all before it unchecked."""
-    generator = torch.Generator().manual_seed(0)
-    for weight in model.parameters():
-        if weight.requires_grad and weight.ndim > 1 and not weight.any():
-            weight.copy_(0.02 * torch.randn(weight.shape, generator=generator))
 
 
 def first_step(trainer: Trainer) -> FirstStep:
@@ -126,7 +128,7 @@ def first_step(trainer: Trainer) -> FirstStep:
     return FirstStep(loss, trainer.optimizer.gradients())
 
 
-def compare_steps(a: FirstStep, b: FirstStep) -> dict[str, Any]:
+def compare_steps(a: FirstStep, b: FirstStep, *, limits: Limits = SAME_STEP) -> dict[str, Any]:
     """Compare the losses, and the gradients' directions and norms. A figure that is not finite fails."""
     norm_a, norm_b = (_dot(step, step).sqrt() for step in (a, b))
     loss_difference = abs(b.loss - a.loss) / abs(a.loss) if a.loss else abs(b.loss)
@@ -139,15 +141,11 @@ def compare_steps(a: FirstStep, b: FirstStep) -> dict[str, Any]:
         "gradient_norm_ratio": norm_ratio,
     }
     return {
-        "agrees": loss_difference <= MOST_LOSS_DIFFERENCE
-        and cosine >= LEAST_COSINE
-        and abs(norm_ratio - 1) <= MOST_NORM_DIFFERENCE,
+        "agrees": loss_difference <= limits.relative_loss_difference
+        and cosine >= limits.gradient_cosine
+        and abs(norm_ratio - 1) <= limits.gradient_norm_ratio,
         **{name: value if math.isfinite(value) else None for name, value in figures.items()},
-        "limits": {
-            "relative_loss_difference": MOST_LOSS_DIFFERENCE,
-            "gradient_cosine": LEAST_COSINE,
-            "gradient_norm_ratio": MOST_NORM_DIFFERENCE,
-        },
+        "limits": asdict(limits),
     }
 
 

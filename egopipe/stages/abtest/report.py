@@ -226,7 +226,8 @@ def _numerics(entry: Result) -> Section:
     finding = (
         "The arms compute the same step." if entry["agrees"] else "The arms do not compute the same step."
     )
-    note = "The first step in float32, from the same weights, batch and noise, without dropout."
+    precisions = " and ".join(dict.fromkeys(entry.get("precisions", ["float32"])))
+    note = f"The first step in {precisions}, from the same weights, batch and noise, without dropout."
     return Section("Numerics", rows, finding, "good" if entry["agrees"] else "bad", note)
 
 

@@ -11,8 +11,7 @@ from egopipe.config.runs import RunConfig
 from egopipe.models.compact.model import KeypointEncoder
 from egopipe.models.compact.settings import CompactSettings
 from egopipe.models.interface import Example, Observation
-from egopipe.stages.abtest.measure import wake_zero_layers
-from egopipe.training.initial_model import fetch_assets
+from egopipe.training.initial_model import fetch_assets, wake_zero_layers
 from tests.support.models import make_robot, random_noise, random_observation, write_model
 
 PLAIN = {"actions": {"horizon": 4}, "action_dim": 2}

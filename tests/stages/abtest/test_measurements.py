@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from egopipe.base.errors import InputError
+from egopipe.stages.abtest import measure
 from egopipe.stages.abtest import measure as step_time
 from egopipe.stages.abtest.action_error import shared_episodes
+from egopipe.stages.abtest.arms import Arms
 from egopipe.stages.abtest.measure import FirstStep, compare_steps, first_step, repeatable
 from egopipe.stages.abtest.report import conclusion
 from egopipe.training.trainer import Trainer
@@ -27,6 +29,22 @@ def test_real_steps_agree_if_only_the_arithmetic_differs(project):
     split = step_of(project, "model.dropout=0.5", "train.accumulate=2", "train.precision=bfloat16")
     assert compare_steps(plain, split)["agrees"]
     assert not compare_steps(plain, step_of(project, "augment.brightness=0.5"))["agrees"]
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_another_precision_is_checked_in_that_precision(project, monkeypatch, is_faulty):
+    trainers = {"a": make_trainer(project), "b": make_trainer(project, "train.precision=bfloat16")}
+    arms = Arms({arm: each.run for arm, each in trainers.items()}, config=None)
+    if is_faulty:
+        monkeypatch.setattr("egopipe.models.pi05.expert.to_stream_dtype", spoilt_in_bfloat16)
+    sets, worlds = ({arm: getattr(each, key) for arm, each in trainers.items()} for key in ("sets", "world"))
+    found = measure._numerics(arms, sets, worlds)
+    assert (found["agrees"], found["precisions"]) == (not is_faulty, ["float32", "bfloat16"])
+    assert found["relative_loss_difference"] > 0
+
+
+def spoilt_in_bfloat16(tokens):
+    return -tokens.bfloat16() if torch.is_autocast_enabled("cpu") else tokens
 
 
 @pytest.mark.gpu

@@ -123,3 +123,12 @@ def test_a_launch_budget():
     assert diagnosis.broken_budgets(figures, ProfileSettings(max_launches=1501)) == []
     (broken,) = diagnosis.broken_budgets(figures, ProfileSettings(max_launches=1500))
     assert "1,501 kernels" in broken
+
+
+def test_a_trace_without_the_gpus_work_counts_nothing_and_breaks_a_launch_budget():
+    on_host = [each for each in one_step(0) if each.get("cat") in ("user_annotation", "cpu_op")]
+    figures = account(Trace({"traceEvents": on_host}), steps=1, on_cuda=True)
+    assert [figures[key] for key in ("kernel_launches_per_step", "syncs_per_step", "device_ms")] == [None] * 3
+    assert diagnosis.bound(figures) == "unknown"
+    (broken,) = diagnosis.broken_budgets(figures, ProfileSettings(max_launches=10**6))
+    assert "cannot be checked" in broken

@@ -5,9 +5,11 @@ import time
 import pytest
 import torch
 
+from egopipe.config.runs import ProfileSettings
+from egopipe.stages.profile.measuring import Stepper, Variant, measure
 from egopipe.training.feed import Feed
 from egopipe.training.trainer import Trainer
-from tests.support.training import options
+from tests.support.training import make_trainer, options
 
 SHORT = ("profile.warmup=1", "profile.steps=2", "profile.traced_steps=1", "profile.variants=[]")
 
@@ -71,6 +73,24 @@ def test_a_slow_loader_is_found_and_steps_are_timed_with_the_profiler_off(projec
         )
         == 2
     )
+
+
+def test_variants_take_turns_so_that_a_machine_that_slows_down_cannot_misorder_them(
+    project, monkeypatch, tmp_path
+):
+    trainer, taken = make_trainer(project, run="hpt"), []
+    costs = {"slow": 1.3, "fast": 1.0}
+
+    def drifting(steps, _):
+        for _ in steps:
+            taken.append({"step_s": costs[trainer.augmenter] * (1 + len(taken) / 80), "data_s": 0})
+            yield taken[-1]
+
+    monkeypatch.setattr(trainer, "timed", lambda *arguments: list(drifting(*arguments)))
+    monkeypatch.setattr(Stepper, "counts", lambda *_: {})
+    variants = {name: Variant(name, False, tmp_path) for name in costs}
+    found = measure(trainer, variants, ProfileSettings(warmup=1, steps=40))
+    assert found["slow"]["step_ms"] / found["fast"]["step_ms"] == pytest.approx(1.3, abs=0.06)
 
 
 def test_a_launch_budget_is_refused_on_a_cpu(project, capsys):

@@ -1,0 +1,137 @@
+"""The arithmetic of the GPU's fast paths, on the CPU. Triton's interpreter runs their kernels."""
+
+import os
+
+import pytest
+import torch
+
+from egopipe.config.training import TrainSettings
+from egopipe.stages.device_check.cases import Case, generated_set
+from egopipe.stages.device_check.comparing import compare
+from egopipe.training.checkpoints import Checkpoints
+from egopipe.training.fast_paths import FastPaths
+from egopipe.training.precision import LossScale
+from egopipe.training.trainer import Trainer
+from egopipe.training.world import World
+from tests.support.training import largest_difference, make_trainer, train
+
+CPU = torch.device("cpu")
+ALL = FastPaths(fused_update=True, working_weights=True, token_rows=True)
+interpreted = pytest.mark.skipif("TRITON_INTERPRET" not in os.environ, reason="`doctor --gpu` does this")
+
+
+@pytest.fixture(scope="module")
+def dataset(tmp_path_factory):
+    return generated_set(tmp_path_factory.mktemp("generated"))
+
+
+def trainer_of(dataset, paths, **settings):
+    return Trainer(Case("pi05", "", settings).run(), [dataset], World(CPU), fast_paths=paths)
+
+
+def take_steps(trainer, steps):
+    return [
+        trainer.step(step, batch)
+        for step, batch in enumerate(trainer.inputs(steps.start, steps.stop), steps.start)
+    ]
+
+
+@interpreted
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("case", "paths"),
+    [
+        (Case("hpt", "", {"precision": "float32", "weight_decay": 0.1}), FastPaths(fused_update=True)),
+        (Case("pi05", "", {"precision": "bfloat16"}), ALL),
+        (Case("pi05", "", {"precision": "bfloat16", "accumulate": 2}), ALL),
+    ],
+    ids=["fused", "one pass", "two passes"],
+)
+def test_fast_paths_give_the_plain_loss_gradients_and_update(dataset, case, paths):
+    found = compare(case, dataset, CPU, paths)
+    assert (found.fast_paths, found.faults()) == (paths.names(), [])
+    assert found.differences["update"] < 1e-5
+    assert found.differences["gradients"] < (0.05 if found.is_16_bits else 1e-5)
+
+
+@pytest.mark.parametrize("fault", ["loss", "gradients", "update"])
+def test_the_comparison_finds_a_fault(dataset, monkeypatch, fault):
+    rows = "egopipe.models.token_rows.TokenRows"
+    spoilt = {
+        "loss": (f"{rows}.embed", lambda self, ids: self.weight[self._places[ids].roll(1)]),
+        "gradients": (f"{rows}.embed", lambda self, ids: self.weight.detach()[self._places[ids]]),
+        "update": (f"{rows}.write_table", lambda self: None),
+    }
+    monkeypatch.setattr(*spoilt[fault])
+    found = compare(Case("pi05", "", {"precision": "float32"}), dataset, CPU, FastPaths(token_rows=True))
+    assert f"in the {fault}," in " ".join(found.faults())
+
+
+def test_training_only_the_token_rows_in_use_changes_no_weight_and_no_checkpoint(dataset, tmp_path):
+    plain, lean = (trainer_of(dataset, FastPaths(token_rows=on)) for on in (False, True))
+    assert len(lean.model.prefix.rows.weight) < len(lean.model.prefix.table) / 4
+    for trainer in plain, lean:
+        take_steps(trainer, range(2))
+    assert largest_difference(lean.tensors(), plain.tensors()) < 1e-5
+    assert lean.held_out_loss() == pytest.approx(plain.held_out_loss(), rel=1e-5)
+
+    checkpoints, resumed = (
+        Checkpoints(tmp_path, 1, plain.world),
+        trainer_of(dataset, FastPaths(token_rows=True)),
+    )
+    checkpoints.save(2, plain.tensors())
+    resumed.restore(checkpoints, 2)
+    for trainer in plain, resumed:
+        take_steps(trainer, range(2, 3))
+    assert largest_difference(resumed.tensors(), plain.tensors()) < 1e-5
+
+
+@interpreted
+@pytest.mark.slow
+def test_the_fused_update_resumes_a_plain_checkpoint_with_fresh_working_weights(dataset, tmp_path):
+    plain, fast = (trainer_of(dataset, paths, precision="bfloat16") for paths in (FastPaths(), ALL))
+    take_steps(plain, range(2))
+    checkpoints = Checkpoints(tmp_path, 1, plain.world)
+    checkpoints.save(2, plain.tensors())
+    fast.restore(checkpoints, 2)
+    (expected,), (found,) = (take_steps(trainer, range(2, 3)) for trainer in (plain, fast))
+    assert found.tolist() == pytest.approx(expected.tolist(), rel=1e-5)
+    assert largest_difference(fast.tensors(), plain.tensors()) < 1e-5
+
+
+def test_float16_skips_a_step_that_overflows_and_then_gives_the_gradients_of_float32(dataset):
+    exact, scaled = (trainer_of(dataset, FastPaths(), precision=each) for each in ("float32", "float16"))
+    before = {name: weight.clone() for name, weight in scaled.model.state_dict().items()}
+    scaled.optimizer.loss_scale.factor.fill_(2.0**40)
+    (row,) = scaled.timed([0], scaled.inputs(0, 1))
+    assert (row["grad_norm"], scaled.optimizer.loss_scale.factor.item()) == (None, 2.0**39)
+    assert largest_difference(scaled.model.state_dict(), before) == 0
+
+    scaled.optimizer.loss_scale.factor.fill_(1024)
+    (expected,), (found,) = (take_steps(trainer, range(1)) for trainer in (exact, scaled))
+    assert found.tolist() == pytest.approx(expected.tolist(), rel=5e-3)
+
+
+def test_the_loss_scale_grows_after_good_steps_and_does_not_hide_a_divergence():
+    scale = LossScale(CPU)
+    assert not any(scale.adapt(torch.tensor(1.0)) for _ in range(2000))
+    assert scale.factor == 2**17
+    assert [bool(scale.adapt(torch.tensor(torch.nan))) for _ in range(19)] == [True] * 17 + [False] * 2
+
+
+@pytest.mark.setting("runs.*.train.micro_batch")
+def test_micro_batch_splits_a_step_as_far_as_the_devices_need(project):
+    settings = TrainSettings(batch_size=64, micro_batch=6)
+    assert [settings.passes(ranks) for ranks in (1, 2, 8, 16)] == [11, 6, 2, 1]
+    whole, split = (
+        make_trainer(project, "train.batch_size=5", f"train.micro_batch={each}") for each in ("null", 2)
+    )
+    (passes,) = split.inputs(0, 1)
+    assert sorted(len(each.actions) for (each,) in passes) == [1, 2, 2]
+    (expected,), (found,) = (take_steps(trainer, range(1)) for trainer in (whole, split))
+    assert found.tolist() == pytest.approx(expected.tolist(), rel=1e-5)
+
+
+def test_tf32_is_refused_where_there_is_none(project, capsys):
+    train(project, "train.precision=tf32", status=2)
+    assert "tf32 needs a GPU from Ampere" in capsys.readouterr().err
