@@ -27,13 +27,12 @@ class CapturedPasses:
     def __init__(self, leaves: Sequence[Tensor], device: torch.device) -> None:
         self._leaves, self._device = leaves, device
         self._recorder, self._recordings_left = Recorder(device), _MOST_RECORDINGS
-        self._seen: set[str] = set()
-        self._pass_bytes = 0
+        self._pass_bytes: dict[str, int] = {}  # of the shapes that have run plainly
         self.graphs: dict[str, Callable[[Any], Any]] = {}
 
     def __call__(self, run: Pass, inputs: Any, more_follow: bool, compiled: bool) -> Tensor:
         shapes = shapes_of((inputs, compiled))
-        if self._recordings_left and shapes in self._seen and shapes not in self.graphs:
+        if self._recordings_left and shapes in self._pass_bytes and shapes not in self.graphs:
             self._record(run, shapes, inputs)
         if shapes not in self.graphs:
             return self._run_plainly(run, shapes, inputs)
@@ -57,21 +56,23 @@ class CapturedPasses:
             self._recorder = Recorder(self._device)
 
     def _has_room(self) -> bool:
-        kept = self._pass_bytes if self.graphs else 0  # which torch counts as cached
-        return free_bytes(self._device) - kept >= _ROOM_IN_PASSES * self._pass_bytes
+        kept = max(map(self._pass_bytes.__getitem__, self.graphs), default=0)  # which torch counts as cached
+        return free_bytes(self._device) - kept >= _ROOM_IN_PASSES * max(self._pass_bytes.values())
 
     def _run_plainly(self, run: Pass, shapes: str, inputs: Any) -> Tensor:
         self.make_room()
         if not self._recordings_left:
             return run(inputs)
-        self._seen.add(shapes)
         before = torch.cuda.memory_allocated(self._device)
-        torch.cuda.reset_peak_memory_stats(self._device)  # building the model may have taken more
+        torch.cuda.reset_peak_memory_stats(self._device)
         loss = run(inputs)
-        self._pass_bytes = max(self._pass_bytes, torch.cuda.max_memory_allocated(self._device) - before)
+        self._pass_bytes[shapes] = torch.cuda.max_memory_allocated(self._device) - before
         return loss
 
     def _record(self, run: Pass, shapes: str, inputs: Any) -> None:
+        # A pass can reuse the blocks of a larger one, and not those of a smaller one.
+        if all(self._pass_bytes[other] < self._pass_bytes[shapes] for other in self.graphs):
+            self.make_room()
         if not (self.graphs or self._has_room()):
             self._recordings_left = 0
             return

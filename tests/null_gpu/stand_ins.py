@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 from torch import empty_like
+from torch.nn.modules import _functions
 
 from egopipe.training import parallel
 from egopipe.training.world import World
@@ -102,6 +103,9 @@ class _Ddp(parallel.DistributedDataParallel):
         return arguments, options
 
 
+_GATHERS = {"all_gather_into_tensor": mock.Mock(), "all_gather_single": mock.Mock()}
+
+
 @contextmanager
 def first_of(ranks):
     """The world of rank 0, whose collectives return at once."""
@@ -112,7 +116,11 @@ def first_of(ranks):
         return
     torch.distributed.init_process_group("fake", rank=0, world_size=ranks, store=FakeStore())
     try:
-        with mock.patch.object(parallel, "DistributedDataParallel", _Ddp):
+        with (
+            mock.patch.object(parallel, "DistributedDataParallel", _Ddp),
+            # The fake group cannot fill the flat output that synchronized batch norm gives it.
+            mock.patch.object(_functions, "dist", mock.Mock(wraps=torch.distributed, **_GATHERS)),
+        ):
             yield World(torch.device("cuda", 0), 0, ranks)
     finally:
         torch.distributed.destroy_process_group()

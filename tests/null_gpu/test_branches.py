@@ -139,7 +139,8 @@ def test_graphs_make_room_for_a_pass_of_other_shapes_and_are_recorded_again(tmp_
     (first,) = trainer.captured.graphs
     trainer.step(2, batch[:1] * 2)
     assert first not in trainer.captured.graphs
-    assert null_gpu.counted(partial(trainer.step, 3, batch))["graphs"] == 2
+    trainer.step(3, batch)
+    assert null_gpu.counted(partial(trainer.step, 4, batch))["graphs"] == 2
     trainer.held_out_loss()
 
 

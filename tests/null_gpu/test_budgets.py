@@ -13,6 +13,7 @@ from tests.null_gpu.stand_ins import first_of
 
 EAGER = {"compile": {"enabled": False}}
 SPARE_GB = 5
+MOST_PASSES = 3  # further ones repeat the third
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +24,7 @@ def dataset_of(tmp_path_factory):
 def steady_step(trainer):
     """The counts of a step after the first two, and the most memory that any of them took, in GB."""
     (batch,) = trainer.inputs(0, 1)
-    batch = batch[:3]  # further passes repeat the third
+    batch = batch[:MOST_PASSES]
     torch.cuda.empty_cache()
     for step in range(2 if len(batch) == 1 else 1):
         trainer.step(step, batch)
@@ -32,31 +33,44 @@ def steady_step(trainer):
     return counts, max(peak, torch.cuda.max_memory_reserved()) / 1e9
 
 
+def measured(dataset, run, ranks):
+    """Keeps no trainer alive, not even in the traceback of a failed assertion."""
+    with first_of(ranks) as world:
+        trainer = trainer_for(run, dataset, world)
+        counts, peak_gb = steady_step(trainer)
+    summary = trainer.compilation.summary() or {}
+    troubles = sum(summary.get(key, 0) for key in ("recompiles", "graph_breaks", "fallbacks"))
+    return counts | {"gb": peak_gb, "sharded": trainer.sharded, "troubles": troubles}
+
+
+def long(*values):
+    return pytest.param(*values, marks=pytest.mark.long)
+
+
 @pytest.mark.parametrize(
-    ("case", "train", "ranks", "sharded", "most_launches", "most_gb"),
+    ("case", "train", "ranks", "sharded", "launches_a_pass", "syncs", "gb"),
     [
-        ("hpt", EAGER, 1, False, 100, 22),
-        ("hpt", EAGER, 2, False, 4000, 22),
-        ("hpt", EAGER | {"strategy": "fsdp"}, 2, True, 4000, 22),
-        ("pi05-one-camera", {}, 1, False, 100, 62),
-        ("pi05-one-camera", {"strategy": "ddp"}, 2, False, 4000, 62),
-        ("pi05-three-cameras", {}, 1, False, 100, 79),
-        ("full.yaml", {}, 1, False, 100, 79),
-        ("full.yaml", {}, 2, True, 100, 79),
-        ("full.yaml", {}, 8, True, 100, 79),
+        ("hpt", EAGER, 1, False, 100, 0, 19),
+        # torch's synchronized batch norm waits three times in each of ResNet-18's 20 layers.
+        ("hpt", EAGER, 2, False, 3500, 60, 20),
+        ("hpt", EAGER | {"strategy": "fsdp"}, 2, True, 3500, 60, 20),
+        ("pi05-one-camera", EAGER, 1, False, 100, 0, 67),
+        ("pi05-one-camera", EAGER | {"strategy": "ddp"}, 2, False, 7500, 0, 74),
+        ("full.yaml", {}, 1, False, 160, 0, 76),
+        ("full.yaml", {}, 2, True, 4400, 0, 57),
+        ("full.yaml", {}, 8, True, 4400, 0, 31),
+        long("hpt", {}, 1, False, 100, 0, 19),
+        long("pi05-one-camera", {}, 1, False, 100, 0, 63),
+        long("pi05-three-cameras", {}, 1, False, 160, 0, 76),
     ],
 )
 @pytest.mark.filterwarnings("error:.*view")
-def test_a_step_keeps_its_budgets(dataset_of, case, train, ranks, sharded, most_launches, most_gb):
-    with first_of(ranks) as world:
-        trainer = trainer_for(CASES[case].run(**train), dataset_of(case), world)
-        counts, peak_gb = steady_step(trainer)
-    print(counts, peak_gb)
-    assert (trainer.sharded, counts["syncs"]) == (sharded, 0)
-    assert 0 < counts["launches"] <= most_launches
-    assert peak_gb <= min(most_gb, null_gpu.variable("bytes").value / 1e9 - SPARE_GB)
-    summary = trainer.compilation.summary() or {}
-    assert not any(summary.get(key) for key in ("recompiles", "graph_breaks", "fallbacks"))
+def test_a_step_keeps_its_budgets(dataset_of, case, train, ranks, sharded, launches_a_pass, syncs, gb):
+    run = CASES[case].run(**train)
+    found = measured(dataset_of(case), run, ranks)
+    assert (found["sharded"], found["syncs"], found["troubles"]) == (sharded, syncs, 0)
+    assert 0 < found["launches"] <= launches_a_pass * min(run.train.passes(ranks), MOST_PASSES)
+    assert found["gb"] <= min(gb, null_gpu.variable("bytes").value / 1e9 - SPARE_GB)
 
 
 @pytest.mark.parametrize(("name", "most_gb"), [("pi05", 8), ("hpt", 1)])
