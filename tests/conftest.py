@@ -20,6 +20,14 @@ def recordings():
     return Path(folder).resolve()
 
 
+@pytest.fixture(scope="session")
+def browser():
+    from benchmarks.browser import start_chromium
+
+    with start_chromium() or pytest.skip("needs chromium and chromedriver") as started:
+        yield started
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -15,8 +15,8 @@ from egopipe.data.store import Store, StoredEpisode
 from egopipe.report.page import jpeg_uri
 from egopipe.stages.convert.health import camera_faults
 
-# By the number of episodes: the thumbnails' height, their moments and cameras. They keep a page near 20 MB.
-_LOOKS = ((300, (64, [0, 1, 2, 3, 4], 3)), (1500, (54, [0, 1, 2, 3, 4], 1)), (np.inf, (48, [0, 2, 4], 1)))
+# By the number of episodes: the thumbnails' height, moments and cameras. Bytes are what makes a page slow.
+_LOOKS = ((300, (64, [0, 1, 2, 3, 4], 3)), (1500, (54, [0, 1, 2, 3, 4], 1)), (np.inf, (39, [0, 2, 4], 1)))
 _PICTURED = 10_000  # episodes; of more, those with flags and then those with the highest scores
 
 
@@ -52,7 +52,7 @@ def episode_rows(store: Store, held_out: Collection[str], findings: Sequence[Fin
         others = [name for name in frames if name not in cameras]  # they stand in for those that it lacks
         shown = [name for name in cameras if name in frames] + others
         lines = [frames[name][moments] for name in shown[: len(cameras)]]
-        return likeness(tables, frames), jpeg_uri(_sheet(lines, height, width, size), 70) if lines else None
+        return likeness(tables, frames), jpeg_uri(_sheet(lines, height, width, size), 65) if lines else None
 
     likenesses, thumbnails = zip(*in_parallel(look_at, episodes, threads), strict=True)
     scores, flags = outlier_scores(likenesses), _flags(store, findings)

@@ -14,7 +14,7 @@ from egopipe.data.sources import video_file
 from egopipe.data.sources.lerobot.metadata import VideoPlace
 from egopipe.data.sources.lerobot.videos import ListedVideo
 
-_SLACK = 2  # frames
+_SLACK = 1.5  # frames
 MOVED = "The frames are elsewhere than the list of episodes says. The videos' lengths show where."
 
 
@@ -71,27 +71,34 @@ class CameraVideos:
         spans = {path: sorted(_spans(own, headers[path])) for path, own in by_file.items() if path in headers}
         ends = {path: max(end for _, end in own) for path, own in spans.items()}
         overrun = {path for path, end in ends.items() if end > headers[path].frames + _SLACK}
-        spare = {path for path, end in ends.items() if end < headers[path].frames - _SLACK}
         crowded = {path for path, own in spans.items() if any(a[1] > b[0] + _SLACK for a, b in pairwise(own))}
         misfits = overrun | crowded | {path for path in by_file if not path.exists()}
-        # With no frames to spare elsewhere, a video is merely short, and only its last episodes suffer.
-        if not misfits or not (spare or any(path in headers for path in self._strays)):
+        if not misfits:
             return
         if found := self._tiled(headers):
             self._found = found
             return
-        for path in (overrun | crowded | (spare if overrun else set())) if overrun or self._strays else ():
-            others = sorted({*self._strays, *misfits, *spare} - {path})
+        strays = headers.keys() - by_file.keys()
+        roomy = {path for path, own in spans.items() if _unclaimed(own, headers[path].frames) > _SLACK}
+        # With no frames to spare elsewhere, a video is merely short, and only its last episodes suffer.
+        doubted = {path for path in overrun | crowded if strays or roomy - {path}}
+        if doubted & overrun:  # two files may have been taken for each other
+            doubted |= {path for path, end in ends.items() if end < headers[path].frames - _SLACK}
+        if strays:  # all files from the one that is left over to the one that does not fit may be off by one
+            first, *_, last = sorted(map(_order, [*strays, *misfits]))
+            doubted |= {path for path in spans if first <= _order(path) <= last}
+        for path in doubted:
+            other = min((strays or roomy | overrun) - {path}, key=_order, default="another place")
             self._doubts[path] = (
-                f"The episodes that are listed in {path} do not fit its {headers[path].frames} frames, and "
-                f"theirs may be in {others[0] if others else 'another place'}. Correct file_index and "
-                "from_timestamp in meta/episodes, or merge the datasets again."
+                "The list of episodes does not fit this camera's videos, so the frames that it puts in "
+                f"{path} may be in {other}. Correct file_index and from_timestamp in meta/episodes, or merge "
+                "the datasets again."
             )
 
     def _tiled(self, headers: Mapping[Path, _Header]) -> dict[int, Claim] | None:
         """Lays the episodes end to end through the files, if every file then ends where an episode does."""
         claims, found = iter(self._claims.values()), {}
-        for path in sorted(headers, key=lambda path: natural_key(str(path))):
+        for path in sorted(headers, key=_order):
             header, used = headers[path], 0
             while used < header.frames and (claim := next(claims, None)):
                 start, used = used, used + _frames(claim, header)
@@ -100,6 +107,19 @@ class CameraVideos:
             if used != header.frames:
                 return None
         return found if len(found) == len(self._claims) else None
+
+
+def _order(path: Path) -> tuple[list[int | str], str]:
+    return natural_key(str(path))
+
+
+def _unclaimed(spans: Sequence[tuple[float, float]], frames: int) -> float:
+    """Counts the frames of a video that lie in none of these sorted spans."""
+    free = reached = 0.0
+    for start, end in [*spans, (frames, frames)]:
+        free += max(0.0, min(start, frames) - reached)
+        reached = max(reached, end)
+    return free
 
 
 def _by_file(claims: Mapping[int, Claim]) -> dict[Path, list[Claim]]:

@@ -1,0 +1,159 @@
+"""Several recordings of one robot as one dataset."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+from egopipe.actions.norm_stats import read_norm_stats
+from tests.support import formats
+from tests.support.coded import assert_exact
+from tests.support.converting import convert, dag_for, refusal_of
+from tests.support.lerobot import write_lerobot
+from tests.support.motions import following, remedy_in, said_by, warnings_on, wave, write_motions
+from tests.support.numbered import pictures, states
+from tests.support.statistics import assert_pooled
+
+JOINTS = ["hip", "knee", "ankle"]
+MONDAY, TUESDAY = ([following(wave(seed, 31, 3)) for seed in seeds] for seeds in ((0, 1), (2, 3)))
+
+
+def ids_of(store):
+    return [episode.id for episode in store.episodes]
+
+
+@pytest.fixture
+def days(tmp_path):
+    write_motions(tmp_path / "days/monday", MONDAY, JOINTS)
+    return tmp_path / "days"
+
+
+def test_a_list_a_glob_and_a_parent_folder_give_the_same_episodes(tmp_path):
+    days, results = tmp_path / "days [new]", tmp_path / "results"
+    write_lerobot(days / "monday", (4, 5), "v2.1")
+    write_lerobot(days / "tuesday", {2: 6}, "v3.0")
+    (days / "notes").mkdir()
+    (days / "notes/todo.txt").write_text("no recording")
+    stores = [
+        convert(days, {"source": source}, results)
+        for source in ([f"{days}/monday", f"{days}/tuesday/"], f"{days}/*day", f"{days}/*", str(days))
+    ]
+    assert ids_of(stores[0]) == ["monday/0", "monday/1", "tuesday/2"]
+    for number, episode in enumerate(stores[0].episodes):
+        assert_exact(episode, number=number)
+    assert len({tuple(each.record.path for each in store.episodes) for store in stores}) == 1
+
+    assert dag_for(days, results).step("convert", "d").is_current()
+    write_lerobot(days / "a_new_day", (4,))
+    assert not dag_for(days, results).step("convert", "d").is_current()
+    assert convert(days, results=results).manifest.episodes[1:] == stores[0].manifest.episodes
+
+
+@pytest.mark.setting("datasets.*.recordings", "datasets.*.recordings.fps", "datasets.*.recordings.task")
+@pytest.mark.setting("datasets.*.recordings.state", "datasets.*.recordings.action")
+@pytest.mark.setting("datasets.*.recordings.cameras", "datasets.*.recordings.rename_cameras")
+@pytest.mark.setting("datasets.*.recordings.turn_cameras", "datasets.*.recordings.flip_cameras")
+@pytest.mark.setting("datasets.*.recordings.color_order", "datasets.*.recordings.true_fps")
+def test_formats_mix_and_each_recording_may_have_its_own_settings(tmp_path):
+    formats.write_aloha(tmp_path / "all/arms/episode_0.hdf5", 0, 4)
+    formats.write_replay(tmp_path / "all/push.zarr", [5])
+    formats.write_robomimic(tmp_path / "lift.hdf5", [6])
+    own = {
+        "arms": {"state": ["qpos[0:7]"], "action": ["action[0:7]"], "cameras": ["cam_high"], "fps": 10},
+        "push": {"rename_cameras": {"img": "cam_high"}, "turn_cameras": {"img": 180}, "task": "push"},
+        "lift": {"state": ["state[:7]"], "action": ["actions[:7]"], "true_fps": 10},
+    }
+    own["arms"] |= {"color_order": "bgr"}
+    own["lift"] |= {
+        "rename_cameras": {"agentview_image": "cam_high"},
+        "flip_cameras": {"cam_high": "vertical"},
+    }
+    settings = {"source": [f"{tmp_path}/all", f"{tmp_path}/lift.hdf5"], "match_joints": "position"}
+    own = {name if name == "lift" else f"all/{name}": each for name, each in own.items()}
+    store = convert(tmp_path / "all", settings | {"recordings": own})
+
+    assert ids_of(store) == ["all/arms/episode_0", "all/push/0", "lift/demo_0"]
+    views = (np.s_[..., ::-1], np.s_[:, ::-1, ::-1], np.s_[:, ::-1])
+    for episode, length, view in zip(store.episodes, (4, 5, 6), views, strict=True):
+        np.testing.assert_array_equal([episode.state, episode.action - 0.5], [states(0, length, 7)] * 2)
+        np.testing.assert_array_equal(episode.frames("cam_high"), pictures(0, 0, length)[view])
+        assert (episode.fps, episode.cameras) == (10, ("cam_high",))
+    assert [episode.tasks for episode in store.episodes] == [(), ("push",), ()]
+
+
+def test_joints_are_matched_by_name_and_share_their_statistics(days):
+    shuffled = [(state[:, [2, 0, 1]], action[:, ::-1]) for state, action in TUESDAY]
+    write_motions(days / "tuesday", shuffled, ["ankle", "hip", "knee"], ["Ankle.pos", "Knee.pos", "Hip.pos"])
+    printed = said_by("normstats", days, {"holdout": 0, "actions": {"horizon": 3, "delta": ["knee"]}})
+    assert "The state of tuesday is put into the order of monday" in printed
+    assert_pooled(read_norm_stats(days.parent / "results/data/d/norm_stats.json"), MONDAY + TUESDAY, 3, [1])
+
+
+@pytest.mark.setting("datasets.*.match_joints")
+def test_other_names_are_refused_unless_they_go_by_position(days):
+    write_motions(days / "tuesday", TUESDAY, ["hip", "knee", "toe"])
+    refusal = refusal_of(days)
+    assert "The state of monday has ankle, where that of tuesday has toe" in refusal
+    store = convert(days, remedy_in(refusal, "match_joints"))
+    np.testing.assert_array_equal(store.episodes[2].state, TUESDAY[0][0])
+
+
+def test_all_clashes_are_named_at_once_and_settings_mend_them(tmp_path):
+    days = tmp_path / "days"
+    write_motions(days / "monday", MONDAY, JOINTS, cameras=["top"])
+    wider = [following(wave(seed, 31, 4)) for seed in (4, 5)]
+    write_motions(days / "tuesday", wider, ["neck", *JOINTS], cameras=["high"], fps=15)
+    refusal = refusal_of(days)
+    for clash in (
+        "30 fps in monday; 15 fps in tuesday",
+        "top in monday; high in tuesday",
+        "states differ in width: 3 in monday; 4 in tuesday. Only some have neck.",
+    ):
+        assert clash in refusal
+    mended = {"state": JOINTS, "action": JOINTS, "rename_cameras": {"high": "top"}, "cameras": ["top"]}
+    store = convert(days, mended | remedy_in(refusal, "resample"))
+    assert [(len(each), each.fps, each.cameras) for each in store.episodes[1:3]] == [
+        (15, 15, ("top",)),
+        (30, 15, ("top",)),
+    ]
+    np.testing.assert_array_equal(store.episodes[2].action, wider[0][1][:, 1:])
+
+
+def test_a_recording_in_other_units_is_named(days):
+    write_motions(days / "tuesday", [np.degrees(each) for each in TUESDAY], JOINTS)
+    (warning,) = warnings_on(days)
+    assert "episodes tuesday/0, tuesday/1" in warning and "radians and degrees" in warning
+
+
+def test_episodes_are_chosen_by_recording_range_and_wildcard(days):
+    write_motions(days / "tuesday", [following(wave(seed, 9, 3)) for seed in range(5)], JOINTS)
+    for choice, expected in (
+        ({"exclude": ["tuesday"]}, "monday/0 monday/1"),
+        ({"include": ["tuesday/1-3"], "exclude": ["tuesday/2"]}, "tuesday/1 tuesday/3"),
+        ({"include": ["*/1"]}, "monday/1 tuesday/1"),
+    ):
+        assert ids_of(convert(days, {"episodes": choice})) == expected.split()
+    assert "tuesday/4" in refusal_of(days, {"episodes": {"exclude": ["4"]}})
+
+
+def test_recordings_of_one_name_get_their_folders_and_one_that_is_listed_twice_is_refused(days, tmp_path):
+    shutil.copytree(days / "monday", tmp_path / "other/monday")
+    both = [f"{days}/monday", f"{tmp_path}/other/monday"]
+    assert ids_of(convert(days, {"source": both}))[1:3] == ["days/monday/1", "other/monday/0"]
+    assert "twice" in refusal_of(days, {"source": [str(days), f"{days}/monday"]})
+    assert "matches nothing" in refusal_of(days, {"source": f"{days}/*night"})
+    assert "has no recording 'mondey'" in refusal_of(days, {"recordings": {"mondey": {"task": "x"}}})
+
+
+def test_replay_buffers_side_by_side(tmp_path):
+    for name in ("a", "b"):
+        formats.write_replay(tmp_path / f"buffers/{name}.zarr", [3])
+    assert ids_of(convert(tmp_path / "buffers")) == ["a/0", "b/0"]
+
+
+def test_the_two_versions_of_the_g1_set_have_three_episodes_in_common(recordings, tmp_path):
+    sources = [tmp_path / name for name in ("g1_v21", "g1_v30")]
+    for link in sources:
+        link.symlink_to(recordings / link.name)
+    (warning,) = warnings_on(sources, {"cameras": []})
+    assert "g1_v21/10 = g1_v30/0, g1_v21/11 = g1_v30/1, g1_v21/14 = g1_v30/4." in warning

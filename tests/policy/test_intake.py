@@ -1,0 +1,73 @@
+"""A policy takes what the robot sends, and edits it as `convert` edited the recordings."""
+
+import numpy as np
+import pytest
+import torch
+
+from egopipe import InputError, load_policy, open_store
+from egopipe.policy.observations import AS_STORED
+from tests.support.coded import coded_frames, coded_state
+from tests.support.lerobot import write_lerobot
+from tests.support.projects import SMALL, Project
+
+EDITS = {
+    "state": ["wave", "frame"],
+    "rename_cameras": {"top": "front"},
+    "turn_cameras": {"front": 90},
+    "flip_cameras": {"wrist": "vertical"},
+    "actions": {"horizon": 3, "delta": ["wave"]},
+}
+
+
+@pytest.fixture(scope="module")
+def edited(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("edited"))
+    write_lerobot(project.source, (6, 5), pictures="PNG")
+    project.config.parent.mkdir()
+    project.config.write_text("{}")
+    project.edit("datasets.coded", {"source": "recordings/coded", **EDITS})
+    project.edit("runs.small", SMALL)
+    project.say("normstats", "--dataset", "coded")
+    project.say("train", "--run", "small")
+    return project
+
+
+@pytest.fixture
+def policy(edited):
+    return load_policy(edited.root / "results/small/model.ckpt", device="cpu")
+
+
+def as_sent(frame=3):
+    images = {name: coded_frames(number, 0, [frame])[0] for number, name in enumerate(("top", "wrist"))}
+    return {"state": coded_state(0, [frame])[0], "images": images, "prompt": "pick the cube"}
+
+
+def test_the_robots_own_observation_gives_what_the_stored_one_does(edited, policy):
+    episode = open_store(edited.root / "results/data/coded").episodes[0]
+    images = {name: episode.frames(name, [3])[0] for name in episode.cameras}
+    stored = as_sent() | {"state": episode.state[3], "images": images, AS_STORED: True}
+    renamed = as_sent() | {"state": episode.state[3]}
+    renamed["images"]["front"] = renamed["images"].pop("top")
+    seen, sample = [], policy._model.sample_actions
+    policy._model.sample_actions = lambda shown, noise: seen.append(shown) or sample(shown, noise)
+    noise = np.zeros(policy.noise_shape)
+    expected, *others = (
+        policy.infer(policy.with_past([each]), noise) for each in (stored, as_sent(), renamed)
+    )
+    for shown, answer in zip(seen[1:], others, strict=True):
+        torch.testing.assert_close(shown.images, seen[0].images, rtol=0, atol=0)
+        np.testing.assert_array_equal(answer["actions"], expected["actions"])
+
+
+def test_what_is_in_doubt_is_refused(policy):
+    twice = as_sent()
+    twice["images"]["front"] = twice["images"]["top"]
+    with pytest.raises(InputError, match="the camera 'front' twice"):
+        policy.infer(policy.with_past([twice]))
+    with pytest.raises(InputError, match=r"It also takes the whole state, \(3,\)"):
+        policy.infer(policy.with_past([as_sent() | {"state": np.zeros(4)}]))
+
+
+def test_stored_frames_are_not_turned_twice(edited):
+    # Turned again, the frames would have another shape than the model's, and be refused.
+    assert "eval.html are ready" in edited.say("evaluate", "--run", "small")

@@ -1,0 +1,43 @@
+"""What a page shows in a real browser."""
+
+import base64
+import io
+
+import numpy as np
+from PIL import Image
+
+# It would end a script, an attribute and an element, and run code, if it were not kept as text.
+MARKUP = "</script><img src=x onerror=\"document.title='ran'\"> & 'é' {{ 7 }}"
+
+
+def texts(browser, selector):
+    script = "return [...document.querySelectorAll(arguments[0])].map(each => each.textContent.trim())"
+    return browser.execute_script(script, selector)
+
+
+def click(browser, selector):
+    element = browser.find_element("css selector", selector)
+    browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", element)
+    element.click()
+
+
+def pictures_in(browser, selector):
+    """The pixels that the browser has decoded for these images."""
+    script = """
+        const [selector, done] = arguments;
+        Promise.all([...document.querySelectorAll(selector)].map(async (image) => {
+            await image.decode();
+            const canvas = document.createElement("canvas");
+            [canvas.width, canvas.height] = [image.naturalWidth, image.naturalHeight];
+            canvas.getContext("2d").drawImage(image, 0, 0);
+            return canvas.toDataURL().split(",")[1];
+        })).then(done, (error) => done([]));
+    """
+    files = (io.BytesIO(base64.b64decode(each)) for each in browser.execute_async_script(script, selector))
+    return [np.asarray(Image.open(file).convert("RGB")) for file in files]
+
+
+def assert_sound(browser):
+    """The page asked for no other file, raised no error, and ran nothing of the user's."""
+    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+    assert browser.get_log("browser") == [] and browser.title != "ran"

@@ -1,0 +1,81 @@
+"""Recordings with smooth motion and named joints, and what the commands say of them."""
+
+import json
+import re
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+
+import h5py
+import numpy as np
+import yaml
+
+from egopipe.cli import main
+from tests.support.lerobot import edit_features, edit_tables, write_lerobot
+
+
+def wave(seed, frames, width):
+    """Each joint swings between -1 and 1 at a speed of its own."""
+    random = np.random.default_rng(seed)
+    speeds, phases = random.uniform(0.05, 0.1, width), random.uniform(0, 6, width)
+    return np.sin(speeds * np.arange(frames)[:, None] + phases).astype(np.float32)
+
+
+def following(positions):
+    """The state and the action of a robot that reaches each target one row later."""
+    return positions[:-1], positions[1:]
+
+
+def write_motions(root, episodes, state_names, action_names=None, cameras=(), version="v3.0", **options):
+    """A LeRobot dataset of (state, action) pairs. Its cameras show coded frames."""
+    write_lerobot(root, [len(state) for state, _ in episodes], version, cameras, **options)
+    keys = ("observation.state", "action")
+
+    def fill(columns):
+        places = list(zip(columns["episode_index"], columns["frame_index"], strict=True))
+        for side, key in enumerate(keys):
+            columns[key] = [np.float32(episodes[episode][side][frame]) for episode, frame in places]
+
+    edit_tables(root, fill)
+    for key, names in zip(keys, (state_names, action_names or state_names), strict=True):
+        edit_features(root, {key: {"dtype": "float32", "shape": [len(names)], "names": list(names)}})
+    return root
+
+
+def write_demos(path, demos, **attributes):
+    """A file as robomimic and Isaac Lab write it. In a demo, a key that begins with @ is an attribute."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file.create_group("data").attrs.update(attributes)
+        for number, demo in enumerate(demos):
+            group = file.create_group(f"data/demo_{number}")
+            for key, value in demo.items():
+                (group.attrs if key.startswith("@") else group)[key.lstrip("@")] = value
+    return path
+
+
+def said_by(command, source, settings=None, status=0):
+    """Runs inspect, convert or normstats on a source with these settings, and returns all that it printed."""
+    folder = (source[0] if isinstance(source, list) else source).parent
+    entry = {"source": source, **(settings or {})}
+    (folder / "said.json").write_text(json.dumps({"datasets": {"d": entry}}, default=str))
+    where = ["--config", str(folder / "said.json"), "--results", str(folder / "results")]
+    with redirect_stdout(printed := StringIO()), redirect_stderr(printed):
+        try:
+            main([command, "--dataset", "d", *where])
+        except SystemExit as exited:
+            assert exited.code == status, printed.getvalue()
+    return printed.getvalue()
+
+
+def warnings_on(source, settings=None):
+    """The warnings of `inspect`, whose last line must count them."""
+    lines = said_by("inspect", source, settings).splitlines()
+    found = [line.removeprefix("Warning: ") for line in lines if line.startswith("Warning: ")]
+    counted = {0: "No faults found.", 1: "see the warning above."}.get(len(found))
+    assert lines[-1].endswith(counted or f"see the {len(found)} warnings above."), lines
+    return found
+
+
+def remedy_in(text, key):
+    """The setting that a message offers between backticks, as a user would paste it."""
+    return yaml.safe_load(re.search(rf"`({key}: [^`]+)`", text)[1])
