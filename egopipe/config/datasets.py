@@ -162,6 +162,11 @@ class DatasetConfig(ReadSettings):
         keys = {*ReadSettings.model_fields, "images"}
         return self.model_dump(mode="json", include=keys, exclude={"episodes": {"holdout"}})
 
+    def camera_edits(self) -> dict[str, Any]:
+        """Returns the edits that are set, which a model file keeps for its policy to repeat."""
+        keys = {"rename_cameras", "turn_cameras", "flip_cameras"}
+        return self.model_dump(mode="json", include=keys, exclude_none=True)
+
     def split_settings(self) -> dict[str, Any]:
         named = self.episodes.holdout
         return {"holdout": self.holdout} if named is None else {"episodes": {"holdout": sorted(set(named))}}

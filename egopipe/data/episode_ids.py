@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable
 from functools import lru_cache
+from itertools import accumulate
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import natural_key
@@ -20,10 +21,14 @@ def _pattern(entry: str) -> Callable[[str], object]:
         return wildcard(entry).fullmatch
     span, folder = _RANGE.fullmatch(entry), f"{entry.rstrip('/')}/"
 
+    def is_in_span(name: str) -> bool:
+        own = _NUMBERED.fullmatch(name)
+        return bool(span and own and own[1] == span[1] and int(span[2]) <= int(own[2]) <= int(span[3]))
+
     def matches(episode: str) -> bool:
-        if span and (own := _NUMBERED.fullmatch(episode)) and own[1] == span[1]:
-            return int(span[2]) <= int(own[2]) <= int(span[3])
-        return episode.startswith(folder)
+        # A range may also name folders, as day_1-3 does.
+        names = accumulate(episode.split("/"), "{}/{}".format) if span else ()
+        return episode.startswith(folder) or any(map(is_in_span, names))
 
     return matches
 

@@ -14,7 +14,7 @@ _COMMON = 50  # episodes; a row that more of them have is a pose of rest
 
 
 def duplicates(profiles: list[Profile], held_out: Collection[str]) -> Iterator[Finding]:
-    groups = _groups(profiles)
+    groups = _groups(profiles, held_out)
     if not groups:
         return
     copies = [episode for group in groups for episode in group[1:]]
@@ -34,8 +34,8 @@ def duplicates(profiles: list[Profile], held_out: Collection[str]) -> Iterator[F
     yield Finding("", "has a copy", [group[0] for group in groups])
 
 
-def _groups(profiles: list[Profile]) -> list[list[str]]:
-    """Returns the sets of twins, the longest of each first."""
+def _groups(profiles: list[Profile], held_out: Collection[str]) -> list[list[str]]:
+    """Returns the sets of twins, the one to keep first: the longest, or else one that is held out."""
     parents = list(range(len(profiles)))
 
     def root(number: int) -> int:
@@ -48,8 +48,8 @@ def _groups(profiles: list[Profile]) -> list[list[str]]:
     groups = defaultdict(list)
     for number, each in enumerate(profiles):
         groups[root(number)].append(each)
-    twins = (sorted(group, key=lambda each: -each.length) for group in groups.values() if len(group) > 1)
-    return [[each.id for each in group] for group in twins]
+    twins = (group for group in groups.values() if len(group) > 1)
+    return [[e.id for e in sorted(group, key=lambda e: (-e.length, e.id not in held_out))] for group in twins]
 
 
 def _twins(profiles: list[Profile]) -> Iterator[tuple[int, int]]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -49,6 +49,7 @@ class Part:
 
     def add(self, edit: Edit) -> None:
         self.episodes = [replace(each, edits=(*each.edits, edit)) for each in self.episodes]
+        vars(self).pop("tables", None)
 
 
 def merge(parts: Sequence[Part], settings: ReadSettings) -> Source:
@@ -63,25 +64,30 @@ def merge(parts: Sequence[Part], settings: ReadSettings) -> Source:
         listed = "".join(f"\n- {clash}" for clash in clashes)
         raise InputError(f"The recordings cannot be merged into one dataset:{listed}")
 
-    def gathered(key: str) -> list[str]:
-        owners: dict[str, list[str]] = {}
-        for part in parts:
-            for text in getattr(part.source, key):
-                owners.setdefault(text, []).append(part.name)
-        return [text if len(own) == len(parts) else f"{some(own)}: {text}" for text, own in owners.items()]
+    def said(key: str) -> list[str]:
+        return gathered({part.name: getattr(part.source, key) for part in parts})
 
     first = (readable or parts)[0].source
     counts = some((f"{part.name} ({len(part.episodes)})" for part in parts), most=32)
     return replace(
         first,
         format=" and ".join(dict.fromkeys(part.source.format for part in parts)),
-        left_out=gathered("left_out"),
-        notes=[f"The recordings, with their episodes: {counts}.", *notes, *gathered("notes")],
-        warnings=[*warnings, *gathered("warnings")],
+        left_out=said("left_out"),
+        notes=[f"The recordings, with their episodes: {counts}.", *notes, *said("notes")],
+        warnings=[*warnings, *said("warnings")],
         revision=", ".join(f"{p.name}@{p.source.revision}" for p in parts if p.source.revision) or None,
         generated=any(part.source.generated for part in parts),
         snapshot=Snapshot.of_all(part.source.snapshot for part in parts),
     )
+
+
+def gathered(texts: Mapping[str, Sequence[str]]) -> list[str]:
+    """Says each of the recordings' texts once, with their names unless it holds for all."""
+    owners: dict[str, list[str]] = {}
+    for name, own in texts.items():
+        for text in own:
+            owners.setdefault(text, []).append(name)
+    return [text if len(own) == len(texts) else f"{some(own)}: {text}" for text, own in owners.items()]
 
 
 def _by_value(parts: Sequence[Part], value: Callable[[Part], Hashable]) -> str | None:

@@ -15,7 +15,7 @@ from egopipe.data.sources import limits, registry
 from egopipe.data.sources.editing import EditedEpisode, rescaled, with_task
 from egopipe.data.sources.episode import Episode, Snapshot, Source, Table
 from egopipe.data.sources.listing import FileTree, episode_filter
-from egopipe.data.sources.merging import Part, merge
+from egopipe.data.sources.merging import Part, gathered, merge
 from egopipe.data.sources.recordings import Recording, check_names, find_recordings, settings_of
 from egopipe.data.sources.resampling import check_actions
 from egopipe.data.sources.selection import Ids, distinct_ids, failed_episodes, in_natural_order
@@ -28,7 +28,7 @@ def open_source(
     source: str | Sequence[str], settings: ReadSettings, layout: Layout, *, tables_only: bool = False
 ) -> Source:
     """Returns the chosen episodes of paths, samples or hub datasets. `tables_only` chooses no camera."""
-    found, where = find_recordings(source, layout), ", ".join(listed_sources(source))
+    found, where = find_recordings(source, layout, is_opening=True), ", ".join(listed_sources(source))
     check_names(found, settings)
     parts, unopened = [], []
     for recording in found.recordings:
@@ -47,10 +47,10 @@ def open_source(
     warnings = list(opened.warnings)
     if found.passed_over:
         notes.append(f"These folders hold no recording with a table: {some(map(str, found.passed_over))}.")
-    for part in parts if settings.resample else ():
-        if part.tables:
-            assumed, doubts = check_actions(part.tables, part.settings, part.name or where)
-            notes, warnings = notes + assumed, warnings + doubts
+    if settings.resample:
+        judged = {p.name: check_actions(p.tables, p.settings, p.name or where) for p in parts if p.tables}
+        notes += gathered({name: assumed for name, (assumed, _) in judged.items()})
+        warnings += gathered({name: doubts for name, (_, doubts) in judged.items()})
     if settings.action_steps and not settings.resample:
         raise InputError("action_steps has an effect only with `resample`. Set that, or remove it.")
     episodes = _with_own_edits([episode for part in parts for episode in part.episodes], ids, settings)
@@ -73,8 +73,8 @@ def _open_part(recording: Recording, settings: ReadSettings, layout: Layout) -> 
             raise
         raise InputError(f"In the recording {recording.name}: {error}") from error
     state_cut = next(((cut.width, cut.kept) for cut in cuts if cut.what == "state"), None)
-    prefix, edits = f"{recording.name}/" if recording.name else "", [cut.apply for cut in cuts]
-    episodes = [EditedEpisode(prefix + each.id, each, settings, edits) for each in listed]
+    edits = [cut.apply for cut in cuts]
+    episodes = [EditedEpisode(recording.id_of(each.id), each, settings, edits) for each in listed]
     return Part(recording.name, settings, replace(opened, state_cut=state_cut), cuts, episodes)
 
 

@@ -14,6 +14,7 @@ from egopipe.base.files import natural_key
 from egopipe.base.hashes import is_visible
 from egopipe.base.text import file_name_text
 from egopipe.config.datasets import ReadSettings
+from egopipe.data.episode_ids import matcher
 from egopipe.data.sources import limits, registry, replay
 from egopipe.data.sources.lerobot import INFO, LEROBOT
 from egopipe.data.sources.listing import FileTree
@@ -31,11 +32,17 @@ class Recording:
     source: str
     tree: FileTree | None = None  # None for a sample or a hub dataset
 
+    def id_of(self, episode: str) -> str:
+        """A file that is one episode, such as ALOHA's, does not say its name twice."""
+        is_its_file = self.tree and self.tree.path != self.tree.folder and self.tree.path.stem == episode
+        return episode if not self.name else self.name if is_its_file else f"{self.name}/{episode}"
+
 
 @dataclass
 class Found:
     recordings: list[Recording] = field(default_factory=list)
     passed_over: list[Path] = field(default_factory=list)  # folders and matches that hold no recording
+    is_opening: bool = False  # HDF5 files are then told apart, although a fingerprint covers them all alike
 
     @property
     def is_merged(self) -> bool:
@@ -63,9 +70,9 @@ def missing_entries(source: str | Sequence[str]) -> list[Path]:
     return [path for each, path in paths if path and not matches_of(each)]
 
 
-def find_recordings(source: str | Sequence[str], layout: Layout) -> Found:
+def find_recordings(source: str | Sequence[str], layout: Layout, is_opening: bool = False) -> Found:
     """Lists the recordings in the source's order. A name does not depend on which others there are."""
-    found, formats = Found(), registry.formats()
+    found, formats = Found(is_opening=is_opening), registry.formats()
     for entry in listed_sources(source):
         path = local_source(entry)
         if path is None:
@@ -111,7 +118,7 @@ def _holds_results(path: Path, layout: Layout) -> bool:
 
 def _within(tree: FileTree, name: str, formats: Sequence[Format], found: Found) -> Iterator[Recording]:
     """Yields the tree as one recording if a single reader covers it, and otherwise those in it."""
-    children = _children_if_parent(tree, formats)
+    children = _children_if_parent(tree, formats, found.is_opening)
     if children is None:
         yield Recording(file_name_text(_ENDINGS.sub("", name) or name), str(tree.path), tree)
         return
@@ -123,7 +130,7 @@ def _within(tree: FileTree, name: str, formats: Sequence[Format], found: Found) 
 
 
 def _children_if_parent(
-    tree: FileTree, formats: Sequence[Format]
+    tree: FileTree, formats: Sequence[Format], is_opening: bool
 ) -> list[tuple[FileTree, Format | None]] | None:
     if tree.path != tree.folder or INFO in tree.names or replay.find(tree) == [""]:
         return None
@@ -138,10 +145,13 @@ def _children_if_parent(
     folders = [FileTree(tree.path / name, tree.path / name, inner[name]) for name in inner]
     kinds = [(each, _kind(each, formats)) for each in folders]
     own = _kind(replace(tree, names=loose), formats)
-    if len({own, *(kind for _, kind in kinds)} - {None}) > 1:
-        # Beside other formats, an HDF5 file may as well be a calibration.
+    by_names = {own, *(kind for _, kind in kinds)} - {None}
+    if is_opening or len(by_names) > 1:
+        # An HDF5 file may be in either of two formats, or be a calibration.
         kinds = [(each, _confirmed(each, kind)) for each, kind in kinds]
         own = _confirmed(replace(tree, names=loose), own)
+    if len(by_names) == 1 and PLAIN_VIDEO in {own, *(kind for _, kind in kinds)} - by_names:
+        return None  # the fingerprint, which went by names, takes the folder as one recording
     several = len({own, *(kind for _, kind in kinds)} - {None}) > 1 or len(replay.find(tree)) > 1
     if not (several or tree.matching(f".+/{re.escape(INFO)}")):
         return None
@@ -215,7 +225,7 @@ def settings_of(recording: Recording, settings: ReadSettings) -> ReadSettings | 
                 kept.append("*")
             elif entry.startswith(prefix):
                 kept.append(entry.removeprefix(prefix).replace(f"-{prefix}", "-"))
-            elif "*" in entry and prefix.startswith(entry.partition("*")[0]):
+            elif prefix.startswith(entry.partition("*")[0]) if "*" in entry else matcher([entry])(prefix):
                 kept += unsure
         return tuple(kept)
 
@@ -232,5 +242,5 @@ def check_names(found: Found, settings: ReadSettings) -> None:
     names = [each.name for each in found.recordings if each.name]
     for name in settings.recordings or ():
         if name not in names:
-            hint = suggest(name, names) if names else "It is a single recording, so move the settings up."
+            hint = suggest(name, names) if names else "It is read as one, so list its folders in `source`."
             raise InputError(f"recordings: the source has no recording {name!r}. {hint}")

@@ -17,6 +17,7 @@ from egopipe.data.sources.slices import shape_of
 
 _SAME_RATE = 0.002  # 29.97 frames a second count as 30
 _FOLLOWS = 0.8  # the correlation of a target with the joint that it commands, at the least
+_NEAR = 0.2
 _NAMED_LIKE_A_STEP = re.compile(
     r"(?i)(^|[^a-z])(d(x|y|z|r[xyz]|roll|pitch|yaw)|delta|vel|velocity)([^a-z]|$)"
 )
@@ -89,7 +90,7 @@ def check_actions(tables: Sequence[Table], settings: ReadSettings, where: str) -
     rate, first = settings.resample, tables[0]
     if rate is None or first.fps / rate < 1 + _SAME_RATE:
         return [], []
-    notes = [f"resample keeps {rate:g} of the {first.fps:g} rows a second of {where}."]
+    notes = [f"resample keeps {rate:g} of the {first.fps:g} rows a second."]
     if not _is_whole(first.fps / rate):
         notes[0] += f" Each is the nearest to its time, within {500 / first.fps:.3g} ms."
     if first.action is None:
@@ -107,9 +108,11 @@ def check_actions(tables: Sequence[Table], settings: ReadSettings, where: str) -
         changes = np.diff(state, axis=0, append=state[-1:])
         changes[np.cumsum([each.length for each in alike]) - 1] = 0
         level, change = _best_correlation(action, state), _best_correlation(action, changes)
+        is_near = _stays_near(action, state)  # a resting joint's noise correlates with nothing
         spread = action.std(axis=0)
         steps = [d for d in judged if change[d] > max(level[d], _FOLLOWS) or (d in steps and level[d] < 0.99)]
-        unknown = [d for d in judged if level[d] < _FOLLOWS and spread[d] > 0.01 * spread[judged].max()]
+        is_unknown = (level < _FOLLOWS) & ~is_near & (spread > 0.01 * spread[judged].max())
+        unknown = [d for d in judged if is_unknown[d]]
         if 2 * len(unknown) > len(judged):
             steps = sorted({*steps, *unknown})
     remedy = f'`action_steps: {{"{spans(steps or unknown)}": sum}}`'
@@ -134,6 +137,13 @@ def _widths(table: Table) -> tuple[int, int]:
 
 def _joined_rows(tables: Sequence[Table], what: str) -> np.ndarray:
     return np.nan_to_num(np.concatenate([getattr(each, what) for each in tables]).astype(np.float64))
+
+
+def _stays_near(action: np.ndarray, state: np.ndarray) -> np.ndarray:
+    """Marks the dimensions that lie far nearer to one of the state's than to zero, as no step does."""
+    squares = np.square(action).sum(axis=0)
+    gaps = squares[:, None] + np.square(state).sum(axis=0) - 2 * action.T @ state
+    return gaps.min(axis=1) < _NEAR**2 * squares
 
 
 def _best_correlation(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:

@@ -55,8 +55,8 @@ def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
         if not cells[episode] or not cells[task]:
             lacking = "task" if cells[episode] else "episode"
             raise InputError(f"{where} has no {lacking}. Fill in the cell, or remove the row.")
-        # A spreadsheet may show whole numbers with decimals.
-        yield where, re.sub(r"^([0-9]+)[.,]0+$", r"\1", cells[episode]), cells[task]
+        # A spreadsheet may show whole numbers with decimals, and hold spaces that no prompt would have.
+        yield where, re.sub(r"^([0-9]+)[.,]0+$", r"\1", cells[episode]), cells[task].replace("\xa0", " ")
 
 
 def _header(text: str, path: Path) -> tuple[str, int, int, list[int]]:

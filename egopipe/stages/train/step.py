@@ -142,6 +142,8 @@ def training_recipe(dag: "Dag", run: RunConfig, digests: FileDigests) -> Recipe:
         inputs[f"the states and actions of {name}"] = content(dag.step("convert", name), "tables")
         inputs[f"the frames of {name}"] = content(dag.step("convert", name), "frames")
         settings["data"][name] = dag.config.dataset(name).statistics_settings()
+        if edits := dag.config.dataset(name).camera_edits():
+            settings["data"][name]["camera_edits"] = edits
         if roles:
             settings["data"][name]["camera_roles"] = roles
         if file := run.statistics_file(name):

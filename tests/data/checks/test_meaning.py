@@ -1,6 +1,7 @@
 """Data that is well-formed and means something else gets a warning, whose own remedy mends it."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -166,7 +167,10 @@ def test_duplicates_are_paired_even_if_one_is_cut(source, part):
         demos = [{"obs/joint_pos": state[rows], "actions": action[rows]} for state, action in swinging(3)]
         write_demos(source / f"{name}.hdf5", demos)
     (warning,) = warnings_on(source, {"episodes": {"holdout": ["dataset/demo_1"]}})
-    assert all(f"annotated/demo_{number} = dataset/demo_{number}" in warning for number in range(3))
+    pairs = re.findall(r"(\w+)/demo_(.) = (\w+)/demo_\2", warning)
+    assert [(number, {one, other}) for one, number, other in pairs] == [
+        (n, {"annotated", "dataset"}) for n in "012"
+    ]
     assert "The held-out dataset/demo_1 has a twin in training" in warning
     assert "held-out" not in warnings_on(source, {"episodes": {"holdout": ["*/demo_1"]}})[0]
     assert warnings_on(source, remedy_in(warning, "episodes")) == []

@@ -10,7 +10,7 @@ from tests.support import formats
 from tests.support.coded import assert_exact, code, coded_frame, read_code
 from tests.support.converting import convert, refusal_of, warnings_of
 from tests.support.lerobot import edit_tables, write_lerobot
-from tests.support.motions import following, remedy_in, said_by, wave, write_motions
+from tests.support.motions import following, remedy_in, said_by, warnings_on, wave, write_motions
 from tests.support.statistics import assert_pooled
 
 JOINTS = ["left_hip", "left_knee", "right_hip", "right_knee"]
@@ -68,6 +68,7 @@ def test_named_episodes_are_held_out_and_the_store_stays(source):
 
 
 FOLD, WIPE = "plie, puis range l'été", 'say "hi"; =1+1'
+PASTED = FOLD.replace(" ", "\xa0")
 TASK_FILES = {
     "plain": (f'episode,task\n0-1,"{FOLD}"\n2,"say ""hi""; =1+1"\n', "utf-8"),
     "a spreadsheet's": (
@@ -75,7 +76,7 @@ TASK_FILES = {
         '"say ""hi""; =1+1";;2\r\n',
         "cp1252",
     ),
-    "tabs": (f'episode_index\tinstruction\n0-1\t{FOLD}\n\n2\t"say ""hi""; =1+1"', "utf-16"),
+    "tabs": (f'episode_index\tinstruction\n0-1\t{PASTED}\n\n2\t"say ""hi""; =1+1"', "utf-16"),
 }
 
 
@@ -186,3 +187,8 @@ def test_a_rate_that_is_stated_wrongly_is_corrected(tmp_path):
     assert store.episodes[0].fps == 15 and "true_fps" not in warnings_of(store)
     assert_exact(store.episodes[0])
     assert_exact(convert(source, {"true_fps": 15, "resample": 5}).episodes[0], frames=[0, 3, 6, 9])
+
+
+def test_real_targets_are_resampled_without_a_warning(recordings, tmp_path):
+    (tmp_path / "g1").symlink_to(recordings / "g1_v30")
+    assert warnings_on(tmp_path / "g1", {"resample": 10, "cameras": []}) == []

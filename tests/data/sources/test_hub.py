@@ -232,3 +232,12 @@ def test_a_sliced_column_is_fetched(hub, remote, fetch):
     hub.publish(remote)
     state = fetch(state=["state[1:3]"]).episodes[1].table().state
     assert state.tolist() == formats.states(1, 3, 7)[:, 1:3].tolist()
+
+
+def test_a_hub_dataset_merges_with_a_folder_and_only_its_chosen_episodes_are_fetched(commit, tmp_path):
+    formats.write_aloha(tmp_path / "mine/episode_0.hdf5", 7, 2)
+    settings = {"source": [ADDRESS, str(tmp_path / "mine")], "episodes.exclude": ["demo/episode_1-2"]}
+    store = convert(tmp_path / "mine", settings)
+    assert [episode.id for episode in store.episodes] == ["demo/episode_0", "mine/episode_0"]
+    assert store.manifest.about["revision"] == f"demo@{commit}"
+    assert [file.name for file in tmp_path.glob("results/sources/**/*.hdf5")] == ["episode_0.hdf5"]

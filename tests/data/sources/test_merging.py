@@ -145,6 +145,35 @@ def test_recordings_of_one_name_get_their_folders_and_one_that_is_listed_twice_i
     assert "has no recording 'mondey'" in refusal_of(days, {"recordings": {"mondey": {"task": "x"}}})
 
 
+def test_a_glob_of_files_gives_the_ids_of_their_folder(tmp_path):
+    for number, name in enumerate(
+        ("day_1/episode_0", "day_1/episode_1", "day_2/episode_0", "day_3/episode_0")
+    ):
+        formats.write_aloha(tmp_path / f"arms/{name}.hdf5", number, 2, cameras=())
+    for source in (f"{tmp_path}/arms", f"{tmp_path}/arms/*/*.hdf5", f"{tmp_path}/arms/day_*"):
+        choice = {"include": ["day_1/episode_1-9", "day_2-3"], "exclude": ["day_3"]}
+        store = convert(tmp_path / "arms", {"source": source, "episodes": choice})
+        assert ids_of(store) == ["day_1/episode_1", "day_2/episode_0"]
+
+
+def test_the_two_kinds_of_hdf5_files_are_told_apart_in_a_parent_folder(tmp_path):
+    formats.write_aloha(tmp_path / "all/arms/episode_0.hdf5", 0, 4)
+    formats.write_robomimic(tmp_path / "all/sim/lift.hdf5", [6])
+    shared = {"state": ["state[:7]"], "action": ["action[:7]"], "cameras": [], "match_joints": "position"}
+    store = convert(tmp_path / "all", shared | {"recordings": {"arms": {"fps": 25}}})
+    assert ids_of(store) == ["arms/episode_0", "sim/lift/demo_0"]
+
+
+def test_steps_are_named_in_the_merged_order(tmp_path):
+    for name, order in (("monday", [0, 1]), ("tuesday", [1, 0])):
+        state, target = following(wave(len(name), 61, 2))
+        action = np.column_stack([target[:, 0] - state[:, 0], target[:, 1]])
+        names = np.take(["dx", "grip"], order).tolist()
+        write_motions(tmp_path / "days" / name, [(state, action[:, order])], ["x", "grip"], names)
+    tuesday = convert(tmp_path / "days", {"resample": 10, "action_steps": {"0": "sum"}}).episodes[1]
+    np.testing.assert_allclose(tuesday.action[:, 0], target[2::3, 0] - state[::3, 0], atol=1e-6)
+
+
 def test_replay_buffers_side_by_side(tmp_path):
     for name in ("a", "b"):
         formats.write_replay(tmp_path / f"buffers/{name}.zarr", [3])

@@ -6,11 +6,11 @@ from selenium.webdriver.support.wait import WebDriverWait
 
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.yaml_text import parse_yaml
+from egopipe.data.store import Store, open_store
 from egopipe.stages.convert.report import write_dataset_report
 from tests.support.browsing import MARKUP, assert_sound, click, pictures_in, texts
 from tests.support.converting import convert
 from tests.support.motions import write_demos
-from tests.support.stores import random_episodes, write_store
 
 pytestmark = pytest.mark.slow
 
@@ -97,10 +97,10 @@ def test_traces_can_be_told_apart(page):
     assert [each == "1" for each in styles(lines, "strokeOpacity")] == [False, True, False, False, False]
 
 
-def test_late_thumbnails_load_when_they_come_into_sight(browser, tmp_path):
-    store = write_store(tmp_path, random_episodes([2] * 400), about={"source": "many"})
-    store.manifest.about.update(dict.fromkeys(("warnings", "skipped", "notes", "left_out"), []))
-    store.manifest.about.update(format="", revision=None, worst_skew_s=0, state_columns=[], action_columns=[])
+def test_late_thumbnails_load_when_they_come_into_sight(browser, source, tmp_path):
+    few = open_store(source.parent / "results/data/d")
+    copies = [few.manifest.episodes[0].model_copy(update={"id": str(number)}) for number in range(400)]
+    store = Store(few.path, few.manifest.model_copy(update={"episodes": copies}))
     write_dataset_report(tmp_path / "page.html", "d", store, DatasetConfig(source="many"), [], threads=1)
     browser.get((tmp_path / "page.html").as_uri())
     last = "#episodes tbody tr:last-child img"
