@@ -13,7 +13,10 @@ def idle_frames(table: Table) -> int:
     if values is None or table.length < 3 or not np.isfinite(values).all():
         return 0
     spans = np.ptp(values, axis=0)
-    moving = [d for d, span in enumerate(spans) if span and not _only_jitters(values[:, d], spans.max())]
+    small = 0.02 * spans.max()
+    moving = [
+        d for d, span in enumerate(spans) if span and (span >= small or not _only_jitters(values[:, d]))
+    ]
     if not moving:
         return 0
     distance = (np.abs(values - values[0])[:, moving] / spans[moving]).max(axis=1)
@@ -23,9 +26,7 @@ def idle_frames(table: Table) -> int:
     return start if start > 1 else 0
 
 
-def _only_jitters(values: np.ndarray, widest_span: float) -> bool:
+def _only_jitters(values: np.ndarray) -> bool:
     """Tells a parked joint's sensor noise, which covers its small range within a few steps."""
-    if (span := np.ptp(values)) >= 0.02 * widest_span:
-        return False
     steps = np.abs(np.diff(values))
-    return bool(span < 10 * np.median(steps[steps > 0]))
+    return bool(np.ptp(values) < 10 * np.median(steps[steps > 0]))
