@@ -5,6 +5,9 @@ import pytest
 import torch
 
 from egopipe import InputError, load_policy, open_store
+from egopipe.config.loading import load_config
+from egopipe.stages.convert.step import content, ensure_store
+from egopipe.stages.dag import Dag
 from egopipe.policy.observations import AS_STORED
 from tests.support.coded import coded_frames, coded_state
 from tests.support.lerobot import write_lerobot
@@ -71,3 +74,17 @@ def test_what_is_in_doubt_is_refused(policy):
 def test_stored_frames_are_not_turned_twice(edited):
     # Turned again, the frames would have another shape than the model's, and be refused.
     assert "eval.html are ready" in edited.say("evaluate", "--run", "small")
+
+
+def test_a_model_is_stale_if_it_would_edit_otherwise_although_the_store_is_the_same(cheap):
+    def fingerprint():
+        with Dag(load_config()) as dag:
+            ensure_store(dag, "coded")
+            return dag.step("train", "base").recipe.fingerprint, content(dag.step("convert", "coded"), "frames")
+
+    cheap.edit("datasets.coded.source", ["recordings/coded"])
+    cheap.edit("datasets.coded.recordings", {"coded": {"turn_cameras": {"top": 180}}})
+    training, frames = fingerprint()
+    cheap.edit("datasets.coded.recordings", None)
+    cheap.edit("datasets.coded.turn_cameras", {"top": 180})
+    assert fingerprint()[1] == frames and fingerprint()[0] != training

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from egopipe.base.files import size_text
 from egopipe.data.store import open_store
 from egopipe.stages.convert.episodes import PlannedEpisode
 from tests.support.coded import assert_exact, code, read_code
@@ -91,3 +92,19 @@ def test_damage_is_not_shared_and_a_store_outlives_the_one_that_it_shares_with(h
     shutil.rmtree(home.root / "results/data/a")
     for episode in open_store(home.root / "results/data/b").episodes:
         assert_exact(episode)
+
+
+def test_clean_counts_no_room_for_pictures_that_stay(home):
+    home.edit("datasets.a.images", {"codec": "raw"})
+    home.say("convert", "--dataset", "a")
+    home.edit("datasets.a.task", "fold")
+    home.say("convert", "--dataset", "a")
+    stored = home.root / "results/data/a"
+
+    def room():
+        return sum({each.stat().st_ino: each.stat().st_size for each in stored.rglob("*") if each.is_file()}.values())
+
+    before = room()
+    printed = home.say("clean", "--delete")
+    assert size_text(before - room()) in printed.splitlines()[-1]
+    home.say("verify", "--dataset", "a")
