@@ -24,6 +24,14 @@ def recordings():
     return Path(folder).resolve()
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from benchmarks.browser import start_chromium
+
+    with start_chromium() or pytest.skip("needs chromium and chromedriver") as started:
+        yield started
+
+
 if not (null_gpu.is_present() or visible_gpus()):
     os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is imported
 
