@@ -95,7 +95,7 @@ class Trainer:
         self.captured = CapturedPasses(self.optimizer.leaves(), world.device) if paths.cuda_graphs else None
         self.feed = Feed(sets, self.model, run.train, world)
         self._robots = {robot.name: robot for robot in robots}
-        self.augmenter = Augmenter(run.augment)
+        self.augmenter = Augmenter(run.augment, self.compilation.enabled)
 
     def inputs(self, start_step: int, stop_step: int) -> Generator[StepInput, None, None]:
         """Yield each step's input on the device. Close the generator to end the loader's threads."""

@@ -105,8 +105,8 @@ class Limits:
 
 # Sums in another order move the loss by about 1e-7 and the gradient by about 1e-5.
 SAME_STEP = Limits(1e-4, 0.9999, 1e-2)
-# In 16 bits, a deep network with batch norm and random weights turns its gradient by several degrees.
-ROUNDED_STEP = Limits(0.02, 0.9, 0.1)
+# bfloat16 moves the small models' losses by up to 0.3%, and leaves their cosines above 0.9999.
+ROUNDED_STEP = Limits(0.02, 0.98, 0.05)
 
 
 @dataclass(frozen=True)

@@ -96,8 +96,8 @@ class _Roofline(TorchDispatchMode):
                 self.add("matrix products", moved + written_in_place, flops / rate)
         elif name.startswith(("_fused_adam", "_foreach")):
             self.add("optimizer", _bytes_of(arguments[0]) * _PASSES_OVER_FIRST_LIST.get(name, 1))
-        elif name == "embedding":
-            self.add("elementwise", 2 * _bytes_of(result))
+        elif name in ("embedding", "index_select", "index_copy_"):  # which touch only the rows named
+            self.add("elementwise", 2 * _bytes_of(arguments[3] if name == "index_copy_" else result))
         else:
             unread = _bytes_of(arguments[0]) if name in ("copy_", "fill_", "zero_") else 0
             self.add("elementwise", moved - unread)

@@ -97,4 +97,5 @@ def _choose_variants(run: RunConfig, device: torch.device) -> tuple[str, list[st
 
 def _variant(run: RunConfig, name: str, trace_file: Path) -> Variant:
     batched, compiled = _VARIANTS[name]
-    return Variant(Augmenter(run.augment.model_copy(update={"batched": batched})), compiled, trace_file)
+    augmenter = Augmenter(run.augment.model_copy(update={"batched": batched}), compiled)
+    return Variant(augmenter, compiled, trace_file)

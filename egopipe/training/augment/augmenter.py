@@ -15,8 +15,9 @@ from egopipe.training.augment.draws import Draws
 class Augmenter:
     """Applies a crop, a rotation, colour jitter and any extra transforms, in that order."""
 
-    def __init__(self, settings: AugmentSettings) -> None:
-        self._settings = settings
+    def __init__(self, settings: AugmentSettings, compiled: bool = False) -> None:
+        """`compiled` fuses each colour operation on a GPU."""
+        self._settings, self._compiled = settings, compiled
         self._extra: list[nn.Module] = []
         if settings.enabled and settings.extra:
             # Importing torchvision takes seconds, and the batched path does not need it.
@@ -69,7 +70,7 @@ class Augmenter:
         if frames is original:
             # Jitter works in place, and is several times faster on separate colour planes.
             frames = original.clone(memory_format=torch.contiguous_format)
-        return colour.jitter_(frames, draws.jitter_factors())
+        return colour.jitter_(frames, draws.jitter_factors(), self._compiled and frames.is_cuda)
 
     def _per_image(self, frames: Tensor, draws: Draws, moves: bool) -> Tensor:
         from egopipe.training.augment import per_image

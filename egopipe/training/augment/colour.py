@@ -5,6 +5,7 @@ because they are bound by memory traffic, and hold no matrix product, which auto
 """
 
 from collections.abc import Callable, Mapping
+from functools import cache
 
 import numpy as np
 import torch
@@ -13,13 +14,19 @@ from torch import Tensor
 from egopipe.training.augment.transfer import send
 
 
-def jitter_(frames: Tensor, factors: Mapping[str, np.ndarray]) -> Tensor:
+def jitter_(frames: Tensor, factors: Mapping[str, np.ndarray], compiled: bool = False) -> Tensor:
     """Apply the named operations in the order given, each with its (B,) factors."""
     if factors:
         on_device = send(np.stack(list(factors.values())), frames).view(len(factors), -1, 1, 1, 1, 1)
         for name, factor in zip(factors, on_device.unbind(), strict=True):
-            OPERATIONS[name](frames, factor)
+            (_compiled(name) if compiled else OPERATIONS[name])(frames, factor)
     return frames
+
+
+@cache
+def _compiled(name: str) -> Callable[[Tensor, Tensor], None]:
+    """Each is compiled alone, since their order changes from step to step."""
+    return torch.compile(OPERATIONS[name])
 
 
 def _grey(frames: Tensor) -> Tensor:
