@@ -1,45 +1,51 @@
-"""What late chunks cost in Push-T, and what real-time chunking changes. All rows play the same seeds.
-
-With --real-time, Push-T is stepped at 10 Hz through the client and a real `egopipe serve` on loopback, whose
-replies a relay holds back to the delay. Several episodes then run at once, each with a client of its own.
-"""
+"""What late chunks cost in Push-T, and what real-time chunking wins back. All rows play the same seeds."""
 
 import argparse
 import json
-import logging
 import subprocess
 import tempfile
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-from functools import partial
 from pathlib import Path
-from threading import Lock
 from typing import Any
 
 import numpy as np
 
-from benchmarks.slow_link import slow_link
 from benchmarks.timing import hardware, print_table
 from egopipe.base.processes import EGOPIPE
-from egopipe.config.rollout import RolloutSettings
 from egopipe.stages.rollout.intervals import score_interval
-from egopipe.stages.rollout.simulator import Episode, Outcome
-from egopipe.stages.rollout.wiring import Wiring
-from egopipe_client import Client
-from tests.support.serving import server_process
 
-DELAYS = (2, 4)
-WIRING = Wiring(["agent_pos"], {"img": "pixels"}, 300, 10)
-SIMULATOR = Lock()  # pygame is not made for threads
+Result = dict[str, Any]
+
+HEADER = ["Run", "Delay", "Chunking", "Score", "Less plain", "Won back", "Success", "Jump", "Gap"]
 
 
-def rollout(file: Path, delay: int, chunking: str, options: argparse.Namespace) -> dict[str, Any]:
-    out = options.out / f"{options.seed}-{options.episodes}-{file.parent.name}-{delay}-{chunking}"
+def arguments(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--checkpoint", type=model_file, default="results/pusht/model.ckpt")
+    parser.add_argument("--delays", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--episodes", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=100_000)
+    parser.add_argument("--threads", type=int, help="The cores of a rollout.")
+    parser.add_argument("--out", type=Path, help="A folder that keeps the rollouts for another run.")
+    return parser
+
+
+def model_file(text: str) -> Path:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(
+            f"{text} is missing. Train config/pusht.yaml, or name a model for Push-T."
+        )
+    return Path(text)
+
+
+def rollout(file: Path, delay: int, chunking: str, options: argparse.Namespace) -> Result:
     keys = {"delay": delay, "chunking": chunking, "episodes": options.episodes, "seed": options.seed}
-    command = [*EGOPIPE, "rollout", f"--checkpoint={file}", "--env=pusht", f"--out={out}"]
-    subprocess.run([*command, *(f"--{key}={value}" for key, value in keys.items())], check=True)
-    return json.loads((out / "rollout.json").read_text())
+    with tempfile.TemporaryDirectory() as scratch:
+        out = Path(options.out or scratch, "-".join(map(str, [file.parent.name, *keys.values()])))
+        keys |= {"checkpoint": file, "env": "pusht", "out": out, "threads": options.threads}
+        flags = (f"--{key}={value}" for key, value in keys.items() if value is not None)
+        subprocess.run([*EGOPIPE, "rollout", *flags], check=True)
+        return json.loads((out / "rollout.json").read_text())
 
 
 def with_interval(scores: np.ndarray, sign: str = "") -> str:
@@ -47,108 +53,42 @@ def with_interval(scores: np.ndarray, sign: str = "") -> str:
     return f"{scores.mean():{sign}.3f} ({low:{sign}.3f} to {high:{sign}.3f})"
 
 
-def scores_of(result: dict[str, Any]) -> np.ndarray:
+def scores_of(result: Result) -> np.ndarray:
     return np.array([episode["score"] for episode in result["episodes"]])
 
 
-def compared(file: Path, ways: list[str], options: argparse.Namespace) -> Iterator[list[object]]:
-    for delay in 0, *DELAYS:
-        plain = rollout(file, delay, "plain", options)
-        for way in ["plain", *ways] if delay else ["plain"]:
-            result = plain if way == "plain" else rollout(file, delay, way, options)
-            gain = "" if way == "plain" else with_interval(scores_of(result) - scores_of(plain), "+")
-            figures = with_interval(scores_of(result)), gain, f"{result['success_rate']:.1%}"
-            yield [
-                file.parent.name,
-                delay,
-                way,
-                *figures,
-                *(f"{each:.1f}" for each in result["jump"].values()),
-            ]
+def figures(result: Result, plain: Result, in_time: Result) -> list[str]:
+    """`plain` switches plainly at the same delay, and `in_time` has none."""
+    gain, lost = scores_of(result) - scores_of(plain), in_time["score"] - plain["score"]
+    gained = [with_interval(gain, "+"), f"{gain.mean() / lost:.0%}" if lost > 0 else "nothing was lost"]
+    return [
+        with_interval(scores_of(result)),
+        *(["", ""] if result is plain else gained),
+        f"{result['success_rate']:.1%}",
+        *(f"{result['jump'][key]:.1f}" for key in ("at_switch", "between_plans")),
+    ]
 
 
-def played(url: str, chunking: Any, seed: int) -> tuple[Outcome, int, list[int]]:
-    """Return the outcome, the ticks that held, and the delay that the client had measured at each tick."""
-    held, delays = 0, []
-    with SIMULATOR:
-        episode = Episode(RolloutSettings(env="pusht"), seed)
-    with closing(episode), Client(url, chunking=chunking, on_warning="log") as client:
-        for _ in client.ticks():
-            with SIMULATOR:
-                seen = episode.look(WIRING)
-            action = client.step(seen)
-            held += client.holding
-            delays.append(client.delay)
-            with SIMULATOR:
-                if not episode.step(action):
-                    break
-    return episode.outcome(), held, delays
-
-
-def in_real_time(file: Path, chunking: str, options: argparse.Namespace) -> Iterator[list[object]]:
-    seeds = range(options.seed, options.seed + options.episodes)
-    with server_process(file, "--device=cpu", "--threads=1") as (_, address):
-        for delay in DELAYS:
-            seconds = (delay - 0.5) / WIRING.fps
-            with slow_link(address, seconds, seconds) as url, ThreadPoolExecutor(options.at_once) as pool:
-                outcomes, held, delays = zip(*pool.map(partial(played, url, chunking), seeds), strict=True)
-            scores, expected = (
-                np.array([each.score for each in outcomes]),
-                rollout(file, delay, chunking, options),
-            )
-            yield [
-                delay,
-                chunking,
-                f"{scores.mean():.3f}",
-                with_interval(scores_of(expected)),
-                f"{np.mean([each.success for each in outcomes]):.1%}, {expected['success_rate']:.1%}",
-                f"{np.mean(np.concatenate(delays) == delay):.1%}",
-                sum(held),
-            ]
+def compared(options: argparse.Namespace) -> Iterator[list[object]]:
+    base, ways = options.checkpoint, {"guided": options.checkpoint, "trained": options.trained}
+    in_time = rollout(base, 0, "plain", options)
+    yield [base.parent.name, 0, "plain", *figures(in_time, in_time, in_time)]
+    for delay in options.delays:
+        plain = rollout(base, delay, "plain", options)
+        yield [base.parent.name, delay, "plain", *figures(plain, plain, in_time)]
+        for way, file in ways.items():
+            if file is not None:
+                result = rollout(file, delay, way, options)
+                yield [file.parent.name, delay, way, *figures(result, plain, in_time)]
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checkpoint", type=Path, default=Path("results/pusht/model.ckpt"))
-    parser.add_argument("--trained", type=Path, default=Path("results/pusht_late/model.ckpt"))
-    parser.add_argument("--episodes", type=int, default=500)
-    parser.add_argument("--seed", type=int, default=100_000)
-    parser.add_argument("--out", type=Path, help="A folder that keeps the rollouts for another run.")
-    parser.add_argument("--real-time", action="store_true")
-    parser.add_argument("--at-once", type=int, default=16, help="Episodes that run together in real time.")
+    parser = arguments(__doc__)
+    parser.add_argument("--trained", type=model_file, help="A model with `max_delay`, for the trained form.")
     options = parser.parse_args()
-    if not options.checkpoint.is_file():
-        parser.error(f"{options.checkpoint} is missing. Train config/pusht.yaml, or name a model for Push-T.")
-    logging.basicConfig(format="client: %(message)s")
-    with tempfile.TemporaryDirectory() as scratch:
-        options.out = options.out or Path(scratch)
-        if options.real_time:
-            header = [
-                "Delay",
-                "Chunking",
-                "Client",
-                "`rollout`",
-                "Success of each",
-                "Ticks at that delay",
-                "Held",
-            ]
-            rows = list(in_real_time(options.checkpoint, "guided", options))
-        else:
-            header = [
-                "Run",
-                "Delay",
-                "Chunking",
-                "Score",
-                "Less plain",
-                "Success",
-                "At a switch",
-                "Within",
-                "Between plans",
-            ]
-            rows = list(compared(options.checkpoint, ["guided"], options))
-            rows += compared(options.trained, ["trained"], options) if options.trained.is_file() else []
+    rows = list(compared(options))
     print(f"\n{options.episodes} episodes a row, on {hardware()}")
-    print_table(header, rows)
+    print_table(HEADER, rows)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,18 @@
-"""A wheel and a git URL, each installed into a new environment, run the main job in an empty folder."""
+"""A wheel, a git URL and the client, each installed into a new environment, do their jobs."""
 
 import os
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 import torch
 
+from egopipe import load_policy
+from tests.support.converting import convert
 from tests.support.files import ROOT
+from tests.support.rollouts import toy_robot, write_toy_model
+from tests.support.serving import serving
 
 pytestmark = pytest.mark.install
 
@@ -18,13 +23,15 @@ def run(*command, cwd=None):
     return done.stdout
 
 
+def python_of(version):
+    python = os.environ.get(f"EGOPIPE_PYTHON_{version.replace('.', '')}") or shutil.which(f"python{version}")
+    return python or pytest.skip(f"there is no python{version}")
+
+
 @pytest.mark.parametrize(("version", "way"), [("3.11", "wheel"), ("3.12", "git")])
 def test_an_installed_egopipe_runs_the_main_job(tmp_path, version, way):
-    python = os.environ.get(f"EGOPIPE_PYTHON_{version.replace('.', '')}") or shutil.which(f"python{version}")
-    if python is None:
-        pytest.skip(f"there is no python{version}")
     programs, folder = tmp_path / "environment/bin", tmp_path / "my project"
-    run(python, "-m", "venv", programs.parent)
+    run(python_of(version), "-m", "venv", programs.parent)
     if way == "wheel":
         run(programs / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     package = next(tmp_path.glob("*.whl")) if way == "wheel" else f"git+{ROOT.as_uri()}"
@@ -43,3 +50,35 @@ def test_an_installed_egopipe_runs_the_main_job(tmp_path, version, way):
         shutil.rmtree(programs.parent)  # several GB
     model = torch.load(folder / "results/pi05/model.ckpt", weights_only=True)
     assert model["provenance"]["python"].startswith(version)
+
+
+ON_THE_ROBOT = """
+import importlib.util, sys
+import numpy as np
+from egopipe_client import Client
+
+assert not any(map(importlib.util.find_spec, ["torch", "egopipe"]))
+with Client(sys.argv[1], record="trials") as client:
+    np.save("action.npy", client.step({"state": [0.2, 0.4], "images": {"front": np.load("frame.npy")}}))
+    client.end_episode(success=True)
+"""
+
+
+@pytest.mark.parametrize(
+    "versions",
+    ["numpy==1.23.* av==15.* websockets==15.0 msgpack==1.0.* pyarrow==16.*", "numpy>=2"],
+    ids=["oldest", "newest"],
+)
+def test_the_client_installs_alone_and_gets_the_policys_own_action(tmp_path, versions):
+    programs = tmp_path / "environment/bin"
+    run(python_of("3.10"), "-m", "venv", programs.parent)
+    run(programs / "pip", "install", f"{ROOT / 'client'}[record]", *versions.split())
+    frame = np.random.default_rng(0).integers(0, 256, (121, 121, 3), np.uint8)
+    np.save(tmp_path / "frame.npy", frame)
+    file = write_toy_model(tmp_path / "model.ckpt", toy_robot(recorded={}))
+    with serving(file) as url:
+        run(programs / "python", "-I", "-c", ON_THE_ROBOT, url, cwd=tmp_path)
+    expected = load_policy(file, device="cpu").infer({"state": [0.2, 0.4], "images": {"front": frame}})
+    np.testing.assert_array_equal(np.load(tmp_path / "action.npy"), expected["actions"][0])
+    (episode,) = convert(tmp_path / "trials").episodes
+    np.testing.assert_array_equal(episode.action, expected["actions"][:1])

@@ -1,0 +1,98 @@
+"""Push-T at 10 Hz by the clock, through the client and a real `egopipe serve` on loopback, beside `rollout`.
+
+A relay holds each reply back to the delay. Several episodes run at once, each with a client of its own.
+"""
+
+import argparse
+import logging
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
+from threading import Lock
+from typing import Any
+
+import numpy as np
+
+from benchmarks.chunking import arguments, rollout, scores_of, with_interval
+from benchmarks.slow_link import slow_link
+from benchmarks.timing import hardware, print_table
+from egopipe.config.rollout import CHUNKINGS, RolloutSettings
+from egopipe.stages.rollout.simulator import Episode, Outcome
+from egopipe_client import Client
+from tests.support.serving import server_process
+
+FPS, SECONDS_A_CHUNK = 10, 0.8
+SIMULATOR = Lock()  # pygame is not made for threads
+HEADER = ["Delay", "Chunking", "Client", "`rollout`", "Success of each", "Ticks at that delay", "Ticks held"]
+
+
+class Picture:
+    """It is rendered only if the client reads it, which leaves the processor to more episodes at once."""
+
+    def __init__(self, episode: Episode) -> None:
+        self._episode = episode
+
+    def __array__(self, *_: object, **__: object) -> np.ndarray:
+        with SIMULATOR:
+            return self._episode.environment.read("pixels")
+
+
+def played(url: str, chunking: Any, seed: int) -> tuple[Outcome, int, list[int]]:
+    """Return the outcome, the ticks that held, and the delay that the client had measured at each tick."""
+    held, delays = 0, []
+    with SIMULATOR:
+        episode = Episode(RolloutSettings(env="pusht"), seed)
+    with closing(episode), Client(url, chunking=chunking, on_warning="log") as client:
+        for _ in client.ticks():
+            state = episode.environment.read("agent_pos")
+            action = client.step({"state": state, "images": {"img": Picture(episode)}})
+            held += client.holding
+            delays.append(client.delay)
+            with SIMULATOR:
+                if not episode.step(action):
+                    break
+    return episode.outcome(), held, delays
+
+
+def staggered(options: argparse.Namespace) -> Iterator[int]:
+    """Episodes that began together would all ask at the same ticks, and wait for one another."""
+    for number in range(options.episodes):
+        yield options.seed + number
+        time.sleep(SECONDS_A_CHUNK / options.at_once * (number < options.at_once))
+
+
+def row(address: str, delay: int, options: argparse.Namespace) -> list[object]:
+    seconds = (delay - 0.5) / FPS
+    with slow_link(address, seconds, seconds) as url, ThreadPoolExecutor(options.at_once) as pool:
+        episodes = pool.map(partial(played, url, options.chunking), staggered(options))
+        outcomes, held, delays = zip(*episodes, strict=True)
+    expected = rollout(options.checkpoint, delay, options.chunking, options)
+    return [
+        delay,
+        options.chunking,
+        with_interval(np.array([each.score for each in outcomes])),
+        with_interval(scores_of(expected)),
+        f"{np.mean([each.success for each in outcomes]):.1%}, {expected['success_rate']:.1%}",
+        f"{np.mean(np.concatenate(delays) == delay):.1%}",
+        f"{sum(held)} of {sum(map(len, delays)):,}",
+    ]
+
+
+def main() -> None:
+    parser = arguments(__doc__)
+    parser.add_argument("--chunking", choices=CHUNKINGS, default="guided")
+    parser.add_argument("--at-once", type=int, default=16, help="Episodes that run together.")
+    options = parser.parse_args()
+    if min(options.delays) < 1:
+        parser.error("In real time, a chunk is at least one tick late. Give --delays of 1 or more.")
+    logging.basicConfig(format="client: %(message)s")
+    with server_process(options.checkpoint, "--device=cpu", "--threads=1") as (_, address):
+        rows = [row(address, delay, options) for delay in options.delays]
+    print(f"\n{options.episodes} episodes a row, {options.at_once} at once, on {hardware()}")
+    print_table(HEADER, rows)
+
+
+if __name__ == "__main__":
+    main()
