@@ -35,6 +35,18 @@ def _one_or_several(given: Any) -> Any:
     return given
 
 
+def _listed(given: Any) -> Any:
+    if not isinstance(given, dict | list | tuple | None):
+        raise ValueError("it should be a list such as [{episodes: [6, 7], factor: 57.29578}]")
+    return [given] if given and isinstance(given, dict) else given or None
+
+
+def _not_blank(name: str) -> str:
+    if not name.strip():
+        raise ValueError("a camera needs a name. To leave one out, list the others in `cameras`")
+    return name
+
+
 def _file_or_texts(given: Any) -> Any:
     texts = given.values() if isinstance(given, dict) else [given or ""]
     if any(type(text) not in (str, int, float) for text in texts):
@@ -90,7 +102,7 @@ class RecordingSettings(Section):
     """The task text of every frame, in place of the source's."""
     color_order: Literal["rgb", "bgr"] | None = None
     """What a standard decoder yields from an ALOHA file. Null is rgb for raw frames and bgr for JPEG."""
-    rename_cameras: Annotated[dict[str, str] | None, _OR_NULL] = None
+    rename_cameras: Annotated[dict[str, Annotated[str, AfterValidator(_not_blank)]] | None, _OR_NULL] = None
     """New names for cameras, such as `{cam_high: top}`. Other settings then use the new ones."""
     turn_cameras: Annotated[dict[str, Annotated[Integer, AfterValidator(_quarter_turn)]] | None, _OR_NULL] = (
         None
@@ -125,7 +137,7 @@ class ReadSettings(RecordingSettings):
     action_steps: Annotated[dict[str, StepKind] | None, _OR_NULL] = None
     """How `resample` joins the actions between two kept rows, for dimensions that are no targets, such as
     `{"0-2": sum, "3-5": rotation_vector}`. `mean` suits velocities, and `pick` keeps the row's own value."""
-    rescale: Annotated[tuple[Rescaling, ...] | None, _OR_NULL] = None
+    rescale: Annotated[tuple[Rescaling, ...] | None, BeforeValidator(_listed)] = None
     """A list of corrections for episodes in other units."""
     match_joints: Annotated[
         Literal["name", "position"] | None, AfterValidator(lambda how: None if how == "name" else how)

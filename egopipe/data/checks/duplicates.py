@@ -1,16 +1,20 @@
-"""Episodes that are there twice, whole or in part."""
+"""Episodes that are there twice: whole, in part or rounded."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 
+import numpy as np
+
 from egopipe.base.text import some
 from egopipe.data.checks.finding import Finding, exclusion
-from egopipe.data.checks.profile import SKETCH, Profile
+from egopipe.data.checks.profile import SKETCH, Profile, stacked
 
 DUPLICATE = "duplicate"
 _SHARED = 0.85  # of the shorter one's rows; scripted episodes may begin alike
 _ROWS_COMPARED = 6
 _COMMON = 50  # episodes; a row that more of them have is a pose of rest
+_ROUNDING, _ROUNDING_SHARE = 1e-4, 1e-3  # of four decimals, and of a dimension's range in the episode
+_NEIGHBOURS = 3
 
 
 def duplicates(profiles: list[Profile], held_out: Collection[str]) -> Iterator[Finding]:
@@ -43,7 +47,7 @@ def _groups(profiles: list[Profile], held_out: Collection[str]) -> list[list[str
             parents[number] = number = parents[parents[number]]
         return number
 
-    for one, other in _twins(profiles):
+    for one, other in (*_twins(profiles), *_rounded_twins(profiles)):
         parents[root(other)] = root(one)
     groups = defaultdict(list)
     for number, each in enumerate(profiles):
@@ -68,6 +72,27 @@ def _twins(profiles: list[Profile]) -> Iterator[tuple[int, int]]:
                 yield other, number
         for row in rows:
             holders[row].append(number)
+
+
+def _rounded_twins(profiles: list[Profile]) -> Iterator[tuple[int, int]]:
+    """Finds copies that went through text or fewer bits, and so have other hashes."""
+    vectors = [what for what in ("state", "action") if getattr(profiles[0], what) is not None]
+    if not vectors:
+        return
+    low, high, first, middle = (
+        np.concatenate([stacked(profiles, what, field) for what in vectors], axis=-1)
+        for field in ("low", "high", "first", "middle")
+    )
+    lengths, ranges = np.array([each.length for each in profiles]), high - low
+    # Rounding hardly changes a sum, so twins are neighbours in this order.
+    order = np.lexsort((middle.sum(axis=(1, 2), dtype=np.float64), lengths))
+    order = order[ranges[order].max(axis=1) > 100 * _ROUNDING]
+    for gap in range(1, _NEIGHBOURS + 1):
+        one, other = order[:-gap], order[gap:]
+        is_twin, slack = lengths[one] == lengths[other], _ROUNDING + _ROUNDING_SHARE * ranges[one]
+        for rows in (low, high, first, *middle.swapaxes(0, 1)):
+            is_twin &= (np.abs(rows[one] - rows[other]) <= slack).all(axis=1)
+        yield from zip(one[is_twin].tolist(), other[is_twin].tolist(), strict=True)
 
 
 def _comparable_rows(one: Profile, other: Profile) -> int:

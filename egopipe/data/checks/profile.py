@@ -19,6 +19,7 @@ class Columns:
     low: np.ndarray
     high: np.ndarray
     first: np.ndarray
+    middle: np.ndarray  # (rows, D): a few, evenly spaced
     step: np.ndarray  # the mean change from one row to the next
     whole_turns: np.ndarray  # (unit, D): the jumps by about one turn
     part_turns: np.ndarray  # (unit, D): the other large jumps, which an angle does not make
@@ -70,6 +71,7 @@ def _columns(values: np.ndarray) -> Columns:
         values.min(axis=0),
         values.max(axis=0),
         values[0].copy(),
+        values[np.arange(1, 5) * len(values) // 5],
         steps.sum(axis=0) / max(1, len(steps)),
         is_whole.sum(axis=1, dtype=np.int32),
         ((turns > 0.15) & ~is_whole).sum(axis=1, dtype=np.int32),

@@ -1,6 +1,7 @@
 """Opening a source: finding its recordings and their formats, and choosing and editing their episodes."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pkgutil import resolve_name
@@ -125,11 +126,17 @@ def _check_camera_names(parts: Sequence[Part], settings: ReadSettings, where: st
                 seen |= {name} if key == "rename_cameras" else {name, part.settings.camera_view(name)[0]}
                 if unseen <= seen:
                     break
-            if seen and (unknown := sorted(unseen - seen)):
+            if (unknown := sorted(unseen - seen)) and (seen or any(map(_has_no_camera, filmed))):
+                hint = suggest(unknown[0], seen) if seen else "It has none, so remove the setting."
                 raise InputError(
-                    f"{heading}{key}: {unknown[0]!r} is none of the chosen cameras of {where}. "
-                    f"{suggest(unknown[0], seen)}"
+                    f"{heading}{key}: {unknown[0]!r} is none of the chosen cameras of {where}. {hint}"
                 )
+
+
+def _has_no_camera(part: Part) -> bool:
+    with suppress(InputError), limits.reading(part.episodes[0].file):  # the survey reports a damaged one
+        return not part.episodes[0].whole.cameras()
+    return False
 
 
 def _with_own_edits(

@@ -156,7 +156,7 @@ def test_episodes_in_other_units(source, factors, named):
     (warning,) = warnings_on(write_motions(source, recorded, JOINTS))
     assert "episodes 5-7" in warning and named in warning
     assert warnings_on(source, remedy_in(warning, "episodes")) == []
-    assert warnings_on(source, remedy_in(warning, "rescale")) == []
+    assert warnings_on(source, {"rescale": remedy_in(warning, "rescale")["rescale"][0]}) == []
     for episode, tables in zip(convert(source, remedy_in(warning, "rescale")).episodes, true, strict=True):
         np.testing.assert_allclose([episode.state, episode.action], tables, atol=1e-5)
 
@@ -174,6 +174,14 @@ def test_duplicates_are_paired_even_if_one_is_cut(source, part):
     assert "The held-out dataset/demo_1 has a twin in training" in warning
     assert "held-out" not in warnings_on(source, {"episodes": {"holdout": ["*/demo_1"]}})[0]
     assert warnings_on(source, remedy_in(warning, "episodes")) == []
+
+
+@pytest.mark.parametrize("copied", [np.float16, lambda rows: rows.round(4)])
+def test_a_rounded_copy_is_a_duplicate_and_a_close_repetition_is_not(source, copied):
+    episodes = swinging(3)
+    episodes += [tuple(map(copied, episodes[1])), tuple(rows * 1.01 for rows in episodes[2])]
+    (warning,) = warnings_on(write_motions(source, episodes, JOINTS), {"holdout": 0})
+    assert "1 episode is a duplicate" in warning and "1 = 3." in warning
 
 
 @pytest.mark.setting("datasets.*.episodes.exclude_failed")

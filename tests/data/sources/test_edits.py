@@ -141,6 +141,9 @@ def test_edits_of_cameras_that_cannot_be_are_refused(tmp_path):
     assert "'tpo' is none of the chosen cameras" in refusal_of(source, {"turn_cameras": {"tpo": 90}})
     assert "two cameras" in refusal_of(source, {"rename_cameras": {"top": "wrist"}})
     assert "not by 45" in refusal_of(source, {"turn_cameras": {"top": 45}})
+    assert "needs a name" in refusal_of(source, {"rename_cameras": {"top": " "}})
+    blind = write_lerobot(tmp_path / "blind", [2], cameras=())
+    assert "It has none" in refusal_of(blind, {"flip_cameras": {"top": "vertical"}})
 
 
 @pytest.mark.setting("datasets.*.resample")
