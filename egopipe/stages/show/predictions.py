@@ -47,7 +47,7 @@ def predict(dag: Dag, run: str, name: str, store: Store, episode: StoredEpisode,
     history = "" if is_known else " as far as its file tells"
     return Predictions(
         about=f"The model of the run {run} {'trained' if episode.id in seen else 'did not train'} on this "
-        f"episode{history}.",
+        f"episode or a copy of it{history}.",
         starts=chunks.frame,
         ahead=frames_ahead(policy.robot.space),
         chunks=chunks.predicted,
