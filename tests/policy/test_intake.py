@@ -5,10 +5,7 @@ import pytest
 import torch
 
 from egopipe import InputError, load_policy, open_store
-from egopipe.config.loading import load_config
 from egopipe.policy.observations import AS_STORED
-from egopipe.stages.convert.step import content, ensure_store
-from egopipe.stages.dag import Dag
 from tests.support.coded import coded_frames, coded_state
 from tests.support.lerobot import write_lerobot
 from tests.support.projects import SMALL, Project
@@ -71,22 +68,19 @@ def test_what_is_in_doubt_is_refused(policy):
         policy.infer(policy.with_past([as_sent() | {"state": np.zeros(4)}]))
 
 
+@pytest.mark.slow
+@pytest.mark.long
 def test_stored_frames_are_not_turned_twice(edited):
     # Turned again, the frames would have another shape than the model's, and be refused.
     assert "eval.html are ready" in edited.say("evaluate", "--run", "small")
 
 
 def test_a_model_is_stale_if_it_would_edit_otherwise_although_the_store_is_the_same(cheap):
-    def fingerprint():
-        with Dag(load_config()) as dag:
-            ensure_store(dag, "coded")
-            return dag.step("train", "base").recipe.fingerprint, content(
-                dag.step("convert", "coded"), "frames"
-            )
-
-    cheap.edit("datasets.coded.source", ["recordings/coded"])
-    cheap.edit("datasets.coded.recordings", {"coded": {"turn_cameras": {"top": 180}}})
-    training, frames = fingerprint()
-    cheap.edit("datasets.coded.recordings", None)
-    cheap.edit("datasets.coded.turn_cameras", {"top": 180})
-    assert fingerprint()[1] == frames and fingerprint()[0] != training
+    cheap.edit("datasets.d.source", ["recordings/coded"])
+    cheap.edit("datasets.d.recordings", {"coded": {"turn_cameras": {"top": 180}}})
+    cheap.say("train", "--run", "base")
+    cheap.edit("datasets.d.recordings", None)
+    cheap.edit("datasets.d.turn_cameras", {"top": 180})
+    assert "3 episodes are already in the store" in cheap.say("convert", "--dataset", "d")
+    state = cheap.states()["train base"]
+    assert "camera_edits" in state and "the frames" not in state
