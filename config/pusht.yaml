@@ -22,9 +22,11 @@ runs:
     normalization: zscore
     train: {steps: 2600, schedule: wsd, decay_share: 0.7}
     rollout: &protocol {env: pusht, episodes: 500, seed: 100000, execute: 8}
-  pusht_late:  # trained for chunks that arrive late
+  pusht_late:  # the same policy, trained on for chunks that arrive late
     <<: *compact
+    init_from: results/pusht/model.ckpt
     model: {name: compact, mask_padded_steps: true, max_delay: 4}
+    train: {steps: 400, lr: 2e-3, warmup_steps: 20, schedule: wsd, decay_share: 0.7}
     rollout: {<<: *protocol, delay: 4, chunking: trained}
   pusht_hpt:
     datasets: {pusht: 1.0}

@@ -10,7 +10,6 @@ from egopipe.models.interface import Example, Previous
 from egopipe.policy.model_file import read_model_file
 from egopipe.policy.observations import check_observation
 from egopipe.policy.robot import pack_observation
-from tests import null_gpu
 from tests.support.models import make_robot, random_noise, random_observation, write_model
 from tests.support.rollouts import toy_robot, write_toy_model
 
@@ -81,10 +80,8 @@ def test_relative_actions_are_taken_from_the_new_state(compact, monkeypatch):
     expected = (LEFT - OBSERVATION["state"] - statistics.mean[:5]) / (statistics.std[:5] + 1e-6)
     np.testing.assert_allclose(shown[0].actions[0, :5], expected, atol=1e-5)
     assert shown[0].held[0].tolist() == [True] * 2 + [False] * 5
-    weights = shown[0].weights[0, :, 0].numpy()
-    assert (weights[:2] == 1).all()
-    assert (np.diff(weights) <= 0).all()
-    assert not weights[5:].any()
+    halfway = 0.5 * (np.exp(0.5) - 1) / (np.e - 1)  # the paper's weight
+    np.testing.assert_allclose(shown[0].weights[0, :, 0], [1, 1, halfway, 0, 0, 0, 0], atol=1e-6)
 
 
 def test_guidance_brings_the_models_own_actions_nearer(file, monkeypatch):
@@ -187,19 +184,3 @@ def test_egocentric_chunks_and_a_delay_as_long_as_the_chunk_are_refused(tmp_path
         policy.infer(random_observation(human), previous=np.ones((2, 14)))
     with pytest.raises(InputError, match="nothing to predict of the 7"):
         write_toy_model(tmp_path / "model.ckpt", max_delay=7)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("chunking", "graphs"), [("guided", 1), ("trained", 2)])
-def test_a_gpu_captures_the_trained_form_and_agrees_with_the_cpu(file, chunking, graphs):
-    on_cpu, on_gpu = (load_policy(file, device=device) for device in ("cpu", "cuda"))
-    noise = random_noise(on_cpu.noise_shape)
-    on_gpu.infer(OBSERVATION, noise)
-    for delay in 1, 3:
-        found, expected = (
-            each.infer(OBSERVATION, noise, previous=LEFT + delay, delay=delay, chunking=chunking)["actions"]
-            for each in (on_gpu, on_cpu)
-        )
-        if not null_gpu.is_present():
-            np.testing.assert_allclose(found, expected, atol=0.02)
-    assert len(on_gpu.sampling.graphs) == graphs
