@@ -1,6 +1,5 @@
 """Real-time chunking: what is left of the running chunk, checked and encoded for a new observation."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -80,10 +79,6 @@ def _checked_actions(given: Any, delay: int, robot: Robot) -> np.ndarray:
 
 
 def _fading(steps: np.ndarray, delay: int, lengths: np.ndarray) -> np.ndarray:
-    """1 for the steps that will run, and then falling to 0 over half as many again.
-
-    The paper fades until the previous chunk ends, which ties the robot to a stale plan for longer.
-    """
-    ends = np.minimum(lengths, delay + max(1, math.ceil(delay / 2)))
-    share = np.clip((ends - steps) / np.maximum(1, ends - delay + 1), 0, 1)
+    """1 for the steps that will run, and then falling to 0 at the previous chunk's end."""
+    share = np.clip((lengths - steps) / np.maximum(1, lengths - delay + 1), 0, 1)
     return (share * np.expm1(share) / np.expm1(1)).astype(np.float32)

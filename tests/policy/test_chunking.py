@@ -80,8 +80,8 @@ def test_relative_actions_are_taken_from_the_new_state(compact, monkeypatch):
     expected = (LEFT - OBSERVATION["state"] - statistics.mean[:5]) / (statistics.std[:5] + 1e-6)
     np.testing.assert_allclose(shown[0].actions[0, :5], expected, atol=1e-5)
     assert shown[0].held[0].tolist() == [True] * 2 + [False] * 5
-    halfway = 0.5 * (np.exp(0.5) - 1) / (np.e - 1)  # the paper's weight
-    np.testing.assert_allclose(shown[0].weights[0, :, 0], [1, 1, halfway, 0, 0, 0, 0], atol=1e-6)
+    fading = [share * (np.exp(share) - 1) / (np.e - 1) for share in (0.75, 0.5, 0.25)]  # the paper's
+    np.testing.assert_allclose(shown[0].weights[0, :, 0], [1, 1, *fading, 0, 0], atol=1e-6)
 
 
 def test_guidance_brings_the_models_own_actions_nearer(file, monkeypatch):
