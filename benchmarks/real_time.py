@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.chunking import arguments, rollout, scores_of, with_interval
+from benchmarks.chunking import arguments, rollout, with_interval
 from benchmarks.slow_link import slow_link
 from benchmarks.timing import hardware, print_table
 from egopipe.config.rollout import CHUNKINGS, RolloutSettings
@@ -25,7 +25,7 @@ from tests.support.serving import server_process
 
 FPS, SECONDS_A_CHUNK = 10, 0.8
 SIMULATOR = Lock()  # pygame is not made for threads
-HEADER = ["Delay", "Chunking", "Client", "`rollout`", "Success of each", "Ticks at that delay", "Ticks held"]
+HEADER = ["Episodes", "Delay", "Chunking", "Client", "`rollout`", "Success", "At that delay", "Held"]
 
 
 class Picture:
@@ -58,7 +58,7 @@ def played(url: str, chunking: Any, seed: int) -> tuple[Outcome, int, list[int]]
 
 def staggered(options: argparse.Namespace) -> Iterator[int]:
     """Episodes that began together would all ask at the same ticks, and wait for one another."""
-    for number in range(options.episodes):
+    for number in range(min(options.first or options.episodes, options.episodes)):
         yield options.seed + number
         time.sleep(SECONDS_A_CHUNK / options.at_once * (number < options.at_once))
 
@@ -68,13 +68,15 @@ def row(address: str, delay: int, options: argparse.Namespace) -> list[object]:
     with slow_link(address, seconds, seconds) as url, ThreadPoolExecutor(options.at_once) as pool:
         episodes = pool.map(partial(played, url, options.chunking), staggered(options))
         outcomes, held, delays = zip(*episodes, strict=True)
-    expected = rollout(options.checkpoint, delay, options.chunking, options)
+    same_seeds = rollout(options.checkpoint, delay, options.chunking, options)["episodes"][: len(outcomes)]
+    successes = [each.success for each in outcomes], [each["success"] for each in same_seeds]
     return [
+        len(outcomes),
         delay,
         options.chunking,
         with_interval(np.array([each.score for each in outcomes])),
-        with_interval(scores_of(expected)),
-        f"{np.mean([each.success for each in outcomes]):.1%}, {expected['success_rate']:.1%}",
+        with_interval(np.array([each["score"] for each in same_seeds])),
+        ", ".join(f"{np.mean(each):.1%}" for each in successes),
         f"{np.mean(np.concatenate(delays) == delay):.1%}",
         f"{sum(held)} of {sum(map(len, delays)):,}",
     ]
@@ -84,13 +86,14 @@ def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--chunking", choices=CHUNKINGS, default="guided")
     parser.add_argument("--at-once", type=int, default=16, help="Episodes that run together.")
+    parser.add_argument("--first", type=int, help="Play and compare only this many of the episodes.")
     options = parser.parse_args()
     if min(options.delays) < 1:
         parser.error("In real time, a chunk is at least one tick late. Give --delays of 1 or more.")
     logging.basicConfig(format="client: %(message)s")
     with server_process(options.checkpoint, "--device=cpu", "--threads=1") as (_, address):
         rows = [row(address, delay, options) for delay in options.delays]
-    print(f"\n{options.episodes} episodes a row, {options.at_once} at once, on {hardware()}")
+    print(f"\n{options.at_once} episodes at once, on {hardware()}")
     print_table(HEADER, rows)
 
 
