@@ -78,7 +78,8 @@ def main() -> None:
         server, address = stack.enter_context(server_process(file, *OPTIONS))
         url = stack.enter_context(slow_link(address, 0.07, 0.13))
         rows = [["Guided chunks", *drive(url, ticks)]]
-        rows.append(["The same, recording", *drive(url, ticks, record=Path(folder, "recording"))])
+        rows.append(["The same, with `copy_frames=False`", *drive(url, ticks, copy_frames=False)])
+        rows.append(["Guided chunks, recording", *drive(url, ticks, record=Path(folder, "recording"))])
 
         def restart() -> None:
             server.kill()

@@ -17,7 +17,7 @@ from numpy.typing import ArrayLike
 from egopipe_client.errors import ClientError, ServerLost, Unsafe
 from egopipe_client.link import Link
 from egopipe_client.motion import Hold, Motion
-from egopipe_client.observations import Shrinker, copied
+from egopipe_client.observations import Shrinker, kept
 
 if TYPE_CHECKING:
     from egopipe_client.recording import Recording
@@ -64,7 +64,8 @@ class Client:
     `guided` or `trained`, by default the last of those that the model has. `max_step` limits each action's
     change in a tick. `hold` makes the action of a tick that has no chunk from the one before. An action is
     outdated, and is dropped, `max_lag` seconds after it was due at `fps`. `record` is a folder for the
-    episodes, and `arm` says which side of an A/B test they try.
+    episodes, and `arm` says which side of an A/B test they try. Without `copy_frames`, nothing may write into
+    a frame once the client has it.
     """
 
     def __init__(
@@ -80,6 +81,7 @@ class Client:
         fps: float | None = None,
         max_lag: float = 0.5,
         timeout: float = 10.0,
+        copy_frames: bool = True,
         record: str | os.PathLike[str] | None = None,
         arm: Literal["a", "b"] = "a",
     ) -> None:
@@ -92,6 +94,7 @@ class Client:
                 raise ClientError(f"{name} is {value!r}. Give a number above 0.")
         self.holding = self._is_closed = False
         self._stops, self._max_lag, self._timeout = on_warning == "stop", max_lag, timeout
+        self._copy_frames = copy_frames
         self._episode: _Episode | None = None
         self._delays: deque[int] = deque(maxlen=_DELAYS_KEPT)
         self._recording: Recording | None = None
@@ -131,7 +134,7 @@ class Client:
 
     def step(self, observation: Mapping[str, Any]) -> np.ndarray:
         """Return this tick's action. After an error, every call raises it again until `end_episode`."""
-        episode = self._episode or self._begin(copied(observation))
+        episode = self._episode or self._begin(kept(observation, self._copy_frames))
         if episode.error:
             raise episode.error
         try:
@@ -165,7 +168,7 @@ class Client:
             now.tick - episode.asked.tick >= self._execute or len(planned) <= self.delay + _SPARE_TICKS
         )
         if is_due or self._recording or len(self.metadata["history"]) > 1:
-            episode.seen.append(copied(observation))
+            episode.seen.append(kept(observation, self._copy_frames))
         episode.last = self._motion.limited(planned[0], before) if len(planned) else self._motion.held(before)
         episode.tick += 1
         episode.held += self.holding

@@ -16,7 +16,7 @@ _ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.partition("."
 _SAME_SHAPE = 0.02
 
 
-def copied(observation: Mapping[str, Any]) -> dict[str, Any]:
+def kept(observation: Mapping[str, Any], copy_frames: bool) -> dict[str, Any]:
     """A driver may write its next frame into the same array, while this one is still being sent."""
     images = observation.get("images", {}) if isinstance(observation, Mapping) else None
     if not isinstance(images, Mapping) or not _KEYS.issuperset(observation):
@@ -24,7 +24,8 @@ def copied(observation: Mapping[str, Any]) -> dict[str, Any]:
             "An observation is a dict with `state`, `images` and perhaps `prompt`, as in "
             "{'state': joints, 'images': {'top': frame}}, and with nothing else."
         )
-    own = {**observation, "images": {name: np.array(image) for name, image in images.items()}}
+    keep = np.array if copy_frames else np.asarray
+    own = {**observation, "images": {name: keep(image) for name, image in images.items()}}
     if own.get("state") is not None:
         own["state"] = np.array(own["state"])
     return own

@@ -71,6 +71,18 @@ def test_it_holds_when_the_chunk_runs_out_and_drops_one_that_comes_too_late(serv
     assert [each.message[:15] for each in caplog.records] == ["The robot holds", "A fresh chunk h"]
 
 
+@pytest.mark.parametrize(("copy_frames", "sent"), [(True, 53), (False, 0)])
+def test_a_frame_is_safe_from_its_driver_unless_copying_is_off(server, copy_frames, sent):
+    with patient(server.url, copy_frames=copy_frames) as client:
+        stepped(client, range(3))
+        client._worker.submit((overwritten := threading.Event()).wait, 30)
+        client.step(seen := at(3))
+        seen["images"]["front"][:] = 0
+        overwritten.set()
+        answered(client)
+    assert (server.requests[1]["images"]["front"] == sent).all()
+
+
 def test_a_chunk_from_before_a_pause_is_not_played(server, caplog):
     with Client(server.url, fps=100, max_lag=0.05) as client:
         first = client.step(at(0)).tolist()
