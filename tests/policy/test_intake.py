@@ -1,11 +1,14 @@
 """A policy takes what the robot sends, and edits it as `convert` edited the recordings."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from egopipe import InputError, load_policy, open_store
-from egopipe.policy.observations import AS_STORED
+from egopipe.policy.intake import Intake
+from egopipe.policy.observations import AS_STORED, check_observation
 from tests.support.coded import coded_frames, coded_state
 from tests.support.lerobot import write_lerobot
 from tests.support.projects import SMALL, Project
@@ -42,6 +45,22 @@ def as_sent(frame=3):
     return {"state": coded_state(0, [frame])[0], "images": images, "prompt": "pick the cube"}
 
 
+def test_an_observation_is_renamed_turned_and_cut(project):
+    policy = load_policy(project.root / "results/pi05/model.ckpt", device="cpu")
+    intake = Intake(names={"front": "top"}, views={"top": [180, None]}, state_width=4, state_kept=[3, 1, 0])
+    stored = as_sent()
+    episode, frame, wave = stored["state"]
+    images = {"front": stored["images"]["top"][::-1, ::-1], "wrist": stored["images"]["wrist"]}
+    sent = stored | {"state": [wave, frame, 9, episode], "images": images}
+    expected, found = (
+        check_observation(given, replace(policy.robot, intake=edits), policy.cameras, None)
+        for given, edits in ((stored, None), (sent, intake))
+    )
+    np.testing.assert_equal(vars(found), vars(expected))
+
+
+@pytest.mark.slow
+@pytest.mark.long
 def test_the_robots_own_observation_gives_what_the_stored_one_does(edited, policy):
     episode = open_store(edited.root / "results/data/coded").episodes[0]
     images = {name: episode.frames(name, [3])[0] for name in episode.cameras}
@@ -59,6 +78,8 @@ def test_the_robots_own_observation_gives_what_the_stored_one_does(edited, polic
         np.testing.assert_array_equal(answer["actions"], expected["actions"])
 
 
+@pytest.mark.slow
+@pytest.mark.long
 def test_what_is_in_doubt_is_refused(policy):
     twice = as_sent()
     twice["images"]["front"] = twice["images"]["top"]

@@ -22,6 +22,7 @@ from tests.support.motions import (
 from tests.support.statistics import plain_chunks
 
 JOINTS = ["hip", "knee", "ankle"]
+LONG = [pytest.mark.slow, pytest.mark.long]
 POSE = ["x", "y", "z", "roll"]
 ARMS = [f"{side}_{joint}" for side in ("left", "right") for joint in (*"abcdef", "gripper")]
 
@@ -102,8 +103,17 @@ def test_every_command_warns_of_a_delta_of_steps(source, capsys):
 @pytest.mark.setting(
     "datasets.*.actions.wrap", "datasets.*.actions.wrap.unit", "datasets.*.actions.wrap.around"
 )
-@pytest.mark.parametrize(("turn", "lowest"), [(2 * np.pi, -np.pi), (360, -180), (360, 0)])
-@pytest.mark.parametrize("delta", ["0-3", "0-2"])
+@pytest.mark.parametrize(
+    ("turn", "lowest", "delta"),
+    [
+        (2 * np.pi, -np.pi, "0-3"),
+        (360, 0, "0-2"),
+        pytest.param(2 * np.pi, -np.pi, "0-2", marks=LONG),
+        pytest.param(360, 0, "0-3", marks=LONG),
+        pytest.param(360, -180, "0-3", marks=LONG),
+        pytest.param(360, -180, "0-2", marks=LONG),
+    ],
+)
 def test_an_angle_that_wraps_is_named_and_mended(source, turn, lowest, delta):
     smooth = [wave(n, 91, 4) * [1, 1, 1, turn / 100] + [0, 0, 0, lowest % turn] for n in range(3)]
     recorded = [np.column_stack([each[:, :3], (each[:, 3] - lowest) % turn + lowest]) for each in smooth]

@@ -97,6 +97,7 @@ def test_traces_can_be_told_apart(page):
     assert [each == "1" for each in styles(lines, "strokeOpacity")] == [False, True, False, False, False]
 
 
+@pytest.mark.long
 def test_late_thumbnails_load_when_they_come_into_sight(browser, source, tmp_path):
     few = open_store(source.parent / "results/data/d")
     copies = [few.manifest.episodes[0].model_copy(update={"id": str(number)}) for number in range(400)]

@@ -79,6 +79,7 @@ def test_a_long_episode_shows_fewer_frames_and_says_so(home, browser, monkeypatc
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_run_adds_the_models_view_and_its_predictions(project, browser):
     before = project.finished_work()
     browser.get(shown(project, "--run", "pi05", "--chunks", 3).as_uri())
