@@ -115,10 +115,12 @@ def test_it_holds_while_the_real_server_is_away_and_then_goes_on(tmp_path, caplo
 
 
 def test_a_silent_server_counts_as_lost_and_its_late_reply_is_never_used(server):
-    with patient(server.url, timeout=0.3) as client:
+    with patient(server.url) as client:
         stepped(client, range(3))
         server.answers = threading.Semaphore(0)
-        stepped(client, [3])
+        with pytest.MonkeyPatch.context() as patch:  # on a busy machine, any other reply may be as late
+            patch.setattr(client._link, "_timeout", 0.05)
+            stepped(client, [3])
         server.answers.release(99)
         assert stepped(client, range(4, 7)) == [[0, 3], [0, 3], [5, 1]]
 
