@@ -77,7 +77,7 @@ class Link:
 def _as_map(value: Any) -> dict[bytes, Any]:
     array = np.asarray(value)
     if array.dtype.kind not in "biufSU":
-        raise ClientError(f"An observation cannot hold {type(value).__name__}. Give numbers and text.")
+        raise ClientError(f"An observation cannot hold {value!r:.60}. Give numbers and text.")
     return {b"shape": array.shape, b"dtype": array.dtype.str, b"data": array.tobytes(), b"__ndarray__": True}
 
 

@@ -1,6 +1,7 @@
 """Keeping an observation, and making it small for the way to the server."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import av
@@ -24,11 +25,20 @@ def kept(observation: Mapping[str, Any], copy_frames: bool) -> dict[str, Any]:
             "An observation is a dict with `state`, `images` and perhaps `prompt`, as in "
             "{'state': joints, 'images': {'top': frame}}, and with nothing else."
         )
-    keep = np.array if copy_frames else np.asarray
-    own = {**observation, "images": {name: keep(image) for name, image in images.items()}}
+    own = dict(observation)
+    own["images"] = {
+        name: _numbers(f"The camera {name!r}", each, copy_frames) for name, each in images.items()
+    }
     if own.get("state") is not None:
-        own["state"] = np.array(own["state"])
+        own["state"] = _numbers("The state", own["state"], copy=True)
     return own
+
+
+def _numbers(what: str, given: Any, copy: bool) -> np.ndarray:
+    with suppress(TypeError, ValueError):
+        if (array := np.array(given) if copy else np.asarray(given)).dtype.kind in "biuf":
+            return array
+    raise ClientError(f"{what} gave {given!r:.60}, which is no array of numbers. Check what reads it.")
 
 
 def as_picture(image: np.ndarray) -> np.ndarray | None:

@@ -184,6 +184,19 @@ def test_mistakes_are_refused_before_the_robot_moves(server, options, metadata, 
         patient(server.url, **options)
 
 
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"images": {"front": None}}, "The camera 'front' gave None"),
+        ({"state": {"pan": 1}}, "The state gave {'pan': 1}"),
+        ({"joints": [0, 0]}, "with nothing else"),
+    ],
+)
+def test_a_failed_reading_is_named(server, change, cause):
+    with patient(server.url) as client, pytest.raises(ClientError, match=cause):
+        client.step(at(0) | change)
+
+
 def test_an_absent_server_a_wrong_address_and_a_wrong_key_are_explained(tmp_path):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
