@@ -1,11 +1,12 @@
-"""Recording what the robot saw and did, on a thread of its own."""
+"""Recording what the robot saw and did, in the background, with the cameras side by side."""
 
 import os
 import tempfile
 from collections import deque
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from fractions import Fraction
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,7 @@ class Recording:
         self._dataset = Dataset(Path(folder).expanduser().absolute(), metadata, fps)
         self._fps, self._arm, self._default_task = fps, arm, metadata["default_prompt"] or ""
         self._worker = ThreadPoolExecutor(1, "egopipe-recording")
+        self._encoders = ThreadPoolExecutor(thread_name_prefix="egopipe-encoding")
         self._unwritten: deque[Future[None]] = deque()
         self._take: Take | None = None
         self._videos: dict[str, tuple[Any, Any]] = {}
@@ -37,7 +39,7 @@ class Recording:
         if len(self._unwritten) > _MOST_SECONDS_BEHIND * self._fps:
             raise ClientError(
                 f"The recording is {_MOST_SECONDS_BEHIND} s behind the robot, and would fill the memory. "
-                "Give the client smaller frames, or record to a faster disk."
+                "Give the client smaller frames, or a faster processor or disk."
             )
         self._unwritten.append(self._worker.submit(self._explained, self._write, observation, action))
 
@@ -70,13 +72,18 @@ class Recording:
                 f"The recording ends after {len(take.actions)} ticks, where the observation changed from "
                 f"{take.shapes}. Give the same cameras and sizes throughout an episode."
             )
-        for key, (file, stream) in self._videos.items():
-            frame = av.VideoFrame.from_ndarray(np.asarray(pictures[key]), format="rgb24")
-            frame.pts = len(take.actions)
-            file.mux(stream.encode(frame))
+        encode = partial(self._encode, len(take.actions))
+        for done in wait([self._encoders.submit(encode, *each) for each in pictures.items()]).done:
+            done.result()
         take.states.append(state)
         take.actions.append(action)
         take.tasks.append(str(observation.get("prompt") or self._default_task))
+
+    def _encode(self, tick: int, key: str, picture: Any) -> None:
+        file, stream = self._videos[key]
+        frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
+        frame.pts = tick
+        file.mux(stream.encode(frame))
 
     def _opened(self, take: Take, key: str) -> tuple[Any, Any]:
         file = av.open(str(take.video(key)), "w")
