@@ -85,7 +85,7 @@ def row(address: str, delay: int, options: argparse.Namespace) -> list[object]:
 def main() -> None:
     parser = arguments(__doc__)
     parser.add_argument("--chunking", choices=CHUNKINGS, default="guided")
-    parser.add_argument("--at-once", type=int, default=16, help="Episodes that run together.")
+    parser.add_argument("--at-once", type=int, default=8, help="Episodes that share the server.")
     parser.add_argument("--first", type=int, help="Play and compare only this many of the episodes.")
     options = parser.parse_args()
     if min(options.delays) < 1:

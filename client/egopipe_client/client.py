@@ -212,7 +212,7 @@ class Client:
             reply = answer.result()
         except ServerLost as error:
             episode.chunk = episode.chunk[:0]
-            _say_once(episode.said, "lost", f"{error} The robot holds while the client reconnects.")
+            _say_hold(episode.said, "lost", f"{error} The robot holds while the client reconnects.")
             self.holding = True
             return
         if reply is not None:
@@ -237,18 +237,20 @@ class Client:
             episode.chunk = episode.chunk[:0]
         planned = episode.chunk[age:]
         if self.holding and len(planned):
-            log.warning("A fresh chunk has arrived, and the robot goes on.")
+            _say_once(episode.said, "goes on", "A fresh chunk has arrived, and the robot goes on.")
         elif not self.holding and lag > self._max_lag:
-            log.warning(
-                "The robot holds until a fresh chunk arrives, since the loop is %.1f s behind this one. It "
-                "paused, or runs at under %g Hz.",
-                *(lag, self.fps),
+            _say_hold(
+                episode.said,
+                "lag",
+                f"The robot holds until a fresh chunk arrives, since the loop is {lag:.1f} s behind this "
+                f"one. It paused, or runs at under {self.fps:g} Hz.",
             )
         elif not self.holding and not len(planned):
-            log.warning(
-                "The robot holds, since its %d actions ran out before the next chunk arrived. If that "
-                "recurs, lower `execute` or make the server faster.",
-                self.metadata["horizon"],
+            _say_hold(
+                episode.said,
+                "ran out",
+                f"The robot holds, since its {self.metadata['horizon']} actions ran out before the next "
+                "chunk arrived. If that recurs, lower `execute` or make the server faster.",
             )
         self.holding = not len(planned)
         return planned
@@ -324,6 +326,13 @@ def _say_once(said: set[str], key: str, text: str) -> None:
     if key not in said:
         said.add(key)
         log.warning("%s", text)
+
+
+def _say_hold(said: set[str], cause: str, text: str) -> None:
+    """A slow server causes a hold at every chunk. Only one that was logged has its end logged too."""
+    if cause not in said:
+        said.discard("goes on")
+    _say_once(said, cause, text)
 
 
 def _check_choice(name: str, value: object, choices: Sequence[str]) -> None:

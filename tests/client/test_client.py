@@ -67,6 +67,13 @@ def test_it_holds_when_the_chunk_runs_out_and_drops_one_that_comes_too_late(serv
         assert stepped(client, [10]) == [[0, 0]]
         assert client.holding
         assert stepped(client, [11]) == [[10, 1]]
+        server.answers = threading.Semaphore(0)
+        for tick in range(12, 25):
+            client.step(at(tick))
+        assert client.holding  # again, which is not logged
+        server.answers.release(99)
+        stepped(client, range(25, 28))
+        assert not client.holding
     assert not server.requests[2]["previous"].any()
     assert [each.message[:15] for each in caplog.records] == ["The robot holds", "A fresh chunk h"]
 
