@@ -6,7 +6,7 @@ INSTALLED := .venv/.installed
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
 
 .PHONY: run install test test-slow test-long test-null-gpu test-peers test-install lint bench reference
-.PHONY: gpu gpu-wheels gpu-tests gpu-bench gpu-site
+.PHONY: gpu gpu-wheels gpu-doctor gpu-tests gpu-bench gpu-site
 
 run: $(INSTALLED)
 	$(BIN)/snakemake --cores 8 results/pi05/model.ckpt
@@ -48,10 +48,12 @@ gpu-wheels:
 
 # A failed test does not keep the benchmarks from running.
 gpu:
-	$(MAKE) --keep-going gpu-tests gpu-bench
+	$(MAKE) --keep-going gpu-doctor gpu-tests gpu-bench
+
+gpu-doctor: gpu-site
+	$(ON_GPU) egopipe doctor --gpu
 
 gpu-tests: gpu-site
-	$(ON_GPU) egopipe doctor --gpu
 	$(ON_GPU) pytest -q -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests)
 
 gpu-bench: gpu-site

@@ -1,8 +1,10 @@
 """What this machine has, and the record of it that each artifact carries."""
 
+import gc
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from egopipe import __version__
@@ -20,6 +22,17 @@ def launched_rank() -> tuple[int, int]:
     if "LOCAL_RANK" not in os.environ:
         return 0, 1
     return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
+
+
+@contextmanager
+def without_garbage_collection() -> Iterator[None]:
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def provenance(packages: Iterable[str]) -> dict[str, Any]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 _LARGEST_FAULTY_HEAD = 128
+_HOPPER = 9  # where cuDNN takes large heads, and shared keys with a mask
 
 
 def attention(
@@ -22,6 +24,23 @@ def attention(
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             return scaled_dot_product_attention(queries, keys, values, mask, dropout, scale=scale)
     return scaled_dot_product_attention(queries, keys, values, mask, dropout, scale=scale)
+
+
+def attention_to_shared_keys(queries: Tensor, keys: Tensor, values: Tensor, key_bias: Tensor) -> Tensor:
+    """Take (B, tokens, heads, size) of queries, whose heads share keys and values (B, keys, size)."""
+    keys, values = keys.unsqueeze(1), values.unsqueeze(1)
+    if not (queries.is_cuda and torch.is_grad_enabled()):
+        # The heads pass as more queries of a single head, so that nothing is repeated or transposed.
+        return attention(queries.flatten(1, 2).unsqueeze(1), keys, values, key_bias).reshape(queries.shape)
+    # A backward kernel spreads its work over heads and keys, so one head would leave most of a GPU idle.
+    queries = queries.transpose(1, 2)
+    is_large = queries.shape[-1] > _LARGEST_FAULTY_HEAD and queries.dtype != torch.float32
+    if is_large and torch.cuda.get_device_properties(queries.device).major == _HOPPER:
+        attended = scaled_dot_product_attention(queries, keys, values, key_bias, enable_gqa=True)
+    else:
+        keys, values = (each.expand(-1, queries.shape[1], -1, -1) for each in (keys, values))
+        attended = attention(queries, keys, values, key_bias)
+    return attended.transpose(1, 2)
 
 
 def linears_to_bfloat16(parts: Iterable[nn.Module]) -> None:

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 import torch
@@ -45,7 +44,7 @@ class CapturedSampling(PlainSampling):
 
     def __init__(self, model: PolicyModel, device: torch.device, bfloat16: bool) -> None:
         super().__init__(model, device, bfloat16)
-        self._lean = partial(self._sample, model.lean_sampler())
+        self._lean_sampler = model.lean_sampler()
         self._recorder = Recorder(device)
         self.graphs: dict[str, Callable[[Request], Tensor]] = {}
         self._turn = threading.Lock()  # all requests pass through the same memory
@@ -60,13 +59,17 @@ class CapturedSampling(PlainSampling):
                 return self._capture(shapes, request)
             return self.graphs.get(shapes, self._lean)(request).cpu().numpy()
 
+    def _lean(self, request: Request) -> Tensor:
+        return self._sample(self._lean_sampler, request)
+
     def _capture(self, shapes: str, request: Request) -> np.ndarray:
         expected = super().__call__(request)
         if not np.isfinite(expected).all():
             return expected
         try:
-            self._lean(request)
-            graph = self._recorder.record(self._lean, request)
+            blank = map_tensors(request, torch.zeros_like)  # so that an input which the graph ignores shows
+            self._lean(blank)
+            graph = self._recorder.record(self._lean, blank)
             found = graph(request).cpu().numpy()
         except RuntimeError as error:
             self._give_way(f"could not be made ({str(error).partition(chr(10))[0]})")

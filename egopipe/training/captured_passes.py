@@ -14,8 +14,10 @@ from egopipe.training.memory import free_bytes
 
 Pass = Callable[[Any], Tensor]
 
-_MOST_RECORDINGS = 16
+_MOST_GRAPHS = 16
+_MOST_RECORDINGS = 64  # graphs are dropped to make room, and recorded again
 _ROOM_IN_PASSES = 1.25  # the gaps between a pass's tensors count too
+_ROOM_FOR_NEW_SHAPES = 4  # such as of three cameras after one
 
 
 class CapturedPasses:
@@ -28,11 +30,13 @@ class CapturedPasses:
         self._leaves, self._device = leaves, device
         self._recorder, self._recordings_left = Recorder(device), _MOST_RECORDINGS
         self._pass_bytes: dict[str, int] = {}  # of the shapes that have run plainly
+        self._gradients: dict[int, Tensor] = {}  # where all graphs leave each leaf's
         self.graphs: dict[str, Callable[[Any], Any]] = {}
 
     def __call__(self, run: Pass, inputs: Any, more_follow: bool, compiled: bool) -> Tensor:
         shapes = shapes_of((inputs, compiled))
-        if self._recordings_left and shapes in self._pass_bytes and shapes not in self.graphs:
+        may_record = self._recordings_left and len(self.graphs) < _MOST_GRAPHS
+        if may_record and shapes in self._pass_bytes and shapes not in self.graphs:
             self._record(run, shapes, inputs)
         if shapes not in self.graphs:
             return self._run_plainly(run, shapes, inputs)
@@ -49,19 +53,24 @@ class CapturedPasses:
             torch._foreach_add_(totals, parts)
         return loss
 
-    def make_room(self) -> None:
+    def make_room(self, passes: float = _ROOM_IN_PASSES) -> None:
         """Graphs keep a pass's memory for themselves. Drop them if a plain pass would not fit beside it."""
-        if self.graphs and not self._has_room():
-            self.graphs.clear()
-            self._recorder = Recorder(self._device)
+        if self.graphs and not self._has_room(passes):
+            self._drop_graphs()
 
-    def _has_room(self) -> bool:
-        kept = max(map(self._pass_bytes.__getitem__, self.graphs), default=0)  # which torch counts as cached
-        return free_bytes(self._device) - kept >= _ROOM_IN_PASSES * max(self._pass_bytes.values())
+    def _drop_graphs(self) -> None:
+        self.graphs.clear()
+        self._gradients.clear()
+        self._recorder = Recorder(self._device)
+
+    def _has_room(self, passes: float = _ROOM_IN_PASSES) -> bool:
+        return free_bytes(self._device) - self._recorder.idle_bytes() >= passes * max(
+            self._pass_bytes.values()
+        )
 
     def _run_plainly(self, run: Pass, shapes: str, inputs: Any) -> Tensor:
-        self.make_room()
-        if not self._recordings_left:
+        self.make_room(_ROOM_IN_PASSES if shapes in self._pass_bytes else _ROOM_FOR_NEW_SHAPES)
+        if shapes in self._pass_bytes or not (self._recordings_left or self.graphs):
             return run(inputs)
         before = torch.cuda.memory_allocated(self._device)
         torch.cuda.reset_peak_memory_stats(self._device)
@@ -75,6 +84,7 @@ class CapturedPasses:
             self.make_room()
         if not (self.graphs or self._has_room()):
             self._recordings_left = 0
+            console.notice("Memory is too tight for CUDA graphs, so the passes run plainly.")
             return
         self._recordings_left -= 1
         so_far = self._swap_gradients([None] * len(self._leaves))
@@ -82,12 +92,18 @@ class CapturedPasses:
             self.graphs[shapes] = self._recorder.record(partial(self._loss_and_gradients, run), inputs)
         except RuntimeError as error:
             self._recordings_left = 0
+            self._drop_graphs()
             cause = str(error).partition("\n")[0]
-            console.warn(f"A pass could not be recorded as a CUDA graph ({cause}), so it runs plainly.")
+            console.warn(f"A pass could not be recorded as a CUDA graph ({cause}), so all run plainly.")
         self._swap_gradients(so_far)
 
     def _loss_and_gradients(self, run: Pass, inputs: Any) -> tuple[Tensor, list[Tensor | None]]:
-        return run(inputs), [leaf.grad for leaf in self._leaves]
+        loss = run(inputs)
+        gradients = [leaf.grad for leaf in self._leaves]
+        for place, gradient in enumerate(gradients):
+            if gradient is not None and (kept := self._gradients.setdefault(place, gradient)) is not gradient:
+                gradients[place] = kept.copy_(gradient)
+        return loss, gradients
 
     def _swap_gradients(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
         before = [leaf.grad for leaf in self._leaves]

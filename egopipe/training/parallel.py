@@ -50,7 +50,9 @@ class ParallelModel:
             _shard(model, world, bfloat16_gathers)
         else:
             self._module = DistributedDataParallel(model, gradient_as_bucket_view=True)
-            self._defers_exchange = _has_room_for_second_gradients(model, world.device)
+            self._defers_exchange = not any(
+                world.any(not _has_room_for_second_gradients(model, world.device))
+            )
 
     def __call__(self, *inputs: Any) -> Any:
         return self._module(*inputs)

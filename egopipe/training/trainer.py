@@ -1,5 +1,6 @@
 """One optimizer step, and the held-out loss. `train`, `profile` and the benchmarks all step through here."""
 
+import math
 import time
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
@@ -80,7 +81,7 @@ class Trainer:
             initial_model.freeze_in_bfloat16(self.model)
         if not self.sharded:  # FSDP2 moves each rank's shards alone, as the whole may not fit
             self.model.to(world.device)
-        if world.device.type == "cuda" and self.model.TAKES_FAST_PATHS and not self.sharded:
+        if world.device.type == "cuda" and paths.names() and not self.sharded:
             self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # as cuDNN computes
         # A rank whose batch lacks a camera would send the others statistics of another type.
         if (
@@ -146,6 +147,17 @@ class Trainer:
                         else self._pass(inputs)
                     )
         return total
+
+    def loss_and_gradients(
+        self, steps_done: int, micro_batches: StepInput
+    ) -> tuple[Tensor, dict[str, Tensor]]:
+        """Start from no gradients. In float16, try again until the loss scale has come down far enough."""
+        while True:
+            self.optimizer.zero_grad()
+            loss, gradients = self.backward(steps_done, micro_batches), self.optimizer.gradients()
+            is_finite = math.isfinite(sum(float(each.norm()) for each in gradients.values()))
+            if is_finite or self.optimizer.clip().item() != SKIPPED:
+                return loss, gradients
 
     @contextmanager
     def uncaptured(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from benchmarks.full_size import CASES, trainer_for
 from egopipe import InputError, load_policy
 from egopipe.cli import main
 from egopipe.data.loaders import prefetch
-from egopipe.models.layers import attention
+from egopipe.models.layers import attention, attention_to_shared_keys
 from egopipe.policy.sampling import PlainSampling
 from egopipe.stages.device_check import cases as device_cases
 from egopipe.stages.device_check.cases import Case
@@ -111,6 +111,18 @@ def test_masked_attention_with_small_heads_stays_away_from_cudnn(head_size, is_m
     assert ("Cudnn" in attention(heads, heads, heads, mask).grad_fn.name()) == uses_cudnn
 
 
+@pytest.mark.parametrize(("hopper", "kernel"), [(9, "Cudnn"), (0, "Expand")])
+def test_shared_keys_are_repeated_only_where_no_fused_kernel_takes_them(monkeypatch, hopper, kernel):
+    monkeypatch.setattr("egopipe.models.layers._HOPPER", hopper)
+    keys = torch.ones(2, 320, 256, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+    attended = attention_to_shared_keys(
+        keys.new_ones(2, 320, 8, 256), keys, keys, keys.new_zeros(2, 1, 1, 320)
+    )
+    fused = attended.grad_fn.next_functions[0][0]
+    of_keys = fused.next_functions[1][0].name()
+    assert kernel in fused.name() + of_keys and ("Expand" in of_keys) == (kernel == "Expand")
+
+
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):
     null_gpu.variable("bytes").value = 24 * 10**9
     monkeypatch.setattr(initial_model, "load_starting_weights", None)
@@ -144,9 +156,23 @@ def test_graphs_make_room_for_a_pass_of_other_shapes_and_are_recorded_again(tmp_
     trainer.held_out_loss()
 
 
+@pytest.mark.parametrize(("batch_size", "passes"), [(8, 2), (4, 1)])
+def test_graphs_of_ever_longer_prompts_do_not_fill_the_memory(tmp_path, batch_size, passes):
+    case = CASES["pi05-one-camera"]
+    run = case.run(batch_size=batch_size, accumulate=passes, ema=0.99, compile={"enabled": False})
+    trainer = trainer_for(run, case.dataset(tmp_path), GPU)
+    (batch,) = trainer.inputs(0, 1)
+    for step in range(12):
+        trainer.step(step, batch)
+        for (each,) in batch if step % 2 else ():
+            context = each.observation.context
+            context["ids"] = torch.nn.functional.pad(context["ids"], (0, 16))
+    assert trainer.captured.graphs
+
+
 def test_a_pass_that_cannot_be_recorded_runs_plainly(dataset, capsys):
     null_gpu.variable("capture_fails").value = 1
-    counts = third_step(trainer_of(dataset))
+    counts = third_step(trainer_of(dataset, "hpt", {"dropout": 0.1}))
     assert (counts["graphs"], counts["launches"] > 100) == (0, True)
     assert capsys.readouterr().err.count("could not be recorded as a CUDA graph") == 1
 
@@ -190,8 +216,8 @@ def test_the_doctor_finds_that_this_device_computes_nothing(monkeypatch, capsys)
     with pytest.raises(SystemExit, match="1"):
         main(["doctor", "--gpu"])
     said = capsys.readouterr().out
-    assert said.count("PROBLEM") == len(cases)
-    assert "a difference of 1 in the loss" in said
+    # In float16, gradients of zero over a loss scale of zero stop the comparison sooner.
+    assert said.count("a difference of 1 in the loss") == len(cases) - 1 == said.count("PROBLEM") - 1
     assert "fast paths: cuda graphs, fused update, token rows, working weights" in said
 
 

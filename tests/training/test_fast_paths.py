@@ -4,12 +4,17 @@ import os
 
 import pytest
 import torch
+from torch import distributed
 
 from egopipe.config.training import TrainSettings
+from egopipe.data.loaders.prefetch import tensors_in
+from egopipe.stages.abtest.measure import ROUNDED_STEP, compare_steps, first_step
 from egopipe.stages.device_check.cases import Case, generated_set
 from egopipe.stages.device_check.comparing import compare
+from egopipe.training import captured_passes
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.fast_paths import FastPaths
+from egopipe.training.optimizer import Optimizer
 from egopipe.training.precision import LossScale
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World
@@ -67,6 +72,17 @@ def test_the_comparison_finds_a_fault(dataset, monkeypatch, fault):
     assert f"in the {fault}," in " ".join(found.faults())
 
 
+def test_the_comparison_allows_for_another_order_in_memory(dataset, monkeypatch):
+    gradients = Optimizer.gradients
+
+    def channels_last(optimizer):
+        found = gradients(optimizer)
+        return found | {k: v.to(memory_format=torch.channels_last) for k, v in found.items() if v.ndim == 4}
+
+    monkeypatch.setattr(Optimizer, "gradients", channels_last)
+    assert compare(Case("pi05", "", {"precision": "float32"}), dataset, CPU).faults() == []
+
+
 def test_training_only_the_token_rows_in_use_changes_no_weight_and_no_checkpoint(dataset, tmp_path):
     plain, lean = (trainer_of(dataset, FastPaths(token_rows=on)) for on in (False, True))
     assert len(lean.model.prefix.rows.weight) < len(lean.model.prefix.table) / 4
@@ -97,6 +113,76 @@ def test_the_fused_update_resumes_a_plain_checkpoint_with_fresh_working_weights(
     (expected,), (found,) = (take_steps(trainer, range(2, 3)) for trainer in (plain, fast))
     assert found.tolist() == pytest.approx(expected.tolist(), rel=1e-5)
     assert largest_difference(fast.tensors(), plain.tensors()) < 1e-5
+
+
+class Replaying:
+    """As a recorder of CUDA graphs does, it gives outputs that lie in the same tensors at each run."""
+
+    def __init__(self, leaves):
+        self.leaves = leaves
+
+    def record(self, function, inputs):
+        outputs = function(inputs)
+
+        def replay(inputs):
+            held = [leaf.grad for leaf in self.leaves]
+            for leaf in self.leaves:
+                leaf.grad = None
+            for place, fresh in zip(tensors_in(outputs), tensors_in(function(inputs)), strict=True):
+                place.copy_(fresh)
+            for leaf, gradient in zip(self.leaves, held, strict=True):
+                leaf.grad = gradient
+            return outputs
+
+        return replay
+
+    def idle_bytes(self):
+        return 0
+
+
+@pytest.mark.parametrize("passes", [1, 4])
+def test_replayed_passes_add_up_to_the_plain_gradients(dataset, monkeypatch, passes):
+    plain, replayed = (trainer_of(dataset, FastPaths(), batch_size=7, accumulate=passes) for _ in range(2))
+    leaves = replayed.optimizer.leaves()
+    monkeypatch.setattr(captured_passes, "Recorder", lambda _: Replaying(leaves))
+    monkeypatch.setattr(captured_passes, "free_bytes", lambda _: 1)
+    for name in "memory_allocated", "max_memory_allocated", "reset_peak_memory_stats":
+        monkeypatch.setattr(torch.cuda, name, lambda _: 0)
+    replayed.captured = captured_passes.CapturedPasses(leaves, CPU)
+    expected, found = (torch.stack(take_steps(trainer, range(3))) for trainer in (plain, replayed))
+    assert len(replayed.captured.graphs) >= min(passes, 2)
+    torch.testing.assert_close(found, expected)
+    assert largest_difference(replayed.tensors(), plain.tensors()) < 1e-5
+
+
+def compare_gathers_on_a_rank(rank, folder, dataset):
+    distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    run, world = Case("pi05", "", {"precision": "bfloat16", "strategy": "fsdp"}).run(), World(CPU, rank, 2)
+    for halved in False, True:
+        trainer = Trainer(run, [dataset], world, fast_paths=FastPaths(bfloat16_gathers=halved))
+        kinds, layer = set(), trainer.model.repeated_blocks()[0]
+        layer.register_forward_pre_hook(
+            lambda block, _, kinds=kinds: kinds.add(next(block.parameters()).dtype)
+        )
+        figures = torch.stack(take_steps(trainer, range(3)))
+        assert kinds == {torch.bfloat16 if halved else torch.float32}
+        torch.save(figures, folder / f"{rank}-{halved}.pt")
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_bfloat16_gathers_give_the_loss_and_norm_of_float32_ones(dataset, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(compare_gathers_on_a_rank, (tmp_path, dataset), nprocs=2)
+    found, expected = (torch.load(tmp_path / f"0-{halved}.pt") for halved in (True, False))
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=0)
+
+
+def test_a_first_step_in_float16_is_taken_at_a_scale_that_holds(dataset):
+    exact, scaled = (trainer_of(dataset, FastPaths(), precision=each) for each in ("float32", "float16"))
+    scaled.optimizer.loss_scale.factor.fill_(2.0**22)
+    assert compare_steps(first_step(exact), first_step(scaled), limits=ROUNDED_STEP)["agrees"]
+    assert scaled.optimizer.loss_scale.factor < 2.0**22
 
 
 def test_float16_skips_a_step_that_overflows_and_then_gives_the_gradients_of_float32(dataset):

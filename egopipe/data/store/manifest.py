@@ -1,8 +1,5 @@
 """`manifest.json`: what a store holds, with sizes and checksums."""
 
-import gc
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -12,6 +9,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationError
 from egopipe.base.errors import InputError, check_format_version
 from egopipe.base.files import read_json, write_text
 from egopipe.base.hashes import fingerprint
+from egopipe.base.machine import without_garbage_collection
 
 STORE_FORMAT_VERSION = 1
 REPAIR = "Run `egopipe convert` on this dataset to repair it."
@@ -111,19 +109,7 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
     write_text(path, manifest.model_dump_json(indent=1) + "\n")
 
 
-@contextmanager
-def _without_garbage_collection() -> Iterator[None]:
-    """Pauses the collector, which would walk all records again and again while they are made."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_without_garbage_collection()
+@without_garbage_collection()  # which would walk all records again and again while they are made
 def read_manifest(path: Path) -> Manifest:
     stored = read_json(path, "Run `egopipe convert` to write the store.")
     version = stored.get("format_version") if isinstance(stored, dict) else None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from egopipe.models.layers import attention
+from egopipe.models.layers import attention_to_shared_keys
 from egopipe.models.pi05.sizes import StreamSize
 
 NORM_EPSILON = 1e-6
@@ -63,15 +63,7 @@ class Attention(nn.Module):
 
     def forward(self, tokens: Tensor, seen: KeysValues, placement: Placement) -> Tensor:
         queries = rotate(self.query(tokens).unflatten(2, (self.heads, -1)), placement.cos, placement.sin)
-        # All heads share their keys and all queries share the mask, so the heads can pass as more queries of
-        # a single head. Keys and values are then never repeated, and nothing is transposed.
-        attended = attention(
-            queries.flatten(1, 2).unsqueeze(1),
-            seen.keys.unsqueeze(1),
-            seen.values.unsqueeze(1),
-            placement.key_bias,
-        )
-        return self.output(attended.reshape(*tokens.shape[:2], -1))
+        return self.output(attention_to_shared_keys(queries, *seen, placement.key_bias).flatten(2))
 
 
 class GatedMlp(nn.Module):

@@ -124,8 +124,11 @@ def repeatable(run: RunConfig, keep_precision: bool = False) -> RunConfig:
 def first_step(trainer: Trainer) -> FirstStep:
     # cuDNN's default for float32 convolutions, TF32, keeps only three digits.
     with closing(trainer.inputs(0, 1)) as inputs, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        loss = trainer.backward(0, next(inputs)).item()
-    return FirstStep(loss, trainer.optimizer.gradients())
+        batch = next(inputs)
+        if trainer.captured:  # the second time is a CUDA graph's
+            trainer.backward(0, batch)
+        loss, gradients = trainer.loss_and_gradients(0, batch)
+    return FirstStep(loss.item(), gradients)
 
 
 def compare_steps(a: FirstStep, b: FirstStep, *, limits: Limits = SAME_STEP) -> dict[str, Any]:

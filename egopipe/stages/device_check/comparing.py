@@ -11,13 +11,12 @@ from torch import Tensor
 
 from egopipe.base import console
 from egopipe.data.loaders.prefetch import tensors_in
+from egopipe.models.layers import attention_to_shared_keys
 from egopipe.policy.inference import Policy
 from egopipe.stages.device_check.cases import Case
 from egopipe.training import initial_model
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.fast_paths import FastPaths
-from egopipe.training.feed import StepInput
-from egopipe.training.precision import SKIPPED
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World
 
@@ -32,6 +31,7 @@ _ALLOWED = {
     "gradients": (0.005, 0.3),
     "update": (0.002, 0.002),
     "update by Muon": (0.002, 0.3),
+    "attention": (0.001, 0.05),
     "actions": (0.001, 0.05),
 }
 
@@ -65,6 +65,8 @@ def compare(
         differences: dict[str, float] = {}
         for name, found in _training_differences(reference, trainer):
             differences[name] = _largest([differences.get(name, 0.0), found])
+        if case.model == "pi05":
+            differences["attention"] = _attention_difference(device, trainer.precision)
         differences["actions"], gave_way = _sampling_difference(reference, device, trainer.precision)
     untaken = ["the captured sampler gave way to the plain one"] * gave_way
     untaken += ["no pass was recorded as a CUDA graph"] * bool(
@@ -79,25 +81,31 @@ def _training_differences(reference: Trainer, trainer: Trainer) -> Iterator[tupl
     with closing(trainer.inputs(0, _STEPS + 2)) as found, closing(reference.inputs(0, _STEPS)) as expected:
         batches = list(found)
         for other in batches[_STEPS:]:  # so that graphs are recorded on other batches than are compared
-            _loss_and_gradients(trainer, 0, other)
-            trainer.optimizer.zero_grad()
+            trainer.loss_and_gradients(0, other)
         for step, expected_batch in enumerate(expected):
             yield "batches", _relative(tensors_in(batches[step]), tensors_in(expected_batch))
-            loss, gradients = _loss_and_gradients(trainer, step, batches[step])
-            expected_loss, expected_gradients = _loss_and_gradients(reference, step, expected_batch)
+            loss, gradients = trainer.loss_and_gradients(step, batches[step])
+            expected_loss, expected_gradients = reference.loss_and_gradients(step, expected_batch)
             yield "loss", _relative([loss], [expected_loss])
             yield "gradients", _gradient_difference(gradients, expected_gradients)
             name = "update by Muon" if trainer.run.train.optimizer == "muon" else "update"
             yield name, _update_difference(reference, trainer, gradients, step)
 
 
-def _loss_and_gradients(trainer: Trainer, step: int, batch: StepInput) -> tuple[Tensor, dict[str, Tensor]]:
-    """In float16, take the step again until its scale has come down far enough."""
-    while True:
-        loss, gradients = trainer.backward(step, batch), trainer.optimizer.gradients()
-        if math.isfinite(_norm(gradients.values())) or trainer.optimizer.clip().item() != SKIPPED:
-            return loss, gradients
-        trainer.optimizer.zero_grad()
+def _attention_difference(device: torch.device, precision: str) -> float:
+    """The full-size pi0.5 has larger heads than a small one, and so takes another kernel."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = (320, 8), (320,), (320,), (320, 8)
+    *inputs, gradient = (torch.randn(2, *shape, 256, generator=generator) for shape in shapes)
+    mask = torch.zeros(2, 1, 1, 320)
+    mask[1, ..., 300:] = -torch.inf
+    results = []
+    for where, dtype in (device, getattr(torch, precision)), (_CPU, torch.float32):
+        queries, keys, values = (each.to(where, dtype).detach().requires_grad_() for each in inputs)
+        attended = attention_to_shared_keys(queries, keys, values, mask.to(where, dtype))
+        gradients = torch.autograd.grad(attended, (queries, keys, values), gradient.to(attended))
+        results.append([attended.detach(), *gradients])
+    return _largest(_relative([found], [expected]) for found, expected in zip(*results, strict=True))
 
 
 def _gradient_difference(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
@@ -113,7 +121,8 @@ def _update_difference(
 ) -> float:
     """Update both by the device's gradients, since Adam blows up the rounding of those near zero."""
     for name, weight in reference.model.named_parameters():
-        weight.grad = gradients.get(name)
+        # The CPU's fused AdamW takes a gradient to lie in memory as its weight does, and does not check.
+        weight.grad = torch.empty_like(weight).copy_(gradients[name]) if name in gradients else None
     changes = []
     for each in trainer, reference:
         before = _weights_and_average(each)

@@ -12,6 +12,7 @@ from egopipe.config.augment import AugmentSettings
 from egopipe.models.hpt.settings import AUGMENT as HPT_AUGMENT
 from egopipe.models.pi05.settings import AUGMENT as PI05_AUGMENT
 from egopipe.training.augment import Augmenter
+from egopipe.training.augment.colour import jitter_
 from egopipe.training.augment.draws import Draws
 
 EVERYTHING = {**PI05_AUGMENT, "hue": 0.1, "crop_scale": (0.4, 1), "crop_ratio": (0.7, 1.4)}
@@ -238,3 +239,15 @@ def test_a_gpu_gives_the_same_frames_without_a_sync():
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_close(result.cpu(), augment(pictures(8), **EVERYTHING), atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_compiled_jitter_gives_the_same_colours():
+    frames = torch.rand(4, 1, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    factors = {
+        name: np.linspace(0.6, 1.4, 4, dtype=np.float32) for name in ("brightness", "contrast", "saturation")
+    }
+    factors["hue"] = np.linspace(-0.1, 0.1, 4, dtype=np.float32)
+    found, expected = (jitter_(frames.clone(), factors, compiled) for compiled in (True, False))
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)
