@@ -82,7 +82,7 @@ class Trainer:
         if not self.sharded:  # FSDP2 moves each rank's shards alone, as the whole may not fit
             self.model.to(world.device)
         if world.device.type == "cuda" and paths.names() and not self.sharded:
-            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]  # as cuDNN computes
+            self.model.to(memory_format=torch.channels_last)  # as cuDNN computes
         # A rank whose batch lacks a camera would send the others statistics of another type.
         if (
             world.size > 1

@@ -35,6 +35,17 @@ def first_loss(trainer):
     return trainer.backward(0, passes).item()
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_the_fast_paths_learn_as_the_plain_ones_do(trainer_on, accumulate):
+    curves = []
+    for fast_paths in True, False:
+        trainer = trainer_on("cuda", fast_paths=fast_paths, accumulate=accumulate, steps=120, lr=1e-3)
+        losses = [row["loss"] for row in trainer.timed(range(120), trainer.inputs(0, 120))]
+        curves.append(torch.tensor(losses).view(-1, 20).mean(dim=1))
+    assert curves[1][-1] < 0.9 * curves[1][0]
+    torch.testing.assert_close(*curves, rtol=0.03, atol=0)
+
+
 def test_a_step_never_waits_for_the_device(trainer_on):
     trainer = trainer_on("cuda")
     first, second = trainer.inputs(0, 2)
