@@ -14,19 +14,16 @@ from egopipe.training.datasets import TrainingSet
 
 _SAME = 0.02  # rates and aspect ratios that are this close differ by rounding
 _NAMES_SHOWN = 6
-_CHANGE_THE_HASH = ("state", "action", "trim_idle")
+_CHANGE_THE_HASH = ("state", "action", "trim_idle", "resample", "action_steps", "rescale", "recordings")
 
 
 def as_test_set(
     trained: TrainedModel, cameras: Sequence[str], name: str, settings: DatasetConfig, store: Store
 ) -> tuple[TrainingSet, dict[str, Any]]:
     """Hold out the episodes that the model has not seen, and say what became of the others."""
-    if misfits := list(_misfits(trained.robot, cameras, store)):
-        listed = "".join(f"\n- {misfit}" for misfit in misfits)
-        raise InputError(f"{trained.file} does not fit the dataset {name}:{listed}")
-    _warn_of_small_frames(trained, cameras, name, store)
+    refuse_a_misfit(trained, cameras, name, store)
     ids = [episode.id for episode in store.episodes]
-    seen, is_known = _seen(trained, name, settings, store)
+    seen, is_known = seen_episodes(trained, name, settings, store)
     unseen = {id for id in ids if id not in seen}
     if not is_known:
         warning = (
@@ -53,7 +50,16 @@ def as_test_set(
     return TrainingSet(store, trained.robot, 1, set(seen or ids), unseen or set(ids)), facts
 
 
-def _seen(trained: TrainedModel, name: str, settings: DatasetConfig, store: Store) -> tuple[list[str], bool]:
+def refuse_a_misfit(trained: TrainedModel, cameras: Sequence[str], name: str, store: Store) -> None:
+    if misfits := list(_misfits(trained.robot, cameras, store)):
+        listed = "".join(f"\n- {misfit}" for misfit in misfits)
+        raise InputError(f"{trained.file} does not fit the dataset {name}:{listed}")
+    _warn_of_small_frames(trained, cameras, name, store)
+
+
+def seen_episodes(
+    trained: TrainedModel, name: str, settings: DatasetConfig, store: Store
+) -> tuple[list[str], bool]:
     made = trained.content.provenance
     if "datasets" not in made:
         held_out = made.get("held_out_episodes", {}).get(name)
@@ -64,7 +70,7 @@ def _seen(trained: TrainedModel, name: str, settings: DatasetConfig, store: Stor
     for each in made["datasets"].values():
         theirs = each["settings"]
         if theirs["source"] == whole_source(settings.source) and any(
-            theirs[key] != own[key] for key in _CHANGE_THE_HASH
+            theirs.get(key) != own[key] for key in _CHANGE_THE_HASH
         ):
             ids |= set(each["trained_on"])
     seen = [each.id for each in store.episodes if each.id in ids or episode_hash(each) in hashes]
@@ -98,7 +104,7 @@ def _misfits(robot: Robot, cameras: Sequence[str], store: Store) -> Iterator[str
             how = "are in another order" if sorted(names) == sorted(own_names) else "have other names"
             yield (
                 f"The joints of the {what} {how}: in the dataset, the model's {_some(pairs)}. Choose and "
-                f"order them with slices in the dataset's `{what}`."
+                f"order them by name or with slices in the dataset's `{what}`."
             )
     sizes = store.frame_sizes()
     for camera in cameras:
