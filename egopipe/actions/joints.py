@@ -61,6 +61,15 @@ class Joints:
                 chunk[..., dimension] -= angle.turn * jumps.cumsum(axis=1)
         return chunk
 
+    @property
+    def subtracts_only(self) -> bool:
+        """Whether each step of a chunk is a difference of `terms`. A relative angle also counts turns."""
+        return self._angles["action"].keys().isdisjoint(self._delta)
+
+    def terms(self, state: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the converted actions, and for each state what the chunk that starts there subtracts."""
+        return self._converted_actions(_centred(action, self._angles["action"])), self._origin(state)[:, 0]
+
     def encode_padding(self, is_pad: np.ndarray) -> np.ndarray:
         return is_pad
 

@@ -1,4 +1,4 @@
-"""The state, action and task of every row of a catalog, each as one array."""
+"""The state, action and task of every row of a catalog: as one array each, or left in the stores."""
 
 import os
 import tempfile
@@ -20,11 +20,7 @@ class Columns:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        widths = {
-            "state": np.array([store.state_dim or 0 for store in catalog.stores]),
-            "action": np.array([store.action_dim or 0 for store in catalog.stores]),
-        }
-        self.widths = {name: of_stores for name, of_stores in widths.items() if of_stores.any()}
+        self.widths = _widths(catalog)
         self.vectors = {
             name: self._join(self._padded(name), (catalog.rows.total, int(of_stores.max())), np.float32)
             for name, of_stores in self.widths.items()
@@ -35,6 +31,14 @@ class Columns:
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned worker reads the store again; pickling would pull mapped columns into memory.
         return Columns, (self._catalog,)
+
+    def take(self, name: str, episodes: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        """Returns (B, K, D) of the state or the action, for frames (B, K) of episodes (B,)."""
+        return self.vectors[name].take(self._catalog.rows.starts[episodes, None] + frames, axis=0)
+
+    def task_texts(self, episodes: np.ndarray, frames: np.ndarray) -> list[str]:
+        numbers = self.task_index[self._catalog.rows.starts[episodes] + frames]
+        return [self.tasks[number] for number in numbers.tolist()]
 
     def _padded(self, name: str) -> Iterator[np.ndarray]:
         width = self.widths[name].max()
@@ -56,6 +60,44 @@ class Columns:
         for start, piece in zip(self._catalog.rows.starts, pieces, strict=False):
             joined[start : start + len(piece)] = piece
         return joined
+
+
+class StoredColumns:
+    """Answers as `Columns` does, from the episodes' own files. So no rank copies a table, or waits for all."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._episodes, self.widths = catalog.episodes, _widths(catalog)
+
+    def take(self, name: str, episodes: np.ndarray, frames: np.ndarray) -> np.ndarray:
+        taken = np.zeros((*frames.shape, self.widths[name].max()), np.float32)
+        starts, stops = frames.min(axis=1), frames.max(axis=1) + 1
+        spans = zip(episodes.tolist(), starts.tolist(), stops.tolist(), strict=True)
+        for out, places, (number, start, stop) in zip(taken, frames - starts[:, None], spans, strict=True):
+            episode = self._episodes[number]
+            if width := getattr(episode.record, f"{name}_dim"):
+                out[:, :width] = episode.rows(name, start, stop)[places]
+        return taken
+
+    def task_texts(self, episodes: np.ndarray, frames: np.ndarray) -> list[str]:
+        texts = []
+        for number, frame in zip(episodes.tolist(), frames.tolist(), strict=True):
+            episode = self._episodes[number]
+            tasks = episode.tasks or ("",)
+            texts.append(tasks[episode.rows("task_index", frame, frame + 1)[0] if len(tasks) > 1 else 0])
+        return texts
+
+
+def columns_for_windows(catalog: Catalog) -> Columns | StoredColumns:
+    width = sum(int(of_stores.max()) for of_stores in _widths(catalog).values()) + 1
+    return Columns(catalog) if 4 * width * catalog.rows.total <= LARGEST_IN_MEMORY else StoredColumns(catalog)
+
+
+def _widths(catalog: Catalog) -> dict[str, np.ndarray]:
+    widths = {
+        "state": np.array([store.state_dim or 0 for store in catalog.stores]),
+        "action": np.array([store.action_dim or 0 for store in catalog.stores]),
+    }
+    return {name: of_stores for name, of_stores in widths.items() if of_stores.any()}
 
 
 def _mapped(pieces: Iterable[np.ndarray], shape: tuple[int, ...], dtype: type, store: Path) -> np.ndarray:

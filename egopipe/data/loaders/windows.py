@@ -11,7 +11,7 @@ from egopipe.base.errors import InputError, suggest
 from egopipe.data.loaders.ahead import BatchJob, run_ahead, thread_count
 from egopipe.data.loaders.buffers import BufferPool
 from egopipe.data.loaders.catalog import Catalog, EpisodeIds, StoreOrPath
-from egopipe.data.loaders.columns import Columns
+from egopipe.data.loaders.columns import columns_for_windows
 from egopipe.data.loaders.frames import FrameReader, Read, common_size, plan_reads
 from egopipe.data.loaders.sampling import FrameSampler, Keep
 from egopipe.data.loaders.schedule import Schedule, ScheduledLoader
@@ -54,8 +54,8 @@ class WindowLoader(ScheduledLoader):
         self._schedule = Schedule(
             sampler.draw, len(sampler), batch_size, start_step, steps, rank, world_size, uneven
         )
-        self._columns = Columns(catalog)
-        keys = [*self._columns.vectors, "images", *self._frame_sizes]
+        self._columns = columns_for_windows(catalog)
+        keys = [*self._columns.widths, "images", *self._frame_sizes]
         self._offsets = {key: _checked_offsets(key, given, keys) for key, given in (offsets or {}).items()}
         self._reader = FrameReader()
         self._buffers = {camera: BufferPool() for camera in self._frame_sizes}
@@ -78,13 +78,13 @@ class WindowLoader(ScheduledLoader):
         self, batch: dict[str, Any], episodes: np.ndarray, frames: np.ndarray, windows: dict[str, np.ndarray]
     ) -> None:
         catalog, columns = self._catalog, self._columns
-        first_rows, stores = catalog.rows.starts[episodes], catalog.store_numbers[episodes]
-        for key, column in columns.vectors.items():
-            values = column.take(first_rows[:, None] + windows[key], axis=0)
+        stores = catalog.store_numbers[episodes]
+        for key, widths in columns.widths.items():
+            values = columns.take(key, episodes, windows[key])
             batch[key] = values if key in self._offsets else values[:, 0]
-            if columns.widths[key].min() < column.shape[1]:
-                batch[f"{key}_dim"] = columns.widths[key][stores]
-        batch["task"] = [columns.tasks[number] for number in columns.task_index[first_rows + frames].tolist()]
+            if widths.min() < widths.max():
+                batch[f"{key}_dim"] = widths[stores]
+        batch["task"] = columns.task_texts(episodes, frames)
         batch.update(store=stores, episode=catalog.positions[episodes], frame=frames.copy())
 
     def _add_images(

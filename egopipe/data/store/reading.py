@@ -2,6 +2,7 @@
 
 import hashlib
 import operator
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -26,6 +27,7 @@ class StoredEpisode:
         self.tasks = record.tasks
         self.label = record.label
         self.cameras = tuple(record.cameras)
+        self._checked: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return self.record.length
@@ -64,6 +66,22 @@ class StoredEpisode:
         if camera not in self.cameras:
             raise InputError(f"Episode {self.id} has no camera {camera!r}. {suggest(camera, self.cameras)}")
         return Shard(self._store_folder, self.record, camera)
+
+    def rows(self, name: str, start: int, stop: int) -> np.ndarray:
+        """Reads some rows of the state, action or task_index. The first call checks the whole column."""
+        if name not in self._checked:
+            whole = getattr(self, name)
+            self._checked += (name,)
+            return whole[start:stop]
+        width = {"state": self.record.state_dim, "action": self.record.action_dim}.get(name)
+        rows = np.empty((stop - start, width), "<f4") if width else np.empty(stop - start, "<i4")
+        try:
+            with open(f"{self._store_folder}/{self.record.path}/{column_file(name)}", "rb", 0) as file:
+                if os.preadv(file.fileno(), [rows.data], start * rows.strides[0]) == rows.nbytes:
+                    return rows
+        except FileNotFoundError:
+            pass
+        return getattr(self, name)[start:stop]  # which names the damage
 
     def _column(self, name: str, dtype: str) -> np.ndarray | None:
         written = self.record.files.get(column_file(name))

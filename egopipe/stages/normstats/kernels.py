@@ -1,6 +1,6 @@
 """What a device does with one block: float32 (samples, columns), filled up with copies of its first row.
 
-All that differs between blocks and between passes is an argument, so each function compiles once.
+`window_figures` takes the two terms of the chunks instead. All that differs between blocks and between passes is an argument, so each function compiles once.
 """
 
 from functools import partial
@@ -13,6 +13,7 @@ from jax import lax
 
 _SIGN = np.uint32(1 << 31)
 _SMALLEST_NORMAL_BITS = np.uint32(1 << 23)
+_STEPS_IN_A_SWEEP = 25
 
 
 class Search(NamedTuple):
@@ -66,3 +67,35 @@ def add_counts(histogram: jax.Array, block: jax.Array, rows: np.int32, search: S
         counter = jnp.where(position < search.bins, first_counter + position, counter)
     counter = jnp.where(jnp.arange(len(block))[:, None] < rows, counter, nowhere)
     return histogram.at[counter.ravel()].add(1, mode="drop")
+
+
+@jax.jit
+def window_figures(
+    rows: jax.Array, origins: jax.Array, is_frame: jax.Array, pivot: jax.Array
+) -> tuple[jax.Array, ...]:
+    """Take `rows` (D, frames + steps - 1) and `origins` (D, frames), whose differences are the chunks.
+
+    Returns each dimension's sums of deviations and of squared deviations from `pivot`, and the least and the
+    greatest row in each frame's window.
+    """
+    frames = origins.shape[1]
+    steps = rows.shape[1] - frames + 1
+
+    def add_step(step: int, sums: jax.Array) -> jax.Array:
+        values = lax.dynamic_slice_in_dim(rows, step, frames, 1, allow_negative_indices=False) - origins
+        deviations = values.astype(jnp.float64) - pivot[:, None]
+        return sums[0] + deviations, sums[1] + deviations * deviations
+
+    zeros = jnp.zeros(origins.shape, jnp.float64)
+    sums = lax.fori_loop(0, steps, add_step, (zeros, zeros), unroll=_STEPS_IN_A_SWEEP)
+    # Keys, since a device may take subnormal floats for zero. Each round doubles the window.
+    least = greatest = _keys_of(rows)
+    covered = 1
+    while shift := min(covered, steps - covered):
+        least = jnp.minimum(least[:, :-shift], least[:, shift:])
+        greatest = jnp.maximum(greatest[:, :-shift], greatest[:, shift:])
+        covered += shift
+    ends = (
+        lax.bitcast_convert_type(jnp.where(k & _SIGN, k ^ _SIGN, ~k), jnp.float32) for k in (least, greatest)
+    )
+    return (*(jnp.where(is_frame, each, 0).sum(axis=1) for each in sums), *ends)

@@ -1,11 +1,12 @@
 """One pass over the samples on all devices, and the moments that it gathers."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from queue import SimpleQueue
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -13,6 +14,8 @@ import numpy as np
 from egopipe.stages.normstats import kernels
 from egopipe.stages.normstats.samples import Piece, Samples
 from egopipe.stages.normstats.selection import Selection
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,17 @@ class Workers:
     block_size: int
 
 
+def in_order(jobs: Iterable[Callable[[], Result]], threads: int) -> Iterator[Result]:
+    """Run the jobs on threads. Unlike `Executor.map`, this takes only a few of them ahead of their results."""
+    pending: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for job in jobs:
+            pending.append(pool.submit(job))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
+
+
 @dataclass
 class _Lane:
     """A histogram on a device, which one thread at a time adds to."""
@@ -84,16 +98,11 @@ class Pass:
 
         They come in order, so that merging them gives the same bits with any threads and devices.
         """
-        threads = max(self._workers.threads, len(self._lanes))
-        pending: deque[Future[tuple[int, Moments | None]]] = deque()
-        with ThreadPoolExecutor(threads) as pool:
+        jobs = (partial(self._take_in, pieces) for pieces in self._samples.blocks(self._workers.block_size))
+        with ThreadPoolExecutor(1) as compiler:
             if self._measure:
-                pool.submit(self._compile_sums)
-            for pieces in self._samples.blocks(self._workers.block_size):
-                pending.append(pool.submit(self._take_in, pieces))
-                if len(pending) > 2 * threads:
-                    yield pending.popleft().result()
-            yield from (future.result() for future in pending)
+                compiler.submit(self._compile_sums)
+            yield from in_order(jobs, max(self._workers.threads, len(self._lanes)))
 
     def histogram(self) -> np.ndarray:
         total = np.array(self._lanes[0].histogram)

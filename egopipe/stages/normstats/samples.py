@@ -70,10 +70,10 @@ class Samples:
                     f"Episode {episode} has {table[frame, dimension]} at frame {frame}, dimension "
                     f"{dimension} of the {kind}. Repair it, or leave it out with episodes.exclude."
                 )
-            content = table.tobytes()
-            with writing(Path(gettempdir())):
-                self._tables.write(content)
-            self.digest.update(content)
+        content = state.tobytes() + action.tobytes()
+        with writing(Path(gettempdir())):
+            self._tables.write(content)
+        self.digest.update(content)
         usable = len(self._usable(state, action))
         self._entries.append(_StoredTable(len(action), usable))
         self.frames += len(action)
@@ -106,6 +106,15 @@ class Samples:
         if block:
             yield block
 
+    def tables(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each episode's state and action, whole."""
+        self._tables.seek(0)
+        for entry in self._entries:
+            yield (
+                self._read(entry.length, self.space.state_dim),
+                self._read(entry.length, self.space.action_dim),
+            )
+
     def encode(self, block: list[Piece], out: np.ndarray | None = None) -> np.ndarray:
         """A row for each sample, as the model sees it: the state, then the chunk step by step."""
         offsets = np.array(self.space.offsets)
@@ -118,10 +127,7 @@ class Samples:
         return np.concatenate([self.space.encode_state(state), chunks], axis=1, out=out)
 
     def _episodes(self) -> Iterator[Piece]:
-        self._tables.seek(0)
-        for entry in self._entries:
-            state = self._read(entry.length, self.space.state_dim)
-            action = self._read(entry.length, self.space.action_dim)
+        for entry, (state, action) in zip(self._entries, self.tables(), strict=True):
             frames = self._usable(state, action)
             yield Piece(state, action, frames if entry.chosen is None else frames[entry.chosen])
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from egopipe.stages.normstats.kernels import Search, values_of
 
-_QUANTILES = np.array([0.01, 0.99])
-_SPANS = 2 * len(_QUANTILES)  # a quantile lies between the values of two ranks
+QUANTILES = np.array([0.01, 0.99])
+_SPANS = 2 * len(QUANTILES)  # a quantile lies between the values of two ranks
 _KEY_BITS = 32
 
 # The bits of each pass. The first plan whose histogram fits is taken.
@@ -18,6 +18,20 @@ _EXACT_PLANS = ((17, 15), (12, 10, 10), (8, 8, 8, 8))
 _EXACT_COUNTERS = 1 << 23
 _FAST_PLANS = ((17,), (15,), (14,))
 _FAST_COUNTERS = 1 << 25
+
+
+def wanted_ranks(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the ranks just below the quantiles and then those just above, and each quantile's way between."""
+    position = QUANTILES[:, None] * (counts - 1)  # as numpy.quantile has it
+    below = np.floor(position).astype(np.int64)
+    return np.concatenate([below, np.minimum(below + 1, counts - 1)]), position - below
+
+
+def interpolated(at_ranks: np.ndarray, share: np.ndarray) -> np.ndarray:
+    """Linear, from the nearer end as in numpy.quantile, so that the rounding is the same too."""
+    below, above = np.split(at_ranks.astype(np.float64), 2)
+    gap = above - below
+    return np.where(share < 0.5, below + gap * share, above - gap * (1 - share))
 
 
 class Selection:
@@ -39,12 +53,9 @@ class Selection:
         self._bits_to_come = list(plan)
         self._unknown_bits = _KEY_BITS
 
-        position = _QUANTILES[:, None] * (counts - 1)  # as numpy.quantile has it
-        below = np.floor(position).astype(np.int64)
-        self._share = position - below
         # (span, group): the span's first key, and the wanted rank among the values inside the span.
         self._first_key = np.zeros((_SPANS, self._groups), np.int64)
-        self._rank = np.concatenate([below, np.minimum(below + 1, counts - 1)])
+        self._rank, self._share = wanted_ranks(counts)
 
     def search(self) -> Search:
         """Describe the ranges of values that the next pass over the samples has to count."""
@@ -79,13 +90,7 @@ class Selection:
             tiny, pivot = 2 * np.finfo(np.float32).tiny, self._pivot.astype(np.float64)
             low = np.nextafter(low, np.float32(-np.inf)) - tiny + pivot
             high = np.nextafter(high, np.float32(np.inf)) + tiny + pivot
-        return self._interpolated(low), self._interpolated(high)
-
-    def _interpolated(self, at_ranks: np.ndarray) -> np.ndarray:
-        """Linear, from the nearer end as in numpy.quantile, so that the rounding is the same too."""
-        below, above = np.split(at_ranks.astype(np.float64), 2)
-        gap = above - below
-        return np.where(self._share < 0.5, below + gap * self._share, above - gap * (1 - self._share))
+        return interpolated(low, self._share), interpolated(high, self._share)
 
     def _first_counter(self) -> np.ndarray:
         """Spans of a group that coincide, as all do at first, share the bins of the first of them."""

@@ -13,6 +13,7 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.machine import usable_cores
 from egopipe.config.actions import StatsSettings
+from egopipe.stages.normstats import differences
 from egopipe.stages.normstats.passes import Moments, Pass, Workers
 from egopipe.stages.normstats.samples import Samples
 from egopipe.stages.normstats.selection import Selection
@@ -49,6 +50,7 @@ _VALUES_IN_A_CPU_BLOCK = 1 << 19  # stays in the cache
 _VALUES_IN_A_GPU_BLOCK = 1 << 22  # hides the cost of a launch
 _MOST_THREADS = 16  # beyond this they only wait for the interpreter's lock
 _SAMPLES_FOR_THE_PIVOT = 256
+VALUES_WORTH_A_SAMPLE = 30_000_000  # fewer are done before the longer kernel has compiled
 
 
 def summarize(
@@ -59,10 +61,16 @@ def summarize(
     threads: int | None = None,
     block_size: int | None = None,
 ) -> NormStats:
-    if block_size is None:
-        values = _VALUES_IN_A_CPU_BLOCK if devices[0].platform == "cpu" else _VALUES_IN_A_GPU_BLOCK
-        block_size = max(1, values // samples.width)
-    workers = Workers(devices, min(threads or usable_cores(), _MOST_THREADS), block_size)
+    values = _VALUES_IN_A_CPU_BLOCK if devices[0].platform == "cpu" else _VALUES_IN_A_GPU_BLOCK
+    threads = min(threads or usable_cores(), _MOST_THREADS)
+    is_large = len(samples) * samples.width >= VALUES_WORTH_A_SAMPLE
+    if is_large and not settings.per_step and differences.applies_to(samples):
+        frames = block_size or max(1, values // (samples.space.state_dim + samples.space.action_dim))
+        if figures := differences.pooled_figures(samples, Workers(devices, threads, frames)):
+            *state, actions = (_summary(each, q, q, exact=not settings.fast) for each, q in figures)
+            return NormStats(state[0] if state else None, actions)
+
+    workers = Workers(devices, threads, block_size or max(1, values // samples.width))
     state_columns, action_columns = _columns(samples.space, settings.per_step)
     group_of_column = _groups(state_columns, action_columns)
     pivot = _pivot(samples, group_of_column) if settings.fast else None
