@@ -27,9 +27,10 @@ class Spreads:
 
     def add(self, table: Table) -> None:
         if table.state is not None and table.action is not None and self._sums.size:
-            action = table.action[:, self._settings.delta_dimensions].astype(np.float64)
-            both = np.stack([action, action - table.state[:, self._settings.delta_origins]])
-            self._sums += both.sum(axis=1), np.square(both).sum(axis=1)
+            action = table.action.T.take(self._settings.delta_dimensions, axis=0).astype(np.float64)
+            both = np.array([action, action - table.state.T.take(self._settings.delta_origins, axis=0)])
+            self._sums[0] += both.sum(axis=2)
+            self._sums[1] += np.square(both).sum(axis=2)
             self._count += table.length
 
     def before_and_after(self) -> np.ndarray:

@@ -9,6 +9,7 @@ from egopipe.data.sources.episode import Table
 from egopipe.data.sources.idling import idle_frames
 
 TURNS = {"radians": 2 * np.pi, "degrees": 360.0}
+_JUMP = 0.15  # of a turn
 SKETCH = 24  # the smallest hashes of an episode's rows, which are a fair sample of them
 
 
@@ -45,8 +46,11 @@ class Profile:
 
 def profile_of(episode: str, table: Table, pictures: frozenset[str]) -> Profile:
     vectors = [each for each in (table.state, table.action) if each is not None]
-    rows = _hashes(np.concatenate(vectors, axis=1)) if vectors else np.zeros(0, np.uint64)
-    state, action = (None if each is None else _columns(each) for each in (table.state, table.action))
+    joints = [np.add(each.T, 0, dtype=np.float32, order="C") for each in vectors]  # which makes -0 into 0
+    bits = [each.view(np.uint32).astype(np.uint64) for each in joints]
+    rows = _hashes(np.concatenate(bits).T) if vectors else np.zeros(0, np.uint64)
+    columns = map(_columns, joints, bits)
+    state, action = (None if each is None else next(columns) for each in (table.state, table.action))
     return Profile(
         episode,
         table.length,
@@ -59,32 +63,41 @@ def profile_of(episode: str, table: Table, pictures: frozenset[str]) -> Profile:
         state,
         action,
         int(rows @ _weights(len(rows))),
-        np.unique(rows)[:SKETCH].copy(),
+        _smallest(rows),
     )
 
 
-def _columns(values: np.ndarray) -> Columns:
-    steps = np.abs(np.diff(values.astype(np.float64), axis=0))
-    turns = steps / np.array(list(TURNS.values()))[:, None, None]
-    is_whole = np.abs(turns - 1) < 0.15
+def _columns(joints: np.ndarray, bits: np.ndarray) -> Columns:
+    """Takes (D, T), along which NumPy reduces far faster."""
+    steps = np.abs(np.subtract(joints[:, 1:], joints[:, :-1], dtype=np.float64))
+    whole, part = np.zeros((2, len(TURNS), len(joints)), np.int32)
+    largest = steps.max(initial=0)
+    for unit, turn in enumerate(TURNS.values()):
+        if largest > _JUMP * turn:
+            turns = steps / turn
+            whole[unit] = (np.abs(turns - 1) < _JUMP).sum(axis=1)
+            part[unit] = (turns > _JUMP).sum(axis=1) - whole[unit]
     return Columns(
-        values.min(axis=0),
-        values.max(axis=0),
-        values[0].copy(),
-        values[np.arange(1, 5) * len(values) // 5],
-        steps.sum(axis=0) / max(1, len(steps)),
-        is_whole.sum(axis=1, dtype=np.int32),
-        ((turns > 0.15) & ~is_whole).sum(axis=1, dtype=np.int32),
-        _hashes(values[:-1].T),
-        _hashes(values[1:].T),
+        joints.min(axis=1),
+        joints.max(axis=1),
+        joints[:, 0].copy(),
+        steps.sum(axis=1) / max(1, steps.shape[1]),
+        whole,
+        part,
+        _hashes(bits[:, :-1]),
+        _hashes(bits[:, 1:]),
     )
 
 
-def _hashes(rows: np.ndarray) -> np.ndarray:
+def _hashes(bits: np.ndarray) -> np.ndarray:
     """Returns 64 bits for each row."""
-    bits = (rows.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)  # -0 is 0
     mixed = bits @ _weights(bits.shape[1])
     return (mixed ^ mixed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
+
+
+def _smallest(hashes: np.ndarray) -> np.ndarray:
+    ordered = np.sort(hashes)
+    return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]][: SKETCH - 1])
 
 
 def _weights(count: int) -> np.ndarray:

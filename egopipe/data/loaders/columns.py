@@ -63,7 +63,7 @@ class Columns:
 
 
 class StoredColumns:
-    """Answers as `Columns` does, from the episodes' own files. So no rank copies a table, or waits for all."""
+    """Answers as `Columns` does, from the episodes' own files. So no rank has to copy the tables."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._episodes, self.widths = catalog.episodes, _widths(catalog)

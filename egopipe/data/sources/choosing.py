@@ -1,5 +1,6 @@
 """Which of a source's cameras and columns are used, and what they are called."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -102,7 +103,7 @@ def dimension_names(
 
 
 def _width(values: np.ndarray) -> int:
-    return int(np.prod(values.shape[1:]))
+    return math.prod(values.shape[1:])
 
 
 def check_same_length(lengths: Mapping[str, int], file: Path) -> None:

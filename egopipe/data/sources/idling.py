@@ -12,14 +12,15 @@ def idle_frames(table: Table) -> int:
     values = table.state if table.action is None else table.action
     if values is None or table.length < 3 or not np.isfinite(values).all():
         return 0
-    spans = np.ptp(values, axis=0)
-    small = 0.02 * spans.max()
-    moving = [
-        d for d, span in enumerate(spans) if span and (span >= small or not _only_jitters(values[:, d]))
-    ]
-    if not moving:
+    joints = np.ascontiguousarray(values.T)  # along which NumPy reduces far faster
+    spans = joints.max(axis=1) - joints.min(axis=1)
+    is_moving = (spans > 0) & (spans >= 0.02 * spans.max())
+    for small in np.flatnonzero((spans > 0) & ~is_moving):
+        is_moving[small] = not _only_jitters(joints[small])
+    if not is_moving.any():
         return 0
-    distance = (np.abs(values - values[0])[:, moving] / spans[moving]).max(axis=1)
+    joints = joints[is_moving]
+    distance = (np.abs(joints - joints[:, :1]) / spans[is_moving, None]).max(axis=0)
     start = int(np.argmax(distance > _MOVED))
     while 0 < distance[start - 1] < distance[start]:  # a gentle start belongs to the motion
         start -= 1

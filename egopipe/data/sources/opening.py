@@ -198,11 +198,10 @@ def checked_table(episode: Episode) -> Table:
         if values is not None:
             limits.check_dimensions(values.shape[1], what, episode.file)
             _check_finite(values, what, names, episode)
-    texts = {
-        name: storable(getattr(table, name))
-        for name in ("tasks", "listed_task", "state_names", "action_names")
-    }
-    return replace(table, **texts)
+    texts = {name: getattr(table, name) for name in ("tasks", "listed_task", "state_names", "action_names")}
+    if all("".join(each or ()).isascii() for each in texts.values()):
+        return table
+    return replace(table, **storable(texts))
 
 
 def _check_finite(values: np.ndarray, what: str, names: tuple[str, ...] | None, episode: Episode) -> None:

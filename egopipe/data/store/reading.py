@@ -1,6 +1,7 @@
 """Opening a store and reading its episodes."""
 
 import hashlib
+import io
 import operator
 import os
 from collections.abc import Iterable
@@ -76,7 +77,7 @@ class StoredEpisode:
         width = {"state": self.record.state_dim, "action": self.record.action_dim}.get(name)
         rows = np.empty((stop - start, width), "<f4") if width else np.empty(stop - start, "<i4")
         try:
-            with open(f"{self._store_folder}/{self.record.path}/{column_file(name)}", "rb", 0) as file:
+            with io.FileIO(f"{self._store_folder}/{self.record.path}/{column_file(name)}") as file:
                 if os.preadv(file.fileno(), [rows.data], start * rows.strides[0]) == rows.nbytes:
                     return rows
         except FileNotFoundError:

@@ -1,6 +1,6 @@
 """Exact quantiles in one pass: a random sample brackets each, and only what falls inside is kept.
 
-Whether a bracket held its quantile shows in the counts, so a sample that misleads costs time and nothing else.
+The counts show whether a bracket held its quantile, so a sample that misleads costs only time.
 """
 
 from collections.abc import Sequence

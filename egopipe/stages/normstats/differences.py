@@ -50,7 +50,7 @@ def applies_to(samples: Samples) -> bool:
 
 
 def pooled_figures(samples: Samples, workers: Workers) -> list[Figures] | None:
-    """Return the state's figures, if there is one, and the actions'. None means that another way is needed."""
+    """Return the state's figures, if there is one, and the actions'. None asks for another method."""
     guesses = _guesses(samples, workers.block_size)
     found: list[list[_Found]] = []
     kept = 0

@@ -1,6 +1,7 @@
 """What a device does with one block: float32 (samples, columns), filled up with copies of its first row.
 
-`window_figures` takes the two terms of the chunks instead. All that differs between blocks and between passes is an argument, so each function compiles once.
+`window_figures` takes the two terms of the chunks instead.
+All that differs between blocks and between passes is an argument, so each function compiles once.
 """
 
 from functools import partial

@@ -61,7 +61,7 @@ class Workers:
 
 
 def in_order(jobs: Iterable[Callable[[], Result]], threads: int) -> Iterator[Result]:
-    """Run the jobs on threads. Unlike `Executor.map`, this takes only a few of them ahead of their results."""
+    """Run the jobs on threads. Unlike `Executor.map`, this takes only a few ahead of their results."""
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for job in jobs:

@@ -45,6 +45,7 @@ class Samples:
         self.frames = 0
         self.frames_left_out = 0
         self._entries: list[_StoredTable] = []
+        self._folder = Path(gettempdir())
         self._tables = SpooledTemporaryFile(_BYTES_IN_MEMORY)  # noqa: SIM115 (closed by __exit__)
 
     def __enter__(self) -> Self:
@@ -71,7 +72,7 @@ class Samples:
                     f"{dimension} of the {kind}. Repair it, or leave it out with episodes.exclude."
                 )
         content = state.tobytes() + action.tobytes()
-        with writing(Path(gettempdir())):
+        with writing(self._folder):
             self._tables.write(content)
         self.digest.update(content)
         usable = len(self._usable(state, action))

@@ -21,7 +21,7 @@ _FAST_COUNTERS = 1 << 25
 
 
 def wanted_ranks(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the ranks just below the quantiles and then those just above, and each quantile's way between."""
+    """Return the ranks below the quantiles and then those above, and how far between each lies."""
     position = QUANTILES[:, None] * (counts - 1)  # as numpy.quantile has it
     below = np.floor(position).astype(np.int64)
     return np.concatenate([below, np.minimum(below + 1, counts - 1)]), position - below

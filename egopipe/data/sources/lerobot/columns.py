@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -77,6 +77,7 @@ class Vector:
     parts: tuple[ColumnPart, ...]
     named_spans: tuple[ColumnPart, ...]  # all that `modality.json` describes, chosen or not
     features: Mapping[str, Feature]
+    _names: dict[tuple[str, int], list[str]] = field(default_factory=dict)  # by column and width
 
     def read(
         self, column: Callable[[str], np.ndarray], file: Path
@@ -93,7 +94,9 @@ class Vector:
                     f"which has {values.shape[1]} in {file}. {RESTORE}"
                 )
             pieces[part.name] = values[:, start:end]
-            names += self._names_in(part.column, values)[start:end]
+            if (key := (part.column, values.shape[1])) not in self._names:
+                self._names[key] = self._names_in(part.column, values)
+            names += self._names[key][start:end]
         return join_columns(pieces, file), tuple(names) or None
 
     def _names_in(self, column: str, values: np.ndarray) -> list[str]:

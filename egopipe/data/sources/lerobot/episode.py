@@ -14,12 +14,13 @@ from egopipe.data.sources.lerobot.columns import Vector
 from egopipe.data.sources.lerobot.embedded import EmbeddedCamera, PictureColumns
 from egopipe.data.sources.lerobot.metadata import RESTORE, Listing
 from egopipe.data.sources.lerobot.relocation import CameraVideos
-from egopipe.data.sources.lerobot.tables import DataFiles, Rows
+from egopipe.data.sources.lerobot.tables import DataFiles, Rows, advances
 from egopipe.data.sources.lerobot.videos import VideoCamera
 
 TASK_TEXT_COLUMNS = ("task", "language_instruction", "prompt")
 SUCCESS_COLUMNS = ("is_episode_successful", "episode_success", "success", "is_success", "next.success")
 _SECONDS_PER_UNIT = np.array([1, 1e-3, 1e-6, 1e-9])
+_MOST_ROWS_ON_A_GRID = 100_000  # beyond which float32 rounds a timestamp by over a hundredth of a step
 
 
 @dataclass(frozen=True)
@@ -51,18 +52,7 @@ class LeRobotEpisode:
     def table(self) -> Table:
         rows = self.shared.files.rows(self.file, self.listing)
         warnings = list(rows.warnings)
-        fps = self.shared.fps
-        times = self._times(rows)
-        rate = computed_rate(times)
-        if rate and abs(rate / fps - 1) > 0.01:
-            warnings.append(
-                f"The timestamps are {rate:g} a second, which is used in place of fps {fps:g}. "
-                + timeline.CORRECT_THE_RATE
-            )
-            fps = rate
-        warnings += _order_warnings(rows)
-        if not rate:
-            warnings += _clock_warnings(times, fps)
+        fps = self.shared.fps if _is_on_the_grid(rows, self.shared.fps) else self._rate(rows, warnings)
         state, state_names = self.shared.state.read(rows.numbers, rows.path)
         action, action_names = self.shared.action.read(rows.numbers, rows.path)
         tasks, task_index = self._tasks(rows, warnings)
@@ -79,6 +69,20 @@ class LeRobotEpisode:
             outcome=self._outcome(rows),
             listed_task=self._other_listed_task(tasks),
         )
+
+    def _rate(self, rows: Rows, warnings: list[str]) -> float:
+        fps, times = self.shared.fps, self._times(rows)
+        rate = computed_rate(times)
+        if rate and abs(rate / fps - 1) > 0.01:
+            warnings.append(
+                f"The timestamps are {rate:g} a second, which is used in place of fps {fps:g}. "
+                + timeline.CORRECT_THE_RATE
+            )
+            fps = rate
+        warnings += _order_warnings(rows)
+        if not rate:
+            warnings += _clock_warnings(times, fps)
+        return fps
 
     def _outcome(self, rows: Rows) -> Literal["succeeded", "failed", "unfinished"] | None:
         if self.listing.success is not None:
@@ -129,14 +133,13 @@ class LeRobotEpisode:
     ) -> list[str] | None:
         for name in self.shared.task_columns:
             numbers = rows.scalars(name)
-            if numbers is None and name in rows.table.column_names:
+            if numbers is None and name in rows.file.names:
                 texts = rows.table[name].to_pylist()
                 if all(isinstance(text, str) for text in texts):
                     return texts
             elif numbers is not None and known:
-                unknown = {number for number in numbers.tolist() if number not in known}
-                if not unknown:
-                    return [known[number] for number in numbers.tolist()]
+                if not (unknown := set(listed := numbers.tolist()).difference(known)):
+                    return list(map(known.__getitem__, listed))
                 if len(self.listing.tasks) != 1:
                     raise InputError(
                         f"{rows.path} has {name} {min(unknown)}, which is none of the {len(known)} tasks in "
@@ -149,16 +152,21 @@ class LeRobotEpisode:
 
 def row_times(stamps: np.ndarray | None, frame_index: np.ndarray | None, rows: int, fps: float) -> np.ndarray:
     """Returns each row's seconds by `timestamp`, or by its frame number if that does not advance."""
-    numbers = frame_index if frame_index is not None and _advances(frame_index) else np.arange(rows)
-    if stamps is None or rows < 2 or not _advances(stamps) or np.array_equal(stamps, numbers):
+    numbers = frame_index if frame_index is not None and advances(frame_index) else np.arange(rows)
+    if stamps is None or rows < 2 or not advances(stamps) or np.array_equal(stamps, numbers):
         return numbers.astype(np.float64) / fps
     stamps = stamps.astype(np.float64)
     step = np.median(np.diff(stamps))
     return stamps * _SECONDS_PER_UNIT[np.abs(np.log(step * _SECONDS_PER_UNIT * fps)).argmin()]
 
 
-def _advances(values: np.ndarray) -> bool:
-    return bool((values[1:] > values[:-1]).all())
+def _is_on_the_grid(rows: Rows, fps: float) -> bool:
+    """Tells the usual case, in which the recorder counted the frames and divided by the stated rate."""
+    stamps, numbers = rows.scalars("timestamp"), rows.scalars("frame_index")
+    if stamps is None or numbers is None or stamps.dtype.kind != "f" or len(rows) > _MOST_ROWS_ON_A_GRID:
+        return False
+    counted = np.arange(len(rows))
+    return bool(((numbers == counted) & (stamps == (counted / fps).astype(stamps.dtype))).all())
 
 
 def computed_rate(times: np.ndarray) -> float | None:
@@ -173,9 +181,9 @@ def computed_rate(times: np.ndarray) -> float | None:
 def _order_warnings(rows: Rows) -> list[str]:
     """Compares the timestamps with the frame numbers. Rows that only run backwards in time are refused."""
     stamps, numbers = rows.scalars("timestamp"), rows.scalars("frame_index")
-    if numbers is None or not _advances(numbers):
+    if numbers is None or not advances(numbers):
         numbers = rows.scalars("index")
-    is_numbered = numbers is not None and _advances(numbers)
+    is_numbered = numbers is not None and advances(numbers)
     row = None if stamps is None else timeline.first_step_back(stamps)
     if row is not None and not is_numbered:
         raise InputError(
@@ -189,7 +197,7 @@ def _order_warnings(rows: Rows) -> list[str]:
     if stamps is None and numbers is not None and not is_numbered and np.ptp(numbers):
         return ["Neither frame_index nor index rises, and there are no timestamps. Check the rows' order."]
     # Times that repeat are not used for pairing, so nothing else would look at them.
-    return [] if stamps is None or _advances(stamps) else timeline.gap_warnings(stamps)
+    return [] if stamps is None or advances(stamps) else timeline.gap_warnings(stamps)
 
 
 def _clock_warnings(times: np.ndarray, fps: float) -> list[str]:

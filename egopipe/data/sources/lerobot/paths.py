@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from functools import cache, partial
 from pathlib import Path
 from string import Formatter
 
@@ -22,6 +23,7 @@ _CAMERA_NAMES = ("video_key", "camera_key", "image_key")
 class Paths:
     def __init__(self, root: Path, info: Info) -> None:
         self._root, self._info = root, info
+        self._first_found = cache(partial(_first_found, root))  # thousands of episodes may share a file
         data, video = (_V3_DATA, _V3_VIDEO) if info.shares_files else (_V2_DATA, _V2_VIDEO)
         self._data_templates = (self._checked(info.data_path or data, "data_path", ()), data)
         self._video_templates = (self._checked(info.video_path or video, "video_path", _CAMERA_NAMES), video)
@@ -57,8 +59,7 @@ class Paths:
             for template in templates
             for episode_chunk in (chunk, 0)
         ]
-        paths = (inside(self._root, name) for name in dict.fromkeys(candidates))
-        return next((path for path in paths if path.exists()), None) or inside(self._root, candidates[0])
+        return self._first_found(tuple(dict.fromkeys(candidates)))
 
     def _checked(self, template: str, field: str, camera_names: tuple[str, ...]) -> str:
         """Refuses all but plain fields, since `str.format` would follow attributes and pad to any width."""
@@ -75,3 +76,8 @@ class Paths:
             if conversion or name not in _NUMBERS + camera_names or not re.fullmatch(allowed, style or ""):
                 raise refusal
         return template
+
+
+def _first_found(root: Path, names: tuple[str, ...]) -> Path:
+    paths = (inside(root, name) for name in names)
+    return next((path for path in paths if path.exists()), None) or inside(root, names[0])

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -18,35 +18,51 @@ BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index
 
 @dataclass(frozen=True)
 class Rows:
-    path: Path
+    """A column is cut from the whole file's, unless a fault in some episode keeps that from being made."""
+
+    file: "_DataFile"
     positions: np.ndarray  # in the file, in the order of the episode
-    table: pa.Table
     warnings: tuple[str, ...]
 
     def __len__(self) -> int:
         return len(self.positions)
 
+    @property
+    def path(self) -> Path:
+        return self.file.path
+
+    @cached_property
+    def table(self) -> pa.Table:
+        return _take(self.file.table, self.positions)
+
     def numbers(self, name: str) -> np.ndarray:
-        if name not in self.table.column_names:
+        if name not in self.file.names:
             with parquet.opened(self.path) as file:
                 raise InputError(
                     f"{self.path} has no column {name!r}. {suggest(name, file.schema_arrow.names)}"
                 )
+        if (whole := self.file.numbers(name)) is not None:
+            return whole.take(self.positions, axis=0)
         return parquet.numbers(self.table[name], name, self.path)
 
     def scalars(self, name: str) -> np.ndarray | None:
-        return _scalars(self.table, name, self.path)
+        if name not in self.file.names:
+            return None
+        whole = self.file.scalars(name)
+        return _scalars(self.table, name, self.path) if whole is None else whole[self.positions]
+
+
+def _numbers(table: pa.Table, name: str, path: Path) -> np.ndarray | None:
+    try:
+        return parquet.numbers(table[name], name, path)
+    except InputError:
+        return None
 
 
 def _scalars(table: pa.Table, name: str, path: Path) -> np.ndarray | None:
     """Returns a bookkeeping column, or None if it is absent or lacks a number in some row."""
-    if name not in table.column_names:
-        return None
-    try:
-        values = parquet.numbers(table[name], name, path)
-    except InputError:
-        return None
-    return values[:, 0] if values.shape[1] == 1 and np.isfinite(values).all() else None
+    values = _numbers(table, name, path) if name in table.column_names else None
+    return values[:, 0] if values is not None and values.shape[1] == 1 and np.isfinite(values).all() else None
 
 
 class _DataFile:
@@ -59,8 +75,10 @@ class _DataFile:
             names = [name for name in file.schema_arrow.names if name in wanted]
             self.table = parquet.read(file, names, path).combine_chunks()
             self._size = file.metadata.num_rows
-        self.path = path
-        self.frame_index = _scalars(self.table, "frame_index", path)
+        self.path, self.names = path, frozenset(names)
+        self.numbers = cache(partial(_numbers, self.table, path=path))
+        self.scalars = cache(partial(_scalars, self.table, path=path))
+        self.frame_index = self.scalars("frame_index")
         self.positions = self._group(listings)
         # Renumbering a dataset's files often leaves the old numbers inside them.
         self.renumbered = not shared and len(self.positions) == 1 and len(listings) == 1
@@ -107,6 +125,7 @@ class DataFiles:
         """A file without listings is one that may hold rows all the same."""
         self._paths, self._shared = list(listings), shared
         self._load = lru_cache(maxsize=4)(lambda path: _DataFile(path, wanted, listings[path], shared))
+        self._exists = cache(Path.exists)
         self._lock = threading.Lock()
         self._homes: dict[int, list[Path]] | None = None
 
@@ -126,11 +145,11 @@ class DataFiles:
         if listing.length not in (None, len(positions)):
             warnings.append(f"The table has {len(positions)} rows, not the {listing.length} that are listed.")
         ordered = _in_frame_order(file, np.asarray(positions), listing)
-        return Rows(file.path, ordered, _take(file.table, ordered), tuple(warnings))
+        return Rows(file, ordered, tuple(warnings))
 
     def home_of(self, listed: Path, episode: int) -> Path:
         """Returns the listed file, unless it lacks the episode and exactly one other has it."""
-        if not self._shared or (listed.exists() and episode in self._load(listed).positions):
+        if not self._shared or (self._exists(listed) and episode in self._load(listed).positions):
             return listed
         homes = self._homes_of(episode)
         return homes[0] if len(homes) == 1 else listed
@@ -149,10 +168,14 @@ class DataFiles:
         return self._homes.get(episode, [])
 
 
+def advances(values: np.ndarray) -> bool:
+    return bool((values[1:] > values[:-1]).all())
+
+
 def _in_frame_order(file: _DataFile, positions: np.ndarray, listing: Listing) -> np.ndarray:
-    if file.frame_index is None:
+    if file.frame_index is None or advances(numbers := file.frame_index[positions]):
         return positions
-    frames, first_rows = np.unique(file.frame_index[positions], return_index=True)
+    frames, first_rows = np.unique(numbers, return_index=True)
     if len(frames) == len(positions):
         return positions[first_rows]
     if listing.length == len(positions):
