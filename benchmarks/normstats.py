@@ -1,6 +1,7 @@
-"""`normstats` beside LeRobot's loader and accumulator, and how it grows. Runs in the peers' environment."""
+"""`normstats` beside LeRobot and NumPy, and how it grows. LeRobot's parts need the peers' environment."""
 
 import argparse
+import json
 import subprocess
 import sys
 import time
@@ -42,6 +43,43 @@ def run_command(source: Path, settings: ActionSettings, scratch: Path) -> tuple[
     started = time.perf_counter()
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     return time.perf_counter() - started, int(output.split()[-2]) * 1024 / 1e9
+
+
+def in_memory(samples: Samples) -> dict[str, np.ndarray]:
+    """Build all chunks, and give them to NumPy. The tables have been read, and nothing is checked."""
+    space, filled = samples.space, 0
+    rows = np.empty((len(samples), samples.width), np.float32)
+    for block in samples.blocks(4096):
+        count = sum(len(piece.frames) for piece in block)
+        samples.encode(block, out=rows[filled : filled + count])
+        filled += count
+    states, chunks = np.split(rows, [space.model_state_dim], axis=1)
+    for values in states[:, None], chunks.reshape(len(rows), space.horizon, -1):
+        figures = []
+        for dimension in range(values.shape[2]):  # one at a time, or the copies would take 20 GB
+            column = values[:, :, dimension].flatten()
+            moments = column.mean(dtype=np.float64), column.std(dtype=np.float64), column.min(), column.max()
+            figures.append([*moments, *np.quantile(column, [0.01, 0.99], overwrite_input=True)])
+    return dict(zip(("mean", "std", "min", "max", "q01", "q99"), np.array(figures).T, strict=True))
+
+
+def compare_with_numpy(source: Path, settings: ActionSettings, scratch: Path) -> None:
+    taken, peak = run_command(source, settings, scratch)
+    found = json.loads((scratch / "norm_stats.json").read_text())["norm_stats"]["actions"]
+    samples, _ = load_samples(source, settings, scratch)
+    with samples:
+        started = time.perf_counter()
+        expected = in_memory(samples)
+        plain = time.perf_counter() - started
+    for name, figure in expected.items():
+        np.testing.assert_allclose(found[name], figure, rtol=1e-6, atol=1e-9)
+    print_table(
+        [f"{len(samples):,} frames", "Seconds", "Peak memory, GB", "egopipe is faster by"],
+        [
+            ["`egopipe normstats --source`, the whole command", f"{taken:.1f}", f"{peak:.2f}", ""],
+            ["NumPy, with all chunks in memory", f"{plain:.1f}", "", f"{plain / taken:.1f}x"],
+        ],
+    )
 
 
 def load_samples(source: Path, settings: ActionSettings, scratch: Path) -> tuple[Samples, float]:
@@ -155,7 +193,7 @@ def show_growth(sizes: list[int], settings: ActionSettings, scratch: Path) -> No
 
 
 def main() -> None:
-    parts = ["command", "computation", "growth"]
+    parts = ["command", "computation", "numpy", "growth"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", nargs="?", type=Path, help="a LeRobot v3.0 dataset; default: generated")
     parser.add_argument("--delta", default="0-5,7-12")
@@ -177,6 +215,9 @@ def main() -> None:
                 compare_command(source, samples, fps, scratch, arguments)
             if "computation" in arguments.parts:
                 compare_computation(samples, arguments.repeats)
+        if "numpy" in arguments.parts:
+            large = arguments.source or generate(scratch / "large", 2_000_000, with_video=False)
+            compare_with_numpy(large, settings, scratch)
         if "growth" in arguments.parts:
             show_growth(arguments.sizes, settings, scratch)
 

@@ -81,6 +81,7 @@ def _columns(joints: np.ndarray, bits: np.ndarray) -> Columns:
         joints.min(axis=1),
         joints.max(axis=1),
         joints[:, 0].copy(),
+        joints.T[np.arange(1, 5) * joints.shape[1] // 5],
         steps.sum(axis=1) / max(1, steps.shape[1]),
         whole,
         part,

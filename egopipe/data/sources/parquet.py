@@ -114,6 +114,9 @@ def numbers(column: pa.ChunkedArray, name: str, path: Path) -> np.ndarray:
     if not holds_numbers(values.type):
         raise InputError(f"The column {name!r} of {path} holds {values.type}, not numbers. Choose another.")
     values = getattr(values, "storage", values)
+    if isinstance(values, pa.FixedSizeListArray) and not values.null_count:
+        size = values.type.list_size  # `flatten` would import all of Arrow's kernels
+        values = values.values.slice(values.offset * size, len(values) * size)
     while isinstance(values.type, _LISTS):
         sizes = _to_numpy(values.value_lengths())
         if len(sizes) and not (sizes == sizes[0]).all():

@@ -77,7 +77,7 @@ def _blocks(samples: Samples, size: int) -> Iterator[_Block]:
         start = 0
         while start < len(action):
             if block is None:
-                rows = np.tile(state[0], (size, 1)), np.zeros((size + ahead, space.action_dim), np.float32)
+                rows = state[:1].repeat(size, axis=0), np.zeros((size + ahead, space.action_dim), np.float32)
                 block, filled = _Block(*rows, np.zeros(size, bool)), 0
             frames = min(len(action) - start, size - filled)
             block.state[filled : filled + frames] = state[start : start + frames]

@@ -115,6 +115,15 @@ def test_it_works_in_dataloader_workers_after_use_in_the_parent(store, start_met
     torch.testing.assert_close(batch, expected, rtol=0, atol=0)
 
 
+def test_large_columns_are_mapped_from_a_file_without_a_name(store, monkeypatch):
+    in_memory, before = LeRobotView(store), sorted(store.path.iterdir())
+    monkeypatch.setattr("egopipe.data.loaders.columns.LARGEST_IN_MEMORY", 100)
+    mapped = LeRobotView(store)
+    assert isinstance(mapped._columns.vectors["action"].base, np.memmap)
+    assert mapped[7]["action"].tolist() == in_memory[7]["action"].tolist()
+    assert sorted(store.path.iterdir()) == before
+
+
 def test_a_pickle_carries_no_columns(store, recorded):
     assert recorded[0].action.tobytes() not in pickle.dumps(LeRobotView(store))
 

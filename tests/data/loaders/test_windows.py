@@ -1,5 +1,6 @@
 import gc
 import resource
+import shutil
 import subprocess
 import sys
 import threading
@@ -16,6 +17,7 @@ from hypothesis import strategies as st
 
 from egopipe import InputError, WindowLoader, open_store
 from egopipe.data.loaders import columns
+from egopipe.data.store import StoredEpisode
 from egopipe.data.store.manifest import Manifest, write_manifest
 from egopipe.data.store.shards import Shard
 from tests.support.stores import random_episodes, write_store
@@ -205,13 +207,28 @@ def test_frames_that_share_their_longest_side_are_centred_and_others_refused(sto
         WindowLoader([store, small], 3)
 
 
-def test_large_columns_are_mapped_from_disk(stores, recorded, monkeypatch):
+def test_large_tables_are_read_from_the_store_as_batches_need_them(stores, recorded, monkeypatch):
     monkeypatch.setattr(columns, "LARGEST_IN_MEMORY", 100)
-    before = sorted(stores[0].path.iterdir())
-    loader = WindowLoader(stores, 38, {"action": [0, 1]})
-    assert isinstance(loader._columns.vectors["action"].base, np.memmap)
-    assert_plain(next(iter(loader)), recorded, {"action": [0, 1]})
-    assert sorted(stores[0].path.iterdir()) == before
+    offsets, read, column = {"action": [-2, 0, 3]}, [], StoredEpisode._column
+    monkeypatch.setattr(StoredEpisode, "_column", lambda *each: read.append(each) or column(*each))
+    loader = WindowLoader([each.path for each in stores], 38, offsets, steps=3)
+    assert not read
+    for batch in loader:
+        assert_plain(batch, recorded, offsets)
+    assert len(read) == len(set(read)) > 0
+
+
+@pytest.mark.parametrize("when", ["before", "during"])
+def test_damage_to_a_large_table_is_named(store, tmp_path, monkeypatch, when):
+    monkeypatch.setattr(columns, "LARGEST_IN_MEMORY", 100)
+    copy = open_store(shutil.copytree(store.path, tmp_path / "store"))
+    loader = WindowLoader(copy, 4)
+    if when == "during":
+        list(loader)
+    table = copy.path / copy.episodes[0].record.path / "action/c.0.0"
+    table.write_bytes(b"" if when == "during" else table.read_bytes()[::-1])
+    with pytest.raises(InputError, match=r"action/c\.0\.0 .* fails its checksum"):
+        list(loader)
 
 
 def test_a_view_of_a_batch_outlives_any_number_of_later_batches(store):

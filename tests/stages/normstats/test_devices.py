@@ -64,12 +64,22 @@ for count in 1, 3, 8:
     used = set()
     stats = summarize(samples, StatsSettings(), devices[:count], block_size=1)
     results.append([len(used), stats.to_dict()])
+
+import egopipe.stages.normstats.summarize as module
+module.VALUES_WORTH_A_SAMPLE, figures = 0, kernels.window_figures
+kernels.window_figures = lambda rows, *rest: used.update(rows.devices()) or figures(rows, *rest)
+for count in 1, 3:
+    used = set()
+    stats = summarize(samples, StatsSettings(), devices[:count], block_size=16)
+    results.append([len(used), stats.to_dict()])
 print(json.dumps(results))
 """
     results, _ = run(script, JAX_NUM_CPU_DEVICES="8", JAX_PLATFORMS="cpu")
-    assert [used for used, _ in results] == [1, 3, 8]
+    assert [used for used, _ in results] == [1, 3, 8, 1, 3]
     assert results[0][1] == results[1][1] == results[2][1]
+    assert results[3][1] == results[4][1]
     assert_right(results[0][1])
+    assert_right(results[3][1])
 
 
 @pytest.fixture
