@@ -64,7 +64,7 @@ gpu-site:
 	fi
 
 bench: $(INSTALLED) .venv-peers/.installed
-	for name in convert augment pi05_step serve scale page; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in convert formats augment pi05_step serve scale page; do $(BIN)/python -m benchmarks.$$name || exit; done
 	for name in loaders clips tokens fed_training normstats; do .venv-peers/bin/python -m benchmarks.$$name || exit; done
 
 lint: $(INSTALLED)

@@ -25,7 +25,7 @@ from tests.support.lerobot import write_lerobot
 PARTS = ("speed", "memory", "growth")
 
 
-def _scenery(frames: int, seed: int) -> list[np.ndarray]:
+def scenery(frames: int, seed: int) -> list[np.ndarray]:
     """A textured 480x640 picture that drifts."""
     coarse = np.random.default_rng(seed).integers(0, 256, (90, 160, 3), np.uint8)
     wide = av.VideoFrame.from_ndarray(coarse).reformat(1280, 720, interpolation="BICUBIC").to_ndarray()
@@ -38,7 +38,7 @@ def generated_source(root: Path) -> Path:
     """Twelve episodes with LeRobot's default encoding: AV1 with a keyframe every second frame."""
     write_lerobot(root, [200] * 12, cameras=["top"])
     first, *others = sorted(root.rglob("*.mp4"))
-    write_video(first, _scenery(200, 0), codec="libsvtav1")
+    write_video(first, scenery(200, 0), codec="libsvtav1")
     for other in others:
         shutil.copyfile(first, other)
     return root
@@ -124,7 +124,7 @@ def show_memory(scratch: Path, frames: int) -> None:
     """One raw ALOHA episode. Its four cameras are links to one array, to spare the disk."""
     path = scratch / "aloha/episode_0.hdf5"
     path.parent.mkdir()
-    pictures = _scenery(20, 0)
+    pictures = scenery(20, 0)
     with h5py.File(path, "w") as file:
         joints = np.random.default_rng(0).normal(size=(frames, 14)).astype(np.float32)
         file["observations/qpos"], file["action"] = joints, joints + 1

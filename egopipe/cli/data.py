@@ -24,7 +24,7 @@ from egopipe.layout import for_each_source
 if TYPE_CHECKING:
     from egopipe.config.loading import LoadedConfig
 
-_SOURCE_HELP = "A path, a glob, sample:aloha_pen, or hf://datasets/owner/name[@revision]."
+_SOURCE_HELP = "A path, a glob, sample:aloha_pen, or hf://datasets/owner/name[/path][@revision]."
 SourceOption = Annotated[str | None, typer.Option(metavar="PATH", help=_SOURCE_HELP)]
 
 

@@ -89,7 +89,8 @@ class RecordingSettings(Section):
     task: str | None = None
     """The task text of every frame, in place of the source's."""
     color_order: Literal["rgb", "bgr"] | None = None
-    """What a standard decoder yields from an ALOHA file. Null is rgb for raw frames and bgr for JPEG."""
+    """What a standard decoder yields from ALOHA, RLDS, a bag or an HDF5 layout of your own. Null is rgb,
+    but bgr for ALOHA's JPEG frames."""
     rename_cameras: Annotated[dict[str, str] | None, _OR_NULL] = None
     """New names for cameras, such as `{cam_high: top}`. Other settings then use the new ones."""
     turn_cameras: Annotated[dict[str, Annotated[Integer, AfterValidator(_quarter_turn)]] | None, _OR_NULL] = (
@@ -143,8 +144,8 @@ class ReadSettings(RecordingSettings):
 
 class DatasetConfig(ReadSettings):
     source: Annotated[str | tuple[str, ...], BeforeValidator(_one_or_several)]
-    """A path, `sample:aloha_pen`, or `hf://datasets/owner/name[@revision]`. A list, a glob or a parent
-    folder merges several recordings of one robot."""
+    """A path, `sample:aloha_pen`, or `hf://datasets/owner/name[/path][@revision]`. A list, a glob or a
+    parent folder merges several recordings of one robot."""
     images: ImageSettings = ImageSettings()
     camera_roles: dict[str, Role] = Field(default_factory=dict)
     """The role of each camera named, such as `{cam2: wrist}`. Any other is a wrist camera if its name has

@@ -71,6 +71,23 @@ def write_robomimic(path, lengths, compression=None):
     return path
 
 
+def write_maniskill(path, cameras=True):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with h5py.File(path, "w") as file:
+        for episode in range(2):
+            group, state = file.create_group(f"traj_{episode}"), states(episode, 4, 9)
+            group["obs/agent/qpos"], group["obs/agent/qvel"] = state[:, :1], state[:, 1:2]
+            group["obs/extra/tcp_pose"], group["obs/extra/obj_pose"] = state[:, 2:], -state
+            group["actions"], group["success"] = state[:3] + 0.5, [False, True, bool(episode)]
+            if cameras:
+                group["obs/sensor_data/base_camera/rgb"] = pictures(0, episode, 4)
+                group["obs/sensor_data/base_camera/segmentation"] = pictures(1, episode, 4)
+                group["obs/sensor_param/base_camera/cam2world_gl"] = np.ones((4, 4, 4))
+    options = {"env_kwargs": {"sim_config": {"control_freq": 25}}}
+    path.with_suffix(".json").write_text(json.dumps({"env_info": options}))
+    return path
+
+
 def write_egoverse(path, episode, length, numbers=None, spans=(), block=100, sharded=True, **attributes):
     """`numbers` replaces a person's three poses."""
     if numbers is None:

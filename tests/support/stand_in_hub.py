@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 import threading
+import time
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -28,6 +29,7 @@ class StandInHub(ThreadingHTTPServer):
         self.commits, self.branches = {}, {}
         self.requests, self.served = [], []  # every path asked for; the name and offset of each download
         self.refused, self.cut_once = set(), set()
+        self.busy, self.delay = [], 0  # the status and headers of the next answers; the seconds before each
         self.models, self.large_files, self.token = {}, {}, "hf_stand_in"
 
     def publish(self, folder, branch="main"):
@@ -56,6 +58,10 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append(path)
+        time.sleep(hub.delay)
+        if hub.busy:
+            status, headers = hub.busy.pop(0)
+            return self._send(status, b"", headers)
         asked = re.fullmatch(r"(?:/api)?/datasets/lab/demo/(revision|tree|resolve)/([^/]+)/?(.*)", path)
         if not asked:
             return self._get_model(path)

@@ -14,11 +14,12 @@ from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import limits
 from egopipe.data.sources.arrays import ArrayCamera, ArrayInfo, StoredArray, read_numbers
 from egopipe.data.sources.choosing import (
+    Naming,
     check_same_length,
-    choose_cameras,
     choose_keys,
     dimension_names,
     join_columns,
+    short_camera_names,
 )
 from egopipe.data.sources.episode import Camera, Episode, Footage, Frame, Source, Table
 from egopipe.data.sources.listing import NEVER_CAMERAS
@@ -64,7 +65,12 @@ class Inventory:
         return [key for key in keys if key in self.arrays and 2 * len(self._infos[key]) >= self._episodes]
 
     def choose(
-        self, settings: ReadSettings, state: Sequence[str], action: Sequence[str], cameras: Sequence[str]
+        self,
+        settings: ReadSettings,
+        state: Sequence[str],
+        action: Sequence[str],
+        cameras: Sequence[str],
+        naming: Naming = short_camera_names,
     ) -> Choice:
         """Chooses the arrays that the settings name, or else those of the given keys that are usual."""
         if not self._episodes:  # all are unreadable, and each will say why
@@ -72,7 +78,7 @@ class Inventory:
         state_keys = self._columns(settings.state, state)
         action_keys = self._columns(settings.action, action)
         wanted = self.usual(cameras) if settings.cameras is None else settings.cameras
-        camera_keys = choose_cameras(wanted, cameras, self._path)
+        camera_keys = choose_keys(wanted, cameras, "camera", self._path, naming)
         unused = sorted(self.arrays.keys() - {*state_keys, *action_keys, *camera_keys.values()})
         warnings = [
             f"{key} is left out, since only {len(self._infos[key])} of {self._episodes} episodes have it."

@@ -1,7 +1,8 @@
 """Which of a source's cameras and columns are used, and what they are called."""
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -23,6 +24,11 @@ _PREFIXES = (
     "observations/",
     "obs/",
 )
+_FILLER_WORDS = re.compile(
+    r"obs|observations?|sensor_data|images?(_raw|_color|_rect\w*)?|rgb|color|compressed|"
+)
+
+Naming = Callable[[Iterable[str]], Mapping[str, str]]
 
 
 def choose(
@@ -46,7 +52,24 @@ def choose(
 
 def short_camera_names(keys: Iterable[str]) -> dict[str, str]:
     """Returns each key under its name without prefixes. Keys that would share a name stay whole."""
-    short = {key: _without_prefix(key) for key in keys}
+    return _where_distinct({key: _without_prefix(key) for key in keys})
+
+
+def plain_camera_names(keys: Iterable[str]) -> dict[str, str]:
+    """Returns each path under the parts that tell it apart: `/wrist/color/image_raw` is `wrist`."""
+
+    def plain(key: str) -> str:
+        parts = key.split("/")
+        return "_".join(part for part in parts if not _FILLER_WORDS.fullmatch(part)) or parts[-1]
+
+    return _where_distinct({key: plain(key) for key in keys})
+
+
+def last_words(keys: Iterable[str]) -> dict[str, str]:
+    return _where_distinct({key: key.rpartition("/")[2] for key in keys})
+
+
+def _where_distinct(short: Mapping[str, str]) -> dict[str, str]:
     uses = Counter(short.values())
     return {name if uses[name] == 1 else key: key for key, name in short.items()}
 
@@ -57,10 +80,14 @@ def _without_prefix(key: str) -> str:
 
 
 def choose_keys(
-    requested: Sequence[str] | None, keys: Iterable[str], what: str, file: Path
+    requested: Sequence[str] | None,
+    keys: Iterable[str],
+    what: str,
+    file: Path,
+    naming: Naming = short_camera_names,
 ) -> dict[str, str]:
     """Returns the chosen keys by their short names. A request may give a key or a short name."""
-    key_of = short_camera_names(keys)
+    key_of = naming(keys)
     if requested is not None:
         name_of = {key: name for name, key in key_of.items()}
         requested = [name if name in key_of else name_of.get(name, name) for name in requested]
@@ -118,7 +145,8 @@ def refuse_color_order(settings: ReadSettings, format_name: str, path: Path) -> 
     """Refuses `color_order` for a format that leaves no doubt about its colours."""
     if settings.color_order is not None:
         raise InputError(
-            f"color_order applies to ALOHA files only, and {path} is {format_name}. Remove the setting."
+            "color_order applies to RLDS, ROS bags, HDF5 layouts of your own and ALOHA files only, and "
+            f"{path} is {format_name}. Remove the setting."
         )
 
 

@@ -53,6 +53,7 @@ class Table:
     # "unfinished" is for a flag in every row that is never set, which some recorders set in no episode.
     outcome: Literal["succeeded", "failed", "unfinished"] | None = None
     listed_task: str | None = None  # what the source's list of episodes says, if no row has that task
+    skews: Mapping[str, float] = field(default_factory=dict)  # by topic, the greatest age of a row's message
 
 
 @dataclass(frozen=True)
@@ -140,3 +141,4 @@ class Source:
     snapshot: Snapshot = field(default_factory=Snapshot)  # egopipe fills in this and the two above
     # What `state` keeps of the state that the robot sends: that one's width, and the dimensions in order.
     state_cut: tuple[int, Sequence[int]] | None = None
+    timed_by_cameras: bool = False  # which rows there are then depends on the cameras that are chosen

@@ -21,6 +21,8 @@ from egopipe.data.sources.resampling import check_actions
 from egopipe.data.sources.selection import Ids, distinct_ids, failed_episodes, in_natural_order
 from egopipe.data.sources.slices import open_sliced
 from egopipe.data.sources.task_texts import texts_by_episode
+from egopipe.data.sources.unread import no_format, recordings_among_videos
+from egopipe.data.sources.video import PLAIN_VIDEO
 from egopipe.layout import Layout, listed_sources
 
 
@@ -33,8 +35,11 @@ def open_source(
     parts, unopened = [], []
     for recording in found.recordings:
         if own := settings_of(recording, settings):
-            own = own.model_copy(update={"cameras": ()}) if tables_only else own
-            parts.append(_open_part(recording, own, layout))
+            part = _open_part(
+                recording, own.model_copy(update={"cameras": ()}) if tables_only else own, layout
+            )
+            is_mistimed = tables_only and part.source.timed_by_cameras
+            parts.append(_open_part(recording, own, layout) if is_mistimed else part)
         else:
             unopened.append(recording.name)
     every = [episode for part in parts for episode in part.episodes]
@@ -172,9 +177,11 @@ def _read(tree: FileTree, settings: ReadSettings) -> Source:
         for each, names in registry.candidates(tree, settings):
             if each.recognize is None or resolve_name(each.recognize)(tree):
                 snapshot = Snapshot(map(tree.file, names))
-                return replace(resolve_name(each.read)(tree, settings), snapshot=snapshot)
-    *others, last = (each.description for each in registry.formats())
-    raise InputError(f"{tree.path} is in no format that egopipe reads. Give {', '.join(others)} or {last}.")
+                source = replace(resolve_name(each.read)(tree, settings), snapshot=snapshot)
+                if each is PLAIN_VIDEO and not (source.state_columns or source.action_columns):
+                    source.warnings += recordings_among_videos(tree)
+                return source
+    raise InputError(no_format(tree))
 
 
 def checked_table(episode: Episode) -> Table:

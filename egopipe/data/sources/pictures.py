@@ -16,16 +16,20 @@ from egopipe.data.sources.episode import Footage, Frame, Jpeg
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 # Pillow's other readers include some that start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
-_LOSSLESS = ("png", "bmp", "tiff")
+LOSSLESS = ("png", "bmp", "tiff")
 _PILLOW_ERRORS = (OSError, ValueError, SyntaxError)
 _REMEDY = "Copy or record the episode again."
+
+
+def is_encoded_picture(data: bytes) -> bool:
+    return data.startswith((_JPEG_START + b"\xff", b"\x89PNG"))
 
 
 def footage_of(pictures: Iterable[tuple[str, bytes]]) -> Footage:
     """Checks and hashes encoded pictures without decoding them. Each comes with its place, for messages."""
     digest, first = hashlib.sha256(), None
     for where, data in pictures:
-        header = _header(data, where)
+        header = picture_header(data, where)
         first = first or header
         if header[:2] != first[:2]:
             raise InputError(
@@ -34,10 +38,10 @@ def footage_of(pictures: Iterable[tuple[str, bytes]]) -> Footage:
             )
         digest.update(data)
     assert first  # an episode without rows is refused earlier
-    return Footage(*first, lossless=first[2] in _LOSSLESS, digest=digest.hexdigest())
+    return Footage(*first, lossless=first[2] in LOSSLESS, digest=digest.hexdigest())
 
 
-def _header(data: bytes, where: str) -> tuple[int, int, str]:
+def picture_header(data: bytes, where: str) -> tuple[int, int, str]:
     """Returns the height, the width and the codec."""
     if data.startswith(_JPEG_START):
         return *jpeg_header(_without_padding(data, where), where)[:2], "jpeg"

@@ -15,14 +15,14 @@ from egopipe.base.hashes import is_visible
 from egopipe.base.text import file_name_text
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.episode_ids import matcher
-from egopipe.data.sources import limits, registry, replay
+from egopipe.data.sources import bags, hdf5, limits, registry, replay, rlds
 from egopipe.data.sources.lerobot import INFO, LEROBOT
 from egopipe.data.sources.listing import FileTree
 from egopipe.data.sources.registry import Format
 from egopipe.data.sources.video import PLAIN_VIDEO, TABLE_SUFFIXES
 from egopipe.layout import Layout, listed_sources, local_source
 
-_ENDINGS = re.compile(r"(?i)(\.(zarr|zip|hdf5|h5|hdf|mp4|m4v|mov|mkv|webm|avi))+$")
+_ENDINGS = re.compile(r"(?i)(\.(zarr|zip|hdf5|h5|hdf|bag|mcap|db3|mp4|m4v|mov|mkv|webm|avi))+$")
 _NAMES_ONLY = ReadSettings(cameras=())
 
 
@@ -33,8 +33,13 @@ class Recording:
     tree: FileTree | None = None  # None for a sample or a hub dataset
 
     def id_of(self, episode: str) -> str:
-        """A file that is one episode, such as ALOHA's, does not say its name twice."""
-        is_its_file = self.tree and self.tree.path != self.tree.folder and self.tree.path.stem == episode
+        """A file that is one episode, such as ALOHA's, or a bag's folder does not say its name twice."""
+        tree = self.tree
+        is_its_file = tree and (
+            tree.path.stem == episode
+            if tree.path != tree.folder
+            else tree.path.name == episode and bags.METADATA in tree.names
+        )
         return episode if not self.name else self.name if is_its_file else f"{self.name}/{episode}"
 
 
@@ -150,9 +155,14 @@ def _children_if_parent(
         # An HDF5 file may be in either of two formats, or be a calibration.
         kinds = [(each, _confirmed(each, kind)) for each, kind in kinds]
         own = _confirmed(replace(tree, names=loose), own)
+    # Bags beside a dataset are most likely what it was made from, so the later formats count only alone.
+    later = formats[formats.index(PLAIN_VIDEO) + 1 :]
+    ignored = later if {own, *(kind for _, kind in kinds)} - {None, *later} else ()
+    own, kinds = None if own in ignored else own, [(e, None if k in ignored else k) for e, k in kinds]
     if len(by_names) == 1 and PLAIN_VIDEO in {own, *(kind for _, kind in kinds)} - by_names:
         return None  # the fingerprint, which went by names, takes the folder as one recording
     several = len({own, *(kind for _, kind in kinds)} - {None}) > 1 or len(replay.find(tree)) > 1
+    several |= not ignored and len(rlds.find(tree)) > 1
     if not (several or tree.matching(f".+/{re.escape(INFO)}")):
         return None
     for name in loose:
@@ -160,7 +170,7 @@ def _children_if_parent(
         kind = _confirmed(file, _kind(file, formats, needs_tables=False))
         if kind is replay.REPLAY_BUFFER:
             kinds += [(file, kind)] if name.lower().endswith(".zarr.zip") else []
-        elif kind and (kind is own or kind is not PLAIN_VIDEO):
+        elif kind and kind not in ignored and (kind is own or kind is not PLAIN_VIDEO):
             kinds.append((file, kind))
     return sorted(kinds, key=lambda pair: natural_key(pair[0].path.name))
 
@@ -183,7 +193,7 @@ def _confirmed(tree: FileTree, kind: Format | None) -> Format | None:
     found = next(
         (each for each in possible if not each.recognize or resolve_name(each.recognize)(tree)), None
     )
-    return _kind(tree, [found]) if found else None
+    return _kind(tree, [found]) if found and found is not hdf5.ANY_HDF5 else None
 
 
 def _named_apart(found: Found) -> Found:

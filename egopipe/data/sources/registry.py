@@ -12,7 +12,8 @@ from egopipe.data.sources.listing import FileTree
 from egopipe.data.sources.slices import may_use_detected_columns, with_sliced_columns
 
 _GROUP = "egopipe.sources"
-# They are tried in this order. Plain video comes last, since it takes any folder with videos in it.
+# They are tried in this order. Plain video takes any folder with videos in it, so a format that is added
+# after it changes how no source is read.
 _BUILT_IN = (
     "egopipe.data.sources.lerobot:LEROBOT",
     "egopipe.data.sources.egoverse:EGOVERSE",
@@ -20,6 +21,10 @@ _BUILT_IN = (
     "egopipe.data.sources.hdf5:ROBOMIMIC",
     "egopipe.data.sources.hdf5:ALOHA",
     "egopipe.data.sources.video:PLAIN_VIDEO",
+    "egopipe.data.sources.rlds:RLDS",
+    "egopipe.data.sources.bags:BAGS",
+    "egopipe.data.sources.hdf5:MANISKILL",
+    "egopipe.data.sources.hdf5:ANY_HDF5",
 )
 
 
@@ -42,6 +47,8 @@ class Format:
     """`download(tree, settings, get)` passes names to `get`, if metadata can spare some downloads."""
     corrected: Callable[[FileTree, ReadSettings], bool] | None = None
     """Tells whether release 0.1 may have misread the source, so that its store is compared with it again."""
+    yields: Callable[[FileTree, ReadSettings], bool] | None = None
+    """Tells whether the settings ask for what the files cannot have, so that a later format is preferred."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +71,12 @@ def _fault_of(offer: object) -> str | None:
 
 def candidates(tree: FileTree, settings: ReadSettings) -> Iterator[tuple[Format, list[str]]]:
     """Yields the formats that the names allow, with their files, up to the first that is certain."""
-    for each in formats():
+    every = formats()
+    for position, each in enumerate(every):
         if names := list(each.files(tree, settings)):
+            later = (name for other in every[position + 1 :] for name in other.files(tree, settings))
+            if each.yields and each.yields(tree, settings) and any(later):
+                continue
             yield each, names
             if each.recognize is None:
                 return

@@ -14,3 +14,4 @@ ROBOT = _any_word(
 )
 PREVIOUS_ACTION = re.compile(r"(?i)(?<![a-z])(last|prev|previous)[ _.]?action|^obs/actions?(\.[0-9]+)?$")
 LABEL_IMAGE = _any_word("seg|segm|segmentation|segmented|segmap|semantic|instance|mask|label|normal")
+COMMAND = _any_word("action|act|cmd|command|commanded|target|desired|setpoint|leader|master|teleop|gello")

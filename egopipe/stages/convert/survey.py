@@ -12,8 +12,10 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
 from egopipe.base.hashes import FileDigests, fingerprint
+from egopipe.base.text import some
 from egopipe.base.threads import in_parallel
 from egopipe.data.checks.examine import marks_of
+from egopipe.data.episode_ids import as_ranges
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Episode, Footage, Snapshot, Source, Table
 from egopipe.data.sources.opening import checked_table
@@ -56,6 +58,7 @@ class Surveyed:
     warnings: tuple[str, ...]
     snapshot: Snapshot
     marks: Mapping[str, Any]
+    skews: Mapping[str, float]
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -129,6 +132,7 @@ def _summarize(
         (*table.warnings, *camera_warnings),
         snapshot,
         marks_of(table),
+        table.skews,
     )
 
 
@@ -140,12 +144,13 @@ def _copies(action: np.ndarray | None, state: np.ndarray | None) -> bool:
 
 
 def notes(source: Source, sound: Sequence[Surveyed]) -> list[str]:
+    said = list(source.notes)
     if trimmed := [each.trimmed for each in sound if each.trimmed]:
-        return [
-            *source.notes,
-            f"trim_idle drops {sum(trimmed):,} frames from {len(trimmed)} of the episodes.",
-        ]
-    return source.notes
+        said.append(f"trim_idle drops {sum(trimmed):,} frames from {len(trimmed)} of the episodes.")
+    skews = sorted((age, topic, each.episode.id) for each in sound for topic, age in each.skews.items())
+    if worst := {topic: f"{age * 1000:,.1f} ms on {topic} ({episode})" for age, topic, episode in skews}:
+        said.append(f"The worst skew between a row and its message is {some(worst.values(), 16)}.")
+    return said
 
 
 def table_digest(table: Table) -> str:
@@ -173,9 +178,13 @@ def refusal(faults: Sequence[Fault], episodes: int) -> InputError:
     """Returns one error that lists all faults."""
     damaged = len({fault.episode for fault in faults})
     lines = [f"{damaged} of {episodes} episodes cannot be used:"]
-    lines += [f"  {fault}" for fault in in_order(faults)[:_FAULTS_SHOWN]]
-    if len(faults) > _FAULTS_SHOWN:
-        lines.append(f"  ... and {len(faults) - _FAULTS_SHOWN} more faults.")
+    sharing: dict[str, list[str]] = {}  # the episodes of one damaged file all report it
+    for fault in in_order(faults):
+        sharing.setdefault(fault.message, []).append(fault.episode)
+    for message, own in list(sharing.items())[:_FAULTS_SHOWN]:
+        lines.append(f"  Episode{'s' * (len(own) > 1)} {some(as_ranges(own))}: {message}")
+    if len(sharing) > _FAULTS_SHOWN:
+        lines.append(f"  ... and {len(sharing) - _FAULTS_SHOWN} more faults.")
     if damaged < episodes:
         lines.append(
             "Repair them, list them in episodes.exclude, or set on_bad_episode: skip to use the rest."

@@ -15,9 +15,11 @@ from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import registry
 from egopipe.data.sources.listing import FileTree
 from tests.support import formats
+from tests.support.bags import write_steady
 from tests.support.converting import convert, dag_for
 from tests.support.lerobot import edit_tables, encoded, write_lerobot
 from tests.support.numbered import pictures, read, shown
+from tests.support.rlds import write_numbered
 
 IN_OPEN, IN_ISDIR = 0x20, 0x40000000
 
@@ -102,7 +104,16 @@ def lerobot(version):
     return write
 
 
+def bags(root):
+    for name, storage in (("a", "mcap"), ("b", "sqlite3"), ("c.bag", "ros1")):
+        write_steady(root / name, storage=storage)
+    return root
+
+
 SOURCES = {
+    "RLDS": (write_numbered, [{"episodes": {"include": ["train/1"]}}]),
+    "bags": (bags, [{"episodes": {"exclude": ["a"]}}]),
+    "ManiSkill": (lambda root: formats.write_maniskill(root / "trajectory.h5"), []),
     "LeRobot v2.1": (lerobot("v2.1"), [{"episodes": {"exclude": ["0", "2"]}}, {"cameras": []}]),
     "LeRobot v3.0": (lerobot("v3.0"), [{"cameras": ["depth"]}]),
     "LeRobot with picture files": (lerobot_with_picture_files, []),
@@ -146,8 +157,8 @@ def test_the_declared_files_are_the_opened_ones(tmp_path, name):
 
 
 def test_no_format_needs_a_heavy_library_to_declare_its_files(tmp_path):
-    # Only HDF5 files beside videos must be looked into.
-    names = [name for name in SOURCES if name not in ("ALOHA", "videos beside foreign HDF5")]
+    # Only HDF5 files beside videos or descriptions must be looked into.
+    names = [name for name in SOURCES if name not in ("ALOHA", "ManiSkill", "videos beside foreign HDF5")]
     sources = [SOURCES[name][0](tmp_path / name) for name in names]
     script = (
         "import sys; from egopipe.config.loading import load_config; from egopipe.stages.dag import Dag;"

@@ -7,11 +7,15 @@ from huggingface_hub import constants
 
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.data.sources import hub as hub_source
+from egopipe.data.sources import patience
+from egopipe.stages.describe import _pinned
 from tests.support import formats
+from tests.support.bags import write_steady
 from tests.support.converting import convert
 from tests.support.files import truncate
 from tests.support.lerobot import edit_info, write_lerobot
 from tests.support.numbered import assert_exact, assert_frames, pictures, read
+from tests.support.rlds import write_numbered
 from tests.support.stand_in_hub import serving
 
 ADDRESS = "hf://datasets/lab/demo"
@@ -241,3 +245,68 @@ def test_a_hub_dataset_merges_with_a_folder_and_only_its_chosen_episodes_are_fet
     assert [episode.id for episode in store.episodes] == ["demo/episode_0", "mine/episode_0"]
     assert store.manifest.about["revision"] == f"demo@{commit}"
     assert [file.name for file in tmp_path.glob("results/sources/**/*.hdf5")] == ["episode_0.hdf5"]
+
+
+@pytest.mark.parametrize("ending", ["/v1.5/lift/low.hdf5", "/v1.5/lift/@a/b", "@a/b/v1.5/lift/low.hdf5"])
+def test_a_path_inside_the_dataset_is_all_that_is_fetched_and_can_be_pinned(hub, remote, fetch, ending):
+    formats.write_robomimic(remote / "v1.5/lift/low.hdf5", [2, 3])
+    formats.write_robomimic(remote / "v1.5/lift2/low.hdf5", [4])
+    hub.publish(remote)
+    hub.publish(remote, "a/b")
+    source = fetch(ADDRESS + ending)
+    assert_exact(source, [2, 3], 9)
+    assert hub.downloaded() == ["v1.5/lift/low.hdf5"]
+    hub.requests.clear()
+    assert fetch(ADDRESS + ending).revision == source.revision and not hub.requests
+    pinned = _pinned(ADDRESS + ending, source.revision)
+    assert source.revision[:40] in pinned
+    assert_exact(fetch(pinned), [2, 3], 9)
+
+
+def test_a_path_takes_along_what_lies_beside_it(hub, remote, fetch):
+    formats.write_video(remote / "pour/é.mp4", pictures(0, 0, 2))
+    formats.write_csv(remote / "pour/é.csv", 0, 2)
+    formats.write_real_robot(remote / "real", [7, 2])
+    formats.write_maniskill(remote / "sim/trajectory.h5")
+    hub.publish(remote)
+    assert_exact(fetch(f"{ADDRESS}/pour/é.mp4"), [2], 3)
+    assert_frames(fetch(f"{ADDRESS}/real/replay_buffer.zarr", cameras="camera_0").episodes[1], 1, [0, 3])
+    (chosen,) = fetch(f"{ADDRESS}/sim/trajectory.h5", episodes={"include": "traj_1"}).episodes
+    assert chosen.table().fps == 25
+    with pytest.raises(InputError, match=r"has no 'reel'\. Did you mean 'real'"):
+        fetch(f"{ADDRESS}/reel")
+
+
+def test_only_the_chosen_shards_and_bags_are_fetched(hub, remote, fetch):
+    write_numbered(remote / "rlds/1.0.0")
+    for number in range(2):
+        write_steady(remote / f"bags/{number}.bag", number, storage="ros1")
+    hub.publish(remote)
+    assert_exact(fetch(f"{ADDRESS}/rlds", episodes={"include": "train/0"}), [3], 7)
+    assert_frames(fetch(f"{ADDRESS}/bags", episodes={"include": "1"}).episodes[0], 1, range(4))
+    assert [name for name in hub.downloaded() if not name.endswith(".json")] == [
+        "bags/1.bag",
+        "rlds/1.0.0/lab-train.tfrecord-00000-of-00002",
+    ]
+
+
+def test_a_busy_hub_is_asked_again_when_it_says(hub, commit, fetch, monkeypatch):
+    monkeypatch.setattr(patience, "sleep", (waits := []).append)
+    hub.busy = [(429, {"Retry-After": 7}), (503, {}), (429, {"RateLimit": '"api";r=0;t=55'})]
+    assert_exact(fetch(), [2] * 3, 14)
+    assert waits == [7, 2, 55]
+
+
+@pytest.mark.parametrize(("headers", "requests"), [({}, 7), ({"Retry-After": 86400}, 1)])
+def test_patience_ends(hub, commit, fetch, monkeypatch, headers, requests):
+    monkeypatch.setattr(patience, "sleep", lambda _: None)
+    hub.busy = [(429, headers)] * 20
+    with pytest.raises(EgopipeError, match=r"still busy \(HTTP 429\)\. Log in"):
+        fetch()
+    assert len(hub.requests) == requests
+
+
+def test_a_slow_hub_gets_a_second_and_longer_chance(hub, commit, fetch, monkeypatch):
+    monkeypatch.setattr(hub_source, "_SECONDS_TO_ANSWER", 0.25)
+    hub.delay = 0.3
+    assert fetch(episodes={"include": "episode_0"}).revision == commit

@@ -1,9 +1,10 @@
-"""ALOHA and robomimic recordings. Both are HDF5 files, and only their content tells them apart."""
+"""The formats that are HDF5 files, which only their content tells apart."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 
 from egopipe.config.datasets import ReadSettings
-from egopipe.data.sources.listing import FileTree, episode_filter
+from egopipe.data.sources.listing import FileTree, episode_filter, stem
 from egopipe.data.sources.registry import Format
 
 SUFFIXES = (".hdf5", ".h5", ".hdf")
@@ -15,10 +16,28 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterable[str]:
 
 
 def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:
-    # robomimic's ids go on after the file's: `lift/demo_0`.
-    holders = {episode.rpartition("/")[0] for episode in settings.episodes.include or ()}
+    # The ids of a file's groups go on after its own: `lift/demo_0`.
+    entries = settings.episodes.include or ()
     is_chosen = episode_filter(settings, tree.by_id(SUFFIXES))
-    get(name for episode, name in tree.by_id(SUFFIXES).items() if is_chosen(episode) or episode in holders)
+    get(
+        name
+        for episode, name in tree.by_id(SUFFIXES).items()
+        if is_chosen(episode) or tree.path != tree.folder or any(e.startswith(f"{episode}/") for e in entries)
+    )
+
+
+def _with_descriptions(tree: FileTree, settings: ReadSettings) -> list[str]:
+    """ManiSkill describes each file in one of JSON beside it."""
+    names = list(files(tree, settings))
+    described = (f"{stem(name)}.json" for name in names)
+    is_listed = set(tree.names).__contains__ if tree.path == tree.folder else lambda n: tree.file(n).exists()
+    return [*names, *filter(is_listed, described)]
+
+
+def _download_with_descriptions(
+    tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]
+) -> None:
+    download(tree, settings, lambda names: get(e for name in names for e in (name, f"{stem(name)}.json")))
 
 
 def _format(description: str, module: str) -> Format:
@@ -28,3 +47,9 @@ def _format(description: str, module: str) -> Format:
 
 ALOHA = _format("ALOHA HDF5 files", "aloha")
 ROBOMIMIC = _format("robomimic HDF5 files", "robomimic")
+MANISKILL = replace(
+    _format("ManiSkill HDF5 files", "maniskill"),
+    files=_with_descriptions,
+    download=f"{__name__}:_download_with_descriptions",
+)
+ANY_HDF5 = replace(_format("other HDF5 files", "named"), recognize=None)

@@ -24,15 +24,14 @@ _NAMES = {"observations/qpos": _ARMS, "action": _ARMS, "base_action": ("base.lin
 
 
 def recognize(tree: FileTree) -> bool:
-    """Takes files that cannot be opened for ALOHA's too, so that their faults are reported."""
-    files = hdf5.find(tree).values()
-    foreign = 0
-    for file in files:
+    """Takes files of which none can be opened for ALOHA's too, so that their faults are reported."""
+    are_foreign = False
+    for file in hdf5.find(tree).values():
         with suppress(InputError), hdf5.opened(file) as root:
             if {"observations", "action"} & set(root):
                 return True
-            foreign += 1
-    return foreign < len(files)
+            are_foreign = True
+    return not are_foreign
 
 
 def read(tree: FileTree, settings: ReadSettings) -> Source:
@@ -49,6 +48,8 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
 
     inventory = Inventory(list(contents.values()), tree.path)
     cameras = [key for key, info in inventory.arrays.items() if is_color_camera(info, "images/" in key)]
+    if settings.cameras:
+        cameras = list(dict.fromkeys([*cameras, *hdf5.color_cameras(inventory)]))
     choice = inventory.choose(settings, ["observations/qpos"], ["action", "base_action"], cameras)
     fps = settings.fps or _USUAL_FPS
     is_bgr = partial(_is_bgr, settings)

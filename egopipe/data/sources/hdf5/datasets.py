@@ -1,8 +1,9 @@
 """Reading HDF5 files, and nothing that they point to outside themselves."""
 
 import math
+import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -13,9 +14,11 @@ import numpy as np
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, signature_of
 from egopipe.data.sources import limits
+from egopipe.data.sources.array_episode import Inventory, is_color_camera
 from egopipe.data.sources.arrays import ArrayInfo
 from egopipe.data.sources.hdf5 import SUFFIXES
 from egopipe.data.sources.listing import FileTree
+from egopipe.data.sources.pictures import is_encoded_picture
 
 _DEEPEST_GROUP = 4  # groups can contain themselves
 
@@ -77,6 +80,20 @@ def arrays_in(group: h5py.Group, file: Path, skip: tuple[str, ...] = ()) -> dict
         path = f"{group.name}/{key}".lstrip("/")
         arrays[key] = Hdf5Array(ArrayInfo(file, path, dataset.shape, dataset.dtype, chunks))
     return arrays
+
+
+def color_cameras(inventory: Inventory) -> list[str]:
+    """Returns the arrays of colour pictures. Only its first row tells an array of JPEGs from one of text."""
+
+    def holds_pictures(info: ArrayInfo) -> bool:
+        with suppress(InputError, TypeError):
+            if info.holds_bytes and info.shape[0]:
+                return is_encoded_picture(bytes(next(Hdf5Array(info).read(range(1)))[0]))
+        return not info.holds_bytes or bool(re.search("(?i)image|rgb|cam", info.key))
+
+    return [
+        key for key, info in inventory.arrays.items() if is_color_camera(info, True) and holds_pictures(info)
+    ]
 
 
 def _datasets(

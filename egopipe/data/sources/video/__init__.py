@@ -52,4 +52,12 @@ def _may_have_had_tables(tree: FileTree, settings: ReadSettings) -> bool:
     )
 
 
-PLAIN_VIDEO = Format("videos", files, read=f"{__name__}.reader:read", corrected=_may_have_had_tables)
+def _are_previews(tree: FileTree, settings: ReadSettings) -> bool:
+    """Videos without tables have no columns, and no camera but `video`."""
+    names_more = settings.state or settings.action or (settings.cameras and "video" not in settings.cameras)
+    return bool(names_more) and not any(n.lower().endswith(TABLE_SUFFIXES) for n in files(tree, settings))
+
+
+PLAIN_VIDEO = Format(
+    "videos", files, read=f"{__name__}.reader:read", corrected=_may_have_had_tables, yields=_are_previews
+)

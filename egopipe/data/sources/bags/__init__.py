@@ -1,0 +1,56 @@
+"""ROS 2 bags, as MCAP or SQLite, and ROS 1 bags. Each is one episode."""
+
+import os
+import posixpath
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from egopipe.base.errors import InputError
+from egopipe.base.files import natural_key
+from egopipe.base.text import file_name_text
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources.listing import FileTree, episode_filter
+from egopipe.data.sources.registry import Format
+
+METADATA = "metadata.yaml"
+_SUFFIXES = (".bag", ".mcap", ".db3")
+
+
+class Place(NamedTuple):
+    name: str  # of a file, or of the folder that `ros2 bag record` made
+    files: list[str]
+
+
+def find(tree: FileTree) -> dict[str, Place]:
+    """Returns the bags by their ids."""
+    described = set(map(posixpath.dirname, tree.matching(r"(.*/)?metadata\.yaml")))
+    parts: dict[str, list[str]] = defaultdict(list)
+    loose = []
+    for name in tree.matching(r".*\.(bag|(mcap|db3)(\.zstd)?)"):
+        if (folder := posixpath.dirname(name)) in described and not name.endswith(".bag"):
+            parts[folder].append(name)
+        else:
+            loose.append(name)
+    bags = {id_: Place(name, [name]) for id_, name in replace(tree, names=loose).by_id(_SUFFIXES).items()}
+    for folder, names in parts.items():
+        id_ = file_name_text(folder or os.path.basename(os.path.abspath(tree.folder)))  # noqa: PTH100, PTH119
+        if id_ in bags:
+            raise InputError(f"Two bags in {tree.path} would both be the episode {id_!r}. Rename one.")
+        bags[id_] = Place(folder, [posixpath.join(folder, METADATA), *names])
+    return dict(sorted(bags.items(), key=lambda pair: natural_key(pair[0])))
+
+
+def chosen(bags: dict[str, Place], settings: ReadSettings) -> list[str]:
+    """Returns the ids that the settings choose. If there is none, the first bag stands in for the topics."""
+    return list(filter(episode_filter(settings, bags), bags)) or list(bags)[:1]
+
+
+def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
+    bags = find(tree)
+    for id_ in chosen(bags, settings):
+        yield from bags[id_].files
+
+
+BAGS = Format("ROS bags", files, read=f"{__name__}.reader:read")

@@ -1,0 +1,245 @@
+import importlib
+import io
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from egopipe.base.errors import InputError
+from tests.support.bags import JOINTS, TOP, WRIST, frame, joint_values, recording, write_steady
+from tests.support.coded import code, read_code
+from tests.support.converting import convert, refusal_of, warnings_of
+from tests.support.files import truncate
+from tests.support.formats import jpeg
+from tests.support.numbered import assert_frames, fault_of, read, shown
+
+STORAGES = {"mcap": "run", "sqlite3": "run", "ros1": "run.bag"}
+
+
+def latest(times, moment):
+    return max(number for number, time in times.items() if time <= moment)
+
+
+def only_table(path, **settings):
+    return read(path, **settings).episodes[0].table()
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_jitter_dropped_messages_and_changing_order_convert_exactly(tmp_path, storage):
+    random = np.random.default_rng(7)
+
+    def jittered(count, period, start, dropped=()):
+        times = start + period * (np.arange(count) + random.uniform(-0.15, 0.15, count))
+        return {number: round(time, 3) for number, time in enumerate(times) if number not in dropped}
+
+    top, wrist = jittered(30, 100 / 3, 20, dropped=[11]), jittered(17, 200 / 3, -30)
+    joints, commands = jittered(110, 10, 0, dropped=[50]), jittered(55, 20, 3)
+    with recording(tmp_path / "bags" / STORAGES[storage], storage) as bag:
+        for number, time in top.items():
+            bag.compressed(TOP, time, jpeg(frame(0, 0, number)))
+        for number, time in wrist.items():
+            bag.raw(WRIST, time, frame(1, 0, number)[..., ::-1], "bgr8", padding=3)
+        for topic, times, shift in (("/joint_states", joints, 0), ("/leader/joint_states", commands, 0.125)):
+            for number, time in times.items():
+                order = random.permutation(len(JOINTS))
+                bag.joints(topic, time, np.take(JOINTS, order), np.take(joint_values(number + shift), order))
+    store = convert(tmp_path / "bags")
+
+    rows = sorted([*top.values(), (top[10] + top[12]) / 2])
+    (episode,) = store.episodes
+    assert (episode.id, episode.fps, len(episode), store.manifest.state_names) == ("run", 30, 30, JOINTS)
+    assert episode.state.tolist() == [joint_values(latest(joints, row)) for row in rows]
+    assert episode.action.tolist() == [joint_values(latest(commands, row) + 0.125) for row in rows]
+    assert [*map(read_code, episode.frames("top"))] == [*range(11), 10, *range(12, 30)]
+    np.testing.assert_array_equal(episode.frames("wrist"), [frame(1, 0, latest(wrist, row)) for row in rows])
+    assert f"{TOP} lacks 1 of its messages, and the longest gap is {top[12] - top[10]:.0f} ms" in warnings_of(
+        store
+    )
+    assert "/joint_states lacks 1 of its messages" in warnings_of(store)
+    skew = max(row - joints[latest(joints, row)] for row in rows)
+    assert f"{skew:.1f} ms on /joint_states (run)" in " ".join(store.manifest.about["notes"])
+
+
+@pytest.mark.parametrize(
+    ("storage", "compression"),
+    [("mcap", "STORAGE"), ("sqlite3", "FILE"), ("sqlite3", "MESSAGE"), ("sqlite3", None), ("ros1", "LZ4")],
+)
+def test_compressed_bags_in_an_odd_folder(tmp_path, storage, compression):
+    write_steady(tmp_path / "plain" / STORAGES[storage], 3, storage=storage, compression=compression)
+    assert_frames(read((tmp_path / "plain").rename(tmp_path / "day #1 100%")).episodes[0], 3, range(4))
+
+
+def test_a_folder_a_file_and_a_glob_name_their_episodes(tmp_path):
+    for number in (2, 10):
+        write_steady(tmp_path / f"run_{number}", number)
+    for source in (tmp_path, tmp_path / "run_*"):
+        assert [each.id for each in read(source).episodes] == ["run_2", "run_10"]
+    for source in (tmp_path / "run_2", next(tmp_path.glob("run_2/*.mcap"))):
+        (episode,) = read(source).episodes
+        assert episode.id.startswith("run_2")
+        assert_frames(episode, 2, range(4))
+
+
+def test_joints_from_two_publishers_and_other_commands_and_tasks(tmp_path):
+    with recording(tmp_path / "run") as bag:
+        for number in range(10):
+            time = 100 * number
+            bag.joints("/joint_states", time, ["b", "a"], [number + 0.5, number], stamped=False)
+            if number % 2 == 0:
+                bag.joints("/joint_states", time - 10, ["finger"], [-number], stamped=False)
+            bag.raw(WRIST, time + 5, frame(0, 0, number))
+            bag.array("/arm_controller/commands", time, [number, 2 * number])
+            vectors = (bag.make("geometry_msgs/Vector3", number, 0, z) for z in (1, 2))
+            bag.add("/cmd_vel", time, bag.make("geometry_msgs/Twist", *vectors))
+        for time, text in ((50, "reach"), (450, "lift")):
+            bag.add("/task", time, bag.make("std_msgs/String", text))
+    table = only_table(tmp_path)
+    assert table.state_names == ("a", "b", "finger")
+    assert table.state.tolist() == [[n, n + 0.5, -(n // 2 * 2)] for n in range(10)]
+    assert table.action.tolist() == [[n, 2 * n, n, 0, 1, n, 0, 2] for n in range(10)]
+    assert table.action_names[1:3] == ("arm_controller/commands.1", "cmd_vel.linear.x")
+    assert [table.tasks[n] for n in table.task_index] == ["reach"] * 5 + ["lift"] * 5
+    chosen = only_table(tmp_path, state=["finger", "a"], action=["/joint_states.velocity"])
+    assert (chosen.state[3].tolist(), chosen.action[3].tolist()) == ([-2, 3], [-3, -3.5, 2])
+
+
+def test_trajectories_give_one_target_and_two_arms_keep_their_joints_apart(tmp_path):
+    def write(path, points):
+        with recording(path) as bag:
+            for n in range(3):
+                for sign, arm in ((1, "left"), (-1, "right")):
+                    bag.joints(f"/{arm}/joint_states", 100 * n, ["b", "a"], [sign * n, sign])
+                wait, none = bag.make("builtin_interfaces/Duration", 0, 0), np.zeros(0)
+                point = bag.make(
+                    "trajectory_msgs/JointTrajectoryPoint", np.array([n, 9.0]), none, none, none, wait
+                )
+                message = bag.make(
+                    "trajectory_msgs/JointTrajectory", bag.header(None), ["b", "a"], [point] * points
+                )
+                bag.add("/arm/joint_trajectory", 100 * n - 1, message)
+        return path
+
+    table = only_table(write(tmp_path / "one", 1))
+    assert table.state_names[1:3] == ("left/joint_states.b", "right/joint_states.a")
+    assert (table.state[2].tolist(), table.action[2].tolist()) == ([1, 2, -1, -2], [9, 2])
+    assert "trajectories of 2 points" in fault_of(read(write(tmp_path / "two", 2)).episodes[0])
+
+
+def test_a_camera_on_another_clock_goes_by_receipt_and_a_late_frame_is_not_a_lost_one(tmp_path):
+    with recording(tmp_path / "run") as bag:
+        for number in range(12):
+            late = 60_000 + 70 * (number == 5)
+            bag.compressed(TOP, 100 * number + 5 - 60_000, jpeg(frame(0, 0, number)), late=late)
+            bag.joints("/joint_states", 100 * number, JOINTS, joint_values(number))
+    (episode,) = read(tmp_path).episodes
+    assert_frames(episode, 0, range(12))
+    assert episode.table().state[:, 0].tolist() == [*range(12)]
+    (warning,) = episode.table().warnings
+    assert warning.startswith(f"The stamps on {TOP} are 60.0 s from")
+
+
+def test_rows_last_while_all_topics_do_and_statistics_see_the_same_rows(tmp_path):
+    with recording(tmp_path / "run") as bag:
+        for number in range(30):
+            bag.raw(WRIST, 100 * number, frame(0, 0, number))
+        for number in range(100):
+            bag.joints("/joint_states", 20 * number, JOINTS, joint_values(number))
+        bag.array("/gripper_cmd", 950, [1])
+    (episode,) = read(tmp_path).episodes
+    assert_frames(episode, 0, range(10, 21))
+    first, last = episode.table().warnings[-2:]
+    assert "first 0.9 s are dropped, since /gripper_cmd" in first
+    assert "last 0.9 s are dropped, since /joint_states" in last
+    np.testing.assert_array_equal(only_table(tmp_path, tables_only=True).state, episode.table().state)
+    assert only_table(tmp_path, cameras=[]).fps == 50
+    steady = only_table(tmp_path, cameras=[], fps=4)
+    assert (steady.fps, steady.state[:, 0].tolist()) == (4, [(950 + 250 * n) // 20 for n in range(5)])
+
+
+def test_picture_encodings_and_what_is_no_camera(tmp_path):
+    picture, png = frame(0, 0, 5), io.BytesIO()
+    Image.fromarray(picture).save(png, "PNG")
+    yuv = 16 + np.asarray(Image.fromarray(picture).convert("YCbCr")) * (219 / 255)
+    chroma = np.where(np.arange(64) % 2, yuv[..., 2], yuv[..., 1])
+    yuyv = np.stack([yuv[..., 0], chroma], axis=-1).round().astype(np.uint8)
+    with recording(tmp_path / "run") as bag:
+        for time in (0, 100):
+            bag.raw("/a/image_raw", time, np.dstack([picture[..., ::-1], picture[..., :1]]), "bgra8")
+            bag.raw("/b/image_raw", time, yuyv, "yuv422_yuy2")
+            bag.raw("/c/image_raw", time, yuyv[..., ::-1], "yuv422")
+            bag.compressed("/d/image_raw/compressed", time, png.getvalue(), "png")
+            bag.compressed("/e/compressed", time, jpeg(picture[..., ::-1]), "rgb8; jpeg compressed rgb8")
+            bag.raw("/d/image_raw", time, picture)
+            bag.raw("/f/image_rect_raw", time, picture[..., :2], "16UC1")
+            bag.raw("/infra/image_raw", time, picture[..., :1], "mono8")
+    source = read(tmp_path)
+    assert list(source.episodes[0].cameras()) == [*"abcde"]
+    for camera in source.episodes[0].cameras().values():
+        pixels = shown(camera)[0]
+        assert (
+            read_code(pixels) == code(0, 0, 5)
+            and np.abs(pixels[14, 16] - picture[14, 16].astype(int)).max() < 25
+        )
+    assert source.left_out == [
+        "/d/image_raw (camera)",
+        "/f/image_rect_raw (depth)",
+        "/infra/image_raw (grey)",
+    ]
+    grey, raw = (
+        read(tmp_path, cameras=["infra", "/d/image_raw"], color_order="bgr").episodes[0].cameras().values()
+    )
+    np.testing.assert_array_equal(shown(grey)[0], picture[..., [0, 0, 0]])
+    np.testing.assert_array_equal(shown(raw)[0], picture[..., ::-1])
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda bag: bag.raw(WRIST, 9000, frame(0, 0, 9)), "is silent for 8.6 s"),
+        (lambda bag: bag.raw(WRIST, 450, frame(0, 0, 9)[:8]), "is 8x64, and the first is 16x64"),
+        (lambda bag: bag.raw(WRIST, 450, frame(0, 0, 9), "rgba8"), "is no rgba8 picture"),
+        (lambda bag: bag.raw(WRIST, 450, frame(0, 0, 9), "nv21"), "has the encoding 'nv21'"),
+        (lambda bag: bag.joints("/joint_states", 450, ["a"], [1, 2]), "2 values for the joints a"),
+        (lambda bag: bag.array("/cmd", 20_000, [1]), "/cmd begins after"),
+        (lambda bag: [bag.array("/cmd", n, [1] * n) for n in (1, 2)], "differ in length"),
+    ],
+)
+def test_faults_of_one_bag(tmp_path, spoil, message):
+    with recording(tmp_path / "run") as bag:
+        for number in range(5):
+            bag.raw(WRIST, 100 * number, frame(0, 0, number))
+            bag.joints("/joint_states", 100 * number, JOINTS, joint_values(number))
+        spoil(bag)
+    assert message in fault_of(read(tmp_path).episodes[0])
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+def test_a_truncated_bag_is_named_once_or_skipped(tmp_path, storage):
+    for day in "ab":
+        bag = write_steady(tmp_path / "bags" / day / STORAGES[storage], storage=storage)
+    truncate(bag if bag.is_file() else next(bag.glob("run*")))
+    message = refusal_of(tmp_path / "bags")
+    assert message.count(f"{bag} is truncated, damaged or no ROS bag") == 1
+    assert [each.id for each in convert(tmp_path / "bags", {"on_bad_episode": "skip"}).episodes] == ["a/run"]
+    with pytest.raises(InputError, match="is truncated, damaged or no ROS bag"):
+        read(bag)
+
+
+def test_the_definitions_in_a_bag_are_not_used_and_other_messages_are_named(tmp_path):
+    from rosbags.rosbag2 import Writer
+
+    with Writer(tmp_path / "run", version=8) as writer:
+        connection = writer.add_connection("/arm", "lab/msg/Arm", msgdef="not a definition (", rihs01="0")
+        writer.write(connection, 1, b"\0\1\0\0")
+    with pytest.raises(InputError, match=r"no camera, joint states or commands. It holds /arm \(lab/Arm\)"):
+        read(tmp_path)
+    with pytest.raises(InputError, match="holds lab/msg/Arm, from which egopipe reads no numbers"):
+        read(tmp_path, state=["/arm"])
+
+
+def test_the_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "rosbags", None)
+    monkeypatch.delitem(sys.modules, "egopipe.data.sources.bags.storage", raising=False)
+    with pytest.raises(InputError, match=r"egopipe\[ros\]"):
+        importlib.import_module("egopipe.data.sources.bags.storage")
