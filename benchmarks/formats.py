@@ -111,23 +111,22 @@ def _timed(work: Callable[[], object]) -> tuple[float, float]:
     return time.perf_counter() - wall, time.process_time() - processor
 
 
-def compare(label: str, source: Path, settings: dict[str, object], repeats: int) -> list[object]:
-    def stage() -> set[str]:
-        with tempfile.TemporaryDirectory() as results, redirect_stderr(StringIO()):
-            store = convert(source, settings, Path(results), usable_cores())
-            return {camera for episode in store.episodes for camera in episode.cameras}
+def compare(label: str, source: Path, size: int | None, repeats: int) -> list[object]:
+    cameras: set[str] = set()
+    counts = []
 
-    cameras = stage()  # so that the timings hold no imports
-    frames = decode_alone(source, cameras)
-    runs = [(*_timed(lambda: decode_alone(source, cameras)), *_timed(stage)) for _ in range(repeats)]
-    alone, alone_cpu, staged, staged_cpu = map(median, zip(*runs, strict=True))
-    return [
-        label,
-        f"{frames / alone:,.0f}",
-        f"{frames / staged:,.0f}",
-        f"{alone / staged:.0%}",
-        f"{alone_cpu / staged_cpu:.0%}",
-    ]
+    def stage() -> None:
+        with tempfile.TemporaryDirectory() as results, redirect_stderr(StringIO()):
+            store = convert(source, {"images.size": size}, Path(results), usable_cores())
+            cameras.update(camera for episode in store.episodes for camera in episode.cameras)
+
+    def decoding() -> None:
+        counts.append(decode_alone(source, cameras))
+
+    runs = [(*_timed(stage), *_timed(decoding)) for _ in range(repeats)]
+    staged, staged_cpu, alone, alone_cpu = map(median, zip(*runs, strict=True))
+    rates = (f"{counts[0] / taken:,.0f}" for taken in (alone, staged))
+    return [label, *rates, f"{alone / staged:.0%}", f"{alone_cpu / staged_cpu:.0%}"]
 
 
 GENERATED: dict[str, tuple[str, Callable[[Path], Path]]] = {
@@ -143,21 +142,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("source", nargs="?", type=Path, help="an RLDS dataset or bags; default: generated")
     parser.add_argument("--generated", nargs="+", choices=GENERATED, default=list(GENERATED))
-    parser.add_argument("--sizes", nargs="+", type=json.loads, default=[224, None], help="of images.size")
+    parser.add_argument("--size", type=json.loads, default=224, help="images.size, which may be null")
     parser.add_argument("--repeats", type=int, default=3)
     arguments = parser.parse_args()
     given = [(arguments.source.name, lambda _: arguments.source)] if arguments.source else []
     print(hardware())
     rows = []
+    with tempfile.TemporaryDirectory() as scratch, redirect_stderr(StringIO()):  # imports are not timed
+        convert(rlds_writer.write_numbered(Path(scratch, "warm-up")))
     for label, write in given or map(GENERATED.get, arguments.generated):
         with tempfile.TemporaryDirectory() as scratch:
             source = write(Path(scratch))
-            for size in arguments.sizes:
-                rows.append(
-                    compare(
-                        f"{label}, size {json.dumps(size)}", source, {"images.size": size}, arguments.repeats
-                    )
-                )
+            time.sleep(2)  # a file that was written just now is hashed each time that it is asked for
+            rows.append(compare(label, source, arguments.size, arguments.repeats))
     print_table(
         ["Source", "Decoding alone, frames a second", "The stage", "Share", "Share by CPU time"], rows
     )

@@ -19,6 +19,7 @@ class Jpeg:
     """A frame that the source holds as a JPEG in true colours, which the store can take as it is."""
 
     data: bytes
+    may_shrink: bool = False  # in the decoder, which is faster and changes the stored pixels a little
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ def is_encoded_picture(data: bytes) -> bool:
     return data.startswith((_JPEG_START + b"\xff", b"\x89PNG"))
 
 
-def footage_of(pictures: Iterable[tuple[str, bytes]]) -> Footage:
+def footage_of(pictures: Iterable[tuple[str, bytes]], summary: Callable[[bytes], bytes] = bytes) -> Footage:
     """Checks and hashes encoded pictures without decoding them. Each comes with its place, for messages."""
     digest, first = hashlib.sha256(), None
     for where, data in pictures:
@@ -36,7 +36,7 @@ def footage_of(pictures: Iterable[tuple[str, bytes]]) -> Footage:
                 f"{where} is {header[0]}x{header[1]}, and the first frame is {first[0]}x{first[1]}. "
                 "Record the episode again, or leave it out."
             )
-        digest.update(data)
+        digest.update(summary(data))
     assert first  # an episode without rows is refused earlier
     return Footage(*first, lossless=first[2] in LOSSLESS, digest=digest.hexdigest())
 
@@ -49,13 +49,13 @@ def picture_header(data: bytes, where: str) -> tuple[int, int, str]:
         return image.height, image.width, str(image.format).lower()
 
 
-def frame_from_bytes(data: bytes, where: str, *, bgr: bool = False) -> Frame:
+def frame_from_bytes(data: bytes, where: str, *, bgr: bool = False, may_shrink: bool = False) -> Frame:
     """Decodes a picture. A colour JPEG stays encoded, unless `bgr` says to exchange red and blue."""
     if not data.startswith(_JPEG_START):
         return frame_from_array(_decode_with_pillow(data, where), where, bgr=bgr)
     data = _without_padding(data, where)
     if jpeg_header(data, where)[2] == "YCbCr" and not bgr:
-        return Jpeg(data)
+        return Jpeg(data, may_shrink)
     return decode_jpeg(data, where, colorspace="BGR" if bgr else "RGB")
 
 

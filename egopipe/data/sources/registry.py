@@ -6,11 +6,14 @@ from pkgutil import resolve_name
 
 from egopipe.base import plugins
 from egopipe.base.hashes import FileDigests, fingerprint
+from egopipe.base.machine import usable_cores
+from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import limits
 from egopipe.data.sources.listing import FileTree
 from egopipe.data.sources.slices import may_use_detected_columns, with_sliced_columns
 
+_WORTH_A_THREAD = 2**22  # bytes
 _GROUP = "egopipe.sources"
 # They are tried in this order. Plain video takes any folder with videos in it, so a format that is added
 # after it changes how no source is read.
@@ -106,7 +109,10 @@ def digest_of(tree: FileTree, names: Iterable[str], digests: FileDigests) -> str
     """Returns a hash of the names and content of these files. One that is missing counts by its absence."""
     files = {name: tree.file(name) for name in names}
     with limits.reading(tree.path):
-        return fingerprint({name: digests.of_file(file) for name, file in files.items() if file.is_file()})
+        files = {name: file for name, file in files.items() if file.is_file()}
+        large = [file for file in files.values() if file.stat().st_size > _WORTH_A_THREAD]
+        known = dict(zip(large, in_parallel(digests.of_file, large, usable_cores()), strict=True))
+        return fingerprint({name: known.get(file) or digests.of_file(file) for name, file in files.items()})
 
 
 def _is_recognized(each: Format, tree: FileTree, names: list[str], digests: FileDigests) -> bool:

@@ -55,25 +55,37 @@ def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> E
         # Decoding it small proves that training will be able to.
         small = decode_jpeg(frame.data, where, min_height=_THUMBNAIL_SIDE, min_width=_THUMBNAIL_SIDE)
         return Encoded(frame.data, _thumbnail(small), 0.0)
-    rgb = to_rgb(frame, target.height, target.width, where)
+    rgb = to_rgb(frame, target.height, target.width, where, is_lossy=target.codec == "jpeg")
     if target.codec == "raw":
         return Encoded(rgb.tobytes(), _thumbnail(rgb), 0.0)
     data = simplejpeg.encode_jpeg(rgb, target.quality, colorsubsampling=target.subsampling)
     error = None
     if measure:
-        error = float(np.square(np.subtract(simplejpeg.decode_jpeg(data), rgb, dtype=np.float32)).mean())
+        is_shrunk = isinstance(frame, Jpeg) and frame.may_shrink
+        exact = to_rgb(frame, target.height, target.width, where) if is_shrunk else rgb
+        error = float(np.square(np.subtract(simplejpeg.decode_jpeg(data), exact, dtype=np.float32)).mean())
     return Encoded(data, _thumbnail(rgb), error)
 
 
-def to_rgb(frame: Frame, height: int, width: int, where: str) -> np.ndarray:
+def to_rgb(frame: Frame, height: int, width: int, where: str, is_lossy: bool = False) -> np.ndarray:
     if isinstance(frame, Turned):
         scaled = to_rgb(frame.frame, *images.turned_size(height, width, frame.degrees), where)
         return images.turned(scaled, frame.degrees, frame.flip)
     if isinstance(frame, Jpeg):
-        frame = decode_jpeg(frame.data, where)
+        smaller = _shrinking(frame, height, width, where) if is_lossy and frame.may_shrink else {}
+        frame = decode_jpeg(frame.data, where, **smaller)
     if isinstance(frame, np.ndarray):
         return np.ascontiguousarray(images.resize(frame, height, width))
     return images.video_frame_to_rgb(frame, height, width)
+
+
+def _shrinking(frame: Jpeg, height: int, width: int, where: str) -> dict[str, int]:
+    """Asks the decoder for a half, a quarter or an eighth, if that is whole and no smaller than is stored."""
+    rows, columns, _ = jpeg_header(frame.data, where)
+    for factor in (8, 4, 2):
+        if not (rows % factor or columns % factor) and rows >= factor * height and columns >= factor * width:
+            return {"min_height": rows // factor, "min_width": columns // factor}
+    return {}
 
 
 def _thumbnail(rgb: np.ndarray) -> np.ndarray:

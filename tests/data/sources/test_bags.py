@@ -92,6 +92,7 @@ def test_joints_from_two_publishers_and_other_commands_and_tasks(tmp_path):
             bag.array("/arm_controller/commands", time, [number, 2 * number])
             vectors = (bag.make("geometry_msgs/Vector3", number, 0, z) for z in (1, 2))
             bag.add("/cmd_vel", time, bag.make("geometry_msgs/Twist", *vectors))
+        bag.add("/teleop/enabled", 0, bag.make("std_msgs/Bool", True))
         for time, text in ((50, "reach"), (450, "lift")):
             bag.add("/task", time, bag.make("std_msgs/String", text))
     table = only_table(tmp_path)

@@ -8,6 +8,8 @@ from PIL import Image
 from egopipe.base.errors import InputError
 from egopipe.data.sources.episode import Jpeg
 from egopipe.data.sources.pictures import footage_of, frame_from_bytes
+from egopipe.stages.convert.encoding import Target, encode
+from tests.support.formats import jpeg
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)
 
@@ -56,3 +58,17 @@ def test_a_header_beyond_the_limit_is_refused_undecoded(size):
     struct.pack_into("<ii", data, 18, *size)
     with pytest.raises(InputError, match="the limit is 8192"):
         frame_from_bytes(bytes(data), "Frame 3")
+
+
+@pytest.mark.parametrize("size", [(240, 320), (242, 322), (120, 160)])
+def test_shrinking_in_the_decoder_costs_less_than_the_stores_own_jpeg(size):
+    coarse = np.random.default_rng(0).integers(0, 256, (15, 20, 3), np.uint8)
+    data = jpeg(np.asarray(Image.fromarray(coarse).resize(size[::-1], Image.BICUBIC)))
+    plain = np.asarray(Image.open(io.BytesIO(data)).resize((112, 84), Image.BILINEAR), float)
+    target = Target(84, 112, "jpeg", 95, "444")
+    exact, fast = (encode(Jpeg(data, may_shrink), target, "", measure=True) for may_shrink in (False, True))
+    errors = [np.square(np.asarray(Image.open(io.BytesIO(e.data))) - plain).mean() for e in (exact, fast)]
+    assert errors[1] < 2 * errors[0] and fast.squared_error == pytest.approx(errors[1], rel=0.25)
+    assert (exact.data == fast.data) == (size == (120, 160))
+    raw = Target(84, 112, "raw", None, None)
+    assert encode(Jpeg(data, True), raw, "").data == encode(Jpeg(data), raw, "").data

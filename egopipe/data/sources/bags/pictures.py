@@ -57,7 +57,7 @@ def frame_of(message: Any, where: str, bgr: bool) -> Frame:
     if message.__msgtype__ == COMPRESSED:
         # image_transport names the order in which it handed the channels to OpenCV, which expects BGR.
         is_exchanged = "compressed rgb" in message.format
-        return frame_from_bytes(message.data.tobytes(), where, bgr=bgr != is_exchanged)
+        return frame_from_bytes(message.data.tobytes(), where, bgr=bgr != is_exchanged, may_shrink=True)
     height, width, _ = header_of(message, where)
     layout, size = _ENCODINGS[message.encoding]
     lines = message.data[: height * message.step].reshape(height, message.step)

@@ -22,6 +22,7 @@ from egopipe.data.sources.listing import FileTree
 from egopipe.data.sources.recent import Recent
 
 _BAGS_JUDGED = 5
+_SWITCHES = re.compile("/(Bool|U?Int[0-9]+|Joy)$")  # of a teleoperator, which a policy does not press
 _TASK = re.compile(r"(?i)(task|instruction|prompt)(_text|_description)?$")
 
 
@@ -104,6 +105,7 @@ def _choose(inventory: _Inventory, settings: ReadSettings, path: Path) -> Topics
         return [columns[key] for key in choose_keys(wanted, columns, "topic", path, _without_slash).values()]
 
     commands = [t for t in types if t in columns and (types[t] == TRAJECTORY or vocabulary.COMMAND.search(t))]
+    commands = [t for t in commands if not _SWITCHES.search(types[t]) or "gripper" in t]
     joints = [topic for topic, kind in types.items() if kind == JOINT_STATE and topic not in commands]
     cameras = _cameras(inventory, settings, path)
     tasks = (topic for topic, kind in types.items() if kind == TEXT and _TASK.search(topic))
@@ -150,6 +152,8 @@ def _notes(topics: Topics, settings: ReadSettings) -> Iterator[str]:
             f"The rows follow the messages on {topics.aligned[0]}{rate}. Each has every topic's latest "
             "message at or before its time."
         )
+    if settings.action is None and len(topics.action) > 1:
+        yield "The action joins all topics that look like commands. If one repeats another, set `action`."
     kinds = {topics.types[column.topic] in (JOINT_STATE, TRAJECTORY) for column in topics.action}
     if any(topics.types[column.topic] == JOINT_STATE for column in topics.state):
         unnamed = (

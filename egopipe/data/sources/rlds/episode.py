@@ -1,12 +1,14 @@
 """One record of an RLDS dataset as an episode."""
 
 import hashlib
+import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
+import google_crc32c
 import numpy as np
 
 from egopipe.base.errors import InputError
@@ -124,6 +126,11 @@ class RldsEpisode:
         return [next(filter(bytes.strip, texts), b"").decode(errors="replace") for texts in steps]
 
 
+def _summary(picture: bytes) -> bytes:
+    """Tells a changed picture in a fraction of the time that hashing all of it takes."""
+    return struct.pack("<QI", len(picture), google_crc32c.value(picture))
+
+
 def _outcome(record: Record) -> Literal["succeeded", "failed"] | None:
     for key in ("success", "episode_metadata/success"):
         if (flag := record.lists.get(key)) and flag[0] in (0, 1):
@@ -147,7 +154,7 @@ class _RldsCamera:
                 "Leave the episode out."
             )
         if self.feature.kind == "image":
-            footage = footage_of(self._pictures())
+            footage = footage_of(self._pictures(), _summary)
         else:
             height, width = picture_size(self.feature.shape) or (0, 0)
             limits.check_frame_size(height, width, where)
@@ -160,7 +167,9 @@ class _RldsCamera:
     def frames(self) -> Iterator[Frame]:
         bgr, where = self.episode.reading.bgr, self.episode.where
         if self.feature.kind == "image":
-            return (frame_from_bytes(data, place, bgr=bgr) for place, data in self._pictures())
+            return (
+                frame_from_bytes(data, place, bgr=bgr, may_shrink=True) for place, data in self._pictures()
+            )
         return (
             frame_from_array(row, where, bgr=bgr) for row in self.feature.rows(self.episode.record(), where)
         )
