@@ -1,14 +1,14 @@
 """A policy takes what the robot sends, and edits it as `convert` edited the recordings."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 
 from egopipe import InputError, load_policy, open_store
-from egopipe.config.loading import load_config
-from egopipe.policy.observations import AS_STORED
-from egopipe.stages.convert.step import content, ensure_store
-from egopipe.stages.dag import Dag
+from egopipe.policy.intake import Intake
+from egopipe.policy.observations import AS_STORED, check_observation
 from tests.support.coded import coded_frames, coded_state
 from tests.support.lerobot import write_lerobot
 from tests.support.projects import SMALL, Project
@@ -45,6 +45,22 @@ def as_sent(frame=3):
     return {"state": coded_state(0, [frame])[0], "images": images, "prompt": "pick the cube"}
 
 
+def test_an_observation_is_renamed_turned_and_cut(project):
+    policy = load_policy(project.root / "results/pi05/model.ckpt", device="cpu")
+    intake = Intake(names={"front": "top"}, views={"top": [180, None]}, state_width=4, state_kept=[3, 1, 0])
+    stored = as_sent()
+    episode, frame, wave = stored["state"]
+    images = {"front": stored["images"]["top"][::-1, ::-1], "wrist": stored["images"]["wrist"]}
+    sent = stored | {"state": [wave, frame, 9, episode], "images": images}
+    expected, found = (
+        check_observation(given, replace(policy.robot, intake=edits), policy.cameras, None)
+        for given, edits in ((stored, None), (sent, intake))
+    )
+    np.testing.assert_equal(vars(found), vars(expected))
+
+
+@pytest.mark.slow
+@pytest.mark.long
 def test_the_robots_own_observation_gives_what_the_stored_one_does(edited, policy):
     episode = open_store(edited.root / "results/data/coded").episodes[0]
     images = {name: episode.frames(name, [3])[0] for name in episode.cameras}
@@ -62,6 +78,8 @@ def test_the_robots_own_observation_gives_what_the_stored_one_does(edited, polic
         np.testing.assert_array_equal(answer["actions"], expected["actions"])
 
 
+@pytest.mark.slow
+@pytest.mark.long
 def test_what_is_in_doubt_is_refused(policy):
     twice = as_sent()
     twice["images"]["front"] = twice["images"]["top"]
@@ -71,22 +89,19 @@ def test_what_is_in_doubt_is_refused(policy):
         policy.infer(policy.with_past([as_sent() | {"state": np.zeros(4)}]))
 
 
+@pytest.mark.slow
+@pytest.mark.long
 def test_stored_frames_are_not_turned_twice(edited):
     # Turned again, the frames would have another shape than the model's, and be refused.
     assert "eval.html are ready" in edited.say("evaluate", "--run", "small")
 
 
 def test_a_model_is_stale_if_it_would_edit_otherwise_although_the_store_is_the_same(cheap):
-    def fingerprint():
-        with Dag(load_config()) as dag:
-            ensure_store(dag, "coded")
-            return dag.step("train", "base").recipe.fingerprint, content(
-                dag.step("convert", "coded"), "frames"
-            )
-
-    cheap.edit("datasets.coded.source", ["recordings/coded"])
-    cheap.edit("datasets.coded.recordings", {"coded": {"turn_cameras": {"top": 180}}})
-    training, frames = fingerprint()
-    cheap.edit("datasets.coded.recordings", None)
-    cheap.edit("datasets.coded.turn_cameras", {"top": 180})
-    assert fingerprint()[1] == frames and fingerprint()[0] != training
+    cheap.edit("datasets.d.source", ["recordings/coded"])
+    cheap.edit("datasets.d.recordings", {"coded": {"turn_cameras": {"top": 180}}})
+    cheap.say("train", "--run", "base")
+    cheap.edit("datasets.d.recordings", None)
+    cheap.edit("datasets.d.turn_cameras", {"top": 180})
+    assert "3 episodes are already in the store" in cheap.say("convert", "--dataset", "d")
+    state = cheap.states()["train base"]
+    assert "camera_edits" in state and "the frames" not in state

@@ -22,6 +22,7 @@ from tests.support.motions import (
 from tests.support.statistics import plain_chunks
 
 JOINTS = ["hip", "knee", "ankle"]
+LONG = [pytest.mark.slow, pytest.mark.long]
 POSE = ["x", "y", "z", "roll"]
 ARMS = [f"{side}_{joint}" for side in ("left", "right") for joint in (*"abcdef", "gripper")]
 
@@ -102,8 +103,17 @@ def test_every_command_warns_of_a_delta_of_steps(source, capsys):
 @pytest.mark.setting(
     "datasets.*.actions.wrap", "datasets.*.actions.wrap.unit", "datasets.*.actions.wrap.around"
 )
-@pytest.mark.parametrize(("turn", "lowest"), [(2 * np.pi, -np.pi), (360, -180), (360, 0)])
-@pytest.mark.parametrize("delta", ["0-3", "0-2"])
+@pytest.mark.parametrize(
+    ("turn", "lowest", "delta"),
+    [
+        (2 * np.pi, -np.pi, "0-3"),
+        (360, 0, "0-2"),
+        pytest.param(2 * np.pi, -np.pi, "0-2", marks=LONG),
+        pytest.param(360, 0, "0-3", marks=LONG),
+        pytest.param(360, -180, "0-3", marks=LONG),
+        pytest.param(360, -180, "0-2", marks=LONG),
+    ],
+)
 def test_an_angle_that_wraps_is_named_and_mended(source, turn, lowest, delta):
     smooth = [wave(n, 91, 4) * [1, 1, 1, turn / 100] + [0, 0, 0, lowest % turn] for n in range(3)]
     recorded = [np.column_stack([each[:, :3], (each[:, 3] - lowest) % turn + lowest]) for each in smooth]
@@ -156,7 +166,7 @@ def test_episodes_in_other_units(source, factors, named):
     (warning,) = warnings_on(write_motions(source, recorded, JOINTS))
     assert "episodes 5-7" in warning and named in warning
     assert warnings_on(source, remedy_in(warning, "episodes")) == []
-    assert warnings_on(source, remedy_in(warning, "rescale")) == []
+    assert warnings_on(source, {"rescale": remedy_in(warning, "rescale")["rescale"][0]}) == []
     for episode, tables in zip(convert(source, remedy_in(warning, "rescale")).episodes, true, strict=True):
         np.testing.assert_allclose([episode.state, episode.action], tables, atol=1e-5)
 
@@ -174,6 +184,14 @@ def test_duplicates_are_paired_even_if_one_is_cut(source, part):
     assert "The held-out dataset/demo_1 has a twin in training" in warning
     assert "held-out" not in warnings_on(source, {"episodes": {"holdout": ["*/demo_1"]}})[0]
     assert warnings_on(source, remedy_in(warning, "episodes")) == []
+
+
+@pytest.mark.parametrize("copied", [np.float16, lambda rows: rows.round(4)])
+def test_a_rounded_copy_is_a_duplicate_and_a_close_repetition_is_not(source, copied):
+    episodes = swinging(3)
+    episodes += [tuple(map(copied, episodes[1])), tuple(rows * 1.01 for rows in episodes[2])]
+    (warning,) = warnings_on(write_motions(source, episodes, JOINTS), {"holdout": 0})
+    assert "1 episode is a duplicate" in warning and "1 = 3." in warning
 
 
 @pytest.mark.setting("datasets.*.episodes.exclude_failed")
