@@ -28,9 +28,6 @@ class Fault:
     episode: str
     message: str
 
-    def __str__(self) -> str:
-        return f"Episode {self.episode}: {self.message}"
-
 
 @dataclass(frozen=True)
 class ValueRange:

@@ -95,7 +95,8 @@ def test_offsets_that_cannot_be_right_condemn_the_whole_file(shared, starts, mes
     starts = np.array(starts)
     times = {f"{TOP}/from_timestamp": starts / 30, f"{TOP}/to_timestamp": np.add(starts, (5, 7, 6)) / 30}
     edit_table(shared / V3_LISTING, lambda columns: columns.update(times))
-    assert refusal_of(shared, {"on_bad_episode": "skip"}).count(message) == 3
+    refusal = refusal_of(shared, {"on_bad_episode": "skip"})
+    assert "Episodes 0-2: " in refusal and refusal.count(message) == 1
 
 
 def test_damage_inside_a_video_is_found_when_decoding(source):

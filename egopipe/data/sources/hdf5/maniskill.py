@@ -78,7 +78,7 @@ def _succeeded(episode: Recorded) -> bool | None:
 def _state_keys(inventory: Inventory, has_cameras: bool) -> list[str]:
     """Returns what a real robot knows, and without cameras all that the task lets a policy observe."""
     vectors = [key for key, info in inventory.arrays.items() if info.is_numeric and len(info.shape) <= 2]
-    if flat := [key for key in ("obs", "obs/state") if key in vectors]:
+    if flat := [key for key in vectors if key in ("obs", "obs/state")]:
         return flat
     own = [key for key in _ROBOT_STATE if key in vectors]
     observed = [key for key in vectors if key.startswith(("obs/agent/", "obs/extra/"))]
