@@ -163,6 +163,8 @@ def test_picture_encodings_and_what_is_no_camera(tmp_path):
     Image.fromarray(picture).save(png, "PNG")
     yuv = 16 + np.asarray(Image.fromarray(picture).convert("YCbCr")) * (219 / 255)
     chroma = np.where(np.arange(64) % 2, yuv[..., 2], yuv[..., 1])
+    mosaic = picture[..., 1:2].copy()
+    mosaic[::2, ::2, 0], mosaic[1::2, 1::2, 0] = picture[::2, ::2, 0], picture[1::2, 1::2, 2]
     yuyv = np.stack([yuv[..., 0], chroma], axis=-1).round().astype(np.uint8)
     with recording(tmp_path / "run") as bag:
         for time in (0, 100):
@@ -172,10 +174,11 @@ def test_picture_encodings_and_what_is_no_camera(tmp_path):
             bag.compressed("/d/image_raw/compressed", time, png.getvalue(), "png")
             bag.compressed("/e/compressed", time, jpeg(picture[..., ::-1]), "rgb8; jpeg compressed rgb8")
             bag.raw("/d/image_raw", time, picture)
+            bag.raw("/g/image_raw", time, mosaic, "bayer_rggb8")
             bag.raw("/f/image_rect_raw", time, picture[..., :2], "16UC1")
             bag.raw("/infra/image_raw", time, picture[..., :1], "mono8")
     source = read(tmp_path)
-    assert list(source.episodes[0].cameras()) == [*"abcde"]
+    assert list(source.episodes[0].cameras()) == [*"abcdeg"]
     for camera in source.episodes[0].cameras().values():
         pixels = shown(camera)[0]
         assert (
@@ -244,3 +247,10 @@ def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.delitem(sys.modules, "egopipe.data.sources.bags.storage", raising=False)
     with pytest.raises(InputError, match=r"egopipe\[ros\]"):
         importlib.import_module("egopipe.data.sources.bags.storage")
+
+
+def test_a_bag_without_messages(tmp_path):
+    with recording(tmp_path / "run"):
+        pass
+    with pytest.raises(InputError, match="holds no messages"):
+        read(tmp_path)

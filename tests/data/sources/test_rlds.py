@@ -206,3 +206,10 @@ def test_bridge_equals_a_plain_read(recordings, tmp_path):
                 frames = [Image.open(io.BytesIO(each)) for each in plain[f"steps/observation/{camera}"]]
                 np.testing.assert_array_equal(own.frames(camera), np.stack(frames))
     assert not stored
+
+
+def test_one_shard_as_the_source_gives_its_own_episodes(tmp_path):
+    assert [each.id for each in read(write_numbered(tmp_path) / SECOND_SHARD).episodes] == [
+        "train/1",
+        "train/2",
+    ]

@@ -71,11 +71,13 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
         more = f" None of the {len(faults):,} bags can be read." if len(faults) > 1 else ""
         raise InputError(f"{faults[0]}{more}")
 
+    if not inventory.types:
+        raise InputError(f"{tree.path} holds no messages. Check the topics' names, and record it again.")
     topics = _choose(inventory, settings, tree.path)
     if not topics.aligned and None in (settings.state, settings.action):
         raise InputError(
             f"{tree.path} has no camera, joint states or commands. It holds "
-            f"{some(map(inventory.describe, inventory.types), 40) or 'no messages'}. Name topics of standard "
+            f"{some(map(inventory.describe, inventory.types), 40)}. Name topics of standard "
             "messages with `state` and `action`."
         )
     scans: Recent[Scan] = Recent(lambda scan: scan.size)

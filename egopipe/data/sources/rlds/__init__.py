@@ -39,8 +39,8 @@ def find(tree: FileTree) -> list[str]:
     return list({_VERSION.sub("", each): each for each in sorted(folders, key=natural_key)}.values())
 
 
-def shards(info: dict[str, Any], folder: str, where: object) -> list[Shard]:
-    """Returns the files that `dataset_info.json` lists."""
+def shards(tree: FileTree, info: dict[str, Any], folder: str, where: object) -> list[Shard]:
+    """Returns the files that `dataset_info.json` lists, or only the one that is the source."""
     listed = []
     try:
         for split in info["splits"]:
@@ -58,7 +58,7 @@ def shards(info: dict[str, Any], folder: str, where: object) -> list[Shard]:
             f"{where} does not list the splits and their shards ({error!r}). Copy or download it again."
         ) from error
     limits.check_episodes(sum(each.numbers.stop - each.numbers.start for each in listed), where)
-    return listed
+    return [each for each in listed if tree.path == tree.folder or each.name in tree.names]
 
 
 def _file_name(info: dict[str, Any], split: dict[str, Any], index: int, count: int) -> str:
@@ -84,7 +84,7 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
         info = posixpath.join(folder, INFO)
         yield from (info, posixpath.join(folder, FEATURES))
         with suppress(InputError):  # the reader reports it
-            listed = shards(tree.peek(info), folder, info)
+            listed = shards(tree, tree.peek(info), folder, info)
             yield from [each.name for each in listed if any(map(is_chosen, each.ids()))]
 
 

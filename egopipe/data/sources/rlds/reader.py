@@ -48,7 +48,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     info, features = _json(info_file), step_features(_json(features_file), features_file)
     if (container := info.get("fileFormat", "tfrecord")) != "tfrecord":
         raise InputError(f"{info_file} names the file format {container}. Build the dataset as tfrecord.")
-    shards = rlds.shards(info, folder, info_file)
+    shards = rlds.shards(tree, info, folder, info_file)
 
     fps = next((r for start, r in _PUBLISHED_RATES.items() if str(info.get("name")).startswith(start)), None)
     reading = _reading(features, settings, settings.fps or fps or _USUAL_FPS, features_file)
