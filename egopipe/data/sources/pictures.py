@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -16,28 +16,32 @@ from egopipe.data.sources.episode import Footage, Frame, Jpeg
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 # Pillow's other readers include some that start outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
-_LOSSLESS = ("png", "bmp", "tiff")
+LOSSLESS = ("png", "bmp", "tiff")
 _PILLOW_ERRORS = (OSError, ValueError, SyntaxError)
 _REMEDY = "Copy or record the episode again."
 
 
-def footage_of(pictures: Iterable[tuple[str, bytes]]) -> Footage:
+def is_encoded_picture(data: bytes) -> bool:
+    return data.startswith((_JPEG_START + b"\xff", b"\x89PNG"))
+
+
+def footage_of(pictures: Iterable[tuple[str, bytes]], summary: Callable[[bytes], bytes] = bytes) -> Footage:
     """Checks and hashes encoded pictures without decoding them. Each comes with its place, for messages."""
     digest, first = hashlib.sha256(), None
     for where, data in pictures:
-        header = _header(data, where)
+        header = picture_header(data, where)
         first = first or header
         if header[:2] != first[:2]:
             raise InputError(
                 f"{where} is {header[0]}x{header[1]}, and the first frame is {first[0]}x{first[1]}. "
                 "Record the episode again, or leave it out."
             )
-        digest.update(data)
+        digest.update(summary(data))
     assert first  # an episode without rows is refused earlier
-    return Footage(*first, lossless=first[2] in _LOSSLESS, digest=digest.hexdigest())
+    return Footage(*first, lossless=first[2] in LOSSLESS, digest=digest.hexdigest())
 
 
-def _header(data: bytes, where: str) -> tuple[int, int, str]:
+def picture_header(data: bytes, where: str) -> tuple[int, int, str]:
     """Returns the height, the width and the codec."""
     if data.startswith(_JPEG_START):
         return *jpeg_header(_without_padding(data, where), where)[:2], "jpeg"
@@ -45,13 +49,13 @@ def _header(data: bytes, where: str) -> tuple[int, int, str]:
         return image.height, image.width, str(image.format).lower()
 
 
-def frame_from_bytes(data: bytes, where: str, *, bgr: bool = False) -> Frame:
+def frame_from_bytes(data: bytes, where: str, *, bgr: bool = False, may_shrink: bool = False) -> Frame:
     """Decodes a picture. A colour JPEG stays encoded, unless `bgr` says to exchange red and blue."""
     if not data.startswith(_JPEG_START):
         return frame_from_array(_decode_with_pillow(data, where), where, bgr=bgr)
     data = _without_padding(data, where)
     if jpeg_header(data, where)[2] == "YCbCr" and not bgr:
-        return Jpeg(data)
+        return Jpeg(data, may_shrink)
     return decode_jpeg(data, where, colorspace="BGR" if bgr else "RGB")
 
 
