@@ -66,7 +66,7 @@ gpu-site:
 	fi
 
 bench: $(INSTALLED) .venv-peers/.installed
-	for name in convert formats augment pi05_step serve scale page; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in convert formats augment pi05_step serve scale page robot_loop; do $(BIN)/python -m benchmarks.$$name || exit; done
 	for name in loaders clips tokens fed_training normstats; do .venv-peers/bin/python -m benchmarks.$$name || exit; done
 
 lint: $(INSTALLED)
@@ -78,9 +78,9 @@ lint: $(INSTALLED)
 reference: $(INSTALLED)
 	$(BIN)/egopipe reference > docs/config-reference.md
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(INSTALLED): pyproject.toml client/pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]"
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]" --editable ./client
 	touch $@
 
 .venv-peers/.installed: pyproject.toml benchmarks/peers.txt

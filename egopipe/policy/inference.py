@@ -9,10 +9,12 @@ import torch
 
 from egopipe.base.errors import InputError, NotFinite
 from egopipe.data.loaders.prefetch import has_bfloat16, usable_device
-from egopipe.models.interface import PolicyModel
+from egopipe.models.interface import PolicyModel, Previous
+from egopipe.policy.chunking import Leftovers
 from egopipe.policy.model_file import TrainedModel, open_model
 from egopipe.policy.observations import Checked, check_observation, finite_array
 from egopipe.policy.robot import Robot, pack_observation
+from egopipe.policy.safety import Guard
 from egopipe.policy.sampling import CapturedSampling, PlainSampling
 
 
@@ -37,6 +39,8 @@ class Policy:
         self.image_size = model.image_size
         self.history = tuple(robot.history or (0,))
         self.noise_shape = model.noise_shape(robot.name)
+        self.guard = Guard(robot, self.cameras)
+        self.max_delay = getattr(model, "max_delay", None)
         self.default_prompt = None if len(robot.tasks) > 1 else "".join(robot.tasks)
         self.device = device
         if bfloat16:
@@ -46,14 +50,35 @@ class Policy:
         self.sampling = (CapturedSampling if captures else PlainSampling)(self._model, device, bfloat16)
         self._noise = np.random.default_rng(seed)
 
-    def infer(self, observation: Mapping[str, Any], noise: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    def infer(
+        self,
+        observation: Mapping[str, Any],
+        noise: np.ndarray | None = None,
+        *,
+        previous: np.ndarray | None = None,
+        delay: int = 0,
+        chunking: str | None = None,
+    ) -> dict[str, Any]:
         """Predict `actions`: float32 (horizon, D), absolute and in the units of the recordings.
+
+        Beside them, `warnings` names what in the observation or the actions is unlike the recordings.
 
         The observation has `state` as recorded, `images` by camera, and a `prompt`, which may be left out if
         there was one task. A model with a history also needs `past`, which `with_past` adds.
         `noise`, of `noise_shape`, replaces the policy's own seeded draw.
+
+        `previous` asks for real-time chunking. It holds the actions that are planned from this observation's
+        step on, of which `delay` will run before the new chunk arrives. `chunking` is `guided` or `trained`,
+        by default the latter if the model's `max_delay` covers the delay.
         """
-        return {"actions": self.infer_batch([observation], None if noise is None else [noise])[0]}
+        (checked,), (actions,) = self._infer(
+            [observation],
+            None if noise is None else [noise],
+            None if previous is None else [previous],
+            delay,
+            chunking,
+        )
+        return {"actions": actions, "warnings": self.guard.warnings(checked, actions)}
 
     def with_past(self, episode: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Make the observation for `infer` from those of an episode so far, one for each frame.
@@ -65,12 +90,30 @@ class Policy:
         *past, present = (episode[max(0, len(episode) - 1 + offset)] for offset in self.history)
         return {**present, "past": past} if past else dict(present)
 
-    def infer_batch(self, observations: Sequence[Mapping[str, Any]], noise: Any = None) -> np.ndarray:
-        """Run `infer` on several observations in one pass, and return float32 (B, horizon, D)."""
+    def infer_batch(
+        self,
+        observations: Sequence[Mapping[str, Any]],
+        noise: Any = None,
+        *,
+        previous: Sequence[np.ndarray] | None = None,
+        delay: int = 0,
+        chunking: str | None = None,
+    ) -> np.ndarray:
+        """Run `infer` on several observations in one pass, and return float32 (B, horizon, D).
+
+        An observation that has no previous chunk gets an empty array in `previous`.
+        """
+        return self._infer(observations, noise, previous, delay, chunking)[1]
+
+    def _infer(
+        self, observations: Sequence[Mapping[str, Any]], noise: Any, previous: Any, delay: Any, chunking: Any
+    ) -> tuple[list[Checked], np.ndarray]:
         robot = self.robot
         checked = [check_observation(each, robot, self.cameras, self.default_prompt) for each in observations]
         state = np.stack([each.state for each in checked])
-        normalized = self._sample(checked, state, self._checked_noise(noise, len(checked)))
+        leftovers = self._checked_leftovers(previous, delay, chunking, len(checked))
+        encoded = leftovers.encoded(robot.present_state(state), robot) if leftovers else None
+        normalized = self._sample(checked, state, self._checked_noise(noise, len(checked)), encoded)
         actions = robot.space.decode_actions(
             robot.present_state(state), robot.normalizer.unnormalize_actions(normalized)
         )
@@ -79,7 +122,22 @@ class Policy:
                 "The model gave actions that are not finite, so none are returned. Check that the state is "
                 "in the units of the recordings."
             )
-        return actions
+        if leftovers:
+            leftovers.write_into(actions)
+        return checked, actions
+
+    def _checked_leftovers(self, previous: Any, delay: Any, chunking: Any, count: int) -> Leftovers | None:
+        if previous is None:
+            if np.any(delay):
+                raise InputError(
+                    "delay needs `previous`, the actions that run meanwhile. Give both or neither."
+                )
+            return None
+        if len(previous) != count:
+            raise InputError(
+                f"There are {count} observations and {len(previous)} previous chunks. Give one each."
+            )
+        return Leftovers.checked(previous, delay, chunking, self.robot, self.max_delay)
 
     def _checked_noise(self, noise: Any, count: int) -> np.ndarray:
         if noise is None:
@@ -93,7 +151,9 @@ class Policy:
             )
         return given.astype(np.float32)
 
-    def _sample(self, checked: Sequence[Checked], state: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    def _sample(
+        self, checked: Sequence[Checked], state: np.ndarray, noise: np.ndarray, previous: Previous | None
+    ) -> np.ndarray:
         frames, present = {}, {}
         for name in self.cameras:
             black = np.zeros((*state.shape[1:-1], *self.robot.cameras[name], 3), np.uint8)
@@ -102,7 +162,7 @@ class Policy:
         packed = pack_observation(
             self._model, self.robot, frames, present, state, [each.prompt for each in checked]
         )
-        return self.sampling((packed, torch.from_numpy(noise)))
+        return self.sampling((packed, torch.from_numpy(noise), previous))
 
 
 def load_policy(

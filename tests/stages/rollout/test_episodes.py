@@ -7,15 +7,15 @@ import pytest
 import torch
 from torch import nn
 
-from egopipe import PolicyModel, load_policy
+from egopipe import InputError, PolicyModel, load_policy
 from egopipe.config.rollout import RolloutSettings
 from egopipe.policy import Policy
-from egopipe.stages.rollout.episodes import play
+from egopipe.stages.rollout.episodes import Played, jumps, play
 from egopipe.stages.rollout.run import demand_of
 from egopipe.stages.rollout.wiring import wire
 from egopipe.stages.rollout.workers import started_workers
 from tests.support.models import write_model
-from tests.support.rollouts import TOY, plain_toy_episodes, toy_robot
+from tests.support.rollouts import TOY, plain_toy_episodes, toy_robot, write_toy_model
 
 
 class Mixer(PolicyModel):
@@ -109,8 +109,35 @@ def test_only_the_frames_that_the_policy_reads_are_rendered(tmp_path):
 
 @pytest.mark.setting("runs.*.rollout.max_steps", "runs.*.rollout.score", "runs.*.rollout.success")
 def test_the_limit_the_score_and_the_key_of_success():
-    expected = plain_toy_episodes(lambda seed: mixer(seed=seed), score=max, make={"max_episode_steps": 10})
-    keys = {"max_steps": 10, "score": "max_reward", "options": {"says": "done"}}
+    expected = plain_toy_episodes(
+        lambda seed: mixer(seed=seed), range(40, 70), max, {"max_episode_steps": 10}
+    )
+    keys = {"episodes": 30, "max_steps": 10, "score": "max_reward", "options": {"says": "done"}}
     assert played(mixer(), success="done", **keys) == expected
     assert {episode["success"] for episode in expected} == {True, False}
     assert {episode["success"] for episode in played(mixer(), **keys)} == {None}
+
+
+@pytest.mark.setting("runs.*.rollout.chunking")
+@pytest.mark.parametrize("chunking", ["guided", "trained"])
+def test_real_time_chunking_is_that_of_a_plain_loop(tmp_path, chunking):
+    robot = toy_robot(actions={"horizon": 7, "delta": "0-1"})
+    file = write_toy_model(tmp_path / "model.ckpt", robot, max_delay=2)
+    expected, switched = (
+        plain_toy_episodes(lambda seed: load_policy(file, device="cpu", seed=seed), delay=2, chunking=way)
+        for way in (chunking, "plain")
+    )
+    assert played(load_policy(file, device="cpu"), delay=2, chunking=chunking) == expected != switched
+
+
+def test_a_chunking_that_the_model_lacks_is_refused():
+    with pytest.raises(InputError, match="cannot go on from a previous chunk"):
+        played(mixer(), chunking="guided")
+
+
+def test_jumps_are_measured_where_a_late_chunk_takes_over():
+    actions = np.array([[0, 1, 2, 3, 13, 14, 15, 35]]).T * [0.6, 0.8]
+    planned = np.full_like(actions, np.nan)
+    planned[4] = actions[4] + [0, 7]
+    found = jumps([Played(None, actions, planned)], RolloutSettings(**TOY | {"delay": 1}))
+    assert found == pytest.approx({"at_switch": 15, "within_chunks": 1, "between_plans": 7})

@@ -137,7 +137,7 @@ def test_the_command_needs_only_the_checkpoint_and_stops_cleanly(tmp_path, stop)
 
 @pytest.mark.slow
 def test_out_of_file_descriptors_it_logs_one_line_and_serves_again(tmp_path):
-    file, log = write_model(tmp_path / "model.ckpt"), tmp_path / "log"
+    file, log = write_model(tmp_path / "model.ckpt", [make_robot(recorded={})]), tmp_path / "log"
     request = pack(random_observation(make_robot()))
     with log.open("w") as errors, server_process(file, stderr=errors) as (process, url):
         before = log.read_text()

@@ -1,88 +1,32 @@
 """The server, on a thread of this process and a free port of loopback."""
 
-import asyncio
 import http.client
 import socket
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
 from urllib.parse import urlsplit
 
 import msgpack
 import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
-from websockets.sync.client import connect
 
 from egopipe import load_policy
-from egopipe.policy.inference import policy_of
-from egopipe.policy.model_file import open_model
-from egopipe.stages.serve.access import permitted_address, reserved
 from egopipe.stages.serve.messages import pack
-from egopipe.stages.serve.responder import Responder
-from egopipe.stages.serve.server import PolicyServer
 from tests.support.models import make_robot, random_noise, random_observation, write_model
-from tests.support.serving import plain_unpack
+from tests.support.serving import WAIT, ask, client, plain_unpack, serving, starting
 
 OBSERVATION = random_observation(make_robot())
-WAIT = 30
 
 
 @pytest.fixture(scope="module")
 def file(tmp_path_factory):
-    return write_model(tmp_path_factory.mktemp("served") / "model.ckpt")
-
-
-@contextmanager
-def starting(file, api_key=None, before_infer=None):
-    """Yields the port and a future URL. `before_infer` runs on the model's thread, also for the warm-up."""
-    checkpoint = open_model(file)
-    policy = policy_of(checkpoint, "cpu", seed=0)
-    if before_infer:
-        infer = policy.infer
-        policy.infer = lambda *arguments: before_infer() or infer(*arguments)
-    server = PolicyServer(Responder(checkpoint, policy), api_key, max_message_mb=3)
-    url, stop = Future(), threading.Event()
-
-    async def run(bound):
-        async with server.running(bound) as address:
-            url.set_result(address)
-            await asyncio.to_thread(stop.wait)
-
-    address = permitted_address("127.0.0.1", 0, has_key=False, allow_anyone=False)
-    with reserved(address) as bound, ThreadPoolExecutor(1) as thread:
-        port = bound.getsockname()[1]
-        finished = thread.submit(asyncio.run, run(bound))
-        try:
-            yield port, url
-        finally:
-            stop.set()
-            finished.result(WAIT)
-
-
-@contextmanager
-def serving(file, **options):
-    with starting(file, **options) as (_, url):
-        yield url.result(WAIT)
+    return write_model(tmp_path_factory.mktemp("served") / "model.ckpt", [make_robot(recorded={})])
 
 
 @pytest.fixture(scope="module")
 def url(file):
     with serving(file) as url:
         yield url
-
-
-@contextmanager
-def client(url, **options):
-    with connect(url, compression=None, max_size=None, proxy=None, **options) as connection:
-        connection.metadata = plain_unpack(connection.recv(WAIT))
-        yield connection
-
-
-def ask(connection, message):
-    connection.send(pack(message) if isinstance(message, dict) else message)
-    reply = connection.recv(WAIT)
-    return reply if isinstance(reply, str) else plain_unpack(reply)
 
 
 def health(url):
