@@ -26,7 +26,7 @@ log = logging.getLogger("egopipe_client")
 
 _ROBOT = (  # what a restarted server must not change
     *("state_dim", "action_dim", "state_names", "action_names", "state_kept", "targets"),
-    *("horizon", "fps", "history", "image_sizes", "chunkings", "max_delay"),
+    *("horizon", "fps", "history", "image_sizes", "chunkings", "max_delay", "stretching", "rotations"),
 )
 _SECONDS_BETWEEN_ATTEMPTS = 0.1
 _DELAYS_KEPT = 10
@@ -296,15 +296,13 @@ class Client:
                 time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
 
     def _check_server(self, chunking: str | None) -> None:
-        if not isinstance(self.metadata, dict) or not self.metadata.keys() >= {*_ROBOT, "convention"}:
+        if not isinstance(self.metadata, dict) or not self.metadata.keys() >= set(_ROBOT):
             raise ClientError(
                 f"{self._link.url} does not describe its model. Serve it with an egopipe that is as new as "
                 "this client."
             )
-        if self.metadata["convention"] == "egocentric":
-            raise ClientError(
-                "Egocentric chunks are stretched in time, so they have no action for each tick."
-            )
+        if stretching := self.metadata["stretching"]:
+            raise ClientError(f"{stretching}, so they have no action for each tick.")
         if chunking is not None:
             _check_choice("chunking, for this model,", chunking, self.metadata["chunkings"])
 

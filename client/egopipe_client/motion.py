@@ -10,6 +10,8 @@ from egopipe_client.errors import ClientError
 
 Hold = Literal["last"] | Callable[[np.ndarray], ArrayLike]
 
+_QUATERNION = 4  # dimensions; a rotation vector has 3
+
 
 class Motion:
     def __init__(self, metadata: Mapping[str, Any], max_step: ArrayLike | None, hold: Hold | None) -> None:
@@ -48,7 +50,14 @@ class Motion:
     def limited(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
         if self._max_step is None:
             return action
-        return np.minimum(np.maximum(action, last - self._max_step), last + self._max_step)
+        last, rotations = last.copy(), self._metadata["rotations"]
+        for dimensions in rotations:
+            last[dimensions] = _spelt_like(last[dimensions], action[dimensions])
+        limited = np.minimum(np.maximum(action, last - self._max_step), last + self._max_step)
+        for dimensions in rotations:
+            if len(dimensions) == _QUATERNION:
+                limited[dimensions] /= np.linalg.norm(limited[dimensions])
+        return limited
 
     def foreseen(self, planned: np.ndarray, last: np.ndarray, ticks: int) -> np.ndarray:
         """Return what will really be played of a plan, followed by holding up to this many ticks."""
@@ -57,6 +66,16 @@ class Motion:
             last = self.limited(planned[tick], last) if tick < len(planned) else self.held(last)
             played.append(last)
         return np.array(played, np.float32)
+
+
+def _spelt_like(rotation: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Write the same rotation as near to `other` as can be. Between two spellings lies a whole turn."""
+    if len(rotation) == _QUATERNION:
+        return -rotation if rotation @ other < 0 else rotation
+    if not (angle := np.linalg.norm(rotation)):
+        return rotation
+    turns = np.round((rotation @ other / angle - angle) / (2 * np.pi))
+    return rotation * (1 + 2 * np.pi * turns / angle)
 
 
 def _checked_step(given: ArrayLike, width: int) -> np.ndarray:

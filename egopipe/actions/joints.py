@@ -23,7 +23,7 @@ _ACTION_ANGLE_CLOSED, _ACTION_ANGLE_RANGE = -1.1689, 2.1123
 class Joints:
     """Every step of a delta dimension has the state at t subtracted, not the step before it."""
 
-    has_poses = False  # whether an action is hand poses, to which the chunk is stretched
+    has_poses = False  # whether an action is poses, which are seen from an origin
     uses_pi_joints = False  # whether joints are converted as openpi's `adapt_to_pi` does
     ignored_cameras: Names = ()  # those that a client may send though no model reads them
 

@@ -122,7 +122,7 @@ class NormStats:
 
     def differences_from(self, action_settings: Mapping[str, Any]) -> list[str]:
         """Describe each recorded action setting that is not as given."""
-        added = dict.fromkeys(("delta_from", "wrap", "gripper_range"))  # release 0.1 had no such keys
+        added = dict.fromkeys(("delta_from", "wrap", "gripper_range", "extrinsics"))  # not in release 0.1
         recorded = added | self.computed_from["actions"] if self.computed_from else {}
         return [
             f"actions.{key} is {value or 'none'} there and {action_settings.get(key) or 'none'} here"

@@ -41,6 +41,17 @@ def slerp(start: np.ndarray, end: np.ndarray, share: np.ndarray) -> np.ndarray:
     return unit(np.sin((1 - share) * angle) / angle * start + end_weight / angle * end)
 
 
+def from_vector(vector: np.ndarray) -> np.ndarray:
+    """Make a quaternion from an axis that is as long as its angle in radians."""
+    angle = np.linalg.norm(vector, axis=0, keepdims=True)
+    return np.concatenate([np.cos(angle / 2), vector * np.sinc(angle / (2 * np.pi)) / 2])
+
+
+def to_vector(q: np.ndarray) -> np.ndarray:
+    """The angle runs up to a whole turn, so that quaternions which are near give vectors which are near."""
+    return unit(q[1:]) * 2 * np.arctan2(np.linalg.norm(q[1:], axis=0), q[0])
+
+
 def to_euler(q: np.ndarray) -> np.ndarray:
     """Yaw, pitch and roll (intrinsic Z-Y-X), in radians."""
     # Half angles keep the rotation right at a pitch of 90 degrees, where the matrix entries are all noise.

@@ -5,16 +5,22 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from egopipe.actions.camera_frame import CameraFrame, extrinsics_in_use
 from egopipe.actions.egocentric import Egocentric
+from egopipe.actions.framed import Framed
 from egopipe.actions.joints import Aloha, Joints, Names
 from egopipe.actions.naming import Vector, resolved
+from egopipe.actions.poses import Arms
+from egopipe.actions.relative_pose import RelativePose
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 
-CONVENTIONS: dict[str, type[Joints | Egocentric]] = {
+CONVENTIONS: dict[str, type[Joints | Egocentric | RelativePose | CameraFrame]] = {
     "none": Joints,
     "aloha": Aloha,
     "egocentric": Egocentric,
+    "relative_pose": RelativePose,
+    "camera_frame": CameraFrame,
 }
 
 
@@ -38,6 +44,9 @@ class ActionSpace:
             raise InputError(
                 "The recordings have no actions. Name their column with the dataset's `action` key."
             )
+        if settings.extrinsics:
+            in_use = extrinsics_in_use(settings, state_dim, action_dim, action_names)
+            settings = settings.model_copy(update={"extrinsics": in_use})
         self.settings = settings = resolved(
             settings, Vector(state_dim, state_names), Vector(action_dim, action_names)
         )
@@ -47,6 +56,11 @@ class ActionSpace:
         self.offsets = self.convention.offsets
         state_names, action_names = self.names(None, None)
         self.model_state_dim, self.model_action_dim = len(state_names), len(action_names)
+
+    @property
+    def arms(self) -> Arms | None:
+        """The layout of the recorded action, if the convention takes it for poses."""
+        return self.convention.arms if isinstance(self.convention, Framed) else None
 
     def names(self, state_names: Names | None, action_names: Names | None) -> tuple[Names, Names]:
         """Name the model's state and action dimensions after the recorded names, if any."""

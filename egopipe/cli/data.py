@@ -143,7 +143,9 @@ def normstats(
     delta: Annotated[
         str | None, typer.Option(metavar="DIMS", help="Joints relative to the state: names, or 0-5,7-12.")
     ] = None,
-    convention: Annotated[str | None, typer.Option(metavar="NAME", help="aloha or egocentric.")] = None,
+    convention: Annotated[
+        str | None, typer.Option(metavar="NAME", help="aloha, egocentric, relative_pose or camera_frame.")
+    ] = None,
     fast: Annotated[
         bool, typer.Option("--fast", help="One pass, with a bound on the quantiles' error.")
     ] = False,

@@ -33,6 +33,7 @@ datasets:
     images: {{size: 224}}
     # For ALOHA joints, add `delta: "0-5,7-12", convention: aloha`.
     # For EgoVerse hand poses, add `convention: egocentric`.
+    # For UMI, set `horizon: 16, convention: relative_pose, stride: 3`.
     actions: {{horizon: 50}}
     holdout: 0.1
     on_bad_episode: error  # or skip

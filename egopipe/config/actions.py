@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from egopipe.config.base import Count, Integer, Limit, Number, Section
 from egopipe.config.dimensions import spans
+from egopipe.config.extrinsics import CALIBRATIONS, Extrinsics, checked_extrinsics
 
 _DIMENSION_OR_RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 # The conventions, each with the keys that it reads beside the horizon. actions/space.py has their classes.
@@ -15,6 +16,8 @@ _KEYS_READ = {
     "none": ("delta", "delta_from", "wrap"),
     "aloha": ("delta", "delta_from", "wrap", "gripper_range"),
     "egocentric": ("window", "stride", "rotation"),
+    "relative_pose": ("stride", "rotation"),
+    "camera_frame": ("window", "stride", "rotation", "extrinsics"),
 }
 _ONLY_NUMBERS = re.compile(r"[-0-9.,\s]*|true|false", re.I)
 
@@ -76,17 +79,48 @@ class ActionSettings(Section):
     with the same number. Null pairs them by name where both have names."""
     wrap: Annotated[dict[str, Angle] | None, BeforeValidator(lambda given: given or None)] = None
     """Angles that jump by a whole turn, such as `{roll: radians}`. Their deltas go the short way round."""
-    convention: Literal["none", "aloha", "egocentric"] = "none"
-    """aloha applies openpi's joint signs and gripper formulae. egocentric gives future hand poses in the
-    frame of the head, as EgoVerse does."""
+    convention: Literal["none", "aloha", "egocentric", "relative_pose", "camera_frame"] = "none"
+    """aloha applies openpi's joint signs and gripper formulae. The others give future poses: egocentric in
+    the frame of a person's head and camera_frame in that of a robot's camera, as EgoVerse does, and
+    relative_pose in that of the gripper itself, as UMI does."""
     gripper_range: tuple[Number, Number] | None = None
     """Aloha only: what a closed and an open gripper are recorded as, if that is not 0 and 1."""
     window: Annotated[Count, Limit(2000)] = 30
-    """Egocentric only: the recorded frames that a chunk covers, before it is stretched to the horizon."""
-    stride: Count = 1
-    """Egocentric only: use every n-th frame of the window. EgoVerse takes 3 for Aria and 1 for the others."""
+    """For egocentric and camera_frame: the recorded frames that a chunk covers, before it is stretched to the
+    horizon. EgoVerse takes 30 for people and 45 for robots."""
+    stride: Annotated[Count, Limit(2000)] = 1
+    """For poses: use every n-th frame. UMI takes 3, and EgoVerse 3 for Aria and 1 for the others."""
     rotation: Literal["euler", "6d"] = "euler"
-    """Egocentric only: yaw, pitch and roll, or the first two columns of the rotation matrix."""
+    """For poses: yaw, pitch and roll, or the first two columns of the rotation matrix. With relative_pose the
+    default is 6d."""
+    extrinsics: Annotated[Extrinsics | str | None, BeforeValidator(checked_extrinsics)] = None
+    """For camera_frame: the camera's pose in the base frame of the arms `left` and `right`, each a 4x4
+    matrix. `x5Dec13_2` is EgoVerse's calibration of Eva."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_the_convention(cls, given: Any) -> Any:
+        is_umis = isinstance(given, dict) and given.get("convention") == "relative_pose"
+        return {"rotation": "6d", **given} if is_umis else given
+
+    @property
+    def frames(self) -> int:
+        """The recorded frames that a chunk covers."""
+        return self.window if "window" in _KEYS_READ[self.convention] else self.horizon * self.stride
+
+    @property
+    def stretching(self) -> str | None:
+        """Say why a chunk is not one action for each tick of a robot, if it is not."""
+        if self.convention == "egocentric":
+            return "Egocentric chunks are stretched in time"
+        if (kept := len(range(0, self.frames, self.stride))) != self.horizon:
+            return f"Without actions.horizon: {kept}, these chunks are stretched in time"
+        return None
+
+    @property
+    def frames_per_tick(self) -> int:
+        """The recorded frames in one tick of the robot. A model's history counts in ticks."""
+        return 1 if self.stretching else self.stride
 
     @property
     def delta_dimensions(self) -> list[int]:
@@ -111,7 +145,13 @@ class ActionSettings(Section):
             raise ValueError("delta_from has an effect only with delta")
         if self.gripper_range and self.gripper_range[0] == self.gripper_range[1]:
             raise ValueError("gripper_range should be two different numbers: closed, and then open")
-        if self.stride > self.window:
+        if self.convention == "camera_frame" and not self.extrinsics:
+            raise ValueError(
+                "convention: camera_frame needs extrinsics, the camera's pose for each arm. Without the "
+                "convention, `egopipe inspect` prints those that the episodes record. EgoVerse's own rig is "
+                f"`extrinsics: {next(iter(CALIBRATIONS))}`"
+            )
+        if self.stride > self.frames:
             raise ValueError(f"stride ({self.stride}) should not be larger than window ({self.window})")
         return self
 

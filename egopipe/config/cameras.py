@@ -1,5 +1,6 @@
 """A camera's role: whether it watches the scene or moves with a wrist."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
@@ -8,6 +9,7 @@ from egopipe.base.errors import InputError, suggest
 Role = Literal["scene", "wrist"]
 
 _WRIST_WORDS = ("wrist", "hand", "gripper")
+UMI_CAMERA = re.compile(r"camera[01]_rgb")  # UMI numbers the grippers' cameras first
 
 
 class Cameras(NamedTuple):

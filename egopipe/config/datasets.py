@@ -1,12 +1,13 @@
 """One entry under `datasets`: what `convert` reads, how it stores it, and the action settings."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from egopipe.config.actions import ActionSettings, StatsSettings
 from egopipe.config.base import Count, Integer, Names, Number, Positive, Section, Share
-from egopipe.config.cameras import Role
+from egopipe.config.cameras import UMI_CAMERA, Role
 
 Flip = Literal["horizontal", "vertical"]
 StepKind = Literal["sum", "rotation_vector", "mean", "pick"]
@@ -148,8 +149,8 @@ class DatasetConfig(ReadSettings):
     images: ImageSettings = ImageSettings()
     camera_roles: dict[str, Role] = Field(default_factory=dict)
     """The role of each camera named, such as `{cam2: wrist}`. Any other is a wrist camera if its name has
-    wrist, hand or gripper in it. A role decides the camera's place in the model, its augmentation, and
-    whether an observation may lack it."""
+    wrist, hand or gripper in it, or if it is UMI's under `convention: relative_pose`. A role decides the
+    camera's place in the model, its augmentation, and whether an observation may lack it."""
     actions: ActionSettings = ActionSettings()
     stats: StatsSettings = StatsSettings()
     holdout: Share = 0.1
@@ -161,6 +162,12 @@ class DatasetConfig(ReadSettings):
     def conversion_settings(self) -> dict[str, Any]:
         keys = {*ReadSettings.model_fields, "images"}
         return self.model_dump(mode="json", include=keys, exclude={"episodes": {"holdout"}})
+
+    def stated_roles(self, cameras: Iterable[str]) -> dict[str, Role]:
+        """Returns `camera_roles`, with those that follow from the convention."""
+        is_umis = self.actions.convention == "relative_pose"
+        on_grippers: dict[str, Role] = {name: "wrist" for name in cameras if UMI_CAMERA.fullmatch(name)}
+        return on_grippers | self.camera_roles if is_umis else self.camera_roles
 
     def camera_edits(self) -> dict[str, Any]:
         """Returns the edits that are set, which a model file keeps for its policy to repeat."""

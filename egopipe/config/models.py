@@ -69,6 +69,10 @@ class ModelSettings(Section):
     def check_prompt(self, prompt: str, tasks: Sequence[str]) -> None:
         """Raise an `InputError` if a model that was trained on `tasks` could not take this prompt."""
 
+    def check_actions(self, names: Mapping[str, Sequence[str]]) -> list[str]:
+        """Before a training, judge the names of each dataset's actions. Return warnings, or raise."""
+        return []
+
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         """The model's own defaults for other sections of the run, such as `{"train": {"lr": 1e-4}}`."""
         return {}

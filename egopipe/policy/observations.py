@@ -64,7 +64,7 @@ def _past(
         if not ago:
             raise InputError("The model reads only the present, so leave `past` out of the observation.")
         raise InputError(
-            f"The model also reads what was seen {', '.join(map(str, ago))} frame(s) ago, at {robot.fps:g} "
+            f"The model also reads what was seen {', '.join(map(str, ago))} frame(s) ago, at {robot.rate:g} "
             f"frames a second. Give `past` as a list of {len(ago)} earlier observation(s), oldest first. In "
             "place of one from before the episode began, give the episode's first."
         )

@@ -33,7 +33,9 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
         often_black=[camera for camera in store.cameras if _is_often_black(episodes, camera)],
         state_columns=list(store.manifest.about.get("state_columns", ())),
     )
-    if space.convention.has_poses or not episodes:  # a person's poses in the world may lie anywhere
+    if space.arms and space.arms.has_grippers:  # a robot, whose state has the layout of its action
+        recorded["targets"] = list(range(space.action_dim))
+    if space.convention.has_poses or not episodes:  # poses in the world may lie anywhere
         return recorded
     pairs = _likely_pairs(store, space)
     ours, theirs = list(pairs), list(pairs.values())

@@ -47,6 +47,16 @@ class Robot:
     def role(self, camera: str) -> Role:
         return Cameras(list(self.cameras), self.roles).role(camera)
 
+    @property
+    def rate(self) -> float:
+        """The ticks a second at which its actions are played, and in which `history` counts."""
+        return self.fps / self.actions.frames_per_tick
+
+    @property
+    def history_frames(self) -> list[int] | None:
+        """`history` in recorded frames."""
+        return None if self.history is None else [self.actions.frames_per_tick * n for n in self.history]
+
     def present_state(self, state: np.ndarray) -> np.ndarray:
         """Drop the past from a batch of states. Actions are relative to what is left, (B, state_dim)."""
         return state if self.history is None else state[:, -1]

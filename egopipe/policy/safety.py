@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from egopipe.policy.observations import Checked
+from egopipe.policy.pose_ranges import pose_ranges
 from egopipe.policy.recorded import recorded_for
 from egopipe.policy.robot import Robot
 
@@ -100,13 +101,19 @@ class Guard:
         self.robot, self.cameras, self.recorded = robot, cameras, recorded_for(robot)
         self.state = _Limits("state", self.recorded.get("state_range", ()), robot.state_names, robot)
         self._actions = _Limits("action", self.recorded.get("action_range", ()), robot.action_names, robot)
+        self._state, self._poses = self.state, pose_ranges(robot)
+        if self._poses:
+            self._state = _Limits("state", self._poses.state.ends, self._poses.state.names, robot)
+            self._actions = _Limits("action", self._poses.actions.ends, self._poses.actions.names, robot)
 
     def warnings(self, checked: Checked, actions: np.ndarray) -> list[str]:
         state = self.robot.present_state(checked.state[None])
+        if self._poses:
+            state, actions = self._poses.values(state, actions)
         found = []
-        if len(self.state.low) and (joints := self.state.describe(state, "is")):
+        if len(self._state.low) and (joints := self._state.describe(state, "is")):
             found.append(
-                f"The state is far outside the recorded range: {joints}. {self.state.guess(state[0])}Check "
+                f"The state is far outside the recorded range: {joints}. {self._state.guess(state[0])}Check "
                 "its units, the order of its joints and the robot's calibration."
             )
         found += self._of_cameras(checked)

@@ -34,8 +34,8 @@ class TrainingSet:
         """Load the model's history and the window of actions, at each frame that makes a sample."""
         robot = self.robot
         offsets = {"action": robot.space.offsets, **options.pop("offsets", {})}
-        if robot.history is not None:
-            offsets |= dict.fromkeys(["images", *["state"] * bool(robot.state_dim)], robot.history)
+        if (history := robot.history_frames) is not None:
+            offsets |= dict.fromkeys(["images", *["state"] * bool(robot.state_dim)], history)
         options.setdefault("keep", self.usable_frames if robot.space.convention.has_poses else None)
         return WindowLoader(self.store, offsets=offsets, episodes=sorted(episodes), **options)
 
@@ -44,7 +44,7 @@ class TrainingSet:
         state, action = episode.state, episode.action
         if state is None or action is None:
             return None
-        return self.robot.space.usable_frames(state, action, self.robot.history)
+        return self.robot.space.usable_frames(state, action, self.robot.history_frames)
 
     def recorded_state(self, batch: Mapping[str, Any]) -> np.ndarray:
         """The state in one of the loader's batches. It has no columns if the recordings have none."""
@@ -79,7 +79,7 @@ def training_set(
         actions=space.settings,
         stats=stats,
         normalization=run.normalization,
-        roles=camera_roles(name, store.cameras, settings.camera_roles),
+        roles=camera_roles(name, store.cameras, settings.stated_roles(store.cameras)),
         history=run.model.history,
         intake=intake_of(settings, store),
         recorded=recorded_in(store, set(ids) - held_out, space),

@@ -156,7 +156,7 @@ def test_the_limit_starts_from_the_state_and_the_server_is_told_what_will_really
     ("options", "metadata", "cause"),
     [
         ({}, {"targets": [None, None]}, "Say how to hold"),
-        ({}, {"convention": "egocentric"}, "stretched in time"),
+        ({}, {"stretching": "Its chunks are stretched in time"}, "stretched in time"),
         ({"chunking": "trained"}, {}, "Choose from: plain, guided"),
         ({"max_step": [1, 2, 3]}, {}, "each of 2 actions"),
         ({"max_step": float("nan")}, {}, "above 0"),

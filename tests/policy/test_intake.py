@@ -6,9 +6,9 @@ import torch
 
 from egopipe import InputError, load_policy, open_store
 from egopipe.config.loading import load_config
+from egopipe.policy.observations import AS_STORED
 from egopipe.stages.convert.step import content, ensure_store
 from egopipe.stages.dag import Dag
-from egopipe.policy.observations import AS_STORED
 from tests.support.coded import coded_frames, coded_state
 from tests.support.lerobot import write_lerobot
 from tests.support.projects import SMALL, Project
@@ -80,7 +80,9 @@ def test_a_model_is_stale_if_it_would_edit_otherwise_although_the_store_is_the_s
     def fingerprint():
         with Dag(load_config()) as dag:
             ensure_store(dag, "coded")
-            return dag.step("train", "base").recipe.fingerprint, content(dag.step("convert", "coded"), "frames")
+            return dag.step("train", "base").recipe.fingerprint, content(
+                dag.step("convert", "coded"), "frames"
+            )
 
     cheap.edit("datasets.coded.source", ["recordings/coded"])
     cheap.edit("datasets.coded.recordings", {"coded": {"turn_cameras": {"top": 180}}})

@@ -5,7 +5,10 @@ import torch
 
 from egopipe import InputError, load_policy
 from egopipe.config.cameras import Cameras, camera_roles
+from egopipe.config.datasets import DatasetConfig
 from egopipe.config.runs import RunConfig
+from egopipe.models.pi05.cameras import slots_of
+from egopipe.models.pi05.settings import CameraSlots
 from egopipe.policy.model_file import read_model_file
 from tests.support.models import make_robot, random_observation, write_model
 from tests.support.training import make_trainer, train
@@ -99,3 +102,16 @@ def test_a_model_file_without_roles_keeps_the_wiring_that_it_was_trained_with(tm
     del stored["robots"][0]["roles"], stored["robots"][0]["history"], stored["model_package"]
     torch.save(stored, file)
     assert read_model_file(file).model().wirings["arm"].camera_stems == {"hand": 0, "top": 1}
+
+
+def test_umis_cameras_are_on_the_grippers_under_its_convention():
+    cameras = ["camera0_rgb", "camera1_rgb", "camera2_rgb"]
+
+    def roles(**settings):
+        return camera_roles("d", cameras, DatasetConfig(source="x", **settings).stated_roles(cameras))
+
+    assert set(roles().values()) == {"scene"}
+    umi = {"actions": {"convention": "relative_pose"}}
+    assert roles(**umi, camera_roles={"camera1_rgb": "scene"})["camera1_rgb"] == "scene"
+    slots = slots_of(CameraSlots(), "d", Cameras(cameras, roles(**umi)))
+    assert slots == {"base": "camera2_rgb", "left_wrist": "camera1_rgb", "right_wrist": "camera0_rgb"}

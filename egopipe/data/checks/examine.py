@@ -1,6 +1,6 @@
 """All checks, in one pass over the tables of a source or a store."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from egopipe.actions import ActionSpace
@@ -9,7 +9,7 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig
-from egopipe.data.checks import actions, demonstrations, observations
+from egopipe.data.checks import actions, demonstrations, observations, poses
 from egopipe.data.checks.duplicates import duplicates
 from egopipe.data.checks.finding import Finding
 from egopipe.data.checks.profile import Profile, profile_of
@@ -28,6 +28,7 @@ class Examination:
         self._profiles: list[Profile] = []
         self._vectors: dict[str, Vector] = {}
         self._space: ActionSpace | None = None
+        self._extrinsics: dict[str, Mapping[str, Sequence[Sequence[float]]]] = {}
         self._refusals: list[Finding] = []
         self._spreads = actions.Spreads(ActionSettings())
 
@@ -36,6 +37,8 @@ class Examination:
             self._begin(table)
         self._profiles.append(profile_of(episode, table, frozenset(filter(None, pictures))))
         self._spreads.add(table)
+        if table.extrinsics:
+            self._extrinsics[episode] = table.extrinsics
 
     def _begin(self, table: Table) -> None:
         self._vectors = {what: Vector(*shape_of(table, what)) for what in ("state", "action")}
@@ -69,9 +72,15 @@ class Examination:
 
     def of_the_actions(self) -> list[Finding]:
         profiles, vectors, space = self._profiles, self._vectors, self._space
-        if space is None or space.convention.has_poses:
+        if space is None or (space.arms and not space.arms.has_grippers):
             return self._refusals
+        if space.arms:
+            return [
+                *poses.layout(profiles, space.arms, space.settings.convention, vectors["state"]),
+                *poses.other_cameras(space.settings, self._extrinsics),
+            ]
         return [
+            *poses.better_convention(vectors["state"], vectors["action"], profiles[0].fps, self._extrinsics),
             *actions.pairing(self._settings.actions, space.settings, vectors["state"], vectors["action"]),
             *actions.widening(self._spreads, space.settings, profiles, vectors),
             *actions.angles(profiles, space.settings, vectors),
@@ -81,7 +90,8 @@ class Examination:
 
 def marks_of(table: Table) -> dict[str, Any]:
     """Returns what the checks need of a table and an episode of the store does not hold."""
-    return {key: value for key in ("outcome", "listed_task") if (value := getattr(table, key)) is not None}
+    keys = ("outcome", "listed_task", "extrinsics")
+    return {key: value for key in keys if (value := getattr(table, key)) is not None}
 
 
 def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding], list[Finding]]:
@@ -94,7 +104,9 @@ def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding],
         table = Table(len(episode), episode.fps, episode.state, episode.action, episode.tasks, **own)
         shards = (episode.record.files[camera.shard].sha256 for camera in episode.record.cameras.values())
         examination.add(episode.id, table, shards)
-    return examination.of_the_recordings(store.cameras, bool(store.cameras)), examination.of_the_actions()
+    found = examination.of_the_recordings(store.cameras, bool(store.cameras))
+    found += observations.overlooked_state(manifest) if settings.state is None else ()
+    return found, examination.of_the_actions()
 
 
 def warnings_in(findings: Iterable[Finding]) -> Iterator[str]:

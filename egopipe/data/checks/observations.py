@@ -11,6 +11,7 @@ from egopipe.base.text import some
 from egopipe.data.checks.finding import Finding
 from egopipe.data.checks.profile import Profile, stacked
 from egopipe.data.sources import vocabulary
+from egopipe.data.store.manifest import Manifest
 
 _ROWS_AT_LEAST = 8
 
@@ -21,6 +22,20 @@ def label_images(cameras: Collection[str]) -> Iterator[Finding]:
         yield Finding(
             f"By its name, {some(labels)} is a label image and no camera: a real robot has none, and scaling "
             f"blurs its labels. `cameras: [{others}]` leaves it out."
+        )
+
+
+def droids_state_is_left_out(store: Manifest) -> bool:
+    unused = {entry.partition(" (")[0] for entry in store.about.get("left_out", ())}
+    return not store.about.get("state_columns") and unused >= set(vocabulary.DROID_STATE)
+
+
+def overlooked_state(store: Manifest) -> Iterator[Finding]:
+    if droids_state_is_left_out(store):
+        yield Finding(
+            "The store has no state, since release 0.1 did not know openpi's DROID layout. `egopipe convert "
+            f"--force` takes it from {' and '.join(vocabulary.DROID_STATE)}, and leaves out "
+            f"{vocabulary.DROID_SPARE_CAMERA}. `state: []` says that none is wanted."
         )
 
 

@@ -53,6 +53,7 @@ class Table:
     # "unfinished" is for a flag in every row that is never set, which some recorders set in no episode.
     outcome: Literal["succeeded", "failed", "unfinished"] | None = None
     listed_task: str | None = None  # what the source's list of episodes says, if no row has that task
+    extrinsics: Mapping[str, Sequence[Sequence[float]]] | None = None  # as in `actions.extrinsics`
 
 
 @dataclass(frozen=True)

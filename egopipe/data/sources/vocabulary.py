@@ -14,3 +14,6 @@ ROBOT = _any_word(
 )
 PREVIOUS_ACTION = re.compile(r"(?i)(?<![a-z])(last|prev|previous)[ _.]?action|^obs/actions?(\.[0-9]+)?$")
 LABEL_IMAGE = _any_word("seg|segm|segmentation|segmented|segmap|semantic|instance|mask|label|normal")
+# openpi's converter writes DROID's state as two columns, and a second view that its policies do not read.
+DROID_STATE = ("joint_position", "gripper_position")
+DROID_SPARE_CAMERA = "exterior_image_2_left"

@@ -125,6 +125,8 @@ def arrays_in(files: Folder | Archive, group: str = "") -> dict[str, "ZarrArray"
 
 
 class ZarrArray:
+    may_be_zeros = False  # the format says so, and absent chunks are then no sign of damage
+
     def __init__(self, files: Folder | Archive, key: str, metadata: dict[str, Any]) -> None:
         self._files, self._key, self._metadata = files, key, metadata
         with _explaining(f"The metadata of {key!r} in {files.path}"):
@@ -145,7 +147,7 @@ class ZarrArray:
     def read(self, rows: range) -> Iterator[np.ndarray]:
         array = self._array
         # zarr may leave out a chunk of zeros. That is likely of a gripper or a flag, and of little else.
-        if self.info.width > 1 or not self.info.is_numeric:
+        if (self.info.width > 1 and not self.may_be_zeros) or not self.info.is_numeric:
             self._check_chunks(rows)
         for block in self.info.blocks(rows):
             with _explaining(f"{self.info}, in rows {block.start} to {block.stop - 1},"):

@@ -32,6 +32,7 @@ _SIZE_DEFAULTS: dict[str, dict[str, Any]] = {
 
 class HptSettings(ModelSettings):
     ADDED: ClassVar[frozenset[str]] = frozenset({"max_delay", "noise_draws"})
+    NEUTRAL: ClassVar[frozenset[str]] = frozenset({"match_slots"})
     FITS_FLOAT16: ClassVar[bool] = True
 
     name: Literal["hpt"] = "hpt"
@@ -57,6 +58,8 @@ class HptSettings(ModelSettings):
     )
     """Per dataset, the dimension of a shared head, below 4096, that each action dimension takes. By default
     they take the first."""
+    match_slots: Literal["position"] | None = None
+    """With `position`, actions may share a dimension of the head although their names differ."""
     ot_weight: NotNegative = 0.0
     """Weight of the optimal-transport loss that aligns the datasets' features. EgoBridge uses 0.7."""
     noise_draws: NoiseDraws = 1
@@ -91,6 +94,8 @@ class HptSettings(ModelSettings):
             raise ValueError("the encoder tiny has no pretrained weights. Set encoder: resnet18.a1_in1k")
         if self.action_slots and self.heads != "shared":
             raise ValueError("action_slots needs heads: shared")
+        if self.match_slots and self.heads != "shared":
+            raise ValueError("match_slots needs heads: shared")
         return self
 
     def build(self, embodiments: Sequence["Embodiment"], assets: Mapping[str, bytes]) -> "Hpt":
@@ -105,6 +110,12 @@ class HptSettings(ModelSettings):
     @property
     def reads_prompt(self) -> bool:
         return bool(self.text_encoder)
+
+    def check_actions(self, names: Mapping[str, Sequence[str]]) -> list[str]:
+        from egopipe.models.hpt.slots import slot_warnings
+
+        is_checked = self.heads == "shared" and not self.match_slots
+        return list(slot_warnings(self.action_slots, names)) if is_checked else []
 
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         return {"augment": AUGMENT, "train": TRAIN}

@@ -52,8 +52,8 @@ def _detected_slots(dataset: str, roles: Mapping[str, Role]) -> dict[str, str]:
     scenes = sorted((camera for camera in cameras if camera not in wrists), key=_scene_rank)
     candidates = {
         "base": scenes,
-        "left_wrist": [camera for camera in wrists if not _is_right(camera)],
-        "right_wrist": [camera for camera in wrists if _is_right(camera)],
+        "left_wrist": [camera for camera in wrists if not _is_right(camera, wrists)],
+        "right_wrist": [camera for camera in wrists if _is_right(camera, wrists)],
     }
     found = {slot: fitting[0] for slot, fitting in candidates.items() if fitting}
     others = [camera for camera in scenes + wrists if camera not in found.values()]
@@ -73,5 +73,7 @@ def _scene_rank(camera: str) -> int:
     return next((rank for rank, word in enumerate(SCENE_WORDS) if word in words), len(SCENE_WORDS))
 
 
-def _is_right(camera: str) -> bool:
+def _is_right(camera: str, wrists: Sequence[str]) -> bool:
+    if camera == "camera0_rgb":  # UMI counts two grippers from the right
+        return "camera1_rgb" in wrists
     return "right" in camera.lower() or "r" in re.findall("[a-z]+", camera.lower())

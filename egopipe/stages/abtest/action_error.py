@@ -8,7 +8,7 @@ from egopipe.config.runs import RunConfig
 from egopipe.data.store.manifest import column_file
 from egopipe.policy import Policy
 from egopipe.stages.evaluate.chunks import frames_ahead, sample_chunks, spread_start_frames
-from egopipe.stages.evaluate.scores import absolute_errors, baselines, has_poses
+from egopipe.stages.evaluate.scores import absolute_errors, baselines
 from egopipe.training.datasets import TrainingSet
 
 
@@ -32,7 +32,7 @@ class SharedEpisodes:
         sets = list(self.sets.values())
         starts = spread_start_frames(sets, self.episode_ids, run.evaluate.samples)
         chunks = sample_chunks(policy, self.sets[arm], starts, run)
-        poses = any(has_poses(dataset.robot) for dataset in sets)
+        poses = next(filter(None, (dataset.robot.space.arms for dataset in sets)), None)
         counted = chunks.valid & (frames_ahead(policy.robot.space) <= self.frames - 1)
         ours, still = (
             float(absolute_errors(actions, chunks.recorded, poses)[counted].mean())

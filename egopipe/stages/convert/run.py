@@ -12,6 +12,8 @@ from egopipe.base.machine import usable_cores
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.checks.examine import announce, examine_store
 from egopipe.data.checks.finding import Finding
+from egopipe.data.checks.observations import droids_state_is_left_out
+from egopipe.data.sources.vocabulary import DROID_SPARE_CAMERA
 from egopipe.data.store import Store
 from egopipe.data.store.manifest import Manifest, read_manifest, write_manifest
 from egopipe.data.store.summary import camera_summaries, size_on_disk
@@ -96,11 +98,18 @@ def _reads_alike(one: DatasetConfig, other: DatasetConfig) -> bool:
 
 def _as_detected(config: DatasetConfig, store: Manifest) -> DatasetConfig:
     """Keeps an older store's state, cameras and rate, so that repairing or growing it changes no robot."""
-    if store.about.get("format") != "robomimic HDF5":
-        return config
+    kind, state = str(store.about.get("format")), tuple(store.about.get("state_columns", ()))
     cameras = tuple(dict.fromkeys(name for episode in store.episodes for name in episode.cameras))
+    if kind.startswith("EgoVerse"):
+        was_detected = config.action is None and store.about["settings"].get("action") is None
+        action = tuple(store.about["action_columns"]) if was_detected else config.action
+        return config.model_copy(update={"state": state, "action": action})
+    if kind.startswith("LeRobot") and (DROID_SPARE_CAMERA in cameras or droids_state_is_left_out(store)):
+        return config.model_copy(update={"state": state, "cameras": cameras})
+    if kind != "robomimic HDF5":
+        return config
     rates = {episode.fps for episode in store.episodes}
-    detected: dict[str, Any] = {"state": tuple(store.about["state_columns"]), "cameras": cameras}
+    detected: dict[str, Any] = {"state": state, "cameras": cameras}
     detected |= {"true_fps": rates.pop(), "fps": None} if len(rates) == 1 else {}
     return config.model_copy(update=detected)
 

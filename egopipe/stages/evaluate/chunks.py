@@ -102,7 +102,7 @@ def _sample_batch(policy: Policy, dataset: TrainingSet, batch: Mapping[str, Any]
         previous, recorded = (
             space.decode_actions(state, space.encode_actions(state, each)) for each in (previous, recorded)
         )
-    if space.convention.has_poses:  # stretched to the horizon, as the model's chunk is
+    if space.convention.has_poses:  # stretched and spelt as the model's chunk is
         recorded = space.decode_actions(state, space.encode_actions(state, recorded))
     return Chunks(
         episode=batch["episode"],

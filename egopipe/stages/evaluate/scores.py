@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from egopipe.actions.framed import Framed
+from egopipe.actions.poses import POSITION, Arms
 from egopipe.config.runs import RunConfig
 from egopipe.policy import Policy
 from egopipe.policy.robot import Robot
@@ -17,48 +19,26 @@ from egopipe.stages.evaluate.chunks import (
 )
 from egopipe.training.datasets import TrainingSet
 
-_POSE = ("x", "y", "z", "qw", "qx", "qy", "qz")
-_POSE_ERRORS = ("x", "y", "z", "angle")
-
-
-def has_poses(robot: Robot) -> bool:
-    return robot.space.convention.has_poses
-
 
 def action_names(robot: Robot) -> list[str]:
-    if has_poses(robot):
-        return _per_hand(robot, _POSE)
+    if isinstance(poses := robot.space.convention, Framed):
+        return [f"{owner}_{part}" for owner in poses.owners(robot.action_names) for part in poses.arms.parts]
     _, names = robot.space.names(None, tuple(robot.action_names or ()))
     return list(names)
 
 
 def error_names(robot: Robot) -> list[str]:
     """Name each column of `absolute_errors`."""
-    return _per_hand(robot, _POSE_ERRORS) if has_poses(robot) else action_names(robot)
+    if isinstance(poses := robot.space.convention, Framed):
+        parts = (*POSITION, "angle", *poses.arms.gripper)
+        return [f"{owner}_{part}" for owner in poses.owners(robot.action_names) for part in parts]
+    return action_names(robot)
 
 
-def absolute_errors(actions: np.ndarray, recorded: np.ndarray, poses: bool) -> np.ndarray:
-    """Take the error of each joint.
-
-    A pose has x, y, z and one angle in radians, since q and -q are the same rotation.
-    """
+def absolute_errors(actions: np.ndarray, recorded: np.ndarray, arms: Arms | None) -> np.ndarray:
+    """Take the error of each joint. A rotation has one angle, since it can be written in two ways."""
     actions, recorded = np.broadcast_arrays(actions.astype(np.float64), recorded.astype(np.float64))
-    if not poses:
-        return np.abs(actions - recorded)
-    leading = recorded.shape[:-1]
-    ours, theirs = (each.reshape(*leading, -1, len(_POSE)) for each in (actions, recorded))
-    cosine = np.abs((_unit(ours[..., 3:]) * _unit(theirs[..., 3:])).sum(axis=-1, keepdims=True))
-    angle = 2 * np.arccos(np.minimum(cosine, 1))
-    return np.concatenate([np.abs(ours[..., :3] - theirs[..., :3]), angle], axis=-1).reshape(*leading, -1)
-
-
-def _unit(quaternions: np.ndarray) -> np.ndarray:
-    return quaternions / np.maximum(np.linalg.norm(quaternions, axis=-1, keepdims=True), 1e-12)
-
-
-def _per_hand(robot: Robot, parts: tuple[str, ...]) -> list[str]:
-    hands = ("left", "right") if robot.action_dim > len(_POSE) else ("hand",)
-    return [f"{hand}_{part}" for hand in hands for part in parts]
+    return arms.errors(actions, recorded) if arms else np.abs(actions - recorded)
 
 
 @dataclass(frozen=True)
@@ -72,8 +52,8 @@ class Baselines:
 
 def baselines(dataset: TrainingSet, chunks: Chunks) -> Baselines:
     robot, state = dataset.robot, chunks.state
-    if has_poses(robot):
-        # A mean pose in the world would mean nothing for a person who walks about, so it is the head's view.
+    if robot.space.arms:
+        # A mean pose in the world would mean nothing for a person who walks about, so it is the model's view.
         width = robot.space.model_action_dim
         mean = robot.stats.actions.without_padding(width).mean
         chunk = np.broadcast_to(mean, (len(state), robot.space.horizon, width))
@@ -134,7 +114,7 @@ def score(policy: Policy, dataset: TrainingSet, run: RunConfig) -> dict[str, Any
     plain = baselines(dataset, chunks)
     actors = {"policy": chunks.predicted, "hold_still": plain.hold_still, "mean_action": plain.mean_action}
     errors = {
-        actor: _averages(absolute_errors(actions, chunks.recorded, has_poses(robot)), chunks)
+        actor: _averages(absolute_errors(actions, chunks.recorded, robot.space.arms), chunks)
         for actor, actions in actors.items()
     }
     return {

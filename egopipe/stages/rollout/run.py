@@ -84,7 +84,7 @@ def demand_of(policy: Policy) -> Demand:
         cameras={camera: robot.cameras[camera] for camera in policy.cameras},
         state_dim=robot.state_dim,
         action_dim=robot.action_dim,
-        fps=robot.fps,
+        fps=robot.rate,
         actions=robot.actions,
         needs_prompt=policy.default_prompt is None,
         max_delay=policy.max_delay,

@@ -115,7 +115,7 @@ def check_before_training(dag: "Dag", run: str) -> None:
         offer = worker.receive()
     require_actions(dag, entry.shares)
     store, dataset = ensure_store(dag, name), dag.config.dataset(name)
-    roles = camera_roles(name, store.cameras, dataset.camera_roles)
+    roles = camera_roles(name, store.cameras, dataset.stated_roles(store.cameras))
     (read,) = entry.model.camera_places([Cameras(store.cameras, roles)])
     tasks = {task for episode in store.episodes for task in episode.tasks}
     demand = Demand(
@@ -123,7 +123,7 @@ def check_before_training(dag: "Dag", run: str) -> None:
         cameras={camera: size for camera, size in store.frame_sizes().items() if camera in read},
         state_dim=store.state_dim or 0,
         action_dim=store.action_dim or 0,
-        fps=store.episodes[0].fps,
+        fps=store.episodes[0].fps / dataset.actions.frames_per_tick,
         actions=dataset.actions,
         needs_prompt=len(tasks) > 1 and entry.model.reads_prompt,
         max_delay=getattr(entry.model, "max_delay", None),

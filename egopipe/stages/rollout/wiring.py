@@ -132,8 +132,8 @@ def _camera_fault(camera: str, key: str | None, demand: Demand, offer: Offer) ->
 
 
 def _action_fault(demand: Demand, offer: Offer, settings: RolloutSettings) -> str | None:
-    if demand.actions.convention == "egocentric":
-        return "Egocentric chunks are stretched in time, so they have no action for each step of a simulator."
+    if stretching := demand.actions.stretching:
+        return f"{stretching}, so they have no action for each step of a simulator."
     if demand.action_dim != offer.action_dim:
         return (
             f"The policy gives actions of {demand.action_dim}, and the environment takes {offer.action_dim}. "

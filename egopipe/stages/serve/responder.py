@@ -47,7 +47,7 @@ class Responder:
             "state_dim": robot.state_dim,
             "action_dim": robot.action_dim,
             "horizon": robot.actions.horizon,
-            "fps": robot.fps,
+            "fps": robot.rate,
             "history": policy.history,
             "camera_roles": {name: robot.role(name) for name in policy.cameras},
             "noise_shape": policy.noise_shape,
@@ -55,6 +55,8 @@ class Responder:
             **_joints(policy),
             "image_sizes": self._dialects.image_sizes(policy.cameras),
             "convention": robot.actions.convention,
+            "stretching": robot.actions.stretching,
+            "rotations": arms.rotation_dimensions if (arms := robot.space.arms) else [],
             "chunkings": self._chunkings,
             "max_delay": policy.max_delay,
         }

@@ -4,19 +4,33 @@ from collections.abc import Iterator, Mapping
 
 from egopipe.actions.naming import Vector, counterparts
 from egopipe.config.datasets import DatasetConfig
+from egopipe.data.pairing import space_for
 from egopipe.data.store import Store
 
 _SAME_DURATION = 1.1
 
 
-def mixture_warnings(datasets: Mapping[str, tuple[DatasetConfig, Store]]) -> Iterator[str]:
-    seconds = {
-        name: _frames(settings) / store.episodes[0].fps for name, (settings, store) in datasets.items()
+def action_names(datasets: Mapping[str, tuple[DatasetConfig, Store]]) -> dict[str, tuple[str, ...]]:
+    """Name each dataset's action dimensions as the model sees them."""
+    return {
+        name: space_for(settings, store).names(None, store.manifest.action_names)[1]
+        for name, (settings, store) in datasets.items()
     }
+
+
+def mixture_warnings(datasets: Mapping[str, tuple[DatasetConfig, Store]]) -> Iterator[str]:
+    # People move faster than robots, which is why EgoVerse gives them a shorter window.
+    has_robots = any(settings.actions.convention == "camera_frame" for settings, _ in datasets.values())
+    timed = {
+        name: (settings.actions.frames, store.episodes[0].fps)
+        for name, (settings, store) in datasets.items()
+        if not (has_robots and settings.actions.convention == "egocentric")
+    }
+    seconds = {name: frames / fps for name, (frames, fps) in timed.items()}
     if max(seconds.values()) > _SAME_DURATION * min(seconds.values()):
         each = "; ".join(
-            f"{seconds[name]:.2f} s in {name} ({_frames(settings)} frames at {store.episodes[0].fps:.4g} fps)"
-            for name, (settings, store) in datasets.items()
+            f"{seconds[name]:.2f} s in {name} ({frames} frames at {fps:.4g} fps)"
+            for name, (frames, fps) in timed.items()
         )
         yield (
             f"A chunk of actions lasts different times in these datasets: {each}. Bring them to one rate "
@@ -35,11 +49,6 @@ def mixture_warnings(datasets: Mapping[str, tuple[DatasetConfig, Store]]) -> Ite
             "their own they get separate statistics, and the model must be told which to act as. To train "
             "one robot, list their recordings in one dataset's `source`."
         )
-
-
-def _frames(settings: DatasetConfig) -> int:
-    actions = settings.actions
-    return actions.window if actions.convention == "egocentric" else actions.horizon
 
 
 def _is_one_robot(one: Store, other: Store) -> bool:

@@ -57,13 +57,14 @@ def training(dag: "Dag", run: str) -> Step:
 
     def build(build: Build) -> dict[str, str]:
         from egopipe.stages.convert.run import converted_store
-        from egopipe.stages.train.mixture import mixture_warnings
+        from egopipe.stages.train.mixture import action_names, mixture_warnings
         from egopipe.stages.train.prompts import warn_of_empty_prompts
         from egopipe.stages.train.run import run_training
 
         stores = {name: converted_store(dag, name) for name in settings.shares}
         warn_of_empty_prompts(settings.model, {name: store.episodes for name, store in stores.items()})
-        for warning in mixture_warnings({name: (dag.config.dataset(name), stores[name]) for name in stores}):
+        datasets = {name: (dag.config.dataset(name), stores[name]) for name in stores}
+        for warning in (*settings.model.check_actions(action_names(datasets)), *mixture_warnings(datasets)):
             console.warn(warning)
         return run_training(dag, run, build)
 
@@ -161,8 +162,9 @@ def training_recipe(dag: "Dag", run: RunConfig, digests: FileDigests) -> Recipe:
 
 
 def _cameras(dag: "Dag", dataset: str) -> Cameras:
-    converted, given = dag.step("convert", dataset), dag.config.dataset(dataset).camera_roles
+    converted = dag.step("convert", dataset)
     names = listing(converted).cameras
+    given = dag.config.dataset(dataset).stated_roles(names)
     known = given if converted.finished() else {camera: given[camera] for camera in names if camera in given}
     return Cameras(names, camera_roles(dataset, names, known))
 

@@ -83,6 +83,46 @@ def test_annotations_give_each_frame_its_task(tmp_path):
     assert tasks == ["fold it", "grasp", "grasp", "überlappt", "fold it", "fold it", "beyond"]
 
 
+@pytest.mark.parametrize(
+    ("ends", "attributes", "expected"),
+    [
+        ([(0, 2), (3, 5)], {}, "aaabbb"),
+        ([(0, 2), (3, 5)], {"intrinsics": {}}, "aa-bb-"),
+        ([(0, 3), (3, 5)], {}, "aaabb-"),
+        ([(0, 2), (3, 6)], {}, "aa-bbb"),
+        ([(0, 5)], {}, "aaaaaa"),
+    ],
+)
+def test_older_writers_include_a_spans_end(tmp_path, ends, attributes, expected):
+    spans = [{"text": "ab"[n], "start_idx": start, "end_idx": end} for n, (start, end) in enumerate(ends)]
+    table = table_of(tmp_path, 6, spans=spans, task_name="-", **attributes)
+    assert "".join(table.tasks[number] for number in table.task_index) == expected
+
+
+def test_the_embodiment_tells_a_robot_that_records_no_commanded_pose(tmp_path):
+    pose, opening, command = states(0, 4, 7), states(1, 4, 1), states(2, 4, 1)
+    numbers = {"left.obs_ee_pose": pose, "left.obs_gripper": opening, "left.cmd_gripper": command}
+    source = read(write_egoverse(tmp_path / "a.zarr", 0, 4, numbers, block=4, embodiment="eva_left_arm"))
+    table = source.episodes[0].table()
+    assert source.format == "EgoVerse (robot)" and "records no cmd_ee_pose" in " ".join(source.notes)
+    np.testing.assert_array_equal([table.state, table.action], [np.c_[pose, opening], np.c_[pose, command]])
+
+
+def test_a_one_handed_episode_whose_other_hand_zarr_did_not_write(tmp_path):
+    head, hand = states(0, 4, 7), states(1, 4, 7)
+    numbers = {"obs_head_pose": head, "left.obs_ee_pose": 0 * hand, "right.obs_ee_pose": hand}
+    write_egoverse(tmp_path / "a.zarr", 0, 4, numbers, block=4, embodiment="aria_right_arm")
+    write_egoverse(tmp_path / "b.zarr", 0, 4, numbers, block=4, embodiment="aria_bimanual")
+    assert not (tmp_path / "a.zarr/left.obs_ee_pose/c").exists()
+    alone = read(tmp_path, episodes={"include": ["a"]}).episodes[0].table()
+    np.testing.assert_array_equal(alone.state, np.hstack([head, hand]))
+    assert alone.warnings == ()
+    one_handed, damaged = read(tmp_path).episodes
+    np.testing.assert_array_equal(one_handed.table().action, np.hstack([0 * hand, hand]))
+    assert "a dataset of their own" in one_handed.table().warnings[-1]
+    assert "lacks 1 of the episode's 1 chunks" in fault_of(damaged)
+
+
 def test_lost_tracking_is_counted_and_kept(tmp_path):
     head, hand = states(0, 6, 7), states(1, 6, 7)
     head[1], hand[1], hand[2], hand[4, 3:] = 1e9, 1e9, (0, 0, 0, 1, 0, 0, 0), 0

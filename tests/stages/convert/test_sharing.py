@@ -102,7 +102,9 @@ def test_clean_counts_no_room_for_pictures_that_stay(home):
     stored = home.root / "results/data/a"
 
     def room():
-        return sum({each.stat().st_ino: each.stat().st_size for each in stored.rglob("*") if each.is_file()}.values())
+        return sum(
+            {each.stat().st_ino: each.stat().st_size for each in stored.rglob("*") if each.is_file()}.values()
+        )
 
     before = room()
     printed = home.say("clean", "--delete")

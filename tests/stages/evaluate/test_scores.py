@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+from egopipe.actions.poses import Arms
 from egopipe.base.errors import InputError
 from egopipe.stages.evaluate.report import conclusion
 from egopipe.stages.evaluate.scores import absolute_errors, motion, score
@@ -129,7 +130,7 @@ def test_pose_errors_are_distances_and_angles_whatever_the_quaternions_sign():
     expected = np.column_stack([abs(ours - theirs)[:, :3], (rotations[0].inv() * rotations[1]).magnitude()])
     for sign in (1, -1):
         flipped = ours * [1, 1, 1, sign, sign, sign, sign]
-        np.testing.assert_allclose(absolute_errors(flipped, theirs, poses=True), expected, atol=1e-5)
+        np.testing.assert_allclose(absolute_errors(flipped, theirs, Arms(1)), expected, atol=1e-5)
 
 
 def walking_hand(length):

@@ -158,6 +158,7 @@ def test_a_nonstandard_model_needs_the_flag(target, settings, reason, tmp_path, 
     ("refusing", "robot", "settings", "reason"),
     [
         (TARGETS, {"actions": PLAIN, "per_step": True}, {}, "differ from step to step"),
+        (TARGETS, {"actions": PLAIN | {"convention": "relative_pose"}}, {}, "relative_pose, and"),
         (TARGETS, {"actions": PLAIN | {"convention": "egocentric"}, "state_dim": 21}, {}, "egocentric"),
         (TARGETS, {"actions": PLAIN, "cameras": {}}, {}, "reads no camera"),
         (["openpi"], {"actions": PLAIN, "action_dim": 40}, {}, "40 dimensions"),

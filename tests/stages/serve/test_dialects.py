@@ -91,7 +91,7 @@ def test_openpis_example_requests_work_unchanged(tmp_path, example):
     state, cameras, request, frames = EXAMPLES[example]
     project = Project.create(tmp_path)
     project.edit("datasets.coded.source", str(write_example(tmp_path / example, state, cameras)))
-    project.edit("datasets.coded.state", list(state))
+    project.edit("datasets.coded.state", None if example == "droid" else list(state))
     project.edit("runs.small", SMALL | {"train": {"steps": 2, "batch_size": 4, "eval_samples": 4}})
     project.say("train", "small")
     file = tmp_path / "results/small/model.ckpt"
@@ -102,8 +102,7 @@ def test_openpis_example_requests_work_unchanged(tmp_path, example):
     np.testing.assert_array_equal(
         reply["actions"], load_policy(file, device="cpu").infer(own, noise)["actions"]
     )
-    missing = [text for text in reply["warnings"] if "is missing" in text]
-    assert ["exterior_image_2_left" in text for text in missing] == [True] * (example == "droid")
+    assert not [text for text in reply["warnings"] if "is missing" in text]
 
 
 def translated(request, renames=(), state_dim=3, **fields):

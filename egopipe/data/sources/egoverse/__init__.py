@@ -12,7 +12,7 @@ from egopipe.data.sources.registry import Format
 
 _DEEPEST_FOLDER = 3
 _STATE = re.compile(r"obs_head_pose|(left|right)\.(obs_ee_pose|(obs_)?gripper)")
-_ACTION = re.compile(r"(left|right)\.((obs|cmd)_ee_pose|(cmd_)?gripper)")
+_ACTION = re.compile(r"(left|right)\.((obs|cmd)_ee_pose|(obs_|cmd_)?gripper)")
 
 
 def find(tree: FileTree) -> dict[str, tuple[str, list[str]]]:

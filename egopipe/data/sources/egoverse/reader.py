@@ -1,8 +1,7 @@
 """Reading EgoVerse episodes: their poses, pictures and annotations."""
 
-import json
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +10,28 @@ import numpy as np
 from egopipe.actions.egocentric import lost_tracking
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
+from egopipe.config.extrinsics import SIDES, Extrinsics, checked_extrinsics, matrices_of
 from egopipe.data.sources.array_episode import (
     ArrayEpisode,
-    Arrays,
     Choice,
     Inventory,
     UnreadableEpisode,
     is_color_camera,
 )
-from egopipe.data.sources.arrays import StoredArray, check_rows, read_numbers
-from egopipe.data.sources.choosing import choose_fps, positive_number, refuse_color_order, with_frame_tasks
+from egopipe.data.sources.arrays import read_numbers
+from egopipe.data.sources.choosing import choose_fps, positive_number, refuse_color_order
 from egopipe.data.sources.egoverse import files, find
+from egopipe.data.sources.egoverse.annotations import follows_the_specification, read_spans, with_spans
+from egopipe.data.sources.egoverse.embodiment import is_robots, sides_of
 from egopipe.data.sources.episode import Episode, Source, Table
 from egopipe.data.sources.listing import FileTree, episode_filter, zarr_metadata
-from egopipe.data.sources.zarr_arrays import Folder, arrays_in, read_metadata
+from egopipe.data.sources.zarr_arrays import Folder, ZarrArray, arrays_in, read_metadata
 
 _USUAL_FPS = 30.0
-_SIDES = ("left", "right")
 _POSE_PARTS = ("x", "y", "z", "qw", "qx", "qy", "qz")
-_POSES = {"obs_head_pose": "head"} | {f"{s}.{kind}_ee_pose": s for s in _SIDES for kind in ("obs", "cmd")}
+_POSES = {"obs_head_pose": "head"} | {f"{s}.{kind}_ee_pose": s for s in SIDES for kind in ("obs", "cmd")}
 _NAMES = {key: [f"{owner}.{part}" for part in _POSE_PARTS] for key, owner in _POSES.items()} | {
-    f"{side}.{kind}_gripper": [f"{side}.gripper"] for side in _SIDES for kind in ("obs", "cmd")
+    f"{side}.{kind}_gripper": [f"{side}.gripper"] for side in SIDES for kind in ("obs", "cmd")
 }
 
 
@@ -40,7 +40,7 @@ class _Group:
     id: str
     folder: Path
     attributes: Mapping[str, Any]
-    arrays: Arrays
+    arrays: Mapping[str, ZarrArray]
 
 
 def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:
@@ -60,15 +60,23 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     cameras = [
         key for key, info in inventory.arrays.items() if is_color_camera(info, key.startswith("images."))
     ]
-    is_robot = bool(inventory.usual(f"{side}.cmd_ee_pose" for side in _SIDES))
-    state, action = _robot_columns(inventory) if is_robot else _human_columns()
+    is_chosen = episode_filter(settings, [each.id for each in found])
+    chosen = [group for group in groups if is_chosen(group.id)] or groups
+    is_robot = _is_robot(chosen, inventory)
+    sides = [side for side in SIDES if any(side in sides_of(group.attributes) for group in chosen)]
+    state, action = _robot_columns(inventory, sides) if is_robot else _human_columns(sides)
     choice = inventory.choose(settings, state, action, cameras)
 
     episodes = [_episode(group, choice, settings) if isinstance(group, _Group) else group for group in found]
     notes = []
-    if not is_robot and choice.action and settings.action is None:
+    if len(sides) == 1:
+        notes.append(f"By their `embodiment`, the episodes use the {sides[0]} side alone.")
+    if is_robot and settings.action is None and any(key.endswith(".obs_ee_pose") for key in choice.action):
+        notes.append("The robot records no cmd_ee_pose, so the poses that it reached serve as its action.")
+    if any(_has_older_spans(group) for group in chosen):
         notes.append(
-            "Poses are kept in the world frame. `actions.convention: egocentric` relates them to the head."
+            "Older writers count a span's end_idx as part of it. That is assumed where an episode's spans "
+            "end one frame before the next begins, or at its last frame."
         )
     if settings.fps is None and not all(positive_number(group.attributes.get("fps")) for group in groups):
         notes.append(f"Where no frame rate is recorded, {_USUAL_FPS:g} is assumed. `fps` changes it.")
@@ -93,25 +101,35 @@ def _open(name: str, folder: Path) -> _Group | UnreadableEpisode:
         return UnreadableEpisode(name, folder, str(error))
 
 
-def _per_frame(arrays: Arrays) -> Arrays:
+def _per_frame(arrays: Mapping[str, ZarrArray]) -> dict[str, ZarrArray]:
     return {key: array for key, array in arrays.items() if key != "annotations"}
 
 
-def _human_columns() -> tuple[list[str], list[str]]:
-    hands = [f"{side}.obs_ee_pose" for side in _SIDES]
+def _has_older_spans(group: _Group) -> bool:
+    return "annotations" in group.arrays and not follows_the_specification(group.attributes)
+
+
+def _is_robot(groups: Sequence[_Group], inventory: Inventory) -> bool:
+    """Goes by most episodes' `embodiment`, or without one by whether poses were commanded."""
+    if stated := [kind for group in groups if (kind := is_robots(group.attributes)) is not None]:
+        return 2 * sum(stated) > len(stated)
+    return bool(inventory.usual(f"{side}.cmd_ee_pose" for side in SIDES))
+
+
+def _human_columns(sides: Sequence[str]) -> tuple[list[str], list[str]]:
+    hands = [f"{side}.obs_ee_pose" for side in sides]
     return ["obs_head_pose", *hands], hands
 
 
-def _robot_columns(inventory: Inventory) -> tuple[list[str], list[str]]:
-    def columns(kind: str) -> list[str]:
-        keys = []
-        for side in _SIDES:
-            # Early recordings have one gripper value, both observed and commanded.
-            gripper = inventory.usual([f"{side}.{kind}_gripper"]) or [f"{side}.gripper"]
-            keys += [f"{side}.{kind}_ee_pose", *gripper]
-        return keys
+def _robot_columns(inventory: Inventory, sides: Sequence[str]) -> tuple[list[str], list[str]]:
+    def columns(*parts: Sequence[str]) -> list[str]:
+        """Takes the first usual array for each part. The inventory reports one that only a few have."""
+        choices = ([f"{side}.{name}" for name in names] for side in sides for names in parts)
+        return [(inventory.usual(keys) or keys)[0] for keys in choices]
 
-    return columns("obs"), columns("cmd")
+    # Early recordings have one gripper value, both observed and commanded.
+    state = columns(["obs_ee_pose"], ["obs_gripper", "gripper"])
+    return state, columns(["cmd_ee_pose", "obs_ee_pose"], ["cmd_gripper", "gripper", "obs_gripper"])
 
 
 def _episode(group: _Group, choice: Choice, settings: ReadSettings) -> Episode:
@@ -119,16 +137,45 @@ def _episode(group: _Group, choice: Choice, settings: ReadSettings) -> Episode:
     task = group.attributes.get("task_description") or group.attributes.get("task_name")
     rows = range(group.attributes["total_frames"])  # the arrays are padded beyond it
     tasks = (str(task),) if task else ()
-    return _AnnotatedEpisode(group.id, group.folder, group.arrays, choice, fps, rows, tasks, _NAMES)
+    for key in _of_the_idle_side(choice, group.attributes):
+        if key in group.arrays:
+            group.arrays[key].may_be_zeros = True
+    return _AnnotatedEpisode(
+        group.id, group.folder, group.arrays, choice, fps, rows, tasks, _NAMES, attributes=group.attributes
+    )
 
 
+def _of_the_idle_side(choice: Choice, attributes: Mapping[str, Any]) -> list[str]:
+    idle = tuple(f"{side}." for side in SIDES if side not in sides_of(attributes))
+    return [key for key in (*choice.state, *choice.action) if key.startswith(idle)]
+
+
+@dataclass(frozen=True)
 class _AnnotatedEpisode(ArrayEpisode):
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
     def table(self) -> Table:
         table = super().table()
-        table = replace(table, warnings=(*table.warnings, *self._tracking_warnings(table.length)))
+        warnings = [*table.warnings, *self._tracking_warnings(table.length)]
+        if _of_the_idle_side(self.choice, self.attributes):
+            warnings.append(
+                f"The embodiment is {self.attributes['embodiment']}, and the other side is read too. Give "
+                "one-handed episodes a dataset of their own, with `episodes.include`."
+            )
+        table = replace(table, extrinsics=self._extrinsics(warnings))
+        table = replace(table, warnings=tuple(warnings))
         annotations = self.arrays.get("annotations")
-        spans = _read_spans(annotations) if annotations else []
-        return _with_tasks(table, spans) if spans else table
+        spans = read_spans(annotations) if annotations else []
+        return with_spans(table, spans, self.attributes) if spans else table
+
+    def _extrinsics(self, warnings: list[str]) -> Extrinsics | None:
+        given = self.attributes.get("extrinsics")
+        of_arms = {side: given[side] for side in SIDES if side in given} if isinstance(given, dict) else {}
+        try:
+            return matrices_of(checked_extrinsics(of_arms or None)) or None
+        except ValueError as error:
+            warnings.append(f"The attribute extrinsics is not used, since {error}.")
+            return None
 
     def _tracking_warnings(self, length: int) -> list[str]:
         used = [key for key in _POSES if key in (*self.choice.state, *self.choice.action)]
@@ -141,30 +188,5 @@ class _AnnotatedEpisode(ArrayEpisode):
             return []
         return [
             f"Tracking is lost in {np.any(list(lost.values()), axis=0).sum()} of {length} frames ({counts}). "
-            "They are kept as recorded, and `actions.convention: egocentric` leaves them out of training."
+            "They are kept as recorded, and an `actions.convention` for poses leaves them out of training."
         ]
-
-
-def _read_spans(annotations: StoredArray) -> list[tuple[str, int, int]]:
-    """Returns the text, the first frame and the end of each annotation."""
-    rows = range(annotations.info.shape[0])
-    if not rows:  # which zarr cannot always open
-        return []
-    check_rows(annotations.info, rows)
-    entries = [entry for block in annotations.read(rows) for entry in block.tolist() if entry]
-    try:
-        spans = [json.loads(entry) for entry in entries]
-        return [(str(span["text"]), max(0, int(span["start_idx"])), int(span["end_idx"])) for span in spans]
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
-        raise InputError(
-            f"{annotations.info} is not JSON with text, start_idx and end_idx: {error!r}. "
-            "Correct or remove the annotations."
-        ) from error
-
-
-def _with_tasks(table: Table, spans: list[tuple[str, int, int]]) -> Table:
-    """The first span that covers a frame gives its task; where none does, the episode's task holds."""
-    texts = np.full(table.length, table.tasks[0] if table.tasks else "", object)
-    for text, start, end in reversed(spans):
-        texts[start : max(start, end)] = text
-    return with_frame_tasks(table, texts.tolist())

@@ -12,6 +12,7 @@ from pydantic import Field
 from egopipe.base.errors import InputError
 from egopipe.data.sources.choosing import choose, dimension_names, join_columns
 from egopipe.data.sources.lerobot.metadata import RESTORE, Feature, Loose, read_object, validated
+from egopipe.data.sources.vocabulary import DROID_STATE
 
 _USUAL_NAMES = {
     "state": (
@@ -130,7 +131,8 @@ def choose_vector(
     elif any(part.column != usual[0] for part in spans.values()):
         parts = list(spans.values())
     else:
-        parts = [whole[name] for name in _detect(usual, columns)]
+        is_split = what == "state" and whole.keys() >= set(DROID_STATE)
+        parts = [whole[name] for name in _detect(usual, columns) or DROID_STATE * is_split]
     return Vector(tuple(parts), tuple(spans.values()), features)
 
 

@@ -31,8 +31,14 @@ from egopipe.data.sources.lerobot.paths import Paths
 from egopipe.data.sources.lerobot.relocation import CameraVideos, Claim
 from egopipe.data.sources.lerobot.tables import BOOKKEEPING, DataFiles
 from egopipe.data.sources.listing import FileTree, episode_filter
+from egopipe.data.sources.vocabulary import DROID_SPARE_CAMERA, DROID_STATE
 
 _STRAYS_NAMED = 3
+_DROID = {*DROID_STATE, "exterior_image_1_left", DROID_SPARE_CAMERA}
+_DROID_NOTE = (
+    f"This is openpi's DROID layout, whose policies and clients do without {DROID_SPARE_CAMERA}, so it is "
+    "left out. Listing it in `cameras` keeps it."
+)
 
 
 def read(tree: FileTree, settings: ReadSettings) -> Source:
@@ -70,6 +76,7 @@ class Dataset:
         self._root, self._settings = root, settings
         self._warnings: list[str] = []
         self._info = read_info(root)
+        self._has_spare_camera = settings.cameras is None and self._info.features.keys() >= _DROID
         self._modality = read_modality(root)
         self._listings = read_listings(root, self._info, self._warnings.append)
         self._paths = Paths(root, self._info)
@@ -100,6 +107,7 @@ class Dataset:
             state_columns=tuple(part.name for part in shared.state.parts),
             action_columns=tuple(part.name for part in shared.action.parts),
             left_out=self._left_out(shared),
+            notes=[_DROID_NOTE] * self._has_spare_camera,
             warnings=self._warnings,
         )
 
@@ -171,7 +179,7 @@ class Dataset:
 
         chosen = {}
         for name, key in short_camera_names(keys).items():
-            if named_like_depth(key):
+            if named_like_depth(key) or (self._has_spare_camera and key == DROID_SPARE_CAMERA):
                 continue
             paths = self._video_paths.get(key)
             if paths and not any(path.exists() for path in paths):

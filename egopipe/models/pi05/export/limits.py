@@ -28,7 +28,8 @@ def unsupported_settings(
         )
     if convention.has_poses:
         reasons.append(
-            f"Its actions are egocentric, and {EXPORT_FORMATS[target]} has no step for the head's frame."
+            f"actions.convention is {actions.convention}, and {EXPORT_FORMATS[target]} has no step that "
+            "changes a pose's frame of reference. Serve it with `egopipe serve`."
         )
     if target == "lerobot" and convention.uses_pi_joints:
         reasons.append(

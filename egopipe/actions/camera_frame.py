@@ -1,0 +1,68 @@
+"""EgoVerse's actions for robots: each arm's coming poses as its fixed camera sees them, as people's are.
+
+State and action hold x, y, z, qw, qx, qy, qz and the gripper's opening for each arm, the left one first.
+Each pose is in the frame of its arm's base.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from egopipe.actions import rotations
+from egopipe.actions.framed import Framed
+from egopipe.actions.joints import Names
+from egopipe.actions.poses import Arms, Poses
+from egopipe.base.errors import InputError
+from egopipe.config.actions import ActionSettings
+from egopipe.config.extrinsics import SIDES, Extrinsics, matrices_of
+
+_LAYOUTS = {(arms := Arms(count, has_grippers=True)).width: arms for count in (1, 2)}
+
+
+class CameraFrame(Framed):
+    def __init__(self, settings: ActionSettings, state_dim: int, action_dim: int) -> None:
+        super().__init__(settings, _arms(state_dim, action_dim))
+        extrinsics = extrinsics_in_use(settings, state_dim, action_dim, None)
+        self._sides = tuple(extrinsics)
+        matrices = np.array(list(extrinsics.values())).transpose(2, 1, 0)[..., None, None]
+        rotation = rotations.from_6d(np.concatenate(matrices[:2]))
+        self._camera = Poses(matrices[3], rotation, np.empty(0))
+
+    def owners(self, action_names: Sequence[str] | None) -> Names:
+        return self._sides
+
+    def _origin(self, state: np.ndarray) -> Poses:
+        return self._camera
+
+
+def extrinsics_in_use(
+    settings: ActionSettings, state_dim: int, action_dim: int, action_names: Sequence[str] | None
+) -> Extrinsics:
+    """Returns the camera's pose for each recorded arm, in their order."""
+    arms, given = _arms(state_dim, action_dim), matrices_of(settings.extrinsics)
+    named = arms.owners(action_names)
+    if named == SIDES[::-1]:
+        raise InputError(
+            "actions.convention is camera_frame, which needs the left arm first, but the recordings begin "
+            "with the right one. Order them with `state` and `action`."
+        )
+    sides = named if named and set(named) <= set(SIDES) else SIDES if arms.count == 2 else tuple(given)
+    if len(sides) != arms.count:
+        raise InputError(
+            "The recordings have one arm, and its names do not say which. Give actions.extrinsics for "
+            "`left` or for `right` alone."
+        )
+    if lacking := [side for side in sides if side not in given]:
+        raise InputError(f"actions.extrinsics lacks `{lacking[0]}`, an arm that the recordings have. Add it.")
+    return {side: given[side] for side in sides}
+
+
+def _arms(state_dim: int, action_dim: int) -> Arms:
+    if action_dim not in _LAYOUTS or state_dim != action_dim:
+        raise InputError(
+            "actions.convention is camera_frame, which needs x, y, z, qw, qx, qy, qz and a gripper for each "
+            "arm, in the state and in the action (8 or 16 dimensions), but the recordings have "
+            f"{state_dim} and {action_dim}. Choose those columns with `state` and `action`. For people, set "
+            "it to egocentric."
+        )
+    return _LAYOUTS[action_dim]

@@ -1,0 +1,62 @@
+"""Where a robot's camera stands: its pose in the frame of each arm's base, as EgoVerse records it."""
+
+import math
+from itertools import product
+from typing import Any, TypeAlias
+
+from egopipe.base.errors import suggest
+
+Matrix: TypeAlias = tuple[tuple[float, ...], ...]  # the first three rows of a 4x4 transform
+Extrinsics: TypeAlias = dict[str, Matrix]
+
+SIDES = ("left", "right")
+_ROUNDING = 2e-3  # a matrix may have been written with three decimals
+
+# The calibration that EgoVerse's code applies to Eva episodes which record none, by its name there.
+CALIBRATIONS: dict[str, Extrinsics] = {
+    "x5Dec13_2": {
+        "left": (
+            (0.01329544, -0.71757193, 0.69635749, -0.04409191),
+            (-0.99959782, -0.02698416, -0.00872107, -0.23221381),
+            (0.02504862, -0.69596148, -0.7176421, 0.57323278),
+        ),
+        "right": (
+            (-0.04733948, -0.76631195, 0.64072222, -0.01998031),
+            (-0.9983006, 0.05811952, -0.00424732, 0.32539554),
+            (-0.0339837, -0.63983444, -0.76776103, 0.64809634),
+        ),
+    }
+}
+
+
+def matrices_of(setting: Extrinsics | str | None) -> Extrinsics:
+    return CALIBRATIONS[setting] if isinstance(setting, str) else setting or {}
+
+
+def checked_extrinsics(given: Any) -> Extrinsics | str | None:
+    """Returns a calibration's name, or three rows for each arm. Raises ValueError for anything else."""
+    if given is None or (isinstance(given, str) and given in CALIBRATIONS):
+        return given
+    if isinstance(given, str):
+        raise ValueError(f"there is no calibration {given!r}. {suggest(given, CALIBRATIONS)}")
+    if not isinstance(given, dict) or not given or not given.keys() <= set(SIDES):
+        raise ValueError("it should name a calibration, or give a 4x4 matrix for `left`, `right` or both")
+    return {side: _checked_matrix(given[side], side) for side in SIDES if side in given}
+
+
+def _checked_matrix(given: Any, side: str) -> Matrix:
+    try:
+        rows = tuple(tuple(map(float, row)) for row in given)
+    except (TypeError, ValueError, OverflowError):
+        rows = ()
+    is_whole = len(rows) >= 3 and all(len(row) == 4 and all(map(math.isfinite, row)) for row in rows)
+    if not is_whole or rows[3:] not in ((), ((0, 0, 0, 1),)):
+        raise ValueError(f"{side} should be three rows of four numbers, and perhaps the row [0, 0, 0, 1]")
+    (a, b, c, _), (d, e, f, _), (g, h, i, _) = rows[:3]
+    is_orthonormal = all(
+        abs(sum(rows[m][k] * rows[n][k] for k in range(3)) - (m == n)) <= _ROUNDING
+        for m, n in product(range(3), repeat=2)
+    )
+    if not is_orthonormal or a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g) < 0:
+        raise ValueError(f"the first three columns of {side} are no rotation: they scale, shear or mirror")
+    return rows[:3]

@@ -1,0 +1,106 @@
+"""Whether recorded poses get a convention that transfers, and whether they are what it takes them for."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from egopipe.actions.naming import Vector
+from egopipe.actions.poses import Arms
+from egopipe.base.text import some
+from egopipe.config.actions import ActionSettings
+from egopipe.config.extrinsics import CALIBRATIONS, matrices_of
+from egopipe.data.checks.finding import Finding, exclusion
+from egopipe.data.checks.profile import Profile, stacked
+from egopipe.data.episode_ids import in_words
+
+Recorded = Mapping[str, Mapping[str, Sequence[Sequence[float]]]]  # each episode's extrinsics, by its id
+
+_UMI_RATE = 20  # actions a second
+_SAME_CAMERA = 2e-3  # metres, and about as many radians
+_SAYS_VECTOR = re.compile(r"(?i)axis_?angle|rot_?vec|(?<![a-z])rx$")
+_SAYS_W = re.compile(r"(?i)(?<![a-z])q?w$")
+
+
+def better_convention(state: Vector, action: Vector, fps: float, recorded: Recorded) -> Iterator[Finding]:
+    """For poses that are trained on as they were recorded."""
+    names, is_alike = set(state.names or ()), state.width == action.width
+    if "robot0_eef_rot_axis_angle.0" in names and is_alike:
+        yield Finding(
+            "UMI's poses are in the frame of its calibration tag, which no robot can reproduce, and they are "
+            "trained on as they are. UMI trains on poses relative to the gripper, which is `actions: "
+            f"{{convention: relative_pose, horizon: 16, stride: {max(1, round(fps / _UMI_RATE))}}}`."
+        )
+    elif names.isdisjoint(("left.qw", "right.qw")):
+        return
+    elif "head.qw" in names:
+        yield Finding(
+            "The poses are in a world frame that differs from one recording to the next, and they are "
+            "trained on as they are. EgoVerse trains on the hands as seen from the head, which is `actions: "
+            "{convention: egocentric, horizon: 100}`, with a stride of 3 for Aria."
+        )
+    elif not names.isdisjoint(("left.gripper", "right.gripper")):
+        assumed = " The episodes record no extrinsics, so that assumes EgoVerse's own rig." * (not recorded)
+        yield Finding(
+            "The poses are quaternions in each arm's base frame, which people's actions do not line up with. "
+            "EgoVerse trains on them as seen from the camera, which is `actions: {convention: camera_frame, "
+            f"horizon: 100, window: 45, extrinsics: {_commonest(recorded)}}}`.{assumed}"
+        )
+    elif is_alike:
+        yield Finding(
+            "The poses come with neither a head nor a gripper. Release 0.1 read a robot without cmd_ee_pose "
+            "like that, and `egopipe convert --force` adds its grippers, for `convention: camera_frame`."
+        )
+
+
+def layout(profiles: list[Profile], arms: Arms, convention: str, state: Vector) -> Iterator[Finding]:
+    """A robot's convention knows the layout by its width alone."""
+    first = arms.rotation_dimensions[0][0]
+    says_so = _SAYS_W if arms.has_quaternions else _SAYS_VECTOR
+    if not (state.names and says_so.search(state.names[first])):
+        form = "a quaternion that begins with w" if arms.has_quaternions else "a rotation vector in radians"
+        is_named = bool(state.keys()[first])
+        labels = some(state.label(dimension) for dimension in arms.rotation_dimensions[0])
+        yield Finding(
+            f"`convention: {convention}` takes each arm for x, y, z, {form}, and a gripper, so the state's "
+            f"{'' if is_named else 'dimensions '}{labels} count as a rotation. Joints or Euler angles would "
+            "give wrong actions. `state` and `action` choose and order the columns.",
+            is_note=not is_named,
+        )
+    positions = [start - back for start, *_ in arms.rotation_dimensions for back in (1, 2, 3)]
+    gap = stacked(profiles, "action", "first") - stacked(profiles, "state", "first")
+    reach = stacked(profiles, "state", "high") - stacked(profiles, "state", "low")
+    gap, reach = (np.median(np.linalg.norm(each[:, positions], axis=1)) for each in (gap, reach))
+    if gap > reach / 2:
+        yield Finding(
+            f"An episode's first action lies {gap:.3g} from its first position, which moves by {reach:.3g} "
+            f"in all. So the action is probably a step, or in another frame, where {convention} needs "
+            "the pose to reach. Name the state's columns in `action` too, or set `convention: none`."
+        )
+
+
+def other_cameras(used: ActionSettings, recorded: Recorded) -> Iterator[Finding]:
+    given = matrices_of(used.extrinsics)
+    others = {
+        episode: own
+        for episode, own in recorded.items()
+        if any(np.abs(np.subtract(own[side], given[side])).max() > _SAME_CAMERA for side in {*own} & {*given})
+    }
+    if others:
+        apart = f" If the rest are right, give these a dataset of their own: {exclusion(others)}."
+        yield Finding(
+            f"actions.extrinsics is not what {in_words(others)} record, so their actions are not as their "
+            f"camera sees them. Most of them have `extrinsics: {_commonest(others)}`."
+            + apart
+            * (len(others) < len(recorded))
+        )
+
+
+def _commonest(recorded: Recorded) -> str:
+    texts = Counter(
+        json.dumps({side: np.round(rows, 4).tolist() for side, rows in own.items()})
+        for own in recorded.values()
+    )
+    return texts.most_common(1)[0][0] if texts else next(iter(CALIBRATIONS))

@@ -1,0 +1,40 @@
+"""Whether the actions that share a dimension of the head have the same name."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+
+from egopipe.actions.naming import Vector, counterparts
+from egopipe.base.errors import InputError
+from egopipe.base.text import some
+
+
+def slot_warnings(given: Mapping[str, Sequence[int]], names: Mapping[str, Sequence[str]]) -> Iterator[str]:
+    """Refuses `action_slots` that pair different names, and warns where their default does."""
+    vectors = {dataset: Vector(len(own), own) for dataset, own in names.items()}
+    slots = {dataset: given.get(dataset, range(len(own))) for dataset, own in names.items()}
+    if any(len(slots[dataset]) != len(own) for dataset, own in names.items()):
+        return  # the wiring refuses that
+    for one, other in combinations(sorted(names, key=lambda dataset: -len(names[dataset])), 2):
+        ours, theirs = vectors[one], vectors[other]
+        our_keys, their_keys = ours.keys(), theirs.keys()
+        shared = [(slots[one].index(slot), n) for n, slot in enumerate(slots[other]) if slot in slots[one]]
+        clashes = [
+            (m, n) for m, n in shared if our_keys[m] and their_keys[n] and our_keys[m] != their_keys[n]
+        ]
+        if not clashes:
+            continue
+        pairs = some((f"{theirs.label(n)} with {ours.label(m)}" for m, n in clashes), most=4)
+        by_name = [slots[one][m] for m in counterparts(theirs, ours) if m is not None]
+        remedy = (
+            f"By their names, that is `action_slots: {{{other}: {by_name}}}`."
+            if len(by_name) == theirs.width
+            else "Give them conventions that line up, such as egocentric for people and camera_frame for "
+            "robots with the same `rotation`, or set `heads: separate`."
+        )
+        text = (
+            f"pairs actions of {other} with others of {one}: {pairs}. {remedy} If they are the same things "
+            "under other names, set model.match_slots to position."
+        )
+        if one in given or other in given:
+            raise InputError(f"model.action_slots {text}")
+        yield f"The shared head {text}"

@@ -1,0 +1,68 @@
+"""The convention that recorded poses should get, and those that do not fit them."""
+
+import numpy as np
+import pytest
+
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.checks.examine import Examination, warnings_in
+from egopipe.data.sources.episode import Table
+from tests.support.motions import remedy_in
+from tests.support.numbered import read
+from tests.support.poses import path, rows_of, somewhere, write_eva, write_person, write_umi
+
+CAMERAS = {"left": somewhere(1), "right": somewhere(2)}
+
+
+def tables_of(source):
+    return [episode.table() for episode in read(source, tables_only=True).episodes]
+
+
+def warnings_for(tables, **settings):
+    examination = Examination(DatasetConfig(source="unused", **settings))
+    for number, table in enumerate(tables):
+        examination.add(str(number), table)
+    return list(warnings_in(examination.of_the_actions()))
+
+
+def eva(folder, cameras=CAMERAS):
+    extrinsics = {side: each.tolist() for side, each in cameras.items()}
+    return write_eva(folder, 0, 5, cameras, extrinsics=extrinsics)
+
+
+@pytest.mark.parametrize(
+    ("write", "convention"),
+    [
+        (lambda folder: write_umi(folder, [5]), "relative_pose"),
+        (lambda folder: write_person(folder, 0, 5, somewhere(0)), "egocentric"),
+        (lambda folder: write_eva(folder, 0, 5, {"right": np.eye(4)}), "camera_frame"),
+        (eva, "camera_frame"),
+    ],
+)
+def test_poses_as_recorded_get_a_warning_whose_remedy_ends_it(tmp_path, write, convention):
+    tables = tables_of(write(tmp_path / "a.zarr"))
+    (warning,) = [text for text in warnings_for(tables) if "convention" in text]
+    remedy = remedy_in(warning, "actions")
+    assert remedy["actions"]["convention"] == convention
+    assert warnings_for(tables, **remedy) == []
+
+
+def test_episodes_that_record_another_camera_are_named(tmp_path):
+    eva(tmp_path / "a.zarr")
+    eva(tmp_path / "b.zarr", CAMERAS | {"right": somewhere(3)})
+    extrinsics = {side: each.tolist() for side, each in CAMERAS.items()}
+    actions = {"convention": "camera_frame", "extrinsics": extrinsics}
+    (warning,) = warnings_for(tables_of(tmp_path), actions=actions)
+    assert remedy_in(warning, "episodes") == {"episodes": {"exclude": ["1"]}}
+    np.testing.assert_allclose(
+        remedy_in(warning, "extrinsics")["extrinsics"]["right"], somewhere(3)[:3], atol=1e-4
+    )
+
+
+def test_euler_angles_and_steps_are_no_poses_to_reach():
+    rows, actions = rows_of([path(0, 30)], "vector"), {"convention": "relative_pose"}
+    names = ("x", "y", "z", "roll", "pitch", "yaw", "gripper")
+    (warning,) = warnings_for([Table(30, 10, rows, rows, state_names=names)], actions=actions)
+    assert "roll, pitch, yaw count as a rotation" in warning
+    (warning,) = warnings_for([Table(29, 10, rows[:-1], np.diff(rows, axis=0))], actions=actions)
+    assert "probably a step" in warning
+    assert warnings_for([Table(29, 10, rows[:-1], rows[1:])], actions=actions) == []

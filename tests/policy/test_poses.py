@@ -1,0 +1,130 @@
+"""A robot that is served poses: its world may lie anywhere, also while a chunk runs."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from numpy.linalg import inv
+
+from egopipe import load_policy
+from egopipe.actions.norm_stats import NormStats
+from egopipe.base.errors import InputError
+from egopipe.policy.chunking import Leftovers
+from egopipe.policy.observations import Checked
+from egopipe.policy.safety import Guard
+from egopipe.stages.evaluate.scores import score
+from egopipe_client import Client, ClientError
+from egopipe_client.motion import Motion
+from tests.support.clients import answered, patient
+from tests.support.held_out import ScriptedPolicy, run_with, split_set
+from tests.support.models import random_noise
+from tests.support.poses import path, poses_in, rows_of, somewhere, written
+from tests.support.rollouts import toy_robot, write_toy_model
+from tests.support.serving import serving
+from tests.support.stores import random_episodes
+
+UMI = {"convention": "relative_pose", "horizon": 6, "stride": 3}
+PATHS = [path(arm, 30) for arm in range(2)]
+GREY = np.full((8, 8, 3), 99, np.uint8)
+
+
+def robot_with(actions=UMI, width=14, **fields):
+    own = {"state_dim": width, "action_dim": width, "fps": 60, "recorded": {"targets": [*range(width)]}}
+    return toy_robot(actions=actions, **own | fields)
+
+
+def seeing(state):
+    return {"state": state, "images": {"front": GREY}}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_toy_model(tmp_path_factory.mktemp("umi") / "model.ckpt", robot_with(), max_delay=2)
+
+
+@pytest.mark.parametrize("chunking", ["plain", "guided", "trained"])
+def test_the_actions_move_with_the_robots_world(model, chunking):
+    policy, noise = load_policy(model, device="cpu"), random_noise((6, 20))
+
+    def planned(world):
+        rows = rows_of([world @ each for each in PATHS], "vector")
+        reply = policy.infer(seeing(rows[4]), noise, previous=rows[5:17:3], delay=2, chunking=chunking)
+        return poses_in(reply["actions"], 2)
+
+    np.testing.assert_allclose(planned(somewhere(1)), somewhere(1) @ planned(np.eye(4)), atol=2e-3)
+
+
+def test_the_running_chunk_is_seen_from_where_the_gripper_is_now():
+    robot, rows = robot_with(), rows_of(PATHS, "vector")
+    previous = Leftovers([rows[5:17:3]], 2, "guided").encoded(rows[4:5], robot).actions.numpy()
+    seen = robot.normalizer.unnormalize_actions(previous)[0, :4, 10:19]
+    np.testing.assert_allclose(seen, written(inv(PATHS[1][4]) @ PATHS[1][5:17:3], "6d"), atol=1e-5)
+    assert not previous[0, 4:].any()
+
+
+def test_the_client_ticks_once_for_each_stride_and_starts_from_the_state(model):
+    state = rows_of(PATHS, "vector")[0]
+    with serving(model) as url, patient(url, max_step=0.01, on_warning="log") as client:
+        first = client.step(seeing(state))
+        answered(client)
+        assert (client.metadata["fps"], client.metadata["rotations"]) == (20, [[3, 4, 5], [10, 11, 12]])
+    assert 0 < np.abs(poses_in([first], 2) - poses_in([state], 2)).max() < 0.02
+
+
+def test_stretched_chunks_get_neither_the_client_nor_chunking(tmp_path):
+    eva = {"convention": "camera_frame", "extrinsics": "x5Dec13_2", "window": 4, "horizon": 6}
+    file = write_toy_model(tmp_path / "model.ckpt", robot_with(eva, 16))
+    rows = rows_of(PATHS, "quaternion")
+    with pytest.raises(InputError, match=r"Without actions\.horizon: 4, these chunks are stretched"):
+        load_policy(file, device="cpu").infer(seeing(rows[0]), previous=rows[:3], delay=1)
+    with serving(file) as url, pytest.raises(ClientError, match="no action for each tick"):
+        Client(url)
+
+
+@pytest.mark.parametrize("form", ["vector", "quaternion"])
+def test_a_limit_on_each_step_does_not_spin_a_gripper_whose_rotation_is_spelt_anew(form):
+    rows = rows_of(PATHS[:1], form)
+    assert np.abs(np.diff(rows, axis=0)).max() > 1.5
+    rotation = list(range(3, rows.shape[1] - 1))
+    motion = Motion({"action_dim": rows.shape[1], "targets": None, "rotations": [rotation]}, 0.2, None)
+    played = motion.foreseen(rows[1:], rows[0], 0)
+    np.testing.assert_allclose(poses_in(played, 1)[0], PATHS[0][1:], atol=1e-5)
+
+
+def test_warnings_judge_motions_and_grippers_and_not_the_place():
+    robot, rows = robot_with(width=7), rows_of(PATHS[:1], "vector")
+    chunks = robot.space.encode_actions(rows[:14], rows[np.arange(14)[:, None] + robot.space.offsets])
+    summaries = (
+        replace(summary, min=values.min(axis=0), max=values.max(axis=0))
+        for summary, values in [(robot.stats.state, rows[:, 6:]), (robot.stats.actions, np.vstack(chunks))]
+    )
+    guard = Guard(replace(robot, stats=NormStats(*summaries)), ["front"])
+
+    def warnings(state, actions):
+        return " ".join(guard.warnings(Checked({"front": GREY}, np.float32(state), ""), actions))
+
+    far = rows_of([somewhere(2) @ PATHS[0]], "vector")
+    assert warnings(far[0], far[:18:3]) == ""
+    assert "_relative' reaches" in warnings(far[0], rows[:18:3])
+    in_millimetres = warnings(far[0] * np.array([1] * 6 + [1000]), far[:18:3])
+    assert "'robot0_gripper' is 40" in in_millimetres and "in millimetres" in in_millimetres
+
+
+def test_evaluating_and_the_history_go_by_the_stride(tmp_path):
+    episodes = random_episodes((30, 30))
+    for episode, poses in zip(episodes, PATHS, strict=True):
+        episode.state = episode.action = rows_of([poses], "vector")
+    dataset = split_set(tmp_path, episodes, {"1"}, **UMI)
+    wider = ScriptedPolicy(dataset.robot, lambda state, _: state + np.array([0] * 6 + [0.5]))
+    entry = score(wider, dataset, run_with())
+    assert entry["joints"] == [f"robot0_{part}" for part in ("x", "y", "z", "angle", "gripper")]
+    assert entry["seconds_ahead"] == pytest.approx(np.arange(6) * 0.3)
+    assert entry["errors"]["policy"]["per_step"][0] == pytest.approx(0.5 / 5, abs=1e-4)
+    pairs = [(t, t + ahead) for t in range(30) for ahead in range(0, 18, 3) if t + ahead < 30]
+    turns = [np.trace(PATHS[1][now, :3, :3].T @ PATHS[1][then, :3, :3]) for now, then in pairs]
+    angle = np.arccos(np.minimum(1, (np.array(turns) - 1) / 2)).mean()
+    assert entry["errors"]["hold_still"]["per_joint"][3] == pytest.approx(angle, abs=1e-4)
+
+    remembering = replace(dataset, robot=replace(dataset.robot, history=(-1, 0)))
+    (batch,) = remembering.loader(["1"], batch_size=30, threads=1)
+    np.testing.assert_array_equal(batch["state"][:, 0], episodes[1].state[np.maximum(0, batch["frame"] - 3)])
