@@ -24,7 +24,7 @@ def path(seed, frames):
     random, times = np.random.default_rng(seed), np.arange(frames)[:, None]
     position, turn = (size * np.sin(times / 9 + random.uniform(0, 6, 3)) for size in (0.1, 0.4))
     return matrices(
-        position + [0.4, 0, 0.2], Rotation.from_rotvec([np.pi, 0, 0]) * Rotation.from_rotvec(turn)
+        np.add(position, [0.4, 0, 0.2]), Rotation.from_rotvec([np.pi, 0, 0]) * Rotation.from_rotvec(turn)
     )
 
 

@@ -10,7 +10,8 @@ from tests.support.statistics import space_of
 WITHOUT_GRIPPERS = [0, 1, 2, 3, 4, 5, 7, 8, 9, 10, 11, 12]
 PERSON = space_of(21, 14, convention="egocentric").names(None, None)[1]
 EVA = space_of(16, 16, convention="camera_frame", extrinsics="x5Dec13_2").names(None, None)[1]
-AS_RECORDED = [f"{side}.{part}" for side in ("left", "right") for part in ["x", "y", "z", "qw", "qx", "qy", "qz", "gripper"]]
+PARTS = ("x", "y", "z", "qw", "qx", "qy", "qz", "gripper")
+AS_RECORDED = [f"{side}.{part}" for side in ("left", "right") for part in PARTS]
 
 
 def checked(robot, human=PERSON, **settings):
