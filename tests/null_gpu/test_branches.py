@@ -184,6 +184,20 @@ def test_a_captured_sampler_that_is_faulty_gives_way(tmp_path, monkeypatch, caps
     assert (fault in said and said.count("the plain one takes over") == 1) if fault else not said
 
 
+@pytest.mark.parametrize("name", ["pi05", "hpt", "compact"])
+def test_only_a_guided_request_does_without_a_graph(tmp_path, name):
+    assets = {"tasks.json": b'["uncap the pen"]'} if name == "compact" else {}
+    policy = load_policy(write_model(tmp_path / "model.ckpt", name=name, assets=assets, max_delay=2))
+    infer = partial(policy.infer, random_observation(make_robot()))
+    requests = [infer]
+    for chunking, delay in ("guided", 1), ("trained", 1), ("trained", 2):
+        requests.append(partial(infer, previous=np.zeros((3, 14)), delay=delay, chunking=chunking))
+    for request in requests[:3]:
+        request()
+    assert [null_gpu.counted(request)["graphs"] for request in requests] == [1, 0, 1, 1]
+    assert len(policy.sampling.graphs) == 2
+
+
 def test_the_doctor_finds_that_this_device_computes_nothing(monkeypatch, capsys):
     cases = device_cases.cases(has_bfloat16=True, can_compile=False)
     monkeypatch.setattr(device_cases, "cases", lambda *_: cases)
