@@ -61,9 +61,9 @@ def build_store(dag: "Dag", dataset: str, build: Build) -> dict[str, Any]:
     def earlier() -> list[Any]:
         if not older or not before:
             return []
-        return plans_of(_as_detected(before, older), dag.layout, dag.digests, generation)
+        return plans_of(as_detected(before, older), dag.layout, dag.digests, generation)
 
-    reading = _as_detected(config, older) if older and keeps_detection else config
+    reading = as_detected(config, older) if older and keeps_detection else config
     source = open_source(config.source, reading, dag.layout)
     threads = dag.threads or usable_cores()
     manifest = convert(
@@ -96,7 +96,7 @@ def _reads_alike(one: DatasetConfig, other: DatasetConfig) -> bool:
     return all(getattr(one, key) == getattr(other, key) for key in keys) and one.source == other.source
 
 
-def _as_detected(config: DatasetConfig, store: Manifest) -> DatasetConfig:
+def as_detected(config: DatasetConfig, store: Manifest) -> DatasetConfig:
     """Keeps an older store's state, cameras and rate, so that repairing or growing it changes no robot."""
     kind, state = str(store.about.get("format")), tuple(store.about.get("state_columns", ()))
     cameras = tuple(dict.fromkeys(name for episode in store.episodes for name in episode.cameras))

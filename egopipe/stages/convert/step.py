@@ -284,11 +284,14 @@ class _Release:
         """Compares the finished store with the source. Only the first time does that import the readers."""
 
         def compare() -> str:
+            from egopipe.data.store.manifest import read_manifest
             from egopipe.stages.convert.converter import would_give
+            from egopipe.stages.convert.run import as_detected
 
             generation = receipt.facts.get("generation", 0) if (receipt := self._receipt(old)) else 0
             assert manifest
-            return str(would_give(manifest, self._config, self._layout, digests, generation))
+            config = as_detected(self._config, read_manifest(manifest))
+            return str(would_give(manifest, config, self._layout, digests, generation))
 
         manifest, digests = self._manifest(old), self._artifact.digests
         part = f"holds {_recipe(self._config, todays).fingerprint}"
