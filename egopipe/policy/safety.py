@@ -20,6 +20,7 @@ _FAR_TOGETHER = 0.4  # of the margin, where most joints are outside at once
 _OVERSHOOT = 2  # margins for an action, since a sound policy errs by more than a robot strays
 _BLACK_BELOW = 20  # levels, of the brightest pixel
 _FROZEN_REQUESTS, _CLEAR_MOTION = 3, 0.15  # the latter in margins
+_CLEAR_POSE_MOTION = 0.01  # metres or radians
 _JOINTS_NAMED = 4
 
 
@@ -169,6 +170,10 @@ class FreezeWatch:
                 )
 
     def _has_moved(self, first: np.ndarray, state: np.ndarray) -> bool:
+        arms = self._guard.robot.space.arms
+        if arms and arms.has_grippers:  # poses have no range, and a rotation has two spellings
+            moved = arms.errors(state[-arms.width :], first[-arms.width :])
+            return bool(moved.max() > _CLEAR_POSE_MOTION)
         margin = self._guard.state.margin
         return not len(state) or bool(
             (np.abs(state - first) > (_CLEAR_MOTION * margin if len(margin) else 0)).any()

@@ -1,6 +1,7 @@
 """A robot that is served poses: its world may lie anywhere, also while a chunk runs."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,10 +10,14 @@ from numpy.linalg import inv
 from egopipe import load_policy
 from egopipe.actions.norm_stats import NormStats
 from egopipe.base.errors import InputError
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.store import Store
 from egopipe.policy.chunking import Leftovers
 from egopipe.policy.observations import Checked
-from egopipe.policy.safety import Guard
+from egopipe.policy.safety import FreezeWatch, Guard
+from egopipe.stages.evaluate.other_data import refuse_a_misfit
 from egopipe.stages.evaluate.scores import score
+from egopipe.stages.rollout.wiring import _rate_fault
 from egopipe_client import Client, ClientError
 from egopipe_client.motion import Motion
 from tests.support.clients import answered, patient
@@ -128,3 +133,36 @@ def test_evaluating_and_the_history_go_by_the_stride(tmp_path):
     remembering = replace(dataset, robot=replace(dataset.robot, history=(-1, 0)))
     (batch,) = remembering.loader(["1"], batch_size=30, threads=1)
     np.testing.assert_array_equal(batch["state"][:, 0], episodes[1].state[np.maximum(0, batch["frame"] - 3)])
+
+
+def test_a_still_picture_is_frozen_only_if_the_pose_clearly_changes():
+    rows = rows_of(PATHS, "quaternion")
+
+    def warnings(states):
+        watch = FreezeWatch(Guard(robot_with(width=16), ["front"]))
+        return [text for state in states for text in watch.warnings(seeing(state))]
+
+    assert warnings([rows[0], rows[0] + 1e-5, rows[0] * np.tile([1, 1, 1, -1, -1, -1, -1, 1], 2)]) == []
+    assert "is frozen" in warnings(rows[:3])[0]
+
+
+@pytest.mark.parametrize("rate", [60, None])
+def test_a_simulator_must_state_the_rate_of_a_stride(rate):
+    demand = SimpleNamespace(dataset="d", fps=20, actions=robot_with().actions)
+    assert "20 actions a second for the recordings' 60" in _rate_fault(demand, SimpleNamespace(fps=rate))
+    assert _rate_fault(demand, SimpleNamespace(fps=20)) is None
+
+
+@pytest.mark.parametrize("told_by", [None, "the config", "an episode"])
+def test_evaluating_on_another_rig_gets_a_warning(tmp_path, capsys, told_by):
+    eva = {"convention": "camera_frame", "extrinsics": "x5Dec13_2"}
+    other = {"left": somewhere(1)[:3].tolist()}
+    (episode,) = random_episodes((30,))
+    episode.state = episode.action = rows_of(PATHS, "quaternion")
+    dataset = split_set(tmp_path, [episode], (), **eva)
+    marks = {"0": {"extrinsics": other}} if told_by == "an episode" else {}
+    store = Store(dataset.store.path, dataset.store.manifest.model_copy(update={"about": {"marks": marks}}))
+    actions = eva | {"extrinsics": other} if told_by == "the config" else eva
+    trained = SimpleNamespace(robot=dataset.robot)
+    refuse_a_misfit(trained, (), "later", DatasetConfig(source="unused", actions=actions), store)
+    assert ("other extrinsics" in "".join(capsys.readouterr())) == bool(told_by)

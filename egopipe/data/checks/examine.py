@@ -1,6 +1,6 @@
 """All checks, in one pass over the tables of a source or a store."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from egopipe.actions import ActionSpace
@@ -23,12 +23,12 @@ from egopipe.data.store import Store
 class Examination:
     """Is shown each episode in turn. All have the same widths."""
 
-    def __init__(self, settings: DatasetConfig) -> None:
-        self._settings = settings
+    def __init__(self, settings: DatasetConfig, *, has_marks: bool = True) -> None:
+        self._settings, self._has_marks = settings, has_marks
         self._profiles: list[Profile] = []
         self._vectors: dict[str, Vector] = {}
         self._space: ActionSpace | None = None
-        self._extrinsics: dict[str, Mapping[str, Sequence[Sequence[float]]]] = {}
+        self._extrinsics: dict[str, poses.Matrices] = {}
         self._refusals: list[Finding] = []
         self._spreads = actions.Spreads(ActionSettings())
 
@@ -74,13 +74,14 @@ class Examination:
         profiles, vectors, space = self._profiles, self._vectors, self._space
         if space is None or (space.arms and not space.arms.has_grippers):
             return self._refusals
+        extrinsics = self._extrinsics if self._has_marks else None
         if space.arms:
             return [
                 *poses.layout(profiles, space.arms, space.settings.convention, vectors["state"]),
-                *poses.other_cameras(space.settings, self._extrinsics),
+                *poses.other_cameras(space.settings, extrinsics, [each.id for each in profiles]),
             ]
         return [
-            *poses.better_convention(vectors["state"], vectors["action"], profiles[0].fps, self._extrinsics),
+            *poses.better_convention(vectors["state"], vectors["action"], profiles[0].fps, extrinsics),
             *actions.pairing(self._settings.actions, space.settings, vectors["state"], vectors["action"]),
             *actions.widening(self._spreads, space.settings, profiles, vectors),
             *actions.angles(profiles, space.settings, vectors),
@@ -96,7 +97,7 @@ def marks_of(table: Table) -> dict[str, Any]:
 
 def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding], list[Finding]]:
     """Returns the findings on the recordings, and those on the action settings."""
-    manifest, examination = store.manifest, Examination(settings)
+    manifest, examination = store.manifest, Examination(settings, has_marks="marks" in store.manifest.about)
     marks = manifest.about.get("marks", {})
     for episode in store.episodes:
         names = {"state_names": manifest.state_names, "action_names": manifest.action_names}

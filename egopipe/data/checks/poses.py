@@ -16,16 +16,23 @@ from egopipe.data.checks.finding import Finding, exclusion
 from egopipe.data.checks.profile import Profile, stacked
 from egopipe.data.episode_ids import in_words
 
-Recorded = Mapping[str, Mapping[str, Sequence[Sequence[float]]]]  # each episode's extrinsics, by its id
+Matrices = Mapping[str, Sequence[Sequence[float]]]  # by side
+Recorded = Mapping[str, Matrices]  # each episode's extrinsics, by its id
 
 _UMI_RATE = 20  # actions a second
 _SAME_CAMERA = 2e-3  # metres, and about as many radians
+_NOT_KEPT = (
+    "A store of release 0.1 does not keep the episodes' own extrinsics. `egopipe inspect` reads them from "
+    "the source."
+)
 _SAYS_VECTOR = re.compile(r"(?i)axis_?angle|rot_?vec|(?<![a-z])rx$")
 _SAYS_W = re.compile(r"(?i)(?<![a-z])q?w$")
 
 
-def better_convention(state: Vector, action: Vector, fps: float, recorded: Recorded) -> Iterator[Finding]:
-    """For poses that are trained on as they were recorded."""
+def better_convention(
+    state: Vector, action: Vector, fps: float, recorded: Recorded | None
+) -> Iterator[Finding]:
+    """For poses that are trained on as they were recorded. `recorded` is None if a store cannot tell."""
     names, is_alike = set(state.names or ()), state.width == action.width
     if "robot0_eef_rot_axis_angle.0" in names and is_alike:
         yield Finding(
@@ -43,10 +50,12 @@ def better_convention(state: Vector, action: Vector, fps: float, recorded: Recor
         )
     elif not names.isdisjoint(("left.gripper", "right.gripper")):
         assumed = " The episodes record no extrinsics, so that assumes EgoVerse's own rig." * (not recorded)
+        if recorded is None:
+            assumed = f" That assumes EgoVerse's own rig. {_NOT_KEPT}"
         yield Finding(
             "The poses are quaternions in each arm's base frame, which people's actions do not line up with. "
             "EgoVerse trains on them as seen from the camera, which is `actions: {convention: camera_frame, "
-            f"horizon: 100, window: 45, extrinsics: {_commonest(recorded)}}}`.{assumed}"
+            f"horizon: 100, window: 45, extrinsics: {_commonest(recorded or {})}}}`.{assumed}"
         )
     elif is_alike:
         yield Finding(
@@ -81,13 +90,29 @@ def layout(profiles: list[Profile], arms: Arms, convention: str, state: Vector) 
         )
 
 
-def other_cameras(used: ActionSettings, recorded: Recorded) -> Iterator[Finding]:
-    given = matrices_of(used.extrinsics)
-    others = {
-        episode: own
-        for episode, own in recorded.items()
-        if any(np.abs(np.subtract(own[side], given[side])).max() > _SAME_CAMERA for side in {*own} & {*given})
-    }
+def are_two_rigs(one: Matrices, other: Matrices) -> bool:
+    return any(np.abs(np.subtract(one[side], other[side])).max() > _SAME_CAMERA for side in {*one} & {*other})
+
+
+def other_cameras(
+    used: ActionSettings, recorded: Recorded | None, episodes: Sequence[str]
+) -> Iterator[Finding]:
+    if not (given := matrices_of(used.extrinsics)):
+        return
+    if recorded is None:
+        yield Finding(f"actions.extrinsics is not checked. {_NOT_KEPT}")
+        return
+    name, usual = next(iter(CALIBRATIONS.items()))
+    if (
+        recorded
+        and (without := [each for each in episodes if each not in recorded])
+        and are_two_rigs(usual, given)
+    ):
+        yield Finding(
+            f"Unlike the rest, {in_words(without)} record no extrinsics. EgoVerse takes `{name}` for those, "
+            f"and actions.extrinsics is another. If they come from another rig, set {exclusion(without)}."
+        )
+    others = {episode: own for episode, own in recorded.items() if are_two_rigs(own, given)}
     if others:
         apart = f" If the rest are right, give these a dataset of their own: {exclusion(others)}."
         yield Finding(

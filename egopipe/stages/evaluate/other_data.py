@@ -6,6 +6,8 @@ from typing import Any
 from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import DatasetConfig
+from egopipe.config.extrinsics import matrices_of
+from egopipe.data.checks.poses import are_two_rigs
 from egopipe.data.store import Store
 from egopipe.policy.model_file import TrainedModel
 from egopipe.policy.robot import Robot
@@ -21,7 +23,7 @@ def as_test_set(
     trained: TrainedModel, cameras: Sequence[str], name: str, settings: DatasetConfig, store: Store
 ) -> tuple[TrainingSet, dict[str, Any]]:
     """Hold out the episodes that the model has not seen, and say what became of the others."""
-    refuse_a_misfit(trained, cameras, name, store)
+    refuse_a_misfit(trained, cameras, name, settings, store)
     ids = [episode.id for episode in store.episodes]
     seen, is_known = seen_episodes(trained, name, settings, store)
     unseen = {id for id in ids if id not in seen}
@@ -50,11 +52,14 @@ def as_test_set(
     return TrainingSet(store, trained.robot, 1, set(seen or ids), unseen or set(ids)), facts
 
 
-def refuse_a_misfit(trained: TrainedModel, cameras: Sequence[str], name: str, store: Store) -> None:
+def refuse_a_misfit(
+    trained: TrainedModel, cameras: Sequence[str], name: str, settings: DatasetConfig, store: Store
+) -> None:
     if misfits := list(_misfits(trained.robot, cameras, store)):
         listed = "".join(f"\n- {misfit}" for misfit in misfits)
         raise InputError(f"{trained.file} does not fit the dataset {name}:{listed}")
     _warn_of_small_frames(trained, cameras, name, store)
+    _warn_of_another_rig(trained.robot, name, settings, store)
 
 
 def seen_episodes(
@@ -84,6 +89,16 @@ def _warn_of_small_frames(trained: TrainedModel, cameras: Sequence[str], name: s
                 f"{name} stores {camera} with a longest side of {max(size)}, and the model's own dataset "
                 f"with {side}. That alone can raise the error, so set datasets.{name}.images.size to {side}."
             )
+
+
+def _warn_of_another_rig(robot: Robot, name: str, settings: DatasetConfig, store: Store) -> None:
+    marks = store.manifest.about.get("marks", {}).values()
+    rigs = [matrices_of(settings.actions.extrinsics), *(each.get("extrinsics", {}) for each in marks)]
+    if any(are_two_rigs(matrices_of(robot.actions.extrinsics), rig) for rig in rigs):
+        console.warn(
+            f"{name} has other extrinsics than the model, which keeps its own. So the model is shown poses "
+            f"that are not as the camera of {name} sees them, and that alone can raise the error."
+        )
 
 
 def _misfits(robot: Robot, cameras: Sequence[str], store: Store) -> Iterator[str]:

@@ -149,7 +149,17 @@ def _action_fault(demand: Demand, offer: Offer, settings: RolloutSettings) -> st
 
 
 def _rate_fault(demand: Demand, offer: Offer) -> str | None:
-    if offer.fps is None or math.isclose(offer.fps, demand.fps, rel_tol=_SAME_RATE):
+    if offer.fps is not None and math.isclose(offer.fps, demand.fps, rel_tol=_SAME_RATE):
+        return None
+    # An environment usually steps once for each recorded frame, which would play a strided chunk too fast.
+    if (stride := demand.actions.frames_per_tick) > 1:
+        takes = "states no rate" if offer.fps is None else f"takes {offer.fps:g} steps"
+        return (
+            f"With actions.stride: {stride}, the policy gives {demand.fps:g} actions a second for the "
+            f"recordings' {stride * demand.fps:g} frames, and the environment {takes}. If it steps once for "
+            "each frame, train without a stride. Otherwise state its rate in rollout.fps."
+        )
+    if offer.fps is None:
         return None
     return (
         f"The recordings have {demand.fps:g} frames a second, and the environment takes {offer.fps:g} steps. "

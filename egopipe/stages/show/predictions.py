@@ -34,7 +34,7 @@ def predict(dag: Dag, run: str, name: str, store: Store, episode: StoredEpisode,
         )
     trained = choose_from(file, content, name if name in robots else None, None)
     policy = policy_of(trained, str(choose_device(settings.train.device)), seed=0)
-    refuse_a_misfit(trained, policy.cameras, name, store)
+    refuse_a_misfit(trained, policy.cameras, name, dag.config.dataset(name), store)
     console.notice(trained.describe())
     seen, is_known = seen_episodes(trained, name, dag.config.dataset(name), store)
 

@@ -1,14 +1,17 @@
 """The convention that recorded poses should get, and those that do not fit them."""
 
+
 import numpy as np
 import pytest
 
 from egopipe.config.datasets import DatasetConfig
-from egopipe.data.checks.examine import Examination, warnings_in
+from egopipe.data.checks.examine import Examination, examine_store, warnings_in
 from egopipe.data.sources.episode import Table
+from egopipe.data.store import Store
 from tests.support.motions import remedy_in
 from tests.support.numbered import read
 from tests.support.poses import path, rows_of, somewhere, write_eva, write_person, write_umi
+from tests.support.stores import random_episodes, write_store
 
 CAMERAS = {"left": somewhere(1), "right": somewhere(2)}
 
@@ -66,3 +69,29 @@ def test_euler_angles_and_steps_are_no_poses_to_reach():
     (warning,) = warnings_for([Table(29, 10, rows[:-1], np.diff(rows, axis=0))], actions=actions)
     assert "probably a step" in warning
     assert warnings_for([Table(29, 10, rows[:-1], rows[1:])], actions=actions) == []
+
+
+def test_episodes_without_extrinsics_are_named_among_those_of_another_rig(tmp_path):
+    eva(tmp_path / "a.zarr")
+    write_eva(tmp_path / "b.zarr", 1, 5, CAMERAS)
+    tables = tables_of(tmp_path)
+    actions = {"convention": "camera_frame", "extrinsics": tables[0].extrinsics}
+    (warning,) = warnings_for(tables, actions=actions)
+    assert remedy_in(warning, "episodes") == {"episodes": {"exclude": ["1"]}}
+    assert warnings_for(tables[1:], actions=actions) == []
+
+
+@pytest.mark.parametrize("actions", [{}, {"convention": "camera_frame", "extrinsics": "x5Dec13_2"}])
+def test_a_released_store_does_not_vouch_for_egoverses_own_rig(tmp_path, actions):
+    (table,), (episode,) = tables_of(eva(tmp_path / "a.zarr")), random_episodes((5,))
+    episode.state, episode.action = table.state, table.action
+    store = write_store(tmp_path / "store", [episode])
+
+    def told(about):
+        names = {"state_names": table.state_names, "action_names": table.action_names}
+        manifest = store.manifest.model_copy(update=names | {"about": about})
+        _, found = examine_store(Store(store.path, manifest), DatasetConfig(source="unused", actions=actions))
+        return " ".join(warnings_in(found))
+
+    assert "egopipe inspect" in told({}) and "record no extrinsics" not in told({})
+    assert "egopipe inspect" not in told({"marks": {}})
