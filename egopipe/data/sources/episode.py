@@ -55,6 +55,7 @@ class Table:
     outcome: Literal["succeeded", "failed", "unfinished"] | None = None
     listed_task: str | None = None  # what the source's list of episodes says, if no row has that task
     skews: Mapping[str, float] = field(default_factory=dict)  # by topic, the greatest age of a row's message
+    extrinsics: Mapping[str, Sequence[Sequence[float]]] | None = None  # as in `actions.extrinsics`
 
 
 @dataclass(frozen=True)
