@@ -17,6 +17,11 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def allows_fast_paths() -> bool:
+    """A machine whose GPU fails `doctor --gpu` can turn them off for every run and model."""
+    return os.environ.get("EGOPIPE_FAST_PATHS") != "0"
+
+
 def launched_rank() -> tuple[int, int]:
     """This process's rank and the number of ranks, which are known before they connect."""
     if "LOCAL_RANK" not in os.environ:

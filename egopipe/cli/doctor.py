@@ -60,7 +60,7 @@ _DECODERS = {
 _PYAV_REMEDY = "Install PyAV's own wheel: pip install --force-reinstall --only-binary av av"
 _PLAIN_REMEDY = "Do not train on this GPU until another driver or build of torch passes."
 _FAST_REMEDY = (
-    "If plain float32 passed, set train.fast_paths: false, train.precision: float32 and no compiling."
+    "If plain float32 passed, set EGOPIPE_FAST_PATHS=0 and train.precision: float32, and do not compile."
 )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from egopipe.base.errors import InputError, NotFinite
+from egopipe.base.machine import allows_fast_paths
 from egopipe.data.loaders.prefetch import has_bfloat16, usable_device
 from egopipe.models.interface import PolicyModel, Previous
 from egopipe.policy.chunking import Leftovers
@@ -188,7 +189,8 @@ def policy_of(trained: TrainedModel, device: str | None, seed: int) -> Policy:
     model, settings = trained.model(), trained.content.settings.model
     settings.prepare_for_inference(model)
     bfloat16 = has_bfloat16(chosen) and trained.content.provenance.get("precision") == "bfloat16"
-    policy = Policy(model, trained.robot, chosen, bfloat16, seed, trained.content.settings.train.fast_paths)
+    fast_paths = trained.content.settings.train.fast_paths and allows_fast_paths()
+    policy = Policy(model, trained.robot, chosen, bfloat16, seed, fast_paths)
     if policy.default_prompt is None and not settings.reads_prompt:
         policy.default_prompt = ""
     return policy

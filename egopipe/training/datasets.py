@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from egopipe.actions.norm_stats import read_norm_stats
+from egopipe.base.machine import launched_rank
 from egopipe.config.cameras import camera_roles
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.runs import RunConfig
@@ -82,6 +83,7 @@ def training_set(
         roles=camera_roles(name, store.cameras, settings.stated_roles(store.cameras)),
         history=run.model.history,
         intake=intake_of(settings, store),
-        recorded=recorded_in(store, set(ids) - held_out, space),
+        # This reads every table, and only the first rank writes the model.
+        recorded=None if launched_rank()[0] else recorded_in(store, set(ids) - held_out, space),
     )
     return TrainingSet(store, robot, run.shares[name], set(ids) - held_out, held_out)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields, replace
 from importlib.util import find_spec
 from typing import Self
 
+from egopipe.base.machine import allows_fast_paths
 from egopipe.config.runs import RunConfig
 from egopipe.data.loaders.prefetch import has_bfloat16
 from egopipe.models.interface import PolicyModel
@@ -24,7 +25,12 @@ class FastPaths:
     @classmethod
     def choose(cls, run: RunConfig, model: PolicyModel, world: World, precision: str) -> Self:
         settings = run.train
-        if not (settings.fast_paths and world.device.type == "cuda" and model.TAKES_FAST_PATHS):
+        if not (
+            settings.fast_paths
+            and allows_fast_paths()
+            and world.device.type == "cuda"
+            and model.TAKES_FAST_PATHS
+        ):
             return cls()
         alone = world.size == 1  # DDP exchanges only the gradients of a model's own parameters, as they come
         fused = (

@@ -224,6 +224,12 @@ def test_only_a_guided_request_does_without_a_graph(tmp_path, name):
     assert len(policy.sampling.graphs) == 2
 
 
+def test_the_environment_turns_the_fast_paths_off_for_any_model(dataset, tmp_path, monkeypatch):
+    monkeypatch.setenv("EGOPIPE_FAST_PATHS", "0")
+    assert type(load_policy(write_model(tmp_path / "model.ckpt")).sampling) is PlainSampling
+    assert not trainer_of(dataset).fast_paths.names()
+
+
 def test_the_doctor_finds_that_this_device_computes_nothing(monkeypatch, capsys):
     cases = device_cases.cases(has_bfloat16=True, can_compile=False)
     monkeypatch.setattr(device_cases, "cases", lambda *_: cases)

@@ -63,18 +63,21 @@ class Responder:
 
     def warm_up(self) -> None:
         """Pay for lazy imports, allocations and kernel choices now. The seeded noise is left unused."""
-        policy, robot = self._policy, self._policy.robot
+        policy, robot, generator = self._policy, self._policy.robot, np.random.default_rng(0)
         observation = {
             "state": np.ones(robot.state_dim),  # not zeros, which are no valid pose
             "images": {
-                name: np.zeros((2 * height, 2 * width, 3), np.uint8)
+                name: generator.integers(0, 256, (2 * height, 2 * width, 3), np.uint8)
                 for name, (height, width) in robot.cameras.items()
             },
             AS_STORED: True,
         }
         prompts = robot.tasks if policy.default_prompt is None else [policy.default_prompt]
-        # On a GPU each length of prompt has a graph of its own.
-        noise, nothing = np.zeros(policy.noise_shape, np.float32), np.zeros((0, robot.action_dim))
+        noise, nothing = (
+            generator.standard_normal(policy.noise_shape, np.float32),
+            np.zeros((0, robot.action_dim)),
+        )
+        # On a GPU each length of prompt has a graph of its own, which this request checks.
         for number, prompt in enumerate(
             prompts[: _MOST_PROMPTS_WARMED if policy.device.type == "cuda" else 1]
         ):

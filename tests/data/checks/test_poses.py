@@ -1,6 +1,5 @@
 """The convention that recorded poses should get, and those that do not fit them."""
 
-
 import numpy as np
 import pytest
 
