@@ -133,5 +133,9 @@ def numbers(column: pa.ChunkedArray, name: str, path: Path) -> np.ndarray:
 def _to_numpy(values: pa.Array) -> np.ndarray:
     # `to_numpy` imports pandas wherever that is installed, which takes longer than reading most datasets.
     if values.null_count or pa.types.is_boolean(values.type):
-        return np.array(values.to_pylist(), np.float64)
+        values = values.cast(pa.float64(), safe=False)
+        if values.null_count:
+            is_null = np.from_dlpack(values.is_null().cast(pa.uint8()))
+            stored = np.frombuffer(values.buffers()[1], np.float64)[values.offset :][: len(values)]
+            return np.where(is_null, np.nan, stored)
     return np.from_dlpack(values)

@@ -17,7 +17,12 @@ from egopipe.stages.normstats.selection import interpolated, wanted_ranks
 
 Figures = tuple[Moments, np.ndarray]  # with q01 and q99, as (2, D)
 
+# These bound the memory, in numbers of float32.
+_MOST_DRAWN = 16_000_000
 _MOST_KEPT = 100_000_000
+_KEPT_FOR_A_TALLY = 100
+_MOST_BUILT = 1 << 20  # the chunks of one dimension of a block
+_MOST_DIMENSIONS, _MOST_STEPS = 128, 256  # beyond which blocks become too short to gain
 # A device may take subnormal numbers for zero. Beside a value of this size, that changes no digit of a sum.
 _SMALLEST_SAFE_SIZE = 1e-15
 
@@ -45,23 +50,35 @@ class _Found:
 
 
 def applies_to(samples: Samples) -> bool:
-    convention = samples.space.convention
-    return isinstance(convention, Joints) and convention.subtracts_only and len(samples) == samples.frames
+    space, convention = samples.space, samples.space.convention
+    fits = space.state_dim + space.action_dim <= _MOST_DIMENSIONS and space.horizon <= _MOST_STEPS
+    return (
+        fits
+        and isinstance(convention, Joints)
+        and convention.subtracts_only
+        and len(samples) == samples.frames
+    )
 
 
 def pooled_figures(samples: Samples, workers: Workers) -> list[Figures] | None:
     """Return the state's figures, if there is one, and the actions'. None asks for another method."""
-    guesses = _guesses(samples, workers.block_size)
+    size = min(workers.block_size, _MOST_BUILT // samples.space.horizon)
+    guesses = _guesses(samples, size)
     found: list[list[_Found]] = []
     kept = 0
     jobs = (
         partial(_take_in, samples, block, guesses, workers.devices[number % len(workers.devices)])
-        for number, block in enumerate(_blocks(samples, workers.block_size))
+        for number, block in enumerate(_blocks(samples, size))
     )
     with console.progress("Statistics", len(samples), "samples") as advance:
         for frames, parts in in_order(jobs, max(workers.threads, len(workers.devices))):
             found.append(parts)
-            kept += sum(each.inside.size for part in parts for pair in part.tallies for each in pair)
+            kept += sum(
+                each.inside.size + _KEPT_FOR_A_TALLY
+                for part in parts
+                for pair in part.tallies
+                for each in pair
+            )
             if kept > _MOST_KEPT:
                 return None
             advance(frames)
@@ -105,7 +122,8 @@ def _terms(samples: Samples, state: np.ndarray, action: np.ndarray) -> list[tupl
 def _guesses(samples: Samples, block_size: int) -> list[_Guess]:
     generator, horizon = np.random.default_rng(0), samples.space.horizon
     # This many draws take about as much memory as the values that their brackets keep.
-    share = (len(samples) * horizon) ** (2 / 3) / len(samples)
+    draws = (len(samples) * horizon) ** (2 / 3)
+    share = min(draws, _MOST_DRAWN / (samples.space.state_dim + samples.space.action_dim)) / len(samples)
     states, actions = [], []
     for block in _blocks(samples, block_size):
         frames = np.flatnonzero(block.is_frame)
