@@ -23,7 +23,7 @@ _ACTION_ANGLE_CLOSED, _ACTION_ANGLE_RANGE = -1.1689, 2.1123
 class Joints:
     """Every step of a delta dimension has the state at t subtracted, not the step before it."""
 
-    has_poses = False  # whether an action is hand poses, to which the chunk is stretched
+    has_poses = False  # whether an action is poses, which are seen from an origin
     uses_pi_joints = False  # whether joints are converted as openpi's `adapt_to_pi` does
     ignored_cameras: Names = ()  # those that a client may send though no model reads them
 
@@ -60,6 +60,15 @@ class Joints:
                 jumps = np.rint(np.diff(chunk[..., dimension], axis=1, prepend=0) / angle.turn)
                 chunk[..., dimension] -= angle.turn * jumps.cumsum(axis=1)
         return chunk
+
+    @property
+    def subtracts_only(self) -> bool:
+        """Whether each step of a chunk is a difference of `terms`. A relative angle also counts turns."""
+        return self._angles["action"].keys().isdisjoint(self._delta)
+
+    def terms(self, state: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the converted actions, and for each state what the chunk that starts there subtracts."""
+        return self._converted_actions(_centred(action, self._angles["action"])), self._origin(state)[:, 0]
 
     def encode_padding(self, is_pad: np.ndarray) -> np.ndarray:
         return is_pad

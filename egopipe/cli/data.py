@@ -24,7 +24,7 @@ from egopipe.layout import for_each_source
 if TYPE_CHECKING:
     from egopipe.config.loading import LoadedConfig
 
-_SOURCE_HELP = "A path, a glob, sample:aloha_pen, or hf://datasets/owner/name[@revision]."
+_SOURCE_HELP = "A path, a glob, sample:aloha_pen, or hf://datasets/owner/name[/path][@revision]."
 SourceOption = Annotated[str | None, typer.Option(metavar="PATH", help=_SOURCE_HELP)]
 
 
@@ -143,7 +143,9 @@ def normstats(
     delta: Annotated[
         str | None, typer.Option(metavar="DIMS", help="Joints relative to the state: names, or 0-5,7-12.")
     ] = None,
-    convention: Annotated[str | None, typer.Option(metavar="NAME", help="aloha or egocentric.")] = None,
+    convention: Annotated[
+        str | None, typer.Option(metavar="NAME", help="aloha, egocentric, relative_pose or camera_frame.")
+    ] = None,
     fast: Annotated[
         bool, typer.Option("--fast", help="One pass, with a bound on the quantiles' error.")
     ] = False,

@@ -1,12 +1,13 @@
 """One entry under `datasets`: what `convert` reads, how it stores it, and the action settings."""
 
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from egopipe.config.actions import ActionSettings, StatsSettings
 from egopipe.config.base import Count, Integer, Names, Number, Positive, Section, Share
-from egopipe.config.cameras import Role
+from egopipe.config.cameras import UMI_CAMERA, Role
 
 Flip = Literal["horizontal", "vertical"]
 StepKind = Literal["sum", "rotation_vector", "mean", "pick"]
@@ -101,7 +102,8 @@ class RecordingSettings(Section):
     task: str | None = None
     """The task text of every frame, in place of the source's."""
     color_order: Literal["rgb", "bgr"] | None = None
-    """What a standard decoder yields from an ALOHA file. Null is rgb for raw frames and bgr for JPEG."""
+    """What a standard decoder yields from ALOHA, RLDS, a bag or an HDF5 layout of your own. Null is rgb,
+    but bgr for ALOHA's JPEG frames."""
     rename_cameras: Annotated[dict[str, Annotated[str, AfterValidator(_not_blank)]] | None, _OR_NULL] = None
     """New names for cameras, such as `{cam_high: top}`. Other settings then use the new ones."""
     turn_cameras: Annotated[dict[str, Annotated[Integer, AfterValidator(_quarter_turn)]] | None, _OR_NULL] = (
@@ -155,13 +157,13 @@ class ReadSettings(RecordingSettings):
 
 class DatasetConfig(ReadSettings):
     source: Annotated[str | tuple[str, ...], BeforeValidator(_one_or_several)]
-    """A path, `sample:aloha_pen`, or `hf://datasets/owner/name[@revision]`. A list, a glob or a parent
-    folder merges several recordings of one robot."""
+    """A path, `sample:aloha_pen`, or `hf://datasets/owner/name[/path][@revision]`. A list, a glob or a
+    parent folder merges several recordings of one robot."""
     images: ImageSettings = ImageSettings()
     camera_roles: dict[str, Role] = Field(default_factory=dict)
     """The role of each camera named, such as `{cam2: wrist}`. Any other is a wrist camera if its name has
-    wrist, hand or gripper in it. A role decides the camera's place in the model, its augmentation, and
-    whether an observation may lack it."""
+    wrist, hand or gripper in it, or if it is UMI's under `convention: relative_pose`. A role decides the
+    camera's place in the model, its augmentation, and whether an observation may lack it."""
     actions: ActionSettings = ActionSettings()
     stats: StatsSettings = StatsSettings()
     holdout: Share = 0.1
@@ -173,6 +175,12 @@ class DatasetConfig(ReadSettings):
     def conversion_settings(self) -> dict[str, Any]:
         keys = {*ReadSettings.model_fields, "images"}
         return self.model_dump(mode="json", include=keys, exclude={"episodes": {"holdout"}})
+
+    def stated_roles(self, cameras: Iterable[str]) -> dict[str, Role]:
+        """Returns `camera_roles`, with those that follow from the convention."""
+        is_umis = self.actions.convention == "relative_pose"
+        on_grippers: dict[str, Role] = {name: "wrist" for name in cameras if UMI_CAMERA.fullmatch(name)}
+        return on_grippers | self.camera_roles if is_umis else self.camera_roles
 
     def camera_edits(self) -> dict[str, Any]:
         """Returns the edits that are set, which a model file keeps for its policy to repeat."""

@@ -9,7 +9,7 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig
-from egopipe.data.checks import actions, demonstrations, observations
+from egopipe.data.checks import actions, demonstrations, observations, poses
 from egopipe.data.checks.duplicates import duplicates
 from egopipe.data.checks.finding import Finding
 from egopipe.data.checks.profile import Profile, profile_of
@@ -23,11 +23,12 @@ from egopipe.data.store import Store
 class Examination:
     """Is shown each episode in turn. All have the same widths."""
 
-    def __init__(self, settings: DatasetConfig) -> None:
-        self._settings = settings
+    def __init__(self, settings: DatasetConfig, *, has_marks: bool = True) -> None:
+        self._settings, self._has_marks = settings, has_marks
         self._profiles: list[Profile] = []
         self._vectors: dict[str, Vector] = {}
         self._space: ActionSpace | None = None
+        self._extrinsics: dict[str, poses.Matrices] = {}
         self._refusals: list[Finding] = []
         self._spreads = actions.Spreads(ActionSettings())
 
@@ -36,6 +37,8 @@ class Examination:
             self._begin(table)
         self._profiles.append(profile_of(episode, table, frozenset(filter(None, pictures))))
         self._spreads.add(table)
+        if table.extrinsics:
+            self._extrinsics[episode] = table.extrinsics
 
     def _begin(self, table: Table) -> None:
         self._vectors = {what: Vector(*shape_of(table, what)) for what in ("state", "action")}
@@ -69,9 +72,16 @@ class Examination:
 
     def of_the_actions(self) -> list[Finding]:
         profiles, vectors, space = self._profiles, self._vectors, self._space
-        if space is None or space.convention.has_poses:
+        if space is None or (space.arms and not space.arms.has_grippers):
             return self._refusals
+        extrinsics = self._extrinsics if self._has_marks else None
+        if space.arms:
+            return [
+                *poses.layout(profiles, space.arms, space.settings.convention, vectors["state"]),
+                *poses.other_cameras(space.settings, extrinsics, [each.id for each in profiles]),
+            ]
         return [
+            *poses.better_convention(vectors["state"], vectors["action"], profiles[0].fps, extrinsics),
             *actions.pairing(self._settings.actions, space.settings, vectors["state"], vectors["action"]),
             *actions.widening(self._spreads, space.settings, profiles, vectors),
             *actions.angles(profiles, space.settings, vectors),
@@ -81,12 +91,13 @@ class Examination:
 
 def marks_of(table: Table) -> dict[str, Any]:
     """Returns what the checks need of a table and an episode of the store does not hold."""
-    return {key: value for key in ("outcome", "listed_task") if (value := getattr(table, key)) is not None}
+    keys = ("outcome", "listed_task", "extrinsics")
+    return {key: value for key in keys if (value := getattr(table, key)) is not None}
 
 
 def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding], list[Finding]]:
     """Returns the findings on the recordings, and those on the action settings."""
-    manifest, examination = store.manifest, Examination(settings)
+    manifest, examination = store.manifest, Examination(settings, has_marks="marks" in store.manifest.about)
     marks = manifest.about.get("marks", {})
     for episode in store.episodes:
         names = {"state_names": manifest.state_names, "action_names": manifest.action_names}
@@ -94,7 +105,9 @@ def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding],
         table = Table(len(episode), episode.fps, episode.state, episode.action, episode.tasks, **own)
         shards = (episode.record.files[camera.shard].sha256 for camera in episode.record.cameras.values())
         examination.add(episode.id, table, shards)
-    return examination.of_the_recordings(store.cameras, bool(store.cameras)), examination.of_the_actions()
+    found = examination.of_the_recordings(store.cameras, bool(store.cameras))
+    found += observations.overlooked_state(manifest) if settings.state is None else ()
+    return found, examination.of_the_actions()
 
 
 def warnings_in(findings: Iterable[Finding]) -> Iterator[str]:

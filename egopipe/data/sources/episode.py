@@ -19,6 +19,7 @@ class Jpeg:
     """A frame that the source holds as a JPEG in true colours, which the store can take as it is."""
 
     data: bytes
+    may_shrink: bool = False  # in the decoder, which is faster and changes the stored pixels a little
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,8 @@ class Table:
     # "unfinished" is for a flag in every row that is never set, which some recorders set in no episode.
     outcome: Literal["succeeded", "failed", "unfinished"] | None = None
     listed_task: str | None = None  # what the source's list of episodes says, if no row has that task
+    skews: Mapping[str, float] = field(default_factory=dict)  # by topic, the greatest age of a row's message
+    extrinsics: Mapping[str, Sequence[Sequence[float]]] | None = None  # as in `actions.extrinsics`
 
 
 @dataclass(frozen=True)
@@ -140,3 +143,4 @@ class Source:
     snapshot: Snapshot = field(default_factory=Snapshot)  # egopipe fills in this and the two above
     # What `state` keeps of the state that the robot sends: that one's width, and the dimensions in order.
     state_cut: tuple[int, Sequence[int]] | None = None
+    timed_by_cameras: bool = False  # which rows there are then depends on the cameras that are chosen

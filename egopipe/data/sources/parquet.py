@@ -114,6 +114,9 @@ def numbers(column: pa.ChunkedArray, name: str, path: Path) -> np.ndarray:
     if not holds_numbers(values.type):
         raise InputError(f"The column {name!r} of {path} holds {values.type}, not numbers. Choose another.")
     values = getattr(values, "storage", values)
+    if isinstance(values, pa.FixedSizeListArray) and not values.null_count:
+        size = values.type.list_size  # `flatten` would import all of Arrow's kernels
+        values = values.values.slice(values.offset * size, len(values) * size)
     while isinstance(values.type, _LISTS):
         sizes = _to_numpy(values.value_lengths())
         if len(sizes) and not (sizes == sizes[0]).all():
@@ -130,5 +133,9 @@ def numbers(column: pa.ChunkedArray, name: str, path: Path) -> np.ndarray:
 def _to_numpy(values: pa.Array) -> np.ndarray:
     # `to_numpy` imports pandas wherever that is installed, which takes longer than reading most datasets.
     if values.null_count or pa.types.is_boolean(values.type):
-        return np.array(values.to_pylist(), np.float64)
+        values = values.cast(pa.float64(), safe=False)
+        if values.null_count:
+            is_null = np.from_dlpack(values.is_null().cast(pa.uint8()))
+            stored = np.frombuffer(values.buffers()[1], np.float64)[values.offset :][: len(values)]
+            return np.where(is_null, np.nan, stored)
     return np.from_dlpack(values)

@@ -47,7 +47,7 @@ class Responder:
             "state_dim": robot.state_dim,
             "action_dim": robot.action_dim,
             "horizon": robot.actions.horizon,
-            "fps": robot.fps,
+            "fps": robot.rate,
             "history": policy.history,
             "camera_roles": {name: robot.role(name) for name in policy.cameras},
             "noise_shape": policy.noise_shape,
@@ -55,24 +55,29 @@ class Responder:
             **_joints(policy),
             "image_sizes": self._dialects.image_sizes(policy.cameras),
             "convention": robot.actions.convention,
+            "stretching": robot.actions.stretching,
+            "rotations": arms.rotation_dimensions if (arms := robot.space.arms) else [],
             "chunkings": self._chunkings,
             "max_delay": policy.max_delay,
         }
 
     def warm_up(self) -> None:
         """Pay for lazy imports, allocations and kernel choices now. The seeded noise is left unused."""
-        policy, robot = self._policy, self._policy.robot
+        policy, robot, generator = self._policy, self._policy.robot, np.random.default_rng(0)
         observation = {
             "state": np.ones(robot.state_dim),  # not zeros, which are no valid pose
             "images": {
-                name: np.zeros((2 * height, 2 * width, 3), np.uint8)
+                name: generator.integers(0, 256, (2 * height, 2 * width, 3), np.uint8)
                 for name, (height, width) in robot.cameras.items()
             },
             AS_STORED: True,
         }
         prompts = robot.tasks if policy.default_prompt is None else [policy.default_prompt]
-        # On a GPU each length of prompt has a graph of its own.
-        noise, nothing = np.zeros(policy.noise_shape, np.float32), np.zeros((0, robot.action_dim))
+        noise, nothing = (
+            generator.standard_normal(policy.noise_shape, np.float32),
+            np.zeros((0, robot.action_dim)),
+        )
+        # On a GPU each length of prompt has a graph of its own, which this request checks.
         for number, prompt in enumerate(
             prompts[: _MOST_PROMPTS_WARMED if policy.device.type == "cuda" else 1]
         ):

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from pydantic import Field
 from egopipe.base.errors import InputError
 from egopipe.data.sources.choosing import choose, dimension_names, join_columns
 from egopipe.data.sources.lerobot.metadata import RESTORE, Feature, Loose, read_object, validated
+from egopipe.data.sources.vocabulary import DROID_STATE
 
 _USUAL_NAMES = {
     "state": (
@@ -77,6 +78,7 @@ class Vector:
     parts: tuple[ColumnPart, ...]
     named_spans: tuple[ColumnPart, ...]  # all that `modality.json` describes, chosen or not
     features: Mapping[str, Feature]
+    _names: dict[tuple[str, int], list[str]] = field(default_factory=dict)  # by column and width
 
     def read(
         self, column: Callable[[str], np.ndarray], file: Path
@@ -93,7 +95,9 @@ class Vector:
                     f"which has {values.shape[1]} in {file}. {RESTORE}"
                 )
             pieces[part.name] = values[:, start:end]
-            names += self._names_in(part.column, values)[start:end]
+            if (key := (part.column, values.shape[1])) not in self._names:
+                self._names[key] = self._names_in(part.column, values)
+            names += self._names[key][start:end]
         return join_columns(pieces, file), tuple(names) or None
 
     def _names_in(self, column: str, values: np.ndarray) -> list[str]:
@@ -130,7 +134,8 @@ def choose_vector(
     elif any(part.column != usual[0] for part in spans.values()):
         parts = list(spans.values())
     else:
-        parts = [whole[name] for name in _detect(usual, columns)]
+        is_split = what == "state" and whole.keys() >= set(DROID_STATE)
+        parts = [whole[name] for name in _detect(usual, columns) or DROID_STATE * is_split]
     return Vector(tuple(parts), tuple(spans.values()), features)
 
 
