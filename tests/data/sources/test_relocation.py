@@ -82,3 +82,10 @@ def test_rows_are_found_in_a_data_file_that_no_episode_lists(source):
         assert_exact(episode, ["top"])
     assert "In episodes 2, 3, 4, 5: The rows are in another data file" in warnings_of(store)
     assert "Stray" not in warnings_of(store)
+
+
+def test_episodes_of_a_video_that_is_lost_get_no_frames_of_the_one_before(tmp_path):
+    source = write_lerobot(tmp_path / "source", (6, 12, 7, 5, 4), "v3.0", ["top"], per_video_file=[2])
+    next(source.rglob("file-001.mp4")).unlink()
+    edit_table(source / V3_LISTING, lambda columns: columns.update({f"{TOP}/file_index": [0, 0, 0, 0, 2]}))
+    assert [episode.id for episode in convert(source, {"on_bad_episode": "skip"}).episodes] == ["4"]

@@ -31,11 +31,13 @@ class ListedVideo:
         """Returns the episode's start and end in seconds. It ends where the next starts, at the latest."""
         start = place.from_timestamp or 0.0
         following = bisect_right(self._starts, start)
-        if (sharing := following - bisect_left(self._starts, start)) > 1:
-            raise InputError(
-                f"{sharing} episodes are listed as starting at {start:g} s of {self.file.path}. "
-                "Correct from_timestamp in meta/episodes, or video_path in meta/info.json."
-            )
+        # If the offsets begin twice, two files were listed as one, and any episode may be the other's.
+        for time in (start, self._starts[0]):
+            if (sharing := bisect_right(self._starts, time) - bisect_left(self._starts, time)) > 1:
+                raise InputError(
+                    f"{sharing} episodes are listed as starting at {time:g} s of {self.file.path}. "
+                    "Correct file_index and from_timestamp in meta/episodes, or video_path in meta/info.json."
+                )
         end = self._starts[following] if following < len(self._starts) else np.inf
         return start, min(
             end, place.to_timestamp
