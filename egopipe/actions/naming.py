@@ -11,6 +11,7 @@ from egopipe.config.actions import ActionSettings, Angle
 # These words say whether a value is measured or commanded, and not of which joint.
 _ROLES = "action actions state states observation observations obs cmd command target goal leader follower"
 _IGNORED = frozenset([*_ROLES.split(), "pos", "position", "positions", "qpos"])
+_COMMANDED = frozenset(["action", "actions", "cmd", "command", "target", "goal", "leader"])
 _PLACEHOLDERS = ("motor", "dim", "agent", "proprio")
 
 
@@ -35,22 +36,33 @@ class Vector(NamedTuple):
         return dimensions.chosen(entry, self.names, self.width, what, where)
 
 
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
 def _key(name: str) -> tuple[str, ...]:
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()
-    words = [word for word in re.findall(r"[^\W\d_]+|\d+", spaced) if word not in _IGNORED]
+    words = [word for word in _words(name) if word not in _IGNORED]
     return () if all(word.isdigit() or word in _PLACEHOLDERS for word in words) else tuple(words)
 
 
 def counterparts(ours: Vector, theirs: Vector) -> list[int | None]:
     """Returns, for each of our dimensions, the one of theirs that is the same joint by its name."""
     our_keys, their_keys = ours.keys(), theirs.keys()
+    our_words, their_words = ([*map(_words, each.names or ())] for each in (ours, theirs))
     found: list[int | None] = []
     for number, key in enumerate(our_keys):
         alike = [other for other, their_key in enumerate(their_keys) if key and their_key == key]
-        same = [other for other in alike if ours.names and theirs.names[other] == ours.names[number]]  # type: ignore[index]
+        same = [other for other in alike if their_words[other] == our_words[number]]
         candidates = [other for other in same or alike if other not in found]
         found.append(number if number in candidates else next(iter(candidates), None))
     return found
+
+
+def measured(action: Vector, state: Vector) -> list[int | None]:
+    """Returns the state's joint for each of the action's. A goal or a leader arm in the state is none."""
+    own = action.names or ()
+    names = [name if name in own or _COMMANDED.isdisjoint(_words(name)) else "" for name in state.names or ()]
+    return counterparts(action, Vector(state.width, names))
 
 
 def resolved(settings: ActionSettings, state: Vector, action: Vector) -> ActionSettings:
@@ -72,7 +84,7 @@ def delta_pairs(settings: ActionSettings, state: Vector, action: Vector) -> dict
         relative = sorted({dimension for each in named for dimension in each})
     else:
         relative = settings.delta_dimensions
-    by_name = [] if settings.delta_from == "position" else counterparts(action, state)
+    by_name = [] if settings.delta_from == "position" else measured(action, state)
     known = {ours: theirs for ours, theirs in enumerate(by_name) if theirs is not None}
     given = stated_pairs(settings, state, action)
     if unused := sorted(given.keys() - set(relative)):
@@ -102,7 +114,7 @@ def _angles(
 ) -> dict[str, Angle]:
     """Returns each angle under `state[N]` or `action[N]`. One of the action's brings the state's along."""
     angles: dict[str, Angle] = {}
-    by_name = counterparts(action, state)
+    by_name = measured(action, state)
     for entry, angle in (settings.wrap or {}).items():
         where = f"actions.wrap: {entry!r}"
         is_states = dimensions.named(entry, state.names) or entry.startswith("state[")

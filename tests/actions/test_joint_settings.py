@@ -49,3 +49,14 @@ def test_a_model_file_needs_no_names_to_mean_the_same():
     for space in (named, ActionSpace(ActionSettings(**named.settings.model_dump(mode="json")), 3, 2)):
         assert space.encode_state([[-179, -179, 7]]).tolist() == [[181, -179, 7]]
         assert space.encode_actions([[-179, -179, 7]], [[[8, 178]]]).tolist() == [[[8, -3]]]
+
+
+def test_a_delta_is_never_taken_from_a_goal_in_the_state():
+    for state, origins in (
+        (["ee_x", "ee_y", "target_x", "target_y"], [0, 1]),
+        (["leader_x", "leader_y", "follower_x", "follower_y"], [2, 3]),
+    ):
+        assert (
+            ActionSpace(ActionSettings(delta="0-1"), 4, 2, state, ["x", "y"]).settings.delta_origins
+            == origins
+        )

@@ -6,7 +6,7 @@ import numpy as np
 
 from egopipe.actions import ActionSpace
 from egopipe.actions.joints import GRIPPERS
-from egopipe.actions.naming import Vector, counterparts, stated_pairs
+from egopipe.actions.naming import Vector, measured, stated_pairs
 from egopipe.base.text import some
 from egopipe.config.actions import ActionSettings
 from egopipe.config.dimensions import spans
@@ -41,7 +41,7 @@ def pairing(given: ActionSettings, used: ActionSettings, state: Vector, action: 
     pairs = dict(zip(used.delta_dimensions, used.delta_origins, strict=True))
     if given.delta_from == "position":
         return
-    by_name, stated = counterparts(action, state), stated_pairs(given, state, action)
+    by_name, stated = measured(action, state), stated_pairs(given, state, action)
     pairs = {ours: theirs for ours, theirs in pairs.items() if ours not in stated}
 
     if moved := [ours for ours, theirs in pairs.items() if ours != theirs]:
@@ -131,7 +131,7 @@ def angles(profiles: list[Profile], used: ActionSettings, vectors: Mapping[str, 
             found = in_state.pop(theirs)
             if f"action[{ours}]" not in (used.wrap or {}):
                 in_action.setdefault(ours, found)
-    by_name = counterparts(action, state)
+    by_name = measured(action, state)
     for dimension, (unit, jumps, seam) in in_action.items():
         in_state.pop(by_name[dimension], None)  # type: ignore[arg-type]
         key, moved = f'"{action.label(dimension)}"', _around(unit, seam)
