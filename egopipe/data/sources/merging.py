@@ -15,6 +15,7 @@ from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import limits
 from egopipe.data.sources.editing import Edit, EditedEpisode
 from egopipe.data.sources.episode import Episode, Snapshot, Source, Table
+from egopipe.data.sources.resampling import is_thinned
 from egopipe.data.sources.slices import Cut, Shape, first_tables, shape_of
 
 _TABLES_JUDGED = 8
@@ -37,6 +38,16 @@ class Part:
         with suppress(InputError):  # each episode then reports its own fault
             return first_tables([replace(e, settings=unsampled) for e in self.episodes], _TABLES_JUDGED)
         return []
+
+    def thinned_tables(self) -> list[Table]:
+        """A few of the tables from which `resample` drops rows. The first episodes may have its rate."""
+        found: list[Table] = []
+        for episode in self.episodes:
+            with suppress(InputError), limits.reading(episode.file):
+                found += [table for table in [episode.at_its_own_rate()] if is_thinned(table, self.settings)]
+            if len(found) == _TABLES_JUDGED:
+                break
+        return found
 
     def shape(self, what: str) -> Shape:
         return Counter(shape_of(table, what) for table in self.tables).most_common(1)[0][0]
@@ -143,10 +154,14 @@ def _match_joints(parts: Sequence[Part], what: str, settings: ReadSettings, note
         theirs, order = vectors[part.name], list(range(ours.width))
         if part is first or not ours.width:
             continue
-        if settings.match_joints == "position" or part not in named:
+        # Names such as motor_2 say nothing of a joint, but the same ones in another order do.
+        is_shuffled = theirs.names != ours.names and set(theirs.names or ()) == set(ours.names or ())
+        is_shuffled &= len(set(ours.names or ())) == ours.width
+        if settings.match_joints == "position" or not (part in named or is_shuffled):
             by_position.append(part.name)
         elif theirs.names != ours.names:
-            places = counterparts(ours, theirs)
+            exact = {name: place for place, name in enumerate(theirs.names or ())}
+            places = [*map(exact.get, ours.names or ())] if is_shuffled else counterparts(ours, theirs)
             if None in places:
                 missing = (ours.label(number) for number, place in enumerate(places) if place is None)
                 extra = (theirs.label(number) for number in order if number not in places)

@@ -43,13 +43,18 @@ def open_source(
     notes = _choose(parts, ids, settings)
     parts = [part for part in parts if part.episodes]
     _check_camera_names(parts, settings, where)
+    _check_one_view_each(parts, settings)
 
     opened = merge(parts, settings) if found.is_merged else parts[0].source
     warnings = list(opened.warnings)
     if found.passed_over:
         notes.append(f"These folders hold no recording with a table: {some(map(str, found.passed_over))}.")
     if settings.resample:
-        judged = {p.name: check_actions(p.tables, p.settings, p.name or where) for p in parts if p.tables}
+        judged = {
+            p.name: check_actions(p.thinned_tables() or p.tables, p.settings, p.name or where)
+            for p in parts
+            if p.tables
+        }
         notes += gathered({name: assumed for name, (assumed, _) in judged.items()})
         warnings += gathered({name: doubts for name, (_, doubts) in judged.items()})
     if settings.action_steps and not settings.resample:
@@ -131,6 +136,19 @@ def _check_camera_names(parts: Sequence[Part], settings: ReadSettings, where: st
                 raise InputError(
                     f"{heading}{key}: {unknown[0]!r} is none of the chosen cameras of {where}. {hint}"
                 )
+
+
+def _check_one_view_each(parts: Sequence[Part], settings: ReadSettings) -> None:
+    """Refuses to turn a camera under only one of its names, since the policy turns it under all."""
+    renamed = settings.rename_cameras or {}
+    for key in ("turn_cameras", "flip_cameras"):
+        for old in (renamed.keys() & set(getattr(settings, key) or ())) - set(renamed.values()):
+            for part, name in ((p, name) for p in parts for name in p.recorded_cameras()):
+                if name != old and part.settings.camera_view(name)[0] == renamed[old]:
+                    raise InputError(
+                        f"{key} names {old!r}, but {name!r} becomes the camera {renamed[old]!r} too. Name "
+                        f"{renamed[old]!r} for both, or set recordings.NAME.{key} for one recording."
+                    )
 
 
 def _has_no_camera(part: Part) -> bool:

@@ -23,7 +23,7 @@ _NAMED_LIKE_A_STEP = re.compile(
 )
 
 
-def kept_rows(table: Table, settings: ReadSettings, file: Path) -> np.ndarray:
+def kept_rows(table: Table, settings: ReadSettings, file: Path | str) -> np.ndarray:
     """Returns the row that is nearest to each tick of the lower rate."""
     ratio = table.fps / (settings.resample or table.fps)
     if ratio < 1 - _SAME_RATE:
@@ -34,6 +34,10 @@ def kept_rows(table: Table, settings: ReadSettings, file: Path) -> np.ndarray:
     ratio = round(ratio) if _is_whole(ratio) else ratio
     rows = np.floor(np.arange(int(table.length / ratio) + 1) * ratio + 0.5).astype(np.int64)
     return rows[rows < table.length]
+
+
+def is_thinned(table: Table, settings: ReadSettings) -> bool:
+    return table.fps / (settings.resample or table.fps) >= 1 + _SAME_RATE
 
 
 def _is_whole(ratio: float) -> bool:
@@ -88,7 +92,8 @@ def _joined(steps: np.ndarray, rows: np.ndarray, kind: StepKind) -> np.ndarray:
 def check_actions(tables: Sequence[Table], settings: ReadSettings, where: str) -> tuple[list[str], list[str]]:
     """Refuses to drop actions that may be steps. Returns notes and warnings on what was assumed."""
     rate, first = settings.resample, tables[0]
-    if rate is None or first.fps / rate < 1 + _SAME_RATE:
+    if rate is None or not is_thinned(first, settings):
+        kept_rows(max(tables, key=lambda each: each.fps), settings, where)  # refuses too high a rate once
         return [], []
     notes = [f"resample keeps {rate:g} of the {first.fps:g} rows a second."]
     if not _is_whole(first.fps / rate):
@@ -100,8 +105,9 @@ def check_actions(tables: Sequence[Table], settings: ReadSettings, where: str) -
     names = Vector(action.shape[1], first.action_names)
     declared = {dimension for _, group in _groups(first, settings) for dimension in group}
     # A gripper's open and close are commands, which hold until the next.
-    judged = [d for d in range(names.width) if d not in declared and len(np.unique(action[:, d])) > 2]
-    steps = [d for d in judged if _NAMED_LIKE_A_STEP.search(names.label(d))]
+    counts = {d: len(np.unique(action[:, d])) for d in range(names.width) if d not in declared}
+    steps = [d for d, count in counts.items() if count > 1 and _NAMED_LIKE_A_STEP.search(names.label(d))]
+    judged = [d for d, count in counts.items() if count > 2 or d in steps]
     unknown = judged
     if first.state is not None and judged:
         state = _joined_rows(alike, "state")

@@ -1,16 +1,20 @@
 """The settings that edit a recording: joints, episodes, tasks, cameras and rates."""
 
+import json
+
 import numpy as np
 import pytest
 from PIL import Image
 from scipy.spatial.transform import Rotation
 
 from egopipe.actions.norm_stats import read_norm_stats
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.split import held_out_of
 from tests.support import formats
 from tests.support.coded import assert_exact, code, coded_frame, read_code
 from tests.support.converting import convert, refusal_of, warnings_of
 from tests.support.lerobot import edit_tables, write_lerobot
-from tests.support.motions import following, remedy_in, said_by, warnings_on, wave, write_motions
+from tests.support.motions import following, remedy_in, said_by, warnings_on, wave, write_demos, write_motions
 from tests.support.statistics import assert_pooled
 
 JOINTS = ["left_hip", "left_knee", "right_hip", "right_knee"]
@@ -155,7 +159,7 @@ def test_resampling_keeps_rows_with_their_frames(tmp_path, rate, kept):
 
 
 def test_resampling_makes_up_no_frames(source):
-    assert "has only 30 frames a second" in refusal_of(source, {"resample": 60})
+    assert refusal_of(source, {"resample": 60}).count("has only 30 frames a second") == 1
 
 
 @pytest.mark.setting("datasets.*.action_steps")
@@ -195,3 +199,19 @@ def test_a_rate_that_is_stated_wrongly_is_corrected(tmp_path):
 def test_real_targets_are_resampled_without_a_warning(recordings, tmp_path):
     (tmp_path / "g1").symlink_to(recordings / "g1_v30")
     assert warnings_on(tmp_path / "g1", {"resample": 10, "cameras": []}) == []
+
+
+def test_steps_are_refused_although_the_first_episodes_need_no_resampling(tmp_path):
+    (tmp_path / "source").mkdir()
+    for number, rate in enumerate([10] * 8 + [30]):
+        state, target = following(wave(number, 31, 2))
+        rates = json.dumps({"env_kwargs": {"control_freq": rate}})
+        demo = {"obs/q": state, "actions": target - state}
+        write_demos(tmp_path / f"source/{number}.hdf5", [demo], env_args=rates)
+    assert "look like steps" in refusal_of(tmp_path / "source", {"resample": 10})
+
+
+def test_a_step_of_one_size_is_no_gripper(tmp_path):
+    steps = 0.01 * (wave(0, 90, 1) > 0)
+    source = write_motions(tmp_path / "source", [(steps.cumsum(axis=0) - steps, steps)], ["x"], ["dx"])
+    assert "look like steps" in refusal_of(source, {"resample": 10})

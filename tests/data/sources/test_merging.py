@@ -186,3 +186,23 @@ def test_the_two_versions_of_the_g1_set_have_three_episodes_in_common(recordings
         link.symlink_to(recordings / link.name)
     (warning,) = warnings_on(sources, {"cameras": []})
     assert "g1_v21/10 = g1_v30/0, g1_v21/11 = g1_v30/1, g1_v21/14 = g1_v30/4." in warning
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (["hip", "knee", "motor_2"], ["motor_2", "knee", "hip"]),
+        (["leader_hip", "knee", "follower_hip"], ["Follower.Hip", "Knee", "Leader.Hip"]),
+    ],
+)
+def test_names_that_say_little_still_order_the_joints(tmp_path, ours, theirs):
+    write_motions(tmp_path / "days/monday", MONDAY[:1], ours)
+    write_motions(tmp_path / "days/tuesday", [[rows[:, ::-1] for rows in TUESDAY[0]]], theirs)
+    np.testing.assert_array_equal(convert(tmp_path / "days").episodes[1].state, TUESDAY[0][0])
+
+
+def test_a_turn_under_one_of_a_cameras_several_names_is_refused(tmp_path):
+    for name, camera in (("monday", "top"), ("tuesday", "high")):
+        write_lerobot(tmp_path / "days" / name, [2], cameras=[camera], pictures="PNG")
+    settings = {"rename_cameras": {"high": "top"}, "turn_cameras": {"high": 180}}
+    assert "recordings.NAME.turn_cameras" in refusal_of(tmp_path / "days", settings)
