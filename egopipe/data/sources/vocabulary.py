@@ -14,3 +14,8 @@ ROBOT = _any_word(
 )
 PREVIOUS_ACTION = re.compile(r"(?i)(?<![a-z])(last|prev|previous)[ _.]?action|^obs/actions?(\.[0-9]+)?$")
 LABEL_IMAGE = _any_word("seg|segm|segmentation|segmented|segmap|semantic|instance|mask|label|normal")
+# A name such as cartesian_pose, which says what is measured and of no other thing, is the robot's.
+NO_THING = re.compile(
+    r"(?i)obs/(?:(?:state|cartesian|end|effector|tool|position|pose|pos|orientation|ori|rotation|rot|quaternion|"
+    r"quat|euler|velocity|vel|effort|ft|low|dim|left|right|q)s?[_./0-9]*)+"
+)

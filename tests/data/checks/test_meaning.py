@@ -312,3 +312,12 @@ def test_pictures_that_are_marked_as_upside_down(source):
     assert warnings_on(source, remedy) == []
     stored = convert(source, remedy).episodes[0].frames("table_cam")
     np.testing.assert_array_equal(stored, demos[0]["obs/table_cam"][:, ::-1])
+
+
+def test_a_robots_own_state_under_a_plain_name_is_kept(source):
+    demo = {key: value for key, value in next(isaac_demos()).items() if key in ("actions", "obs/table_cam")}
+    demo |= {
+        f"obs/{key}": wave(n, 12, 2) for n, key in enumerate(("cartesian_pose", "gripper", "towel_pose"))
+    }
+    store = convert(write_demos(source / "demos.hdf5", [demo]))
+    assert store.manifest.about["state_columns"] == ["obs/cartesian_pose", "obs/gripper"]

@@ -157,7 +157,9 @@ def _state_keys(inventory: Inventory, has_cameras: bool, demos: list[_Demo]) -> 
     )
     if has_cameras:
         keys = [key for key in keys if not vocabulary.OBJECT.search(key)] or keys
-        keys = [key for key in keys if vocabulary.ROBOT.search(key)] or keys
+        keys = [
+            key for key in keys if vocabulary.ROBOT.search(key) or vocabulary.NO_THING.fullmatch(key)
+        ] or keys
     return _without_repeats(keys, demos[0].arrays) if demos else keys
 
 
