@@ -15,11 +15,11 @@ _RANGE = re.compile(r"(|.*[^0-9])([0-9]{1,18}) *- *(?:\1)?([0-9]{1,18})", re.S)
 
 
 @lru_cache(4096)
-def _pattern(entry: str) -> Callable[[str], object]:
+def _pattern(entry: str, is_a_folder: bool) -> Callable[[str], object]:
     """Returns a test of the ids that an entry means, if it is not an id itself."""
     if "*" in entry:
         return wildcard(entry).fullmatch
-    span, folder = _RANGE.fullmatch(entry), f"{entry.rstrip('/')}/"
+    span, folder = None if is_a_folder else _RANGE.fullmatch(entry), f"{entry.rstrip('/')}/"
 
     def is_in_span(name: str) -> bool:
         own = _NUMBERED.fullmatch(name)
@@ -33,10 +33,15 @@ def _pattern(entry: str) -> Callable[[str], object]:
     return matches
 
 
+def _among(entry: str, known: Collection[str]) -> Callable[[str], object]:
+    """A folder such as take_1-2 means itself, although it looks like a range."""
+    return _pattern(entry, "-" in entry and any(each.startswith(f"{entry}/") for each in known))
+
+
 def matcher(entries: Iterable[str], known: Collection[str] = ()) -> Callable[[str], bool]:
     """Returns a test of whether the entries name an id. One that is a `known` id means only that."""
     exact, known = set(entries), set(known)
-    patterns = [_pattern(entry) for entry in exact - known if not entry.isdigit()]
+    patterns = [_among(entry, known) for entry in exact - known if not entry.isdigit()]
     return lambda episode: episode in exact or any(matches(episode) for matches in patterns)
 
 
@@ -44,7 +49,7 @@ def named_by(entries: Iterable[str], ids: Collection[str], where: str) -> set[st
     """Returns the ids that the entries name. `where` begins the message for one that names none."""
     known, found = set(ids), set()
     for entry in entries:
-        own = {entry} if entry in known else set(filter(_pattern(entry), known))
+        own = {entry} if entry in known else set(filter(_among(entry, known), known))
         if not own:
             is_pattern = "*" in entry or _RANGE.fullmatch(entry)
             prefixed = [each for each in ids if each.endswith(f"/{entry}")]

@@ -14,7 +14,7 @@ def held_out_of(episode_ids: Collection[str], settings: DatasetConfig) -> set[st
     if named is None:
         return held_out_ids(episode_ids, settings.holdout)
     is_excluded = matcher(settings.episodes.exclude, episode_ids)
-    entries = [entry for entry in named if not is_excluded(entry)]
+    entries = [entry for entry in named if not is_excluded(entry) or any(map(matcher([entry]), episode_ids))]
     held_out = named_by(entries, episode_ids, "episodes.holdout: the dataset")
     if held_out and len(held_out) == len(episode_ids):
         raise InputError("episodes.holdout names every episode, so none is left to train on. Name fewer.")

@@ -51,7 +51,9 @@ def inspect_source(source: str | Sequence[str], settings: ReadSettings, layout: 
     opened = open_source(source, settings, layout)
     sound, faults = survey(opened, _BriefDigests(), usable_cores())
     findings, decoding_faults = _decode_some(sound)
-    meaning = _meaning(sound, DatasetConfig.model_construct(**{**dict(settings), "source": source}))
+    meaning = _meaning(
+        sound, DatasetConfig.model_construct(**{**dict(settings), "source": source}), not faults
+    )
 
     print(storable(", ".join(listed_sources(source))))
     for label, text in (*_facts(opened, sound), *(("Note", each.text) for each in meaning if each.is_note)):
@@ -73,13 +75,15 @@ def inspect_source(source: str | Sequence[str], settings: ReadSettings, layout: 
         print("No faults found.")
 
 
-def _meaning(sound: Sequence[Surveyed], settings: DatasetConfig) -> list[Finding]:
+def _meaning(sound: Sequence[Surveyed], settings: DatasetConfig, is_whole: bool) -> list[Finding]:
+    """Without the damaged episodes, the settings may name held-out ones that are not there."""
     examination = Examination(settings)
     for each in sound:
         digests = (footage.digest for footage in each.footage.values())
         examination.add(each.episode.id, checked_table(each.episode), digests)
     cameras = list(dict.fromkeys(name for each in sound for name in each.footage))
-    return examination.of_the_recordings(cameras, bool(cameras)) + examination.of_the_actions()
+    is_split = is_whole or settings.episodes.holdout is None
+    return examination.of_the_recordings(cameras, bool(cameras), is_split) + examination.of_the_actions()
 
 
 def _facts(source: Source, sound: Sequence[Surveyed]) -> Iterator[tuple[str, str]]:

@@ -321,3 +321,10 @@ def test_a_robots_own_state_under_a_plain_name_is_kept(source):
     }
     store = convert(write_demos(source / "demos.hdf5", [demo]))
     assert store.manifest.about["state_columns"] == ["obs/cartesian_pose", "obs/gripper"]
+
+
+def test_inspect_names_the_damage_of_a_held_out_episode(source):
+    episodes = swinging(3)
+    episodes[1][0][5] = np.nan
+    write_motions(source, episodes, JOINTS)
+    assert "has NaN at frame" in said_by("inspect", source, {"episodes": {"holdout": [1]}}, status=2)

@@ -215,3 +215,8 @@ def test_a_step_of_one_size_is_no_gripper(tmp_path):
     steps = 0.01 * (wave(0, 90, 1) > 0)
     source = write_motions(tmp_path / "source", [(steps.cumsum(axis=0) - steps, steps)], ["x"], ["dx"])
     assert "look like steps" in refusal_of(source, {"resample": 10})
+
+
+def test_an_exclusion_does_not_swallow_a_held_out_range():
+    settings = DatasetConfig(source="x", episodes={"holdout": ["2-4", "14"], "exclude": ["*4"]})
+    assert held_out_of(["0", "1", "2", "3"], settings) == {"2", "3"}

@@ -206,3 +206,10 @@ def test_a_turn_under_one_of_a_cameras_several_names_is_refused(tmp_path):
         write_lerobot(tmp_path / "days" / name, [2], cameras=[camera], pictures="PNG")
     settings = {"rename_cameras": {"high": "top"}, "turn_cameras": {"high": 180}}
     assert "recordings.NAME.turn_cameras" in refusal_of(tmp_path / "days", settings)
+
+
+def test_a_folder_that_looks_like_a_range_means_itself(tmp_path):
+    for name in ("take_1", "take_2", "take_1-2"):
+        formats.write_aloha(tmp_path / f"source/{name}/episode_0.hdf5", 0, 2, cameras=())
+    store = convert(tmp_path / "source", {"episodes.exclude": ["take_1-2"]})
+    assert ids_of(store) == ["take_1/episode_0", "take_2/episode_0"]
