@@ -12,6 +12,7 @@ from egopipe.data.checks.profile import SKETCH, Profile, stacked
 DUPLICATE = "duplicate"
 _SHARED = 0.85  # of the shorter one's rows; scripted episodes may begin alike
 _ROWS_COMPARED = 6
+_DISTINCT = 100  # rows, which are enough however long an episode rests
 _COMMON = 50  # episodes; a row that more of them have is a pose of rest
 _ROUNDING, _ROUNDING_SHARE = 1e-4, 1e-3  # of four decimals, and of a dimension's range in the episode
 _NEIGHBOURS = 3
@@ -65,13 +66,21 @@ def _twins(profiles: list[Profile]) -> Iterator[tuple[int, int]]:
         if (first := firsts.setdefault((each.length, each.content, pictures), number)) != number:
             yield first, number
             continue
-        rows = each.sketch.tolist()
+        rows = each.sketch.tolist() if _has_rows_of_its_own(each) else []
         met = Counter(other for row in rows if len(holders[row]) < _COMMON for other in holders[row])
         for other, shared in met.items():
             if shared >= _ROWS_COMPARED and shared >= _SHARED * _comparable_rows(each, profiles[other]):
                 yield other, number
         for row in rows:
             holders[row].append(number)
+
+
+def _has_rows_of_its_own(profile: Profile) -> bool:
+    """Episodes that only press keys share their few rows by chance."""
+    distinct: float = len(profile.sketch)
+    if distinct == SKETCH:  # the more rows there are, the smaller are their smallest hashes
+        distinct = SKETCH * 2.0**64 / (float(profile.sketch[-1]) + 1)
+    return distinct >= min(profile.length / 3, _DISTINCT)
 
 
 def _rounded_twins(profiles: list[Profile]) -> Iterator[tuple[int, int]]:

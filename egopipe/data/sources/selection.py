@@ -54,9 +54,13 @@ def in_natural_order(episodes: Iterable[_Episode]) -> list[_Episode]:
 
 
 def failed_among(outcomes: Mapping[str, str | None]) -> list[str]:
-    """Returns the failed episodes. A flag that is never set counts only if other episodes do set it."""
-    failures = ("failed", "unfinished") if "succeeded" in outcomes.values() else ("failed",)
-    return [episode for episode, outcome in outcomes.items() if outcome in failures]
+    """Returns the failed episodes. A flag that is never set counts only if others of the recording set it."""
+    flagging = {episode.rpartition("/")[0] for episode, outcome in outcomes.items() if outcome == "succeeded"}
+    return [
+        episode
+        for episode, outcome in outcomes.items()
+        if outcome == "failed" or (outcome == "unfinished" and episode.rpartition("/")[0] in flagging)
+    ]
 
 
 def failed_episodes(episodes: Sequence[Episode]) -> list[str]:

@@ -323,6 +323,21 @@ def test_a_robots_own_state_under_a_plain_name_is_kept(source):
     assert store.manifest.about["state_columns"] == ["obs/cartesian_pose", "obs/gripper"]
 
 
+def test_episodes_that_press_the_same_few_keys_are_no_duplicates(source):
+    keys = np.random.default_rng(0).integers(-1, 2, (3, 120, 2)).astype(np.float32)
+    path = write_demos(source / "a.hdf5", [{"obs/q": each, "actions": each[:, :1]} for each in keys])
+    assert not any("duplicate" in each for each in warnings_on(path))
+
+
+def test_a_recording_that_never_sets_the_flag_has_not_failed_beside_one_that_does(source):
+    for name, episodes in (("monday", swinging()[:2]), ("tuesday", swinging()[2:])):
+        flags = {"next.success": [name == "monday"] * 180}
+        edit_tables(
+            write_motions(source / name, episodes, JOINTS), lambda columns, f=flags: columns.update(f)
+        )
+    assert warnings_on(source) == []
+
+
 def test_inspect_names_the_damage_of_a_held_out_episode(source):
     episodes = swinging(3)
     episodes[1][0][5] = np.nan
