@@ -42,6 +42,11 @@ class Robot:
     history: Sequence[int] | None = None  # the model's `ModelSettings.history`
     intake: Intake | None = None  # None if the robot's observations are stored as they come
 
+    def view(self, camera: str) -> tuple[int, str | None]:
+        """The degrees and the flip that the policy gives a camera's pictures."""
+        degrees, flip = (self.intake or Intake()).get("views", {}).get(camera, (0, None))
+        return degrees, flip
+
     def role(self, camera: str) -> Role:
         return Cameras(list(self.cameras), self.roles).role(camera)
 

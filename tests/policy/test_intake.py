@@ -7,8 +7,12 @@ import pytest
 import torch
 
 from egopipe import InputError, load_policy, open_store
+from egopipe.config.actions import ActionSettings
+from egopipe.config.rollout import RolloutSettings
 from egopipe.policy.intake import Intake
 from egopipe.policy.observations import AS_STORED, check_observation
+from egopipe.stages.evaluate.other_data import turned_otherwise
+from egopipe.stages.rollout.wiring import Demand, Offer, wire
 from tests.support.coded import coded_frames, coded_state
 from tests.support.lerobot import write_lerobot
 from tests.support.projects import SMALL, Project
@@ -105,3 +109,17 @@ def test_a_model_is_stale_if_it_would_edit_otherwise_although_the_store_is_the_s
     assert "3 episodes are already in the store" in cheap.say("convert", "--dataset", "d")
     state = cheap.states()["train base"]
     assert "camera_edits" in state and "the frames" not in state
+
+
+def test_a_simulator_is_wired_as_the_robot_was():
+    intake = Intake(names={"a": "b", "b": "a"}, views={"b": [90, None]}, state_width=5, state_kept=[0, 1])
+    demand = Demand("d", {"a": (8, 16), "b": (16, 8)}, 2, 2, 10, ActionSettings(), False, intake)
+    offer = Offer({"state": (5,), "pixels/a": (8, 16, 3), "pixels/b": (8, 16, 3)}, 2, 10, 9, "", False, {})
+    assert wire(demand, offer, RolloutSettings(env="any")).cameras == {"a": "pixels/a", "b": "pixels/b"}
+
+
+def test_a_test_set_that_is_not_turned_as_the_model_is_gets_named(project):
+    robot = load_policy(project.root / "results/pi05/model.ckpt", device="cpu").robot
+    robot = replace(robot, intake=Intake(views={"top": [180, None]}))
+    alike = {"rename_cameras": {"high": "top"}, "turn_cameras": {"high": 180}, "flip_cameras": None}
+    assert [turned_otherwise(robot, ["top", "wrist"], edits) for edits in ({}, alike)] == [["top"], []]

@@ -1,11 +1,11 @@
 """A fixed model beside recordings that need not be its own: whether they fit, and which it has seen."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
-from egopipe.config.datasets import DatasetConfig
+from egopipe.config.datasets import DatasetConfig, RecordingSettings
 from egopipe.data.store import Store
 from egopipe.policy.model_file import TrainedModel
 from egopipe.policy.robot import Robot
@@ -55,6 +55,22 @@ def refuse_a_misfit(trained: TrainedModel, cameras: Sequence[str], name: str, st
         listed = "".join(f"\n- {misfit}" for misfit in misfits)
         raise InputError(f"{trained.file} does not fit the dataset {name}:{listed}")
     _warn_of_small_frames(trained, cameras, name, store)
+    edits = store.manifest.about.get("settings", {})
+    for camera in turned_otherwise(trained.robot, cameras, edits):
+        console.warn(
+            f"The model's dataset turns or flips {camera} otherwise than {name} does, and the frames are "
+            "taken as they are stored. If it is the same camera, give both the same `turn_cameras` and "
+            "`flip_cameras`."
+        )
+
+
+def turned_otherwise(robot: Robot, cameras: Sequence[str], edits: Mapping[str, Any]) -> list[str]:
+    """Returns the cameras to which a store's settings give another view than the policy does."""
+    settings = RecordingSettings(**{key: edits[key] for key in edits if key.endswith("_cameras")})
+    recorded = {new: old for old, new in (settings.rename_cameras or {}).items()}
+    return [
+        each for each in cameras if settings.camera_view(recorded.get(each, each))[1:] != robot.view(each)
+    ]
 
 
 def seen_episodes(

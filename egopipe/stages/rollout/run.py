@@ -86,6 +86,7 @@ def demand_of(policy: Policy) -> Demand:
         fps=robot.fps,
         actions=robot.actions,
         needs_prompt=policy.default_prompt is None,
+        intake=robot.intake or {},
     )
 
 

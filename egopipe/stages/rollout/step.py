@@ -104,6 +104,8 @@ def rollout_recipe(settings: RolloutSettings, model: str, digests: FileDigests) 
 
 def check_before_training(dag: "Dag", run: str) -> None:
     """Try the environment, and check it against the store that the policy will learn from."""
+    from egopipe.policy.intake import intake_of
+
     entry, settings = dag.run(run), settings_of(dag, run)
     name = settings.robot or next(iter(entry.shares))
     if name not in entry.shares or (settings.robot is None and len(entry.shares) > 1):
@@ -126,6 +128,7 @@ def check_before_training(dag: "Dag", run: str) -> None:
         fps=store.episodes[0].fps,
         actions=dataset.actions,
         needs_prompt=len(tasks) > 1 and entry.model.reads_prompt,
+        intake=intake_of(dataset, store) or {},
     )
     wire(demand, offer, settings)
     if settings.prompt is not None:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.config.actions import ActionSettings
@@ -38,6 +39,11 @@ class Demand:
     fps: float
     actions: ActionSettings
     needs_prompt: bool
+    intake: Mapping[str, Any] = field(default_factory=dict)  # the edits that the policy repeats
+
+    def own_names(self, camera: str) -> list[str]:
+        """What the robot calls a camera, which may have been renamed."""
+        return [old for old, new in self.intake.get("names", {}).items() if new == camera] or [camera]
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,8 @@ def wire(demand: Demand, offer: Offer, settings: RolloutSettings) -> Wiring:
         listed = "".join(f"\n- {fault}" for fault in faults if fault)
         raise InputError(f"A policy for {demand.dataset} cannot act in {settings.env}:{listed}")
     assert offer.max_steps
-    return Wiring(state, cameras, offer.max_steps, offer.fps or demand.fps)
+    sent = {demand.own_names(camera)[0]: key for camera, key in cameras.items()}
+    return Wiring(state, sent, offer.max_steps, offer.fps or demand.fps)
 
 
 def _state_keys(demand: Demand, offer: Offer, settings: RolloutSettings) -> Sequence[str]:
@@ -83,8 +90,11 @@ def _state_keys(demand: Demand, offer: Offer, settings: RolloutSettings) -> Sequ
 def _camera_keys(demand: Demand, offer: Offer, settings: RolloutSettings) -> dict[str, str]:
     pictures, keys = _pictures(offer), {}
     for camera in demand.cameras:
-        alike = [key for key in pictures if camera in (key, key.rpartition("/")[2])]
-        candidates = alike or (pictures if len(demand.cameras) == 1 else [])
+        alike, newly = (
+            [key for key in pictures if not {key, key.rpartition("/")[2]}.isdisjoint(names)]
+            for names in (demand.own_names(camera), [camera])
+        )
+        candidates = alike or newly or (pictures if len(demand.cameras) == 1 else [])
         if camera in settings.cameras or len(candidates) == 1:
             keys[camera] = settings.cameras.get(camera) or candidates[0]
     return keys
@@ -96,7 +106,8 @@ def _state_fault(keys: Sequence[str], demand: Demand, offer: Offer) -> str | Non
         return (
             f"rollout.state names {unknown[0]!r}, which the observation lacks. {suggest(unknown[0], vectors)}"
         )
-    if (width := sum(math.prod(offer.shapes[key]) for key in keys)) == demand.state_dim:
+    width = sum(math.prod(offer.shapes[key]) for key in keys)
+    if width in (demand.state_dim, demand.intake.get("state_width")):
         return None
     sizes = ", ".join(f"{key} ({math.prod(offer.shapes[key])})" for key in vectors) or "none"
     if not keys:
@@ -119,6 +130,8 @@ def _camera_fault(camera: str, key: str | None, demand: Demand, offer: Offer) ->
             f"train without it, with datasets.{demand.dataset}.cameras."
         )
     shape, (stored_height, stored_width) = offer.shapes[key], demand.cameras[camera]
+    if demand.intake.get("views", {}).get(camera, [0])[0] % 180:  # the policy turns it
+        stored_height, stored_width = stored_width, stored_height
     height, width = shape[:2] if shape[2] == 3 else shape[1:]
     stretch = width / height * stored_height / stored_width
     if abs(stretch - 1) <= max(_SAME_SHAPE, 1 / min(stored_height, stored_width)):

@@ -9,6 +9,7 @@ import numpy as np
 
 from egopipe import __version__
 from egopipe.base.errors import EgopipeError
+from egopipe.images import turned_size
 from egopipe.policy import Policy
 from egopipe.policy.model_file import TrainedModel
 from egopipe.policy.observations import AS_STORED
@@ -32,7 +33,9 @@ class Responder:
             "dataset": robot.name,
             "generated_data": robot.generated,
             "ema": trained.ema,
-            "cameras": {name: robot.cameras[name] for name in policy.cameras},
+            "cameras": {
+                name: turned_size(*robot.cameras[name], robot.view(name)[0]) for name in policy.cameras
+            },
             "state_dim": robot.state_dim,
             "action_dim": robot.action_dim,
             "horizon": robot.actions.horizon,
