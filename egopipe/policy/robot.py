@@ -44,6 +44,11 @@ class Robot:
     intake: Intake | None = None  # None if the robot's observations are stored as they come
     recorded: Recorded | None = None  # None in a model file of egopipe 0.1
 
+    def view(self, camera: str) -> tuple[int, str | None]:
+        """The degrees and the flip that the policy gives a camera's pictures."""
+        degrees, flip = (self.intake or Intake()).get("views", {}).get(camera, (0, None))
+        return degrees, flip
+
     def role(self, camera: str) -> Role:
         return Cameras(list(self.cameras), self.roles).role(camera)
 

@@ -88,6 +88,7 @@ def demand_of(policy: Policy) -> Demand:
         actions=robot.actions,
         needs_prompt=policy.default_prompt is None,
         max_delay=policy.max_delay,
+        intake=robot.intake or {},
     )
 
 

@@ -312,3 +312,34 @@ def test_pictures_that_are_marked_as_upside_down(source):
     assert warnings_on(source, remedy) == []
     stored = convert(source, remedy).episodes[0].frames("table_cam")
     np.testing.assert_array_equal(stored, demos[0]["obs/table_cam"][:, ::-1])
+
+
+def test_a_robots_own_state_under_a_plain_name_is_kept(source):
+    demo = {key: value for key, value in next(isaac_demos()).items() if key in ("actions", "obs/table_cam")}
+    demo |= {
+        f"obs/{key}": wave(n, 12, 2) for n, key in enumerate(("cartesian_pose", "gripper", "towel_pose"))
+    }
+    store = convert(write_demos(source / "demos.hdf5", [demo]))
+    assert store.manifest.about["state_columns"] == ["obs/cartesian_pose", "obs/gripper"]
+
+
+def test_episodes_that_press_the_same_few_keys_are_no_duplicates(source):
+    keys = np.random.default_rng(0).integers(-1, 2, (3, 120, 2)).astype(np.float32)
+    path = write_demos(source / "a.hdf5", [{"obs/q": each, "actions": each[:, :1]} for each in keys])
+    assert not any("duplicate" in each for each in warnings_on(path))
+
+
+def test_a_recording_that_never_sets_the_flag_has_not_failed_beside_one_that_does(source):
+    for name, episodes in (("monday", swinging()[:2]), ("tuesday", swinging()[2:])):
+        flags = {"next.success": [name == "monday"] * 180}
+        edit_tables(
+            write_motions(source / name, episodes, JOINTS), lambda columns, f=flags: columns.update(f)
+        )
+    assert warnings_on(source) == []
+
+
+def test_inspect_names_the_damage_of_a_held_out_episode(source):
+    episodes = swinging(3)
+    episodes[1][0][5] = np.nan
+    write_motions(source, episodes, JOINTS)
+    assert "has NaN at frame" in said_by("inspect", source, {"episodes": {"holdout": [1]}}, status=2)

@@ -211,7 +211,7 @@ def test_large_tables_are_read_from_the_store_as_batches_need_them(stores, recor
     monkeypatch.setattr(columns, "LARGEST_IN_MEMORY", 100)
     offsets, read, column = {"action": [-2, 0, 3]}, [], StoredEpisode._column
     monkeypatch.setattr(StoredEpisode, "_column", lambda *each: read.append(each) or column(*each))
-    loader = WindowLoader([each.path for each in stores], 38, offsets, steps=3)
+    loader = WindowLoader([each.path for each in stores], 38, offsets, steps=3, threads=1)
     assert not read
     for batch in loader:
         assert_plain(batch, recorded, offsets)
