@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from egopipe import open_store
 from egopipe.actions.norm_stats import read_norm_stats
 from tests.support import formats
 from tests.support.coded import assert_exact
@@ -12,6 +13,7 @@ from tests.support.converting import convert, dag_for, refusal_of
 from tests.support.lerobot import write_lerobot
 from tests.support.motions import following, remedy_in, said_by, warnings_on, wave, write_motions
 from tests.support.numbered import pictures, states
+from tests.support.projects import Project
 from tests.support.statistics import assert_pooled
 
 JOINTS = ["hip", "knee", "ankle"]
@@ -172,6 +174,23 @@ def test_steps_are_named_in_the_merged_order(tmp_path):
         write_motions(tmp_path / "days" / name, [(state, action[:, order])], ["x", "grip"], names)
     tuesday = convert(tmp_path / "days", {"resample": 10, "action_steps": {"0": "sum"}}).episodes[1]
     np.testing.assert_allclose(tuesday.action[:, 0], target[2::3, 0] - state[::3, 0], atol=1e-6)
+
+
+def test_a_recording_that_changes_the_order_of_the_joints_is_announced(tmp_path):
+    project = Project(tmp_path)
+    project.config.parent.mkdir()
+    project.config.write_text("datasets: {arm: {source: 'days/*', state: [hip]}, all: {source: 'days/*'}}")
+    state, action = following(wave(1, 61, 2))
+    cuts = []
+    for name, order in ("tuesday", [0, 1]), ("monday", [1, 0]):
+        names = np.take(["hip", "knee"], order).tolist()
+        write_motions(tmp_path / "days" / name, [(state[:, order], action[:, order])], names, names)
+        said = project.say("convert", "--dataset", "all")
+        assert ("state of all now has its joints in another order: knee, hip" in said) == (name == "monday")
+        project.say("convert", "--dataset", "arm", "--set", "datasets.arm.episodes.include=[tuesday]")
+        cuts.append(open_store(tmp_path / "results/data/arm").manifest)
+    moved = cuts[0].model_copy(update={"about": cuts[0].about | {"state_cut": [2, [1]]}})
+    assert cuts[0].frames_fingerprint == cuts[1].frames_fingerprint != moved.frames_fingerprint
 
 
 def test_replay_buffers_side_by_side(tmp_path):
