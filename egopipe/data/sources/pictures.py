@@ -94,7 +94,7 @@ def frame_from_array(pixels: np.ndarray, where: str, *, bgr: bool = False, white
 def _without_padding(data: bytes, where: str) -> bytes:
     """Recorders pad JPEGs to one length, and webcams append bytes of their own."""
     end = data.rfind(_JPEG_END)
-    if end < data.rfind(b"\xff\xda"):  # an end before the last scan's start belongs to a thumbnail
+    if data.find(b"\xff\xda", max(end, 0)) >= 0:  # an end before the last scan's start belongs to a thumbnail
         raise InputError(f"{where} is a truncated JPEG. {_REMEDY}")
     return data[: end + len(_JPEG_END)]
 

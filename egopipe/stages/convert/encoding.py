@@ -14,6 +14,7 @@ from egopipe.data.store.manifest import Codec
 _RAW_UP_TO = 128  # pixels; JPEG does the most harm to small, sharp pictures
 _FULL_CHROMA_UP_TO = 256
 _THUMBNAIL_SIDE = 32
+_LEAST_THUMBNAIL_SIDE = 20  # from 160 pixels on that is an eighth, which decodes fastest
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> E
         and jpeg_header(frame.data, where)[:2] == (target.height, target.width)
     ):
         # Decoding it small proves that training will be able to.
-        small = decode_jpeg(frame.data, where, min_height=_THUMBNAIL_SIDE, min_width=_THUMBNAIL_SIDE)
+        side = _LEAST_THUMBNAIL_SIDE if frame.may_shrink else _THUMBNAIL_SIDE
+        small = decode_jpeg(frame.data, where, min_height=side, min_width=side)
         return Encoded(frame.data, _thumbnail(small), 0.0)
     rgb = to_rgb(frame, target.height, target.width, where, is_lossy=target.codec == "jpeg")
     if target.codec == "raw":
