@@ -117,3 +117,17 @@ def test_the_real_maniskill_episode_equals_a_plain_read(recordings, tmp_path):
     with h5py.File(recordings / "maniskill_so101/trajectory.h5") as file:
         np.testing.assert_array_equal(stored.state, file["traj_0/obs"][:100], strict=True)
         np.testing.assert_array_equal(stored.action, file["traj_0/actions"][:], strict=True)
+
+
+def test_an_episode_beside_numbered_ones_is_not_passed_over(tmp_path):
+    with h5py.File(write(tmp_path, ["episode_0", "episode_1_retry"]) / "all.h5", "a") as file:
+        file["calibration/robot/offsets"] = np.zeros(6)
+    assert_exact(read(tmp_path, **NAMES), [2, 3], 6)
+
+
+def test_a_layout_with_action_at_its_top_may_have_one_more_observation(tmp_path):
+    with h5py.File(write(tmp_path, [None], extra=1) / "take0.hdf5", "a") as file:
+        file.move("command/joints", "action")
+    source = read(tmp_path, state=["robot/qpos"], action=["action"])
+    np.testing.assert_array_equal(source.episodes[0].table().state, states(0, 3, 6)[:2])
+    assert "one more observation than actions" in " ".join(source.notes)

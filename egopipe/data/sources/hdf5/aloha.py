@@ -15,6 +15,7 @@ from egopipe.data.sources.array_episode import (
 from egopipe.data.sources.arrays import ArrayInfo
 from egopipe.data.sources.episode import Episode, Source
 from egopipe.data.sources.hdf5 import datasets as hdf5
+from egopipe.data.sources.hdf5.layouts import LAST_DROPPED, rows_with_actions
 from egopipe.data.sources.listing import FileTree
 
 _USUAL_FPS = 50.0
@@ -53,15 +54,28 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     choice = inventory.choose(settings, ["observations/qpos"], ["action", "base_action"], cameras)
     fps = settings.fps or _USUAL_FPS
     is_bgr = partial(_is_bgr, settings)
+    # A layout of a lab's own comes here for a name at its top. An ALOHA file that lacks a row is damaged.
+    ends = {name: rows_with_actions(arrays, choice) for name, arrays in contents.items()}
+    rows = ends if settings.state and settings.action and all(ends.values()) else {}
     episodes: list[Episode] = [
         UnreadableEpisode(name, file, faults[name])
         if name in faults
         else ArrayEpisode(
-            name, file, contents[name], choice, fps, known_names=_NAMES, is_bgr=is_bgr, succeeded=marks[name]
+            name,
+            file,
+            contents[name],
+            choice,
+            fps,
+            rows.get(name),
+            known_names=_NAMES,
+            is_bgr=is_bgr,
+            succeeded=marks[name],
         )
         for name, file in files.items()
     ]
     notes = _color_notes(settings, [inventory.arrays[key] for key in choice.cameras.values()])
+    if rows:
+        notes.append(LAST_DROPPED)
     if settings.fps is None and settings.true_fps is None:
         notes.append(f"ALOHA files record no frame rate, so {fps:g} is assumed. Set `fps` if it is not that.")
     if settings.action is None and "base_action" in choice.action:

@@ -1,7 +1,7 @@
 """HDF5 files in a layout of their author's own: where the episodes are, and what their attributes say."""
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from egopipe.data.sources.listing import FileTree
 
 _NUMBERED = re.compile(r"(?i)((traj|trajectory|demo|episode|ep|rollout|trial|run|seq|sequence)[ _-]?)?[0-9]+")
 _ACTION = re.compile(r"(?i)act|actions?")
+LAST_DROPPED = "There is one more observation than actions. The last, which has no action, is dropped."
 _RATES = ("fps", "frame_rate", "framerate", "control_freq", "control_frequency", "frequency", "hz")
 _TASKS = ("task", "language_instruction", "instruction", "prompt", "task_description")
 
@@ -34,12 +35,16 @@ class Recorded:
     succeeded: bool | None
 
     def rows(self, choice: Choice) -> range | None:
-        """Returns the rows with an action, if the observation after the last action is recorded too."""
-        observations, actions = (
-            {self.arrays[key].info.shape[0] for key in keys if key in self.arrays}
-            for keys in ((*choice.state, *choice.cameras.values()), choice.action)
-        )
-        return range(*actions) if len(actions) == 1 and observations == {min(actions) + 1} else None
+        return rows_with_actions(self.arrays, choice)
+
+
+def rows_with_actions(arrays: Arrays, choice: Choice) -> range | None:
+    """Returns the rows with an action, if the observation after the last action is recorded too."""
+    observations, actions = (
+        {arrays[key].info.shape[0] for key in keys if key in arrays}
+        for keys in ((*choice.state, *choice.cameras.values()), choice.action)
+    )
+    return range(*actions) if len(actions) == 1 and observations == {min(actions) + 1} else None
 
 
 def episodes_in(tree: FileTree, named: Collection[str]) -> list[Recorded | UnreadableEpisode]:
@@ -78,7 +83,18 @@ def _episode_groups(root: h5py.Group, named: Collection[str]) -> list[str]:
         and (match := _NUMBERED.fullmatch(name))
         and (match[1] or len(top) == 1)
     ]
-    return sorted(numbered or _holders(root, named), key=natural_key) or [""]
+    episodes = {*numbered, *_siblings(root, numbered, named)} or _holders(root, named)
+    return sorted(episodes, key=natural_key) or [""]
+
+
+def _siblings(root: h5py.Group, numbered: Collection[str], named: Collection[str]) -> Iterator[str]:
+    """Yields the groups beside numbered ones, such as `episode_3_retry`, that hold the same arrays."""
+    for parent in set(map(_parent, numbered)):
+        for name, each in _members(root[parent or "/"]).items():
+            if isinstance(each, h5py.Group) and not _NUMBERED.fullmatch(name):
+                arrays = hdf5.arrays_in(each, Path(root.file.filename))
+                if any(key in named if named else _ACTION.fullmatch(key) for key in arrays):
+                    yield f"{parent}/{name}".lstrip("/")
 
 
 def _members(group: h5py.Group) -> Mapping[str, object]:

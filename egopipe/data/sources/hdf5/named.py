@@ -11,7 +11,7 @@ from egopipe.data.sources.array_episode import ArrayEpisode, Choice, Inventory, 
 from egopipe.data.sources.choosing import choose_fps, plain_camera_names
 from egopipe.data.sources.episode import Episode, Source
 from egopipe.data.sources.hdf5 import datasets as hdf5
-from egopipe.data.sources.hdf5.layouts import Recorded, episodes_in
+from egopipe.data.sources.hdf5.layouts import LAST_DROPPED, Recorded, episodes_in
 from egopipe.data.sources.listing import FileTree
 
 _USUAL_FPS = 30.0
@@ -63,7 +63,7 @@ def source_of(
     if settings.fps is None and settings.true_fps is None and any(each.fps is None for each in recorded):
         notes.append(f"No frame rate is recorded, so {usual_fps:g} is assumed. Set `fps` if it is not that.")
     if any(each.rows(choice) for each in recorded):
-        notes.append("There is one more observation than actions. The last, which has no action, is dropped.")
+        notes.append(LAST_DROPPED)
     return choice.source(format_name, [episode(e) if isinstance(e, Recorded) else e for e in found], notes)
 
 
