@@ -38,7 +38,7 @@ class Recording:
         is_its_file = tree and (
             tree.path.stem == episode
             if tree.path != tree.folder
-            else tree.path.name == episode and bags.METADATA in tree.names
+            else tree.path.name == episode and bags.is_one_bag(tree)
         )
         return episode if not self.name else self.name if is_its_file else f"{self.name}/{episode}"
 

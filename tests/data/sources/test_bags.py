@@ -4,6 +4,7 @@ import sys
 
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 
 from egopipe.base.errors import InputError
@@ -11,7 +12,7 @@ from tests.support.bags import JOINTS, TOP, WRIST, frame, joint_values, recordin
 from tests.support.coded import code, read_code
 from tests.support.converting import convert, refusal_of, warnings_of
 from tests.support.files import truncate
-from tests.support.formats import jpeg
+from tests.support.formats import jpeg, write_video
 from tests.support.numbered import assert_frames, fault_of, read, shown
 
 STORAGES = {"mcap": "run", "sqlite3": "run", "ros1": "run.bag"}
@@ -137,7 +138,7 @@ def test_a_camera_on_another_clock_goes_by_receipt_and_a_late_frame_is_not_a_los
     assert_frames(episode, 0, range(12))
     assert episode.table().state[:, 0].tolist() == [*range(12)]
     (warning,) = episode.table().warnings
-    assert warning.startswith(f"The stamps on {TOP} are 60.0 s from")
+    assert warning.startswith(f"The stamps on {TOP} are 60.00 s from")
 
 
 def test_rows_last_while_all_topics_do_and_statistics_see_the_same_rows(tmp_path):
@@ -165,6 +166,7 @@ def test_picture_encodings_and_what_is_no_camera(tmp_path):
     chroma = np.where(np.arange(64) % 2, yuv[..., 2], yuv[..., 1])
     mosaic = picture[..., 1:2].copy()
     mosaic[::2, ::2, 0], mosaic[1::2, 1::2, 0] = picture[::2, ::2, 0], picture[1::2, 1::2, 2]
+    Image.fromarray(mosaic[..., 0]).save(packed_mosaic := io.BytesIO(), "PNG")
     yuyv = np.stack([yuv[..., 0], chroma], axis=-1).round().astype(np.uint8)
     with recording(tmp_path / "run") as bag:
         for time in (0, 100):
@@ -175,10 +177,13 @@ def test_picture_encodings_and_what_is_no_camera(tmp_path):
             bag.compressed("/e/compressed", time, jpeg(picture[..., ::-1]), "rgb8; jpeg compressed rgb8")
             bag.raw("/d/image_raw", time, picture)
             bag.raw("/g/image_raw", time, mosaic, "bayer_rggb8")
+            bag.raw("/h/image_raw", time, picture[..., ::-1], "8UC3")
+            bag.compressed("/i/compressed", time, packed_mosaic.getvalue(), "bayer_rggb8; png compressed ")
             bag.raw("/f/image_rect_raw", time, picture[..., :2], "16UC1")
             bag.raw("/infra/image_raw", time, picture[..., :1], "mono8")
     source = read(tmp_path)
-    assert list(source.episodes[0].cameras()) == [*"abcdeg"]
+    assert list(source.episodes[0].cameras()) == [*"abcdeghi"]
+    assert "/h/image_raw is 8UC3" in source.episodes[0].table().warnings[0]
     for camera in source.episodes[0].cameras().values():
         pixels = shown(camera)[0]
         assert (
@@ -254,3 +259,49 @@ def test_a_bag_without_messages(tmp_path):
         pass
     with pytest.raises(InputError, match="holds no messages"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize("ahead", [400, -400])
+def test_a_clock_that_is_a_little_ahead_shows_no_future_and_one_behind_is_told(tmp_path, ahead):
+    with recording(tmp_path / "run") as bag:
+        for number in range(12):
+            bag.compressed(TOP, 100 * number + 5 + ahead, jpeg(frame(0, 0, number)), late=25 - ahead)
+            bag.joints("/joint_states", 100 * number, JOINTS, joint_values(number))
+    table = only_table(tmp_path)
+    if ahead > 0:
+        assert table.state[:, 0].tolist() == [*range(12)]
+    assert TOP in table.warnings[0] and "clock" in table.warnings[0]
+
+
+def test_messages_that_arrive_in_bursts_keep_their_rate(tmp_path):
+    with recording(tmp_path / "run") as bag:
+        for number in range(60):
+            bag.joints("/joint_states", number // 3 * 60 + number % 3, ["a"], [number], stamped=False)
+    table = only_table(tmp_path)
+    assert (table.fps, table.state[:, 0].tolist(), table.warnings) == (50, [*range(60)], ())
+
+
+@pytest.mark.parametrize("storage", ["mcap", "sqlite3"])
+def test_a_split_bag_is_read_in_its_listed_order_and_no_part_is_passed_over(tmp_path, storage):
+    folder = tmp_path / "b"
+    for name, numbers in (("b", range(3)), ("a", range(3, 6))):
+        with recording(tmp_path / name, storage) as bag:
+            for number in numbers:
+                bag.raw(WRIST, 100 * number, frame(0, 0, number))
+    (later,) = tmp_path.glob("a/a*")
+    later = later.rename(folder / later.name)
+    with pytest.raises(InputError, match=r"which its metadata\.yaml does not list"):
+        read(folder)
+    metadata = yaml.safe_load((folder / "metadata.yaml").read_text())
+    metadata["rosbag2_bagfile_information"]["relative_file_paths"].append(later.name)
+    (folder / "metadata.yaml").write_text(yaml.safe_dump(metadata))
+    assert_frames(read(folder).episodes[0], 0, range(6))
+    later.unlink()
+    with pytest.raises(InputError, match="files are missing"):
+        read(folder)
+
+
+def test_a_video_named_after_its_folder_keeps_its_id_beside_a_bag(tmp_path):
+    for name in "ab":
+        write_video(write_steady(tmp_path / name) / f"{name}.mp4", [frame(0, 0, 0)] * 2)
+    assert [each.id for each in read(tmp_path / "*").episodes] == ["a/a", "b/b"]

@@ -42,6 +42,13 @@ def find(tree: FileTree) -> dict[str, Place]:
     return dict(sorted(bags.items(), key=lambda pair: natural_key(pair[0])))
 
 
+def is_one_bag(tree: FileTree) -> bool:
+    """Tells a bag's folder from one whose episode is a video or an HDF5 file of the folder's name."""
+    parts = tree.matching(r"[^/]*\.(mcap|db3)(\.zstd)?")
+    stems = {posixpath.splitext(name)[0] for name in tree.names if name not in parts}
+    return METADATA in tree.names and bool(parts) and tree.path.name not in stems
+
+
 def chosen(bags: dict[str, Place], settings: ReadSettings) -> list[str]:
     """Returns the ids that the settings choose. If there is none, the first bag stands in for the topics."""
     return list(filter(episode_filter(settings, bags), bags)) or list(bags)[:1]

@@ -15,8 +15,11 @@ from egopipe.data.sources import limits, timeline
 SECOND = 10**9
 _OTHER_CLOCK = SECOND  # no driver takes this long to deliver a message
 _LONGEST_GAP, _LONGEST_GAP_IN_PERIODS = 2 * SECOND, 10
+_USUAL_DELAY = SECOND // 5
+_EARLY = SECOND // 50  # only a clock that is ahead stamps a message after its receipt
 _LONG_WAIT = SECOND // 2
 _CATCHING_UP = 5  # messages, within which one that was merely late is made up for
+_BURST, _BURSTS_JUDGED = 12, 4  # a multiple of the usual numbers of messages that arrive together
 _COMMON_RATES = (5, 6, 7.5, 10, 12, 15, 20, 24, 25, 30, 40, 50, 60, 90, 100, 120, 125, 200, 250, 500, 1000)
 _RATE_TOLERANCE = 0.04
 
@@ -28,13 +31,21 @@ def clocks(
     delays = {
         topic: float(np.median(receipts[topic] - own)) for topic, own in stamps.items() if _are_set(own)
     }
-    if len(delays) == len(stamps) and np.ptp([*delays.values()]) < _OTHER_CLOCK:
-        return dict(stamps), []  # they may all be a simulator's
-    astray = {topic: delay for topic, delay in delays.items() if abs(delay) >= _OTHER_CLOCK}
+    astray = {topic: delay for topic, delay in delays.items() if not -_EARLY < delay < _OTHER_CLOCK}
+    if len(delays) == len(stamps):
+        spread = np.ptp([*delays.values()])
+        if spread < _USUAL_DELAY or (len(astray) == len(stamps) and spread < _OTHER_CLOCK):
+            return dict(stamps), []  # they may all be a simulator's
     warnings = [
-        f"The stamps on {topic} are {abs(delay) / SECOND:,.1f} s from the recorder's clock, so the times at "
+        f"The stamps on {topic} are {abs(delay) / SECOND:,.2f} s from the recorder's clock, so the times at "
         "which its messages were received are used."
         for topic, delay in astray.items()
+    ]
+    warnings += [
+        f"The messages on {topic} were received {delay / SECOND:.2f} s after their stamps. If their clock is "
+        "behind, and they were not merely late, the rows show them too early by that much."
+        for topic, delay in delays.items()
+        if topic not in astray and delay > _USUAL_DELAY
     ]
     return {t: stamps[t] if t in delays and t not in astray else receipts[t] for t in stamps}, warnings
 
@@ -61,7 +72,12 @@ class Stream:
     @cached_property
     def period(self) -> float:
         """The usual nanoseconds between two messages."""
-        return SECOND / timeline.frame_rate((self.moments - self.moments[0]) / SECOND, None)
+        seconds = (self.moments - self.moments[0]) / SECOND
+        rate = timeline.frame_rate(seconds, None)
+        if len(seconds) > _BURST * _BURSTS_JUDGED:  # in bursts, the usual gap is the one within a burst
+            overall = timeline.frame_rate(seconds[::_BURST] / _BURST, None)
+            rate = overall if rate > 2 * overall else rate
+        return SECOND / rate
 
     @cached_property
     def missing(self) -> np.ndarray:

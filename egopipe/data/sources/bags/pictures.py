@@ -17,7 +17,8 @@ _ENCODINGS = {
     "bgr8": ("bgr24", 3),
     "rgba8": ("rgba", 4),
     "bgra8": ("bgra", 4),
-    "mono8": ("gray", 1),
+    "8UC3": ("bgr24", 3),  # cv_bridge's name for OpenCV's pictures, unless it is given another
+    **dict.fromkeys(("mono8", "8UC1"), ("gray", 1)),
     **dict.fromkeys(("yuv422", "uyvy"), ("uyvy422", 2)),
     **dict.fromkeys(("yuv422_yuy2", "yuyv"), ("yuyv422", 2)),
     **{f"bayer_{order}8": (f"bayer_{order}8", 1) for order in ("rggb", "bggr", "gbrg", "grbg")},
@@ -57,11 +58,21 @@ def frame_of(message: Any, where: str, bgr: bool) -> Frame:
     if message.__msgtype__ == COMPRESSED:
         # image_transport names the order in which it handed the channels to OpenCV, which expects BGR.
         is_exchanged = "compressed rgb" in message.format
-        return frame_from_bytes(message.data.tobytes(), where, bgr=bgr != is_exchanged, may_shrink=True)
+        frame = frame_from_bytes(message.data.tobytes(), where, bgr=bgr != is_exchanged, may_shrink=True)
+        # It compresses a Bayer mosaic as a grey picture.
+        encoding = message.format.partition(";")[0]
+        is_mosaic = encoding.startswith("bayer") and encoding in _ENCODINGS
+        if is_mosaic and isinstance(frame, np.ndarray) and (frame == frame[..., :1]).all():
+            return _rgb(frame[..., :1], encoding, where, bgr)
+        return frame
     height, width, _ = header_of(message, where)
-    layout, size = _ENCODINGS[message.encoding]
+    size = _ENCODINGS[message.encoding][1]
     lines = message.data[: height * message.step].reshape(height, message.step)
-    pixels = lines[:, : width * size].reshape(height, width, size)
+    return _rgb(lines[:, : width * size].reshape(height, width, size), message.encoding, where, bgr)
+
+
+def _rgb(pixels: np.ndarray, encoding: str, where: str, bgr: bool) -> np.ndarray:
+    layout, size = _ENCODINGS[encoding]
     if layout == "uyvy422":
         layout, pixels = "yuyv422", pixels[..., ::-1]
     if layout != "rgb24":

@@ -94,6 +94,7 @@ class _Log:
         self.receipts = {topic: array("q") for topic in topics.aligned}
         self.values = {column: _Values() for column in (*topics.state, *topics.action)}
         self.headers: dict[str, tuple[int, int, str]] = {}
+        self.warnings: list[str] = []
         self.tasks: list[tuple[int, str]] = []
         self._columns = {topic: [c for c in self.values if c.topic == topic] for topic in topics.aligned}
         with bag.opened() as opened:
@@ -116,6 +117,11 @@ class _Log:
         if not self._columns[topic]:
             where = f"Message {number} on {topic} in {path}"
             header = pictures.header_of(message, where)
+            if not number and getattr(message, "encoding", "") == "8UC3":
+                self.warnings.append(
+                    f"{topic} is 8UC3, which names no order of colours, and is taken for OpenCV's. "
+                    "`color_order: bgr` exchanges red and blue."
+                )
             if header[:2] != (first := self.headers.setdefault(topic, header))[:2]:
                 raise InputError(
                     f"{where} is {header[0]}x{header[1]}, and the first is {first[0]}x{first[1]}. "
@@ -173,7 +179,7 @@ def scan(bag: Bag, topics: Topics, fps: float | None) -> Scan:
         _vector(action, rows.times),
         state_names=_names(state),
         action_names=_names(action),
-        warnings=(*warnings, *rows.warnings),
+        warnings=(*log.warnings, *warnings, *rows.warnings),
         skews=ages,
     )
     if log.tasks:

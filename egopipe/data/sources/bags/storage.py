@@ -5,15 +5,18 @@ Only the standard messages that it ships are decoded.
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import cache
-from pathlib import Path
+from functools import cache, cached_property
+from pathlib import Path, PurePosixPath
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import yaml
+
 from egopipe.base.errors import InputError
+from egopipe.base.text import some
 from egopipe.data.sources import limits
 from egopipe.data.sources.bags import METADATA
 
@@ -40,16 +43,29 @@ class Bag:
         is_ros1 = self.path.suffix == ".bag" and self.path.is_file()
         with ExitStack() as stack:
             with self.explaining():
-                path = self.path.absolute()
-                if re.search("[?#%]", str(path)):  # the library puts the path into SQLite's address as it is
-                    link = Path(
-                        stack.enter_context(TemporaryDirectory()),
-                        f"bag{'' if path.is_dir() else path.suffix}",
-                    )
-                    link.symlink_to(path)
-                    path = link
-                reader = stack.enter_context(rosbag1.Reader(path) if is_ros1 else rosbag2.Reader(path))
-            yield OpenBag(self, reader, is_ros1)
+                reader = rosbag1.Reader if is_ros1 else rosbag2.Reader
+                readers = [stack.enter_context(reader(_plain_path(part, stack))) for part in self._parts]
+            yield OpenBag(self, readers, is_ros1)
+
+    @cached_property
+    def _parts(self) -> list[Path]:
+        """The files of a folder in their order, or the folder itself if the library has to unpack them.
+
+        Given the folder, the library parses its metadata each time, and passes over the messages of a part
+        whose quality of service is not the one listed there.
+        """
+        if not self.path.is_dir():
+            return [self.path]
+        facts = yaml.safe_load((self.path / METADATA).read_bytes())["rosbag2_bagfile_information"]
+        parts = [self.path / PurePosixPath(name).name for name in facts["relative_file_paths"]]
+        listed = {METADATA, *(part.name.removesuffix(".zstd") for part in parts)}
+        if others := [file.name for file in self.files if file.name.removesuffix(".zstd") not in listed]:
+            raise InputError(
+                f"{self.path} holds {some(others)}, which its {METADATA} does not list. Move what is no part "
+                "of the bag out of its folder, or run `ros2 bag reindex`."
+            )
+        is_packed = str(facts.get("compression_mode") or "none").lower() != "none"
+        return [self.path] if is_packed or not set(parts) <= set(self.files) else parts
 
     @contextmanager
     def explaining(self) -> Iterator[None]:
@@ -65,20 +81,32 @@ class Bag:
             ) from error
 
 
+def _plain_path(path: Path, stack: ExitStack) -> Path:
+    """The library puts a path into SQLite's address as it is."""
+    if not re.search("[?#%]", str(path.absolute())):
+        return path.absolute()
+    link = Path(stack.enter_context(TemporaryDirectory()), f"bag{'' if path.is_dir() else path.suffix}")
+    link.symlink_to(path.absolute())
+    return link
+
+
 class OpenBag:
-    def __init__(self, bag: Bag, reader: Any, is_ros1: bool) -> None:
-        self._bag, self._reader = bag, reader
+    def __init__(self, bag: Bag, readers: Sequence[Any], is_ros1: bool) -> None:
+        self._bag, self._readers = bag, readers
         self._types = _standard_types(is_ros1)
         self._decode = self._types.deserialize_ros1 if is_ros1 else self._types.deserialize_cdr
         self.version = 1 if is_ros1 else 2
-        self.topics: dict[str, str] = {c.topic: c.msgtype for c in reader.connections if c.msgcount}
+        self.topics: dict[str, str] = {
+            each.topic: each.msgtype for reader in readers for each in reader.connections if each.msgcount
+        }
 
     def messages(self, topics: Collection[str]) -> Iterator[tuple[str, int, Any]]:
         """Yields the topic, the nanosecond of receipt and the content, in the order of receipt."""
-        connections = [each for each in self._reader.connections if each.topic in topics]
         with self._bag.explaining():
-            for connection, received, data in self._reader.messages(connections) if connections else ():
-                yield connection.topic, received, self._decode(memoryview(data), connection.msgtype)
+            for reader in self._readers:
+                connections = [each for each in reader.connections if each.topic in topics]
+                for connection, received, data in reader.messages(connections) if connections else ():
+                    yield connection.topic, received, self._decode(memoryview(data), connection.msgtype)
 
 
 @cache
