@@ -22,6 +22,13 @@ from egopipe.data.sources.rlds.records import AGAIN, RecordFile
 
 _USUAL_FPS = 10.0
 _PUBLISHED_RATES = {"bridge": 5.0, "droid": 15.0, "r2d2": 15.0, "fractal": 3.0}  # by the start of the name
+# OpenVLA's preparation exchanges red and blue in these: in all cameras, or in the one that is named.
+_PUBLISHED_AS_BGR = {
+    "stanford_hydra": None,
+    "utaustin_mutex": None,
+    "berkeley_fanuc": None,
+    "berkeley_autolab_ur5": "hand_image",
+}
 _DROID_ACTION = ("action_dict/joint_position", "action_dict/gripper_position")
 _STATES = (
     ("state",),
@@ -66,6 +73,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
         action_columns=tuple(each.key for each in reading.action),
         left_out=[f"{each.key} ({each.describe()})" for each in unused],
         notes=[*_assumptions(reading, settings, splits), *_filler_note(episodes, settings)],
+        warnings=list(_color_warnings(str(info.get("name")), reading, settings)),
     )
 
 
@@ -138,6 +146,17 @@ def _assumptions(reading: Reading, settings: ReadSettings, splits: Sequence[str]
             f"The splits are {', '.join(splits)}, and an episode's id begins with its own. "
             f"`episodes: {{holdout: [{listed}]}}` trains on train alone."
         )
+
+
+def _color_warnings(name: str, reading: Reading, settings: ReadSettings) -> Iterator[str]:
+    """A prepared copy has the same name and true colours, so nothing is exchanged unasked."""
+    for start, only in _PUBLISHED_AS_BGR.items():
+        cameras = [camera for camera in reading.cameras if only in (None, camera)]
+        if name.startswith(start) and cameras and settings.color_order is None:
+            yield (
+                f"Open X-Embodiment publishes {name} with red and blue exchanged in {some(cameras)}. If the "
+                "report shows that, set `color_order: bgr`, which applies to all chosen cameras."
+            )
 
 
 def _filler_note(episodes: Sequence[RldsEpisode], settings: ReadSettings) -> Iterator[str]:
