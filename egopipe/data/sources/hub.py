@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from pkgutil import resolve_name
+from threading import Event
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -120,12 +121,16 @@ class _Copy:
             if not self._has_answered:  # downloads would try again and again, for minutes
                 self._ask_about(self.commit)
                 self._has_answered = True
+            stop = Event()
             with (
                 progress(f"Downloading {self._repository}", len(missing), "files") as advance,
                 ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool,
             ):
-                for _ in pool.map(self._download_one, missing):
-                    advance()
+                try:
+                    for _ in pool.map(partial(self._download_one, stop=stop), missing):
+                        advance()
+                finally:  # or Ctrl-C would wait for the threads that wait for a busy hub
+                    stop.set()
 
     def _ask_about(self, revision: str, **options: Any) -> DatasetInfo:
         ask = partial(self._api.dataset_info, self._repository, revision=revision, **options)
@@ -165,10 +170,10 @@ class _Copy:
                 "are free. Make room, or choose fewer `cameras` or `episodes`."
             )
 
-    def _download_one(self, name: str) -> None:
+    def _download_one(self, name: str, stop: Event) -> None:
         inside(self.root, name).unlink(missing_ok=True)  # or the library would take a damaged copy for whole
         options: dict[str, Any] = {"repo_type": "dataset", "revision": self.commit, "local_dir": self.root}
-        patiently(lambda _: self._api.hf_hub_download(self._repository, name, **options))
+        patiently(lambda _: self._api.hf_hub_download(self._repository, name, **options), stop=stop)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from threading import Event
 from time import sleep
 from typing import Any, TypeVar
 
@@ -15,8 +16,10 @@ _SECOND_CHANCE = 8  # times as long as the first limit
 _Answer = TypeVar("_Answer")
 
 
-def patiently(ask: Callable[[float | None], _Answer], seconds: float | None = None) -> _Answer:
-    """Returns the answer of `ask`, which is given its time limit."""
+def patiently(
+    ask: Callable[[float | None], _Answer], seconds: float | None = None, stop: Event | None = None
+) -> _Answer:
+    """Returns the answer of `ask`, which is given its time limit. `stop` ends the waiting of a thread."""
     waits, was_slow = iter(_WAITS), False
     while True:
         try:
@@ -30,7 +33,10 @@ def patiently(ask: Callable[[float | None], _Answer], seconds: float | None = No
             if refusal is None or usual is None or (wait := _stated_wait(refusal) or usual) > _LONGEST_WAIT:
                 raise
             notice(f"The hub is busy (HTTP {refusal.status_code}). Asking again in {wait} s.")
-            sleep(wait)
+            if stop is None:
+                sleep(wait)
+            elif stop.wait(wait):
+                raise
 
 
 def refusal_in(error: BaseException) -> Any:

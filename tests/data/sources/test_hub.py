@@ -1,5 +1,6 @@
 import shutil
 import socket
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -310,3 +311,22 @@ def test_a_slow_hub_gets_a_second_and_longer_chance(hub, commit, fetch, monkeypa
     monkeypatch.setattr(hub_source, "_SECONDS_TO_ANSWER", 0.25)
     hub.delay = 0.3
     assert fetch(episodes={"include": "episode_0"}).revision == commit
+
+
+def test_an_interruption_does_not_wait_for_downloads_that_wait_for_the_hub(hub, commit, fetch, monkeypatch):
+    asked, is_refused = [], threading.Event()
+
+    def download(api, repository, name, **options):
+        asked.append(name)
+        if name.startswith("episode_0"):
+            is_refused.wait(5)
+            raise KeyboardInterrupt
+        is_refused.set()
+        refusal = OSError()
+        refusal.response = SimpleNamespace(status_code=429, headers={"Retry-After": "5"})
+        raise refusal
+
+    monkeypatch.setattr(hub_source.HfApi, "hf_hub_download", download)
+    with pytest.raises(KeyboardInterrupt):
+        fetch()
+    assert len(asked) == len(set(asked)) > 1
