@@ -1,6 +1,8 @@
 import importlib
 import io
+import sqlite3
 import sys
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -305,3 +307,13 @@ def test_a_video_named_after_its_folder_keeps_its_id_beside_a_bag(tmp_path):
     for name in "ab":
         write_video(write_steady(tmp_path / name) / f"{name}.mp4", [frame(0, 0, 0)] * 2)
     assert [each.id for each in read(tmp_path / "*").episodes] == ["a/a", "b/b"]
+
+
+def test_messages_in_a_write_ahead_log_are_not_passed_over(tmp_path):
+    (file,) = write_steady(tmp_path / "run", storage="sqlite3").glob("*.db3")
+    with closing(sqlite3.connect(file, isolation_level=None)) as recorder:
+        recorder.execute("PRAGMA journal_mode=WAL")
+        recorder.execute("UPDATE messages SET timestamp = timestamp + 1")
+        with pytest.raises(InputError, match="was not closed"):
+            read(tmp_path)
+    assert only_table(tmp_path).length == 4

@@ -40,6 +40,7 @@ class Bag:
     def opened(self) -> Iterator["OpenBag"]:
         for file in self.files:
             (limits.check_metadata_file if file.name == METADATA else limits.check_file)(file)
+            _refuse_a_pending_log(file)
         is_ros1 = self.path.suffix == ".bag" and self.path.is_file()
         with ExitStack() as stack:
             with self.explaining():
@@ -79,6 +80,16 @@ class Bag:
                 f"{self.path} is truncated, damaged or no ROS bag: {cause}. Copy it again. If its recorder "
                 "was killed, `mcap recover`, `ros2 bag reindex` or `rosbag reindex` may repair it."
             ) from error
+
+
+def _refuse_a_pending_log(file: Path) -> None:
+    """The library reads a database without its write-ahead log, and so without the last messages."""
+    log = file.with_name(f"{file.name}-wal")
+    if file.suffix == ".db3" and log.is_file() and log.stat().st_size:
+        raise InputError(
+            f"{file} was not closed, and its last messages may be in {log.name}. When its recorder has "
+            f"ended, run `sqlite3 {file.name} 'PRAGMA wal_checkpoint'` in its folder."
+        )
 
 
 def _plain_path(path: Path, stack: ExitStack) -> Path:
