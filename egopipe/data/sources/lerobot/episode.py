@@ -138,7 +138,8 @@ class LeRobotEpisode:
                 if all(isinstance(text, str) for text in texts):
                     return texts
             elif numbers is not None and known:
-                if not (unknown := set(listed := numbers.tolist()).difference(known)):
+                listed = numbers.tolist()
+                if not (unknown := {number for number in set(listed) if number not in known}):
                     return list(map(known.__getitem__, listed))
                 if len(self.listing.tasks) != 1:
                     raise InputError(
