@@ -82,8 +82,8 @@ class Manifest(_Record):
 
     @property
     def frames_fingerprint(self) -> str:
-        """Hashes the rest of what training reads: pictures, tasks and frame rates."""
-        return fingerprint(
+        """Hashes the rest of what training reads: pictures, tasks, frame rates and the state's cut."""
+        episodes = fingerprint(
             {
                 episode.id: [
                     {name: _sha256(episode, camera.shard) for name, camera in episode.cameras.items()},
@@ -94,6 +94,7 @@ class Manifest(_Record):
                 for episode in self.episodes
             }
         )
+        return fingerprint([episodes, cut]) if (cut := self.about.get("state_cut")) else episodes
 
 
 def column_file(name: str) -> str:

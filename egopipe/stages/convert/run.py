@@ -9,6 +9,7 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.files import exclusive, size_text
 from egopipe.base.machine import usable_cores
+from egopipe.base.text import some
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.checks.examine import announce, examine_store
 from egopipe.data.checks.finding import Finding
@@ -72,8 +73,24 @@ def build_store(dag: "Dag", dataset: str, build: Build) -> dict[str, Any]:
     build.inputs_read()
     write_manifest(build.work / MANIFEST, manifest)
     _summarize(dataset, manifest)
+    _warn_of_another_order(dataset, dag.step("convert", dataset), manifest)
     facts = {"tables": manifest.tables_fingerprint, "frames": manifest.frames_fingerprint}
     return {**facts, **READERS, **({} if reading is not config else DETECTION), "generation": generation}
+
+
+def _warn_of_another_order(dataset: str, conversion: Step, manifest: Manifest) -> None:
+    """Merged recordings take the first one's order, so adding or excluding one can change it unasked."""
+    if not (receipt := conversion.artifact.published()):
+        return
+    with suppress(InputError):
+        before = read_manifest(conversion.artifact.history(receipt.recipe) / MANIFEST)
+        for what in "state", "action":
+            old, new = (getattr(each, f"{what}_names") or () for each in (before, manifest))
+            if old != new and sorted(old) == sorted(new):
+                console.warn(
+                    f"The {what} of {dataset} now has its joints in another order: {some(new)}. A model that "
+                    f"trains on it takes them so. To keep the earlier one, list them in `{what}`."
+                )
 
 
 def _older_store(conversion: Step) -> Manifest | None:

@@ -112,7 +112,7 @@ class LazyCuda:
         monkeypatch.setattr(torch, "empty", pinned_empty)
         monkeypatch.setattr(torch.Tensor, "to", copy_later)
         monkeypatch.setattr(torch.Tensor, "record_stream", lambda tensor, _: self.claimed.append(tensor))
-        for name in ("Stream", "current_stream"):
+        for name in ("Stream", "current_stream", "set_device"):
             monkeypatch.setattr(torch.cuda, name, lambda device: self)
         monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
 

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from egopipe import open_store
 from egopipe.actions.norm_stats import read_norm_stats
 from tests.support import formats
 from tests.support.coded import assert_exact
@@ -12,6 +13,7 @@ from tests.support.converting import convert, dag_for, refusal_of
 from tests.support.lerobot import write_lerobot
 from tests.support.motions import following, remedy_in, said_by, warnings_on, wave, write_motions
 from tests.support.numbered import pictures, states
+from tests.support.projects import Project
 from tests.support.statistics import assert_pooled
 
 JOINTS = ["hip", "knee", "ankle"]
@@ -174,6 +176,23 @@ def test_steps_are_named_in_the_merged_order(tmp_path):
     np.testing.assert_allclose(tuesday.action[:, 0], target[2::3, 0] - state[::3, 0], atol=1e-6)
 
 
+def test_a_recording_that_changes_the_order_of_the_joints_is_announced(tmp_path):
+    project = Project(tmp_path)
+    project.config.parent.mkdir()
+    project.config.write_text("datasets: {arm: {source: 'days/*', state: [hip]}, all: {source: 'days/*'}}")
+    state, action = following(wave(1, 61, 2))
+    cuts = []
+    for name, order in ("tuesday", [0, 1]), ("monday", [1, 0]):
+        names = np.take(["hip", "knee"], order).tolist()
+        write_motions(tmp_path / "days" / name, [(state[:, order], action[:, order])], names, names)
+        said = project.say("convert", "--dataset", "all")
+        assert ("state of all now has its joints in another order: knee, hip" in said) == (name == "monday")
+        project.say("convert", "--dataset", "arm", "--set", "datasets.arm.episodes.include=[tuesday]")
+        cuts.append(open_store(tmp_path / "results/data/arm").manifest)
+    moved = cuts[0].model_copy(update={"about": cuts[0].about | {"state_cut": [2, [1]]}})
+    assert cuts[0].frames_fingerprint == cuts[1].frames_fingerprint != moved.frames_fingerprint
+
+
 def test_replay_buffers_side_by_side(tmp_path):
     for name in ("a", "b"):
         formats.write_replay(tmp_path / f"buffers/{name}.zarr", [3])
@@ -186,3 +205,30 @@ def test_the_two_versions_of_the_g1_set_have_three_episodes_in_common(recordings
         link.symlink_to(recordings / link.name)
     (warning,) = warnings_on(sources, {"cameras": []})
     assert "g1_v21/10 = g1_v30/0, g1_v21/11 = g1_v30/1, g1_v21/14 = g1_v30/4." in warning
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (["hip", "knee", "motor_2"], ["motor_2", "knee", "hip"]),
+        (["leader_hip", "knee", "follower_hip"], ["Follower.Hip", "Knee", "Leader.Hip"]),
+    ],
+)
+def test_names_that_say_little_still_order_the_joints(tmp_path, ours, theirs):
+    write_motions(tmp_path / "days/monday", MONDAY[:1], ours)
+    write_motions(tmp_path / "days/tuesday", [[rows[:, ::-1] for rows in TUESDAY[0]]], theirs)
+    np.testing.assert_array_equal(convert(tmp_path / "days").episodes[1].state, TUESDAY[0][0])
+
+
+def test_a_turn_under_one_of_a_cameras_several_names_is_refused(tmp_path):
+    for name, camera in (("monday", "top"), ("tuesday", "high")):
+        write_lerobot(tmp_path / "days" / name, [2], cameras=[camera], pictures="PNG")
+    settings = {"rename_cameras": {"high": "top"}, "turn_cameras": {"high": 180}}
+    assert "recordings.NAME.turn_cameras" in refusal_of(tmp_path / "days", settings)
+
+
+def test_a_folder_that_looks_like_a_range_means_itself(tmp_path):
+    for name in ("take_1", "take_2", "take_1-2"):
+        formats.write_aloha(tmp_path / f"source/{name}/episode_0.hdf5", 0, 2, cameras=())
+    store = convert(tmp_path / "source", {"episodes.exclude": ["take_1-2"]})
+    assert ids_of(store) == ["take_1/episode_0", "take_2/episode_0"]
