@@ -1,5 +1,6 @@
 """From planned actions to those that are played: the limit on each tick's change, and holding."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ from egopipe_client.errors import ClientError
 Hold = Literal["last"] | Callable[[np.ndarray], ArrayLike]
 
 _QUATERNION = 4  # dimensions; a rotation vector has 3
+_GRIPPER = re.compile("grip|finger|thumb|hand|claw|jaw", re.IGNORECASE)
+_VELOCITY = re.compile("(?<![a-z])v(el|[xyz](?![a-z]))|speed", re.IGNORECASE)
 
 
 class Motion:
@@ -19,12 +22,11 @@ class Motion:
         self._max_step = None if max_step is None else _checked_step(max_step, metadata["action_dim"])
         if not (hold is None or hold == "last" or callable(hold)):
             raise ClientError(f'hold is {hold!r}. Give "last", or a function of the last action.')
-        targets = metadata["targets"]
-        if hold is None and targets is not None and 2 * targets.count(None) > len(targets):
+        if hold is None and (moving := _not_positions(metadata)):
             raise ClientError(
-                "The recorded actions are not targets for the state. If they are velocities or steps, "
-                "repeating the last one would keep the robot moving when the server is lost. Say how to "
-                'hold: hold="last", or a function of the last action, such as hold=numpy.zeros_like.'
+                f"These actions do not look like positions: {', '.join(moving)}. If they are velocities or "
+                "steps, repeating the last one would keep the robot moving when the server is lost. Say how "
+                'to hold: hold="last", or a function of the last action, such as hold=numpy.zeros_like.'
             )
         self._hold = hold if callable(hold) else None
 
@@ -66,6 +68,18 @@ class Motion:
             last = self.limited(planned[tick], last) if tick < len(planned) else self.held(last)
             played.append(last)
         return np.array(played, np.float32)
+
+
+def _not_positions(metadata: Mapping[str, Any]) -> list[str]:
+    """A gripper often stops short of its target, and a recorded velocity follows its own."""
+    names = metadata["action_names"] or [f"action[{n}]" for n in range(metadata["action_dim"])]
+    targets = metadata["targets"] or list(range(len(names)))
+    are_most = 2 * targets.count(None) > len(targets)
+    return [
+        name
+        for name, target in zip(names, targets, strict=False)
+        if _VELOCITY.search(name) or (target is None and (are_most or not _GRIPPER.search(name)))
+    ]
 
 
 def _spelt_like(rotation: np.ndarray, other: np.ndarray) -> np.ndarray:

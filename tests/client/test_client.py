@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from urllib.parse import urlsplit
 
 import gymnasium
@@ -275,3 +276,15 @@ def test_the_package_is_python_3_10_and_imports_only_what_it_declares():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported.add((getattr(node, "module", None) or node.names[0].name).partition(".")[0])
     assert imported - sys.stdlib_module_names == declared - {"hatchling"} | {"egopipe_client"}
+
+
+@pytest.mark.parametrize(
+    ("third", "target", "refused"),
+    [("base.0", None, True), (None, None, True), ("x.vel", 2, True), ("left_gripper", None, False)],
+)
+def test_one_velocity_among_positions_is_not_repeated_either(server, third, target, refused):
+    names = third and ["level.pos", "lift.pos", third]
+    server.metadata |= {"action_dim": 3, "action_names": names, "targets": [0, 1, target]}
+    with pytest.raises(ClientError, match=third or r"action\[2\]") if refused else nullcontext():
+        patient(server.url).close()
+    patient(server.url, hold="last").close()
