@@ -55,6 +55,8 @@ class Motion:
         last, rotations = last.copy(), self._metadata["rotations"]
         for dimensions in rotations:
             last[dimensions] = _spelt_like(last[dimensions], action[dimensions])
+        for dimension, turn in self._metadata["turns"]:
+            last[dimension] += turn * np.rint((action[dimension] - last[dimension]) / turn)
         limited = np.minimum(np.maximum(action, last - self._max_step), last + self._max_step)
         for dimensions in rotations:
             if len(dimensions) == _QUATERNION:

@@ -17,6 +17,7 @@ import pytest
 from egopipe import load_policy
 from egopipe.images import resize
 from egopipe_client import Client, ClientError, Refused, ServerLost, Unsafe
+from egopipe_client.motion import Motion
 from egopipe_client.observations import Shrinker
 from tests.support.clients import answered, at, patient, stepped
 from tests.support.files import ROOT
@@ -288,3 +289,12 @@ def test_one_velocity_among_positions_is_not_repeated_either(server, third, targ
     with pytest.raises(ClientError, match=third or r"action\[2\]") if refused else nullcontext():
         patient(server.url).close()
     patient(server.url, hold="last").close()
+
+
+def test_the_limit_takes_an_angle_that_wraps_the_short_way_round(tmp_path):
+    actions = {"horizon": 7, "delta": "0-1", "wrap": {"action[1]": "degrees"}}
+    file = write_toy_model(tmp_path / "model.ckpt", toy_robot(actions=actions, recorded={}))
+    with serving(file) as url, patient(url) as client:
+        motion = Motion(client.metadata, 5, None)
+    played = motion.foreseen(np.float32([[-179, -179], [-170, -170]]), np.float32([179, 179]), 0)
+    assert played.tolist() == [[174, -179], [169, -174]]

@@ -91,7 +91,8 @@ def test_a_limit_on_each_step_does_not_spin_a_gripper_whose_rotation_is_spelt_an
     rows = rows_of(PATHS[:1], form)
     assert np.abs(np.diff(rows, axis=0)).max() > 1.5
     rotation = list(range(3, rows.shape[1] - 1))
-    motion = Motion({"action_dim": rows.shape[1], "targets": None, "rotations": [rotation]}, 0.2, "last")
+    metadata = {"action_dim": rows.shape[1], "targets": None, "rotations": [rotation], "turns": []}
+    motion = Motion(metadata, 0.2, "last")
     played = motion.foreseen(rows[1:], rows[0], 0)
     np.testing.assert_allclose(poses_in(played, 1)[0], PATHS[0][1:], atol=1e-5)
 

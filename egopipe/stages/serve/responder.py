@@ -60,6 +60,11 @@ class Responder:
             "convention": robot.actions.convention,
             "stretching": robot.actions.stretching,
             "rotations": arms.rotation_dimensions if (arms := robot.space.arms) else [],
+            "turns": [
+                (dimension, angle.turn)
+                for dimension in range(robot.action_dim)
+                if (angle := (robot.actions.wrap or {}).get(f"action[{dimension}]"))
+            ],
             "chunkings": self._chunkings,
             "max_delay": policy.max_delay,
         }
