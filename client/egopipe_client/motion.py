@@ -32,7 +32,7 @@ class Motion:
 
     def standstill(self, state: np.ndarray | None, first: np.ndarray) -> np.ndarray:
         """Stand in for the action before an episode's first, so that the limit covers that one too."""
-        before = self.held(first).copy()
+        before = self._hold_after(first).copy()
         if state is not None:
             whole = len(state) != self._metadata["state_dim"]
             state = state[self._metadata["state_kept"]] if whole else state
@@ -42,6 +42,18 @@ class Motion:
         return before
 
     def held(self, last: np.ndarray) -> np.ndarray:
+        """The limit covers a hold's positions. Anything else may be a velocity, and stops at once."""
+        action = self._hold_after(last)
+        if self._hold is None or not (targets := self._metadata["targets"]):
+            return action
+        names = self._metadata["action_names"] or [""] * len(targets)
+        is_position = [
+            target is not None and not _VELOCITY.search(name)
+            for name, target in zip(names, targets, strict=True)
+        ]
+        return np.where(is_position, self.limited(action, last), action)
+
+    def _hold_after(self, last: np.ndarray) -> np.ndarray:
         if self._hold is None:
             return last
         action = np.array(self._hold(last.copy()), np.float32)

@@ -298,3 +298,11 @@ def test_the_limit_takes_an_angle_that_wraps_the_short_way_round(tmp_path):
         motion = Motion(client.metadata, 5, None)
     played = motion.foreseen(np.float32([[-179, -179], [-170, -170]]), np.float32([179, 179]), 0)
     assert played.tolist() == [[174, -179], [169, -174]]
+
+
+def test_the_limit_covers_a_hold_of_a_position_and_lets_a_velocity_stop_at_once(server):
+    server.metadata["targets"] = [0, None]
+    with patient(server.url, max_step=1, hold=np.zeros_like) as client:
+        stepped(client, [50, 51, 52])
+        server.hang_up()
+        assert stepped(client, [53, 54]) == [[50, 3], [49, 0]]
