@@ -168,6 +168,7 @@ class Client:
         is_due = episode.pending is None and (
             now.tick - episode.asked.tick >= self._execute or len(planned) <= self.delay + _SPARE_TICKS
         )
+        is_due &= now.tick > 0 or not self.holding  # or the first observation is as old as its dropped chunk
         if is_due or self._recording or len(self.metadata["history"]) > 1:
             episode.seen.append(kept(observation, self._copy_frames))
         episode.last = self._motion.limited(planned[0], before) if len(planned) else self._motion.held(before)
@@ -189,9 +190,13 @@ class Client:
     def _begin(self, first: dict[str, Any]) -> _Episode:
         """The robot stands still meanwhile, so this chunk starts when it arrives."""
 
+        called = connected = time.monotonic()
+
         def ask() -> tuple[dict[str, Any], float]:
+            nonlocal connected
             if not self._link.is_open:
                 self._reconnect()
+                connected = time.monotonic()
             started = time.monotonic()
             return self._link.ask(self._request([first])), time.monotonic() - started
 
@@ -202,6 +207,9 @@ class Client:
             self._delays.append(math.ceil(seconds * self.fps))
         seen: deque[dict[str, Any]] = deque(maxlen=1 - self.metadata["history"][0])
         last = self._motion.standstill(first.get("state"), chunk[0])
+        if connected - called > self._max_lag:
+            chunk, self.holding = chunk[:0], True
+            _say_hold(said, "away", "The robot holds for a fresh observation, since the server was away.")
         self._episode = _Episode(seen, now.time, last, chunk, now, now, said=said)
         return self._episode
 

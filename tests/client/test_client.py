@@ -306,3 +306,9 @@ def test_the_limit_covers_a_hold_of_a_position_and_lets_a_velocity_stop_at_once(
         stepped(client, [50, 51, 52])
         server.hang_up()
         assert stepped(client, [53, 54]) == [[50, 3], [49, 0]]
+
+
+def test_a_first_observation_that_waited_for_the_server_is_not_acted_on(server):
+    with patient(server.url, max_lag=0.05, hold=np.zeros_like) as client:
+        server.hang_up()  # reconnecting takes at least 0.1 s
+        assert stepped(client, [7, 8, 9]) == [[0, 0], [0, 0], [8, 1]]
