@@ -1,8 +1,11 @@
 """One connection to the server, which speaks openpi's protocol. Every call here may wait."""
 
+import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http import HTTPStatus
+from socket import SHUT_RDWR
+from threading import Timer
 from typing import Any
 
 import msgpack
@@ -58,7 +61,7 @@ class Link:
         if (socket := self._socket) is None:
             raise ServerLost(f"The connection to {self.url} is closed.")
         try:
-            socket.send(msgpack.packb(request, default=_as_map))
+            self._send(socket, msgpack.packb(request, default=_as_map))
             return _unpack(socket.recv(self._timeout))
         except (OSError, WebSocketException) as error:
             raise self._lost(error) from None
@@ -66,6 +69,25 @@ class Link:
     def close(self) -> None:
         self._socket = None
         self._closing.close()
+
+    def _send(self, socket: ClientConnection, message: bytes) -> None:
+        """Sending has no limit of its own, and behind a pulled cable it would wait for many minutes."""
+
+        def give_up() -> None:
+            with suppress(OSError):
+                socket.socket.shutdown(SHUT_RDWR)
+
+        timer, started = Timer(self._timeout, give_up), time.monotonic()
+        timer.daemon = True
+        timer.start()
+        try:
+            socket.send(message)
+        except (OSError, WebSocketException):
+            if time.monotonic() - started >= self._timeout:
+                raise TimeoutError from None
+            raise
+        finally:
+            timer.cancel()
 
     def _lost(self, error: Exception) -> ServerLost:
         """Replies carry no id, so a late one on this connection would pass for the next request's."""

@@ -7,16 +7,19 @@ import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from urllib.parse import urlsplit
 
 import gymnasium
 import numpy as np
 import pytest
+from websockets.server import ServerProtocol
 
 from egopipe import load_policy
 from egopipe.images import resize
 from egopipe_client import Client, ClientError, Refused, ServerLost, Unsafe
+from egopipe_client.link import Link
 from egopipe_client.motion import Motion
 from egopipe_client.observations import Shrinker
 from tests.support.clients import answered, at, patient, stepped
@@ -312,3 +315,19 @@ def test_a_first_observation_that_waited_for_the_server_is_not_acted_on(server):
     with patient(server.url, max_lag=0.05, hold=np.zeros_like) as client:
         server.hang_up()  # reconnecting takes at least 0.1 s
         assert stepped(client, [7, 8, 9]) == [[0, 0], [0, 0], [8, 1]]
+
+
+def test_a_server_that_stops_reading_counts_as_lost():
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        link = Link(f"127.0.0.1:{listener.getsockname()[1]}", None, 30)
+        opening, protocol = pool.submit(link.open), ServerProtocol()
+        with listener.accept()[0] as deaf:
+            while not (events := protocol.events_received()):
+                protocol.receive_data(deaf.recv(4096))
+            protocol.send_response(protocol.accept(events[0]))
+            protocol.send_binary(b"\x80")
+            deaf.sendall(b"".join(protocol.data_to_send()))
+            opening.result()
+            link._timeout = 0.05
+            with pytest.raises(ServerLost, match="no answer"):
+                pool.submit(link.ask, {"state": np.zeros(2_000_000)}).result(15)
