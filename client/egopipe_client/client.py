@@ -27,7 +27,7 @@ log = logging.getLogger("egopipe_client")
 _ROBOT = (  # what a restarted server must not change
     *("state_dim", "action_dim", "state_names", "action_names", "state_kept", "targets"),
     *("horizon", "fps", "history", "image_sizes", "chunkings", "max_delay", "stretching"),
-    *("rotations", "turns"),
+    *("rotations", "turns", "convention", "action_range", "default_prompt"),
 )
 _SECONDS_BETWEEN_ATTEMPTS = 0.1
 _DELAYS_KEPT = 10

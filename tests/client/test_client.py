@@ -137,12 +137,16 @@ def test_a_silent_server_counts_as_lost_and_its_late_reply_is_never_used(server)
         assert stepped(client, range(4, 7)) == [[0, 3], [0, 3], [5, 1]]
 
 
-def test_another_model_after_a_restart_stops_it(server):
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("action_names", ["y", "x"]), ("action_range", [[0, 4095]] * 2), ("default_prompt", "pour")],
+)
+def test_another_model_after_a_restart_stops_it(server, key, value):
     with patient(server.url) as client:
         stepped(client, range(3))
-        server.metadata["action_names"] = ["y", "x"]
+        server.metadata[key] = value
         server.hang_up()
-        with pytest.raises(ClientError, match="another model, which differs in action_names"):
+        with pytest.raises(ClientError, match=f"another model, which differs in {key}"):
             stepped(client, range(3, 9))
 
 
