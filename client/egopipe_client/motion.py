@@ -13,7 +13,7 @@ Hold = Literal["last"] | Callable[[np.ndarray], ArrayLike]
 
 _QUATERNION = 4  # dimensions; a rotation vector has 3
 _GRIPPER = re.compile("grip|finger|thumb|hand|claw|jaw", re.IGNORECASE)
-_VELOCITY = re.compile("(?<![a-z])v(el|[xyz](?![a-z]))|speed", re.IGNORECASE)
+_VELOCITY = re.compile("(?<![a-z])q?v(el|[xyz](?![a-z]))|speed", re.IGNORECASE)
 
 
 class Motion:
@@ -46,10 +46,9 @@ class Motion:
         action = self._hold_after(last)
         if self._hold is None or not (targets := self._metadata["targets"]):
             return action
-        names = self._metadata["action_names"] or [""] * len(targets)
         is_position = [
             target is not None and not _VELOCITY.search(name)
-            for name, target in zip(names, targets, strict=True)
+            for name, target in zip(_names(self._metadata), targets, strict=True)
         ]
         return np.where(is_position, self.limited(action, last), action)
 
@@ -72,7 +71,7 @@ class Motion:
         limited = np.minimum(np.maximum(action, last - self._max_step), last + self._max_step)
         for dimensions in rotations:
             if len(dimensions) == _QUATERNION:
-                limited[dimensions] /= np.linalg.norm(limited[dimensions])
+                limited[dimensions] /= np.linalg.norm(limited[dimensions]) or 1
         return limited
 
     def foreseen(self, planned: np.ndarray, last: np.ndarray, ticks: int) -> np.ndarray:
@@ -84,15 +83,21 @@ class Motion:
         return np.array(played, np.float32)
 
 
+def _names(metadata: Mapping[str, Any]) -> list[str]:
+    names, width = metadata["action_names"] or [], metadata["action_dim"]
+    return names if len(names) == width else [f"action[{n}]" for n in range(width)]
+
+
 def _not_positions(metadata: Mapping[str, Any]) -> list[str]:
-    """A gripper often stops short of its target, and a recorded velocity follows its own."""
-    names = metadata["action_names"] or [f"action[{n}]" for n in range(metadata["action_dim"])]
+    """A gripper or a joint may stop short of its target, and a recorded velocity follows its own."""
+    names, joints = _names(metadata), metadata["state_names"] or ()
     targets = metadata["targets"] or list(range(len(names)))
     are_most = 2 * targets.count(None) > len(targets)
     return [
         name
-        for name, target in zip(names, targets, strict=False)
-        if _VELOCITY.search(name) or (target is None and (are_most or not _GRIPPER.search(name)))
+        for name, target in zip(names, targets, strict=True)
+        if _VELOCITY.search(name)
+        or (target is None and (are_most or not (name in joints or _GRIPPER.search(name))))
     ]
 
 

@@ -288,11 +288,18 @@ def test_the_package_is_python_3_10_and_imports_only_what_it_declares():
 
 @pytest.mark.parametrize(
     ("third", "target", "refused"),
-    [("base.0", None, True), (None, None, True), ("x.vel", 2, True), ("left_gripper", None, False)],
+    [
+        ("base.0", None, True),
+        (None, None, True),
+        ("x.vel", 2, True),
+        ("left_gripper", None, False),
+        ("yaw", None, False),
+    ],
 )
 def test_one_velocity_among_positions_is_not_repeated_either(server, third, target, refused):
     names = third and ["level.pos", "lift.pos", third]
     server.metadata |= {"action_dim": 3, "action_names": names, "targets": [0, 1, target]}
+    server.metadata["state_names"] = ["level.pos", "lift.pos", "yaw"]
     with pytest.raises(ClientError, match=third or r"action\[2\]") if refused else nullcontext():
         patient(server.url).close()
     patient(server.url, hold="last").close()
