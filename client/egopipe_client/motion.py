@@ -1,5 +1,6 @@
 """From planned actions to those that are played: the limit on each tick's change, and holding."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
@@ -11,6 +12,8 @@ from egopipe_client.errors import ClientError
 Hold = Literal["last"] | Callable[[np.ndarray], ArrayLike]
 
 _QUATERNION = 4  # dimensions; a rotation vector has 3
+_GRIPPER = re.compile("grip|finger|thumb|hand|claw|jaw", re.IGNORECASE)
+_VELOCITY = re.compile("(?<![a-z])q?v(el|[xyz](?![a-z]))|speed", re.IGNORECASE)
 
 
 class Motion:
@@ -19,18 +22,17 @@ class Motion:
         self._max_step = None if max_step is None else _checked_step(max_step, metadata["action_dim"])
         if not (hold is None or hold == "last" or callable(hold)):
             raise ClientError(f'hold is {hold!r}. Give "last", or a function of the last action.')
-        targets = metadata["targets"]
-        if hold is None and targets is not None and 2 * targets.count(None) > len(targets):
+        if hold is None and (moving := _not_positions(metadata)):
             raise ClientError(
-                "The recorded actions are not targets for the state. If they are velocities or steps, "
-                "repeating the last one would keep the robot moving when the server is lost. Say how to "
-                'hold: hold="last", or a function of the last action, such as hold=numpy.zeros_like.'
+                f"These actions do not look like positions: {', '.join(moving)}. If they are velocities or "
+                "steps, repeating the last one would keep the robot moving when the server is lost. Say how "
+                'to hold: hold="last", or a function of the last action, such as hold=numpy.zeros_like.'
             )
         self._hold = hold if callable(hold) else None
 
     def standstill(self, state: np.ndarray | None, first: np.ndarray) -> np.ndarray:
         """Stand in for the action before an episode's first, so that the limit covers that one too."""
-        before = self.held(first).copy()
+        before = self._hold_after(first).copy()
         if state is not None:
             whole = len(state) != self._metadata["state_dim"]
             state = state[self._metadata["state_kept"]] if whole else state
@@ -40,6 +42,17 @@ class Motion:
         return before
 
     def held(self, last: np.ndarray) -> np.ndarray:
+        """The limit covers a hold's positions. Anything else may be a velocity, and stops at once."""
+        action = self._hold_after(last)
+        if self._hold is None or not (targets := self._metadata["targets"]):
+            return action
+        is_position = [
+            target is not None and not _VELOCITY.search(name)
+            for name, target in zip(_names(self._metadata), targets, strict=True)
+        ]
+        return np.where(is_position, self.limited(action, last), action)
+
+    def _hold_after(self, last: np.ndarray) -> np.ndarray:
         if self._hold is None:
             return last
         action = np.array(self._hold(last.copy()), np.float32)
@@ -53,10 +66,12 @@ class Motion:
         last, rotations = last.copy(), self._metadata["rotations"]
         for dimensions in rotations:
             last[dimensions] = _spelt_like(last[dimensions], action[dimensions])
+        for dimension, turn in self._metadata["turns"]:
+            last[dimension] += turn * np.rint((action[dimension] - last[dimension]) / turn)
         limited = np.minimum(np.maximum(action, last - self._max_step), last + self._max_step)
         for dimensions in rotations:
             if len(dimensions) == _QUATERNION:
-                limited[dimensions] /= np.linalg.norm(limited[dimensions])
+                limited[dimensions] /= np.linalg.norm(limited[dimensions]) or 1
         return limited
 
     def foreseen(self, planned: np.ndarray, last: np.ndarray, ticks: int) -> np.ndarray:
@@ -66,6 +81,24 @@ class Motion:
             last = self.limited(planned[tick], last) if tick < len(planned) else self.held(last)
             played.append(last)
         return np.array(played, np.float32)
+
+
+def _names(metadata: Mapping[str, Any]) -> list[str]:
+    names, width = metadata["action_names"] or [], metadata["action_dim"]
+    return names if len(names) == width else [f"action[{n}]" for n in range(width)]
+
+
+def _not_positions(metadata: Mapping[str, Any]) -> list[str]:
+    """A gripper or a joint may stop short of its target, and a recorded velocity follows its own."""
+    names, joints = _names(metadata), metadata["state_names"] or ()
+    targets = metadata["targets"] or list(range(len(names)))
+    are_most = 2 * targets.count(None) > len(targets)
+    return [
+        name
+        for name, target in zip(names, targets, strict=True)
+        if _VELOCITY.search(name)
+        or (target is None and (are_most or not (name in joints or _GRIPPER.search(name))))
+    ]
 
 
 def _spelt_like(rotation: np.ndarray, other: np.ndarray) -> np.ndarray:

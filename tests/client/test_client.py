@@ -7,15 +7,20 @@ import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from urllib.parse import urlsplit
 
 import gymnasium
 import numpy as np
 import pytest
+from websockets.server import ServerProtocol
 
 from egopipe import load_policy
 from egopipe.images import resize
 from egopipe_client import Client, ClientError, Refused, ServerLost, Unsafe
+from egopipe_client.link import Link
+from egopipe_client.motion import Motion
 from egopipe_client.observations import Shrinker
 from tests.support.clients import answered, at, patient, stepped
 from tests.support.files import ROOT
@@ -132,12 +137,16 @@ def test_a_silent_server_counts_as_lost_and_its_late_reply_is_never_used(server)
         assert stepped(client, range(4, 7)) == [[0, 3], [0, 3], [5, 1]]
 
 
-def test_another_model_after_a_restart_stops_it(server):
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("action_names", ["y", "x"]), ("action_range", [[0, 4095]] * 2), ("default_prompt", "pour")],
+)
+def test_another_model_after_a_restart_stops_it(server, key, value):
     with patient(server.url) as client:
         stepped(client, range(3))
-        server.metadata["action_names"] = ["y", "x"]
+        server.metadata[key] = value
         server.hang_up()
-        with pytest.raises(ClientError, match="another model, which differs in action_names"):
+        with pytest.raises(ClientError, match=f"another model, which differs in {key}"):
             stepped(client, range(3, 9))
 
 
@@ -275,3 +284,61 @@ def test_the_package_is_python_3_10_and_imports_only_what_it_declares():
             if isinstance(node, ast.Import | ast.ImportFrom):
                 imported.add((getattr(node, "module", None) or node.names[0].name).partition(".")[0])
     assert imported - sys.stdlib_module_names == declared - {"hatchling"} | {"egopipe_client"}
+
+
+@pytest.mark.parametrize(
+    ("third", "target", "refused"),
+    [
+        ("base.0", None, True),
+        (None, None, True),
+        ("x.vel", 2, True),
+        ("left_gripper", None, False),
+        ("yaw", None, False),
+    ],
+)
+def test_one_velocity_among_positions_is_not_repeated_either(server, third, target, refused):
+    names = third and ["level.pos", "lift.pos", third]
+    server.metadata |= {"action_dim": 3, "action_names": names, "targets": [0, 1, target]}
+    server.metadata["state_names"] = ["level.pos", "lift.pos", "yaw"]
+    with pytest.raises(ClientError, match=third or r"action\[2\]") if refused else nullcontext():
+        patient(server.url).close()
+    patient(server.url, hold="last").close()
+
+
+def test_the_limit_takes_an_angle_that_wraps_the_short_way_round(tmp_path):
+    actions = {"horizon": 7, "delta": "0-1", "wrap": {"action[1]": "degrees"}}
+    file = write_toy_model(tmp_path / "model.ckpt", toy_robot(actions=actions, recorded={}))
+    with serving(file) as url, patient(url) as client:
+        motion = Motion(client.metadata, 5, None)
+    played = motion.foreseen(np.float32([[-179, -179], [-170, -170]]), np.float32([179, 179]), 0)
+    assert played.tolist() == [[174, -179], [169, -174]]
+
+
+def test_the_limit_covers_a_hold_of_a_position_and_lets_a_velocity_stop_at_once(server):
+    server.metadata["targets"] = [0, None]
+    with patient(server.url, max_step=1, hold=np.zeros_like) as client:
+        stepped(client, [50, 51, 52])
+        server.hang_up()
+        assert stepped(client, [53, 54]) == [[50, 3], [49, 0]]
+
+
+def test_a_first_observation_that_waited_for_the_server_is_not_acted_on(server):
+    with patient(server.url, max_lag=0.05, hold=np.zeros_like) as client:
+        server.hang_up()  # reconnecting takes at least 0.1 s
+        assert stepped(client, [7, 8, 9]) == [[0, 0], [0, 0], [8, 1]]
+
+
+def test_a_server_that_stops_reading_counts_as_lost():
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        link = Link(f"127.0.0.1:{listener.getsockname()[1]}", None, 30)
+        opening, protocol = pool.submit(link.open), ServerProtocol()
+        with listener.accept()[0] as deaf:
+            while not (events := protocol.events_received()):
+                protocol.receive_data(deaf.recv(4096))
+            protocol.send_response(protocol.accept(events[0]))
+            protocol.send_binary(b"\x80")
+            deaf.sendall(b"".join(protocol.data_to_send()))
+            opening.result()
+            link._timeout = 0.05
+            with pytest.raises(ServerLost, match="no answer"):
+                pool.submit(link.ask, {"state": np.zeros(2_000_000)}).result(15)
