@@ -28,6 +28,7 @@ _ROBOT = (  # what a restarted server must not change
     *("state_dim", "action_dim", "state_names", "action_names", "state_kept", "targets"),
     *("horizon", "fps", "history", "image_sizes", "chunkings", "max_delay", "stretching"),
     *("rotations", "turns", "convention", "action_range", "default_prompt"),
+    *("model_date", "model_step", "ema"),
 )
 _SECONDS_BETWEEN_ATTEMPTS = 0.1
 _DELAYS_KEPT = 10
@@ -62,7 +63,7 @@ class Client:
     """Gives an action for each tick, and asks for the next chunk in the background.
 
     `execute` is the number of ticks between two requests, by default half a chunk. `chunking` is `plain`,
-    `guided` or `trained`, by default the last of those that the model has. `max_step` limits each action's
+    `guided` or `trained`, by default `trained` if the model has it. `max_step` limits each action's
     change in a tick. `hold` makes the action of a tick that has no chunk from the one before. An action is
     outdated, and is dropped, `max_lag` seconds after it was due at `fps`. `record` is a folder for the
     episodes, and `arm` says which side of an A/B test they try. Without `copy_frames`, nothing may write into
@@ -105,7 +106,7 @@ class Client:
             self.metadata = metadata = self._patiently(self._link.open)
             self._check_server(chunking)
             self.fps: float = fps or metadata["fps"]
-            self.chunking: str = chunking or metadata["chunkings"][-1]
+            self.chunking: str = chunking or ("trained" if "trained" in metadata["chunkings"] else "plain")
             self._execute = execute or max(1, metadata["horizon"] // 2)
             self._motion, self._shrink = Motion(metadata, max_step, hold), Shrinker(metadata["image_sizes"])
             if record is not None:
@@ -151,6 +152,8 @@ class Client:
         episode, self._episode, self.holding = self._episode, None, False
         if episode and self._recording:
             self._recording.finish(None if success is None else bool(success), episode.held)
+        elif self._recording and success is not None:
+            log.warning("No tick of this episode ran, so trials.csv gets no row. Add one if it should count.")
 
     def close(self) -> None:
         self._is_closed = True

@@ -51,7 +51,10 @@ class _Limits:
         self.names = names or [f"{what}[{number}]" for number in range(len(self.low))]
         span = self.high - self.low
         usual = np.quantile(span, 0.75) if len(span) else 0
-        self.margin = np.maximum(_FAR * span, _LEAST_MARGIN * usual) + 1e-4 * (1 + np.abs(self.high))
+        is_share = (self.low > -0.1) & (self.high < 1.1) & (span > 0.5)  # such as a gripper among degrees
+        self.margin = np.maximum(_FAR * span, _LEAST_MARGIN * usual * ~is_share) + 1e-4 * (
+            1 + np.abs(self.high)
+        )
         self.margin *= _OVERSHOOT if what == "action" else 1
         turning = [f"{what}[{number}]" in (robot.actions.wrap or {}) for number in range(len(span))]
         self.margin[turning] = np.inf
@@ -165,8 +168,8 @@ class FreezeWatch:
             self._since[camera] = frame, first, count + 1
             if count + 1 >= _FROZEN_REQUESTS and frame.any() and self._has_moved(first, state):
                 yield (
-                    f"The camera {camera!r} is frozen: it gave the same picture in {count + 1} requests, "
-                    "while the robot moved. Check its driver and its cable."
+                    f"The camera {camera!r} is frozen: it gave the same picture in {count + 1} requests"
+                    f"{', while the robot moved' * bool(len(state))}. Check its driver and its cable."
                 )
 
     def _has_moved(self, first: np.ndarray, state: np.ndarray) -> bool:

@@ -342,3 +342,10 @@ def test_a_server_that_stops_reading_counts_as_lost():
             link._timeout = 0.05
             with pytest.raises(ServerLost, match="no answer"):
                 pool.submit(link.ask, {"state": np.zeros(2_000_000)}).result(15)
+
+
+@pytest.mark.parametrize("offered", [["plain", "guided"], ["plain", "guided", "trained"]])
+def test_guidance_is_taken_only_if_asked_for(server, offered):
+    server.metadata["chunkings"] = offered
+    with Client(server.url) as client:
+        assert client.chunking == ("trained" if "trained" in offered else "plain")

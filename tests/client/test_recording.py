@@ -95,3 +95,12 @@ def test_trials_go_on_in_a_file_that_a_spreadsheet_saved(server, tmp_path, saved
     trial(server, tmp_path, arm="b")
     assert (tmp_path / "trials.csv").read_bytes().startswith(saved)
     assert read_rollouts(tmp_path / "trials.csv") == {"a": [False], "b": [True]}
+
+
+def test_an_outcome_that_gets_no_row_is_named(server, tmp_path, caplog):
+    server.extra["refusal"] = "The state is too short."
+    with patient(server.url, record=tmp_path / "out") as client:
+        with pytest.raises(ClientError):
+            client.step(at(0))
+        client.end_episode(False)
+    assert "trials.csv gets no row" in caplog.text

@@ -8,7 +8,7 @@ import pytest
 from egopipe import load_policy
 from egopipe.policy.observations import Checked
 from egopipe.policy.recorded import recorded_for, recorded_in
-from egopipe.policy.safety import FreezeWatch, Guard
+from egopipe.policy.safety import FreezeWatch, Guard, _Limits
 from tests.support.converting import convert
 from tests.support.lerobot import edit_tables, write_lerobot
 from tests.support.models import make_robot, random_observation
@@ -161,3 +161,8 @@ def test_no_held_out_frame_of_real_recordings_gets_a_warning(recordings, tmp_pat
             frames = {camera: film[number] for camera, film in films.items()}
             assert guard.warnings(Checked(frames, state, ""), actions[number : number + 8]) == []
             assert list(watch.warnings({"state": state, "images": frames})) == []
+
+
+def test_a_gripper_among_joints_in_degrees_has_a_margin_of_its_own():
+    limits = _Limits("state", [[-90, 90]] * 4 + [[0, 1], [3, 3.001]], None, make_robot())
+    assert (limits.excess(np.array([0, 0, 0, 0, 10, 13])) > 1).tolist() == [False] * 4 + [True, False]

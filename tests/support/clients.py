@@ -9,7 +9,7 @@ from egopipe_client import Client
 
 def patient(url, **options):
     """At this rate the first answer takes one tick, and no action is ever outdated."""
-    return Client(url, **{"fps": 0.01, "timeout": 30} | options)
+    return Client(url, **{"fps": 0.01, "timeout": 30, "chunking": "guided"} | options)
 
 
 def at(tick):

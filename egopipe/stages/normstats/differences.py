@@ -150,8 +150,8 @@ def _take_in(
         origins = np.where(block.is_frame, origins, np.float32(np.nan))
         least, greatest = least - origins, greatest - origins
         tallies = [
-            [brackets.tally(*dimension, bracket) for bracket in edges]
-            for *dimension, edges in zip(rows, origins, least, greatest, guess.edges, strict=True)
+            [brackets.tally(rows[each], origins[each], least[each], greatest[each], edges) for edges in both]
+            for each, both in enumerate(guess.edges)
         ]
         ends = np.stack([np.fmin.reduce(least, axis=1), np.fmax.reduce(greatest, axis=1)])
         parts.append(_Found(np.stack(sums), ends, tallies))

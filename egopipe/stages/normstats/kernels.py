@@ -82,7 +82,7 @@ def window_figures(
     frames = origins.shape[1]
     steps = rows.shape[1] - frames + 1
 
-    def add_step(step: int, sums: jax.Array) -> jax.Array:
+    def add_step(step: int, sums: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         values = lax.dynamic_slice_in_dim(rows, step, frames, 1, allow_negative_indices=False) - origins
         deviations = values.astype(jnp.float64) - pivot[:, None]
         return sums[0] + deviations, sums[1] + deviations * deviations

@@ -41,6 +41,7 @@ class Responder:
             "format_version": METADATA_FORMAT_VERSION,
             "egopipe": __version__,
             "model": trained.content.settings.model.name,
+            **{f"model_{key}": trained.content.provenance.get(key) for key in ("date", "step")},
             "dataset": robot.name,
             "generated_data": robot.generated,
             "ema": trained.ema,

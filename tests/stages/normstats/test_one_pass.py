@@ -1,5 +1,6 @@
 """The method for large sets, on small ones."""
 
+import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -93,9 +94,7 @@ def test_it_describes_the_chunks_that_training_makes(actions, passes, second_tri
     episodes = [(2 * state, 2 * action) for state, action in random_tables([40, 61], width=14)]
     with samples_of(episodes, **actions) as samples:
         rows = samples.encode(next(samples.blocks(101)))
-        stats = summarize.summarize(
-            samples, summarize.StatsSettings(), summarize.choose_devices(0), block_size=64
-        )
+        stats = summarize.summarize(samples, summarize.StatsSettings(), jax.devices("cpu"), block_size=64)
     assert_describes(stats.state, rows[:, :14])
     assert_describes(stats.actions, rows[:, 14:].reshape(-1, 14))
     assert len(second_tries) == passes
