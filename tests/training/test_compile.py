@@ -78,7 +78,8 @@ def test_recompiles_and_fallbacks_are_reported(project, requests, monkeypatch, c
 
 @pytest.mark.slow
 @pytest.mark.setting("runs.*.train.compile.enabled")
-@pytest.mark.parametrize("run", ["pi05", pytest.param("hpt", marks=pytest.mark.long)])
+@pytest.mark.parametrize("run", ["pi05", "hpt"])
+@pytest.mark.long
 def test_compiled_and_eager_training_agree(project, run):
     eager, eager_metrics = train(project, "train.precision=float32", run=run)
     compiled, metrics = train(project, "train.precision=float32", COMPILED, run=run)

@@ -34,7 +34,8 @@ def action_error(project, run, dataset, frames, blank=False):
     return np.mean(errors)
 
 
-@pytest.mark.parametrize("run", ["pi05", pytest.param("hpt", marks=pytest.mark.long)])
+@pytest.mark.parametrize("run", ["pi05", "hpt"])
+@pytest.mark.long
 def test_the_default_runs_use_their_cameras_and_beat_the_baselines(default_project, run):
     assert default_project.call("evaluate", "--run", run) == 0
     # In an episode's first frames the state does not yet say where the pen lies.

@@ -55,9 +55,9 @@ def ranks_of(launcher):
     ("run", "strategy", "setting"),
     [
         ("hpt", "ddp", "datasets=[coded, other]"),
-        ("hpt", "fsdp", "datasets=[coded, other]"),
+        pytest.param("hpt", "fsdp", "datasets=[coded, other]", marks=pytest.mark.long),
         ("pi05", "fsdp", "model.mode=lora"),
-        ("hpt", "fsdp", "train.optimizer=muon"),
+        pytest.param("hpt", "fsdp", "train.optimizer=muon", marks=pytest.mark.long),
     ],
 )
 def test_two_ranks_train_as_one_does(project, tmp_path, run, strategy, setting):
@@ -82,6 +82,7 @@ def test_compiled_ranks_train_as_one_eager_process_does(project):
         shutil.rmtree(project.root / "results/hpt")
 
 
+@pytest.mark.long
 def test_a_sharded_run_stops_on_request_and_resumes_on_one_rank(project, capsys):
     settings = (*RUN, "train.steps=30", "train.save_every=2")
     expected = alone(project, *settings)
@@ -124,7 +125,7 @@ def test_two_nodes_under_plain_torchrun_match_one_process(project):
 
 
 @pytest.mark.setting("runs.*.train.timeout_minutes")
-@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("fate", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)])
 def test_no_rank_outlives_one_that_dies_or_hangs(project, fate):
     with project.start(
         *on_two_ranks("pi05", *ENDLESS, "train.timeout_minutes=0.25"), env=LOOPBACK

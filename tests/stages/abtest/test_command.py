@@ -90,6 +90,7 @@ def test_judging_again_by_other_rules_trains_nothing(project):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_diverged_arm_is_a_finding(project):
     result = abtest(project, b={"train.lr": 1e30, "augment.contrast": 0.5})
     assert (result["verdict"], result["ratio"]) == ("worse", None)
@@ -122,6 +123,7 @@ def test_another_horizon_is_compared_by_action_error_with_arms_in_parallel(proje
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_snakemake_has_a_job_for_each_trial_and_collects_the_pages(project):
     abtest(project, seeds=1)
     assert project.call("evaluate", "--run", "pi05") == 0

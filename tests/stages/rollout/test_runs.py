@@ -96,6 +96,7 @@ def test_a_misfit_is_found_before_training(cheap):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_snakemake_checks_then_trains_then_rolls_out(real):
     real.edit("runs.base.rollout.delay", 2)
     failed = real.snakemake(target=PAGE, status=1)

@@ -68,6 +68,7 @@ def test_a_new_value_trains_alone_and_a_divergence_is_a_row(small, steps_taken):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_difference_is_set_against_the_seeds_noise(small):
     result = sweep(small, grid={"train.lr": [1e-7, 0.02, 0.020001]}, seeds=3, shared={"train.steps": 20})
     verdicts = [each["verdict"] for each in result["points"]]
@@ -128,6 +129,7 @@ def test_a_mistake_at_any_point_is_refused_before_the_first_trains(small, steps_
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_snakemake_has_a_job_for_each_point(small):
     def jobs(*options):
         output = small.snakemake(*options, target=f"{FOLDER}/report.html")
