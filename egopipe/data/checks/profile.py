@@ -13,7 +13,7 @@ _JUMP = 0.15  # of a turn
 SKETCH = 24  # the smallest hashes of an episode's rows, which are a fair sample of them
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Columns:
     """Each array has one value for each dimension of the state or the action."""
 
@@ -28,7 +28,7 @@ class Columns:
     tail: np.ndarray  # a hash of all rows but the first
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Profile:
     id: str
     length: int

@@ -2,7 +2,8 @@
 
 import atexit
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from egopipe.actions import ActionSpace
+from egopipe.actions.joints import Names
 from egopipe.actions.norm_stats import NormStats, read_for_comparison, read_norm_stats
 from egopipe.base import console
 from egopipe.base.errors import InputError
@@ -84,46 +86,63 @@ def normstats_of_source(
         for path in matches_of(entry) if local_source(entry) else [layout.sources]:
             _check_destination(out, path)
     other = read_for_comparison(compare) if compare else None
+    with ExitStack() as stack:
+        samples, names, origin, examine = _read_source(dataset, layout, stack)
+        gc.collect()  # the source's files make room for the checks, and their notes for JAX
+        findings = examine()
+        del examine
+        stats = _statistics(samples, dataset, names, origin, threads)
+    write_json(out, stats.to_dict())
+    print_statistics(stats, out, other, compare)
+    announce(findings)
+
+
+def _read_source(
+    dataset: DatasetConfig, layout: Layout, stack: ExitStack
+) -> tuple[Samples, tuple[Names, Names], dict[str, Any], Callable[[], list[Finding]]]:
     source = open_source(dataset.source, dataset, layout, tables_only=True)
     skipped: list[str] = []
     tables = _readable_tables(source, dataset, skipped)
     first_episode, first = next(tables)
     examination = Examination(dataset)
-    with Samples(
-        ActionSpace(dataset.actions, *_widths(first), first.state_names, first.action_names)
-    ) as samples:
-        for episode, table in chain([(first_episode, first)], tables):
-            if _widths(table) != _widths(first):
-                raise InputError(
-                    f"{episode.file}: episode {episode.id} has state and action widths of {_widths(table)}, "
-                    f"but episode {first_episode.id} has {_widths(first)}. "
-                    "Leave one kind out with episodes.exclude."
-                )
-            samples.add(episode.id, _rows(table.state, table.length), _rows(table.action, table.length))
-            examination.add(episode.id, table)
-        origin = {
-            "source": for_each_source(dataset.source, str),
-            "format": source.format,
-            "revision": source.revision,
-            "generated": source.generated,
-            "state_columns": source.state_columns,
-            "action_columns": source.action_columns,
-            "trim_idle": dataset.trim_idle,
-            "episodes_skipped": skipped,
-        }
-        names = samples.space.names(first.state_names, first.action_names)
-        stats = _statistics(samples, dataset, names, origin, threads)
-    write_json(out, stats.to_dict())
-    print_statistics(stats, out, other, compare)
+    space = ActionSpace(dataset.actions, *_widths(first), first.state_names, first.action_names)
+    samples = stack.enter_context(Samples(space))
+    for episode, table in chain([(first_episode, first)], tables):
+        if _widths(table) != _widths(first):
+            raise InputError(
+                f"{episode.file}: episode {episode.id} has state and action widths of {_widths(table)}, "
+                f"but episode {first_episode.id} has {_widths(first)}. "
+                "Leave one kind out with episodes.exclude."
+            )
+        samples.add(episode.id, _rows(table.state, table.length), _rows(table.action, table.length))
+        examination.add(episode.id, table)
+    origin = {
+        "source": for_each_source(dataset.source, str),
+        "format": source.format,
+        "revision": source.revision,
+        "generated": source.generated,
+        "state_columns": source.state_columns,
+        "action_columns": source.action_columns,
+        "trim_idle": dataset.trim_idle,
+        "episodes_skipped": skipped,
+    }
     is_filmed = any(entry.endswith("(camera)") for entry in source.left_out)
-    findings = examination.of_the_recordings((), is_filmed, is_split=False) + examination.of_the_actions()
-    announce([*map(Finding, source.warnings), *findings])
+    warnings = list(map(Finding, source.warnings))
+
+    def examine() -> list[Finding]:
+        return (
+            warnings
+            + examination.of_the_recordings((), is_filmed, is_split=False)
+            + examination.of_the_actions()
+        )
+
+    return samples, space.names(first.state_names, first.action_names), origin, examine
 
 
 def _statistics(
     samples: Samples,
     dataset: DatasetConfig,
-    names: tuple[tuple[str, ...], tuple[str, ...]],
+    names: tuple[Names, Names],
     origin: Mapping[str, Any],
     threads: int | None,
 ) -> NormStats:

@@ -124,7 +124,9 @@ class DataFiles:
     ) -> None:
         """A file without listings is one that may hold rows all the same."""
         self._paths, self._shared = list(listings), shared
-        self._load = lru_cache(maxsize=4)(lambda path: _DataFile(path, wanted, listings[path], shared))
+        self._load = lru_cache(maxsize=2 if shared else 4)(
+            lambda path: _DataFile(path, wanted, listings[path], shared)
+        )
         self._exists = cache(Path.exists)
         self._lock = threading.Lock()
         self._homes: dict[int, list[Path]] | None = None
