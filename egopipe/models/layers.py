@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 _LARGEST_FAULTY_HEAD = 128
-_HOPPER = 9  # where cuDNN takes large heads, and shared keys with a mask
+_HOPPER = 9  # where cuDNN takes large heads
 
 
 def attention(
@@ -29,18 +29,18 @@ def attention(
 def attention_to_shared_keys(queries: Tensor, keys: Tensor, values: Tensor, key_bias: Tensor) -> Tensor:
     """Take (B, tokens, heads, size) of queries, whose heads share keys and values (B, keys, size)."""
     keys, values = keys.unsqueeze(1), values.unsqueeze(1)
-    if not (queries.is_cuda and torch.is_grad_enabled()):
-        # The heads pass as more queries of a single head, so that nothing is repeated or transposed.
-        return attention(queries.flatten(1, 2).unsqueeze(1), keys, values, key_bias).reshape(queries.shape)
-    # A backward kernel spreads its work over heads and keys, so one head would leave most of a GPU idle.
-    queries = queries.transpose(1, 2)
-    is_large = queries.shape[-1] > _LARGEST_FAULTY_HEAD and queries.dtype != torch.float32
-    if is_large and torch.cuda.get_device_properties(queries.device).major == _HOPPER:
-        attended = scaled_dot_product_attention(queries, keys, values, key_bias, enable_gqa=True)
-    else:
-        keys, values = (each.expand(-1, queries.shape[1], -1, -1) for each in (keys, values))
-        attended = attention(queries, keys, values, key_bias)
-    return attended.transpose(1, 2)
+    if _needs_heads_apart(queries):
+        keys, values = (each.expand(-1, queries.shape[2], -1, -1) for each in (keys, values))
+        return attention(queries.transpose(1, 2), keys, values, key_bias).transpose(1, 2)
+    # The heads pass as more queries of a single head, so that nothing is repeated or transposed.
+    return attention(queries.flatten(1, 2).unsqueeze(1), keys, values, key_bias).reshape(queries.shape)
+
+
+def _needs_heads_apart(queries: Tensor) -> bool:
+    """With one large head, the memory-efficient kernel's backward pass takes over twice as long."""
+    if not (queries.is_cuda and torch.is_grad_enabled() and queries.shape[-1] > _LARGEST_FAULTY_HEAD):
+        return False
+    return torch.cuda.get_device_properties(queries.device).major != _HOPPER
 
 
 def linears_to_bfloat16(parts: Iterable[nn.Module]) -> None:

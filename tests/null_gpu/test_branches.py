@@ -14,7 +14,8 @@ from benchmarks.full_size import CASES, trainer_for
 from egopipe import InputError, load_policy
 from egopipe.cli import main
 from egopipe.data.loaders import prefetch
-from egopipe.models.layers import attention, attention_to_shared_keys
+from egopipe.models import layers
+from egopipe.models.layers import attention
 from egopipe.policy.sampling import PlainSampling
 from egopipe.stages.device_check import cases as device_cases
 from egopipe.stages.device_check.cases import Case
@@ -111,16 +112,15 @@ def test_masked_attention_with_small_heads_stays_away_from_cudnn(head_size, is_m
     assert ("Cudnn" in attention(heads, heads, heads, mask).grad_fn.name()) == uses_cudnn
 
 
-@pytest.mark.parametrize(("hopper", "kernel"), [(9, "Cudnn"), (0, "Expand")])
-def test_shared_keys_are_repeated_only_where_no_fused_kernel_takes_them(monkeypatch, hopper, kernel):
-    monkeypatch.setattr("egopipe.models.layers._HOPPER", hopper)
+@pytest.mark.parametrize(("hopper", "heads"), [(9, 1), (0, 8)])
+def test_heads_stay_apart_where_cudnn_does_not_take_them(monkeypatch, hopper, heads):
+    seen = []
+    monkeypatch.setattr(layers, "_HOPPER", hopper)
+    monkeypatch.setattr(layers, "attention", lambda *each: seen.append(each[1].shape[1]) or attention(*each))
     keys = torch.ones(2, 320, 256, dtype=torch.bfloat16, device="cuda", requires_grad=True)
-    attended = attention_to_shared_keys(
-        keys.new_ones(2, 320, 8, 256), keys, keys, keys.new_zeros(2, 1, 1, 320)
-    )
-    fused = attended.grad_fn.next_functions[0][0]
-    of_keys = fused.next_functions[1][0].name()
-    assert kernel in fused.name() + of_keys and ("Expand" in of_keys) == (kernel == "Expand")
+    queries, bias = keys.new_ones(2, 320, 8, 256), keys.new_zeros(2, 1, 1, 320)
+    layers.attention_to_shared_keys(queries, keys, keys, bias).sum().backward()
+    assert (seen, keys.grad.shape) == ([heads], keys.shape)
 
 
 def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(tmp_path, monkeypatch):

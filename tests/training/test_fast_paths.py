@@ -8,6 +8,7 @@ from torch import distributed
 
 from egopipe.config.training import TrainSettings
 from egopipe.data.loaders.prefetch import tensors_in
+from egopipe.models import layers
 from egopipe.stages.abtest.measure import ROUNDED_STEP, compare_steps, first_step
 from egopipe.stages.device_check.cases import Case, generated_set
 from egopipe.stages.device_check.comparing import compare
@@ -81,6 +82,19 @@ def test_the_comparison_allows_for_another_order_in_memory(dataset, monkeypatch)
 
     monkeypatch.setattr(Optimizer, "gradients", channels_last)
     assert compare(Case("pi05", "", {"precision": "float32"}), dataset, CPU).faults() == []
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_attention_to_shared_keys_is_the_textbooks(monkeypatch, apart):
+    monkeypatch.setattr(layers, "_needs_heads_apart", lambda _: apart)
+    generator = torch.Generator().manual_seed(0)
+    queries, keys, values = (
+        torch.randn(2, *shape, 16, generator=generator) for shape in [(5, 3), (7,), (7,)]
+    )
+    bias = torch.zeros(2, 1, 1, 7).index_fill(3, torch.tensor(2), -torch.inf)
+    weights = (torch.einsum("bqhd,bkd->bqhk", queries, keys) / 4 + bias).softmax(dim=3)
+    found = layers.attention_to_shared_keys(queries, keys, values, bias)
+    torch.testing.assert_close(found, torch.einsum("bqhk,bkd->bqhd", weights, values))
 
 
 def test_training_only_the_token_rows_in_use_changes_no_weight_and_no_checkpoint(dataset, tmp_path):

@@ -50,7 +50,7 @@ _VALUES_IN_A_CPU_BLOCK = 1 << 19  # stays in the cache
 _VALUES_IN_A_GPU_BLOCK = 1 << 22  # hides the cost of a launch
 _MOST_THREADS = 16  # beyond this they only wait for the interpreter's lock
 _SAMPLES_FOR_THE_PIVOT = 256
-VALUES_WORTH_A_SAMPLE = 30_000_000  # fewer are done before the longer kernel has compiled
+VALUES_WORTH_A_SAMPLE = 100_000_000  # with fewer, compiling the longer kernel takes much of the gain
 
 
 def summarize(
