@@ -113,7 +113,7 @@ def test_a_model_is_stale_if_it_would_edit_otherwise_although_the_store_is_the_s
 
 def test_a_simulator_is_wired_as_the_robot_was():
     intake = Intake(names={"a": "b", "b": "a"}, views={"b": [90, None]}, state_width=5, state_kept=[0, 1])
-    demand = Demand("d", {"a": (8, 16), "b": (16, 8)}, 2, 2, 10, ActionSettings(), False, intake)
+    demand = Demand("d", {"a": (8, 16), "b": (16, 8)}, 2, 2, 10, ActionSettings(), False, intake=intake)
     offer = Offer({"state": (5,), "pixels/a": (8, 16, 3), "pixels/b": (8, 16, 3)}, 2, 10, 9, "", False, {})
     assert wire(demand, offer, RolloutSettings(env="any")).cameras == {"a": "pixels/a", "b": "pixels/b"}
 

@@ -21,6 +21,7 @@ def sweep(project, status=0, **entry):
 
 
 @pytest.mark.setting("sweeps.*.run", "sweeps.*.grid", "sweeps.*.shared", "sweeps.*.seeds")
+@pytest.mark.slow
 def test_each_point_is_the_run_with_its_values(small, steps_taken):
     grid = {"train.lr": [1e-7, 0.02], "model": {"depth": [1, 2]}}
     result = sweep(small, grid=grid, shared={"train.steps": 6}, seeds=[3, 5])
