@@ -35,6 +35,7 @@ class ExportTarget(StrEnum):
     egopipe = "egopipe"
     openpi = "openpi"
     lerobot = "lerobot"
+    lerobot_plugin = "lerobot-plugin"
 
 
 def serve(
@@ -107,7 +108,7 @@ def export(
         bool, typer.Option("--public", help="Upload to a repository that anyone may read.")
     ] = False,
 ) -> None:
-    """Write a model with its card, to a folder or the hub. pi0.5 can also go to openpi or LeRobot."""
+    """Write a model with its card, to a folder or the hub, for egopipe, openpi or LeRobot."""
     from egopipe.stages.export import run as stage
 
     if out is None:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from egopipe.base.errors import InputError
+from egopipe.config.models import BUILT_IN, model_class
 from egopipe.config.yaml_text import MAX_DEPTH, parse_yaml, read_yaml
 from egopipe.layout import packaged_project
 
@@ -122,6 +123,16 @@ def _merge(lower: Any, upper: Any, keys: tuple[str, ...], target_depth: int) -> 
         return lower
     if not isinstance(upper, dict):
         return upper
+    if len(keys) == 3 and keys[0] == "runs" and keys[2] == "model":
+        lower = _carried_over(lower, upper)
     return lower | {
         key: _merge(lower.get(key), item, (*keys, key), target_depth) for key, item in upper.items()
     }
+
+
+def _carried_over(model: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
+    """A layer that names another model inherits only the keys which that model has."""
+    name = change.get("name")
+    if name == model.get("name", name) or not isinstance(name, str) or name not in BUILT_IN:
+        return model
+    return {key: value for key, value in model.items() if key in model_class(name).model_fields}

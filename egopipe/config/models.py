@@ -2,6 +2,8 @@
 
 import pkgutil
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
@@ -22,8 +24,10 @@ BUILT_IN = {
     "pi05": "egopipe.models.pi05.settings:Pi05Settings",
     "hpt": "egopipe.models.hpt.settings:HptSettings",
     "compact": "egopipe.models.compact.settings:CompactSettings",
+    "lerobot": "egopipe.models.lerobot.settings:LeRobotSettings",
 }
 EXPORT_FORMATS = {"openpi": "openpi", "lerobot": "LeRobot"}  # each with its name in messages
+PLUGIN_FORMAT = "lerobot-plugin"  # which holds any model as it is
 
 NoiseDraws = Annotated[Count, Field(le=256)]
 MaxDelay = Annotated[Integer, Field(ge=0, le=10_000)]
@@ -61,6 +65,37 @@ class ModelSettings(Section):
         """
         return None
 
+    def chunk_length(self, horizon: int) -> int:
+        """The steps in the model's chunks, from the present on, for a dataset with this `actions.horizon`."""
+        return horizon
+
+    @property
+    def past_actions(self) -> int:
+        """The actions before the present that training puts in front of each chunk."""
+        return 0
+
+    @property
+    def dropped_last_frames(self) -> int:
+        """The frames at the end of each episode that start no training sample."""
+        return 0
+
+    def actions_on(self, dataset: str, actions: ActionSettings, per_step: bool) -> ActionSettings:
+        """Give a dataset's action settings with the model's `chunk_length`, if its statistics allow that."""
+        if (length := self.chunk_length(actions.horizon)) == actions.horizon:
+            return actions
+        changed = actions.model_copy(update={"horizon": length})
+        is_relative = actions.delta or actions.convention not in ("none", "aloha")
+        is_stretched = changed.frames == actions.frames
+        if per_step or is_stretched or (is_relative and length > actions.horizon):
+            raise InputError(
+                f"{self.label} predicts {length} steps, and the statistics of {dataset} hold only for its "
+                f"chunks of {actions.horizon}. Set datasets.{dataset}.actions.horizon to {length}."
+            )
+        return changed
+
+    def check_normalization(self, normalization: str) -> None:
+        """Raise a `ValueError` if the model cannot learn actions that are scaled in this way."""
+
     @property
     def reads_prompt(self) -> bool:
         """Whether an observation must say which task is meant, if the model knows several."""
@@ -76,6 +111,12 @@ class ModelSettings(Section):
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         """The model's own defaults for other sections of the run, such as `{"train": {"lr": 1e-4}}`."""
         return {}
+
+    def completed_run(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Fill `run_defaults` into a run as it is written. Defaults that depend on the run go here, too."""
+        defaults = self.run_defaults()
+        sections = {key: given.get(key) or {} for key in defaults}
+        return given | {key: defaults[key] | own for key, own in sections.items() if isinstance(own, dict)}
 
     @property
     def has_fixed_shapes(self) -> bool:
@@ -95,8 +136,20 @@ class ModelSettings(Section):
         return self
 
     def input_files(self) -> dict[str, str]:
-        """The keys whose values may be local paths. A fingerprint takes such a file's content."""
+        """The dotted keys whose values may be local paths. A fingerprint takes such a file's content."""
         return {}
+
+    def with_files(self, settings: dict[str, Any], files: Mapping[str, str | None]) -> dict[str, Any]:
+        """Copy these settings as plain data, with other values for `input_files`. None drops the key."""
+        changed = deepcopy(settings)
+        for dotted, file in files.items():
+            *headings, key = dotted.split(".")
+            section = reduce(dict.__getitem__, headings, changed)
+            if file is None:
+                del section[key]
+            else:
+                section[key] = file
+        return changed
 
     def hub_names(self) -> list[str]:
         """The names that have to be downloaded before training."""

@@ -78,11 +78,9 @@ class RunConfig(Section):
     def _defaults_of_the_model(cls, given: Any) -> Any:
         if not isinstance(given, dict) or not isinstance(model := given.get("model"), dict):
             return given
-        defaults = {}
         with suppress(ValidationError):  # the field reports it again, under the right keys
-            defaults = _as_its_own_class(model).run_defaults()
-        sections = {key: given.get(key) or {} for key in defaults}
-        return given | {key: defaults[key] | own for key, own in sections.items() if isinstance(own, dict)}
+            return _as_its_own_class(model).completed_run(given)
+        return given
 
     @field_validator("datasets", mode="before")
     @classmethod
@@ -97,6 +95,7 @@ class RunConfig(Section):
                 f"the model's history is {history}. It should be up to {MOST_HISTORY} frames in rising "
                 "order that end in 0, the present, such as (-1, 0)"
             )
+        self.model.check_normalization(self.normalization)
         for name in self.norm_stats if isinstance(self.norm_stats, dict) else ():
             if name not in self.datasets:
                 raise ValueError(

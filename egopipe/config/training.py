@@ -47,8 +47,9 @@ class TrainSettings(Section):
     """Split each step into this many micro-batches, to save memory."""
     micro_batch: Count | None = None
     """The most samples that a device takes at once. It raises `accumulate` as far as the devices need."""
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    """muon trains the inner matrices with Muon and the rest with AdamW, at the same `lr`."""
+    optimizer: Literal["adamw", "muon", "adam"] = "adamw"
+    """muon trains the inner matrices with Muon and the rest with AdamW, at the same `lr`. adam adds the
+    weight decay to the gradient."""
     lr: Positive = 2.5e-5
     """Peak learning rate."""
     schedule: Literal["cosine", "wsd"] = "cosine"
@@ -67,7 +68,7 @@ class TrainSettings(Section):
     betas: tuple[Share, Share] = (0.9, 0.95)
     """AdamW's betas."""
     weight_decay: NotNegative = 1e-10
-    """Decoupled weight decay, of AdamW and Muon alike."""
+    """Weight decay, which is decoupled in AdamW and Muon."""
     clip: Positive | None = 1.0
     """Largest gradient norm; null does not clip."""
     ema: Share | None = 0.99

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, Protocol
 
@@ -23,6 +23,7 @@ class Embodiment:
     action_dim: int
     horizon: int
     roles: Mapping[str, Role] | None = None  # of each camera; None in a model file of egopipe 0.1
+    frame_sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # height and width, as stored
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,10 @@ class Observation:
 
 @dataclass(frozen=True)
 class Example:
-    """A batch of observations with their recorded actions, and the model's random draws for them."""
+    """A batch of observations with their recorded actions, and the model's random draws for them.
+
+    Any `ModelSettings.past_actions` stand before the `horizon` steps, in `actions` and `action_is_pad`.
+    """
 
     observation: Observation
     actions: Tensor  # float32 (B, horizon, action_dim), normalized
@@ -135,6 +139,10 @@ class PolicyModel(nn.Module, ABC):
     def outer_layers(self) -> list[nn.Module]:
         """The first and last layers, which keep AdamW when Muon trains the other matrices."""
         return []
+
+    def own_rates(self) -> dict[str, float]:
+        """The peak learning rate of each parameter, by name, that does not train at `train.lr`."""
+        return {}
 
     def token_tables(self) -> dict[str, Tensor]:
         """The trainable tables, by name, of which a training's prompts reach only a few rows."""

@@ -84,6 +84,7 @@ class Robot:
             space.model_action_dim,
             space.horizon,
             self.roles,
+            self.cameras,
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -60,7 +60,10 @@ def _run(model: ModelFile) -> dict[str, Any]:
         "loggers": [],
         "snapshot_every": None,
     }
-    run["model"] |= {key: files.get(file, file) for key, file in model.settings.model.input_files().items()}
+    own = model.settings.model
+    run["model"] = own.with_files(
+        run["model"], {key: files.get(file, file) for key, file in own.input_files().items()}
+    )
     run["init_from"] = files.get(run["init_from"], run["init_from"])
     statistics = {name: model.settings.statistics_file(name) for name in model.settings.datasets}
     run["norm_stats"] = {name: files.get(file, file) for name, file in statistics.items() if file} or None

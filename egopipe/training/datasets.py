@@ -30,6 +30,8 @@ class TrainingSet:
     share: float  # of the loss
     training_ids: Collection[str]
     held_out_ids: Collection[str]
+    past_actions: int = 0  # as the model's settings declare these two
+    dropped_last_frames: int = 0
 
     def loader(self, episodes: Collection[str], **options: Any) -> WindowLoader:
         """Load the model's history and the window of actions, at each frame that makes a sample."""
@@ -39,6 +41,46 @@ class TrainingSet:
             offsets |= dict.fromkeys(["images", *["state"] * bool(robot.state_dim)], history)
         options.setdefault("keep", self.usable_frames if robot.space.convention.has_poses else None)
         return WindowLoader(self.store, offsets=offsets, episodes=sorted(episodes), **options)
+
+    def training_loader(self, episodes: Collection[str], **options: Any) -> WindowLoader:
+        """Load the samples that a loss is taken on. `targets` encodes their actions."""
+        if self.past_actions or self.dropped_last_frames:
+            options["keep"] = self._training_frames
+        window = (*self._past_offsets, *self.robot.space.offsets)
+        return self.loader(episodes, offsets={"action": window}, **options)
+
+    def targets(self, batch: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+        """Give the normalized actions of a `training_loader` batch, and mark those outside the episode."""
+        robot, past = self.robot, self.past_actions
+        state = robot.present_state(self.recorded_state(batch))
+        window, is_pad = (
+            batch["action"][:, past:],
+            robot.space.encode_padding(batch["action_is_pad"][:, past:]),
+        )
+
+        def encoded(actions: np.ndarray) -> np.ndarray:
+            return robot.normalizer.actions(robot.space.encode_actions(state, actions))
+
+        if not past:
+            return encoded(window), is_pad
+        # An earlier action is encoded as the first step of a chunk would be.
+        held = (np.repeat(batch["action"][:, [step]], window.shape[1], axis=1) for step in range(past))
+        return (
+            np.concatenate([*(encoded(each)[:, :1] for each in held), encoded(window)], axis=1),
+            np.concatenate([batch["action_is_pad"][:, :past], is_pad], axis=1),
+        )
+
+    @property
+    def _past_offsets(self) -> list[int]:
+        return [step * self.robot.actions.frames_per_tick for step in range(-self.past_actions, 0)]
+
+    def _training_frames(self, episode: StoredEpisode) -> np.ndarray:
+        frames = np.arange(len(episode))
+        kept = frames < len(episode) - self.dropped_last_frames
+        if self.robot.space.convention.has_poses and (usable := self.usable_frames(episode)) is not None:
+            for offset in (*self._past_offsets, 0):
+                kept &= usable[np.maximum(0, frames + offset)]
+        return kept
 
     def usable_frames(self, episode: StoredEpisode) -> np.ndarray | None:
         """Mark the frames of an episode that make a sample. None means that all of them do."""
@@ -77,7 +119,7 @@ def training_set(
         fps=store.episodes[0].fps,
         tasks=sorted({task for episode in store.episodes for task in episode.tasks}),
         generated=store.manifest.generated,
-        actions=space.settings,
+        actions=run.model.actions_on(name, space.settings, per_step=stats.actions.mean.ndim > 1),
         stats=stats,
         normalization=run.normalization,
         roles=camera_roles(name, store.cameras, settings.stated_roles(store.cameras)),
@@ -86,4 +128,12 @@ def training_set(
         # This reads every table, and only the first rank writes the model.
         recorded=None if launched_rank()[0] else recorded_in(store, set(ids) - held_out, space),
     )
-    return TrainingSet(store, robot, run.shares[name], set(ids) - held_out, held_out)
+    return TrainingSet(
+        store,
+        robot,
+        run.shares[name],
+        set(ids) - held_out,
+        held_out,
+        run.model.past_actions,
+        run.model.dropped_last_frames,
+    )

@@ -35,15 +35,19 @@ class FastPaths:
         alone = world.size == 1  # DDP exchanges only the gradients of a model's own parameters, as they come
         fused = (
             settings.optimizer == "adamw"
+            and not model.own_rates()
             and precision != "float16"
             and has_bfloat16(world.device)
             and find_spec("triton") is not None
             and can_build_kernels()
         )
+        decays_idle_rows = (
+            settings.optimizer == "adam" or settings.lr * settings.weight_decay >= _FLOAT32_STEP_BELOW_ONE
+        )
         return cls(
             fused_update=fused,
             working_weights=fused and alone and precision == "bfloat16",
-            token_rows=alone and settings.lr * settings.weight_decay < _FLOAT32_STEP_BELOW_ONE,
+            token_rows=alone and not decays_idle_rows,
             cuda_graphs=alone,
             bfloat16_gathers=precision == "bfloat16",
         )

@@ -130,7 +130,7 @@ class Feed:
     def _load(
         self, dataset: TrainingSet, episodes: Collection[str], size: int, splits: int, seed: int, steps: range
     ) -> Generator[list[MicroBatch], None, None]:
-        loader = dataset.loader(
+        loader = dataset.training_loader(
             episodes,
             batch_size=size,
             seed=seed,
@@ -150,9 +150,7 @@ class Feed:
     ) -> list[MicroBatch]:
         """Normalize this rank's rows of a batch and cut them into micro-batches, on a loader thread."""
         robot, state = dataset.robot, dataset.recorded_state(batch)
-        chunks = robot.space.encode_actions(robot.present_state(state), batch["action"])
-        actions = torch.from_numpy(robot.normalizer.actions(chunks))
-        is_pad = torch.from_numpy(robot.space.encode_padding(batch["action_is_pad"]))
+        actions, is_pad = map(torch.from_numpy, dataset.targets(batch))
         own_rows = even_part(range(size), self._world.rank, self._world.size)
         micro_batches = []
         for number in range(splits):

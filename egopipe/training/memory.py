@@ -22,7 +22,7 @@ def state_bytes(model: PolicyModel, run: RunConfig, bfloat16: bool, paths: FastP
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen = sum(weight.numel() for weight in model.parameters()) - trainable
     tables = sum(table.numel() for table in model.token_tables().values()) if paths.token_rows else 0
-    copies = 3 + (run.train.optimizer == "adamw") + bool(run.train.ema)
+    copies = 3 + (run.train.optimizer != "muon") + bool(run.train.ema)
     return 4 * (copies * (trainable - tables) + tables) + frozen * (2 if bfloat16 else 4)
 
 

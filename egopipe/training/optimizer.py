@@ -40,6 +40,8 @@ class Optimizer:
             if weight.requires_grad
         }
         inner = _inner_matrices(model) if settings.optimizer == "muon" else set()
+        own_rates = model.own_rates()
+        inner -= {weight for name, weight in self._weights.items() if name in own_rates}
         is_native = has_bfloat16(world.device) or cpu_has_bfloat16(world.device)
         self._muon = Muon(
             {name: weight for name, weight in self._weights.items() if weight in inner},
@@ -48,8 +50,11 @@ class Optimizer:
             world,
         )
         self._others = {name: weight for name, weight in self._weights.items() if weight not in inner}
-        self._adamw = torch.optim.AdamW(
-            [{"params": list(self._others.values())}],
+        by_share: dict[float, list[Tensor]] = {1.0: []}
+        for name, weight in self._others.items():
+            by_share.setdefault(own_rates.get(name, settings.lr) / settings.lr, []).append(weight)
+        self._adamw = (torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW)(
+            [{"params": weights, "share": share} for share, weights in by_share.items()],
             settings.lr,
             settings.betas,
             weight_decay=settings.weight_decay,
@@ -112,7 +117,9 @@ class Optimizer:
 
     @torch.no_grad()
     def update(self, steps_done: int) -> None:
-        self._adamw.param_groups[0]["lr"] = lr = learning_rate(self._settings, steps_done)
+        lr = learning_rate(self._settings, steps_done)
+        for group in self._adamw.param_groups:
+            group["lr"] = lr * group["share"]
         self._muon.step(lr)
         self._adamw.step()
         self.zero_grad()

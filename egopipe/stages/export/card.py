@@ -3,7 +3,7 @@
 import re
 
 from egopipe.base.console import printable
-from egopipe.config.models import EXPORT_FORMATS
+from egopipe.config.models import EXPORT_FORMATS, PLUGIN_FORMAT
 from egopipe.policy.model_file import ModelFile
 from egopipe.report.description import description
 
@@ -19,7 +19,7 @@ actions = policy.infer({{"state": state, "images": {{camera: frame}}, "prompt": 
 
 def model_card(model: ModelFile, target: str, address: str) -> str:
     """`address` is what `load_policy` takes for this export."""
-    library = "lerobot" if target == "lerobot" else "egopipe"
+    library = "lerobot" if target in ("lerobot", PLUGIN_FORMAT) else "egopipe"
     lines = [
         "---",
         f"library_name: {library}",
@@ -32,6 +32,11 @@ def model_card(model: ModelFile, target: str, address: str) -> str:
     if target in EXPORT_FORMATS:
         lines += [
             f"It was trained with egopipe, and this folder is in {EXPORT_FORMATS[target]}'s format.",
+            "",
+        ]
+    elif target == PLUGIN_FORMAT:
+        lines += [
+            "LeRobot's tools take this folder as `--policy.path`, with egopipe's plug-in installed.",
             "",
         ]
     else:

@@ -4,7 +4,7 @@ import shlex
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import copy, write_text
 from egopipe.base.hashes import sha256_of
 from egopipe.config.loading import LoadedConfig
-from egopipe.config.models import EXPORT_FORMATS, ModelSettings
+from egopipe.config.models import EXPORT_FORMATS, PLUGIN_FORMAT, ModelSettings
 from egopipe.layout import MODEL
 from egopipe.models.downloads import hub_address, model_path
 from egopipe.stages.dag import Dag
@@ -45,6 +45,8 @@ class Request:
             raise InputError(f"An export goes to the main branch, so leave @{address[1]} out of --out.")
         if self.public and not address:
             raise InputError("--public applies to an upload, as with --out hf://owner/name.")
+        if self.target == PLUGIN_FORMAT and self.nonstandard:
+            raise InputError(f"--format {PLUGIN_FORMAT} takes any model, so leave out --nonstandard.")
         if self.target == OWN_FORMAT and (self.robot or self.ema is not None or self.nonstandard):
             raise InputError(
                 "--robot, --ema and --nonstandard apply to --format openpi or lerobot. egopipe's own format "
@@ -76,7 +78,8 @@ def export_file(checkpoint: Path, request: Request) -> None:
     from egopipe.stages.export.card import CARD, model_card
 
     file, target = model_path(checkpoint), request.target
-    model, facts, write_model = (_as_it_is if target == OWN_FORMAT else _converted)(file, request)
+    prepare = {OWN_FORMAT: _as_it_is, PLUGIN_FORMAT: _for_the_plugin}.get(target, _converted)
+    model, facts, write_model = prepare(file, request)
     origin = {"format": target, "checkpoint_sha256": sha256_of(file), **facts}
     repository = request.repository
 
@@ -98,7 +101,7 @@ def export_file(checkpoint: Path, request: Request) -> None:
         notes = [note.removesuffix("DIR") + folder if note.endswith("=DIR") else note for note in notes]
     for note in notes:
         console.notice(note)
-    name = EXPORT_FORMATS.get(target, target)
+    name = {**EXPORT_FORMATS, PLUGIN_FORMAT: "the LeRobot plug-in"}.get(target, target)
     if facts.get("nonstandard"):
         console.warn(f"Stock {name} cannot run this export, since {' and '.join(facts['nonstandard'])}.")
     print(f"{place} is ready, in {name}'s format.")
@@ -113,6 +116,17 @@ def _as_it_is(file: Path, _: Request) -> tuple["ModelFile", dict[str, Any], Writ
 
     model = read_model_file(file)
     return model, {"generated_data": any(robot.generated for robot in model.robots)}, write
+
+
+def _for_the_plugin(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
+    from egopipe.policy.model_file import open_model
+    from egopipe.stages.export.plugin_folder import require_an_action_each_tick, write_plugin_folder
+
+    trained = open_model(file, dataset=request.robot, ema=request.ema)
+    require_an_action_each_tick(trained)
+    console.notice(trained.describe())
+    facts = {"dataset": trained.robot.name, "generated_data": trained.robot.generated, "ema": trained.ema}
+    return trained.content, facts, partial(write_plugin_folder, trained)
 
 
 def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
@@ -168,6 +182,8 @@ def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) ->
         raise InputError(f"Run {run} has no dataset {request.robot!r}. {suggest(request.robot, datasets)}")
     if request.ema and not settings.train.ema:
         raise InputError(f"Run {run} keeps no moving average, since train.ema is null. Leave out --ema.")
+    if request.target == PLUGIN_FORMAT:
+        return
     name = request.robot or datasets[0]
     dataset = loaded.config.dataset(name)
     per_step = dataset.stats.per_step and settings.statistics_file(name) is None
@@ -175,8 +191,8 @@ def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) ->
 
 
 def _require_format(what: object, model: ModelSettings, target: str) -> None:
-    if target not in model.EXPORTS:
-        other = f"Export it with --format {model.EXPORTS[0]}, or run" if model.EXPORTS else "Run"
+    if target not in (*model.EXPORTS, PLUGIN_FORMAT):
+        other = f"Export it with --format {(*model.EXPORTS, PLUGIN_FORMAT)[0]}, or run"
         raise InputError(
             f"Cannot export {what}: {EXPORT_FORMATS[target]} has no {model.name} model. {other} it with "
             "`egopipe serve`, which openpi's client can call."

@@ -126,7 +126,7 @@ def check_before_training(dag: "Dag", run: str) -> None:
         state_dim=store.state_dim or 0,
         action_dim=store.action_dim or 0,
         fps=store.episodes[0].fps / dataset.actions.frames_per_tick,
-        actions=dataset.actions,
+        actions=entry.model.actions_on(name, dataset.actions, per_step=False),
         needs_prompt=len(tasks) > 1 and entry.model.reads_prompt,
         max_delay=getattr(entry.model, "max_delay", None),
         intake=intake_of(dataset, store) or {},

@@ -156,7 +156,7 @@ def _action_fault(demand: Demand, offer: Offer, settings: RolloutSettings) -> st
         return (
             f"rollout.execute ({settings.execute}) and rollout.delay ({settings.delay}) add up to more than "
             f"the {demand.actions.horizon} actions of a chunk. Lower them, or raise "
-            f"datasets.{demand.dataset}.actions.horizon."
+            f"datasets.{demand.dataset}.actions.horizon, or the model's own chunk length."
         )
     return None
 

@@ -154,7 +154,7 @@ def training_recipe(dag: "Dag", run: RunConfig, digests: FileDigests) -> Recipe:
             settings["data"][name]["normstats"] = normstats.VERSION
     for key, value in run.model.input_files().items():
         if (path := Path(value).expanduser()).exists():  # otherwise it is a name on the hub
-            del settings["model"][key]
+            settings["model"] = run.model.with_files(settings["model"], {key: None})
             inputs[f"the content of model.{key}"] = digests.of_tree(path)
     if run.init_from:
         inputs[START] = digest_of(run.init_from)

@@ -6,13 +6,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from egopipe.actions.norm_stats import Summary
-from egopipe.base.errors import EgopipeError
 from egopipe.config.models import EXPORT_FORMATS
+from egopipe.models.exporting import statistics_in_use
 from egopipe.models.pi05.export import limits
 from egopipe.models.pi05.lora import merge_lora
 from egopipe.models.pi05.model import TOKENIZER_ASSET, Pi05
@@ -23,7 +21,6 @@ from egopipe.models.pi05.sizes import PUBLISHED_VOCABULARY
 if TYPE_CHECKING:
     from egopipe.policy.robot import Robot
 
-EPSILON = 1e-6  # what training and openpi add to each spread, and LeRobot does not
 STOCK_PROMPT_TOKENS = 200
 
 
@@ -68,9 +65,7 @@ class ExportedModel(ABC):
         return reasons
 
     def statistics(self) -> dict[str, Summary]:
-        """Return the numbers that training normalized with, under `state` (if any) and `actions`."""
-        summaries = self.robot.normalizer.guarded().summaries
-        return {key: each.with_each_figure(_without_single_step) for key, each in summaries.items()}
+        return statistics_in_use(self.robot)
 
     def prompt_tokens(self) -> int:
         """Choose a token limit that cuts no prompt. Both libraries cut the end, which holds the state."""
@@ -87,18 +82,3 @@ class ExportedModel(ABC):
         """Neither library reads this file, but with it `model.tokenizer: DIR` needs no download."""
         if content := self.model.assets().get(TOKENIZER_ASSET):
             (folder / TOKENIZER_ASSET).write_bytes(content)
-
-
-def write_tensors(file: Path, tensors: dict[str, Tensor]) -> None:
-    file.touch()
-    usual_mode = file.stat().st_mode
-    try:
-        save_file({name: each.contiguous() for name, each in tensors.items()}, file, {"format": "pt"})
-    except SafetensorError as error:
-        size = sum(each.nbytes for each in tensors.values()) / 1e9
-        raise EgopipeError(f"Cannot write {file.name}: {error}. It needs {size:.2g} GB of disk.") from error
-    file.chmod(usual_mode)  # safetensors leaves it readable by its owner alone
-
-
-def _without_single_step(figure: np.ndarray) -> np.ndarray:
-    return figure[0] if figure.shape[:-1] == (1,) else figure

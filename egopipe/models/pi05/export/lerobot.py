@@ -3,22 +3,15 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import Tensor
-
 from egopipe.base.files import write_json
-from egopipe.models.pi05.export.exported_model import EPSILON, ExportedModel, write_tensors
+from egopipe.models.exporting import LEROBOT_MODES, Steps, lerobot_statistics, write_processors, write_tensors
+from egopipe.models.pi05.export.exported_model import ExportedModel
 from egopipe.models.pi05.published_layout import TABLE_AS_EMBEDDING, TABLE_AS_HEAD
 from egopipe.models.pi05.settings import PUBLISHED_TOKENIZER
 from egopipe.models.pi05.sizes import PUBLISHED_ACTION_WIDTH
 
 if TYPE_CHECKING:
     from egopipe.policy.robot import Robot
-
-Steps = dict[str, dict[str, Any]]  # each step's settings, in order, under its name in LeRobot's registry
-
-_FEATURES = {"state": "observation.state", "actions": "action"}
-_MODES = {"quantile": "QUANTILES", "zscore": "MEAN_STD", "minmax": "MIN_MAX"}
 
 
 class LeRobotExport(ExportedModel):
@@ -39,14 +32,13 @@ class LeRobotExport(ExportedModel):
 
     def write(self, folder: Path) -> list[str]:
         self.write_tokenizer(folder)
-        config, statistics = _config(self), _statistics(self)
+        config, statistics = _config(self), lerobot_statistics(self.robot)
         tensors = self.tensors()
         # LeRobot holds the token table twice, and fills both from whichever copy it reads last.
         tensors[TABLE_AS_EMBEDDING] = tensors[TABLE_AS_HEAD].clone()
         write_tensors(folder / "model.safetensors", {f"model.{name}": each for name, each in tensors.items()})
         write_json(folder / "config.json", config)
-        _write_pipeline(folder, "policy_preprocessor", _steps_before(self, config), statistics)
-        _write_pipeline(folder, "policy_postprocessor", _steps_after(config), statistics)
+        write_processors(folder, _steps_before(self, config), _steps_after(config), statistics)
 
         notes = [
             "LeRobot shrinks images without antialiasing, so send them at the size that config.json gives."
@@ -63,7 +55,7 @@ def _config(exported: ExportedModel) -> dict[str, Any]:
     robot, model = exported.robot, exported.model
     # Stock LeRobot refuses an unknown variant. Given a known one, it would go on with random weights.
     is_base, small = model.settings.size == "base", f"egopipe_{model.settings.size}"
-    mode = _MODES[robot.normalization]
+    mode = LEROBOT_MODES[robot.normalization]
     names, absolute = _action_names(robot)
     cameras = {
         f"observation.images.{camera}": {"type": "VISUAL", "shape": [3, *robot.cameras[camera]]}
@@ -107,16 +99,6 @@ def _action_names(robot: "Robot") -> tuple[list[str], list[str]]:
     return names, [names[each] for each in absolute]
 
 
-def _statistics(exported: ExportedModel) -> dict[str, Tensor]:
-    tensors = {}
-    for key, summary in exported.statistics().items():
-        for name in ("mean", "std", "q01", "q99", "min", "max"):
-            if name in summary.figures:
-                figure = summary.figures[name] + (EPSILON if name in ("std", "q99", "max") else 0)
-                tensors[f"{_FEATURES[key]}.{name}"] = torch.tensor(figure, dtype=torch.float32)
-    return tensors
-
-
 def _steps_before(exported: ExportedModel, config: dict[str, Any]) -> Steps:
     return {
         "rename_observations_processor": {"rename_map": {}},
@@ -151,14 +133,3 @@ def _steps_after(config: dict[str, Any]) -> Steps:
         "absolute_actions_processor": {"enabled": config["use_relative_actions"]},
         "device_processor": {"device": "cpu"},
     }
-
-
-def _write_pipeline(folder: Path, name: str, steps: Steps, statistics: dict[str, Tensor]) -> None:
-    entries = []
-    for position, (step, settings) in enumerate(steps.items()):
-        entry: dict[str, Any] = {"registry_name": step, "config": settings}
-        if "norm_map" in settings:
-            entry["state_file"] = f"{name}_step_{position}_{step}.safetensors"
-            write_tensors(folder / entry["state_file"], statistics)
-        entries.append(entry)
-    write_json(folder / f"{name}.json", {"name": name, "steps": entries})

@@ -8,11 +8,10 @@ from typing import Any
 from egopipe.actions.norm_stats import Summary
 from egopipe.actions.normalize import Mode
 from egopipe.base.files import write_json
+from egopipe.models.exporting import EPSILON, write_tensors
 from egopipe.models.pi05.export.exported_model import (
-    EPSILON,
     STOCK_PROMPT_TOKENS,
     ExportedModel,
-    write_tensors,
 )
 from egopipe.models.pi05.sizes import PUBLISHED_ACTION_WIDTH
 

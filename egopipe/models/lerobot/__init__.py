@@ -1,0 +1,1 @@
+"""LeRobot's own ACT, Diffusion Policy and SmolVLA, as models of egopipe."""

@@ -1,0 +1,157 @@
+"""What the three policies share: LeRobot's config for a robot, and its batches."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, get_type_hints
+
+import torch
+from lerobot.configs import FeatureType, NormalizationMode, PolicyFeature
+from pydantic import TypeAdapter, ValidationError
+from torch import Tensor, nn
+
+from egopipe.base.errors import InputError
+from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
+from egopipe.models.lerobot.settings import LeRobotSettings
+
+PRETRAINED_ASSET = "pretrained.json"  # what `weights.py` keeps of the config in `model.weights`
+IMAGES, STATE, ACTION = "observation.images.", "observation.state", "action"
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}  # as `lerobot-train` takes them
+_EPSILON = 1e-8  # LeRobot's
+
+
+class LeRobotModel(PolicyModel):
+    """Holds LeRobot's class as `policy`. A subclass takes its loss for each sample, from given draws."""
+
+    POLICY: ClassVar[Any]
+    BLOCKS: ClassVar[tuple[type[nn.Module], ...]] = ()
+
+    def __init__(
+        self, settings: LeRobotSettings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]
+    ) -> None:
+        super().__init__()
+        self.settings, self._assets = settings, dict(assets)
+        self.embodiment = _the_one_kind(settings.label, embodiments)
+        self.pretrained = json.loads(assets.get(PRETRAINED_ASSET, b"{}"))
+        # A pretrained policy knows its cameras by their places.
+        known = list(self.pretrained.get("cameras", ()))
+        self._cameras = tuple(
+            sorted(
+                self.embodiment.cameras, key=lambda name: known.index(name) if name in known else len(known)
+            )
+        )
+        try:
+            self.config = self._config(self.pretrained.get("settings", {}) | settings.settings)
+            self.policy: Any = self.make_policy()
+        except (InputError, torch.OutOfMemoryError):
+            raise
+        except (
+            ValueError,
+            TypeError,
+            AttributeError,
+            ArithmeticError,
+            AssertionError,
+            RuntimeError,
+        ) as error:
+            sizes = ", ".join(f"{height}x{width}" for height, width in self.embodiment.frame_sizes.values())
+            raise InputError(
+                f"{settings.label} cannot be built for frames of {sizes}: {str(error).rstrip('.')}. Correct "
+                "model.settings, or the dataset's images.size."
+            ) from error
+
+    @abstractmethod
+    def decided_here(self) -> dict[str, Any]:
+        """The settings that follow from the dataset, and those that keep LeRobot from reading any file."""
+
+    @abstractmethod
+    def losses(self, example: Example) -> Tensor:
+        """Return float32 (B,), whose mean is the loss of LeRobot's `forward`."""
+
+    def make_policy(self) -> nn.Module:
+        return self.POLICY(self.config)
+
+    def cameras(self, embodiment: str) -> tuple[str, ...]:
+        return self._cameras
+
+    def forward(self, examples: Sequence[Example]) -> tuple[list[Tensor], Tensor | None]:
+        return [self.losses(example) for example in examples], None
+
+    def repeated_blocks(self) -> list[nn.Module]:
+        return [module for module in self.modules() if isinstance(module, self.BLOCKS)]
+
+    def assets(self) -> dict[str, bytes]:
+        return self._assets
+
+    @property
+    def normalizes_images(self) -> bool:
+        return self.config.normalization_mapping["VISUAL"] == NormalizationMode.MEAN_STD
+
+    def images(self, observation: Observation) -> dict[str, Tensor]:
+        """Give each camera's frames as LeRobot's preprocessor does. An absent camera's are black."""
+        state, images = observation.state, {}
+        for name in self._cameras:
+            frames = observation.images.get(name)
+            if frames is None:
+                frames = state.new_zeros((*state.shape[:-1], 3, *self.embodiment.frame_sizes[name]))
+            if self.normalizes_images:
+                mean, std = (
+                    torch.tensor(each)[:, None, None].to(frames, non_blocking=True)
+                    for each in IMAGENET.values()
+                )
+                frames = (frames - mean) / (std + _EPSILON)
+            images[IMAGES + name] = frames
+        return images
+
+    def _config(self, given: Mapping[str, Any]) -> Any:
+        kind, robot = self.POLICY.config_class, self.embodiment
+        types, values = get_type_hints(kind), {}
+        for key, value in given.items():
+            try:
+                values[key] = TypeAdapter(types[key]).validate_python(value)
+            except ValidationError as error:
+                fault = error.errors()[0]["msg"].replace("Input", "it", 1)
+                raise InputError(f"model.settings.{key}: {fault}, not {value!r:.60}.") from None
+        values.setdefault("n_action_steps", min(kind.n_action_steps, robot.horizon))
+        if values["n_action_steps"] > robot.horizon:
+            raise InputError(
+                f"model.settings.n_action_steps is {values['n_action_steps']}, and a chunk has only "
+                f"{robot.horizon} steps. Lower it, or raise datasets.{robot.name}.actions.horizon."
+            )
+        inputs = {STATE: PolicyFeature(FeatureType.STATE, (robot.state_dim,))}
+        for name in self._cameras:
+            inputs[IMAGES + name] = PolicyFeature(FeatureType.VISUAL, (3, *robot.frame_sizes[name]))
+        outputs = {ACTION: PolicyFeature(FeatureType.ACTION, (robot.action_dim,))}
+        fixed = {"input_features": inputs, "output_features": outputs, "device": "cpu", "push_to_hub": False}
+        config = kind(**values | fixed | self.decided_here())
+        if mode := self.pretrained.get("images"):
+            config.normalization_mapping["VISUAL"] = NormalizationMode(mode)
+        return config
+
+
+def masked_means(errors: Tensor, is_pad: Tensor) -> Tensor:
+    """Share out LeRobot's mean of (B, steps, dims) over all of a batch's steps that lie in their episodes."""
+    counted = ((~is_pad).sum() * errors.shape[2]).clamp(min=1)
+    return (errors.float() * ~is_pad[:, :, None]).sum(dim=(1, 2)) * len(errors) / counted
+
+
+def _the_one_kind(label: str, embodiments: Sequence[Embodiment]) -> Embodiment:
+    def traits(robot: Embodiment) -> dict[str, Any]:
+        return {
+            "cameras": {name: tuple(size) for name, size in robot.frame_sizes.items()},
+            "state widths": robot.state_dim,
+            "action widths": robot.action_dim,
+            "horizons": robot.horizon,
+        }
+
+    first = embodiments[0]
+    for other in embodiments[1:]:
+        for what, own in traits(other).items():
+            if own != traits(first)[what]:
+                raise InputError(
+                    f"{label} has the inputs and outputs of one robot, and the datasets {first.name} and "
+                    f"{other.name} differ in their {what}: {traits(first)[what]} and {own}. Train on one of "
+                    "them, or co-train HPT or pi0.5."
+                )
+    if not first.cameras:
+        raise InputError(f"{label} needs a camera, and {first.name} has none. Train compact or HPT on it.")
+    return first

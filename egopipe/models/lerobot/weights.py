@@ -1,0 +1,251 @@
+"""Reads what a policy starts from: a LeRobot folder, a ResNet's weights, or SmolVLA's VLM."""
+
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from egopipe.base import console
+from egopipe.base.errors import InputError
+from egopipe.base.files import read_json
+from egopipe.models.downloads import locate
+from egopipe.models.lerobot.model import IMAGES, PRETRAINED_ASSET
+from egopipe.models.lerobot.presets import PRESETS, REPLACED
+from egopipe.models.lerobot.settings import LeRobotSettings
+
+_TENSORS, _CONFIG = "model.safetensors", "config.json"
+_REMEDY = "Set model.weights to a LeRobot `pretrained_model` folder."
+_NAMES_SHOWN = 3
+# How the pretrained policy was trained and played, which this run decides anew.
+_NOT_INHERITED = (
+    "optimizer_",
+    "scheduler_",
+    "drop_n_last_frames",
+    "n_action_steps",
+    "temporal_ensemble_coeff",
+    "pretrained_backbone_weights",
+    "load_vlm_weights",
+    "chunk_size",
+    "horizon",
+)
+# Before its processors, LeRobot kept a dataset's statistics among the weights.
+_OLD_STATISTICS = ("normalize_inputs.", "normalize_targets.", "unnormalize_outputs.")
+# Diffusion Policy numbers the ResNet's parts.
+_NUMBERED = {"conv1": "0", "bn1": "1", "layer1": "4", "layer2": "5", "layer3": "6", "layer4": "7"}
+
+
+def download(settings: LeRobotSettings) -> None:
+    assets = fetch_assets(settings, ())
+    if settings.weights:
+        _weights_file(settings.weights)
+    elif source := settings.backbone_source():
+        _backbone_file(source)
+    elif getattr(settings.preset, "load_vlm_weights", False):
+        _vlm_tensors(_with_inherited(settings, assets)["vlm_model_name"])
+
+
+def fetch_assets(settings: LeRobotSettings, prompts: Sequence[str]) -> dict[str, bytes]:
+    assets = {}
+    if settings.weights:
+        assets[PRETRAINED_ASSET] = json.dumps(_pretrained(settings, settings.weights)).encode()
+    if settings.policy == "smolvla":
+        assets |= _vlm_files(_with_inherited(settings, assets), prompts)
+    return assets
+
+
+def load_weights(settings: LeRobotSettings, model: Any) -> None:
+    if settings.weights:
+        _load_policy(settings.weights, model)
+    elif source := settings.backbone_source():
+        tensors = _read(_backbone_file(source))
+        for backbone in model.backbones():
+            _load_backbone(backbone, tensors, source)
+    elif getattr(settings.preset, "load_vlm_weights", False):
+        vlm, name = model.policy.model.vlm_with_expert.vlm, model.config.vlm_model_name
+        own = vlm.state_dict()  # which lacks the layers that SmolVLA cuts off
+        tensors = {key: tensor for key, tensor in _vlm_tensors(name).items() if key in own}
+        _load_strictly(vlm, tensors, name, "Name a SmolVLM in model.settings.vlm_model_name.")
+    elif settings.policy == "smolvla" and (
+        model.config.train_expert_only or model.config.freeze_vision_encoder
+    ):
+        console.warn(
+            "SmolVLA's VLM starts from random weights, of which some or all stay frozen, so it will hardly "
+            "learn. Set model.weights to lerobot/smolvla_base, or model.settings.load_vlm_weights to true."
+        )
+
+
+def _pretrained(settings: LeRobotSettings, source: str) -> dict[str, Any]:
+    """Read the network's settings, its cameras with their sizes, and how it takes images."""
+    given = Path(source).expanduser()
+    file = locate(str(given.parent) if given.is_file() else source, [_CONFIG], "model.weights")
+    config, kind = read_json(file, _REMEDY), PRESETS[settings.policy]
+    if not isinstance(config, dict) or config.get("type") not in PRESETS:
+        raise InputError(f"{file} is not the config of LeRobot's {', '.join(PRESETS)}. {_REMEDY}")
+    if (found := config.pop("type")) != settings.policy:
+        raise InputError(
+            f"{file} is of the policy {found}, and model.policy is {settings.policy}. Set it to {found}."
+        )
+    if unknown := sorted(config.keys() - kind.names() - REPLACED.keys()):
+        raise InputError(
+            f"{file} has the settings {', '.join(unknown)}, which {settings.label} lacks in LeRobot 0.6.1. "
+            "Remove them from a copy, if they do not change the network."
+        )
+    for key in ("use_peft", "adapt_to_pi_aloha"):
+        if config.get(key):
+            console.warn(f"{file} sets {key}, which this run does not inherit. {REPLACED[key]}.")
+    own = settings.preset.n_obs_steps
+    if (frames := config.get("n_obs_steps", own)) != own:
+        raise InputError(
+            f"{file} reads {frames} observation(s), and this run would give it {own}. "
+            f"Add `n_obs_steps: {frames}` to model.settings."
+        )
+    try:
+        return {
+            "settings": {
+                key: value
+                for key, value in config.items()
+                if key in kind.names() and not key.startswith(_NOT_INHERITED)
+            },
+            "chunk_size": config.get("chunk_size"),
+            "images": (config.get("normalization_mapping") or {}).get("VISUAL"),
+            "cameras": {
+                key.removeprefix(IMAGES): list(feature["shape"][1:])
+                for key, feature in (config.get("input_features") or {}).items()
+                if feature["type"] == "VISUAL"
+            },
+        }
+    except (AttributeError, KeyError, TypeError) as error:
+        raise InputError(
+            f"{file} does not list its features as LeRobot does ({error!r}). {_REMEDY}"
+        ) from error
+
+
+def _with_inherited(settings: LeRobotSettings, assets: Mapping[str, bytes]) -> dict[str, Any]:
+    inherited = json.loads(assets.get(PRETRAINED_ASSET, b"{}")).get("settings", {})
+    return settings.preset.model_dump() | inherited | settings.settings
+
+
+def _weights_file(source: str) -> Path:
+    return locate(source, [_TENSORS], "model.weights")
+
+
+def _backbone_file(source: str) -> Path:
+    try:
+        return locate(source, [_TENSORS], "model.weights")
+    except InputError as error:
+        raise InputError(
+            f"The ResNet's ImageNet weights cannot be fetched from {source} on the hub "
+            f"({' '.join(str(error.__cause__).split())}). Run `egopipe fetch` where there is a network, "
+            "or set model.settings.pretrained_backbone_weights to null."
+        ) from error
+
+
+def _read(file: Path) -> dict[str, Tensor]:
+    try:
+        return load_file(file)
+    except (SafetensorError, OSError) as error:
+        raise InputError(
+            f"{file} is not a whole safetensors file ({error}). Copy or download it again."
+        ) from error
+
+
+def _load_policy(source: str, model: Any) -> None:
+    trained_with, now = model.pretrained.get("chunk_size"), model.embodiment.horizon
+    if model.settings.policy == "act" and trained_with not in (None, now):
+        raise InputError(
+            f"{source} predicts {trained_with} steps, and this run's chunks have {now}. Set `chunk_size: "
+            f"{trained_with}` in model.settings."
+        )
+    tensors = {
+        name.replace("_orig_mod.", ""): tensor  # which LeRobot's `compile_model` leaves in the names
+        for name, tensor in _read(_weights_file(source)).items()
+        if not name.startswith(_OLD_STATISTICS)
+    }
+    remedy = "Keep to its robot and its size of frames, and drop model.settings that change the network."
+    _load_strictly(model.policy, tensors, source, remedy)
+    console.notice(f"Starting from the weights of {source}.")
+    before, sizes = model.pretrained["cameras"], model.embodiment.frame_sizes
+    is_scaled = model.settings.policy == "smolvla" or getattr(model.config, "resize_shape", None)
+    for name in sizes:
+        if not is_scaled and list(sizes[name]) != before.get(name, list(sizes[name])):
+            console.warn(
+                f"{source} saw {name} at {before[name][0]}x{before[name][1]}, and this run stores it at "
+                f"{sizes[name][0]}x{sizes[name][1]}. Set the dataset's images.size to keep the size."
+            )
+
+
+def _load_backbone(backbone: nn.Module, tensors: Mapping[str, Tensor], source: str) -> None:
+    names = _NUMBERED if isinstance(backbone, nn.Sequential) else {}
+    own, renamed = backbone.state_dict(), {}
+    for name, tensor in tensors.items():
+        part, _, rest = name.partition(".")
+        if part != "fc" and not name.endswith("num_batches_tracked"):
+            renamed[f"{names.get(part, part)}.{rest}"] = tensor
+    counters = {name: tensor for name, tensor in own.items() if name.endswith("num_batches_tracked")}
+    _load_strictly(backbone, renamed | counters, source, "Check model.settings.vision_backbone.")
+
+
+def _load_strictly(module: nn.Module, tensors: Mapping[str, Tensor], source: str, remedy: str) -> None:
+    own = module.state_dict()
+    faults = [f"{name} is missing" for name in own if name not in tensors]
+    for name, tensor in tensors.items():
+        if name not in own:
+            faults.append(f"{name} is unexpected")
+        elif tensor.shape != own[name].shape:
+            faults.append(f"{name} is {list(tensor.shape)} in place of {list(own[name].shape)}")
+    if faults:
+        raise InputError(
+            f"{source} does not fit this run's model in {len(faults)} tensor(s): "
+            f"{'; '.join(faults[:_NAMES_SHOWN])}. {remedy}"
+        )
+    module.load_state_dict(tensors)
+
+
+@contextmanager
+def _reading_vlm(name: str) -> Iterator[str]:
+    try:
+        yield str(Path(name).expanduser()) if Path(name).expanduser().exists() else name
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(
+            f"SmolVLA's VLM {name} cannot be read ({' '.join(str(error).split())[:300]}). Check the "
+            "connection, or set model.settings.vlm_model_name to a SmolVLM's folder or hub name."
+        ) from error
+
+
+def _vlm_files(settings: Mapping[str, Any], prompts: Sequence[str]) -> dict[str, bytes]:
+    from transformers import AutoProcessor, SmolVLMConfig
+
+    from egopipe.models.lerobot.smolvla import VLM_ASSETS, SmolVla, as_a_line
+
+    with tempfile.TemporaryDirectory() as folder, _reading_vlm(settings["vlm_model_name"]) as name:
+        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        processor.save_pretrained(folder)
+        SmolVLMConfig.from_pretrained(name).save_pretrained(folder)
+        files = {VLM_ASSETS + file.name: file.read_bytes() for file in sorted(Path(folder).iterdir())}
+    most = settings.get("tokenizer_max_length", SmolVla.POLICY.config_class.tokenizer_max_length)
+    lengths = {prompt: len(processor.tokenizer(as_a_line(prompt))["input_ids"]) for prompt in prompts}
+    if isinstance(most, int) and (longest := max(lengths.values(), default=0)) > most:
+        console.warn(
+            f"SmolVLA reads {most} tokens of a prompt, and {max(lengths, key=lengths.__getitem__)!r} has "
+            f"{longest}. Raise model.settings.tokenizer_max_length."
+        )
+    return files
+
+
+def _vlm_tensors(source: str) -> dict[str, Tensor]:
+    from transformers import AutoModelForImageTextToText
+
+    with _reading_vlm(source) as name:
+        loaded: Any = AutoModelForImageTextToText.from_pretrained(
+            name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    vlm, report = loaded
+    return {key: tensor for key, tensor in vlm.state_dict().items() if key not in report["missing_keys"]}

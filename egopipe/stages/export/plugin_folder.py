@@ -1,0 +1,44 @@
+"""A folder for LeRobot's `--policy.path`, from which the package lerobot_policy_egopipe runs any model."""
+
+from pathlib import Path
+
+from egopipe.base.errors import InputError
+from egopipe.base.files import copy, write_json
+from egopipe.layout import MODEL
+from egopipe.models.exporting import Steps, write_processors
+from egopipe.policy.model_file import TrainedModel
+
+# egopipe scales and normalizes by itself. LeRobot's tools need these steps, which they configure.
+_BEFORE: Steps = {
+    "rename_observations_processor": {"rename_map": {}},
+    "to_batch_processor": {},
+    "device_processor": {"device": "cpu"},
+}
+_AFTER: Steps = {"device_processor": {"device": "cpu"}}
+
+
+def require_an_action_each_tick(trained: TrainedModel) -> None:
+    if stretching := trained.robot.actions.stretching:
+        raise InputError(
+            f"Cannot export {trained.file} for LeRobot, whose tools play one action in each tick. "
+            f"{stretching}. Run it with `egopipe serve`."
+        )
+
+
+def write_plugin_folder(trained: TrainedModel, folder: Path) -> list[str]:
+    robot = trained.robot
+    config = {
+        "type": "egopipe",
+        "dataset": robot.name,
+        "ema": trained.ema,
+        "state_names": robot.state_names,
+        "action_names": robot.action_names,
+        "push_to_hub": False,
+    }
+    copy(trained.file, folder / MODEL)
+    write_json(folder / "config.json", config)
+    write_processors(folder, _BEFORE, _AFTER, {})
+    return [
+        "LeRobot loads it once egopipe and its package lerobot_plugin are installed there. Give "
+        f"lerobot-rollout --fps={robot.rate:g} --policy.path=DIR"
+    ]

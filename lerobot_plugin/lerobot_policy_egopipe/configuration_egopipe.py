@@ -1,0 +1,46 @@
+"""The settings of the policy type `egopipe`. LeRobot's tools take each as `--policy.NAME`."""
+
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from lerobot.configs import PreTrainedConfig
+
+NOT_TRAINED_HERE = "An egopipe model only acts in LeRobot. Train it with `egopipe train`."
+
+
+@PreTrainedConfig.register_subclass("egopipe")
+@dataclass
+class EgopipeConfig(PreTrainedConfig):
+    model: str | None = None  # a model.ckpt or hf://owner/name, in place of the one in --policy.path
+    dataset: str | None = None  # the robot that a co-trained model acts as
+    ema: bool = True
+    seed: int = 0
+    prompt: str | None = None  # in place of the tool's task
+    n_action_steps: int | None = None  # those that are played of each chunk; half of it by default
+    chunking: str | None = None  # with --inference.type=rtc
+    on_warning: str | None = None  # stop or log; by default a robot stops, and a simulator goes on
+    # The robot's name for each dimension of the model, by default as in the recordings.
+    state_names: list[str] | None = None
+    action_names: list[str] | None = None
+    normalization_mapping: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def observation_delta_indices(self) -> None:
+        return None
+
+    @property
+    def action_delta_indices(self) -> None:
+        return None
+
+    @property
+    def reward_delta_indices(self) -> None:
+        return None
+
+    def get_optimizer_preset(self) -> NoReturn:
+        raise NotImplementedError(NOT_TRAINED_HERE)
+
+    def get_scheduler_preset(self) -> NoReturn:
+        raise NotImplementedError(NOT_TRAINED_HERE)
+
+    def validate_features(self) -> None:
+        """The policy checks each observation against its model file."""

@@ -1,0 +1,186 @@
+"""An egopipe model behind LeRobot's interface of a policy."""
+
+import logging
+from collections import deque
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, Self
+
+import numpy as np
+import torch
+from lerobot.configs import PreTrainedConfig
+from lerobot.policies.pretrained import PreTrainedPolicy
+from torch import Tensor
+
+from egopipe.base.errors import EgopipeError, InputError, suggest
+from egopipe.config.rollout import CHUNKINGS, chunking_fault
+from egopipe.layout import MODEL
+from egopipe.policy.inference import policy_of
+from egopipe.policy.model_file import open_model
+from egopipe.policy.safety import FreezeWatch
+from lerobot_policy_egopipe.configuration_egopipe import NOT_TRAINED_HERE, EgopipeConfig
+from lerobot_policy_egopipe.wiring import Joints, camera_keys, introduce_robots
+
+_RATE_TOLERANCE = 0.02
+
+logger = logging.getLogger(__name__)
+
+
+class EgopipePolicy(PreTrainedPolicy):
+    """Takes observations as the robot gives them, and returns actions in its units.
+
+    Until `meet_robot` is called, states and actions are in the order of the recordings, as in a simulator.
+    """
+
+    config_class = EgopipeConfig
+    name = "egopipe"
+
+    def __init__(self, config: EgopipeConfig, source: str | Path | None = None, **_: Any) -> None:
+        super().__init__(config)
+        if not (source := config.model or source):
+            raise InputError("Name the model, with --policy.path=FOLDER or --policy.model=FILE.")
+        self._trained = open_model(source, dataset=config.dataset, ema=None if config.ema else False)
+        self._policy = policy_of(self._trained, config.device, config.seed)
+        self._joints: Joints | None = None
+        self._warned: set[str] = set()
+        self._execute = config.n_action_steps or max(1, self._policy.robot.actions.horizon // 2)
+        self._check_settings()
+        self.reset()
+        introduce_robots()
+
+    @classmethod
+    def from_pretrained(
+        cls, pretrained_name_or_path: Any, *, config: Any = None, revision: str | None = None, **_: Any
+    ) -> Self:
+        if pretrained_name_or_path is None:
+            return cls(config)
+        config = config or PreTrainedConfig.from_pretrained(pretrained_name_or_path, revision=revision)
+        if Path(pretrained_name_or_path).is_dir():
+            return cls(config, Path(pretrained_name_or_path, MODEL))
+        return cls(config, f"hf://{pretrained_name_or_path}{f'@{revision}' if revision else ''}")
+
+    def to(self, device: Any, *_: Any, **__: Any) -> Self:
+        if torch.device(device).type != self._policy.device.type or torch.device(device).index:
+            self._policy = policy_of(self._trained, str(device), self.config.seed)
+        return self
+
+    def meet_robot(self, state_names: Sequence[str], action_names: Sequence[str], fps: float) -> None:
+        """From now on, take states and give actions in this robot's order. `lerobot-rollout` calls it."""
+        robot, given = (
+            self._policy.robot,
+            {"state": self.config.state_names, "action": self.config.action_names},
+        )
+        self._joints = Joints.by_name(robot, given, list(state_names), list(action_names))
+        if abs(fps / robot.rate - 1) > _RATE_TOLERANCE:
+            rate = f"{robot.rate:g}"
+            self._report([f"The loop runs at {fps:g} Hz, and the model at {rate}. Give --fps={rate}."])
+
+    def reset(self) -> None:
+        self._seen: deque[Mapping[str, Any]] = deque(maxlen=1 - self._policy.history[0])
+        self._planned: deque[Tensor] = deque()
+        self._frozen = FreezeWatch(self._policy.guard)
+
+    def supports_rtc(self) -> bool:
+        """That engine shows a policy one observation for each chunk, which leaves a history unfilled."""
+        return len(self._policy.history) == 1
+
+    def select_action(self, batch: Mapping[str, Any], **_: Any) -> Tensor:
+        self._seen.append(batch)
+        if not self._planned:
+            self._planned.extend(self._chunks(self._seen).unbind(dim=1)[: self._execute])
+        return self._planned.popleft()
+
+    def predict_action_chunk(
+        self,
+        batch: Mapping[str, Any],
+        inference_delay: int | None = None,
+        prev_chunk_left_over: Tensor | None = None,
+        **_: Any,
+    ) -> Tensor:
+        if len(self._policy.history) > 1:
+            raise InputError("This model also reads earlier frames, so call select_action in each tick.")
+        return self._chunks([batch], **self._joining(prev_chunk_left_over, inference_delay or 0))
+
+    def forward(self, batch: Mapping[str, Any]) -> NoReturn:
+        raise NotImplementedError(NOT_TRAINED_HERE)
+
+    def get_optim_params(self) -> NoReturn:
+        raise NotImplementedError(NOT_TRAINED_HERE)
+
+    def _check_settings(self) -> None:
+        config, policy = self.config, self._policy
+        actions = policy.robot.actions
+        if actions.stretching:
+            raise InputError(
+                f"{actions.stretching}, and LeRobot plays one action in each tick. Use `egopipe serve`."
+            )
+        if not 1 <= self._execute <= actions.horizon:
+            raise InputError(
+                f"--policy.n_action_steps is {self._execute}. Give 1 to {actions.horizon}, a chunk's length."
+            )
+        for key, choices in (("on_warning", ("stop", "log")), ("chunking", CHUNKINGS)):
+            if (given := getattr(config, key)) not in (None, *choices):
+                raise InputError(f"--policy.{key} cannot be {given!r}. {suggest(given, choices)}")
+        if fault := chunking_fault(config.chunking or "plain", 0, policy.max_delay, actions):
+            raise InputError(f"--policy.chunking: {fault}")
+
+    def _joining(self, left_over: Tensor | None, delay: int) -> dict[str, Any]:
+        """Turn what LeRobot has left of a chunk into the arguments of `Policy.infer`."""
+        policy = self._policy
+        chunking = self.config.chunking or ("trained" if policy.max_delay else "plain")
+        if left_over is None or chunking == "plain":
+            return {}
+        rows = left_over.cpu().numpy()
+        rows = rows[: np.flatnonzero(rows.any(axis=1)).max(initial=-1) + 1]  # LeRobot pads it with zeros
+        if not len(rows):
+            return {}
+        most = policy.max_delay if chunking == "trained" else policy.robot.actions.horizon - 1
+        previous = rows[:, np.argsort(self._joints.actions)] if self._joints else rows
+        return {"previous": previous, "delay": min(delay, len(rows), most or 0), "chunking": chunking}
+
+    def _chunks(self, batches: Sequence[Mapping[str, Any]], **joining: Any) -> Tensor:
+        policy = self._policy
+        # Guidance takes gradients, which the tools' inference mode would forbid.
+        with torch.inference_mode(False):
+            observations = [
+                policy.with_past(episode) for episode in zip(*map(self._rows, batches), strict=True)
+            ]
+            if len(observations) == 1:
+                reply = policy.infer(observations[0], **joining)
+                frozen = self._frozen.warnings(observations[0]) if self._joints else ()
+                self._report([*reply["warnings"], *frozen])
+                chunks = reply["actions"][None]
+            else:
+                chunks = policy.infer_batch(observations)
+        return torch.from_numpy(chunks[:, :, self._joints.actions] if self._joints else chunks)
+
+    def _rows(self, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Split one of LeRobot's batches into egopipe's observations."""
+        policy = self._policy
+        keys = camera_keys(policy.robot, policy.cameras, batch, is_simulated=not self._joints)
+        images = {camera: batch[key].cpu().numpy() for camera, key in keys.items()}
+        state = batch["observation.state"].cpu().numpy() if "observation.state" in batch else None
+        if state is None and not images:
+            raise InputError(
+                f"The observation has neither a state nor a camera of the model: {', '.join(batch)}."
+            )
+        count = len(next(iter(images.values())) if state is None else state)
+        if state is not None and self._joints:
+            state = state[:, self._joints.state]
+        tasks = self.config.prompt or batch.get("task") or ""
+        return [
+            {
+                "state": state[row] if state is not None and policy.robot.state_dim else None,
+                "images": {camera: frames[row] for camera, frames in images.items()},
+                "prompt": (tasks if isinstance(tasks, str) else tasks[row]) or None,
+            }
+            for row in range(count)
+        ]
+
+    def _report(self, warnings: Sequence[str]) -> None:
+        if warnings and (self.config.on_warning or ("stop" if self._joints else "log")) == "stop":
+            raise EgopipeError(f"{' '.join(warnings)} To go on despite this, give --policy.on_warning=log.")
+        for warning in warnings:
+            if (opening := warning.partition(":")[0]) not in self._warned:
+                self._warned.add(opening)
+                logger.warning(warning)
