@@ -1,12 +1,14 @@
 PYTHON ?= python3
 # LeRobot 0.6.1 needs Python 3.12 or later.
-PEER_PYTHON ?= python3.12
+PEER_PYTHON ?= 3.12
 BIN := .venv/bin
 INSTALLED := .venv/.installed
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+ON_ALL_CORES := -q -n auto --maxprocesses 8 --dist worksteal
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(ON_ALL_CORES)
+LEROBOT_PYTEST := OMP_NUM_THREADS=1 .venv-lerobot/bin/pytest $(ON_ALL_CORES) tests/lerobot
 
 .PHONY: run install test test-slow test-long test-null-gpu test-peers test-install lint bench reference
-.PHONY: gpu gpu-wheels gpu-doctor gpu-tests gpu-bench gpu-site
+.PHONY: test-lerobot test-lerobot-long gpu gpu-wheels gpu-doctor gpu-tests gpu-bench gpu-site
 
 run: $(INSTALLED)
 	$(BIN)/snakemake --cores 8 results/pi05/model.ckpt
@@ -26,8 +28,14 @@ test-long: $(INSTALLED)
 test-null-gpu: $(INSTALLED)
 	$(BIN)/python -m tests.null_gpu pytest -q -m "not long" tests/null_gpu
 
-test-peers: .venv-peers/.installed .venv-openpi/.installed
-	.venv-peers/bin/pytest -q -m peer tests/peers
+test-lerobot: .venv-lerobot/.installed
+	$(LEROBOT_PYTEST) -m "not long"
+
+test-lerobot-long: .venv-lerobot/.installed
+	$(LEROBOT_PYTEST) -m long
+
+test-peers: $(INSTALLED) .venv-openpi/.installed
+	$(BIN)/pytest -q -m peer tests/peers
 
 test-install: $(INSTALLED)
 	$(BIN)/pytest -q -m install tests/test_install.py
@@ -67,7 +75,7 @@ gpu-site:
 
 bench: $(INSTALLED) .venv-peers/.installed
 	for name in convert formats augment pi05_step serve scale page robot_loop; do $(BIN)/python -m benchmarks.$$name || exit; done
-	for name in loaders clips tokens fed_training normstats; do .venv-peers/bin/python -m benchmarks.$$name || exit; done
+	for name in loaders clips tokens fed_training normstats lerobot_parity lerobot_step; do .venv-peers/bin/python -m benchmarks.$$name || exit; done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -83,10 +91,18 @@ $(INSTALLED): pyproject.toml client/pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]" --editable ./client
 	touch $@
 
-.venv-peers/.installed: pyproject.toml benchmarks/peers.txt
-	$(PEER_PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --requirement benchmarks/peers.txt --editable . pytest hypothesis
+# uv installs LeRobot and its torch in a fraction of pip's time.
+define lerobot_environment
+	$(BIN)/uv venv --quiet --clear --python $(PEER_PYTHON) $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) -e ".[lerobot]" -e client -e lerobot_plugin $(1)
 	touch $@
+endef
+
+.venv-lerobot/.installed: $(INSTALLED) lerobot_plugin/pyproject.toml
+	$(call lerobot_environment,"lerobot[pusht]==0.6.1" "lerobot[training]" hypothesis pytest pytest-xdist)
+
+.venv-peers/.installed: $(INSTALLED) benchmarks/peers.txt
+	$(call lerobot_environment,--requirement benchmarks/peers.txt)
 
 .venv-openpi/.installed: benchmarks/openpi-client.txt
 	$(PYTHON) -m venv .venv-openpi

@@ -1,5 +1,6 @@
 import os
 import re
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -36,6 +37,7 @@ if not (null_gpu.is_present() or visible_gpus()):
     os.environ["TRITON_INTERPRET"] = "1"  # which Triton reads when it is imported
 
 collect_ignore = [] if null_gpu.is_present() else ["null_gpu"]
+collect_ignore += [] if find_spec("lerobot") else ["lerobot"]
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,5 +1,7 @@
 """What a model's weights and optimizer take on a device, known before any weight is made or downloaded."""
 
+import ctypes
+import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -10,6 +12,9 @@ from egopipe.config.runs import RunConfig
 from egopipe.models.interface import PolicyModel
 from egopipe.training.fast_paths import FastPaths
 from egopipe.training.world import World
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+_LARGEST_KEPT_BLOCK, _MOST_KEPT = 2**25, 2**30
 
 
 class DoesNotFit(EgopipeError, torch.OutOfMemoryError):
@@ -68,3 +73,11 @@ def explaining_full_memory(run: RunConfig, world: World) -> Iterator[None]:
             "devices with train.strategy: fsdp.",
             run,
         ) from error
+
+
+def keep_freed_memory() -> None:
+    """Have glibc keep what a step frees. It would hand the gradients back, and fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)
+        libc.mallopt(_M_TRIM_THRESHOLD, _MOST_KEPT)

@@ -71,6 +71,8 @@ class Trainer:
         initial_model.announce(outline, run, robots, needed)
         console.notice(self._how_it_runs())
         memory.require_room(run, world, needed)
+        if world.device.type == "cpu":
+            memory.keep_freed_memory()
 
         # On the CPU, so that the initial weights are the same on any device. A GPU makes them far faster.
         made_on = world.device if not load_weights and memory.fits_twice(outline, world.device) else "cpu"

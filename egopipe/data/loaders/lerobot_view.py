@@ -20,7 +20,7 @@ from egopipe.images import to_unit_float
 
 
 class LeRobotView(Dataset[dict[str, Any]]):
-    """Stands in for `LeRobotDataset`; the arguments that both have mean the same. See docs/lerobot.md.
+    """Stands in for `LeRobotDataset`; the arguments that both have mean the same. See docs/lerobot-view.md.
 
     `episodes` are positions in `store.episodes`. `cameras` chooses cameras, or maps each to its key, which
     is otherwise `observation.images.<camera>`. `image_stats_frames=None` takes image statistics from all

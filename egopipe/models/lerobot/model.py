@@ -93,6 +93,7 @@ class LeRobotModel(PolicyModel):
             frames = observation.images.get(name)
             if frames is None:
                 frames = state.new_zeros((*state.shape[:-1], 3, *self.embodiment.frame_sizes[name]))
+            frames = frames.contiguous()  # in the weights' layout, or each convolution copies them
             if self.normalizes_images:
                 mean, std = (
                     torch.tensor(each)[:, None, None].to(frames, non_blocking=True)

@@ -17,8 +17,6 @@ from tests.support.models import make_robot, random_noise, random_observation, w
 from tests.support.pi05 import sentencepiece_model
 from tests.support.plain_policy import as_unit_tensor
 
-pytestmark = pytest.mark.peer
-
 TINY, VOCABULARY = SIZES["tiny"], 320
 DELTAS = {"horizon": 6, "delta": "0,2-5,7-12"}
 ROBOTS = {
@@ -28,11 +26,6 @@ ROBOTS = {
     "wide": {"actions": DELTAS, "state_dim": 70, "action_dim": 40},
     "unsorted": {"actions": DELTAS, "cameras": {"a_right_wrist": (64, 48), "z_top": (36, 64)}},
 }
-
-
-@pytest.fixture(autouse=True)
-def _needs_lerobot():
-    pytest.importorskip("lerobot")
 
 
 @pytest.fixture

@@ -1,8 +1,6 @@
-"""LeRobotView against LeRobot itself. LeRobot is imported inside the tests, since only the peers have it."""
+"""LeRobotView against LeRobot itself."""
 
 import re
-import runpy
-import sys
 
 import numpy as np
 import pytest
@@ -14,8 +12,6 @@ from egopipe import LeRobotView
 from tests.support.files import ROOT
 from tests.support.stores import random_episodes, write_store
 
-pytestmark = pytest.mark.peer
-
 SMALL = {"device": "cpu", "pretrained_backbone_weights": None}
 SMALL_ACT = {"dim_model": 32, "dim_feedforward": 64, "n_encoder_layers": 1, "n_vae_encoder_layers": 1}
 SMALL_POLICIES = {
@@ -24,14 +20,9 @@ SMALL_POLICIES = {
 }
 
 
-@pytest.fixture(autouse=True)
-def _needs_lerobot():
-    pytest.importorskip("lerobot")
-
-
 @pytest.fixture(scope="module")
 def examples():
-    page = ROOT / "docs/lerobot.md"
+    page = ROOT / "docs/lerobot-view.md"
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
@@ -107,28 +98,3 @@ def test_the_documented_loop_trains(examples, small_store, policy_name):
     _, losses = names["train"](small_store.path, policy_name, epochs=5, **SMALL_POLICIES[policy_name])
     assert len(losses) == 20
     assert np.mean(losses[-4:]) < 0.85 * np.mean(losses[:4])
-
-
-def test_the_documented_script_runs_lerobots_trainer(examples, small_store, tmp_path, monkeypatch):
-    from safetensors.numpy import load_file
-
-    script = tmp_path / "train.py"
-    script.write_text(examples[1])
-    settings = (
-        {"type": "act", "push_to_hub": "false"}
-        | SMALL_POLICIES["act"]
-        | {"pretrained_backbone_weights": "null"}
-    )
-    arguments = [f"--policy.{name}={value}" for name, value in settings.items()]
-    arguments += [
-        "--dataset.repo_id=local/mine",
-        f"--dataset.root={small_store.path}",
-        "--dataset.episodes=[1]",
-    ]
-    arguments += ["--dataset.image_transforms.enable=true", "--steps=2", "--num_workers=0"]
-    monkeypatch.setattr(sys, "argv", [str(script), *arguments, f"--output_dir={tmp_path / 'out'}"])
-    runpy.run_path(str(script), run_name="__main__")
-    (saved,) = (tmp_path / "out/checkpoints/last/pretrained_model").glob(
-        "*preprocessor*normalizer*.safetensors"
-    )
-    assert load_file(saved)["action.mean"].tolist() == [0.5] * 3

@@ -4,15 +4,12 @@ import runpy
 from unittest.mock import MagicMock, patch
 
 import numpy as np
-import pytest
 
 from egopipe import load_policy
 from egopipe_client import Client
 from tests.support.files import ROOT
 from tests.support.rollouts import toy_robot, write_toy_model
 from tests.support.serving import serving
-
-pytestmark = pytest.mark.peer
 
 MOTORS = ["shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper"]
 

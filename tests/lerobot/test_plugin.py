@@ -1,0 +1,242 @@
+"""egopipe's models in `lerobot-rollout` and `lerobot-eval`, which find the plug-in by themselves."""
+
+import json
+import re
+import runpy
+import shlex
+import signal
+import sys
+from contextlib import chdir
+from unittest.mock import MagicMock, patch
+
+import gymnasium
+import numpy as np
+import pytest
+import torch
+
+from egopipe import load_policy
+from egopipe.base.errors import EgopipeError, InputError
+from egopipe.config.yaml_text import parse_yaml
+from tests.support.files import ROOT
+from tests.support.lerobot import TASKS
+from tests.support.lerobot_policies import JOINTS, SMALL, moment
+from tests.support.models import make_robot, write_model
+from tests.support.projects import Project
+from tests.support.rollouts import plain_episode, toy_robot, write_toy_model
+from tests.support.standinarm import TICKS
+
+
+@pytest.fixture
+def tool(monkeypatch):
+    """Runs one of LeRobot's commands in this process."""
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(command, *arguments):
+        monkeypatch.setattr(sys, "argv", [command, *map(str, arguments)])
+        runpy.run_module(f"lerobot.scripts.{command.replace('-', '_')}", run_name="__main__")
+
+    return run
+
+
+def so101(**fields):
+    own = {
+        "actions": {"horizon": 4, "delta": "0-4"},
+        "cameras": {"top": (48, 64), "wrist": (48, 64)},
+        "state_names": JOINTS,
+        "action_names": JOINTS,
+        "fps": 30,
+        "recorded": {},
+    }
+    return make_robot(state_dim=6, action_dim=6, **own | fields)
+
+
+def exported(file):
+    Project(file.parent).say("export", f"--checkpoint={file}", "--format=lerobot-plugin", "--out=out")
+    return f"--policy.path={file.parent / 'out'}"
+
+
+def drive(tool, *arguments):
+    tool("lerobot-rollout", "--robot.type=stand_in_arm", "--return_to_initial_position=false", *arguments)
+
+
+def as_observation(seen, top="top"):
+    return {"state": [seen[joint] for joint in JOINTS], "images": {"top": seen[top], "wrist": seen["wrist"]}}
+
+
+def assert_played_as_egopipe_would(file, execute, top="top"):
+    policy, observations = load_policy(file, device="cpu"), [as_observation(seen, top) for seen, _ in TICKS]
+    assert len(TICKS) == 6
+    chunks = [policy.infer(policy.with_past(observations[: tick + 1])) for tick in range(0, 6, execute)]
+    expected = np.concatenate([chunk["actions"][:execute] for chunk in chunks])
+    np.testing.assert_array_equal([[action[joint] for joint in JOINTS] for _, action in TICKS], expected)
+
+
+def test_rollout_drives_an_arm_whose_joints_are_in_another_order_with_hpt(tool, tmp_path):
+    file = write_model(tmp_path / "model.ckpt", [so101()], name="hpt")
+    renamed = json.dumps({"observation.images.front": "observation.images.top"})
+    drive(tool, exported(file), "--robot.camera=front", f"--rename_map={renamed}")
+    assert_played_as_egopipe_would(file, execute=2, top="front")
+
+
+def test_a_model_file_needs_no_export_and_keeps_its_history_and_its_cameras_recorded_names(tool, tmp_path):
+    bare = [joint.removesuffix(".pos") for joint in JOINTS]
+    robot = so101(state_names=None, action_names=bare, history=(-1, 0), intake={"names": {"front": "top"}})
+    file = write_toy_model(tmp_path / "model.ckpt", robot, frames=2)
+    policy = ["--policy.type=egopipe", f"--policy.model={file}", f"--policy.state_names={json.dumps(JOINTS)}"]
+    drive(tool, *policy, "--policy.n_action_steps=3", "--robot.camera=front")
+    assert_played_as_egopipe_would(file, execute=3, top="front")
+
+
+@pytest.mark.parametrize(
+    ("fields", "arguments", "message"),
+    [
+        (
+            {"state_names": ["main_pan", *JOINTS[1:]]},
+            [],
+            "state has the joint 'main_pan', which the robot lacks",
+        ),
+        ({"action_names": None}, [], "no name of its own for each dimension of its action"),
+        ({}, [f"--robot.joints={json.dumps([*JOINTS, 'x.vel'])}"], "needs actions for x.vel"),
+        ({}, ["--robot.camera=front"], "needs the camera 'top'"),
+        ({"fps": 50}, [], "Give --fps=50"),
+        ({"recorded": {"state_range": [[0, 0.1]] * 6}}, [], "state is far outside the recorded range"),
+        ({}, ["--policy.n_action_steps=5"], "Give 1 to 4"),
+        ({}, ["--policy.on_warning=ignore"], "on_warning cannot be 'ignore'"),
+    ],
+)
+def test_nothing_moves_if_the_robot_does_not_fit(tool, tmp_path, fields, arguments, message):
+    TICKS.clear()
+    with pytest.raises(EgopipeError, match=message):
+        drive(tool, exported(write_toy_model(tmp_path / "model.ckpt", so101(**fields))), *arguments)
+    assert TICKS == []
+
+
+def test_a_warning_may_be_only_logged(tool, tmp_path, capfd):
+    file = write_toy_model(tmp_path / "model.ckpt", so101(recorded={"state_range": [[0, 0.1]] * 6}))
+    drive(tool, exported(file), "--policy.on_warning=log")
+    assert (len(TICKS), capfd.readouterr().err.count("state is far outside")) == (6, 1)
+
+
+def test_the_background_engine_plays_whole_chunks_in_the_robots_order(tool, tmp_path):
+    robot = so101(actions={"horizon": 200})
+    file = write_toy_model(tmp_path / "model.ckpt", robot)
+    drive(tool, exported(file), "--inference.type=rtc", "--inference.queue_threshold=0")
+    chunk = load_policy(file, device="cpu").infer(as_observation(TICKS[0][0]))["actions"].tolist()
+    played = [[action[joint] for joint in JOINTS] for _, action in TICKS]
+    late = chunk.index(played[0])  # LeRobot skips the steps that passed meanwhile
+    assert played == chunk[late : late + 6]
+
+
+def test_a_chunk_goes_on_from_what_lerobot_has_left_of_the_last(tmp_path):
+    from lerobot.policies.factory import get_policy_class
+
+    import lerobot_policy_egopipe
+
+    file = write_toy_model(tmp_path / "model.ckpt", so101(actions={"horizon": 8}))
+    config = lerobot_policy_egopipe.EgopipeConfig(model=str(file), chunking="guided", device="cpu")
+    policy, order = get_policy_class("egopipe")(config), [2, 0, 5, 1, 3, 4]
+    policy.meet_robot(JOINTS, [JOINTS[n] for n in order], 30)
+    state, images = moment(0, 0)
+    batch = {
+        f"observation.images.{name}": torch.from_numpy(each).permute(2, 0, 1)[None] / 255
+        for name, each in images.items()
+    }
+    left = np.random.default_rng(0).random((3, 6), np.float32)
+    padded = torch.from_numpy(np.pad(left[:, order], ((0, 7), (0, 0))))
+    with torch.inference_mode():
+        (found,) = policy.predict_action_chunk(
+            batch | {"observation.state": torch.from_numpy(state)[None]}, 2, padded
+        )
+    expected = load_policy(file, device="cpu").infer(
+        {"state": state, "images": images}, previous=left, delay=2
+    )
+    np.testing.assert_array_equal(found, expected["actions"][:, order])
+
+
+def test_stretched_chunks_are_refused(tool, tmp_path):
+    robot = make_robot(actions={"convention": "egocentric", "horizon": 6}, state_dim=21, action_dim=14)
+    file = write_toy_model(tmp_path / "model.ckpt", robot)
+    arguments = ["export", f"--checkpoint={file}", "--format=lerobot-plugin", "--out=out"]
+    assert "one action in each tick" in Project(tmp_path).say(*arguments, status=2)
+    with pytest.raises(InputError, match="one action in each tick"):
+        drive(tool, "--policy.type=egopipe", f"--policy.model={file}")
+
+
+def test_eval_scores_push_t_as_a_plain_loop_does(tool, tmp_path):
+    import gym_pusht  # noqa: F401
+
+    robot = toy_robot(cameras={"image": (96, 96)}, actions={"horizon": 6, "delta": "0-1"}, recorded={})
+    file = write_toy_model(tmp_path / "model.ckpt", robot, temperature=0)
+    environment = ["--env.type=pusht", "--env.episode_length=7", "--eval.use_async_envs=false"]
+    episodes = ["--eval.n_episodes=2", "--eval.batch_size=2", "--seed=5", f"--output_dir={tmp_path / 'eval'}"]
+    played, step = [], gymnasium.vector.SyncVectorEnv.step
+    with patch.object(
+        gymnasium.vector.SyncVectorEnv, "step", lambda env, each: played.append(each) or step(env, each)
+    ):
+        tool("lerobot-eval", exported(file), *environment, *episodes)
+
+    scores = []
+    for row, seed in enumerate((5, 6)):
+        size = {"observation_width": 384, "observation_height": 384}
+        env = gymnasium.make("gym_pusht/PushT-v0", obs_type="pixels_agent_pos", max_episode_steps=7, **size)
+        actions, rewards, _ = plain_episode(
+            load_policy(file, device="cpu"),
+            env,
+            seed,
+            lambda seen, _: {"state": seen["agent_pos"], "images": {"image": seen["pixels"]}},
+        )
+        np.testing.assert_allclose(np.array(played)[:, row], actions, atol=1e-3)
+        scores.append(max(rewards))
+    result = json.loads((tmp_path / "eval/eval_info.json").read_text())
+    assert result["overall"]["avg_max_reward"] == pytest.approx(np.mean(scores), abs=1e-4)
+
+
+def test_the_documented_commands_lead_from_recordings_to_an_so101_that_moves(
+    tool, arm, tmp_path, monkeypatch
+):
+    """LeRobot's own class for the arm runs, on a stand-in bus and cameras. The training is cut short."""
+    page = (ROOT / "docs/so101.md").read_text()
+    commands = [
+        shlex.split(line, comments=True)
+        for block in re.findall(r"```text\n(.*?)```", page, re.DOTALL)
+        for line in block.replace("\\\n", " ").splitlines()
+    ]
+    arm.source.rename(tmp_path / "pick")
+    monkeypatch.setattr("lerobot.robots.robot.HF_LEROBOT_CALIBRATION", tmp_path)
+    state, images = moment(0, 0)
+    bus = MagicMock(motors=dict.fromkeys(joint.removesuffix(".pos") for joint in JOINTS), is_connected=False)
+    bus.connect.side_effect = lambda: setattr(bus, "is_connected", True)
+    bus.sync_read.side_effect = lambda *_, **__: dict(zip(bus.motors, state.tolist(), strict=True))
+
+    def cameras(configs):
+        made = {name: MagicMock(use_rgb=True, use_depth=False, height=480, width=640) for name in configs}
+        for name, camera in made.items():
+            camera.read_latest.return_value = images[name].repeat(10, 0).repeat(10, 1)
+        return made
+
+    monkeypatch.setattr("lerobot.robots.so_follower.so_follower.FeetechMotorsBus", lambda **_: bus)
+    monkeypatch.setattr("lerobot.robots.so_follower.so_follower.make_cameras_from_configs", cameras)
+    project, moves = Project(tmp_path), []
+    for program, *arguments in commands:
+        if program == "egopipe":
+            project.say(*arguments)
+        elif program == "cd":
+            project = Project(tmp_path / arguments[0])
+            (written,) = re.findall(r"```yaml\n(.*?)```", page, re.DOTALL)
+            project.edit("runs.act", parse_yaml(written, "so101.md")["runs"]["act"])
+            project.edit("runs.act.model.settings", SMALL["act"])
+            project.edit("runs.act.train", {"steps": 1, "batch_size": 2, "eval_samples": 2})
+            project.edit("runs.act.evaluate.samples", 2)
+        elif program == "lerobot-rollout":
+            bus.is_connected = False
+            bus.sync_write.reset_mock()
+            with chdir(project.root):
+                tool(program, *arguments, "--duration=0.01", "--return_to_initial_position=false")
+            moves.append(bus.sync_write.call_args_list[0].args)
+    policy = load_policy(project.root / "results/act/model.ckpt", device="cpu")
+    first = policy.infer({"state": state, "images": images, "prompt": TASKS[0]})["actions"][0]
+    assert [register for register, _ in moves] == ["Goal_Position"] * 2
+    for _, goal in moves:  # the plug-in's, and stock LeRobot's
+        np.testing.assert_allclose(
+            [goal[motor] for motor in bus.motors], np.clip(first, state - 10, state + 10), atol=0.1
+        )
