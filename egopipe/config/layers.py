@@ -131,8 +131,7 @@ def _merge(lower: Any, upper: Any, keys: tuple[str, ...], target_depth: int) -> 
 
 
 def _carried_over(model: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
-    """A layer that names another model inherits only the keys which that model has."""
-    name = change.get("name")
-    if name == model.get("name", name) or not isinstance(name, str) or name not in BUILT_IN:
-        return model
-    return {key: value for key, value in model.items() if key in model_class(name).model_fields}
+    """A layer that names another model drops the keys which only the earlier one has."""
+    names = model.get("name"), change.get("name", model.get("name"))
+    is_built_in = all(isinstance(name, str) and name in BUILT_IN for name in names)
+    return model_class(str(names[1])).carried_over(model, change) if is_built_in else model

@@ -48,6 +48,12 @@ class ModelSettings(Section):
 
     name: str
 
+    @classmethod
+    def carried_over(cls, section: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
+        """Choose what a later layer of the config inherits from a section that names a built-in model."""
+        gone = model_class(section["name"]).model_fields.keys() - cls.model_fields.keys()
+        return {key: value for key, value in section.items() if key not in gone}
+
     def build(self, embodiments: Sequence["Embodiment"], assets: Mapping[str, bytes]) -> "PolicyModel":
         """Make the model with random weights. `assets` come from `fetch_assets` or from a model file."""
         raise NotImplementedError

@@ -24,6 +24,7 @@ class Embodiment:
     horizon: int
     roles: Mapping[str, Role] | None = None  # of each camera; None in a model file of egopipe 0.1
     frame_sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # height and width, as stored
+    normalization: str = "quantile"
 
 
 @dataclass(frozen=True)

@@ -85,6 +85,7 @@ class Robot:
             space.horizon,
             self.roles,
             self.cameras,
+            self.normalization,
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from egopipe.actions.norm_stats import read_norm_stats
+from egopipe.base.errors import InputError
 from egopipe.base.machine import launched_rank
 from egopipe.config.cameras import camera_roles
 from egopipe.config.datasets import DatasetConfig
@@ -44,6 +45,12 @@ class TrainingSet:
 
     def training_loader(self, episodes: Collection[str], **options: Any) -> WindowLoader:
         """Load the samples that a loss is taken on. `targets` encodes their actions."""
+        dropped = self.dropped_last_frames
+        if dropped and all(len(each) <= dropped for each in self.store.episodes if each.id in episodes):
+            raise InputError(
+                f"The model leaves out the last {dropped} frames of an episode, and that is all of "
+                f"{self.robot.name}'s training or held-out episodes. Lower model.settings.drop_n_last_frames."
+            )
         if self.past_actions or self.dropped_last_frames:
             options["keep"] = self._training_frames
         window = (*self._past_offsets, *self.robot.space.offsets)

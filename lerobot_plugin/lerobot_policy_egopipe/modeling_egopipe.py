@@ -4,6 +4,7 @@ import logging
 from collections import deque
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from threading import Event
 from typing import Any, NoReturn, Self
 
 import numpy as np
@@ -42,6 +43,7 @@ class EgopipePolicy(PreTrainedPolicy):
         self._trained = open_model(source, dataset=config.dataset, ema=None if config.ema else False)
         self._policy = policy_of(self._trained, config.device, config.seed)
         self._joints: Joints | None = None
+        self._stop = Event()
         self._warned: set[str] = set()
         self._execute = config.n_action_steps or max(1, self._policy.robot.actions.horizon // 2)
         self._check_settings()
@@ -64,8 +66,14 @@ class EgopipePolicy(PreTrainedPolicy):
             self._policy = policy_of(self._trained, str(device), self.config.seed)
         return self
 
-    def meet_robot(self, state_names: Sequence[str], action_names: Sequence[str], fps: float) -> None:
-        """From now on, take states and give actions in this robot's order. `lerobot-rollout` calls it."""
+    def meet_robot(
+        self, state_names: Sequence[str], action_names: Sequence[str], fps: float, stop: Event | None = None
+    ) -> None:
+        """From now on, take states and give actions in this robot's order. `lerobot-rollout` calls it.
+
+        `stop` is set if `predict_action_chunk` fails, since the background engine would play on and retry.
+        """
+        self._stop = stop or Event()
         robot, given = (
             self._policy.robot,
             {"state": self.config.state_names, "action": self.config.action_names},
@@ -99,7 +107,11 @@ class EgopipePolicy(PreTrainedPolicy):
     ) -> Tensor:
         if len(self._policy.history) > 1:
             raise InputError("This model also reads earlier frames, so call select_action in each tick.")
-        return self._chunks([batch], **self._joining(prev_chunk_left_over, inference_delay or 0))
+        try:
+            return self._chunks([batch], **self._joining(prev_chunk_left_over, inference_delay or 0))
+        except EgopipeError:
+            self._stop.set()
+            raise
 
     def forward(self, batch: Mapping[str, Any]) -> NoReturn:
         raise NotImplementedError(NOT_TRAINED_HERE)

@@ -87,5 +87,7 @@ def _engine_after_meeting(create_engine: Callable[..., Any], config: Any, **part
     if parts["policy"].name == "egopipe":
         features = parts["dataset_features"]
         state_names = features.get("observation.state", {}).get("names", ())
-        parts["policy"].meet_robot(state_names, features["action"]["names"], parts["fps"])
+        parts["policy"].meet_robot(
+            state_names, features["action"]["names"], parts["fps"], parts["shutdown_event"]
+        )
     return create_engine(config, **parts)

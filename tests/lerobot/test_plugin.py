@@ -2,11 +2,9 @@
 
 import json
 import re
-import runpy
 import shlex
-import signal
-import sys
 from contextlib import chdir
+from itertools import chain, repeat
 from unittest.mock import MagicMock, patch
 
 import gymnasium
@@ -24,18 +22,6 @@ from tests.support.models import make_robot, write_model
 from tests.support.projects import Project
 from tests.support.rollouts import plain_episode, toy_robot, write_toy_model
 from tests.support.standinarm import TICKS
-
-
-@pytest.fixture
-def tool(monkeypatch):
-    """Runs one of LeRobot's commands in this process."""
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
-
-    def run(command, *arguments):
-        monkeypatch.setattr(sys, "argv", [command, *map(str, arguments)])
-        runpy.run_module(f"lerobot.scripts.{command.replace('-', '_')}", run_name="__main__")
-
-    return run
 
 
 def so101(**fields):
@@ -125,6 +111,21 @@ def test_the_background_engine_plays_whole_chunks_in_the_robots_order(tool, tmp_
     played = [[action[joint] for joint in JOINTS] for _, action in TICKS]
     late = chunk.index(played[0])  # LeRobot skips the steps that passed meanwhile
     assert played == chunk[late : late + 6]
+
+
+def test_a_warning_ends_the_background_engines_rollout(tool, tmp_path, capfd):
+    file = write_toy_model(tmp_path / "model.ckpt", so101(actions={"horizon": 200}))
+    verdicts = chain([[], ["A passing fault."]], repeat([]))
+    with patch("egopipe.policy.safety.Guard.warnings", lambda *_: next(verdicts)):
+        drive(
+            tool,
+            exported(file),
+            "--inference.type=rtc",
+            "--inference.queue_threshold=200",
+            "--robot.ticks=150",
+        )
+    assert len(TICKS) < 150
+    assert "A passing fault." in capfd.readouterr().err
 
 
 def test_a_chunk_goes_on_from_what_lerobot_has_left_of_the_last(tmp_path):

@@ -1,8 +1,11 @@
 """LeRobot's policies through egopipe's stages, and back into stock LeRobot."""
 
 import json
+import re
 import shutil
+from dataclasses import replace
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -16,11 +19,12 @@ from egopipe.config.runs import RunConfig
 from egopipe.models.interface import Embodiment
 from egopipe.policy.model_file import read_model_file
 from egopipe_client import Client
-from tests.support.files import edit_json
+from tests.support.files import ROOT, edit_json
 from tests.support.lerobot import TASKS
 from tests.support.lerobot_policies import SMALL, model_section, moment
 from tests.support.models import random_noise
 from tests.support.projects import SMALL as COMPACT
+from tests.support.rollouts import plain_episode
 from tests.support.serving import serving
 from tests.support.training import assert_identical, crash, make_trainer, options, outputs, train
 
@@ -73,10 +77,7 @@ def test_a_run_resumes_exactly_and_reaches_stock_lerobot_and_a_new_run(arm, poli
     from_larger = stock_actions(folder, [seen(frame, scale=4) for frame in frames], **given)
     np.testing.assert_allclose(from_larger, expected, atol=0.5)
 
-    own = {"down_dims": SMALL[policy]["down_dims"]} if policy == "diffusion" else {}
-    arm.edit(
-        f"runs.{policy}.model", {"name": "lerobot", "policy": policy, "weights": "stock", "settings": own}
-    )
+    arm.edit(f"runs.{policy}.model", {"name": "lerobot", "policy": policy, "weights": "stock"})
     again = make_trainer(arm, run=policy).model.state_dict()
     torch.testing.assert_close(again, straight[0]["state_dict"], rtol=0, atol=0)
 
@@ -153,6 +154,7 @@ def test_weights_that_do_not_fit_are_refused(arm):
     def refusal(*settings, run="smolvla"):
         return arm.say("train", "--run", run, *options(run, ["model.weights=stock", *settings]), status=2)
 
+    assert "is a file, and the weights need" in refusal("model.weights=stock/model.safetensors")
     assert "model.policy is act. Set it to smolvla" in refusal(run="act")
     assert "state_proj.weight is [32, 32] in place of [32, 8]" in refusal("model.settings.max_state_dim=8")
     tensors["model.other.bias"] = tensors.pop("model.state_proj.bias")
@@ -162,6 +164,68 @@ def test_weights_that_do_not_fit_are_refused(arm):
     assert "is not a whole safetensors file" in refusal()
     edit_json(arm.root / "stock/config.json", new_layer=True)
     assert "has the settings new_layer" in refusal()
+
+
+def test_a_fine_tune_keeps_the_network_and_the_cameras_places_of_lerobots_own_training(arm, tool, capfd):
+    small = SMALL["diffusion"] | {
+        "horizon": 8,
+        "n_action_steps": 4,
+        "prediction_type": "sample",
+        "push_to_hub": False,
+    }
+    flags = [f"--policy.{key}={json.dumps(value).strip(chr(34))}" for key, value in small.items()]
+    flags += [
+        "--dataset.repo_id=local/arm",
+        f"--dataset.root={arm.source}",
+        f"--output_dir={arm.root / 'theirs'}",
+    ]
+    tool("lerobot-train", "--policy.type=diffusion", *flags, "--steps=1", "--batch_size=2", "--num_workers=0")
+    folder = "theirs/checkpoints/000001/pretrained_model"
+    arm.edit("runs.diffusion.model", {"name": "lerobot", "policy": "diffusion", "weights": folder})
+    arm.edit("datasets.coded.rename_cameras", {"top": "zenith"})
+    loaded = make_trainer(arm, run="diffusion").model
+    assert (loaded.cameras("coded"), loaded.config.prediction_type) == (("zenith", "wrist"), "sample")
+    assert "had the camera top where this run has zenith" in capfd.readouterr().err
+    theirs = load_file(arm.root / folder / "model.safetensors")
+    torch.testing.assert_close(dict(loaded.policy.state_dict()), theirs, rtol=0, atol=0)
+
+    forgetful = RunConfig(datasets="coded", model=model_section("diffusion", None)).model
+    with torch.device("meta"), pytest.raises(InputError, match="init_from has prediction_type sample"):
+        forgetful.build([replace(loaded.embodiment, cameras=("zenith", "wrist"))], {}).adapted(
+            {}, loaded.assets()
+        )
+
+    edit_json(arm.root / folder / "config.json", clip_sample=False)
+    assert "has `clip_sample: false`" in arm.say("train", "--run", "diffusion", status=2)
+
+
+def test_episodes_that_are_all_dropped_name_the_setting(arm):
+    setting = options("diffusion", ["model.settings.drop_n_last_frames=15"])
+    assert "Lower model.settings.drop_n_last_frames" in arm.say(
+        "train", "--run", "diffusion", *setting, status=2
+    )
+
+
+def test_a_policy_is_profiled(arm):
+    arm.edit("runs.smolvla.profile", {"variants": [], "warmup": 1, "steps": 1, "traced_steps": 1})
+    assert re.search(r"forward +[0-9.]+ +[1-9][0-9]{2,} ", arm.say("profile", "--run", "smolvla"))
+
+
+@pytest.mark.long
+@pytest.mark.slow
+def test_diffusion_policy_is_rolled_out_in_push_t_as_a_plain_loop_would(arm, recordings):
+    source = {"source": str(recordings / "pusht.zarr"), "state": ["state[0:2]"], "fps": 10}
+    arm.edit("datasets.coded", source | {"actions": {"horizon": 8}})
+    protocol = {"env": "pusht", "episodes": 1, "seed": 3, "max_steps": 30, "execute": 3, "batch": 1}
+    arm.edit("runs.diffusion.rollout", protocol)
+    arm.say("rollout", "--run", "diffusion")
+    policy = load_policy(arm.root / "results/diffusion/model.ckpt", device="cpu", seed=3)
+    env = gymnasium.make("gym_pusht:gym_pusht/PushT-v0", obs_type="pixels_agent_pos", max_episode_steps=30)
+    _, rewards, _ = plain_episode(
+        policy, env, 3, lambda seen, _: {"state": seen["agent_pos"], "images": {"img": seen["pixels"]}}
+    )
+    (episode,) = json.loads((arm.root / "results/diffusion/rollout.json").read_text())["episodes"]
+    assert episode["score"] == pytest.approx(max(rewards))
 
 
 def test_a_model_file_cannot_make_transformers_fetch_code(arm):
@@ -177,7 +241,7 @@ def test_a_model_file_cannot_make_transformers_fetch_code(arm):
 @pytest.mark.parametrize(
     ("policy", "settings", "robots", "message"),
     [
-        ("act", {"dim_model": "wide"}, [ARM], "model.settings.dim_model: it should be a valid integer"),
+        ("act", {"latent_dim": "wide"}, [ARM], "model.settings.latent_dim: it should be a valid integer"),
         (
             "act",
             {"n_heads": 3},
@@ -222,3 +286,12 @@ def test_two_ranks_train_smolvla_as_one_does(arm, strategy):
     settings = options("smolvla", [*whole, f"train.strategy={strategy}"])
     arm.run("egopipe", "train", "--run", "smolvla", "--force", "--devices", 2, *settings)
     np.testing.assert_allclose(outputs(arm, "smolvla")[1]["loss"], alone["loss"], rtol=1e-4)
+
+
+@pytest.mark.long
+@pytest.mark.slow
+@pytest.mark.parametrize("policy", SMALL)
+def test_training_and_sampling_run_on_the_null_device(arm, policy):
+    printed = arm.run("tests.null_gpu", "egopipe", "evaluate", "--run", policy, env={"PYTHONPATH": str(ROOT)})
+    assert "Training on null sm_90 in bfloat16" in printed
+    assert (arm.root / f"results/{policy}/eval.json").exists()

@@ -11,6 +11,7 @@ from egopipe.config.actions import ActionSettings
 from egopipe.config.layers import Layer, assignment_layer
 from egopipe.config.loading import validated
 from egopipe.training.datasets import TrainingSet
+from egopipe.training.schedule import learning_rate
 from tests.support.models import make_robot
 
 
@@ -33,6 +34,8 @@ def run_of(policy="act", *assignments, **settings):
         ("act", {"n_obs_steps": 2}, "settings.n_obs_steps: it should be less than or equal to 1"),
         ("act", {"optimizer_lr": "fast"}, "settings.optimizer_lr: it should be a valid number"),
         ("diffusion", {"horizon": 2, "n_obs_steps": 3}, "cannot be below n_obs_steps"),
+        ("diffusion", {"kernel_size": 4}, "kernel_size: it should be odd"),
+        ("smolvla", {"use_cache": False}, "use_cache: it should be True"),
         ("difusion", {}, "Did you mean 'diffusion'"),
         ("pi05", {}, "Set model.name to pi05"),
         ("tdmpc", {}, "learns from rewards"),
@@ -58,7 +61,17 @@ def test_another_model_inherits_only_the_keys_that_it_has():
     assert run_of("act", "model.name=compact", dim_model=8).train.optimizer == "muon"
     assert run_of("act", "model={name: hpt, size: tiny}", "model.name=pi05").model.size == "tiny"
     with pytest.raises(InputError, match=r"model\.polcy: there is no such setting"):
-        run_of("act", "model={name: compact, polcy: act}")
+        run_of("act", "model.polcy=act", "model.name=compact")
+    other = run_of("act", "model.policy=diffusion", dim_model=8, vision_backbone="resnet34")
+    assert other.model.settings == {"vision_backbone": "resnet34"}
+
+
+@pytest.mark.parametrize(
+    ("asked", "falls"), [("steps=100", False), ("schedule=wsd", True), ("final_lr_share=0", True)]
+)
+def test_acts_rate_falls_only_if_that_is_asked_for(asked, falls):
+    train = run_of("act", f"train.{asked}").train
+    assert (learning_rate(train, train.steps - 1) < train.lr / 5) == falls
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from egopipe.training.world import World
 
 
 def _layout(images, weight):
-    is_plain = images.is_contiguous() and weight.is_contiguous()
+    is_plain = images.ndim != 4 or (images.is_contiguous() and weight.is_contiguous())
     return torch.contiguous_format if is_plain else torch.channels_last
 
 
@@ -27,10 +27,16 @@ def _convolution(images, weight, padding, stride, dilation, *_):
     return torch.empty(shape, dtype=images.dtype, device=images.device, memory_format=_layout(images, weight))
 
 
-def _convolution_backward(_gradient, images, weight, *options):
+def _transposed_convolution(images, weight, padding, extra, stride, *_):
+    axes = zip(images.shape[2:], weight.shape[2:], padding, extra, stride, strict=True)
+    sides = [(side - 1) * step - 2 * pad + kernel + more for side, kernel, pad, more, step in axes]
+    return images.new_empty((len(images), weight.shape[1], *sides))
+
+
+def _convolution_backward(gradient, images, weight, *options):
     layout = _layout(images, weight)
     gradients = [empty_like(each, memory_format=layout) for each in (images, weight)]
-    gradients.append(weight.new_empty(len(weight)))
+    gradients.append(weight.new_empty(gradient.shape[1]))
     return tuple(each if is_wanted else None for each, is_wanted in zip(gradients, options[-1], strict=True))
 
 
@@ -56,6 +62,7 @@ def _attention_backward(_gradient, queries, keys, values, *_, **__):
 # Each operator of cuDNN's with its shapes, and the launches that it counts as.
 _CUDNN = {
     "cudnn_convolution": (_convolution, 1),
+    "cudnn_convolution_transpose": (_transposed_convolution, 1),
     "convolution_backward": (_convolution_backward, 2),
     "cudnn_batch_norm": (_batch_norm, 1),
     "cudnn_batch_norm_backward": (_batch_norm_backward, 1),

@@ -15,6 +15,7 @@ from egopipe.models.interface import Embodiment, Example, Observation, PolicyMod
 from egopipe.models.lerobot.settings import LeRobotSettings
 
 PRETRAINED_ASSET = "pretrained.json"  # what `weights.py` keeps of the config in `model.weights`
+_NETWORK_ASSET = "network.json"
 IMAGES, STATE, ACTION = "observation.images.", "observation.state", "action"
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}  # as `lerobot-train` takes them
 _EPSILON = 1e-8  # LeRobot's
@@ -33,13 +34,7 @@ class LeRobotModel(PolicyModel):
         self.settings, self._assets = settings, dict(assets)
         self.embodiment = _the_one_kind(settings.label, embodiments)
         self.pretrained = json.loads(assets.get(PRETRAINED_ASSET, b"{}"))
-        # A pretrained policy knows its cameras by their places.
-        known = list(self.pretrained.get("cameras", ()))
-        self._cameras = tuple(
-            sorted(
-                self.embodiment.cameras, key=lambda name: known.index(name) if name in known else len(known)
-            )
-        )
+        self._cameras = _in_known_places(self.embodiment.cameras, list(self.pretrained.get("cameras", ())))
         try:
             self.config = self._config(self.pretrained.get("settings", {}) | settings.settings)
             self.policy: Any = self.make_policy()
@@ -80,7 +75,23 @@ class LeRobotModel(PolicyModel):
         return [module for module in self.modules() if isinstance(module, self.BLOCKS)]
 
     def assets(self) -> dict[str, bytes]:
-        return self._assets
+        return self._assets | {_NETWORK_ASSET: json.dumps(self._network()).encode()}
+
+    def adapted(self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]) -> dict[str, Tensor]:
+        """Many settings change a network and no tensor's shape, such as the number of heads."""
+        earlier, now = (
+            json.loads(assets.get(_NETWORK_ASSET, b"{}")),
+            json.loads(self.assets()[_NETWORK_ASSET]),
+        )
+        if set(earlier.get("cameras", ())) != set(self._cameras):  # of which training warns
+            del now["cameras"]
+        for key in sorted((now.keys() & earlier.keys()) - self.settings.settings.keys()):
+            if now[key] != earlier[key]:
+                raise InputError(
+                    f"The model in init_from has {key} {earlier[key]}, and this run would have {now[key]}. "
+                    "Give it the same model.settings and model.weights."
+                )
+        return dict(weights)
 
     @property
     def normalizes_images(self) -> bool:
@@ -103,6 +114,10 @@ class LeRobotModel(PolicyModel):
             images[IMAGES + name] = frames
         return images
 
+    def _network(self) -> dict[str, Any]:
+        inputs = {"cameras": self._cameras, "normalized images": self.normalizes_images}
+        return self.settings.preset.inherited(vars(self.config)) | inputs
+
     def _config(self, given: Mapping[str, Any]) -> Any:
         kind, robot = self.POLICY.config_class, self.embodiment
         types, values = get_type_hints(kind), {}
@@ -124,7 +139,7 @@ class LeRobotModel(PolicyModel):
         outputs = {ACTION: PolicyFeature(FeatureType.ACTION, (robot.action_dim,))}
         fixed = {"input_features": inputs, "output_features": outputs, "device": "cpu", "push_to_hub": False}
         config = kind(**values | fixed | self.decided_here())
-        if mode := self.pretrained.get("images"):
+        if mode := self.pretrained.get("modes", {}).get("VISUAL"):
             config.normalization_mapping["VISUAL"] = NormalizationMode(mode)
         return config
 
@@ -133,6 +148,13 @@ def masked_means(errors: Tensor, is_pad: Tensor) -> Tensor:
     """Share out LeRobot's mean of (B, steps, dims) over all of a batch's steps that lie in their episodes."""
     counted = ((~is_pad).sum() * errors.shape[2]).clamp(min=1)
     return (errors.float() * ~is_pad[:, :, None]).sum(dim=(1, 2)) * len(errors) / counted
+
+
+def _in_known_places(cameras: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
+    """A pretrained policy knows its cameras by their places. New names take those that are free."""
+    new = (name for name in cameras if name not in known)
+    places = [name if name in cameras else next(new, None) for name in known]
+    return (*filter(None, places), *new)
 
 
 def _the_one_kind(label: str, embodiments: Sequence[Embodiment]) -> Embodiment:

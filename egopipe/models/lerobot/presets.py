@@ -1,11 +1,12 @@
 """What the config must know of each of LeRobot's policies. Importing LeRobot itself takes many seconds.
 
-A field is a setting that egopipe acts on, with LeRobot's default. A test holds these tables to LeRobot's.
+A field is a setting that egopipe acts on or checks, with LeRobot's default.
 """
 
-from typing import Annotated, Any, ClassVar
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from egopipe.config.base import Count, Integer, NotNegative, Positive, Section, Share
 
@@ -34,8 +35,27 @@ REPLACED = {
     **dict.fromkeys(("push_to_hub", "repo_id", "private", "tags", "license"), _ON_THE_HUB),
 }
 
+# How an earlier policy was trained and played, which a run that starts from it decides anew.
+NOT_INHERITED = (
+    "optimizer_",
+    "scheduler_",
+    "drop_n_last_frames",
+    "n_action_steps",
+    "temporal_ensemble_coeff",
+    "pretrained_backbone_weights",
+    "load_vlm_weights",
+    "chunk_size",
+    "horizon",
+)
+
 Steps = Annotated[Integer, Field(ge=0)]
 ChunkLength = Annotated[Count, Field(le=2000)]
+
+
+def _odd(size: int) -> int:
+    if size % 2 == 0:
+        raise ValueError("it should be odd")
+    return size
 
 
 class Preset(Section):
@@ -50,6 +70,15 @@ class Preset(Section):
     @classmethod
     def names(cls) -> set[str]:
         return {*cls.model_fields, *cls.PASSED_ON}
+
+    @classmethod
+    def inherited(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
+        """Keep those of an earlier policy's settings that go with its weights."""
+        return {
+            key: settings[key]
+            for key in sorted(cls.names() & settings.keys())
+            if not key.startswith(NOT_INHERITED)
+        }
 
     def chunk_length(self, horizon: int) -> int:
         raise NotImplementedError
@@ -75,12 +104,13 @@ class ResNetPreset(Preset):
 class ActPreset(ResNetPreset):
     LABEL: ClassVar[str] = "ACT"
     PASSED_ON: ClassVar[frozenset[str]] = frozenset(
-        """n_action_steps replace_final_stride_with_dilation pre_norm dim_model n_heads dim_feedforward
+        """n_action_steps replace_final_stride_with_dilation pre_norm n_heads dim_feedforward
         feedforward_activation n_encoder_layers n_decoder_layers use_vae latent_dim n_vae_encoder_layers
         temporal_ensemble_coeff dropout kl_weight""".split()  # noqa: SIM905
     )
 
     chunk_size: ChunkLength | None = None
+    dim_model: Annotated[Count, Field(multiple_of=4)] = 512
     optimizer_lr: Positive = 1e-5
     optimizer_lr_backbone: NotNegative = 1e-5
     optimizer_weight_decay: NotNegative = 1e-4
@@ -89,10 +119,11 @@ class ActPreset(ResNetPreset):
         return self.chunk_size or horizon
 
     def train(self, given: dict[str, Any]) -> dict[str, Any]:
+        defaults = super().train(given) | {"warmup_steps": 0}
+        if given.keys() & {"schedule", "final_lr_share", "decay_steps", "extends"}:
+            return defaults
         # A stable phase without a decay is a constant rate, and lets a longer training go on from this one.
-        is_cosine = given.get("decay_steps") or given.get("extends")
-        constant = {"schedule": "cosine" if is_cosine else "wsd", "warmup_steps": 0, "decay_share": 0.0}
-        return super().train(given) | constant
+        return defaults | {"schedule": "wsd", "decay_share": 0.0}
 
 
 class DiffusionPreset(ResNetPreset):
@@ -100,7 +131,7 @@ class DiffusionPreset(ResNetPreset):
     NORMALIZATION: ClassVar[str] = "minmax"
     PASSED_ON: ClassVar[frozenset[str]] = frozenset(
         """n_action_steps resize_shape crop_ratio crop_shape crop_is_random spatial_softmax_num_keypoints
-        use_separate_rgb_encoder_per_camera kernel_size n_groups diffusion_step_embed_dim
+        use_separate_rgb_encoder_per_camera n_groups diffusion_step_embed_dim
         use_film_scale_modulation gradient_checkpointing noise_scheduler_type num_train_timesteps
         beta_schedule beta_start beta_end prediction_type clip_sample_range num_inference_steps
         do_mask_loss_for_padding""".split()  # noqa: SIM905
@@ -109,6 +140,7 @@ class DiffusionPreset(ResNetPreset):
     n_obs_steps: Annotated[Count, Field(le=256)] = 2
     horizon: ChunkLength | None = None
     down_dims: Annotated[tuple[Count, ...], Field(min_length=1, max_length=10)] = (512, 1024, 2048)
+    kernel_size: Annotated[Count, AfterValidator(_odd)] = 5
     drop_n_last_frames: Steps = 7
     use_group_norm: bool = False
     clip_sample: bool = True
@@ -132,14 +164,17 @@ class SmolVlaPreset(Preset):
     LABEL: ClassVar[str] = "SmolVLA"
     PASSED_ON: ClassVar[frozenset[str]] = frozenset(
         """n_action_steps max_state_dim max_action_dim resize_imgs_with_padding empty_cameras
-        tokenizer_max_length num_steps use_cache freeze_vision_encoder train_expert_only train_state_proj
-        add_image_special_tokens attention_mode prefix_length pad_language_to num_expert_layers num_vlm_layers
+        tokenizer_max_length freeze_vision_encoder train_expert_only train_state_proj
+        add_image_special_tokens attention_mode prefix_length num_expert_layers num_vlm_layers
         self_attn_every_n_layers expert_width_multiplier min_period max_period""".split()  # noqa: SIM905
     )
 
     chunk_size: ChunkLength | None = None
     vlm_model_name: str = "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
     load_vlm_weights: bool = False
+    pad_language_to: Literal["longest", "max_length"] = "longest"
+    num_steps: Count = 10
+    use_cache: Literal[True] = True  # without which LeRobot cannot sample
     optimizer_lr: Positive = 1e-4
     optimizer_betas: tuple[Share, Share] = (0.9, 0.95)
     optimizer_weight_decay: NotNegative = 1e-10

@@ -81,6 +81,15 @@ class LeRobotSettings(ModelSettings):
             raise ValueError("horizon counts from the oldest observation, so it cannot be below n_obs_steps")
         return given
 
+    @classmethod
+    def carried_over(cls, section: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
+        kept = super().carried_over(section, change)
+        before, after = (PRESETS.get(str(each.get("policy"))) for each in (section, change))
+        if not (before and after and isinstance(settings := kept.get("settings"), dict)):
+            return kept
+        gone = before.names() - after.names()
+        return kept | {"settings": {key: value for key, value in settings.items() if key not in gone}}
+
     @property
     def preset(self) -> Preset:
         return _preset(PRESETS[self.policy], self.settings)

@@ -15,6 +15,7 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
 from egopipe.models.downloads import locate
+from egopipe.models.exporting import LEROBOT_MODES
 from egopipe.models.lerobot.model import IMAGES, PRETRAINED_ASSET
 from egopipe.models.lerobot.presets import PRESETS, REPLACED
 from egopipe.models.lerobot.settings import LeRobotSettings
@@ -22,18 +23,6 @@ from egopipe.models.lerobot.settings import LeRobotSettings
 _TENSORS, _CONFIG = "model.safetensors", "config.json"
 _REMEDY = "Set model.weights to a LeRobot `pretrained_model` folder."
 _NAMES_SHOWN = 3
-# How the pretrained policy was trained and played, which this run decides anew.
-_NOT_INHERITED = (
-    "optimizer_",
-    "scheduler_",
-    "drop_n_last_frames",
-    "n_action_steps",
-    "temporal_ensemble_coeff",
-    "pretrained_backbone_weights",
-    "load_vlm_weights",
-    "chunk_size",
-    "horizon",
-)
 # Before its processors, LeRobot kept a dataset's statistics among the weights.
 _OLD_STATISTICS = ("normalize_inputs.", "normalize_targets.", "unnormalize_outputs.")
 # Diffusion Policy numbers the ResNet's parts.
@@ -82,8 +71,9 @@ def load_weights(settings: LeRobotSettings, model: Any) -> None:
 
 def _pretrained(settings: LeRobotSettings, source: str) -> dict[str, Any]:
     """Read the network's settings, its cameras with their sizes, and how it takes images."""
-    given = Path(source).expanduser()
-    file = locate(str(given.parent) if given.is_file() else source, [_CONFIG], "model.weights")
+    if Path(source).expanduser().is_file():
+        raise InputError(f"{source} is a file, and the weights need the config beside them. {_REMEDY}")
+    file = locate(source, [_CONFIG], "model.weights")
     config, kind = read_json(file, _REMEDY), PRESETS[settings.policy]
     if not isinstance(config, dict) or config.get("type") not in PRESETS:
         raise InputError(f"{file} is not the config of LeRobot's {', '.join(PRESETS)}. {_REMEDY}")
@@ -99,21 +89,16 @@ def _pretrained(settings: LeRobotSettings, source: str) -> dict[str, Any]:
     for key in ("use_peft", "adapt_to_pi_aloha"):
         if config.get(key):
             console.warn(f"{file} sets {key}, which this run does not inherit. {REPLACED[key]}.")
-    own = settings.preset.n_obs_steps
-    if (frames := config.get("n_obs_steps", own)) != own:
-        raise InputError(
-            f"{file} reads {frames} observation(s), and this run would give it {own}. "
-            f"Add `n_obs_steps: {frames}` to model.settings."
-        )
     try:
+        for key in _needed_before_training(settings, config):
+            raise InputError(
+                f"{file} has `{key}: {json.dumps(config[key])}`, which egopipe must know before it reads "
+                "that file. Add it to model.settings."
+            )
         return {
-            "settings": {
-                key: value
-                for key, value in config.items()
-                if key in kind.names() and not key.startswith(_NOT_INHERITED)
-            },
-            "chunk_size": config.get("chunk_size"),
-            "images": (config.get("normalization_mapping") or {}).get("VISUAL"),
+            "settings": kind.inherited(config),
+            "length": config.get("chunk_size") or config.get("horizon"),
+            "modes": dict(config.get("normalization_mapping") or {}),
             "cameras": {
                 key.removeprefix(IMAGES): list(feature["shape"][1:])
                 for key, feature in (config.get("input_features") or {}).items()
@@ -124,6 +109,17 @@ def _pretrained(settings: LeRobotSettings, source: str) -> dict[str, Any]:
         raise InputError(
             f"{file} does not list its features as LeRobot does ({error!r}). {_REMEDY}"
         ) from error
+
+
+def _needed_before_training(settings: LeRobotSettings, config: Mapping[str, Any]) -> Iterator[str]:
+    """Name the inherited settings that would change the history, the chunk or the normalization."""
+    own = settings.preset.model_dump()
+    if config.get("n_obs_steps", own["n_obs_steps"]) != own["n_obs_steps"]:
+        yield "n_obs_steps"
+    if len(config.get("down_dims", ())) > len(own.get("down_dims", ())):
+        yield "down_dims"
+    if config.get("clip_sample") is False and "clip_sample" not in settings.settings:
+        yield "clip_sample"
 
 
 def _with_inherited(settings: LeRobotSettings, assets: Mapping[str, bytes]) -> dict[str, Any]:
@@ -156,7 +152,7 @@ def _read(file: Path) -> dict[str, Tensor]:
 
 
 def _load_policy(source: str, model: Any) -> None:
-    trained_with, now = model.pretrained.get("chunk_size"), model.embodiment.horizon
+    trained_with, now = model.pretrained["length"], model.settings.past_actions + model.embodiment.horizon
     if model.settings.policy == "act" and trained_with not in (None, now):
         raise InputError(
             f"{source} predicts {trained_with} steps, and this run's chunks have {now}. Set `chunk_size: "
@@ -170,14 +166,28 @@ def _load_policy(source: str, model: Any) -> None:
     remedy = "Keep to its robot and its size of frames, and drop model.settings that change the network."
     _load_strictly(model.policy, tensors, source, remedy)
     console.notice(f"Starting from the weights of {source}.")
-    before, sizes = model.pretrained["cameras"], model.embodiment.frame_sizes
+    if trained_with not in (None, now):
+        console.notice(f"It predicted {trained_with} steps, and now predicts {now}.")
+    for change in _changed_inputs(model):
+        console.warn(f"{source} {change}")
+
+
+def _changed_inputs(model: Any) -> Iterator[str]:
+    robot, before = model.embodiment, model.pretrained["cameras"]
+    modes = {model.pretrained["modes"].get(kind) for kind in ("STATE", "ACTION")} - {None}
+    if modes - {own := LEROBOT_MODES[robot.normalization]}:
+        yield (
+            f"normalized by {' and '.join(sorted(modes))}, and this run's {robot.normalization} is {own}. "
+            "Set the run's `normalization` to keep the scale."
+        )
     is_scaled = model.settings.policy == "smolvla" or getattr(model.config, "resize_shape", None)
-    for name in sizes:
-        if not is_scaled and list(sizes[name]) != before.get(name, list(sizes[name])):
-            console.warn(
-                f"{source} saw {name} at {before[name][0]}x{before[name][1]}, and this run stores it at "
-                f"{sizes[name][0]}x{sizes[name][1]}. Set the dataset's images.size to keep the size."
-            )
+    for place, name in enumerate(model.cameras(robot.name)):
+        was = name if name in before else next(iter(list(before)[place:]), None)
+        if was not in (name, None) and model.settings.policy != "act":  # whose cameras share all weights
+            yield f"had the camera {was} where this run has {name}. rename_cameras pairs them otherwise."
+        if was and not is_scaled and list(size := robot.frame_sizes[name]) != before[was]:
+            then, now = ("x".join(map(str, each)) for each in (before[was], size))
+            yield f"saw {was} at {then}, and this run has {name} at {now}. images.size can keep the size."
 
 
 def _load_backbone(backbone: nn.Module, tensors: Mapping[str, Tensor], source: str) -> None:
