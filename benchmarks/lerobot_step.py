@@ -48,8 +48,8 @@ CASES = {
     "small Diffusion Policy": Case(
         "diffusion", {"down_dims": [32, 64, 128], "horizon": 16, "n_action_steps": 8}, SMALL_SIDE, 20, 40
     ),
-    "ACT": Case("act", {"chunk_size": 100}, None, 1, 3),
-    "Diffusion Policy": Case("diffusion", {"horizon": 64}, None, 1, 3),
+    "ACT": Case("act", {"chunk_size": 100}, None, 1, 2),
+    "Diffusion Policy": Case("diffusion", {"horizon": 64}, None, 1, 2),
 }
 
 
@@ -127,12 +127,15 @@ def dataset_name(case: Case) -> str:
     return f"side_{case.side}" if case.side else "native"
 
 
-def loadings(case: Case) -> list[Loading]:
+def fastest_loading(case: Case, source: Path, size: tuple[int, int]) -> Loading:
     cores = usable_cores()
     if not case.side:  # the network needs all cores, and loading is a hundredth of the step
-        return [Loading("torchcodec", cores, cores)]
+        return Loading("torchcodec", cores, cores)
     counts = [(0, cores), *product(sorted({cores // 2 or 1, cores, 4}), sorted({cores // 2 or 1, cores}))]
-    return [*(Loading("torchcodec", *each) for each in counts), Loading("pyav", cores, cores)]
+    loadings = [*(Loading("torchcodec", *each) for each in counts), Loading("pyav", cores, cores)]
+    tried = {each: lerobot_seconds(case, source, size, each) for each in loadings}
+    print("; ".join(f"{1000 * seconds:,.0f} ms with {each}" for each, seconds in tried.items()))
+    return min(tried, key=tried.__getitem__)
 
 
 def main() -> None:
@@ -146,11 +149,7 @@ def main() -> None:
         case = CASES[name]
         store = converted(source, results, dataset_name(case), f"size={json.dumps(case.side)}")
         size = next(iter(store.frame_sizes().values()))
-        tried = {each: lerobot_seconds(case, source, size, each) for each in loadings(case)}
-        print(
-            f"{name} in LeRobot: " + "; ".join(f"{1000 * s:,.0f} ms with {each}" for each, s in tried.items())
-        )
-        best = min(tried, key=tried.__getitem__)
+        best = fastest_loading(case, source, size)
         contenders = {
             "LeRobot": partial(lerobot_seconds, case, source, size, best),
             "egopipe": partial(egopipe_seconds, case, source, results),
@@ -158,7 +157,7 @@ def main() -> None:
         theirs, ours = alternating_medians(contenders, arguments.repeats).values()
         times = (f"{1000 * seconds:,.0f}" for seconds in (theirs, ours))
         rows.append([name, f"{size[0]}x{size[1]}", *times, f"{theirs / ours:.2f}x", best])
-        print(rows[-1], flush=True)
+        print(f"{name}: {theirs / ours:.2f}x", flush=True)
     print(hardware())
     print_table(["Policy", "Frames", "`lerobot-train`, ms", "egopipe, ms", "Speed", "LeRobot's best"], rows)
 

@@ -178,8 +178,7 @@ def test_eval_scores_push_t_as_a_plain_loop_does(tool, tmp_path):
 
     scores = []
     for row, seed in enumerate((5, 6)):
-        size = {"observation_width": 384, "observation_height": 384}
-        env = gymnasium.make("gym_pusht/PushT-v0", obs_type="pixels_agent_pos", max_episode_steps=7, **size)
+        env = gymnasium.make("gym_pusht/PushT-v0", obs_type="pixels_agent_pos", max_episode_steps=7)
         actions, rewards, _ = plain_episode(
             load_policy(file, device="cpu"),
             env,

@@ -274,7 +274,7 @@ def test_compiling_changes_no_loss(arm, policy):
     model, compiled = train(arm, *plain, "train.compile.enabled=true", run=policy)
     assert model["provenance"]["compilation"]["graphs"] > 0
     assert model["provenance"]["compilation"]["graph_breaks"] == 0
-    np.testing.assert_allclose(compiled["loss"][0], eager["loss"][0], rtol=1e-4)
+    assert compiled["loss"][1] == pytest.approx(eager["loss"][1], rel=1e-4)
 
 
 @pytest.mark.long
@@ -285,7 +285,7 @@ def test_two_ranks_train_smolvla_as_one_does(arm, strategy):
     _, alone = train(arm, *whole, run="smolvla")
     settings = options("smolvla", [*whole, f"train.strategy={strategy}"])
     arm.run("egopipe", "train", "--run", "smolvla", "--force", "--devices", 2, *settings)
-    np.testing.assert_allclose(outputs(arm, "smolvla")[1]["loss"], alone["loss"], rtol=1e-4)
+    assert outputs(arm, "smolvla")[1]["loss"] == pytest.approx(alone["loss"], rel=1e-4)
 
 
 @pytest.mark.long

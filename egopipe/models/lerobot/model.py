@@ -11,6 +11,7 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from egopipe.base.errors import InputError
+from egopipe.models.convolutions import speed_up_convolutions
 from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
 from egopipe.models.lerobot.settings import LeRobotSettings
 
@@ -53,6 +54,7 @@ class LeRobotModel(PolicyModel):
                 f"{settings.label} cannot be built for frames of {sizes}: {str(error).rstrip('.')}. Correct "
                 "model.settings, or the dataset's images.size."
             ) from error
+        speed_up_convolutions(self.policy)
 
     @abstractmethod
     def decided_here(self) -> dict[str, Any]:
