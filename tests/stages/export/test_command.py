@@ -74,7 +74,7 @@ def test_a_full_disk_leaves_nothing_behind(file, capsys, monkeypatch):
     def fill_the_disk(*_):
         raise SafetensorError("No space left on device")
 
-    monkeypatch.setattr("egopipe.models.pi05.export.exported_model.save_file", fill_the_disk)
+    monkeypatch.setattr("egopipe.models.exporting.save_file", fill_the_disk)
     assert_refused(file, capsys, "No space left on device", status=1)
 
 
