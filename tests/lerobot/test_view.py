@@ -41,6 +41,7 @@ def assert_same_items(view, dataset, indices):
         torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@pytest.mark.long
 def test_real_recordings_equal_lerobots_to_the_pixel(recordings, tmp_path):
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
@@ -91,6 +92,7 @@ def test_smolvlas_batch_equals_lerobots_with_two_cameras_and_several_tasks(recor
 
 
 @pytest.mark.parametrize("policy_name", SMALL_POLICIES)
+@pytest.mark.long
 def test_the_documented_loop_trains(examples, small_store, policy_name):
     names = {}
     exec(examples[0], names)

@@ -215,6 +215,7 @@ def test_bf16_autocast_gives_float32_results_close_to_float32():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_blocks_compile_whole_and_share_their_graphs():
     model = make_model(size="default", pretrained=False)
     example = make_example(model, present=PARTLY)

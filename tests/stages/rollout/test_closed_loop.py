@@ -20,6 +20,7 @@ def score_of_doing_nothing(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_brief_training_clearly_beats_doing_nothing(tmp_path, recordings):
     init_project(tmp_path, None)
     project = Project(tmp_path)
