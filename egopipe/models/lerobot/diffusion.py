@@ -29,7 +29,7 @@ class Diffusion(LeRobotModel):
         return {"horizon": horizon, "pretrained_backbone_weights": None}
 
     def make_policy(self) -> nn.Module:
-        policy = DiffusionPolicy(self.config)
+        policy: Any = super().make_policy()
         self.recomputes_blocks = self.config.gradient_checkpointing
         scheduler = policy.diffusion.noise_scheduler
         with torch.device("cpu"):  # its tables are not in the state_dict, so the meta device would lose them

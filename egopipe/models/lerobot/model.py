@@ -85,7 +85,7 @@ class LeRobotModel(PolicyModel):
             json.loads(assets.get(_NETWORK_ASSET, b"{}")),
             json.loads(self.assets()[_NETWORK_ASSET]),
         )
-        if set(earlier.get("cameras", ())) != set(self._cameras):  # of which training warns
+        if set(earlier.get("cameras", ())) != set(self._cameras):  # other names have no order to compare
             del now["cameras"]
         for key in sorted((now.keys() & earlier.keys()) - self.settings.settings.keys()):
             if now[key] != earlier[key]:
@@ -106,15 +106,11 @@ class LeRobotModel(PolicyModel):
             frames = observation.images.get(name)
             if frames is None:
                 frames = state.new_zeros((*state.shape[:-1], 3, *self.embodiment.frame_sizes[name]))
-            frames = frames.contiguous()  # in the weights' layout, or each convolution copies them
-            if self.normalizes_images:
-                mean, std = (
-                    torch.tensor(each)[:, None, None].to(frames, non_blocking=True)
-                    for each in IMAGENET.values()
-                )
-                frames = (frames - mean) / (std + _EPSILON)
-            images[IMAGES + name] = frames
-        return images
+            images[IMAGES + name] = frames.contiguous()  # or each convolution would copy its weights
+        if not self.normalizes_images:
+            return images
+        mean, std = torch.tensor([*IMAGENET.values()])[:, :, None, None].to(state.device, non_blocking=True)
+        return {key: (frames - mean) / (std + _EPSILON) for key, frames in images.items()}
 
     def _network(self) -> dict[str, Any]:
         inputs = {"cameras": self._cameras, "normalized images": self.normalizes_images}

@@ -90,7 +90,7 @@ def _pretrained(settings: LeRobotSettings, source: str) -> dict[str, Any]:
         if config.get(key):
             console.warn(f"{file} sets {key}, which this run does not inherit. {REPLACED[key]}.")
     try:
-        for key in _needed_before_training(settings, config):
+        if key := next(_needed_before_training(settings, config), ""):
             raise InputError(
                 f"{file} has `{key}: {json.dumps(config[key])}`, which egopipe must know before it reads "
                 "that file. Add it to model.settings."

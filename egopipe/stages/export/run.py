@@ -21,7 +21,7 @@ from egopipe.stages.export.destination import earlier_export, publish
 from egopipe.stages.train.step import train
 
 if TYPE_CHECKING:
-    from egopipe.policy.model_file import ModelFile
+    from egopipe.policy.model_file import ModelFile, TrainedModel
     from egopipe.policy.robot import Robot
     from egopipe.stages.export.upload import Repository
 
@@ -125,8 +125,7 @@ def _for_the_plugin(file: Path, request: Request) -> tuple["ModelFile", dict[str
     trained = open_model(file, dataset=request.robot, ema=request.ema)
     require_an_action_each_tick(trained)
     console.notice(trained.describe())
-    facts = {"dataset": trained.robot.name, "generated_data": trained.robot.generated, "ema": trained.ema}
-    return trained.content, facts, partial(write_plugin_folder, trained)
+    return trained.content, _facts_of(trained), partial(write_plugin_folder, trained)
 
 
 def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
@@ -140,13 +139,11 @@ def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any
     _refuse(file, request, [*export.unsupported(), *_only_egopipe_knows(trained.robot)], nonstandard)
     _warn_of_edits(trained.robot)
     console.notice(trained.describe())
-    facts = {
-        "dataset": trained.robot.name,
-        "generated_data": trained.robot.generated,
-        "ema": trained.ema,
-        "nonstandard": nonstandard,
-    }
-    return trained.content, facts, export.write
+    return trained.content, _facts_of(trained) | {"nonstandard": nonstandard}, export.write
+
+
+def _facts_of(trained: "TrainedModel") -> dict[str, Any]:
+    return {"dataset": trained.robot.name, "generated_data": trained.robot.generated, "ema": trained.ema}
 
 
 def _only_egopipe_knows(robot: "Robot") -> list[str]:
