@@ -4,7 +4,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, Field, JsonValue, model_validator
 
-from egopipe.config.base import Names, NotNegative, Positive, Section
+from egopipe.config.base import Integer, Names, NotNegative, Positive, Section
 from egopipe.config.cameras import Role
 
 
@@ -30,7 +30,7 @@ class ExtraTransform(Section):
 
 
 class AugmentSettings(Section):
-    ADDED: ClassVar[frozenset[str]] = frozenset({"jitter_share"})
+    ADDED: ClassVar[frozenset[str]] = frozenset({"jitter_share", "shift"})
 
     enabled: bool = True
     """false turns all augmentation off."""
@@ -52,9 +52,11 @@ class AugmentSettings(Section):
     """Least and most width over height of the crop, relative to the frame's own."""
     rotation: Annotated[NotNegative, Field(le=180)] = 0.0
     """Frames turn by up to this many degrees, either way."""
+    shift: Annotated[Integer, Field(ge=0, le=1024)] = 0
+    """Frames move by up to this many pixels along each side, and their border repeats."""
     colour_only: Names = ("wrist",)
-    """The cameras that are neither cropped nor rotated. `wrist` means those with that role, and any other
-    word means those whose names contain it."""
+    """The cameras that are not cropped, rotated or shifted. `wrist` means those with that role, and any
+    other word means those whose names contain it."""
     extra: tuple[ExtraTransform, ...] = ()
     """More torchvision transforms, which run last and per image: `[{name: ..., args: {...}}]`."""
 
@@ -65,8 +67,8 @@ class AugmentSettings(Section):
     @property
     def changes_frames(self) -> bool:
         jitters = self.jitter_share and any((self.brightness, self.contrast, self.saturation, self.hue))
-        return self.enabled and any((jitters, self.crops, self.rotation, self.extra))
+        return self.enabled and any((jitters, self.crops, self.rotation, self.shift, self.extra))
 
     def may_move(self, camera: str, role: Role) -> bool:
-        """Whether a camera's frames may be cropped and rotated."""
+        """Whether a camera's frames may be cropped, rotated and shifted."""
         return not any(role == part if part == "wrist" else part in camera for part in self.colour_only)

@@ -114,7 +114,7 @@ class RunConfig(Section):
     def roles_that_count(self, datasets: Sequence[Cameras]) -> list[dict[str, Role] | None]:
         """Give each dataset's roles for a fingerprint, or None if egopipe 0.1 treated its cameras alike."""
         augment, by_name = self.augment, [Cameras(each.names, None) for each in datasets]
-        moves = augment.enabled and (augment.crops or augment.rotation > 0)
+        moves = augment.enabled and (augment.crops or augment.rotation > 0 or augment.shift > 0)
 
         def is_as_before(camera: str, role: Role) -> bool:
             moved_before = not any(part in camera for part in augment.colour_only)

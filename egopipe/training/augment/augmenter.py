@@ -13,7 +13,7 @@ from egopipe.training.augment.draws import Draws
 
 
 class Augmenter:
-    """Applies a crop, a rotation, colour jitter and any extra transforms, in that order."""
+    """Applies a crop, a rotation, a shift, colour jitter and any extra transforms, in that order."""
 
     def __init__(self, settings: AugmentSettings, compiled: bool = False) -> None:
         """`compiled` fuses each colour operation on a GPU."""
@@ -67,6 +67,8 @@ class Augmenter:
             frames = geometry.resized_crop(frames, draws.boxes(*frames.shape[-2:]))
         if moves and self._settings.rotation:
             frames = geometry.rotate(frames, draws.degrees())
+        if moves and self._settings.shift:
+            frames = geometry.shift(frames, draws.offsets())
         if frames is original:
             # Jitter works in place, and is several times faster on separate colour planes.
             frames = original.clone(memory_format=torch.contiguous_format)
@@ -81,6 +83,8 @@ class Augmenter:
                 transforms.append(per_image.crop(self._settings, *frames.shape[-2:]))
             if moves and self._settings.rotation:
                 transforms.append(per_image.rotation(self._settings))
+            if moves and self._settings.shift:
+                transforms.append(per_image.shift(self._settings, *frames.shape[-2:]))
             transforms.append(per_image.jitter(self._settings))
             only_for[transforms[-1]] = draws.jittered().tolist()
         return per_image.apply_each([*transforms, *self._extra], frames, draws.image_seeds(), only_for)

@@ -47,6 +47,11 @@ class Draws:
     def degrees(self) -> np.ndarray:
         return self._uniform("rotation", -self.settings.rotation, self.settings.rotation)[:, 0]
 
+    def offsets(self) -> np.ndarray:
+        """Draw each sample's shift, as whole rows and columns."""
+        most = self.settings.shift
+        return self._stream("shift").integers(-most, most + 1, (self.total, 2))[self.rows]
+
     def boxes(self, height: int, width: int) -> np.ndarray:
         """Draw each sample's (top, left, height, width): the first attempt that fits, or a central box."""
         least, most = self.settings.crop_ratio

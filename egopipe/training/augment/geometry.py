@@ -1,4 +1,4 @@
-"""torchvision's bilinear resized crop and rotation of (B, T, 3, H, W) frames, different for each sample."""
+"""torchvision's bilinear resized crop, rotation and shift of (B, T, 3, H, W) frames, for each sample."""
 
 import numpy as np
 import torch
@@ -25,6 +25,15 @@ def rotate(frames: Tensor, degrees: np.ndarray) -> Tensor:
     per_column = np.stack([np.cos(angle) * x, np.sin(angle) * x * width / height], axis=1)
     per_row = np.stack([-np.sin(angle) * y * height / width, np.cos(angle) * y], axis=1)
     return _sample(frames, send(per_column, frames)[:, :, None, :] + send(per_row, frames)[:, :, :, None])
+
+
+def shift(frames: Tensor, offsets: np.ndarray) -> Tensor:
+    """Read each sample so many rows and columns further on. The border repeats."""
+    height, width = frames.shape[-2:]
+    rows = send((np.arange(height) + offsets[:, :1]).clip(0, height - 1), frames).long()
+    columns = send((np.arange(width) + offsets[:, 1:]).clip(0, width - 1), frames).long()
+    places = (rows[:, :, None] * width + columns[:, None, :]).view(len(frames), 1, 1, -1)
+    return frames.flatten(3).gather(3, places.expand(*frames.shape[:3], -1)).view(frames.shape)
 
 
 def _pixel_centres(size: int) -> np.ndarray:

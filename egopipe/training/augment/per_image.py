@@ -25,6 +25,10 @@ def rotation(settings: AugmentSettings) -> nn.Module:
     return v2.RandomRotation(settings.rotation, InterpolationMode.BILINEAR, fill=None)
 
 
+def shift(settings: AugmentSettings, height: int, width: int) -> nn.Module:
+    return v2.RandomCrop((height, width), settings.shift, padding_mode="edge")
+
+
 def jitter(settings: AugmentSettings) -> nn.Module:
     return v2.ColorJitter(settings.brightness, settings.contrast, settings.saturation, settings.hue)
 

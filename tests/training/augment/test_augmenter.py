@@ -15,7 +15,7 @@ from egopipe.training.augment import Augmenter
 from egopipe.training.augment.colour import jitter_
 from egopipe.training.augment.draws import Draws
 
-EVERYTHING = {**PI05_AUGMENT, "hue": 0.1, "crop_scale": (0.4, 1), "crop_ratio": (0.7, 1.4)}
+EVERYTHING = {**PI05_AUGMENT, "hue": 0.1, "crop_scale": (0.4, 1), "crop_ratio": (0.7, 1.4), "shift": 2}
 both_paths = pytest.mark.parametrize("batched", [True, False])
 
 
@@ -45,6 +45,7 @@ def draws(total, seed=0, **settings):
     "runs.*.augment.hue",
     "runs.*.augment.crop_scale",
     "runs.*.augment.rotation",
+    "runs.*.augment.shift",
     "runs.*.augment.batched",
 )
 @pytest.mark.parametrize(
@@ -56,6 +57,7 @@ def draws(total, seed=0, **settings):
         ("hue", 0.05, 0.1),
         ("crop_scale", (0.7, 1), (0.2, 1)),
         ("rotation", 3, 6),
+        ("shift", 2, 4),
     ],
 )
 def test_each_step_is_distributed_as_torchvision_draws_it(key, value, wider):
@@ -174,7 +176,7 @@ def test_absent_frames_stay_black_and_move_no_other_draw(batched):
 @pytest.mark.setting("runs.*.augment.colour_only")
 @both_paths
 def test_wrist_cameras_are_not_moved(batched):
-    frames, settings = pictures(2), {"rotation": 20, "crop_scale": (0.5, 0.5), "batched": batched}
+    frames, settings = pictures(2), {"rotation": 20, "crop_scale": (0.5, 0.5), "shift": 3, "batched": batched}
     assert torch.equal(augment(frames, camera="left_wrist", **settings), frames)
     assert not torch.equal(augment(frames, camera="left_wrist", colour_only=[], **settings), frames)
     assert torch.equal(augment(frames, camera="hand", colour_only="hand", **settings), frames)

@@ -58,6 +58,15 @@ def test_rotation_equals_torchvision(frames):
     assert_close(geometry.rotate(frames, np.float32(angles)), torch.stack(expected), atol=1e-5, rtol=0)
 
 
+def test_a_shift_equals_torchvisions_crop_of_a_padded_frame(frames):
+    offsets = [(0, 0), (3, -2), (-1, 4), (-20, 20), (5, 0)]
+    padded = reference.pad(frames.flatten(1, 2), [20], padding_mode="edge").unflatten(1, (2, 3))
+    expected = [
+        reference.crop(padded[i], 20 + down, 20 + right, 18, 28) for i, (down, right) in enumerate(offsets)
+    ]
+    assert torch.equal(geometry.shift(frames, np.array(offsets)), torch.stack(expected))
+
+
 def test_normalization_equals_torchvision(frames):
     mean, std = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
     statistics = frames.new_tensor([mean, std])
