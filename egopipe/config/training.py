@@ -36,7 +36,7 @@ class TrainSettings(Section):
         }
     )
     ADDED: ClassVar[frozenset[str]] = frozenset(
-        {"micro_batch", "optimizer", "schedule", "decay_share", "decay_steps", "extends"}
+        {"micro_batch", "optimizer", "muon_iterations", "schedule", "decay_share", "decay_steps", "extends"}
     )
 
     steps: Annotated[Count, Limit(1_000_000_000)] = 30_000
@@ -50,6 +50,8 @@ class TrainSettings(Section):
     optimizer: Literal["adamw", "muon", "adam"] = "adamw"
     """muon trains the inner matrices with Muon and the rest with AdamW, at the same `lr`. adam adds the
     weight decay to the gradient."""
+    muon_iterations: Count = Field(default=5, le=20)
+    """With muon, the Newton-Schulz iterations. Fewer are less exact, and speed up a small model."""
     lr: Positive = 2.5e-5
     """Peak learning rate."""
     schedule: Literal["cosine", "wsd"] = "cosine"

@@ -14,31 +14,47 @@ from egopipe.training.world import World
 
 _MOMENTUM = 0.95
 _QUINTIC = (3.4445, -4.7750, 2.0315)
-_ITERATIONS = 5
+_USUAL_ITERATIONS = 5
 _ADAMW_RMS = 0.2  # updates get AdamW's typical size, so that one `lr` serves both (Liu et al., 2025)
 _NUMBERS_AT_ONCE = 1 << 24
 
 
-def orthogonalized(matrices: Tensor) -> Tensor:
+def orthogonalized(matrices: Tensor, iterations: int) -> Tensor:
     """Bring the singular values of each of (n, rows, columns) near to 1, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalized(matrices.mT).mT
+        return orthogonalized(matrices.mT, iterations).mT
     a, b, c = _QUINTIC
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
-    for _ in range(_ITERATIONS):
+    x = matrices / _norms(matrices)
+    for done in range(iterations):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        if done == 0 and iterations < _USUAL_ITERATIONS:
+            # A head start: this bounds the largest singular value more tightly than the norm of x does.
+            squared = gram @ gram
+            gain = _norms(squared) ** -0.25
+            x = torch.baddbmm(a * gain * x, b * gain**3 * gram + c * gain**5 * squared, x)
+        else:
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
+
+
+def _norms(matrices: Tensor) -> Tensor:
+    return matrices.norm(dim=(1, 2), keepdim=True).clamp(min=1e-7)
 
 
 class Muon:
     """Updates matrices, which may be sharded, and clears their gradients."""
 
     def __init__(
-        self, weights: Mapping[str, Tensor], weight_decay: float, dtype: torch.dtype, world: World
+        self,
+        weights: Mapping[str, Tensor],
+        weight_decay: float,
+        dtype: torch.dtype,
+        world: World,
+        iterations: int = _USUAL_ITERATIONS,
     ) -> None:
         """`dtype` is that of the iteration. A convolution counts as a matrix with a row for each output."""
         self._weights, self._weight_decay, self._dtype, self._world = weights, weight_decay, dtype, world
+        self._iterations = iterations
         self.momentum = {name: torch.zeros_like(weight) for name, weight in weights.items()}
         by_shape = defaultdict(list)
         for name, weight in weights.items():
@@ -56,7 +72,7 @@ class Muon:
         for names in self._groups:
             directions = torch.stack([self._direction(name) for name in names])
             scale = lr * _ADAMW_RMS * max(directions.shape[1:]) ** 0.5
-            for name, update in zip(names, orthogonalized(directions), strict=True):
+            for name, update in zip(names, orthogonalized(directions, self._iterations), strict=True):
                 weight = self._weights[name]
                 own, first = local_part(weight), first_local_row(weight, self._world)
                 rows = update[first : first + len(own)].reshape(own.shape)

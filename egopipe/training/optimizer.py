@@ -48,6 +48,7 @@ class Optimizer:
             settings.weight_decay,
             torch.bfloat16 if is_native and settings.precision not in ("float32", "tf32") else torch.float32,
             world,
+            settings.muon_iterations,
         )
         self._others = {name: weight for name, weight in self._weights.items() if weight not in inner}
         by_share: dict[float, list[Tensor]] = {1.0: []}

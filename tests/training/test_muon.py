@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from egopipe.training.muon import Muon
+from egopipe.training.muon import Muon, orthogonalized
 from egopipe.training.world import World
 from tests.support.training import largest_difference, make_trainer
 
@@ -27,6 +27,29 @@ def test_updates_equal_those_of_torchs_muon():
     for name, weight in ours.items():
         # torch iterates in bfloat16. Without momentum or decay the difference is over 0.03.
         torch.testing.assert_close(weight.flatten(1), theirs[name], atol=5e-3, rtol=0)
+
+
+@pytest.mark.parametrize("shape", [(12, 30), (30, 12)])
+def test_few_iterations_apply_the_quintic_to_singular_values_under_a_tight_bound(shape):
+    matrices = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
+    left, values, right = torch.linalg.svd(matrices, full_matrices=False)
+    values = values / values.norm(p=8, dim=1, keepdim=True)
+    for _ in range(2):
+        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
+    torch.testing.assert_close(orthogonalized(matrices, 2), left * values[:, None] @ right)
+    assert not orthogonalized(torch.zeros(1, *shape), 2).any()
+
+
+@pytest.mark.setting("runs.*.train.muon_iterations")
+def test_more_iterations_lift_more_singular_values(project):
+    medians = []
+    for iterations in 1, 5:
+        trainer = make_trainer(project, "train.optimizer=muon", f"train.muon_iterations={iterations}")
+        weight = trainer.model.get_parameter("expert.blocks.0.mlp.up.weight")
+        before = weight.detach().clone()
+        trainer.step(0, *trainer.inputs(0, 1))
+        medians.append(torch.linalg.svdvals(weight.detach() - before)[:16].median())
+    assert medians[1] > 1.5 * medians[0]
 
 
 @pytest.mark.setting("runs.*.train.optimizer")
