@@ -12,7 +12,7 @@ from pydantic import Field
 from egopipe.base import plugins
 from egopipe.base.errors import InputError, suggest
 from egopipe.config.actions import ActionSettings
-from egopipe.config.base import Count, Integer, Section
+from egopipe.config.base import Count, Integer, Number, Section
 from egopipe.config.cameras import Cameras
 
 if TYPE_CHECKING:
@@ -30,6 +30,7 @@ EXPORT_FORMATS = {"openpi": "openpi", "lerobot": "LeRobot"}  # each with its nam
 PLUGIN_FORMAT = "lerobot-plugin"  # which holds any model as it is
 
 NoiseDraws = Annotated[Count, Field(le=256)]
+TimeAlpha = Annotated[Number, Field(ge=0.1, le=10)]
 MaxDelay = Annotated[Integer, Field(ge=0, le=10_000)]
 
 

@@ -52,7 +52,9 @@ class Hpt(PolicyModel):
 
     def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
         shape, settings = self.noise_shape(embodiment), self.settings
-        return flow.draw(samples, shape, generator, settings.noise_draws, max_delay=settings.max_delay)
+        return flow.draw(
+            samples, shape, generator, settings.noise_draws, settings.time_alpha, settings.max_delay
+        )
 
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
         wiring = self.wirings[embodiment]

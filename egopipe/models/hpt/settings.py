@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from egopipe.config.base import Count, Integer, Limit, Names, NotNegative, Share
 from egopipe.config.cameras import Cameras
-from egopipe.config.models import MaxDelay, ModelSettings, NoiseDraws
+from egopipe.config.models import MaxDelay, ModelSettings, NoiseDraws, TimeAlpha
 
 if TYPE_CHECKING:
     from egopipe.models.hpt.model import Hpt
@@ -31,7 +31,7 @@ _SIZE_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 class HptSettings(ModelSettings):
-    ADDED: ClassVar[frozenset[str]] = frozenset({"max_delay", "noise_draws"})
+    ADDED: ClassVar[frozenset[str]] = frozenset({"max_delay", "noise_draws", "time_alpha"})
     NEUTRAL: ClassVar[frozenset[str]] = frozenset({"match_slots"})
     FITS_FLOAT16: ClassVar[bool] = True
 
@@ -64,6 +64,8 @@ class HptSettings(ModelSettings):
     """Weight of the optimal-transport loss that aligns the datasets' features. EgoBridge uses 0.7."""
     noise_draws: NoiseDraws = 1
     """Noisy chunks that each encoded observation is trained on. More cost only the head's time."""
+    time_alpha: TimeAlpha = 1.5
+    """Training draws the noise level from Beta(this, 1). More favours the observation over fine detail."""
     max_delay: MaxDelay = 0
     """Train for real-time chunking: each chunk is given up to this many of its first actions."""
     mask_padded_steps: bool = False

@@ -26,6 +26,7 @@ from egopipe.models.token_rows import TokenRows
 
 TOKENIZER_ASSET = "tokenizer.model"
 SLOTS_ASSET = "camera_slots.json"
+_LEAST_DEVIATION = 0.02  # or standardizing would blow up the noise of a blank frame
 
 
 class Pi05(PolicyModel):
@@ -78,7 +79,9 @@ class Pi05(PolicyModel):
 
     def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
         shape, settings = self.noise_shape(embodiment), self.settings
-        return flow.draw(samples, shape, generator, settings.noise_draws, max_delay=settings.max_delay)
+        return flow.draw(
+            samples, shape, generator, settings.noise_draws, settings.time_alpha, settings.max_delay
+        )
 
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
         return self.embodiments[embodiment].horizon, self.action_width
@@ -178,7 +181,7 @@ class Pi05(PolicyModel):
         return self.prefix(context["ids"], context["lengths"], image_tokens, context["image_places"])
 
     def _present_images(self, observation: Observation) -> Tensor:
-        """Join the frames of all cameras into one batch in [-1, 1], without those that a sample lacks."""
+        """Join the frames of all cameras into one scaled batch, without those that a sample lacks."""
         rows = observation.context["image_rows"]
         if not len(rows):
             return torch.empty(0, 3, self.size.vision.image, self.size.vision.image, device=rows.device)
@@ -186,7 +189,10 @@ class Pi05(PolicyModel):
         images = torch.cat([observation.images[name] for name in cameras if name in observation.images])
         if len(rows) < len(images):
             images = images.index_select(0, rows)
-        return images.mul_(2).sub_(1)
+        if not self.settings.standardize_images:
+            return images.mul_(2).sub_(1)
+        images -= images.mean(dim=(2, 3), keepdim=True)
+        return images / images.square().mean(dim=(1, 2, 3), keepdim=True).sqrt().clamp(min=_LEAST_DEVIATION)
 
 
 def _action_width(settings: Pi05Settings, embodiments: Sequence[Embodiment]) -> int:

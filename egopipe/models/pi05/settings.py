@@ -9,7 +9,7 @@ from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.base import Count, Limit, Names, Section
 from egopipe.config.cameras import Cameras
-from egopipe.config.models import MaxDelay, ModelSettings, NoiseDraws
+from egopipe.config.models import MaxDelay, ModelSettings, NoiseDraws, TimeAlpha
 from egopipe.models.pi05.cameras import slots_of
 
 if TYPE_CHECKING:
@@ -43,14 +43,16 @@ class CameraSlots(Section):
 
 class Pi05Settings(ModelSettings):
     NEUTRAL: ClassVar[frozenset[str]] = frozenset({"activation_checkpointing"})
-    ADDED: ClassVar[frozenset[str]] = frozenset({"max_delay", "noise_draws"})
+    ADDED: ClassVar[frozenset[str]] = frozenset(
+        {"max_delay", "noise_draws", "time_alpha", "standardize_images"}
+    )
     EXPORTS: ClassVar[tuple[str, ...]] = ("openpi", "lerobot")
     MEMORY_ADVICE: ClassVar[str] = "model.activation_checkpointing and model.mode: lora also save memory."
 
     name: Literal["pi05"] = "pi05"
     """The model family."""
-    size: Literal["tiny", "small", "base"] = "tiny"
-    """`base` is the published model. `tiny` trains on a CPU."""
+    size: Literal["micro", "tiny", "small", "base"] = "tiny"
+    """`base` is the published model. `micro` and `tiny` train on a CPU."""
     weights: _PathOrName | None = None
     """Where training starts: an openpi or LeRobot folder, a safetensors file, a hub name
     (`owner/name[@revision]`) or `random`. Unless set, `base` takes `lerobot/pi05_base`, others `random`."""
@@ -65,8 +67,13 @@ class Pi05Settings(ModelSettings):
     cameras: CameraSlots = CameraSlots()
     state_in_prompt: bool = True
     """Write the state into the prompt, which is the only way that it reaches the model."""
+    standardize_images: bool = False
+    """Take each frame's mean colour away, and scale it to a deviation of 1. From random weights, the model
+    then learns to see far sooner. Pretrained weights and exports cannot take this."""
     noise_draws: NoiseDraws = 1
     """Noisy chunks that each encoded observation is trained on. More cost only the expert's time."""
+    time_alpha: TimeAlpha = 1.5
+    """Training draws the noise level from Beta(this, 1). More favours the observation over fine detail."""
     max_delay: MaxDelay = 0
     """Train for real-time chunking: each chunk is given up to this many of its first actions."""
     mask_padded_steps: bool = False
@@ -82,6 +89,14 @@ class Pi05Settings(ModelSettings):
     def _rank_needs_lora(self) -> Self:
         if self.mode != "lora" and self.lora_rank != Pi05Settings.model_fields["lora_rank"].default:
             raise ValueError("lora_rank has no effect unless mode is lora")
+        return self
+
+    @model_validator(mode="after")
+    def _standardizing_needs_random_weights(self) -> Self:
+        if self.standardize_images and self.weights_source():
+            raise ValueError(
+                "pretrained weights expect plain frames, so standardize_images needs weights: random"
+            )
         return self
 
     def build(self, embodiments: Sequence["Embodiment"], assets: Mapping[str, bytes]) -> "Pi05":

@@ -1,4 +1,4 @@
-"""The dimensions of `tiny`, `small` and the published `base`."""
+"""The dimensions of `micro`, `tiny`, `small` and the published `base`."""
 
 from dataclasses import dataclass
 
@@ -41,6 +41,11 @@ class Size:
 
 
 SIZES = {
+    "micro": Size(
+        VisionSize(image=48, patch=16, width=96, mlp=96, depth=1, heads=2),
+        prefix=StreamSize(width=64, mlp=64, depth=3, heads=2, head_size=32),
+        expert=StreamSize(width=32, mlp=64, depth=3, heads=2, head_size=32),
+    ),
     "tiny": Size(
         VisionSize(image=64, patch=16, width=64, mlp=128, depth=1, heads=2),
         prefix=StreamSize(width=64, mlp=128, depth=2, heads=2, head_size=32),

@@ -150,6 +150,26 @@ def test_masks_choose_what_the_loss_averages(mask_steps, mask_dims):
     torch.testing.assert_close(batch.losses(model), expected)
 
 
+@pytest.mark.setting("runs.*.model.standardize_images")
+def test_standardized_frames_have_no_mean_colour_and_a_deviation_of_one():
+    model, seen = random_model(standardize_images=True), []
+    model.vision.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    batch = random_batch(model)
+    frames = batch.example.observation.images[model.cameras(ALOHA.name)[0]]
+    frames[1] *= torch.tensor([0.2, 0.5, 1])[:, None, None]
+    frames[2] = 0.7
+    centred = frames.numpy() - frames.numpy().mean(axis=(2, 3), keepdims=True)
+    batch.losses(model)
+    for row in 0, 1:
+        torch.testing.assert_close(seen[0][row].numpy(), centred[row] / centred[row].std(), atol=1e-4, rtol=0)
+    assert seen[0][2].abs().max() < 1e-3
+
+
+def test_pretrained_weights_refuse_standardized_frames():
+    with pytest.raises(ValidationError, match="needs weights: random"):
+        Pi05Settings(size="base", standardize_images=True)
+
+
 @pytest.mark.setting("runs.*.model.sampling_steps")
 def test_one_sampling_step_subtracts_the_velocity_at_pure_noise():
     model = random_model(sampling_steps=1, mask_padded_dims=True)

@@ -26,6 +26,11 @@ def unsupported_settings(
             f"Its statistics differ from step to step, and {EXPORT_FORMATS[target]} keeps one set for the "
             "whole chunk. Train with stats.per_step: false."
         )
+    if settings.standardize_images:
+        reasons.append(
+            f"model.standardize_images is true, and {EXPORT_FORMATS[target]} scales frames to [-1, 1]. "
+            "Serve it with `egopipe serve`."
+        )
     if convention.has_poses:
         reasons.append(
             f"actions.convention is {actions.convention}, and {EXPORT_FORMATS[target]} has no step that "
