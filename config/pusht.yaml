@@ -13,6 +13,9 @@ datasets:
   pusht_jpeg:
     <<: *recordings
     images: {codec: jpeg}
+  pusht_small:  # at the size that pi0.5 micro reads
+    <<: *recordings
+    images: {size: 48}
 
 runs:
   # The demonstrations end short of success. `mask_padded_steps` keeps a policy from learning to stop there.
@@ -20,8 +23,12 @@ runs:
     datasets: {pusht: 1.0}
     model: {name: compact, mask_padded_steps: true}
     normalization: zscore
-    train: {steps: 2600, schedule: wsd, decay_share: 0.7}
+    train: {steps: 7000, weight_decay: 0.2, schedule: wsd, decay_share: 0.7}
     rollout: &protocol {env: pusht, episodes: 500, seed: 100000, execute: 8}
+  pusht_quick:  # a minute's training
+    <<: *compact
+    model: {name: compact, mask_padded_steps: true, channels: 16, depth: 2, time_alpha: 3, temperature: 0.7}
+    train: {steps: 1400, batch_size: 64, warmup_steps: 30, schedule: wsd, decay_share: 0.7}
   pusht_late:  # the same policy, trained on for chunks that arrive late
     <<: *compact
     init_from: results/pusht/model.ckpt
@@ -45,12 +52,18 @@ runs:
       ema: null
     rollout: *protocol
   pusht_pi05:
-    datasets: {pusht: 1.0}
-    # Without `mask_padded_dims`, 30 of the 32 dimensions in the loss are padding.
-    model: {name: pi05, size: tiny, state_in_prompt: false, mask_padded_steps: true, mask_padded_dims: true}
+    datasets: {pusht_small: 1.0}
+    model:
+      name: pi05
+      size: micro
+      standardize_images: true  # or the white background drowns the agent and the block
+      state_in_prompt: false
+      time_alpha: 2.5
+      mask_padded_steps: true
+      mask_padded_dims: true  # or 30 of the 32 dimensions in the loss are padding
     normalization: zscore
-    augment: {enabled: false}
-    train: {<<: *recipe, steps: 3000}
+    augment: {shift: 2, crop_scale: [1, 1], rotation: 0, brightness: 0, contrast: 0, saturation: 0}
+    train: {<<: *recipe, steps: 6800, batch_size: 96, lr: 8e-3, weight_decay: 0.1, muon_iterations: 2}
     rollout: *protocol
 
 abtests:

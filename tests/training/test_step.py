@@ -10,9 +10,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from egopipe.config.models import model_class
 from egopipe.training.feed import batch_sizes
 from tests.support.coded import coded_state
 from tests.support.lerobot import write_lerobot
+from tests.support.models import make_robot
 from tests.support.projects import LENGTHS
 from tests.support.training import largest_difference, make_trainer
 
@@ -136,6 +138,16 @@ def test_a_step_reads_no_value_and_passes_over_the_gradients_once(project, run):
         trainer.step(0, passes)
     assert not {"_local_scalar_dense", "nonzero"} & operators.counts.keys()
     assert operators.counts["_foreach_norm"] == operators.counts["_fused_adamw_"] == 1
+
+
+@pytest.mark.setting("runs.*.model.time_alpha")
+@pytest.mark.parametrize("name", ["pi05", "hpt", "compact"])
+def test_noise_levels_have_the_mean_of_their_beta_distribution(name):
+    robot, own = make_robot(), {} if name == "compact" else {"size": "tiny"}
+    settings = model_class(name)(time_alpha=4, **own)
+    model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks))
+    times = model.draw(robot.name, 2000, torch.Generator().manual_seed(0))["time"]
+    assert times.mean().item() == pytest.approx(4 / 5, abs=0.01)
 
 
 @pytest.mark.setting("runs.*.model.noise_draws")

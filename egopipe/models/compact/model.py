@@ -20,6 +20,7 @@ _TIME_FREQUENCIES = 8
 _LEAST_WEIGHTED_TIME = 0.2
 _STRIDE = 8  # pixels between two places of an encoder's last feature map
 _FRAME_EDGE = 2.5  # a keypoint's coordinate there, for about the spread of a normalized state
+_OBSERVATION_GAIN = 3.0  # small moves of a keypoint matter, so the first layer starts out sensitive to them
 
 
 def _convolution(inputs: int, outputs: int, side: int, stride: int, padding: int) -> nn.Sequential:
@@ -32,7 +33,7 @@ def _shifted(images: Tensor, shift: Tensor) -> Tensor:
     side, device = images.shape[-1], images.device
     rows, columns = (torch.arange(side, device=device) + shift[:, None]).clamp(0, side - 1)
     values = (rows[:, None] * side + columns)[..., None] * 3 + torch.arange(3, device=device)
-    moved = images.permute(0, 2, 3, 1).flatten(1).index_select(1, values.flatten())
+    moved = images.permute(0, 2, 3, 1).flatten(1).gather(1, values.flatten().expand(len(images), -1))
     return moved.unflatten(1, (side, side, 3)).permute(0, 3, 1, 2)
 
 
@@ -41,12 +42,10 @@ class KeypointEncoder(nn.Module):
 
     def __init__(self, settings: CompactSettings) -> None:
         super().__init__()
-        channels = settings.channels
-        self.patches = _convolution(3, channels // 2, side=4, stride=4, padding=0)
-        self.halve = _convolution(channels // 2, channels, side=4, stride=2, padding=1)
-        self.blocks = nn.ModuleList(
-            _convolution(channels, channels, side=3, stride=1, padding=1) for _ in range(2)
-        )
+        channels, first = settings.channels, max(1, settings.channels // 3)
+        self.patches = _convolution(3, first, side=4, stride=4, padding=0)
+        self.halve = _convolution(first, channels, side=4, stride=2, padding=1)
+        self.refine = _convolution(channels, channels, side=3, stride=1, padding=1)
         self.scores = nn.Conv2d(channels, settings.keypoints, 1, bias=False)
 
     def forward(self, images: Tensor, shift: Tensor | None = None) -> Tensor:
@@ -58,9 +57,7 @@ class KeypointEncoder(nn.Module):
         if shift is not None:
             images = _shifted(images, shift)
         features = self.halve(self.patches(images.contiguous(memory_format=torch.channels_last)))
-        for block in self.blocks:
-            features = features + block(features)
-        scores = self.scores(features).float()
+        scores = self.scores(features + self.refine(features)).float()
         sides = [torch.linspace(-_FRAME_EDGE, _FRAME_EDGE, n, device=images.device) for n in scores.shape[2:]]
         with torch.autocast(images.device.type, enabled=False):
             keypoints = scores.flatten(2).softmax(2) @ torch.cartesian_prod(*sides)
@@ -69,7 +66,20 @@ class KeypointEncoder(nn.Module):
         return keypoints.flatten(1)
 
 
-class Block(nn.Module):
+class GatedBlock(nn.Module):
+    """Its products of features soon learn geometry, such as a place in an object's frame of reference."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(width, width)
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        gate, value = self.up(self.norm(hidden)).chunk(2, dim=-1)
+        return hidden + self.down(functional.silu(gate) * value)
+
+
+class FlowBlock(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
@@ -94,6 +104,7 @@ class Ends(nn.Module):
         self.observation_in = nn.Linear(seen, settings.width)
         self.actions_in = nn.Linear(chunk + 2 * _TIME_FREQUENCIES, settings.width)
         self.actions_out = nn.Linear(settings.width, chunk)
+        nn.init.normal_(self.observation_in.weight, std=_OBSERVATION_GAIN / max(1, seen) ** 0.5)
         nn.init.zeros_(self.actions_out.weight)
         if settings.max_delay:
             self.held_table = nn.Parameter(torch.zeros(embodiment.horizon, settings.width))
@@ -113,16 +124,16 @@ class Compact(PolicyModel):
         width = settings.width
         self.ends = nn.ModuleList(Ends(settings, each) for each in embodiments)
         self.task_table = nn.Parameter(torch.zeros(len(self._tasks), width))
-        self.trunk = nn.Sequential(nn.SiLU(), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width))
-        self.blocks = nn.ModuleList(Block(width) for _ in range(settings.depth))
+        self.trunk = nn.Sequential(*(GatedBlock(width) for _ in range(settings.depth)))
+        self.blocks = nn.ModuleList(FlowBlock(width) for _ in range(settings.depth))
 
     def cameras(self, embodiment: str) -> tuple[str, ...]:
         return self._ends(embodiment).embodiment.cameras
 
     def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
-        shape, count = self.noise_shape(embodiment), self.settings.noise_draws
-        draws = flow.draw(samples, shape, generator, count, alpha=1, max_delay=self.settings.max_delay)
-        if most := self.settings.shift:
+        shape, own = self.noise_shape(embodiment), self.settings
+        draws = flow.draw(samples, shape, generator, own.noise_draws, own.time_alpha, own.max_delay)
+        if most := own.shift:
             draws["shift"] = torch.randint(-most, most + 1, (samples, 2), generator=generator)
         return draws
 
@@ -152,7 +163,7 @@ class Compact(PolicyModel):
         )
 
     def repeated_blocks(self) -> list[nn.Module]:
-        return [*(each for each in self.modules() if isinstance(each, KeypointEncoder)), *self.blocks]
+        return [each for each in self.modules() if isinstance(each, KeypointEncoder | GatedBlock | FlowBlock)]
 
     def outer_layers(self) -> list[nn.Module]:
         names = ("patches", "scores", "actions_out")

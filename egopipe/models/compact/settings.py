@@ -9,7 +9,7 @@ from pydantic import Field
 from egopipe.base.errors import InputError, suggest
 from egopipe.config.base import Count, Integer, NotNegative
 from egopipe.config.cameras import Cameras
-from egopipe.config.models import MaxDelay, ModelSettings, NoiseDraws
+from egopipe.config.models import MaxDelay, ModelSettings, NoiseDraws, TimeAlpha
 
 if TYPE_CHECKING:
     from egopipe.models.compact.model import Compact
@@ -20,7 +20,8 @@ TRAIN: dict[str, Any] = {
     "steps": 2000,
     "batch_size": 128,
     "optimizer": "muon",
-    "lr": 8e-3,
+    "muon_iterations": 2,
+    "lr": 1.4e-2,
     "final_lr_share": 0.0,
     "warmup_steps": 50,
     "betas": (0.9, 0.99),
@@ -39,18 +40,20 @@ class CompactSettings(ModelSettings):
     """The model: a small flow-matching policy, and the one to try first on new recordings."""
     image_size: Annotated[Integer, Field(ge=16, le=1024)] = 96
     """The square that frames are letterboxed to. Storing them at this size makes training faster."""
-    channels: Count = Field(default=32, ge=2, le=1024)
+    channels: Count = Field(default=24, ge=2, le=1024)
     """Width of each camera's convolutions."""
     keypoints: Count = Field(default=16, le=1024)
     """Places that each camera's encoder reports."""
-    width: Count = Field(default=256, le=8192)
-    """Width of the MLP that turns noise into an action chunk."""
-    depth: Count = Field(default=3, le=64)
-    """Residual blocks of that MLP."""
+    width: Count = Field(default=96, le=8192)
+    """Width of the two MLPs: one reads the observation, and one turns noise into an action chunk."""
+    depth: Count = Field(default=4, le=64)
+    """Residual blocks of each MLP."""
     frames: Count = Field(default=1, le=16)
     """Consecutive frames and states that the model sees. More let it see motion, and also copy its past."""
-    noise_draws: NoiseDraws = 4
+    noise_draws: NoiseDraws = 2
     """Noisy chunks that each encoded observation is trained on."""
+    time_alpha: TimeAlpha = 2.0
+    """Training draws the noise level from Beta(this, 1). More favours the observation over fine detail."""
     shift: Annotated[Integer, Field(ge=0, le=1024)] = 4
     """Training moves the frames by up to this many pixels, and moves the keypoints back."""
     max_delay: MaxDelay = 0
@@ -59,7 +62,7 @@ class CompactSettings(ModelSettings):
     """Leave steps past an episode's end out of the loss. They teach the policy to hold still there."""
     sampling_steps: Count = Field(default=10, le=10_000)
     """Euler steps from noise to an action chunk."""
-    temperature: Annotated[NotNegative, Field(le=1)] = 0.3
+    temperature: Annotated[NotNegative, Field(le=1)] = 0.6
     """Scale of the noise that sampling starts from. Below 1, chunks keep to what is typical."""
 
     def build(self, embodiments: Sequence["Embodiment"], assets: Mapping[str, bytes]) -> "Compact":
