@@ -23,7 +23,7 @@ runs:
     datasets: {pusht: 1.0}
     model: {name: compact, mask_padded_steps: true}
     normalization: zscore
-    train: {steps: 7000, weight_decay: 0.2, schedule: wsd, decay_share: 0.7}
+    train: {steps: 7000, schedule: wsd, decay_share: 0.7}
     rollout: &protocol {env: pusht, episodes: 500, seed: 100000, execute: 8}
   pusht_quick:  # a minute's training
     <<: *compact
@@ -62,7 +62,7 @@ runs:
       mask_padded_steps: true
       mask_padded_dims: true  # or 30 of the 32 dimensions in the loss are padding
     normalization: zscore
-    augment: {shift: 2, crop_scale: [1, 1], rotation: 0, brightness: 0, contrast: 0, saturation: 0}
+    augment: {shift: 2, crop_scale: [1, 1], brightness: 0, contrast: 0, saturation: 0}
     train: {<<: *recipe, steps: 6800, batch_size: 96, lr: 8e-3, weight_decay: 0.1, muon_iterations: 2}
     rollout: *protocol
 

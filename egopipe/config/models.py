@@ -172,6 +172,9 @@ class ModelSettings(Section):
     def load_weights(self, model: Any) -> None:
         """Copy pretrained weights into a model that `build` has just made."""
 
+    def check_start(self, earlier: "ModelSettings", path: Path) -> None:
+        """Raise an `InputError` if the weights in `init_from` have the right shapes, and still do not fit."""
+
     def prepare_for_inference(self, model: Any) -> None:
         """Adjust a trained model before a `Policy` takes it."""
 

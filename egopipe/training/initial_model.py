@@ -53,6 +53,7 @@ def load_starting_weights(run: RunConfig, model: PolicyModel, robots: Sequence[R
             f"are unexpected or of another shape, such as {names}. Give the run the same `model` settings "
             "and the same kind of robot, or remove init_from."
         )
+    run.model.check_start(source.settings.model, path)
     model.load_state_dict(given, strict=False)
     console.notice(f"Starting from the weights of {path}.")
     before, now = _camera_places(source.settings, source.robots), _camera_places(run, robots)

@@ -48,8 +48,8 @@ def test_more_iterations_lift_more_singular_values(project):
         weight = trainer.model.get_parameter("expert.blocks.0.mlp.up.weight")
         before = weight.detach().clone()
         trainer.step(0, *trainer.inputs(0, 1))
-        medians.append(torch.linalg.svdvals(weight.detach() - before)[:16].median())
-    assert medians[1] > 1.5 * medians[0]
+        medians.append(torch.linalg.svdvals(weight.detach() - before).median())
+    assert medians[1] > 3 * medians[0]
 
 
 @pytest.mark.setting("runs.*.train.optimizer")

@@ -147,6 +147,8 @@ def test_a_run_starts_from_anothers_served_weights(project, capsys):
 
     train(project, "init_from=first.ckpt", run="hpt", status=2)
     assert "first.ckpt does not fit this run's model" in capsys.readouterr().err
+    train(project, "init_from=first.ckpt", "model.standardize_images=true", status=2)
+    assert "Set model.standardize_images to false" in capsys.readouterr().err
 
 
 def test_lora_in_bfloat16_trains_float32_adapters_over_frozen_weights(project):

@@ -53,7 +53,7 @@ class CompactSettings(ModelSettings):
     noise_draws: NoiseDraws = 2
     """Noisy chunks that each encoded observation is trained on."""
     time_alpha: TimeAlpha = 2.0
-    """Training draws the noise level from Beta(this, 1). More favours the observation over fine detail."""
+    """Noise levels are drawn from Beta(this, 1). Higher values favour the observation over fine detail."""
     shift: Annotated[Integer, Field(ge=0, le=1024)] = 4
     """Training moves the frames by up to this many pixels, and moves the keypoints back."""
     max_delay: MaxDelay = 0

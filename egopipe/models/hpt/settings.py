@@ -65,7 +65,7 @@ class HptSettings(ModelSettings):
     noise_draws: NoiseDraws = 1
     """Noisy chunks that each encoded observation is trained on. More cost only the head's time."""
     time_alpha: TimeAlpha = 1.5
-    """Training draws the noise level from Beta(this, 1). More favours the observation over fine detail."""
+    """Noise levels are drawn from Beta(this, 1). Higher values favour the observation over fine detail."""
     max_delay: MaxDelay = 0
     """Train for real-time chunking: each chunk is given up to this many of its first actions."""
     mask_padded_steps: bool = False

@@ -202,4 +202,9 @@ def _action_width(settings: Pi05Settings, embodiments: Sequence[Embodiment]) -> 
             f"Dataset {widest.name!r} has {widest.action_dim} action dimensions, and pretrained pi0.5 takes "
             f"at most {PUBLISHED_ACTION_WIDTH}. Use fewer, or train from scratch with model.weights: random."
         )
+    if widest.action_dim > PUBLISHED_ACTION_WIDTH and settings.size == "micro":
+        raise InputError(
+            f"Dataset {widest.name!r} has {widest.action_dim} action dimensions, and the expert of pi0.5 "
+            f"micro has room for {PUBLISHED_ACTION_WIDTH}. Use fewer, or set model.size: tiny."
+        )
     return max(PUBLISHED_ACTION_WIDTH, widest.action_dim)

@@ -1,6 +1,7 @@
 """The `model` section of a run that trains pi0.5."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -73,7 +74,7 @@ class Pi05Settings(ModelSettings):
     noise_draws: NoiseDraws = 1
     """Noisy chunks that each encoded observation is trained on. More cost only the expert's time."""
     time_alpha: TimeAlpha = 1.5
-    """Training draws the noise level from Beta(this, 1). More favours the observation over fine detail."""
+    """Noise levels are drawn from Beta(this, 1). Higher values favour the observation over fine detail."""
     max_delay: MaxDelay = 0
     """Train for real-time chunking: each chunk is given up to this many of its first actions."""
     mask_padded_steps: bool = False
@@ -113,7 +114,16 @@ class Pi05Settings(ModelSettings):
         return True
 
     def run_defaults(self) -> dict[str, dict[str, Any]]:
-        return {"augment": AUGMENT, "train": {"ema": None} if self.mode == "lora" else {}}
+        # The black corners of a rotation would set a standardized frame's scale, and in training alone.
+        augment = AUGMENT | {"rotation": 0.0} if self.standardize_images else AUGMENT
+        return {"augment": augment, "train": {"ema": None} if self.mode == "lora" else {}}
+
+    def check_start(self, earlier: ModelSettings, path: Path) -> None:
+        if isinstance(earlier, Pi05Settings) and earlier.standardize_images != self.standardize_images:
+            raise InputError(
+                f"{path} learnt from frames that were scaled in another way. Set model.standardize_images to "
+                f"{str(earlier.standardize_images).lower()}, or remove init_from."
+            )
 
     @property
     def has_fixed_shapes(self) -> bool:

@@ -35,6 +35,10 @@ class Arms:
         """Each dotted key that differs once defaults are filled in, with a's value and b's."""
         a, b = self.runs.values()
         changes = setting_changes(*(run.comparable() for run in (a, b)))
+        for one, other in ((a.model, b.model), (b.model, a.model)):
+            # An unused key that a release added to one model must not make a comparison of two models stale.
+            for key in one.ADDED - one.for_recipe().keys() - type(other).model_fields.keys():
+                changes.pop(f"model.{key}", None)
         if a.shares == b.shares:
             return changes
         return {"datasets": (a.shares, b.shares)} | self._dataset_differences() | changes

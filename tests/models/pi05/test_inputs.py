@@ -132,9 +132,10 @@ def test_any_dataset_trains_and_acts(embodiment):
     assert batch.actions(model).shape == (3, embodiment.horizon, embodiment.action_dim)
 
 
-def test_pretrained_weights_refuse_wide_actions():
+@pytest.mark.parametrize("settings", [{"weights": "folder", "tokenizer": "bytes"}, {"size": "micro"}])
+def test_pretrained_weights_and_micro_refuse_wide_actions(settings):
     with pytest.raises(InputError, match="'aloha' has 33 action dimensions"):
-        random_model([replace(ALOHA, action_dim=33)], weights="folder", tokenizer="bytes")
+        random_model([replace(ALOHA, action_dim=33)], **settings)
 
 
 def test_embodiments_share_a_model_without_disturbing_each_other():

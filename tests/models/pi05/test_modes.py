@@ -6,6 +6,7 @@ import pytest
 import torch
 from pydantic import ValidationError
 
+from egopipe.config.runs import RunConfig
 from egopipe.models.pi05.lora import LoraLinear, merge_lora
 from egopipe.models.pi05.model import Pi05
 from egopipe.models.pi05.settings import Pi05Settings
@@ -163,6 +164,14 @@ def test_standardized_frames_have_no_mean_colour_and_a_deviation_of_one():
     for row in 0, 1:
         torch.testing.assert_close(seen[0][row].numpy(), centred[row] / centred[row].std(), atol=1e-4, rtol=0)
     assert seen[0][2].abs().max() < 1e-3
+
+
+def test_standardized_frames_are_not_rotated_by_default():
+    plain, standardized = (
+        RunConfig(datasets="arm", model={"name": "pi05", "standardize_images": each}).augment
+        for each in (False, True)
+    )
+    assert (plain.rotation, standardized.rotation, standardized.contrast) == (5, 0, plain.contrast)
 
 
 def test_pretrained_weights_refuse_standardized_frames():

@@ -47,6 +47,16 @@ def test_defaults_that_follow_from_an_override_are_listed():
     assert differences["datasets.*.actions.horizon"] == (50, 25)
 
 
+@pytest.mark.parametrize("arm", ["a", "b"])
+def test_a_key_that_was_added_to_one_model_counts_only_when_it_is_used(arm):
+    unused, used = (
+        arms_of(**{arm: {"model": {"name": "pi05", "standardize_images": is_used}}}).differences
+        for is_used in (False, True)
+    )
+    assert "model.standardize_images" in used.keys() - unused.keys()
+    assert "model.state_in_prompt" in unused
+
+
 @pytest.mark.parametrize(
     ("b", "comparable", "same_step"),
     [

@@ -26,7 +26,6 @@ def test_a_brief_training_clearly_beats_doing_nothing(tmp_path, recordings):
     project = Project(tmp_path)
     project.config = tmp_path / "config/pusht.yaml"
     project.edit("datasets.pusht.source", str(recordings / "pusht_full.zarr.zip"))
-    project.edit("runs.pusht.model.width", 128)
     project.edit("runs.pusht.train", {"steps": 400, "batch_size": 48})
     project.edit("runs.pusht.rollout", {"env": "pusht", "episodes": EPISODES, "seed": SEED})
     project.snakemake("--configfile", project.config, target="results/pusht/rollout.html")
