@@ -27,8 +27,26 @@ runs:
     rollout: &protocol {env: pusht, episodes: 500, seed: 100000, execute: 8}
   pusht_quick:  # a minute's training
     <<: *compact
-    model: {name: compact, mask_padded_steps: true, channels: 16, depth: 2, time_alpha: 3, temperature: 0.7}
-    train: {steps: 1400, batch_size: 64, warmup_steps: 30, schedule: wsd, decay_share: 0.7}
+    model:
+      name: compact
+      mask_padded_steps: true
+      channels: 16
+      keypoints: 8
+      depth: 3
+      time_alpha: 3
+      temperature: 0.8
+      dropout: 0  # in five epochs it learns nothing by heart
+      jitter: 0
+      shift: 0
+    train:
+      steps: 1200
+      batch_size: 96
+      lr: 7e-3
+      weight_decay: 0.03
+      muon_iterations: 3
+      warmup_steps: 30
+      schedule: wsd
+      decay_share: 0.7
   pusht_late:  # the same policy, trained on for chunks that arrive late
     <<: *compact
     init_from: results/pusht/model.ckpt
@@ -62,8 +80,8 @@ runs:
       mask_padded_steps: true
       mask_padded_dims: true  # or 30 of the 32 dimensions in the loss are padding
     normalization: zscore
-    augment: {shift: 2, crop_scale: [1, 1], brightness: 0, contrast: 0, saturation: 0}
-    train: {<<: *recipe, steps: 6800, batch_size: 96, lr: 8e-3, weight_decay: 0.1, muon_iterations: 2}
+    augment: {shift: 3, crop_scale: [1, 1], brightness: 0, contrast: 0, saturation: 0}
+    train: {<<: *recipe, steps: 10500, batch_size: 96, lr: 8e-3, weight_decay: 0.1, muon_iterations: 2}
     rollout: *protocol
 
 abtests:
@@ -71,5 +89,5 @@ abtests:
     run: pusht
     metric: success_rate
     seeds: 3
-    both: {train.steps: 500, rollout.episodes: 100}
+    both: {train.steps: 3500, rollout.episodes: 300}
     b: {datasets: pusht_jpeg}

@@ -69,14 +69,14 @@ class KeypointEncoder(nn.Module):
 class GatedBlock(nn.Module):
     """Its products of features soon learn geometry, such as a place in an object's frame of reference."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(width)
+        self.norm, self.dropout = nn.LayerNorm(width), nn.Dropout(dropout)
         self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(width, width)
 
     def forward(self, hidden: Tensor) -> Tensor:
         gate, value = self.up(self.norm(hidden)).chunk(2, dim=-1)
-        return hidden + self.down(functional.silu(gate) * value)
+        return hidden + self.down(self.dropout(functional.silu(gate) * value))
 
 
 class FlowBlock(nn.Module):
@@ -124,7 +124,7 @@ class Compact(PolicyModel):
         width = settings.width
         self.ends = nn.ModuleList(Ends(settings, each) for each in embodiments)
         self.task_table = nn.Parameter(torch.zeros(len(self._tasks), width))
-        self.trunk = nn.Sequential(*(GatedBlock(width) for _ in range(settings.depth)))
+        self.trunk = nn.Sequential(*(GatedBlock(width, settings.dropout) for _ in range(settings.depth)))
         self.blocks = nn.ModuleList(FlowBlock(width) for _ in range(settings.depth))
 
     def cameras(self, embodiment: str) -> tuple[str, ...]:
@@ -135,6 +135,9 @@ class Compact(PolicyModel):
         draws = flow.draw(samples, shape, generator, own.noise_draws, own.time_alpha, own.max_delay)
         if most := own.shift:
             draws["shift"] = torch.randint(-most, most + 1, (samples, 2), generator=generator)
+        if own.jitter:
+            seen = self._ends(embodiment).observation_in.in_features
+            draws["jitter"] = own.jitter * torch.randn(samples, seen, generator=generator)
         return draws
 
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
@@ -196,15 +199,19 @@ class Compact(PolicyModel):
             self.settings.check_prompt(prompt, list(self._tasks))
         return self._tasks.get(prompt, 0)
 
-    def _encode(self, observation: Observation, shift: Tensor | None = None) -> Tensor:
+    def _encode(
+        self, observation: Observation, shift: Tensor | None = None, jitter: Tensor | None = None
+    ) -> Tensor:
         ends = self._ends(observation.embodiment)
-        cameras = zip(ends.embodiment.cameras, ends.encoders, strict=True)
-        seen = [
-            observation.state.flatten(1),
-            *(self._keypoints(observation, name, partial(encoder, shift=shift)) for name, encoder in cameras),
+        keypoints = [
+            self._keypoints(observation, name, partial(encoder, shift=shift))
+            for name, encoder in zip(ends.embodiment.cameras, ends.encoders, strict=True)
         ]
+        seen = torch.cat([observation.state.flatten(1), *keypoints], dim=1)
+        if jitter is not None:
+            seen = seen + jitter
         task = functional.embedding(observation.context["task"], self.task_table)
-        return self.trunk(ends.observation_in(torch.cat(seen, dim=1)) + task)[:, None]
+        return self.trunk(ends.observation_in(seen) + task)[:, None]
 
     def _keypoints(
         self, observation: Observation, camera: str, encoder: Callable[[Tensor], Tensor]
@@ -238,7 +245,8 @@ class Compact(PolicyModel):
     def _losses(self, example: Example) -> Tensor:
         ends = self._ends(example.observation.embodiment)
         shift = example.draws["shift"][0] if self.training and self.settings.shift else None
-        velocity_at = partial(self._velocity, ends, self._encode(example.observation, shift))
+        jitter = example.draws["jitter"] if self.training and self.settings.jitter else None
+        velocity_at = partial(self._velocity, ends, self._encode(example.observation, shift, jitter))
         is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
         losses = flow.matching_losses(velocity_at, example.actions, example.draws, is_pad)
         if not ends.predicts_velocity:

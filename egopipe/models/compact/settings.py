@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.config.base import Count, Integer, NotNegative
+from egopipe.config.base import Count, Integer, NotNegative, Share
 from egopipe.config.cameras import Cameras
 from egopipe.config.models import MaxDelay, ModelSettings, NoiseDraws, TimeAlpha
 
@@ -48,6 +48,10 @@ class CompactSettings(ModelSettings):
     """Width of the two MLPs: one reads the observation, and one turns noise into an action chunk."""
     depth: Count = Field(default=4, le=64)
     """Residual blocks of each MLP."""
+    dropout: Share = 0.1
+    """Dropout in the MLP that reads the observation. It keeps a long training from learning by heart."""
+    jitter: Annotated[NotNegative, Field(le=1)] = 0.02
+    """Deviation of the noise that training adds to the keypoints and the normalized state."""
     frames: Count = Field(default=1, le=16)
     """Consecutive frames and states that the model sees. More let it see motion, and also copy its past."""
     noise_draws: NoiseDraws = 2
@@ -84,6 +88,9 @@ class CompactSettings(ModelSettings):
                 f"compact knows its tasks by their exact words, and {prompt!r} is none of them. "
                 f"{suggest(prompt, tasks)}"
             )
+
+    def without_dropout(self) -> Self:
+        return self.model_copy(update={"dropout": 0.0})
 
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         return {"train": TRAIN}

@@ -19,7 +19,7 @@ _FRAMES, _HEIGHT, _WIDTH, _JOINTS = 24, 48, 64, 4
 _MODELS: dict[str, dict[str, Any]] = {
     "pi05": {"size": "tiny"},
     "hpt": {"size": "tiny", "dropout": 0, "stochastic_depth": 0},
-    "compact": {},
+    "compact": {"dropout": 0},
 }
 
 

@@ -68,7 +68,7 @@ def test_it_learns_to_sample_a_chunk(horizon):
     torch.manual_seed(0)
     robot, settings = (
         make_robot(actions={"horizon": horizon}, cameras={}),
-        CompactSettings(width=128, depth=1),
+        CompactSettings(width=128, depth=1, dropout=0),
     )
     model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks))
     example, optimizer = example_for(model, robot, []), torch.optim.Adam(model.parameters(), 4e-3, fused=True)
@@ -186,6 +186,33 @@ def test_a_shift_shows_other_pixels_and_leaves_the_keypoints_in_place():
     settings, robot = CompactSettings(shift=2), make_robot()
     model = settings.build([robot.embodiment], settings.fetch_assets([""]))
     assert model.draw(robot.name, 100, torch.Generator())["shift"].unique().tolist() == [-2, -1, 0, 1, 2]
+
+
+@pytest.mark.setting("runs.*.model.dropout")
+def test_dropout_acts_in_training_only():
+    def repeats(settings, training):
+        robot = make_robot(cameras={}, **PLAIN)
+        model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks)).train(training)
+        wake_zero_layers(model)
+        example = example_for(model, robot, [])
+        return torch.equal(model([example])[0][0], model([example])[0][0])
+
+    settings = CompactSettings(dropout=0.5)
+    assert not repeats(settings, training=True)
+    assert repeats(settings, training=False)
+    assert repeats(settings.without_dropout(), training=True)
+
+
+@pytest.mark.setting("runs.*.model.jitter")
+def test_jitter_moves_what_the_mlp_sees_in_training_only():
+    settings, robot, seen = CompactSettings(jitter=0.3), make_robot(cameras={}, state_dim=400, **PLAIN), []
+    model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks))
+    model.ends[0].observation_in.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    example = example_for(model, robot, [])
+    model.train()([example])
+    model.eval()([example])
+    assert (seen[0] - example.observation.state).std().item() == pytest.approx(0.3, rel=0.1)
+    assert torch.equal(seen[1], example.observation.state)
 
 
 @pytest.mark.parametrize("masks", [False, True])
