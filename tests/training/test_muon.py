@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 
+from egopipe.training.initial_model import wake_zero_layers
 from egopipe.training.muon import Muon, orthogonalized
 from egopipe.training.world import World
 from tests.support.training import largest_difference, make_trainer
@@ -42,14 +43,16 @@ def test_few_iterations_apply_the_quintic_to_singular_values_under_a_tight_bound
 
 @pytest.mark.setting("runs.*.train.muon_iterations")
 def test_more_iterations_lift_more_singular_values(project):
-    medians = []
+    lifted = []
     for iterations in 1, 5:
         trainer = make_trainer(project, "train.optimizer=muon", f"train.muon_iterations={iterations}")
-        weight = trainer.model.get_parameter("expert.blocks.0.mlp.up.weight")
+        wake_zero_layers(trainer.model)  # or no gradient reaches the weight
+        weight = trainer.model.get_parameter("prefix.blocks.0.mlp.up.weight")
         before = weight.detach().clone()
         trainer.step(0, *trainer.inputs(0, 1))
-        medians.append(torch.linalg.svdvals(weight.detach() - before).median())
-    assert medians[1] > 3 * medians[0]
+        values = torch.linalg.svdvals(weight.detach() - before)
+        lifted.append(int((values > values[0] / 2).sum()))
+    assert lifted[1] > 2 * lifted[0]
 
 
 @pytest.mark.setting("runs.*.train.optimizer")
