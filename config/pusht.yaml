@@ -81,7 +81,7 @@ runs:
       mask_padded_dims: true  # or 30 of the 32 dimensions in the loss are padding
     normalization: zscore
     augment: {shift: 3, crop_scale: [1, 1], brightness: 0, contrast: 0, saturation: 0}
-    train: {<<: *recipe, steps: 10500, batch_size: 96, lr: 8e-3, weight_decay: 0.1, muon_iterations: 2}
+    train: {<<: *recipe, steps: 10000, batch_size: 96, lr: 8e-3, weight_decay: 0.1, muon_iterations: 2}
     rollout: *protocol
 
 abtests:
