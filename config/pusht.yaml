@@ -36,7 +36,7 @@ runs:
       time_alpha: 3
       temperature: 0.8
       dropout: 0  # in five epochs it learns nothing by heart
-      jitter: 0
+      input_noise: 0
       shift: 0
     train:
       steps: 1200

@@ -135,9 +135,9 @@ class Compact(PolicyModel):
         draws = flow.draw(samples, shape, generator, own.noise_draws, own.time_alpha, own.max_delay)
         if most := own.shift:
             draws["shift"] = torch.randint(-most, most + 1, (samples, 2), generator=generator)
-        if own.jitter:
+        if own.input_noise:
             seen = self._ends(embodiment).observation_in.in_features
-            draws["jitter"] = own.jitter * torch.randn(samples, seen, generator=generator)
+            draws["input_noise"] = own.input_noise * torch.randn(samples, seen, generator=generator)
         return draws
 
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
@@ -200,7 +200,7 @@ class Compact(PolicyModel):
         return self._tasks.get(prompt, 0)
 
     def _encode(
-        self, observation: Observation, shift: Tensor | None = None, jitter: Tensor | None = None
+        self, observation: Observation, shift: Tensor | None = None, input_noise: Tensor | None = None
     ) -> Tensor:
         ends = self._ends(observation.embodiment)
         keypoints = [
@@ -208,8 +208,8 @@ class Compact(PolicyModel):
             for name, encoder in zip(ends.embodiment.cameras, ends.encoders, strict=True)
         ]
         seen = torch.cat([observation.state.flatten(1), *keypoints], dim=1)
-        if jitter is not None:
-            seen = seen + jitter
+        if input_noise is not None:
+            seen = seen + input_noise
         task = functional.embedding(observation.context["task"], self.task_table)
         return self.trunk(ends.observation_in(seen) + task)[:, None]
 
@@ -245,8 +245,8 @@ class Compact(PolicyModel):
     def _losses(self, example: Example) -> Tensor:
         ends = self._ends(example.observation.embodiment)
         shift = example.draws["shift"][0] if self.training and self.settings.shift else None
-        jitter = example.draws["jitter"] if self.training and self.settings.jitter else None
-        velocity_at = partial(self._velocity, ends, self._encode(example.observation, shift, jitter))
+        input_noise = example.draws["input_noise"] if self.training and self.settings.input_noise else None
+        velocity_at = partial(self._velocity, ends, self._encode(example.observation, shift, input_noise))
         is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
         losses = flow.matching_losses(velocity_at, example.actions, example.draws, is_pad)
         if not ends.predicts_velocity:

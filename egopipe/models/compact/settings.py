@@ -50,7 +50,7 @@ class CompactSettings(ModelSettings):
     """Residual blocks of each MLP."""
     dropout: Share = 0.1
     """Dropout in the MLP that reads the observation. It keeps a long training from learning by heart."""
-    jitter: Annotated[NotNegative, Field(le=1)] = 0.02
+    input_noise: Annotated[NotNegative, Field(le=1)] = 0.02
     """Deviation of the noise that training adds to the keypoints and the normalized state."""
     frames: Count = Field(default=1, le=16)
     """Consecutive frames and states that the model sees. More let it see motion, and also copy its past."""

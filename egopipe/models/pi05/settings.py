@@ -70,7 +70,8 @@ class Pi05Settings(ModelSettings):
     """Write the state into the prompt, which is the only way that it reaches the model."""
     standardize_images: bool = False
     """Take each frame's mean colour away, and scale it to a deviation of 1. From random weights, the model
-    then learns to see far sooner. Pretrained weights and exports cannot take this."""
+    then learns to see far sooner. It turns `augment.rotation` off by default. Pretrained weights and exports
+    cannot take this."""
     noise_draws: NoiseDraws = 1
     """Noisy chunks that each encoded observation is trained on. More cost only the expert's time."""
     time_alpha: TimeAlpha = 1.5

@@ -203,16 +203,20 @@ def test_dropout_acts_in_training_only():
     assert repeats(settings.without_dropout(), training=True)
 
 
-@pytest.mark.setting("runs.*.model.jitter")
-def test_jitter_moves_what_the_mlp_sees_in_training_only():
-    settings, robot, seen = CompactSettings(jitter=0.3), make_robot(cameras={}, state_dim=400, **PLAIN), []
+@pytest.mark.setting("runs.*.model.input_noise")
+def test_input_noise_moves_the_state_and_the_keypoints_in_training_only():
+    settings = CompactSettings(input_noise=0.3, image_size=32, keypoints=200, shift=0)
+    robot, seen = make_robot(cameras={"top": (8, 8)}, state_dim=400, **PLAIN), []
     model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks))
     model.ends[0].observation_in.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
-    example = example_for(model, robot, [])
-    model.train()([example])
+    example = example_for(model, robot, robot.cameras)
     model.eval()([example])
-    assert (seen[0] - example.observation.state).std().item() == pytest.approx(0.3, rel=0.1)
-    assert torch.equal(seen[1], example.observation.state)
+    model.train()([example])
+    example.draws["input_noise"].zero_()
+    model([example])
+    assert torch.equal(seen[0][:, :400], example.observation.state)
+    for moved in (seen[1] - seen[2]).split(400, dim=1):
+        assert moved.std().item() == pytest.approx(0.3, rel=0.1)
 
 
 @pytest.mark.parametrize("masks", [False, True])
