@@ -41,7 +41,7 @@ class Swirl(gymnasium.Env):
         return self.observe(), reward, self.steps == self.length, False, info
 
     def observe(self):
-        self.picture[:] = 255 * self.place[[0, 1, 0]]
+        self.picture[:] = 55 + 200 * self.place[[0, 1, 0]]  # never black, which a client refuses
         side = np.full((3, 8, 8), 255 * self.place[1], np.uint8)
         return {"x": self.place[:1], "y": self.place[1:], "pixels": {"front": self.picture, "side": side}}
 
