@@ -69,7 +69,7 @@ def test_the_figures_and_the_films_are_those_of_a_plain_loop(command):
         film = Image.open(io.BytesIO(base64.b64decode(picture["src"].partition(",")[2])))
         assert film.n_frames == episode["steps"] + 1
         assert f"seed {episode['seed']}," in picture.parent.text
-        start = 255 - 255 * np.random.default_rng(episode["seed"]).random(2)[[0, 1, 0]]
+        start = 200 - 200 * np.random.default_rng(episode["seed"]).random(2)[[0, 1, 0]]
         assert np.asarray(film.convert("RGB"))[4, 4] == pytest.approx(start, abs=8)
     assert "replay" not in page().text
 
