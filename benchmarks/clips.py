@@ -24,7 +24,7 @@ from benchmarks.feeding import (
 from benchmarks.timing import hardware, print_table
 from egopipe import ClipLoader
 from egopipe.data.loaders.order import Runs
-from egopipe.data.sources.video import VIDEO_SUFFIXES
+from egopipe.data.sources.formats.video import VIDEO_SUFFIXES
 from egopipe.data.store import Store
 from egopipe.images import resize, stored_size
 

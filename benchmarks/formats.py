@@ -21,9 +21,9 @@ from benchmarks.convert import scenery
 from benchmarks.timing import hardware, print_table
 from egopipe.base.machine import usable_cores
 from egopipe.config.datasets import ReadSettings
-from egopipe.data.sources import bags, rlds
+from egopipe.data.sources.formats import bags, rlds
+from egopipe.data.sources.formats.rlds.records import example_class
 from egopipe.data.sources.listing import FileTree
-from egopipe.data.sources.rlds.records import example_class
 from tests.support import bags as bag_writer
 from tests.support import rlds as rlds_writer
 from tests.support.converting import convert

@@ -27,7 +27,7 @@ from benchmarks.timing import hardware, print_table, seconds
 from egopipe import LeRobotView, WindowLoader
 from egopipe.base.hashes import fingerprint
 from egopipe.base.machine import usable_cores
-from egopipe.data.sources.sample import ensure_sample
+from egopipe.data.sources.formats.sample import ensure_sample
 from egopipe.data.store import Store
 
 BATCH = 32

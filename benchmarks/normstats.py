@@ -20,8 +20,8 @@ from egopipe.base.machine import usable_cores
 from egopipe.config.actions import ActionSettings, StatsSettings
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources.opening import checked_table, open_source
+from egopipe.data.stats.samples import Samples
 from egopipe.layout import Layout
-from egopipe.stages.normstats.samples import Samples
 
 BATCH = 64
 _BATCHES_WITH_REBINNING = 64
@@ -153,7 +153,7 @@ def compare_command(
 
 
 def compare_computation(samples: Samples, repeats: int) -> None:
-    from egopipe.stages.normstats.summarize import choose_devices, summarize
+    from egopipe.data.stats.summarize import choose_devices, summarize
 
     batches, devices = in_batches(samples), choose_devices(len(samples) * samples.width)
     extremes = extremes_of(batches)

@@ -19,7 +19,7 @@ from benchmarks.chunking import arguments, rollout, with_interval
 from benchmarks.slow_link import slow_link
 from benchmarks.timing import hardware, print_table
 from egopipe.config.rollout import CHUNKINGS, RolloutSettings
-from egopipe.stages.rollout.simulator import Episode, Outcome
+from egopipe.sim.simulator import Episode, Outcome
 from egopipe_client import Client
 from tests.support.serving import server_process
 

@@ -21,9 +21,9 @@ from benchmarks.timing import alternating_medians, hardware, print_table, second
 from egopipe.base.machine import usable_cores
 from egopipe.base.processes import EGOPIPE
 from egopipe.config.rollout import RolloutSettings
-from egopipe.stages.rollout.simulator import Episode
-from egopipe.stages.rollout.wiring import wire
-from egopipe.stages.rollout.workers import started_workers
+from egopipe.sim.simulator import Episode
+from egopipe.sim.wiring import wire
+from egopipe.sim.workers import started_workers
 
 FLOOR = "the simulator alone"
 

@@ -23,7 +23,7 @@ import numpy as np
 
 from benchmarks.timing import hardware, print_table, seconds
 from egopipe import WindowLoader, open_store
-from egopipe.cli.new_project import init_project
+from egopipe.commands.init import init_project
 
 FRAMES, CAMERAS, JOINTS, SIDE = 20, ("top", "left_wrist", "right_wrist"), 14, 16
 STORE, MODEL = "results/data/many", "results/pi05/model.ckpt"

@@ -21,9 +21,9 @@ from websockets.sync.server import ServerConnection, serve
 
 from benchmarks.timing import hardware, print_table
 from egopipe import load_policy
+from egopipe.commands.serve.messages import pack
+from egopipe.commands.serve.responder import milliseconds_since
 from egopipe.policy import Policy
-from egopipe.stages.serve.messages import pack
-from egopipe.stages.serve.responder import milliseconds_since
 from tests.support.models import ALOHA_ACTIONS, ALOHA_CAMERAS, make_robot, random_observation, write_model
 from tests.support.serving import server_process, through_openpi_client
 

@@ -17,7 +17,7 @@ SNAPSHOTS = "snapshots"
 SWEEPS = "sweeps"
 REGISTRATION = "dataset.json"
 
-RESERVED_RUN_NAMES = ("data", "abtests", "sources")
+RESERVED_RUN_NAMES = ("data", "abtests", "sources", SWEEPS)
 # It is in the name of the folder of a generated sample. Raise it when the recorder changes.
 SAMPLE_VERSION = 1
 

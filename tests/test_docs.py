@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from egopipe.cli.new_project import init_project
+from egopipe.commands.init import init_project
 from egopipe.config.layers import Layer, file_layer
 from egopipe.config.loading import validated
 from egopipe.config.yaml_text import parse_yaml

@@ -45,7 +45,7 @@ def inspect(
         raise InputError("Give the path of the recordings, or --dataset NAME.")
     name, source = dataset or BARE_SOURCE, path[0] if path and len(path) == 1 else path or None
     loaded = Settings(config, assignments, results).load({("datasets", name, "source"): source})
-    from egopipe.stages.convert.inspect import inspect_source
+    from egopipe.commands.inspect import inspect_source
 
     settings = loaded.config.dataset(name)
     inspect_source(settings.source, settings, loaded.layout)
@@ -64,7 +64,7 @@ def fetch(
     if dataset is None and run is None:
         raise InputError("Give --dataset NAME, --run NAME or both.")
     loaded = Settings(config, assignments, results).load()
-    from egopipe.stages.fetch import fetch_dataset, fetch_run
+    from egopipe.commands.fetch import fetch_dataset, fetch_run
 
     if dataset is not None:
         fetch_dataset(loaded, dataset)
@@ -126,7 +126,7 @@ def show(
     """Play an episode in the browser, with all its cameras beside its traces."""
     settings = Settings(config, assignments, results)
     loaded = settings.load()
-    from egopipe.stages.show import run as stage
+    from egopipe.commands.show import run as stage
 
     with open_dag(loaded, threads) as dag:
         page = stage.show(dag, dataset, episode, run, chunks, out and settings.path(out.expanduser()))
@@ -195,7 +195,7 @@ def verify(
     """Check every file of a store against its checksum."""
     loaded = Settings(config, assignments, results).load()
     loaded.config.dataset(dataset)
-    from egopipe.stages.convert.verify import verify as verify_store
+    from egopipe.commands.verify import verify as verify_store
 
     verify_store(loaded.layout, dataset)
 

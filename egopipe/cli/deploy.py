@@ -69,7 +69,7 @@ def serve(
     strict: Annotated[bool, typer.Option("--strict", help="Refuse a request that gets a warning.")] = False,
 ) -> None:
     """Serve a model to egopipe's client, or to openpi's."""
-    from egopipe.stages.serve import run as stage
+    from egopipe.commands.serve import run as stage
 
     stage.serve(
         checkpoint,
@@ -109,7 +109,7 @@ def export(
     ] = False,
 ) -> None:
     """Write a model with its card, to a folder or the hub, for egopipe, openpi or LeRobot."""
-    from egopipe.stages.export import run as stage
+    from egopipe.commands.export import run as stage
 
     if out is None:
         raise InputError("Say where the export goes, with --out DIR or --out hf://owner/name.")
@@ -137,6 +137,6 @@ def doctor(
     ] = False,
 ) -> None:
     """Check this installation: versions, devices, codecs, the compiler and CUDA wheels."""
-    from egopipe.cli.doctor import diagnose
+    from egopipe.commands.doctor.installation import diagnose
 
     diagnose(gpu)

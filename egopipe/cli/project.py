@@ -18,7 +18,7 @@ def init(
     ] = None,
 ) -> None:
     """Start a project: a Snakefile, a config and profiles."""
-    from egopipe.cli.new_project import init_project
+    from egopipe.commands.init import init_project
 
     init_project(folder.expanduser(), source)
 
@@ -33,21 +33,21 @@ def reference() -> None:
 def status(config: ConfigFiles = None, assignments: Assignments = None, results: Results = None) -> None:
     """Say what is stale, and which setting or input made it so."""
     loaded = Settings(config, assignments, results).load()
-    from egopipe.stages.status import print_status
+    from egopipe.commands.status import print_status
 
     with open_dag(loaded) as dag:
         print_status(dag)
 
 
 def clean(
-    delete: Annotated[bool, typer.Option("--delete", "--yes", help="Delete what is listed.")] = False,
+    delete: Annotated[bool, typer.Option("--delete", help="Delete what is listed.")] = False,
     config: ConfigFiles = None,
     assignments: Assignments = None,
     results: Results = None,
 ) -> None:
     """List the episodes, models and scraps that nothing current uses."""
     loaded = Settings(config, assignments, results).load()
-    from egopipe.stages.clean import clean as clean_results
+    from egopipe.commands.clean import clean as clean_results
 
     with open_dag(loaded) as dag:
         clean_results(dag, delete=delete)

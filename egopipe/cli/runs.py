@@ -50,7 +50,7 @@ def profile(
     run: Run,
     dataset: OtherDataset = None,
     force: Annotated[
-        bool, typer.Option("--force", "--again", help="Measure anew, as on other hardware, and keep both.")
+        bool, typer.Option("--force", help="Measure anew, as on other hardware, and keep both.")
     ] = False,
     threads: Threads = None,
     config: ConfigFiles = None,
@@ -80,7 +80,7 @@ def sweep(
 ) -> None:
     """Train a grid of variants of a run, and compare them."""
     from egopipe.plan.steps import ensure
-    from egopipe.stages.sweep import step
+    from egopipe.stages.compare.sweep import step
 
     with open_dag(Settings(config, assignments, results).load(), threads) as dag:
         if point is not None and seed is not None:
@@ -113,8 +113,8 @@ def abtest(
 ) -> None:
     """Train two variants of a run with several seeds, and say whether the second is worse."""
     from egopipe.plan.steps import ensure
-    from egopipe.stages.abtest import step
-    from egopipe.stages.abtest.arms import abtest_entry
+    from egopipe.stages.compare.abtest import step
+    from egopipe.stages.compare.abtest.arms import abtest_entry
 
     settings = Settings(config, assignments, results)
     abtest_entry(settings.load().config, name)

@@ -21,7 +21,7 @@ def runs(
     results: Results = None,
 ) -> None:
     """List every training: published, in the history, running or stopped."""
-    from egopipe.stages.runs import print_runs
+    from egopipe.commands.runs import print_runs
 
     print_runs(Settings(config, assignments, results).load().layout.root, run, as_json)
 
@@ -35,7 +35,7 @@ def snapshot(
 ) -> None:
     """Make a model file from the last checkpoint of a stopped or running training."""
     loaded = Settings(config, assignments, results).load_for_run(run, dataset)
-    from egopipe.stages.train import unfinished
+    from egopipe.commands import snapshot as unfinished
 
     with open_dag(loaded) as dag:
         print(f"{unfinished.snapshot(dag, run)} is ready.")
@@ -53,9 +53,9 @@ def describe(
     """Say how a model was made: when, from which recordings and commit, and with which settings."""
     if as_config and as_json:
         raise InputError("Choose either --as-config or --json.")
+    from egopipe.commands import describe as stage
     from egopipe.models.downloads import model_path
     from egopipe.policy.model_file import read_model_file
-    from egopipe.stages import describe as stage
 
     show = stage.print_as_config if as_config else stage.print_as_json if as_json else stage.print_description
     show(read_model_file(model_path(file)))

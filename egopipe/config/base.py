@@ -52,7 +52,7 @@ class Section(BaseModel):
         return given
 
     @classmethod
-    def place_of(cls, key: str) -> str | None:
+    def seed_index(cls, key: str) -> str | None:
         """The dotted name of a key of this section, or of one directly below it."""
         if key in cls.model_fields:
             return key
@@ -63,7 +63,7 @@ class Section(BaseModel):
 
     @classmethod
     def _hint_for(cls, key: str) -> str:
-        place = cls.place_of(key)
+        place = cls.seed_index(key)
         return f"Did you mean {place!r}?" if place else suggest(key, cls.model_fields)
 
 

@@ -10,7 +10,7 @@ from egopipe.base.errors import InputError, suggest
 from egopipe.config.base import Count, Integer, Positive, Section
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.runs import RunConfig
-from egopipe.layout import RESERVED_RUN_NAMES, SWEEPS
+from egopipe.layout import RESERVED_RUN_NAMES
 
 Overrides = Annotated[dict[str, JsonValue], BeforeValidator(lambda given: {} if given is None else given)]
 
@@ -115,7 +115,7 @@ class Config(Section):
             check_name("sweep", name)
         for name in self.runs:
             check_name("run", name)
-            if name in RESERVED_RUN_NAMES or (name == SWEEPS and self.sweeps):
+            if name in RESERVED_RUN_NAMES:
                 raise ValueError(f"a run cannot be called {name!r}, which is a folder of egopipe's own")
         return self
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from egopipe.base.errors import InputError
-from egopipe.models.interface import Embodiment, Previous
+from egopipe.models.interface import ActionPrefix, Embodiment
 
 Velocity = Callable[..., Tensor]
 """Takes noisy actions and their time (B,). A model with a `max_delay` also takes `held`, a bool (B, steps)
@@ -120,7 +120,7 @@ def euler_sample(velocity_at: Velocity, noise: Tensor, steps: int) -> Tensor:
     return actions
 
 
-def sample(velocity_at: Velocity, noise: Tensor, steps: int, previous: Previous | None) -> Tensor:
+def sample(velocity_at: Velocity, noise: Tensor, steps: int, previous: ActionPrefix | None) -> Tensor:
     """Sample a chunk by itself, or one that goes on from `previous`."""
     if previous is None:
         return euler_sample(velocity_at, noise, steps)

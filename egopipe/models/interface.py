@@ -55,16 +55,18 @@ class Example:
 
 
 @dataclass(frozen=True)
-class Previous:
+class ActionPrefix:
     """What is left of the chunk that runs while the next one is computed, encoded for the new observation."""
 
     actions: Tensor  # float32 (B, horizon, action_dim), normalized
     held: Tensor  # bool (B, horizon): the steps that will have run when the new chunk arrives
     weights: Tensor | None  # like `actions`: how strongly each guides. None asks for the trained form
 
-    def widened(self, widen: Callable[[Tensor], Tensor]) -> "Previous":
+    def widened(self, widen: Callable[[Tensor], Tensor]) -> "ActionPrefix":
         """For a network whose actions are padded with zeros."""
-        return Previous(widen(self.actions), self.held, None if self.weights is None else widen(self.weights))
+        return ActionPrefix(
+            widen(self.actions), self.held, None if self.weights is None else widen(self.weights)
+        )
 
 
 Sampler = Callable[[Observation, Tensor], Tensor]
@@ -129,7 +131,7 @@ class PolicyModel(nn.Module, ABC):
     def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
         """Normalized float32 actions (B, horizon, action_dim)."""
 
-    def continue_actions(self, observation: Observation, noise: Tensor, previous: Previous) -> Tensor:
+    def continue_actions(self, observation: Observation, noise: Tensor, previous: ActionPrefix) -> Tensor:
         """Like `sample_actions`, but agreeing with the previous chunk. `flow.sample` does the work."""
         raise NotImplementedError
 

@@ -9,7 +9,7 @@ import torch
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.config.rollout import CHUNKINGS, chunking_fault
-from egopipe.models.interface import Previous
+from egopipe.models.interface import ActionPrefix
 from egopipe.policy.observations import finite_array
 from egopipe.policy.robot import Robot
 
@@ -41,7 +41,7 @@ class Leftovers:
             raise InputError(fault)
         return cls([_checked_actions(each, int(delay), robot) for each in previous], int(delay), chunking)
 
-    def encoded(self, state: np.ndarray, robot: Robot) -> Previous | None:
+    def encoded(self, state: np.ndarray, robot: Robot) -> ActionPrefix | None:
         """Relative actions are taken anew from `state`, which has moved since their own observation."""
         if self.chunking == "plain":
             return None
@@ -52,7 +52,7 @@ class Leftovers:
             window[: len(actions)] = actions
         normalized = robot.normalizer.actions(robot.space.encode_actions(state, windows)) * is_given
         weights = _fading(steps, self.delay, lengths)[:, :, None] * np.ones_like(normalized)
-        return Previous(
+        return ActionPrefix(
             torch.from_numpy(normalized),
             torch.from_numpy(steps < np.minimum(self.delay, lengths)),
             torch.from_numpy(weights) if self.chunking == "guided" else None,

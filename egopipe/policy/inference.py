@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 
+from egopipe.base.devices import has_bfloat16, usable_device
 from egopipe.base.errors import InputError, NotFinite
 from egopipe.base.machine import allows_fast_paths
-from egopipe.data.loaders.prefetch import has_bfloat16, usable_device
-from egopipe.models.interface import PolicyModel, Previous
+from egopipe.models.interface import ActionPrefix, PolicyModel
 from egopipe.policy.chunking import Leftovers
 from egopipe.policy.model_file import TrainedModel, open_model
 from egopipe.policy.observations import Checked, check_observation, finite_array
@@ -153,7 +153,7 @@ class Policy:
         return given.astype(np.float32)
 
     def _sample(
-        self, checked: Sequence[Checked], state: np.ndarray, noise: np.ndarray, previous: Previous | None
+        self, checked: Sequence[Checked], state: np.ndarray, noise: np.ndarray, previous: ActionPrefix | None
     ) -> np.ndarray:
         frames, present = {}, {}
         for name in self.cameras:

@@ -9,7 +9,7 @@ import numpy as np
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.images import resize, turned, turned_size
-from egopipe.policy.intake import Intake
+from egopipe.policy.input_transform import InputTransform
 from egopipe.policy.robot import Robot
 
 _KEYS = ("state", "images", "prompt")
@@ -32,7 +32,7 @@ def check_observation(
 ) -> Checked:
     """Check an observation and its past. `cameras` are those that the model reads."""
     is_stored = isinstance(given, Mapping) and given.get(AS_STORED) is True
-    intake = Intake() if is_stored else robot.intake or Intake()
+    intake = InputTransform() if is_stored else robot.intake or InputTransform()
     frames, state = _frames_and_state(given, (*_KEYS, "past", AS_STORED), robot, cameras, intake)
     prompt = _prompt(given.get("prompt"), default_prompt, robot)
     past = _past(given.get("past"), robot, cameras, frames.keys(), intake)
@@ -44,7 +44,7 @@ def check_observation(
 
 
 def _frames_and_state(
-    given: Any, keys: Collection[str], robot: Robot, cameras: Collection[str], intake: Intake
+    given: Any, keys: Collection[str], robot: Robot, cameras: Collection[str], intake: InputTransform
 ) -> tuple[dict[str, np.ndarray], np.ndarray]:
     if not isinstance(given, Mapping):
         raise InputError(f"An observation is a dict with {', '.join(_KEYS)}, not {type(given).__name__}.")
@@ -55,7 +55,7 @@ def _frames_and_state(
 
 
 def _past(
-    given: Any, robot: Robot, cameras: Collection[str], present: Collection[str], intake: Intake
+    given: Any, robot: Robot, cameras: Collection[str], present: Collection[str], intake: InputTransform
 ) -> list[tuple[dict[str, np.ndarray], np.ndarray]]:
     """The frames and state of each earlier observation, which must have the cameras that are `present`."""
     ago = [-offset for offset in (robot.history or (0,))[:-1]]
@@ -95,7 +95,7 @@ def finite_array(value: Any, what: str) -> np.ndarray:
     return array
 
 
-def _state(given: Any, robot: Robot, intake: Intake) -> np.ndarray:
+def _state(given: Any, robot: Robot, intake: InputTransform) -> np.ndarray:
     if given is None and robot.state_dim:
         raise InputError(
             f"The observation has no state. Give the {robot.state_dim} values that were recorded."
@@ -132,7 +132,9 @@ def _prompt(given: Any, default: str | None, robot: Robot) -> str:
     return prompt
 
 
-def _frames(given: Any, robot: Robot, cameras: Collection[str], intake: Intake) -> dict[str, np.ndarray]:
+def _frames(
+    given: Any, robot: Robot, cameras: Collection[str], intake: InputTransform
+) -> dict[str, np.ndarray]:
     if not isinstance(given, Mapping):
         raise InputError(
             f"images should map camera names to pictures. The model reads: {', '.join(cameras)}."

@@ -16,7 +16,7 @@ from egopipe.config.actions import ActionSettings
 from egopipe.config.cameras import Cameras, Role
 from egopipe.images import letterbox, to_unit_float
 from egopipe.models.interface import Embodiment, Observation, PolicyModel
-from egopipe.policy.intake import Intake
+from egopipe.policy.input_transform import InputTransform
 from egopipe.policy.recorded import Recorded
 
 Augment = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Mapping[str, Tensor]]
@@ -41,12 +41,12 @@ class Robot:
     normalization: Mode
     roles: Mapping[str, Role] | None = None  # of each camera; None in a model file of egopipe 0.1
     history: Sequence[int] | None = None  # the model's `ModelSettings.history`
-    intake: Intake | None = None  # None if the robot's observations are stored as they come
+    intake: InputTransform | None = None  # None if the robot's observations are stored as they come
     recorded: Recorded | None = None  # None in a model file of egopipe 0.1
 
     def view(self, camera: str) -> tuple[int, str | None]:
         """The degrees and the flip that the policy gives a camera's pictures."""
-        degrees, flip = (self.intake or Intake()).get("views", {}).get(camera, (0, None))
+        degrees, flip = (self.intake or InputTransform()).get("views", {}).get(camera, (0, None))
         return degrees, flip
 
     def role(self, camera: str) -> Role:

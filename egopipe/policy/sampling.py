@@ -9,11 +9,11 @@ from torch import Tensor
 
 from egopipe.base import console
 from egopipe.data.loaders.prefetch import map_tensors
-from egopipe.models.interface import PolicyModel, Previous, Sampler
+from egopipe.models.interface import ActionPrefix, PolicyModel, Sampler
 from egopipe.policy.graphs import Recorder, shapes_of
 from egopipe.policy.robot import PackedObservation
 
-Request = tuple[PackedObservation, Tensor, Previous | None]  # with its noise
+Request = tuple[PackedObservation, Tensor, ActionPrefix | None]  # with its noise
 
 _MOST_GRAPHS = 32  # and as many again for a model that was trained to go on from a previous chunk
 # Of normalized actions, in root mean square. Rounding in another order gives about a tenth of this.

@@ -18,13 +18,13 @@ from egopipe.config.runs import RunConfig
 from egopipe.layout import CHECKPOINTS, EXTENSION, MANIFEST, METRICS, MODEL, NORM_STATS, REPORT
 from egopipe.plan.artifacts import Artifact
 from egopipe.plan.steps import FORCE_VARIABLE, Step
-from egopipe.stages.abtest import step as abtest
+from egopipe.stages.compare.abtest import step as abtest
+from egopipe.stages.compare.sweep import step as sweep
 from egopipe.stages.convert import step as convert
 from egopipe.stages.evaluate import step as evaluate
 from egopipe.stages.normstats import step as normstats
 from egopipe.stages.profile import step as profile
 from egopipe.stages.rollout import step as rollout
-from egopipe.stages.sweep import step as sweep
 from egopipe.stages.train import step as train
 from egopipe.stages.train.catalog import RECORD, RUNNING
 

@@ -17,7 +17,7 @@ from egopipe.data.loaders.windows import WindowLoader
 from egopipe.data.pairing import space_for
 from egopipe.data.split import held_out_of
 from egopipe.data.store import Store, StoredEpisode
-from egopipe.policy.intake import intake_of
+from egopipe.policy.input_transform import input_transform_of
 from egopipe.policy.recorded import recorded_in
 from egopipe.policy.robot import Robot
 
@@ -131,7 +131,7 @@ def training_set(
         normalization=run.normalization,
         roles=camera_roles(name, store.cameras, settings.stated_roles(store.cameras)),
         history=run.model.history,
-        intake=intake_of(settings, store),
+        intake=input_transform_of(settings, store),
         # This reads every table, and only the first rank writes the model.
         recorded=None if launched_rank()[0] else recorded_in(store, set(ids) - held_out, space),
     )

@@ -4,9 +4,9 @@ from dataclasses import dataclass, fields, replace
 from importlib.util import find_spec
 from typing import Self
 
+from egopipe.base.devices import has_bfloat16
 from egopipe.base.machine import allows_fast_paths
 from egopipe.config.runs import RunConfig
-from egopipe.data.loaders.prefetch import has_bfloat16
 from egopipe.models.interface import PolicyModel
 from egopipe.training.compiling import can_build_kernels
 from egopipe.training.world import World

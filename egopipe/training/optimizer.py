@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from egopipe.base.devices import cpu_has_bfloat16, has_bfloat16
 from egopipe.config.training import TrainSettings
-from egopipe.data.loaders.prefetch import cpu_has_bfloat16, has_bfloat16
 from egopipe.models.interface import PolicyModel
 from egopipe.models.token_rows import TokenRows
 from egopipe.training.checkpoints import OPTIONAL

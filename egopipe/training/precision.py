@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from egopipe.base.devices import cpu_has_bfloat16, has_bfloat16
 from egopipe.base.errors import InputError
 from egopipe.config.runs import RunConfig
-from egopipe.data.loaders.prefetch import cpu_has_bfloat16, has_bfloat16
 
 SKIPPED = -1.0  # in place of the gradient norm of a step that overflowed
 _FIRST_SCALE = 2.0**16

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
+from egopipe.base.devices import usable_device
 from egopipe.base.errors import InputError
 from egopipe.base.machine import launched_rank
-from egopipe.data.loaders.prefetch import usable_device
 
 
 def even_part(rows: range, part: int, parts: int) -> range:

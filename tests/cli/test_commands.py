@@ -31,7 +31,7 @@ def test_each_command_imports_only_what_it_needs(project):
 
 def test_the_snakefile_imports_nothing_heavy():
     heavy = {"numpy", "torch", "jax", "av"}
-    check = f"import sys, egopipe.stages.workflow; sys.exit(bool({heavy} & set(sys.modules)))"
+    check = f"import sys, egopipe.snakemake_bridge; sys.exit(bool({heavy} & set(sys.modules)))"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
 
 

@@ -6,10 +6,10 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 from websockets.sync.server import serve
 
+from egopipe.commands.serve.messages import pack, unpack
+from egopipe.commands.serve.responder import Responder
 from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import open_model
-from egopipe.stages.serve.messages import pack, unpack
-from egopipe.stages.serve.responder import Responder
 from tests.support.rollouts import write_toy_model
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from egopipe.stages.abtest.rollouts import read_rollouts
+from egopipe.stages.compare.abtest.rollouts import read_rollouts
 from egopipe_client import ClientError
 from tests.support.clients import at, patient, stepped
 from tests.support.converting import convert

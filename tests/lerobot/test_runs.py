@@ -113,7 +113,7 @@ def test_an_abtest_compares_act_with_compact_by_their_actions(arm):
     test = {"run": "act", "seeds": 2, "both": {"train.steps": 1, "train.batch_size": 2}}
     arm.edit("abtests.models", test | {"b": {"model": COMPACT["model"]}})
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("egopipe.stages.abtest.measure.ROUNDS", 2)
+        patch.setattr("egopipe.stages.compare.abtest.measure.ROUNDS", 2)
         arm.say("abtest", "--name", "models", "--threads", 1)
     result = json.loads((arm.root / "results/abtests/models/result.json").read_text())
     assert result["action_error"]["taken_on"] == [{"dataset": "coded", "episodes": ["1"], "frames": 8}]

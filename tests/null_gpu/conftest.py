@@ -1,7 +1,7 @@
 import pytest
 
 from benchmarks.full_size import release_device
-from egopipe.stages.device_check.cases import generated_set
+from egopipe.commands.doctor.cases import generated_set
 from tests import null_gpu
 
 

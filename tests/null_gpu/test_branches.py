@@ -12,13 +12,13 @@ import torch
 
 from benchmarks.full_size import CASES, trainer_for
 from egopipe import InputError, load_policy
+from egopipe.base import devices
 from egopipe.cli import main
-from egopipe.data.loaders import prefetch
+from egopipe.commands.doctor import cases as device_cases
+from egopipe.commands.doctor.cases import Case
 from egopipe.models import layers
 from egopipe.models.layers import attention
 from egopipe.policy.sampling import PlainSampling
-from egopipe.stages.device_check import cases as device_cases
-from egopipe.stages.device_check.cases import Case
 from egopipe.training import initial_model
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.memory import DoesNotFit, explaining_full_memory
@@ -78,13 +78,13 @@ def test_a_card_without_bfloat16(dataset, monkeypatch, model, precision):
 def test_a_card_that_torch_has_no_kernels_for_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (6, 1))
     with pytest.raises(InputError, match=r"no kernels for cuda:0, a null sm_90 \(sm_61\), only for sm_75"):
-        prefetch.usable_device("auto")
+        devices.usable_device("auto")
 
 
 def test_a_gpu_that_torch_cannot_use_is_named(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(prefetch, "visible_gpus", lambda: ["0"])
-    assert prefetch.usable_device("auto").type == "cpu"
+    monkeypatch.setattr(devices, "visible_gpus", lambda: ["0"])
+    assert devices.usable_device("auto").type == "cpu"
     assert "torch cannot use it" in capsys.readouterr().err
 
 

@@ -13,11 +13,11 @@ from websockets.sync.client import connect
 
 import egopipe
 from egopipe import InputError, load_policy, open_store
+from egopipe.commands.serve.messages import pack
 from egopipe.config.layers import Layer
 from egopipe.config.loading import validated
 from egopipe.config.reference import reference_page
-from egopipe.stages.serve.messages import pack
-from tests.stages.serve.test_server import serving
+from tests.commands.serve.test_server import serving
 from tests.support.coded import code, coded_frames, coded_state, read_code
 from tests.support.models import random_observation
 from tests.support.projects import LENGTHS

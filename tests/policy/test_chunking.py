@@ -6,7 +6,7 @@ import torch
 
 from egopipe import InputError, load_policy
 from egopipe.models import flow
-from egopipe.models.interface import Example, Previous
+from egopipe.models.interface import ActionPrefix, Example
 from egopipe.policy.model_file import read_model_file
 from egopipe.policy.observations import check_observation
 from egopipe.policy.robot import pack_observation
@@ -50,7 +50,7 @@ def test_guidance_is_the_papers_with_the_jacobian_written_out():
         expected = expected + (towards_data + strength * error @ (np.eye(4) - (1 - tau) * matrix)) / 5
 
     noise, wanted, weights = (torch.tensor(each).float().view(1, 4, 1) for each in (noise, wanted, weights))
-    previous = Previous(wanted, weights[..., 0] == 1, weights)
+    previous = ActionPrefix(wanted, weights[..., 0] == 1, weights)
     found = flow.sample(lambda noisy, _: torch.tensor(matrix).float() @ noisy, noise, 5, previous)
     np.testing.assert_allclose(found.flatten(), expected, atol=1e-5)
 

@@ -15,9 +15,9 @@ from egopipe.data.store import Store
 from egopipe.policy.chunking import Leftovers
 from egopipe.policy.observations import Checked
 from egopipe.policy.safety import FreezeWatch, Guard
+from egopipe.sim.wiring import _rate_fault
 from egopipe.stages.evaluate.other_data import refuse_a_misfit
 from egopipe.stages.evaluate.scores import score
-from egopipe.stages.rollout.wiring import _rate_fault
 from egopipe_client import Client, ClientError
 from egopipe_client.motion import Motion
 from tests.support.clients import answered, patient

@@ -3,8 +3,8 @@
 import pytest
 
 from egopipe import open_store
+from tests.commands.serve.test_dialects import EXAMPLES, write_example
 from tests.release.test_curation import made_by
-from tests.stages.serve.test_dialects import EXAMPLES, write_example
 from tests.support.formats import write_egoverse
 from tests.support.numbered import states
 

@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from egopipe import open_store
-from egopipe.stages.workflow import Pipeline
+from egopipe.snakemake_bridge import Pipeline
 from tests.support.stand_ins import StandInProject, store_content
 
 RUNS = st.sampled_from(["base", "tuned"])

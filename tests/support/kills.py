@@ -22,7 +22,7 @@ _FORKS.set_forkserver_preload(
         "egopipe.cli",
         "egopipe.stages.convert.converter",
         "egopipe.stages.normstats.run",
-        "egopipe.stages.normstats.summarize",
+        "egopipe.data.stats.summarize",
         "egopipe.stages.train.run",
         "torch._dynamo",
     ]

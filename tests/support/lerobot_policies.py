@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import yaml
 
-from egopipe.cli.new_project import init_project
+from egopipe.commands.init import init_project
 from tests.support.lerobot import TASKS
 from tests.support.projects import Project
 

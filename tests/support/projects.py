@@ -15,7 +15,7 @@ import pytest
 import yaml
 
 from egopipe.cli import main
-from egopipe.cli.new_project import init_project
+from egopipe.commands.init import init_project
 from tests.support.lerobot import write_lerobot
 
 LENGTHS = (9, 8, 7, 9)  # the hash holds out episode 1

@@ -13,12 +13,12 @@ import msgpack
 import numpy as np
 from websockets.sync.client import connect
 
+from egopipe.commands.serve.access import permitted_address, reserved
+from egopipe.commands.serve.messages import pack
+from egopipe.commands.serve.responder import Responder
+from egopipe.commands.serve.server import PolicyServer
 from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import open_model
-from egopipe.stages.serve.access import permitted_address, reserved
-from egopipe.stages.serve.messages import pack
-from egopipe.stages.serve.responder import Responder
-from egopipe.stages.serve.server import PolicyServer
 from tests.support.files import ROOT
 
 OPENPI_PYTHON = Path(os.environ.get("EGOPIPE_OPENPI_PYTHON", ROOT / ".venv-openpi/bin/python"))

@@ -6,12 +6,12 @@ import pytest
 import torch
 from torch import distributed
 
+from egopipe.commands.doctor.cases import Case, generated_set
+from egopipe.commands.doctor.comparing import compare
 from egopipe.config.training import TrainSettings
 from egopipe.data.loaders.prefetch import tensors_in
 from egopipe.models import layers
-from egopipe.stages.abtest.measure import ROUNDED_STEP, compare_steps, first_step
-from egopipe.stages.device_check.cases import Case, generated_set
-from egopipe.stages.device_check.comparing import compare
+from egopipe.stages.compare.abtest.measure import ROUNDED_STEP, compare_steps, first_step
 from egopipe.training import captured_passes
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.fast_paths import FastPaths

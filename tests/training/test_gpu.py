@@ -4,8 +4,8 @@ import json
 import pytest
 import torch
 
+from egopipe.commands.doctor.cases import standalone_set
 from egopipe.config.runs import ProfileSettings, RunConfig
-from egopipe.stages.device_check.cases import standalone_set
 from egopipe.stages.profile.measuring import Variant, measure
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.trainer import Trainer

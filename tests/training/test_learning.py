@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from egopipe import load_policy, open_store
-from egopipe.cli.new_project import init_project
+from egopipe.commands.init import init_project
 from tests.support.projects import Project
 from tests.support.training import outputs
 

@@ -1,6 +1,6 @@
 import math
 
-from egopipe.stages.abtest.step import AbTest
+from egopipe.stages.compare.abtest.step import AbTest
 
 TRIAL_NAME = "abtests/{test}/{arm}/seed-{seed}"
 

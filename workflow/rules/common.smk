@@ -5,7 +5,7 @@ from snakemake.jobs import Job
 
 from egopipe.base.gpus import visible_gpus
 from egopipe.base.machine import usable_cores
-from egopipe.stages.workflow import Pipeline
+from egopipe.snakemake_bridge import Pipeline
 
 # A cluster job starts Snakemake again on its node, which reads these files anew.
 IN_CLUSTER_JOB = workflow.remote_exec

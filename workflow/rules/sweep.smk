@@ -1,6 +1,6 @@
 import math
 
-from egopipe.stages.sweep.step import Sweep
+from egopipe.stages.compare.sweep.step import Sweep
 
 POINT_NAME = "sweeps/{sweep}/{point}/seed-{seed}"
 

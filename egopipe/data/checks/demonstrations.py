@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from egopipe.data.checks.finding import Finding, as_setting
 from egopipe.data.checks.profile import Profile
 from egopipe.data.episode_ids import in_words
-from egopipe.data.sources.selection import failed_among
+from egopipe.data.sources.edits.selection import failed_among
 
 # A wait is long if it lasts a second and takes this share of the episode, or lasts this many seconds.
 _IDLE_SHARE, _IDLE_SECONDS = 0.25, 5.0

@@ -14,8 +14,8 @@ from egopipe.data.checks.duplicates import duplicates
 from egopipe.data.checks.finding import Finding
 from egopipe.data.checks.profile import Profile, profile_of
 from egopipe.data.checks.units import other_units
+from egopipe.data.sources.edits.slices import shape_of
 from egopipe.data.sources.episode import Table
-from egopipe.data.sources.slices import shape_of
 from egopipe.data.split import held_out_of
 from egopipe.data.store import Store
 

@@ -10,7 +10,7 @@ from egopipe.actions.naming import Vector, counterparts
 from egopipe.base.text import some
 from egopipe.data.checks.finding import Finding
 from egopipe.data.checks.profile import Profile, stacked
-from egopipe.data.sources import vocabulary
+from egopipe.data.sources.formats import vocabulary
 from egopipe.data.store.manifest import Manifest
 
 _ROWS_AT_LEAST = 8

@@ -5,8 +5,8 @@ from functools import cache
 
 import numpy as np
 
+from egopipe.data.sources.edits.idling import idle_frames
 from egopipe.data.sources.episode import Table
-from egopipe.data.sources.idling import idle_frames
 
 TURNS = {"radians": 2 * np.pi, "degrees": 360.0}
 _JUMP = 0.15  # of a turn

@@ -10,11 +10,11 @@ import numpy as np
 from egopipe.base.console import progress
 from egopipe.base.errors import InputError
 from egopipe.data.loaders.clip_sources import Video
-from egopipe.data.sources.display import Display
+from egopipe.data.sources.formats.video import VIDEO_SUFFIXES, class_of
+from egopipe.data.sources.formats.video.pairing import pair_alone
+from egopipe.data.sources.io.display import Display
+from egopipe.data.sources.io.video_file import Decoder, DecoderPool, VideoFile
 from egopipe.data.sources.listing import FileTree
-from egopipe.data.sources.video import VIDEO_SUFFIXES, class_of
-from egopipe.data.sources.video.pairing import pair_alone
-from egopipe.data.sources.video_file import Decoder, DecoderPool, VideoFile
 from egopipe.images import stored_size
 
 IDLE_DECODERS = 16  # each holds a file and several frames at full size

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from egopipe.base.console import warn
+from egopipe.base.devices import usable_device
 from egopipe.base.errors import InputError, suggest
 from egopipe.data.loaders.ahead import BatchJob, run_ahead, thread_count
 from egopipe.data.loaders.buffers import BufferPool
@@ -17,7 +18,7 @@ from egopipe.data.loaders.catalog import StoreOrPath, as_store
 from egopipe.data.loaders.clip_crops import DRAWS_PER_CLIP, Cropper
 from egopipe.data.loaders.clip_sources import ClipSource, StoredClips, Video, is_store
 from egopipe.data.loaders.order import Runs, shuffled, stream_key, uniform
-from egopipe.data.loaders.prefetch import DevicePrefetcher, usable_device
+from egopipe.data.loaders.prefetch import DevicePrefetcher
 from egopipe.data.loaders.schedule import Schedule, ScheduledLoader, whole_number
 from egopipe.data.store import Store
 

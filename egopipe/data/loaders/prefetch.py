@@ -2,11 +2,9 @@
 
 import copy
 import dataclasses
-import re
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, MutableMapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from functools import cache
 from itertools import count
 from typing import Any
 from weakref import WeakSet
@@ -15,72 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egopipe.base import console
-from egopipe.base.errors import InputError
-from egopipe.base.gpus import visible_gpus
+from egopipe.base.devices import usable_device
 
 _PINNED_SLOTS = 2  # one is filled while the other's copy is under way
-
-
-def usable_device(device: str | int | torch.device) -> torch.device:
-    """Checks that a device exists. "auto" is a GPU if there is one."""
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-        if device == "cpu" and visible_gpus():
-            _warn_of_unused_gpus()
-    try:
-        chosen = torch.device(device)
-    except RuntimeError as error:
-        raise InputError(f"{device!r} is not a device. Use 'cpu', 'cuda' or, say, 'cuda:1'.") from error
-    if chosen.type != "cuda":
-        if chosen.type not in ("cpu", "meta", getattr(torch.accelerator.current_accelerator(), "type", None)):
-            raise InputError(f"This torch cannot use {chosen}. Use 'cpu', 'cuda' or, say, 'cuda:1'.")
-        return chosen
-    if (chosen.index or 0) >= torch.cuda.device_count():
-        raise InputError(
-            f"Cannot use {chosen}: torch finds {torch.cuda.device_count()} CUDA devices here. Choose one "
-            "that exists, or 'cpu'."
-        )
-    # Another thread has another current device, so the index is settled now.
-    chosen = torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
-    _require_kernels(chosen)
-    return chosen
-
-
-@cache
-def _warn_of_unused_gpus() -> None:
-    built_for = torch.version.cuda
-    cause = f"needs a driver for CUDA {built_for}" if built_for else "is built without CUDA"
-    console.warn(
-        f"This machine has a GPU, but torch cannot use it, so the CPU does the work. torch "
-        f"{torch.__version__} {cause}. Compare that with `nvidia-smi`, and update the driver or install "
-        "another build of torch."
-    )
-
-
-def _require_kernels(device: torch.device) -> None:
-    """Machine code runs within its generation of GPUs, and PTX (`compute_`) on all later ones too."""
-    major, minor = torch.cuda.get_device_capability(device)
-    built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
-    if built and not any(
-        (int(generation), int(revision)) <= (major, minor) and (kind == "compute" or int(generation) == major)
-        for kind, generation, revision in built
-    ):
-        raise InputError(
-            f"torch {torch.__version__} has no kernels for {device}, a {torch.cuda.get_device_name(device)} "
-            f"(sm_{major}{minor}), only for {', '.join(torch.cuda.get_arch_list())}. Install a build of "
-            "torch for another CUDA version, or choose 'cpu'."
-        )
-
-
-def has_bfloat16(device: torch.device) -> bool:
-    """Tells whether the device is a GPU that computes in bfloat16 natively."""
-    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-
-
-def cpu_has_bfloat16(device: torch.device) -> bool:
-    """Whether it is a CPU with instructions for bfloat16, as Zen 4 and Sapphire Rapids have."""
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 class DevicePrefetcher:

@@ -11,10 +11,11 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import DTypeLike
 from torch import Tensor
 
+from egopipe.base.devices import usable_device
 from egopipe.base.errors import InputError
 from egopipe.data.loaders.buffers import BufferPool
 from egopipe.data.loaders.order import shuffled, stream_key, uniform
-from egopipe.data.loaders.prefetch import DevicePrefetcher, usable_device
+from egopipe.data.loaders.prefetch import DevicePrefetcher
 from egopipe.data.loaders.schedule import Schedule, ScheduledLoader, whole_number
 
 

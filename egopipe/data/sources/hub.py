@@ -22,9 +22,9 @@ from egopipe.base.files import exclusive, read_json, write_json
 from egopipe.base.hashes import is_visible
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import registry
+from egopipe.data.sources.formats.video import TABLE_SUFFIXES, VIDEO_SUFFIXES
 from egopipe.data.sources.listing import FileTree, inside, stem
 from egopipe.data.sources.patience import patiently, refusal_in
-from egopipe.data.sources.video import TABLE_SUFFIXES, VIDEO_SUFFIXES
 
 FORMAT_VERSION = 1
 _ADDRESS = re.compile(

@@ -13,17 +13,17 @@ from egopipe.base.text import some, storable
 from egopipe.config.datasets import ReadSettings, RecordingSettings, Rescaling
 from egopipe.data.episode_ids import in_words
 from egopipe.data.sources import limits, registry
-from egopipe.data.sources.editing import EditedEpisode, rescaled, with_task
+from egopipe.data.sources.edits.editing import EditedEpisode, rescaled, with_task
+from egopipe.data.sources.edits.merging import Part, gathered, merge
+from egopipe.data.sources.edits.resampling import check_actions
+from egopipe.data.sources.edits.selection import Ids, distinct_ids, failed_episodes, in_natural_order
+from egopipe.data.sources.edits.slices import open_sliced
+from egopipe.data.sources.edits.tasks import texts_by_episode
 from egopipe.data.sources.episode import Episode, Snapshot, Source, Table
+from egopipe.data.sources.formats.video import PLAIN_VIDEO
 from egopipe.data.sources.listing import FileTree, episode_filter
-from egopipe.data.sources.merging import Part, gathered, merge
 from egopipe.data.sources.recordings import Recording, check_names, find_recordings, settings_of
-from egopipe.data.sources.resampling import check_actions
-from egopipe.data.sources.selection import Ids, distinct_ids, failed_episodes, in_natural_order
-from egopipe.data.sources.slices import open_sliced
-from egopipe.data.sources.task_texts import texts_by_episode
 from egopipe.data.sources.unread import no_format, recordings_among_videos
-from egopipe.data.sources.video import PLAIN_VIDEO
 from egopipe.layout import Layout, listed_sources
 
 
@@ -187,7 +187,7 @@ def _open_whole(recording: Recording, settings: ReadSettings, layout: Layout) ->
     if recording.tree:
         return _read(recording.tree, settings)
     if recording.source.startswith("sample:"):
-        from egopipe.data.sources.sample import ensure_sample
+        from egopipe.data.sources.formats.sample import ensure_sample
 
         folder = ensure_sample(recording.source.removeprefix("sample:"), layout.sources)
         return replace(_read(FileTree.on_disk(folder), settings), generated=True)

@@ -15,11 +15,12 @@ from egopipe.base.hashes import is_visible
 from egopipe.base.text import file_name_text
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.episode_ids import matcher
-from egopipe.data.sources import bags, hdf5, limits, registry, replay, rlds
-from egopipe.data.sources.lerobot import INFO, LEROBOT
+from egopipe.data.sources import limits, registry
+from egopipe.data.sources.formats import bags, hdf5, replay, rlds
+from egopipe.data.sources.formats.lerobot import INFO, LEROBOT
+from egopipe.data.sources.formats.video import PLAIN_VIDEO, TABLE_SUFFIXES
 from egopipe.data.sources.listing import FileTree
 from egopipe.data.sources.registry import Format
-from egopipe.data.sources.video import PLAIN_VIDEO, TABLE_SUFFIXES
 from egopipe.layout import Layout, listed_sources, local_source
 
 _ENDINGS = re.compile(r"(?i)(\.(zarr|zip|hdf5|h5|hdf|bag|mcap|db3|mp4|m4v|mov|mkv|webm|avi))+$")

@@ -10,24 +10,24 @@ from egopipe.base.machine import usable_cores
 from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import limits
+from egopipe.data.sources.edits.slices import may_use_detected_columns, with_sliced_columns
 from egopipe.data.sources.listing import FileTree
-from egopipe.data.sources.slices import may_use_detected_columns, with_sliced_columns
 
 _WORTH_A_THREAD = 2**22  # bytes
 _GROUP = "egopipe.sources"
 # They are tried in this order. Plain video takes any folder with videos in it, so a format that is added
 # after it changes how no source is read.
 _BUILT_IN = (
-    "egopipe.data.sources.lerobot:LEROBOT",
-    "egopipe.data.sources.egoverse:EGOVERSE",
-    "egopipe.data.sources.replay:REPLAY_BUFFER",
-    "egopipe.data.sources.hdf5:ROBOMIMIC",
-    "egopipe.data.sources.hdf5:ALOHA",
-    "egopipe.data.sources.video:PLAIN_VIDEO",
-    "egopipe.data.sources.rlds:RLDS",
-    "egopipe.data.sources.bags:BAGS",
-    "egopipe.data.sources.hdf5:MANISKILL",
-    "egopipe.data.sources.hdf5:ANY_HDF5",
+    "egopipe.data.sources.formats.lerobot:LEROBOT",
+    "egopipe.data.sources.formats.egoverse:EGOVERSE",
+    "egopipe.data.sources.formats.replay:REPLAY_BUFFER",
+    "egopipe.data.sources.formats.hdf5:ROBOMIMIC",
+    "egopipe.data.sources.formats.hdf5:ALOHA",
+    "egopipe.data.sources.formats.video:PLAIN_VIDEO",
+    "egopipe.data.sources.formats.rlds:RLDS",
+    "egopipe.data.sources.formats.bags:BAGS",
+    "egopipe.data.sources.formats.hdf5:MANISKILL",
+    "egopipe.data.sources.formats.hdf5:ANY_HDF5",
 )
 
 

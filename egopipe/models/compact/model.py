@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from egopipe.models import flow
 from egopipe.models.compact.settings import TASKS_ASSET, CompactSettings
-from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel, Previous
+from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation, PolicyModel
 from egopipe.models.layers import linears_to_bfloat16
 
 _TIME_FREQUENCIES = 8
@@ -90,7 +90,7 @@ class FlowBlock(nn.Module):
         return hidden + self.down(functional.silu(self.up(self.norm(hidden)) + self.shift(condition)))
 
 
-class Ends(nn.Module):
+class EmbodimentLayers(nn.Module):
     """One embodiment's own layers. All embodiments share the MLP between them."""
 
     def __init__(self, settings: CompactSettings, embodiment: Embodiment) -> None:
@@ -122,7 +122,7 @@ class Compact(PolicyModel):
         self._numbers = {each.name: number for number, each in enumerate(embodiments)}
         self._tasks = {task: row for row, task in enumerate(json.loads(assets[TASKS_ASSET]))}
         width = settings.width
-        self.ends = nn.ModuleList(Ends(settings, each) for each in embodiments)
+        self.ends = nn.ModuleList(EmbodimentLayers(settings, each) for each in embodiments)
         self.task_table = nn.Parameter(torch.zeros(len(self._tasks), width))
         self.trunk = nn.Sequential(*(GatedBlock(width, settings.dropout) for _ in range(settings.depth)))
         self.blocks = nn.ModuleList(FlowBlock(width) for _ in range(settings.depth))
@@ -159,7 +159,9 @@ class Compact(PolicyModel):
     def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
         return self.continue_actions(observation, noise, None)
 
-    def continue_actions(self, observation: Observation, noise: Tensor, previous: Previous | None) -> Tensor:
+    def continue_actions(
+        self, observation: Observation, noise: Tensor, previous: ActionPrefix | None
+    ) -> Tensor:
         velocity_at = partial(self._velocity, self._ends(observation.embodiment), self._encode(observation))
         return flow.sample(
             velocity_at, noise * self.settings.temperature, self.settings.sampling_steps, previous
@@ -191,8 +193,8 @@ class Compact(PolicyModel):
     def assets(self) -> dict[str, bytes]:
         return self._assets
 
-    def _ends(self, embodiment: str) -> Ends:
-        return cast(Ends, self.ends[self._numbers[embodiment]])
+    def _ends(self, embodiment: str) -> EmbodimentLayers:
+        return cast(EmbodimentLayers, self.ends[self._numbers[embodiment]])
 
     def _task_row(self, prompt: str) -> int:
         if prompt not in self._tasks:
@@ -229,7 +231,12 @@ class Compact(PolicyModel):
         return found.new_zeros(len(state), width).index_copy(0, rows, found)
 
     def _velocity(
-        self, ends: Ends, condition: Tensor, noisy: Tensor, time: Tensor, held: Tensor | None = None
+        self,
+        ends: EmbodimentLayers,
+        condition: Tensor,
+        noisy: Tensor,
+        time: Tensor,
+        held: Tensor | None = None,
     ) -> Tensor:
         angles = time[:, None] * torch.logspace(0, 1.5, _TIME_FREQUENCIES, device=time.device)
         hidden = ends.actions_in(torch.cat([noisy.flatten(1), angles.sin(), angles.cos()], dim=1))

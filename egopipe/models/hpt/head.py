@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from egopipe.models import flow
 from egopipe.models.hpt.layers import attend, linear
 from egopipe.models.hpt.sizes import HeadSize, Size
-from egopipe.models.interface import Previous
+from egopipe.models.interface import ActionPrefix
 
 
 class HeadBlock(nn.Module):
@@ -73,7 +73,7 @@ class FlowHead(nn.Module):
         return self.action_out(steps)
 
     def sample(
-        self, noise: Tensor, condition: Tensor, euler_steps: int, previous: Previous | None = None
+        self, noise: Tensor, condition: Tensor, euler_steps: int, previous: ActionPrefix | None = None
     ) -> Tensor:
         blocks = [cast(HeadBlock, block).conditioned_on(condition) for block in self.blocks]
 

@@ -17,7 +17,7 @@ from egopipe.models.hpt.sizes import SIZES, Size
 from egopipe.models.hpt.transport import transport_loss
 from egopipe.models.hpt.trunk import Stem, StemOutput, Trunk
 from egopipe.models.hpt.wiring import Wiring, wire
-from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel, Previous
+from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation, PolicyModel
 from egopipe.models.layers import linears_to_bfloat16
 
 _ANY_SIDE = 224
@@ -89,7 +89,9 @@ class Hpt(PolicyModel):
     def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
         return self.continue_actions(observation, noise, None)
 
-    def continue_actions(self, observation: Observation, noise: Tensor, previous: Previous | None) -> Tensor:
+    def continue_actions(
+        self, observation: Observation, noise: Tensor, previous: ActionPrefix | None
+    ) -> Tensor:
         condition, _ = self._condition(observation)
         head, slots = (
             self._head(self.wirings[observation.embodiment]),

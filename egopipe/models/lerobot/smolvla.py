@@ -20,7 +20,7 @@ from transformers.models.smolvlm.modeling_smolvlm import SmolVLMEncoderLayer
 
 from egopipe.base.errors import InputError
 from egopipe.models import flow
-from egopipe.models.interface import Example, Observation, Previous
+from egopipe.models.interface import ActionPrefix, Example, Observation
 from egopipe.models.lerobot.model import ACTION, IMAGES, STATE, LeRobotModel, masked_means
 
 VLM_ASSETS = "vlm/"  # the VLM's config and processor, as transformers saves them
@@ -92,7 +92,7 @@ class SmolVla(LeRobotModel):
         actions = self.policy.model.sample_actions(*self._inputs(observation), noise=noise)
         return actions[:, :, : self.embodiment.action_dim].float()
 
-    def continue_actions(self, observation: Observation, noise: Tensor, previous: Previous) -> Tensor:
+    def continue_actions(self, observation: Observation, noise: Tensor, previous: ActionPrefix) -> Tensor:
         network = self.policy.model
         prefix, is_present, opens_block = network.embed_prefix(*self._inputs(observation))
         _, cache = network.vlm_with_expert.forward(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from egopipe.base.errors import InputError
 from egopipe.models import flow
-from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel, Previous, Sampler
+from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation, PolicyModel, Sampler
 from egopipe.models.layers import linears_to_bfloat16
 from egopipe.models.pi05.cameras import assign_slots
 from egopipe.models.pi05.expert import Expert
@@ -115,7 +115,9 @@ class Pi05(PolicyModel):
         return self.continue_actions(observation, noise, None)
 
     @torch.no_grad()
-    def continue_actions(self, observation: Observation, noise: Tensor, previous: Previous | None) -> Tensor:
+    def continue_actions(
+        self, observation: Observation, noise: Tensor, previous: ActionPrefix | None
+    ) -> Tensor:
         velocity_at = partial(self.expert, self._encode(observation))
         previous = previous and previous.widened(self._padded)
         actions = flow.sample(velocity_at, noise, self.settings.sampling_steps, previous)

@@ -8,7 +8,7 @@ import simplejpeg
 from egopipe import images
 from egopipe.config.datasets import ImageSettings
 from egopipe.data.sources.episode import Footage, Frame, Jpeg, Turned
-from egopipe.data.sources.pictures import decode_jpeg, jpeg_header
+from egopipe.data.sources.io.images import decode_jpeg, jpeg_header
 from egopipe.data.store.manifest import Codec
 
 _RAW_UP_TO = 128  # pixels; JPEG does the most harm to small, sharp pictures

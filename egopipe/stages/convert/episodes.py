@@ -15,8 +15,8 @@ from egopipe.base.threads import in_parallel, streamed
 from egopipe.config.datasets import ImageSettings
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Frame
+from egopipe.data.sources.io.video_file import decoder_threads
 from egopipe.data.sources.opening import checked_table
-from egopipe.data.sources.video_file import decoder_threads
 from egopipe.data.store.manifest import CameraRecord, EpisodeRecord, FileRecord
 from egopipe.data.store.writing import EpisodeWriter, episode_path
 from egopipe.stages.convert.encoding import Encoded, Target, choose_target, encode

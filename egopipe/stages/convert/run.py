@@ -14,7 +14,7 @@ from egopipe.config.datasets import DatasetConfig
 from egopipe.data.checks.examine import announce, examine_store
 from egopipe.data.checks.finding import Finding
 from egopipe.data.checks.observations import droids_state_is_left_out
-from egopipe.data.sources.vocabulary import DROID_SPARE_CAMERA
+from egopipe.data.sources.formats.vocabulary import DROID_SPARE_CAMERA
 from egopipe.data.store import Store
 from egopipe.data.store.manifest import Manifest, read_manifest, write_manifest
 from egopipe.data.store.summary import camera_summaries, size_on_disk

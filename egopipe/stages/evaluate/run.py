@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from egopipe.base import console
+from egopipe.base.devices import usable_device
 from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
 from egopipe.config.runs import EvaluateSettings, RunConfig
-from egopipe.data.loaders.prefetch import usable_device
 from egopipe.layout import MODEL
 from egopipe.plan.steps import Build
 from egopipe.policy import Policy, load_policy

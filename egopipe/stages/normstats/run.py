@@ -26,11 +26,11 @@ from egopipe.data.sources.episode import Episode, Source, Table
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.data.sources.recordings import matches_of
 from egopipe.data.split import held_out_of
+from egopipe.data.stats.samples import Samples
 from egopipe.layout import NORM_STATS, Layout, for_each_source, listed_sources, local_source
 from egopipe.plan.steps import Build, ensure, nothing
 from egopipe.stages.convert.step import ensure_store
 from egopipe.stages.normstats.report import print_statistics, warn_of_flags
-from egopipe.stages.normstats.samples import Samples
 
 if TYPE_CHECKING:
     from egopipe.stages.dag import Dag
@@ -155,7 +155,7 @@ def _statistics(
         samples.draw(dataset.stats.max_frames, dataset.stats.seed)
 
     # JAX takes seconds to import, so it waits until the input is known to be good.
-    from egopipe.stages.normstats.summarize import choose_devices, summarize
+    from egopipe.data.stats.summarize import choose_devices, summarize
 
     atexit.register(gc.freeze)  # or Python spends half a second on collecting JAX's objects as it exits
     devices = choose_devices(len(samples) * samples.width)

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from egopipe.data.loaders.prefetch import has_bfloat16
+from egopipe.base.devices import has_bfloat16
 from egopipe.training.feed import StepInput
 from egopipe.training.trainer import Trainer
 

@@ -20,9 +20,9 @@ import torch
 from egopipe.base.errors import EgopipeError, InputError, NotFinite
 from egopipe.config.rollout import RolloutSettings
 from egopipe.policy import Policy
-from egopipe.stages.rollout.simulator import Outcome, Seen
-from egopipe.stages.rollout.wiring import Wiring
-from egopipe.stages.rollout.workers import Worker
+from egopipe.sim.simulator import Outcome, Seen
+from egopipe.sim.wiring import Wiring
+from egopipe.sim.workers import Worker
 
 
 @dataclass(frozen=True)

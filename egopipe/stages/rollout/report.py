@@ -9,7 +9,7 @@ from egopipe.report.page import data_uri, write_page
 from egopipe.report.tables import provenance_rows
 
 if TYPE_CHECKING:
-    from egopipe.stages.rollout.simulator import Film
+    from egopipe.sim.simulator import Film
 
 Result = Mapping[str, Any]
 

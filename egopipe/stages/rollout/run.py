@@ -15,13 +15,13 @@ from egopipe.plan.steps import Build
 from egopipe.policy import Policy
 from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import identity, open_model
+from egopipe.sim.simulator import Film, Outcome
+from egopipe.sim.wiring import RENDER, EnvSpec, PolicySpec, Wiring, wire
+from egopipe.sim.workers import Worker
 from egopipe.stages.rollout.episodes import Played, jumps, on_each_worker, play
 from egopipe.stages.rollout.intervals import CONFIDENCE, rate_interval, score_interval
 from egopipe.stages.rollout.report import conclusion, write_rollout_report
-from egopipe.stages.rollout.simulator import Film, Outcome
 from egopipe.stages.rollout.step import ROLLOUT_JSON, ROLLOUT_PAGE
-from egopipe.stages.rollout.wiring import RENDER, Demand, Offer, Wiring, wire
-from egopipe.stages.rollout.workers import Worker
 from egopipe.stages.train.step import THE_MODEL
 
 ROLLOUT_FORMAT_VERSION = 1
@@ -77,9 +77,9 @@ def run_rollout(
     write_json(build.work / ROLLOUT_JSON, result)
 
 
-def demand_of(policy: Policy) -> Demand:
+def demand_of(policy: Policy) -> PolicySpec:
     robot = policy.robot
-    return Demand(
+    return PolicySpec(
         dataset=robot.name,
         cameras={camera: robot.cameras[camera] for camera in policy.cameras},
         state_dim=robot.state_dim,
@@ -92,7 +92,7 @@ def demand_of(policy: Policy) -> Demand:
     )
 
 
-def _figures(outcomes: Sequence[Outcome], offer: Offer, settings: RolloutSettings) -> dict[str, Any]:
+def _figures(outcomes: Sequence[Outcome], offer: EnvSpec, settings: RolloutSettings) -> dict[str, Any]:
     scores, successes = [each.score for each in outcomes], sum(bool(each.success) for each in outcomes)
     is_reported = any(each.success is not None for each in outcomes)
     if settings.success and not is_reported:
@@ -113,7 +113,7 @@ def _figures(outcomes: Sequence[Outcome], offer: Offer, settings: RolloutSetting
 
 
 def _films(
-    shown: Sequence[Played], workers: Sequence[Worker], offer: Offer, wiring: Wiring
+    shown: Sequence[Played], workers: Sequence[Worker], offer: EnvSpec, wiring: Wiring
 ) -> dict[int, Film]:
     """Film each episode by its seed, unless the environment has no picture."""
     key = RENDER if offer.renders else next(iter(wiring.cameras.values()), None)

@@ -13,9 +13,9 @@ from egopipe.config.rollout import RolloutSettings
 from egopipe.layout import MODEL
 from egopipe.plan.artifacts import Artifact, Recipe
 from egopipe.plan.steps import Build, Step, ensure
+from egopipe.sim.wiring import PolicySpec, wire
+from egopipe.sim.workers import started_workers
 from egopipe.stages.convert.step import ensure_store
-from egopipe.stages.rollout.wiring import Demand, wire
-from egopipe.stages.rollout.workers import started_workers
 from egopipe.stages.train.step import THE_MODEL, require_actions
 
 if TYPE_CHECKING:
@@ -104,7 +104,7 @@ def rollout_recipe(settings: RolloutSettings, model: str, digests: FileDigests) 
 
 def check_before_training(dag: "Dag", run: str) -> None:
     """Try the environment, and check it against the store that the policy will learn from."""
-    from egopipe.policy.intake import intake_of
+    from egopipe.policy.input_transform import input_transform_of
 
     entry, settings = dag.run(run), settings_of(dag, run)
     name = settings.robot or next(iter(entry.shares))
@@ -120,7 +120,7 @@ def check_before_training(dag: "Dag", run: str) -> None:
     roles = camera_roles(name, store.cameras, dataset.stated_roles(store.cameras))
     (read,) = entry.model.camera_places([Cameras(store.cameras, roles)])
     tasks = {task for episode in store.episodes for task in episode.tasks}
-    demand = Demand(
+    demand = PolicySpec(
         dataset=name,
         cameras={camera: size for camera, size in store.frame_sizes().items() if camera in read},
         state_dim=store.state_dim or 0,
@@ -129,7 +129,7 @@ def check_before_training(dag: "Dag", run: str) -> None:
         actions=entry.model.actions_on(name, dataset.actions, per_step=False),
         needs_prompt=len(tasks) > 1 and entry.model.reads_prompt,
         max_delay=getattr(entry.model, "max_delay", None),
-        intake=intake_of(dataset, store) or {},
+        intake=input_transform_of(dataset, store) or {},
     )
     wire(demand, offer, settings)
     if settings.prompt is not None:

@@ -14,7 +14,7 @@ from benchmarks.feeding import converted
 from egopipe import ClipLoader, InputError
 from egopipe.data.loaders import clip_videos
 from egopipe.data.loaders.clip_crops import Cropper
-from egopipe.data.sources.video_file import Decoder
+from egopipe.data.sources.io.video_file import Decoder
 from egopipe.images import video_frame_to_rgb
 from tests.support.clips import write_clip
 from tests.support.stores import Recorded, write_store

@@ -251,9 +251,9 @@ def test_the_definitions_in_a_bag_are_not_used_and_other_messages_are_named(tmp_
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "rosbags", None)
-    monkeypatch.delitem(sys.modules, "egopipe.data.sources.bags.storage", raising=False)
+    monkeypatch.delitem(sys.modules, "egopipe.data.sources.formats.bags.storage", raising=False)
     with pytest.raises(InputError, match=r"egopipe\[ros\]"):
-        importlib.import_module("egopipe.data.sources.bags.storage")
+        importlib.import_module("egopipe.data.sources.formats.bags.storage")
 
 
 def test_a_bag_without_messages(tmp_path):

@@ -169,7 +169,7 @@ def test_no_format_needs_a_heavy_library_to_declare_its_files(tmp_path):
     modules = subprocess.check_output(
         [sys.executable, "-c", script, *sources], text=True, cwd=tmp_path
     ).split()
-    assert "egopipe.data.sources.video" in modules
+    assert "egopipe.data.sources.formats.video" in modules
     assert not {"numpy", "av", "h5py", "pyarrow", "zarr"} & set(modules)
 
 

@@ -4,8 +4,8 @@ import av
 import numpy as np
 import pytest
 
-from egopipe.data.sources.display import Display
-from egopipe.data.sources.video_file import opened
+from egopipe.data.sources.io.display import Display
+from egopipe.data.sources.io.video_file import opened
 from tests.support.formats import write_video
 from tests.support.numbered import digests, read, shown
 

@@ -7,9 +7,9 @@ import pytest
 from huggingface_hub import constants
 
 from egopipe.base.errors import EgopipeError, InputError
+from egopipe.commands.describe import _pinned
 from egopipe.data.sources import hub as hub_source
 from egopipe.data.sources import patience
-from egopipe.stages.describe import _pinned
 from tests.support import formats
 from tests.support.bags import write_steady
 from tests.support.converting import convert

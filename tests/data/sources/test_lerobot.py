@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from egopipe.config.datasets import ReadSettings
-from egopipe.data.sources import video_file
-from egopipe.data.sources.lerobot import embedded
+from egopipe.data.sources.formats.lerobot import embedded
+from egopipe.data.sources.io import video_file
 from egopipe.data.sources.opening import open_source
 from egopipe.layout import Layout
 from tests.support.coded import assert_exact, coded_frames, read_code, write_video

@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from egopipe.data.sources import limits
-from egopipe.data.sources.video_file import opened
+from egopipe.data.sources.io.video_file import opened
 from tests.support.coded import assert_exact, coded_frames, write_video
 from tests.support.converting import convert, refusal_of
 from tests.support.files import truncate

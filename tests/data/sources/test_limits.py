@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from egopipe.base.errors import InputError
-from egopipe.data.sources import parquet
+from egopipe.data.sources.io import parquet
 from tests.support import formats
 from tests.support.converting import convert
 from tests.support.files import edit_json

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from egopipe.base.errors import InputError
-from egopipe.data.sources import recent
+from egopipe.data.sources.formats import recent
 from tests.support import rlds
 from tests.support.converting import convert, refusal_of, warnings_of
 from tests.support.files import truncate

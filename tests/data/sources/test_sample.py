@@ -3,9 +3,9 @@ import pytest
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
-from egopipe.data.sources.sample import ensure_sample, recorder
-from egopipe.data.sources.sample.motion import demonstrate
-from egopipe.data.sources.sample.scene import draw
+from egopipe.data.sources.formats.sample import ensure_sample, recorder
+from egopipe.data.sources.formats.sample.motion import demonstrate
+from egopipe.data.sources.formats.sample.scene import draw
 from tests.support.converting import convert, warnings_of
 
 

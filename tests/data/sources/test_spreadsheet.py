@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from egopipe.base.errors import InputError
-from egopipe.data.sources.video.spreadsheet import Spreadsheet
+from egopipe.data.sources.io.spreadsheet import Spreadsheet
 
 PLAIN = "x,y,task\n0.125,-1234.5,café\n2,1e-05,b\n"
 SAVED = {

@@ -10,7 +10,7 @@ from huggingface_hub import constants
 
 from egopipe import open_store
 from egopipe.models.downloads import locate
-from egopipe.stages.workflow import Pipeline
+from egopipe.snakemake_bridge import Pipeline
 from tests.support.hub_projects import hub_environment
 from tests.support.projects import LENGTHS, MODEL, Project, rules_in
 from tests.support.stand_in_hub import serving

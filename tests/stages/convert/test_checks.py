@@ -8,11 +8,11 @@ import pytest
 import simplejpeg
 
 from egopipe.base.errors import InputError
+from egopipe.commands.inspect import inspect_source
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.split import held_out_ids
 from egopipe.data.store.summary import camera_summaries
 from egopipe.layout import Layout
-from egopipe.stages.convert.inspect import inspect_source
 from egopipe.stages.convert.report import _length_histogram
 from tests.support.coded import code, coded_frames, read_code, write_video
 from tests.support.converting import convert, warnings_of
@@ -94,7 +94,7 @@ def test_inspect_describes_the_rest_before_it_raises_the_faults(source, capsys):
 
 
 def test_inspect_finds_short_videos_in_a_source_too_large_to_hash(source, monkeypatch):
-    monkeypatch.setattr("egopipe.stages.convert.inspect._HASHED_BYTES", 0)
+    monkeypatch.setattr("egopipe.commands.inspect._HASHED_BYTES", 0)
     write_video(video_file(source, 1), coded_frames(0, 1, range(23)))
     with pytest.raises(InputError, match="23 frames for 24 rows"):
         inspect(source)

@@ -3,7 +3,7 @@
 import h5py
 import numpy as np
 
-from egopipe.data.sources.lerobot import dataset
+from egopipe.data.sources.formats.lerobot import dataset
 from tests.support.lerobot import TASKS, write_lerobot
 from tests.support.numbered import read
 

@@ -16,6 +16,7 @@ from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import exclusive
 from egopipe.base.hashes import FileDigests, sha256_of
+from egopipe.commands.verify import verify
 from egopipe.data.sources.opening import open_source
 from egopipe.data.store.summary import size_on_disk
 from egopipe.data.store.writing import EpisodeWriter
@@ -25,7 +26,6 @@ from egopipe.stages.convert.converter import part_lock
 from egopipe.stages.convert.episodes import PlannedEpisode
 from egopipe.stages.convert.run import convert_part
 from egopipe.stages.convert.survey import survey
-from egopipe.stages.convert.verify import verify
 from tests.support.coded import assert_exact, coded_frames, write_video
 from tests.support.converting import convert, dag_for
 from tests.support.files import flip_a_bit

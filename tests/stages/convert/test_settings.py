@@ -7,8 +7,8 @@ import simplejpeg
 import zarr
 from PIL import Image
 
+from egopipe.data.sources.edits.idling import idle_frames
 from egopipe.data.sources.episode import Table
-from egopipe.data.sources.idling import idle_frames
 from tests.support.coded import assert_exact, code, coded_frames, read_code
 from tests.support.converting import convert, refusal_of
 from tests.support.lerobot import edit_table, table_file, write_lerobot

@@ -17,9 +17,9 @@ PRELUDE = f"""
 import json, os, jax
 from egopipe.config.actions import StatsSettings
 from egopipe.stages.normstats import kernels
-from egopipe.stages.normstats.summarize import VALUES_WORTH_A_GPU, choose_devices
-from egopipe.stages.normstats.samples import Samples
-from egopipe.stages.normstats.summarize import summarize
+from egopipe.data.stats.summarize import VALUES_WORTH_A_GPU, choose_devices
+from egopipe.data.stats.samples import Samples
+from egopipe.data.stats.summarize import summarize
 from tests.support.statistics import random_tables, space_of
 
 samples = Samples(space_of(3, 3, horizon=4, delta=0))
@@ -65,7 +65,7 @@ for count in 1, 3, 8:
     stats = summarize(samples, StatsSettings(), devices[:count], block_size=1)
     results.append([len(used), stats.to_dict()])
 
-import egopipe.stages.normstats.summarize as module
+import egopipe.data.stats.summarize as module
 module.VALUES_WORTH_A_SAMPLE, figures = 0, kernels.window_figures
 kernels.window_figures = lambda rows, *rest: used.update(rows.devices()) or figures(rows, *rest)
 for count in 1, 3:

@@ -11,7 +11,7 @@ from egopipe.actions.norm_stats import read_norm_stats
 from egopipe.actions.normalize import find_degenerate
 from egopipe.cli import main
 from egopipe.data.split import held_out_ids
-from egopipe.stages.normstats import summarize
+from egopipe.data.stats import summarize
 from tests.support.formats import write_egoverse
 from tests.support.statistics import (
     assert_describes,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from egopipe import load_policy
-from egopipe.cli.new_project import init_project
+from egopipe.commands.init import init_project
 from tests.support.projects import Project
 
 EPISODES, SEED = 32, 7000

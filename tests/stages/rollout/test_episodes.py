@@ -10,10 +10,10 @@ from torch import nn
 from egopipe import InputError, PolicyModel, load_policy
 from egopipe.config.rollout import RolloutSettings
 from egopipe.policy import Policy
+from egopipe.sim.wiring import wire
+from egopipe.sim.workers import started_workers
 from egopipe.stages.rollout.episodes import Played, jumps, play
 from egopipe.stages.rollout.run import demand_of
-from egopipe.stages.rollout.wiring import wire
-from egopipe.stages.rollout.workers import started_workers
 from tests.support.models import write_model
 from tests.support.rollouts import TOY, plain_toy_episodes, toy_robot, write_toy_model
 

@@ -13,8 +13,8 @@ import zarr
 
 from egopipe import load_policy
 from egopipe.config.rollout import RolloutSettings
-from egopipe.stages.rollout.simulator import Episode
-from egopipe.stages.rollout.wiring import Wiring
+from egopipe.sim.simulator import Episode
+from egopipe.sim.wiring import Wiring
 from tests.support.models import make_robot, write_model
 from tests.support.projects import Project
 from tests.support.rollouts import plain_episode
@@ -127,8 +127,8 @@ def test_pusht_scores_as_a_plain_loop_does(recordings, tmp_path):
 ALOHA_BESIDE_THE_WHOLE = """
 import gymnasium, numpy as np
 from egopipe.config.rollout import RolloutSettings
-from egopipe.stages.rollout.simulator import Episode
-from egopipe.stages.rollout.wiring import Wiring
+from egopipe.sim.simulator import Episode
+from egopipe.sim.wiring import Wiring
 
 episode = Episode(RolloutSettings(env="aloha_insertion"), 5)
 env = gymnasium.make("gym_aloha/AlohaInsertion-v0", obs_type="pixels_agent_pos", disable_env_checker=True)

@@ -9,7 +9,7 @@ from scipy import stats
 
 from egopipe import load_policy
 from egopipe.config.loading import load_config
-from egopipe.stages.abtest import measure
+from egopipe.stages.compare.abtest import measure
 from egopipe.stages.dag import Dag
 from tests.support.projects import rules_in
 from tests.support.rollouts import add_toy_env, plain_toy_episodes, see_toy

@@ -1,0 +1,172 @@
+"""How far a device's results lie from those of plain float32 on the CPU."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from egopipe.base import console
+from egopipe.commands.doctor.cases import Case
+from egopipe.data.loaders.prefetch import tensors_in
+from egopipe.models.layers import attention_to_shared_keys
+from egopipe.policy.inference import Policy
+from egopipe.training import initial_model
+from egopipe.training.datasets import TrainingSet
+from egopipe.training.fast_paths import FastPaths
+from egopipe.training.trainer import Trainer
+from egopipe.training.world import World
+
+_CPU = torch.device("cpu")
+_STEPS = 2  # the second reads what the first has updated
+_SMALL_SHARE = 0.02  # of the whole gradient. A smaller tensor's difference is taken against this much.
+# The relative differences that rounding can explain, in float32 and in 16 bits.
+_ALLOWED = {
+    "batches": (0.0, 0.0),
+    "augmentation": (1e-4, 1e-4),
+    "loss": (1e-4, 0.02),
+    "gradients": (0.005, 0.3),
+    "update": (0.002, 0.002),
+    "update by Muon": (0.002, 0.3),
+    "attention": (0.001, 0.05),
+    "actions": (0.001, 0.05),
+}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    differences: dict[str, float]
+    is_16_bits: bool
+    fast_paths: list[str]
+    untaken: list[str]  # the fast paths that should have run, and did not
+
+    def faults(self) -> list[str]:
+        allowed = {name: limits[self.is_16_bits] for name, limits in _ALLOWED.items()}
+        return self.untaken + [
+            f"a difference of {found:.2g} in the {name}, where rounding explains {allowed[name]:.2g}"
+            for name, found in self.differences.items()
+            if not found <= allowed[name]
+        ]
+
+
+def compare(
+    case: Case, dataset: TrainingSet, device: torch.device, paths: FastPaths | None = None
+) -> Comparison:
+    """`paths` takes fast paths that the device would not choose."""
+    # cuDNN's default for float32 convolutions, TF32, keeps only three digits.
+    with console.silenced(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        reference = Trainer(case.run(is_reference=True), [dataset], World(_CPU))
+        trainer = Trainer(case.run(), [dataset], World(device), fast_paths=paths)
+        initial_model.wake_zero_layers(reference.model)
+        trainer.model.load_state_dict(reference.model.state_dict())
+        differences: dict[str, float] = {}
+        for name, found in _training_differences(reference, trainer):
+            differences[name] = _largest([differences.get(name, 0.0), found])
+        if case.model == "pi05":
+            differences["attention"] = _attention_difference(device, trainer.precision)
+        differences["actions"], gave_way = _sampling_difference(reference, device, trainer.precision)
+    untaken = ["the captured sampler gave way to the plain one"] * gave_way
+    untaken += ["no pass was recorded as a CUDA graph"] * bool(
+        trainer.captured and not trainer.captured.graphs
+    )
+    return Comparison(differences, trainer.precision.endswith("16"), trainer.fast_paths.names(), untaken)
+
+
+def _training_differences(reference: Trainer, trainer: Trainer) -> Iterator[tuple[str, float]]:
+    examples = [[each.observation.images for each in one.first_examples()] for one in (trainer, reference)]
+    yield "augmentation", _relative(*map(tensors_in, examples))
+    with closing(trainer.inputs(0, _STEPS + 2)) as found, closing(reference.inputs(0, _STEPS)) as expected:
+        batches = list(found)
+        for other in batches[_STEPS:]:  # so that graphs are recorded on other batches than are compared
+            trainer.loss_and_gradients(0, other)
+        for step, expected_batch in enumerate(expected):
+            yield "batches", _relative(tensors_in(batches[step]), tensors_in(expected_batch))
+            loss, gradients = trainer.loss_and_gradients(step, batches[step])
+            expected_loss, expected_gradients = reference.loss_and_gradients(step, expected_batch)
+            yield "loss", _relative([loss], [expected_loss])
+            yield "gradients", _gradient_difference(gradients, expected_gradients)
+            name = "update by Muon" if trainer.run.train.optimizer == "muon" else "update"
+            yield name, _update_difference(reference, trainer, gradients, step)
+
+
+def _attention_difference(device: torch.device, precision: str) -> float:
+    """The full-size pi0.5 has larger heads than a small one, and so takes another kernel."""
+    generator = torch.Generator().manual_seed(0)
+    shapes = (320, 8), (320,), (320,), (320, 8)
+    *inputs, gradient = (torch.randn(2, *shape, 256, generator=generator) for shape in shapes)
+    mask = torch.zeros(2, 1, 1, 320)
+    mask[1, ..., 300:] = -torch.inf
+    results = []
+    for where, dtype in (device, getattr(torch, precision)), (_CPU, torch.float32):
+        queries, keys, values = (each.to(where, dtype).detach().requires_grad_() for each in inputs)
+        attended = attention_to_shared_keys(queries, keys, values, mask.to(where, dtype))
+        gradients = torch.autograd.grad(attended, (queries, keys, values), gradient.to(attended))
+        results.append([attended.detach(), *gradients])
+    return _largest(_relative([found], [expected]) for found, expected in zip(*results, strict=True))
+
+
+def _gradient_difference(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
+    """Take the worst tensor, so that a layer without its gradient cannot hide among the others."""
+    least = _SMALL_SHARE * _norm(expected.values())
+    return _largest(
+        _norm([found.get(name, 0) - each]) / max(_norm([each]), least) for name, each in expected.items()
+    )
+
+
+def _update_difference(
+    reference: Trainer, trainer: Trainer, gradients: Mapping[str, Tensor], step: int
+) -> float:
+    """Update both by the device's gradients, since Adam blows up the rounding of those near zero."""
+    for name, weight in reference.model.named_parameters():
+        # The CPU's fused AdamW takes a gradient to lie in memory as its weight does, and does not check.
+        weight.grad = torch.empty_like(weight).copy_(gradients[name]) if name in gradients else None
+    changes = []
+    for each in trainer, reference:
+        before = _weights_and_average(each)
+        each.optimizer.clip()
+        each.optimizer.update(step)
+        changes.append([now - was for now, was in zip(_weights_and_average(each), before, strict=True)])
+    return _relative(*changes)
+
+
+def _weights_and_average(trainer: Trainer) -> list[Tensor]:
+    weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+    return [each.detach().to(_CPU, copy=True) for each in (*weights, *trainer.optimizer.average.values())]
+
+
+def _sampling_difference(reference: Trainer, device: torch.device, precision: str) -> tuple[float, bool]:
+    """Sample twice, so that a graph must answer another request than the one that it was recorded on."""
+    robot, generator = reference.sets[0].robot, np.random.default_rng(0)
+    observations = [
+        {
+            "state": generator.normal(size=robot.state_dim),
+            "images": {
+                name: generator.integers(0, 256, (*size, 3), np.uint8) for name, size in robot.cameras.items()
+            },
+        }
+        for _ in range(2)
+    ]
+    actions = []
+    for where, bfloat16 in (_CPU, False), (device, precision == "bfloat16"):
+        model = initial_model.random_model(reference.run, [robot], reference.model.assets(), _CPU).eval()
+        model.load_state_dict(reference.model.state_dict())
+        policy = Policy(model, robot, where, bfloat16, seed=0, fast_paths=reference.run.train.fast_paths)
+        actions.append([torch.from_numpy(policy.infer(each)["actions"]) for each in observations])
+    return _relative(actions[1], actions[0]), policy.sampling.gave_way
+
+
+def _relative(found: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
+    pairs = [(one.cpu().double(), other.double()) for one, other in zip(found, expected, strict=True)]
+    size = _norm(other for _, other in pairs)
+    return _norm(one - other for one, other in pairs) / size if size else math.nan
+
+
+def _norm(tensors: Iterable[Tensor]) -> float:
+    return math.hypot(*(float(each.double().norm()) for each in tensors))
+
+
+def _largest(values: Iterable[float]) -> float:
+    return float(np.max(list(values)))  # unlike Python's max, this keeps a NaN

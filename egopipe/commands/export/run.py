@@ -1,0 +1,211 @@
+"""`egopipe export`: checking that a model fits a format, and writing its folder."""
+
+import shlex
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from egopipe.base import console
+from egopipe.base.errors import InputError, suggest
+from egopipe.base.files import copy, write_text
+from egopipe.base.hashes import sha256_of
+from egopipe.commands.export.destination import earlier_export, publish
+from egopipe.config.loading import LoadedConfig
+from egopipe.config.models import EXPORT_FORMATS, PLUGIN_FORMAT, ModelSettings
+from egopipe.layout import MODEL
+from egopipe.models.downloads import hub_address, model_path
+from egopipe.stages.dag import Dag
+from egopipe.stages.train.step import train
+
+if TYPE_CHECKING:
+    from egopipe.commands.export.upload import Repository
+    from egopipe.policy.model_file import ModelFile, TrainedModel
+    from egopipe.policy.robot import Robot
+
+OWN_FORMAT = "egopipe"
+
+Writer = Callable[[Path], list[str]]  # fills a folder, and returns notes for the user
+
+
+@dataclass(frozen=True)
+class Request:
+    target: str
+    out: Path  # a folder, or an address on the hub
+    robot: str | None
+    ema: bool | None
+    nonstandard: bool
+    public: bool = False
+
+    def __post_init__(self) -> None:
+        address = hub_address(self.out)
+        if address and address[1]:
+            raise InputError(f"An export goes to the main branch, so leave @{address[1]} out of --out.")
+        if self.public and not address:
+            raise InputError("--public applies to an upload, as with --out hf://owner/name.")
+        if self.target == PLUGIN_FORMAT and self.nonstandard:
+            raise InputError(f"--format {PLUGIN_FORMAT} takes any model, so leave out --nonstandard.")
+        if self.target == OWN_FORMAT and (self.robot or self.ema is not None or self.nonstandard):
+            raise InputError(
+                "--robot, --ema and --nonstandard apply to --format openpi or lerobot. egopipe's own format "
+                "is the whole model file, and `serve` or `load_policy` chooses."
+            )
+
+    @cached_property
+    def repository(self) -> "Repository | None":
+        """Asking for it checks the destination, of either kind."""
+        if not (address := hub_address(self.out)):
+            earlier_export(self.out)
+            return None
+        from egopipe.commands.export.upload import Repository
+
+        return Repository(address[0], self.public)
+
+
+def export_run(dag: Dag, run: str, request: Request) -> None:
+    if request.target != OWN_FORMAT:
+        _refuse_before_training(dag.loaded, run, request)
+    _ = request.repository
+    train(dag, run)
+    export_file(dag.step("train", run).output(MODEL), request)
+
+
+def export_file(checkpoint: Path, request: Request) -> None:
+    if not hub_address(request.out):  # a repository is made only for a model that fits
+        earlier_export(request.out)
+    from egopipe.commands.export.card import CARD, model_card
+
+    file, target = model_path(checkpoint), request.target
+    prepare = {OWN_FORMAT: _as_it_is, PLUGIN_FORMAT: _for_the_plugin}.get(target, _converted)
+    model, facts, write_model = prepare(file, request)
+    origin = {"format": target, "checkpoint_sha256": sha256_of(file), **facts}
+    repository = request.repository
+
+    def write(folder: Path) -> list[str]:
+        write_text(
+            folder / CARD, model_card(model, target, f"hf://{repository.name}" if repository else MODEL)
+        )
+        return write_model(folder)
+
+    if repository:
+        with tempfile.TemporaryDirectory(prefix=".egopipe-export-", dir=Path.cwd()) as scratch:
+            notes = publish(Path(scratch, "export"), origin, write)
+            commit = repository.upload(Path(scratch, "export"))
+        place = f"hf://{repository.name} ({'public' if request.public else 'private'}, commit {commit[:12]})"
+    else:
+        notes, place = publish(request.out, origin, write), str(request.out)
+        # The record keeps the placeholder, since the folder may move.
+        folder = shlex.quote(str(request.out.absolute()))
+        notes = [note.removesuffix("DIR") + folder if note.endswith("=DIR") else note for note in notes]
+    for note in notes:
+        console.notice(note)
+    name = {**EXPORT_FORMATS, PLUGIN_FORMAT: "the LeRobot plug-in"}.get(target, target)
+    if facts.get("nonstandard"):
+        console.warn(f"Stock {name} cannot run this export, since {' and '.join(facts['nonstandard'])}.")
+    print(f"{place} is ready, in {name}'s format.")
+
+
+def _as_it_is(file: Path, _: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
+    from egopipe.policy.model_file import read_model_file
+
+    def write(folder: Path) -> list[str]:
+        copy(file, folder / MODEL)
+        return []
+
+    model = read_model_file(file)
+    return model, {"generated_data": any(robot.generated for robot in model.robots)}, write
+
+
+def _for_the_plugin(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
+    from egopipe.commands.export.plugin_folder import require_an_action_each_tick, write_plugin_folder
+    from egopipe.policy.model_file import open_model
+
+    trained = open_model(file, dataset=request.robot, ema=request.ema)
+    require_an_action_each_tick(trained)
+    console.notice(trained.describe())
+    return trained.content, _facts_of(trained), partial(write_plugin_folder, trained)
+
+
+def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
+    from egopipe.policy.model_file import open_model
+
+    trained = open_model(file, dataset=request.robot, ema=request.ema)
+    settings = trained.content.settings.model
+    _require_format(file, settings, request.target)
+    export = settings.exporter(request.target, trained.model(), trained.robot)
+    nonstandard = export.nonstandard()
+    _refuse(file, request, [*export.unsupported(), *_only_egopipe_knows(trained.robot)], nonstandard)
+    _warn_of_edits(trained.robot)
+    console.notice(trained.describe())
+    return trained.content, _facts_of(trained) | {"nonstandard": nonstandard}, export.write
+
+
+def _facts_of(trained: "TrainedModel") -> dict[str, Any]:
+    return {"dataset": trained.robot.name, "generated_data": trained.robot.generated, "ema": trained.ema}
+
+
+def _only_egopipe_knows(robot: "Robot") -> list[str]:
+    """List the action settings for which the other libraries have no step."""
+    actions = robot.actions
+    used = {
+        "Its delta subtracts other dimensions of the state than the action's own": actions.delta_from,
+        "actions.wrap is set": actions.wrap,
+        "actions.gripper_range is set": actions.gripper_range,
+        "It has Mobile ALOHA's base under `convention: aloha`": actions.convention == "aloha"
+        and max(robot.state_dim, robot.action_dim) > 14,
+    }
+    return [f"{what}, and only egopipe has a step for that." for what, is_used in used.items() if is_used]
+
+
+def _warn_of_edits(robot: "Robot") -> None:
+    labels = {"names": "renaming cameras", "views": "turning cameras", "state_kept": "choosing the state"}
+    if edits := [label for key, label in labels.items() if key in (robot.intake or {})]:
+        console.warn(
+            f"The export leaves {' and '.join(edits)} to its client. Send it observations as the dataset "
+            f"{robot.name} stores them."
+        )
+
+
+def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) -> None:
+    """Whatever the config already rules out must not cost a training run to find."""
+    settings, what = loaded.config.run(run), f"run {run}"
+    _require_format(what, settings.model, request.target)
+    datasets = list(settings.shares)
+    if request.robot is None and len(datasets) > 1:
+        raise InputError(f"Run {run} has several datasets: {', '.join(datasets)}. Choose one with --robot.")
+    if request.robot is not None and request.robot not in datasets:
+        raise InputError(f"Run {run} has no dataset {request.robot!r}. {suggest(request.robot, datasets)}")
+    if request.ema and not settings.train.ema:
+        raise InputError(f"Run {run} keeps no moving average, since train.ema is null. Leave out --ema.")
+    if request.target == PLUGIN_FORMAT:
+        return
+    name = request.robot or datasets[0]
+    dataset = loaded.config.dataset(name)
+    per_step = dataset.stats.per_step and settings.statistics_file(name) is None
+    _refuse(what, request, *settings.model.export_limits(request.target, dataset.actions, per_step))
+
+
+def _require_format(what: object, model: ModelSettings, target: str) -> None:
+    if target not in (*model.EXPORTS, PLUGIN_FORMAT):
+        other = f"Export it with --format {(*model.EXPORTS, PLUGIN_FORMAT)[0]}, or run"
+        raise InputError(
+            f"Cannot export {what}: {EXPORT_FORMATS[target]} has no {model.name} model. {other} it with "
+            "`egopipe serve`, which openpi's client can call."
+        )
+
+
+def _refuse(what: object, request: Request, unsupported: list[str], nonstandard: list[str]) -> None:
+    """Raise an error that lists every reason against the export, if there is any."""
+    reasons, name = list(unsupported), EXPORT_FORMATS[request.target]
+    if nonstandard and not request.nonstandard:
+        reasons.append(
+            f"Stock {name} builds only the published model, and here {' and '.join(nonstandard)}. "
+            "--nonstandard writes the folder all the same, for egopipe's model.weights or a patched loader."
+        )
+    if reasons:
+        listed = "".join(f"\n- {reason}" for reason in reasons)
+        raise InputError(
+            f"Cannot export {what} for {name}:{listed}\n`egopipe serve` runs any model as it is."
+        )

@@ -1,0 +1,146 @@
+"""From a client's message to the reply, with no knowledge of sockets."""
+
+import os
+import time
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from egopipe import __version__
+from egopipe.base.errors import EgopipeError
+from egopipe.commands.serve.dialects import Dialects
+from egopipe.commands.serve.messages import unpack
+from egopipe.config.rollout import CHUNKINGS, chunking_fault
+from egopipe.images import turned_size
+from egopipe.policy import Policy
+from egopipe.policy.model_file import TrainedModel
+from egopipe.policy.observations import AS_STORED
+from egopipe.policy.safety import FreezeWatch
+
+METADATA_FORMAT_VERSION = 1
+_MOST_PROMPTS_WARMED = 200
+_LONGEST_ERROR = 1000  # an error may quote the client
+_CHUNKING_KEYS = ("previous", "delay", "chunking")
+
+
+class Responder:
+    """Answers each message by itself. A client sends its own past, so no two clients' frames can mix."""
+
+    def __init__(
+        self, trained: TrainedModel, policy: Policy, renames: Mapping[str, str] | None = None
+    ) -> None:
+        self._policy = policy
+        robot = policy.robot
+        self._dialects = Dialects(robot, renames or {})
+        self._chunkings = [
+            way for way in CHUNKINGS if not chunking_fault(way, 0, policy.max_delay, robot.actions)
+        ]
+        self.metadata = {
+            "format_version": METADATA_FORMAT_VERSION,
+            "egopipe": __version__,
+            "model": trained.content.settings.model.name,
+            **{f"model_{key}": trained.content.provenance.get(key) for key in ("date", "step")},
+            "dataset": robot.name,
+            "generated_data": robot.generated,
+            "ema": trained.ema,
+            "cameras": {
+                name: turned_size(*robot.cameras[name], robot.view(name)[0]) for name in policy.cameras
+            },
+            "state_dim": robot.state_dim,
+            "action_dim": robot.action_dim,
+            "horizon": robot.actions.horizon,
+            "fps": robot.rate,
+            "history": policy.history,
+            "camera_roles": {name: robot.role(name) for name in policy.cameras},
+            "noise_shape": policy.noise_shape,
+            "default_prompt": policy.default_prompt,
+            **_joints(policy),
+            "image_sizes": self._dialects.image_sizes(policy.cameras),
+            "convention": robot.actions.convention,
+            "stretching": robot.actions.stretching,
+            "rotations": arms.rotation_dimensions if (arms := robot.space.arms) else [],
+            "turns": [
+                (dimension, angle.turn)
+                for dimension in range(robot.action_dim)
+                if (angle := (robot.actions.wrap or {}).get(f"action[{dimension}]"))
+            ],
+            "chunkings": self._chunkings,
+            "max_delay": policy.max_delay,
+        }
+
+    def warm_up(self) -> None:
+        """Pay for lazy imports, allocations and kernel choices now. The seeded noise is left unused."""
+        policy, robot, generator = self._policy, self._policy.robot, np.random.default_rng(0)
+        observation = {
+            "state": np.ones(robot.state_dim),  # not zeros, which are no valid pose
+            "images": {
+                name: generator.integers(0, 256, (2 * height, 2 * width, 3), np.uint8)
+                for name, (height, width) in robot.cameras.items()
+            },
+            AS_STORED: True,
+        }
+        prompts = robot.tasks if policy.default_prompt is None else [policy.default_prompt]
+        noise, nothing = (
+            generator.standard_normal(policy.noise_shape, np.float32),
+            np.zeros((0, robot.action_dim)),
+        )
+        # On a GPU each length of prompt has a graph of its own, which this request checks.
+        for number, prompt in enumerate(
+            prompts[: _MOST_PROMPTS_WARMED if policy.device.type == "cuda" else 1]
+        ):
+            request = policy.with_past([observation | {"prompt": prompt}])
+            policy.infer(request, noise)
+            for way in self._chunkings[1:]:
+                if way == "trained" or number == 0:  # guided requests have no graph
+                    policy.infer_batch([request], [noise], previous=[nothing], chunking=way)
+
+    def new_watch(self) -> FreezeWatch:
+        """Only a connection's own requests can show that its camera is frozen."""
+        return FreezeWatch(self._policy.guard)
+
+    def respond(self, message: bytes | str, watch: FreezeWatch | None = None) -> dict[str, Any] | str:
+        """The reply, or the text of an error. Nothing that a client sends makes this raise."""
+        try:
+            return self._infer(unpack(message), watch)
+        except EgopipeError as error:
+            return str(error)[:_LONGEST_ERROR]
+        except Exception as error:
+            if os.environ.get("EGOPIPE_DEBUG") == "1":
+                traceback.print_exc()
+            return f"Inference failed with {type(error).__name__}: {error}"[:_LONGEST_ERROR]
+
+    def _infer(self, request: Any, watch: FreezeWatch | None) -> dict[str, Any]:
+        keys = request if isinstance(request, dict) else {}
+        noise, chunking = (
+            keys.pop("noise", None),
+            {key: keys.pop(key) for key in _CHUNKING_KEYS if key in keys},
+        )
+        observation = self._dialects.observation(request)
+        started = time.perf_counter()
+        result = self._policy.infer(observation, noise, **chunking)
+        result["warnings"] += watch.warnings(observation) if watch else ()
+        return {**result, "policy_timing": {"infer_ms": milliseconds_since(started)}}
+
+
+def _joints(policy: Policy) -> dict[str, Any]:
+    """Describe a state of `state_dim` values in the order in which the policy takes it."""
+    robot, recorded = policy.robot, policy.guard.recorded
+    intake = robot.intake or {}
+    joints: dict[str, Any] = {
+        "state_names": robot.state_names,
+        "action_names": robot.action_names,
+        **{key: recorded.get(key) for key in ("state_range", "action_range", "targets")},
+        "state_kept": intake.get("state_kept"),
+    }
+    if intake.get("state_width") == robot.state_dim:  # the dataset only reordered it, and so does the policy
+        kept, joints["state_kept"] = joints["state_kept"], None
+        for key in "state_names", "state_range":
+            joints[key] = joints[key] and [joints[key][place] for place in np.argsort(kept)]
+        joints["targets"] = joints["targets"] and [n if n is None else kept[n] for n in joints["targets"]]
+    return joints
+
+
+def milliseconds_since(started: float) -> float:
+    return 1000 * (time.perf_counter() - started)

@@ -1,0 +1,127 @@
+"""The websocket server. Connections live on an event loop and the model on one thread beside it."""
+
+import asyncio
+import errno
+import logging
+import math
+import socket
+import time
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from functools import lru_cache, partial
+from http import HTTPStatus
+from typing import Any
+
+from websockets.asyncio.server import ServerConnection, serve
+from websockets.exceptions import ConnectionClosed
+from websockets.http11 import Request, Response
+
+from egopipe.base import console
+from egopipe.commands.serve.access import is_authorized, start_listening
+from egopipe.commands.serve.messages import pack
+from egopipe.commands.serve.responder import Responder, milliseconds_since
+from egopipe.policy.safety import FreezeWatch
+
+MEGABYTE = 1_000_000
+# A message must be read to its end for the connection to go on. Past this many times the limit, it is not.
+_OVERSIZE_READ = 4
+_SECONDS_TO_CLOSE = 2
+_SECONDS_BETWEEN_SHORTAGES = 60
+
+# websockets would log a traceback for every port scan and every client that hangs up.
+_SILENT = logging.Logger("egopipe.commands.serve", level=logging.CRITICAL + 1)
+
+
+class PolicyServer:
+    def __init__(
+        self, responder: Responder, api_key: str | None, max_message_mb: int, strict: bool = False
+    ) -> None:
+        self._responder = responder
+        self._api_key, self._strict = api_key, strict
+        self._max_bytes = max_message_mb * MEGABYTE
+        # One thread: requests are answered in the order of their arrival, and memory is that of one.
+        self._model_thread = ThreadPoolExecutor(1, "egopipe-policy")
+        self._last_shortage = -math.inf
+
+    @asynccontextmanager
+    async def running(self, bound: socket.socket) -> AsyncIterator[str]:
+        """Warm up, and only then accept connections. Yields the URL."""
+        with self._model_thread:
+            await asyncio.wrap_future(self._model_thread.submit(self._responder.warm_up))
+            url = start_listening(bound)
+            asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
+            async with serve(
+                self._converse,
+                sock=bound,
+                backlog=1,  # asyncio repeats a failed accept this often, and sets a timer for each failure
+                process_request=self._before_upgrade,
+                compression=None,
+                max_size=_OVERSIZE_READ * self._max_bytes,
+                max_queue=1,
+                close_timeout=_SECONDS_TO_CLOSE,
+                logger=_SILENT,
+            ):
+                bound.listen()  # the kernel's queue, which that option shortened as well
+                yield url
+
+    def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+        """Out of file descriptors, asyncio tries again each second. One line covers a whole spell."""
+        error = context.get("exception")
+        if not (isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)):
+            loop.default_exception_handler(context)
+            return
+        if loop.time() - self._last_shortage > _SECONDS_BETWEEN_SHORTAGES:
+            with suppress(OSError):
+                console.warn(
+                    "The server is out of file descriptors, so new clients wait until connections close. "
+                    "Close idle ones, or raise `ulimit -n`."
+                )
+        self._last_shortage = loop.time()
+
+    def _before_upgrade(self, connection: ServerConnection, request: Request) -> Response | None:
+        if request.path.partition("?")[0] == "/healthz":
+            return connection.respond(HTTPStatus.OK, "OK\n")
+        if self._api_key and not is_authorized(request.headers.get_all("Authorization"), self._api_key):
+            _log(connection, "Refused", "The API key is missing or wrong.")
+            return connection.respond(HTTPStatus.UNAUTHORIZED, "Send `Authorization: Api-Key KEY`.\n")
+        return None
+
+    async def _converse(self, connection: ServerConnection) -> None:
+        previous: dict[str, float] = {}
+        log_once = lru_cache(partial(_log, connection, "Refused"))  # a loop repeats its mistake at 50 Hz
+        watch, warned = self._responder.new_watch(), set()
+        with suppress(ConnectionClosed):
+            await connection.send(pack(self._responder.metadata))
+            async for message in connection:
+                started = time.perf_counter()
+                reply = await self._reply_to(message, watch)
+                if isinstance(reply, str):
+                    # openpi closes here. Its client does not reconnect, so that would stop the robot.
+                    log_once(reply)
+                    await connection.send(reply)
+                    continue
+                for text in reply["warnings"]:
+                    if (opening := text.partition(":")[0]) not in warned:
+                        warned.add(opening)
+                        _log(connection, "Refused" if self._strict else "Warned", text)
+                if self._strict and reply["warnings"]:
+                    await connection.send(" ".join([*reply["warnings"], "The server runs with --strict."]))
+                    continue
+                reply["server_timing"] = {"infer_ms": milliseconds_since(started), **previous}
+                await connection.send(pack(reply))
+                previous = {"prev_total_ms": milliseconds_since(started)}
+
+    async def _reply_to(self, message: bytes | str, watch: FreezeWatch) -> dict[str, Any] | str:
+        if len(message) > self._max_bytes:
+            return (
+                f"The message has {len(message) / MEGABYTE:.1f} MB, and the limit is "
+                f"{self._max_bytes // MEGABYTE}. Send smaller images as uint8, or raise --max-message-mb."
+            )
+        return await asyncio.wrap_future(self._model_thread.submit(self._responder.respond, message, watch))
+
+
+def _log(connection: ServerConnection, verb: str, text: str) -> None:
+    host = connection.remote_address[0] if connection.remote_address else "a client"
+    with suppress(OSError):  # a closed terminal must not cost the client its reply
+        console.notice(f"{verb} {host}: {text}")

@@ -1,0 +1,148 @@
+"""The page that plays an episode. It holds its frames, so it needs no server and no network."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from egopipe.actions.naming import Vector, counterparts
+from egopipe.data.store import Store, StoredEpisode
+from egopipe.images import resize, stored_size
+from egopipe.report.page import jpeg_uri, write_page
+from egopipe.report.traces import polyline, range_text
+
+MARK = "/* written by egopipe show */"
+_FRAME_BYTES = 80_000_000  # a longer episode shows every second frame, or fewer
+_SIDE = 480
+_BLOCK = 64  # frames in memory
+_DIMENSIONS, _STRETCHES = 64, 300
+_VALUES = 2_000_000  # for the figures beside the traces
+
+
+@dataclass(frozen=True)
+class Predictions:
+    about: str
+    starts: np.ndarray  # (N,) frames
+    ahead: np.ndarray  # (horizon,) frames from the start to each step
+    chunks: np.ndarray  # (N, horizon, D), in the recordings' units
+    valid: np.ndarray  # bool (N, horizon): the step lies within the episode
+    views: Mapping[str, np.ndarray]  # uint8 (N, H, W, 3) for each camera that the model reads
+
+
+@dataclass(frozen=True)
+class _Plot:
+    name: str
+    columns: Mapping[str, np.ndarray]  # the action, the state or both
+    predicted: np.ndarray | None  # (N, horizon)
+    low: float
+    high: float
+
+
+def write_episode_page(
+    path: Path,
+    dataset: str,
+    store: Store,
+    episode: StoredEpisode,
+    is_held_out: bool,
+    predictions: Predictions | None,
+) -> None:
+    plots, last_frame = list(_plots(store, episode, predictions)), max(1, len(episode) - 1)
+    step = _step(episode, sum(len(plot.columns) for plot in plots))
+    played: dict[str, Any] = {
+        "length": len(episode),
+        "fps": episode.fps,
+        "step": step,
+        "cameras": [list(_frames(episode, camera, step)) for camera in episode.cameras],
+        "tasks": episode.tasks,
+        "taskIndex": episode.task_index[::step].tolist(),
+        "plots": [
+            {
+                "low": plot.low,
+                "high": plot.high,
+                "values": [_short(column[::step]) for column in plot.columns.values()],
+                "chunks": None if plot.predicted is None else [_short(chunk) for chunk in plot.predicted],
+            }
+            for plot in plots
+        ],
+        "model": predictions
+        and {
+            "starts": predictions.starts.tolist(),
+            "ahead": predictions.ahead.tolist(),
+            "steps": predictions.valid.sum(axis=1).tolist(),
+            "views": [[jpeg_uri(frame, 92) for frame in frames] for frames in predictions.views.values()],
+        },
+    }
+    write_page(
+        path,
+        "commands/show/page.html",
+        title=f"Episode {episode.id} of {dataset}",
+        generated=store.manifest.generated,
+        mark=MARK,
+        episode=episode,
+        is_held_out=is_held_out,
+        predictions=predictions,
+        is_cut=max(store.state_dim or 0, store.action_dim or 0) > _DIMENSIONS and _DIMENSIONS,
+        plots=[
+            (
+                plot.name,
+                range_text(plot.low, plot.high),
+                {
+                    what: polyline(column, last_frame, plot.low, plot.high, _STRETCHES)
+                    for what, column in plot.columns.items()
+                },
+            )
+            for plot in plots
+        ],
+        played=played,
+    )
+
+
+def _plots(store: Store, episode: StoredEpisode, predictions: Predictions | None) -> Iterator[_Plot]:
+    """Yields each of the action's dimensions with the state's of that name, and then the state's rest."""
+    state, action = (
+        np.zeros((len(episode), 0)) if rows is None else rows.astype(np.float64)
+        for rows in (episode.state, episode.action)
+    )
+    joints = Vector(state.shape[1], store.manifest.state_names)
+    commands = Vector(action.shape[1], store.manifest.action_names)
+    partners = counterparts(commands, joints)[:_DIMENSIONS]
+
+    def plot(name: str, columns: Mapping[str, np.ndarray], predicted: np.ndarray | None = None) -> _Plot:
+        shown = [*columns.values()]
+        if predictions and predicted is not None:
+            shown.append(predicted[predictions.valid])
+        values = np.concatenate(shown)
+        return _Plot(name, columns, predicted, float(values.min()), float(values.max()))
+
+    for dimension, partner in enumerate(partners):
+        columns = {"action": action[:, dimension]} | ({} if partner is None else {"state": state[:, partner]})
+        predicted = predictions.chunks[..., dimension] if predictions else None
+        yield plot(_name("action", commands, dimension), columns, predicted)
+    for dimension in range(min(joints.width, _DIMENSIONS)):
+        if dimension not in partners:
+            yield plot(_name("state", joints, dimension), {"state": state[:, dimension]})
+
+
+def _name(what: str, vector: Vector, dimension: int) -> str:
+    return vector.names[dimension] if vector.names else f"{what}[{dimension}]"
+
+
+def _short(values: np.ndarray) -> list[float]:
+    return [float(f"{value:.5g}") for value in values.tolist()]
+
+
+def _step(episode: StoredEpisode, columns: int) -> int:
+    """Returns the frames from one that is shown to the next."""
+    middle = (next(_frames(episode, camera, len(episode), len(episode) // 2)) for camera in episode.cameras)
+    load = max(sum(map(len, middle)) / _FRAME_BYTES, columns / _VALUES)
+    return int(len(episode) * load) + 1
+
+
+def _frames(episode: StoredEpisode, camera: str, step: int, first: int = 0) -> Iterator[str]:
+    numbers = range(first, len(episode), step)
+    for start in range(0, len(numbers), _BLOCK):
+        frames = episode.frames(camera, numbers[start : start + _BLOCK])
+        size = stored_size(frames.shape[1], frames.shape[2], _SIDE)
+        yield from (jpeg_uri(resize(frame, *size), 90) for frame in frames)

@@ -1,0 +1,138 @@
+"""An episode as the settings edit it, in every format alike. The source is never changed."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from egopipe.base.errors import InputError
+from egopipe.base.hashes import FileDigests, fingerprint
+from egopipe.config import dimensions
+from egopipe.config.datasets import ReadSettings, Rescaling
+from egopipe.data.sources.edits.idling import idle_frames
+from egopipe.data.sources.edits.resampling import kept_rows, resampled
+from egopipe.data.sources.episode import Camera, Episode, Footage, Frame, Table, Turned
+from egopipe.data.sources.io import timeline
+from egopipe.images import turned_size
+
+Edit = Callable[[Table, Episode], Table]
+
+
+@dataclass(frozen=True)
+class EditedEpisode:
+    id: str
+    whole: Episode
+    settings: ReadSettings
+    edits: Sequence[Edit] = ()  # they keep every row, and come before trimming and resampling
+
+    @property
+    def file(self) -> Path:
+        return self.whole.file
+
+    def table(self) -> Table:
+        return resampled(self.at_its_own_rate(), self.settings, self.file)
+
+    def at_its_own_rate(self) -> Table:
+        table, settings = self.whole.table(), self.settings
+        if settings.task is not None:
+            table = with_task(table, settings.task)
+        if settings.true_fps is not None:
+            others = tuple(text for text in table.warnings if timeline.CORRECT_THE_RATE not in text)
+            table = replace(table, fps=settings.true_fps, warnings=others)
+        for edit in self.edits:
+            table = edit(table, self)
+        return _from_row(table, idle_frames(table)) if settings.trim_idle else table
+
+    def cameras(self) -> Mapping[str, Camera]:
+        cameras, settings = dict(self.whole.cameras()), self.settings
+        if cameras and (settings.trim_idle or settings.resample):
+            table = self.at_its_own_rate()
+            if table.trimmed:
+                cameras = {name: _TrimmedCamera(camera, table.trimmed) for name, camera in cameras.items()}
+            if len(rows := kept_rows(table, settings, self.file)) < table.length:
+                cameras = {name: _ThinnedCamera(camera, rows) for name, camera in cameras.items()}
+        edited: dict[str, Camera] = {}
+        for recorded, camera in cameras.items():
+            name, degrees, flip = settings.camera_view(recorded)
+            if name in edited:
+                raise InputError(
+                    f"rename_cameras gives two cameras of {self.file} the name {name!r}. Rename the other "
+                    "too, or leave it out with `cameras`."
+                )
+            edited[name] = _TurnedCamera(camera, degrees, flip) if degrees or flip else camera
+        return edited
+
+
+def with_task(table: Table, task: str) -> Table:
+    return replace(table, tasks=(task,), task_index=None, listed_task=None)
+
+
+def rescaled(table: Table, rescaling: Rescaling) -> Table:
+    for what in ("state", "action"):
+        values, names = getattr(table, what), getattr(table, f"{what}_names")
+        if values is not None:
+            entries, factors = getattr(rescaling, what), np.ones(values.shape[1])
+            for entry in [":"] if entries is None else entries:
+                where = f"rescale.{what}: {entry!r}"
+                factors[dimensions.chosen(entry, names, len(factors), what, where)] = rescaling.factor
+            with np.errstate(over="ignore"):  # a value beyond float32 is reported as infinite
+                table = replace(table, **{what: (values * factors).astype(np.float32)})
+    return table
+
+
+def _from_row(table: Table, start: int) -> Table:
+    state, action, task_index = (
+        None if rows is None else rows[start:] for rows in (table.state, table.action, table.task_index)
+    )
+    length = table.length - start
+    return replace(table, length=length, trimmed=start, state=state, action=action, task_index=task_index)
+
+
+@dataclass(frozen=True)
+class _EditedCamera:
+    whole: Camera
+
+    def files(self) -> Iterable[Path]:
+        return self.whole.files()
+
+
+@dataclass(frozen=True)
+class _TrimmedCamera(_EditedCamera):
+    start: int
+
+    def probe(self, digests: FileDigests) -> Footage:
+        footage = self.whole.probe(digests)
+        return replace(footage, digest=footage.digest and f"{footage.digest}[{self.start}:]")
+
+    def frames(self) -> Iterator[Frame]:
+        return islice(self.whole.frames(), self.start, None)
+
+
+@dataclass(frozen=True)
+class _ThinnedCamera(_EditedCamera):
+    rows: np.ndarray
+
+    def probe(self, digests: FileDigests) -> Footage:
+        footage = self.whole.probe(digests)
+        return replace(footage, digest=footage.digest and fingerprint([footage.digest, self.rows.tolist()]))
+
+    def frames(self) -> Iterator[Frame]:
+        kept = set(self.rows.tolist())
+        return (frame for row, frame in enumerate(self.whole.frames()) if row in kept)
+
+
+@dataclass(frozen=True)
+class _TurnedCamera(_EditedCamera):
+    degrees: int
+    flip: str | None
+
+    def probe(self, digests: FileDigests) -> Footage:
+        footage = self.whole.probe(digests)
+        height, width = turned_size(footage.height, footage.width, self.degrees)
+        digest = footage.digest and f"{footage.digest} {self.degrees} {self.flip}"
+        return replace(footage, height=height, width=width, digest=digest)
+
+    def frames(self) -> Iterator[Frame]:
+        return (Turned(frame, self.degrees, self.flip) for frame in self.whole.frames())

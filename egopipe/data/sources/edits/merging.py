@@ -1,0 +1,198 @@
+"""Several recordings of one robot as one source: their joints in one order, and their clashes named."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+from egopipe.actions.naming import Vector, counterparts
+from egopipe.base.errors import InputError
+from egopipe.base.text import some
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources import limits
+from egopipe.data.sources.edits.editing import Edit, EditedEpisode
+from egopipe.data.sources.edits.resampling import is_thinned
+from egopipe.data.sources.edits.slices import Cut, Shape, first_tables, shape_of
+from egopipe.data.sources.episode import Episode, Snapshot, Source, Table
+
+_TABLES_JUDGED = 8
+
+
+@dataclass
+class Part:
+    """One recording, opened."""
+
+    name: str
+    settings: ReadSettings
+    source: Source  # its episodes are all that the reader lists, unedited
+    cuts: list[Cut]
+    episodes: list[EditedEpisode]
+
+    @cached_property
+    def tables(self) -> list[Table]:
+        """A few tables before resampling, or none if no episode can be read."""
+        unsampled = self.settings.model_copy(update={"resample": None})
+        with suppress(InputError):  # each episode then reports its own fault
+            return first_tables([replace(e, settings=unsampled) for e in self.episodes], _TABLES_JUDGED)
+        return []
+
+    def thinned_tables(self) -> list[Table]:
+        """A few of the tables from which `resample` drops rows. The first episodes may have its rate."""
+        found: list[Table] = []
+        for episode in self.episodes:
+            with suppress(InputError), limits.reading(episode.file):
+                found += [table for table in [episode.at_its_own_rate()] if is_thinned(table, self.settings)]
+            if len(found) == _TABLES_JUDGED:
+                break
+        return found
+
+    def shape(self, what: str) -> Shape:
+        return Counter(shape_of(table, what) for table in self.tables).most_common(1)[0][0]
+
+    def recorded_cameras(self) -> Iterator[str]:
+        """Yields the names of each episode's cameras in turn, as the source has them."""
+        for episode in self.episodes:
+            with suppress(InputError), limits.reading(episode.file):
+                yield from episode.whole.cameras()
+
+    def add(self, edit: Edit) -> None:
+        self.episodes = [replace(each, edits=(*each.edits, edit)) for each in self.episodes]
+        vars(self).pop("tables", None)
+
+
+def merge(parts: Sequence[Part], settings: ReadSettings) -> Source:
+    """Returns what the recordings say together, without episodes. It gives the parts their joints' order."""
+    readable = [part for part in parts if part.tables]
+    notes: list[str] = []
+    warnings: list[str] = []
+    clashes = [*_rate_clashes(readable, settings), *_camera_clashes(readable, warnings)]
+    for what in ("state", "action") if readable else ():
+        clashes += _match_joints(readable, what, settings, notes)
+    if clashes:
+        listed = "".join(f"\n- {clash}" for clash in clashes)
+        raise InputError(f"The recordings cannot be merged into one dataset:{listed}")
+
+    def said(key: str) -> list[str]:
+        return gathered({part.name: getattr(part.source, key) for part in parts})
+
+    first = (readable or parts)[0].source
+    counts = some((f"{part.name} ({len(part.episodes)})" for part in parts), most=32)
+    return replace(
+        first,
+        format=" and ".join(dict.fromkeys(part.source.format for part in parts)),
+        left_out=said("left_out"),
+        notes=[f"The recordings, with their episodes: {counts}.", *notes, *said("notes")],
+        warnings=[*warnings, *said("warnings")],
+        revision=", ".join(f"{p.name}@{p.source.revision}" for p in parts if p.source.revision) or None,
+        generated=any(part.source.generated for part in parts),
+        snapshot=Snapshot.of_all(part.source.snapshot for part in parts),
+    )
+
+
+def gathered(texts: Mapping[str, Sequence[str]]) -> list[str]:
+    """Says each of the recordings' texts once, with their names unless it holds for all."""
+    owners: dict[str, list[str]] = {}
+    for name, own in texts.items():
+        for text in own:
+            owners.setdefault(text, []).append(name)
+    return [text if len(own) == len(texts) else f"{some(own)}: {text}" for text, own in owners.items()]
+
+
+def _by_value(parts: Sequence[Part], value: Callable[[Part], Hashable]) -> str | None:
+    """Says which recordings have which value, unless all have the same."""
+    owners: dict[Hashable, list[str]] = {}
+    for part in parts:
+        owners.setdefault(value(part), []).append(part.name)
+    return (
+        "; ".join(f"{each} in {some(names)}" for each, names in owners.items()) if len(owners) > 1 else None
+    )
+
+
+def _rate_clashes(parts: Sequence[Part], settings: ReadSettings) -> Iterator[str]:
+    rates = [part.tables[0].fps for part in parts]
+    if parts and not settings.resample and not math.isclose(min(rates), max(rates), rel_tol=1e-3):
+        found = _by_value(parts, lambda part: f"{part.tables[0].fps:.5g} fps")
+        yield (
+            f"Their frame rates differ: {found}. Set `resample: {min(rates):.5g}`. If one states its rate "
+            "wrongly, set recordings.NAME.true_fps."
+        )
+
+
+def _camera_clashes(parts: Sequence[Part], warnings: list[str]) -> Iterator[str]:
+    cameras = {}
+    for part in parts:
+        few = replace(part, episodes=part.episodes[:_TABLES_JUDGED])
+        cameras[part.name] = {part.settings.camera_view(name)[0] for name in few.recorded_cameras()}
+    if not (found := _by_value(parts, lambda part: ", ".join(sorted(cameras[part.name])) or "none")):
+        return
+    remedy = "Give one camera one name with `rename_cameras`, or keep the shared ones with `cameras`."
+    is_chosen = any(part.settings.cameras is not None for part in parts)
+    if set().union(*cameras.values()) in cameras.values():
+        warnings.append(f"Some recordings lack a camera. They have {found}. {remedy}")
+    elif not is_chosen:
+        yield f"Their cameras differ: {found}. {remedy} To keep them all, list recordings.NAME.cameras."
+
+
+def _match_joints(parts: Sequence[Part], what: str, settings: ReadSettings, notes: list[str]) -> list[str]:
+    """Gives each recording the order and the names of the first that has names."""
+    vectors = {part.name: Vector(*part.shape(what)) for part in parts}
+    named = [part for part in parts if all(vectors[part.name].keys())]
+    if found := _by_value(parts, lambda part: vectors[part.name].width):
+        sets = [set(vectors[part.name].names or ()) for part in named]
+        odd = sorted(set.union(*sets) - set.intersection(*sets)) if sets else []
+        lacking = f" Only some have {some(odd)}." if odd else ""
+        return [
+            f"Their {what}s differ in width: {found}.{lacking} List the shared joints in `{what}`, or choose "
+            f"for one recording with recordings.NAME.{what}."
+        ]
+    first = (named or parts)[0]
+    ours, clashes, by_position = vectors[first.name], [], []
+    for part in parts:
+        theirs, order = vectors[part.name], list(range(ours.width))
+        if part is first or not ours.width:
+            continue
+        # Names such as motor_2 say nothing of a joint, but the same ones in another order do.
+        is_shuffled = theirs.names != ours.names and set(theirs.names or ()) == set(ours.names or ())
+        is_shuffled &= len(set(ours.names or ())) == ours.width
+        if settings.match_joints == "position" or not (part in named or is_shuffled):
+            by_position.append(part.name)
+        elif theirs.names != ours.names:
+            exact = {name: place for place, name in enumerate(theirs.names or ())}
+            places = [*map(exact.get, ours.names or ())] if is_shuffled else counterparts(ours, theirs)
+            if None in places:
+                missing = (ours.label(number) for number, place in enumerate(places) if place is None)
+                extra = (theirs.label(number) for number in order if number not in places)
+                clashes.append(
+                    f"The {what} of {first.name} has {some(missing)}, where that of {part.name} has "
+                    f"{some(extra)}. If these are the same joints in the same order, set `match_joints: "
+                    f"position`. Otherwise order them with recordings.{part.name}.{what}."
+                )
+                continue
+            if places != order:
+                notes.append(f"The {what} of {part.name} is put into the order of {first.name}, by name.")
+            order = [place for place in places if place is not None]
+        part.add(partial(_in_order, Cut(what, ours.width, order), theirs.names, ours.names))
+    if by_position and settings.match_joints is None:
+        notes.append(
+            f"The {what} of {some(by_position)} has no joint names, so it is matched with {first.name} by "
+            "position. Check that their order is the same."
+        )
+    return clashes
+
+
+def _in_order(
+    cut: Cut, usual: Sequence[str] | None, names: Sequence[str] | None, table: Table, episode: Episode
+) -> Table:
+    width, own = shape_of(table, cut.what)
+    if width != cut.width:
+        return table  # the survey reports it
+    if own != usual:
+        raise InputError(
+            f"{episode.file} names the {cut.what}'s dimensions otherwise than the rest of its recording, so "
+            "they cannot be matched. Leave the episode out."
+        )
+    renamed: dict[str, Any] = {f"{cut.what}_names": names}
+    return replace(cut.apply(table, episode), **renamed)

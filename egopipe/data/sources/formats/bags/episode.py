@@ -1,0 +1,76 @@
+"""One bag as an episode."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import repeat
+from pathlib import Path
+
+import numpy as np
+
+from egopipe.base.errors import InputError
+from egopipe.base.hashes import FileDigests, fingerprint
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources.episode import Camera, Footage, Frame, Table
+from egopipe.data.sources.formats.bags import METADATA, images
+from egopipe.data.sources.formats.bags.scan import Scan, Topics, scan
+from egopipe.data.sources.formats.bags.storage import Bag
+from egopipe.data.sources.formats.recent import Recent
+from egopipe.data.sources.io.images import LOSSLESS
+
+
+@dataclass(frozen=True)
+class BagEpisode:
+    id: str
+    bag: Bag
+    topics: Topics
+    settings: ReadSettings
+    scans: Recent[Scan]
+
+    @property
+    def file(self) -> Path:
+        return self.bag.files[-1]
+
+    def scan(self) -> Scan:
+        if not self.topics.aligned:
+            raise InputError(f"No topic of {self.bag.path} is chosen. Set `cameras`, `state` or `action`.")
+        return self.scans.get(self.id, lambda: scan(self.bag, self.topics, self.settings.fps))
+
+    def table(self) -> Table:
+        return self.scan().table
+
+    def cameras(self) -> Mapping[str, Camera]:
+        return {name: _BagCamera(self, topic) for name, topic in self.topics.cameras.items()}
+
+
+@dataclass(frozen=True)
+class _BagCamera:
+    episode: BagEpisode
+    topic: str
+
+    def probe(self, digests: FileDigests) -> Footage:
+        scanned = self.episode.scan()
+        shots = scanned.shots[self.topic]
+        content = [digests.of_file(file) for file in self.files() if file.name != METADATA]
+        digest = fingerprint([content, self.topic, shots.messages.tolist(), self._is_bgr])
+        is_lossless = shots.header[2] in ("raw", *LOSSLESS)
+        return Footage(
+            *shots.header, is_lossless, digest if all(content) else "", scanned.table.skews[self.topic]
+        )
+
+    def frames(self) -> Iterator[Frame]:
+        bag, uses = self.episode.bag, np.bincount(self.episode.scan().shots[self.topic].messages).tolist()
+        with bag.opened() as opened:
+            messages = opened.messages([self.topic])
+            for number, count in enumerate(uses):
+                if (found := next(messages, None)) is None:
+                    raise InputError(f"{bag.path} changed during conversion. Run the command again.")
+                if count:
+                    where = f"Message {number} on {self.topic} in {bag.path}"
+                    yield from repeat(images.frame_of(found[2], where, self._is_bgr), count)
+
+    def files(self) -> tuple[Path, ...]:
+        return self.episode.bag.files
+
+    @property
+    def _is_bgr(self) -> bool:
+        return self.episode.settings.color_order == "bgr"

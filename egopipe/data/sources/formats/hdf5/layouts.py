@@ -1,0 +1,141 @@
+"""HDF5 files in a layout of their author's own: where the episodes are, and what their attributes say."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import h5py
+import numpy as np
+
+from egopipe.base.errors import InputError
+from egopipe.base.files import natural_key
+from egopipe.data.sources import limits
+from egopipe.data.sources.formats.array_episode import Arrays, Choice, UnreadableEpisode
+from egopipe.data.sources.formats.choosing import positive_number
+from egopipe.data.sources.formats.hdf5 import datasets as hdf5
+from egopipe.data.sources.listing import FileTree
+
+_NUMBERED = re.compile(r"(?i)((traj|trajectory|demo|episode|ep|rollout|trial|run|seq|sequence)[ _-]?)?[0-9]+")
+_ACTION = re.compile(r"(?i)act|actions?")
+LAST_DROPPED = "There is one more observation than actions. The last, which has no action, is dropped."
+_RATES = ("fps", "frame_rate", "framerate", "control_freq", "control_frequency", "frequency", "hz")
+_TASKS = ("task", "language_instruction", "instruction", "prompt", "task_description")
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """One episode, which is a file or a group."""
+
+    id: str
+    file: Path
+    arrays: Arrays
+    fps: float | None
+    task: str | None
+    succeeded: bool | None
+
+    def rows(self, choice: Choice) -> range | None:
+        return rows_with_actions(self.arrays, choice)
+
+
+def rows_with_actions(arrays: Arrays, choice: Choice) -> range | None:
+    """Returns the rows with an action, if the observation after the last action is recorded too."""
+    observations, actions = (
+        {arrays[key].info.shape[0] for key in keys if key in arrays}
+        for keys in ((*choice.state, *choice.cameras.values()), choice.action)
+    )
+    return range(*actions) if len(actions) == 1 and observations == {min(actions) + 1} else None
+
+
+def episodes_in(tree: FileTree, named: Collection[str]) -> list[Recorded | UnreadableEpisode]:
+    """Lists the episodes of all files. `named` are paths of arrays, which show where an episode begins."""
+    found: list[Recorded | UnreadableEpisode] = []
+    for name, file in hdf5.find(tree).items():
+        try:
+            with hdf5.opened(file) as root:
+                groups = _episode_groups(root, named)
+                limits.check_episodes(len(found) + len(groups), tree.path)
+                shared = len(groups[0].rpartition("/")[0]) if len({*map(_parent, groups)}) == 1 else 0
+                for path in groups:
+                    own = path[shared:].lstrip("/")
+                    id_ = f"{name}/{own}" if own and tree.path == tree.folder else own or name
+                    found.append(_recorded(id_, file, root, path))
+        except InputError as error:
+            found.append(UnreadableEpisode(name, file, str(error)))
+    return found
+
+
+def _parent(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def _episode_groups(root: h5py.Group, named: Collection[str]) -> list[str]:
+    """Returns the paths of the groups that are episodes, or only the empty one if the file is."""
+    top = _members(root)
+    if any(key.strip("/").partition("/")[0] in top for key in named):
+        return [""]
+    groups = {name: each for name, each in top.items() if isinstance(each, h5py.Group)}
+    numbered = [name for name in groups if _NUMBERED.fullmatch(name)] or [
+        f"{parent}/{name}"
+        for parent, group in groups.items()
+        for name, each in _members(group).items()
+        if isinstance(each, h5py.Group)
+        and (match := _NUMBERED.fullmatch(name))
+        and (match[1] or len(top) == 1)
+    ]
+    episodes = {*numbered, *_siblings(root, numbered, named)} or _holders(root, named)
+    return sorted(episodes, key=natural_key) or [""]
+
+
+def _siblings(root: h5py.Group, numbered: Collection[str], named: Collection[str]) -> Iterator[str]:
+    """Yields the groups beside numbered ones, such as `episode_3_retry`, that hold the same arrays."""
+    for parent in set(map(_parent, numbered)):
+        for name, each in _members(root[parent or "/"]).items():
+            if isinstance(each, h5py.Group) and not _NUMBERED.fullmatch(name):
+                arrays = hdf5.arrays_in(each, Path(root.file.filename))
+                if any(key in named if named else _ACTION.fullmatch(key) for key in arrays):
+                    yield f"{parent}/{name}".lstrip("/")
+
+
+def _members(group: h5py.Group) -> Mapping[str, object]:
+    return {name: hdf5.member(group, name) for name in group}
+
+
+def _holders(root: h5py.Group, named: Collection[str]) -> list[str]:
+    """Returns the shallowest groups that hold a named array, or without names several that hold actions."""
+    paths: list[str] = []
+    root.visit(paths.append)
+    if named:
+        holders = {
+            path.removesuffix(f"/{key}") for key in named for path in paths if path.endswith(f"/{key}")
+        }
+    else:
+        holders = {_parent(path) for path in paths if _ACTION.fullmatch(path.rpartition("/")[2])}
+    depth = min((path.count("/") for path in holders), default=0)
+    shallowest = [path for path in holders if path.count("/") == depth]
+    return shallowest if named or len(shallowest) > 1 else []
+
+
+def _recorded(id_: str, file: Path, root: h5py.Group, path: str) -> Recorded | UnreadableEpisode:
+    parts = path.split("/") if path else []
+    groups = [root["/".join(parts[:depth]) or "/"] for depth in range(len(parts), -1, -1)]
+    try:
+        arrays = hdf5.arrays_in(groups[0], file)
+    except InputError as error:
+        return UnreadableEpisode(id_, file, str(error))
+    fps = next(filter(None, map(positive_number, _stated(groups, _RATES))), None)
+    texts = (
+        each.decode(errors="replace") if isinstance(each, bytes) else each for each in _stated(groups, _TASKS)
+    )
+    task = next((each for each in texts if isinstance(each, str) and each.strip()), None)
+    return Recorded(id_, file, arrays, fps, task, hdf5.marked_success(groups[0]))
+
+
+def _stated(groups: Sequence[h5py.Group], names: Sequence[str]) -> list[object]:
+    """Returns the single values under these names, as attributes or datasets, from the innermost group on."""
+    values = []
+    for group in groups:
+        values += [group.attrs[name] for name in names if name in group.attrs]
+        datasets = (hdf5.member(group, name) for name in names)
+        values += [each[()] for each in datasets if isinstance(each, h5py.Dataset) and each.size == 1]
+    return [np.asarray(each).item() for each in values if np.size(each) == 1]

@@ -1,0 +1,113 @@
+"""Any other HDF5 layout. The settings name its arrays, and without them a choice is proposed."""
+
+import re
+from collections.abc import Sequence
+
+from egopipe.base.errors import InputError
+from egopipe.base.text import some
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources.episode import Episode, Source
+from egopipe.data.sources.formats import vocabulary
+from egopipe.data.sources.formats.array_episode import ArrayEpisode, Choice, Inventory, UnreadableEpisode
+from egopipe.data.sources.formats.choosing import choose_fps, plain_camera_names
+from egopipe.data.sources.formats.hdf5 import datasets as hdf5
+from egopipe.data.sources.formats.hdf5.layouts import LAST_DROPPED, Recorded, episodes_in
+from egopipe.data.sources.listing import FileTree
+
+_USUAL_FPS = 30.0
+_ARRAYS_LISTED = 60
+_STATE = re.compile(r"(?i)(?<![a-z])(states?|proprio|obs|observations?)$")
+_NOT_POSITION = re.compile(r"(?i)vel|effort|torque|force|wrench|time")
+
+
+def read(tree: FileTree, settings: ReadSettings) -> Source:
+    found = episodes_in(tree, [*(settings.state or ()), *(settings.action or ()), *(settings.cameras or ())])
+    recorded = [each for each in found if isinstance(each, Recorded)]
+    inventory = Inventory([each.arrays for each in recorded], tree.path)
+    cameras = hdf5.color_cameras(inventory)
+    colour = [key for key in cameras if not vocabulary.LABEL_IMAGE.search(key)]
+    if recorded and (settings.state is None or settings.action is None or not inventory.arrays):
+        raise InputError(_proposal(tree, settings, recorded, inventory, colour))
+    choice = inventory.choose(
+        settings, (), (), colour if settings.cameras is None else cameras, plain_camera_names
+    )
+    source = source_of("HDF5", found, choice, settings, _USUAL_FPS)
+    if settings.color_order is None and choice.cameras:
+        source.notes.append(
+            "Frames are read with `color_order: rgb`. Set bgr if red and blue look exchanged."
+        )
+    return source
+
+
+def source_of(
+    format_name: str,
+    found: Sequence[Recorded | UnreadableEpisode],
+    choice: Choice,
+    settings: ReadSettings,
+    usual_fps: float,
+) -> Source:
+    def episode(each: Recorded) -> Episode:
+        return ArrayEpisode(
+            each.id,
+            each.file,
+            each.arrays,
+            choice,
+            choose_fps(settings, each.fps, usual_fps, each.file),
+            each.rows(choice),
+            tasks=(each.task,) if each.task else (),
+            is_bgr=lambda _: settings.color_order == "bgr",
+            succeeded=each.succeeded,
+        )
+
+    recorded, notes = [each for each in found if isinstance(each, Recorded)], []
+    if settings.fps is None and settings.true_fps is None and any(each.fps is None for each in recorded):
+        notes.append(f"No frame rate is recorded, so {usual_fps:g} is assumed. Set `fps` if it is not that.")
+    if any(each.rows(choice) for each in recorded):
+        notes.append(LAST_DROPPED)
+    return choice.source(format_name, [episode(e) if isinstance(e, Recorded) else e for e in found], notes)
+
+
+def _proposal(
+    tree: FileTree,
+    settings: ReadSettings,
+    recorded: Sequence[Recorded],
+    inventory: Inventory,
+    cameras: list[str],
+) -> str:
+    if not inventory.arrays:
+        return f"{tree.path} is HDF5, but holds no array with a row for each frame. Check the path."
+    missing = " and ".join(f"`{key}`" for key in ("state", "action") if getattr(settings, key) is None)
+    lines = [
+        f"{tree.path} is HDF5 in a layout of its own, so {missing} must be named. Its episodes are "
+        f"{some((each.id for each in recorded), 3)}, with these arrays:"
+    ]
+    column = max(map(len, inventory.arrays))
+    for key, info in list(inventory.arrays.items())[:_ARRAYS_LISTED]:
+        kind = "pictures" if key in cameras else info.dtype.name if info.is_numeric else "not numbers"
+        lines.append(f"  {key:<{column}}  {' x '.join(map(str, info.shape))} {kind}")
+    if len(inventory.arrays) > _ARRAYS_LISTED:
+        lines.append(f"  and {len(inventory.arrays) - _ARRAYS_LISTED:,} more")
+    state, action = _likely_columns(inventory, cameras)
+    proposed = {"state": settings.state or state, "action": settings.action or action}
+    lines.append("Going by their names, these lines may suit the dataset. Check them; [] chooses none.")
+    for key, arrays in (proposed | {"cameras": inventory.usual(cameras)}).items():
+        quoted = (name if re.fullmatch(r"[A-Za-z][\w/.-]+", name) else repr(name) for name in arrays)
+        lines.append(f"  {key}: [{', '.join(quoted)}]")
+    return "\n".join(lines)
+
+
+def _likely_columns(inventory: Inventory, cameras: Sequence[str]) -> tuple[list[str], list[str]]:
+    infos = inventory.arrays
+    vectors = [
+        key
+        for key in inventory.usual(infos)
+        if infos[key].is_numeric and len(infos[key].shape) <= 2 and key not in cameras
+    ]
+    vectors = [key for key in vectors if not vocabulary.PREVIOUS_ACTION.search(key)]
+    action = [key for key in vectors if vocabulary.COMMAND.search(key)]
+    others = [key for key in vectors if key not in action and not _NOT_POSITION.search(key)]
+    others = [key for key in others if not vocabulary.OBJECT.search(key) and "next" not in key]
+    state = list(filter(_STATE.search, others)) or list(filter(vocabulary.ROBOT.search, others))
+    # An array that is as wide as all the others together most likely joins them.
+    whole = [key for key in action if 2 * infos[key].width == sum(infos[each].width for each in action)]
+    return state, whole if len(whole) == 1 else action

@@ -1,0 +1,265 @@
+"""Opening a dataset: what its files hold, what is chosen, and what is left out."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+
+from egopipe.base.errors import InputError
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources.episode import Source
+from egopipe.data.sources.formats.choosing import (
+    choose_cameras,
+    choose_fps,
+    refuse_color_order,
+    short_camera_names,
+)
+from egopipe.data.sources.formats.lerobot import INFO, files, flags_depth, named_like_depth
+from egopipe.data.sources.formats.lerobot.columns import choose_vector, read_modality
+from egopipe.data.sources.formats.lerobot.embedded import PictureColumns
+from egopipe.data.sources.formats.lerobot.episode import (
+    SUCCESS_COLUMNS,
+    TASK_TEXT_COLUMNS,
+    LeRobotEpisode,
+    Shared,
+)
+from egopipe.data.sources.formats.lerobot.metadata import (
+    Feature,
+    Listing,
+    VideoPlace,
+    read_info,
+    read_listings,
+    read_object,
+    read_tasks,
+    unsupported_version,
+)
+from egopipe.data.sources.formats.lerobot.paths import Paths
+from egopipe.data.sources.formats.lerobot.relocation import CameraVideos, Claim
+from egopipe.data.sources.formats.lerobot.tables import BOOKKEEPING, DataFiles
+from egopipe.data.sources.formats.vocabulary import DROID_SPARE_CAMERA, DROID_STATE
+from egopipe.data.sources.io import parquet
+from egopipe.data.sources.listing import FileTree, episode_filter
+
+_STRAYS_NAMED = 3
+_DROID = {*DROID_STATE, "exterior_image_1_left", DROID_SPARE_CAMERA}
+_DROID_NOTE = (
+    f"This is openpi's DROID layout, whose policies and clients do without {DROID_SPARE_CAMERA}, so it is "
+    "left out. Listing it in `cameras` keeps it."
+)
+
+
+def read(tree: FileTree, settings: ReadSettings) -> Source:
+    root = tree.folder
+    if INFO not in tree.names:
+        if (old_info := root / "meta_data/info.json").exists():
+            raise unsupported_version(old_info, read_object(old_info).get("codebase_version", "v1"))
+        if inner := tree.matching(f"[^/]+/{INFO}"):
+            raise InputError(
+                f"{root} is not a dataset itself, but holds {len(inner)} in LeRobot's format. "
+                f"Give one of them, such as {tree.file(inner[0]).parents[1]}."
+            )
+    return Dataset(root, settings).source()
+
+
+def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:
+    """Gets the metadata first, since in v3.0 only the list of episodes says which files hold which."""
+    get(name for name in files(tree, settings) if name.startswith("meta/") or name.endswith("info.json"))
+    if INFO not in tree.names:
+        return
+    info = read_info(tree.folder)
+    paths, is_chosen = Paths(tree.folder, info), episode_filter(settings)
+    cameras = [key for key, feature in info.features.items() if feature.dtype in ("video", "image")]
+    listed: dict[bool, set[Path]] = {True: set(), False: set()}
+    for listing in read_listings(tree.folder, info, warn=lambda _: None):
+        own = (paths.data(listing), *(paths.video(listing, key) for key in cameras))
+        listed[is_chosen(str(listing.episode_index))].update(own)
+    unneeded = listed[False] - listed[True]
+    get(name for name in files(tree, settings) if tree.file(name) not in unneeded)
+
+
+class Dataset:
+    def __init__(self, root: Path, settings: ReadSettings) -> None:
+        refuse_color_order(settings, "a LeRobot dataset", root)
+        self._root, self._settings = root, settings
+        self._warnings: list[str] = []
+        self._info = read_info(root)
+        self._has_spare_camera = settings.cameras is None and self._info.features.keys() >= _DROID
+        self._modality = read_modality(root)
+        self._listings = read_listings(root, self._info, self._warnings.append)
+        self._paths = Paths(root, self._info)
+
+        self._data_paths = [self._paths.data(listing) for listing in self._listings]
+        self._columns = self._column_types()
+        self._embedded = [name for name in self._columns if self._is_embedded_camera(name)]
+        self._video_paths = {
+            key: [self._paths.video(listing, key) for listing in self._listings]
+            for key, feature in self._info.features.items()
+            if feature.dtype in ("video", "image") and key not in self._embedded
+        }
+        listed = {*self._data_paths, *(path for paths in self._video_paths.values() for path in paths)}
+        self._strays = self._paths.strays(listed)
+
+    def source(self) -> Source:
+        self._compare_totals()
+        shared = self._shared()
+        self._report_strays(shared)
+        episodes = [
+            LeRobotEpisode(shared, listing, self._data_paths[number])
+            for number, listing in enumerate(self._listings)
+        ]
+        variant = " (GR00T)" if (self._root / "meta/modality.json").exists() else ""
+        return Source(
+            format=f"LeRobot {self._info.codebase_version}{variant}",
+            episodes=episodes,
+            state_columns=tuple(part.name for part in shared.state.parts),
+            action_columns=tuple(part.name for part in shared.action.parts),
+            left_out=self._left_out(shared),
+            notes=[_DROID_NOTE] * self._has_spare_camera,
+            warnings=self._warnings,
+        )
+
+    def _shared(self) -> Shared:
+        settings, info = self._settings, self._info
+        numeric = [name for name, kind in self._columns.items() if parquet.holds_numbers(kind)]
+        state = choose_vector("state", settings.state, numeric, self._modality, info.features, self._root)
+        action = choose_vector("action", settings.action, numeric, self._modality, info.features, self._root)
+        task_columns = (*self._modality.task_columns(), "task_index", *TASK_TEXT_COLUMNS)
+        wanted = {*BOOKKEEPING, *SUCCESS_COLUMNS, *task_columns}
+        wanted.update(part.column for part in state.parts + action.parts)
+        if info.fps is None and settings.fps is None:
+            raise InputError(f"{self._root / 'meta/info.json'} gives no fps. Add it there, or set `fps`.")
+
+        by_file: dict[Path, list[Listing]] = defaultdict(list)
+        for path, listing in zip(self._data_paths, self._listings, strict=True):
+            by_file[path].append(listing)
+        by_file.update({path: [] for path in self._strays if path.suffix == ".parquet"})
+        cameras = self._choose_cameras()
+        return Shared(
+            root=self._root,
+            fps=choose_fps(settings, info.fps, 0, self._root / "meta/info.json"),
+            files=DataFiles(by_file, wanted, info.shares_files),
+            state=state,
+            action=action,
+            tasks=read_tasks(self._root, info) if settings.task is None else None,
+            task_columns=task_columns,
+            cameras=cameras,
+            pictures=PictureColumns(),
+            videos=self._listed_videos([key for key in cameras.values() if key in self._video_paths]),
+        )
+
+    def _column_types(self) -> dict[str, pa.DataType]:
+        """Returns the types in the first readable table, or the declared ones if no table can be read."""
+        declared = self._info.features
+        for path in dict.fromkeys(self._data_paths):
+            with suppress(InputError), parquet.opened(path) as file:
+                types = {field.name: field.type for field in file.schema_arrow}
+                return {name: types[name] for name in (*declared, *types) if name in types}
+        return {
+            name: pa.binary() if feature.dtype == "image" else pa.float32()
+            for name, feature in declared.items()
+            if feature.dtype != "video"
+        }
+
+    def _feature(self, name: str) -> Feature:
+        return self._info.features.get(name) or Feature()
+
+    def _is_embedded_camera(self, name: str) -> bool:
+        kind = self._columns[name]
+        declared = self._feature(name).dtype
+        is_picture = declared in ("image", "video") or (
+            pa.types.is_struct(kind) and "audio" not in f"{name}{declared}"
+        )
+        return is_picture and parquet.holds_pictures(kind)
+
+    def _is_depth(self, key: str) -> bool:
+        return flags_depth(dict(self._feature(key)))
+
+    def _choose_cameras(self) -> dict[str, str]:
+        keys = [key for key in {**self._info.features, **self._columns} if self._is_colour_camera(key)]
+        if self._settings.cameras is not None:
+            aliases = {name: entry.original_key or name for name, entry in self._modality.video.items()}
+            known = short_camera_names(keys)
+            requested = [
+                name if name in known else aliases.get(name, name) for name in self._settings.cameras
+            ]
+            return choose_cameras(requested, keys, self._root)
+
+        chosen = {}
+        for name, key in short_camera_names(keys).items():
+            if named_like_depth(key) or (self._has_spare_camera and key == DROID_SPARE_CAMERA):
+                continue
+            paths = self._video_paths.get(key)
+            if paths and not any(path.exists() for path in paths):
+                self._warnings.append(
+                    f"The camera {name} is dropped: it is declared but has no files, such as {paths[0]}."
+                )
+            else:
+                chosen[name] = key
+        return chosen
+
+    def _is_colour_camera(self, key: str) -> bool:
+        return (key in self._embedded or key in self._video_paths) and not self._is_depth(key)
+
+    def _listed_videos(self, keys: list[str]) -> dict[str, CameraVideos]:
+        claims = {
+            key: [
+                Claim(listing.episode_index, path, listing.videos.get(key, VideoPlace()), listing.length)
+                for path, listing in zip(self._video_paths[key], self._listings, strict=True)
+                if key in listing.videos or not self._info.shares_files
+            ]
+            for key in keys
+        }
+        cameras_in = Counter(path for own in claims.values() for path in {claim.path for claim in own})
+        if shared := [path for path, cameras in cameras_in.items() if cameras > 1]:
+            raise InputError(
+                f"Several cameras would be read from {min(shared)}. "
+                f"Put {{video_key}} into video_path in {self._root / 'meta/info.json'}."
+            )
+        return {
+            key: CameraVideos(
+                own, [path for path in self._strays if key in path.parts], self._info.shares_files
+            )
+            for key, own in claims.items()
+        }
+
+    def _left_out(self, shared: Shared) -> list[str]:
+        used = {*BOOKKEEPING, *shared.task_columns, *shared.cameras.values()}
+        used.update(part.column for part in shared.state.parts + shared.action.parts)
+        unused = [name for name in {**self._info.features, **self._columns} if name not in used]
+        return [f"{name} ({self._kind_of(name)})" for name in unused if not name.startswith("__")]
+
+    def _kind_of(self, name: str) -> str:
+        if self._is_depth(name) or named_like_depth(name):
+            return "depth"
+        if self._is_colour_camera(name):
+            return "camera"
+        described = f"{name} {self._feature(name).dtype}".lower()
+        if "audio" in described:
+            return "audio"
+        if re.search(r"point.?cloud|\bpcd\b|\bpoints\b", described):
+            return "point cloud"
+        return "column" if name in self._columns else "declared, but not in the tables"
+
+    def _compare_totals(self) -> None:
+        totals = {"total_episodes": len(self._listings)}
+        if all(listing.length is not None for listing in self._listings):
+            totals["total_frames"] = sum(listing.length or 0 for listing in self._listings)
+        for name, listed in totals.items():
+            if (declared := getattr(self._info, name)) not in (None, listed):
+                self._warnings.append(f"meta/info.json gives {name} as {declared}, but {listed} are listed.")
+
+    def _report_strays(self, shared: Shared) -> None:
+        used = set()
+        for path, listing in zip(self._data_paths, self._listings, strict=True) if self._strays else ():
+            with suppress(InputError):  # the episode reports it
+                used.add(shared.files.home_of(path, listing.episode_index))
+            for videos in shared.videos.values() if self._info.shares_files else ():
+                with suppress(InputError):
+                    used.update(found[0].file.path for found in [videos.of(listing.episode_index)] if found)
+        if strays := [path for path in self._strays if path not in used]:
+            names = ", ".join(str(path.relative_to(self._root)) for path in strays[:_STRAYS_NAMED])
+            more = f" and {len(strays) - _STRAYS_NAMED} more" if len(strays) > _STRAYS_NAMED else ""
+            self._warnings.append(f"Stray files that no episode lists are not used: {names}{more}.")

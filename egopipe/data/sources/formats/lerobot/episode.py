@@ -1,0 +1,210 @@
+"""One episode: its rows as a table, and its cameras."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from egopipe.base.errors import InputError
+from egopipe.data.sources.episode import Camera, Table
+from egopipe.data.sources.formats.lerobot.columns import Vector
+from egopipe.data.sources.formats.lerobot.embedded import EmbeddedCamera, PictureColumns
+from egopipe.data.sources.formats.lerobot.metadata import RESTORE, Listing
+from egopipe.data.sources.formats.lerobot.relocation import CameraVideos
+from egopipe.data.sources.formats.lerobot.tables import DataFiles, Rows, advances
+from egopipe.data.sources.formats.lerobot.videos import VideoCamera
+from egopipe.data.sources.io import timeline
+
+TASK_TEXT_COLUMNS = ("task", "language_instruction", "prompt")
+SUCCESS_COLUMNS = ("is_episode_successful", "episode_success", "success", "is_success", "next.success")
+_SECONDS_PER_UNIT = np.array([1, 1e-3, 1e-6, 1e-9])
+_MOST_ROWS_ON_A_GRID = 100_000  # beyond which float32 rounds a timestamp by over a hundredth of a step
+
+
+@dataclass(frozen=True)
+class Shared:
+    """What all episodes of a dataset have in common."""
+
+    root: Path
+    fps: float
+    files: DataFiles
+    state: Vector
+    action: Vector
+    tasks: Mapping[int, str] | None  # None where the settings give the task
+    task_columns: tuple[str, ...]  # in order of preference
+    cameras: Mapping[str, str]  # short name to key
+    pictures: PictureColumns
+    videos: Mapping[str, CameraVideos]  # by key; the other cameras are inside the table
+
+
+@dataclass(frozen=True)
+class LeRobotEpisode:
+    shared: Shared
+    listing: Listing
+    file: Path
+
+    @property
+    def id(self) -> str:
+        return str(self.listing.episode_index)
+
+    def table(self) -> Table:
+        rows = self.shared.files.rows(self.file, self.listing)
+        warnings = list(rows.warnings)
+        fps = self.shared.fps if _is_on_the_grid(rows, self.shared.fps) else self._rate(rows, warnings)
+        state, state_names = self.shared.state.read(rows.numbers, rows.path)
+        action, action_names = self.shared.action.read(rows.numbers, rows.path)
+        tasks, task_index = self._tasks(rows, warnings)
+        return Table(
+            len(rows),
+            fps,
+            state,
+            action,
+            tasks,
+            task_index,
+            state_names,
+            action_names,
+            warnings=tuple(warnings),
+            outcome=self._outcome(rows),
+            listed_task=self._other_listed_task(tasks),
+        )
+
+    def _rate(self, rows: Rows, warnings: list[str]) -> float:
+        fps, times = self.shared.fps, self._times(rows)
+        rate = computed_rate(times)
+        if rate and abs(rate / fps - 1) > 0.01:
+            warnings.append(
+                f"The timestamps are {rate:g} a second, which is used in place of fps {fps:g}. "
+                + timeline.CORRECT_THE_RATE
+            )
+            fps = rate
+        warnings += _order_warnings(rows)
+        if not rate:
+            warnings += _clock_warnings(times, fps)
+        return fps
+
+    def _outcome(self, rows: Rows) -> Literal["succeeded", "failed", "unfinished"] | None:
+        if self.listing.success is not None:
+            return "succeeded" if self.listing.success else "failed"
+        for name in SUCCESS_COLUMNS:
+            if (flags := rows.scalars(name)) is not None:
+                return "succeeded" if flags.any() else "failed" if "episode" in name else "unfinished"
+        return None
+
+    def _other_listed_task(self, own: tuple[str, ...]) -> str | None:
+        listed = [text for text in self.listing.tasks if text.strip()]
+        is_apart = own and {text.strip() for text in own}.isdisjoint(map(str.strip, listed))
+        return listed[0] if listed and is_apart else None
+
+    def cameras(self) -> Mapping[str, Camera]:
+        rows = self.shared.files.rows(self.file, self.listing)
+        times = self._times(rows)
+        return {name: self._camera(key, rows, times) for name, key in self.shared.cameras.items()}
+
+    def _camera(self, key: str, rows: Rows, times: np.ndarray) -> Camera:
+        shared = self.shared
+        if key not in shared.videos:
+            return EmbeddedCamera(shared.pictures, shared.root, rows.path, key, rows.positions)
+        if (found := shared.videos[key].of(self.listing.episode_index)) is None:
+            raise InputError(f"{shared.root / 'meta/episodes'} names no video of {key} for it. {RESTORE}")
+        video, place, warnings = found
+        return VideoCamera(video, place, times, warnings)
+
+    def _times(self, rows: Rows) -> np.ndarray:
+        return row_times(rows.scalars("timestamp"), rows.scalars("frame_index"), len(rows), self.shared.fps)
+
+    def _tasks(self, rows: Rows, warnings: list[str]) -> tuple[tuple[str, ...], np.ndarray | None]:
+        """Returns the episode's tasks in order of appearance, and each row's."""
+        if self.shared.tasks is None:
+            return (), None
+        texts = self._task_of_each_row(rows, self.shared.tasks, warnings)
+        if texts is None:
+            if len(self.listing.tasks) > 1:
+                warnings.append(
+                    "No column says which of the listed tasks a frame has, so all have the first."
+                )
+            return self.listing.tasks[:1], None
+        positions = {text: position for position, text in enumerate(dict.fromkeys(texts))}
+        return tuple(positions), np.array([positions[text] for text in texts]) if len(positions) > 1 else None
+
+    def _task_of_each_row(
+        self, rows: Rows, known: Mapping[int, str], warnings: list[str]
+    ) -> list[str] | None:
+        for name in self.shared.task_columns:
+            numbers = rows.scalars(name)
+            if numbers is None and name in rows.file.names:
+                texts = rows.table[name].to_pylist()
+                if all(isinstance(text, str) for text in texts):
+                    return texts
+            elif numbers is not None and known:
+                listed = numbers.tolist()
+                if not (unknown := {number for number in set(listed) if number not in known}):
+                    return list(map(known.__getitem__, listed))
+                if len(self.listing.tasks) != 1:
+                    raise InputError(
+                        f"{rows.path} has {name} {min(unknown)}, which is none of the {len(known)} tasks in "
+                        f"{self.shared.root / 'meta'}. Add it there, or set `task`."
+                    )
+                warnings.append(f"{name} {min(unknown)} is no known task, so the listed one is used.")
+                return None
+        return None
+
+
+def row_times(stamps: np.ndarray | None, frame_index: np.ndarray | None, rows: int, fps: float) -> np.ndarray:
+    """Returns each row's seconds by `timestamp`, or by its frame number if that does not advance."""
+    numbers = frame_index if frame_index is not None and advances(frame_index) else np.arange(rows)
+    if stamps is None or rows < 2 or not advances(stamps) or np.array_equal(stamps, numbers):
+        return numbers.astype(np.float64) / fps
+    stamps = stamps.astype(np.float64)
+    step = np.median(np.diff(stamps))
+    return stamps * _SECONDS_PER_UNIT[np.abs(np.log(step * _SECONDS_PER_UNIT * fps)).argmin()]
+
+
+def _is_on_the_grid(rows: Rows, fps: float) -> bool:
+    """Tells the usual case, in which the recorder counted the frames and divided by the stated rate."""
+    stamps, numbers = rows.scalars("timestamp"), rows.scalars("frame_index")
+    if stamps is None or numbers is None or stamps.dtype.kind != "f" or len(rows) > _MOST_ROWS_ON_A_GRID:
+        return False
+    counted = np.arange(len(rows))
+    return bool(((numbers == counted) & (stamps == (counted / fps).astype(stamps.dtype))).all())
+
+
+def computed_rate(times: np.ndarray) -> float | None:
+    """Returns the rate from which the recorder computed these times, or None if a clock gave them."""
+    if len(times) < 3 or times[0] != 0:
+        return None
+    rate = (len(times) - 1) / times[-1]
+    on_grid = np.allclose(times, np.arange(len(times)) / rate, rtol=1e-6, atol=1e-5)
+    return float(f"{rate:.5g}") if on_grid else None
+
+
+def _order_warnings(rows: Rows) -> list[str]:
+    """Compares the timestamps with the frame numbers. Rows that only run backwards in time are refused."""
+    stamps, numbers = rows.scalars("timestamp"), rows.scalars("frame_index")
+    if numbers is None or not advances(numbers):
+        numbers = rows.scalars("index")
+    is_numbered = numbers is not None and advances(numbers)
+    row = None if stamps is None else timeline.first_step_back(stamps)
+    if row is not None and not is_numbered:
+        raise InputError(
+            f"The timestamps of {rows.path} do not rise at row {row + 1} of the episode, and no frame_index "
+            "gives the order of its rows. Sort the rows, or add that column."
+        )
+    if row is not None:
+        return [f"The timestamps do not rise at row {row + 1}, so the frame numbers order the rows."]
+    if numbers is not None and is_numbered and (skips := timeline.gap_warnings(numbers, "frame numbers")):
+        return skips
+    if stamps is None and numbers is not None and not is_numbered and np.ptp(numbers):
+        return ["Neither frame_index nor index rises, and there are no timestamps. Check the rows' order."]
+    # Times that repeat are not used for pairing, so nothing else would look at them.
+    return [] if stamps is None or advances(stamps) else timeline.gap_warnings(stamps)
+
+
+def _clock_warnings(times: np.ndarray, fps: float) -> list[str]:
+    """Returns what times that a clock gave say against an even rate of `fps`."""
+    warnings = timeline.gap_warnings(times)
+    recorded = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else fps
+    if not warnings and abs(recorded / fps - 1) * (len(times) - 1) > 1 and abs(recorded / fps - 1) > 0.02:
+        return timeline.rate_warnings(recorded, fps)
+    return warnings

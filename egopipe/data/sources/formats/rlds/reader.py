@@ -1,0 +1,172 @@
+"""Opening an RLDS dataset, and choosing among the entries of its steps."""
+
+import json
+import posixpath
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from egopipe.base.errors import InputError
+from egopipe.base.text import some
+from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources import limits
+from egopipe.data.sources.episode import Source
+from egopipe.data.sources.formats import rlds, vocabulary
+from egopipe.data.sources.formats.choosing import choose_keys, last_words, plain_camera_names
+from egopipe.data.sources.formats.recent import Recent
+from egopipe.data.sources.formats.rlds.episode import Reading, RldsEpisode
+from egopipe.data.sources.formats.rlds.features import Feature, step_features
+from egopipe.data.sources.formats.rlds.records import AGAIN, RecordFile
+from egopipe.data.sources.listing import NEVER_CAMERAS, FileTree, episode_filter
+
+_USUAL_FPS = 10.0
+_PUBLISHED_RATES = {"bridge": 5.0, "droid": 15.0, "r2d2": 15.0, "fractal": 3.0}  # by the start of the name
+# OpenVLA's preparation exchanges red and blue in these: in all cameras, or in the one that is named.
+_PUBLISHED_AS_BGR = {
+    "stanford_hydra": None,
+    "utaustin_mutex": None,
+    "berkeley_fanuc": None,
+    "berkeley_autolab_ur5": "hand_image",
+}
+_DROID_ACTION = ("action_dict/joint_position", "action_dict/gripper_position")
+_STATES = (
+    ("state",),
+    ("proprio",),
+    ("robot_state",),
+    ("robot_obs",),
+    ("joint_position", "gripper_position"),
+    ("base_pose_tool_reached", "gripper_closed"),
+)
+_INSTRUCTION = re.compile(r"(observation/)?((natural_)?language_)?instruction(_[0-9])?")
+_BOOKKEEPING = ("is_first", "is_last", "is_terminal", "reward", "discount")
+
+
+def read(tree: FileTree, settings: ReadSettings) -> Source:
+    folder, *others = rlds.find(tree)
+    if others:
+        raise InputError(f"{tree.path} holds several RLDS datasets: {some([folder, *others])}. Give one.")
+    info_file, features_file = (tree.file(posixpath.join(folder, n)) for n in (rlds.INFO, rlds.FEATURES))
+    if lacking := [file.name for file in (info_file, features_file) if not file.exists()]:
+        raise InputError(
+            f"Records were found, but not the {' and '.join(lacking)} that an RLDS dataset keeps beside "
+            f"them. Download what is missing into {info_file.parent}, and give that folder as the source."
+        )
+    info, features = _json(info_file), step_features(_json(features_file), features_file)
+    if (container := info.get("fileFormat", "tfrecord")) != "tfrecord":
+        raise InputError(f"{info_file} names the file format {container}. Build the dataset as tfrecord.")
+    shards = rlds.shards(tree, info, folder, info_file)
+
+    fps = next((r for start, r in _PUBLISHED_RATES.items() if str(info.get("name")).startswith(start)), None)
+    reading = _reading(features, settings, settings.fps or fps or _USUAL_FPS, features_file)
+    episodes = []
+    for shard in shards:
+        records = RecordFile(tree.file(shard.name), len(shard.numbers))
+        episodes += [RldsEpisode(id_, records, place, reading) for place, id_ in enumerate(shard.ids())]
+    used = {*reading.state, *reading.action, *reading.cameras.values(), *reading.instructions}
+    unused = [each for each in features.values() if each not in used and each.key not in _BOOKKEEPING]
+    splits = list(dict.fromkeys(shard.split for shard in shards))
+    return Source(
+        f"RLDS, {info.get('name')} {info.get('version', '')}".rstrip(),
+        episodes,
+        state_columns=tuple(each.key for each in reading.state),
+        action_columns=tuple(each.key for each in reading.action),
+        left_out=[f"{each.key} ({each.describe()})" for each in unused],
+        notes=[*_assumptions(reading, settings, splits), *_filler_note(episodes, settings)],
+        warnings=list(_color_warnings(str(info.get("name")), reading, settings)),
+    )
+
+
+def _json(file: Path) -> dict[str, Any]:
+    limits.check_metadata_file(file)
+    try:
+        return dict(json.loads(file.read_bytes()))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise InputError(f"{file} is not the JSON that RLDS keeps there: {error}. {AGAIN}") from error
+
+
+def _reading(features: Mapping[str, Feature], settings: ReadSettings, fps: float, file: Path) -> Reading:
+    numeric = [key for key, each in features.items() if each.is_numbers and not each.is_color]
+    vectors = [key for key in numeric if len(features[key].shape) <= 1]
+
+    def columns(named: Sequence[str] | None, detected: Sequence[str], what: str) -> list[Feature]:
+        keys = choose_keys(detected if named is None else named, numeric, "column", file, last_words)
+        chosen = [features[key] for key in keys.values()]
+        limits.check_dimensions(sum(each.width for each in chosen), what, file)
+        return chosen
+
+    colour = [
+        key
+        for key, each in features.items()
+        if each.is_color and not any(word in key.lower() for word in NEVER_CAMERAS)
+    ]
+    detected = [key for key in colour if not vocabulary.LABEL_IMAGE.search(key)]
+    wanted = detected if settings.cameras is None else settings.cameras
+    cameras = choose_keys(wanted, colour, "camera", file, plain_camera_names)
+    return Reading(
+        columns(settings.state, _state_keys(vectors), "state"),
+        columns(settings.action, _action_keys(vectors), "action"),
+        {name: features[key] for name, key in cameras.items()},
+        [each for key, each in features.items() if each.kind == "text" and _INSTRUCTION.fullmatch(key)],
+        fps,
+        settings.color_order == "bgr",
+        Recent(lambda record: record.size),
+    )
+
+
+def _state_keys(vectors: Sequence[str]) -> Sequence[str]:
+    for names in _STATES:
+        if set(keys := [f"observation/{name}" for name in names]) <= set(vectors):
+            return keys
+    return [
+        key
+        for key in vectors
+        if key.startswith("observation/") and vocabulary.ROBOT.search(key) and "action" not in key
+    ]
+
+
+def _action_keys(vectors: Sequence[str]) -> Sequence[str]:
+    if set(_DROID_ACTION) <= set(vectors):
+        return _DROID_ACTION
+    if whole := [key for key in ("action", "actions") if key in vectors]:
+        return whole[:1]
+    parts = [key for key in vectors if key.startswith("action/") and "terminate" not in key]
+    motion = ["action/world_vector", "action/rotation_delta"]
+    return [*motion, *(key for key in parts if "gripper" in key)] if set(motion) <= set(parts) else parts
+
+
+def _assumptions(reading: Reading, settings: ReadSettings, splits: Sequence[str]) -> Iterator[str]:
+    if settings.fps is None and settings.true_fps is None:
+        yield f"RLDS records no frame rate, so {reading.fps:g} is assumed. Set `fps` if it is not that."
+    if settings.action is None and tuple(each.key for each in reading.action) == _DROID_ACTION:
+        yield "The action is DROID's joint targets and gripper. `action: [action]` takes its Cartesian ones."
+    if "train" in splits and (others := [split for split in splits if split != "train"]):
+        listed = ", ".join(f'"{split}/*"' for split in others)
+        yield (
+            f"The splits are {', '.join(splits)}, and an episode's id begins with its own. "
+            f"`episodes: {{holdout: [{listed}]}}` trains on train alone."
+        )
+
+
+def _color_warnings(name: str, reading: Reading, settings: ReadSettings) -> Iterator[str]:
+    """A prepared copy has the same name and true colours, so nothing is exchanged unasked."""
+    for start, only in _PUBLISHED_AS_BGR.items():
+        cameras = [camera for camera in reading.cameras if only in (None, camera)]
+        if name.startswith(start) and cameras and settings.color_order is None:
+            yield (
+                f"Open X-Embodiment publishes {name} with red and blue exchanged in {some(cameras)}. If the "
+                "report shows that, set `color_order: bgr`, which applies to all chosen cameras."
+            )
+
+
+def _filler_note(episodes: Sequence[RldsEpisode], settings: ReadSettings) -> Iterator[str]:
+    """Looks at one episode. A camera that only some episodes lack is reported by the survey."""
+    is_chosen = episode_filter(settings)
+    first = next((each for each in episodes if is_chosen(each.id)), None)
+    with suppress(InputError):  # the episode reports it
+        if first and first.filler:
+            yield (
+                f"In episode {first.id}, {some(sorted(first.filler))} shows only filler. A camera is left "
+                "out of each episode in which it does."
+            )

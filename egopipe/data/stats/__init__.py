@@ -1,0 +1,1 @@
+"""Exact moments and quantiles of states and action chunks, computed with JAX."""

@@ -1,0 +1,1 @@
+"""Simulators, and the worker processes that run them. Nothing here imports torch."""

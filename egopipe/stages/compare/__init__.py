@@ -1,0 +1,1 @@
+"""The stages that train variants of a run and compare them: A/B tests and sweeps."""

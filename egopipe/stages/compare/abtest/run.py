@@ -1,0 +1,183 @@
+"""Judging an A/B test's finished trials, and writing `result.json`, `seeds.csv` and `report.html`."""
+
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from egopipe.base.errors import EgopipeError, InputError
+from egopipe.base.files import read_json, write_json, write_text
+from egopipe.layout import REPORT
+from egopipe.plan.steps import Build, Step, ensure
+from egopipe.stages.compare.abtest.arms import ARMS
+from egopipe.stages.compare.abtest.closed_loop import judge_episodes
+from egopipe.stages.compare.abtest.paired import CONFIDENCE, Judgement, judge
+from egopipe.stages.compare.abtest.report import conclusion, write_comparison_report
+from egopipe.stages.compare.abtest.rollouts import compare_rollouts, read_rollouts
+from egopipe.stages.compare.abtest.step import RESULT, SEEDS_TABLE, AbTest
+
+if TYPE_CHECKING:
+    from egopipe.stages.compare.abtest.action_error import SharedEpisodes
+
+RESULT_FORMAT_VERSION = 1
+
+Trial = tuple[str, int]
+Figures = dict[Trial, float | None]  # None for a trial that diverged
+
+
+def compare(test: AbTest, build: Build) -> None:
+    outcomes = {trial: _output_of(test.trial(*trial)) for trial in test.trials}
+    measured = _output_of(test.dag.step("measure", test.name))
+    losses: Figures = {trial: _final_loss(outcome) for trial, outcome in outcomes.items()}
+    action_error = simulation = None
+    if test.settings.metric:
+        figures, judgement, simulation = _by_rollouts(test, test.settings.metric, outcomes)
+    else:
+        figures, action_error = _action_errors(test, losses) if test.arms.loss_changers else (losses, None)
+        a, b = ([figures[arm, seed] for seed in test.seeds] for arm in ARMS)
+        judgement = judge(a, b, test.settings.margin)
+    table = _seeds_table(test, figures, losses, outcomes)
+    result = {
+        "format_version": RESULT_FORMAT_VERSION,
+        "name": test.name,
+        "run": test.settings.run,
+        "differences": {
+            key: dict(zip(ARMS, pair, strict=True)) for key, pair in test.arms.differences.items()
+        },
+        "settings_of_a": test.training("a").recipe.settings,
+        **asdict(judgement),
+        "metric": test.settings.metric or ("action_error" if action_error else "heldout_loss"),
+        "simulation": simulation,
+        "action_error": action_error,
+        "margin": test.settings.margin,
+        "confidence": CONFIDENCE,
+        "seeds": table.astype(object).where(table.notna(), None).to_dict("records"),
+        "max_step_ratio": test.settings.max_step_ratio,
+        **{key: measured[key] for key in ("step_time", "numerics", "augmentation", "generated_data")},
+        "rollouts": compare_rollouts(read_rollouts(test.rollouts_file)) if test.rollouts_file else None,
+        "provenance": measured["provenance"] | {"fingerprint": build.fingerprint},
+    }
+    result |= {"summary": conclusion(result), "regressions": list(regressions(result))}
+    curves = {trial: outcome["heldout_loss"] for trial, outcome in outcomes.items()}
+    write_comparison_report(build.work / REPORT, result, curves)
+    for entry in result["augmentation"]["tests"] if result["augmentation"] else ():
+        del entry["percentiles"]  # they serve the page, and stay in the measurements
+    write_json(build.work / RESULT, result)
+    write_text(build.work / SEEDS_TABLE, table.to_csv(index=False, lineterminator="\n"))
+
+
+def _output_of(step: Step) -> Any:
+    return read_json(step.output(step.artifact.outputs[0]), "Run the command again.")
+
+
+def _final_loss(outcome: Mapping[str, Any]) -> float | None:
+    """A test by rollouts may hold nothing out."""
+    curve = outcome["heldout_loss"]
+    return curve[-1][1] if curve and outcome["diverged_at_step"] is None else None
+
+
+def _by_rollouts(
+    test: AbTest, metric: str, outcomes: Mapping[Trial, Any]
+) -> tuple[Figures, Judgement, dict[str, Any]]:
+    """Judge by `metric`, and describe both figures of the rollouts."""
+    settings = test.arms.runs["a"].rollout
+    assert settings
+    simulation: dict[str, Any] = {"env": settings.env, "episodes": settings.episodes, "seed": settings.seed}
+    played = {trial: outcome["episodes"] for trial, outcome in outcomes.items()}
+    judged: dict[str, tuple[Figures, Judgement]] = {}
+    for name, key in (("success_rate", "success"), ("score", "score")):
+        # An environment that names only its successes says nothing in a rollout that has none.
+        if (
+            key == "success"
+            and all(own[0][key] is None for own in played.values() if own)
+            and any(played.values())
+        ):
+            simulation[name] = None
+            continue
+        values = {trial: own and [float(each[key] or 0) for each in own] for trial, own in played.items()}
+        figures = {trial: statistics.fmean(own) if own else None for trial, own in values.items()}
+        a, b = ([values[arm, seed] for seed in test.seeds] for arm in ARMS)
+        judgement = judge_episodes(a, b, test.settings.margin, is_rate=key == "success")
+        judged[name] = figures, judgement
+        by_arm = {arm: [figures[arm, seed] for seed in test.seeds] for arm in ARMS}
+        simulation[name] = by_arm | {"difference": asdict(judgement)["difference"]}
+    if metric not in judged:
+        raise InputError(
+            f"{settings.env} reported no success or failure. Name the key of its info in rollout.success, or "
+            f"set abtests.{test.name}.metric to score. The trainings are kept."
+        )
+    return *judged[metric], simulation
+
+
+def _seeds_table(
+    test: AbTest, figures: Figures, losses: Figures, outcomes: Mapping[Trial, Any]
+) -> pd.DataFrame:
+    """`a` and `b` hold what the arms are judged by."""
+    table = pd.DataFrame({"seed": test.seeds})
+    for arm in ARMS:
+        table[arm] = pd.Series([figures[arm, seed] for seed in test.seeds], dtype=float)
+    table["difference"] = table["b"] - table["a"]
+    for arm in ARMS:
+        table[f"{arm}_heldout_loss"] = pd.Series([losses[arm, seed] for seed in test.seeds], dtype=float)
+    for arm in ARMS:
+        steps = [outcomes[arm, seed]["diverged_at_step"] for seed in test.seeds]
+        table[f"{arm}_diverged_at_step"] = pd.Series(steps, dtype="Int64")
+    return table
+
+
+def _action_errors(test: AbTest, losses: Figures) -> tuple[Figures, dict[str, Any]]:
+    """Take each trial's action error, and say what it was taken on. Only this path imports torch."""
+    from egopipe.stages.compare.abtest.action_error import shared_episodes
+    from egopipe.stages.train.run import training_sets, use_threads
+
+    use_threads(test.dag.threads)
+    shared = shared_episodes(*(training_sets(test.dag, test.run_name(arm)) for arm in ARMS))
+    scores = {trial: None if loss is None else _score(test, *trial, shared) for trial, loss in losses.items()}
+    taken_on = [
+        {"dataset": each.sets["a"].robot.name, "episodes": each.episode_ids, "frames": each.frames}
+        for each in shared
+    ]
+    hold_still = next((score[1] for score in scores.values() if score), None)
+    errors = {trial: score[0] if score else None for trial, score in scores.items()}
+    return errors, {"because": test.arms.loss_changers, "taken_on": taken_on, "hold_still": hold_still}
+
+
+def _score(
+    test: AbTest, arm: str, seed: int, shared: Sequence["SharedEpisodes"]
+) -> tuple[float, float] | None:
+    """Return the error of one trial's policy, and that of holding still."""
+    from egopipe.stages.evaluate.run import trained_policy
+
+    run, settings = test.run_name(arm, seed), test.arms.runs[arm]
+    ensure(test.training(arm, seed))  # it trains again if the model was deleted after its trial
+    try:
+        errors = [
+            each.errors(arm, trained_policy(test.dag, run, each.sets[arm].robot.name), settings)
+            for each in shared
+        ]
+    except InputError:
+        raise
+    except EgopipeError:  # the policy's actions are not finite, which counts as diverged
+        return None
+    policy, hold_still = map(statistics.fmean, zip(*errors, strict=True))
+    return policy, hold_still
+
+
+def regressions(result: Mapping[str, Any]) -> Iterator[str]:
+    """Name what `--check` fails on. An inconclusive test passes, as do intended differences."""
+    diverged = {arm: sum(row[arm] is None for row in result["seeds"]) for arm in "ab"}
+    if diverged["b"] > diverged["a"]:
+        yield f"b diverged with {diverged['b']} of {len(result['seeds'])} seeds, and a with {diverged['a']}"
+    elif result["verdict"] == "worse":
+        yield "b is worse than a"
+    if (numerics := result["numerics"]) and not numerics["agrees"]:
+        yield "the arms should compute the same step, and do not"
+    if (augmentation := result["augmentation"]) and augmentation["should_match"] and augmentation["differs"]:
+        yield "the arms should augment alike, and do not"
+    if (rollouts := result["rollouts"]) and rollouts["verdict"] == "worse":
+        yield "b succeeds less often on the robot"
+    limit, ratio = result["max_step_ratio"], result["step_time"]["ratio"]
+    if limit is not None and ratio["low"] > limit:
+        yield f"b's step takes {ratio['mean']:.2f} times as long as a's, and max_step_ratio is {limit:g}"

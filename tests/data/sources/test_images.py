@@ -1,0 +1,74 @@
+import io
+import struct
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from egopipe.base.errors import InputError
+from egopipe.data.sources.episode import Jpeg
+from egopipe.data.sources.io.images import footage_of, frame_from_bytes
+from egopipe.stages.convert.encoding import Target, encode
+from tests.support.formats import jpeg
+
+PIXELS = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)
+
+
+def encoded(format_name, mode="RGB"):
+    file = io.BytesIO()
+    Image.fromarray(PIXELS).convert(mode).save(file, format_name)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("mode", ["RGB", "RGBA"])
+def test_png_is_exact(mode):
+    found = footage_of([("", encoded("PNG", mode))])
+    assert (found.height, found.width, found.codec, found.lossless) == (6, 9, "png", True)
+    np.testing.assert_array_equal(frame_from_bytes(encoded("PNG", mode), ""), PIXELS)
+    np.testing.assert_array_equal(frame_from_bytes(encoded("PNG", mode), "", bgr=True), PIXELS[..., ::-1])
+
+
+def test_only_colour_jpeg_is_passed_on():
+    assert frame_from_bytes(encoded("JPEG") + bytes(9), "") == Jpeg(encoded("JPEG"))
+    grey = encoded("JPEG", "L")
+    np.testing.assert_allclose(
+        frame_from_bytes(grey, ""), Image.open(io.BytesIO(grey)).convert("RGB"), atol=1
+    )
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (encoded("PNG")[:-60], "is a damaged PNG picture"),
+        (encoded("JPEG")[:-9], "is a truncated JPEG"),
+        (b"\xff\xd8 no more \xff\xd9", "is a damaged JPEG"),
+        (encoded("PNG", "I;16"), "has one channel of more than 8 bits"),
+        (encoded("EPS"), "is not a JPEG or PNG picture"),
+    ],
+    ids=range(5),
+)
+def test_faults_name_the_frame(data, message):
+    with pytest.raises(InputError, match=f"Frame 3 {message}"):
+        frame_from_bytes(data, "Frame 3")
+
+
+@pytest.mark.parametrize("size", [(9000, 1), (20_000, 20_000)])
+def test_a_header_beyond_the_limit_is_refused_undecoded(size):
+    data = bytearray(encoded("BMP"))
+    struct.pack_into("<ii", data, 18, *size)
+    with pytest.raises(InputError, match="the limit is 8192"):
+        frame_from_bytes(bytes(data), "Frame 3")
+
+
+@pytest.mark.parametrize("size", [(240, 320), (242, 322), (120, 160)])
+def test_shrinking_in_the_decoder_costs_less_than_the_stores_own_jpeg(size):
+    coarse = np.random.default_rng(0).integers(0, 256, (15, 20, 3), np.uint8)
+    data = jpeg(np.asarray(Image.fromarray(coarse).resize(size[::-1], Image.BICUBIC)))
+    plain = np.asarray(Image.open(io.BytesIO(data)).resize((112, 84), Image.BILINEAR), float)
+    target = Target(84, 112, "jpeg", 95, "444")
+    exact, fast = (encode(Jpeg(data, may_shrink), target, "", measure=True) for may_shrink in (False, True))
+    errors = [np.square(np.asarray(Image.open(io.BytesIO(e.data))) - plain).mean() for e in (exact, fast)]
+    assert errors[1] < 2 * errors[0] and fast.squared_error == pytest.approx(errors[1], rel=0.25)
+    assert (exact.data == fast.data) == (size == (120, 160))
+    raw = Target(84, 112, "raw", None, None)
+    assert encode(Jpeg(data, True), raw, "").data == encode(Jpeg(data), raw, "").data
