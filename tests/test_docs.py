@@ -23,6 +23,7 @@ from tests.support.projects import SMALL, Project
 from tests.support.training import largest_difference, weights
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+CHANGELOG = ROOT / "CHANGELOG.md"
 EXPERIMENTS = ROOT / "docs/experiments.md"
 
 # The other make targets and test_install.py run these; and no test may listen beyond loopback.
@@ -42,7 +43,7 @@ def anchors(page):
 
 def test_links_lead_somewhere():
     broken = []
-    for page in PAGES:
+    for page in [*PAGES, CHANGELOG]:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             linked = page.parent / target if target else page
             if not linked.exists() or (anchor and anchor not in anchors(linked)):
@@ -66,7 +67,7 @@ def test_config_examples_are_valid():
 
 
 def shorten(project):
-    for run in ("pi05", "hpt"):
+    for run in parse_yaml(project.config.read_text(), "config.yaml")["runs"]:
         for key, value in (SHORT_RUN | SHORT_PROFILE).items():
             project.edit(f"runs.{run}.{key}", value)
 
@@ -79,7 +80,6 @@ def to_14_joints(columns):
 def lay_out_examples(folder):
     """The files that the docs' placeholders name."""
     edit_tables(write_lerobot(folder / "path/to/recordings", (9, 8, 7), cameras=("cam_high",)), to_14_joints)
-    (folder / "path/to/dataset").symlink_to("recordings")
     for label in ("left", "right"):
         write_video(folder / f"videos/{label}/clip.mp4", coded_frames(0, 0, range(40)), 10)
     np.arange(40_000, dtype=np.uint16).tofile(folder / "train.bin")

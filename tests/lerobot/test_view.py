@@ -22,7 +22,7 @@ SMALL_POLICIES = {
 
 @pytest.fixture(scope="module")
 def examples():
-    page = ROOT / "docs/lerobot-view.md"
+    page = ROOT / "docs/python-api.md"
     return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
@@ -95,7 +95,7 @@ def test_smolvlas_batch_equals_lerobots_with_two_cameras_and_several_tasks(recor
 @pytest.mark.long
 def test_the_documented_loop_trains(examples, small_store, policy_name):
     names = {}
-    exec(examples[0], names)
+    exec(next(example for example in examples if "LeRobotView" in example), names)
     torch.manual_seed(0)
     _, losses = names["train"](small_store.path, policy_name, epochs=5, **SMALL_POLICIES[policy_name])
     assert len(losses) == 20
