@@ -1,7 +1,7 @@
 # openpi's recipe pi05_aloha_pen_uncap: real recordings and the published pi0.5. It needs a network and GPUs.
 #   snakemake --cores 8 results/pi05/model.ckpt --configfile config/full.yaml
 # Allow 360 GB of disk (an estimate): 71 for the recordings, 13 for their frames, 15 for the published weights,
-# and up to 260 for checkpoints of 52 GB each and the model. docs/pi05.md lists what still differs from openpi.
+# and up to 260 for checkpoints of 52 GB each and the model. docs/models.md lists what still differs from openpi.
 datasets:
   aloha_pen:
     source: hf://datasets/physical-intelligence/aloha_pen_uncap_diverse
@@ -22,7 +22,7 @@ runs:
     train:
       steps: 20000
       batch_size: 64
-      micro_batch: 4  # as many passes as the devices need; docs/pi05.md says what fits where
+      micro_batch: 4  # as many passes as the devices need; docs/models.md says what fits where
       compile: {enabled: true}
       lr: 2.5e-5
       warmup_steps: 1000
