@@ -16,7 +16,6 @@ from egopipe.commands.init import init_project
 from egopipe.config.layers import Layer, file_layer
 from egopipe.config.loading import validated
 from egopipe.config.yaml_text import parse_yaml
-from tests.support.coded import coded_frames, write_video
 from tests.support.files import ROOT
 from tests.support.lerobot import edit_tables, write_lerobot
 from tests.support.projects import SMALL, Project
@@ -25,6 +24,7 @@ from tests.support.training import largest_difference, weights
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CHANGELOG = ROOT / "CHANGELOG.md"
 EXPERIMENTS = ROOT / "docs/experiments.md"
+PYTHON_API = ROOT / "docs/python-api.md"  # tests/data/loaders/test_docs.py runs its examples
 
 # The other make targets and test_install.py run these; and no test may listen beyond loopback.
 NOT_RUN = re.compile(r"make |pip |source |export |egopipe serve .*--host")
@@ -80,9 +80,6 @@ def to_14_joints(columns):
 def lay_out_examples(folder):
     """The files that the docs' placeholders name."""
     edit_tables(write_lerobot(folder / "path/to/recordings", (9, 8, 7), cameras=("cam_high",)), to_14_joints)
-    for label in ("left", "right"):
-        write_video(folder / f"videos/{label}/clip.mp4", coded_frames(0, 0, range(40)), 10)
-    np.arange(40_000, dtype=np.uint16).tofile(folder / "train.bin")
 
 
 def run_command(project, command):
@@ -111,12 +108,9 @@ def test_commands_and_python_examples_run(tmp_path):
     home = Project(tmp_path)
     lay_out_examples(tmp_path)
     shorten(home)
-    home.edit("abtests", config_examples(ROOT / "docs/abtest.md")[0]["abtests"])
-    home.edit("abtests.faster_lr.seeds", 1)
-    home.edit("abtests.faster_lr.both", {})
     home.snakemake()
 
-    for page in (page for page in PAGES if page != EXPERIMENTS):
+    for page in (page for page in PAGES if page not in (EXPERIMENTS, PYTHON_API)):
         project = home
         for language, text in blocks(page, "sh", "python"):
             if language == "sh":
