@@ -16,7 +16,7 @@ from egopipe.base.machine import usable_cores
 from egopipe.config.loading import load_config
 from egopipe.data.store import Store
 from egopipe.stages.convert.step import ensure_store
-from egopipe.stages.dag import Dag
+from egopipe.stages.table import open_dag
 
 Loop = Callable[[int], Iterable[Any]]
 """Starts a loop over that many batches."""
@@ -32,7 +32,7 @@ def argument_parser(description: str | None) -> argparse.ArgumentParser:
 def converted(source: Path, results: Path, name: str, *image_settings: str) -> Store:
     settings = [f"datasets.{name}.images.{setting}" for setting in image_settings]
     loaded = load_config([], [f"results={results}", f"datasets.{name}.source={source}", *settings])
-    return ensure_store(Dag(loaded), name)
+    return ensure_store(open_dag(loaded), name)
 
 
 def files_of(data: Store | Path) -> list[Path]:

@@ -25,7 +25,7 @@ from egopipe.models.lerobot.diffusion import later_noise
 from egopipe.models.lerobot.presets import PRESETS
 from egopipe.plan.steps import ensure_needs
 from egopipe.policy import Policy
-from egopipe.stages.dag import Dag
+from egopipe.stages.table import open_dag
 from egopipe.stages.train.run import training_sets
 from egopipe.training.feed import MicroBatch
 from egopipe.training.trainer import Trainer
@@ -155,7 +155,7 @@ def main() -> None:
         model = {"name": "lerobot", "policy": policy, "settings": settings}
         run = {"datasets": "raw", "model": model, "train": {"batch_size": 2}}
         config = {"results": str(arguments.results), "datasets": {"raw": dataset}, "runs": {policy: run}}
-        dag = Dag(load_config([Layer(__name__, config)]))
+        dag = open_dag(load_config([Layer(__name__, config)]))
         ensure_needs(dag.step("train", policy))
         found = differences(
             Trainer(dag.run(policy), training_sets(dag, policy), World(torch.device("cpu"))), source

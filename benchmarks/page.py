@@ -18,7 +18,7 @@ from egopipe.config.loading import load_config
 from egopipe.data.checks.examine import examine_store
 from egopipe.stages.convert.report import write_dataset_report
 from egopipe.stages.convert.step import ensure_store
-from egopipe.stages.dag import Dag
+from egopipe.stages.table import open_dag
 
 FRAMES, JOINTS, PICTURE = 20, 14, (48, 64, 3)
 # The second animation frame begins once the first has been painted.
@@ -40,7 +40,7 @@ def measure(root: Path, episodes: int, repeats: int) -> dict[str, float]:
     if not (root / "recordings").exists():
         write_recordings(root / "recordings", episodes)
     loaded = load_config([], [f"results={root / 'results'}", f"datasets.many.source={root / 'recordings'}"])
-    with Dag(loaded) as dag:
+    with open_dag(loaded) as dag:
         store, settings, page = ensure_store(dag, "many"), dag.config.dataset("many"), root / "page.html"
     figures = {
         "Checking the meaning, s": seconds(lambda: examine_store(store, settings)),

@@ -23,8 +23,9 @@ from egopipe.config.loading import LoadedConfig, load_config, snakefile_layers
 from egopipe.config.schema import Config
 from egopipe.config.yaml_text import typed_scalars
 from egopipe.layout import Layout, listed_sources, packaged_project
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import FORCE_VARIABLE, Step
-from egopipe.stages.dag import STAGES, TRIALS, Dag
+from egopipe.stages.table import STAGES, open_dag
 
 _LONG_AGO = 86_400
 # A cluster job starts Snakemake again on its node. These tell it what held when it was submitted.
@@ -163,13 +164,16 @@ class Pipeline:
             loaded = load_config(layers, overrides=[Layer("--config", typed_scalars(dict(given.config)))])
             _refuse_a_subfolder(layers)
             os.environ[_SUBMITTED_CONFIG] = str(loaded.snapshot())
-        self._dag = Dag(loaded)
+        self._dag = open_dag(loaded)
         workflow.config["user"] = loaded.config.user
 
     def _with_a_rule(self, step: Step) -> Step:
         """The training of an A/B test's arm or of a sweep's point is a part of its trial's job."""
         is_part = step.artifact.stage == "train" and step.name not in self.config.runs
-        return self.dag.step(TRIALS[step.name.partition("/")[0]].TRIAL, step.name) if is_part else step
+        if not is_part:
+            return step
+        heading, name, *_ = step.name.split("/")
+        return self.dag.step(self.dag.trials(heading, name).TRIAL, step.name)
 
     def _is_forced(self, step: Step) -> bool:
         """Whether `--forceall`, `--forcerun` or `--force` names the step's rule or one of its outputs."""

@@ -9,10 +9,11 @@ import typer
 
 from egopipe.base import console
 from egopipe.layout import for_each_source, local_source
+from egopipe.stages import table
 
 if TYPE_CHECKING:
     from egopipe.config.loading import LoadedConfig
-    from egopipe.stages.dag import Dag
+    from egopipe.plan.dag import Dag
 
 ConfigFiles = Annotated[
     list[Path] | None,
@@ -106,9 +107,7 @@ class Settings:
 
 def open_dag(loaded: "LoadedConfig", threads: int | None = None, forced: str | None = None) -> "Dag":
     """`forced` is the label of a step to compute again."""
-    from egopipe.stages.dag import Dag
-
-    return Dag(loaded, threads, [forced] if forced else [])
+    return table.open_dag(loaded, threads, [forced] if forced else [])
 
 
 def warn_of_training(dag: "Dag", run: str, dataset: str | None, instead: str) -> None:

@@ -18,8 +18,9 @@ from egopipe.data.store.writing import committed_record
 from egopipe.data.store.zarr_layout import METADATA
 from egopipe.layout import CHECKPOINTS, EPISODES, HISTORY, MANIFEST, SNAPSHOTS, Layout
 from egopipe.plan.artifacts import RECEIPT, Artifact, read_receipt
+from egopipe.plan.dag import Dag, NamedPaths
 from egopipe.plan.steps import PENDING, Step
-from egopipe.stages.dag import STAGES, Dag, NamedPaths
+from egopipe.stages.table import STAGES
 from egopipe.stages.train.snapshots import linked_training, written_snapshots
 from egopipe.stages.train.step import START
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from egopipe.base.errors import InputError
 from egopipe.layout import CHECKPOINTS, MODEL, SNAPSHOTS
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import ensure_needs
-from egopipe.stages.dag import Dag
 from egopipe.stages.train.catalog import Training, training_at, trainings_of
 from egopipe.stages.train.snapshots import linked_training, snapshot_path
 from egopipe.training.saved_steps import checkpoint_path, saved_steps

@@ -2,8 +2,8 @@
 
 from egopipe.base.errors import InputError
 from egopipe.layout import CHECKPOINTS
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import PENDING, Step
-from egopipe.stages.dag import Dag
 from egopipe.stages.train.catalog import training_at
 from egopipe.training.saved_steps import saved_steps
 

@@ -36,8 +36,9 @@ def test_it_is_converted_and_only_its_own_files_make_it_stale(source):
 
 def test_fingerprinting_it_needs_no_numpy(source):
     script = (
-        "import sys; from egopipe.config.loading import load_config; from egopipe.stages.dag import Dag;"
-        "Dag(load_config([], sys.argv[1:])).step('convert', 'd').recipe; print(*sys.modules)"
+        "import sys; from egopipe.config.loading import load_config;"
+        "from egopipe.stages.table import open_dag;"
+        "open_dag(load_config([], sys.argv[1:])).step('convert', 'd').recipe; print(*sys.modules)"
     )
     command = [sys.executable, "-c", script, f"results={source.parent / 'r'}", f"datasets.d.source={source}"]
     modules = subprocess.check_output(command, text=True).split()

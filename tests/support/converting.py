@@ -7,7 +7,7 @@ import pytest
 from egopipe.base.errors import InputError
 from egopipe.config.loading import load_config
 from egopipe.stages.convert.run import convert_dataset
-from egopipe.stages.dag import Dag
+from egopipe.stages.table import open_dag
 
 
 def dag_for(source, results, settings=None, threads=None):
@@ -15,7 +15,7 @@ def dag_for(source, results, settings=None, threads=None):
     values = {"source": str(source), **(settings or {})}
     assignments = [f"datasets.d.{key}={json.dumps(value)}" for key, value in values.items()]
     loaded = load_config([], [f"results={json.dumps(str(results))}", *assignments])
-    return Dag(loaded, threads)
+    return open_dag(loaded, threads)
 
 
 def convert(source, settings=None, results=None, threads=2):

@@ -8,7 +8,7 @@ import torch
 
 from egopipe.config.loading import load_config
 from egopipe.plan.steps import ensure_needs
-from egopipe.stages.dag import Dag
+from egopipe.stages.table import open_dag
 from egopipe.stages.train.run import training_sets
 from egopipe.training.metrics import read_metrics
 from egopipe.training.trainer import Trainer
@@ -33,7 +33,7 @@ def outputs(project, run="pi05"):
 def make_trainer(project, *settings, run="pi05"):
     with chdir(project.root):
         loaded = load_config([], [f"runs.{run}.{setting}" for setting in settings])
-        dag = Dag(loaded, threads=1)
+        dag = open_dag(loaded, threads=1)
         ensure_needs(dag.step("train", run))
         return Trainer(loaded.config.run(run), training_sets(dag, run), World(torch.device("cpu")))
 

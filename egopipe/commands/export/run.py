@@ -17,7 +17,7 @@ from egopipe.config.loading import LoadedConfig
 from egopipe.config.models import EXPORT_FORMATS, PLUGIN_FORMAT, ModelSettings
 from egopipe.layout import MODEL
 from egopipe.models.downloads import hub_address, model_path
-from egopipe.stages.dag import Dag
+from egopipe.plan.dag import Dag
 from egopipe.stages.train.step import train
 
 if TYPE_CHECKING:

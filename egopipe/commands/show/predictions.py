@@ -9,11 +9,11 @@ from egopipe.commands.show.page import Predictions
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.images import resize
 from egopipe.layout import MODEL
+from egopipe.plan.dag import Dag
 from egopipe.policy import Policy
 from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import choose_from, read_model_file
 from egopipe.policy.robot import PackedObservation
-from egopipe.stages.dag import Dag
 from egopipe.stages.evaluate.chunks import frames_ahead, sample_chunks, usable_frames
 from egopipe.stages.evaluate.other_data import refuse_a_misfit, seen_episodes
 from egopipe.stages.train.run import use_threads

@@ -16,8 +16,8 @@ from egopipe.data.split import held_out_of
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.data.store.writing import safe_name
 from egopipe.layout import MODEL, REPORT
+from egopipe.plan.dag import Dag
 from egopipe.stages.convert.step import PAGE, ensure_store
-from egopipe.stages.dag import Dag
 
 _FOLDER = "show"
 _HEAD_BYTES = 4096

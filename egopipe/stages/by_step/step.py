@@ -2,27 +2,24 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
 from egopipe.base.hashes import FileDigests
 from egopipe.layout import MODEL, SNAPSHOTS
 from egopipe.plan.artifacts import Recipe
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure
 from egopipe.stages.evaluate import step as evaluate
 from egopipe.stages.rollout import step as rollout
 from egopipe.stages.train.catalog import training_at, trainings_of
 from egopipe.stages.train.snapshots import linked_training, snapshots_in
 
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
-
 FOLDER = "by-step"
 _VERSION = 1
 
 
-def evaluate_snapshots(dag: "Dag", run: str, robots: Mapping[str, str | None], force: bool) -> None:
+def evaluate_snapshots(dag: Dag, run: str, robots: Mapping[str, str | None], force: bool) -> None:
     """Without `robots`, each of the run's own datasets is judged as itself."""
     settings = dag.run(run)
     robots = robots or {name: name for name in settings.shares}
@@ -33,7 +30,7 @@ def evaluate_snapshots(dag: "Dag", run: str, robots: Mapping[str, str | None], f
     _gather(dag, run, "evaluate", step_of, force)
 
 
-def roll_out_snapshots(dag: "Dag", run: str, force: bool) -> None:
+def roll_out_snapshots(dag: Dag, run: str, force: bool) -> None:
     settings, device = rollout.settings_of(dag, run), dag.run(run).train.device
 
     def step_of(file: Path, out: Path) -> Step:
@@ -42,7 +39,7 @@ def roll_out_snapshots(dag: "Dag", run: str, force: bool) -> None:
     _gather(dag, run, "rollout", step_of, force)
 
 
-def _gather(dag: "Dag", run: str, stage: str, step_of: Callable[[Path, Path], Step], force: bool) -> None:
+def _gather(dag: Dag, run: str, stage: str, step_of: Callable[[Path, Path], Step], force: bool) -> None:
     from egopipe.stages.by_step.report import print_by_step, write_by_step
 
     training, files = _snapshots(dag.layout.run(run), run)

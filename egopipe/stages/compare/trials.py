@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from egopipe.base import console
 from egopipe.base.errors import Diverged, EgopipeError, NotFinite
@@ -16,11 +16,9 @@ from egopipe.base.machine import usable_cores
 from egopipe.base.processes import run_egopipe
 from egopipe.config.runs import RunConfig
 from egopipe.layout import METRICS, MODEL
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import FORCE_VARIABLE, Step, ensure
 from egopipe.training.metrics import read_metrics
-
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
 
 
 class Trials:
@@ -31,7 +29,7 @@ class Trials:
     VARIANT: ClassVar[str]  # the word for one, and the command's option that chooses it
     TRIAL: ClassVar[str]  # the stage of one trial
 
-    def __init__(self, dag: "Dag", name: str, runs: Mapping[str, RunConfig], seeds: Sequence[int]) -> None:
+    def __init__(self, dag: Dag, name: str, runs: Mapping[str, RunConfig], seeds: Sequence[int]) -> None:
         self.dag, self.name, self.runs, self.seeds = dag, name, runs, seeds
         self.trials = [(variant, seed) for seed in seeds for variant in runs]
         self.folder = dag.layout.root / self.HEADING / name

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache, lru_cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
@@ -21,14 +21,12 @@ from egopipe.data.store.summary import camera_summaries, size_on_disk
 from egopipe.data.store.verify import damage_in
 from egopipe.layout import HISTORY, MANIFEST, REPORT
 from egopipe.plan.artifacts import RECEIPT, read_receipt
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step
 from egopipe.stages.convert.step import DETECTION, READERS, ensure_store
 
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
 
-
-def convert_dataset(dag: "Dag", dataset: str) -> Store:
+def convert_dataset(dag: Dag, dataset: str) -> Store:
     """Runs `egopipe convert`, which unlike the later stages also checks every stored file."""
     step = dag.step("convert", dataset)
     step.damage = cache(partial(_damaged_files, step))
@@ -38,18 +36,18 @@ def convert_dataset(dag: "Dag", dataset: str) -> Store:
 
 
 @lru_cache(1)
-def findings_of(dag: "Dag", dataset: str) -> tuple[list[Finding], list[Finding]]:
+def findings_of(dag: Dag, dataset: str) -> tuple[list[Finding], list[Finding]]:
     """Checks what a store means. One command's page and its warnings share the work."""
     return examine_store(converted_store(dag, dataset), dag.config.dataset(dataset))
 
 
-def announce_findings(dag: "Dag", dataset: str, stage: str) -> None:
+def announce_findings(dag: Dag, dataset: str, stage: str) -> None:
     """They are told on every call, since the settings that they depend on do not make a store stale."""
     with console.logged_to(dag.step(stage, dataset).artifact.log):
         announce([finding for findings in findings_of(dag, dataset) for finding in findings])
 
 
-def build_store(dag: "Dag", dataset: str, build: Build) -> dict[str, Any]:
+def build_store(dag: Dag, dataset: str, build: Build) -> dict[str, Any]:
     from egopipe.data.sources.opening import open_source
     from egopipe.stages.convert.converter import convert, plans_of
 
@@ -131,7 +129,7 @@ def as_detected(config: DatasetConfig, store: Manifest) -> DatasetConfig:
     return config.model_copy(update=detected)
 
 
-def build_report(dag: "Dag", dataset: str, build: Build) -> None:
+def build_report(dag: Dag, dataset: str, build: Build) -> None:
     from egopipe.stages.convert.report import write_dataset_report
 
     store, settings = converted_store(dag, dataset), dag.config.dataset(dataset)
@@ -139,7 +137,7 @@ def build_report(dag: "Dag", dataset: str, build: Build) -> None:
     write_dataset_report(build.work / REPORT, dataset, store, settings, findings, threads)
 
 
-def converted_store(dag: "Dag", dataset: str) -> Store:
+def converted_store(dag: Dag, dataset: str) -> Store:
     """Opens the store of a conversion that is among the needs of the step being built."""
     manifest = read_manifest(dag.step("convert", dataset).output(MANIFEST))
     return Store(dag.layout.dataset(dataset).absolute(), manifest)
@@ -157,13 +155,13 @@ def _damaged_files(conversion: Step) -> str | None:
     return f"{faults[0]}{more}" if faults else None
 
 
-def _generation(dag: "Dag", dataset: str) -> int:
+def _generation(dag: Dag, dataset: str) -> int:
     """Returns how often the conversion was forced. Each time the episodes get new names."""
     published = dag.step("convert", dataset).artifact.published()
     return published.facts.get("generation", 0) if published else 0
 
 
-def _new_generation(dag: "Dag", dataset: str) -> int:
+def _new_generation(dag: Dag, dataset: str) -> int:
     receipts = map(read_receipt, dag.layout.dataset(dataset).glob(f"{HISTORY}/*/{RECEIPT}"))
     return 1 + max(
         [_generation(dag, dataset), *(each.facts.get("generation", 0) for each in receipts if each)]
@@ -193,7 +191,7 @@ def _summarize(dataset: str, manifest: Manifest) -> None:
         console.warn(f"Episode {skipped['episode']} is skipped: {skipped['fault']}")
 
 
-def convert_part(dag: "Dag", dataset: str, part: int) -> None:
+def convert_part(dag: Dag, dataset: str, part: int) -> None:
     """Commits this part's episodes. A later `convert` reports faults and writes the manifest."""
     from egopipe.data.sources.opening import open_source
     from egopipe.stages.convert.converter import part_lock, store_episodes

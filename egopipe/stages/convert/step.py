@@ -27,11 +27,11 @@ from egopipe.layout import (
     portable_source,
 )
 from egopipe.plan.artifacts import Artifact, Receipt, Recipe, flatten
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import PENDING, Build, Step, ensure, setting_changes
 
 if TYPE_CHECKING:
     from egopipe.data.store import Store
-    from egopipe.stages.dag import Dag
 
 # Raise a stage's version when the same inputs and settings come to give another result.
 VERSION = 1
@@ -46,7 +46,7 @@ DETECTION = {"detection": 2}  # a fact in the receipts of stores that follow tod
 PAGE = {"page": 2}  # a fact in the receipts of reports with a row for each episode
 
 
-def conversion(dag: "Dag", dataset: str) -> Step:
+def conversion(dag: Dag, dataset: str) -> Step:
     config, artifact = dag.config.dataset(dataset), dag.artifact("convert", dag.layout.dataset(dataset))
 
     def recipe(digests: FileDigests) -> Recipe:
@@ -107,7 +107,7 @@ def _listing_in(manifest: Path, _digest: str) -> Listing:
     return Listing(frozenset(episode["path"] for episode in episodes), tuple(sorted(cameras)))
 
 
-def dataset_report(dag: "Dag", dataset: str) -> Step:
+def dataset_report(dag: Dag, dataset: str) -> Step:
     converted = dag.step("convert", dataset)
 
     def recipe(_: FileDigests) -> Recipe:
@@ -123,7 +123,7 @@ def dataset_report(dag: "Dag", dataset: str) -> Step:
     return Step(dataset, dag.artifact("report", dag.layout.dataset(dataset)), recipe, build, [converted])
 
 
-def ensure_store(dag: "Dag", dataset: str) -> "Store":
+def ensure_store(dag: Dag, dataset: str) -> "Store":
     """Makes a dataset's store and its report current, and opens the store."""
     from egopipe.stages.convert.run import converted_store
 
@@ -172,7 +172,7 @@ def _merged_digest(recordings: Sequence[Recording], config: DatasetConfig, diges
     return _DECLARED + fingerprint(parts)
 
 
-def _source_digest(dag: "Dag", dataset: str, artifact: Artifact, digests: FileDigests) -> str:
+def _source_digest(dag: Dag, dataset: str, artifact: Artifact, digests: FileDigests) -> str:
     config = dag.config.dataset(dataset)
     source, earlier = config.source, _Release(config, dag.layout, artifact)
     if isinstance(source, str) and local_source(source) is None:

@@ -11,12 +11,12 @@ from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
 from egopipe.config.runs import EvaluateSettings, RunConfig
 from egopipe.layout import MODEL
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build
 from egopipe.policy import Policy, load_policy
 from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import choose_from, identity, read_model_file, read_provenance
 from egopipe.stages.convert.run import converted_store
-from egopipe.stages.dag import Dag
 from egopipe.stages.evaluate.other_data import as_test_set
 from egopipe.stages.evaluate.report import conclusion, write_evaluation_report
 from egopipe.stages.evaluate.scores import Motion, motion, score

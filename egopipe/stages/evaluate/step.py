@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
@@ -11,12 +10,10 @@ from egopipe.config.runs import EvaluateSettings, RunConfig
 from egopipe.data.split import held_out_of
 from egopipe.layout import MODEL
 from egopipe.plan.artifacts import Recipe
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure
 from egopipe.stages.convert.step import content, ensure_store
 from egopipe.stages.train.step import THE_MODEL, require_actions
-
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
 
 EVAL_JSON, EVAL_PAGE = "eval.json", "eval.html"
 _VERSION = 1
@@ -31,7 +28,7 @@ def evaluate(step: Step) -> None:
     print(f"{result} and {page} are ready.")
 
 
-def evaluation(dag: "Dag", run: str) -> Step:
+def evaluation(dag: Dag, run: str) -> Step:
     training, settings = dag.step("train", run), dag.run(run)
 
     def recipe(_: FileDigests) -> Recipe:
@@ -48,7 +45,7 @@ def evaluation(dag: "Dag", run: str) -> Step:
 
 
 def of_checkpoint(
-    dag: "Dag",
+    dag: Dag,
     file: Path,
     robots: Mapping[str, str | None],
     settings: EvaluateSettings,
@@ -82,11 +79,11 @@ def of_checkpoint(
     )
 
 
-def has_held_out_episodes(dag: "Dag", run: RunConfig) -> bool:
+def has_held_out_episodes(dag: Dag, run: RunConfig) -> bool:
     return any(held_out_of(_ids(dag, name), dag.config.dataset(name)) for name in run.shares)
 
 
-def require_held_out_episodes(dag: "Dag", run: RunConfig) -> None:
+def require_held_out_episodes(dag: Dag, run: RunConfig) -> None:
     """Fail before training, not after it, if none of the run's datasets has anything to be judged on."""
     require_actions(dag, run.shares)
     if not has_held_out_episodes(dag, run):
@@ -103,5 +100,5 @@ def require_held_out_episodes(dag: "Dag", run: RunConfig) -> None:
         )
 
 
-def _ids(dag: "Dag", dataset: str) -> list[str]:
+def _ids(dag: Dag, dataset: str) -> list[str]:
     return [episode.id for episode in ensure_store(dag, dataset).episodes]

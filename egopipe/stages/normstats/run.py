@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -28,15 +28,13 @@ from egopipe.data.sources.recordings import matches_of
 from egopipe.data.split import held_out_of
 from egopipe.data.stats.samples import Samples
 from egopipe.layout import NORM_STATS, Layout, for_each_source, listed_sources, local_source
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, ensure, nothing
 from egopipe.stages.convert.step import ensure_store
 from egopipe.stages.normstats.report import print_statistics, warn_of_flags
 
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
 
-
-def normstats_of_dataset(dag: "Dag", dataset: str, compare: Path | None = None) -> None:
+def normstats_of_dataset(dag: Dag, dataset: str, compare: Path | None = None) -> None:
     from egopipe.stages.convert.run import announce_findings  # which a bare source does not need to import
 
     other = read_for_comparison(compare) if compare else None
@@ -50,7 +48,7 @@ def normstats_of_dataset(dag: "Dag", dataset: str, compare: Path | None = None) 
     space_for(dag.config.dataset(dataset), store, stats, step.artifact.paths[0])
 
 
-def build_statistics(dag: "Dag", dataset: str, build: Build) -> None:
+def build_statistics(dag: Dag, dataset: str, build: Build) -> None:
     from egopipe.stages.convert.run import converted_store
 
     settings, store = dag.config.dataset(dataset), converted_store(dag, dataset)

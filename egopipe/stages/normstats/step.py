@@ -1,20 +1,16 @@
 """What a dataset's statistics depend on."""
 
-from typing import TYPE_CHECKING
-
 from egopipe.base.hashes import FileDigests
 from egopipe.base.processes import run_egopipe
 from egopipe.plan.artifacts import Recipe
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure
 from egopipe.stages.convert.step import content
-
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
 
 VERSION = 1
 
 
-def statistics(dag: "Dag", dataset: str) -> Step:
+def statistics(dag: Dag, dataset: str) -> Step:
     converted = dag.step("convert", dataset)
 
     def recipe(_: FileDigests) -> Recipe:

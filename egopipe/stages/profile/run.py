@@ -11,8 +11,8 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import copy, write_json
 from egopipe.base.machine import provenance
 from egopipe.config.runs import RunConfig
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build
-from egopipe.stages.dag import Dag
 from egopipe.stages.profile import diagnosis
 from egopipe.stages.profile.measuring import Variant, measure
 from egopipe.stages.profile.report import write_profile_page

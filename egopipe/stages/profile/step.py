@@ -1,17 +1,14 @@
 """What a profile depends on: all that training does, but no trained model."""
 
 import os
-from typing import TYPE_CHECKING
 
 from egopipe.base.errors import EgopipeError
 from egopipe.base.files import read_json
 from egopipe.base.hashes import FileDigests
 from egopipe.plan.artifacts import Recipe
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure
 from egopipe.stages.train.step import require_actions, training_recipe
-
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
 
 PROFILE_JSON, PROFILE_PAGE, TRACE = "profile.json", "profile.html", "profile.trace.json.gz"
 _VERSION = 1
@@ -19,7 +16,7 @@ _VERSION = 1
 _QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR"}
 
 
-def profile(dag: "Dag", run: str) -> None:
+def profile(dag: Dag, run: str) -> None:
     from egopipe.stages.profile.report import print_profile
 
     ensure(step := dag.step("profile", run))
@@ -31,7 +28,7 @@ def profile(dag: "Dag", run: str) -> None:
         raise EgopipeError(f"{' '.join(result['broken_budgets'])} {page} shows where.")
 
 
-def profiling(dag: "Dag", run: str) -> Step:
+def profiling(dag: Dag, run: str) -> Step:
     settings = dag.run(run)
 
     def recipe(digests: FileDigests) -> Recipe:

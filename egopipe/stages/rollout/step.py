@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import read_json
@@ -12,14 +11,12 @@ from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.rollout import RolloutSettings
 from egopipe.layout import MODEL
 from egopipe.plan.artifacts import Artifact, Recipe
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure
 from egopipe.sim.wiring import PolicySpec, wire
 from egopipe.sim.workers import started_workers
 from egopipe.stages.convert.step import ensure_store
 from egopipe.stages.train.step import THE_MODEL, require_actions
-
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
 
 OUTPUTS = ROLLOUT_JSON, ROLLOUT_PAGE = "rollout.json", "rollout.html"
 _VERSION = 1
@@ -35,7 +32,7 @@ def rollout(step: Step) -> None:
     print(f"{result} and {page} are ready.")
 
 
-def of_run(dag: "Dag", run: str) -> Step:
+def of_run(dag: Dag, run: str) -> Step:
     training, settings = dag.step("train", run), settings_of(dag, run)
 
     def build(build: Build) -> None:
@@ -77,7 +74,7 @@ def of_checkpoint(
     )
 
 
-def settings_of(dag: "Dag", run: str) -> RolloutSettings:
+def settings_of(dag: Dag, run: str) -> RolloutSettings:
     if (settings := dag.run(run).rollout) is None:
         raise InputError(
             f"runs.{run} has no `rollout` section. Add one such as `rollout: {{env: pusht}}`, or give --env."
@@ -102,7 +99,7 @@ def rollout_recipe(settings: RolloutSettings, model: str, digests: FileDigests) 
     )
 
 
-def check_before_training(dag: "Dag", run: str) -> None:
+def check_before_training(dag: Dag, run: str) -> None:
     """Try the environment, and check it against the store that the policy will learn from."""
     from egopipe.policy.input_transform import input_transform_of
 

@@ -2,22 +2,19 @@
 
 import logging
 import os
-from typing import TYPE_CHECKING
 
 from egopipe.base.errors import EgopipeError
 from egopipe.base.machine import usable_cores
 from egopipe.base.processes import child_error
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Step
 from egopipe.training.feed import check_batch_divides
 from egopipe.training.stopping import SIGNALS
 
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
-
 _SECONDS_TO_SAVE = 300
 
 
-def launch_ranks(dag: "Dag", step: Step, ranks: int) -> None:
+def launch_ranks(dag: Dag, step: Step, ranks: int) -> None:
     """Run `egopipe train` once for each rank. torchrun passes signals on, and ends all if one dies."""
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing.api import SignalException

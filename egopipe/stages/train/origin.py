@@ -3,7 +3,7 @@
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from egopipe.base.hashes import fingerprint
 from egopipe.base.machine import provenance
@@ -12,19 +12,17 @@ from egopipe.data.store import StoredEpisode
 from egopipe.data.store.manifest import column_file
 from egopipe.layout import for_each_source, local_source
 from egopipe.plan.artifacts import Recipe
+from egopipe.plan.dag import Dag
 from egopipe.policy.model_file import read_provenance
 from egopipe.stages.convert.step import source_hash
 from egopipe.stages.train.catalog import timestamp
 from egopipe.stages.train.step import input_path
 from egopipe.training.datasets import TrainingSet
 
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
-
 _OF_AN_ATTEMPT = ("device", "ranks", "threads", "precision", "git_commit", "git_modified")
 
 
-def origin(dag: "Dag", run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> dict[str, Any]:
+def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> dict[str, Any]:
     """The part of the provenance that is the same at every step."""
     settings = dag.run(run)
     start = settings.init_from and read_provenance(input_path(dag, settings.init_from))
@@ -85,7 +83,7 @@ def project_commit() -> dict[str, Any]:
     return {"git_commit": commit, "git_modified": any(not line.startswith(b"#") for line in lines)}
 
 
-def _dataset(dag: "Dag", dataset: TrainingSet) -> dict[str, Any]:
+def _dataset(dag: Dag, dataset: TrainingSet) -> dict[str, Any]:
     name, about = dataset.robot.name, dataset.store.manifest.about
     settings = dag.config.dataset(name)
     paths = {"source": whole_source(settings.source)}
@@ -104,7 +102,7 @@ def _dataset(dag: "Dag", dataset: TrainingSet) -> dict[str, Any]:
     }
 
 
-def _files(dag: "Dag", run: RunConfig) -> dict[str, str]:
+def _files(dag: Dag, run: RunConfig) -> dict[str, str]:
     """The absolute path of each file that the settings name, by the text that names it."""
     named = {
         file: input_path(dag, file) for file in (run.init_from, *map(run.statistics_file, run.shares)) if file

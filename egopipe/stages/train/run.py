@@ -3,7 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -14,6 +14,7 @@ from egopipe.base.machine import launched_rank, usable_cores
 from egopipe.config.runs import RunConfig
 from egopipe.config.training import TrainSettings
 from egopipe.layout import METRICS, MODEL, NORM_STATS, REPORT, SWEEPS
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, nothing
 from egopipe.policy.model_file import write_model_file
 from egopipe.stages.convert.run import converted_store
@@ -31,9 +32,6 @@ from egopipe.training.memory import explaining_full_memory
 from egopipe.training.metrics import read_metrics, require_loggers
 from egopipe.training.world import join_world
 
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
-
 
 def use_threads(threads: int | None) -> None:
     """Set torch's threads. torchrun's one a rank would starve the loader, and more than the cores spin."""
@@ -42,7 +40,7 @@ def use_threads(threads: int | None) -> None:
     torch.set_num_threads(min(threads or (torch.get_num_threads() if alone else cores), cores))
 
 
-def training_sets(dag: "Dag", run: str) -> list[TrainingSet]:
+def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
     """Open a run's datasets, once the needs of its training are built."""
     settings, sets = dag.run(run), []
     for name in settings.shares:
@@ -53,7 +51,7 @@ def training_sets(dag: "Dag", run: str) -> list[TrainingSet]:
     return sets
 
 
-def settings_to_train(dag: "Dag", run: str) -> RunConfig:
+def settings_to_train(dag: Dag, run: str) -> RunConfig:
     """A run's settings, with `init_from` at the path that a build may read."""
     settings = dag.run(run)
     if not settings.init_from or not dag.producer(settings.init_from):
@@ -61,7 +59,7 @@ def settings_to_train(dag: "Dag", run: str) -> RunConfig:
     return settings.model_copy(update={"init_from": str(input_path(dag, settings.init_from))})
 
 
-def run_training(dag: "Dag", run: str, build: Build) -> dict[str, str]:
+def run_training(dag: Dag, run: str, build: Build) -> dict[str, str]:
     """Train, write the outputs, and return the receipt's facts."""
     settings, work = settings_to_train(dag, run), build.work
     require_loggers(settings.train.loggers)
@@ -118,7 +116,7 @@ def _announce_the_split(sets: Sequence[TrainingSet]) -> None:
             console.warn(f"No episode of {name} is held out, so there is no held-out loss for it.")
 
 
-def _earlier_attempts(dag: "Dag", run: str, build: Build) -> list[dict[str, Any]]:
+def _earlier_attempts(dag: Dag, run: str, build: Build) -> list[dict[str, Any]]:
     """Go on from another training where that is possible, and say who took the steps so far."""
     # A trial times its own steps, so only the config's runs look beyond their folder.
     swept = sorted(dag.layout.root.glob(f"{SWEEPS}/*/*/seed-*")) if run in dag.config.runs else []

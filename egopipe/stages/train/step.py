@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError
@@ -13,21 +13,19 @@ from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.runs import RunConfig
 from egopipe.layout import CHECKPOINTS, EXTENSION, MODEL, SNAPSHOTS
 from egopipe.plan.artifacts import Receipt, Recipe
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure, ensure_needs
 from egopipe.stages.convert.step import content, ensure_store, listing
 from egopipe.stages.normstats import step as normstats
 from egopipe.stages.train.snapshots import show_snapshots
 from egopipe.training.saved_steps import drop_checkpoints
 
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
-
 VERSION = 1
 THE_MODEL = "the model"  # its key among the inputs of a stage that reads it
 START = "the checkpoint in init_from"
 
 
-def train(dag: "Dag", run: str, devices: int = 1) -> None:
+def train(dag: Dag, run: str, devices: int = 1) -> None:
     """`egopipe train`, in the process that the user started or in one of its ranks."""
     rank, step = launched_rank()[0], dag.step("train", run)
     launches = devices > 1 and "LOCAL_RANK" not in os.environ
@@ -47,7 +45,7 @@ def train(dag: "Dag", run: str, devices: int = 1) -> None:
         print(f"{step.artifact.folder / MODEL} is ready: {summary}")
 
 
-def training(dag: "Dag", run: str) -> Step:
+def training(dag: Dag, run: str) -> Step:
     settings, artifact = dag.run(run), dag.artifact("train", dag.layout.run(run))
     _refuse_its_own_snapshot(run, settings.init_from, artifact.folder)
     needs = [dag.step("convert", name) for name in settings.shares]
@@ -103,7 +101,7 @@ def training(dag: "Dag", run: str) -> Step:
     return step
 
 
-def warn_of_a_new_training(dag: "Dag", run: str, instead: str) -> None:
+def warn_of_a_new_training(dag: Dag, run: str, instead: str) -> None:
     """For a command whose --dataset reads as if it only chose what to judge or export."""
     step = dag.step("train", run)
     if not step.is_current():
@@ -123,7 +121,7 @@ def _refuse_its_own_snapshot(run: str, init_from: str | None, folder: Path) -> N
         )
 
 
-def training_recipe(dag: "Dag", run: RunConfig, digests: FileDigests) -> Recipe:
+def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests) -> Recipe:
     def digest_of(file: str) -> str:
         if producer := dag.producer(file):
             return producer.output_digest(producer.artifact.outputs[0])
@@ -161,7 +159,7 @@ def training_recipe(dag: "Dag", run: RunConfig, digests: FileDigests) -> Recipe:
     return Recipe("train", VERSION, settings, inputs)
 
 
-def _cameras(dag: "Dag", dataset: str) -> Cameras:
+def _cameras(dag: Dag, dataset: str) -> Cameras:
     converted = dag.step("convert", dataset)
     names = listing(converted).cameras
     given = dag.config.dataset(dataset).stated_roles(names)
@@ -169,13 +167,13 @@ def _cameras(dag: "Dag", dataset: str) -> Cameras:
     return Cameras(names, camera_roles(dataset, names, known))
 
 
-def input_path(dag: "Dag", file: str) -> Path:
+def input_path(dag: Dag, file: str) -> Path:
     """Where a build reads a file that its run names: in the history, if another step publishes it."""
     producer = dag.producer(file)
     return producer.output(producer.artifact.outputs[0]) if producer else Path(file).expanduser()
 
 
-def require_actions(dag: "Dag", datasets: Iterable[str]) -> None:
+def require_actions(dag: Dag, datasets: Iterable[str]) -> None:
     for dataset in datasets:
         if ensure_store(dag, dataset).action_dim is None:
             raise InputError(

@@ -161,8 +161,9 @@ def test_no_format_needs_a_heavy_library_to_declare_its_files(tmp_path):
     names = [name for name in SOURCES if name not in ("ALOHA", "ManiSkill", "videos beside foreign HDF5")]
     sources = [SOURCES[name][0](tmp_path / name) for name in names]
     script = (
-        "import sys; from egopipe.config.loading import load_config; from egopipe.stages.dag import Dag;"
-        "dags = [Dag(load_config([], [f'datasets.d.source={each}'])) for each in sys.argv[1:]];"
+        "import sys; from egopipe.config.loading import load_config;"
+        "from egopipe.stages.table import open_dag;"
+        "dags = [open_dag(load_config([], [f'datasets.d.source={each}'])) for each in sys.argv[1:]];"
         "[dag.step('convert', 'd').recipe for dag in dags];"
         "print(*sys.modules)"
     )

@@ -93,9 +93,10 @@ def test_tables_are_read_without_the_videos(tmp_path):
 def test_conversion_imports_no_heavy_library_and_a_current_store_no_reader(tmp_path):
     source = write_lerobot(tmp_path / "s")
     script = (
-        "import sys; from egopipe.config.loading import load_config; from egopipe.stages.dag import Dag;"
+        "import sys; from egopipe.config.loading import load_config;"
+        "from egopipe.stages.table import open_dag;"
         "from egopipe.stages.convert.step import ensure_store; loaded = load_config([], sys.argv[1:]);"
-        "ensure_store(Dag(loaded), 'd'); print(*sys.modules)"
+        "ensure_store(open_dag(loaded), 'd'); print(*sys.modules)"
     )
     command = [sys.executable, "-c", script, f"results={tmp_path / 'r'}", f"datasets.d.source={source}"]
     first, second = (set(subprocess.check_output(command, text=True).split()) for _ in range(2))

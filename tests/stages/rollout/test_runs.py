@@ -10,7 +10,7 @@ from scipy import stats
 from egopipe import load_policy
 from egopipe.config.loading import load_config
 from egopipe.stages.compare.abtest import measure
-from egopipe.stages.dag import Dag
+from egopipe.stages.table import open_dag
 from tests.support.projects import rules_in
 from tests.support.rollouts import add_toy_env, plain_toy_episodes, see_toy
 from tests.support.stand_ins import StandInProject
@@ -56,7 +56,7 @@ def plain(model, seeds, delay=0):
 
 def test_the_section_adds_a_step_and_changes_no_other(cheap, monkeypatch):
     def fingerprints():
-        dag = Dag(load_config([]))
+        dag = open_dag(load_config([]))
         return {step.label: step.recipe.fingerprint for step in dag.all_steps()}
 
     monkeypatch.chdir(cheap.root)
@@ -74,7 +74,7 @@ def test_the_section_adds_a_step_and_changes_no_other(cheap, monkeypatch):
 def test_a_null_option_is_an_option(cheap, monkeypatch):
     monkeypatch.chdir(with_rollout(cheap).root)
     fingerprints = {
-        Dag(load_config([], [f"runs.base.rollout.options={options}"]))
+        open_dag(load_config([], [f"runs.base.rollout.options={options}"]))
         .step("rollout", "base")
         .recipe.fingerprint
         for options in ("{}", "{fault: null}", "{fault: {}}")

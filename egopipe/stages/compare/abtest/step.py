@@ -1,12 +1,13 @@
 """The steps of an A/B test: a trial for each arm and seed, the measurements, and the comparison."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import read_json, write_json
 from egopipe.base.hashes import FileDigests
 from egopipe.plan.artifacts import Recipe
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure, ensure_needs
 from egopipe.stages.compare.abtest.arms import ARMS, abtest_entry, resolve_arms
 from egopipe.stages.compare.trials import Trials, outcome_of, result_of
@@ -14,15 +15,12 @@ from egopipe.stages.evaluate.step import require_held_out_episodes
 from egopipe.stages.rollout import step as rollout
 from egopipe.stages.train.step import THE_MODEL, training_recipe
 
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
-
 TRIAL, MEASUREMENTS, RESULT, SEEDS_TABLE = "trial.json", "measurements.json", "result.json", "seeds.csv"
 TRIAL_FORMAT_VERSION = 1
 _VERSIONS = {"trial": 1, "measure": 1, "abtest": 1}
 
 
-def abtest(dag: "Dag", name: str, *, check: bool = False, force: bool = False) -> None:
+def abtest(dag: Dag, name: str, *, check: bool = False, force: bool = False) -> None:
     """`egopipe abtest`. With `force`, the trials and the measurements are repeated as well."""
     from egopipe.stages.compare.abtest.report import print_comparison
 
@@ -43,7 +41,7 @@ class AbTest(Trials):
 
     HEADING, COMMAND, VARIANT, TRIAL = "abtests", "abtest", "arm", "trial"
 
-    def __init__(self, dag: "Dag", name: str) -> None:
+    def __init__(self, dag: Dag, name: str) -> None:
         self.settings = abtest_entry(dag.config, name)
         self.arms = resolve_arms(dag.loaded, name)
         self._checked = False
@@ -56,10 +54,8 @@ class AbTest(Trials):
         super().__init__(dag, name, runs, range(first_seed, first_seed + self.settings.seeds))
 
     @classmethod
-    def of(cls, dag: "Dag", name: str) -> "AbTest":
-        if name not in dag.abtests:
-            dag.abtests[name] = cls(dag, name)
-        return dag.abtests[name]
+    def of(cls, dag: Dag, name: str) -> "AbTest":
+        return dag.cached(cls, name)
 
     def no_such_trial(self, variant: str, seed: int) -> InputError:
         return InputError(
@@ -97,7 +93,7 @@ class AbTest(Trials):
         self._checked = True
 
 
-def trial(dag: "Dag", name: str) -> Step:
+def trial(dag: Dag, name: str) -> Step:
     """A training, any rollout of it, and their outcome. Unlike those, this also finishes by diverging."""
     _, test_name, arm, seed = name.split("/")
     test = AbTest.of(dag, test_name)
@@ -128,7 +124,7 @@ def trial(dag: "Dag", name: str) -> Step:
     )
 
 
-def measurement(dag: "Dag", name: str) -> Step:
+def measurement(dag: Dag, name: str) -> Step:
     """Step times, numerics and augmentation, none of which depends on the number of seeds."""
     test = AbTest.of(dag, name)
 
@@ -150,7 +146,7 @@ def measurement(dag: "Dag", name: str) -> Step:
     return Step(name, dag.artifact("measure", test.folder), recipe, build, test.needs(), test.check)
 
 
-def comparison(dag: "Dag", name: str) -> Step:
+def comparison(dag: Dag, name: str) -> Step:
     test, measured = AbTest.of(dag, name), dag.step("measure", name)
     trials = {f"arm {arm}, seed {seed}": test.trial(arm, seed) for arm, seed in test.trials}
 

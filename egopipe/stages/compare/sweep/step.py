@@ -7,7 +7,7 @@ import re
 import statistics
 from collections.abc import Mapping
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import read_json, write_json
@@ -15,14 +15,12 @@ from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.config.variants import variant_of
 from egopipe.layout import SWEEPS
 from egopipe.plan.artifacts import Recipe
+from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure, ensure_needs
 from egopipe.stages.compare.trials import Trials, outcome_of, result_of
 from egopipe.stages.evaluate.step import has_held_out_episodes, require_held_out_episodes
 from egopipe.stages.rollout import step as rollout
 from egopipe.stages.train.step import THE_MODEL
-
-if TYPE_CHECKING:
-    from egopipe.stages.dag import Dag
 
 POINT, RESULT, RUNS_TABLE = "point.json", "result.json", "runs.csv"
 POINT_FORMAT_VERSION = 1
@@ -30,7 +28,7 @@ _VERSION = 1
 _POINTS_IN_A_CURVE = 100
 
 
-def sweep(dag: "Dag", name: str, *, force: bool = False) -> None:
+def sweep(dag: Dag, name: str, *, force: bool = False) -> None:
     """`egopipe sweep`. With `force`, every point trains again."""
     from egopipe.stages.compare.sweep.report import print_sweep
 
@@ -48,7 +46,7 @@ class Sweep(Trials):
 
     HEADING, COMMAND, VARIANT, TRIAL = SWEEPS, "sweep", "point", "point"
 
-    def __init__(self, dag: "Dag", name: str) -> None:
+    def __init__(self, dag: Dag, name: str) -> None:
         config = dag.config
         if name not in config.sweeps:
             raise InputError(
@@ -73,10 +71,8 @@ class Sweep(Trials):
         super().__init__(dag, name, runs, range(first, first + seeds) if isinstance(seeds, int) else seeds)
 
     @classmethod
-    def of(cls, dag: "Dag", name: str) -> "Sweep":
-        if name not in dag.sweeps:
-            dag.sweeps[name] = cls(dag, name)
-        return dag.sweeps[name]
+    def of(cls, dag: Dag, name: str) -> "Sweep":
+        return dag.cached(cls, name)
 
     def seed_index(self, seed: int) -> int:
         """It follows from the seed alone, so that adding one to a list repeats no other's rollouts."""
@@ -101,7 +97,7 @@ def _folder_name(values: Mapping[str, Any]) -> str:
     return f"{re.sub(r'[^A-Za-z0-9_.-]+', '_', '_'.join(words))[:80]}-{fingerprint(values)[:6]}"
 
 
-def point(dag: "Dag", name: str) -> Step:
+def point(dag: Dag, name: str) -> Step:
     """A training, its evaluation and any rollout. Unlike those, this also finishes by diverging."""
     _, sweep_name, own, seed = name.split("/")
     swept = Sweep.of(dag, sweep_name)
@@ -134,7 +130,7 @@ def point(dag: "Dag", name: str) -> Step:
     return Step(name, artifact, recipe, build, training.needs, lambda: swept.check(own))
 
 
-def comparison(dag: "Dag", name: str) -> Step:
+def comparison(dag: Dag, name: str) -> Step:
     swept = Sweep.of(dag, name)
     trials = {f"{own}, seed {seed}": swept.trial(own, seed) for own, seed in swept.trials}
 

@@ -7,7 +7,7 @@ from egopipe.config.loading import load_config
 from egopipe.layout import packaged_project
 from egopipe.stages.compare.abtest.arms import resolve_arms
 from egopipe.stages.compare.abtest.step import AbTest
-from egopipe.stages.dag import Dag
+from egopipe.stages.table import open_dag
 
 SHORT = "datasets.short={source: 'sample:aloha_pen', actions: {horizon: 25}}"
 
@@ -118,5 +118,5 @@ def test_no_more_trials_run_at_once_than_the_machine_holds(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpus)
     monkeypatch.setattr("egopipe.stages.compare.trials.usable_cores", lambda: 4)
     loaded = loaded_with(both={"train.device": device})
-    test = AbTest(Dag(loaded), "t")
+    test = AbTest(open_dag(loaded), "t")
     assert (test.trials_at_once(cores), test.trial_threads(cores)) == (at_once, threads)

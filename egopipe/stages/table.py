@@ -1,0 +1,104 @@
+"""The table of stages. Commands, Snakemake, `status`, `clean`, `runs` and sweeps all read it.
+
+A row names its functions as "module:function", so importing the table imports no stage.
+"""
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from egopipe.layout import CHECKPOINTS, EXTENSION, MANIFEST, METRICS, MODEL, NORM_STATS, REPORT
+from egopipe.plan.dag import Dag, Stage
+
+if TYPE_CHECKING:
+    from egopipe.config.loading import LoadedConfig
+
+STAGES = {
+    "convert": Stage(
+        plan="egopipe.stages.convert.step:conversion",
+        heading="datasets",
+        rule="convert",
+        outputs=(MANIFEST,),
+    ),
+    "report": Stage(
+        plan="egopipe.stages.convert.step:dataset_report",
+        heading="datasets",
+        rule="dataset_report",
+        outputs=(REPORT,),
+    ),
+    "normstats": Stage(
+        plan="egopipe.stages.normstats.step:statistics",
+        heading="datasets",
+        rule="normstats",
+        outputs=(NORM_STATS,),
+    ),
+    "train": Stage(
+        plan="egopipe.stages.train.step:training",
+        heading="runs",
+        rule="train",
+        outputs=(MODEL, METRICS, REPORT),
+        scraps=(
+            METRICS,
+            "training.json",
+            ".running.lock",
+            f"{CHECKPOINTS}/step-*/index.json",
+            f"{CHECKPOINTS}/step-*/rank*.safetensors",
+            f"{EXTENSION}/step-*/index.json",
+            f"{EXTENSION}/step-*/rank*.safetensors",
+            "tensorboard/events.out.tfevents.*",
+            "wandb/**/*",
+        ),
+    ),
+    "evaluate": Stage(
+        plan="egopipe.stages.evaluate.step:evaluation",
+        heading="runs",
+        rule="evaluate",
+        outputs=("eval.json", "eval.html"),
+    ),
+    "rollout": Stage(
+        plan="egopipe.stages.rollout.step:of_run",
+        heading="runs",
+        section="rollout",
+        rule="rollout",
+        outputs=("rollout.json", "rollout.html"),
+    ),
+    "profile": Stage(
+        plan="egopipe.stages.profile.step:profiling",
+        heading="runs",
+        rule="profile",
+        outputs=("profile.json", "profile.html", "profile.trace.json.gz"),
+    ),
+    "trial": Stage(
+        plan="egopipe.stages.compare.abtest.step:trial",
+        rule="abtest_trial",
+        outputs=("trial.json",),
+    ),
+    "measure": Stage(
+        plan="egopipe.stages.compare.abtest.step:measurement",
+        rule="abtest_measure",
+        outputs=("measurements.json",),
+    ),
+    "abtest": Stage(
+        plan="egopipe.stages.compare.abtest.step:comparison",
+        heading="abtests",
+        trials="egopipe.stages.compare.abtest.step:AbTest",
+        rule="abtest",
+        outputs=("result.json", REPORT, "seeds.csv"),
+    ),
+    "point": Stage(
+        plan="egopipe.stages.compare.sweep.step:point",
+        rule="sweep_point",
+        outputs=("point.json",),
+    ),
+    "sweep": Stage(
+        plan="egopipe.stages.compare.sweep.step:comparison",
+        heading="sweeps",
+        trials="egopipe.stages.compare.sweep.step:Sweep",
+        rule="sweep",
+        outputs=("result.json", REPORT, "runs.csv"),
+    ),
+}
+
+
+def open_dag(loaded: "LoadedConfig", threads: int | None = None, forced: Iterable[str] = ()) -> Dag:
+    """Return the DAG of a config. `forced` holds the labels of the steps to compute again."""
+    return Dag(loaded, STAGES, threads, forced)
