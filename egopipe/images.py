@@ -1,4 +1,4 @@
-"""How frames are scaled and turned into numbers: one definition for conversion, training and serving."""
+"""Resize images and convert them to floats. Conversion, training and serving share this code."""
 
 import functools
 import threading
@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     import av
     import torch
 
-# FFmpeg's numbers, not all of which older PyAV names.
+# FFmpeg's constants, some of which older PyAV does not name.
 _BILINEAR = 0x2
 # Accurate rounding and full chroma. Without them, scaling darkens by 1.5 levels and halves colour resolution.
 _EXACT_COLOUR = 0x40000 | 0x2000 | 0x4000
@@ -25,7 +25,7 @@ def to_unit_float(frames: np.ndarray) -> np.ndarray: ...
 @overload
 def to_unit_float(frames: "torch.Tensor") -> "torch.Tensor": ...
 def to_unit_float(frames: Any) -> Any:
-    """uint8 to float32, exactly `float32(u / 255)`, for an array or for a tensor on any device."""
+    """Convert uint8 to exactly `float32(u / 255)`, for an array or for a tensor on any device."""
     if not str(frames.dtype).endswith("uint8"):
         raise TypeError(f"Frames must be uint8, and these are {frames.dtype}.")
     if isinstance(frames, np.ndarray):
@@ -36,7 +36,10 @@ def to_unit_float(frames: Any) -> Any:
 
 
 def stored_size(height: int, width: int, size: int | None) -> tuple[int, int]:
-    """The size at which a frame is stored: the longest side at most `size`, the other rounded down."""
+    """Return the height and width at which a frame is stored.
+
+    The longer side is at most `size`, and the other is rounded down.
+    """
     if size is None or max(height, width) <= size:
         return height, width
     return _fitted(height, width, size)
@@ -57,9 +60,9 @@ def resize(rgb: np.ndarray, height: int, width: int) -> np.ndarray:
 
 
 def video_frame_to_rgb(frame: "av.VideoFrame", height: int, width: int) -> np.ndarray:
-    """Scale a frame and convert it to uint8 RGB, by its own colour range and matrix.
+    """Resize a video frame and convert it to uint8 RGB, by its own colour range and matrix.
 
-    At its own size a frame gets FFmpeg's default conversion, and so the very pixels that LeRobot gives.
+    A frame that keeps its size gets FFmpeg's default conversion, and so the same pixels as in LeRobot.
     """
     if (frame.height, frame.width) != (height, width):
         # Scaling into planes and then interleaving gives the same pixels as one step, in half the time.
@@ -68,6 +71,7 @@ def video_frame_to_rgb(frame: "av.VideoFrame", height: int, width: int) -> np.nd
 
 
 def _reformat(frame: "av.VideoFrame", height: int, width: int, layout: str, flags: int) -> "av.VideoFrame":
+    """Convert a frame with this thread's reformatter for the pixel format `layout`."""
     if not hasattr(_per_thread, layout):
         from av.video.reformatter import VideoReformatter
 
@@ -78,13 +82,17 @@ def _reformat(frame: "av.VideoFrame", height: int, width: int, layout: str, flag
 
 @functools.cache
 def _reformatter_reads_tags() -> bool:
+    """Return whether PyAV is new enough to apply a frame's colour range and matrix by itself."""
     import av
 
     return int(av.__version__.partition(".")[0]) >= 17
 
 
 def _colour_arguments(frame: "av.VideoFrame") -> dict[str, int]:
-    """Older PyAV, which LeRobot pins, applies a range and a matrix only if the two ranges differ."""
+    """Return the arguments that make older PyAV, which LeRobot pins, apply the frame's range and matrix.
+
+    It does so only if the source and destination ranges differ.
+    """
     if frame.format.is_rgb:
         return {}
     is_full = frame.color_range == _FULL_RANGE or frame.format.name.startswith("yuvj")
@@ -96,7 +104,10 @@ def _colour_arguments(frame: "av.VideoFrame") -> dict[str, int]:
 
 
 def letterbox(images: "torch.Tensor", side: int) -> "torch.Tensor":
-    """Fit float (B, 3, H, W) in [0, 1] into a black square, centred, the odd pixel going down or right."""
+    """Resize float (B, 3, H, W) in [0, 1] to fit a square, and centre it on black.
+
+    An odd pixel of padding goes to the bottom or the right.
+    """
     from torch.nn import functional
 
     height, width = _fitted(images.shape[-2], images.shape[-1], side)
@@ -109,11 +120,11 @@ def letterbox(images: "torch.Tensor", side: int) -> "torch.Tensor":
 
 
 def turned(rgb: np.ndarray, degrees: int, flip: str | None) -> np.ndarray:
-    """Turn a picture (H, W, 3) clockwise by a multiple of 90 degrees, and then mirror it."""
+    """Rotate an image (H, W, 3) clockwise by a multiple of 90 degrees, then mirror it if `flip` is set."""
     rgb = np.rot90(rgb, -degrees // 90)
     return np.ascontiguousarray(np.flip(rgb, 0 if flip == "vertical" else 1) if flip else rgb)
 
 
 def turned_size(height: int, width: int, degrees: int) -> tuple[int, int]:
-    """The height and width after such a turn, or before it."""
+    """Return the height and width after a rotation by `degrees`, or equally before it."""
     return (width, height) if degrees % 180 else (height, width)

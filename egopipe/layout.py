@@ -1,4 +1,4 @@
-"""Where everything lies under the results folder."""
+"""The names of the files and folders under the results folder."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,38 +12,42 @@ REPORT = "report.html"
 EPISODES = "episodes"
 HISTORY = "history"
 CHECKPOINTS = "checkpoints"
-EXTENSION = "extension"  # holds the checkpoint from which a longer training goes on
+EXTENSION = "extension"  # holds the checkpoint from which a longer training resumes
 SNAPSHOTS = "snapshots"
 SWEEPS = "sweeps"
 REGISTRATION = "dataset.json"
 
 RESERVED_RUN_NAMES = ("data", "abtests", "sources", SWEEPS)
-# It is in the name of the folder of a generated sample. Raise it when the recorder changes.
+# Part of a generated sample's folder name. Raise it when the sample recorder changes.
 SAMPLE_VERSION = 1
 
 
 def packaged_project() -> Path:
-    """The folder with the shipped `config/`, `profiles/` and `workflow/`, in a checkout or in a wheel."""
+    """Return the folder with the shipped `config/`, `profiles/` and `workflow/`, in a checkout or a wheel."""
     package = Path(__file__).parent
     return package.parent if (package.parent / "workflow/rules/common.smk").exists() else package / "project"
 
 
 def local_source(source: str) -> Path | None:
-    """The path that a source names; None for a sample or a hub dataset."""
+    """Return the path that a source names, or None for a sample or a hub dataset."""
     return None if source.startswith(("sample:", "hf://")) else Path(source).expanduser()
 
 
 def listed_sources(source: str | Sequence[str]) -> tuple[str, ...]:
-    """The entries of a dataset's `source`, which may be a list."""
+    """Return a dataset's `source`, which is one string or a list, as a tuple."""
     return (source,) if isinstance(source, str) else tuple(source)
 
 
 def for_each_source(source: str | Sequence[str], change: Callable[[str], str]) -> str | list[str]:
+    """Apply `change` to each entry of a `source`, which stays a string or a list."""
     return change(source) if isinstance(source, str) else [change(each) for each in source]
 
 
 def portable_source(source: str, project: Path) -> str:
-    """A source to write down: relative if it lies in the project, so that the two can move together."""
+    """Return a source as it should be stored.
+
+    A path inside the project is made relative, so that the two can move together.
+    """
     path = local_source(source)
     if path is None:
         return source
@@ -53,6 +57,8 @@ def portable_source(source: str, project: Path) -> str:
 
 @dataclass(frozen=True)
 class Layout:
+    """The paths under one results folder."""
+
     root: Path
 
     @property
@@ -67,12 +73,12 @@ class Layout:
 
     @property
     def sources(self) -> Path:
-        """Generated samples and downloads."""
+        """The folder of generated samples and downloads."""
         return self.root / "sources"
 
     @property
     def cache(self) -> Path:
-        """Bookkeeping that is rebuilt when missing."""
+        """The folder of cached data, which is rebuilt when missing."""
         return self.root / ".cache"
 
     @property

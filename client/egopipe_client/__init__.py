@@ -1,4 +1,7 @@
-"""Drives a robot from `egopipe serve`: an observation goes in each tick, and an action comes out at once."""
+"""The robot's client for `egopipe serve`.
+
+Give it an observation each tick, and it returns an action at once.
+"""
 
 from egopipe_client.client import Client
 from egopipe_client.errors import ClientError, Refused, ServerLost, Unsafe

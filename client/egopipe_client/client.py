@@ -1,4 +1,4 @@
-"""The robot's side of the loop. Only an episode's first tick ever waits for the server."""
+"""The control loop's client. Only the first tick of an episode waits for the server."""
 
 import itertools
 import logging
@@ -17,14 +17,14 @@ from numpy.typing import ArrayLike
 from egopipe_client.errors import ClientError, ServerLost, Unsafe
 from egopipe_client.link import Link
 from egopipe_client.motion import Hold, Motion
-from egopipe_client.observations import Shrinker, kept
+from egopipe_client.observations import Shrinker, copy_observation
 
 if TYPE_CHECKING:
     from egopipe_client.recording import Recording
 
 log = logging.getLogger("egopipe_client")
 
-_ROBOT = (  # what a restarted server must not change
+_MODEL_KEYS = (  # the metadata that must be the same after a reconnection
     *("state_dim", "action_dim", "state_names", "action_names", "state_kept", "targets"),
     *("horizon", "fps", "history", "image_sizes", "chunkings", "max_delay", "stretching"),
     *("rotations", "turns", "convention", "action_range", "default_prompt"),
@@ -32,13 +32,14 @@ _ROBOT = (  # what a restarted server must not change
 )
 _SECONDS_BETWEEN_ATTEMPTS = 0.1
 _DELAYS_KEPT = 10
-_SPARE_TICKS = 2  # for an answer that is later than any before it
+_SPARE_TICKS = 2  # a margin for a reply that is slower than any before it
+# The loop's rate is measured over this many ticks, and may be off by this fraction.
 _TICKS_FOR_A_RATE, _SAME_RATE = 50, 0.2
 
 
 @dataclass(frozen=True)
-class _Moment:
-    """When an observation was made. Its chunk's first action belongs to that tick."""
+class _Tick:
+    """A tick's number and time. A chunk's first action belongs to the tick of its observation."""
 
     tick: int
     time: float
@@ -46,28 +47,40 @@ class _Moment:
 
 @dataclass
 class _Episode:
-    seen: deque[dict[str, Any]]  # the observations that the model's history reaches
+    """The client's state within one episode."""
+
+    observations: deque[dict[str, Any]]  # the model's observation window
     began: float
-    last: np.ndarray  # the action of the tick before
+    last: np.ndarray  # the previous tick's action
     chunk: np.ndarray
-    chunk_from: _Moment
-    asked: _Moment
+    chunk_from: _Tick
+    asked: _Tick
     tick: int = 0
     held: int = 0
     pending: Future[dict[str, Any] | None] | None = None
     error: ClientError | None = None
-    said: set[str] = field(default_factory=set)
+    logged: set[str] = field(default_factory=set)
 
 
 class Client:
-    """Gives an action for each tick, and asks for the next chunk in the background.
+    """Return an action for each tick, while the next chunk is requested in the background.
 
-    `execute` is the number of ticks between two requests, by default half a chunk. `chunking` is `plain`,
-    `guided` or `trained`, by default `trained` if the model has it. `max_step` limits each action's
-    change in a tick. `hold` makes the action of a tick that has no chunk from the one before. An action is
-    outdated, and is dropped, `max_lag` seconds after it was due at `fps`. `record` is a folder for the
-    episodes, and `arm` says which side of an A/B test they try. Without `copy_frames`, nothing may write into
-    a frame once the client has it.
+    Args:
+        url: The address that `egopipe serve` prints.
+        api_key: The server's key. The default is the environment variable EGOPIPE_API_KEY.
+        execute: The number of ticks between two requests. The default is half a chunk.
+        chunking: How a chunk joins the previous one. The default is `trained` if the model supports it, and
+            otherwise `plain`.
+        on_warning: Whether a warning from the server raises `Unsafe` or is only logged.
+        max_step: The most that an action may change in one tick: one number, or one for each dimension.
+        hold: What to play when there is no chunk: "last", or a function of the previous action.
+        fps: The loop's rate. The default is that of the training data.
+        max_lag: How many seconds late, at `fps`, an action may be before its chunk is dropped.
+        timeout: How many seconds to wait for a connection or a reply.
+        copy_frames: Whether to copy camera frames. If False, nothing may write into a frame once the client
+            has it.
+        record: A folder in which to record the episodes.
+        arm: The side of an A/B test that the recorded trials belong to.
     """
 
     def __init__(
@@ -103,7 +116,7 @@ class Client:
         self._worker = ThreadPoolExecutor(1, "egopipe-client")
         self._link = Link(url, api_key or os.environ.get("EGOPIPE_API_KEY"), timeout)
         try:
-            self.metadata = metadata = self._patiently(self._link.open)
+            self.metadata = metadata = self._retry(self._link.open)
             self._check_server(chunking)
             self.fps: float = fps or metadata["fps"]
             self.chunking: str = chunking or ("trained" if "trained" in metadata["chunkings"] else "plain")
@@ -123,20 +136,31 @@ class Client:
 
     @property
     def delay(self) -> int:
-        """The most ticks that any of the last few chunks took to arrive."""
+        """The longest time, in ticks, that any of the last few chunks took to arrive."""
         return max(self._delays, default=0)
 
     def ticks(self, count: int | None = None) -> Iterator[int]:
-        """Count at `fps`. After a late tick it goes on at that rate, and does not hurry to catch up."""
+        """Yield tick numbers at `fps`, `count` times or forever.
+
+        After a late tick it keeps that rate, and does not hurry to catch up.
+        """
         due = time.monotonic()
         for tick in itertools.count() if count is None else range(count):
             time.sleep(max(0, due - time.monotonic()))
             yield tick
-            due = max(due + 1 / self.fps, time.monotonic() + (tick == 0) / self.fps)  # the first tick waits
+            # The first tick waits for the server, so the second is timed from its end.
+            earliest = time.monotonic() + (1 / self.fps if tick == 0 else 0)
+            due = max(due + 1 / self.fps, earliest)
 
     def step(self, observation: Mapping[str, Any]) -> np.ndarray:
-        """Return this tick's action. After an error, every call raises it again until `end_episode`."""
-        episode = self._episode or self._begin(kept(observation, self._copy_frames))
+        """Return this tick's action.
+
+        After an error, every call raises it again until `end_episode`.
+
+        Args:
+            observation: A dict with `state`, `images` by camera name, and optionally `prompt`.
+        """
+        episode = self._episode or self._begin(copy_observation(observation, self._copy_frames))
         if episode.error:
             raise episode.error
         try:
@@ -146,7 +170,11 @@ class Client:
             raise
 
     def end_episode(self, success: bool | None = None) -> None:
-        """Forget the plan, and save any recording. With a `success`, it also counts as a trial."""
+        """Discard the current chunk, and save the episode if it is being recorded.
+
+        Args:
+            success: The outcome. If it is given, the episode also gets a row in `trials.csv`.
+        """
         if success not in (None, True, False):
             raise ClientError(f"success is {success!r}. Give True or False, or None if it is not known.")
         episode, self._episode, self.holding = self._episode, None, False
@@ -156,42 +184,50 @@ class Client:
             log.warning("No tick of this episode ran, so trials.csv gets no row. Add one if it should count.")
 
     def close(self) -> None:
+        """End the episode, and close the connection."""
         self._is_closed = True
         try:
             self.end_episode()
         finally:
-            self._link.close()  # which ends a request that is under way
+            self._link.close()  # this also ends a request in flight
             self._worker.shutdown()
             self._link.close()  # the worker may have been reconnecting
 
     def _step(self, episode: _Episode, observation: Mapping[str, Any]) -> np.ndarray:
-        now = _Moment(episode.tick, time.monotonic())
+        """Take in any reply, choose this tick's action, and start the next request if one is due."""
+        now = _Tick(episode.tick, time.monotonic())
         self._collect(episode, now)
         planned, before = self._planned(episode, now), episode.last
         is_due = episode.pending is None and (
             now.tick - episode.asked.tick >= self._execute or len(planned) <= self.delay + _SPARE_TICKS
         )
-        is_due &= now.tick > 0 or not self.holding  # or the first observation is as old as its dropped chunk
+        if now.tick == 0 and self.holding:
+            is_due = False  # the first chunk was dropped as outdated, and this observation is just as old
         if is_due or self._recording or len(self.metadata["history"]) > 1:
-            episode.seen.append(kept(observation, self._copy_frames))
+            episode.observations.append(copy_observation(observation, self._copy_frames))
         episode.last = self._motion.limited(planned[0], before) if len(planned) else self._motion.held(before)
         episode.tick += 1
         episode.held += self.holding
         if now.tick == _TICKS_FOR_A_RATE:
             self._check_rate(now.tick / (now.time - episode.began))
         action = episode.last.copy()
-        # Other threads are woken last, since they compete for the interpreter.
+        # Wake the other threads last, since they compete for the GIL.
         if self._recording:
-            self._recording.add(episode.seen[-1], episode.last)
+            self._recording.add(episode.observations[-1], episode.last)
         if is_due and self._link.is_open:
             episode.asked = now
-            episode.pending = self._worker.submit(self._ask, list(episode.seen), planned, before, self.delay)
+            episode.pending = self._worker.submit(
+                self._ask, list(episode.observations), planned, before, self.delay
+            )
         elif is_due:
             episode.pending = self._worker.submit(self._reconnect)
         return action
 
     def _begin(self, first: dict[str, Any]) -> _Episode:
-        """The robot stands still meanwhile, so this chunk starts when it arrives."""
+        """Start an episode, and wait for its first chunk.
+
+        The robot stands still meanwhile, so the chunk starts when it arrives.
+        """
 
         called = connected = time.monotonic()
 
@@ -203,20 +239,21 @@ class Client:
             started = time.monotonic()
             return self._link.ask(self._request([first])), time.monotonic() - started
 
-        reply, seconds = self._worker.submit(self._patiently, ask).result()
-        said: set[str] = set()
-        chunk, now = self._accepted(reply, said), _Moment(0, time.monotonic())
+        reply, seconds = self._worker.submit(self._retry, ask).result()
+        logged: set[str] = set()
+        chunk, now = self._accepted(reply, logged), _Tick(0, time.monotonic())
         if not self._delays:
             self._delays.append(math.ceil(seconds * self.fps))
-        seen: deque[dict[str, Any]] = deque(maxlen=1 - self.metadata["history"][0])
+        observations: deque[dict[str, Any]] = deque(maxlen=1 - self.metadata["history"][0])
         last = self._motion.standstill(first.get("state"), chunk[0])
         if connected - called > self._max_lag:
             chunk, self.holding = chunk[:0], True
-            _say_hold(said, "away", "The robot holds for a fresh observation, since the server was away.")
-        self._episode = _Episode(seen, now.time, last, chunk, now, now, said=said)
+            _log_hold(logged, "away", "The robot holds for a fresh observation, since the server was away.")
+        self._episode = _Episode(observations, now.time, last, chunk, now, now, logged=logged)
         return self._episode
 
-    def _collect(self, episode: _Episode, now: _Moment) -> None:
+    def _collect(self, episode: _Episode, now: _Tick) -> None:
+        """Switch to the requested chunk if it has arrived, or hold if the connection was lost."""
         if episode.pending is None or not episode.pending.done():
             return
         answer, episode.pending = episode.pending, None
@@ -224,24 +261,25 @@ class Client:
             reply = answer.result()
         except ServerLost as error:
             episode.chunk = episode.chunk[:0]
-            _say_hold(episode.said, "lost", f"{error} The robot holds while the client reconnects.")
+            _log_hold(episode.logged, "lost", f"{error} The robot holds while the client reconnects.")
             self.holding = True
             return
         if reply is not None:
-            episode.chunk, episode.chunk_from = self._accepted(reply, episode.said), episode.asked
-            episode.said.discard("lost")
-            if (ticks := now.tick - episode.asked.tick) < len(episode.chunk):  # a later one is never played
+            episode.chunk, episode.chunk_from = self._accepted(reply, episode.logged), episode.asked
+            episode.logged.discard("lost")
+            ticks = now.tick - episode.asked.tick
+            if ticks < len(episode.chunk):  # a chunk that is later than that is never played
                 self._delays.append(ticks)
             if self.chunking == "trained" and self.delay > self.metadata["max_delay"]:
-                _say_once(
-                    episode.said,
+                _log_once(
+                    episode.logged,
                     "delay",
                     f"Chunks take {self.delay} ticks, and the model was trained for "
                     f"{self.metadata['max_delay']}, so they may not join smoothly. Raise model.max_delay, or "
                     'pass chunking="guided".',
                 )
 
-    def _planned(self, episode: _Episode, now: _Moment) -> np.ndarray:
+    def _planned(self, episode: _Episode, now: _Tick) -> np.ndarray:
         """Return the actions from this tick on. There are none if the chunk is used up or outdated."""
         age = now.tick - episode.chunk_from.tick
         lag = now.time - episode.chunk_from.time - age / self.fps
@@ -249,17 +287,17 @@ class Client:
             episode.chunk = episode.chunk[:0]
         planned = episode.chunk[age:]
         if self.holding and len(planned):
-            _say_once(episode.said, "goes on", "A fresh chunk has arrived, and the robot goes on.")
+            _log_once(episode.logged, "goes on", "A fresh chunk has arrived, and the robot goes on.")
         elif not self.holding and lag > self._max_lag:
-            _say_hold(
-                episode.said,
+            _log_hold(
+                episode.logged,
                 "lag",
                 f"The robot holds until a fresh chunk arrives, since the loop is {lag:.1f} s behind this "
                 f"one. It paused, or runs at under {self.fps:g} Hz.",
             )
         elif not self.holding and not len(planned):
-            _say_hold(
-                episode.said,
+            _log_hold(
+                episode.logged,
                 "ran out",
                 f"The robot holds, since its {self.metadata['horizon']} actions ran out before the next "
                 "chunk arrived. If that recurs, lower `execute` or make the server faster.",
@@ -267,42 +305,57 @@ class Client:
         self.holding = not len(planned)
         return planned
 
-    def _accepted(self, reply: Mapping[str, Any], said: set[str]) -> np.ndarray:
+    def _accepted(self, reply: Mapping[str, Any], logged: set[str]) -> np.ndarray:
+        """Return a reply's actions, after raising or logging its warnings."""
         warnings = reply.get("warnings", [])
         if warnings and self._stops:
             raise Unsafe(warnings)
-        for text in warnings:  # the numbers change from one request to the next, and the opening does not
-            _say_once(said, text.partition(":")[0], text)
+        for text in warnings:  # logged once for each opening, since the numbers after it vary
+            _log_once(logged, text.partition(":")[0], text)
         return reply["actions"]
 
     def _ask(
-        self, seen: Sequence[dict[str, Any]], planned: np.ndarray, last: np.ndarray, delay: int
+        self,
+        observations: Sequence[dict[str, Any]],
+        planned: np.ndarray,
+        last: np.ndarray,
+        delay: int,
+        # With real-time chunking, the server also gets the actions that will be played until it replies.
     ) -> dict[str, Any]:
-        request = self._request(seen)
+        request = self._request(observations)
         if self.chunking != "plain":
             # Past half a chunk, the robot would run out of actions anyway.
             delay = min(delay, self.metadata["horizon"] // 2)
-            delay = min(delay, self.metadata["max_delay"]) if self.chunking == "trained" else delay
-            previous = self._motion.foreseen(planned, last, delay)
+            if self.chunking == "trained":
+                delay = min(delay, self.metadata["max_delay"])
+            previous = self._motion.simulate(planned, last, delay)
             request |= {"previous": previous, "delay": delay, "chunking": self.chunking}
         return self._link.ask(request)
 
-    def _request(self, seen: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        *past, present = (self._shrink(seen[max(0, len(seen) - 1 + ago)]) for ago in self.metadata["history"])
+    def _request(self, observations: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        """Build a request from the observation window. Early in an episode, its first frame is repeated."""
+        *past, present = (
+            self._shrink(observations[max(0, len(observations) - 1 + ago)])
+            for ago in self.metadata["history"]
+        )
         return {**present, "past": past} if past else present
 
     def _reconnect(self) -> None:
-        """Try once. The request that follows gets an observation of its own, which is then fresh."""
+        """Try once to reconnect, and refuse a server that now has another model.
+
+        No request is sent here, so that the next one carries a fresh observation.
+        """
         time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
         metadata = self._link.open()
-        if changed := [key for key in _ROBOT if metadata.get(key) != self.metadata[key]]:
+        if changed := [key for key in _MODEL_KEYS if metadata.get(key) != self.metadata[key]]:
             self._link.close()
             raise ClientError(
                 f"{self._link.url} now serves another model, which differs in {', '.join(changed)}. Serve "
                 "the earlier one, or make a new Client."
             )
 
-    def _patiently(self, attempt: Callable[[], Any]) -> Any:
+    def _retry(self, attempt: Callable[[], Any]) -> Any:
+        """Call `attempt` until it reaches the server or the timeout passes."""
         deadline = time.monotonic() + self._timeout
         while True:
             try:
@@ -313,7 +366,8 @@ class Client:
                 time.sleep(_SECONDS_BETWEEN_ATTEMPTS)
 
     def _check_server(self, chunking: str | None) -> None:
-        if not isinstance(self.metadata, dict) or not self.metadata.keys() >= set(_ROBOT):
+        """Refuse a server that is too old, or a model that cannot be played as asked."""
+        if not isinstance(self.metadata, dict) or not self.metadata.keys() >= set(_MODEL_KEYS):
             raise ClientError(
                 f"{self._link.url} does not describe its model. Serve it with an egopipe that is as new as "
                 "this client."
@@ -324,6 +378,7 @@ class Client:
             _check_choice("chunking, for this model,", chunking, self.metadata["chunkings"])
 
     def _check_rate(self, rate: float) -> None:
+        """Warn if the loop's measured rate is far from `fps`."""
         if abs(rate / self.fps - 1) > _SAME_RATE:
             log.warning(
                 "The loop runs at %.3g Hz, and the actions are meant for %g. Pace it with `ticks`, or pass "
@@ -332,17 +387,21 @@ class Client:
             )
 
 
-def _say_once(said: set[str], key: str, text: str) -> None:
-    if key not in said:
-        said.add(key)
+def _log_once(logged: set[str], key: str, text: str) -> None:
+    """Log a warning, unless one with this key was logged in this episode."""
+    if key not in logged:
+        logged.add(key)
         log.warning("%s", text)
 
 
-def _say_hold(said: set[str], cause: str, text: str) -> None:
-    """A slow server causes a hold at every chunk. Only one that was logged has its end logged too."""
-    if cause not in said:
-        said.discard("goes on")
-    _say_once(said, cause, text)
+def _log_hold(logged: set[str], cause: str, text: str) -> None:
+    """Log the first hold for each cause, and let its end be logged too.
+
+    A slow server causes a hold at every chunk, which would flood the log.
+    """
+    if cause not in logged:
+        logged.discard("goes on")
+    _log_once(logged, cause, text)
 
 
 def _check_choice(name: str, value: object, choices: Sequence[str]) -> None:

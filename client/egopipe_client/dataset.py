@@ -1,4 +1,4 @@
-"""The folder of a recording: a LeRobot v2.1 dataset, and `trials.csv` with the outcomes."""
+"""Write recorded episodes as a LeRobot v2.1 dataset, with their outcomes in `trials.csv`."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ _EPISODES_IN_A_CHUNK = 1000
 
 
 @dataclass
-class Take:
+class PartialEpisode:
     """An episode that is being recorded. Its videos grow in a hidden folder."""
 
     folder: Path
@@ -29,14 +29,18 @@ class Take:
     states: list[np.ndarray] = field(default_factory=list)
     actions: list[np.ndarray] = field(default_factory=list)
     tasks: list[str] = field(default_factory=list)
-    is_cut: bool = False
+    is_truncated: bool = False
 
     def video(self, key: str) -> Path:
         return self.folder / f"{key}.mp4"
 
 
-class Dataset:
-    """It reads its lists anew for each episode, so the clients of two arms can take turns in one folder."""
+class DatasetWriter:
+    """Append episodes to a dataset folder.
+
+    The metadata is read again for each episode, so the clients of an A/B test's two arms can take turns in
+    one folder.
+    """
 
     def __init__(self, root: Path, metadata: Mapping[str, Any], fps: float) -> None:
         self.root, self._fps = root, fps
@@ -49,6 +53,7 @@ class Dataset:
             raise ClientError(f"Cannot record to {root}: {error.strerror}. Name another folder.") from error
 
     def check_shapes(self, shapes: Mapping[str, Any]) -> None:
+        """Refuse cameras that cannot be recorded, or shapes that differ from the folder's episodes."""
         for key, shape in shapes.items():
             if shape is None or Path(key).name != key:
                 raise ClientError(
@@ -61,28 +66,29 @@ class Dataset:
                 f"The episodes in {self.root} have other cameras, sizes or joints. Name a new folder."
             )
 
-    def add(self, take: Take, arm: str, success: bool | None, held: int) -> None:
+    def add(self, partial: PartialEpisode, arm: str, success: bool | None, held: int) -> None:
+        """Move a finished episode into the dataset, and update the metadata and the trials."""
         episodes, tasks = self._lines("episodes"), [line["task"] for line in self._lines("tasks")]
-        # Files count too: a crash may have left some that no list names.
+        # Look at the files too: a crash may have left some that the metadata does not list.
         used = [int(file.stem[8:]) for file in self.root.glob(f"*/chunk-*/**/episode_{'[0-9]' * 6}.*")]
         number = 1 + max([*used, *(each["episode_index"] for each in episodes)], default=-1)
-        length, before = len(take.actions), sum(each["length"] for each in episodes)
-        own_tasks = list(dict.fromkeys(take.tasks))
+        length, before = len(partial.actions), sum(each["length"] for each in episodes)
+        own_tasks = list(dict.fromkeys(partial.tasks))
         tasks = list(dict.fromkeys([*tasks, *own_tasks]))
-        vectors = {"observation.state": take.states, "action": take.actions}
-        columns = {key: rows for key, rows in vectors.items() if key in take.shapes} | {
+        vectors = {"observation.state": partial.states, "action": partial.actions}
+        columns = {key: rows for key, rows in vectors.items() if key in partial.shapes} | {
             "timestamp": np.arange(length, dtype=np.float32) / np.float32(self._fps),
             "frame_index": np.arange(length),
             "episode_index": np.full(length, number),
             "index": before + np.arange(length),
-            "task_index": np.array([tasks.index(task) for task in take.tasks]),
+            "task_index": np.array([tasks.index(task) for task in partial.tasks]),
         }
-        cameras = [key for key in take.shapes if key.startswith(CAMERA)]
-        pq.write_table(pa.table(columns), take.folder / "table")
-        (take.folder / "table").rename(self._place(_DATA, number))
+        cameras = [key for key in partial.shapes if key.startswith(CAMERA)]
+        pq.write_table(pa.table(columns), partial.folder / "table")
+        (partial.folder / "table").rename(self._file_path(_DATA, number))
         for key in cameras:
-            take.video(key).rename(self._place(_VIDEO, number, key))
-        take.folder.rmdir()
+            partial.video(key).rename(self._file_path(_VIDEO, number, key))
+        partial.folder.rmdir()
 
         episodes.append({"episode_index": number, "tasks": own_tasks, "length": length, "success": success})
         info = {
@@ -96,7 +102,7 @@ class Dataset:
             "chunks_size": _EPISODES_IN_A_CHUNK,
             "data_path": _DATA,
             "video_path": _VIDEO,
-            "features": self._features(take.shapes),
+            "features": self._features(partial.shapes),
         }
         self._write("info.json", [info])
         self._write("tasks.jsonl", ({"task_index": n, "task": task} for n, task in enumerate(tasks)))
@@ -112,6 +118,7 @@ class Dataset:
             self._trials().add(trial)
 
     def _features(self, shapes: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the `features` entry of LeRobot's `info.json`."""
         features = {}
         for key, shape in shapes.items():
             names = self._names.get(key, ["height", "width", "channels"])
@@ -129,6 +136,7 @@ class Dataset:
         return features
 
     def _info(self) -> dict[str, Any]:
+        """Read `info.json`, or return {} for an empty folder. Refuse a folder with other contents."""
         if all(path.name.startswith(".") for path in self.root.iterdir()):
             return {}
         try:
@@ -153,13 +161,15 @@ class Dataset:
         except ValueError as error:
             raise ClientError(f"{path} is damaged ({error}). Record to a new folder.") from None
 
-    def _place(self, pattern: str, episode: int, key: str = "") -> Path:
+    def _file_path(self, pattern: str, episode: int, key: str = "") -> Path:
+        """Return the path of an episode's file, and create its folder."""
         chunk = episode // _EPISODES_IN_A_CHUNK
         path = self.root / pattern.format(episode_chunk=chunk, episode_index=episode, video_key=key)
         path.parent.mkdir(parents=True, exist_ok=True)
         return path
 
     def _write(self, name: str, lines: Iterable[Any]) -> None:
+        """Replace a metadata file atomically, with one JSON value on each line."""
         (self.root / "meta").mkdir(exist_ok=True)
         scratch = self.root / f"meta/.{name}"
         scratch.write_text("".join(json.dumps(line) + "\n" for line in lines))

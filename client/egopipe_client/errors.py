@@ -1,8 +1,8 @@
-"""What the client raises. Each message names the cause and the remedy."""
+"""The client's exceptions. Each message names the cause and the remedy."""
 
 
 class ClientError(RuntimeError):
-    """The client cannot go on."""
+    """The base of all errors that the client raises."""
 
 
 class Refused(ClientError):
@@ -10,11 +10,11 @@ class Refused(ClientError):
 
 
 class ServerLost(ClientError):
-    """The server cannot be reached. Within an episode the client holds instead."""
+    """The server cannot be reached. During an episode the client holds instead of raising this."""
 
 
 class Unsafe(ClientError):
-    """The server warned of an observation or of its actions, and none of those has been played."""
+    """The server warned about an observation or its actions. None of those actions has been played."""
 
     def __init__(self, warnings: list[str]) -> None:
         super().__init__(" ".join([*warnings, 'To go on despite warnings, pass on_warning="log".']))

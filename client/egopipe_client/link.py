@@ -1,4 +1,4 @@
-"""One connection to the server, which speaks openpi's protocol. Every call here may wait."""
+"""The websocket connection to the server, in openpi's protocol."""
 
 import time
 from collections.abc import Mapping
@@ -19,6 +19,8 @@ _SECONDS_TO_CLOSE = 0.2
 
 
 class Link:
+    """One connection to the server. Every method may block."""
+
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         self.url = url if "://" in url else f"ws://{url}"
         self._headers = {"Authorization": f"Api-Key {api_key.strip()}"} if api_key else {}
@@ -58,10 +60,11 @@ class Link:
             raise self._lost(error) from None
 
     def ask(self, request: Mapping[str, Any]) -> dict[str, Any]:
+        """Send a request, and return the server's reply."""
         if (socket := self._socket) is None:
             raise ServerLost(f"The connection to {self.url} is closed.")
         try:
-            self._send(socket, msgpack.packb(request, default=_as_map))
+            self._send(socket, msgpack.packb(request, default=_encode_array))
             return _unpack(socket.recv(self._timeout))
         except (OSError, WebSocketException) as error:
             raise self._lost(error) from None
@@ -71,7 +74,10 @@ class Link:
         self._closing.close()
 
     def _send(self, socket: ClientConnection, message: bytes) -> None:
-        """Sending has no limit of its own, and behind a pulled cable it would wait for many minutes."""
+        """Send a message within the timeout.
+
+        The websocket's `send` has no timeout, and would block for many minutes after a cable is pulled.
+        """
 
         def give_up() -> None:
             with suppress(OSError):
@@ -90,26 +96,31 @@ class Link:
             timer.cancel()
 
     def _lost(self, error: Exception) -> ServerLost:
-        """Replies carry no id, so a late one on this connection would pass for the next request's."""
+        """Close the connection, and return the error to raise.
+
+        Replies carry no id, so a late one on the same connection would be taken for the next request's.
+        """
         self.close()
         cause = f"no answer in {self._timeout:g} s" if isinstance(error, TimeoutError) else error
         return ServerLost(f"The server at {self.url} cannot be reached ({cause}).")
 
 
-def _as_map(value: Any) -> dict[bytes, Any]:
+def _encode_array(value: Any) -> dict[bytes, Any]:
+    """Encode an array for msgpack, as openpi does."""
     array = np.asarray(value)
     if array.dtype.kind not in "biufSU":
         raise ClientError(f"An observation cannot hold {value!r:.60}. Give numbers and text.")
     return {b"shape": array.shape, b"dtype": array.dtype.str, b"data": array.tobytes(), b"__ndarray__": True}
 
 
-def _as_array(entries: dict[Any, Any]) -> Any:
+def _decode_array(entries: dict[Any, Any]) -> Any:
     if b"__ndarray__" not in entries:
         return entries
     return np.frombuffer(entries[b"data"], entries[b"dtype"]).reshape(entries[b"shape"])
 
 
 def _unpack(message: bytes | str) -> dict[str, Any]:
+    """Decode a message. The server sends its errors as text."""
     if isinstance(message, str):
         raise Refused(message)
-    return msgpack.unpackb(message, object_hook=_as_array)
+    return msgpack.unpackb(message, object_hook=_decode_array)

@@ -1,4 +1,4 @@
-"""From planned actions to those that are played: the limit on each tick's change, and holding."""
+"""Turn planned actions into played ones: limit each tick's change, and hold when there is no plan."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -17,6 +17,8 @@ _VELOCITY = re.compile("(?<![a-z])q?v(el|[xyz](?![a-z]))|speed", re.IGNORECASE)
 
 
 class Motion:
+    """Apply the client's `max_step` and `hold`."""
+
     def __init__(self, metadata: Mapping[str, Any], max_step: ArrayLike | None, hold: Hold | None) -> None:
         self._metadata = metadata
         self._max_step = None if max_step is None else _checked_step(max_step, metadata["action_dim"])
@@ -31,18 +33,25 @@ class Motion:
         self._hold = hold if callable(hold) else None
 
     def standstill(self, state: np.ndarray | None, first: np.ndarray) -> np.ndarray:
-        """Stand in for the action before an episode's first, so that the limit covers that one too."""
+        """Return a stand-in for the action before an episode's first, so that `max_step` limits the first
+        too.
+
+        Dimensions that command a joint of the state take that joint's value.
+        """
         before = self._hold_after(first).copy()
         if state is not None:
-            whole = len(state) != self._metadata["state_dim"]
-            state = state[self._metadata["state_kept"]] if whole else state
+            if len(state) != self._metadata["state_dim"]:  # the model uses only a part of the state
+                state = state[self._metadata["state_kept"]]
             for dimension, target in enumerate(self._metadata["targets"] or ()):
                 if target is not None:
                     before[dimension] = state[target]
         return before
 
     def held(self, last: np.ndarray) -> np.ndarray:
-        """The limit covers a hold's positions. Anything else may be a velocity, and stops at once."""
+        """Return the action for a tick that has no chunk.
+
+        Only positions are limited by `max_step`. Anything else may be a velocity, which must stop at once.
+        """
         action = self._hold_after(last)
         if self._hold is None or not (targets := self._metadata["targets"]):
             return action
@@ -53,6 +62,7 @@ class Motion:
         return np.where(is_position, self.limited(action, last), action)
 
     def _hold_after(self, last: np.ndarray) -> np.ndarray:
+        """Return the result of the user's `hold` function, or `last` if there is none."""
         if self._hold is None:
             return last
         action = np.array(self._hold(last.copy()), np.float32)
@@ -61,11 +71,14 @@ class Motion:
         return action
 
     def limited(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """Return `action`, clipped to within `max_step` of `last`."""
         if self._max_step is None:
             return action
         last, rotations = last.copy(), self._metadata["rotations"]
+        # Rewrite the last action's rotations and angles in the form nearest to the new one, so that a sign
+        # flip or a whole turn does not count as a change.
         for dimensions in rotations:
-            last[dimensions] = _spelt_like(last[dimensions], action[dimensions])
+            last[dimensions] = _nearest_equivalent(last[dimensions], action[dimensions])
         for dimension, turn in self._metadata["turns"]:
             last[dimension] += turn * np.rint((action[dimension] - last[dimension]) / turn)
         limited = np.minimum(np.maximum(action, last - self._max_step), last + self._max_step)
@@ -74,8 +87,8 @@ class Motion:
                 limited[dimensions] /= np.linalg.norm(limited[dimensions]) or 1
         return limited
 
-    def foreseen(self, planned: np.ndarray, last: np.ndarray, ticks: int) -> np.ndarray:
-        """Return what will really be played of a plan, followed by holding up to this many ticks."""
+    def simulate(self, planned: np.ndarray, last: np.ndarray, ticks: int) -> np.ndarray:
+        """Return the actions that will be played from a plan, padded with holds to at least `ticks`."""
         played = []
         for tick in range(max(ticks, len(planned))):
             last = self.limited(planned[tick], last) if tick < len(planned) else self.held(last)
@@ -89,20 +102,27 @@ def _names(metadata: Mapping[str, Any]) -> list[str]:
 
 
 def _not_positions(metadata: Mapping[str, Any]) -> list[str]:
-    """A gripper or a joint may stop short of its target, and a recorded velocity follows its own."""
+    """Return the names of the actions that may be velocities or increments, not positions.
+
+    An action is suspect if its name says velocity, or if no state dimension tracks it. A gripper or a named
+    joint may just stop short of its target, so it is excused unless most actions are untracked.
+    """
     names, joints = _names(metadata), metadata["state_names"] or ()
     targets = metadata["targets"] or list(range(len(names)))
-    are_most = 2 * targets.count(None) > len(targets)
+    most_are_unmatched = 2 * targets.count(None) > len(targets)
     return [
         name
         for name, target in zip(names, targets, strict=True)
         if _VELOCITY.search(name)
-        or (target is None and (are_most or not (name in joints or _GRIPPER.search(name))))
+        or (target is None and (most_are_unmatched or not (name in joints or _GRIPPER.search(name))))
     ]
 
 
-def _spelt_like(rotation: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """Write the same rotation as near to `other` as can be. Between two spellings lies a whole turn."""
+def _nearest_equivalent(rotation: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """Return the quaternion or rotation vector that equals `rotation` and is nearest to `other`.
+
+    Interpolating between two forms of one rotation would spin a whole turn.
+    """
     if len(rotation) == _QUATERNION:
         return -rotation if rotation @ other < 0 else rotation
     if not (angle := np.linalg.norm(rotation)):
@@ -112,6 +132,7 @@ def _spelt_like(rotation: np.ndarray, other: np.ndarray) -> np.ndarray:
 
 
 def _checked_step(given: ArrayLike, width: int) -> np.ndarray:
+    """Return `max_step` as one positive number for each action dimension."""
     try:
         steps = np.broadcast_to(np.asarray(given, np.float32), (width,))
     except (TypeError, ValueError):

@@ -1,4 +1,4 @@
-"""Keeping an observation, and making it small for the way to the server."""
+"""Copy observations, and downscale their images before they are sent."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,32 +17,35 @@ _ONE_THREAD: dict[str, Any] = {"threads": 1} if int(av.__version__.partition("."
 _SAME_SHAPE = 0.02
 
 
-def kept(observation: Mapping[str, Any], copy_frames: bool) -> dict[str, Any]:
-    """A driver may write its next frame into the same array, while this one is still being sent."""
+def copy_observation(observation: Mapping[str, Any], copy_frames: bool) -> dict[str, Any]:
+    """Validate an observation and return a copy of it.
+
+    A camera driver may write its next frame into the same array while this one is still being sent.
+    """
     images = observation.get("images", {}) if isinstance(observation, Mapping) else None
     if not isinstance(images, Mapping) or not _KEYS.issuperset(observation):
         raise ClientError(
             "An observation is a dict with `state`, `images` and perhaps `prompt`, as in "
             "{'state': joints, 'images': {'top': frame}}, and with nothing else."
         )
-    own = dict(observation)
-    own["images"] = {
-        name: _numbers(f"The camera {name!r}", each, copy_frames) for name, each in images.items()
+    copied = dict(observation)
+    copied["images"] = {
+        name: _as_numeric(f"The camera {name!r}", each, copy_frames) for name, each in images.items()
     }
-    if own.get("state") is not None:
-        own["state"] = _numbers("The state", own["state"], copy=True)
-    return own
+    if copied.get("state") is not None:
+        copied["state"] = _as_numeric("The state", copied["state"], copy=True)
+    return copied
 
 
-def _numbers(what: str, given: Any, copy: bool) -> np.ndarray:
+def _as_numeric(what: str, given: Any, copy: bool) -> np.ndarray:
     with suppress(TypeError, ValueError):
         if (array := np.array(given) if copy else np.asarray(given)).dtype.kind in "biuf":
             return array
-    raise ClientError(f"{what} gave {given!r:.60}, which is no array of numbers. Check what reads it.")
+    raise ClientError(f"{what} gave {given!r:.60}, which is not an array of numbers. Check what reads it.")
 
 
-def as_picture(image: np.ndarray) -> np.ndarray | None:
-    """Return uint8 (H, W, 3), or None for what the server would refuse."""
+def as_rgb(image: np.ndarray) -> np.ndarray | None:
+    """Return the image as uint8 (H, W, 3), or None if the server would refuse it."""
     if image.ndim != 3 or 3 not in (image.shape[0], image.shape[2]) or image.dtype.kind not in "fiu":
         return None
     if image.dtype != np.uint8:
@@ -53,7 +56,7 @@ def as_picture(image: np.ndarray) -> np.ndarray | None:
 
 
 class Shrinker:
-    """Gives the very pixels that the server would make of the whole frame."""
+    """Downscale images to the model's sizes, to exactly the pixels that the server would compute."""
 
     def __init__(self, sizes: Mapping[str, Sequence[int]]) -> None:
         self._sizes = sizes
@@ -64,14 +67,14 @@ class Shrinker:
         return {**observation, "images": images}
 
     def _shrunk(self, camera: str, image: np.ndarray) -> np.ndarray:
-        """An unknown camera, and a frame of another shape, are for the server to judge."""
-        if camera not in self._sizes or not image.size or (picture := as_picture(image)) is None:
+        """Downscale one image. An unknown camera or another aspect ratio is left for the server to check."""
+        if camera not in self._sizes or not image.size or (rgb := as_rgb(image)) is None:
             return image
         height, width = self._sizes[camera]
-        stretch = picture.shape[1] / picture.shape[0] * height / width
-        if picture.shape[0] <= height or abs(stretch - 1) > max(_SAME_SHAPE, 1 / min(height, width)):
-            return picture
-        frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
+        stretch = rgb.shape[1] / rgb.shape[0] * height / width
+        if rgb.shape[0] <= height or abs(stretch - 1) > max(_SAME_SHAPE, 1 / min(height, width)):
+            return rgb
+        frame = av.VideoFrame.from_ndarray(rgb, format="rgb24")
         for step, layout, flags in (
             (self._scaler, "gbrp", _EXACT_BILINEAR),
             (self._interleaver, "rgb24", _BILINEAR),

@@ -1,4 +1,4 @@
-"""`trials.csv`, which `egopipe abtest --rollouts` reads. A spreadsheet may have saved it in the meantime."""
+"""Append to `trials.csv`, which `egopipe abtest --rollouts` reads."""
 
 import codecs
 import csv
@@ -12,7 +12,10 @@ _WIDE = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
 class Trials:
-    """Adds a row in the file's own encoding, separator and order of columns, and changes no other."""
+    """A trials file, which a spreadsheet may have saved since the last trial.
+
+    New rows follow the file's encoding, separator and column order. Existing rows are left alone.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -32,6 +35,7 @@ class Trials:
             file.write(opening + "\n".join(lines) + "\n")
 
     def _header(self) -> tuple[str, list[str]]:
+        """Find the header row, and return its separator and column names."""
         for line in self._text.lower().replace("\0", " ").splitlines():
             for separator in ",;\t|":
                 cells = next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])

@@ -6,7 +6,7 @@ from egopipe_client import Client
 
 
 def run_trial(robot: Any, client: Client, seconds: float, task: str | None = None) -> None:
-    """`robot` is connected. Afterwards, call `client.end_episode(success)`."""
+    """Run the policy on a connected robot for `seconds`. Afterwards, call `client.end_episode(success)`."""
     about = client.metadata
     for _ in client.ticks(round(seconds * client.fps)):
         seen = robot.get_observation()

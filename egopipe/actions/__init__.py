@@ -1,4 +1,4 @@
-"""What a model sees of states and actions: one definition for statistics, training and serving."""
+"""How states and actions are encoded for a model. Statistics, training and serving share this code."""
 
 from egopipe.actions.space import ActionSpace
 

@@ -1,7 +1,7 @@
-"""EgoVerse's actions for robots: each arm's coming poses as its fixed camera sees them, as people's are.
+"""EgoVerse's convention for robots: each arm's future poses in the frame of a fixed camera.
 
-State and action hold x, y, z, qw, qx, qy, qz and the gripper's opening for each arm, the left one first.
-Each pose is in the frame of its arm's base.
+This matches how human recordings are encoded. State and action hold x, y, z, qw, qx, qy, qz and the gripper's
+opening for each arm, the left one first. Each recorded pose is in the frame of its arm's base.
 """
 
 from collections.abc import Sequence
@@ -20,10 +20,13 @@ _LAYOUTS = {(arms := Arms(count, has_grippers=True)).width: arms for count in (1
 
 
 class CameraFrame(Framed):
+    """Express poses in the frame of the camera that `actions.extrinsics` places."""
+
     def __init__(self, settings: ActionSettings, state_dim: int, action_dim: int) -> None:
         super().__init__(settings, _arms(state_dim, action_dim))
         extrinsics = extrinsics_in_use(settings, state_dim, action_dim, None)
         self._sides = tuple(extrinsics)
+        # (column, row, arm, 1, 1): columns 0 and 1 give the rotation, and column 3 the position.
         matrices = np.array(list(extrinsics.values())).transpose(2, 1, 0)[..., None, None]
         rotation = rotations.from_6d(np.concatenate(matrices[:2]))
         self._camera = Poses(matrices[3], rotation, np.empty(0))
@@ -38,7 +41,7 @@ class CameraFrame(Framed):
 def extrinsics_in_use(
     settings: ActionSettings, state_dim: int, action_dim: int, action_names: Sequence[str] | None
 ) -> Extrinsics:
-    """Returns the camera's pose for each recorded arm, in their order."""
+    """Return the camera's pose for each recorded arm, in the recording's order."""
     arms, given = _arms(state_dim, action_dim), matrices_of(settings.extrinsics)
     named = arms.owners(action_names)
     if named == SIDES[::-1]:
@@ -46,7 +49,12 @@ def extrinsics_in_use(
             "actions.convention is camera_frame, which needs the left arm first, but the recordings begin "
             "with the right one. Order them with `state` and `action`."
         )
-    sides = named if named and set(named) <= set(SIDES) else SIDES if arms.count == 2 else tuple(given)
+    if named and set(named) <= set(SIDES):
+        sides = named
+    elif arms.count == 2:
+        sides = SIDES
+    else:
+        sides = tuple(given)
     if len(sides) != arms.count:
         raise InputError(
             "The recordings have one arm, and its names do not say which. Give actions.extrinsics for "
@@ -58,6 +66,7 @@ def extrinsics_in_use(
 
 
 def _arms(state_dim: int, action_dim: int) -> Arms:
+    """Return the layout for these widths, or refuse them."""
     if action_dim not in _LAYOUTS or state_dim != action_dim:
         raise InputError(
             "actions.convention is camera_frame, which needs x, y, z, qw, qx, qy, qz and a gripper for each "

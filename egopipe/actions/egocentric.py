@@ -1,7 +1,7 @@
-"""EgoVerse's actions for people: where the hands will be, as seen from where the head is now.
+"""EgoVerse's convention for people: future hand poses in the frame of the head's current pose.
 
-The recorded state is the head's pose and then each hand's, and the action is each hand's. A pose is
-x, y, z, qw, qx, qy, qz in the world.
+The recorded state is the head's pose and then each hand's, and the action is each hand's. A pose is x, y, z,
+qw, qx, qy, qz in the world frame.
 """
 
 import numpy as np
@@ -16,6 +16,8 @@ _AT_THE_ORIGIN = (0, 0, 0, 1, 0, 0, 0)  # Mecka recordings mark a lost pose with
 
 
 class Egocentric(Framed):
+    """Express hand poses in the head's current frame."""
+
     _LOST = (
         "a head or hand pose that marks lost tracking (a value from 1e8, a zero quaternion, or the origin "
         "with no rotation)"
@@ -35,7 +37,8 @@ class Egocentric(Framed):
     def _origin(self, state: np.ndarray) -> Poses:
         return _HEAD.split(state[:, None, : _HEAD.width])
 
-    def _is_turned_over(self, rotation: np.ndarray, state: np.ndarray) -> np.ndarray:
+    def _needs_sign_flip(self, rotation: np.ndarray, state: np.ndarray) -> np.ndarray:
+        """Mark quaternions with a negative w, so that decoded hand poses all have w >= 0."""
         return np.asarray(rotation[0] < 0)
 
     def _lost(self, rows: np.ndarray) -> np.ndarray:
@@ -43,6 +46,6 @@ class Egocentric(Framed):
 
 
 def lost_tracking(rows: np.ndarray) -> np.ndarray:
-    """Whether any pose in each row bears a mark of lost tracking."""
+    """Return, for each row, whether any of its poses is a marker for lost tracking."""
     poses = rows.reshape(*rows.shape[:-1], rows.shape[-1] // _HEAD.width, _HEAD.width)
     return (_HEAD.lost(poses) | (poses == _AT_THE_ORIGIN).all(axis=-1)).any(axis=-1)

@@ -1,4 +1,4 @@
-"""What the conventions for poses share: a chunk is the coming poses, as seen from one origin."""
+"""The base of the pose conventions, in which a chunk is future poses relative to one origin."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -19,7 +19,11 @@ _ROTATIONS = {
 
 
 class Framed(ABC):
-    """The recorded state ends with the present poses, in the layout of the action."""
+    """Encode poses in a frame of reference that a subclass chooses with `_origin`.
+
+    The recorded state must end with the current poses, in the layout of the action. `ActionSpace` documents
+    the encoding methods.
+    """
 
     has_poses = True
     uses_pi_joints = False
@@ -31,17 +35,19 @@ class Framed(ABC):
         self.offsets = tuple(range(0, settings.frames, settings.stride))
         rotation_names, self._from_quaternion, self._to_quaternion = _ROTATIONS[settings.rotation]
         self._pose_names = (*POSITION, *rotation_names)
-        # Each step lies `_share` of the way from the window's frame `_before` to its frame `_after`.
+        # A chunk may have more steps than the window has frames. Each step is interpolated at `_fraction` of
+        # the way from frame `_before` to frame `_after`.
         last_frame, last_step = len(self.offsets) - 1, max(1, settings.horizon - 1)
         self._before, remainder = np.divmod(np.arange(settings.horizon) * last_frame, last_step)
         self._after = self._before + (remainder > 0)
-        self._share = remainder / last_step
+        self._fraction = remainder / last_step
 
     @abstractmethod
     def _origin(self, state: np.ndarray) -> Poses:
-        """The pose from which each sample is seen, in the recorded frame."""
+        """Return the pose that each sample is expressed relative to, in the recorded frame."""
 
     def owners(self, action_names: Sequence[str] | None) -> Names:
+        """Return a name for each arm or hand."""
         return self.arms.owners(action_names) or (("left", "right") if self.arms.count == 2 else ("hand",))
 
     def names(self, state_names: Names, action_names: Names) -> tuple[Names, Names]:
@@ -53,12 +59,12 @@ class Framed(ABC):
         return self.encode_steps(state, state[:, None, -self.arms.width :])[:, 0]
 
     def encode_steps(self, state: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """Encodes each of any number of steps by itself, without stretching."""
-        return self._encoded(self._seen(state, steps))
+        """Encode any number of steps one by one, without interpolation."""
+        return self._encoded(self._relative_to_origin(state, steps))
 
     def encode_actions(self, state: np.ndarray, window: np.ndarray) -> np.ndarray:
-        seen = self._seen(state, window)
-        return self._encoded(seen if len(self.offsets) == len(self._share) else self._stretched(seen))
+        poses = self._relative_to_origin(state, window)
+        return self._encoded(poses if len(self.offsets) == len(self._fraction) else self._interpolate(poses))
 
     def encode_padding(self, is_pad: np.ndarray) -> np.ndarray:
         return is_pad[:, self._after]
@@ -66,9 +72,9 @@ class Framed(ABC):
     def decode_actions(self, state: np.ndarray, chunk: np.ndarray) -> np.ndarray:
         position, rotation, gripper = components(chunk, self.arms.count, self.arms.has_grippers)
         poses = Poses(position, self._to_quaternion(rotation), gripper)
-        poses = poses.placed_at(self._origin(self._tracked(state)))
-        is_turned_over = self._is_turned_over(poses.rotation, state)
-        return self.arms.join(replace(poses, rotation=np.where(is_turned_over, -1, 1) * poses.rotation))
+        poses = poses.placed_at(self._origin(self._require_tracking(state)))
+        flip = self._needs_sign_flip(poses.rotation, state)
+        return self.arms.join(replace(poses, rotation=np.where(flip, -1, 1) * poses.rotation))
 
     def usable_frames(
         self, state: np.ndarray, action: np.ndarray, history: Sequence[int]
@@ -78,33 +84,39 @@ class Framed(ABC):
         lost_action = self._lost(action).take(frames + self.offsets, mode="clip").any(axis=1)
         return np.asarray(~(lost_state | lost_action))
 
-    def _is_turned_over(self, rotation: np.ndarray, state: np.ndarray) -> np.ndarray:
-        """A rotation has two spellings. A robot gets the one that goes on from its state without a jump."""
-        return np.asarray((rotation * self._present(state).rotation).sum(axis=0) < 0)
+    def _needs_sign_flip(self, rotation: np.ndarray, state: np.ndarray) -> np.ndarray:
+        """Return where a quaternion's sign opposes the current one.
+
+        Flipping it keeps commands continuous, since q and -q are one rotation.
+        """
+        return np.asarray((rotation * self._current_poses(state).rotation).sum(axis=0) < 0)
 
     def _lost(self, rows: np.ndarray) -> np.ndarray:
+        """Return, for each row, whether it marks lost tracking."""
         return self.arms.lost(rows)
 
-    def _tracked(self, state: np.ndarray) -> np.ndarray:
+    def _require_tracking(self, state: np.ndarray) -> np.ndarray:
         if self._lost(state).any():
             raise InputError(f"The state holds {self._LOST}. Leave out such frames.")
         return state
 
-    def _present(self, state: np.ndarray) -> Poses:
+    def _current_poses(self, state: np.ndarray) -> Poses:
         return self.arms.split(state[:, None, -self.arms.width :])
 
-    def _seen(self, state: np.ndarray, rows: np.ndarray) -> Poses:
-        return self.arms.split(rows).seen_from(self._origin(self._tracked(state)))
+    def _relative_to_origin(self, state: np.ndarray, rows: np.ndarray) -> Poses:
+        return self.arms.split(rows).seen_from(self._origin(self._require_tracking(state)))
 
     def _encoded(self, poses: Poses) -> np.ndarray:
         return joined(poses.position, self._from_quaternion(poses.rotation), poses.gripper)
 
-    def _stretched(self, poses: Poses) -> Poses:
+    def _interpolate(self, poses: Poses) -> Poses:
+        """Resample the window's poses to `horizon` steps: linearly, and with slerp for rotations."""
+
         def ends(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             return values.take(self._before, axis=-1), values.take(self._after, axis=-1)
 
         def between(start: np.ndarray, end: np.ndarray) -> np.ndarray:
-            return start + self._share * (end - start)
+            return start + self._fraction * (end - start)
 
-        rotation = rotations.slerp(*ends(poses.rotation), self._share)
+        rotation = rotations.slerp(*ends(poses.rotation), self._fraction)
         return Poses(between(*ends(poses.position)), rotation, between(*ends(poses.gripper)))

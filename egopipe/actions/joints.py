@@ -1,4 +1,4 @@
-"""Actions with one number for each joint, absolute or relative to the current state."""
+"""Joint-space actions: one number for each joint, absolute or relative to the current state."""
 
 from collections.abc import Mapping, Sequence
 from typing import TypeAlias
@@ -21,22 +21,28 @@ _ACTION_ANGLE_CLOSED, _ACTION_ANGLE_RANGE = -1.1689, 2.1123
 
 
 class Joints:
-    """Every step of a delta dimension has the state at t subtracted, not the step before it."""
+    """Encode joint actions.
 
-    has_poses = False  # whether an action is poses, which are seen from an origin
+    `ActionSpace` documents the encoding methods.
+
+    A delta dimension has the state at t subtracted from every step of the chunk. It is not the difference
+    between consecutive steps.
+    """
+
+    has_poses = False  # whether actions are poses relative to an origin
     uses_pi_joints = False  # whether joints are converted as openpi's `adapt_to_pi` does
-    ignored_cameras: Names = ()  # those that a client may send though no model reads them
+    ignored_cameras: Names = ()  # cameras that a client may send although no model reads them
 
     def __init__(self, settings: ActionSettings, state_dim: int, action_dim: int) -> None:
         self.offsets = tuple(range(settings.horizon))
         self._action_dim = action_dim
         self._delta, self._origins = settings.delta_dimensions, settings.delta_origins
-        for ours, theirs in reversed(list(zip(self._delta, self._origins, strict=True))):
-            if ours >= action_dim or theirs >= state_dim:
+        for in_action, in_state in reversed(list(zip(self._delta, self._origins, strict=True))):
+            if in_action >= action_dim or in_state >= state_dim:
                 raise InputError(
-                    f"actions.delta names dimension {ours}, but the recordings have {state_dim} state and "
-                    f"{action_dim} action dimensions, counted from 0. Name only dimensions that both have, "
-                    "or set it to none."
+                    f"actions.delta names dimension {in_action}, but the recordings have {state_dim} state "
+                    f"and {action_dim} action dimensions, counted from 0. Name only dimensions that both "
+                    "have, or set it to none."
                 )
         self._angles: dict[str, dict[int, Angle]] = {"state": {}, "action": {}}
         for key, angle in (settings.wrap or {}).items():
@@ -56,25 +62,28 @@ class Joints:
         chunk = chunk - self._origin(state)
         for dimension, angle in self._angles["action"].items():
             if dimension in self._delta:
-                # Step by step from the state, so that a chunk may turn by more than half a turn.
+                # Unwrap step by step from the state, so that a chunk may rotate by more than half a turn.
                 jumps = np.rint(np.diff(chunk[..., dimension], axis=1, prepend=0) / angle.turn)
                 chunk[..., dimension] -= angle.turn * jumps.cumsum(axis=1)
         return chunk
 
     @property
     def subtracts_only(self) -> bool:
-        """Whether each step of a chunk is a difference of `terms`. A relative angle also counts turns."""
+        """Whether encoding is just a subtraction of the two `terms`. Delta angles also need unwrapping."""
         return self._angles["action"].keys().isdisjoint(self._delta)
 
     def terms(self, state: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return the converted actions, and for each state what the chunk that starts there subtracts."""
+        """Return the converted actions, and for each state the offset that its chunk subtracts."""
         return self._converted_actions(_centred(action, self._angles["action"])), self._origin(state)[:, 0]
 
     def encode_padding(self, is_pad: np.ndarray) -> np.ndarray:
         return is_pad
 
     def decode_actions(self, state: np.ndarray, chunk: np.ndarray) -> np.ndarray:
-        """A relative angle goes on from the state as it was sent, and never jumps by a turn."""
+        """Add the state back to the delta dimensions.
+
+        A delta angle continues from the state as it was sent, so it never jumps by a turn.
+        """
         return chunk + self._origin(state) if self._delta else chunk
 
     def usable_frames(
@@ -83,6 +92,7 @@ class Joints:
         return None
 
     def _origin(self, state: np.ndarray) -> np.ndarray:
+        """Return the offset (B, 1, action_dim) to subtract: the state in delta dimensions, else zero."""
         origin = np.zeros((len(state), 1, self._action_dim), np.float32)
         origin[:, 0, self._delta] = self._converted_state(state)[:, self._origins]
         return origin
@@ -95,6 +105,7 @@ class Joints:
 
 
 def _centred(values: np.ndarray, angles: Mapping[int, Angle]) -> np.ndarray:
+    """Wrap each angle that has an `around` value to within half a turn of it."""
     centred = values.copy() if angles else values
     for dimension, angle in angles.items():
         if angle.around is not None:
@@ -105,9 +116,10 @@ def _centred(values: np.ndarray, angles: Mapping[int, Angle]) -> np.ndarray:
 
 
 class Aloha(Joints):
-    """The joint signs and gripper angles that pi0 and pi0.5 were trained with. Deltas are taken after them.
+    """Convert to the joint signs and gripper angles that pi0 and pi0.5 were trained with.
 
-    openpi converts a measured gripper and a commanded one by different formulae, and so does this.
+    Deltas are taken after the conversion. As in openpi, a measured gripper and a commanded one are converted
+    by different formulae.
     """
 
     uses_pi_joints = True
@@ -144,6 +156,7 @@ class Aloha(Joints):
 
 
 def _measured_gripper_angle(opening: np.ndarray) -> np.ndarray:
+    """Convert a gripper's linear opening in [0, 1] to its normalized servo angle, by the law of cosines."""
     finger = _FINGER_CLOSED_M + _FINGER_TRAVEL_M * opening
     sine = (_HORN_RADIUS_M**2 + finger**2 - _LINK_LENGTH_M**2) / (2 * _HORN_RADIUS_M * finger)
     return (np.arcsin(np.clip(sine, -1, 1)) - _STATE_ANGLE_CLOSED) / _STATE_ANGLE_RANGE

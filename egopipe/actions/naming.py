@@ -1,4 +1,4 @@
-"""Joints by name: which dimensions of two vectors are the same joint, and what named settings mean."""
+"""Match joints by name between state and action, and resolve the names in action settings."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from egopipe.base.errors import InputError
 from egopipe.config import dimensions
 from egopipe.config.actions import ActionSettings, Angle
 
-# These words say whether a value is measured or commanded, and not of which joint.
+# These words say whether a value is measured or commanded, not which joint it belongs to.
 _ROLES = "action actions state states observation observations obs cmd command target goal leader follower"
 _IGNORED = frozenset([*_ROLES.split(), "pos", "position", "positions", "qpos"])
 _COMMANDED = frozenset(["action", "actions", "cmd", "command", "target", "goal", "leader"])
@@ -16,27 +16,31 @@ _PLACEHOLDERS = ("motor", "dim", "agent", "proprio")
 
 
 class Vector(NamedTuple):
-    """The dimensions of a state or an action."""
+    """The width of a state or an action, and the names of its dimensions if it has any."""
 
     width: int
     names: Sequence[str] | None = None
 
     def label(self, dimension: int) -> str:
+        """Return a dimension's name, or its number if the name says nothing."""
         return self.names[dimension] if self.names and self.keys()[dimension] else str(dimension)
 
     def in_words(self, dimension: int) -> str:
+        """Return a dimension's label as a message would write it."""
         label = self.label(dimension)
         return f"dimension {label}" if label.isdigit() else label
 
     def keys(self) -> list[tuple[str, ...]]:
-        """Returns what each name says of its joint. That is nothing for a name such as `state.3`."""
+        """Return the words of each name that identify a joint. A name such as `state.3` has none."""
         return [_key(name) for name in self.names] if self.names else [()] * self.width
 
     def chosen(self, entry: str, what: str, where: str) -> list[int]:
+        """Return the dimensions that a setting's entry selects. `what` and `where` are for messages."""
         return dimensions.chosen(entry, self.names, self.width, what, where)
 
 
 def _words(name: str) -> list[str]:
+    """Split a name into lower-case words and numbers, at punctuation and at camelCase boundaries."""
     return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
@@ -46,27 +50,31 @@ def _key(name: str) -> tuple[str, ...]:
 
 
 def counterparts(ours: Vector, theirs: Vector) -> list[int | None]:
-    """Returns, for each of our dimensions, the one of theirs that is the same joint by its name."""
+    """Return, for each dimension of `ours`, the dimension of `theirs` that names the same joint, or None."""
     our_keys, their_keys = ours.keys(), theirs.keys()
     our_words, their_words = ([*map(_words, each.names or ())] for each in (ours, theirs))
     found: list[int | None] = []
     for number, key in enumerate(our_keys):
         alike = [other for other, their_key in enumerate(their_keys) if key and their_key == key]
         same = [other for other in alike if their_words[other] == our_words[number]]
+        # Prefer an identical name, then the same index. No dimension is matched twice.
         candidates = [other for other in same or alike if other not in found]
         found.append(number if number in candidates else next(iter(candidates), None))
     return found
 
 
 def measured(action: Vector, state: Vector) -> list[int | None]:
-    """Returns the state's joint for each of the action's. A goal or a leader arm in the state is none."""
+    """Return, for each action dimension, the state dimension that measures its joint, or None.
+
+    Goals and leader arms in the state are commands, so they never match.
+    """
     own = action.names or ()
     names = [name if name in own or _COMMANDED.isdisjoint(_words(name)) else "" for name in state.names or ()]
     return counterparts(action, Vector(state.width, names))
 
 
 def resolved(settings: ActionSettings, state: Vector, action: Vector) -> ActionSettings:
-    """Returns the settings with numbers in place of names, as `ActionSpace` needs them."""
+    """Return the settings with dimension numbers in place of names, as `ActionSpace` needs them."""
     pairs = delta_pairs(settings, state, action)
     moved = {str(ours): str(theirs) for ours, theirs in pairs.items() if ours != theirs}
     changes = {
@@ -78,7 +86,7 @@ def resolved(settings: ActionSettings, state: Vector, action: Vector) -> ActionS
 
 
 def delta_pairs(settings: ActionSettings, state: Vector, action: Vector) -> dict[int, int]:
-    """Returns the state's dimension for each relative one of the action."""
+    """Map each delta dimension of the action to the state dimension that is subtracted from it."""
     if isinstance(settings.delta, tuple):
         named = (action.chosen(entry, "action", f"actions.delta: {entry!r}") for entry in settings.delta)
         relative = sorted({dimension for each in named for dimension in each})
@@ -96,6 +104,7 @@ def delta_pairs(settings: ActionSettings, state: Vector, action: Vector) -> dict
 
 
 def stated_pairs(settings: ActionSettings, state: Vector, action: Vector) -> dict[int, int]:
+    """Return the action-to-state pairs that `actions.delta_from` lists explicitly."""
     pairs: dict[int, int] = {}
     for key, value in settings.delta_from.items() if isinstance(settings.delta_from, dict) else ():
         where = f"actions.delta_from: {key!r}"
@@ -112,7 +121,10 @@ def stated_pairs(settings: ActionSettings, state: Vector, action: Vector) -> dic
 def _angles(
     settings: ActionSettings, pairs: dict[int, int], state: Vector, action: Vector
 ) -> dict[str, Angle]:
-    """Returns each angle under `state[N]` or `action[N]`. One of the action's brings the state's along."""
+    """Return the `wrap` settings keyed by `state[N]` or `action[N]`.
+
+    Naming an action's joint also wraps the matching joint of the state.
+    """
     angles: dict[str, Angle] = {}
     by_name = measured(action, state)
     for entry, angle in (settings.wrap or {}).items():

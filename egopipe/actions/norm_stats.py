@@ -1,4 +1,4 @@
-"""`norm_stats.json`: openpi's file, with further keys that openpi ignores."""
+"""Read and write `norm_stats.json`, in openpi's format with extra keys that openpi ignores."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -31,7 +31,7 @@ class Summary:
     min: np.ndarray | None = None
     max: np.ndarray | None = None
     quantile_error: np.ndarray | None = None  # how far q01 and q99 may be off; None when they are exact
-    count: int | None = None  # the values behind each figure
+    count: int | None = None  # the number of values that were summarized
     names: tuple[str, ...] | None = None
 
     @property
@@ -40,10 +40,12 @@ class Summary:
 
     @property
     def figures(self) -> dict[str, np.ndarray]:
+        """The statistics that are present, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
     def with_each_figure(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
-        changed: dict[str, Any] = {name: change(figure) for name, figure in self.figures.items()}
+        """Return a copy with `change` applied to each statistic."""
+        changed: dict[str, Any] = {name: change(values) for name, values in self.figures.items()}
         return replace(self, **changed)
 
     def without_padding(self, width: int) -> Self:
@@ -52,7 +54,7 @@ class Summary:
             return self
         used = np.atleast_2d((self.mean != 0) | (self.std != 0)).any(axis=0)
         kept = np.flatnonzero(used).max(initial=-1) + 1
-        cut = self.with_each_figure(lambda figure: figure[..., :kept])
+        cut = self.with_each_figure(lambda values: values[..., :kept])
         return replace(cut, names=self.names and self.names[:kept])
 
     def to_dict(self) -> dict[str, Any]:
@@ -63,6 +65,8 @@ class Summary:
 
 @dataclass(frozen=True, eq=False)
 class NormStats:
+    """The normalization statistics of a dataset, and the settings that they were computed with."""
+
     state: Summary | None
     actions: Summary
     computed_from: Mapping[str, Any] | None = None  # None in a file that egopipe did not write
@@ -73,11 +77,14 @@ class NormStats:
 
     @property
     def may_pair_by_name(self) -> bool:
-        """openpi and release 0.1 subtract the state's dimension with the same number, whatever its name."""
+        """Whether delta joints may be paired by name.
+
+        Statistics from openpi and release 0.1 pair by index.
+        """
         return "delta_from" in (self.computed_from or {}).get("actions", ())
 
     def to_dict(self) -> dict[str, Any]:
-        """The content of the file, in plain JSON types."""
+        """Return the file's content, in plain JSON types."""
         stored = {
             "format_version": FORMAT_VERSION,
             "norm_stats": {key: summary.to_dict() for key, summary in self.summaries.items()},
@@ -86,6 +93,7 @@ class NormStats:
 
     @classmethod
     def from_dict(cls, stored: Any, file: Path | str = "the checkpoint's statistics") -> Self:
+        """Validate and parse a file's content. `file` names it in error messages."""
         entries = stored.get("norm_stats") if isinstance(stored, dict) else None
         if not isinstance(entries, dict) or "actions" not in entries:
             raise InputError(f"There is no norm_stats.actions in {file}. {_REMEDY}")
@@ -98,10 +106,10 @@ class NormStats:
         return cls(state, _summary(entries["actions"], f"actions in {file}"), record)
 
     def check_made_for(self, settings: ActionSettings, space: ActionSpace, file: Path | str) -> None:
-        """Refuse statistics of other action settings, where the file records them, or of other shapes."""
+        """Raise if the statistics have other shapes than `space`, or record other action settings."""
         if differences := self.differences_from(settings.model_dump(mode="json")):
             raise InputError(f"{file} was made for other settings: {'; '.join(differences)}. {_RECOMPUTE}")
-        # openpi's files may be padded, and a dataset without a state has no use for theirs.
+        # openpi's files may be padded, and may have a state although the dataset has none.
         foreign = self.computed_from is None
         for key, needed in ("state", space.model_state_dim), ("actions", space.model_action_dim):
             summary = self.summaries.get(key)
@@ -121,7 +129,7 @@ class NormStats:
                 )
 
     def differences_from(self, action_settings: Mapping[str, Any]) -> list[str]:
-        """Describe each recorded action setting that is not as given."""
+        """Describe each recorded action setting that differs from `action_settings`."""
         added = dict.fromkeys(("delta_from", "wrap", "gripper_range", "extrinsics"))  # not in release 0.1
         recorded = added | self.computed_from["actions"] if self.computed_from else {}
         return [
@@ -132,11 +140,15 @@ class NormStats:
 
 
 def read_norm_stats(path: Path) -> NormStats:
+    """Read and validate a `norm_stats.json` that egopipe or openpi wrote."""
     return NormStats.from_dict(read_json(Path(path), _REMEDY), path)
 
 
 def read_for_comparison(path: Path) -> NormStats:
-    """Read statistics to compare with. LeRobot's `meta/stats.json` will do here, but never to normalize."""
+    """Read statistics for a comparison.
+
+    This also accepts LeRobot's `meta/stats.json`, which is never used to normalize.
+    """
     stored = read_json(path, _REMEDY)
     if isinstance(stored, dict) and "norm_stats" not in stored and "action" in stored:
         columns = {"state": "observation.state", "actions": "action"}
@@ -145,14 +157,15 @@ def read_for_comparison(path: Path) -> NormStats:
 
 
 def _summary(stored: Any, where: str) -> Summary:
+    """Validate and parse the statistics of the state or of the actions."""
     if not isinstance(stored, dict) or stored.get("mean") is None or stored.get("std") is None:
         raise InputError(f"{where} lacks a mean or a std. {_REMEDY}")
     figures = {
-        field.name: _figure(stored[field.name], f"{field.name} of {where}")
+        field.name: _statistic(stored[field.name], f"{field.name} of {where}")
         for field in fields(Summary)
         if field.name not in ("count", "names") and stored.get(field.name) is not None
     }
-    if len({figure.shape for figure in figures.values()}) > 1:
+    if len({values.shape for values in figures.values()}) > 1:
         raise InputError(f"The lists of {where} differ in length. {_REMEDY}")
     if (figures["std"] < 0).any():
         raise InputError(f"{where} has a negative std. {_REMEDY}")
@@ -170,11 +183,11 @@ def _summary(stored: Any, where: str) -> Summary:
     )
 
 
-def _figure(stored: Any, where: str) -> np.ndarray:
+def _statistic(stored: Any, where: str) -> np.ndarray:
     try:
-        figure = np.array(stored, dtype=np.float64)
+        values = np.array(stored, dtype=np.float64)
     except (ValueError, TypeError, OverflowError) as error:
         raise InputError(f"{where} is not a list of numbers. {_REMEDY}") from error
-    if figure.ndim not in (1, 2) or not figure.size or not np.isfinite(figure).all():
+    if values.ndim not in (1, 2) or not values.size or not np.isfinite(values).all():
         raise InputError(f"{where} is not a list of finite numbers. {_REMEDY}")
-    return figure
+    return values

@@ -1,4 +1,4 @@
-"""Normalization with openpi's formulae, guarded where a dimension has no spread to divide by."""
+"""Normalize with openpi's formulae, with a guard for dimensions that have too little spread to divide by."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
@@ -14,13 +14,22 @@ Mode: TypeAlias = Literal["quantile", "zscore", "minmax"]
 _EPSILON = 1e-6  # openpi's and EgoVerse's
 _BAND_IN_STDS = 4.65  # from q01 to q99 of a normal distribution
 _ROUNDING, _ROUNDING_PER_UNIT = 1e-4, 1e-5
-_SENSOR_NOISE, _SHARE_OF_PEERS = 1e-2, 1e-2
-_SHARE_OF_RANGE = 0.02
+_SENSOR_NOISE, _FRACTION_OF_PEERS = 1e-2, 1e-2
+_FRACTION_OF_RANGE = 0.02
 _NO_DIMENSIONS: tuple[np.ndarray, np.ndarray] = (np.zeros(0), np.ones(0))
 
 
 class Normalizer:
-    """Takes and gives float32 arrays in the model's space, as `ActionSpace` encodes them. Clips nothing."""
+    """Normalize float32 states and actions that `ActionSpace` has encoded.
+
+    Nothing is clipped.
+
+    Args:
+        stats: The dataset's statistics.
+        mode: `quantile` maps q01 and q99 to -1 and 1, `minmax` does so with the extremes, and `zscore`
+            standardizes.
+        space: The action space, which gives the widths.
+    """
 
     def __init__(self, stats: NormStats, mode: Mode, space: ActionSpace) -> None:
         state_dim = space.model_state_dim
@@ -40,36 +49,39 @@ class Normalizer:
         return (y * self._action_scale + self._action_offset).astype(np.float32)
 
     def guarded(self) -> NormStats:
-        """Return the statistics in use, with which the plain formulae give this object's values."""
+        """Return the statistics after the guard. The plain formulae reproduce this normalizer from them."""
         return self._guarded
 
 
 @dataclass(frozen=True)
 class Degenerate:
-    """Marks the dimensions whose spread is too small to divide by. No dimension is in both masks."""
+    """Masks of the dimensions whose spread is too small to divide by. No dimension is in both."""
 
     still: np.ndarray  # constant, or nearly
-    rare: np.ndarray  # still but for under 1% of the values at either end
+    rare: np.ndarray  # constant except for under 1% of the values at either end
 
 
 def find_degenerate(summary: Summary) -> Degenerate:
+    """Find the dimensions that never move, or move too rarely for their quantiles to show it."""
     band = _band(summary)
-    # Units are unknown, so a spread above rounding is noise only if it is small both in itself and beside
-    # the other dimensions. The upper quartile of those is neither a parked arm nor a lone gripper.
+    # Units are unknown, so a spread above rounding error counts as noise only if it is small both absolutely
+    # and relative to the other dimensions. Their upper quartile is the yardstick, since neither a parked arm
+    # nor a single gripper decides it.
     peers = np.quantile(band, 0.75, axis=-1, keepdims=True)
     noise = np.maximum(
         _ROUNDING + _ROUNDING_PER_UNIT * np.abs(summary.mean),
-        np.minimum(_SENSOR_NOISE, _SHARE_OF_PEERS * peers),
+        np.minimum(_SENSOR_NOISE, _FRACTION_OF_PEERS * peers),
     )
     if summary.min is None or summary.max is None:
         still = np.maximum(band, summary.std) < noise
         return Degenerate(still, rare=~still & (band < summary.std))
     full_range = summary.max - summary.min
     still = full_range < noise
-    return Degenerate(still, rare=~still & (band < np.maximum(noise, _SHARE_OF_RANGE * full_range)))
+    return Degenerate(still, rare=~still & (band < np.maximum(noise, _FRACTION_OF_RANGE * full_range)))
 
 
 def _band(summary: Summary) -> np.ndarray:
+    """Return q99 - q01, or an estimate of it from the std."""
     if summary.q01 is None or summary.q99 is None:
         return _BAND_IN_STDS * summary.std
     return summary.q99 - summary.q01
@@ -86,8 +98,8 @@ def _guard(summary: Summary) -> Summary:
         centre, width = (summary.min + summary.max) / 2, np.maximum(typical, summary.max - summary.min)
     low, high = centre - width / 2, centre + width / 2
 
-    def guarded(figure: np.ndarray | None, substitute: np.ndarray) -> np.ndarray | None:
-        return None if figure is None else np.where(flagged, substitute, figure)
+    def guarded(original: np.ndarray | None, substitute: np.ndarray) -> np.ndarray | None:
+        return None if original is None else np.where(flagged, substitute, original)
 
     return replace(
         summary,
@@ -100,7 +112,7 @@ def _guard(summary: Summary) -> Summary:
 
 
 def _affine(summary: Summary, mode: Mode) -> tuple[np.ndarray, np.ndarray]:
-    """The offset and scale for which the normalized value is (x - offset) / scale."""
+    """Return the offset and scale for which the normalized value is (x - offset) / scale."""
     if mode == "zscore":
         return summary.mean, summary.std + _EPSILON
     low, high = {"quantile": ("q01", "q99"), "minmax": ("min", "max")}[mode]

@@ -1,4 +1,4 @@
-"""Poses in a recorded vector, and the change from one frame of reference to another."""
+"""The layout of poses in a recorded vector, and changes of reference frame."""
 
 import re
 from collections.abc import Sequence
@@ -18,19 +18,23 @@ _OWNER = re.compile(r"(?<![a-z])(left|right|robot[0-9]+)(?![a-z])")
 
 @dataclass(frozen=True)
 class Poses:
-    """Each array is float64 (component, arm, sample, step). `gripper` has one component or none."""
+    """A batch of poses.
+
+    Each array is float64 (component, arm, sample, step), and `gripper` has one component or none.
+    """
 
     position: np.ndarray
     rotation: np.ndarray  # unit quaternions
     gripper: np.ndarray
 
     def seen_from(self, origin: "Poses") -> Self:
+        """Return these poses in the frame of `origin`."""
         back = rotations.inverse(origin.rotation)
         position = rotations.rotate(back, self.position - origin.position)
         return replace(self, position=position, rotation=rotations.compose(back, self.rotation))
 
     def placed_at(self, origin: "Poses") -> Self:
-        """The inverse of `seen_from`."""
+        """Return these poses, given in the frame of `origin`, in the outer frame. This undoes `seen_from`."""
         position = origin.position + rotations.rotate(origin.rotation, self.position)
         return replace(self, position=position, rotation=rotations.compose(origin.rotation, self.rotation))
 
@@ -45,7 +49,7 @@ class Arms:
 
     @property
     def gripper(self) -> tuple[str, ...]:
-        return ("gripper",) * self.has_grippers
+        return ("gripper",) if self.has_grippers else ()
 
     @property
     def parts(self) -> tuple[str, ...]:
@@ -57,51 +61,55 @@ class Arms:
 
     @property
     def rotation_dimensions(self) -> list[list[int]]:
+        """The dimensions that hold each arm's rotation."""
         starts = range(len(POSITION), self.width, len(self.parts))
-        return [list(range(start, start + 3 + self.has_quaternions)) for start in starts]
+        size = 4 if self.has_quaternions else 3
+        return [list(range(start, start + size)) for start in starts]
 
     def owners(self, names: Sequence[str] | None) -> tuple[str, ...] | None:
-        """Returns what the dimensions' names call each arm, if they tell them apart."""
+        """Return each arm's name, such as `left`, or None if the dimensions' names do not tell them apart."""
         found = (_OWNER.search(name.lower()) for name in (names or ())[:: len(self.parts)])
         owners = tuple(dict.fromkeys(match[0] for match in found if match))
         return owners if len(owners) == self.count else None
 
     def split(self, rows: np.ndarray) -> Poses:
-        """Reads (sample, step, width)."""
+        """Parse rows of (sample, step, width) into poses."""
         position, rotation, gripper = components(rows, self.count, self.has_grippers)
         as_quaternion = rotations.unit if self.has_quaternions else rotations.from_vector
         return Poses(position, as_quaternion(rotation), gripper)
 
     def join(self, poses: Poses) -> np.ndarray:
+        """Write poses as rows of (sample, step, width). This undoes `split`."""
         rotation = poses.rotation if self.has_quaternions else rotations.to_vector(poses.rotation)
         return joined(poses.position, rotation, poses.gripper)
 
     def lost(self, rows: np.ndarray) -> np.ndarray:
-        """Whether any pose in each row is far away, or has a quaternion of zeros."""
+        """Return, for each row, whether a pose marks lost tracking by a huge value or a zero quaternion."""
         lost = (np.abs(rows) >= _FAR_AWAY).any(axis=-1)
         if self.has_quaternions:
             lost |= (rows[..., self.rotation_dimensions] == 0).all(axis=-1).any(axis=-1)
         return np.asarray(lost)
 
-    def errors(self, ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
-        """Each arm's distances along x, y and z, one angle in radians, and its gripper's difference."""
-        one, other = (self.split(each.reshape(-1, 1, self.width)) for each in (ours, theirs))
+    def errors(self, predicted: np.ndarray, recorded: np.ndarray) -> np.ndarray:
+        """Return each arm's absolute errors: along x, y and z, the angle in radians, and the gripper's."""
+        one, other = (self.split(each.reshape(-1, 1, self.width)) for each in (predicted, recorded))
         cosine = np.abs((one.rotation * other.rotation).sum(axis=0, keepdims=True))
         angle = 2 * np.arccos(np.minimum(cosine, 1))
         errors = joined(one.position - other.position, angle, one.gripper - other.gripper, dtype=np.float64)
-        return np.abs(errors).reshape(*ours.shape[:-1], -1)
+        return np.abs(errors).reshape(*predicted.shape[:-1], -1)
 
 
 def components(rows: np.ndarray, count: int, has_grippers: bool) -> list[np.ndarray]:
-    """Splits (sample, step, `count` arms side by side) into position, rotation and gripper."""
+    """Split rows of (sample, step, width) that hold `count` arms into position, rotation and gripper."""
     samples, steps, width = rows.shape
     by_arm = rows.reshape(samples, steps, count, width // count)
     parts = np.ascontiguousarray(by_arm.transpose(3, 2, 0, 1), dtype=np.float64)
-    return np.split(parts, [len(POSITION), len(parts) - has_grippers])
+    gripper_start = len(parts) - 1 if has_grippers else len(parts)
+    return np.split(parts, [len(POSITION), gripper_start])
 
 
 def joined(*parts: np.ndarray, dtype: type = np.float32) -> np.ndarray:
-    """The inverse of `components`."""
+    """Join position, rotation and gripper into rows. This undoes `components`."""
     whole: np.ndarray = np.concatenate(parts, dtype=dtype)
     width, count, samples, steps = whole.shape
     return whole.transpose(2, 3, 1, 0).reshape(samples, steps, count * width)

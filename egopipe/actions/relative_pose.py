@@ -1,7 +1,7 @@
-"""UMI's actions: where each gripper will be, as seen from where it is now.
+"""UMI's convention: each gripper's future poses in the frame of its current pose.
 
-State and action hold, for each of one or two arms, x, y, z, a rotation and the gripper's opening. Nothing
-that the model sees depends on the frame in which they were recorded.
+State and action hold x, y, z, a rotation and the gripper's opening for one or two arms. Nothing that the
+model sees depends on the frame in which they were recorded.
 """
 
 from collections.abc import Sequence
@@ -22,6 +22,8 @@ _LAYOUTS = {
 
 
 class RelativePose(Framed):
+    """Express each gripper's poses relative to its current pose."""
+
     def __init__(self, settings: ActionSettings, state_dim: int, action_dim: int) -> None:
         if action_dim not in _LAYOUTS or state_dim != action_dim:
             raise InputError(
@@ -46,11 +48,11 @@ class RelativePose(Framed):
         return tuple(state), tuple(action)
 
     def encode_state(self, state: np.ndarray) -> np.ndarray:
-        """Each gripper's opening. With two, each one's pose as seen from the other comes before it."""
+        """Return each gripper's opening. With two arms, it follows that arm's pose relative to the other."""
         if self.arms.count == 1:
-            return self._tracked(state)[:, -1:].copy()
+            return self._require_tracking(state)[:, -1:].copy()
         exchanged = np.roll(state, self.arms.width // 2, axis=1)
         return self.encode_steps(exchanged, state[:, None])[:, 0]
 
     def _origin(self, state: np.ndarray) -> Poses:
-        return self._present(state)
+        return self._current_poses(state)

@@ -9,6 +9,7 @@ _TINY = 1e-12
 
 
 def unit(vector: np.ndarray) -> np.ndarray:
+    """Scale vectors to length 1. A zero vector stays zero."""
     return vector / np.maximum(np.linalg.norm(vector, axis=0), _TINY)
 
 
@@ -17,6 +18,7 @@ def inverse(q: np.ndarray) -> np.ndarray:
 
 
 def compose(outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
+    """Return the Hamilton product: the rotation `inner` followed by `outer`."""
     (a, b, c, d), (w, x, y, z) = outer, inner
     return np.stack(
         [
@@ -29,31 +31,36 @@ def compose(outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
 
 
 def rotate(q: np.ndarray, vector: np.ndarray) -> np.ndarray:
+    """Rotate 3D vectors by `q`."""
     twist = 2 * np.cross(q[1:], vector, axis=0)
     return vector + q[0] * twist + np.cross(q[1:], twist, axis=0)
 
 
-def slerp(start: np.ndarray, end: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """The rotation `share` of the way from `start` to `end`, along the shorter arc."""
+def slerp(start: np.ndarray, end: np.ndarray, fraction: np.ndarray) -> np.ndarray:
+    """Interpolate `fraction` of the way from `start` to `end`, along the shorter arc."""
     cosine = (start * end).sum(axis=0)
     angle = np.maximum(np.arccos(np.minimum(np.abs(cosine), 1)), _TINY)
-    end_weight = np.copysign(np.sin(share * angle), cosine)
-    return unit(np.sin((1 - share) * angle) / angle * start + end_weight / angle * end)
+    # Taking the cosine's sign negates `end` where that is the shorter way.
+    end_weight = np.copysign(np.sin(fraction * angle), cosine)
+    return unit(np.sin((1 - fraction) * angle) / angle * start + end_weight / angle * end)
 
 
 def from_vector(vector: np.ndarray) -> np.ndarray:
-    """Make a quaternion from an axis that is as long as its angle in radians."""
+    """Convert rotation vectors (the axis times the angle in radians) to quaternions."""
     angle = np.linalg.norm(vector, axis=0, keepdims=True)
     return np.concatenate([np.cos(angle / 2), vector * np.sinc(angle / (2 * np.pi)) / 2])
 
 
 def to_vector(q: np.ndarray) -> np.ndarray:
-    """The angle runs up to a whole turn, so that quaternions which are near give vectors which are near."""
+    """Convert quaternions to rotation vectors.
+
+    The angle runs up to a whole turn, so that nearby quaternions give nearby vectors.
+    """
     return unit(q[1:]) * 2 * np.arctan2(np.linalg.norm(q[1:], axis=0), q[0])
 
 
 def to_euler(q: np.ndarray) -> np.ndarray:
-    """Yaw, pitch and roll (intrinsic Z-Y-X), in radians."""
+    """Convert quaternions to yaw, pitch and roll (intrinsic Z-Y-X), in radians."""
     # Half angles keep the rotation right at a pitch of 90 degrees, where the matrix entries are all noise.
     w, x, y, z = q
     half_difference = np.arctan2(z - x, w + y)
@@ -63,6 +70,7 @@ def to_euler(q: np.ndarray) -> np.ndarray:
 
 
 def from_euler(angles: np.ndarray) -> np.ndarray:
+    """Convert yaw, pitch and roll (intrinsic Z-Y-X, in radians) to quaternions."""
     (cos_yaw, cos_pitch, cos_roll), (sin_yaw, sin_pitch, sin_roll) = np.cos(angles / 2), np.sin(angles / 2)
     zero = np.zeros_like(cos_yaw)
     yaw = np.stack([cos_yaw, zero, zero, sin_yaw])
@@ -72,7 +80,7 @@ def from_euler(angles: np.ndarray) -> np.ndarray:
 
 
 def to_6d(q: np.ndarray) -> np.ndarray:
-    """The first column of the rotation matrix, then the second."""
+    """Convert quaternions to the 6D representation: the rotation matrix's first two columns."""
     w, x, y, z = q
     first = [1 - 2 * (y * y + z * z), 2 * (x * y + w * z), 2 * (x * z - w * y)]
     second = [2 * (x * y - w * z), 1 - 2 * (x * x + z * z), 2 * (y * z + w * x)]
@@ -80,7 +88,10 @@ def to_6d(q: np.ndarray) -> np.ndarray:
 
 
 def from_6d(columns: np.ndarray) -> np.ndarray:
-    """Make a quaternion from two columns, straightened by Gram-Schmidt since a model's are inexact."""
+    """Convert the 6D representation to quaternions.
+
+    Gram-Schmidt comes first, since a model's columns are not exactly orthonormal.
+    """
     first = unit(columns[:3])
     second = unit(columns[3:] - (first * columns[3:]).sum(axis=0) * first)
     (xx, yx, zx), (xy, yy, zy), (xz, yz, zz) = first, second, np.cross(first, second, axis=0)
@@ -98,4 +109,5 @@ def from_6d(columns: np.ndarray) -> np.ndarray:
 
 
 def _wrapped(angle: np.ndarray) -> np.ndarray:
+    """Wrap angles to [-pi, pi]."""
     return angle - 2 * np.pi * np.round(angle / (2 * np.pi))

@@ -1,4 +1,4 @@
-"""The way from recorded states and actions to a model's, and back."""
+"""Encode recorded states and actions for a model, and decode its actions."""
 
 import math
 from collections.abc import Sequence
@@ -25,10 +25,19 @@ CONVENTIONS: dict[str, type[Joints | Egocentric | RelativePose | CameraFrame]] =
 
 
 class ActionSpace:
-    """The sample at frame t is the state at t and a window of the actions at t + `offsets`.
+    """The mapping between recorded states and actions and a model's inputs and outputs.
 
-    A window that passes the end of its episode repeats the last action. Arrays are float32, and `state` is
-    always as recorded: (B, state_dim), which is (B, 0) for recordings without a state.
+    The sample at frame t is the state at t and a window of the actions at t + `offsets`. A window that passes
+    the end of its episode repeats the last action. Arrays are float32, and `state` is always as recorded: (B,
+    state_dim), which is (B, 0) for recordings without a state.
+
+    Args:
+        settings: The `actions` section of the config. `self.settings` is a copy with dimension numbers in
+            place of names.
+        state_dim: The width of the recorded state.
+        action_dim: The width of the recorded action.
+        state_names: The names of the state's dimensions, which select and pair joints.
+        action_names: The same for the action.
     """
 
     def __init__(
@@ -39,7 +48,6 @@ class ActionSpace:
         state_names: Sequence[str] | None = None,
         action_names: Sequence[str] | None = None,
     ) -> None:
-        """The names pair and choose joints. `self.settings` has numbers in their place, and needs none."""
         if action_dim < 1:
             raise InputError(
                 "The recordings have no actions. Name their column with the dataset's `action` key."
@@ -59,11 +67,11 @@ class ActionSpace:
 
     @property
     def arms(self) -> Arms | None:
-        """The layout of the recorded action, if the convention takes it for poses."""
+        """The layout of the recorded action under a pose convention, or None for joints."""
         return self.convention.arms if isinstance(self.convention, Framed) else None
 
     def names(self, state_names: Names | None, action_names: Names | None) -> tuple[Names, Names]:
-        """Name the model's state and action dimensions after the recorded names, if any."""
+        """Return the names of the model's state and action dimensions, from the recorded names if any."""
         return self.convention.names(
             _or_numbered(state_names, "state", self.state_dim),
             _or_numbered(action_names, "action", self.action_dim),
@@ -80,7 +88,7 @@ class ActionSpace:
         return self.convention.encode_actions(_float32(state), _float32(window))
 
     def encode_padding(self, is_pad: np.ndarray) -> np.ndarray:
-        """Mark the steps (B, horizon) that draw on a frame which `is_pad` (B, len(offsets)) marks."""
+        """Convert a window's padding mask (B, len(offsets)) to the chunk's (B, horizon)."""
         return self.convention.encode_padding(is_pad)
 
     def decode_actions(self, state: np.ndarray, chunk: np.ndarray) -> np.ndarray:
@@ -90,7 +98,11 @@ class ActionSpace:
     def usable_frames(
         self, state: np.ndarray, action: np.ndarray, history: Sequence[int] | None = None
     ) -> np.ndarray | None:
-        """Mark the frames of one whole episode that make a sample. None means that all of them do."""
+        """Return a mask of the frames of one episode that can start a sample, or None if all can.
+
+        A frame is unusable if tracking was lost in its action window, or in the observation window whose
+        offsets `history` gives.
+        """
         return self.convention.usable_frames(state, action, history or (0,))
 
 

@@ -1,4 +1,4 @@
-"""How settings name episodes: by id, by a range such as `10-19`, or by a wildcard. It imports no NumPy."""
+"""Select episodes by id, by a range such as `10-19`, or by a wildcard. Does not import NumPy."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -16,7 +16,7 @@ _RANGE = re.compile(r"(|.*[^0-9])([0-9]{1,18}) *- *(?:\1)?([0-9]{1,18})", re.S)
 
 @lru_cache(4096)
 def _pattern(entry: str, is_a_folder: bool) -> Callable[[str], object]:
-    """Returns a test of the ids that an entry means, if it is not an id itself."""
+    """Return a predicate for the ids that a wildcard, a range or a folder selects."""
     if "*" in entry:
         return wildcard(entry).fullmatch
     span, folder = None if is_a_folder else _RANGE.fullmatch(entry), f"{entry.rstrip('/')}/"
@@ -33,23 +33,29 @@ def _pattern(entry: str, is_a_folder: bool) -> Callable[[str], object]:
     return matches
 
 
-def _among(entry: str, known: Collection[str]) -> Callable[[str], object]:
-    """A folder such as take_1-2 means itself, although it looks like a range."""
+def _pattern_among(entry: str, known: Collection[str]) -> Callable[[str], object]:
+    """Return an entry's predicate. A known folder such as take_1-2 is not read as a range."""
     return _pattern(entry, "-" in entry and any(each.startswith(f"{entry}/") for each in known))
 
 
 def matcher(entries: Iterable[str], known: Collection[str] = ()) -> Callable[[str], bool]:
-    """Returns a test of whether the entries name an id. One that is a `known` id means only that."""
+    """Return a predicate for the ids that the entries select.
+
+    An entry that is a `known` id selects only itself.
+    """
     exact, known = set(entries), set(known)
-    patterns = [_among(entry, known) for entry in exact - known if not entry.isdigit()]
+    patterns = [_pattern_among(entry, known) for entry in exact - known if not entry.isdigit()]
     return lambda episode: episode in exact or any(matches(episode) for matches in patterns)
 
 
 def named_by(entries: Iterable[str], ids: Collection[str], where: str) -> set[str]:
-    """Returns the ids that the entries name. `where` begins the message for one that names none."""
+    """Return the ids that the entries select.
+
+    An entry that selects none raises an error that begins with `where`.
+    """
     known, found = set(ids), set()
     for entry in entries:
-        own = {entry} if entry in known else set(filter(_among(entry, known), known))
+        own = {entry} if entry in known else set(filter(_pattern_among(entry, known), known))
         if not own:
             is_pattern = "*" in entry or _RANGE.fullmatch(entry)
             prefixed = [each for each in ids if each.endswith(f"/{entry}")]
@@ -60,7 +66,7 @@ def named_by(entries: Iterable[str], ids: Collection[str], where: str) -> set[st
 
 
 def as_ranges(ids: Iterable[str]) -> list[str]:
-    """Returns entries that name these ids, with three or more numbers in a row as a range."""
+    """Return entries that select these ids, with three or more consecutive numbers written as a range."""
     runs: list[list[re.Match[str] | str]] = []
     for episode in sorted(set(ids), key=natural_key):
         own, last = _NUMBERED.fullmatch(episode), runs[-1][-1] if runs else None
@@ -76,4 +82,6 @@ def as_ranges(ids: Iterable[str]) -> list[str]:
 
 
 def in_words(ids: Collection[str]) -> str:
-    return f"episode{'s' * (len(ids) > 1)} {some(as_ranges(ids))}"
+    """Describe ids for a message, such as "episodes 3-7"."""
+    noun = "episodes" if len(ids) > 1 else "episode"
+    return f"{noun} {some(as_ranges(ids))}"

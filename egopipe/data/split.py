@@ -1,4 +1,4 @@
-"""The held-out split."""
+"""Choose the episodes that are held out from training."""
 
 import hashlib
 from collections.abc import Collection
@@ -9,7 +9,7 @@ from egopipe.data.episode_ids import matcher, named_by
 
 
 def held_out_of(episode_ids: Collection[str], settings: DatasetConfig) -> set[str]:
-    """Returns the episodes that the settings name, or else their share of them."""
+    """Return the episodes that `episodes.holdout` names, or else the `holdout` fraction of all."""
     named = settings.episodes.holdout
     if named is None:
         return held_out_ids(episode_ids, settings.holdout)
@@ -21,14 +21,15 @@ def held_out_of(episode_ids: Collection[str], settings: DatasetConfig) -> set[st
     return held_out
 
 
-def held_out_ids(episode_ids: Collection[str], share: float) -> set[str]:
-    """Returns the ids to hold out. Each decides for itself, so adding recordings moves none across.
+def held_out_ids(episode_ids: Collection[str], fraction: float) -> set[str]:
+    """Return about `fraction` of the ids, chosen by each id's hash.
 
-    The one exception keeps both sides non-empty when there are two episodes or more and `share` is not 0.
+    Adding recordings therefore moves no episode to the other side. The one exception keeps both sides
+    non-empty when there are two episodes or more and `fraction` is not 0.
     """
-    if share == 0 or len(episode_ids) < 2:
+    if fraction == 0 or len(episode_ids) < 2:
         return set()
-    held_out = {episode_id for episode_id in episode_ids if _position(episode_id) < share}
+    held_out = {episode_id for episode_id in episode_ids if _position(episode_id) < fraction}
     if not held_out:
         return {min(episode_ids, key=_position)}
     if len(held_out) == len(episode_ids):
@@ -37,5 +38,6 @@ def held_out_ids(episode_ids: Collection[str], share: float) -> set[str]:
 
 
 def _position(episode_id: str) -> float:
+    """Hash an id to a number in [0, 1)."""
     digest = hashlib.sha256(f"held out:{episode_id}".encode(errors="surrogatepass")).digest()
     return int.from_bytes(digest[:6]) / 2**48

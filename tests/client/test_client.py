@@ -310,7 +310,7 @@ def test_the_limit_takes_an_angle_that_wraps_the_short_way_round(tmp_path):
     file = write_toy_model(tmp_path / "model.ckpt", toy_robot(actions=actions, recorded={}))
     with serving(file) as url, patient(url) as client:
         motion = Motion(client.metadata, 5, None)
-    played = motion.foreseen(np.float32([[-179, -179], [-170, -170]]), np.float32([179, 179]), 0)
+    played = motion.simulate(np.float32([[-179, -179], [-170, -170]]), np.float32([179, 179]), 0)
     assert played.tolist() == [[174, -179], [169, -174]]
 
 
