@@ -1,4 +1,6 @@
-"""Signs that recordings which are well-formed mean something else. Each names the setting that mends it.
+"""Checks for recordings that are well-formed but probably wrong.
 
-`inspect`, `convert` and `normstats` all run `examine`, on a source's tables or on a store's.
+Each finding names the setting that fixes it.
+
+`inspect`, `convert` and `normstats` all run them through `examine`, on a source's tables or on a store's.
 """

@@ -1,4 +1,4 @@
-"""Whether the action settings suit the recordings: `delta`, angles that wrap, and ALOHA's grippers."""
+"""Check that the action settings suit the recordings: `delta`, angles that wrap, and ALOHA's grippers."""
 
 from collections.abc import Iterator, Mapping
 
@@ -15,14 +15,15 @@ from egopipe.data.checks.profile import TURNS, Profile, stacked
 from egopipe.data.sources.episode import Table
 
 _GRIPPER_SLACK = 0.5  # real ALOHA grippers overshoot their calibration
-_GRIPPER_TRAVEL = 0.15  # of 1; one that never opens further is in metres
+_GRIPPER_TRAVEL = 0.15  # a fraction of the full range; a gripper that never opens further is in metres
 
 
 class Spreads:
-    """Adds up how widely each relative dimension spreads, with and without the state subtracted."""
+    """Accumulate the std of each delta dimension, with and without the state subtracted."""
 
     def __init__(self, settings: ActionSettings) -> None:
         self._settings, self._count = settings, 0
+        # (sum or sum of squares, before or after the subtraction, dimension)
         self._sums = np.zeros((2, 2, len(settings.delta_dimensions)))
 
     def add(self, table: Table) -> None:
@@ -34,11 +35,13 @@ class Spreads:
             self._count += table.length
 
     def before_and_after(self) -> np.ndarray:
+        """Return the stds (2, delta dimensions): of the action, and of the action minus the state."""
         mean, square = self._sums / max(1, self._count)
         return np.sqrt(np.maximum(square - mean**2, 0))
 
 
 def pairing(given: ActionSettings, used: ActionSettings, state: Vector, action: Vector) -> Iterator[Finding]:
+    """Report how delta dimensions were paired with the state, unless the settings say so themselves."""
     pairs = dict(zip(used.delta_dimensions, used.delta_origins, strict=True))
     if given.delta_from == "position":
         return
@@ -51,11 +54,11 @@ def pairing(given: ActionSettings, used: ActionSettings, state: Vector, action: 
     unmatched = [ours for ours in pairs if by_name[ours] is None]
     named = [ours for ours in unmatched if action.keys()[ours] and state.keys()[ours]]
     if named:
-        told = some(f"{action.label(ours)} less {state.label(pairs[ours])}" for ours in named)
+        described = some(f"{action.label(ours)} less {state.label(pairs[ours])}" for ours in named)
         yield Finding(
-            f"actions.delta goes by position where the state has no joint of the action's name: "
-            f"{told}. If those are different things, take them out of `delta` or pair them with "
-            "`delta_from`. `delta_from: position` says that they are right."
+            "actions.delta pairs by position where the state has no joint with the action's name: "
+            f"{described}. If those are different things, take them out of `delta` or pair them with "
+            "`delta_from`. If they are right, set `delta_from: position`."
         )
     if unnamed := [ours for ours in unmatched if ours not in named]:
         yield Finding(
@@ -68,10 +71,14 @@ def pairing(given: ActionSettings, used: ActionSettings, state: Vector, action: 
 def widening(
     spreads: Spreads, used: ActionSettings, profiles: list[Profile], vectors: Mapping[str, Vector]
 ) -> Iterator[Finding]:
+    """Warn of delta dimensions whose spread grows when the state is subtracted.
+
+    Subtracting a joint's position from its target should shrink it.
+    """
     if not used.delta:
         return
     before, after = spreads.before_and_after()
-    # A parked joint's noise widens too, and so does a wrap, which has a warning of its own.
+    # Ignore a parked joint, whose noise widens too, and an angle that wraps, which has its own warning.
     is_wider = (
         (after > before)
         & (before > 0)
@@ -88,22 +95,26 @@ def widening(
     if found:
         listed = some(f"{vectors['action'].in_words(d)} ({times:.3g} times)" for d, times in found.items())
         rest = spans(set(used.delta_dimensions) - found.keys())
-        mended = f'"{rest}"' if rest else "none"
+        suggested = f'"{rest}"' if rest else "none"
         yield Finding(
             f"Subtracting the state widens the action's {listed}, where it should narrow a target. The "
             "action is probably a step already, or another quantity than the state. Set "
-            f"`delta: {mended}`, or pair it with `delta_from`."
+            f"`delta: {suggested}`, or pair it with `delta_from`."
         )
 
 
 def _wrapping(profiles: list[Profile], what: str) -> dict[int, tuple[str, int, float]]:
-    """Returns the unit, the number of jumps and the place of the seam of each angle that wraps."""
+    """Find the angles that wrap.
+
+    Return each one's unit, its number of jumps and the value at which it wraps.
+    """
     if getattr(profiles[0], what) is None:
         return {}
     whole, part = (stacked(profiles, what, field).sum(axis=0) for field in ("whole_turns", "part_turns"))
     low, high = stacked(profiles, what, "low").min(axis=0), stacked(profiles, what, "high").max(axis=0)
     rows, found = sum(each.length for each in profiles), {}
     for (unit, turn), jumps, others in zip(TURNS.items(), whole, part, strict=True):
+        # An angle stays within one turn, and its large jumps are mostly of a whole turn.
         is_one_turn = (high - low <= 1.01 * turn) & (low >= -0.51 * turn) & (high <= 1.01 * turn)
         for dimension in np.flatnonzero(
             is_one_turn & (jumps > 0) & (others <= np.maximum(jumps, rows / 100) / 2)
@@ -117,6 +128,7 @@ def _wrapping(profiles: list[Profile], what: str) -> dict[int, tuple[str, int, f
 
 
 def angles(profiles: list[Profile], used: ActionSettings, vectors: Mapping[str, Vector]) -> Iterator[Finding]:
+    """Warn of angles that wrap and are not in `actions.wrap`."""
     state, action = vectors["state"], vectors["action"]
     in_state, in_action = (
         {
@@ -127,6 +139,7 @@ def angles(profiles: list[Profile], used: ActionSettings, vectors: Mapping[str, 
         for what in ("state", "action")
     )
     origins = dict(zip(used.delta_dimensions, used.delta_origins, strict=True))
+    # A state angle that wraps makes its delta action wrap too, so report it as the action's.
     for ours, theirs in origins.items():
         if theirs in in_state:
             found = in_state.pop(theirs)
@@ -160,12 +173,13 @@ def _around(unit: str, seam: float) -> str:
 
 
 def _jumps(unit: str, count: int) -> str:
-    return (
-        f"it jumps by {'2 pi' if unit == 'radians' else '360 degrees'} in {count:,} place{'s' * (count > 1)}"
-    )
+    turn = "2 pi" if unit == "radians" else "360 degrees"
+    places = "places" if count > 1 else "place"
+    return f"it jumps by {turn} in {count:,} {places}"
 
 
 def grippers(profiles: list[Profile], space: ActionSpace) -> Iterator[Finding]:
+    """Warn if ALOHA's gripper values are outside the range that the convention expects."""
     if not space.convention.uses_pi_joints:
         return
     closed, opened = space.settings.gripper_range or (0, 1)

@@ -1,4 +1,4 @@
-"""Demonstrations that failed, lack a task, have two, or begin with a long wait."""
+"""Check for demonstrations that failed, have no task or two tasks, or begin with a long wait."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -8,12 +8,13 @@ from egopipe.data.checks.profile import Profile
 from egopipe.data.episode_ids import in_words
 from egopipe.data.sources.edits.selection import failed_among
 
-# A wait is long if it lasts a second and takes this share of the episode, or lasts this many seconds.
-_IDLE_SHARE, _IDLE_SECONDS = 0.25, 5.0
+# A wait is long if it lasts both a second and this fraction of the episode, or else this many seconds.
+_IDLE_FRACTION, _IDLE_SECONDS = 0.25, 5.0
 _CONTRADICTIONS_NAMED = 5
 
 
 def failures(profiles: list[Profile]) -> Iterator[Finding]:
+    """Warn of episodes that are marked as failed."""
     if failed := failed_among({each.id: each.outcome for each in profiles}):
         yield Finding(
             f"{len(failed):,} of the {len(profiles):,} demonstrations are marked as failed, and would be "
@@ -24,7 +25,8 @@ def failures(profiles: list[Profile]) -> Iterator[Finding]:
 
 
 def task_texts(profiles: list[Profile]) -> Iterator[Finding]:
-    # A format that records no task at all is no fault.
+    """Warn of empty task texts, and of episodes whose listed task differs from their rows' task."""
+    # It is not a fault if no episode records a task.
     lacking = [each.id for each in profiles if not all(map(str.strip, each.tasks or ("",)))]
     if lacking and any(each.tasks for each in profiles):
         yield Finding(
@@ -50,10 +52,11 @@ def task_texts(profiles: list[Profile]) -> Iterator[Finding]:
 
 
 def idle_starts(profiles: list[Profile]) -> Iterator[Finding]:
+    """Warn of episodes in which nothing moves for a long time at the start."""
     idle = {
         each.id: each.idle / each.fps
         for each in profiles
-        if each.idle >= min(_IDLE_SECONDS * each.fps, max(each.fps, _IDLE_SHARE * each.length))
+        if each.idle >= min(_IDLE_SECONDS * each.fps, max(each.fps, _IDLE_FRACTION * each.length))
     }
     if idle:
         yield Finding(

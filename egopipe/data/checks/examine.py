@@ -1,4 +1,4 @@
-"""All checks, in one pass over the tables of a source or a store."""
+"""Run all checks in one pass over the tables of a source or a store."""
 
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
@@ -21,7 +21,12 @@ from egopipe.data.store import Store
 
 
 class Examination:
-    """Is shown each episode in turn. All have the same widths."""
+    """Collect a profile of each episode, then run the checks on all of them.
+
+    Args:
+        settings: The dataset's config.
+        has_marks: Whether the tables carry what `marks_of` returns. Stores of release 0.1 do not.
+    """
 
     def __init__(self, settings: DatasetConfig, *, has_marks: bool = True) -> None:
         self._settings, self._has_marks = settings, has_marks
@@ -33,6 +38,10 @@ class Examination:
         self._spreads = actions.Spreads(ActionSettings())
 
     def add(self, episode: str, table: Table, pictures: Iterable[str] = ()) -> None:
+        """Add an episode, with a hash of each camera's images where that is known.
+
+        All episodes must have the same widths.
+        """
         if not self._profiles:
             self._begin(table)
         self._profiles.append(profile_of(episode, table, frozenset(filter(None, pictures))))
@@ -49,13 +58,13 @@ class Examination:
                     self._settings.actions, state.width, action.width, state.names, action.names
                 )
                 self._spreads = actions.Spreads(self._space.settings)
-            except InputError as error:  # the store is sound all the same, and `normstats` refuses
+            except InputError as error:  # only a finding: the store is still valid, and `normstats` refuses
                 self._refusals.append(Finding(str(error)))
 
     def of_the_recordings(
-        self, cameras: Collection[str], is_filmed: bool, is_split: bool = True
+        self, cameras: Collection[str], has_cameras: bool, is_split: bool = True
     ) -> list[Finding]:
-        """Returns the findings that no action setting changes."""
+        """Return the findings that do not depend on the action settings."""
         profiles, vectors = self._profiles, self._vectors
         if not profiles:
             return []
@@ -66,11 +75,12 @@ class Examination:
             *demonstrations.failures(profiles),
             *demonstrations.task_texts(profiles),
             *(() if self._settings.trim_idle else demonstrations.idle_starts(profiles)),
-            *observations.state_content(profiles, vectors["state"], vectors["action"], is_filmed),
+            *observations.state_content(profiles, vectors["state"], vectors["action"], has_cameras),
             *observations.label_images(cameras),
         ]
 
     def of_the_actions(self) -> list[Finding]:
+        """Return the findings on the action settings."""
         profiles, vectors, space = self._profiles, self._vectors, self._space
         if space is None or (space.arms and not space.arms.has_grippers):
             return self._refusals
@@ -90,13 +100,13 @@ class Examination:
 
 
 def marks_of(table: Table) -> dict[str, Any]:
-    """Returns what the checks need of a table and an episode of the store does not hold."""
+    """Return the fields of a table that the checks need but a stored episode does not hold."""
     keys = ("outcome", "listed_task", "extrinsics")
     return {key: value for key in keys if (value := getattr(table, key)) is not None}
 
 
 def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding], list[Finding]]:
-    """Returns the findings on the recordings, and those on the action settings."""
+    """Check a store. Return the findings on the recordings, and those on the action settings."""
     manifest, examination = store.manifest, Examination(settings, has_marks="marks" in store.manifest.about)
     marks = manifest.about.get("marks", {})
     for episode in store.episodes:
@@ -106,15 +116,18 @@ def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding],
         shards = (episode.record.files[camera.shard].sha256 for camera in episode.record.cameras.values())
         examination.add(episode.id, table, shards)
     found = examination.of_the_recordings(store.cameras, bool(store.cameras))
-    found += observations.overlooked_state(manifest) if settings.state is None else ()
+    if settings.state is None:
+        found += observations.overlooked_state(manifest)
     return found, examination.of_the_actions()
 
 
 def warnings_in(findings: Iterable[Finding]) -> Iterator[str]:
+    """Return the texts of the findings that are warnings, not notes."""
     return (each.text for each in findings if each.text and not each.is_note)
 
 
 def announce(findings: Collection[Finding]) -> None:
+    """Print the notes, then the warnings."""
     for each in findings:
         if each.is_note:
             console.notice(each.text)

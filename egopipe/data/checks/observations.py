@@ -1,4 +1,4 @@
-"""What a policy should not be given: a simulator's secrets, its own last action, copies and label images."""
+"""Check for inputs that a policy should not get: privileged state, its last action, copies, label images."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -17,6 +17,7 @@ _ROWS_AT_LEAST = 8
 
 
 def label_images(cameras: Collection[str]) -> Iterator[Finding]:
+    """Warn of cameras whose names suggest a segmentation image."""
     if labels := [name for name in cameras if vocabulary.LABEL_IMAGE.search(name)]:
         others = ", ".join(name for name in cameras if name not in labels)
         yield Finding(
@@ -26,11 +27,13 @@ def label_images(cameras: Collection[str]) -> Iterator[Finding]:
 
 
 def droids_state_is_left_out(store: Manifest) -> bool:
+    """Return whether a store has DROID's state columns among those that were left out."""
     unused = {entry.partition(" (")[0] for entry in store.about.get("left_out", ())}
     return not store.about.get("state_columns") and unused >= set(vocabulary.DROID_STATE)
 
 
 def overlooked_state(store: Manifest) -> Iterator[Finding]:
+    """Warn of a DROID store that release 0.1 converted without its state."""
     if droids_state_is_left_out(store):
         yield Finding(
             "The store has no state, since release 0.1 did not know openpi's DROID layout. `egopipe convert "
@@ -42,6 +45,7 @@ def overlooked_state(store: Manifest) -> Iterator[Finding]:
 def state_content(
     profiles: list[Profile], state: Vector, action: Vector, has_cameras: bool
 ) -> Iterator[Finding]:
+    """Warn of object poses, previous actions and duplicate columns in the state."""
     if not state.width:
         return
     names = state.names or ()
@@ -60,7 +64,7 @@ def state_content(
     if previous:
         yield Finding(
             f"The state holds the previous action: {_columns(state, sorted(previous))}. A policy can learn "
-            f"to repeat that in place of looking. {remedy}"
+            f"to repeat that instead of using its cameras. {remedy}"
         )
     if copies:
         pairs = (f"{state.label(copy)} = {state.label(first)}" for copy, first in copies.items())
@@ -68,17 +72,18 @@ def state_content(
 
 
 def _is_object(name: str) -> bool:
-    return bool(vocabulary.OBJECT.search(name)) and not name.lower().startswith(("can0", "can1"))  # a bus
+    return bool(vocabulary.OBJECT.search(name)) and not name.lower().startswith(("can0", "can1"))  # a CAN bus
 
 
 def _moving(profiles: list[Profile], what: str) -> list[int]:
+    """Return the dimensions that change within at least one episode."""
     return np.flatnonzero(
         (stacked(profiles, what, "high") > stacked(profiles, what, "low")).any(axis=0)
     ).tolist()
 
 
 def _copies(profiles: list[Profile]) -> dict[int, int]:
-    """Maps each dimension that equals an earlier one in every row to that one."""
+    """Map each state dimension that equals an earlier one in every row to that one."""
     heads, tails = stacked(profiles, "state", "head"), stacked(profiles, "state", "tail")
     firsts: dict[bytes, int] = {}
     found = {
@@ -91,13 +96,14 @@ def _copies(profiles: list[Profile]) -> dict[int, int]:
 def _previous_actions(
     profiles: list[Profile], state: Vector, action: Vector, copies: Collection[int]
 ) -> set[int]:
-    """Finds the dimensions that are the action of the row before.
+    """Return the state dimensions that hold the previous row's action.
 
-    Joints that reach their targets exactly look the same. But they are the robot's only state, or they have
-    the action's names, or they start somewhere of their own.
+    Joints that reach their targets exactly look the same. They are told apart by being the robot's only
+    state, by having the action's names, or by starting at a value of their own.
     """
     if not action.width or state.width <= action.width:
         return set()
+    # A state column echoes an action if its rows 1..T hash like the action's rows 0..T-1.
     heads, tails = stacked(profiles, "action", "head"), stacked(profiles, "state", "tail")
     actions = {heads[:, d].tobytes(): d for d in _moving(profiles, "action")}
     firsts, first_actions = stacked(profiles, "state", "first"), stacked(profiles, "action", "first")
@@ -110,14 +116,14 @@ def _previous_actions(
         for dimension in dimensions:
             start = firsts[:, dimension]
             is_padded = not start.any() or np.array_equal(start, first_actions[:, source])
-            is_second = joints[source] is not None or (dimension != dimensions[0] and dimension not in copies)
-            if dimension != joints[source] and (is_second or (is_padded and dimension != source)):
+            is_extra = joints[source] is not None or (dimension != dimensions[0] and dimension not in copies)
+            if dimension != joints[source] and (is_extra or (is_padded and dimension != source)):
                 found.add(dimension)
     return found if 2 * len(found) >= len(actions) else set()
 
 
 def _columns(state: Vector, dimensions: list[int]) -> str:
-    """Names dimensions, and an array's only once."""
+    """Name dimensions for a message. The elements of one array are named once, by the array's name."""
     names = (state.names[d] if state.names else f"state[{d}]" for d in dimensions)
     stems = (
         stem if (stem := name.rpartition(".")[0]) and name[len(stem) + 1 :].isdigit() else name
@@ -127,6 +133,7 @@ def _columns(state: Vector, dimensions: list[int]) -> str:
 
 
 def _without(state: Vector, dropped: Collection[int]) -> str:
+    """Write the remedy: a `state` setting without the `dropped` dimensions."""
     runs = [
         list(run) for is_dropped, run in groupby(range(state.width), dropped.__contains__) if not is_dropped
     ]

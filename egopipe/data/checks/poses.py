@@ -1,4 +1,4 @@
-"""Whether recorded poses get a convention that transfers, and whether they are what it takes them for."""
+"""Check that recorded poses have a convention that transfers, and the layout that it assumes."""
 
 import json
 import re
@@ -32,7 +32,10 @@ _SAYS_W = re.compile(r"(?i)(?<![a-z])q?w$")
 def better_convention(
     state: Vector, action: Vector, fps: float, recorded: Recorded | None
 ) -> Iterator[Finding]:
-    """For poses that are trained on as they were recorded. `recorded` is None if a store cannot tell."""
+    """Suggest a pose convention for poses that would be trained on as recorded.
+
+    `recorded` is None if the store does not keep the episodes' extrinsics.
+    """
     names, is_alike = set(state.names or ()), state.width == action.width
     if "robot0_eef_rot_axis_angle.0" in names and is_alike:
         yield Finding(
@@ -49,9 +52,11 @@ def better_convention(
             "{convention: egocentric, horizon: 100}`, with a stride of 3 for Aria."
         )
     elif not names.isdisjoint(("left.gripper", "right.gripper")):
-        assumed = " The episodes record no extrinsics, so that assumes EgoVerse's own rig." * (not recorded)
+        assumed = ""
         if recorded is None:
             assumed = f" That assumes EgoVerse's own rig. {_NOT_KEPT}"
+        elif not recorded:
+            assumed = " The episodes record no extrinsics, so that assumes EgoVerse's own rig."
         yield Finding(
             "The poses are quaternions in each arm's base frame, which people's actions do not line up with. "
             "EgoVerse trains on them as seen from the camera, which is `actions: {convention: camera_frame, "
@@ -65,7 +70,10 @@ def better_convention(
 
 
 def layout(profiles: list[Profile], arms: Arms, convention: str, state: Vector) -> Iterator[Finding]:
-    """A robot's convention knows the layout by its width alone."""
+    """Check the pose layout that a robot's convention assumes from the width alone.
+
+    Also warn if the actions look like increments and not target poses.
+    """
     first = arms.rotation_dimensions[0][0]
     says_so = _SAYS_W if arms.has_quaternions else _SAYS_VECTOR
     if not (state.names and says_so.search(state.names[first])):
@@ -91,39 +99,39 @@ def layout(profiles: list[Profile], arms: Arms, convention: str, state: Vector) 
 
 
 def are_two_rigs(one: Matrices, other: Matrices) -> bool:
+    """Return whether two sets of extrinsics differ by more than calibration noise."""
     return any(np.abs(np.subtract(one[side], other[side])).max() > _SAME_CAMERA for side in {*one} & {*other})
 
 
 def other_cameras(
     used: ActionSettings, recorded: Recorded | None, episodes: Sequence[str]
 ) -> Iterator[Finding]:
+    """Warn of episodes whose recorded extrinsics differ from `actions.extrinsics`."""
     if not (given := matrices_of(used.extrinsics)):
         return
     if recorded is None:
         yield Finding(f"actions.extrinsics is not checked. {_NOT_KEPT}")
         return
     name, usual = next(iter(CALIBRATIONS.items()))
-    if (
-        recorded
-        and (without := [each for each in episodes if each not in recorded])
-        and are_two_rigs(usual, given)
-    ):
+    without = [each for each in episodes if each not in recorded]
+    if recorded and without and are_two_rigs(usual, given):
         yield Finding(
             f"Unlike the rest, {in_words(without)} record no extrinsics. EgoVerse takes `{name}` for those, "
             f"and actions.extrinsics is another. If they come from another rig, set {exclusion(without)}."
         )
     others = {episode: own for episode, own in recorded.items() if are_two_rigs(own, given)}
     if others:
-        apart = f" If the rest are right, give these a dataset of their own: {exclusion(others)}."
-        yield Finding(
+        text = (
             f"actions.extrinsics is not what {in_words(others)} record, so their actions are not as their "
             f"camera sees them. Most of them have `extrinsics: {_commonest(others)}`."
-            + apart
-            * (len(others) < len(recorded))
         )
+        if len(others) < len(recorded):
+            text += f" If the rest are right, give these a dataset of their own: {exclusion(others)}."
+        yield Finding(text)
 
 
 def _commonest(recorded: Recorded) -> str:
+    """Return the most common extrinsics as a setting's value, or else the default calibration's name."""
     texts = Counter(
         json.dumps({side: np.round(rows, 4).tolist() for side, rows in own.items()})
         for own in recorded.values()

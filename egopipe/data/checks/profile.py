@@ -1,4 +1,4 @@
-"""What the checks keep of an episode. It holds no rows, so that any dataset fits in memory."""
+"""A small summary of each episode for the checks. It holds no rows, so that any dataset fits in memory."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -9,13 +9,13 @@ from egopipe.data.sources.edits.idling import idle_frames
 from egopipe.data.sources.episode import Table
 
 TURNS = {"radians": 2 * np.pi, "degrees": 360.0}
-_JUMP = 0.15  # of a turn
-SKETCH = 24  # the smallest hashes of an episode's rows, which are a fair sample of them
+_JUMP = 0.15  # a change by more than this fraction of a turn is a jump
+SKETCH = 24  # the size of the MinHash sketch: the smallest hashes of an episode's rows
 
 
 @dataclass(frozen=True, slots=True)
 class Columns:
-    """Each array has one value for each dimension of the state or the action."""
+    """Summaries of the state or the action. Each array has one value for each dimension."""
 
     low: np.ndarray
     high: np.ndarray
@@ -30,6 +30,8 @@ class Columns:
 
 @dataclass(frozen=True, slots=True)
 class Profile:
+    """What the checks keep of one episode."""
+
     id: str
     length: int
     fps: float
@@ -45,8 +47,9 @@ class Profile:
 
 
 def profile_of(episode: str, table: Table, pictures: frozenset[str]) -> Profile:
+    """Summarize an episode's table."""
     vectors = [each for each in (table.state, table.action) if each is not None]
-    joints = [np.add(each.T, 0, dtype=np.float32, order="C") for each in vectors]  # which makes -0 into 0
+    joints = [np.add(each.T, 0, dtype=np.float32, order="C") for each in vectors]  # adding 0 turns -0 into 0
     bits = [each.view(np.uint32).astype(np.uint64) for each in joints]
     rows = _hashes(np.concatenate(bits).T) if vectors else np.zeros(0, np.uint64)
     columns = map(_columns, joints, bits)
@@ -68,7 +71,7 @@ def profile_of(episode: str, table: Table, pictures: frozenset[str]) -> Profile:
 
 
 def _columns(joints: np.ndarray, bits: np.ndarray) -> Columns:
-    """Takes (D, T), along which NumPy reduces far faster."""
+    """Summarize values of shape (D, T), which NumPy reduces far faster than (T, D)."""
     steps = np.abs(np.subtract(joints[:, 1:], joints[:, :-1], dtype=np.float64))
     whole, part = np.zeros((2, len(TURNS), len(joints)), np.int32)
     largest = steps.max(initial=0)
@@ -91,17 +94,19 @@ def _columns(joints: np.ndarray, bits: np.ndarray) -> Columns:
 
 
 def _hashes(bits: np.ndarray) -> np.ndarray:
-    """Returns 64 bits for each row."""
+    """Return a 64-bit hash of each row."""
     mixed = bits @ _weights(bits.shape[1])
     return (mixed ^ mixed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
 
 
 def _smallest(hashes: np.ndarray) -> np.ndarray:
+    """Return the `SKETCH` smallest distinct hashes, in order."""
     ordered = np.sort(hashes)
     return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]][: SKETCH - 1])
 
 
 def _weights(count: int) -> np.ndarray:
+    """Return `count` fixed, random, odd multipliers for hashing."""
     return _odd_numbers(1 << count.bit_length())[:count]
 
 
@@ -111,5 +116,5 @@ def _odd_numbers(count: int) -> np.ndarray:
 
 
 def stacked(profiles: list[Profile], what: str, field: str) -> np.ndarray:
-    """Returns one field of the state's or the action's `Columns`, with a row for each episode."""
+    """Return one field of the state's or the action's `Columns`, with a row for each episode."""
     return np.stack([getattr(getattr(each, what), field) for each in profiles])

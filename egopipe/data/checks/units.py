@@ -1,4 +1,4 @@
-"""Episodes whose numbers are many times larger or smaller than the others'."""
+"""Find episodes that seem to be in other units: their values are many times larger or smaller."""
 
 import math
 from collections import defaultdict
@@ -20,6 +20,7 @@ _KNOWN = {180 / math.pi: "radians and degrees", 100: "m and cm, or shares and pe
 
 
 def other_units(profiles: list[Profile], vectors: Mapping[str, Vector]) -> Iterator[Finding]:
+    """Warn of each group of episodes in other units, and suggest the `rescale` setting."""
     profiles = [each for each in profiles if each.length >= _ROWS_AT_LEAST]
     if len(profiles) < 2:
         return
@@ -33,10 +34,13 @@ def other_units(profiles: list[Profile], vectors: Mapping[str, Vector]) -> Itera
 
 
 def _sizes(profiles: list[Profile], what: str) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the log of each dimension's size over the usual one, and whether it is more than noise."""
+    """Return two (episode, dimension) arrays: the log of the size over the median, and whether it is smooth.
+
+    A dimension is smooth if its range is well above its mean change, which noise is not.
+    """
     low, high, step = (stacked(profiles, what, field).astype(np.float64) for field in ("low", "high", "step"))
     sizes = np.ma.log(np.ma.masked_where(high == low, np.maximum(high, -low)))
-    # Of two equal groups the first episode's is the usual one, and never a value between them.
+    # With two equal groups, take the first episode's as the median, never a value between them.
     ordered, counts = np.ma.sort(sizes, axis=0), sizes.count(axis=0)
     lower, upper = (
         ordered[np.maximum(rank, 0), np.arange(len(counts))] for rank in ((counts - 1) // 2, counts // 2)
@@ -48,13 +52,14 @@ def _sizes(profiles: list[Profile], what: str) -> tuple[np.ndarray, np.ndarray]:
 def _odd_groups(
     sizes: np.ndarray, is_smooth: np.ndarray
 ) -> Iterator[tuple[tuple[int, ...], list[int], float]]:
-    """Yields episodes, their odd dimensions and the logarithm of their size."""
+    """Yield groups of episodes on another scale, with the dimensions affected and the log of the factor."""
     moving = ~np.isnan(sizes)
     for sign in (-1, 1):
         far = sign * np.nan_to_num(sizes) > _FAR
         # A parked arm is small too, but its readings are noise where the others' are motion.
         is_parked = ~is_smooth & (is_smooth.sum(axis=0) > moving.sum(axis=0) / 2)
         far &= ~is_parked
+        # Episodes that are far off in most of their dimensions.
         whole = far.sum(axis=1) > np.maximum(moving.sum(axis=1) / 2, moving.any(axis=0).sum() / 3)
         if whole.any():
             dimensions = np.flatnonzero(
@@ -62,7 +67,7 @@ def _odd_groups(
             )
             size = float(np.median(sizes[whole][far[whole]]))
             yield tuple(np.flatnonzero(whole).tolist()), dimensions.tolist(), size
-        # In a few dimensions alone, only a well-known factor between two tight groups is no chance.
+        # In only a few dimensions, it takes a well-known factor between two tight groups to rule out chance.
         groups = defaultdict(list)
         for dimension, own in enumerate((far & ~whole[:, None]).T):
             odd, rest = sizes[own, dimension], sizes[moving[:, dimension] & ~far[:, dimension], dimension]
@@ -75,6 +80,7 @@ def _odd_groups(
 
 
 def _known_factor(size: float) -> float | None:
+    """Return the well-known conversion factor whose log is near `size`, or None."""
     nearest = min(_KNOWN, key=lambda factor: abs(abs(size) - math.log(factor)))
     return nearest if abs(abs(size) - math.log(nearest)) < _ALIKE else None
 
@@ -82,6 +88,7 @@ def _known_factor(size: float) -> float | None:
 def _finding(
     episodes: list[str], found: Mapping[str, tuple[list[int], float]], vectors: Mapping[str, Vector]
 ) -> Finding:
+    """Write the warning for one group of episodes."""
     size = float(np.mean([size for _, size in found.values()]))
     known = _known_factor(size)
     times = known or math.exp(abs(size))
@@ -97,10 +104,10 @@ def _finding(
                 if every
                 else f"the {what}'s {some(map(vector.in_words, dimensions))}"
             )
-    share = f"about {times:.0f} times" if size > 0 else f"about 1/{times:.0f} of"
+    ratio = f"about {times:.0f} times" if size > 0 else f"about 1/{times:.0f} of"
     factor = f"{times ** -np.sign(size):.7g}" if known else "FACTOR"
     return Finding(
-        f"The values of {in_words(episodes)} span {share} the others' range in {' and '.join(places)}, as if "
+        f"The values of {in_words(episodes)} span {ratio} the others' range in {' and '.join(places)}, as if "
         f"they were in other units{f' ({_KNOWN[known]})' if known else ''}. If so, correct them with "
         f"`rescale: [{{episodes: {as_setting(episodes)}, factor: {factor}{limits}}}]`. Or leave them out "
         f"with {exclusion(episodes)}.",

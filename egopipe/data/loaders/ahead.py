@@ -1,7 +1,7 @@
-"""Builds batches on threads, ahead of the consumer, and hands them over in order.
+"""Build batches on threads, ahead of the consumer, and yield them in order.
 
-The threads share the oldest unfinished batch instead of each building its own. Batches therefore arrive
-one by one and not in bursts, and memory does not grow with the number of threads.
+All threads work on the oldest unfinished batch instead of each building its own. Batches therefore arrive one
+by one and not in bursts, and memory does not grow with the number of threads.
 """
 
 import threading
@@ -21,13 +21,14 @@ _MOST_DEFAULT_THREADS = 16
 
 @dataclass(frozen=True)
 class BatchJob:
-    """One batch: parts that may run side by side, and a last call that returns the batch."""
+    """The work for one batch: parts that may run in parallel, and a last call that returns the batch."""
 
     parts: Sequence[Callable[[], None]]
     finish: Callable[[], Any]
 
 
 def thread_count(threads: int | None) -> int:
+    """Validate a number of threads. The default is one for each usable core, up to a limit."""
     if threads is None:
         return min(usable_cores(), _MOST_DEFAULT_THREADS)
     return whole_number("threads", threads, 1)
@@ -36,7 +37,10 @@ def thread_count(threads: int | None) -> int:
 def run_ahead(
     plan: Callable[[int], BatchJob], steps: Iterable[int], threads: int
 ) -> Generator[Any, None, None]:
-    """Yields each step's batch, or raises its error in its turn. Closing this ends the threads."""
+    """Yield each step's batch, or raise its error when its turn comes.
+
+    Closing the generator ends the threads.
+    """
     workers: list[threading.Thread] = []
     pool = ThreadPoolExecutor(threads, "egopipe-loader", lambda: workers.append(threading.current_thread()))
     upcoming = (_RunningJob(pool, plan, step).batch for step in steps)
@@ -46,12 +50,12 @@ def run_ahead(
             pending.extend(islice(upcoming, 1))
             yield pending.popleft().result()
     finally:
-        # The garbage collector may close an abandoned loop on a worker, which cannot wait for itself.
+        # The garbage collector may close an abandoned loop on a worker thread, which cannot join itself.
         pool.shutdown(wait=threading.current_thread() not in workers, cancel_futures=True)
 
 
 class _RunningJob:
-    """Runs one job on the pool. No thread waits for another: whoever ends the last part finishes the job."""
+    """One job on the pool. No thread waits for another: the one that ends the last part finishes the job."""
 
     def __init__(self, pool: ThreadPoolExecutor, plan: Callable[[int], BatchJob], step: int) -> None:
         self.batch: Future[Any] = Future()
@@ -77,9 +81,10 @@ class _RunningJob:
             self.batch.set_result(job.finish())
 
     def _guarded(self, work: Callable[..., None], *arguments: Any) -> None:
+        """Run `work`, and pass any error on to the batch's future."""
         try:
             work(*arguments)
-        except BaseException as error:  # anything lost here would leave the consumer waiting for ever
+        except BaseException as error:  # a lost error would leave the consumer waiting forever
             with self._lock:
                 if not self.batch.done():
                     self.batch.set_exception(error)

@@ -18,11 +18,18 @@ _SAME_RATE = 0.005  # 29.97 and 30 Hz drift apart by a tenth of a frame in a win
 
 
 def as_store(store: StoreOrPath) -> Store:
+    """Open a store, unless it is open already."""
     return store if isinstance(store, Store) else open_store(os.fspath(store))
 
 
 class Catalog:
-    """Episodes are numbered one store after another, and so are their frames, which are called rows."""
+    """Number the chosen episodes consecutively across stores, and likewise their frames, called rows.
+
+    Args:
+        stores: One or more stores, or their paths.
+        ids: The ids of the episodes to use, as one list for all stores or a list for each. The default is all
+            episodes.
+    """
 
     def __init__(self, stores: StoreOrPath | Sequence[StoreOrPath], ids: EpisodeIds | None = None) -> None:
         several = [stores] if isinstance(stores, Store | str | os.PathLike) else stores
@@ -42,7 +49,7 @@ class Catalog:
         self.rows = Runs(self.lengths)
 
     def cameras(self, wanted: Sequence[str] | None) -> tuple[str, ...]:
-        """Returns the wanted cameras, or by default all. Some episode of the stores must have each."""
+        """Return the wanted cameras, or by default all. Raise if no store has one of them."""
         if wanted is None:
             return tuple(sorted({camera for episode in self.episodes for camera in episode.cameras}))
         cameras = (wanted,) if isinstance(wanted, str) else tuple(dict.fromkeys(wanted))
@@ -53,7 +60,7 @@ class Catalog:
         return cameras
 
     def common_rate(self, remedy: str) -> float:
-        """Returns the frame rate of all episodes. If they differ, `remedy` ends the message."""
+        """Return the frame rate of all episodes. If they differ, raise an error that ends with `remedy`."""
         slow, fast = int(self.rates.argmin()), int(self.rates.argmax())
         if not math.isclose(self.rates[slow], self.rates[fast], rel_tol=_SAME_RATE):
             raise InputError(
@@ -65,12 +72,13 @@ class Catalog:
     def window(
         self, episodes: np.ndarray, frames: np.ndarray, offsets: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the frames (B, K) at `offsets`, and marks those that repeat an episode's edge."""
+        """Return the frames (B, K) at `offsets`, clamped to each episode, and a mask of the clamped ones."""
         wanted = frames[:, None] + offsets
         inside = np.minimum(np.maximum(wanted, 0), self.lengths[episodes, None] - 1)
         return inside, inside != wanted
 
     def describe(self, episode: int) -> str:
+        """Name an episode and its store, for a message."""
         return f"episode {self.episodes[episode].id} of {self.stores[self.store_numbers[episode]].path}"
 
     def __str__(self) -> str:
@@ -78,10 +86,12 @@ class Catalog:
 
 
 def _ids_by_store(stores: Sequence[Store], ids: EpisodeIds | None) -> list[set[str]]:
+    """Return the chosen episode ids for each store."""
     known = [{episode.id for episode in store.episodes} for store in stores]
     if ids is None:
         return known
     groups = [ids] if isinstance(ids, str) else list(ids)
+    # A flat list of ids applies to every store.
     if not groups or any(isinstance(group, str) or not isinstance(group, Collection) for group in groups):
         return [_known_ids(groups, set().union(*known), "the stores")] * len(stores)
     if len(groups) != len(stores):
@@ -90,6 +100,7 @@ def _ids_by_store(stores: Sequence[Store], ids: EpisodeIds | None) -> list[set[s
 
 
 def _known_ids(ids: Collection[object], known: set[str], where: object) -> set[str]:
+    """Return the ids as strings, and raise if one is not `known`."""
     wanted = {str(episode_id) for episode_id in ids}
     if unknown := sorted(wanted - known):
         raise InputError(f"There is no episode {unknown[0]!r} in {where}. {suggest(unknown[0], known)}")

@@ -1,4 +1,4 @@
-"""What ClipLoader needs of a source of clips, and a store as such a source."""
+"""The interface between `ClipLoader` and a source of clips, and its implementation for stores."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,14 +18,16 @@ class Video(NamedTuple):
 
 
 class ClipSource(Protocol):
+    """Labelled videos whose frames can be read in any order."""
+
     @property
     def videos(self) -> Sequence[Video]: ...
 
     def read(self, video: int, frames: np.ndarray) -> np.ndarray:
-        """Returns uint8 RGB (T, H, W, 3) for ascending frame numbers. Several threads call this at once."""
+        """Return uint8 RGB (T, H, W, 3) for ascending frame numbers. Several threads call this at once."""
 
     def close(self) -> None:
-        """Lets go of open files. A later `read` opens them again."""
+        """Close any open files. A later `read` opens them again."""
 
 
 def is_store(folder: Path) -> bool:
@@ -34,6 +36,8 @@ def is_store(folder: Path) -> bool:
 
 
 class StoredClips:
+    """A `ClipSource` for a store in which each episode is one labelled video."""
+
     def __init__(self, store: Store) -> None:
         self._episodes = store.episodes
         self.videos = []
@@ -50,4 +54,4 @@ class StoredClips:
         return episode.frames(episode.cameras[0], frames.tolist())
 
     def close(self) -> None:
-        """A store keeps no file open."""
+        """Do nothing, since a store keeps no file open."""

@@ -1,4 +1,4 @@
-"""Clips decoded straight from video files, frame for frame as `convert` would store them."""
+"""Decode clips directly from video files, with the same frames that `convert` would store."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -21,10 +21,12 @@ IDLE_DECODERS = 16  # each holds a file and several frames at full size
 
 
 class ClipDecoder(Decoder):
-    display: Display | None = None  # its own, since a display serves one thread at a time
+    display: Display | None = None  # one for each decoder, since a display is not thread-safe
 
 
 class VideoClips:
+    """A `ClipSource` for a folder laid out as `root/class/*.mp4`."""
+
     def __init__(self, root: Path, longest_side: int, threads: int) -> None:
         found = _labelled_videos(root)
         self._files = [VideoFile(path) for _, _, path in found]
@@ -34,15 +36,15 @@ class VideoClips:
             for (name, label, _), numbers in zip(found, self._frame_numbers, strict=True)
         ]
         self._longest_side = longest_side
-        self._displays: dict[VideoFile, Display] = {}  # never used themselves, but copied
+        self._displays: dict[VideoFile, Display] = {}  # templates, which each decoder copies
         self._decoders: DecoderPool[ClipDecoder] = DecoderPool(IDLE_DECODERS)
 
     def read(self, video: int, frames: np.ndarray) -> np.ndarray:
         file = self._files[video]
         distinct, places = np.unique(self._frame_numbers[video][frames], return_inverse=True)
         with self._decoders.borrow(file, self._open) as decoder:
-            pictures = [self._shown(decoder, frame) for frame in file.decode(distinct, decoder)]
-        return np.stack([pictures[place] for place in places])
+            images = [self._to_rgb(decoder, frame) for frame in file.decode(distinct, decoder)]
+        return np.stack([images[place] for place in places])
 
     def close(self) -> None:
         self._decoders.close()
@@ -50,7 +52,8 @@ class VideoClips:
     def _open(self, file: VideoFile) -> ClipDecoder:
         return ClipDecoder(file, quickly=file in self._displays)
 
-    def _shown(self, decoder: ClipDecoder, frame: av.VideoFrame) -> np.ndarray:
+    def _to_rgb(self, decoder: ClipDecoder, frame: av.VideoFrame) -> np.ndarray:
+        """Convert a frame to RGB as a player would show it, at the size that `convert` would store."""
         if decoder.video not in self._displays:
             self._displays[decoder.video] = Display(decoder.stream, frame)
         display = decoder.display = decoder.display or copy.copy(self._displays[decoder.video])
@@ -58,7 +61,7 @@ class VideoClips:
 
 
 def _labelled_videos(root: Path) -> list[tuple[str, str, Path]]:
-    """Returns the id, class and path of each video."""
+    """Return the id, class and path of each video."""
     names = FileTree.on_disk(root).by_id(VIDEO_SUFFIXES) if root.is_dir() else {}
     paths = {episode: root / name for episode, name in names.items()}
     if not paths:
@@ -73,7 +76,10 @@ def _labelled_videos(root: Path) -> list[tuple[str, str, Path]]:
 
 
 def _scan(files: list[VideoFile], threads: int) -> list[np.ndarray]:
-    """Returns each video's frame at each tick of a steady rate. It counts packets, as headers can lie."""
+    """Return each video's frame number at each tick of a constant rate.
+
+    It counts packets, since headers can be wrong.
+    """
     with progress("Indexing", len(files), "videos") as advance, ThreadPoolExecutor(threads) as pool:
 
         def scan(file: VideoFile) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Labelled clips, from video files or from a store."""
+"""A loader of labelled clips, from video files or from a store."""
 
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
@@ -26,11 +26,32 @@ _SHORT_VIDEOS_NAMED = 5
 
 
 class ClipLoader(ScheduledLoader):
-    """Yields dicts with "clips", normalized float32 (B, clip_len, 3, H, W), and "label". See docs/loaders.md.
+    """Yield dicts with "clips", normalized float32 (B, clip_len, 3, H, W), and "label".
 
-    `source` is a folder laid out as `root/class/*.mp4`, or the store that `convert` made of one. Every clip
-    that fits in a video is as likely as any other. `classes` lists the labels' names, and `short_videos`
-    the videos that hold no clip.
+    Every clip that fits in a video is equally likely. The attribute `classes` lists the labels' names, and
+    `short_videos` the videos that are too short for a clip.
+
+    Args:
+        source: A folder laid out as `root/class/*.mp4`, or the store that `convert` made of one.
+        batch_size: The clips in a batch, over all ranks together.
+        clip_len: The frames in a clip.
+        image_size: The output's side, or its height and width.
+        seed: Decides the order and the crops.
+        threads: The number of decoding threads. The default is one for each core, up to 16.
+        frame_step: The distance between a clip's frames.
+        augment: Whether to crop and flip at random. Otherwise the centre is cropped.
+        scale: The range of a random crop's area, as a fraction of the frame's.
+        ratio: The range of its aspect ratio, relative to the output's.
+        mean: Subtracted from each channel, after scaling to [0, 1].
+        std: Divides each channel.
+        decode_size: The longer side to which video files are downscaled before cropping. The default is twice
+            the output's.
+        classes: The class names in the order of their labels. The default is sorted.
+        device: Where the batches go.
+        start_step: The first batch, for resuming.
+        steps: The batch at which a loop ends. Without it, each loop is one epoch.
+        rank: This process's rank.
+        world_size: The number of ranks.
     """
 
     def __init__(
@@ -106,11 +127,11 @@ class ClipLoader(ScheduledLoader):
             return frames
 
         if self._device.type == "cpu":
-            return self._finished_on_host(batch, read)
-        return self._left_for_device(batch, read)
+            return self._host_job(batch, read)
+        return self._device_job(batch, read)
 
-    def _finished_on_host(self, batch: dict[str, Any], read: Callable[[int], np.ndarray]) -> BatchJob:
-        """On a CPU, cropping each clip as it is decoded is several times cheaper than the batched way."""
+    def _host_job(self, batch: dict[str, Any], read: Callable[[int], np.ndarray]) -> BatchJob:
+        """Return a job that crops each clip as it is decoded, which on a CPU is several times cheaper."""
         count = len(batch["label"])
         batch["clips"] = self._buffers.empty((count, len(self._offsets), 3, *self._cropper.size), np.float32)
 
@@ -122,14 +143,15 @@ class ClipLoader(ScheduledLoader):
 
         return BatchJob([partial(fill, clip) for clip in range(count)], lambda: batch)
 
-    def _left_for_device(self, batch: dict[str, Any], read: Callable[[int], np.ndarray]) -> BatchJob:
+    def _device_job(self, batch: dict[str, Any], read: Callable[[int], np.ndarray]) -> BatchJob:
+        """Return a job that only decodes and stacks the clips. The device crops them."""
         decoded: dict[int, np.ndarray] = {}
 
         def decode(clip: int) -> None:
             decoded[clip] = read(clip)
 
         def stack() -> dict[str, Any]:
-            # What lies beyond a smaller clip's edge is never inside its crop, so it needs no clearing.
+            # The padding around a smaller clip is never inside its crop, so it needs no clearing.
             largest = np.max([frames.shape for frames in decoded.values()], axis=0)
             stacked = self._buffers.empty((len(decoded), *largest))
             for clip, frames in decoded.items():
@@ -142,17 +164,18 @@ class ClipLoader(ScheduledLoader):
 def _open_source(source: StoreOrPath, decode_size: int, threads: int) -> ClipSource:
     if isinstance(source, Store) or is_store(Path(source)):
         return StoredClips(as_store(source))
-    from egopipe.data.loaders.clip_videos import VideoClips  # imports PyAV, which a store does without
+    from egopipe.data.loaders.clip_videos import VideoClips  # imports PyAV, which a store does not need
 
     return VideoClips(Path(source), decode_size, threads)
 
 
 def _draw_clips(positions: np.ndarray, clips: Runs, key: np.uint64) -> np.ndarray:
-    """Returns the video and the first frame at each position, as (n, 2)."""
+    """Return the video and the first frame at each position of the stream, as (n, 2)."""
     return np.stack(clips.locate(shuffled(positions, clips.total, key)), axis=1)
 
 
 def _number_labels(videos: Sequence[Video], classes: Sequence[str] | None) -> tuple[list[str], np.ndarray]:
+    """Return the class names, and each video's label as an index into them."""
     names = sorted({video.label for video in videos}) if classes is None else list(classes)
     number_of = {name: number for number, name in enumerate(names)}
     for video in videos:
@@ -164,6 +187,7 @@ def _number_labels(videos: Sequence[Video], classes: Sequence[str] | None) -> tu
 
 
 def _report_short(videos: Sequence[Video], span: int) -> list[str]:
+    """Warn of the videos that are shorter than a clip, and return their ids. Raise if all are."""
     short = [video for video in videos if video.length < span]
     if len(short) == len(videos):
         longest = max(videos, key=lambda video: video.length)

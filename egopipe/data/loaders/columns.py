@@ -1,4 +1,4 @@
-"""The state, action and task of every row of a catalog: as one array each, or left in the stores."""
+"""Read the state, action and task of a catalog's rows, from joined arrays or from the stores' files."""
 
 import os
 import tempfile
@@ -11,12 +11,15 @@ import numpy as np
 from egopipe.base.errors import EgopipeError
 from egopipe.data.loaders.catalog import Catalog
 
-# A fixed size, since several ranks and loaders share the memory. The page cache makes up the difference.
+# Bytes. It is fixed, since several ranks and loaders share the memory. Beyond it, the page cache helps.
 LARGEST_IN_MEMORY = 256 * 2**20
 
 
 class Columns:
-    """Narrower stores are padded with zeros on the right; `widths` has each store's own width."""
+    """Each column of all episodes as one array, in memory or memory-mapped.
+
+    Narrower stores are padded with zeros on the right, and `widths` has each store's own width.
+    """
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
@@ -33,10 +36,11 @@ class Columns:
         return Columns, (self._catalog,)
 
     def take(self, name: str, episodes: np.ndarray, frames: np.ndarray) -> np.ndarray:
-        """Returns (B, K, D) of the state or the action, for frames (B, K) of episodes (B,)."""
+        """Return (B, K, D) of the state or the action, for frames (B, K) of episodes (B,)."""
         return self.vectors[name].take(self._catalog.rows.starts[episodes, None] + frames, axis=0)
 
     def task_texts(self, episodes: np.ndarray, frames: np.ndarray) -> list[str]:
+        """Return the task at one frame of each episode."""
         numbers = self.task_index[self._catalog.rows.starts[episodes] + frames]
         return [self.tasks[number] for number in numbers.tolist()]
 
@@ -54,6 +58,7 @@ class Columns:
             yield np.array([number_of[task] for task in episode.tasks or [""]], np.int32)[episode.task_index]
 
     def _join(self, pieces: Iterable[np.ndarray], shape: tuple[int, ...], dtype: type) -> np.ndarray:
+        """Concatenate the episodes' arrays, into a memory-mapped file if they are large."""
         if np.prod(shape) * np.dtype(dtype).itemsize > LARGEST_IN_MEMORY:
             return _mapped(pieces, shape, dtype, self._catalog.stores[0].path)
         joined: np.ndarray = np.empty(shape, dtype)
@@ -63,7 +68,9 @@ class Columns:
 
 
 class StoredColumns:
-    """Answers as `Columns` does, from the episodes' own files. So no rank has to copy the tables."""
+    """The same interface as `Columns`, read from the episodes' own files, so that no rank copies
+    the tables.
+    """
 
     def __init__(self, catalog: Catalog) -> None:
         self._episodes, self.widths = catalog.episodes, _widths(catalog)
@@ -88,11 +95,13 @@ class StoredColumns:
 
 
 def columns_for_windows(catalog: Catalog) -> Columns | StoredColumns:
+    """Return joined columns if they fit in memory, and otherwise ones that read from the stores."""
     width = sum(int(of_stores.max()) for of_stores in _widths(catalog).values()) + 1
     return Columns(catalog) if 4 * width * catalog.rows.total <= LARGEST_IN_MEMORY else StoredColumns(catalog)
 
 
 def _widths(catalog: Catalog) -> dict[str, np.ndarray]:
+    """Return each store's width of the state and of the action. A column that no store has is left out."""
     widths = {
         "state": np.array([store.state_dim or 0 for store in catalog.stores]),
         "action": np.array([store.action_dim or 0 for store in catalog.stores]),
@@ -101,8 +110,11 @@ def _widths(catalog: Catalog) -> dict[str, np.ndarray]:
 
 
 def _mapped(pieces: Iterable[np.ndarray], shape: tuple[int, ...], dtype: type, store: Path) -> np.ndarray:
-    """Maps a nameless file, which vanishes with the array however the process ends."""
-    # The store's disk comes first, because the temporary folder is often held in memory.
+    """Write the pieces to an unnamed temporary file and map it.
+
+    The file vanishes however the process ends.
+    """
+    # Prefer the store's disk, because the temporary folder is often held in memory.
     folder = store if os.access(store, os.W_OK) else tempfile.gettempdir()
     try:
         with tempfile.TemporaryFile(dir=folder) as file:

@@ -1,4 +1,4 @@
-"""Fills a batch with stored frames, decoding each of them once."""
+"""Fill a batch with stored frames, decoding each frame once."""
 
 from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
@@ -10,11 +10,11 @@ from egopipe.base.errors import InputError
 from egopipe.data.loaders.catalog import Catalog
 from egopipe.data.store import StoredEpisode
 
-_INDEXES_KEPT = 4096  # of 16 bytes a frame
+_INDEXES_KEPT = 4096  # cached shard indexes, of 16 bytes for each frame
 
 
 class Read(NamedTuple):
-    """A stored frame, and the places in a batch that show it."""
+    """A stored frame, and the slices of a batch that it goes into."""
 
     episode: StoredEpisode
     camera: str
@@ -23,6 +23,8 @@ class Read(NamedTuple):
 
 
 class FrameReader:
+    """Decode frames into batches, with a cache of shard indexes."""
+
     def __init__(self) -> None:
         self._shard = lru_cache(_INDEXES_KEPT)(StoredEpisode.open_shard)
 
@@ -30,7 +32,7 @@ class FrameReader:
         return FrameReader, ()
 
     def read(self, reads: Sequence[Read]) -> None:
-        """Decodes the frames into their places. One that is smaller than its place is centred on black."""
+        """Decode the frames into their places. A frame that is smaller than its place is centred on black."""
         for episode, camera, frame, (first, *repeats) in reads:
             shard = self._shard(episode, camera)
             if first.shape == shard.frame_shape:
@@ -43,14 +45,14 @@ class FrameReader:
                 place[:] = first
 
     def parts(self, reads: Sequence[Read], threads: int) -> list[Callable[[], None]]:
-        """Returns the reads, dealt out evenly for that many threads."""
+        """Split the reads evenly into one call for each thread."""
         return [partial(self.read, reads[first::threads]) for first in range(min(threads, len(reads)))]
 
 
 def plan_reads(
     episodes: Sequence[StoredEpisode], camera: str, frames: np.ndarray, out: np.ndarray
 ) -> list[Read]:
-    """Returns the reads that fill `out` (B, K, H, W, 3). Samples without the camera are set to black."""
+    """Return the reads that fill `out` (B, K, H, W, 3). Samples without the camera are set to black."""
     places: dict[tuple[StoredEpisode, int], list[np.ndarray]] = {}
     for sample, (episode, window) in enumerate(zip(episodes, frames.tolist(), strict=True)):
         if camera not in episode.cameras:
@@ -58,13 +60,13 @@ def plan_reads(
             continue
         for step, frame in enumerate(window):
             places.setdefault((episode, frame), []).append(out[sample, step])
-    return [Read(episode, camera, frame, shown) for (episode, frame), shown in places.items()]
+    return [Read(episode, camera, frame, destinations) for (episode, frame), destinations in places.items()]
 
 
 def common_size(catalog: Catalog, camera: str) -> tuple[int, int]:
-    """Returns the size that holds all of a camera's frames, which must share their longest side.
+    """Return the size that holds all of a camera's frames, which must have the same longer side.
 
-    Black borders then change nothing for a model that letterboxes its input; any other mix would show it
+    Black borders then change nothing for a model that letterboxes its input. With any other mix, it would see
     one scale in training and another when it is served.
     """
     # Unchosen episodes count too, so that training and held-out batches have one shape.

@@ -1,4 +1,4 @@
-"""What LeRobot's policies, samplers and trainer ask of `dataset.meta`."""
+"""The `dataset.meta` that LeRobot's policies, samplers and trainer read."""
 
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -19,7 +19,7 @@ _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 
 
 class LeRobotMeta:
-    """Describes the whole store, whichever episodes a view chooses, as LeRobot's own does."""
+    """LeRobot's metadata for a store. As in LeRobot, it covers all episodes, whichever a view chooses."""
 
     robot_type = None
     has_language_columns = False
@@ -59,24 +59,25 @@ class LeRobotMeta:
 
     @cached_property
     def stats(self) -> dict[str, dict[str, np.ndarray]]:
-        """Computes the statistics on first use. Those of state and action cover every frame exactly."""
+        """LeRobot's statistics, computed on first use. Those of state and action are exact."""
         stats = {VECTOR_KEYS[name]: _vector_stats(rows) for name, rows in self._columns.vectors.items()}
         return stats | {key: self._image_stats(camera) for camera, key in self._cameras.items()}
 
     def _image_stats(self, camera: str) -> dict[str, np.ndarray]:
+        """Compute each channel's statistics from the histogram of evenly spaced frames."""
         store = self._catalog.stores[0]
-        filmed = Catalog(store, [episode.id for episode in store.episodes if camera in episode.cameras])
-        count = min(filmed.rows.total, self._image_stats_frames or filmed.rows.total)
-        episodes, frames = filmed.rows.locate(np.arange(count) * filmed.rows.total // count)
+        with_camera = Catalog(store, [episode.id for episode in store.episodes if camera in episode.cameras])
+        count = min(with_camera.rows.total, self._image_stats_frames or with_camera.rows.total)
+        episodes, frames = with_camera.rows.locate(np.arange(count) * with_camera.rows.total // count)
         histogram = np.zeros(3 * 256, np.int64)
         for episode, frame in zip(episodes.tolist(), frames.tolist(), strict=True):
-            histogram += Image.fromarray(filmed.episodes[episode].frames(camera, [frame])[0]).histogram()
+            histogram += Image.fromarray(with_camera.episodes[episode].frames(camera, [frame])[0]).histogram()
         channels = [_channel_stats(counts) for counts in histogram.reshape(3, 256)]
         return _stacked(channels, (3, 1, 1), count)
 
 
 def camera_keys(catalog: Catalog, cameras: Sequence[str] | Mapping[str, str] | None) -> dict[str, str]:
-    """Returns LeRobot's key for each chosen camera."""
+    """Return LeRobot's key for each chosen camera."""
     keys = {
         camera: camera if camera.startswith("observation.") else f"observation.images.{camera}"
         for camera in catalog.cameras(list(cameras) if isinstance(cameras, Mapping) else cameras)
@@ -102,6 +103,7 @@ def _vector_stats(rows: np.ndarray) -> dict[str, np.ndarray]:
 
 
 def _channel_stats(counts: np.ndarray) -> dict[str, Any]:
+    """Compute one channel's statistics, on a scale of 0 to 1, from its histogram of 256 levels."""
     levels = to_unit_float(np.arange(256, dtype=np.uint8)).astype(np.float64)
     seen, at_most = levels[counts > 0], counts.cumsum()
     mean = np.average(levels, weights=counts)
@@ -111,5 +113,6 @@ def _channel_stats(counts: np.ndarray) -> dict[str, Any]:
 
 
 def _stacked(parts: Sequence[dict[str, Any]], shape: tuple[int, ...], count: int) -> dict[str, np.ndarray]:
+    """Stack the statistics of single dimensions into arrays of `shape`."""
     stats = {name: np.reshape([part[name] for part in parts], shape) for name in parts[0]}
     return stats | {"count": np.array([count])}

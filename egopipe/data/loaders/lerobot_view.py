@@ -1,4 +1,4 @@
-"""A store as the dataset that LeRobot's policies expect. LeRobot itself is not imported."""
+"""Present a store as the dataset that LeRobot's policies expect, without importing LeRobot."""
 
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,11 +20,20 @@ from egopipe.images import to_unit_float
 
 
 class LeRobotView(Dataset[dict[str, Any]]):
-    """Stands in for `LeRobotDataset`; the arguments that both have mean the same. See docs/lerobot-view.md.
+    """A replacement for `LeRobotDataset` that reads a store.
 
-    `episodes` are positions in `store.episodes`. `cameras` chooses cameras, or maps each to its key, which
-    is otherwise `observation.images.<camera>`. `image_stats_frames=None` takes image statistics from all
-    frames.
+    Arguments that both have mean the same.
+
+    Args:
+        store: A store, or its path.
+        delta_timestamps: For each key, the offsets in seconds at which to load it.
+        episodes: The episodes to use, as indices into `store.episodes`. The default is all.
+        cameras: The cameras to use, or a mapping from each to its key. The default key is
+            `observation.images.<camera>`.
+        image_transforms: Applied to each camera's images.
+        return_uint8: Whether images are uint8 and not floats in [0, 1].
+        tolerance_s: How far an offset may be from a multiple of the frame interval.
+        image_stats_frames: How many frames the image statistics are computed from, or None for all.
     """
 
     def __init__(
@@ -83,7 +92,7 @@ class LeRobotView(Dataset[dict[str, Any]]):
 
     @property
     def absolute_to_relative_idx(self) -> dict[int, int] | None:
-        """Tells LeRobot's sampler the place in this view of each `index`, if episodes were chosen."""
+        """The position in this view of each `index`, for LeRobot's sampler. None if all episodes are used."""
         if self.episodes is None:
             return None
         starts = self._catalog.rows.starts
@@ -91,6 +100,7 @@ class LeRobotView(Dataset[dict[str, Any]]):
         return {row: place for place, row in enumerate(rows)}
 
     def _numbers(self, episode: int, windows: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Return every key but the images, each at the frames of its window."""
         first_row = self._catalog.rows.starts[episode]
         numbers = {
             VECTOR_KEYS[name]: column[first_row + windows[VECTOR_KEYS[name]]]
@@ -126,6 +136,7 @@ class LeRobotView(Dataset[dict[str, Any]]):
                 )
 
     def _in_frames(self, key: str, seconds: Sequence[float], tolerance_s: float) -> np.ndarray:
+        """Convert a key's offsets from seconds to frames."""
         if key not in self.features:
             raise InputError(f"delta_timestamps has the unknown key {key!r}. {suggest(key, self.features)}")
         frames = np.array(seconds, np.float64) * self.fps

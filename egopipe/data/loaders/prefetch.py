@@ -1,4 +1,4 @@
-"""Moves batches to the device one step before they are needed."""
+"""Move batches to the device one step before they are needed."""
 
 import copy
 import dataclasses
@@ -19,10 +19,15 @@ _PINNED_SLOTS = 2  # one is filled while the other's copy is under way
 
 
 class DevicePrefetcher:
-    """Yields each of `batches` with its tensors and NumPy arrays as tensors on `device`, in the same dtype.
+    """Yield batches with their tensors and NumPy arrays as tensors on a device, in the same dtype.
 
-    A batch is any nest of dicts, lists, tuples and dataclasses; other leaves pass as they are. On CUDA the
-    next batch is fetched and copied while the current one is in use. On the CPU nothing is copied.
+    On CUDA the next batch is fetched and copied while the current one is in use. On the CPU nothing is
+    copied.
+
+    Args:
+        batches: Any iterable. A batch may nest dicts, lists, tuples and dataclasses, and leaves that are not
+            arrays pass unchanged.
+        device: Where the batches go.
     """
 
     def __init__(self, batches: Iterable[Any], device: str | int | torch.device) -> None:
@@ -39,7 +44,7 @@ class DevicePrefetcher:
         return loop
 
     def close(self) -> None:
-        """Ends any loop under way, and with it the source's. Leaving a `for` loop does the same."""
+        """End any running loop, and the source's with it. Leaving a `for` loop does the same."""
         for loop in list(self._loops):
             loop.close()
         if isinstance(self._batches, Iterator):
@@ -64,14 +69,14 @@ def _close(source: Iterator[Any]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Upload:
-    """A batch on its way to the device."""
+    """A batch that is being copied to the device, and the event that marks the copy's end."""
 
     batch: Any
     arrived: torch.cuda.Event
 
 
 class CudaUploader:
-    """Copies batches through a ring of pinned buffers, on a stream of its own."""
+    """Copy batches to a GPU through a ring of pinned buffers, on a separate stream."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -81,10 +86,14 @@ class CudaUploader:
         self._turns = count()
 
     def prepare_thread(self) -> None:
-        """A new thread starts on GPU 0, where each rank would otherwise make a context of 0.5 GB."""
+        """Select the GPU for this thread.
+
+        A new thread starts on GPU 0, where each rank would otherwise create a context of 0.5 GB.
+        """
         torch.cuda.set_device(self._device)
 
     def send(self, batch: Any) -> Upload:
+        """Start copying a batch to the device."""
         slot = next(self._turns) % _PINNED_SLOTS
         if slot in self._last_read:
             self._last_read[slot].synchronize()  # the device may still be reading this slot's buffers
@@ -101,7 +110,7 @@ class CudaUploader:
         return Upload(sent, self._last_read[slot])
 
     def receive(self, upload: Upload) -> Any:
-        """Returns the batch, safe to use on the calling thread's stream. The host does not wait."""
+        """Return the batch, safe to use on the calling thread's stream. The host does not wait."""
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(upload.arrived)
 
@@ -114,6 +123,7 @@ class CudaUploader:
 
 
 def _pinned_copy(tensor: Tensor, buffers: dict[int, Tensor], leaf: int) -> Tensor:
+    """Copy a tensor into the pinned buffer of its leaf, which grows as needed."""
     size = tensor.numel() * tensor.element_size()
     if leaf not in buffers or len(buffers[leaf]) < size:
         buffers[leaf] = torch.empty(size, dtype=torch.uint8, pin_memory=True)
@@ -132,7 +142,7 @@ def _uploaded(source: Iterator[Any], uploader: CudaUploader) -> Iterator[Any]:
 def one_ahead(
     source: Iterator[Any], prepare_thread: Callable[[], None] | None = None
 ) -> Generator[Any, None, None]:
-    """Yields the items, each fetched on a thread while the last is in use. No item may be None."""
+    """Yield the items, fetching each on a thread while the previous one is in use. No item may be None."""
     with ThreadPoolExecutor(1, "egopipe-prefetch", prepare_thread) as thread:
         upcoming = thread.submit(next, source, None)
         while (item := upcoming.result()) is not None:
@@ -141,7 +151,7 @@ def one_ahead(
 
 
 def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """Returns a copy of a nested value, with `change` applied to each tensor and each numeric array."""
+    """Return a copy of a nested value, with `change` applied to each tensor and each numeric array."""
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, np.ndarray):
@@ -162,7 +172,7 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    """List the tensors of a nested value, in the order in which `map_tensors` meets them."""
+    """List the tensors of a nested value, in the order in which `map_tensors` visits them."""
     found: list[Tensor] = []
 
     def note(tensor: Tensor) -> Tensor:
@@ -174,7 +184,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 
 
 def _as_tensor(array: np.ndarray) -> Tensor:
-    """Shares the array's memory, unless it is read-only, reversed or byte-swapped, which torch cannot be."""
+    """Wrap an array as a tensor. It is copied only if it is read-only, reversed or byte-swapped."""
     if not (array.flags.writeable and array.dtype.isnative and min(array.strides, default=0) >= 0):
         array = array.astype(array.dtype.newbyteorder("="), order="C")
     return torch.from_numpy(array)

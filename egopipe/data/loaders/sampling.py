@@ -1,4 +1,4 @@
-"""Which frames of a catalog are samples, and which of them stands at each position of the stream."""
+"""Choose which frames of a catalog are samples, and map positions of the stream to them."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ Keep: TypeAlias = Callable[[StoredEpisode], np.ndarray | None]
 
 
 class FrameSampler:
-    """Without weights all kept frames are one pool. With them, each store is a pool with that share."""
+    """Shuffle the kept frames. With weights, each store supplies its weight's fraction of the samples."""
 
     def __init__(
         self, catalog: Catalog, keep: Keep | None, weights: Sequence[float] | None, seed: int
@@ -35,7 +35,7 @@ class FrameSampler:
         return self._runs.total
 
     def draw(self, positions: np.ndarray) -> np.ndarray:
-        """Returns the episode and the frame at each position, as (n, 2)."""
+        """Return the episode and the frame at each position, as (n, 2)."""
         if self._weights is None:
             samples = shuffled(positions, len(self), self._key)
         else:
@@ -45,7 +45,7 @@ class FrameSampler:
 
 
 def _kept_runs(catalog: Catalog, episode: int, keep: Keep | None) -> np.ndarray:
-    """Returns the first row and the end of each run of kept frames, as (n, 2)."""
+    """Return the first row and the end of each run of kept frames, as (n, 2)."""
     length, first_row = catalog.lengths[episode], catalog.rows.starts[episode]
     kept = None if keep is None else keep(catalog.episodes[episode])
     if kept is None:
@@ -60,16 +60,16 @@ def _kept_runs(catalog: Catalog, episode: int, keep: Keep | None) -> np.ndarray:
 
 
 def _checked_weights(weights: Sequence[float], sizes: Sequence[int], catalog: Catalog) -> list[float]:
-    shares = [float(weight) for weight in weights]
-    if len(shares) != len(sizes) or not all(0 <= share < math.inf for share in shares) or not any(shares):
+    values = [float(weight) for weight in weights]
+    if len(values) != len(sizes) or not all(0 <= weight < math.inf for weight in values) or not any(values):
         raise InputError(
-            f"weights is {shares}. Give one number for each of the {len(sizes)} stores, none negative and "
+            f"weights is {values}. Give one number for each of the {len(sizes)} stores, none negative and "
             "not all 0."
         )
-    for store, share, size in zip(catalog.stores, shares, sizes, strict=True):
-        if share and not size:
+    for store, weight, size in zip(catalog.stores, values, sizes, strict=True):
+        if weight and not size:
             raise InputError(
-                f"{store.path} has weight {share:g} but no frame to draw. Check `episodes` and `keep`, or "
+                f"{store.path} has weight {weight:g} but no frame to draw. Check `episodes` and `keep`, or "
                 "set its weight to 0."
             )
-    return shares
+    return values

@@ -1,4 +1,4 @@
-"""How the stream of samples is cut into steps, epochs and ranks, in the same way for every loader."""
+"""Divide the stream of samples into batches, epochs and ranks. All loaders share this code."""
 
 import numbers
 from collections.abc import Callable
@@ -12,16 +12,20 @@ _SAMPLES_DRAWN_AT_ONCE = 4096
 
 
 def whole_number(name: str, value: object, least: int) -> int:
+    """Return `value` as an int, or raise if it is not a whole number of at least `least`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
     return int(value)
 
 
 class Schedule:
-    """With `steps`, a loop runs from `start_step` up to `steps`, and every batch is full.
+    """Decide which samples a rank gets in each step.
 
-    Without, a loop is one epoch of `epoch_size` samples, whose last batch may be short, and the next loop
-    is the next epoch. `draw` turns positions in the stream into samples.
+    A step here is one batch.
+
+    With `steps`, a loop runs from `start_step` up to `steps`, and every batch is full. Without, each loop is
+    the next epoch of `epoch_size` samples, whose last batch may be short. `draw` turns positions in the
+    stream into samples.
     """
 
     def __init__(
@@ -61,11 +65,12 @@ class Schedule:
     def set_epoch(self, epoch: int) -> None:
         if self._steps is not None:
             raise InputError("set_epoch does not apply to a loader that was given `steps`. Use start_step.")
-        # Staying put within the epoch lets a resumed loop call this as usual.
+        # Do not rewind within the current epoch, so that a resumed loop can call this as usual.
         if whole_number("epoch", epoch, 0) != self._step // self._epoch_steps:
             self._step = epoch * self._epoch_steps
 
     def next_loop(self) -> range:
+        """Return the steps of the next loop. Without `steps`, this advances to the next epoch."""
         if self._steps is not None:
             return range(self._step, self._steps)
         first = self._step
@@ -73,19 +78,19 @@ class Schedule:
         return range(first, self._step)
 
     def positions(self, step: int) -> np.ndarray:
-        """Returns where this rank's samples of `step` stand in the stream."""
+        """Return the positions in the stream of this rank's samples for `step`."""
         first, count = step * self._batch_size, self._batch_size
         if self._steps is None:
             epoch, step_in_epoch = divmod(step, self._epoch_steps)
             done = step_in_epoch * self._batch_size
             first = epoch * self._epoch_size + done
             count = min(count, self._epoch_size - done)
-            count += -count % self._world_size  # from the next epoch, so that no rank is left without a batch
+            count += -count % self._world_size  # pad from the next epoch, so that every rank gets a batch
         start, stop = (rank * count // self._world_size for rank in (self._rank, self._rank + 1))
         return np.arange(first + start, first + stop)
 
     def samples(self, step: int) -> np.ndarray:
-        """This rank's samples of `step`. Any thread may ask for any step."""
+        """Return this rank's samples for `step`. Any thread may ask for any step."""
         first = step - step % self._block_steps
         block = self._block
         if block[0] != first:
@@ -96,14 +101,14 @@ class Schedule:
 
 
 class ScheduledLoader:
-    """What the loaders have in common beside iteration."""
+    """The base of the loaders, which gives them a length and epochs."""
 
     _schedule: Schedule
 
     def __len__(self) -> int:
-        """Counts the batches in an epoch or, given `steps`, in the whole loop."""
+        """Return the number of batches in an epoch or, given `steps`, in the whole loop."""
         return len(self._schedule)
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the epoch of the next loop. Without this call, each loop takes the next one."""
+        """Choose the epoch of the next loop. Without this call, each loop takes the next one."""
         self._schedule.set_epoch(epoch)

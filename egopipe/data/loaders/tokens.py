@@ -1,4 +1,4 @@
-"""Next-token batches from a file of token ids."""
+"""A loader of next-token batches from a file of token ids."""
 
 import os
 from collections.abc import Generator
@@ -20,10 +20,21 @@ from egopipe.data.loaders.schedule import Schedule, ScheduledLoader, whole_numbe
 
 
 class TokenLoader(ScheduledLoader):
-    """Yields `(inputs, targets)`: contiguous int64 tensors (B, seq_len), the targets one token ahead.
+    """Yield `(inputs, targets)`: contiguous int64 tensors (B, seq_len), the targets one token ahead.
 
-    `tokens` is a file of bare ids of type `dtype` (uint16 unless given), a `.npy` file or an array. An epoch
-    cuts it into rows that do not overlap, from a random first token, and shuffles them.
+    An epoch cuts the tokens into rows that do not overlap, from a random first token, and shuffles them.
+
+    Args:
+        tokens: A file of bare ids, a `.npy` file or an array.
+        seq_len: The tokens in a row.
+        batch_size: The rows in a batch, over all ranks together.
+        seed: Decides the cuts and the order.
+        dtype: The type of the ids in a bare file. The default is uint16.
+        device: Where the batches go.
+        start_step: The first batch, for resuming.
+        steps: The batch at which a loop ends. Without it, each loop is one epoch.
+        rank: This process's rank.
+        world_size: The number of ranks.
     """
 
     def __init__(
@@ -54,7 +65,7 @@ class TokenLoader(ScheduledLoader):
         rows = (self._windows[self._schedule.samples(step)] for step in self._schedule.next_loop())
         if self._device.type == "cpu":
             return (self._split_on_host(block) for block in rows)
-        # The ids cross once and in the file's narrow type: an eighth of the bytes of two int64 tensors.
+        # Copy the ids once, in the file's narrow type: an eighth of the bytes of two int64 tensors.
         return (_split_on_device(block) for block in DevicePrefetcher(rows, self._device))
 
     def _split_on_host(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
@@ -69,6 +80,7 @@ def _split_on_device(rows: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _row_starts(positions: np.ndarray, tokens: int, rows: int, seq_len: int, seed: int) -> np.ndarray:
+    """Return the first token of the row at each position. Each epoch shifts all rows by a random offset."""
     shifts = uniform(positions // rows, stream_key(seed, "shift")) * (tokens - rows * seq_len)
     return shifts.astype(np.int64) + shuffled(positions, rows, stream_key(seed, "order")) * seq_len
 
@@ -76,6 +88,7 @@ def _row_starts(positions: np.ndarray, tokens: int, rows: int, seq_len: int, see
 def _open_tokens(
     tokens: str | os.PathLike[str] | np.ndarray, dtype: DTypeLike | None, seq_len: int
 ) -> np.ndarray:
+    """Return the ids as a flat integer array that is long enough for one row."""
     if isinstance(tokens, np.ndarray):
         name, ids = "The token array", tokens
     else:
@@ -93,6 +106,7 @@ def _open_tokens(
 
 
 def _map_file(path: Path, dtype: DTypeLike | None) -> np.ndarray:
+    """Memory-map a `.npy` file or a file of bare ids."""
     try:
         with path.open("rb") as file:
             has_header = file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX

@@ -1,4 +1,4 @@
-"""Shuffled batches of time windows from one or more stores."""
+"""A loader of shuffled time windows from one or more stores."""
 
 import math
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
@@ -18,11 +18,26 @@ from egopipe.data.loaders.schedule import Schedule, ScheduledLoader
 
 
 class WindowLoader(ScheduledLoader):
-    """Yields dicts of NumPy arrays, built on threads ahead of the consumer. See docs/loaders.md.
+    """Yield batches as dicts of NumPy arrays, built on threads ahead of the consumer.
 
-    `offsets` maps "state", "action", "images" or a camera to offsets in frames, which give that key a time
-    axis and a `<key>_is_pad` mask. `batch_size` counts all ranks together. Given `steps`, a loop runs from
-    `start_step` up to it; otherwise each loop is the next epoch. `transform` runs on the loader's threads.
+    Args:
+        stores: One or more stores, or their paths.
+        batch_size: The samples in a batch, over all ranks together.
+        offsets: Maps "state", "action", "images" or a camera to offsets in frames. That key gets a time axis
+            and a `<key>_is_pad` mask.
+        seed: Decides the order.
+        threads: The number of decoding threads. The default is one for each core, up to 16.
+        weights: Each store's relative part of the samples. By default all frames are equally likely.
+        cameras: The cameras to load. The default is all.
+        episodes: The ids of the episodes to use, as one list for all stores or a list for each.
+        keep: Returns a mask of an episode's frames that may be sampled, or None for all.
+        fps: The rate at which offsets are counted, for episodes whose rates differ.
+        start_step: The first batch, for resuming.
+        steps: The batch at which a loop ends. Without it, each loop is one epoch.
+        rank: This process's rank.
+        world_size: The number of ranks.
+        uneven: Allows a batch size that the ranks cannot share equally. It needs `steps`.
+        transform: Applied to each batch, on the loader's threads.
     """
 
     def __init__(
@@ -64,6 +79,7 @@ class WindowLoader(ScheduledLoader):
         return run_ahead(self._plan, self._schedule.next_loop(), self._threads)
 
     def _plan(self, step: int) -> BatchJob:
+        """Fill in a step's numeric keys, and return the job that decodes its images."""
         episodes, frames = self._schedule.samples(step).T
         batch: dict[str, Any] = {}
         windows = dict.fromkeys(("state", "action", "images"), frames[:, None])
@@ -90,7 +106,7 @@ class WindowLoader(ScheduledLoader):
     def _add_images(
         self, batch: dict[str, Any], episodes: np.ndarray, windows: dict[str, np.ndarray]
     ) -> list[Read]:
-        """Makes room for the images, and returns the reads that fill it."""
+        """Allocate the batch's images, and return the reads that fill them."""
         stored = [self._catalog.episodes[episode] for episode in episodes.tolist()]
         batch.update(images={}, present={})
         reads = []
@@ -121,7 +137,7 @@ def _checked_offsets(key: str, given: Iterable[int], keys: Collection[str]) -> n
 
 
 def _strides(catalog: Catalog, fps: float | None) -> np.ndarray:
-    """Returns how many of each episode's own frames one unit of offset spans."""
+    """Return how many of each episode's own frames one unit of offset spans."""
     if fps is None:
         catalog.common_rate(
             "Use episodes of one rate, with `resample` or `episodes.exclude`. A dataset's `fps` setting "

@@ -1,4 +1,4 @@
-"""`manifest.json`: what a store holds, with sizes and checksums."""
+"""The schema of `manifest.json`, which lists a store's contents with sizes and checksums."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,7 +30,7 @@ class _Record(BaseModel):
     model_config = ConfigDict(frozen=True, defer_build=True)
 
 
-# A store has a dozen of these small records for each episode, and a model takes several times the memory.
+# Dataclasses, since each episode has a dozen of these and a pydantic model takes several times the memory.
 @dataclass(frozen=True, slots=True)
 class FileRecord:
     size: int
@@ -43,10 +43,12 @@ class CameraRecord:
     width: int
     codec: Codec
     shard: InnerPath  # relative to the episode
-    seal: str  # a hash of the shard's tail, by which a reader knows it without reading all of it
+    seal: str  # a hash of the shard's tail, which identifies it without reading all of it
 
 
 class EpisodeRecord(_Record):
+    """One stored episode. It is also kept in the attributes of the episode's zarr group."""
+
     id: str
     path: InnerPath  # relative to the store
     length: int
@@ -61,6 +63,8 @@ class EpisodeRecord(_Record):
 
 
 class Manifest(_Record):
+    """A store's episodes, and how they were converted."""
+
     format_version: int = STORE_FORMAT_VERSION
     generated: bool = False
     state_names: tuple[str, ...] | None = None
@@ -70,7 +74,7 @@ class Manifest(_Record):
 
     @property
     def tables_fingerprint(self) -> str:
-        """Hashes all that the statistics depend on."""
+        """A hash of everything that the normalization statistics depend on."""
         tables = {
             episode.id: [
                 episode.length,
@@ -82,7 +86,7 @@ class Manifest(_Record):
 
     @property
     def frames_fingerprint(self) -> str:
-        """Hashes the rest of what training reads: pictures, tasks, frame rates and the state's cut."""
+        """A hash of the rest of what training reads: images, tasks, frame rates and the state's selection."""
         episodes = fingerprint(
             {
                 episode.id: [
@@ -94,11 +98,12 @@ class Manifest(_Record):
                 for episode in self.episodes
             }
         )
-        return fingerprint([episodes, cut]) if (cut := self.about.get("state_cut")) else episodes
+        cut = self.about.get("state_cut")
+        return fingerprint([episodes, cut]) if cut else episodes
 
 
 def column_file(name: str) -> str:
-    """Returns the one chunk of a numeric array, relative to its episode."""
+    """Return the path of a numeric array's single chunk, relative to its episode."""
     return f"{name}/c.0" if name == "task_index" else f"{name}/c.0.0"
 
 
@@ -110,8 +115,9 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
     write_text(path, manifest.model_dump_json(indent=1) + "\n")
 
 
-@without_garbage_collection()  # which would walk all records again and again while they are made
+@without_garbage_collection()  # it would scan all records again and again while they are made
 def read_manifest(path: Path) -> Manifest:
+    """Read and validate a manifest."""
     stored = read_json(path, "Run `egopipe convert` to write the store.")
     version = stored.get("format_version") if isinstance(stored, dict) else None
     check_format_version(version, STORE_FORMAT_VERSION, path)

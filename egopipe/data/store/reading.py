@@ -1,4 +1,4 @@
-"""Opening a store and reading its episodes."""
+"""Open a store and read its episodes."""
 
 import hashlib
 import io
@@ -18,7 +18,10 @@ from egopipe.layout import MANIFEST
 
 
 class StoredEpisode:
-    """Holds no data and no open file: each column is read, and checked, when it is asked for."""
+    """One episode of a store.
+
+    It holds no data and no open file: each column is read and checked on access.
+    """
 
     def __init__(self, store_folder: Path, record: EpisodeRecord) -> None:
         self._store_folder = store_folder
@@ -38,22 +41,27 @@ class StoredEpisode:
 
     @property
     def state(self) -> np.ndarray | None:
-        """Reads the state as recorded, as float32 (T, D)."""
+        """The recorded state as float32 (T, D), or None if there is none."""
         return self._column("state", "<f4")
 
     @property
     def action(self) -> np.ndarray | None:
-        """Reads the action as recorded, as float32 (T, D)."""
+        """The recorded action as float32 (T, D), or None if there is none."""
         return self._column("action", "<f4")
 
     @property
     def task_index(self) -> np.ndarray:
-        """Reads each frame's position in `tasks`, as int32 (T,)."""
+        """Each frame's index into `tasks`, as int32 (T,)."""
         column = self._column("task_index", "<i4")
         return np.zeros(len(self), np.int32) if column is None else column[:, 0]
 
     def frames(self, camera: str, indices: Iterable[int] | None = None) -> np.ndarray:
-        """Decodes these frames, or else all, as uint8 RGB (n, H, W, 3)."""
+        """Decode frames as uint8 RGB (n, H, W, 3).
+
+        Args:
+            camera: One of `cameras`.
+            indices: The frames to decode. The default is all of them.
+        """
         shard, record = self.open_shard(camera), self.record.cameras[camera]
         wanted = range(len(self)) if indices is None else [operator.index(index) for index in indices]
         frames = np.empty((len(wanted), record.height, record.width, 3), np.uint8)
@@ -64,12 +72,16 @@ class StoredEpisode:
         return frames
 
     def open_shard(self, camera: str) -> Shard:
+        """Return a reader for one camera's frames."""
         if camera not in self.cameras:
             raise InputError(f"Episode {self.id} has no camera {camera!r}. {suggest(camera, self.cameras)}")
         return Shard(self._store_folder, self.record, camera)
 
     def rows(self, name: str, start: int, stop: int) -> np.ndarray:
-        """Reads some rows of the state, action or task_index. The first call checks the whole column."""
+        """Read rows `start` to `stop` of the state, action or task_index.
+
+        The first call verifies the whole column's checksum.
+        """
         if name not in self._checked:
             whole = getattr(self, name)
             self._checked += (name,)
@@ -82,9 +94,10 @@ class StoredEpisode:
                     return rows
         except FileNotFoundError:
             pass
-        return getattr(self, name)[start:stop]  # which names the damage
+        return getattr(self, name)[start:stop]  # a full read raises the error that names the damage
 
     def _column(self, name: str, dtype: str) -> np.ndarray | None:
+        """Read a whole column and verify its checksum. Return None if the episode has no such column."""
         written = self.record.files.get(column_file(name))
         if written is None:
             return None
@@ -114,7 +127,7 @@ class Store:
         return f"<store {self.path}: {len(self.episodes)} episodes>"
 
     def frame_sizes(self) -> dict[str, tuple[int, int]]:
-        """Returns the height and width that hold every frame of each camera."""
+        """Return each camera's largest height and width over all episodes."""
         sizes = dict.fromkeys(self.cameras, (0, 0))
         for episode in self.episodes:
             for name, camera in episode.record.cameras.items():
@@ -123,7 +136,11 @@ class Store:
 
 
 def open_store(path: str | Path) -> Store:
-    """Opens the folder that `egopipe convert` wrote, such as `results/data/aloha_pen`."""
+    """Open a store.
+
+    Args:
+        path: The folder that `egopipe convert` wrote, such as `results/data/aloha_pen`, or its manifest.
+    """
     folder = Path(path).absolute()
     if folder.name == MANIFEST:
         folder = folder.parent

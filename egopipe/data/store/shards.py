@@ -1,4 +1,4 @@
-"""Reading frames straight from a shard, through its index."""
+"""Read frames directly from a zarr shard, through its index."""
 
 import os
 from pathlib import Path
@@ -12,9 +12,9 @@ from egopipe.data.store.manifest import REPAIR, EpisodeRecord
 
 
 class Shard:
-    """One camera of one episode, which any thread may read.
+    """A thread-safe reader for one camera of one episode.
 
-    It keeps the index but no open file, so any number of shards fit under the limit on open files.
+    It keeps the index but no open file, so the limit on open files does not limit the number of shards.
     """
 
     def __init__(self, store_folder: Path, episode: EpisodeRecord, camera: str) -> None:
@@ -25,7 +25,7 @@ class Shard:
         self._is_jpeg = record.codec == "jpeg"
 
         size, tail_size = episode.files[record.shard].size, zarr.tail_size(episode.length)
-        tail = np.empty(tail_size + 1, np.uint8)  # a byte too many shows a file that has grown
+        tail = np.empty(tail_size + 1, np.uint8)  # the extra byte detects a file that has grown
         if self._read(size - tail_size, tail) != tail_size:
             raise self._damaged(f"it has {Path(self._path).stat().st_size} bytes where {size} were written")
         if zarr.seal_of(tail[:-1].tobytes()) != record.seal:
@@ -33,7 +33,7 @@ class Shard:
         self._index = tail[zarr.CRC_SIZE : tail_size - zarr.CRC_SIZE].view("<u8").reshape(-1, 2)
 
     def decode_into(self, frame: int, out: np.ndarray) -> None:
-        """Fills `out`, a contiguous uint8 (H, W, 3), with a frame whose checksum holds."""
+        """Verify a frame's checksum and decode it into `out`, a contiguous uint8 (H, W, 3)."""
         offset, size = self._index[frame].tolist()
         chunk = np.empty(size - zarr.CRC_SIZE, np.uint8) if self._is_jpeg else out
         checksum = bytearray(zarr.CRC_SIZE)
@@ -46,6 +46,7 @@ class Shard:
                 raise self._damaged(f"frame {frame} does not decode: {error}") from error
 
     def _read(self, offset: int, *buffers: np.ndarray | bytearray) -> int:
+        """Fill the buffers from `offset` on, and return the number of bytes read."""
         try:
             descriptor = os.open(self._path, os.O_RDONLY)
             try:

@@ -1,4 +1,4 @@
-"""A store's figures, for the terminal and for the report."""
+"""A store's sizes and image quality, for the terminal and the report."""
 
 import math
 from collections.abc import Iterable
@@ -22,6 +22,7 @@ def size_on_disk(episodes: Iterable[EpisodeRecord]) -> int:
 
 
 def camera_summaries(manifest: Manifest) -> list[CameraSummary]:
+    """Summarize each camera over all episodes."""
     summaries = []
     for name in sorted({name for episode in manifest.episodes for name in episode.cameras}):
         episodes = [episode for episode in manifest.episodes if name in episode.cameras]

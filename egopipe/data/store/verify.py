@@ -1,4 +1,4 @@
-"""Checking stored files against their checksums."""
+"""Check stored files against their checksums."""
 
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from egopipe.data.store.zarr_layout import METADATA
 
 
 def damage_in(store_folder: Path, episode: EpisodeRecord, digests: FileDigests) -> list[str]:
-    """Returns a sentence for each file of the episode that is not as it was written."""
+    """Return a message for each file of the episode that is missing or has changed."""
     folder = store_folder / episode.path
     faults = []
     for name, written in episode.files.items():

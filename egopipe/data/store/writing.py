@@ -1,4 +1,4 @@
-"""Writing one episode: into a scratch folder, which a rename commits."""
+"""Write one episode into a scratch folder, and commit it with a rename."""
 
 import hashlib
 import json
@@ -28,17 +28,18 @@ from egopipe.layout import EPISODES
 
 
 def safe_name(text: str) -> str:
-    """Returns the text if it is a safe file name, and otherwise a safe one that a hash makes unique."""
+    """Return the text if it is a safe file name, and otherwise a safe name that a hash makes unique."""
     plain = re.sub(r"[^A-Za-z0-9_-]", "_", text)[:60].lstrip("_-")
     return text if plain == text and text else f"{plain or 'x'}-{fingerprint(text)[:8]}"
 
 
 def episode_path(episode_id: str, content_fingerprint: str) -> str:
+    """Return an episode's folder, relative to the store."""
     return f"{EPISODES}/{safe_name(episode_id)}-{content_fingerprint}.zarr"
 
 
 def committed_record(store_folder: Path, path: str) -> EpisodeRecord | None:
-    """Returns the record in a committed episode's attributes, or None if it cannot be read."""
+    """Return the record in a committed episode's attributes, or None if it cannot be read."""
     try:
         return EpisodeRecord(**json.loads((store_folder / path / zarr.METADATA).read_bytes())["attributes"])
     except (OSError, ValueError, KeyError, TypeError):
@@ -46,7 +47,10 @@ def committed_record(store_folder: Path, path: str) -> EpisodeRecord | None:
 
 
 class EpisodeWriter:
-    """Several threads may each add a camera. Leaving the `with` block without `commit` leaves nothing."""
+    """A context manager that writes one episode atomically.
+
+    Several threads may each add a camera. Leaving the `with` block without `commit` leaves no files.
+    """
 
     def __init__(self, store_folder: Path, path: str, length: int) -> None:
         self._path, self._length = path, length
@@ -62,7 +66,7 @@ class EpisodeWriter:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
     def add_camera(self, name: str, frames: Iterable[bytes], height: int, width: int, codec: Codec) -> None:
-        """Streams `frames`, each a JPEG file or the raw RGB bytes, into the camera's shard."""
+        """Stream `frames`, each a JPEG file or raw RGB bytes, into the camera's shard."""
         array = f"images/{safe_name(name)}"
         shard = f"{array}/{zarr.shard_key(codec)}"
         tail = self._write(shard, self._shard_pieces(name, frames, codec))
@@ -71,7 +75,7 @@ class EpisodeWriter:
         self._cameras[name] = CameraRecord(height=height, width=width, codec=codec, shard=shard, seal=seal)
 
     def share_camera(self, name: str, shard: Path, camera: CameraRecord, written: FileRecord) -> None:
-        """Takes another episode's shard as it is, which then has two names on the disk."""
+        """Reuse another episode's shard through a hard link, without encoding it again."""
         array = f"images/{safe_name(name)}"
         own = f"{array}/{zarr.shard_key(camera.codec)}"
         link(shard, self._scratch / own)
@@ -91,7 +95,9 @@ class EpisodeWriter:
         label: str | None = None,
         findings: dict[str, Any] | None = None,
     ) -> EpisodeRecord:
-        """Adds the table and puts the episode in its place, replacing a damaged one of the same name."""
+        """Write the numeric columns and move the episode into place, replacing any folder of the
+        same name.
+        """
         columns = {"state": state, "action": action, "task_index": task_index if len(tasks) > 1 else None}
         for name, values in columns.items():
             if values is not None:
@@ -118,10 +124,11 @@ class EpisodeWriter:
         return record
 
     def _shard_pieces(self, camera: str, frames: Iterable[bytes], codec: Codec) -> Iterator[bytes]:
-        """Yields the shard's bytes in order. The last piece is its tail."""
+        """Yield the shard's bytes in order. The last piece is its tail."""
         index, offset, last_crc = [], 0, b""
         for frame in frames:
             chunk = zarr.VLEN_HEADER.pack(1, len(frame)) + frame if codec == "jpeg" else frame
+            # Each checksum is held back by one frame, so that the last one is part of the tail.
             yield last_crc
             yield chunk
             last_crc = zarr.crc_of(chunk)
@@ -145,7 +152,7 @@ class EpisodeWriter:
         self._write(f"{node}/{zarr.METADATA}", [json.dumps(metadata).encode()])
 
     def _write(self, relative: str, pieces: Iterable[bytes]) -> bytes:
-        """Writes and records a file, and returns its last piece."""
+        """Write a file, record its size and checksum, and return its last piece."""
         path = self._scratch / relative
         path.parent.mkdir(parents=True, exist_ok=True)
         digest, piece = hashlib.sha256(), b""

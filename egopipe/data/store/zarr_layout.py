@@ -1,7 +1,7 @@
-"""The zarr v3 bytes and metadata of an episode.
+"""The zarr v3 byte layout and metadata of an episode.
 
-zarr-python builds a shard in memory and spends milliseconds on each indexed read, so the store streams
-these few structures itself. The tests hold them equal to what zarr-python reads.
+zarr-python builds a shard in memory and spends milliseconds on each indexed read, so the store streams these
+few structures itself. The tests check that zarr-python reads them.
 """
 
 import hashlib
@@ -27,11 +27,12 @@ def crc_of(data: bytes | np.ndarray) -> bytes:
 
 
 def tail_size(frames: int) -> int:
-    """Returns the size of a shard's tail: its last frame's checksum, the index and its checksum."""
+    """Return the size of a shard's tail: its last frame's checksum, the index and the index's checksum."""
     return CRC_SIZE + frames * INDEX_ENTRY_SIZE + CRC_SIZE
 
 
 def seal_of(tail: bytes) -> str:
+    """Return the short hash of a shard's tail that the manifest keeps."""
     return hashlib.sha256(tail).hexdigest()[:16]
 
 
@@ -48,7 +49,10 @@ def column_metadata(shape: Sequence[int], data_type: str) -> dict[str, Any]:
 
 
 def camera_metadata(frames: int, height: int, width: int, codec: Codec) -> dict[str, Any]:
-    """Raw frames are a uint8 array (T, H, W, 3); JPEG frames are an array of T byte strings."""
+    """Return a camera's array metadata.
+
+    Raw frames are uint8 (T, H, W, 3), and JPEG frames are T byte strings.
+    """
     is_raw = codec == "raw"
     frame_shape = [height, width, 3] if is_raw else []
     sharding = {
@@ -74,6 +78,7 @@ def _one_file_array(
     codecs: Sequence[object],
     attributes: dict[str, Any],
 ) -> dict[str, Any]:
+    """Return the metadata of an array that is stored as a single chunk."""
     return {
         "zarr_format": 3,
         "node_type": "array",
