@@ -65,7 +65,7 @@ def main() -> None:
     # The pool's processes import this module, and must do without torch.
     from egopipe import load_policy
     from egopipe.stages.rollout.episodes import play, steps_read
-    from egopipe.stages.rollout.run import demand_of
+    from egopipe.stages.rollout.run import policy_spec
 
     settings = RolloutSettings(env="pusht", episodes=options.episodes, batch=options.batch)
     policy = load_policy(options.checkpoint, device="cpu")
@@ -74,8 +74,8 @@ def main() -> None:
         started_workers(settings, options.cores) as workers,
         multiprocessing.get_context("spawn").Pool(options.cores) as pool,
     ):
-        offer, *_ = [worker.receive() for worker in workers]
-        rollout = partial(play, policy, workers, wire(demand_of(policy), offer, settings), settings)
+        env_spec, *_ = [worker.receive() for worker in workers]
+        rollout = partial(play, policy, workers, wire(policy_spec(policy), env_spec, settings), settings)
         played = rollout()
         episodes = [(each.outcome.seed, each.actions) for each in played]
         contenders: dict[str, Callable[[], Any]] = {}
@@ -96,7 +96,7 @@ def main() -> None:
         command = [*EGOPIPE, "rollout", f"--checkpoint={options.checkpoint}", "--env=pusht", f"--out={out}"]
         command += [f"--episodes={options.episodes}", f"--set=batch={options.batch}"]
         command += [f"--threads={options.cores}", "--device=cpu"]
-        times["the command, with start-up, films and page"] = seconds(
+        times["the command, with start-up, videos and page"] = seconds(
             partial(subprocess.run, command, check=True)
         )
 

@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
-from pydantic import Field, JsonValue
+from pydantic import AfterValidator, Field, JsonValue
 
 from egopipe.config.actions import ActionSettings
 from egopipe.config.base import Count, Integer, Names, Positive, Section
@@ -28,14 +28,24 @@ def chunking_fault(chunking: str, delay: int, max_delay: int | None, actions: Ac
     return None
 
 
+def _not_empty(tasks: Any) -> Any:
+    lists = tasks.values() if isinstance(tasks, dict) else [tasks]
+    if tasks is not None and not (tasks and all(lists)):
+        raise ValueError("it should name at least one task, as should each tier")
+    return tasks
+
+
 class RolloutSettings(Section):
-    ADDED: ClassVar[frozenset[str]] = frozenset({"chunking"})
+    ADDED: ClassVar[frozenset[str]] = frozenset({"chunking", "tasks", "prompts"})
 
     env: str = Field(min_length=1)
-    """A preset (`pusht`, `aloha_transfer_cube`, `aloha_insertion`), or a Gymnasium id such as
-    `my_package:MyTask-v0`, in which the module that registers it stands before the colon."""
+    """A preset such as `pusht` or `metaworld`, or a Gymnasium id such as `my_package:MyTask-v0`, in which
+    the module that registers it stands before the colon. A `*` in the id stands for each of `tasks`."""
+    tasks: Annotated[Names | dict[str, Names] | None, AfterValidator(_not_empty)] = None
+    """The tasks or tiers of a suite that run, or tasks by tier, as in `{easy: [Lift], hard: [Stack]}`. Null
+    is those that the model's `sim:` source demonstrated, or else all."""
     episodes: Count = Field(default=100, le=100_000)
-    """How many episodes run."""
+    """How many episodes run, of each task."""
     seed: Annotated[Integer, Field(ge=0)] = Field(default=100_000, le=2_000_000_000)
     """The first episode's seed, which decides its start and the policy's noise. The others count up."""
     execute: Count = 8
@@ -52,14 +62,16 @@ class RolloutSettings(Section):
     robot: str | None = None
     """The dataset that a co-trained model acts as."""
     prompt: str | None = None
-    """The task text; null takes the recordings' only one."""
+    """The task text; null takes the recordings' only one, or else the task's own instruction."""
+    prompts: dict[str, str] | None = None
+    """Texts for some tasks of a suite, by name, in place of their instructions."""
     options: dict[str, JsonValue] = Field(default_factory=dict)
-    """Keyword arguments for `gymnasium.make`."""
+    """A preset's options, or keyword arguments for `gymnasium.make`."""
     state: Names | None = None
     """The keys of the observation that are joined into the state; null takes its only vector."""
     cameras: dict[str, str] = Field(default_factory=dict)
-    """The key of the observation for each camera, such as `{top: pixels/top}`, or `render` for the picture
-    of `env.render()`. Any other camera takes the picture of its own name, or the only one."""
+    """The key of the observation for each camera, such as `{top: pixels/top}`, or `render` for the image
+    of `env.render()`. Any other camera takes the image of its own name, or else the main or only one."""
     fps: Positive | None = None
     """The environment's steps a second; null takes its `render_fps`."""
     score: Literal["return", "max_reward"] | None = None
@@ -69,5 +81,5 @@ class RolloutSettings(Section):
     """The key of `info` that is true on success; null takes `is_success` or `success`."""
 
     def for_recipe(self) -> dict[str, Any]:
-        """A recipe drops null settings, and a null among the options is a real argument."""
+        """Hold the options as text, since a recipe drops nulls and a null option is a real argument."""
         return super().for_recipe() | {"options": json.dumps(self.options, sort_keys=True)}

@@ -1,24 +1,30 @@
 """The episodes that one worker process holds. It imports no torch, so it starts quickly and stays small."""
 
-import io
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from egopipe.base.errors import InputError
+from egopipe.base.errors import InputError, suggest
 from egopipe.config.rollout import RolloutSettings
-from egopipe.sim.environments import PRESETS, Environment, Transition
-from egopipe.sim.wiring import RENDER, EnvSpec, Wiring
+from egopipe.sim import registry, video
+from egopipe.sim.gym import UnknownEnvironment
+from egopipe.sim.suite import RENDER, Environment, Setup, Transition, View
+from egopipe.sim.wiring import EnvSpec, Wiring
 
-Seen = dict[str, Any]  # an observation as `Policy.infer` takes it
+RawObservation = dict[str, Any]  # as `Policy.infer` takes it
 
-_FILM_FPS, _FILM_FRAMES, _FILM_SIDE = 10, 300, 320  # at most
-_LAST_FRAME_MS = 1500
+
+class Start(NamedTuple):
+    """What decides an episode, given its actions."""
+
+    task: str
+    seed: int
 
 
 @dataclass(frozen=True)
@@ -30,30 +36,55 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Film:
+class Video:
     webp: bytes
     outcome: Outcome  # of the replay, which differs from the episode's if the environment is not repeatable
 
 
-class Episode:
-    """Each has an environment of its own, so nothing of an earlier episode can linger in it."""
+@dataclass(frozen=True)
+class Demonstration:
+    """An expert's successful episode. Row i has the observation from which action i was taken."""
 
-    def __init__(self, settings: RolloutSettings, seed: int, renders: bool = False) -> None:
-        self.seed = seed
+    vectors: Mapping[str, np.ndarray]  # by key of the observation
+    actions: np.ndarray
+    instruction: str | None
+
+
+class Episode:
+    """One episode in a new environment, so that nothing of an earlier episode can linger in it."""
+
+    def __init__(
+        self, settings: RolloutSettings, seed: int, task: str | None = None, renders: bool = False
+    ) -> None:
+        self.seed, self._settings = seed, settings
+        self.task = next(each for each in registry.suite_of(settings).tasks if task in (None, each.name))
         self._transitions: list[Transition] = []
-        self._kind = PRESETS.get(settings.env, Environment)
         self._generators: tuple[Any, Any] = (
             random.Random(seed).getstate(),
             np.random.RandomState(seed).get_state(),
         )
+        setup = Setup(
+            registry.gym_id(settings.env, self.task.name),
+            settings.options,
+            settings.max_steps,
+            settings.success,
+            renders or RENDER in settings.cameras.values(),
+        )
         with self.own_random_numbers():
-            self.environment = self._kind(settings, renders)
+            try:
+                self.environment: Environment = self.task.environment(setup)
+            except UnknownEnvironment as error:
+                raise InputError(
+                    f"{error} Write a Gymnasium id as MODULE:ID, with the module that registers it, or name "
+                    f"a preset. {suggest(settings.env, registry.suite_names())}"
+                ) from None
             self.environment.reset(seed)
+        self.max_steps = settings.max_steps or self.environment.max_steps
 
     @contextmanager
     def own_random_numbers(self) -> Iterator[None]:
-        """An environment that draws from the global generators would be disturbed by its neighbours."""
-        if not self._kind.draws_globally:
+        """Give the episode its own state of the global generators, which its neighbours would disturb."""
+        if not self.task.environment.uses_global_generators:
             yield
             return
         random.setstate(self._generators[0])
@@ -62,26 +93,37 @@ class Episode:
         self._generators = random.getstate(), np.random.get_state()
 
     def step(self, action: np.ndarray) -> bool:
-        """Return whether the episode goes on."""
-        self._transitions.append(self.environment.step(action))
-        return not self._transitions[-1].is_last
+        """Apply an action, and return whether the episode goes on."""
+        if self.max_steps is None:
+            raise InputError(f"{self.task.name} registers no step limit. Set rollout.max_steps.")
+        self._transitions.append(self.environment.step(np.array(action)))
+        return not self._transitions[-1].is_last and len(self._transitions) < self.max_steps
 
-    def look(self, wiring: Wiring) -> Seen:
-        read = self.environment.read
+    def read(self, key: str) -> np.ndarray:
+        """Copy one part of the observation, since the environment may write into it again."""
+        return np.array(self.environment.read(key))
+
+    def observe(self, wiring: Wiring) -> RawObservation:
+        views, render_view = wiring.views, self.environment.render_view
         return {
-            "state": np.concatenate([np.zeros(0), *(read(key).ravel() for key in wiring.state)]),
-            "images": {camera: read(key) for camera, key in wiring.cameras.items()},
+            "state": np.concatenate([np.zeros(0), *(self.read(key).ravel() for key in wiring.state)]),
+            "images": {
+                camera: render_view(key, views[camera]) if camera in views else self.read(key)
+                for camera, key in wiring.cameras.items()
+            },
         }
 
+    def instruction(self) -> str | None:
+        return self.task.instruction or self.environment.instruction()
+
     def outcome(self) -> Outcome:
-        settings = self.environment.settings
         rewards = [each.reward for each in self._transitions]
         if not all(map(math.isfinite, rewards)):
             raise InputError(
-                f"{settings.env} gave a reward that is not finite in the episode with seed {self.seed}, so "
+                f"{self.task.name} gave a reward that is not finite in the episode with seed {self.seed}, so "
                 "there is no score. Check its simulation."
             )
-        by_highest = (settings.score or self.environment.score) == "max_reward"
+        by_highest = (self._settings.score or self.environment.score) == "max_reward"
         said = [each.success for each in self._transitions if each.success is not None]
         score = max(rewards) if by_highest else math.fsum(rewards)
         return Outcome(self.seed, score, any(said) if said else None, len(rewards))
@@ -91,60 +133,118 @@ class Episode:
 
 
 class Simulator:
+    """The methods that a `Worker` calls."""
+
     def __init__(self, settings: RolloutSettings) -> None:
         self._settings = settings
-        self._episodes: dict[int, Episode] = {}
+        self._episodes: dict[Start, Episode] = {}
 
-    def offer(self) -> EnvSpec:
-        with closing(Episode(self._settings, self._settings.seed)) as episode:
-            return episode.environment.offer()
+    def configure(self, settings: RolloutSettings) -> EnvSpec:
+        """Use these settings from now on, and describe the environment of their first task."""
+        self._settings = settings
+        with closing(Episode(settings, settings.seed)) as episode:
+            environment = episode.environment
+            keys = list(environment.keys())
+            if RENDER in settings.cameras.values():
+                keys.append(RENDER)
+            parts = {key: episode.read(key) for key in keys}
+            return EnvSpec(
+                shapes={key: part.shape for key, part in parts.items() if part.dtype.kind in "fiub"},
+                action_dim=environment.action_dim,
+                fps=settings.fps or environment.fps,
+                max_steps=episode.max_steps,
+                score=settings.score or environment.score,
+                renders=environment.can_render,
+                packages=_versions("gymnasium", registry.suite_of(settings).package),
+                score_range=environment.score_range,
+                main_camera=environment.main_camera,
+                renders_views=type(environment).render_view is not Environment.render_view,
+                has_instruction=episode.instruction() is not None,
+                dimension_names=dict(environment.dimension_names),
+            )
 
-    def start(self, seed: int, wiring: Wiring) -> Seen:
-        episode = self._episodes[seed] = Episode(self._settings, seed)
+    def start(self, start: Start, wiring: Wiring) -> tuple[RawObservation, str | None]:
+        """Begin an episode, and return its first observation and its instruction."""
+        episode = self._episodes[start] = Episode(self._settings, start.seed, start.task)
         with episode.own_random_numbers():
-            return episode.look(wiring)
+            return episode.observe(wiring), episode.instruction()
 
     def advance(
-        self, actions: Mapping[int, np.ndarray], is_read: Sequence[bool], wiring: Wiring
-    ) -> dict[int, list[Seen | None] | Outcome]:
-        """Run each episode's actions, and look after the steps that `is_read` marks."""
-        return {seed: self._advance(seed, own, is_read, wiring) for seed, own in actions.items()}
+        self, actions: Mapping[Start, np.ndarray], is_read: Sequence[bool], wiring: Wiring
+    ) -> dict[Start, list[RawObservation | None] | Outcome]:
+        """Run each episode's actions, and observe after the steps that `is_read` marks."""
+        return {start: self._advance(start, own, is_read, wiring) for start, own in actions.items()}
 
     def _advance(
-        self, seed: int, actions: np.ndarray, is_read: Sequence[bool], wiring: Wiring
-    ) -> list[Seen | None] | Outcome:
-        episode, seen = self._episodes[seed], []
+        self, start: Start, actions: np.ndarray, is_read: Sequence[bool], wiring: Wiring
+    ) -> list[RawObservation | None] | Outcome:
+        episode, observations = self._episodes[start], []
         with episode.own_random_numbers():
-            for action, looks in zip(actions, is_read, strict=True):
+            for action, observes in zip(actions, is_read, strict=True):
                 if not episode.step(action):
-                    self._episodes.pop(seed).close()
+                    self._episodes.pop(start).close()
                     return episode.outcome()
-                seen.append(episode.look(wiring) if looks else None)
-        return seen
+                observations.append(episode.observe(wiring) if observes else None)
+        return observations
 
-    def film(self, seed: int, actions: np.ndarray, key: str, fps: float) -> Film:
-        """Replay an episode, and make an animated WebP of one picture of it, which plays in real time."""
-        stride = max(round(fps / _FILM_FPS), math.ceil(len(actions) / _FILM_FRAMES))
-        with closing(Episode(self._settings, seed, key == RENDER)) as episode, episode.own_random_numbers():
-            frames = [_picture(episode.environment.read(key))]
+    def video(self, start: Start, actions: np.ndarray, key: str, fps: float) -> Video:
+        """Replay an episode, and make a video of one of its images, which plays in real time."""
+        stride = video.frame_stride(len(actions), fps)
+        with self._episode(start, renders=key == RENDER) as episode:
+            frames = [video.video_frame(episode.read(key))]
             for number, action in enumerate(actions, 1):
                 goes_on = episode.step(action) and number < len(actions)
                 if number % stride == 0 or not goes_on:
-                    frames.append(_picture(episode.environment.read(key)))
+                    frames.append(video.video_frame(episode.read(key)))
                 if not goes_on:
                     break
-        durations = [round(1000 * stride / fps)] * (len(frames) - 1) + [_LAST_FRAME_MS]
-        frames[0].save(
-            webp := io.BytesIO(), "WEBP", append_images=frames[1:], duration=durations, quality=75, method=0
-        )
-        return Film(webp.getvalue(), episode.outcome())
+        return Video(video.animated_webp(frames, stride / fps), episode.outcome())
+
+    def demonstrate(self, start: Start, keys: Sequence[str]) -> Demonstration | None:
+        """Run the task's expert until its first success, without rendering. Return None if it fails."""
+        with self._episode(start) as episode:
+            expert, instruction = episode.task.expert, episode.instruction()
+            assert expert
+            rows, actions, goes_on = [], [], True
+            while goes_on:
+                rows.append({key: episode.read(key).ravel() for key in keys})
+                actions.append(np.array(expert(episode.environment), np.float32).ravel())
+                goes_on = episode.step(actions[-1])
+                if episode.outcome().success:
+                    vectors = {key: np.array([row[key] for row in rows], np.float32) for key in keys}
+                    return Demonstration(vectors, np.stack(actions), instruction)
+        return None
+
+    def replay(self, start: Start, demonstration: Demonstration, key: str, view: View) -> np.ndarray:
+        """Render a view of each row of a demonstration, as uint8 (rows, H, W, 3)."""
+        frames = np.empty((len(demonstration.actions), view.height, view.width, 3), np.uint8)
+        with self._episode(start) as episode:
+            for row, action in enumerate(demonstration.actions):
+                frames[row] = episode.environment.render_view(key, view)
+                is_same = all(
+                    np.allclose(episode.read(name).ravel(), vectors[row], atol=1e-5)
+                    for name, vectors in demonstration.vectors.items()
+                )
+                goes_on = episode.step(action)
+                is_last = row == len(frames) - 1
+                if not (is_same and (episode.outcome().success if is_last else goes_on)):
+                    raise InputError(
+                        f"The demonstration of {start.task} with seed {start.seed} went another way when it "
+                        "was replayed for its frames. Make the seed decide all that the environment does. If "
+                        "it was generated on another machine, delete the results' folder of `sim` sources."
+                    )
+        return frames
+
+    @contextmanager
+    def _episode(self, start: Start, renders: bool = False) -> Iterator[Episode]:
+        episode = Episode(self._settings, start.seed, start.task, renders)
+        with closing(episode), episode.own_random_numbers():
+            yield episode
 
 
-def _picture(pixels: np.ndarray) -> Any:
-    from PIL import Image
-
-    pixels = pixels if pixels.shape[2] == 3 else pixels.transpose(1, 2, 0)
-    scaled = np.rint(pixels * 255) if pixels.dtype.kind == "f" else pixels
-    picture = Image.fromarray(scaled.clip(0, 255).astype(np.uint8))
-    picture.thumbnail((_FILM_SIDE, _FILM_SIDE))
-    return picture
+def _versions(*packages: str) -> dict[str, str]:
+    found = {}
+    for package in packages:
+        with suppress(PackageNotFoundError, ValueError):  # a module of the project has no version
+            found[package] = version(package)
+    return found

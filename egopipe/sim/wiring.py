@@ -8,9 +8,8 @@ from typing import Any
 from egopipe.base.errors import InputError, suggest
 from egopipe.config.actions import ActionSettings
 from egopipe.config.rollout import RolloutSettings, chunking_fault
+from egopipe.sim.suite import RENDER, View
 
-WHOLE = "observation"  # the key of an observation that is a single array
-RENDER = "render"  # the key of what `env.render()` shows
 _SAME_RATE, _SAME_SHAPE = 0.01, 0.02
 
 
@@ -26,6 +25,23 @@ class EnvSpec:
     renders: bool
     packages: Mapping[str, str]
     score_range: tuple[float, float] | None = None  # of a preset's own score
+    main_camera: str | None = None
+    renders_views: bool = False  # whether a part of an image costs less than the whole
+    has_instruction: bool = False
+    dimension_names: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    @property
+    def vectors(self) -> list[str]:
+        return [key for key, shape in self.shapes.items() if len(shape) < 2]
+
+    @property
+    def images(self) -> list[str]:
+        return [key for key, shape in self.shapes.items() if len(shape) == 3 and 3 in (shape[0], shape[2])]
+
+    def image_size(self, key: str) -> tuple[int, int]:
+        """Return the height and width of an image, whose channels may come first or last."""
+        first, second, third = self.shapes[key]
+        return (first, second) if third == 3 else (second, third)
 
 
 @dataclass(frozen=True)
@@ -43,146 +59,158 @@ class PolicySpec:
     intake: Mapping[str, Any] = field(default_factory=dict)  # the edits that the policy repeats
 
     def own_names(self, camera: str) -> list[str]:
-        """What the robot calls a camera, which may have been renamed."""
+        """Return the robot's own names for a camera that may have been renamed."""
         return [old for old, new in self.intake.get("names", {}).items() if new == camera] or [camera]
 
 
 @dataclass(frozen=True)
 class Wiring:
+    """The keys of the observation that feed a policy."""
+
     state: Sequence[str]
     cameras: Mapping[str, str]
     max_steps: int
     fps: float
+    views: Mapping[str, View] = field(default_factory=dict)  # for all cameras, as stored, or for none
 
 
-def wire(demand: PolicySpec, offer: EnvSpec, settings: RolloutSettings) -> Wiring:
-    """Refuse a policy that does not fit, and name all that is wrong."""
-    state, cameras = _state_keys(demand, offer, settings), _camera_keys(demand, offer, settings)
+def wire(policy: PolicySpec, env: EnvSpec, settings: RolloutSettings) -> Wiring:
+    """Connect a policy to an environment, or raise an error that lists all that does not fit."""
+    state, cameras = _state_keys(policy, env, settings), _camera_keys(policy, env, settings)
     faults = [
-        _state_fault(state, demand, offer),
-        *(_camera_fault(name, cameras.get(name), demand, offer) for name in demand.cameras),
+        _state_fault(state, policy, env),
+        *(_camera_fault(name, cameras.get(name), policy, env) for name in policy.cameras),
         *(
-            f"rollout.cameras names {name!r}, which the policy does not read. {suggest(name, demand.cameras)}"
+            f"rollout.cameras names {name!r}, which the policy does not read. {suggest(name, policy.cameras)}"
             for name in settings.cameras
-            if name not in demand.cameras
+            if name not in policy.cameras
         ),
-        _action_fault(demand, offer, settings),
-        chunking_fault(settings.chunking, settings.delay, demand.max_delay, demand.actions),
-        _rate_fault(demand, offer),
-        None if offer.max_steps else "The environment registers no step limit. Set rollout.max_steps.",
+        _action_fault(policy, env, settings),
+        chunking_fault(settings.chunking, settings.delay, policy.max_delay, policy.actions),
+        _rate_fault(policy, env),
+        None if env.max_steps else "The environment registers no step limit. Set rollout.max_steps.",
         "The policy knows several tasks. Name one in rollout.prompt."
-        if demand.needs_prompt and settings.prompt is None
+        if policy.needs_prompt
+        and settings.prompt is None
+        and not settings.prompts
+        and not env.has_instruction
         else None,
     ]
     if any(faults):
         listed = "".join(f"\n- {fault}" for fault in faults if fault)
-        raise InputError(f"A policy for {demand.dataset} cannot act in {settings.env}:{listed}")
-    assert offer.max_steps
-    sent = {demand.own_names(camera)[0]: key for camera, key in cameras.items()}
-    return Wiring(state, sent, offer.max_steps, offer.fps or demand.fps)
+        raise InputError(f"A policy for {policy.dataset} cannot act in {settings.env}:{listed}")
+    assert env.max_steps
+    sent = {policy.own_names(camera)[0]: key for camera, key in cameras.items()}
+    return Wiring(state, sent, env.max_steps, env.fps or policy.fps, _views(cameras, policy, env))
 
 
-def _state_keys(demand: PolicySpec, offer: EnvSpec, settings: RolloutSettings) -> Sequence[str]:
+def _views(cameras: Mapping[str, str], policy: PolicySpec, env: EnvSpec) -> dict[str, View]:
+    """Return what to render so that frames arrive as they were stored, if the policy edits nothing else."""
+    if not env.renders_views or policy.intake:
+        return {}
+    views = {}
+    for camera, key in cameras.items():
+        height, width = env.image_size(key)
+        views[camera] = View(0, 0, width, height, *policy.cameras[camera])
+    return views
+
+
+def _state_keys(policy: PolicySpec, env: EnvSpec, settings: RolloutSettings) -> Sequence[str]:
     if settings.state is not None:
         return settings.state
-    vectors = _vectors(offer)
-    return vectors if demand.state_dim and len(vectors) == 1 else ()
+    vectors = env.vectors
+    return vectors if policy.state_dim and len(vectors) == 1 else ()
 
 
-def _camera_keys(demand: PolicySpec, offer: EnvSpec, settings: RolloutSettings) -> dict[str, str]:
-    pictures, keys = _pictures(offer), {}
-    for camera in demand.cameras:
+def _camera_keys(policy: PolicySpec, env: EnvSpec, settings: RolloutSettings) -> dict[str, str]:
+    images, keys = env.images, {}
+    for camera in policy.cameras:
         alike, newly = (
-            [key for key in pictures if not {key, key.rpartition("/")[2]}.isdisjoint(names)]
-            for names in (demand.own_names(camera), [camera])
+            [key for key in images if not {key, key.rpartition("/")[2]}.isdisjoint(names)]
+            for names in (policy.own_names(camera), [camera])
         )
-        candidates = alike or newly or (pictures if len(demand.cameras) == 1 else [])
+        candidates = alike or newly
+        if not candidates and len(policy.cameras) == 1:
+            candidates = [env.main_camera] if env.main_camera else images
         if camera in settings.cameras or len(candidates) == 1:
             keys[camera] = settings.cameras.get(camera) or candidates[0]
     return keys
 
 
-def _state_fault(keys: Sequence[str], demand: PolicySpec, offer: EnvSpec) -> str | None:
-    vectors = _vectors(offer)
-    if unknown := [key for key in keys if key not in offer.shapes]:
+def _state_fault(keys: Sequence[str], policy: PolicySpec, env: EnvSpec) -> str | None:
+    vectors = env.vectors
+    if unknown := [key for key in keys if key not in env.shapes]:
         return (
             f"rollout.state names {unknown[0]!r}, which the observation lacks. {suggest(unknown[0], vectors)}"
         )
-    width = sum(math.prod(offer.shapes[key]) for key in keys)
-    if width in (demand.state_dim, demand.intake.get("state_width")):
+    width = sum(math.prod(env.shapes[key]) for key in keys)
+    if width in (policy.state_dim, policy.intake.get("state_width")):
         return None
-    sizes = ", ".join(f"{key} ({math.prod(offer.shapes[key])})" for key in vectors) or "none"
+    sizes = ", ".join(f"{key} ({math.prod(env.shapes[key])})" for key in vectors) or "none"
     if not keys:
         return (
-            f"The policy reads a state of {demand.state_dim}. Name its keys in rollout.state, from: {sizes}."
+            f"The policy reads a state of {policy.state_dim}. Name its keys in rollout.state, from: {sizes}."
         )
     return (
-        f"The policy reads a state of {demand.state_dim}, and {' + '.join(keys)} has {width}. Train on what "
-        f"the environment shows, with datasets.{demand.dataset}.state (a slice such as 'state[0:{width}]' "
+        f"The policy reads a state of {policy.state_dim}, and {' + '.join(keys)} has {width}. Train on what "
+        f"the environment shows, with datasets.{policy.dataset}.state (a slice such as 'state[0:{width}]' "
         f"will do), or name other keys in rollout.state, from: {sizes}."
     )
 
 
-def _camera_fault(camera: str, key: str | None, demand: PolicySpec, offer: EnvSpec) -> str | None:
-    if key is None or key not in _pictures(offer):
-        given = "" if key is None else f", since {key!r} is no RGB picture of the observation"
+def _camera_fault(camera: str, key: str | None, policy: PolicySpec, env: EnvSpec) -> str | None:
+    if key is None or key not in env.images:
+        given = "" if key is None else f", since {key!r} is no RGB image of the observation"
+        choices = dict.fromkeys([*env.images, RENDER] if env.renders else env.images)
         return (
             f"Nothing feeds the camera {camera!r}{given}. Give its key in rollout.cameras, from: "
-            f"{', '.join(dict.fromkeys([*_pictures(offer), *[RENDER] * offer.renders])) or 'none'}. Or "
-            f"train without it, with datasets.{demand.dataset}.cameras."
+            f"{', '.join(choices) or 'none'}. Or "
+            f"train without it, with datasets.{policy.dataset}.cameras."
         )
-    shape, (stored_height, stored_width) = offer.shapes[key], demand.cameras[camera]
-    if demand.intake.get("views", {}).get(camera, [0])[0] % 180:  # the policy turns it
+    stored_height, stored_width = policy.cameras[camera]
+    if policy.intake.get("views", {}).get(camera, [0])[0] % 180:  # the policy turns it
         stored_height, stored_width = stored_width, stored_height
-    height, width = shape[:2] if shape[2] == 3 else shape[1:]
+    height, width = env.image_size(key)
     stretch = width / height * stored_height / stored_width
     if abs(stretch - 1) <= max(_SAME_SHAPE, 1 / min(stored_height, stored_width)):
         return None
     return (
         f"{key} is {height} pixels high and {width} wide, and the camera {camera!r} has another shape, "
-        f"{stored_height} by {stored_width}. Set the picture's size in rollout.options."
+        f"{stored_height} by {stored_width}. Set the image's size in rollout.options."
     )
 
 
-def _action_fault(demand: PolicySpec, offer: EnvSpec, settings: RolloutSettings) -> str | None:
-    if stretching := demand.actions.stretching:
+def _action_fault(policy: PolicySpec, env: EnvSpec, settings: RolloutSettings) -> str | None:
+    if stretching := policy.actions.stretching:
         return f"{stretching}, so they have no action for each step of a simulator."
-    if demand.action_dim != offer.action_dim:
+    if policy.action_dim != env.action_dim:
         return (
-            f"The policy gives actions of {demand.action_dim}, and the environment takes {offer.action_dim}. "
-            f"Check datasets.{demand.dataset}.action."
+            f"The policy gives actions of {policy.action_dim}, and the environment takes {env.action_dim}. "
+            f"Check datasets.{policy.dataset}.action."
         )
-    if settings.execute + settings.delay > demand.actions.horizon:
+    if settings.execute + settings.delay > policy.actions.horizon:
         return (
             f"rollout.execute ({settings.execute}) and rollout.delay ({settings.delay}) add up to more than "
-            f"the {demand.actions.horizon} actions of a chunk. Lower them, or raise "
-            f"datasets.{demand.dataset}.actions.horizon, or the model's own chunk length."
+            f"the {policy.actions.horizon} actions of a chunk. Lower them, or raise "
+            f"datasets.{policy.dataset}.actions.horizon, or the model's own chunk length."
         )
     return None
 
 
-def _rate_fault(demand: PolicySpec, offer: EnvSpec) -> str | None:
-    if offer.fps is not None and math.isclose(offer.fps, demand.fps, rel_tol=_SAME_RATE):
+def _rate_fault(policy: PolicySpec, env: EnvSpec) -> str | None:
+    if env.fps is not None and math.isclose(env.fps, policy.fps, rel_tol=_SAME_RATE):
         return None
     # An environment usually steps once for each recorded frame, which would play a strided chunk too fast.
-    if (stride := demand.actions.frames_per_tick) > 1:
-        takes = "states no rate" if offer.fps is None else f"takes {offer.fps:g} steps"
+    if (stride := policy.actions.frames_per_tick) > 1:
+        takes = "states no rate" if env.fps is None else f"takes {env.fps:g} steps"
         return (
-            f"With actions.stride: {stride}, the policy gives {demand.fps:g} actions a second for the "
-            f"recordings' {stride * demand.fps:g} frames, and the environment {takes}. If it steps once for "
+            f"With actions.stride: {stride}, the policy gives {policy.fps:g} actions a second for the "
+            f"recordings' {stride * policy.fps:g} frames, and the environment {takes}. If it steps once for "
             "each frame, train without a stride. Otherwise state its rate in rollout.fps."
         )
-    if offer.fps is None:
+    if env.fps is None:
         return None
     return (
-        f"The recordings have {demand.fps:g} frames a second, and the environment takes {offer.fps:g} steps. "
-        f"If one of them is mislabelled, correct datasets.{demand.dataset}.fps or rollout.fps."
+        f"The recordings have {policy.fps:g} frames a second, and the environment takes {env.fps:g} steps. "
+        f"If one of them is mislabelled, correct datasets.{policy.dataset}.fps or rollout.fps."
     )
-
-
-def _vectors(offer: EnvSpec) -> list[str]:
-    return [key for key, shape in offer.shapes.items() if len(shape) < 2]
-
-
-def _pictures(offer: EnvSpec) -> list[str]:
-    return [key for key, shape in offer.shapes.items() if len(shape) == 3 and 3 in (shape[0], shape[2])]

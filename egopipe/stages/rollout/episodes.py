@@ -1,12 +1,14 @@
 """Playing seeded episodes in batches, so that none depends on which others run, or where.
 
 The last bits of a matrix product vary with its shape, its threads and a row's place in it, and a simulator
-amplifies them. So every pass has the same number of rows and one thread, and the seed decides the row.
+amplifies them. So every pass has the same number of rows and one thread, and an episode's task and seed
+decide its row.
 """
 
 import copy
 import math
 import threading
+import zlib
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -20,18 +22,25 @@ import torch
 from egopipe.base.errors import EgopipeError, InputError, NotFinite
 from egopipe.config.rollout import RolloutSettings
 from egopipe.policy import Policy
-from egopipe.sim.simulator import Outcome, Seen
+from egopipe.policy.observations import AS_STORED
+from egopipe.sim.registry import suite_of
+from egopipe.sim.simulator import Outcome, RawObservation, Start
 from egopipe.sim.wiring import Wiring
 from egopipe.sim.workers import Worker
+from egopipe.stages.rollout.prompts import Prompts
 
 
 @dataclass(frozen=True)
 class Played:
     outcome: Outcome
     actions: np.ndarray  # (steps, action_dim), from which the episode can be replayed
-    planned: (
-        np.ndarray
-    )  # like `actions`: what the chunk before had for a step at which chunks change, else NaN
+    planned: np.ndarray  # the earlier chunk's action at each step where chunks change, and NaN elsewhere
+    task: str = ""
+    prompt: str | None = None
+
+    @property
+    def start(self) -> Start:
+        return Start(self.task, self.outcome.seed)
 
 
 def jumps(played: Sequence[Played], settings: RolloutSettings) -> dict[str, float | None]:
@@ -57,16 +66,16 @@ def steps_read(history: Sequence[int], execute: int) -> list[bool]:
 class _Running:
     """The policy's side of one episode."""
 
-    def __init__(self, seed: int, first: Seen, policy: Policy) -> None:
-        self.seed = seed
-        self.seen: deque[Any] = deque([first], maxlen=1 - policy.history[0])
-        self.noise = np.random.default_rng(seed)  # as `load_policy(seed=seed)` draws it
+    def __init__(self, start: Start, first: RawObservation, prompt: str | None, policy: Policy) -> None:
+        self.start, self.prompt = start, prompt
+        self.observations: deque[Any] = deque([first], maxlen=1 - policy.history[0])
+        self.noise = np.random.default_rng(start.seed)  # as `load_policy(seed=seed)` draws it
         self.sent: list[np.ndarray] = []
         self.left = np.zeros((0, policy.robot.action_dim), np.float32)  # the plan, from the next step on
         self._replaced: dict[int, np.ndarray] = {}
 
     def next_actions(self, chunk: np.ndarray, execute: int, delay: int) -> np.ndarray:
-        """A late chunk's first actions are out of date. The episode waits for its first chunk to start."""
+        """Return the actions that run next. The earlier chunk, if any, covers the new one's delay."""
         if len(self.left) > delay:
             self._replaced[len(self.sent) * execute + delay] = self.left[delay]
         planned = np.concatenate([self.left[:delay], chunk[delay:]]) if self.sent else chunk
@@ -79,22 +88,26 @@ class _Running:
         planned = np.full_like(actions, np.nan)
         for step in self._replaced.keys() & range(outcome.steps):
             planned[step] = self._replaced[step]
-        return Played(outcome, actions, planned)
+        return Played(outcome, actions, planned, self.start.task, self.prompt)
 
 
 class _Queue:
-    """The seeds that wait for each row of a batch, and the episodes that are over."""
+    """The episodes that wait for each row of a batch, and those that are over."""
 
-    def __init__(self, seeds: range, rows: int, lanes: int) -> None:
-        self.played: dict[int, Played] = {}
-        self._waiting = [deque(seeds[(row - seeds.start) % rows :: rows]) for row in range(rows)]
-        self._count, self._lanes, self._lock = len(seeds), lanes, threading.Lock()
+    def __init__(self, starts: Sequence[Start], settings: RolloutSettings, lanes: int) -> None:
+        self.played: dict[Start, Played] = {}
+        self._waiting: list[deque[Start]] = [deque() for _ in range(settings.batch)]
+        for start in starts:
+            # A suite's tasks have the same seeds, which would otherwise crowd the same rows.
+            offset = 0 if start.task == settings.env else zlib.crc32(start.task.encode())
+            self._waiting[(start.seed + offset) % settings.batch].append(start)
+        self._count, self._lanes, self._lock = len(starts), lanes, threading.Lock()
 
-    def take(self, busy_rows: Sequence[int]) -> list[tuple[int, int]]:
-        """Rows and seeds for a lane, up to its fair share of what is left, so that all lanes end together."""
+    def take(self, busy_rows: Sequence[int]) -> list[tuple[int, Start]]:
+        """Give a lane rows and their episodes, up to its share of what is left, so that all end together."""
         with self._lock:
             room = math.ceil((self._count - len(self.played)) / self._lanes) - len(busy_rows)
-            free = [row for row, seeds in enumerate(self._waiting) if seeds and row not in busy_rows]
+            free = [row for row, waiting in enumerate(self._waiting) if waiting and row not in busy_rows]
             free.sort(key=lambda row: -len(self._waiting[row]))
             return [(row, self._waiting[row].popleft()) for row in free[: max(0, room)]]
 
@@ -106,39 +119,43 @@ def play(
     settings: RolloutSettings,
     when_over: Callable[[Outcome], None] = lambda outcome: None,
 ) -> list[Played]:
-    """Each worker has a lane: a thread that runs the policy on the worker's episodes, and then waits."""
+    """Play every episode. Each worker has a lane: a thread that runs the policy on that worker's episodes."""
     seeds = range(settings.seed, settings.seed + settings.episodes)
-    queue, is_read = _Queue(seeds, settings.batch, len(workers)), steps_read(policy.history, settings.execute)
+    tasks = suite_of(settings).tasks
+    starts = [Start(task.name, seed) for task in tasks for seed in seeds]
+    prompts = Prompts(settings, policy.robot.tasks, needed=policy.default_prompt is None)
+    queue, is_read = _Queue(starts, settings, len(workers)), steps_read(policy.history, settings.execute)
     turn: AbstractContextManager[Any] = nullcontext() if policy.device.type == "cpu" else threading.Lock()
 
     def lane(worker: Worker, own: Policy) -> None:
         torch.set_num_threads(1)
         rows: dict[int, _Running] = {}
         while True:
-            for row, seed in queue.take(list(rows)):
-                rows[row] = _Running(seed, worker.call("start", seed, wiring), own)
+            for row, start in queue.take(list(rows)):
+                first, instruction = worker.call("start", start, wiring)
+                rows[row] = _Running(start, first, prompts.of(start.task, instruction), own)
             if not rows:
                 return
             with turn:
-                chunks = _chunks(own, rows, settings)
+                chunks = _chunks(own, rows, settings, as_stored=bool(wiring.views))
             actions = {
-                each.seed: each.next_actions(chunks[row], settings.execute, settings.delay)
+                each.start: each.next_actions(chunks[row], settings.execute, settings.delay)
                 for row, each in rows.items()
             }
             answers = worker.call("advance", actions, is_read, wiring)
             for row, each in list(rows.items()):
-                if isinstance(answer := answers[each.seed], Outcome):
-                    queue.played[each.seed] = rows.pop(row).played(answer)
+                if isinstance(answer := answers[each.start], Outcome):
+                    queue.played[each.start] = rows.pop(row).played(answer)
                     when_over(answer)
                 else:
-                    each.seen.extend(answer)
+                    each.observations.extend(answer)
 
     threads = torch.get_num_threads()
     try:
         on_each_worker(workers, lane, [policy, *(_twin(policy) for _ in workers[1:])])
     finally:
         torch.set_num_threads(threads)
-    return [queue.played[seed] for seed in seeds]
+    return [queue.played[start] for start in starts]
 
 
 def on_each_worker(
@@ -157,13 +174,18 @@ def on_each_worker(
     return [future.result() for future in futures]
 
 
-def _chunks(policy: Policy, rows: dict[int, _Running], settings: RolloutSettings) -> np.ndarray:
-    """One pass of the policy. An empty row repeats another's observation, and its actions are dropped."""
+def _chunks(
+    policy: Policy, rows: dict[int, _Running], settings: RolloutSettings, as_stored: bool
+) -> np.ndarray:
+    """Run the policy once. An empty row repeats another's observation, and its actions are dropped."""
     noise = np.zeros((settings.batch, *policy.noise_shape), np.float32)
     observations = {}
     for row, each in rows.items():
         noise[row] = each.noise.standard_normal(policy.noise_shape, np.float32)
-        observations[row] = policy.with_past(each.seen) | {"prompt": settings.prompt}
+        observations[row] = policy.with_past(each.observations) | {
+            "prompt": each.prompt,
+            AS_STORED: as_stored,
+        }
     sources = [row if row in rows else next(iter(rows)) for row in range(settings.batch)]
     batch = [observations[row] for row in sources]
     try:
@@ -180,6 +202,6 @@ def _chunks(policy: Policy, rows: dict[int, _Running], settings: RolloutSettings
 
 
 def _twin(policy: Policy) -> Policy:
-    """A copy that shares the weights, since a model may keep state of its own during a pass."""
+    """Copy a policy but share its weights, since a model may keep state of its own during a pass."""
     weights = (*policy._model.parameters(), *policy._model.buffers())
     return copy.deepcopy(policy, {id(tensor): tensor for tensor in weights})

@@ -1,4 +1,4 @@
-"""A rollout in words and pictures, for the terminal and for `rollout.html`."""
+"""A rollout as text and as a page, for the terminal and for `rollout.html`."""
 
 from collections.abc import Mapping
 from dataclasses import asdict
@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from egopipe.report.page import data_uri, write_page
-from egopipe.report.tables import provenance_rows
+from egopipe.report.tables import Terminal, print_rows, provenance_rows
 
 if TYPE_CHECKING:
-    from egopipe.sim.simulator import Film
+    from egopipe.sim.simulator import Video
 
 Result = Mapping[str, Any]
 
@@ -19,17 +19,25 @@ _MOST_BARS = 500
 
 def conclusion(result: Result) -> str:
     score = _with_interval(result["score"], result["score_interval"], "{:.3f}")
-    opening = f"Over {len(result['episodes']):,} episode(s) of {result['env']}, the score is {score}"
+    played = result["env"]
+    if _is_suite(result):
+        played = f"{len(result['tasks'])} tasks of {played}"
+    opening = f"Over {len(result['episodes']):,} episode(s) of {played}, the score is {score}"
     if result["success_rate"] is None:
         return f"{opening}. The environment reported no success or failure: name its key in rollout.success."
     rate = _with_interval(result["success_rate"], result["success_interval"], "{:.1%}")
-    return f"{opening} and the success rate {rate}."
+    text = f"{opening} and the success rate {rate}."
+    if len(result["tiers"]) > 1:
+        mean = _with_interval(result["tier_mean"], result["tier_mean_interval"], "{:.1%}")
+        text += f" The mean of its {len(result['tiers'])} tiers is {mean}."
+    return text
 
 
 def protocol(result: Result) -> str:
     settings, episodes = result["settings"], result["episodes"]
     inputs = [f"{key} as the camera {camera}" for camera, key in settings["cameras"].items()]
-    inputs += [f"{' + '.join(settings['state'])} as the state"] * bool(settings["state"])
+    if settings["state"]:
+        inputs.append(f"{' + '.join(settings['state'])} as the state")
     late = f", and its chunks arrive {settings['delay']} step(s) late" if settings["delay"] else ""
     if settings.get("chunking", "plain") != "plain":
         late += f", with {settings['chunking']} real-time chunking"
@@ -52,21 +60,25 @@ def smoothness(result: Result) -> str:
 
 
 def print_rollout(result: Result) -> None:
-    print(protocol(result) + " The training data is generated." * result["generated_data"])
+    print(protocol(result) + (" The training data is generated." if result["generated_data"] else ""))
+    for title, rows in _tables(result).items():
+        print_rows(Terminal(), title, rows)
     print(f"{result['summary']} {smoothness(result)}".rstrip())
 
 
-def write_rollout_report(path: Path, result: Result, films: Mapping[int, "Film"]) -> None:
-    by_seed = {episode["seed"]: episode for episode in result["episodes"]}
+def write_rollout_report(path: Path, result: Result, videos: Mapping[str, "Video"]) -> None:
+    """Write the page. `videos` has the labels of `result["shown"]`, which for a suite are its tasks."""
+    is_suite = _is_suite(result)
+    episodes = {(each["task"] if is_suite else None, each["seed"]): each for each in result["episodes"]}
     players = [
         {
             "label": label,
-            "episode": by_seed[seed],
-            "uri": data_uri(films[seed].webp, "image/webp"),
-            "replay": asdict(films[seed].outcome),
+            "episode": episodes[label if is_suite else None, seed],
+            "uri": data_uri(videos[label].webp, "image/webp"),
+            "replay": asdict(videos[label].outcome),
         }
         for label, seed in result["shown"].items()
-        if seed in films
+        if label in videos
     ]
     write_page(
         path,
@@ -76,14 +88,42 @@ def write_rollout_report(path: Path, result: Result, films: Mapping[int, "Film"]
         result=result,
         protocol=f"{protocol(result)} {smoothness(result)}",
         players=players,
+        is_suite=is_suite,
+        tables=_tables(result),
         chart=_chart(result),
         settings=provenance_rows(result["settings"]),
         provenance=provenance_rows(result["provenance"]),
     )
 
 
+def _is_suite(result: Result) -> bool:
+    return len(result.get("tasks", ())) > 1  # a result of release 0.2 has no such key
+
+
+def _tables(result: Result) -> dict[str, list[list[str]]]:
+    """Return a suite's tables, each with its heading row: the tasks from worst to best, and the tiers."""
+    if not _is_suite(result):
+        return {}
+
+    def cells(own: Result) -> list[str]:
+        if own["success_rate"] is None:
+            return ["", "", f"{own['score']:.3f}"]
+        low, high = own["success_interval"]
+        return [f"{own['success_rate']:.0%}", f"{low:.0%} to {high:.0%}", f"{own['score']:.3f}"]
+
+    headings = ["success", "95% interval", "score"]
+    ranked = sorted(
+        result["tasks"].items(), key=lambda item: (item[1]["success_rate"] or 0, item[1]["score"])
+    )
+    tasks = [[name, own["tier"] or "", *cells(own)] for name, own in ranked]
+    tables = {"By task": [["task", "tier", *headings], *tasks]}
+    if tiers := [[name, str(own["tasks"]), *cells(own)] for name, own in result["tiers"].items()]:
+        tables["By tier"] = [["tier", "tasks", *headings], *tiers]
+    return tables
+
+
 def _chart(result: Result) -> dict[str, Any]:
-    """A bar for each episode, from worst to best, in shares of the height. The page draws them itself."""
+    """Return a bar for each episode, from worst to best, in fractions of the chart's height."""
     ranked = sorted(result["episodes"], key=lambda episode: (episode["score"], bool(episode["success"])))
     low, high = min(0, ranked[0]["score"]), max(0, ranked[-1]["score"])
     span, count = high - low or 1, min(len(ranked), _MOST_BARS)

@@ -1,10 +1,8 @@
 """Running a model file in its simulator, and writing `rollout.json` and `rollout.html`."""
 
 import statistics
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
@@ -15,11 +13,13 @@ from egopipe.plan.steps import Build
 from egopipe.policy import Policy
 from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import identity, open_model
-from egopipe.sim.simulator import Film, Outcome
-from egopipe.sim.wiring import RENDER, EnvSpec, PolicySpec, Wiring, wire
+from egopipe.sim.registry import as_trained, suite_of
+from egopipe.sim.simulator import Outcome, Start, Video
+from egopipe.sim.suite import RENDER
+from egopipe.sim.wiring import EnvSpec, PolicySpec, Wiring, wire
 from egopipe.sim.workers import Worker
 from egopipe.stages.rollout.episodes import Played, jumps, on_each_worker, play
-from egopipe.stages.rollout.intervals import CONFIDENCE, rate_interval, score_interval
+from egopipe.stages.rollout.metrics import metrics
 from egopipe.stages.rollout.report import conclusion, write_rollout_report
 from egopipe.stages.rollout.step import ROLLOUT_JSON, ROLLOUT_PAGE
 from egopipe.stages.train.step import THE_MODEL
@@ -30,20 +30,27 @@ ROLLOUT_FORMAT_VERSION = 1
 def run_rollout(
     build: Build, name: str, model: Path, settings: RolloutSettings, device: str, workers: Sequence[Worker]
 ) -> None:
-    offer, *_ = [worker.receive() for worker in workers]
+    env, *_ = [worker.receive() for worker in workers]
     trained = open_model(model, dataset=settings.robot)
     policy = policy_of(trained, device, settings.seed)
+    source = trained.content.provenance.get("datasets", {}).get(policy.robot.name, {}).get("source")
+    if (completed := as_trained(settings, source)) != settings:
+        settings = completed
+        env, *_ = on_each_worker(
+            workers, lambda worker, own: worker.call("configure", own), [settings] * len(workers)
+        )
     if not trained.content.settings.model.has_fixed_shapes:
         settings = settings.model_copy(update={"batch": 1})
-    wiring = wire(demand_of(policy), offer, settings)
-    if offer.fps is None:
+    wiring = wire(policy_spec(policy), env, settings)
+    if env.fps is None:
         console.warn(
             f"{settings.env} states no rate, so it is assumed to take the recordings' {wiring.fps:g} steps a "
             "second. State it in rollout.fps."
         )
 
     scores: list[float] = []
-    with console.progress(f"rollout {name}", settings.episodes, "episodes") as advance:
+    episodes = settings.episodes * len(suite_of(settings).tasks)
+    with console.progress(f"rollout {name}", episodes, "episodes") as advance:
 
         def when_over(outcome: Outcome) -> None:
             scores.append(outcome.score)
@@ -51,33 +58,37 @@ def run_rollout(
 
         played = play(policy, workers, wiring, settings, when_over)
 
-    ranked = sorted(played, key=lambda each: (each.outcome.score, -each.outcome.steps))
-    shown = {"best": ranked[-1], "typical": ranked[len(ranked) // 2], "worst": ranked[0]}
+    used = {
+        "state": wiring.state,
+        "cameras": wiring.cameras,
+        "max_steps": wiring.max_steps,
+        "fps": wiring.fps,
+    }
+    shown = _episodes_to_show(played)
     result = {
         "format_version": ROLLOUT_FORMAT_VERSION,
         "name": name,
         "env": settings.env,
-        **_figures([each.outcome for each in played], offer, settings),
+        **metrics(played, env, settings),
         "jump": jumps(played, settings),
         "shown": {label: each.outcome.seed for label, each in shown.items()},
-        "settings": settings.model_dump(mode="json") | asdict(wiring) | {"score": offer.score},
+        "settings": settings.model_dump(mode="json") | used | {"score": env.score},
         "generated_data": policy.robot.generated,
         "provenance": provenance(["torch", "numpy"])
         | {
-            "simulator": dict(offer.packages),
+            "simulator": dict(env.packages),
             "fingerprint": build.fingerprint,
             **identity(trained.content.provenance, build.recipe.inputs[THE_MODEL]),
             "device": str(policy.device),
         },
     }
     result["summary"] = conclusion(result)
-    write_rollout_report(
-        build.work / ROLLOUT_PAGE, result, _films(list(shown.values()), workers, offer, wiring)
-    )
+    videos = _videos(shown, workers, env, wiring)
+    write_rollout_report(build.work / ROLLOUT_PAGE, result, videos)
     write_json(build.work / ROLLOUT_JSON, result)
 
 
-def demand_of(policy: Policy) -> PolicySpec:
+def policy_spec(policy: Policy) -> PolicySpec:
     robot = policy.robot
     return PolicySpec(
         dataset=robot.name,
@@ -92,45 +103,36 @@ def demand_of(policy: Policy) -> PolicySpec:
     )
 
 
-def _figures(outcomes: Sequence[Outcome], offer: EnvSpec, settings: RolloutSettings) -> dict[str, Any]:
-    scores, successes = [each.score for each in outcomes], sum(bool(each.success) for each in outcomes)
-    is_reported = any(each.success is not None for each in outcomes)
-    if settings.success and not is_reported:
-        console.warn(
-            f"No step of {settings.env} had {settings.success!r} in its info, so there is no success rate. "
-            "Either no episode succeeded, or rollout.success is misspelt."
-        )
-    return {
-        "score": statistics.fmean(scores),
-        "score_interval": score_interval(scores, None if settings.score else offer.score_range),
-        "success_rate": successes / len(outcomes) if is_reported else None,
-        "success_interval": rate_interval(successes, len(outcomes)) if is_reported else None,
-        "confidence": CONFIDENCE,
-        "episodes": [
-            asdict(each) | {"success": bool(each.success) if is_reported else None} for each in outcomes
-        ],
-    }
+def _episodes_to_show(played: Sequence[Played]) -> dict[str, Played]:
+    """Choose the best, typical and worst episode of one task, or a typical failure of each of several."""
+    ranked = sorted(played, key=lambda each: (each.outcome.score, -each.outcome.steps))
+    failures: dict[str, list[Played]] = {each.task: [] for each in played}
+    if len(failures) == 1:
+        return {"best": ranked[-1], "typical": ranked[len(ranked) // 2], "worst": ranked[0]}
+    for each in ranked:
+        if not each.outcome.success:
+            failures[each.task].append(each)
+    return {task: own[len(own) // 2] for task, own in failures.items() if own}
 
 
-def _films(
-    shown: Sequence[Played], workers: Sequence[Worker], offer: EnvSpec, wiring: Wiring
-) -> dict[int, Film]:
-    """Film each episode by its seed, unless the environment has no picture."""
-    key = RENDER if offer.renders else next(iter(wiring.cameras.values()), None)
+def _videos(
+    shown: Mapping[str, Played], workers: Sequence[Worker], env: EnvSpec, wiring: Wiring
+) -> dict[str, Video]:
+    """Replay the episodes, and return their videos by label. An environment without images gives none."""
+    key = RENDER if env.renders else next(iter(wiring.cameras.values()), env.main_camera)
     if key is None:
         return {}
-    longest_first = sorted(
-        {each.outcome.seed: each for each in shown}.values(), key=lambda each: -len(each.actions)
-    )
-    waiting, films = iter(longest_first), {}
+    distinct = {each.start: each for each in shown.values()}
+    longest_first = iter(sorted(distinct.values(), key=lambda each: -len(each.actions)))
+    videos: dict[Start, Video] = {}
 
-    def film(worker: Worker, _: None) -> None:
-        for each in waiting:
-            films[each.outcome.seed] = worker.call("film", each.outcome.seed, each.actions, key, wiring.fps)
+    def record(worker: Worker, _: None) -> None:
+        for each in longest_first:
+            videos[each.start] = worker.call("video", each.start, each.actions, key, wiring.fps)
 
     try:
-        on_each_worker(workers, film, [None] * len(workers))
-    except InputError as error:  # a policy that reads no picture is still worth its figures
+        on_each_worker(workers, record, [None] * len(workers))
+    except InputError as error:  # the metrics of a policy that reads no image are still worth having
         console.warn(f"The page plays no episodes. {error}")
         return {}
-    return films
+    return {label: videos[each.start] for label, each in shown.items()}

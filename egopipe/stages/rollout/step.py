@@ -13,14 +13,15 @@ from egopipe.layout import MODEL
 from egopipe.plan.artifacts import Artifact, Recipe
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure
+from egopipe.sim.registry import as_trained, suite_digest, suite_of
 from egopipe.sim.wiring import PolicySpec, wire
 from egopipe.sim.workers import started_workers
 from egopipe.stages.convert.step import ensure_store
+from egopipe.stages.rollout.prompts import Prompts
 from egopipe.stages.train.step import THE_MODEL, require_actions
 
 OUTPUTS = ROLLOUT_JSON, ROLLOUT_PAGE = "rollout.json", "rollout.html"
 _VERSION = 1
-_PACKAGES = {"pusht": "gym-pusht", "aloha_transfer_cube": "gym-aloha", "aloha_insertion": "gym-aloha"}
 
 
 def rollout(step: Step) -> None:
@@ -61,7 +62,7 @@ def of_checkpoint(
     threads: int | None,
     hashes: FileDigests | None = None,
 ) -> Step:
-    """A step outside any project, whose history lies in `out`."""
+    """Return the step for a model file outside any project. Its earlier results are kept in `out`."""
     if not file.is_file():
         raise InputError(f"{file} is no file. Name a model.ckpt that `egopipe train` wrote.")
     artifact = Artifact("rollout", out, OUTPUTS, hashes or FileDigests())
@@ -91,12 +92,13 @@ def rollout_recipe(settings: RolloutSettings, model: str, digests: FileDigests) 
         # A module of the project is edited far more often than an installed one.
         for file in (*Path().glob(f"{top}.py"), *sorted(Path(top).rglob("*.py"))):
             inputs[f"the environment's {file}"] = digests.of_file(file)
-    simulator = None
+    suite, simulator = suite_of(settings), None
     with suppress(PackageNotFoundError, ValueError):  # a module of the project has no version
-        simulator = version(module.partition(".")[0] if colon else _PACKAGES.get(settings.env, "gymnasium"))
-    return Recipe(
-        "rollout", _VERSION, {"rollout": settings.for_recipe(), "simulator's version": simulator}, inputs
-    )
+        simulator = version(suite.package)
+    described = {"rollout": settings.for_recipe(), "simulator's version": simulator}
+    if declared := suite_digest(suite):
+        described["suite's tasks"] = declared
+    return Recipe("rollout", _VERSION, described, inputs)
 
 
 def check_before_training(dag: Dag, run: str) -> None:
@@ -110,14 +112,15 @@ def check_before_training(dag: Dag, run: str) -> None:
             f"rollout.robot should name the dataset of {run} that the policy acts as. "
             f"{suggest(settings.robot or '', entry.shares)}"
         )
+    settings = as_trained(settings, dag.config.dataset(name).source)
     with started_workers(settings, 1) as (worker,):
-        offer = worker.receive()
+        env = worker.receive()
     require_actions(dag, entry.shares)
     store, dataset = ensure_store(dag, name), dag.config.dataset(name)
     roles = camera_roles(name, store.cameras, dataset.stated_roles(store.cameras))
     (read,) = entry.model.camera_places([Cameras(store.cameras, roles)])
     tasks = {task for episode in store.episodes for task in episode.tasks}
-    demand = PolicySpec(
+    policy = PolicySpec(
         dataset=name,
         cameras={camera: size for camera, size in store.frame_sizes().items() if camera in read},
         state_dim=store.state_dim or 0,
@@ -128,15 +131,16 @@ def check_before_training(dag: Dag, run: str) -> None:
         max_delay=getattr(entry.model, "max_delay", None),
         intake=input_transform_of(dataset, store) or {},
     )
-    wire(demand, offer, settings)
-    if settings.prompt is not None:
-        entry.model.check_prompt(settings.prompt, sorted(tasks))
+    wire(policy, env, settings)
+    for prompt in Prompts(settings, sorted(tasks), policy.needs_prompt).fixed.values():
+        entry.model.check_prompt(prompt, sorted(tasks))
 
 
 def _build(
     build: Build, name: str, model: Path, settings: RolloutSettings, device: str, threads: int | None
 ) -> None:
-    count = min(threads or usable_cores(), usable_cores(), settings.episodes)
+    episodes = settings.episodes * len(suite_of(settings).tasks)
+    count = min(threads or usable_cores(), usable_cores(), episodes)
     with started_workers(settings, count) as workers:  # they load the simulator while this loads torch
         from egopipe.stages.rollout.run import run_rollout
 

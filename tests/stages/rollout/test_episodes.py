@@ -13,7 +13,7 @@ from egopipe.policy import Policy
 from egopipe.sim.wiring import wire
 from egopipe.sim.workers import started_workers
 from egopipe.stages.rollout.episodes import Played, jumps, play
-from egopipe.stages.rollout.run import demand_of
+from egopipe.stages.rollout.run import policy_spec
 from tests.support.models import write_model
 from tests.support.rollouts import TOY, plain_toy_episodes, toy_robot, write_toy_model
 
@@ -47,8 +47,8 @@ def mixer(history=None, seed=0):
 def played(policy, workers=1, **keys):
     settings = RolloutSettings(**TOY | keys)
     with started_workers(settings, workers) as started:
-        offer, *_ = [worker.receive() for worker in started]
-        episodes = play(policy, started, wire(demand_of(policy), offer, settings), settings)
+        env_spec, *_ = [worker.receive() for worker in started]
+        episodes = play(policy, started, wire(policy_spec(policy), env_spec, settings), settings)
     return [asdict(each.outcome) for each in episodes]
 
 

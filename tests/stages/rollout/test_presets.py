@@ -60,7 +60,7 @@ def test_replayed_demonstrations_reach_their_recorded_coverage(recordings):
     for start, end in zip([0, *ends], ends, strict=False):
         episode = Episode(PUSHT, 0)
         place(episode.environment.env, states[start].astype(float))
-        seen, frame = episode.look(PUSHT_WIRING), root["data/img"][start]
+        seen, frame = episode.observe(PUSHT_WIRING), root["data/img"][start]
         assert seen["state"] == pytest.approx(states[start, :2])
         assert np.abs(seen["images"]["img"] - frame).mean() < 1
         for action in actions[start : end - 1]:
@@ -95,7 +95,7 @@ def test_pusht_shows_and_pays_what_the_whole_environment_does(size):
     for action in np.random.default_rng(0).uniform(150, 350, (30, 2)).astype(np.float32):
         observation, reward, *_ = env.step(action)
         assert episode.environment.step(action).reward == reward
-        seen = episode.look(PUSHT_WIRING)
+        seen = episode.observe(PUSHT_WIRING)
         assert np.array_equal(seen["state"], observation["agent_pos"])
         assert np.array_equal(seen["images"]["img"], observation["pixels"])
         rewards.append(reward)
@@ -136,7 +136,7 @@ action = env.reset(seed=5)[0]["agent_pos"] + 0.2
 for _ in range(2):
     episode.step(action)
     observation, *_ = env.step(action)
-seen = episode.look(Wiring(["agent_pos"], {"top": "pixels/top"}, 300, 50))
+seen = episode.observe(Wiring(["agent_pos"], {"top": "pixels/top"}, 300, 50))
 assert np.array_equal(seen["state"], observation["agent_pos"])
 assert np.abs(seen["images"]["top"].astype(int) - observation["pixels"]["top"]).mean() < 0.01
 assert seen["images"]["top"].std() > 10

@@ -1,0 +1,66 @@
+"""Meta-World's tasks by tier of difficulty, as published results group them.
+
+Each has its instruction, and the `wording_key` of its text in the recordings `lerobot/metaworld_mt50`, by
+which a model that was trained on those is asked in the words that it knows.
+"""
+
+TASKS = {
+    "easy": {
+        "button-press": ("push the button in from the front", "f1fa04b8"),
+        "button-press-topdown": ("push the button down from above", "2f916444"),
+        "button-press-topdown-wall": ("go over the wall and push the button down from above", "4842981a"),
+        "button-press-wall": ("go around the wall and push the button in from the front", "01cc614d"),
+        "coffee-button": ("start the coffee machine with its button", "88983ec5"),
+        "dial-turn": ("turn the dial", "2f3164ef"),
+        "door-close": ("swing the door shut", "e82a5caa"),
+        "door-lock": ("lock the door", "2625c202"),
+        "door-open": ("swing the door open", "38684390"),
+        "door-unlock": ("unlock the door", "86679a29"),
+        "drawer-close": ("push the drawer shut", "17d5785f"),
+        "drawer-open": ("pull the drawer open", "d9cf421c"),
+        "faucet-close": ("turn the faucet off", "6c7b6745"),
+        "faucet-open": ("turn the faucet on", "079042cf"),
+        "handle-press": ("push down the handle in front", "f2e90fca"),
+        "handle-press-side": ("push down the handle at the side", "2819a79e"),
+        "handle-pull": ("lift the handle in front", "2b7dae65"),
+        "handle-pull-side": ("lift the handle at the side", "5b551279"),
+        "lever-pull": ("raise the lever", "1f9a2d18"),
+        "peg-unplug-side": ("pull the plug out of its socket", "ed68085f"),
+        "plate-slide": ("slide the plate forward into the net", "08f3bde6"),
+        "plate-slide-back": ("slide the plate backward out of the net", "5a257ac5"),
+        "plate-slide-back-side": ("slide the plate sideways out of the net", "ede291c7"),
+        "plate-slide-side": ("slide the plate sideways into the net", "afa8fe0c"),
+        "reach": ("move the gripper to the target", "5ef32f1f"),
+        "reach-wall": ("move the gripper over the wall to the target", "2fac26e9"),
+        "window-close": ("slide the window shut", "4921bf83"),
+        "window-open": ("slide the window open", "d908e245"),
+    },
+    "medium": {
+        "basketball": ("put the ball through the hoop", "344bb12f"),
+        "bin-picking": ("move the cube into the other bin", "694439a7"),
+        "box-close": ("put the lid on the box", "4fe2d5ea"),
+        "coffee-pull": ("take the mug away from the coffee machine", "9cf0d249"),
+        "coffee-push": ("set the mug under the coffee machine", "d6aa7138"),
+        "hammer": ("drive the nail in with the hammer", "b4165f7a"),
+        "peg-insert-side": ("stick the peg into the hole in the box", "25af7f1d"),
+        "push-wall": ("push the puck around the wall to the target", "cbacbbd3"),
+        "soccer": ("roll the football into the goal", "1512cd23"),
+        "sweep": ("sweep the block to the edge of the table", "dc6fa99e"),
+        "sweep-into": ("sweep the block into the hole", "2b108c8c"),
+    },
+    "hard": {
+        "assembly": ("put the ring over the peg", "0361db55"),
+        "hand-insert": ("lower the block into the hole", "b2c26d32"),
+        "pick-out-of-hole": ("lift the puck out of the hole", "32e631b6"),
+        "pick-place": ("carry the puck to the target", "591e51bc"),
+        "push": ("push the puck forward to the target", "152a2874"),
+        "push-back": ("drag the block back to the target", "152a2874"),
+    },
+    "very_hard": {
+        "disassemble": ("lift the ring off the peg", "243101c9"),
+        "pick-place-wall": ("carry the puck over the wall to the target", "4efacb52"),
+        "shelf-place": ("put the block on the shelf", "858ad3e0"),
+        "stick-pull": ("pull the jug with the stick", "084b5a6a"),
+        "stick-push": ("push the jug with the stick", "ee7387e5"),
+    },
+}
