@@ -5,11 +5,17 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.3.0"
 __all__ = [
+    "ActionPrefix",
+    "Capabilities",
     "ClipLoader",
     "DevicePrefetcher",
     "EgopipeError",
     "Embodiment",
     "Example",
+    "Export",
+    "Exporter",
+    "FlowModel",
+    "FlowSettings",
     "Footage",
     "Format",
     "InputError",
@@ -17,9 +23,11 @@ __all__ = [
     "ModelSettings",
     "Observation",
     "PolicyModel",
+    "Pretrained",
     "Source",
     "Table",
     "TokenLoader",
+    "Window",
     "WindowLoader",
     "load_policy",
     "open_store",
@@ -27,6 +35,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from egopipe.base.errors import EgopipeError, InputError
+    from egopipe.config.model_contract import Capabilities, Exporter, Pretrained, Window
     from egopipe.config.models import ModelSettings
     from egopipe.data.loaders.clips import ClipLoader
     from egopipe.data.loaders.lerobot_view import LeRobotView
@@ -36,16 +45,24 @@ if TYPE_CHECKING:
     from egopipe.data.sources.episode import Footage, Source, Table
     from egopipe.data.sources.registry import Format
     from egopipe.data.store import open_store
-    from egopipe.models.interface import Embodiment, Example, Observation, PolicyModel
+    from egopipe.models.flow import FlowModel
+    from egopipe.models.flow_settings import FlowSettings
+    from egopipe.models.interface import ActionPrefix, Embodiment, Example, Export, Observation, PolicyModel
     from egopipe.policy import load_policy
 
 # Imported on first use, so that the Snakefile and `--help` pay for neither torch nor NumPy.
 _MODULE_OF = {
+    "ActionPrefix": "models.interface",
+    "Capabilities": "config.model_contract",
     "ClipLoader": "data.loaders.clips",
     "DevicePrefetcher": "data.loaders.prefetch",
     "EgopipeError": "base.errors",
     "Embodiment": "models.interface",
     "Example": "models.interface",
+    "Export": "models.interface",
+    "Exporter": "config.model_contract",
+    "FlowModel": "models.flow",
+    "FlowSettings": "models.flow_settings",
     "Footage": "data.sources.episode",
     "Format": "data.sources.registry",
     "InputError": "base.errors",
@@ -53,9 +70,11 @@ _MODULE_OF = {
     "ModelSettings": "config.models",
     "Observation": "models.interface",
     "PolicyModel": "models.interface",
+    "Pretrained": "config.model_contract",
     "Source": "data.sources.episode",
     "Table": "data.sources.episode",
     "TokenLoader": "data.loaders.tokens",
+    "Window": "config.model_contract",
     "WindowLoader": "data.loaders.windows",
     "load_policy": "policy",
     "open_store": "data.store",

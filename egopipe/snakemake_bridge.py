@@ -147,7 +147,11 @@ class Pipeline:
         return parts or self.dataset_download(dataset)
 
     def model_download(self, run: str) -> list[str]:
-        return [self._flag(f"{run}/fetched")] if self.config.run(run).model.hub_names() else []
+        return (
+            [self._flag(f"{run}/fetched")]
+            if self.config.run(run).model.pretrained_parts().hub_names()
+            else []
+        )
 
     def _load(self) -> None:
         """Later ones win, as in Snakemake: `configfile:` lines, `--configfile`, and `--config`."""

@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from egopipe.base import console
+from egopipe.config.models import with_files
 from egopipe.config.yaml_text import dump_yaml
 from egopipe.layout import RESERVED_RUN_NAMES, for_each_source
 from egopipe.policy.model_file import ModelFile
@@ -60,10 +61,8 @@ def _run(model: ModelFile) -> dict[str, Any]:
         "loggers": [],
         "snapshot_every": None,
     }
-    own = model.settings.model
-    run["model"] = own.with_files(
-        run["model"], {key: files.get(file, file) for key, file in own.input_files().items()}
-    )
+    inputs = model.settings.model.pretrained_parts().input_files()
+    run["model"] = with_files(run["model"], {key: files.get(file, file) for key, file in inputs.items()})
     run["init_from"] = files.get(run["init_from"], run["init_from"])
     statistics = {name: model.settings.statistics_file(name) for name in model.settings.datasets}
     run["norm_stats"] = {name: files.get(file, file) for name, file in statistics.items() if file} or None

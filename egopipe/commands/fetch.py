@@ -17,8 +17,8 @@ def fetch_dataset(loaded: LoadedConfig, dataset: str) -> None:
 
 def fetch_run(loaded: LoadedConfig, run: str) -> None:
     """The pretrained weights and tokenizers go to the Hugging Face cache."""
-    model = loaded.config.run(run).model
-    if model.hub_names():
+    pretrained = loaded.config.run(run).model.pretrained_parts()
+    if pretrained.hub_names():
         with console.logged_to(loaded.layout.run(run) / _LOG):
-            model.download()
+            pretrained.download()
     print(f"{run}: its model needs no further download.")

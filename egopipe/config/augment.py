@@ -30,7 +30,7 @@ class ExtraTransform(Section):
 
 
 class AugmentSettings(Section):
-    ADDED: ClassVar[frozenset[str]] = frozenset({"jitter_share", "shift"})
+    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset({"jitter_share", "shift"})
 
     enabled: bool = True
     """false turns all augmentation off."""

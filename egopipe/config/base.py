@@ -32,14 +32,32 @@ class Section(BaseModel):
         defer_build=True,
     )
 
-    NEUTRAL: ClassVar[frozenset[str]] = frozenset()  # keys that do not change the result
-    ADDED: ClassVar[frozenset[str]] = frozenset()  # keys that an earlier release lacked
+    NEUTRAL: ClassVar[frozenset[str]] = frozenset()
+    """Keys that do not change the result, and so are in no fingerprint."""
+    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset()
+    """Keys that enter a fingerprint only once they leave their default. List every new key here, with a
+    default that keeps the old behaviour, and existing results stay current."""
 
-    def for_recipe(self) -> dict[str, Any]:
-        """The settings that decide the result. An added key counts only once it leaves its default."""
-        fields = type(self).model_fields
-        unchanged = {key for key in self.ADDED if getattr(self, key) == fields[key].default}
-        return self.model_dump(mode="json", exclude={*self.NEUTRAL, *unchanged})
+    def for_recipe(self, include: set[str] | None = None) -> dict[str, Any]:
+        """Return the settings that a fingerprint covers, as plain data, or only those in `include`."""
+        return self.model_dump(mode="json", include=include, exclude=self._unhashed())
+
+    def _unhashed(self) -> dict[str, Any]:
+        """Return the keys to leave out of a fingerprint, at any depth, as pydantic's `exclude`."""
+        excluded: dict[str, Any] = {}
+        for key, field in type(self).model_fields.items():
+            value = getattr(self, key)
+            is_default = key in self.UNHASHED_AT_DEFAULT and value == field.get_default(
+                call_default_factory=True
+            )
+            if key in self.NEUTRAL or is_default:
+                excluded[key] = True
+            elif isinstance(value, Section):
+                excluded[key] = value._unhashed()
+            elif isinstance(value, dict | tuple):
+                entries = value.items() if isinstance(value, dict) else enumerate(value)
+                excluded[key] = {at: each._unhashed() for at, each in entries if isinstance(each, Section)}
+        return {key: what for key, what in excluded.items() if what}
 
     @model_validator(mode="before")
     @classmethod
@@ -52,7 +70,7 @@ class Section(BaseModel):
         return given
 
     @classmethod
-    def seed_index(cls, key: str) -> str | None:
+    def dotted_name(cls, key: str) -> str | None:
         """The dotted name of a key of this section, or of one directly below it."""
         if key in cls.model_fields:
             return key
@@ -63,7 +81,7 @@ class Section(BaseModel):
 
     @classmethod
     def _hint_for(cls, key: str) -> str:
-        place = cls.seed_index(key)
+        place = cls.dotted_name(key)
         return f"Did you mean {place!r}?" if place else suggest(key, cls.model_fields)
 
 

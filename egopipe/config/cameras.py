@@ -13,10 +13,10 @@ UMI_CAMERA = re.compile(r"camera[01]_rgb")  # UMI numbers the grippers' cameras 
 
 
 class Cameras(NamedTuple):
-    """One dataset's cameras. `roles` is None for the wiring of egopipe 0.1, which went by names alone."""
+    """One dataset's cameras. Without `roles`, each camera's role is guessed from its name."""
 
     names: Sequence[str]
-    roles: Mapping[str, Role] | None
+    roles: Mapping[str, Role]
 
     def role(self, camera: str) -> Role:
         return self.roles[camera] if self.roles else guessed_role(camera)

@@ -12,7 +12,7 @@ from egopipe.config.cameras import UMI_CAMERA, Role
 Flip = Literal["horizontal", "vertical"]
 StepKind = Literal["sum", "rotation_vector", "mean", "pick"]
 
-# A key that release 0.1 lacks is null at its default, since null is in no fingerprint.
+# Turns an empty value into null, so that both spellings have one fingerprint.
 _OR_NULL = AfterValidator(lambda given: given or None)
 
 
@@ -173,8 +173,9 @@ class DatasetConfig(ReadSettings):
     """Snakemake jobs that share the episodes, for a large dataset on a cluster. The store is the same."""
 
     def conversion_settings(self) -> dict[str, Any]:
-        keys = {*ReadSettings.model_fields, "images"}
-        return self.model_dump(mode="json", include=keys, exclude={"episodes": {"holdout"}})
+        settings = self.for_recipe({*ReadSettings.model_fields, "images"})
+        del settings["episodes"]["holdout"]  # the store holds both sides of the split
+        return settings
 
     def stated_roles(self, cameras: Iterable[str]) -> dict[str, Role]:
         """Returns `camera_roles`, with those that follow from the convention."""
@@ -192,4 +193,4 @@ class DatasetConfig(ReadSettings):
         return {"holdout": self.holdout} if named is None else {"episodes": {"holdout": sorted(set(named))}}
 
     def statistics_settings(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", include={"actions", "stats"}) | self.split_settings()
+        return self.for_recipe({"actions", "stats"}) | self.split_settings()

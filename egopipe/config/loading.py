@@ -147,7 +147,7 @@ def _in_entries(keys: list[str], values: dict[str, Any]) -> list[str]:
     meant = []
     for group, section in _ENTRIES.items():
         names = values[group] if isinstance(values.get(group), dict) else {}
-        if place := section.seed_index(first):
+        if place := section.dotted_name(first):
             meant += [f"{group}.{name}.{place}{rest}" for name in names if name != first]
         elif first in names:
             meant.append(f"{group}.{first}{rest}")

@@ -36,7 +36,7 @@ def _not_empty(tasks: Any) -> Any:
 
 
 class RolloutSettings(Section):
-    ADDED: ClassVar[frozenset[str]] = frozenset({"chunking", "tasks", "prompts"})
+    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset({"chunking", "tasks", "prompts"})
 
     env: str = Field(min_length=1)
     """A preset such as `pusht` or `metaworld`, or a Gymnasium id such as `my_package:MyTask-v0`, in which

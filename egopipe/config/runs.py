@@ -1,6 +1,5 @@
 """One entry under `runs`."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 
@@ -9,7 +8,6 @@ from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, fi
 from egopipe.base.errors import suggest
 from egopipe.config.augment import AugmentSettings
 from egopipe.config.base import Count, Integer, Positive, Section, as_list
-from egopipe.config.cameras import Cameras, Role, guessed_role
 from egopipe.config.models import ModelSettings, model_class
 from egopipe.config.rollout import RolloutSettings
 from egopipe.config.training import TrainSettings
@@ -38,13 +36,6 @@ class ProfileSettings(Section):
     """Fail if a step launches more kernels than this. It needs a GPU."""
     max_ops: Count | None = None
     """Fail if a step dispatches more operators than this."""
-
-
-MOST_HISTORY = 256
-
-
-def _is_history(frames: tuple[int, ...]) -> bool:
-    return 0 < len(frames) <= MOST_HISTORY and frames[-1] == 0 and list(frames) == sorted(set(frames))
 
 
 def _as_its_own_class(given: Any) -> Any:
@@ -90,12 +81,8 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if (history := self.model.history) is not None and not _is_history(history):
-            raise ValueError(
-                f"the model's history is {history}. It should be up to {MOST_HISTORY} frames in rising "
-                "order that end in 0, the present, such as (-1, 0)"
-            )
-        self.model.check_normalization(self.normalization)
+        self.model.window(horizon=1)  # raises if the history is invalid
+        self.model.check(self, {})
         for name in self.norm_stats if isinstance(self.norm_stats, dict) else ():
             if name not in self.datasets:
                 raise ValueError(
@@ -110,28 +97,6 @@ class RunConfig(Section):
         """The weights scaled to a sum of 1, in an order that does not depend on the file's."""
         total = sum(sorted(self.datasets.values()))
         return {name: self.datasets[name] / total for name in sorted(self.datasets)}
-
-    def roles_that_count(self, datasets: Sequence[Cameras]) -> list[dict[str, Role] | None]:
-        """Give each dataset's roles for a fingerprint, or None if egopipe 0.1 treated its cameras alike."""
-        augment, by_name = self.augment, [Cameras(each.names, None) for each in datasets]
-        moves = augment.enabled and (augment.crops or augment.rotation > 0 or augment.shift > 0)
-
-        def is_as_before(camera: str, role: Role) -> bool:
-            moved_before = not any(part in camera for part in augment.colour_only)
-            return role == guessed_role(camera) and (
-                not moves or augment.may_move(camera, role) == moved_before
-            )
-
-        counted: list[dict[str, Role] | None] = []
-        for cameras, now, before in zip(
-            datasets, *map(self.model.camera_places, (datasets, by_name)), strict=True
-        ):
-            roles = {camera: cameras.role(camera) for camera in now or cameras.names}
-            same = list(now.items()) == list(before.items()) and all(
-                is_as_before(camera, roles[camera]) for camera in now
-            )
-            counted.append(None if same else roles)
-        return counted
 
     def training_settings(self, *also: str) -> dict[str, Any]:
         """The settings that decide the model, as plain data, with any later stage's sections in `also`."""

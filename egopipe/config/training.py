@@ -35,7 +35,7 @@ class TrainSettings(Section):
             "extendable",
         }
     )
-    ADDED: ClassVar[frozenset[str]] = frozenset(
+    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset(
         {"micro_batch", "optimizer", "muon_iterations", "schedule", "decay_share", "decay_steps", "extends"}
     )
 

@@ -1,6 +1,7 @@
 """Flow matching, for the models that train by it: time 1 is noise and time 0 is data."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from egopipe.base.errors import InputError
-from egopipe.models.interface import ActionPrefix, Embodiment
+from egopipe.models.flow_settings import FlowSettings
+from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation, PolicyModel
 
 Velocity = Callable[..., Tensor]
 """Takes noisy actions and their time (B,). A model with a `max_delay` also takes `held`, a bool (B, steps)
@@ -17,6 +19,54 @@ that marks the steps which are not noisy but given."""
 EARLIEST_TIME = 0.001
 SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
 STRONGEST_GUIDANCE = 10.0
+
+
+class FlowModel(PolicyModel):
+    """The base class of a flow-matching model, which applies the keys of `FlowSettings`.
+
+    A subclass builds a `Velocity` from the observation. It passes that to `flow_losses` in `forward`, and to
+    `sample_flow` in `continue_actions`.
+    """
+
+    def __init__(self, settings: FlowSettings, embodiments: Sequence[Embodiment]) -> None:
+        super().__init__()
+        self._flow, self.max_delay = settings, settings.max_delay
+        for each in embodiments:
+            if settings.max_delay >= each.horizon:
+                raise InputError(
+                    f"model.max_delay is {settings.max_delay}, which leaves nothing to predict of the "
+                    f"{each.horizon} actions in a chunk of {each.name}. Lower it, or raise "
+                    f"datasets.{each.name}.actions.horizon."
+                )
+
+    @abstractmethod
+    def noise_shape(self, embodiment: str) -> tuple[int, ...]:
+        """Return the (steps, dims) of the chunk that the network denoises."""
+
+    @abstractmethod
+    def continue_actions(
+        self, observation: Observation, noise: Tensor, previous: ActionPrefix | None
+    ) -> Tensor:
+        """Sample a chunk that continues `previous`, or an unconstrained one if that is None."""
+
+    def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
+        return self.continue_actions(observation, noise, None)
+
+    def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
+        shape, settings = self.noise_shape(embodiment), self._flow
+        return draw(samples, shape, generator, settings.noise_draws, settings.time_alpha, settings.max_delay)
+
+    def flow_losses(self, velocity_at: Velocity, example: Example, dims: int | None = None) -> Tensor:
+        """Return the losses (B, draws) over the first `dims` dimensions of the example's actions.
+
+        `velocity_at` gets one row for each draw, with each sample's draws next to each other.
+        """
+        is_pad = example.action_is_pad if self._flow.mask_padded_steps else None
+        return matching_losses(velocity_at, example.actions, example.draws, is_pad, dims)
+
+    def sample_flow(self, velocity_at: Velocity, noise: Tensor, previous: ActionPrefix | None) -> Tensor:
+        """Integrate from `noise` to an action chunk, in `sampling_steps` steps."""
+        return sample(velocity_at, noise, self._flow.sampling_steps, previous)
 
 
 def draw_time(shape: int | tuple[int, ...], generator: torch.Generator, alpha: float = 1.5) -> Tensor:
@@ -43,16 +93,6 @@ def draw(
     if max_delay:
         draws["delay"] = torch.randint(max_delay + 1, rows, generator=generator)
     return draws
-
-
-def checked_delay(max_delay: int, embodiments: Sequence[Embodiment]) -> int:
-    for each in embodiments:
-        if max_delay >= each.horizon:
-            raise InputError(
-                f"model.max_delay is {max_delay}, which leaves nothing to predict of the {each.horizon} "
-                f"actions in a chunk of {each.name}. Lower it, or raise datasets.{each.name}.actions.horizon."
-            )
-    return max_delay
 
 
 def for_each_draw(values: Tensor, draws: Mapping[str, Tensor]) -> Tensor:

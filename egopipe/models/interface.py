@@ -4,12 +4,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 from torch import Generator, Tensor, nn
 
 from egopipe.config.cameras import Role
+from egopipe.config.model_contract import refuse_removed_hooks
 from egopipe.models.token_rows import TokenRows
 
 
@@ -22,7 +23,7 @@ class Embodiment:
     state_dim: int  # 0 without a state
     action_dim: int
     horizon: int
-    roles: Mapping[str, Role] | None = None  # of each camera; None in a model file of egopipe 0.1
+    roles: Mapping[str, Role] = field(default_factory=dict)  # of each camera
     frame_sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # height and width, as stored
     normalization: str = "quantile"
 
@@ -45,7 +46,7 @@ class Observation:
 class Example:
     """A batch of observations with their recorded actions, and the model's random draws for them.
 
-    Any `ModelSettings.past_actions` stand before the `horizon` steps, in `actions` and `action_is_pad`.
+    Any `Window.past_actions` stand before the `horizon` steps, in `actions` and `action_is_pad`.
     """
 
     observation: Observation
@@ -90,6 +91,10 @@ class PolicyModel(nn.Module, ABC):
     TAKES_FAST_PATHS: ClassVar[bool] = False
     """True allows CUDA graphs and bfloat16 working weights. It promises that `forward` and `sample_actions`
     never wait for the device, and that the shapes of their inputs alone decide what they launch."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        refuse_removed_hooks(cls, {"own_rates": "lr_overrides()", "adapted": "remap_state_dict()"})
 
     @abstractmethod
     def cameras(self, embodiment: str) -> tuple[str, ...]:
@@ -143,7 +148,7 @@ class PolicyModel(nn.Module, ABC):
         """The first and last layers, which keep AdamW when Muon trains the other matrices."""
         return []
 
-    def own_rates(self) -> dict[str, float]:
+    def lr_overrides(self) -> dict[str, float]:
         """The peak learning rate of each parameter, by name, that does not train at `train.lr`."""
         return {}
 
@@ -154,6 +159,10 @@ class PolicyModel(nn.Module, ABC):
     def train_token_rows(self, prompts: Sequence[str]) -> dict[str, TokenRows]:
         """From now on, train only those rows of the `token_tables` that these prompts can reach."""
         return {}
+
+    def prepare_for_inference(self) -> None:
+        """Adjust the trained model before a `Policy` takes it. This method alone may read files."""
+        return
 
     def store_in_bfloat16(self) -> None:
         """Before sampling under autocast, convert once the weights that it would convert in every call."""
@@ -167,7 +176,9 @@ class PolicyModel(nn.Module, ABC):
         """Whether a parameter may start fresh on top of the weights of a model that lacks it."""
         return False
 
-    def adapted(self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]) -> dict[str, Tensor]:
+    def remap_state_dict(
+        self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]
+    ) -> dict[str, Tensor]:
         """Fit to this model the weights of the one in `init_from`, which was built with `assets`."""
         return dict(weights)
 

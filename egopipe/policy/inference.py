@@ -187,10 +187,10 @@ def policy_of(trained: TrainedModel, device: str | None, seed: int) -> Policy:
     if chosen.type == "meta":
         raise InputError("The meta device computes nothing. Use 'cpu', 'cuda' or, say, 'cuda:1'.")
     model, settings = trained.model(), trained.content.settings.model
-    settings.prepare_for_inference(model)
+    model.prepare_for_inference()
     bfloat16 = has_bfloat16(chosen) and trained.content.provenance.get("precision") == "bfloat16"
     fast_paths = trained.content.settings.train.fast_paths and allows_fast_paths()
     policy = Policy(model, trained.robot, chosen, bfloat16, seed, fast_paths)
-    if policy.default_prompt is None and not settings.reads_prompt:
+    if policy.default_prompt is None and not settings.capabilities.reads_prompt:
         policy.default_prompt = ""
     return policy

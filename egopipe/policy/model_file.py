@@ -14,15 +14,15 @@ from torch import Tensor
 from egopipe.base import plugins
 from egopipe.base.errors import InputError, check_format_version, suggest
 from egopipe.base.files import replacing
-from egopipe.config.base import without_limits
 from egopipe.config.models import BUILT_IN, ENTRY_POINTS, model_class
 from egopipe.config.runs import RunConfig
 from egopipe.layout import CHECKPOINTS
 from egopipe.models.downloads import model_path
 from egopipe.models.interface import PolicyModel
+from egopipe.policy.legacy import read_header
 from egopipe.policy.robot import Robot
 
-MODEL_FORMAT_VERSION = 2  # version 1 lacks keys that have defaults, such as the cameras' roles
+MODEL_FORMAT_VERSION = 2  # legacy.py upgrades version 1
 _REMEDY = "Name a model.ckpt that `egopipe train` wrote, or copy it again."
 
 
@@ -70,7 +70,6 @@ def write_model_file(path: Path, content: ModelFile) -> None:
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-@without_limits()
 def read_model_file(path: Path) -> ModelFile:
     stored = _load(path)
     check_format_version(
@@ -78,9 +77,10 @@ def read_model_file(path: Path) -> ModelFile:
     )
     try:
         _require_model(path, stored["settings"]["model"]["name"], stored.get("model_package"))
+        settings, robots = read_header(stored)
         return ModelFile(
-            settings=RunConfig.model_validate(stored["settings"]),
-            robots=[Robot.from_dict(robot) for robot in stored["robots"]],
+            settings=settings,
+            robots=robots,
             state_dict=stored["state_dict"],
             ema=stored["ema"],
             assets={name: data.numpy().tobytes() for name, data in stored["assets"].items()},

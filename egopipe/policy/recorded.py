@@ -1,16 +1,12 @@
 """What was usual in a dataset's training episodes, against which a robot's requests are judged."""
 
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, TypedDict
+from typing import TypedDict
 
 import numpy as np
 
 from egopipe.actions import ActionSpace
-from egopipe.actions.joints import GRIPPERS
 from egopipe.data.store import Store, StoredEpisode
-
-if TYPE_CHECKING:
-    from egopipe.policy.robot import Robot
 
 _OFTEN = 0.1  # of a camera's frames
 _NEARER = 0.7  # a target lies this much nearer to its joint than to its own mean
@@ -47,7 +43,7 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
         ends += [both.min(axis=0), both.max(axis=0)]
         sums[:2] += action.sum(axis=0), np.square(action).sum(axis=0)
         sums[2, ours] += np.square(action[:, ours] - state[:, theirs]).sum(axis=0)
-    ranges = _range_of(np.array(ends))
+    ranges = range_of(np.array(ends))
     recorded["state_range"], recorded["action_range"] = ranges[: space.state_dim], ranges[space.state_dim :]
     if space.state_dim:
         mean, square, gap = sums / sum(map(len, episodes))
@@ -58,26 +54,7 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
     return recorded
 
 
-def recorded_for(robot: "Robot") -> Recorded:
-    """A model file of egopipe 0.1 has only its statistics, which bound the ranges from outside."""
-    if robot.recorded is not None:
-        return robot.recorded
-    space, stats = robot.space, robot.stats
-    if space.convention.has_poses or any(each.min is None for each in stats.summaries.values()):
-        return Recorded()
-    state = np.zeros((2, 0))
-    if stats.state and robot.state_dim:
-        state = np.array([stats.state.figures[end][..., : robot.state_dim].ravel() for end in ("min", "max")])
-    if space.convention.uses_pi_joints:  # changing the signs again undoes it, and a gripper opens from 0 to 1
-        state[:, GRIPPERS] = 0
-        state = space.encode_state(state)
-        state[:, GRIPPERS] = [[0], [1]]
-    ends = np.vstack([stats.actions.figures[end][..., : robot.action_dim] for end in ("min", "max")])
-    actions = space.decode_actions(state, np.stack([ends, ends])).reshape(-1, robot.action_dim)
-    return Recorded(state_range=_range_of(state), action_range=_range_of(actions))
-
-
-def _range_of(rows: np.ndarray) -> list[list[float]]:
+def range_of(rows: np.ndarray) -> list[list[float]]:
     return np.stack([rows.min(axis=0), rows.max(axis=0)], axis=1).tolist()
 
 

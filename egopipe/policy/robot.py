@@ -1,7 +1,7 @@
 """What a model must know of the robot or person behind a dataset, in training and in serving alike."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any, Self
 
@@ -39,10 +39,10 @@ class Robot:
     actions: ActionSettings  # with numbers in place of joints' names
     stats: NormStats
     normalization: Mode
-    roles: Mapping[str, Role] | None = None  # of each camera; None in a model file of egopipe 0.1
-    history: Sequence[int] | None = None  # the model's `ModelSettings.history`
+    roles: Mapping[str, Role] = field(default_factory=dict)  # of each camera
+    history: Sequence[int] | None = None  # the model's `Window.history`
     intake: InputTransform | None = None  # None if the robot's observations are stored as they come
-    recorded: Recorded | None = None  # None in a model file of egopipe 0.1
+    recorded: Recorded = field(default_factory=Recorded)
 
     def view(self, camera: str) -> tuple[int, str | None]:
         """The degrees and the flip that the policy gives a camera's pictures."""
@@ -89,7 +89,7 @@ class Robot:
         )
 
     def to_dict(self) -> dict[str, Any]:
-        plain = {field.name: getattr(self, field.name) for field in fields(self)}
+        plain = {each.name: getattr(self, each.name) for each in fields(self)}
         return plain | {"actions": self.actions.model_dump(mode="json"), "stats": self.stats.to_dict()}
 
     @classmethod

@@ -11,7 +11,6 @@ import numpy as np
 
 from egopipe.policy.observations import Checked
 from egopipe.policy.pose_ranges import pose_ranges
-from egopipe.policy.recorded import recorded_for
 from egopipe.policy.robot import Robot
 
 _FAR = 0.4  # of a joint's span, beyond either end
@@ -102,7 +101,7 @@ class Guard:
     """Judges one request by itself."""
 
     def __init__(self, robot: Robot, cameras: Sequence[str]) -> None:
-        self.robot, self.cameras, self.recorded = robot, cameras, recorded_for(robot)
+        self.robot, self.cameras, self.recorded = robot, cameras, robot.recorded
         self.state = _Limits("state", self.recorded.get("state_range", ()), robot.state_names, robot)
         self._actions = _Limits("action", self.recorded.get("action_range", ()), robot.action_names, robot)
         self._state, self._poses = self.state, pose_ranges(robot)

@@ -51,7 +51,11 @@ def _paths(model: ModelFile) -> list[str]:
     sources = [entry for each in datasets for entry in listed_sources(each["source"])]
     sources += [each["tasks"] for each in datasets if isinstance(each.get("tasks"), str)]
     named = [settings.init_from, *map(settings.statistics_file, settings.datasets), *sources]
-    named += [text for text in settings.model.input_files().values() if text in recorded.get("files", [text])]
+    named += [
+        text
+        for text in settings.model.pretrained_parts().input_files().values()
+        if text in recorded.get("files", [text])
+    ]
     return [text for text in named if text and local_source(text)]
 
 

@@ -12,6 +12,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.machine import launched_rank
 from egopipe.config.cameras import camera_roles
 from egopipe.config.datasets import DatasetConfig
+from egopipe.config.models import model_actions
 from egopipe.config.runs import RunConfig
 from egopipe.data.loaders.windows import WindowLoader
 from egopipe.data.pairing import space_for
@@ -113,6 +114,7 @@ def training_set(
     stats.check_made_for(space.settings, space, statistics)
     ids = [episode.id for episode in store.episodes]
     held_out = held_out_of(ids, settings)
+    window = run.model.window(space.settings.horizon)
     robot = Robot(
         name=name,
         cameras=store.frame_sizes(),
@@ -126,14 +128,14 @@ def training_set(
         fps=store.episodes[0].fps,
         tasks=sorted({task for episode in store.episodes for task in episode.tasks}),
         generated=store.manifest.generated,
-        actions=run.model.actions_on(name, space.settings, per_step=stats.actions.mean.ndim > 1),
+        actions=model_actions(run.model, name, space.settings, per_step=stats.actions.mean.ndim > 1),
         stats=stats,
         normalization=run.normalization,
         roles=camera_roles(name, store.cameras, settings.stated_roles(store.cameras)),
-        history=run.model.history,
+        history=window.history,
         intake=input_transform_of(settings, store),
         # This reads every table, and only the first rank writes the model.
-        recorded=None if launched_rank()[0] else recorded_in(store, set(ids) - held_out, space),
+        recorded={} if launched_rank()[0] else recorded_in(store, set(ids) - held_out, space),
     )
     return TrainingSet(
         store,
@@ -141,6 +143,6 @@ def training_set(
         run.shares[name],
         set(ids) - held_out,
         held_out,
-        run.model.past_actions,
-        run.model.dropped_last_frames,
+        window.past_actions,
+        window.dropped_last_frames,
     )

@@ -35,7 +35,7 @@ class FastPaths:
         alone = world.size == 1  # DDP exchanges only the gradients of a model's own parameters, as they come
         fused = (
             settings.optimizer == "adamw"
-            and not model.own_rates()
+            and not model.lr_overrides()
             and precision != "float16"
             and has_bfloat16(world.device)
             and find_spec("triton") is not None

@@ -25,7 +25,7 @@ def prompts_of(sets: Sequence[TrainingSet]) -> list[str]:
 
 
 def fetch_assets(run: RunConfig, sets: Sequence[TrainingSet]) -> Mapping[str, bytes]:
-    return run.model.fetch_assets(prompts_of(sets))
+    return run.model.pretrained_parts().fetch_assets(prompts_of(sets))
 
 
 def random_model(
@@ -39,11 +39,11 @@ def random_model(
 def load_starting_weights(run: RunConfig, model: PolicyModel, robots: Sequence[Robot]) -> None:
     """Load the weights of the model file in `init_from`, or else the model's own pretrained ones."""
     if run.init_from is None:
-        run.model.load_weights(model)
+        run.model.pretrained_parts().load_weights(model)
         return
     path = Path(run.init_from).expanduser()
     source = read_model_file(path)
-    given, own = model.adapted(source.weights(), source.assets), model.state_dict()
+    given, own = model.remap_state_dict(source.weights(), source.assets), model.state_dict()
     lacking = [name for name in own if name not in given and not model.is_adapter(name)]
     misfits = [name for name in given if name not in own or given[name].shape != own[name].shape]
     if lacking or misfits:

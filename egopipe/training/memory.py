@@ -19,7 +19,7 @@ _LARGEST_KEPT_BLOCK, _MOST_KEPT = 2**25, 2**30
 
 class DoesNotFit(EgopipeError, torch.OutOfMemoryError):
     def __init__(self, what: str, run: RunConfig) -> None:
-        super().__init__(f"{what} {run.model.MEMORY_ADVICE}".strip())
+        super().__init__(f"{what} {run.model.capabilities.memory_advice}".strip())
 
 
 def state_bytes(model: PolicyModel, run: RunConfig, bfloat16: bool, paths: FastPaths) -> int:

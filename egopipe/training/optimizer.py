@@ -40,8 +40,8 @@ class Optimizer:
             if weight.requires_grad
         }
         inner = _inner_matrices(model) if settings.optimizer == "muon" else set()
-        own_rates = model.own_rates()
-        inner -= {weight for name, weight in self._weights.items() if name in own_rates}
+        lr_overrides = model.lr_overrides()
+        inner -= {weight for name, weight in self._weights.items() if name in lr_overrides}
         is_native = has_bfloat16(world.device) or cpu_has_bfloat16(world.device)
         self._muon = Muon(
             {name: weight for name, weight in self._weights.items() if weight in inner},
@@ -53,7 +53,7 @@ class Optimizer:
         self._others = {name: weight for name, weight in self._weights.items() if weight not in inner}
         by_share: dict[float, list[Tensor]] = {1.0: []}
         for name, weight in self._others.items():
-            by_share.setdefault(own_rates.get(name, settings.lr) / settings.lr, []).append(weight)
+            by_share.setdefault(lr_overrides.get(name, settings.lr) / settings.lr, []).append(weight)
         self._adamw = (torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW)(
             [{"params": weights, "share": share} for share, weights in by_share.items()],
             settings.lr,

@@ -25,9 +25,9 @@ def chosen_precision(run: RunConfig, device: torch.device) -> str:
         )
     if asked != "auto":
         return asked
-    if has_bfloat16(device) or (run.model.BFLOAT16_ON_CPU and cpu_has_bfloat16(device)):
+    if has_bfloat16(device) or (run.model.capabilities.bfloat16_on_cpu and cpu_has_bfloat16(device)):
         return "bfloat16"
-    return "float16" if device.type == "cuda" and run.model.FITS_FLOAT16 else "float32"
+    return "float16" if device.type == "cuda" and run.model.capabilities.float16 else "float32"
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:

@@ -191,7 +191,7 @@ def test_a_fine_tune_keeps_the_network_and_the_cameras_places_of_lerobots_own_tr
 
     forgetful = RunConfig(datasets="coded", model=model_section("diffusion", None)).model
     with torch.device("meta"), pytest.raises(InputError, match="init_from has prediction_type sample"):
-        forgetful.build([replace(loaded.embodiment, cameras=("zenith", "wrist"))], {}).adapted(
+        forgetful.build([replace(loaded.embodiment, cameras=("zenith", "wrist"))], {}).remap_state_dict(
             {}, loaded.assets()
         )
 

@@ -120,17 +120,17 @@ def test_a_refused_tokenizer_comes_from_its_public_address_and_then_works_offlin
     tokenizer, monkeypatch, refusal
 ):
     monkeypatch.setitem(REFUSALS, "paligemma-3b-pt-224", refusal)
-    PUBLISHED.download()
+    PUBLISHED.pretrained_parts().download()
     monkeypatch.setitem(FILES, "/public/tokenizer", b"")
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert PUBLISHED.fetch_assets([]) == {"tokenizer.model": tokenizer}
+    assert PUBLISHED.pretrained_parts().fetch_assets([]) == {"tokenizer.model": tokenizer}
 
 
 def test_a_damaged_public_tokenizer_is_fetched_again(tokenizer, tmp_path):
-    PUBLISHED.download()
+    PUBLISHED.pretrained_parts().download()
     (cached,) = tmp_path.glob("assets/**/tokenizer.model")
     cached.write_bytes(tokenizer[:-1])
-    assert PUBLISHED.fetch_assets([]) == {"tokenizer.model": tokenizer}
+    assert PUBLISHED.pretrained_parts().fetch_assets([]) == {"tokenizer.model": tokenizer}
 
 
 @pytest.mark.parametrize(("served", "words"), [(b"another", "SHA-256"), (b"", "HTTP Error 404")])
@@ -141,14 +141,14 @@ def test_a_wrong_or_missing_public_tokenizer_is_named_and_not_kept(
     with pytest.raises(
         InputError, match=rf"is gated, and http.*/public/tokenizer .*{words}.*model\.tokenizer"
     ):
-        PUBLISHED.download()
+        PUBLISHED.pretrained_parts().download()
     assert not (tmp_path / "assets").exists()
 
 
 def test_the_public_tokenizer_replaces_no_other_and_is_not_fetched_offline(tokenizer, monkeypatch, tmp_path):
     with pytest.raises(InputError, match="lab/gated is gated"):
-        Pi05Settings(tokenizer="lab/gated").download()
+        Pi05Settings(tokenizer="lab/gated").pretrained_parts().download()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(InputError, match="could not be fetched from the hub"):
-        PUBLISHED.download()
+        PUBLISHED.pretrained_parts().download()
     assert not (tmp_path / "assets").exists()

@@ -10,6 +10,7 @@ from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.layers import Layer, assignment_layer
 from egopipe.config.loading import validated
+from egopipe.config.models import model_actions
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.schedule import learning_rate
 from tests.support.models import make_robot
@@ -89,7 +90,7 @@ def test_acts_rate_falls_only_if_that_is_asked_for(asked, falls):
 )
 def test_the_chunks_length(policy, settings, actions, expected):
     assert (
-        run_of(policy, **settings).model.actions_on("arm", ActionSettings(**actions), False).horizon
+        model_actions(run_of(policy, **settings).model, "arm", ActionSettings(**actions), False).horizon
         == expected
     )
 
@@ -100,7 +101,7 @@ def test_the_chunks_length(policy, settings, actions, expected):
 )
 def test_a_chunk_that_the_statistics_do_not_cover_is_refused(actions, per_step, length):
     with pytest.raises(InputError, match=f"Set datasets.arm.actions.horizon to {length}"):
-        run_of(chunk_size=length).model.actions_on("arm", ActionSettings(**actions), per_step)
+        model_actions(run_of(chunk_size=length).model, "arm", ActionSettings(**actions), per_step)
 
 
 def test_past_actions_are_relative_to_the_present_state():
@@ -134,7 +135,7 @@ def test_past_actions_are_relative_to_the_present_state():
     ],
 )
 def test_what_is_downloaded(settings, names):
-    assert run_of(**settings).model.hub_names() == names
+    assert run_of(**settings).model.pretrained_parts().hub_names() == names
 
 
 @pytest.mark.parametrize(
@@ -146,7 +147,7 @@ def test_what_is_downloaded(settings, names):
 )
 def test_weights_that_cannot_fit_the_resnet_are_refused(settings, message):
     with pytest.raises(InputError, match=message):
-        run_of("diffusion", **settings).model.hub_names()
+        run_of("diffusion", **settings).model.pretrained_parts().hub_names()
 
 
 def test_without_the_extra_the_install_command_is_named(project, monkeypatch):

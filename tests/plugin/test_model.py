@@ -1,10 +1,13 @@
 """A model from another package, with two frames of history, on recordings in that package's format."""
 
 import ast
+import os
+import shutil
 import subprocess
 import sys
 from collections import deque
 from pathlib import Path
+from typing import ClassVar, Literal
 
 import numpy as np
 import pytest
@@ -12,8 +15,9 @@ import torch
 from websockets.sync.client import connect
 
 import egopipe
-from egopipe import InputError, load_policy, open_store
+from egopipe import InputError, ModelSettings, PolicyModel, load_policy, open_store
 from egopipe.commands.serve.messages import pack
+from egopipe.config.base import Section
 from egopipe.config.layers import Layer
 from egopipe.config.loading import validated
 from egopipe.config.reference import reference_page
@@ -190,7 +194,7 @@ def test_a_faulty_package_is_named_and_harms_no_other_model(plugin, install, nam
 
 def test_a_package_cannot_replace_a_built_in_model(install):
     install("other", {"egopipe.models": {"hpt": "egopipe_toy.model:ToySettings"}})
-    assert config_with(name="hpt").runs["r"].model.history is None
+    assert config_with(name="hpt").runs["r"].model.window(1).history is None
     with pytest.raises(InputError, match="Both other and egopipe offer 'hpt'"):
         reference_page()
 
@@ -213,3 +217,72 @@ def test_the_package_imports_only_public_names():
     }
     ours = {each for each in imported if each[0].partition(".")[0] == "egopipe"}
     assert ours and ours <= {("egopipe", name) for name in ["egopipe", *egopipe.__all__]}
+
+
+@pytest.mark.parametrize(
+    ("base", "hook", "replacement"),
+    [
+        (ModelSettings, "history", "window"),
+        (ModelSettings, "reads_prompt", "capabilities"),
+        (ModelSettings, "load_weights", "pretrained_parts"),
+        (ModelSettings, "exporter", "exporters"),
+        (ModelSettings, "check_normalization", "check"),
+        (ModelSettings, "prepare_for_inference", "PolicyModel"),
+        (ModelSettings, "max_delay", "capabilities"),
+        (PolicyModel, "own_rates", "lr_overrides"),
+        (PolicyModel, "adapted", "remap_state_dict"),
+    ],
+)
+def test_a_hook_of_release_0_2_is_refused_and_its_replacement_named(base, hook, replacement):
+    with pytest.raises(InputError, match=f"Old .*{hook}.* `?{replacement}"):
+        type(base)("Old", (base,), {"__module__": __name__, hook: lambda self: None})
+
+
+def test_the_package_of_an_outdated_model_is_named(install, tmp_path, monkeypatch):
+    (tmp_path / "outdated.py").write_text(
+        "from typing import ClassVar\nfrom egopipe import ModelSettings\n"
+        "class Old(ModelSettings):\n    MIXES_SAMPLES: ClassVar[bool] = True\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    install("other", {"egopipe.models": {"old": "outdated:Old"}})
+    with pytest.raises(InputError, match=r"package other .*MIXES_SAMPLES to capabilities.*CHANGELOG"):
+        config_with(name="old")
+
+
+def test_a_new_key_is_hashed_only_once_it_is_set_at_any_depth():
+    class Part(Section):
+        UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset({"new"})
+        old: int = 1
+        new: int = 2
+
+    class Grown(ModelSettings):
+        name: Literal["grown"] = "grown"
+        one: Part = Part()
+        named: dict[str, Part]
+        listed: tuple[Part, ...]
+
+    assert Grown(named={"a": {}, "b": {"new": 3}}, listed=[{"new": 4}, {}]).for_recipe() == {
+        "name": "grown",
+        "one": {"old": 1},
+        "named": {"a": {"old": 1}, "b": {"old": 1, "new": 3}},
+        "listed": [{"old": 1, "new": 4}, {"old": 1}],
+    }
+
+
+@pytest.mark.install
+def test_the_example_installs_with_pip(tmp_path):
+    source, site = shutil.copytree(Path(__file__).parent, tmp_path / "source"), tmp_path / "site"
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, source], check=True
+    )
+    shutil.rmtree(source)
+    script = (
+        "from egopipe import Embodiment; from egopipe.config.models import model_class; "
+        "model = model_class('toy')().build([Embodiment('arm', ('top',), 2, 3, 5)], {}); "
+        "import egopipe_toy.format; print(model.linear.out_features, egopipe_toy.__file__)"
+    )
+    path = os.pathsep.join([str(site), str(Path(egopipe.__file__).parent.parent)])
+    printed = subprocess.check_output(
+        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"PYTHONPATH": path}, text=True
+    )
+    assert printed == f"15 {site / 'egopipe_toy/__init__.py'}\n"

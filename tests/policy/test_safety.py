@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from egopipe import load_policy
+from egopipe.policy.legacy import ranges_from_statistics
 from egopipe.policy.observations import Checked
-from egopipe.policy.recorded import recorded_for, recorded_in
+from egopipe.policy.recorded import recorded_in
 from egopipe.policy.safety import FreezeWatch, Guard, _Limits
 from tests.support.converting import convert
 from tests.support.lerobot import edit_tables, write_lerobot
@@ -134,7 +135,7 @@ def test_a_velocity_is_no_target(tmp_path):
 
 def test_an_earlier_model_file_gets_its_ranges_from_its_statistics():
     robot = make_robot()
-    state, actions = (np.array(each) for each in recorded_for(robot).values())
+    state, actions = (np.array(each) for each in ranges_from_statistics(robot).values())
     joints, stats = [*range(6), *range(7, 13)], robot.stats
     signs = np.where(np.isin(np.arange(14), [1, 2, 8, 9]), -1, 1)[:, None]
     for found, expected in (

@@ -6,6 +6,7 @@ import torch
 from egopipe import InputError, load_policy
 from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.datasets import DatasetConfig
+from egopipe.config.legacy import roles_to_hash
 from egopipe.config.runs import RunConfig
 from egopipe.models.pi05.cameras import slots_of
 from egopipe.models.pi05.settings import CameraSlots
@@ -81,14 +82,14 @@ def test_a_new_role_retrains_without_converting_and_reaches_the_policy(project, 
 )
 def test_roles_enter_a_fingerprint_only_where_names_alone_gave_another_result(cameras, run, changed):
     roles = camera_roles("d", cameras, {})
-    counted = RunConfig(datasets="d", **run).roles_that_count([Cameras(cameras, roles)])
+    counted = roles_to_hash(RunConfig(datasets="d", **run), [Cameras(cameras, roles)])
     assert counted == [roles if changed else None]
 
 
 def test_a_role_that_leaves_the_slots_undecided_is_not_taken_for_no_change():
     cameras = ["cam_high", "cam_left_wrist", "cam_low", "cam_right_wrist"]
     roles = camera_roles("d", cameras, {"cam_left_wrist": "scene"})
-    assert RunConfig(datasets="d", model={"name": "pi05"}).roles_that_count([Cameras(cameras, roles)]) == [
+    assert roles_to_hash(RunConfig(datasets="d", model={"name": "pi05"}), [Cameras(cameras, roles)]) == [
         roles
     ]
 

@@ -145,7 +145,7 @@ def test_a_step_reads_no_value_and_passes_over_the_gradients_once(project, run):
 def test_noise_levels_have_the_mean_of_their_beta_distribution(name):
     robot, own = make_robot(), {} if name == "compact" else {"size": "tiny"}
     settings = model_class(name)(time_alpha=4, **own)
-    model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks))
+    model = settings.build([robot.embodiment], settings.pretrained_parts().fetch_assets(robot.tasks))
     times = model.draw(robot.name, 2000, torch.Generator().manual_seed(0))["time"]
     assert times.mean().item() == pytest.approx(4 / 5, abs=0.01)
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from egopipe.config.datasets import DatasetConfig
+from egopipe.config.models import BUILT_IN, model_class
 from egopipe.config.runs import RunConfig
 from egopipe.data.store import Store, open_store
 from egopipe.data.store.manifest import Manifest, write_manifest
@@ -16,11 +17,7 @@ from egopipe.training.datasets import TrainingSet, training_set
 
 _FRAMES, _HEIGHT, _WIDTH, _JOINTS = 24, 48, 64, 4
 # Dropout is off, since each kind of device draws other numbers.
-_MODELS: dict[str, dict[str, Any]] = {
-    "pi05": {"size": "tiny"},
-    "hpt": {"size": "tiny", "dropout": 0, "stochastic_depth": 0},
-    "compact": {"dropout": 0},
-}
+_MODELS = {name: small for name in BUILT_IN if (small := model_class(name).DOCTOR_SETTINGS) is not None}
 
 
 @dataclass(frozen=True)
@@ -60,7 +57,7 @@ def cases(has_bfloat16: bool, can_compile: bool) -> list[Case]:
         Case("compact", f"{fast}, Muon", {"precision": fast, "optimizer": "muon"}),
     ]
     split = {"precision": fast, "accumulate": 2, "compile": {"enabled": can_compile}}
-    way = f"{fast}, two passes{', compiled' * can_compile}"
+    way = f"{fast}, two passes, compiled" if can_compile else f"{fast}, two passes"
     return [
         *chosen,
         Case("pi05", f"{way}, recomputed", split, {"activation_checkpointing": True}),

@@ -1,5 +1,6 @@
 """`egopipe export`: checking that a model fits a format, and writing its folder."""
 
+import pkgutil
 import shlex
 import tempfile
 from collections.abc import Callable
@@ -134,7 +135,7 @@ def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any
     trained = open_model(file, dataset=request.robot, ema=request.ema)
     settings = trained.content.settings.model
     _require_format(file, settings, request.target)
-    export = settings.exporter(request.target, trained.model(), trained.robot)
+    export = pkgutil.resolve_name(settings.exporters[request.target].factory)(trained.model(), trained.robot)
     nonstandard = export.nonstandard()
     _refuse(file, request, [*export.unsupported(), *_only_egopipe_knows(trained.robot)], nonstandard)
     _warn_of_edits(trained.robot)
@@ -184,12 +185,12 @@ def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) ->
     name = request.robot or datasets[0]
     dataset = loaded.config.dataset(name)
     per_step = dataset.stats.per_step and settings.statistics_file(name) is None
-    _refuse(what, request, *settings.model.export_limits(request.target, dataset.actions, per_step))
+    _refuse(what, request, *settings.model.exporters[request.target].limits(dataset.actions, per_step))
 
 
 def _require_format(what: object, model: ModelSettings, target: str) -> None:
-    if target not in (*model.EXPORTS, PLUGIN_FORMAT):
-        other = f"Export it with --format {(*model.EXPORTS, PLUGIN_FORMAT)[0]}, or run"
+    if target not in (*model.exporters, PLUGIN_FORMAT):
+        other = f"Export it with --format {(*model.exporters, PLUGIN_FORMAT)[0]}, or run"
         raise InputError(
             f"Cannot export {what}: {EXPORT_FORMATS[target]} has no {model.name} model. {other} it with "
             "`egopipe serve`, which openpi's client can call."

@@ -38,7 +38,7 @@ class Dialects:
         self._robot, self._intake, self._renames = robot, robot.intake or {}, renames
         self._cameras = {*robot.cameras, *self._intake.get("names", ())}
         self._joints = [_short(name) for name in robot.state_names or ()]
-        self._columns = [_short(name) for name in (robot.recorded or {}).get("state_columns", ())]
+        self._columns = [_short(name) for name in robot.recorded.get("state_columns", ())]
         self._parts = {*self._joints, *self._columns, *(_part_of(name)[0] for name in self._joints)}
         known = {"state", "prompt", *self._cameras, *self._parts}
         for old, new in renames.items():

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from egopipe.models import flow
 from egopipe.models.compact.settings import TASKS_ASSET, CompactSettings
-from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation, PolicyModel
+from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation
 from egopipe.models.layers import linears_to_bfloat16
 
 _TIME_FREQUENCIES = 8
@@ -110,15 +110,14 @@ class EmbodimentLayers(nn.Module):
             self.held_table = nn.Parameter(torch.zeros(embodiment.horizon, settings.width))
 
 
-class Compact(PolicyModel):
+class Compact(flow.FlowModel):
     TAKES_FAST_PATHS = True
 
     def __init__(
         self, settings: CompactSettings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]
     ) -> None:
-        super().__init__()
+        super().__init__(settings, embodiments)
         self.settings, self.image_size, self._assets = settings, settings.image_size, dict(assets)
-        self.max_delay = flow.checked_delay(settings.max_delay, embodiments)
         self._numbers = {each.name: number for number, each in enumerate(embodiments)}
         self._tasks = {task: row for row, task in enumerate(json.loads(assets[TASKS_ASSET]))}
         width = settings.width
@@ -131,8 +130,7 @@ class Compact(PolicyModel):
         return self._ends(embodiment).embodiment.cameras
 
     def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
-        shape, own = self.noise_shape(embodiment), self.settings
-        draws = flow.draw(samples, shape, generator, own.noise_draws, own.time_alpha, own.max_delay)
+        draws, own = super().draw(embodiment, samples, generator), self.settings
         if most := own.shift:
             draws["shift"] = torch.randint(-most, most + 1, (samples, 2), generator=generator)
         if own.input_noise:
@@ -156,16 +154,11 @@ class Compact(PolicyModel):
     def forward(self, examples: Sequence[Example]) -> tuple[list[Tensor], Tensor | None]:
         return [self._losses(example) for example in examples], None
 
-    def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
-        return self.continue_actions(observation, noise, None)
-
     def continue_actions(
         self, observation: Observation, noise: Tensor, previous: ActionPrefix | None
     ) -> Tensor:
         velocity_at = partial(self._velocity, self._ends(observation.embodiment), self._encode(observation))
-        return flow.sample(
-            velocity_at, noise * self.settings.temperature, self.settings.sampling_steps, previous
-        )
+        return self.sample_flow(velocity_at, noise * self.settings.temperature, previous)
 
     def repeated_blocks(self) -> list[nn.Module]:
         return [each for each in self.modules() if isinstance(each, KeypointEncoder | GatedBlock | FlowBlock)]
@@ -177,7 +170,9 @@ class Compact(PolicyModel):
     def is_adapter(self, parameter: str) -> bool:
         return parameter.endswith(".held_table")
 
-    def adapted(self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]) -> dict[str, Tensor]:
+    def remap_state_dict(
+        self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]
+    ) -> dict[str, Tensor]:
         """A task keeps its vector wherever its row lies. A new one starts from the mean of the others."""
         if TASKS_ASSET not in assets or (table := weights.get("task_table")) is None:
             return dict(weights)
@@ -254,8 +249,7 @@ class Compact(PolicyModel):
         shift = example.draws["shift"][0] if self.training and self.settings.shift else None
         input_noise = example.draws["input_noise"] if self.training and self.settings.input_noise else None
         velocity_at = partial(self._velocity, ends, self._encode(example.observation, shift, input_noise))
-        is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
-        losses = flow.matching_losses(velocity_at, example.actions, example.draws, is_pad)
+        losses = self.flow_losses(velocity_at, example)
         if not ends.predicts_velocity:
             time = example.draws["time"].view(losses.shape)
             losses = losses * (time / _LEAST_WEIGHTED_TIME).clamp(max=1).square()

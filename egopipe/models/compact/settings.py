@@ -9,7 +9,8 @@ from pydantic import Field
 from egopipe.base.errors import InputError, suggest
 from egopipe.config.base import Count, Integer, NotNegative, Share
 from egopipe.config.cameras import Cameras
-from egopipe.config.models import MaxDelay, ModelSettings, NoiseDraws, TimeAlpha
+from egopipe.config.model_contract import Capabilities, Pretrained, Window
+from egopipe.models.flow_settings import FlowSettings, NoiseDraws, TimeAlpha
 
 if TYPE_CHECKING:
     from egopipe.models.compact.model import Compact
@@ -30,11 +31,9 @@ TRAIN: dict[str, Any] = {
 }
 
 
-class CompactSettings(ModelSettings):
-    ADDED: ClassVar[frozenset[str]] = frozenset({"max_delay"})
-    BFLOAT16_ON_CPU: ClassVar[bool] = True
-    PROMPT_IS_A_LABEL: ClassVar[bool] = True
-    MIXES_SAMPLES: ClassVar[bool] = True
+class CompactSettings(FlowSettings):
+    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset({"max_delay"})
+    DOCTOR_SETTINGS: ClassVar[dict[str, Any] | None] = {"dropout": 0}
 
     name: Literal["compact"] = "compact"
     """The model: a small flow-matching policy, and the one to try first on new recordings."""
@@ -60,12 +59,6 @@ class CompactSettings(ModelSettings):
     """Noise levels are drawn from Beta(this, 1). Higher values favour the observation over fine detail."""
     shift: Annotated[Integer, Field(ge=0, le=1024)] = 4
     """Training moves the frames by up to this many pixels, and moves the keypoints back."""
-    max_delay: MaxDelay = 0
-    """Train for real-time chunking: each chunk is given up to this many of its first actions."""
-    mask_padded_steps: bool = False
-    """Leave steps past an episode's end out of the loss. They teach the policy to hold still there."""
-    sampling_steps: Count = Field(default=10, le=10_000)
-    """Euler steps from noise to an action chunk."""
     temperature: Annotated[NotNegative, Field(le=1)] = 0.6
     """Scale of the noise that sampling starts from. Below 1, chunks keep to what is typical."""
 
@@ -74,13 +67,18 @@ class CompactSettings(ModelSettings):
 
         return Compact(self, embodiments, assets)
 
-    @property
-    def history(self) -> tuple[int, ...] | None:
-        return tuple(range(1 - self.frames, 1)) if self.frames > 1 else None
+    def window(self, horizon: int) -> Window:
+        return Window(horizon, history=tuple(range(1 - self.frames, 1)) if self.frames > 1 else None)
 
     @property
-    def reads_prompt(self) -> bool:
-        return True
+    def capabilities(self) -> Capabilities:
+        return Capabilities(
+            reads_prompt=True,
+            prompt_is_label=True,
+            max_delay=self.max_delay,
+            mixes_samples=True,
+            bfloat16_on_cpu=True,
+        )
 
     def check_prompt(self, prompt: str, tasks: Sequence[str]) -> None:
         if len(tasks) > 1 and prompt not in tasks:
@@ -98,5 +96,10 @@ class CompactSettings(ModelSettings):
     def camera_places(self, datasets: Sequence[Cameras]) -> list[dict[str, str]]:
         return [{name: f"encoder {n}" for n, name in enumerate(each.names)} for each in datasets]
 
+    def pretrained_parts(self) -> "CompactPretrained":
+        return CompactPretrained(self)
+
+
+class CompactPretrained(Pretrained[CompactSettings]):
     def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
         return {TASKS_ASSET: json.dumps(list(prompts)).encode()}

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from egopipe.models import flow
 from egopipe.models.hpt.layers import attend, linear
 from egopipe.models.hpt.sizes import HeadSize, Size
-from egopipe.models.interface import ActionPrefix
 
 
 class HeadBlock(nn.Module):
@@ -72,9 +71,8 @@ class FlowHead(nn.Module):
             steps = block(steps, condition)
         return self.action_out(steps)
 
-    def sample(
-        self, noise: Tensor, condition: Tensor, euler_steps: int, previous: ActionPrefix | None = None
-    ) -> Tensor:
+    def conditioned_on(self, condition: Tensor) -> flow.Velocity:
+        """Return the velocity function for sampling. It projects `condition` once for all Euler steps."""
         blocks = [cast(HeadBlock, block).conditioned_on(condition) for block in self.blocks]
 
         def velocity_at(noisy_actions: Tensor, time: Tensor, held: Tensor | None = None) -> Tensor:
@@ -83,7 +81,7 @@ class FlowHead(nn.Module):
                 steps = block(steps)
             return self.action_out(steps)
 
-        return flow.sample(velocity_at, noise, euler_steps, previous)
+        return velocity_at
 
     def _embed(self, noisy_actions: Tensor, time: Tensor, held: Tensor | None) -> Tensor:
         actions = self.action_in(noisy_actions) + self.step_table[: noisy_actions.shape[1]]

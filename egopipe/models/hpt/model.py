@@ -1,6 +1,7 @@
 """The whole of HPT, for one embodiment or several."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -17,22 +18,21 @@ from egopipe.models.hpt.sizes import SIZES, Size
 from egopipe.models.hpt.transport import transport_loss
 from egopipe.models.hpt.trunk import Stem, StemOutput, Trunk
 from egopipe.models.hpt.wiring import Wiring, wire
-from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation, PolicyModel
+from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation
 from egopipe.models.layers import linears_to_bfloat16
 
 _ANY_SIDE = 224
 
 
-class Hpt(PolicyModel):
+class Hpt(flow.FlowModel):
     TAKES_FAST_PATHS = True
 
     def __init__(
         self, settings: HptSettings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]
     ) -> None:
-        super().__init__()
+        super().__init__(settings, embodiments)
         prompts = PromptFeatures(assets) if settings.text_encoder else None
         self.settings, self.prompts, self.image_size = settings, prompts, settings.image_size
-        self.max_delay = flow.checked_delay(settings.max_delay, embodiments)
         self.wirings = wire(settings, embodiments)
         size, dropout = SIZES[settings.size], settings.dropout
         width = size.trunk.width
@@ -49,12 +49,6 @@ class Hpt(PolicyModel):
 
     def cameras(self, embodiment: str) -> tuple[str, ...]:
         return self.wirings[embodiment].embodiment.cameras
-
-    def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
-        shape, settings = self.noise_shape(embodiment), self.settings
-        return flow.draw(
-            samples, shape, generator, settings.noise_draws, settings.time_alpha, settings.max_delay
-        )
 
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
         wiring = self.wirings[embodiment]
@@ -86,9 +80,6 @@ class Hpt(PolicyModel):
         ]
         return losses, self.settings.ot_weight / len(examples) * torch.stack(to_first).sum()
 
-    def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
-        return self.continue_actions(observation, noise, None)
-
     def continue_actions(
         self, observation: Observation, noise: Tensor, previous: ActionPrefix | None
     ) -> Tensor:
@@ -99,7 +90,7 @@ class Hpt(PolicyModel):
         )
         if previous is not None and slots is not None:
             previous = previous.widened(partial(_in_slots, slots, head.action_dim))
-        actions = head.sample(noise, condition, self.settings.sampling_steps, previous)
+        actions = self.sample_flow(head.conditioned_on(condition), noise, previous)
         return actions if slots is None else actions.index_select(-1, slots)
 
     def repeated_blocks(self) -> list[nn.Module]:
@@ -108,6 +99,11 @@ class Hpt(PolicyModel):
 
     def outer_layers(self) -> list[nn.Module]:
         return [head.get_submodule(name) for head in self.heads for name in ("action_in", "action_out")]
+
+    def prepare_for_inference(self) -> None:
+        from egopipe.models.hpt.weights import allow_new_prompts
+
+        allow_new_prompts(self.settings, self)
 
     def store_in_bfloat16(self) -> None:
         linears_to_bfloat16([self.camera_stems, self.state_stems, self.trunk, self.heads])
@@ -156,8 +152,7 @@ class Hpt(PolicyModel):
         if (slots := observation.context.get("action_slots")) is not None:
             actions = _in_slots(slots, head.action_dim, actions)
         velocity_at = partial(head, condition=flow.for_each_draw(condition, draws))
-        is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
-        return flow.matching_losses(velocity_at, actions, draws, is_pad).mean(dim=1)
+        return self.flow_losses(velocity_at, replace(example, actions=actions)).mean(dim=1)
 
 
 def _in_slots(slots: Tensor, width: int, actions: Tensor) -> Tensor:

@@ -6,11 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from egopipe.config.base import Count, Integer, Limit, Names, NotNegative, Share
+from egopipe.config.base import Integer, Limit, Names, NotNegative, Share
 from egopipe.config.cameras import Cameras
-from egopipe.config.models import MaxDelay, ModelSettings, NoiseDraws, TimeAlpha
+from egopipe.config.model_contract import Capabilities, Pretrained
+from egopipe.models.flow_settings import FlowSettings, SamplingSteps
 
 if TYPE_CHECKING:
+    from egopipe.config.runs import RunConfig
     from egopipe.models.hpt.model import Hpt
     from egopipe.models.interface import Embodiment
 
@@ -30,10 +32,10 @@ _SIZE_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
-class HptSettings(ModelSettings):
-    ADDED: ClassVar[frozenset[str]] = frozenset({"max_delay", "noise_draws", "time_alpha"})
+class HptSettings(FlowSettings):
+    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset({"max_delay", "noise_draws", "time_alpha"})
     NEUTRAL: ClassVar[frozenset[str]] = frozenset({"match_slots"})
-    FITS_FLOAT16: ClassVar[bool] = True
+    DOCTOR_SETTINGS: ClassVar[dict[str, Any] | None] = {"size": "tiny"}
 
     name: Literal["hpt"] = "hpt"
     """The model: a Heterogeneous Pre-trained Transformer with a flow-matching head."""
@@ -62,19 +64,11 @@ class HptSettings(ModelSettings):
     """With `position`, actions may share a dimension of the head although their names differ."""
     ot_weight: NotNegative = 0.0
     """Weight of the optimal-transport loss that aligns the datasets' features. EgoBridge uses 0.7."""
-    noise_draws: NoiseDraws = 1
-    """Noisy chunks that each encoded observation is trained on. More cost only the head's time."""
-    time_alpha: TimeAlpha = 1.5
-    """Noise levels are drawn from Beta(this, 1). Higher values favour the observation over fine detail."""
-    max_delay: MaxDelay = 0
-    """Train for real-time chunking: each chunk is given up to this many of its first actions."""
-    mask_padded_steps: bool = False
-    """Leave steps past an episode's end out of the loss."""
     dropout: Share = 0.1
     """Attention dropout in the stems and the head. The size tiny uses 0."""
     stochastic_depth: Share = 0.1
     """How often the trunk's last block is skipped; earlier ones less often. The size tiny uses 0."""
-    sampling_steps: Annotated[Count, Limit(10_000)] = 50
+    sampling_steps: SamplingSteps = 50
     """Euler steps from noise to an action chunk. The size tiny uses 10."""
 
     @model_validator(mode="before")
@@ -110,14 +104,15 @@ class HptSettings(ModelSettings):
         return f"{self.name} {self.size}"
 
     @property
-    def reads_prompt(self) -> bool:
-        return bool(self.text_encoder)
+    def capabilities(self) -> Capabilities:
+        return Capabilities(reads_prompt=bool(self.text_encoder), max_delay=self.max_delay, float16=True)
 
-    def check_actions(self, names: Mapping[str, Sequence[str]]) -> list[str]:
+    def check(self, run: "RunConfig", action_names: Mapping[str, Sequence[str]]) -> list[str]:
+        if not action_names or self.heads != "shared" or self.match_slots:
+            return []
         from egopipe.models.hpt.slots import slot_warnings
 
-        is_checked = self.heads == "shared" and not self.match_slots
-        return list(slot_warnings(self.action_slots, names)) if is_checked else []
+        return list(slot_warnings(self.action_slots, action_names))
 
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         return {"augment": AUGMENT, "train": TRAIN}
@@ -126,8 +121,6 @@ class HptSettings(ModelSettings):
         """Choose those of one dataset's cameras that go to the encoder which all datasets share."""
         if self.shared_cameras is not None:
             return [camera for camera in cameras.names if camera in self.shared_cameras]
-        if cameras.roles is None:  # weights that egopipe 0.1 trained fit only the rule that it had
-            return [camera for camera in cameras.names if "wrist" not in camera][:1]
         return [camera for camera in cameras.names if cameras.role(camera) == "scene"][:1]
 
     def camera_stems(self, datasets: Sequence[Cameras]) -> list[dict[str, int]]:
@@ -145,30 +138,35 @@ class HptSettings(ModelSettings):
     def without_dropout(self) -> Self:
         return self.model_copy(update={"dropout": 0.0, "stochastic_depth": 0.0})
 
+    def pretrained_parts(self) -> "HptPretrained":
+        return HptPretrained(self)
+
+
+class HptPretrained(Pretrained[HptSettings]):
     def input_files(self) -> dict[str, str]:
-        values = {"encoder_weights": self.encoder_weights, "text_encoder": self.text_encoder}
+        values = {
+            "encoder_weights": self.settings.encoder_weights,
+            "text_encoder": self.settings.text_encoder,
+        }
         return {key: value for key, value in values.items() if value}
 
     def hub_names(self) -> list[str]:
         names = super().hub_names()
-        return [*names, self.encoder] if self.pretrained and not self.encoder_weights else names
+        if self.settings.pretrained and not self.settings.encoder_weights:
+            names.append(self.settings.encoder)
+        return names
 
     def download(self) -> None:
         from egopipe.models.hpt.weights import download
 
-        download(self)
+        download(self.settings)
 
     def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
         from egopipe.models.hpt.weights import fetch_assets
 
-        return fetch_assets(self, prompts)
+        return fetch_assets(self.settings, prompts)
 
     def load_weights(self, model: Any) -> None:
         from egopipe.models.hpt.weights import load_weights
 
-        load_weights(self, model)
-
-    def prepare_for_inference(self, model: Any) -> None:
-        from egopipe.models.hpt.weights import allow_new_prompts
-
-        allow_new_prompts(self, model)
+        load_weights(self.settings, model)

@@ -43,7 +43,7 @@ class Act(LeRobotModel):
     def outer_layers(self) -> list[nn.Module]:
         return [self.policy.model.action_head]
 
-    def own_rates(self) -> dict[str, float]:
+    def lr_overrides(self) -> dict[str, float]:
         rate = self.config.optimizer_lr_backbone
         return {
             name: rate for name, _ in self.policy.model.backbone.named_parameters("policy.model.backbone")

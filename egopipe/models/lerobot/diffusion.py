@@ -25,7 +25,7 @@ class Diffusion(LeRobotModel):
     )
 
     def decided_here(self) -> dict[str, Any]:
-        horizon = self.settings.past_actions + self.embodiment.horizon
+        horizon = self.settings.preset.past_steps + self.embodiment.horizon
         return {"horizon": horizon, "pretrained_backbone_weights": None}
 
     def make_policy(self) -> nn.Module:
@@ -64,7 +64,7 @@ class Diffusion(LeRobotModel):
         actions = self.policy.diffusion.conditional_sample(
             len(noise), self._conditioning(observation), generator=later_noise(noise), noise=noise
         )
-        return actions[:, self.settings.past_actions :].float()
+        return actions[:, self.settings.preset.past_steps :].float()
 
     def outer_layers(self) -> list[nn.Module]:
         return [self.policy.diffusion.unet.final_conv[-1]]

@@ -30,7 +30,7 @@ class StockExport:
 
     def unsupported(self) -> list[str]:
         per_step = statistics_in_use(self.robot)["actions"].mean.ndim > 1
-        reasons, _ = self.model.settings.export_limits("lerobot", self.robot.actions, per_step)
+        reasons, _ = self.model.settings.exporters["lerobot"].limits(self.robot.actions, per_step)
         if not self.robot.state_dim:
             reasons.append("It has no state, which stock LeRobot needs. Use --format lerobot-plugin.")
         return reasons

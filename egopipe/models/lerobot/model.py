@@ -79,7 +79,9 @@ class LeRobotModel(PolicyModel):
     def assets(self) -> dict[str, bytes]:
         return self._assets | {_NETWORK_ASSET: json.dumps(self._network()).encode()}
 
-    def adapted(self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]) -> dict[str, Tensor]:
+    def remap_state_dict(
+        self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]
+    ) -> dict[str, Tensor]:
         """Many settings change a network and no tensor's shape, such as the number of heads."""
         earlier, now = (
             json.loads(assets.get(_NETWORK_ASSET, b"{}")),

@@ -67,6 +67,11 @@ class Preset(Section):
     optimizer_lr: Positive
     optimizer_weight_decay: NotNegative
 
+    @property
+    def past_steps(self) -> int:
+        """The observations before the present that the policy reads. Its chunks start at the oldest."""
+        return self.n_obs_steps - 1
+
     @classmethod
     def names(cls) -> set[str]:
         return {*cls.model_fields, *cls.PASSED_ON}
@@ -151,7 +156,7 @@ class DiffusionPreset(ResNetPreset):
 
     def chunk_length(self, horizon: int) -> int:
         """LeRobot's `horizon` starts at the oldest observation, and the U-Net must be able to halve it."""
-        past, unit = self.n_obs_steps - 1, 2 ** len(self.down_dims)
+        past, unit = self.past_steps, 2 ** len(self.down_dims)
         shortest = (past // unit + 1) * unit
         return (self.horizon or max(shortest, (past + horizon) // unit * unit)) - past
 

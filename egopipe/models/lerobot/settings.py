@@ -12,6 +12,7 @@ from egopipe.base.errors import InputError, suggest
 from egopipe.config.actions import ActionSettings
 from egopipe.config.base import UnknownKey
 from egopipe.config.cameras import Cameras
+from egopipe.config.model_contract import Capabilities, Exporter, ExportLimits, Pretrained, Window
 from egopipe.config.models import ModelSettings
 from egopipe.models.lerobot.presets import (
     PRESETS,
@@ -23,8 +24,8 @@ from egopipe.models.lerobot.presets import (
 )
 
 if TYPE_CHECKING:
-    from egopipe.models.interface import Embodiment, Export, PolicyModel
-    from egopipe.policy.robot import Robot
+    from egopipe.config.runs import RunConfig
+    from egopipe.models.interface import Embodiment, PolicyModel
 
 _PACKAGES = {"act": (), "diffusion": ("diffusers",), "smolvla": ("transformers", "num2words")}
 _WHY_NOT = {
@@ -38,8 +39,7 @@ _ONLY_IN_LEROBOT = ("n_action_steps", "temporal_ensemble_coeff")
 
 
 class LeRobotSettings(ModelSettings):
-    EXPORTS: ClassVar[tuple[str, ...]] = ("lerobot",)
-    MIXES_SAMPLES: ClassVar[bool] = True  # a masked loss is a mean over all of a batch's steps
+    DOCTOR_SETTINGS: ClassVar[dict[str, Any] | None] = None  # it needs an extra, and has no fast paths
 
     name: Literal["lerobot"] = "lerobot"
     """The model: one of LeRobot's own policies. It needs the `lerobot` extra, and takes the defaults of
@@ -119,42 +119,31 @@ class LeRobotSettings(ModelSettings):
     def label(self) -> str:
         return f"LeRobot's {PRESETS[self.policy].LABEL}"
 
-    @property
-    def history(self) -> tuple[int, ...] | None:
-        return tuple(range(-self.past_actions, 1)) if self.past_actions else None
-
-    def chunk_length(self, horizon: int) -> int:
-        return self.preset.chunk_length(horizon)
-
-    @property
-    def past_actions(self) -> int:
-        return self.preset.n_obs_steps - 1
-
-    @property
-    def dropped_last_frames(self) -> int:
-        return getattr(self.preset, "drop_n_last_frames", 0)
+    def window(self, horizon: int) -> Window:
+        preset = self.preset
+        past = preset.past_steps
+        return Window(
+            preset.chunk_length(horizon),
+            history=tuple(range(-past, 1)) if past else None,
+            past_actions=past,
+            dropped_last_frames=getattr(preset, "drop_n_last_frames", 0),
+        )
 
     @property
-    def max_delay(self) -> int | None:
-        """Of the three, only SmolVLA is a flow that can be guided towards the previous chunk."""
-        return 0 if self.policy == "smolvla" else None
+    def capabilities(self) -> Capabilities:
+        # LeRobot's masked loss is a mean over all steps of a batch, which mixes its samples.
+        if self.policy != "smolvla":
+            return Capabilities(mixes_samples=True)
+        # SmolVLA is a flow model, so it can be guided towards the previous chunk.
+        return Capabilities(mixes_samples=True, reads_prompt=True, max_delay=0, fixed_shapes=False)
 
-    @property
-    def reads_prompt(self) -> bool:
-        return self.policy == "smolvla"
-
-    @property
-    def has_fixed_shapes(self) -> bool:
-        return self.policy != "smolvla"
-
-    def check_normalization(self, normalization: str) -> None:
+    def check(self, run: "RunConfig", action_names: Mapping[str, Sequence[str]]) -> list[str]:
+        normalization = run.normalization
         if getattr(self.preset, "clip_sample", False) and normalization != "minmax":
-            raise ValueError(
+            raise InputError(
                 f"Diffusion Policy clips its actions to the range from -1 to 1, which {normalization} "
                 "normalization exceeds. Use minmax, or set model.settings.clip_sample to false"
             )
-
-    def check_actions(self, names: Mapping[str, Sequence[str]]) -> list[str]:
         return [
             f"model.settings.{key} takes effect only after `export --format lerobot`. In egopipe, the "
             "`execute` of the rollout or the client says how much of a chunk is played."
@@ -195,36 +184,10 @@ class LeRobotSettings(ModelSettings):
         is_first = found["version"].endswith("V1") or (found["version"] == "DEFAULT" and has_one_version)
         return f"timm/{network}.{'tv' if is_first else 'tv2'}_in1k"
 
-    def input_files(self) -> dict[str, str]:
-        values = {"weights": self.weights, "settings.vlm_model_name": self.settings.get("vlm_model_name")}
-        return {key: str(value) for key, value in values.items() if value}
+    def pretrained_parts(self) -> "LeRobotPretrained":
+        return LeRobotPretrained(self)
 
-    def hub_names(self) -> list[str]:
-        preset = self.preset
-        vlm = preset.vlm_model_name if isinstance(preset, SmolVlaPreset) else None
-        sources = filter(None, (self.weights, vlm, self.backbone_source()))
-        return [source for source in sources if not Path(source).expanduser().exists()]
-
-    def download(self) -> None:
-        self.require_lerobot()
-        from egopipe.models.lerobot.weights import download
-
-        download(self)
-
-    def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
-        self.require_lerobot()
-        from egopipe.models.lerobot.weights import fetch_assets
-
-        return fetch_assets(self, prompts)
-
-    def load_weights(self, model: Any) -> None:
-        from egopipe.models.lerobot.weights import load_weights
-
-        load_weights(self, model)
-
-    def export_limits(
-        self, target: str, actions: ActionSettings, per_step: bool
-    ) -> tuple[list[str], list[str]]:
+    def _export_limits(self, actions: ActionSettings, per_step: bool) -> ExportLimits:
         used = {
             "Its actions are relative": actions.delta,
             f"actions.convention is {actions.convention}": actions.convention != "none",
@@ -233,11 +196,40 @@ class LeRobotSettings(ModelSettings):
         reason = f"and stock {PRESETS[self.policy].LABEL} has no step for that. Use --format lerobot-plugin."
         return [f"{what}, {reason}" for what, is_used in used.items() if is_used], []
 
-    def exporter(self, target: str, model: Any, robot: "Robot") -> "Export":
-        from egopipe.models.lerobot.export import StockExport
-
-        return StockExport(model, robot)
+    @property
+    def exporters(self) -> Mapping[str, Exporter]:
+        return {"lerobot": Exporter("egopipe.models.lerobot.export:StockExport", self._export_limits)}
 
 
 def _preset(kind: type[Preset], settings: Mapping[str, Any]) -> Preset:
     return kind.model_validate({key: value for key, value in settings.items() if key in kind.model_fields})
+
+
+class LeRobotPretrained(Pretrained[LeRobotSettings]):
+    def input_files(self) -> dict[str, str]:
+        model = self.settings
+        values = {"weights": model.weights, "settings.vlm_model_name": model.settings.get("vlm_model_name")}
+        return {key: str(value) for key, value in values.items() if value}
+
+    def hub_names(self) -> list[str]:
+        preset = self.settings.preset
+        vlm = preset.vlm_model_name if isinstance(preset, SmolVlaPreset) else None
+        sources = filter(None, (self.settings.weights, vlm, self.settings.backbone_source()))
+        return [source for source in sources if not Path(source).expanduser().exists()]
+
+    def download(self) -> None:
+        self.settings.require_lerobot()
+        from egopipe.models.lerobot.weights import download
+
+        download(self.settings)
+
+    def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
+        self.settings.require_lerobot()
+        from egopipe.models.lerobot.weights import fetch_assets
+
+        return fetch_assets(self.settings, prompts)
+
+    def load_weights(self, model: Any) -> None:
+        from egopipe.models.lerobot.weights import load_weights
+
+        load_weights(self.settings, model)

@@ -152,7 +152,8 @@ def _read(file: Path) -> dict[str, Tensor]:
 
 
 def _load_policy(source: str, model: Any) -> None:
-    trained_with, now = model.pretrained["length"], model.settings.past_actions + model.embodiment.horizon
+    trained_with = model.pretrained["length"]
+    now = model.settings.preset.past_steps + model.embodiment.horizon
     if model.settings.policy == "act" and trained_with not in (None, now):
         raise InputError(
             f"{source} predicts {trained_with} steps, and this run's chunks have {now}. Set `chunk_size: "

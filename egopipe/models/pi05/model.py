@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from egopipe.base.errors import InputError
 from egopipe.models import flow
-from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation, PolicyModel, Sampler
+from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation, Sampler
 from egopipe.models.layers import linears_to_bfloat16
 from egopipe.models.pi05.cameras import assign_slots
 from egopipe.models.pi05.expert import Expert
@@ -29,18 +30,17 @@ SLOTS_ASSET = "camera_slots.json"
 _LEAST_DEVIATION = 0.02  # or standardizing would blow up the noise of a blank frame
 
 
-class Pi05(PolicyModel):
+class Pi05(flow.FlowModel):
     TAKES_FAST_PATHS = True
 
     def __init__(
         self, settings: Pi05Settings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]
     ) -> None:
-        super().__init__()
+        super().__init__(settings, embodiments)
         self.settings = settings
         self.size = size = SIZES[settings.size]
         self.image_size = size.vision.image
         self.embodiments = {embodiment.name: embodiment for embodiment in embodiments}
-        self.max_delay = flow.checked_delay(settings.max_delay, embodiments)
         self.action_width = _action_width(settings, embodiments)
         # A model file keeps the slots that it was trained with, whatever a later release would detect.
         self.slots: dict[str, dict[str, str]] = (
@@ -77,12 +77,6 @@ class Pi05(PolicyModel):
     def cameras(self, embodiment: str) -> tuple[str, ...]:
         return tuple(self.slots[embodiment].values())
 
-    def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
-        shape, settings = self.noise_shape(embodiment), self.settings
-        return flow.draw(
-            samples, shape, generator, settings.noise_draws, settings.time_alpha, settings.max_delay
-        )
-
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
         return self.embodiments[embodiment].horizon, self.action_width
 
@@ -111,16 +105,13 @@ class Pi05(PolicyModel):
     def forward(self, examples: Sequence[Example]) -> tuple[list[Tensor], Tensor | None]:
         return [self._losses(example) for example in examples], None
 
-    def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
-        return self.continue_actions(observation, noise, None)
-
     @torch.no_grad()
     def continue_actions(
         self, observation: Observation, noise: Tensor, previous: ActionPrefix | None
     ) -> Tensor:
         velocity_at = partial(self.expert, self._encode(observation))
         previous = previous and previous.widened(self._padded)
-        actions = flow.sample(velocity_at, noise, self.settings.sampling_steps, previous)
+        actions = self.sample_flow(velocity_at, noise, previous)
         return actions[:, :, : self.embodiments[observation.embodiment].action_dim]
 
     def repeated_blocks(self) -> list[nn.Module]:
@@ -170,11 +161,8 @@ class Pi05(PolicyModel):
     def _losses(self, example: Example) -> Tensor:
         real_dims, actions = example.actions.shape[2], self._padded(example.actions)
         prefix = self._encode(example.observation).mapped(partial(flow.for_each_draw, draws=example.draws))
-        is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
         dims = real_dims if self.settings.mask_padded_dims else None
-        return flow.matching_losses(partial(self.expert, prefix), actions, example.draws, is_pad, dims).mean(
-            1
-        )
+        return self.flow_losses(partial(self.expert, prefix), replace(example, actions=actions), dims).mean(1)
 
     def _encode(self, observation: Observation) -> EncodedPrefix:
         context = observation.context

@@ -1,6 +1,7 @@
 """The `model` section of a run that trains pi0.5."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
@@ -10,13 +11,14 @@ from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.base import Count, Limit, Names, Section
 from egopipe.config.cameras import Cameras
-from egopipe.config.models import MaxDelay, ModelSettings, NoiseDraws, TimeAlpha
+from egopipe.config.model_contract import Capabilities, Exporter, ExportLimits, Pretrained
+from egopipe.config.models import ModelSettings
+from egopipe.models.flow_settings import FlowSettings
 from egopipe.models.pi05.cameras import slots_of
 
 if TYPE_CHECKING:
-    from egopipe.models.interface import Embodiment, Export
+    from egopipe.models.interface import Embodiment
     from egopipe.models.pi05.model import Pi05
-    from egopipe.policy.robot import Robot
 
 # openpi crops to 212 of 224 pixels a side.
 AUGMENT: dict[str, Any] = {
@@ -29,6 +31,10 @@ AUGMENT: dict[str, Any] = {
 PUBLISHED_WEIGHTS = "lerobot/pi05_base"
 PUBLISHED_TOKENIZER = "google/paligemma-3b-pt-224"
 
+_EXPORTS = {
+    "openpi": "egopipe.models.pi05.export.openpi:OpenpiExport",
+    "lerobot": "egopipe.models.pi05.export.lerobot:LeRobotExport",
+}
 _PathOrName = Annotated[str, Field(min_length=1)]
 
 
@@ -42,13 +48,11 @@ class CameraSlots(Section):
     """The camera on the right wrist."""
 
 
-class Pi05Settings(ModelSettings):
+class Pi05Settings(FlowSettings):
     NEUTRAL: ClassVar[frozenset[str]] = frozenset({"activation_checkpointing"})
-    ADDED: ClassVar[frozenset[str]] = frozenset(
+    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset(
         {"max_delay", "noise_draws", "time_alpha", "standardize_images"}
     )
-    EXPORTS: ClassVar[tuple[str, ...]] = ("openpi", "lerobot")
-    MEMORY_ADVICE: ClassVar[str] = "model.activation_checkpointing and model.mode: lora also save memory."
 
     name: Literal["pi05"] = "pi05"
     """The model family."""
@@ -72,18 +76,8 @@ class Pi05Settings(ModelSettings):
     """Take each frame's mean colour away, and scale it to a deviation of 1. From random weights, the model
     then learns to see far sooner. It turns `augment.rotation` off by default. Pretrained weights and exports
     cannot take this."""
-    noise_draws: NoiseDraws = 1
-    """Noisy chunks that each encoded observation is trained on. More cost only the expert's time."""
-    time_alpha: TimeAlpha = 1.5
-    """Noise levels are drawn from Beta(this, 1). Higher values favour the observation over fine detail."""
-    max_delay: MaxDelay = 0
-    """Train for real-time chunking: each chunk is given up to this many of its first actions."""
-    mask_padded_steps: bool = False
-    """Leave the steps past an episode's end out of the loss."""
     mask_padded_dims: bool = False
     """Leave the zeros that pad an action to 32 dimensions out of the loss, as LeRobot does."""
-    sampling_steps: Annotated[Count, Limit(10_000)] = 10
-    """Euler steps from noise to actions, at inference."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: far less memory for about a third more work."""
 
@@ -111,8 +105,13 @@ class Pi05Settings(ModelSettings):
         return f"{self.name} {self.size}"
 
     @property
-    def reads_prompt(self) -> bool:
-        return True
+    def capabilities(self) -> Capabilities:
+        return Capabilities(
+            reads_prompt=True,
+            max_delay=self.max_delay,
+            fixed_shapes=not self.state_in_prompt,
+            memory_advice="model.activation_checkpointing and model.mode: lora also save memory.",
+        )
 
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         # The black corners of a rotation would set a standardized frame's scale, and in training alone.
@@ -125,10 +124,6 @@ class Pi05Settings(ModelSettings):
                 f"{path} learnt from frames that were scaled in another way. Set model.standardize_images to "
                 f"{str(earlier.standardize_images).lower()}, or remove init_from."
             )
-
-    @property
-    def has_fixed_shapes(self) -> bool:
-        return not self.state_in_prompt
 
     def camera_places(self, datasets: Sequence[Cameras]) -> list[dict[str, str]]:
         def places(cameras: Cameras) -> dict[str, str]:
@@ -153,34 +148,38 @@ class Pi05Settings(ModelSettings):
             return PUBLISHED_TOKENIZER if self.weights_source() else None
         return None if self.tokenizer == "bytes" else self.tokenizer
 
+    def pretrained_parts(self) -> "Pi05Pretrained":
+        return Pi05Pretrained(self)
+
+    def _export_limits(self, target: str, actions: ActionSettings, per_step: bool) -> ExportLimits:
+        from egopipe.models.pi05.export import limits
+
+        return limits.unsupported_settings(target, self, actions, per_step), limits.nonstandard_settings(self)
+
+    @property
+    def exporters(self) -> Mapping[str, Exporter]:
+        return {
+            target: Exporter(factory, partial(self._export_limits, target))
+            for target, factory in _EXPORTS.items()
+        }
+
+
+class Pi05Pretrained(Pretrained[Pi05Settings]):
     def input_files(self) -> dict[str, str]:
-        sources = {"weights": self.weights_source(), "tokenizer": self.tokenizer_source()}
+        sources = {"weights": self.settings.weights_source(), "tokenizer": self.settings.tokenizer_source()}
         return {key: source for key, source in sources.items() if source}
 
     def download(self) -> None:
         from egopipe.models.pi05.weights import download
 
-        download(self)
+        download(self.settings)
 
     def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
         from egopipe.models.pi05.weights import fetch_assets
 
-        return fetch_assets(self)
+        return fetch_assets(self.settings)
 
     def load_weights(self, model: Any) -> None:
         from egopipe.models.pi05.weights import load_weights
 
-        load_weights(self, model)
-
-    def export_limits(
-        self, target: str, actions: ActionSettings, per_step: bool
-    ) -> tuple[list[str], list[str]]:
-        from egopipe.models.pi05.export import limits
-
-        return limits.unsupported_settings(target, self, actions, per_step), limits.nonstandard_settings(self)
-
-    def exporter(self, target: str, model: Any, robot: "Robot") -> "Export":
-        from egopipe.models.pi05.export.lerobot import LeRobotExport
-        from egopipe.models.pi05.export.openpi import OpenpiExport
-
-        return OpenpiExport(model, robot) if target == "openpi" else LeRobotExport(model, robot)
+        load_weights(self.settings, model)

@@ -39,7 +39,7 @@ def run_rollout(
         env, *_ = on_each_worker(
             workers, lambda worker, own: worker.call("configure", own), [settings] * len(workers)
         )
-    if not trained.content.settings.model.has_fixed_shapes:
+    if not trained.content.settings.model.capabilities.fixed_shapes:
         settings = settings.model_copy(update={"batch": 1})
     wiring = wire(policy_spec(policy), env, settings)
     if env.fps is None:

@@ -8,6 +8,7 @@ from egopipe.base.files import read_json
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
 from egopipe.config.cameras import Cameras, camera_roles
+from egopipe.config.models import model_actions
 from egopipe.config.rollout import RolloutSettings
 from egopipe.layout import MODEL
 from egopipe.plan.artifacts import Artifact, Recipe
@@ -126,9 +127,9 @@ def check_before_training(dag: Dag, run: str) -> None:
         state_dim=store.state_dim or 0,
         action_dim=store.action_dim or 0,
         fps=store.episodes[0].fps / dataset.actions.frames_per_tick,
-        actions=entry.model.actions_on(name, dataset.actions, per_step=False),
-        needs_prompt=len(tasks) > 1 and entry.model.reads_prompt,
-        max_delay=getattr(entry.model, "max_delay", None),
+        actions=model_actions(entry.model, name, dataset.actions, per_step=False),
+        needs_prompt=len(tasks) > 1 and entry.model.capabilities.reads_prompt,
+        max_delay=entry.model.capabilities.max_delay,
         intake=input_transform_of(dataset, store) or {},
     )
     wire(policy, env, settings)

@@ -107,5 +107,5 @@ def _files(dag: Dag, run: RunConfig) -> dict[str, str]:
     named = {
         file: input_path(dag, file) for file in (run.init_from, *map(run.statistics_file, run.shares)) if file
     }
-    named |= {file: Path(file).expanduser() for file in run.model.input_files().values()}
+    named |= {file: Path(file).expanduser() for file in run.model.pretrained_parts().input_files().values()}
     return {file: str(path.resolve()) for file, path in named.items() if path.exists()}

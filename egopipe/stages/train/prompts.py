@@ -12,7 +12,7 @@ _PLACEHOLDERS = {"": "an empty task", "debug": "the task 'debug', which is EgoVe
 def warn_of_empty_prompts(model: ModelSettings, datasets: Mapping[str, Sequence[StoredEpisode]]) -> None:
     tasks = {task for episodes in datasets.values() for each in episodes for task in each.tasks or [""]}
     # To a model that only tells its tasks apart, the words of a single one mean nothing.
-    if not model.reads_prompt or (model.PROMPT_IS_A_LABEL and len(tasks) == 1):
+    if not model.capabilities.reads_prompt or (model.capabilities.prompt_is_label and len(tasks) == 1):
         return
     for name, episodes in datasets.items():
         for text, description in _PLACEHOLDERS.items():

@@ -10,6 +10,8 @@ from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import launched_rank
 from egopipe.config.cameras import Cameras, camera_roles
+from egopipe.config.legacy import roles_to_hash
+from egopipe.config.models import with_files
 from egopipe.config.runs import RunConfig
 from egopipe.layout import CHECKPOINTS, EXTENSION, MODEL, SNAPSHOTS
 from egopipe.plan.artifacts import Receipt, Recipe
@@ -62,7 +64,7 @@ def training(dag: Dag, run: str) -> Step:
         stores = {name: converted_store(dag, name) for name in settings.shares}
         warn_of_empty_prompts(settings.model, {name: store.episodes for name, store in stores.items()})
         datasets = {name: (dag.config.dataset(name), stores[name]) for name in stores}
-        for warning in (*settings.model.check_actions(action_names(datasets)), *mixture_warnings(datasets)):
+        for warning in (*settings.model.check(settings, action_names(datasets)), *mixture_warnings(datasets)):
             console.warn(warning)
         return run_training(dag, run, build)
 
@@ -136,7 +138,7 @@ def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests) -> Recipe:
         "normalization": run.normalization,
     }
     inputs = {}
-    all_roles = run.roles_that_count([_cameras(dag, name) for name in run.shares])
+    all_roles = roles_to_hash(run, [_cameras(dag, name) for name in run.shares])
     for name, roles in zip(run.shares, all_roles, strict=True):
         inputs[f"the states and actions of {name}"] = content(dag.step("convert", name), "tables")
         inputs[f"the frames of {name}"] = content(dag.step("convert", name), "frames")
@@ -150,9 +152,9 @@ def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests) -> Recipe:
             inputs[f"the statistics file of {name}"] = digest_of(file)
         else:
             settings["data"][name]["normstats"] = normstats.VERSION
-    for key, value in run.model.input_files().items():
+    for key, value in run.model.pretrained_parts().input_files().items():
         if (path := Path(value).expanduser()).exists():  # otherwise it is a name on the hub
-            settings["model"] = run.model.with_files(settings["model"], {key: None})
+            settings["model"] = with_files(settings["model"], {key: None})
             inputs[f"the content of model.{key}"] = digests.of_tree(path)
     if run.init_from:
         inputs[START] = digest_of(run.init_from)

@@ -18,7 +18,7 @@ PLAIN = {"actions": {"horizon": 4}, "action_dim": 2}
 
 
 def policy_of(tmp_path, robot, **settings):
-    assets = CompactSettings().fetch_assets(robot.tasks)
+    assets = CompactSettings().pretrained_parts().fetch_assets(robot.tasks)
     return load_policy(
         write_model(tmp_path / "model.ckpt", [robot], name="compact", assets=assets, **settings)
     )
@@ -56,7 +56,9 @@ def test_every_weight_gets_a_gradient_with_several_robots_and_a_missing_camera()
         make_robot("stateless", state_dim=0, cameras={"top": (8, 8)}, **PLAIN),
     ]
     settings = CompactSettings(image_size=32)
-    model = settings.build([robot.embodiment for robot in robots], settings.fetch_assets(robots[0].tasks))
+    model = settings.build(
+        [robot.embodiment for robot in robots], settings.pretrained_parts().fetch_assets(robots[0].tasks)
+    )
     losses, _ = model([example_for(model, robot, list(robot.cameras)[:2]) for robot in robots])
     assert [each.shape for each in losses] == [(3,)] * 3
     torch.cat(losses).sum().backward()
@@ -70,7 +72,7 @@ def test_it_learns_to_sample_a_chunk(horizon):
         make_robot(actions={"horizon": horizon}, cameras={}),
         CompactSettings(width=128, depth=1, dropout=0),
     )
-    model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks))
+    model = settings.build([robot.embodiment], settings.pretrained_parts().fetch_assets(robot.tasks))
     example, optimizer = example_for(model, robot, []), torch.optim.Adam(model.parameters(), 4e-3, fused=True)
     for step in range(200):
         optimizer.param_groups[0]["lr"] = 4e-3 * min(1, 2 - step / 100)
@@ -105,7 +107,7 @@ def test_an_absent_camera_acts_the_same_alone_and_beside_one_that_is_there(tmp_p
 
 @pytest.mark.setting("runs.*.model.frames")
 def test_with_a_history_it_reads_earlier_states_and_frames(tmp_path):
-    robot = make_robot(history=CompactSettings(frames=2).history)
+    robot = make_robot(history=CompactSettings(frames=2).window(1).history)
     policy, (now, earlier) = (
         policy_of(tmp_path, robot, frames=2),
         (random_observation(robot, n) for n in (0, 1)),
@@ -132,7 +134,7 @@ def test_the_temperature_scales_the_noise(tmp_path):
 )
 def test_the_sizes_shape_the_networks():
     settings = CompactSettings(channels=6, keypoints=5, width=12, depth=2)
-    model = settings.build([make_robot().embodiment], settings.fetch_assets([""]))
+    model = settings.build([make_robot().embodiment], settings.pretrained_parts().fetch_assets([""]))
     assert model.ends[0].encoders[0].scores.weight.shape == (5, 6, 1, 1)
     assert model.ends[0].observation_in.weight.shape == (12, 14 + 3 * 2 * 5)
     assert len(model.blocks) == 2
@@ -149,9 +151,11 @@ def test_bfloat16_stays_near_float32(tmp_path):
 
 def test_a_task_keeps_its_vector_when_a_run_starts_from_another():
     settings, robot = CompactSettings(width=2), make_robot()
-    model = settings.build([robot.embodiment], settings.fetch_assets(["open", "pull", "turn"]))
+    model = settings.build(
+        [robot.embodiment], settings.pretrained_parts().fetch_assets(["open", "pull", "turn"])
+    )
     earlier = {"task_table": torch.tensor([[1.0, 2], [3, 6]])}
-    adapted = model.adapted(earlier, settings.fetch_assets(["pull", "push"]))
+    adapted = model.remap_state_dict(earlier, settings.pretrained_parts().fetch_assets(["pull", "push"]))
     assert adapted["task_table"].tolist() == [[2, 4], [1, 2], [2, 4]]
 
 
@@ -165,7 +169,7 @@ def test_an_episode_without_a_task_is_one_more_task():
 
 def test_the_numerics_check_reaches_behind_the_layers_that_start_at_zero():
     settings, robot = CompactSettings(image_size=32), make_robot()
-    model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks))
+    model = settings.build([robot.embodiment], settings.pretrained_parts().fetch_assets(robot.tasks))
     wake_zero_layers(model)
     model([example_for(model, robot, robot.cameras)])[0][0].sum().backward()
     assert [name for name, weight in model.named_parameters() if not weight.grad.any()] == []
@@ -184,7 +188,7 @@ def test_a_shift_shows_other_pixels_and_leaves_the_keypoints_in_place():
     torch.testing.assert_close(moved, still, atol=1e-3, rtol=0)
 
     settings, robot = CompactSettings(shift=2), make_robot()
-    model = settings.build([robot.embodiment], settings.fetch_assets([""]))
+    model = settings.build([robot.embodiment], settings.pretrained_parts().fetch_assets([""]))
     assert model.draw(robot.name, 100, torch.Generator())["shift"].unique().tolist() == [-2, -1, 0, 1, 2]
 
 
@@ -192,7 +196,9 @@ def test_a_shift_shows_other_pixels_and_leaves_the_keypoints_in_place():
 def test_dropout_acts_in_training_only():
     def repeats(settings, training):
         robot = make_robot(cameras={}, **PLAIN)
-        model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks)).train(training)
+        model = settings.build(
+            [robot.embodiment], settings.pretrained_parts().fetch_assets(robot.tasks)
+        ).train(training)
         wake_zero_layers(model)
         example = example_for(model, robot, [])
         return torch.equal(model([example])[0][0], model([example])[0][0])
@@ -207,7 +213,7 @@ def test_dropout_acts_in_training_only():
 def test_input_noise_moves_the_state_and_the_keypoints_in_training_only():
     settings = CompactSettings(input_noise=0.3, image_size=32, keypoints=200, shift=0)
     robot, seen = make_robot(cameras={"top": (8, 8)}, state_dim=400, **PLAIN), []
-    model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks))
+    model = settings.build([robot.embodiment], settings.pretrained_parts().fetch_assets(robot.tasks))
     model.ends[0].observation_in.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     example = example_for(model, robot, robot.cameras)
     model.eval()([example])
@@ -222,7 +228,7 @@ def test_input_noise_moves_the_state_and_the_keypoints_in_training_only():
 @pytest.mark.parametrize("masks", [False, True])
 def test_masked_steps_leave_the_loss(masks):
     settings, robot = CompactSettings(mask_padded_steps=masks), make_robot(cameras={}, **PLAIN)
-    model = settings.build([robot.embodiment], settings.fetch_assets(robot.tasks))
+    model = settings.build([robot.embodiment], settings.pretrained_parts().fetch_assets(robot.tasks))
     torch.nn.init.zeros_(model.ends[0].actions_out.bias)  # so that it predicts zeros
     example = example_for(model, robot, [])
     example.action_is_pad[:, 3:] = True

@@ -259,7 +259,9 @@ def test_a_size_supplies_defaults_that_the_user_may_override():
     assert not HptSettings(size="tiny").pretrained
     assert HptSettings(size="tiny", encoder="resnet18").pretrained
     assert HptSettings(size="tiny", image_size=None).image_size is None
-    assert HptSettings(size="300m").input_files() == {"text_encoder": "Qwen/Qwen3-Embedding-0.6B"}
+    assert HptSettings(size="300m").pretrained_parts().input_files() == {
+        "text_encoder": "Qwen/Qwen3-Embedding-0.6B"
+    }
     for size in ("tiny", "default", "300m"):
         assert HptSettings(**HptSettings(size=size).model_dump(mode="json")) == HptSettings(size=size)
 

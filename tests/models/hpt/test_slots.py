@@ -15,7 +15,7 @@ AS_RECORDED = [f"{side}.{part}" for side in ("left", "right") for part in PARTS]
 
 
 def checked(robot, human=PERSON, **settings):
-    return HptSettings(heads="shared", **settings).check_actions({"robot": robot, "human": human})
+    return HptSettings(heads="shared", **settings).check(None, {"robot": robot, "human": human})
 
 
 def test_the_default_gets_a_warning_with_the_slots_that_line_up():
@@ -23,7 +23,7 @@ def test_the_default_gets_a_warning_with_the_slots_that_line_up():
     assert "right_x with left_gripper" in warning
     assert remedy_in(warning, "action_slots") == {"action_slots": {"human": WITHOUT_GRIPPERS}}
     assert checked(EVA, action_slots={"human": WITHOUT_GRIPPERS}) == []
-    assert HptSettings().check_actions({"robot": EVA, "human": PERSON}) == []
+    assert HptSettings().check(None, {"robot": EVA, "human": PERSON}) == []
 
 
 @pytest.mark.setting("runs.*.model.match_slots")

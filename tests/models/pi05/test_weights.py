@@ -231,7 +231,7 @@ def test_freezing_random_weights_is_warned_of(capsys):
     ],
 )
 def test_base_means_the_published_files_unless_told_otherwise(settings, expected):
-    assert Pi05Settings(**settings).input_files() == expected
+    assert Pi05Settings(**settings).pretrained_parts().input_files() == expected
 
 
 @pytest.mark.setting("runs.*.model.tokenizer")

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from egopipe import ModelSettings
+from egopipe import ModelSettings, Window
 
 
 class ToySettings(ModelSettings):
@@ -11,9 +11,8 @@ class ToySettings(ModelSettings):
     gap: int = 1
     """How many frames the earlier one lies before the present."""
 
-    @property
-    def history(self):
-        return (-self.gap, 0)
+    def window(self, horizon):
+        return Window(horizon, history=(-self.gap, 0))
 
     def run_defaults(self):
         return {"train": {"lr": 0.01, "ema": None}}

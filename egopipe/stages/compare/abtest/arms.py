@@ -37,7 +37,7 @@ class Arms:
         changes = setting_changes(*(run.comparable() for run in (a, b)))
         for one, other in ((a.model, b.model), (b.model, a.model)):
             # An unused key that a release added to one model must not make a comparison of two models stale.
-            for key in one.ADDED - one.for_recipe().keys() - type(other).model_fields.keys():
+            for key in one.UNHASHED_AT_DEFAULT - one.for_recipe().keys() - type(other).model_fields.keys():
                 changes.pop(f"model.{key}", None)
         if a.shares == b.shares:
             return changes
@@ -68,7 +68,7 @@ class Arms:
     @property
     def _beyond_arithmetic(self) -> list[str]:
         neutral = ("rollout.", *_SAME_ARITHMETIC, *(f"model.{key}" for key in self.runs["a"].model.NEUTRAL))
-        changing = _SPLITTING * self.runs["a"].model.MIXES_SAMPLES
+        changing = _SPLITTING * self.runs["a"].model.capabilities.mixes_samples
         return [key for key in self.differences if not key.startswith(neutral) or key in changing]
 
     def _dataset_differences(self) -> dict[str, tuple[Any, Any]]:

@@ -1,0 +1,51 @@
+"""Reads the header of a model file of any version, and upgrades it to the current form.
+
+Version 1, which release 0.1 wrote, lacks the cameras' roles and the recorded ranges. Its settings may also
+exceed the limits that a config now has.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from egopipe.actions.joints import GRIPPERS
+from egopipe.config.base import without_limits
+from egopipe.config.legacy import implied_roles
+from egopipe.config.runs import RunConfig
+from egopipe.policy.recorded import Recorded, range_of
+from egopipe.policy.robot import Robot
+
+
+@without_limits()
+def read_header(stored: Mapping[str, Any]) -> tuple[RunConfig, list[Robot]]:
+    """Return the run's settings and the robots of a loaded model file."""
+    settings = RunConfig.model_validate(stored["settings"])
+    return settings, [_upgraded_robot(robot, settings) for robot in stored["robots"]]
+
+
+def _upgraded_robot(stored: Mapping[str, Any], settings: RunConfig) -> Robot:
+    robot = Robot.from_dict(stored)
+    if stored.get("roles") is None:
+        robot = replace(robot, roles=implied_roles(settings.model, list(robot.cameras)))
+    if stored.get("recorded") is None:
+        robot = replace(robot, recorded=ranges_from_statistics(robot))
+    return robot
+
+
+def ranges_from_statistics(robot: Robot) -> Recorded:
+    """Estimate the recorded ranges from the normalization statistics. The estimate is never too narrow."""
+    space, stats = robot.space, robot.stats
+    if space.convention.has_poses or any(each.min is None for each in stats.summaries.values()):
+        return Recorded()
+    state = np.zeros((2, 0))
+    if stats.state and robot.state_dim:
+        state = np.array([stats.state.figures[end][..., : robot.state_dim].ravel() for end in ("min", "max")])
+    if space.convention.uses_pi_joints:  # changing the signs again undoes it, and a gripper opens from 0 to 1
+        state[:, GRIPPERS] = 0
+        state = space.encode_state(state)
+        state[:, GRIPPERS] = [[0], [1]]
+    ends = np.vstack([stats.actions.figures[end][..., : robot.action_dim] for end in ("min", "max")])
+    actions = space.decode_actions(state, np.stack([ends, ends])).reshape(-1, robot.action_dim)
+    return Recorded(state_range=range_of(state), action_range=range_of(actions))

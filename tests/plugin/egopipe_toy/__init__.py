@@ -1,0 +1,1 @@
+"""A package that extends egopipe from outside, through its entry points."""
