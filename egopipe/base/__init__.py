@@ -1,1 +1,1 @@
-"""What every part needs: errors, the console, files, hashes, the machine and child processes."""
+"""Shared basics: errors, the console, files, hashes, the machine and child processes."""

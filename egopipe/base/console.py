@@ -1,4 +1,4 @@
-"""Notices and progress, on standard error and in the log of the stage that is running."""
+"""Print notices and progress to standard error, and copy them to the running stage's log."""
 
 import os
 import re
@@ -23,16 +23,18 @@ _logs: list[Path] = []
 
 
 class Advance(Protocol):
+    """The callback of `progress`: it adds `amount` to the work done, and shows `detail` beside it."""
+
     def __call__(self, amount: int = 1, detail: str | None = None) -> None: ...
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that a terminal would act on, as in `\\x1b[2J`."""
+    """Escape the characters that a terminal would act on, as in `\\x1b[2J`."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 class PrintableStream:
-    """Passes text on to a stream through `printable`."""
+    """A stream wrapper that passes all text through `printable`."""
 
     def __init__(self, stream: TextIO) -> None:
         self.unfiltered = stream
@@ -47,13 +49,13 @@ class PrintableStream:
 
 
 def printable_stdout() -> redirect_stdout[TextIO]:
-    """In the block, `print` is safe for the text of recordings, configs and file names."""
+    """Return a context in which `print` is safe for text from recordings, configs and file names."""
     return redirect_stdout(cast(TextIO, PrintableStream(sys.stdout)))
 
 
 @contextmanager
 def silenced(silent: bool = True) -> Iterator[None]:
-    """Show no notices or progress in the block, as on all ranks but the first. Logs still get them."""
+    """Hide notices and progress in the block, as on all ranks but the first. Logs still get them."""
     global _silent
     before, _silent = _silent, silent or _silent
     try:
@@ -64,7 +66,7 @@ def silenced(silent: bool = True) -> Iterator[None]:
 
 @contextmanager
 def logged_to(log: Path) -> Iterator[None]:
-    """Append the block's notices and Python's warnings to a file, along with the error that ends it."""
+    """Append the block's notices and Python warnings to a file, along with any error that ends it."""
     show = warnings.showwarning
 
     def show_and_log(message: Any, category: type[Warning], *place: Any, **options: Any) -> None:
@@ -83,6 +85,7 @@ def logged_to(log: Path) -> Iterator[None]:
 
 @contextmanager
 def errors_logged_to(log: Path) -> Iterator[None]:
+    """Append any error that ends the block to a file, and raise it again."""
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:
@@ -97,12 +100,13 @@ def record(message: str) -> None:
 
 
 def _append(log: Path, message: str) -> None:
-    # A log that cannot be written, as before its folder exists, is no reason to stop the work.
+    # A log that cannot be written, for example before its folder exists, must not stop the work.
     with suppress(OSError), log.open("a", encoding="utf-8", errors="backslashreplace") as file:
         file.write(f"{datetime.now():%Y-%m-%d %H:%M:%S}  {printable(message)}\n")
 
 
 def notice(message: str) -> None:
+    """Print a message to standard error, and write it to the open logs."""
     record(message)
     # Plain print, not Rich: the message holds users' text, which must not be read as markup.
     if not _silent:
@@ -110,6 +114,7 @@ def notice(message: str) -> None:
 
 
 def warnings_given() -> int:
+    """Return how many times this process has called `warn`."""
     return _warnings
 
 
@@ -121,7 +126,10 @@ def warn(message: str) -> None:
 
 @contextmanager
 def progress(label: str, total: int, unit: str, done: int = 0) -> Iterator[Advance]:
-    """Yield a function that any thread may call to report work done."""
+    """Show progress as a bar on a terminal, and as occasional lines elsewhere.
+
+    It yields a function that any thread may call to report work done.
+    """
     # Snakemake's jobs share one terminal, where several bars would draw over each other.
     if sys.stderr.isatty() and not _silent and not os.environ.get("EGOPIPE_PLAIN_PROGRESS"):
         with _bar(label, total, unit, done) as advance:
@@ -135,7 +143,7 @@ def _bar(label: str, total: int, unit: str, done: int) -> Iterator[Advance]:
     from rich import progress as columns
     from rich.console import Console  # noqa: TID251
 
-    # The bar puts its own stream in place of standard output, so that needs filtering too.
+    # The bar replaces standard output with its own stream, so that needs filtering too.
     with (
         columns.Progress(
             columns.TextColumn("{task.description}", markup=False),
@@ -160,6 +168,8 @@ def _bar(label: str, total: int, unit: str, done: int) -> Iterator[Advance]:
 
 
 class _Lines:
+    """Progress as a plain line every `SECONDS_BETWEEN_LINES`."""
+
     def __init__(self, label: str, total: int, unit: str, done: int) -> None:
         self._label, self._total, self._unit = label, total, unit
         self._done = self._done_at_start = done

@@ -1,4 +1,4 @@
-"""Choosing a torch device, and checking what it can do."""
+"""Choose a torch device, and check what it supports."""
 
 import re
 from functools import cache
@@ -11,7 +11,7 @@ from egopipe.base.gpus import visible_gpus
 
 
 def usable_device(device: str | int | torch.device) -> torch.device:
-    """Checks that a device exists. "auto" is a GPU if there is one."""
+    """Return the device with its index, or raise if torch cannot use it. "auto" is a GPU if there is one."""
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "cpu"
         if device == "cpu" and visible_gpus():
@@ -29,7 +29,7 @@ def usable_device(device: str | int | torch.device) -> torch.device:
             f"Cannot use {chosen}: torch finds {torch.cuda.device_count()} CUDA devices here. Choose one "
             "that exists, or 'cpu'."
         )
-    # Another thread has another current device, so the index is settled now.
+    # Fix the index now, since another thread may have another current device.
     chosen = torch.device("cuda", torch.cuda.current_device() if chosen.index is None else chosen.index)
     _require_kernels(chosen)
     return chosen
@@ -47,7 +47,10 @@ def _warn_of_unused_gpus() -> None:
 
 
 def _require_kernels(device: torch.device) -> None:
-    """Machine code runs within its generation of GPUs, and PTX (`compute_`) on all later ones too."""
+    """Raise if this build of torch has no kernels for the GPU.
+
+    Machine code (`sm_`) runs within its generation of GPUs, and PTX (`compute_`) on all later ones too.
+    """
     major, minor = torch.cuda.get_device_capability(device)
     built = re.findall(r"(sm|compute)_(\d+)(\d)", " ".join(torch.cuda.get_arch_list()))
     if built and not any(
@@ -62,10 +65,10 @@ def _require_kernels(device: torch.device) -> None:
 
 
 def has_bfloat16(device: torch.device) -> bool:
-    """Tells whether the device is a GPU that computes in bfloat16 natively."""
+    """Return whether the device is a GPU with native bfloat16."""
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def cpu_has_bfloat16(device: torch.device) -> bool:
-    """Whether it is a CPU with instructions for bfloat16, as Zen 4 and Sapphire Rapids have."""
+    """Return whether the device is a CPU with bfloat16 instructions, such as Zen 4 or Sapphire Rapids."""
     return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()

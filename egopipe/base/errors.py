@@ -35,7 +35,7 @@ class InputError(EgopipeError, ValueError):
 
 
 class Diverged(EgopipeError):
-    """A training met a number that is not finite. Sweeps and A/B tests count that as an outcome."""
+    """A training produced NaN or infinity. Sweeps and A/B tests count that as an outcome."""
 
     def __init__(self, message: str, step: int) -> None:
         super().__init__(message)
@@ -43,7 +43,7 @@ class Diverged(EgopipeError):
 
 
 class NotFinite(EgopipeError):
-    """A policy's actions are not finite, which counts as a training that diverged."""
+    """A policy's actions are not finite. This counts as a training that diverged."""
 
 
 def abridged(message: str) -> str:
@@ -52,7 +52,7 @@ def abridged(message: str) -> str:
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:
-    """A sentence that offers the valid name nearest to `name`, or else lists the valid ones."""
+    """Return a sentence that suggests the valid name nearest to `name`, or else lists the valid ones."""
     choices = sorted(valid)
     if not choices:
         return "There are none to choose from."
@@ -63,7 +63,7 @@ def suggest(name: str, valid: Iterable[str]) -> str:
 
 
 def check_format_version(found: object, supported: int, what: object) -> None:
-    """Refuse an artifact whose format this release cannot read."""
+    """Raise if a stored format version is invalid or newer than `supported`. `what` names the file."""
     if type(found) is not int or found < 1:
         raise InputError(f"{what} has no valid format_version, so egopipe did not write it. Check the path.")
     if found > supported:
@@ -73,7 +73,7 @@ def check_format_version(found: object, supported: int, what: object) -> None:
 
 
 def explained(error: Exception) -> EgopipeError:
-    """Turn any error into a message for the user."""
+    """Convert any exception to an error with a message for the user."""
     if isinstance(error, EgopipeError):
         return error
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

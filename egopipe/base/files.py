@@ -1,4 +1,4 @@
-"""File operations that leave either the old content or the new, never a part of one."""
+"""Atomic file operations, which leave either the old content or the new, and file locks."""
 
 import fcntl
 import json
@@ -19,7 +19,7 @@ _FICLONE = 0x40049409  # the fcntl module names it from Python 3.12 on
 
 
 def partial_name(path: Path) -> Path:
-    """A unique hidden name beside `path`, for work in progress."""
+    """Return a unique hidden path beside `path`, for work in progress."""
     return path.with_name(f".{path.name[:100]}.{uuid.uuid4().hex[:12]}{PARTIAL_SUFFIX}")
 
 
@@ -34,7 +34,7 @@ def sync(path: Path) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Name `path` in the block's errors, since the system names no file when a write fails."""
+    """Add `path` to the block's OS errors, since the system names no file when a write fails."""
     try:
         yield
     except OSError as error:
@@ -45,7 +45,7 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yield a scratch path that takes the place of `path` when the block succeeds."""
+    """Yield a scratch path, which atomically replaces `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = partial_name(path)
     try:
@@ -67,7 +67,7 @@ def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
 
 
 def read_json(path: Path, remedy: str) -> Any:
-    """Parse a JSON file in any Unicode encoding; `remedy` ends the message if that fails."""
+    """Parse a JSON file in any Unicode encoding. If that fails, raise an error that ends with `remedy`."""
     try:
         return json.loads(path.read_bytes())
     except OSError as error:
@@ -77,7 +77,7 @@ def read_json(path: Path, remedy: str) -> Any:
 
 
 def copy(source: Path, target: Path) -> None:
-    """Make an independent copy, which shares its blocks on a file system that can clone them."""
+    """Copy a file atomically, as a copy-on-write clone where the file system supports that."""
     with replacing(target) as scratch:
         try:
             with source.open("rb") as original, scratch.open("wb") as clone:
@@ -88,8 +88,11 @@ def copy(source: Path, target: Path) -> None:
 
 @contextmanager
 def exclusive(lock_file: Path, when_held: Callable[[], None]) -> Iterator[None]:
-    """Hold a lock that dies with its process. If it is taken, call `when_held` (which may raise) and wait."""
-    from filelock import FileLock, Timeout  # imports asyncio, which `--help` cannot afford
+    """Hold a file lock, which is released if the process dies.
+
+    If another process has it, call `when_held`, which may raise, and then wait.
+    """
+    from filelock import FileLock, Timeout  # imports asyncio, which would slow down `--help`
 
     lock_file.parent.mkdir(parents=True, exist_ok=True)
     lock = FileLock(lock_file)
@@ -105,6 +108,7 @@ def exclusive(lock_file: Path, when_held: Callable[[], None]) -> Iterator[None]:
 
 
 def size_text(size: float) -> str:
+    """Format a number of bytes, such as "1.5 GB"."""
     for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
         if size >= factor:
             return f"{size / factor:.1f} {unit}"
@@ -112,13 +116,13 @@ def size_text(size: float) -> str:
 
 
 def natural_key(name: str) -> tuple[list[int | str], str]:
-    """A sort key that puts `episode_2` before `episode_10`."""
+    """Return a sort key that puts `episode_2` before `episode_10`."""
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if position % 2 else part for position, part in enumerate(parts)], name
 
 
 def link(source: Path, target: Path) -> None:
-    """Give a file that is never written again a second name, or copy it where that cannot be done."""
+    """Hard-link a file, or copy it if that fails. Use it only for files that are never written again."""
     target.parent.mkdir(parents=True, exist_ok=True)
     try:
         target.hardlink_to(source)
@@ -127,7 +131,10 @@ def link(source: Path, target: Path) -> None:
 
 
 def is_locked(lock_file: Path) -> bool:
-    """Whether a process holds a lock. Asking takes it for a moment, so its users must be willing to wait."""
+    """Return whether a process holds a lock.
+
+    This takes the lock for a moment, so the lock's users must be willing to wait.
+    """
     try:
         with lock_file.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

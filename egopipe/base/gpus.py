@@ -1,4 +1,4 @@
-"""Giving each of several jobs on one machine GPUs of its own, without importing torch."""
+"""Give each of several jobs on one machine its own GPUs, without importing torch."""
 
 import functools
 import os
@@ -19,7 +19,7 @@ _SECONDS_BETWEEN_TRIES = 0.2
 
 
 def visible_gpus() -> list[str]:
-    """Each as CUDA_VISIBLE_DEVICES would name it."""
+    """Return the visible GPUs, named as CUDA_VISIBLE_DEVICES would name them."""
     if (named := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in map(str.strip, named.split(",")) if name not in ("", "-1", "NoDevFiles")]
     return _installed_gpus()
@@ -36,12 +36,15 @@ def _installed_gpus() -> list[str]:
 
 @contextmanager
 def claimed_gpus() -> Iterator[None]:
-    """Narrow CUDA_VISIBLE_DEVICES to as many free GPUs as a Snakemake rule asked for, waiting if need be."""
-    count = int(os.environ.pop(CLAIM_VARIABLE, "0"))  # child processes inherit the claim, and make none
+    """Lock as many free GPUs as a Snakemake rule asked for, and set CUDA_VISIBLE_DEVICES to them.
+
+    It waits until enough are free.
+    """
+    count = int(os.environ.pop(CLAIM_VARIABLE, "0"))  # removed, so that child processes do not claim again
     if count == 0 or not (visible := visible_gpus()):
         yield
         return
-    count = min(count, len(visible))  # the stage itself says so if they are too few
+    count = min(count, len(visible))  # the stage itself reports too few GPUs
     with ExitStack() as locks:
         if not (claimed := _try_to_claim(visible, count, locks)):
             console.notice(f"Waiting for {count} free GPU(s).")
@@ -54,7 +57,7 @@ def claimed_gpus() -> Iterator[None]:
 
 
 def _try_to_claim(visible: list[str], count: int, locks: ExitStack) -> list[str]:
-    """All or none, since two jobs that each held a part could wait for each other for ever."""
+    """Lock `count` GPUs and return them, or lock none. Two jobs that each held some could deadlock."""
     from filelock import FileLock, Timeout
 
     folder = _lock_folder()
@@ -70,9 +73,10 @@ def _try_to_claim(visible: list[str], count: int, locks: ExitStack) -> list[str]
 
 
 def _lock_folder() -> Path:
-    """Shared by all who choose from the same GPUs: a holder's children, a Slurm job, or else the machine.
+    """Return the folder of locks for the processes that choose from the same GPUs.
 
-    Slurm numbers each job's GPUs from 0, so equal names in two jobs are different devices.
+    Those are the children of a process that holds GPUs, or one Slurm job, or else the whole machine. Slurm
+    numbers each job's GPUs from 0, so equal names in two jobs are different devices.
     """
     pool = os.environ.get(_HOLDER_VARIABLE) or os.environ.get("SLURM_JOB_ID") or "machine"
     return Path(tempfile.gettempdir()) / f"egopipe-gpus-{socket.gethostname()}-{os.getuid()}-{pool}"

@@ -17,11 +17,11 @@ from egopipe.base.files import write_json
 
 # A file can change again within one tick of its file system's clock, which may be this coarse.
 _SETTLED_AFTER_NS = 2_000_000_000
-_DESKTOP_LITTER = {"Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"}
+_JUNK_NAMES = {"Thumbs.db", "desktop.ini", "__MACOSX", "__pycache__"}
 
 
 def fingerprint(value: Any) -> str:
-    """A short hash of JSON-like data, whatever the order of its keys."""
+    """Return a short hash of JSON-like data that does not depend on the order of its keys."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"), allow_nan=False)
     return hashlib.sha256(text.encode()).hexdigest()[:20]
 
@@ -32,14 +32,14 @@ def sha256_of(path: Path) -> str:
 
 
 def signature_of(status: os.stat_result) -> list[int]:
-    """The part of a file's status that changes when it is written or replaced."""
+    """Return the parts of a file's status that change when it is written or replaced."""
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino]
 
 
 def visible_files(folder: Path, skip: Callable[[Path], bool] | None = None) -> Iterator[Path]:
-    """Yields the files under `folder` that are not hidden, following each linked folder once.
+    """Yield the files under `folder` that are not hidden, following each linked folder once.
 
-    `skip` is given the real path of each folder, and tells whether to leave it out.
+    `skip` gets the real path of each folder, and returns whether to leave it out.
     """
     seen = set()
     for parent, folders, names in os.walk(folder, onerror=_unlistable, followlinks=True):
@@ -53,29 +53,33 @@ def visible_files(folder: Path, skip: Callable[[Path], bool] | None = None) -> I
 
 def _unlistable(error: OSError) -> None:
     if isinstance(error, PermissionError):
-        _warn_of(error.filename)
+        _warn_unreadable(error.filename)
 
 
 @cache
-def _warn_of(folder: str) -> None:
+def _warn_unreadable(folder: str) -> None:
     console.warn(f"You may not read {folder}, so whatever it holds is left out. Check its permissions.")
 
 
 def is_visible(name: str) -> bool:
+    """Return whether a name counts as data.
+
+    Hidden files and desktop junk do not, but zarr v2 metadata does.
+    """
     is_zarr_metadata = name in (".zarray", ".zattrs", ".zgroup")
-    return is_zarr_metadata or not (name.startswith(".") or name in _DESKTOP_LITTER)
+    return is_zarr_metadata or not (name.startswith(".") or name in _JUNK_NAMES)
 
 
 class FileDigests:
-    """Hashes of files, remembered until a file's size, times or inode change. Safe across threads.
+    """A thread-safe cache of file hashes, each valid until its file's size, times or inode change.
 
-    Leaving a `with` block saves what was learnt to `cache_file`; without one, nothing is kept on disk.
+    Leaving a `with` block saves new hashes to `cache_file`. Without one, nothing is kept on disk.
     """
 
     def __init__(self, cache_file: Path | None = None) -> None:
         self._cache_file = cache_file
         self._known: dict[str, list[Any]] = {}
-        self._learnt: set[str] = set()
+        self._unsaved: set[str] = set()
         self.seen: dict[Path, list[int]] | None = None
         if cache_file:
             with suppress(OSError, ValueError, TypeError):  # a lost cache costs only time
@@ -88,22 +92,28 @@ class FileDigests:
         self.save()
 
     def save(self) -> None:
-        if self._cache_file and self._learnt:
+        if self._cache_file and self._unsaved:
             with suppress(OSError):
                 write_json(self._cache_file, dict(self._known), indent=None)
-            self._learnt.clear()
+            self._unsaved.clear()
 
     def watching(self) -> Self:
-        """A view of the same hashes that notes in `seen` each file's signature when it is first asked for."""
+        """Return a view of this cache that records in `seen` the signature of each file that is hashed.
+
+        A caller can then tell whether a file has changed since it was first read.
+        """
         view = copy.copy(self)
         view.seen = {}
         return view
 
     def of_file(self, path: Path) -> str:
+        """Return the SHA-256 of a file's content."""
         return self.of_part(path, "", lambda: sha256_of(path))
 
     def of_part(self, path: Path, part: str, compute: Callable[[], str]) -> str:
-        """The result of `compute`, which must depend only on `part` and on the content of `path`."""
+        """Return the cached result of `compute`, which must depend only on `part` and the content
+        of `path`.
+        """
         status = path.stat()
         signature = signature_of(status)
         if self.seen is not None:
@@ -115,11 +125,11 @@ class FileDigests:
         digest = compute()
         if settled:
             self._known[key] = [signature, digest]
-            self._learnt.add(key)
+            self._unsaved.add(key)
         return digest
 
     def of_tree(self, path: Path, skip: Path | None = None) -> str:
-        """A hash of the names and content of a folder's files, or of the content of one file."""
+        """Return a hash of the names and content of a folder's files, or of the content of one file."""
         try:
             if not path.is_dir():
                 return self.of_file(path)

@@ -1,4 +1,4 @@
-"""What this machine has, and the record of it that each artifact carries."""
+"""Facts about this machine and process, and the provenance that each artifact records."""
 
 import gc
 import os
@@ -11,19 +11,22 @@ from egopipe import __version__
 
 
 def usable_cores() -> int:
-    """The cores that this process may run on, which a scheduler can make fewer than the machine's."""
+    """Return the number of cores that this process may run on, which a scheduler may have limited."""
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
 
 
 def allows_fast_paths() -> bool:
-    """A machine whose GPU fails `doctor --gpu` can turn them off for every run and model."""
+    """Return False if EGOPIPE_FAST_PATHS=0, which turns fast paths off for every run and model.
+
+    That is for a machine whose GPU fails `doctor --gpu`.
+    """
     return os.environ.get("EGOPIPE_FAST_PATHS") != "0"
 
 
 def launched_rank() -> tuple[int, int]:
-    """This process's rank and the number of ranks, which are known before they connect."""
+    """Return this process's rank and the world size from the launcher's environment, before ranks connect."""
     if "LOCAL_RANK" not in os.environ:
         return 0, 1
     return int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
@@ -41,6 +44,7 @@ def without_garbage_collection() -> Iterator[None]:
 
 
 def provenance(packages: Iterable[str]) -> dict[str, Any]:
+    """Return the versions of egopipe, these packages and Python, with a description of the machine."""
     from importlib.metadata import version
 
     return {

@@ -1,4 +1,4 @@
-"""Finding and loading what other packages add through entry points."""
+"""Find and load the plug-ins that other packages register as entry points."""
 
 import sys
 from collections.abc import Callable, Collection
@@ -12,12 +12,13 @@ if TYPE_CHECKING:
 
 
 def offered(group: str) -> dict[str, list["EntryPoint"]]:
-    """The installed entry points of a group, by name. None of them is imported."""
+    """Return the installed entry points of a group by name, without importing them."""
     return _scan(group, tuple(sys.path))
 
 
 @cache
 def _scan(group: str, _path: tuple[str, ...]) -> dict[str, list["EntryPoint"]]:
+    """Read the entry points. `_path` only keys the cache, so that a new `sys.path` is scanned again."""
     from importlib.metadata import entry_points
 
     found = entry_points(group=group)
@@ -29,10 +30,18 @@ def package_of(entry: "EntryPoint") -> str:
 
 
 def load(group: str, name: str, built_in: Collection[str], fault_of: Callable[[Any], str | None]) -> Any:
-    """Import the object that is offered as `name`. `fault_of` says what is wrong with it, if anything."""
+    """Import a plug-in, and raise an error that names its package if it is unusable.
+
+    Args:
+        group: The entry point group.
+        name: The plug-in's name in that group.
+        built_in: The names that egopipe itself uses, which a plug-in may not take.
+        fault_of: Returns what is wrong with the imported object, or None.
+    """
     entries = offered(group)[name]
     packages = sorted(map(package_of, entries))
-    if rivals := ["egopipe"] * (name in built_in) + packages[1:]:
+    rivals = ["egopipe"] if name in built_in else packages[1:]
+    if rivals:
         raise InputError(
             f"Both {packages[0]} and {rivals[0]} offer {name!r} under {group}. Rename it in {packages[0]}, "
             "or uninstall that package."

@@ -1,4 +1,4 @@
-"""Running egopipe itself in a child process."""
+"""Run egopipe itself in a child process."""
 
 import os
 import subprocess
@@ -11,12 +11,12 @@ EGOPIPE = (sys.executable, "-m", "egopipe")
 
 
 def run_egopipe(arguments: Sequence[str], failure: str, **environment: str) -> None:
-    """Run a command with the given extra environment, and raise `failure` if it does not succeed."""
+    """Run a command with extra environment variables. If it fails, raise an error with the text `failure`."""
     environment |= {"EGOPIPE_PLAIN_PROGRESS": "1"}
     if status := subprocess.call([*EGOPIPE, *arguments], env=os.environ | environment):
         raise child_error(status, failure)
 
 
 def child_error(status: int, message: str) -> EgopipeError:
-    """An error that passes on whether the child failed because of a mistake in the input."""
+    """Return an error for a failed child: an `InputError` if its exit status says that the input was bad."""
     return InputError(message) if status == InputError.exit_status else EgopipeError(message)

@@ -1,4 +1,4 @@
-"""Spreading work over threads. Decoding, scaling, JPEG and hashing all release the interpreter's lock."""
+"""Spread work over threads. Decoding, resizing, JPEG and hashing all release the GIL."""
 
 import threading
 from collections import deque
@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from itertools import chain, islice
 from typing import TypeVar
 
-_BATCH = 4  # making a few items and then working on them keeps each step's code in the processor's cache
+_BATCH = 4  # items are produced and processed a few at a time, to keep each phase's code in the CPU cache
 
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
@@ -19,7 +19,11 @@ def in_parallel(
     threads: int,
     stop: threading.Event | None = None,
 ) -> list[_Result]:
-    """Results in order. The first error, or Ctrl-C, drops the waiting items and sets `stop` for the rest."""
+    """Map `work` over the items on threads, and return the results in order.
+
+    The first error, or Ctrl-C, cancels the items that have not started. `stop` is set on the way out, so that
+    running ones can end early.
+    """
     pool = ThreadPoolExecutor(threads)
     try:
         futures = [pool.submit(work, item) for item in items]
@@ -35,7 +39,10 @@ def in_parallel(
 
 
 def streamed(work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int) -> Iterator[_Result]:
-    """Results in order, with only a few items in memory at a time."""
+    """Map `work` over the items on threads, and yield the results in order.
+
+    Only a few are in memory at once.
+    """
 
     def work_on(batch: list[_Item]) -> list[_Result]:
         return [work(item) for item in batch]

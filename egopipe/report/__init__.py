@@ -1,1 +1,1 @@
-"""Figures, HTML pages and terminal summaries."""
+"""Plots, HTML pages and terminal summaries."""

@@ -1,4 +1,4 @@
-"""Self-contained HTML pages: templates that escape all text, and figures as data URIs."""
+"""Write self-contained HTML pages, from templates that escape all text and with plots as data URIs."""
 
 import base64
 import io
@@ -36,8 +36,8 @@ _STYLE: Any = {
 
 @contextmanager
 def new_figure(width: float, height: float) -> Iterator["Figure"]:
-    """A figure in the pages' style, sized in inches. Call `figure_uri` inside the block."""
-    import matplotlib  # slow, and the pages that write their own SVG do without it
+    """Yield a matplotlib figure in the pages' style, sized in inches. Call `figure_uri` inside the block."""
+    import matplotlib  # slow to import, and pages that write their own SVG do not need it
     from matplotlib.figure import Figure
 
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
@@ -46,7 +46,10 @@ def new_figure(width: float, height: float) -> Iterator["Figure"]:
 
 
 def plain_log_labels(axes: "Axes") -> None:
-    """The default labels of a logarithmic y axis are TeX, which the pages do not parse."""
+    """Label a logarithmic y axis with plain numbers.
+
+    The default labels are TeX, which the pages do not parse.
+    """
     from matplotlib.ticker import LogLocator, NullFormatter
 
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -55,24 +58,27 @@ def plain_log_labels(axes: "Axes") -> None:
 
 
 def figure_uri(figure: "Figure") -> str:
-    """An SVG image. Its curves are pixels, so that its size does not grow with their points."""
+    """Return a figure as an SVG data URI.
+
+    Curves are rasterized, so the size does not grow with their points.
+    """
     for axes in figure.axes:
         for curve in (*axes.lines, *axes.collections):
             curve.set_rasterized(True)
-    picture = io.StringIO()
-    figure.savefig(picture, format="svg", metadata={"Date": None})
-    return data_uri(_NOT_IN_XML.sub("\ufffd", picture.getvalue()).encode(), "image/svg+xml")
+    image = io.StringIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
+    return data_uri(_NOT_IN_XML.sub("\ufffd", image.getvalue()).encode(), "image/svg+xml")
 
 
 def data_uri(data: bytes, media_type: str) -> str:
     return f"data:{media_type};base64,{base64.b64encode(data).decode()}"
 
 
-def jpeg_uri(picture: "np.ndarray", quality: int = 85) -> str:
-    """`picture` is uint8 RGB (H, W, 3)."""
+def jpeg_uri(image: "np.ndarray", quality: int = 85) -> str:
+    """Return a uint8 RGB image (H, W, 3) as a JPEG data URI."""
     import simplejpeg
 
-    return data_uri(simplejpeg.encode_jpeg(picture.copy("C"), quality, colorsubsampling="420"), "image/jpeg")
+    return data_uri(simplejpeg.encode_jpeg(image.copy("C"), quality, colorsubsampling="420"), "image/jpeg")
 
 
 def write_page(path: Path, template: str, **values: Any) -> None:

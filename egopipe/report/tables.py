@@ -18,7 +18,7 @@ Rows: TypeAlias = list[list[str]]
 
 
 class Terminal(Console):
-    """Rich on standard output. Its own styles are the only escape codes that get there."""
+    """A Rich console on standard output that escapes any control codes in the text that it prints."""
 
     def __init__(self, width: int | None = None) -> None:
         super().__init__(file=getattr(sys.stdout, "unfiltered", sys.stdout), width=width)
@@ -29,6 +29,7 @@ class Terminal(Console):
 
 
 def as_text(value: Any) -> str:
+    """Return a string as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

@@ -1,11 +1,14 @@
-"""Traces for the pages that draw their own SVG, in a box of 100 by 100."""
+"""Draw time series for the pages that write their own SVG, in a box of 100 by 100."""
 
 import numpy as np
 
 
-def polyline(values: np.ndarray, last_frame: int, low: float, high: float, stretches: int) -> str:
-    """Each stretch gives its lowest and highest value, so that thinning hides no spike."""
-    step = -(-len(values) // stretches)
+def polyline(values: np.ndarray, last_frame: int, low: float, high: float, buckets: int) -> str:
+    """Return the points of an SVG polyline, thinned to `buckets` intervals.
+
+    Each interval keeps its lowest and highest value, so that no spike is hidden.
+    """
+    step = -(-len(values) // buckets)
     rows = np.pad(values, (0, -len(values) % step), "edge").reshape(-1, step)
     starts = np.arange(0, len(values), step)
     frames = np.union1d(starts + rows.argmin(axis=1), starts + rows.argmax(axis=1))

@@ -11,20 +11,21 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from egopipe.data.stats.selection import QUANTILES
 
-_STANDARD_ERRORS = 5.5  # on each side. One bracket in some ten million then misses.
+_STANDARD_ERRORS = 5.5  # on each side of the quantile; about one bracket in ten million then misses
 
 
 @dataclass(frozen=True)
 class Tally:
-    """What one block holds for one bracket."""
+    """One block's values, counted against one bracket."""
 
     counts: tuple[int, int, int]  # the values below the lower edge, on it, and on the upper edge
     inside: np.ndarray  # those between the edges
 
 
 def edges_from(sample: np.ndarray) -> np.ndarray:
-    """Return (D, quantile, 2) for a sorted sample (D, n) of independent draws."""
+    """Return the brackets' edges as (D, quantile, 2), from a sorted sample (D, n) of independent draws."""
     size = sample.shape[1]
+    # The number of draws below a quantile is binomial, which gives its standard error.
     reach = _STANDARD_ERRORS * np.sqrt(size * QUANTILES * (1 - QUANTILES)) + 1
     ranks = np.rint(size * QUANTILES[:, None] + reach[:, None] * [-1, 1]).astype(int)
     return np.where(ranks < 0, -np.inf, np.where(ranks >= size, np.inf, sample.take(ranks, 1, mode="clip")))
@@ -33,9 +34,11 @@ def edges_from(sample: np.ndarray) -> np.ndarray:
 def tally(
     rows: np.ndarray, origins: np.ndarray, least: np.ndarray, greatest: np.ndarray, edges: np.ndarray
 ) -> Tally:
-    """Count one dimension's chunks. `least` and `greatest` are each chunk's, and NaN where there is none.
+    """Count one dimension's chunk values against a bracket.
 
-    A chunk is built only if it reaches the bracket and holds more than one value.
+    Chunk t is the window of `rows` from t on, minus `origins[t]`. `least` and `greatest` are each chunk's
+    extremes, or NaN where t is not a frame. A chunk is built only if it overlaps the bracket and is not
+    constant.
     """
     (low, high), steps = edges, len(rows) - len(origins) + 1
     reaching = np.flatnonzero((greatest >= low) & (least <= high))
@@ -58,7 +61,7 @@ def tally(
 
 
 def values_at(ranks: np.ndarray, tallies: Sequence[Tally], edges: np.ndarray) -> np.ndarray | None:
-    """Return the values of these ranks among all, or None if one lies outside the bracket."""
+    """Return the values at these overall ranks, or None if one lies outside the bracket."""
     below, on_low, on_high = np.sum([each.counts for each in tallies], axis=0)
     inside = np.concatenate([edges[:1], *(each.inside for each in tallies), edges[1:]])
     if ranks.min() < below or ranks.max() >= below + on_low + len(inside) - 2 + on_high:

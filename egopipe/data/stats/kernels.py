@@ -1,7 +1,8 @@
-"""What a device does with one block: float32 (samples, columns), filled up with copies of its first row.
+"""The JAX kernels that process one block on a device.
 
-`window_figures` takes the two terms of the chunks instead.
-All that differs between blocks and between passes is an argument, so each function compiles once.
+A block is float32 (samples, columns), padded with copies of its first row. The kernel for windows takes the
+two terms of the chunks instead. Everything that differs between blocks and passes is an argument, so each
+function compiles once.
 """
 
 from functools import partial
@@ -14,11 +15,11 @@ from jax import lax
 
 _SIGN = np.uint32(1 << 31)
 _SMALLEST_NORMAL_BITS = np.uint32(1 << 23)
-_STEPS_IN_A_SWEEP = 25
+_UNROLLED_STEPS = 25
 
 
 class Search(NamedTuple):
-    """Where to count: in a few spans of keys for each column, each cut into `bins` bins."""
+    """The key ranges that a pass counts: a few spans for each column, each divided into `bins` bins."""
 
     first_key: np.ndarray  # uint32 (spans, columns)
     first_counter: np.ndarray  # uint32 (spans, columns): where the span's bins lie in the histogram
@@ -28,13 +29,13 @@ class Search(NamedTuple):
 
 
 def values_of(keys: np.ndarray) -> np.ndarray:
-    """The inverse of `_keys_of`."""
+    """Convert sort keys back to float32. This undoes `_keys_of`."""
     keys = keys.astype(np.uint32)
     return np.where(keys & _SIGN, keys ^ _SIGN, ~keys).view(np.float32)
 
 
 def _keys_of(values: jax.Array) -> jax.Array:
-    """Unsigned integers that sort as the floats do."""
+    """Convert float32 to unsigned integers that sort in the same order."""
     bits = lax.bitcast_convert_type(values, jnp.uint32)
     return jnp.where(bits & _SIGN, ~bits, bits | _SIGN)
 
@@ -49,9 +50,9 @@ def _widened(values: jax.Array) -> jax.Array:
 
 @jax.jit
 def column_sums(block: jax.Array) -> tuple[jax.Array, ...]:
-    """Each column's sums of deviations and of squared deviations from the first row, and its extreme keys.
+    """Return each column's sums of deviations and squared deviations, and its least and greatest key.
 
-    Measuring from a value of the data keeps a small variance around a large mean.
+    Deviations are from the first row, which keeps a small variance accurate around a large mean.
     """
     deviations, keys = _widened(block) - _widened(block[0]), _keys_of(block)
     return deviations.sum(axis=0), (deviations * deviations).sum(axis=0), keys.min(axis=0), keys.max(axis=0)
@@ -59,7 +60,7 @@ def column_sums(block: jax.Array) -> tuple[jax.Array, ...]:
 
 @partial(jax.jit, donate_argnums=0)
 def add_counts(histogram: jax.Array, block: jax.Array, rows: np.int32, search: Search) -> jax.Array:
-    """Count each value of the first `rows` rows in the first span that holds it, if any does."""
+    """Add the first `rows` rows to the histogram. A value counts in the first span that holds it, if any."""
     keys = _keys_of(block if search.pivot is None else block - search.pivot)
     nowhere = np.uint32(len(histogram))
     counter = jnp.full(block.shape, nowhere)
@@ -74,10 +75,10 @@ def add_counts(histogram: jax.Array, block: jax.Array, rows: np.int32, search: S
 def window_figures(
     rows: jax.Array, origins: jax.Array, is_frame: jax.Array, pivot: jax.Array
 ) -> tuple[jax.Array, ...]:
-    """Take `rows` (D, frames + steps - 1) and `origins` (D, frames), whose differences are the chunks.
+    """Return each dimension's sums of deviations and squared deviations from `pivot`, and window extremes.
 
-    Returns each dimension's sums of deviations and of squared deviations from `pivot`, and the least and the
-    greatest row in each frame's window.
+    The chunks are windows of `rows` (D, frames + steps - 1) minus `origins` (D, frames). The extremes are the
+    least and the greatest row in each frame's window.
     """
     frames = origins.shape[1]
     steps = rows.shape[1] - frames + 1
@@ -88,8 +89,8 @@ def window_figures(
         return sums[0] + deviations, sums[1] + deviations * deviations
 
     zeros = jnp.zeros(origins.shape, jnp.float64)
-    sums = lax.fori_loop(0, steps, add_step, (zeros, zeros), unroll=_STEPS_IN_A_SWEEP)
-    # Keys, since a device may take subnormal floats for zero. Each round doubles the window.
+    sums = lax.fori_loop(0, steps, add_step, (zeros, zeros), unroll=_UNROLLED_STEPS)
+    # Compare keys, since a device may flush subnormal floats to zero. Each round doubles the window.
     least = greatest = _keys_of(rows)
     covered = 1
     while shift := min(covered, steps - covered):

@@ -1,4 +1,4 @@
-"""One pass over the samples on all devices, and the moments that it gathers."""
+"""One pass over the samples on all devices, which fills a histogram and can gather moments."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +20,8 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Moments:
+    """The count, mean, spread and extremes of some values, in a form that can be merged."""
+
     count: int
     mean: np.ndarray
     squares: np.ndarray  # the sum of squared deviations from the mean
@@ -31,6 +33,7 @@ class Moments:
         return np.sqrt(self.squares / self.count)
 
     def merged(self, other: "Moments") -> "Moments":
+        """Return the moments of both sets together, by Chan's parallel formula."""
         count = self.count + other.count
         gap = other.mean - self.mean
         return Moments(
@@ -42,7 +45,7 @@ class Moments:
         )
 
     def pooled(self, columns: np.ndarray) -> "Moments":
-        """Merge along the first axis of `columns`, an array of positions."""
+        """Merge the columns that the index array `columns` lists along its first axis."""
         parts = (
             Moments(self.count, self.mean[at], self.squares[at], self.min[at], self.max[at]) for at in columns
         )
@@ -55,13 +58,18 @@ _ALIGNMENT = 64  # in bytes. On a CPU, JAX uses an array that starts at a multip
 
 @dataclass(frozen=True)
 class Workers:
+    """The devices and threads to compute on, and the size of the blocks that they get."""
+
     devices: Sequence[jax.Device]
     threads: int
     block_size: int
 
 
 def in_order(jobs: Iterable[Callable[[], Result]], threads: int) -> Iterator[Result]:
-    """Run the jobs on threads. Unlike `Executor.map`, this takes only a few ahead of their results."""
+    """Run jobs on threads, and yield their results in order.
+
+    Unlike `Executor.map`, this submits only a few jobs ahead.
+    """
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for job in jobs:
@@ -81,6 +89,8 @@ class _Lane:
 
 
 class Pass:
+    """Iterate to make one pass, and then read its `histogram`. With `measure`, it also gathers moments."""
+
     def __init__(self, samples: Samples, selection: Selection, workers: Workers, *, measure: bool) -> None:
         self._samples, self._workers, self._measure = samples, workers, measure
         affordable = _BYTES_OF_HISTOGRAMS // (selection.histogram_size * selection.histogram_type.itemsize)
@@ -94,29 +104,32 @@ class Pass:
             self._free.put(self._lanes[-1])
 
     def __iter__(self) -> Iterator[tuple[int, Moments | None]]:
-        """Each block's size and, if asked for, its columns' moments.
+        """Yield each block's size and, with `measure`, its columns' moments.
 
         They come in order, so that merging them gives the same bits with any threads and devices.
         """
-        jobs = (partial(self._take_in, pieces) for pieces in self._samples.blocks(self._workers.block_size))
+        jobs = (
+            partial(self._process_block, pieces) for pieces in self._samples.blocks(self._workers.block_size)
+        )
         with ThreadPoolExecutor(1) as compiler:
             if self._measure:
                 compiler.submit(self._compile_sums)
             yield from in_order(jobs, max(self._workers.threads, len(self._lanes)))
 
     def histogram(self) -> np.ndarray:
+        """Return the sum of all lanes' histograms."""
         total = np.array(self._lanes[0].histogram)
         for lane in self._lanes[1:]:
             total += np.asarray(lane.histogram)
         return total
 
-    def _take_in(self, pieces: list[Piece]) -> tuple[int, Moments | None]:
+    def _process_block(self, pieces: list[Piece]) -> tuple[int, Moments | None]:
         block, rows = self._empty_block(), sum(len(piece.frames) for piece in pieces)
         self._samples.encode(pieces, out=block[:rows])
         block[rows:] = block[0]
         lane = self._free.get()
         try:
-            with jax.enable_x64():  # it holds for one thread only
+            with jax.enable_x64():  # this applies to the current thread only
                 on_device = jax.device_put(block, lane.device)
                 lane.histogram = kernels.add_counts(lane.histogram, on_device, np.int32(rows), lane.search)
                 sums = kernels.column_sums(on_device) if self._measure else None
@@ -126,13 +139,14 @@ class Pass:
         return rows, None if sums is None else _moments(rows, block[0], *map(np.asarray, sums))
 
     def _empty_block(self) -> np.ndarray:
+        """Allocate a block that is aligned, so that JAX on a CPU does not copy it."""
         size = self._workers.block_size * self._samples.width
-        room = np.empty(size + _ALIGNMENT, np.float32)
-        start = -room.ctypes.data % _ALIGNMENT // room.itemsize
-        return room[start : start + size].reshape(self._workers.block_size, -1)
+        buffer = np.empty(size + _ALIGNMENT, np.float32)
+        start = -buffer.ctypes.data % _ALIGNMENT // buffer.itemsize
+        return buffer[start : start + size].reshape(self._workers.block_size, -1)
 
     def _compile_sums(self) -> None:
-        """Left to the first block, this would wait for the compilation of the counting."""
+        """Compile `column_sums` in the background, while the first block compiles `add_counts`."""
         with jax.enable_x64():
             kernels.column_sums(jax.device_put(self._empty_block(), self._lanes[0].device))
 

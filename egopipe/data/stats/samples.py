@@ -1,4 +1,4 @@
-"""The samples of a set of episodes, as blocks that can be gone through several times."""
+"""The samples of a set of episodes, in blocks that can be read several times."""
 
 import hashlib
 from collections.abc import Iterator
@@ -33,9 +33,10 @@ class _StoredTable:
 
 
 class Samples:
-    """Keeps a copy of each table, which spills into a temporary file when the set is large.
+    """The samples that statistics are computed from.
 
-    So memory does not grow with the data, the source is parsed once, and every pass sees the same values.
+    Each episode's table is copied, and spills into a temporary file when the set is large. So memory does not
+    grow with the data, the source is parsed once, and every pass sees the same values.
     """
 
     def __init__(self, space: ActionSpace) -> None:
@@ -86,14 +87,17 @@ class Samples:
         if count >= ends[-1]:
             return
         drawn = np.sort(np.random.default_rng(seed).choice(ends[-1], count, replace=False))
-        shares = np.split(drawn, np.searchsorted(drawn, ends[:-1]))
+        by_episode = np.split(drawn, np.searchsorted(drawn, ends[:-1]))
         self._entries = [
-            replace(entry, chosen=share - (end - entry.usable))
-            for entry, share, end in zip(self._entries, shares, ends, strict=True)
+            replace(entry, chosen=drawn_here - (end - entry.usable))
+            for entry, drawn_here, end in zip(self._entries, by_episode, ends, strict=True)
         ]
 
     def blocks(self, size: int) -> Iterator[list[Piece]]:
-        """Blocks run across episodes, so that all but the last have exactly `size` samples."""
+        """Yield the samples in blocks.
+
+        Blocks cross episodes, so all but the last have exactly `size` samples.
+        """
         block: list[Piece] = []
         room = size
         for episode in self._episodes():
@@ -108,7 +112,7 @@ class Samples:
             yield block
 
     def tables(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each episode's state and action, whole."""
+        """Yield each episode's whole state and action."""
         self._tables.seek(0)
         for entry in self._entries:
             yield (
@@ -117,7 +121,7 @@ class Samples:
             )
 
     def encode(self, block: list[Piece], out: np.ndarray | None = None) -> np.ndarray:
-        """A row for each sample, as the model sees it: the state, then the chunk step by step."""
+        """Return a row for each sample, as the model sees it: the state, then the chunk step by step."""
         offsets = np.array(self.space.offsets)
         state = _joined([piece.state[piece.frames] for piece in block])
         # Clipping an index repeats the episode's last action.

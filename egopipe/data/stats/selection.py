@@ -21,24 +21,29 @@ _FAST_COUNTERS = 1 << 25
 
 
 def wanted_ranks(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the ranks below the quantiles and then those above, and how far between each lies."""
-    position = QUANTILES[:, None] * (counts - 1)  # as numpy.quantile has it
+    """Return the ranks just below the quantiles and then those just above, and the fractions between them."""
+    position = QUANTILES[:, None] * (counts - 1)  # as in numpy.quantile
     below = np.floor(position).astype(np.int64)
     return np.concatenate([below, np.minimum(below + 1, counts - 1)]), position - below
 
 
-def interpolated(at_ranks: np.ndarray, share: np.ndarray) -> np.ndarray:
-    """Linear, from the nearer end as in numpy.quantile, so that the rounding is the same too."""
+def interpolated(at_ranks: np.ndarray, fraction: np.ndarray) -> np.ndarray:
+    """Interpolate linearly between the values at the ranks below and above.
+
+    It starts from the nearer end, as numpy.quantile does, so that the rounding is the same too.
+    """
     below, above = np.split(at_ranks.astype(np.float64), 2)
     gap = above - below
-    return np.where(share < 0.5, below + gap * share, above - gap * (1 - share))
+    return np.where(fraction < 0.5, below + gap * fraction, above - gap * (1 - fraction))
 
 
 class Selection:
-    """Finds q01 and q99 of each group of a block's columns. Call `narrow` after each of the `passes`.
+    """Find q01 and q99 of each group of a block's columns.
 
-    With a `pivot` for each group there is one pass, over the values less the pivot. Its bins are then narrow
-    in proportion to the data's range, even where that lies far from zero.
+    Call `narrow` after each of the `passes`.
+
+    With a `pivot` for each group there is one approximate pass, over the values minus the pivot. Its bins are
+    then narrow in proportion to the data's range, even where that lies far from zero.
     """
 
     def __init__(self, group_of_column: np.ndarray, samples: int, pivot: np.ndarray | None = None) -> None:
@@ -50,16 +55,16 @@ class Selection:
         self.passes = len(plan)
         self.histogram_size = self._counters(plan)
         self.histogram_type = np.dtype(np.uint32 if counts.max() < 2**32 else np.int64)
-        self._bits_to_come = list(plan)
+        self._remaining_bits = list(plan)
         self._unknown_bits = _KEY_BITS
 
         # (span, group): the span's first key, and the wanted rank among the values inside the span.
         self._first_key = np.zeros((_SPANS, self._groups), np.int64)
-        self._rank, self._share = wanted_ranks(counts)
+        self._rank, self._fraction = wanted_ranks(counts)
 
     def search(self) -> Search:
         """Describe the ranges of values that the next pass over the samples has to count."""
-        bits, columns = self._bits_to_come[0], self._group_of_column
+        bits, columns = self._remaining_bits[0], self._group_of_column
         return Search(
             self._first_key[:, columns].astype(np.uint32),
             self._first_counter()[:, columns].astype(np.uint32),
@@ -69,8 +74,9 @@ class Selection:
         )
 
     def narrow(self, histogram: np.ndarray) -> None:
+        """Narrow each span to the bin of this pass's histogram that holds its rank."""
         first_counter = self._first_counter()
-        bits = self._bits_to_come.pop(0)
+        bits = self._remaining_bits.pop(0)
         self._unknown_bits -= bits
         for first in np.unique(first_counter):
             spans = first_counter == first
@@ -82,7 +88,7 @@ class Selection:
             self._rank[spans] -= before[found]
 
     def bounds(self) -> tuple[np.ndarray, np.ndarray]:
-        """The least and the most that each (quantile, group) can be. They are equal without a pivot."""
+        """Return the lower and upper bound of each (quantile, group). They are equal without a pivot."""
         low = values_of(self._first_key)
         high = values_of(self._first_key + (1 << self._unknown_bits) - 1)
         if self._pivot is not None:
@@ -90,12 +96,16 @@ class Selection:
             tiny, pivot = 2 * np.finfo(np.float32).tiny, self._pivot.astype(np.float64)
             low = np.nextafter(low, np.float32(-np.inf)) - tiny + pivot
             high = np.nextafter(high, np.float32(np.inf)) + tiny + pivot
-        return interpolated(low, self._share), interpolated(high, self._share)
+        return interpolated(low, self._fraction), interpolated(high, self._fraction)
 
     def _first_counter(self) -> np.ndarray:
-        """Spans of a group that coincide, as all do at first, share the bins of the first of them."""
+        """Return where each span's bins start in the histogram.
+
+        Spans of a group that coincide, as all do at first, share their bins.
+        """
         first_alike = (self._first_key[:, None] == self._first_key).argmax(axis=0)
-        return (first_alike * self._groups + np.arange(self._groups)) << self._bits_to_come[0]
+        return (first_alike * self._groups + np.arange(self._groups)) << self._remaining_bits[0]
 
     def _counters(self, plan: tuple[int, ...]) -> int:
+        """Return the size of the largest histogram that a plan needs."""
         return self._groups * max([1 << plan[0], *(_SPANS << bits for bits in plan[1:])])

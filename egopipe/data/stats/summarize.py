@@ -1,4 +1,4 @@
-"""From samples to their statistics, on the devices that suit their number."""
+"""Compute the statistics of samples, and choose the devices to do it on."""
 
 import os
 from collections.abc import Sequence
@@ -23,7 +23,10 @@ VALUES_WORTH_A_GPU = 500_000_000
 
 
 def choose_devices(values: int) -> list[jax.Device]:
-    """Every GPU if the job is large enough to gain, and otherwise the CPU. JAX_PLATFORMS overrides this."""
+    """Return every GPU if there are enough `values` to gain, and otherwise the CPU.
+
+    JAX_PLATFORMS overrides this.
+    """
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     asked_for = os.environ.get("JAX_PLATFORMS")
     if not asked_for and values < VALUES_WORTH_A_GPU:
@@ -48,7 +51,7 @@ def _cpu_devices() -> list[jax.Device]:
 
 _VALUES_IN_A_CPU_BLOCK = 1 << 19  # stays in the cache
 _VALUES_IN_A_GPU_BLOCK = 1 << 22  # hides the cost of a launch
-_MOST_THREADS = 16  # beyond this they only wait for the interpreter's lock
+_MOST_THREADS = 16  # more threads only wait for the GIL
 _SAMPLES_FOR_THE_PIVOT = 256
 VALUES_WORTH_A_SAMPLE = 100_000_000  # with fewer, compiling the longer kernel takes much of the gain
 
@@ -61,13 +64,23 @@ def summarize(
     threads: int | None = None,
     block_size: int | None = None,
 ) -> NormStats:
+    """Compute the normalization statistics of the samples.
+
+    Args:
+        samples: The episodes and their action space.
+        settings: Whether statistics are kept for each step of a chunk, and whether quantiles may be
+            approximate.
+        devices: The JAX devices to compute on.
+        threads: The number of threads. The default is one for each core.
+        block_size: The samples in a block. The default suits the device.
+    """
     values = _VALUES_IN_A_CPU_BLOCK if devices[0].platform == "cpu" else _VALUES_IN_A_GPU_BLOCK
     threads = min(threads or usable_cores(), _MOST_THREADS)
     is_large = len(samples) * samples.width >= VALUES_WORTH_A_SAMPLE
     if is_large and not settings.per_step and differences.applies_to(samples):
         frames = block_size or max(1, values // (samples.space.state_dim + samples.space.action_dim))
-        if figures := differences.pooled_figures(samples, Workers(devices, threads, frames)):
-            *state, actions = (_summary(each, q, q, exact=not settings.fast) for each, q in figures)
+        if pooled := differences.pooled_figures(samples, Workers(devices, threads, frames)):
+            *state, actions = (_summary(each, q, q, exact=not settings.fast) for each, q in pooled)
             return NormStats(state[0] if state else None, actions)
 
     workers = Workers(devices, threads, block_size or max(1, values // samples.width))
@@ -86,26 +99,27 @@ def summarize(
 
 
 def _columns(space: ActionSpace, per_step: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Where the state and the actions lie in a block. The columns along the first axis are pooled."""
+    """Return the block's columns for the state and the actions. Those along the first axis are pooled."""
     state = np.arange(space.model_state_dim)
     actions = len(state) + np.arange(space.horizon * space.model_action_dim).reshape(space.horizon, -1)
     return state[None], actions[None] if per_step else actions
 
 
 def _groups(*parts: np.ndarray) -> np.ndarray:
-    """For each column, the number of the figure that it goes into."""
+    """Return, for each column, the index of the group that it is pooled into."""
     first_in_pool = np.concatenate([np.broadcast_to(columns[0], columns.shape).ravel() for columns in parts])
     return np.unique(first_in_pool, return_inverse=True)[1]
 
 
 def _pivot(samples: Samples, group_of_column: np.ndarray) -> np.ndarray:
-    """Take the median of each group's first samples, which sums are taken relative to."""
+    """Return the median of each group's first samples, which the fast pass subtracts."""
     block = samples.encode(next(samples.blocks(_SAMPLES_FOR_THE_PIVOT)))
     first_columns = np.unique(group_of_column, return_index=True)[1]
     return np.sort(block[:, first_columns], axis=0)[len(block) // 2]
 
 
 def _run_passes(samples: Samples, selection: Selection, workers: Workers) -> Moments:
+    """Run all passes of the selection, and return the moments that the first one gathers."""
     moments = None
     with console.progress("Statistics", selection.passes * len(samples), "samples in all passes") as advance:
         for number in range(selection.passes):
@@ -121,14 +135,15 @@ def _run_passes(samples: Samples, selection: Selection, workers: Workers) -> Mom
 
 
 def _summary(moments: Moments, low: np.ndarray, high: np.ndarray, *, exact: bool) -> Summary:
+    """Build a summary from the moments and from the bounds on q01 and q99."""
     if not np.isfinite([moments.min, moments.max]).all():
         raise InputError(
             "The recordings hold values so large that the action chunks overflow float32. "
             "Look for placeholders near 3e38, and leave their episodes out with episodes.exclude."
         )
-    # Unlike clip, these pass over the NaN that a bin of overflowed differences has for an edge.
+    # Unlike clip, fmax and fmin ignore the NaN edge of a bin of overflowed differences.
     low, high = np.fmax(low, moments.min), np.fmin(high, moments.max)
     q01, q99 = (low + high) / 2
     error = None if exact else ((high - low) / 2).max(axis=0)
     summary = Summary(moments.mean, moments.std, q01, q99, moments.min, moments.max, error, moments.count)
-    return summary.with_each_figure(lambda figure: figure + 0.0)  # turns -0.0 into 0.0
+    return summary.with_each_figure(lambda values: values + 0.0)  # turns -0.0 into 0.0
