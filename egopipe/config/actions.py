@@ -23,6 +23,7 @@ _ONLY_NUMBERS = re.compile(r"[-0-9.,\s]*|true|false", re.I)
 
 
 def _dimensions(text: str) -> list[int]:
+    """Parse text such as "0-5,7" into sorted dimensions."""
     dimensions: set[int] = set()
     for part in re.sub(r"\s*-\s*", "-", text).replace(",", " ").split():
         match = _DIMENSION_OR_RANGE.fullmatch(part)
@@ -36,7 +37,7 @@ def _dimensions(text: str) -> list[int]:
 
 
 def _canonical_delta(value: Any) -> str | tuple[str, ...] | None:
-    """One spelling for each set of dimensions, so that respelling it makes nothing stale."""
+    """Rewrite `delta` in one canonical form, so that another spelling keeps the same fingerprint."""
     entries = [*map(str, value)] if isinstance(value, list | tuple) else str(value).split(",")
     if ",".join(entries).strip().lower() in ("none", "null"):
         return None
@@ -47,10 +48,10 @@ def _canonical_delta(value: Any) -> str | tuple[str, ...] | None:
 
 class Angle(Section):
     unit: Literal["radians", "degrees"]
-    """What the angle is measured in. `{roll: radians}` is short for `{roll: {unit: radians}}`."""
+    """The angle's unit. `{roll: radians}` is short for `{roll: {unit: radians}}`."""
     around: Number | None = None
-    """Bring the angle within half a turn of this value. The state needs that, and so does an action that is
-    not in `delta`."""
+    """Wrap the angle to within half a turn of this value. A state needs this, and so does an action that
+    is not in `delta`."""
 
     @model_validator(mode="wrap")
     @classmethod
@@ -59,6 +60,7 @@ class Angle(Section):
 
     @property
     def turn(self) -> float:
+        """One full turn, in the angle's unit."""
         return 360.0 if self.unit == "degrees" else math.tau
 
 
@@ -78,13 +80,13 @@ class ActionSettings(Section):
     """The state's dimension that is subtracted from an action's, such as `{1: 2}`, or `position` for the one
     with the same number. Null pairs them by name where both have names."""
     wrap: Annotated[dict[str, Angle] | None, BeforeValidator(lambda given: given or None)] = None
-    """Angles that jump by a whole turn, such as `{roll: radians}`. Their deltas go the short way round."""
+    """Angles that wrap around, such as `{roll: radians}`. Their deltas take the shorter way round."""
     convention: Literal["none", "aloha", "egocentric", "relative_pose", "camera_frame"] = "none"
     """aloha applies openpi's joint signs and gripper formulae. The others give future poses: egocentric in
     the frame of a person's head and camera_frame in that of a robot's camera, as EgoVerse does, and
     relative_pose in that of the gripper itself, as UMI does."""
     gripper_range: tuple[Number, Number] | None = None
-    """Aloha only: what a closed and an open gripper are recorded as, if that is not 0 and 1."""
+    """For aloha: the recorded values of a closed and an open gripper, if they are not 0 and 1."""
     window: Annotated[Count, Limit(2000)] = 30
     """For egocentric and camera_frame: the recorded frames that a chunk covers, before it is stretched to the
     horizon. EgoVerse takes 30 for people and 45 for robots."""
@@ -100,8 +102,8 @@ class ActionSettings(Section):
     @model_validator(mode="before")
     @classmethod
     def _defaults_of_the_convention(cls, given: Any) -> Any:
-        is_umis = isinstance(given, dict) and given.get("convention") == "relative_pose"
-        return {"rotation": "6d", **given} if is_umis else given
+        is_umi = isinstance(given, dict) and given.get("convention") == "relative_pose"
+        return {"rotation": "6d", **given} if is_umi else given
 
     @property
     def frames(self) -> int:
@@ -110,7 +112,7 @@ class ActionSettings(Section):
 
     @property
     def stretching(self) -> str | None:
-        """Say why a chunk is not one action for each tick of a robot, if it is not."""
+        """Why a chunk does not have one action for each control tick, or None if it does."""
         if self.convention == "egocentric":
             return "Egocentric chunks are stretched in time"
         if (kept := len(range(0, self.frames, self.stride))) != self.horizon:
@@ -124,6 +126,7 @@ class ActionSettings(Section):
 
     @property
     def delta_dimensions(self) -> list[int]:
+        """The action dimensions that are relative to the state, once names have been resolved."""
         assert not isinstance(self.delta, tuple), "egopipe.actions.naming.resolved turns names into numbers"
         return _dimensions(self.delta or "")
 
@@ -160,8 +163,8 @@ class StatsSettings(Section):
     per_step: bool = False
     """Keep statistics for each step of the chunk, as EgoVerse does. False pools the steps, as openpi does."""
     fast: bool = False
-    """Make a single pass. q01 and q99 are then estimates, and the file states their largest error."""
+    """Compute in a single pass. q01 and q99 are then estimates, and the file states their largest error."""
     max_frames: Count | None = None
     """Use a random sample of this many frames; null uses all."""
     seed: Annotated[Integer, Field(ge=0)] = 0
-    """Decides which frames `max_frames` draws."""
+    """Seed of the sample that `max_frames` draws."""

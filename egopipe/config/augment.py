@@ -43,17 +43,17 @@ class AugmentSettings(Section):
     saturation: NotNegative = 0.0
     """Saturation is scaled by a factor within this much of 1."""
     hue: Annotated[NotNegative, Field(le=0.5)] = 0.0
-    """Hue turns by up to this share of the colour wheel, either way."""
+    """Hue shifts by up to this fraction of the colour wheel, in either direction."""
     jitter_share: Annotated[NotNegative, Field(le=1)] = 1.0
-    """The chance that an image gets the four colour changes above. The others keep their colours."""
+    """Probability that an image gets the four colour changes above."""
     crop_scale: Annotated[tuple[_Area, _Area], AfterValidator(_ascending)] = (1.0, 1.0)
-    """Least and most of the frame's area that a random resized crop keeps."""
+    """Smallest and largest fraction of the frame's area that a random resized crop keeps."""
     crop_ratio: Annotated[tuple[Positive, Positive], AfterValidator(_ascending)] = (1.0, 1.0)
-    """Least and most width over height of the crop, relative to the frame's own."""
+    """Smallest and largest aspect ratio of the crop, relative to the frame's own."""
     rotation: Annotated[NotNegative, Field(le=180)] = 0.0
-    """Frames turn by up to this many degrees, either way."""
+    """Frames rotate by up to this many degrees, in either direction."""
     shift: Annotated[Integer, Field(ge=0, le=1024)] = 0
-    """Frames move by up to this many pixels along each side, and their border repeats."""
+    """Frames shift by up to this many pixels along each axis, and their border repeats."""
     colour_only: Names = ("wrist",)
     """The cameras that are not cropped, rotated or shifted. `wrist` means those with that role, and any
     other word means those whose names contain it."""
@@ -70,5 +70,5 @@ class AugmentSettings(Section):
         return self.enabled and any((jitters, self.crops, self.rotation, self.shift, self.extra))
 
     def may_move(self, camera: str, role: Role) -> bool:
-        """Whether a camera's frames may be cropped, rotated and shifted."""
+        """Return whether a camera's frames may be cropped, rotated and shifted."""
         return not any(role == part if part == "wrist" else part in camera for part in self.colour_only)

@@ -1,4 +1,4 @@
-"""What every section of the config has in common."""
+"""`Section`, the base class of every part of the config, and the field types that sections share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +15,8 @@ _limited = ContextVar("limited", default=True)
 
 
 class UnknownKey(ValueError):
+    """A validation error that carries the unknown key, so that the message can give its full path."""
+
     def __init__(self, key: str, hint: str) -> None:
         super().__init__(f"there is no such setting. {hint}")
         self.key = key
@@ -71,7 +73,7 @@ class Section(BaseModel):
 
     @classmethod
     def dotted_name(cls, key: str) -> str | None:
-        """The dotted name of a key of this section, or of one directly below it."""
+        """Return the dotted name of a key in this section or directly below it, or None if there is none."""
         if key in cls.model_fields:
             return key
         for name, field in cls.model_fields.items():
@@ -85,7 +87,7 @@ class Section(BaseModel):
         return f"Did you mean {place!r}?" if place else suggest(key, cls.model_fields)
 
 
-def _not_a_switch(value: Any) -> Any:
+def _not_a_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it should be a number, not true or false")
     return value
@@ -93,7 +95,7 @@ def _not_a_switch(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Limit:
-    """The most that a config may ask for. A model file that was trained with more still opens."""
+    """An upper bound on a key, like pydantic's `le`, but one that `without_limits` lifts."""
 
     le: int
 
@@ -110,6 +112,7 @@ class Limit:
 
 @contextmanager
 def without_limits() -> Iterator[None]:
+    """Lift every `Limit`, to read stored settings that predate the limits."""
     token = _limited.set(False)
     try:
         yield
@@ -118,11 +121,12 @@ def without_limits() -> Iterator[None]:
 
 
 def as_list(value: Any) -> Any:
+    """Wrap a single name or number in a list, so that a config may leave out the brackets."""
     return [value] if isinstance(value, str | int) else value
 
 
-Integer = Annotated[int, Field(lt=2**64), BeforeValidator(_not_a_switch)]
-Number = Annotated[float, BeforeValidator(_not_a_switch)]
+Integer = Annotated[int, Field(lt=2**64), BeforeValidator(_not_a_boolean)]
+Number = Annotated[float, BeforeValidator(_not_a_boolean)]
 Count = Annotated[Integer, Field(ge=1)]
 Positive = Annotated[Number, Field(gt=0)]
 NotNegative = Annotated[Number, Field(ge=0)]

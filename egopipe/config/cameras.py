@@ -1,4 +1,4 @@
-"""A camera's role: whether it watches the scene or moves with a wrist."""
+"""Camera roles: whether a camera watches the scene or moves with a wrist."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,6 +23,7 @@ class Cameras(NamedTuple):
 
 
 def guessed_role(camera: str) -> Role:
+    """Guess a camera's role from its name."""
     return "wrist" if any(word in camera.lower() for word in _WRIST_WORDS) else "scene"
 
 

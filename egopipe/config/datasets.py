@@ -59,7 +59,7 @@ class ImageSettings(Section):
     size: Count | None = 224
     """Longest side of the stored frames. They are never enlarged; null keeps the source's size."""
     codec: Literal["jpeg", "raw"] | None = None
-    """Null is raw for lossless sources of at most 128 pixels, and JPEG for all others."""
+    """How frames are stored. Null is raw for lossless sources of at most 128 pixels, and otherwise JPEG."""
     quality: Annotated[Integer, Field(ge=1, le=100)] = 95
     """JPEG quality."""
 
@@ -72,14 +72,14 @@ class EpisodeSelection(Section):
     exclude_failed: Annotated[bool | None, _OR_NULL] = None
     """With true, also leave out the demonstrations that the source marks as failed."""
     holdout: Names | None = None
-    """The episodes to hold out, in place of the dataset's `holdout` share."""
+    """The episodes to hold out, in place of the dataset's `holdout` fraction."""
 
 
 class Rescaling(Section):
     episodes: Names
     """The episodes that were recorded in other units than the rest."""
     factor: Annotated[Number, AfterValidator(_not_zero)]
-    """What their values are multiplied by, such as 57.29578 from radians to degrees."""
+    """The factor to multiply their values by, such as 57.29578 from radians to degrees."""
     state: Names | None = None
     """The state's dimensions to multiply, by number or name; null is all."""
     action: Names | None = None
@@ -87,7 +87,7 @@ class Rescaling(Section):
 
 
 class RecordingSettings(Section):
-    """What may differ between the recordings of one dataset. Null means detected."""
+    """The settings that may differ between the recordings of one dataset. Null means detected."""
 
     cameras: Names | None = None
     """The cameras to keep; null is every colour camera."""
@@ -98,23 +98,23 @@ class RecordingSettings(Section):
     fps: Positive | None = None
     """Frames per second, for formats that do not record it."""
     true_fps: Positive | None = None
-    """The rate at which the rows were really recorded, in place of one that the source states wrongly."""
+    """The real rate of the recording, where the source states a wrong one."""
     task: str | None = None
     """The task text of every frame, in place of the source's."""
     color_order: Literal["rgb", "bgr"] | None = None
-    """What a standard decoder yields from ALOHA, RLDS, a bag or an HDF5 layout of your own. Null is rgb,
+    """The channel order of decoded frames from ALOHA, RLDS, a bag or your own HDF5 layout. Null is rgb,
     but bgr for ALOHA's JPEG frames."""
     rename_cameras: Annotated[dict[str, Annotated[str, AfterValidator(_not_blank)]] | None, _OR_NULL] = None
     """New names for cameras, such as `{cam_high: top}`. Other settings then use the new ones."""
     turn_cameras: Annotated[dict[str, Annotated[Integer, AfterValidator(_quarter_turn)]] | None, _OR_NULL] = (
         None
     )
-    """Degrees by which to turn a camera's pictures clockwise, such as `{top: 180}`."""
+    """Degrees by which to rotate a camera's images clockwise, such as `{top: 180}`."""
     flip_cameras: Annotated[dict[str, Flip] | None, _OR_NULL] = None
-    """The cameras to mirror, after any turn. `{top: vertical}` exchanges top and bottom."""
+    """The cameras to mirror, after any rotation. `{top: vertical}` swaps top and bottom."""
 
     def camera_view(self, recorded: str) -> tuple[str, int, Flip | None]:
-        """Returns the name, turn and flip of the camera that the source calls `recorded`."""
+        """Return the new name, rotation and flip of the camera that the source calls `recorded`."""
         renamed = self.rename_cameras or {}
         name = renamed.get(recorded, recorded)
         keys = (name,) if recorded in renamed.values() else (name, recorded)
@@ -126,7 +126,7 @@ class RecordingSettings(Section):
 
 
 class ReadSettings(RecordingSettings):
-    """How a source is read."""
+    """The settings that decide how a source is read."""
 
     episodes: EpisodeSelection = EpisodeSelection()
     tasks: Annotated[dict[str, str] | str | None, BeforeValidator(_file_or_texts)] = None
@@ -135,10 +135,11 @@ class ReadSettings(RecordingSettings):
     trim_idle: bool = False
     """Drop the frames at the start of each episode in which the action has not yet moved."""
     resample: Positive | None = None
-    """A lower rate, in Hz, at which to keep rows and frames."""
+    """A lower rate, in Hz, to resample the recording to."""
     action_steps: Annotated[dict[str, StepKind] | None, _OR_NULL] = None
-    """How `resample` joins the actions between two kept rows, for dimensions that are no targets, such as
-    `{"0-2": sum, "3-5": rotation_vector}`. `mean` suits velocities, and `pick` keeps the row's own value."""
+    """How `resample` combines the actions between two kept frames, for dimensions that are not absolute
+    targets, such as `{"0-2": sum, "3-5": rotation_vector}`. `mean` suits velocities, and `pick` keeps the
+    frame's own value."""
     rescale: Annotated[tuple[Rescaling, ...] | None, BeforeValidator(_listed)] = None
     """A list of corrections for episodes in other units."""
     match_joints: Annotated[
@@ -151,6 +152,7 @@ class ReadSettings(RecordingSettings):
     """With skip, damaged episodes are listed and left out."""
 
     def of_recording(self, name: str) -> Self:
+        """Return these settings with one recording's own overrides applied."""
         own = (self.recordings or {}).get(name) or RecordingSettings()
         return self.model_copy(update={key: value for key, value in own if value is not None})
 
@@ -161,36 +163,40 @@ class DatasetConfig(ReadSettings):
     parent folder merges several recordings of one robot."""
     images: ImageSettings = ImageSettings()
     camera_roles: dict[str, Role] = Field(default_factory=dict)
-    """The role of each camera named, such as `{cam2: wrist}`. Any other is a wrist camera if its name has
-    wrist, hand or gripper in it, or if it is UMI's under `convention: relative_pose`. A role decides the
-    camera's place in the model, its augmentation, and whether an observation may lack it."""
+    """Roles of cameras, such as `{cam2: wrist}`. An unlisted camera is a wrist camera if its name contains
+    wrist, hand or gripper, or if it is UMI's under `convention: relative_pose`. The role decides which
+    model input the camera feeds, how it is augmented, and whether an observation may lack it."""
     actions: ActionSettings = ActionSettings()
     stats: StatsSettings = StatsSettings()
     holdout: Share = 0.1
-    """Share of the episodes that is kept out of statistics and training."""
+    """Fraction of the episodes that is kept out of statistics and training."""
 
     conversion_jobs: Annotated[Count, Field(le=10_000)] = 1
-    """Snakemake jobs that share the episodes, for a large dataset on a cluster. The store is the same."""
+    """Snakemake jobs to split the conversion into, for a large dataset on a cluster. The store is the
+    same."""
 
     def conversion_settings(self) -> dict[str, Any]:
+        """Return the settings that the store's fingerprint covers."""
         settings = self.for_recipe({*ReadSettings.model_fields, "images"})
         del settings["episodes"]["holdout"]  # the store holds both sides of the split
         return settings
 
     def stated_roles(self, cameras: Iterable[str]) -> dict[str, Role]:
-        """Returns `camera_roles`, with those that follow from the convention."""
-        is_umis = self.actions.convention == "relative_pose"
+        """Return `camera_roles`, together with the roles that the action convention implies."""
+        is_umi = self.actions.convention == "relative_pose"
         on_grippers: dict[str, Role] = {name: "wrist" for name in cameras if UMI_CAMERA.fullmatch(name)}
-        return on_grippers | self.camera_roles if is_umis else self.camera_roles
+        return on_grippers | self.camera_roles if is_umi else self.camera_roles
 
     def camera_edits(self) -> dict[str, Any]:
-        """Returns the edits that are set, which a model file keeps for its policy to repeat."""
+        """Return the camera renames, rotations and flips. A policy repeats them on a robot's observations."""
         keys = {"rename_cameras", "turn_cameras", "flip_cameras"}
         return self.model_dump(mode="json", include=keys, exclude_none=True)
 
     def split_settings(self) -> dict[str, Any]:
+        """Return the settings that decide which episodes are held out."""
         named = self.episodes.holdout
         return {"holdout": self.holdout} if named is None else {"episodes": {"holdout": sorted(set(named))}}
 
     def statistics_settings(self) -> dict[str, Any]:
+        """Return the settings that the statistics' fingerprint covers."""
         return self.for_recipe({"actions", "stats"}) | self.split_settings()

@@ -1,4 +1,4 @@
-"""How a setting names dimensions of the state or the action: by number, range, slice, name or wildcard."""
+"""Parses the dimensions of a state or an action that a setting names: numbers, ranges, slices or names."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -15,13 +15,14 @@ BRACKETS = re.compile(r"(.+)\[([^\[\]]+)\]", re.S)
 
 
 def named(entry: str, names: Sequence[str] | None) -> list[int]:
-    """Returns the dimensions that have this name, or else those that it matches as a wildcard."""
+    """Return the dimensions that have this name, or else those that it matches as a wildcard."""
     exact = [number for number, name in enumerate(names or ()) if name == entry]
     return exact or [number for number, name in enumerate(names or ()) if wildcard(entry).fullmatch(name)]
 
 
 def chosen(entry: str, names: Sequence[str] | None, width: int, whole: str, where: str) -> list[int]:
-    """Returns the dimensions that one entry means. `whole` names the vector, and `where` the setting."""
+    """Return the dimensions that `entry` selects. In messages, `whole` is the vector and `where` the
+    setting."""
     if not _INDEX.fullmatch(entry) and (found := named(entry, names)):
         if "*" not in entry and len(found) > 1:
             raise InputError(
@@ -50,6 +51,7 @@ def chosen(entry: str, names: Sequence[str] | None, width: int, whole: str, wher
 
 
 def _as_slice(entry: str) -> slice | None:
+    """Parse an index, an inclusive range or a slice. Returns None for anything else."""
     if _INDEX.fullmatch(entry):
         return slice(int(entry), int(entry) + 1 or None)
     if span := _RANGE.fullmatch(entry):
@@ -59,8 +61,9 @@ def _as_slice(entry: str) -> slice | None:
 
 
 def spans(dimensions: Iterable[int]) -> str:
-    """Writes dimensions as in "0-5,7"."""
+    """Format dimensions as ranges, such as "0-5,7"."""
     runs = []
+    # Consecutive dimensions have the same difference between their value and their index.
     for _, run in groupby(enumerate(sorted(set(dimensions))), key=lambda pair: pair[1] - pair[0]):
         first, *rest = (dimension for _, dimension in run)
         runs.append(f"{first}-{rest[-1]}" if rest else str(first))

@@ -1,4 +1,4 @@
-"""Where a robot's camera stands: its pose in the frame of each arm's base, as EgoVerse records it."""
+"""Camera extrinsics: the camera's pose in the frame of each arm's base, as EgoVerse records it."""
 
 import math
 from itertools import product
@@ -30,11 +30,12 @@ CALIBRATIONS: dict[str, Extrinsics] = {
 
 
 def matrices_of(setting: Extrinsics | str | None) -> Extrinsics:
+    """Return the matrix of each arm, looking up a calibration that is given by name."""
     return CALIBRATIONS[setting] if isinstance(setting, str) else setting or {}
 
 
 def checked_extrinsics(given: Any) -> Extrinsics | str | None:
-    """Returns a calibration's name, or three rows for each arm. Raises ValueError for anything else."""
+    """Validate the setting, and return a calibration's name or a 3x4 matrix for each arm."""
     if given is None or (isinstance(given, str) and given in CALIBRATIONS):
         return given
     if isinstance(given, str):
@@ -49,14 +50,15 @@ def _checked_matrix(given: Any, side: str) -> Matrix:
         rows = tuple(tuple(map(float, row)) for row in given)
     except (TypeError, ValueError, OverflowError):
         rows = ()
-    is_whole = len(rows) >= 3 and all(len(row) == 4 and all(map(math.isfinite, row)) for row in rows)
-    if not is_whole or rows[3:] not in ((), ((0, 0, 0, 1),)):
+    is_matrix = len(rows) >= 3 and all(len(row) == 4 and all(map(math.isfinite, row)) for row in rows)
+    if not is_matrix or rows[3:] not in ((), ((0, 0, 0, 1),)):
         raise ValueError(f"{side} should be three rows of four numbers, and perhaps the row [0, 0, 0, 1]")
     (a, b, c, _), (d, e, f, _), (g, h, i, _) = rows[:3]
     is_orthonormal = all(
         abs(sum(rows[m][k] * rows[n][k] for k in range(3)) - (m == n)) <= _ROUNDING
         for m, n in product(range(3), repeat=2)
     )
-    if not is_orthonormal or a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g) < 0:
-        raise ValueError(f"the first three columns of {side} are no rotation: they scale, shear or mirror")
+    determinant = a * (e * i - f * h) - b * (d * i - f * g) + c * (d * h - e * g)  # negative for a mirror
+    if not is_orthonormal or determinant < 0:
+        raise ValueError(f"the first three columns of {side} are not a rotation: they scale, shear or mirror")
     return rows[:3]

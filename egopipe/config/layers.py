@@ -1,4 +1,4 @@
-"""The places that settings come from, and how they combine."""
+"""Config layers, such as files and `--set` flags, and the rules by which they merge."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -13,17 +13,21 @@ from egopipe.layout import packaged_project
 
 PROJECT_CONFIG = Path("config/config.yaml")
 
-# A run's mix is one value: merging two mixes would train on datasets that the later one does not name.
+# These keys of a run are replaced, not merged. Otherwise it would train on datasets that the later layer
+# does not name.
 _REPLACED_WHOLE = ("datasets", "norm_stats")
 
 
 @dataclass(frozen=True)
 class Layer:
+    """Settings from one source, as plain data."""
+
     origin: str  # for messages
     values: dict[str, Any]
     sets_one_key: tuple[str, ...] = ()
 
     def mentions(self, keys: Sequence[str]) -> bool:
+        """Return whether the layer has a value at this path of keys."""
         node: Any = self.values
         for key in keys:
             if not isinstance(node, dict) or key not in node:
@@ -33,6 +37,7 @@ class Layer:
 
 
 def file_layer(path: Path) -> Layer:
+    """Read a YAML file as a layer."""
     try:
         values = read_yaml(path)
     except OSError as error:
@@ -43,31 +48,33 @@ def file_layer(path: Path) -> Layer:
 
 
 def with_default(layers: Sequence[Layer]) -> list[Layer]:
-    """Put the default config beneath the layers of some files, unless one of them is a whole config."""
-    if any(_is_whole(layer.values) for layer in layers):
+    """Put the default config beneath these layers, unless one of them is a complete config."""
+    if any(_is_complete(layer.values) for layer in layers):
         return list(layers)
     default = PROJECT_CONFIG if PROJECT_CONFIG.exists() else packaged_project() / PROJECT_CONFIG
     return [file_layer(default), *layers]
 
 
 def enclosing_project(layers: Sequence[Layer]) -> Path | None:
-    """Find the project above the working folder. It is None if this folder or a layer has a whole config."""
-    if PROJECT_CONFIG.exists() or any(_is_whole(layer.values) for layer in layers):
+    """Find the project above the working folder. Returns None if there is a complete config already."""
+    if PROJECT_CONFIG.exists() or any(_is_complete(layer.values) for layer in layers):
         return None
     return next((folder for folder in Path.cwd().parents if _is_project(folder)), None)
 
 
 def _is_project(folder: Path) -> bool:
-    """Many other programs keep a config/config.yaml too, and theirs must not be taken for egopipe's."""
+    """Return whether the folder has an egopipe config. Other programs have a config/config.yaml too."""
     try:
-        text = (folder / PROJECT_CONFIG).read_bytes().replace(b"\0", b"")  # which reads UTF-16 well enough
+        text = (
+            (folder / PROJECT_CONFIG).read_bytes().replace(b"\0", b"")
+        )  # so that the search also works on UTF-16
     except OSError:
         return False
     return bool(re.search(rb"\b(datasets|runs)\W*:", text) and re.search(rb"\b(source|model)\W*:", text))
 
 
-def _is_whole(values: dict[str, Any]) -> bool:
-    """Whether it has runs, and needs nothing from another file to train them."""
+def _is_complete(values: dict[str, Any]) -> bool:
+    """Return whether the settings have runs, and need nothing from another file to train them."""
     try:
         return (
             bool(values["runs"])
@@ -86,6 +93,7 @@ def _names(mix: Any) -> set[str]:
 
 
 def key_layer(origin: str, keys: Sequence[str], value: Any) -> Layer:
+    """Make a layer that sets the one value at this path of keys."""
     if len(keys) > MAX_DEPTH:
         raise InputError(
             f"{origin}: a key has over {MAX_DEPTH} parts, and no setting lies that deep. Correct it."
@@ -96,7 +104,7 @@ def key_layer(origin: str, keys: Sequence[str], value: Any) -> Layer:
 
 
 def assignment_layer(assignment: str) -> Layer:
-    """From `dotted.key=value`, with the value read as YAML."""
+    """Make a layer from `dotted.key=value`, with the value read as YAML."""
     dotted, equals, text = assignment.partition("=")
     keys = dotted.strip().split(".")
     origin = f"--set {assignment if len(assignment) <= 120 else assignment[:120] + '...'}"
@@ -106,7 +114,7 @@ def assignment_layer(assignment: str) -> Layer:
 
 
 def merged(layers: Iterable[Layer]) -> dict[str, Any]:
-    """Later layers win. Mappings merge key by key; anything else is replaced."""
+    """Merge layers, with later ones winning. Mappings merge key by key, and anything else is replaced."""
     values: dict[str, Any] = {}
     for layer in layers:
         values = _merge(values, layer.values, (), len(layer.sets_one_key))
@@ -114,6 +122,10 @@ def merged(layers: Iterable[Layer]) -> dict[str, Any]:
 
 
 def _merge(lower: Any, upper: Any, keys: tuple[str, ...], target_depth: int) -> Any:
+    """Merge the values that two layers have at `keys`.
+
+    `target_depth` is the length of the key that the upper layer sets, or 0 if it is a whole file.
+    """
     is_one_value = len(keys) == 3 and keys[0] == "runs" and keys[2] in _REPLACED_WHOLE
     if is_one_value and keys[2] == "datasets" and isinstance(lower, str | list):
         lower = dict.fromkeys(map(str, [lower] if isinstance(lower, str) else lower), 1.0)
@@ -131,7 +143,7 @@ def _merge(lower: Any, upper: Any, keys: tuple[str, ...], target_depth: int) -> 
 
 
 def _carried_over(model: dict[str, Any], change: dict[str, Any]) -> dict[str, Any]:
-    """A layer that names another model drops the keys which only the earlier one has."""
+    """Return a `model` section without the keys that the model named in `change` does not have."""
     names = model.get("name"), change.get("name", model.get("name"))
     is_built_in = all(isinstance(name, str) and name in BUILT_IN for name in names)
     return model_class(str(names[1])).carried_over(model, change) if is_built_in else model

@@ -1,4 +1,4 @@
-"""From layers of settings to a checked `Config`."""
+"""Merges layers of settings into a validated `Config`, and explains what is wrong with an invalid one."""
 
 import json
 import os
@@ -26,7 +26,7 @@ from egopipe.layout import Layout
 
 _Section = TypeVar("_Section", bound=Section)
 
-_FAULTS_SHOWN = 10
+_ERRORS_SHOWN = 10
 _SNAKEFILES = (Path("Snakefile"), Path("workflow/Snakefile"))
 _CONFIGFILE_LINE = re.compile(rb"""^configfile:\s*(["'])(.+?)\1""", re.MULTILINE)
 # What YAML refuses or folds unless it is escaped. Escaping all would split characters into surrogate pairs.
@@ -41,6 +41,8 @@ _ENTRIES: dict[str, type[Section]] = {
 
 @dataclass(frozen=True)
 class LoadedConfig:
+    """A validated config, with its results folder and the layers that it came from."""
+
     config: Config
     layout: Layout
     layers: tuple[Layer, ...]
@@ -48,11 +50,14 @@ class LoadedConfig:
 
     @cached_property
     def values(self) -> dict[str, Any]:
-        """The settings as written, merged: loading these alone gives the same config."""
+        """The merged settings as they were written. Loading these alone gives the same config."""
         return merged(self.layers)
 
     def snapshot(self) -> Path:
-        """A file with these settings for a child process, which later edits to the config cannot reach."""
+        """Write these settings to a file for a child process, and return its path.
+
+        Later edits to the user's config then cannot affect a running job.
+        """
         path = self.layout.cache / "configs" / f"{fingerprint(self.values)}.json"
         if not path.exists():
             text = json.dumps(self.values, ensure_ascii=False)
@@ -61,6 +66,7 @@ class LoadedConfig:
 
 
 def is_snapshot(file: Path) -> bool:
+    """Return whether `LoadedConfig.snapshot` wrote this file."""
     return file.parts[-3:-1] == (".cache", "configs")
 
 
@@ -84,7 +90,7 @@ def snakefile_layers(files: Iterable[Path] | None = None) -> list[Layer]:
 def load_config(
     files: Sequence[Path | Layer] = (), assignments: Sequence[str] = (), overrides: Sequence[Layer] = ()
 ) -> LoadedConfig:
-    """Later ones win: datasets added with `--source`, files, `--set` assignments, and `overrides`."""
+    """Load the config. Later sources win: registered datasets, `files`, `assignments`, then `overrides`."""
     from_files = tuple(
         with_default([each if isinstance(each, Layer) else file_layer(each) for each in files])
     )
@@ -100,24 +106,26 @@ def validated(layers: Sequence[Layer]) -> Config:
 
 
 def validated_as(section: type[_Section], layers: Sequence[Layer]) -> _Section:
+    """Merge the layers and validate them as `section`. Raises an `InputError` with a line for each error."""
     values = merged(layers)
     try:
         return section.model_validate(values)
     except ValidationError as error:
         faults = error.errors()
-        messages = list(dict.fromkeys(_explain(fault, layers, values) for fault in faults[:_FAULTS_SHOWN]))
-        if len(faults) > _FAULTS_SHOWN:
-            messages.append(f"The config has {len(faults) - _FAULTS_SHOWN:,} more faults.")
+        messages = list(dict.fromkeys(_explain(fault, layers, values) for fault in faults[:_ERRORS_SHOWN]))
+        if len(faults) > _ERRORS_SHOWN:
+            messages.append(f"The config has {len(faults) - _ERRORS_SHOWN:,} more faults.")
         raise InputError("\n".join(messages)) from None
 
 
 def _explain(fault: ErrorDetails, layers: Sequence[Layer], values: dict[str, Any]) -> str:
+    """Describe one validation error, with the file or flag and the key that caused it."""
     keys = [str(key) for key in fault["loc"]]
     cause = fault.get("ctx", {}).get("error")
     if isinstance(cause, UnknownKey):
         keys.append(cause.key)
 
-    if isinstance(cause, UnknownKey) and (meant := _in_entries(keys, values)):
+    if isinstance(cause, UnknownKey) and (meant := _completions(keys, values)):
         problem = f"there is no such setting. Did you mean {' or '.join(map(repr, meant[:4]))}?"
     elif cause is not None:
         problem = str(cause)
@@ -132,8 +140,8 @@ def _explain(fault: ErrorDetails, layers: Sequence[Layer], values: dict[str, Any
     return ": ".join(filter(None, [_origin(keys, layers), ".".join(keys), problem])) + ending
 
 
-def _in_entries(keys: list[str], values: dict[str, Any]) -> list[str]:
-    """Complete a key that lacks its start, as `train.lr` does, in each way that the config allows."""
+def _completions(keys: list[str], values: dict[str, Any]) -> list[str]:
+    """Return the full keys that a partial one may mean, such as `runs.NAME.train.lr` for `train.lr`."""
     if len(keys) == 1:
         first, below = keys[0], values[keys[0]]
     elif len(keys) == 3 and keys[0] in _ENTRIES and keys[1] in _ENTRIES[keys[0]].model_fields:
@@ -155,7 +163,7 @@ def _in_entries(keys: list[str], values: dict[str, Any]) -> list[str]:
 
 
 def _missing_hint(keys: list[str], values: dict[str, Any]) -> str:
-    """An entry that lacks a required key is often an override of another whose name is misspelt."""
+    """Return the remedy for a missing key. The entry is often an override whose name is misspelt."""
     if len(keys) == 3:
         group, name, required = keys
         if others := [
@@ -166,7 +174,7 @@ def _missing_hint(keys: list[str], values: dict[str, Any]) -> str:
 
 
 def _origin(keys: list[str], layers: Sequence[Layer]) -> str:
-    """The layer with the last word on these keys, or else on the nearest heading above them."""
+    """Return the origin of the last layer that sets these keys, or else their nearest heading."""
     for depth in range(len(keys), -1, -1):
         for layer in reversed(layers):
             if layer.mentions(keys[:depth]):

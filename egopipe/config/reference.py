@@ -1,4 +1,4 @@
-"""The reference of all config keys, generated from the schema."""
+"""Generates the reference of all config keys from the schema."""
 
 import json
 from collections.abc import Iterator
@@ -9,8 +9,11 @@ from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
 from egopipe.config.base import Section
+from egopipe.config.datasets import RecordingSettings
 from egopipe.config.models import ModelSettings, all_models, model_class
 from egopipe.config.schema import Config
+
+_RECORDINGS = "datasets.*.recordings.*"
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class Key:
 
 
 def all_keys(section: type[Section] = Config, heading: str = "", variant: str = "") -> Iterator[Key]:
+    """Yield every key of a section, and then those of the sections below it."""
     nested = []
     for name, field in section.model_fields.items():
         key = Key(heading, variant, name, field)
@@ -43,6 +47,7 @@ def all_keys(section: type[Section] = Config, heading: str = "", variant: str = 
 
 
 def _sections_in(annotation: Any) -> list[type[Section]]:
+    """Return the section classes that a field can hold."""
     if annotation is ModelSettings:
         return list(all_models())
     if get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, Section):
@@ -51,6 +56,7 @@ def _sections_in(annotation: Any) -> list[type[Section]]:
 
 
 def reference_page() -> str:
+    """Return docs/config-reference.md."""
     lines = [
         "# Config reference",
         "",
@@ -58,19 +64,26 @@ def reference_page() -> str:
     ]
     shown = None
     for key in all_keys():
+        if key.heading == _RECORDINGS:
+            continue  # the row of `recordings` lists these, which are a dataset's own keys
         if (key.heading, key.variant) != shown:
             shown = key.heading, key.variant
             title = f"`{key.heading}`" if key.heading else "Top level"
-            lines += ["", f"## {title}{f' for {key.variant}' if key.variant else ''}", ""]
+            if key.variant:
+                title += f" for {key.variant}"
+            lines += ["", f"## {title}", ""]
             if key.heading == "runs.*.model":
                 lines += _run_defaults(model_class(key.variant))
             lines += ["| Key | Default | Meaning |", "|---|---|---|"]
-        lines.append(f"| `{key.name}` | {_default(key.field)} | {_meaning(key.field)} |")
+        meaning = _meaning(key.field)
+        if f"{key.path}.*" == _RECORDINGS:
+            meaning += f" Keys: {', '.join(f'`{name}`' for name in RecordingSettings.model_fields)}."
+        lines.append(f"| `{key.name}` | {_default(key.field)} | {meaning} |")
     return "\n".join(lines) + "\n"
 
 
 def _run_defaults(model: type[ModelSettings]) -> list[str]:
-    """A paragraph on the defaults that a model changes in other sections, when its own keys are unset."""
+    """Return a paragraph on the defaults that a model, with its own keys unset, gives other sections."""
     if any(field.is_required() for field in model.model_fields.values()):
         return []
     changed = [

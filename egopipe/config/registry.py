@@ -1,4 +1,4 @@
-"""Datasets that `convert --source` added, which later commands find by name without a config entry."""
+"""Remembers the datasets that `convert --source` added, so that later commands find them by name."""
 
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ REGISTRATION_FORMAT_VERSION = 1
 
 
 def registered_layers(layout: Layout, configured: dict[str, Any]) -> list[Layer]:
-    """An entry for each registered dataset, unless the config has taken over its name."""
+    """Return a layer for each registered dataset, unless the config gives that name a source."""
     layers = []
     for path in sorted(layout.datasets.glob(f"*/{REGISTRATION}")):
         if not Layer("", configured).mentions(("datasets", path.parent.name, "source")):
@@ -24,7 +24,7 @@ def registered_layers(layout: Layout, configured: dict[str, Any]) -> list[Layer]
 
 
 def register(layout: Layout, dataset: str, settings: dict[str, Any]) -> None:
-    """Remember a dataset's entry, with a path that survives moving the project."""
+    """Store a dataset's settings, with a path that stays valid when the project moves."""
     settings = settings | {
         "source": for_each_source(settings["source"], lambda each: portable_source(each, Path.cwd()))
     }

@@ -17,7 +17,7 @@ class EvaluateSettings(Section):
     samples: Count = 256
     """Action chunks to sample for each dataset, spread evenly over its held-out episodes."""
     seed: Annotated[Integer, Field(ge=0)] = 0
-    """Decides the noise that the chunks are sampled from."""
+    """Seed of the noise that the chunks are sampled from."""
 
 
 Variant = Literal["per-image", "batched", "compiled"]
@@ -25,9 +25,9 @@ Variant = Literal["per-image", "batched", "compiled"]
 
 class ProfileSettings(Section):
     variants: Annotated[tuple[Variant, ...], BeforeValidator(as_list)] = ("per-image", "batched", "compiled")
-    """The ways of running the step that are shown side by side. The run's own is always among them."""
+    """The implementations of the step to compare. The run's own is always included."""
     warmup: Count = Field(default=5, le=100_000)
-    """Steps before anything is measured. Compiling happens in these."""
+    """Steps before anything is measured. Compilation happens in these."""
     steps: Count = Field(default=20, le=100_000)
     """Steps that are timed, with the profiler off."""
     traced_steps: Count = Field(default=3, le=1000)
@@ -39,7 +39,7 @@ class ProfileSettings(Section):
 
 
 def _as_its_own_class(given: Any) -> Any:
-    """Check a `model` section with the class of the model that it names."""
+    """Validate a `model` section with the settings class of the model that it names."""
     if given is None or isinstance(given, dict):
         return model_class(str((given or {}).get("name") or "")).model_validate(given)
     return given
@@ -58,7 +58,7 @@ class RunConfig(Section):
     profile: ProfileSettings = ProfileSettings()
     rollout: RolloutSettings | None = None
     normalization: Literal["quantile", "zscore", "minmax"] = "quantile"
-    """How states and actions are scaled."""
+    """How states and actions are normalized."""
     norm_stats: str | dict[str, str] | None = None
     """An existing statistics file to use, such as a base model's, or one for each dataset named."""
     init_from: str | None = None
@@ -94,19 +94,21 @@ class RunConfig(Section):
 
     @property
     def shares(self) -> dict[str, float]:
-        """The weights scaled to a sum of 1, in an order that does not depend on the file's."""
+        """The datasets' weights, scaled to a sum of 1 and sorted by name."""
         total = sum(sorted(self.datasets.values()))
         return {name: self.datasets[name] / total for name in sorted(self.datasets)}
 
     def training_settings(self, *also: str) -> dict[str, Any]:
-        """The settings that decide the model, as plain data, with any later stage's sections in `also`."""
+        """Return the settings that decide the model, as plain data, plus the later stages' sections in
+        `also`."""
         return self.model_dump(mode="json", exclude=set(self.AFTER_TRAINING.difference(also)))
 
     def comparable(self) -> dict[str, Any]:
-        """All settings but the datasets, in the form in which two variants of a run are told apart."""
+        """Return all settings but the datasets, as plain data for comparing two variants of a run."""
         rollout = self.rollout and self.rollout.for_recipe()
         return self.model_dump(mode="json", exclude={"datasets"}) | {"rollout": rollout}
 
     def statistics_file(self, dataset: str) -> str | None:
-        """The file that the run names for a dataset, if it does not use the dataset's own statistics."""
+        """Return the statistics file that the run names for a dataset, or None if it uses the dataset's
+        own."""
         return self.norm_stats.get(dataset) if isinstance(self.norm_stats, dict) else self.norm_stats

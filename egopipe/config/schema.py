@@ -1,4 +1,4 @@
-"""The whole config, and one entry under `abtests` or `sweeps`."""
+"""The top level of the config, and the entries under `abtests` and `sweeps`."""
 
 import math
 import re
@@ -21,16 +21,16 @@ class AbTestConfig(Section):
     a: Overrides = Field(default_factory=dict)
     """The baseline: dotted keys of the run with their values, such as `{augment.batched: false}`."""
     b: Overrides = Field(default_factory=dict)
-    """The change that is judged against `a`, written in the same way."""
+    """The change to compare with `a`, written in the same way."""
     both: Overrides = Field(default_factory=dict)
-    """Overrides for both arms, such as fewer `train.steps`. An arm's own come on top."""
+    """Overrides for both arms, such as fewer `train.steps`. An arm's own overrides win."""
     seeds: Annotated[Count, Field(le=1000)] = 5
-    """Pairs of trainings. Their seeds count up from the run's `train.seed`."""
+    """Pairs of runs to train. Their seeds count up from the run's `train.seed`."""
     metric: Literal["success_rate", "score"] | None = None
-    """Judge by this figure of the run's `rollout`, in a simulator. Null judges by held-out loss."""
+    """The metric of the run's simulated `rollout` to compare. Null compares the held-out loss."""
     margin: Annotated[Positive, Field(lt=1)] = 0.05
-    """The arms are equivalent if b's loss or score is shown to lie within this share of a's, or if their
-    success rates differ by less than this."""
+    """The arms are equivalent if b's loss or score is shown to lie within this fraction of a's, or if
+    their success rates differ by less than this."""
     max_step_ratio: Positive | None = None
     """`--check` fails if b's step is shown to take more than this many times a's; null sets no limit."""
     rollouts: str | None = None
@@ -38,7 +38,7 @@ class AbTestConfig(Section):
 
 
 def _dotted(given: Any, prefix: str = "") -> Any:
-    """Accept `{train: {lr: [...]}}` beside `{train.lr: [...]}`, and a lone value as a list of one."""
+    """Flatten `{train: {lr: [...]}}` to `{train.lr: [...]}`, and wrap a single value in a list."""
     if not isinstance(given, dict):
         return given
     grid: dict[str, Any] = {}
@@ -84,6 +84,7 @@ _NAME = re.compile(r"\w[\w-]{0,99}")
 
 
 def check_name(kind: str, name: str) -> None:
+    """Raise if `name` cannot serve as a folder, a Snakemake wildcard and part of a dotted key."""
     if not _NAME.fullmatch(name):
         raise InputError(f"{name!r} cannot name a {kind}. Use letters, digits, '_' and '-'.")
 
@@ -120,6 +121,7 @@ class Config(Section):
         return self
 
     def dataset(self, name: str) -> DatasetConfig:
+        """Return a dataset's settings, or raise an error that suggests similar names."""
         if name not in self.datasets:
             raise InputError(
                 f"There is no dataset {name!r}. {suggest(name, self.datasets)} "
@@ -128,11 +130,13 @@ class Config(Section):
         return self.datasets[name]
 
     def run_entry(self, name: str) -> RunConfig:
+        """Return a run's settings, without checking that its datasets exist."""
         if name not in self.runs:
             raise InputError(f"The config has no run {name!r}. {suggest(name, self.runs)}")
         return self.runs[name]
 
     def run(self, name: str) -> RunConfig:
+        """Return a run's settings, or raise if it or one of its datasets is missing."""
         # Checked only now, since `convert --source` may add a run's datasets one at a time.
         for dataset in self.run_entry(name).datasets:
             try:

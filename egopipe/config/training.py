@@ -1,5 +1,6 @@
 """The `train` section of a run."""
 
+import math
 from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -46,7 +47,7 @@ class TrainSettings(Section):
     accumulate: Count = 1
     """Split each step into this many micro-batches, to save memory."""
     micro_batch: Count | None = None
-    """The most samples that a device takes at once. It raises `accumulate` as far as the devices need."""
+    """The most samples that a device processes at once. `accumulate` is raised to match."""
     optimizer: Literal["adamw", "muon", "adam"] = "adamw"
     """muon trains the inner matrices with Muon and the rest with AdamW, at the same `lr`. adam adds the
     weight decay to the gradient."""
@@ -55,16 +56,16 @@ class TrainSettings(Section):
     lr: Positive = 2.5e-5
     """Peak learning rate."""
     schedule: Literal["cosine", "wsd"] = "cosine"
-    """After the warm-up the rate falls along a cosine. With wsd (warm-up, stable, decay) it holds and then
-    falls linearly, so that raising `steps` goes on from where the fall began."""
+    """The learning rate after the warm-up. cosine decays at once. wsd (warm-up, stable, decay) holds and
+    then decays linearly, so a run with more `steps` resumes from where the decay began."""
     decay_share: Annotated[NotNegative, Field(le=1)] = 0.2
-    """With wsd, the share of the steps in which the rate falls."""
+    """With wsd, the fraction of the steps in which the rate decays."""
     decay_steps: Annotated[Count | None, Limit(1_000_000_000)] = None
     """With a cosine, the step at which it ends, warm-up included, as in openpi. Null is `steps`."""
     extends: Annotated[tuple[Count, ...], BeforeValidator(as_list), Field(max_length=100)] = ()
-    """With a cosine, the `steps` of the shorter training that this one goes on from, or a list of several."""
+    """With a cosine, the `steps` of the shorter run that this one resumes from, or a list of several."""
     final_lr_share: Annotated[NotNegative, Field(le=1)] = 0.1
-    """The decay ends at this share of `lr`."""
+    """The decay ends at this fraction of `lr`."""
     warmup_steps: Annotated[Integer, Field(ge=0)] | None = None
     """Steps of linear warm-up; null is a tenth of the steps, and at most 1,000."""
     betas: tuple[Share, Share] = (0.9, 0.95)
@@ -76,33 +77,33 @@ class TrainSettings(Section):
     ema: Share | None = 0.99
     """Decay of the moving average of the weights, which is what gets served. Null keeps none."""
     seed: Annotated[Integer, Field(ge=0)] = 0
-    """Decides the initial weights, the sample order, the augmentation and the noise."""
+    """Seed of the initial weights, the sample order, the augmentation and the noise."""
     precision: Literal["auto", "float32", "tf32", "bfloat16", "float16"] = "auto"
-    """Of the arithmetic; trained weights stay float32. auto is bfloat16 on a GPU that has it, and for
-    compact also on a CPU that has it. On an older GPU it is float16 for HPT, and otherwise float32."""
+    """Precision of the arithmetic; trained weights stay float32. auto is bfloat16 on a GPU that supports
+    it, and for compact also on such a CPU. On an older GPU it is float16 for HPT, and otherwise float32."""
     compile: CompileSettings = CompileSettings()
     eval_samples: Annotated[Count, Limit(65_536)] = 256
-    """Held-out samples per dataset on which the held-out loss is taken."""
+    """Samples per dataset that the held-out loss is computed on."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """auto takes a GPU if there is one."""
     strategy: Literal["auto", "ddp", "fsdp"] = "auto"
-    """With several devices: a copy of the model on each, or one model sharded over them by FSDP2. auto
-    shards a model whose weights and optimizer would fill over half of a GPU."""
+    """With several devices, ddp copies the model to each and fsdp shards it with FSDP2. auto shards a
+    model whose weights and optimizer would fill over half of a GPU."""
     fast_paths: bool = True
-    """On a GPU, take the shortcuts that change no more than rounding. False is the plain reference."""
+    """On a GPU, use the optimizations that change only rounding. False runs the plain reference code."""
     timeout_minutes: Positive = 10.0
-    """How long a rank waits for another that has hung or vanished, before it exits."""
+    """How long a rank waits for another that has hung or died, before it exits."""
     threads: Annotated[Count | None, Limit(1024)] = None
     """Threads that decode frames; null chooses by the cores and the device."""
     compute_threads: Count | tuple[tuple[Annotated[Integer, Field(ge=0)], Count], ...] | None = None
-    """The most threads for arithmetic, which decide a CPU's last bits; null takes all that the job has.
-    Pairs such as `[[0, 1], [400, 8]]` give a step and the number from there on."""
+    """The most threads for arithmetic; null uses all that the job has. On a CPU the number affects
+    rounding. Pairs such as `[[0, 1], [400, 8]]` give a step and the number from that step on."""
     log_every: Count = 25
     """Steps between reads of the losses from the device. Every step gets its row in metrics.csv."""
     eval_every: Count | None = None
     """Steps between held-out losses; null is a fifth of the steps, and at most 1,000."""
     loggers: Annotated[tuple[Literal["tensorboard", "wandb"], ...], BeforeValidator(as_list)] = ()
-    """Where else metrics go. Each needs the extra of the same name."""
+    """Other places to log metrics to. Each needs the extra of the same name."""
     save_every: Count = 1000
     """Steps between checkpoints."""
     save_minutes: Positive = 30.0
@@ -112,16 +113,18 @@ class TrainSettings(Section):
     snapshot_every: Count | None = None
     """Steps between the model files in `snapshots/`; null writes none."""
     extendable: bool = True
-    """Keep one checkpoint after the end, from which a longer training can go on. False deletes it."""
+    """Keep one checkpoint after the end, from which a longer run can resume. False deletes it."""
 
     @property
     def threads_from_step(self) -> dict[int, int]:
+        """`compute_threads` as a mapping from a step to the number of threads from that step on."""
         given = self.compute_threads
         return {0: given} if isinstance(given, int) else dict(sorted(given or ()))
 
     def passes(self, ranks: int) -> int:
-        """The micro-batches that each device takes in a step."""
-        return max(self.accumulate, -(-self.batch_size // (ranks * (self.micro_batch or self.batch_size))))
+        """Return the number of micro-batches that each device processes in a step."""
+        samples_per_pass = ranks * (self.micro_batch or self.batch_size)
+        return max(self.accumulate, math.ceil(self.batch_size / samples_per_pass))
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

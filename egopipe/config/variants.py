@@ -1,4 +1,4 @@
-"""A run with some of its keys overridden, as the arms of an A/B test and the points of a sweep are."""
+"""Overrides some keys of a run, for the arms of an A/B test and the points of a sweep."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,14 +8,15 @@ from egopipe.config.layers import key_layer
 from egopipe.config.loading import LoadedConfig, validated
 from egopipe.config.runs import RunConfig
 
-# Settings that give the loss another meaning.
+# Prefixes of the keys that change what the loss measures, so that two variants' losses are not comparable.
 CHANGE_THE_LOSS = ("datasets", "model.", "normalization", "norm_stats")
 
 
 def variant_of(loaded: LoadedConfig, run: str, overrides: Mapping[str, Mapping[str, Any]]) -> RunConfig:
-    """Apply dotted keys, which are given under their place in the config. Later places win.
+    """Return a run with overrides applied. `overrides` maps each origin to dotted keys, and later ones
+    win.
 
-    They go onto the settings as written, so that defaults which follow from them do follow.
+    They apply to the settings as written, so defaults that depend on an overridden key change with it.
     """
     # Only this run is validated again, or a config with many variants would take quadratic time.
     layers = [key_layer("", ("runs", run), loaded.values["runs"][run])]

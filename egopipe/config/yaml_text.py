@@ -1,4 +1,5 @@
-"""YAML without its traps: `3e-4` is a number, `007` and `2026-01-01` are text, and keys cannot repeat."""
+"""Reads and writes YAML safely: `3e-4` is a number, `007` and `2026-01-01` are text, and keys cannot
+repeat."""
 
 import math
 import re
@@ -37,22 +38,24 @@ _TOO_LARGE = (
 _quoting = reprlib.Repr()
 _quoting.maxlevel, _quoting.maxstring = 2, 80
 brief = _quoting.repr
-"""A value as a message quotes it: its `repr`, with long text and long lists cut short."""
+"""Returns a value's `repr` for a message, with long text and long lists shortened."""
 
 
-class _Refusal(yaml.MarkedYAMLError):
+class _YamlError(yaml.MarkedYAMLError):
     def __init__(self, mark: Any, problem: str, remedy: str) -> None:
         super().__init__(problem=problem, problem_mark=mark, note=remedy)
 
 
 class _Extent(NamedTuple):
+    """The size of a YAML node with its aliases expanded."""
+
     values: int
     characters: int
     depth: int
 
 
 class _Loader(yaml.SafeLoader):
-    """Gives only what JSON can hold, and measures each alias as the copy that later code takes it for."""
+    """A loader that allows only JSON's types, and limits the document's size with its aliases expanded."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         None: [(_TAG + kind, re.compile(f"(?:{pattern})$")) for kind, pattern in _PLAIN_SCALARS.items()]
@@ -68,7 +71,7 @@ class _Loader(yaml.SafeLoader):
         if isinstance(event, yaml.AliasEvent):
             node: Any = super().compose_node(parent, index)
             if node not in self._extents:
-                raise _Refusal(event.start_mark, "an alias stands inside its own anchor", "Remove it.")
+                raise _YamlError(event.start_mark, "an alias stands inside its own anchor", "Remove it.")
             self._add(self._extents[node], event.start_mark)
             return node
 
@@ -86,42 +89,45 @@ class _Loader(yaml.SafeLoader):
         return node
 
     def _add(self, extent: _Extent, mark: Any) -> None:
+        """Add a node's size to the document's, and raise if that passes a limit."""
         self._values += extent.values
         self._characters += extent.characters
         self._deepest = max(self._deepest, self._depth + extent.depth)
         if self._deepest > MAX_DEPTH:
-            raise _Refusal(mark, *_TOO_DEEP)
+            raise _YamlError(mark, *_TOO_DEEP)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
-            raise _Refusal(mark, *_TOO_LARGE)
+            raise _YamlError(mark, *_TOO_LARGE)
 
     def compose_scalar_node(self, anchor: Any) -> yaml.ScalarNode:
         node = super().compose_scalar_node(anchor)
         if len(node.value) > MAX_TEXT_LENGTH:
             problem = f"{brief(node.value)} has over {MAX_TEXT_LENGTH:,} characters"
-            raise _Refusal(node.start_mark, problem, "Shorten it, or close its quotes.")
+            raise _YamlError(node.start_mark, problem, "Shorten it, or close its quotes.")
         # JSON escapes an emoji as two surrogates, which PyYAML leaves apart.
         node.value = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
         if found := re.search("[\0\ud800-\udfff]", node.value):
             problem = f"{brief(node.value)} holds {found[0]!r}, which no name or text can"
-            raise _Refusal(node.start_mark, problem, "In single quotes a backslash is only a backslash.")
+            raise _YamlError(node.start_mark, problem, "In single quotes a backslash is only a backslash.")
         return node
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
         tag = node.tag.replace(_TAG, "!!")
         if node.tag not in _JSON_TAGS:
             problem = f"could not determine a constructor for the tag {brief(tag)}"
-            raise _Refusal(node.start_mark, problem, "A config holds only what JSON can, so remove the tag.")
+            raise _YamlError(
+                node.start_mark, problem, "A config holds only what JSON can, so remove the tag."
+            )
         if not isinstance(node, yaml.ScalarNode):
             return super().construct_object(node, deep)
         remedy = "Correct it, or put it in quotes and without a tag if it is text."
         if tag in ("!!int", "!!float") and len(node.value) > MAX_NUMBER_LENGTH:
-            raise _Refusal(node.start_mark, f"{brief(node.value)} is too long for a number", remedy)
+            raise _YamlError(node.start_mark, f"{brief(node.value)} is too long for a number", remedy)
         try:
             value = super().construct_object(node, deep)
         except (ValueError, LookupError):
-            raise _Refusal(node.start_mark, f"{brief(node.value)} is not a valid {tag}", remedy) from None
+            raise _YamlError(node.start_mark, f"{brief(node.value)} is not a valid {tag}", remedy) from None
         if isinstance(value, float) and not math.isfinite(value):
-            raise _Refusal(node.start_mark, f"{brief(node.value)} is not a finite number", remedy)
+            raise _YamlError(node.start_mark, f"{brief(node.value)} is not a finite number", remedy)
         return value
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
@@ -140,13 +146,15 @@ class _Loader(yaml.SafeLoader):
 
 
 def read_yaml(path: Path) -> Any:
-    """Reads no further than the limit, since the path may be a model or a device given by mistake."""
+    """Parse a YAML file. It reads only up to the size limit, since the path may name a huge file by
+    mistake."""
     with path.open("rb") as file:
         return parse_yaml(file.read(MAX_BYTES + 1), str(path))
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:
-    """Bytes may be UTF-8 or UTF-16, with or without a byte-order mark for the former."""
+    """Parse YAML, with `origin` as its name in errors. Bytes may be UTF-8, or UTF-16 with a byte-order
+    mark."""
     if len(text) > MAX_BYTES:
         raise InputError(f"{origin} has over {MAX_BYTES // 10**6} MB, too much for a config. Check the path.")
     try:
@@ -167,7 +175,7 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
 
 
 def typed_scalars(overrides: Any) -> Any:
-    """Read numbers, switches and nulls out of the strings that Snakemake's `--config` makes of them."""
+    """Convert back the numbers, booleans and nulls that Snakemake's `--config` turned into strings."""
     seen = count(1)
 
     def typed(value: Any, depth: int) -> Any:
@@ -185,7 +193,7 @@ def typed_scalars(overrides: Any) -> Any:
 
 
 def dump_yaml(values: Any) -> str:
-    """Write what `parse_yaml` reads back as it was, so a text such as `1e3` is quoted."""
+    """Write YAML that `parse_yaml` reads back unchanged. Text such as `1e3` is quoted."""
 
     class Dumper(yaml.SafeDumper):
         def ignore_aliases(self, data: Any) -> bool:

@@ -1,1 +1,1 @@
-"""The interface of a model, the registry, and one folder for each model."""
+"""The interface that a model implements, the parts that models share, and one folder for each model."""

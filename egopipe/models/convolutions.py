@@ -1,7 +1,7 @@
-"""On a CPU, a faster backward pass for convolutions whose weights are larger than their inputs.
+"""A faster backward pass on a CPU, for convolutions whose weights are larger than their inputs.
 
-oneDNN rearranges the weights and their gradient in every call, which then takes longer than the arithmetic.
-The forward pass stays torch's own, so the same units are active and the gradients differ only by rounding.
+oneDNN reorders the weights and their gradient in every call, which then takes longer than the arithmetic.
+The forward pass stays torch's own, so the gradients differ only by rounding.
 """
 
 import math
@@ -14,6 +14,7 @@ from torch.nn import functional
 
 
 def speed_up_convolutions(model: nn.Module) -> None:
+    """Patch the model's 1-D and 2-D convolutions in place to use the faster backward pass where it helps."""
     for layer in model.modules():
         if isinstance(layer, nn.Conv1d | nn.Conv2d) and _is_plain(layer):
             layer._conv_forward = partial(_convolve, layer)  # type: ignore[method-assign]
@@ -27,11 +28,13 @@ def _convolve(layer: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -
     positions = len(inputs) * math.prod(inputs.shape[2:]) // math.prod(layer.stride)
     is_eager_float32 = not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
     if inputs.is_cpu and is_eager_float32 and torch.is_grad_enabled() and positions <= len(weight):
-        return _ByMatrices.apply(layer, inputs, weight, bias)
+        return _Im2ColConvolution.apply(layer, inputs, weight, bias)
     return type(layer)._conv_forward(layer, inputs, weight, bias)
 
 
-class _ByMatrices(torch.autograd.Function):
+class _Im2ColConvolution(torch.autograd.Function):
+    """A convolution whose gradients are computed as matrix products over unfolded patches (im2col)."""
+
     @staticmethod
     def forward(context: Any, layer: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.layer = layer
@@ -47,12 +50,13 @@ class _ByMatrices(torch.autograd.Function):
         if inputs.ndim == 3:  # a sequence is an image of one row
             images = inputs[:, :, None]
             window = [(row, *own) for row, own in zip((1, 1, 0, 1), window, strict=True)]
+        # One row for each output position of each image: (B * positions, output channels).
         rows = gradient.flatten(2).transpose(1, 2).flatten(0, 1)
-        of_inputs = of_weight = None
+        input_grad = weight_grad = None
         if for_inputs:
             patches = (rows @ weight.flatten(1)).unflatten(0, (len(inputs), -1)).transpose(1, 2)
-            of_inputs = functional.fold(patches, images.shape[2:], *window).view_as(inputs)
+            input_grad = functional.fold(patches, images.shape[2:], *window).view_as(inputs)
         if for_weight:
             patches = functional.unfold(images, *window).transpose(1, 2).flatten(0, 1)
-            of_weight = (rows.T @ patches).view_as(weight)
-        return None, of_inputs, of_weight, rows.sum(dim=0) if for_bias else None
+            weight_grad = (rows.T @ patches).view_as(weight)
+        return None, input_grad, weight_grad, rows.sum(dim=0) if for_bias else None

@@ -1,4 +1,4 @@
-"""What exports have in common: files of tensors, and the processor steps of a LeRobot folder."""
+"""Helpers that all exporters share: safetensors files, statistics, and LeRobot's processor steps."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -25,6 +25,7 @@ Steps = dict[str, dict[str, Any]]  # each step's settings, in order, under its n
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:
+    """Write a safetensors file with the permissions of an ordinary new file."""
     file.touch()
     usual_mode = file.stat().st_mode
     try:
@@ -36,18 +37,19 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:
 
 
 def statistics_in_use(robot: "Robot") -> dict[str, Summary]:
-    """Return the numbers that training normalized with, under `state` (if any) and `actions`."""
+    """Return the statistics that training normalized with, under `state` (if any) and `actions`."""
     summaries = robot.normalizer.guarded().summaries
     return {key: each.with_each_figure(_without_single_step) for key, each in summaries.items()}
 
 
 def lerobot_statistics(robot: "Robot") -> dict[str, Tensor]:
+    """Return the statistics under LeRobot's names, with training's epsilon added to each upper end."""
     tensors = {}
     for key, summary in statistics_in_use(robot).items():
         for name in ("mean", "std", "q01", "q99", "min", "max"):
             if name in summary.figures:
-                figure = summary.figures[name] + (EPSILON if name in ("std", "q99", "max") else 0)
-                tensors[f"{_LEROBOT_FEATURES[key]}.{name}"] = torch.tensor(figure, dtype=torch.float32)
+                values = summary.figures[name] + (EPSILON if name in ("std", "q99", "max") else 0)
+                tensors[f"{_LEROBOT_FEATURES[key]}.{name}"] = torch.tensor(values, dtype=torch.float32)
     return tensors
 
 
@@ -64,5 +66,5 @@ def write_processors(folder: Path, before: Steps, after: Steps, statistics: Mapp
         write_json(folder / f"{name}.json", {"name": name, "steps": entries})
 
 
-def _without_single_step(figure: np.ndarray) -> np.ndarray:
-    return figure[0] if figure.shape[:-1] == (1,) else figure
+def _without_single_step(values: np.ndarray) -> np.ndarray:
+    return values[0] if values.shape[:-1] == (1,) else values

@@ -1,4 +1,4 @@
-"""Flow matching, for the models that train by it: time 1 is noise and time 0 is data."""
+"""Flow matching: training losses, sampling and real-time chunking. Time 1 is noise and time 0 is data."""
 
 import math
 from abc import abstractmethod
@@ -13,8 +13,8 @@ from egopipe.models.flow_settings import FlowSettings
 from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation, PolicyModel
 
 Velocity = Callable[..., Tensor]
-"""Takes noisy actions and their time (B,). A model with a `max_delay` also takes `held`, a bool (B, steps)
-that marks the steps which are not noisy but given."""
+"""Maps noisy actions and their time (B,) to a velocity. With a `max_delay` it also takes `held`, a bool
+(B, steps) that marks the actions which are given without noise."""
 
 EARLIEST_TIME = 0.001
 SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
@@ -70,7 +70,8 @@ class FlowModel(PolicyModel):
 
 
 def draw_time(shape: int | tuple[int, ...], generator: torch.Generator, alpha: float = 1.5) -> Tensor:
-    """Draw float32 times on the CPU, from Beta(alpha, 1). Above 1, that favours the noisy end."""
+    """Draw float32 times on the CPU from Beta(alpha, 1). An alpha above 1 favours the noisy end."""
+    # The CDF of Beta(alpha, 1) is x ** alpha, so this is inverse transform sampling.
     beta = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu") ** (1 / alpha)
     return EARLIEST_TIME + (1 - EARLIEST_TIME) * beta
 
@@ -83,9 +84,9 @@ def draw(
     alpha: float = 1.5,
     max_delay: int = 0,
 ) -> dict[str, Tensor]:
-    """Draw `noise`, `time` and any `delay` for `PolicyModel.draw`.
+    """Draw `noise`, `time` and, with a `max_delay`, `delay`, for `PolicyModel.draw`.
 
-    A `count` above 1 adds an axis after the samples'.
+    With a `count` above 1, each sample gets that many draws, along a second axis.
     """
     rows = (samples,) if count == 1 else (samples, count)
     noise = torch.randn(*rows, *noise_shape, generator=generator)
@@ -114,11 +115,14 @@ def matching_losses(
     A draw's first `delay` actions are given to it clean, and are left out of the loss (arXiv 2512.05964).
     """
     noise, time = draws["noise"].flatten(0, -3), draws["time"].flatten()
-    clean, is_pad = for_each_draw(actions, draws), None if is_pad is None else for_each_draw(is_pad, draws)
+    clean = for_each_draw(actions, draws)
+    if is_pad is not None:
+        is_pad = for_each_draw(is_pad, draws)
     noisy = noisy_actions(clean, noise, time)
     if "delay" in draws:
         held = torch.arange(clean.shape[1], device=clean.device) < draws["delay"].reshape(-1, 1)
-        noisy, velocity_at = torch.where(held[:, :, None], clean, noisy), partial(velocity_at, held=held)
+        noisy = torch.where(held[:, :, None], clean, noisy)
+        velocity_at = partial(velocity_at, held=held)
         is_pad = held if is_pad is None else is_pad | held
     velocity, target = velocity_at(noisy, time), target_velocity(clean, noise)
     if dims is not None:
@@ -132,6 +136,7 @@ def noisy_actions(actions: Tensor, noise: Tensor, time: Tensor) -> Tensor:
 
 
 def target_velocity(actions: Tensor, noise: Tensor) -> Tensor:
+    """Return the constant velocity of the straight path from `actions` to `noise`."""
     return noise - actions
 
 
@@ -152,7 +157,7 @@ def time_features(time: Tensor, width: int) -> Tensor:
 
 
 def euler_sample(velocity_at: Velocity, noise: Tensor, steps: int) -> Tensor:
-    """Follow `velocity_at(noisy_actions, time)` from `noise` to the actions, in equal steps."""
+    """Integrate `velocity_at(noisy_actions, time)` from `noise` to the actions, in equal Euler steps."""
     actions = noise
     for step in range(steps):
         time = noise.new_full((len(noise),), 1 - step / steps)
@@ -161,13 +166,14 @@ def euler_sample(velocity_at: Velocity, noise: Tensor, steps: int) -> Tensor:
 
 
 def sample(velocity_at: Velocity, noise: Tensor, steps: int, previous: ActionPrefix | None) -> Tensor:
-    """Sample a chunk by itself, or one that goes on from `previous`."""
+    """Sample a chunk. With `previous`, make it continue that chunk, by guidance or as it was trained to."""
     if previous is None:
         return euler_sample(velocity_at, noise, steps)
     if previous.weights is not None:
         strongest = min(STRONGEST_GUIDANCE, steps)  # or one step would overshoot
         guided = partial(_guided, velocity_at, previous.actions, previous.weights, strongest)
         return euler_sample(guided, noise, steps)
+    # The model was trained with clean first actions, so they are pinned at every step.
     held, given = previous.held, previous.actions
 
     def with_given(actions: Tensor) -> Tensor:
@@ -180,12 +186,14 @@ def sample(velocity_at: Velocity, noise: Tensor, steps: int, previous: ActionPre
 def _guided(
     velocity_at: Velocity, wanted: Tensor, weights: Tensor, strongest: float, noisy: Tensor, time: Tensor
 ) -> Tensor:
-    """Turn the velocity so that the chunk which it leads to comes nearer to `wanted` (arXiv 2506.07339)."""
-    left = time[:, None, None]
+    """Return the velocity, corrected to pull the final chunk towards `wanted` (arXiv 2506.07339)."""
+    remaining = time[:, None, None]
     with torch.enable_grad():
         noisy = noisy.clone().requires_grad_()
         velocity = velocity_at(noisy, time).float()
-        clean = noisy - left * velocity
+        clean = noisy - remaining * velocity  # a one-step estimate of the final chunk
+        # The vector-Jacobian product says how to move `noisy` to reduce that estimate's weighted error.
         (pull,) = torch.autograd.grad(clean, noisy, weights * (wanted - clean.detach()))
-    strength = (left.square() + (1 - left).square()) / (left * (1 - left))
+    # The paper's guidance weight is infinite at both ends of the path, so it is clipped.
+    strength = (remaining.square() + (1 - remaining).square()) / (remaining * (1 - remaining))
     return velocity.detach() - strength.clamp(max=strongest) * pull

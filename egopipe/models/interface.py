@@ -1,4 +1,4 @@
-"""Where datasets and models meet. With `ModelSettings`, this is all that egopipe knows of a model."""
+"""`PolicyModel`, the half of a model that needs torch, and the batches that it receives."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -16,7 +16,7 @@ from egopipe.models.token_rows import TokenRows
 
 @dataclass(frozen=True)
 class Embodiment:
-    """One dataset's robot or person, as the model sees it."""
+    """The cameras and vector widths of one dataset's robot or person."""
 
     name: str
     cameras: tuple[str, ...]
@@ -30,10 +30,10 @@ class Embodiment:
 
 @dataclass(frozen=True)
 class Observation:
-    """A batch from one embodiment, on the model's device.
+    """A batch of observations from one embodiment, on the model's device.
 
-    If the model's settings declare a history of T frames, images are (B, T, 3, H, W) and the state is
-    (B, T, state_dim), oldest first. An episode's first frame stands in for any frame before it.
+    If the model's `Window` has a history of T frames, images are (B, T, 3, H, W) and the state is (B, T,
+    state_dim), oldest first. Frames before an episode's start repeat its first frame.
     """
 
     embodiment: str
@@ -46,7 +46,8 @@ class Observation:
 class Example:
     """A batch of observations with their recorded actions, and the model's random draws for them.
 
-    Any `Window.past_actions` stand before the `horizon` steps, in `actions` and `action_is_pad`.
+    If the model's `Window` has `past_actions`, they come before the `horizon` steps in `actions` and
+    `action_is_pad`.
     """
 
     observation: Observation
@@ -57,14 +58,17 @@ class Example:
 
 @dataclass(frozen=True)
 class ActionPrefix:
-    """What is left of the chunk that runs while the next one is computed, encoded for the new observation."""
+    """The rest of the previous chunk, which the robot executes while the next one is computed.
+
+    Its actions are encoded relative to the new observation.
+    """
 
     actions: Tensor  # float32 (B, horizon, action_dim), normalized
     held: Tensor  # bool (B, horizon): the steps that will have run when the new chunk arrives
-    weights: Tensor | None  # like `actions`: how strongly each guides. None asks for the trained form
+    weights: Tensor | None  # guidance strength for each action; None selects `chunking: trained`
 
     def widened(self, widen: Callable[[Tensor], Tensor]) -> "ActionPrefix":
-        """For a network whose actions are padded with zeros."""
+        """Return a copy with `widen` applied, for a network that pads its actions with zeros."""
         return ActionPrefix(
             widen(self.actions), self.held, None if self.weights is None else widen(self.weights)
         )
@@ -74,23 +78,24 @@ Sampler = Callable[[Observation, Tensor], Tensor]
 
 
 class PolicyModel(nn.Module, ABC):
-    """A network that training and `Policy` can run. It reads no file.
+    """The base class of every network that egopipe trains and serves.
 
-    To be loaded from a model file, it must keep all of its tensors in its `state_dict`.
+    A subclass implements `cameras`, `forward` and `sample_actions`; the rest is optional. It must keep
+    every tensor in its `state_dict`, since a model file is loaded into a model built on the meta device.
     """
 
     image_size: int | None = None
-    """The square that frames are letterboxed to before augmentation; None takes them as stored."""
+    """The side of the square that frames are letterboxed to before augmentation. None keeps their size."""
 
     recomputes_blocks: bool = False
-    """Whether the backward pass runs the repeated blocks again."""
+    """Whether the repeated blocks use activation checkpointing."""
 
     max_delay: int | None = None
-    """The longest delay that training simulated, which may be 0. None if there is no `continue_actions`."""
+    """The same value as `Capabilities.max_delay`. None if there is no `continue_actions`."""
 
     TAKES_FAST_PATHS: ClassVar[bool] = False
-    """True allows CUDA graphs and bfloat16 working weights. It promises that `forward` and `sample_actions`
-    never wait for the device, and that the shapes of their inputs alone decide what they launch."""
+    """Set True to allow CUDA graphs and bfloat16 working weights. `forward` and `sample_actions` must then
+    never synchronize with the device, and their kernels must depend only on the inputs' shapes."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -98,7 +103,7 @@ class PolicyModel(nn.Module, ABC):
 
     @abstractmethod
     def cameras(self, embodiment: str) -> tuple[str, ...]:
-        """The embodiment's cameras that this model reads."""
+        """Return the embodiment's cameras that this model reads."""
 
     def draw(self, embodiment: str, samples: int, generator: Generator) -> dict[str, Tensor]:
         """Draw the random numbers of a training batch on the CPU, with `samples` rows in each tensor.
@@ -108,16 +113,16 @@ class PolicyModel(nn.Module, ABC):
         return {}
 
     def noise_shape(self, embodiment: str) -> tuple[int, ...]:
-        """The shape of the standard normal noise that `sample_actions` takes for one observation.
+        """Return the shape of the standard normal noise that `sample_actions` takes for one observation.
 
-        The default is empty, for a model that samples nothing.
+        The default is empty, for a deterministic model.
         """
         return (0,)
 
     def host_context(
         self, embodiment: str, prompts: Sequence[str], state: np.ndarray, present: Mapping[str, np.ndarray]
     ) -> dict[str, Tensor]:
-        """Make CPU tensors, such as tokens and masks, that `forward` could only make with a host sync.
+        """Make CPU tensors, such as tokens and masks, which `forward` would need a device sync to make.
 
         It runs on a loader thread. `state` is that of the `Observation`, and `present` has a bool per sample
         for each camera in `Observation.images`. A sample that lacks a camera has black frames for it.
@@ -126,38 +131,38 @@ class PolicyModel(nn.Module, ABC):
 
     @abstractmethod
     def forward(self, examples: Sequence[Example]) -> tuple[list[Tensor], Tensor | None]:
-        """Return each example's float32 losses (B,), and any auxiliary loss, already weighted.
+        """Return float32 losses (B,) for each example, and an already weighted auxiliary loss or None.
 
-        There is one example for each dataset.
-        Every trainable parameter must get a gradient, if only a zero one, or the ranks fall out of step.
+        There is one example for each dataset. Every trainable parameter must get a gradient, even a zero
+        one, or distributed training hangs.
         """
 
     @abstractmethod
     def sample_actions(self, observation: Observation, noise: Tensor) -> Tensor:
-        """Normalized float32 actions (B, horizon, action_dim)."""
+        """Predict normalized float32 actions (B, horizon, action_dim)."""
 
     def continue_actions(self, observation: Observation, noise: Tensor, previous: ActionPrefix) -> Tensor:
-        """Like `sample_actions`, but agreeing with the previous chunk. `flow.sample` does the work."""
+        """Predict actions that continue the previous chunk, for real-time chunking. See `FlowModel`."""
         raise NotImplementedError
 
     def repeated_blocks(self) -> list[nn.Module]:
-        """The modules that the trainer may compile in place and shard, each free of graph breaks."""
+        """Return the modules that the trainer may compile and shard. Each must be free of graph breaks."""
         return []
 
     def outer_layers(self) -> list[nn.Module]:
-        """The first and last layers, which keep AdamW when Muon trains the other matrices."""
+        """Return the input and output layers, which keep AdamW when Muon trains the other matrices."""
         return []
 
     def lr_overrides(self) -> dict[str, float]:
-        """The peak learning rate of each parameter, by name, that does not train at `train.lr`."""
+        """Return the peak learning rates, by parameter name, that differ from `train.lr`."""
         return {}
 
     def token_tables(self) -> dict[str, Tensor]:
-        """The trainable tables, by name, of which a training's prompts reach only a few rows."""
+        """Return the trainable embedding tables, by name, of which training prompts use only a few rows."""
         return {}
 
     def train_token_rows(self, prompts: Sequence[str]) -> dict[str, TokenRows]:
-        """From now on, train only those rows of the `token_tables` that these prompts can reach."""
+        """Restrict training to the rows of `token_tables` that these prompts can use, and return them."""
         return {}
 
     def prepare_for_inference(self) -> None:
@@ -165,36 +170,38 @@ class PolicyModel(nn.Module, ABC):
         return
 
     def store_in_bfloat16(self) -> None:
-        """Before sampling under autocast, convert once the weights that it would convert in every call."""
+        """Convert weights to bfloat16 for inference, so that autocast need not convert them in every call."""
         return
 
     def lean_sampler(self) -> Sampler:
-        """Prepare a trained model for CUDA graphs, and return `sample_actions` or a leaner equal of it."""
+        """Prepare a trained model for CUDA graphs, and return `sample_actions` or a faster equivalent."""
         return self.sample_actions
 
     def is_adapter(self, parameter: str) -> bool:
-        """Whether a parameter may start fresh on top of the weights of a model that lacks it."""
+        """Return whether a parameter may be missing from `init_from`, and keep its initial value."""
         return False
 
     def remap_state_dict(
         self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]
     ) -> dict[str, Tensor]:
-        """Fit to this model the weights of the one in `init_from`, which was built with `assets`."""
+        """Return the weights of the model in `init_from`, rearranged for this one. `assets` are that
+        model's."""
         return dict(weights)
 
     def assets(self) -> dict[str, bytes]:
-        """What the model file must carry beside the weights to rebuild this model offline."""
+        """Return the files that the model file must hold, beside the weights, to rebuild the model
+        offline."""
         return {}
 
 
 class Export(Protocol):
-    """A trained model on its way into another library's format."""
+    """Writes a trained model in another library's format."""
 
     def unsupported(self) -> list[str]:
-        """A sentence for each thing that the format cannot represent."""
+        """Return a sentence for each feature of the model that the format cannot represent."""
 
     def nonstandard(self) -> list[str]:
-        """A clause for each reason why only a patched loader could read the folder."""
+        """Return a clause for each reason why only a patched loader could read the result."""
 
     def write(self, folder: Path) -> list[str]:
-        """Fill the folder, and return what the user should know to load it."""
+        """Write the folder, and return notes on how to load it."""

@@ -1,4 +1,4 @@
-"""What the built-in models share in running on a GPU."""
+"""Attention and precision helpers that the built-in models share."""
 
 from collections.abc import Iterable
 
@@ -8,7 +8,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 _LARGEST_FAULTY_HEAD = 128
-_HOPPER = 9  # where cuDNN takes large heads
+_HOPPER = 9  # the compute capability at which cuDNN supports large heads
 
 
 def attention(
@@ -19,7 +19,10 @@ def attention(
     dropout: float = 0.0,
     scale: float | None = None,
 ) -> Tensor:
-    """Run fused attention. With a mask, cuDNN can give small heads NaN gradients (pytorch#196678)."""
+    """Run fused attention, avoiding cuDNN for small heads with a mask.
+
+    There it can give NaN gradients (pytorch#196678).
+    """
     if mask is not None and queries.is_cuda and queries.shape[-1] <= _LARGEST_FAULTY_HEAD:
         with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
             return scaled_dot_product_attention(queries, keys, values, mask, dropout, scale=scale)
@@ -27,7 +30,7 @@ def attention(
 
 
 def attention_to_shared_keys(queries: Tensor, keys: Tensor, values: Tensor, key_bias: Tensor) -> Tensor:
-    """Take (B, tokens, heads, size) of queries, whose heads share keys and values (B, keys, size)."""
+    """Run multi-query attention: queries (B, tokens, heads, size) share keys and values (B, keys, size)."""
     keys, values = keys.unsqueeze(1), values.unsqueeze(1)
     if _needs_heads_apart(queries):
         keys, values = (each.expand(-1, queries.shape[2], -1, -1) for each in (keys, values))
@@ -37,14 +40,17 @@ def attention_to_shared_keys(queries: Tensor, keys: Tensor, values: Tensor, key_
 
 
 def _needs_heads_apart(queries: Tensor) -> bool:
-    """With one large head, the memory-efficient kernel's backward pass takes over twice as long."""
+    """Return whether to pass the heads separately, and not folded into the queries of one head.
+
+    For one large head, the memory-efficient kernel's backward pass takes over twice as long.
+    """
     if not (queries.is_cuda and torch.is_grad_enabled() and queries.shape[-1] > _LARGEST_FAULTY_HEAD):
         return False
     return torch.cuda.get_device_properties(queries.device).major != _HOPPER
 
 
 def linears_to_bfloat16(parts: Iterable[nn.Module]) -> None:
-    """Convert plain linear layers. A subclass may have its own reason to stay in float32."""
+    """Convert the `nn.Linear` layers in `parts` to bfloat16, but not subclasses, which may need float32."""
     for part in parts:
         for layer in part.modules():
             if type(layer) is nn.Linear:

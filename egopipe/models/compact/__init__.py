@@ -1,1 +1,1 @@
-"""A small flow-matching policy that learns in minutes on a laptop: keypoints from each camera, and an MLP."""
+"""A small flow-matching policy that trains in minutes on a laptop: keypoints from each camera, and an MLP."""

@@ -16,10 +16,11 @@ from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observat
 from egopipe.models.layers import linears_to_bfloat16
 
 _TIME_FREQUENCIES = 8
-# Near the data, a small error in a predicted chunk is a huge one in its velocity. It counts as at this time.
+# Near time 0, a small error in a predicted chunk is a huge one in its velocity. Earlier times get the
+# weight of this one.
 _LEAST_WEIGHTED_TIME = 0.2
-_STRIDE = 8  # pixels between two places of an encoder's last feature map
-_FRAME_EDGE = 2.5  # a keypoint's coordinate there, for about the spread of a normalized state
+_STRIDE = 8  # pixels between two cells of an encoder's last feature map
+_FRAME_EDGE = 2.5  # a keypoint's coordinate at the edge, which roughly matches a normalized state's spread
 _OBSERVATION_GAIN = 3.0  # small moves of a keypoint matter, so the first layer starts out sensitive to them
 
 
@@ -29,16 +30,20 @@ def _convolution(inputs: int, outputs: int, side: int, stride: int, padding: int
 
 
 def _shifted(images: Tensor, shift: Tensor) -> Tensor:
-    """The border repeats. All frames share the shift, since one for each takes several times as long."""
+    """Shift all images by the same (rows, columns), repeating their border.
+
+    A separate shift for each image would take several times as long.
+    """
     side, device = images.shape[-1], images.device
     rows, columns = (torch.arange(side, device=device) + shift[:, None]).clamp(0, side - 1)
+    # The flat index of each shifted pixel's three values, in channels-last order.
     values = (rows[:, None] * side + columns)[..., None] * 3 + torch.arange(3, device=device)
     moved = images.permute(0, 2, 3, 1).flatten(1).gather(1, values.flatten().expand(len(images), -1))
     return moved.unflatten(1, (side, side, 3)).permute(0, 3, 1, 2)
 
 
 class KeypointEncoder(nn.Module):
-    """Says where in a frame each of its learnt features is strongest, by a spatial softmax."""
+    """Encodes an image as the position of each learned feature, by a spatial softmax."""
 
     def __init__(self, settings: CompactSettings) -> None:
         super().__init__()
@@ -49,15 +54,16 @@ class KeypointEncoder(nn.Module):
         self.scores = nn.Conv2d(channels, settings.keypoints, 1, bias=False)
 
     def forward(self, images: Tensor, shift: Tensor | None = None) -> Tensor:
-        """Take (N, 3, S, S) to (N, 2 * keypoints).
+        """Map images (N, 3, S, S) to keypoint coordinates (N, 2 * keypoints).
 
-        `shift` has the rows and columns by which to look aside. The convolutions then meet other patches and
-        cannot learn frames by heart, while the keypoints stay where they truly are.
+        `shift` moves the images by (rows, columns), and the keypoints are moved back. The convolutions
+        then see other patches, which prevents overfitting, while the coordinates stay correct.
         """
         if shift is not None:
             images = _shifted(images, shift)
         features = self.halve(self.patches(images.contiguous(memory_format=torch.channels_last)))
         scores = self.scores(features + self.refine(features)).float()
+        # Spatial softmax: a keypoint is the mean position under the softmax of its score map.
         sides = [torch.linspace(-_FRAME_EDGE, _FRAME_EDGE, n, device=images.device) for n in scores.shape[2:]]
         with torch.autocast(images.device.type, enabled=False):
             keypoints = scores.flatten(2).softmax(2) @ torch.cartesian_prod(*sides)
@@ -67,7 +73,8 @@ class KeypointEncoder(nn.Module):
 
 
 class GatedBlock(nn.Module):
-    """Its products of features soon learn geometry, such as a place in an object's frame of reference."""
+    """A residual SwiGLU block. Its products of features learn geometry quickly, such as relative
+    positions."""
 
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
@@ -80,37 +87,42 @@ class GatedBlock(nn.Module):
 
 
 class FlowBlock(nn.Module):
+    """A residual MLP block of the denoiser, conditioned on the observation by an additive shift."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.norm = nn.LayerNorm(width)
         self.shift, self.up, self.down = (nn.Linear(width, width) for _ in range(3))
 
     def forward(self, hidden: Tensor, condition: Tensor) -> Tensor:
-        """`hidden` is (B, draws, width), and all of a sample's draws share its `condition` (B, 1, width)."""
+        """Update `hidden` (B, draws, width). All draws of a sample share its `condition` (B, 1, width)."""
         return hidden + self.down(functional.silu(self.up(self.norm(hidden)) + self.shift(condition)))
 
 
 class EmbodimentLayers(nn.Module):
-    """One embodiment's own layers. All embodiments share the MLP between them."""
+    """One embodiment's encoders and its input and output layers. The MLPs between them are shared."""
 
     def __init__(self, settings: CompactSettings, embodiment: Embodiment) -> None:
         super().__init__()
         self.embodiment = embodiment
-        seen = settings.frames * (embodiment.state_dim + 2 * settings.keypoints * len(embodiment.cameras))
+        inputs = settings.frames * (embodiment.state_dim + 2 * settings.keypoints * len(embodiment.cameras))
         chunk = embodiment.horizon * embodiment.action_dim
-        # A velocity holds all of the chunk's noise, which must fit through the MLP. A clean chunk holds none.
+        # To predict a velocity, the MLP must be wide enough to carry all of the chunk's noise through.
+        # Otherwise it predicts the clean chunk, from which the velocity follows.
         self.predicts_velocity = 2 * chunk <= settings.width
         self.encoders = nn.ModuleList(KeypointEncoder(settings) for _ in embodiment.cameras)
-        self.observation_in = nn.Linear(seen, settings.width)
+        self.observation_in = nn.Linear(inputs, settings.width)
         self.actions_in = nn.Linear(chunk + 2 * _TIME_FREQUENCIES, settings.width)
         self.actions_out = nn.Linear(settings.width, chunk)
-        nn.init.normal_(self.observation_in.weight, std=_OBSERVATION_GAIN / max(1, seen) ** 0.5)
+        nn.init.normal_(self.observation_in.weight, std=_OBSERVATION_GAIN / max(1, inputs) ** 0.5)
         nn.init.zeros_(self.actions_out.weight)
         if settings.max_delay:
             self.held_table = nn.Parameter(torch.zeros(embodiment.horizon, settings.width))
 
 
 class Compact(flow.FlowModel):
+    """Encodes keypoints, state and task with one MLP, and denoises the action chunk with another."""
+
     TAKES_FAST_PATHS = True
 
     def __init__(
@@ -127,19 +139,19 @@ class Compact(flow.FlowModel):
         self.blocks = nn.ModuleList(FlowBlock(width) for _ in range(settings.depth))
 
     def cameras(self, embodiment: str) -> tuple[str, ...]:
-        return self._ends(embodiment).embodiment.cameras
+        return self._layers_of(embodiment).embodiment.cameras
 
     def draw(self, embodiment: str, samples: int, generator: torch.Generator) -> dict[str, Tensor]:
         draws, own = super().draw(embodiment, samples, generator), self.settings
-        if most := own.shift:
-            draws["shift"] = torch.randint(-most, most + 1, (samples, 2), generator=generator)
+        if own.shift:
+            draws["shift"] = torch.randint(-own.shift, own.shift + 1, (samples, 2), generator=generator)
         if own.input_noise:
-            seen = self._ends(embodiment).observation_in.in_features
-            draws["input_noise"] = own.input_noise * torch.randn(samples, seen, generator=generator)
+            inputs = self._layers_of(embodiment).observation_in.in_features
+            draws["input_noise"] = own.input_noise * torch.randn(samples, inputs, generator=generator)
         return draws
 
     def noise_shape(self, embodiment: str) -> tuple[int, int]:
-        own = self._ends(embodiment).embodiment
+        own = self._layers_of(embodiment).embodiment
         return own.horizon, own.action_dim
 
     def host_context(
@@ -157,7 +169,9 @@ class Compact(flow.FlowModel):
     def continue_actions(
         self, observation: Observation, noise: Tensor, previous: ActionPrefix | None
     ) -> Tensor:
-        velocity_at = partial(self._velocity, self._ends(observation.embodiment), self._encode(observation))
+        velocity_at = partial(
+            self._velocity, self._layers_of(observation.embodiment), self._encode(observation)
+        )
         return self.sample_flow(velocity_at, noise * self.settings.temperature, previous)
 
     def repeated_blocks(self) -> list[nn.Module]:
@@ -173,7 +187,7 @@ class Compact(flow.FlowModel):
     def remap_state_dict(
         self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]
     ) -> dict[str, Tensor]:
-        """A task keeps its vector wherever its row lies. A new one starts from the mean of the others."""
+        """Reorder the task embeddings for this model's tasks. A new task starts from their mean."""
         if TASKS_ASSET not in assets or (table := weights.get("task_table")) is None:
             return dict(weights)
         known = dict(zip(json.loads(assets[TASKS_ASSET]), table, strict=True))
@@ -188,7 +202,7 @@ class Compact(flow.FlowModel):
     def assets(self) -> dict[str, bytes]:
         return self._assets
 
-    def _ends(self, embodiment: str) -> EmbodimentLayers:
+    def _layers_of(self, embodiment: str) -> EmbodimentLayers:
         return cast(EmbodimentLayers, self.ends[self._numbers[embodiment]])
 
     def _task_row(self, prompt: str) -> int:
@@ -199,21 +213,25 @@ class Compact(flow.FlowModel):
     def _encode(
         self, observation: Observation, shift: Tensor | None = None, input_noise: Tensor | None = None
     ) -> Tensor:
-        ends = self._ends(observation.embodiment)
+        """Encode an observation as the denoiser's condition (B, 1, width)."""
+        layers = self._layers_of(observation.embodiment)
         keypoints = [
             self._keypoints(observation, name, partial(encoder, shift=shift))
-            for name, encoder in zip(ends.embodiment.cameras, ends.encoders, strict=True)
+            for name, encoder in zip(layers.embodiment.cameras, layers.encoders, strict=True)
         ]
-        seen = torch.cat([observation.state.flatten(1), *keypoints], dim=1)
+        inputs = torch.cat([observation.state.flatten(1), *keypoints], dim=1)
         if input_noise is not None:
-            seen = seen + input_noise
+            inputs = inputs + input_noise
         task = functional.embedding(observation.context["task"], self.task_table)
-        return self.trunk(ends.observation_in(seen) + task)[:, None]
+        return self.trunk(layers.observation_in(inputs) + task)[:, None]
 
     def _keypoints(
         self, observation: Observation, camera: str, encoder: Callable[[Tensor], Tensor]
     ) -> Tensor:
-        """Absent frames give zeros. They are left out of the encoder, so that they do not skew batch norm."""
+        """Return one camera's keypoints, with zeros for samples that lack it.
+
+        Absent frames do not pass through the encoder, where they would skew batch norm.
+        """
         images, rows = observation.images.get(camera), observation.context.get(f"rows/{camera}")
         state, settings = observation.state, self.settings
         width = 2 * settings.keypoints * settings.frames
@@ -227,30 +245,31 @@ class Compact(flow.FlowModel):
 
     def _velocity(
         self,
-        ends: EmbodimentLayers,
+        layers: EmbodimentLayers,
         condition: Tensor,
         noisy: Tensor,
         time: Tensor,
         held: Tensor | None = None,
     ) -> Tensor:
+        """Predict the velocity of `noisy` (B * draws, horizon, action_dim) at `time`."""
         angles = time[:, None] * torch.logspace(0, 1.5, _TIME_FREQUENCIES, device=time.device)
-        hidden = ends.actions_in(torch.cat([noisy.flatten(1), angles.sin(), angles.cos()], dim=1))
+        hidden = layers.actions_in(torch.cat([noisy.flatten(1), angles.sin(), angles.cos()], dim=1))
         if held is not None:
-            hidden = hidden + held.to(hidden.dtype) @ ends.held_table
+            hidden = hidden + held.to(hidden.dtype) @ layers.held_table
         hidden, condition = hidden.unflatten(0, (len(condition), -1)) + condition, functional.silu(condition)
         for block in self.blocks:
             hidden = block(hidden, condition)
         with torch.autocast(noisy.device.type, enabled=False):  # bfloat16's steps would show in the motion
-            predicted = ends.actions_out(hidden.float()).view(noisy.shape)
-        return predicted if ends.predicts_velocity else (noisy - predicted) / time[:, None, None]
+            predicted = layers.actions_out(hidden.float()).view(noisy.shape)
+        return predicted if layers.predicts_velocity else (noisy - predicted) / time[:, None, None]
 
     def _losses(self, example: Example) -> Tensor:
-        ends = self._ends(example.observation.embodiment)
+        layers = self._layers_of(example.observation.embodiment)
         shift = example.draws["shift"][0] if self.training and self.settings.shift else None
         input_noise = example.draws["input_noise"] if self.training and self.settings.input_noise else None
-        velocity_at = partial(self._velocity, ends, self._encode(example.observation, shift, input_noise))
+        velocity_at = partial(self._velocity, layers, self._encode(example.observation, shift, input_noise))
         losses = self.flow_losses(velocity_at, example)
-        if not ends.predicts_velocity:
+        if not layers.predicts_velocity:
             time = example.draws["time"].view(losses.shape)
             losses = losses * (time / _LEAST_WEIGHTED_TIME).clamp(max=1).square()
         return losses.mean(dim=1)

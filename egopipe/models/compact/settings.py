@@ -36,31 +36,33 @@ class CompactSettings(FlowSettings):
     DOCTOR_SETTINGS: ClassVar[dict[str, Any] | None] = {"dropout": 0}
 
     name: Literal["compact"] = "compact"
-    """The model: a small flow-matching policy, and the one to try first on new recordings."""
+    """The model: a small flow-matching policy. Try it first on new recordings."""
     image_size: Annotated[Integer, Field(ge=16, le=1024)] = 96
-    """The square that frames are letterboxed to. Storing them at this size makes training faster."""
+    """Side of the square that frames are letterboxed to. Storing them at this size speeds up training."""
     channels: Count = Field(default=24, ge=2, le=1024)
     """Width of each camera's convolutions."""
     keypoints: Count = Field(default=16, le=1024)
-    """Places that each camera's encoder reports."""
+    """Keypoints that each camera's encoder outputs."""
     width: Count = Field(default=96, le=8192)
     """Width of the two MLPs: one reads the observation, and one turns noise into an action chunk."""
     depth: Count = Field(default=4, le=64)
     """Residual blocks of each MLP."""
     dropout: Share = 0.1
-    """Dropout in the MLP that reads the observation. It keeps a long training from learning by heart."""
+    """Dropout in the MLP that reads the observation. It reduces overfitting in long runs."""
     input_noise: Annotated[NotNegative, Field(le=1)] = 0.02
-    """Deviation of the noise that training adds to the keypoints and the normalized state."""
+    """Standard deviation of the noise that training adds to the keypoints and the normalized state."""
     frames: Count = Field(default=1, le=16)
-    """Consecutive frames and states that the model sees. More let it see motion, and also copy its past."""
+    """Consecutive frames and states that the model sees. With more it can see motion, but may learn to
+    copy its past actions."""
     noise_draws: NoiseDraws = 2
-    """Noisy chunks that each encoded observation is trained on."""
+    """Noisy chunks to train on for each observation. The observation is encoded only once."""
     time_alpha: TimeAlpha = 2.0
-    """Noise levels are drawn from Beta(this, 1). Higher values favour the observation over fine detail."""
+    """Noise levels are drawn from Beta(this, 1). Higher values train more on very noisy chunks, where the
+    model must rely on the observation."""
     shift: Annotated[Integer, Field(ge=0, le=1024)] = 4
-    """Training moves the frames by up to this many pixels, and moves the keypoints back."""
+    """Training shifts the frames by up to this many pixels, and shifts the keypoints back."""
     temperature: Annotated[NotNegative, Field(le=1)] = 0.6
-    """Scale of the noise that sampling starts from. Below 1, chunks keep to what is typical."""
+    """Scale of the noise that sampling starts from. Values below 1 give more typical chunks."""
 
     def build(self, embodiments: Sequence["Embodiment"], assets: Mapping[str, bytes]) -> "Compact":
         from egopipe.models.compact.model import Compact
@@ -101,5 +103,7 @@ class CompactSettings(FlowSettings):
 
 
 class CompactPretrained(Pretrained[CompactSettings]):
+    """Stores the list of training tasks, which gives the task embeddings their order."""
+
     def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
         return {TASKS_ASSET: json.dumps(list(prompts)).encode()}

@@ -32,6 +32,7 @@ class ImageEncoder(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         # Many networks refuse an empty batch, and only a synchronized batch norm needs to see one.
         if not len(images) and not (self.training and self.has_batch_norm):
+            # An empty slice of every weight keeps them all in the autograd graph, with zero gradients.
             no_weights = torch.cat([weight.flatten()[:0] for weight in self.parameters()])
             return no_weights.view(0, 1, self.projection.out_features).clone()
         images = normalize(images, self.mean, self.std).contiguous(memory_format=torch.channels_last)
@@ -42,7 +43,7 @@ class ImageEncoder(nn.Module):
 
 
 def create_backbone(settings: HptSettings, download: bool = False) -> Any:
-    """The network that `settings.encoder` names, cut before pooling."""
+    """Build the network that `settings.encoder` names, without its pooling and classifier."""
     if settings.encoder == "tiny":
         return KeypointNet()
     import timm  # takes seconds, which the size tiny is spared
@@ -66,10 +67,10 @@ def create_backbone(settings: HptSettings, download: bool = False) -> Any:
 
 
 class KeypointNet(nn.Module):
-    """One token that says where each feature is strongest: a spatial softmax over two convolutions.
+    """A small encoder whose one output token holds keypoints: a spatial softmax over two convolutions.
 
-    From random weights it finds an object within a few hundred steps, where a small ResNet does not.
-    It has no batch norm, so each sample is independent of the rest of its batch.
+    From random weights it locates an object within a few hundred steps, where a small ResNet does not. It
+    has no batch norm, so each sample is independent of its batch.
     """
 
     def __init__(self, keypoints: int = 32) -> None:
@@ -93,5 +94,5 @@ class KeypointNet(nn.Module):
 
 
 def normalize(images: Tensor, mean: Tensor, std: Tensor) -> Tensor:
-    """A copy of (..., 3, H, W) images, standardized by the (3,) statistics of their channels."""
+    """Return a copy of (..., 3, H, W) images, standardized by each channel's mean and std."""
     return (images - mean.view(3, 1, 1)).div_(std.view(3, 1, 1))

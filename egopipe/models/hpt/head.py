@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from egopipe.models import flow
 from egopipe.models.hpt.layers import attend, linear
-from egopipe.models.hpt.sizes import HeadSize, Size
+from egopipe.models.hpt.sizes import HeadSize, HptSize
 
 
 class HeadBlock(nn.Module):
@@ -50,7 +50,7 @@ class HeadBlock(nn.Module):
 
 
 class FlowHead(nn.Module):
-    def __init__(self, action_dim: int, horizon: int, size: Size, dropout: float) -> None:
+    def __init__(self, action_dim: int, horizon: int, size: HptSize, dropout: float) -> None:
         super().__init__()
         self.action_dim = action_dim
         half = size.head.width // 2
@@ -65,7 +65,7 @@ class FlowHead(nn.Module):
     def forward(
         self, noisy_actions: Tensor, time: Tensor, condition: Tensor, held: Tensor | None = None
     ) -> Tensor:
-        """The velocity at `noisy_actions`, given the trunk's action tokens."""
+        """Predict the velocity at `noisy_actions`, conditioned on the trunk's action tokens."""
         steps = self._embed(noisy_actions, time, held)
         for block in self.blocks:
             steps = block(steps, condition)
@@ -94,7 +94,10 @@ class FlowHead(nn.Module):
 
 
 def _slow_waves(steps: int, width: int) -> Tensor:
-    """Make a table that tells a chunk's steps apart, which a short run could not learn from zeros."""
+    """Return random low-frequency cosines (steps, width), as initial position embeddings.
+
+    From zeros, a short run would not learn to tell a chunk's steps apart.
+    """
     # Not linspace, which can ignore the default device once transformers has loaded a model.
     angles = torch.arange(steps)[:, None] * (1.5 * math.pi / steps) * torch.randn(width)
     return torch.cos(angles + 2 * math.pi * torch.rand(width))

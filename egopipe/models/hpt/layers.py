@@ -1,4 +1,4 @@
-"""What HPT's stems, trunk and heads have in common: initial weights, positions and attention."""
+"""Initialization, position embeddings and attention, shared by HPT's stems, trunk and heads."""
 
 from functools import cache
 
@@ -12,6 +12,7 @@ _FUSED_HEAD_MULTIPLE = 8
 
 
 def linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
+    """Make a linear layer with Xavier-uniform weights and a zero bias."""
     layer = nn.Linear(inputs, outputs, bias=bias)
     nn.init.xavier_uniform_(layer.weight)
     if bias:
@@ -25,7 +26,7 @@ def learned_tokens(count: int, width: int, std: float = 0.02) -> nn.Parameter:
 
 @cache  # never dropped, since a CUDA graph may read it
 def positions(length: int, width: int, device: torch.device) -> Tensor:
-    """Float32 (length, width): sines in the even channels and cosines in the odd ones."""
+    """Return float32 sinusoidal embeddings (length, width): sines in even channels, cosines in odd ones."""
     channel = torch.arange(width, device=device)
     angles = torch.arange(length, device=device)[:, None] / 10000 ** (channel // 2 * 2 / width)
     return torch.where(channel % 2 == 0, angles.sin(), angles.cos())
@@ -38,7 +39,7 @@ def attend(
     visible: Tensor | None = None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """Attention of (B, Q, width) to (B, K, 2 * width), of which `visible` (B, K) marks the usable rows."""
+    """Attend from queries (B, Q, width) to keys and values (B, K, 2 * width). `visible` (B, K) masks keys."""
     head_size = queries.shape[-1] // heads
     queries = queries.unflatten(-1, (heads, head_size))
     keys_values = keys_values.unflatten(-1, (2, heads, head_size))

@@ -1,4 +1,4 @@
-"""The whole of HPT, for one embodiment or several."""
+"""HPT as a `PolicyModel`, for one embodiment or several."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -14,14 +14,14 @@ from egopipe.models.hpt.encoders import ImageEncoder
 from egopipe.models.hpt.head import FlowHead
 from egopipe.models.hpt.prompts import PromptFeatures
 from egopipe.models.hpt.settings import HptSettings
-from egopipe.models.hpt.sizes import SIZES, Size
+from egopipe.models.hpt.sizes import SIZES, HptSize
 from egopipe.models.hpt.transport import transport_loss
 from egopipe.models.hpt.trunk import Stem, StemOutput, Trunk
-from egopipe.models.hpt.wiring import Wiring, wire
+from egopipe.models.hpt.wiring import EmbodimentModules, wire
 from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation
 from egopipe.models.layers import linears_to_bfloat16
 
-_ANY_SIDE = 224
+_EMPTY_BATCH_SIDE = 224  # any size will do for a batch with no images
 
 
 class Hpt(flow.FlowModel):
@@ -111,31 +111,34 @@ class Hpt(flow.FlowModel):
     def assets(self) -> dict[str, bytes]:
         return self.prompts.assets if self.prompts else {}
 
-    def _new_head(self, number: int, size: Size) -> FlowHead:
+    def _new_head(self, number: int, size: HptSize) -> FlowHead:
         users = [wiring for wiring in self.wirings.values() if wiring.head == number]
         action_dim = 1 + max(max(wiring.action_slots) for wiring in users)
         horizon = max(wiring.embodiment.horizon for wiring in users)
         return FlowHead(action_dim, horizon, size, self.settings.dropout)
 
-    def _head(self, wiring: Wiring) -> FlowHead:
+    def _head(self, wiring: EmbodimentModules) -> FlowHead:
         return cast(FlowHead, self.heads[wiring.head])
 
     def _condition(self, observation: Observation) -> tuple[Tensor, Tensor]:
+        """Return the trunk's action tokens, and the features that the optimal-transport loss aligns."""
         wiring, context = self.wirings[observation.embodiment], observation.context
         stems: list[StemOutput] = []
         if wiring.state_stem is not None:
             stems.append(StemOutput(self.state_stems[wiring.state_stem](observation.state[:, None])))
-        stems += [self._look(observation, camera, number) for camera, number in wiring.camera_stems.items()]
+        stems += [
+            self._encode_camera(observation, camera, number) for camera, number in wiring.camera_stems.items()
+        ]
         if self.text_stem:
             stems.append(StemOutput(self.text_stem(context["text"], context.get("text_visible"))))
         return self.trunk(stems, len(observation.state))
 
-    def _look(self, observation: Observation, camera: str, number: int) -> StemOutput:
+    def _encode_camera(self, observation: Observation, camera: str, number: int) -> StemOutput:
         """Encode one camera. Absent frames are left out, so they cost nothing and do not skew batch norm."""
         images, rows = observation.images.get(camera), observation.context.get(_rows_key(camera))
         if images is None:
             # The encoder still runs, on no rows, because the other ranks wait for it in their collectives.
-            side = self.image_size or _ANY_SIDE
+            side = self.image_size or _EMPTY_BATCH_SIDE
             images = observation.state.new_zeros(0, 3, side, side)
         frames = images if rows is None else images.index_select(0, rows)
         tokens = self.camera_stems[number](self.encoders[number](frames))
@@ -156,9 +159,10 @@ class Hpt(flow.FlowModel):
 
 
 def _in_slots(slots: Tensor, width: int, actions: Tensor) -> Tensor:
+    """Scatter actions into the dimensions `slots` of a zero tensor with `width` dimensions."""
     return actions.new_zeros(*actions.shape[:2], width).index_copy_(-1, slots, actions)
 
 
 def _rows_key(camera: str) -> str:
-    """Name the context's list of the samples that have this camera. It is absent if all do."""
+    """Return the context key that lists the samples with this camera. It is absent if all have it."""
     return f"rows/{camera}"

@@ -1,4 +1,4 @@
-"""The frozen text encoder's states for each prompt. They travel in the model file; the encoder does not."""
+"""Stores the frozen text encoder's output for each training prompt, so a model file needs no encoder."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
@@ -25,6 +25,8 @@ def pack_prompts(features: Mapping[str, Tensor]) -> dict[str, bytes]:
 
 
 class PromptFeatures:
+    """Looks up the stored text features of prompts, and can encode new ones on demand."""
+
     def __init__(self, assets: Mapping[str, bytes]) -> None:
         if _ASSET not in assets:
             raise InputError(f"model.text_encoder is set, but {_ASSET} is missing. Train the run again.")

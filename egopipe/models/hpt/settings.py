@@ -48,7 +48,7 @@ class HptSettings(FlowSettings):
     encoder_weights: str | None = None
     """A .safetensors file to take the encoder's weights from, in place of the hub."""
     image_size: Annotated[Annotated[Integer, Field(ge=32)] | None, Limit(2048)] = None
-    """The square that frames are letterboxed to; null takes them as stored. The size tiny uses 64."""
+    """Side of the square that frames are letterboxed to; null keeps their size. The size tiny uses 64."""
     text_encoder: str | None = None
     """A transformers model, by name or folder, that reads the prompt. 300m uses Qwen3-Embedding-0.6B."""
     shared_cameras: Names | None = None
@@ -58,8 +58,8 @@ class HptSettings(FlowSettings):
     action_slots: dict[str, tuple[Annotated[Integer, Field(ge=0), Limit(4095)], ...]] = Field(
         default_factory=dict
     )
-    """Per dataset, the dimension of a shared head, below 4096, that each action dimension takes. By default
-    they take the first."""
+    """For each dataset, the dimensions of the shared head (below 4096) that its actions go to. The default
+    is the first ones, in order."""
     match_slots: Literal["position"] | None = None
     """With `position`, actions may share a dimension of the head although their names differ."""
     ot_weight: NotNegative = 0.0
@@ -67,7 +67,8 @@ class HptSettings(FlowSettings):
     dropout: Share = 0.1
     """Attention dropout in the stems and the head. The size tiny uses 0."""
     stochastic_depth: Share = 0.1
-    """How often the trunk's last block is skipped; earlier ones less often. The size tiny uses 0."""
+    """Probability of skipping the trunk's last block; earlier blocks are skipped less often. The size tiny
+    uses 0."""
     sampling_steps: SamplingSteps = 50
     """Euler steps from noise to an action chunk. The size tiny uses 10."""
 
@@ -118,13 +119,17 @@ class HptSettings(FlowSettings):
         return {"augment": AUGMENT, "train": TRAIN}
 
     def shared_among(self, cameras: Cameras) -> list[str]:
-        """Choose those of one dataset's cameras that go to the encoder which all datasets share."""
+        """Return the cameras of one dataset that use the encoder which all datasets share."""
         if self.shared_cameras is not None:
             return [camera for camera in cameras.names if camera in self.shared_cameras]
         return [camera for camera in cameras.names if cameras.role(camera) == "scene"][:1]
 
     def camera_stems(self, datasets: Sequence[Cameras]) -> list[dict[str, int]]:
-        """Number each camera's encoder, in the trunk's order: a dataset's own, then the shared one, 0."""
+        """For each dataset, map its cameras to encoder numbers, in the order in which the trunk reads
+        them.
+
+        A dataset's own encoders come first. The shared encoder has the number 0, and comes last.
+        """
         shared = list(map(self.shared_among, datasets))
         numbers = count(1 if any(shared) else 0)
         return [
@@ -143,6 +148,8 @@ class HptSettings(FlowSettings):
 
 
 class HptPretrained(Pretrained[HptSettings]):
+    """Loads the image encoders' weights, and runs the text encoder on the training prompts."""
+
     def input_files(self) -> dict[str, str]:
         values = {
             "encoder_weights": self.settings.encoder_weights,

@@ -26,28 +26,28 @@ class HeadSize:
     heads: int
     mlp_layers: int
     mlp_width: int
-    starts_with_waves: bool = False  # in its table of steps, which is otherwise zero
+    starts_with_waves: bool = False  # initialize the steps' position embeddings with cosines, not zeros
 
 
 @dataclass(frozen=True)
-class Size:
+class HptSize:
     stem: StemSize
     trunk: TrunkSize
     head: HeadSize
 
 
 SIZES = {
-    "tiny": Size(
+    "tiny": HptSize(
         StemSize(latents=4, heads=4, head_size=16),
         TrunkSize(width=64, depth=2, heads=4, action_tokens=8, aligned_block=0),
         HeadSize(width=96, depth=2, heads=4, mlp_layers=2, mlp_width=192, starts_with_waves=True),
     ),
-    "default": Size(
+    "default": HptSize(
         StemSize(latents=16, heads=8, head_size=64),
         TrunkSize(width=256, depth=16, heads=8, action_tokens=64, aligned_block=13),
         HeadSize(width=128, depth=6, heads=4, mlp_layers=4, mlp_width=512),
     ),
-    "300m": Size(
+    "300m": HptSize(
         StemSize(latents=18, heads=10, head_size=140),
         TrunkSize(width=840, depth=23, heads=10, action_tokens=64, aligned_block=13),
         HeadSize(width=320, depth=6, heads=5, mlp_layers=5, mlp_width=1600),

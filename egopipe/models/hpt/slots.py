@@ -1,4 +1,4 @@
-"""Whether the actions that share a dimension of the head have the same name."""
+"""Checks that actions which share a dimension of the head have the same name."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
@@ -9,11 +9,11 @@ from egopipe.base.text import some
 
 
 def slot_warnings(given: Mapping[str, Sequence[int]], names: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    """Refuses `action_slots` that pair different names, and warns where their default does."""
+    """Yield a warning where the default slots pair different names. Raise if explicit `action_slots` do."""
     vectors = {dataset: Vector(len(own), own) for dataset, own in names.items()}
     slots = {dataset: given.get(dataset, range(len(own))) for dataset, own in names.items()}
     if any(len(slots[dataset]) != len(own) for dataset, own in names.items()):
-        return  # the wiring refuses that
+        return  # `wire` reports this error
     for one, other in combinations(sorted(names, key=lambda dataset: -len(names[dataset])), 2):
         ours, theirs = vectors[one], vectors[other]
         our_keys, their_keys = ours.keys(), theirs.keys()

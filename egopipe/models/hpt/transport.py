@@ -1,6 +1,6 @@
 """EgoBridge's optimal-transport loss, which pulls two embodiments' features together.
 
-The loops have fixed lengths, so that the host never waits to read a value.
+The loops have fixed lengths, so they never synchronize with the device.
 """
 
 import math
@@ -17,15 +17,16 @@ _DTW_SMOOTHING = 0.1
 
 
 def transport_loss(features: tuple[Tensor, Tensor], actions: tuple[Tensor, Tensor]) -> Tensor:
-    """The divergence of two batches' features. It is cheaper to move a sample to one that acts like it."""
+    """Return the Sinkhorn divergence of two batches' features, with a discount for similar actions."""
     dimensions = min(_MATCHED_DIMENSIONS, *(chunks.shape[-1] for chunks in actions))
     distances = soft_dtw(actions[0][..., :dimensions], actions[1][..., :dimensions])
+    # Each sample of the second batch is cheaper to match with the first batch's most similar chunk.
     discounts = torch.ones_like(distances).scatter_(0, distances.argmin(0, keepdim=True), _MATCH_DISCOUNT)
     return sinkhorn_divergence(features[0].flatten(1).float(), features[1].flatten(1).float(), discounts)
 
 
 def soft_dtw(first: Tensor, second: Tensor) -> Tensor:
-    """The (N, M) soft dynamic-time-warping distances of (N, S, D) and (M, T, D) sequences."""
+    """Return the (N, M) soft dynamic-time-warping distances of (N, S, D) and (M, T, D) sequences."""
     costs = _squared_distances(first.flatten(0, 1), second.flatten(0, 1))
     costs = costs.view(*first.shape[:2], *second.shape[:2]).permute(1, 0, 2, 3) / _DTW_SMOOTHING
     # `paths` is the log of the summed weight of all paths to each cell of a row. A path enters the row
@@ -40,10 +41,11 @@ def soft_dtw(first: Tensor, second: Tensor) -> Tensor:
 
 
 def sinkhorn_divergence(first: Tensor, second: Tensor, discounts: Tensor) -> Tensor:
-    """The debiased entropic transport cost of (N, D) and (M, D) points, at half their squared distance.
+    """Return the debiased entropic transport cost between (N, D) and (M, D) points.
 
-    `discounts` (N, M) scales the cost between the two sets. Row 0 of the potentials moves each set to the
-    other and row 1 moves it to itself, so one update serves all four problems.
+    The ground cost is half the squared distance, scaled between the two sets by `discounts` (N, M). Row 0
+    of the potentials transports each set to the other and row 1 to itself, so one update serves all four
+    problems.
     """
     count = len(first)
     points = torch.cat([first, second])
@@ -59,6 +61,7 @@ def sinkhorn_divergence(first: Tensor, second: Tensor, discounts: Tensor) -> Ten
         return -temperature * (log_weights + (potentials[:, None] - cost) / temperature).logsumexp(dim=-1)
 
     with torch.no_grad():
+        # Anneal the temperature geometrically, from the points' squared diameter down to the squared blur.
         diameter = (points.amax(dim=0) - points.amin(dim=0)).norm().clamp(min=_BLUR)
         cooled = torch.linspace(0, 1, _ANNEALING_STEPS, device=points.device)
         temperatures = (diameter ** (1 - cooled) * _BLUR**cooled).square()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from egopipe.models.hpt.layers import attend, learned_tokens, linear, positions
-from egopipe.models.hpt.sizes import Size
+from egopipe.models.hpt.sizes import HptSize
 
 
 class StemOutput(NamedTuple):
@@ -44,7 +44,7 @@ class TrunkBlock(nn.Module):
 
 
 class Trunk(nn.Module):
-    def __init__(self, size: Size, stochastic_depth: float) -> None:
+    def __init__(self, size: HptSize, stochastic_depth: float) -> None:
         super().__init__()
         self.size, self.latents, self.stochastic_depth = size.trunk, size.stem.latents, stochastic_depth
         self.action_tokens = learned_tokens(self.size.action_tokens, self.size.width)
@@ -53,7 +53,8 @@ class Trunk(nn.Module):
         )
 
     def forward(self, stems: Sequence[StemOutput], batch: int) -> tuple[Tensor, Tensor]:
-        """The action tokens after the last block, and after the block that optimal transport aligns."""
+        """Return the action tokens after the last block, and after the block that optimal transport
+        aligns."""
         tokens, visible = self._sequence(stems, batch), self._visible(stems, batch)
         count = self.size.action_tokens
         for index, (block, gates) in enumerate(zip(self.blocks, self._gates(batch), strict=True)):
@@ -64,6 +65,7 @@ class Trunk(nn.Module):
         return tokens, aligned
 
     def _sequence(self, stems: Sequence[StemOutput], batch: int) -> Tensor:
+        """Concatenate the action tokens and each stem's tokens, with position embeddings added."""
         # An input keeps its positions when an earlier one is absent, so that no sample depends on its batch.
         lengths = [self.size.action_tokens] + [self.latents] * len(stems)
         first, *tables = positions(sum(lengths), self.size.width, self.action_tokens.device).split(lengths)
@@ -72,11 +74,14 @@ class Trunk(nn.Module):
             if len(tokens):
                 parts.append(tokens + table)
             else:
-                first = first + tokens.sum()  # adds zero, so that every rank has the same gradients to share
+                first = (
+                    first + tokens.sum()
+                )  # adds zero, so that every rank has gradients for the same weights
         return torch.cat([(self.action_tokens + first).expand(batch, -1, -1), *parts], dim=1)
 
     def _visible(self, stems: Sequence[StemOutput], batch: int) -> Tensor | None:
-        """Mark the keys that each sample may attend to. With no mask, the fastest kernels can run."""
+        """Return the attention mask, or None if no sample lacks an input, which allows the fastest
+        kernels."""
         presence = [stem.present for stem in stems if len(stem.tokens)]
         if all(present is None for present in presence):
             return None
@@ -86,7 +91,10 @@ class Trunk(nn.Module):
         return pad(per_token, (self.size.action_tokens, 1), value=True)
 
     def _gates(self, batch: int) -> Sequence[Tensor | None]:
-        """Draw stochastic depth here, so that blocks with different rates can share one compiled graph."""
+        """Draw each block's stochastic-depth factors.
+
+        They are drawn outside the blocks, so that blocks with different rates share one compiled graph.
+        """
         depth, device = self.size.depth, self.action_tokens.device
         if not (self.training and self.stochastic_depth):
             return [None] * depth
@@ -95,9 +103,12 @@ class Trunk(nn.Module):
 
 
 class Stem(nn.Module):
-    """Learned latents attend once to the embedded input, with no residual, norm or feed-forward layer."""
+    """Pools an input into a fixed number of tokens, by one cross-attention from learned latents.
 
-    def __init__(self, input_width: int, size: Size, dropout: float, mlp: bool = True) -> None:
+    It has no residual, norm or feed-forward layer.
+    """
+
+    def __init__(self, input_width: int, size: HptSize, dropout: float, mlp: bool = True) -> None:
         super().__init__()
         width, inner = size.trunk.width, size.stem.heads * size.stem.head_size
         self.heads, self.dropout = size.stem.heads, dropout

@@ -36,7 +36,7 @@ def fetch_assets(settings: HptSettings, prompts: Sequence[str]) -> dict[str, byt
 
 
 def allow_new_prompts(settings: HptSettings, model: Hpt) -> None:
-    """Have `model` load the text encoder when it first meets a prompt that it was not trained on."""
+    """Make `model` load the text encoder when it first gets a prompt that it was not trained on."""
     source, prompts = settings.text_encoder, model.prompts
     if not (source and prompts):
         return
@@ -63,7 +63,7 @@ def allow_new_prompts(settings: HptSettings, model: Hpt) -> None:
 
 
 def download(settings: HptSettings) -> None:
-    """Put all that comes from the hub into its cache."""
+    """Download the text encoder and the image encoder's weights into the hub's cache."""
     fetch_assets(settings, [])
     if settings.pretrained:
         _encoder_weights(settings)
@@ -159,7 +159,7 @@ class _TextEncoder:
 
 
 def _alike(states: Tensor, stored: Tensor) -> bool:
-    """Say whether the states are equal, apart from rounding in storage and on another machine."""
+    """Return whether two encodings are equal, apart from rounding in storage or on another machine."""
     return states.shape == stored.shape and bool((states - stored).norm() <= 0.02 * stored.norm())
 
 

@@ -1,6 +1,6 @@
-"""Which encoder, stem and head each embodiment uses.
+"""Decides which encoders, stems and head each embodiment uses.
 
-Modules are numbered, because the names of datasets and cameras are users' text and may hold dots.
+Modules are numbered, because the names of datasets and cameras come from users and may contain dots.
 """
 
 from collections.abc import Sequence
@@ -14,7 +14,9 @@ from egopipe.models.interface import Embodiment
 
 
 @dataclass(frozen=True)
-class Wiring:
+class EmbodimentModules:
+    """The numbers of the modules that one embodiment's inputs and actions pass through."""
+
     embodiment: Embodiment
     state_stem: int | None
     camera_stems: dict[str, int]  # in the trunk's order: its own cameras, then the shared one
@@ -22,12 +24,13 @@ class Wiring:
     action_slots: tuple[int, ...]  # the head's dimension for each of the embodiment's
 
 
-def wire(settings: HptSettings, embodiments: Sequence[Embodiment]) -> dict[str, Wiring]:
+def wire(settings: HptSettings, embodiments: Sequence[Embodiment]) -> dict[str, EmbodimentModules]:
+    """Return each embodiment's modules, by its name. Raises if the settings do not fit the datasets."""
     _check_names(settings, embodiments)
     all_stems = settings.camera_stems([Cameras(each.cameras, each.roles) for each in embodiments])
     state_numbers, wirings = count(), {}
     for index, (embodiment, stems) in enumerate(zip(embodiments, all_stems, strict=True)):
-        wirings[embodiment.name] = Wiring(
+        wirings[embodiment.name] = EmbodimentModules(
             embodiment,
             state_stem=next(state_numbers) if embodiment.state_dim else None,
             camera_stems=stems,

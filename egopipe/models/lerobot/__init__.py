@@ -1,1 +1,1 @@
-"""LeRobot's own ACT, Diffusion Policy and SmolVLA, as models of egopipe."""
+"""Wraps LeRobot's own ACT, Diffusion Policy and SmolVLA as egopipe models."""

@@ -11,12 +11,13 @@ from egopipe.models.lerobot.model import ACTION, STATE, LeRobotModel, masked_mea
 
 
 class Act(LeRobotModel):
-    """The VAE's noise comes from the same stream as the dropout, and only in training mode."""
+    """Wraps LeRobot's ACT. Like dropout, the VAE draws from torch's global generator, and only in
+    training."""
 
     POLICY: ClassVar[Any] = ACTPolicy
     BLOCKS: ClassVar[tuple[type[nn.Module], ...]] = (ACTEncoderLayer, ACTDecoderLayer, BasicBlock, Bottleneck)
 
-    def decided_here(self) -> dict[str, Any]:
+    def fixed_settings(self) -> dict[str, Any]:
         return {"chunk_size": self.embodiment.horizon, "pretrained_backbone_weights": None}
 
     def make_policy(self) -> nn.Module:
@@ -34,6 +35,7 @@ class Act(LeRobotModel):
         if mean is None:
             return losses
         mean, log_variance = mean.float(), log_variance.float()
+        # The KL divergence of the latent's distribution from a standard normal.
         divergence = (mean.square() + log_variance.exp() - 1 - log_variance).sum(dim=1) / 2
         return losses + self.config.kl_weight * divergence
 

@@ -1,4 +1,4 @@
-"""Diffusion Policy: a U-Net that denoises the actions from its oldest observation on."""
+"""Diffusion Policy: a U-Net that denoises an action chunk, which starts at the oldest observation."""
 
 import zlib
 from typing import Any, ClassVar
@@ -24,7 +24,7 @@ class Diffusion(LeRobotModel):
         Bottleneck,
     )
 
-    def decided_here(self) -> dict[str, Any]:
+    def fixed_settings(self) -> dict[str, Any]:
         horizon = self.settings.preset.past_steps + self.embodiment.horizon
         return {"horizon": horizon, "pretrained_backbone_weights": None}
 
@@ -34,7 +34,7 @@ class Diffusion(LeRobotModel):
         scheduler = policy.diffusion.noise_scheduler
         with torch.device("cpu"):  # its tables are not in the state_dict, so the meta device would lose them
             policy.diffusion.noise_scheduler = type(scheduler).from_config(scheduler.config)
-        # A number of steps that sampling would refuse must not show only after the training.
+        # This raises now, and not after training, if the number of inference steps is invalid.
         policy.diffusion.noise_scheduler.set_timesteps(policy.diffusion.num_inference_steps)
         return policy
 
@@ -80,5 +80,8 @@ class Diffusion(LeRobotModel):
 
 
 def later_noise(noise: Tensor) -> list[Generator]:
-    """DDPM adds noise at every step. Seeding that from a sample's first noise makes its chunk repeatable."""
+    """Return a generator for each sample, for the noise that DDPM adds at every step.
+
+    Each is seeded from the sample's initial noise, so the same initial noise gives the same chunk.
+    """
     return [Generator().manual_seed(zlib.crc32(row.tobytes())) for row in noise.cpu().numpy()]

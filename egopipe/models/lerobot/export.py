@@ -1,4 +1,4 @@
-"""A `pretrained_model` folder, which stock LeRobot loads without egopipe."""
+"""Exports a LeRobot policy as a `pretrained_model` folder, which LeRobot loads without egopipe."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +66,7 @@ class StockExport:
 
     @property
     def _frame_size(self) -> tuple[int, ...] | None:
+        """The height and width of the frames, or None if the cameras differ."""
         first, *others = {tuple(size) for size in self.robot.cameras.values()}
         return None if others else first
 

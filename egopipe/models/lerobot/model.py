@@ -1,4 +1,4 @@
-"""What the three policies share: LeRobot's config for a robot, and its batches."""
+"""The base class of the three wrappers, which builds LeRobot's config and batches for an embodiment."""
 
 import json
 from abc import abstractmethod
@@ -23,7 +23,7 @@ _EPSILON = 1e-8  # LeRobot's
 
 
 class LeRobotModel(PolicyModel):
-    """Holds LeRobot's class as `policy`. A subclass takes its loss for each sample, from given draws."""
+    """Holds a LeRobot policy as `policy`. A subclass computes its loss per sample, from the given draws."""
 
     POLICY: ClassVar[Any]
     BLOCKS: ClassVar[tuple[type[nn.Module], ...]] = ()
@@ -33,9 +33,11 @@ class LeRobotModel(PolicyModel):
     ) -> None:
         super().__init__()
         self.settings, self._assets = settings, dict(assets)
-        self.embodiment = _the_one_kind(settings.label, embodiments)
+        self.embodiment = _common_embodiment(settings.label, embodiments)
         self.pretrained = json.loads(assets.get(PRETRAINED_ASSET, b"{}"))
-        self._cameras = _in_known_places(self.embodiment.cameras, list(self.pretrained.get("cameras", ())))
+        self._cameras = _in_pretrained_order(
+            self.embodiment.cameras, list(self.pretrained.get("cameras", ()))
+        )
         try:
             self.config = self._config(self.pretrained.get("settings", {}) | settings.settings)
             self.policy: Any = self.make_policy()
@@ -57,8 +59,9 @@ class LeRobotModel(PolicyModel):
         speed_up_convolutions(self.policy)
 
     @abstractmethod
-    def decided_here(self) -> dict[str, Any]:
-        """The settings that follow from the dataset, and those that keep LeRobot from reading any file."""
+    def fixed_settings(self) -> dict[str, Any]:
+        """Return the settings that follow from the dataset, and those that stop LeRobot from reading
+        files."""
 
     @abstractmethod
     def losses(self, example: Example) -> Tensor:
@@ -82,7 +85,10 @@ class LeRobotModel(PolicyModel):
     def remap_state_dict(
         self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]
     ) -> dict[str, Tensor]:
-        """Many settings change a network and no tensor's shape, such as the number of heads."""
+        """Return the weights unchanged, or raise if they were trained with other network settings.
+
+        Many settings, such as the number of heads, change the network without changing any tensor's shape.
+        """
         earlier, now = (
             json.loads(assets.get(_NETWORK_ASSET, b"{}")),
             json.loads(self.assets()[_NETWORK_ASSET]),
@@ -102,7 +108,8 @@ class LeRobotModel(PolicyModel):
         return self.config.normalization_mapping["VISUAL"] == NormalizationMode.MEAN_STD
 
     def images(self, observation: Observation) -> dict[str, Tensor]:
-        """Give each camera's frames as LeRobot's preprocessor does. An absent camera's are black."""
+        """Return each camera's frames as LeRobot's preprocessor would. An absent camera gives black
+        frames."""
         state, images = observation.state, {}
         for name in self._cameras:
             frames = observation.images.get(name)
@@ -115,10 +122,12 @@ class LeRobotModel(PolicyModel):
         return {key: (frames - mean) / (std + _EPSILON) for key, frames in images.items()}
 
     def _network(self) -> dict[str, Any]:
+        """Return the settings that the weights depend on."""
         inputs = {"cameras": self._cameras, "normalized images": self.normalizes_images}
         return self.settings.preset.inherited(vars(self.config)) | inputs
 
     def _config(self, given: Mapping[str, Any]) -> Any:
+        """Build LeRobot's config from the user's settings and the embodiment."""
         kind, robot = self.POLICY.config_class, self.embodiment
         types, values = get_type_hints(kind), {}
         for key, value in given.items():
@@ -138,26 +147,28 @@ class LeRobotModel(PolicyModel):
             inputs[IMAGES + name] = PolicyFeature(FeatureType.VISUAL, (3, *robot.frame_sizes[name]))
         outputs = {ACTION: PolicyFeature(FeatureType.ACTION, (robot.action_dim,))}
         fixed = {"input_features": inputs, "output_features": outputs, "device": "cpu", "push_to_hub": False}
-        config = kind(**values | fixed | self.decided_here())
+        config = kind(**values | fixed | self.fixed_settings())
         if mode := self.pretrained.get("modes", {}).get("VISUAL"):
             config.normalization_mapping["VISUAL"] = NormalizationMode(mode)
         return config
 
 
 def masked_means(errors: Tensor, is_pad: Tensor) -> Tensor:
-    """Share out LeRobot's mean of (B, steps, dims) over all of a batch's steps that lie in their episodes."""
+    """Return per-sample losses whose mean equals LeRobot's mean of `errors` over the unpadded steps."""
     counted = ((~is_pad).sum() * errors.shape[2]).clamp(min=1)
     return (errors.float() * ~is_pad[:, :, None]).sum(dim=(1, 2)) * len(errors) / counted
 
 
-def _in_known_places(cameras: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
-    """A pretrained policy knows its cameras by their places. New names take those that are free."""
+def _in_pretrained_order(cameras: Sequence[str], known: Sequence[str]) -> tuple[str, ...]:
+    """Order the cameras as the pretrained policy had them. New names fill the positions that are left."""
     new = (name for name in cameras if name not in known)
     places = [name if name in cameras else next(new, None) for name in known]
     return (*filter(None, places), *new)
 
 
-def _the_one_kind(label: str, embodiments: Sequence[Embodiment]) -> Embodiment:
+def _common_embodiment(label: str, embodiments: Sequence[Embodiment]) -> Embodiment:
+    """Return the first embodiment, or raise if the others differ from it or it has no camera."""
+
     def traits(robot: Embodiment) -> dict[str, Any]:
         return {
             "cameras": {name: tuple(size) for name, size in robot.frame_sizes.items()},
@@ -171,7 +182,7 @@ def _the_one_kind(label: str, embodiments: Sequence[Embodiment]) -> Embodiment:
         for what, own in traits(other).items():
             if own != traits(first)[what]:
                 raise InputError(
-                    f"{label} has the inputs and outputs of one robot, and the datasets {first.name} and "
+                    f"{label} supports only one kind of robot, and the datasets {first.name} and "
                     f"{other.name} differ in their {what}: {traits(first)[what]} and {own}. Train on one of "
                     "them, or co-train HPT or pi0.5."
                 )

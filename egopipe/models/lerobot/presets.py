@@ -1,6 +1,6 @@
-"""What the config must know of each of LeRobot's policies. Importing LeRobot itself takes many seconds.
+"""The settings of LeRobot's policies, declared here because importing LeRobot takes many seconds.
 
-A field is a setting that egopipe acts on or checks, with LeRobot's default.
+Each field is a setting that egopipe uses or checks, with LeRobot's default.
 """
 
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _ON_THE_HUB = "Upload with `egopipe export --out hf://owner/name`"
 _COMPILING = "Set train.compile"
 _FROM_THE_DATA = "They follow from the dataset"
 
-# LeRobot's settings for what egopipe does in its own way.
+# LeRobot's settings that egopipe replaces, each with what to do instead.
 REPLACED = {
     "input_features": _FROM_THE_DATA,
     "output_features": _FROM_THE_DATA,
@@ -35,7 +35,7 @@ REPLACED = {
     **dict.fromkeys(("push_to_hub", "repo_id", "private", "tags", "license"), _ON_THE_HUB),
 }
 
-# How an earlier policy was trained and played, which a run that starts from it decides anew.
+# Prefixes of the training and execution settings, which a run does not inherit from its initial weights.
 NOT_INHERITED = (
     "optimizer_",
     "scheduler_",
@@ -74,11 +74,12 @@ class Preset(Section):
 
     @classmethod
     def names(cls) -> set[str]:
+        """Return the names of all settings that the policy accepts."""
         return {*cls.model_fields, *cls.PASSED_ON}
 
     @classmethod
     def inherited(cls, settings: Mapping[str, Any]) -> dict[str, Any]:
-        """Keep those of an earlier policy's settings that go with its weights."""
+        """Return those settings of a pretrained policy that its weights depend on."""
         return {
             key: settings[key]
             for key in sorted(cls.names() & settings.keys())
@@ -86,10 +87,11 @@ class Preset(Section):
         }
 
     def chunk_length(self, horizon: int) -> int:
+        """Return the steps that the policy predicts from the present on, given the dataset's horizon."""
         raise NotImplementedError
 
     def train(self, given: dict[str, Any]) -> dict[str, Any]:
-        """The defaults of `lerobot-train` for a `train` section that is written as `given`."""
+        """Return `lerobot-train`'s defaults as a `train` section. Some depend on the keys in `given`."""
         return {
             "steps": 100_000,
             "batch_size": 8,
@@ -127,7 +129,7 @@ class ActPreset(ResNetPreset):
         defaults = super().train(given) | {"warmup_steps": 0}
         if given.keys() & {"schedule", "final_lr_share", "decay_steps", "extends"}:
             return defaults
-        # A stable phase without a decay is a constant rate, and lets a longer training go on from this one.
+        # A stable phase without a decay is a constant rate, and lets a longer run resume from this one.
         return defaults | {"schedule": "wsd", "decay_share": 0.0}
 
 
@@ -155,7 +157,10 @@ class DiffusionPreset(ResNetPreset):
     scheduler_warmup_steps: Steps = 500
 
     def chunk_length(self, horizon: int) -> int:
-        """LeRobot's `horizon` starts at the oldest observation, and the U-Net must be able to halve it."""
+        """Return LeRobot's `horizon`, less the past steps that it includes.
+
+        Unless set, that horizon is rounded to a length which the U-Net can halve at each level.
+        """
         past, unit = self.past_steps, 2 ** len(self.down_dims)
         shortest = (past // unit + 1) * unit
         return (self.horizon or max(shortest, (past + horizon) // unit * unit)) - past

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from egopipe.models.interface import Embodiment, PolicyModel
 
 _PACKAGES = {"act": (), "diffusion": ("diffusers",), "smolvla": ("transformers", "num2words")}
-_WHY_NOT = {
+_UNSUPPORTED = {
     "pi05": "egopipe has a pi0.5 of its own, which loads LeRobot's weights. Set model.name to pi05",
     "tdmpc": "TD-MPC learns from rewards, which a store does not keep",
     "gaussian_actor": "it learns from rewards, which a store does not keep",
@@ -45,11 +45,11 @@ class LeRobotSettings(ModelSettings):
     """The model: one of LeRobot's own policies. It needs the `lerobot` extra, and takes the defaults of
     `lerobot-train` for `train` and `normalization`."""
     policy: Literal["act", "diffusion", "smolvla"]
-    """Which of them."""
+    """The LeRobot policy to train."""
     settings: Annotated[
         dict[str, JsonValue], BeforeValidator(lambda given: {} if given is None else given)
     ] = Field(default_factory=dict)
-    """Its settings, by the names in LeRobot's config class, such as `{dim_model: 256}`."""
+    """The policy's settings, named as in LeRobot's config class, such as `{dim_model: 256}`."""
     weights: str | None = None
     """A LeRobot `pretrained_model` folder, or a hub name such as lerobot/smolvla_base, to start from. Its
     config gives the network's settings."""
@@ -59,8 +59,8 @@ class LeRobotSettings(ModelSettings):
     def _supported(cls, given: Any) -> Any:
         if not isinstance(given, str) or given in PRESETS:
             return given
-        if given in _WHY_NOT:
-            raise ValueError(f"{given} cannot be trained in this way: {_WHY_NOT[given]}")
+        if given in _UNSUPPORTED:
+            raise ValueError(f"{given} cannot be trained in this way: {_UNSUPPORTED[given]}")
         raise ValueError(
             f"egopipe runs LeRobot's {', '.join(PRESETS)}, and does not know the inputs and the loss of "
             f"{given!r}. {suggest(given, PRESETS)} egopipe.LeRobotView feeds any other in LeRobot's own loop"
@@ -95,6 +95,7 @@ class LeRobotSettings(ModelSettings):
         return _preset(PRESETS[self.policy], self.settings)
 
     def require_lerobot(self) -> None:
+        """Raise if LeRobot, or a package that this policy needs, is not installed."""
         if missing := [name for name in ("lerobot", *_PACKAGES[self.policy]) if not find_spec(name)]:
             raise InputError(
                 f"{self.label} needs {missing[0]}, which is not installed. In Python 3.12 or later, install "
@@ -146,7 +147,7 @@ class LeRobotSettings(ModelSettings):
             )
         return [
             f"model.settings.{key} takes effect only after `export --format lerobot`. In egopipe, the "
-            "`execute` of the rollout or the client says how much of a chunk is played."
+            "`execute` of the rollout or the client says how much of a chunk is executed."
             for key in _ONLY_IN_LEROBOT
             if self.settings.get(key) is not None
         ]
@@ -164,7 +165,8 @@ class LeRobotSettings(ModelSettings):
         return self.model_copy(update={"settings": self.settings | {"dropout": 0.0}})
 
     def backbone_source(self) -> str | None:
-        """Name the hub's copy of the torchvision weights that the ResNet starts from, if it does."""
+        """Return the hub repository of the ResNet's ImageNet weights, or None if the run does not use
+        them."""
         preset = self.preset
         if self.weights or not isinstance(preset, ResNetPreset) or not preset.pretrained_backbone_weights:
             return None
@@ -206,6 +208,8 @@ def _preset(kind: type[Preset], settings: Mapping[str, Any]) -> Preset:
 
 
 class LeRobotPretrained(Pretrained[LeRobotSettings]):
+    """Loads a LeRobot folder, the ResNet's ImageNet weights, or SmolVLA's VLM."""
+
     def input_files(self) -> dict[str, str]:
         model = self.settings
         values = {"weights": model.weights, "settings.vlm_model_name": model.settings.get("vlm_model_name")}

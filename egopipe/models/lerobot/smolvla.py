@@ -34,7 +34,7 @@ class SmolVla(LeRobotModel):
     BLOCKS: ClassVar[tuple[type[nn.Module], ...]] = (SmolVLMEncoderLayer, LlamaMLP)
     max_delay = 0
 
-    def decided_here(self) -> dict[str, Any]:
+    def fixed_settings(self) -> dict[str, Any]:
         return {"chunk_size": self.embodiment.horizon, "load_vlm_weights": False}
 
     def make_policy(self) -> nn.Module:
@@ -50,7 +50,8 @@ class SmolVla(LeRobotModel):
             _unpack_vlm(self.assets(), Path(folder))
             policy = SmolVLAPolicy(replace(config, vlm_model_name=folder)).float()
         network = policy.model
-        # These are not in the state_dict, so the meta device would lose them. LeRobot has its own rotation.
+        # These are not in the state_dict, so the meta device would lose them. The rotary
+        # modules can go, since LeRobot computes rotary embeddings itself.
         tokens = torch.tensor([network.fake_image_token, network.global_image_token], device="cpu")
         network.global_image_start_token, network.image_end_token = tokens, tokens[:1]
         del (
@@ -121,11 +122,15 @@ class SmolVla(LeRobotModel):
 
 
 def as_a_line(prompt: str) -> str:
+    """End the prompt with a newline, as LeRobot's preprocessor does."""
     return prompt.removesuffix("\n") + "\n"
 
 
 def _unpack_vlm(assets: Mapping[str, bytes], folder: Path) -> None:
-    """A model file may come from anyone, so nothing in it may make transformers fetch code."""
+    """Write the VLM's config and tokenizer files into `folder`.
+
+    A model file may come from anyone, so settings that would make transformers load code are refused.
+    """
 
     def refuse_code(section: dict[str, Any]) -> dict[str, Any]:
         for key, value in section.items():

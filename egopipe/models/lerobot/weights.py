@@ -1,4 +1,4 @@
-"""Reads what a policy starts from: a LeRobot folder, a ResNet's weights, or SmolVLA's VLM."""
+"""Loads a policy's initial weights: a LeRobot folder, a ResNet's weights, or SmolVLA's VLM."""
 
 import json
 import tempfile
@@ -23,13 +23,14 @@ from egopipe.models.lerobot.settings import LeRobotSettings
 _TENSORS, _CONFIG = "model.safetensors", "config.json"
 _REMEDY = "Set model.weights to a LeRobot `pretrained_model` folder."
 _NAMES_SHOWN = 3
-# Before its processors, LeRobot kept a dataset's statistics among the weights.
+# Older LeRobot versions kept the dataset's statistics among the weights, under these prefixes.
 _OLD_STATISTICS = ("normalize_inputs.", "normalize_targets.", "unnormalize_outputs.")
-# Diffusion Policy numbers the ResNet's parts.
+# Diffusion Policy wraps the ResNet in a Sequential, which numbers its parts.
 _NUMBERED = {"conv1": "0", "bn1": "1", "layer1": "4", "layer2": "5", "layer3": "6", "layer4": "7"}
 
 
 def download(settings: LeRobotSettings) -> None:
+    """Download everything that the settings name on the hub into its cache."""
     assets = fetch_assets(settings, ())
     if settings.weights:
         _weights_file(settings.weights)
@@ -40,6 +41,7 @@ def download(settings: LeRobotSettings) -> None:
 
 
 def fetch_assets(settings: LeRobotSettings, prompts: Sequence[str]) -> dict[str, bytes]:
+    """Read the pretrained policy's config, and for SmolVLA the VLM's config and tokenizer."""
     assets = {}
     if settings.weights:
         assets[PRETRAINED_ASSET] = json.dumps(_pretrained(settings, settings.weights)).encode()
@@ -49,6 +51,7 @@ def fetch_assets(settings: LeRobotSettings, prompts: Sequence[str]) -> dict[str,
 
 
 def load_weights(settings: LeRobotSettings, model: Any) -> None:
+    """Load the whole policy if `weights` is set, and otherwise its pretrained backbone, if it has one."""
     if settings.weights:
         _load_policy(settings.weights, model)
     elif source := settings.backbone_source():
@@ -70,7 +73,7 @@ def load_weights(settings: LeRobotSettings, model: Any) -> None:
 
 
 def _pretrained(settings: LeRobotSettings, source: str) -> dict[str, Any]:
-    """Read the network's settings, its cameras with their sizes, and how it takes images."""
+    """Read a pretrained policy's settings, chunk length, normalization modes and camera sizes."""
     if Path(source).expanduser().is_file():
         raise InputError(f"{source} is a file, and the weights need the config beside them. {_REMEDY}")
     file = locate(source, [_CONFIG], "model.weights")
@@ -112,7 +115,10 @@ def _pretrained(settings: LeRobotSettings, source: str) -> dict[str, Any]:
 
 
 def _needed_before_training(settings: LeRobotSettings, config: Mapping[str, Any]) -> Iterator[str]:
-    """Name the inherited settings that would change the history, the chunk or the normalization."""
+    """Yield the pretrained settings that the config must repeat.
+
+    They change the history, the chunk length or the normalization, which are decided before any download.
+    """
     own = settings.preset.model_dump()
     if config.get("n_obs_steps", own["n_obs_steps"]) != own["n_obs_steps"]:
         yield "n_obs_steps"
@@ -164,7 +170,7 @@ def _load_policy(source: str, model: Any) -> None:
         for name, tensor in _read(_weights_file(source)).items()
         if not name.startswith(_OLD_STATISTICS)
     }
-    remedy = "Keep to its robot and its size of frames, and drop model.settings that change the network."
+    remedy = "Use the same robot and frame size, and drop model.settings that change the network."
     _load_strictly(model.policy, tensors, source, remedy)
     console.notice(f"Starting from the weights of {source}.")
     if trained_with not in (None, now):
@@ -174,6 +180,7 @@ def _load_policy(source: str, model: Any) -> None:
 
 
 def _changed_inputs(model: Any) -> Iterator[str]:
+    """Yield a warning for each way in which this run's inputs differ from the pretrained policy's."""
     robot, before = model.embodiment, model.pretrained["cameras"]
     modes = {model.pretrained["modes"].get(kind) for kind in ("STATE", "ACTION")} - {None}
     if modes - {own := LEROBOT_MODES[robot.normalization]}:
@@ -203,6 +210,7 @@ def _load_backbone(backbone: nn.Module, tensors: Mapping[str, Tensor], source: s
 
 
 def _load_strictly(module: nn.Module, tensors: Mapping[str, Tensor], source: str, remedy: str) -> None:
+    """Load `tensors` into `module`, or raise an error that lists those which do not fit."""
     own = module.state_dict()
     faults = [f"{name} is missing" for name in own if name not in tensors]
     for name, tensor in tensors.items():
@@ -220,6 +228,7 @@ def _load_strictly(module: nn.Module, tensors: Mapping[str, Tensor], source: str
 
 @contextmanager
 def _reading_vlm(name: str) -> Iterator[str]:
+    """Yield the name to pass to transformers, and turn its errors into an `InputError`."""
     try:
         yield str(Path(name).expanduser()) if Path(name).expanduser().exists() else name
     except InputError:

@@ -1,4 +1,4 @@
-"""Which of a dataset's cameras fills each of pi0.5's three slots."""
+"""Assigns a dataset's cameras to pi0.5's three image slots."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -47,6 +47,7 @@ def _named_slots(named: "CameraSlots", dataset: str, cameras: Sequence[str]) -> 
 
 
 def _detected_slots(dataset: str, roles: Mapping[str, Role]) -> dict[str, str]:
+    """Assign the slots by the cameras' roles and names. Raises if over three cameras leave it unclear."""
     cameras = sorted(roles)
     wrists = [camera for camera in cameras if roles[camera] == "wrist"]
     scenes = sorted((camera for camera in cameras if camera not in wrists), key=_scene_rank)
@@ -69,6 +70,7 @@ def _detected_slots(dataset: str, roles: Mapping[str, Role]) -> dict[str, str]:
 
 
 def _scene_rank(camera: str) -> int:
+    """Rank a camera as the base view by its name. Lower is more likely."""
     words = re.findall("[a-z]+", camera.lower())
     return next((rank for rank, word in enumerate(SCENE_WORDS) if word in words), len(SCENE_WORDS))
 

@@ -1,4 +1,4 @@
-"""How the layers run: in which precision, and whether their activations are kept."""
+"""Helpers for mixed precision and activation checkpointing."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -24,7 +24,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 class Float32Linear(nn.Linear):
-    """A layer that stays in float32, since bfloat16's three digits would show in the robot's motion."""
+    """A linear layer that stays in float32, since bfloat16's rounding would show in the robot's motion."""
 
     def forward(self, inputs: Tensor) -> Tensor:
         with without_autocast(inputs.device):
@@ -32,6 +32,7 @@ class Float32Linear(nn.Linear):
 
 
 def run_block(block: nn.Module, *inputs: Any, recompute: bool) -> Any:
+    """Call a block, with activation checkpointing if `recompute` is set and gradients are on."""
     if recompute and torch.is_grad_enabled():
         return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
     return block(*inputs)

@@ -20,18 +20,21 @@ from egopipe.models.pi05.sizes import StreamSize
 
 
 class AdaptiveRmsNorm(nn.Module):
-    """A norm whose scale and shift follow the time, as does the gate on the branch that it feeds."""
+    """An RMS norm whose scale, shift and residual gate are computed from the flow's time (adaRMS)."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.modulation = nn.Linear(width, 3 * width)
         nn.init.zeros_(self.modulation.weight)
         nn.init.zeros_(self.modulation.bias)
-        # openpi starts with shut gates, which keep all gradient from the prefix until they have opened.
+        # The gates start at 1. openpi starts them at 0, which gives the prefix no gradient at first.
         nn.init.ones_(self.modulation.bias[2 * width :])
 
     def forward(self, tokens: Tensor, time: Tensor, held: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """With `held`, `time` has one more row, at its end, which serves the tokens that are marked."""
+        """Return the normalized tokens and the gate.
+
+        With `held`, `time` has an extra last row, which is used for the marked tokens.
+        """
         modulation = self.modulation(time).unsqueeze(1)
         if held is not None:
             modulation = torch.where(held[:, :, None], modulation[-1:], modulation[:-1])
@@ -41,6 +44,8 @@ class AdaptiveRmsNorm(nn.Module):
 
 
 class ExpertBlock(nn.Module):
+    """A Gemma block whose action tokens attend to each other and to one layer of the prefix."""
+
     def __init__(self, size: StreamSize) -> None:
         super().__init__()
         self.attention_norm = AdaptiveRmsNorm(size.width)
@@ -84,9 +89,9 @@ class Expert(nn.Module):
         self, prefix: EncodedPrefix, noisy_actions: Tensor, time: Tensor, held: Tensor | None = None
     ) -> Tensor:
         tokens = to_stream_dtype(self.action_in(noisy_actions))
-        time = self.embed_time(
-            time if held is None else functional.pad(time, (0, 1))
-        )  # given actions are at 0
+        if held is not None:
+            time = functional.pad(time, (0, 1))  # an extra row at time 0, for the given actions
+        time = self.embed_time(time)
         horizon = tokens.shape[1]
         positions = prefix.lengths[:, None] + torch.arange(horizon, device=tokens.device)
         key_is_pad = functional.pad(prefix.is_pad, (0, horizon), value=False)

@@ -1,4 +1,4 @@
-"""The layers that the prefix and the expert have in common."""
+"""The Gemma layers that the prefix and the expert share."""
 
 from typing import NamedTuple
 
@@ -27,6 +27,7 @@ class KeysValues(NamedTuple):
 
 
 def place(positions: Tensor, key_is_pad: Tensor, head_size: int, dtype: torch.dtype) -> Placement:
+    """Compute the rotary angles for `positions`, and the attention bias that masks padded keys."""
     exponents = torch.arange(0, head_size, 2, dtype=torch.float32, device=positions.device) / head_size
     angles = positions[:, :, None, None] * (1 / ROTARY_BASE**exponents)
     key_bias = torch.zeros_like(key_is_pad, dtype=dtype).masked_fill(key_is_pad, -torch.inf)
@@ -34,12 +35,13 @@ def place(positions: Tensor, key_is_pad: Tensor, head_size: int, dtype: torch.dt
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary positions for (..., head_size), pairing a head's first half with its second."""
+    """Apply rotary position embeddings to (..., head_size), pairing a head's first half with its second."""
     first, second = heads.chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
 
 
 def unit_rms(tokens: Tensor) -> Tensor:
+    """Scale each token to a root mean square of 1, in float32."""
     return functional.rms_norm(tokens.float(), tokens.shape[-1:], eps=NORM_EPSILON)
 
 

@@ -1,7 +1,8 @@
-"""The expert's Euler steps in a third of the kernels. At 50 tokens, each costs more than its arithmetic.
+"""A faster sampler for the expert, which launches a third as many kernels.
 
-The times are known beforehand, so each norm's scale becomes its weight, and its shift becomes the bias of the
-one matrix product that follows it. The prefix's keys and values are laid out once for all steps.
+With 50 tokens, launching a kernel costs more than its arithmetic. The Euler times are known in advance, so
+each adaptive norm's scale becomes a norm weight, and its shift becomes the bias of the following matrix
+product. The prefix's keys and values are laid out once for all steps.
 """
 
 from collections.abc import Sequence
@@ -20,7 +21,7 @@ _KEY_ALIGNMENT = 16
 
 
 class _Branch(NamedTuple):
-    """A norm with the layers that read it. All but `weight` have a row for each step."""
+    """An adaptive norm fused with the linear layers after it. All but `weight` have a row for each step."""
 
     scale: Tensor
     weight: Tensor
@@ -35,13 +36,14 @@ class _Branch(NamedTuple):
 def _branch(norm: AdaptiveRmsNorm, layers: Sequence[nn.Linear], times: Tensor) -> _Branch:
     weight = torch.cat([layer.weight for layer in layers])
     for layer, rows in zip(layers, weight.split([layer.out_features for layer in layers]), strict=True):
-        layer.weight.data = rows  # shared, so that the plain expert costs no memory
+        layer.weight.data = rows  # a view of the fused weight, so that no memory is doubled
     scale, shift, gate = norm.modulation(times).chunk(3, dim=1)
     return _Branch(1 + scale, weight, functional.linear(shift, weight), gate)
 
 
 class LeanExpert:
-    """Samples as `flow.euler_sample` does with an `Expert`, in the type of its unchanging weights."""
+    """Equals `flow.euler_sample` on an `Expert`, in its weights' dtype. The weights must not change
+    afterwards."""
 
     @torch.no_grad()
     def __init__(self, expert: Expert, steps: int) -> None:
@@ -87,13 +89,16 @@ class LeanExpert:
 
 
 class _Attention:
-    """Attends to a prefix and the actions. Fused kernels would leave most of a GPU idle on so few queries."""
+    """Attention from the actions to the prefix and themselves, by plain matrix products.
+
+    Fused kernels would leave most of a GPU idle on so few queries.
+    """
 
     def __init__(self, prefix: EncodedPrefix, horizon: int, heads: int) -> None:
         some_keys = prefix.layers[0].keys
         batch, length, size = some_keys.shape
         self.dtype, self._heads, self._own = some_keys.dtype, heads, slice(length, length + horizon)
-        spare = -(length + horizon) % _KEY_ALIGNMENT
+        spare = -(length + horizon) % _KEY_ALIGNMENT  # masked keys that round the length up
         seen = torch.stack([each for layer in prefix.layers for each in layer]).unflatten(0, (-1, 2))
         self._seen = functional.pad(seen, (0, 0, 0, horizon + spare))  # (layers, 2, B, keys, head_size)
         self._queries = some_keys.new_empty(batch, horizon, heads, size)
@@ -102,14 +107,15 @@ class _Attention:
         positions = prefix.lengths[:, None] + torch.arange(horizon, device=some_keys.device)
         cos, sin, key_bias = place(positions, is_pad, size, torch.float32)
         self._key_bias = key_bias[:, 0]
-        # The value counts as a last head, which is turned by no angle.
+        # The value is treated as one more head, rotated by an angle of 0, so one kernel handles all.
         cos = functional.pad(cos.expand(-1, -1, heads + 1, -1), (0, 0, 0, 1), value=1.0)
         sin = functional.pad(sin.expand(-1, -1, heads + 1, -1), (0, 0, 0, 1))
         self._of_first, self._of_second = torch.stack([cos, sin], dim=3), torch.stack([-sin, cos], dim=3)
 
     def __call__(self, layer: int, projected: Tensor) -> Tensor:
-        """`projected` has each token's queries, key and value side by side."""
+        """Attend in one layer. `projected` holds each token's queries, key and value side by side."""
         first, second = projected.unflatten(2, (self._heads + 2, 2, -1)).split(1, dim=3)
+        # Apply the rotary embedding, and write the results straight into the query and cache buffers.
         half_turned = first * self._of_first
         own = self._seen[layer, :, :, self._own].permute(1, 2, 0, 3)
         for heads, target in (slice(self._heads), self._queries), (slice(self._heads, None), own):

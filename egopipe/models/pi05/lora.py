@@ -10,7 +10,7 @@ INITIAL_STD = 0.01
 
 
 class LoraLinear(nn.Module):
-    """A weight plus a low-rank correction, one for each head of its inputs or outputs."""
+    """A linear layer with a low-rank correction for each head of its inputs or outputs."""
 
     def __init__(self, weight: Tensor, rank: int, input_heads: int = 1, output_heads: int = 1) -> None:
         super().__init__()
@@ -27,6 +27,7 @@ class LoraLinear(nn.Module):
 
     @torch.no_grad()
     def merged(self) -> nn.Linear:
+        """Return a plain linear layer with the correction added to its weight."""
         correction = _block_diagonal(self.lora_out).float() @ _block_diagonal(self.lora_in).float()
         linear = nn.Linear(self.weight.shape[1], self.weight.shape[0], bias=False, device="meta")
         # Float32 even for a weight that is stored in bfloat16, which would round a small correction away.
@@ -40,6 +41,7 @@ def _factor(weight: Tensor, blocks: int, rows: int, columns: int) -> nn.Paramete
 
 
 def _block_diagonal(blocks: Tensor) -> Tensor:
+    """Arrange (count, rows, columns) blocks along the diagonal of one matrix."""
     count, rows, columns = blocks.shape
     if count == 1:
         return blocks.squeeze(0)

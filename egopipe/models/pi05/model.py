@@ -65,6 +65,7 @@ class Pi05(flow.FlowModel):
         self._choose_what_trains()
 
     def _choose_what_trains(self) -> None:
+        """Freeze parameters and add adapters, as `model.mode` says."""
         mode = self.settings.mode
         self.vision.requires_grad_(mode != "expert_only" and any(self.slots.values()))
         self.prefix.requires_grad_(mode == "full")
@@ -171,7 +172,7 @@ class Pi05(flow.FlowModel):
         return self.prefix(context["ids"], context["lengths"], image_tokens, context["image_places"])
 
     def _present_images(self, observation: Observation) -> Tensor:
-        """Join the frames of all cameras into one scaled batch, without those that a sample lacks."""
+        """Concatenate and scale the frames of all cameras, leaving out those that a sample lacks."""
         rows = observation.context["image_rows"]
         if not len(rows):
             return torch.empty(0, 3, self.size.vision.image, self.size.vision.image, device=rows.device)
@@ -186,6 +187,7 @@ class Pi05(flow.FlowModel):
 
 
 def _action_width(settings: Pi05Settings, embodiments: Sequence[Embodiment]) -> int:
+    """Return the width that actions are padded to, or raise if the model cannot take a dataset's."""
     widest = max(embodiments, key=lambda embodiment: embodiment.action_dim)
     if widest.action_dim > PUBLISHED_ACTION_WIDTH and settings.weights_source():
         raise InputError(

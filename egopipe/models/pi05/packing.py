@@ -17,8 +17,9 @@ LENGTH_BUCKET = 16
 def pack_prefix(
     prompts: Sequence[list[int]], present: np.ndarray, image_tokens: int, text_room: int = 0
 ) -> dict[str, Tensor]:
-    """`present` is bool (cameras, B), in slot order; `image_tokens` is the number of tokens in one image.
+    """Return the padded token ids, their lengths, and the indices at which image tokens are inserted.
 
+    `present` is bool (cameras, B), in slot order, and `image_tokens` is the number of tokens in one image.
     The padded length leaves room for at least `text_room` tokens of text.
     """
     text_starts = present.sum(axis=0) * image_tokens
@@ -28,6 +29,7 @@ def pack_prefix(
     for row, start, prompt in zip(ids, text_starts, prompts, strict=True):
         row[start : start + len(prompt)] = prompt
 
+    # Each present image's first token, as an index into the flattened (B * padded_length) sequence.
     images_before = present.cumsum(axis=0) - 1
     image_starts = np.arange(len(prompts)) * padded_length + images_before * image_tokens
     arrays = {

@@ -23,11 +23,14 @@ from egopipe.models.token_rows import TokenRows
 
 @dataclass(frozen=True)
 class EncodedPrefix:
+    """The keys and values of each layer of the prefix: its KV cache."""
+
     layers: list[KeysValues]
     lengths: Tensor  # (B,): each sample's tokens before the padding
     is_pad: Tensor  # bool (B, tokens)
 
     def mapped(self, change: Callable[[Tensor], Tensor]) -> "EncodedPrefix":
+        """Return a copy with `change` applied to every tensor."""
         layers = [KeysValues(*map(change, layer)) for layer in self.layers]
         return EncodedPrefix(layers, change(self.lengths), change(self.is_pad))
 
@@ -58,7 +61,7 @@ class PrefixBlock(nn.Module):
 
 
 class LastPrefixBlock(nn.Module):
-    """The last layer computes only its keys and values, since nothing reads its output."""
+    """The last layer, which computes only keys and values, since nothing reads its output."""
 
     def __init__(self, size: StreamSize) -> None:
         super().__init__()
@@ -82,7 +85,7 @@ class Prefix(nn.Module):
     def forward(
         self, ids: Tensor, lengths: Tensor, image_tokens: Tensor, image_places: Tensor
     ) -> EncodedPrefix:
-        """`ids` are padded on the right. `image_tokens` take their `image_places`, counted row by row."""
+        """Encode right-padded `ids`, with `image_tokens` inserted at the flat indices `image_places`."""
         if self.rows and self.training:
             embedded = self.rows.embed(ids.flatten())
         else:

@@ -1,4 +1,4 @@
-"""The task and the state as the token ids that pi0.5 reads."""
+"""Turns the task and the state into the token ids that pi0.5 reads."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -20,7 +20,7 @@ class Tokenizer(Protocol):
 
 
 class ByteTokenizer:
-    """UTF-8 bytes, after the ids that PaliGemma keeps for padding, the end and the start."""
+    """Tokenizes text as UTF-8 bytes. The first ids are PaliGemma's padding, end and start tokens."""
 
     _RESERVED = 3
 
@@ -41,12 +41,12 @@ def make_tokenizer(sentencepiece_model: bytes | None) -> Tokenizer:
 
 
 def state_bins(state: np.ndarray) -> list[int]:
-    """Cut [-1, 1) into 256 bins. Larger values join the last, and smaller ones get -1, as in openpi."""
+    """Discretize [-1, 1) into 256 bins. As in openpi, larger values join the last and smaller ones get -1."""
     return np.clip(np.floor(128 * state) + 128, -1, 255).astype(int).tolist()
 
 
 def prompt_ids(tokenizer: Tokenizer, task: str, state: np.ndarray | None) -> list[int]:
-    """Tokenize the whole prompt. It is never cut, since its end holds the state."""
+    """Tokenize a task and a state. The prompt is never truncated, since its end holds the state."""
     task = task.strip().replace("_", " ").replace("\n", " ")
     if state is None:
         ids = tokenizer.encode(task) + tokenizer.encode("\n")
@@ -62,8 +62,8 @@ def prompt_ids(tokenizer: Tokenizer, task: str, state: np.ndarray | None) -> lis
 
 
 def reachable_ids(tokenizer: Tokenizer, tasks: Sequence[str]) -> set[int]:
-    """Every id that the prompts of these tasks can hold, whatever the state, and that of padding."""
-    levels = (np.arange(-1, 256) + 0.5) / 128 - 1
+    """Return every token id that these tasks' prompts can contain, for any state, and the padding id."""
+    levels = (np.arange(-1, 256) + 0.5) / 128 - 1  # the centre of each state bin
     prompts = [
         prompt_ids(tokenizer, task, state) for task in tasks for state in (None, levels[:1], levels[-1:])
     ]

@@ -50,7 +50,7 @@ _OUTSIDE_BLOCKS = {
 
 
 def published_names(model: Pi05) -> dict[str, str]:
-    """The published name of each of the model's own names. Adapters have none."""
+    """Map each parameter's name to its name in published files. Adapters are left out."""
     names = {
         "vision.positions": f"{_VISION}.embeddings.position_embedding.weight",
         "prefix.table": TABLE_AS_HEAD,
@@ -79,7 +79,7 @@ def _published_modules(model: Pi05) -> dict[str, str]:
 
 
 def unused_shapes(model: Pi05) -> dict[str, tuple[int, ...]]:
-    """The published tensors that no action depends on, and that the model therefore does not hold."""
+    """Return the shapes of the published tensors that this model omits, since no action depends on them."""
     size = model.size.prefix
     last_layer = f"{_LANGUAGE}.layers.{size.depth - 1}"
     return {
@@ -95,7 +95,7 @@ def unused_shapes(model: Pi05) -> dict[str, tuple[int, ...]]:
 
 
 def published_tensors(model: Pi05) -> dict[str, Tensor]:
-    """Every tensor of a published file: the model's own, not copied, and zeros for the unused ones."""
+    """Return the tensors of a published file: the model's own, not copied, and zeros for unused ones."""
     names = published_names(model)
     tensors = model.state_dict()
     if tensors.keys() != names.keys():

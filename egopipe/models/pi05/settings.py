@@ -55,11 +55,11 @@ class Pi05Settings(FlowSettings):
     )
 
     name: Literal["pi05"] = "pi05"
-    """The model family."""
+    """The model: pi0.5, a vision-language-action model."""
     size: Literal["micro", "tiny", "small", "base"] = "tiny"
     """`base` is the published model. `micro` and `tiny` train on a CPU."""
     weights: _PathOrName | None = None
-    """Where training starts: an openpi or LeRobot folder, a safetensors file, a hub name
+    """The initial weights: an openpi or LeRobot folder, a safetensors file, a hub name
     (`owner/name[@revision]`) or `random`. Unless set, `base` takes `lerobot/pi05_base`, others `random`."""
     tokenizer: _PathOrName | None = None
     """A SentencePiece file, a folder or hub name that has `tokenizer.model`, or `bytes`. Unless set, `bytes`
@@ -73,11 +73,11 @@ class Pi05Settings(FlowSettings):
     state_in_prompt: bool = True
     """Write the state into the prompt, which is the only way that it reaches the model."""
     standardize_images: bool = False
-    """Take each frame's mean colour away, and scale it to a deviation of 1. From random weights, the model
-    then learns to see far sooner. It turns `augment.rotation` off by default. Pretrained weights and exports
-    cannot take this."""
+    """Subtract each frame's mean colour, and scale it to a standard deviation of 1. From random weights,
+    the model then learns to use its cameras far sooner. It turns `augment.rotation` off by default, and
+    does not work with pretrained weights or native exports."""
     mask_padded_dims: bool = False
-    """Leave the zeros that pad an action to 32 dimensions out of the loss, as LeRobot does."""
+    """Leave out of the loss the zeros that pad an action to 32 dimensions, as LeRobot does."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass: far less memory for about a third more work."""
 
@@ -114,14 +114,14 @@ class Pi05Settings(FlowSettings):
         )
 
     def run_defaults(self) -> dict[str, dict[str, Any]]:
-        # The black corners of a rotation would set a standardized frame's scale, and in training alone.
+        # A rotation's black corners would change a standardized frame's scale, but only in training.
         augment = AUGMENT | {"rotation": 0.0} if self.standardize_images else AUGMENT
         return {"augment": augment, "train": {"ema": None} if self.mode == "lora" else {}}
 
     def check_start(self, earlier: ModelSettings, path: Path) -> None:
         if isinstance(earlier, Pi05Settings) and earlier.standardize_images != self.standardize_images:
             raise InputError(
-                f"{path} learnt from frames that were scaled in another way. Set model.standardize_images to "
+                f"{path} was trained on frames that were scaled differently. Set model.standardize_images to "
                 f"{str(earlier.standardize_images).lower()}, or remove init_from."
             )
 
@@ -137,13 +137,13 @@ class Pi05Settings(FlowSettings):
         return list(map(places, datasets))
 
     def weights_source(self) -> str | None:
-        """The path or hub name of the starting weights, or None for random ones."""
+        """Return the path or hub name of the initial weights, or None for random ones."""
         if self.weights is None:
             return PUBLISHED_WEIGHTS if self.size == "base" else None
         return None if self.weights == "random" else self.weights
 
     def tokenizer_source(self) -> str | None:
-        """The path or hub name of the SentencePiece model, or None for the byte tokenizer."""
+        """Return the path or hub name of the SentencePiece model, or None for the byte tokenizer."""
         if self.tokenizer is None:
             return PUBLISHED_TOKENIZER if self.weights_source() else None
         return None if self.tokenizer == "bytes" else self.tokenizer
@@ -165,6 +165,8 @@ class Pi05Settings(FlowSettings):
 
 
 class Pi05Pretrained(Pretrained[Pi05Settings]):
+    """Loads pi0.5's tokenizer and initial weights."""
+
     def input_files(self) -> dict[str, str]:
         sources = {"weights": self.settings.weights_source(), "tokenizer": self.settings.tokenizer_source()}
         return {key: source for key, source in sources.items() if source}

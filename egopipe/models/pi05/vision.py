@@ -46,7 +46,7 @@ class VisionTower(nn.Module):
         nn.init.normal_(self.positions, std=0.5)
 
     def forward(self, images: Tensor) -> Tensor:
-        """Images (N, 3, side, side), scaled around 0, become tokens (N, patches, prefix width)."""
+        """Map images (N, 3, side, side), scaled around 0, to tokens (N, patches, prefix width)."""
         tokens = to_stream_dtype(self._embed(images))
         for block in self.blocks:
             tokens = run_block(block, tokens, recompute=self.recompute)

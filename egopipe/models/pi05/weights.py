@@ -21,7 +21,7 @@ from egopipe.models.pi05.settings import PUBLISHED_TOKENIZER, Pi05Settings
 
 Shapes = Mapping[str, tuple[int, ...]]
 
-# Where openpi gets it.
+# The ungated copy of the tokenizer, which openpi uses too.
 PUBLIC_TOKENIZER = PublicCopy(
     "https://storage.googleapis.com/big_vision/paligemma_tokenizer.model",
     "8986bb4f423f07f8c7f70d0dbe3526fb2316056c17bae71b1ea975e77a168fc6",
@@ -56,7 +56,7 @@ def fetch_assets(settings: Pi05Settings) -> dict[str, bytes]:
 
 
 def download(settings: Pi05Settings) -> None:
-    """Put all that comes from the hub into its cache."""
+    """Download the tokenizer and the weights into the hub's cache."""
     fetch_assets(settings)
     if source := settings.weights_source():
         _weights_file(source)
@@ -117,7 +117,7 @@ def _read_shapes(file: Path) -> Shapes:
 
 
 def _stored_names(stored: Shapes) -> dict[str, str]:
-    """The file's own name for each published name."""
+    """Map each published name to the name that this file uses for it."""
     saved_by_lerobot = all(name.startswith("model.") for name in stored)
     names = {name.removeprefix("model.") if saved_by_lerobot else name: name for name in stored}
     # Where a file has both copies of the table, LeRobot trained this one and left the other as it was.
@@ -127,6 +127,7 @@ def _stored_names(stored: Shapes) -> dict[str, str]:
 
 
 def _check_layout(file: Path, found: Shapes, expected: Shapes) -> None:
+    """Raise an error that counts the missing, unexpected and misshapen tensors, if there are any."""
     faults = {
         "missing": [name for name in expected if name not in found],
         "unexpected": [name for name in found if name not in expected],

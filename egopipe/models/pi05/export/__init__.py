@@ -1,1 +1,1 @@
-"""pi0.5 as a folder that openpi or LeRobot loads."""
+"""Exports pi0.5 as a folder that openpi or LeRobot loads."""

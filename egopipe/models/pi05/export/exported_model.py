@@ -1,4 +1,4 @@
-"""The model that is exported, and what both formats need to know of it."""
+"""The base class of pi0.5's two exporters."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -57,7 +57,7 @@ class ExportedModel(ABC):
         return reasons
 
     def unsupported(self) -> list[str]:
-        """List the reasons against the export that hold for both formats."""
+        """Return the reasons against the export that apply to both formats."""
         per_step = self.statistics()["actions"].mean.ndim > 1
         reasons = limits.unsupported_settings(self.TARGET, self.model.settings, self.robot.actions, per_step)
         if not self.slots:
@@ -68,7 +68,8 @@ class ExportedModel(ABC):
         return statistics_in_use(self.robot)
 
     def prompt_tokens(self) -> int:
-        """Choose a token limit that cuts no prompt. Both libraries cut the end, which holds the state."""
+        """Return a token limit that fits every prompt. Both libraries truncate the end, which holds the
+        state."""
         widest_state = np.ones(self.robot.state_dim) if self.state_in_prompt else None
         prompts = [prompt_ids(self.model.tokenizer, task, widest_state) for task in self.robot.tasks or [""]]
         return max(STOCK_PROMPT_TOKENS, *map(len, prompts))
@@ -79,6 +80,6 @@ class ExportedModel(ABC):
         return published_tensors(self.model.float())
 
     def write_tokenizer(self, folder: Path) -> None:
-        """Neither library reads this file, but with it `model.tokenizer: DIR` needs no download."""
+        """Write the tokenizer, so that `model.tokenizer: DIR` needs no download. Neither library reads it."""
         if content := self.model.assets().get(TOKENIZER_ASSET):
             (folder / TOKENIZER_ASSET).write_bytes(content)

@@ -1,4 +1,4 @@
-"""A LeRobot `pretrained_model` folder: the policy, and the processor steps before and after it."""
+"""Exports pi0.5 as a LeRobot `pretrained_model` folder, with the processor steps before and after it."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,7 +53,7 @@ class LeRobotExport(ExportedModel):
 
 def _config(exported: ExportedModel) -> dict[str, Any]:
     robot, model = exported.robot, exported.model
-    # Stock LeRobot refuses an unknown variant. Given a known one, it would go on with random weights.
+    # Stock LeRobot refuses an unknown variant. Given a known one, it would continue with random weights.
     is_base, small = model.settings.size == "base", f"egopipe_{model.settings.size}"
     mode = LEROBOT_MODES[robot.normalization]
     names, absolute = _action_names(robot)
@@ -85,10 +85,10 @@ def _config(exported: ExportedModel) -> dict[str, Any]:
 
 
 def _action_names(robot: "Robot") -> tuple[list[str], list[str]]:
-    """The names of all dimensions, and of those that LeRobot must keep absolute.
+    """Return the names of all action dimensions, and of those that LeRobot must keep absolute.
 
-    It keeps each one whose name contains an excluded name, in any case, so `joint_1` would take `joint_10`
-    along. Where the recorded names would mislead it, the dimensions are numbered.
+    LeRobot matches excluded names as case-insensitive substrings, so `joint_1` would also exclude
+    `joint_10`. Where that would happen, the dimensions get numbered names.
     """
     delta = robot.actions.delta_dimensions
     names = list(robot.space.names(None, tuple(robot.action_names or ()))[1])

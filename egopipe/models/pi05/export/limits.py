@@ -1,4 +1,4 @@
-"""What openpi and LeRobot cannot represent. Each check returns its reasons, so that a user sees them all."""
+"""Lists the settings that openpi and LeRobot cannot represent, so that a user sees all of them at once."""
 
 from egopipe.actions.space import CONVENTIONS
 from egopipe.config.actions import ActionSettings

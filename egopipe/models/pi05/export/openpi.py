@@ -1,4 +1,4 @@
-"""An openpi PyTorch checkpoint folder."""
+"""Exports pi0.5 as an openpi PyTorch checkpoint folder."""
 
 import shlex
 from collections.abc import Sequence
@@ -75,7 +75,11 @@ class OpenpiExport(ExportedModel):
 
 
 def _command(tasks: Sequence[str]) -> str:
-    """openpi's ALOHA client sends no prompt, and `pi05_aloha` would give it another pose to reset to."""
+    """Return the openpi command that serves the export.
+
+    It sets a default prompt, since openpi's ALOHA client sends none. It avoids the config `pi05_aloha`,
+    which would reset the robot to another pose.
+    """
     prompt = shlex.quote(f"--default-prompt={tasks[0] if tasks else ''}")
     return (
         f"uv run scripts/serve_policy.py {prompt} policy:checkpoint --policy.config=pi05_aloha_pen_uncap "
