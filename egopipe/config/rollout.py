@@ -13,7 +13,7 @@ CHUNKINGS: tuple[str, ...] = get_args(Chunking)
 
 
 def chunking_fault(chunking: str, delay: int, max_delay: int | None, actions: ActionSettings) -> str | None:
-    """Say why a model with this `PolicyModel.max_delay` cannot join its chunks in this way."""
+    """Return why a model with this `max_delay` cannot use this chunking, or None if it can."""
     if chunking == "plain":
         return None
     if max_delay is None:
@@ -45,11 +45,11 @@ class RolloutSettings(Section):
     """The tasks or tiers of a suite that run, or tasks by tier, as in `{easy: [Lift], hard: [Stack]}`. Null
     is those that the model's `sim:` source demonstrated, or else all."""
     episodes: Count = Field(default=100, le=100_000)
-    """How many episodes run, of each task."""
+    """Episodes to run for each task."""
     seed: Annotated[Integer, Field(ge=0)] = Field(default=100_000, le=2_000_000_000)
     """The first episode's seed, which decides its start and the policy's noise. The others count up."""
     execute: Count = 8
-    """The steps from one observation to the next, and so the actions that run of each chunk."""
+    """Actions to execute from each chunk, and so the steps between two observations."""
     delay: Annotated[Integer, Field(ge=0)] = 0
     """A chunk arrives this many steps after its observation, and the earlier chunk runs on meanwhile."""
     chunking: Chunking = "plain"
@@ -58,7 +58,7 @@ class RolloutSettings(Section):
     max_steps: Count | None = Field(default=None, le=1_000_000)
     """The steps after which an episode is cut off; null takes the limit that the environment registers."""
     batch: Count = Field(default=16, le=1024)
-    """Observations in a pass of the policy. With 1, its actions are those of `infer` to the last bit."""
+    """Observations in one forward pass. With 1, the actions equal those of `infer` bit for bit."""
     robot: str | None = None
     """The dataset that a co-trained model acts as."""
     prompt: str | None = None
@@ -73,13 +73,16 @@ class RolloutSettings(Section):
     """The key of the observation for each camera, such as `{top: pixels/top}`, or `render` for the image
     of `env.render()`. Any other camera takes the image of its own name, or else the main or only one."""
     fps: Positive | None = None
-    """The environment's steps a second; null takes its `render_fps`."""
+    """The environment's steps per second; null takes its `render_fps`."""
     score: Literal["return", "max_reward"] | None = None
     """An episode's score is the sum of its rewards, or the highest. Null is `max_reward` for a preset and
     `return` for any other environment."""
     success: str | None = None
     """The key of `info` that is true on success; null takes `is_success` or `success`."""
 
-    def for_recipe(self) -> dict[str, Any]:
-        """Hold the options as text, since a recipe drops nulls and a null option is a real argument."""
-        return super().for_recipe() | {"options": json.dumps(self.options, sort_keys=True)}
+    def for_recipe(self, include: set[str] | None = None) -> dict[str, Any]:
+        """Return the hashed settings, with `options` as JSON text.
+
+        A recipe drops nulls, but a null option is a real argument.
+        """
+        return super().for_recipe(include) | {"options": json.dumps(self.options, sort_keys=True)}

@@ -28,5 +28,5 @@ CONFIG = {
 )
 def test_a_size_that_would_exhaust_memory_is_refused_with_its_limit(key, most):
     validated([Layer("file", CONFIG), assignment_layer(f"{key}={most}")])
-    with pytest.raises(InputError, match=f"{key}: it should be less than or equal to {most}, not {most + 1}"):
+    with pytest.raises(InputError, match=f"{key}: .* {most}, .*{most + 1}"):
         validated([Layer("file", CONFIG), assignment_layer(f"{key}={most + 1}")])

@@ -9,11 +9,11 @@ from torch.nn import functional as F
 from torch.testing import assert_close
 from torchvision.transforms.v2.functional import normalize
 
-from egopipe.models.hpt.sizes import SIZES, HeadSize, Size, StemSize, TrunkSize
+from egopipe.models.hpt.sizes import SIZES, HeadSize, HptSize, StemSize, TrunkSize
 from tests.support.hpt import PROMPTS, ROBOT, make_example, make_model
 
 # As in the size 300m, the head sizes of the stems and the trunk are not multiples of 8.
-AWKWARD = Size(StemSize(3, 2, 7), TrunkSize(20, 3, 2, 4, 1), HeadSize(16, 2, 2, 3, 24))
+AWKWARD = HptSize(StemSize(3, 2, 7), TrunkSize(20, 3, 2, 4, 1), HeadSize(16, 2, 2, 3, 24))
 PRESENCE = {
     "all": {"left.wrist": [True] * 3, "front": [True] * 3},
     "some": {"left.wrist": [True, False, False], "front": [True, True, False]},

@@ -28,7 +28,7 @@ _STYLES = {"good": "bold green", "bad": "bold red", "open": "bold"}
 
 
 @dataclass(frozen=True)
-class Section:
+class ReportSection:
     title: str
     rows: Rows
     finding: str
@@ -36,7 +36,7 @@ class Section:
     note: str = ""
 
 
-def sections(result: Result) -> dict[str, Section]:
+def sections(result: Result) -> dict[str, ReportSection]:
     """Those that apply, in the order in which they are shown."""
     optional = {
         "rollouts": _rollouts,
@@ -129,7 +129,7 @@ def print_comparison(result: Result) -> None:
     console.print(Text(f"{verdict} Regressions: {found}.{generated}", "bold"), soft_wrap=True)
 
 
-def _seeds(result: Result) -> Section:
+def _seeds(result: Result) -> ReportSection:
     rows = [["seed", "a", "b", "b - a"]]
     for row in result["seeds"]:
         cells = [_figure(row, arm) for arm in "ab"]
@@ -155,10 +155,10 @@ def _seeds(result: Result) -> Section:
         )
     title = f"{METRICS[result['metric']].capitalize()} by seed"
     mood = "open" if "b" in losers and result["verdict"] != "worse" else MOODS[result["verdict"]]
-    return Section(title, rows, conclusion(result), mood, note)
+    return ReportSection(title, rows, conclusion(result), mood, note)
 
 
-def _simulated_seeds(result: Result) -> Section:
+def _simulated_seeds(result: Result) -> ReportSection:
     simulation, seeds = result["simulation"], result["seeds"]
     columns = [["seed", *(str(row["seed"]) for row in seeds), "mean", "95% from", "to"]]
     for metric in sorted(filter(simulation.get, _FORMS), key=lambda name: name != result["metric"]):
@@ -177,7 +177,7 @@ def _simulated_seeds(result: Result) -> Section:
     )
     title = f"{METRICS[result['metric']].capitalize()} by seed"
     rows = [list(row) for row in zip(*columns, strict=True)]
-    return Section(title, rows, conclusion(result), MOODS[result["verdict"]], note)
+    return ReportSection(title, rows, conclusion(result), MOODS[result["verdict"]], note)
 
 
 def _figure(row: Result, arm: str, form: str = "{:.5g}") -> str:
@@ -187,7 +187,7 @@ def _figure(row: Result, arm: str, form: str = "{:.5g}") -> str:
     return "actions not finite" if step is None else f"diverged at step {step}"
 
 
-def _rollouts(entry: Result) -> Section:
+def _rollouts(entry: Result) -> ReportSection:
     rows = [["arm", "successes", "rate"]]
     for arm in "ab":
         own = entry[arm]
@@ -200,10 +200,10 @@ def _rollouts(entry: Result) -> Section:
     }[entry["verdict"]]
     finding = f"{opening}: b's rate less a's is {_interval(entry['difference'], '{:+.0%}')}."
     note = f"Wilson's and Newcombe's intervals. Fisher's exact test gives p = {entry['p_value']:.2g}."
-    return Section("Success on the robot", rows, finding, MOODS[entry["verdict"]], note)
+    return ReportSection("Success on the robot", rows, finding, MOODS[entry["verdict"]], note)
 
 
-def _step_time(entry: Result) -> Section:
+def _step_time(entry: Result) -> ReportSection:
     rows = [["arm", "median step"], *([arm, f"{ms:.1f} ms"] for arm, ms in entry["step_ms"].items())]
     finding = f"b's step takes {_interval(entry['ratio'], '{:.2f}')} times as long as a's."
     order = "taking turns" if entry["alternated"] else "one after the other, as both do not fit the device"
@@ -211,10 +211,10 @@ def _step_time(entry: Result) -> Section:
         f"Whole steps with the loader, after warm-up and compiling, on {entry['threads']} thread(s). "
         f"Timed in {len(entry['rounds_ms']['a'])} rounds apart from the trainings, with the arms {order}."
     )
-    return Section("Step time", rows, finding, note=note)
+    return ReportSection("Step time", rows, finding, note=note)
 
 
-def _numerics(entry: Result) -> Section:
+def _numerics(entry: Result) -> ReportSection:
     limits, rows = entry["limits"], [["figure", "value", "limit"]]
     for key, form, limit in (
         ("relative_loss_difference", "{:.1e}", "at most {:g}"),
@@ -228,10 +228,10 @@ def _numerics(entry: Result) -> Section:
     )
     precisions = " and ".join(dict.fromkeys(entry.get("precisions", ["float32"])))
     note = f"The first step in {precisions}, from the same weights, batch and noise, without dropout."
-    return Section("Numerics", rows, finding, "good" if entry["agrees"] else "bad", note)
+    return ReportSection("Numerics", rows, finding, "good" if entry["agrees"] else "bad", note)
 
 
-def _augmentation(entry: Result) -> Section:
+def _augmentation(entry: Result) -> ReportSection:
     rows = [["statistic", "of", "distance", "bound", "p", "corrected", ""]]
     for test in sorted(entry["tests"], key=lambda test: test["kind"]):
         distances = [f"{test[key]:.3f}" for key in ("distance", "distance_bound")]
@@ -249,7 +249,7 @@ def _augmentation(entry: Result) -> Section:
         f"{entry['critical_distance']:.3f} counts as a difference, which gives a {entry['alpha']:.0%} chance "
         "of any false alarm. The true distance lies below the bound."
     )
-    return Section("Augmentation", rows, finding, mood, note)
+    return ReportSection("Augmentation", rows, finding, mood, note)
 
 
 def _interval(interval: Result, form: str, offset: float = 0) -> str:
