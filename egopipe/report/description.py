@@ -1,4 +1,6 @@
-"""How a model was made, from its file alone: for `describe`, the training page and the model card."""
+"""Describe how a model was made, from its file alone, for `describe`, the training page and the
+model card.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -19,14 +21,19 @@ Facts = list[tuple[str, str]]
 
 
 class Part(NamedTuple):
+    """One section of a description."""
+
     heading: str
-    name: str | None  # the user's, as of a dataset
+    name: str | None  # the user's name for it, such as a dataset's
     facts: Facts
 
 
 def description(model: ModelFile, with_folders: bool = True) -> list[Part]:
-    """Without `with_folders`, files are given by their last name, for a text that others will read."""
-    made = model.provenance
+    """Return the sections of a model's description.
+
+    Without `with_folders`, paths are cut to their last part, for a text that others will read.
+    """
+    provenance = model.provenance
     names = {} if with_folders else {text: PurePath(text).name for text in _paths(model)}
 
     def part(heading: str, name: str | None, facts: Iterable[tuple[str, Any]]) -> Part:
@@ -35,17 +42,19 @@ def description(model: ModelFile, with_folders: bool = True) -> list[Part]:
 
     return [
         part("Model", None, _model(model)),
-        *(part("Dataset", robot.name, _dataset(robot, made, with_folders)) for robot in model.robots),
+        *(part("Dataset", robot.name, _dataset(robot, provenance, with_folders)) for robot in model.robots),
         part("Settings", None, flatten(model.settings.training_settings()).items()),
-        part("Made with", None, _made_with(made)),
+        part("Made with", None, _made_with(provenance)),
     ]
 
 
 def step_of(model: ModelFile) -> int:
+    """Return the optimizer step at which the model file was written."""
     return model.provenance.get("step", model.settings.train.steps)
 
 
 def _paths(model: ModelFile) -> list[str]:
+    """Return the local paths that a description could show."""
     settings, recorded = model.settings, model.provenance
     datasets = [each["settings"] for each in recorded.get("datasets", {}).values()]
     sources = [entry for each in datasets for entry in listed_sources(each["source"])]
@@ -60,20 +69,23 @@ def _paths(model: ModelFile) -> list[str]:
 
 
 def _model(model: ModelFile) -> Iterator[tuple[str, Any]]:
-    made, steps = model.provenance, model.settings.train.steps
+    provenance, steps = model.provenance, model.settings.train.steps
     yield "model", model.settings.model.label
     yield "numbers in the weights", f"{sum(each.numel() for each in model.state_dict.values()):,}"
-    yield "step", f"{step_of(model):,} of {steps:,}" + ", a snapshot" * (step_of(model) < steps)
+    snapshot = ", a snapshot" if step_of(model) < steps else ""
+    yield "step", f"{step_of(model):,} of {steps:,}{snapshot}"
     yield "served weights", "the moving average" if model.ema else "the last step's"
-    yield "run", made.get("run")
-    yield "training", made.get("fingerprint")
-    yield "date", made.get("date", _UNKNOWN)
-    commit = made.get("git_commit", _UNKNOWN) or "none: the project was in no repository"
-    yield "git commit", commit + ", with changes that were not committed" * bool(made.get("git_modified"))
+    yield "run", provenance.get("run")
+    yield "training", provenance.get("fingerprint")
+    yield "date", provenance.get("date", _UNKNOWN)
+    commit = provenance.get("git_commit", _UNKNOWN) or "none: the project was in no repository"
+    if provenance.get("git_modified"):
+        commit += ", with changes that were not committed"
+    yield "git commit", commit
 
 
-def _dataset(robot: Robot, made: Mapping[str, Any], with_folders: bool) -> Iterator[tuple[str, Any]]:
-    known = made.get("datasets", {}).get(robot.name)
+def _dataset(robot: Robot, provenance: Mapping[str, Any], with_folders: bool) -> Iterator[tuple[str, Any]]:
+    known = provenance.get("datasets", {}).get(robot.name)
     sources = listed_sources(known["settings"]["source"] if known else _UNKNOWN)
     yield from (("source", entry) for entry in sources)
     yield "generated", "yes: it is no recording of a real robot" if robot.generated else None
@@ -83,10 +95,10 @@ def _dataset(robot: Robot, made: Mapping[str, Any], with_folders: bool) -> Itera
         is_local = any(map(local_source, sources))
         yield "hash of the source's files", known["source_hash"] if is_local else None
         for what in ("states and actions", "frames"):
-            yield f"hash of the {what}", made["inputs"][f"the {what} of {robot.name}"]
+            yield f"hash of the {what}", provenance["inputs"][f"the {what} of {robot.name}"]
         yield "frames", f"{known['frames']:,}"
         yield "episodes trained on", _episodes(known["trained_on"])
-    yield "episodes held out", _episodes(made.get("held_out_episodes", {}).get(robot.name, ()))
+    yield "episodes held out", _episodes(provenance.get("held_out_episodes", {}).get(robot.name, ()))
     if known:
         chosen, skipped = known["settings"]["episodes"], known["skipped"]
         left_out = [f"all but {_entries(chosen['include'])}"] if chosen["include"] is not None else []
@@ -94,9 +106,8 @@ def _dataset(robot: Robot, made: Mapping[str, Any], with_folders: bool) -> Itera
         left_out += ["those marked as failed"] if chosen.get("exclude_failed") else []
         left_out += [f"{_episodes(skipped)} as damaged"] if skipped else []
         yield "episodes left out", "; ".join(left_out) or "none"
-        yield from (
-            (f"damage in {id}", fault) for id, fault in list(skipped.items())[: _MOST_NAMED * with_folders]
-        )
+        if with_folders:  # the messages hold paths
+            yield from ((f"damage in {id}", fault) for id, fault in list(skipped.items())[:_MOST_NAMED])
     yield "frames a second", f"{robot.fps:g}"
     yield "tasks", _some(robot.tasks, " | ") or None
     for camera, (height, width) in robot.cameras.items():
@@ -110,7 +121,7 @@ def _dataset(robot: Robot, made: Mapping[str, Any], with_folders: bool) -> Itera
     yield from flatten(shown).items()
 
 
-def _made_with(made: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+def _made_with(provenance: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     keys = (
         "packages",
         "python",
@@ -122,11 +133,11 @@ def _made_with(made: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         "seed",
         "compilation",
     )
-    yield from flatten({key: made.get(key) for key in keys}).items()
-    for what, digest in made.get("inputs", {}).items():
+    yield from flatten({key: provenance.get(key) for key in keys}).items()
+    for what, digest in provenance.get("inputs", {}).items():
         if not what.startswith(("the states and actions of ", "the frames of ")):
             yield "hash of an input", f"{what}: {digest}"
-    attempts = made.get("attempts", [])
+    attempts = provenance.get("attempts", [])
     for each in attempts if len(attempts) > 1 else ():
         machine = f"{each['ranks']} x {each['device']}, {each['threads']} thread(s)"
         yield (
@@ -136,12 +147,12 @@ def _made_with(made: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _entries(entries: Sequence[str]) -> str:
-    """A range or a wildcard does not say how many episodes it names."""
+    """List a setting's episode entries, with a count unless one is a range or a wildcard."""
     return _some(entries, ", ") if any(re.search(r"[-*]", each) for each in entries) else _episodes(entries)
 
 
 def _episodes(ids: Iterable[str]) -> str:
-    """Count them, and name them with runs of numbers as ranges."""
+    """Count episodes and list their ids, with consecutive numbers as ranges."""
     ordered = sorted(ids, key=natural_key)
     runs: list[list[str]] = []
     for id in ordered:
@@ -153,10 +164,10 @@ def _episodes(ids: Iterable[str]) -> str:
     return f"{len(ordered):,} ({named})" if ordered else "none"
 
 
-def _some(texts: Iterable[str], joint: str) -> str:
+def _some(texts: Iterable[str], separator: str) -> str:
     listed = list(texts)
     more = f" and {len(listed) - _MOST_NAMED:,} more" if len(listed) > _MOST_NAMED else ""
-    return joint.join(listed[:_MOST_NAMED]) + more
+    return separator.join(listed[:_MOST_NAMED]) + more
 
 
 def _joints(width: int, names: Iterable[str] | None) -> str:

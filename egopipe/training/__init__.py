@@ -1,1 +1,1 @@
-"""The one training loop, and what it needs: data, optimizer, checkpoints, ranks and compilation."""
+"""The training loop and its parts: data, optimizer, checkpoints, ranks and compilation."""

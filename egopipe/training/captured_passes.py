@@ -1,4 +1,4 @@
-"""A micro-batch's forward and backward pass as one CUDA graph, where memory allows."""
+"""Capture a micro-batch's forward and backward pass as one CUDA graph, where memory allows."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,32 +15,37 @@ from egopipe.training.memory import free_bytes
 Pass = Callable[[Any], Tensor]
 
 _MOST_GRAPHS = 16
-_MOST_RECORDINGS = 64  # graphs are dropped to make room, and recorded again
-_ROOM_IN_PASSES = 1.25  # the gaps between a pass's tensors count too
-_ROOM_FOR_NEW_SHAPES = 4  # such as of three cameras after one
+_MOST_RECORDINGS = 64  # graphs may be dropped to free memory, and recorded again
+_ROOM_IN_PASSES = 1.25  # the free memory needed, in multiples of a pass's, allowing for fragmentation
+_ROOM_FOR_NEW_SHAPES = 4  # a new shape may be far larger, such as three cameras after one
 
 
 class CapturedPasses:
-    """Calls a function, always the same, that returns a loss and adds to the gradients of `leaves`.
+    """Run a pass through CUDA graphs, one for each input shape.
 
-    Inputs of new shapes run plainly, so that kernels are compiled and chosen. The next time is recorded.
+    The pass is always the same function, which returns a loss and adds to the gradients of `leaves`. A new
+    shape first runs eagerly, so that kernels are compiled and autotuned, and is recorded the next time.
     """
 
     def __init__(self, leaves: Sequence[Tensor], device: torch.device) -> None:
         self._leaves, self._device = leaves, device
         self._recorder, self._recordings_left = Recorder(device), _MOST_RECORDINGS
-        self._pass_bytes: dict[str, int] = {}  # of the shapes that have run plainly
-        self._gradients: dict[int, Tensor] = {}  # where all graphs leave each leaf's
+        self._pass_bytes: dict[str, int] = {}  # the peak memory of each shape that has run eagerly
+        self._gradients: dict[int, Tensor] = {}  # each leaf's gradient buffer, which all graphs share
         self.graphs: dict[str, Callable[[Any], Any]] = {}
 
     def __call__(self, run: Pass, inputs: Any, more_follow: bool, compiled: bool) -> Tensor:
+        """Run or replay one pass, and return its loss.
+
+        `more_follow` says that the step has further passes.
+        """
         shapes = shapes_of((inputs, compiled))
         may_record = self._recordings_left and len(self.graphs) < _MOST_GRAPHS
         if may_record and shapes in self._pass_bytes and shapes not in self.graphs:
             self._record(run, shapes, inputs)
         if shapes not in self.graphs:
-            return self._run_plainly(run, shapes, inputs)
-        with record_function("backward"):  # a trace cannot part the two halves of a graph
+            return self._run_eagerly(run, shapes, inputs)
+        with record_function("backward"):  # a trace cannot separate a graph's forward and backward
             loss, gradients = self.graphs[shapes](inputs)
         totals, parts = [], []
         for leaf, gradient in zip(self._leaves, gradients, strict=True):
@@ -54,7 +59,7 @@ class CapturedPasses:
         return loss
 
     def make_room(self, passes: float = _ROOM_IN_PASSES) -> None:
-        """Graphs keep a pass's memory for themselves. Drop them if a plain pass would not fit beside it."""
+        """Drop the graphs if an eager pass would not fit beside the memory that they reserve."""
         if self.graphs and not self._has_room(passes):
             self._drop_graphs()
 
@@ -64,11 +69,11 @@ class CapturedPasses:
         self._recorder = Recorder(self._device)
 
     def _has_room(self, passes: float = _ROOM_IN_PASSES) -> bool:
-        return free_bytes(self._device) - self._recorder.idle_bytes() >= passes * max(
-            self._pass_bytes.values()
-        )
+        free = free_bytes(self._device) - self._recorder.idle_bytes()
+        return free >= passes * max(self._pass_bytes.values())
 
-    def _run_plainly(self, run: Pass, shapes: str, inputs: Any) -> Tensor:
+    def _run_eagerly(self, run: Pass, shapes: str, inputs: Any) -> Tensor:
+        """Run a pass without a graph, and measure its peak memory if its shape is new."""
         self.make_room(_ROOM_IN_PASSES if shapes in self._pass_bytes else _ROOM_FOR_NEW_SHAPES)
         if shapes in self._pass_bytes or not (self._recordings_left or self.graphs):
             return run(inputs)
@@ -79,6 +84,7 @@ class CapturedPasses:
         return loss
 
     def _record(self, run: Pass, shapes: str, inputs: Any) -> None:
+        """Record a graph for this shape. If memory is short or recording fails, stop using graphs."""
         # A pass can reuse the blocks of a larger one, and not those of a smaller one.
         if all(self._pass_bytes[other] < self._pass_bytes[shapes] for other in self.graphs):
             self.make_room()
@@ -98,11 +104,15 @@ class CapturedPasses:
         self._swap_gradients(so_far)
 
     def _loss_and_gradients(self, run: Pass, inputs: Any) -> tuple[Tensor, list[Tensor | None]]:
+        """Run a pass, and return its loss and its gradients in the shared buffers."""
         loss = run(inputs)
         gradients = [leaf.grad for leaf in self._leaves]
-        for place, gradient in enumerate(gradients):
-            if gradient is not None and (kept := self._gradients.setdefault(place, gradient)) is not gradient:
-                gradients[place] = kept.copy_(gradient)
+        for index, gradient in enumerate(gradients):
+            if gradient is None:
+                continue
+            shared = self._gradients.setdefault(index, gradient)
+            if shared is not gradient:
+                gradients[index] = shared.copy_(gradient)
         return loss, gradients
 
     def _swap_gradients(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:

@@ -22,13 +22,13 @@ from egopipe.training.saved_steps import checkpoint_path, saved_steps
 from egopipe.training.world import World
 
 CHECKPOINT_FORMAT_VERSION = 1
-OPTIONAL = "optional"  # begins the names of tensors that only some devices need, such as float16's scale
+OPTIONAL = "optional"  # the prefix of tensors that only some devices need, such as float16's loss scale
 _INDEX = "index.json"
 _BYTES_PER_FILE = 1 << 28  # no more than this, or one larger tensor, is copied to the host at a time
 
 
 class Checkpoints:
-    """Saves, finds and loads the checkpoints of one training. Every rank must make each call."""
+    """Save, find and load the checkpoints of one training. Every rank must make each call."""
 
     def __init__(self, work: Path, keep: int, world: World) -> None:
         self._folder, self._keep, self._world = work / CHECKPOINTS, keep, world
@@ -37,10 +37,14 @@ class Checkpoints:
         return checkpoint_path(self._folder, step)
 
     def newest_good(self) -> int | None:
-        """Find the step to resume from. Damaged and half-written checkpoints are removed on the way."""
+        """Return the step to resume from, or None.
+
+        Damaged and half-written checkpoints are deleted on the way.
+        """
         return self._world.gather(self._newest_intact() if self._world.is_main else None)[0]
 
     def save(self, step: int, tensors: Mapping[str, Tensor]) -> None:
+        """Write a checkpoint atomically, and delete all but the newest `keep`."""
         scratch = self.path(step).with_suffix(PARTIAL_SUFFIX)
         scratch.mkdir(parents=True, exist_ok=True)
         own_files = {}
@@ -61,6 +65,7 @@ class Checkpoints:
 
     @torch.no_grad()
     def load(self, step: int, tensors: Mapping[str, Tensor]) -> None:
+        """Copy a checkpoint into `tensors` in place, and raise if it does not match them."""
         unfilled = {name: local_part(tensor).numel() for name, tensor in tensors.items()}
         for path in sorted(self.path(step).glob("*.safetensors")):
             with safe_open(path, framework="pt") as file:
@@ -82,6 +87,7 @@ class Checkpoints:
         )
 
     def _own_pieces(self, tensors: Mapping[str, Tensor]) -> Iterator[dict[str, Tensor]]:
+        """Yield the tensors that this rank writes, a file's worth at a time, keyed as `name@first_row`."""
         pieces: dict[str, Tensor] = {}
         size = 0
         for name, tensor in tensors.items():
@@ -133,6 +139,7 @@ def read_weights(checkpoint: Path, part: str) -> dict[str, Tensor]:
 
 
 def is_intact(folder: Path) -> bool:
+    """Return whether a checkpoint has its index, and every file matches its checksum."""
     try:
         index = read_json(folder / _INDEX, "")
         version, files = index["format_version"], index["files"]

@@ -1,4 +1,4 @@
-"""torch.compile, applied in place to a model's repeated blocks, with what it did reported."""
+"""Apply torch.compile in place to a model's repeated blocks, and report what it did."""
 
 import logging
 import os
@@ -15,20 +15,23 @@ from egopipe.base.errors import InputError
 from egopipe.config.training import CompileSettings
 from egopipe.models.interface import PolicyModel
 
-# Each with the mode that does the same without them.
+# The modes that use CUDA graphs, each with its equivalent that does not.
 _CUDA_GRAPH_MODES = {"reduce-overhead": "default", "max-autotune": "max-autotune-no-cudagraphs"}
 # Blocks of one class share their graphs, and torch's limit of 8 counts every width and dataset among them.
 _GRAPHS_PER_BLOCK_CLASS = 32
 
 
 def _compilers(on_cuda: bool) -> tuple[str, tuple[str, ...]]:
-    """Inductor needs C++ for the CPU, and Triton needs C."""
+    """Return the environment variable that names the compiler, and the candidates.
+
+    Inductor needs C++ for the CPU, and Triton needs C.
+    """
     variable, usual = ("CC", ("gcc", "clang")) if on_cuda else ("CXX", ("g++", "clang++"))
     return variable, (os.environ[variable],) if os.environ.get(variable) else usual
 
 
 def can_build_kernels() -> bool:
-    """Whether Triton has what it needs to launch a kernel."""
+    """Return whether Triton has the C compiler and Python headers that it needs to launch a kernel."""
     has_headers = Path(sysconfig.get_path("include"), "Python.h").is_file()
     return has_headers and any(map(shutil.which, _compilers(on_cuda=True)[1]))
 
@@ -44,12 +47,16 @@ def require_compiler(device: torch.device) -> None:
 
 
 class Compilation:
-    """Compiles a model's blocks, and counts the graphs of each step. It does nothing if compiling is off."""
+    """Compile a model's blocks, and count the graphs of each step.
+
+    It does nothing if compiling is off.
+
+    `is_captured` says that whole passes are CUDA graphs already, which cannot contain further ones.
+    """
 
     def __init__(
         self, model: PolicyModel, settings: CompileSettings, device: torch.device, is_captured: bool = False
     ) -> None:
-        """`is_captured` says that whole passes are CUDA graphs already, which cannot hold further ones."""
         self.enabled = settings.enabled and bool(model.repeated_blocks())
         if settings.enabled and not self.enabled:
             console.warn("train.compile.enabled has no effect, as this model declares no repeated blocks.")
@@ -77,6 +84,7 @@ class Compilation:
 
     @contextmanager
     def training_step(self, step: int) -> Iterator[None]:
+        """Wrap one optimizer step, and report what it compiled."""
         if not self.enabled:
             yield
             return
@@ -85,17 +93,19 @@ class Compilation:
         if self._uses_cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         graphs, breaks = _dynamo_counts()
-        # DDP already overlaps its exchange between blocks, so their graphs need no splitting for it.
+        # DDP already overlaps its all-reduce between blocks, so their graphs need no splitting for it.
         options = {"recompile_limit": _GRAPHS_PER_BLOCK_CLASS, "optimize_ddp": False}
-        with torch._dynamo.config.patch(options), _given_up() as given_up:
+        with torch._dynamo.config.patch(options), _eager_fallbacks() as fallbacks:
             yield
         graphs_now, breaks_now = _dynamo_counts()
-        self._report(step, graphs_now - graphs, breaks_now - breaks, given_up)
+        self._report(step, graphs_now - graphs, breaks_now - breaks, fallbacks)
         self._steps += 1
 
     @contextmanager
     def eager(self) -> Iterator[None]:
-        """Turn compiling off, as for evaluation, whose other shapes would compile everything again."""
+        """Turn compiling off in the block, as for evaluation, whose other shapes would recompile
+        everything.
+        """
         was_enabled, self.enabled = self.enabled, False
         try:
             with torch.compiler.set_stance("force_eager") if was_enabled else nullcontext():
@@ -107,16 +117,16 @@ class Compilation:
         names = ("graphs", "recompiles", "graph_breaks", "fallbacks")
         return {name: getattr(self, name) for name in names} if self.enabled else None
 
-    def _report(self, step: int, graphs: int, breaks: int, given_up: list[str]) -> None:
+    def _report(self, step: int, graphs: int, breaks: int, fallbacks: list[str]) -> None:
         self.graphs += graphs
         self.graph_breaks += breaks
-        self.fallbacks += len(given_up)
+        self.fallbacks += len(fallbacks)
         if self._steps == 0:
             console.notice(f"Compiled {graphs} graph(s), with {breaks} graph break(s).")
         elif graphs:
             self.recompiles += graphs
             console.notice(f"Step {step} recompiled {graphs} graph(s). TORCH_LOGS=recompiles shows why.")
-        for message in given_up:
+        for message in fallbacks:
             console.warn(f"From step {step} on, a block runs eagerly: {message}")
 
 
@@ -127,8 +137,8 @@ def _dynamo_counts() -> tuple[int, int]:
 
 
 @contextmanager
-def _given_up() -> Iterator[list[str]]:
-    """Collect Dynamo's reports of code that it stops compiling, which it gives only as log records."""
+def _eager_fallbacks() -> Iterator[list[str]]:
+    """Collect Dynamo's reports of code that it gives up compiling. It provides them only as log records."""
     messages: list[str] = []
 
     def note(record: logging.LogRecord) -> bool:

@@ -1,4 +1,4 @@
-"""A run's datasets, each with its split and with statistics that fit it."""
+"""A run's datasets, each with its held-out split and its statistics."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -29,23 +29,25 @@ class TrainingSet:
 
     store: Store
     robot: Robot
-    share: float  # of the loss
+    share: float  # this dataset's fraction of the loss
     training_ids: Collection[str]
     held_out_ids: Collection[str]
     past_actions: int = 0  # as the model's settings declare these two
     dropped_last_frames: int = 0
 
     def loader(self, episodes: Collection[str], **options: Any) -> WindowLoader:
-        """Load the model's history and the window of actions, at each frame that makes a sample."""
+        """Return a loader of the observation window and the action window at each usable frame."""
         robot = self.robot
         offsets = {"action": robot.space.offsets, **options.pop("offsets", {})}
         if (history := robot.history_frames) is not None:
-            offsets |= dict.fromkeys(["images", *["state"] * bool(robot.state_dim)], history)
+            offsets["images"] = history
+            if robot.state_dim:
+                offsets["state"] = history
         options.setdefault("keep", self.usable_frames if robot.space.convention.has_poses else None)
         return WindowLoader(self.store, offsets=offsets, episodes=sorted(episodes), **options)
 
     def training_loader(self, episodes: Collection[str], **options: Any) -> WindowLoader:
-        """Load the samples that a loss is taken on. `targets` encodes their actions."""
+        """Return a loader of the samples that a loss is computed on. `targets` encodes their actions."""
         dropped = self.dropped_last_frames
         if dropped and all(len(each) <= dropped for each in self.store.episodes if each.id in episodes):
             raise InputError(
@@ -58,7 +60,9 @@ class TrainingSet:
         return self.loader(episodes, offsets={"action": window}, **options)
 
     def targets(self, batch: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-        """Give the normalized actions of a `training_loader` batch, and mark those outside the episode."""
+        """Return the normalized actions of a `training_loader` batch, and a mask of those outside the
+        episode.
+        """
         robot, past = self.robot, self.past_actions
         state = robot.present_state(self.recorded_state(batch))
         window, is_pad = (
@@ -83,6 +87,7 @@ class TrainingSet:
         return [step * self.robot.actions.frames_per_tick for step in range(-self.past_actions, 0)]
 
     def _training_frames(self, episode: StoredEpisode) -> np.ndarray:
+        """Return a mask of the frames to train on: the usable ones, without those dropped at the end."""
         frames = np.arange(len(episode))
         kept = frames < len(episode) - self.dropped_last_frames
         if self.robot.space.convention.has_poses and (usable := self.usable_frames(episode)) is not None:
@@ -91,14 +96,14 @@ class TrainingSet:
         return kept
 
     def usable_frames(self, episode: StoredEpisode) -> np.ndarray | None:
-        """Mark the frames of an episode that make a sample. None means that all of them do."""
+        """Return a mask of the frames of an episode that can start a sample, or None if all can."""
         state, action = episode.state, episode.action
         if state is None or action is None:
             return None
         return self.robot.space.usable_frames(state, action, self.robot.history_frames)
 
     def recorded_state(self, batch: Mapping[str, Any]) -> np.ndarray:
-        """The state in one of the loader's batches. It has no columns if the recordings have none."""
+        """Return the state in a loader's batch. It has width 0 if the recordings have none."""
         if "state" in batch:
             return batch["state"]
         frames = () if self.robot.history is None else (len(self.robot.history),)
@@ -108,6 +113,7 @@ class TrainingSet:
 def training_set(
     name: str, settings: DatasetConfig, store: Store, statistics: Path, run: RunConfig
 ) -> TrainingSet:
+    """Describe one dataset for a run, after checking that the `statistics` file fits it."""
     state_dim, action_dim = store.state_dim or 0, store.action_dim or 0
     stats = read_norm_stats(statistics)
     space = space_for(settings, store, stats, statistics)

@@ -1,4 +1,4 @@
-"""Which of the shortcuts for GPUs a training takes. Each changes no more than rounding."""
+"""Choose the GPU optimizations that a training uses. None changes results by more than rounding."""
 
 from dataclasses import dataclass, fields, replace
 from importlib.util import find_spec
@@ -16,6 +16,16 @@ _FLOAT32_STEP_BELOW_ONE = 2.0**-25
 
 @dataclass(frozen=True)
 class FastPaths:
+    """The optimizations in use.
+
+    Args:
+        fused_update: Triton kernels do the clipping, AdamW and the moving average.
+        working_weights: Linear layers keep bfloat16 copies of their weights.
+        token_rows: Only the embedding rows of the prompts' tokens are trained.
+        cuda_graphs: Each forward and backward pass is replayed as a CUDA graph.
+        bfloat16_gathers: FSDP2 gathers weights in bfloat16.
+    """
+
     fused_update: bool = False
     working_weights: bool = False
     token_rows: bool = False
@@ -24,6 +34,7 @@ class FastPaths:
 
     @classmethod
     def choose(cls, run: RunConfig, model: PolicyModel, world: World, precision: str) -> Self:
+        """Return every fast path that the settings, the model and the device allow."""
         settings = run.train
         if not (
             settings.fast_paths
@@ -32,7 +43,7 @@ class FastPaths:
             and model.TAKES_FAST_PATHS
         ):
             return cls()
-        alone = world.size == 1  # DDP exchanges only the gradients of a model's own parameters, as they come
+        alone = world.size == 1  # DDP reduces only the gradients of the model's own parameters
         fused = (
             settings.optimizer == "adamw"
             and not model.lr_overrides()
@@ -41,6 +52,7 @@ class FastPaths:
             and find_spec("triton") is not None
             and can_build_kernels()
         )
+        # Unused embedding rows can be skipped only if weight decay would leave them unchanged in float32.
         decays_idle_rows = (
             settings.optimizer == "adam" or settings.lr * settings.weight_decay >= _FLOAT32_STEP_BELOW_ONE
         )
@@ -53,7 +65,7 @@ class FastPaths:
         )
 
     def fitted(self, sharded: bool, has_tables: bool) -> Self:
-        """Drop those that do not apply, once it is settled whether the model is sharded."""
+        """Drop the paths that do not apply, once it is known whether the model is sharded."""
         return replace(
             self,
             fused_update=self.fused_update and not sharded,

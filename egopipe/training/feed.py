@@ -1,4 +1,4 @@
-"""From stores to the tensors of each step. The step number alone decides what they hold."""
+"""Turn stores into each optimizer step's tensors. The step number alone decides what they hold."""
 
 from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -34,6 +34,7 @@ class Stream(IntEnum):
 
 
 def stream_seed(seed: int, stream: Stream, *place: int) -> int:
+    """Return the seed of one random stream at one place, such as a step and a dataset."""
     return int(np.random.SeedSequence([stream, seed, *place]).generate_state(1)[0])
 
 
@@ -60,15 +61,21 @@ StepInput = Sequence[Sequence[MicroBatch]]
 
 
 def batch_sizes(shares: Sequence[float], batch_size: int) -> list[int]:
-    """Each dataset's samples in a step. They never change, so that compiled shapes do not either."""
+    """Divide a batch among the datasets by their `shares`, with at least one sample each.
+
+    The sizes are the same in every step, so that compiled shapes are too.
+    """
     sizes = [1] * len(shares)
     for _ in range(batch_size - len(shares)):
-        neediest = max(range(len(shares)), key=lambda number: shares[number] * batch_size - sizes[number])
-        sizes[neediest] += 1
+        furthest_behind = max(
+            range(len(shares)), key=lambda number: shares[number] * batch_size - sizes[number]
+        )
+        sizes[furthest_behind] += 1
     return sizes
 
 
 def check_batch_divides(shares: Mapping[str, float], settings: TrainSettings, ranks: int) -> None:
+    """Raise if a dataset's part of the batch is too small to give every rank and pass a sample."""
     passes = settings.passes(ranks)
     remedy = "raise train.micro_batch" if passes > settings.accumulate else "lower train.accumulate"
     for name, size in zip(shares, batch_sizes(list(shares.values()), settings.batch_size), strict=True):
@@ -81,7 +88,7 @@ def check_batch_divides(shares: Mapping[str, float], settings: TrainSettings, ra
 
 
 class Feed:
-    """Reads this rank's share of each step's batch on loader threads, and adds the model's random draws."""
+    """Load this rank's part of each step's batch on loader threads, and add the model's random draws."""
 
     def __init__(
         self, sets: Sequence[TrainingSet], model: PolicyModel, settings: TrainSettings, world: World
@@ -94,7 +101,7 @@ class Feed:
         self._threads = settings.threads or (spare_cores if world.device.type == "cuda" else 1)
 
     def training(self, start_step: int, stop_step: int) -> Generator[StepInput, None, None]:
-        """Yield the inputs of the steps that follow `start_step` finished ones."""
+        """Yield the inputs of steps `start_step` to `stop_step` - 1, counted from 0."""
         seed, splits, steps = self._settings.seed, self._passes, range(start_step, stop_step)
         with ExitStack() as stack:
             loaders = []
@@ -130,6 +137,7 @@ class Feed:
     def _load(
         self, dataset: TrainingSet, episodes: Collection[str], size: int, splits: int, seed: int, steps: range
     ) -> Generator[list[MicroBatch], None, None]:
+        """Yield this rank's micro-batches of one dataset for each step."""
         loader = dataset.training_loader(
             episodes,
             batch_size=size,

@@ -1,4 +1,4 @@
-"""AdamW, clipping, the moving average and the working weights in one pass over the memory."""
+"""AdamW, clipping, the moving average and the bfloat16 copies, fused into one pass over memory."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,10 @@ _WARPS = 8
 
 
 class FusedOptimizer(Optimizer):
-    """Has an `Optimizer`'s state, so either resumes the other's checkpoints. No weight may be sharded."""
+    """An `Optimizer` that runs on Triton kernels.
+
+    No weight may be sharded. It has the same state, so either can resume from the other's checkpoints.
+    """
 
     def __init__(
         self,
@@ -35,6 +38,8 @@ class FusedOptimizer(Optimizer):
         self._device, self._layers = world.device, layers
         self._versions = [weight._version for weight in layers]
         self._step_counts = [self._adamw.state[weight]["step"] for weight in self._weights.values()]
+        # Each kernel program handles one block of one weight. `_owners` maps blocks to weights, and `_table`
+        # holds each weight's addresses.
         blocks = np.array([-(-weight.numel() // kernels.BLOCK) for weight in self._weights.values()])
         self._owners = self._send(np.repeat(np.arange(len(blocks), dtype=np.int32), blocks))
         self._table = np.zeros((len(blocks), kernels.COLUMNS.value), np.int64)
@@ -61,7 +66,8 @@ class FusedOptimizer(Optimizer):
     @torch.no_grad()
     def begin_step(self) -> None:
         super().begin_step()
-        # The kernel raises no version, so a new one means that something else has written to a weight.
+        # The kernel does not bump version counters, so a new version means that something else wrote a
+        # weight.
         if (versions := [weight._version for weight in self._layers]) != self._versions:
             torch._foreach_copy_([layer.working for layer in self._layers.values()], list(self._layers))
             self._versions = versions
@@ -74,6 +80,7 @@ class FusedOptimizer(Optimizer):
 
     @torch.no_grad()
     def clip(self) -> Tensor:
+        """Return the gradient norm, and keep the clipping factor for `update` to apply."""
         self._gradients = list(map(self._dense_gradient, self._weights.values()))
         addresses, flags = self._table[:, kernels.GRADIENT.value], self._table[:, kernels.FLAGS.value]
         addresses[:] = [gradient.data_ptr() for gradient in self._gradients]
@@ -109,7 +116,9 @@ class FusedOptimizer(Optimizer):
         self._write_tables()
 
     def _bytes_moved(self) -> int:
-        """The norm and the update each read the gradient, and the update reads and writes the state."""
+        """Count a step's memory traffic: both kernels read the gradient, and the update also reads and writes
+        the state.
+        """
         sizes, flags = self._table[:, kernels.SIZE.value], self._table[:, kernels.FLAGS.value]
         gradient = np.where(flags & kernels.IS_BFLOAT16.value, 4, 8) + 4 * (
             flags & kernels.IS_CLEARED.value > 0
@@ -121,6 +130,7 @@ class FusedOptimizer(Optimizer):
         return self._layers[weight].summed_gradient if weight in self._layers else None
 
     def _gradient(self, weight: Tensor) -> Tensor | None:
+        """Return a weight's gradient, from its bfloat16 copy or its float32 sum if it has one."""
         if weight not in self._layers:
             return weight.grad
         total = self._summed_gradient(weight)
@@ -132,7 +142,9 @@ class FusedOptimizer(Optimizer):
         return own
 
     def _dense_gradient(self, weight: Tensor) -> Tensor:
-        """The kernels count elements in the order of memory, which must be the weight's."""
+        """Return a weight's gradient with the weight's strides, since the kernels index both in
+        memory order.
+        """
         if (gradient := self._gradient(weight)) is None:
             return torch.zeros_like(weight)
         return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)

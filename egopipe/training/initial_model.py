@@ -1,4 +1,4 @@
-"""The model that a run starts from."""
+"""Build the model that a run starts from, and load its starting weights."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -31,6 +31,7 @@ def fetch_assets(run: RunConfig, sets: Sequence[TrainingSet]) -> Mapping[str, by
 def random_model(
     run: RunConfig, robots: Sequence[Robot], assets: Mapping[str, bytes], device: torch.device
 ) -> PolicyModel:
+    """Build the model on `device`, with initial weights that follow from the run's seed."""
     seed_global_generators(stream_seed(run.train.seed, Stream.WEIGHTS), device)
     with device:
         return run.model.build([robot.embodiment for robot in robots], assets)
@@ -58,7 +59,7 @@ def load_starting_weights(run: RunConfig, model: PolicyModel, robots: Sequence[R
     console.notice(f"Starting from the weights of {path}.")
     before, now = _camera_places(source.settings, source.robots), _camera_places(run, robots)
     for (dataset, camera), place in now.items():
-        # A dataset under a new name is known by its cameras' names.
+        # If the dataset was renamed, match by the camera's name alone.
         earlier = before.get((dataset, camera)) or next(
             (was for (_, name), was in before.items() if name == camera), place
         )
@@ -70,6 +71,7 @@ def load_starting_weights(run: RunConfig, model: PolicyModel, robots: Sequence[R
 
 
 def _camera_places(run: RunConfig, robots: Sequence[Robot]) -> dict[tuple[str, str], str]:
+    """Return the model input that each (dataset, camera) feeds."""
     places = run.model.camera_places([Cameras(list(robot.cameras), robot.roles) for robot in robots])
     return {
         (robot.name, camera): place
@@ -80,7 +82,10 @@ def _camera_places(run: RunConfig, robots: Sequence[Robot]) -> dict[tuple[str, s
 
 @torch.no_grad()
 def wake_zero_layers(model: PolicyModel) -> None:
-    """A layer that starts at zero passes no gradient back, which would leave all before it unchecked."""
+    """Give zero-initialized layers small random weights, for checks that compare gradients.
+
+    A layer of zeros passes no gradient back, which would leave all layers before it unchecked.
+    """
     generator = torch.Generator().manual_seed(0)
     for weight in model.parameters():
         if weight.requires_grad and weight.ndim > 1 and not weight.any():
@@ -88,7 +93,7 @@ def wake_zero_layers(model: PolicyModel) -> None:
 
 
 def freeze_in_bfloat16(model: PolicyModel) -> None:
-    """Halve the memory of frozen weights, which need no float32 master copy."""
+    """Cast frozen weights to bfloat16. They need no float32 master copy, so this halves their memory."""
     for weight in model.parameters():
         if not weight.requires_grad:
             weight.data = weight.data.bfloat16()

@@ -26,7 +26,16 @@ _LONGEST_DEFAULT_EVAL_INTERVAL = 1000
 
 
 class TrainingLoop:
-    """Trains in `work`, going on from the newest good checkpoint there."""
+    """Train in the folder `work`, resuming from the newest intact checkpoint there.
+
+    Args:
+        label: Names the training in messages.
+        run: The run's config.
+        sets: Its datasets.
+        world: This process's device and rank.
+        work: The folder for checkpoints and metrics.
+        threads: The number of CPU threads for torch, from step 0 and from each step at which it changes.
+    """
 
     def __init__(
         self,
@@ -37,7 +46,6 @@ class TrainingLoop:
         work: Path,
         threads: Mapping[int, int],
     ) -> None:
-        """`threads` has the number for arithmetic from step 0 on, and from each step at which it changes."""
         self._label, self._settings, self._world, self._work = label, run.train, world, work
         self._checkpoints = Checkpoints(work, run.train.keep, world)
         self._saved_step = self._checkpoints.newest_good()
@@ -60,7 +68,7 @@ class TrainingLoop:
         return self._saved_step or 0
 
     def run(self, snapshot: Callable[[int], None]) -> None:
-        """Every rank calls `snapshot` with each step at which one is due."""
+        """Train to the last step. Every rank calls `snapshot` at each step where a snapshot is due."""
         start, steps, self._snapshot = self.steps_saved, self._settings.steps, snapshot
         self._keep_for_extension()
         names = self._settings.loggers if self._world.is_main else ()
@@ -83,6 +91,7 @@ class TrainingLoop:
                     )
 
     def _after_step(self, step: int, stop: StopRequest) -> None:
+        """Evaluate, log, snapshot, save and stop, as far as each is due after this step."""
         settings, is_last = self._settings, step == self._settings.steps
         overdue = time.monotonic() - self._saved_at >= 60 * settings.save_minutes
         stops, overdue = self._world.any(stop.requested, overdue)
@@ -96,7 +105,7 @@ class TrainingLoop:
                 rows[-1]["heldout_loss"] = self.trainer.held_out_loss()
             self._write(rows)
         stop.saving = saves or snapshots
-        if snapshots:  # first, since a training that resumes from this step would not come back to it
+        if snapshots:  # before saving, since a training that resumes from this step would not repeat it
             self._snapshot(step)
         if saves:
             self._save(step)
@@ -114,11 +123,12 @@ class TrainingLoop:
         self._keep_for_extension()
 
     def _keep_for_extension(self) -> None:
+        """Keep the checkpoint from which a longer training would resume, if it is the one just saved."""
         if self._saved_step and self._saved_step == self._branch_step and self._world.is_main:
             link_checkpoint(self._checkpoints.path(self._saved_step), self._work / EXTENSION)
 
     def _write(self, rows: list[dict[str, Any]]) -> None:
-        """Record the rows, and stop at the first that is not finite, before anything is saved."""
+        """Log the rows, and raise `Diverged` at the first that is not finite, before anything is saved."""
         if self._metrics:
             self._metrics.write(rows)
         for row in rows:

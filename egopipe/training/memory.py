@@ -1,4 +1,4 @@
-"""What a model's weights and optimizer take on a device, known before any weight is made or downloaded."""
+"""Estimate the device memory of a model's weights and optimizer, before any weight is made or downloaded."""
 
 import ctypes
 import platform
@@ -23,15 +23,17 @@ class DoesNotFit(EgopipeError, torch.OutOfMemoryError):
 
 
 def state_bytes(model: PolicyModel, run: RunConfig, bfloat16: bool, paths: FastPaths) -> int:
-    """Add up the weights, gradients, moments and moving average. Activations come on top."""
+    """Return the bytes of the weights, gradients, moments and moving average, without activations."""
     trainable = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     frozen = sum(weight.numel() for weight in model.parameters()) - trainable
     tables = sum(table.numel() for table in model.token_tables().values()) if paths.token_rows else 0
-    copies = 3 + (run.train.optimizer != "muon") + bool(run.train.ema)
+    moments = 1 if run.train.optimizer == "muon" else 2
+    copies = 2 + moments + (1 if run.train.ema else 0)  # the first two are the weight and its gradient
     return 4 * (copies * (trainable - tables) + tables) + frozen * (2 if bfloat16 else 4)
 
 
 def free_bytes(device: torch.device) -> int:
+    """Return the GPU's free memory, including what torch's allocator has cached."""
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
 
@@ -41,7 +43,11 @@ def fits_twice(model: PolicyModel, device: torch.device) -> bool:
 
 
 def should_shard(run: RunConfig, world: World, needed: int) -> bool:
-    """The answer depends on no rank's free memory, since all must give the same."""
+    """Return whether to use FSDP2.
+
+    `auto` does so if the state needs over half of a GPU's memory. It goes by total and not free memory, since
+    all ranks must agree.
+    """
     if world.size == 1 or run.train.strategy != "auto":
         return world.size > 1 and run.train.strategy == "fsdp"
     if world.device.type != "cuda":
@@ -50,6 +56,7 @@ def should_shard(run: RunConfig, world: World, needed: int) -> bool:
 
 
 def require_room(run: RunConfig, world: World, needed: int) -> None:
+    """Raise if the GPU has fewer than `needed` bytes free."""
     if world.device.type == "cuda" and needed > (free := free_bytes(world.device)):
         remedy = "Set train.ema: null, or use" if run.train.ema else "Use"
         raise DoesNotFit(
@@ -62,6 +69,7 @@ def require_room(run: RunConfig, world: World, needed: int) -> None:
 
 @contextmanager
 def explaining_full_memory(run: RunConfig, world: World) -> Iterator[None]:
+    """Turn an out-of-memory error in the block into one that names the remedy."""
     try:
         yield
     except DoesNotFit:
@@ -76,7 +84,10 @@ def explaining_full_memory(run: RunConfig, world: World) -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc keep what a step frees. It would hand the gradients back, and fault them in again."""
+    """Make glibc keep freed memory.
+
+    It would otherwise return the gradients' pages and fault them in every step.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT_BLOCK)

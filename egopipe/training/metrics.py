@@ -1,4 +1,4 @@
-"""Where each step's figures go: `metrics.csv`, and TensorBoard or Weights & Biases if they are asked for."""
+"""Log each step's metrics to `metrics.csv`, and optionally to TensorBoard or Weights & Biases."""
 
 import csv
 import io
@@ -32,7 +32,7 @@ class MetricsFile:
     """`metrics.csv` has a row for each step, and row 0 for the held-out loss before training."""
 
     def __init__(self, path: Path, resumed_step: int | None) -> None:
-        """Rows after `resumed_step` are dropped, as those steps will be taken again."""
+        """Start the file, keeping only the rows up to `resumed_step`, since later steps will be repeated."""
         self._path = path
         kept = []
         if resumed_step is not None and path.exists():

@@ -16,11 +16,13 @@ _MOMENTUM = 0.95
 _QUINTIC = (3.4445, -4.7750, 2.0315)
 _USUAL_ITERATIONS = 5
 _ADAMW_RMS = 0.2  # updates get AdamW's typical size, so that one `lr` serves both (Liu et al., 2025)
-_NUMBERS_AT_ONCE = 1 << 24
+_VALUES_PER_GROUP = 1 << 24
 
 
 def orthogonalized(matrices: Tensor, iterations: int) -> Tensor:
-    """Bring the singular values of each of (n, rows, columns) near to 1, by Newton-Schulz iteration."""
+    """Bring the singular values of each matrix in (n, rows, columns) close to 1, by Newton-Schulz
+    iteration.
+    """
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalized(matrices.mT, iterations).mT
     a, b, c = _QUINTIC
@@ -28,11 +30,13 @@ def orthogonalized(matrices: Tensor, iterations: int) -> Tensor:
     for done in range(iterations):
         gram = x @ x.mT
         if done == 0 and iterations < _USUAL_ITERATIONS:
-            # A head start: this bounds the largest singular value more tightly than the norm of x does.
+            # With few iterations, rescale first by a tighter bound on the largest singular value than the
+            # norm of x.
             squared = gram @ gram
             gain = _norms(squared) ** -0.25
             x = torch.baddbmm(a * gain * x, b * gain**3 * gram + c * gain**5 * squared, x)
         else:
+            # x = a x + (b G + c G^2) x, where G = x x^T.
             x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
 
@@ -42,7 +46,17 @@ def _norms(matrices: Tensor) -> Tensor:
 
 
 class Muon:
-    """Updates matrices, which may be sharded, and clears their gradients."""
+    """The Muon optimizer for matrices, which may be sharded.
+
+    A step also clears their gradients.
+
+    Args:
+        weights: The matrices by name. A convolution counts as a matrix with a row for each output.
+        weight_decay: Decoupled, as in AdamW.
+        dtype: The type in which the iteration is computed.
+        world: The ranks over which the weights may be sharded.
+        iterations: The number of Newton-Schulz iterations.
+    """
 
     def __init__(
         self,
@@ -52,7 +66,6 @@ class Muon:
         world: World,
         iterations: int = _USUAL_ITERATIONS,
     ) -> None:
-        """`dtype` is that of the iteration. A convolution counts as a matrix with a row for each output."""
         self._weights, self._weight_decay, self._dtype, self._world = weights, weight_decay, dtype, world
         self._iterations = iterations
         self.momentum = {name: torch.zeros_like(weight) for name, weight in weights.items()}
@@ -63,7 +76,7 @@ class Muon:
         self._groups = [
             names[first : first + size]
             for shape, names in by_shape.items()
-            for size in [max(1, _NUMBERS_AT_ONCE // shape.numel())]
+            for size in [max(1, _VALUES_PER_GROUP // shape.numel())]
             for first in range(0, len(names), size)
         ]
 

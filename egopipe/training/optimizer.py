@@ -20,9 +20,18 @@ from egopipe.training.world import World
 
 
 class Optimizer:
-    """Updates the weights that train, and keeps their moving average in `average`."""
+    """Update the trainable weights, and keep their exponential moving average (EMA) in `average`.
 
-    bytes_outside_operators = 0  # what the last step's own kernels read and wrote, which no profiler sees
+    Args:
+        model: The model, already on its device.
+        settings: The `train` section of the config.
+        world: This process's device and rank.
+        rows: Embedding rows that train in place of the whole tables that they are named after.
+        loss_scale: The loss scale, if training is in float16.
+    """
+
+    # the memory traffic of the last step's Triton kernels, which no profiler sees
+    bytes_outside_operators = 0
 
     def __init__(
         self,
@@ -32,7 +41,6 @@ class Optimizer:
         rows: Mapping[str, TokenRows],
         loss_scale: LossScale | None = None,
     ) -> None:
-        """`rows` train in place of the tables that they are named after."""
         self._settings, self._rows, self.loss_scale = settings, rows, loss_scale
         self._weights: dict[str, Tensor] = {
             name: rows[name].weight if name in rows else weight
@@ -51,17 +59,18 @@ class Optimizer:
             settings.muon_iterations,
         )
         self._others = {name: weight for name, weight in self._weights.items() if weight not in inner}
-        by_share: dict[float, list[Tensor]] = {1.0: []}
+        # One parameter group for each learning rate, as a ratio to `lr`.
+        by_ratio: dict[float, list[Tensor]] = {1.0: []}
         for name, weight in self._others.items():
-            by_share.setdefault(lr_overrides.get(name, settings.lr) / settings.lr, []).append(weight)
+            by_ratio.setdefault(lr_overrides.get(name, settings.lr) / settings.lr, []).append(weight)
         self._adamw = (torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW)(
-            [{"params": weights, "share": share} for share, weights in by_share.items()],
+            [{"params": weights, "share": share} for share, weights in by_ratio.items()],
             settings.lr,
             settings.betas,
             weight_decay=settings.weight_decay,
             fused=True,
         )
-        # Made now, not at the first step, so that a checkpoint can be read straight into it.
+        # Create the state now, not at the first step, so that a checkpoint can be read straight into it.
         for weight in self._others.values():
             self._adamw.state[weight] = {
                 "step": torch.zeros((), device=weight.device),
@@ -76,11 +85,11 @@ class Optimizer:
         return {name: self._whole_table(name, average, False) for name, average in self._average.items()}
 
     def leaves(self) -> list[Tensor]:
-        """The tensors on which a backward pass leaves gradients."""
+        """Return the tensors on which a backward pass leaves gradients."""
         return list(self._weights.values())
 
     def gradients(self) -> dict[str, Tensor]:
-        """Copy the gradients so far to the CPU, under the names of the model's parameters."""
+        """Return CPU copies of the accumulated gradients, under the names of the model's parameters."""
         found = {name: self._gradient(weight) for name, weight in self._weights.items()}
         scale = self.loss_scale.factor.item() if self.loss_scale else 1
         return {
@@ -90,7 +99,7 @@ class Optimizer:
         }
 
     def begin_step(self) -> None:
-        """Bring the copies that a pass reads up to date with the model."""
+        """Refresh the copies of weights that the forward pass reads."""
         for rows in self._rows.values():
             rows.read_table()
 
@@ -100,7 +109,10 @@ class Optimizer:
 
     @torch.no_grad()
     def clip(self) -> Tensor:
-        """Have the update scale the gradients down to `clip`, and return their norm before that."""
+        """Unscale and clip the gradients.
+
+        Return their norm before clipping, or `SKIPPED` if float16 overflowed.
+        """
         gradients = [weight.grad for weight in self._weights.values() if weight.grad is not None]
         if self.loss_scale:
             torch._foreach_div_(list(map(local_part, gradients)), self.loss_scale.factor)
@@ -110,7 +122,8 @@ class Optimizer:
         if not self.loss_scale:
             return norm
         overflowed = self.loss_scale.adapt(norm)
-        self._adamw.found_inf = overflowed.float()  # type: ignore[attr-defined]  # as GradScaler tells it
+        # As with GradScaler, this makes the fused AdamW skip the step.
+        self._adamw.found_inf = overflowed.float()  # type: ignore[attr-defined]
         for name in self._muon.momentum:
             if (gradient := self._weights[name].grad) is not None:
                 local_part(gradient).masked_fill_(overflowed, 0)
@@ -118,6 +131,7 @@ class Optimizer:
 
     @torch.no_grad()
     def update(self, steps_done: int) -> None:
+        """Update the weights and their moving average, and clear the gradients."""
         lr = learning_rate(self._settings, steps_done)
         for group in self._adamw.param_groups:
             group["lr"] = lr * group["share"]
@@ -132,7 +146,7 @@ class Optimizer:
 
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
-        """Put the moving average into the model for the length of the block."""
+        """Swap the moving average into the model for the duration of the block."""
         self._swap_with_average()
         try:
             yield
@@ -140,14 +154,17 @@ class Optimizer:
             self._swap_with_average()
 
     def tensors(self) -> dict[str, Tensor]:
-        """Return the optimizer's state by name, for a checkpoint. A token table's is always whole."""
+        """Return the optimizer's state by name, for a checkpoint.
+
+        Embedding rows are expanded to whole tables.
+        """
         return {
             f"{kind}/{name}": value if kind == "step" else self._whole_table(name, value, kind != "ema")
             for (kind, name), value in self._state().items()
         }
 
     def restore_tables(self, tensors: Mapping[str, Tensor]) -> None:
-        """Take up what was written to those of `tensors` that were copies."""
+        """Copy the embedding rows' state back from the whole tables that a checkpoint was loaded into."""
         for (kind, name), value in self._state().items():
             if name in self._rows and kind != "step":
                 value.copy_(self._rows[name].taken_from(tensors[f"{kind}/{name}"]))
@@ -165,10 +182,14 @@ class Optimizer:
         return weight.grad
 
     def _decay_of_the_average(self, steps_done: int) -> float:
-        """The decay starts low, or a short run would serve mostly its random initial weights."""
+        """Return the EMA decay for this step.
+
+        It starts low, or a short run would serve mostly its initial weights.
+        """
         return min(self._settings.ema or 0, (1 + steps_done) / (10 + steps_done))
 
     def _whole_table(self, name: str, value: Tensor, others_are_zero: bool) -> Tensor:
+        """Expand a tensor over embedding rows to its whole table. Any other tensor is returned as it is."""
         return self._rows[name].expanded(value, others_are_zero) if name in self._rows else value
 
     def _write_tables(self) -> None:
@@ -187,7 +208,9 @@ class Optimizer:
 
 
 def _inner_matrices(model: PolicyModel) -> set[Tensor]:
-    """The weights of linear layers and convolutions, but for the model's outer layers."""
+    """Return the weights that Muon updates: those of linear layers and convolutions, except the
+    outer layers.
+    """
     matrices = {
         each.weight for each in model.modules() if isinstance(each, nn.Linear | nn.Conv1d | nn.Conv2d)
     }

@@ -1,4 +1,4 @@
-"""Spreading a model over the ranks, with DDP or FSDP2, and handling the shards that the latter makes."""
+"""Distribute a model over the ranks with DDP or FSDP2, and work with FSDP2's shards."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from egopipe.models.interface import PolicyModel
 from egopipe.training.world import World
 
-_SMALL_SHARE = 0.1
+_SMALL_FRACTION = 0.1
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -23,23 +23,26 @@ def local_part(tensor: Any) -> Tensor:
 
 
 def whole(tensor: Any) -> Tensor:
-    """Put a sharded tensor together. Every rank must make this call."""
+    """Gather a sharded tensor into a whole one. Every rank must make this call."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 
 
 def first_local_row(tensor: Tensor, world: World) -> int:
-    """Find this rank's first row. FSDP2 cuts equal pieces, of which the last may be short or empty."""
+    """Return the index of this rank's first row.
+
+    FSDP2 cuts equal shards, of which the last may be short or empty.
+    """
     return min(len(tensor), world.rank * -(-len(tensor) // world.size)) if is_sharded(tensor) else 0
 
 
 def gathered(tensors: Mapping[str, Tensor], world: World) -> dict[str, Tensor]:
-    """Collect whole tensors on the main rank's CPU, one at a time."""
+    """Gather whole tensors onto the main rank's CPU, one at a time. Other ranks get an empty dict."""
     wholes = ((name, whole(tensor.detach())) for name, tensor in tensors.items())
     return {name: tensor.cpu() for name, tensor in wholes if world.is_main}
 
 
 class ParallelModel:
-    """Calls the model so that its gradients are averaged over the ranks. Parameter names do not change."""
+    """Wrap a model so that its gradients are averaged over the ranks. Parameter names do not change."""
 
     def __init__(self, model: PolicyModel, world: World, sharded: bool, bfloat16_gathers: bool) -> None:
         self._module: Any = model
@@ -59,7 +62,10 @@ class ParallelModel:
 
     @contextmanager
     def accumulating(self, more_follow: bool) -> Iterator[None]:
-        """Have DDP exchange gradients after the last micro-batch only. FSDP2 would need them whole."""
+        """Defer DDP's all-reduce to the last micro-batch.
+
+        FSDP2 does not defer, which would need whole gradients.
+        """
         if more_follow and self._defers_exchange:
             with self._module.no_sync():
                 yield
@@ -67,14 +73,14 @@ class ParallelModel:
             yield
 
     def reshard(self) -> None:
-        """Drop the whole weights that a forward pass without a backward pass has left gathered."""
+        """Free the whole weights that stay gathered after a forward pass without a backward pass."""
         for module in self._module.modules() if self._sharded else ():
             if hasattr(module, "reshard"):
                 module.reshard()
 
 
 def synchronize_batch_norm(model: nn.Module) -> None:
-    """Take batch norm's statistics over all ranks. torch can do so on GPUs only."""
+    """Make batch norm compute its statistics over all ranks. torch supports that only on GPUs."""
     if any(isinstance(module, nn.BatchNorm2d) for module in model.modules()):
         # torch's own conversion drops the activation that timm fuses into some of its norms.
         from timm.layers import convert_sync_batchnorm
@@ -83,23 +89,27 @@ def synchronize_batch_norm(model: nn.Module) -> None:
 
 
 def _has_room_for_second_gradients(model: PolicyModel, device: torch.device) -> bool:
-    """Gradients that are not exchanged at once lie beside DDP's buckets, and not in them."""
+    """Return whether a second copy of the gradients is small.
+
+    Deferring the all-reduce keeps one outside DDP's buckets.
+    """
     if device.type != "cuda":
         return True
     gradients = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
-    return gradients < _SMALL_SHARE * torch.cuda.get_device_properties(device).total_memory
+    return gradients < _SMALL_FRACTION * torch.cuda.get_device_properties(device).total_memory
 
 
 def _shard(model: PolicyModel, world: World, bfloat16_gathers: bool) -> None:
+    """Shard each repeated block with FSDP2, and then the rest of the model."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = init_device_mesh(world.device.type, (world.size,))
     for weight in model.parameters():
         weight.data = weight.data.contiguous(memory_format=torch.contiguous_format)
-    halved = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    in_bfloat16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for block in model.repeated_blocks():
         # Batch norm's weights must have the type of its statistics.
-        is_halved = bfloat16_gathers and next(block.buffers(), None) is None
-        fully_shard(block, mesh=mesh, mp_policy=halved if is_halved else MixedPrecisionPolicy())
+        uses_bfloat16 = bfloat16_gathers and next(block.buffers(), None) is None
+        fully_shard(block, mesh=mesh, mp_policy=in_bfloat16 if uses_bfloat16 else MixedPrecisionPolicy())
     fully_shard(model, mesh=mesh)

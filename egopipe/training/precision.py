@@ -1,4 +1,4 @@
-"""The type of a training's arithmetic, and the loss scale that float16 needs."""
+"""Choose a training's precision, and scale the loss for float16."""
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -11,13 +11,13 @@ from egopipe.base.devices import cpu_has_bfloat16, has_bfloat16
 from egopipe.base.errors import InputError
 from egopipe.config.runs import RunConfig
 
-SKIPPED = -1.0  # in place of the gradient norm of a step that overflowed
+SKIPPED = -1.0  # reported as the gradient norm of a step that overflowed
 _FIRST_SCALE = 2.0**16
 _STEPS_BEFORE_DOUBLING = 2000
 
 
 def chosen_precision(run: RunConfig, device: torch.device) -> str:
-    """What `train.precision` means on this device."""
+    """Resolve `train.precision` for this device and model."""
     asked = run.train.precision
     if asked == "tf32" and not has_bfloat16(device):  # both came with the same generation of GPUs
         raise InputError(
@@ -31,6 +31,7 @@ def chosen_precision(run: RunConfig, device: torch.device) -> str:
 
 
 def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any]:
+    """Return the autocast context for a precision. It is disabled for float32 and tf32."""
     dtype = torch.float16 if precision == "float16" else torch.bfloat16
     # The cache would keep a whole 16-bit model on each rank, even with sharding and checkpointing.
     return torch.autocast(device.type, dtype, enabled=precision.endswith("16"), cache_enabled=False)
@@ -38,7 +39,10 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
 
 @contextmanager
 def matrix_products(precision: str) -> Iterator[None]:
-    """Allow TF32 if it was asked for. Under autocast, the few layers in float32 are so for their accuracy."""
+    """Allow TF32 in the block if the precision is tf32.
+
+    It stays off under autocast, where the few float32 layers need their accuracy.
+    """
     if precision != "tf32":
         yield
         return
@@ -51,17 +55,24 @@ def matrix_products(precision: str) -> Iterator[None]:
 
 
 class LossScale:
-    """Lifts float16's gradients above its smallest numbers. The host never waits to learn of an overflow."""
+    """Dynamic loss scaling for float16.
+
+    It runs on the device, so the host never waits to learn of an overflow.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.factor = torch.full((), _FIRST_SCALE, device=device)
         self.good_steps = torch.zeros((), device=device)
 
     def adapt(self, scaled_norm: Tensor) -> Tensor:
-        """Return whether to skip this step. What overflows even unscaled has diverged, and is not skipped."""
+        """Update the scale, and return whether to skip this step.
+
+        An overflow at a scale of 1 is divergence, and is not skipped.
+        """
         overflowed = ~scaled_norm.isfinite() & (self.factor > 1)
         self.good_steps.add_(1).mul_(~overflowed)
         doubles = self.good_steps >= _STEPS_BEFORE_DOUBLING
         self.good_steps.mul_(~doubles)
+        # Double after enough good steps, and halve on overflow. A branch would make the host wait.
         self.factor.mul_(1 + doubles - 0.5 * overflowed)
         return overflowed

@@ -1,4 +1,4 @@
-"""Finding checkpoint folders and giving them a second home, without torch."""
+"""List checkpoints and hard-link them into another folder. Does not import torch."""
 
 import shutil
 from contextlib import suppress
@@ -12,11 +12,12 @@ def checkpoint_path(folder: Path, step: int) -> Path:
 
 
 def saved_steps(folder: Path) -> list[int]:
+    """Return the steps of the checkpoints in a folder, in ascending order."""
     return sorted(int(path.name.removeprefix("step-")) for path in folder.glob("step-" + "[0-9]" * 9))
 
 
 def link_checkpoint(source: Path, folder: Path) -> None:
-    """Put a checkpoint into another folder too, whole or not at all. That takes no more of the disk."""
+    """Hard-link a checkpoint into another folder, atomically. That takes no more disk space."""
     target = folder / source.name
     shutil.rmtree(scratch := target.with_suffix(PARTIAL_SUFFIX), ignore_errors=True)
     for file in source.iterdir():
@@ -26,6 +27,7 @@ def link_checkpoint(source: Path, folder: Path) -> None:
 
 
 def drop_checkpoints(folder: Path) -> None:
+    """Delete a folder's checkpoints, and the folder if nothing else is in it."""
     for step in saved_steps(folder):
         shutil.rmtree(checkpoint_path(folder, step), ignore_errors=True)
     with suppress(OSError):

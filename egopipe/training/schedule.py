@@ -1,11 +1,11 @@
-"""The learning rate at each step, and how far two trainings share it."""
+"""The learning rate schedules, and whether two trainings have the same rates."""
 
 import math
 from itertools import pairwise
 
 from egopipe.config.training import TrainSettings
 
-# The settings that act on a training through its rates alone.
+# The settings that affect a training only through its learning rates.
 SCHEDULE_KEYS = (
     "steps",
     "schedule",
@@ -20,6 +20,7 @@ _POINTS_COMPARED = 64
 
 
 def learning_rate(settings: TrainSettings, steps_done: int) -> float:
+    """Return the learning rate of the step that follows `steps_done` finished ones."""
     if settings.schedule == "wsd":
         return _warmup_stable_decay(settings, steps_done)
     if settings.decay_steps is not None:
@@ -29,37 +30,41 @@ def learning_rate(settings: TrainSettings, steps_done: int) -> float:
     rate = _cosine(settings, length, steps_done)
     if not shorter:
         return rate
-    # A sudden jump from the end of one cosine to the middle of the next would shake the model.
+    # An extension ramps from the end of one cosine to the next, since a jump would destabilize the model.
     start = shorter[-1]
-    climbed = (steps_done - start + 1) / _climb(settings, start, length)
+    progress = (steps_done - start + 1) / _ramp_steps(settings, start, length)
     last = _cosine(settings, start, start - 1)
-    return rate if climbed >= 1 else last + (rate - last) * climbed
+    return rate if progress >= 1 else last + (rate - last) * progress
 
 
 def branch_step(settings: TrainSettings) -> int:
-    """The step from which a longer training goes on."""
+    """Return the step from which a longer training resumes: the start of wsd's decay, or else the
+    last step.
+    """
     decay = round(settings.decay_share * settings.steps) if settings.schedule == "wsd" else 0
     return settings.steps - decay
 
 
 def share_rates(one: TrainSettings, other: TrainSettings, steps: int) -> bool:
-    """Whether both trainings take their first `steps` steps at the very same rates."""
+    """Return whether both trainings have exactly the same learning rates in their first `steps` steps."""
     if steps > min(one.steps, other.steps):
         return False
-    # Between two bends each rate is one line or one arc of a cosine, and two such curves that agree at this
-    # many spread points are the same curve.
-    bends = sorted({0, steps, *(bend for bend in (*_bends(one), *_bends(other)) if bend < steps)})
+    # Between two breakpoints each schedule is one line or one arc of a cosine. Two such curves that agree at
+    # this many points are the same curve.
+    breakpoints = sorted(
+        {0, steps, *(point for point in (*_breakpoints(one), *_breakpoints(other)) if point < steps)}
+    )
     return all(
         learning_rate(one, done) == learning_rate(other, done)
-        for start, end in pairwise(bends)
+        for start, end in pairwise(breakpoints)
         for done in (end - 1, *range(start, end, max(1, (end - start) // _POINTS_COMPARED)))
     )
 
 
 def rate_after_extension(settings: TrainSettings) -> str:
-    """Say what a cosine with `extends` does."""
+    """Describe, for a message, how the rate behaves after a cosine schedule is extended."""
     start = settings.extends[-1]
-    joined = start + _climb(settings, start, settings.steps)
+    joined = start + _ramp_steps(settings, start, settings.steps)
     return (
         f"The rate, which had fallen to {learning_rate(settings, start - 1):.2g} by step {start:,}, climbs "
         f"to {learning_rate(settings, joined - 1):.2g} by step {joined:,} and then follows the cosine of "
@@ -68,10 +73,10 @@ def rate_after_extension(settings: TrainSettings) -> str:
     )
 
 
-def _bends(settings: TrainSettings) -> list[int]:
-    """The steps at which the rate may pass from one formula to another."""
+def _breakpoints(settings: TrainSettings) -> list[int]:
+    """Return the steps at which the rate may switch from one formula to another."""
     lengths = (*settings.extends, settings.decay_steps or settings.steps)
-    joins = [start + _climb(settings, start, length) - 1 for start, length in pairwise(lengths)]
+    joins = [start + _ramp_steps(settings, start, length) - 1 for start, length in pairwise(lengths)]
     return [branch_step(settings), *lengths, *joins, *(_warmup(settings, length) for length in lengths)]
 
 
@@ -81,12 +86,13 @@ def _warmup(settings: TrainSettings, length: int) -> int:
     return settings.warmup_steps
 
 
-def _climb(settings: TrainSettings, start: int, length: int) -> int:
+def _ramp_steps(settings: TrainSettings, start: int, length: int) -> int:
+    """Return how many steps an extension takes to ramp up to its cosine."""
     return max(1, min(_warmup(settings, length), (length - start) // 4))
 
 
 def _cosine(settings: TrainSettings, length: int, steps_done: int) -> float:
-    """Follow openpi's schedule: linear from lr / (warm-up + 1), then half a cosine."""
+    """Return the rate of openpi's schedule: linear from lr / (warm-up + 1), then half a cosine."""
     warmup = _warmup(settings, length)
     if steps_done < warmup:
         return settings.lr * (steps_done + 1) / (warmup + 1)
@@ -95,6 +101,7 @@ def _cosine(settings: TrainSettings, length: int, steps_done: int) -> float:
 
 
 def _warmup_stable_decay(settings: TrainSettings, steps_done: int) -> float:
+    """Return the rate of the wsd schedule: a linear warm-up, a constant rate, then a linear decay."""
     stable = branch_step(settings)
     rate = settings.lr * min(1, (steps_done + 1) / (_warmup(settings, settings.steps) + 1))
     if steps_done < stable:

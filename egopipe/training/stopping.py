@@ -1,4 +1,4 @@
-"""Turning SIGTERM, SIGUSR1 and Ctrl-C into a request to save and exit."""
+"""Turn SIGTERM, SIGUSR1 and Ctrl-C into a request to save and exit."""
 
 import os
 import signal
@@ -16,19 +16,22 @@ _SAME_KEYPRESS_S = 1.0  # a launcher may pass on a Ctrl-C that the terminal has 
 
 
 class StopRequest:
+    """Whether training should stop after the current step."""
+
     def __init__(self, stop_with_parent: bool) -> None:
         self.signalled = False
-        self.saving = False  # while set, the process is given all the time that it needs
+        self.saving = False  # while this is set, the watchdog does not time out
         self._parent = os.getppid() if stop_with_parent else None
 
     @property
     def requested(self) -> bool:
-        # A rank whose launcher was killed would otherwise train on, holding the run's lock.
+        # A rank whose launcher was killed would otherwise keep training and hold the run's lock.
         return self.signalled or self._parent not in (None, os.getppid())
 
 
 @contextmanager
 def stop_on_signals(stop_with_parent: bool) -> Iterator[StopRequest]:
+    """Yield a request that a signal sets, or with `stop_with_parent` the death of the parent process."""
     request = StopRequest(stop_with_parent)
     if threading.current_thread() is not threading.main_thread():
         yield request
@@ -49,9 +52,12 @@ def stop_on_signals(stop_with_parent: bool) -> Iterator[StopRequest]:
 
 
 def _watch(receiver: socket.socket, request: StopRequest) -> None:
-    """End a process that does not stop when asked, which frees its device.
+    """Exit the process if it does not stop in time, or on a second Ctrl-C.
 
-    Python runs no handler while the main thread hangs in a CUDA call, but the wake-up socket gets a byte.
+    That frees its device.
+
+    Python runs no signal handler while the main thread hangs in a CUDA call, but the wake-up socket still
+    gets a byte.
     """
     asked_at = None
     with receiver:

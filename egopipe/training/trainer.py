@@ -1,4 +1,4 @@
-"""One optimizer step, and the held-out loss. `train`, `profile` and the benchmarks all step through here."""
+"""One optimizer step, and the held-out loss. `train`, `profile` and the benchmarks all use this code."""
 
 import math
 import time
@@ -33,7 +33,9 @@ from egopipe.training.world import World, seed_global_generators
 
 @dataclass(frozen=True)
 class StepRecord:
-    """A step's figures, kept on the device until `Trainer.read` so that the host never waits in between."""
+    """A step's metrics, kept on the device until `Trainer.read` so that the host never waits
+    between steps.
+    """
 
     step: int
     loss_and_norm: Tensor
@@ -43,7 +45,16 @@ class StepRecord:
 
 
 class Trainer:
-    """A model on its device with its optimizer and its feed, which trains one step at a time."""
+    """A model on its device with its optimizer and its data, trained one step at a time.
+
+    Args:
+        run: The run's config.
+        sets: Its datasets.
+        world: This process's device and rank.
+        load_weights: False if a checkpoint is about to replace the starting weights.
+        assets: The model's other files, such as a tokenizer. By default they are fetched.
+        fast_paths: Overrides the automatic choice of GPU optimizations.
+    """
 
     def __init__(
         self,
@@ -55,36 +66,37 @@ class Trainer:
         assets: Mapping[str, bytes] | None = None,
         fast_paths: FastPaths | None = None,
     ) -> None:
-        """`load_weights` is false when a checkpoint is about to replace the starting weights anyway."""
         self.run, self.sets, self.world = run, sets, world
         self.precision = chosen_precision(run, world.device)
         bfloat16, robots = self.precision == "bfloat16", [dataset.robot for dataset in sets]
         if assets is None:
             assets = initial_model.fetch_assets(run, sets)
 
-        outline = initial_model.random_model(run, robots, assets, torch.device("meta"))
-        paths = fast_paths or FastPaths.choose(run, outline, world, self.precision)
-        needed = memory.state_bytes(outline, run, bfloat16, paths)
+        # Plan with a model that has no storage, so that one that does not fit is refused at once.
+        meta_model = initial_model.random_model(run, robots, assets, torch.device("meta"))
+        paths = fast_paths or FastPaths.choose(run, meta_model, world, self.precision)
+        needed = memory.state_bytes(meta_model, run, bfloat16, paths)
         self.sharded = memory.should_shard(run, world, needed)
-        self.fast_paths = paths = paths.fitted(self.sharded, bool(outline.token_tables()))
+        self.fast_paths = paths = paths.fitted(self.sharded, bool(meta_model.token_tables()))
         needed //= world.size if self.sharded else 1
-        initial_model.announce(outline, run, robots, needed)
-        console.notice(self._how_it_runs())
+        initial_model.announce(meta_model, run, robots, needed)
+        console.notice(self._describe_setup())
         memory.require_room(run, world, needed)
         if world.device.type == "cpu":
             memory.keep_freed_memory()
 
-        # On the CPU, so that the initial weights are the same on any device. A GPU makes them far faster.
-        made_on = world.device if not load_weights and memory.fits_twice(outline, world.device) else "cpu"
+        # Build on the CPU, so that the initial weights are the same on any device. If a checkpoint will
+        # replace them, use the GPU, which is far faster.
+        made_on = world.device if not load_weights and memory.fits_twice(meta_model, world.device) else "cpu"
         self.model = initial_model.random_model(run, robots, assets, torch.device(made_on))
         if load_weights:
             initial_model.load_starting_weights(run, self.model, robots)
         if bfloat16:
             initial_model.freeze_in_bfloat16(self.model)
-        if not self.sharded:  # FSDP2 moves each rank's shards alone, as the whole may not fit
+        if not self.sharded:  # FSDP2 moves only each rank's shards, as the whole may not fit
             self.model.to(world.device)
         if world.device.type == "cuda" and paths.names() and not self.sharded:
-            self.model.to(memory_format=torch.channels_last)  # as cuDNN computes
+            self.model.to(memory_format=torch.channels_last)  # the layout that cuDNN computes in
         # A rank whose batch lacks a camera would send the others statistics of another type.
         if (
             world.size > 1
@@ -112,7 +124,7 @@ class Trainer:
         """Fetch the next input and train on it, timing both."""
         started = self._now()
         with record_function("data"):
-            # Timed inside the label, whose own calls give the GIL to the threads that build later batches.
+            # Time inside the label, since entering it can hand the GIL to the loader's threads.
             waiting_since = time.perf_counter()
             micro_batches = next(inputs)
             data_s = time.perf_counter() - waiting_since
@@ -120,7 +132,7 @@ class Trainer:
         return StepRecord(steps_done + 1, loss_and_norm, data_s, started, self._now())
 
     def step(self, steps_done: int, micro_batches: StepInput) -> Tensor:
-        """Train on one batch. Returns this rank's part of the loss and the gradient norm, on the device."""
+        """Train on one batch. Return this rank's part of the loss and the gradient norm, on the device."""
         loss = self.backward(steps_done, micro_batches)
         with record_function("clip"):
             norm = self.optimizer.clip()
@@ -153,7 +165,10 @@ class Trainer:
     def loss_and_gradients(
         self, steps_done: int, micro_batches: StepInput
     ) -> tuple[Tensor, dict[str, Tensor]]:
-        """Start from no gradients. In float16, try again until the loss scale has come down far enough."""
+        """Return a batch's loss and gradients, starting from zero gradients.
+
+        In float16, it retries until the loss scale is low enough.
+        """
         while True:
             self.optimizer.zero_grad()
             loss, gradients = self.backward(steps_done, micro_batches), self.optimizer.gradients()
@@ -163,7 +178,7 @@ class Trainer:
 
     @contextmanager
     def uncaptured(self) -> Iterator[None]:
-        """Run each pass kernel by kernel, as those who count or trace its operators need it."""
+        """Turn CUDA graphs off in the block, so that a profiler sees each operator."""
         captured, self.captured = self.captured, None
         if captured:
             captured.make_room()
@@ -175,7 +190,7 @@ class Trainer:
     def read(self, records: Sequence[StepRecord]) -> list[dict[str, Any]]:
         """Wait for these steps, and return their rows of metrics.csv. Every rank must make this call."""
         losses, norms = torch.stack([each.loss_and_norm for each in records], dim=1)
-        figures = zip(records, self.world.sum(losses.clone()).tolist(), norms.tolist(), strict=True)
+        metrics = zip(records, self.world.sum(losses.clone()).tolist(), norms.tolist(), strict=True)
         return [
             {
                 "step": each.step,
@@ -185,7 +200,7 @@ class Trainer:
                 "step_s": round(self._seconds(each), 6),
                 "data_s": round(each.data_s, 6),
             }
-            for each, loss, norm in figures
+            for each, loss, norm in metrics
         ]
 
     def timed(self, steps: Iterable[int], inputs: Iterator[StepInput]) -> list[dict[str, Any]]:
@@ -193,7 +208,10 @@ class Trainer:
         return self.read([self.take_step(step, inputs) for step in steps])
 
     def held_out_loss(self) -> float | None:
-        """Take the loss of the weights that would be served, without augmentation. None means no data."""
+        """Return the held-out loss of the weights that would be served, or None if nothing is held out.
+
+        No augmentation is applied.
+        """
         if not self._held_out:
             return None
         total = torch.zeros((), device=self.world.device)
@@ -217,7 +235,7 @@ class Trainer:
         self.optimizer.restore_tables(tensors)
 
     def first_examples(self) -> list[Example]:
-        """This rank's first micro-batch of each dataset, augmented as in the first step."""
+        """Return this rank's first micro-batch of each dataset, augmented as in the first step."""
         with closing(self.inputs(0, 1)) as inputs:
             return [self._augmented(each) for each in next(inputs)[0]]
 
@@ -225,11 +243,13 @@ class Trainer:
     def _held_out(self) -> list[MicroBatch]:
         return self.feed.held_out()
 
-    def _how_it_runs(self) -> str:
+    def _describe_setup(self) -> str:
         world, passes = self.world, self.run.train.passes(self.world.size)
         parts = [f"Training on {world.device_name} in {self.precision}"]
-        parts += [f"on {world.size} ranks with {'FSDP2' if self.sharded else 'DDP'}"] * (world.size > 1)
-        parts += [f"in {passes} passes a step"] * (passes > 1)
+        if world.size > 1:
+            parts.append(f"on {world.size} ranks with {'FSDP2' if self.sharded else 'DDP'}")
+        if passes > 1:
+            parts.append(f"in {passes} passes a step")
         paths = ", ".join(self.fast_paths.names()).replace("_", " ")
         return ", ".join(parts) + (f". Fast paths: {paths}." if paths else ".")
 
@@ -246,7 +266,11 @@ class Trainer:
         return FusedOptimizer(model, settings, world, rows, layers)
 
     def _pass(self, inputs: tuple[Sequence[Example], Sequence[float], int]) -> Tensor:
-        """Take each dataset's example and the weight of its samples, for one of so many passes."""
+        """Run one forward and backward pass, and return its loss.
+
+        `inputs` holds each dataset's example, the loss weight of its samples, and the number of passes in the
+        step.
+        """
         (examples, weights, passes), ranks = inputs, self.world.size
         with record_function("forward"), autocast(self.precision, self.world.device):
             losses, aux_loss = self._parallel(examples)
@@ -255,7 +279,7 @@ class Trainer:
                 loss = loss + aux_loss / (passes * ranks)
         with record_function("backward"):
             scale = self.optimizer.loss_scale
-            # The ranks' gradients are averaged, not summed.
+            # Multiply by the number of ranks, since their gradients are averaged and not summed.
             (loss * (ranks * scale.factor if scale else ranks)).backward()
         return loss.detach()
 
@@ -270,7 +294,7 @@ class Trainer:
         return micro_batch.example(self.model.image_size, augment)
 
     def _now(self) -> Any:
-        """Mark a moment in the device's work. The host runs ahead of a GPU, so its clock would mislead."""
+        """Return a timestamp: a CUDA event on a GPU, since the host runs ahead of the device."""
         if self.world.device.type != "cuda":
             return time.perf_counter()
         event = torch.cuda.Event(enable_timing=True)
@@ -284,5 +308,6 @@ class Trainer:
 
 
 def _weighted(losses: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    """Sum each dataset's per-sample losses, times its weight."""
     first, *others = (loss.sum() * weight for loss, weight in zip(losses, weights, strict=True))
     return sum(others, first)

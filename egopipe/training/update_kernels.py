@@ -1,4 +1,4 @@
-"""Triton kernels that take the gradient norm and the update of all weights, in one launch each.
+"""Triton kernels that compute the gradient norm and update all weights, in one launch each.
 
 A table has a row of addresses for each weight, and each program works on one block of one weight.
 """
@@ -58,7 +58,9 @@ def _gradient(
 
 @triton.jit
 def sum_squares(table: tl.tensor, owners: tl.tensor, sums: tl.tensor, block: tl.constexpr) -> None:
+    """Write the sum of each block's squared gradients to `sums`."""
     row, start, left = _block_of(table, owners, block)
+    # A whole, aligned block needs no mask, and allows vectorized loads.
     if (left >= block) & ((tl.load(row + FLAGS) & IS_ALIGNED) != 0):
         values = _gradient(row, start, None, block, True)
         tl.store(sums + tl.program_id(0), tl.sum(values * values))
@@ -84,6 +86,7 @@ def _update_block(
     weight, first, second = tl.load(weights, inside), tl.load(firsts, inside), tl.load(seconds, inside)
     gradient = _gradient(row, start, inside, block, whole) * tl.load(clipping)
 
+    # AdamW. `rates_of_a_step` lists what each of `rates` is.
     first += tl.load(rates) * (gradient - first)
     second += tl.load(rates + 1) * (gradient * gradient - second)
     spread = tl.sqrt(second) * tl.load(rates + 2) + tl.load(rates + 3)
@@ -100,7 +103,7 @@ def _update_block(
         rounded = weight.to(tl.bfloat16, fp_downcast_rounding="rtne")
         tl.store(_places(tl.load(row + WORKING), start, tl.bfloat16, block, whole), rounded, inside)
     if tl.load(row + FLAGS) & IS_CLEARED:
-        tl.debug_barrier()  # another thread may have been the one to read a value
+        tl.debug_barrier()  # wait until every thread has read its gradients
         zeros = tl.full((block,), 0.0, tl.float32)
         tl.store(_places(tl.load(row + GRADIENT), start, tl.float32, block, whole), zeros, inside)
 
@@ -109,7 +112,10 @@ def _update_block(
 def update(
     table: tl.tensor, owners: tl.tensor, clipping: tl.tensor, rates: tl.tensor, block: tl.constexpr
 ) -> None:
-    """`rates` is what `rates_of_a_step` returns, and `clipping` is the factor on all gradients."""
+    """Apply AdamW and the moving average to one block.
+
+    `rates` is what `rates_of_a_step` returns, and `clipping` multiplies all gradients.
+    """
     row, start, left = _block_of(table, owners, block)
     if (left >= block) & ((tl.load(row + FLAGS) & IS_ALIGNED) != 0):
         _update_block(row, start, None, clipping, rates, block, True)
@@ -120,7 +126,15 @@ def update(
 def rates_of_a_step(
     step: int, lr: float, betas: tuple[float, float], epsilon: float, weight_decay: float, ema: float
 ) -> list[float]:
-    """Work out in float64 what all weights share. `step` counts from 1."""
+    """Return the scalars of one update, computed in float64. `step` counts from 1."""
     first, second = betas
     unbiased = (1 - second**step) ** -0.5
-    return [1 - first, 1 - second, unbiased, epsilon, 1 - lr * weight_decay, lr / (1 - first**step), 1 - ema]
+    return [
+        1 - first,  # the first moment's update rate
+        1 - second,  # the second moment's
+        unbiased,  # the bias correction of the second moment's root
+        epsilon,
+        1 - lr * weight_decay,
+        lr / (1 - first**step),  # the step size, with the first moment's bias correction
+        1 - ema,  # the moving average's update rate
+    ]

@@ -1,7 +1,8 @@
-"""bfloat16 copies of the linear layers' weights, which autocast would otherwise make anew in every pass.
+"""Persistent bfloat16 copies of linear layers' weights, which autocast would otherwise remake in every pass.
 
 The float32 weights stay the model's parameters. A step of one pass leaves a bfloat16 gradient on the copy, as
-exact as autocast's. A step of several adds each pass's to a float32 sum, inside the matrix product.
+exact as autocast's. A step of several passes adds each one's gradient to a float32 sum, inside the matrix
+product.
 """
 
 from typing import Any, cast
@@ -15,6 +16,8 @@ from egopipe.models.interface import PolicyModel
 
 
 class WorkingLinear(nn.Linear):
+    """A linear layer that trains with the bfloat16 copy `working`."""
+
     working: Tensor
     summed_gradient: Tensor | None
 
@@ -27,7 +30,10 @@ class WorkingLinear(nn.Linear):
 
 
 def add_working_weights(model: PolicyModel, summing: bool) -> dict[Tensor, WorkingLinear]:
-    """Convert the repeated blocks' trainable linear layers in place, and return each under its weight."""
+    """Convert the repeated blocks' trainable linear layers in place, and return them keyed by weight.
+
+    With `summing`, each gets a float32 buffer that accumulates gradients over passes.
+    """
     layers: dict[Tensor, WorkingLinear] = {}
     for block in model.repeated_blocks():
         for layer in block.modules():
@@ -53,6 +59,8 @@ def _flops(_: torch.Size, left: torch.Size, right: torch.Size, **__: Any) -> int
 
 
 class _SummingLinear(torch.autograd.Function):
+    """A linear function whose backward pass adds the weight's gradient straight to `total`."""
+
     @staticmethod
     def forward(context: Any, inputs: Tensor, working: Tensor, bias: Tensor | None, total: Tensor) -> Tensor:
         context.save_for_backward(inputs, working)

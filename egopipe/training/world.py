@@ -16,6 +16,7 @@ from egopipe.base.machine import launched_rank
 
 
 def even_part(rows: range, part: int, parts: int) -> range:
+    """Return part number `part` of `rows`, divided into `parts` that are as equal as possible."""
     return rows[part * len(rows) // parts : (part + 1) * len(rows) // parts]
 
 
@@ -26,7 +27,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
-    hosts: Any = None  # a gloo group, in which the ranks can agree without waiting for their devices
+    hosts: Any = None  # a gloo group, through which the ranks communicate without waiting for their GPUs
 
     @property
     def is_main(self) -> bool:
@@ -37,12 +38,13 @@ class World:
         return torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "CPU"
 
     def sum(self, values: Tensor) -> Tensor:
+        """Sum a tensor over all ranks, in place."""
         if self.size > 1:
             distributed.all_reduce(values)
         return values
 
     def any(self, *flags: bool) -> list[bool]:
-        """For each flag, whether some rank has raised it."""
+        """Return, for each flag, whether it is set on any rank."""
         if self.size == 1:
             return list(flags)
         raised = torch.tensor(flags, dtype=torch.int32)
@@ -59,6 +61,7 @@ class World:
 
 @contextmanager
 def join_world(device_setting: str, timeout_minutes: float) -> Iterator[World]:
+    """Choose this rank's device, and join the other ranks for the duration of the block."""
     rank, size = launched_rank()
     device = choose_device(device_setting)
     if device.type == "cuda":
@@ -69,12 +72,12 @@ def join_world(device_setting: str, timeout_minutes: float) -> Iterator[World]:
     timeout = timedelta(minutes=min(timeout_minutes, 1e7))  # torch counts nanoseconds in 64 bits
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=timeout)
     yield World(device, rank, size, distributed.new_group(backend="gloo", timeout=timeout))
-    # Not after an error: closing waits for the other ranks, which may be waiting for this one.
+    # Skipped after an error: closing waits for the other ranks, which may be waiting for this one.
     distributed.destroy_process_group()
 
 
 def choose_device(setting: str) -> torch.device:
-    """The device that `train.device` means for this rank."""
+    """Return the device that `train.device` means for this rank."""
     try:
         device = usable_device(setting)
         local_rank = int(os.environ.get("LOCAL_RANK", "0"))
@@ -86,7 +89,8 @@ def choose_device(setting: str) -> torch.device:
 
 
 def seed_global_generators(seed: int, device: torch.device) -> None:
-    # torch.manual_seed also queues a call, with a formatted stack, for each backend that is not in use.
+    """Seed torch's global generators for the CPU and this device."""
+    # Not torch.manual_seed, which also queues a call with a formatted stack for each unused backend.
     torch.default_generator.manual_seed(seed)
     if device.type == "cuda":
         torch.cuda.manual_seed(seed)

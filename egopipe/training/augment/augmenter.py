@@ -1,4 +1,4 @@
-"""The augmentation of a training batch."""
+"""Augment the images of a training batch."""
 
 from collections.abc import Callable, Mapping
 
@@ -13,10 +13,14 @@ from egopipe.training.augment.draws import Draws
 
 
 class Augmenter:
-    """Applies a crop, a rotation, a shift, colour jitter and any extra transforms, in that order."""
+    """Apply a crop, a rotation, a shift, colour jitter and any extra transforms, in that order.
+
+    Args:
+        settings: The `augment` section of the config.
+        compiled: Whether to fuse each colour operation with torch.compile on a GPU.
+    """
 
     def __init__(self, settings: AugmentSettings, compiled: bool = False) -> None:
-        """`compiled` fuses each colour operation on a GPU."""
         self._settings, self._compiled = settings, compiled
         self._extra: list[nn.Module] = []
         if settings.enabled and settings.extra:
@@ -36,11 +40,18 @@ class Augmenter:
         total: int | None = None,
         role_of: Callable[[str], Role] = guessed_role,
     ) -> dict[str, Tensor]:
-        """Return augmented copies of float32 (B, 3, H, W) or (B, T, 3, H, W) images in [0, 1].
+        """Return augmented copies of the images.
 
-        All T frames of a sample get the same change.
-        A frame that is not `present` comes out black. The result follows from `seed` alone. For a part of
-        a batch, `rows` and `total` give its place in the whole, and it gets the draws that it would there.
+        All T frames of a sample get the same transform.
+
+        Args:
+            images: For each camera, float32 (B, 3, H, W) or (B, T, 3, H, W) in [0, 1].
+            present: For each camera, which samples have it. The others come out black.
+            seed: Decides every random draw.
+            rows: Where these samples lie in the whole batch, if they are a part of it. They get the draws
+                that they would get there.
+            total: The size of the whole batch.
+            role_of: Returns a camera's role, which decides whether it gets geometric transforms.
         """
         if not self._settings.enabled:
             return dict(images)
@@ -62,6 +73,7 @@ class Augmenter:
         return augmented
 
     def _batched(self, original: Tensor, draws: Draws, moves: bool) -> Tensor:
+        """Transform the whole batch at once. `moves` says whether geometric transforms apply."""
         frames = original
         if moves and self._settings.crops:
             frames = geometry.resized_crop(frames, draws.boxes(*frames.shape[-2:]))
@@ -75,6 +87,9 @@ class Augmenter:
         return colour.jitter_(frames, draws.jitter_factors(), self._compiled and frames.is_cuda)
 
     def _per_image(self, frames: Tensor, draws: Draws, moves: bool) -> Tensor:
+        """Apply torchvision's transforms to one sample at a time: the extra ones, and all if `batched` is
+        off.
+        """
         from egopipe.training.augment import per_image
 
         transforms, only_for = [], {}

@@ -1,7 +1,7 @@
-"""torchvision's colour operations with a factor for each sample.
+"""torchvision's colour operations, with a separate factor for each sample.
 
 Frames are float32 (B, T, 3, H, W) in [0, 1] and factors are (B, 1, 1, 1, 1). The operations work in place,
-because they are bound by memory traffic, and hold no matrix product, which autocast would round.
+because memory traffic limits their speed. They use no matrix product, which autocast would round.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,7 +25,7 @@ def jitter_(frames: Tensor, factors: Mapping[str, np.ndarray], compiled: bool = 
 
 @cache
 def _compiled(name: str) -> Callable[[Tensor, Tensor], None]:
-    """Each is compiled alone, since their order changes from step to step."""
+    """Compile one operation. They are compiled separately, since their order changes from step to step."""
     return torch.compile(OPERATIONS[name])
 
 
@@ -35,6 +35,7 @@ def _grey(frames: Tensor) -> Tensor:
 
 
 def _blend_(frames: Tensor, pivot: Tensor, factor: Tensor) -> None:
+    """Set `frames` to factor * frames + (1 - factor) * pivot."""
     frames.mul_(factor).add_(pivot.mul_(1 - factor)).clamp_(0, 1)
 
 
@@ -51,7 +52,7 @@ def _saturation_(frames: Tensor, factor: Tensor) -> None:
 
 
 def _hue_(frames: Tensor, turn: Tensor) -> None:
-    """Turn the hue with no detour through HSV: a pixel's highest and lowest channel values do not change.
+    """Rotate the hue without converting to HSV: a pixel's highest and lowest channel values do not change.
 
     Hue is measured in sixths of the wheel, from -3 to 3, with red at 0, green at 2 and blue at -2.
     """

@@ -1,4 +1,4 @@
-"""The random numbers of augmentation, distributed as torchvision's are."""
+"""Draw the random parameters of augmentation, with the same distributions as torchvision."""
 
 import zlib
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _CROP_ATTEMPTS = 10
 class Draws:
     """The draws for one camera, and for `rows` of a global batch of `total` samples.
 
-    Each camera and purpose has a stream of its own, so that an absent camera or a changed setting moves
+    Each camera and purpose has its own random stream, so that an absent camera or a changed setting affects
     no other draw.
     """
 
@@ -28,14 +28,14 @@ class Draws:
     def jitter_factors(self) -> dict[str, np.ndarray]:
         """Draw a factor per sample for each operation in use, in an order that all cameras share.
 
-        A sample that is not `jittered` gets factors that change nothing, so the batch stays in one piece.
+        A sample that is not `jittered` gets neutral factors, so the batch can be processed as a whole.
         """
         names = list(OPERATIONS)
         np.random.default_rng(self.seed).shuffle(names)
         factors, jittered = {}, self.jittered()
         for name in names:
-            if reach := getattr(self.settings, name):
-                bounds = (-reach, reach) if name == "hue" else (max(0, 1 - reach), 1 + reach)
+            if strength := getattr(self.settings, name):
+                bounds = (-strength, strength) if name == "hue" else (max(0, 1 - strength), 1 + strength)
                 neutral = np.float32(0 if name == "hue" else 1)
                 factors[name] = np.where(jittered, self._uniform(name, *bounds)[:, 0], neutral)
         return factors
@@ -71,6 +71,10 @@ class Draws:
         return self._stream("per image").integers(2**63, size=self.total)[self.rows].tolist()
 
     def _uniform(self, purpose: str, low: float, high: float, count: int = 1) -> np.ndarray:
+        """Draw (rows, count) uniform numbers.
+
+        The whole batch's are drawn, so that its split does not matter.
+        """
         unit = self._stream(purpose).random((self.total, count), dtype=np.float32)[self.rows]
         return np.float32(low) + np.float32(high - low) * unit
 

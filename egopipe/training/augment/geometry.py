@@ -1,4 +1,4 @@
-"""torchvision's bilinear resized crop, rotation and shift of (B, T, 3, H, W) frames, for each sample."""
+"""Batched versions of torchvision's bilinear resized crop, rotation and shift, for (B, T, 3, H, W) frames."""
 
 import numpy as np
 import torch
@@ -18,17 +18,19 @@ def resized_crop(frames: Tensor, boxes: np.ndarray) -> Tensor:
 
 
 def rotate(frames: Tensor, degrees: np.ndarray) -> Tensor:
-    """Turn each sample anticlockwise about its centre, and leave the corners black."""
+    """Rotate each sample anticlockwise about its centre, and leave the corners black."""
     height, width = frames.shape[-2:]
     angle = np.radians(degrees)[:, None]
     x, y = _pixel_centres(width), _pixel_centres(height)
+    # The rotated grid is the sum of a term for each column and one for each row, corrected for the aspect
+    # ratio since both axes run from -1 to 1.
     per_column = np.stack([np.cos(angle) * x, np.sin(angle) * x * width / height], axis=1)
     per_row = np.stack([-np.sin(angle) * y * height / width, np.cos(angle) * y], axis=1)
     return _sample(frames, send(per_column, frames)[:, :, None, :] + send(per_row, frames)[:, :, :, None])
 
 
 def shift(frames: Tensor, offsets: np.ndarray) -> Tensor:
-    """Read each sample so many rows and columns further on. The border repeats."""
+    """Shift each sample by whole (rows, columns), repeating the border pixels."""
     height, width = frames.shape[-2:]
     rows = send((np.arange(height) + offsets[:, :1]).clip(0, height - 1), frames).long()
     columns = send((np.arange(width) + offsets[:, 1:]).clip(0, width - 1), frames).long()
@@ -37,18 +39,25 @@ def shift(frames: Tensor, offsets: np.ndarray) -> Tensor:
 
 
 def _pixel_centres(size: int) -> np.ndarray:
-    """Give the pixels' centres in the coordinates of `grid_sample`, where the frame's edges are -1 and 1."""
+    """Return the pixels' centres in the coordinates of `grid_sample`, where the frame's edges are
+    -1 and 1.
+    """
     return (2 * np.arange(size) + 1) / size - 1
 
 
 def _span(start: np.ndarray, length: np.ndarray, size: int) -> np.ndarray:
-    """Find where each of `size` output pixels reads, clipped so that nothing outside the box bleeds in."""
+    """Return the grid coordinate of each of `size` output pixels, clipped so that nothing outside the box
+    bleeds in.
+    """
     length = length[:, None]
     inside = np.clip((np.arange(size) + 0.5) * length / size, 0.5, length - 0.5)
     return 2 * (start[:, None] + inside) / size - 1
 
 
 def _sample(frames: Tensor, grid: Tensor) -> Tensor:
-    """Read `frames` at the (B, 2, H, W) points in `grid`. A sample's history counts as more channels."""
+    """Sample `frames` at the (B, 2, H, W) points in `grid`.
+
+    A sample's T frames are treated as more channels.
+    """
     read = grid_sample(frames.flatten(1, 2), grid.permute(0, 2, 3, 1), align_corners=False)
     return read.view(frames.shape)

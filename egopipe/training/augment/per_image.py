@@ -34,7 +34,7 @@ def jitter(settings: AugmentSettings) -> nn.Module:
 
 
 class Extra(nn.Module):
-    """A transform that the config names. Whatever torchvision objects to is a mistake in that entry."""
+    """A transform from `augment.extra`. Any error from torchvision is reported as a mistake in that entry."""
 
     def __init__(self, entry: ExtraTransform) -> None:
         super().__init__()
@@ -70,11 +70,11 @@ def apply_each(
     seeds: Sequence[int],
     only_for: Mapping[nn.Module, Sequence[bool]],
 ) -> Tensor:
-    """Transform each sample of (B, T, 3, H, W) in one call, so that its history shares the draws.
+    """Transform each sample of (B, T, 3, H, W) in one call, so that its T frames get the same draws.
 
-    A transform in `only_for` changes the marked samples alone.
+    A transform in `only_for` changes only the samples that are marked there.
     """
-    # torchvision draws from the global generators, which are seeded for each sample and then put back.
+    # torchvision draws from the global generators, so seed them for each sample and restore them afterwards.
     gpus = [frames.device.index] if frames.is_cuda else []
     generators = [torch.default_generator, *(torch.cuda.default_generators[index] for index in gpus)]
     results = []
@@ -83,7 +83,7 @@ def apply_each(
             for generator in generators:
                 generator.manual_seed(seed)
             for transform in transforms:
-                changed = transform(sample)  # even if unwanted, or the later transforms' draws would move
+                changed = transform(sample)  # always run, so that later transforms' draws do not shift
                 if transform not in only_for or only_for[transform][row]:
                     sample = changed
             results.append(sample)

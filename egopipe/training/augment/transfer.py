@@ -1,4 +1,4 @@
-"""Sending a few numbers to the device."""
+"""Copy small arrays to the device without blocking."""
 
 from typing import Any
 
