@@ -1,4 +1,4 @@
-"""Stores and statistics of the release keep their meaning where today's defaults differ."""
+"""Stores and statistics of release 0.1 keep their meaning where today's defaults differ."""
 
 import json
 
@@ -15,15 +15,15 @@ from tests.support.projects import Project
 pytestmark = [pytest.mark.slow, pytest.mark.long]
 
 
-def made_by(released, root, command, **settings):
+def made_by(release, root, command, **settings):
     project = Project(root)
     project.config.parent.mkdir()
     project.config.write_text(json.dumps({"datasets": {"d": {"source": "source", **settings}}}))
-    released.egopipe(command, "--dataset", "d", cwd=root)
+    release.egopipe(command, "--dataset", "d", cwd=root)
     return project
 
 
-def test_a_simulators_store_keeps_its_state_cameras_and_rate_and_shares_its_pictures(released, tmp_path):
+def test_a_simulators_store_keeps_its_state_cameras_and_rate_and_shares_its_pictures(release_0_1, tmp_path):
     def write(count):
         pictures = {f"obs/{name}": np.full((9, 8, 8, 3), 99, np.uint8) for name in ("top", "top_mask")}
         tables = [np.split(wave(number, 9, 6), 3, axis=1) for number in range(count)]
@@ -36,7 +36,7 @@ def test_a_simulators_store_keeps_its_state_cameras_and_rate_and_shares_its_pict
         return store.state_dim, store.cameras, store.episodes[-1].fps
 
     write(2)
-    project = made_by(released, tmp_path, "convert")
+    project = made_by(release_0_1, tmp_path, "convert")
     before = project.finished_work()
     assert "object poses" in project.say("convert", "--dataset", "d") and project.finished_work() == before
 
@@ -54,10 +54,10 @@ def test_a_simulators_store_keeps_its_state_cameras_and_rate_and_shares_its_pict
     assert robot() == (2, ("top",), 50)
 
 
-def test_statistics_that_went_by_position_are_kept_with_a_warning(released, tmp_path):
+def test_statistics_that_went_by_position_are_kept_with_a_warning(release_0_1, tmp_path):
     episodes = [following(wave(number, 20, 2)) for number in range(2)]
     write_motions(tmp_path / "source", [(s[:, ::-1], a) for s, a in episodes], ["b", "a"], ["a", "b"])
-    project = made_by(released, tmp_path, "normstats", actions={"horizon": 1, "delta": "0-1"})
+    project = made_by(release_0_1, tmp_path, "normstats", actions={"horizon": 1, "delta": "0-1"})
     before = project.finished_work()
     assert "was computed with `delta` by position" in project.say("normstats", "--dataset", "d")
     assert project.finished_work() == before
@@ -66,13 +66,13 @@ def test_statistics_that_went_by_position_are_kept_with_a_warning(released, tmp_
     assert read_norm_stats(tmp_path / "results/data/d/norm_stats.json").actions.max.max() < 0.1
 
 
-def test_a_store_that_got_other_episodes_pictures_is_made_again(released, tmp_path):
+def test_a_store_that_got_other_episodes_pictures_is_made_again(release_0_1, tmp_path):
     source = write_lerobot(tmp_path / "source", [5] * 4, "v3.0", ["top"], per_video_file=[2])
     starts = np.arange(4) * 5 / 30
     wrong = {"file_index": [1] * 4, "from_timestamp": starts, "to_timestamp": starts + 5 / 30}
     places = {f"videos/observation.images.top/{key}": values for key, values in wrong.items()}
     edit_table(source / V3_LISTING, lambda columns: columns.update(places))
-    project = made_by(released, tmp_path, "convert", on_bad_episode="skip")
+    project = made_by(release_0_1, tmp_path, "convert", on_bad_episode="skip")
     assert len(open_store(tmp_path / "results/data/d").episodes) == 2
     project.say("convert", "--dataset", "d")
     episodes = open_store(tmp_path / "results/data/d").episodes

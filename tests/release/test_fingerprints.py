@@ -1,39 +1,52 @@
-"""Today's code gives the fingerprints that the release gave, so an upgrade computes nothing again.
+"""Today's code gives the fingerprints that each release gave, so an upgrade computes nothing again.
 
-`fingerprints.json` is what the released code prints for `fingerprints.yaml`. It never follows today's code.
+`fingerprints/RELEASE.json` is what that release's code prints. It never follows today's code.
 """
 
 import json
-import shutil
 
-from tests.release.versions import HERE
+import yaml
 
-INPUTS = ("recordings.hdf5", "weights.safetensors", "norm_stats.json", "model.ckpt", "rollouts.csv")
+from egopipe.config.loading import load_config
+from egopipe.config.yaml_text import parse_yaml
+from egopipe.stages.dag import Dag
+from tests.release.versions import COMMITS, HERE
+
+INPUTS = (
+    "recordings.hdf5",
+    "more.hdf5",
+    "tasks.csv",
+    "weights.safetensors",
+    "norm_stats.json",
+    "model.ckpt",
+    "rollouts.csv",
+)
 
 
-def todays_fingerprints():
-    """Returns them by step, for the project in the working folder. Only this function knows the internals."""
-    from egopipe.config.loading import load_config
-    from egopipe.stages.dag import Dag
+def config_of(release):
+    """Return the entries of this release's config and of all earlier ones."""
+    names, config = list(COMMITS), {}
+    for name in names[: names.index(release.name) + 1]:
+        for heading, entries in parse_yaml((HERE / f"fingerprints/{name}.yaml").read_text(), name).items():
+            config.setdefault(heading, {}).update(entries)
+    return config
 
-    steps = Dag(load_config()).all_steps()
-    return {step.label: step.recipe.fingerprint for step in steps}
 
-
-def released_fingerprints(released, project):
-    """Also leaves the receipts of finished steps in `project`."""
+def released_fingerprints(release, project):
+    """Fill `project` with the release's receipts of finished steps, and return their fingerprints."""
     for folder in ("config", "inputs"):
         (project / folder).mkdir()
-    shutil.copy(HERE / "fingerprints.yaml", project / "config/config.yaml")
+    (project / "config/config.yaml").write_text(yaml.safe_dump(config_of(release), sort_keys=False))
+    (project / "own_env.py").write_text("# A user's environment, which counts by its content.\n")
     for name in INPUTS:
         (project / "inputs" / name).write_text(name)
-    return released.script("stand_in_results.py", cwd=project)
+    return release.script("stand_in_results.py", release.name, cwd=project)
 
 
-def test_every_step_keeps_its_released_fingerprint(released, tmp_path, monkeypatch):
-    golden = json.loads((HERE / "fingerprints.json").read_bytes())
-    assert released_fingerprints(released, tmp_path) == golden, "the goldens must be the release's own"
+def test_every_step_keeps_its_released_fingerprint(release, tmp_path, monkeypatch):
+    pinned = json.loads((HERE / f"fingerprints/{release.name}.json").read_bytes())
+    assert released_fingerprints(release, tmp_path) == pinned, "the pinned values must be the release's own"
 
     monkeypatch.chdir(tmp_path)
-    found = todays_fingerprints()
-    assert {label: found.get(label) for label in golden} == golden
+    found = {step.label: step.recipe.fingerprint for step in Dag(load_config()).all_steps()}
+    assert {label: found.get(label) for label in pinned} == pinned

@@ -1,4 +1,4 @@
-"""The release's stores of EgoVerse and DROID stay as they are, and a warning names what is better."""
+"""The EgoVerse and DROID stores of 0.1 stay as they are, and a warning names what is better."""
 
 import pytest
 
@@ -24,13 +24,13 @@ def write_droid(source):
     ("write", "then", "now"),
     [(write_robot_without_commands, (7, 1), (8, 1)), (write_droid, (None, 3), (8, 2))],
 )
-def test_a_store_keeps_its_state_and_cameras_until_it_is_forced(released, tmp_path, write, then, now):
+def test_a_store_keeps_its_state_and_cameras_until_it_is_forced(release_0_1, tmp_path, write, then, now):
     def robot():
         store = open_store(tmp_path / "results/data/d")
         return store.state_dim, len(store.cameras)
 
     write(tmp_path / "source")
-    project = made_by(released, tmp_path, "convert")
+    project = made_by(release_0_1, tmp_path, "convert")
     before = project.finished_work()
     assert "convert --force" in project.say("convert", "--dataset", "d") and project.finished_work() == before
     project.edit("datasets.d.task", "lift")

@@ -1,91 +1,30 @@
-"""A project that the released code made and filled goes on working, with nothing computed again."""
+"""A project that a release made and filled goes on working, with nothing computed again."""
 
 import csv
 import json
-import os
 import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
-import yaml
-from filelock import FileLock
+
+from tests.release.projects import PROJECTS, STOPPED_AT, TWINS_CONFIG
+from tests.support.once import built_once
+from tests.support.projects import Project
 
 pytestmark = pytest.mark.slow
 
-STEPS, STOPPED_AT = 6, 3
-EPISODES = {"include": ["0", "1", "2", "3"]}  # the hash holds out episode 1
-SHORT = {
-    "train": {"steps": STEPS, "batch_size": 2, "lr": 1e-3, "eval_samples": 2, "ema": 0.9},
-    "evaluate": {"samples": 2},
-    "profile": {"variants": ["batched"], "warmup": 1, "steps": 2, "traced_steps": 1},
-}
-CONFIG = {
-    "datasets": {
-        "jpeg": {
-            "source": "sample:aloha_pen",
-            "episodes": EPISODES,
-            "images": {"size": 64, "codec": "jpeg"},
-            "actions": {"horizon": 8, "delta": "0-5,7-12", "convention": "aloha"},
-        },
-        "raw": {
-            "source": "recordings",
-            "episodes": EPISODES,
-            "cameras": ["cam_high", "cam_left_wrist"],
-            "images": {"size": 48, "codec": "raw"},
-            "actions": {"horizon": 4},
-        },
-    },
-    "runs": {
-        "pi05": {"datasets": "jpeg", "model": {"name": "pi05", "size": "tiny"}, **SHORT},
-        # Dropout and crops, so that resuming must repeat the random draws and spare the wrist camera.
-        "hpt": {
-            "datasets": "raw",
-            "model": {"name": "hpt", "size": "tiny", "dropout": 0.2},
-            "augment": {"crop_scale": [0.8, 1.0]},
-            **SHORT,
-        },
-    },
-    "abtests": {"rate": {"run": "hpt", "seeds": 2, "both": {"train.steps": 2}, "b": {"train.lr": 2e-3}}},
-}
-# Each run has an identical twin, which is stopped midway. Its own file keeps it out of `rule all`.
-TWINS = {f"{name}_stopped": run for name, run in CONFIG["runs"].items()}
-TWINS_CONFIG = "config/stopped.yaml"
-BUILT = {
-    **{f"convert {name}": f"results/data/{name}/manifest.json" for name in CONFIG["datasets"]},
-    **{f"report {name}": f"results/data/{name}/report.html" for name in CONFIG["datasets"]},
-    **{f"normstats {name}": f"results/data/{name}/norm_stats.json" for name in CONFIG["datasets"]},
-    **{f"train {name}": f"results/{name}/model.ckpt" for name in CONFIG["runs"]},
-    "evaluate pi05": "results/pi05/eval.json",
-    "profile hpt": "results/hpt/profile.json",
-    "abtest rate": "results/abtests/rate/result.json",
-}
+
+@pytest.fixture
+def made(release):
+    return PROJECTS[release.name]
 
 
-def build(released, root):
-    root.mkdir()
-    released.egopipe("init", cwd=root)
-    (root / "config/config.yaml").write_text(yaml.safe_dump(CONFIG))
-    (root / TWINS_CONFIG).write_text(yaml.safe_dump({"datasets": CONFIG["datasets"], "runs": TWINS}))
-    released.egopipe("fetch", "--dataset", "jpeg", cwd=root)
-    # A source on disk is fingerprinted by its content, and the sample only by its name.
-    shutil.copytree(root / "results/sources/aloha_pen-v1", root / "recordings")
-    released.snakemake(*BUILT.values(), cwd=root)
-    assert released.script("stop_training.py", STOPPED_AT, TWINS_CONFIG, *TWINS, cwd=root) == [1, 1]
-    (root / "readings.json").write_text(json.dumps(released.script("readings.py", cwd=root)))
-
-
-@pytest.fixture(scope="module")
-def original(released, tmp_path_factory):
-    """The released project, built once for all of xdist's workers. Today's code only ever gets copies."""
-    base = tmp_path_factory.getbasetemp()
-    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "released-project"
-    with FileLock(root.with_suffix(".lock")):
-        if not (root / "readings.json").exists():
-            shutil.rmtree(root, ignore_errors=True)
-            build(released, root)
-    return root
+@pytest.fixture
+def original(release, made, tmp_path_factory):
+    """The project as the release left it. Today's code only ever gets copies."""
+    return built_once(tmp_path_factory, f"project-{release.name}", lambda root: made.build(release, root))
 
 
 @pytest.fixture
@@ -94,7 +33,7 @@ def upgraded(original, tmp_path):
 
 
 def finished_work(project):
-    """Returns a mark for each piece of finished work, which changes if it is computed again."""
+    """Return a mark for each piece of finished work, which changes if it is computed again."""
     marks = [
         *project.glob("results/**/history/*/receipt.json"),
         *project.glob("results/data/*/episodes/**/*"),
@@ -102,46 +41,44 @@ def finished_work(project):
     return {path.relative_to(project): path.stat().st_mtime_ns for path in marks if path.is_file()}
 
 
-def test_status_calls_every_result_current(today, upgraded):
-    printed = today.egopipe("status", cwd=upgraded)
+def test_status_calls_every_result_current(made, upgraded):
+    printed = Project(upgraded).say("status")
 
     def is_current(step):
         stage, name = step.split()
         return re.search(rf"^\W*{stage}\W+{name}\s.*up to date", printed, re.MULTILINE)
 
-    assert [step for step in BUILT if not is_current(step)] == [], printed
+    assert [step for step in made.outputs if not is_current(step)] == [], printed
     assert not is_current("evaluate hpt"), "it was never built"
 
 
-def test_the_released_snakefile_has_nothing_to_do(today, original, upgraded):
-    targets = ("all", *BUILT.values())
-    assert "Nothing to be done" in today.snakemake(*targets, "--dry-run", cwd=upgraded)
-    assert "Nothing to be done" in today.snakemake(*targets, cwd=upgraded)
+def test_the_released_snakefile_has_nothing_to_do(today, made, original, upgraded):
+    assert "Nothing to be done" in today.snakemake("all", *made.outputs.values(), cwd=upgraded)
     assert finished_work(upgraded) == finished_work(original)
 
 
-def test_the_commands_open_every_result_and_compute_nothing(today, original, upgraded):
-    for dataset in CONFIG["datasets"]:
-        assert "4 episodes" in today.egopipe("verify", "--dataset", dataset, cwd=upgraded)
-        today.egopipe("convert", "--dataset", dataset, cwd=upgraded)
-        today.egopipe("normstats", "--dataset", dataset, cwd=upgraded)
-    today.egopipe("train", "--run", "hpt", cwd=upgraded)
-    today.egopipe("evaluate", "--run", "pi05", cwd=upgraded)
-    today.egopipe("profile", "--run", "hpt", cwd=upgraded)
-    today.egopipe("abtest", "--name", "rate", cwd=upgraded)
+def test_the_commands_open_every_result_and_compute_nothing(today, made, original, upgraded):
+    options = {"convert": "--dataset", "normstats": "--dataset", "abtest": "--name", "sweep": "--name"}
+    steps = [step.split() for step in made.outputs if not step.startswith("report")]
+    commands = [f"{stage} {options.get(stage, '--run')} {name}" for stage, name in steps]
+    checks = [f"verify --dataset {name}" for name in made.config["datasets"]]
+    printed = today.script("commands.py", *checks, *commands, cwd=upgraded)
 
+    assert all("4 episodes" in text for text in printed[: len(checks)])
     assert finished_work(upgraded) == finished_work(original)
-    for output in BUILT.values():
+    for output in made.outputs.values():
         assert (upgraded / output).read_bytes() == (original / output).read_bytes(), output
 
 
-def test_stores_read_the_same_and_models_give_the_same_actions(today, upgraded):
+def test_stores_read_the_same_and_models_give_the_same_actions(today, made, upgraded):
     old = json.loads((upgraded / "readings.json").read_bytes())
-    new = today.script("readings.py", cwd=upgraded)
+    new = made.readings(today, upgraded)
 
-    assert {name: len(episodes) for name, episodes in old["stores"].items()} == {"jpeg": 4, "raw": 4}
+    assert {name: len(episodes) for name, episodes in old["stores"].items()} == dict.fromkeys(
+        made.config["datasets"], 4
+    )
     assert new["stores"] == old["stores"]
-    for run in CONFIG["runs"]:
+    for run in made.config["runs"]:
         for case, actions in old["actions"][run].items():
             np.testing.assert_array_equal(new["actions"][run][case], actions, f"{run}, with {case}")
 
@@ -151,33 +88,48 @@ def metrics(folder):
         return list(csv.DictReader(file))
 
 
-@pytest.mark.parametrize("run", CONFIG["runs"])
-def test_a_stopped_training_resumes_and_ends_as_the_release_did(today, original, upgraded, run):
-    twin = f"{run}_stopped"
-    (unfinished,) = original.glob(f"results/{twin}/history/*/")
-    printed = today.egopipe("train", "--run", twin, "--config", TWINS_CONFIG, "--threads", "1", cwd=upgraded)
+def test_stopped_trainings_resume_and_end_as_the_release_did(today, made, original, upgraded):
+    commands = [f"train --run {twin} --config {TWINS_CONFIG} --threads 1" for twin in made.twins]
+    outputs = today.script("commands.py", *commands, cwd=upgraded)
 
-    assert f"resuming from step {STOPPED_AT}" in printed
-    resumed, undisturbed = upgraded / "results" / twin, original / "results" / run
-    # Steps that were taken again would have other times.
-    times = [[row["step_s"] for row in metrics(folder)] for folder in (resumed, unfinished)]
-    assert times[0][: STOPPED_AT + 1] == times[1]
-    assert [row["loss"] for row in metrics(resumed)] == [row["loss"] for row in metrics(undisturbed)]
-    new, old = (torch.load(folder / "model.ckpt", weights_only=True) for folder in (resumed, undisturbed))
-    for part in ("state_dict", "ema"):
-        assert old[part]
-        torch.testing.assert_close(new[part], old[part], rtol=0, atol=0)
+    for run, twin, printed in zip(made.config["runs"], made.twins, outputs, strict=True):
+        assert re.search(rf"resum\w+ from step {STOPPED_AT}", printed), printed
+        (unfinished,) = original.glob(f"results/{twin}/history/*/")
+        resumed, undisturbed = upgraded / "results" / twin, original / "results" / run
+        # Steps that were taken again would have other times.
+        times = [[row["step_s"] for row in metrics(folder)] for folder in (resumed, unfinished)]
+        assert times[0][: STOPPED_AT + 1] == times[1], run
+        assert [row["loss"] for row in metrics(resumed)] == [row["loss"] for row in metrics(undisturbed)], run
+        new, old = (torch.load(each / "model.ckpt", weights_only=True) for each in (resumed, undisturbed))
+        for part in ("state_dict", "ema"):
+            assert old[part]
+            torch.testing.assert_close(new[part], old[part], rtol=0, atol=0)
 
 
-def test_its_trainings_are_listed_and_its_models_described(today, upgraded):
-    found = json.loads(today.egopipe("runs", "--json", cwd=upgraded))
-    states = {(each["run"], each["state"], each["step"]) for each in found}
-    assert {
-        (run, "published", settings["train"]["steps"]) for run, settings in CONFIG["runs"].items()
-    } <= states
-    assert {(run, "stopped", STOPPED_AT) for run in TWINS} <= states
+def test_trainings_are_listed_and_models_described(release, made, upgraded):
+    project, model = Project(upgraded), made.outputs["train pi05"]
+    states = {
+        (each["run"], each["state"], each["step"]) for each in json.loads(project.say("runs", "--json"))
+    }
+    assert {(run, "published", each["train"]["steps"]) for run, each in made.config["runs"].items()} <= states
+    assert {(twin, "stopped", STOPPED_AT) for twin in made.twins} <= states
 
-    told = today.egopipe("describe", BUILT["train pi05"], cwd=upgraded)
-    assert re.search(r"source +not recorded", told)
+    told = project.say("describe", model)
     assert re.search(r"episodes held out +1 ", told)
-    assert "Fill in datasets." in today.egopipe("describe", BUILT["train pi05"], "--as-config", cwd=upgraded)
+    if release.name == "0.1":
+        assert re.search(r"source +not recorded", told)
+        assert "Fill in datasets." in project.say("describe", model, "--as-config")
+    else:
+        assert "sample:aloha_pen" in project.say("describe", model, "--as-config")
+
+
+@pytest.mark.parametrize("release", ["0.2"], indirect=True)
+def test_a_rollout_that_is_repeated_plays_the_same_episodes(today, original, upgraded):
+    today.script("commands.py", "rollout --run compact --force --threads 1", cwd=upgraded)
+
+    assert finished_work(upgraded) != finished_work(original)
+    new, old = (
+        json.loads((each / "results/compact/rollout.json").read_bytes()) for each in (upgraded, original)
+    )
+    assert len(old["episodes"]) == 3
+    assert new["episodes"] == old["episodes"]

@@ -1,4 +1,4 @@
-"""A corrected reading makes stale the released stores that it changes, and no others."""
+"""A corrected reading makes stale the stores of 0.1 that it changes, and no others."""
 
 import pytest
 import yaml
@@ -20,7 +20,7 @@ def current():
         return {name for name in TABLES if dag.step("convert", name).is_current()}
 
 
-def test_only_misread_stores_become_stale(released, tmp_path, monkeypatch):
+def test_only_misread_stores_become_stale(release_0_1, tmp_path, monkeypatch):
     sources = {"sound": "sound", "single": "single/a.mp4", "misread": "misread"}
     (tmp_path / "config").mkdir()
     config = {"datasets": {name: {"source": source} for name, source in sources.items()}}
@@ -29,7 +29,7 @@ def test_only_misread_stores_become_stale(released, tmp_path, monkeypatch):
         write_video(tmp_path / name / "a.mp4", pictures(0, 0, 2), fps=10)
         (tmp_path / name / "a.csv").write_text(table)
         (tmp_path / name / "README.md").write_text("The release hashed this too.")
-        released.egopipe("convert", "--dataset", name, cwd=tmp_path)
+        release_0_1.egopipe("convert", "--dataset", name, cwd=tmp_path)
 
     monkeypatch.chdir(tmp_path)
     assert current() == {"sound", "single"}

@@ -12,14 +12,16 @@ from pathlib import Path
 import pytest
 
 from tests.support.files import ROOT
+from tests.support.once import built_once
 
-COMMIT = "5dbeb8f"
+COMMITS = {"0.1": "5dbeb8f", "0.2": "8e07e15"}
 
 HERE = Path(__file__).parent
 
 
 @dataclass(frozen=True)
 class Version:
+    name: str
     tree: Path
 
     def python(self, *arguments, cwd, status=0):
@@ -58,16 +60,19 @@ class Version:
         return self
 
 
-def unpack_release(folder):
-    archive = subprocess.run(["git", "-C", ROOT, "archive", COMMIT], capture_output=True)
-    if archive.returncode:
-        pytest.fail(
-            f"These tests need the released commit {COMMIT}. git says: {archive.stderr.decode().strip()}\n"
-            "Run them in a git clone with its history. In a shallow one, run `git fetch --unshallow`.",
-            pytrace=False,
-        )
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-        # Python before 3.11.4 has no filters, and later ones warn if none is chosen.
-        files.extraction_filter = getattr(tarfile, "data_filter", None)
-        files.extractall(folder)
-    return Version(folder)
+def unpack_release(name, tmp_path_factory):
+    def unpack(folder):
+        archive = subprocess.run(["git", "-C", ROOT, "archive", COMMITS[name]], capture_output=True)
+        if archive.returncode:
+            pytest.fail(
+                f"These tests need the commit {COMMITS[name]}. git says: {archive.stderr.decode().strip()}\n"
+                "Run them in a git clone with its history. In a shallow one, run `git fetch --unshallow`.",
+                pytrace=False,
+            )
+        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+            # Python before 3.11.4 has no filters, and later ones warn if none is chosen.
+            files.extraction_filter = getattr(tarfile, "data_filter", None)
+            files.extractall(folder)
+
+    tree = built_once(tmp_path_factory, f"release-{name}", unpack)
+    return Version(name, tree).checked(tmp_path_factory.mktemp("empty"))

@@ -1,10 +1,11 @@
 """Prints what a version reads from the stores of the project here, and the actions that its models give.
 
-Both versions run this file, so it uses public names only.
+Each argument is RUN=DATASET. Every version runs this file, so it uses public names only.
 """
 
 import hashlib
 import json
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,7 @@ def act(run, dataset):
             "images": {camera: episode.frames(camera, [frame])[0] for camera in episode.cameras},
             "prompt": episode.tasks[0],
         }
-        for frame in (0, 40)
+        for frame in (0, len(episode) // 2)
     )
     path = f"results/{run}/model.ckpt"
     policy = egopipe.load_policy(path, seed=1)
@@ -54,4 +55,5 @@ stores = {
     path.parent.name: egopipe.open_store(path.parent) for path in Path().glob("results/data/*/manifest.json")
 }
 episodes = {name: [read(episode) for episode in store.episodes] for name, store in stores.items()}
-print(json.dumps({"stores": episodes, "actions": {"pi05": act("pi05", "jpeg"), "hpt": act("hpt", "raw")}}))
+actions = {run: act(run, dataset) for run, dataset in (each.split("=") for each in sys.argv[1:])}
+print(json.dumps({"stores": episodes, "actions": actions}))

@@ -1,15 +1,43 @@
 """Finishes every step of the project here with fixed bytes, and prints each step's fingerprint.
 
-Real stores and models differ between machines, and so would the fingerprints of the steps that read them.
-Only the released code runs this file, so its imports must stay as they are when modules move.
+The argument names the release. Real stores and models differ between machines, and so would the
+fingerprints of the steps that read them.
+Only released code runs this file, so its imports must stay as they are when modules move.
 """
 
 import json
+import sys
 
 from egopipe.config.loading import load_config
-from egopipe.plan import Plan
-from egopipe.stages.status import all_steps
-from egopipe.store.manifest import Manifest, write_manifest
+
+if sys.argv[1] == "0.1":
+    from egopipe.plan import Plan
+    from egopipe.stages.status import all_steps
+    from egopipe.store.manifest import Manifest, write_manifest
+
+    FACTS = {}
+
+    def steps_of(loaded):
+        return all_steps(loaded, Plan(loaded.config, loaded.layout), with_arms=True)
+
+    def ensure(step, build):
+        return step.ensure(build)
+
+else:
+    from egopipe.data.store.manifest import Manifest, write_manifest
+    from egopipe.plan import steps as engine
+    from egopipe.stages.convert.step import DETECTION, READERS
+    from egopipe.stages.dag import Dag
+
+    FACTS = READERS | DETECTION
+
+    def steps_of(loaded):
+        return Dag(loaded).all_steps()
+
+    def ensure(step, build):
+        step.build = lambda attempt: build(attempt.work)
+        step.prepare = step.when_current = step.damage = engine.nothing
+        return engine.ensure(step)
 
 
 def stand_in_manifest(name, dataset):
@@ -37,15 +65,14 @@ def finish(step, config):
             name = step.artifact.folder.name
             manifest = stand_in_manifest(name, config.dataset(name))
             write_manifest(work / "manifest.json", manifest)
-            return {"tables": manifest.tables_fingerprint, "frames": manifest.frames_fingerprint}
+            return {"tables": manifest.tables_fingerprint, "frames": manifest.frames_fingerprint, **FACTS}
         for output in step.artifact.outputs:
             (work / output).write_text(f"{output} of {step.label}")
         return None
 
-    return step.ensure(build).recipe.fingerprint
+    return ensure(step, build).recipe.fingerprint
 
 
 if __name__ == "__main__":
     loaded = load_config()
-    steps = all_steps(loaded, Plan(loaded.config, loaded.layout), with_arms=True)
-    print(json.dumps({step.label: finish(step, loaded.config) for step in steps}))
+    print(json.dumps({step.label: finish(step, loaded.config) for step in steps_of(loaded)}))

@@ -1,6 +1,6 @@
 """Trains each named run until a SIGTERM, which comes during the given step, and prints the exit statuses.
 
-Only the released code runs this file, so its imports must stay as they are when modules move.
+Only released code runs this file, so its imports must stay as they are when modules move.
 """
 
 import json

@@ -1,6 +1,6 @@
 """Prints what a version offers its users and what it requires of them. The arguments are dotted names.
 
-Both versions run this file, so it names no internal module.
+Every version runs this file, so it names no internal module.
 """
 
 import ast
@@ -20,6 +20,7 @@ import typer
 import egopipe
 
 offers = set()
+hidden = set()  # flags that `--help` leaves out
 requires = {}  # for each command, function or config section, what a user must give it
 
 
@@ -48,7 +49,7 @@ def add_command(name, command):
         forms += [f"{forms[0]} = {choice}" for choice in choices]
         forms += [f"{forms[0]} repeated"] if parameter.multiple else []
         forms += [f"{forms[0]} from ${parameter.envvar}"] if parameter.envvar else []
-        offers.update(f"flag: {name} {form}" for form in forms)
+        (hidden if parameter.hidden else offers).update(f"flag: {name} {form}" for form in forms)
     for word, subcommand in getattr(command, "commands", {}).items():
         add_command(f"{name} {word}", subcommand)
 
@@ -126,4 +127,4 @@ if __name__ == "__main__":
     offers.update(f"__all__: {name}" for name in egopipe.__all__)
     for name in {*sys.argv[1:], *(f"egopipe.{name}" for name in egopipe.__all__)}:
         add_name(name)
-    print(json.dumps({"offers": sorted(offers), "requires": requires}))
+    print(json.dumps({"offers": sorted(offers), "hidden": sorted(hidden), "requires": requires}))

@@ -1,4 +1,4 @@
-# The config behind fingerprints.json. Nothing in it is downloaded or trained.
+# The config behind 0.1.json. Nothing in it is downloaded or trained.
 datasets:
   plain:
     source: sample:aloha_pen
