@@ -3,41 +3,39 @@ PYTHON ?= python3
 PEER_PYTHON ?= 3.12
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+INSTALLED_FULL := .venv/.installed-full
 ON_ALL_CORES := -q -n auto --maxprocesses 8 --dist worksteal
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(ON_ALL_CORES)
-LEROBOT_PYTEST := OMP_NUM_THREADS=1 .venv-lerobot/bin/pytest $(ON_ALL_CORES) tests/lerobot
 
-.PHONY: run install test test-slow test-long test-null-gpu test-peers test-install lint bench reference
-.PHONY: test-lerobot test-lerobot-long gpu gpu-wheels gpu-doctor gpu-tests gpu-bench gpu-site
+.PHONY: run install install-full lint bench reference gpu gpu-wheels gpu-doctor gpu-tests gpu-bench gpu-site
+.PHONY: test test-slow test-long test-null-gpu test-lerobot test-peers test-install
 
 run: $(INSTALLED)
 	$(BIN)/snakemake --cores 8 results/pi05/model.ckpt
 
 install: $(INSTALLED)
 
+install-full: $(INSTALLED_FULL)
+
 test: $(INSTALLED)
-	$(PYTEST) -m "not slow and not peer and not install"
+	$(PYTEST) -m "not (slow or long or peer or install)"
 
 test-slow: $(INSTALLED)
-	$(PYTEST) -m "slow and not long and not peer"
+	$(PYTEST) -m "slow and not long"
 
-test-long: $(INSTALLED)
+test-long: $(INSTALLED_FULL)
 	$(PYTEST) -m long
-	$(BIN)/python -m tests.null_gpu pytest -q -m long tests/null_gpu
 
 test-null-gpu: $(INSTALLED)
-	$(BIN)/python -m tests.null_gpu pytest -q -m "not long" tests/null_gpu
+	$(BIN)/python -m tests.null_gpu pytest -q tests/null_gpu
 
 test-lerobot: .venv-lerobot/.installed
-	$(LEROBOT_PYTEST) -m "not long"
-
-test-lerobot-long: .venv-lerobot/.installed
-	$(LEROBOT_PYTEST) -m long
+	OMP_NUM_THREADS=1 .venv-lerobot/bin/pytest $(ON_ALL_CORES) tests/lerobot
 
 test-peers: $(INSTALLED) .venv-openpi/.installed
 	$(BIN)/pytest -q -m peer tests/peers
 
-test-install: $(INSTALLED)
+test-install: $(INSTALLED_FULL)
 	$(BIN)/pytest -q -m install tests/test_install.py
 
 # For a GPU machine without a network: gather what it may lack here, copy the checkout there, and run
@@ -73,7 +71,7 @@ gpu-site:
 		$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target $(WHEELS)/site $(WHEELS)/*.whl; \
 	fi
 
-bench: $(INSTALLED) .venv-peers/.installed
+bench: $(INSTALLED_FULL) .venv-peers/.installed
 	for name in convert formats augment pi05_step serve scale page robot_loop; do $(BIN)/python -m benchmarks.$$name || exit; done
 	for name in loaders clips tokens fed_training normstats lerobot_parity lerobot_step; do .venv-peers/bin/python -m benchmarks.$$name || exit; done
 
@@ -91,6 +89,10 @@ $(INSTALLED): pyproject.toml client/pyproject.toml constraints.txt
 	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev]" --editable ./client
 	touch $@
 
+$(INSTALLED_FULL): $(INSTALLED)
+	$(BIN)/python -m pip install --constraint constraints.txt --editable ".[dev-full]"
+	touch $@
+
 # uv installs LeRobot and its torch in a fraction of pip's time.
 define lerobot_environment
 	$(BIN)/uv venv --quiet --clear --python $(PEER_PYTHON) $(@D)
@@ -98,10 +100,10 @@ define lerobot_environment
 	touch $@
 endef
 
-.venv-lerobot/.installed: $(INSTALLED) lerobot_plugin/pyproject.toml
+.venv-lerobot/.installed: $(INSTALLED_FULL) lerobot_plugin/pyproject.toml
 	$(call lerobot_environment,"lerobot[pusht]==0.6.1" "lerobot[training]" hypothesis pytest pytest-xdist)
 
-.venv-peers/.installed: $(INSTALLED) benchmarks/peers.txt
+.venv-peers/.installed: $(INSTALLED_FULL) benchmarks/peers.txt
 	$(call lerobot_environment,--requirement benchmarks/peers.txt)
 
 .venv-openpi/.installed: benchmarks/openpi-client.txt

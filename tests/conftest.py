@@ -51,8 +51,8 @@ def pytest_make_collect_report(collector):
 
 
 def pytest_collection_modifyitems(items):
-    """The docs' commands take minutes. Started last, they would leave the other workers idle."""
-    items.sort(key=lambda item: item.path.name != "test_docs.py")
+    """Start the tests that take minutes first. Started last, they would leave the other workers idle."""
+    items.sort(key=lambda item: item.path.name not in ("test_closed_loop.py", "test_docs.py"))
 
 
 def pytest_runtest_setup(item):
@@ -68,16 +68,10 @@ def _built_project(tmp_path_factory):
     """Built once, by real Snakemake, for all of xdist's workers."""
     for package in "av", "snakemake":  # which the machine of `make gpu` may lack
         pytest.importorskip(package)
-    from filelock import FileLock
-
+    from tests.support.once import built_once
     from tests.support.projects import Project
 
-    base = tmp_path_factory.getbasetemp()
-    root = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "built"
-    with FileLock(root.with_suffix(".lock")):
-        if not root.exists():
-            Project.create(root).snakemake()
-    return Project(root)
+    return Project(built_once(tmp_path_factory, "built", lambda root: Project.create(root).snakemake()))
 
 
 @pytest.fixture

@@ -122,7 +122,6 @@ def test_commands_and_python_examples_run(tmp_path):
                     exec(f"import egopipe\n{text}", {})
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_the_week_of_experiments_runs(tmp_path):
     """As written, with a smaller model and a tenth of the steps."""

@@ -1,8 +1,8 @@
 """A wheel, a git URL and the client, each installed into a new environment, do their jobs."""
 
-import os
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -20,31 +20,38 @@ pytestmark = pytest.mark.install
 def run(*command, cwd=None):
     done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    return done.stdout + done.stderr
 
 
-def python_of(version):
-    python = os.environ.get(f"EGOPIPE_PYTHON_{version.replace('.', '')}") or shutil.which(f"python{version}")
-    return python or pytest.skip(f"there is no python{version}")
+def uv(*arguments):
+    return run(sys.executable, "-m", "uv", *arguments)
+
+
+def new_environment(folder, version):
+    """Return the folder of its programs. uv finds that version of Python, or downloads it."""
+    uv("venv", "--seed", "--python", version, folder)
+    return folder / "bin"
 
 
 @pytest.mark.parametrize(("version", "way"), [("3.11", "wheel"), ("3.12", "git")])
 def test_an_installed_egopipe_runs_the_main_job(tmp_path, version, way):
-    programs, folder = tmp_path / "environment/bin", tmp_path / "my project"
-    run(python_of(version), "-m", "venv", programs.parent)
+    programs, folder = new_environment(tmp_path / "environment", version), tmp_path / "my project"
     if way == "wheel":
         run(programs / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
     package = next(tmp_path.glob("*.whl")) if way == "wheel" else f"git+{ROOT.as_uri()}"
     try:
-        run(programs / "pip", "install", package)
+        if way == "wheel":
+            run(programs / "pip", "install", "--no-compile", package)
+        else:
+            uv("pip", "install", "--python", programs.parent, package)
         folder.mkdir()
         run(programs / "egopipe", "init", cwd=folder)
         run(programs / "snakemake", "--cores", "8", "results/pi05/model.ckpt", cwd=folder)
         assert any(programs.parent.glob("lib/*/site-packages/egopipe/py.typed"))
         for extra in ("cuda12", "cuda13"):
             name = f"{package}[{extra}]" if way == "wheel" else f"egopipe[{extra}] @ {package}"
-            assert f"jax-{extra}-plugin" in run(programs / "pip", "install", "--dry-run", name).replace(
-                "_", "-"
+            assert f"jax-{extra}-plugin" in uv(
+                "pip", "install", "--python", programs.parent, "--dry-run", name
             )
     finally:
         shutil.rmtree(programs.parent)  # several GB
@@ -70,9 +77,8 @@ with Client(sys.argv[1], record="trials") as client:
     ids=["oldest", "newest"],
 )
 def test_the_client_installs_alone_and_gets_the_policys_own_action(tmp_path, versions):
-    programs = tmp_path / "environment/bin"
-    run(python_of("3.10"), "-m", "venv", programs.parent)
-    run(programs / "pip", "install", f"{ROOT / 'client'}[record]", *versions.split())
+    programs = new_environment(tmp_path / "environment", "3.10")
+    run(programs / "pip", "install", "--no-compile", f"{ROOT / 'client'}[record]", *versions.split())
     frame = np.random.default_rng(0).integers(0, 256, (121, 121, 3), np.uint8)
     np.save(tmp_path / "frame.npy", frame)
     file = write_toy_model(tmp_path / "model.ckpt", toy_robot(recorded={}))

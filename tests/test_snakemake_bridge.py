@@ -39,7 +39,7 @@ def test_a_snakefiles_configfile_is_honoured_and_its_rules_get_the_user_section(
     assert "does not read 'samples'" in printed
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_forcerun_computes_again_and_keeps_the_earlier_result(project):
     (earlier,) = project.root.glob("results/data/coded/history/*/manifest.json")
     manifest = earlier.read_bytes()
@@ -70,7 +70,7 @@ def test_a_run_waits_for_the_run_that_it_starts_from(project):
     assert re.findall(r"wildcards: run=(\w+)", project.snakemake("--dry-run")) == ["hpt", "pi05"]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_results_folder_may_have_braces_in_its_name(tmp_path):
     project, target = Project.create(tmp_path), "out{v2} {}/data/coded/manifest.json"
     project.edit("results", "out{v2} {}")

@@ -39,7 +39,7 @@ def repeated(project, file, folder):
     return folder
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.usefixtures("no_report")
 def test_the_file_alone_tells_the_commit_the_source_and_the_episodes(small, tmp_path):
     small.edit("datasets.coded.episodes", {"exclude": [2]})

@@ -83,7 +83,7 @@ def test_broken_libraries_are_reported_and_the_checks_go_on(tmp_path, monkeypatc
     assert "CUDA wheels" in report
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_this_installation_is_healthy(capsys):
     import torch
 

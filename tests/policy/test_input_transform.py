@@ -65,7 +65,6 @@ def test_an_observation_is_renamed_turned_and_cut(project):
     np.testing.assert_equal(vars(found), vars(expected))
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_the_robots_own_observation_gives_what_the_stored_one_does(edited, policy):
     episode = open_store(edited.root / "results/data/coded").episodes[0]
@@ -84,7 +83,6 @@ def test_the_robots_own_observation_gives_what_the_stored_one_does(edited, polic
         np.testing.assert_array_equal(answer["actions"], expected["actions"])
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_what_is_in_doubt_is_refused(policy):
     twice = as_sent()
@@ -95,7 +93,6 @@ def test_what_is_in_doubt_is_refused(policy):
         policy.infer(policy.with_past([as_sent() | {"state": np.zeros(4)}]))
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_stored_frames_are_not_turned_twice(edited):
     # Turned again, the frames would have another shape than the model's, and be refused.

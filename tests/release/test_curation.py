@@ -12,7 +12,7 @@ from tests.support.lerobot import V3_LISTING, edit_table, write_lerobot
 from tests.support.motions import following, wave, write_demos, write_motions
 from tests.support.projects import Project
 
-pytestmark = [pytest.mark.slow, pytest.mark.long]
+pytestmark = pytest.mark.long
 
 
 def made_by(release, root, command, **settings):

@@ -8,7 +8,7 @@ from tests.release.test_curation import made_by
 from tests.support.formats import write_egoverse
 from tests.support.numbered import states
 
-pytestmark = [pytest.mark.slow, pytest.mark.long]
+pytestmark = pytest.mark.long
 
 
 def write_robot_without_commands(source):

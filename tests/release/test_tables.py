@@ -9,7 +9,7 @@ from egopipe.stages.dag import Dag
 from tests.support.formats import write_video
 from tests.support.numbered import pictures
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 SOUND = "timestamp,state,action\n0,1,2\n0.1,2,3\n"
 TABLES = {"sound": SOUND, "single": SOUND, "misread": "state;action;gain\n1.234;1;0,5\n1.500;2;0,5\n"}

@@ -253,5 +253,5 @@ class Sequences(RuleBasedStateMachine):
         self.models |= {path.read_bytes() for path in finished if path.exists()}
 
 
-TestSequences = pytest.mark.long(pytest.mark.slow(Sequences.TestCase))
+TestSequences = pytest.mark.long(Sequences.TestCase)
 TestSequences.settings = settings(max_examples=settings.default.max_examples // 5, stateful_step_count=40)

@@ -1,4 +1,4 @@
-"""Each row of the staleness table in docs/staleness.md, with real Snakemake."""
+"""What each kind of edit makes stale. Stand-ins take the stages' place, unless Snakemake matters."""
 
 import json
 import os
@@ -62,24 +62,36 @@ def test_a_learning_rate_retrains_and_undoing_it_brings_the_model_back(project, 
     assert (project.root / MODEL).read_bytes() == first
 
 
-@pytest.mark.slow
-def test_action_settings_and_the_split_redo_statistics_and_training(project):
-    for edit in ("{actions: {delta: '0-1'}}", "{holdout: 0.5}"):
-        assert project.scheduled("--config", f"datasets={{coded: {edit}}}") == {"normstats", "train"}
-    project.edit("datasets.coded.actions.horizon", 5)
-    with computes(project, "normstats", "train"):
-        assert rules_in(project.snakemake()) == {"normstats", "train"}
+EDITS = {
+    "actions.horizon": (3, ["normstats", "train"]),
+    "actions.delta": ("0-1", ["normstats", "train"]),
+    "holdout": (0.5, ["normstats", "train"]),
+    "images.size": (4, ["convert", "train"]),
+    "images.codec": ("jpeg", ["convert", "train"]),
+}
 
 
-@pytest.mark.slow
-def test_image_settings_redo_images_and_training_but_not_statistics(project):
-    assert project.scheduled("--config", "datasets={coded: {images: {codec: raw}}}") == {"convert", "train"}
-    project.edit("datasets.coded.images.size", 32)
-    with computes(project, *["episode"] * len(LENGTHS), "train"):
-        assert rules_in(project.snakemake()) == {"convert", "train"}
+@pytest.mark.parametrize("key", EDITS)
+def test_a_datasets_setting_redoes_only_the_stages_that_read_it(cheap, key):
+    value, stages = EDITS[key]
+    cheap.edit("datasets.d.images.codec", "raw")
+    cheap.say("train", "--run=base")
+    cheap.edit(f"datasets.d.{key}", value)
+    expected = ["episode"] * 3 + ["train"] if "convert" in stages else stages
+    with computes(cheap, *expected):
+        cheap.say("train", "--run=base")
 
 
-@pytest.mark.slow
+@pytest.mark.long
+def test_snakemake_schedules_only_those_stages(project):
+    for key, (value, stages) in (EDITS | {"images.codec": ("raw", ["convert", "train"])}).items():
+        config = project.config.read_text()
+        project.edit(f"datasets.coded.{key}", value)
+        assert project.scheduled() == set(stages), key
+        project.config.write_text(config)
+
+
+@pytest.mark.long
 def test_a_changed_and_an_added_episode_are_all_that_is_converted(project):
     videos = {path: path.read_bytes() for path in project.source.rglob("*.mp4")}
     write_lerobot(project.source, (*LENGTHS, 6))
@@ -103,7 +115,7 @@ def test_touching_and_moving_compute_nothing(project, tmp_path):
     assert NOTHING in moved.snakemake()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_new_readme_in_the_source_computes_nothing(project):
     (project.source / "README.md").write_text("Recorded on a Tuesday.")
     with computes(project):
@@ -111,7 +123,7 @@ def test_a_new_readme_in_the_source_computes_nothing(project):
     assert NOTHING in project.snakemake()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_an_edit_is_noticed_without_snakemakes_records(project):
     shutil.rmtree(project.root / ".snakemake")
     os.utime(project.root / MODEL, (2**32, 2**32))  # as after a copy from a machine whose clock is ahead
@@ -150,7 +162,7 @@ def test_a_killed_retraining_keeps_the_old_model_and_resumes(project):
     assert trained_with(project)["steps"] == 30
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_failed_retraining_keeps_the_old_model(project):
     first = (project.root / MODEL).read_bytes()
     output = project.snakemake("--config", "runs={pi05: {train: {lr: 1e30}}}", status=1)
@@ -160,13 +172,13 @@ def test_a_failed_retraining_keeps_the_old_model(project):
     assert (project.root / MODEL).read_bytes() == first
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_without_a_target_every_run_is_trained_and_several_targets_work(project):
     assert rules_in(project.run("snakemake", "--dry-run")) == {"train", "all"}
     assert project.scheduled("results/hpt/profile.json", "results/pi05/eval.json") == {"profile", "evaluate"}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_snakemake_and_the_cli_read_overrides_alike(project):
     same = "runs={pi05: {train: {lr: 1e-3, steps: 3, threads: null, compile: {enabled: false}}}}"
     assert NOTHING in project.snakemake("--config", same)
@@ -176,7 +188,7 @@ def test_snakemake_and_the_cli_read_overrides_alike(project):
     assert NOTHING in project.snakemake("--configfile", "faster.yaml")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_snakemake_refuses_a_misspelt_name_as_the_cli_does(project):
     wrong_key = project.snakemake("--config", "runs={pi05: {train: {stesp: 3}}}", status=2)
     wrong_run = project.snakemake(target="results/pi5/model.ckpt", status=2)

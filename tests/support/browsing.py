@@ -1,4 +1,4 @@
-"""What a page shows in a real browser."""
+"""What a page shows in a real browser. Only the full tier installs selenium, so it is imported late."""
 
 import base64
 import io
@@ -19,6 +19,18 @@ def click(browser, selector):
     element = browser.find_element("css selector", selector)
     browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", element)
     element.click()
+
+
+def press(browser, *names):
+    from selenium.webdriver import ActionChains, Keys
+
+    ActionChains(browser).send_keys(*(getattr(Keys, name) for name in names)).perform()
+
+
+def wait_for(browser, condition):
+    from selenium.webdriver.support.wait import WebDriverWait
+
+    WebDriverWait(browser, 30, 0.05).until(lambda _: condition())
 
 
 def pictures_in(browser, selector):

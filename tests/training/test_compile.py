@@ -47,7 +47,7 @@ def test_a_missing_compiler_is_a_clear_error(project, monkeypatch, capsys):
     assert "needs a C++ compiler, and there is no no-such-compiler" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("run", ["pi05", "hpt"])
 def test_epoch_ends_evaluation_and_a_second_embodiment_recompile_nothing(project, requests, tmp_path, run):
     project.edit(
@@ -76,7 +76,7 @@ def test_recompiles_and_fallbacks_are_reported(project, requests, monkeypatch, c
     assert "From step 3 on, a block runs eagerly" in printed
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.setting("runs.*.train.compile.enabled")
 @pytest.mark.parametrize("run", ["pi05", "hpt"])
 @pytest.mark.long

@@ -43,7 +43,7 @@ def take_steps(trainer, steps):
 
 
 @interpreted
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("case", "paths"),
     [
@@ -117,7 +117,7 @@ def test_training_only_the_token_rows_in_use_changes_no_weight_and_no_checkpoint
 
 
 @interpreted
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_fused_update_resumes_a_plain_checkpoint_with_fresh_working_weights(dataset, tmp_path):
     plain, fast = (trainer_of(dataset, paths, precision="bfloat16") for paths in (FastPaths(), ALL))
     take_steps(plain, range(2))
@@ -183,7 +183,6 @@ def compare_gathers_on_a_rank(rank, folder, dataset):
         torch.save(figures, folder / f"{rank}-{halved}.pt")
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_bfloat16_gathers_give_the_loss_and_norm_of_float32_ones(dataset, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

@@ -10,7 +10,7 @@ from egopipe.commands.init import init_project
 from tests.support.projects import Project
 from tests.support.training import outputs
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 
 @pytest.fixture
@@ -35,7 +35,6 @@ def action_error(project, run, dataset, frames, blank=False):
 
 
 @pytest.mark.parametrize("run", ["pi05", "hpt"])
-@pytest.mark.long
 def test_the_default_runs_use_their_cameras_and_beat_the_baselines(default_project, run):
     assert default_project.call("evaluate", "--run", run) == 0
     # In an episode's first frames the state does not yet say where the pen lies.
@@ -47,7 +46,6 @@ def test_the_default_runs_use_their_cameras_and_beat_the_baselines(default_proje
     assert (evaluation["beats_hold_still"], evaluation["beats_mean_action"]) == (True, True)
 
 
-@pytest.mark.long
 def test_a_parked_arm_and_a_single_episode_train_alone_and_beside_another_robot(default_project, recordings):
     for name, folder in (("agilex", "agilex_v21"), ("g1", "g1_v21")):
         assert default_project.call("convert", "--dataset", name, "--source", recordings / folder) == 0

@@ -22,7 +22,7 @@ from tests.support.training import (
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.setting(
     "runs.*.train.steps",
     "runs.*.train.batch_size",
@@ -161,7 +161,7 @@ def test_lora_in_bfloat16_trains_float32_adapters_over_frozen_weights(project):
             assert torch.equal(weights[name], weight) != weight.requires_grad, name
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.setting("runs.*.train.loggers")
 def test_loggers_get_the_metrics(project, monkeypatch):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator

@@ -115,7 +115,7 @@ def test_what_cannot_succeed_is_refused_before_any_training(options, message, tm
     assert not contents(tmp_path)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_stale_run_is_trained_first_and_its_export_starts_another(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = write_lerobot(tmp_path / "recordings")

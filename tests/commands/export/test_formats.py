@@ -185,7 +185,7 @@ def test_hpt_is_refused(tmp_path, capsys):
     assert "has no hpt model" in capsys.readouterr().err
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_transformers_gives_the_same_actions_from_the_openpi_folder_alone(tmp_path):
     from tests.support.pi05_peer import load_peer, plain_prompt
 

@@ -135,7 +135,7 @@ def test_the_command_needs_only_the_checkpoint_and_stops_cleanly(tmp_path, stop)
     assert list(tmp_path.iterdir()) == [file]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_out_of_file_descriptors_it_logs_one_line_and_serves_again(tmp_path):
     file, log = write_model(tmp_path / "model.ckpt", [make_robot(recorded={})]), tmp_path / "log"
     request = pack(random_observation(make_robot()))

@@ -84,7 +84,7 @@ def write_example(root, state, cameras):
     return root
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.usefixtures("no_report")
 @pytest.mark.parametrize("example", EXAMPLES)
 def test_openpis_example_requests_work_unchanged(tmp_path, example):

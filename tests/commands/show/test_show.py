@@ -6,13 +6,11 @@ import zlib
 
 import numpy as np
 import pytest
-from selenium.webdriver import ActionChains, Keys
-from selenium.webdriver.support.wait import WebDriverWait
 
 from egopipe import load_policy, open_store
 from egopipe.commands.show import page
 from tests.support import formats
-from tests.support.browsing import MARKUP, assert_sound, click, pictures_in, texts
+from tests.support.browsing import MARKUP, assert_sound, click, pictures_in, press, texts, wait_for
 from tests.support.coded import code, coded_state, read_code
 from tests.support.lerobot import edit_features, write_lerobot
 from tests.support.projects import Project
@@ -36,11 +34,7 @@ def codes(browser, selector="#cameras img"):
     return [read_code(picture) for picture in pictures_in(browser, selector)]
 
 
-def press(browser, *keys):
-    ActionChains(browser).send_keys(*keys).perform()
-
-
-@pytest.mark.slow
+@pytest.mark.long
 def test_cameras_figures_and_cursor_follow_one_frame(home, browser):
     joints = {"dtype": "float32", "shape": [3], "names": [MARKUP, "frame", "wave"]}
     edit_features(home.source, {"observation.state": joints, "action": joints})
@@ -59,33 +53,32 @@ def test_cameras_figures_and_cursor_follow_one_frame(home, browser):
         assert cursor["x"] - plot["x"] == pytest.approx(plot["width"] * frame / 20, abs=2)
 
     assert_at(0)
-    press(browser, Keys.RIGHT, Keys.RIGHT, Keys.RIGHT, Keys.LEFT)
+    press(browser, "RIGHT", "RIGHT", "RIGHT", "LEFT")
     assert_at(2)
     click(browser, "#plots svg")
     assert_at(10)
-    press(browser, Keys.SPACE)
-    WebDriverWait(browser, 30, 0.05).until(lambda _: texts(browser, "#time") == ["frame 20, 0.67 s"])
+    press(browser, "SPACE")
+    wait_for(browser, lambda: texts(browser, "#time") == ["frame 20, 0.67 s"])
     assert_at(20)
     assert_sound(browser)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_long_episode_shows_fewer_frames_and_says_so(home, browser, monkeypatch):
     monkeypatch.setattr(page, "_FRAME_BYTES", 25_000)
     browser.get(shown(home, "--episode", 1).as_uri())
     step = int(re.search(r"only one frame in (\d+)", texts(browser, "body > p")[0])[1])
-    press(browser, Keys.RIGHT)
+    press(browser, "RIGHT")
     assert step > 1 and codes(browser) == [code(0, 1, step), code(1, 1, step)]
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_a_run_adds_the_models_view_and_its_predictions(project, browser):
     before = project.finished_work()
     browser.get(shown(project, "--run", "pi05", "--chunks", 3).as_uri())
     assert project.finished_work() == before
     assert "held out. The model of the run pi05 did not train on" in " ".join(texts(browser, "p")[0].split())
-    press(browser, *[Keys.RIGHT] * 4)
+    press(browser, *["RIGHT"] * 4)
     assert texts(browser, "#start") == ["3"]
 
     policy = load_policy(project.root / "results/pi05/model.ckpt")

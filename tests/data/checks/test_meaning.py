@@ -22,7 +22,6 @@ from tests.support.motions import (
 from tests.support.statistics import plain_chunks
 
 JOINTS = ["hip", "knee", "ankle"]
-LONG = [pytest.mark.slow, pytest.mark.long]
 POSE = ["x", "y", "z", "roll"]
 ARMS = [f"{side}_{joint}" for side in ("left", "right") for joint in (*"abcdef", "gripper")]
 
@@ -108,10 +107,10 @@ def test_every_command_warns_of_a_delta_of_steps(source, capsys):
     [
         (2 * np.pi, -np.pi, "0-3"),
         (360, 0, "0-2"),
-        pytest.param(2 * np.pi, -np.pi, "0-2", marks=LONG),
-        pytest.param(360, 0, "0-3", marks=LONG),
-        pytest.param(360, -180, "0-3", marks=LONG),
-        pytest.param(360, -180, "0-2", marks=LONG),
+        pytest.param(2 * np.pi, -np.pi, "0-2", marks=pytest.mark.long),
+        pytest.param(360, 0, "0-3", marks=pytest.mark.long),
+        pytest.param(360, -180, "0-3", marks=pytest.mark.long),
+        pytest.param(360, -180, "0-2", marks=pytest.mark.long),
     ],
 )
 def test_an_angle_that_wraps_is_named_and_mended(source, turn, lowest, delta):

@@ -51,7 +51,6 @@ def test_the_score_is_the_distance_from_the_nearest_third_over_the_median(monkey
     assert scores.motion is None and outlier_scores([demonstration(0), demonstration(1)]).overall is None
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_the_g1_episodes_that_move_the_bottle_the_other_way(recordings, tmp_path):
     store = convert(recordings / "g1_v30", results=tmp_path)

@@ -111,7 +111,6 @@ def test_every_clip_is_found_by_seeking_and_equals_the_stores(root, store, monke
     assert slow <= {"upright.avi"}
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_real_videos_give_the_clips_of_their_converted_store(recordings, tmp_path, monkeypatch):
     """Among them are rotated videos, a varying frame rate, two streams and a late start."""

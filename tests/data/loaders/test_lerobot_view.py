@@ -106,7 +106,7 @@ def test_statistics_equal_numpy_over_all_frames(store, recorded):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("start_method", ["fork", pytest.param("spawn", marks=pytest.mark.long)])
 def test_it_works_in_dataloader_workers_after_use_in_the_parent(store, start_method):
     view = LeRobotView(store, {TOP: [-0.1, 0.0]})
     expected = default_collate(list(view))

@@ -204,7 +204,7 @@ def test_a_folder_of_pointers_is_reported_as_that(tmp_path):
     assert "git lfs pull" in fault_of(read(tmp_path, cameras="cam_high").episodes[0])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_memory_does_not_grow_with_the_episode(tmp_path):
     with h5py.File(tmp_path / "episode_0.hdf5", "w") as file:
         frames = file.create_dataset(

@@ -54,7 +54,7 @@ def test_lost_tracking_reaches_the_store_and_the_warnings(tmp_path):
     assert store.episodes[0].action[2, 0] == 1e9 and "Tracking is lost in 1 of 4 frames" in warnings_of(store)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("name", "episodes", "frames"), [("pusht.zarr", 24, 3074), ("clips", 9, 1248)])
 def test_real_recordings_convert_with_no_config(recordings, tmp_path, name, episodes, frames):
     store = convert(recordings / name, results=tmp_path)

@@ -19,7 +19,7 @@ from tests.support.converting import convert, warnings_of
 from tests.support.lerobot import TASKS, edit_table, table_file, write_lerobot
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @settings(max_examples=15)
 @given(
     lengths=st.dictionaries(st.integers(0, 1200), st.integers(1, 24), min_size=1, max_size=5),
@@ -115,7 +115,7 @@ def test_sets_written_by_lerobot_itself(recordings, tmp_path, name, episodes):
     assert warnings_of(store) == ""
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_g1_is_the_same_in_both_versions(recordings, tmp_path):
     old = convert(recordings / "g1_v21", results=tmp_path / "old")
     new = convert(recordings / "g1_v30", {"episodes.include": [0, 1, 4]}, tmp_path / "new")
@@ -125,7 +125,7 @@ def test_g1_is_the_same_in_both_versions(recordings, tmp_path):
     assert old.manifest.state_names[0] == "kLeftShoulderPitch"
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_agilex_with_b_frames_equals_plain_decoding(recordings, tmp_path):
     source = recordings / "agilex_v21"
     settings = {"images.size": None, "images.codec": "raw", "cameras": ["cam_left_wrist"]}

@@ -190,7 +190,6 @@ def test_datasets_side_by_side_merge_and_an_unchosen_shard_is_not_needed(tmp_pat
     assert [each.table().length for each in source.episodes] == [3, 3, 2, 4]
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_bridge_equals_a_plain_read(recordings, tmp_path):
     stored = {each.id: each for each in convert(recordings / "rlds_bridge", results=tmp_path).episodes}

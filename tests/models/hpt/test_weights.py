@@ -150,7 +150,7 @@ def test_a_missing_extra_is_named(monkeypatch):
         fetch_assets(HptSettings(size="300m"), ["lift"])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_published_resnet_computes_what_it_does_in_torchvision():
     from torchvision.models import resnet18
     from torchvision.transforms.v2.functional import normalize
@@ -166,7 +166,7 @@ def test_the_published_resnet_computes_what_it_does_in_torchvision():
     assert_close(encoder(frames), encoder.projection(features.flatten(2).mT), atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_published_text_encoder_loads_by_name():
     name = "sentence-transformers/all-MiniLM-L6-v2"
     download(name)

@@ -70,7 +70,7 @@ def test_head_sizes_suit_the_fused_kernels(size):
         assert head_size <= 256
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize(("mode", "recompute"), [("full", False), ("lora", True)])
 def test_blocks_compile_whole_and_further_lengths_reuse_their_graphs(mode, recompute):
     plain, model = (random_model(mode=mode, activation_checkpointing=recompute) for _ in range(2))

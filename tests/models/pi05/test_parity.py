@@ -33,7 +33,7 @@ def transformers_pi05():
     return pi05_peer
 
 
-@pytest.fixture(scope="module", params=["tiny", pytest.param("small", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["tiny", pytest.param("small", marks=pytest.mark.long)])
 def models(request, tmp_path_factory, transformers_pi05):
     """Both read one file, in which even the tensors that egopipe skips are random."""
     folder = tmp_path_factory.mktemp("weights")

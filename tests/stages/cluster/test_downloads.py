@@ -42,7 +42,7 @@ def test_planning_downloads_nothing_and_puts_each_download_before_its_jobs(remot
     ]
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_fetched_dataset_converts_without_the_hub(remote_project, tmp_path):
     with serving() as hub:
         hub.publish(remote_project.source)

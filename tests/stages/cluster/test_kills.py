@@ -72,7 +72,7 @@ def outcome(project):
     }
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_twenty_kills_lose_no_finished_work_and_change_nothing(tmp_path):
     calm, project = new_project(tmp_path / "calm"), new_project(tmp_path / "killed")
     chance, progress = random.Random(8), []

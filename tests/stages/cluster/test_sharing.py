@@ -100,7 +100,7 @@ def trainings(project, *arguments, visible):
     return {run: (int(gpus or 0), int(ranks), int(threads)) for gpus, run, ranks, threads in found}
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_jobs_share_the_cores_that_exist_by_their_gpus(tmp_path):
     project, cores = Project.create(tmp_path), usable_cores()
     project.edit("runs.hpt.train.device", "cpu")

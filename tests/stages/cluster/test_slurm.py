@@ -54,7 +54,6 @@ def logged_steps(path):
 
 
 @pytest.mark.long
-@pytest.mark.slow
 def test_the_pipeline_survives_a_cancelled_training(slurm, hub, tmp_path):
     alone = Project.create(tmp_path / "alone")
     assert alone.call("convert", "--dataset", "coded") == 0

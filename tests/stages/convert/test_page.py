@@ -2,17 +2,16 @@
 
 import numpy as np
 import pytest
-from selenium.webdriver.support.wait import WebDriverWait
 
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.yaml_text import parse_yaml
 from egopipe.data.store import Store, open_store
 from egopipe.stages.convert.report import write_dataset_report
-from tests.support.browsing import MARKUP, assert_sound, click, pictures_in, texts
+from tests.support.browsing import MARKUP, assert_sound, click, pictures_in, texts, wait_for
 from tests.support.converting import convert
 from tests.support.motions import write_demos
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.long
 
 ODD_NAME = "<b>\"a\" & 'b' #1, [*]\x85"
 LENGTHS = (30, 100, 25, 40, 35, 45)
@@ -97,7 +96,6 @@ def test_traces_can_be_told_apart(page):
     assert [each == "1" for each in styles(lines, "strokeOpacity")] == [False, True, False, False, False]
 
 
-@pytest.mark.long
 def test_late_thumbnails_load_when_they_come_into_sight(browser, source, tmp_path):
     few = open_store(source.parent / "results/data/d")
     copies = [few.manifest.episodes[0].model_copy(update={"id": str(number)}) for number in range(400)]
@@ -107,5 +105,5 @@ def test_late_thumbnails_load_when_they_come_into_sight(browser, source, tmp_pat
     last = "#episodes tbody tr:last-child img"
     assert len(column(browser, 2)) == 400 and not pictures_in(browser, last)
     browser.execute_script("document.querySelector(arguments[0]).scrollIntoView()", last)
-    WebDriverWait(browser, 30, 0.05).until(lambda _: pictures_in(browser, last))
+    wait_for(browser, lambda: pictures_in(browser, last))
     assert_sound(browser)

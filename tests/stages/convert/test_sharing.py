@@ -55,9 +55,9 @@ def inodes(project, dataset):
     ("dataset", "key", "value"),
     [
         ("b", "actions.delta", 1),
-        pytest.param("a", "state", ["wave"], marks=[pytest.mark.slow, pytest.mark.long]),
-        pytest.param("a", "tasks", {"1": "fold"}, marks=[pytest.mark.slow, pytest.mark.long]),
-        pytest.param("a", "true_fps", 15, marks=[pytest.mark.slow, pytest.mark.long]),
+        pytest.param("a", "state", ["wave"], marks=pytest.mark.long),
+        pytest.param("a", "tasks", {"1": "fold"}, marks=pytest.mark.long),
+        pytest.param("a", "true_fps", 15, marks=pytest.mark.long),
         ("a", "rename_cameras", {"top": "front"}),
         ("b", "source", ["recordings/coded"]),
     ],

@@ -63,7 +63,7 @@ def test_episodes_that_it_trained_on_are_known_by_content_and_left_out(trained):
     assert "trained on 1 of the 3" in (trained.root / "judged/eval.html").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_so_are_those_of_the_model_that_it_started_from(trained):
     record(trained, {20: 6, 21: 5, 22: 6})
     shutil.copy(trained.root / MODEL, trained.root / "start.ckpt")
@@ -90,7 +90,7 @@ def test_every_misfit_is_named_at_once(trained):
     assert not (trained.root / "judged/eval.json").exists()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_run_on_another_dataset_says_first_that_it_trains(trained):
     record(trained, (6, 6, 6))
     printed = trained.say("evaluate", "--run=small", "--dataset=later")
@@ -135,7 +135,7 @@ def test_new_recordings_under_the_old_ids_are_unseen(trained):
     assert "That alone can raise the error" in " ".join(printed.split())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_start_that_does_not_know_its_episodes_is_warned_of(trained):
     old = torch.load(trained.root / MODEL, weights_only=True)
     del old["provenance"]["datasets"]

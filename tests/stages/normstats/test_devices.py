@@ -55,7 +55,7 @@ def assert_right(stored):
     assert_pooled(NormStats.from_dict(stored), random_tables(LENGTHS), horizon=4, delta=[0])
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_one_three_and_eight_devices_share_the_work_and_agree_to_the_bit():
     script = """
 devices, add_counts, results = choose_devices(VALUES_WORTH_A_GPU), kernels.add_counts, []
@@ -96,13 +96,13 @@ def test_a_plugin_that_does_not_start_leaves_the_cpu_and_a_notice(broken_plugin)
     assert_right(stored)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_small_job_does_not_start_the_gpu(broken_plugin):
     platform, notices = run("print(json.dumps(choose_devices(1000)[0].platform))", **broken_plugin)
     assert platform == "cpu" and "insufficient" not in notices
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_asking_for_an_absent_gpu_falls_back_too():
     (platform, _, _), notices = run(LARGE_JOB, JAX_PLATFORMS="cuda", CUDA_VISIBLE_DEVICES="")
     assert platform == "cpu" and "use the CPU" in notices

@@ -226,7 +226,7 @@ def test_a_real_parked_arm_is_flagged(normstats, recordings):
         assert find_degenerate(summary).still.tolist() == [False] * 7 + [True] * 7
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_jax_is_imported_only_to_compute_and_torch_never(normstats):
     script = "import atexit, sys, egopipe.cli\n"
     script += (

@@ -19,7 +19,7 @@ def profile(project, *settings, status=0):
     return json.loads((project.root / "results/hpt/profile.json").read_text())
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.setting("runs.*.profile.variants", "runs.*.profile.max_ops")
 def test_a_cpu_profile_compares_variants_and_holds_a_budget(project, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
@@ -44,7 +44,7 @@ def test_a_cpu_profile_compares_variants_and_holds_a_budget(project, monkeypatch
     )
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.setting("runs.*.profile.warmup", "runs.*.profile.steps", "runs.*.profile.traced_steps")
 def test_a_slow_loader_is_found_and_steps_are_timed_with_the_profiler_off(project, monkeypatch):
     profiled, real_step, real_feed = [], Trainer.step, Feed.training

@@ -1,36 +1,30 @@
-"""The shipped Push-T config, cut short, from the recordings to a policy that acts in the simulator."""
+"""The shipped run `pusht_quick`, from the recordings to a policy that does its task in the simulator."""
 
 import json
 
-import gymnasium
-import numpy as np
 import pytest
 
 from egopipe import load_policy
 from egopipe.commands.init import init_project
 from tests.support.projects import Project
+from tests.support.pusht import pusht_recordings
 
-EPISODES, SEED = 32, 7000
-
-
-def score_of_doing_nothing(seed):
-    env = gymnasium.make("gym_pusht:gym_pusht/PushT-v0", obs_type="state")
-    state, _ = env.reset(seed=seed)
-    return max(env.step(state[:2])[1] for _ in range(5))
+EPISODES = 100
+# Three training seeds scored 0.83 to 0.87, and doing nothing scores about 0.1.
+LEAST_SCORE = 0.70
 
 
 @pytest.mark.slow
-@pytest.mark.long
-def test_a_brief_training_clearly_beats_doing_nothing(tmp_path, recordings):
+def test_a_minutes_training_pushes_the_block_onto_its_target(tmp_path):
     init_project(tmp_path, None)
     project = Project(tmp_path)
     project.config = tmp_path / "config/pusht.yaml"
-    project.edit("datasets.pusht.source", str(recordings / "pusht_full.zarr.zip"))
-    project.edit("runs.pusht.train", {"steps": 400, "batch_size": 48})
-    project.edit("runs.pusht.rollout", {"env": "pusht", "episodes": EPISODES, "seed": SEED})
-    project.snakemake("--configfile", project.config, target="results/pusht/rollout.html")
+    project.edit("datasets.pusht.source", str(pusht_recordings()))
+    project.edit("runs.pusht_quick.rollout.episodes", EPISODES)
+    project.snakemake("--configfile", project.config, target="results/pusht_quick/rollout.html")
 
-    assert load_policy(tmp_path / "results/pusht/model.ckpt").robot.state_dim == 2
-    result = json.loads((tmp_path / "results/pusht/rollout.json").read_text())
-    nothing = np.mean([score_of_doing_nothing(SEED + number) for number in range(EPISODES)])
-    assert result["score_interval"][0] > nothing + 0.05
+    results = tmp_path / "results/pusht_quick"
+    assert load_policy(results / "model.ckpt").robot.state_dim == 2, "it must not see the block's pose"
+    scores = [episode["score"] for episode in json.loads((results / "rollout.json").read_text())["episodes"]]
+    assert len(scores) == EPISODES
+    assert sum(scores) / EPISODES >= LEAST_SCORE

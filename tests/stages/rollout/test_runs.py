@@ -95,7 +95,6 @@ def test_a_misfit_is_found_before_training(cheap):
     assert cheap.built == []
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_snakemake_checks_then_trains_then_rolls_out(real):
     real.edit("runs.base.rollout.delay", 2)
@@ -115,7 +114,6 @@ def test_snakemake_checks_then_trains_then_rolls_out(real):
 
 
 @pytest.mark.long
-@pytest.mark.slow
 @pytest.mark.setting("abtests.*.metric")
 def test_an_abtest_of_two_stores_by_rollouts(real, monkeypatch):
     monkeypatch.setattr(measure, "ROUNDS", 2)

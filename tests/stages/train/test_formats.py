@@ -9,7 +9,7 @@ from tests.support import rlds
 from tests.support.bags import write_steady
 from tests.support.projects import SMALL, Project
 
-pytestmark = [pytest.mark.slow, pytest.mark.long]
+pytestmark = pytest.mark.long
 
 
 def trained(root, source, **settings):

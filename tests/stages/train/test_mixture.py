@@ -46,7 +46,6 @@ def test_training_names_each_rate_and_the_time_that_a_chunk_lasts(small, no_repo
     assert "coded and slow look like one robot" in printed
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_both_versions_of_the_g1_set_train_as_one_robot(project, recordings):
     sources = [str(recordings / name) for name in ("g1_v21", "g1_v30")]

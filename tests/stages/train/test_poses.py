@@ -10,7 +10,7 @@ from tests.support.poses import somewhere, write_eva, write_person, write_umi
 from tests.support.projects import CONFIG, SMALL, Project
 from tests.support.training import make_trainer
 
-pytestmark = [pytest.mark.slow, pytest.mark.long]
+pytestmark = pytest.mark.long
 
 
 def project_with(root, datasets, run):

@@ -129,7 +129,7 @@ def test_a_run_cannot_start_from_its_own_snapshot(small):
     assert "one of its own snapshots" in small.say("train", "--run=small", own, status=2)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_evaluate_plots_each_snapshot_and_the_model(small, steps_taken):
     assert "train.snapshot_every" in small.say("evaluate", "--run=small", "--snapshots", status=2)
     assert steps_taken == []
@@ -151,7 +151,7 @@ def test_evaluate_plots_each_snapshot_and_the_model(small, steps_taken):
     assert early != last
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_rollout_plots_each_snapshot(small):
     add_toy_env(small.root)
     small.edit(

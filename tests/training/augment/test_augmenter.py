@@ -243,7 +243,6 @@ def test_a_gpu_gives_the_same_frames_without_a_sync():
     assert_close(result.cpu(), augment(pictures(8), **EVERYTHING), atol=1e-4, rtol=0)
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_compiled_jitter_gives_the_same_colours():
     frames = torch.rand(4, 1, 3, 16, 16, generator=torch.Generator().manual_seed(0))

@@ -37,7 +37,7 @@ def test_batched_passes_for_torchvision(frames, base):
     assert len({test["statistic"] for test in result["tests"]}) >= 8
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_jitter_range_of_015_is_told_from_01(frames):
     result = compare_augmentation(augmenter(), augmenter(brightness=0.15), frames)
     assert ("brightness", "image") in differing(result)
@@ -64,7 +64,6 @@ def test_a_draw_that_a_batch_shares_shows_only_in_the_spread(frames):
 
 
 @pytest.mark.long
-@pytest.mark.slow
 def test_false_alarms_come_at_the_nominal_rate_even_if_a_batch_shares_its_draw(frames):
     """If several images of such a batch were counted as samples, nearly every test would raise one."""
 

@@ -65,7 +65,6 @@ def test_a_harmful_learning_rate_is_found_and_a_new_seed_trains_only_itself(proj
 
 
 @pytest.mark.long
-@pytest.mark.slow
 @pytest.mark.setting("abtests.*.margin", "abtests.*.max_step_ratio", "abtests.*.rollouts")
 def test_judging_again_by_other_rules_trains_nothing(project):
     test = {"b": {"train.accumulate": 2}}
@@ -89,7 +88,6 @@ def test_judging_again_by_other_rules_trains_nothing(project):
     assert trained(project) == before
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_a_diverged_arm_is_a_finding(project):
     result = abtest(project, b={"train.lr": 1e30, "augment.contrast": 0.5})
@@ -101,7 +99,6 @@ def test_a_diverged_arm_is_a_finding(project):
 
 
 @pytest.mark.long
-@pytest.mark.slow
 def test_another_horizon_is_compared_by_action_error_with_arms_in_parallel(project):
     project.edit("datasets.short", {"source": "recordings/coded", "actions": {"horizon": 2}})
     result = abtest(project, "--threads=2", seeds=1, b={"datasets": "short"})
@@ -122,7 +119,6 @@ def test_another_horizon_is_compared_by_action_error_with_arms_in_parallel(proje
     assert result["action_error"]["hold_still"] == pytest.approx(still)
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_snakemake_has_a_job_for_each_trial_and_collects_the_pages(project):
     abtest(project, seeds=1)

@@ -53,7 +53,7 @@ def test_each_point_is_the_run_with_its_values(small, steps_taken):
     assert all((small.root / FOLDER / row["model_file"]).is_file() for row in rows)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_a_new_value_trains_alone_and_a_divergence_is_a_row(small, steps_taken):
     first = sweep(small, grid={"train.lr": [1e-7, 0.02]})
     assert "With one seed, any difference may be noise" in first["summary"]
@@ -68,7 +68,6 @@ def test_a_new_value_trains_alone_and_a_divergence_is_a_row(small, steps_taken):
     assert steps_taken.count(1) == 1
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_a_difference_is_set_against_the_seeds_noise(small):
     result = sweep(small, grid={"train.lr": [1e-7, 0.02, 0.020001]}, seeds=3, shared={"train.steps": 20})
@@ -88,7 +87,7 @@ def test_the_best_point_is_extended_in_the_run_itself(small, steps_taken):
     assert_identical(extended, train(small, "train.lr=0.01", "train.steps=15", run="small"))
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_points_with_a_simulator_are_ranked_by_their_score(small):
     add_toy_env(small.root)
     columns = {"cameras": [], "state": ["observation.state[0:2]"], "action": ["action[0:2]"]}
@@ -129,7 +128,6 @@ def test_a_mistake_at_any_point_is_refused_before_the_first_trains(small, steps_
     assert steps_taken == []
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_snakemake_has_a_job_for_each_point(small):
     def jobs(*options):
