@@ -47,7 +47,8 @@ CONFIG_0_1 = {
     "abtests": {"rate": {"run": "hpt", "seeds": 1, "both": {"train.steps": 2}, "b": {"train.lr": 2e-3}}},
 }
 CONFIG_0_2 = {
-    "datasets": CONFIG_0_1["datasets"] | {"toy": {"source": "toy", "fps": 10, "actions": {"horizon": 4}}},
+    "datasets": CONFIG_0_1["datasets"]
+    | {"toy": {"source": "toy", "fps": 10, "task": "swirl", "actions": {"horizon": 4}}},
     "runs": CONFIG_0_1["runs"]
     | {
         "compact": {

@@ -1,7 +1,6 @@
 """Folders that are costly to make, shared by all of xdist's workers."""
 
 import os
-import shutil
 
 from filelock import FileLock
 
@@ -13,7 +12,7 @@ def built_once(tmp_path_factory, name, build):
     done = folder.with_name(f"{name}.done")
     with FileLock(folder.with_name(f"{name}.lock")):
         if not done.exists():
-            shutil.rmtree(folder, ignore_errors=True)
+            assert not folder.exists(), f"Building {name} failed in an earlier test, whose error says why."
             folder.mkdir()
             build(folder)
             done.touch()
