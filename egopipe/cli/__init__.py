@@ -1,10 +1,14 @@
-"""The command line. Each command imports its stage when it is called, which keeps `--help` quick."""
+"""The command line. A command imports what it computes with only when called, so `--help` is quick."""
 
 import os
 import sys
+from collections.abc import Callable
 from contextlib import chdir
+from functools import wraps
+from inspect import signature
 from pathlib import Path
-from typing import Annotated
+from pkgutil import resolve_name
+from typing import Annotated, Any
 
 import typer
 
@@ -12,7 +16,28 @@ from egopipe import __version__
 from egopipe.base import console
 from egopipe.base.errors import explained
 from egopipe.base.gpus import claimed_gpus
-from egopipe.cli import data, deploy, evaluate, project, rollout, runs, trainings
+from egopipe.cli import data, deploy, project, trainings
+from egopipe.stages.table import STAGES
+
+
+def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Replace a command's `options` parameter by the fields of its dataclass, which Typer can read."""
+    own = dict(signature(command).parameters)
+    if "options" not in own:
+        return command
+    options_class = own.pop("options").annotation
+    shared = signature(options_class).parameters
+
+    @wraps(command)
+    def expanded(**values: Any) -> None:
+        options = options_class(**{name: values.pop(name) for name in shared})
+        command(options=options, **values)
+
+    parameters = [*own.values(), *shared.values()]
+    expanded.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
+    expanded.__annotations__ = {each.name: each.annotation for each in parameters}
+    return expanded
+
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -20,31 +45,24 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (
+for _command in (
     project.init,
     data.inspect,
     data.fetch,
-    data.convert,
-    data.show,
-    data.normstats,
-    runs.train,
-    trainings.snapshot,
-    runs.profile,
-    evaluate.evaluate,
-    rollout.rollout,
-    runs.abtest,
-    runs.sweep,
+    *(resolve_name(stage.command) for stage in STAGES.values() if stage.command),
     deploy.export,
     deploy.serve,
+    data.show,
     project.status,
     trainings.runs,
+    trainings.snapshot,
     trainings.describe,
     data.verify,
     project.clean,
     deploy.doctor,
     project.reference,
 ):
-    app.command()(command)
+    app.command()(_with_shared_options(_command))
 
 
 def _print_version(wanted: bool) -> None:
@@ -63,8 +81,8 @@ def _egopipe(
 
 
 def main(arguments: list[str] | None = None) -> None:
-    """Exit with 0 on success, 2 for a mistake in input or config, and 1 for anything else."""
-    # By default torch's idle threads spin so long that one other busy program slows a training many times.
+    """Run a command. Exit with 0 on success, 2 for a mistake in input or config, and 1 for anything else."""
+    # By default torch's idle threads spin so long that one other busy program slows training severalfold.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     try:

@@ -8,27 +8,13 @@ from typing import Annotated
 import typer
 
 from egopipe.base.errors import InputError
-from egopipe.cli.options import (
-    Assignments,
-    ConfigFiles,
+from egopipe.stages.options import (
+    Ema,
     OtherDataset,
-    Results,
-    Settings,
+    Robot,
+    StageOptions,
     Threads,
-    open_dag,
-    warn_of_training,
 )
-
-Ema = Annotated[
-    bool | None,
-    typer.Option(
-        "--ema/--no-ema",
-        help="The moving average of the weights, or the last step's. Default: the average, if there is one.",
-    ),
-]
-Robot = Annotated[
-    str | None, typer.Option(metavar="NAME", help="The dataset that a co-trained model acts as.")
-]
 
 
 class ExportTarget(StrEnum):
@@ -69,18 +55,19 @@ def serve(
     strict: Annotated[bool, typer.Option("--strict", help="Refuse a request that gets a warning.")] = False,
 ) -> None:
     """Serve a model to egopipe's client, or to openpi's."""
-    from egopipe.commands.serve import run as stage
+    from egopipe.commands.serve import run as server
 
-    stage.serve(
+    server.serve(
         checkpoint,
-        stage.Listening(host, port, api_key, allow_anyone, max_message_mb, rename or (), strict),
-        stage.Sampling(robot, ema, default_prompt, device, threads, seed),
+        server.Listening(host, port, api_key, allow_anyone, max_message_mb, rename or (), strict),
+        server.Sampling(robot, ema, default_prompt, device, threads, seed),
     )
 
 
 def export(
+    options: StageOptions,
     target: Annotated[
-        ExportTarget, typer.Option("--format", case_sensitive=False, help="The stack to load it.")
+        ExportTarget, typer.Option("--format", case_sensitive=False, help="The library that will load it.")
     ] = ExportTarget.egopipe,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new or empty folder, or hf://owner/name.")
@@ -100,34 +87,31 @@ def export(
         ),
     ] = False,
     dataset: OtherDataset = None,
-    threads: Threads = None,
-    config: ConfigFiles = None,
-    assignments: Assignments = None,
-    results: Results = None,
     public: Annotated[
         bool, typer.Option("--public", help="Upload to a repository that anyone may read.")
     ] = False,
 ) -> None:
     """Write a model with its card, to a folder or the hub, for egopipe, openpi or LeRobot."""
-    from egopipe.commands.export import run as stage
+    from egopipe.commands.export import run as exporting
+    from egopipe.stages.train.step import warn_of_a_new_training
 
     if out is None:
         raise InputError("Say where the export goes, with --out DIR or --out hf://owner/name.")
-    request = stage.Request(target.value, out.expanduser(), robot, ema, nonstandard, public)
+    request = exporting.Request(target.value, out.expanduser(), robot, ema, nonstandard, public)
     if run is not None and checkpoint is None:
-        settings = Settings(config, assignments, results)
-        with open_dag(settings.load_for_run(run, dataset), threads) as dag:
-            warn_of_training(dag, run, dataset, "To export the model as it is, leave out --dataset.")
-            stage.export_run(dag, run, replace(request, out=settings.path(out)))
+        with options.open_dag(options.load_for_run(run, dataset)) as dag:
+            if dataset is not None:
+                warn_of_a_new_training(dag, run, "To export the model as it is, leave out --dataset.")
+            exporting.export_run(dag, run, replace(request, out=options.path(out)))
     elif checkpoint is None or run is not None:
         raise InputError("Name the model with either --run NAME or --checkpoint FILE.")
-    elif dataset or config or assignments or results:
+    elif dataset or options.config or options.assignments or options.results:
         raise InputError(
             "--dataset, --config, --set and --results apply to --run, and a checkpoint is exported as it is. "
             "To choose among a co-trained model's datasets, use --robot."
         )
     else:
-        stage.export_file(checkpoint, request)
+        exporting.export_file(checkpoint, request)
 
 
 def doctor(

@@ -5,7 +5,10 @@ from typing import Annotated
 
 import typer
 
-from egopipe.cli.options import Assignments, ConfigFiles, Results, Settings, open_dag
+from egopipe.stages.options import (
+    ConfigOptions,
+)
+from egopipe.stages.table import open_dag
 
 
 def init(
@@ -30,9 +33,11 @@ def reference() -> None:
     print(reference_page(), end="")
 
 
-def status(config: ConfigFiles = None, assignments: Assignments = None, results: Results = None) -> None:
+def status(
+    options: ConfigOptions,
+) -> None:
     """Say what is stale, and which setting or input made it so."""
-    loaded = Settings(config, assignments, results).load()
+    loaded = options.load()
     from egopipe.commands.status import print_status
 
     with open_dag(loaded) as dag:
@@ -40,13 +45,11 @@ def status(config: ConfigFiles = None, assignments: Assignments = None, results:
 
 
 def clean(
+    options: ConfigOptions,
     delete: Annotated[bool, typer.Option("--delete", help="Delete what is listed.")] = False,
-    config: ConfigFiles = None,
-    assignments: Assignments = None,
-    results: Results = None,
 ) -> None:
-    """List the episodes, models and scraps that nothing current uses."""
-    loaded = Settings(config, assignments, results).load()
+    """List the episodes, models and leftover files that nothing current uses."""
+    loaded = options.load()
     from egopipe.commands.clean import clean as clean_results
 
     with open_dag(loaded) as dag:

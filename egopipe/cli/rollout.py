@@ -6,20 +6,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from egopipe.base.errors import InputError
-from egopipe.cli.deploy import Robot
-from egopipe.cli.options import (
-    Assignments,
-    ConfigFiles,
+from egopipe.models.downloads import model_path
+from egopipe.plan.steps import Step
+from egopipe.stages.options import (
     Force,
     OtherDataset,
-    Results,
-    Settings,
+    Robot,
     Snapshots,
-    Threads,
-    open_dag,
-    warn_of_training,
+    StageOptions,
 )
-from egopipe.models.downloads import model_path
 
 if TYPE_CHECKING:
     from egopipe.config.rollout import RolloutSettings
@@ -30,6 +25,7 @@ def _number(meaning: str) -> Any:
 
 
 def rollout(
+    options: StageOptions,
     run: Annotated[
         str | None, typer.Option(metavar="NAME", help="A run in the config; trained first if stale.")
     ] = None,
@@ -59,10 +55,6 @@ def rollout(
     ] = False,
     dataset: OtherDataset = None,
     force: Force = False,
-    threads: Threads = None,
-    config: ConfigFiles = None,
-    assignments: Assignments = None,
-    results: Results = None,
     snapshots: Snapshots = False,
 ) -> None:
     """Run a policy in a simulator, and measure how often it does the task.
@@ -70,6 +62,7 @@ def rollout(
     With --checkpoint, --set takes the keys of a run's rollout section, as in --set max_steps=400.
     """
     from egopipe.stages.rollout import step
+    from egopipe.stages.train.step import warn_of_a_new_training
 
     given = {
         "env": env,
@@ -89,26 +82,31 @@ def rollout(
             raise InputError(
                 "--out and --device apply to --checkpoint. A run has --results and train.device."
             )
-        settings = Settings(config, assignments, results)
         flags: dict[tuple[str, ...], Any] = {
             ("runs", run, "rollout", key): value for key, value in given.items()
         }
-        with open_dag(
-            settings.load_for_run(run, dataset, flags), threads, f"rollout {run}" if force else None
+        with options.open_dag(
+            options.load_for_run(run, dataset, flags), f"rollout {run}" if force else None
         ) as dag:
             if check:
                 step.check_before_training(dag, run)
                 print(f"{run} fits {step.settings_of(dag, run).env}.")
             elif snapshots:
-                from egopipe.stages.by_step.step import roll_out_snapshots
+                from egopipe.stages.learning_curve.step import learning_curve
 
-                roll_out_snapshots(dag, run, force)
+                section, where = step.settings_of(dag, run), dag.run(run).train.device
+
+                def step_of(file: Path, folder: Path) -> Step:
+                    return step.of_checkpoint(file, section, folder, where, dag.threads, dag.digests)
+
+                learning_curve(dag, run, "rollout", step_of, force)
             else:
-                warn_of_training(dag, run, dataset, "To run the model as it is, name it with --checkpoint.")
+                if dataset is not None:
+                    warn_of_a_new_training(dag, run, "To run the model as it is, name it with --checkpoint.")
                 step.rollout(dag.step("rollout", run))
     elif checkpoint is None or run is not None:
         raise InputError("Name the model with either --run NAME or --checkpoint FILE.")
-    elif dataset or config or results or check:
+    elif dataset or options.config or options.results or check:
         raise InputError(
             "--dataset, --config, --results and --check apply to --run, and a checkpoint runs as it is. To "
             "choose among a co-trained model's datasets, use --robot."
@@ -116,10 +114,16 @@ def rollout(
     elif env is None or out is None:
         raise InputError("--checkpoint needs an environment and a folder, as in --env pusht --out rollouts.")
     else:
-        own = _section(given, assignments or [])
-        planned = step.of_checkpoint(model_path(checkpoint), own, out.expanduser(), device or "auto", threads)
+        own = _section(given, options.assignments or [])
+        planned = step.of_checkpoint(
+            model_path(checkpoint), own, out.expanduser(), device or "auto", options.threads
+        )
         planned.forced = force
         step.rollout(planned)
+
+
+def metrics(result: dict[str, Any]) -> dict[str, Any]:
+    return {key: result[key] for key in ("score", "success_rate")}
 
 
 def _section(flags: dict[str, Any], assignments: list[str]) -> "RolloutSettings":

@@ -8,14 +8,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import size_text
 from egopipe.layout import HISTORY, METRICS, MODEL
 from egopipe.plan.artifacts import RECEIPT, flatten, read_receipt
+from egopipe.stages.table import STAGES
 from egopipe.stages.train.catalog import Training, run_folders, trainings_of
 from egopipe.stages.train.snapshots import snapshots_in
+from egopipe.stages.train.step import THE_MODEL
 
 Entry = dict[str, Any]
 
@@ -35,8 +38,8 @@ def entries(root: Path, run: str | None = None) -> list[Entry]:
     found = []
     for name in chosen:
         if trainings := list(trainings_of(folders[name])):
-            judged = _results_by_model(folders[name])
-            found += [_entry(name, training, judged) for training in trainings]
+            evaluated = _metrics_by_model(folders[name])
+            found += [_entry(name, training, evaluated) for training in trainings]
     if run is not None and not found:
         trained = (name for name, folder in folders.items() if any(trainings_of(folder)))
         raise InputError(f"{root} holds no training of {run!r}. {suggest(run, trained)}")
@@ -71,11 +74,12 @@ def in_words(entry: Entry) -> str:
     results = [f"{label} {entry[key]:.3g}" for key, label in _RESULTS.items() if entry[key] is not None]
     state = {"history": "finished", "published": "finished"}.get(entry["state"], entry["state"])
     parts = [f"{state} {_day(entry)} at step {_step(entry)}", *results]
-    parts += [f"{len(entry['snapshots'])} snapshot(s)"] * bool(entry["snapshots"])
+    if entry["snapshots"]:
+        parts.append(f"{len(entry['snapshots'])} snapshot(s)")
     return f"{', '.join(parts)}: {_settings(entry)}"
 
 
-def _entry(run: str, training: Training, judged: Mapping[str, Entry]) -> Entry:
+def _entry(run: str, training: Training, evaluated: Mapping[str, Entry]) -> Entry:
     recipe, receipt, state = training.recipe, training.receipt, training.state
     return {
         "run": run,
@@ -88,7 +92,7 @@ def _entry(run: str, training: Training, judged: Mapping[str, Entry]) -> Entry:
         "heldout_loss": None
         if state == "diverged"
         else _last_held_out_loss(training.work / METRICS, training.step),
-        **(judged.get(receipt.outputs[MODEL], {}) if receipt else {}),
+        **(evaluated.get(receipt.outputs[MODEL], {}) if receipt else {}),
         "bytes": training.size,
         "folder": str(training.work),
         "model": str(training.work / MODEL) if receipt and (training.work / MODEL).exists() else None,
@@ -108,23 +112,21 @@ def _last_held_out_loss(metrics: Path, last_step: int) -> float | None:
     return None
 
 
-def _results_by_model(folder: Path) -> dict[str, Entry]:
-    """The latest evaluation and rollout of each model of a run, by the model's hash."""
-    results: dict[str, Entry] = defaultdict(dict)
-    files = [*folder.glob(f"{HISTORY}/*/eval.json"), *folder.glob(f"{HISTORY}/*/rollout.json")]
+def _metrics_by_model(folder: Path) -> dict[str, Entry]:
+    """Return the latest metrics of each of a run's models, by the model's hash."""
+    metrics: dict[str, Entry] = defaultdict(dict)
+    files = {
+        file: resolve_name(stage.metrics)
+        for stage in STAGES.values()
+        if stage.metrics
+        for file in folder.glob(f"{HISTORY}/*/{stage.outputs[0]}")
+    }
     for file in sorted(files, key=lambda path: path.stat().st_mtime):
-        with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged result is `status`'s to report
-            # One from --checkpoint may be on other data.
+        with suppress(OSError, ValueError, KeyError, TypeError):  # `status` reports a damaged result
+            # A result of --checkpoint may be on other data, so it is left out.
             if (receipt := read_receipt(file.parent / RECEIPT)) and "datasets" not in receipt.recipe.settings:
-                results[receipt.recipe.inputs["the model"]] |= _figures(json.loads(file.read_bytes()))
-    return results
-
-
-def _figures(result: Mapping[str, Any]) -> Entry:
-    if "score" in result:
-        return {key: result[key] for key in ("score", "success_rate")}
-    errors = [each["errors"]["policy"]["mean"] for each in result["datasets"].values()]
-    return {"action_error": sum(errors) / len(errors)}
+                metrics[receipt.recipe.inputs[THE_MODEL]] |= files[file](json.loads(file.read_bytes()))
+    return metrics
 
 
 def _add_differences(found: Sequence[Entry]) -> None:

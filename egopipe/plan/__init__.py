@@ -1,1 +1,1 @@
-"""The build engine: steps, receipts and the history. It knows no stage."""
+"""The build engine: the DAG, its steps, and their receipts and history. It imports no stage."""

@@ -1,4 +1,7 @@
-"""Finished work: it is kept under its fingerprint in `history/`, and a copy is published beside that."""
+"""Artifacts: a step's output files, with the recipe that they follow and the receipt that records them.
+
+Each result is kept in `history/FINGERPRINT/`. The current one is also published, as a copy beside `history/`.
+"""
 
 import json
 import os
@@ -20,7 +23,7 @@ RECEIPT_FORMAT_VERSION = 1
 
 
 def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Give dotted keys without the null ones, so that a new optional setting makes nothing stale."""
+    """Flatten settings to dotted keys. Nulls are dropped, so a new optional key makes nothing stale."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         if isinstance(value, Mapping):
@@ -64,7 +67,7 @@ class Artifact:
 
     @property
     def paths(self) -> list[Path]:
-        """The published outputs, which are for people: any process may replace them at any time."""
+        """The paths of the published outputs. Builds never read them, as another process may replace them."""
         return [self.folder / name for name in self.outputs]
 
     @property
@@ -84,32 +87,32 @@ class Artifact:
         return self.folder / HISTORY / recipe.fingerprint
 
     def has_begun(self) -> bool:
-        """Whether there may be a result at all. If not, nobody need hash the inputs to find one."""
+        """Return whether any result may exist. If none does, the inputs need not be hashed to look for it."""
         return self._published_receipt.exists() or (self.folder / HISTORY).exists()
 
     def published(self) -> Receipt | None:
-        """The receipt of what was published last, whether or not its files are still there."""
+        """Return the receipt of what was published last, whether or not its files are still there."""
         return read_receipt(self._published_receipt)
 
     def finished(self, recipe: Recipe) -> Receipt | None:
-        """The receipt of this recipe's outputs, if they lie intact in the history."""
+        """Return the receipt of this recipe's outputs, if they are intact in the history."""
         kept = self.history(recipe)
         receipt = read_receipt(kept / RECEIPT)
         return receipt if receipt and not self.damaged(receipt, kept) else None
 
     def current(self, recipe: Recipe) -> Receipt | None:
-        """The receipt of the published outputs, if they are intact and follow this recipe."""
+        """Return the receipt of the published outputs, if they are intact and follow this recipe."""
         receipt = self.published()
         if receipt and receipt.recipe.fingerprint == recipe.fingerprint and not self._is_replaced(receipt):
             return None if self.damaged(receipt, self.folder) else receipt
         return None
 
     def damaged(self, receipt: Receipt, folder: Path) -> list[Path]:
-        """The outputs in `folder` that are missing or differ from what was written."""
+        """Return the outputs in `folder` that are missing or differ from what was written."""
         return [folder / name for name, sha in receipt.outputs.items() if not self._holds(folder / name, sha)]
 
     def work_folder(self, recipe: Recipe) -> Path:
-        """Where to build. Work that was finished once stays in its place until its successor is whole."""
+        """Return the folder to build in. A finished result stays in place until its successor is complete."""
         kept = self.history(recipe)
         return self._numbered(kept, "again") if (kept / RECEIPT).exists() else kept
 
@@ -142,7 +145,7 @@ class Artifact:
             console.notice(f"{names} {cause}, so they are withdrawn. The history keeps them.")
 
     def refuse_files_of_others(self) -> None:
-        """Check a folder that the user has named with --out."""
+        """Raise if a folder that was named with --out holds files that publishing would overwrite."""
         remedy = "Name another folder with --out, or move it away."
         if blocker := next((path for path in (self.folder, *self.folder.parents) if path.is_file()), None):
             raise InputError(f"{blocker} is a file, where a folder should be. {remedy}")
@@ -157,14 +160,14 @@ class Artifact:
                 )
 
     def secure(self, receipt: Receipt) -> None:
-        """See to it that the history holds an independent copy of the published, intact outputs."""
+        """Copy the published outputs into the history, unless it has them already."""
         if self.finished(receipt.recipe) != receipt:
             with self.locked():
                 if self.finished(receipt.recipe) != receipt:
                     self._copy_to_history(receipt)
 
     def unshare(self) -> None:
-        """Replace the hard link that release 0.1.0 published with a copy. A later call tries again."""
+        """Replace the hard link that release 0.1.0 published with a copy. On failure, do nothing."""
         main = self.paths[0]
         with suppress(OSError):
             if main.stat().st_nlink > 1:
@@ -191,7 +194,8 @@ class Artifact:
         """Copy a file to a name of its own beside the outputs, which nothing ever replaces or cleans."""
         digest = self.digests.of_file(path)
         for number in count():
-            aside = self.folder / f"{path.stem}.{label}-{digest[:8]}{-number or ''}{path.suffix}"
+            counter = f"-{number}" if number else ""
+            aside = self.folder / f"{path.stem}.{label}-{digest[:8]}{counter}{path.suffix}"
             if self._holds(aside, digest):
                 return
             if not os.path.lexists(aside):
@@ -207,7 +211,7 @@ class Artifact:
         return path.is_file() and self.digests.of_file(path) == digest
 
     def _is_replaced(self, receipt: Receipt) -> bool:
-        """Whether a forced build has finished a successor, and was stopped before it had published that."""
+        """Return whether a forced build finished a newer result, but was stopped before publishing it."""
         kept = self.history(receipt.recipe)
         if read_receipt(kept / RECEIPT) in (None, receipt):
             return False
@@ -222,7 +226,7 @@ class Artifact:
         )
 
     def _copy_to_history(self, receipt: Receipt) -> None:
-        """Take in published outputs that came without their history, as from another machine."""
+        """Add published outputs to the history. They may have been copied from another machine without it."""
         work = self.history(receipt.recipe).with_suffix(".copied")
         for name in self.outputs:
             copy(self.folder / name, work / name)
@@ -231,7 +235,7 @@ class Artifact:
         self.commit(receipt.recipe, work, receipt.facts)
 
     def _numbered(self, kept: Path, label: str) -> Path:
-        """`FINGERPRINT.label-N`, where N is the first number that no earlier result has taken."""
+        """Return `FINGERPRINT.label-N`, where N is the first number that no earlier result has taken."""
         number = next(n for n in count(1) if not kept.with_suffix(f".earlier-{n}").exists())
         return kept.with_suffix(f".{label}-{number}")
 
@@ -241,7 +245,7 @@ def _give_up() -> None:
 
 
 def read_receipt(path: Path) -> Receipt | None:
-    """The receipt in a file, or None if the file is absent or is no receipt."""
+    """Read a receipt. Return None if the file is absent or is not a receipt."""
     try:
         stored = json.loads(path.read_bytes())
         version = stored["format_version"]

@@ -138,6 +138,11 @@ class Dag:
                 return training
         return None
 
+    def input_path(self, file: str) -> Path:
+        """Return where a build reads a file that its run names: in the history, if a step publishes it."""
+        producer = self.producer(file)
+        return producer.output(producer.artifact.outputs[0]) if producer else Path(file).expanduser()
+
     @cached_property
     def named(self) -> "NamedPaths":
         return NamedPaths(self.loaded)

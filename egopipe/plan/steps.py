@@ -1,4 +1,4 @@
-"""A step is one stage for one dataset or run. This module says whether it is stale, and builds it."""
+"""Steps: deciding whether one is stale, and building it. A step is one stage for one dataset or run."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence
@@ -9,38 +9,40 @@ from typing import Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
-from egopipe.base.files import writing
+from egopipe.base.files import read_json, writing
 from egopipe.base.hashes import FileDigests
 from egopipe.plan.artifacts import Artifact, Receipt, Recipe, flatten
 
-PENDING = "pending"  # in place of the fingerprint of an input that is yet to be made
-# Snakemake and parent processes name in it the steps to compute again, as in "train pi05,evaluate pi05".
+PENDING = "pending"  # stands for the hash of an input that is not built yet
+# The steps to compute again, as in "train pi05,evaluate pi05". Snakemake and parent processes set it.
 FORCE_VARIABLE = "EGOPIPE_FORCE"
 
 
 def nothing() -> None:
-    """The hook of a step that needs none."""
+    """Do nothing. It is the default of a step's hooks."""
 
 
 @dataclass(eq=False)
 class Step:
+    """A node of the DAG: what it depends on, how it is built, and its optional hooks."""
+
     name: str
     artifact: Artifact
     make_recipe: Callable[[FileDigests], Recipe]
-    """Hashes the user's files through its argument, which lets `ensure` see whether they change."""
+    """Returns the recipe. It hashes any user's file with its argument, so `ensure` notices later changes."""
     build: Callable[["Build"], Mapping[str, Any] | None]
     """Writes the outputs into the work folder, and returns the facts for the receipt."""
     needs: Sequence["Step"] = ()
     prepare: Callable[[], None] = nothing
-    """Runs before the needs are built, to refuse early or to have some of them built in other processes."""
+    """Runs before the needs are built, to fail early or to build some of them in other processes."""
     when_current: Callable[[], None] = nothing
     """Runs whenever the step is found or made current."""
     when_busy: Callable[[], None] | None = None
     """Runs if another process is building the step. It may raise; otherwise this process waits."""
     damage: Callable[[], str | None] = nothing
-    """Says what a finished result has lost, of the things that its receipt does not cover."""
+    """Describes damage to files that the receipt does not list, such as a store's episodes, or is None."""
     when_forced: Callable[[], None] = nothing
-    """Runs before a forced build, which it may refuse."""
+    """Runs before a forced build. It may raise to refuse that."""
     before_publishing: Callable[[Receipt], None] = lambda receipt: None
     """Runs under the lock, while the published outputs are still the earlier ones."""
     forced: bool = False
@@ -54,30 +56,34 @@ class Step:
 
     @property
     def recipe(self) -> Recipe:
-        """It is made on demand and then remembered, since it may have to hash a large source."""
+        """The step's recipe. It is computed on first use, since it may have to hash a large source."""
         return self._plan()[0]
 
     def is_current(self) -> bool:
         return bool(self.artifact.published() and self.artifact.current(self.recipe)) and not self.damage()
 
     def finished(self) -> Receipt | None:
-        """The receipt of what this step will publish, if that work is already done."""
+        """Return the receipt of this step's result if it is published or in the history, or else None."""
         if self.receipt or not self.artifact.has_begun():
             return self.receipt
         return self.artifact.current(self.recipe) or self.artifact.finished(self.recipe)
 
-    def output_digest(self, name: str) -> str:
-        """The content of an output, for the recipe of a step that reads it."""
+    def output_digest(self, name: str | None = None) -> str:
+        """Return the hash of an output, by default the main one, for the recipe of a step that reads it."""
         receipt = self.finished()
-        return receipt.outputs[name] if receipt else PENDING
+        return receipt.outputs[name or self.artifact.outputs[0]] if receipt else PENDING
 
     def output(self, name: str) -> Path:
-        """The immutable path of an output, for the build of a step that needs this one."""
+        """Return an output's path in the history, where it never changes, for a step that needs this one."""
         assert self.receipt, f"{self.label} is read by a step that does not list it in its needs"
         return self.artifact.history(self.receipt.recipe) / name
 
+    def result(self) -> Any:
+        """Read the main output as JSON, once the step is built."""
+        return read_json(self.output(self.artifact.outputs[0]), "Run the command again.")
+
     def reasons(self) -> list[str]:
-        """Why the step is stale; nothing if it is not."""
+        """List the reasons why the step is stale. The list is empty if it is current."""
         published = self.artifact.published()
         if published is None:
             return ["not built yet"]
@@ -86,14 +92,16 @@ class Step:
             reasons = [f"{path.name} is {'altered' if path.exists() else 'missing'}" for path in damaged]
             if not reasons and not self.artifact.current(self.recipe):
                 return ["a forced result is finished and not yet published"]
-            return reasons or list(filter(None, [self.damage()]))
+            if not reasons and (damage := self.damage()):
+                return [damage]
+            return reasons
         reasons = _differences(published.recipe, self.recipe)
         if PENDING in self.recipe.inputs.values():
             reasons += [f"waits for {step.label}" for step in self.needs if not step.is_current()]
         return reasons
 
     def upstream(self) -> list["Step"]:
-        """Every step that this one needs, directly or through others."""
+        """Return every step that this one needs, directly or through others."""
         found: dict[Step, None] = {}
         waiting = list(self.needs)
         while waiting:
@@ -110,16 +118,20 @@ class Step:
 
 
 class Build:
-    """One attempt at a step. `work` holds whatever an interrupted attempt left."""
+    """One attempt at a step, which writes the files in `outputs`.
+
+    Those lie in the folder `work`, beside whatever an interrupted attempt left.
+    """
 
     def __init__(self, step: Step) -> None:
         self._step, self._inputs_checked = step, False
         self.work = step.artifact.work_folder(step.recipe)
+        self.outputs = [self.work / name for name in step.artifact.outputs]
         self.recipe, self.fingerprint = step.recipe, step.recipe.fingerprint
         self.forced = step.forced
 
     def inputs_read(self) -> None:
-        """Refuse to go on if an input has changed since it was hashed.
+        """Raise if an input has changed since it was hashed.
 
         `ensure` calls this before it writes the receipt. A long build calls it as soon as it has read its
         inputs, so that it saves nothing under the wrong fingerprint and loses nothing to a later edit.
@@ -169,6 +181,15 @@ def ensure(step: Step) -> Receipt:
     return receipt
 
 
+def ensure_and_print(step: Step, print_result: Callable[[Any], None]) -> Any:
+    """Make a step current, then print its JSON result and the paths of its outputs. Return the result."""
+    ensure(step)
+    print_result(result := step.result())
+    *others, last = map(str, step.artifact.paths)
+    print(f"{', '.join(others)} and {last} are ready." if others else f"{last} is ready.")
+    return result
+
+
 def ensure_needs(step: Step) -> None:
     """Build what a step reads, after which its recipe is final."""
     step.prepare()
@@ -207,7 +228,7 @@ def _build(step: Step) -> Receipt:
 
 
 def _restore_log(artifact: Artifact, work: Path) -> None:
-    """Snakemake deletes a job's log before it starts, so earlier lines come back from the history."""
+    """Copy earlier lines of the log back from the history. Snakemake deletes a job's log at its start."""
     with suppress(OSError), artifact.log.open("a+b") as log:
         earlier = (work / artifact.log.name).read_bytes()
         log.seek(0)
@@ -220,7 +241,7 @@ def _differing(old: Mapping[Any, Any], new: Mapping[Any, Any]) -> list[Any]:
 
 
 def setting_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """The dotted keys that differ, each with both values."""
+    """Return the dotted keys that differ, each with its old and its new value."""
     before, after = flatten(old), flatten(new)
     return {key: (before.get(key), after.get(key)) for key in _differing(before, after)}
 
@@ -230,7 +251,7 @@ def _differences(old: Recipe, new: Recipe) -> list[str]:
         return [f"this release of egopipe changed {new.stage}"]
     changes = setting_changes(old.settings, new.settings)
     if any(key.startswith("datasets.") and None in values for key, values in changes.items()):
-        # Another mix: listing every setting of the datasets that came and went would bury that.
+        # The run has other datasets. Listing all their settings too would bury that cause.
         changes = {key: values for key, values in changes.items() if not key.startswith("data.")}
     reasons = [f"{key}: {_shown(before)} -> {_shown(after)}" for key, (before, after) in changes.items()]
     for name in _differing(old.inputs, new.inputs):

@@ -1,1 +1,1 @@
-"""One folder for each stage, the table of stages, and the bridge to Snakemake."""
+"""The stages. Each has a folder here, with its step and its command, and a row in `table.py`."""

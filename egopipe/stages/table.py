@@ -16,6 +16,7 @@ STAGES = {
     "convert": Stage(
         plan="egopipe.stages.convert.step:conversion",
         heading="datasets",
+        command="egopipe.stages.convert.command:convert",
         rule="convert",
         outputs=(MANIFEST,),
     ),
@@ -28,12 +29,14 @@ STAGES = {
     "normstats": Stage(
         plan="egopipe.stages.normstats.step:statistics",
         heading="datasets",
+        command="egopipe.stages.normstats.command:normstats",
         rule="normstats",
         outputs=(NORM_STATS,),
     ),
     "train": Stage(
         plan="egopipe.stages.train.step:training",
         heading="runs",
+        command="egopipe.stages.train.command:train",
         rule="train",
         outputs=(MODEL, METRICS, REPORT),
         scraps=(
@@ -51,24 +54,29 @@ STAGES = {
     "evaluate": Stage(
         plan="egopipe.stages.evaluate.step:evaluation",
         heading="runs",
+        command="egopipe.stages.evaluate.command:evaluate",
         rule="evaluate",
         outputs=("eval.json", "eval.html"),
+        metrics="egopipe.stages.evaluate.step:metrics",
     ),
     "rollout": Stage(
         plan="egopipe.stages.rollout.step:of_run",
         heading="runs",
         section="rollout",
+        command="egopipe.cli.rollout:rollout",
         rule="rollout",
         outputs=("rollout.json", "rollout.html"),
+        metrics="egopipe.cli.rollout:metrics",
     ),
     "profile": Stage(
         plan="egopipe.stages.profile.step:profiling",
         heading="runs",
+        command="egopipe.stages.profile.command:profile",
         rule="profile",
         outputs=("profile.json", "profile.html", "profile.trace.json.gz"),
     ),
     "trial": Stage(
-        plan="egopipe.stages.compare.abtest.step:trial",
+        plan="egopipe.stages.compare.trials:trial",
         rule="abtest_trial",
         outputs=("trial.json",),
     ),
@@ -80,19 +88,21 @@ STAGES = {
     "abtest": Stage(
         plan="egopipe.stages.compare.abtest.step:comparison",
         heading="abtests",
-        trials="egopipe.stages.compare.abtest.step:AbTest",
+        trials="egopipe.stages.compare.abtest.trials:AbTest",
+        command="egopipe.stages.compare.abtest.command:abtest",
         rule="abtest",
         outputs=("result.json", REPORT, "seeds.csv"),
     ),
     "point": Stage(
-        plan="egopipe.stages.compare.sweep.step:point",
+        plan="egopipe.stages.compare.trials:trial",
         rule="sweep_point",
         outputs=("point.json",),
     ),
     "sweep": Stage(
         plan="egopipe.stages.compare.sweep.step:comparison",
         heading="sweeps",
-        trials="egopipe.stages.compare.sweep.step:Sweep",
+        trials="egopipe.stages.compare.sweep.trials:Sweep",
+        command="egopipe.stages.compare.sweep.command:sweep",
         rule="sweep",
         outputs=("result.json", REPORT, "runs.csv"),
     ),

@@ -12,7 +12,6 @@ import numpy as np
 import yaml
 
 from egopipe.stages.convert.run import converted_store
-from egopipe.stages.train.step import input_path
 from tests.support.projects import Project
 
 RUN = {"datasets": "d", "model": {"name": "hpt", "size": "tiny"}, "train": {"lr": 1}}
@@ -72,8 +71,8 @@ class StandInProject(Project):
         settings = dag.run(run)
         self.before_reading()
         named = settings.statistics_file("d")
-        statistics = input_path(dag, named) if named else dag.step("normstats", "d").output("norm_stats.json")
-        start = settings.init_from and json.loads(input_path(dag, settings.init_from).read_bytes())
+        statistics = dag.input_path(named) if named else dag.step("normstats", "d").output("norm_stats.json")
+        start = settings.init_from and json.loads(dag.input_path(settings.init_from).read_bytes())
         learnt = {
             "store": store_content(converted_store(dag, "d")),
             "statistics": json.loads(statistics.read_bytes()),

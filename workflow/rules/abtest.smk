@@ -1,6 +1,6 @@
 import math
 
-from egopipe.stages.compare.abtest.step import AbTest
+from egopipe.stages.compare.abtest.trials import AbTest
 
 TRIAL_NAME = "abtests/{test}/{arm}/seed-{seed}"
 
@@ -12,7 +12,7 @@ wildcard_constraints:
 
 
 def abtest_of(wildcards):
-    return AbTest.of(pipeline.dag, wildcards.test)
+    return pipeline.dag.cached(AbTest, wildcards.test)
 
 
 def abtest_download(wildcards):

@@ -1,6 +1,6 @@
 import math
 
-from egopipe.stages.compare.sweep.step import Sweep
+from egopipe.stages.compare.sweep.trials import Sweep
 
 POINT_NAME = "sweeps/{sweep}/{point}/seed-{seed}"
 
@@ -11,7 +11,7 @@ wildcard_constraints:
 
 
 def sweep_of(wildcards):
-    return Sweep.of(pipeline.dag, wildcards.sweep)
+    return pipeline.dag.cached(Sweep, wildcards.sweep)
 
 
 rule sweep_point:

@@ -1,7 +1,8 @@
-"""Variants of a run, each trained with several seeds: what A/B tests and sweeps have in common."""
+"""Trials: variants of a run, each trained with several seeds. A/B tests and sweeps are both made of them."""
 
 import math
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -9,55 +10,117 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from egopipe.base import console
-from egopipe.base.errors import Diverged, EgopipeError, NotFinite
-from egopipe.base.files import read_json
+from egopipe.base.errors import Diverged, EgopipeError, InputError, NotFinite, suggest
+from egopipe.base.files import write_json
 from egopipe.base.gpus import CLAIM_VARIABLE, visible_gpus
+from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
 from egopipe.base.processes import run_egopipe
+from egopipe.base.text import some
 from egopipe.config.runs import RunConfig
+from egopipe.config.schema import Config
 from egopipe.layout import METRICS, MODEL
+from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
-from egopipe.plan.steps import FORCE_VARIABLE, Step, ensure
+from egopipe.plan.steps import FORCE_VARIABLE, Build, Step, ensure, ensure_needs
+from egopipe.stages.evaluate.step import require_held_out_episodes
+from egopipe.stages.rollout.step import check_before_training
+from egopipe.stages.train.step import THE_MODEL
 from egopipe.training.metrics import read_metrics
 
+TRIAL_FORMAT_VERSION = 1
+_VERSION = 1
+_BLOCKS = 10_000  # of rollout episodes. Seeds that lie this far apart share a block.
 
-class Trials:
-    """Each trial is a run of its own in the DAG, in the folder HEADING/NAME/VARIANT/seed-N."""
+Curves = Mapping[str, Mapping[int, float]]  # the columns of metrics.csv, each by training step
+
+
+class Trials(ABC):
+    """The trials of one config entry. Each is a run in the DAG, in the folder HEADING/NAME/VARIANT/seed-N."""
 
     HEADING: ClassVar[str]  # in the config, and under the results
-    COMMAND: ClassVar[str]
-    VARIANT: ClassVar[str]  # the word for one, and the command's option that chooses it
+    COMMAND: ClassVar[str]  # also the stage that compares the trials
+    VARIANT: ClassVar[str]  # the word for a variant, and the hidden option that chooses one
     TRIAL: ClassVar[str]  # the stage of one trial
 
-    def __init__(self, dag: Dag, name: str, runs: Mapping[str, RunConfig], seeds: Sequence[int]) -> None:
+    def __init__(
+        self,
+        dag: Dag,
+        name: str,
+        runs: Mapping[str, RunConfig],
+        seeds: int | Sequence[int],
+        seed_of_first_block: int,
+    ) -> None:
+        """Add a run to the DAG for each variant in `runs` and each seed.
+
+        `seeds` is a list, or a count that starts at the run's own seed. Each seed has a block of rollout
+        episodes, which all variants play. The blocks are numbered from `seed_of_first_block`.
+        """
+        if isinstance(seeds, int):
+            first = next(iter(runs.values())).train.seed
+            seeds = range(first, first + seeds)
         self.dag, self.name, self.runs, self.seeds = dag, name, runs, seeds
         self.trials = [(variant, seed) for seed in seeds for variant in runs]
         self.folder = dag.layout.root / self.HEADING / name
+        self._checked_variants: set[str] = set()
         threads = self.trial_threads(dag.threads)
         for variant, seed in self.trials:
-            dag.add_run(self.run_name(variant, seed), self._seeded(runs[variant], seed), threads)
+            block = (seed - seed_of_first_block) % _BLOCKS
+            dag.add_run(self.run_name(variant, seed), _seeded(runs[variant], seed, block), threads)
 
-    def _seeded(self, run: RunConfig, seed: int) -> RunConfig:
-        """Each seed has episodes of its own, which all variants play."""
-        sections: dict[str, Any] = {"train": run.train.model_copy(update={"seed": seed})}
-        if run.rollout:
-            first = run.rollout.seed + self.seed_index(seed) * run.rollout.episodes
-            sections["rollout"] = run.rollout.model_copy(update={"seed": first})
-        return run.model_copy(update=sections)
+    @classmethod
+    def entry(cls, config: Config, name: str) -> Any:
+        """Return the config's entry of that name. Raise if it, or the run that it names, does not exist."""
+        entries = getattr(config, cls.HEADING)
+        if name not in entries:
+            raise InputError(
+                f"The config has no {cls.COMMAND} {name!r} under `{cls.HEADING}`. {suggest(name, entries)}"
+            )
+        if (run := entries[name].run) not in config.runs:
+            raise InputError(
+                f"{cls.HEADING}.{name}.run: there is no run {run!r}. {suggest(run, config.runs)}"
+            )
+        return entries[name]
 
-    def seed_index(self, seed: int) -> int:
-        """How many seeds' episodes lie before this seed's."""
-        return self.seeds.index(seed)
+    @abstractmethod
+    def evaluating_stages(self, variant: str) -> list[str]:
+        """Return the stages that a trial runs on its trained model."""
+
+    @abstractmethod
+    def outcome(self, training: Step, curves: Curves, evaluations: Sequence[Step]) -> dict[str, Any]:
+        """Build `evaluations`, and return what the trial's file adds. There are none after a divergence."""
+
+    def version_key(self, stage: str) -> str:
+        """Return the key of a stage's version in a trial's recipe. It is hashed, so it must not change."""
+        return f"{stage} version"
+
+    def needs(self, variant: str) -> Sequence[Step]:
+        """Return the steps that a variant's trials need."""
+        return self.training(variant).needs
+
+    def check(self, variant: str) -> None:
+        """Build what a variant trains from, and raise if it could not be evaluated once it is trained."""
+        if variant in self._checked_variants:
+            return
+        if "rollout" not in self.evaluating_stages(variant):
+            require_held_out_episodes(self.dag, self.runs[variant])
+        elif not all(self.trial(variant, seed).finished() for seed in self.seeds):
+            check_before_training(self.dag, self.run_name(variant))
+        ensure_needs(self.training(variant))
+        self._checked_variants.add(variant)
 
     def run_name(self, variant: str, seed: int | None = None) -> str:
-        """The name of a trial's run. Without a seed, it is the variant's first."""
+        """Return the name of a trial's run. Without a seed, it is that of the variant's first trial."""
         seed = self.seeds[0] if seed is None else seed
-        if variant not in self.runs or seed not in self.seeds:
-            raise self.no_such_trial(variant, seed)
+        missing = f"The {self.COMMAND} {self.name} has no {self.VARIANT} {variant} with seed {seed}."
+        if variant not in self.runs:
+            raise InputError(f"{missing} {suggest(variant, self.runs)}")
+        if seed not in self.seeds:
+            raise InputError(
+                f"{missing} Its seeds are {some([str(each) for each in self.seeds])}. To add one, change "
+                f"{self.HEADING}.{self.name}.seeds."
+            )
         return f"{self.HEADING}/{self.name}/{variant}/seed-{seed}"
-
-    def no_such_trial(self, variant: str, seed: int) -> EgopipeError:
-        raise NotImplementedError
 
     def training(self, variant: str, seed: int | None = None) -> Step:
         return self.dag.step("train", self.run_name(variant, seed))
@@ -66,6 +129,7 @@ class Trials:
         return self.dag.step(self.TRIAL, self.run_name(variant, seed))
 
     def training_in(self, folder: Path) -> Step | None:
+        """Return the training of the trial whose folder this is, or None."""
         for variant, seed in self.trials:
             if folder == self.folder.resolve() / variant / f"seed-{seed}":
                 return self.training(variant, seed)
@@ -76,16 +140,18 @@ class Trials:
         return any(run.train.device != "cpu" for run in self.runs.values()) and bool(visible_gpus())
 
     def trials_at_once(self, cores: int | None = None) -> int:
-        """One trial runs for each GPU, or without any, one for each core."""
+        """Return how many trials run in parallel: one for each GPU, or without GPUs, one for each core."""
         cores = min(cores or usable_cores(), usable_cores())
         return min(cores, len(visible_gpus())) if self.uses_gpu else cores
 
     def trial_threads(self, cores: int | None) -> int:
-        """A trial on a CPU has one thread, so that it gives the same numbers on any number of cores."""
+        """Return a trial's threads. On a CPU it has one, so its numbers do not depend on the cores."""
         return (cores or usable_cores()) if self.uses_gpu else 1
 
-    def train_side_by_side(self) -> None:
-        """Run the unfinished trials in child processes, if the machine holds more than one at a time."""
+    def train_in_parallel(self) -> None:
+        """Check every variant. Then run the unfinished trials in child processes, if several fit at once."""
+        for variant in self.runs:
+            self.check(variant)
         dag = self.dag
         waiting = [
             each for each in self.trials if self.trial(*each).forced or not self.trial(*each).finished()
@@ -125,24 +191,65 @@ class Trials:
             list(pool.map(run, *zip(*waiting, strict=True)))
 
 
-def outcome_of(training: Step, who: str) -> tuple[dict[str, Any], dict[str, dict[int, float]]]:
-    """Train, and return the outcome and the metrics. To diverge is an outcome too."""
-    try:
-        model, diverged_at = ensure(training).outputs[MODEL], None
-        metrics = read_metrics(training.output(METRICS))
-    except Diverged as error:
-        model, diverged_at = None, error.step
-        metrics = read_metrics(training.artifact.work_folder(training.recipe) / METRICS)
-        console.warn(f"{who} diverged at step {diverged_at}.")
-    curve = [[step, loss] for step, loss in metrics["heldout_loss"].items() if math.isfinite(loss)]
-    return {"heldout_loss": curve, "diverged_at_step": diverged_at, "model_sha256": model}, metrics
+def trial(dag: Dag, name: str) -> Step:
+    """Plan one trial: a training, its evaluations, and a file with their outcome.
+
+    A training that diverges fails, but its trial finishes, and records the divergence.
+    """
+    heading, entry, variant, seed_folder = name.split("/")
+    trials: Trials = dag.trials(heading, entry)
+    seed = int(seed_folder.removeprefix("seed-"))
+    training = trials.training(variant, seed)
+    evaluations = [dag.step(stage, name) for stage in trials.evaluating_stages(variant)]
+
+    def recipe(digests: FileDigests) -> Recipe:
+        settings: dict[str, Any] = {}
+        inputs: dict[str, str] = {}
+        for step in (training, *evaluations):
+            part = step.make_recipe(digests)
+            settings |= {**part.settings, trials.version_key(part.stage): part.version}
+            inputs |= {what: digest for what, digest in part.inputs.items() if what != THE_MODEL}
+        return Recipe(trials.TRIAL, _VERSION, settings, inputs)
+
+    def build(build: Build) -> None:
+        for step in (training, *evaluations):
+            step.forced = build.forced
+        outcome, curves = _train(training, f"{entry}: {trials.VARIANT} {variant} with seed {seed}")
+        outcome |= trials.outcome(training, curves, evaluations if outcome["model_sha256"] else [])
+        build.inputs_read()
+        write_json(build.outputs[0], {"format_version": TRIAL_FORMAT_VERSION, **outcome})
+
+    artifact = dag.artifact(trials.TRIAL, training.artifact.folder)
+    return Step(name, artifact, recipe, build, trials.needs(variant), lambda: trials.check(variant))
 
 
-def result_of(step: Step) -> Any:
-    """Build a step that runs a policy, and read its result. None means actions that are not finite."""
+def result_if_finite(step: Step) -> Any:
+    """Build a step that runs a policy, and return its result, or None if the actions were not finite."""
     try:
         ensure(step)
     except NotFinite as error:
         console.warn(f"{step.label}: {error}")
         return None
-    return read_json(step.output(step.artifact.outputs[0]), "Run the command again.")
+    return step.result()
+
+
+def _seeded(run: RunConfig, seed: int, block: int) -> RunConfig:
+    """Return the run with this training seed, and with this block of rollout episodes."""
+    sections: dict[str, Any] = {"train": run.train.model_copy(update={"seed": seed})}
+    if run.rollout:
+        first_episode = run.rollout.seed + block * run.rollout.episodes
+        sections["rollout"] = run.rollout.model_copy(update={"seed": first_episode})
+    return run.model_copy(update=sections)
+
+
+def _train(training: Step, label: str) -> tuple[dict[str, Any], Curves]:
+    """Build a training, and return its outcome and its curves, even if it diverges."""
+    try:
+        model, diverged_at = ensure(training).outputs[MODEL], None
+        curves = read_metrics(training.output(METRICS))
+    except Diverged as error:
+        model, diverged_at = None, error.step
+        curves = read_metrics(training.artifact.work_folder(training.recipe) / METRICS)
+        console.warn(f"{label} diverged at step {diverged_at}.")
+    held_out = [[step, loss] for step, loss in curves["heldout_loss"].items() if math.isfinite(loss)]
+    return {"heldout_loss": held_out, "diverged_at_step": diverged_at, "model_sha256": model}, curves

@@ -20,7 +20,6 @@ from egopipe.stages.convert.run import converted_store
 from egopipe.stages.evaluate.other_data import as_test_set
 from egopipe.stages.evaluate.report import conclusion, write_evaluation_report
 from egopipe.stages.evaluate.scores import Motion, motion, score
-from egopipe.stages.evaluate.step import EVAL_JSON, EVAL_PAGE
 from egopipe.stages.train.run import training_sets, use_threads
 from egopipe.stages.train.step import THE_MODEL
 from egopipe.training.world import World, choose_device
@@ -112,5 +111,6 @@ def _write(
             "device": World(usable_device(settings.train.device)).device_name,
         },
     }
-    write_json(build.work / EVAL_JSON, result)
-    write_evaluation_report(build.work / EVAL_PAGE, result, motions)
+    result_file, page = build.outputs
+    write_json(result_file, result)
+    write_evaluation_report(page, result, motions)

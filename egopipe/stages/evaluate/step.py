@@ -1,31 +1,29 @@
 """What an evaluation depends on. torch is imported only if there is something to compute."""
 
+import statistics
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from egopipe.base.errors import InputError
-from egopipe.base.files import read_json
 from egopipe.base.hashes import FileDigests
 from egopipe.config.runs import EvaluateSettings, RunConfig
 from egopipe.data.split import held_out_of
 from egopipe.layout import MODEL
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
-from egopipe.plan.steps import Build, Step, ensure
+from egopipe.plan.steps import Build, Step
 from egopipe.stages.convert.step import content, ensure_store
 from egopipe.stages.train.step import THE_MODEL, require_actions
 
-EVAL_JSON, EVAL_PAGE = "eval.json", "eval.html"
 _VERSION = 1
 
 
-def evaluate(step: Step) -> None:
-    from egopipe.stages.evaluate.report import print_evaluation
-
-    ensure(step)
-    print_evaluation(read_json(step.output(EVAL_JSON), "Run the command again."))
-    result, page = step.artifact.paths
-    print(f"{result} and {page} are ready.")
+def metrics(result: Mapping[str, Any]) -> dict[str, float]:
+    """Return the action error of the policy and of holding still, as means over the datasets."""
+    errors = [entry["errors"] for entry in result["datasets"].values()]
+    actors = {"action_error": "policy", "hold_still": "hold_still"}
+    return {key: statistics.fmean(each[actor]["mean"] for each in errors) for key, actor in actors.items()}
 
 
 def evaluation(dag: Dag, run: str) -> Step:

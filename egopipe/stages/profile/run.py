@@ -16,7 +16,6 @@ from egopipe.plan.steps import Build
 from egopipe.stages.profile import diagnosis
 from egopipe.stages.profile.measuring import Variant, measure
 from egopipe.stages.profile.report import write_profile_page
-from egopipe.stages.profile.step import PROFILE_JSON, PROFILE_PAGE, TRACE
 from egopipe.stages.train.run import settings_to_train, training_sets, use_threads
 from egopipe.training.augment import Augmenter
 from egopipe.training.compiling import require_compiler
@@ -36,6 +35,7 @@ _VARIANTS = {
 
 
 def run_profile(dag: Dag, run: str, build: Build) -> None:
+    result_file, page, trace = build.outputs
     settings = settings_to_train(dag, run)
     world = World(choose_device(settings.train.device))
     if settings.profile.max_launches and world.device.type != "cuda":
@@ -55,7 +55,7 @@ def run_profile(dag: Dag, run: str, build: Build) -> None:
         able = settings.model_copy(update={"train": settings.train.model_copy(update={"compile": compiling})})
         with explaining_full_memory(settings, world):
             variants = measure(Trainer(able, sets, world), ways, settings.profile)
-        copy(ways[own].trace_file, build.work / TRACE)
+        copy(ways[own].trace_file, trace)
     torch.compiler.reset()
     for name, figures in variants.items():
         figures["bound"] = diagnosis.bound(figures)
@@ -77,8 +77,8 @@ def run_profile(dag: Dag, run: str, build: Build) -> None:
         "provenance": provenance(["torch"])
         | {"device": world.device_name, "threads": torch.get_num_threads()},
     }
-    write_json(build.work / PROFILE_JSON, result)
-    write_profile_page(build.work / PROFILE_PAGE, result)
+    write_json(result_file, result)
+    write_profile_page(page, result)
 
 
 def _choose_variants(run: RunConfig, device: torch.device) -> tuple[str, list[str], dict[str, str]]:

@@ -2,30 +2,15 @@
 
 import os
 
-from egopipe.base.errors import EgopipeError
-from egopipe.base.files import read_json
 from egopipe.base.hashes import FileDigests
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
-from egopipe.plan.steps import Build, Step, ensure
+from egopipe.plan.steps import Build, Step
 from egopipe.stages.train.step import require_actions, training_recipe
 
-PROFILE_JSON, PROFILE_PAGE, TRACE = "profile.json", "profile.html", "profile.trace.json.gz"
 _VERSION = 1
 # Read when torch loads. Otherwise its profiler logs each start and stop, and a missing GPU as an error.
 _QUIET_PROFILER = {"KINETO_LOG_LEVEL": "6", "TORCH_CPP_LOG_LEVEL": "ERROR"}
-
-
-def profile(dag: Dag, run: str) -> None:
-    from egopipe.stages.profile.report import print_profile
-
-    ensure(step := dag.step("profile", run))
-    result = read_json(step.output(PROFILE_JSON), "Run the command again.")
-    print_profile(result)
-    figures, page, trace = step.artifact.paths
-    print(f"{figures} and {page} are ready. Open {trace} in Perfetto.")
-    if result["broken_budgets"]:
-        raise EgopipeError(f"{' '.join(result['broken_budgets'])} {page} shows where.")
 
 
 def profiling(dag: Dag, run: str) -> Step:

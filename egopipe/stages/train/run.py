@@ -24,7 +24,6 @@ from egopipe.stages.train.origin import origin
 from egopipe.stages.train.report import headline, write_training_report
 from egopipe.stages.train.saving import ModelWriter
 from egopipe.stages.train.snapshots import warn_of_a_moving_start
-from egopipe.stages.train.step import input_path
 from egopipe.training.datasets import TrainingSet, training_set
 from egopipe.training.feed import check_batch_divides
 from egopipe.training.loop import TrainingLoop
@@ -45,7 +44,7 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
     settings, sets = dag.run(run), []
     for name in settings.shares:
         named = settings.statistics_file(name)
-        statistics = input_path(dag, named) if named else dag.step("normstats", name).output(NORM_STATS)
+        statistics = dag.input_path(named) if named else dag.step("normstats", name).output(NORM_STATS)
         store = converted_store(dag, name)
         sets.append(training_set(name, dag.config.dataset(name), store, statistics, settings))
     return sets
@@ -56,7 +55,7 @@ def settings_to_train(dag: Dag, run: str) -> RunConfig:
     settings = dag.run(run)
     if not settings.init_from or not dag.producer(settings.init_from):
         return settings
-    return settings.model_copy(update={"init_from": str(input_path(dag, settings.init_from))})
+    return settings.model_copy(update={"init_from": str(dag.input_path(settings.init_from))})
 
 
 def run_training(dag: Dag, run: str, build: Build) -> dict[str, str]:

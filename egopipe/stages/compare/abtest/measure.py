@@ -20,7 +20,7 @@ from egopipe.plan.steps import Build
 from egopipe.stages.compare.abtest.arms import ARMS, Arms
 from egopipe.stages.compare.abtest.augmentation import compare_augmentation, stored_frames
 from egopipe.stages.compare.abtest.paired import ratio_interval
-from egopipe.stages.compare.abtest.step import MEASUREMENTS, AbTest
+from egopipe.stages.compare.abtest.trials import AbTest
 from egopipe.stages.train.run import settings_to_train, training_sets, use_threads
 from egopipe.training.augment import Augmenter
 from egopipe.training.datasets import TrainingSet
@@ -30,10 +30,11 @@ from egopipe.training.trainer import Trainer
 from egopipe.training.world import World, choose_device
 
 MEASUREMENTS_FORMAT_VERSION = 1
-_SMALL_FRAME = 64  # what the built-in operations do is the same at any size, and this is quick
+_SMALL_FRAME = 64  # pixels. The built-in augmentations act alike at any size, and this one is quick.
 
 
 def measure(test: AbTest, build: Build) -> None:
+    """Take the measurements that apply to the arms, and write `measurements.json`."""
     use_threads(test.dag.threads)
     runs = {arm: settings_to_train(test.dag, test.run_name(arm)) for arm in ARMS}
     arms = Arms(runs, test.dag.config)
@@ -53,7 +54,7 @@ def measure(test: AbTest, build: Build) -> None:
         "provenance": provenance(["torch", "numpy", "scipy"])
         | {"device": {arm: world.device_name for arm, world in worlds.items()}},
     }
-    write_json(build.work / MEASUREMENTS, measurements)
+    write_json(build.outputs[0], measurements)
 
 
 def _numerics(
@@ -125,18 +126,18 @@ def first_step(trainer: Trainer) -> FirstStep:
     # cuDNN's default for float32 convolutions, TF32, keeps only three digits.
     with closing(trainer.inputs(0, 1)) as inputs, torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         batch = next(inputs)
-        if trainer.captured:  # the second time is a CUDA graph's
+        if trainer.captured:  # run once first, so that the second pass replays the CUDA graph
             trainer.backward(0, batch)
         loss, gradients = trainer.loss_and_gradients(0, batch)
     return FirstStep(loss.item(), gradients)
 
 
 def compare_steps(a: FirstStep, b: FirstStep, *, limits: Limits = SAME_STEP) -> dict[str, Any]:
-    """Compare the losses, and the gradients' directions and norms. A figure that is not finite fails."""
+    """Compare the losses, and the gradients' directions and norms. A value that is not finite fails."""
     norm_a, norm_b = (_dot(step, step).sqrt() for step in (a, b))
     loss_difference = abs(b.loss - a.loss) / abs(a.loss) if a.loss else abs(b.loss)
     cosine, norm_ratio = (_dot(a, b) / (norm_a * norm_b)).item(), (norm_b / norm_a).item()
-    figures = {
+    values = {
         "loss_a": a.loss,
         "loss_b": b.loss,
         "relative_loss_difference": loss_difference,
@@ -147,13 +148,13 @@ def compare_steps(a: FirstStep, b: FirstStep, *, limits: Limits = SAME_STEP) -> 
         "agrees": loss_difference <= limits.relative_loss_difference
         and cosine >= limits.gradient_cosine
         and abs(norm_ratio - 1) <= limits.gradient_norm_ratio,
-        **{name: value if math.isfinite(value) else None for name, value in figures.items()},
+        **{name: value if math.isfinite(value) else None for name, value in values.items()},
         "limits": asdict(limits),
     }
 
 
 def _dot(a: FirstStep, b: FirstStep) -> Tensor:
-    """A gradient that one step lacks counts as zero."""
+    """Return the dot product of two steps' gradients. A gradient that one step lacks counts as zero."""
     products = (
         (gradient.double() * b.gradients[name].double()).sum()
         for name, gradient in a.gradients.items()
@@ -170,7 +171,7 @@ _LEAD_IN = 3
 
 def compare_step_times(trainers: Mapping[str, Callable[[], Trainer]]) -> dict[str, Any]:
     """Time both arms' steps. `trainers` has a function for each arm that builds its trainer."""
-    seconds = _if_both_fit(trainers)
+    seconds = _take_turns_if_both_fit(trainers)
     alternated = seconds is not None
     if seconds is None:
         console.warn("The device cannot hold both arms at once, so they are timed one after the other.")
@@ -187,7 +188,7 @@ def compare_step_times(trainers: Mapping[str, Callable[[], Trainer]]) -> dict[st
     }
 
 
-def _if_both_fit(trainers: Mapping[str, Callable[[], Trainer]]) -> dict[str, list[float]] | None:
+def _take_turns_if_both_fit(trainers: Mapping[str, Callable[[], Trainer]]) -> dict[str, list[float]] | None:
     try:
         return _take_turns(trainers)
     except torch.OutOfMemoryError:

@@ -1,4 +1,4 @@
-"""Judging an A/B test's finished trials, and writing `result.json`, `seeds.csv` and `report.html`."""
+"""Compare an A/B test's finished trials, and write `result.json`, `seeds.csv` and `report.html`."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from egopipe.base.errors import EgopipeError, InputError
-from egopipe.base.files import read_json, write_json, write_text
-from egopipe.layout import REPORT
-from egopipe.plan.steps import Build, Step, ensure
+from egopipe.base.files import write_json, write_text
+from egopipe.plan.steps import Build, ensure
 from egopipe.stages.compare.abtest.arms import ARMS
 from egopipe.stages.compare.abtest.closed_loop import judge_episodes
 from egopipe.stages.compare.abtest.paired import CONFIDENCE, Judgement, judge
-from egopipe.stages.compare.abtest.report import conclusion, write_comparison_report
+from egopipe.stages.compare.abtest.report import write_comparison_report
 from egopipe.stages.compare.abtest.rollouts import compare_rollouts, read_rollouts
-from egopipe.stages.compare.abtest.step import RESULT, SEEDS_TABLE, AbTest
+from egopipe.stages.compare.abtest.summary import conclusion
+from egopipe.stages.compare.abtest.trials import AbTest
 
 if TYPE_CHECKING:
     from egopipe.stages.compare.abtest.action_error import SharedEpisodes
@@ -24,21 +24,21 @@ if TYPE_CHECKING:
 RESULT_FORMAT_VERSION = 1
 
 Trial = tuple[str, int]
-Figures = dict[Trial, float | None]  # None for a trial that diverged
+Values = dict[Trial, float | None]  # a metric of each trial; None for a trial that diverged
 
 
 def compare(test: AbTest, build: Build) -> None:
-    outcomes = {trial: _output_of(test.trial(*trial)) for trial in test.trials}
-    measured = _output_of(test.dag.step("measure", test.name))
-    losses: Figures = {trial: _final_loss(outcome) for trial, outcome in outcomes.items()}
+    outcomes = {trial: test.trial(*trial).result() for trial in test.trials}
+    measured = test.dag.step("measure", test.name).result()
+    losses: Values = {trial: _final_loss(outcome) for trial, outcome in outcomes.items()}
     action_error = simulation = None
     if test.settings.metric:
-        figures, judgement, simulation = _by_rollouts(test, test.settings.metric, outcomes)
+        values, judgement, simulation = _by_rollouts(test, test.settings.metric, outcomes)
     else:
-        figures, action_error = _action_errors(test, losses) if test.arms.loss_changers else (losses, None)
-        a, b = ([figures[arm, seed] for seed in test.seeds] for arm in ARMS)
+        values, action_error = _action_errors(test, losses) if test.arms.loss_changers else (losses, None)
+        a, b = ([values[arm, seed] for seed in test.seeds] for arm in ARMS)
         judgement = judge(a, b, test.settings.margin)
-    table = _seeds_table(test, figures, losses, outcomes)
+    table = _seeds_table(test, values, losses, outcomes)
     result = {
         "format_version": RESULT_FORMAT_VERSION,
         "name": test.name,
@@ -61,34 +61,32 @@ def compare(test: AbTest, build: Build) -> None:
     }
     result |= {"summary": conclusion(result), "regressions": list(regressions(result))}
     curves = {trial: outcome["heldout_loss"] for trial, outcome in outcomes.items()}
-    write_comparison_report(build.work / REPORT, result, curves)
-    for entry in result["augmentation"]["tests"] if result["augmentation"] else ():
-        del entry["percentiles"]  # they serve the page, and stay in the measurements
-    write_json(build.work / RESULT, result)
-    write_text(build.work / SEEDS_TABLE, table.to_csv(index=False, lineterminator="\n"))
-
-
-def _output_of(step: Step) -> Any:
-    return read_json(step.output(step.artifact.outputs[0]), "Run the command again.")
+    result_file, page, seeds_file = build.outputs
+    write_comparison_report(page, result, curves)
+    if result["augmentation"]:
+        for entry in result["augmentation"]["tests"]:
+            del entry["percentiles"]  # only the page needs them, and measurements.json keeps them
+    write_json(result_file, result)
+    write_text(seeds_file, table.to_csv(index=False, lineterminator="\n"))
 
 
 def _final_loss(outcome: Mapping[str, Any]) -> float | None:
-    """A test by rollouts may hold nothing out."""
+    """Return the last held-out loss, or None if the run diverged or held out no episodes."""
     curve = outcome["heldout_loss"]
     return curve[-1][1] if curve and outcome["diverged_at_step"] is None else None
 
 
 def _by_rollouts(
     test: AbTest, metric: str, outcomes: Mapping[Trial, Any]
-) -> tuple[Figures, Judgement, dict[str, Any]]:
-    """Judge by `metric`, and describe both figures of the rollouts."""
+) -> tuple[Values, Judgement, dict[str, Any]]:
+    """Return each trial's `metric`, the verdict on it, and a summary of both success rate and score."""
     settings = test.arms.runs["a"].rollout
     assert settings
     simulation: dict[str, Any] = {"env": settings.env, "episodes": settings.episodes, "seed": settings.seed}
     played = {trial: outcome["episodes"] for trial, outcome in outcomes.items()}
-    judged: dict[str, tuple[Figures, Judgement]] = {}
+    judged: dict[str, tuple[Values, Judgement]] = {}
     for name, key in (("success_rate", "success"), ("score", "score")):
-        # An environment that names only its successes says nothing in a rollout that has none.
+        # Some environments report success only when it happens, so a trial without any has only None.
         if (
             key == "success"
             and all(own[0][key] is None for own in played.values() if own)
@@ -96,12 +94,12 @@ def _by_rollouts(
         ):
             simulation[name] = None
             continue
-        values = {trial: own and [float(each[key] or 0) for each in own] for trial, own in played.items()}
-        figures = {trial: statistics.fmean(own) if own else None for trial, own in values.items()}
-        a, b = ([values[arm, seed] for seed in test.seeds] for arm in ARMS)
+        episodes = {trial: own and [float(each[key] or 0) for each in own] for trial, own in played.items()}
+        values = {trial: statistics.fmean(own) if own else None for trial, own in episodes.items()}
+        a, b = ([episodes[arm, seed] for seed in test.seeds] for arm in ARMS)
         judgement = judge_episodes(a, b, test.settings.margin, is_rate=key == "success")
-        judged[name] = figures, judgement
-        by_arm = {arm: [figures[arm, seed] for seed in test.seeds] for arm in ARMS}
+        judged[name] = values, judgement
+        by_arm = {arm: [values[arm, seed] for seed in test.seeds] for arm in ARMS}
         simulation[name] = by_arm | {"difference": asdict(judgement)["difference"]}
     if metric not in judged:
         raise InputError(
@@ -111,13 +109,11 @@ def _by_rollouts(
     return *judged[metric], simulation
 
 
-def _seeds_table(
-    test: AbTest, figures: Figures, losses: Figures, outcomes: Mapping[Trial, Any]
-) -> pd.DataFrame:
-    """`a` and `b` hold what the arms are judged by."""
+def _seeds_table(test: AbTest, values: Values, losses: Values, outcomes: Mapping[Trial, Any]) -> pd.DataFrame:
+    """Return a row for each seed. The columns `a` and `b` hold the metric that decides the verdict."""
     table = pd.DataFrame({"seed": test.seeds})
     for arm in ARMS:
-        table[arm] = pd.Series([figures[arm, seed] for seed in test.seeds], dtype=float)
+        table[arm] = pd.Series([values[arm, seed] for seed in test.seeds], dtype=float)
     table["difference"] = table["b"] - table["a"]
     for arm in ARMS:
         table[f"{arm}_heldout_loss"] = pd.Series([losses[arm, seed] for seed in test.seeds], dtype=float)
@@ -127,14 +123,16 @@ def _seeds_table(
     return table
 
 
-def _action_errors(test: AbTest, losses: Figures) -> tuple[Figures, dict[str, Any]]:
-    """Take each trial's action error, and say what it was taken on. Only this path imports torch."""
+def _action_errors(test: AbTest, losses: Values) -> tuple[Values, dict[str, Any]]:
+    """Return each trial's action error, and the episodes it was measured on. Only this path imports torch."""
     from egopipe.stages.compare.abtest.action_error import shared_episodes
     from egopipe.stages.train.run import training_sets, use_threads
 
     use_threads(test.dag.threads)
     shared = shared_episodes(*(training_sets(test.dag, test.run_name(arm)) for arm in ARMS))
-    scores = {trial: None if loss is None else _score(test, *trial, shared) for trial, loss in losses.items()}
+    scores = {
+        trial: None if loss is None else _errors_of(test, *trial, shared) for trial, loss in losses.items()
+    }
     taken_on = [
         {"dataset": each.sets["a"].robot.name, "episodes": each.episode_ids, "frames": each.frames}
         for each in shared
@@ -144,7 +142,7 @@ def _action_errors(test: AbTest, losses: Figures) -> tuple[Figures, dict[str, An
     return errors, {"because": test.arms.loss_changers, "taken_on": taken_on, "hold_still": hold_still}
 
 
-def _score(
+def _errors_of(
     test: AbTest, arm: str, seed: int, shared: Sequence["SharedEpisodes"]
 ) -> tuple[float, float] | None:
     """Return the error of one trial's policy, and that of holding still."""
@@ -166,7 +164,7 @@ def _score(
 
 
 def regressions(result: Mapping[str, Any]) -> Iterator[str]:
-    """Name what `--check` fails on. An inconclusive test passes, as do intended differences."""
+    """Yield the findings that fail `--check`. An inconclusive test passes, as do intended differences."""
     diverged = {arm: sum(row[arm] is None for row in result["seeds"]) for arm in "ab"}
     if diverged["b"] > diverged["a"]:
         yield f"b diverged with {diverged['b']} of {len(result['seeds'])} seeds, and a with {diverged['a']}"

@@ -11,7 +11,7 @@ from egopipe.report.tables import Rows, Terminal, as_text, print_rows
 
 Result = Mapping[str, Any]
 
-FIGURES = {
+METRICS = {
     "heldout_loss": "held-out loss",
     "action_error": "action error",
     "hold_still": "holding still",
@@ -34,46 +34,49 @@ def conclusion(result: Result) -> str:
     }
     if count["diverged"] == len(points):
         return "Every point diverged with at least one seed. Try lower rates."
-    diverged = f" {count['diverged']} point(s) diverged." * bool(count["diverged"])
+    diverged = f" {count['diverged']} point(s) diverged." if count["diverged"] else ""
     if result["metric"] is None:
         return (
-            "No figure means the same at every point, as they differ in their datasets or environments, so "
+            "No metric means the same at every point, as they differ in their datasets or environments, so "
             f"none is called best.{diverged}"
         )
     best, metric = next(each for each in points if each["verdict"] == "best"), result["metric"]
-    finding = f"The best {FIGURES[metric]} is {best[metric]:.3g}, with {label_of(best)}."
+    finding = f"The best {METRICS[metric]} is {best[metric]:.3g}, with {label_of(best)}."
     if len(points) - count["diverged"] == 1:
         return finding + diverged
     if len(result["seeds"]) == 1:
         return f"{finding} With one seed, any difference may be noise: set `seeds: 3` to find out.{diverged}"
-    others = [f"{count['within noise']} other point(s) lie within the seeds' noise of it"] * bool(
-        count["within noise"]
-    )
-    others += [f"{count['worse']} point(s) are worse by more than the seeds' noise"] * bool(count["worse"])
+    others = []
+    if count["within noise"]:
+        others.append(f"{count['within noise']} other point(s) lie within the seeds' noise of it")
+    if count["worse"]:
+        others.append(f"{count['worse']} point(s) are worse by more than the seeds' noise")
     return f"{finding} {', and '.join(others)}.{diverged}"
 
 
 def caveats(result: Result, ranges: bool) -> list[str]:
-    seeds = len(result["seeds"])
-    notes = [f"Figures are means over {seeds} seeds{', with their range in brackets' * ranges}."] * (
-        seeds > 1
-    )
-    notes += ["These settings change what the loss means, so do not compare losses."] * (
-        not result["losses_compare"]
-    )
-    notes += ["Loss and action error are not task success."] * (result["metric"] != "score")
+    """Return the notes that stand below the table."""
+    notes = []
+    if (seeds := len(result["seeds"])) > 1:
+        brackets = ", with their range in brackets" if ranges else ""
+        notes.append(f"Values are means over {seeds} seeds{brackets}.")
+    if not result["losses_compare"]:
+        notes.append("These settings change what the loss means, so do not compare losses.")
+    if result["metric"] != "score":
+        notes.append("Loss and action error are not task success.")
     return [*notes, "Points may have shared the machine, so step times are rough."]
 
 
 def ranked(result: Result) -> list[Result]:
+    """Return the points from best to worst, with those that diverged last."""
     metric, sign = result["metric"], -1 if result["metric"] == "score" else 1
     return sorted(result["points"], key=lambda each: (bool(each["diverged"]), sign * (each.get(metric) or 0)))
 
 
 def point_rows(result: Result, ranges: bool) -> Rows:
     points = ranked(result)
-    shown = [key for key in FIGURES if any(point[key] is not None for point in points)]
-    rows = [[*points[0]["values"], *(FIGURES[key] for key in shown), "verdict"]]
+    shown = [key for key in METRICS if any(point[key] is not None for point in points)]
+    rows = [[*points[0]["values"], *(METRICS[key] for key in shown), "verdict"]]
     for point in points:
         steps = [str(run["diverged_at_step"]) for run in point["runs"] if run["diverged_at_step"] is not None]
         verdict = (
@@ -82,28 +85,27 @@ def point_rows(result: Result, ranges: bool) -> Rows:
         rows.append(
             [
                 *map(as_text, point["values"].values()),
-                *(_figure(point, key, ranges) for key in shown),
+                *(_cell(point, key, ranges) for key in shown),
                 verdict or "",
             ]
         )
     return rows
 
 
-def _figure(point: Result, key: str, ranges: bool) -> str:
+def _cell(point: Result, key: str, ranges: bool) -> str:
+    """Return a point's mean of one metric as text, with the seeds' range if `ranges` is set."""
+
     def text(value: float) -> str:
-        return (
-            f"{value:.0%}"
-            if key == "success_rate"
-            else f"{1000 * value:,.0f}"
-            if key == "step_s"
-            else f"{value:.3g}"
-        )
+        if key == "success_rate":
+            return f"{value:.0%}"
+        return f"{1000 * value:,.0f}" if key == "step_s" else f"{value:.3g}"
 
     if point[key] is None:
         return ""
     values = [run[key] for run in point["runs"]]
-    has_range = ranges and len(values) > 1 and key not in ("hold_still", "step_s")
-    return text(point[key]) + f" ({text(min(values))} to {text(max(values))})" * has_range
+    if ranges and len(values) > 1 and key not in ("hold_still", "step_s"):
+        return f"{text(point[key])} ({text(min(values))} to {text(max(values))})"
+    return text(point[key])
 
 
 def print_sweep(result: Result) -> None:
@@ -112,7 +114,9 @@ def print_sweep(result: Result) -> None:
     print_rows(
         console, f"Sweep {result['name']} of the run {result['run']}", point_rows(result, ranges=False)
     )
-    notes = caveats(result, ranges=False) + ["The data is generated."] * result["generated_data"]
+    notes = caveats(result, ranges=False)
+    if result["generated_data"]:
+        notes.append("The data is generated.")
     console.print(Text(" ".join(notes)), soft_wrap=True)
     console.print(Text(result["summary"], "bold"), soft_wrap=True)
 
@@ -158,10 +162,10 @@ def _curves(points: list[Result], outcomes: Mapping[tuple[str, int], Any]) -> st
                     )
             axes.set(title=title, xlabel="step")
             # A point that diverges would flatten all other curves.
-            if sound := [
+            if stable := [
                 loss for point in points if not point["diverged"] for loss in losses(point, key) if loss > 0
             ]:
-                axes.set(yscale="log", ylim=(min(sound) / 1.2, max(sound) * 1.2))
+                axes.set(yscale="log", ylim=(min(stable) / 1.2, max(stable) * 1.2))
                 plain_log_labels(axes)
         figure.legend(loc="outside lower center", ncols=3)
         return figure_uri(figure)
@@ -181,7 +185,8 @@ def _seeds_plot(points: list[Result]) -> str | None:
                 axes.plot(values, [number] * len(values), "o", color=f"C{number}", alpha=0.75)
                 if key == "action_error" and point["hold_still"] is not None:
                     axes.plot(point["hold_still"], number, "|", color="#1d2430", markersize=14)
-            axes.set_title(FIGURES[key].capitalize() + " (| is holding still)" * (key == "action_error"))
+            legend = " (| is holding still)" if key == "action_error" else ""
+            axes.set_title(METRICS[key].capitalize() + legend)
             axes.locator_params(axis="x", nbins=4)
         panels[0].set_yticks(range(len(points)), [_short(label_of(point)) for point in points])
         panels[0].set_ylim(len(points) - 0.5, -0.5)

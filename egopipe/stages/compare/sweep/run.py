@@ -1,35 +1,40 @@
-"""Comparing a sweep's finished points, and writing `result.json`, `runs.csv` and `report.html`."""
+"""Compare a sweep's finished trials, and write `result.json`, `runs.csv` and `report.html`."""
 
 import csv
 import io
+import math
 import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from scipy import special
 
-from egopipe.base.files import read_json, write_json, write_text
+from egopipe.base.files import write_json, write_text
 from egopipe.config.variants import CHANGE_THE_LOSS
-from egopipe.layout import MODEL, REPORT
+from egopipe.layout import MODEL
 from egopipe.plan.steps import Build, setting_changes
 from egopipe.report.tables import as_text
 from egopipe.stages.compare.abtest.closed_loop import spread_of_episodes
-from egopipe.stages.compare.sweep.noise import is_beyond_noise
-from egopipe.stages.compare.sweep.report import FIGURES, conclusion, write_sweep_report
-from egopipe.stages.compare.sweep.step import POINT, RESULT, RUNS_TABLE, Sweep
+from egopipe.stages.compare.sweep.report import METRICS, conclusion, write_sweep_report
+from egopipe.stages.compare.sweep.trials import Sweep
 from egopipe.stages.convert.run import converted_store
 
 RESULT_FORMAT_VERSION = 1
-_LEAST_SHARE_OF_SPREAD = 0.1
+ERROR_RATE = 0.05
+_LEAST_FRACTION_OF_SPREAD = 0.1
 
 Entry = dict[str, Any]
 
 
 def compare(sweep: Sweep, build: Build) -> None:
-    outcomes = {
-        each: read_json(sweep.trial(*each).output(POINT), "Run the command again.") for each in sweep.trials
-    }
-    points = [_point(sweep, name, [outcomes[name, seed] for seed in sweep.seeds]) for name in sweep.points]
+    outcomes = {each: sweep.trial(*each).result() for each in sweep.trials}
+    # The metrics of any further stage follow the known ones.
+    found = (key for each in outcomes.values() for key, value in each.items() if isinstance(value, float))
+    names = list(dict.fromkeys([*METRICS, *found]))
+    points = [
+        _point(sweep, name, [outcomes[name, seed] for seed in sweep.seeds], names) for name in sweep.points
+    ]
     metric, differing = _metric(sweep, points)
     scores = {name: [outcomes[name, seed].get("scores") for seed in sweep.seeds] for name in sweep.points}
     _judge(points, metric, scores)
@@ -46,44 +51,46 @@ def compare(sweep: Sweep, build: Build) -> None:
         "generated_data": any(converted_store(sweep.dag, name).manifest.generated for name in datasets),
     }
     result["summary"] = conclusion(result)
-    write_sweep_report(build.work / REPORT, result, outcomes)
-    write_text(build.work / RUNS_TABLE, _table(points))
-    write_json(build.work / RESULT, result)
+    result_file, page, table_file = build.outputs
+    write_sweep_report(page, result, outcomes)
+    write_text(table_file, _table(points))
+    write_json(result_file, result)
 
 
-def _point(sweep: Sweep, name: str, outcomes: Sequence[Entry]) -> Entry:
+def _point(sweep: Sweep, name: str, outcomes: Sequence[Entry], names: Sequence[str]) -> Entry:
+    """Describe one point: the metrics in `names` for each seed, and their means."""
     runs: list[Entry] = []
     for seed, outcome in zip(sweep.seeds, outcomes, strict=True):
-        curve, is_sound = outcome["heldout_loss"], outcome["diverged_at_step"] is None
-        figures = outcome | {"heldout_loss": curve[-1][1] if curve and is_sound else None}
+        curve, finished = outcome["heldout_loss"], outcome["diverged_at_step"] is None
+        metrics = outcome | {"heldout_loss": curve[-1][1] if curve and finished else None}
         runs.append(
             {
                 "seed": seed,
-                **{key: figures.get(key) for key in (*FIGURES, "diverged_at_step")},
-                "model_file": f"{name}/seed-{seed}/{MODEL}" if is_sound else None,
+                **{key: metrics.get(key) for key in (*names, "diverged_at_step")},
+                "model_file": f"{name}/seed-{seed}/{MODEL}" if finished else None,
             }
         )
-    # The seeds that survived would flatter their point, so a figure is given only if all have it.
-    columns = {key: [run[key] for run in runs] for key in FIGURES}
+    # The seeds that survived would flatter their point, so a mean is given only if all have it.
+    columns = {key: [run[key] for run in runs] for key in names}
     means = {key: None if None in values else statistics.fmean(values) for key, values in columns.items()}
     diverged = sum(run["diverged_at_step"] is not None for run in runs)
     return {"name": name, "values": sweep.points[name], **means, "diverged": diverged, "runs": runs}
 
 
 def _metric(sweep: Sweep, points: Sequence[Entry]) -> tuple[str | None, set[str]]:
-    """Choose the figure that means the same at every point, and name the keys in which the points differ."""
+    """Return the metric that means the same at every point, and the keys in which the points differ."""
     first, *others = (run.comparable() | {"datasets": run.shares} for run in sweep.runs.values())
     differing = {key for other in others for key in setting_changes(first, other)}
-    sound = [point for point in points if not point["diverged"]]
-    spoilers = {
+    stable = [point for point in points if not point["diverged"]]
+    changed_by = {
         "score": ("rollout.env", "rollout.options", "rollout.score", "rollout.max_steps", "rollout.episodes"),
         "heldout_loss": (*CHANGE_THE_LOSS, "train.eval_samples"),
         "action_error": ("datasets",),
     }
-    for metric, keys in spoilers.items():
+    for metric, keys in changed_by.items():
         if (
-            sound
-            and all(point[metric] is not None for point in sound)
+            stable
+            and all(point[metric] is not None for point in stable)
             and not any(key.startswith(keys) for key in differing)
         ):
             return metric, differing
@@ -91,13 +98,14 @@ def _metric(sweep: Sweep, points: Sequence[Entry]) -> tuple[str | None, set[str]
 
 
 def _judge(points: Sequence[Entry], metric: str | None, scores: Mapping[str, Any]) -> None:
+    """Set each point's verdict, by comparing it with the best point."""
     for point in points:
         point["verdict"] = "diverged" if point["diverged"] else None
     if metric is None:
         return
-    sound = [point for point in points if not point["diverged"]]
-    best = (max if metric == "score" else min)(sound, key=lambda point: point[metric])
-    for point in sound:
+    stable = [point for point in points if not point["diverged"]]
+    best = (max if metric == "score" else min)(stable, key=lambda point: point[metric])
+    for point in stable:
         if point is best or len(point["runs"]) == 1:
             point["verdict"] = "best" if point is best else "noise unknown"
             continue
@@ -107,9 +115,22 @@ def _judge(points: Sequence[Entry], metric: str | None, scores: Mapping[str, Any
         else:  # in logarithms, one seed that ends far worse does not hide the others
             (own, bests), floor = -np.log(np.maximum([own, bests], np.finfo(np.float32).tiny)), 0.0
         # Paired seeds can show a steady difference that is nothing beside the choice of a seed.
-        floor = max(floor, _LEAST_SHARE_OF_SPREAD * float(np.std(bests, ddof=1)))
-        is_worse = is_beyond_noise(list(bests - own), len(sound) - 1, floor)
+        floor = max(floor, _LEAST_FRACTION_OF_SPREAD * float(np.std(bests, ddof=1)))
+        is_worse = is_beyond_noise(list(bests - own), len(stable) - 1, floor)
         point["verdict"] = "worse" if is_worse else "within noise"
+
+
+def is_beyond_noise(shortfalls: Sequence[float], rivals: int, least_spread: float = 0) -> bool:
+    """Test how much worse a point is than the best with each seed, by a paired one-sided t-test.
+
+    The best was chosen from the same values, and any of the point's `rivals` could have been it. So the
+    level is divided by their number, and a point as good as any is called worse at most 5% of the time.
+    """
+    seeds = len(shortfalls)
+    spread = max(float(np.std(shortfalls, ddof=1)), least_spread)
+    return bool(
+        np.mean(shortfalls) > special.stdtrit(seeds - 1, 1 - ERROR_RATE / rivals) * spread / math.sqrt(seeds)
+    )
 
 
 def _table(points: Sequence[Entry]) -> str:
@@ -126,6 +147,6 @@ def _table(points: Sequence[Entry]) -> str:
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would take a text that begins with one of these signs for a formula."""
+    """Return a value as a CSV cell, quoted if a spreadsheet would take it for a formula."""
     is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return "'" * is_formula + as_text(value)
+    return f"'{as_text(value)}" if is_formula else as_text(value)

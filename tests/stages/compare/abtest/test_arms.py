@@ -6,7 +6,7 @@ from egopipe.base.errors import InputError
 from egopipe.config.loading import load_config
 from egopipe.layout import packaged_project
 from egopipe.stages.compare.abtest.arms import resolve_arms
-from egopipe.stages.compare.abtest.step import AbTest
+from egopipe.stages.compare.abtest.trials import AbTest
 from egopipe.stages.table import open_dag
 
 SHORT = "datasets.short={source: 'sample:aloha_pen', actions: {horizon: 25}}"

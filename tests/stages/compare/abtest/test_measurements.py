@@ -11,7 +11,7 @@ from egopipe.stages.compare.abtest import measure as step_time
 from egopipe.stages.compare.abtest.action_error import shared_episodes
 from egopipe.stages.compare.abtest.arms import Arms
 from egopipe.stages.compare.abtest.measure import FirstStep, compare_steps, first_step, repeatable
-from egopipe.stages.compare.abtest.report import conclusion
+from egopipe.stages.compare.abtest.summary import conclusion
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World, choose_device
 from tests.support.held_out import ScriptedPolicy, run_with, split_set

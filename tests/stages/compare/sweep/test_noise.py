@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from egopipe.stages.compare.sweep.noise import is_beyond_noise
+from egopipe.stages.compare.sweep.run import is_beyond_noise
 
 
 def share_called_worse(points, seeds, handicap):

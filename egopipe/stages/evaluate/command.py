@@ -1,4 +1,4 @@
-"""The command that compares a policy's actions with recorded ones."""
+"""`egopipe evaluate`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,23 +6,20 @@ from typing import Annotated
 import typer
 
 from egopipe.base.errors import InputError
-from egopipe.cli.deploy import Ema, Robot
-from egopipe.cli.options import (
-    Assignments,
-    ConfigFiles,
-    Force,
-    Results,
-    Settings,
-    Snapshots,
-    Threads,
-    open_dag,
-    warn_of_training,
-)
 from egopipe.layout import MODEL
 from egopipe.models.downloads import model_path
+from egopipe.plan.steps import Step, ensure_and_print
+from egopipe.stages.options import (
+    Ema,
+    Force,
+    Robot,
+    Snapshots,
+    StageOptions,
+)
 
 
 def evaluate(
+    options: StageOptions,
     run: Annotated[
         str | None, typer.Option(metavar="NAME", help="A run in the config; trained first if stale.")
     ] = None,
@@ -30,17 +27,13 @@ def evaluate(
         str | None,
         typer.Option(
             metavar="NAME",
-            help="What a checkpoint or the snapshots are judged on. A run is trained on it first.",
+            help="What a checkpoint or the snapshots are evaluated on. A run is trained on it first.",
         ),
     ] = None,
     force: Force = False,
-    threads: Threads = None,
-    config: ConfigFiles = None,
-    assignments: Assignments = None,
-    results: Results = None,
     checkpoint: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A model.ckpt or hf://owner/name, which is judged as it is."),
+        typer.Option(metavar="FILE", help="A model.ckpt or hf://owner/name, which is evaluated as it is."),
     ] = None,
     out: Annotated[
         Path | None,
@@ -60,41 +53,49 @@ def evaluate(
     """Measure a policy's action error on episodes that it has not seen, beside two baselines."""
     if (run is None) == (checkpoint is None):
         raise InputError("Name the model with either --run NAME or --checkpoint FILE.")
-    settings = Settings(config, assignments, results)
-    from egopipe.stages.evaluate import step
+    from egopipe.stages.evaluate.report import print_evaluation
+    from egopipe.stages.evaluate.step import of_checkpoint
+    from egopipe.stages.train.step import warn_of_a_new_training
 
     if checkpoint is not None:
         from egopipe.config.runs import EvaluateSettings
 
         if dataset is None or snapshots:
             raise InputError(
-                "--checkpoint needs --dataset NAME, and judges that one file. --snapshots needs --run."
+                "--checkpoint needs --dataset NAME, and evaluates that one file. --snapshots needs --run."
             )
         own = EvaluateSettings(samples=samples) if samples else EvaluateSettings()
-        with open_dag(settings.load(), threads) as dag:
+        with options.open_dag(options.load()) as dag:
             dag.config.dataset(dataset)
-            file, folder = model_path(settings.path(checkpoint)), out and settings.path(out)
-            planned = step.of_checkpoint(dag, file, {dataset: robot}, own, folder, ema, device or "auto")
+            file, folder = model_path(options.path(checkpoint)), out and options.path(out)
+            planned = of_checkpoint(dag, file, {dataset: robot}, own, folder, ema, device or "auto")
             planned.forced = force
-            step.evaluate(planned)
+            ensure_and_print(planned, print_evaluation)
         return
     assert run is not None
     if out or device or ema is not None or (robot and not (snapshots and dataset)):
         raise InputError(
             "--out, --robot, --ema and --device apply to --checkpoint. A run has --results and train.device."
         )
-    loaded = settings.load_for_run(
+    loaded = options.load_for_run(
         run, None if snapshots else dataset, {("runs", run, "evaluate", "samples"): samples}
     )
-    with open_dag(loaded, threads, f"evaluate {run}" if force else None) as dag:
+    with options.open_dag(loaded, f"evaluate {run}" if force else None) as dag:
         if snapshots:
-            from egopipe.stages.by_step.step import evaluate_snapshots
+            from egopipe.stages.learning_curve.step import learning_curve
 
-            evaluate_snapshots(dag, run, {dataset: robot} if dataset else {}, force)
+            entry = dag.run(run)
+            robots = {dataset: robot} if dataset else {name: name for name in entry.shares}
+
+            def step_of(file: Path, folder: Path) -> Step:
+                return of_checkpoint(dag, file, robots, entry.evaluate, folder, device=entry.train.device)
+
+            learning_curve(dag, run, "evaluate", step_of, force)
         else:
             model = dag.layout.run(run) / MODEL
             instead = (
-                f"To judge that model as it is, stop and use `--checkpoint {model} --dataset {dataset}`."
+                f"To evaluate that model as it is, stop and use `--checkpoint {model} --dataset {dataset}`."
             )
-            warn_of_training(dag, run, dataset, instead)
-            step.evaluate(dag.step("evaluate", run))
+            if dataset is not None:
+                warn_of_a_new_training(dag, run, instead)
+            ensure_and_print(dag.step("evaluate", run), print_evaluation)

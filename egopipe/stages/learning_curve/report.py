@@ -1,4 +1,4 @@
-"""The figures of a training's snapshots as a file, a table and a plot."""
+"""The metrics of a training's snapshots as a file, a table and a plot."""
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -16,11 +16,11 @@ FORMAT_VERSION = 1
 _BLUE, _ORANGE = "#2f6fbd", "#d9730d"
 
 
-def write_by_step(file: Path, page: Path, *, run: str, training: str, results: Mapping[int, Result]) -> None:
+def write_curves(file: Path, page: Path, *, run: str, training: str, results: Mapping[int, Result]) -> None:
     curves: dict[str, list[dict[str, Any]]] = {}
     for step, own in results.items():
-        for name, figures in _figures(own):
-            curves.setdefault(name, []).append({"step": step, **figures})
+        for name, metrics in _metrics(own):
+            curves.setdefault(name, []).append({"step": step, **metrics})
     warnings = (
         entry["warning"]
         for own in results.values()
@@ -40,7 +40,7 @@ def write_by_step(file: Path, page: Path, *, run: str, training: str, results: M
     write_json(file, result)
     write_page(
         page,
-        "stages/by_step/report.html",
+        "stages/learning_curve/report.html",
         title=f"Snapshots of {run}",
         generated=result["generated_data"],
         result=result,
@@ -50,14 +50,14 @@ def write_by_step(file: Path, page: Path, *, run: str, training: str, results: M
     )
 
 
-def print_by_step(result: Result) -> None:
+def print_curves(result: Result) -> None:
     console = Terminal()
     print_rows(console, f"Snapshots of {result['run']}, training {result['training']}", _rows(result))
     for line in (*(f"Warning: {warning}" for warning in result["warnings"]), result["summary"]):
         console.print(Text(line), soft_wrap=True)
 
 
-def _figures(result: Result) -> Iterator[tuple[str, dict[str, Any]]]:
+def _metrics(result: Result) -> Iterator[tuple[str, dict[str, Any]]]:
     for name, entry in result.get("datasets", {}).items():
         policy, still = (entry["errors"][actor]["mean"] for actor in ("policy", "hold_still"))
         yield f"action error on {name}", {"value": policy, "hold_still": still}
@@ -79,7 +79,9 @@ def _conclusion(name: str, curve: list[dict[str, Any]]) -> str:
     close = [
         f"{each['step']:,}" for each in curve if each is not best and (each["interval"] or [low])[-1] >= low
     ]
-    return finding + f"; its interval overlaps that of step {', '.join(close)}" * bool(close) + "."
+    if close:
+        return f"{finding}; its interval overlaps that of step {', '.join(close)}."
+    return f"{finding}."
 
 
 def _rows(result: Result) -> Rows:

@@ -1,0 +1,1 @@
+"""`evaluate --snapshots` and `rollout --snapshots`: a training's metrics at each of its snapshots."""

@@ -1,0 +1,143 @@
+"""The command-line options that commands share.
+
+A command takes one parameter of type `ConfigOptions` or `StageOptions`, which stands for all of that class's
+options. `egopipe --help` imports this module, so the config is imported only when it is loaded.
+"""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from egopipe.base import console
+from egopipe.layout import for_each_source, local_source
+from egopipe.plan.dag import Dag
+from egopipe.stages.table import open_dag
+
+if TYPE_CHECKING:
+    from egopipe.config.layers import Layer
+    from egopipe.config.loading import LoadedConfig
+
+Threads = Annotated[
+    int | None, typer.Option(min=1, max=4096, metavar="N", help="Cores to use. Default: all.")
+]
+Dataset = Annotated[str, typer.Option(metavar="NAME", help="The dataset's name.")]
+Run = Annotated[str, typer.Option(metavar="NAME", help="A run in the config.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Compute it again, even if it is current. The earlier result is kept.")
+]
+OtherDataset = Annotated[
+    str | None, typer.Option("--dataset", metavar="NAME", help="Use this dataset in place of the run's own.")
+]
+Snapshots = Annotated[
+    bool,
+    typer.Option(
+        "--snapshots", help="Evaluate each of the run's snapshots, and plot them by step. It never trains."
+    ),
+]
+Ema = Annotated[
+    bool | None,
+    typer.Option(
+        "--ema/--no-ema",
+        help="The moving average of the weights, or the last step's. Default: the average, if there is one.",
+    ),
+]
+Robot = Annotated[
+    str | None, typer.Option(metavar="NAME", help="The dataset that a co-trained model acts as.")
+]
+SOURCE_HELP = "A path, a glob, sample:aloha_pen, or hf://datasets/owner/name[/path][@revision]."
+Source = Annotated[str | None, typer.Option(metavar="PATH", help=SOURCE_HELP)]
+
+# The dataset's name in the config when a command takes a bare path.
+BARE_SOURCE = "source"
+
+_PATH_KEYS = ("results", "source", "rollouts")
+
+Flags = Mapping[tuple[str, ...], Any]  # a command's own options, under the config keys that they set
+
+
+@dataclass
+class ConfigOptions:
+    """--config, --set and --results. Their first use in a subfolder moves the process to the project's."""
+
+    config: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--config", metavar="FILE", help="A config file; later ones win. Default: config/config.yaml."
+        ),
+    ] = None
+    assignments: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Override one dotted key; the value is read as YAML."
+        ),
+    ] = None
+    results: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The folder for outputs. Default: results.")
+    ] = None
+
+    def load(self, flags: Flags | None = None) -> "LoadedConfig":
+        """Load the config, with `flags` on top. A flag of None sets nothing."""
+        from egopipe.config.layers import key_layer
+        from egopipe.config.loading import load_config
+
+        files, typed_in = self._project
+        overrides = []
+        for keys, value in {("results",): self.results and str(self.results), **(flags or {})}.items():
+            if value is None:
+                continue
+            is_path = typed_in and keys[-1] in _PATH_KEYS
+            given = for_each_source(value, self._source_path) if is_path else value
+            overrides.append(key_layer("the command line", keys, given))
+        return load_config(files, self.assignments or [], overrides)
+
+    def load_for_run(
+        self, run: str, dataset: str | None = None, flags: Flags | None = None
+    ) -> "LoadedConfig":
+        """Load the config and check that it has the run. `dataset` replaces the run's own datasets."""
+        loaded = self.load()
+        loaded.config.run_entry(run)
+        if dataset is not None:
+            loaded.config.dataset(dataset)
+        flags = {("runs", run, "datasets"): dataset, **(flags or {})}
+        return loaded if all(value is None for value in flags.values()) else self.load(flags)
+
+    def path(self, typed: Path) -> Path:
+        """Return a path from the command line as seen from the project's folder."""
+        typed, (_, typed_in) = typed.expanduser(), self._project
+        if typed_in is None or typed.is_absolute() or typed.parts[:1] == ("hf:",):
+            return typed
+        return Path(os.path.relpath(typed_in / typed))
+
+    def _source_path(self, typed: str) -> str:
+        return str(self.path(Path(typed))) if local_source(typed) else typed
+
+    @cached_property
+    def _project(self) -> tuple[list["Layer"], Path | None]:
+        """Enter the project's folder. Return its config files, and the folder that was left, if any."""
+        from egopipe.config.layers import enclosing_project, file_layer
+        from egopipe.config.loading import is_snapshot, snakefile_layers
+
+        files, typed_in = [file_layer(file.expanduser()) for file in self.config or ()], None
+        if project := enclosing_project(files):
+            console.notice(f"Using the project in {project}. The paths below start from there.")
+            typed_in = Path.cwd()
+            os.chdir(project)
+        if not any(map(is_snapshot, self.config or ())):
+            files = [*snakefile_layers(), *files]
+        return files, typed_in
+
+
+@dataclass
+class StageOptions(ConfigOptions):
+    """The config's options and --threads, for a command that computes something."""
+
+    threads: Threads = None
+
+    def open_dag(self, loaded: "LoadedConfig", forced: str | None = None) -> Dag:
+        """Return the config's DAG. `forced` is the label of a step to compute again, as in "train pi05"."""
+        return open_dag(loaded, self.threads, [forced] if forced else [])
