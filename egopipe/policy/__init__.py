@@ -1,4 +1,4 @@
-"""A model file as a function from an observation to actions in robot units."""
+"""Load a model file as a function from an observation to actions in the robot's units."""
 
 from egopipe.policy.inference import Policy, load_policy
 

@@ -1,4 +1,4 @@
-"""Real-time chunking: what is left of the running chunk, checked and encoded for a new observation."""
+"""Real-time chunking: validate the rest of the running chunk, and encode it for a new observation."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,7 +16,10 @@ from egopipe.policy.robot import Robot
 
 @dataclass(frozen=True)
 class Leftovers:
-    """For each observation, the actions that are planned from its step on. The first `delay` will run."""
+    """For each observation, the actions already planned from its tick on.
+
+    The first `delay` of them will run.
+    """
 
     actions: Sequence[np.ndarray]  # float32 (up to horizon, action_dim), in the units of the recordings
     delay: int
@@ -26,7 +29,10 @@ class Leftovers:
     def checked(
         cls, previous: Sequence[Any], delay: Any, chunking: Any, robot: Robot, max_delay: int | None
     ) -> Self:
-        """Without a `chunking`, take the trained form where it covers the delay, and else the guided one."""
+        """Validate a request's arguments.
+
+        The default `chunking` is `trained` if that covers the delay, else `guided`.
+        """
         horizon = robot.actions.horizon
         if isinstance(delay, bool) or not isinstance(delay, int | np.integer) or not 0 <= delay < horizon:
             raise InputError(
@@ -42,7 +48,10 @@ class Leftovers:
         return cls([_checked_actions(each, int(delay), robot) for each in previous], int(delay), chunking)
 
     def encoded(self, state: np.ndarray, robot: Robot) -> ActionPrefix | None:
-        """Relative actions are taken anew from `state`, which has moved since their own observation."""
+        """Encode and normalize the actions for the model, or return None for plain chunking.
+
+        Relative actions are recomputed from `state`, which has moved since they were predicted.
+        """
         if self.chunking == "plain":
             return None
         steps, lengths = np.arange(robot.actions.horizon), np.array([[len(each)] for each in self.actions])
@@ -51,7 +60,7 @@ class Leftovers:
         for window, actions in zip(windows, self.actions, strict=True):
             window[: len(actions)] = actions
         normalized = robot.normalizer.actions(robot.space.encode_actions(state, windows)) * is_given
-        weights = _fading(steps, self.delay, lengths)[:, :, None] * np.ones_like(normalized)
+        weights = _guidance_weights(steps, self.delay, lengths)[:, :, None] * np.ones_like(normalized)
         return ActionPrefix(
             torch.from_numpy(normalized),
             torch.from_numpy(steps < np.minimum(self.delay, lengths)),
@@ -59,7 +68,10 @@ class Leftovers:
         )
 
     def write_into(self, chunks: np.ndarray) -> None:
-        """Start each chunk with the very actions that run meanwhile, so that it may also arrive early."""
+        """Overwrite each chunk's first `delay` steps with the actions that run meanwhile.
+
+        The chunk is then also right if it arrives early.
+        """
         for chunk, actions in zip(chunks, self.actions, strict=True):
             if len(actions) and self.chunking != "plain":
                 chunk[: self.delay] = actions[: self.delay]
@@ -78,7 +90,9 @@ def _checked_actions(given: Any, delay: int, robot: Robot) -> np.ndarray:
     return actions
 
 
-def _fading(steps: np.ndarray, delay: int, lengths: np.ndarray) -> np.ndarray:
-    """1 for the steps that will run, and then falling to 0 at the previous chunk's end."""
-    share = np.clip((lengths - steps) / np.maximum(1, lengths - delay + 1), 0, 1)
-    return (share * np.expm1(share) / np.expm1(1)).astype(np.float32)
+def _guidance_weights(steps: np.ndarray, delay: int, lengths: np.ndarray) -> np.ndarray:
+    """Return the weight of each step in guidance: 1 for those that will run, then decaying to 0 at the
+    previous chunk's end.
+    """
+    fraction = np.clip((lengths - steps) / np.maximum(1, lengths - delay + 1), 0, 1)
+    return (fraction * np.expm1(fraction) / np.expm1(1)).astype(np.float32)

@@ -1,4 +1,4 @@
-"""CUDA graphs: a call's kernels are recorded once, and then launched all together."""
+"""CUDA graphs: record a call's kernels once, and replay them in a single launch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,30 +10,39 @@ from egopipe.data.loaders.prefetch import map_tensors, tensors_in
 
 
 def shapes_of(inputs: Any) -> str:
-    """Describe all of `inputs` but their tensors' values. A graph serves the inputs that agree in this."""
+    """Return a key that describes `inputs` except for their tensors' values.
+
+    Inputs with one key can share a graph.
+    """
     return repr(map_tensors(inputs, lambda tensor: (tensor.shape, tensor.dtype)))  # type: ignore[arg-type,return-value]
 
 
 class Recorder:
-    """Records graphs that share their memory, so one's outputs last only until any of them runs again."""
+    """Record graphs that share one memory pool.
+
+    A graph's outputs are valid only until any of them runs again.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._pool = torch.cuda.graph_pool_handle()
-        # Streams of one priority come from one small ring, and the prefetcher's must never be recorded.
+        # Streams of one priority are reused from a small pool. Use another, so as never to capture the
+        # prefetcher's.
         self._stream = torch.cuda.Stream(device, priority=-1)
 
     def record(self, function: Callable[[Any], Any], inputs: Any) -> Callable[[Any], Any]:
-        """Record, without running, a function that has already run once on inputs of these shapes.
+        """Record a function without running it, and return a function that replays it on new inputs.
 
-        If this raises, the graphs that were recorded before must not be run again.
+        It must already have run once on inputs of these shapes. If this raises, the graphs that were recorded
+        before must not be run again.
         """
         own_inputs = map_tensors(inputs, lambda tensor: tensor.to(self._device, copy=True))
-        places, graph = tensors_in(own_inputs), torch.cuda.CUDAGraph()
+        static_inputs, graph = tensors_in(own_inputs), torch.cuda.CUDAGraph()
         try:
             with (
                 without_garbage_collection(),  # freeing another graph would spoil this one
-                torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture does not put it back
+                # a failed capture does not restore the stream
+                torch.cuda.stream(torch.cuda.current_stream()),
                 torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
             ):
                 outputs = function(own_inputs)
@@ -44,14 +53,16 @@ class Recorder:
             raise
 
         def replay(inputs: Any) -> Any:
-            for place, tensor in zip(places, tensors_in(inputs), strict=True):
-                place.copy_(tensor, non_blocking=True)
+            for static, tensor in zip(static_inputs, tensors_in(inputs), strict=True):
+                static.copy_(tensor, non_blocking=True)
             graph.replay()
             return outputs
 
         return replay
 
     def idle_bytes(self) -> int:
-        """Return what the graphs keep for their runs. torch counts it as cached, yet it is not free."""
+        """Return the memory that the graphs reserve for replays. torch counts it as cached, but it is not
+        free.
+        """
         own = (each for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == self._pool)
         return sum(each["total_size"] - each["allocated_size"] for each in own)

@@ -1,4 +1,4 @@
-"""Loading a model, and sampling actions from it."""
+"""Load a model, and sample actions from it."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -22,8 +22,9 @@ from egopipe.policy.sampling import CapturedSampling, PlainSampling
 class Policy:
     """A trained model that resizes, normalizes and converts with the same code as training.
 
-    It remembers no observation, so one policy can serve any number of episodes at once. `history` lists the
-    frames that it reads, counted from the present: (0,) for most models, and (-1, 0) for the last two.
+    Get one from `load_policy`. It keeps no observation, so one policy can serve any number of episodes at
+    once. `history` is its observation window, as offsets from the present: (0,) for most models, and (-1, 0)
+    for the last two frames.
     """
 
     def __init__(
@@ -60,17 +61,20 @@ class Policy:
         delay: int = 0,
         chunking: str | None = None,
     ) -> dict[str, Any]:
-        """Predict `actions`: float32 (horizon, D), absolute and in the units of the recordings.
+        """Predict one chunk of actions.
 
-        Beside them, `warnings` names what in the observation or the actions is unlike the recordings.
+        The result has `actions`, float32 (horizon, D), absolute and in the units of the recordings. It also
+        has `warnings`, which say what in the observation or the actions is unlike the recordings.
 
-        The observation has `state` as recorded, `images` by camera, and a `prompt`, which may be left out if
-        there was one task. A model with a history also needs `past`, which `with_past` adds.
-        `noise`, of `noise_shape`, replaces the policy's own seeded draw.
-
-        `previous` asks for real-time chunking. It holds the actions that are planned from this observation's
-        step on, of which `delay` will run before the new chunk arrives. `chunking` is `guided` or `trained`,
-        by default the latter if the model's `max_delay` covers the delay.
+        Args:
+            observation: Has `state` as recorded, `images` by camera, and a `prompt`, which may be left out if
+                there was one task. A model that reads earlier frames also needs `past`, which `with_past`
+                adds.
+            noise: An array of `noise_shape`, to use instead of the policy's own seeded draw.
+            previous: For real-time chunking, the actions already planned from this observation's tick on.
+            delay: How many of those will run before the new chunk arrives.
+            chunking: `guided` or `trained`. The default is `trained` if the model's `max_delay` covers the
+                delay.
         """
         (checked,), (actions,) = self._infer(
             [observation],
@@ -82,9 +86,9 @@ class Policy:
         return {"actions": actions, "warnings": self.guard.warnings(checked, actions)}
 
     def with_past(self, episode: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        """Make the observation for `infer` from those of an episode so far, one for each frame.
+        """Build the observation for `infer` from an episode's observations so far, one for each frame.
 
-        Only the last `1 - history[0]` are read, so a deque of that length will do.
+        Only the last `1 - history[0]` are read, so a deque of that length is enough.
         """
         if not len(episode):
             raise InputError("with_past needs at least the present observation, and the episode is empty.")
@@ -100,9 +104,10 @@ class Policy:
         delay: int = 0,
         chunking: str | None = None,
     ) -> np.ndarray:
-        """Run `infer` on several observations in one pass, and return float32 (B, horizon, D).
+        """Predict a chunk for each observation in one pass, and return float32 (B, horizon, D).
 
-        An observation that has no previous chunk gets an empty array in `previous`.
+        The arguments are those of `infer`, with one entry for each observation. An observation that has no
+        previous chunk gets an empty array in `previous`. No warnings are returned.
         """
         return self._infer(observations, noise, previous, delay, chunking)[1]
 
@@ -155,6 +160,7 @@ class Policy:
     def _sample(
         self, checked: Sequence[Checked], state: np.ndarray, noise: np.ndarray, previous: ActionPrefix | None
     ) -> np.ndarray:
+        """Batch the observations, with black images for absent cameras, and sample normalized actions."""
         frames, present = {}, {}
         for name in self.cameras:
             black = np.zeros((*state.shape[1:-1], *self.robot.cameras[name], 3), np.uint8)
@@ -174,15 +180,23 @@ def load_policy(
     ema: bool = True,
     seed: int = 0,
 ) -> Policy:
-    """Open a `model.ckpt`, or the one at an address such as `hf://owner/name`.
+    """Load a trained model for inference.
 
-    `dataset` chooses the robot of a co-trained model. `device` defaults to a GPU if there is one. With `ema`,
-    the weights are the moving average, if the run kept one. `seed` decides the sampling noise.
+    Args:
+        path: A `model.ckpt`, or an address such as `hf://owner/name`.
+        dataset: The dataset whose robot to act as, if the model was trained on several.
+        device: The default is a GPU if there is one.
+        ema: Whether to use the moving average of the weights, if the run kept one.
+        seed: Decides the sampling noise.
     """
     return policy_of(open_model(path, dataset=dataset, ema=None if ema else False), device, seed)
 
 
 def policy_of(trained: TrainedModel, device: str | None, seed: int) -> Policy:
+    """Build a policy from an opened model file.
+
+    It uses bfloat16 if the training did and the GPU supports it.
+    """
     chosen = usable_device(device or "auto")
     if chosen.type == "meta":
         raise InputError("The meta device computes nothing. Use 'cpu', 'cuda' or, say, 'cuda:1'.")

@@ -1,4 +1,4 @@
-"""The way from what a robot sends to what its dataset stored: the same edits that `convert` made."""
+"""The edits that `convert` made to a dataset, so that a robot's live observations can get the same ones."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
@@ -8,24 +8,30 @@ from egopipe.data.store import Store
 
 
 class InputTransform(TypedDict, total=False):
-    """It is plain data, since a model file keeps it."""
+    """Camera renames, rotations, flips and the selection of state dimensions.
 
-    names: Mapping[str, str]  # each renamed camera's new name, by the robot's own
-    views: Mapping[str, Sequence[Any]]  # the degrees and the flip, by the new name
+    It is plain data, since a model file stores it.
+    """
+
+    names: Mapping[str, str]  # each renamed camera's new name, keyed by the robot's name for it
+    views: Mapping[str, Sequence[Any]]  # the rotation in degrees and the flip, keyed by the new name
     state_width: int  # of the whole state, of which the model reads `state_kept`
     state_kept: Sequence[int]
 
 
 def input_transform_of(settings: DatasetConfig, store: Store) -> InputTransform | None:
-    """The settings of single recordings only bring those into line with the rest, so they do not count."""
-    intake = InputTransform()
+    """Return a dataset's input transform, or None if it has no such edits.
+
+    Settings for single recordings are ignored, since they only bring those into line with the rest.
+    """
+    transform = InputTransform()
     names = {old: new for old, new in (settings.rename_cameras or {}).items() if new in store.cameras}
     recorded = {name: name for name in store.cameras} | {new: old for old, new in names.items()}
     views = {name: list(settings.camera_view(old)[1:]) for name, old in recorded.items()}
     if names:
-        intake["names"] = names
+        transform["names"] = names
     if views := {name: view for name, view in views.items() if any(view)}:
-        intake["views"] = views
+        transform["views"] = views
     if cut := store.manifest.about.get("state_cut"):
-        intake["state_width"], intake["state_kept"] = cut[0], list(cut[1])
-    return intake or None
+        transform["state_width"], transform["state_kept"] = cut[0], list(cut[1])
+    return transform or None

@@ -1,4 +1,4 @@
-"""Reads the header of a model file of any version, and upgrades it to the current form.
+"""Read the header of a model file of any version, and upgrade it to the current form.
 
 Version 1, which release 0.1 wrote, lacks the cameras' roles and the recorded ranges. Its settings may also
 exceed the limits that a config now has.
@@ -42,7 +42,7 @@ def ranges_from_statistics(robot: Robot) -> Recorded:
     state = np.zeros((2, 0))
     if stats.state and robot.state_dim:
         state = np.array([stats.state.figures[end][..., : robot.state_dim].ravel() for end in ("min", "max")])
-    if space.convention.uses_pi_joints:  # changing the signs again undoes it, and a gripper opens from 0 to 1
+    if space.convention.uses_pi_joints:  # flipping the signs again undoes it; a gripper opens from 0 to 1
         state[:, GRIPPERS] = 0
         state = space.encode_state(state)
         state[:, GRIPPERS] = [[0], [1]]

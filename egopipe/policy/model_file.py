@@ -1,4 +1,6 @@
-"""`model.ckpt`: one file with all that inference needs, readable with `torch.load(weights_only=True)`."""
+"""`model.ckpt`: one file with everything that inference needs, readable with
+`torch.load(weights_only=True)`.
+"""
 
 import pickle
 import re
@@ -38,6 +40,7 @@ class ModelFile:
     provenance: Mapping[str, Any]
 
     def weights(self, ema: bool = True) -> dict[str, Tensor]:
+        """Return the full state dict, with the moving average in place of the trained weights if `ema`."""
         return {**self.state_dict, **(self.ema if ema else {})}
 
     def model(self, ema: bool = True) -> PolicyModel:
@@ -66,11 +69,12 @@ def write_model_file(path: Path, content: ModelFile) -> None:
         try:
             torch.save(stored, file)
         except RuntimeError as error:
-            # torch hides a full disk behind a complaint about the archive that it could not finish.
+            # torch reports a full disk as an archive that it could not finish, so raise the real cause.
             raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
 def read_model_file(path: Path) -> ModelFile:
+    """Read a model file of any supported version, after verifying its checksums."""
     stored = _load(path)
     check_format_version(
         stored.get("format_version") if isinstance(stored, dict) else None, MODEL_FORMAT_VERSION, path
@@ -99,7 +103,7 @@ def read_provenance(path: Path) -> Mapping[str, Any]:
 
 
 def identity(provenance: Mapping[str, Any], sha256: str) -> dict[str, Any]:
-    """What a result records of the model that it describes."""
+    """Return the fields by which a result identifies the model that it describes."""
     return {
         "model_sha256": sha256,
         "model_step": provenance.get("step"),
@@ -112,7 +116,7 @@ def _package_of(model: str) -> str:
 
 
 def _require_model(path: Path, name: str, package: object) -> None:
-    """Check that the model is installed. No module that the file names is ever imported."""
+    """Raise if the model is not installed. No module that the file names is ever imported."""
     if name not in BUILT_IN and name not in plugins.offered(ENTRY_POINTS):
         remedy = "Upgrade egopipe" if package == "egopipe" else f"Install the package {package!r}"
         raise InputError(
@@ -123,6 +127,7 @@ def _require_model(path: Path, name: str, package: object) -> None:
 
 
 def _load(path: Path, checked: bool = True) -> Any:
+    """Load a file without running code from it. With `checked`, verify its checksums first."""
     if path.is_dir() or (path.is_file() and path.suffix in (".safetensors", ".json")):
         _refuse_checkpoint(path)
     try:
@@ -140,7 +145,7 @@ def _load(path: Path, checked: bool = True) -> Any:
 
 
 def _refuse_checkpoint(path: Path) -> None:
-    """Recognize the state that training resumes from, or a part of it."""
+    """Raise a helpful error if `path` is a training checkpoint, or part of one, and not a model file."""
     steps = (*path.glob("step-*"), path, path.parent) if path.is_dir() else (path.parent,)
     if any(re.fullmatch(r"step-[0-9]{9}", step.name) and step.parent.name == CHECKPOINTS for step in steps):
         raise InputError(
@@ -152,7 +157,7 @@ def _refuse_checkpoint(path: Path) -> None:
 
 @dataclass(frozen=True)
 class TrainedModel:
-    """A model file, with the choice of one of its robots and of one of its two sets of weights."""
+    """A model file, with one of its robots and one of its two sets of weights chosen."""
 
     file: Path
     content: ModelFile
@@ -170,7 +175,7 @@ class TrainedModel:
             ) from error
 
     def describe(self) -> str:
-        """Tell the user what was chosen."""
+        """Return a line for the user that names the file, the robot and the weights."""
         if self.ema:
             weights = "the moving average (EMA); --no-ema takes the last step's"
         elif self.content.ema:
@@ -183,7 +188,10 @@ class TrainedModel:
 
 
 def open_model(path: str | Path, *, dataset: str | None = None, ema: bool | None = None) -> TrainedModel:
-    """Read a model file. With `ema` at None, the weights are the moving average if the run kept one."""
+    """Read a model file, and choose its robot and weights.
+
+    If `ema` is None, use the moving average if there is one.
+    """
     file = model_path(path)
     return choose_from(file, read_model_file(file), dataset, ema)
 
@@ -196,6 +204,7 @@ def choose_from(file: Path, content: ModelFile, dataset: str | None, ema: bool |
 
 
 def chosen_robot(content: ModelFile, dataset: str | None, file: Path) -> Robot:
+    """Return the robot of `dataset`, which may be None if the model has only one."""
     robots = {robot.name: robot for robot in content.robots}
     if dataset is None and len(robots) > 1:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Checking one observation from a robot, and bringing it into the form that training saw."""
+"""Validate one observation from a robot, and bring it into the form that training saw."""
 
 import math
 from collections.abc import Collection, Mapping
@@ -13,14 +13,17 @@ from egopipe.policy.input_transform import InputTransform
 from egopipe.policy.robot import Robot
 
 _KEYS = ("state", "images", "prompt")
-AS_STORED = "as_stored"  # marks an observation that comes from a store, and so has had its edits
-_BLACK = 24  # the brightest that padding gets after compression or scaling
-_SAME_SHAPE = 0.02  # aspect ratios this close differ by the rounding of a side
+AS_STORED = "as_stored"  # marks an observation that comes from a store, and so is already transformed
+_BLACK = 24  # the brightest that black padding gets after compression or resizing
+_SAME_SHAPE = 0.02  # aspect ratios this close differ only by the rounding of a side
 
 
 @dataclass(frozen=True)
 class Checked:
-    """An observation that fits the model. With a history, frames and state have a time axis in front."""
+    """An observation that fits the model.
+
+    With an observation window, frames and state have a leading time axis.
+    """
 
     frames: Mapping[str, np.ndarray]  # uint8 (H, W, 3) at the stored size
     state: np.ndarray  # float32, as recorded
@@ -30,7 +33,7 @@ class Checked:
 def check_observation(
     given: Any, robot: Robot, cameras: Collection[str], default_prompt: str | None
 ) -> Checked:
-    """Check an observation and its past. `cameras` are those that the model reads."""
+    """Validate and transform an observation and its past. `cameras` are those that the model reads."""
     is_stored = isinstance(given, Mapping) and given.get(AS_STORED) is True
     intake = InputTransform() if is_stored else robot.intake or InputTransform()
     frames, state = _frames_and_state(given, (*_KEYS, "past", AS_STORED), robot, cameras, intake)
@@ -57,7 +60,10 @@ def _frames_and_state(
 def _past(
     given: Any, robot: Robot, cameras: Collection[str], present: Collection[str], intake: InputTransform
 ) -> list[tuple[dict[str, np.ndarray], np.ndarray]]:
-    """The frames and state of each earlier observation, which must have the cameras that are `present`."""
+    """Return the frames and state of each earlier observation.
+
+    Each must have the cameras that are `present`.
+    """
     ago = [-offset for offset in (robot.history or (0,))[:-1]]
     given = [] if given is None else given
     if not isinstance(given, list | tuple) or len(given) != len(ago):
@@ -84,6 +90,7 @@ def _past(
 
 
 def finite_array(value: Any, what: str) -> np.ndarray:
+    """Return `value` as an array of finite numbers, or raise an error that calls it `what`."""
     try:
         array = np.asarray(value)
     except (ValueError, TypeError) as error:
@@ -96,6 +103,10 @@ def finite_array(value: Any, what: str) -> np.ndarray:
 
 
 def _state(given: Any, robot: Robot, intake: InputTransform) -> np.ndarray:
+    """Return the state as the model reads it.
+
+    The robot may also send the whole state that it was selected from.
+    """
     if given is None and robot.state_dim:
         raise InputError(
             f"The observation has no state. Give the {robot.state_dim} values that were recorded."
@@ -135,6 +146,7 @@ def _prompt(given: Any, default: str | None, robot: Robot) -> str:
 def _frames(
     given: Any, robot: Robot, cameras: Collection[str], intake: InputTransform
 ) -> dict[str, np.ndarray]:
+    """Return each camera's image at the stored size. Only the first scene camera is required."""
     if not isinstance(given, Mapping):
         raise InputError(
             f"images should map camera names to pictures. The model reads: {', '.join(cameras)}."
@@ -157,6 +169,7 @@ def _frames(
 
 
 def _renamed(images: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, Any]:
+    """Rename the cameras, and refuse one that is given under both of its names."""
     renamed = {names.get(name, name): image for name, image in images.items()}
     if len(renamed) < len(images):
         old = next(
@@ -173,6 +186,7 @@ def _renamed(images: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, A
 def _frame(
     given: Any, camera: str, size: tuple[int, int], degrees: int = 0, flip: str | None = None
 ) -> np.ndarray:
+    """Return one image as uint8 (H, W, 3), resized, rotated and flipped as `convert` stored it."""
     height, width = turned_size(*size, degrees)
     what = f"The image of {camera}"
     image = finite_array(given, what)
@@ -180,8 +194,8 @@ def _frame(
         raise InputError(f"{what} has the shape {image.shape}. Give RGB as (H, W, 3) or (3, H, W).")
     if image.shape[2] != 3:
         image = image.transpose(1, 2, 0)
-    picture = _without_bars(_as_uint8(image, what), height, width, what)
-    scaled = resize(np.ascontiguousarray(picture), height, width)
+    cropped = _remove_letterbox(_as_uint8(image, what), height, width, what)
+    scaled = resize(np.ascontiguousarray(cropped), height, width)
     return turned(scaled, degrees, flip) if degrees or flip else scaled
 
 
@@ -196,8 +210,11 @@ def _as_uint8(image: np.ndarray, what: str) -> np.ndarray:
     return np.rint(image * np.float32(255 / white)).astype(np.uint8)
 
 
-def _without_bars(image: np.ndarray, stored_height: int, stored_width: int, what: str) -> np.ndarray:
-    """Undo a client's letterboxing. Any other shape is refused, since stretching would mislead the model."""
+def _remove_letterbox(image: np.ndarray, stored_height: int, stored_width: int, what: str) -> np.ndarray:
+    """Crop a client's black letterbox bars.
+
+    Any other aspect ratio is refused, since stretching would mislead the model.
+    """
     height, width = image.shape[:2]
     aspect = stored_width / stored_height
     if abs(width / height / aspect - 1) <= max(_SAME_SHAPE, 1 / min(stored_height, stored_width)):
@@ -205,7 +222,7 @@ def _without_bars(image: np.ndarray, stored_height: int, stored_width: int, what
     kept_height, kept_width = min(height, round(width / aspect)), min(width, round(height * aspect))
     top, left = (height - kept_height) // 2, (width - kept_width) // 2
     bottom, right = top + kept_height, left + kept_width
-    # One stored pixel beside the picture is left unchecked, since its size was rounded here and there.
+    # One stored pixel beside the image is left unchecked, since both sizes were rounded.
     margin = math.ceil(kept_width / stored_width)
     bars = (
         image[: max(0, top - margin)],

@@ -1,4 +1,7 @@
-"""A robot's poses as its model sees them, which is where they have a range. In the world they have none."""
+"""The recorded ranges of a robot's poses, in the model's frame.
+
+In the world frame they have no fixed range.
+"""
 
 from typing import NamedTuple
 
@@ -17,7 +20,7 @@ class Ranges(NamedTuple):
 
 
 class PoseRanges:
-    """Covers positions and grippers. Rotations wrap, or lie within their bounds whatever is sent."""
+    """The ranges of positions and grippers. Rotations are left out, since they wrap or are bounded anyway."""
 
     def __init__(self, robot: Robot, convention: Framed) -> None:
         self._convention = convention
@@ -26,16 +29,21 @@ class PoseRanges:
         self.actions = _ranges(robot.stats.actions, action_names)
 
     def values(self, state: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Takes one recorded state (1, D) and its chunk (steps, D), and returns the covered dimensions."""
-        seen, steps = (
+        """Encode one recorded state (1, D) and its chunk (steps, D), and return the dimensions that have a
+        range.
+        """
+        encoded, steps = (
             self._convention.encode_state(state),
             self._convention.encode_steps(state, actions[None]),
         )
-        return seen[:, self.state.dimensions], steps[0][:, self.actions.dimensions]
+        return encoded[:, self.state.dimensions], steps[0][:, self.actions.dimensions]
 
 
 def pose_ranges(robot: Robot) -> PoseRanges | None:
-    """A person's hands drive nothing, and get no warnings."""
+    """Return the ranges for a robot with a pose convention, or None.
+
+    Human hands drive nothing, so they get none.
+    """
     convention = robot.space.convention
     if isinstance(convention, Framed) and convention.arms.has_grippers:
         return PoseRanges(robot, convention)

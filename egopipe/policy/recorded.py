@@ -1,4 +1,6 @@
-"""What was usual in a dataset's training episodes, against which a robot's requests are judged."""
+"""The ranges and other facts of a dataset's training episodes, which a robot's requests are checked
+against.
+"""
 
 from collections.abc import Collection, Sequence
 from typing import TypedDict
@@ -8,22 +10,25 @@ import numpy as np
 from egopipe.actions import ActionSpace
 from egopipe.data.store import Store, StoredEpisode
 
-_OFTEN = 0.1  # of a camera's frames
-_NEARER = 0.7  # a target lies this much nearer to its joint than to its own mean
-_PARKED = 0.05  # or, if it hardly moves, within this share of the other actions' spread
+_OFTEN = 0.1  # the fraction of a camera's frames
+_NEARER = 0.7  # an action is a target if it is at most this many of its stds from its joint
+_PARKED = 0.05  # or, if it hardly moves, within this fraction of the other actions' std
 
 
 class Recorded(TypedDict, total=False):
-    """It is plain data, since a model file keeps it."""
+    """What was usual in the training episodes. It is plain data, since a model file stores it."""
 
     state_range: Sequence[Sequence[float]]  # each dimension's least and greatest value
     action_range: Sequence[Sequence[float]]
-    targets: Sequence[int | None]  # for each action, the dimension of the state that follows it
+    targets: Sequence[int | None]  # for each action dimension, the state dimension that tracks it
     often_black: Sequence[str]  # cameras
     state_columns: Sequence[str]
 
 
 def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recorded:
+    """Measure the ranges of the episodes `ids`, and find which actions are targets for joints of
+    the state.
+    """
     episodes = [episode for episode in store.episodes if episode.id in ids]
     recorded = Recorded(
         often_black=[camera for camera in store.cameras if _is_often_black(episodes, camera)],
@@ -34,7 +39,8 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
     if space.convention.has_poses or not episodes:  # poses in the world may lie anywhere
         return recorded
     pairs = _likely_pairs(store, space)
-    ours, theirs = list(pairs), list(pairs.values())
+    in_action, in_state = list(pairs), list(pairs.values())
+    # `sums` accumulates the actions, their squares, and their squared distance from the paired joint.
     ends, sums = [], np.zeros((3, space.action_dim))
     for episode in episodes:
         state, action = episode.state, np.asarray(episode.action, np.float64)
@@ -42,7 +48,7 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
         both = np.hstack([state, action])
         ends += [both.min(axis=0), both.max(axis=0)]
         sums[:2] += action.sum(axis=0), np.square(action).sum(axis=0)
-        sums[2, ours] += np.square(action[:, ours] - state[:, theirs]).sum(axis=0)
+        sums[2, in_action] += np.square(action[:, in_action] - state[:, in_state]).sum(axis=0)
     ranges = range_of(np.array(ends))
     recorded["state_range"], recorded["action_range"] = ranges[: space.state_dim], ranges[space.state_dim :]
     if space.state_dim:
@@ -59,13 +65,15 @@ def range_of(rows: np.ndarray) -> list[list[float]]:
 
 
 def _likely_pairs(store: Store, space: ActionSpace) -> dict[int, int]:
-    """Pair each action with a dimension of the state: its delta's, that of its name, or that of its place."""
+    """Pair each action dimension with a state dimension: by `delta`, else by name, else by index."""
     pairs = {each: each for each in range(min(space.state_dim, space.action_dim))}
     places = {name: place for place, name in enumerate(store.manifest.state_names or ())}
-    if named := {
-        n: places[name] for n, name in enumerate(store.manifest.action_names or ()) if name in places
-    }:
-        pairs = {ours: theirs for ours, theirs in pairs.items() if theirs not in named.values()} | named
+    action_names = store.manifest.action_names or ()
+    named = {number: places[name] for number, name in enumerate(action_names) if name in places}
+    if named:
+        pairs = {
+            in_action: in_state for in_action, in_state in pairs.items() if in_state not in named.values()
+        } | named
     return pairs | dict(zip(space.settings.delta_dimensions, space.settings.delta_origins, strict=True))
 
 

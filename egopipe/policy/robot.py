@@ -1,4 +1,7 @@
-"""What a model must know of the robot or person behind a dataset, in training and in serving alike."""
+"""The description of a dataset's robot or person, and the packing of observations.
+
+Training and serving share both.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
@@ -24,7 +27,7 @@ Augment = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Mapping[str, Te
 
 @dataclass(frozen=True)
 class Robot:
-    """One dataset as a model was trained on it. A model file keeps this beside the weights."""
+    """One dataset as a model was trained on it. A model file stores this beside the weights."""
 
     name: str  # the dataset's
     cameras: Mapping[str, tuple[int, int]]  # the height and width of the stored frames
@@ -40,12 +43,12 @@ class Robot:
     stats: NormStats
     normalization: Mode
     roles: Mapping[str, Role] = field(default_factory=dict)  # of each camera
-    history: Sequence[int] | None = None  # the model's `Window.history`
-    intake: InputTransform | None = None  # None if the robot's observations are stored as they come
+    history: Sequence[int] | None = None  # the observation window, as in the model's `Window.history`
+    intake: InputTransform | None = None  # None if observations were stored as the robot sends them
     recorded: Recorded = field(default_factory=Recorded)
 
     def view(self, camera: str) -> tuple[int, str | None]:
-        """The degrees and the flip that the policy gives a camera's pictures."""
+        """Return the rotation in degrees and the flip that the policy applies to a camera's images."""
         degrees, flip = (self.intake or InputTransform()).get("views", {}).get(camera, (0, None))
         return degrees, flip
 
@@ -54,16 +57,16 @@ class Robot:
 
     @property
     def rate(self) -> float:
-        """The ticks a second at which its actions are played, and in which `history` counts."""
+        """The rate in Hz at which actions are played, and at which `history` is counted."""
         return self.fps / self.actions.frames_per_tick
 
     @property
     def history_frames(self) -> list[int] | None:
-        """`history` in recorded frames."""
+        """The observation window, in recorded frames."""
         return None if self.history is None else [self.actions.frames_per_tick * n for n in self.history]
 
     def present_state(self, state: np.ndarray) -> np.ndarray:
-        """Drop the past from a batch of states. Actions are relative to what is left, (B, state_dim)."""
+        """Return the current state (B, state_dim) of each observation window. Actions are relative to it."""
         return state if self.history is None else state[:, -1]
 
     @cached_property
@@ -76,6 +79,7 @@ class Robot:
 
     @property
     def embodiment(self) -> Embodiment:
+        """The shapes that a model is built for."""
         space = self.space
         return Embodiment(
             self.name,
@@ -103,23 +107,25 @@ class Robot:
 
 @dataclass(frozen=True)
 class PackedObservation:
-    """A batch of observations as it travels to the device, with its frames still in uint8."""
+    """A batch of observations for the copy to the device, with its frames still in uint8."""
 
     embodiment: str
-    frames: Mapping[str, Tensor]  # (B, H, W, 3), or (B, T, H, W, 3) with a history
+    frames: Mapping[str, Tensor]  # (B, H, W, 3), or (B, T, H, W, 3) with an observation window
     present: Mapping[str, Tensor]  # bool (B,)
     state: Tensor
     context: Mapping[str, Tensor]
 
     def unpack(self, image_size: int | None, augment: Augment | None = None) -> Observation:
-        """Turn the frames into the float images that the model reads."""
+        """Convert the frames to the float images that the model reads: letterboxed, and augmented
+        if asked.
+        """
         images = {}
         for name, frames in self.frames.items():
             flat = to_unit_float(frames.flatten(0, -4)).permute(0, 3, 1, 2)
             flat = flat if image_size is None else letterbox(flat, image_size)
             images[name] = flat.unflatten(0, frames.shape[:-3]) if frames.ndim == 5 else flat
-        shown = augment(images, self.present) if augment else images
-        return Observation(self.embodiment, shown, self.state, self.context)
+        augmented = augment(images, self.present) if augment else images
+        return Observation(self.embodiment, augmented, self.state, self.context)
 
 
 def pack_observation(
@@ -130,7 +136,11 @@ def pack_observation(
     state: np.ndarray,
     prompts: Sequence[str],
 ) -> PackedObservation:
-    """Do all the host's work on a batch. Frames have their stored size, and the state is as recorded."""
+    """Do a batch's work on the host: normalize the state, and have the model prepare its context, such as
+    tokens.
+
+    The frames must have their stored size, and the state must be as recorded.
+    """
     cameras = [name for name in model.cameras(robot.name) if name in present and present[name].any()]
     normalized = robot.normalizer.state(robot.space.encode_state(state))
     context = model.host_context(robot.name, prompts, normalized, {name: present[name] for name in cameras})

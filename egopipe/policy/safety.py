@@ -1,6 +1,6 @@
-"""Warnings of an observation, or of actions, unlike anything that the model was trained on.
+"""Warn of observations and actions that are unlike anything that the model was trained on.
 
-Each has an opening, up to its first colon, that stays the same while its numbers change.
+The text up to a warning's first colon stays the same while its numbers change, so clients can log each once.
 """
 
 import math
@@ -13,10 +13,10 @@ from egopipe.policy.observations import Checked
 from egopipe.policy.pose_ranges import pose_ranges
 from egopipe.policy.robot import Robot
 
-_FAR = 0.4  # of a joint's span, beyond either end
-_LEAST_MARGIN = 0.2  # of a usual joint's span, so that a joint which was parked may lie a little elsewhere
-_FAR_TOGETHER = 0.4  # of the margin, where most joints are outside at once
-_OVERSHOOT = 2  # margins for an action, since a sound policy errs by more than a robot strays
+_FAR = 0.4  # the margin beyond either end, as a fraction of a joint's span
+_LEAST_MARGIN = 0.2  # a fraction of a typical joint's span, so that a parked joint may lie a little elsewhere
+_FAR_TOGETHER = 0.4  # a fraction of the margin, which applies if most joints are outside at once
+_OVERSHOOT = 2  # actions get this many margins, since a good policy errs by more than a robot strays
 _BLACK_BELOW = 20  # levels, of the brightest pixel
 _FROZEN_REQUESTS, _CLEAR_MOTION = 3, 0.15  # the latter in margins
 _CLEAR_POSE_MOTION = 0.01  # metres or radians
@@ -28,7 +28,7 @@ class _Unit(NamedTuple):
     kind: str
     size: float
     zero: float
-    largest: tuple[float, float]  # where the greatest value of a robot in this unit lies
+    largest: tuple[float, float]  # the range in which a robot's greatest value lies, in this unit
 
 
 _UNITS = (
@@ -37,8 +37,8 @@ _UNITS = (
     _Unit("servo ticks", "angle", 360 / 4096, 2048, (370, 4500)),
     _Unit("metres", "length", 1000, 0, (0, 3)),
     _Unit("millimetres", "length", 1, 0, (3, 3000)),
-    _Unit("fractions of 1", "share", 100, 0, (0, 1.1)),
-    _Unit("percent", "share", 1, 0, (1.1, 110)),
+    _Unit("fractions of 1", "fraction", 100, 0, (0, 1.1)),
+    _Unit("percent", "fraction", 1, 0, (1.1, 110)),
 )
 
 
@@ -50,24 +50,28 @@ class _Limits:
         self.names = names or [f"{what}[{number}]" for number in range(len(self.low))]
         span = self.high - self.low
         usual = np.quantile(span, 0.75) if len(span) else 0
-        is_share = (self.low > -0.1) & (self.high < 1.1) & (span > 0.5)  # such as a gripper among degrees
-        self.margin = np.maximum(_FAR * span, _LEAST_MARGIN * usual * ~is_share) + 1e-4 * (
-            1 + np.abs(self.high)
-        )
+        is_fraction = (self.low > -0.1) & (self.high < 1.1) & (span > 0.5)  # such as a gripper among degrees
+        least = np.where(is_fraction, 0, _LEAST_MARGIN * usual)
+        rounding = 1e-4 * (1 + np.abs(self.high))
+        self.margin = np.maximum(_FAR * span, least) + rounding
         self.margin *= _OVERSHOOT if what == "action" else 1
         turning = [f"{what}[{number}]" in (robot.actions.wrap or {}) for number in range(len(span))]
         self.margin[turning] = np.inf
 
     def excess(self, values: np.ndarray) -> np.ndarray:
-        """How far each value lies outside the range, in margins."""
+        """Return how far each value lies outside the range, in margins."""
         return np.maximum(self.low - values, values - self.high) / self.margin
 
     def is_far(self, excess: np.ndarray) -> np.ndarray:
+        """Return a mask of the joints to warn about.
+
+        The threshold is lower if most joints are outside at once.
+        """
         outside = excess > _FAR_TOGETHER
         return outside if outside.sum() > max(1, len(excess) / 2) else excess > 1
 
     def describe(self, rows: np.ndarray, verb: str) -> str:
-        """Name the joints that are far outside, the worst first."""
+        """Describe the joints that are far outside, the worst first. Return "" if there are none."""
         excess = self.excess(rows)
         worst, values = excess.max(axis=0), rows[excess.argmax(axis=0), np.arange(rows.shape[1])]
         is_far = self.is_far(worst)
@@ -76,29 +80,35 @@ class _Limits:
             f"{self.names[n]!r} {verb} {values[n]:.4g} (recorded {self.low[n]:.4g} to {self.high[n]:.4g})"
             for n in far[:_JOINTS_NAMED]
         ]
-        return ", ".join(named) + f", and {len(far) - len(named)} more" * (len(far) > len(named))
+        more = f", and {len(far) - len(named)} more" if len(far) > len(named) else ""
+        return ", ".join(named) + more
 
     def guess(self, state: np.ndarray) -> str:
-        """Name the units, if any, from which the joints that are far outside would come into range."""
+        """Return a sentence that suggests a mix-up of units, if converting would bring the state
+        into range.
+        """
         far, guesses = self.is_far(self.excess(state)), []
         ends = np.maximum(np.abs(self.low), np.abs(self.high))
-        # If most joints fit as they are, a few may still have a unit of their own, such as the grippers.
-        for judged in np.ones_like(far), far:
-            for sent, ours in ((a, b) for a in _UNITS for b in _UNITS if a is not b and a.kind == b.kind):
-                fits = self.excess((state - sent.zero) * sent.size / ours.size + ours.zero) <= _FAR_TOGETHER
+        # Try all joints, then only the far ones: a few, such as the grippers, may have a unit of their own.
+        for considered in np.ones_like(far), far:
+            for sent, recorded in ((a, b) for a in _UNITS for b in _UNITS if a is not b and a.kind == b.kind):
+                fits = (
+                    self.excess((state - sent.zero) * sent.size / recorded.size + recorded.zero)
+                    <= _FAR_TOGETHER
+                )
                 if (
-                    np.abs(state[judged]).max() <= sent.largest[1]
-                    and ours.largest[0] <= ends[judged].max() <= ours.largest[1]
-                    and min(fits[judged].mean(), fits[far].mean()) >= 0.75
+                    np.abs(state[considered]).max() <= sent.largest[1]
+                    and recorded.largest[0] <= ends[considered].max() <= recorded.largest[1]
+                    and min(fits[considered].mean(), fits[far].mean()) >= 0.75
                 ):
-                    guesses.append(f"in {sent.name} where the recordings are in {ours.name}")
+                    guesses.append(f"in {sent.name} where the recordings are in {recorded.name}")
             if guesses:
                 return f"It may be {', or '.join(guesses)}. "
         return ""
 
 
 class Guard:
-    """Judges one request by itself."""
+    """Check single requests against the recordings. It keeps no state between them."""
 
     def __init__(self, robot: Robot, cameras: Sequence[str]) -> None:
         self.robot, self.cameras, self.recorded = robot, cameras, robot.recorded
@@ -110,6 +120,9 @@ class Guard:
             self._actions = _Limits("action", self._poses.actions.ends, self._poses.actions.names, robot)
 
     def warnings(self, checked: Checked, actions: np.ndarray) -> list[str]:
+        """Return warnings for a state or actions far outside the recorded range, and for missing or black
+        cameras.
+        """
         state = self.robot.present_state(checked.state[None])
         if self._poses:
             state, actions = self._poses.values(state, actions)
@@ -119,7 +132,7 @@ class Guard:
                 f"The state is far outside the recorded range: {joints}. {self._state.guess(state[0])}Check "
                 "its units, the order of its joints and the robot's calibration."
             )
-        found += self._of_cameras(checked)
+        found += self._camera_warnings(checked)
         if len(self._actions.low) and (joints := self._actions.describe(actions, "reaches")):
             found.append(
                 f"The actions are far outside the recorded range: {joints}. Do not play them, and check that "
@@ -127,7 +140,7 @@ class Guard:
             )
         return found
 
-    def _of_cameras(self, checked: Checked) -> Iterator[str]:
+    def _camera_warnings(self, checked: Checked) -> Iterator[str]:
         for camera in self.cameras:
             if (frames := checked.frames.get(camera)) is None:
                 if camera not in self.robot.sometimes_absent:
@@ -145,14 +158,14 @@ class Guard:
 
 
 class FreezeWatch:
-    """Follows one robot's requests. A picture may stay the same only while the robot does."""
+    """Detect frozen cameras in one robot's requests: an image that stays the same while the robot moves."""
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
         self._since: dict[str, tuple[np.ndarray, np.ndarray, int]] = {}  # a frame, its first state, a count
 
     def warnings(self, observation: Mapping[str, Any]) -> Iterator[str]:
-        """`observation` is one that the policy has accepted."""
+        """Yield a warning for each frozen camera. `observation` must be one that the policy has accepted."""
         guard, intake = self._guard, self._guard.robot.intake or {}
         state = np.asarray([] if observation.get("state") is None else observation["state"], np.float64)
         if len(state) == intake.get("state_width"):
@@ -166,14 +179,16 @@ class FreezeWatch:
                 frame, first, count = np.asarray(image), state, 0
             self._since[camera] = frame, first, count + 1
             if count + 1 >= _FROZEN_REQUESTS and frame.any() and self._has_moved(first, state):
+                moved = ", while the robot moved" if len(state) else ""
                 yield (
                     f"The camera {camera!r} is frozen: it gave the same picture in {count + 1} requests"
-                    f"{', while the robot moved' * bool(len(state))}. Check its driver and its cable."
+                    f"{moved}. Check its driver and its cable."
                 )
 
     def _has_moved(self, first: np.ndarray, state: np.ndarray) -> bool:
+        """Return whether the robot has clearly moved since `first`. Without a state, assume that it has."""
         arms = self._guard.robot.space.arms
-        if arms and arms.has_grippers:  # poses have no range, and a rotation has two spellings
+        if arms and arms.has_grippers:  # poses have no range, and q and -q are the same rotation
             moved = arms.errors(state[-arms.width :], first[-arms.width :])
             return bool(moved.max() > _CLEAR_POSE_MOTION)
         margin = self._guard.state.margin

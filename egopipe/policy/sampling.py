@@ -1,4 +1,4 @@
-"""Sampling on a device: plainly, or on a GPU from graphs that were checked against the plain way."""
+"""Sample actions eagerly, or on a GPU from CUDA graphs that were checked against eager sampling."""
 
 import threading
 from collections.abc import Callable
@@ -13,17 +13,18 @@ from egopipe.models.interface import ActionPrefix, PolicyModel, Sampler
 from egopipe.policy.graphs import Recorder, shapes_of
 from egopipe.policy.robot import PackedObservation
 
-Request = tuple[PackedObservation, Tensor, ActionPrefix | None]  # with its noise
+# the observation, the noise, and any previous actions
+Request = tuple[PackedObservation, Tensor, ActionPrefix | None]
 
-_MOST_GRAPHS = 32  # and as many again for a model that was trained to go on from a previous chunk
-# Of normalized actions, in root mean square. Rounding in another order gives about a tenth of this.
+_MOST_GRAPHS = 32  # twice as many for a model that was trained to continue a previous chunk
+# The RMS difference allowed in normalized actions. Rounding in another order gives about a tenth of this.
 _MOST_DIFFERENCE = {True: 0.05, False: 0.005}  # by whether the arithmetic is bfloat16
 
 
 class PlainSampling:
-    """Runs the model's own `sample_actions`."""
+    """Sample with the model's own `sample_actions`."""
 
-    gave_way = False  # whether a faster way was tried, and failed
+    gave_way = False  # whether graphs were tried and failed
 
     def __init__(self, model: PolicyModel, device: torch.device, bfloat16: bool) -> None:
         self._model, self._device, self._bfloat16 = model, device, bfloat16
@@ -42,7 +43,10 @@ class PlainSampling:
 
 
 class CapturedSampling(PlainSampling):
-    """Runs the model's lean sampler as one CUDA graph for each shape of request. Guided ones run plainly."""
+    """Run the model's lean sampler as one CUDA graph for each shape of request.
+
+    Guided requests run eagerly.
+    """
 
     def __init__(self, model: PolicyModel, device: torch.device, bfloat16: bool) -> None:
         super().__init__(model, device, bfloat16)
@@ -50,12 +54,12 @@ class CapturedSampling(PlainSampling):
         self._recorder = Recorder(device)
         self.graphs: dict[str, Callable[[Request], Tensor]] = {}
         self._most_graphs = _MOST_GRAPHS * (2 if model.max_delay else 1)
-        self._turn = threading.Lock()  # all requests pass through the same memory
+        self._lock = threading.Lock()  # all graphs share one memory pool
 
     @torch.inference_mode()
     def __call__(self, request: Request) -> np.ndarray:
         shapes = shapes_of(request)
-        with self._turn, torch.cuda.device(self._device):
+        with self._lock, torch.cuda.device(self._device):
             if self.gave_way or _is_guided(request):
                 return super().__call__(request)
             if shapes not in self.graphs and len(self.graphs) < self._most_graphs:
@@ -66,25 +70,30 @@ class CapturedSampling(PlainSampling):
         return self._sample(self._lean_sampler, request)
 
     def _capture(self, shapes: str, request: Request) -> np.ndarray:
+        """Record a graph for this shape, and keep it only if it reproduces the eager result.
+
+        Return the actions.
+        """
         expected = super().__call__(request)
         if not np.isfinite(expected).all():
             return expected
         try:
-            blank = map_tensors(request, torch.zeros_like)  # so that an input which the graph ignores shows
+            # record on zeros, so that the check catches an input that the graph ignores
+            blank = map_tensors(request, torch.zeros_like)
             self._lean(blank)
             graph = self._recorder.record(self._lean, blank)
             found = graph(request).cpu().numpy()
         except RuntimeError as error:
-            self._give_way(f"could not be made ({str(error).partition(chr(10))[0]})")
+            self._fall_back(f"could not be made ({str(error).partition(chr(10))[0]})")
             return expected
-        difference = _size(found - expected) / max(1.0, _size(expected))
+        difference = _rms(found - expected) / max(1.0, _rms(expected))
         if not difference <= _MOST_DIFFERENCE[self._bfloat16]:
-            self._give_way(f"differs from the plain one by {difference:.2g} of the actions' size")
+            self._fall_back(f"differs from the plain one by {difference:.2g} of the actions' size")
             return expected
         self.graphs[shapes] = graph
         return found
 
-    def _give_way(self, reason: str) -> None:
+    def _fall_back(self, reason: str) -> None:
         self.gave_way = True
         self.graphs.clear()
         console.warn(
@@ -93,9 +102,9 @@ class CapturedSampling(PlainSampling):
 
 
 def _is_guided(request: Request) -> bool:
-    """Guidance takes a backward pass in each step."""
+    """Return whether a request uses guidance, which takes a backward pass in each denoising step."""
     return request[2] is not None and request[2].weights is not None
 
 
-def _size(actions: np.ndarray) -> float:
+def _rms(actions: np.ndarray) -> float:
     return float(np.sqrt(np.square(actions, dtype=np.float64).mean()))

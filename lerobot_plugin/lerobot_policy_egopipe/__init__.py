@@ -1,4 +1,4 @@
-"""Registers the policy type `egopipe` with LeRobot, which finds the other modules by their names."""
+"""Register the policy type `egopipe` with LeRobot, which finds the other modules by their names."""
 
 from lerobot_policy_egopipe.configuration_egopipe import EgopipeConfig
 

@@ -11,14 +11,14 @@ NOT_TRAINED_HERE = "An egopipe model only acts in LeRobot. Train it with `egopip
 @PreTrainedConfig.register_subclass("egopipe")
 @dataclass
 class EgopipeConfig(PreTrainedConfig):
-    model: str | None = None  # a model.ckpt or hf://owner/name, in place of the one in --policy.path
+    model: str | None = None  # a model.ckpt or hf://owner/name, instead of the one in --policy.path
     dataset: str | None = None  # the robot that a co-trained model acts as
     ema: bool = True
     seed: int = 0
-    prompt: str | None = None  # in place of the tool's task
-    n_action_steps: int | None = None  # those that are played of each chunk; half of it by default
+    prompt: str | None = None  # overrides the task that LeRobot passes
+    n_action_steps: int | None = None  # the actions played from each chunk; half of it by default
     chunking: str | None = None  # with --inference.type=rtc
-    on_warning: str | None = None  # stop or log; by default a robot stops, and a simulator goes on
+    on_warning: str | None = None  # stop or log; the default is stop on a robot and log in a simulator
     # The robot's name for each dimension of the model, by default as in the recordings.
     state_names: list[str] | None = None
     action_names: list[str] | None = None
@@ -43,4 +43,4 @@ class EgopipeConfig(PreTrainedConfig):
         raise NotImplementedError(NOT_TRAINED_HERE)
 
     def validate_features(self) -> None:
-        """The policy checks each observation against its model file."""
+        """Do nothing: the policy checks each observation against its model file."""

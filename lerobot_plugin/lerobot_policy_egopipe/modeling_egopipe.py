@@ -1,4 +1,4 @@
-"""An egopipe model behind LeRobot's interface of a policy."""
+"""An egopipe model behind LeRobot's policy interface."""
 
 import logging
 from collections import deque
@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 
 class EgopipePolicy(PreTrainedPolicy):
-    """Takes observations as the robot gives them, and returns actions in its units.
+    """A LeRobot policy that takes observations as the robot gives them, and returns actions in its units.
 
     Until `meet_robot` is called, states and actions are in the order of the recordings, as in a simulator.
     """
@@ -69,9 +69,16 @@ class EgopipePolicy(PreTrainedPolicy):
     def meet_robot(
         self, state_names: Sequence[str], action_names: Sequence[str], fps: float, stop: Event | None = None
     ) -> None:
-        """From now on, take states and give actions in this robot's order. `lerobot-rollout` calls it.
+        """Switch states and actions to this robot's joint order.
 
-        `stop` is set if `predict_action_chunk` fails, since the background engine would play on and retry.
+        `lerobot-rollout` calls it.
+
+        Args:
+            state_names: The robot's name for each dimension of its state.
+            action_names: The same for its action.
+            fps: The control loop's rate, which must be the model's.
+            stop: Set if `predict_action_chunk` fails, since LeRobot's background engine would otherwise keep
+                playing and retry.
         """
         self._stop = stop or Event()
         robot, given = (
@@ -84,18 +91,22 @@ class EgopipePolicy(PreTrainedPolicy):
             self._report([f"The loop runs at {fps:g} Hz, and the model at {rate}. Give --fps={rate}."])
 
     def reset(self) -> None:
-        self._seen: deque[Mapping[str, Any]] = deque(maxlen=1 - self._policy.history[0])
+        self._window: deque[Mapping[str, Any]] = deque(maxlen=1 - self._policy.history[0])
         self._planned: deque[Tensor] = deque()
         self._frozen = FreezeWatch(self._policy.guard)
 
     def supports_rtc(self) -> bool:
-        """That engine shows a policy one observation for each chunk, which leaves a history unfilled."""
+        """Return whether LeRobot's real-time chunking works for this model.
+
+        It passes one observation for each chunk, which cannot fill an observation window.
+        """
         return len(self._policy.history) == 1
 
     def select_action(self, batch: Mapping[str, Any], **_: Any) -> Tensor:
-        self._seen.append(batch)
+        """Return this tick's action, and predict a new chunk once `n_action_steps` have been played."""
+        self._window.append(batch)
         if not self._planned:
-            self._planned.extend(self._chunks(self._seen).unbind(dim=1)[: self._execute])
+            self._planned.extend(self._chunks(self._window).unbind(dim=1)[: self._execute])
         return self._planned.popleft()
 
     def predict_action_chunk(
@@ -105,10 +116,13 @@ class EgopipePolicy(PreTrainedPolicy):
         prev_chunk_left_over: Tensor | None = None,
         **_: Any,
     ) -> Tensor:
+        """Return a whole chunk, joined to the rest of the previous one if real-time chunking is on."""
         if len(self._policy.history) > 1:
             raise InputError("This model also reads earlier frames, so call select_action in each tick.")
         try:
-            return self._chunks([batch], **self._joining(prev_chunk_left_over, inference_delay or 0))
+            return self._chunks(
+                [batch], **self._chunking_arguments(prev_chunk_left_over, inference_delay or 0)
+            )
         except EgopipeError:
             self._stop.set()
             raise
@@ -136,8 +150,8 @@ class EgopipePolicy(PreTrainedPolicy):
         if fault := chunking_fault(config.chunking or "plain", 0, policy.max_delay, actions):
             raise InputError(f"--policy.chunking: {fault}")
 
-    def _joining(self, left_over: Tensor | None, delay: int) -> dict[str, Any]:
-        """Turn what LeRobot has left of a chunk into the arguments of `Policy.infer`."""
+    def _chunking_arguments(self, left_over: Tensor | None, delay: int) -> dict[str, Any]:
+        """Convert the rest of LeRobot's previous chunk into the arguments of `Policy.infer`."""
         policy = self._policy
         chunking = self.config.chunking or ("trained" if policy.max_delay else "plain")
         if left_over is None or chunking == "plain":
@@ -150,15 +164,16 @@ class EgopipePolicy(PreTrainedPolicy):
         previous = rows[:, np.argsort(self._joints.actions)] if self._joints else rows
         return {"previous": previous, "delay": min(delay, len(rows), most or 0), "chunking": chunking}
 
-    def _chunks(self, batches: Sequence[Mapping[str, Any]], **joining: Any) -> Tensor:
+    def _chunks(self, batches: Sequence[Mapping[str, Any]], **chunking_arguments: Any) -> Tensor:
+        """Predict a chunk for each row, from the batches of the observation window."""
         policy = self._policy
-        # Guidance takes gradients, which the tools' inference mode would forbid.
+        # Guidance needs gradients, which LeRobot's inference mode would forbid.
         with torch.inference_mode(False):
             observations = [
-                policy.with_past(episode) for episode in zip(*map(self._rows, batches), strict=True)
+                policy.with_past(episode) for episode in zip(*map(self._observations, batches), strict=True)
             ]
             if len(observations) == 1:
-                reply = policy.infer(observations[0], **joining)
+                reply = policy.infer(observations[0], **chunking_arguments)
                 frozen = self._frozen.warnings(observations[0]) if self._joints else ()
                 self._report([*reply["warnings"], *frozen])
                 chunks = reply["actions"][None]
@@ -166,7 +181,7 @@ class EgopipePolicy(PreTrainedPolicy):
                 chunks = policy.infer_batch(observations)
         return torch.from_numpy(chunks[:, :, self._joints.actions] if self._joints else chunks)
 
-    def _rows(self, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
+    def _observations(self, batch: Mapping[str, Any]) -> list[dict[str, Any]]:
         """Split one of LeRobot's batches into egopipe's observations."""
         policy = self._policy
         keys = camera_keys(policy.robot, policy.cameras, batch, is_simulated=not self._joints)
@@ -190,6 +205,7 @@ class EgopipePolicy(PreTrainedPolicy):
         ]
 
     def _report(self, warnings: Sequence[str]) -> None:
+        """Raise or log the warnings, as `on_warning` says. Each kind is logged once."""
         if warnings and (self.config.on_warning or ("stop" if self._joints else "log")) == "stop":
             raise EgopipeError(f"{' '.join(warnings)} To go on despite this, give --policy.on_warning=log.")
         for warning in warnings:

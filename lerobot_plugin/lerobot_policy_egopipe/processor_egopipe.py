@@ -1,4 +1,4 @@
-"""The steps around the policy when there is no folder that lists them, as with `--policy.model`."""
+"""The processors around the policy when no folder lists them, as with `--policy.model`."""
 
 from typing import Any
 
@@ -8,5 +8,7 @@ from lerobot_policy_egopipe.configuration_egopipe import EgopipeConfig
 
 
 def make_egopipe_pre_post_processors(config: EgopipeConfig, dataset_stats: Any = None) -> tuple[Any, Any]:
-    """The model file has its own statistics, and egopipe applies them."""
+    """Return processors that only add a batch axis. egopipe normalizes with the model file's own
+    statistics.
+    """
     return make_policy_processor_pipelines(input_steps=[AddBatchDimensionProcessorStep()], output_steps=[])

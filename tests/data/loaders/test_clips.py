@@ -147,7 +147,7 @@ def test_the_batched_crop_equals_torchvision(size, draws):
 def test_the_device_path_equals_the_hosts(store, monkeypatch, device):
     expected = list(ClipLoader(store, 6, 4, 24, steps=3))
     if device == "simulated":
-        monkeypatch.setattr(ClipLoader, "_finished_on_host", ClipLoader._left_for_device)
+        monkeypatch.setattr(ClipLoader, "_host_job", ClipLoader._device_job)
     found = list(ClipLoader(store, 6, 4, 24, steps=3, device=device.replace("simulated", "cpu")))
     assert choices(found) == choices(expected)
     for batch, plain in zip(found, expected, strict=True):
