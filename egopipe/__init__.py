@@ -11,6 +11,7 @@ __all__ = [
     "DevicePrefetcher",
     "EgopipeError",
     "Embodiment",
+    "Environment",
     "Example",
     "Export",
     "Exporter",
@@ -18,15 +19,21 @@ __all__ = [
     "FlowSettings",
     "Footage",
     "Format",
+    "GymEnvironment",
     "InputError",
     "LeRobotView",
     "ModelSettings",
     "Observation",
     "PolicyModel",
     "Pretrained",
+    "Setup",
     "Source",
+    "Suite",
     "Table",
+    "Task",
     "TokenLoader",
+    "Transition",
+    "View",
     "Window",
     "WindowLoader",
     "load_policy",
@@ -49,6 +56,8 @@ if TYPE_CHECKING:
     from egopipe.models.flow_settings import FlowSettings
     from egopipe.models.interface import ActionPrefix, Embodiment, Example, Export, Observation, PolicyModel
     from egopipe.policy import load_policy
+    from egopipe.sim.gym import GymEnvironment
+    from egopipe.sim.suite import Environment, Setup, Suite, Task, Transition, View
 
 # Imported on first use, so that the Snakefile and `--help` pay for neither torch nor NumPy.
 _MODULE_OF = {
@@ -58,6 +67,7 @@ _MODULE_OF = {
     "DevicePrefetcher": "data.loaders.prefetch",
     "EgopipeError": "base.errors",
     "Embodiment": "models.interface",
+    "Environment": "sim.suite",
     "Example": "models.interface",
     "Export": "models.interface",
     "Exporter": "config.model_contract",
@@ -65,15 +75,21 @@ _MODULE_OF = {
     "FlowSettings": "models.flow_settings",
     "Footage": "data.sources.episode",
     "Format": "data.sources.registry",
+    "GymEnvironment": "sim.gym",
     "InputError": "base.errors",
     "LeRobotView": "data.loaders.lerobot_view",
     "ModelSettings": "config.models",
     "Observation": "models.interface",
     "PolicyModel": "models.interface",
     "Pretrained": "config.model_contract",
+    "Setup": "sim.suite",
     "Source": "data.sources.episode",
+    "Suite": "sim.suite",
     "Table": "data.sources.episode",
+    "Task": "sim.suite",
     "TokenLoader": "data.loaders.tokens",
+    "Transition": "sim.suite",
+    "View": "sim.suite",
     "Window": "config.model_contract",
     "WindowLoader": "data.loaders.windows",
     "load_policy": "policy",

@@ -61,6 +61,11 @@ class MetaWorld(Environment):
     def reset(self, seed: int) -> None:
         self.env.seed(seed)
         self._observation, _ = self.env.reset()
+        if self._rendering == "fast":
+            import mujoco
+
+            # Until the first step, Meta-World would show the goal where an earlier draw put it.
+            mujoco.mj_kinematics(self.env.model, self.env.data)
 
     def step(self, action: "np.ndarray") -> Transition:
         self._observation, reward, _, truncated, info = self.env.step(action.clip(-1, 1))

@@ -111,14 +111,15 @@ class Task:
     expert: Callable[[Any], Any] | None = None
     """`expert(environment)` returns the action that does the task, from the present state."""
     other_wordings: tuple[str, ...] = ()
-    """The `wording_key` of each text that public recordings give this task."""
+    """The texts that public recordings give this task, or the `wording_key` of each."""
 
     def instruction_among(self, known: Iterable[str]) -> str | None:
         """Return the instruction, in the words that a model was trained on if `known` has them."""
         known = list(known)
         if self.instruction in known:
             return self.instruction
-        return next((text for text in known if wording_key(text) in self.other_wordings), self.instruction)
+        alike = (text for text in known if not {text, wording_key(text)}.isdisjoint(self.other_wordings))
+        return next(alike, self.instruction)
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Prompts:
                 raise InputError(f"rollout.prompts: there is no task {name!r}. {suggest(name, names)}")
 
         # A model of one task is given that task's text, whatever the one environment calls it.
-        self._follows_environment = needed or len(tasks) > 1
+        self._needed, self._follows_environment = needed, needed or len(tasks) > 1
         self.fixed: dict[str, str] = {}  # by task, where the text is known before an episode begins
         for name, task in tasks.items():
             text = given.get(name, settings.prompt)
@@ -41,4 +41,10 @@ class Prompts:
 
     def of(self, task: str, instruction: str | None) -> str | None:
         """Return an episode's prompt, given its environment's instruction. None is the model's default."""
-        return self.fixed.get(task, instruction if self._follows_environment else None)
+        prompt = self.fixed.get(task, instruction if self._follows_environment else None)
+        if prompt is None and self._needed:
+            raise InputError(
+                f"The policy knows several tasks, and {task} gives no instruction. Write one in "
+                "rollout.prompts."
+            )
+        return prompt

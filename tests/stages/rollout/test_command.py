@@ -53,7 +53,7 @@ def page():
 
 
 @pytest.mark.setting("runs.*.rollout.env")
-def test_the_figures_and_the_films_are_those_of_a_plain_loop(command):
+def test_the_figures_and_the_videos_are_those_of_a_plain_loop(command):
     printed = command("--episodes=7", "--delay=1")
     expected = plain_toy_episodes(lambda seed: load_policy("model.ckpt", seed=seed), range(40, 47), delay=1)
     scores, successes = [each["score"] for each in expected], sum(each["success"] for each in expected)
