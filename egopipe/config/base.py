@@ -87,6 +87,13 @@ class Section(BaseModel):
         return f"Did you mean {place!r}?" if place else suggest(key, cls.model_fields)
 
 
+class AfterTraining(Section):
+    """A section of a run that does not affect the trained model, such as `evaluate`.
+
+    Model files leave it out, and the arms of an A/B test must share it.
+    """
+
+
 def _not_a_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("it should be a number, not true or false")

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 from pydantic import AfterValidator, Field, JsonValue
 
 from egopipe.config.actions import ActionSettings
-from egopipe.config.base import Count, Integer, Names, Positive, Section
+from egopipe.config.base import AfterTraining, Count, Integer, Names, Positive
 
 Chunking = Literal["plain", "guided", "trained"]
 CHUNKINGS: tuple[str, ...] = get_args(Chunking)
@@ -35,7 +35,7 @@ def _not_empty(tasks: Any) -> Any:
     return tasks
 
 
-class RolloutSettings(Section):
+class RolloutSettings(AfterTraining):
     UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset({"chunking", "tasks", "prompts"})
 
     env: str = Field(min_length=1)

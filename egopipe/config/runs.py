@@ -1,19 +1,19 @@
 """One entry under `runs`."""
 
 from contextlib import suppress
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, field_validator, model_validator
 
 from egopipe.base.errors import suggest
 from egopipe.config.augment import AugmentSettings
-from egopipe.config.base import Count, Integer, Positive, Section, as_list
+from egopipe.config.base import AfterTraining, Count, Integer, Positive, Section, as_list
 from egopipe.config.models import ModelSettings, model_class
 from egopipe.config.rollout import RolloutSettings
 from egopipe.config.training import TrainSettings
 
 
-class EvaluateSettings(Section):
+class EvaluateSettings(AfterTraining):
     samples: Count = 256
     """Action chunks to sample for each dataset, spread evenly over its held-out episodes."""
     seed: Annotated[Integer, Field(ge=0)] = 0
@@ -23,7 +23,7 @@ class EvaluateSettings(Section):
 Variant = Literal["per-image", "batched", "compiled"]
 
 
-class ProfileSettings(Section):
+class ProfileSettings(AfterTraining):
     variants: Annotated[tuple[Variant, ...], BeforeValidator(as_list)] = ("per-image", "batched", "compiled")
     """The implementations of the step to compare. The run's own is always included."""
     warmup: Count = Field(default=5, le=100_000)
@@ -46,9 +46,6 @@ def _as_its_own_class(given: Any) -> Any:
 
 
 class RunConfig(Section):
-    # The sections of later stages. They do not decide the model, so its file and its report leave them out.
-    AFTER_TRAINING: ClassVar[frozenset[str]] = frozenset({"evaluate", "profile", "rollout"})
-
     datasets: Annotated[dict[str, Positive], Field(min_length=1)]
     """The datasets to train on, with their sampling weights. A name or a list gives equal weights."""
     model: Annotated[SerializeAsAny[ModelSettings], BeforeValidator(_as_its_own_class)]
@@ -98,10 +95,20 @@ class RunConfig(Section):
         total = sum(sorted(self.datasets.values()))
         return {name: self.datasets[name] / total for name in sorted(self.datasets)}
 
+    @classmethod
+    def sections_after_training(cls) -> set[str]:
+        """Return the keys whose type is an `AfterTraining` section, optional or not."""
+        return {
+            key
+            for key, field in cls.model_fields.items()
+            for kind in (field.annotation, *get_args(field.annotation))
+            if isinstance(kind, type) and issubclass(kind, AfterTraining)
+        }
+
     def training_settings(self, *also: str) -> dict[str, Any]:
         """Return the settings that decide the model, as plain data, plus the later stages' sections in
         `also`."""
-        return self.model_dump(mode="json", exclude=set(self.AFTER_TRAINING.difference(also)))
+        return self.model_dump(mode="json", exclude=self.sections_after_training().difference(also))
 
     def comparable(self) -> dict[str, Any]:
         """Return all settings but the datasets, as plain data for comparing two variants of a run."""

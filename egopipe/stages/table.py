@@ -63,10 +63,10 @@ STAGES = {
         plan="egopipe.stages.rollout.step:of_run",
         heading="runs",
         section="rollout",
-        command="egopipe.cli.rollout:rollout",
+        command="egopipe.stages.rollout.command:rollout",
         rule="rollout",
         outputs=("rollout.json", "rollout.html"),
-        metrics="egopipe.cli.rollout:metrics",
+        metrics="egopipe.stages.rollout.step:metrics",
     ),
     "profile": Stage(
         plan="egopipe.stages.profile.step:profiling",

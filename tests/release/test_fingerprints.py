@@ -9,7 +9,7 @@ import yaml
 
 from egopipe.config.loading import load_config
 from egopipe.config.yaml_text import parse_yaml
-from egopipe.stages.dag import Dag
+from egopipe.stages.table import open_dag
 from tests.release.versions import COMMITS, HERE
 
 INPUTS = (
@@ -48,5 +48,5 @@ def test_every_step_keeps_its_released_fingerprint(release, tmp_path, monkeypatc
     assert released_fingerprints(release, tmp_path) == pinned, "the pinned values must be the release's own"
 
     monkeypatch.chdir(tmp_path)
-    found = {step.label: step.recipe.fingerprint for step in Dag(load_config()).all_steps()}
+    found = {step.label: step.recipe.fingerprint for step in open_dag(load_config()).all_steps()}
     assert {label: found.get(label) for label in pinned} == pinned

@@ -5,7 +5,7 @@ import yaml
 
 from egopipe.config.loading import load_config
 from egopipe.stages.convert.run import convert_dataset
-from egopipe.stages.dag import Dag
+from egopipe.stages.table import open_dag
 from tests.support.formats import write_video
 from tests.support.numbered import pictures
 
@@ -16,7 +16,7 @@ TABLES = {"sound": SOUND, "single": SOUND, "misread": "state;action;gain\n1.234;
 
 
 def current():
-    with Dag(load_config()) as dag:
+    with open_dag(load_config()) as dag:
         return {name for name in TABLES if dag.step("convert", name).is_current()}
 
 
@@ -33,7 +33,7 @@ def test_only_misread_stores_become_stale(release_0_1, tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     assert current() == {"sound", "single"}
-    with Dag(load_config()) as dag:
+    with open_dag(load_config()) as dag:
         assert convert_dataset(dag, "misread").episodes[0].state[0, 0] == pytest.approx(1.234)
     assert current() == set(TABLES)
     (tmp_path / "single/a.csv").write_text(SOUND.replace("2,3", "2,4"))

@@ -21,7 +21,6 @@ from egopipe.sim.workers import Worker
 from egopipe.stages.rollout.episodes import Played, jumps, on_each_worker, play
 from egopipe.stages.rollout.metrics import metrics
 from egopipe.stages.rollout.report import conclusion, write_rollout_report
-from egopipe.stages.rollout.step import ROLLOUT_JSON, ROLLOUT_PAGE
 from egopipe.stages.train.step import THE_MODEL
 
 ROLLOUT_FORMAT_VERSION = 1
@@ -84,8 +83,9 @@ def run_rollout(
     }
     result["summary"] = conclusion(result)
     videos = _videos(shown, workers, env, wiring)
-    write_rollout_report(build.work / ROLLOUT_PAGE, result, videos)
-    write_json(build.work / ROLLOUT_JSON, result)
+    result_file, page = build.outputs
+    write_rollout_report(page, result, videos)
+    write_json(result_file, result)
 
 
 def policy_spec(policy: Policy) -> PolicySpec:

@@ -1,10 +1,11 @@
 """What a rollout depends on. torch is imported only if there is something to compute."""
 
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.base.files import read_json
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
 from egopipe.config.cameras import Cameras, camera_roles
@@ -13,25 +14,20 @@ from egopipe.config.rollout import RolloutSettings
 from egopipe.layout import MODEL
 from egopipe.plan.artifacts import Artifact, Recipe
 from egopipe.plan.dag import Dag
-from egopipe.plan.steps import Build, Step, ensure
+from egopipe.plan.steps import Build, Step
 from egopipe.sim.registry import as_trained, suite_digest, suite_of
 from egopipe.sim.wiring import PolicySpec, wire
 from egopipe.sim.workers import started_workers
 from egopipe.stages.convert.step import ensure_store
 from egopipe.stages.rollout.prompts import Prompts
+from egopipe.stages.table import STAGES
 from egopipe.stages.train.step import THE_MODEL, require_actions
 
-OUTPUTS = ROLLOUT_JSON, ROLLOUT_PAGE = "rollout.json", "rollout.html"
 _VERSION = 1
 
 
-def rollout(step: Step) -> None:
-    from egopipe.stages.rollout.report import print_rollout
-
-    ensure(step)
-    print_rollout(read_json(step.output(ROLLOUT_JSON), "Run the command again."))
-    result, page = step.artifact.paths
-    print(f"{result} and {page} are ready.")
+def metrics(result: Mapping[str, Any]) -> dict[str, float | None]:
+    return {key: result[key] for key in ("score", "success_rate")}
 
 
 def of_run(dag: Dag, run: str) -> Step:
@@ -66,7 +62,7 @@ def of_checkpoint(
     """Return the step for a model file outside any project. Its earlier results are kept in `out`."""
     if not file.is_file():
         raise InputError(f"{file} is no file. Name a model.ckpt that `egopipe train` wrote.")
-    artifact = Artifact("rollout", out, OUTPUTS, hashes or FileDigests())
+    artifact = Artifact("rollout", out, STAGES["rollout"].outputs, hashes or FileDigests())
     artifact.refuse_files_of_others()
     return Step(
         str(file),

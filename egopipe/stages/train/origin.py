@@ -16,7 +16,6 @@ from egopipe.plan.dag import Dag
 from egopipe.policy.model_file import read_provenance
 from egopipe.stages.convert.step import source_hash
 from egopipe.stages.train.catalog import timestamp
-from egopipe.stages.train.step import input_path
 from egopipe.training.datasets import TrainingSet
 
 _OF_AN_ATTEMPT = ("device", "ranks", "threads", "precision", "git_commit", "git_modified")
@@ -25,7 +24,7 @@ _OF_AN_ATTEMPT = ("device", "ranks", "threads", "precision", "git_commit", "git_
 def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> dict[str, Any]:
     """The part of the provenance that is the same at every step."""
     settings = dag.run(run)
-    start = settings.init_from and read_provenance(input_path(dag, settings.init_from))
+    start = settings.init_from and read_provenance(dag.input_path(settings.init_from))
     return provenance(["torch", "numpy"]) | {
         "run": run,
         "fingerprint": recipe.fingerprint,
@@ -105,7 +104,7 @@ def _dataset(dag: Dag, dataset: TrainingSet) -> dict[str, Any]:
 def _files(dag: Dag, run: RunConfig) -> dict[str, str]:
     """The absolute path of each file that the settings name, by the text that names it."""
     named = {
-        file: input_path(dag, file) for file in (run.init_from, *map(run.statistics_file, run.shares)) if file
+        file: dag.input_path(file) for file in (run.init_from, *map(run.statistics_file, run.shares)) if file
     }
     named |= {file: Path(file).expanduser() for file in run.model.pretrained_parts().input_files().values()}
     return {file: str(path.resolve()) for file, path in named.items() if path.exists()}

@@ -82,12 +82,13 @@ def training(dag: Dag, run: str) -> Step:
         show_snapshots(work)
 
     def withdraw_results(receipt: Receipt) -> None:
-        for stage in ("evaluate", "rollout"):
-            result = dag.artifact(stage, artifact.folder)
-            if (published := result.published()) and published.recipe.inputs.get(
-                THE_MODEL
-            ) != receipt.outputs[MODEL]:
-                result.withdraw("describe another model")
+        """Unpublish the evaluations of the model that this one replaces."""
+        for name, stage in dag.stages.items():
+            if stage.metrics:
+                result = dag.artifact(name, artifact.folder)
+                published = result.published()
+                if published and published.recipe.inputs.get(THE_MODEL) != receipt.outputs[MODEL]:
+                    result.withdraw("describe another model")
 
     step = Step(
         run,
@@ -104,7 +105,7 @@ def training(dag: Dag, run: str) -> Step:
 
 
 def warn_of_a_new_training(dag: Dag, run: str, instead: str) -> None:
-    """For a command whose --dataset reads as if it only chose what to judge or export."""
+    """Warn if --dataset makes the run train again. It may look as if it only chose what to evaluate on."""
     step = dag.step("train", run)
     if not step.is_current():
         model = step.artifact.paths[0]
@@ -167,12 +168,6 @@ def _cameras(dag: Dag, dataset: str) -> Cameras:
     given = dag.config.dataset(dataset).stated_roles(names)
     known = given if converted.finished() else {camera: given[camera] for camera in names if camera in given}
     return Cameras(names, camera_roles(dataset, names, known))
-
-
-def input_path(dag: Dag, file: str) -> Path:
-    """Where a build reads a file that its run names: in the history, if another step publishes it."""
-    producer = dag.producer(file)
-    return producer.output(producer.artifact.outputs[0]) if producer else Path(file).expanduser()
 
 
 def require_actions(dag: Dag, datasets: Iterable[str]) -> None:

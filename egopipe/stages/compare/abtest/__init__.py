@@ -1,1 +1,1 @@
-"""What an A/B test measures, and the statistics that judge it."""
+"""The `abtest` stage: two variants of a run, trained with several seeds, and a verdict on the second."""

@@ -1,4 +1,4 @@
-"""A yardstick for arms whose losses differ in meaning: action error on the episodes that both held out."""
+"""Action error on the episodes that both arms held out, for arms whose losses are not comparable."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -25,9 +25,9 @@ class SharedEpisodes:
         return 1 + min(dataset.robot.space.offsets[-1] for dataset in self.sets.values())
 
     def errors(self, arm: str, policy: Policy, run: RunConfig) -> tuple[float, float]:
-        """Take the mean absolute error of the policy, and that of holding still.
+        """Return the mean absolute error of the policy, and that of holding still.
 
-        Either arm is judged from the same frames and over the same stretch of time.
+        Both arms are evaluated from the same frames and over the same stretch of time.
         """
         sets = list(self.sets.values())
         starts = spread_start_frames(sets, self.episode_ids, run.evaluate.samples)

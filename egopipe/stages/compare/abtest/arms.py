@@ -5,19 +5,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from egopipe.base.errors import InputError, suggest
+from egopipe.base.errors import InputError
 from egopipe.config.loading import LoadedConfig
 from egopipe.config.runs import RunConfig
-from egopipe.config.schema import AbTestConfig, Config
+from egopipe.config.schema import Config
 from egopipe.config.training import TrainSettings
 from egopipe.config.variants import CHANGE_THE_LOSS, variant_of
 from egopipe.plan.steps import setting_changes
 
 ARMS = ("a", "b")
 
-# These decide what is paired and how it is judged.
-_SHARED = ("train.seed", "train.eval_samples", *(f"{name}." for name in RunConfig.AFTER_TRAINING))
-# These say how a policy is run, and leave the task as it is. Arms that are judged by rollouts may differ.
+# The arms must share these keys, which decide how trials are paired and evaluated.
+_SHARED = ("train.seed", "train.eval_samples", *(f"{name}." for name in RunConfig.sections_after_training()))
+# These keys change how a policy is run, but not the task. Arms compared by rollouts may differ.
 _HOW_IT_ACTS = tuple(
     f"rollout.{key}" for key in ("execute", "delay", "batch", "robot", "prompt", "state", "cameras")
 )
@@ -32,7 +32,7 @@ class Arms:
 
     @cached_property
     def differences(self) -> dict[str, tuple[Any, Any]]:
-        """Each dotted key that differs once defaults are filled in, with a's value and b's."""
+        """The dotted keys that differ once defaults are filled in, with a's value and b's."""
         a, b = self.runs.values()
         changes = setting_changes(*(run.comparable() for run in (a, b)))
         for one, other in ((a.model, b.model), (b.model, a.model)):
@@ -46,18 +46,18 @@ class Arms:
     @property
     def loss_changers(self) -> list[str]:
         """The differences that give the loss another meaning in each arm."""
-        return [key for key in self._beyond_arithmetic if key.startswith(CHANGE_THE_LOSS)]
+        return [key for key in self._result_changers if key.startswith(CHANGE_THE_LOSS)]
 
     @property
     def should_compute_the_same(self) -> bool:
-        """Precision may differ beside another key, since the check is made in float32."""
-        others = self._beyond_arithmetic
+        """Whether both arms should compute the same step in float32, so that only their speed differs."""
+        others = self._result_changers
         in_training = [key for key in self.differences if not key.startswith("rollout.")]
         return not others or (others == ["train.precision"] and len(in_training) > 1)
 
     @property
     def differ_only_in_precision(self) -> bool:
-        """Whether the arms differ just in their precision or fast paths, which float32 would not show."""
+        """Whether only `train.precision` or `train.fast_paths` differs."""
         in_training = {key for key in self.differences if not key.startswith("rollout.")}
         return bool(in_training) and in_training <= {"train.precision", "train.fast_paths"}
 
@@ -66,13 +66,14 @@ class Arms:
         return [key for key in self.differences if key.startswith("augment.")]
 
     @property
-    def _beyond_arithmetic(self) -> list[str]:
+    def _result_changers(self) -> list[str]:
+        """The differences that change a training step's result, and not only its speed."""
         neutral = ("rollout.", *_SAME_ARITHMETIC, *(f"model.{key}" for key in self.runs["a"].model.NEUTRAL))
-        changing = _SPLITTING * self.runs["a"].model.capabilities.mixes_samples
+        changing = _SPLITTING if self.runs["a"].model.capabilities.mixes_samples else ()
         return [key for key in self.differences if not key.startswith(neutral) or key in changing]
 
     def _dataset_differences(self) -> dict[str, tuple[Any, Any]]:
-        """If one dataset takes the place of another, the settings in which those two differ."""
+        """If b replaces one of a's datasets by another, return the settings in which those two differ."""
         a, b = (set(run.datasets) for run in self.runs.values())
         if len(a - b) != 1 or len(b - a) != 1:
             return {}
@@ -80,19 +81,9 @@ class Arms:
         return {f"datasets.*.{key}": values for key, values in setting_changes(*dumps).items()}
 
 
-def abtest_entry(config: Config, name: str) -> AbTestConfig:
-    if name not in config.abtests:
-        raise InputError(f"The config has no test {name!r} under `abtests`. {suggest(name, config.abtests)}")
-    test = config.abtests[name]
-    if test.run not in config.runs:
-        raise InputError(
-            f"abtests.{name}.run: there is no run {test.run!r}. {suggest(test.run, config.runs)}"
-        )
-    return test
-
-
 def resolve_arms(loaded: LoadedConfig, name: str) -> Arms:
-    test, runs = abtest_entry(loaded.config, name), {}
+    """Build both arms' runs. Raise if they differ in a setting that the test cannot compare."""
+    test, runs = loaded.config.abtests[name], {}
     for arm in ARMS:
         overrides = {f"abtests.{name}.{part}": getattr(test, part) for part in ("both", arm)}
         runs[arm] = variant_of(loaded, test.run, overrides)
@@ -106,7 +97,7 @@ def resolve_arms(loaded: LoadedConfig, name: str) -> Arms:
         if key.startswith(_HOW_IT_ACTS):
             if not test.metric:
                 raise InputError(
-                    f"abtests.{name}: the arms differ in {key}, which no loss shows. Judge them by rollouts, "
+                    f"abtests.{name}: the arms differ in {key}, which no loss shows. Use rollouts, "
                     "with `metric: success_rate` or `metric: score`."
                 )
         elif key.startswith(_SHARED):

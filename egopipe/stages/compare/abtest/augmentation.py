@@ -1,4 +1,4 @@
-"""Whether two augmentations do the same to stored frames, in distribution."""
+"""Test whether two augmentations change stored frames in the same way, in distribution."""
 
 import math
 import warnings

@@ -1,7 +1,7 @@
-"""The verdict on two arms' episodes in a simulator. Higher is better, and b is judged against a.
+"""The verdict on arm b against arm a, from their episodes in a simulator. Higher is better.
 
-Episodes of one model share its luck in training, so the unit is the training seed. Each seed has starts of
-its own, which both arms play. The seeds are then independent, and their spread covers both kinds of luck.
+One model's episodes are not independent, so the sampling unit is the training seed. Each seed has starts of
+its own, which both arms play. The seeds are then independent, and their spread covers training and episodes.
 """
 
 import math
@@ -21,11 +21,11 @@ from egopipe.stages.compare.abtest.paired import (
     verdict_on,
 )
 
-Episodes = Sequence[Sequence[float] | None]  # each seed's figure in each episode; None if it diverged
+Episodes = Sequence[Sequence[float] | None]  # each seed's value in each episode; None if it diverged
 
 
 def judge_episodes(a: Episodes, b: Episodes, margin: float, is_rate: bool) -> Judgement:
-    """The margin is a difference of rates, or else a share of a's mean score."""
+    """Compare the arms seed by seed. `margin` is a difference of rates, or a fraction of a's mean score."""
     if None in a or None in b:
         return judge_divergence(a.count(None), b.count(None), len(a))
     of_a, of_b = np.array(a, float), np.array(b, float)
@@ -34,17 +34,17 @@ def judge_episodes(a: Episodes, b: Episodes, margin: float, is_rate: bool) -> Ju
     if difference.high is None:
         return Judgement("inconclusive", difference, seeds_needed=FEWEST_SEEDS)
 
-    # A few seeds may agree by chance, but never more surely than their episodes allow.
+    # A few seeds may agree by chance, so the interval is never narrower than the episodes' noise allows.
     least_spread = spread_of_episodes(of_a, of_b)
-    least_reach = float(stats.norm.ppf((1 + CONFIDENCE) / 2)) * least_spread / math.sqrt(seeds)
-    mean, reach = difference.mean, max(difference.high - difference.mean, least_reach)
-    difference = Interval(mean, mean - reach, mean + reach)
+    least_half_width = float(stats.norm.ppf((1 + CONFIDENCE) / 2)) * least_spread / math.sqrt(seeds)
+    mean, half_width = difference.mean, max(difference.high - difference.mean, least_half_width)
+    difference = Interval(mean, mean - half_width, mean + half_width)
 
     allowed = margin if is_rate else margin * abs(of_a.mean())
     room = max(abs(mean), allowed - abs(mean))
     if not room or not (of_a.any() or of_b.any()):  # two arms that never score are not thereby equivalent
         return Judgement("inconclusive", difference)
-    loss = Interval(-mean, -mean - reach, -mean + reach)
+    loss = Interval(-mean, -mean - half_width, -mean + half_width)
     if seeds >= FEWEST_SEEDS and (verdict := verdict_on(loss, 0, allowed)) != "inconclusive":
         return Judgement(verdict, difference)
     spread = max(float(by_seed.std(ddof=1)), least_spread)
@@ -52,9 +52,9 @@ def judge_episodes(a: Episodes, b: Episodes, margin: float, is_rate: bool) -> Ju
 
 
 def spread_of_episodes(a: np.ndarray, b: np.ndarray) -> float:
-    """The standard deviation of a seed's mean difference, if all trainings of an arm gave the same model."""
+    """Return the standard deviation of a seed's mean difference that the episodes' noise alone causes."""
     seeds, episodes = a.shape
     squares = seeds * episodes * (b - a).var(axis=1).mean()
-    # As if each arm had won two more episodes outright, since arms that never differed may yet do so.
+    # Add two outright wins for each arm, so that arms that never differed do not get a spread of zero.
     added, outright = 4, np.ptp([a, b]) or abs(a.mean()) or 1
     return math.sqrt((squares + added * outright**2) / (seeds * (episodes - 1) + added) / episodes)

@@ -1,4 +1,4 @@
-"""The verdict on two arms' figures for the same seeds. Lower is better, and b is judged against a."""
+"""The verdict on arm b against arm a, from one metric for each shared seed. Lower is better."""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from scipy import stats
 
 CONFIDENCE = 0.95
 FEWEST_SEEDS = 3
-_POWER = 0.8  # how sure the estimated number of seeds is to give a verdict
+_POWER = 0.8  # the chance of a verdict with the estimated number of seeds
 
 Verdict = Literal["better", "worse", "equivalent", "inconclusive"]
 
@@ -31,27 +31,27 @@ class Judgement:
 
 
 def mean_interval(values: np.ndarray) -> Interval:
-    """Student's t interval."""
+    """Return the mean with Student's t interval."""
     mean = float(values.mean())
     if len(values) < 2:
         return Interval(mean, None, None)
-    reach = float(
+    half_width = float(
         stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * values.std(ddof=1) / math.sqrt(len(values))
     )
-    return Interval(mean, mean - reach, mean + reach)
+    return Interval(mean, mean - half_width, mean + half_width)
 
 
 def ratio_interval(a: Sequence[float], b: Sequence[float]) -> Interval:
-    """The geometric mean of b / a. In logarithms, one seed that ends far worse does not hide the others."""
+    """Return the geometric mean of b / a, in which one far worse seed does not outweigh the others."""
     logs = mean_interval(_log_ratios(a, b))
     if logs.low is None or logs.high is None:
         return Interval(math.exp(logs.mean), None, None)
-    # Two wild seeds can reach past the largest float.
+    # With two very different seeds, the interval could overflow a float.
     return Interval(*np.exp(np.clip([logs.mean, logs.low, logs.high], -700, 700)).tolist())
 
 
 def judge(a: Sequence[float | None], b: Sequence[float | None], margin: float) -> Judgement:
-    """Compare the arms' figures seed by seed. A None stands for a training that diverged."""
+    """Compare the arms' metric seed by seed. A None stands for a training that diverged."""
     pairs = [(x, y) for x, y in zip(a, b, strict=True) if x is not None and y is not None]
     if len(pairs) < len(a):
         return judge_divergence(a.count(None), b.count(None), len(a))
@@ -63,7 +63,10 @@ def judge(a: Sequence[float | None], b: Sequence[float | None], margin: float) -
 
 
 def verdict_on(interval: Interval, same: float, margin: float) -> Verdict:
-    """`same` is what equal arms give. A difference that is certain, but within the margin, is equivalent."""
+    """Return the verdict on an interval, where `same` is the value that equal arms give.
+
+    An interval within the margin is "equivalent", even if it excludes `same`.
+    """
     assert interval.low is not None and interval.high is not None
     if interval.low >= same - margin and interval.high <= same + margin:
         return "equivalent"
@@ -73,7 +76,7 @@ def verdict_on(interval: Interval, same: float, margin: float) -> Verdict:
 
 
 def judge_divergence(in_a: int, in_b: int, seeds: int) -> Judgement:
-    """The seeds that survived would flatter their arm, so they give no interval."""
+    """Return the verdict from how often each arm diverged. The other seeds are a biased sample."""
     if seeds < FEWEST_SEEDS:
         return Judgement("inconclusive", seeds_needed=FEWEST_SEEDS)
     if min(in_a, in_b) == 0 and max(in_a, in_b) > seeds / 2:

@@ -1,4 +1,4 @@
-"""The command that runs a policy in a simulator."""
+"""`egopipe rollout`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -7,7 +7,7 @@ import typer
 
 from egopipe.base.errors import InputError
 from egopipe.models.downloads import model_path
-from egopipe.plan.steps import Step
+from egopipe.plan.steps import Step, ensure_and_print
 from egopipe.stages.options import (
     Force,
     OtherDataset,
@@ -103,7 +103,7 @@ def rollout(
             else:
                 if dataset is not None:
                     warn_of_a_new_training(dag, run, "To run the model as it is, name it with --checkpoint.")
-                step.rollout(dag.step("rollout", run))
+                _roll_out(dag.step("rollout", run))
     elif checkpoint is None or run is not None:
         raise InputError("Name the model with either --run NAME or --checkpoint FILE.")
     elif dataset or options.config or options.results or check:
@@ -119,14 +119,17 @@ def rollout(
             model_path(checkpoint), own, out.expanduser(), device or "auto", options.threads
         )
         planned.forced = force
-        step.rollout(planned)
+        _roll_out(planned)
 
 
-def metrics(result: dict[str, Any]) -> dict[str, Any]:
-    return {key: result[key] for key in ("score", "success_rate")}
+def _roll_out(step: Step) -> None:
+    from egopipe.stages.rollout.report import print_rollout
+
+    ensure_and_print(step, print_rollout)
 
 
 def _section(flags: dict[str, Any], assignments: list[str]) -> "RolloutSettings":
+    """Build a `rollout` section from the command line alone, for a checkpoint that has no config."""
     from egopipe.config.layers import assignment_layer, key_layer
     from egopipe.config.loading import validated_as
     from egopipe.config.rollout import RolloutSettings
