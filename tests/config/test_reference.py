@@ -14,8 +14,9 @@ def claimed_keys():
     return {argument.value for call in calls for argument in call.args if isinstance(argument, ast.Constant)}
 
 
-def test_every_key_has_a_test_of_its_effect():
-    assert sorted({key.path for key in all_keys()} - claimed_keys()) == []
+def test_the_setting_markers_name_every_key_and_no_other():
+    """This is a checklist. The marked tests show each key's effect."""
+    assert claimed_keys() == {key.path for key in all_keys()}
 
 
 def test_every_key_is_explained_in_the_docs():

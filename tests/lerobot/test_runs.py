@@ -212,7 +212,6 @@ def test_a_policy_is_profiled(arm):
 
 
 @pytest.mark.long
-@pytest.mark.slow
 def test_diffusion_policy_is_rolled_out_in_push_t_as_a_plain_loop_would(arm, recordings):
     source = {"source": str(recordings / "pusht.zarr"), "state": ["state[0:2]"], "fps": 10}
     arm.edit("datasets.coded", source | {"actions": {"horizon": 8}})
@@ -266,7 +265,6 @@ def test_what_lerobot_cannot_build_is_explained(policy, settings, robots, messag
 
 
 @pytest.mark.long
-@pytest.mark.slow
 @pytest.mark.parametrize("policy", SMALL)
 def test_compiling_changes_no_loss(arm, policy):
     plain = ["train.steps=2", *["model.settings.dropout=0"] * (policy == "act")]
@@ -278,7 +276,6 @@ def test_compiling_changes_no_loss(arm, policy):
 
 
 @pytest.mark.long
-@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
 def test_two_ranks_train_smolvla_as_one_does(arm, strategy):
     whole = ["model.settings.chunk_size=1", "train.batch_size=4"]  # so that no step is masked
@@ -289,7 +286,6 @@ def test_two_ranks_train_smolvla_as_one_does(arm, strategy):
 
 
 @pytest.mark.long
-@pytest.mark.slow
 @pytest.mark.parametrize("policy", SMALL)
 def test_training_and_sampling_run_on_the_null_device(arm, policy):
     printed = arm.run("tests.null_gpu", "egopipe", "evaluate", "--run", policy, env={"PYTHONPATH": str(ROOT)})

@@ -145,7 +145,6 @@ def test_an_earlier_model_file_gets_its_ranges_from_its_statistics():
         np.testing.assert_allclose(found[joints], np.sort(signs * expected)[joints], atol=1e-6)
 
 
-@pytest.mark.slow
 @pytest.mark.long
 @pytest.mark.parametrize("name", ["g1_v30", "agilex_v21", "pusht.zarr"])
 def test_no_held_out_frame_of_real_recordings_gets_a_warning(recordings, tmp_path, name):

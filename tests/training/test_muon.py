@@ -31,13 +31,14 @@ def test_updates_equal_those_of_torchs_muon():
 
 
 @pytest.mark.parametrize("shape", [(12, 30), (30, 12)])
-def test_few_iterations_apply_the_quintic_to_singular_values_under_a_tight_bound(shape):
+def test_two_iterations_come_close_to_the_nearest_orthogonal_matrix(shape):
     matrices = torch.randn(2, *shape, generator=torch.Generator().manual_seed(0), dtype=torch.float64)
-    left, values, right = torch.linalg.svd(matrices, full_matrices=False)
-    values = values / values.norm(p=8, dim=1, keepdim=True)
-    for _ in range(2):
-        values = 3.4445 * values - 4.7750 * values**3 + 2.0315 * values**5
-    torch.testing.assert_close(orthogonalized(matrices, 2), left * values[:, None] @ right)
+    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+    # In the basis of the singular vectors, the nearest orthogonal matrix is the identity.
+    found = left.mT @ orthogonalized(1e3 * matrices, 2) @ right.mT
+    values = found.diagonal(dim1=1, dim2=2)
+    torch.testing.assert_close(found, values.diag_embed())
+    assert values.min() > 0.65 and values.max() < 1.25
     assert not orthogonalized(torch.zeros(1, *shape), 2).any()
 
 

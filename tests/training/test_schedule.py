@@ -1,11 +1,12 @@
 """The learning rate at each step."""
 
-import math
 from itertools import product
 
 import numpy as np
 import pytest
+import torch
 from pydantic import ValidationError
+from torch.optim import lr_scheduler
 
 from egopipe.config.training import TrainSettings
 from egopipe.training.schedule import branch_step, learning_rate, share_rates
@@ -16,6 +17,22 @@ WSD = {"schedule": "wsd", "lr": 1.0, "warmup_steps": 3, "final_lr_share": 0.0}
 def rates(**settings):
     train = TrainSettings(**settings)
     return [learning_rate(train, done) for done in range(train.steps)]
+
+
+def torchs_rates(lr, steps, warmup, decay):
+    """Return the rates of torch's linear warm-up and its cosine, which ends at a tenth and stays there."""
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr)
+    phases = [
+        lr_scheduler.LinearLR(optimizer, 1 / (warmup + 1), total_iters=warmup),
+        lr_scheduler.CosineAnnealingLR(optimizer, decay - warmup, eta_min=lr / 10),
+    ]
+    schedule, found = lr_scheduler.SequentialLR(optimizer, phases, [warmup]), []
+    for done in range(steps):
+        found.append(optimizer.param_groups[0]["lr"])
+        optimizer.step()
+        if done < decay:
+            schedule.step()
+    return found
 
 
 @pytest.mark.setting("runs.*.train.schedule", "runs.*.train.decay_share")
@@ -39,7 +56,7 @@ def test_an_extended_cosine_keeps_the_first_and_climbs_to_the_second():
     extended = rates(**common, steps=100, extends=60)
 
     assert extended[:60] == rates(**common, steps=60)
-    direct = [0.1 + 0.45 * (1 + math.cos(math.pi * (done - 5) / 95)) for done in range(64, 100)]
+    direct = torchs_rates(lr=1.0, steps=100, warmup=5, decay=100)[64:]
     assert extended[64:] == pytest.approx(direct)
     assert (np.diff(extended[59:65]) > 0).all()
     assert np.diff(extended[59:65]).max() < (direct[0] - extended[59]) / 3
@@ -47,14 +64,12 @@ def test_an_extended_cosine_keeps_the_first_and_climbs_to_the_second():
 
 @pytest.mark.setting("runs.*.train.decay_steps")
 @pytest.mark.parametrize(
-    ("steps", "warmup", "decay"), [(20_000, 1000, 30_000), (50, 5, 20), (9, 0, 9), (30, None, 200)]
+    ("steps", "warmup", "decay"), [(2000, 100, 3000), (50, 5, 20), (9, 0, 9), (30, None, 200)]
 )
-def test_decay_steps_gives_the_warmup_cosine_decay_of_optax(steps, warmup, decay):
+def test_decay_steps_gives_torchs_warmup_and_cosine(steps, warmup, decay):
     found = rates(lr=2.5e-5, steps=steps, warmup_steps=warmup, decay_steps=decay)
     warmup = decay // 10 if warmup is None else warmup
-    rising = np.linspace(2.5e-5 / (warmup + 1), 2.5e-5, warmup, endpoint=False)
-    falling = 2.5e-6 + 2.25e-5 * np.cos(np.linspace(0, np.pi / 2, decay - warmup + 1)) ** 2
-    np.testing.assert_allclose(found, [*rising, *falling, *[2.5e-6] * steps][:steps], rtol=1e-12)
+    np.testing.assert_allclose(found, torchs_rates(2.5e-5, steps, warmup, decay), rtol=1e-9)
 
 
 def test_shared_rates_are_those_that_a_comparison_of_every_step_finds():

@@ -1,5 +1,6 @@
 """Each key of a run has its effect."""
 
+import copy
 import json
 import shutil
 import sys
@@ -22,38 +23,29 @@ from tests.support.training import (
 pytestmark = pytest.mark.usefixtures("no_report")
 
 
-@pytest.mark.long
-@pytest.mark.setting(
-    "runs.*.train.steps",
-    "runs.*.train.batch_size",
-    "runs.*.train.lr",
-    "runs.*.train.final_lr_share",
-    "runs.*.train.warmup_steps",
-    "runs.*.train.betas",
-    "runs.*.train.weight_decay",
-    "runs.*.train.clip",
-    "runs.*.train.seed",
-    "runs.*.train.precision",
-    "runs.*.normalization",
-)
-def test_settings_that_change_the_weights(project):
-    usual = train(project, "train.ema=0.5")[0]["state_dict"]
-    for setting in (
-        "train.steps=2",
-        "train.batch_size=3",
-        "train.lr=2e-3",
-        "train.final_lr_share=1",
-        "train.warmup_steps=2",
-        "train.betas=[0.5, 0.95]",
-        "train.weight_decay=1",
-        "train.clip=null",
-        "train.seed=1",
-        "train.precision=bfloat16",
-        "normalization=zscore",
-    ):
-        weights = train(project, setting)[0]["state_dict"]
-        assert largest_difference(weights, usual) > 1e-5, setting
-        assert {weight.dtype for weight in weights.values()} == {torch.float32}
+def first_step(project, *settings):
+    """Return the initial weights, the first batch's states, its loss, and the trained weights' types."""
+    trainer = make_trainer(project, *settings)
+    start = copy.deepcopy(trainer.model.state_dict())
+    (passes,) = trainer.inputs(0, 1)
+    states = passes[0][0].observation.state.clone()
+    loss, _ = trainer.step(0, passes).tolist()
+    return start, states, loss, {weight.dtype for weight in trainer.model.parameters()}
+
+
+@pytest.mark.setting("runs.*.train.seed")
+def test_the_seed_decides_the_initial_weights_and_the_batches(project):
+    first, again, other = (first_step(project, f"train.seed={seed}") for seed in (1, 1, 2))
+    assert largest_difference(first[0], again[0]) == 0 < largest_difference(first[0], other[0])
+    assert torch.equal(first[1], again[1]) and not torch.equal(first[1], other[1])
+
+
+@pytest.mark.setting("runs.*.train.precision")
+def test_bfloat16_only_rounds_the_loss_and_keeps_float32_weights(project):
+    _, _, exact, _ = first_step(project, "train.precision=float32")
+    _, _, rounded, types = first_step(project, "train.precision=bfloat16")
+    assert rounded != exact and rounded == pytest.approx(exact, rel=0.02)
+    assert types == {torch.float32}
 
 
 @pytest.mark.setting("runs.*.train.ema", "runs.*.train.eval_samples")

@@ -19,12 +19,22 @@ from tests.support.projects import LENGTHS
 from tests.support.training import largest_difference, make_trainer
 
 
+@pytest.mark.setting(
+    "runs.*.train.steps",
+    "runs.*.train.lr",
+    "runs.*.train.final_lr_share",
+    "runs.*.train.warmup_steps",
+    "runs.*.train.betas",
+    "runs.*.train.weight_decay",
+    "runs.*.train.clip",
+)
 def test_steps_equal_a_plain_adamw_loop(project):
     settings = ("train.steps=6", "train.warmup_steps=2", "train.weight_decay=0.1", "train.ema=0.3")
-    trainer = make_trainer(project, "augment.enabled=false", "train.clip=0.5", *settings)
+    settings += ("train.lr=1e-3", "train.final_lr_share=0.2", "train.betas=[0.8, 0.9]", "train.clip=0.5")
+    trainer = make_trainer(project, "augment.enabled=false", *settings)
     plain = copy.deepcopy(trainer.model)
-    adamw = torch.optim.AdamW(plain.parameters(), 1e-3, (0.9, 0.95), weight_decay=0.1, foreach=False)
-    rates = [1 / 3, 2 / 3, *(0.55 + 0.45 * math.cos(math.pi * step / 4) for step in range(4))]
+    adamw = torch.optim.AdamW(plain.parameters(), 1e-3, (0.8, 0.9), weight_decay=0.1, foreach=False)
+    rates = [1 / 3, 2 / 3, *(0.6 + 0.4 * math.cos(math.pi * step / 4) for step in range(4))]
     average = {name: weight.detach().clone() for name, weight in plain.named_parameters()}
 
     for step, passes in enumerate(trainer.inputs(0, 6)):
@@ -47,6 +57,7 @@ def test_steps_equal_a_plain_adamw_loop(project):
     assert largest_difference(trainer.optimizer.average, average) < 5e-5
 
 
+@pytest.mark.setting("runs.*.normalization")
 def test_a_sample_is_the_recorded_chunk_normalized_from_training_episodes_only(project):
     trainer = make_trainer(project, "normalization=minmax")
     rows = np.concatenate([coded_state(episode, range(LENGTHS[episode])) for episode in (0, 2, 3)])
@@ -87,7 +98,7 @@ def test_accumulated_passes_equal_one_large_pass(project, run):
     torch.testing.assert_close(parts, whole, rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.setting("runs.*.datasets")
+@pytest.mark.setting("runs.*.datasets", "runs.*.train.batch_size")
 def test_datasets_share_the_batch_and_the_loss_by_weight(project, tmp_path):
     project.edit(
         "datasets.other", {"source": str(write_lerobot(tmp_path / "other", (5, 5), cameras=("top",)))}

@@ -214,7 +214,6 @@ def test_bf16_autocast_gives_float32_results_close_to_float32():
     assert_close(rounded, results(), rtol=0.05, atol=0.1)
 
 
-@pytest.mark.slow
 @pytest.mark.long
 def test_blocks_compile_whole_and_share_their_graphs():
     model = make_model(size="default", pretrained=False)

@@ -139,7 +139,7 @@ print(peak_bytes() - before)
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_loading_holds_no_second_copy(tmp_path):
     write_weights(tmp_path, published_tensors(random_model(size="small")))

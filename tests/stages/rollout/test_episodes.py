@@ -63,7 +63,7 @@ def test_episodes_are_those_of_a_plain_loop(execute, delay, history):
     assert len({episode["steps"] for episode in expected}) > 2
 
 
-@pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.setting("runs.*.rollout.seed", "runs.*.rollout.episodes", "runs.*.rollout.batch")
 def test_an_episode_depends_neither_on_the_others_nor_on_the_workers(tmp_path):
     hpt = load_policy(write_model(tmp_path / "model.ckpt", [toy_robot()], name="hpt"))

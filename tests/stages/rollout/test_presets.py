@@ -52,7 +52,7 @@ def coverage_of(pose):
     return in_the_t(on_the_goal.real, on_the_goal.imag).mean()
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_replayed_demonstrations_reach_their_recorded_coverage(recordings):
     root = zarr.open_group(recordings / "pusht.zarr", mode="r")
     ends, states, actions = root["meta/episode_ends"][:], root["data/state"][:], root["data/action"][:]
@@ -143,7 +143,7 @@ assert seen["images"]["top"].std() > 10
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_aloha(monkeypatch):
     """MuJoCo chooses its renderer once, so each part has a process of its own."""
     pytest.importorskip("gym_aloha", reason="it needs the sim extra")
