@@ -84,7 +84,7 @@ def _statistics(trainer: Trainer) -> dict[str, Any]:
     robot = trainer.sets[0].robot
     summaries, spread = robot.normalizer.guarded(), {"std": _EPSILON, "max": _EPSILON}
     statistics = {
-        key: {name: figure + spread.get(name, 0) for name, figure in summary.figures.items()}
+        key: {name: figure + spread.get(name, 0) for name, figure in summary.statistics.items()}
         for key, summary in (("observation.state", summaries.state), ("action", summaries.actions))
         if summary
     }

@@ -158,8 +158,8 @@ def compare_computation(samples: Samples, repeats: int) -> None:
     batches, devices = in_batches(samples), choose_devices(len(samples) * samples.width)
     extremes = extremes_of(batches)
     contenders = {
-        "egopipe": lambda: summarize(samples, StatsSettings(), devices).actions.figures,
-        "egopipe `--fast`": lambda: summarize(samples, StatsSettings(fast=True), devices).actions.figures,
+        "egopipe": lambda: summarize(samples, StatsSettings(), devices).actions.statistics,
+        "egopipe `--fast`": lambda: summarize(samples, StatsSettings(fast=True), devices).actions.statistics,
         "`RunningQuantileStats`, told the range beforehand": lambda: accumulate(batches, extremes),
     }
     values = np.concatenate([chunks for _, chunks in batches], dtype=np.float64)

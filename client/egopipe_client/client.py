@@ -16,11 +16,11 @@ from numpy.typing import ArrayLike
 
 from egopipe_client.errors import ClientError, ServerLost, Unsafe
 from egopipe_client.link import Link
-from egopipe_client.motion import Hold, Motion
+from egopipe_client.motion import ActionLimiter, Hold
 from egopipe_client.observations import Shrinker, copy_observation
 
 if TYPE_CHECKING:
-    from egopipe_client.recording import Recording
+    from egopipe_client.recording import EpisodeRecorder
 
 log = logging.getLogger("egopipe_client")
 
@@ -112,7 +112,7 @@ class Client:
         self._copy_frames = copy_frames
         self._episode: _Episode | None = None
         self._delays: deque[int] = deque(maxlen=_DELAYS_KEPT)
-        self._recording: Recording | None = None
+        self._recording: EpisodeRecorder | None = None
         self._worker = ThreadPoolExecutor(1, "egopipe-client")
         self._link = Link(url, api_key or os.environ.get("EGOPIPE_API_KEY"), timeout)
         try:
@@ -121,7 +121,10 @@ class Client:
             self.fps: float = fps or metadata["fps"]
             self.chunking: str = chunking or ("trained" if "trained" in metadata["chunkings"] else "plain")
             self._execute = execute or max(1, metadata["horizon"] // 2)
-            self._motion, self._shrink = Motion(metadata, max_step, hold), Shrinker(metadata["image_sizes"])
+            self._motion, self._shrink = (
+                ActionLimiter(metadata, max_step, hold),
+                Shrinker(metadata["image_sizes"]),
+            )
             if record is not None:
                 self._recording = _recording(record, metadata, self.fps, arm)
         except BaseException:
@@ -287,7 +290,7 @@ class Client:
             episode.chunk = episode.chunk[:0]
         planned = episode.chunk[age:]
         if self.holding and len(planned):
-            _log_once(episode.logged, "goes on", "A fresh chunk has arrived, and the robot goes on.")
+            _log_once(episode.logged, "resumed", "A fresh chunk has arrived, and the robot resumes.")
         elif not self.holding and lag > self._max_lag:
             _log_hold(
                 episode.logged,
@@ -400,7 +403,7 @@ def _log_hold(logged: set[str], cause: str, text: str) -> None:
     A slow server causes a hold at every chunk, which would flood the log.
     """
     if cause not in logged:
-        logged.discard("goes on")
+        logged.discard("resumed")
     _log_once(logged, cause, text)
 
 
@@ -411,11 +414,11 @@ def _check_choice(name: str, value: object, choices: Sequence[str]) -> None:
 
 def _recording(
     folder: str | os.PathLike[str], metadata: Mapping[str, Any], fps: float, arm: str
-) -> "Recording":
+) -> "EpisodeRecorder":
     try:
-        from egopipe_client.recording import Recording
+        from egopipe_client.recording import EpisodeRecorder
     except ImportError as error:
         raise ClientError(
             f"Recording needs pyarrow ({error}). Install the client's extra `record`."
         ) from None
-    return Recording(folder, metadata, fps, arm)
+    return EpisodeRecorder(folder, metadata, fps, arm)

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from egopipe_client.errors import ClientError
-from egopipe_client.trials import Trials
+from egopipe_client.trials import TrialsFile
 
 CAMERA = "observation.images."
 _RECORDER = "egopipe-client"
@@ -149,8 +149,8 @@ class DatasetWriter:
             raise ClientError(f"{self.root} was recorded at {info.get('fps')} Hz. Record to a new folder.")
         return info
 
-    def _trials(self) -> Trials:
-        return Trials(self.root / "trials.csv")
+    def _trials(self) -> TrialsFile:
+        return TrialsFile(self.root / "trials.csv")
 
     def _lines(self, name: str) -> list[dict[str, Any]]:
         path = self.root / f"meta/{name}.jsonl"

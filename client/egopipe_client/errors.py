@@ -17,5 +17,5 @@ class Unsafe(ClientError):
     """The server warned about an observation or its actions. None of those actions has been played."""
 
     def __init__(self, warnings: list[str]) -> None:
-        super().__init__(" ".join([*warnings, 'To go on despite warnings, pass on_warning="log".']))
+        super().__init__(" ".join([*warnings, 'To continue despite warnings, pass on_warning="log".']))
         self.warnings = warnings

@@ -55,7 +55,7 @@ class Link:
         except (OSError, WebSocketException) as error:
             if isinstance(error, InvalidStatus) and error.response.status_code == HTTPStatus.UNAUTHORIZED:
                 raise Refused(
-                    f"{self.url} needs another API key. Give its own as api_key, or in EGOPIPE_API_KEY."
+                    f"{self.url} refused the API key. Give the server's as api_key, or in EGOPIPE_API_KEY."
                 ) from None
             raise self._lost(error) from None
 

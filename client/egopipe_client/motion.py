@@ -16,7 +16,7 @@ _GRIPPER = re.compile("grip|finger|thumb|hand|claw|jaw", re.IGNORECASE)
 _VELOCITY = re.compile("(?<![a-z])q?v(el|[xyz](?![a-z]))|speed", re.IGNORECASE)
 
 
-class Motion:
+class ActionLimiter:
     """Apply the client's `max_step` and `hold`."""
 
     def __init__(self, metadata: Mapping[str, Any], max_step: ArrayLike | None, hold: Hold | None) -> None:
@@ -53,7 +53,8 @@ class Motion:
         Only positions are limited by `max_step`. Anything else may be a velocity, which must stop at once.
         """
         action = self._hold_after(last)
-        if self._hold is None or not (targets := self._metadata["targets"]):
+        targets = self._metadata["targets"]
+        if self._hold is None or not targets:
             return action
         is_position = [
             target is not None and not _VELOCITY.search(name)

@@ -68,7 +68,10 @@ class Shrinker:
 
     def _shrunk(self, camera: str, image: np.ndarray) -> np.ndarray:
         """Downscale one image. An unknown camera or another aspect ratio is left for the server to check."""
-        if camera not in self._sizes or not image.size or (rgb := as_rgb(image)) is None:
+        if camera not in self._sizes or not image.size:
+            return image
+        rgb = as_rgb(image)
+        if rgb is None:
             return image
         height, width = self._sizes[camera]
         stretch = rgb.shape[1] / rgb.shape[0] * height / width

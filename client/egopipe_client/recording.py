@@ -21,7 +21,7 @@ _MOST_SECONDS_BEHIND = 10
 _ENCODING = {"crf": "15", "preset": "ultrafast", "g": "10", "threads": "1"}
 
 
-class Recording:
+class EpisodeRecorder:
     """Record one episode after another into a dataset folder."""
 
     def __init__(

@@ -11,7 +11,7 @@ _COLUMNS = ("episode", "arm", "success", "ticks", "held_ticks")
 _WIDE = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
-class Trials:
+class TrialsFile:
     """A trials file, which a spreadsheet may have saved since the last trial.
 
     New rows follow the file's encoding, separator and column order. Existing rows are left alone.
@@ -43,5 +43,5 @@ class Trials:
                     return separator, columns
         raise ClientError(
             f"{self._path} has no header with the columns `arm` and `success`, so no trial can be added. "
-            "Save it as CSV with those, or rename it, and a new one is begun."
+            "Save it as CSV with those, or rename it, to start a new one."
         )

@@ -9,17 +9,17 @@ from collections.abc import Sequence
 import numpy as np
 
 from egopipe.actions import rotations
-from egopipe.actions.framed import Framed
+from egopipe.actions.framed import PoseConvention
 from egopipe.actions.joints import Names
 from egopipe.actions.poses import Arms, Poses
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.extrinsics import SIDES, Extrinsics, matrices_of
 
-_LAYOUTS = {(arms := Arms(count, has_grippers=True)).width: arms for count in (1, 2)}
+_LAYOUTS = {arms.width: arms for arms in (Arms(1, has_grippers=True), Arms(2, has_grippers=True))}
 
 
-class CameraFrame(Framed):
+class CameraFrame(PoseConvention):
     """Express poses in the frame of the camera that `actions.extrinsics` places."""
 
     def __init__(self, settings: ActionSettings, state_dim: int, action_dim: int) -> None:

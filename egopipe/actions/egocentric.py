@@ -6,7 +6,7 @@ qw, qx, qy, qz in the world frame.
 
 import numpy as np
 
-from egopipe.actions.framed import Framed
+from egopipe.actions.framed import PoseConvention
 from egopipe.actions.poses import Arms, Poses
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
@@ -15,7 +15,7 @@ _HEAD = Arms(1)
 _AT_THE_ORIGIN = (0, 0, 0, 1, 0, 0, 0)  # Mecka recordings mark a lost pose with this
 
 
-class Egocentric(Framed):
+class Egocentric(PoseConvention):
     """Express hand poses in the head's current frame."""
 
     _LOST = (

@@ -18,7 +18,7 @@ _ROTATIONS = {
 }
 
 
-class Framed(ABC):
+class PoseConvention(ABC):
     """Encode poses in a frame of reference that a subclass chooses with `_origin`.
 
     The recorded state must end with the current poses, in the layout of the action. `ActionSpace` documents
@@ -72,7 +72,7 @@ class Framed(ABC):
     def decode_actions(self, state: np.ndarray, chunk: np.ndarray) -> np.ndarray:
         position, rotation, gripper = components(chunk, self.arms.count, self.arms.has_grippers)
         poses = Poses(position, self._to_quaternion(rotation), gripper)
-        poses = poses.placed_at(self._origin(self._require_tracking(state)))
+        poses = poses.from_relative(self._origin(self._require_tracking(state)))
         flip = self._needs_sign_flip(poses.rotation, state)
         return self.arms.join(replace(poses, rotation=np.where(flip, -1, 1) * poses.rotation))
 
@@ -104,7 +104,7 @@ class Framed(ABC):
         return self.arms.split(state[:, None, -self.arms.width :])
 
     def _relative_to_origin(self, state: np.ndarray, rows: np.ndarray) -> Poses:
-        return self.arms.split(rows).seen_from(self._origin(self._require_tracking(state)))
+        return self.arms.split(rows).relative_to(self._origin(self._require_tracking(state)))
 
     def _encoded(self, poses: Poses) -> np.ndarray:
         return joined(poses.position, self._from_quaternion(poses.rotation), poses.gripper)

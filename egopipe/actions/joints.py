@@ -115,7 +115,7 @@ def _centred(values: np.ndarray, angles: Mapping[int, Angle]) -> np.ndarray:
     return centred
 
 
-class Aloha(Joints):
+class AlohaJoints(Joints):
     """Convert to the joint signs and gripper angles that pi0 and pi0.5 were trained with.
 
     Deltas are taken after the conversion. As in openpi, a measured gripper and a commanded one are converted

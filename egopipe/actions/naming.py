@@ -106,7 +106,9 @@ def delta_pairs(settings: ActionSettings, state: Vector, action: Vector) -> dict
 def stated_pairs(settings: ActionSettings, state: Vector, action: Vector) -> dict[int, int]:
     """Return the action-to-state pairs that `actions.delta_from` lists explicitly."""
     pairs: dict[int, int] = {}
-    for key, value in settings.delta_from.items() if isinstance(settings.delta_from, dict) else ():
+    if not isinstance(settings.delta_from, dict):
+        return pairs
+    for key, value in settings.delta_from.items():
         where = f"actions.delta_from: {key!r}"
         ours, theirs = action.chosen(key, "action", where), state.chosen(value, "state", where)
         if len(ours) != len(theirs):
@@ -138,7 +140,7 @@ def _angles(
             in_state = [each for each in partners if each is not None and not entry.startswith("action[")]
         if angle.around is None and not (in_action and pairs.keys() >= set(in_action)):
             raise InputError(
-                f"{where} is not in actions.delta, so it needs the value that it stays near. Write, say, "
+                f"{where} is not in actions.delta, so it needs the value that it stays near. For example: "
                 f"{{unit: {angle.unit}, around: {angle.turn / 2:.3g}}}."
             )
         angles |= {f"action[{dimension}]": angle for dimension in in_action}

@@ -39,13 +39,13 @@ class Summary:
         return self.mean.shape[-1]
 
     @property
-    def figures(self) -> dict[str, np.ndarray]:
+    def statistics(self) -> dict[str, np.ndarray]:
         """The statistics that are present, by name."""
         return {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
 
-    def with_each_figure(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
+    def map_statistics(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
         """Return a copy with `change` applied to each statistic."""
-        changed: dict[str, Any] = {name: change(values) for name, values in self.figures.items()}
+        changed: dict[str, Any] = {name: change(values) for name, values in self.statistics.items()}
         return replace(self, **changed)
 
     def without_padding(self, width: int) -> Self:
@@ -54,11 +54,13 @@ class Summary:
             return self
         used = np.atleast_2d((self.mean != 0) | (self.std != 0)).any(axis=0)
         kept = np.flatnonzero(used).max(initial=-1) + 1
-        cut = self.with_each_figure(lambda values: values[..., :kept])
+        cut = self.map_statistics(lambda values: values[..., :kept])
         return replace(cut, names=self.names and self.names[:kept])
 
     def to_dict(self) -> dict[str, Any]:
-        stored = {"q01": None, "q99": None} | {name: value.tolist() for name, value in self.figures.items()}
+        stored = {"q01": None, "q99": None} | {
+            name: value.tolist() for name, value in self.statistics.items()
+        }
         extras = {"count": self.count, "names": self.names and list(self.names)}
         return stored | {name: value for name, value in extras.items() if value}
 
@@ -122,7 +124,8 @@ class NormStats:
                     f"{_RECOMPUTE}"
                 )
         for key, steps in ("state", 1), ("actions", space.horizon):
-            if (summary := self.summaries.get(key)) and summary.mean.shape[:-1] not in ((), (steps,)):
+            summary = self.summaries.get(key)
+            if summary and summary.mean.shape[:-1] not in ((), (steps,)):
                 raise InputError(
                     f"{file} describes {len(summary.mean)} steps of the {key}, but a sample has {steps}. "
                     f"{_RECOMPUTE}"
@@ -160,24 +163,24 @@ def _summary(stored: Any, where: str) -> Summary:
     """Validate and parse the statistics of the state or of the actions."""
     if not isinstance(stored, dict) or stored.get("mean") is None or stored.get("std") is None:
         raise InputError(f"{where} lacks a mean or a std. {_REMEDY}")
-    figures = {
+    statistics = {
         field.name: _statistic(stored[field.name], f"{field.name} of {where}")
         for field in fields(Summary)
         if field.name not in ("count", "names") and stored.get(field.name) is not None
     }
-    if len({values.shape for values in figures.values()}) > 1:
+    if len({values.shape for values in statistics.values()}) > 1:
         raise InputError(f"The lists of {where} differ in length. {_REMEDY}")
-    if (figures["std"] < 0).any():
+    if (statistics["std"] < 0).any():
         raise InputError(f"{where} has a negative std. {_REMEDY}")
     for low, high in ("q01", "q99"), ("min", "max"):
-        if (low in figures) != (high in figures):
+        if (low in statistics) != (high in statistics):
             raise InputError(f"{where} has only one of {low} and {high}. {_REMEDY}")
-        if low in figures and (figures[low] > figures[high] + 1e-6).any():
+        if low in statistics and (statistics[low] > statistics[high] + 1e-6).any():
             raise InputError(f"{where} has a {low} above its {high}. {_REMEDY}")
     count, names = stored.get("count"), stored.get("names")
-    named = isinstance(names, list) and len(names) == figures["mean"].shape[-1]
+    named = isinstance(names, list) and len(names) == statistics["mean"].shape[-1]
     return Summary(
-        **figures,
+        **statistics,
         count=count if isinstance(count, int) else None,
         names=tuple(map(str, names or ())) if named else None,
     )

@@ -116,11 +116,11 @@ def _affine(summary: Summary, mode: Mode) -> tuple[np.ndarray, np.ndarray]:
     if mode == "zscore":
         return summary.mean, summary.std + _EPSILON
     low, high = {"quantile": ("q01", "q99"), "minmax": ("min", "max")}[mode]
-    figures = summary.figures
-    if low not in figures:
+    statistics = summary.statistics
+    if low not in statistics:
         raise InputError(
             f"The statistics file has no {low} and {high}, which {mode} normalization needs. "
             "Normalize by zscore, or compute the statistics with `egopipe normstats`."
         )
-    scale = (figures[high] - figures[low] + _EPSILON) / 2
-    return figures[low] + scale, scale
+    scale = (statistics[high] - statistics[low] + _EPSILON) / 2
+    return statistics[low] + scale, scale

@@ -27,14 +27,14 @@ class Poses:
     rotation: np.ndarray  # unit quaternions
     gripper: np.ndarray
 
-    def seen_from(self, origin: "Poses") -> Self:
+    def relative_to(self, origin: "Poses") -> Self:
         """Return these poses in the frame of `origin`."""
         back = rotations.inverse(origin.rotation)
         position = rotations.rotate(back, self.position - origin.position)
         return replace(self, position=position, rotation=rotations.compose(back, self.rotation))
 
-    def placed_at(self, origin: "Poses") -> Self:
-        """Return these poses, given in the frame of `origin`, in the outer frame. This undoes `seen_from`."""
+    def from_relative(self, origin: "Poses") -> Self:
+        """Convert poses from the frame of `origin` to the outer frame. This undoes `relative_to`."""
         position = origin.position + rotations.rotate(origin.rotation, self.position)
         return replace(self, position=position, rotation=rotations.compose(origin.rotation, self.rotation))
 

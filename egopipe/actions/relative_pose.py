@@ -8,20 +8,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from egopipe.actions.framed import Framed
+from egopipe.actions.framed import PoseConvention
 from egopipe.actions.joints import Names
 from egopipe.actions.poses import Arms, Poses
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 
-_LAYOUTS = {
-    (arms := Arms(count, has_quaternions, has_grippers=True)).width: arms
-    for count in (1, 2)
-    for has_quaternions in (False, True)
-}
+_ALL_ARMS = [
+    Arms(count, has_quaternions, has_grippers=True) for count in (1, 2) for has_quaternions in (False, True)
+]
+_LAYOUTS = {arms.width: arms for arms in _ALL_ARMS}
 
 
-class RelativePose(Framed):
+class RelativePose(PoseConvention):
     """Express each gripper's poses relative to its current pose."""
 
     def __init__(self, settings: ActionSettings, state_dim: int, action_dim: int) -> None:

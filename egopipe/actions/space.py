@@ -7,8 +7,8 @@ import numpy as np
 
 from egopipe.actions.camera_frame import CameraFrame, extrinsics_in_use
 from egopipe.actions.egocentric import Egocentric
-from egopipe.actions.framed import Framed
-from egopipe.actions.joints import Aloha, Joints, Names
+from egopipe.actions.framed import PoseConvention
+from egopipe.actions.joints import AlohaJoints, Joints, Names
 from egopipe.actions.naming import Vector, resolved
 from egopipe.actions.poses import Arms
 from egopipe.actions.relative_pose import RelativePose
@@ -17,7 +17,7 @@ from egopipe.config.actions import ActionSettings
 
 CONVENTIONS: dict[str, type[Joints | Egocentric | RelativePose | CameraFrame]] = {
     "none": Joints,
-    "aloha": Aloha,
+    "aloha": AlohaJoints,
     "egocentric": Egocentric,
     "relative_pose": RelativePose,
     "camera_frame": CameraFrame,
@@ -68,7 +68,7 @@ class ActionSpace:
     @property
     def arms(self) -> Arms | None:
         """The layout of the recorded action under a pose convention, or None for joints."""
-        return self.convention.arms if isinstance(self.convention, Framed) else None
+        return self.convention.arms if isinstance(self.convention, PoseConvention) else None
 
     def names(self, state_names: Names | None, action_names: Names | None) -> tuple[Names, Names]:
         """Return the names of the model's state and action dimensions, from the recorded names if any."""

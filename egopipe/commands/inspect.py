@@ -14,7 +14,7 @@ from egopipe.base.machine import usable_cores
 from egopipe.base.text import some, storable
 from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import DatasetConfig, ImageSettings, ReadSettings
-from egopipe.data.checks.examine import Examination, warnings_in
+from egopipe.data.checks.examine import Checker, warnings_in
 from egopipe.data.checks.finding import Finding
 from egopipe.data.sources.episode import Source
 from egopipe.data.sources.opening import checked_table, open_source
@@ -77,13 +77,13 @@ def inspect_source(source: str | Sequence[str], settings: ReadSettings, layout: 
 
 def _meaning(sound: Sequence[Surveyed], settings: DatasetConfig, is_whole: bool) -> list[Finding]:
     """Without the damaged episodes, the settings may name held-out ones that are not there."""
-    examination = Examination(settings)
+    checker = Checker(settings)
     for each in sound:
         digests = (footage.digest for footage in each.footage.values())
-        examination.add(each.episode.id, checked_table(each.episode), digests)
+        checker.add(each.episode.id, checked_table(each.episode), digests)
     cameras = list(dict.fromkeys(name for each in sound for name in each.footage))
     is_split = is_whole or settings.episodes.holdout is None
-    return examination.of_the_recordings(cameras, bool(cameras), is_split) + examination.of_the_actions()
+    return checker.recording_findings(cameras, bool(cameras), is_split) + checker.action_findings()
 
 
 def _facts(source: Source, sound: Sequence[Surveyed]) -> Iterator[tuple[str, str]]:

@@ -39,7 +39,7 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:
 def statistics_in_use(robot: "Robot") -> dict[str, Summary]:
     """Return the statistics that training normalized with, under `state` (if any) and `actions`."""
     summaries = robot.normalizer.guarded().summaries
-    return {key: each.with_each_figure(_without_single_step) for key, each in summaries.items()}
+    return {key: each.map_statistics(_without_single_step) for key, each in summaries.items()}
 
 
 def lerobot_statistics(robot: "Robot") -> dict[str, Tensor]:
@@ -47,8 +47,8 @@ def lerobot_statistics(robot: "Robot") -> dict[str, Tensor]:
     tensors = {}
     for key, summary in statistics_in_use(robot).items():
         for name in ("mean", "std", "q01", "q99", "min", "max"):
-            if name in summary.figures:
-                values = summary.figures[name] + (EPSILON if name in ("std", "q99", "max") else 0)
+            if name in summary.statistics:
+                values = summary.statistics[name] + (EPSILON if name in ("std", "q99", "max") else 0)
                 tensors[f"{_LEROBOT_FEATURES[key]}.{name}"] = torch.tensor(values, dtype=torch.float32)
     return tensors
 

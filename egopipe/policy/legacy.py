@@ -41,11 +41,13 @@ def ranges_from_statistics(robot: Robot) -> Recorded:
         return Recorded()
     state = np.zeros((2, 0))
     if stats.state and robot.state_dim:
-        state = np.array([stats.state.figures[end][..., : robot.state_dim].ravel() for end in ("min", "max")])
+        state = np.array(
+            [stats.state.statistics[end][..., : robot.state_dim].ravel() for end in ("min", "max")]
+        )
     if space.convention.uses_pi_joints:  # flipping the signs again undoes it; a gripper opens from 0 to 1
         state[:, GRIPPERS] = 0
         state = space.encode_state(state)
         state[:, GRIPPERS] = [[0], [1]]
-    ends = np.vstack([stats.actions.figures[end][..., : robot.action_dim] for end in ("min", "max")])
+    ends = np.vstack([stats.actions.statistics[end][..., : robot.action_dim] for end in ("min", "max")])
     actions = space.decode_actions(state, np.stack([ends, ends])).reshape(-1, robot.action_dim)
     return Recorded(state_range=range_of(state), action_range=range_of(actions))

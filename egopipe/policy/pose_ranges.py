@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from egopipe.actions.framed import Framed
+from egopipe.actions.framed import PoseConvention
 from egopipe.actions.norm_stats import Summary
 from egopipe.actions.poses import POSITION
 from egopipe.policy.robot import Robot
@@ -22,7 +22,7 @@ class Ranges(NamedTuple):
 class PoseRanges:
     """The ranges of positions and grippers. Rotations are left out, since they wrap or are bounded anyway."""
 
-    def __init__(self, robot: Robot, convention: Framed) -> None:
+    def __init__(self, robot: Robot, convention: PoseConvention) -> None:
         self._convention = convention
         state_names, action_names = robot.space.names(None, tuple(robot.action_names or ()))
         self.state = _ranges(robot.stats.state, state_names)
@@ -45,7 +45,7 @@ def pose_ranges(robot: Robot) -> PoseRanges | None:
     Human hands drive nothing, so they get none.
     """
     convention = robot.space.convention
-    if isinstance(convention, Framed) and convention.arms.has_grippers:
+    if isinstance(convention, PoseConvention) and convention.arms.has_grippers:
         return PoseRanges(robot, convention)
     return None
 

@@ -24,7 +24,7 @@ _MOST_DIFFERENCE = {True: 0.05, False: 0.005}  # by whether the arithmetic is bf
 class PlainSampling:
     """Sample with the model's own `sample_actions`."""
 
-    gave_way = False  # whether graphs were tried and failed
+    fell_back = False  # whether graphs were tried and failed
 
     def __init__(self, model: PolicyModel, device: torch.device, bfloat16: bool) -> None:
         self._model, self._device, self._bfloat16 = model, device, bfloat16
@@ -60,7 +60,7 @@ class CapturedSampling(PlainSampling):
     def __call__(self, request: Request) -> np.ndarray:
         shapes = shapes_of(request)
         with self._lock, torch.cuda.device(self._device):
-            if self.gave_way or _is_guided(request):
+            if self.fell_back or _is_guided(request):
                 return super().__call__(request)
             if shapes not in self.graphs and len(self.graphs) < self._most_graphs:
                 return self._capture(shapes, request)
@@ -94,7 +94,7 @@ class CapturedSampling(PlainSampling):
         return found
 
     def _fall_back(self, reason: str) -> None:
-        self.gave_way = True
+        self.fell_back = True
         self.graphs.clear()
         console.warn(
             f"The captured sampler {reason}, so the plain one takes over. It is several times slower."

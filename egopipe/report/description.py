@@ -20,7 +20,7 @@ _UNKNOWN = "not recorded"
 Facts = list[tuple[str, str]]
 
 
-class Part(NamedTuple):
+class Section(NamedTuple):
     """One section of a description."""
 
     heading: str
@@ -28,7 +28,7 @@ class Part(NamedTuple):
     facts: Facts
 
 
-def description(model: ModelFile, with_folders: bool = True) -> list[Part]:
+def description(model: ModelFile, with_folders: bool = True) -> list[Section]:
     """Return the sections of a model's description.
 
     Without `with_folders`, paths are cut to their last part, for a text that others will read.
@@ -36,9 +36,9 @@ def description(model: ModelFile, with_folders: bool = True) -> list[Part]:
     provenance = model.provenance
     names = {} if with_folders else {text: PurePath(text).name for text in _paths(model)}
 
-    def part(heading: str, name: str | None, facts: Iterable[tuple[str, Any]]) -> Part:
+    def part(heading: str, name: str | None, facts: Iterable[tuple[str, Any]]) -> Section:
         texts = ((label, as_text(value)) for label, value in facts if value is not None)
-        return Part(heading, name, [(label, names.get(text, text)) for label, text in texts])
+        return Section(heading, name, [(label, names.get(text, text)) for label, text in texts])
 
     return [
         part("Model", None, _model(model)),
@@ -88,7 +88,7 @@ def _dataset(robot: Robot, provenance: Mapping[str, Any], with_folders: bool) ->
     known = provenance.get("datasets", {}).get(robot.name)
     sources = listed_sources(known["settings"]["source"] if known else _UNKNOWN)
     yield from (("source", entry) for entry in sources)
-    yield "generated", "yes: it is no recording of a real robot" if robot.generated else None
+    yield "generated", "yes: it is not a recording of a real robot" if robot.generated else None
     if known:
         yield "format", known["format"]
         yield "revision", known["revision"]
@@ -138,7 +138,9 @@ def _made_with(provenance: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         if not what.startswith(("the states and actions of ", "the frames of ")):
             yield "hash of an input", f"{what}: {digest}"
     attempts = provenance.get("attempts", [])
-    for each in attempts if len(attempts) > 1 else ():
+    if len(attempts) < 2:
+        return
+    for each in attempts:
         machine = f"{each['ranks']} x {each['device']}, {each['threads']} thread(s)"
         yield (
             f"from step {each['from_step']:,}",

@@ -90,7 +90,7 @@ class CapturedPasses:
             self.make_room()
         if not (self.graphs or self._has_room()):
             self._recordings_left = 0
-            console.notice("Memory is too tight for CUDA graphs, so the passes run plainly.")
+            console.notice("Memory is too tight for CUDA graphs, so the passes run eagerly.")
             return
         self._recordings_left -= 1
         so_far = self._swap_gradients([None] * len(self._leaves))
@@ -100,7 +100,7 @@ class CapturedPasses:
             self._recordings_left = 0
             self._drop_graphs()
             cause = str(error).partition("\n")[0]
-            console.warn(f"A pass could not be recorded as a CUDA graph ({cause}), so all run plainly.")
+            console.warn(f"A pass could not be recorded as a CUDA graph ({cause}), so all run eagerly.")
         self._swap_gradients(so_far)
 
     def _loss_and_gradients(self, run: Pass, inputs: Any) -> tuple[Tensor, list[Tensor | None]]:

@@ -36,7 +36,7 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return checkpoint_path(self._folder, step)
 
-    def newest_good(self) -> int | None:
+    def resume_step(self) -> int | None:
         """Return the step to resume from, or None.
 
         Damaged and half-written checkpoints are deleted on the way.
@@ -82,7 +82,7 @@ class Checkpoints:
 
     def _misfit(self, step: int, name: str) -> EgopipeError:
         return EgopipeError(
-            f"{self.path(step)} does not fit this model, at {name}. Delete it to start anew, and add --force "
+            f"{self.path(step)} does not fit this model, at {name}. Delete it to start over, and add --force "
             "if it was taken over from a shorter training."
         )
 
@@ -116,7 +116,7 @@ class Checkpoints:
         for step in reversed(saved_steps(self._folder)):
             if is_intact(self.path(step)):
                 return step
-            console.warn(f"{self.path(step)} is damaged, so training goes on from before it.")
+            console.warn(f"{self.path(step)} is damaged, so training resumes from before it.")
             shutil.rmtree(self.path(step))
         return None
 

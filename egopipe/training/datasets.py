@@ -29,7 +29,7 @@ class TrainingSet:
 
     store: Store
     robot: Robot
-    share: float  # this dataset's fraction of the loss
+    weight: float  # this dataset's fraction of the loss
     training_ids: Collection[str]
     held_out_ids: Collection[str]
     past_actions: int = 0  # as the model's settings declare these two

@@ -22,7 +22,7 @@ from egopipe.training.world import World, even_part
 _MOST_DECODING_THREADS = 12
 
 
-class Stream(IntEnum):
+class RandomStream(IntEnum):
     """The separate random streams of a training. Each is a function of the seed and the step alone."""
 
     WEIGHTS = 0
@@ -33,7 +33,7 @@ class Stream(IntEnum):
     HELD_OUT = 5
 
 
-def stream_seed(seed: int, stream: Stream, *place: int) -> int:
+def stream_seed(seed: int, stream: RandomStream, *place: int) -> int:
     """Return the seed of one random stream at one place, such as a step and a dataset."""
     return int(np.random.SeedSequence([stream, seed, *place]).generate_state(1)[0])
 
@@ -60,25 +60,25 @@ class MicroBatch:
 StepInput = Sequence[Sequence[MicroBatch]]
 
 
-def batch_sizes(shares: Sequence[float], batch_size: int) -> list[int]:
-    """Divide a batch among the datasets by their `shares`, with at least one sample each.
+def batch_sizes(weights: Sequence[float], batch_size: int) -> list[int]:
+    """Divide a batch among the datasets by their `weights`, with at least one sample each.
 
     The sizes are the same in every step, so that compiled shapes are too.
     """
-    sizes = [1] * len(shares)
-    for _ in range(batch_size - len(shares)):
+    sizes = [1] * len(weights)
+    for _ in range(batch_size - len(weights)):
         furthest_behind = max(
-            range(len(shares)), key=lambda number: shares[number] * batch_size - sizes[number]
+            range(len(weights)), key=lambda number: weights[number] * batch_size - sizes[number]
         )
         sizes[furthest_behind] += 1
     return sizes
 
 
-def check_batch_divides(shares: Mapping[str, float], settings: TrainSettings, ranks: int) -> None:
+def check_batch_divides(weights: Mapping[str, float], settings: TrainSettings, ranks: int) -> None:
     """Raise if a dataset's part of the batch is too small to give every rank and pass a sample."""
     passes = settings.passes(ranks)
     remedy = "raise train.micro_batch" if passes > settings.accumulate else "lower train.accumulate"
-    for name, size in zip(shares, batch_sizes(list(shares.values()), settings.batch_size), strict=True):
+    for name, size in zip(weights, batch_sizes(list(weights.values()), settings.batch_size), strict=True):
         if size < ranks * passes:
             raise InputError(
                 f"Dataset {name} has {size} of a step's {settings.batch_size} samples, too few for {ranks} "
@@ -94,7 +94,7 @@ class Feed:
         self, sets: Sequence[TrainingSet], model: PolicyModel, settings: TrainSettings, world: World
     ) -> None:
         self._sets, self._model, self._settings, self._world = sets, model, settings, world
-        self._sizes = batch_sizes([each.share for each in sets], settings.batch_size)
+        self._sizes = batch_sizes([each.weight for each in sets], settings.batch_size)
         self._passes = settings.passes(world.size)
         # On a CPU the model needs the cores, and one thread decodes far faster than it trains.
         spare_cores = min(usable_cores(), torch.get_num_threads(), _MOST_DECODING_THREADS)
@@ -106,15 +106,15 @@ class Feed:
         with ExitStack() as stack:
             loaders = []
             for number, (dataset, size) in enumerate(zip(self._sets, self._sizes, strict=True)):
-                order = stream_seed(seed, Stream.ORDER, number)
+                order = stream_seed(seed, RandomStream.ORDER, number)
                 loader = self._load(dataset, dataset.training_ids, size, splits, order, steps)
                 loaders.append(stack.enter_context(closing(loader)))
             for step, batches in enumerate(zip(*loaders, strict=True), start_step):
                 by_dataset = [
                     self._with_draws(
                         micro_batches,
-                        stream_seed(seed, Stream.DRAWS, step, number),
-                        stream_seed(seed, Stream.AUGMENTATION, step, number),
+                        stream_seed(seed, RandomStream.DRAWS, step, number),
+                        stream_seed(seed, RandomStream.AUGMENTATION, step, number),
                     )
                     for number, micro_batches in enumerate(batches)
                 ]
@@ -126,10 +126,10 @@ class Feed:
         count, ranks = max(self._settings.eval_samples, self._world.size), self._world.size
         rows_at_once = max(1, self._settings.batch_size // (ranks * self._passes))
         splits = -(-(count // ranks) // rows_at_once)
-        seed = stream_seed(0, Stream.HELD_OUT)
+        seed = stream_seed(0, RandomStream.HELD_OUT)
         micro_batches = []
         for dataset in sets:
-            reweighted = replace(dataset, share=dataset.share / sum(each.share for each in sets))
+            reweighted = replace(dataset, weight=dataset.weight / sum(each.weight for each in sets))
             (batch,) = self._load(reweighted, dataset.held_out_ids, count, splits, seed, range(1))
             micro_batches += self._with_draws(batch, seed, seed)
         return micro_batches
@@ -171,7 +171,7 @@ class Feed:
             )
             place = slice(rows.start, rows.stop)
             micro_batches.append(
-                MicroBatch(observation, actions[local], is_pad[local], place, size, dataset.share / size)
+                MicroBatch(observation, actions[local], is_pad[local], place, size, dataset.weight / size)
             )
         return micro_batches
 

@@ -84,10 +84,10 @@ class FusedOptimizer(Optimizer):
         self._gradients = list(map(self._dense_gradient, self._weights.values()))
         addresses, flags = self._table[:, kernels.GRADIENT.value], self._table[:, kernels.FLAGS.value]
         addresses[:] = [gradient.data_ptr() for gradient in self._gradients]
-        flags[:] = kernels.IS_ALIGNED.value * ((addresses % _ALIGNMENT == 0) & self._aligned)
+        flags[:] = np.where((addresses % _ALIGNMENT == 0) & self._aligned, kernels.IS_ALIGNED.value, 0)
         flags += [
-            kernels.IS_BFLOAT16.value * (gradient.dtype == torch.bfloat16)
-            + kernels.IS_CLEARED.value * (gradient is self._summed_gradient(weight))
+            (kernels.IS_BFLOAT16.value if gradient.dtype == torch.bfloat16 else 0)
+            + (kernels.IS_CLEARED.value if gradient is self._summed_gradient(weight) else 0)
             for weight, gradient in zip(self._weights.values(), self._gradients, strict=True)
         ]
         self._sent_table = self._send(self._table)
@@ -120,11 +120,12 @@ class FusedOptimizer(Optimizer):
         the state.
         """
         sizes, flags = self._table[:, kernels.SIZE.value], self._table[:, kernels.FLAGS.value]
-        gradient = np.where(flags & kernels.IS_BFLOAT16.value, 4, 8) + 4 * (
-            flags & kernels.IS_CLEARED.value > 0
-        )
-        state = 24 + 8 * bool(self._average) + 2 * (self._table[:, kernels.WORKING.value] != 0)
-        return int(sizes @ (gradient + state))
+        # Bytes for each value of a weight.
+        gradient = np.where(flags & kernels.IS_BFLOAT16.value, 4, 8)
+        clearing = np.where(flags & kernels.IS_CLEARED.value, 4, 0)
+        working = np.where(self._table[:, kernels.WORKING.value], 2, 0)
+        state = 32 if self._average else 24  # the weight, two moments and any moving average
+        return int(sizes @ (gradient + clearing + working + state))
 
     def _summed_gradient(self, weight: Tensor) -> Tensor | None:
         return self._layers[weight].summed_gradient if weight in self._layers else None

@@ -13,7 +13,7 @@ from egopipe.models.interface import PolicyModel
 from egopipe.policy.model_file import read_model_file
 from egopipe.policy.robot import Robot
 from egopipe.training.datasets import TrainingSet
-from egopipe.training.feed import Stream, stream_seed
+from egopipe.training.feed import RandomStream, stream_seed
 from egopipe.training.world import seed_global_generators
 
 _NAMES_SHOWN = 4
@@ -32,7 +32,7 @@ def random_model(
     run: RunConfig, robots: Sequence[Robot], assets: Mapping[str, bytes], device: torch.device
 ) -> PolicyModel:
     """Build the model on `device`, with initial weights that follow from the run's seed."""
-    seed_global_generators(stream_seed(run.train.seed, Stream.WEIGHTS), device)
+    seed_global_generators(stream_seed(run.train.seed, RandomStream.WEIGHTS), device)
     with device:
         return run.model.build([robot.embodiment for robot in robots], assets)
 

@@ -48,7 +48,7 @@ class TrainingLoop:
     ) -> None:
         self._label, self._settings, self._world, self._work = label, run.train, world, work
         self._checkpoints = Checkpoints(work, run.train.keep, world)
-        self._saved_step = self._checkpoints.newest_good()
+        self._saved_step = self._checkpoints.resume_step()
         start = self.steps_saved
         self.threads = {max(step, start): count for step, count in sorted(threads.items())}
         torch.set_num_threads(self.threads[start])

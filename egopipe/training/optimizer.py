@@ -64,7 +64,7 @@ class Optimizer:
         for name, weight in self._others.items():
             by_ratio.setdefault(lr_overrides.get(name, settings.lr) / settings.lr, []).append(weight)
         self._adamw = (torch.optim.Adam if settings.optimizer == "adam" else torch.optim.AdamW)(
-            [{"params": weights, "share": share} for share, weights in by_ratio.items()],
+            [{"params": weights, "lr_ratio": ratio} for ratio, weights in by_ratio.items()],
             settings.lr,
             settings.betas,
             weight_decay=settings.weight_decay,
@@ -134,7 +134,7 @@ class Optimizer:
         """Update the weights and their moving average, and clear the gradients."""
         lr = learning_rate(self._settings, steps_done)
         for group in self._adamw.param_groups:
-            group["lr"] = lr * group["share"]
+            group["lr"] = lr * group["lr_ratio"]
         self._muon.step(lr)
         self._adamw.step()
         self.zero_grad()

@@ -74,7 +74,9 @@ class ParallelModel:
 
     def reshard(self) -> None:
         """Free the whole weights that stay gathered after a forward pass without a backward pass."""
-        for module in self._module.modules() if self._sharded else ():
+        if not self._sharded:
+            return
+        for module in self._module.modules():
             if hasattr(module, "reshard"):
                 module.reshard()
 

@@ -23,7 +23,7 @@ from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.compiling import Compilation
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.fast_paths import FastPaths
-from egopipe.training.feed import Feed, MicroBatch, StepInput, Stream, stream_seed
+from egopipe.training.feed import Feed, MicroBatch, RandomStream, StepInput, stream_seed
 from egopipe.training.optimizer import Optimizer
 from egopipe.training.parallel import ParallelModel, synchronize_batch_norm
 from egopipe.training.precision import SKIPPED, LossScale, autocast, chosen_precision, matrix_products
@@ -144,7 +144,7 @@ class Trainer:
         """Add the batch's gradients to the model's, and return this rank's part of its loss."""
         world = self.world
         seed_global_generators(
-            stream_seed(self.run.train.seed, Stream.DROPOUT, steps_done, world.rank), world.device
+            stream_seed(self.run.train.seed, RandomStream.DROPOUT, steps_done, world.rank), world.device
         )
         self.optimizer.begin_step()
         total = torch.zeros((), device=world.device)

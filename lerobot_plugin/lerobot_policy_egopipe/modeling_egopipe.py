@@ -20,7 +20,7 @@ from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import open_model
 from egopipe.policy.safety import FreezeWatch
 from lerobot_policy_egopipe.configuration_egopipe import NOT_TRAINED_HERE, EgopipeConfig
-from lerobot_policy_egopipe.wiring import Joints, camera_keys, introduce_robots
+from lerobot_policy_egopipe.wiring import JointOrder, camera_keys, introduce_robots
 
 _RATE_TOLERANCE = 0.02
 
@@ -42,7 +42,7 @@ class EgopipePolicy(PreTrainedPolicy):
             raise InputError("Name the model, with --policy.path=FOLDER or --policy.model=FILE.")
         self._trained = open_model(source, dataset=config.dataset, ema=None if config.ema else False)
         self._policy = policy_of(self._trained, config.device, config.seed)
-        self._joints: Joints | None = None
+        self._joints: JointOrder | None = None
         self._stop = Event()
         self._warned: set[str] = set()
         self._execute = config.n_action_steps or max(1, self._policy.robot.actions.horizon // 2)
@@ -85,7 +85,7 @@ class EgopipePolicy(PreTrainedPolicy):
             self._policy.robot,
             {"state": self.config.state_names, "action": self.config.action_names},
         )
-        self._joints = Joints.by_name(robot, given, list(state_names), list(action_names))
+        self._joints = JointOrder.by_name(robot, given, list(state_names), list(action_names))
         if abs(fps / robot.rate - 1) > _RATE_TOLERANCE:
             rate = f"{robot.rate:g}"
             self._report([f"The loop runs at {fps:g} Hz, and the model at {rate}. Give --fps={rate}."])
@@ -207,7 +207,9 @@ class EgopipePolicy(PreTrainedPolicy):
     def _report(self, warnings: Sequence[str]) -> None:
         """Raise or log the warnings, as `on_warning` says. Each kind is logged once."""
         if warnings and (self.config.on_warning or ("stop" if self._joints else "log")) == "stop":
-            raise EgopipeError(f"{' '.join(warnings)} To go on despite this, give --policy.on_warning=log.")
+            raise EgopipeError(
+                f"{' '.join(warnings)} To continue despite this, give --policy.on_warning=log."
+            )
         for warning in warnings:
             if (opening := warning.partition(":")[0]) not in self._warned:
                 self._warned.add(opening)

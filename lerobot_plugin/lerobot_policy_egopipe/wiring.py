@@ -13,7 +13,7 @@ _ROLLOUT = "lerobot.rollout.context"
 
 
 @dataclass(frozen=True)
-class Joints:
+class JointOrder:
     """The index mappings between a robot's joint order and a model's."""
 
     state: Sequence[int]  # for each dimension of the model's state, its index in the robot's
@@ -48,10 +48,12 @@ def _indices(what: str, names: Sequence[str] | None, width: int, offered: Sequen
         f"Give the robot's name for each of the model's {width}, in the order of the recordings, as in "
         f"--policy.{what}_names='[a, b]'. The robot has: {', '.join(offered) or 'none'}."
     )
-    if width and (names is None or len(set(names)) != width or len(names) != width):
+    if not width:
+        return []
+    if names is None or len(set(names)) != width or len(names) != width:
         raise InputError(f"The model has no name of its own for each dimension of its {what}. {remedy}")
     indices = []
-    for name in (names or ()) if width else ():
+    for name in names:
         found = next((each for each in (name, f"{name}.pos") if each in offered), None)
         if found is None or offered.index(found) in indices:
             raise InputError(f"The model's {what} has the joint {name!r}, which the robot lacks. {remedy}")

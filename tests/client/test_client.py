@@ -20,7 +20,7 @@ from egopipe import load_policy
 from egopipe.images import resize
 from egopipe_client import Client, ClientError, Refused, ServerLost, Unsafe
 from egopipe_client.link import Link
-from egopipe_client.motion import Motion
+from egopipe_client.motion import ActionLimiter
 from egopipe_client.observations import Shrinker
 from tests.support.clients import answered, at, patient, stepped
 from tests.support.files import ROOT
@@ -221,7 +221,7 @@ def test_an_absent_server_a_wrong_address_and_a_wrong_key_are_explained(tmp_path
     with serving(write_toy_model(tmp_path / "model.ckpt"), api_key="k") as url:
         with pytest.raises(ClientError, match="such as ws://"):
             Client(url.replace("ws:", "http:"))
-        with pytest.raises(Refused, match="another API key"):
+        with pytest.raises(Refused, match=r"API key.*EGOPIPE_API_KEY"):
             Client(url, api_key="wrong")
         Client(url, api_key="k").close()
 
@@ -309,7 +309,7 @@ def test_the_limit_takes_an_angle_that_wraps_the_short_way_round(tmp_path):
     actions = {"horizon": 7, "delta": "0-1", "wrap": {"action[1]": "degrees"}}
     file = write_toy_model(tmp_path / "model.ckpt", toy_robot(actions=actions, recorded={}))
     with serving(file) as url, patient(url) as client:
-        motion = Motion(client.metadata, 5, None)
+        motion = ActionLimiter(client.metadata, 5, None)
     played = motion.simulate(np.float32([[-179, -179], [-170, -170]]), np.float32([179, 179]), 0)
     assert played.tolist() == [[174, -179], [169, -174]]
 

@@ -21,4 +21,4 @@ def test_a_gpu_goes_on_from_a_chunk_as_the_cpu_does(tmp_path, name, chunking):
         keys = {"previous": random_noise((5, 14), delay) / 10, "delay": delay, "chunking": chunking}
         found, expected = (each.infer(observation, noise, **keys)["actions"] for each in (on_gpu, on_cpu))
         np.testing.assert_allclose(found, expected, atol=0.02)
-    assert not on_gpu.sampling.gave_way
+    assert not on_gpu.sampling.fell_back

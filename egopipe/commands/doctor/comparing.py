@@ -67,8 +67,8 @@ def compare(
             differences[name] = _largest([differences.get(name, 0.0), found])
         if case.model == "pi05":
             differences["attention"] = _attention_difference(device, trainer.precision)
-        differences["actions"], gave_way = _sampling_difference(reference, device, trainer.precision)
-    untaken = ["the captured sampler gave way to the plain one"] * gave_way
+        differences["actions"], fell_back = _sampling_difference(reference, device, trainer.precision)
+    untaken = ["the captured sampler gave way to the plain one"] * fell_back
     untaken += ["no pass was recorded as a CUDA graph"] * bool(
         trainer.captured and not trainer.captured.graphs
     )
@@ -155,7 +155,7 @@ def _sampling_difference(reference: Trainer, device: torch.device, precision: st
         model.load_state_dict(reference.model.state_dict())
         policy = Policy(model, robot, where, bfloat16, seed=0, fast_paths=reference.run.train.fast_paths)
         actions.append([torch.from_numpy(policy.infer(each)["actions"]) for each in observations])
-    return _relative(actions[1], actions[0]), policy.sampling.gave_way
+    return _relative(actions[1], actions[0]), policy.sampling.fell_back
 
 
 def _relative(found: Iterable[Tensor], expected: Iterable[Tensor]) -> float:

@@ -54,7 +54,7 @@ def pairing(given: ActionSettings, used: ActionSettings, state: Vector, action: 
     unmatched = [ours for ours in pairs if by_name[ours] is None]
     named = [ours for ours in unmatched if action.keys()[ours] and state.keys()[ours]]
     if named:
-        described = some(f"{action.label(ours)} less {state.label(pairs[ours])}" for ours in named)
+        described = some(f"{action.label(ours)} minus {state.label(pairs[ours])}" for ours in named)
         yield Finding(
             "actions.delta pairs by position where the state has no joint with the action's name: "
             f"{described}. If those are different things, take them out of `delta` or pair them with "
@@ -152,7 +152,7 @@ def angles(profiles: list[Profile], used: ActionSettings, vectors: Mapping[str, 
         remedy = (
             f"`actions: {{wrap: {{{key}: {unit}}}}}` takes its delta the short way round."
             if dimension in origins
-            else f"`actions: {{wrap: {{{key}: {moved}}}}}` moves the seam away. If it turns all the way "
+            else f"`actions: {{wrap: {{{key}: {moved}}}}}` moves the wrap point. If it turns all the way "
             "round, put it into `delta` too."
         )
         yield Finding(
@@ -163,7 +163,7 @@ def angles(profiles: list[Profile], used: ActionSettings, vectors: Mapping[str, 
         yield Finding(
             f"The state's {state.in_words(dimension)} is an angle that wraps: {_jumps(unit, jumps)}. If it "
             f'stays near one value, `actions: {{wrap: {{"state[{dimension}]": {_around(unit, seam)}}}}}` '
-            "moves the seam away.",
+            "moves the wrap point.",
             is_note=True,
         )
 

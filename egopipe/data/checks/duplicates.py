@@ -32,10 +32,10 @@ def duplicates(profiles: list[Profile], held_out: Collection[str]) -> Iterator[F
     split = [group for group in groups if len({episode in held_out for episode in group}) > 1]
     if leaked := [episode for group in split for episode in group if episode in held_out]:
         text += (
-            f" The held-out {some(leaked)} {'have twins' if leaked[1:] else 'has a twin'} in training, so "
+            f" The held-out {some(leaked)} {'have copies' if leaked[1:] else 'has a copy'} in training, so "
             "the held-out loss is too good."
         )
-        yield Finding("", "twin across the split", [episode for group in split for episode in group])
+        yield Finding("", "copy across the split", [episode for group in split for episode in group])
     yield Finding(f"{text} Keep one of each with {exclusion(copies)}.", DUPLICATE, copies)
     yield Finding("", "has a copy", [group[0] for group in groups])
 
@@ -70,8 +70,8 @@ def _copies(profiles: list[Profile]) -> Iterator[tuple[int, int]]:
     episodes_with_row: dict[int, list[int]] = defaultdict(list)
     for number, each in enumerate(profiles):
         # Episodes in which nothing moves all have the same rows, so their images must match too.
-        pictures = None if len(each.sketch) > 1 else each.pictures or number
-        if (first := firsts.setdefault((each.length, each.content, pictures), number)) != number:
+        images = None if len(each.sketch) > 1 else each.images or number
+        if (first := firsts.setdefault((each.length, each.content, images), number)) != number:
             yield first, number
             continue
         rows = each.sketch.tolist() if _has_enough_distinct_rows(each) else []

@@ -20,7 +20,7 @@ from egopipe.data.split import held_out_of
 from egopipe.data.store import Store
 
 
-class Examination:
+class Checker:
     """Collect a profile of each episode, then run the checks on all of them.
 
     Args:
@@ -37,14 +37,14 @@ class Examination:
         self._refusals: list[Finding] = []
         self._spreads = actions.Spreads(ActionSettings())
 
-    def add(self, episode: str, table: Table, pictures: Iterable[str] = ()) -> None:
+    def add(self, episode: str, table: Table, images: Iterable[str] = ()) -> None:
         """Add an episode, with a hash of each camera's images where that is known.
 
         All episodes must have the same widths.
         """
         if not self._profiles:
             self._begin(table)
-        self._profiles.append(profile_of(episode, table, frozenset(filter(None, pictures))))
+        self._profiles.append(profile_of(episode, table, frozenset(filter(None, images))))
         self._spreads.add(table)
         if table.extrinsics:
             self._extrinsics[episode] = table.extrinsics
@@ -61,7 +61,7 @@ class Examination:
             except InputError as error:  # only a finding: the store is still valid, and `normstats` refuses
                 self._refusals.append(Finding(str(error)))
 
-    def of_the_recordings(
+    def recording_findings(
         self, cameras: Collection[str], has_cameras: bool, is_split: bool = True
     ) -> list[Finding]:
         """Return the findings that do not depend on the action settings."""
@@ -79,7 +79,7 @@ class Examination:
             *observations.label_images(cameras),
         ]
 
-    def of_the_actions(self) -> list[Finding]:
+    def action_findings(self) -> list[Finding]:
         """Return the findings on the action settings."""
         profiles, vectors, space = self._profiles, self._vectors, self._space
         if space is None or (space.arms and not space.arms.has_grippers):
@@ -107,18 +107,18 @@ def marks_of(table: Table) -> dict[str, Any]:
 
 def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding], list[Finding]]:
     """Check a store. Return the findings on the recordings, and those on the action settings."""
-    manifest, examination = store.manifest, Examination(settings, has_marks="marks" in store.manifest.about)
+    manifest, checker = store.manifest, Checker(settings, has_marks="marks" in store.manifest.about)
     marks = manifest.about.get("marks", {})
     for episode in store.episodes:
         names = {"state_names": manifest.state_names, "action_names": manifest.action_names}
         own = names | marks.get(episode.id, {})
         table = Table(len(episode), episode.fps, episode.state, episode.action, episode.tasks, **own)
         shards = (episode.record.files[camera.shard].sha256 for camera in episode.record.cameras.values())
-        examination.add(episode.id, table, shards)
-    found = examination.of_the_recordings(store.cameras, bool(store.cameras))
+        checker.add(episode.id, table, shards)
+    found = checker.recording_findings(store.cameras, bool(store.cameras))
     if settings.state is None:
         found += observations.overlooked_state(manifest)
-    return found, examination.of_the_actions()
+    return found, checker.action_findings()
 
 
 def warnings_in(findings: Iterable[Finding]) -> Iterator[str]:

@@ -21,7 +21,7 @@ def label_images(cameras: Collection[str]) -> Iterator[Finding]:
     if labels := [name for name in cameras if vocabulary.LABEL_IMAGE.search(name)]:
         others = ", ".join(name for name in cameras if name not in labels)
         yield Finding(
-            f"By its name, {some(labels)} is a label image and no camera: a real robot has none, and scaling "
+            f"By its name, {some(labels)} is a label image, not a camera: a real robot has none, and scaling "
             f"blurs its labels. `cameras: [{others}]` leaves it out."
         )
 
@@ -125,10 +125,10 @@ def _previous_actions(
 def _columns(state: Vector, dimensions: list[int]) -> str:
     """Name dimensions for a message. The elements of one array are named once, by the array's name."""
     names = (state.names[d] if state.names else f"state[{d}]" for d in dimensions)
-    stems = (
-        stem if (stem := name.rpartition(".")[0]) and name[len(stem) + 1 :].isdigit() else name
-        for name in names
-    )
+    stems = []
+    for name in names:
+        stem, _, suffix = name.rpartition(".")
+        stems.append(stem if stem and suffix.isdigit() else name)
     return some(dict.fromkeys(stems))
 
 

@@ -17,7 +17,7 @@ from egopipe.data.checks.profile import Profile, stacked
 from egopipe.data.episode_ids import in_words
 
 Matrices = Mapping[str, Sequence[Sequence[float]]]  # by side
-Recorded = Mapping[str, Matrices]  # each episode's extrinsics, by its id
+EpisodeExtrinsics = Mapping[str, Matrices]  # each episode's extrinsics, by its id
 
 _UMI_RATE = 20  # actions a second
 _SAME_CAMERA = 2e-3  # metres, and about as many radians
@@ -30,7 +30,7 @@ _SAYS_W = re.compile(r"(?i)(?<![a-z])q?w$")
 
 
 def better_convention(
-    state: Vector, action: Vector, fps: float, recorded: Recorded | None
+    state: Vector, action: Vector, fps: float, recorded: EpisodeExtrinsics | None
 ) -> Iterator[Finding]:
     """Suggest a pose convention for poses that would be trained on as recorded.
 
@@ -104,7 +104,7 @@ def are_two_rigs(one: Matrices, other: Matrices) -> bool:
 
 
 def other_cameras(
-    used: ActionSettings, recorded: Recorded | None, episodes: Sequence[str]
+    used: ActionSettings, recorded: EpisodeExtrinsics | None, episodes: Sequence[str]
 ) -> Iterator[Finding]:
     """Warn of episodes whose recorded extrinsics differ from `actions.extrinsics`."""
     if not (given := matrices_of(used.extrinsics)):
@@ -130,7 +130,7 @@ def other_cameras(
         yield Finding(text)
 
 
-def _commonest(recorded: Recorded) -> str:
+def _commonest(recorded: EpisodeExtrinsics) -> str:
     """Return the most common extrinsics as a setting's value, or else the default calibration's name."""
     texts = Counter(
         json.dumps({side: np.round(rows, 4).tolist() for side, rows in own.items()})

@@ -14,7 +14,7 @@ SKETCH = 24  # the size of the MinHash sketch: the smallest hashes of an episode
 
 
 @dataclass(frozen=True, slots=True)
-class Columns:
+class ColumnSummary:
     """Summaries of the state or the action. Each array has one value for each dimension."""
 
     low: np.ndarray
@@ -39,14 +39,14 @@ class Profile:
     outcome: str | None
     listed_task: str | None
     idle: int
-    pictures: frozenset[str]  # a hash for each camera, where that is known
-    state: Columns | None
-    action: Columns | None
+    images: frozenset[str]  # a hash for each camera, where that is known
+    state: ColumnSummary | None
+    action: ColumnSummary | None
     content: int  # a hash of the states and actions
     sketch: np.ndarray
 
 
-def profile_of(episode: str, table: Table, pictures: frozenset[str]) -> Profile:
+def profile_of(episode: str, table: Table, images: frozenset[str]) -> Profile:
     """Summarize an episode's table."""
     vectors = [each for each in (table.state, table.action) if each is not None]
     joints = [np.add(each.T, 0, dtype=np.float32, order="C") for each in vectors]  # adding 0 turns -0 into 0
@@ -62,7 +62,7 @@ def profile_of(episode: str, table: Table, pictures: frozenset[str]) -> Profile:
         table.outcome,
         table.listed_task,
         idle_frames(table),
-        pictures,
+        images,
         state,
         action,
         int(rows @ _weights(len(rows))),
@@ -70,7 +70,7 @@ def profile_of(episode: str, table: Table, pictures: frozenset[str]) -> Profile:
     )
 
 
-def _columns(joints: np.ndarray, bits: np.ndarray) -> Columns:
+def _columns(joints: np.ndarray, bits: np.ndarray) -> ColumnSummary:
     """Summarize values of shape (D, T), which NumPy reduces far faster than (T, D)."""
     steps = np.abs(np.subtract(joints[:, 1:], joints[:, :-1], dtype=np.float64))
     whole, part = np.zeros((2, len(TURNS), len(joints)), np.int32)
@@ -80,7 +80,7 @@ def _columns(joints: np.ndarray, bits: np.ndarray) -> Columns:
             turns = steps / turn
             whole[unit] = (np.abs(turns - 1) < _JUMP).sum(axis=1)
             part[unit] = (turns > _JUMP).sum(axis=1) - whole[unit]
-    return Columns(
+    return ColumnSummary(
         joints.min(axis=1),
         joints.max(axis=1),
         joints[:, 0].copy(),
@@ -116,5 +116,5 @@ def _odd_numbers(count: int) -> np.ndarray:
 
 
 def stacked(profiles: list[Profile], what: str, field: str) -> np.ndarray:
-    """Return one field of the state's or the action's `Columns`, with a row for each episode."""
+    """Return one field of the state's or the action's `ColumnSummary`, with a row for each episode."""
     return np.stack([getattr(getattr(each, what), field) for each in profiles])

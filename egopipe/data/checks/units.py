@@ -16,7 +16,7 @@ from egopipe.data.episode_ids import in_words
 _FAR = math.log(8)
 _ALIKE = 0.4  # in natural logarithms: within a factor of 1.5
 _ROWS_AT_LEAST = 10
-_KNOWN = {180 / math.pi: "radians and degrees", 100: "m and cm, or shares and percent", 1000: "m and mm"}
+_KNOWN = {180 / math.pi: "radians and degrees", 100: "m and cm, or fractions and percent", 1000: "m and mm"}
 
 
 def other_units(profiles: list[Profile], vectors: Mapping[str, Vector]) -> Iterator[Finding]:

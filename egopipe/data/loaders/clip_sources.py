@@ -11,7 +11,7 @@ from egopipe.data.store import Store
 from egopipe.layout import MANIFEST
 
 
-class Video(NamedTuple):
+class LabelledVideo(NamedTuple):
     id: str
     label: str
     length: int
@@ -21,7 +21,7 @@ class ClipSource(Protocol):
     """Labelled videos whose frames can be read in any order."""
 
     @property
-    def videos(self) -> Sequence[Video]: ...
+    def videos(self) -> Sequence[LabelledVideo]: ...
 
     def read(self, video: int, frames: np.ndarray) -> np.ndarray:
         """Return uint8 RGB (T, H, W, 3) for ascending frame numbers. Several threads call this at once."""
@@ -47,7 +47,7 @@ class StoredClips:
                     f"Episode {episode.id} of {store.path} is not one video with a class. Convert a folder "
                     "laid out as root/class/*.mp4, or use WindowLoader, which reads any store."
                 )
-            self.videos.append(Video(episode.id, episode.label, len(episode)))
+            self.videos.append(LabelledVideo(episode.id, episode.label, len(episode)))
 
     def read(self, video: int, frames: np.ndarray) -> np.ndarray:
         episode = self._episodes[video]

@@ -9,7 +9,7 @@ import numpy as np
 
 from egopipe.base.console import progress
 from egopipe.base.errors import InputError
-from egopipe.data.loaders.clip_sources import Video
+from egopipe.data.loaders.clip_sources import LabelledVideo
 from egopipe.data.sources.formats.video import VIDEO_SUFFIXES, class_of
 from egopipe.data.sources.formats.video.pairing import pair_alone
 from egopipe.data.sources.io.display import Display
@@ -32,7 +32,7 @@ class VideoClips:
         self._files = [VideoFile(path) for _, _, path in found]
         self._frame_numbers = _scan(self._files, threads)
         self.videos = [
-            Video(name, label, len(numbers))
+            LabelledVideo(name, label, len(numbers))
             for (name, label, _), numbers in zip(found, self._frame_numbers, strict=True)
         ]
         self._longest_side = longest_side

@@ -16,7 +16,7 @@ from egopipe.data.loaders.ahead import BatchJob, run_ahead, thread_count
 from egopipe.data.loaders.buffers import BufferPool
 from egopipe.data.loaders.catalog import StoreOrPath, as_store
 from egopipe.data.loaders.clip_crops import DRAWS_PER_CLIP, Cropper
-from egopipe.data.loaders.clip_sources import ClipSource, StoredClips, Video, is_store
+from egopipe.data.loaders.clip_sources import ClipSource, LabelledVideo, StoredClips, is_store
 from egopipe.data.loaders.order import Runs, shuffled, stream_key, uniform
 from egopipe.data.loaders.prefetch import DevicePrefetcher
 from egopipe.data.loaders.schedule import Schedule, ScheduledLoader, whole_number
@@ -174,7 +174,9 @@ def _draw_clips(positions: np.ndarray, clips: Runs, key: np.uint64) -> np.ndarra
     return np.stack(clips.locate(shuffled(positions, clips.total, key)), axis=1)
 
 
-def _number_labels(videos: Sequence[Video], classes: Sequence[str] | None) -> tuple[list[str], np.ndarray]:
+def _number_labels(
+    videos: Sequence[LabelledVideo], classes: Sequence[str] | None
+) -> tuple[list[str], np.ndarray]:
     """Return the class names, and each video's label as an index into them."""
     names = sorted({video.label for video in videos}) if classes is None else list(classes)
     number_of = {name: number for number, name in enumerate(names)}
@@ -186,7 +188,7 @@ def _number_labels(videos: Sequence[Video], classes: Sequence[str] | None) -> tu
     return names, np.array([number_of[video.label] for video in videos], np.int64)
 
 
-def _report_short(videos: Sequence[Video], span: int) -> list[str]:
+def _report_short(videos: Sequence[LabelledVideo], span: int) -> list[str]:
     """Warn of the videos that are shorter than a clip, and return their ids. Raise if all are."""
     short = [video for video in videos if video.length < span]
     if len(short) == len(videos):

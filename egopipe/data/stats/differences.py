@@ -71,7 +71,7 @@ def applies_to(samples: Samples) -> bool:
     )
 
 
-def pooled_figures(samples: Samples, workers: Workers) -> list[Statistics] | None:
+def pooled_statistics(samples: Samples, workers: Workers) -> list[Statistics] | None:
     """Return the statistics of the state, if there is one, and of the actions.
 
     Return None if this path cannot give exact results within its memory, so that the caller uses the general
@@ -167,7 +167,7 @@ def _process_block(
     for (rows, origins), estimate in zip(_terms(samples, block.state, block.action), estimates, strict=True):
         with jax.enable_x64():  # this applies to the current thread only
             arguments = jax.device_put((rows, origins, block.is_frame, estimate.pivot), device)
-            *sums, least, greatest = map(np.asarray, kernels.window_figures(*arguments))
+            *sums, least, greatest = map(np.asarray, kernels.window_statistics(*arguments))
         # Rounding preserves order, so a chunk's extremes are its window's extremes minus the origin.
         origins = np.where(block.is_frame, origins, np.float32(np.nan))
         least, greatest = least - origins, greatest - origins

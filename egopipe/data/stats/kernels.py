@@ -72,7 +72,7 @@ def add_counts(histogram: jax.Array, block: jax.Array, rows: np.int32, search: S
 
 
 @jax.jit
-def window_figures(
+def window_statistics(
     rows: jax.Array, origins: jax.Array, is_frame: jax.Array, pivot: jax.Array
 ) -> tuple[jax.Array, ...]:
     """Return each dimension's sums of deviations and squared deviations from `pivot`, and window extremes.

@@ -79,7 +79,7 @@ def summarize(
     is_large = len(samples) * samples.width >= VALUES_WORTH_A_SAMPLE
     if is_large and not settings.per_step and differences.applies_to(samples):
         frames = block_size or max(1, values // (samples.space.state_dim + samples.space.action_dim))
-        if pooled := differences.pooled_figures(samples, Workers(devices, threads, frames)):
+        if pooled := differences.pooled_statistics(samples, Workers(devices, threads, frames)):
             *state, actions = (_summary(each, q, q, exact=not settings.fast) for each, q in pooled)
             return NormStats(state[0] if state else None, actions)
 
@@ -146,4 +146,4 @@ def _summary(moments: Moments, low: np.ndarray, high: np.ndarray, *, exact: bool
     q01, q99 = (low + high) / 2
     error = None if exact else ((high - low) / 2).max(axis=0)
     summary = Summary(moments.mean, moments.std, q01, q99, moments.min, moments.max, error, moments.count)
-    return summary.with_each_figure(lambda values: values + 0.0)  # turns -0.0 into 0.0
+    return summary.map_statistics(lambda values: values + 0.0)  # turns -0.0 into 0.0

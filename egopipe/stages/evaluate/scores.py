@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from egopipe.actions.framed import Framed
+from egopipe.actions.framed import PoseConvention
 from egopipe.actions.poses import POSITION, Arms
 from egopipe.config.runs import RunConfig
 from egopipe.policy import Policy
@@ -21,7 +21,7 @@ from egopipe.training.datasets import TrainingSet
 
 
 def action_names(robot: Robot) -> list[str]:
-    if isinstance(poses := robot.space.convention, Framed):
+    if isinstance(poses := robot.space.convention, PoseConvention):
         return [f"{owner}_{part}" for owner in poses.owners(robot.action_names) for part in poses.arms.parts]
     _, names = robot.space.names(None, tuple(robot.action_names or ()))
     return list(names)
@@ -29,7 +29,7 @@ def action_names(robot: Robot) -> list[str]:
 
 def error_names(robot: Robot) -> list[str]:
     """Name each column of `absolute_errors`."""
-    if isinstance(poses := robot.space.convention, Framed):
+    if isinstance(poses := robot.space.convention, PoseConvention):
         parts = (*POSITION, "angle", *poses.arms.gripper)
         return [f"{owner}_{part}" for owner in poses.owners(robot.action_names) for part in parts]
     return action_names(robot)

@@ -41,7 +41,7 @@ def warn_of_flags(stats: NormStats) -> None:
 
 def _figures_table(key: str, summary: Summary) -> Table:
     title = key
-    columns = [summary.figures[name] for name in _FIGURES]
+    columns = [summary.statistics[name] for name in _FIGURES]
     if summary.mean.ndim == 2:
         title += f", over {len(summary.mean)} steps (q01 and q99 are the outermost of any step)"
         mean, std, least, q01, q99, greatest = columns
@@ -73,11 +73,13 @@ def _comparable(ours: Summary, theirs: Summary | None, what: str) -> Summary | N
 
 
 def _differences_table(title: str, ours: Summary, theirs: Summary) -> Table:
-    shared = [name for name in _FIGURES if name in theirs.figures]
+    shared = [name for name in _FIGURES if name in theirs.statistics]
     differences = np.array(
-        [_largest_over_steps(theirs.figures[name] - ours.figures[name]) for name in shared]
+        [_largest_over_steps(theirs.statistics[name] - ours.statistics[name]) for name in shared]
     )
-    ranges = np.atleast_2d(ours.figures["max"]).max(axis=0) - np.atleast_2d(ours.figures["min"]).min(axis=0)
+    ranges = np.atleast_2d(ours.statistics["max"]).max(axis=0) - np.atleast_2d(ours.statistics["min"]).min(
+        axis=0
+    )
     shares = [
         f"{largest / full_range:.1%}" if full_range else "-"
         for largest, full_range in zip(np.abs(differences).max(axis=0), ranges, strict=True)

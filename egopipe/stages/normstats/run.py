@@ -19,7 +19,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
 from egopipe.config.datasets import DatasetConfig
-from egopipe.data.checks.examine import Examination, announce
+from egopipe.data.checks.examine import Checker, announce
 from egopipe.data.checks.finding import Finding
 from egopipe.data.pairing import space_for
 from egopipe.data.sources.episode import Episode, Source, Table
@@ -102,7 +102,7 @@ def _read_source(
     skipped: list[str] = []
     tables = _readable_tables(source, dataset, skipped)
     first_episode, first = next(tables)
-    examination = Examination(dataset)
+    checker = Checker(dataset)
     space = ActionSpace(dataset.actions, *_widths(first), first.state_names, first.action_names)
     samples = stack.enter_context(Samples(space))
     for episode, table in chain([(first_episode, first)], tables):
@@ -113,7 +113,7 @@ def _read_source(
                 "Leave one kind out with episodes.exclude."
             )
         samples.add(episode.id, _rows(table.state, table.length), _rows(table.action, table.length))
-        examination.add(episode.id, table)
+        checker.add(episode.id, table)
     origin = {
         "source": for_each_source(dataset.source, str),
         "format": source.format,
@@ -129,9 +129,7 @@ def _read_source(
 
     def examine() -> list[Finding]:
         return (
-            warnings
-            + examination.of_the_recordings((), is_filmed, is_split=False)
-            + examination.of_the_actions()
+            warnings + checker.recording_findings((), is_filmed, is_split=False) + checker.action_findings()
         )
 
     return samples, space.names(first.state_names, first.action_names), origin, examine

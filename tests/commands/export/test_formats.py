@@ -34,7 +34,7 @@ def imported(folder, robot, tokenizer):
 
 def with_a_parked_joint(robot):
     def parked(summary):
-        figures = {name: figure.copy() for name, figure in summary.figures.items()}
+        figures = {name: figure.copy() for name, figure in summary.statistics.items()}
         for name, figure in figures.items():
             figure[3] = 0 if name == "std" else 0.25
         return replace(summary, **figures)

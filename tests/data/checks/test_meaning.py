@@ -94,7 +94,7 @@ def test_every_command_warns_of_a_delta_of_steps(source, capsys):
             ]
         )
     for text in (*printed, capsys.readouterr().err):
-        assert "widens the action's dx" in text and "dx less x, dy less y." in text
+        assert "widens the action's dx" in text and "dx minus x, dy minus y" in text
         assert remedy_in(text.partition("widens")[2], "delta") == {"delta": "2"}
     assert warnings_on(source, {"actions": {"delta": "2"}}) == []
 
@@ -180,7 +180,7 @@ def test_duplicates_are_paired_even_if_one_is_cut(source, part):
     assert [(number, {one, other}) for one, number, other in pairs] == [
         (n, {"annotated", "dataset"}) for n in "012"
     ]
-    assert "The held-out dataset/demo_1 has a twin in training" in warning
+    assert "held-out dataset/demo_1" in warning and "in training" in warning
     assert "held-out" not in warnings_on(source, {"episodes": {"holdout": ["*/demo_1"]}})[0]
     assert warnings_on(source, remedy_in(warning, "episodes")) == []
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from egopipe.config.datasets import DatasetConfig
-from egopipe.data.checks.examine import Examination, examine_store, warnings_in
+from egopipe.data.checks.examine import Checker, examine_store, warnings_in
 from egopipe.data.sources.episode import Table
 from egopipe.data.store import Store
 from tests.support.motions import remedy_in
@@ -20,10 +20,10 @@ def tables_of(source):
 
 
 def warnings_for(tables, **settings):
-    examination = Examination(DatasetConfig(source="unused", **settings))
+    checker = Checker(DatasetConfig(source="unused", **settings))
     for number, table in enumerate(tables):
-        examination.add(str(number), table)
-    return list(warnings_in(examination.of_the_actions()))
+        checker.add(str(number), table)
+    return list(warnings_in(checker.action_findings()))
 
 
 def eva(folder, cameras=CAMERAS):

@@ -125,7 +125,7 @@ def test_fast_keeps_to_its_stated_bound(case):
     for truth, estimate in zip(exact.summaries.values(), fast.summaries.values(), strict=True):
         assert truth.quantile_error is None
         for name in "mean", "std", "min", "max":
-            np.testing.assert_array_equal(estimate.figures[name], truth.figures[name])
+            np.testing.assert_array_equal(estimate.statistics[name], truth.statistics[name])
         errors = np.abs([estimate.q01 - truth.q01, estimate.q99 - truth.q99])
         assert (errors <= estimate.quantile_error * (1 + 1e-9)).all()
         assert (estimate.quantile_error <= 0.002 * (truth.max - truth.min) + 1e-37).all()

@@ -66,8 +66,8 @@ for count in 1, 3, 8:
     results.append([len(used), stats.to_dict()])
 
 import egopipe.data.stats.summarize as module
-module.VALUES_WORTH_A_SAMPLE, figures = 0, kernels.window_figures
-kernels.window_figures = lambda rows, *rest: used.update(rows.devices()) or figures(rows, *rest)
+module.VALUES_WORTH_A_SAMPLE, figures = 0, kernels.window_statistics
+kernels.window_statistics = lambda rows, *rest: used.update(rows.devices()) or figures(rows, *rest)
 for count in 1, 3:
     used = set()
     stats = summarize(samples, StatsSettings(), devices[:count], block_size=16)

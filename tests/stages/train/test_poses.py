@@ -62,7 +62,7 @@ def test_a_robot_and_a_person_who_look_alike_to_their_cameras_share_a_head(tmp_p
         load_policy(tmp_path / "results/r/model.ckpt", dataset=name).robot.stats.actions for name in datasets
     )
     assert robot.width == 14
-    for figure, values in human.figures.items():
-        np.testing.assert_allclose(robot.figures[figure][slots], values, atol=1e-4)
+    for figure, values in human.statistics.items():
+        np.testing.assert_allclose(robot.statistics[figure][slots], values, atol=1e-4)
     project.say("evaluate", "--run", "r")
     assert '"right_gripper"' in (tmp_path / "results/r/eval.json").read_text()

@@ -111,7 +111,7 @@ def _description(exported: ExportedModel) -> dict[str, Any]:
 
 def _as_quantiles(summary: Summary, mode: Mode) -> dict[str, list[float]]:
     """Express any normalization as q01 and q99, which are all that openpi reads for pi0.5."""
-    figures = summary.figures
+    figures = summary.statistics
     if mode == "zscore":
         low, high = summary.mean - summary.std - EPSILON, summary.mean + summary.std
     elif mode == "minmax":
