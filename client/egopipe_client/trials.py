@@ -26,6 +26,7 @@ class TrialsFile:
         self._separator, self._columns = self._header() if self._text.strip() else (",", list(_COLUMNS))
 
     def add(self, trial: Mapping[str, object]) -> None:
+        """Append one trial, and write the header first if the file is empty."""
         row = self._separator.join(str(trial.get(column, "")) for column in self._columns)
         lines = [row] if self._text.strip() else [",".join(_COLUMNS), row]
         opening = "\n" if self._text[-1:] not in "\r\n" else ""

@@ -70,6 +70,7 @@ class PoseConvention(ABC):
         return is_pad[:, self._after]
 
     def decode_actions(self, state: np.ndarray, chunk: np.ndarray) -> np.ndarray:
+        """Convert a model's chunk back to poses in the recorded frame and layout."""
         position, rotation, gripper = components(chunk, self.arms.count, self.arms.has_grippers)
         poses = Poses(position, self._to_quaternion(rotation), gripper)
         poses = poses.from_relative(self._origin(self._require_tracking(state)))
@@ -79,6 +80,7 @@ class PoseConvention(ABC):
     def usable_frames(
         self, state: np.ndarray, action: np.ndarray, history: Sequence[int]
     ) -> np.ndarray | None:
+        """Return a mask of the frames whose observation and action windows have no lost tracking."""
         frames = np.arange(len(action))[:, None]
         lost_state = self._lost(state).take(frames + history, mode="clip").any(axis=1)
         lost_action = self._lost(action).take(frames + self.offsets, mode="clip").any(axis=1)

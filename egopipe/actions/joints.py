@@ -56,6 +56,7 @@ class Joints:
         return self._converted_state(_centred(state, self._angles["state"]))
 
     def encode_actions(self, state: np.ndarray, window: np.ndarray) -> np.ndarray:
+        """Convert a window of recorded actions, and subtract the state from the delta dimensions."""
         chunk = self._converted_actions(_centred(window, self._angles["action"]))
         if not self._delta:
             return chunk

@@ -37,6 +37,7 @@ class RelativePose(PoseConvention):
         return self.arms.owners(action_names) or tuple(f"robot{n}" for n in range(self.arms.count))
 
     def names(self, state_names: Names, action_names: Names) -> tuple[Names, Names]:
+        """Return the names of the model's state and action dimensions."""
         owners = self.owners(action_names)
         state: list[str] = []
         action: list[str] = []

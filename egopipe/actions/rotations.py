@@ -14,6 +14,7 @@ def unit(vector: np.ndarray) -> np.ndarray:
 
 
 def inverse(q: np.ndarray) -> np.ndarray:
+    """Invert unit quaternions, which is to conjugate them."""
     return np.concatenate([q[:1], -q[1:]])
 
 

@@ -119,6 +119,7 @@ def warnings_given() -> int:
 
 
 def warn(message: str) -> None:
+    """Print and log a warning, and count it."""
     global _warnings
     _warnings += 1
     notice(f"Warning: {message}")

@@ -58,11 +58,13 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace a file's content atomically, as UTF-8."""
     with replacing(path) as scratch:
         scratch.write_text(text, encoding="utf-8")
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
+    """Write JSON atomically. NaN and infinity are refused."""
     write_text(path, json.dumps(value, indent=indent, allow_nan=False) + "\n")
 
 

@@ -34,6 +34,7 @@ def launched_rank() -> tuple[int, int]:
 
 @contextmanager
 def without_garbage_collection() -> Iterator[None]:
+    """Pause Python's cyclic garbage collector in the block."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -26,6 +26,7 @@ def _scan(group: str, _path: tuple[str, ...]) -> dict[str, list["EntryPoint"]]:
 
 
 def package_of(entry: "EntryPoint") -> str:
+    """Return the name of the distribution that registers an entry point."""
     return entry.dist.name if entry.dist else entry.module
 
 

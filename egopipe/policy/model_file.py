@@ -52,6 +52,7 @@ class ModelFile:
 
 
 def write_model_file(path: Path, content: ModelFile) -> None:
+    """Write a model file atomically, with only tensors and plain data in it."""
     stored = {
         "format_version": MODEL_FORMAT_VERSION,
         "state_dict": dict(content.state_dict),
@@ -197,6 +198,7 @@ def open_model(path: str | Path, *, dataset: str | None = None, ema: bool | None
 
 
 def choose_from(file: Path, content: ModelFile, dataset: str | None, ema: bool | None) -> TrainedModel:
+    """Choose a robot and weights from a model file that is already read, as `open_model` does."""
     if ema and not content.ema:
         raise InputError(f"{file} has no moving average, since train.ema was null. Leave out --ema.")
     robot = chosen_robot(content, dataset, file)

@@ -14,6 +14,8 @@ from egopipe.policy.robot import Robot
 
 
 class Ranges(NamedTuple):
+    """The recorded extremes of some dimensions, with their indices and names."""
+
     dimensions: list[int]
     names: list[str]
     ends: np.ndarray  # (dimension, 2)

@@ -61,6 +61,7 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
 
 
 def range_of(rows: np.ndarray) -> list[list[float]]:
+    """Return the least and greatest value of each column."""
     return np.stack([rows.min(axis=0), rows.max(axis=0)], axis=1).tolist()
 
 

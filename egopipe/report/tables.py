@@ -34,10 +34,12 @@ def as_text(value: Any) -> str:
 
 
 def provenance_rows(provenance: Mapping[str, Any]) -> Rows:
+    """Return a table of provenance, with nested keys flattened."""
     return [["what", "value"], *([key, as_text(value)] for key, value in flatten(provenance).items())]
 
 
 def print_rows(console: Terminal, title: str, rows: Rows) -> None:
+    """Print a table under a title. Its cells are never read as markup."""
     console.print(Text(title, "bold"))
     table = Table(box=box.SIMPLE_HEAD)
     for heading in rows[0]:

@@ -18,4 +18,5 @@ def polyline(values: np.ndarray, last_frame: int, low: float, high: float, bucke
 
 
 def range_text(low: float, high: float) -> str:
+    """Describe a range of values, for a plot's label."""
     return f"{low:.4g} to {high:.4g}" if low < high else f"constant at {low:.4g}"

@@ -37,6 +37,7 @@ def can_build_kernels() -> bool:
 
 
 def require_compiler(device: torch.device) -> None:
+    """Raise if the compiler that torch.compile needs for this device is not installed."""
     variable, candidates = _compilers(device.type == "cuda")
     if not any(map(shutil.which, candidates)):
         raise InputError(

@@ -65,6 +65,7 @@ class FusedOptimizer(Optimizer):
 
     @torch.no_grad()
     def begin_step(self) -> None:
+        """Refresh the bfloat16 copies if anything but the kernel has changed a weight."""
         super().begin_step()
         # The kernel does not bump version counters, so a new version means that something else wrote a
         # weight.
@@ -99,6 +100,7 @@ class FusedOptimizer(Optimizer):
 
     @torch.no_grad()
     def update(self, steps_done: int) -> None:
+        """Clip, update and average all weights in one kernel launch. `clip` must run first."""
         settings = self._settings
         rates = kernels.rates_of_a_step(
             steps_done + 1,

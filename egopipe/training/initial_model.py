@@ -20,11 +20,13 @@ _NAMES_SHOWN = 4
 
 
 def prompts_of(sets: Sequence[TrainingSet]) -> list[str]:
+    """Return the distinct tasks of the datasets, with "" for an episode that has none."""
     episodes = (episode for dataset in sets for episode in dataset.store.episodes)
     return sorted({task for episode in episodes for task in episode.tasks or [""]})
 
 
 def fetch_assets(run: RunConfig, sets: Sequence[TrainingSet]) -> Mapping[str, bytes]:
+    """Return the files that the model needs besides its weights, such as a tokenizer."""
     return run.model.pretrained_parts().fetch_assets(prompts_of(sets))
 
 

@@ -18,6 +18,8 @@ _LARGEST_KEPT_BLOCK, _MOST_KEPT = 2**25, 2**30
 
 
 class DoesNotFit(EgopipeError, torch.OutOfMemoryError):
+    """An out-of-memory error whose message ends with the model's own advice."""
+
     def __init__(self, what: str, run: RunConfig) -> None:
         super().__init__(f"{what} {run.model.capabilities.memory_advice}".strip())
 
@@ -39,6 +41,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def fits_twice(model: PolicyModel, device: torch.device) -> bool:
+    """Return whether the device is a GPU with room for two copies of the model's weights."""
     return device.type == "cuda" and 2 * sum(each.nbytes for each in model.parameters()) < free_bytes(device)
 
 

@@ -54,6 +54,7 @@ class MetricsFile:
 
 
 def require_loggers(names: Sequence[str]) -> None:
+    """Raise if the package of a chosen logger is not installed."""
     for name in names:
         if find_spec(name) is None:
             raise InputError(f"train.loggers has {name}, which is not installed. Run `pip install {name}`.")
@@ -63,6 +64,7 @@ def require_loggers(names: Sequence[str]) -> None:
 def open_loggers(
     names: Sequence[str], work: Path, settings: Mapping[str, Any], first_step: int
 ) -> Iterator[list[Logger]]:
+    """Yield a logging function for each chosen service, and close them after the block."""
     with ExitStack() as stack:
         loggers = []
         if "tensorboard" in names:

@@ -82,6 +82,7 @@ class Muon:
 
     @torch.no_grad()
     def step(self, lr: float) -> None:
+        """Apply one update at this learning rate. With sharded weights, every rank must make this call."""
         for names in self._groups:
             directions = torch.stack([self._direction(name) for name in names])
             scale = lr * _ADAMW_RMS * max(directions.shape[1:]) ** 0.5

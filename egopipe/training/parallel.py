@@ -19,6 +19,7 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local_part(tensor: Any) -> Tensor:
+    """Return this rank's shard of a tensor, or the tensor itself if it is not sharded."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 

@@ -11,6 +11,8 @@ NOT_TRAINED_HERE = "An egopipe model only acts in LeRobot. Train it with `egopip
 @PreTrainedConfig.register_subclass("egopipe")
 @dataclass
 class EgopipeConfig(PreTrainedConfig):
+    """The options of an egopipe policy in LeRobot's tools."""
+
     model: str | None = None  # a model.ckpt or hf://owner/name, instead of the one in --policy.path
     dataset: str | None = None  # the robot that a co-trained model acts as
     ema: bool = True

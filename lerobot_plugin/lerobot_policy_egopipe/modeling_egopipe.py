@@ -54,6 +54,7 @@ class EgopipePolicy(PreTrainedPolicy):
     def from_pretrained(
         cls, pretrained_name_or_path: Any, *, config: Any = None, revision: str | None = None, **_: Any
     ) -> Self:
+        """Load the model in an exported folder or a hub repository, or else the one that `config` names."""
         if pretrained_name_or_path is None:
             return cls(config)
         config = config or PreTrainedConfig.from_pretrained(pretrained_name_or_path, revision=revision)

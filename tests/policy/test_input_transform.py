@@ -89,7 +89,7 @@ def test_what_is_in_doubt_is_refused(policy):
     twice["images"]["front"] = twice["images"]["top"]
     with pytest.raises(InputError, match="the camera 'front' twice"):
         policy.infer(policy.with_past([twice]))
-    with pytest.raises(InputError, match=r"It also takes the whole state, \(3,\)"):
+    with pytest.raises(InputError, match=r"whole state, \(3,\)"):
         policy.infer(policy.with_past([as_sent() | {"state": np.zeros(4)}]))
 
 

@@ -19,7 +19,7 @@ from egopipe.sim.wiring import _rate_fault
 from egopipe.stages.evaluate.other_data import refuse_a_misfit
 from egopipe.stages.evaluate.scores import score
 from egopipe_client import Client, ClientError
-from egopipe_client.motion import Motion
+from egopipe_client.motion import ActionLimiter
 from tests.support.clients import answered, patient
 from tests.support.held_out import ScriptedPolicy, run_with, split_set
 from tests.support.models import random_noise
@@ -80,7 +80,7 @@ def test_stretched_chunks_get_neither_the_client_nor_chunking(tmp_path):
     eva = {"convention": "camera_frame", "extrinsics": "x5Dec13_2", "window": 4, "horizon": 6}
     file = write_toy_model(tmp_path / "model.ckpt", robot_with(eva, 16))
     rows = rows_of(PATHS, "quaternion")
-    with pytest.raises(InputError, match=r"Without actions\.horizon: 4, these chunks are stretched"):
+    with pytest.raises(InputError, match=r"actions\.horizon: 4.*stretched"):
         load_policy(file, device="cpu").infer(seeing(rows[0]), previous=rows[:3], delay=1)
     with serving(file) as url, pytest.raises(ClientError, match="no action for each tick"):
         Client(url)
@@ -92,7 +92,7 @@ def test_a_limit_on_each_step_does_not_spin_a_gripper_whose_rotation_is_spelt_an
     assert np.abs(np.diff(rows, axis=0)).max() > 1.5
     rotation = list(range(3, rows.shape[1] - 1))
     metadata = {"action_dim": rows.shape[1], "targets": None, "rotations": [rotation], "turns": []}
-    motion = Motion(metadata, 0.2, "last")
+    motion = ActionLimiter(metadata, 0.2, "last")
     played = motion.foreseen(rows[1:], rows[0], 0)
     np.testing.assert_allclose(poses_in(played, 1)[0], PATHS[0][1:], atol=1e-5)
 

@@ -1,5 +1,7 @@
 """Most tests trace with Dynamo and skip Inductor's minutes of code generation; the slow one does it all."""
 
+import re
+
 import pytest
 import torch
 
@@ -38,13 +40,13 @@ def test_mode_and_dynamic_reach_torch(project, requests, capsys):
     assert "CUDA graphs" not in capsys.readouterr().err
     make_trainer(project, COMPILED, "train.compile.mode=reduce-overhead", "train.compile.dynamic=true")
     assert requests[-1] == {"mode": "reduce-overhead", "dynamic": True}
-    assert "CUDA graphs, which can hang a rank" in capsys.readouterr().err
+    assert re.search("CUDA graphs.*hang", capsys.readouterr().err)
 
 
 def test_a_missing_compiler_is_a_clear_error(project, monkeypatch, capsys):
     monkeypatch.setenv("CXX", "no-such-compiler")
     train(project, COMPILED, "train.device=cpu", status=2)
-    assert "needs a C++ compiler, and there is no no-such-compiler" in capsys.readouterr().err
+    assert re.search(r"C\+\+ compiler.*no-such-compiler.*CXX", capsys.readouterr().err)
 
 
 @pytest.mark.long
@@ -73,7 +75,7 @@ def test_recompiles_and_fallbacks_are_reported(project, requests, monkeypatch, c
             block(torch.zeros(step, 4, trainer.model.size.vision.width))
     printed = capsys.readouterr().err
     assert "Step 2 recompiled 1 graph" in printed
-    assert "From step 3 on, a block runs eagerly" in printed
+    assert re.search("step 3 .*eagerly", printed)
 
 
 @pytest.mark.long

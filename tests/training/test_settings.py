@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import shutil
 import sys
 import threading
@@ -107,7 +108,7 @@ def test_checkpoints_come_by_step_and_by_time_and_few_are_kept(project, monkeypa
 def test_a_missing_gpu_is_an_error(project, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     train(project, "train.device=cuda", "train.seed=1", status=2)
-    assert "Cannot use cuda: torch finds 0 CUDA devices" in capsys.readouterr().err
+    assert re.search("0 CUDA devices.*train.device", capsys.readouterr().err)
 
 
 @pytest.mark.setting("runs.*.norm_stats")
@@ -138,7 +139,7 @@ def test_a_run_starts_from_anothers_served_weights(project, capsys):
     assert largest_difference({name: adapted[name] for name in first["ema"]}, first["ema"]) == 0
 
     train(project, "init_from=first.ckpt", run="hpt", status=2)
-    assert "first.ckpt does not fit this run's model" in capsys.readouterr().err
+    assert re.search("first.ckpt does not fit.*init_from", capsys.readouterr().err)
     train(project, "init_from=first.ckpt", "model.standardize_images=true", status=2)
     assert "Set model.standardize_images to false" in capsys.readouterr().err
 

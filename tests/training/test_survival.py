@@ -3,6 +3,7 @@
 import csv
 import errno
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -94,7 +95,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_at_the_last_good_checkpoint(pro
     train(project, *RUN, status=1)
 
     printed = capsys.readouterr().err
-    assert "loss is nan, which is not finite, at step 5" in printed
+    assert re.search(r"loss is nan.*step 5\b.*train\.lr", printed)
     assert "step-000000004" in printed
     assert checkpoints(project)[-1].name == "step-000000004"
     assert (project.root / MODEL).read_bytes() == earlier

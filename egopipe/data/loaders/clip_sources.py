@@ -12,6 +12,8 @@ from egopipe.layout import MANIFEST
 
 
 class LabelledVideo(NamedTuple):
+    """A video's id, its class and its number of frames."""
+
     id: str
     label: str
     length: int
@@ -31,6 +33,7 @@ class ClipSource(Protocol):
 
 
 def is_store(folder: Path) -> bool:
+    """Return whether a folder is a store and not a folder of videos."""
     # A folder of videos may well have a manifest.json of its own.
     return (folder / MANIFEST).is_file() and (folder / "episodes").is_dir()
 

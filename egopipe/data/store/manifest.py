@@ -39,6 +39,8 @@ class FileRecord:
 
 @dataclass(frozen=True, slots=True)
 class CameraRecord:
+    """The size, codec and file of one camera's frames in one episode."""
+
     height: int
     width: int
     codec: Codec

@@ -10,6 +10,8 @@ from egopipe.data.store.manifest import EpisodeRecord, Manifest
 
 @dataclass(frozen=True)
 class CameraSummary:
+    """One camera's row in a store's summary, as text."""
+
     name: str
     sizes: str
     codecs: str
@@ -18,6 +20,7 @@ class CameraSummary:
 
 
 def size_on_disk(episodes: Iterable[EpisodeRecord]) -> int:
+    """Return the total bytes of the episodes' files."""
     return sum(file.size for episode in episodes for file in episode.files.values())
 
 

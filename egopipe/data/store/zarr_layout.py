@@ -23,6 +23,7 @@ _CHECKED_BYTES = [{"name": "bytes", "configuration": {"endian": "little"}}, {"na
 
 
 def crc_of(data: bytes | np.ndarray) -> bytes:
+    """Return the CRC-32C that zarr's `crc32c` codec appends."""
     return int(google_crc32c.value(data)).to_bytes(CRC_SIZE, "little")
 
 
@@ -37,6 +38,7 @@ def seal_of(tail: bytes) -> str:
 
 
 def shard_key(codec: Codec) -> str:
+    """Return the file name of a camera array's single shard."""
     return "c.0" if codec == "jpeg" else "c.0.0.0.0"
 
 

@@ -17,6 +17,7 @@ _TRANSFORMS = {
 
 
 def crop(settings: AugmentSettings, height: int, width: int) -> nn.Module:
+    """Return the random resized crop. `crop_ratio` is relative to the frame's own aspect ratio."""
     least, most = (ratio * width / height for ratio in settings.crop_ratio)
     return v2.RandomResizedCrop((height, width), settings.crop_scale, (least, most))
 

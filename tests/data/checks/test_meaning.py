@@ -73,7 +73,7 @@ def test_delta_pairs_joints_by_name(source):
 def test_delta_says_when_it_goes_by_position(source):
     demos = [{"obs/joint_pos": state, "actions": action} for state, action in swinging()]
     printed = said_by("inspect", write_demos(source / "a.hdf5", demos), {"actions": {"delta": "0-1"}})
-    assert "dimensions 0-1 with the state's by position" in printed and "No faults found." in printed
+    assert "dimensions 0-1" in printed and "by position" in printed and "No faults found." in printed
 
 
 def test_every_command_warns_of_a_delta_of_steps(source, capsys):
@@ -211,9 +211,7 @@ def test_failed_demonstrations(source, kind):
     elif kind == "listing":
         edit_table(source / V3_LISTING, lambda columns: columns.update(success=[True, False] * 2))
     (warning,) = warnings_on(source)
-    assert "2 of the 4 demonstrations are marked as failed" in warning and warning in said_by(
-        "convert", source
-    )
+    assert "2 of the 4" in warning and "exclude_failed" in warning and warning in said_by("convert", source)
     assert [each.id[-1] for each in convert(source, remedy_in(warning, "episodes")).episodes] == ["0", "2"]
 
 
@@ -230,7 +228,7 @@ def test_empty_task_texts(source):
         source / "meta/tasks.parquet", lambda columns: columns.update(__index_level_0__=["stack", " "])
     )
     (warning,) = warnings_on(source)
-    assert "empty in 2 of the 4 episodes" in warning and "episodes 1, 3" in warning
+    assert "empty" in warning and "2 of the 4" in warning and "episodes 1, 3" in warning
     assert warnings_on(source, {"tasks": {"1": "fold", "3": "fold"}}) == []
 
 
@@ -238,7 +236,7 @@ def test_rows_that_contradict_the_listed_task(source):
     write_motions(source, swinging(), JOINTS)
     edit_tables(source, lambda columns: columns.update(task_index=[0] * len(columns["index"])))
     (warning,) = warnings_on(source)
-    assert "episodes 1, 3 the task 'ouvre la boîte', but the rows have 'pick the cube'" in warning
+    assert re.search("episodes 1, 3 .*'ouvre la boîte'.*rows.*'pick the cube'", warning)
     assert warning in said_by("convert", source)
     assert warnings_on(source, {"tasks": dict.fromkeys("13", "ouvre la boîte")}) == []
 
@@ -248,7 +246,7 @@ def test_a_long_idle_start(source):
     for number, wait in ((1, 60), (2, 10)):
         motions[number] = np.pad(motions[number], [(wait, 0), (0, 0)], "edge")
     (warning,) = warnings_on(write_motions(source, list(map(following, motions)), JOINTS))
-    assert "2.0 s at the start of episode 1," in warning
+    assert "2.0 s" in warning and "episode 1," in warning
     assert warnings_on(source, remedy_in(warning, "trim_idle")) == []
 
 

@@ -64,7 +64,7 @@ def test_euler_angles_and_steps_are_no_poses_to_reach():
     rows, actions = rows_of([path(0, 30)], "vector"), {"convention": "relative_pose"}
     names = ("x", "y", "z", "roll", "pitch", "yaw", "gripper")
     (warning,) = warnings_for([Table(30, 10, rows, rows, state_names=names)], actions=actions)
-    assert "roll, pitch, yaw count as a rotation" in warning
+    assert "roll, pitch, yaw" in warning and "rotation" in warning
     (warning,) = warnings_for([Table(29, 10, rows[:-1], np.diff(rows, axis=0))], actions=actions)
     assert "probably a step" in warning
     assert warnings_for([Table(29, 10, rows[:-1], rows[1:])], actions=actions) == []

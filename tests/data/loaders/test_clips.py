@@ -230,7 +230,7 @@ def test_a_damaged_frame_is_named(root, tmp_path):
 
 
 def test_folders_that_are_not_labelled_videos_are_refused(tmp_path, played):
-    with pytest.raises(InputError, match="neither a store nor a folder with videos"):
+    with pytest.raises(InputError, match=r"store.*videos.*Check the path"):
         ClipLoader(tmp_path / "missing")
     (tmp_path / "a").mkdir()
     (tmp_path / "a/text.mp4").write_text("not a video")
