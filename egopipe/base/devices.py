@@ -19,10 +19,10 @@ def usable_device(device: str | int | torch.device) -> torch.device:
     try:
         chosen = torch.device(device)
     except RuntimeError as error:
-        raise InputError(f"{device!r} is not a device. Use 'cpu', 'cuda' or, say, 'cuda:1'.") from error
+        raise InputError(f"{device!r} is not a device. Use 'cpu', 'cuda' or 'cuda:N'.") from error
     if chosen.type != "cuda":
         if chosen.type not in ("cpu", "meta", getattr(torch.accelerator.current_accelerator(), "type", None)):
-            raise InputError(f"This torch cannot use {chosen}. Use 'cpu', 'cuda' or, say, 'cuda:1'.")
+            raise InputError(f"This torch cannot use {chosen}. Use 'cpu', 'cuda' or 'cuda:N'.")
         return chosen
     if (chosen.index or 0) >= torch.cuda.device_count():
         raise InputError(

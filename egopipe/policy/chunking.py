@@ -15,7 +15,7 @@ from egopipe.policy.robot import Robot
 
 
 @dataclass(frozen=True)
-class Leftovers:
+class PlannedActions:
     """For each observation, the actions already planned from its tick on.
 
     The first `delay` of them will run.

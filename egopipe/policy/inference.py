@@ -11,12 +11,12 @@ from egopipe.base.devices import has_bfloat16, usable_device
 from egopipe.base.errors import InputError, NotFinite
 from egopipe.base.machine import allows_fast_paths
 from egopipe.models.interface import ActionPrefix, PolicyModel
-from egopipe.policy.chunking import Leftovers
+from egopipe.policy.chunking import PlannedActions
 from egopipe.policy.model_file import TrainedModel, open_model
-from egopipe.policy.observations import Checked, check_observation, finite_array
+from egopipe.policy.observations import CheckedObservation, check_observation, finite_array
 from egopipe.policy.robot import Robot, pack_observation
 from egopipe.policy.safety import Guard
-from egopipe.policy.sampling import CapturedSampling, PlainSampling
+from egopipe.policy.sampling import CapturedSampling, EagerSampling
 
 
 class Policy:
@@ -49,7 +49,7 @@ class Policy:
             model.store_in_bfloat16()
         self._model = (model if bfloat16 else model.float()).to(device)
         captures = fast_paths and device.type == "cuda" and model.TAKES_FAST_PATHS
-        self.sampling = (CapturedSampling if captures else PlainSampling)(self._model, device, bfloat16)
+        self.sampling = (CapturedSampling if captures else EagerSampling)(self._model, device, bfloat16)
         self._noise = np.random.default_rng(seed)
 
     def infer(
@@ -113,12 +113,12 @@ class Policy:
 
     def _infer(
         self, observations: Sequence[Mapping[str, Any]], noise: Any, previous: Any, delay: Any, chunking: Any
-    ) -> tuple[list[Checked], np.ndarray]:
+    ) -> tuple[list[CheckedObservation], np.ndarray]:
         robot = self.robot
         checked = [check_observation(each, robot, self.cameras, self.default_prompt) for each in observations]
         state = np.stack([each.state for each in checked])
-        leftovers = self._checked_leftovers(previous, delay, chunking, len(checked))
-        encoded = leftovers.encoded(robot.present_state(state), robot) if leftovers else None
+        planned = self._checked_planned(previous, delay, chunking, len(checked))
+        encoded = planned.encoded(robot.present_state(state), robot) if planned else None
         normalized = self._sample(checked, state, self._checked_noise(noise, len(checked)), encoded)
         actions = robot.space.decode_actions(
             robot.present_state(state), robot.normalizer.unnormalize_actions(normalized)
@@ -128,11 +128,11 @@ class Policy:
                 "The model gave actions that are not finite, so none are returned. Check that the state is "
                 "in the units of the recordings."
             )
-        if leftovers:
-            leftovers.write_into(actions)
+        if planned:
+            planned.write_into(actions)
         return checked, actions
 
-    def _checked_leftovers(self, previous: Any, delay: Any, chunking: Any, count: int) -> Leftovers | None:
+    def _checked_planned(self, previous: Any, delay: Any, chunking: Any, count: int) -> PlannedActions | None:
         if previous is None:
             if np.any(delay):
                 raise InputError(
@@ -143,7 +143,7 @@ class Policy:
             raise InputError(
                 f"There are {count} observations and {len(previous)} previous chunks. Give one each."
             )
-        return Leftovers.checked(previous, delay, chunking, self.robot, self.max_delay)
+        return PlannedActions.checked(previous, delay, chunking, self.robot, self.max_delay)
 
     def _checked_noise(self, noise: Any, count: int) -> np.ndarray:
         if noise is None:
@@ -158,7 +158,11 @@ class Policy:
         return given.astype(np.float32)
 
     def _sample(
-        self, checked: Sequence[Checked], state: np.ndarray, noise: np.ndarray, previous: ActionPrefix | None
+        self,
+        checked: Sequence[CheckedObservation],
+        state: np.ndarray,
+        noise: np.ndarray,
+        previous: ActionPrefix | None,
     ) -> np.ndarray:
         """Batch the observations, with black images for absent cameras, and sample normalized actions."""
         frames, present = {}, {}
@@ -199,7 +203,7 @@ def policy_of(trained: TrainedModel, device: str | None, seed: int) -> Policy:
     """
     chosen = usable_device(device or "auto")
     if chosen.type == "meta":
-        raise InputError("The meta device computes nothing. Use 'cpu', 'cuda' or, say, 'cuda:1'.")
+        raise InputError("The meta device computes nothing. Use 'cpu', 'cuda' or 'cuda:N'.")
     model, settings = trained.model(), trained.content.settings.model
     model.prepare_for_inference()
     bfloat16 = has_bfloat16(chosen) and trained.content.provenance.get("precision") == "bfloat16"

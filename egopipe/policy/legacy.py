@@ -14,7 +14,7 @@ from egopipe.actions.joints import GRIPPERS
 from egopipe.config.base import without_limits
 from egopipe.config.legacy import implied_roles
 from egopipe.config.runs import RunConfig
-from egopipe.policy.recorded import Recorded, range_of
+from egopipe.policy.recorded import RecordedRanges, range_of
 from egopipe.policy.robot import Robot
 
 
@@ -34,11 +34,11 @@ def _upgraded_robot(stored: Mapping[str, Any], settings: RunConfig) -> Robot:
     return robot
 
 
-def ranges_from_statistics(robot: Robot) -> Recorded:
+def ranges_from_statistics(robot: Robot) -> RecordedRanges:
     """Estimate the recorded ranges from the normalization statistics. The estimate is never too narrow."""
     space, stats = robot.space, robot.stats
     if space.convention.has_poses or any(each.min is None for each in stats.summaries.values()):
-        return Recorded()
+        return RecordedRanges()
     state = np.zeros((2, 0))
     if stats.state and robot.state_dim:
         state = np.array(
@@ -50,4 +50,4 @@ def ranges_from_statistics(robot: Robot) -> Recorded:
         state[:, GRIPPERS] = [[0], [1]]
     ends = np.vstack([stats.actions.statistics[end][..., : robot.action_dim] for end in ("min", "max")])
     actions = space.decode_actions(state, np.stack([ends, ends])).reshape(-1, robot.action_dim)
-    return Recorded(state_range=range_of(state), action_range=range_of(actions))
+    return RecordedRanges(state_range=range_of(state), action_range=range_of(actions))

@@ -19,7 +19,7 @@ _SAME_SHAPE = 0.02  # aspect ratios this close differ only by the rounding of a 
 
 
 @dataclass(frozen=True)
-class Checked:
+class CheckedObservation:
     """An observation that fits the model.
 
     With an observation window, frames and state have a leading time axis.
@@ -32,7 +32,7 @@ class Checked:
 
 def check_observation(
     given: Any, robot: Robot, cameras: Collection[str], default_prompt: str | None
-) -> Checked:
+) -> CheckedObservation:
     """Validate and transform an observation and its past. `cameras` are those that the model reads."""
     is_stored = isinstance(given, Mapping) and given.get(AS_STORED) is True
     intake = InputTransform() if is_stored else robot.intake or InputTransform()
@@ -40,10 +40,10 @@ def check_observation(
     prompt = _prompt(given.get("prompt"), default_prompt, robot)
     past = _past(given.get("past"), robot, cameras, frames.keys(), intake)
     if robot.history is None:
-        return Checked(frames, state, prompt)
+        return CheckedObservation(frames, state, prompt)
     all_frames, states = zip(*past, (frames, state), strict=True)
     stacked = {name: np.stack([each[name] for each in all_frames]) for name in frames}
-    return Checked(stacked, np.stack(states), prompt)
+    return CheckedObservation(stacked, np.stack(states), prompt)
 
 
 def _frames_and_state(
@@ -148,9 +148,7 @@ def _frames(
 ) -> dict[str, np.ndarray]:
     """Return each camera's image at the stored size. Only the first scene camera is required."""
     if not isinstance(given, Mapping):
-        raise InputError(
-            f"images should map camera names to pictures. The model reads: {', '.join(cameras)}."
-        )
+        raise InputError(f"images should map camera names to images. The model reads: {', '.join(cameras)}.")
     given, views = _renamed(given, intake.get("names", {})), intake.get("views", {})
     for name in given:
         if name not in robot.cameras and name not in robot.space.convention.ignored_cameras:
@@ -233,7 +231,7 @@ def _remove_letterbox(image: np.ndarray, stored_height: int, stored_width: int, 
     if min(kept_height, kept_width) < 1 or any(bar.max(initial=0) > _BLACK for bar in bars):
         raise InputError(
             f"{what} is {height} pixels high and {width} wide, and the model was trained on frames of "
-            f"another shape, {stored_height} high and {stored_width} wide. Send the camera's whole picture, "
-            "in any size, or that picture letterboxed on black."
+            f"another shape, {stored_height} high and {stored_width} wide. Send the camera's whole image, "
+            "in any size, or that image letterboxed on black."
         )
     return image[top:bottom, left:right]

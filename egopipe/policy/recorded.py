@@ -15,7 +15,7 @@ _NEARER = 0.7  # an action is a target if it is at most this many of its stds fr
 _PARKED = 0.05  # or, if it hardly moves, within this fraction of the other actions' std
 
 
-class Recorded(TypedDict, total=False):
+class RecordedRanges(TypedDict, total=False):
     """What was usual in the training episodes. It is plain data, since a model file stores it."""
 
     state_range: Sequence[Sequence[float]]  # each dimension's least and greatest value
@@ -25,12 +25,12 @@ class Recorded(TypedDict, total=False):
     state_columns: Sequence[str]
 
 
-def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recorded:
+def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> RecordedRanges:
     """Measure the ranges of the episodes `ids`, and find which actions are targets for joints of
     the state.
     """
     episodes = [episode for episode in store.episodes if episode.id in ids]
-    recorded = Recorded(
+    recorded = RecordedRanges(
         often_black=[camera for camera in store.cameras if _is_often_black(episodes, camera)],
         state_columns=list(store.manifest.about.get("state_columns", ())),
     )

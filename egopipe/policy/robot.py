@@ -20,7 +20,7 @@ from egopipe.config.cameras import Cameras, Role
 from egopipe.images import letterbox, to_unit_float
 from egopipe.models.interface import Embodiment, Observation, PolicyModel
 from egopipe.policy.input_transform import InputTransform
-from egopipe.policy.recorded import Recorded
+from egopipe.policy.recorded import RecordedRanges
 
 Augment = Callable[[Mapping[str, Tensor], Mapping[str, Tensor]], Mapping[str, Tensor]]
 
@@ -45,7 +45,7 @@ class Robot:
     roles: Mapping[str, Role] = field(default_factory=dict)  # of each camera
     history: Sequence[int] | None = None  # the observation window, as in the model's `Window.history`
     intake: InputTransform | None = None  # None if observations were stored as the robot sends them
-    recorded: Recorded = field(default_factory=Recorded)
+    recorded: RecordedRanges = field(default_factory=RecordedRanges)
 
     def view(self, camera: str) -> tuple[int, str | None]:
         """Return the rotation in degrees and the flip that the policy applies to a camera's images."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from egopipe.policy.observations import Checked
+from egopipe.policy.observations import CheckedObservation
 from egopipe.policy.pose_ranges import pose_ranges
 from egopipe.policy.robot import Robot
 
@@ -119,7 +119,7 @@ class Guard:
             self._state = _Limits("state", self._poses.state.ends, self._poses.state.names, robot)
             self._actions = _Limits("action", self._poses.actions.ends, self._poses.actions.names, robot)
 
-    def warnings(self, checked: Checked, actions: np.ndarray) -> list[str]:
+    def warnings(self, checked: CheckedObservation, actions: np.ndarray) -> list[str]:
         """Return warnings for a state or actions far outside the recorded range, and for missing or black
         cameras.
         """
@@ -140,7 +140,7 @@ class Guard:
             )
         return found
 
-    def _camera_warnings(self, checked: Checked) -> Iterator[str]:
+    def _camera_warnings(self, checked: CheckedObservation) -> Iterator[str]:
         for camera in self.cameras:
             if (frames := checked.frames.get(camera)) is None:
                 if camera not in self.robot.sometimes_absent:
@@ -157,7 +157,7 @@ class Guard:
                     )
 
 
-class FreezeWatch:
+class FrozenCameraDetector:
     """Detect frozen cameras in one robot's requests: an image that stays the same while the robot moves."""
 
     def __init__(self, guard: Guard) -> None:
@@ -181,7 +181,7 @@ class FreezeWatch:
             if count + 1 >= _FROZEN_REQUESTS and frame.any() and self._has_moved(first, state):
                 moved = ", while the robot moved" if len(state) else ""
                 yield (
-                    f"The camera {camera!r} is frozen: it gave the same picture in {count + 1} requests"
+                    f"The camera {camera!r} is frozen: it gave the same image in {count + 1} requests"
                     f"{moved}. Check its driver and its cable."
                 )
 

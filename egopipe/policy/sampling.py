@@ -21,7 +21,7 @@ _MOST_GRAPHS = 32  # twice as many for a model that was trained to continue a pr
 _MOST_DIFFERENCE = {True: 0.05, False: 0.005}  # by whether the arithmetic is bfloat16
 
 
-class PlainSampling:
+class EagerSampling:
     """Sample with the model's own `sample_actions`."""
 
     fell_back = False  # whether graphs were tried and failed
@@ -42,7 +42,7 @@ class PlainSampling:
             return self._model.continue_actions(observation, noise, previous).float()
 
 
-class CapturedSampling(PlainSampling):
+class CapturedSampling(EagerSampling):
     """Run the model's lean sampler as one CUDA graph for each shape of request.
 
     Guided requests run eagerly.

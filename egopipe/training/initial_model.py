@@ -83,7 +83,7 @@ def _camera_places(run: RunConfig, robots: Sequence[Robot]) -> dict[tuple[str, s
 
 
 @torch.no_grad()
-def wake_zero_layers(model: PolicyModel) -> None:
+def randomize_zero_layers(model: PolicyModel) -> None:
     """Give zero-initialized layers small random weights, for checks that compare gradients.
 
     A layer of zeros passes no gradient back, which would leave all layers before it unchecked.

@@ -45,7 +45,7 @@ def branch_step(settings: TrainSettings) -> int:
     return settings.steps - decay
 
 
-def share_rates(one: TrainSettings, other: TrainSettings, steps: int) -> bool:
+def have_same_rates(one: TrainSettings, other: TrainSettings, steps: int) -> bool:
     """Return whether both trainings have exactly the same learning rates in their first `steps` steps."""
     if steps > min(one.steps, other.steps):
         return False

@@ -18,7 +18,7 @@ from egopipe.config.rollout import CHUNKINGS, chunking_fault
 from egopipe.layout import MODEL
 from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import open_model
-from egopipe.policy.safety import FreezeWatch
+from egopipe.policy.safety import FrozenCameraDetector
 from lerobot_policy_egopipe.configuration_egopipe import NOT_TRAINED_HERE, EgopipeConfig
 from lerobot_policy_egopipe.wiring import JointOrder, camera_keys, introduce_robots
 
@@ -94,7 +94,7 @@ class EgopipePolicy(PreTrainedPolicy):
     def reset(self) -> None:
         self._window: deque[Mapping[str, Any]] = deque(maxlen=1 - self._policy.history[0])
         self._planned: deque[Tensor] = deque()
-        self._frozen = FreezeWatch(self._policy.guard)
+        self._frozen = FrozenCameraDetector(self._policy.guard)
 
     def supports_rtc(self) -> bool:
         """Return whether LeRobot's real-time chunking works for this model.

@@ -18,7 +18,7 @@ from egopipe.commands.doctor import cases as device_cases
 from egopipe.commands.doctor.cases import Case
 from egopipe.models import layers
 from egopipe.models.layers import attention
-from egopipe.policy.sampling import PlainSampling
+from egopipe.policy.sampling import EagerSampling
 from egopipe.training import initial_model
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.memory import DoesNotFit, explaining_full_memory
@@ -201,8 +201,8 @@ def test_a_captured_sampler_that_is_faulty_gives_way(tmp_path, monkeypatch, caps
     if fault == "could not be made":
         null_gpu.variable("capture_fails").value = 1
     elif fault:
-        plain = PlainSampling.__call__
-        monkeypatch.setattr(PlainSampling, "__call__", lambda *arguments: plain(*arguments) + 0.1)
+        plain = EagerSampling.__call__
+        monkeypatch.setattr(EagerSampling, "__call__", lambda *arguments: plain(*arguments) + 0.1)
     first = policy.infer(observation)["actions"]
     assert null_gpu.counted(partial(policy.infer, observation))["graphs"] == (0 if fault else 1)
     assert np.array_equal(policy.infer(observation)["actions"], first)
@@ -226,7 +226,7 @@ def test_only_a_guided_request_does_without_a_graph(tmp_path, name):
 
 def test_the_environment_turns_the_fast_paths_off_for_any_model(dataset, tmp_path, monkeypatch):
     monkeypatch.setenv("EGOPIPE_FAST_PATHS", "0")
-    assert type(load_policy(write_model(tmp_path / "model.ckpt")).sampling) is PlainSampling
+    assert type(load_policy(write_model(tmp_path / "model.ckpt")).sampling) is EagerSampling
     assert not trainer_of(dataset).fast_paths.names()
 
 

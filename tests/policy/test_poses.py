@@ -12,9 +12,9 @@ from egopipe.actions.norm_stats import NormStats
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.store import Store
-from egopipe.policy.chunking import Leftovers
-from egopipe.policy.observations import Checked
-from egopipe.policy.safety import FreezeWatch, Guard
+from egopipe.policy.chunking import PlannedActions
+from egopipe.policy.observations import CheckedObservation
+from egopipe.policy.safety import FrozenCameraDetector, Guard
 from egopipe.sim.wiring import _rate_fault
 from egopipe.stages.evaluate.other_data import refuse_a_misfit
 from egopipe.stages.evaluate.scores import score
@@ -61,7 +61,7 @@ def test_the_actions_move_with_the_robots_world(model, chunking):
 
 def test_the_running_chunk_is_seen_from_where_the_gripper_is_now():
     robot, rows = robot_with(), rows_of(PATHS, "vector")
-    previous = Leftovers([rows[5:17:3]], 2, "guided").encoded(rows[4:5], robot).actions.numpy()
+    previous = PlannedActions([rows[5:17:3]], 2, "guided").encoded(rows[4:5], robot).actions.numpy()
     seen = robot.normalizer.unnormalize_actions(previous)[0, :4, 10:19]
     np.testing.assert_allclose(seen, written(inv(PATHS[1][4]) @ PATHS[1][5:17:3], "6d"), atol=1e-5)
     assert not previous[0, 4:].any()
@@ -107,7 +107,7 @@ def test_warnings_judge_motions_and_grippers_and_not_the_place():
     guard = Guard(replace(robot, stats=NormStats(*summaries)), ["front"])
 
     def warnings(state, actions):
-        return " ".join(guard.warnings(Checked({"front": GREY}, np.float32(state), ""), actions))
+        return " ".join(guard.warnings(CheckedObservation({"front": GREY}, np.float32(state), ""), actions))
 
     far = rows_of([somewhere(2) @ PATHS[0]], "vector")
     assert warnings(far[0], far[:18:3]) == ""
@@ -140,7 +140,7 @@ def test_a_still_picture_is_frozen_only_if_the_pose_clearly_changes():
     rows = rows_of(PATHS, "quaternion")
 
     def warnings(states):
-        watch = FreezeWatch(Guard(robot_with(width=16), ["front"]))
+        watch = FrozenCameraDetector(Guard(robot_with(width=16), ["front"]))
         return [text for state in states for text in watch.warnings(seeing(state))]
 
     assert warnings([rows[0], rows[0] + 1e-5, rows[0] * np.tile([1, 1, 1, -1, -1, -1, -1, 1], 2)]) == []

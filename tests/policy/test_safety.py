@@ -7,9 +7,9 @@ import pytest
 
 from egopipe import load_policy
 from egopipe.policy.legacy import ranges_from_statistics
-from egopipe.policy.observations import Checked
+from egopipe.policy.observations import CheckedObservation
 from egopipe.policy.recorded import recorded_in
-from egopipe.policy.safety import FreezeWatch, Guard, _Limits
+from egopipe.policy.safety import FrozenCameraDetector, Guard, _Limits
 from tests.support.converting import convert
 from tests.support.lerobot import edit_tables, write_lerobot
 from tests.support.models import make_robot, random_observation
@@ -31,7 +31,7 @@ def arm(ranges=DEGREES, actions=None, recorded=None, **fields):
 
 
 def warnings(robot, state=POSE, actions=None, frames=None):
-    seen = Checked(frames or {"top": GREY, "wrist": GREY}, np.float32(state), "")
+    seen = CheckedObservation(frames or {"top": GREY, "wrist": GREY}, np.float32(state), "")
     middle = np.mean(robot.recorded["action_range"], axis=1)[None]
     return Guard(robot, list(robot.cameras)).warnings(seen, middle if actions is None else np.array(actions))
 
@@ -85,7 +85,7 @@ def test_cameras_are_judged_by_what_training_had():
 
 @pytest.mark.parametrize(("motion", "frozen"), [(0.01, []), (10, [2, 3])])
 def test_a_picture_is_frozen_only_if_it_stays_while_the_robot_moves(motion, frozen):
-    watch = FreezeWatch(Guard(arm(), ["top", "wrist"]))
+    watch = FrozenCameraDetector(Guard(arm(), ["top", "wrist"]))
     found = [
         list(
             watch.warnings({"state": POSE + motion * n, "images": {"top": GREY + n // 4, "wrist": GREY + n}})
@@ -155,11 +155,11 @@ def test_no_held_out_frame_of_real_recordings_gets_a_warning(recordings, tmp_pat
     for episode in store.episodes:
         others = [each.id for each in store.episodes if each is not episode] or [episode.id]
         guard = Guard(replace(robot, recorded=recorded_in(store, others, robot.space)), store.cameras)
-        watch, actions = FreezeWatch(guard), episode.action
+        watch, actions = FrozenCameraDetector(guard), episode.action
         films = {camera: episode.frames(camera) for camera in store.cameras}
         for number, state in enumerate(episode.state):
             frames = {camera: film[number] for camera, film in films.items()}
-            assert guard.warnings(Checked(frames, state, ""), actions[number : number + 8]) == []
+            assert guard.warnings(CheckedObservation(frames, state, ""), actions[number : number + 8]) == []
             assert list(watch.warnings({"state": state, "images": frames})) == []
 
 

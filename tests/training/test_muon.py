@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from egopipe.training.initial_model import wake_zero_layers
+from egopipe.training.initial_model import randomize_zero_layers
 from egopipe.training.muon import Muon, orthogonalized
 from egopipe.training.world import World
 from tests.support.training import largest_difference, make_trainer
@@ -47,7 +47,7 @@ def test_more_iterations_lift_more_singular_values(project):
     lifted = []
     for iterations in 1, 5:
         trainer = make_trainer(project, "train.optimizer=muon", f"train.muon_iterations={iterations}")
-        wake_zero_layers(trainer.model)  # or no gradient reaches the weight
+        randomize_zero_layers(trainer.model)  # or no gradient reaches the weight
         weight = trainer.model.get_parameter("prefix.blocks.0.mlp.up.weight")
         before = weight.detach().clone()
         trainer.step(0, *trainer.inputs(0, 1))

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from torch.optim import lr_scheduler
 
 from egopipe.config.training import TrainSettings
-from egopipe.training.schedule import branch_step, learning_rate, share_rates
+from egopipe.training.schedule import branch_step, have_same_rates, learning_rate
 
 WSD = {"schedule": "wsd", "lr": 1.0, "warmup_steps": 3, "final_lr_share": 0.0}
 
@@ -47,8 +47,8 @@ def test_wsd_rises_holds_and_falls_in_straight_lines():
 def test_two_lengths_share_their_rates_up_to_the_shorter_one_s_fall():
     short, long = TrainSettings(**WSD, steps=60), TrainSettings(**WSD, steps=100)
     assert branch_step(short) == 48
-    assert [share_rates(short, long, steps) for steps in (48, 49, 61)] == [True, False, False]
-    assert not share_rates(TrainSettings(steps=60), TrainSettings(steps=100), 60)
+    assert [have_same_rates(short, long, steps) for steps in (48, 49, 61)] == [True, False, False]
+    assert not have_same_rates(TrainSettings(steps=60), TrainSettings(steps=100), 60)
 
 
 def test_an_extended_cosine_keeps_the_first_and_climbs_to_the_second():
@@ -88,14 +88,14 @@ def test_shared_rates_are_those_that_a_comparison_of_every_step_finds():
     trainings = [(TrainSettings(**each), np.array(rates(**each)[:700])) for each in settings]
     for (one, own), (other, theirs) in product(trainings, trainings[::5]):
         shared = int(np.append(own == theirs, False).argmin())
-        assert share_rates(one, other, shared)
-        assert shared == 700 or not share_rates(one, other, shared + 1)
-        assert share_rates(one, other, 700) == (shared == 700)
+        assert have_same_rates(one, other, shared)
+        assert shared == 700 or not have_same_rates(one, other, shared + 1)
+        assert have_same_rates(one, other, 700) == (shared == 700)
 
 
 def test_the_longest_trainings_are_compared_without_a_visit_to_each_step():
     short, long = (TrainSettings(steps=steps, decay_steps=10**9) for steps in (10**9 - 1, 10**9))
-    assert share_rates(short, long, short.steps)
+    assert have_same_rates(short, long, short.steps)
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ def compare(
     with console.silenced(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         reference = Trainer(case.run(is_reference=True), [dataset], World(_CPU))
         trainer = Trainer(case.run(), [dataset], World(device), fast_paths=paths)
-        initial_model.wake_zero_layers(reference.model)
+        initial_model.randomize_zero_layers(reference.model)
         trainer.model.load_state_dict(reference.model.state_dict())
         differences: dict[str, float] = {}
         for name, found in _training_differences(reference, trainer):

@@ -17,7 +17,7 @@ from egopipe.images import turned_size
 from egopipe.policy import Policy
 from egopipe.policy.model_file import TrainedModel
 from egopipe.policy.observations import AS_STORED
-from egopipe.policy.safety import FreezeWatch
+from egopipe.policy.safety import FrozenCameraDetector
 
 METADATA_FORMAT_VERSION = 1
 _MOST_PROMPTS_WARMED = 200
@@ -96,11 +96,13 @@ class Responder:
                 if way == "trained" or number == 0:  # guided requests have no graph
                     policy.infer_batch([request], [noise], previous=[nothing], chunking=way)
 
-    def new_watch(self) -> FreezeWatch:
+    def new_watch(self) -> FrozenCameraDetector:
         """Only a connection's own requests can show that its camera is frozen."""
-        return FreezeWatch(self._policy.guard)
+        return FrozenCameraDetector(self._policy.guard)
 
-    def respond(self, message: bytes | str, watch: FreezeWatch | None = None) -> dict[str, Any] | str:
+    def respond(
+        self, message: bytes | str, watch: FrozenCameraDetector | None = None
+    ) -> dict[str, Any] | str:
         """The reply, or the text of an error. Nothing that a client sends makes this raise."""
         try:
             return self._infer(unpack(message), watch)
@@ -111,7 +113,7 @@ class Responder:
                 traceback.print_exc()
             return f"Inference failed with {type(error).__name__}: {error}"[:_LONGEST_ERROR]
 
-    def _infer(self, request: Any, watch: FreezeWatch | None) -> dict[str, Any]:
+    def _infer(self, request: Any, watch: FrozenCameraDetector | None) -> dict[str, Any]:
         keys = request if isinstance(request, dict) else {}
         noise, chunking = (
             keys.pop("noise", None),

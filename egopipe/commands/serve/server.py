@@ -21,7 +21,7 @@ from egopipe.base import console
 from egopipe.commands.serve.access import is_authorized, start_listening
 from egopipe.commands.serve.messages import pack
 from egopipe.commands.serve.responder import Responder, milliseconds_since
-from egopipe.policy.safety import FreezeWatch
+from egopipe.policy.safety import FrozenCameraDetector
 
 MEGABYTE = 1_000_000
 # A message must be read to its end for the connection to go on. Past this many times the limit, it is not.
@@ -112,7 +112,7 @@ class PolicyServer:
                 await connection.send(pack(reply))
                 previous = {"prev_total_ms": milliseconds_since(started)}
 
-    async def _reply_to(self, message: bytes | str, watch: FreezeWatch) -> dict[str, Any] | str:
+    async def _reply_to(self, message: bytes | str, watch: FrozenCameraDetector) -> dict[str, Any] | str:
         if len(message) > self._max_bytes:
             return (
                 f"The message has {len(message) / MEGABYTE:.1f} MB, and the limit is "

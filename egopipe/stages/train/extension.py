@@ -19,7 +19,7 @@ from egopipe.stages.train.catalog import Training, trainings_of
 from egopipe.stages.train.snapshots import inherit_snapshots
 from egopipe.training.checkpoints import is_intact
 from egopipe.training.saved_steps import checkpoint_path, link_checkpoint, saved_steps
-from egopipe.training.schedule import SCHEDULE_KEYS, rate_after_extension, share_rates
+from egopipe.training.schedule import SCHEDULE_KEYS, have_same_rates, rate_after_extension
 
 Relative = tuple[Training, TrainSettings]
 
@@ -41,7 +41,7 @@ def go_on_from_a_relative(
     ]
     found = None
     for step, checkpoint, training, theirs in sorted(saved, key=lambda each: each[0], reverse=True):
-        if share_rates(settings, theirs, step) and is_intact(checkpoint):
+        if have_same_rates(settings, theirs, step) and is_intact(checkpoint):
             copy(training.work / METRICS, build.work / METRICS)
             inherit_snapshots(training.work, build.work, step)
             link_checkpoint(checkpoint, build.work / CHECKPOINTS)
@@ -92,7 +92,7 @@ def _explain_a_fresh_start(run: str, settings: TrainSettings, relatives: Sequenc
     kept = training.work / EXTENSION
     if not any(is_intact(checkpoint_path(kept, step)) for step in saved_steps(kept)):
         console.notice(f"{opening}: that one kept no checkpoint to go on from, or a damaged one.")
-    elif can_extend and share_rates(extended, theirs, theirs.steps):
+    elif can_extend and have_same_rates(extended, theirs, theirs.steps):
         console.warn(
             f"{opening}: a longer cosine has other rates from the start. To go on from that one, stop and "
             f"set train.extends to {list(extended.extends)}. {rate_after_extension(extended)}"

@@ -11,7 +11,7 @@ from egopipe.config.runs import RunConfig
 from egopipe.models.compact.model import KeypointEncoder
 from egopipe.models.compact.settings import CompactSettings
 from egopipe.models.interface import Example, Observation
-from egopipe.training.initial_model import fetch_assets, wake_zero_layers
+from egopipe.training.initial_model import fetch_assets, randomize_zero_layers
 from tests.support.models import make_robot, random_noise, random_observation, write_model
 
 PLAIN = {"actions": {"horizon": 4}, "action_dim": 2}
@@ -170,7 +170,7 @@ def test_an_episode_without_a_task_is_one_more_task():
 def test_the_numerics_check_reaches_behind_the_layers_that_start_at_zero():
     settings, robot = CompactSettings(image_size=32), make_robot()
     model = settings.build([robot.embodiment], settings.pretrained_parts().fetch_assets(robot.tasks))
-    wake_zero_layers(model)
+    randomize_zero_layers(model)
     model([example_for(model, robot, robot.cameras)])[0][0].sum().backward()
     assert [name for name, weight in model.named_parameters() if not weight.grad.any()] == []
 
@@ -199,7 +199,7 @@ def test_dropout_acts_in_training_only():
         model = settings.build(
             [robot.embodiment], settings.pretrained_parts().fetch_assets(robot.tasks)
         ).train(training)
-        wake_zero_layers(model)
+        randomize_zero_layers(model)
         example = example_for(model, robot, [])
         return torch.equal(model([example])[0][0], model([example])[0][0])
 

@@ -25,7 +25,7 @@ from egopipe.stages.train.run import settings_to_train, training_sets, use_threa
 from egopipe.training.augment import Augmenter
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.feed import check_batch_divides
-from egopipe.training.initial_model import fetch_assets, random_model, wake_zero_layers
+from egopipe.training.initial_model import fetch_assets, random_model, randomize_zero_layers
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World, choose_device
 
@@ -67,7 +67,7 @@ def _numerics(
         trainer = Trainer(repeatable(run, arms.differ_only_in_precision), sets[arm], worlds[arm])
         precisions.append(trainer.precision)
         if start is None:
-            wake_zero_layers(trainer.model)
+            randomize_zero_layers(trainer.model)
             start = {name: tensor.to("cpu", copy=True) for name, tensor in trainer.model.state_dict().items()}
         # The same seed gives other initial weights on another kind of device.
         trainer.model.load_state_dict(start)
