@@ -7,7 +7,7 @@ each rule has a marker file among its inputs, which is made new if the step is s
 import os
 import time
 import uuid
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,6 +25,7 @@ from egopipe.config.yaml_text import typed_scalars
 from egopipe.layout import Layout, listed_sources, packaged_project
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import FORCE_VARIABLE, Step
+from egopipe.snakemake_internals import Invocation, before_outputs_are_deleted
 from egopipe.stages.table import STAGES, open_dag
 
 _LONG_AGO = 86_400
@@ -33,15 +34,15 @@ _SUBMITTED_CONFIG, _SUBMITTED_FORCED = "EGOPIPE_SUBMITTED_CONFIG", "EGOPIPE_SUBM
 
 
 class Pipeline:
-    """What the rules know as `pipeline`. A user's own rules have its `path` and `config` too."""
+    """The object that rules know as `pipeline`. A user's own rules may use its `path` and `config`."""
 
     def __init__(self, workflow: Any) -> None:
-        """Takes Snakemake's `workflow` object."""
-        self._workflow = workflow
+        """`workflow` is the object of that name in a Snakefile."""
+        self.snakemake = Invocation(workflow)
         self._stale: dict[Step, bool] = {}
         self._markers: dict[Step, str] = {}
         os.environ["EGOPIPE_PLAIN_PROGRESS"] = "1"
-        if workflow.remote_exec:
+        if self.snakemake.in_cluster_job:
             # The local rules did the downloads, and without a network each check for updates would hang.
             os.environ.setdefault("HF_HUB_OFFLINE", "1")
         else:
@@ -50,34 +51,29 @@ class Pipeline:
             self._load()
         self.layout: Layout = self._dag.layout
         self.root = _without_braces(self.layout.root)
-        self._checked_edits = workflow.remote_exec
+        self._checked_edits = self.snakemake.in_cluster_job
 
     @property
     def dag(self) -> Dag:
-        if len(self._workflow.configfiles) != self._files_read:  # a `configfile:` line below the `include:`
+        if self.snakemake.snakefile_files != self._files_read:  # a `configfile:` line below the `include:`
             with plain_errors():
                 self._load()
                 if self._dag.layout != self.layout:
                     raise InputError(
-                        f"{self._workflow.configfiles[-1]} sets `results`, so its `configfile:` line must "
+                        f"{self._files_read[-1]} sets `results`, so its `configfile:` line must "
                         "stand above the `include:` line of the Snakefile."
                     )
         return self._dag
 
-    def guard(self, job_class: Any) -> None:
-        """Have Snakemake's `Job` set aside what came after planning, before it deletes a job's outputs."""
-        stages = {stage.rule: name for name, stage in STAGES.items()}
+    def guard_outputs(self) -> None:
+        """Before Snakemake deletes a job's outputs, copy aside any that arrived after planning."""
+        stage_of_rule = {stage.rule: name for name, stage in STAGES.items()}
 
-        def guarded(delete: Callable[..., Awaitable[None]]) -> Callable[..., Awaitable[None]]:
-            async def set_aside_first(job: Any, *arguments: Any, **options: Any) -> None:
-                if job.rule.name in stages:
-                    self.dag.artifact(stages[job.rule.name], Path(job.output[0]).parent).set_aside_unkept()
-                await delete(job, *arguments, **options)
+        def set_aside(rule: str, outputs: list[Path]) -> None:
+            if rule in stage_of_rule:
+                self.dag.artifact(stage_of_rule[rule], outputs[0].parent).set_aside_unkept()
 
-            return set_aside_first
-
-        job_class.remove_existing_output = guarded(job_class.remove_existing_output)
-        job_class.cleanup = guarded(job_class.cleanup)
+        before_outputs_are_deleted(set_aside)
 
     @property
     def config(self) -> Config:
@@ -88,18 +84,18 @@ class Pipeline:
         return self.dag.loaded
 
     def path(self, pattern: str) -> str:
-        """A pattern under the results folder."""
+        """Return a path or pattern under the results folder."""
         return f"{self.root}/{pattern}"
 
     def command(self, stage: str | None, name: str, gpus: int = 0) -> list[str]:
-        """egopipe in Snakemake's own environment, which need not be on the PATH.
+        """Return the words that start egopipe in Snakemake's own environment, even if it is not on the PATH.
 
-        It replaces the shell, whose death at a SIGTERM would end the job before training had saved.
+        `exec` replaces the shell, which would die at a SIGTERM and end the job before training had saved.
         """
         variables = [f"{CLAIM_VARIABLE}={gpus}"] if gpus else []
         if f"{stage} {name}" in os.environ[_SUBMITTED_FORCED].split(","):
             variables.append(f"{FORCE_VARIABLE}={stage} {name}")
-        return ["exec", *(["env", *variables] if variables else []), *EGOPIPE]
+        return ["exec", "env", *variables, *EGOPIPE] if variables else ["exec", *EGOPIPE]
 
     def config_option(self) -> str:
         return f"--config={self.loaded.snapshot()}"
@@ -108,11 +104,11 @@ class Pipeline:
         with plain_errors():
             if not self._checked_edits:  # steps are first asked for once the whole Snakefile has run
                 self._checked_edits = True
-                _warn_of_edits(self._workflow)
+                _warn_of_edits(self.snakemake)
             return self.dag.step(stage, name)
 
     def is_stale(self, step: Step) -> bool:
-        """It is decided once for each call of Snakemake, so that all its jobs see the same answer."""
+        """Return whether a step must run. The answer is cached, so that all jobs of one call agree."""
         if step not in self._stale:
             with plain_errors(), self.dag:
                 self._stale[step] = (
@@ -121,16 +117,17 @@ class Pipeline:
         return self._stale[step]
 
     def needs(self, step: Step) -> dict[str, bool]:
-        """An output of each step upstream, with whether the step has to run after it."""
+        """Map the main output of each upstream step to whether this step must wait for it."""
         return {
             self._as_input(need.artifact.paths[0]): self.is_stale(step) and self.is_stale(need)
             for need in map(self._with_a_rule, step.upstream())
         }
 
     def marker(self, step: Step) -> str:
+        """Return the path of a step's marker, which is newer than its outputs only if it is stale."""
         if step not in self._markers:
             with plain_errors(), self.dag:
-                if not self._workflow.dryrun:
+                if not self.snakemake.is_dry_run:
                     self._protect_outputs(step)
                 self._markers[step] = self._as_input(self._set_marker(step))
         return self._markers[step]
@@ -143,36 +140,34 @@ class Pipeline:
 
     def conversion_flags(self, dataset: str) -> list[str]:
         jobs = self.config.dataset(dataset).conversion_jobs
-        parts = [self._flag(f"data/{dataset}/part-{part}") for part in range(jobs) if jobs > 1]
-        return parts or self.dataset_download(dataset)
+        if jobs > 1:
+            return [self._flag(f"data/{dataset}/part-{part}") for part in range(jobs)]
+        return self.dataset_download(dataset)
 
     def model_download(self, run: str) -> list[str]:
-        return (
-            [self._flag(f"{run}/fetched")]
-            if self.config.run(run).model.pretrained_parts().hub_names()
-            else []
-        )
+        if self.config.run(run).model.pretrained_parts().hub_names():
+            return [self._flag(f"{run}/fetched")]
+        return []
 
     def _load(self) -> None:
-        """Later ones win, as in Snakemake: `configfile:` lines, `--configfile`, and `--config`."""
-        workflow, given = self._workflow, self._workflow.config_settings
-        self._files_read = len(workflow.configfiles)
-        if workflow.remote_exec:  # the config as it was when Snakemake started, whatever was edited since
+        """Load the config from `configfile:` lines, `--configfile` and `--config`. Later ones win."""
+        snakemake = self.snakemake
+        self._files_read = snakemake.snakefile_files
+        if snakemake.in_cluster_job:  # use the config as it was submitted, whatever was edited since
             loaded = load_config([Path(os.environ[_SUBMITTED_CONFIG])])
         else:
-            own_files = [Path(file) for file in workflow.configfiles[len(given.configfiles) :]]
-            for file in own_files:
+            for file in self._files_read:
                 _warn_of_other_keys(file)
-            layers = snakefile_layers(own_files)
-            layers += [file_layer(Path(file)) for file in given.configfiles]
-            loaded = load_config(layers, overrides=[Layer("--config", typed_scalars(dict(given.config)))])
+            layers = [*snakefile_layers(self._files_read), *map(file_layer, snakemake.command_line_files)]
+            values = Layer("--config", typed_scalars(snakemake.command_line_values))
+            loaded = load_config(layers, overrides=[values])
             _refuse_a_subfolder(layers)
             os.environ[_SUBMITTED_CONFIG] = str(loaded.snapshot())
         self._dag = open_dag(loaded)
-        workflow.config["user"] = loaded.config.user
+        snakemake.config["user"] = loaded.config.user
 
     def _with_a_rule(self, step: Step) -> Step:
-        """The training of an A/B test's arm or of a sweep's point is a part of its trial's job."""
+        """Return the step whose rule builds this one. That is itself, or for a trial's training the trial."""
         is_part = step.artifact.stage == "train" and step.name not in self.config.runs
         if not is_part:
             return step
@@ -180,18 +175,17 @@ class Pipeline:
         return self.dag.step(self.dag.trials(heading, name).TRIAL, step.name)
 
     def _is_forced(self, step: Step) -> bool:
-        """Whether `--forceall`, `--forcerun` or `--force` names the step's rule or one of its outputs."""
-        settings = self._workflow.dag_settings
-        named = {*settings.forcerun, *(settings.targets if settings.forcetargets else ())}
+        """Return whether `--forceall`, `--forcerun` or `--force` names the step's rule or outputs."""
+        named = self.snakemake.forced_names
         files = {Path(name).parent.resolve() / Path(name).name for name in named}
         return (
-            settings.forceall
+            self.snakemake.forces_all
             or STAGES[step.artifact.stage].rule in named
             or any(step.artifact.folder.resolve() / name in files for name in step.artifact.outputs)
         )
 
     def _protect_outputs(self, step: Step) -> None:
-        """Snakemake deletes a job's outputs before it starts, and may start one for reasons of its own."""
+        """Keep a copy of a step's outputs. Snakemake deletes them before any job, even a needless one."""
         step.artifact.unshare()
         if step.is_current() and (receipt := step.artifact.published()):
             step.artifact.secure(receipt)
@@ -211,7 +205,7 @@ class Pipeline:
             os.environ[_SUBMITTED_FORCED] += f"{step.label},"
         reasons = step.reasons() or ["it is forced" if is_forced else "it follows a forced step"]
         console.notice(f"{step.label}: {'; '.join(reasons)}")
-        # New content, as Snakemake forgives a newer file whose checksum it knows.
+        # The content must be new too, as Snakemake ignores a newer file whose checksum it knows.
         marker.write_text(uuid.uuid4().hex)
         for output in step.artifact.paths:
             if output.exists() and output.stat().st_mtime >= marker.stat().st_mtime:
@@ -233,19 +227,13 @@ def _warn_of_other_keys(file: Path) -> None:
         )
 
 
-def _warn_of_edits(workflow: Any) -> None:
-    """What a Snakefile's Python writes into `config` cannot reach egopipe's commands when run by hand."""
-    if not workflow.config.keys() - {"user"}:
+def _warn_of_edits(snakemake: Invocation) -> None:
+    """Warn if a Snakefile's Python changed `config`. A command that is run by hand could not see that."""
+    if not snakemake.config.keys() - {"user"}:
         return
-    from snakemake.common.configfile import load_configfile
-    from snakemake.utils import update_config
-
-    given: dict[str, Any] = {}
-    for file in workflow.configfiles:
-        update_config(given, load_configfile(file))
-    update_config(given, workflow.config_settings.overwrite_config or {})
+    given = snakemake.config_as_given()
     for key in Config.model_fields.keys() - {"user"}:
-        if workflow.config.get(key) != given.get(key):
+        if snakemake.config.get(key) != given.get(key):
             console.warn(
                 f"The Snakefile changes config[{key!r}], and egopipe does not read that change. Put it into "
                 "a file, and name that on a `configfile:` line."
@@ -253,7 +241,7 @@ def _warn_of_edits(workflow: Any) -> None:
 
 
 def _refuse_a_subfolder(layers: list[Layer]) -> None:
-    """Snakemake has already fixed its working folder, and with no config there it would train the sample."""
+    """Raise in a project's subfolder. Snakemake would find no config there, and train on the sample."""
     if (project := enclosing_project(layers)) and project != packaged_project():
         raise InputError(
             f"{Path.cwd()} lies inside the project {project}. Run Snakemake there, or give it --directory."
@@ -261,7 +249,7 @@ def _refuse_a_subfolder(layers: list[Layer]) -> None:
 
 
 def _without_braces(root: Path) -> str:
-    """Snakemake takes braces in any path for a wildcard, so its rules reach such a folder through a link."""
+    """Return the results folder, or a link to it if it has braces, which Snakemake reads as wildcards."""
     if not {"{", "}"} & set(str(root)):
         return root.as_posix()
     root.mkdir(parents=True, exist_ok=True)
@@ -274,7 +262,10 @@ def _without_braces(root: Path) -> str:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
-    """Snakemake would bury the message in a traceback and exit with 1. It holds no lock at this point."""
+    """Print an error's message and exit with its status, where Snakemake would show a traceback.
+
+    Exiting at once is safe, as Snakemake holds no lock while it plans.
+    """
     try:
         yield
     except Exception as error:

@@ -1,18 +1,18 @@
-# The table of contents. A project made by `egopipe init` includes this file from the installed package.
+# Includes every file in rules/. A project made by `egopipe init` includes this file from the installed package.
 from snakemake.utils import min_version
+
+from egopipe.layout import packaged_project
 
 min_version("9.27")
 
 
 include: "rules/common.smk"
-include: "rules/data.smk"
-include: "rules/train.smk"
-include: "rules/evaluate.smk"
-include: "rules/rollout.smk"
-include: "rules/profile.smk"
-include: "rules/abtest.smk"
-include: "rules/sweep.smk"
 
 
-for _rule in workflow.rules:
-    ask_through_gres(_rule)
+for _file in sorted(packaged_project().glob("workflow/rules/*.smk")):
+    if _file.name != "common.smk":
+
+        include: f"rules/{_file.name}"
+
+
+pipeline.snakemake.prefer_gres()

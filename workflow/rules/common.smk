@@ -1,77 +1,45 @@
+# What all rules share: `pipeline`, the machine's size, and the functions that give a job its inputs and params.
 import os
 import re
 
-from snakemake.jobs import Job
-
 from egopipe.base.gpus import visible_gpus
 from egopipe.base.machine import usable_cores
+from egopipe.layout import RESERVED_RUN_NAMES
 from egopipe.snakemake_bridge import Pipeline
-
-# A cluster job starts Snakemake again on its node, which reads these files anew.
-IN_CLUSTER_JOB = workflow.remote_exec
+from egopipe.snakemake_internals import gpus_of
 
 pipeline = Pipeline(workflow)
-pipeline.guard(Job)
+pipeline.guard_outputs()
+
+# A cluster job starts Snakemake again on its node, which reads these files again.
+IN_CLUSTER_JOB = pipeline.snakemake.in_cluster_job
 
 
 def gpus_to_share():
-    """`--resources gpu=N` comes first, since a login node sees none of its cluster's GPUs."""
+    """Return the number of GPUs. `--resources gpu=N` wins, since a login node sees none of its cluster's."""
     if IN_CLUSTER_JOB:
         return int(os.environ.get("SLURM_GPUS_ON_NODE", "0"))
-    stated = workflow.global_resources.get("gpu").value
+    stated = pipeline.snakemake.gpus
     return len(visible_gpus()) if stated is None else stated
 
 
-CORES = workflow.resource_settings.cores or usable_cores()
+CORES = pipeline.snakemake.cores or usable_cores()
 GPUS = gpus_to_share()
 ONE_GPU = min(GPUS, 1)
 CORES_PER_GPU = max(1, CORES // max(1, GPUS))
 
 
 def gpus_for(*runs):
-    """One GPU, unless there are none or the settings of all these runs ask for the CPU."""
+    """Return 1, or 0 if there is no GPU or all these runs ask for the CPU."""
     return ONE_GPU if any(run.train.device != "cpu" for run in runs) else 0
 
 
-def gpus_in_gres(gres):
-    """The count in Slurm's `gpu[:type][:count]`, or 0 for any other generic resource."""
-    name, *rest = str(gres).split(":")
-    return 0 if name != "gpu" else int(rest[-1]) if rest and rest[-1].isdecimal() else 1
-
-
-def gpus_of(resources):
-    """The GPUs that a job has, whichever way it asked for them."""
-    return gpus_in_gres(resources.get("gres")) or resources.get("gpu", 0)
-
-
-def ask_through_gres(job_rule):
-    """Let `gres=gpu:8` take the place of `gpu`, which the executor would send as a second request."""
-    given = job_rule.resources.copy()
-
-    def replacing(name):
-        def value(wildcards, input, attempt, threads, rulename, async_run):
-            known = dict(input=input, attempt=attempt, threads=threads)
-            known.update(rulename=rulename, async_run=async_run)
-
-            def stated(key):
-                return given.get(key).evaluate(wildcards, **known).value
-
-            if not (count := gpus_in_gres(stated("gres"))):
-                return stated(name)
-            if name == "gpu":
-                return 0
-            # Without --gpus the executor's srun ignores cpus_per_gpu, and all ranks would share one's CPUs.
-            return stated(name) or count * (stated("cpus_per_gpu") or 0) or None
-
-        return value
-
-    if "gres" in given.keys():
-        for name in ("gpu", "cpus_per_task"):
-            job_rule.resources[name] = replacing(name)
+def model_download(wildcards):
+    return pipeline.model_download(wildcards.run)
 
 
 def real_cores(wildcards, threads, resources):
-    """A job's fair share of the cores that exist, however many `--cores` promises."""
+    """Return a job's part of the cores that really exist, which may be fewer than `--cores`."""
     if IN_CLUSTER_JOB:
         return min(int(os.environ.get("SLURM_CPUS_ON_NODE", threads)), usable_cores())
     claimed = max(threads, CORES_PER_GPU * gpus_of(resources))
@@ -79,7 +47,7 @@ def real_cores(wildcards, threads, resources):
 
 
 def params_of(stage=None, name=""):
-    """The parts of a job's command. `name` gives its step's name from the wildcards, as in "{run}".
+    """Return the parts of a job's command. `name` is the step's name with wildcards, as in "{run}".
 
     Snakemake records no function of `threads` or `resources`, so these never make a job stale. It does record
     the text of `shell`, and would start every job of a rule again if that changed.
@@ -95,19 +63,20 @@ def params_of(stage=None, name=""):
 
 wildcard_constraints:
     dataset=r"[\w-]+",
-    run=r"(?!(?:data|abtests|sources)/)[\w-]+",
+    run="(?!(?:" + "|".join(RESERVED_RUN_NAMES) + r")/)[\w-]+",
     part=r"\d+",
 
 
 def inputs_of(stage, name, *, flags=lambda wildcards: []):
-    """The inputs of the step that the wildcards name, and the flags of the jobs that prepare for it.
+    """Return a rule's input function: the step's marker, what the step needs, and any `flags`.
 
-    Snakemake looks at no marker downstream of a job that it will run, so a stale step follows its stale inputs.
-    A current step follows none: a new image size, say, must not rerun the statistics.
+    A flag is the output of a job that prepares for the step, such as a download. Snakemake ignores markers
+    downstream of a job that it will run, so a stale step depends on its stale inputs. All other inputs are
+    `ancient`: a new image size, for example, must not rerun the statistics.
     """
 
     def inputs(wildcards):
-        if IN_CLUSTER_JOB:  # it is decided that the job runs, and deciding again would read the whole source
+        if IN_CLUSTER_JOB:  # the job is scheduled already, and planning again would hash the whole source
             return []
         step = pipeline.step(stage, name.format(**wildcards))
         marker, needs = pipeline.marker(step), pipeline.needs(step)

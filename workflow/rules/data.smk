@@ -19,7 +19,7 @@ rule fetch_dataset:
 
 
 rule convert_part:
-    """Convert one share of the episodes, when the dataset's `conversion_jobs` asks for several jobs."""
+    """Convert one part of the episodes, when the dataset's `conversion_jobs` asks for several jobs."""
     input:
         inputs_of("convert", "{dataset}", flags=lambda wildcards: pipeline.dataset_download(wildcards.dataset)),
     output:

@@ -2,12 +2,12 @@ CHECKED = pipeline.path(".cache/flags/{run}/rollout-checked")
 
 
 def inputs_of_check(wildcards):
-    """Those of the rollout that need no training: its marker, and the stores."""
+    """Return the rollout's inputs that need no training: its marker and the stores."""
     return [path for path in inputs_of("rollout", "{run}")(wildcards) if path.endswith(("/marker", "/manifest.json"))]
 
 
 rule rollout_check:
-    """Check a run's simulator against its dataset. It comes first, so that a misfit costs no training."""
+    """Check a run's simulator against its dataset. It comes first, so a mismatch is found before training."""
     input:
         inputs_of_check,
     output:

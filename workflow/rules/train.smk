@@ -2,10 +2,6 @@ localrules:
     fetch_model,
 
 
-def model_download(wildcards):
-    return pipeline.model_download(wildcards.run)
-
-
 rule fetch_model:
     """Download a run's pretrained weights and tokenizer where Snakemake itself runs."""
     input:

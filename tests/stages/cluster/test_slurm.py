@@ -10,6 +10,7 @@ import yaml
 
 from egopipe import open_store
 from egopipe.layout import packaged_project
+from egopipe.stages.table import STAGES
 from tests.support.hub_projects import hub_environment
 from tests.support.projects import MODEL, Project, wait_until
 from tests.support.slurm import missing_programs, running_slurm
@@ -29,7 +30,8 @@ RemoteExecutor.sleep = lambda self: asyncio.sleep(1)
 def test_the_profile_sizes_every_rule_that_runs_on_a_node():
     shipped = packaged_project()
     rules = "".join(path.read_text() for path in shipped.glob("workflow/rules/*.smk"))
-    on_nodes = set(re.findall(r"^rule (\w+):", rules, re.MULTILINE)) - {"fetch_dataset", "fetch_model"}
+    named = {*re.findall(r"^rule (\w+):", rules, re.MULTILINE), *(stage.rule for stage in STAGES.values())}
+    on_nodes = named - {"fetch_dataset", "fetch_model"}
     profile = yaml.safe_load((shipped / "profiles/slurm/profile.yaml").read_text())
     assert set(profile["set-threads"]) == set(profile["set-resources"]) == on_nodes
 
