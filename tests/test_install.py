@@ -29,7 +29,7 @@ def uv(*arguments):
 
 def new_environment(folder, version):
     """Return the folder of its programs. uv finds that version of Python, or downloads it."""
-    uv("venv", "--seed", "--python", version, folder)
+    uv("venv", "--no-project", "--seed", "--python", version, folder)
     return folder / "bin"
 
 
