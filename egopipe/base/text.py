@@ -1,4 +1,4 @@
-"""Turning users' bytes into text, and their CSV files into rows."""
+"""Decodes users' bytes as text, and splits their CSV files into a header and rows."""
 
 import csv
 import io
@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +15,21 @@ from egopipe.base.errors import InputError
 SEPARATORS = (";", "\t", ",", "|")  # of two that fit equally the first wins: a comma may be a decimal mark
 
 
-class Row(NamedTuple):
+class CsvRow(NamedTuple):
     line: int
     cells: list[str]
+
+
+class CsvHeader(NamedTuple):
+    """A row of a CSV file, and the separator with which it was split."""
+
+    separator: str
+    line: int
+    cells: list[str]
+
+    def rows_below(self, text: str, path: Path) -> list[CsvRow]:
+        """Returns the rows under this header, and refuses a quotation mark that is never closed."""
+        return [row for row in csv_rows(text, self.separator, path) if row.line > self.line]
 
 
 def decode(data: bytes) -> str:
@@ -34,7 +47,7 @@ def file_name_text(name: str) -> str:
 
 
 def storable(value: Any) -> Any:
-    """Spells out the lone surrogates in JSON-like data, which odd file names give and UTF-8 cannot hold."""
+    """Escapes the lone surrogates in JSON-like data. Odd file names have them, and UTF-8 cannot hold them."""
     if isinstance(value, dict):
         return {storable(key): storable(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -57,13 +70,20 @@ def some(entries: Iterable[str], most: int = 8) -> str:
     return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
 
 
-def csv_rows(text: str, separator: str, path: Path | None = None) -> Iterator[Row]:
+def header_candidates(text: str, most: int | None = None) -> Iterator[CsvHeader]:
+    """Yields each row, or the first `most`, split by each separator in turn. The caller picks the header."""
+    for separator in SEPARATORS:
+        for row in islice(csv_rows(text, separator), most):
+            yield CsvHeader(separator, *row)
+
+
+def csv_rows(text: str, separator: str, path: Path | None = None) -> Iterator[CsvRow]:
     """Yields the rows that are not blank, with their cells stripped.
 
     Once the separator is certain, pass the file's `path`: a quotation mark that is never closed would
     swallow the rows after it, and is then refused.
     """
-    csv.field_size_limit(2**31 - 1)  # a column that is not used may hold a whole picture
+    csv.field_size_limit(2**31 - 1)  # a column that is not used may hold a whole image
     reader = partial(csv.reader, delimiter=separator, skipinitialspace=True)
     file, start, line = io.StringIO(text, newline=""), 0, 1
     for cells in (rows := reader(file)):
@@ -75,5 +95,5 @@ def csv_rows(text: str, separator: str, path: Path | None = None) -> Iterator[Ro
                     f"Line {line} of {path} opens a quotation mark that is not closed. Close or remove it."
                 ) from error
         if any(stripped := [cell.strip() for cell in cells]):
-            yield Row(rows.line_num, stripped)
+            yield CsvRow(rows.line_num, stripped)
         start, line = file.tell(), rows.line_num + 1

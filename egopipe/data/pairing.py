@@ -1,4 +1,8 @@
-"""A store's action space, with its joints paired as its statistics were computed."""
+"""Builds a store's action space so that it matches existing statistics.
+
+Release 0.1 and openpi pair each delta action with the state dimension of the same index. egopipe now pairs
+them by name. This module is the only place that keeps the older pairing.
+"""
 
 from pathlib import Path
 
@@ -12,7 +16,7 @@ from egopipe.data.store import Store
 def space_for(
     settings: DatasetConfig, store: Store, stats: NormStats | None = None, file: Path | None = None
 ) -> ActionSpace:
-    """Statistics that went by position keep their meaning, and so do the trainings that use them."""
+    """Returns the action space. If the statistics paired delta joints by index, it keeps that and warns."""
     given, manifest = settings.actions, store.manifest
     shape = (store.state_dim or 0, store.action_dim or 0, manifest.state_names, manifest.action_names)
     space = ActionSpace(given, *shape)

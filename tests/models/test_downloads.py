@@ -83,8 +83,8 @@ def test_a_local_folder_wins_over_the_hub(tmp_path, monkeypatch):
     ("source", "message"),
     [
         ("lab/gated", "hf auth login"),
-        ("lab/forbidden", r"refused its weights.bin \(HTTP 403\)\. Check the name and run `hf auth login`"),
-        ("lab/private", r"refused its weights.bin \(HTTP 401\)"),
+        ("lab/forbidden", r"403.*hf auth login"),
+        ("lab/private", "lab/private.*hf auth login"),
         ("lab/nothing", "lab/nothing is not a local path"),
         ("lab/not--valid", "is not a local path"),
         ("./missing/folder", "does not exist"),
@@ -97,8 +97,18 @@ def test_what_cannot_be_found_names_the_cause_and_the_setting(source, message):
 
 
 def test_a_refused_model_file_is_not_blamed_on_the_connection():
-    with pytest.raises(InputError, match=r"refused hf://lab/forbidden \(HTTP 403\)\. Log in"):
+    with pytest.raises(InputError, match=r"lab/forbidden.*403.*hf auth login"):
         model_path("hf://lab/forbidden")
+
+
+def test_a_download_that_keeps_breaking_off_is_explained(monkeypatch):
+    monkeypatch.setitem(FILES, "/lab/arm/resolve/main/model.ckpt", b"weights")
+    monkeypatch.setattr(Hub, "do_GET", Hub.do_HEAD)  # promises the bytes, and then closes the connection
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    with pytest.raises(InputError, match=r"hf://lab/arm.*Check the network"):
+        model_path("hf://lab/arm")
+    with pytest.raises(InputError, match=r"Check the network.*model\.weights"):
+        content_of("lab/arm")
 
 
 @pytest.fixture
@@ -149,6 +159,6 @@ def test_the_public_tokenizer_replaces_no_other_and_is_not_fetched_offline(token
     with pytest.raises(InputError, match="lab/gated is gated"):
         Pi05Settings(tokenizer="lab/gated").pretrained_parts().download()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    with pytest.raises(InputError, match="could not be fetched from the hub"):
+    with pytest.raises(InputError, match=r"HF_HUB_OFFLINE.*local copy"):
         PUBLISHED.pretrained_parts().download()
     assert not (tmp_path / "assets").exists()

@@ -1,5 +1,7 @@
+import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -61,3 +63,27 @@ def test_its_columns_can_be_sliced(source):
     episode = convert(source, {"state": ["state[-1:]", "state[:1]"], "action": "action[1:]"}).episodes[1]
     np.testing.assert_array_equal(episode.state, states(1, 4, 3)[:, [2, 0]])
     np.testing.assert_array_equal(episode.action, states(1, 4, 3)[:, 1:] + 0.5)
+
+
+@pytest.fixture
+def declare(plugin, monkeypatch):
+    """Adds optional fields to the toy format's declaration."""
+    from egopipe_toy import format as toy
+
+    return lambda **fields: monkeypatch.setattr(toy, "TOY", replace(toy.TOY, **fields))
+
+
+def test_its_hint_explains_an_unread_file(declare, tmp_path):
+    (tmp_path / "take.toy-part").write_text("unfinished")
+    declare(hints={r".*\.toy-part": "Finish the recording."})
+    with pytest.raises(InputError, match="Finish the recording"):
+        read(tmp_path)
+
+
+def test_it_declares_how_a_parent_folder_splits_and_is_named(source, declare, tmp_path):
+    for day in ("monday.toys", "tuesday.toys"):
+        shutil.copytree(source, tmp_path / "lab" / day)
+    assert read(tmp_path / "lab").episodes[0].id == "monday.toys/take_0"
+    declare(suffixes=[".toys"], must_split=lambda tree: bool(tree.matching(r".+/.*\.toy")))
+    ids = [episode.id for episode in read(tmp_path / "lab").episodes]
+    assert ids == ["monday/take_0", "monday/take_1", "tuesday/take_0", "tuesday/take_1"]

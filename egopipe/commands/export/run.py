@@ -13,11 +13,12 @@ from egopipe.base import console
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import copy, write_text
 from egopipe.base.hashes import sha256_of
+from egopipe.base.hub import model_address
 from egopipe.commands.export.destination import earlier_export, publish
 from egopipe.config.loading import LoadedConfig
 from egopipe.config.models import EXPORT_FORMATS, PLUGIN_FORMAT, ModelSettings
 from egopipe.layout import MODEL
-from egopipe.models.downloads import hub_address, model_path
+from egopipe.models.downloads import model_path
 from egopipe.plan.dag import Dag
 from egopipe.stages.train.step import train
 
@@ -41,9 +42,9 @@ class Request:
     public: bool = False
 
     def __post_init__(self) -> None:
-        address = hub_address(self.out)
-        if address and address[1]:
-            raise InputError(f"An export goes to the main branch, so leave @{address[1]} out of --out.")
+        address = model_address(self.out)
+        if address and address.revision:
+            raise InputError(f"An export goes to the main branch, so leave @{address.revision} out of --out.")
         if self.public and not address:
             raise InputError("--public applies to an upload, as with --out hf://owner/name.")
         if self.target == PLUGIN_FORMAT and self.nonstandard:
@@ -57,12 +58,12 @@ class Request:
     @cached_property
     def repository(self) -> "Repository | None":
         """Asking for it checks the destination, of either kind."""
-        if not (address := hub_address(self.out)):
+        if not (address := model_address(self.out)):
             earlier_export(self.out)
             return None
         from egopipe.commands.export.upload import Repository
 
-        return Repository(address[0], self.public)
+        return Repository(address.repository, self.public)
 
 
 def export_run(dag: Dag, run: str, request: Request) -> None:
@@ -74,7 +75,7 @@ def export_run(dag: Dag, run: str, request: Request) -> None:
 
 
 def export_file(checkpoint: Path, request: Request) -> None:
-    if not hub_address(request.out):  # a repository is made only for a model that fits
+    if not model_address(request.out):  # a repository is made only for a model that fits
         earlier_export(request.out)
     from egopipe.commands.export.card import CARD, model_card
 

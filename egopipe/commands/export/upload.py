@@ -1,13 +1,11 @@
 """An export's repository on the Hugging Face hub. It is private unless asked, and holds nothing else."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, constants, errors
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-from egopipe.base import console
-from egopipe.base.errors import EgopipeError, InputError
+from egopipe.base import console, hub
+from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
 from egopipe.base.hashes import sha256_of
 from egopipe.commands.export.card import CARD
@@ -21,14 +19,14 @@ class Repository:
         """Make it if it is not there, which also shows before any training whether the login suffices."""
         self.name, self._public, self._api = name, public, HfApi()
         self._edited_card_at: str | None = None
-        with self._explaining():
+        with hub.explaining(f"hf://{self.name}", uploading=True):
             self._api.create_repo(name, private=not public, exist_ok=True)
             self._earlier_files()
 
     def upload(self, folder: Path) -> str:
         """Put an export in the place of any earlier one, in one commit, and return that commit."""
         names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-        with self._explaining():
+        with hub.explaining(f"hf://{self.name}", uploading=True):
             earlier, head = self._earlier_files()
             commit = self._api.create_commit(
                 self.name,
@@ -73,22 +71,3 @@ class Repository:
                 "with --out."
             )
         return present, info.sha
-
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except EgopipeError:
-            raise
-        except Exception as error:  # the HTTP library, and so its errors, changes with the release
-            is_refused = isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403)
-            if is_refused or isinstance(error, errors.LocalTokenNotFoundError):
-                raise InputError(
-                    f"You may not write to hf://{self.name}. Check the owner's name, and run `hf auth login` "
-                    "with a token that may write."
-                ) from error
-            cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-            raise EgopipeError(
-                f"Cannot upload to hf://{self.name} at {constants.ENDPOINT}: {cause}. Check the network and "
-                "HF_HUB_OFFLINE, and run the command again."
-            ) from error

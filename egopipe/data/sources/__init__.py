@@ -1,4 +1,5 @@
-"""Recordings in any format, opened as episodes.
+"""Opens recordings in any format as episodes.
 
-`registry` lists the formats. Each has a folder, whose `__init__` declares its files without importing NumPy.
+`registry` lists the formats. Each has a folder in `formats/`, whose `__init__` declares it without importing
+NumPy. No other module names a format.
 """

@@ -1,4 +1,4 @@
-"""What a source format provides. `convert`, `inspect` and `normstats --source` know nothing else of it."""
+"""The interface between a format's reader and the rest of egopipe: sources, episodes, tables and cameras."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,15 +16,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Jpeg:
-    """A frame that the source holds as a JPEG in true colours, which the store can take as it is."""
+    """A frame that the source holds as an RGB JPEG. The store can keep it without encoding it again."""
 
     data: bytes
-    may_shrink: bool = False  # in the decoder, which is faster and changes the stored pixels a little
+    may_shrink: bool = False  # the decoder may downscale it, which is faster and changes the pixels a little
 
 
 @dataclass(frozen=True)
 class Turned:
-    """A frame that is yet to be turned and flipped, which is cheapest once it has been scaled."""
+    """A frame with a rotation and flip still to apply. They cost less after it has been scaled down."""
 
     frame: "Frame"
     degrees: int
@@ -38,7 +38,7 @@ Frame: TypeAlias = "np.ndarray | Jpeg | Turned | av.VideoFrame"
 
 @dataclass(frozen=True)
 class Table:
-    """Everything in an episode but its pictures, one row per frame."""
+    """The states, actions and tasks of one episode, with one row per frame."""
 
     length: int
     fps: float
@@ -51,27 +51,32 @@ class Table:
     label: str | None = None  # the class folder of a clip
     trimmed: int = 0  # the idle frames that were dropped from its start
     warnings: tuple[str, ...] = ()  # without the episode's name: equal ones are reported together
-    # "unfinished" is for a flag in every row that is never set, which some recorders set in no episode.
+    # "unfinished" means that a per-row success flag is never set. Some recorders never set it, so it is not
+    # "failed".
     outcome: Literal["succeeded", "failed", "unfinished"] | None = None
-    listed_task: str | None = None  # what the source's list of episodes says, if no row has that task
+    listed_task: str | None = None  # the task in the source's episode list, if no row has that task
     skews: Mapping[str, float] = field(default_factory=dict)  # by topic, the greatest age of a row's message
     extrinsics: Mapping[str, Sequence[Sequence[float]]] | None = None  # as in `actions.extrinsics`
 
 
 @dataclass(frozen=True)
 class Footage:
-    """What can be learnt of a camera's part of an episode without decoding all of it."""
+    """The size, codec and content hash of one camera's frames in one episode, found without decoding them
+    all.
+    """
 
     height: int
     width: int
     codec: str
     lossless: bool
-    digest: str  # of the content: the same wherever the file lies and whatever other episodes it holds
+    digest: str  # of the frames alone, not of the file's path or of other episodes in the file
     worst_skew_s: float = 0.0  # the largest gap between a row's time and its frame's
     warnings: tuple[str, ...] = ()  # without the names of episode and camera
 
 
 class Camera(Protocol):
+    """One camera's frames in one episode."""
+
     def probe(self, digests: FileDigests) -> Footage:
         """Describes the frames, or raises InputError unless every row has one."""
 
@@ -83,7 +88,7 @@ class Camera(Protocol):
 
 
 class Episode(Protocol):
-    """One recording. Its methods, and those of its cameras, are called from several threads at once."""
+    """One demonstration. Its methods, and those of its cameras, are called from several threads at once."""
 
     @property
     def id(self) -> str: ...
@@ -99,21 +104,22 @@ class Episode(Protocol):
         """Returns the cameras that the settings choose, by short name."""
 
 
-class Snapshot:
-    """The sizes and times that a source's files had before any of them was read."""
+class FileTimes:
+    """The sizes and modification times of a source's files before reading, to detect later changes."""
 
     def __init__(self, files: Iterable[Path] = ()) -> None:
         self._signatures = {file.absolute(): _signature(file) for file in files}
 
     @classmethod
-    def of_all(cls, snapshots: Iterable["Snapshot"]) -> "Snapshot":
+    def of_all(cls, parts: Iterable["FileTimes"]) -> "FileTimes":
+        """Returns the union of several recordings' file times."""
         joined = cls()
-        for each in snapshots:
+        for each in parts:
             joined._signatures |= each._signatures
         return joined
 
     def check(self, files: Iterable[Path]) -> None:
-        """Raises InputError if one of these files has changed since then."""
+        """Raises InputError if one of these files has changed since its times were recorded."""
         for file in set(files):
             now = _signature(file)
             if self._signatures.get(file.absolute(), now) != now:
@@ -129,9 +135,13 @@ def _signature(file: Path) -> list[int] | None:
 
 @dataclass
 class Source:
-    """An opened source. Opening reads metadata only; a fault of one episode is raised by that episode."""
+    """An opened source: its episodes, and what the reader chose or assumed.
 
-    format: str  # for people, such as "LeRobot v3.0"
+    Opening reads metadata only. A damaged episode raises its error when it is read, so that the others stay
+    usable.
+    """
+
+    format: str  # shown to the user, such as "LeRobot v3.0"
     episodes: Sequence[Episode]
     state_columns: tuple[str, ...] = ()
     action_columns: tuple[str, ...] = ()
@@ -140,7 +150,7 @@ class Source:
     warnings: list[str] = field(default_factory=list)
     revision: str | None = None  # the hub commit that was read
     generated: bool = False
-    snapshot: Snapshot = field(default_factory=Snapshot)  # egopipe fills in this and the two above
-    # What `state` keeps of the state that the robot sends: that one's width, and the dimensions in order.
+    file_times: FileTimes = field(default_factory=FileTimes)  # egopipe fills in this and the two above
+    # If `state` slices the robot's state: the full width, and the kept dimensions in order.
     state_cut: tuple[int, Sequence[int]] | None = None
-    timed_by_cameras: bool = False  # which rows there are then depends on the cameras that are chosen
+    timed_by_cameras: bool = False  # whether the choice of cameras changes which rows there are

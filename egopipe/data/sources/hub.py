@@ -1,4 +1,4 @@
-"""`hf://datasets/owner/name[/path][@revision]`: a local copy of the needed files of a hub dataset."""
+"""Downloads the needed files of `hf://datasets/owner/name[/path][@revision]`."""
 
 import posixpath
 import re
@@ -9,63 +9,55 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
 from pkgutil import resolve_name
-from threading import Event
 from typing import Any
 from urllib.parse import quote, unquote
 
 from huggingface_hub import DatasetInfo, HfApi, RepoFile, constants, errors
 from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
+from egopipe.base import hub
 from egopipe.base.console import notice, progress
 from egopipe.base.errors import EgopipeError, InputError, check_format_version, suggest
 from egopipe.base.files import exclusive, read_json, write_json
 from egopipe.base.hashes import is_visible
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import registry
-from egopipe.data.sources.formats.video import TABLE_SUFFIXES, VIDEO_SUFFIXES
-from egopipe.data.sources.listing import FileTree, inside, stem
-from egopipe.data.sources.patience import patiently, refusal_in
+from egopipe.data.sources.listing import FileTree, inside
 
 FORMAT_VERSION = 1
-_ADDRESS = re.compile(
-    r"hf://datasets/(?P<repository>(?a:\w[\w.-]*/\w[\w.-]*))(/(?P<path>[^@]*))?(@(?P<revision>.+))?"
-)
 _SECONDS_TO_ANSWER = 5
 _DOWNLOADS_AT_ONCE = 8
 _FULL_LISTING_FROM = 1000  # the hub's summary of a dataset can leave out files of a large one
 
 
 def fetch(source: str, settings: ReadSettings, folder: Path) -> tuple[FileTree, str]:
-    """Returns the files and the revision that pins them. Once they are here, no network is needed."""
-    address = _ADDRESS.fullmatch(source)
-    if not address:
-        raise InputError(
-            f"{source} is not the address of a dataset. Write hf://datasets/owner/name[/path][@revision]."
-        )
-    home = folder / "hub" / address["repository"]
+    """Downloads what the settings need, and returns the local files and their exact revision.
+
+    Files that are already in `folder` need no network.
+    """
+    address = hub.dataset_address(source)
+    home = folder / "hub" / address.repository
     with exclusive(home / ".lock", lambda: notice(f"Waiting for another download of {source}.")):
-        copy = _Copy(source, address["repository"], unquote(address["revision"] or "main"), home)
-        tree, base = _tree_at(f"{address['path'] or ''}/{copy.path}", copy, source)
+        copy = _Copy(source, address.repository, unquote(address.revision or "main"), home)
+        tree, base = _tree_at(f"{address.path}/{copy.path}", copy, source)
         tree.folder.mkdir(parents=True, exist_ok=True)
 
         def get(names: Iterable[str]) -> None:
             copy.download(posixpath.normpath(posixpath.join(base, n)) if base else n for n in names)
 
-        if tree.path != tree.folder:  # a video's table lies beside it
-            get(stem(tree.path.name) + suffix for suffix in TABLE_SUFFIXES if tree.by_id(VIDEO_SUFFIXES))
         for each, names in registry.candidates(tree, settings):
             if each.download:
                 resolve_name(each.download)(tree, settings, get)
             else:
                 get(names)
-                get(each.files(tree, settings))  # which an index among those may have lengthened
+                get(each.files(tree, settings))  # a downloaded index may name further files
             if each.recognize and resolve_name(each.recognize)(tree):
                 break
     return tree, f"{copy.commit}/{copy.path}".rstrip("/")
 
 
 def _tree_at(written: str, copy: "_Copy", source: str) -> tuple[FileTree, str]:
-    """Returns the file or folder at a path in the dataset, and the path of the tree's folder."""
+    """Returns the tree at a path in the dataset, and the path of that tree's folder."""
     names = [name for name in copy.names if all(map(is_visible, name.split("/")))]
     path = "/".join(filter(None, written.split("/")))
     if not path:
@@ -75,8 +67,9 @@ def _tree_at(written: str, copy: "_Copy", source: str) -> tuple[FileTree, str]:
         asked = written.strip("/")
         raise InputError(f"{source}: the dataset has no {asked!r}. {suggest(asked, [*folders, *names])}")
     parent, name = posixpath.split(path)
-    if name.startswith("replay_buffer.") and posixpath.join(parent, "videos") in folders:
-        return _tree_at(parent, copy, source)  # its cameras lie beside it
+    siblings = {posixpath.basename(each) for each in folders if posixpath.dirname(each) == parent}
+    if any(each.needs_parent and each.needs_parent(name, siblings) for each in registry.formats()):
+        return _tree_at(parent, copy, source)
     place = inside(copy.root, path)
     if path not in folders:
         return FileTree(place, place.parent, [name]), parent
@@ -86,7 +79,7 @@ def _tree_at(written: str, copy: "_Copy", source: str) -> tuple[FileTree, str]:
 
 
 class _Copy:
-    """One commit of a dataset, of which any part may be on this disk."""
+    """The local copy of one commit of a dataset. Its files are downloaded as they are needed."""
 
     def __init__(self, source: str, repository: str, revision: str, home: Path) -> None:
         self._source, self._repository = source, repository
@@ -100,7 +93,7 @@ class _Copy:
         found = next((own for own, record in records.items() if record.exists()), None)
         self._has_answered = found is None
         if found is None:
-            with self._explaining():
+            with hub.explaining(source):
                 found, facts = self._resolve_first(list(records))
             write_json(records[found], facts, indent=None)
         record, self.path = records[found], revision.removeprefix(found).strip("/")
@@ -112,44 +105,41 @@ class _Copy:
         self.root = home / self.commit
 
     def download(self, names: Iterable[str]) -> None:
-        """Downloads those that the dataset has and this disk lacks. A file appears only when it is whole."""
+        """Downloads the named files that the dataset has and this disk lacks. Each appears atomically."""
         missing = [name for name in dict.fromkeys(names) if name in self._sizes and not self._is_here(name)]
         if not missing:
             return
         self._make_room(missing)
-        with self._explaining(), _without_hub_bars():
-            if not self._has_answered:  # downloads would try again and again, for minutes
-                self._ask_about(self.commit)
+        with hub.explaining(self._source), _without_hub_bars():
+            if not self._has_answered:  # fail at once when offline, since downloads retry for minutes
+                self._dataset_info(self.commit)
                 self._has_answered = True
-            stop = Event()
             with (
                 progress(f"Downloading {self._repository}", len(missing), "files") as advance,
                 ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool,
             ):
-                try:
-                    for _ in pool.map(partial(self._download_one, stop=stop), missing):
-                        advance()
-                finally:  # or Ctrl-C would wait for the threads that wait for a busy hub
-                    stop.set()
+                for _ in pool.map(self._download_one, missing):
+                    advance()
 
-    def _ask_about(self, revision: str, **options: Any) -> DatasetInfo:
-        ask = partial(self._api.dataset_info, self._repository, revision=revision, **options)
-        return patiently(lambda seconds: ask(timeout=seconds), _SECONDS_TO_ANSWER)
+    def _dataset_info(self, revision: str, **options: Any) -> DatasetInfo:
+        request = partial(self._api.dataset_info, self._repository, revision=revision, **options)
+        return hub.with_retries(lambda seconds: request(timeout=seconds), _SECONDS_TO_ANSWER)
 
     def _resolve_first(self, revisions: list[str]) -> tuple[str, dict[str, object]]:
+        """Returns the first of these revisions that exists, with its commit and file sizes."""
         for revision in revisions[:-1]:
             with suppress(errors.RevisionNotFoundError):
                 return revision, self._resolve(revision)
         return revisions[-1], self._resolve(revisions[-1])
 
     def _resolve(self, revision: str) -> dict[str, object]:
-        info = self._ask_about(revision, files_metadata=True)
+        info = self._dataset_info(revision, files_metadata=True)
         if not re.fullmatch("[0-9a-f]{40,64}", info.sha or ""):
             raise EgopipeError(f"{constants.ENDPOINT} names no commit for {self._source}. Check HF_ENDPOINT.")
         sizes = {file.rfilename: file.size for file in info.siblings or ()}
         if not 0 < len(sizes) < _FULL_LISTING_FROM:
             options: dict[str, Any] = {"recursive": True, "revision": info.sha, "repo_type": "dataset"}
-            tree = patiently(lambda _: list(self._api.list_repo_tree(self._repository, **options)))
+            tree = hub.with_retries(lambda _: list(self._api.list_repo_tree(self._repository, **options)))
             sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
         return {"format_version": FORMAT_VERSION, "commit": info.sha, "files": sizes}
 
@@ -161,7 +151,8 @@ class _Copy:
         return path.stat().st_size > 0 if size is None else path.stat().st_size == size
 
     def _make_room(self, names: list[str]) -> None:
-        for remnant in self.root.glob(".cache/huggingface/**/*.incomplete"):  # of a download that was killed
+        """Deletes interrupted downloads, and raises InputError if these files would not fit on the disk."""
+        for remnant in self.root.glob(".cache/huggingface/**/*.incomplete"):
             remnant.unlink()
         needed, free = sum(self._sizes[name] or 0 for name in names), shutil.disk_usage(self.root).free
         if needed > free:
@@ -170,40 +161,11 @@ class _Copy:
                 "are free. Make room, or choose fewer `cameras` or `episodes`."
             )
 
-    def _download_one(self, name: str, stop: Event) -> None:
-        inside(self.root, name).unlink(missing_ok=True)  # or the library would take a damaged copy for whole
-        options: dict[str, Any] = {"repo_type": "dataset", "revision": self.commit, "local_dir": self.root}
-        patiently(lambda _: self._api.hf_hub_download(self._repository, name, **options), stop=stop)
-
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except EgopipeError:
-            raise
-        except errors.RevisionNotFoundError as error:
-            raise InputError(
-                f"{self._source}: the dataset has no such branch, tag or commit. Check it."
-            ) from error
-        except errors.RepositoryNotFoundError as error:
-            raise InputError(
-                f"{self._source} does not exist, or is private or gated. Check the name, or get access on "
-                "its page and log in with `hf auth login`."
-            ) from error
-        except Exception as error:  # the HTTP library, and so its errors, changes with the release
-            cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
-            if (answer := refusal_in(error)) is not None:
-                remedy = (
-                    "Log in with `hf auth login` for a higher limit" if answer.status_code == 429 else "Wait"
-                )
-                raise EgopipeError(
-                    f"Cannot download {self._source}: {constants.ENDPOINT} is still busy (HTTP "
-                    f"{answer.status_code}). {remedy}, and run the command again: finished files are kept."
-                ) from error
-            raise EgopipeError(
-                f"Cannot download {self._source} from {constants.ENDPOINT}: {cause}. Check the network and "
-                "HF_HUB_OFFLINE, and run the command again: finished files are kept."
-            ) from error
+    def _download_one(self, name: str) -> None:
+        inside(self.root, name).unlink(missing_ok=True)  # the library would accept a damaged copy
+        self._api.hf_hub_download(
+            self._repository, name, repo_type="dataset", revision=self.commit, local_dir=self.root
+        )
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What no source may exceed, and the faults that any of its files can have."""
+"""Size limits for sources, and the error messages for files that cannot be read."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -85,6 +85,7 @@ def check_numbers(count: int, where: object) -> None:
 
 
 def check_unpacked(size: int, where: object, limit: int = MAX_READ_BYTES) -> None:
+    """Refuses data that decompresses to more than `limit` bytes."""
     if size > limit:
         raise InputError(
             f"{where} unpacks to {size / 2**20:,.0f} MiB or more, and the limit is {limit // 2**20:,} MiB. "
@@ -94,7 +95,10 @@ def check_unpacked(size: int, where: object, limit: int = MAX_READ_BYTES) -> Non
 
 @contextmanager
 def reading(where: object, *damage: type[Exception]) -> Iterator[None]:
-    """Explains a read that fails. `damage` lists what the library in use raises for a bad file."""
+    """Turns a failed read of `where` into an InputError.
+
+    `damage` lists the exceptions that mean a corrupt file.
+    """
     try:
         yield
     except InputError:

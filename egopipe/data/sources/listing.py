@@ -1,4 +1,4 @@
-"""The names of a source's files, from which each format picks those that it reads. It imports no NumPy."""
+"""Lists a source's files, from which each format picks those that it reads. Does not import NumPy."""
 
 import json
 import os
@@ -25,7 +25,7 @@ _STORED_EPISODE = re.compile(r".*-[0-9a-f]{20}\.zarr")
 
 @dataclass(frozen=True)
 class FileTree:
-    """A source's files. Those of a hub dataset are on this disk only once they have been downloaded."""
+    """The names of a source's files. A hub dataset's files exist on disk only once they are downloaded."""
 
     path: Path  # the source, which is a file or a folder
     folder: Path  # the source itself, or the folder that holds it if it is a file
@@ -33,7 +33,7 @@ class FileTree:
 
     @classmethod
     def on_disk(cls, path: Path, results: Layout | None = None) -> Self:
-        """Lists a file or a folder, without what egopipe has written into a results folder inside it."""
+        """Lists a file or a folder. It leaves out egopipe's own results, if they lie inside the folder."""
         if not path.is_dir():
             return cls(path, path.parent, [path.name])
         root = results.root.resolve() if results else None
@@ -62,9 +62,9 @@ class FileTree:
         return list(filter(re.compile(pattern, re.S).fullmatch, self.names))
 
     def by_id(self, suffixes: Collection[str]) -> dict[str, str]:
-        """Returns the names with one of these suffixes in natural order, each under its name less the suffix.
+        """Returns the files with these suffixes by episode id, in natural order.
 
-        Files that differ in nothing but the suffix keep it.
+        An id is the name without its suffix. Files that differ only in their suffix keep it.
         """
         stems = {name: stem(name) for name in self.names if os.path.splitext(name)[1].lower() in suffixes}  # noqa: PTH122
         uses = Counter(stems.values())
@@ -76,7 +76,10 @@ class FileTree:
         return ids
 
     def peek(self, name: str) -> dict[str, Any]:
-        """Returns the object in a JSON file, or an empty one. It is for the reader to report a fault."""
+        """Returns the object in a JSON file, or an empty one if it is invalid.
+
+        The reader reports that later.
+        """
         try:
             limits.check_metadata_file(self.file(name))
             return dict(json.loads(self.file(name).read_bytes()))
@@ -85,7 +88,7 @@ class FileTree:
 
 
 def episode_filter(settings: ReadSettings, known: Collection[str] = ()) -> Callable[[str], bool]:
-    """Returns a test of whether the settings choose an episode. `known` ids may look like ranges."""
+    """Returns a predicate for the ids that the settings choose. Ids in `known` are never read as ranges."""
     include, is_excluded = settings.episodes.include, matcher(settings.episodes.exclude, known)
     is_included = matcher(("*",) if include is None else include, known)
     return lambda episode: is_included(episode) and not is_excluded(episode)
@@ -96,7 +99,10 @@ def stem(name: str) -> str:
 
 
 def inside(root: Path, relative: str) -> Path:
-    """Returns the file that a dataset names. Links are followed, since download caches are made of them."""
+    """Returns a path from a dataset's metadata, and refuses one that leaves `root`.
+
+    Links are allowed, since download caches are made of them.
+    """
     path = PureWindowsPath(relative)  # reads both kinds of slash
     if path.anchor or ".." in path.parts or not path.parts or "\0" in relative:
         raise InputError(
@@ -121,12 +127,12 @@ def zarr_metadata(files: Iterable[str]) -> list[str]:
 
 
 def is_chosen_array(
-    tree: FileTree, key: str, files: Sequence[str], settings: ReadSettings, holds_pictures: bool = False
+    tree: FileTree, key: str, files: Sequence[str], settings: ReadSettings, holds_images: bool = False
 ) -> bool:
-    """Tells whether the settings name a zarr array, or leave it to be detected as a camera."""
+    """Returns whether the settings name a zarr array, or leave it to be detected as a camera."""
     if key.endswith((*(settings.state or ()), *(settings.action or ()), *(settings.cameras or ()))):
         return True
     if settings.cameras is not None or any(word in key.lower() for word in NEVER_CAMERAS):
         return False
     shapes = (tree.peek(name).get("shape") for name in zarr_metadata(files))
-    return holds_pictures or any(not isinstance(shape, list) or len(shape) == 4 for shape in shapes)
+    return holds_images or any(not isinstance(shape, list) or len(shape) == 4 for shape in shapes)

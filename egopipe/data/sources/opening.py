@@ -1,4 +1,4 @@
-"""Opening a source: finding its recordings and their formats, and choosing and editing their episodes."""
+"""Opens a source: finds its recordings and their formats, then selects and edits their episodes."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,23 +14,22 @@ from egopipe.config.datasets import ReadSettings, RecordingSettings, Rescaling
 from egopipe.data.episode_ids import in_words
 from egopipe.data.sources import limits, registry
 from egopipe.data.sources.edits.editing import EditedEpisode, rescaled, with_task
-from egopipe.data.sources.edits.merging import Part, gathered, merge
+from egopipe.data.sources.edits.merging import OpenRecording, combine_messages, merge
 from egopipe.data.sources.edits.resampling import check_actions
 from egopipe.data.sources.edits.selection import Ids, distinct_ids, failed_episodes, in_natural_order
 from egopipe.data.sources.edits.slices import open_sliced
 from egopipe.data.sources.edits.tasks import texts_by_episode
-from egopipe.data.sources.episode import Episode, Snapshot, Source, Table
-from egopipe.data.sources.formats.video import PLAIN_VIDEO
+from egopipe.data.sources.episode import Episode, FileTimes, Source, Table
 from egopipe.data.sources.listing import FileTree, episode_filter
 from egopipe.data.sources.recordings import Recording, check_names, find_recordings, settings_of
-from egopipe.data.sources.unread import no_format, recordings_among_videos
+from egopipe.data.sources.unread import no_format, overlooked_recordings
 from egopipe.layout import Layout, listed_sources
 
 
 def open_source(
     source: str | Sequence[str], settings: ReadSettings, layout: Layout, *, tables_only: bool = False
 ) -> Source:
-    """Returns the chosen episodes of paths, samples or hub datasets. `tables_only` chooses no camera."""
+    """Opens paths, samples or hub datasets as one source. With `tables_only` it has no cameras."""
     found, where = find_recordings(source, layout, is_opening=True), ", ".join(listed_sources(source))
     check_names(found, settings)
     parts, unopened = [], []
@@ -55,22 +54,24 @@ def open_source(
     if found.passed_over:
         notes.append(f"These folders hold no recording with a table: {some(map(str, found.passed_over))}.")
     if settings.resample:
-        judged = {
+        checked = {
             p.name: check_actions(p.thinned_tables() or p.tables, p.settings, p.name or where)
             for p in parts
             if p.tables
         }
-        notes += gathered({name: assumed for name, (assumed, _) in judged.items()})
-        warnings += gathered({name: doubts for name, (_, doubts) in judged.items()})
+        notes += combine_messages({name: assumed for name, (assumed, _) in checked.items()})
+        warnings += combine_messages({name: warned for name, (_, warned) in checked.items()})
     if settings.action_steps and not settings.resample:
         raise InputError("action_steps has an effect only with `resample`. Set that, or remove it.")
     episodes = _with_own_edits([episode for part in parts for episode in part.episodes], ids, settings)
     return replace(opened, episodes=episodes, notes=[*opened.notes, *notes], warnings=warnings)
 
 
-def _open_part(recording: Recording, settings: ReadSettings, layout: Layout) -> Part:
+def _open_part(recording: Recording, settings: ReadSettings, layout: Layout) -> OpenRecording:
+    """Opens one recording, with its columns sliced and its episode ids prefixed by its name."""
+
     def read(whole: ReadSettings) -> Source:
-        # Only the chosen episodes say what a column is like, and only theirs are downloaded.
+        # Column widths come from the chosen episodes alone, since the others may not be downloaded.
         opened = _open_whole(recording, whole, layout)
         is_chosen = episode_filter(whole, distinct_ids(opened.episodes, recording.source))
         listed[:] = opened.episodes
@@ -86,11 +87,11 @@ def _open_part(recording: Recording, settings: ReadSettings, layout: Layout) -> 
     state_cut = next(((cut.width, cut.kept) for cut in cuts if cut.what == "state"), None)
     edits = [cut.apply for cut in cuts]
     episodes = [EditedEpisode(recording.id_of(each.id), each, settings, edits) for each in listed]
-    return Part(recording.name, settings, replace(opened, state_cut=state_cut), cuts, episodes)
+    return OpenRecording(recording.name, settings, replace(opened, state_cut=state_cut), cuts, episodes)
 
 
 def _with_recorded_cameras(recording: Recording, settings: ReadSettings, layout: Layout) -> ReadSettings:
-    """Puts the names that this recording has for them in place of new names in `cameras`."""
+    """Translates renamed cameras in `cameras` back to the names that this recording uses."""
     if not (settings.cameras and settings.rename_cameras):
         return settings
 
@@ -107,8 +108,8 @@ def _with_recorded_cameras(recording: Recording, settings: ReadSettings, layout:
     return settings.model_copy(update={"cameras": tuple(cameras)})
 
 
-def _choose(parts: Sequence[Part], ids: Ids, settings: ReadSettings) -> list[str]:
-    """Leaves each part its chosen episodes, and returns notes."""
+def _choose(parts: Sequence[OpenRecording], ids: Ids, settings: ReadSettings) -> list[str]:
+    """Removes the episodes that are not chosen from each part, and returns notes for the user."""
     wanted, failed = ids.chosen(settings), set()
     for part in parts:
         part.episodes = [each for each in part.episodes if each.id in wanted]
@@ -123,28 +124,31 @@ def _choose(parts: Sequence[Part], ids: Ids, settings: ReadSettings) -> list[str
     return [f"episodes.exclude_failed leaves out {len(failed):,}: {in_words(failed)}."] if failed else []
 
 
-def _check_camera_names(parts: Sequence[Part], settings: ReadSettings, where: str) -> None:
+def _check_camera_names(parts: Sequence[OpenRecording], settings: ReadSettings, where: str) -> None:
     """Refuses to rename, turn or flip a camera that no episode has."""
-    scopes: list[tuple[str, RecordingSettings, Sequence[Part]]] = [("", settings, parts)]
+    scopes: list[tuple[str, RecordingSettings, Sequence[OpenRecording]]] = [("", settings, parts)]
     for name, own in (settings.recordings or {}).items():
         scopes.append((f"recordings.{name}.", own, [part for part in parts if part.name == name]))
     for heading, own, covered in scopes:
-        filmed = [part for part in covered if part.settings.cameras != ()]
+        with_cameras = [part for part in covered if part.settings.cameras != ()]
         for key in ("rename_cameras", "turn_cameras", "flip_cameras"):
             unseen, seen = set(getattr(own, key) or ()), set()
-            for part, name in ((p, name) for p in filmed if unseen for name in p.recorded_cameras()):
+            for part, name in ((p, name) for p in with_cameras if unseen for name in p.recorded_cameras()):
                 seen |= {name} if key == "rename_cameras" else {name, part.settings.camera_view(name)[0]}
                 if unseen <= seen:
                     break
-            if (unknown := sorted(unseen - seen)) and (seen or any(map(_has_no_camera, filmed))):
+            if (unknown := sorted(unseen - seen)) and (seen or any(map(_has_no_camera, with_cameras))):
                 hint = suggest(unknown[0], seen) if seen else "It has none, so remove the setting."
                 raise InputError(
                     f"{heading}{key}: {unknown[0]!r} is none of the chosen cameras of {where}. {hint}"
                 )
 
 
-def _check_one_view_each(parts: Sequence[Part], settings: ReadSettings) -> None:
-    """Refuses to turn a camera under only one of its names, since the policy turns it under all."""
+def _check_one_view_each(parts: Sequence[OpenRecording], settings: ReadSettings) -> None:
+    """Refuses to turn or flip a renamed camera under only one of its old names.
+
+    At inference it would be turned under all of them.
+    """
     renamed = settings.rename_cameras or {}
     for key in ("turn_cameras", "flip_cameras"):
         for old in (renamed.keys() & set(getattr(settings, key) or ())) - set(renamed.values()):
@@ -156,7 +160,7 @@ def _check_one_view_each(parts: Sequence[Part], settings: ReadSettings) -> None:
                     )
 
 
-def _has_no_camera(part: Part) -> bool:
+def _has_no_camera(part: OpenRecording) -> bool:
     with suppress(InputError), limits.reading(part.episodes[0].file):  # the survey reports a damaged one
         return not part.episodes[0].whole.cameras()
     return False
@@ -165,7 +169,7 @@ def _has_no_camera(part: Part) -> bool:
 def _with_own_edits(
     episodes: Sequence[EditedEpisode], ids: Ids, settings: ReadSettings
 ) -> list[EditedEpisode]:
-    """Adds the edits that name their episodes."""
+    """Adds the edits that apply to named episodes: `tasks` and `rescale`."""
 
     def retitle(text: str, table: Table, _: Episode) -> Table:
         return with_task(table, text)
@@ -184,6 +188,7 @@ def _with_own_edits(
 
 
 def _open_whole(recording: Recording, settings: ReadSettings, layout: Layout) -> Source:
+    """Reads a recording without edits. A sample is generated first, and a hub dataset is downloaded."""
     if recording.tree:
         return _read(recording.tree, settings)
     if recording.source.startswith("sample:"):
@@ -198,13 +203,14 @@ def _open_whole(recording: Recording, settings: ReadSettings, layout: Layout) ->
 
 
 def _read(tree: FileTree, settings: ReadSettings) -> Source:
+    """Reads the files with the first format that recognizes them."""
     with limits.reading(tree.path):
         for each, names in registry.candidates(tree, settings):
             if each.recognize is None or resolve_name(each.recognize)(tree):
-                snapshot = Snapshot(map(tree.file, names))
-                source = replace(resolve_name(each.read)(tree, settings), snapshot=snapshot)
-                if each is PLAIN_VIDEO and not (source.state_columns or source.action_columns):
-                    source.warnings += recordings_among_videos(tree)
+                file_times = FileTimes(map(tree.file, names))
+                source = replace(resolve_name(each.read)(tree, settings), file_times=file_times)
+                if each.is_preview and not (source.state_columns or source.action_columns):
+                    source.warnings += overlooked_recordings(tree, each)
                 return source
     raise InputError(no_format(tree))
 

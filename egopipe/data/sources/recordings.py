@@ -1,4 +1,4 @@
-"""The recordings that a `source` names: a list, a glob or a parent folder. It imports no NumPy."""
+"""Finds the recordings in a `source`: a path, a list, a glob or a parent folder. Does not import NumPy."""
 
 import glob
 import os
@@ -16,39 +16,46 @@ from egopipe.base.text import file_name_text
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.episode_ids import matcher
 from egopipe.data.sources import limits, registry
-from egopipe.data.sources.formats import bags, hdf5, replay, rlds
-from egopipe.data.sources.formats.lerobot import INFO, LEROBOT
-from egopipe.data.sources.formats.video import PLAIN_VIDEO, TABLE_SUFFIXES
 from egopipe.data.sources.listing import FileTree
 from egopipe.data.sources.registry import Format
 from egopipe.layout import Layout, listed_sources, local_source
 
-_ENDINGS = re.compile(r"(?i)(\.(zarr|zip|hdf5|h5|hdf|bag|mcap|db3|mp4|m4v|mov|mkv|webm|avi))+$")
 _NAMES_ONLY = ReadSettings(cameras=())
 
 
 @dataclass(frozen=True)
 class Recording:
-    name: str  # begins the ids of its episodes; empty for a source that is one recording
+    """A file or folder that one reader opens."""
+
+    name: str  # the prefix of its episode ids; empty if it is the whole source
     source: str
     tree: FileTree | None = None  # None for a sample or a hub dataset
 
     def id_of(self, episode: str) -> str:
-        """A file that is one episode, such as ALOHA's, or a bag's folder does not say its name twice."""
+        """Returns an episode's id in the merged source, which is normally `recording/episode`."""
+        if not self.name:
+            return episode
+        return self.name if self._is_the_episode(episode) else f"{self.name}/{episode}"
+
+    def _is_the_episode(self, episode: str) -> bool:
+        """Returns whether the recording is this one episode, whose id would otherwise repeat its name."""
         tree = self.tree
-        is_its_file = tree and (
-            tree.path.stem == episode
-            if tree.path != tree.folder
-            else tree.path.name == episode and bags.is_one_bag(tree)
+        if tree is None:
+            return False
+        if tree.path != tree.folder:
+            return tree.path.stem == episode
+        return tree.path.name == episode and any(
+            each.is_episode and each.is_episode(tree) for each in registry.formats()
         )
-        return episode if not self.name else self.name if is_its_file else f"{self.name}/{episode}"
 
 
 @dataclass
-class Found:
+class FoundRecordings:
+    """The result of searching a source for recordings."""
+
     recordings: list[Recording] = field(default_factory=list)
     passed_over: list[Path] = field(default_factory=list)  # folders and matches that hold no recording
-    is_opening: bool = False  # HDF5 files are then told apart, although a fingerprint covers them all alike
+    is_opening: bool = False  # whether to look inside files; a fingerprint goes by their names
 
     @property
     def is_merged(self) -> bool:
@@ -72,13 +79,14 @@ def matches_of(source: str) -> list[Path]:
 
 
 def missing_entries(source: str | Sequence[str]) -> list[Path]:
+    """Returns the local entries of a source that match nothing on disk."""
     paths = ((each, local_source(each)) for each in listed_sources(source))
     return [path for each, path in paths if path and not matches_of(each)]
 
 
-def find_recordings(source: str | Sequence[str], layout: Layout, is_opening: bool = False) -> Found:
-    """Lists the recordings in the source's order. A name does not depend on which others there are."""
-    found, formats = Found(is_opening=is_opening), registry.formats()
+def find_recordings(source: str | Sequence[str], layout: Layout, is_opening: bool = False) -> FoundRecordings:
+    """Lists the recordings in the source's order. Adding one renames no other, unless their names clash."""
+    found, formats = FoundRecordings(is_opening=is_opening), registry.formats()
     for entry in listed_sources(source):
         path = local_source(entry)
         if path is None:
@@ -98,13 +106,14 @@ def find_recordings(source: str | Sequence[str], layout: Layout, is_opening: boo
 
 
 def _matched(
-    pattern: Path, matches: Sequence[Path], layout: Layout, formats: Sequence[Format], found: Found
+    pattern: Path, matches: Sequence[Path], layout: Layout, formats: Sequence[Format], found: FoundRecordings
 ) -> list[Recording]:
+    """Returns the recordings among a glob's matches, named by their paths below its fixed part."""
     fixed = next(folder for folder in pattern.parents if folder.is_dir())
     trees = {path: FileTree.on_disk(path, layout) for path in matches if not _holds_results(path, layout)}
     kinds = {path: _kind(tree, formats) for path, tree in trees.items()}
-    if not any(kinds.values()):  # videos without tables count only where there is nothing else
-        kinds = {path: _kind(tree, formats, needs_tables=False) for path, tree in trees.items()}
+    if not any(kinds.values()):  # previews count only if there is nothing else
+        kinds = {path: _kind(tree, formats, allow_previews=True) for path, tree in trees.items()}
     taken = {path for path, kind in kinds.items() if kind}
     if not taken:
         raise InputError(f"Nothing that {pattern} matches is a recording. `egopipe inspect` on one says why.")
@@ -122,11 +131,13 @@ def _holds_results(path: Path, layout: Layout) -> bool:
     return real == layout.root.resolve() or real.is_relative_to(layout.datasets.resolve())
 
 
-def _within(tree: FileTree, name: str, formats: Sequence[Format], found: Found) -> Iterator[Recording]:
+def _within(
+    tree: FileTree, name: str, formats: Sequence[Format], found: FoundRecordings
+) -> Iterator[Recording]:
     """Yields the tree as one recording if a single reader covers it, and otherwise those in it."""
     children = _children_if_parent(tree, formats, found.is_opening)
     if children is None:
-        yield Recording(file_name_text(_ENDINGS.sub("", name) or name), str(tree.path), tree)
+        yield Recording(file_name_text(_without_suffixes(name, formats)), str(tree.path), tree)
         return
     for child, kind in children:
         if kind:
@@ -135,70 +146,88 @@ def _within(tree: FileTree, name: str, formats: Sequence[Format], found: Found) 
             found.passed_over.append(child.path)
 
 
+def _without_suffixes(name: str, formats: Sequence[Format]) -> str:
+    suffixes = "|".join(re.escape(suffix) for each in formats for suffix in each.suffixes)
+    return re.sub(f"(?i)({suffixes})+$", "", name) or name
+
+
 def _children_if_parent(
     tree: FileTree, formats: Sequence[Format], is_opening: bool
 ) -> list[tuple[FileTree, Format | None]] | None:
-    if tree.path != tree.folder or INFO in tree.names or replay.find(tree) == [""]:
+    """Returns a parent folder's entries with their formats, or None if the tree is one recording."""
+    if _is_one_recording(tree, formats):
         return None
-    if any(any(each.files(tree, _NAMES_ONLY)) for each in formats[: formats.index(LEROBOT)]):
-        return None  # another package's format claims it
+    loose, folders = _entries(tree)
+    own, kinds = _kind(loose, formats), [_kind(folder, formats) for folder in folders]
+    by_names = {each for each in (own, *kinds) if each}
+    if is_opening or len(by_names) > 1:
+        own = _confirmed(loose, own)
+        kinds = [_confirmed(folder, kind) for folder, kind in zip(folders, kinds, strict=True)]
+    present = {each for each in (own, *kinds) if each}
+
+    ignored = set()
+    if any(not each.secondary for each in present):
+        ignored = {each for each in formats if each.secondary}
+    present -= ignored
+    if len(by_names) == 1 and any(each.is_preview for each in present - by_names):
+        return None  # the fingerprint, which goes by names, treats the folder as one recording
+    must_split = any(each.must_split(tree) for each in formats if each.must_split and each not in ignored)
+    if len(present) < 2 and not must_split:
+        return None
+
+    children = [(each, None if kind in ignored else kind) for each, kind in zip(folders, kinds, strict=True)]
+    for name in loose.names:
+        file = FileTree(tree.path / name, tree.path, [name])
+        kind = _confirmed(file, _kind(file, formats, allow_previews=True))
+        if kind is None or kind in ignored or (kind.is_preview and kind is not own):
+            continue
+        # A format may accept a file that is given by name, such as any zip file, but not search for it.
+        if any(kind.files(replace(tree, names=[name]), _NAMES_ONLY)):
+            children.append((file, kind))
+    return sorted(children, key=lambda pair: natural_key(pair[0].path.name))
+
+
+def _is_one_recording(tree: FileTree, formats: Sequence[Format]) -> bool:
+    """Returns whether the tree is a file, a dataset's root, or a folder that a plug-in reads whole."""
+    if tree.path != tree.folder or any(each.is_root and each.is_root(tree) for each in formats):
+        return True
+    return any(any(each.files(tree, _NAMES_ONLY)) for each in registry.plug_ins() if not each.must_split)
+
+
+def _entries(tree: FileTree) -> tuple[FileTree, list[FileTree]]:
+    """Splits a folder into its own files and its subfolders. A zip beside its unpacked copy is dropped."""
     inner: dict[str, list[str]] = defaultdict(list)
     for name in tree.names:
         folder, slash, rest = name.partition("/")
         inner[folder if slash else ""].append(rest if slash else name)
     loose = inner.pop("", [])
     loose = [name for name in loose if not (name.lower().endswith(".zip") and name[:-4] in inner)]
-    folders = [FileTree(tree.path / name, tree.path / name, inner[name]) for name in inner]
-    kinds = [(each, _kind(each, formats)) for each in folders]
-    own = _kind(replace(tree, names=loose), formats)
-    by_names = {own, *(kind for _, kind in kinds)} - {None}
-    if is_opening or len(by_names) > 1:
-        # An HDF5 file may be in either of two formats, or be a calibration.
-        kinds = [(each, _confirmed(each, kind)) for each, kind in kinds]
-        own = _confirmed(replace(tree, names=loose), own)
-    # Bags beside a dataset are most likely what it was made from, so the later formats count only alone.
-    later = formats[formats.index(PLAIN_VIDEO) + 1 :]
-    ignored = later if {own, *(kind for _, kind in kinds)} - {None, *later} else ()
-    own, kinds = None if own in ignored else own, [(e, None if k in ignored else k) for e, k in kinds]
-    if len(by_names) == 1 and PLAIN_VIDEO in {own, *(kind for _, kind in kinds)} - by_names:
-        return None  # the fingerprint, which went by names, takes the folder as one recording
-    several = len({own, *(kind for _, kind in kinds)} - {None}) > 1 or len(replay.find(tree)) > 1
-    several |= not ignored and len(rlds.find(tree)) > 1
-    if not (several or tree.matching(f".+/{re.escape(INFO)}")):
-        return None
-    for name in loose:
-        file = FileTree(tree.path / name, tree.path, [name])
-        kind = _confirmed(file, _kind(file, formats, needs_tables=False))
-        if kind is replay.REPLAY_BUFFER:
-            kinds += [(file, kind)] if name.lower().endswith(".zarr.zip") else []
-        elif kind and kind not in ignored and (kind is own or kind is not PLAIN_VIDEO):
-            kinds.append((file, kind))
-    return sorted(kinds, key=lambda pair: natural_key(pair[0].path.name))
+    folders = [FileTree(tree.path / name, tree.path / name, names) for name, names in inner.items()]
+    return replace(tree, names=loose), folders
 
 
-def _kind(tree: FileTree, formats: Sequence[Format], needs_tables: bool = True) -> Format | None:
-    """Returns the first format that the names allow. A video without a table is most likely a preview."""
-    if tree.matching(f"(.+/)?{re.escape(INFO)}"):
-        return LEROBOT
+def _kind(tree: FileTree, formats: Sequence[Format], allow_previews: bool = False) -> Format | None:
+    """Returns the first format that fits the file names, or None if there is none or they are previews."""
     for each in formats:
-        if names := list(each.files(tree, _NAMES_ONLY)):
-            has_tables = any(name.lower().endswith(TABLE_SUFFIXES) for name in names)
-            return None if each is PLAIN_VIDEO and needs_tables and not has_tables else each
+        if any(each.files(tree, _NAMES_ONLY)) or (each.must_split and each.must_split(tree)):
+            is_preview = each.is_preview and each.is_preview(tree, _NAMES_ONLY)
+            return None if is_preview and not allow_previews else each
     return None
 
 
 def _confirmed(tree: FileTree, kind: Format | None) -> Format | None:
+    """Returns the format that the files' content shows, where their names leave it in doubt."""
     if kind is None or kind.recognize is None:
         return kind
     possible = (each for each, _ in registry.candidates(tree, _NAMES_ONLY))
     found = next(
         (each for each in possible if not each.recognize or resolve_name(each.recognize)(tree)), None
     )
-    return _kind(tree, [found]) if found and found is not hdf5.ANY_HDF5 else None
+    return _kind(tree, [found]) if found and not found.catch_all else None
 
 
-def _named_apart(found: Found) -> Found:
-    """Refuses a recording that is named twice, and puts their folders before names that clash."""
+def _named_apart(found: FoundRecordings) -> FoundRecordings:
+    """Refuses a recording that is listed twice, and prefixes clashing names with their parent folders."""
     recordings = found.recordings
     places = [each.tree.path.resolve() if each.tree else Path(each.source) for each in recordings]
     counts = Counter(places)
@@ -221,9 +250,9 @@ def _with_its_folder(recording: Recording) -> Recording:
 
 
 def settings_of(recording: Recording, settings: ReadSettings) -> ReadSettings | None:
-    """Returns the settings with the ids that this recording's reader knows, or None if it is left out.
+    """Returns the settings for one recording, with episode ids made local, or None if it is excluded.
 
-    They choose at least the episodes that the dataset's own do, so that no needed file is overlooked.
+    Where a pattern is ambiguous they choose more episodes, so that no needed file is missed.
     """
     if not recording.name:
         return settings
@@ -249,7 +278,8 @@ def settings_of(recording: Recording, settings: ReadSettings) -> ReadSettings | 
     return settings.of_recording(recording.name).model_copy(update={"episodes": episodes})
 
 
-def check_names(found: Found, settings: ReadSettings) -> None:
+def check_names(found: FoundRecordings, settings: ReadSettings) -> None:
+    """Refuses an entry of `recordings` that names no recording of the source."""
     names = [each.name for each in found.recordings if each.name]
     for name in settings.recordings or ():
         if name not in names:

@@ -1,7 +1,7 @@
-"""The formats that egopipe reads, and which of them a source is in. It imports no reader and no NumPy."""
+"""The `Format` declaration, the list of formats, and format detection. Imports no reader and no NumPy."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from pkgutil import resolve_name
 
 from egopipe.base import plugins
@@ -15,8 +15,7 @@ from egopipe.data.sources.listing import FileTree
 
 _WORTH_A_THREAD = 2**22  # bytes
 _GROUP = "egopipe.sources"
-# They are tried in this order. Plain video takes any folder with videos in it, so a format that is added
-# after it changes how no source is read.
+# Formats are tried in this order. Add a new one at the end, so that existing sources are read as before.
 _BUILT_IN = (
     "egopipe.data.sources.formats.lerobot:LEROBOT",
     "egopipe.data.sources.formats.egoverse:EGOVERSE",
@@ -31,12 +30,15 @@ _BUILT_IN = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
-    """A format of recordings. Functions that need NumPy are named as "module:function", and imported late."""
+    """Declares a format of recordings. Only `description`, `files` and `read` are required.
+
+    Functions that need NumPy are given as "module:function" and imported on use, so that `status` is quick.
+    """
 
     description: str
-    """What a source in this format is, such as "ALOHA HDF5 files"."""
+    """What a source in this format is, for messages, such as "ALOHA HDF5 files"."""
     files: Callable[[FileTree, ReadSettings], Iterable[str]]
     """Returns the names of the files that `read` opens, or none if the source is in another format.
 
@@ -45,17 +47,39 @@ class Format:
     read: str
     """`read(tree, settings)` returns the `Source`."""
     recognize: str | None = None
-    """`recognize(tree)` looks into the files, if their names leave the format in doubt."""
+    """`recognize(tree)` returns whether the files are in this format, if their names leave that in doubt."""
     download: str | None = None
-    """`download(tree, settings, get)` passes names to `get`, if metadata can spare some downloads."""
-    corrected: Callable[[FileTree, ReadSettings], bool] | None = None
-    """Tells whether release 0.1 may have misread the source, so that its store is compared with it again."""
+    """`download(tree, settings, get)` fetches from the hub by calling `get(names)`, in place of `files`."""
+    _: KW_ONLY
     yields: Callable[[FileTree, ReadSettings], bool] | None = None
-    """Tells whether the settings ask for what the files cannot have, so that a later format is preferred."""
+    """Returns whether the settings ask for what these files lack. A later format is then preferred."""
+    suffixes: Collection[str] = ()
+    """Endings such as ".hdf5", which are dropped from a recording's name."""
+    hints: Mapping[str, str] = field(default_factory=dict)
+    """Advice for a source that no format reads, by a regular expression for a file name that suggests it."""
+    needs_parent: Callable[[str, Collection[str]], bool] | None = None
+    """Given a hub path's last name and the folders beside it, returns whether those are needed too."""
+
+    # The rest decides how a folder that holds several recordings is split.
+    is_root: Callable[[FileTree], bool] | None = None
+    """Returns whether a folder is one recording, whatever else it holds."""
+    must_split: Callable[[FileTree], bool] | None = None
+    """Returns whether a folder holds recordings that must be read one by one.
+
+    A plug-in without it reads the whole of any folder in which `files` finds something.
+    """
+    is_episode: Callable[[FileTree], bool] | None = None
+    """Returns whether a folder is a single episode, whose id is then the recording's name."""
+    is_preview: Callable[[FileTree, ReadSettings], bool] | None = None
+    """Returns whether the files may be mere previews, which are ignored beside real recordings."""
+    secondary: bool = False
+    """Whether to ignore these files beside a dataset in another format, which was probably made from them."""
+    catch_all: bool = False
+    """Whether it takes the files that `recognize` rejected in other formats. They never split a folder."""
 
 
 @dataclass(frozen=True)
-class Declaration:
+class DetectedFormat:
     """A source's format, and the names of the files that reading it opens."""
 
     format: Format | None
@@ -63,9 +87,12 @@ class Declaration:
 
 
 def formats() -> list[Format]:
-    """Returns other packages' formats first, since they may be special cases of egopipe's own."""
-    added = [plugins.load(_GROUP, name, (), _fault_of) for name in plugins.offered(_GROUP)]
-    return [*added, *map(resolve_name, _BUILT_IN)]
+    """Returns all formats. Plug-ins come first, since they may be special cases of built-in formats."""
+    return [*plug_ins(), *map(resolve_name, _BUILT_IN)]
+
+
+def plug_ins() -> list[Format]:
+    return [plugins.load(_GROUP, name, (), _fault_of) for name in plugins.offered(_GROUP)]
 
 
 def _fault_of(offer: object) -> str | None:
@@ -73,7 +100,10 @@ def _fault_of(offer: object) -> str | None:
 
 
 def candidates(tree: FileTree, settings: ReadSettings) -> Iterator[tuple[Format, list[str]]]:
-    """Yields the formats that the names allow, with their files, up to the first that is certain."""
+    """Yields each format that fits the file names, with its files.
+
+    It stops at one that needs no `recognize`.
+    """
     every = formats()
     for position, each in enumerate(every):
         if names := list(each.files(tree, settings)):
@@ -85,11 +115,10 @@ def candidates(tree: FileTree, settings: ReadSettings) -> Iterator[tuple[Format,
                 return
 
 
-def declare(tree: FileTree, settings: ReadSettings, digests: FileDigests) -> Declaration:
-    """Returns what reading a source on this disk would open.
+def declare(tree: FileTree, settings: ReadSettings, digests: FileDigests) -> DetectedFormat:
+    """Returns the format of a local source, and the files that reading it would open.
 
-    Files are looked into only where that changes the answer, as for HDF5 files beside videos, and
-    `digests` remembers what was found.
+    It looks inside files only where that changes the answer, and caches the result in `digests`.
     """
     if settings.cameras and settings.rename_cameras:
         settings = settings.model_copy(update={"cameras": (*settings.cameras, *settings.rename_cameras)})
@@ -101,12 +130,12 @@ def declare(tree: FileTree, settings: ReadSettings, digests: FileDigests) -> Dec
         opened.update(names)
         same_files = all(opened.issuperset(later) for _, later in possible[position + 1 :])
         if same_files or _is_recognized(each, tree, names, digests):
-            return Declaration(each, sorted(opened))
-    return Declaration(None, list(tree.names) if tree.path.is_file() else [])
+            return DetectedFormat(each, sorted(opened))
+    return DetectedFormat(None, list(tree.names) if tree.path.is_file() else [])
 
 
 def digest_of(tree: FileTree, names: Iterable[str], digests: FileDigests) -> str:
-    """Returns a hash of the names and content of these files. One that is missing counts by its absence."""
+    """Returns a hash of these files' names and content. Missing files are left out."""
     files = {name: tree.file(name) for name in names}
     with limits.reading(tree.path):
         files = {name: file for name, file in files.items() if file.is_file()}
@@ -116,6 +145,8 @@ def digest_of(tree: FileTree, names: Iterable[str], digests: FileDigests) -> str
 
 
 def _is_recognized(each: Format, tree: FileTree, names: list[str], digests: FileDigests) -> bool:
+    """Runs the format's `recognize`, and caches the answer for as long as the files stay the same."""
+
     def look() -> str:
         return str(each.recognize is None or resolve_name(each.recognize)(tree))
 

@@ -1,1 +1,1 @@
-"""From a source to a store: look it over, encode its frames on all cores, and say what was found."""
+"""The `convert` stage: checks a source, encodes its frames into a store, and writes the dataset's report."""

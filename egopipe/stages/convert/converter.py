@@ -1,4 +1,4 @@
-"""A whole conversion: only the episodes that the store lacks, and then the manifest."""
+"""Converts a source: writes the episodes that the store lacks, and builds the manifest."""
 
 import errno
 import shutil
@@ -11,20 +11,19 @@ from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import PARTIAL_SUFFIX, exclusive, size_text
 from egopipe.base.hashes import FileDigests
-from egopipe.base.machine import provenance, usable_cores
+from egopipe.base.machine import provenance
 from egopipe.base.text import storable
 from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import DatasetConfig, ImageSettings
 from egopipe.data.sources.episode import Source
-from egopipe.data.sources.opening import open_source
-from egopipe.data.store.manifest import EpisodeRecord, Manifest, read_manifest
+from egopipe.data.store.manifest import EpisodeRecord, Manifest
 from egopipe.data.store.verify import damage_in
 from egopipe.data.store.writing import committed_record
-from egopipe.layout import EPISODES, Layout, for_each_source
+from egopipe.layout import EPISODES, for_each_source
 from egopipe.stages.convert.encoding import Target
 from egopipe.stages.convert.episodes import PlannedEpisode, write_episodes
 from egopipe.stages.convert.health import camera_warnings, episode_warnings, survey_warnings
-from egopipe.stages.convert.sharing import with_stored_pictures
+from egopipe.stages.convert.sharing import with_stored_images
 from egopipe.stages.convert.survey import Fault, Surveyed, in_order, notes, refusal, survey
 
 
@@ -37,33 +36,34 @@ def convert(
     generation: int = 0,
     earlier: Callable[[], Sequence[PlannedEpisode]] | None = tuple,
 ) -> Manifest:
-    """Stores the source's episodes. The caller holds the dataset's lock, and writes the manifest.
+    """Stores the source's episodes, and returns the manifest. The caller holds the lock and writes it.
 
-    `earlier` plans stored episodes whose pictures may serve. With None, all pictures are decoded anew.
+    `earlier` returns other plans of this source whose stored images can be reused. With None, nothing is
+    reused and every frame is decoded.
     """
     _wait_for_parts(folder)
-    sound, faults = survey(source, digests, threads)
-    _refuse_unless_skipped(faults, source, config)
+    valid, faults = survey(source, digests, threads)
+    refuse_unless_skipped(faults, source, config)
     for interrupted in (folder / EPISODES).glob(f".*{PARTIAL_SUFFIX}"):
         shutil.rmtree(interrupted, ignore_errors=True)
-    records, late_faults = store_episodes(sound, config.images, folder, digests, threads, generation, earlier)
+    records, late_faults = store_episodes(valid, config.images, folder, digests, threads, generation, earlier)
     faults += late_faults
-    _refuse_unless_skipped(faults, source, config)
+    refuse_unless_skipped(faults, source, config)
 
-    sound = [each for each in sound if each.episode.id in records]
-    ordered = tuple(records[each.episode.id] for each in sound)
-    state_names, action_names = _dimension_names(sound[0])
+    valid = [each for each in valid if each.episode.id in records]
+    ordered = tuple(records[each.episode.id] for each in valid)
+    state_names, action_names = names_of(valid[0])
     return Manifest(
         generated=source.generated,
         state_names=state_names,
         action_names=action_names,
-        about=storable(_about(source, config, sound, ordered, faults)),
+        about=storable(_about(source, config, valid, ordered, faults)),
         episodes=ordered,
     )
 
 
 def store_episodes(
-    sound: Sequence[Surveyed],
+    valid: Sequence[Surveyed],
     settings: ImageSettings,
     folder: Path,
     digests: FileDigests,
@@ -71,8 +71,11 @@ def store_episodes(
     generation: int,
     earlier: Callable[[], Sequence[PlannedEpisode]] | None = tuple,
 ) -> tuple[dict[str, EpisodeRecord], list[Fault]]:
-    """Writes the episodes that the store lacks. Returns all records by id, and the faults in decoding."""
-    jobs = [PlannedEpisode(each, settings, generation) for each in sound]
+    """Writes the episodes that the store lacks.
+
+    Returns all records by id, and the faults found in decoding.
+    """
+    jobs = [PlannedEpisode(each, settings, generation) for each in valid]
     intact = in_parallel(lambda job: _intact_record(folder, job, digests), jobs, threads)
     records = {record.id: record for record in intact if record}
     pending = [job for job in jobs if job.id not in records]
@@ -80,44 +83,18 @@ def store_episodes(
         console.notice(f"All {len(records)} episodes are already in the store.")
         return records, []
     if earlier:
-        pending = with_stored_pictures(pending, folder, digests, earlier())
+        pending = with_stored_images(pending, folder, digests, earlier())
     written, faults = _write(folder, pending, len(records), threads)
     return records | {record.id: record for record in written}, faults
 
 
-def would_give(
-    manifest: Path, config: DatasetConfig, layout: Layout, digests: FileDigests, generation: int
-) -> bool:
-    """Tells whether converting the source would give the episodes of this manifest. It decodes nothing."""
-    try:
-        source = open_source(config.source, config, layout)
-        sound, faults = survey(source, digests, usable_cores())
-        _refuse_unless_skipped(faults, source, config)
-    except InputError:
-        return False
-    stored = read_manifest(manifest)
-    paths = [PlannedEpisode(each, config.images, generation).path for each in sound]
-    same_names = _dimension_names(sound[0]) == (stored.state_names, stored.action_names)
-    return same_names and paths == [episode.path for episode in stored.episodes]
-
-
-def plans_of(
-    settings: DatasetConfig, layout: Layout, digests: FileDigests, generation: int
-) -> list[PlannedEpisode]:
-    """Returns the episodes that these settings would store, or none if they no longer fit the source."""
-    try:
-        sound, _ = survey(open_source(settings.source, settings, layout), digests, usable_cores())
-    except InputError:
-        return []
-    return [PlannedEpisode(each, settings.images, generation) for each in sound]
-
-
-def _dimension_names(episode: Surveyed) -> tuple[tuple[str, ...] | None, ...]:
+def names_of(episode: Surveyed) -> tuple[tuple[str, ...] | None, ...]:
+    """Returns the names of the state's and the action's dimensions."""
     return tuple(extent.names if extent else None for extent in (episode.state, episode.action))
 
 
 def part_lock(folder: Path, part: int | str) -> Path:
-    """Returns the lock that `convert --part` holds, which is taken only under the dataset's lock."""
+    """Returns the lock file that `convert --part` holds. It is taken only under the dataset's lock."""
     return folder / f".convert-part-{part}.lock"
 
 
@@ -127,13 +104,15 @@ def _wait_for_parts(folder: Path) -> None:
             pass
 
 
-def _refuse_unless_skipped(faults: Sequence[Fault], source: Source, config: DatasetConfig) -> None:
+def refuse_unless_skipped(faults: Sequence[Fault], source: Source, config: DatasetConfig) -> None:
+    """Raises an error that lists the faults, unless `on_bad_episode` skips them and some episode is left."""
     none_left = len({fault.episode for fault in faults}) == len(source.episodes)
     if faults and (config.on_bad_episode == "error" or none_left):
         raise refusal(faults, len(source.episodes))
 
 
 def _intact_record(folder: Path, job: PlannedEpisode, digests: FileDigests) -> EpisodeRecord | None:
+    """Returns the episode's record if it is already stored and undamaged."""
     record = committed_record(folder, job.path)
     if record is None or (record.id, record.path) != (job.id, job.path):
         return None
@@ -143,6 +122,10 @@ def _intact_record(folder: Path, job: PlannedEpisode, digests: FileDigests) -> E
 def _write(
     folder: Path, jobs: Sequence[PlannedEpisode], kept: int, threads: int
 ) -> tuple[list[EpisodeRecord], list[Fault]]:
+    """Checks the disk space, writes the episodes and reports the speed.
+
+    `kept` counts those already stored.
+    """
     needed = estimate_bytes(jobs)
     already = f"; {kept} more are already in the store" if kept else ""
     console.notice(
@@ -162,7 +145,7 @@ def _write(
             raise
         raise EgopipeError(
             f"Cannot write to {folder}: {error.strerror}. The finished episodes are kept: "
-            "free some disk space and run the command again to go on from there."
+            "free some disk space and run the command again to resume."
         ) from error
     seconds = time.monotonic() - started
     decoded = {job.id: len(job.to_decode) for job in jobs}
@@ -176,12 +159,13 @@ def _write(
 def _about(
     source: Source,
     config: DatasetConfig,
-    sound: Sequence[Surveyed],
+    valid: Sequence[Surveyed],
     records: Sequence[EpisodeRecord],
     faults: Sequence[Fault],
 ) -> dict[str, Any]:
-    footage = [found for each in sound for found in each.footage.values()]
-    warnings = survey_warnings(source, sound)
+    """Returns the manifest's `about`: where the store came from, and the notes and warnings about it."""
+    footage = [found for each in valid for found in each.footage.values()]
+    warnings = survey_warnings(source, valid)
     warnings += camera_warnings({record.id: record.findings for record in records})
     return {
         "source": for_each_source(config.source, str),
@@ -191,11 +175,11 @@ def _about(
         "state_columns": source.state_columns,
         "action_columns": source.action_columns,
         "state_cut": source.state_cut,
-        "marks": {each.episode.id: each.marks for each in sound if each.marks},
-        "warned_of": [each.episode.id for each in sound if any(episode_warnings(each))],
+        "marks": {each.episode.id: each.marks for each in valid if each.marks},
+        "warned_of": [each.episode.id for each in valid if any(episode_warnings(each))],
         "worst_skew_s": max((found.worst_skew_s for found in footage), default=0.0),
         "left_out": source.left_out,
-        "notes": notes(source, sound),
+        "notes": notes(source, valid),
         "warnings": warnings,
         "skipped": [{"episode": fault.episode, "fault": fault.message} for fault in in_order(faults)],
         "provenance": provenance(["av", "numpy", "simplejpeg"]),
@@ -212,8 +196,8 @@ def estimate_bytes(jobs: Sequence[PlannedEpisode]) -> int:
     bytes_per_pixel = _jpeg_bytes_per_pixel(jobs)
     total = 0.0
     for job in jobs:
-        pictures = sum(_frame_bytes(target, bytes_per_pixel) for target in job.to_decode.values())
-        total += job.surveyed.length * (pictures + 4 * sum(job.surveyed.widths))
+        images = sum(_frame_bytes(target, bytes_per_pixel) for target in job.to_decode.values())
+        total += job.surveyed.length * (images + 4 * sum(job.surveyed.widths))
         total += _BLOCK * (_BLOCKS_PER_EPISODE + _BLOCKS_PER_CAMERA * len(job.targets))
     return round(total)
 

@@ -1,4 +1,4 @@
-"""From a source's frame to the bytes that the store keeps."""
+"""Encodes a source's frames into the bytes that the store keeps."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from egopipe.data.sources.episode import Footage, Frame, Jpeg, Turned
 from egopipe.data.sources.io.images import decode_jpeg, jpeg_header
 from egopipe.data.store.manifest import Codec
 
-_RAW_UP_TO = 128  # pixels; JPEG does the most harm to small, sharp pictures
+_RAW_UP_TO = 128  # pixels; JPEG does the most harm to small, sharp images
 _FULL_CHROMA_UP_TO = 256
 _THUMBNAIL_SIDE = 32
 _LEAST_THUMBNAIL_SIDE = 20  # from 160 pixels on that is an eighth, which decodes fastest
@@ -19,7 +19,7 @@ _LEAST_THUMBNAIL_SIDE = 20  # from 160 pixels on that is an eighth, which decode
 
 @dataclass(frozen=True)
 class Target:
-    """How one camera of one episode is stored."""
+    """The size and codec with which one camera of one episode is stored."""
 
     height: int
     width: int
@@ -29,12 +29,13 @@ class Target:
 
 
 def choose_target(footage: Footage, settings: ImageSettings) -> Target:
+    """Chooses the stored size and codec. By default small lossless frames stay raw, and the rest are JPEG."""
     height, width = images.stored_size(footage.height, footage.width, settings.size)
     longest = max(footage.height, footage.width)
     codec = settings.codec or ("raw" if footage.lossless and longest <= _RAW_UP_TO else "jpeg")
     if codec == "raw":
         return Target(height, width, codec, None, None)
-    # Large lossy sources have half the colour resolution already, and lose nothing by keeping it so.
+    # Large lossy sources already have half the colour resolution, so 4:2:0 loses nothing.
     full_chroma = footage.lossless or longest > max(height, width) or longest <= _FULL_CHROMA_UP_TO
     return Target(height, width, codec, settings.quality, "444" if full_chroma else "420")
 
@@ -42,18 +43,18 @@ def choose_target(footage: Footage, settings: ImageSettings) -> Target:
 @dataclass(frozen=True)
 class Encoded:
     data: bytes
-    thumbnail: np.ndarray  # a grid of its pixels, for the health checks
+    thumbnail: np.ndarray  # a subsampled copy, for the health checks
     squared_error: float | None  # mean, against the source at the stored size; None where not measured
 
 
 def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> Encoded:
-    """Encodes a frame for the store. `where` names it in a message."""
+    """Encodes a frame for the store. `where` names it in errors, and `measure` asks for its squared error."""
     if (
         isinstance(frame, Jpeg)
         and target.codec == "jpeg"
         and jpeg_header(frame.data, where)[:2] == (target.height, target.width)
     ):
-        # Decoding it small proves that training will be able to.
+        # Keep the JPEG as it is. A small decode checks that training will be able to read it.
         side = _LEAST_THUMBNAIL_SIDE if frame.may_shrink else _THUMBNAIL_SIDE
         small = decode_jpeg(frame.data, where, min_height=side, min_width=side)
         return Encoded(frame.data, _thumbnail(small), 0.0)
@@ -70,6 +71,7 @@ def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> E
 
 
 def to_rgb(frame: Frame, height: int, width: int, where: str, is_lossy: bool = False) -> np.ndarray:
+    """Returns any kind of frame as uint8 RGB of this size. `is_lossy` allows JPEGs to be decoded smaller."""
     if isinstance(frame, Turned):
         scaled = to_rgb(frame.frame, *images.turned_size(height, width, frame.degrees), where)
         return images.turned(scaled, frame.degrees, frame.flip)
@@ -82,7 +84,7 @@ def to_rgb(frame: Frame, height: int, width: int, where: str, is_lossy: bool = F
 
 
 def _shrinking(frame: Jpeg, height: int, width: int, where: str) -> dict[str, int]:
-    """Asks the decoder for a half, a quarter or an eighth, if that is whole and no smaller than is stored."""
+    """Returns decoder options for the smallest exact 1/2, 1/4 or 1/8 scale that is still large enough."""
     rows, columns, _ = jpeg_header(frame.data, where)
     for factor in (8, 4, 2):
         if not (rows % factor or columns % factor) and rows >= factor * height and columns >= factor * width:

@@ -1,4 +1,4 @@
-"""Writing episodes into the store, each committed as soon as its last camera is done."""
+"""Writes episodes into the store in parallel. Each is committed as soon as its last camera is done."""
 
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,16 +21,17 @@ from egopipe.data.store.manifest import CameraRecord, EpisodeRecord, FileRecord
 from egopipe.data.store.writing import EpisodeWriter, episode_path
 from egopipe.stages.convert.encoding import Encoded, Target, choose_target, encode
 from egopipe.stages.convert.health import CameraWatch
-from egopipe.stages.convert.step import VERSION
+from egopipe.stages.convert.recipe import VERSION
 from egopipe.stages.convert.survey import Fault, Surveyed, table_digest
 
-PICTURES = "pictures"  # the key, among a camera's findings, of the hash of what its shard was made from
+# The key, among a camera's findings, of the hash of what its shard was made from.
+IMAGES_KEY = "pictures"
 _PSNR_EVERY = 50  # frames
 
 
 @dataclass(frozen=True)
-class StoredPictures:
-    """One camera of an episode that is in a store already."""
+class StoredImages:
+    """A camera's shard that some store already holds, and that can be reused."""
 
     shard: Path
     camera: CameraRecord
@@ -40,12 +41,12 @@ class StoredPictures:
 
 @dataclass(frozen=True)
 class PlannedEpisode:
-    """One episode, as the settings will have it stored."""
+    """An episode to be stored, with the format of each of its cameras."""
 
     surveyed: Surveyed
     settings: ImageSettings
     generation: int = 0  # raised by --force
-    stored: Mapping[str, StoredPictures] = field(default_factory=dict)  # the cameras that need no decoding
+    stored: Mapping[str, StoredImages] = field(default_factory=dict)  # the cameras that need no decoding
 
     @property
     def id(self) -> str:
@@ -57,7 +58,10 @@ class PlannedEpisode:
 
     @cached_property
     def path(self) -> str:
-        """An episode is named by its own content alone, so that changes to others leave it valid."""
+        """The episode's path in the store.
+
+        It hashes this episode alone, so changes to others leave it valid.
+        """
         footage = self.surveyed.footage
         cameras = {name: [footage[name].digest, asdict(target)] for name, target in self.targets.items()}
         content = [VERSION, self.id, self.surveyed.table_digest, cameras]
@@ -67,12 +71,16 @@ class PlannedEpisode:
     def to_decode(self) -> dict[str, Target]:
         return {name: target for name, target in self.targets.items() if name not in self.stored}
 
-    def pictures(self, camera: str) -> str:
-        """Hashes all that decides a camera's shard, which its name and the episode's table do not."""
+    def images_digest(self, camera: str) -> str:
+        """Returns a hash of all that decides a camera's shard.
+
+        Its name and the table's values do not count.
+        """
         source, target = self.surveyed.footage[camera].digest, asdict(self.targets[camera])
         return fingerprint([VERSION, source, self.surveyed.length, target, self.generation])
 
     def encoded(self, camera: str, threads: int = 1) -> Iterator[Encoded]:
+        """Yields a camera's encoded frames in order."""
         episode, target = self.surveyed.episode, self.targets[camera]
 
         def encode_one(numbered: tuple[int, Frame]) -> Encoded:
@@ -90,6 +98,8 @@ class _Stopped(Exception):
 
 
 class _EpisodeInProgress:
+    """An episode whose cameras are being written, each on its own thread."""
+
     def __init__(
         self, folder: Path, job: PlannedEpisode, stop: threading.Event, advance: console.Advance
     ) -> None:
@@ -107,7 +117,7 @@ class _EpisodeInProgress:
         try:
             if camera is not None and (stored := self.job.stored.get(camera)):
                 self.writer.share_camera(camera, stored.shard, stored.camera, stored.written)
-                self._findings[camera] = {**stored.findings, PICTURES: self.job.pictures(camera)}
+                self._findings[camera] = {**stored.findings, IMAGES_KEY: self.job.images_digest(camera)}
             elif camera is not None:
                 target = self.job.targets[camera]
                 frames = self._watched(camera, threads)
@@ -123,6 +133,7 @@ class _EpisodeInProgress:
                 self.record = self._commit()
 
     def _watched(self, camera: str, threads: int) -> Iterator[bytes]:
+        """Yields a camera's encoded frames, and records its health findings at the end."""
         watch = CameraWatch()
         for frame in self.job.encoded(camera, threads):
             if self._stop.is_set():
@@ -130,16 +141,16 @@ class _EpisodeInProgress:
             watch.see(frame)
             self._advance()
             yield frame.data
-        self._findings[camera] = {**watch.findings(), PICTURES: self.job.pictures(camera)}
+        self._findings[camera] = {**watch.findings(), IMAGES_KEY: self.job.images_digest(camera)}
 
     def _commit(self) -> EpisodeRecord:
         episode = self.job.surveyed.episode
         table = checked_table(episode)
         if table_digest(table) != self.job.surveyed.table_digest:
             raise InputError(f"{episode.file} changed during conversion. Run the command again.")
-        # The episode is named after the content that the survey saw.
+        # The episode's path hashes the content that the survey saw, so the files must not have changed.
         files = (file for camera in episode.cameras().values() for file in camera.files())
-        self.job.surveyed.snapshot.check([episode.file, *files])
+        self.job.surveyed.file_times.check([episode.file, *files])
         return self.writer.commit(
             episode.id,
             table.fps,
@@ -155,15 +166,15 @@ class _EpisodeInProgress:
 def write_episodes(
     folder: Path, jobs: Sequence[PlannedEpisode], threads: int
 ) -> tuple[list[EpisodeRecord], list[Fault]]:
-    """Returns the records of the committed episodes, and the faults that only decoding could show."""
+    """Writes the episodes. Returns the committed ones' records, and the faults found in decoding."""
     stop = threading.Event()
     frames = sum(job.surveyed.length * len(job.to_decode) for job in jobs)
     with console.progress("Converting", frames, "frames") as advance, ExitStack() as unfinished:
-        episodes = [_EpisodeInProgress(folder, job, stop, advance) for job in _ending_short(jobs, threads)]
+        episodes = [_EpisodeInProgress(folder, job, stop, advance) for job in _shortest_last(jobs, threads)]
         for episode in episodes:
             unfinished.enter_context(episode.writer)
         tasks = [(each, camera) for each in episodes for camera in each.cameras]
-        # With few cameras, a last round would leave cores idle. So they all run at once and share the cores.
+        # With few cameras, a last round would leave cores idle, so all run at once and share the cores.
         workers = threads if len(tasks) >= 2 * threads else len(tasks)
         threads_each = -(-threads // workers)
         in_parallel(lambda task: task[0].write(task[1], threads_each), tasks, workers, stop)
@@ -171,7 +182,7 @@ def write_episodes(
     return records, [fault for episode in episodes for fault in episode.faults]
 
 
-def _ending_short(jobs: Sequence[PlannedEpisode], threads: int) -> list[PlannedEpisode]:
-    """Keeps the source's order, which suits the cache, but ends on short jobs so that no thread idles."""
+def _shortest_last(jobs: Sequence[PlannedEpisode], threads: int) -> list[PlannedEpisode]:
+    """Keeps the source's order, which suits caches, but ends on short jobs so that no thread idles."""
     tail = 8 * threads
     return [*jobs[:-tail], *sorted(jobs[-tail:], key=lambda job: -job.surveyed.length)]

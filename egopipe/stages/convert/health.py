@@ -1,4 +1,4 @@
-"""Signs of a bad recording. They are warnings, since each can also have an innocent cause."""
+"""Detects signs of a bad recording. They are only warnings, since each can have a harmless cause."""
 
 import math
 import re
@@ -14,47 +14,47 @@ from egopipe.stages.convert.encoding import Encoded
 from egopipe.stages.convert.survey import Surveyed, ValueRange
 
 _BLACK_BELOW = 20  # levels, of the brightest pixel
-_BLACK_SHARE = 0.1
+_BLACK_FRACTION = 0.1
 # Sensor noise changes a still scene by half a level a frame. A codec changes a frozen one by far less.
 _REPEAT_MEAN, _REPEAT_PEAK = 0.1, 6
-_FROZEN_SHARE, _FROZEN_FRAMES = 0.4, 8
-_JUDGED_TOGETHER = 128  # frames; between two decodes the processor's caches are cold, and NumPy is slow
+_FROZEN_FRACTION, _FROZEN_FRAMES = 0.4, 8
+_BATCH = 128  # frames; checking them in batches is faster, since decoding evicts the CPU's caches
 _NAMED = 8
 
 
 class CameraWatch:
-    """Sees each frame of one camera of one episode."""
+    """Counts the black and repeated frames of one camera in one episode, and averages its encoding error."""
 
     def __init__(self) -> None:
         self._frames = self._black = self._repeats = 0
         self._previous: np.ndarray | None = None
         self._errors: list[float] = []
-        self._unseen: list[np.ndarray] = []
+        self._pending: list[np.ndarray] = []
 
     def see(self, frame: Encoded) -> None:
         if frame.squared_error is not None:
             self._errors.append(frame.squared_error)
-        self._unseen.append(frame.thumbnail.copy())
-        if len(self._unseen) == _JUDGED_TOGETHER:
-            self._judge()
+        self._pending.append(frame.thumbnail.copy())
+        if len(self._pending) == _BATCH:
+            self._check_pending()
 
-    def _judge(self) -> None:
-        for picture in self._unseen:
-            is_black = picture.max() < _BLACK_BELOW
+    def _check_pending(self) -> None:
+        for image in self._pending:
+            is_black = image.max() < _BLACK_BELOW
             self._black += int(is_black)
-            self._repeats += int(not is_black and self._is_repeat(picture))
-            self._previous = picture
-        self._frames += len(self._unseen)
-        self._unseen.clear()
+            self._repeats += int(not is_black and self._is_repeat(image))
+            self._previous = image
+        self._frames += len(self._pending)
+        self._pending.clear()
 
-    def _is_repeat(self, picture: np.ndarray) -> bool:
-        if self._previous is None or self._previous.shape != picture.shape:
+    def _is_repeat(self, image: np.ndarray) -> bool:
+        if self._previous is None or self._previous.shape != image.shape:
             return False
-        change = np.abs(np.subtract(picture, self._previous, dtype=np.int16))
+        change = np.abs(np.subtract(image, self._previous, dtype=np.int16))
         return bool(change.max() <= _REPEAT_PEAK and change.mean() < _REPEAT_MEAN)
 
     def findings(self) -> dict[str, Any]:
-        self._judge()
+        self._check_pending()
         return {
             "frames": self._frames,
             "black": self._black,
@@ -64,12 +64,12 @@ class CameraWatch:
 
 
 def camera_faults(found: Mapping[str, Any]) -> dict[str, str]:
-    """Says what is wrong with one camera of one episode, and how much of it."""
+    """Returns whether a camera is black or frozen in one episode, as the fault's text and its extent."""
     frames, black, repeats = found["frames"], found["black"], found["repeats"]
     faults = {}
-    if black >= _BLACK_SHARE * frames:
+    if black >= _BLACK_FRACTION * frames:
         faults["is black"] = f"{black} of {frames} frames"
-    if repeats >= max(_FROZEN_SHARE * frames, min(_FROZEN_FRAMES, frames // 2)):
+    if repeats >= max(_FROZEN_FRACTION * frames, min(_FROZEN_FRAMES, frames // 2)):
         faults["looks frozen"] = f"{repeats} of {frames} frames repeat"
     return faults
 
@@ -85,23 +85,23 @@ def camera_warnings(findings: Mapping[str, Mapping[str, Mapping[str, Any]]]) -> 
     return [f"{finding} in {_episodes(episodes)}. {remedy}" for finding, episodes in cases.items()]
 
 
-def survey_warnings(source: Source, sound: Sequence[Surveyed]) -> list[str]:
+def survey_warnings(source: Source, valid: Sequence[Surveyed]) -> list[str]:
     """Returns the warnings that need no frame to be decoded."""
     by_text: dict[str, list[str]] = defaultdict(list)
-    for each in sound:
+    for each in valid:
         for text in episode_warnings(each):
             by_text[text].append(each.episode.id)
     return [
         *source.warnings,
-        *_vector_warnings("state", [each.state for each in sound]),
-        *_vector_warnings("action", [each.action for each in sound]),
-        *_mixture_warnings(sound),
+        *_vector_warnings("state", [each.state for each in valid]),
+        *_vector_warnings("action", [each.action for each in valid]),
+        *_mixture_warnings(valid),
         *_without_repetition(by_text),
     ]
 
 
 def _without_repetition(episodes_by_text: Mapping[str, list[str]]) -> Iterator[str]:
-    """Yields the episodes' warnings, but only a few of those that differ in nothing but their numbers."""
+    """Yields the episodes' warnings. Of those that differ only in their numbers, it yields the first few."""
     kinds: dict[str, list[str]] = defaultdict(list)
     for text in episodes_by_text:
         kinds[re.sub(r"\d[\d.,]*", "", text)].append(text)
@@ -121,6 +121,7 @@ def episode_warnings(each: Surveyed) -> Iterator[str]:
 
 
 def _vector_warnings(what: str, extents: Sequence[ValueRange | None]) -> Iterator[str]:
+    """Yields warnings about a missing state or action, inconsistent names and constant dimensions."""
     present = [extent for extent in extents if extent]
     if not present:
         if extents:
@@ -136,14 +137,15 @@ def _vector_warnings(what: str, extents: Sequence[ValueRange | None]) -> Iterato
         yield f"The {what} is constant in {len(constant)} of its {len(low)} dimensions: {listed}."
 
 
-def _mixture_warnings(sound: Sequence[Surveyed]) -> Iterator[str]:
-    for camera in dict.fromkeys(name for each in sound for name in each.footage):
-        if lacking := [each.episode.id for each in sound if camera not in each.footage]:
+def _mixture_warnings(valid: Sequence[Surveyed]) -> Iterator[str]:
+    """Yields warnings about cameras, frame sizes and rates that differ between episodes."""
+    for camera in dict.fromkeys(name for each in valid for name in each.footage):
+        if lacking := [each.episode.id for each in valid if camera not in each.footage]:
             yield f"Camera {camera} is absent from {_episodes(lacking)}."
-        found = (each.footage[camera] for each in sound if camera in each.footage)
+        found = (each.footage[camera] for each in valid if camera in each.footage)
         if len(sizes := dict.fromkeys(f"{footage.height}x{footage.width}" for footage in found)) > 1:
             yield f"Camera {camera} has frames of several sizes: {some(sizes)}."
-    if len(rates := dict.fromkeys(f"{each.fps:.4g}" for each in sound)) > 1:
+    if len(rates := dict.fromkeys(f"{each.fps:.4g}" for each in valid)) > 1:
         remedy = "A run needs one rate, so set `resample`, or list the other episodes in `episodes.exclude`."
         yield f"The episodes have several frame rates: {some(rates)}. {remedy}"
 

@@ -1,4 +1,4 @@
-"""`data/D/report.html`: what was stored, to be looked at before training on it.
+"""Writes `data/D/report.html`, which shows a stored dataset so that it can be checked before training.
 
 Its charts are SVG from the template, since a plotting library would add a second to every conversion.
 """
@@ -21,7 +21,7 @@ from egopipe.data.store.summary import camera_summaries, size_on_disk
 from egopipe.layout import listed_sources
 from egopipe.report.page import jpeg_uri, write_page
 from egopipe.report.traces import polyline, range_text
-from egopipe.stages.convert.rows import Row, episode_rows
+from egopipe.stages.convert.rows import ReportRow, episode_rows
 
 _SHEET_EPISODES, _SHEET_FRAMES, _SHEET_SIDE = 3, 6, 320
 _TRACE_EPISODES, _TRACE_OUTLIERS, _TRACE_DIMENSIONS, _TRACE_POINTS = 8, 3, 64, 120
@@ -79,15 +79,16 @@ def _positions(count: int, at_most: int) -> list[int]:
 
 
 def _strip(episode: StoredEpisode, camera: str) -> list[tuple[int, str]]:
+    """Returns evenly spaced frames of one camera, each as its number and a data URI."""
     numbers = _positions(len(episode), _SHEET_FRAMES)
     frames = episode.frames(camera, numbers)
     step = -(-max(frames.shape[1:3]) // _SHEET_SIDE)
     return [(number, jpeg_uri(frame[::step, ::step])) for number, frame in zip(numbers, frames, strict=True)]
 
 
-def _traced(rows: Sequence[Row]) -> list[Row]:
-    """Returns the episodes with the highest scores, and others from the first to the last."""
-    rows = [row for row in rows if DUPLICATE not in row.flags]  # its line would hide its twin's
+def _traced(rows: Sequence[ReportRow]) -> list[ReportRow]:
+    """Returns the episodes to plot: the strongest outliers, and others spread evenly over the dataset."""
+    rows = [row for row in rows if DUPLICATE not in row.flags]  # its line would hide the original's
     odd = sorted(range(len(rows)), key=lambda number: -(rows[number].score or 0))[:_TRACE_OUTLIERS]
     rest = [number for number in range(len(rows)) if number not in odd]
     others = [rest[position] for position in _positions(len(rest), _TRACE_EPISODES - len(odd))]
@@ -95,6 +96,7 @@ def _traced(rows: Sequence[Row]) -> list[Row]:
 
 
 def _traces(store: Store, what: str, episodes: Sequence[StoredEpisode]) -> list[_DimensionPlot]:
+    """Returns a plot for each dimension of the state or the action."""
     if not getattr(store, f"{what}_dim"):
         return []
     tables = [getattr(episode, what)[:, :_TRACE_DIMENSIONS].astype(np.float64) for episode in episodes]

@@ -1,4 +1,4 @@
-"""The dataset page's row for each episode: its thumbnails, flags and outlier score."""
+"""Builds the dataset report's row for each episode: its thumbnails, flags and outlier score."""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -15,15 +15,20 @@ from egopipe.data.store import Store, StoredEpisode
 from egopipe.report.page import jpeg_uri
 from egopipe.stages.convert.health import camera_faults
 
-# By the number of episodes: the thumbnails' height, moments and cameras. Bytes are what makes a page slow.
-_LOOKS = ((300, (64, [0, 1, 2, 3, 4], 3)), (1500, (54, [0, 1, 2, 3, 4], 1)), (np.inf, (39, [0, 2, 4], 1)))
-_PICTURED = 10_000  # episodes; of more, those with flags and then those with the highest scores
+# Up to each number of episodes: the thumbnails' height, moments and number of cameras. Large datasets get
+# fewer and smaller ones, to keep the page quick.
+_THUMBNAIL_LAYOUTS = (
+    (300, (64, [0, 1, 2, 3, 4], 3)),
+    (1500, (54, [0, 1, 2, 3, 4], 1)),
+    (np.inf, (39, [0, 2, 4], 1)),
+)
+_MAX_WITH_THUMBNAILS = 10_000  # episodes; beyond that, the flagged and highest-scoring ones come first
 
 
 @dataclass(frozen=True)
-class Row:
+class ReportRow:
     episode: StoredEpisode
-    thumbnails: str | None  # one picture, with a line of moments for each camera
+    thumbnails: str | None  # one image, with a row of moments for each camera
     is_held_out: bool
     flags: list[str]
     score: float | None
@@ -31,39 +36,41 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Rows:
-    rows: list[Row]
+class ReportTable:
+    rows: list[ReportRow]
     cameras: list[str]
     size: tuple[int, int]  # the height and width of a row's thumbnails
 
 
-def episode_rows(store: Store, held_out: Collection[str], findings: Sequence[Finding], threads: int) -> Rows:
+def episode_rows(
+    store: Store, held_out: Collection[str], findings: Sequence[Finding], threads: int
+) -> ReportTable:
     episodes, sizes = store.episodes, store.frame_sizes()
-    height, moments, most = next(look for count, look in _LOOKS if len(episodes) <= count)
+    height, moments, most = next(layout for count, layout in _THUMBNAIL_LAYOUTS if len(episodes) <= count)
     cameras = sorted(store.cameras, key=lambda name: guessed_role(name) == "wrist")[:most]
     width = int(
         np.clip(max((height * sizes[c][1] // sizes[c][0] for c in cameras), default=0), 8, 1.5 * height)
     )
     size = height * len(cameras), width * len(moments)
 
-    def look_at(episode: StoredEpisode) -> tuple[Likeness, str | None]:
+    def examine(episode: StoredEpisode) -> tuple[Likeness, str | None]:
         frames = {name: episode.frames(name, spread(len(episode), MOMENTS)) for name in episode.cameras}
         tables = [rows for rows in (episode.state, episode.action) if rows is not None]
-        others = [name for name in frames if name not in cameras]  # they stand in for those that it lacks
+        others = [name for name in frames if name not in cameras]  # shown in place of cameras that it lacks
         shown = [name for name in cameras if name in frames] + others
         lines = [frames[name][moments] for name in shown[: len(cameras)]]
         return likeness(tables, frames), jpeg_uri(_sheet(lines, height, width, size), 65) if lines else None
 
-    likenesses, thumbnails = zip(*in_parallel(look_at, episodes, threads), strict=True)
+    likenesses, thumbnails = zip(*in_parallel(examine, episodes, threads), strict=True)
     scores, flags = outlier_scores(likenesses), _flags(store, findings)
     overall = [None] * len(episodes) if scores.overall is None else scores.overall.tolist()
     parts = {what: each for what in ("motion", "pictures") if (each := getattr(scores, what)) is not None}
     ranked = sorted(range(len(episodes)), key=lambda n: (not flags[episodes[n].id], -(overall[n] or 0)))
-    pictured = set(ranked[:_PICTURED])
+    with_thumbnails = set(ranked[:_MAX_WITH_THUMBNAILS])
     rows = [
-        Row(
+        ReportRow(
             episode,
-            thumbnails[number] if number in pictured else None,
+            thumbnails[number] if number in with_thumbnails else None,
             episode.id in held_out,
             flags[episode.id],
             overall[number],
@@ -71,11 +78,11 @@ def episode_rows(store: Store, held_out: Collection[str], findings: Sequence[Fin
         )
         for number, episode in enumerate(episodes)
     ]
-    return Rows(rows, cameras, size)
+    return ReportTable(rows, cameras, size)
 
 
 def _sheet(lines: Sequence[np.ndarray], height: int, width: int, size: tuple[int, int]) -> np.ndarray:
-    """Fits each frame into a cell of its own, in its own shape."""
+    """Returns one image with a row of frames for each camera. Frames keep their aspect ratio."""
     sheet = Image.new("RGB", size[::-1], "white")
     for line, frames in enumerate(lines):
         scale = min((height - 1) / frames.shape[1], (width - 1) / frames.shape[2])
@@ -87,6 +94,7 @@ def _sheet(lines: Sequence[np.ndarray], height: int, width: int, size: tuple[int
 
 
 def _flags(store: Store, findings: Sequence[Finding]) -> dict[str, list[str]]:
+    """Returns each episode's short flags, from the dataset checks and the cameras' health."""
     flags = defaultdict(list)
     for finding in findings:
         for episode_id in finding.episodes if finding.flag else ():

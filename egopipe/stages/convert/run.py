@@ -1,4 +1,4 @@
-"""Building a store and its report. `train` imports this, so what reads sources is imported only on use."""
+"""Builds a store and its report. The readers are imported only on use, since `train` imports this module."""
 
 from contextlib import ExitStack, suppress
 from dataclasses import replace
@@ -10,11 +10,8 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import exclusive, size_text
 from egopipe.base.machine import usable_cores
 from egopipe.base.text import some
-from egopipe.config.datasets import DatasetConfig
 from egopipe.data.checks.examine import announce, examine_store
 from egopipe.data.checks.finding import Finding
-from egopipe.data.checks.observations import droids_state_is_left_out
-from egopipe.data.sources.formats.vocabulary import DROID_SPARE_CAMERA
 from egopipe.data.store import Store
 from egopipe.data.store.manifest import Manifest, read_manifest, write_manifest
 from egopipe.data.store.summary import camera_summaries, size_on_disk
@@ -23,7 +20,8 @@ from egopipe.layout import HISTORY, MANIFEST, REPORT
 from egopipe.plan.artifacts import RECEIPT, read_receipt
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step
-from egopipe.stages.convert.step import DETECTION, READERS, ensure_store
+from egopipe.stages.convert import legacy
+from egopipe.stages.convert.step import ensure_store
 
 
 def convert_dataset(dag: Dag, dataset: str) -> Store:
@@ -37,47 +35,49 @@ def convert_dataset(dag: Dag, dataset: str) -> Store:
 
 @lru_cache(1)
 def findings_of(dag: Dag, dataset: str) -> tuple[list[Finding], list[Finding]]:
-    """Checks what a store means. One command's page and its warnings share the work."""
+    """Returns the dataset checks' findings.
+
+    They are cached, since the report and the warnings both use them.
+    """
     return examine_store(converted_store(dag, dataset), dag.config.dataset(dataset))
 
 
 def announce_findings(dag: Dag, dataset: str, stage: str) -> None:
-    """They are told on every call, since the settings that they depend on do not make a store stale."""
+    """Prints the findings.
+
+    It runs on every call, since the settings that change them leave the store current.
+    """
     with console.logged_to(dag.step(stage, dataset).artifact.log):
         announce([finding for findings in findings_of(dag, dataset) for finding in findings])
 
 
 def build_store(dag: Dag, dataset: str, build: Build) -> dict[str, Any]:
+    """Converts the source, writes the manifest, and returns the facts for the receipt."""
     from egopipe.data.sources.opening import open_source
-    from egopipe.stages.convert.converter import convert, plans_of
+    from egopipe.stages.convert.converter import convert
 
     config, folder = dag.config.dataset(dataset), dag.layout.dataset(dataset)
     generation = _new_generation(dag, dataset) if build.forced else _generation(dag, dataset)
-    older = None if build.forced else _older_store(dag.step("convert", dataset))
-    before = older and _settings_of(older)
-    keeps_detection = bool(older and before and _reads_alike(before, config))
-
-    def earlier() -> list[Any]:
-        if not older or not before:
-            return []
-        return plans_of(as_detected(before, older), dag.layout, dag.digests, generation)
-
-    reading = as_detected(config, older) if older and keeps_detection else config
+    old = None if build.forced else legacy.published_manifest(dag.step("convert", dataset).artifact)
+    reading = legacy.settings_to_rebuild(config, old)
     source = open_source(config.source, reading, dag.layout)
-    threads = dag.threads or usable_cores()
+    earlier = None if build.forced else partial(legacy.plans_of, old, dag.layout, dag.digests, generation)
     manifest = convert(
-        source, config, folder, dag.digests, threads, generation, None if build.forced else earlier
+        source, config, folder, dag.digests, dag.threads or usable_cores(), generation, earlier
     )
     build.inputs_read()
     write_manifest(build.work / MANIFEST, manifest)
     _summarize(dataset, manifest)
     _warn_of_another_order(dataset, dag.step("convert", dataset), manifest)
     facts = {"tables": manifest.tables_fingerprint, "frames": manifest.frames_fingerprint}
-    return {**facts, **READERS, **({} if reading is not config else DETECTION), "generation": generation}
+    return {**facts, **legacy.version_facts(has_current_defaults=reading is config), "generation": generation}
 
 
 def _warn_of_another_order(dataset: str, conversion: Step, manifest: Manifest) -> None:
-    """Merged recordings take the first one's order, so adding or excluding one can change it unasked."""
+    """Warns if the joints' order differs from the last conversion's.
+
+    Merged recordings take the first one's order, so adding or excluding a recording can change it.
+    """
     if not (receipt := conversion.artifact.published()):
         return
     with suppress(InputError):
@@ -91,44 +91,6 @@ def _warn_of_another_order(dataset: str, conversion: Step, manifest: Manifest) -
                 )
 
 
-def _older_store(conversion: Step) -> Manifest | None:
-    """Returns the published store, if it was made before the readers' defaults last changed."""
-    artifact, receipt = conversion.artifact, conversion.artifact.published()
-    if receipt and DETECTION.keys().isdisjoint(receipt.facts):
-        with suppress(InputError):
-            return read_manifest(artifact.history(receipt.recipe) / MANIFEST)
-    return None
-
-
-def _settings_of(store: Manifest) -> DatasetConfig | None:
-    with suppress(KeyError, ValueError):
-        return DatasetConfig.model_validate(store.about["settings"] | {"source": store.about["source"]})
-    return None
-
-
-def _reads_alike(one: DatasetConfig, other: DatasetConfig) -> bool:
-    keys = ("state", "cameras", "fps", "true_fps", "rename_cameras", "resample")
-    return all(getattr(one, key) == getattr(other, key) for key in keys) and one.source == other.source
-
-
-def as_detected(config: DatasetConfig, store: Manifest) -> DatasetConfig:
-    """Keeps an older store's state, cameras and rate, so that repairing or growing it changes no robot."""
-    kind, state = str(store.about.get("format")), tuple(store.about.get("state_columns", ()))
-    cameras = tuple(dict.fromkeys(name for episode in store.episodes for name in episode.cameras))
-    if kind.startswith("EgoVerse"):
-        was_detected = config.action is None and store.about["settings"].get("action") is None
-        action = tuple(store.about["action_columns"]) if was_detected else config.action
-        return config.model_copy(update={"state": state, "action": action})
-    if kind.startswith("LeRobot") and (DROID_SPARE_CAMERA in cameras or droids_state_is_left_out(store)):
-        return config.model_copy(update={"state": state, "cameras": cameras})
-    if kind != "robomimic HDF5":
-        return config
-    rates = {episode.fps for episode in store.episodes}
-    detected: dict[str, Any] = {"state": state, "cameras": cameras}
-    detected |= {"true_fps": rates.pop(), "fps": None} if len(rates) == 1 else {}
-    return config.model_copy(update=detected)
-
-
 def build_report(dag: Dag, dataset: str, build: Build) -> None:
     from egopipe.stages.convert.report import write_dataset_report
 
@@ -138,13 +100,13 @@ def build_report(dag: Dag, dataset: str, build: Build) -> None:
 
 
 def converted_store(dag: Dag, dataset: str) -> Store:
-    """Opens the store of a conversion that is among the needs of the step being built."""
+    """Opens the store of a conversion that the step being built depends on."""
     manifest = read_manifest(dag.step("convert", dataset).output(MANIFEST))
     return Store(dag.layout.dataset(dataset).absolute(), manifest)
 
 
 def _damaged_files(conversion: Step) -> str | None:
-    """Check every byte of a conversion that counts as finished."""
+    """Verifies every byte of a finished conversion, and returns a description of any damage."""
     artifact, recipe = conversion.artifact, conversion.recipe
     if not conversion.finished():
         return None
@@ -156,7 +118,7 @@ def _damaged_files(conversion: Step) -> str | None:
 
 
 def _generation(dag: Dag, dataset: str) -> int:
-    """Returns how often the conversion was forced. Each time the episodes get new names."""
+    """Returns how often the conversion was forced. Each forced conversion gives the episodes new paths."""
     published = dag.step("convert", dataset).artifact.published()
     return published.facts.get("generation", 0) if published else 0
 
@@ -169,6 +131,7 @@ def _new_generation(dag: Dag, dataset: str) -> int:
 
 
 def _summarize(dataset: str, manifest: Manifest) -> None:
+    """Prints what was stored, with its notes and warnings."""
     about, episodes = manifest.about, manifest.episodes
     origin = "generated data, not a real robot" if manifest.generated else about["format"]
     lines = [
@@ -192,7 +155,10 @@ def _summarize(dataset: str, manifest: Manifest) -> None:
 
 
 def convert_part(dag: Dag, dataset: str, part: int) -> None:
-    """Commits this part's episodes. A later `convert` reports faults and writes the manifest."""
+    """Stores one part's episodes, for a cluster job.
+
+    A later `convert` reports faults and writes the manifest.
+    """
     from egopipe.data.sources.opening import open_source
     from egopipe.stages.convert.converter import part_lock, store_episodes
     from egopipe.stages.convert.survey import survey
@@ -211,12 +177,12 @@ def convert_part(dag: Dag, dataset: str, part: int) -> None:
         console.notice(f"Waiting for another process that is converting in {folder}.")
 
     with ExitStack() as running:
-        # A whole conversion clears away unfinished episodes, so no part may start during one.
+        # A whole conversion deletes unfinished episodes, so no part may start during one.
         with exclusive(dag.step("convert", dataset).artifact.lock_file, announce_wait):
             running.enter_context(exclusive(part_lock(folder, part), announce_wait))
-        sound, _ = survey(source, dag.digests, threads)
+        valid, _ = survey(source, dag.digests, threads)
         records, _ = store_episodes(
-            sound, config.images, folder, dag.digests, threads, _generation(dag, dataset)
+            valid, config.images, folder, dag.digests, threads, _generation(dag, dataset)
         )
     console.notice(
         f"{dataset}, part {part}: {len(records)} of its {len(source.episodes)} episodes are stored."

@@ -1,4 +1,4 @@
-"""Finding pictures that some store of the project already holds, so that they are not decoded again."""
+"""Finds images that a store of the project already holds, so that they are not decoded again."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -9,35 +9,38 @@ from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.data.store.manifest import EpisodeRecord, read_manifest
 from egopipe.layout import HISTORY, MANIFEST
-from egopipe.stages.convert.episodes import PICTURES, PlannedEpisode, StoredPictures
+from egopipe.stages.convert.episodes import IMAGES_KEY, PlannedEpisode, StoredImages
 
 
-def with_stored_pictures(
+def with_stored_images(
     jobs: Sequence[PlannedEpisode], folder: Path, digests: FileDigests, earlier: Sequence[PlannedEpisode] = ()
 ) -> list[PlannedEpisode]:
-    """Gives each job the intact shards that it would write. `earlier` are other plans of the same source."""
-    wanted = {job.pictures(camera) for job in jobs for camera in job.targets}
-    # Release 0.1 did not note what a shard was made from, but an episode's name proves it.
+    """Returns the jobs with the stored shards that they can reuse.
+
+    `earlier` are other plans of the same source.
+    """
+    wanted = {job.images_digest(camera) for job in jobs for camera in job.targets}
+    # A shard's findings may lack the hash of its source. An episode's path then identifies it.
     plans = {job.path: job for job in (*earlier, *jobs)}
-    found: dict[str, StoredPictures] = {}
+    found: dict[str, StoredImages] = {}
     for store, record in _stored_episodes(folder) if wanted else ():
         for name, camera in record.cameras.items():
             plan, findings = plans.get(record.path), record.findings.get(name, {})
-            key = plan.pictures(name) if plan and name in plan.targets else findings.get(PICTURES)
+            key = plan.images_digest(name) if plan and name in plan.targets else findings.get(IMAGES_KEY)
             if key in wanted and key not in found and findings:
-                pictures = StoredPictures(
+                images = StoredImages(
                     store / record.path / camera.shard, camera, record.files[camera.shard], findings
                 )
                 with suppress(OSError):
-                    if digests.of_file(pictures.shard) == pictures.written.sha256:
-                        found[key] = pictures
+                    if digests.of_file(images.shard) == images.written.sha256:
+                        found[key] = images
         if len(found) == len(wanted):
             break
     return [replace(job, stored=_of(job, found)) for job in jobs]
 
 
-def _of(job: PlannedEpisode, found: Mapping[str, StoredPictures]) -> dict[str, StoredPictures]:
-    return {camera: found[key] for camera in job.targets if (key := job.pictures(camera)) in found}
+def _of(job: PlannedEpisode, found: Mapping[str, StoredImages]) -> dict[str, StoredImages]:
+    return {camera: found[key] for camera in job.targets if (key := job.images_digest(camera)) in found}
 
 
 def _stored_episodes(folder: Path) -> Iterator[tuple[Path, EpisodeRecord]]:

@@ -1,4 +1,4 @@
-"""Looking over a whole source without decoding it, so that all its faults are known at once."""
+"""Checks a whole source without decoding its frames, so that all its faults are reported at once."""
 
 import hashlib
 from collections import Counter
@@ -17,7 +17,7 @@ from egopipe.base.threads import in_parallel
 from egopipe.data.checks.examine import marks_of
 from egopipe.data.episode_ids import as_ranges
 from egopipe.data.sources import limits
-from egopipe.data.sources.episode import Episode, Footage, Snapshot, Source, Table
+from egopipe.data.sources.episode import Episode, FileTimes, Footage, Source, Table
 from egopipe.data.sources.opening import checked_table
 
 _FAULTS_SHOWN = 200
@@ -40,7 +40,7 @@ class ValueRange:
 
 @dataclass(frozen=True)
 class Surveyed:
-    """A sound episode. It keeps no rows, so that a survey of any source fits in memory."""
+    """The summary of a valid episode. It keeps no rows, so that the survey of any source fits in memory."""
 
     episode: Episode
     length: int
@@ -53,7 +53,7 @@ class Surveyed:
     table_digest: str
     footage: Mapping[str, Footage]
     warnings: tuple[str, ...]
-    snapshot: Snapshot
+    file_times: FileTimes
     marks: Mapping[str, Any]
     skews: Mapping[str, float]
 
@@ -63,24 +63,25 @@ class Surveyed:
 
 
 def survey(source: Source, digests: FileDigests, threads: int) -> tuple[list[Surveyed], list[Fault]]:
+    """Checks all episodes in parallel. Returns the valid ones, and the faults of the others."""
     with console.progress("Checking", len(source.episodes), "episodes") as advance:
 
         def examine(episode: Episode) -> Surveyed | list[Fault]:
-            result = _examine(episode, digests, source.snapshot)
+            result = _examine(episode, digests, source.file_times)
             advance()
             return result
 
         results = in_parallel(examine, source.episodes, threads)
-    sound = [result for result in results if isinstance(result, Surveyed)]
+    valid = [result for result in results if isinstance(result, Surveyed)]
     faults = [fault for result in results if isinstance(result, list) for fault in result]
-    if sound:
-        usual = Counter(each.widths for each in sound).most_common(1)[0][0]
-        faults += [_odd_width(each, usual) for each in sound if each.widths != usual]
-        sound = [each for each in sound if each.widths == usual]
-    return sound, faults
+    if valid:
+        usual = Counter(each.widths for each in valid).most_common(1)[0][0]
+        faults += [_odd_width(each, usual) for each in valid if each.widths != usual]
+        valid = [each for each in valid if each.widths == usual]
+    return valid, faults
 
 
-def _examine(episode: Episode, digests: FileDigests, snapshot: Snapshot) -> Surveyed | list[Fault]:
+def _examine(episode: Episode, digests: FileDigests, file_times: FileTimes) -> Surveyed | list[Fault]:
     messages = []
     footage = {}
     try:
@@ -107,11 +108,11 @@ def _examine(episode: Episode, digests: FileDigests, snapshot: Snapshot) -> Surv
             f"{episode.file} gives no camera, state or action. Name them with `cameras`, `state` or `action`."
         )
         return [Fault(episode.id, cause)]
-    return _summarize(episode, table, footage, snapshot)
+    return _summarize(episode, table, footage, file_times)
 
 
 def _summarize(
-    episode: Episode, table: Table, footage: Mapping[str, Footage], snapshot: Snapshot
+    episode: Episode, table: Table, footage: Mapping[str, Footage], file_times: FileTimes
 ) -> Surveyed:
     state, action = table.state, table.action
     camera_warnings = [f"Camera {name}: {text}" for name, each in footage.items() for text in each.warnings]
@@ -127,27 +128,28 @@ def _summarize(
         table_digest(table),
         footage,
         (*table.warnings, *camera_warnings),
-        snapshot,
+        file_times,
         marks_of(table),
         table.skews,
     )
 
 
 def _copies(action: np.ndarray | None, state: np.ndarray | None) -> bool:
-    """Tells whether the action is the state, or its first dimensions."""
+    """Returns whether the action equals the state, or the state's first dimensions."""
     if action is None or state is None or action.shape[1] > state.shape[1]:
         return False
     return np.allclose(action, state[:, : action.shape[1]], rtol=1e-6, atol=1e-7)
 
 
-def notes(source: Source, sound: Sequence[Surveyed]) -> list[str]:
-    said = list(source.notes)
-    if trimmed := [each.trimmed for each in sound if each.trimmed]:
-        said.append(f"trim_idle drops {sum(trimmed):,} frames from {len(trimmed)} of the episodes.")
-    skews = sorted((age, topic, each.episode.id) for each in sound for topic, age in each.skews.items())
+def notes(source: Source, valid: Sequence[Surveyed]) -> list[str]:
+    """Returns the source's notes, plus those on trimmed frames and on topics' skew."""
+    texts = list(source.notes)
+    if trimmed := [each.trimmed for each in valid if each.trimmed]:
+        texts.append(f"trim_idle drops {sum(trimmed):,} frames from {len(trimmed)} of the episodes.")
+    skews = sorted((age, topic, each.episode.id) for each in valid for topic, age in each.skews.items())
     if worst := {topic: f"{age * 1000:,.1f} ms on {topic} ({episode})" for age, topic, episode in skews}:
-        said.append(f"The worst skew between a row and its message is {some(worst.values(), 16)}.")
-    return said
+        texts.append(f"The worst skew between a row and its message is {some(worst.values(), 16)}.")
+    return texts
 
 
 def table_digest(table: Table) -> str:
@@ -175,11 +177,11 @@ def refusal(faults: Sequence[Fault], episodes: int) -> InputError:
     """Returns one error that lists all faults."""
     damaged = len({fault.episode for fault in faults})
     lines = [f"{damaged} of {episodes} episodes cannot be used:"]
-    sharing: dict[str, list[str]] = {}  # the episodes of one damaged file all report it
+    sharing: dict[str, list[str]] = {}  # all episodes of one damaged file have the same message
     for fault in in_order(faults):
         sharing.setdefault(fault.message, []).append(fault.episode)
     for message, own in list(sharing.items())[:_FAULTS_SHOWN]:
-        lines.append(f"  Episode{'s' * (len(own) > 1)} {some(as_ranges(own))}: {message}")
+        lines.append(f"  Episode{'s' if len(own) > 1 else ''} {some(as_ranges(own))}: {message}")
     if len(sharing) > _FAULTS_SHOWN:
         lines.append(f"  ... and {len(sharing) - _FAULTS_SHOWN} more faults.")
     if damaged < episodes:

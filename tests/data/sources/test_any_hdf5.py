@@ -131,3 +131,12 @@ def test_a_layout_with_action_at_its_top_may_have_one_more_observation(tmp_path)
     source = read(tmp_path, state=["robot/qpos"], action=["action"])
     np.testing.assert_array_equal(source.episodes[0].table().state, states(0, 3, 6)[:2])
     assert "one more observation than actions" in " ".join(source.notes)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+@pytest.mark.parametrize("stored_as", [bytes, np.bytes_])  # of variable and of fixed length
+def test_a_task_keeps_its_accents(tmp_path, encoding, stored_as):
+    with h5py.File(tmp_path / "take.h5", "w") as file:
+        file["q"] = file["u"] = np.zeros((2, 3))
+        file.attrs["task"] = stored_as("tâche".encode(encoding))
+    assert read(tmp_path, state=["q"], action=["u"]).episodes[0].table().tasks == ("tâche",)

@@ -209,7 +209,7 @@ def test_picture_encodings_and_what_is_no_camera(tmp_path):
     [
         (lambda bag: bag.raw(WRIST, 9000, frame(0, 0, 9)), "is silent for 8.6 s"),
         (lambda bag: bag.raw(WRIST, 450, frame(0, 0, 9)[:8]), "is 8x64, and the first is 16x64"),
-        (lambda bag: bag.raw(WRIST, 450, frame(0, 0, 9), "rgba8"), "is no rgba8 picture"),
+        (lambda bag: bag.raw(WRIST, 450, frame(0, 0, 9), "rgba8"), "no rgba8 image"),
         (lambda bag: bag.raw(WRIST, 450, frame(0, 0, 9), "nv21"), "has the encoding 'nv21'"),
         (lambda bag: bag.joints("/joint_states", 450, ["a"], [1, 2]), "2 values for the joints a"),
         (lambda bag: bag.array("/cmd", 20_000, [1]), "/cmd begins after"),
@@ -243,7 +243,7 @@ def test_the_definitions_in_a_bag_are_not_used_and_other_messages_are_named(tmp_
     with Writer(tmp_path / "run", version=8) as writer:
         connection = writer.add_connection("/arm", "lab/msg/Arm", msgdef="not a definition (", rihs01="0")
         writer.write(connection, 1, b"\0\1\0\0")
-    with pytest.raises(InputError, match=r"no camera, joint states or commands. It holds /arm \(lab/Arm\)"):
+    with pytest.raises(InputError, match=r"no camera.*/arm \(lab/Arm\)"):
         read(tmp_path)
     with pytest.raises(InputError, match="holds lab/msg/Arm, from which egopipe reads no numbers"):
         read(tmp_path, state=["/arm"])

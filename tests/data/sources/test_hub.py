@@ -1,15 +1,15 @@
 import shutil
 import socket
-import threading
+import time
 from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants
 
+from egopipe.base import hub as hub_requests
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.commands.describe import _pinned
 from egopipe.data.sources import hub as hub_source
-from egopipe.data.sources import patience
 from tests.support import formats
 from tests.support.bags import write_steady
 from tests.support.converting import convert
@@ -166,9 +166,7 @@ def test_videos_among_more_files_than_the_summary_lists(hub, remote, fetch):
 
 def test_a_failed_download_goes_on_where_it_stopped(hub, commit, fetch):
     hub.refused.add("episode_2.hdf5")
-    with pytest.raises(
-        EgopipeError, match=r"Cannot download hf://datasets/lab/demo .* finished files are kept"
-    ):
+    with pytest.raises(InputError, match=r"hf://datasets/lab/demo.*403.*hf auth login"):
         fetch()
     hub.refused.clear()
     assert hub.downloaded() == ["episode_0.hdf5", "episode_1.hdf5"]
@@ -292,15 +290,15 @@ def test_only_the_chosen_shards_and_bags_are_fetched(hub, remote, fetch):
 
 
 def test_a_busy_hub_is_asked_again_when_it_says(hub, commit, fetch, monkeypatch):
-    monkeypatch.setattr(patience, "sleep", (waits := []).append)
+    monkeypatch.setattr(hub_requests, "sleep", (waits := []).append)
     hub.busy = [(429, {"Retry-After": 7}), (503, {}), (429, {"RateLimit": '"api";r=0;t=55'})]
     assert_exact(fetch(), [2] * 3, 14)
     assert waits == [7, 2, 55]
 
 
 @pytest.mark.parametrize(("headers", "requests"), [({}, 7), ({"Retry-After": 86400}, 1)])
-def test_patience_ends(hub, commit, fetch, monkeypatch, headers, requests):
-    monkeypatch.setattr(patience, "sleep", lambda _: None)
+def test_retries_end(hub, commit, fetch, monkeypatch, headers, requests):
+    monkeypatch.setattr(hub_requests, "sleep", lambda _: None)
     hub.busy = [(429, headers)] * 20
     with pytest.raises(EgopipeError, match=r"still busy \(HTTP 429\)\. Log in"):
         fetch()
@@ -313,20 +311,19 @@ def test_a_slow_hub_gets_a_second_and_longer_chance(hub, commit, fetch, monkeypa
     assert fetch(episodes={"include": "episode_0"}).revision == commit
 
 
-def test_an_interruption_does_not_wait_for_downloads_that_wait_for_the_hub(hub, commit, fetch, monkeypatch):
-    asked, is_refused = [], threading.Event()
+def test_an_interruption_starts_no_further_downloads(hub, remote, fetch, monkeypatch):
+    for number in range(40):
+        formats.write_aloha(remote / f"episode_{number}.hdf5", number, 2)
+    hub.publish(remote)
+    asked = []
 
     def download(api, repository, name, **options):
         asked.append(name)
-        if name.startswith("episode_0"):
-            is_refused.wait(5)
+        if name == "episode_0.hdf5":
             raise KeyboardInterrupt
-        is_refused.set()
-        refusal = OSError()
-        refusal.response = SimpleNamespace(status_code=429, headers={"Retry-After": "5"})
-        raise refusal
+        time.sleep(0.2)
 
     monkeypatch.setattr(hub_source.HfApi, "hf_hub_download", download)
     with pytest.raises(KeyboardInterrupt):
         fetch()
-    assert len(asked) == len(set(asked)) > 1
+    assert 0 < len(asked) < 40

@@ -39,11 +39,11 @@ def test_only_colour_jpeg_is_passed_on():
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (encoded("PNG")[:-60], "is a damaged PNG picture"),
+        (encoded("PNG")[:-60], "is a damaged PNG"),
         (encoded("JPEG")[:-9], "is a truncated JPEG"),
         (b"\xff\xd8 no more \xff\xd9", "is a damaged JPEG"),
         (encoded("PNG", "I;16"), "has one channel of more than 8 bits"),
-        (encoded("EPS"), "is not a JPEG or PNG picture"),
+        (encoded("EPS"), "is not a JPEG or PNG"),
     ],
     ids=range(5),
 )

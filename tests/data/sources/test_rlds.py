@@ -218,3 +218,10 @@ def test_a_dataset_that_is_published_as_bgr_is_told_until_its_order_is_set(tmp_p
     (warning,) = one(tmp_path, episode(0, 2), name="utaustin_mutex").warnings
     assert "red and blue exchanged in image, wrist_image" in warning
     assert not read(tmp_path, color_order="rgb").warnings
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
+def test_an_instruction_keeps_its_accents(tmp_path, encoding):
+    steps = {"action": tensor(2), "language_instruction": {"text": {}}}
+    entries = {"steps/action": states(0, 2, 2), "steps/language_instruction": ["tâche".encode(encoding)] * 2}
+    assert one(tmp_path, entries, steps).episodes[0].table().tasks == ("tâche",)

@@ -94,7 +94,10 @@ def test_a_file_that_only_links_to_another_is_refused(file):
 
 @pytest.mark.parametrize(
     ("setting", "message"),
-    [({"fps": 10}, "fps is set to 10, but .* records 25"), ({"color_order": "bgr"}, "ALOHA files only")],
+    [
+        ({"fps": 10}, "fps is set to 10, but .* records 25"),
+        ({"color_order": "bgr"}, "color_order does not apply"),
+    ],
 )
 def test_settings_that_cannot_apply_are_refused(file, setting, message):
     with pytest.raises(InputError, match=message):

@@ -157,7 +157,7 @@ def test_tables_of_something_else_can_be_ignored(video):
     [
         ({"action": "x"}, "no video in .* has a CSV, parquet or NPZ table"),
         ({"cameras": "top"}, "no camera 'top'"),
-        ({"color_order": "rgb"}, "ALOHA files only"),
+        ({"color_order": "rgb"}, "color_order does not apply"),
     ],
 )
 def test_settings_that_cannot_apply_are_refused(video, setting, message):

@@ -1,4 +1,4 @@
-"""An episode as the settings edit it, in every format alike. The source is never changed."""
+"""Applies the settings' edits to episodes of any format. The source's files are never changed."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +22,8 @@ Edit = Callable[[Table, Episode], Table]
 
 @dataclass(frozen=True)
 class EditedEpisode:
+    """A view of an episode with its edits, trimming, resampling and camera changes applied."""
+
     id: str
     whole: Episode
     settings: ReadSettings
@@ -32,9 +34,10 @@ class EditedEpisode:
         return self.whole.file
 
     def table(self) -> Table:
-        return resampled(self.at_its_own_rate(), self.settings, self.file)
+        return resampled(self.before_resampling(), self.settings, self.file)
 
-    def at_its_own_rate(self) -> Table:
+    def before_resampling(self) -> Table:
+        """Returns the edited table before resampling."""
         table, settings = self.whole.table(), self.settings
         if settings.task is not None:
             table = with_task(table, settings.task)
@@ -48,7 +51,7 @@ class EditedEpisode:
     def cameras(self) -> Mapping[str, Camera]:
         cameras, settings = dict(self.whole.cameras()), self.settings
         if cameras and (settings.trim_idle or settings.resample):
-            table = self.at_its_own_rate()
+            table = self.before_resampling()
             if table.trimmed:
                 cameras = {name: _TrimmedCamera(camera, table.trimmed) for name, camera in cameras.items()}
             if len(rows := kept_rows(table, settings, self.file)) < table.length:
@@ -70,6 +73,7 @@ def with_task(table: Table, task: str) -> Table:
 
 
 def rescaled(table: Table, rescaling: Rescaling) -> Table:
+    """Returns the table with the chosen dimensions multiplied by the rescaling's factor."""
     for what in ("state", "action"):
         values, names = getattr(table, what), getattr(table, f"{what}_names")
         if values is not None:

@@ -1,18 +1,21 @@
-"""The frames at the start of an episode in which nothing moves yet."""
+"""Finds the idle frames at the start of an episode."""
 
 import numpy as np
 
 from egopipe.data.sources.episode import Table
 
-_MOVED = 0.01  # of a dimension's range in the episode
+_MOVED = 0.01  # as a fraction of a dimension's range in the episode
 
 
 def idle_frames(table: Table) -> int:
-    """Counts the frames before the action first moves, or the state if there is none. One always stays."""
+    """Returns the number of frames before the action first moves.
+
+    It uses the state if there is no action, and always leaves one frame.
+    """
     values = table.state if table.action is None else table.action
     if values is None or table.length < 3 or not np.isfinite(values).all():
         return 0
-    joints = np.ascontiguousarray(values.T)  # along which NumPy reduces far faster
+    joints = np.ascontiguousarray(values.T)  # NumPy reduces much faster along the last axis
     spans = joints.max(axis=1) - joints.min(axis=1)
     is_moving = (spans > 0) & (spans >= 0.02 * spans.max())
     for small in np.flatnonzero((spans > 0) & ~is_moving):
@@ -28,6 +31,6 @@ def idle_frames(table: Table) -> int:
 
 
 def _only_jitters(values: np.ndarray) -> bool:
-    """Tells a parked joint's sensor noise, which covers its small range within a few steps."""
+    """Returns whether a joint shows only sensor noise, which covers its whole range within a few steps."""
     steps = np.abs(np.diff(values))
     return bool(np.ptp(values) < 10 * np.median(steps[steps > 0]))

@@ -1,4 +1,4 @@
-"""Several recordings of one robot as one source: their joints in one order, and their clashes named."""
+"""Merges recordings of one robot into one source: puts their joints in one order, and reports conflicts."""
 
 import math
 from collections import Counter
@@ -16,14 +16,14 @@ from egopipe.data.sources import limits
 from egopipe.data.sources.edits.editing import Edit, EditedEpisode
 from egopipe.data.sources.edits.resampling import is_thinned
 from egopipe.data.sources.edits.slices import Cut, Shape, first_tables, shape_of
-from egopipe.data.sources.episode import Episode, Snapshot, Source, Table
+from egopipe.data.sources.episode import Episode, FileTimes, Source, Table
 
-_TABLES_JUDGED = 8
+_TABLES_SAMPLED = 8
 
 
 @dataclass
-class Part:
-    """One recording, opened."""
+class OpenRecording:
+    """One opened recording of a source."""
 
     name: str
     settings: ReadSettings
@@ -33,19 +33,24 @@ class Part:
 
     @cached_property
     def tables(self) -> list[Table]:
-        """A few tables before resampling, or none if no episode can be read."""
+        """The first few tables before resampling. Empty if no episode can be read."""
         unsampled = self.settings.model_copy(update={"resample": None})
         with suppress(InputError):  # each episode then reports its own fault
-            return first_tables([replace(e, settings=unsampled) for e in self.episodes], _TABLES_JUDGED)
+            return first_tables([replace(e, settings=unsampled) for e in self.episodes], _TABLES_SAMPLED)
         return []
 
     def thinned_tables(self) -> list[Table]:
-        """A few of the tables from which `resample` drops rows. The first episodes may have its rate."""
+        """Returns a few tables from which `resample` drops rows.
+
+        The first episodes may already be at its rate.
+        """
         found: list[Table] = []
         for episode in self.episodes:
             with suppress(InputError), limits.reading(episode.file):
-                found += [table for table in [episode.at_its_own_rate()] if is_thinned(table, self.settings)]
-            if len(found) == _TABLES_JUDGED:
+                found += [
+                    table for table in [episode.before_resampling()] if is_thinned(table, self.settings)
+                ]
+            if len(found) == _TABLES_SAMPLED:
                 break
         return found
 
@@ -63,8 +68,11 @@ class Part:
         vars(self).pop("tables", None)
 
 
-def merge(parts: Sequence[Part], settings: ReadSettings) -> Source:
-    """Returns what the recordings say together, without episodes. It gives the parts their joints' order."""
+def merge(parts: Sequence[OpenRecording], settings: ReadSettings) -> Source:
+    """Returns the merged description of the recordings, and adds edits that put their joints in one order.
+
+    The caller fills in the episodes.
+    """
     readable = [part for part in parts if part.tables]
     notes: list[str] = []
     warnings: list[str] = []
@@ -75,25 +83,25 @@ def merge(parts: Sequence[Part], settings: ReadSettings) -> Source:
         listed = "".join(f"\n- {clash}" for clash in clashes)
         raise InputError(f"The recordings cannot be merged into one dataset:{listed}")
 
-    def said(key: str) -> list[str]:
-        return gathered({part.name: getattr(part.source, key) for part in parts})
+    def combined(key: str) -> list[str]:
+        return combine_messages({part.name: getattr(part.source, key) for part in parts})
 
     first = (readable or parts)[0].source
     counts = some((f"{part.name} ({len(part.episodes)})" for part in parts), most=32)
     return replace(
         first,
         format=" and ".join(dict.fromkeys(part.source.format for part in parts)),
-        left_out=said("left_out"),
-        notes=[f"The recordings, with their episodes: {counts}.", *notes, *said("notes")],
-        warnings=[*warnings, *said("warnings")],
+        left_out=combined("left_out"),
+        notes=[f"The recordings, with their episodes: {counts}.", *notes, *combined("notes")],
+        warnings=[*warnings, *combined("warnings")],
         revision=", ".join(f"{p.name}@{p.source.revision}" for p in parts if p.source.revision) or None,
         generated=any(part.source.generated for part in parts),
-        snapshot=Snapshot.of_all(part.source.snapshot for part in parts),
+        file_times=FileTimes.of_all(part.source.file_times for part in parts),
     )
 
 
-def gathered(texts: Mapping[str, Sequence[str]]) -> list[str]:
-    """Says each of the recordings' texts once, with their names unless it holds for all."""
+def combine_messages(texts: Mapping[str, Sequence[str]]) -> list[str]:
+    """Returns each distinct message once, prefixed with its recordings' names unless all of them have it."""
     owners: dict[str, list[str]] = {}
     for name, own in texts.items():
         for text in own:
@@ -101,8 +109,8 @@ def gathered(texts: Mapping[str, Sequence[str]]) -> list[str]:
     return [text if len(own) == len(texts) else f"{some(own)}: {text}" for text, own in owners.items()]
 
 
-def _by_value(parts: Sequence[Part], value: Callable[[Part], Hashable]) -> str | None:
-    """Says which recordings have which value, unless all have the same."""
+def _by_value(parts: Sequence[OpenRecording], value: Callable[[OpenRecording], Hashable]) -> str | None:
+    """Returns a list of which recordings have which value, as text, or None if all have the same."""
     owners: dict[Hashable, list[str]] = {}
     for part in parts:
         owners.setdefault(value(part), []).append(part.name)
@@ -111,7 +119,7 @@ def _by_value(parts: Sequence[Part], value: Callable[[Part], Hashable]) -> str |
     )
 
 
-def _rate_clashes(parts: Sequence[Part], settings: ReadSettings) -> Iterator[str]:
+def _rate_clashes(parts: Sequence[OpenRecording], settings: ReadSettings) -> Iterator[str]:
     rates = [part.tables[0].fps for part in parts]
     if parts and not settings.resample and not math.isclose(min(rates), max(rates), rel_tol=1e-3):
         found = _by_value(parts, lambda part: f"{part.tables[0].fps:.5g} fps")
@@ -121,10 +129,11 @@ def _rate_clashes(parts: Sequence[Part], settings: ReadSettings) -> Iterator[str
         )
 
 
-def _camera_clashes(parts: Sequence[Part], warnings: list[str]) -> Iterator[str]:
+def _camera_clashes(parts: Sequence[OpenRecording], warnings: list[str]) -> Iterator[str]:
+    """Yields a conflict if the recordings' cameras differ. If one recording has them all, it only warns."""
     cameras = {}
     for part in parts:
-        few = replace(part, episodes=part.episodes[:_TABLES_JUDGED])
+        few = replace(part, episodes=part.episodes[:_TABLES_SAMPLED])
         cameras[part.name] = {part.settings.camera_view(name)[0] for name in few.recorded_cameras()}
     if not (found := _by_value(parts, lambda part: ", ".join(sorted(cameras[part.name])) or "none")):
         return
@@ -136,8 +145,10 @@ def _camera_clashes(parts: Sequence[Part], warnings: list[str]) -> Iterator[str]
         yield f"Their cameras differ: {found}. {remedy} To keep them all, list recordings.NAME.cameras."
 
 
-def _match_joints(parts: Sequence[Part], what: str, settings: ReadSettings, notes: list[str]) -> list[str]:
-    """Gives each recording the order and the names of the first that has names."""
+def _match_joints(
+    parts: Sequence[OpenRecording], what: str, settings: ReadSettings, notes: list[str]
+) -> list[str]:
+    """Reorders each recording's joints to match the first that has names, and returns the conflicts."""
     vectors = {part.name: Vector(*part.shape(what)) for part in parts}
     named = [part for part in parts if all(vectors[part.name].keys())]
     if found := _by_value(parts, lambda part: vectors[part.name].width):
@@ -154,7 +165,8 @@ def _match_joints(parts: Sequence[Part], what: str, settings: ReadSettings, note
         theirs, order = vectors[part.name], list(range(ours.width))
         if part is first or not ours.width:
             continue
-        # Names such as motor_2 say nothing of a joint, but the same ones in another order do.
+        # Names such as motor_2 identify no joint, but the same names in another order still show a
+        # permutation.
         is_shuffled = theirs.names != ours.names and set(theirs.names or ()) == set(ours.names or ())
         is_shuffled &= len(set(ours.names or ())) == ours.width
         if settings.match_joints == "position" or not (part in named or is_shuffled):
@@ -186,6 +198,7 @@ def _match_joints(parts: Sequence[Part], what: str, settings: ReadSettings, note
 def _in_order(
     cut: Cut, usual: Sequence[str] | None, names: Sequence[str] | None, table: Table, episode: Episode
 ) -> Table:
+    """Returns the table with its joints reordered by `cut` and renamed to `names`."""
     width, own = shape_of(table, cut.what)
     if width != cut.width:
         return table  # the survey reports it

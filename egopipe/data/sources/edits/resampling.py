@@ -1,4 +1,4 @@
-"""`resample`: keeping rows at a lower rate, and joining the actions that are steps."""
+"""Implements `resample`: keeps rows at a lower rate, and combines relative actions over the dropped rows."""
 
 import re
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from egopipe.data.sources.edits.slices import shape_of
 from egopipe.data.sources.episode import Table
 
 _SAME_RATE = 0.002  # 29.97 frames a second count as 30
-_FOLLOWS = 0.8  # the correlation of a target with the joint that it commands, at the least
+_FOLLOWS = 0.8  # the least correlation of an absolute target with its joint
 _NEAR = 0.2
 _NAMED_LIKE_A_STEP = re.compile(
     r"(?i)(^|[^a-z])(d(x|y|z|r[xyz]|roll|pitch|yaw)|delta|vel|velocity)([^a-z]|$)"
@@ -37,6 +37,7 @@ def kept_rows(table: Table, settings: ReadSettings, file: Path | str) -> np.ndar
 
 
 def is_thinned(table: Table, settings: ReadSettings) -> bool:
+    """Returns whether `resample` drops rows from this table."""
     return table.fps / (settings.resample or table.fps) >= 1 + _SAME_RATE
 
 
@@ -45,6 +46,7 @@ def _is_whole(ratio: float) -> bool:
 
 
 def resampled(table: Table, settings: ReadSettings, file: Path) -> Table:
+    """Returns the table at the rate of `resample`, with the actions in `action_steps` combined."""
     if settings.resample is None:
         return table
     rows = kept_rows(table, settings, file)
@@ -60,6 +62,7 @@ def resampled(table: Table, settings: ReadSettings, file: Path) -> Table:
 
 
 def _groups(table: Table, settings: ReadSettings) -> list[tuple[StepKind, list[int]]]:
+    """Returns the kind and the dimensions of each entry of `action_steps`."""
     assert table.action is not None
     action = Vector(table.action.shape[1], table.action_names)
     groups: list[tuple[StepKind, list[int]]] = []
@@ -74,7 +77,7 @@ def _groups(table: Table, settings: ReadSettings) -> list[tuple[StepKind, list[i
 
 
 def _joined(steps: np.ndarray, rows: np.ndarray, kind: StepKind) -> np.ndarray:
-    """Returns one action for the steps from each kept row up to the next."""
+    """Combines the actions from each kept row up to the next into one."""
     counts = np.diff(rows, append=len(steps))
     if kind == "pick" or not np.isfinite(steps).all():  # a fault is then reported from a kept row
         return steps[rows] if kind == "pick" else np.add.reduceat(steps, rows)
@@ -90,7 +93,10 @@ def _joined(steps: np.ndarray, rows: np.ndarray, kind: StepKind) -> np.ndarray:
 
 
 def check_actions(tables: Sequence[Table], settings: ReadSettings, where: str) -> tuple[list[str], list[str]]:
-    """Refuses to drop actions that may be steps. Returns notes and warnings on what was assumed."""
+    """Refuses to drop actions that look relative, and returns notes and warnings about what was assumed.
+
+    An absolute target correlates with a dimension of the state. A relative action correlates with its change.
+    """
     rate, first = settings.resample, tables[0]
     if rate is None or not is_thinned(first, settings):
         kept_rows(max(tables, key=lambda each: each.fps), settings, where)  # refuses too high a rate once
@@ -107,19 +113,21 @@ def check_actions(tables: Sequence[Table], settings: ReadSettings, where: str) -
     # A gripper's open and close are commands, which hold until the next.
     counts = {d: len(np.unique(action[:, d])) for d in range(names.width) if d not in declared}
     steps = [d for d, count in counts.items() if count > 1 and _NAMED_LIKE_A_STEP.search(names.label(d))]
-    judged = [d for d, count in counts.items() if count > 2 or d in steps]
-    unknown = judged
-    if first.state is not None and judged:
+    candidates = [d for d, count in counts.items() if count > 2 or d in steps]
+    unknown = candidates
+    if first.state is not None and candidates:
         state = _joined_rows(alike, "state")
         changes = np.diff(state, axis=0, append=state[-1:])
         changes[np.cumsum([each.length for each in alike]) - 1] = 0
         level, change = _best_correlation(action, state), _best_correlation(action, changes)
         is_near = _stays_near(action, state)  # a resting joint's noise correlates with nothing
         spread = action.std(axis=0)
-        steps = [d for d in judged if change[d] > max(level[d], _FOLLOWS) or (d in steps and level[d] < 0.99)]
-        is_unknown = (level < _FOLLOWS) & ~is_near & (spread > 0.01 * spread[judged].max())
-        unknown = [d for d in judged if is_unknown[d]]
-        if 2 * len(unknown) > len(judged):
+        steps = [
+            d for d in candidates if change[d] > max(level[d], _FOLLOWS) or (d in steps and level[d] < 0.99)
+        ]
+        is_unknown = (level < _FOLLOWS) & ~is_near & (spread > 0.01 * spread[candidates].max())
+        unknown = [d for d in candidates if is_unknown[d]]
+        if 2 * len(unknown) > len(candidates):
             steps = sorted({*steps, *unknown})
     remedy = f'`action_steps: {{"{spans(steps or unknown)}": sum}}`'
     if steps:
@@ -129,12 +137,12 @@ def check_actions(tables: Sequence[Table], settings: ReadSettings, where: str) -
             f"{remedy}, with rotation_vector for a turn, mean for velocities, or pick if they are "
             "targets after all."
         )
-    doubt = (
+    warning = (
         f"resample takes the action's {some(map(names.in_words, unknown))} for targets, and drops those "
         f"between the kept rows. No state shows whether they are. If they are steps, set {remedy}; "
         "if not, pick."
     )
-    return notes, [doubt] if unknown else []
+    return notes, [warning] if unknown else []
 
 
 def _widths(table: Table) -> tuple[int, int]:
@@ -146,13 +154,15 @@ def _joined_rows(tables: Sequence[Table], what: str) -> np.ndarray:
 
 
 def _stays_near(action: np.ndarray, state: np.ndarray) -> np.ndarray:
-    """Marks the dimensions that lie far nearer to one of the state's than to zero, as no step does."""
+    """Returns which action dimensions are much closer to the state than to zero, as only targets are."""
     squares = np.square(action).sum(axis=0)
     gaps = squares[:, None] + np.square(state).sum(axis=0) - 2 * action.T @ state
     return gaps.min(axis=1) < _NEAR**2 * squares
 
 
 def _best_correlation(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
+    """Returns each column's highest absolute correlation with any column of `theirs`."""
+
     def unit(values: np.ndarray) -> np.ndarray:
         centred = values - values.mean(axis=0)
         return centred / np.maximum(np.linalg.norm(centred, axis=0), 1e-30)

@@ -1,4 +1,4 @@
-"""Which episodes the settings choose."""
+"""Selects episodes by id and by outcome."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -16,6 +16,7 @@ _Episode = TypeVar("_Episode", bound=Episode)
 
 
 def distinct_ids(episodes: Sequence[Episode], source: str) -> list[str]:
+    """Returns the episodes' ids, and refuses an empty source or a repeated id."""
     ids = Counter(episode.id for episode in episodes)
     if not ids:
         raise InputError(f"{source} holds no episodes. Check the path.")
@@ -26,13 +27,14 @@ def distinct_ids(episodes: Sequence[Episode], source: str) -> list[str]:
 
 
 class Ids:
-    """All episodes of a source, chosen or not. Any id is taken on trust in a recording that is not opened."""
+    """All episode ids of a source, chosen or not. Ids in an unopened recording are accepted unchecked."""
 
     def __init__(self, ids: Collection[str], unopened: Collection[str], source: str) -> None:
         self._ids, self._source = set(ids), source
         self._unopened = [f"{name}/" for name in unopened]
 
     def named(self, entries: Iterable[str], key: str) -> set[str]:
+        """Returns the ids that these entries match. `key` names the setting in errors."""
         known = [
             entry for entry in entries if not any(f"{entry}/".startswith(prefix) for prefix in self._unopened)
         ]
@@ -54,7 +56,10 @@ def in_natural_order(episodes: Iterable[_Episode]) -> list[_Episode]:
 
 
 def failed_among(outcomes: Mapping[str, str | None]) -> list[str]:
-    """Returns the failed episodes. A flag that is never set counts only if others of the recording set it."""
+    """Returns the failed episodes.
+
+    An unset success flag counts only if another episode of the recording sets it.
+    """
     flagging = {episode.rpartition("/")[0] for episode, outcome in outcomes.items() if outcome == "succeeded"}
     return [
         episode

@@ -1,6 +1,6 @@
-"""Slices and joint names in `state` and `action`, such as `state[0:2]` or `left_gripper`.
+"""Implements slices and joint names in `state` and `action`, such as `state[0:2]` or `left_gripper`.
 
-A reader is only ever asked for whole columns, so these work in every format. This imports no NumPy.
+Readers are asked only for whole columns, so these work in every format. Does not import NumPy.
 """
 
 import re
@@ -52,19 +52,19 @@ class Shape(NamedTuple):
 
 
 def with_sliced_columns(settings: ReadSettings) -> ReadSettings:
-    """Adds the columns that entries may refer to. Only a reader can tell them from a column's name."""
+    """Adds the columns that slices may refer to, so that their files are declared too."""
     for what in ("state", "action"):
         entries = getattr(settings, what) or ()
         columns = [match[1] for match in map(_OF_A_COLUMN.fullmatch, entries) if match]
         if any("*" in entry for entry in entries):
-            columns.append("")  # every array's name ends in this
+            columns.append("")  # a suffix that matches every array
         if columns:
             settings = settings.model_copy(update={what: (*entries, *columns)})
     return settings
 
 
 def may_use_detected_columns(settings: ReadSettings) -> ReadSettings:
-    """Returns the settings for the detected columns where `state[...]` or `action[...]` may mean them."""
+    """Unsets `state` or `action` where an entry such as `state[...]` may slice the default columns."""
     named = [w for w in ("state", "action") if any(e.startswith(f"{w}[") for e in getattr(settings, w) or ())]
     return settings.model_copy(update=dict.fromkeys(named))
 
@@ -85,7 +85,9 @@ def open_sliced(read: Read, settings: ReadSettings) -> tuple["Source", list[Cut]
 
 
 class _Vector:
-    """Finds out what the entries of `state` or of `action` mean, by reading their columns alone."""
+    """Resolves the entries of `state` or `action` into columns and dimensions, by reading those columns
+    alone.
+    """
 
     def __init__(self, read: Read, settings: ReadSettings, what: str) -> None:
         self._what = what
@@ -158,6 +160,7 @@ class _Vector:
         return ()
 
     def _with_joints(self, error: InputError, entry: str) -> InputError:
+        """Adds the nearest joint name to an error about an unknown column."""
         if not self._detected_names or repr(entry) not in str(error):
             return error
         return InputError(f"{error} Nor is it a joint. {suggest(entry, self._detected_names)}")

@@ -1,11 +1,11 @@
-"""`tasks`: a text for each episode, from the config or from a CSV file."""
+"""Implements `tasks`: a text for each episode, from the config or from a CSV file."""
 
 import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from egopipe.base.errors import InputError
-from egopipe.base.text import SEPARATORS, csv_rows, decode
+from egopipe.base.text import CsvHeader, decode, header_candidates
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import limits
 from egopipe.data.sources.edits.selection import Ids
@@ -15,6 +15,7 @@ _TASK_COLUMN = re.compile(r"(?i)tasks?([ _-]?(text|description))?|(language[ _-]
 
 
 def texts_by_episode(settings: ReadSettings, ids: Ids) -> dict[str, str]:
+    """Returns the task text of each episode that `tasks` names, and refuses two texts for one episode."""
     if isinstance(settings.tasks, str):
         entries = list(_rows(Path(settings.tasks).expanduser()))
     else:
@@ -40,8 +41,9 @@ def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
     with limits.reading(path):
         limits.check_metadata_file(path)
         text = decode(path.read_bytes())
-    separator, header_line, width, (episode, task) = _header(text, path)
-    rows = [row for row in csv_rows(text, separator, path) if row.line > header_line]
+    header, (episode, task) = _header(text, path)
+    width = max(place for place, cell in enumerate(header.cells) if cell) + 1
+    rows = header.rows_below(text, path)
     if not rows:
         raise InputError(f"{path} has no rows below its header. Add one for each episode.")
     for line, cells in rows:
@@ -49,7 +51,7 @@ def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
         if any(cells[width:]):
             raise InputError(
                 f"{where} has more cells than the header. Put quotation marks around a text that holds "
-                f"{separator!r}."
+                f"{header.separator!r}."
             )
         cells += [""] * width
         if not cells[episode] or not cells[task]:
@@ -59,23 +61,21 @@ def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
         yield where, re.sub(r"^([0-9]+)[.,]0+$", r"\1", cells[episode]), cells[task].replace("\xa0", " ")
 
 
-def _header(text: str, path: Path) -> tuple[str, int, int, list[int]]:
-    """Returns the separator, the header's line and width, and the places of the two columns."""
-    for separator in SEPARATORS:
-        for line, cells in csv_rows(text, separator):
-            columns = [
-                [place for place, cell in enumerate(cells) if pattern.fullmatch(cell)]
-                for pattern in (_EPISODE_COLUMN, _TASK_COLUMN)
-            ]
-            if not all(columns):
-                continue
-            for number, word in enumerate(("episode", "task")):
-                plain = [place for place in columns[number] if cells[place].lower().startswith(word)]
-                columns[number] = plain or columns[number]
-                if len(columns[number]) > 1:
-                    raise InputError(f"{path} has several columns for the {word}. Rename all but one.")
-            width = max(place for place, cell in enumerate(cells) if cell) + 1
-            return separator, line, width, [places[0] for places in columns]
+def _header(text: str, path: Path) -> tuple[CsvHeader, list[int]]:
+    """Returns the header, and the positions of its episode and task columns."""
+    for header in header_candidates(text):
+        columns = [
+            [place for place, cell in enumerate(header.cells) if pattern.fullmatch(cell)]
+            for pattern in (_EPISODE_COLUMN, _TASK_COLUMN)
+        ]
+        if not all(columns):
+            continue
+        for number, word in enumerate(("episode", "task")):
+            plain = [place for place in columns[number] if header.cells[place].lower().startswith(word)]
+            columns[number] = plain or columns[number]
+            if len(columns[number]) > 1:
+                raise InputError(f"{path} has several columns for the {word}. Rename all but one.")
+        return header, [places[0] for places in columns]
     raise InputError(
         f"{path} has no header with the columns `episode` and `task`. Add the line episode,task."
     )

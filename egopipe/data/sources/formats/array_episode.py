@@ -1,4 +1,4 @@
-"""Episodes that are a set of named arrays: what the HDF5 and zarr formats have in common."""
+"""Episodes made of named arrays, shared by the HDF5 and zarr formats."""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -29,7 +29,7 @@ Arrays = Mapping[str, StoredArray]
 
 @dataclass(frozen=True)
 class Choice:
-    """The keys of the arrays in use."""
+    """The arrays chosen as state, action and cameras, by key."""
 
     state: tuple[str, ...]
     action: tuple[str, ...]
@@ -50,7 +50,7 @@ class Choice:
 
 
 class Inventory:
-    """The arrays that the episodes hold. One is usual, and is detected, if at least half of them have it."""
+    """The arrays found across the episodes. Only one that at least half of them have is used by default."""
 
     def __init__(self, episodes: Sequence[Arrays], path: Path) -> None:
         self._path = path
@@ -62,6 +62,7 @@ class Inventory:
         self.arrays = {key: _typical(infos) for key, infos in self._infos.items()}
 
     def usual(self, keys: Iterable[str]) -> list[str]:
+        """Returns those of the keys that at least half of the episodes have."""
         return [key for key in keys if key in self.arrays and 2 * len(self._infos[key]) >= self._episodes]
 
     def choose(
@@ -72,8 +73,8 @@ class Inventory:
         cameras: Sequence[str],
         naming: Naming = short_camera_names,
     ) -> Choice:
-        """Chooses the arrays that the settings name, or else those of the given keys that are usual."""
-        if not self._episodes:  # all are unreadable, and each will say why
+        """Chooses the arrays that the settings name. The given keys are the defaults, if they are `usual`."""
+        if not self._episodes:  # every episode is unreadable, and reports its own error
             return Choice((), (), {}, (), ())
         state_keys = self._columns(settings.state, state)
         action_keys = self._columns(settings.action, action)
@@ -96,7 +97,7 @@ class Inventory:
 
 
 def _typical(infos: Sequence[ArrayInfo]) -> ArrayInfo:
-    """Returns the commonest kind, so that one odd episode does not decide what an array is taken for."""
+    """Returns an array of the commonest rank and type, so that one odd episode does not decide its role."""
     kinds = [(len(info.shape), info.dtype.kind) for info in infos]
     return infos[kinds.index(Counter(kinds).most_common(1)[0][0])]
 
@@ -117,14 +118,16 @@ def is_color_camera(info: ArrayInfo, may_be_encoded: bool = False) -> bool:
 
 @dataclass(frozen=True)
 class ArrayEpisode:
+    """An episode whose state, action and cameras are rows of stored arrays."""
+
     id: str
     file: Path
     arrays: Arrays
     choice: Choice
     fps: float
-    rows: range | None = None  # None is all, of which every array must then have as many
+    rows: range | None = None  # None means all rows, and the arrays must then be equally long
     tasks: tuple[str, ...] = ()
-    known_names: Mapping[str, Sequence[str]] | None = None  # of the dimensions of some arrays
+    known_names: Mapping[str, Sequence[str]] | None = None  # dimension names, by array
     is_bgr: Callable[[ArrayInfo], bool] = lambda _: False
     succeeded: bool | None = None
 
@@ -195,7 +198,7 @@ class ArrayEpisode:
 
 @dataclass(frozen=True)
 class UnreadableEpisode:
-    """Keeps a fault that was met on opening for the episode to raise, so that the others can be used."""
+    """An episode that failed to open. It raises that error when read, so that the others stay usable."""
 
     id: str
     file: Path

@@ -1,4 +1,4 @@
-"""Which of a source's cameras and columns are used, and what they are called."""
+"""Chooses and names a source's cameras and columns. Shared by all formats."""
 
 import math
 import re
@@ -57,7 +57,7 @@ def short_camera_names(keys: Iterable[str]) -> dict[str, str]:
 
 
 def plain_camera_names(keys: Iterable[str]) -> dict[str, str]:
-    """Returns each path under the parts that tell it apart: `/wrist/color/image_raw` is `wrist`."""
+    """Returns each path by its distinctive parts, so that `/wrist/color/image_raw` becomes `wrist`."""
 
     def plain(key: str) -> str:
         parts = key.split("/")
@@ -67,6 +67,7 @@ def plain_camera_names(keys: Iterable[str]) -> dict[str, str]:
 
 
 def last_words(keys: Iterable[str]) -> dict[str, str]:
+    """Returns each path by its last part. Paths that would share a name stay whole."""
     return _where_distinct({key: key.rpartition("/")[2] for key in keys})
 
 
@@ -143,11 +144,11 @@ def check_same_length(lengths: Mapping[str, int], file: Path) -> None:
 
 
 def refuse_color_order(settings: ReadSettings, format_name: str, path: Path) -> None:
-    """Refuses `color_order` for a format that leaves no doubt about its colours."""
+    """Refuses `color_order` for a format whose channel order is always known."""
     if settings.color_order is not None:
         raise InputError(
-            "color_order applies to RLDS, ROS bags, HDF5 layouts of your own and ALOHA files only, and "
-            f"{path} is {format_name}. Remove the setting."
+            f"color_order does not apply to {path}, since it is {format_name}, whose channel order is "
+            "known. Remove the setting."
         )
 
 
@@ -164,7 +165,7 @@ def choose_fps(settings: ReadSettings, recorded: float | None, assumed: float, f
 
 
 def positive_number(value: object) -> float | None:
-    """Returns a rate from a file's metadata, if it is one."""
+    """Returns a value from a file's metadata as a float if it is a plausible positive number, else None."""
     return float(value) if isinstance(value, int | float) and 0 < value < 1e9 else None
 
 

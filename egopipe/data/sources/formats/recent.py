@@ -1,4 +1,4 @@
-"""What was read last, for formats in which an episode's table and cameras come out of one reading."""
+"""A cache of recently read episodes, for formats whose table and cameras come from one read."""
 
 import threading
 from collections import OrderedDict
@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable
 from typing import Generic, TypeVar
 
 _KEPT_BYTES = 128 * 2**20
-_KEPT_AT_LEAST = 2  # however large they are, since the threads that write one episode all ask for it
+_KEPT_AT_LEAST = 2  # whatever their size, since all threads that write an episode need it
 
 _Value = TypeVar("_Value")
 
 
-class Recent(Generic[_Value]):
-    """Keeps values up to a total size. Threads that ask for the same key at once share one reading."""
+class RecentCache(Generic[_Value]):
+    """A least-recently-used cache with a size limit. Threads that ask for the same key share one read."""
 
     def __init__(self, size_of: Callable[[_Value], int]) -> None:
         self._size_of = size_of

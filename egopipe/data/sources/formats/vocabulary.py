@@ -1,4 +1,4 @@
-"""What the name of a column, a joint or a camera gives away about its content."""
+"""Patterns that guess what a column, joint or camera holds from its name."""
 
 import re
 
@@ -18,8 +18,8 @@ COMMAND = _any_word("action|act|cmd|command|commanded|target|desired|setpoint|le
 # openpi's converter writes DROID's state as two columns, and a second view that its policies do not read.
 DROID_STATE = ("joint_position", "gripper_position")
 DROID_SPARE_CAMERA = "exterior_image_2_left"
-# A name such as cartesian_pose, which says what is measured and of no other thing, is the robot's.
-NO_THING = re.compile(
+# A name such as cartesian_pose says what is measured and names no object, so it describes the robot.
+UNOWNED_QUANTITY = re.compile(
     r"(?i)obs/(?:(?:state|cartesian|end|effector|tool|position|pose|pos|orientation|ori|rotation|rot|quaternion|"
     r"quat|euler|velocity|vel|effort|ft|low|dim|left|right|q)s?[_./0-9]*)+"
 )

@@ -1,1 +1,1 @@
-"""Reading the kinds of file that formats are made of: videos, images, parquet, zarr and CSV."""
+"""Readers for the file types that formats are made of: videos, images, parquet, zarr and CSV."""

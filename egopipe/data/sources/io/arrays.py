@@ -1,4 +1,4 @@
-"""Arrays with one row per frame, as HDF5 and zarr hold them, read as numbers or as a camera."""
+"""Reads HDF5 and zarr arrays with one row per frame, as numbers or as a camera."""
 
 import hashlib
 import math
@@ -13,14 +13,16 @@ from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Footage, Frame
-from egopipe.data.sources.io.images import footage_of, frame_from_array, frame_from_bytes, picture_size
+from egopipe.data.sources.io.images import footage_of, frame_from_array, frame_from_bytes, image_size
 
 _BLOCK_BYTES = 16 * 2**20
-_ENCODED_PICTURE_BYTES = 2**18  # a guess, for arrays that do not state the size of a row
+_ENCODED_IMAGE_BYTES = 2**18  # a guess, for arrays that do not state the size of a row
 
 
 @dataclass(frozen=True)
 class ArrayInfo:
+    """The location, shape and storage of an array."""
+
     file: Path
     key: str
     shape: tuple[int, ...]  # never empty
@@ -46,14 +48,14 @@ class ArrayInfo:
 
     @property
     def holds_bytes(self) -> bool:
-        """Tells whether each row is a string of bytes, or of uint8 padded to one length."""
+        """Returns whether each row is a string of bytes, or of uint8 padded to one length."""
         if len(self.shape) == 1:
             return self.dtype.kind in "OSV"
         return len(self.shape) == 2 and self.dtype == np.uint8
 
     @property
     def holds_pixels(self) -> bool:
-        return self.is_numeric and picture_size(self.shape[1:]) is not None
+        return self.is_numeric and image_size(self.shape[1:]) is not None
 
     def blocks(self, rows: range) -> Iterator[slice]:
         """Yields `rows` in pieces of bounded size that split no chunk, so that none is unpacked twice."""
@@ -65,13 +67,15 @@ class ArrayInfo:
                 f"{limits.MAX_READ_BYTES // 2**30} GiB a chunk. Save it in smaller chunks."
             )
         if self.dtype.kind == "O":
-            row_bytes = _ENCODED_PICTURE_BYTES
+            row_bytes = _ENCODED_IMAGE_BYTES
         step = self.chunk_rows * max(1, _BLOCK_BYTES // max(1, row_bytes * self.chunk_rows))
         for start in range(rows.start - rows.start % step, rows.stop, step):
             yield slice(max(start, rows.start), min(start + step, rows.stop))
 
 
 class StoredArray(Protocol):
+    """The interface that HDF5 and zarr arrays share."""
+
     @property
     def info(self) -> ArrayInfo: ...
 
@@ -79,19 +83,20 @@ class StoredArray(Protocol):
         """Yields the rows in blocks. Raises InputError for rows that are damaged or were never written."""
 
     def warnings(self, rows: range) -> list[str]:
-        """Returns what is doubtful about these rows, though they can be read."""
+        """Returns warnings about rows that can be read but may be wrong."""
 
     def files(self, rows: range) -> list[Path]:
         """Returns the files that hold these rows."""
 
     def packed(self, rows: range) -> Iterator[bytes] | None:
-        """Returns the rows as they are stored, if each is packed by itself and is slow to unpack."""
+        """Returns the rows' compressed bytes if each row is its own chunk and slow to decode, else None."""
 
-    def remembered(self, rows: range, digests: FileDigests, compute: Callable[[], str]) -> str:
-        """Returns the result of `compute`, which is kept for as long as the rows' files stay the same."""
+    def cached(self, rows: range, digests: FileDigests, compute: Callable[[], str]) -> str:
+        """Returns the result of `compute`, cached for as long as the rows' files stay the same."""
 
 
 def check_rows(array: ArrayInfo, rows: range) -> None:
+    """Refuses rows that lie beyond the array or exceed the limit."""
     limits.check_rows(rows.stop - rows.start, f"An episode of {array.file}")
     if array.shape[0] < rows.stop:
         raise InputError(
@@ -109,7 +114,7 @@ def read_numbers(array: StoredArray, rows: range) -> np.ndarray:
 
 @dataclass(frozen=True)
 class ArrayCamera:
-    """Some rows of an array of pixels or of encoded pictures."""
+    """A camera whose frames are rows of an array, as pixels or as encoded images."""
 
     array: StoredArray
     rows: range
@@ -120,7 +125,7 @@ class ArrayCamera:
         check_rows(info, self.rows)
         first = self._first_frame()
         limits.check_frame_size(first.height, first.width, info)
-        content = self.array.remembered(self.rows, digests, self._digest)
+        content = self.array.cached(self.rows, digests, self._digest)
         return replace(first, digest=fingerprint([content, first.height, first.width, self.bgr]))
 
     def frames(self) -> Iterator[Frame]:
@@ -146,12 +151,12 @@ class ArrayCamera:
 
     def _first_frame(self) -> Footage:
         info = self.array.info
-        if size := picture_size(info.shape[1:]):
+        if size := image_size(info.shape[1:]):
             return Footage(*size, info.codec, info.lossless, digest="")
         if info.holds_bytes:
             return footage_of(self._encoded(count=1))
         raise InputError(
-            f"{info} has the shape {info.shape}, and so holds no colour pictures. "
+            f"{info} has the shape {info.shape}, and so holds no colour images. "
             "Leave the episode out, or the camera with `cameras`."
         )
 

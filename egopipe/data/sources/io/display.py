@@ -1,18 +1,35 @@
-"""Video as a player shows it: which way up and in which colours."""
+"""Turns decoded video frames into what a player shows: upright, with square pixels and standard colours.
+
+HDR and wide-gamut colours are tone-mapped here. FFmpeg's scaler can do that too, but takes seconds to
+prepare for each file.
+"""
+
+from functools import cache
 
 import av
 import av.filter
 import numpy as np
+from PIL import Image, ImageFilter
 
 from egopipe.data.sources import limits
-from egopipe.data.sources.io.tone_mapping import needs_mapping, to_standard_colors
 from egopipe.images import video_frame_to_rgb
 
 _BT709_MATRIX, _UNTAGGED_MATRIX = 1, 2
+# Transfer functions and primaries go by their numbers in ITU-T H.273.
+_PQ, _HLG = 16, 18
+_TO_BT709 = {
+    9: [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]],  # BT.2020
+    12: [[1.2249, -0.2249, 0.0], [-0.0421, 1.0421, 0.0], [-0.0196, -0.0786, 1.0983]],  # Display P3
+}
+_BT2020_LUMINANCE = (0.2627, 0.6780, 0.0593)
+_WHITE_NITS = 203  # paper white, by ITU-R BT.2408
+_SCREEN_GAMMA = 2.4
+_KNEE = 0.5  # the fraction of white up to which light is unchanged
+_GRID_POINTS = 65
 
 
 class Display:
-    """Shows the frames of one stream, given any one of them as a sample. For one thread at a time."""
+    """Converts the frames of one stream for display. `sample` is any of its frames. Not thread-safe."""
 
     def __init__(self, stream: av.VideoStream, sample: av.VideoFrame) -> None:
         self._turns = _turning_filters(sample)
@@ -28,13 +45,13 @@ class Display:
 
     @property
     def description(self) -> str:
-        """Describes all that decides the picture, apart from the frames themselves."""
+        """The size, rotation and colour tags as text. It is part of the camera's digest."""
         return f"{self.height}x{self.width} {self._turns} {self._colors}"
 
     def upright(self, frame: av.VideoFrame) -> av.VideoFrame | np.ndarray:
         """Returns the frame at `height` x `width`. Where it can, it stays in YUV with true colour tags."""
         turned = self._turned(frame)
-        if (turned.height, turned.width) == (self.height, self.width) and not needs_mapping(*self._colors):
+        if (turned.height, turned.width) == (self.height, self.width) and not _needs_mapping(*self._colors):
             return turned
         return self._to_rgb(turned, self.height, self.width)
 
@@ -44,7 +61,7 @@ class Display:
 
     def _to_rgb(self, turned: av.VideoFrame, height: int, width: int) -> np.ndarray:
         pixels = video_frame_to_rgb(turned, height, width)
-        return to_standard_colors(pixels, *self._colors) if needs_mapping(*self._colors) else pixels
+        return _to_standard_colors(pixels, *self._colors) if _needs_mapping(*self._colors) else pixels
 
     def _turned(self, frame: av.VideoFrame) -> av.VideoFrame:
         if frame.colorspace == _UNTAGGED_MATRIX and self._high_definition:
@@ -80,3 +97,50 @@ def _turning_filters(frame: av.VideoFrame) -> list[str]:
     else:
         wanted = {"hflip": a < 0, "vflip": d < 0}
     return [name for name, needed in wanted.items() if needed]
+
+
+def _needs_mapping(transfer: int, primaries: int) -> bool:
+    """Returns whether the colours are HDR or wide-gamut."""
+    return transfer in (_PQ, _HLG) or primaries in _TO_BT709
+
+
+def _to_standard_colors(rgb: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
+    """Converts uint8 (H, W, 3) with the given transfer function and primaries to uint8 BT.709."""
+    return np.asarray(Image.fromarray(rgb).filter(_lookup_table(transfer, primaries)))
+
+
+@cache
+def _lookup_table(transfer: int, primaries: int) -> ImageFilter.Color3DLUT:
+    steps = np.linspace(0, 1, _GRID_POINTS, dtype=np.float32)
+    blue, green, red = np.meshgrid(steps, steps, steps, indexing="ij")
+    light = _light(np.stack([red, green, blue], axis=-1), transfer)
+    if primaries in _TO_BT709:
+        light = np.maximum(light @ np.transpose(_TO_BT709[primaries]), 0)
+    if transfer in (_PQ, _HLG):
+        light = _compress_highlights(light)
+    signal = np.minimum(light, 1) ** (1 / _SCREEN_GAMMA)
+    return ImageFilter.Color3DLUT(_GRID_POINTS, signal.astype(np.float32))
+
+
+def _light(signal: np.ndarray, transfer: int) -> np.ndarray:
+    """Returns light from the screen, with white at 1. The curves are those of ITU-R BT.2100."""
+    if transfer == _PQ:
+        power = signal ** (32 / 2523)
+        ratio = np.maximum(power - 107 / 128, 0) / (2413 / 128 - 299 / 16 * power)
+        return 10_000 * ratio ** (8192 / 1305) / _WHITE_NITS
+    if transfer == _HLG:
+        upper = (np.exp((signal - 0.55991073) / 0.17883277) + 0.28466892) / 12
+        scene = np.where(signal <= 0.5, signal**2 / 3, upper)
+        luminance = scene @ _BT2020_LUMINANCE
+        return 1000 * scene * luminance[..., None] ** 0.2 / _WHITE_NITS
+    return signal**_SCREEN_GAMMA
+
+
+def _compress_highlights(light: np.ndarray) -> np.ndarray:
+    """Compresses light above the knee so that it stays below white.
+
+    One gain for all channels keeps the hue.
+    """
+    brightest = np.maximum(light.max(axis=-1, keepdims=True), _KNEE)
+    excess, room = brightest - _KNEE, 1 - _KNEE
+    return light * (_KNEE + room * excess / (excess + room)) / brightest

@@ -1,4 +1,4 @@
-"""Still pictures, encoded or in arrays, as frames."""
+"""Turns still images, encoded or in arrays, into frames."""
 
 import hashlib
 import io
@@ -14,22 +14,22 @@ from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Footage, Frame, Jpeg
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
-# Pillow's other readers include some that start outside programs.
+# Only these, since some of Pillow's other readers start external programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
 LOSSLESS = ("png", "bmp", "tiff")
 _PILLOW_ERRORS = (OSError, ValueError, SyntaxError)
 _REMEDY = "Copy or record the episode again."
 
 
-def is_encoded_picture(data: bytes) -> bool:
+def is_encoded_image(data: bytes) -> bool:
     return data.startswith((_JPEG_START + b"\xff", b"\x89PNG"))
 
 
-def footage_of(pictures: Iterable[tuple[str, bytes]], summary: Callable[[bytes], bytes] = bytes) -> Footage:
-    """Checks and hashes encoded pictures without decoding them. Each comes with its place, for messages."""
+def footage_of(images: Iterable[tuple[str, bytes]], summary: Callable[[bytes], bytes] = bytes) -> Footage:
+    """Validates and hashes encoded images without decoding them. Each comes with a location for messages."""
     digest, first = hashlib.sha256(), None
-    for where, data in pictures:
-        header = picture_header(data, where)
+    for where, data in images:
+        header = image_header(data, where)
         first = first or header
         if header[:2] != first[:2]:
             raise InputError(
@@ -41,7 +41,7 @@ def footage_of(pictures: Iterable[tuple[str, bytes]], summary: Callable[[bytes],
     return Footage(*first, lossless=first[2] in LOSSLESS, digest=digest.hexdigest())
 
 
-def picture_header(data: bytes, where: str) -> tuple[int, int, str]:
+def image_header(data: bytes, where: str) -> tuple[int, int, str]:
     """Returns the height, the width and the codec."""
     if data.startswith(_JPEG_START):
         return *jpeg_header(_without_padding(data, where), where)[:2], "jpeg"
@@ -50,7 +50,7 @@ def picture_header(data: bytes, where: str) -> tuple[int, int, str]:
 
 
 def frame_from_bytes(data: bytes, where: str, *, bgr: bool = False, may_shrink: bool = False) -> Frame:
-    """Decodes a picture. A colour JPEG stays encoded, unless `bgr` says to exchange red and blue."""
+    """Decodes an image. A colour JPEG stays encoded, unless `bgr` says to exchange red and blue."""
     if not data.startswith(_JPEG_START):
         return frame_from_array(_decode_with_pillow(data, where), where, bgr=bgr)
     data = _without_padding(data, where)
@@ -66,8 +66,8 @@ def decode_jpeg(data: bytes, where: str, **options: Any) -> np.ndarray:
         raise InputError(f"{where} is a damaged JPEG: {error}. {_REMEDY}") from error
 
 
-def picture_size(shape: tuple[int, ...]) -> tuple[int, int] | None:
-    """Returns height and width if this is the shape of a colour picture, channels last or first."""
+def image_size(shape: tuple[int, ...]) -> tuple[int, int] | None:
+    """Returns height and width if this is the shape of a colour image, channels last or first."""
     if len(shape) != 3:
         return None
     if shape[2] in (3, 4) and shape[0] > 4:
@@ -76,7 +76,7 @@ def picture_size(shape: tuple[int, ...]) -> tuple[int, int] | None:
 
 
 def frame_from_array(pixels: np.ndarray, where: str, *, bgr: bool = False, white: float = 255) -> np.ndarray:
-    """Turns a colour picture of any number type into uint8 RGB (H, W, 3). `white` is full brightness."""
+    """Turns a colour image of any number type into uint8 RGB (H, W, 3). `white` is full brightness."""
     if pixels.shape[2] not in (3, 4):
         pixels = pixels.transpose(1, 2, 0)
     pixels = pixels[..., 2::-1] if bgr else pixels[..., :3]
@@ -86,13 +86,16 @@ def frame_from_array(pixels: np.ndarray, where: str, *, bgr: bool = False, white
     if not (levels.min() >= 0 and levels.max() <= 255):  # NaN fails this too
         raise InputError(
             f"{where} has pixel values from {pixels.min():g} to {pixels.max():g}, outside 0 to {white:g}. "
-            "Save the pictures as uint8, or leave this camera out with the cameras setting."
+            "Save the images as uint8, or leave this camera out with the cameras setting."
         )
     return levels.astype(np.uint8, order="C")
 
 
 def _without_padding(data: bytes, where: str) -> bytes:
-    """Recorders pad JPEGs to one length, and webcams append bytes of their own."""
+    """Returns a JPEG without the bytes after its end.
+
+    Recorders pad JPEGs, and webcams append their own data.
+    """
     end = data.rfind(_JPEG_END)
     if data.find(b"\xff\xda", max(end, 0)) >= 0:  # an end before the last scan's start belongs to a thumbnail
         raise InputError(f"{where} is a truncated JPEG. {_REMEDY}")
@@ -117,7 +120,7 @@ def _open(data: bytes, where: str) -> Image.Image:
             f"{where} is too large: the limit is {limits.MAX_FRAME_SIDE} pixels a side. Scale it down first."
         ) from error
     except _PILLOW_ERRORS as error:
-        raise InputError(f"{where} is not a JPEG or PNG picture ({len(data)} bytes). {_REMEDY}") from error
+        raise InputError(f"{where} is not a JPEG or PNG image ({len(data)} bytes). {_REMEDY}") from error
     limits.check_frame_size(image.height, image.width, where)
     if image.mode.startswith(("I", "F")):
         raise InputError(
@@ -132,4 +135,4 @@ def _decode_with_pillow(data: bytes, where: str) -> np.ndarray:
         try:
             return np.asarray(image.convert("RGB"))
         except _PILLOW_ERRORS as error:
-            raise InputError(f"{where} is a damaged {image.format} picture: {error}. {_REMEDY}") from error
+            raise InputError(f"{where} is a damaged {image.format} image: {error}. {_REMEDY}") from error

@@ -1,4 +1,4 @@
-"""Reading parquet files, with their faults put into words."""
+"""Reads parquet files within size limits, and explains their errors."""
 
 import os
 from collections import Counter
@@ -22,6 +22,7 @@ _MAX_METADATA_TABLE = 256 * 2**20
 
 @contextmanager
 def opened(path: Path) -> Iterator[pq.ParquetFile]:
+    """Opens a parquet file, and turns Arrow's errors into an InputError."""
     limits.check_file(path)
     with limits.reading(path):
         try:
@@ -65,7 +66,8 @@ def read(
         for chunk in chunks
     )
     limits.check_unpacked(sum(sizes), path, limit)
-    # The file holds a repeated text once and states no size for all its copies, so they are counted as read.
+    # A repeated string is stored once, so the metadata understates its size. Measure such columns while
+    # reading.
     texts = [chunk for chunk in chunks if "BYTE_ARRAY" in chunk.physical_type]
     longest = max((chunk.total_uncompressed_size for chunk in texts), default=0)
     # A row is read whole, and may be a list of many copies.
@@ -98,7 +100,7 @@ def holds_numbers(kind: pa.DataType) -> bool:
     return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
 
-def holds_pictures(kind: pa.DataType) -> bool:
+def holds_images(kind: pa.DataType) -> bool:
     if pa.types.is_struct(kind) and "bytes" in kind.names:
         kind = kind.field("bytes").type
         if pa.types.is_null(kind):  # every cell names a file

@@ -1,15 +1,14 @@
-"""A CSV file as spreadsheets save it: any separator and decimal mark, with title lines and blank rows."""
+"""Reads CSV files as spreadsheets save them: any separator and decimal mark, title lines and blank rows."""
 
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from egopipe.base.errors import InputError
-from egopipe.base.text import SEPARATORS, csv_rows, decode
+from egopipe.base.text import SEPARATORS, CsvHeader, decode, header_candidates
 
 _MAX_BYTES, _MAX_LINES, _MAX_CELLS = 256 * 2**20, 2_000_000, 25_000_000
 _ROWS_BEFORE_HEADER = 50
@@ -25,7 +24,7 @@ _GROUPED = r"[-+]?[1-9]\d{{0,2}}({1}\d{{3}})+({0}\d*)?"
 
 
 class Spreadsheet:
-    """A CSV table. Cells become numbers only when their column is asked for, so others may hold anything."""
+    """A CSV table. A column is parsed as numbers only on request, so unused columns may hold anything."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -35,9 +34,9 @@ class Spreadsheet:
         text = decode(path.read_bytes())
         self._check_size(max(text.count("\n"), text.count("\r")), _MAX_LINES, "lines")
         self._check_size(max(map(text.count, SEPARATORS)), _MAX_CELLS, "cells")
-        self._separator, header_row, first_row = self._find_header(text)
-        rows = list(csv_rows(text, self._separator, path))
-        self._header, self._rows = rows[header_row].cells, rows[first_row:]
+        header, distance = self._find_header(text)
+        self._separator, self._header = header.separator, header.cells
+        self._rows = header.rows_below(text, path)[distance - 1 :]
         self.names = [name for name in self._header if name]
         for row in self._rows:
             if any(row.cells[len(self._header) :]):
@@ -74,9 +73,9 @@ class Spreadsheet:
         return np.array(values)
 
     def _marks(self, name: str) -> tuple[str, str]:
-        """Returns a column's decimal mark and its mark between thousands.
+        """Returns a column's decimal mark and thousands separator.
 
-        The column's own numbers decide where they can. Otherwise the other columns in use do, and no others.
+        If its own numbers are ambiguous, the other chosen columns decide.
         """
         own = self._marked_numbers(name)
         if not own:
@@ -119,18 +118,17 @@ class Spreadsheet:
                 "Save it as parquet or NPZ, or split the episode."
             )
 
-    def _find_header(self, text: str) -> tuple[str, int, int]:
-        """Returns the separator and row that put the most names above numbers, and the first row of data."""
-        candidates = []
-        for separator in SEPARATORS:
-            rows = [row.cells for row in islice(csv_rows(text, separator), _ROWS_BEFORE_HEADER)]
-            for position, cells in enumerate(rows):
-                names = {cell for cell in cells if cell and not _NUMBER_LIKE.fullmatch(cell)}
-                if names and (distance := _distance_to_numbers(cells, rows[position + 1 : position + 3])):
-                    pairs = zip(cells, rows[position + distance], strict=False)
-                    headed = sum(name in names and bool(_NUMBER_LIKE.fullmatch(cell)) for name, cell in pairs)
-                    rank = (headed, len(names), -distance)
-                    candidates.append((rank, (separator, position, position + distance)))
+    def _find_header(self, text: str) -> tuple[CsvHeader, int]:
+        """Returns the header with the most names above numbers, and its distance in rows to the data."""
+        rows, candidates = list(header_candidates(text, _ROWS_BEFORE_HEADER)), []
+        for position, header in enumerate(rows):
+            following = rows[position + 1 : position + 3]
+            below = [row.cells for row in following if row.separator == header.separator]
+            names = {cell for cell in header.cells if cell and not _NUMBER_LIKE.fullmatch(cell)}
+            if names and (distance := _distance_to_numbers(header.cells, below)):
+                pairs = zip(header.cells, below[distance - 1], strict=False)
+                headed = sum(name in names and bool(_NUMBER_LIKE.fullmatch(cell)) for name, cell in pairs)
+                candidates.append(((headed, len(names), -distance), (header, distance)))
         if not candidates:
             raise InputError(
                 f"{self._path} has no row of column names with numbers below it. "
@@ -148,6 +146,7 @@ def _distance_to_numbers(header: list[str], below: list[list[str]]) -> int | Non
 
 
 def _proven_marks(numbers: str) -> list[tuple[str, str]]:
+    """Returns the pairs of decimal mark and thousands separator that some number proves to be in use."""
     proofs = {marks: _PROOF_OF_DECIMAL.format(*map(re.escape, marks)) for marks in (_POINT, _COMMA)}
     return [marks for marks, proof in proofs.items() if marks[0] in numbers and re.search(proof, numbers)]
 

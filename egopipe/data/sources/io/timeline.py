@@ -1,6 +1,6 @@
-"""Which frame of a video is on screen when, and what a table's timestamps say about its rows.
+"""Maps moments to video frames, and checks timestamps for gaps and wrong rates.
 
-`times` are the frames' own, in seconds and ascending.
+`times` are always the frames' own times, in seconds and ascending.
 """
 
 import numpy as np
@@ -10,13 +10,13 @@ from egopipe.base.errors import InputError
 CORRECT_THE_RATE = "`true_fps` corrects a rate that is stated wrongly."
 _RATE_TOLERANCE = 0.02
 _OTHER_RATE = 0.1  # a recorder that merely lags stays within this of the rate that it aims at
-_GAP = 1.75  # usual steps; a missing row makes 2, and jitter seldom this much
-_ROWS_ASTRAY = 2
+_GAP = 1.75  # in usual steps; a missing row gives 2, and jitter seldom this much
+_MAX_DRIFT_ROWS = 2
 _ROWS_FOR_A_RATE = 3
 
 
 def frame_rate(times: np.ndarray, stated: float | None) -> float:
-    """Returns the usual rate of the frames, which is the stated one if that is about true."""
+    """Returns the frames' typical rate, rounded to the stated rate or a whole number if it is close."""
     gaps = np.diff(times)
     gaps = gaps[gaps > 1e-12]
     if not len(gaps):
@@ -35,7 +35,7 @@ def duration(times: np.ndarray) -> float:
 
 
 def reaches(times: np.ndarray, moment: float) -> bool:
-    """Tells whether the last frame is still on screen at `moment`, allowing for rounded time stamps."""
+    """Returns whether the last frame is still on screen at `moment`, allowing for rounded time stamps."""
     return moment <= duration(times) - _usual_gap(times) / 10
 
 
@@ -80,7 +80,9 @@ def same_rate(one: float, other: float) -> bool:
 
 
 def unevenness(stamps: np.ndarray, what: str = "timestamps") -> str | None:
-    """Says where ascending times or frame numbers skip, repeat or change their rate, if they do."""
+    """Returns a sentence on where times or frame numbers skip, repeat or change rate, or None if they are
+    even.
+    """
     values = stamps.astype(np.float64)
     steps = np.diff(values)
     usual = np.quantile(steps, 0.5, method="lower") if len(steps) else 0
@@ -90,15 +92,15 @@ def unevenness(stamps: np.ndarray, what: str = "timestamps") -> str | None:
         if len(places := np.flatnonzero(odd)):
             more = f" and in {len(places) - 1} more places" if len(places) > 1 else ""
             return f"The {what} {verb} after row {places[0] + 1}{more}, as if rows were {cause}."
-    astray = np.abs(values - np.linspace(values[0], values[-1], len(values)))
-    if astray.max() > _ROWS_ASTRAY * usual:
-        return f"The {what} change their rate near row {astray.argmax() + 1}."
+    drift = np.abs(values - np.linspace(values[0], values[-1], len(values)))
+    if drift.max() > _MAX_DRIFT_ROWS * usual:
+        return f"The {what} change their rate near row {drift.argmax() + 1}."
     return None
 
 
 def gap_warnings(stamps: np.ndarray, what: str = "timestamps") -> list[str]:
     fault = unevenness(stamps, what)
-    return [f"{fault} Training takes the rows for evenly spaced."] if fault else []
+    return [f"{fault} Training assumes evenly spaced rows."] if fault else []
 
 
 def rate_warnings(recorded: float, labelled: float) -> list[str]:
@@ -109,6 +111,7 @@ def rate_warnings(recorded: float, labelled: float) -> list[str]:
 
 
 def relabelling(fps: float, recorded: float, where: object) -> InputError:
+    """Returns the error for an `fps` setting that contradicts the timestamps."""
     return InputError(
         f"fps is set to {fps:g}, but the timestamps of {where} are {recorded:.4g} a second, and the setting "
         "does not resample them. Use `resample` for a lower rate, or `true_fps` if the timestamps are wrong."

@@ -1,4 +1,4 @@
-"""A video file as a numbered sequence of frames, any of which can be decoded exactly."""
+"""Indexes a video file, and decodes exactly the frames that are asked for."""
 
 import hashlib
 import threading
@@ -19,7 +19,7 @@ from av.video.stream import VideoStream
 from egopipe.base.errors import InputError
 from egopipe.data.sources import limits
 
-# Playlists are not among them: one that is named like a video could point at any file or host.
+# Playlists are excluded, since one named like a video could point at any file or host.
 _CONTAINERS = "mov,matroska,avi,mpegts,mpeg,flv,ogg,asf,ivf,nut,gif,h264,hevc,obu,m4v,yuv4mpegpipe,mxf"
 _LONG_FILE_FRAMES, _KEPT_OPEN = 2000, 8
 _REMEDY = "Copy or download it again."
@@ -31,7 +31,10 @@ decoder_threads = ContextVar("decoder_threads", default=1)
 
 @dataclass(frozen=True)
 class VideoIndex:
-    """What one pass over the packets tells. Frames are numbered from 0 in the order that they are shown."""
+    """The index of a video, built from one pass over its packets.
+
+    Frames are numbered from 0 in display order.
+    """
 
     container: str  # FFmpeg's name for the file's format
     stream: int
@@ -47,14 +50,14 @@ class VideoIndex:
     key_packets: np.ndarray  # by frame, the packet from which to start decoding
     packet_pts: np.ndarray | None  # None where time stamps do not identify frames, which are then counted
     packet_hashes: np.ndarray
-    header: bytes  # all else that decides the pixels
+    header: bytes  # the size, colour tags and codec data, which also affect the pixels
 
     def __len__(self) -> int:
         return len(self.times)
 
 
 class VideoFile:
-    """A video that is safe across threads. `frames` below are frame numbers that ascend, and may repeat."""
+    """A thread-safe video file. Its methods take `frames`: ascending frame numbers, which may repeat."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -79,7 +82,8 @@ class VideoFile:
         return digest.hexdigest()
 
     def decode(self, frames: np.ndarray, decoder: "Decoder | None" = None) -> Iterator[av.VideoFrame]:
-        """Yields exactly these frames, as coded, and raises InputError in place of a neighbour or a patch.
+        """Yields exactly these frames, unrotated. Raises InputError rather than give a nearby or concealed
+        frame.
 
         A caller that keeps the file open passes its `decoder`.
         """
@@ -123,7 +127,7 @@ class Decoder:
     """An open video file, for one thread at a time."""
 
     def __init__(self, video: VideoFile, *, quickly: bool = False) -> None:
-        """Opens the file. With `quickly` FFmpeg decodes no frame now, and so learns no colour tags."""
+        """Opens the file. `quickly` skips FFmpeg's probing of frames, so colour tags are unknown at first."""
         self.video, self._resources = video, ExitStack()
         self._container, self.stream = (quickly and self._reopen()) or self._resources.enter_context(
             opened(video.path)
@@ -171,7 +175,7 @@ class Decoder:
 
 
 class DecoderPool(Generic[_Decoder]):
-    """Keeps the decoders that were used last open. Safe across threads."""
+    """A thread-safe pool that keeps the most recently used decoders open."""
 
     def __init__(self, size: int) -> None:
         self._size = size
@@ -240,6 +244,7 @@ _PACKET = np.dtype([("pts", "i8"), ("stamped", "?"), ("key", "?"), ("shown", "?"
 
 
 def _read_index(path: Path, container: InputContainer, stream: VideoStream) -> VideoIndex:
+    """Scans the packets, and works out each frame's time and the keyframe from which it decodes."""
     decoder = stream.codec_context
     limits.check_frame_size(decoder.height, decoder.width, path)
     packets, cut_short = _scan(container, stream)

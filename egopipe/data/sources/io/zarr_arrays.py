@@ -1,4 +1,4 @@
-"""Reading zarr arrays from a folder or a zip file, with known codecs only and no chunk made up."""
+"""Reads zarr arrays from a folder or a zip file. It allows only known codecs, and refuses missing chunks."""
 
 import itertools
 import json
@@ -27,11 +27,11 @@ from egopipe.data.sources.listing import ZARR_METADATA
 
 _MAX_CHUNKS = 2_000_000  # of one array in one episode
 _NUMBER_TYPE = re.compile(r"[<>|][biuf][1248]|bool|(u?int|float)(8|16|32|64)")
-_PICTURE_CODECS = ("imagecodecs_jpeg2k", "imagecodecs_jpegxl", "imagecodecs_jpeg")
-# Metadata can name any codec that is installed, and one of those unpickles.
+_IMAGE_CODECS = ("imagecodecs_jpeg2k", "imagecodecs_jpegxl", "imagecodecs_jpeg")
+# An allow-list, since metadata can name any installed codec, and one of those unpickles.
 _CODECS = {
     *("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma", "shuffle", "delta", "crc32", "crc32c"),
-    *("bytes", "transpose", "sharding_indexed", "vlen-bytes", "vlen-utf8", *_PICTURE_CODECS),
+    *("bytes", "transpose", "sharding_indexed", "vlen-bytes", "vlen-utf8", *_IMAGE_CODECS),
 }
 # What zarr and the codecs under it raise for bad metadata and bad chunks.
 _FAULTS = (
@@ -125,14 +125,16 @@ def arrays_in(files: Folder | Archive, group: str = "") -> dict[str, "ZarrArray"
 
 
 class ZarrArray:
-    may_be_zeros = False  # the format says so, and absent chunks are then no sign of damage
+    """A zarr array as a `StoredArray`."""
+
+    may_be_zeros = False  # set by a format in which missing chunks are expected
 
     def __init__(self, files: Folder | Archive, key: str, metadata: dict[str, Any]) -> None:
         self._files, self._key, self._metadata = files, key, metadata
         with _explaining(f"The metadata of {key!r} in {files.path}"):
             self._codecs = list(_codec_names(metadata))
             compressor = (metadata.get("compressor") or {}).get("id")
-            picture_codec = compressor if compressor in _PICTURE_CODECS else None
+            image_codec = compressor if compressor in _IMAGE_CODECS else None
             first, *others = _chunk_shape(metadata)
             self.info = ArrayInfo(
                 files.path,
@@ -140,13 +142,13 @@ class ZarrArray:
                 tuple(map(int, metadata["shape"])),
                 _dtype(metadata),
                 chunks=(int(first), *map(int, others)),
-                codec=(picture_codec or "raw").removeprefix("imagecodecs_"),
-                lossless=picture_codec is None,
+                codec=(image_codec or "raw").removeprefix("imagecodecs_"),
+                lossless=image_codec is None,
             )
 
     def read(self, rows: range) -> Iterator[np.ndarray]:
         array = self._array
-        # zarr may leave out a chunk of zeros. That is likely of a gripper or a flag, and of little else.
+        # Zarr may omit an all-zero chunk. That is plausible only for one number a row, such as a gripper.
         if (self.info.width > 1 and not self.may_be_zeros) or not self.info.is_numeric:
             self._check_chunks(rows)
         for block in self.info.blocks(rows):
@@ -160,7 +162,7 @@ class ZarrArray:
         self._check_chunks(rows)
         return map(self._read_chunk, self._chunk_names(rows))
 
-    def remembered(self, rows: range, digests: FileDigests, compute: Callable[[], str]) -> str:
+    def cached(self, rows: range, digests: FileDigests, compute: Callable[[], str]) -> str:
         self._check_chunks(rows)
         status = {file: file.stat() for file in set(self.files(rows))}
         newest = max(status, key=lambda file: (status[file].st_ctime_ns, file))
@@ -172,7 +174,7 @@ class ZarrArray:
         return [self._files.file_of(name) for name in self._chunk_names(rows)]
 
     def warnings(self, rows: range) -> list[str]:
-        """Names a missing chunk, which `read` accepts in a column of one number a row."""
+        """Returns a warning about a missing chunk, which `read` accepts in a column of one number a row."""
         absent = self._absent_chunks(rows)
         return [f"{self.info} has no chunk {name}, which zarr reads as zeros." for name in absent[:1]]
 
@@ -218,16 +220,16 @@ class ZarrArray:
             metadata = with_bounded_codecs(self._metadata, self.info)
             if not self.info.lossless:
                 # Decoding needs none of the stored settings, some of which newer codecs would refuse.
-                metadata["compressor"] = {"id": _register_picture_codec(self.info)}
+                metadata["compressor"] = {"id": _register_image_codec(self.info)}
             return zarr.Array.from_dict(self._files.store(self._key), metadata)
 
 
-def _register_picture_codec(array: ArrayInfo) -> str:
+def _register_image_codec(array: ArrayInfo) -> str:
     try:
         from imagecodecs.numcodecs import register_codecs
     except ImportError as error:
         raise InputError(
-            f"{array} holds {array.codec} pictures, which need the package imagecodecs. "
+            f"{array} holds {array.codec} images, which need the package imagecodecs. "
             "Install it with `pip install 'egopipe[umi]'`."
         ) from error
     register_codecs([codec := f"imagecodecs_{array.codec}"], verbose=False)

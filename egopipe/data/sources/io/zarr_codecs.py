@@ -1,4 +1,4 @@
-"""Decompressors for zarr that stop at a limit. zarr's own unpack a chunk whole, whatever it grows to."""
+"""Size-limited decompressors for zarr. Its own would decompress a chunk of any size."""
 
 import asyncio
 import lzma

@@ -8,7 +8,7 @@ from typing import Any
 from scipy import stats
 
 from egopipe.base.errors import InputError
-from egopipe.base.text import SEPARATORS, csv_rows, decode
+from egopipe.base.text import decode, header_candidates
 from egopipe.stages.compare.abtest.arms import ARMS
 from egopipe.stages.compare.abtest.paired import CONFIDENCE
 
@@ -67,17 +67,15 @@ def _cells(path: Path) -> list[tuple[int, str, str]]:
         text = decode(path.read_bytes()).lower()
     except OSError as error:
         raise InputError(f"Cannot read the rollouts {path}: {error.strerror}. Check the path.") from None
-    for separator in SEPARATORS:
-        for position, (_, header) in enumerate(csv_rows(text, separator)):
-            if all(header.count(name) == 1 for name in _COLUMNS):
-                arm, success = map(header.index, _COLUMNS)
-                rows = list(csv_rows(text, separator, path))[position + 1 :]
-                padded = ((line, cells + [""] * len(header)) for line, cells in rows)
-                return [
-                    (line, cells[arm], cells[success])
-                    for line, cells in padded
-                    if cells[arm] or cells[success]
-                ]
+    for header in header_candidates(text):
+        if all(header.cells.count(name) == 1 for name in _COLUMNS):
+            arm, success = map(header.cells.index, _COLUMNS)
+            padded = (
+                (line, cells + [""] * len(header.cells)) for line, cells in header.rows_below(text, path)
+            )
+            return [
+                (line, cells[arm], cells[success]) for line, cells in padded if cells[arm] or cells[success]
+            ]
     raise InputError(
         f"{path} has no header with one column 'arm' and one column 'success'. Save it as CSV, with the "
         "line `arm,success` and then a row such as `a,1` for each rollout."

@@ -18,12 +18,14 @@ METADATA = "metadata.yaml"
 _SUFFIXES = (".bag", ".mcap", ".db3")
 
 
-class Place(NamedTuple):
+class BagFiles(NamedTuple):
+    """The path of one bag, and its files."""
+
     name: str  # of a file, or of the folder that `ros2 bag record` made
     files: list[str]
 
 
-def find(tree: FileTree) -> dict[str, Place]:
+def find(tree: FileTree) -> dict[str, BagFiles]:
     """Returns the bags by their ids."""
     described = set(map(posixpath.dirname, tree.matching(r"(.*/)?metadata\.yaml")))
     parts: dict[str, list[str]] = defaultdict(list)
@@ -33,24 +35,24 @@ def find(tree: FileTree) -> dict[str, Place]:
             parts[folder].append(name)
         else:
             loose.append(name)
-    bags = {id_: Place(name, [name]) for id_, name in replace(tree, names=loose).by_id(_SUFFIXES).items()}
+    bags = {id_: BagFiles(name, [name]) for id_, name in replace(tree, names=loose).by_id(_SUFFIXES).items()}
     for folder, names in parts.items():
         id_ = file_name_text(folder or os.path.basename(os.path.abspath(tree.folder)))  # noqa: PTH100, PTH119
         if id_ in bags:
             raise InputError(f"Two bags in {tree.path} would both be the episode {id_!r}. Rename one.")
-        bags[id_] = Place(folder, [posixpath.join(folder, METADATA), *names])
+        bags[id_] = BagFiles(folder, [posixpath.join(folder, METADATA), *names])
     return dict(sorted(bags.items(), key=lambda pair: natural_key(pair[0])))
 
 
 def is_one_bag(tree: FileTree) -> bool:
-    """Tells a bag's folder from one whose episode is a video or an HDF5 file of the folder's name."""
+    """Returns whether the folder is one ROS 2 bag, and holds no other recording of the same name."""
     parts = tree.matching(r"[^/]*\.(mcap|db3)(\.zstd)?")
     stems = {posixpath.splitext(name)[0] for name in tree.names if name not in parts}
     return METADATA in tree.names and bool(parts) and tree.path.name not in stems
 
 
-def chosen(bags: dict[str, Place], settings: ReadSettings) -> list[str]:
-    """Returns the ids that the settings choose. If there is none, the first bag stands in for the topics."""
+def chosen(bags: dict[str, BagFiles], settings: ReadSettings) -> list[str]:
+    """Returns the chosen ids. If there are none it returns the first, so that the topics can be listed."""
     return list(filter(episode_filter(settings, bags), bags)) or list(bags)[:1]
 
 
@@ -60,4 +62,19 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
         yield from bags[id_].files
 
 
-BAGS = Format("ROS bags", files, read=f"{__name__}.reader:read")
+BAGS = Format(
+    "ROS bags",
+    files,
+    read=f"{__name__}.reader:read",
+    suffixes=_SUFFIXES,
+    hints={
+        r".*\.(bag\.active|db3-wal)": (
+            "A recording was not closed. Reindex it with ROS, and end its name in .bag."
+        ),
+        r"(.*/)?metadata\.yaml": (
+            f"A ROS 2 bag has a .mcap or .db3 file beside its {METADATA}. Copy it again."
+        ),
+    },
+    is_episode=is_one_bag,
+    secondary=True,
+)

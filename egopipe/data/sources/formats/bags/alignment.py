@@ -1,4 +1,4 @@
-"""Rows from topics that have their own rates. A row gets each topic's latest message at or before its time.
+"""Aligns topics of different rates into rows. A row gets each topic's latest message at or before its time.
 
 Times are whole nanoseconds, so that equal stamps stay equal.
 """
@@ -19,8 +19,8 @@ _LONGEST_GAP, _LONGEST_GAP_IN_PERIODS = 2 * SECOND, 10
 _USUAL_DELAY = SECOND // 5
 _EARLY = SECOND // 50  # only a clock that is ahead stamps a message after its receipt
 _LONG_WAIT = SECOND // 2
-_CATCHING_UP = 5  # messages, within which one that was merely late is made up for
-_BURST, _BURSTS_JUDGED = 12, 4  # a multiple of the usual numbers of messages that arrive together
+_CATCHING_UP = 5  # a late message is not counted as lost if the stream catches up within this many
+_BURST, _MIN_BURSTS = 12, 4  # a multiple of the usual numbers of messages that arrive together
 _COMMON_RATES = (5, 6, 7.5, 10, 12, 15, 20, 24, 25, 30, 40, 50, 60, 90, 100, 120, 125, 200, 250, 500, 1000)
 _RATE_TOLERANCE = 0.04
 
@@ -28,37 +28,43 @@ _RATE_TOLERANCE = 0.04
 def clocks(
     stamps: Mapping[str, np.ndarray], receipts: Mapping[str, np.ndarray]
 ) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Returns each topic's times, and warnings. They are its headers' stamps, if these can be compared."""
+    """Returns each topic's message times, and warnings.
+
+    It uses header stamps where their clocks agree, and otherwise the times of receipt.
+    """
     delays = {
         topic: float(np.median(receipts[topic] - own)) for topic, own in stamps.items() if _are_set(own)
     }
-    astray = {topic: delay for topic, delay in delays.items() if not -_EARLY < delay < _OTHER_CLOCK}
+    offset = {topic: delay for topic, delay in delays.items() if not -_EARLY < delay < _OTHER_CLOCK}
     if len(delays) == len(stamps):
         spread = np.ptp([*delays.values()])
-        if spread < _USUAL_DELAY or (len(astray) == len(stamps) and spread < _OTHER_CLOCK):
+        if spread < _USUAL_DELAY or (len(offset) == len(stamps) and spread < _OTHER_CLOCK):
             return dict(stamps), []  # they may all be a simulator's
     warnings = [
         f"The stamps on {topic} are {abs(delay) / SECOND:,.2f} s from the recorder's clock, so the times at "
         "which its messages were received are used."
-        for topic, delay in astray.items()
+        for topic, delay in offset.items()
     ]
     warnings += [
         f"The messages on {topic} were received {delay / SECOND:.2f} s after their stamps. If their clock is "
         "behind, and they were not merely late, the rows show them too early by that much."
         for topic, delay in delays.items()
-        if topic not in astray and delay > _USUAL_DELAY
+        if topic not in offset and delay > _USUAL_DELAY
     ]
-    return {t: stamps[t] if t in delays and t not in astray else receipts[t] for t in stamps}, warnings
+    return {t: stamps[t] if t in delays and t not in offset else receipts[t] for t in stamps}, warnings
 
 
 def _are_set(stamps: np.ndarray) -> bool:
-    """Drivers leave a stamp at zero, or never renew it. A simulator's clock does begin at zero."""
+    """Returns whether stamps are real.
+
+    Some drivers leave them at zero or constant, though a simulator's clock does start at zero.
+    """
     is_plausible = stamps.all() or 0 < stamps.max() < 10**6 * SECOND
     return bool(is_plausible) and 2 * len(np.unique(stamps)) > len(stamps)
 
 
-class Stream:
-    """The messages that carry one camera or some joints, less any that came after a newer one."""
+class TopicStream:
+    """The message times of one camera or set of joints. Messages that arrived out of order are dropped."""
 
     def __init__(self, name: str, times: np.ndarray, is_command: bool = False) -> None:
         self.name, self.is_command = name, is_command
@@ -75,7 +81,7 @@ class Stream:
         """The usual nanoseconds between two messages."""
         seconds = (self.moments - self.moments[0]) / SECOND
         rate = timeline.frame_rate(seconds, None)
-        if len(seconds) > _BURST * _BURSTS_JUDGED:  # in bursts, the usual gap is the one within a burst
+        if len(seconds) > _BURST * _MIN_BURSTS:  # in bursts, the usual gap is the one within a burst
             overall = timeline.frame_rate(seconds[::_BURST] / _BURST, None)
             rate = overall if rate > 2 * overall else rate
         return SECOND / rate
@@ -92,6 +98,7 @@ class Stream:
         return self.kept[np.searchsorted(self.times, rows, side="right") - 1]
 
     def worst_age(self, rows: np.ndarray) -> float:
+        """Returns the greatest age, in seconds, of a row's message."""
         return float((rows - self.times[np.searchsorted(self.times, rows, side="right") - 1]).max() / SECOND)
 
     def gaps_among(self, start: int, end: int) -> tuple[np.ndarray, np.ndarray]:
@@ -101,14 +108,14 @@ class Stream:
 
 
 @dataclass(frozen=True)
-class Rows:
+class AlignedRows:
     times: np.ndarray
     fps: float
     warnings: tuple[str, ...]
 
 
-def rows_of(streams: Sequence[Stream], fps: float | None, where: object) -> Rows:
-    """Gives a row to each message of the first stream, and to each that it lost, while all streams last."""
+def rows_of(streams: Sequence[TopicStream], fps: float | None, where: object) -> AlignedRows:
+    """Returns a row for each message of the first stream, lost ones too, while all streams run."""
     lead = streams[0]
     if len(lead.moments) < 2:
         raise InputError(f"{where} has a single message on {lead.name}. Leave the episode out.")
@@ -131,20 +138,21 @@ def rows_of(streams: Sequence[Stream], fps: float | None, where: object) -> Rows
         times = start + np.rint(np.arange(count) * (SECOND / fps)).astype(np.int64)
     if not len(times):
         raise InputError(f"In {where}, the topics share no message of {lead.name}. Leave the episode out.")
-    warnings = [text for each in streams for text in _doubts(each, times, fps or measured)]
+    warnings = [text for each in streams for text in _stream_warnings(each, times, fps or measured)]
     if (lost := start - lead.times[0]) > _LONG_WAIT:
         warnings.append(f"The first {lost / SECOND:.1f} s are dropped, since {latest.name} begins only then.")
     if (lost := max(each.times[-1] for each in observed) - end) > _LONG_WAIT:
         warnings.append(f"The last {lost / SECOND:.1f} s are dropped, since {earliest.name} has ended.")
-    return Rows(times, fps or measured, tuple(dict.fromkeys(warnings)))
+    return AlignedRows(times, fps or measured, tuple(dict.fromkeys(warnings)))
 
 
-def _end(stream: Stream) -> int:
+def _end(stream: TopicStream) -> int:
     """Returns the time at which the next message would count as lost."""
     return int(stream.times[-1]) + min(int(1.5 * stream.period), _LONGEST_GAP)
 
 
-def _refuse_a_pause(stream: Stream, start: int, end: int, where: object) -> None:
+def _refuse_a_pause(stream: TopicStream, start: int, end: int, where: object) -> None:
+    """Raises InputError if a stream is silent for too long to repeat its last message."""
     longest = stream.gaps_among(start, end)[0].max(initial=0)
     if longest > max(_LONGEST_GAP, _LONGEST_GAP_IN_PERIODS * stream.period):
         raise InputError(
@@ -153,7 +161,8 @@ def _refuse_a_pause(stream: Stream, start: int, end: int, where: object) -> None
         )
 
 
-def _filled(lead: Stream, start: int, end: int, where: object) -> np.ndarray:
+def _filled(lead: TopicStream, start: int, end: int, where: object) -> np.ndarray:
+    """Returns the leading stream's times from `start` to `end`, with lost messages' times interpolated."""
     moments = lead.moments
     inside = (moments[1:] > start) & (moments[:-1] < end)
     counts = lead.missing * inside + 1
@@ -170,7 +179,8 @@ def _nominal(rate: float) -> float:
     return float(nearest if abs(rate / nearest - 1) < _RATE_TOLERANCE else f"{rate:.2g}")
 
 
-def _doubts(stream: Stream, rows: np.ndarray, fps: float) -> Iterator[str]:
+def _stream_warnings(stream: TopicStream, rows: np.ndarray, fps: float) -> Iterator[str]:
+    """Yields warnings about a stream's reordered, lost or long-held messages."""
     if stream.overtaken:
         yield f"{stream.name}: {stream.overtaken:,} messages are ignored, since a newer one came before them."
     gaps, missing = stream.gaps_among(rows[0], rows[-1])

@@ -1,4 +1,4 @@
-"""One bag as an episode."""
+"""Reads one bag as an episode."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from egopipe.data.sources.episode import Camera, Footage, Frame, Table
 from egopipe.data.sources.formats.bags import METADATA, images
 from egopipe.data.sources.formats.bags.scan import Scan, Topics, scan
 from egopipe.data.sources.formats.bags.storage import Bag
-from egopipe.data.sources.formats.recent import Recent
+from egopipe.data.sources.formats.recent import RecentCache
 from egopipe.data.sources.io.images import LOSSLESS
 
 
@@ -24,7 +24,7 @@ class BagEpisode:
     bag: Bag
     topics: Topics
     settings: ReadSettings
-    scans: Recent[Scan]
+    scans: RecentCache[Scan]
 
     @property
     def file(self) -> Path:
@@ -49,16 +49,19 @@ class _BagCamera:
 
     def probe(self, digests: FileDigests) -> Footage:
         scanned = self.episode.scan()
-        shots = scanned.shots[self.topic]
+        camera = scanned.frames_by_topic[self.topic]
         content = [digests.of_file(file) for file in self.files() if file.name != METADATA]
-        digest = fingerprint([content, self.topic, shots.messages.tolist(), self._is_bgr])
-        is_lossless = shots.header[2] in ("raw", *LOSSLESS)
+        digest = fingerprint([content, self.topic, camera.messages.tolist(), self._is_bgr])
+        is_lossless = camera.header[2] in ("raw", *LOSSLESS)
         return Footage(
-            *shots.header, is_lossless, digest if all(content) else "", scanned.table.skews[self.topic]
+            *camera.header, is_lossless, digest if all(content) else "", scanned.table.skews[self.topic]
         )
 
     def frames(self) -> Iterator[Frame]:
-        bag, uses = self.episode.bag, np.bincount(self.episode.scan().shots[self.topic].messages).tolist()
+        bag, uses = (
+            self.episode.bag,
+            np.bincount(self.episode.scan().frames_by_topic[self.topic].messages).tolist(),
+        )
         with bag.opened() as opened:
             messages = opened.messages([self.topic])
             for number, count in enumerate(uses):

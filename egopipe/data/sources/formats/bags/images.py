@@ -1,4 +1,4 @@
-"""`sensor_msgs/Image` and `CompressedImage` as frames."""
+"""Decodes `sensor_msgs/Image` and `CompressedImage` messages."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 from egopipe.base.errors import InputError
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Frame
-from egopipe.data.sources.io.images import frame_from_bytes, picture_header
+from egopipe.data.sources.io.images import frame_from_bytes, image_header
 
 RAW, COMPRESSED = "sensor_msgs/msg/Image", "sensor_msgs/msg/CompressedImage"
 # Each encoding's name in FFmpeg, and its bytes for a pixel.
@@ -17,7 +17,7 @@ _ENCODINGS = {
     "bgr8": ("bgr24", 3),
     "rgba8": ("rgba", 4),
     "bgra8": ("bgra", 4),
-    "8UC3": ("bgr24", 3),  # cv_bridge's name for OpenCV's pictures, unless it is given another
+    "8UC3": ("bgr24", 3),  # cv_bridge's name for OpenCV's images, unless it is given another
     **dict.fromkeys(("mono8", "8UC1"), ("gray", 1)),
     **dict.fromkeys(("yuv422", "uyvy"), ("uyvy422", 2)),
     **dict.fromkeys(("yuv422_yuy2", "yuyv"), ("yuyv422", 2)),
@@ -34,9 +34,9 @@ def content_of(message: Any) -> str:
 
 
 def header_of(message: Any, where: str) -> tuple[int, int, str]:
-    """Returns the height, the width and the codec, or raises InputError if there is no whole picture."""
+    """Returns the height, the width and the codec. Raises InputError if the image is incomplete."""
     if message.__msgtype__ == COMPRESSED:
-        return picture_header(message.data.tobytes(), where)
+        return image_header(message.data.tobytes(), where)
     height, width = message.height, message.width
     if message.encoding not in _ENCODINGS:
         raise InputError(
@@ -49,7 +49,7 @@ def header_of(message: Any, where: str) -> tuple[int, int, str]:
     ):
         raise InputError(
             f"{where} has {len(message.data):,} bytes in lines of {message.step:,}, which is no "
-            f"{message.encoding} picture of {height}x{width}. Record the episode again, or leave it out."
+            f"{message.encoding} image of {height}x{width}. Record the episode again, or leave it out."
         )
     return height, width, "raw"
 
@@ -59,7 +59,7 @@ def frame_of(message: Any, where: str, bgr: bool) -> Frame:
         # image_transport names the order in which it handed the channels to OpenCV, which expects BGR.
         is_exchanged = "compressed rgb" in message.format
         frame = frame_from_bytes(message.data.tobytes(), where, bgr=bgr != is_exchanged, may_shrink=True)
-        # It compresses a Bayer mosaic as a grey picture.
+        # It compresses a Bayer mosaic as a grey image.
         encoding = message.format.partition(";")[0]
         is_mosaic = encoding.startswith("bayer") and encoding in _ENCODINGS
         if is_mosaic and isinstance(frame, np.ndarray) and (frame == frame[..., :1]).all():

@@ -1,4 +1,4 @@
-"""The numbers in a message, each with its name."""
+"""Extracts named numbers from standard ROS messages."""
 
 import dataclasses
 from collections.abc import Iterator, Sequence
@@ -25,6 +25,8 @@ _NOT_MEASUREMENTS = ("header", "layout", "covariance", "__msgtype__")
 
 
 class Column(NamedTuple):
+    """A topic, or one field of a topic of joints."""
+
     topic: str
     field: str = ""  # of joints: empty for their positions, else `velocity` or `effort`
 
@@ -39,7 +41,7 @@ def columns_of(topic: str, message_type: str) -> list[Column]:
 
 
 def numbers_in(message: Any, column: Column, where: object) -> tuple[Sequence[str], Sequence[float]]:
-    """Returns names and values, or none from a message that leaves the field empty."""
+    """Returns a message's dimension names and values. Both are empty if it leaves the field empty."""
     if message.__msgtype__ == JOINT_STATE:
         names, values = message.name, getattr(message, column.field or "position")
     elif message.__msgtype__ == TRAJECTORY:

@@ -1,4 +1,4 @@
-"""Opening a folder of bags, and choosing among their topics."""
+"""Opens a folder of bags, and chooses their state, action and camera topics."""
 
 import re
 from collections import Counter
@@ -18,40 +18,40 @@ from egopipe.data.sources.formats.bags.numbers import JOINT_STATE, TRAJECTORY, C
 from egopipe.data.sources.formats.bags.scan import TEXT, Scan, Topics
 from egopipe.data.sources.formats.bags.storage import Bag
 from egopipe.data.sources.formats.choosing import choose_keys, plain_camera_names
-from egopipe.data.sources.formats.recent import Recent
+from egopipe.data.sources.formats.recent import RecentCache
 from egopipe.data.sources.listing import FileTree
 
-_BAGS_JUDGED = 5
-_SWITCHES = re.compile("/(Bool|U?Int[0-9]+|Joy)$")  # of a teleoperator, which a policy does not press
+_BAGS_SAMPLED = 5
+_SWITCHES = re.compile("/(Bool|U?Int[0-9]+|Joy)$")  # a teleoperator's buttons, which are not actions
 _TASK = re.compile(r"(?i)(task|instruction|prompt)(_text|_description)?$")
 
 
 @dataclass
 class _Inventory:
-    """The topics of the first few bags. One is usual, and is detected, if at least half of them have it."""
+    """The topics of the first few bags. Only one that at least half of them have is used by default."""
 
-    judged: int = 0
+    bag_count: int = 0
     versions: set[int] = field(default_factory=set)
     types: dict[str, str] = field(default_factory=dict)
     uses: Counter[str] = field(default_factory=Counter)
-    pictures: dict[str, str] = field(default_factory=dict)  # what each topic of pictures shows
+    images: dict[str, str] = field(default_factory=dict)  # what each topic of images shows
 
     def add(self, bag: Bag) -> None:
         with bag.opened() as opened:
             for topic, kind in opened.topics.items():
                 if kind in (images.RAW, images.COMPRESSED) and topic not in self.types:
                     first = next(opened.messages([topic]), None)
-                    self.pictures[topic] = images.content_of(first[2]) if first else "nothing"
-            self.judged += 1
+                    self.images[topic] = images.content_of(first[2]) if first else "nothing"
+            self.bag_count += 1
             self.versions.add(opened.version)
             self.types = dict(sorted((opened.topics | self.types).items(), key=lambda t: natural_key(t[0])))
             self.uses.update(opened.topics.keys())
 
     def usual(self, topics: Iterable[str]) -> list[str]:
-        return [topic for topic in topics if 2 * self.uses[topic] >= self.judged]
+        return [topic for topic in topics if 2 * self.uses[topic] >= self.bag_count]
 
     def describe(self, topic: str) -> str:
-        shown = self.pictures.get(topic)
+        shown = self.images.get(topic)
         return (
             f"{topic} ({'camera' if shown == 'colour' else shown or self.types[topic].replace('/msg/', '/')})"
         )
@@ -62,12 +62,12 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     found = {id_: Bag(tree.file(name), tuple(map(tree.file, files))) for id_, (name, files) in places.items()}
     inventory, faults = _Inventory(), []
     for id_ in bags.chosen(places, settings):
-        if inventory.judged < _BAGS_JUDGED:
+        if inventory.bag_count < _BAGS_SAMPLED:
             try:
                 inventory.add(found[id_])
             except InputError as error:  # its episode reports it, if any other can be read
                 faults.append(error)
-    if not inventory.judged:
+    if not inventory.bag_count:
         more = f" None of the {len(faults):,} bags can be read." if len(faults) > 1 else ""
         raise InputError(f"{faults[0]}{more}")
 
@@ -80,7 +80,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
             f"{some(map(inventory.describe, inventory.types), 40)}. Name topics of standard "
             "messages with `state` and `action`."
         )
-    scans: Recent[Scan] = Recent(lambda scan: scan.size)
+    scans: RecentCache[Scan] = RecentCache(lambda scan: scan.size)
     return Source(
         " and ".join(f"ROS {version} bags" for version in sorted(inventory.versions)),
         [BagEpisode(id_, bag, topics, settings, scans) for id_, bag in found.items()],
@@ -93,6 +93,10 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
 
 
 def _choose(inventory: _Inventory, settings: ReadSettings, path: Path) -> Topics:
+    """Chooses the topics that the settings name.
+
+    The defaults are joint states, commands and colour cameras.
+    """
     types = inventory.types
     columns = {str(each): each for topic, kind in types.items() for each in columns_of(topic, kind)}
 
@@ -121,9 +125,7 @@ def _choose(inventory: _Inventory, settings: ReadSettings, path: Path) -> Topics
 
 
 def _cameras(inventory: _Inventory, settings: ReadSettings, path: Path) -> dict[str, str]:
-    shown = {
-        t: inventory.pictures[t] for t in inventory.types if inventory.pictures.get(t) in ("colour", "grey")
-    }
+    shown = {t: inventory.images[t] for t in inventory.types if inventory.images.get(t) in ("colour", "grey")}
     # A camera that is recorded both ways counts once, and its raw topic keeps a long name.
     doubled = [topic for topic in shown if f"{topic}/compressed" in shown]
 

@@ -1,4 +1,4 @@
-"""One pass over a bag, which gives its table and finds the message behind each frame."""
+"""Scans a bag once, to build its table and find the message for each frame."""
 
 from array import array
 from collections import Counter, defaultdict
@@ -13,7 +13,7 @@ from egopipe.base.files import natural_key
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Table
 from egopipe.data.sources.formats.bags import alignment, images
-from egopipe.data.sources.formats.bags.alignment import Stream
+from egopipe.data.sources.formats.bags.alignment import TopicStream
 from egopipe.data.sources.formats.bags.numbers import JOINT_STATE, TRAJECTORY, Column, numbers_in
 from egopipe.data.sources.formats.bags.storage import Bag, OpenBag
 from egopipe.data.sources.formats.choosing import with_frame_tasks
@@ -23,7 +23,7 @@ TEXT = "std_msgs/msg/String"
 
 @dataclass(frozen=True)
 class Topics:
-    """What is read from every bag."""
+    """The topics that are read from every bag."""
 
     state: Sequence[Column]
     action: Sequence[Column]
@@ -33,28 +33,28 @@ class Topics:
 
     @property
     def aligned(self) -> list[str]:
-        """The first sets the rows' times."""
+        """The topics that are aligned into rows. The first one sets the rows' times."""
         columns = (*self.state, *self.action)
         return list(dict.fromkeys([*self.cameras.values(), *(column.topic for column in columns)]))
 
 
 @dataclass(frozen=True)
-class Shots:
+class CameraMessages:
     """One camera of a bag."""
 
     header: tuple[int, int, str]  # the height, the width and the codec
-    messages: np.ndarray  # the number of each row's, which never falls
+    messages: np.ndarray  # each row's message number, in ascending order
 
 
 @dataclass(frozen=True)
 class Scan:
     table: Table
-    shots: Mapping[str, Shots]  # by topic
+    frames_by_topic: Mapping[str, CameraMessages]  # by topic
 
     @property
     def size(self) -> int:
         vectors = (each for each in (self.table.state, self.table.action) if each is not None)
-        return sum(each.nbytes for each in vectors) + 8 * self.table.length * (1 + len(self.shots))
+        return sum(each.nbytes for each in vectors) + 8 * self.table.length * (1 + len(self.frames_by_topic))
 
 
 @dataclass
@@ -86,7 +86,7 @@ class _Values:
 
 
 class _Log:
-    """All that the chosen topics hold, but for the pixels."""
+    """The times and values of the chosen topics, without the images' pixels."""
 
     def __init__(self, bag: Bag, topics: Topics) -> None:
         self._bag = bag
@@ -147,11 +147,12 @@ def _check_topics(opened: OpenBag, topics: Topics, bag: Bag) -> None:
 class _Dimension:
     column: Column
     name: str
-    stream: Stream
+    stream: TopicStream
     values: np.ndarray
 
 
 def scan(bag: Bag, topics: Topics, fps: float | None) -> Scan:
+    """Reads a bag's chosen topics, and aligns them into a table."""
     log = _Log(bag, topics)
     if silent := [topic for topic, stamps in log.stamps.items() if not stamps]:
         raise InputError(f"{bag.path} lists messages on {silent[0]}, but holds none. Copy it again.")
@@ -159,7 +160,7 @@ def scan(bag: Bag, topics: Topics, fps: float | None) -> Scan:
         {t: np.asarray(each) for t, each in own.items()} for own in (log.stamps, log.receipts)
     )
     times, warnings = alignment.clocks(stamps, receipts)
-    cameras = {topic: Stream(topic, times[topic]) for topic in topics.cameras.values()}
+    cameras = {topic: TopicStream(topic, times[topic]) for topic in topics.cameras.values()}
     state, action = (
         [each for column in columns for each in _dimensions(column, log, times, topics, is_command, bag)]
         for columns, is_command in ((topics.state, False), (topics.action, True))
@@ -187,13 +188,16 @@ def scan(bag: Bag, topics: Topics, fps: float | None) -> Scan:
         received = rows.times + int(np.median(receipts[lead] - times[lead]))
         given = np.searchsorted([moment for moment, _ in log.tasks], received, side="right") - 1
         table = with_frame_tasks(table, [log.tasks[number][1] for number in given.clip(0)])
-    shots = {topic: Shots(log.headers[topic], each.latest(rows.times)) for topic, each in cameras.items()}
-    return Scan(table, shots)
+    frames_by_topic = {
+        topic: CameraMessages(log.headers[topic], each.latest(rows.times)) for topic, each in cameras.items()
+    }
+    return Scan(table, frames_by_topic)
 
 
 def _dimensions(
     column: Column, log: _Log, times: Mapping[str, np.ndarray], topics: Topics, is_command: bool, bag: Bag
 ) -> Iterator[_Dimension]:
+    """Yields a column's dimensions. Joints are sorted by name, and each has its own message times."""
     series = log.values[column].series()
     if not series:
         raise InputError(
@@ -203,11 +207,11 @@ def _dimensions(
     are_joints = topics.types[column.topic] in (JOINT_STATE, TRAJECTORY)
     if not are_joints and len(log.values[column].by_names.keys() - {()}) > 1:
         raise InputError(f"The messages on {column} in {bag.path} differ in length. Leave the episode out.")
-    streams: dict[bytes, Stream] = {}
+    streams: dict[bytes, TopicStream] = {}
     for name in sorted(series, key=natural_key) if are_joints else series:
         messages, values = series[name]
         if (key := messages.tobytes()) not in streams:
-            streams[key] = Stream(column.topic, times[column.topic][messages], is_command)
+            streams[key] = TopicStream(column.topic, times[column.topic][messages], is_command)
         yield _Dimension(column, f"{name}.{column.field}" if column.field else name, streams[key], values)
 
 
@@ -219,7 +223,7 @@ def _vector(dimensions: Sequence[_Dimension], rows: np.ndarray) -> np.ndarray | 
 
 
 def _names(dimensions: Sequence[_Dimension]) -> tuple[str, ...] | None:
-    """Puts the topic before joints that two arms call alike."""
+    """Returns the dimension names. A joint name that two topics share is prefixed with its topic."""
     uses = Counter(each.name for each in dimensions)
     names = (e.name if uses[e.name] == 1 else f"{e.column.topic.strip('/')}.{e.name}" for e in dimensions)
     return tuple(names) or None

@@ -1,7 +1,7 @@
-"""Opening a bag with the library `rosbags`.
+"""Opens bags with the `rosbags` library.
 
-The message definitions in a bag are never used, since the library turns them into Python code and runs that.
-Only the standard messages that it ships are decoded.
+Only the standard messages that it ships are decoded. A bag's own message definitions are never used, since
+the library would turn them into Python code and run it.
 """
 
 import re
@@ -50,10 +50,10 @@ class Bag:
 
     @cached_property
     def _parts(self) -> list[Path]:
-        """The files of a folder in their order, or the folder itself if the library has to unpack them.
+        """The bag's files in order, or its folder if the library has to decompress them.
 
-        Given the folder, the library parses its metadata each time, and passes over the messages of a part
-        whose quality of service is not the one listed there.
+        Files are preferred. Given a folder, the library parses its metadata each time, and skips the messages
+        of a file whose QoS differs from the listed one.
         """
         if not self.path.is_dir():
             return [self.path]
@@ -83,7 +83,10 @@ class Bag:
 
 
 def _refuse_a_pending_log(file: Path) -> None:
-    """The library reads a database without its write-ahead log, and so without the last messages."""
+    """Refuses a database with a write-ahead log.
+
+    The library would ignore the log and lose the last messages.
+    """
     log = file.with_name(f"{file.name}-wal")
     if file.suffix == ".db3" and log.is_file() and log.stat().st_size:
         raise InputError(
@@ -93,7 +96,9 @@ def _refuse_a_pending_log(file: Path) -> None:
 
 
 def _plain_path(path: Path, stack: ExitStack) -> Path:
-    """The library puts a path into SQLite's address as it is."""
+    """Returns the path, or a temporary link to it if it has characters that the library's SQLite URI
+    misreads.
+    """
     if not re.search("[?#%]", str(path.absolute())):
         return path.absolute()
     link = Path(stack.enter_context(TemporaryDirectory()), f"bag{'' if path.is_dir() else path.suffix}")

@@ -55,5 +55,9 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
 
 
 EGOVERSE = Format(
-    "EgoVerse episodes", files, read=f"{__name__}.reader:read", download=f"{__name__}.reader:download"
+    "EgoVerse episodes",
+    files,
+    read=f"{__name__}.reader:read",
+    download=f"{__name__}.reader:download",
+    suffixes=(".zarr",),
 )

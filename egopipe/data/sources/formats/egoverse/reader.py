@@ -1,4 +1,4 @@
-"""Reading EgoVerse episodes: their poses, pictures and annotations."""
+"""Reads EgoVerse episodes: their poses, images and annotations."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,12 +21,13 @@ from egopipe.data.sources.formats.array_episode import (
 )
 from egopipe.data.sources.formats.choosing import choose_fps, positive_number, refuse_color_order
 from egopipe.data.sources.formats.egoverse import files, find
-from egopipe.data.sources.formats.egoverse.annotations import (
+from egopipe.data.sources.formats.egoverse.metadata import (
     follows_the_specification,
+    is_robot_episode,
     read_spans,
+    sides_of,
     with_spans,
 )
-from egopipe.data.sources.formats.egoverse.embodiment import is_robots, sides_of
 from egopipe.data.sources.io.arrays import read_numbers
 from egopipe.data.sources.io.zarr_arrays import Folder, ZarrArray, arrays_in, read_metadata
 from egopipe.data.sources.listing import FileTree, episode_filter, zarr_metadata
@@ -48,7 +49,7 @@ class _Group:
 
 
 def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:
-    """Gets the chosen episodes' metadata first, since it tells which arrays are cameras."""
+    """Downloads the chosen episodes. Their metadata comes first, since it says which arrays are cameras."""
     is_chosen = episode_filter(settings, find(tree))
     chosen = {name for episode, (_, names) in find(tree).items() if is_chosen(episode) for name in names}
     get(zarr_metadata(chosen))
@@ -114,8 +115,8 @@ def _has_older_spans(group: _Group) -> bool:
 
 
 def _is_robot(groups: Sequence[_Group], inventory: Inventory) -> bool:
-    """Goes by most episodes' `embodiment`, or without one by whether poses were commanded."""
-    if stated := [kind for group in groups if (kind := is_robots(group.attributes)) is not None]:
+    """Returns whether most episodes are a robot's. Without an `embodiment`, commanded poses mean a robot."""
+    if stated := [kind for group in groups if (kind := is_robot_episode(group.attributes)) is not None]:
         return 2 * sum(stated) > len(stated)
     return bool(inventory.usual(f"{side}.cmd_ee_pose" for side in SIDES))
 
@@ -127,7 +128,7 @@ def _human_columns(sides: Sequence[str]) -> tuple[list[str], list[str]]:
 
 def _robot_columns(inventory: Inventory, sides: Sequence[str]) -> tuple[list[str], list[str]]:
     def columns(*parts: Sequence[str]) -> list[str]:
-        """Takes the first usual array for each part. The inventory reports one that only a few have."""
+        """Returns the first array of each part that most episodes have."""
         choices = ([f"{side}.{name}" for name in names] for side in sides for names in parts)
         return [(inventory.usual(keys) or keys)[0] for keys in choices]
 
@@ -150,6 +151,7 @@ def _episode(group: _Group, choice: Choice, settings: ReadSettings) -> Episode:
 
 
 def _of_the_idle_side(choice: Choice, attributes: Mapping[str, Any]) -> list[str]:
+    """Returns the chosen arrays of the side that a one-armed episode does not use."""
     idle = tuple(f"{side}." for side in SIDES if side not in sides_of(attributes))
     return [key for key in (*choice.state, *choice.action) if key.startswith(idle)]
 

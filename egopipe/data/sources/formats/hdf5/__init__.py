@@ -1,4 +1,4 @@
-"""The formats that are HDF5 files, which only their content tells apart."""
+"""The HDF5 formats. They share their suffixes, so each has a `recognize` that looks inside the files."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -11,12 +11,13 @@ SUFFIXES = (".hdf5", ".h5", ".hdf")
 
 
 def files(tree: FileTree, settings: ReadSettings) -> Iterable[str]:
-    """Returns the files of excluded episodes too, since all have a say in which arrays are detected."""
+    """Returns all HDF5 files. Excluded episodes count too, since they affect which arrays are detected."""
     return tree.by_id(SUFFIXES).values()
 
 
 def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:
-    # The ids of a file's groups go on after its own: `lift/demo_0`.
+    """Downloads the files that may hold a chosen episode."""
+    # A group's id starts with its file's id, as in `lift/demo_0`.
     entries = settings.episodes.include or ()
     is_chosen = episode_filter(settings, tree.by_id(SUFFIXES))
     get(
@@ -27,7 +28,7 @@ def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str
 
 
 def _with_descriptions(tree: FileTree, settings: ReadSettings) -> list[str]:
-    """ManiSkill describes each file in one of JSON beside it."""
+    """Returns the HDF5 files, and the JSON file that ManiSkill writes beside each."""
     names = list(files(tree, settings))
     described = (f"{stem(name)}.json" for name in names)
     is_listed = set(tree.names).__contains__ if tree.path == tree.folder else lambda n: tree.file(n).exists()
@@ -42,7 +43,9 @@ def _download_with_descriptions(
 
 def _format(description: str, module: str) -> Format:
     reader = f"{__name__}.{module}"
-    return Format(description, files, f"{reader}:read", f"{reader}:recognize", f"{__name__}:download")
+    return Format(
+        description, files, f"{reader}:read", f"{reader}:recognize", f"{__name__}:download", suffixes=SUFFIXES
+    )
 
 
 ALOHA = _format("ALOHA HDF5 files", "aloha")
@@ -51,5 +54,6 @@ MANISKILL = replace(
     _format("ManiSkill HDF5 files", "maniskill"),
     files=_with_descriptions,
     download=f"{__name__}:_download_with_descriptions",
+    secondary=True,
 )
-ANY_HDF5 = replace(_format("other HDF5 files", "named"), recognize=None)
+ANY_HDF5 = replace(_format("other HDF5 files", "named"), recognize=None, secondary=True, catch_all=True)

@@ -25,7 +25,10 @@ _NAMES = {"observations/qpos": _ARMS, "action": _ARMS, "base_action": ("base.lin
 
 
 def recognize(tree: FileTree) -> bool:
-    """Takes files of which none can be opened for ALOHA's too, so that their faults are reported."""
+    """Returns whether a file has ALOHA's top-level keys.
+
+    It also accepts files of which none opens, so that their errors are reported.
+    """
     are_foreign = False
     for file in hdf5.find(tree).values():
         with suppress(InputError), hdf5.opened(file) as root:
@@ -54,7 +57,8 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     choice = inventory.choose(settings, ["observations/qpos"], ["action", "base_action"], cameras)
     fps = settings.fps or _USUAL_FPS
     is_bgr = partial(_is_bgr, settings)
-    # A layout of a lab's own comes here for a name at its top. An ALOHA file that lacks a row is damaged.
+    # A custom layout with ALOHA's top-level keys may have one more observation than actions. That is accepted
+    # only if the settings name the columns, since in a real ALOHA file it means damage.
     ends = {name: rows_with_actions(arrays, choice) for name, arrays in contents.items()}
     rows = ends if settings.state and settings.action and all(ends.values()) else {}
     episodes: list[Episode] = [

@@ -1,4 +1,4 @@
-"""Reading HDF5 files, and nothing that they point to outside themselves."""
+"""Reads HDF5 datasets safely. Links to other files are never followed."""
 
 import math
 import re
@@ -13,11 +13,12 @@ import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, signature_of
+from egopipe.base.text import decode
 from egopipe.data.sources import limits
 from egopipe.data.sources.formats.array_episode import Inventory, is_color_camera
 from egopipe.data.sources.formats.hdf5 import SUFFIXES
 from egopipe.data.sources.io.arrays import ArrayInfo
-from egopipe.data.sources.io.images import is_encoded_picture
+from egopipe.data.sources.io.images import is_encoded_image
 from egopipe.data.sources.listing import FileTree
 
 _DEEPEST_GROUP = 4  # groups can contain themselves
@@ -29,6 +30,7 @@ def find(tree: FileTree) -> dict[str, Path]:
 
 @contextmanager
 def opened(path: Path) -> Iterator[h5py.File]:
+    """Opens an HDF5 file, and turns h5py's errors into an InputError."""
     limits.check_file(path)
     try:
         with h5py.File(path, "r") as file:
@@ -60,7 +62,7 @@ def member(group: h5py.Group, name: str) -> h5py.Group | h5py.Dataset | None:
 
 @lru_cache(maxsize=8)
 def _has_external_links(path: Path, *signature: int) -> bool:
-    """Walks a file once, however many soft links it has. `signature` keeps a changed file apart."""
+    """Returns whether a file has any external link. `signature` is part of the cache key."""
     with opened(path) as file:
         return bool(file.visititems_links(lambda _, to: isinstance(to, h5py.ExternalLink) or None))
 
@@ -68,7 +70,7 @@ def _has_external_links(path: Path, *signature: int) -> bool:
 def marked_success(group: h5py.Group) -> bool | None:
     """Returns the `success` attribute of an episode's group, if it has one that is true or false."""
     mark = np.asarray(group.attrs.get("success")).ravel().tolist()
-    text = (mark[0].decode(errors="replace") if isinstance(mark[0], bytes) else str(mark[0])) if mark else ""
+    text = (decode(mark[0]) if isinstance(mark[0], bytes) else str(mark[0])) if mark else ""
     return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(text.lower())
 
 
@@ -83,16 +85,19 @@ def arrays_in(group: h5py.Group, file: Path, skip: tuple[str, ...] = ()) -> dict
 
 
 def color_cameras(inventory: Inventory) -> list[str]:
-    """Returns the arrays of colour pictures. Only its first row tells an array of JPEGs from one of text."""
+    """Returns the keys of the colour cameras.
 
-    def holds_pictures(info: ArrayInfo) -> bool:
+    An array of bytes counts if its first row is an encoded image.
+    """
+
+    def holds_images(info: ArrayInfo) -> bool:
         with suppress(InputError, TypeError):
             if info.holds_bytes and info.shape[0]:
-                return is_encoded_picture(bytes(next(Hdf5Array(info).read(range(1)))[0]))
+                return is_encoded_image(bytes(next(Hdf5Array(info).read(range(1)))[0]))
         return not info.holds_bytes or bool(re.search("(?i)image|rgb|cam", info.key))
 
     return [
-        key for key, info in inventory.arrays.items() if is_color_camera(info, True) and holds_pictures(info)
+        key for key, info in inventory.arrays.items() if is_color_camera(info, True) and holds_images(info)
     ]
 
 
@@ -129,10 +134,11 @@ class Hdf5Array:
     def packed(self, rows: range) -> None:
         return None
 
-    def remembered(self, rows: range, digests: FileDigests, compute: Callable[[], str]) -> str:
+    def cached(self, rows: range, digests: FileDigests, compute: Callable[[], str]) -> str:
         return digests.of_part(self.info.file, f"{self.info.key} {rows}", compute)
 
     def _check_readable(self, dataset: h5py.Dataset) -> None:
+        """Refuses a dataset with unwritten chunks or an uninstalled compression filter."""
         # HDF5 reads what a recorder never got to write as zeros.
         if dataset.chunks:
             expected = math.prod(

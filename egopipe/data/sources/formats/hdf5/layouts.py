@@ -1,4 +1,4 @@
-"""HDF5 files in a layout of their author's own: where the episodes are, and what their attributes say."""
+"""Finds the episodes, and their rate and task, in HDF5 files with a custom layout."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -10,6 +10,7 @@ import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
+from egopipe.base.text import decode
 from egopipe.data.sources import limits
 from egopipe.data.sources.formats.array_episode import Arrays, Choice, UnreadableEpisode
 from egopipe.data.sources.formats.choosing import positive_number
@@ -24,7 +25,7 @@ _TASKS = ("task", "language_instruction", "instruction", "prompt", "task_descrip
 
 
 @dataclass(frozen=True)
-class Recorded:
+class EpisodeGroup:
     """One episode, which is a file or a group."""
 
     id: str
@@ -39,7 +40,7 @@ class Recorded:
 
 
 def rows_with_actions(arrays: Arrays, choice: Choice) -> range | None:
-    """Returns the rows with an action, if the observation after the last action is recorded too."""
+    """Returns the rows that have an action if there is exactly one more observation, and otherwise None."""
     observations, actions = (
         {arrays[key].info.shape[0] for key in keys if key in arrays}
         for keys in ((*choice.state, *choice.cameras.values()), choice.action)
@@ -47,9 +48,9 @@ def rows_with_actions(arrays: Arrays, choice: Choice) -> range | None:
     return range(*actions) if len(actions) == 1 and observations == {min(actions) + 1} else None
 
 
-def episodes_in(tree: FileTree, named: Collection[str]) -> list[Recorded | UnreadableEpisode]:
+def episodes_in(tree: FileTree, named: Collection[str]) -> list[EpisodeGroup | UnreadableEpisode]:
     """Lists the episodes of all files. `named` are paths of arrays, which show where an episode begins."""
-    found: list[Recorded | UnreadableEpisode] = []
+    found: list[EpisodeGroup | UnreadableEpisode] = []
     for name, file in hdf5.find(tree).items():
         try:
             with hdf5.opened(file) as root:
@@ -70,7 +71,7 @@ def _parent(path: str) -> str:
 
 
 def _episode_groups(root: h5py.Group, named: Collection[str]) -> list[str]:
-    """Returns the paths of the groups that are episodes, or only the empty one if the file is."""
+    """Returns the paths of the groups that are episodes, or `[""]` if the whole file is one."""
     top = _members(root)
     if any(key.strip("/").partition("/")[0] in top for key in named):
         return [""]
@@ -102,7 +103,10 @@ def _members(group: h5py.Group) -> Mapping[str, object]:
 
 
 def _holders(root: h5py.Group, named: Collection[str]) -> list[str]:
-    """Returns the shallowest groups that hold a named array, or without names several that hold actions."""
+    """Returns the shallowest groups that hold a named array.
+
+    Without names it looks for several groups that hold actions.
+    """
     paths: list[str] = []
     root.visit(paths.append)
     if named:
@@ -116,7 +120,7 @@ def _holders(root: h5py.Group, named: Collection[str]) -> list[str]:
     return shallowest if named or len(shallowest) > 1 else []
 
 
-def _recorded(id_: str, file: Path, root: h5py.Group, path: str) -> Recorded | UnreadableEpisode:
+def _recorded(id_: str, file: Path, root: h5py.Group, path: str) -> EpisodeGroup | UnreadableEpisode:
     parts = path.split("/") if path else []
     groups = [root["/".join(parts[:depth]) or "/"] for depth in range(len(parts), -1, -1)]
     try:
@@ -124,15 +128,18 @@ def _recorded(id_: str, file: Path, root: h5py.Group, path: str) -> Recorded | U
     except InputError as error:
         return UnreadableEpisode(id_, file, str(error))
     fps = next(filter(None, map(positive_number, _stated(groups, _RATES))), None)
-    texts = (
-        each.decode(errors="replace") if isinstance(each, bytes) else each for each in _stated(groups, _TASKS)
-    )
-    task = next((each for each in texts if isinstance(each, str) and each.strip()), None)
-    return Recorded(id_, file, arrays, fps, task, hdf5.marked_success(groups[0]))
+    texts = (_text(each) for each in _stated(groups, _TASKS) if isinstance(each, str | bytes))
+    task = next(filter(str.strip, texts), None)
+    return EpisodeGroup(id_, file, arrays, fps, task, hdf5.marked_success(groups[0]))
+
+
+def _text(value: str | bytes) -> str:
+    """Decodes a stored string. h5py gives bytes that are not UTF-8 as surrogates."""
+    return decode(value.encode(errors="surrogateescape") if isinstance(value, str) else value)
 
 
 def _stated(groups: Sequence[h5py.Group], names: Sequence[str]) -> list[object]:
-    """Returns the single values under these names, as attributes or datasets, from the innermost group on."""
+    """Returns the scalar attributes and datasets with these names, innermost group first."""
     values = []
     for group in groups:
         values += [group.attrs[name] for name in names if name in group.attrs]

@@ -15,7 +15,7 @@ from egopipe.data.sources.formats import vocabulary
 from egopipe.data.sources.formats.array_episode import Inventory
 from egopipe.data.sources.formats.choosing import plain_camera_names, positive_number
 from egopipe.data.sources.formats.hdf5 import datasets as hdf5
-from egopipe.data.sources.formats.hdf5.layouts import Recorded, episodes_in
+from egopipe.data.sources.formats.hdf5.layouts import EpisodeGroup, episodes_in
 from egopipe.data.sources.formats.hdf5.named import source_of
 from egopipe.data.sources.io.arrays import read_numbers
 from egopipe.data.sources.listing import FileTree, stem
@@ -43,11 +43,11 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
 
     found = [
         replace(each, fps=rate_of(each.file), succeeded=_succeeded(each))
-        if isinstance(each, Recorded)
+        if isinstance(each, EpisodeGroup)
         else each
         for each in episodes_in(tree, ())
     ]
-    inventory = Inventory([each.arrays for each in found if isinstance(each, Recorded)], tree.path)
+    inventory = Inventory([each.arrays for each in found if isinstance(each, EpisodeGroup)], tree.path)
     cameras = hdf5.color_cameras(inventory)
     colour = [key for key in cameras if not vocabulary.LABEL_IMAGE.search(key) and "position" not in key]
     actions = [key for key in inventory.arrays if key.partition("/")[0] == "actions"]
@@ -66,7 +66,7 @@ def _inner(entries: dict[str, object], key: str) -> dict[str, object]:
     return value if isinstance(value, dict) else {}
 
 
-def _succeeded(episode: Recorded) -> bool | None:
+def _succeeded(episode: EpisodeGroup) -> bool | None:
     """Returns the flag of the last step."""
     flags = episode.arrays.get("success")
     with suppress(InputError):  # the episode's other arrays show the damage
@@ -76,12 +76,12 @@ def _succeeded(episode: Recorded) -> bool | None:
 
 
 def _state_keys(inventory: Inventory, has_cameras: bool) -> list[str]:
-    """Returns what a real robot knows, and without cameras all that the task lets a policy observe."""
+    """Returns the default state: the robot's own sensors, and without cameras all observations."""
     vectors = [key for key, info in inventory.arrays.items() if info.is_numeric and len(info.shape) <= 2]
     if flat := [key for key in vectors if key in ("obs", "obs/state")]:
         return flat
     own = [key for key in _ROBOT_STATE if key in vectors]
     observed = [key for key in vectors if key.startswith(("obs/agent/", "obs/extra/"))]
-    if has_cameras:  # a goal is often drawn for people alone
+    if has_cameras:  # the goal is often not visible in the images
         return [*(own or (k for k in observed if "/agent/" in k)), *(k for k in observed if "/goal_" in k)]
     return list(dict.fromkeys([*own, *observed]))

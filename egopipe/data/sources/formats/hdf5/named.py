@@ -1,4 +1,4 @@
-"""Any other HDF5 layout. The settings name its arrays, and without them a choice is proposed."""
+"""Reads any other HDF5 layout. The settings must name its arrays, and the error suggests which."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from egopipe.data.sources.formats import vocabulary
 from egopipe.data.sources.formats.array_episode import ArrayEpisode, Choice, Inventory, UnreadableEpisode
 from egopipe.data.sources.formats.choosing import choose_fps, plain_camera_names
 from egopipe.data.sources.formats.hdf5 import datasets as hdf5
-from egopipe.data.sources.formats.hdf5.layouts import LAST_DROPPED, Recorded, episodes_in
+from egopipe.data.sources.formats.hdf5.layouts import LAST_DROPPED, EpisodeGroup, episodes_in
 from egopipe.data.sources.listing import FileTree
 
 _USUAL_FPS = 30.0
@@ -22,7 +22,7 @@ _NOT_POSITION = re.compile(r"(?i)vel|effort|torque|force|wrench|time")
 
 def read(tree: FileTree, settings: ReadSettings) -> Source:
     found = episodes_in(tree, [*(settings.state or ()), *(settings.action or ()), *(settings.cameras or ())])
-    recorded = [each for each in found if isinstance(each, Recorded)]
+    recorded = [each for each in found if isinstance(each, EpisodeGroup)]
     inventory = Inventory([each.arrays for each in recorded], tree.path)
     cameras = hdf5.color_cameras(inventory)
     colour = [key for key in cameras if not vocabulary.LABEL_IMAGE.search(key)]
@@ -41,12 +41,17 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
 
 def source_of(
     format_name: str,
-    found: Sequence[Recorded | UnreadableEpisode],
+    found: Sequence[EpisodeGroup | UnreadableEpisode],
     choice: Choice,
     settings: ReadSettings,
     usual_fps: float,
 ) -> Source:
-    def episode(each: Recorded) -> Episode:
+    """Builds the source from episodes and their chosen arrays.
+
+    `usual_fps` applies where no rate is recorded.
+    """
+
+    def episode(each: EpisodeGroup) -> Episode:
         return ArrayEpisode(
             each.id,
             each.file,
@@ -59,21 +64,24 @@ def source_of(
             succeeded=each.succeeded,
         )
 
-    recorded, notes = [each for each in found if isinstance(each, Recorded)], []
+    recorded, notes = [each for each in found if isinstance(each, EpisodeGroup)], []
     if settings.fps is None and settings.true_fps is None and any(each.fps is None for each in recorded):
         notes.append(f"No frame rate is recorded, so {usual_fps:g} is assumed. Set `fps` if it is not that.")
     if any(each.rows(choice) for each in recorded):
         notes.append(LAST_DROPPED)
-    return choice.source(format_name, [episode(e) if isinstance(e, Recorded) else e for e in found], notes)
+    return choice.source(
+        format_name, [episode(e) if isinstance(e, EpisodeGroup) else e for e in found], notes
+    )
 
 
 def _proposal(
     tree: FileTree,
     settings: ReadSettings,
-    recorded: Sequence[Recorded],
+    recorded: Sequence[EpisodeGroup],
     inventory: Inventory,
     cameras: list[str],
 ) -> str:
+    """Returns the error message that lists the arrays and suggests settings for them."""
     if not inventory.arrays:
         return f"{tree.path} is HDF5, but holds no array with a row for each frame. Check the path."
     missing = " and ".join(f"`{key}`" for key in ("state", "action") if getattr(settings, key) is None)
@@ -83,7 +91,7 @@ def _proposal(
     ]
     column = max(map(len, inventory.arrays))
     for key, info in list(inventory.arrays.items())[:_ARRAYS_LISTED]:
-        kind = "pictures" if key in cameras else info.dtype.name if info.is_numeric else "not numbers"
+        kind = "images" if key in cameras else info.dtype.name if info.is_numeric else "not numbers"
         lines.append(f"  {key:<{column}}  {' x '.join(map(str, info.shape))} {kind}")
     if len(inventory.arrays) > _ARRAYS_LISTED:
         lines.append(f"  and {len(inventory.arrays) - _ARRAYS_LISTED:,} more")
@@ -97,6 +105,7 @@ def _proposal(
 
 
 def _likely_columns(inventory: Inventory, cameras: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Guesses the state and action arrays from their names."""
     infos = inventory.arrays
     vectors = [
         key

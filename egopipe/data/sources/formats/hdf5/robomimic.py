@@ -87,7 +87,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     unturned = [name for name, degrees, flip in views if not degrees and not flip]
     if unturned and any(demo.upside_down for demo in demos):
         source.warnings.append(
-            f"{path} marks its pictures as OpenGL's, upside down. `flip_cameras: "
+            f"{path} marks its images as OpenGL's, upside down. `flip_cameras: "
             f"{{{', '.join(f'{name}: vertical' for name in unturned)}}}` sets them upright."
         )
     return source
@@ -128,7 +128,7 @@ def _read_file(file: Path, prefix: str) -> list[_Demo | UnreadableEpisode]:
 
 
 def _isaac_fps(data: h5py.Group) -> float | None:
-    """Isaac Lab records the length of a physics step, and how many of them make one row."""
+    """Returns Isaac Lab's frame rate, from its physics step and the number of steps in a row."""
     step, count = (
         positive_number(_json_attribute(data, "env_args", "sim_args", key)) for key in ("dt", "decimation")
     )
@@ -147,7 +147,7 @@ def _json_attribute(group: h5py.Group, name: str, *keys: str) -> Any:
 
 
 def _state_keys(inventory: Inventory, has_cameras: bool, demos: list[_Demo]) -> list[str]:
-    """Returns what robomimic's own policies observe. Of other names, it takes what a real robot knows."""
+    """Returns the default state: robomimic's standard keys, or else those named like the robot's sensors."""
     keys = inventory.usual(f"obs/robot{robot}_{part}" for robot in range(4) for part in _ROBOT_STATE)
     if keys:
         return keys if has_cameras else [*keys, "obs/object"]
@@ -158,13 +158,13 @@ def _state_keys(inventory: Inventory, has_cameras: bool, demos: list[_Demo]) -> 
     if has_cameras:
         keys = [key for key in keys if not vocabulary.OBJECT.search(key)] or keys
         keys = [
-            key for key in keys if vocabulary.ROBOT.search(key) or vocabulary.NO_THING.fullmatch(key)
+            key for key in keys if vocabulary.ROBOT.search(key) or vocabulary.UNOWNED_QUANTITY.fullmatch(key)
         ] or keys
     return _without_repeats(keys, demos[0].arrays) if demos else keys
 
 
 def _without_repeats(keys: list[str], arrays: Arrays) -> list[str]:
-    """Drops an array whose columns are all in others, as LIBERO's ee_states is ee_pos and ee_ori."""
+    """Drops arrays that only repeat others' columns, as LIBERO's ee_states repeats ee_pos and ee_ori."""
     columns: dict[str, set[bytes]] = {}
     for key in keys:
         with suppress(InputError, KeyError):  # the episode reports it

@@ -1,4 +1,4 @@
-"""LeRobot datasets, v2.0 to v3.0 and GR00T's variant, read without LeRobot."""
+"""LeRobot datasets, v2.0 to v3.0 and GR00T's variant. They are read without the lerobot package."""
 
 import re
 from collections.abc import Iterator
@@ -11,13 +11,14 @@ from egopipe.data.sources.registry import Format
 
 INFO = "meta/info.json"
 _LISTS = r"meta/(modality\.json|tasks\.(jsonl|parquet)|episodes\.jsonl|episodes/.*\.parquet)"
-_PICTURES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
+_IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 
 
 def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
-    """Yields the metadata, and the tables and videos that their names do not rule out.
+    """Yields the metadata, and the tables and videos whose names the settings do not rule out.
 
-    What is nearly a dataset counts too, since the reader explains it and plain video would misread it.
+    A near miss, such as a v1 dataset, matches too. The reader then explains it, where plain video would
+    misread it.
     """
     if INFO not in tree.names:
         if signs := tree.matching(r"meta_data/info\.json|[^/]+/meta/info\.json|data/chunk-000/.*"):
@@ -31,7 +32,7 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
     tables = {".parquet", PurePosixPath(str(info.get("data_path") or "a.parquet")).suffix}
     videos = {".mp4", PurePosixPath(str(info.get("video_path") or "a.mp4")).suffix}
     if not cameras or any(each["dtype"] == "image" for each in cameras.values()):
-        videos.update(_PICTURES)  # a table may name pictures in place of holding them
+        videos.update(_IMAGES)  # a table may name images in place of holding them
     is_chosen = episode_filter(settings)
     # The first readable table gives the columns' types, whether or not its episode is chosen.
     is_early = True
@@ -48,6 +49,7 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
 
 
 def _unused_cameras(tree: FileTree, settings: ReadSettings, cameras: dict[str, dict[str, Any]]) -> set[str]:
+    """Returns the keys of the cameras that the settings leave out. By default those are the depth cameras."""
     if settings.cameras is None:
         return {key for key, feature in cameras.items() if named_like_depth(key) or flags_depth(feature)}
     aliases = _entries(tree.peek("meta/modality.json").get("video"))
@@ -65,22 +67,16 @@ def named_like_depth(key: str) -> bool:
 
 
 def flags_depth(feature: dict[str, Any]) -> bool:
+    """Returns whether a feature's metadata marks it as a depth map."""
     groups = _entries(feature)
     facts = {**groups.get("video_info", {}), **groups.get("info", {})}
     return any(facts.get(key) is True for key in ("is_depth_map", "video.is_depth_map"))
 
 
 def _entries(value: object) -> dict[str, dict[str, Any]]:
-    """Returns the objects in a JSON object. Anything else is for the reader to report."""
+    """Returns the members of a JSON object that are objects themselves. The reader reports anything else."""
     items = value.items() if isinstance(value, dict) else ()
     return {key: each for key, each in items if isinstance(each, dict)}
-
-
-def _may_have_been_misread(tree: FileTree, settings: ReadSettings) -> bool:
-    """Rows without numbers were taken as they came, and skipping hid a list that names the wrong file."""
-    info = tree.peek(INFO)
-    skips_in_v3 = settings.on_bad_episode == "skip" and str(info.get("codebase_version")).endswith("3.0")
-    return skips_in_v3 or "frame_index" not in _entries(info.get("features"))
 
 
 LEROBOT = Format(
@@ -88,5 +84,7 @@ LEROBOT = Format(
     files,
     read=f"{__name__}.dataset:read",
     download=f"{__name__}.dataset:download",
-    corrected=_may_have_been_misread,
+    hints={r".*\.parquet": f"A LeRobot dataset has {INFO}, and any other table needs its video beside it."},
+    is_root=lambda tree: INFO in tree.names,
+    must_split=lambda tree: bool(tree.matching(f".+/{re.escape(INFO)}")),
 )

@@ -1,4 +1,4 @@
-"""Which columns, or which parts of them in GR00T's `modality.json`, make the state and the action."""
+"""Chooses the columns that make the state and the action, or their spans in GR00T's `modality.json`."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,13 @@ from pydantic import Field
 
 from egopipe.base.errors import InputError
 from egopipe.data.sources.formats.choosing import choose, dimension_names, join_columns
-from egopipe.data.sources.formats.lerobot.metadata import RESTORE, Feature, Loose, read_object, validated
+from egopipe.data.sources.formats.lerobot.metadata import (
+    RESTORE,
+    InfoFeature,
+    LenientModel,
+    read_object,
+    validated,
+)
 from egopipe.data.sources.formats.vocabulary import DROID_STATE
 
 _USUAL_NAMES = {
@@ -33,7 +39,7 @@ _USUAL_NAMES = {
 }
 
 
-class _ModalityEntry(Loose):
+class _ModalityEntry(LenientModel):
     original_key: str | None = None
 
 
@@ -42,7 +48,9 @@ class _Span(_ModalityEntry):
     end: int
 
 
-class Modality(Loose):
+class Modality(LenientModel):
+    """GR00T's `meta/modality.json`, which names spans of the state and action columns."""
+
     state: dict[str, _Span] = Field(default_factory=dict)
     action: dict[str, _Span] = Field(default_factory=dict)
     video: dict[str, _ModalityEntry] = Field(default_factory=dict)
@@ -72,12 +80,12 @@ class ColumnPart:
 
 
 @dataclass(frozen=True)
-class Vector:
-    """The state or the action."""
+class VectorColumns:
+    """The columns and spans that make up the state or the action."""
 
     parts: tuple[ColumnPart, ...]
     named_spans: tuple[ColumnPart, ...]  # all that `modality.json` describes, chosen or not
-    features: Mapping[str, Feature]
+    features: Mapping[str, InfoFeature]
     _names: dict[tuple[str, int], list[str]] = field(default_factory=dict)  # by column and width
 
     def read(
@@ -101,6 +109,7 @@ class Vector:
         return join_columns(pieces, file), tuple(names) or None
 
     def _names_in(self, column: str, values: np.ndarray) -> list[str]:
+        """Returns a column's dimension names: from info.json, else from modality.json, else numbered."""
         declared = _flat_names(self.features[column].names) if column in self.features else []
         if len(set(declared)) == len(declared) == values.shape[1]:
             return declared
@@ -117,9 +126,9 @@ def choose_vector(
     requested: Sequence[str] | None,
     columns: Sequence[str],
     modality: Modality,
-    features: Mapping[str, Feature],
+    features: Mapping[str, InfoFeature],
     root: Path,
-) -> Vector:
+) -> VectorColumns:
     """Chooses the parts of `what`, "state" or "action", among the `columns` that hold numbers."""
     usual = _USUAL_NAMES[what]
     described: dict[str, _Span] = getattr(modality, what)
@@ -134,9 +143,11 @@ def choose_vector(
     elif any(part.column != usual[0] for part in spans.values()):
         parts = list(spans.values())
     else:
-        is_split = what == "state" and whole.keys() >= set(DROID_STATE)
-        parts = [whole[name] for name in _detect(usual, columns) or DROID_STATE * is_split]
-    return Vector(tuple(parts), tuple(spans.values()), features)
+        names = _detect(usual, columns)
+        if not names and what == "state" and whole.keys() >= set(DROID_STATE):
+            names = list(DROID_STATE)
+        parts = [whole[name] for name in names]
+    return VectorColumns(tuple(parts), tuple(spans.values()), features)
 
 
 def _detect(usual: Sequence[str], columns: Sequence[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Opening a dataset: what its files hold, what is chosen, and what is left out."""
+"""Opens a LeRobot dataset: reads its metadata, and chooses its columns and cameras."""
 
 import re
 from collections import Counter, defaultdict
@@ -19,16 +19,16 @@ from egopipe.data.sources.formats.choosing import (
 )
 from egopipe.data.sources.formats.lerobot import INFO, files, flags_depth, named_like_depth
 from egopipe.data.sources.formats.lerobot.columns import choose_vector, read_modality
-from egopipe.data.sources.formats.lerobot.embedded import PictureColumns
+from egopipe.data.sources.formats.lerobot.embedded import ImageColumns
 from egopipe.data.sources.formats.lerobot.episode import (
     SUCCESS_COLUMNS,
     TASK_TEXT_COLUMNS,
+    DatasetContext,
     LeRobotEpisode,
-    Shared,
 )
 from egopipe.data.sources.formats.lerobot.metadata import (
-    Feature,
-    Listing,
+    EpisodeEntry,
+    InfoFeature,
     VideoPlace,
     read_info,
     read_listings,
@@ -37,13 +37,13 @@ from egopipe.data.sources.formats.lerobot.metadata import (
     unsupported_version,
 )
 from egopipe.data.sources.formats.lerobot.paths import Paths
-from egopipe.data.sources.formats.lerobot.relocation import CameraVideos, Claim
+from egopipe.data.sources.formats.lerobot.relocation import CameraVideos, VideoSpan
 from egopipe.data.sources.formats.lerobot.tables import BOOKKEEPING, DataFiles
 from egopipe.data.sources.formats.vocabulary import DROID_SPARE_CAMERA, DROID_STATE
 from egopipe.data.sources.io import parquet
 from egopipe.data.sources.listing import FileTree, episode_filter
 
-_STRAYS_NAMED = 3
+_UNLISTED_NAMED = 3
 _DROID = {*DROID_STATE, "exterior_image_1_left", DROID_SPARE_CAMERA}
 _DROID_NOTE = (
     f"This is openpi's DROID layout, whose policies and clients do without {DROID_SPARE_CAMERA}, so it is "
@@ -65,7 +65,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
 
 
 def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:
-    """Gets the metadata first, since in v3.0 only the list of episodes says which files hold which."""
+    """Downloads the chosen episodes. The metadata comes first, since in v3.0 it maps episodes to files."""
     get(name for name in files(tree, settings) if name.startswith("meta/") or name.endswith("info.json"))
     if INFO not in tree.names:
         return
@@ -81,6 +81,8 @@ def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str
 
 
 class Dataset:
+    """A dataset's metadata and file paths, from which `source` builds the episodes."""
+
     def __init__(self, root: Path, settings: ReadSettings) -> None:
         refuse_color_order(settings, "a LeRobot dataset", root)
         self._root, self._settings = root, settings
@@ -100,12 +102,12 @@ class Dataset:
             if feature.dtype in ("video", "image") and key not in self._embedded
         }
         listed = {*self._data_paths, *(path for paths in self._video_paths.values() for path in paths)}
-        self._strays = self._paths.strays(listed)
+        self._unlisted = self._paths.unlisted(listed)
 
     def source(self) -> Source:
         self._compare_totals()
         shared = self._shared()
-        self._report_strays(shared)
+        self._report_unlisted(shared)
         episodes = [
             LeRobotEpisode(shared, listing, self._data_paths[number])
             for number, listing in enumerate(self._listings)
@@ -117,11 +119,11 @@ class Dataset:
             state_columns=tuple(part.name for part in shared.state.parts),
             action_columns=tuple(part.name for part in shared.action.parts),
             left_out=self._left_out(shared),
-            notes=[_DROID_NOTE] * self._has_spare_camera,
+            notes=[_DROID_NOTE] if self._has_spare_camera else [],
             warnings=self._warnings,
         )
 
-    def _shared(self) -> Shared:
+    def _shared(self) -> DatasetContext:
         settings, info = self._settings, self._info
         numeric = [name for name, kind in self._columns.items() if parquet.holds_numbers(kind)]
         state = choose_vector("state", settings.state, numeric, self._modality, info.features, self._root)
@@ -132,12 +134,12 @@ class Dataset:
         if info.fps is None and settings.fps is None:
             raise InputError(f"{self._root / 'meta/info.json'} gives no fps. Add it there, or set `fps`.")
 
-        by_file: dict[Path, list[Listing]] = defaultdict(list)
+        by_file: dict[Path, list[EpisodeEntry]] = defaultdict(list)
         for path, listing in zip(self._data_paths, self._listings, strict=True):
             by_file[path].append(listing)
-        by_file.update({path: [] for path in self._strays if path.suffix == ".parquet"})
+        by_file.update({path: [] for path in self._unlisted if path.suffix == ".parquet"})
         cameras = self._choose_cameras()
-        return Shared(
+        return DatasetContext(
             root=self._root,
             fps=choose_fps(settings, info.fps, 0, self._root / "meta/info.json"),
             files=DataFiles(by_file, wanted, info.shares_files),
@@ -146,7 +148,7 @@ class Dataset:
             tasks=read_tasks(self._root, info) if settings.task is None else None,
             task_columns=task_columns,
             cameras=cameras,
-            pictures=PictureColumns(),
+            images=ImageColumns(),
             videos=self._listed_videos([key for key in cameras.values() if key in self._video_paths]),
         )
 
@@ -163,21 +165,25 @@ class Dataset:
             if feature.dtype != "video"
         }
 
-    def _feature(self, name: str) -> Feature:
-        return self._info.features.get(name) or Feature()
+    def _feature(self, name: str) -> InfoFeature:
+        return self._info.features.get(name) or InfoFeature()
 
     def _is_embedded_camera(self, name: str) -> bool:
         kind = self._columns[name]
         declared = self._feature(name).dtype
-        is_picture = declared in ("image", "video") or (
+        is_image = declared in ("image", "video") or (
             pa.types.is_struct(kind) and "audio" not in f"{name}{declared}"
         )
-        return is_picture and parquet.holds_pictures(kind)
+        return is_image and parquet.holds_images(kind)
 
     def _is_depth(self, key: str) -> bool:
         return flags_depth(dict(self._feature(key)))
 
     def _choose_cameras(self) -> dict[str, str]:
+        """Returns the chosen cameras' keys by short name.
+
+        The default is every colour camera that has files.
+        """
         keys = [key for key in {**self._info.features, **self._columns} if self._is_colour_camera(key)]
         if self._settings.cameras is not None:
             aliases = {name: entry.original_key or name for name, entry in self._modality.video.items()}
@@ -204,9 +210,10 @@ class Dataset:
         return (key in self._embedded or key in self._video_paths) and not self._is_depth(key)
 
     def _listed_videos(self, keys: list[str]) -> dict[str, CameraVideos]:
+        """Returns each video camera's files, with the span that the episode list gives each episode."""
         claims = {
             key: [
-                Claim(listing.episode_index, path, listing.videos.get(key, VideoPlace()), listing.length)
+                VideoSpan(listing.episode_index, path, listing.videos.get(key, VideoPlace()), listing.length)
                 for path, listing in zip(self._video_paths[key], self._listings, strict=True)
                 if key in listing.videos or not self._info.shares_files
             ]
@@ -220,12 +227,12 @@ class Dataset:
             )
         return {
             key: CameraVideos(
-                own, [path for path in self._strays if key in path.parts], self._info.shares_files
+                own, [path for path in self._unlisted if key in path.parts], self._info.shares_files
             )
             for key, own in claims.items()
         }
 
-    def _left_out(self, shared: Shared) -> list[str]:
+    def _left_out(self, shared: DatasetContext) -> list[str]:
         used = {*BOOKKEEPING, *shared.task_columns, *shared.cameras.values()}
         used.update(part.column for part in shared.state.parts + shared.action.parts)
         unused = [name for name in {**self._info.features, **self._columns} if name not in used]
@@ -244,6 +251,7 @@ class Dataset:
         return "column" if name in self._columns else "declared, but not in the tables"
 
     def _compare_totals(self) -> None:
+        """Warns if the totals in info.json differ from the episode list."""
         totals = {"total_episodes": len(self._listings)}
         if all(listing.length is not None for listing in self._listings):
             totals["total_frames"] = sum(listing.length or 0 for listing in self._listings)
@@ -251,15 +259,16 @@ class Dataset:
             if (declared := getattr(self._info, name)) not in (None, listed):
                 self._warnings.append(f"meta/info.json gives {name} as {declared}, but {listed} are listed.")
 
-    def _report_strays(self, shared: Shared) -> None:
+    def _report_unlisted(self, shared: DatasetContext) -> None:
+        """Warns of tables and videos that no episode uses."""
         used = set()
-        for path, listing in zip(self._data_paths, self._listings, strict=True) if self._strays else ():
+        for path, listing in zip(self._data_paths, self._listings, strict=True) if self._unlisted else ():
             with suppress(InputError):  # the episode reports it
-                used.add(shared.files.home_of(path, listing.episode_index))
+                used.add(shared.files.file_of(path, listing.episode_index))
             for videos in shared.videos.values() if self._info.shares_files else ():
                 with suppress(InputError):
                     used.update(found[0].file.path for found in [videos.of(listing.episode_index)] if found)
-        if strays := [path for path in self._strays if path not in used]:
-            names = ", ".join(str(path.relative_to(self._root)) for path in strays[:_STRAYS_NAMED])
-            more = f" and {len(strays) - _STRAYS_NAMED} more" if len(strays) > _STRAYS_NAMED else ""
+        if unlisted := [path for path in self._unlisted if path not in used]:
+            names = ", ".join(str(path.relative_to(self._root)) for path in unlisted[:_UNLISTED_NAMED])
+            more = f" and {len(unlisted) - _UNLISTED_NAMED} more" if len(unlisted) > _UNLISTED_NAMED else ""
             self._warnings.append(f"Stray files that no episode lists are not used: {names}{more}.")

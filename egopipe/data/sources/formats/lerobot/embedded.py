@@ -1,4 +1,4 @@
-"""A camera whose frames are encoded pictures inside the parquet file."""
+"""Cameras whose frames are encoded images inside the parquet files."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,13 +22,13 @@ _KEPT_GROUP_BYTES = 48 * 2**20
 _ROWS_PER_BATCH = 32
 
 
-class PictureColumns:
-    """Reads cells in bounded memory. Small row groups are kept, since one can hold hundreds of episodes."""
+class ImageColumns:
+    """Reads image cells in bounded memory. Small row groups are cached, since one can hold many episodes."""
 
     def __init__(self) -> None:
         self._groups = lru_cache(maxsize=8)(_row_groups)
         self._whole_group = lru_cache(maxsize=4)(_whole_group)
-        # The picture files that were read for an episode whose cells only name them.
+        # The image files that were read, for episodes whose cells hold paths.
         self.named_files: dict[tuple[Path, str, int], list[Path]] = {}
 
     def cells(self, path: Path, column: str, positions: np.ndarray) -> Iterator[Any]:
@@ -70,29 +70,29 @@ def _streamed(path: Path, column: str, group: int, rows: set[int]) -> Iterator[A
 
 
 def _require(column: str, schema: pa.Schema, path: Path) -> None:
-    if column not in schema.names or not parquet.holds_pictures(schema.field(column).type):
-        raise InputError(f"{path} has no column of pictures {column!r}, as other episodes have. {RESTORE}")
+    if column not in schema.names or not parquet.holds_images(schema.field(column).type):
+        raise InputError(f"{path} has no column of images {column!r}, as other episodes have. {RESTORE}")
 
 
 @dataclass(frozen=True)
 class EmbeddedCamera:
-    columns: PictureColumns
+    columns: ImageColumns
     root: Path
     path: Path
     column: str
     positions: np.ndarray
 
     def probe(self, digests: FileDigests) -> Footage:
-        return footage_of(self._pictures())
+        return footage_of(self._images())
 
     def frames(self) -> Iterator[Frame]:
-        return (frame_from_bytes(data, where) for where, data in self._pictures())
+        return (frame_from_bytes(data, where) for where, data in self._images())
 
     def files(self) -> Iterator[Path]:
         yield self.path
         yield from self.columns.named_files.get((self.path, self.column, int(self.positions[0])), ())
 
-    def _pictures(self) -> Iterator[tuple[str, bytes]]:
+    def _images(self) -> Iterator[tuple[str, bytes]]:
         named = self.columns.named_files[self.path, self.column, int(self.positions[0])] = []
         for number, cell in enumerate(self.columns.cells(self.path, self.column, self.positions)):
             where = f"Frame {number} of {self.column} in {self.path}"

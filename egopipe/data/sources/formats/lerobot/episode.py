@@ -1,4 +1,4 @@
-"""One episode: its rows as a table, and its cameras."""
+"""Reads one LeRobot episode: its rows as a table, and its cameras."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,40 +9,40 @@ import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.data.sources.episode import Camera, Table
-from egopipe.data.sources.formats.lerobot.columns import Vector
-from egopipe.data.sources.formats.lerobot.embedded import EmbeddedCamera, PictureColumns
-from egopipe.data.sources.formats.lerobot.metadata import RESTORE, Listing
+from egopipe.data.sources.formats.lerobot.columns import VectorColumns
+from egopipe.data.sources.formats.lerobot.embedded import EmbeddedCamera, ImageColumns
+from egopipe.data.sources.formats.lerobot.metadata import RESTORE, EpisodeEntry
 from egopipe.data.sources.formats.lerobot.relocation import CameraVideos
-from egopipe.data.sources.formats.lerobot.tables import DataFiles, Rows, advances
+from egopipe.data.sources.formats.lerobot.tables import DataFiles, EpisodeRows, advances
 from egopipe.data.sources.formats.lerobot.videos import VideoCamera
 from egopipe.data.sources.io import timeline
 
 TASK_TEXT_COLUMNS = ("task", "language_instruction", "prompt")
 SUCCESS_COLUMNS = ("is_episode_successful", "episode_success", "success", "is_success", "next.success")
 _SECONDS_PER_UNIT = np.array([1, 1e-3, 1e-6, 1e-9])
-_MOST_ROWS_ON_A_GRID = 100_000  # beyond which float32 rounds a timestamp by over a hundredth of a step
+_MAX_EXACT_ROWS = 100_000  # beyond this, float32 rounds a timestamp by over 1% of a step
 
 
 @dataclass(frozen=True)
-class Shared:
+class DatasetContext:
     """What all episodes of a dataset have in common."""
 
     root: Path
     fps: float
     files: DataFiles
-    state: Vector
-    action: Vector
+    state: VectorColumns
+    action: VectorColumns
     tasks: Mapping[int, str] | None  # None where the settings give the task
     task_columns: tuple[str, ...]  # in order of preference
     cameras: Mapping[str, str]  # short name to key
-    pictures: PictureColumns
+    images: ImageColumns
     videos: Mapping[str, CameraVideos]  # by key; the other cameras are inside the table
 
 
 @dataclass(frozen=True)
 class LeRobotEpisode:
-    shared: Shared
-    listing: Listing
+    shared: DatasetContext
+    listing: EpisodeEntry
     file: Path
 
     @property
@@ -52,7 +52,7 @@ class LeRobotEpisode:
     def table(self) -> Table:
         rows = self.shared.files.rows(self.file, self.listing)
         warnings = list(rows.warnings)
-        fps = self.shared.fps if _is_on_the_grid(rows, self.shared.fps) else self._rate(rows, warnings)
+        fps = self.shared.fps if _has_exact_timestamps(rows, self.shared.fps) else self._rate(rows, warnings)
         state, state_names = self.shared.state.read(rows.numbers, rows.path)
         action, action_names = self.shared.action.read(rows.numbers, rows.path)
         tasks, task_index = self._tasks(rows, warnings)
@@ -70,7 +70,8 @@ class LeRobotEpisode:
             listed_task=self._other_listed_task(tasks),
         )
 
-    def _rate(self, rows: Rows, warnings: list[str]) -> float:
+    def _rate(self, rows: EpisodeRows, warnings: list[str]) -> float:
+        """Returns the frame rate, corrected by the timestamps if they disagree. Appends to `warnings`."""
         fps, times = self.shared.fps, self._times(rows)
         rate = computed_rate(times)
         if rate and abs(rate / fps - 1) > 0.01:
@@ -84,7 +85,7 @@ class LeRobotEpisode:
             warnings += _clock_warnings(times, fps)
         return fps
 
-    def _outcome(self, rows: Rows) -> Literal["succeeded", "failed", "unfinished"] | None:
+    def _outcome(self, rows: EpisodeRows) -> Literal["succeeded", "failed", "unfinished"] | None:
         if self.listing.success is not None:
             return "succeeded" if self.listing.success else "failed"
         for name in SUCCESS_COLUMNS:
@@ -93,6 +94,7 @@ class LeRobotEpisode:
         return None
 
     def _other_listed_task(self, own: tuple[str, ...]) -> str | None:
+        """Returns the episode list's task if none of the rows has it."""
         listed = [text for text in self.listing.tasks if text.strip()]
         is_apart = own and {text.strip() for text in own}.isdisjoint(map(str.strip, listed))
         return listed[0] if listed and is_apart else None
@@ -102,20 +104,20 @@ class LeRobotEpisode:
         times = self._times(rows)
         return {name: self._camera(key, rows, times) for name, key in self.shared.cameras.items()}
 
-    def _camera(self, key: str, rows: Rows, times: np.ndarray) -> Camera:
+    def _camera(self, key: str, rows: EpisodeRows, times: np.ndarray) -> Camera:
         shared = self.shared
         if key not in shared.videos:
-            return EmbeddedCamera(shared.pictures, shared.root, rows.path, key, rows.positions)
+            return EmbeddedCamera(shared.images, shared.root, rows.path, key, rows.positions)
         if (found := shared.videos[key].of(self.listing.episode_index)) is None:
             raise InputError(f"{shared.root / 'meta/episodes'} names no video of {key} for it. {RESTORE}")
         video, place, warnings = found
         return VideoCamera(video, place, times, warnings)
 
-    def _times(self, rows: Rows) -> np.ndarray:
+    def _times(self, rows: EpisodeRows) -> np.ndarray:
         return row_times(rows.scalars("timestamp"), rows.scalars("frame_index"), len(rows), self.shared.fps)
 
-    def _tasks(self, rows: Rows, warnings: list[str]) -> tuple[tuple[str, ...], np.ndarray | None]:
-        """Returns the episode's tasks in order of appearance, and each row's."""
+    def _tasks(self, rows: EpisodeRows, warnings: list[str]) -> tuple[tuple[str, ...], np.ndarray | None]:
+        """Returns the episode's tasks in order of appearance, and each row's index into them."""
         if self.shared.tasks is None:
             return (), None
         texts = self._task_of_each_row(rows, self.shared.tasks, warnings)
@@ -129,8 +131,9 @@ class LeRobotEpisode:
         return tuple(positions), np.array([positions[text] for text in texts]) if len(positions) > 1 else None
 
     def _task_of_each_row(
-        self, rows: Rows, known: Mapping[int, str], warnings: list[str]
+        self, rows: EpisodeRows, known: Mapping[int, str], warnings: list[str]
     ) -> list[str] | None:
+        """Returns each row's task text from the first usable task column, or None if there is none."""
         for name in self.shared.task_columns:
             numbers = rows.scalars(name)
             if numbers is None and name in rows.file.names:
@@ -152,26 +155,27 @@ class LeRobotEpisode:
 
 
 def row_times(stamps: np.ndarray | None, frame_index: np.ndarray | None, rows: int, fps: float) -> np.ndarray:
-    """Returns each row's seconds by `timestamp`, or by its frame number if that does not advance."""
+    """Returns each row's time in seconds, from `timestamp` if it rises and else from the frame number."""
     numbers = frame_index if frame_index is not None and advances(frame_index) else np.arange(rows)
     if stamps is None or rows < 2 or not advances(stamps) or np.array_equal(stamps, numbers):
         return numbers.astype(np.float64) / fps
     stamps = stamps.astype(np.float64)
+    # Timestamps may be in s, ms, us or ns. Take the unit that best fits the frame rate.
     step = np.median(np.diff(stamps))
     return stamps * _SECONDS_PER_UNIT[np.abs(np.log(step * _SECONDS_PER_UNIT * fps)).argmin()]
 
 
-def _is_on_the_grid(rows: Rows, fps: float) -> bool:
-    """Tells the usual case, in which the recorder counted the frames and divided by the stated rate."""
+def _has_exact_timestamps(rows: EpisodeRows, fps: float) -> bool:
+    """Returns whether each timestamp is exactly its frame number divided by `fps`, as is usual."""
     stamps, numbers = rows.scalars("timestamp"), rows.scalars("frame_index")
-    if stamps is None or numbers is None or stamps.dtype.kind != "f" or len(rows) > _MOST_ROWS_ON_A_GRID:
+    if stamps is None or numbers is None or stamps.dtype.kind != "f" or len(rows) > _MAX_EXACT_ROWS:
         return False
     counted = np.arange(len(rows))
     return bool(((numbers == counted) & (stamps == (counted / fps).astype(stamps.dtype))).all())
 
 
 def computed_rate(times: np.ndarray) -> float | None:
-    """Returns the rate from which the recorder computed these times, or None if a clock gave them."""
+    """Returns the rate of evenly spaced times that start at zero, or None if they came from a real clock."""
     if len(times) < 3 or times[0] != 0:
         return None
     rate = (len(times) - 1) / times[-1]
@@ -179,8 +183,11 @@ def computed_rate(times: np.ndarray) -> float | None:
     return float(f"{rate:.5g}") if on_grid else None
 
 
-def _order_warnings(rows: Rows) -> list[str]:
-    """Compares the timestamps with the frame numbers. Rows that only run backwards in time are refused."""
+def _order_warnings(rows: EpisodeRows) -> list[str]:
+    """Returns warnings about the rows' order.
+
+    Raises InputError if time runs backwards and rows are unnumbered.
+    """
     stamps, numbers = rows.scalars("timestamp"), rows.scalars("frame_index")
     if numbers is None or not advances(numbers):
         numbers = rows.scalars("index")
@@ -197,12 +204,12 @@ def _order_warnings(rows: Rows) -> list[str]:
         return skips
     if stamps is None and numbers is not None and not is_numbered and np.ptp(numbers):
         return ["Neither frame_index nor index rises, and there are no timestamps. Check the rows' order."]
-    # Times that repeat are not used for pairing, so nothing else would look at them.
+    # Repeating times are not used to pair frames, so their gaps are checked only here.
     return [] if stamps is None or advances(stamps) else timeline.gap_warnings(stamps)
 
 
 def _clock_warnings(times: np.ndarray, fps: float) -> list[str]:
-    """Returns what times that a clock gave say against an even rate of `fps`."""
+    """Returns warnings if measured times have gaps or do not fit `fps`."""
     warnings = timeline.gap_warnings(times)
     recorded = (len(times) - 1) / (times[-1] - times[0]) if len(times) > 1 else fps
     if not warnings and abs(recorded / fps - 1) * (len(times) - 1) > 1 and abs(recorded / fps - 1) > 0.02:

@@ -1,4 +1,4 @@
-"""What `meta/` says of a dataset. The files outrank it wherever they can speak for themselves."""
+"""Parses a dataset's `meta/` folder. Where it disagrees with the data files, those are trusted."""
 
 import json
 from collections.abc import Callable
@@ -19,13 +19,13 @@ RESTORE = "Correct the file, or copy or download it again."
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
-class Loose(BaseModel):
-    """A model that ignores the fields that recorders add of their own."""
+class LenientModel(BaseModel):
+    """A pydantic model that ignores extra fields, since recorders add their own."""
 
     model_config = ConfigDict(frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
-class Feature(Loose):
+class InfoFeature(LenientModel):
     dtype: Any = None
     shape: Any = None
     names: Any = None
@@ -33,9 +33,9 @@ class Feature(Loose):
     video_info: dict[str, Any] | None = None
 
 
-class Info(Loose):
+class Info(LenientModel):
     codebase_version: str
-    features: dict[str, Feature]
+    features: dict[str, InfoFeature]
     fps: Annotated[float, Field(gt=0)] | None = None
     chunks_size: int | None = None
     data_path: str | None = None
@@ -45,11 +45,13 @@ class Info(Loose):
 
     @property
     def shares_files(self) -> bool:
-        """Tells whether a file may hold several episodes."""
+        """Returns whether a file may hold several episodes."""
         return self.codebase_version == "v3.0"
 
 
-class VideoPlace(Loose):
+class VideoPlace(LenientModel):
+    """The video file and time span that the v3.0 episode list gives one camera of one episode."""
+
     chunk_index: int = 0
     file_index: int = 0
     from_timestamp: float | None = None
@@ -67,7 +69,7 @@ def _as_verdict(value: Any) -> bool | None:
     return False if word in ("false", "0", "0.0", "failure", "failed", "fail") else None
 
 
-class Listing(Loose):
+class EpisodeEntry(LenientModel):
     """One row of the list of episodes."""
 
     episode_index: Annotated[int, Field(ge=0, lt=2**63)]
@@ -83,7 +85,7 @@ class Listing(Loose):
     )
 
 
-class _Task(Loose):
+class _Task(LenientModel):
     task_index: int
     task: str
 
@@ -121,7 +123,8 @@ def validated(model: type[_Model], value: object, where: object) -> _Model:
         raise InputError(f"{where}: {field} is not valid: {first['msg']}. {RESTORE}") from error
 
 
-def read_listings(root: Path, info: Info, warn: Callable[[str], None]) -> list[Listing]:
+def read_listings(root: Path, info: Info, warn: Callable[[str], None]) -> list[EpisodeEntry]:
+    """Reads the episode list, from parquet in v3.0 and from JSON lines before."""
     if info.shares_files:
         where = root / "meta/episodes"
         files = sorted(file for file in where.rglob("*.parquet") if not file.name.startswith("."))
@@ -136,9 +139,9 @@ def read_listings(root: Path, info: Info, warn: Callable[[str], None]) -> list[L
         rows = _read_json_lines(where)
 
     limits.check_episodes(len(rows), where)
-    listings: dict[int, Listing] = {}
+    listings: dict[int, EpisodeEntry] = {}
     for place, row in rows:
-        listing = validated(Listing, row, place)
+        listing = validated(EpisodeEntry, row, place)
         if earlier := listings.get(listing.episode_index):
             twice = f"{where} lists episode {listing.episode_index} twice"
             if info.shares_files and earlier != listing:
@@ -149,6 +152,7 @@ def read_listings(root: Path, info: Info, warn: Callable[[str], None]) -> list[L
 
 
 def _nest_videos(row: dict[str, Any]) -> dict[str, Any]:
+    """Groups a row's flat `videos/KEY/FIELD` columns by camera."""
     videos: dict[str, dict[str, Any]] = {}
     for column, value in row.items():
         if column.startswith("videos/") and value is not None:

@@ -1,4 +1,4 @@
-"""Where an episode's files lie. Templates come from the dataset, so they are checked before they are used."""
+"""Fills in a dataset's path templates. They come from its metadata, so they are validated first."""
 
 import re
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from string import Formatter
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import visible_files
-from egopipe.data.sources.formats.lerobot.metadata import Info, Listing, VideoPlace
+from egopipe.data.sources.formats.lerobot.metadata import EpisodeEntry, Info, VideoPlace
 from egopipe.data.sources.listing import inside
 
 _V2_DATA = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
@@ -21,6 +21,8 @@ _CAMERA_NAMES = ("video_key", "camera_key", "image_key")
 
 
 class Paths:
+    """Locates each episode's table and videos."""
+
     def __init__(self, root: Path, info: Info) -> None:
         self._root, self._info = root, info
         self._first_found = cache(partial(_first_found, root))  # thousands of episodes may share a file
@@ -28,22 +30,22 @@ class Paths:
         self._data_templates = (self._checked(info.data_path or data, "data_path", ()), data)
         self._video_templates = (self._checked(info.video_path or video, "video_path", _CAMERA_NAMES), video)
 
-    def data(self, listing: Listing) -> Path:
+    def data(self, listing: EpisodeEntry) -> Path:
         return self._locate(self._data_templates, listing.episode_index, listing, "")
 
-    def video(self, listing: Listing, key: str) -> Path:
+    def video(self, listing: EpisodeEntry, key: str) -> Path:
         place = listing.videos.get(key, VideoPlace())
         return self._locate(self._video_templates, listing.episode_index, place, key)
 
-    def strays(self, listed: Collection[Path]) -> list[Path]:
-        """Tables and videos in the dataset's own folders that are not among `listed`."""
+    def unlisted(self, listed: Collection[Path]) -> list[Path]:
+        """Returns the tables and videos in the dataset's folders that are not among `listed`."""
         folders = {path.relative_to(self._root).parts[0] for path in listed} | {"data", "videos"}
         suffixes = {path.suffix for path in listed} | {".parquet", ".mp4"}
         files = (file for folder in sorted(folders - {"meta"}) for file in visible_files(self._root / folder))
         return [file for file in files if file.suffix in suffixes and file not in listed]
 
     def _locate(
-        self, templates: tuple[str, str], episode: int, place: Listing | VideoPlace, key: str
+        self, templates: tuple[str, str], episode: int, place: EpisodeEntry | VideoPlace, key: str
     ) -> Path:
         """Fills the declared template. If that finds no file, LeRobot's own and the first chunk are tried."""
         chunk = episode // (self._info.chunks_size or 1000)
@@ -62,7 +64,10 @@ class Paths:
         return self._first_found(tuple(dict.fromkeys(candidates)))
 
     def _checked(self, template: str, field: str, camera_names: tuple[str, ...]) -> str:
-        """Refuses all but plain fields, since `str.format` would follow attributes and pad to any width."""
+        """Returns the template if it has only plain fields.
+
+        `str.format` would otherwise follow attributes and pad to any width.
+        """
         refusal = InputError(
             f"{self._root / 'meta/info.json'}: {field} {template!r} is not a template that egopipe can fill. "
             f"Use only the fields {', '.join(_NUMBERS + camera_names[:1])}, with formats such as 06d."

@@ -1,4 +1,4 @@
-"""Finding an episode's video where a merge has left the list of episodes pointing at another file."""
+"""Finds an episode's video when merging datasets has left the episode list pointing at the wrong file."""
 
 import threading
 from collections import defaultdict
@@ -19,8 +19,8 @@ MOVED = "The frames are elsewhere than the list of episodes says. The videos' le
 
 
 @dataclass(frozen=True)
-class Claim:
-    """Where the list of episodes puts one episode's frames."""
+class VideoSpan:
+    """The video file and span in which the episode list places one episode."""
 
     episode: int
     path: Path
@@ -35,18 +35,18 @@ class _Header(NamedTuple):
 
 
 class CameraVideos:
-    """All videos of one camera. Their headers are read when the first episode's frames are asked for."""
+    """All videos of one camera. Their headers are read on first use."""
 
-    def __init__(self, claims: Sequence[Claim], strays: Sequence[Path], shares_files: bool) -> None:
+    def __init__(self, claims: Sequence[VideoSpan], unlisted: Sequence[Path], shares_files: bool) -> None:
         self._claims = {claim.episode: claim for claim in sorted(claims, key=lambda claim: claim.episode)}
-        self._strays, self._shares_files = strays, shares_files
+        self._unlisted, self._shares_files = unlisted, shares_files
         self._lock = threading.Lock()
         self._videos: dict[Path, ListedVideo] | None = None
-        self._found: Mapping[int, Claim] = self._claims
-        self._doubts: dict[Path, str] = {}
+        self._found: Mapping[int, VideoSpan] = self._claims
+        self._errors: dict[Path, str] = {}
 
     def of(self, episode: int) -> tuple[ListedVideo, VideoPlace, tuple[str, ...]] | None:
-        """Returns an episode's video, its place there and any warning, or None if it is listed in none."""
+        """Returns an episode's video, its span and any warning, or None if the list gives it no video."""
         with self._lock:
             if self._videos is None:
                 if self._shares_files:
@@ -57,53 +57,66 @@ class CameraVideos:
                 }
         if (claim := self._found.get(episode)) is None:
             return None
-        if claim.path in self._doubts:
-            raise InputError(self._doubts[claim.path])
+        if claim.path in self._errors:
+            raise InputError(self._errors[claim.path])
         listed = self._claims[episode]
         shift = abs((claim.place.from_timestamp or 0) - (listed.place.from_timestamp or 0))
-        return self._videos[claim.path], claim.place, (MOVED,) * (claim.path != listed.path or shift > 1e-3)
+        has_moved = claim.path != listed.path or shift > 1e-3
+        return self._videos[claim.path], claim.place, (MOVED,) if has_moved else ()
 
     def _check(self) -> None:
+        """Compares the listed spans with the videos' lengths.
+
+        Relocates the episodes if that is unambiguous, and otherwise marks the files that may be wrong.
+        """
         by_file = _by_file(self._claims)
-        if len(by_file) + len(self._strays) < 2:
+        if len(by_file) + len(self._unlisted) < 2:
             return
-        headers = {path: header for path in (*by_file, *self._strays) if (header := _header(path))}
+        headers = {path: header for path in (*by_file, *self._unlisted) if (header := _header(path))}
         spans = {path: sorted(_spans(own, headers[path])) for path, own in by_file.items() if path in headers}
         ends = {path: max(end for _, end in own) for path, own in spans.items()}
         overrun = {path for path, end in ends.items() if end > headers[path].frames + _SLACK}
-        crowded = {path for path, own in spans.items() if any(a[1] > b[0] + _SLACK for a, b in pairwise(own))}
-        misfits = overrun | crowded | {path for path in by_file if not path.exists()}
+        overlapping = {
+            path for path, own in spans.items() if any(a[1] > b[0] + _SLACK for a, b in pairwise(own))
+        }
+        misfits = overrun | overlapping | {path for path in by_file if not path.exists()}
         if not misfits:
             return
         if found := self._tiled(headers):
             self._found = found
             return
-        strays = headers.keys() - by_file.keys()
-        roomy = {path for path, own in spans.items() if _unclaimed(own, headers[path].frames) > _SLACK}
-        # With no frames to spare elsewhere, a video is merely short, and only its last episodes suffer.
-        doubted = {path for path in overrun | crowded if strays or roomy - {path}}
-        if doubted & overrun:  # two files may have been taken for each other
-            doubted |= {path for path, end in ends.items() if end < headers[path].frames - _SLACK}
-        if strays:  # all files from the one that is left over to the one that does not fit may be off by one
-            first, *_, last = sorted(map(_order, [*strays, *misfits]))
-            doubted |= {path for path in spans if first <= _order(path) <= last}
-        for path in doubted:
-            other = min((strays or roomy | overrun) - {path}, key=_order, default="another place")
-            self._doubts[path] = (
+        unlisted = headers.keys() - by_file.keys()
+        with_spare_frames = {
+            path for path, own in spans.items() if _unclaimed(own, headers[path].frames) > _SLACK
+        }
+        # If no other file has spare frames, the video is just short, and only its last episodes fail.
+        suspect = {path for path in overrun | overlapping if unlisted or with_spare_frames - {path}}
+        if suspect & overrun:  # two files may be swapped
+            suspect |= {path for path, end in ends.items() if end < headers[path].frames - _SLACK}
+        if unlisted:  # every file between the unlisted one and the misfit may be off by one
+            first, *_, last = sorted(map(_order, [*unlisted, *misfits]))
+            suspect |= {path for path in spans if first <= _order(path) <= last}
+        for path in suspect:
+            other = min(
+                (unlisted or with_spare_frames | overrun) - {path}, key=_order, default="another place"
+            )
+            self._errors[path] = (
                 "The list of episodes does not fit this camera's videos, so the frames that it puts in "
                 f"{path} may be in {other}. Correct file_index and from_timestamp in meta/episodes, or merge "
                 "the datasets again."
             )
 
-    def _tiled(self, headers: Mapping[Path, _Header]) -> dict[int, Claim] | None:
-        """Lays the episodes end to end through the files, if every file then ends where an episode does."""
+    def _tiled(self, headers: Mapping[Path, _Header]) -> dict[int, VideoSpan] | None:
+        """Returns the episodes laid end to end through the files, or None unless each file ends with an
+        episode.
+        """
         claims, found = iter(self._claims.values()), {}
         for path in sorted(headers, key=_order):
             header, used = headers[path], 0
             while used < header.frames and (claim := next(claims, None)):
                 start, used = used, used + _frames(claim, header)
                 place = VideoPlace(from_timestamp=start / header.rate, to_timestamp=used / header.rate)
-                found[claim.episode] = Claim(claim.episode, path, place, claim.length)
+                found[claim.episode] = VideoSpan(claim.episode, path, place, claim.length)
             if used != header.frames:
                 return None
         return found if len(found) == len(self._claims) else None
@@ -122,7 +135,7 @@ def _unclaimed(spans: Sequence[tuple[float, float]], frames: int) -> float:
     return free
 
 
-def _by_file(claims: Mapping[int, Claim]) -> dict[Path, list[Claim]]:
+def _by_file(claims: Mapping[int, VideoSpan]) -> dict[Path, list[VideoSpan]]:
     by_file = defaultdict(list)
     for claim in claims.values():
         by_file[claim.path].append(claim)
@@ -139,12 +152,12 @@ def _header(path: Path) -> _Header | None:
     return _Header(frames, rate, float(start)) if frames and rate else None
 
 
-def _frames(claim: Claim, header: _Header) -> int:
+def _frames(claim: VideoSpan, header: _Header) -> int:
     listed = round(((claim.place.to_timestamp or 0) - (claim.place.from_timestamp or 0)) * header.rate)
     return claim.length or max(listed, 0)
 
 
-def _spans(claims: Sequence[Claim], header: _Header) -> Iterator[tuple[float, float]]:
+def _spans(claims: Sequence[VideoSpan], header: _Header) -> Iterator[tuple[float, float]]:
     """Yields the frames at which each episode starts and ends."""
     starts = [claim.place.from_timestamp or 0.0 for claim in claims]
     origin = header.start if abs(min(starts) - header.start) * header.rate < 0.5 else 0.0

@@ -1,4 +1,4 @@
-"""An episode's rows, out of a data file that it may share with others."""
+"""Reads an episode's rows from a parquet file that may hold other episodes too."""
 
 import threading
 from collections.abc import Collection, Mapping, Sequence
@@ -10,15 +10,19 @@ import numpy as np
 import pyarrow as pa
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.data.sources.formats.lerobot.metadata import RESTORE, Listing
+from egopipe.data.sources.formats.lerobot.metadata import RESTORE, EpisodeEntry
 from egopipe.data.sources.io import parquet
 
 BOOKKEEPING = ("timestamp", "frame_index", "episode_index", "index", "task_index")
 
 
 @dataclass(frozen=True)
-class Rows:
-    """A column is cut from the whole file's, unless a fault in some episode keeps that from being made."""
+class EpisodeRows:
+    """One episode's rows in a data file.
+
+    Columns are converted once for the whole file. If another episode's bad values prevent that, only these
+    rows are converted.
+    """
 
     file: "_DataFile"
     positions: np.ndarray  # in the file, in the order of the episode
@@ -69,7 +73,7 @@ class _DataFile:
     """The wanted columns of one file, and the rows of each episode in it."""
 
     def __init__(
-        self, path: Path, wanted: Collection[str], listings: Sequence[Listing], shared: bool
+        self, path: Path, wanted: Collection[str], listings: Sequence[EpisodeEntry], shared: bool
     ) -> None:
         with parquet.opened(path) as file:
             names = [name for name in file.schema_arrow.names if name in wanted]
@@ -86,7 +90,10 @@ class _DataFile:
             self.renumbered = listings[0].episode_index not in self.positions
             self.positions = {listings[0].episode_index: np.arange(self._size)}
 
-    def _group(self, listings: Sequence[Listing]) -> dict[int, np.ndarray]:
+    def _group(self, listings: Sequence[EpisodeEntry]) -> dict[int, np.ndarray]:
+        """Returns each episode's row positions: by `episode_index`, else by `index`, else by the listed
+        lengths.
+        """
         episodes = _scalars(self.table, "episode_index", self.path)
         if episodes is not None:
             order = np.argsort(episodes, kind="stable")
@@ -104,7 +111,7 @@ class _DataFile:
             return {key: np.sort(order[start:end]) for key, (start, end) in zip(spans, bounds, strict=True)}
         return self._group_by_length(listings)
 
-    def _group_by_length(self, listings: Sequence[Listing]) -> dict[int, np.ndarray]:
+    def _group_by_length(self, listings: Sequence[EpisodeEntry]) -> dict[int, np.ndarray]:
         ordered = sorted(listings, key=lambda each: (each.dataset_from_index or 0, each.episode_index))
         ends = np.cumsum([each.length or 0 for each in ordered])
         if ends[-1] != self._size:
@@ -117,12 +124,15 @@ class _DataFile:
 
 
 class DataFiles:
-    """Gives episodes' rows to any thread. It keeps the last few files, whose episodes come in turn."""
+    """Gives thread-safe access to episodes' rows.
+
+    It caches the last few files, since episodes come in order.
+    """
 
     def __init__(
-        self, listings: Mapping[Path, Sequence[Listing]], wanted: Collection[str], shared: bool
+        self, listings: Mapping[Path, Sequence[EpisodeEntry]], wanted: Collection[str], shared: bool
     ) -> None:
-        """A file without listings is one that may hold rows all the same."""
+        """Takes each file's listed episodes. A file with none is still searched for misplaced rows."""
         self._paths, self._shared = list(listings), shared
         self._load = lru_cache(maxsize=2 if shared else 4)(
             lambda path: _DataFile(path, wanted, listings[path], shared)
@@ -131,11 +141,11 @@ class DataFiles:
         self._lock = threading.Lock()
         self._homes: dict[int, list[Path]] | None = None
 
-    def rows(self, path: Path, listing: Listing) -> Rows:
+    def rows(self, path: Path, listing: EpisodeEntry) -> EpisodeRows:
         episode = listing.episode_index
         warnings = []
         with self._lock:
-            home = self.home_of(path, episode)
+            home = self.file_of(path, episode)
             file = self._load(home)
             if home != path:
                 warnings.append("The rows are in another data file than the list of episodes says.")
@@ -147,16 +157,16 @@ class DataFiles:
         if listing.length not in (None, len(positions)):
             warnings.append(f"The table has {len(positions)} rows, not the {listing.length} that are listed.")
         ordered = _in_frame_order(file, np.asarray(positions), listing)
-        return Rows(file, ordered, tuple(warnings))
+        return EpisodeRows(file, ordered, tuple(warnings))
 
-    def home_of(self, listed: Path, episode: int) -> Path:
+    def file_of(self, listed: Path, episode: int) -> Path:
         """Returns the listed file, unless it lacks the episode and exactly one other has it."""
         if not self._shared or (self._exists(listed) and episode in self._load(listed).positions):
             return listed
-        homes = self._homes_of(episode)
+        homes = self._files_holding(episode)
         return homes[0] if len(homes) == 1 else listed
 
-    def _homes_of(self, episode: int) -> list[Path]:
+    def _files_holding(self, episode: int) -> list[Path]:
         """Returns the files that hold an episode's rows. Merging datasets can leave the listed one wrong."""
         if self._homes is None:
             self._homes = {}
@@ -171,10 +181,12 @@ class DataFiles:
 
 
 def advances(values: np.ndarray) -> bool:
+    """Returns whether the values rise strictly."""
     return bool((values[1:] > values[:-1]).all())
 
 
-def _in_frame_order(file: _DataFile, positions: np.ndarray, listing: Listing) -> np.ndarray:
+def _in_frame_order(file: _DataFile, positions: np.ndarray, listing: EpisodeEntry) -> np.ndarray:
+    """Sorts an episode's row positions by `frame_index`, and refuses rows that were recorded twice."""
     if file.frame_index is None or advances(numbers := file.frame_index[positions]):
         return positions
     frames, first_rows = np.unique(numbers, return_index=True)

@@ -1,4 +1,4 @@
-"""A camera whose frames are in a video file, which in v3.0 it shares with other episodes."""
+"""Cameras whose frames are in video files. In v3.0 several episodes share a file."""
 
 import hashlib
 import json
@@ -16,22 +16,22 @@ from egopipe.data.sources.episode import Footage, Frame
 from egopipe.data.sources.formats.lerobot.metadata import RESTORE, VideoPlace
 from egopipe.data.sources.io.video_file import VideoFile
 
-_PAIRING_VERSION = 1  # raise it when the rule changes, since probes are remembered
+_PAIRING_VERSION = 1  # raise it when the rule changes, since probes are cached
 
 
 class ListedVideo:
-    """A video file, and the stretches of it that episodes are listed with."""
+    """A video file, and the time spans that the episode list assigns in it."""
 
     def __init__(self, path: Path, places: Sequence[VideoPlace]) -> None:
         self.file = VideoFile(path)
         self._starts = sorted(place.from_timestamp or 0.0 for place in places)
         self._end = max(place.to_timestamp or 0.0 for place in places)
 
-    def stretch(self, place: VideoPlace) -> tuple[float, float]:
+    def time_span(self, place: VideoPlace) -> tuple[float, float]:
         """Returns the episode's start and end in seconds. It ends where the next starts, at the latest."""
         start = place.from_timestamp or 0.0
         following = bisect_right(self._starts, start)
-        # If the offsets begin twice, two files were listed as one, and any episode may be the other's.
+        # A repeated offset means that two files were listed as one, so any episode may belong to the other.
         for time in (start, self._starts[0]):
             if (sharing := bisect_right(self._starts, time) - bisect_left(self._starts, time)) > 1:
                 raise InputError(
@@ -39,11 +39,12 @@ class ListedVideo:
                     "Correct file_index and from_timestamp in meta/episodes, or video_path in meta/info.json."
                 )
         end = self._starts[following] if following < len(self._starts) else np.inf
-        return start, min(
-            end, place.to_timestamp
-        ) if place.to_timestamp and place.to_timestamp > start else end
+        if place.to_timestamp and place.to_timestamp > start:
+            end = min(end, place.to_timestamp)
+        return start, end
 
     def frames_in(self, start: float, end: float) -> slice:
+        """Returns the frame numbers between two listed times."""
         index = self.file.index
         times, half_frame = index.times, index.interval / 2
         # Offsets count from the first frame, unless they plainly are the file's own times.
@@ -69,14 +70,15 @@ class VideoCamera:
     warnings: tuple[str, ...] = ()
 
     def probe(self, digests: FileDigests) -> Footage:
-        footage = self._remembered(digests)
+        footage = self._cached_footage(digests)
         return replace(footage, warnings=(*self.warnings, *footage.warnings))
 
-    def _remembered(self, digests: FileDigests) -> Footage:
+    def _cached_footage(self, digests: FileDigests) -> Footage:
+        """Returns the probe's result, cached for as long as the file and the rows' times stay the same."""
         path = self.video.file.path
         limits.check_file(path)
         rows = hashlib.sha256(self.row_times.tobytes()).hexdigest()[:20]
-        part = f"lerobot {_PAIRING_VERSION} {self.video.stretch(self.place)} {self.video.extent} {rows}"
+        part = f"lerobot {_PAIRING_VERSION} {self.video.time_span(self.place)} {self.video.extent} {rows}"
         remembered = digests.of_part(path, part, lambda: json.dumps(asdict(self._footage())))
         if not remembered:  # `inspect` skips hashing a large source, but pairs all its rows
             return self._footage()
@@ -105,15 +107,15 @@ class VideoCamera:
     def _paired(self) -> tuple[np.ndarray, float, int]:
         """Returns each row's frame, the largest gap between their times, and how many frames are spare."""
         file = self.video.file
-        stretch = self.video.frames_in(*self.video.stretch(self.place))
-        times = file.index.times[stretch]
+        time_span = self.video.frames_in(*self.video.time_span(self.place))
+        times = file.index.times[time_span]
         where = f"{file.path}, which is truncated," if file.index.cut_short else file.path
         frames, skew = _pair(self.row_times, times - times[:1], where)
-        return stretch.start + frames, skew, len(times) - len(self.row_times)
+        return time_span.start + frames, skew, len(times) - len(self.row_times)
 
 
 def _pair(rows: np.ndarray, frames: np.ndarray, where: object) -> tuple[np.ndarray, float]:
-    """Returns each row's own frame and the worst skew, from the times of both in seconds."""
+    """Returns the frame number for each row, and the worst skew. Both arguments are times in seconds."""
     if len(frames) < len(rows):
         raise InputError(
             f"{where} is shorter than its table: it has {len(frames)} frames for {len(rows)} rows. "
@@ -124,7 +126,7 @@ def _pair(rows: np.ndarray, frames: np.ndarray, where: object) -> tuple[np.ndarr
 
     half_frame = np.median(np.diff(frames)) / 2
     if rows[0] < -half_frame or rows[-1] > frames[-1] + half_frame:
-        rows = rows - rows[0]  # not times in the video, so a clock's
+        rows = rows - rows[0]  # they are wall-clock times, not times in the video
     nearest = np.searchsorted((frames[:-1] + frames[1:]) / 2, rows)
     skews = np.abs(rows - frames[nearest])
     unpaired = (skews > half_frame * 1.001) | (np.diff(nearest, prepend=-1) == 0)

@@ -1,7 +1,7 @@
-"""The replay buffers of Diffusion Policy and UMI: zarr arrays in which all episodes are joined."""
+"""The replay buffers of Diffusion Policy and UMI: zarr arrays with all episodes concatenated."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources.listing import FileTree, episode_filter, is_chosen_array, zarr_arrays, zarr_metadata
@@ -57,7 +57,7 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
         if buffer.lower().endswith(".zip"):
             yield buffer
             continue
-        yield f"{buffer}{ENDS}/.zarray"  # even if it is missing, so that the reader gets to say so
+        yield f"{buffer}{ENDS}/.zarray"  # even if it is missing, so that the reader reports that
         for key, names in zarr_arrays(f"{buffer}meta/", tree.names).items():
             yield from names if key == "episode_ends" else zarr_metadata(names)
         arrays = zarr_arrays(f"{buffer}data/", tree.names)
@@ -71,10 +71,9 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
             yield from names if is_read else zarr_metadata(names)
 
 
-def _may_have_timestamps_or_videos(tree: FileTree, settings: ReadSettings) -> bool:
-    return tree.path.name.startswith("replay_buffer.") or bool(
-        tree.matching(r"(?i)(.*/)?data/timestamp/.*|.*\.zip")
-    )
+def _has_videos_beside(name: str, folders: Collection[str]) -> bool:
+    """Returns whether `name` is a real robot's buffer, whose cameras are in the folder `videos`."""
+    return name.startswith("replay_buffer.") and "videos" in folders
 
 
 REPLAY_BUFFER = Format(
@@ -82,5 +81,9 @@ REPLAY_BUFFER = Format(
     files,
     read=f"{__name__}.reader:read",
     download=f"{__name__}.reader:download",
-    corrected=_may_have_timestamps_or_videos,
+    suffixes=(".zarr", ".zip"),
+    hints={r".*(\.zarray|zarr\.json)": f"A replay buffer has {ENDS}, which these zarr arrays lack."},
+    needs_parent=_has_videos_beside,
+    is_root=lambda tree: find(tree) == [""],
+    must_split=lambda tree: len(find(tree)) > 1,
 )

@@ -1,4 +1,4 @@
-"""Reading a replay buffer, and the videos that a real robot records beside it."""
+"""Reads a replay buffer, and the videos that a real robot records beside it."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -28,7 +28,7 @@ _TIMESTAMPS_SAMPLED = 1000
 
 
 def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:
-    """Gets the metadata first, with which the reader can tell the chunks of the chosen episodes."""
+    """Downloads the chosen episodes. The metadata comes first, since it says which chunks hold them."""
     buffer, declared = _only_buffer(tree), list(declared_files(tree, settings))
     get(declared if buffer.endswith(".zip") else zarr_metadata(declared))
     get(name for name in declared if name.startswith((f"{buffer}{ENDS}/", f"{buffer}data/timestamp/")))
@@ -124,6 +124,7 @@ def _open(path: Path) -> Folder | Archive:
 
 
 def _episode_bounds(files: Folder | Archive) -> list[int]:
+    """Returns the row at which each episode starts, followed by the end of the last."""
     array = arrays_in(files, "meta").get("episode_ends")
     if array is None or array.info.dtype.kind not in "iu" or len(array.info.shape) != 1:
         raise InputError(f"{files.path} has no list of whole numbers at {ENDS}. Copy the buffer again.")
@@ -148,7 +149,10 @@ def _timestamps(arrays: Arrays) -> np.ndarray:
 
 
 def _rate_of(stamps: np.ndarray) -> float | None:
-    """Returns the rate of timestamps that are seconds. float32 cannot resolve those of the wall clock."""
+    """Returns the rate if the timestamps are float64 seconds, else None.
+
+    Wall-clock times need more precision than float32 has.
+    """
     rate = timeline.frame_rate(stamps[np.isfinite(stamps)], None) if stamps.dtype == np.float64 else 0
     return rate if 1 < rate <= 1000 else None
 
@@ -169,8 +173,10 @@ class _BufferEpisode(ArrayEpisode):
         if not self.videos:
             return super().cameras()
         fps, moments, _ = self._timing()
-        filmed = {name: _FilmedCamera(VideoFile(file), moments, fps) for name, file in self.videos.items()}
-        return {**super().cameras(), **filmed}
+        from_videos = {
+            name: _VideoCamera(VideoFile(file), moments, fps) for name, file in self.videos.items()
+        }
+        return {**super().cameras(), **from_videos}
 
     def _timing(self) -> tuple[float, np.ndarray, list[str]]:
         """Returns the episode's rate, each row's seconds after the first, and warnings."""
@@ -187,8 +193,10 @@ class _BufferEpisode(ArrayEpisode):
             return fps, rows / fps, [f"The array {fault}. Check that the rows are in order."]
         gaps = timeline.gap_warnings(stamps)
         if not self.in_seconds:
-            doubt = " They are not float64 seconds, so the rows from there on get the wrong video frames."
-            return fps, rows / fps, [text + doubt if self.videos else text for text in gaps]
+            consequence = (
+                " They are not float64 seconds, so the rows from there on get the wrong video frames."
+            )
+            return fps, rows / fps, [text + consequence if self.videos else text for text in gaps]
         own = timeline.measured_rate(stamps)
         if own and not timeline.same_rate(own, fps):
             if self.fps_is_set:
@@ -200,8 +208,8 @@ class _BufferEpisode(ArrayEpisode):
 
 
 @dataclass(frozen=True)
-class _FilmedCamera:
-    """A video that starts with the episode and may run faster than it."""
+class _VideoCamera:
+    """A camera in a video that starts with the episode and may have a higher frame rate."""
 
     video: VideoFile
     moments: np.ndarray  # of the rows, in seconds

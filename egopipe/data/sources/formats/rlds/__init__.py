@@ -19,7 +19,9 @@ _VERSION = re.compile(r"(^|/)[0-9]+\.[0-9]+\.[0-9]+$")
 _USUAL_TEMPLATE = "{DATASET}-{SPLIT}.{FILEFORMAT}-{SHARD_X_OF_Y}"
 
 
-class Shard(NamedTuple):
+class RecordShard(NamedTuple):
+    """A record file, and the episodes that it holds."""
+
     name: str
     split: str
     numbers: range  # of its episodes within the split
@@ -39,8 +41,8 @@ def find(tree: FileTree) -> list[str]:
     return list({_VERSION.sub("", each): each for each in sorted(folders, key=natural_key)}.values())
 
 
-def shards(tree: FileTree, info: dict[str, Any], folder: str, where: object) -> list[Shard]:
-    """Returns the files that `dataset_info.json` lists, or only the one that is the source."""
+def shards(tree: FileTree, info: dict[str, Any], folder: str, where: object) -> list[RecordShard]:
+    """Returns the shards that `dataset_info.json` lists. If the source is one shard, it returns only that."""
     listed = []
     try:
         for split in info["splits"]:
@@ -50,7 +52,7 @@ def shards(tree: FileTree, info: dict[str, Any], folder: str, where: object) -> 
                     raise ValueError("a shard's length is negative")
                 name = _file_name(info, split, index, len(lengths))
                 listed.append(
-                    Shard(posixpath.join(folder, name), split["name"], range(start, start + length))
+                    RecordShard(posixpath.join(folder, name), split["name"], range(start, start + length))
                 )
                 start += length
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -62,6 +64,7 @@ def shards(tree: FileTree, info: dict[str, Any], folder: str, where: object) -> 
 
 
 def _file_name(info: dict[str, Any], split: dict[str, Any], index: int, count: int) -> str:
+    """Fills in a split's file name template, and refuses a name outside the dataset's folder."""
     digits = max(5, len(str(count)))
     parts = {
         "DATASET": info["name"],
@@ -88,4 +91,13 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
             yield from [each.name for each in listed if any(map(is_chosen, each.ids()))]
 
 
-RLDS = Format(f"an RLDS dataset (it holds {FEATURES})", files, read=f"{__name__}.reader:read")
+RLDS = Format(
+    f"an RLDS dataset (it holds {FEATURES})",
+    files,
+    read=f"{__name__}.reader:read",
+    hints={
+        r"(.*/)?(features|dataset_info)\.json": "An RLDS dataset also has .tfrecord files. Download them."
+    },
+    must_split=lambda tree: len(find(tree)) > 1,
+    secondary=True,
+)

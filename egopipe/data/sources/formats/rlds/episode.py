@@ -1,10 +1,10 @@
-"""One record of an RLDS dataset as an episode."""
+"""Reads one record of an RLDS dataset as an episode."""
 
 import hashlib
 import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -13,6 +13,7 @@ import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, fingerprint
+from egopipe.base.text import decode
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Camera, Footage, Frame, Jpeg, Table
 from egopipe.data.sources.formats.choosing import (
@@ -21,29 +22,29 @@ from egopipe.data.sources.formats.choosing import (
     join_columns,
     with_frame_tasks,
 )
-from egopipe.data.sources.formats.recent import Recent
-from egopipe.data.sources.formats.rlds.features import Feature
+from egopipe.data.sources.formats.recent import RecentCache
+from egopipe.data.sources.formats.rlds.features import StepFeature
 from egopipe.data.sources.formats.rlds.records import AGAIN, Record, RecordFile
 from egopipe.data.sources.io.images import (
     decode_jpeg,
     footage_of,
     frame_from_array,
     frame_from_bytes,
-    picture_size,
+    image_size,
 )
 
 
 @dataclass(frozen=True)
-class Reading:
-    """What all episodes of a dataset are read with."""
+class ReadPlan:
+    """The chosen features and settings that all episodes of a dataset share."""
 
-    state: Sequence[Feature]
-    action: Sequence[Feature]
-    cameras: Mapping[str, Feature]
-    instructions: Sequence[Feature]  # the first that is not empty counts
+    state: Sequence[StepFeature]
+    action: Sequence[StepFeature]
+    cameras: Mapping[str, StepFeature]
+    instructions: Sequence[StepFeature]  # the first that is not empty counts
     fps: float
     bgr: bool
-    records: Recent[Record]
+    records: RecentCache[Record]
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class RldsEpisode:
     id: str
     shard: RecordFile
     position: int
-    reading: Reading
+    plan: ReadPlan
 
     @property
     def file(self) -> Path:
@@ -62,17 +63,17 @@ class RldsEpisode:
         return f"record {self.position} of {self.file}"
 
     def record(self) -> Record:
-        return self.reading.records.get(self.id, lambda: self.shard.read(self.position))
+        return self.plan.records.get(self.id, lambda: self.shard.read(self.position))
 
     def table(self) -> Table:
         record, steps = self.record(), self.steps
         state, action = (
             {each.key: each.numbers(record, self.where) for each in features}
-            for features in (self.reading.state, self.reading.action)
+            for features in (self.plan.state, self.plan.action)
         )
         table = Table(
             steps,
-            self.reading.fps,
+            self.plan.fps,
             join_columns(state, self.file),
             join_columns(action, self.file),
             state_names=dimension_names(state),
@@ -83,13 +84,13 @@ class RldsEpisode:
         return with_frame_tasks(table, texts) if texts else table
 
     def cameras(self) -> Mapping[str, Camera]:
-        chosen = self.reading.cameras.items()
+        chosen = self.plan.cameras.items()
         return {name: _RldsCamera(self, each) for name, each in chosen if name not in self.filler}
 
     @cached_property
     def steps(self) -> int:
-        reading, record = self.reading, self.record()
-        features = (*reading.state, *reading.action) or reading.cameras.values()
+        plan, record = self.plan, self.record()
+        features = (*plan.state, *plan.action) or plan.cameras.values()
         lengths = {each.key: each.steps(record, self.where) for each in features}
         check_same_length(lengths, self.file)
         if features and not any(lengths.values()):
@@ -98,17 +99,20 @@ class RldsEpisode:
 
     @cached_property
     def filler(self) -> frozenset[str]:
-        """The cameras that this episode lacks. RLDS has to give them a picture in every step all the same."""
-        return frozenset(name for name, each in self.reading.cameras.items() if self._is_filler(each))
+        """The cameras that hold only placeholder images.
 
-    def _is_filler(self, camera: Feature) -> bool:
+        RLDS needs an image in every step, even for a camera that an episode lacks.
+        """
+        return frozenset(name for name, each in self.plan.cameras.items() if self._is_filler(each))
+
+    def _is_filler(self, camera: StepFeature) -> bool:
         record = self.record()
         if camera.kind != "image":
             return not any(row.any() for row in camera.rows(record, self.where))
-        pictures = camera.pieces(record, self.where)
-        first = pictures[0] if pictures else b""
-        if any(each != first for each in pictures):
-            return False  # whatever its flag says: BridgeData has real cameras that are flagged as absent
+        images = camera.pieces(record, self.where)
+        first = images[0] if images else b""
+        if any(each != first for each in images):
+            return False  # ignore the flag, since BridgeData flags some real cameras as absent
         if flag := record.lists.get(f"episode_metadata/has_{camera.key.rpartition('/')[2]}"):
             return not flag[0]
         if not first:
@@ -119,7 +123,8 @@ class RldsEpisode:
         return bool((pixels == pixels[0, 0]).all())
 
     def _instructions(self, record: Record) -> list[str]:
-        given = [each.pieces(record, self.where) for each in self.reading.instructions]
+        """Returns each step's first non-empty instruction."""
+        given = [each.pieces(record, self.where) for each in self.plan.instructions]
         given += [
             [own[0]] * self.steps
             for key in ("language_instruction", "episode_metadata/language_instruction")
@@ -127,13 +132,13 @@ class RldsEpisode:
         ]
         if any(len(texts) != self.steps for texts in given):
             raise InputError(f"The instructions in {self.where} are not one for each step. {AGAIN}")
-        steps = zip(*given, strict=True)
-        return [next(filter(bytes.strip, texts), b"").decode(errors="replace") for texts in steps]
+        decoded = cache(decode)  # most steps repeat one text
+        return [decoded(next(filter(bytes.strip, texts), b"")) for texts in zip(*given, strict=True)]
 
 
-def _summary(picture: bytes) -> bytes:
-    """Tells a changed picture in a fraction of the time that hashing all of it takes."""
-    return struct.pack("<QI", len(picture), google_crc32c.value(picture))
+def _summary(image: bytes) -> bytes:
+    """Returns an image's length and CRC, which detect a change much faster than a hash of all its bytes."""
+    return struct.pack("<QI", len(image), google_crc32c.value(image))
 
 
 def _outcome(record: Record) -> Literal["succeeded", "failed"] | None:
@@ -149,7 +154,7 @@ def _outcome(record: Record) -> Literal["succeeded", "failed"] | None:
 @dataclass(frozen=True)
 class _RldsCamera:
     episode: RldsEpisode
-    feature: Feature
+    feature: StepFeature
 
     def probe(self, digests: FileDigests) -> Footage:
         record, where = self.episode.record(), self.episode.where
@@ -159,22 +164,20 @@ class _RldsCamera:
                 "Leave the episode out."
             )
         if self.feature.kind == "image":
-            footage = footage_of(self._pictures(), _summary)
+            footage = footage_of(self._images(), _summary)
         else:
-            height, width = picture_size(self.feature.shape) or (0, 0)
+            height, width = image_size(self.feature.shape) or (0, 0)
             limits.check_frame_size(height, width, where)
             digest = hashlib.sha256()
             for row in self.feature.rows(record, where):
                 digest.update(row.data)
             footage = Footage(height, width, "raw", True, digest.hexdigest())
-        return replace(footage, digest=fingerprint([footage.digest, self.episode.reading.bgr]))
+        return replace(footage, digest=fingerprint([footage.digest, self.episode.plan.bgr]))
 
     def frames(self) -> Iterator[Frame]:
-        bgr, where = self.episode.reading.bgr, self.episode.where
+        bgr, where = self.episode.plan.bgr, self.episode.where
         if self.feature.kind == "image":
-            return (
-                frame_from_bytes(data, place, bgr=bgr, may_shrink=True) for place, data in self._pictures()
-            )
+            return (frame_from_bytes(data, place, bgr=bgr, may_shrink=True) for place, data in self._images())
         return (
             frame_from_array(row, where, bgr=bgr) for row in self.feature.rows(self.episode.record(), where)
         )
@@ -182,7 +185,7 @@ class _RldsCamera:
     def files(self) -> list[Path]:
         return [self.episode.file]
 
-    def _pictures(self) -> Iterator[tuple[str, bytes]]:
+    def _images(self) -> Iterator[tuple[str, bytes]]:
         where = self.episode.where
         for number, data in enumerate(self.feature.pieces(self.episode.record(), where)):
             yield f"Frame {number} of {self.feature.key} in {where}", data

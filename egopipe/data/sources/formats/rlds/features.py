@@ -1,4 +1,4 @@
-"""What `features.json` says of each step, and a record's lists read accordingly."""
+"""Parses `features.json`, and decodes a record's lists by it."""
 
 import math
 import zlib
@@ -12,7 +12,7 @@ import numpy as np
 from egopipe.base.errors import InputError
 from egopipe.data.sources import limits
 from egopipe.data.sources.formats.rlds.records import AGAIN, Record
-from egopipe.data.sources.io.images import picture_size
+from egopipe.data.sources.io.images import image_size
 
 _NUMBER_TYPES = {
     "bool",
@@ -22,7 +22,7 @@ _NUMBER_TYPES = {
 
 
 @dataclass(frozen=True)
-class Feature:
+class StepFeature:
     """One entry of a step."""
 
     key: str  # such as observation/state
@@ -39,7 +39,7 @@ class Feature:
     def is_color(self) -> bool:
         if self.kind == "image":
             return self.dtype == "uint8" and self.shape[2:] in ((3,), (4,))
-        return self.is_numbers and self.dtype == "uint8" and picture_size(self.shape) is not None
+        return self.is_numbers and self.dtype == "uint8" and image_size(self.shape) is not None
 
     @property
     def width(self) -> int:
@@ -51,6 +51,7 @@ class Feature:
         return f"{'x'.join(map(str, self.shape)) or 1} a frame" if self.is_numbers else "not numbers"
 
     def steps(self, record: Record, where: str) -> int:
+        """Returns the number of steps that the record holds of this feature."""
         values = self._list(record, where)
         if not self._is_flat:
             return len(values)
@@ -59,7 +60,7 @@ class Feature:
         return len(values) // self.width
 
     def pieces(self, record: Record, where: str) -> Sequence[bytes]:
-        """Returns each step's encoded picture, text or packed tensor."""
+        """Returns each step's encoded image, text or packed tensor."""
         values = self._list(record, where)
         if values and not isinstance(values[0], bytes):
             raise self._contradiction(where)
@@ -89,7 +90,7 @@ class Feature:
 
     @property
     def _is_flat(self) -> bool:
-        """Tells whether the numbers of all steps are in one list."""
+        """Returns whether the numbers of all steps are in one list."""
         return self.kind == "tensor" and self.encoding == "none"
 
     def _list(self, record: Record, where: str) -> Sequence[Any]:
@@ -104,7 +105,8 @@ class Feature:
         )
 
 
-def step_features(description: dict[str, Any], file: Path) -> dict[str, Feature]:
+def step_features(description: dict[str, Any], file: Path) -> dict[str, StepFeature]:
+    """Returns the features of a step by key, with nested dictionaries flattened."""
     try:
         entries = description["featuresDict"]["features"]
         if "steps" not in entries:
@@ -120,7 +122,7 @@ def step_features(description: dict[str, Any], file: Path) -> dict[str, Feature]
         ) from error
 
 
-def _leaves(node: dict[str, Any], key: str) -> Iterator[Feature]:
+def _leaves(node: dict[str, Any], key: str) -> Iterator[StepFeature]:
     if "featuresDict" in node:
         for name, child in node["featuresDict"].get("features", {}).items():
             yield from _leaves(child, f"{key}/{name}".lstrip("/"))
@@ -129,6 +131,6 @@ def _leaves(node: dict[str, Any], key: str) -> Iterator[Feature]:
         shape = tuple(int(size) for size in facts.get("shape", {}).get("dimensions", ()))
         dtype, encoding = str(facts.get("dtype", "uint8")), facts.get("encoding") or "none"
         is_text = dtype == "string" and not shape
-        yield Feature(key, "text" if is_text else kind, shape, dtype, encoding.lower())
+        yield StepFeature(key, "text" if is_text else kind, shape, dtype, encoding.lower())
     else:
-        yield Feature(key, "text" if "text" in node else "other")
+        yield StepFeature(key, "text" if "text" in node else "other")

@@ -1,4 +1,4 @@
-"""Opening an RLDS dataset, and choosing among the entries of its steps."""
+"""Opens an RLDS dataset, and chooses its state, action, cameras and instructions."""
 
 import json
 import posixpath
@@ -15,9 +15,9 @@ from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Source
 from egopipe.data.sources.formats import rlds, vocabulary
 from egopipe.data.sources.formats.choosing import choose_keys, last_words, plain_camera_names
-from egopipe.data.sources.formats.recent import Recent
-from egopipe.data.sources.formats.rlds.episode import Reading, RldsEpisode
-from egopipe.data.sources.formats.rlds.features import Feature, step_features
+from egopipe.data.sources.formats.recent import RecentCache
+from egopipe.data.sources.formats.rlds.episode import ReadPlan, RldsEpisode
+from egopipe.data.sources.formats.rlds.features import StepFeature, step_features
 from egopipe.data.sources.formats.rlds.records import AGAIN, RecordFile
 from egopipe.data.sources.listing import NEVER_CAMERAS, FileTree, episode_filter
 
@@ -59,22 +59,22 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     shards = rlds.shards(tree, info, folder, info_file)
 
     fps = next((r for start, r in _PUBLISHED_RATES.items() if str(info.get("name")).startswith(start)), None)
-    reading = _reading(features, settings, settings.fps or fps or _USUAL_FPS, features_file)
+    plan = _read_plan(features, settings, settings.fps or fps or _USUAL_FPS, features_file)
     episodes = []
     for shard in shards:
         records = RecordFile(tree.file(shard.name), len(shard.numbers))
-        episodes += [RldsEpisode(id_, records, place, reading) for place, id_ in enumerate(shard.ids())]
-    used = {*reading.state, *reading.action, *reading.cameras.values(), *reading.instructions}
+        episodes += [RldsEpisode(id_, records, place, plan) for place, id_ in enumerate(shard.ids())]
+    used = {*plan.state, *plan.action, *plan.cameras.values(), *plan.instructions}
     unused = [each for each in features.values() if each not in used and each.key not in _BOOKKEEPING]
     splits = list(dict.fromkeys(shard.split for shard in shards))
     return Source(
         f"RLDS, {info.get('name')} {info.get('version', '')}".rstrip(),
         episodes,
-        state_columns=tuple(each.key for each in reading.state),
-        action_columns=tuple(each.key for each in reading.action),
+        state_columns=tuple(each.key for each in plan.state),
+        action_columns=tuple(each.key for each in plan.action),
         left_out=[f"{each.key} ({each.describe()})" for each in unused],
-        notes=[*_assumptions(reading, settings, splits), *_filler_note(episodes, settings)],
-        warnings=list(_color_warnings(str(info.get("name")), reading, settings)),
+        notes=[*_assumptions(plan, settings, splits), *_filler_note(episodes, settings)],
+        warnings=list(_color_warnings(str(info.get("name")), plan, settings)),
     )
 
 
@@ -86,11 +86,13 @@ def _json(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} is not the JSON that RLDS keeps there: {error}. {AGAIN}") from error
 
 
-def _reading(features: Mapping[str, Feature], settings: ReadSettings, fps: float, file: Path) -> Reading:
+def _read_plan(
+    features: Mapping[str, StepFeature], settings: ReadSettings, fps: float, file: Path
+) -> ReadPlan:
     numeric = [key for key, each in features.items() if each.is_numbers and not each.is_color]
     vectors = [key for key in numeric if len(features[key].shape) <= 1]
 
-    def columns(named: Sequence[str] | None, detected: Sequence[str], what: str) -> list[Feature]:
+    def columns(named: Sequence[str] | None, detected: Sequence[str], what: str) -> list[StepFeature]:
         keys = choose_keys(detected if named is None else named, numeric, "column", file, last_words)
         chosen = [features[key] for key in keys.values()]
         limits.check_dimensions(sum(each.width for each in chosen), what, file)
@@ -104,18 +106,19 @@ def _reading(features: Mapping[str, Feature], settings: ReadSettings, fps: float
     detected = [key for key in colour if not vocabulary.LABEL_IMAGE.search(key)]
     wanted = detected if settings.cameras is None else settings.cameras
     cameras = choose_keys(wanted, colour, "camera", file, plain_camera_names)
-    return Reading(
+    return ReadPlan(
         columns(settings.state, _state_keys(vectors), "state"),
         columns(settings.action, _action_keys(vectors), "action"),
         {name: features[key] for name, key in cameras.items()},
         [each for key, each in features.items() if each.kind == "text" and _INSTRUCTION.fullmatch(key)],
         fps,
         settings.color_order == "bgr",
-        Recent(lambda record: record.size),
+        RecentCache(lambda record: record.size),
     )
 
 
 def _state_keys(vectors: Sequence[str]) -> Sequence[str]:
+    """Returns the default state: the first known set of keys, or else those named like a robot's sensors."""
     for names in _STATES:
         if set(keys := [f"observation/{name}" for name in names]) <= set(vectors):
             return keys
@@ -127,6 +130,7 @@ def _state_keys(vectors: Sequence[str]) -> Sequence[str]:
 
 
 def _action_keys(vectors: Sequence[str]) -> Sequence[str]:
+    """Returns the default action: DROID's joint targets, one `action` vector, or its parts."""
     if set(_DROID_ACTION) <= set(vectors):
         return _DROID_ACTION
     if whole := [key for key in ("action", "actions") if key in vectors]:
@@ -136,10 +140,10 @@ def _action_keys(vectors: Sequence[str]) -> Sequence[str]:
     return [*motion, *(key for key in parts if "gripper" in key)] if set(motion) <= set(parts) else parts
 
 
-def _assumptions(reading: Reading, settings: ReadSettings, splits: Sequence[str]) -> Iterator[str]:
+def _assumptions(plan: ReadPlan, settings: ReadSettings, splits: Sequence[str]) -> Iterator[str]:
     if settings.fps is None and settings.true_fps is None:
-        yield f"RLDS records no frame rate, so {reading.fps:g} is assumed. Set `fps` if it is not that."
-    if settings.action is None and tuple(each.key for each in reading.action) == _DROID_ACTION:
+        yield f"RLDS records no frame rate, so {plan.fps:g} is assumed. Set `fps` if it is not that."
+    if settings.action is None and tuple(each.key for each in plan.action) == _DROID_ACTION:
         yield "The action is DROID's joint targets and gripper. `action: [action]` takes its Cartesian ones."
     if "train" in splits and (others := [split for split in splits if split != "train"]):
         listed = ", ".join(f'"{split}/*"' for split in others)
@@ -149,10 +153,13 @@ def _assumptions(reading: Reading, settings: ReadSettings, splits: Sequence[str]
         )
 
 
-def _color_warnings(name: str, reading: Reading, settings: ReadSettings) -> Iterator[str]:
-    """A prepared copy has the same name and true colours, so nothing is exchanged unasked."""
+def _color_warnings(name: str, plan: ReadPlan, settings: ReadSettings) -> Iterator[str]:
+    """Yields a warning for datasets known to be published as BGR.
+
+    The channels are not swapped automatically, since a corrected copy has the same name.
+    """
     for start, only in _PUBLISHED_AS_BGR.items():
-        cameras = [camera for camera in reading.cameras if only in (None, camera)]
+        cameras = [camera for camera in plan.cameras if only in (None, camera)]
         if name.startswith(start) and cameras and settings.color_order is None:
             yield (
                 f"Open X-Embodiment publishes {name} with red and blue exchanged in {some(cameras)}. If the "
@@ -161,7 +168,10 @@ def _color_warnings(name: str, reading: Reading, settings: ReadSettings) -> Iter
 
 
 def _filler_note(episodes: Sequence[RldsEpisode], settings: ReadSettings) -> Iterator[str]:
-    """Looks at one episode. A camera that only some episodes lack is reported by the survey."""
+    """Yields a note if the first episode has placeholder cameras.
+
+    The survey reports those of other episodes.
+    """
     is_chosen = episode_filter(settings)
     first = next((each for each in episodes if is_chosen(each.id)), None)
     with suppress(InputError):  # the episode reports it

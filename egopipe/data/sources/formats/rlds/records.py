@@ -1,4 +1,4 @@
-"""TFRecord files and the `tf.train.Example` in each record, read without TensorFlow."""
+"""Reads TFRecord files and the `tf.train.Example` in each record, without TensorFlow."""
 
 import struct
 from collections.abc import Mapping
@@ -91,12 +91,14 @@ class RecordFile:
 
 
 def _checksum(data: bytes) -> int:
+    """Returns TFRecord's masked CRC-32C."""
     crc = google_crc32c.value(data)
     return ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 @cache
 def example_class() -> Any:
+    """Returns a protobuf class that parses `tf.train.Example`."""
     pool = descriptor_pool.DescriptorPool()
     pool.Add(text_format.Parse(_EXAMPLE, descriptor_pb2.FileDescriptorProto()))
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Example"))

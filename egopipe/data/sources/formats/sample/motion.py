@@ -1,6 +1,7 @@
-"""What the two arms do. They unfold in the same way every time; only then does the pen's place show in them.
+"""Generates the motion of two arms that uncap a pen.
 
-The table is seen from above, in metres: x to the right and y away from the operator.
+The arms first unfold in the same way in every episode, so the state does not reveal the pen's position until
+later. The table is seen from above, in metres: x to the right and y away from the operator.
 """
 
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ GRIP_FROM_MIDDLE = 0.085
 _FACING = np.array([0.0, np.pi])
 _LINK = 0.33
 _PULL = 0.07
-# The share of an episode at which the arms are folded, hovering, on the pen, closed, and apart.
+# The fraction of an episode at which the arms are folded, hovering, on the pen, closed, and apart.
 _KEY_TIMES = (0.0, 0.42, 0.72, 0.82, 1.0)
 _SENSOR_NOISE = 0.002
 
@@ -61,8 +62,8 @@ def _key_poses(middle: np.ndarray, angle: float) -> np.ndarray:
     return np.array(arms).swapaxes(0, 1)
 
 
-def _poses_at(keys: np.ndarray, shares: np.ndarray) -> np.ndarray:
-    position = np.interp(shares, _KEY_TIMES, np.arange(len(_KEY_TIMES)))
+def _poses_at(keys: np.ndarray, fractions: np.ndarray) -> np.ndarray:
+    position = np.interp(fractions, _KEY_TIMES, np.arange(len(_KEY_TIMES)))
     before = np.minimum(position.astype(int), len(_KEY_TIMES) - 2)
     part = (position - before)[:, None, None]
     eased = part * part * (3 - 2 * part)
@@ -70,7 +71,7 @@ def _poses_at(keys: np.ndarray, shares: np.ndarray) -> np.ndarray:
 
 
 def _joints(hands: np.ndarray) -> np.ndarray:
-    """Solves two equal links for ALOHA's joints: radians, and grippers from 0 (closed) to 1."""
+    """Solves the inverse kinematics of two equal links. Joints are radians, and grippers 0 (closed) to 1."""
     x, y = np.moveaxis((hands[..., :2] - ARM_BASES) * np.cos(_FACING)[:, None], -1, 0)
     height, heading, opening = np.moveaxis(hands[..., 2:], -1, 0)
     waist, reach = np.arctan2(y, x), np.hypot(x, y)

@@ -1,4 +1,4 @@
-"""Saving the demonstrations in LeRobot's v3.0 layout."""
+"""Saves the generated demonstrations in LeRobot's v3.0 layout."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,7 +28,7 @@ _EPISODES_PER_VIDEO = 16
 def record(root: Path) -> None:
     episodes = [demonstrate(seed) for seed in range(EPISODES)]
     with ThreadPoolExecutor(len(CAMERAS)) as pool:
-        places = list(pool.map(lambda camera: _film(root, camera, episodes), CAMERAS))
+        places = list(pool.map(lambda camera: _write_videos(root, camera, episodes), CAMERAS))
     lengths = np.array([len(episode.state) for episode in episodes])
     listing = {
         "episode_index": range(len(episodes)),
@@ -47,16 +47,14 @@ def record(root: Path) -> None:
     write_json(root / "meta/info.json", _info(lengths))
 
 
-def _film(root: Path, camera: str, episodes: Sequence[Demonstration]) -> dict[str, list[float]]:
+def _write_videos(root: Path, camera: str, episodes: Sequence[Demonstration]) -> dict[str, list[float]]:
     """Writes a camera's videos, and returns the columns that say where each episode is in them."""
     key = f"observation.images.{camera}"
     places = []
     for file_index, first in enumerate(range(0, len(episodes), _EPISODES_PER_VIDEO)):
-        filmed = episodes[first : first + _EPISODES_PER_VIDEO]
-        _encode(
-            root / _VIDEO_PATH.format(video_key=key, chunk_index=0, file_index=file_index), camera, filmed
-        )
-        ends = np.cumsum([0, *(len(episode.state) for episode in filmed)]) / FPS
+        batch = episodes[first : first + _EPISODES_PER_VIDEO]
+        _encode(root / _VIDEO_PATH.format(video_key=key, chunk_index=0, file_index=file_index), camera, batch)
+        ends = np.cumsum([0, *(len(episode.state) for episode in batch)]) / FPS
         places += [(0, file_index, start, end) for start, end in pairwise(ends)]
     fields = ("chunk_index", "file_index", "from_timestamp", "to_timestamp")
     return {f"videos/{key}/{field}": [place[n] for place in places] for n, field in enumerate(fields)}
@@ -70,8 +68,8 @@ def _encode(path: Path, camera: str, episodes: Sequence[Demonstration]) -> None:
         stream = container.add_stream("libx264", FPS, options, width=WIDTH, height=HEIGHT, pix_fmt="yuv420p")
         for episode in episodes:
             for frame in range(len(episode.state)):
-                picture = av.VideoFrame.from_ndarray(draw(episode, frame, camera), format="rgb24")
-                container.mux(stream.encode(picture))
+                image = av.VideoFrame.from_ndarray(draw(episode, frame, camera), format="rgb24")
+                container.mux(stream.encode(image))
         container.mux(stream.encode(None))
     sync(path)
 

@@ -1,4 +1,4 @@
-"""Drawing the table, the pen and the arms as each camera sees them."""
+"""Draws the table, the pen and the arms as each camera sees them."""
 
 from collections.abc import Sequence
 

@@ -1,7 +1,7 @@
 """Plain video: a file or a tree of them, each with or without a table of the same stem."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources.listing import FileTree, episode_filter, stem
@@ -29,12 +29,15 @@ def find_tables(tree: FileTree, settings: ReadSettings) -> dict[str, list[str]]:
 
 
 def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
-    """Yields the chosen videos and their tables, and the tables before them, which may order the columns."""
+    """Yields the chosen videos and their tables.
+
+    Earlier tables count too, since the first sets the column order.
+    """
     videos = tree.by_id(VIDEO_SUFFIXES)
     if not videos:
         return
     tables = find_tables(tree, settings)
-    # If none is chosen the format must still be known, so that the choice can be explained.
+    # If none is chosen, match all, so that the error is about the choice and not about the format.
     chosen = set(filter(episode_filter(settings, videos), videos)) or set(videos)
     is_early = True
     for episode, video in videos.items():
@@ -45,19 +48,33 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
             yield from tables.get(stem(video), ())
 
 
-def _may_have_had_tables(tree: FileTree, settings: ReadSettings) -> bool:
-    """A single video's table may have been deleted since, which release 0.1 would not have noticed."""
-    return tree.path != tree.folder or any(
-        name.lower().endswith(TABLE_SUFFIXES) for name in files(tree, settings)
-    )
+def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:
+    """Downloads the chosen videos and their tables. A single video's table lies outside the tree."""
+    if tree.path != tree.folder:
+        get(stem(tree.path.name) + suffix for suffix in TABLE_SUFFIXES)
+    get(files(tree, settings))
 
 
-def _are_previews(tree: FileTree, settings: ReadSettings) -> bool:
-    """Videos without tables have no columns, and no camera but `video`."""
+def lacks_tables(tree: FileTree, settings: ReadSettings) -> bool:
+    return not any(name.lower().endswith(TABLE_SUFFIXES) for name in files(tree, settings))
+
+
+def _cannot_meet(tree: FileTree, settings: ReadSettings) -> bool:
+    """Returns whether the settings name columns or cameras that videos without tables cannot have."""
     names_more = settings.state or settings.action or (settings.cameras and "video" not in settings.cameras)
-    return bool(names_more) and not any(n.lower().endswith(TABLE_SUFFIXES) for n in files(tree, settings))
+    return bool(names_more) and lacks_tables(tree, settings)
 
 
 PLAIN_VIDEO = Format(
-    "videos", files, read=f"{__name__}.reader:read", corrected=_may_have_had_tables, yields=_are_previews
+    "videos",
+    files,
+    read=f"{__name__}.reader:read",
+    download=f"{__name__}:download",
+    yields=_cannot_meet,
+    suffixes=VIDEO_SUFFIXES,
+    hints={
+        r"(?i).*\.(csv|tsv|npz)": "A table needs a video of the same stem beside it.",
+        r"(?i).*\.(jpe?g|png)": "Single images are not read. Join those of each episode into a video.",
+    },
+    is_preview=lacks_tables,
 )

@@ -1,4 +1,4 @@
-"""Which frame of a plain video each row gets."""
+"""Pairs the rows of a table with the frames of a plain video."""
 
 import re
 from contextlib import suppress
@@ -29,7 +29,7 @@ class Pairing:
 
 
 def pair_alone(video: VideoFile, fps: float | None) -> Pairing:
-    """Gives a video without a table one row for each tick of a constant rate."""
+    """Samples a video that has no table at a constant rate."""
     times, own_fps = _times_and_rate(video)
     rate = fps or own_fps
     if (count := timeline.tick_count(times, rate)) > limits.MAX_ROWS:
@@ -47,7 +47,9 @@ def pair_alone(video: VideoFile, fps: float | None) -> Pairing:
 
 
 def pair_with_rows(video: VideoFile, fps: float | None, table: Sidecar, rows: int, file: Path) -> Pairing:
-    """Pairs one for one if the counts are equal, else by the table's times, else at a constant rate."""
+    """Pairs rows with frames: one to one if the counts match, else by the table's times, else at a constant
+    rate.
+    """
     times, own_fps = _times_and_rate(video)
     name, seconds = None, None
     for name, unit in time_columns(table.names).items():
@@ -74,16 +76,16 @@ def pair_with_rows(video: VideoFile, fps: float | None, table: Sidecar, rows: in
             raise InputError(f"{file}: {fault} Add a `timestamp` column in seconds.")
         rate = fps or own_fps
         moments = np.arange(rows) / rate
-        doubt = " If the row that is missing is not the last, those after it get the wrong frames."
+        consequence = " If the row that is missing is not the last, those after it get the wrong frames."
         remedy = (
             "Give the table one row for each frame, or a `timestamp` column in seconds. If it is complete "
             "and was recorded at another rate than the video, set `fps` to that rate."
         )
     else:
-        # Times that do not fit into the video are those of another clock, which starts with it.
+        # Times outside the video come from another clock. Assume that both started together.
         fits = seconds[0] >= 0 and timeline.reaches(times, seconds[-1])
         moments = seconds if fits else seconds - seconds[0]
-        doubt = "" if fits else " If the video began before the table, every row gets the wrong frame."
+        consequence = "" if fits else " If the video began before the table, every row gets the wrong frame."
         rate = fps or timeline.frame_rate(moments, own_fps)
         if fps and (recorded := timeline.measured_rate(moments)) and not timeline.same_rate(recorded, fps):
             raise timeline.relabelling(fps, recorded, file)
@@ -98,13 +100,13 @@ def pair_with_rows(video: VideoFile, fps: float | None, table: Sidecar, rows: in
     spare = timeline.tick_count(times, rate) - rows
     if spare > 1 and seconds is None:
         raise InputError(f"The video is longer than its table: {counts}. {remedy}")
-    left_out = f"Part of the video has no rows, and is left out: {counts}.{doubt}"
+    left_out = f"Part of the video has no rows, and is left out: {counts}.{consequence}"
     warnings = [left_out, *skips] if spare > 0 else skips
     return Pairing(rate, timeline.frames_at(times, moments), moments, tuple(warnings))
 
 
 def _gaps_in_either(seconds: np.ndarray | None, times: np.ndarray) -> list[str]:
-    """Returns what shows that rows and frames are as many only by chance."""
+    """Returns warnings if gaps suggest that the row and frame counts match only by chance."""
     if seconds is None:
         return []
     if (warnings := timeline.gap_warnings(seconds)) or not timeline.unevenness(times):
@@ -118,10 +120,11 @@ def _gaps_in_either(seconds: np.ndarray | None, times: np.ndarray) -> list[str]:
 def _compare_clocks(
     seconds: np.ndarray | None, times: np.ndarray, fps: float | None, own_fps: float, file: Path
 ) -> list[str]:
-    """Returns what speaks against the rate, or against pairing one for one, where the counts are equal."""
+    """Returns warnings if the table's rate, the video's rate and `fps` disagree although the counts match."""
     rate = fps or own_fps
     recorded = None if seconds is None else timeline.measured_rate(seconds)
-    if seconds is None or recorded is None or (np.diff(seconds) == 1).all():  # the last merely counts
+    # Steps of 1 are a counter, not times.
+    if seconds is None or recorded is None or (np.diff(seconds) == 1).all():
         if len(times) == 1 or timeline.same_rate(own_fps, rate):
             return []
         return [
@@ -142,7 +145,7 @@ def _seconds(table: Sidecar, name: str, unit: float, rows: int, file: Path) -> n
         return _ascending(stamps * unit, name, file) if len(stamps) == rows else None
     texts = table.texts(name)
     seconds = np.array([_read_time(text, unit) for text in texts])
-    # A column that is mostly readable has cells missing, which the check of its order names.
+    # A mostly readable column has bad cells, which `_ascending` reports.
     return _ascending(seconds, name, file) if len(texts) == rows < 2 * np.isfinite(seconds).sum() else None
 
 
@@ -182,6 +185,7 @@ def _ascending(values: np.ndarray, name: str, file: Path) -> np.ndarray:
 
 
 def _times_and_rate(video: VideoFile) -> tuple[np.ndarray, float]:
+    """Returns the frames' times and their rate. Raises InputError if the video is truncated."""
     index = video.index
     with opened(video.path) as (container, stream):
         if index.cut_short or _ends_early(container, stream, index.times[-1]):
@@ -193,7 +197,10 @@ def _times_and_rate(video: VideoFile) -> tuple[np.ndarray, float]:
 
 
 def _ends_early(container: InputContainer, stream: VideoStream, last_frame: float) -> bool:
-    """Matroska has no index of all frames that would show a truncation, but its header gives a length."""
+    """Returns whether a Matroska file ends before the duration in its header.
+
+    It has no index that shows this.
+    """
     tag = re.fullmatch(r"(\d+):(\d+):(\d+(?:\.\d*)?)", stream.metadata.get("DURATION", ""))
     if not tag or "matroska" not in container.format.name:
         return False

@@ -1,4 +1,4 @@
-"""Reading plain videos, and the state, action and task in the tables beside them."""
+"""Reads plain videos, and the state, action and task in the tables beside them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -72,7 +72,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
 
 
 def _choose_columns(tables: Sequence[Path], settings: ReadSettings, path: Path) -> _ColumnChoice:
-    """Goes by the first table that can be read, so that every episode has its dimensions in one order."""
+    """Chooses the columns from the first readable table, so that all episodes have the same order."""
     if not tables and (settings.state or settings.action):
         raise InputError(
             f"state or action is set, but no video in {path} has a CSV, parquet or NPZ table of the same "
@@ -119,19 +119,19 @@ class _Clip:
         tables: Sequence[Path],
         columns: _ColumnChoice,
         settings: ReadSettings,
-        seen: bool,
+        has_camera: bool,
     ) -> None:
         self.id = name
         self._tables = tables
         self.file = self._tables[0] if self._tables else video
         self._video = VideoFile(video)
-        self._columns, self._settings, self._seen = columns, settings, seen
+        self._columns, self._settings, self._has_camera = columns, settings, has_camera
 
     def table(self) -> Table:
         return self._read()[0]
 
     def cameras(self) -> Mapping[str, Camera]:
-        return {_CAMERA: self} if self._seen else {}
+        return {_CAMERA: self} if self._has_camera else {}
 
     def probe(self, digests: FileDigests) -> Footage:
         index, pairing = self._video.index, self._pairing

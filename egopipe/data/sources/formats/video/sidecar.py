@@ -1,4 +1,4 @@
-"""The CSV, parquet or NPZ table that lies beside a video, and which of its columns mean what."""
+"""Reads the CSV, parquet or NPZ table beside a video, and finds its state, action, time and task columns."""
 
 import lzma
 import re
@@ -33,11 +33,13 @@ _SECONDS_PER_UNIT = {"ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 
 class Sidecar(Protocol):
+    """The interface of a table file, whatever its type."""
+
     names: list[str]
     warnings: list[str]  # about the columns that have been read
 
     def use(self, names: Sequence[str]) -> None:
-        """Announces the columns of state, action and time, before their numbers are asked for."""
+        """Declares the state, action and time columns. Call it before `numbers`."""
 
     def numbers(self, name: str) -> np.ndarray: ...
 
@@ -143,7 +145,7 @@ def open_sidecar(path: Path) -> Sidecar:
 def choose_columns(
     requested: Sequence[str] | None, what: str, names: Sequence[str], file: Path
 ) -> tuple[str, ...]:
-    """Returns the chosen columns. A name may stand for all that it begins, as `state` for `state_0`."""
+    """Returns the chosen columns. A name also matches columns that it prefixes, as `state` does `state_0`."""
     if requested is None:
         return next(filter(None, (_family(name, names) for name in _USUAL_NAMES[what])), ())
     columns = [column for name in requested for column in _family(name, names) or (name,)]

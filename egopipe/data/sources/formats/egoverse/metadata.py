@@ -1,4 +1,4 @@
-"""EgoVerse's annotations: spans of frames, each with a text that becomes their task."""
+"""Reads an EgoVerse episode's metadata: its `embodiment`, and the annotated spans that give its tasks."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,32 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from egopipe.base.errors import InputError
+from egopipe.config.extrinsics import SIDES
 from egopipe.data.sources.episode import Table
 from egopipe.data.sources.formats.choosing import with_frame_tasks
 from egopipe.data.sources.io.arrays import StoredArray, check_rows
+
+_PEOPLE = ("human", "aria", "mecka", "scale")
+_ROBOTS = ("eva", "eve", "dexmate", "yam")
+
+
+def _embodiment(attributes: Mapping[str, Any]) -> str:
+    """Returns a name such as `eva_left_arm`. A numeric id is ignored, since the ids were reassigned."""
+    name = attributes.get("embodiment")
+    return name.lower() if isinstance(name, str) else ""
+
+
+def is_robot_episode(attributes: Mapping[str, Any]) -> bool | None:
+    """Returns whether a robot recorded the episode, or None if its embodiment is missing or unknown."""
+    kind = _embodiment(attributes).partition("_")[0]
+    if kind in _ROBOTS:
+        return True
+    return False if kind in _PEOPLE else None
+
+
+def sides_of(attributes: Mapping[str, Any]) -> tuple[str, ...]:
+    """Returns the sides that the episode uses: one for a single arm, and otherwise both."""
+    return tuple(side for side in SIDES if _embodiment(attributes).endswith(f"_{side}_arm")) or SIDES
 
 
 class Span(NamedTuple):
@@ -19,7 +42,7 @@ class Span(NamedTuple):
 
 
 def follows_the_specification(attributes: Mapping[str, Any]) -> bool:
-    """Only later writers add these attributes, and their spans leave out `end_idx`."""
+    """Returns whether a newer writer made the episode. Its spans then exclude `end_idx`."""
     return "intrinsics" in attributes or "schema_version" in attributes
 
 
@@ -42,7 +65,7 @@ def read_spans(annotations: StoredArray) -> list[Span]:
 
 
 def with_spans(table: Table, spans: Sequence[Span], attributes: Mapping[str, Any]) -> Table:
-    """The first span that covers a frame gives its task; where none does, the episode's task holds."""
+    """Returns the table with a task for each frame: that of the first span over it, else the episode's."""
     includes_end = not follows_the_specification(attributes) and _ends_are_included(spans, table.length)
     texts = np.full(table.length, table.tasks[0] if table.tasks else "", object)
     for text, start, end in reversed(spans):
@@ -51,7 +74,7 @@ def with_spans(table: Table, spans: Sequence[Span], attributes: Mapping[str, Any
 
 
 def _ends_are_included(spans: Sequence[Span], length: int) -> bool:
-    """Older writers end a span one frame before the next span begins, or before the episode ends."""
+    """Guesses whether spans include `end_idx`, from how many end one frame before the next one starts."""
     borders = {length, *(span.start for span in spans)}
     meeting = sum(end >= length or (start < end and end in borders) for _, start, end in spans)
     one_short = sum(start == end or end + 1 in borders for _, start, end in spans)

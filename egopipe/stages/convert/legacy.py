@@ -1,0 +1,224 @@
+"""Keeps the stores and receipts of release 0.1 usable. No other part of `convert` knows how they differ.
+
+That release hashed a source's whole folder and nothing beside it, misread some tables, and chose other
+default columns and cameras for some formats. Its stores stay current unless today's readers would give
+different episodes, and they keep their columns and cameras when they are repaired or extended.
+
+`status` imports this module, so whatever needs NumPy is imported on use.
+"""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from egopipe.base.errors import InputError
+from egopipe.base.hashes import FileDigests, visible_files
+from egopipe.base.machine import usable_cores
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.sources import registry
+from egopipe.data.sources.formats import lerobot, replay, video
+from egopipe.data.sources.formats.vocabulary import DROID_SPARE_CAMERA
+from egopipe.data.sources.listing import FileTree
+from egopipe.data.sources.registry import DetectedFormat, Format
+from egopipe.layout import MANIFEST, Layout
+from egopipe.plan.artifacts import Artifact, Receipt
+from egopipe.stages.convert.recipe import DECLARED, SOURCE, store_recipe
+
+if TYPE_CHECKING:
+    from egopipe.data.store.manifest import Manifest
+    from egopipe.stages.convert.episodes import PlannedEpisode
+
+# Facts in a receipt. Release 0.1 wrote neither.
+_READERS = {"readers": 2}  # the store was made by the corrected readers
+_DETECTION = {"detection": 2}  # it has today's default columns and cameras
+
+
+def version_facts(has_current_defaults: bool) -> dict[str, int]:
+    """Returns the facts that tell a new store's receipt from an old one."""
+    return _READERS | _DETECTION if has_current_defaults else _READERS
+
+
+def unnoted_source(artifact: Artifact, noted: Sequence[str]) -> str | None:
+    """Returns the source in the manifest if its note has only the absolute path, as release 0.1 wrote it."""
+    return json.loads(artifact.paths[0].read_bytes())["about"]["source"] if len(noted) == 1 else None
+
+
+class OldStore:
+    """Gives a source the digest that release 0.1 gave it, for as long as that release's store is right."""
+
+    def __init__(self, config: DatasetConfig, layout: Layout, artifact: Artifact) -> None:
+        self._config, self._layout, self._artifact = config, layout, artifact
+        published = artifact.published()
+        self._published = published.recipe.inputs[SOURCE] if published else DECLARED
+
+    def may_have_read_a_part(self) -> bool:
+        """Returns whether the store is from a time when a folder of mixed formats was read in just one."""
+        published = self._artifact.published()
+        return published is not None and _DETECTION.keys().isdisjoint(published.facts)
+
+    def digest_of_tree(self, tree: FileTree, detected: DetectedFormat, todays: str) -> str:
+        """Returns the old digest of a local source while it is still valid, and otherwise today's."""
+        old, results = self._published, self._layout.root
+        if old.startswith(DECLARED) or old != self._artifact.digests.of_tree(tree.path, skip=results):
+            return todays
+        skipped = results.resolve()
+        hashed = set(visible_files(tree.path, lambda folder: folder == skipped)) or {tree.path}
+        unhashed = any(file not in hashed and file.exists() for file in map(tree.file, detected.names))
+        is_suspect = unhashed or _may_be_misread(detected.format, tree, self._config)
+        return todays if is_suspect and not self._matches_source(old, todays) else old
+
+    def digest_of_download(self, address: str) -> str:
+        """Returns the digest of a hub dataset or a sample: that of its address, unless it was misread."""
+        corrected = DECLARED + address
+        if self._published == corrected:
+            return corrected
+        manifest = self._manifest(address) if self._has_old_readers(address) else None
+        revision = json.loads(manifest.read_bytes())["about"].get("revision") if manifest else None
+        for copy in self._layout.sources.glob(f"hub/*/*/{revision}") if revision else ():
+            tree = FileTree.on_disk(copy)
+            kind = registry.declare(tree, self._config, self._artifact.digests).format
+            if _may_be_misread(kind, tree, self._config) and not self._matches_source(address, corrected):
+                return corrected
+        return address
+
+    def _receipt(self, digest: str) -> Receipt | None:
+        recipe = store_recipe(self._config, digest)
+        return self._artifact.current(recipe) or self._artifact.finished(recipe)
+
+    def _has_old_readers(self, digest: str) -> bool:
+        receipt = self._receipt(digest)
+        return receipt is not None and _READERS.keys().isdisjoint(receipt.facts)
+
+    def _manifest(self, digest: str) -> Path | None:
+        artifact, recipe = self._artifact, store_recipe(self._config, digest)
+        if artifact.current(recipe):
+            return artifact.folder / MANIFEST
+        return artifact.history(recipe) / MANIFEST if artifact.finished(recipe) else None
+
+    def _matches_source(self, old: str, todays: str) -> bool:
+        """Returns whether today's readers would give the finished store. The answer is cached."""
+        manifest, digests = self._manifest(old), self._artifact.digests
+        if manifest is None:
+            return False
+
+        def compare() -> str:
+            generation = receipt.facts.get("generation", 0) if (receipt := self._receipt(old)) else 0
+            return str(_would_give(manifest, self._config, self._layout, digests, generation))
+
+        part = f"holds {store_recipe(self._config, todays).fingerprint}"
+        return digests.of_part(manifest, part, compare) == "True"
+
+
+def _may_be_misread(kind: Format | None, tree: FileTree, config: DatasetConfig) -> bool:
+    """Returns whether one of the faults of release 0.1's readers could have affected this source."""
+    if kind is lerobot.LEROBOT:
+        # Unnumbered rows were taken in file order, and skipping hid an episode list with a wrong file.
+        info = tree.peek(lerobot.INFO)
+        if config.on_bad_episode == "skip" and str(info.get("codebase_version")).endswith("3.0"):
+            return True
+        features = info.get("features")
+        return not (isinstance(features, dict) and isinstance(features.get("frame_index"), dict))
+    if kind is replay.REPLAY_BUFFER:
+        # Timestamps were not used for each episode's rate or to pair rows with videos.
+        may_have_timestamps = bool(tree.matching(r"(?i)(.*/)?data/timestamp/.*|.*\.zip"))
+        return may_have_timestamps or tree.path.name.startswith("replay_buffer.")
+    if kind is video.PLAIN_VIDEO:
+        # Some tables were misread. A single video's table was not hashed, and may have been deleted since.
+        return tree.path != tree.folder or not video.lacks_tables(tree, config)
+    return False
+
+
+def _would_give(
+    manifest: Path, config: DatasetConfig, layout: Layout, digests: FileDigests, generation: int
+) -> bool:
+    """Returns whether converting the source would give this manifest's episodes. It decodes no frames."""
+    from egopipe.data.sources.opening import open_source
+    from egopipe.data.store.manifest import read_manifest
+    from egopipe.stages.convert.converter import names_of, refuse_unless_skipped
+    from egopipe.stages.convert.episodes import PlannedEpisode
+    from egopipe.stages.convert.survey import survey
+
+    stored = read_manifest(manifest)
+    config = _with_old_defaults(config, stored)
+    try:
+        source = open_source(config.source, config, layout)
+        valid, faults = survey(source, digests, usable_cores())
+        refuse_unless_skipped(faults, source, config)
+    except InputError:
+        return False
+    paths = [PlannedEpisode(each, config.images, generation).path for each in valid]
+    same_names = names_of(valid[0]) == (stored.state_names, stored.action_names)
+    return same_names and paths == [episode.path for episode in stored.episodes]
+
+
+def published_manifest(artifact: Artifact) -> "Manifest | None":
+    """Returns the published store's manifest if it has the old default columns and cameras, else None."""
+    from egopipe.data.store.manifest import read_manifest
+
+    receipt = artifact.published()
+    if receipt and _DETECTION.keys().isdisjoint(receipt.facts):
+        with suppress(InputError):
+            return read_manifest(artifact.history(receipt.recipe) / MANIFEST)
+    return None
+
+
+def settings_to_rebuild(config: DatasetConfig, old: "Manifest | None") -> DatasetConfig:
+    """Returns the settings with which to read the source: `config` itself, unless old defaults are kept.
+
+    They are kept while the settings that choose columns, cameras and rate are as they were, so that
+    repairing or extending a store does not change what its models take as input.
+    """
+    before = _settings_of(old) if old else None
+    keys = ("source", "state", "cameras", "fps", "true_fps", "rename_cameras", "resample")
+    if old and before and all(getattr(before, key) == getattr(config, key) for key in keys):
+        return _with_old_defaults(config, old)
+    return config
+
+
+def plans_of(
+    old: "Manifest | None", layout: Layout, digests: FileDigests, generation: int
+) -> list["PlannedEpisode"]:
+    """Returns the episodes that an old store's settings give today, so that its images can be reused.
+
+    Release 0.1 did not record what a shard was made from, but a matching episode path proves it.
+    """
+    from egopipe.data.sources.opening import open_source
+    from egopipe.stages.convert.episodes import PlannedEpisode
+    from egopipe.stages.convert.survey import survey
+
+    if not old or not (before := _settings_of(old)):
+        return []
+    settings = _with_old_defaults(before, old)
+    try:
+        valid, _ = survey(open_source(settings.source, settings, layout), digests, usable_cores())
+    except InputError:  # those settings no longer fit the source
+        return []
+    return [PlannedEpisode(each, settings.images, generation) for each in valid]
+
+
+def _settings_of(store: "Manifest") -> DatasetConfig | None:
+    with suppress(KeyError, ValueError):
+        return DatasetConfig.model_validate(store.about["settings"] | {"source": store.about["source"]})
+    return None
+
+
+def _with_old_defaults(config: DatasetConfig, store: "Manifest") -> DatasetConfig:
+    """Returns the settings with an old store's columns, cameras and rate, where today's defaults differ."""
+    from egopipe.data.checks.observations import droids_state_is_left_out
+
+    kind, state = str(store.about.get("format")), tuple(store.about.get("state_columns", ()))
+    cameras = tuple(dict.fromkeys(name for episode in store.episodes for name in episode.cameras))
+    if kind.startswith("EgoVerse"):
+        was_detected = config.action is None and store.about["settings"].get("action") is None
+        action = tuple(store.about["action_columns"]) if was_detected else config.action
+        return config.model_copy(update={"state": state, "action": action})
+    if kind.startswith("LeRobot") and (DROID_SPARE_CAMERA in cameras or droids_state_is_left_out(store)):
+        return config.model_copy(update={"state": state, "cameras": cameras})
+    if kind != "robomimic HDF5":
+        return config
+    detected: dict[str, Any] = {"state": state, "cameras": cameras}
+    if len(rates := {episode.fps for episode in store.episodes}) == 1:
+        detected |= {"true_fps": rates.pop(), "fps": None}
+    return config.model_copy(update=detected)
