@@ -264,7 +264,8 @@ def test_the_lerobot_example_goes_by_the_joints_names(tmp_path):
 def test_the_docs_example_runs(server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     server.metadata["fps"] = 2000
-    (text,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/robot.md").read_text(), re.DOTALL)
+    page = (ROOT / "docs/deploy.md").read_text()
+    (text,) = re.findall(r"```python\n(from egopipe_client.*?)```", page, re.DOTALL)
     sent = []
     names = {
         "read_joints": lambda: [0, 0],
