@@ -1,4 +1,7 @@
-"""Batched augmentation beside torchvision called per image: operators dispatched, and time."""
+"""Batched augmentation beside torchvision called per image: operators dispatched, and time.
+
+The images are one camera's. Operator counts include views.
+"""
 
 import argparse
 from collections.abc import Callable

@@ -1,4 +1,9 @@
-"""What late chunks cost in Push-T, and what real-time chunking wins back. All rows play the same seeds."""
+"""What late chunks cost in Push-T, and what real-time chunking wins back. All rows play the same seeds.
+
+Intervals are 95%, and differences from plain switching are paired by seed. The jump is how far the action
+moves at a switch of chunks, in the simulator's pixels. The gap is the distance between the two chunks'
+actions for that step. The rows of `--trained` include what further training did to the policy.
+"""
 
 import argparse
 import json

@@ -1,4 +1,8 @@
-"""Conversion beside decoding alone, on one core and on all; its memory; and its growth with the episodes."""
+"""Conversion beside decoding alone, on one core and on all; its memory; and its growth with the episodes.
+
+"The stage" is all of the work, from hashing the source to writing the report. "The command" adds Python's
+start and imports. Decoding alone is the limit that neither can pass.
+"""
 
 import argparse
 import os

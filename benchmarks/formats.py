@@ -1,4 +1,9 @@
-"""Converting RLDS and ROS bags, beside reading and decoding them alone."""
+"""Converting RLDS and ROS bags, beside reading and decoding them alone.
+
+JPEG decodes much faster than video, so scaling, encoding and hashing weigh more here than in
+`benchmarks.convert`. A bag is read once for its table and once for each camera. On a busy machine, trust the
+comparison by CPU time.
+"""
 
 import argparse
 import json

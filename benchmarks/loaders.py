@@ -1,4 +1,8 @@
-"""Samples of a LeRobot v3 dataset: WindowLoader and LeRobotView beside LeRobot and lerobot-lancedb."""
+"""Samples of a LeRobot v3 dataset: WindowLoader and LeRobotView beside LeRobot and lerobot-lancedb.
+
+Every reader returns uint8 batches, with a thread or a persistent worker on each core. Only the native store
+gives the same images as the peers; the others were shrunk once, at conversion, which is not timed.
+"""
 
 import os
 import time

@@ -1,4 +1,9 @@
-"""`normstats` beside LeRobot and NumPy, and how it grows. LeRobot's parts need the peers' environment."""
+"""`normstats` beside LeRobot and NumPy, and how it grows. LeRobot's parts need the peers' environment.
+
+`command` times whole jobs, which do different work: LeRobot's loader also decodes video. `computation`
+compares the warm computations alone. egopipe's time there includes building the action chunks, and that of
+LeRobot's accumulator does not. `numpy` builds all chunks in memory, from tables that were already read.
+"""
 
 import argparse
 import json

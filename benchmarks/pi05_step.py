@@ -3,6 +3,10 @@
 Both sides start from the same weights, read the same batch, and use fused attention, clipping and fused
 AdamW. transformers is timed on two inputs: "padded" as openpi and LeRobot pad them, to three camera slots
 and 200 text tokens, and "trimmed" to the present cameras and the batch's longest prompt, its best case.
+
+FLOPs are counted on the meta device, forward and backward. openpi's are derived from its source, with text
+padded to 128 tokens as in EgoVerse's runs. It computes all three camera slots whatever they hold, and always
+recomputes its joint layers.
 """
 
 import argparse

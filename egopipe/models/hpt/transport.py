@@ -1,6 +1,11 @@
 """EgoBridge's optimal-transport loss, which pulls two embodiments' features together.
 
 The loops have fixed lengths, so they never synchronize with the device.
+
+The loss is the Sinkhorn divergence between the first dataset's action tokens and each other dataset's, taken
+inside the trunk. Moving a sample costs half as much if its destination is the sample whose first three action
+dimensions are nearest, by soft dynamic time warping. Unlike EgoVerse, it reads the features of the training
+pass itself, not of a second pass, and the batches may differ in size.
 """
 
 import math

@@ -1,4 +1,8 @@
-"""Running the real training step: warmed up, then timed, then traced."""
+"""Running the real training step: warmed up, then timed, then traced.
+
+The variants share one model, and are timed with the profiler off. Compile time is what the warm-up took
+beyond steady steps, so a warm Inductor cache shortens it.
+"""
 
 import gzip
 import json

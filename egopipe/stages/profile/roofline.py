@@ -1,4 +1,9 @@
-"""The least time that a step's kernels could take, each limited by its arithmetic or its memory traffic."""
+"""The least time that a step's kernels could take, each limited by its arithmetic or its memory traffic.
+
+Each kernel takes the longer of the two, plus a fixed cost for its launch. The rates are a fraction of what
+this GPU reaches in one large matrix product and one large copy. A step far above the estimate is held up by
+the host, the loader or slow kernels.
+"""
 
 import math
 import time

@@ -1,4 +1,8 @@
-"""Draw the random parameters of augmentation, with the same distributions as torchvision."""
+"""Draw the random parameters of augmentation, with the same distributions as torchvision.
+
+They follow from the run's seed, the step and the sample's place in the global batch. Pixels, missing cameras,
+micro-batches and the number of devices do not change them.
+"""
 
 import zlib
 from dataclasses import dataclass

@@ -1,4 +1,10 @@
-"""Test whether two augmentations change stored frames in the same way, in distribution."""
+"""Test whether two augmentations change stored frames in the same way, in distribution.
+
+The tests compare how image statistics change, such as brightness, hue, edges and centre of mass. Each is
+tested twice: on single images, and as its spread within a batch, which exposes a random parameter that a
+whole batch shares. Each test also gives an upper confidence bound on the distance between the distributions,
+which says how large a difference could have gone unseen.
+"""
 
 import math
 import warnings
