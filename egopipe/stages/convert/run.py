@@ -19,18 +19,17 @@ from egopipe.data.store.verify import damage_in
 from egopipe.layout import HISTORY, MANIFEST, REPORT
 from egopipe.plan.artifacts import RECEIPT, read_receipt
 from egopipe.plan.dag import Dag
-from egopipe.plan.steps import Build, Step
+from egopipe.plan.steps import Build, Step, ensure
 from egopipe.stages.convert import legacy
-from egopipe.stages.convert.step import ensure_store
 
 
 def convert_dataset(dag: Dag, dataset: str) -> Store:
     """Runs `egopipe convert`, which unlike the later stages also checks every stored file."""
     step = dag.step("convert", dataset)
     step.damage = cache(partial(_damaged_files, step))
-    store = ensure_store(dag, dataset)
+    ensure(dag.step("report", dataset))  # which needs the conversion
     announce_findings(dag, dataset, "convert")
-    return store
+    return converted_store(dag, dataset)
 
 
 @lru_cache(1)
