@@ -85,7 +85,7 @@ def test_relative_actions_are_taken_from_the_new_state(compact, monkeypatch):
 
 
 def test_guidance_brings_the_models_own_actions_nearer(file, monkeypatch):
-    monkeypatch.setattr("egopipe.policy.chunking.Leftovers.write_into", lambda *_: None)
+    monkeypatch.setattr("egopipe.policy.chunking.PlannedActions.write_into", lambda *_: None)
     policy = load_policy(file, device="cpu")
     noise = random_noise(policy.noise_shape)
     free = policy.infer(OBSERVATION, noise)["actions"]

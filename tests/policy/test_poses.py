@@ -93,7 +93,7 @@ def test_a_limit_on_each_step_does_not_spin_a_gripper_whose_rotation_is_spelt_an
     rotation = list(range(3, rows.shape[1] - 1))
     metadata = {"action_dim": rows.shape[1], "targets": None, "rotations": [rotation], "turns": []}
     motion = ActionLimiter(metadata, 0.2, "last")
-    played = motion.foreseen(rows[1:], rows[0], 0)
+    played = motion.simulate(rows[1:], rows[0], 0)
     np.testing.assert_allclose(poses_in(played, 1)[0], PATHS[0][1:], atol=1e-5)
 
 
