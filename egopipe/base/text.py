@@ -33,8 +33,8 @@ class CsvHeader(NamedTuple):
 
 
 def decode(data: bytes) -> str:
-    """Returns the text as its byte order mark says, else as UTF-8 if it is valid, else as Windows-1252."""
-    from bs4.dammit import UnicodeDammit  # takes 0.1 s, which most commands can spare
+    """Decode bytes by their byte order mark, else as UTF-8 if they are valid, else as Windows-1252."""
+    from bs4.dammit import UnicodeDammit  # takes 0.1 s to import, and most commands never need it
 
     # Latin-1 takes the five bytes that Windows-1252 leaves out.
     encodings = ["utf-8", "windows-1252", "latin-1"]
@@ -42,7 +42,7 @@ def decode(data: bytes) -> str:
 
 
 def file_name_text(name: str) -> str:
-    """Returns a file's name as text that can be stored, even if the file system holds it in Latin-1."""
+    """Return a file name as text that can be stored, even if the file system holds it in Latin-1."""
     return name if name.isascii() else decode(os.fsencode(name))
 
 
@@ -57,7 +57,7 @@ def storable(value: Any) -> Any:
 
 @lru_cache(1024)
 def wildcard(pattern: str) -> re.Pattern[str]:
-    """Compiles a pattern in which only `*` is special, since names of joints and files hold brackets."""
+    """Compile a pattern in which only `*` is special, since names of joints and files contain brackets."""
     first, *rest = map(re.escape, pattern.split("*"))
     # Taking the earliest place for each middle piece is enough, and keeps matching linear.
     middle = "".join(f"(?>.*?{piece})" for piece in rest[:-1])
@@ -65,7 +65,7 @@ def wildcard(pattern: str) -> re.Pattern[str]:
 
 
 def some(entries: Iterable[str], most: int = 8) -> str:
-    """Lists the first few entries, and counts the rest."""
+    """Join the first `most` entries with commas, and count the rest."""
     listed = list(entries)
     return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
 
@@ -80,8 +80,8 @@ def header_candidates(text: str, most: int | None = None) -> Iterator[CsvHeader]
 def csv_rows(text: str, separator: str, path: Path | None = None) -> Iterator[CsvRow]:
     """Yields the rows that are not blank, with their cells stripped.
 
-    Once the separator is certain, pass the file's `path`: a quotation mark that is never closed would
-    swallow the rows after it, and is then refused.
+    Pass the file's `path` once the separator is certain. A quotation mark that is never closed is then an
+    error, where it would otherwise swallow the rows after it.
     """
     csv.field_size_limit(2**31 - 1)  # a column that is not used may hold a whole image
     reader = partial(csv.reader, delimiter=separator, skipinitialspace=True)

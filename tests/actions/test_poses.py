@@ -139,8 +139,8 @@ def test_one_arm_takes_its_own_side_of_a_calibration():
         (eva(extrinsics={"front": np.eye(4).tolist()}), "`left`, `right` or both"),
         (eva(extrinsics={"left": [1, 2, 3]}), "three rows of four"),
         (eva({"left": somewhere(1).T}), "three rows of four"),
-        (eva({"left": np.diag([1, 1, -1, 1])}), "no rotation"),
-        (eva({"left": np.diag([1, 1, 2, 1])}), "no rotation"),
+        (eva({"left": np.diag([1, 1, -1, 1])}), "left.*rotation"),
+        (eva({"left": np.diag([1, 1, 2, 1])}), "left.*rotation"),
     ],
 )
 def test_senseless_settings_are_refused(settings, message):

@@ -74,7 +74,7 @@ class EpisodeWriter:
         seal = zarr.seal_of(tail)
         self._cameras[name] = CameraRecord(height=height, width=width, codec=codec, shard=shard, seal=seal)
 
-    def share_camera(self, name: str, shard: Path, camera: CameraRecord, written: FileRecord) -> None:
+    def link_camera(self, name: str, shard: Path, camera: CameraRecord, written: FileRecord) -> None:
         """Reuse another episode's shard through a hard link, without encoding it again."""
         array = f"images/{safe_name(name)}"
         own = f"{array}/{zarr.shard_key(camera.codec)}"

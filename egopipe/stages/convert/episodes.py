@@ -116,7 +116,7 @@ class _EpisodeInProgress:
         """Writes one camera, and commits the episode after its last. An episode without any passes None."""
         try:
             if camera is not None and (stored := self.job.stored.get(camera)):
-                self.writer.share_camera(camera, stored.shard, stored.camera, stored.written)
+                self.writer.link_camera(camera, stored.shard, stored.camera, stored.written)
                 self._findings[camera] = {**stored.findings, IMAGES_KEY: self.job.images_digest(camera)}
             elif camera is not None:
                 target = self.job.targets[camera]
