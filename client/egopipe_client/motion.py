@@ -33,10 +33,10 @@ class ActionLimiter:
         self._hold = hold if callable(hold) else None
 
     def standstill(self, state: np.ndarray | None, first: np.ndarray) -> np.ndarray:
-        """Return a stand-in for the action before an episode's first, so that `max_step` limits the first
-        too.
+        """Return a stand-in for the action before an episode's first.
 
-        Dimensions that command a joint of the state take that joint's value.
+        That lets `max_step` limit the first action too. Dimensions that command a joint of the state take
+        that joint's value.
         """
         before = self._hold_after(first).copy()
         if state is not None:

@@ -111,9 +111,7 @@ class FileDigests:
         return self.of_part(path, "", lambda: sha256_of(path))
 
     def of_part(self, path: Path, part: str, compute: Callable[[], str]) -> str:
-        """Return the cached result of `compute`, which must depend only on `part` and the content
-        of `path`.
-        """
+        """Return the cached result of `compute`. It must depend only on `part` and the content of `path`."""
         status = path.stat()
         signature = signature_of(status)
         if self.seen is not None:

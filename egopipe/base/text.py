@@ -1,4 +1,4 @@
-"""Decodes users' bytes as text, and splits their CSV files into a header and rows."""
+"""Decode users' bytes as text, and split their CSV files into a header and rows."""
 
 import csv
 import io
@@ -28,7 +28,7 @@ class CsvHeader(NamedTuple):
     cells: list[str]
 
     def rows_below(self, text: str, path: Path) -> list[CsvRow]:
-        """Returns the rows under this header, and refuses a quotation mark that is never closed."""
+        """Return the rows under this header, and refuse a quotation mark that is never closed."""
         return [row for row in csv_rows(text, self.separator, path) if row.line > self.line]
 
 
@@ -47,7 +47,7 @@ def file_name_text(name: str) -> str:
 
 
 def storable(value: Any) -> Any:
-    """Escapes the lone surrogates in JSON-like data. Odd file names have them, and UTF-8 cannot hold them."""
+    """Escape the lone surrogates in JSON-like data. Odd file names have them, and UTF-8 cannot hold them."""
     if isinstance(value, dict):
         return {storable(key): storable(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
@@ -71,14 +71,14 @@ def some(entries: Iterable[str], most: int = 8) -> str:
 
 
 def header_candidates(text: str, most: int | None = None) -> Iterator[CsvHeader]:
-    """Yields each row, or the first `most`, split by each separator in turn. The caller picks the header."""
+    """Yield each row, or the first `most`, split by each separator in turn. The caller picks the header."""
     for separator in SEPARATORS:
         for row in islice(csv_rows(text, separator), most):
             yield CsvHeader(separator, *row)
 
 
 def csv_rows(text: str, separator: str, path: Path | None = None) -> Iterator[CsvRow]:
-    """Yields the rows that are not blank, with their cells stripped.
+    """Yield the rows that are not blank, with their cells stripped.
 
     Pass the file's `path` once the separator is certain. A quotation mark that is never closed is then an
     error, where it would otherwise swallow the rows after it.

@@ -91,8 +91,9 @@ def _checked_actions(given: Any, delay: int, robot: Robot) -> np.ndarray:
 
 
 def _guidance_weights(steps: np.ndarray, delay: int, lengths: np.ndarray) -> np.ndarray:
-    """Return the weight of each step in guidance: 1 for those that will run, then decaying to 0 at the
-    previous chunk's end.
+    """Return the weight of each step in guidance.
+
+    It is 1 for those that will run, then decays to 0 at the previous chunk's end.
     """
     fraction = np.clip((lengths - steps) / np.maximum(1, lengths - delay + 1), 0, 1)
     return (fraction * np.expm1(fraction) / np.expm1(1)).astype(np.float32)

@@ -41,7 +41,7 @@ class Recorder:
         try:
             with (
                 without_garbage_collection(),  # freeing another graph would spoil this one
-                # a failed capture does not restore the stream
+                # A failed capture does not restore the stream.
                 torch.cuda.stream(torch.cuda.current_stream()),
                 torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
             ):
@@ -61,8 +61,6 @@ class Recorder:
         return replay
 
     def idle_bytes(self) -> int:
-        """Return the memory that the graphs reserve for replays. torch counts it as cached, but it is not
-        free.
-        """
+        """Return the memory that the graphs reserve, which torch counts as cached although it is not free."""
         own = (each for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == self._pool)
         return sum(each["total_size"] - each["allocated_size"] for each in own)

@@ -1,5 +1,6 @@
-"""`model.ckpt`: one file with everything that inference needs, readable with
-`torch.load(weights_only=True)`.
+"""Read and write `model.ckpt`.
+
+It holds everything that inference needs, and is readable with `torch.load(weights_only=True)`.
 """
 
 import pickle

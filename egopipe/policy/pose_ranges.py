@@ -31,9 +31,7 @@ class PoseRanges:
         self.actions = _ranges(robot.stats.actions, action_names)
 
     def values(self, state: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Encode one recorded state (1, D) and its chunk (steps, D), and return the dimensions that have a
-        range.
-        """
+        """Encode a recorded state (1, D) and its chunk (steps, D), and keep the dimensions with a range."""
         encoded, steps = (
             self._convention.encode_state(state),
             self._convention.encode_steps(state, actions[None]),

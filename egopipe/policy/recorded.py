@@ -1,6 +1,4 @@
-"""The ranges and other facts of a dataset's training episodes, which a robot's requests are checked
-against.
-"""
+"""The ranges of a dataset's training episodes, which a robot's requests are checked against."""
 
 from collections.abc import Collection, Sequence
 from typing import TypedDict
@@ -26,9 +24,7 @@ class RecordedRanges(TypedDict, total=False):
 
 
 def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> RecordedRanges:
-    """Measure the ranges of the episodes `ids`, and find which actions are targets for joints of
-    the state.
-    """
+    """Measure the ranges of the episodes `ids`, and find the actions that are targets for joints."""
     episodes = [episode for episode in store.episodes if episode.id in ids]
     recorded = RecordedRanges(
         often_black=[camera for camera in store.cameras if _is_often_black(episodes, camera)],

@@ -116,9 +116,7 @@ class PackedObservation:
     context: Mapping[str, Tensor]
 
     def unpack(self, image_size: int | None, augment: Augment | None = None) -> Observation:
-        """Convert the frames to the float images that the model reads: letterboxed, and augmented
-        if asked.
-        """
+        """Convert the frames to the model's float images: letterboxed, and augmented if asked."""
         images = {}
         for name, frames in self.frames.items():
             flat = to_unit_float(frames.flatten(0, -4)).permute(0, 3, 1, 2)
@@ -136,10 +134,9 @@ def pack_observation(
     state: np.ndarray,
     prompts: Sequence[str],
 ) -> PackedObservation:
-    """Do a batch's work on the host: normalize the state, and have the model prepare its context, such as
-    tokens.
+    """Normalize a batch's state, and have the model prepare its context, such as tokens.
 
-    The frames must have their stored size, and the state must be as recorded.
+    This is all of the host's work. The frames must have their stored size, and the state must be as recorded.
     """
     cameras = [name for name in model.cameras(robot.name) if name in present and present[name].any()]
     normalized = robot.normalizer.state(robot.space.encode_state(state))

@@ -84,9 +84,7 @@ class _Limits:
         return ", ".join(named) + more
 
     def guess(self, state: np.ndarray) -> str:
-        """Return a sentence that suggests a mix-up of units, if converting would bring the state
-        into range.
-        """
+        """Return a sentence about mixed-up units, if a conversion would bring the state into range."""
         far, guesses = self.is_far(self.excess(state)), []
         ends = np.maximum(np.abs(self.low), np.abs(self.high))
         # Try all joints, then only the far ones: a few, such as the grippers, may have a unit of their own.
@@ -120,9 +118,7 @@ class Guard:
             self._actions = _Limits("action", self._poses.actions.ends, self._poses.actions.names, robot)
 
     def warnings(self, checked: CheckedObservation, actions: np.ndarray) -> list[str]:
-        """Return warnings for a state or actions far outside the recorded range, and for missing or black
-        cameras.
-        """
+        """Return warnings for a state or actions far out of range, and for missing or black cameras."""
         state = self.robot.present_state(checked.state[None])
         if self._poses:
             state, actions = self._poses.values(state, actions)

@@ -13,7 +13,7 @@ from egopipe.models.interface import ActionPrefix, PolicyModel, Sampler
 from egopipe.policy.graphs import Recorder, shapes_of
 from egopipe.policy.robot import PackedObservation
 
-# the observation, the noise, and any previous actions
+# The observation, the noise, and any previous actions.
 Request = tuple[PackedObservation, Tensor, ActionPrefix | None]
 
 _MOST_GRAPHS = 32  # twice as many for a model that was trained to continue a previous chunk
@@ -78,7 +78,7 @@ class CapturedSampling(EagerSampling):
         if not np.isfinite(expected).all():
             return expected
         try:
-            # record on zeros, so that the check catches an input that the graph ignores
+            # Record on zeros, so that the check catches an input that the graph ignores.
             blank = map_tensors(request, torch.zeros_like)
             self._lean(blank)
             graph = self._recorder.record(self._lean, blank)

@@ -1,5 +1,6 @@
-"""Describe how a model was made, from its file alone, for `describe`, the training page and the
-model card.
+"""Describe how a model was made, from its file alone.
+
+`describe`, the training page and the model card all show this.
 """
 
 import re

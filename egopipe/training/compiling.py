@@ -104,9 +104,7 @@ class Compilation:
 
     @contextmanager
     def eager(self) -> Iterator[None]:
-        """Turn compiling off in the block, as for evaluation, whose other shapes would recompile
-        everything.
-        """
+        """Turn compiling off in the block. Evaluation has other shapes, which would recompile everything."""
         was_enabled, self.enabled = self.enabled, False
         try:
             with torch.compiler.set_stance("force_eager") if was_enabled else nullcontext():

@@ -60,9 +60,7 @@ class TrainingSet:
         return self.loader(episodes, offsets={"action": window}, **options)
 
     def targets(self, batch: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the normalized actions of a `training_loader` batch, and a mask of those outside the
-        episode.
-        """
+        """Return a `training_loader` batch's normalized actions, and a mask of those outside the episode."""
         robot, past = self.robot, self.past_actions
         state = robot.present_state(self.recorded_state(batch))
         window, is_pad = (

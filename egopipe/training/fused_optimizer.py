@@ -118,8 +118,9 @@ class FusedOptimizer(Optimizer):
         self._write_tables()
 
     def _bytes_moved(self) -> int:
-        """Count a step's memory traffic: both kernels read the gradient, and the update also reads and writes
-        the state.
+        """Count a step's memory traffic.
+
+        Both kernels read the gradient, and the update also reads and writes the state.
         """
         sizes, flags = self._table[:, kernels.SIZE.value], self._table[:, kernels.FLAGS.value]
         # Bytes for each value of a weight.
@@ -145,9 +146,7 @@ class FusedOptimizer(Optimizer):
         return own
 
     def _dense_gradient(self, weight: Tensor) -> Tensor:
-        """Return a weight's gradient with the weight's strides, since the kernels index both in
-        memory order.
-        """
+        """Return a gradient with its weight's strides, since the kernels index both in memory order."""
         if (gradient := self._gradient(weight)) is None:
             return torch.zeros_like(weight)
         return gradient if gradient.stride() == weight.stride() else torch.empty_like(weight).copy_(gradient)

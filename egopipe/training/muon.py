@@ -20,9 +20,7 @@ _VALUES_PER_GROUP = 1 << 24
 
 
 def orthogonalized(matrices: Tensor, iterations: int) -> Tensor:
-    """Bring the singular values of each matrix in (n, rows, columns) close to 1, by Newton-Schulz
-    iteration.
-    """
+    """Bring the singular values of matrices (n, rows, columns) close to 1, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalized(matrices.mT, iterations).mT
     a, b, c = _QUINTIC

@@ -30,7 +30,7 @@ class Optimizer:
         loss_scale: The loss scale, if training is in float16.
     """
 
-    # the memory traffic of the last step's Triton kernels, which no profiler sees
+    # The memory traffic of the last step's Triton kernels, which no profiler sees.
     bytes_outside_operators = 0
 
     def __init__(
@@ -208,9 +208,7 @@ class Optimizer:
 
 
 def _inner_matrices(model: PolicyModel) -> set[Tensor]:
-    """Return the weights that Muon updates: those of linear layers and convolutions, except the
-    outer layers.
-    """
+    """Return the weights for Muon: those of linear layers and convolutions, except the outer layers."""
     matrices = {
         each.weight for each in model.modules() if isinstance(each, nn.Linear | nn.Conv1d | nn.Conv2d)
     }

@@ -38,9 +38,7 @@ def learning_rate(settings: TrainSettings, steps_done: int) -> float:
 
 
 def branch_step(settings: TrainSettings) -> int:
-    """Return the step from which a longer training resumes: the start of wsd's decay, or else the
-    last step.
-    """
+    """Return the step from which a longer training resumes: where wsd's decay starts, or the last."""
     decay = round(settings.decay_share * settings.steps) if settings.schedule == "wsd" else 0
     return settings.steps - decay
 

@@ -33,9 +33,7 @@ from egopipe.training.world import World, seed_global_generators
 
 @dataclass(frozen=True)
 class StepRecord:
-    """A step's metrics, kept on the device until `Trainer.read` so that the host never waits
-    between steps.
-    """
+    """A step's metrics, kept on the device until `Trainer.read` so that the host need not wait."""
 
     step: int
     loss_and_norm: Tensor

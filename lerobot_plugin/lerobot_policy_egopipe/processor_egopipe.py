@@ -8,7 +8,5 @@ from lerobot_policy_egopipe.configuration_egopipe import EgopipeConfig
 
 
 def make_egopipe_pre_post_processors(config: EgopipeConfig, dataset_stats: Any = None) -> tuple[Any, Any]:
-    """Return processors that only add a batch axis. egopipe normalizes with the model file's own
-    statistics.
-    """
+    """Return processors that only add a batch axis, since egopipe does its own normalization."""
     return make_policy_processor_pipelines(input_steps=[AddBatchDimensionProcessorStep()], output_steps=[])

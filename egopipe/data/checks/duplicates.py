@@ -63,9 +63,7 @@ def _groups(profiles: list[Profile], held_out: Collection[str]) -> list[list[str
 
 
 def _copies(profiles: list[Profile]) -> Iterator[tuple[int, int]]:
-    """Yield pairs of episodes whose rows are identical, or mostly shared according to their MinHash
-    sketches.
-    """
+    """Yield pairs of episodes whose rows are identical or, by their MinHash sketches, mostly shared."""
     firsts: dict[object, int] = {}
     episodes_with_row: dict[int, list[int]] = defaultdict(list)
     for number, each in enumerate(profiles):

@@ -68,9 +68,7 @@ class Columns:
 
 
 class StoredColumns:
-    """The same interface as `Columns`, read from the episodes' own files, so that no rank copies
-    the tables.
-    """
+    """Like `Columns`, but read from the episodes' own files, so that no rank copies the tables."""
 
     def __init__(self, catalog: Catalog) -> None:
         self._episodes, self.widths = catalog.episodes, _widths(catalog)

@@ -95,9 +95,7 @@ class EpisodeWriter:
         label: str | None = None,
         findings: dict[str, Any] | None = None,
     ) -> EpisodeRecord:
-        """Write the numeric columns and move the episode into place, replacing any folder of the
-        same name.
-        """
+        """Write the numeric columns and move the episode into place, replacing any of the same name."""
         columns = {"state": state, "action": action, "task_index": task_index if len(tasks) > 1 else None}
         for name, values in columns.items():
             if values is not None:

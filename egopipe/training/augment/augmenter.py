@@ -87,9 +87,7 @@ class Augmenter:
         return colour.jitter_(frames, draws.jitter_factors(), self._compiled and frames.is_cuda)
 
     def _per_image(self, frames: Tensor, draws: Draws, moves: bool) -> Tensor:
-        """Apply torchvision's transforms to one sample at a time: the extra ones, and all if `batched` is
-        off.
-        """
+        """Apply the extra transforms, and all others if `batched` is off, to one sample at a time."""
         from egopipe.training.augment import per_image
 
         transforms, only_for = [], {}

@@ -39,15 +39,14 @@ def shift(frames: Tensor, offsets: np.ndarray) -> Tensor:
 
 
 def _pixel_centres(size: int) -> np.ndarray:
-    """Return the pixels' centres in the coordinates of `grid_sample`, where the frame's edges are
-    -1 and 1.
-    """
+    """Return the pixels' centres in `grid_sample`'s coordinates, where the edges are -1 and 1."""
     return (2 * np.arange(size) + 1) / size - 1
 
 
 def _span(start: np.ndarray, length: np.ndarray, size: int) -> np.ndarray:
-    """Return the grid coordinate of each of `size` output pixels, clipped so that nothing outside the box
-    bleeds in.
+    """Return the grid coordinate of each of `size` output pixels.
+
+    They are clipped so that nothing outside the box bleeds in.
     """
     length = length[:, None]
     inside = np.clip((np.arange(size) + 0.5) * length / size, 0.5, length - 0.5)
