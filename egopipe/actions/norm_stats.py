@@ -77,14 +77,6 @@ class NormStats:
     def summaries(self) -> dict[str, Summary]:
         return ({"state": self.state} if self.state else {}) | {"actions": self.actions}
 
-    @property
-    def may_pair_by_name(self) -> bool:
-        """Whether delta joints may be paired by name.
-
-        Statistics from openpi and release 0.1 pair by index.
-        """
-        return "delta_from" in (self.computed_from or {}).get("actions", ())
-
     def to_dict(self) -> dict[str, Any]:
         """Return the file's content, in plain JSON types."""
         stored = {

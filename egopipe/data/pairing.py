@@ -21,7 +21,7 @@ def space_for(
     shape = (store.state_dim or 0, store.action_dim or 0, manifest.state_names, manifest.action_names)
     space = ActionSpace(given, *shape)
     is_numbered = isinstance(given.delta, str) and given.delta_from is None
-    if stats is None or stats.may_pair_by_name or not (is_numbered and space.settings.delta_from):
+    if stats is None or not _pairs_by_index(stats) or not (is_numbered and space.settings.delta_from):
         return space
     console.warn(
         f"{file} was computed with `delta` by position, so that is kept, although the joints' names pair the "
@@ -29,3 +29,8 @@ def space_for(
         "and use the dataset's own statistics."
     )
     return ActionSpace(given.model_copy(update={"delta_from": "position"}), *shape)
+
+
+def _pairs_by_index(stats: NormStats) -> bool:
+    """Returns whether the statistics are from openpi or release 0.1, which record no `delta_from`."""
+    return "delta_from" not in (stats.computed_from or {}).get("actions", ())

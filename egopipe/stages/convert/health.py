@@ -108,13 +108,13 @@ def _without_repetition(episodes_by_text: Mapping[str, list[str]]) -> Iterator[s
     for texts in kinds.values():
         yield from (f"In {_episodes(episodes_by_text[text])}: {text}" for text in texts[:_NAMED])
         if others := [episode for text in texts[_NAMED:] for episode in episodes_by_text[text]]:
-            yield f"The last warning also holds, with other numbers, for {_episodes(others)}."
+            yield f"The last warning also applies, with other numbers, to {_episodes(others)}."
 
 
 def episode_warnings(each: Surveyed) -> Iterator[str]:
     yield from dict.fromkeys(each.warnings)
     if each.action_copies_state:
-        yield "The action merely copies the state, so a policy can learn to stand still. Check `action`."
+        yield "The action is a copy of the state, so a policy can learn to stand still. Check `action`."
     for name, footage in each.footage.items():
         if footage.worst_skew_s * each.fps > 1:
             yield f"Camera {name}: the rows' timestamps and the frames' times differ by more than a frame."

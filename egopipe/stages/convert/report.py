@@ -38,6 +38,7 @@ class _DimensionPlot:
 def write_dataset_report(
     path: Path, name: str, store: Store, settings: DatasetConfig, findings: Sequence[Finding], threads: int
 ) -> None:
+    """Writes the page with the store's summary, warnings, sample frames, plots and episodes."""
     episodes, manifest = store.episodes, store.manifest
     held_out = held_out_of([episode.id for episode in episodes], settings)
     table = episode_rows(store, held_out, findings, threads)

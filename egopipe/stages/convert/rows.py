@@ -45,6 +45,7 @@ class ReportTable:
 def episode_rows(
     store: Store, held_out: Collection[str], findings: Sequence[Finding], threads: int
 ) -> ReportTable:
+    """Returns the report's table. It decodes a few frames of each episode, on `threads` threads."""
     episodes, sizes = store.episodes, store.frame_sizes()
     height, moments, most = next(layout for count, layout in _THUMBNAIL_LAYOUTS if len(episodes) <= count)
     cameras = sorted(store.cameras, key=lambda name: guessed_role(name) == "wrist")[:most]

@@ -82,6 +82,7 @@ def survey(source: Source, digests: FileDigests, threads: int) -> tuple[list[Sur
 
 
 def _examine(episode: Episode, digests: FileDigests, file_times: FileTimes) -> Surveyed | list[Fault]:
+    """Checks one episode's table and cameras. Returns its summary, or all its faults."""
     messages = []
     footage = {}
     try:

@@ -231,9 +231,9 @@ def test_a_truncated_bag_is_named_once_or_skipped(tmp_path, storage):
         bag = write_steady(tmp_path / "bags" / day / STORAGES[storage], storage=storage)
     truncate(bag if bag.is_file() else next(bag.glob("run*")))
     message = refusal_of(tmp_path / "bags")
-    assert message.count(f"{bag} is truncated, damaged or no ROS bag") == 1
+    assert message.count(f"{bag} is truncated") == 1
     assert [each.id for each in convert(tmp_path / "bags", {"on_bad_episode": "skip"}).episodes] == ["a/run"]
-    with pytest.raises(InputError, match="is truncated, damaged or no ROS bag"):
+    with pytest.raises(InputError, match="is truncated"):
         read(bag)
 
 

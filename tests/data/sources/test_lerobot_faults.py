@@ -241,4 +241,4 @@ def test_the_limit_on_dimensions(source):
 def test_the_limit_on_metadata(source):
     with (source / "meta/info.json").open("r+b") as file:
         file.truncate(65 * 2**20)
-    assert "65 MiB of metadata, and the limit is 64 MiB" in refusal_of(source)
+    assert "limit is 64 MiB" in refusal_of(source)

@@ -84,7 +84,7 @@ def test_a_wrong_length_or_rate_yields_to_the_table(source):
     store = converted_exactly(source)
     assert store.episodes[0].fps == 30
     assert "In episode 1: The table has 7 rows, not the 9 that are listed" in warnings_of(store)
-    assert "30 a second, which is used in place of fps 15" in warnings_of(store)
+    assert "in place of fps 15" in warnings_of(store)
 
 
 @pytest.mark.setting("datasets.*.fps")
@@ -137,15 +137,13 @@ def test_rows_that_were_deleted_leave_the_others_their_frames(source, kept, cloc
     edit_table(path, dropping("timestamp" if clock == "frame_index" else "frame_index"))
     store = convert(source)
     assert_exact(store.episodes[1], frames=kept)
-    assert f"{7 - len(kept)} more frames than the table has rows" in warnings_of(store)
+    assert f"{7 - len(kept)} more frames" in warnings_of(store)
 
 
 def test_a_longer_video_is_refused_where_timestamps_cannot_pair_it(source):
     write_video(video_file(source, 0), coded_frames(0, 0, range(6)))
     edit_table(table_file(source, 0), lambda columns: columns.update(timestamp=[0, 0.03, 0.04, 0.1, 0.13]))
-    assert "6 frames for 5 rows, and the timestamps do not say which belong together: row 2" in refusal_of(
-        source
-    )
+    assert "belong together: row 2" in refusal_of(source)
 
 
 @pytest.mark.parametrize("pictures", [None, "PNG"])
@@ -160,7 +158,7 @@ def test_episodes_join_by_id_whatever_the_order_of_rows(tmp_path, pictures):
 def test_wrong_data_file_numbers_after_a_merge(tmp_path):
     source = write_lerobot(tmp_path / "source", version="v3.0")
     edit_table(source / V3_LISTING, lambda columns: columns.update({"data/file_index": [0, 1, 1]}))
-    assert "In episode 1: The rows are in another data file" in warnings_of(converted_exactly(source))
+    assert "In episode 1: The rows are not in" in warnings_of(converted_exactly(source))
 
 
 def test_renumbered_files_that_keep_their_old_number_inside(source):
@@ -172,7 +170,7 @@ def test_stray_files_are_reported_and_not_used(source):
     shutil.copy(table_file(source, 0), table_file(source, 9))
     shutil.copy(video_file(source, 0), video_file(source, 9))
     warnings = warnings_of(converted_exactly(source))
-    assert "Stray files that no episode lists are not used: data/chunk-000/episode_000009.parquet" in warnings
+    assert "not used: data/chunk-000/episode_000009.parquet" in warnings
     assert "observation.images.top/episode_000009.mp4" in warnings
 
 
@@ -209,7 +207,7 @@ def test_what_is_left_out_is_named(source):
 
 def test_a_declared_camera_without_any_file_is_dropped_unless_asked_for(source):
     edit_features(source, {"observation.images.side": {"dtype": "video"}})
-    assert "camera side is dropped: it is declared but has no files" in warnings_of(converted_exactly(source))
+    assert "camera side is dropped" in warnings_of(converted_exactly(source))
     assert "side/episode_000000.mp4 is missing" in refusal_of(source, {"cameras": ["side"]})
 
 

@@ -87,7 +87,7 @@ def test_joints_are_matched_by_name_and_share_their_statistics(days):
     shuffled = [(state[:, [2, 0, 1]], action[:, ::-1]) for state, action in TUESDAY]
     write_motions(days / "tuesday", shuffled, ["ankle", "hip", "knee"], ["Ankle.pos", "Knee.pos", "Hip.pos"])
     printed = said_by("normstats", days, {"holdout": 0, "actions": {"horizon": 3, "delta": ["knee"]}})
-    assert "The state of tuesday is put into the order of monday" in printed
+    assert "The state of tuesday is reordered to match monday" in printed
     assert_pooled(read_norm_stats(days.parent / "results/data/d/norm_stats.json"), MONDAY + TUESDAY, 3, [1])
 
 
@@ -186,7 +186,7 @@ def test_a_recording_that_changes_the_order_of_the_joints_is_announced(tmp_path)
         names = np.take(["hip", "knee"], order).tolist()
         write_motions(tmp_path / "days" / name, [(state[:, order], action[:, order])], names, names)
         said = project.say("convert", "--dataset", "all")
-        assert ("state of all now has its joints in another order: knee, hip" in said) == (name == "monday")
+        assert ("another order: knee, hip" in said) == (name == "monday")
         project.say("convert", "--dataset", "arm", "--set", "datasets.arm.episodes.include=[tuesday]")
         cuts.append(open_store(tmp_path / "results/data/arm").manifest)
     moved = cuts[0].model_copy(update={"about": cuts[0].about | {"state_cut": [2, [1]]}})

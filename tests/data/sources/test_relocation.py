@@ -50,7 +50,7 @@ def test_the_right_video_is_found(source, mistake):
     assert len(store.episodes) == 6
     for episode in store.episodes:
         assert_exact(episode, ["top"])
-    assert "The frames are elsewhere" in warnings_of(store) and "Stray" not in warnings_of(store)
+    assert "The frames are not where" in warnings_of(store) and "Stray" not in warnings_of(store)
 
 
 @pytest.mark.parametrize("mistake", MISTAKES)
@@ -80,7 +80,7 @@ def test_rows_are_found_in_a_data_file_that_no_episode_lists(source):
     store = convert(source)
     for episode in store.episodes:
         assert_exact(episode, ["top"])
-    assert "In episodes 2, 3, 4, 5: The rows are in another data file" in warnings_of(store)
+    assert "In episodes 2, 3, 4, 5: The rows are not in" in warnings_of(store)
     assert "Stray" not in warnings_of(store)
 
 

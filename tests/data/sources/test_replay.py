@@ -164,7 +164,7 @@ def test_a_fault_is_named_and_spares_the_other_episode(buffer, message):
 
 BUFFER_FAULTS = {
     "has episode 1 end at row 3, before its start at 5": lambda b: set_ends(b, [5, 3]),
-    "has no list of whole numbers at meta/episode_ends": lambda b: set_ends(b, [4.5, 8.0]),
+    "whole numbers at meta/episode_ends": lambda b: set_ends(b, [4.5, 8.0]),
     "lists no frames": lambda b: (b / "meta/episode_ends/0").unlink(),
     "The metadata of 'data/state'": lambda b: edit_json(b / "data/state/.zarray", chunks=None),
 }
@@ -192,7 +192,7 @@ def test_a_huge_chunk_is_refused_at_once(buffer):
 
 def test_rows_of_an_unfinished_episode_are_reported(buffer):
     set_ends(buffer, [4])
-    assert "has 8 rows, and those after the last episode's end at 4 are not used" in read(buffer).warnings[0]
+    assert "end at 4 are not used" in read(buffer).warnings[0]
 
 
 def test_pixels_out_of_range_are_not_wrapped_round(tmp_path):

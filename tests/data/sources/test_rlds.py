@@ -216,7 +216,7 @@ def test_one_shard_as_the_source_gives_its_own_episodes(tmp_path):
 
 def test_a_dataset_that_is_published_as_bgr_is_told_until_its_order_is_set(tmp_path):
     (warning,) = one(tmp_path, episode(0, 2), name="utaustin_mutex").warnings
-    assert "red and blue exchanged in image, wrist_image" in warning
+    assert "swapped in image, wrist_image" in warning
     assert not read(tmp_path, color_order="rgb").warnings
 
 

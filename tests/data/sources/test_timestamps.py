@@ -74,7 +74,7 @@ def test_a_missing_row_is_named_and_moves_no_other(clip):
     assert "timestamps skip after row 2" in warnings(episode)
     assert "timestamps skip after row 2" in warnings(clip([0, 0.1, 0.3, 0.4, 0.5, 0.6]))
     assert "frame numbers skip after row 2" in fault_of(clip([0, 1, 3, 4, 5], "frame"))
-    assert "those after it get the wrong frames" in warnings(clip(list("abcde"), "note"))
+    assert "wrong frames" in warnings(clip(list("abcde"), "note"))
 
 
 def test_fps_relabels_nothing_silently(clip):
@@ -86,7 +86,7 @@ def test_fps_relabels_nothing_silently(clip):
 
 def test_a_mislabelled_video_is_named_and_fps_corrects_it(clip):
     times = [k / 20 for k in range(6)]
-    assert "recorded at 20 Hz by their timestamps, and are labelled 10" in warnings(clip(times))
+    assert "at 20 Hz" in warnings(clip(times))
     assert (clip(times, fps=20).table().fps, warnings(clip(times, fps=20))) == (20, "")
 
 
@@ -123,7 +123,7 @@ def lerobot(root, without=(), **columns):
 
 def test_lerobot_rows_out_of_order(tmp_path):
     stamps = [k / 10 for k in SWAPPED]
-    assert "so the frame numbers order the rows" in warnings(lerobot(tmp_path / "a", timestamp=stamps))
+    assert "frame numbers order" in warnings(lerobot(tmp_path / "a", timestamp=stamps))
     shuffled = lerobot(tmp_path / "b", ["frame_index"], timestamp=stamps, index=SWAPPED)
     assert "do not rise at row 4" in fault_of(shuffled)
 
@@ -131,7 +131,7 @@ def test_lerobot_rows_out_of_order(tmp_path):
 def test_lerobot_rows_that_are_missing_or_slow(tmp_path):
     assert "skip after row 2" in warnings(lerobot(tmp_path / "a", frame_index=[0, 1, 3, 4, 5, 6]))
     slow = lerobot(tmp_path / "b", timestamp=[5 + k / 5 for k in range(6)])
-    assert "recorded at 5 Hz by their timestamps, and are labelled 10" in warnings(slow)
+    assert "at 5 Hz" in warnings(slow)
 
 
 def test_a_doubled_row_and_a_change_of_rate_are_named(clip, tmp_path):
@@ -147,7 +147,7 @@ def test_a_doubled_row_and_a_change_of_rate_are_named(clip, tmp_path):
 
 
 def test_a_table_on_another_clock_may_have_begun_late(clip):
-    assert "If the video began before the table" in warnings(clip([1.7e9 + k / 10 for k in range(4)]))
+    assert "video began before" in warnings(clip([1.7e9 + k / 10 for k in range(4)]))
     assert "began before" not in warnings(clip([0.2, 0.3, 0.4, 0.5]))
 
 

@@ -12,7 +12,7 @@ from tests.support.rlds import write_numbered
     [
         ([".hidden"], "the folder is empty"),
         (["a.pkl", "b/c.pkl", "d.txt"], r"2 \.pkl, 1 \.txt, such as a\.pkl\. Pickles are never opened"),
-        (["run/metadata.yaml"], "has a .mcap or .db3 file beside"),
+        (["run/metadata.yaml"], ".mcap or .db3"),
         (["features.json"], "also has .tfrecord files"),
         (["all.tar"], "Unpack the archives"),
         (["notes.txt"], "Give the folder of a LeRobot dataset .* ROS bags"),

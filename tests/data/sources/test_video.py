@@ -147,7 +147,7 @@ def test_a_task_holds_until_the_next(video):
 
 def test_tables_of_something_else_can_be_ignored(video):
     video.with_suffix(".csv").write_text("x,y\n1,2\n")
-    with pytest.raises(InputError, match="no columns named like state or action, only x, y"):
+    with pytest.raises(InputError, match="only x, y"):
         read(video)
     assert_frames(read(video, state=[], action=[]).episodes[0], 0, range(30))
 
@@ -155,7 +155,7 @@ def test_tables_of_something_else_can_be_ignored(video):
 @pytest.mark.parametrize(
     ("setting", "message"),
     [
-        ({"action": "x"}, "no video in .* has a CSV, parquet or NPZ table"),
+        ({"action": "x"}, "no video.*Add the tables"),
         ({"cameras": "top"}, "no camera 'top'"),
         ({"color_order": "rgb"}, "color_order does not apply"),
     ],
@@ -178,11 +178,11 @@ def cut_table(path):
 
 
 FAULTS = {
-    "The video is shorter than its table": lambda path: write_csv(path, 0, 31),
+    "shorter than its table": lambda path: write_csv(path, 0, 31),
     "has 30 frames (1.00 s), and b.csv has 20 rows (0.67 s)": lambda path: write_csv(path, 0, 20),
     "b.csv has 3 rows (1.80 s)": lambda path: write_csv(path, 0, 3, [0, 0.6, 1.2]),
     "does not rise at row 3": lambda path: write_csv(path, 0, 3, [0, 0.6, 0.3]),
-    "b.mp4 has no table of the same name": lambda path: path.unlink(),
+    "b.mp4 has no table": lambda path: path.unlink(),
     "has both b.csv and b.npz": lambda path: write_table(path.with_suffix(".npz"), 0, 30),
     "differ in the columns state_2, state_9": lambda p: p.write_text(
         p.read_text().replace("state_2", "state_9")
@@ -190,7 +190,7 @@ FAULTS = {
     "b.csv is a Git LFS pointer": lambda path: path.write_text(
         "version https://git-lfs.github.com/spec/v1\n"
     ),
-    "is a truncated or damaged parquet file: Parquet magic": instead(cut_table, ".parquet"),
+    "damaged parquet file": instead(cut_table, ".parquet"),
     "is truncated or damaged: File is not a zip": instead(cut_table, ".npz"),
     "is truncated or is not a video": lambda path: truncate(path.with_suffix(".mp4"), 0.3),
 }

@@ -65,7 +65,7 @@ def test_a_dimension_is_constant_only_if_it_is_so_across_episodes(source):
 
 def test_an_action_that_copies_the_state_is_a_warning(source):
     edit_table(table_file(source, 1), lambda columns: columns.update(action=columns["observation.state"]))
-    assert "In episode 1: The action merely copies the state" in warnings_of(convert(source))
+    assert "In episode 1: The action is a copy" in warnings_of(convert(source))
 
 
 def test_inspect_says_what_would_be_chosen_and_writes_nothing(source, capsys):

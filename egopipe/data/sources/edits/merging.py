@@ -184,7 +184,7 @@ def _match_joints(
                 )
                 continue
             if places != order:
-                notes.append(f"The {what} of {part.name} is put into the order of {first.name}, by name.")
+                notes.append(f"The {what} of {part.name} is reordered to match {first.name}, by name.")
             order = [place for place in places if place is not None]
         part.add(partial(_in_order, Cut(what, ours.width, order), theirs.names, ours.names))
     if by_position and settings.match_joints is None:
@@ -204,8 +204,8 @@ def _in_order(
         return table  # the survey reports it
     if own != usual:
         raise InputError(
-            f"{episode.file} names the {cut.what}'s dimensions otherwise than the rest of its recording, so "
-            "they cannot be matched. Leave the episode out."
+            f"{episode.file} names the {cut.what}'s dimensions differently from the rest of its recording, "
+            "so they cannot be matched. Leave the episode out."
         )
     renamed: dict[str, Any] = {f"{cut.what}_names": names}
     return replace(cut.apply(table, episode), **renamed)

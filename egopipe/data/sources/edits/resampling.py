@@ -138,8 +138,8 @@ def check_actions(tables: Sequence[Table], settings: ReadSettings, where: str) -
             "targets after all."
         )
     warning = (
-        f"resample takes the action's {some(map(names.in_words, unknown))} for targets, and drops those "
-        f"between the kept rows. No state shows whether they are. If they are steps, set {remedy}; "
+        f"resample takes the action's {some(map(names.in_words, unknown))} as absolute targets, and drops "
+        f"those between the kept rows. No state shows whether they are. If they are steps, set {remedy}; "
         "if not, pick."
     )
     return notes, [warning] if unknown else []

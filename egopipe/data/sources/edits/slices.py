@@ -39,7 +39,7 @@ class Cut:
         if (found := shape_of(table, self.what).width) != self.width:
             raise InputError(
                 f"The {self.what} columns of {episode.file} have {found} dimensions, and {self.width} were "
-                "expected, so its slices would mean something else. Leave the episode out."
+                "expected, so the slices would select other values. Leave the episode out."
             )
         kept_names = names and tuple(names[dimension] for dimension in self.kept)
         changes = {self.what: values.take(self.kept, axis=1), f"{self.what}_names": kept_names}
@@ -163,7 +163,7 @@ class _Vector:
         """Adds the nearest joint name to an error about an unknown column."""
         if not self._detected_names or repr(entry) not in str(error):
             return error
-        return InputError(f"{error} Nor is it a joint. {suggest(entry, self._detected_names)}")
+        return InputError(f"{error} It is not a joint either. {suggest(entry, self._detected_names)}")
 
 
 def first_tables(episodes: Sequence["Episode"], count: int = _EPISODES_MEASURED) -> list["Table"]:

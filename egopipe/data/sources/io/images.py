@@ -50,7 +50,7 @@ def image_header(data: bytes, where: str) -> tuple[int, int, str]:
 
 
 def frame_from_bytes(data: bytes, where: str, *, bgr: bool = False, may_shrink: bool = False) -> Frame:
-    """Decodes an image. A colour JPEG stays encoded, unless `bgr` says to exchange red and blue."""
+    """Decodes an image. A colour JPEG stays encoded, unless `bgr` says to swap red and blue."""
     if not data.startswith(_JPEG_START):
         return frame_from_array(_decode_with_pillow(data, where), where, bgr=bgr)
     data = _without_padding(data, where)
@@ -113,6 +113,7 @@ def jpeg_header(data: bytes, where: str) -> tuple[int, int, str]:
 
 
 def _open(data: bytes, where: str) -> Image.Image:
+    """Opens an image without decoding it, and refuses one that is too large or holds depth."""
     try:
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
     except Image.DecompressionBombError as error:

@@ -34,7 +34,7 @@ def opened(path: Path) -> Iterator[pq.ParquetFile]:
             ):
                 yield file
         except MemoryError:
-            raise  # Arrow's own would be taken for damage
+            raise  # Arrow's MemoryError would otherwise be reported as damage
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             cause = str(error).strip().partition("\n")[0].partition(". Either")[0].rstrip(".")
             raise InputError(

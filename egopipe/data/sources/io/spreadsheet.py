@@ -55,6 +55,7 @@ class Spreadsheet:
         return [row.cells[position] if position < len(row.cells) else "" for row in self._rows]
 
     def numbers(self, name: str) -> np.ndarray:
+        """Parses a column as (rows, width). A cell holds one number or a list in brackets."""
         marks = self._marks(name)
         values = []
         for row, cell in zip(self._rows, self.texts(name), strict=True):
@@ -63,7 +64,7 @@ class Spreadsheet:
             except ValueError as error:
                 raise InputError(
                     f"Line {row.line} of {self._path} has {repr(cell[:40]) if cell else 'nothing'} in the "
-                    f"column {name!r}, where a number belongs. Correct the cell, or choose other columns."
+                    f"column {name!r}, where a number is expected. Correct the cell, or choose other columns."
                 ) from error
             if len(values[-1]) != len(values[0]):
                 raise InputError(

@@ -105,8 +105,8 @@ def gap_warnings(stamps: np.ndarray, what: str = "timestamps") -> list[str]:
 
 def rate_warnings(recorded: float, labelled: float) -> list[str]:
     return [
-        f"The rows were recorded at {recorded:.3g} Hz by their timestamps, and are labelled {labelled:g}. "
-        "Where a video has as many frames, they are paired one to one all the same. " + CORRECT_THE_RATE
+        f"The rows were recorded at {recorded:.3g} Hz by their timestamps, and are labelled {labelled:g} Hz. "
+        "Where a video has as many frames, they are still paired one to one. " + CORRECT_THE_RATE
     ]
 
 

@@ -140,7 +140,7 @@ def rows_of(streams: Sequence[TopicStream], fps: float | None, where: object) ->
         raise InputError(f"In {where}, the topics share no message of {lead.name}. Leave the episode out.")
     warnings = [text for each in streams for text in _stream_warnings(each, times, fps or measured)]
     if (lost := start - lead.times[0]) > _LONG_WAIT:
-        warnings.append(f"The first {lost / SECOND:.1f} s are dropped, since {latest.name} begins only then.")
+        warnings.append(f"The first {lost / SECOND:.1f} s are dropped, since {latest.name} starts late.")
     if (lost := max(each.times[-1] for each in observed) - end) > _LONG_WAIT:
         warnings.append(f"The last {lost / SECOND:.1f} s are dropped, since {earliest.name} has ended.")
     return AlignedRows(times, fps or measured, tuple(dict.fromkeys(warnings)))
@@ -189,5 +189,5 @@ def _stream_warnings(stream: TopicStream, rows: np.ndarray, fps: float) -> Itera
     elif gaps.max(initial=0) * fps > SECOND / 2:  # a shorter gap changes little in any row
         yield (
             f"{stream.name} lacks {missing.sum():,} of its messages, and the longest gap is "
-            f"{gaps.max() / 1e6:,.0f} ms. The rows there repeat the message before."
+            f"{gaps.max() / 1e6:,.0f} ms. The rows in a gap repeat the previous message."
         )

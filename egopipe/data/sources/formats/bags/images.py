@@ -55,6 +55,7 @@ def header_of(message: Any, where: str) -> tuple[int, int, str]:
 
 
 def frame_of(message: Any, where: str, bgr: bool) -> Frame:
+    """Returns a message's image as an RGB frame. `bgr` swaps red and blue."""
     if message.__msgtype__ == COMPRESSED:
         # image_transport names the order in which it handed the channels to OpenCV, which expects BGR.
         is_exchanged = "compressed rgb" in message.format

@@ -125,6 +125,7 @@ def _choose(inventory: _Inventory, settings: ReadSettings, path: Path) -> Topics
 
 
 def _cameras(inventory: _Inventory, settings: ReadSettings, path: Path) -> dict[str, str]:
+    """Returns the chosen image topics by camera name. The default is every colour camera."""
     shown = {t: inventory.images[t] for t in inventory.types if inventory.images.get(t) in ("colour", "grey")}
     # A camera that is recorded both ways counts once, and its raw topic keeps a long name.
     doubled = [topic for topic in shown if f"{topic}/compressed" in shown]
@@ -150,6 +151,7 @@ def _without_slash(topics: Iterable[str]) -> dict[str, str]:
 
 
 def _notes(topics: Topics, settings: ReadSettings) -> Iterator[str]:
+    """Yields notes on how the rows were aligned, and on the order of the joints."""
     if topics.aligned:
         rate = f", unless their rate is not {settings.fps:g} Hz" if settings.fps else ""
         yield (

@@ -107,6 +107,7 @@ class _Log:
                     self._add(topic, received, message)
 
     def _add(self, topic: str, received: int, message: Any) -> None:
+        """Records one message's times, and its numbers or its image size."""
         number, path = len(self.stamps[topic]), self._bag.path
         stamp = message.header.stamp if hasattr(message, "header") else None
         self.stamps[topic].append(stamp.sec * alignment.SECOND + stamp.nanosec if stamp else 0)
@@ -119,8 +120,8 @@ class _Log:
             header = images.header_of(message, where)
             if not number and getattr(message, "encoding", "") == "8UC3":
                 self.warnings.append(
-                    f"{topic} is 8UC3, which names no order of colours, and is taken for OpenCV's. "
-                    "`color_order: bgr` exchanges red and blue."
+                    f"{topic} is 8UC3, which names no order of colours, so OpenCV's BGR is assumed. "
+                    "`color_order: bgr` swaps red and blue."
                 )
             if header[:2] != (first := self.headers.setdefault(topic, header))[:2]:
                 raise InputError(

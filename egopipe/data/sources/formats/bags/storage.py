@@ -62,8 +62,8 @@ class Bag:
         listed = {METADATA, *(part.name.removesuffix(".zstd") for part in parts)}
         if others := [file.name for file in self.files if file.name.removesuffix(".zstd") not in listed]:
             raise InputError(
-                f"{self.path} holds {some(others)}, which its {METADATA} does not list. Move what is no part "
-                "of the bag out of its folder, or run `ros2 bag reindex`."
+                f"{self.path} holds {some(others)}, which its {METADATA} does not list. Move other files "
+                "out of its folder, or run `ros2 bag reindex`."
             )
         is_packed = str(facts.get("compression_mode") or "none").lower() != "none"
         return [self.path] if is_packed or not set(parts) <= set(self.files) else parts
@@ -77,8 +77,8 @@ class Bag:
         except Exception as error:  # the library also lets through the errors of SQLite and the decompressors
             cause = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
             raise InputError(
-                f"{self.path} is truncated, damaged or no ROS bag: {cause}. Copy it again. If its recorder "
-                "was killed, `mcap recover`, `ros2 bag reindex` or `rosbag reindex` may repair it."
+                f"{self.path} is truncated, damaged or not a ROS bag: {cause}. Copy it again. If its "
+                "recorder was killed, `mcap recover`, `ros2 bag reindex` or `rosbag reindex` may repair it."
             ) from error
 
 

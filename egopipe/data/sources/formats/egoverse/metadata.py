@@ -47,6 +47,7 @@ def follows_the_specification(attributes: Mapping[str, Any]) -> bool:
 
 
 def read_spans(annotations: StoredArray) -> list[Span]:
+    """Parses the array of annotations, in which each row is a JSON object."""
     rows = range(annotations.info.shape[0])
     if not rows:  # which zarr cannot always open
         return []

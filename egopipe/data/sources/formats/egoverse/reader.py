@@ -89,6 +89,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
 
 
 def _open(name: str, folder: Path) -> _Group | UnreadableEpisode:
+    """Reads an episode's metadata. An error is kept for when the episode is read."""
     try:
         attributes = read_metadata(Folder(folder), "zarr.json").get("attributes")
         if not isinstance(attributes, dict) or type(attributes.get("total_frames")) is not int:

@@ -81,7 +81,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     if rows:
         notes.append(LAST_DROPPED)
     if settings.fps is None and settings.true_fps is None:
-        notes.append(f"ALOHA files record no frame rate, so {fps:g} is assumed. Set `fps` if it is not that.")
+        notes.append(f"ALOHA files record no frame rate, so {fps:g} is assumed. Set `fps` if that is wrong.")
     if settings.action is None and "base_action" in choice.action:
         notes.append("The base's velocity follows the arms in the action. `action: [action]` leaves it out.")
     return choice.source(
@@ -90,7 +90,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
 
 
 def _is_bgr(settings: ReadSettings, camera: ArrayInfo) -> bool:
-    # ALOHA's recorders hand RGB to OpenCV, which takes it for BGR.
+    # ALOHA's recorders pass RGB to OpenCV, which encodes it as if it were BGR.
     return settings.color_order == "bgr" if settings.color_order else camera.holds_bytes
 
 
@@ -99,6 +99,6 @@ def _color_notes(settings: ReadSettings, cameras: list[ArrayInfo]) -> list[str]:
         return []
     kinds = {("JPEG", "bgr", "rgb") if camera.holds_bytes else ("Raw", "rgb", "bgr") for camera in cameras}
     return [
-        f"{kind} frames are read with `color_order: {default}`. Set {other} if red and blue look exchanged."
+        f"{kind} frames are read with `color_order: {default}`. Set {other} if red and blue look swapped."
         for kind, default, other in sorted(kinds)
     ]

@@ -33,9 +33,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     )
     source = source_of("HDF5", found, choice, settings, _USUAL_FPS)
     if settings.color_order is None and choice.cameras:
-        source.notes.append(
-            "Frames are read with `color_order: rgb`. Set bgr if red and blue look exchanged."
-        )
+        source.notes.append("Frames are read with `color_order: rgb`. Set bgr if red and blue look swapped.")
     return source
 
 
@@ -66,7 +64,7 @@ def source_of(
 
     recorded, notes = [each for each in found if isinstance(each, EpisodeGroup)], []
     if settings.fps is None and settings.true_fps is None and any(each.fps is None for each in recorded):
-        notes.append(f"No frame rate is recorded, so {usual_fps:g} is assumed. Set `fps` if it is not that.")
+        notes.append(f"No frame rate is recorded, so {usual_fps:g} is assumed. Set `fps` if that is wrong.")
     if any(each.rows(choice) for each in recorded):
         notes.append(LAST_DROPPED)
     return choice.source(
@@ -86,7 +84,7 @@ def _proposal(
         return f"{tree.path} is HDF5, but holds no array with a row for each frame. Check the path."
     missing = " and ".join(f"`{key}`" for key in ("state", "action") if getattr(settings, key) is None)
     lines = [
-        f"{tree.path} is HDF5 in a layout of its own, so {missing} must be named. Its episodes are "
+        f"{tree.path} is HDF5 in a custom layout, so {missing} must be named. Its episodes are "
         f"{some((each.id for each in recorded), 3)}, with these arrays:"
     ]
     column = max(map(len, inventory.arrays))
@@ -97,7 +95,7 @@ def _proposal(
         lines.append(f"  and {len(inventory.arrays) - _ARRAYS_LISTED:,} more")
     state, action = _likely_columns(inventory, cameras)
     proposed = {"state": settings.state or state, "action": settings.action or action}
-    lines.append("Going by their names, these lines may suit the dataset. Check them; [] chooses none.")
+    lines.append("These settings are guessed from the arrays' names. Check them; [] chooses none.")
     for key, arrays in (proposed | {"cameras": inventory.usual(cameras)}).items():
         quoted = (name if re.fullmatch(r"[A-Za-z][\w/.-]+", name) else repr(name) for name in arrays)
         lines.append(f"  {key}: [{', '.join(quoted)}]")

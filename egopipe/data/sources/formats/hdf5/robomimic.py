@@ -99,6 +99,7 @@ def _demo_names(data: object) -> list[str]:
 
 
 def _read_file(file: Path, prefix: str) -> list[_Demo | UnreadableEpisode]:
+    """Returns the demonstrations in one file, each with its rate, task and outcome."""
     with hdf5.opened(file) as root:
         data = hdf5.member(root, "data")
         names = _demo_names(data)

@@ -46,7 +46,7 @@ from egopipe.data.sources.listing import FileTree, episode_filter
 _UNLISTED_NAMED = 3
 _DROID = {*DROID_STATE, "exterior_image_1_left", DROID_SPARE_CAMERA}
 _DROID_NOTE = (
-    f"This is openpi's DROID layout, whose policies and clients do without {DROID_SPARE_CAMERA}, so it is "
+    f"This is openpi's DROID layout, whose policies and clients do not use {DROID_SPARE_CAMERA}, so it is "
     "left out. Listing it in `cameras` keeps it."
 )
 
@@ -124,6 +124,7 @@ class Dataset:
         )
 
     def _shared(self) -> DatasetContext:
+        """Chooses the columns and cameras, and builds what all episodes are read with."""
         settings, info = self._settings, self._info
         numeric = [name for name, kind in self._columns.items() if parquet.holds_numbers(kind)]
         state = choose_vector("state", settings.state, numeric, self._modality, info.features, self._root)

@@ -146,10 +146,10 @@ class LeRobotEpisode:
                     return list(map(known.__getitem__, listed))
                 if len(self.listing.tasks) != 1:
                     raise InputError(
-                        f"{rows.path} has {name} {min(unknown)}, which is none of the {len(known)} tasks in "
+                        f"{rows.path} has {name} {min(unknown)}, which is not in the {len(known)} tasks in "
                         f"{self.shared.root / 'meta'}. Add it there, or set `task`."
                     )
-                warnings.append(f"{name} {min(unknown)} is no known task, so the listed one is used.")
+                warnings.append(f"{name} {min(unknown)} is not a known task, so the listed one is used.")
                 return None
         return None
 

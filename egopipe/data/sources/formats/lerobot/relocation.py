@@ -15,7 +15,7 @@ from egopipe.data.sources.formats.lerobot.videos import ListedVideo
 from egopipe.data.sources.io import video_file
 
 _SLACK = 1.5  # frames
-MOVED = "The frames are elsewhere than the list of episodes says. The videos' lengths show where."
+MOVED = "The frames are not where the list of episodes says. They were found by the videos' lengths."
 
 
 @dataclass(frozen=True)

@@ -142,13 +142,14 @@ class DataFiles:
         self._homes: dict[int, list[Path]] | None = None
 
     def rows(self, path: Path, listing: EpisodeEntry) -> EpisodeRows:
+        """Returns an episode's rows in frame order, with warnings where the episode list disagrees."""
         episode = listing.episode_index
         warnings = []
         with self._lock:
             home = self.file_of(path, episode)
             file = self._load(home)
             if home != path:
-                warnings.append("The rows are in another data file than the list of episodes says.")
+                warnings.append("The rows are not in the data file that the list of episodes names.")
         positions = file.positions.get(episode, ())
         if not len(positions):
             raise InputError(f"{path} has no rows for episode {episode}. {RESTORE}")

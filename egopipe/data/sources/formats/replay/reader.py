@@ -86,7 +86,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     source.left_out += [f"{name} (camera)" for name in videos if name not in cameras]
     if stamped_fps is None and settings.fps is None:
         source.notes.append(
-            f"The buffer records no frame rate, so {fps:g} is assumed. Set `fps` if it is not that."
+            f"The buffer records no frame rate, so {fps:g} is assumed. Set `fps` if that is wrong."
         )
     if settings.action is None and umi_keys and "action" not in arrays:
         source.notes.append("UMI records no action, so each frame's pose and gripper width serve as one.")

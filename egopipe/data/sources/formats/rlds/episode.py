@@ -106,6 +106,7 @@ class RldsEpisode:
         return frozenset(name for name, each in self.plan.cameras.items() if self._is_filler(each))
 
     def _is_filler(self, camera: StepFeature) -> bool:
+        """Returns whether a camera holds only a placeholder: zeros, or one blank or flagged image."""
         record = self.record()
         if camera.kind != "image":
             return not any(row.any() for row in camera.rows(record, self.where))

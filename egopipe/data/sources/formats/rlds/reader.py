@@ -23,7 +23,7 @@ from egopipe.data.sources.listing import NEVER_CAMERAS, FileTree, episode_filter
 
 _USUAL_FPS = 10.0
 _PUBLISHED_RATES = {"bridge": 5.0, "droid": 15.0, "r2d2": 15.0, "fractal": 3.0}  # by the start of the name
-# OpenVLA's preparation exchanges red and blue in these: in all cameras, or in the one that is named.
+# OpenVLA's preparation swaps red and blue in these: in all cameras, or in the one that is named.
 _PUBLISHED_AS_BGR = {
     "stanford_hydra": None,
     "utaustin_mutex": None,
@@ -89,6 +89,7 @@ def _json(file: Path) -> dict[str, Any]:
 def _read_plan(
     features: Mapping[str, StepFeature], settings: ReadSettings, fps: float, file: Path
 ) -> ReadPlan:
+    """Chooses the features that the settings name, or else the default ones."""
     numeric = [key for key, each in features.items() if each.is_numbers and not each.is_color]
     vectors = [key for key in numeric if len(features[key].shape) <= 1]
 
@@ -142,7 +143,7 @@ def _action_keys(vectors: Sequence[str]) -> Sequence[str]:
 
 def _assumptions(plan: ReadPlan, settings: ReadSettings, splits: Sequence[str]) -> Iterator[str]:
     if settings.fps is None and settings.true_fps is None:
-        yield f"RLDS records no frame rate, so {plan.fps:g} is assumed. Set `fps` if it is not that."
+        yield f"RLDS records no frame rate, so {plan.fps:g} is assumed. Set `fps` if that is wrong."
     if settings.action is None and tuple(each.key for each in plan.action) == _DROID_ACTION:
         yield "The action is DROID's joint targets and gripper. `action: [action]` takes its Cartesian ones."
     if "train" in splits and (others := [split for split in splits if split != "train"]):
@@ -162,7 +163,7 @@ def _color_warnings(name: str, plan: ReadPlan, settings: ReadSettings) -> Iterat
         cameras = [camera for camera in plan.cameras if only in (None, camera)]
         if name.startswith(start) and cameras and settings.color_order is None:
             yield (
-                f"Open X-Embodiment publishes {name} with red and blue exchanged in {some(cameras)}. If the "
+                f"Open X-Embodiment publishes {name} with red and blue swapped in {some(cameras)}. If the "
                 "report shows that, set `color_order: bgr`, which applies to all chosen cameras."
             )
 
@@ -177,6 +178,6 @@ def _filler_note(episodes: Sequence[RldsEpisode], settings: ReadSettings) -> Ite
     with suppress(InputError):  # the episode reports it
         if first and first.filler:
             yield (
-                f"In episode {first.id}, {some(sorted(first.filler))} shows only filler. A camera is left "
-                "out of each episode in which it does."
+                f"In episode {first.id}, {some(sorted(first.filler))} shows only a placeholder. A camera "
+                "is left out of each episode in which it does."
             )

@@ -80,7 +80,7 @@ class RecordFile:
                 if checksum != _checksum(header[:8]):
                     return (
                         places,
-                        f"{self.path} is damaged at byte {start:,}, or is no TFRecord file. {AGAIN}",
+                        f"{self.path} is damaged at byte {start:,}, or is not a TFRecord file. {AGAIN}",
                     )
                 start += _HEADER.size + size + _CHECKSUM_BYTES
                 if start <= end:

@@ -26,6 +26,7 @@ _EPISODES_PER_VIDEO = 16
 
 
 def record(root: Path) -> None:
+    """Generates the sample's videos, table and metadata in `root`."""
     episodes = [demonstrate(seed) for seed in range(EPISODES)]
     with ThreadPoolExecutor(len(CAMERAS)) as pool:
         places = list(pool.map(lambda camera: _write_videos(root, camera, episodes), CAMERAS))

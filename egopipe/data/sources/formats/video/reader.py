@@ -158,6 +158,7 @@ class _Clip:
             return Display(stream, sample)
 
     def _read(self) -> tuple[Table, Pairing]:
+        """Returns the episode's table, and the video frame for each of its rows."""
         if len(self._tables) > 1:
             raise InputError(
                 f"{self._video.path} has both {self._tables[0].name} and {self._tables[1].name}. Keep one."
