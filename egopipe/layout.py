@@ -18,6 +18,7 @@ SWEEPS = "sweeps"
 REGISTRATION = "dataset.json"
 
 RESERVED_RUN_NAMES = ("data", "abtests", "sources", SWEEPS)
+SIM_SOURCE = "sim:"  # begins a source of generated demonstrations
 # Part of a generated sample's folder name. Raise it when the sample recorder changes.
 SAMPLE_VERSION = 1
 
@@ -29,8 +30,8 @@ def packaged_project() -> Path:
 
 
 def local_source(source: str) -> Path | None:
-    """Return the path that a source names, or None for a sample or a hub dataset."""
-    return None if source.startswith(("sample:", "hf://")) else Path(source).expanduser()
+    """Return the path that a source names, or None for a sample, a simulator or a hub dataset."""
+    return None if source.startswith(("sample:", SIM_SOURCE, "hf://")) else Path(source).expanduser()
 
 
 def listed_sources(source: str | Sequence[str]) -> tuple[str, ...]:

@@ -159,8 +159,8 @@ class ReadSettings(RecordingSettings):
 
 class DatasetConfig(ReadSettings):
     source: Annotated[str | tuple[str, ...], BeforeValidator(_one_or_several)]
-    """A path, `sample:aloha_pen`, or `hf://datasets/owner/name[/path][@revision]`. A list, a glob or a
-    parent folder merges several recordings of one robot."""
+    """A path, `sample:aloha_pen`, `sim:metaworld`, or `hf://datasets/owner/name[/path][@revision]`. A list, a
+    glob or a parent folder merges several recordings of one robot."""
     images: ImageSettings = ImageSettings()
     camera_roles: dict[str, Role] = Field(default_factory=dict)
     """Roles of cameras, such as `{cam2: wrist}`. An unlisted camera is a wrist camera if its name contains

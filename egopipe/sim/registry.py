@@ -14,10 +14,10 @@ from egopipe.base import plugins
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.hashes import fingerprint
 from egopipe.config.rollout import RolloutSettings
+from egopipe.layout import SIM_SOURCE
 from egopipe.sim.gym import GymEnvironment
 from egopipe.sim.suite import Suite, Task
 
-SOURCE_PREFIX = "sim:"
 _GROUP = "egopipe.envs"
 _BUILT_IN = {
     "pusht": "egopipe.sim.pusht:PUSHT",
@@ -96,7 +96,7 @@ def suite_digest(suite: Suite) -> str | None:
 
 def read_source(source: str) -> RolloutSettings:
     """Read `sim:SUITE?tasks=a,b&episodes=50&cameras=c`. Any other key is an option of the environment."""
-    env, _, query = source.removeprefix(SOURCE_PREFIX).partition("?")
+    env, _, query = source.removeprefix(SIM_SOURCE).partition("?")
     if env not in suite_names():
         raise InputError(f"{source} names no simulator with experts. {suggest(env, suite_names())}")
     try:
@@ -137,7 +137,7 @@ def as_trained(settings: RolloutSettings, source: object) -> RolloutSettings:
     """Fill in the tasks and options with which the demonstrations of this source were made."""
     defaults: Mapping[str, Any] = suite_of(settings).options_for_recordings
     tasks = settings.tasks
-    if isinstance(source, str) and source.partition("?")[0] == SOURCE_PREFIX + settings.env:
+    if isinstance(source, str) and source.partition("?")[0] == SIM_SOURCE + settings.env:
         generated = read_source(source)
         defaults, tasks = generated.options, tasks or generated.tasks
     return settings.model_copy(update={"options": {**defaults, **settings.options}, "tasks": tasks})

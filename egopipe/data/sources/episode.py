@@ -1,6 +1,6 @@
 """The interface between a format's reader and the rest of egopipe: sources, episodes, tables and cameras."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
@@ -31,9 +31,19 @@ class Turned:
     flip: str | None
 
 
+@dataclass(frozen=True)
+class Rendered:
+    """A simulator's frame that is not drawn yet. Ask for only the part and the size that are needed."""
+
+    height: int
+    width: int
+    # Takes the pixels (left, top, right, bottom), and the height and width to give them. Returns uint8 RGB.
+    render: Callable[[tuple[int, int, int, int], int, int], np.ndarray]
+
+
 # An array is uint8 RGB (H, W, 3). A video frame is upright, and stays in YUV so that one pass can scale it
 # and convert its colours.
-Frame: TypeAlias = "np.ndarray | Jpeg | Turned | av.VideoFrame"
+Frame: TypeAlias = "np.ndarray | Jpeg | Rendered | Turned | av.VideoFrame"
 
 
 @dataclass(frozen=True)

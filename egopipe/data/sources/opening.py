@@ -23,7 +23,7 @@ from egopipe.data.sources.episode import Episode, FileTimes, Source, Table
 from egopipe.data.sources.listing import FileTree, episode_filter
 from egopipe.data.sources.recordings import Recording, check_names, find_recordings, settings_of
 from egopipe.data.sources.unread import no_format, overlooked_recordings
-from egopipe.layout import Layout, listed_sources
+from egopipe.layout import SIM_SOURCE, Layout, listed_sources
 
 
 def open_source(
@@ -188,7 +188,7 @@ def _with_own_edits(
 
 
 def _open_whole(recording: Recording, settings: ReadSettings, layout: Layout) -> Source:
-    """Reads a recording without edits. A sample is generated first, and a hub dataset is downloaded."""
+    """Reads a recording without edits. One that is not on this disk is generated or downloaded first."""
     if recording.tree:
         return _read(recording.tree, settings)
     if recording.source.startswith("sample:"):
@@ -196,6 +196,10 @@ def _open_whole(recording: Recording, settings: ReadSettings, layout: Layout) ->
 
         folder = ensure_sample(recording.source.removeprefix("sample:"), layout.sources)
         return replace(_read(FileTree.on_disk(folder), settings), generated=True)
+    if recording.source.startswith(SIM_SOURCE):
+        from egopipe.data.sources.simulated import open_simulated
+
+        return open_simulated(recording.source, settings, layout.sources)
     from egopipe.data.sources.hub import fetch
 
     tree, revision = fetch(recording.source, settings, layout.sources)

@@ -90,7 +90,7 @@ def find_recordings(source: str | Sequence[str], layout: Layout, is_opening: boo
     for entry in listed_sources(source):
         path = local_source(entry)
         if path is None:
-            name = re.split("[/:]", entry.partition("@")[0].rstrip("/"))[-1]
+            name = re.split("[/:]", re.split("[@?]", entry)[0].rstrip("/"))[-1]
             found.recordings.append(Recording("" if isinstance(source, str) else name, entry))
             continue
         with limits.reading(path):

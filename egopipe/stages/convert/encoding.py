@@ -7,7 +7,7 @@ import simplejpeg
 
 from egopipe import images
 from egopipe.config.datasets import ImageSettings
-from egopipe.data.sources.episode import Footage, Frame, Jpeg, Turned
+from egopipe.data.sources.episode import Footage, Frame, Jpeg, Rendered, Turned
 from egopipe.data.sources.io.images import decode_jpeg, jpeg_header
 from egopipe.data.store.manifest import Codec
 
@@ -75,6 +75,8 @@ def to_rgb(frame: Frame, height: int, width: int, where: str, is_lossy: bool = F
     if isinstance(frame, Turned):
         scaled = to_rgb(frame.frame, *images.turned_size(height, width, frame.degrees), where)
         return images.turned(scaled, frame.degrees, frame.flip)
+    if isinstance(frame, Rendered):
+        return frame.render((0, 0, frame.width, frame.height), height, width)
     if isinstance(frame, Jpeg):
         smaller = _shrinking(frame, height, width, where) if is_lossy and frame.may_shrink else {}
         frame = decode_jpeg(frame.data, where, **smaller)

@@ -20,6 +20,7 @@ from egopipe.layout import (
     EPISODES,
     MANIFEST,
     SAMPLE_VERSION,
+    SIM_SOURCE,
     listed_sources,
     local_source,
     portable_source,
@@ -27,6 +28,7 @@ from egopipe.layout import (
 from egopipe.plan.artifacts import Artifact, Recipe, flatten
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import PENDING, Build, Step, ensure, setting_changes
+from egopipe.sim.registry import read_source, suite_digest, suite_of
 from egopipe.stages.convert import legacy
 from egopipe.stages.convert.recipe import DECLARED, SOURCE, store_recipe
 
@@ -146,6 +148,8 @@ def source_hash(converted: Step) -> str:
 
 
 def _address_digest(source: str) -> str:
+    if source.startswith(SIM_SOURCE):
+        return fingerprint([source, suite_digest(suite_of(read_source(source)))])
     return fingerprint([source, SAMPLE_VERSION if source.startswith("sample:") else None])
 
 

@@ -1,0 +1,117 @@
+"""Generating a suite's demonstrations with its experts.
+
+Each attempt is one small file of states and actions, so an interrupted generation goes on where it stopped.
+No frame is kept: replaying the actions renders those that are asked for, at the size that is asked for.
+"""
+
+import threading
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from egopipe.base import console
+from egopipe.base.errors import InputError
+from egopipe.base.files import exclusive, replacing
+from egopipe.base.hashes import fingerprint
+from egopipe.base.machine import usable_cores
+from egopipe.base.text import some
+from egopipe.base.threads import in_parallel
+from egopipe.sim import registry
+from egopipe.sim.simulator import Demonstration, Start
+from egopipe.sim.suite import View
+from egopipe.sim.workers import WorkerPool
+
+FIRST_SEED = 3_000_000_000  # beyond every seed that `rollout` accepts
+_ATTEMPTS_EACH, _LEAST_ATTEMPTS = 5, 20  # for each wanted demonstration, and for a task
+_VECTOR = "observation/"
+_LOADING = threading.Lock()  # NumPy parses a header with `ast`, which Python 3.11 cannot do in two threads
+
+
+class Demonstrations:
+    """The demonstrations that a `sim:` source names, kept in a folder under `sources`."""
+
+    def __init__(self, source: str, sources: Path) -> None:
+        self.settings = settings = registry.read_source(source)
+        self.suite = registry.suite_of(settings)
+        if lacking := [task.name for task in self.suite.tasks if task.expert is None]:
+            raise InputError(
+                f"{source} cannot be generated, since there is no expert for {some(lacking)}. Choose other "
+                "tasks, or name recordings as the source."
+            )
+        self._pool = WorkerPool(settings, usable_cores())
+        self.env = self._pool.env
+        self.digest = fingerprint([settings.env, self.suite.version, settings.options, self.env.packages])
+        self.folder = sources / "sim" / f"{settings.env}-{self.digest[:12]}"
+
+    def file(self, start: Start) -> Path:
+        return self.folder / fingerprint(start.task)[:12] / f"{start.seed}.npz"  # a name may be any text
+
+    def generate(self) -> dict[str, list[Start]]:
+        """Return each task's first successful attempts, in the order of their seeds. Make those that lack."""
+        wanted, names = self.settings.episodes, [task.name for task in self.suite.tasks]
+        most = max(_LEAST_ATTEMPTS, _ATTEMPTS_EACH * wanted)
+        seeds = {name: iter(range(FIRST_SEED, FIRST_SEED + most)) for name in names}
+        found: dict[str, list[Start]] = {name: [] for name in names}
+
+        def next_round() -> Iterator[Start]:
+            for name, successes in found.items():
+                starts = [Start(name, seed) for seed in islice(seeds[name], wanted - len(successes))]
+                if len(starts) + len(successes) < wanted:
+                    raise InputError(
+                        f"The expert of {name} succeeds too seldom to give {wanted} demonstrations in {most} "
+                        "attempts. Check the environment's options, or leave the task out with `tasks`."
+                    )
+                yield from starts
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (
+            exclusive(self.folder / ".lock", lambda: console.notice(f"Waiting for {self.folder}.")),
+            console.progress("Demonstrating", wanted * len(names), "episodes") as advance,
+        ):
+
+            def attempt(start: Start) -> bool:
+                if succeeded := self._attempt(start):
+                    advance()
+                return succeeded
+
+            while starts := list(next_round()):
+                for start, succeeded in zip(
+                    starts, in_parallel(attempt, starts, usable_cores()), strict=True
+                ):
+                    if succeeded:
+                        found[start.task].append(start)
+        return found
+
+    def _attempt(self, start: Start) -> bool:
+        """Return whether the expert succeeds from this start, running it unless its file is there."""
+        with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # missing or damaged
+            return self._load(start) is not None
+        made: Demonstration | None = self._pool.call("demonstrate", start, self.env.vectors)
+        arrays: dict = {}  # a failure leaves an empty file, so that it is not tried again
+        if made:
+            arrays = {_VECTOR + key: rows for key, rows in made.vectors.items()}
+            arrays |= {"actions": made.actions, "instruction": made.instruction or ""}
+        with replacing(self.file(start)) as scratch, scratch.open("wb") as file:
+            np.savez(file, **arrays)
+        return made is not None
+
+    def _load(self, start: Start) -> Demonstration | None:
+        with _LOADING, np.load(self.file(start), allow_pickle=False) as arrays:
+            if not arrays.files:
+                return None
+            vectors = {key: arrays[_VECTOR + key] for key in self.env.vectors}
+            return Demonstration(vectors, arrays["actions"], str(arrays["instruction"]) or None)
+
+    def read(self, start: Start) -> Demonstration:
+        """Return a demonstration that `generate` listed."""
+        demonstration = self._load(start)
+        assert demonstration
+        return demonstration
+
+    def frames(self, start: Start, key: str, view: View) -> np.ndarray:
+        """Render a view of each row of a demonstration, as uint8 (rows, H, W, 3)."""
+        return self._pool.call("replay", start, self.read(start), key, view)

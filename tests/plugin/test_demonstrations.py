@@ -1,0 +1,117 @@
+"""A suite with experts as a source."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from egopipe import InputError, Setup
+from egopipe.config.rollout import RolloutSettings
+from egopipe.sim.demonstrations import FIRST_SEED, Demonstrations
+from tests.support.converting import convert, dag_for
+
+SOURCE = "sim:rail?tasks=left,end&episodes=6"
+
+
+@pytest.fixture
+def results(plugin, tmp_path):
+    return tmp_path / "results"
+
+
+def plain_demonstrations(task, count, **options):
+    """Return the states, actions and frames of the expert's first successes, and how often it tried."""
+    from egopipe_toy.simulator import Rail, drive
+
+    found = []
+    for attempt in range(100):
+        rail, rows = Rail(Setup(task, options)), []
+        rail.reset(FIRST_SEED + attempt)
+        for _ in range(rail.max_steps):
+            rows.append((rail.read("place"), drive(rail), rail.read("eye")))
+            if rail.step(np.array(rows[-1][1])).success:
+                found.append([np.array(column) for column in zip(*rows, strict=True)])
+                break
+        if len(found) == count:
+            return found, attempt + 1
+    raise AssertionError
+
+
+def assert_holds(store, task, expected):
+    episodes = [each for each in store.episodes if each.id.startswith(f"{task}/")]
+    for episode, (states, actions, frames) in zip(episodes, expected, strict=True):
+        np.testing.assert_allclose(episode.state, states, atol=1e-6)
+        np.testing.assert_array_equal(episode.action, actions)
+        np.testing.assert_array_equal(episode.frames("eye"), frames)
+
+
+def test_the_store_has_the_experts_first_successes(results):
+    store = convert(SOURCE, results=results)
+    for task in "left", "end":
+        expected, attempts = plain_demonstrations(task, 6)
+        assert_holds(store, task, expected)
+    assert attempts > 6
+    assert {each.tasks[0] for each in store.episodes} == {"drive to the left", "drive to the end"}
+    assert store.manifest.generated and store.episodes[0].fps == 10
+
+
+def test_other_keys_of_the_source_are_the_environments_options(results):
+    store = convert("sim:rail?tasks=right&episodes=2&speed=0.08", results=results)
+    assert_holds(store, "right", plain_demonstrations("right", 2, speed=0.08)[0])
+
+
+def test_no_rollout_can_have_a_demonstrations_seed():
+    with pytest.raises(ValueError, match="seed"):
+        RolloutSettings(env="rail", seed=FIRST_SEED - 10**8)
+
+
+def test_an_interrupted_generation_makes_only_what_it_lacks(results):
+    first = Demonstrations(SOURCE, results / "sources")
+    starts = first.generate()
+    lost, cut, *_ = map(first.file, starts["end"])
+    lost.unlink()
+    cut.write_bytes(cut.read_bytes()[:100])
+    kept = {file: file.stat().st_mtime_ns for file in first.folder.rglob("*.npz") if file != cut}
+
+    assert_holds(convert(SOURCE, results=results), "end", plain_demonstrations("end", 6)[0])
+    assert {file: file.stat().st_mtime_ns for file in kept} == kept
+
+
+def test_the_store_is_stale_when_the_source_or_the_suite_changes(results, monkeypatch):
+    from egopipe_toy import simulator
+
+    def is_current(source):
+        return dag_for(source, results).step("convert", "d").is_current()
+
+    convert(SOURCE, results=results)
+    assert is_current(SOURCE)
+    assert not is_current(SOURCE.replace("6", "7"))
+    monkeypatch.setattr(simulator, "RAIL", replace(simulator.RAIL, version=2))
+    assert not is_current(SOURCE)
+
+
+def test_frames_of_a_replay_that_goes_another_way_are_refused(results):
+    made = Demonstrations(SOURCE, results / "sources")
+    file = made.file(made.generate()["left"][1])
+    with np.load(file) as arrays:
+        other = dict(arrays) | {"observation/place": arrays["observation/place"] + 0.01}
+    np.savez(file, **other)
+    with pytest.raises(InputError, match="replayed"):
+        convert(SOURCE, results=results)
+
+
+@pytest.mark.parametrize(
+    ("source", "words"),
+    [
+        ("sim:raill", ["'rail'"]),
+        ("sim:pusht", ["no expert"]),
+        ("sim:rail?tasks=lefft", ["'left'"]),
+        ("sim:rail?episodes=0", ["episodes", "sim:rail?"]),
+        ("sim:rail?episodes=1&episodes=2", ["twice"]),
+        ("sim:rail?cameras=eyes", ["camera", "'eye'"]),
+        ("sim:rail?tasks=end&episodes=5&speed=0", ["end", "seldom"]),
+    ],
+)
+def test_mistakes_are_explained(results, source, words):
+    with pytest.raises(InputError) as caught:
+        convert(source, results=results)
+    assert all(word in str(caught.value) for word in words)
