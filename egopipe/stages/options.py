@@ -49,7 +49,9 @@ Ema = Annotated[
 Robot = Annotated[
     str | None, typer.Option(metavar="NAME", help="The dataset that a co-trained model acts as.")
 ]
-SOURCE_HELP = "A path, a glob, sample:aloha_pen, sim:metaworld, or hf://datasets/owner/name[/path][@revision]."
+SOURCE_HELP = (
+    "A path, a glob, sample:aloha_pen, sim:metaworld, or hf://datasets/owner/name[/path][@revision]."
+)
 Source = Annotated[str | None, typer.Option(metavar="PATH", help=SOURCE_HELP)]
 
 # The dataset's name in the config when a command takes a bare path.

@@ -32,7 +32,8 @@ def run_rollout(
     env, *_ = [worker.receive() for worker in workers]
     trained = open_model(model, dataset=settings.robot)
     policy = policy_of(trained, device, settings.seed)
-    source = trained.content.provenance.get("datasets", {}).get(policy.robot.name, {}).get("source")
+    dataset = trained.content.provenance.get("datasets", {}).get(policy.robot.name, {})
+    source = dataset.get("settings", {}).get("source")
     if (completed := as_trained(settings, source)) != settings:
         settings = completed
         env, *_ = on_each_worker(
