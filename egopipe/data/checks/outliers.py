@@ -16,11 +16,11 @@ _REFERENCES, _NEIGHBOURS, _BLOCK = 1000, 20, 1000
 _NOISE = 0.1  # the least std, as a fraction of that of the dimensions that move most
 
 
-class Likeness(NamedTuple):
+class EpisodeFeatures(NamedTuple):
     """The features of one episode that are compared."""
 
     motion: Sequence[np.ndarray]  # (steps, dimensions) of the state and of the action
-    pictures: Mapping[str, np.ndarray]  # (moments, cells, cells, 3) of each camera
+    images: Mapping[str, np.ndarray]  # (moments, cells, cells, 3) of each camera
 
 
 class Scores(NamedTuple):
@@ -31,7 +31,7 @@ class Scores(NamedTuple):
 
     overall: np.ndarray | None
     motion: np.ndarray | None
-    pictures: np.ndarray | None
+    images: np.ndarray | None
 
 
 def spread(count: int, wanted: int) -> np.ndarray:
@@ -39,41 +39,41 @@ def spread(count: int, wanted: int) -> np.ndarray:
     return np.linspace(0, count - 1, wanted).round().astype(int)
 
 
-def likeness(tables: Sequence[np.ndarray], frames: Mapping[str, np.ndarray]) -> Likeness:
+def episode_features(tables: Sequence[np.ndarray], frames: Mapping[str, np.ndarray]) -> EpisodeFeatures:
     """Return an episode's features. `frames` holds each camera's images at `MOMENTS` evenly spaced times."""
     motion = [
         rows[spread(len(rows), _STEPS)][:, spread(rows.shape[1], min(rows.shape[1], _DIMENSIONS))]
         for rows in tables
     ]
-    return Likeness(motion, {camera: _cells(pictures) for camera, pictures in frames.items()})
+    return EpisodeFeatures(motion, {camera: _cells(images) for camera, images in frames.items()})
 
 
-def _cells(pictures: np.ndarray) -> np.ndarray:
+def _cells(images: np.ndarray) -> np.ndarray:
     """Return the mean colour of each cell of a grid, from 16 sampled pixels in each."""
-    rows, columns = (spread(side, 4 * _CELLS) for side in pictures.shape[1:3])
-    sampled = pictures[:, rows][:, :, columns].reshape(-1, _CELLS, 4, _CELLS, 4, 3)
+    rows, columns = (spread(side, 4 * _CELLS) for side in images.shape[1:3])
+    sampled = images[:, rows][:, :, columns].reshape(-1, _CELLS, 4, _CELLS, 4, 3)
     return (sampled.sum(axis=2, dtype=np.uint16).sum(axis=3) // 16).astype(np.uint8)
 
 
-def outlier_scores(episodes: Sequence[Likeness]) -> Scores:
+def outlier_scores(episodes: Sequence[EpisodeFeatures]) -> Scores:
     """Score each episode by its motion, by its images, and by both."""
-    motion = pictures = None
+    motion = images = None
     if episodes[0].motion:
         vectors = zip(*(each.motion for each in episodes), strict=True)
         motion = _neighbour_distances(
             np.concatenate([_standardized(np.stack(each)) for each in vectors], axis=2)
         )
     by_camera = []
-    for camera in sorted({name for each in episodes for name in each.pictures}):
-        owners = [number for number, each in enumerate(episodes) if camera in each.pictures]
-        own = _neighbour_distances(np.stack([episodes[number].pictures[camera] for number in owners]))
+    for camera in sorted({name for each in episodes for name in each.images}):
+        owners = [number for number, each in enumerate(episodes) if camera in each.images]
+        own = _neighbour_distances(np.stack([episodes[number].images[camera] for number in owners]))
         if own is not None:
             by_camera.append(np.ones(len(episodes)))
             by_camera[-1][owners] = own
     if by_camera:
-        pictures = _combined(by_camera)
-    parts = [each for each in (motion, pictures) if each is not None]
-    return Scores(_combined(parts) if parts else None, motion, pictures)
+        images = _combined(by_camera)
+    parts = [each for each in (motion, images) if each is not None]
+    return Scores(_combined(parts) if parts else None, motion, images)
 
 
 def _combined(scores: Sequence[np.ndarray]) -> np.ndarray:

@@ -10,7 +10,7 @@ from PIL import Image
 from egopipe.base.threads import in_parallel
 from egopipe.config.cameras import guessed_role
 from egopipe.data.checks.finding import Finding
-from egopipe.data.checks.outliers import MOMENTS, Likeness, likeness, outlier_scores, spread
+from egopipe.data.checks.outliers import MOMENTS, EpisodeFeatures, episode_features, outlier_scores, spread
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.report.page import jpeg_uri
 from egopipe.stages.convert.health import camera_faults
@@ -54,18 +54,19 @@ def episode_rows(
     )
     size = height * len(cameras), width * len(moments)
 
-    def examine(episode: StoredEpisode) -> tuple[Likeness, str | None]:
+    def examine(episode: StoredEpisode) -> tuple[EpisodeFeatures, str | None]:
         frames = {name: episode.frames(name, spread(len(episode), MOMENTS)) for name in episode.cameras}
         tables = [rows for rows in (episode.state, episode.action) if rows is not None]
         others = [name for name in frames if name not in cameras]  # shown in place of cameras that it lacks
         shown = [name for name in cameras if name in frames] + others
         lines = [frames[name][moments] for name in shown[: len(cameras)]]
-        return likeness(tables, frames), jpeg_uri(_sheet(lines, height, width, size), 65) if lines else None
+        sheet = jpeg_uri(_sheet(lines, height, width, size), 65) if lines else None
+        return episode_features(tables, frames), sheet
 
     likenesses, thumbnails = zip(*in_parallel(examine, episodes, threads), strict=True)
     scores, flags = outlier_scores(likenesses), _flags(store, findings)
     overall = [None] * len(episodes) if scores.overall is None else scores.overall.tolist()
-    parts = {what: each for what in ("motion", "pictures") if (each := getattr(scores, what)) is not None}
+    parts = {what: each for what in ("motion", "images") if (each := getattr(scores, what)) is not None}
     ranked = sorted(range(len(episodes)), key=lambda n: (not flags[episodes[n].id], -(overall[n] or 0)))
     with_thumbnails = set(ranked[:_MAX_WITH_THUMBNAILS])
     rows = [

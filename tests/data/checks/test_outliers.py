@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from egopipe.data.checks import outliers
-from egopipe.data.checks.outliers import MOMENTS, likeness, outlier_scores
+from egopipe.data.checks.outliers import MOMENTS, episode_features, outlier_scores
 from egopipe.stages.convert.rows import episode_rows
 from tests.support.converting import convert
 
@@ -16,7 +16,9 @@ def demonstration(seed, direction=1.0, brightness=100):
     along = np.linspace(0, 1, random.integers(40, 120))
     reach = direction * np.sin(3 * along) + random.normal(0, 0.05)
     rows = np.column_stack([reach, along + random.normal(0, 0.05), random.normal(0, 1e-4, len(along))])
-    return likeness([rows], {"top": random.normal(brightness, 20, (MOMENTS, 12, 16, 3)).astype(np.uint8)})
+    return episode_features(
+        [rows], {"top": random.normal(brightness, 20, (MOMENTS, 12, 16, 3)).astype(np.uint8)}
+    )
 
 
 def highest(scores, count=1):
@@ -27,7 +29,7 @@ def test_motion_and_pictures_each_count():
     episodes = [demonstration(seed) for seed in range(12)]
     episodes[3], episodes[8] = demonstration(3, direction=-1), demonstration(8, brightness=160)
     scores = outlier_scores(episodes)
-    assert (highest(scores.motion), highest(scores.pictures), highest(scores.overall, 2)) == (
+    assert (highest(scores.motion), highest(scores.images), highest(scores.overall, 2)) == (
         [3],
         [8],
         [3, 8],
@@ -44,7 +46,7 @@ def test_the_score_is_the_distance_from_the_nearest_third_over_the_median(monkey
     monkeypatch.setattr(outliers, "_BLOCK", 4)
     pictures = np.random.default_rng(0).integers(0, 256, (9, MOMENTS, 8, 8, 3), np.uint8)
     enlarged = pictures.repeat(4, axis=2).repeat(4, axis=3)
-    scores = outlier_scores([likeness([], {"top": each}) for each in enlarged])
+    scores = outlier_scores([episode_features([], {"top": each}) for each in enlarged])
     flat = pictures.reshape(9, -1)
     distances = np.sort(cdist(flat, flat))[:, 1:4].mean(axis=1)
     np.testing.assert_allclose(scores.overall, distances / np.median(distances))
