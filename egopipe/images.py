@@ -63,6 +63,7 @@ def video_frame_to_rgb(frame: "av.VideoFrame", height: int, width: int) -> np.nd
     """Resize a video frame and convert it to uint8 RGB, by its own colour range and matrix.
 
     A frame that keeps its size gets FFmpeg's default conversion, and so the same pixels as in LeRobot.
+    That conversion is about one level darker than the exact one that resizing uses.
     """
     if (frame.height, frame.width) != (height, width):
         # Scaling into planes and then interleaving gives the same pixels as one step, in half the time.

@@ -51,6 +51,19 @@ def test_links_lead_somewhere():
     assert broken == []
 
 
+def test_the_code_names_only_pages_that_exist():
+    folders = ("egopipe", "benchmarks", "workflow", "config", "profiles", "client", "lerobot_plugin", "tests")
+    files = [
+        path
+        for name in folders
+        for suffix in ("py", "yaml", "smk")
+        for path in ROOT.glob(f"{name}/**/*.{suffix}")
+    ]
+    named = {(file, page) for file in files for page in re.findall(r"docs/[\w-]+\.md", file.read_text())}
+    assert named
+    assert sorted(f"{file}: {page}" for file, page in named if not (ROOT / page).exists()) == []
+
+
 def test_the_readme_lists_every_page():
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in PAGES[0].read_text()] == []
 

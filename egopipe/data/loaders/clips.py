@@ -28,11 +28,15 @@ _SHORT_VIDEOS_NAMED = 5
 class ClipLoader(ScheduledLoader):
     """Yield dicts with "clips", normalized float32 (B, clip_len, 3, H, W), and "label".
 
-    Every clip that fits in a video is equally likely. The attribute `classes` lists the labels' names, and
-    `short_videos` the videos that are too short for a clip.
+    A batch also has "video" (ids), "start" (first frames), "flip" and "crop" (top, left, height and width in
+    the scaled frame). Every clip that fits in a video is equally likely, and an epoch has as many clips as
+    the videos hold end to end. The attribute `classes` lists the labels' names, and `short_videos` the videos
+    that are too short for a clip.
 
     Args:
-        source: A folder laid out as `root/class/*.mp4`, or the store that `convert` made of one.
+        source: A folder laid out as `root/class/*.mp4`, or the store that `convert` made of one. Video files
+            are each read once at the start, since headers can be wrong about frame counts. A store starts at
+            once, and gives the same clips but for JPEG's loss if its `images.size` equals `decode_size`.
         batch_size: The clips in a batch, over all ranks together.
         clip_len: The frames in a clip.
         image_size: The output's side, or its height and width.

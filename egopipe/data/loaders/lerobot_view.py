@@ -22,7 +22,14 @@ from egopipe.images import to_unit_float
 class LeRobotView(Dataset[dict[str, Any]]):
     """A replacement for `LeRobotDataset` that reads a store.
 
-    Arguments that both have mean the same.
+    Arguments and sample keys that both have mean the same. It works in DataLoader workers under `fork` and
+    `spawn`. It differs from LeRobot's dataset in these ways:
+
+    - There are no extra columns, and a state joined from several columns is all in `observation.state`.
+    - Episodes and tasks are numbered from 0 without gaps, and `timestamp` is `frame_index / fps`.
+    - `meta.stats` is computed from the whole store on first use. Its quantiles are exact, where LeRobot
+      merges those of single episodes. The counters have no statistics.
+    - Episodes that differ in frame rate, or lack a chosen camera, are refused.
 
     Args:
         store: A store, or its path.

@@ -20,24 +20,39 @@ from egopipe.data.loaders.schedule import Schedule, ScheduledLoader
 class WindowLoader(ScheduledLoader):
     """Yield batches as dicts of NumPy arrays, built on threads ahead of the consumer.
 
+    Every frame is a sample once an epoch. A batch's memory is reused only when nothing refers to it.
+
     Args:
         stores: One or more stores, or their paths.
         batch_size: The samples in a batch, over all ranks together.
         offsets: Maps "state", "action", "images" or a camera to offsets in frames. That key gets a time axis
-            and a `<key>_is_pad` mask.
+            and a `<key>_is_pad` mask. A camera's offsets override "images". Past an episode's edge, its first
+            or last frame is repeated.
         seed: Decides the order.
-        threads: The number of decoding threads. The default is one for each core, up to 16.
+        threads: The number of decoding threads. The default is one for each core, up to 16. Divide them
+            among a machine's ranks, and use more on a network file system.
         weights: Each store's relative part of the samples. By default all frames are equally likely.
-        cameras: The cameras to load. The default is all.
+        cameras: The cameras to load. The default is all. A camera's frames may differ in size if they share
+            their longest side, and are then centred on black.
         episodes: The ids of the episodes to use, as one list for all stores or a list for each.
         keep: Returns a mask of an episode's frames that may be sampled, or None for all.
-        fps: The rate at which offsets are counted, for episodes whose rates differ.
+        fps: The rate at which offsets are counted, for episodes whose rates differ. Each offset takes the
+            nearest frame. Without it, rates more than 0.5% apart are refused.
         start_step: The first batch, for resuming.
         steps: The batch at which a loop ends. Without it, each loop is one epoch.
         rank: This process's rank.
         world_size: The number of ranks.
         uneven: Allows a batch size that the ranks cannot share equally. It needs `steps`.
-        transform: Applied to each batch, on the loader's threads.
+        transform: Applied to each batch, on the loader's threads, possibly to two batches at once.
+
+    A batch has these keys. Only a key with offsets has the axis K.
+        state, action: float32 (B, K, D) as recorded, if any store has it.
+        images: For each camera, uint8 RGB (B, K, H, W, 3).
+        present: For each camera, bool (B,). Where an episode lacks the camera, its frames are black.
+        <key>_is_pad: bool (B, K) for each key of `offsets`, true where the offset is outside the episode.
+        store, episode, frame: int64 (B,). `episode` is an index into `store.episodes`.
+        task: A list of strings.
+        state_dim, action_dim: Only if the stores' widths differ: each sample's width before zero padding.
     """
 
     def __init__(
