@@ -45,7 +45,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (
+_COMMANDS: list[Callable[..., None]] = [
     project.init,
     data.inspect,
     data.fetch,
@@ -61,7 +61,8 @@ for _command in (
     project.clean,
     deploy.doctor,
     project.reference,
-):
+]
+for _command in _COMMANDS:
     app.command()(_with_shared_options(_command))
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.stages.options import (
     BARE_SOURCE,
@@ -47,12 +48,19 @@ def fetch(
     if dataset is None and run is None:
         raise InputError("Give --dataset NAME, --run NAME or both.")
     loaded = options.load()
-    from egopipe.commands.fetch import fetch_dataset, fetch_run
-
     if dataset is not None:
-        fetch_dataset(loaded, dataset)
+        from egopipe.data.sources.opening import open_source
+
+        settings = loaded.config.dataset(dataset)
+        with console.logged_to(loaded.layout.dataset(dataset) / "fetch.log"):
+            source = open_source(settings.source, settings, loaded.layout)
+        print(f"{dataset}: the files of {len(source.episodes)} episodes are on this disk.")
     if run is not None:
-        fetch_run(loaded, run)
+        pretrained = loaded.config.run(run).model.pretrained_parts()
+        if pretrained.hub_names():
+            with console.logged_to(loaded.layout.run(run) / "fetch.log"):
+                pretrained.download()
+        print(f"{run}: its model needs no further download.")
 
 
 def show(

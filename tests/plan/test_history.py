@@ -120,7 +120,8 @@ def test_a_file_that_changes_while_it_is_read_gives_no_result(cheap, swapped_bac
     cheap.edit("runs.base.norm_stats", "stats.json")
     cheap.before_reading = lambda: file.write_text("777")
     cheap.after_reading = lambda: file.write_text("1") if swapped_back else None
-    assert "stats.json changed while train base was reading it" in cheap.say("train", "base", status=2)
+    printed = cheap.say("train", "base", status=2)
+    assert "stats.json changed" in printed and "again" in printed
 
     cheap.before_reading = cheap.after_reading = lambda: None
     file.write_text("1")

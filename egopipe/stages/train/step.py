@@ -57,15 +57,11 @@ def training(dag: Dag, run: str) -> Step:
 
     def build(build: Build) -> dict[str, str]:
         from egopipe.stages.convert.run import converted_store
-        from egopipe.stages.train.mixture import action_names, mixture_warnings
-        from egopipe.stages.train.prompts import warn_of_empty_prompts
+        from egopipe.stages.train.checks import warn_before_training
         from egopipe.stages.train.run import run_training
 
-        stores = {name: converted_store(dag, name) for name in settings.shares}
-        warn_of_empty_prompts(settings.model, {name: store.episodes for name, store in stores.items()})
-        datasets = {name: (dag.config.dataset(name), stores[name]) for name in stores}
-        for warning in (*settings.model.check(settings, action_names(datasets)), *mixture_warnings(datasets)):
-            console.warn(warning)
+        datasets = {name: (dag.config.dataset(name), converted_store(dag, name)) for name in settings.shares}
+        warn_before_training(settings, datasets)
         return run_training(dag, run, build)
 
     def refuse() -> None:

@@ -7,7 +7,7 @@ import pytest
 
 from egopipe import load_policy
 from egopipe.config.datasets import DatasetConfig
-from egopipe.stages.train.mixture import mixture_warnings
+from egopipe.stages.train.checks import mixture_warnings
 from tests.support.lerobot import edit_info, edit_tables
 from tests.support.projects import SMALL
 from tests.support.stores import random_episodes, write_store

@@ -8,7 +8,7 @@ from egopipe.base.errors import InputError
 from egopipe.models.compact.settings import CompactSettings
 from egopipe.models.hpt.settings import HptSettings
 from egopipe.models.pi05.settings import Pi05Settings
-from egopipe.stages.train.prompts import warn_of_empty_prompts
+from egopipe.stages.train.checks import warn_of_empty_prompts
 
 
 @pytest.mark.parametrize(

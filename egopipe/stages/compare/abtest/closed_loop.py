@@ -13,9 +13,9 @@ from scipy import stats
 from egopipe.stages.compare.abtest.paired import (
     CONFIDENCE,
     FEWEST_SEEDS,
+    Comparison,
     Interval,
-    Judgement,
-    judge_divergence,
+    compare_divergence,
     mean_interval,
     seeds_needed,
     verdict_on,
@@ -24,15 +24,15 @@ from egopipe.stages.compare.abtest.paired import (
 Episodes = Sequence[Sequence[float] | None]  # each seed's value in each episode; None if it diverged
 
 
-def judge_episodes(a: Episodes, b: Episodes, margin: float, is_rate: bool) -> Judgement:
+def compare_episodes(a: Episodes, b: Episodes, margin: float, is_rate: bool) -> Comparison:
     """Compare the arms seed by seed. `margin` is a difference of rates, or a fraction of a's mean score."""
     if None in a or None in b:
-        return judge_divergence(a.count(None), b.count(None), len(a))
+        return compare_divergence(a.count(None), b.count(None), len(a))
     of_a, of_b = np.array(a, float), np.array(b, float)
     seeds, by_seed = len(a), (of_b - of_a).mean(axis=1)
     difference = mean_interval(by_seed)
     if difference.high is None:
-        return Judgement("inconclusive", difference, seeds_needed=FEWEST_SEEDS)
+        return Comparison("inconclusive", difference, seeds_needed=FEWEST_SEEDS)
 
     # A few seeds may agree by chance, so the interval is never narrower than the episodes' noise allows.
     least_spread = spread_of_episodes(of_a, of_b)
@@ -43,12 +43,12 @@ def judge_episodes(a: Episodes, b: Episodes, margin: float, is_rate: bool) -> Ju
     allowed = margin if is_rate else margin * abs(of_a.mean())
     room = max(abs(mean), allowed - abs(mean))
     if not room or not (of_a.any() or of_b.any()):  # two arms that never score are not thereby equivalent
-        return Judgement("inconclusive", difference)
+        return Comparison("inconclusive", difference)
     loss = Interval(-mean, -mean - half_width, -mean + half_width)
     if seeds >= FEWEST_SEEDS and (verdict := verdict_on(loss, 0, allowed)) != "inconclusive":
-        return Judgement(verdict, difference)
+        return Comparison(verdict, difference)
     spread = max(float(by_seed.std(ddof=1)), least_spread)
-    return Judgement("inconclusive", difference, seeds_needed=seeds_needed(spread, room, seeds))
+    return Comparison("inconclusive", difference, seeds_needed=seeds_needed(spread, room, seeds))
 
 
 def spread_of_episodes(a: np.ndarray, b: np.ndarray) -> float:

@@ -23,7 +23,7 @@ class Interval:
 
 
 @dataclass(frozen=True)
-class Judgement:
+class Comparison:
     verdict: Verdict
     difference: Interval | None = None  # b - a
     ratio: Interval | None = None  # b / a, on which the verdict rests
@@ -50,16 +50,16 @@ def ratio_interval(a: Sequence[float], b: Sequence[float]) -> Interval:
     return Interval(*np.exp(np.clip([logs.mean, logs.low, logs.high], -700, 700)).tolist())
 
 
-def judge(a: Sequence[float | None], b: Sequence[float | None], margin: float) -> Judgement:
+def compare_seeds(a: Sequence[float | None], b: Sequence[float | None], margin: float) -> Comparison:
     """Compare the arms' metric seed by seed. A None stands for a training that diverged."""
     pairs = [(x, y) for x, y in zip(a, b, strict=True) if x is not None and y is not None]
     if len(pairs) < len(a):
-        return judge_divergence(a.count(None), b.count(None), len(a))
+        return compare_divergence(a.count(None), b.count(None), len(a))
     of_a, of_b = zip(*pairs, strict=True)
     difference, ratio = mean_interval(np.subtract(of_b, of_a)), ratio_interval(of_a, of_b)
     verdict = verdict_on(ratio, 1, margin) if len(pairs) >= FEWEST_SEEDS else "inconclusive"
     needed = _seeds_for_ratio(_log_ratios(of_a, of_b), margin) if verdict == "inconclusive" else None
-    return Judgement(verdict, difference, ratio, needed)
+    return Comparison(verdict, difference, ratio, needed)
 
 
 def verdict_on(interval: Interval, same: float, margin: float) -> Verdict:
@@ -75,13 +75,13 @@ def verdict_on(interval: Interval, same: float, margin: float) -> Verdict:
     return "better" if interval.high < same else "inconclusive"
 
 
-def judge_divergence(in_a: int, in_b: int, seeds: int) -> Judgement:
+def compare_divergence(in_a: int, in_b: int, seeds: int) -> Comparison:
     """Return the verdict from how often each arm diverged. The other seeds are a biased sample."""
     if seeds < FEWEST_SEEDS:
-        return Judgement("inconclusive", seeds_needed=FEWEST_SEEDS)
+        return Comparison("inconclusive", seeds_needed=FEWEST_SEEDS)
     if min(in_a, in_b) == 0 and max(in_a, in_b) > seeds / 2:
-        return Judgement("worse" if in_b else "better")
-    return Judgement("inconclusive")
+        return Comparison("worse" if in_b else "better")
+    return Comparison("inconclusive")
 
 
 def _seeds_for_ratio(logs: np.ndarray, margin: float) -> int:

@@ -11,8 +11,8 @@ from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import write_json, write_text
 from egopipe.plan.steps import Build, ensure
 from egopipe.stages.compare.abtest.arms import ARMS
-from egopipe.stages.compare.abtest.closed_loop import judge_episodes
-from egopipe.stages.compare.abtest.paired import CONFIDENCE, Judgement, judge
+from egopipe.stages.compare.abtest.closed_loop import compare_episodes
+from egopipe.stages.compare.abtest.paired import CONFIDENCE, Comparison, compare_seeds
 from egopipe.stages.compare.abtest.report import write_comparison_report
 from egopipe.stages.compare.abtest.rollouts import compare_rollouts, read_rollouts
 from egopipe.stages.compare.abtest.summary import conclusion
@@ -33,11 +33,11 @@ def compare(test: AbTest, build: Build) -> None:
     losses: Values = {trial: _final_loss(outcome) for trial, outcome in outcomes.items()}
     action_error = simulation = None
     if test.settings.metric:
-        values, judgement, simulation = _by_rollouts(test, test.settings.metric, outcomes)
+        values, comparison, simulation = _by_rollouts(test, test.settings.metric, outcomes)
     else:
         values, action_error = _action_errors(test, losses) if test.arms.loss_changers else (losses, None)
         a, b = ([values[arm, seed] for seed in test.seeds] for arm in ARMS)
-        judgement = judge(a, b, test.settings.margin)
+        comparison = compare_seeds(a, b, test.settings.margin)
     table = _seeds_table(test, values, losses, outcomes)
     result = {
         "format_version": RESULT_FORMAT_VERSION,
@@ -47,7 +47,7 @@ def compare(test: AbTest, build: Build) -> None:
             key: dict(zip(ARMS, pair, strict=True)) for key, pair in test.arms.differences.items()
         },
         "settings_of_a": test.training("a").recipe.settings,
-        **asdict(judgement),
+        **asdict(comparison),
         "metric": test.settings.metric or ("action_error" if action_error else "heldout_loss"),
         "simulation": simulation,
         "action_error": action_error,
@@ -78,13 +78,13 @@ def _final_loss(outcome: Mapping[str, Any]) -> float | None:
 
 def _by_rollouts(
     test: AbTest, metric: str, outcomes: Mapping[Trial, Any]
-) -> tuple[Values, Judgement, dict[str, Any]]:
+) -> tuple[Values, Comparison, dict[str, Any]]:
     """Return each trial's `metric`, the verdict on it, and a summary of both success rate and score."""
     settings = test.arms.runs["a"].rollout
     assert settings
     simulation: dict[str, Any] = {"env": settings.env, "episodes": settings.episodes, "seed": settings.seed}
     played = {trial: outcome["episodes"] for trial, outcome in outcomes.items()}
-    judged: dict[str, tuple[Values, Judgement]] = {}
+    compared: dict[str, tuple[Values, Comparison]] = {}
     for name, key in (("success_rate", "success"), ("score", "score")):
         # Some environments report success only when it happens, so a trial without any has only None.
         if (
@@ -97,16 +97,16 @@ def _by_rollouts(
         episodes = {trial: own and [float(each[key] or 0) for each in own] for trial, own in played.items()}
         values = {trial: statistics.fmean(own) if own else None for trial, own in episodes.items()}
         a, b = ([episodes[arm, seed] for seed in test.seeds] for arm in ARMS)
-        judgement = judge_episodes(a, b, test.settings.margin, is_rate=key == "success")
-        judged[name] = values, judgement
+        comparison = compare_episodes(a, b, test.settings.margin, is_rate=key == "success")
+        compared[name] = values, comparison
         by_arm = {arm: [values[arm, seed] for seed in test.seeds] for arm in ARMS}
-        simulation[name] = by_arm | {"difference": asdict(judgement)["difference"]}
-    if metric not in judged:
+        simulation[name] = by_arm | {"difference": asdict(comparison)["difference"]}
+    if metric not in compared:
         raise InputError(
             f"{settings.env} reported no success or failure. Name the key of its info in rollout.success, or "
             f"set abtests.{test.name}.metric to score. The trainings are kept."
         )
-    return *judged[metric], simulation
+    return *compared[metric], simulation
 
 
 def _seeds_table(test: AbTest, values: Values, losses: Values, outcomes: Mapping[Trial, Any]) -> pd.DataFrame:

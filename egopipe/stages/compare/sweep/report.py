@@ -134,7 +134,7 @@ def write_sweep_report(path: Path, result: Result, outcomes: Mapping[tuple[str, 
         rows=point_rows(result, ranges=True),
         caveats=caveats(result, ranges=True),
         curves=_curves(points[:_MOST_PLOTTED], outcomes),
-        figures=_seeds_plot(points[:_MOST_PLOTTED]),
+        seeds_plot=_seeds_plot(points[:_MOST_PLOTTED]),
         unplotted=max(0, len(points) - _MOST_PLOTTED),
         points=[point | {"label": label_of(point)} for point in map(dict, points)],
     )

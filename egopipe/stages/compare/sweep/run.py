@@ -37,7 +37,7 @@ def compare(sweep: Sweep, build: Build) -> None:
     ]
     metric, differing = _metric(sweep, points)
     scores = {name: [outcomes[name, seed].get("scores") for seed in sweep.seeds] for name in sweep.points}
-    _judge(points, metric, scores)
+    _set_verdicts(points, metric, scores)
     datasets = {name for run in sweep.runs.values() for name in run.datasets}
     result = {
         "format_version": RESULT_FORMAT_VERSION,
@@ -97,7 +97,7 @@ def _metric(sweep: Sweep, points: Sequence[Entry]) -> tuple[str | None, set[str]
     return None, differing
 
 
-def _judge(points: Sequence[Entry], metric: str | None, scores: Mapping[str, Any]) -> None:
+def _set_verdicts(points: Sequence[Entry], metric: str | None, scores: Mapping[str, Any]) -> None:
     """Set each point's verdict, by comparing it with the best point."""
     for point in points:
         point["verdict"] = "diverged" if point["diverged"] else None

@@ -20,7 +20,7 @@ def loaded_with(*assignments, **test):
 
 
 def arms_of(*assignments, **test):
-    return resolve_arms(loaded_with(*assignments, **test), "t")
+    return AbTest(open_dag(loaded_with(*assignments, **test)), "t").arms
 
 
 @pytest.mark.setting("abtests.*.run", "abtests.*.a", "abtests.*.b", "abtests.*.both")
@@ -87,12 +87,12 @@ def test_the_differences_decide_the_checks(b, comparable, same_step):
         ({"both": {"train.lr": -1}}, r"abtests.t.both: runs.hpt.train.lr: it should be greater than 0"),
         ({"a": {"datasets": "shrot"}}, r"abtests.t.a: .* Did you mean 'short'"),
         ({"b": {"datasets.aloha_pen.actions.horizon": 5}}, "Add a second dataset"),
-        ({"b": {"train.seed": 1}}, "train.seed, which they must share"),
-        ({"metric": "score"}, "abtests.t.metric needs a simulator"),
-        ({"both": {"rollout.env": "pusht"}, "b": {"rollout.delay": 2}}, "rollout.delay, which no loss shows"),
+        ({"b": {"train.seed": 1}}, "train.seed.*`both`"),
+        ({"metric": "score"}, "abtests.t.metric.*rollout"),
+        ({"both": {"rollout.env": "pusht"}, "b": {"rollout.delay": 2}}, "rollout.delay.*metric"),
         (
             {"metric": "score", "both": {"rollout.env": "pusht"}, "b": {"rollout.seed": 2}},
-            "rollout.seed, which they must share",
+            "rollout.seed.*`both`",
         ),
         ({"run": "htp"}, r"abtests.t.run: .* Did you mean 'hpt'"),
     ],

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from egopipe.stages.compare.abtest.paired import judge
+from egopipe.stages.compare.abtest.paired import compare_seeds
 
 TRIALS = 600
 
@@ -18,14 +18,16 @@ def simulated(rng, seeds, ratio, noise):
 
 def shares(seeds, ratio, noise, margin, trials=TRIALS):
     rng = np.random.default_rng(0)
-    counts = Counter(judge(*simulated(rng, seeds, ratio, noise), margin).verdict for _ in range(trials))
+    counts = Counter(
+        compare_seeds(*simulated(rng, seeds, ratio, noise), margin).verdict for _ in range(trials)
+    )
     return Counter({verdict: count / trials for verdict, count in counts.items()})
 
 
 def test_intervals_are_those_of_the_paired_t_test():
     a, b = simulated(np.random.default_rng(0), 5, 1.1, 0.05)
-    judgement = judge(a, b, 0.05)
-    difference, ratio = judgement.difference, judgement.ratio
+    comparison = compare_seeds(a, b, 0.05)
+    difference, ratio = comparison.difference, comparison.ratio
     assert (difference.low, difference.high) == pytest.approx(stats.ttest_rel(b, a).confidence_interval())
     expected = np.exp(stats.ttest_rel(np.log(b), np.log(a)).confidence_interval())
     assert (ratio.low, ratio.high) == pytest.approx(expected)
@@ -52,25 +54,25 @@ def test_clear_cases(ratio, verdict):
 def test_one_seed_that_ends_far_worse_does_not_hide_the_harm():
     a, b = [1.0] * 5, [20.0, 30.0, 25.0, 40.0, 2000.0]
     assert stats.ttest_rel(b, a).pvalue > 0.05
-    assert judge(a, b, 0.05).verdict == "worse"
+    assert compare_seeds(a, b, 0.05).verdict == "worse"
 
 
 @pytest.mark.parametrize("b", [[1.0], [9.0], [1.0, 2.0], [9.0, 18.0], [None, None]])
 def test_fewer_than_three_seeds_are_always_inconclusive(b):
-    judgement = judge([1.0, 2.0][: len(b)], b, 0.05)
-    assert (judgement.verdict, judgement.seeds_needed) == ("inconclusive", 3)
+    comparison = compare_seeds([1.0, 2.0][: len(b)], b, 0.05)
+    assert (comparison.verdict, comparison.seeds_needed) == ("inconclusive", 3)
 
 
 @pytest.mark.parametrize("losses", [[1.0, 2.0, 3.0], [0.0, 0.0, 0.0]])
 def test_identical_arms_are_equivalent(losses):
-    assert judge(losses, losses, 0.05).verdict == "equivalent"
+    assert compare_seeds(losses, losses, 0.05).verdict == "equivalent"
 
 
 def test_the_estimated_seeds_give_a_verdict_four_times_in_five():
     logs = 0.08 + 0.15 * np.array([-1, 0, 1])  # a mean of 0.08, and a standard deviation of 0.15
-    judgement = judge([1.0] * 3, list(np.exp(logs)), 0.05)
-    assert judgement.verdict == "inconclusive"
-    assert 0.74 <= shares(judgement.seeds_needed, np.exp(0.08), 0.15, 0.05, trials=300)["worse"] <= 0.87
+    comparison = compare_seeds([1.0] * 3, list(np.exp(logs)), 0.05)
+    assert comparison.verdict == "inconclusive"
+    assert 0.74 <= shares(comparison.seeds_needed, np.exp(0.08), 0.15, 0.05, trials=300)["worse"] <= 0.87
 
 
 @pytest.mark.parametrize(
@@ -83,5 +85,5 @@ def test_the_estimated_seeds_give_a_verdict_four_times_in_five():
     ],
 )
 def test_divergence_is_judged_without_an_interval(a, b, verdict):
-    judgement = judge(a, b, 0.05)
-    assert (judgement.verdict, judgement.ratio) == (verdict, None)
+    comparison = compare_seeds(a, b, 0.05)
+    assert (comparison.verdict, comparison.ratio) == (verdict, None)

@@ -56,7 +56,7 @@ def test_each_point_is_the_run_with_its_values(small, steps_taken):
 @pytest.mark.long
 def test_a_new_value_trains_alone_and_a_divergence_is_a_row(small, steps_taken):
     first = sweep(small, grid={"train.lr": [1e-7, 0.02]})
-    assert "With one seed, any difference may be noise" in first["summary"]
+    assert "noise" in first["summary"] and "`seeds: 3`" in first["summary"]
     steps_taken.clear()
 
     result = sweep(small, grid={"train.lr": [1e30, 1e-7, 0.02]})

@@ -1,16 +1,42 @@
-"""What to know before training on several datasets at once."""
+"""Warnings about a run's datasets that precede its training: empty prompts, and mixtures that fit badly."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from egopipe.actions.naming import Vector, counterparts
+from egopipe.base import console
 from egopipe.config.datasets import DatasetConfig
+from egopipe.config.models import ModelSettings
+from egopipe.config.runs import RunConfig
 from egopipe.data.pairing import space_for
-from egopipe.data.store import Store
+from egopipe.data.store import Store, StoredEpisode
 
 _SAME_DURATION = 1.1
+_PLACEHOLDERS = {"": "an empty task", "debug": "the task 'debug', which is EgoVerse's placeholder"}
 
 
-def action_names(datasets: Mapping[str, tuple[DatasetConfig, Store]]) -> dict[str, tuple[str, ...]]:
+def warn_before_training(run: RunConfig, datasets: Mapping[str, tuple[DatasetConfig, Store]]) -> None:
+    """Print every warning about the run's datasets. The model's own check may also raise."""
+    warn_of_empty_prompts(run.model, {name: store.episodes for name, (_, store) in datasets.items()})
+    for warning in (*run.model.check(run, _action_names(datasets)), *mixture_warnings(datasets)):
+        console.warn(warning)
+
+
+def warn_of_empty_prompts(model: ModelSettings, datasets: Mapping[str, Sequence[StoredEpisode]]) -> None:
+    tasks = {task for episodes in datasets.values() for each in episodes for task in each.tasks or [""]}
+    # To a model that only tells its tasks apart, the words of a single one mean nothing.
+    if not model.capabilities.reads_prompt or (model.capabilities.prompt_is_label and len(tasks) == 1):
+        return
+    for name, episodes in datasets.items():
+        for text, description in _PLACEHOLDERS.items():
+            if found := [each.id for each in episodes if text in map(str.strip, each.tasks or [""])]:
+                console.warn(
+                    f"{len(found):,} of {len(episodes):,} episodes of {name}, such as {found[0]}, have "
+                    f"{description}. {model.label} takes that as its prompt. Describe the task in the "
+                    f"recordings, or for all episodes in datasets.{name}.task."
+                )
+
+
+def _action_names(datasets: Mapping[str, tuple[DatasetConfig, Store]]) -> dict[str, tuple[str, ...]]:
     """Name each dataset's action dimensions as the model sees them."""
     return {
         name: space_for(settings, store).names(None, store.manifest.action_names)[1]
