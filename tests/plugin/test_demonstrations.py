@@ -1,11 +1,14 @@
 """A suite with experts as a source."""
 
+import json
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from egopipe import InputError, Setup
+from egopipe.cli import main
 from egopipe.config.rollout import RolloutSettings
 from egopipe.sim.demonstrations import FIRST_SEED, Demonstrations
 from tests.support.converting import convert, dag_for
@@ -57,6 +60,29 @@ def test_the_store_has_the_experts_first_successes(results):
 def test_other_keys_of_the_source_are_the_environments_options(results):
     store = convert("sim:rail?tasks=right&episodes=2&speed=0.08", results=results)
     assert_holds(store, "right", plain_demonstrations("right", 2, speed=0.08)[0])
+
+
+def test_equal_motions_from_other_seeds_are_no_duplicates(results, capsys):
+    store = convert("sim:rail?tasks=left&episodes=12", results=results)
+    assert len({each.state.tobytes() for each in store.episodes}) < 12
+    assert "duplicate" not in "".join(capsys.readouterr())
+
+
+@pytest.mark.long
+def test_a_run_is_rolled_out_with_the_tasks_and_options_of_its_demonstrations(results, monkeypatch):
+    run = {
+        "datasets": {"d": 1},
+        "model": {"name": "compact", "image_size": 16, "channels": 4, "width": 32, "depth": 1},
+        "train": {"steps": 2, "batch_size": 4},
+        "rollout": {"env": "rail", "episodes": 2, "execute": 2},
+    }
+    dataset = {"source": f"{SOURCE}&speed=0.08", "actions": {"horizon": 2}}
+    monkeypatch.chdir(results.parent)
+    Path("rail.yaml").write_text(json.dumps({"datasets": {"d": dataset}, "runs": {"r": run}}))
+    with pytest.raises(SystemExit, match="0"):
+        main(["rollout", "--run=r", "--config=rail.yaml", "--threads=1"])
+    result = json.loads((results / "r/rollout.json").read_text())
+    assert (list(result["tasks"]), result["settings"]["options"]) == (["left", "end"], {"speed": 0.08})
 
 
 def test_no_rollout_can_have_a_demonstrations_seed():

@@ -18,6 +18,7 @@ from egopipe.data.sources.edits.slices import shape_of
 from egopipe.data.sources.episode import Table
 from egopipe.data.split import held_out_of
 from egopipe.data.store import Store
+from egopipe.layout import SIM_SOURCE
 
 
 class Checker:
@@ -69,9 +70,11 @@ class Checker:
         if not profiles:
             return []
         held_out = held_out_of([each.id for each in profiles], self._settings) if is_split else ()
+        # An expert may answer two placements with the same motion, but each seed's episode is its own.
+        may_be_copied = not str(self._settings.source).startswith(SIM_SOURCE)
         return [
             *other_units(profiles, vectors),
-            *duplicates(profiles, held_out),
+            *(duplicates(profiles, held_out) if may_be_copied else ()),
             *demonstrations.failures(profiles),
             *demonstrations.task_texts(profiles),
             *(() if self._settings.trim_idle else demonstrations.idle_starts(profiles)),

@@ -20,6 +20,7 @@ from egopipe.sim.wiring import EnvSpec, PolicySpec, Wiring, wire
 from egopipe.sim.workers import Worker
 from egopipe.stages.rollout.episodes import Played, jumps, on_each_worker, play
 from egopipe.stages.rollout.metrics import metrics
+from egopipe.stages.rollout.prompts import Prompts
 from egopipe.stages.rollout.report import conclusion, write_rollout_report
 from egopipe.stages.train.step import THE_MODEL
 
@@ -42,6 +43,10 @@ def run_rollout(
     if not trained.content.settings.model.capabilities.fixed_shapes:
         settings = settings.model_copy(update={"batch": 1})
     wiring = wire(policy_spec(policy), env, settings)
+    prompts = Prompts(settings, policy.robot.tasks, needed=policy.default_prompt is None)
+    known = sorted({task for robot in trained.content.robots for task in robot.tasks})
+    for prompt in prompts.fixed.values():  # now, and not when that task's turn comes
+        trained.content.settings.model.check_prompt(prompt, known)
     if env.fps is None:
         console.warn(
             f"{settings.env} states no rate, so it is assumed to take the recordings' {wiring.fps:g} steps a "

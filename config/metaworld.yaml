@@ -1,0 +1,18 @@
+# Meta-World's 50 tasks, done by one policy that is told which. Nothing is downloaded.
+#   pip install 'egopipe[metaworld]'
+#   snakemake --cores 8 results/mt50/rollout.html --configfile config/metaworld.yaml
+datasets:
+  mt50:
+    # 50 successful demonstrations of each task, from the scripted experts.
+    # For a few tasks: "sim:metaworld?tasks=push,hammer". For LeRobot's: hf://datasets/lerobot/metaworld_mt50
+    source: sim:metaworld
+    images: {size: 128}
+    actions: {horizon: 32}
+    holdout: 0.02
+
+runs:
+  mt50:
+    datasets: {mt50: 1.0}
+    model: {name: compact}
+    train: {steps: 30000}
+    rollout: {env: metaworld, episodes: 20, execute: 4}  # episodes of each task
