@@ -140,7 +140,7 @@ def _check_camera_names(parts: Sequence[OpenRecording], settings: ReadSettings, 
             if (unknown := sorted(unseen - seen)) and (seen or any(map(_has_no_camera, with_cameras))):
                 hint = suggest(unknown[0], seen) if seen else "It has none, so remove the setting."
                 raise InputError(
-                    f"{heading}{key}: {unknown[0]!r} is none of the chosen cameras of {where}. {hint}"
+                    f"{heading}{key}: {unknown[0]!r} is not among the chosen cameras of {where}. {hint}"
                 )
 
 

@@ -15,7 +15,8 @@ from egopipe.data.sources.listing import FileTree
 
 _WORTH_A_THREAD = 2**22  # bytes
 _GROUP = "egopipe.sources"
-# Formats are tried in this order. Add a new one at the end, so that existing sources are read as before.
+# Formats are tried in this order. One that is added at the end leaves existing sources as they were.
+# It must come earlier only if plain video, or the catch-all for HDF5, would take its files.
 _BUILT_IN = (
     "egopipe.data.sources.formats.lerobot:LEROBOT",
     "egopipe.data.sources.formats.egoverse:EGOVERSE",

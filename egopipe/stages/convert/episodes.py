@@ -144,6 +144,7 @@ class _EpisodeInProgress:
         self._findings[camera] = {**watch.findings(), IMAGES_KEY: self.job.images_digest(camera)}
 
     def _commit(self) -> EpisodeRecord:
+        """Checks that the source has not changed since the survey, and commits the episode."""
         episode = self.job.surveyed.episode
         table = checked_table(episode)
         if table_digest(table) != self.job.surveyed.table_digest:

@@ -142,7 +142,7 @@ def test_videos_and_jpegs_that_would_be_copied_are_turned_too(tmp_path, options)
 
 def test_edits_of_cameras_that_cannot_be_are_refused(tmp_path):
     source = write_lerobot(tmp_path / "source", [2], pictures="PNG")
-    assert "'tpo' is none of the chosen cameras" in refusal_of(source, {"turn_cameras": {"tpo": 90}})
+    assert "'tpo' is not among" in refusal_of(source, {"turn_cameras": {"tpo": 90}})
     assert "two cameras" in refusal_of(source, {"rename_cameras": {"top": "wrist"}})
     assert "not by 45" in refusal_of(source, {"turn_cameras": {"top": 45}})
     assert "needs a name" in refusal_of(source, {"rename_cameras": {"top": " "}})
