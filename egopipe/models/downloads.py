@@ -1,4 +1,4 @@
-"""One file of a pretrained model, given as a path or as a name on the Hugging Face hub."""
+"""Finds a file of a pretrained model, given as a path or as a name on the Hugging Face hub."""
 
 import hashlib
 from collections.abc import Sequence
@@ -101,6 +101,7 @@ def _cache_path(public: PublicCopy, name: str) -> Path:
 
 
 def _cached(public: PublicCopy, name: str) -> Path | None:
+    """Return the cached public copy, or None if it is missing or its checksum is wrong."""
     path = _cache_path(public, name)
     with suppress(OSError):
         if hashlib.sha256(path.read_bytes()).hexdigest() == public.sha256:
@@ -109,6 +110,7 @@ def _cached(public: PublicCopy, name: str) -> Path | None:
 
 
 def _fetch(public: PublicCopy, name: str) -> Path:
+    """Download the public copy, verify its checksum, and return its path in the cache."""
     from http.client import HTTPException
     from urllib.request import urlopen
 

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from egopipe import load_policy
-from egopipe.policy.legacy import ranges_from_statistics
 from egopipe.policy.observations import CheckedObservation
 from egopipe.policy.recorded import recorded_in
 from egopipe.policy.safety import FrozenCameraDetector, Guard, _Limits
 from tests.support.converting import convert
 from tests.support.lerobot import edit_tables, write_lerobot
-from tests.support.models import make_robot, random_observation
+from tests.support.models import make_robot, random_observation, write_model
 from tests.support.rollouts import write_toy_model
 from tests.support.serving import ask, client, serving
 
@@ -133,9 +133,13 @@ def test_a_velocity_is_no_target(tmp_path):
     assert recorded_in(convert(source), ["0", "1", "2"], space)["targets"] == [0, None, 2]
 
 
-def test_an_earlier_model_file_gets_its_ranges_from_its_statistics():
-    robot = make_robot()
-    state, actions = (np.array(each) for each in ranges_from_statistics(robot).values())
+def test_an_earlier_model_file_gets_its_ranges_from_its_statistics(tmp_path):
+    file = write_model(tmp_path / "model.ckpt", [make_robot()])
+    stored = torch.load(file, weights_only=True)
+    del stored["robots"][0]["recorded"]
+    torch.save(stored | {"format_version": 1}, file)
+    robot = load_policy(file).robot
+    state, actions = (np.array(robot.recorded[key]) for key in ("state_range", "action_range"))
     joints, stats = [*range(6), *range(7, 13)], robot.stats
     signs = np.where(np.isin(np.arange(14), [1, 2, 8, 9]), -1, 1)[:, None]
     for found, expected in (

@@ -7,6 +7,7 @@ REMOVED = [
     r"flag: egopipe profile --again",
     r"flag: egopipe clean --yes",
     r"python: egopipe\.ModelSettings\.(?!(name|build|run_defaults|camera_places|without_dropout)\b)",
+    r"python: egopipe\.PolicyModel\.(adapted|own_rates)\b",
 ]
 
 
