@@ -120,12 +120,12 @@ def letterbox(images: "torch.Tensor", side: int) -> "torch.Tensor":
     return functional.pad(images, (left, side - width - left, top, side - height - top))
 
 
-def turned(rgb: np.ndarray, degrees: int, flip: str | None) -> np.ndarray:
+def rotate_and_flip(rgb: np.ndarray, degrees: int, flip: str | None) -> np.ndarray:
     """Rotate an image (H, W, 3) clockwise by a multiple of 90 degrees, then mirror it if `flip` is set."""
     rgb = np.rot90(rgb, -degrees // 90)
     return np.ascontiguousarray(np.flip(rgb, 0 if flip == "vertical" else 1) if flip else rgb)
 
 
-def turned_size(height: int, width: int, degrees: int) -> tuple[int, int]:
+def rotated_size(height: int, width: int, degrees: int) -> tuple[int, int]:
     """Return the height and width after a rotation by `degrees`, or equally before it."""
     return (width, height) if degrees % 180 else (height, width)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.images import resize, turned, turned_size
+from egopipe.images import resize, rotate_and_flip, rotated_size
 from egopipe.policy.input_transform import InputTransform
 from egopipe.policy.robot import Robot
 
@@ -185,7 +185,7 @@ def _frame(
     given: Any, camera: str, size: tuple[int, int], degrees: int = 0, flip: str | None = None
 ) -> np.ndarray:
     """Return one image as uint8 (H, W, 3), resized, rotated and flipped as `convert` stored it."""
-    height, width = turned_size(*size, degrees)
+    height, width = rotated_size(*size, degrees)
     what = f"The image of {camera}"
     image = finite_array(given, what)
     if image.ndim != 3 or 3 not in (image.shape[0], image.shape[2]) or not image.size:
@@ -194,7 +194,7 @@ def _frame(
         image = image.transpose(1, 2, 0)
     cropped = _remove_letterbox(_as_uint8(image, what), height, width, what)
     scaled = resize(np.ascontiguousarray(cropped), height, width)
-    return turned(scaled, degrees, flip) if degrees or flip else scaled
+    return rotate_and_flip(scaled, degrees, flip) if degrees or flip else scaled
 
 
 def _as_uint8(image: np.ndarray, what: str) -> np.ndarray:

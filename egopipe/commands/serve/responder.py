@@ -13,7 +13,7 @@ from egopipe.base.errors import EgopipeError
 from egopipe.commands.serve.dialects import Dialects
 from egopipe.commands.serve.messages import unpack
 from egopipe.config.rollout import CHUNKINGS, chunking_fault
-from egopipe.images import turned_size
+from egopipe.images import rotated_size
 from egopipe.policy import Policy
 from egopipe.policy.model_file import TrainedModel
 from egopipe.policy.observations import AS_STORED
@@ -46,7 +46,7 @@ class Responder:
             "generated_data": robot.generated,
             "ema": trained.ema,
             "cameras": {
-                name: turned_size(*robot.cameras[name], robot.view(name)[0]) for name in policy.cameras
+                name: rotated_size(*robot.cameras[name], robot.view(name)[0]) for name in policy.cameras
             },
             "state_dim": robot.state_dim,
             "action_dim": robot.action_dim,

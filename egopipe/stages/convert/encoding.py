@@ -73,8 +73,8 @@ def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> E
 def to_rgb(frame: Frame, height: int, width: int, where: str, is_lossy: bool = False) -> np.ndarray:
     """Returns any kind of frame as uint8 RGB of this size. `is_lossy` allows JPEGs to be decoded smaller."""
     if isinstance(frame, Turned):
-        scaled = to_rgb(frame.frame, *images.turned_size(height, width, frame.degrees), where)
-        return images.turned(scaled, frame.degrees, frame.flip)
+        scaled = to_rgb(frame.frame, *images.rotated_size(height, width, frame.degrees), where)
+        return images.rotate_and_flip(scaled, frame.degrees, frame.flip)
     if isinstance(frame, Rendered):
         return frame.render((0, 0, frame.width, frame.height), height, width)
     if isinstance(frame, Jpeg):

@@ -16,7 +16,7 @@ LENGTHS = [1, 110, 100]  # a prime in all
 PRELUDE = f"""
 import json, os, jax
 from egopipe.config.actions import StatsSettings
-from egopipe.stages.normstats import kernels
+from egopipe.data.stats import kernels
 from egopipe.data.stats.summarize import VALUES_WORTH_A_GPU, choose_devices
 from egopipe.data.stats.samples import Samples
 from egopipe.data.stats.summarize import summarize

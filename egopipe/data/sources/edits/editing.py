@@ -15,7 +15,7 @@ from egopipe.data.sources.edits.idling import idle_frames
 from egopipe.data.sources.edits.resampling import kept_rows, resampled
 from egopipe.data.sources.episode import Camera, Episode, Footage, Frame, Table, Turned
 from egopipe.data.sources.io import timeline
-from egopipe.images import turned_size
+from egopipe.images import rotated_size
 
 Edit = Callable[[Table, Episode], Table]
 
@@ -134,7 +134,7 @@ class _TurnedCamera(_EditedCamera):
 
     def probe(self, digests: FileDigests) -> Footage:
         footage = self.whole.probe(digests)
-        height, width = turned_size(footage.height, footage.width, self.degrees)
+        height, width = rotated_size(footage.height, footage.width, self.degrees)
         digest = footage.digest and f"{footage.digest} {self.degrees} {self.flip}"
         return replace(footage, height=height, width=width, digest=digest)
 
