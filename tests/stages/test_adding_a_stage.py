@@ -56,7 +56,7 @@ def test_the_documented_stage_works_everywhere_without_another_edit(small, exten
     assert snakemake() == {"size"}
     assert json.loads(result.read_text()) == {"size": size / 2}
     assert re.findall(r"^size (\w+) +(.*)", egopipe("status"), re.MULTILINE) == [("small", "up to date")]
-    assert [entry["size"] for entry in json.loads(egopipe("runs", "--json"))] == [size / 2]
+    assert [entry["size"] for entry in json.loads(egopipe("runs", "--run=small", "--json"))] == [size / 2]
 
     small.edit("runs.small.train.steps", 3)
     small.edit("sweeps.one", {"run": "small", "grid": {"train.lr": [0.01]}})

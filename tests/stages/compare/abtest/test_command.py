@@ -150,7 +150,7 @@ def test_snakemake_has_a_job_for_each_trial_and_collects_the_pages(project):
         (["--dataset=other"], {"b": {"datasets": "coded"}}, "no episode in common"),
         (["--set=datasets.coded.holdout=0"], {}, "No episode is held out"),
         (["--arm=a", "--seed=3"], {}, "seeds are 0, 1, 2"),
-        (["--name=u"], {}, "no test 'u'"),
+        (["--name=u"], {}, "'u' under `abtests`"),
     ],
 )
 def test_mistakes_are_refused_before_any_training(project, capsys, options, test, message):
