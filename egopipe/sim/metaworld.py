@@ -95,7 +95,8 @@ class MetaWorld(Environment):
     def _expert(self) -> Any:
         from metaworld.policies import ENV_POLICY_MAP
 
-        return ENV_POLICY_MAP[self._id]()
+        expert: Any = ENV_POLICY_MAP[self._id]
+        return expert()
 
     @cached_property
     def _renderer(self) -> "CameraRenderer":
