@@ -6,7 +6,7 @@ datasets:
     # 50 successful demonstrations of each task, from the scripted experts.
     # For a few tasks: "sim:metaworld?tasks=push,hammer". For LeRobot's: hf://datasets/lerobot/metaworld_mt50
     source: sim:metaworld
-    images: {size: 128}
+    images: {crop: [0.33, 0.23, 0.87, 0.76], size: 128}
     actions: {horizon: 32}
     holdout: 0.02
 

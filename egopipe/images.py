@@ -1,8 +1,9 @@
-"""Resize images and convert them to floats. Conversion, training and serving share this code."""
+"""Crop and resize images, and convert them to floats. Conversion, training and serving share this code."""
 
 import functools
 import threading
-from typing import TYPE_CHECKING, Any, overload
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypedDict, overload
 
 import numpy as np
 
@@ -48,6 +49,34 @@ def stored_size(height: int, width: int, size: int | None) -> tuple[int, int]:
 def _fitted(height: int, width: int, side: int) -> tuple[int, int]:
     longest = max(height, width)
     return max(1, height * side // longest), max(1, width * side // longest)
+
+
+class Crop(TypedDict):
+    """The part of a camera's frames that is stored. It is plain data, since a model file holds it."""
+
+    edges: Sequence[float]  # left, top, right and bottom, as fractions of the upright frame
+    whole: Sequence[int]  # the height and width of the upright frames that were recorded
+
+
+def crop_box(edges: Sequence[float], height: int, width: int) -> tuple[int, int, int, int]:
+    """Return a crop's left, top, right and bottom in the pixels of a frame. It keeps at least one."""
+    left, top, right, bottom = (
+        round(edge * side) for edge, side in zip(edges, (width, height) * 2, strict=True)
+    )
+    left, top = min(left, width - 1), min(top, height - 1)
+    return left, top, max(right, left + 1), max(bottom, top + 1)
+
+
+def cropped_size(edges: Sequence[float], height: int, width: int) -> tuple[int, int]:
+    """Return the height and width of a frame's crop, before it is scaled."""
+    left, top, right, bottom = crop_box(edges, height, width)
+    return bottom - top, right - left
+
+
+def crop_and_resize(rgb: np.ndarray, edges: Sequence[float], height: int, width: int) -> np.ndarray:
+    """Cut the crop out of a whole, upright frame (H, W, 3), and scale it to this size."""
+    left, top, right, bottom = crop_box(edges, *rgb.shape[:2])
+    return resize(np.ascontiguousarray(rgb[top:bottom, left:right]), height, width)
 
 
 def resize(rgb: np.ndarray, height: int, width: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from egopipe.config.base import Count, Integer, Names, Number, Positive, Section
 from egopipe.config.cameras import UMI_CAMERA, Role
 
 Flip = Literal["horizontal", "vertical"]
+Edges = tuple[float, float, float, float]
 StepKind = Literal["sum", "rotation_vector", "mean", "pick"]
 
 # Turns an empty value into null, so that both spellings have one fingerprint.
@@ -55,13 +56,51 @@ def _file_or_texts(given: Any) -> Any:
     return given or None
 
 
+def _edges(given: Any) -> Edges | None:
+    """Check one crop. The whole frame becomes None, so that it has the fingerprint of no crop."""
+    if given is None:
+        return None
+    if (
+        not isinstance(given, list | tuple)
+        or len(given) != 4
+        or any(type(n) not in (int, float) for n in given)
+    ):
+        raise ValueError(
+            "it should be [left, top, right, bottom], such as [0.3, 0.2, 0.9, 0.8], or that for each camera, "
+            "such as {top: [0.3, 0.2, 0.9, 0.8]}"
+        )
+    left, top, right, bottom = given
+    if not all(0 <= edge <= 1 for edge in given):
+        raise ValueError(f"{list(given)} should be fractions of the frame from 0 to 1, and not pixels")
+    if left >= right or top >= bottom:
+        raise ValueError(
+            f"{list(given)} is empty. The order is left, top, right, bottom, counted from the top left corner"
+        )
+    return None if (left, top, right, bottom) == (0, 0, 1, 1) else (left, top, right, bottom)
+
+
+def _crops(given: Any) -> Any:
+    if isinstance(given, dict):
+        return {str(camera): edges for camera, own in given.items() if (edges := _edges(own))} or None
+    return _edges(given)
+
+
 class ImageSettings(Section):
+    UNHASHED_AT_DEFAULT = frozenset({"crop"})
+
+    crop: Annotated[Edges | dict[str, Edges] | None, BeforeValidator(_crops)] = None
+    """The part of the frames to keep: `[left, top, right, bottom]`, as fractions of the upright frame. It
+    applies to all cameras, or to those named, as in `{top: [0.3, 0.2, 0.9, 0.8]}`. The model file holds it,
+    so a robot sends whole frames. `inspect` proposes one."""
     size: Count | None = 224
-    """Longest side of the stored frames. They are never enlarged; null keeps the source's size."""
+    """Longest side of the stored frames, after the crop. They are never enlarged; null keeps their size."""
     codec: Literal["jpeg", "raw"] | None = None
     """How frames are stored. Null is raw for lossless sources of at most 128 pixels, and otherwise JPEG."""
     quality: Annotated[Integer, Field(ge=1, le=100)] = 95
     """JPEG quality."""
+
+    def crop_of(self, camera: str) -> Edges | None:
+        return self.crop.get(camera) if isinstance(self.crop, dict) else self.crop
 
 
 class EpisodeSelection(Section):
@@ -188,9 +227,10 @@ class DatasetConfig(ReadSettings):
         return on_grippers | self.camera_roles if is_umi else self.camera_roles
 
     def camera_edits(self) -> dict[str, Any]:
-        """Return the camera renames, rotations and flips. A policy repeats them on a robot's observations."""
+        """Return the camera renames, rotations, flips and crops, which a policy repeats on its input."""
         keys = {"rename_cameras", "turn_cameras", "flip_cameras"}
-        return self.model_dump(mode="json", include=keys, exclude_none=True)
+        crop = self.images.for_recipe({"crop"})
+        return self.model_dump(mode="json", include=keys, exclude_none=True) | crop
 
     def split_settings(self) -> dict[str, Any]:
         """Return the settings that decide which episodes are held out."""

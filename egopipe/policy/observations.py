@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.images import resize, rotate_and_flip, rotated_size
+from egopipe.images import Crop, crop_and_resize, cropped_size, resize, rotate_and_flip, rotated_size
 from egopipe.policy.input_transform import InputTransform
 from egopipe.policy.robot import Robot
 
@@ -16,6 +16,7 @@ _KEYS = ("state", "images", "prompt")
 AS_STORED = "as_stored"  # marks an observation that comes from a store, and so is already transformed
 _BLACK = 24  # the brightest that black padding gets after compression or resizing
 _SAME_SHAPE = 0.02  # aspect ratios this close differ only by the rounding of a side
+_MOST_ENLARGED = 1.25  # a crop that must be enlarged by more is blurrier than any in training
 
 
 @dataclass(frozen=True)
@@ -149,12 +150,13 @@ def _frames(
     """Return each camera's image at the stored size. Only the first scene camera is required."""
     if not isinstance(given, Mapping):
         raise InputError(f"images should map camera names to images. The model reads: {', '.join(cameras)}.")
-    given, views = _renamed(given, intake.get("names", {})), intake.get("views", {})
+    given = _renamed(given, intake.get("names", {}))
+    views, crops = intake.get("views", {}), intake.get("crops", {})
     for name in given:
         if name not in robot.cameras and name not in robot.space.convention.ignored_cameras:
             raise InputError(f"The model knows no camera {name!r}. {suggest(str(name), cameras)}")
     frames = {
-        name: _frame(given[name], name, robot.cameras[name], *views.get(name, ()))
+        name: _frame(given[name], name, robot.cameras[name], crops.get(name), *views.get(name, ()))
         for name in cameras
         if name in given
     }
@@ -182,19 +184,50 @@ def _renamed(images: Mapping[str, Any], names: Mapping[str, str]) -> dict[str, A
 
 
 def _frame(
-    given: Any, camera: str, size: tuple[int, int], degrees: int = 0, flip: str | None = None
+    given: Any,
+    camera: str,
+    size: tuple[int, int],
+    crop: Crop | None,
+    degrees: int = 0,
+    flip: str | None = None,
 ) -> np.ndarray:
-    """Return one image as uint8 (H, W, 3), resized, rotated and flipped as `convert` stored it."""
-    height, width = rotated_size(*size, degrees)
+    """Return one image as uint8 (H, W, 3), rotated, flipped, cropped and resized as `convert` did."""
     what = f"The image of {camera}"
     image = finite_array(given, what)
     if image.ndim != 3 or 3 not in (image.shape[0], image.shape[2]) or not image.size:
         raise InputError(f"{what} has the shape {image.shape}. Give RGB as (H, W, 3) or (3, H, W).")
     if image.shape[2] != 3:
         image = image.transpose(1, 2, 0)
-    cropped = _remove_letterbox(_as_uint8(image, what), height, width, what)
-    scaled = resize(np.ascontiguousarray(cropped), height, width)
+    image = _as_uint8(image, what)
+    if crop:
+        upright = rotate_and_flip(image, degrees, flip)
+        _require_whole(upright.shape[:2], size, crop, degrees, what)
+        whole = _remove_letterbox(upright, crop["whole"][0], crop["whole"][1], what)
+        _require_whole(whole.shape[:2], size, crop, degrees, what)
+        return crop_and_resize(whole, crop["edges"], *size)
+    height, width = rotated_size(*size, degrees)
+    scaled = resize(np.ascontiguousarray(_remove_letterbox(image, height, width, what)), height, width)
     return rotate_and_flip(scaled, degrees, flip) if degrees or flip else scaled
+
+
+def _require_whole(
+    given: tuple[int, ...], stored: tuple[int, int], crop: Crop, degrees: int, what: str
+) -> None:
+    """Refuse an upright frame whose size shows that it was cropped already, or shrunk too far to crop."""
+    edges, (height, width) = crop["edges"], crop["whole"]
+    if given == (height, width):
+        return
+    if given in (tuple(stored), cropped_size(edges, height, width)):
+        cause = "has the size of the model's crop, so it seems to be cropped already"
+    elif _MOST_ENLARGED * max(cropped_size(edges, *given)) < max(stored):
+        cause = "is too small to take the model's crop from"
+    else:
+        return
+    height, width = rotated_size(height, width, degrees)
+    raise InputError(
+        f"{what} {cause}. The policy crops by itself: send the camera's whole image, as it was recorded, "
+        f"{height} pixels high and {width} wide."
+    )
 
 
 def _as_uint8(image: np.ndarray, what: str) -> np.ndarray:

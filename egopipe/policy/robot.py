@@ -17,7 +17,7 @@ from egopipe.actions.norm_stats import NormStats
 from egopipe.actions.normalize import Mode, Normalizer
 from egopipe.config.actions import ActionSettings
 from egopipe.config.cameras import Cameras, Role
-from egopipe.images import letterbox, to_unit_float
+from egopipe.images import Crop, letterbox, rotated_size, to_unit_float
 from egopipe.models.interface import Embodiment, Observation, PolicyModel
 from egopipe.policy.input_transform import InputTransform
 from egopipe.policy.recorded import RecordedRanges
@@ -51,6 +51,15 @@ class Robot:
         """Return the rotation in degrees and the flip that the policy applies to a camera's images."""
         degrees, flip = (self.intake or InputTransform()).get("views", {}).get(camera, (0, None))
         return degrees, flip
+
+    def crop(self, camera: str) -> Crop | None:
+        """Return the crop that the policy takes from a camera's images, once they are upright."""
+        return (self.intake or InputTransform()).get("crops", {}).get(camera)
+
+    def sent_size(self, camera: str) -> tuple[int, int]:
+        """Return the height and width of a whole frame, as a robot sends it, that loses no detail."""
+        height, width = crop["whole"] if (crop := self.crop(camera)) else self.cameras[camera]
+        return rotated_size(height, width, self.view(camera)[0])
 
     def role(self, camera: str) -> Role:
         return Cameras(list(self.cameras), self.roles).role(camera)

@@ -105,13 +105,17 @@ def wire(policy: PolicySpec, env: EnvSpec, settings: RolloutSettings) -> Wiring:
 
 
 def _views(cameras: Mapping[str, str], policy: PolicySpec, env: EnvSpec) -> dict[str, View]:
-    """Return what to render so that frames arrive as they were stored, if the policy edits nothing else."""
-    if not env.renders_views or policy.intake:
+    """Return what to render so that frames arrive as they were stored, if the policy at most crops."""
+    from egopipe.images import crop_box  # it loads NumPy, and the Snakefile imports this module
+
+    if not env.renders_views or policy.intake.keys() - {"crops"}:
         return {}
     views = {}
     for camera, key in cameras.items():
         height, width = env.image_size(key)
-        views[camera] = View(0, 0, width, height, *policy.cameras[camera])
+        crop = policy.intake.get("crops", {}).get(camera)
+        box = crop_box(crop["edges"], height, width) if crop else (0, 0, width, height)
+        views[camera] = View(*box, *policy.cameras[camera])
     return views
 
 
@@ -167,7 +171,8 @@ def _camera_fault(camera: str, key: str | None, policy: PolicySpec, env: EnvSpec
             f"{', '.join(choices) or 'none'}. Or "
             f"train without it, with datasets.{policy.dataset}.cameras."
         )
-    stored_height, stored_width = policy.cameras[camera]
+    crop = policy.intake.get("crops", {}).get(camera)
+    stored_height, stored_width = crop["whole"] if crop else policy.cameras[camera]
     if policy.intake.get("views", {}).get(camera, [0])[0] % 180:  # the policy turns it
         stored_height, stored_width = stored_width, stored_height
     height, width = env.image_size(key)

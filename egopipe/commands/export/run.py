@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from egopipe.policy.robot import Robot
 
 OWN_FORMAT = "egopipe"
+_CROPPED = (
+    "images.crop is set, and the export would take whole frames without cropping them. Export it with "
+    f"--format {PLUGIN_FORMAT}, or train without the crop."
+)
 
 Writer = Callable[[Path], list[str]]  # fills a folder, and returns notes for the user
 
@@ -138,7 +142,10 @@ def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any
     _require_format(file, settings, request.target)
     export = pkgutil.resolve_name(settings.exporters[request.target].factory)(trained.model(), trained.robot)
     nonstandard = export.nonstandard()
-    _refuse(file, request, [*export.unsupported(), *_only_egopipe_knows(trained.robot)], nonstandard)
+    unsupported = [*export.unsupported(), *_only_egopipe_knows(trained.robot)]
+    if any(trained.robot.crop(camera) for camera in trained.robot.cameras):
+        unsupported.append(_CROPPED)
+    _refuse(file, request, unsupported, nonstandard)
     _warn_of_edits(trained.robot)
     console.notice(trained.describe())
     return trained.content, _facts_of(trained) | {"nonstandard": nonstandard}, export.write
@@ -186,7 +193,8 @@ def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) ->
     name = request.robot or datasets[0]
     dataset = loaded.config.dataset(name)
     per_step = dataset.stats.per_step and settings.statistics_file(name) is None
-    _refuse(what, request, *settings.model.exporters[request.target].limits(dataset.actions, per_step))
+    unsupported, nonstandard = settings.model.exporters[request.target].limits(dataset.actions, per_step)
+    _refuse(what, request, [*unsupported, _CROPPED] if dataset.images.crop else unsupported, nonstandard)
 
 
 def _require_format(what: object, model: ModelSettings, target: str) -> None:

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.images import rotated_size
 from egopipe.policy.observations import finite_array
 from egopipe.policy.robot import Robot
 
@@ -51,8 +50,7 @@ class Dialects:
         for name in *cameras, *self._intake.get("names", ()), *self._renames, *_CAMERAS:
             meaning = self._meaning(name, is_image=True)
             if (camera := self._intake.get("names", {}).get(meaning, meaning)) in cameras:
-                degrees, _ = self._intake.get("views", {}).get(camera, (0, None))
-                sizes[name] = rotated_size(*self._robot.cameras[camera], degrees)
+                sizes[name] = self._robot.sent_size(camera)
         return sizes
 
     def observation(self, request: Any) -> Any:

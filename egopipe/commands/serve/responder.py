@@ -13,7 +13,6 @@ from egopipe.base.errors import EgopipeError
 from egopipe.commands.serve.dialects import Dialects
 from egopipe.commands.serve.messages import unpack
 from egopipe.config.rollout import CHUNKINGS, chunking_fault
-from egopipe.images import rotated_size
 from egopipe.policy import Policy
 from egopipe.policy.model_file import TrainedModel
 from egopipe.policy.observations import AS_STORED
@@ -45,9 +44,7 @@ class Responder:
             "dataset": robot.name,
             "generated_data": robot.generated,
             "ema": trained.ema,
-            "cameras": {
-                name: rotated_size(*robot.cameras[name], robot.view(name)[0]) for name in policy.cameras
-            },
+            "cameras": {name: robot.sent_size(name) for name in policy.cameras},
             "state_dim": robot.state_dim,
             "action_dim": robot.action_dim,
             "horizon": robot.actions.horizon,

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from egopipe.base import console
-from egopipe.base.errors import EgopipeError, InputError
+from egopipe.base.errors import EgopipeError, InputError, suggest
 from egopipe.base.files import PARTIAL_SUFFIX, exclusive, size_text
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import provenance
@@ -19,6 +19,7 @@ from egopipe.data.sources.episode import Source
 from egopipe.data.store.manifest import EpisodeRecord, Manifest
 from egopipe.data.store.verify import damage_in
 from egopipe.data.store.writing import committed_record
+from egopipe.images import Crop
 from egopipe.layout import EPISODES, for_each_source
 from egopipe.stages.convert.encoding import Target
 from egopipe.stages.convert.episodes import PlannedEpisode, write_episodes
@@ -44,6 +45,7 @@ def convert(
     _wait_for_parts(folder)
     valid, faults = survey(source, digests, threads)
     refuse_unless_skipped(faults, source, config)
+    _check_cropped_cameras(valid, config.images)
     for interrupted in (folder / EPISODES).glob(f".*{PARTIAL_SUFFIX}"):
         shutil.rmtree(interrupted, ignore_errors=True)
     records, late_faults = store_episodes(valid, config.images, folder, digests, threads, generation, earlier)
@@ -86,6 +88,25 @@ def store_episodes(
         pending = with_stored_images(pending, folder, digests, earlier())
     written, faults = _write(folder, pending, len(records), threads)
     return records | {record.id: record for record in written}, faults
+
+
+def _check_cropped_cameras(valid: Sequence[Surveyed], settings: ImageSettings) -> None:
+    cameras = sorted({name for each in valid for name in each.footage})
+    for name in settings.crop if isinstance(settings.crop, dict) else ():
+        if name not in cameras:
+            raise InputError(f"images.crop names {name!r}, which is no camera here. {suggest(name, cameras)}")
+
+
+def _crops(valid: Sequence[Surveyed], settings: ImageSettings) -> dict[str, Crop]:
+    """Returns each cropped camera's crop, with the size of its largest whole frames."""
+    sizes = sorted(
+        (found.height, found.width, name) for each in valid for name, found in each.footage.items()
+    )
+    return {
+        name: Crop(edges=list(edges), whole=[height, width])
+        for height, width, name in sizes
+        if (edges := settings.crop_of(name))
+    }
 
 
 def names_of(episode: Surveyed) -> tuple[tuple[str, ...] | None, ...]:
@@ -175,6 +196,7 @@ def _about(
         "state_columns": source.state_columns,
         "action_columns": source.action_columns,
         "state_cut": source.state_cut,
+        "crops": _crops(valid, config.images),
         "marks": {each.episode.id: each.marks for each in valid if each.marks},
         "warned_of": [each.episode.id for each in valid if any(episode_warnings(each))],
         "worst_skew_s": max((found.worst_skew_s for found in footage), default=0.0),

@@ -1,12 +1,13 @@
 """Encodes a source's frames into the bytes that the store keeps."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import simplejpeg
 
 from egopipe import images
-from egopipe.config.datasets import ImageSettings
+from egopipe.config.datasets import Edges, ImageSettings
 from egopipe.data.sources.episode import Footage, Frame, Jpeg, Rendered, Turned
 from egopipe.data.sources.io.images import decode_jpeg, jpeg_header
 from egopipe.data.store.manifest import Codec
@@ -26,18 +27,25 @@ class Target:
     codec: Codec
     quality: int | None
     subsampling: str | None
+    crop: Edges | None = None
+
+    def for_recipe(self) -> dict[str, Any]:
+        """Returns what the hash of the stored frames covers."""
+        return {key: value for key, value in asdict(self).items() if key != "crop" or value}
 
 
-def choose_target(footage: Footage, settings: ImageSettings) -> Target:
+def choose_target(footage: Footage, settings: ImageSettings, camera: str) -> Target:
     """Chooses the stored size and codec. By default small lossless frames stay raw, and the rest are JPEG."""
-    height, width = images.stored_size(footage.height, footage.width, settings.size)
-    longest = max(footage.height, footage.width)
+    crop, whole = settings.crop_of(camera), (footage.height, footage.width)
+    kept = images.cropped_size(crop, *whole) if crop else whole
+    height, width = images.stored_size(*kept, settings.size)
+    longest = max(kept)
     codec = settings.codec or ("raw" if footage.lossless and longest <= _RAW_UP_TO else "jpeg")
     if codec == "raw":
-        return Target(height, width, codec, None, None)
+        return Target(height, width, codec, None, None, crop)
     # Large lossy sources already have half the colour resolution, so 4:2:0 loses nothing.
     full_chroma = footage.lossless or longest > max(height, width) or longest <= _FULL_CHROMA_UP_TO
-    return Target(height, width, codec, settings.quality, "444" if full_chroma else "420")
+    return Target(height, width, codec, settings.quality, "444" if full_chroma else "420", crop)
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,8 @@ class Encoded:
 
 def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> Encoded:
     """Encodes a frame for the store. `where` names it in errors, and `measure` asks for its squared error."""
+    if target.crop:
+        frame = _cropped(frame, target.crop, target.height, target.width, where)
     if (
         isinstance(frame, Jpeg)
         and target.codec == "jpeg"
@@ -83,6 +93,25 @@ def to_rgb(frame: Frame, height: int, width: int, where: str, is_lossy: bool = F
     if isinstance(frame, np.ndarray):
         return np.ascontiguousarray(images.resize(frame, height, width))
     return images.video_frame_to_rgb(frame, height, width)
+
+
+def _cropped(frame: Frame, edges: Edges, height: int, width: int, where: str) -> np.ndarray:
+    """Returns a frame's crop at this size. A simulator draws only that part."""
+    whole = frame_size(frame, where)
+    if isinstance(frame, Rendered):
+        return frame.render(images.crop_box(edges, *whole), height, width)
+    return images.crop_and_resize(to_rgb(frame, *whole, where), edges, height, width)
+
+
+def frame_size(frame: Frame, where: str) -> tuple[int, int]:
+    """Returns the height and width of any kind of frame, once it is upright."""
+    if isinstance(frame, Turned):
+        return images.rotated_size(*frame_size(frame.frame, where), frame.degrees)
+    if isinstance(frame, Jpeg):
+        return jpeg_header(frame.data, where)[:2]
+    if isinstance(frame, np.ndarray):
+        return frame.shape[0], frame.shape[1]
+    return frame.height, frame.width
 
 
 def _shrinking(frame: Jpeg, height: int, width: int, where: str) -> dict[str, int]:

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -54,7 +54,8 @@ class PlannedEpisode:
 
     @cached_property
     def targets(self) -> Mapping[str, Target]:
-        return {name: choose_target(found, self.settings) for name, found in self.surveyed.footage.items()}
+        footage = self.surveyed.footage
+        return {name: choose_target(found, self.settings, name) for name, found in footage.items()}
 
     @cached_property
     def path(self) -> str:
@@ -63,7 +64,7 @@ class PlannedEpisode:
         It hashes this episode alone, so changes to others leave it valid.
         """
         footage = self.surveyed.footage
-        cameras = {name: [footage[name].digest, asdict(target)] for name, target in self.targets.items()}
+        cameras = {name: [footage[name].digest, target.for_recipe()] for name, target in self.targets.items()}
         content = [VERSION, self.id, self.surveyed.table_digest, cameras]
         return episode_path(self.id, fingerprint([*content, self.generation] if self.generation else content))
 
@@ -76,7 +77,7 @@ class PlannedEpisode:
 
         Its name and the table's values do not count.
         """
-        source, target = self.surveyed.footage[camera].digest, asdict(self.targets[camera])
+        source, target = self.surveyed.footage[camera].digest, self.targets[camera].for_recipe()
         return fingerprint([VERSION, source, self.surveyed.length, target, self.generation])
 
     def encoded(self, camera: str, threads: int = 1) -> Iterator[Encoded]:

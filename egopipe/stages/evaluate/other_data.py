@@ -146,7 +146,14 @@ def _misfits(robot: Robot, cameras: Sequence[str], store: Store) -> Iterator[str
                 )
             continue
         (height, width), (own_height, own_width) = robot.cameras[camera], sizes[camera]
-        if abs(width * own_height / (height * own_width) - 1) > max(_SAME, 1 / min(height, width)):
+        crop, own_crop = robot.crop(camera), manifest.about.get("crops", {}).get(camera)
+        edges, own_edges = (list(each["edges"]) if each else [0, 0, 1, 1] for each in (crop, own_crop))
+        if edges != own_edges:
+            yield (
+                f"The model sees the crop {edges} of {camera}, and the dataset stores {own_edges}. Give the "
+                "dataset the model's `images.crop`."
+            )
+        elif abs(width * own_height / (height * own_width) - 1) > max(_SAME, 1 / min(height, width)):
             yield (
                 f"The model's {camera} is {height} high and {width} wide, and the dataset's has another "
                 f"shape, {own_height} by {own_width}."
