@@ -6,52 +6,22 @@ Commands, Snakemake, `status` and `clean` all get their steps here. This module 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
+from egopipe.config.loading import LoadedConfig
+from egopipe.config.runs import RunConfig
 from egopipe.layout import MODEL, NORM_STATS
 from egopipe.plan.artifacts import Artifact
+from egopipe.plan.stage import Stage
 from egopipe.plan.steps import FORCE_VARIABLE, Step
-
-if TYPE_CHECKING:  # `egopipe --help` imports this module, and should not wait for pydantic
-    from egopipe.config.loading import LoadedConfig
-    from egopipe.config.runs import RunConfig
 
 T = TypeVar("T")
 _LONGEST_CHAIN = 100
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stage:
-    """One row of the table of stages. Functions and classes are named as "module:name"."""
-
-    plan: str
-    """The function `(dag, name) -> Step`."""
-    outputs: tuple[str, ...]
-    """The files that a step publishes, the main one first."""
-    rule: str
-    """The Snakemake rule, in workflow/rules/."""
-    command: str | None = None
-    """The Typer function, which becomes `egopipe STAGE`."""
-    heading: str | None = None
-    """The config's heading, such as "runs", with a step for each entry. None for a part of another stage."""
-    section: str | None = None
-    """An optional section of such an entry. An entry without it has no step."""
-    metrics: str | None = None
-    """For a stage that evaluates a run's model: the function from its main output's JSON to its metrics."""
-    trials: str | None = None
-    """For a stage that trains variants of a run: the subclass of `Trials` that derives them."""
-    scraps: tuple[str, ...] = ()
-    """Glob patterns of any other files that a step writes, which `egopipe clean` may delete."""
-
-    def applies_to(self, entry: Any) -> bool:
-        """Return whether an entry under the stage's heading has a step."""
-        return self.section is None or getattr(entry, self.section) is not None
 
 
 class Dag:
@@ -59,7 +29,7 @@ class Dag:
 
     def __init__(
         self,
-        loaded: "LoadedConfig",
+        loaded: LoadedConfig,
         stages: Mapping[str, Stage],
         threads: int | None = None,
         forced: Iterable[str] = (),
@@ -151,13 +121,13 @@ class Dag:
     def run_folders(self) -> set[Path]:
         return {self.layout.run(name).resolve() for name in self.config.runs}
 
-    def run(self, name: str) -> "RunConfig":
+    def run(self, name: str) -> RunConfig:
         return self._derived_runs[name][0] if name in self._derived_runs else self.config.run(name)
 
     def threads_of(self, run: str) -> int | None:
         return self._derived_runs[run][1] if run in self._derived_runs else self.threads
 
-    def add_run(self, name: str, settings: "RunConfig", threads: int | None) -> None:
+    def add_run(self, name: str, settings: RunConfig, threads: int | None) -> None:
         """Add a run that a stage derives from the config. Its name is its folder under the results."""
         self._derived_runs[name] = settings, threads
 
@@ -202,7 +172,7 @@ class Dag:
 class NamedPaths:
     """The paths under the results folder that any string in the config names."""
 
-    def __init__(self, loaded: "LoadedConfig") -> None:
+    def __init__(self, loaded: LoadedConfig) -> None:
         root, self._paths = loaded.layout.root.resolve(), set()
         for text in set(_strings(loaded.values)):
             with suppress(OSError, ValueError, RuntimeError):  # most strings are not paths

@@ -15,12 +15,12 @@ import typer
 
 from egopipe.base import console
 from egopipe.layout import for_each_source, local_source
-from egopipe.plan.dag import Dag
 from egopipe.stages.table import open_dag
 
 if TYPE_CHECKING:
     from egopipe.config.layers import Layer
     from egopipe.config.loading import LoadedConfig
+    from egopipe.plan.dag import Dag
 
 Threads = Annotated[
     int | None, typer.Option(min=1, max=4096, metavar="N", help="Cores to use. Default: all.")
@@ -140,6 +140,6 @@ class StageOptions(ConfigOptions):
 
     threads: Threads = None
 
-    def open_dag(self, loaded: "LoadedConfig", forced: str | None = None) -> Dag:
+    def open_dag(self, loaded: "LoadedConfig", forced: str | None = None) -> "Dag":
         """Return the config's DAG. `forced` is the label of a step to compute again, as in "train pi05"."""
         return open_dag(loaded, self.threads, [forced] if forced else [])

@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from egopipe.layout import CHECKPOINTS, EXTENSION, MANIFEST, METRICS, MODEL, NORM_STATS, REPORT
-from egopipe.plan.dag import Dag, Stage
+from egopipe.plan.stage import Stage
 
 if TYPE_CHECKING:
     from egopipe.config.loading import LoadedConfig
+    from egopipe.plan.dag import Dag
 
 STAGES = {
     "convert": Stage(
@@ -109,6 +110,8 @@ STAGES = {
 }
 
 
-def open_dag(loaded: "LoadedConfig", threads: int | None = None, forced: Iterable[str] = ()) -> Dag:
+def open_dag(loaded: "LoadedConfig", threads: int | None = None, forced: Iterable[str] = ()) -> "Dag":
     """Return the DAG of a config. `forced` holds the labels of the steps to compute again."""
+    from egopipe.plan.dag import Dag
+
     return Dag(loaded, STAGES, threads, forced)

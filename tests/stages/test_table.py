@@ -22,6 +22,13 @@ print(*sys.modules)
     assert not modules & {"numpy", "torch", "jax", "av"}
 
 
+def test_help_imports_every_command_but_neither_the_engine_nor_the_config():
+    script = "import sys, egopipe.cli; print(*sys.modules)"
+    modules = set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+    assert "egopipe.stages.train.command" in modules
+    assert not modules & {"egopipe.plan.steps", "pydantic"}
+
+
 def test_no_import_cycle_even_with_the_imports_for_types(tmp_path):
     """import-linter leaves those out for all contracts or for none, and the layers need them left out."""
     setting, project = "exclude_type_checking_imports = true\n", (ROOT / "pyproject.toml").read_text()

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from egopipe.base.errors import InputError
-from egopipe.plan.steps import Step
 from egopipe.stages.options import Force, StageOptions
 
 if TYPE_CHECKING:
+    from egopipe.plan.steps import Step
     from egopipe.stages.compare.trials import Trials
 
 
@@ -21,7 +21,7 @@ class TrialOptions(StageOptions):
     variant: Annotated[str | None, typer.Option("--arm", "--point", hidden=True)] = None
     seed: Annotated[int | None, typer.Option(hidden=True)] = None
 
-    def chosen_trial(self, trials: "Trials") -> Step | None:
+    def chosen_trial(self, trials: "Trials") -> "Step | None":
         """Return the trial that the hidden options name, or None if they are absent."""
         if self.variant is None and self.seed is None:
             return None
@@ -32,7 +32,7 @@ class TrialOptions(StageOptions):
             )
         return trials.trial(self.variant, self.seed)
 
-    def comparison(self, trials: "Trials") -> Step:
+    def comparison(self, trials: "Trials") -> "Step":
         """Return the step that compares all trials. --force repeats the trials too."""
         step = trials.dag.step(trials.COMMAND, trials.name)
         if self.force:

@@ -7,8 +7,6 @@ import typer
 
 from egopipe.base.errors import InputError
 from egopipe.layout import MODEL
-from egopipe.models.downloads import model_path
-from egopipe.plan.steps import Step, ensure_and_print
 from egopipe.stages.options import (
     Ema,
     Force,
@@ -53,6 +51,8 @@ def evaluate(
     """Measure a policy's action error on episodes that it has not seen, beside two baselines."""
     if (run is None) == (checkpoint is None):
         raise InputError("Name the model with either --run NAME or --checkpoint FILE.")
+    from egopipe.models.downloads import model_path
+    from egopipe.plan.steps import Step, ensure_and_print
     from egopipe.stages.evaluate.report import print_evaluation
     from egopipe.stages.evaluate.step import of_checkpoint
     from egopipe.stages.train.step import warn_of_a_new_training

@@ -5,7 +5,6 @@ from typing import Annotated
 import typer
 
 from egopipe.base.errors import EgopipeError
-from egopipe.plan.steps import ensure_and_print
 from egopipe.stages.options import OtherDataset, Run, StageOptions
 
 
@@ -19,6 +18,7 @@ def profile(
 ) -> None:
     """Show where a run's training step spends its time."""
     loaded = options.load_for_run(run, dataset)
+    from egopipe.plan.steps import ensure_and_print
     from egopipe.stages.profile.report import print_profile
 
     with options.open_dag(loaded, f"profile {run}" if force else None) as dag:

@@ -6,8 +6,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from egopipe.base.errors import InputError
-from egopipe.models.downloads import model_path
-from egopipe.plan.steps import Step, ensure_and_print
 from egopipe.stages.options import (
     Force,
     OtherDataset,
@@ -18,6 +16,7 @@ from egopipe.stages.options import (
 
 if TYPE_CHECKING:
     from egopipe.config.rollout import RolloutSettings
+    from egopipe.plan.steps import Step
 
 
 def _number(meaning: str) -> Any:
@@ -61,6 +60,7 @@ def rollout(
 
     With --checkpoint, --set takes the keys of a run's rollout section, as in --set max_steps=400.
     """
+    from egopipe.models.downloads import model_path
     from egopipe.stages.rollout import step
     from egopipe.stages.train.step import warn_of_a_new_training
 
@@ -96,7 +96,7 @@ def rollout(
 
                 section, where = step.settings_of(dag, run), dag.run(run).train.device
 
-                def step_of(file: Path, folder: Path) -> Step:
+                def step_of(file: Path, folder: Path) -> "Step":
                     return step.of_checkpoint(file, section, folder, where, dag.threads, dag.digests)
 
                 learning_curve(dag, run, "rollout", step_of, force)
@@ -122,7 +122,8 @@ def rollout(
         _roll_out(planned)
 
 
-def _roll_out(step: Step) -> None:
+def _roll_out(step: "Step") -> None:
+    from egopipe.plan.steps import ensure_and_print
     from egopipe.stages.rollout.report import print_rollout
 
     ensure_and_print(step, print_rollout)

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from egopipe.base.errors import EgopipeError, InputError
-from egopipe.plan.steps import ensure, ensure_and_print
 from egopipe.stages.compare.options import TrialOptions
 from egopipe.stages.options import OtherDataset
 
@@ -26,6 +25,7 @@ def abtest(
     measure: Annotated[bool, typer.Option("--measure", hidden=True)] = False,
 ) -> None:
     """Train two variants of a run with several seeds, and say whether the second is worse."""
+    from egopipe.plan.steps import ensure, ensure_and_print
     from egopipe.stages.compare.abtest.trials import AbTest
 
     AbTest.entry(options.load().config, name)  # or the flags below would create a misspelt test

@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from egopipe.plan.steps import ensure, ensure_and_print
 from egopipe.stages.compare.options import TrialOptions
 
 
@@ -15,6 +14,7 @@ def sweep(
     ],
 ) -> None:
     """Train a grid of variants of a run, and compare them."""
+    from egopipe.plan.steps import ensure, ensure_and_print
     from egopipe.stages.compare.sweep.trials import Sweep
 
     with options.open_dag(options.load()) as dag:
