@@ -8,6 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from egopipe.config.actions import ActionSettings, StatsSettings
 from egopipe.config.base import Count, Integer, Names, Number, Positive, Section, Share
 from egopipe.config.cameras import UMI_CAMERA, Role
+from egopipe.config.findings import Waivers
 
 Flip = Literal["horizontal", "vertical"]
 Edges = tuple[float, float, float, float]
@@ -209,6 +210,9 @@ class DatasetConfig(ReadSettings):
     stats: StatsSettings = StatsSettings()
     holdout: Share = 0.1
     """Fraction of the episodes that is kept out of statistics and training."""
+    accept: Waivers = ()
+    """Findings that do not stop training. Paste the entry that `train` gives, such as `frozen_camera/3fa2c1`,
+    which covers only that finding. A kind alone covers all of that kind."""
 
     conversion_jobs: Annotated[Count, Field(le=10_000)] = 1
     """Snakemake jobs to split the conversion into, for a large dataset on a cluster. The store is the

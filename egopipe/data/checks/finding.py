@@ -1,9 +1,12 @@
 """The result of a check, and helpers that write its remedy."""
 
 import json
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from egopipe.base.hashes import fingerprint
+from egopipe.config.findings import kind_and_text
 from egopipe.data.episode_ids import as_ranges
 
 _ENTRIES_PASTED = 12
@@ -17,6 +20,40 @@ class Finding:
     flag: str | None = None  # a short label for each of `episodes` on the dataset's page
     episodes: Collection[str] = ()
     is_note: bool = False  # states an assumption, so clean data gets it too
+    kind: str | None = None  # one of `KINDS`, if it stops training
+    subject: str = ""  # what it is about besides `episodes`, such as a camera or a dimension
+
+    @classmethod
+    def of_warning(cls, warning: str) -> "Finding":
+        """Return the finding for a reader's warning."""
+        kind, text = kind_and_text(warning)
+        return cls(text, kind=kind, subject=text)
+
+
+def unaccepted(findings: Iterable[Finding], accept: Collection[str]) -> dict[str, list[Finding]]:
+    """Return the findings that stop training, under the entry of `accept` that would accept them.
+
+    The entry is their kind and a hash of what they are about, so it covers no later finding of that kind.
+    """
+    by_kind = defaultdict(list)
+    for each in findings:
+        if each.kind and each.kind not in accept:
+            by_kind[each.kind].append(each)
+    by_waiver = {
+        f"{kind}/{fingerprint(sorted([each.subject, sorted(each.episodes)] for each in own))[:6]}": own
+        for kind, own in by_kind.items()
+    }
+    return {waiver: own for waiver, own in by_waiver.items() if waiver not in accept}
+
+
+def refusal_text(findings: Iterable[Finding], accept: Collection[str], place: str) -> str | None:
+    """List what stops training, with the line that accepts it under `place`. Return None if nothing does."""
+    if not (stops := unaccepted(findings, accept)):
+        return None
+    lines = [f"  {each.kind}: {each.text}" for own in stops.values() for each in own if each.text]
+    waivers = ", ".join([*accept, *stops])
+    advice = f"Mend that under {place}. If the data is right as it is, put `accept: [{waivers}]` there."
+    return "\n".join([*lines, advice])
 
 
 def as_setting(episodes: Collection[str]) -> str:

@@ -3,6 +3,7 @@
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache, lru_cache, partial
+from itertools import chain
 from typing import Any
 
 from egopipe.base import console
@@ -11,7 +12,7 @@ from egopipe.base.files import exclusive, size_text
 from egopipe.base.machine import usable_cores
 from egopipe.base.text import some
 from egopipe.data.checks.examine import announce, examine_store
-from egopipe.data.checks.finding import Finding
+from egopipe.data.checks.finding import Finding, refusal_text
 from egopipe.data.store import Store
 from egopipe.data.store.manifest import Manifest, read_manifest, write_manifest
 from egopipe.data.store.summary import camera_summaries, size_on_disk
@@ -39,6 +40,14 @@ def findings_of(dag: Dag, dataset: str) -> tuple[list[Finding], list[Finding]]:
     They are cached, since the report and the warnings both use them.
     """
     return examine_store(converted_store(dag, dataset), dag.config.dataset(dataset))
+
+
+def refuse_wrong_data(dag: Dag, dataset: str) -> None:
+    """Raises if a dataset has findings that stop training, and that its `accept` does not name."""
+    warnings = converted_store(dag, dataset).manifest.about["warnings"]
+    findings = chain(map(Finding.of_warning, warnings), *findings_of(dag, dataset))
+    if text := refusal_text(findings, dag.config.dataset(dataset).accept, f"datasets.{dataset}"):
+        raise InputError(f"Training on {dataset} would learn from data that seems wrong:\n{text}")
 
 
 def announce_findings(dag: Dag, dataset: str, stage: str) -> None:

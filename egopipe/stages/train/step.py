@@ -55,11 +55,25 @@ def training(dag: Dag, run: str) -> Step:
     named = (settings.init_from, *map(settings.statistics_file, settings.shares))
     needs += [producer for file in named if file and (producer := dag.producer(file))]
 
+    def check_data() -> None:
+        from egopipe.stages.convert.run import refuse_wrong_data
+
+        for name in settings.shares:
+            refuse_wrong_data(dag, name)
+
+    def prepare() -> None:
+        """Refuse wrong data before its statistics are computed. A finished model stays usable."""
+        require_actions(dag, settings.shares)
+        recipe = training_recipe(dag, settings, dag.digests)
+        if step.forced or not (artifact.current(recipe) or artifact.finished(recipe)):
+            check_data()
+
     def build(build: Build) -> dict[str, str]:
         from egopipe.stages.convert.run import converted_store
         from egopipe.stages.train.checks import warn_before_training
         from egopipe.stages.train.run import run_training
 
+        check_data()  # again, since a trial forces its training only after `prepare`
         datasets = {name: (dag.config.dataset(name), converted_store(dag, name)) for name in settings.shares}
         warn_before_training(settings, datasets)
         return run_training(dag, run, build)
@@ -92,7 +106,7 @@ def training(dag: Dag, run: str) -> Step:
         lambda digests: training_recipe(dag, settings, digests),
         build,
         list(dict.fromkeys(needs)),
-        prepare=lambda: require_actions(dag, settings.shares),
+        prepare=prepare,
         when_current=tidy_up,
         before_publishing=withdraw_results,
         when_busy=refuse,
