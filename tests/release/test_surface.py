@@ -27,8 +27,10 @@ def manual_of(release, project):
 
 
 def words_in_code(manual):
-    code = " ".join(re.findall(r"^```.*?^```|`[^`\n]+`", manual, re.MULTILINE | re.DOTALL))
-    return set(re.findall(r"\w+", code)) | set(re.findall(r"--[\w-]+", code))
+    """Return the flags in the manual's code, and the words of the code that is not a command."""
+    pieces = re.findall(r"^```.*?^```|`[^`\n]+`", manual, re.MULTILINE | re.DOTALL)
+    others = [piece for piece in pieces if not piece.startswith(("```sh", "```text", "`egopipe "))]
+    return {*re.findall(r"--[\w-]+", " ".join(pieces)), *re.findall(r"\w+", " ".join(others))}
 
 
 def is_shown(offer, names, words):
@@ -36,6 +38,8 @@ def is_shown(offer, names, words):
     kind, _, what = offer.partition(": ")
     if kind == "flag":
         return set(re.findall(r"--[\w-]+", what)) <= words
+    if re.search(r"at position ([3-9]|\d\d)", what):
+        return False  # the manuals give later arguments by name
     if kind == "python" and what not in names:
         members_and_parameters = re.findall(r"[.(]([a-zA-Z]\w*)", what)[1:]
         return set(members_and_parameters) <= words
