@@ -2,17 +2,24 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from PIL import Image
 
-from egopipe import InputError, View
+from egopipe import InputError, View, load_policy
 from egopipe.config.rollout import RolloutSettings
+from egopipe.sim.demonstrations import FIRST_SEED
 from egopipe.sim.metaworld import METAWORLD
 from egopipe.sim.registry import as_trained
 from egopipe.sim.simulator import Start
-from egopipe.sim.wiring import Wiring
-from egopipe.sim.workers import WorkerPool
+from egopipe.sim.wiring import Wiring, wire
+from egopipe.sim.workers import WorkerPool, started_workers
+from egopipe.stages.rollout.episodes import play
+from egopipe.stages.rollout.run import policy_spec
+from tests.support.converting import convert
+from tests.support.models import make_robot, write_model
 
 SETTINGS = RolloutSettings(env="metaworld")
 TASKS = {task.name: task for task in METAWORLD.tasks}
@@ -56,8 +63,6 @@ def test_every_expert_does_its_task(pool):
 
 @pytest.mark.parametrize("camera", ["corner2", "topview"])  # one is mounted upside down
 def test_a_view_is_that_part_of_the_whole_frame(pool, camera):
-    from PIL import Image
-
     whole = first_frame(pool, camera)
     part = first_frame(pool, camera, View(150, 110, 420, 300, 190, 270))
     assert np.abs(part.astype(int) - whole[110:300, 150:420]).mean() < 0.05
@@ -120,3 +125,28 @@ os._exit(0)  # Gymnasium's renderer does not end cleanly
 def test_stock_rendering_gives_the_packages_own_frames(monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "egl")
     subprocess.run([sys.executable, "-c", STOCK_BESIDE_THE_PACKAGE], check=True)
+
+
+@pytest.mark.slow
+def test_the_store_and_a_rollout_hold_the_crop_of_the_whole_frame(tmp_path, pool):
+    images = {"crop": [0.33, 0.23, 0.87, 0.76], "size": 128, "codec": "raw"}
+    store = convert("sim:metaworld?tasks=reach&episodes=1", {"images": images}, tmp_path)
+    whole = first_frame(pool, "corner2", task="reach", seed=FIRST_SEED)
+    expected = np.asarray(Image.fromarray(whole[110:365, 158:418]).resize((128, 125), Image.BILINEAR))
+    assert np.abs(store.episodes[0].frames("corner2")[0].astype(int) - expected).mean() < 0.5
+
+    # The policy crops whole frames itself. Rendering only the crop must give it the same pixels.
+    own = {"cameras": {"image": (125, 128)}, "fps": 80, "tasks": ["reach"]}
+    intake = {"crops": {"image": store.manifest.about["crops"]["corner2"]}}
+    robot = make_robot("sawyer", {"horizon": 4}, 4, 4, intake=intake, **own)
+    policy = load_policy(write_model(tmp_path / "model.ckpt", [robot], name="hpt"))
+    settings = RolloutSettings(env="metaworld", tasks="reach", episodes=1, batch=1, execute=4, max_steps=12)
+    with started_workers(settings, 1) as workers:
+        wiring = wire(policy_spec(policy), workers[0].receive(), settings)
+        assert wiring.cameras == {"image": "corner2"} and wiring.views
+        (cropped,) = play(policy, workers, wiring, settings)
+        (uncropped,) = play(policy, workers, replace(wiring, views={}), settings)
+        other_part = {"image": View(0, 0, 260, 255, 125, 128)}
+        (misplaced,) = play(policy, workers, replace(wiring, views=other_part), settings)
+    error, wrong = (np.abs(each.actions - uncropped.actions).max() for each in (cropped, misplaced))
+    assert error < wrong / 100
