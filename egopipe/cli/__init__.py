@@ -31,6 +31,7 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     @wraps(command)
     def expanded(**values: Any) -> None:
         options = options_class(**{name: values.pop(name) for name in shared})
+        options.run_name, options.dataset_name = values.get("run"), values.get("dataset")
         command(options=options, **values)
 
     parameters = [*own.values(), *shared.values()]

@@ -23,13 +23,14 @@ def inspect(
         str | None, typer.Option(metavar="NAME", help="Look at this dataset, with its settings.")
     ] = None,
 ) -> None:
-    """Say what a source holds and what is wrong with it.
+    """Say what a source holds and what is wrong with it, and propose a crop.
 
-    To try settings on a path, write --set datasets.source.KEY=VALUE.
+    To try a dataset's settings on a path, write --set KEY=VALUE.
     """
     if not path and dataset is None:
         raise InputError("Give the path of the recordings, or --dataset NAME.")
     name, source = dataset or BARE_SOURCE, path[0] if path and len(path) == 1 else path or None
+    options.dataset_name = name
     loaded = options.load({("datasets", name, "source"): source})
     from egopipe.commands.inspect import inspect_source
 

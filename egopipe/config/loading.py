@@ -88,17 +88,33 @@ def snakefile_layers(files: Iterable[Path] | None = None) -> list[Layer]:
 
 
 def load_config(
-    files: Sequence[Path | Layer] = (), assignments: Sequence[str] = (), overrides: Sequence[Layer] = ()
+    files: Sequence[Path | Layer] = (),
+    assignments: Sequence[str] = (),
+    overrides: Sequence[Layer] = (),
+    run: str | None = None,
+    dataset: str | None = None,
 ) -> LoadedConfig:
-    """Load the config. Later sources win: registered datasets, `files`, `assignments`, then `overrides`."""
+    """Load the config. Later sources win: registered datasets, `files`, `assignments`, then `overrides`.
+
+    An assignment may begin with a key of the `run` or the `dataset`, as `train.steps=5` does.
+    """
     from_files = tuple(
         with_default([each if isinstance(each, Layer) else file_layer(each) for each in files])
     )
-    given = [*from_files, *map(assignment_layer, assignments)]
+    given = [*from_files, *(_placed(assignment_layer(each), run, dataset) for each in assignments)]
     results = merged([*given, *overrides]).get("results") or Config.model_fields["results"].default
     layout = Layout(Path(str(results)).expanduser())
     layers = (*registered_layers(layout, merged(given)), *given, *overrides)
     return LoadedConfig(validated(layers), layout, layers, from_files)
+
+
+def _placed(layer: Layer, run: str | None, dataset: str | None) -> Layer:
+    """Move an assignment under the run or the dataset, if its first key is theirs and not the config's."""
+    first = layer.sets_one_key[0]
+    for group, name in ("runs", run), ("datasets", dataset):
+        if name is not None and first not in Config.model_fields and first in _ENTRIES[group].model_fields:
+            return Layer(layer.origin, {group: {name: layer.values}}, (group, name, *layer.sets_one_key))
+    return layer
 
 
 def validated(layers: Sequence[Layer]) -> Config:

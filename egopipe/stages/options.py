@@ -6,7 +6,7 @@ options. `egopipe --help` imports this module, so the config is imported only wh
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -75,12 +75,18 @@ class ConfigOptions:
     assignments: Annotated[
         list[str] | None,
         typer.Option(
-            "--set", metavar="KEY=VALUE", help="Override one dotted key; the value is read as YAML."
+            "--set",
+            metavar="KEY=VALUE",
+            help="Override one dotted key: of the config, or of the --run or --dataset. The value is YAML.",
         ),
     ] = None
     results: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The folder for outputs. Default: results.")
     ] = None
+
+    # The command's own --run and --dataset, whose keys --set may name directly.
+    run_name: str | None = field(default=None, init=False)
+    dataset_name: str | None = field(default=None, init=False)
 
     def load(self, flags: Flags | None = None) -> "LoadedConfig":
         """Load the config, with `flags` on top. A flag of None sets nothing."""
@@ -95,7 +101,7 @@ class ConfigOptions:
             is_path = typed_in and keys[-1] in _PATH_KEYS
             given = for_each_source(value, self._source_path) if is_path else value
             overrides.append(key_layer("the command line", keys, given))
-        return load_config(files, self.assignments or [], overrides)
+        return load_config(files, self.assignments or [], overrides, self.run_name, self.dataset_name)
 
     def load_for_run(
         self, run: str, dataset: str | None = None, flags: Flags | None = None
