@@ -61,6 +61,7 @@ def test_every_expert_does_its_task(pool):
         assert np.abs(demonstration.actions).max() <= 1
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("camera", ["corner2", "topview"])  # one is mounted upside down
 def test_a_view_is_that_part_of_the_whole_frame(pool, camera):
     whole = first_frame(pool, camera)
@@ -75,6 +76,7 @@ def test_a_view_is_that_part_of_the_whole_frame(pool, camera):
     assert np.abs(small - right).mean() < min(2, np.abs(small - shifted).mean() / 2)
 
 
+@pytest.mark.long
 def test_the_seed_places_the_objects_and_the_first_frame_shows_where(pool):
     wiring, start = Wiring([], {"c": "corner2"}, 500, 80), Start("push", 0)
     other = first_frame(pool, "corner2", task="push", seed=1)
@@ -88,6 +90,7 @@ def test_the_seed_places_the_objects_and_the_first_frame_shows_where(pool):
     assert np.abs(goal(first) - goal(other)).max() > 3
 
 
+@pytest.mark.long
 def test_an_unknown_option_is_refused():
     with pytest.raises(InputError, match="fast or stock"):
         WorkerPool(RolloutSettings(env="metaworld", options={"shadows": True}), 1)
@@ -121,13 +124,13 @@ os._exit(0)  # Gymnasium's renderer does not end cleanly
 """
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_stock_rendering_gives_the_packages_own_frames(monkeypatch):
     monkeypatch.setenv("MUJOCO_GL", "egl")
     subprocess.run([sys.executable, "-c", STOCK_BESIDE_THE_PACKAGE], check=True)
 
 
-@pytest.mark.slow
+@pytest.mark.long
 def test_the_store_and_a_rollout_hold_the_crop_of_the_whole_frame(tmp_path, pool):
     images = {"crop": [0.33, 0.23, 0.87, 0.76], "size": 128, "codec": "raw"}
     store = convert("sim:metaworld?tasks=reach&episodes=1", {"images": images}, tmp_path)
