@@ -12,7 +12,7 @@ import yaml
 from egopipe.commands.doctor.cases import standalone_set
 from egopipe.config.runs import RunConfig
 from egopipe.data.store import Store
-from egopipe.models.hpt.prompts import pack_prompts
+from egopipe.models.prompts import pack_prompts
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World

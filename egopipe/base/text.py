@@ -97,3 +97,8 @@ def csv_rows(text: str, separator: str, path: Path | None = None) -> Iterator[Cs
         if any(stripped := [cell.strip() for cell in cells]):
             yield CsvRow(rows.line_num, stripped)
         start, line = file.tell(), rows.line_num + 1
+
+
+def one_line(error: Exception) -> str:
+    """Return another library's error message without its line breaks."""
+    return " ".join(str(error).split())

@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from egopipe.models.hpt.prompts import pack_prompts
 from egopipe.models.hpt.settings import HptSettings
 from egopipe.models.interface import Embodiment, Example, Observation
+from egopipe.models.prompts import pack_prompts
 
 ROBOT = Embodiment("robot.v2", ("left.wrist", "front"), state_dim=5, action_dim=4, horizon=6)
 HUMAN = Embodiment("human", ("ego",), state_dim=3, action_dim=3, horizon=5)

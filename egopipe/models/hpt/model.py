@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from egopipe.models import flow
 from egopipe.models.hpt.encoders import ImageEncoder
 from egopipe.models.hpt.head import FlowHead
-from egopipe.models.hpt.prompts import PromptFeatures
 from egopipe.models.hpt.settings import HptSettings
 from egopipe.models.hpt.sizes import SIZES, HptSize
 from egopipe.models.hpt.transport import transport_loss
@@ -20,6 +19,7 @@ from egopipe.models.hpt.trunk import Stem, StemOutput, Trunk
 from egopipe.models.hpt.wiring import EmbodimentModules, wire
 from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation
 from egopipe.models.layers import linears_to_bfloat16
+from egopipe.models.prompts import PromptFeatures
 
 _EMPTY_BATCH_SIDE = 224  # any size will do for a batch with no images
 
@@ -101,9 +101,8 @@ class Hpt(flow.FlowModel):
         return [head.get_submodule(name) for head in self.heads for name in ("action_in", "action_out")]
 
     def prepare_for_inference(self) -> None:
-        from egopipe.models.hpt.weights import allow_new_prompts
-
-        allow_new_prompts(self.settings, self)
+        if self.prompts and self.settings.text_encoder:
+            self.prompts.allow_new_prompts(self.settings.text_encoder)
 
     def store_in_bfloat16(self) -> None:
         linears_to_bfloat16([self.camera_stems, self.state_stems, self.trunk, self.heads])

@@ -169,9 +169,9 @@ class HptPretrained(Pretrained[HptSettings]):
         download(self.settings)
 
     def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
-        from egopipe.models.hpt.weights import fetch_assets
+        from egopipe.models.prompts import encode_prompts
 
-        return fetch_assets(self.settings, prompts)
+        return encode_prompts(self.settings.text_encoder, prompts)
 
     def load_weights(self, model: Any) -> None:
         from egopipe.models.hpt.weights import load_weights

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from egopipe.base.errors import InputError
 from egopipe.models.hpt.settings import HptSettings
-from egopipe.models.hpt.weights import allow_new_prompts, fetch_assets, load_weights
+from egopipe.models.hpt.weights import load_weights
 from tests.support.hpt import HUMAN, make_example, make_model
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "lift", "drop", "the", "pen"]
@@ -21,7 +21,7 @@ def with_weights(**settings):
 
 
 def with_text(source, prompts):
-    assets = fetch_assets(HptSettings(text_encoder=str(source)), prompts)
+    assets = HptSettings(text_encoder=str(source)).pretrained_parts().fetch_assets(prompts)
     return make_model([HUMAN], assets, text_encoder=str(source))
 
 
@@ -103,14 +103,14 @@ def test_weights_that_cannot_be_fetched_are_an_error_unless_none_are_wanted(monk
 @pytest.mark.setting("runs.*.model.text_encoder")
 def test_prompts_are_encoded_once_and_served_without_the_encoder(tmp_path):
     bert = save_bert(tmp_path / "bert", seed=0)
-    assert fetch_assets(HptSettings(), ["lift the pen"]) == {}
+    assert HptSettings().pretrained_parts().fetch_assets(["lift the pen"]) == {}
     model = with_text(tmp_path / "bert", ["lift the pen", "drop", "drop", "pen " * 200])
     expected = bert(torch.tensor([[2, 5, 7, 8, 3]])).last_hidden_state[0]
     assert_close(model.prompts.stored["lift the pen"], expected.bfloat16())
     assert [len(states) for states in model.prompts.stored.values()] == [3, 5, 128]
 
     shutil.rmtree(tmp_path / "bert")
-    allow_new_prompts(model.settings, model)
+    model.prepare_for_inference()
     assert not torch.allclose(act(model, "lift the pen"), act(model, "drop"), atol=1e-3)
     with pytest.raises(InputError, match=r"'lift the pin' is new.*Did you mean 'lift the pen'"):
         act(model, "lift the pin")
@@ -121,11 +121,11 @@ def test_a_new_prompt_needs_the_encoder_of_training(tmp_path):
     knows_it, model = with_text(tmp_path, ["lift", "drop"]), with_text(tmp_path, ["lift"])
     with pytest.raises(InputError, match="not trained on the prompt 'drop'"):
         act(model, "drop")
-    allow_new_prompts(model.settings, model)
+    model.prepare_for_inference()
     assert torch.equal(act(model, "drop"), act(knows_it, "drop"))
 
     save_bert(tmp_path, seed=1)
-    allow_new_prompts(model.settings, model)
+    model.prepare_for_inference()
     with pytest.raises(InputError, match="no longer the text encoder"):
         act(model, "drop")
 
@@ -146,8 +146,8 @@ def test_an_incomplete_text_encoder_is_refused(tmp_path):
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(InputError, match="pip install transformers"):
-        fetch_assets(HptSettings(size="300m"), ["lift"])
+    with pytest.raises(InputError, match=r"pip install .egopipe\[text\]"):
+        HptSettings(size="300m").pretrained_parts().fetch_assets(["lift"])
 
 
 @pytest.mark.long
@@ -172,6 +172,6 @@ def test_a_published_text_encoder_loads_by_name():
     download(name)
     prompts = ["pick up the pen", "lift the pencil", "open the fridge"]
     model = with_text(name, prompts[:2])
-    allow_new_prompts(model.settings, model)
+    model.prepare_for_inference()
     pen, pencil, fridge = (model.prompts.batch([prompt])["text"][0].float().mean(dim=0) for prompt in prompts)
     assert torch.cosine_similarity(pen, pencil, dim=0) > torch.cosine_similarity(pen, fridge, dim=0) + 0.2
