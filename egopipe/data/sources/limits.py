@@ -1,10 +1,11 @@
 """Size limits for sources, and the error messages for files that cannot be read."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from egopipe.base.errors import InputError
+from egopipe.base.errors import EgopipeError, InputError
 
 MAX_FRAME_SIDE = 8192
 MAX_DIMENSIONS = 4096
@@ -18,6 +19,37 @@ _POINTERS = {
     b"version https://git-lfs": ("Git LFS", "git lfs pull"),
     b"/annex/objects/": ("git-annex", "git annex get"),
 }
+_MACHINE_ERRNOS = {
+    *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN),
+    *(errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EHOSTDOWN, errno.ENOLCK),
+}
+
+
+class MachineFault(EgopipeError):
+    """The machine could not read a recording. It is no InputError, so that no episode is skipped for it."""
+
+
+class NotInstalled(MachineFault):
+    """A recording needs a package or a plug-in that this machine lacks."""
+
+    exit_status = 2
+
+
+def machine_fault(where: object, cause: object) -> MachineFault:
+    return MachineFault(
+        f"This machine failed to read {where}: {cause}. Check its memory, disks and `ulimit`, or lower "
+        "--threads, and repeat the command: finished work is kept."
+    )
+
+
+def raise_if_machine_fault(error: BaseException, where: object) -> None:
+    """Raises MachineFault if a read failed for a cause outside the file. Call it before blaming the file."""
+    if isinstance(error, MemoryError):
+        raise machine_fault(where, "it needs more memory than is free or allowed") from error
+    # FFmpeg reports damaged data as an input/output error too, so only the system's own counts.
+    is_bad_disk = type(error) is OSError and error.errno == errno.EIO
+    if is_bad_disk or getattr(error, "errno", None) in _MACHINE_ERRNOS or "start new thread" in str(error):
+        raise machine_fault(where, getattr(error, "strerror", None) or error) from error
 
 
 def check_file(path: Path) -> None:
@@ -84,8 +116,9 @@ def check_numbers(count: int, where: object) -> None:
         )
 
 
-def check_unpacked(size: int, where: object, limit: int = MAX_READ_BYTES) -> None:
-    """Refuses data that decompresses to more than `limit` bytes."""
+def check_unpacked(size: int, where: object, limit: int | None = None) -> None:
+    """Refuses data that decompresses to more than `limit` bytes, by default MAX_READ_BYTES."""
+    limit = MAX_READ_BYTES if limit is None else limit
     if size > limit:
         raise InputError(
             f"{where} unpacks to {size / 2**20:,.0f} MiB or more, and the limit is {limit // 2**20:,} MiB. "
@@ -95,23 +128,23 @@ def check_unpacked(size: int, where: object, limit: int = MAX_READ_BYTES) -> Non
 
 @contextmanager
 def reading(where: object, *damage: type[Exception]) -> Iterator[None]:
-    """Turns a failed read of `where` into an InputError.
+    """Turns a failed read of `where` into an InputError, or into a MachineFault.
 
     `damage` lists the exceptions that mean a corrupt file.
     """
     try:
         yield
-    except InputError:
+    except EgopipeError:
         raise
-    except MemoryError as error:
-        raise InputError(
-            f"Reading {where} needs more memory than the limit of this process or machine. "
-            "Check that it is the right file, and split it or allow more memory."
-        ) from error
-    except damage as error:
-        raise InputError(f"{where} is truncated or damaged: {error}. Copy or download it again.") from error
-    except OSError as error:
-        raise InputError(
-            f"Cannot read {error.filename or where}: {error.strerror or error}. "
-            "Check the path and its permissions."
-        ) from error
+    except Exception as error:
+        raise_if_machine_fault(error, where)
+        if isinstance(error, damage):
+            raise InputError(
+                f"{where} is truncated or damaged: {error}. Copy or download it again."
+            ) from error
+        if isinstance(error, OSError):
+            raise InputError(
+                f"Cannot read {error.filename or where}: {error.strerror or error}. "
+                "Check the path and its permissions."
+            ) from error
+        raise

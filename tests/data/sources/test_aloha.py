@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.data.sources.episode import Jpeg
+from egopipe.data.sources.limits import NotInstalled
 from tests.support.files import truncate
 from tests.support.formats import jpeg, padded, write_aloha
 from tests.support.numbered import assert_exact, digests, fault_of, pictures, read, shown, states
@@ -169,7 +170,6 @@ FAULTS = {
     "is 8x8, and the first frame is 16x64": with_jpegs(jpeg(np.zeros((8, 8, 3), "u1"))),
     "it has 3 of its 4 chunks": stop_recording,
     "it has 0 of its 1 chunks": lambda path: replace_array(path, "action", shape=(4, 14), dtype="f4"),
-    "the HDF5 filter 32999, which is not installed": use_unknown_filter,
     "9000x9000 pixels, and the limit": lambda path: replace_array(
         path, HIGH, shape=(4, 9000, 9000, 3), dtype="u1"
     ),
@@ -183,6 +183,12 @@ def test_a_fault_is_named_and_spares_the_other_episodes(folder, message):
     broken, sound, _ = read(folder).episodes
     assert message in fault_of(broken) and "episode_0.hdf5" in fault_of(broken)
     assert sound.table().length == len(shown(sound.cameras()["cam_high"])) == 4
+
+
+def test_a_missing_filter_is_no_fault_of_the_episode(folder):
+    use_unknown_filter(folder / "episode_0.hdf5")
+    with pytest.raises(NotInstalled, match="filter 32999"):
+        read(folder).episodes[0].table()
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import yaml
 from PIL import Image
 
 from egopipe.base.errors import InputError
+from egopipe.data.sources.limits import NotInstalled
 from tests.support.bags import JOINTS, TOP, WRIST, frame, joint_values, recording, write_steady
 from tests.support.coded import code, read_code
 from tests.support.converting import convert, refusal_of, warnings_of
@@ -237,13 +238,13 @@ def test_a_truncated_bag_is_named_once_or_skipped(tmp_path, storage):
         read(bag)
 
 
-def test_the_definitions_in_a_bag_are_not_used_and_other_messages_are_named(tmp_path):
+def test_a_type_whose_definition_is_unusable_is_named(tmp_path):
     from rosbags.rosbag2 import Writer
 
     with Writer(tmp_path / "run", version=8) as writer:
         connection = writer.add_connection("/arm", "lab/msg/Arm", msgdef="not a definition (", rihs01="0")
         writer.write(connection, 1, b"\0\1\0\0")
-    with pytest.raises(InputError, match=r"no camera.*/arm \(lab/Arm\)"):
+    with pytest.raises(InputError, match=r"no camera.*/arm \(lab/Arm; the bag does not define"):
         read(tmp_path)
     with pytest.raises(InputError, match="holds lab/msg/Arm, from which egopipe reads no numbers"):
         read(tmp_path, state=["/arm"])
@@ -252,7 +253,7 @@ def test_the_definitions_in_a_bag_are_not_used_and_other_messages_are_named(tmp_
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "rosbags", None)
     monkeypatch.delitem(sys.modules, "egopipe.data.sources.formats.bags.storage", raising=False)
-    with pytest.raises(InputError, match=r"egopipe\[ros\]"):
+    with pytest.raises(NotInstalled, match=r"egopipe\[ros\]"):
         importlib.import_module("egopipe.data.sources.formats.bags.storage")
 
 

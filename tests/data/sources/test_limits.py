@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from egopipe.base.errors import InputError
+from egopipe.data.sources import limits
 from egopipe.data.sources.io import parquet
 from tests.support import formats
 from tests.support.converting import convert
@@ -89,7 +90,8 @@ def test_the_picture_codecs_extra_is_named(tmp_path, monkeypatch):
     buffer = formats.write_replay(tmp_path / "b", [2], chunk=1)
     edit_json(buffer / "data/img/.zarray", compressor={"id": "imagecodecs_jpegxl"})
     monkeypatch.setitem(sys.modules, "imagecodecs.numcodecs", None)
-    assert "pip install 'egopipe[umi]'" in fault_of(read(buffer).episodes[0])
+    with pytest.raises(limits.NotInstalled, match=r"egopipe\[umi\]"):
+        fault_of(read(buffer).episodes[0])
 
 
 @pytest.mark.parametrize("suffix", [".npz", ".parquet"])

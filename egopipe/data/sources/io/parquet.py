@@ -33,9 +33,8 @@ def opened(path: Path) -> Iterator[pq.ParquetFile]:
                 ) as file,
             ):
                 yield file
-        except MemoryError:
-            raise  # Arrow's MemoryError would otherwise be reported as damage
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+            limits.raise_if_machine_fault(error, path)
             cause = str(error).strip().partition("\n")[0].partition(". Either")[0].rstrip(".")
             raise InputError(
                 f"{path} ({path.stat().st_size:,} bytes) is a truncated or damaged parquet file: {cause}. "

@@ -104,6 +104,7 @@ class VideoFile:
                         if done == len(frames):
                             return
             except av.FFmpegError as error:
+                limits.raise_if_machine_fault(error, self.path)
                 cause = str(error.strerror)
         raise InputError(
             f"{self.path}: cannot decode frame {frames[done]} of {len(self.index)}: {cause}. {_REMEDY}"
@@ -221,6 +222,7 @@ def opened(path: Path) -> Iterator[tuple[InputContainer, VideoStream]]:
     try:
         container = _open_container(path, options)
     except av.FFmpegError as error:
+        limits.raise_if_machine_fault(error, path)
         raise InputError(
             f"{path} ({path.stat().st_size:,} bytes) is truncated or is not a video: "
             f"{error.strerror}. {_REMEDY}"
@@ -307,6 +309,7 @@ def _scan(container: InputContainer, stream: VideoStream) -> tuple[np.ndarray, b
             rows.append((packet.pts or 0, packet.pts is not None, packet.is_keyframe, not hidden, digest))
             if len(rows) > limits.MAX_ROWS:
                 limits.check_rows(len(rows), container.name)
-    except av.FFmpegError:
+    except av.FFmpegError as error:
+        limits.raise_if_machine_fault(error, container.name)
         broken = True
     return np.array(rows, _PACKET), broken

@@ -228,7 +228,7 @@ def _register_image_codec(array: ArrayInfo) -> str:
     try:
         from imagecodecs.numcodecs import register_codecs
     except ImportError as error:
-        raise InputError(
+        raise limits.NotInstalled(
             f"{array} holds {array.codec} images, which need the package imagecodecs. "
             "Install it with `pip install 'egopipe[umi]'`."
         ) from error

@@ -3,64 +3,26 @@
 Times are whole nanoseconds, so that equal stamps stay equal.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from egopipe.base.errors import InputError
+from egopipe.config.findings import stopping
 from egopipe.data.sources import limits
+from egopipe.data.sources.formats.bags.clocks import SECOND, without_clumps
 from egopipe.data.sources.io import timeline
 
-SECOND = 10**9
-_OTHER_CLOCK = SECOND  # no driver takes this long to deliver a message
 _LONGEST_GAP, _LONGEST_GAP_IN_PERIODS = 2 * SECOND, 10
-_USUAL_DELAY = SECOND // 5
-_EARLY = SECOND // 50  # only a clock that is ahead stamps a message after its receipt
 _LONG_WAIT = SECOND // 2
 _CATCHING_UP = 5  # a late message is not counted as lost if the stream catches up within this many
 _BURST, _MIN_BURSTS = 12, 4  # a multiple of the usual numbers of messages that arrive together
 _COMMON_RATES = (5, 6, 7.5, 10, 12, 15, 20, 24, 25, 30, 40, 50, 60, 90, 100, 120, 125, 200, 250, 500, 1000)
 _RATE_TOLERANCE = 0.04
-
-
-def clocks(
-    stamps: Mapping[str, np.ndarray], receipts: Mapping[str, np.ndarray]
-) -> tuple[dict[str, np.ndarray], list[str]]:
-    """Returns each topic's message times, and warnings.
-
-    It uses header stamps where their clocks agree, and otherwise the times of receipt.
-    """
-    delays = {
-        topic: float(np.median(receipts[topic] - own)) for topic, own in stamps.items() if _are_set(own)
-    }
-    offset = {topic: delay for topic, delay in delays.items() if not -_EARLY < delay < _OTHER_CLOCK}
-    if len(delays) == len(stamps):
-        spread = np.ptp([*delays.values()])
-        if spread < _USUAL_DELAY or (len(offset) == len(stamps) and spread < _OTHER_CLOCK):
-            return dict(stamps), []  # they may all be a simulator's
-    warnings = [
-        f"The stamps on {topic} are {abs(delay) / SECOND:,.2f} s from the recorder's clock, so the times at "
-        "which its messages were received are used."
-        for topic, delay in offset.items()
-    ]
-    warnings += [
-        f"The messages on {topic} were received {delay / SECOND:.2f} s after their stamps. If their clock is "
-        "behind, and they were not merely late, the rows show them too early by that much."
-        for topic, delay in delays.items()
-        if topic not in offset and delay > _USUAL_DELAY
-    ]
-    return {t: stamps[t] if t in delays and t not in offset else receipts[t] for t in stamps}, warnings
-
-
-def _are_set(stamps: np.ndarray) -> bool:
-    """Returns whether stamps are real.
-
-    Some drivers leave them at zero or constant, though a simulator's clock does start at zero.
-    """
-    is_plausible = stamps.all() or 0 < stamps.max() < 10**6 * SECOND
-    return bool(is_plausible) and 2 * len(np.unique(stamps)) > len(stamps)
+_STALE_SHARE = 0.2  # of an episode's time, in which a lost message may be replaced by the one before
+_STRETCH, _STRETCH_IN_ROWS = 0.03, 3
 
 
 class TopicStream:
@@ -69,7 +31,7 @@ class TopicStream:
     def __init__(self, name: str, times: np.ndarray, is_command: bool = False) -> None:
         self.name, self.is_command = name, is_command
         self.kept = np.flatnonzero(times >= np.maximum.accumulate(times))
-        self.times = times[self.kept]
+        self.times = without_clumps(times[self.kept])
         self.overtaken = len(times) - len(self.kept)
 
     @cached_property
@@ -115,7 +77,10 @@ class AlignedRows:
 
 
 def rows_of(streams: Sequence[TopicStream], fps: float | None, where: object) -> AlignedRows:
-    """Returns a row for each message of the first stream, lost ones too, while all streams run."""
+    """Returns a row for each message of the first stream, lost ones too, while all streams run.
+
+    If that stream is too irregular, or `fps` is another rate, the rows lie on an even grid.
+    """
     lead = streams[0]
     if len(lead.moments) < 2:
         raise InputError(f"{where} has a single message on {lead.name}. Leave the episode out.")
@@ -132,10 +97,11 @@ def rows_of(streams: Sequence[TopicStream], fps: float | None, where: object) ->
         _refuse_a_pause(each, start, end, where)
     times = _filled(lead, start, end, where)
     measured = _nominal(SECOND / lead.period)
-    if fps and not timeline.same_rate(fps, measured):
-        count = int((end - start) * fps / SECOND) + 1
+    if (fps and not timeline.same_rate(fps, measured)) or _would_stretch_time(times, lead.period):
+        rate = fps or measured
+        count = int((end - start) * rate / SECOND) + 1
         limits.check_rows(count, where)
-        times = start + np.rint(np.arange(count) * (SECOND / fps)).astype(np.int64)
+        times = start + np.rint(np.arange(count) * (SECOND / rate)).astype(np.int64)
     if not len(times):
         raise InputError(f"In {where}, the topics share no message of {lead.name}. Leave the episode out.")
     warnings = [text for each in streams for text in _stream_warnings(each, times, fps or measured)]
@@ -144,6 +110,14 @@ def rows_of(streams: Sequence[TopicStream], fps: float | None, where: object) ->
     if (lost := max(each.times[-1] for each in observed) - end) > _LONG_WAIT:
         warnings.append(f"The last {lost / SECOND:.1f} s are dropped, since {earliest.name} has ended.")
     return AlignedRows(times, fps or measured, tuple(dict.fromkeys(warnings)))
+
+
+def _would_stretch_time(times: np.ndarray, period: float) -> bool:
+    """Returns whether rows at these times, played at a steady rate, would not last as long as they did."""
+    if len(times) < 2:
+        return False
+    periods = (times[-1] - times[0]) / period
+    return bool(abs(len(times) - 1 - periods) > max(_STRETCH * periods, _STRETCH_IN_ROWS))
 
 
 def _end(stream: TopicStream) -> int:
@@ -187,7 +161,13 @@ def _stream_warnings(stream: TopicStream, rows: np.ndarray, fps: float) -> Itera
     if stream.is_command and (held := stream.worst_age(rows)) * SECOND > _LONG_WAIT:
         yield f"{stream.name}: a command is repeated for up to {held:.1f} s, for lack of a newer one."
     elif gaps.max(initial=0) * fps > SECOND / 2:  # a shorter gap changes little in any row
-        yield (
+        text = (
             f"{stream.name} lacks {missing.sum():,} of its messages, and the longest gap is "
             f"{gaps.max() / 1e6:,.0f} ms. The rows in a gap repeat the previous message."
         )
+        stale = gaps[gaps * fps > SECOND].sum() - stream.period * (gaps * fps > SECOND).sum()
+        is_grave = gaps.max() > _LONG_WAIT + stream.period or stale > max(
+            _STALE_SHARE * np.ptp(rows), _LONG_WAIT
+        )
+        remedy = "List the episode in `episodes.exclude`."
+        yield stopping("uneven_rows", f"{text} {remedy}") if is_grave and not stream.is_command else text

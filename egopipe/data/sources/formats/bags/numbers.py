@@ -1,7 +1,8 @@
-"""Extracts named numbers from standard ROS messages."""
+"""Extracts named numbers from ROS messages."""
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,17 +22,38 @@ _PLAIN = (
     *("std_msgs/msg/Bool", "std_msgs/msg/Int32MultiArray", "nav_msgs/msg/Odometry", "sensor_msgs/msg/Imu"),
     *("sensor_msgs/msg/Joy", "control_msgs/msg/GripperCommand"),
 )
-_NOT_MEASUREMENTS = ("header", "layout", "covariance", "__msgtype__")
+_NOT_MEASUREMENTS = ("header", "layout", "covariance", "stamp", "__msgtype__")
+_NAME_LISTS = ("joint_names", "joint_name", "names", "name")
+_POSITIONS = re.compile(r"(?i)(.*[._])?(pos|positions?|q|angles?)")
 
 
 class Column(NamedTuple):
-    """A topic, or one field of a topic of joints."""
+    """A topic, or one field of a topic of joints or of a custom type."""
 
     topic: str
     field: str = ""  # of joints: empty for their positions, else `velocity` or `effort`
 
     def __str__(self) -> str:
         return f"{self.topic}.{self.field}" if self.field else self.topic
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a whole topic or positions, whose joints' names need no suffix."""
+        return not self.field or bool(_POSITIONS.fullmatch(self.field))
+
+
+def custom_columns(topic: str, paths: Iterable[str]) -> list[Column]:
+    """Returns the columns of a custom type: the whole topic, and each field that holds numbers."""
+    fields = {
+        ".".join(parts[:end]): None for parts in measurements(paths) for end in range(1, len(parts) + 1)
+    }
+    return [Column(topic, field) for field in ("", *fields)] if fields else []
+
+
+def measurements(paths: Iterable[str]) -> list[list[str]]:
+    """Returns the parts of those paths that are not in a header or the like."""
+    split = (path.split(".") for path in paths)
+    return [parts for parts in split if not any(part.endswith(_NOT_MEASUREMENTS) for part in parts)]
 
 
 def columns_of(topic: str, message_type: str) -> list[Column]:
@@ -40,8 +62,15 @@ def columns_of(topic: str, message_type: str) -> list[Column]:
     return [Column(topic)] if message_type in _PLAIN else []
 
 
-def numbers_in(message: Any, column: Column, where: object) -> tuple[Sequence[str], Sequence[float]]:
-    """Returns a message's dimension names and values. Both are empty if it leaves the field empty."""
+class Numbers(NamedTuple):
+    """The dimensions of one message. It has none if it leaves the field empty."""
+
+    names: Sequence[str]
+    values: Sequence[float]
+    are_joints: bool
+
+
+def numbers_in(message: Any, column: Column, where: object) -> Numbers:
     if message.__msgtype__ == JOINT_STATE:
         names, values = message.name, getattr(message, column.field or "position")
     elif message.__msgtype__ == TRAJECTORY:
@@ -53,18 +82,32 @@ def numbers_in(message: Any, column: Column, where: object) -> tuple[Sequence[st
         names = message.joint_names
         values = getattr(message.points[0], _JOINT_FIELDS[column.field]) if message.points else ()
     else:
-        pairs = list(_flattened(message, column.topic.strip("/")))
-        return [name for name, _ in pairs], [value for _, value in pairs]
+        try:
+            values = attrgetter(column.field)(message) if column.field else message
+        except AttributeError as error:
+            raise InputError(
+                f"{where} defines no {column}, as other bags do. Leave the episode out."
+            ) from error
+        names = _joint_names(message)
+        if not (isinstance(values, np.ndarray) and len(names) == len(values)):
+            pairs = list(_flattened(values, str(column).strip("/")))
+            return Numbers([name for name, _ in pairs], [value for _, value in pairs], False)
     if not len(values):
-        return (), ()
-    if not names:
+        return Numbers((), (), True)
+    if not any(map(str.strip, names)):  # `rostopic pub` fills in one blank name
         names = [f"{column.topic.strip('/')}.{number}" for number in range(len(values))]
     if len(set(names)) != len(values) or len(names) != len(values):
         raise InputError(
             f"A message on {column} in {where} has {len(values)} values for the joints {', '.join(names)}. "
             "Leave the episode out, or choose another topic."
         )
-    return names, values.tolist()
+    return Numbers(names, values.tolist(), True)
+
+
+def _joint_names(message: Any) -> Sequence[str]:
+    """Returns the list of joints that a custom message has beside its arrays, if any."""
+    lists = (getattr(message, name, None) for name in _NAME_LISTS)
+    return next((each for each in lists if isinstance(each, list) and each and isinstance(each[0], str)), ())
 
 
 def _flattened(value: Any, name: str) -> Iterator[tuple[str, float]]:
@@ -72,8 +115,7 @@ def _flattened(value: Any, name: str) -> Iterator[tuple[str, float]]:
         yield from ((f"{name}.{number}", each) for number, each in enumerate(value.tolist()))
     elif isinstance(value, int | float):
         yield name, value
-    elif dataclasses.is_dataclass(value):
-        for field in dataclasses.fields(value):
-            if not field.name.endswith(_NOT_MEASUREMENTS):
-                inner = name if field.name == "data" else f"{name}.{field.name}"
-                yield from _flattened(getattr(value, field.name), inner)
+    elif hasattr(value, "__msgtype__"):
+        for field, inner in vars(value).items():
+            if not field.endswith(_NOT_MEASUREMENTS):
+                yield from _flattened(inner, name if field == "data" else f"{name}.{field}")

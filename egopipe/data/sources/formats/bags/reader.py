@@ -14,9 +14,16 @@ from egopipe.data.sources.episode import Source
 from egopipe.data.sources.formats import bags, vocabulary
 from egopipe.data.sources.formats.bags import images
 from egopipe.data.sources.formats.bags.episode import BagEpisode
-from egopipe.data.sources.formats.bags.numbers import JOINT_STATE, TRAJECTORY, Column, columns_of
+from egopipe.data.sources.formats.bags.numbers import (
+    JOINT_STATE,
+    TRAJECTORY,
+    Column,
+    columns_of,
+    custom_columns,
+    measurements,
+)
 from egopipe.data.sources.formats.bags.scan import TEXT, Scan, Topics
-from egopipe.data.sources.formats.bags.storage import Bag
+from egopipe.data.sources.formats.bags.storage import Bag, OpenBag, is_standard
 from egopipe.data.sources.formats.choosing import choose_keys, plain_camera_names
 from egopipe.data.sources.formats.recent import RecentCache
 from egopipe.data.sources.listing import FileTree
@@ -35,6 +42,10 @@ class _Inventory:
     types: dict[str, str] = field(default_factory=dict)
     uses: Counter[str] = field(default_factory=Counter)
     images: dict[str, str] = field(default_factory=dict)  # what each topic of images shows
+    columns: dict[str, Column] = field(default_factory=dict)
+    # For a custom type: its one field of floats, if it has no other, or why it cannot be read.
+    only_floats: dict[str, str] = field(default_factory=dict)
+    unreadable: dict[str, str] = field(default_factory=dict)
 
     def add(self, bag: Bag) -> None:
         with bag.opened() as opened:
@@ -42,19 +53,36 @@ class _Inventory:
                 if kind in (images.RAW, images.COMPRESSED) and topic not in self.types:
                     first = next(opened.messages([topic]), None)
                     self.images[topic] = images.content_of(first[2]) if first else "nothing"
+                if topic not in self.types:
+                    self.columns |= {str(each): each for each in self._columns_of(topic, opened)}
             self.bag_count += 1
-            self.versions.add(opened.version)
+            self.versions |= opened.versions
             self.types = dict(sorted((opened.topics | self.types).items(), key=lambda t: natural_key(t[0])))
             self.uses.update(opened.topics.keys())
+
+    def _columns_of(self, topic: str, opened: OpenBag) -> list[Column]:
+        if is_standard(opened.topics[topic]):
+            return columns_of(topic, opened.topics[topic])
+        if isinstance(custom := opened.custom_type(topic), str):
+            self.unreadable[topic] = custom
+            return []
+        paths = map(".".join, measurements(custom.numbers))
+        if len(floats := [path for path in paths if custom.numbers[path].kind == "f"]) == 1:
+            self.only_floats[topic] = floats[0]
+        return custom_columns(topic, custom.numbers)
 
     def usual(self, topics: Iterable[str]) -> list[str]:
         return [topic for topic in topics if 2 * self.uses[topic] >= self.bag_count]
 
     def describe(self, topic: str) -> str:
-        shown = self.images.get(topic)
-        return (
-            f"{topic} ({'camera' if shown == 'colour' else shown or self.types[topic].replace('/msg/', '/')})"
-        )
+        shown, kind = self.images.get(topic), self.types[topic]
+        text = "camera" if shown == "colour" else shown or kind.replace("/msg/", "/")
+        if topic in self.unreadable:
+            text += f"; {self.unreadable[topic]}"
+        elif not is_standard(kind) and topic in self.columns:
+            fields = (each.field for each in self.columns.values() if each.topic == topic and each.field)
+            text += f", with {some(fields)}"
+        return f"{topic} ({text})"
 
 
 def read(tree: FileTree, settings: ReadSettings) -> Source:
@@ -77,8 +105,8 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     if not topics.aligned and None in (settings.state, settings.action):
         raise InputError(
             f"{tree.path} has no camera, joint states or commands. It holds "
-            f"{some(map(inventory.describe, inventory.types), 40)}. Name topics of standard "
-            "messages with `state` and `action`."
+            f"{some(map(inventory.describe, inventory.types), 40)}. Name topics of ROS messages, or "
+            "their fields as TOPIC.FIELD, with `state` and `action`."
         )
     scans: RecentCache[Scan] = RecentCache(lambda scan: scan.size)
     return Source(
@@ -97,27 +125,35 @@ def _choose(inventory: _Inventory, settings: ReadSettings, path: Path) -> Topics
 
     The defaults are joint states, commands and colour cameras.
     """
-    types = inventory.types
-    columns = {str(each): each for topic, kind in types.items() for each in columns_of(topic, kind)}
+    types, columns = inventory.types, inventory.columns
 
     def chosen(named: Sequence[str] | None, detected: Sequence[str]) -> list[Column]:
         for name in named or ():
-            if (topic := next(filter(types.get, (name, f"/{name}")), None)) and topic not in columns:
+            start = name.partition(".")[0]
+            if (topic := next(filter(types.get, (start, f"/{start}")), None)) and topic not in columns:
+                cause = f": {inventory.unreadable[topic]}" if topic in inventory.unreadable else ""
                 raise InputError(
-                    f"{topic} in {path} holds {types[topic]}, from which egopipe reads no numbers. Republish "
-                    "it as a standard message, such as sensor_msgs/JointState."
+                    f"{topic} in {path} holds {types[topic]}, from which egopipe reads no numbers{cause}. "
+                    "Republish it as a standard message, such as sensor_msgs/JointState."
                 )
-        wanted = inventory.usual(detected) if named is None else named
+        wanted = detected if named is None else named
         return [columns[key] for key in choose_keys(wanted, columns, "topic", path, _without_slash).values()]
 
     commands = [t for t in types if t in columns and (types[t] == TRAJECTORY or vocabulary.COMMAND.search(t))]
     commands = [t for t in commands if not _SWITCHES.search(types[t]) or "gripper" in t]
+    commands = [topic for topic in commands if is_standard(types[topic])]
+    # A custom command is the default only if there is no standard one, and its numbers leave no choice.
+    custom = inventory.usual(
+        filter(vocabulary.COMMAND.search, sorted(inventory.only_floats, key=natural_key))
+    )
     joints = [topic for topic, kind in types.items() if kind == JOINT_STATE and topic not in commands]
     cameras = _cameras(inventory, settings, path)
     tasks = (topic for topic, kind in types.items() if kind == TEXT and _TASK.search(topic))
     return Topics(
-        chosen(settings.state, joints),
-        chosen(settings.action, commands),
+        chosen(settings.state, inventory.usual(joints)),
+        chosen(
+            settings.action, inventory.usual(commands) or [f"{t}.{inventory.only_floats[t]}" for t in custom]
+        ),
         cameras,
         next(tasks, None),
         types,

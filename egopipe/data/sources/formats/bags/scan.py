@@ -12,13 +12,15 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Table
-from egopipe.data.sources.formats.bags import alignment, images
+from egopipe.data.sources.formats.bags import alignment, images, publishers
 from egopipe.data.sources.formats.bags.alignment import TopicStream
-from egopipe.data.sources.formats.bags.numbers import JOINT_STATE, TRAJECTORY, Column, numbers_in
+from egopipe.data.sources.formats.bags.clocks import SECOND, clocks
+from egopipe.data.sources.formats.bags.numbers import Column, Numbers, numbers_in
 from egopipe.data.sources.formats.bags.storage import Bag, OpenBag
 from egopipe.data.sources.formats.choosing import with_frame_tasks
 
 TEXT = "std_msgs/msg/String"
+_Series = dict[str, tuple[np.ndarray, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -63,15 +65,18 @@ class _Values:
 
     by_names: dict[tuple[str, ...], tuple[array, array]] = field(default_factory=dict)
     count: int = 0
+    are_joints: bool = False
 
-    def add(self, message: int, names: Sequence[str], values: Sequence[float]) -> None:
+    def add(self, message: int, numbers: Numbers) -> None:
+        names, values, are_joints = numbers
+        self.are_joints |= are_joints
         if (known := self.by_names.get(key := tuple(names))) is None:
             known = self.by_names[key] = array("q"), array("d")
         known[0].append(message)
         known[1].extend(values)
         self.count += len(values)
 
-    def series(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def series(self) -> _Series:
         """Returns, for each name, the numbers of the messages that have it and its values in them."""
         pieces = defaultdict(list)
         for names, (messages, values) in self.by_names.items():
@@ -109,11 +114,10 @@ class _Log:
     def _add(self, topic: str, received: int, message: Any) -> None:
         """Records one message's times, and its numbers or its image size."""
         number, path = len(self.stamps[topic]), self._bag.path
-        stamp = message.header.stamp if hasattr(message, "header") else None
-        self.stamps[topic].append(stamp.sec * alignment.SECOND + stamp.nanosec if stamp else 0)
+        self.stamps[topic].append(_stamp_of(message))
         self.receipts[topic].append(min(received, 2**62))
         for column in self._columns[topic]:
-            self.values[column].add(number, *numbers_in(message, column, path))
+            self.values[column].add(number, numbers_in(message, column, path))
             limits.check_numbers(self.values[column].count, path)
         if not self._columns[topic]:
             where = f"Message {number} on {topic} in {path}"
@@ -128,6 +132,13 @@ class _Log:
                     f"{where} is {header[0]}x{header[1]}, and the first is {first[0]}x{first[1]}. "
                     "Record the episode again, or leave it out."
                 )
+
+
+def _stamp_of(message: Any) -> int:
+    """Returns the time in a message's header, or 0. A custom type may have a stamp without a header."""
+    stamp: Any = getattr(getattr(message, "header", message), "stamp", None)
+    is_time = getattr(stamp, "__msgtype__", None) == "builtin_interfaces/msg/Time"
+    return int(stamp.sec * SECOND + stamp.nanosec) if is_time else 0
 
 
 def _check_topics(opened: OpenBag, topics: Topics, bag: Bag) -> None:
@@ -160,10 +171,11 @@ def scan(bag: Bag, topics: Topics, fps: float | None) -> Scan:
     stamps, receipts = (
         {t: np.asarray(each) for t, each in own.items()} for own in (log.stamps, log.receipts)
     )
-    times, warnings = alignment.clocks(stamps, receipts)
+    commands = {each.topic for each in topics.action} - {each.topic for each in topics.state}
+    times, warnings = clocks(stamps, receipts, commands)
     cameras = {topic: TopicStream(topic, times[topic]) for topic in topics.cameras.values()}
     state, action = (
-        [each for column in columns for each in _dimensions(column, log, times, topics, is_command, bag)]
+        [each for column in columns for each in _dimensions(column, log, times, is_command, bag)]
         for columns, is_command in ((topics.state, False), (topics.action, True))
     )
     for what, dimensions in (("state", state), ("action", action)):
@@ -186,7 +198,7 @@ def scan(bag: Bag, topics: Topics, fps: float | None) -> Scan:
     )
     if log.tasks:
         lead = topics.aligned[0]
-        received = rows.times + int(np.median(receipts[lead] - times[lead]))
+        received = rows.times + _delays(rows.times, times[lead], receipts[lead])
         given = np.searchsorted([moment for moment, _ in log.tasks], received, side="right") - 1
         table = with_frame_tasks(table, [log.tasks[number][1] for number in given.clip(0)])
     frames_by_topic = {
@@ -195,8 +207,16 @@ def scan(bag: Bag, topics: Topics, fps: float | None) -> Scan:
     return Scan(table, frames_by_topic)
 
 
+def _delays(rows: np.ndarray, times: np.ndarray, receipts: np.ndarray) -> np.ndarray:
+    """Returns how long after its time each row was received. That is constant unless the clocks drift."""
+    delays = receipts - times
+    if np.ptp(delays) < SECOND / 4:
+        return np.full(len(rows), int(np.median(delays)))
+    return delays[(np.searchsorted(np.maximum.accumulate(times), rows, side="right") - 1).clip(0)]
+
+
 def _dimensions(
-    column: Column, log: _Log, times: Mapping[str, np.ndarray], topics: Topics, is_command: bool, bag: Bag
+    column: Column, log: _Log, times: Mapping[str, np.ndarray], is_command: bool, bag: Bag
 ) -> Iterator[_Dimension]:
     """Yields a column's dimensions. Joints are sorted by name, and each has its own message times."""
     series = log.values[column].series()
@@ -205,15 +225,43 @@ def _dimensions(
             f"The messages in {bag.path} leave {column} empty. Choose another column with "
             f"`{'action' if is_command else 'state'}`, such as {column.topic}.velocity for joints."
         )
-    are_joints = topics.types[column.topic] in (JOINT_STATE, TRAJECTORY)
+    are_joints = log.values[column].are_joints
     if not are_joints and len(log.values[column].by_names.keys() - {()}) > 1:
         raise InputError(f"The messages on {column} in {bag.path} differ in length. Leave the episode out.")
+    if are_joints:
+        series = _of_one_publisher(series, column, log, bag)
     streams: dict[bytes, TopicStream] = {}
     for name in sorted(series, key=natural_key) if are_joints else series:
         messages, values = series[name]
         if (key := messages.tobytes()) not in streams:
             streams[key] = TopicStream(column.topic, times[column.topic][messages], is_command)
-        yield _Dimension(column, f"{name}.{column.field}" if column.field else name, streams[key], values)
+        label = f"{name}.{column.field}" if are_joints and not column.is_plain else name
+        yield _Dimension(column, label, streams[key], values)
+
+
+def _of_one_publisher(series: _Series, column: Column, log: _Log, bag: Bag) -> _Series:
+    """Drops the messages of a second node that publishes the same joints. Their positions give it away."""
+    whole = Column(column.topic)
+    if not column.is_plain and whole not in log.values:
+        return series
+    positions = series if column.is_plain else log.values[whole].series()
+    together = defaultdict(list)
+    for name, (messages, _) in positions.items():
+        together[messages.tobytes()].append(name)
+    kept = dict(series)
+    for names in together.values():
+        stacked = np.stack([positions[name][1] for name in names], axis=1)
+        stray = positions[names[0]][0][~publishers.own_messages(stacked, f"{column.topic} in {bag.path}")]
+        for name in filter(series.get, names):
+            is_own = ~np.isin(series[name][0], stray)
+            if is_own.any():
+                kept[name] = series[name][0][is_own], series[name][1][is_own]
+        if len(stray) and column.is_plain:
+            log.warnings.append(
+                f"{len(stray):,} messages on {column.topic} are left out, since they come from a second "
+                "publisher whose joints never move."
+            )
+    return kept
 
 
 def _vector(dimensions: Sequence[_Dimension], rows: np.ndarray) -> np.ndarray | None:

@@ -38,6 +38,7 @@ def opened(path: Path) -> Iterator[h5py.File]:
     except InputError:
         raise
     except (OSError, RuntimeError, KeyError, ValueError, TypeError, SystemError) as error:
+        limits.raise_if_machine_fault(error, path)
         raise InputError(
             f"{path} ({path.stat().st_size:,} bytes) is truncated, damaged or not HDF5: {error}. "
             "Copy or record it again."
@@ -155,7 +156,7 @@ class Hdf5Array:
         properties = dataset.id.get_create_plist()
         for number in range(properties.get_nfilters()):
             if not h5py.h5z.filter_avail(code := properties.get_filter(number)[0]):
-                raise InputError(
+                raise limits.NotInstalled(
                     f"{self.info} is compressed by the HDF5 filter {code}, which is not installed. "
                     "Set HDF5_PLUGIN_PATH to a folder that has it, or save the file with gzip or lzf."
                 )
