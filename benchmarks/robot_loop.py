@@ -51,7 +51,7 @@ def drive(url: str, ticks: int, **options: Any) -> list[object]:
     rows, columns = np.ogrid[:480, :640]
     images = {name: np.dstack([rows // 3 + columns // 8] * 3).astype(np.uint8) for name in ALOHA_CAMERAS}
     seconds, held, outdated, last = [], [], 0, None
-    with Client(url, **{"chunking": "guided"} | options) as client:
+    with Client(url, **{"chunking": "guided", "max_step": np.inf, "hold": "last"} | options) as client:
         for tick in client.ticks(ticks):
             for frame in images.values():
                 frame[tick % 480] += 1

@@ -65,7 +65,7 @@ import numpy as np
 from egopipe_client import Client
 
 assert not any(map(importlib.util.find_spec, ["torch", "egopipe"]))
-with Client(sys.argv[1], record="trials") as client:
+with Client(sys.argv[1], record="trials", max_step=99, hold="last") as client:
     np.save("action.npy", client.step({"state": [0.2, 0.4], "images": {"front": np.load("frame.npy")}}))
     client.end_episode(success=True)
 """

@@ -68,11 +68,14 @@ class Client:
     Args:
         url: The address that `egopipe serve` prints.
         api_key: The server's key. The default is the environment variable EGOPIPE_API_KEY.
-        execute: The number of ticks between two requests. The default is half a chunk.
+        execute: The number of ticks between two requests. The default is half a chunk, or a quarter with
+            real-time chunking, which ties each chunk to the one before and so needs fresher plans.
         chunking: How a chunk joins the previous one. The default is `trained` if the model supports it, and
             otherwise `plain`.
+        fade: With `guided`, the ticks past the delay over which the previous chunk's pull fades out.
         on_warning: Whether a warning from the server raises `Unsafe` or is only logged.
-        max_step: The most that an action may change in one tick: one number, or one for each dimension.
+        max_step: The most that an action may change in one tick: one number, or one for each dimension. The
+            default is twice the largest recorded step.
         hold: What to play when there is no chunk: "last", or a function of the previous action.
         fps: The loop's rate. The default is that of the training data.
         max_lag: How many seconds late, at `fps`, an action may be before its chunk is dropped.
@@ -90,6 +93,7 @@ class Client:
         api_key: str | None = None,
         execute: int | None = None,
         chunking: Literal["plain", "guided", "trained"] | None = None,
+        fade: int = 0,
         on_warning: Literal["stop", "log"] = "stop",
         max_step: ArrayLike | None = None,
         hold: Hold | None = None,
@@ -107,9 +111,11 @@ class Client:
                 isinstance(value, int | float | np.number) and 0 < value < math.inf
             ):
                 raise ClientError(f"{name} is {value!r}. Give a number above 0.")
+        if not isinstance(fade, int) or fade < 0:
+            raise ClientError(f"fade is {fade!r}. Give a number of ticks, from 0.")
         self.holding = self._is_closed = False
-        self._stops, self._max_lag, self._timeout = on_warning == "stop", max_lag, timeout
-        self._copy_frames = copy_frames
+        self._on_warning, self._max_lag, self._timeout = on_warning, max_lag, timeout
+        self._copy_frames, self._fade = copy_frames, fade
         self._episode: _Episode | None = None
         self._delays: deque[int] = deque(maxlen=_DELAYS_KEPT)
         self._recording: EpisodeRecorder | None = None
@@ -120,7 +126,7 @@ class Client:
             self._check_server(chunking)
             self.fps: float = fps or metadata["fps"]
             self.chunking: str = chunking or ("trained" if "trained" in metadata["chunkings"] else "plain")
-            self._execute = execute or max(1, metadata["horizon"] // 2)
+            self._execute = execute or max(1, metadata["horizon"] // (2 if self.chunking == "plain" else 4))
             self._motion, self._shrink = (
                 ActionLimiter(metadata, max_step, hold),
                 Shrinker(metadata["image_sizes"]),
@@ -141,6 +147,11 @@ class Client:
     def delay(self) -> int:
         """The longest time, in ticks, that any of the last few chunks took to arrive."""
         return max(self._delays, default=0)
+
+    @property
+    def limiting(self) -> bool:
+        """Whether `max_step` cut the last action short."""
+        return self._motion.is_binding and not self.holding
 
     def ticks(self, count: int | None = None) -> Iterator[int]:
         """Yield tick numbers at `fps`, `count` times or forever.
@@ -208,7 +219,7 @@ class Client:
             is_due = False  # the first chunk was dropped as outdated, and this observation is just as old
         if is_due or self._recording or len(self.metadata["history"]) > 1:
             episode.observations.append(copy_observation(observation, self._copy_frames))
-        episode.last = self._motion.limited(planned[0], before) if len(planned) else self._motion.held(before)
+        episode.last = self._motion.play(planned[0], before) if len(planned) else self._motion.held(before)
         episode.tick += 1
         episode.held += self.holding
         if now.tick == _TICKS_FOR_A_RATE:
@@ -240,7 +251,9 @@ class Client:
                 self._reconnect()
                 connected = time.monotonic()
             started = time.monotonic()
-            return self._link.ask(self._request([first])), time.monotonic() - started
+            # It is the same kind of request as the later ones, so that its time predicts theirs.
+            nothing = np.zeros((0, self.metadata["action_dim"]), np.float32)
+            return self._ask([first], nothing, nothing, 0), time.monotonic() - started
 
         reply, seconds = self._worker.submit(self._retry, ask).result()
         logged: set[str] = set()
@@ -248,6 +261,7 @@ class Client:
         if not self._delays:
             self._delays.append(math.ceil(seconds * self.fps))
         observations: deque[dict[str, Any]] = deque(maxlen=1 - self.metadata["history"][0])
+        self._motion.begin_episode()
         last = self._motion.standstill(first.get("state"), chunk[0])
         if connected - called > self._max_lag:
             chunk, self.holding = chunk[:0], True
@@ -309,29 +323,34 @@ class Client:
         return planned
 
     def _accepted(self, reply: Mapping[str, Any], logged: set[str]) -> np.ndarray:
-        """Return a reply's actions, after raising or logging its warnings."""
+        """Return a reply's actions, after raising or logging its warnings. Refuse any but finite ones."""
         warnings = reply.get("warnings", [])
-        if warnings and self._stops:
+        if warnings and self._on_warning == "stop":
             raise Unsafe(warnings)
         for text in warnings:  # logged once for each opening, since the numbers after it vary
             _log_once(logged, text.partition(":")[0], text)
-        return reply["actions"]
+        actions, width = np.asarray(reply.get("actions")), self.metadata["action_dim"]
+        is_chunk = actions.dtype.kind in "fiu" and actions.shape[1:] == (width,) and len(actions)
+        if is_chunk and (np.abs(actions) <= np.finfo(np.float32).max).all():
+            return actions.astype(np.float32)
+        raise ClientError(
+            f"The actions from {self._link.url} are not rows of {width} finite numbers, so none is played. "
+            "Check the server, and anything that relays its replies."
+        )
 
     def _ask(
-        self,
-        observations: Sequence[dict[str, Any]],
-        planned: np.ndarray,
-        last: np.ndarray,
-        delay: int,
-        # With real-time chunking, the server also gets the actions that will be played until it replies.
+        self, observations: Sequence[dict[str, Any]], planned: np.ndarray, last: np.ndarray, delay: int
     ) -> dict[str, Any]:
+        """Request a chunk. With real-time chunking, also send the actions that play until it arrives."""
         request = self._request(observations)
+        if "strict" in self.metadata:  # a server of release 0.2 does not know this key
+            request["on_warning"] = self._on_warning
         if self.chunking != "plain":
             # Past half a chunk, the robot would run out of actions anyway.
             delay = min(delay, self.metadata["horizon"] // 2)
             if self.chunking == "trained":
                 delay = min(delay, self.metadata["max_delay"])
-            previous = self._motion.simulate(planned, last, delay)
+            previous = self._motion.simulate(planned[: delay + self._fade], last, delay)
             request |= {"previous": previous, "delay": delay, "chunking": self.chunking}
         return self._link.ask(request)
 
@@ -356,6 +375,7 @@ class Client:
                 f"{self._link.url} now serves another model, which differs in {', '.join(changed)}. Serve "
                 "the earlier one, or make a new Client."
             )
+        self.metadata = metadata
 
     def _retry(self, attempt: Callable[[], Any]) -> Any:
         """Call `attempt` until it reaches the server or the timeout passes."""
@@ -419,6 +439,6 @@ def _recording(
         from egopipe_client.recording import EpisodeRecorder
     except ImportError as error:
         raise ClientError(
-            f"Recording needs pyarrow ({error}). Install the client's extra `record`."
+            f"Recording needs pyarrow and filelock ({error}). Install the client's extra `record`."
         ) from None
     return EpisodeRecorder(folder, metadata, fps, arm)

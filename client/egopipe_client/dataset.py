@@ -9,12 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from filelock import FileLock
 
 from egopipe_client.errors import ClientError
 from egopipe_client.trials import TrialsFile
 
 CAMERA = "observation.images."
 _RECORDER = "egopipe-client"
+_LOCK = ".egopipe-client.lock"
 _DATA = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"
 _VIDEO = "videos/chunk-{episode_chunk:03d}/{video_key}/episode_{episode_index:06d}.mp4"
 _EPISODES_IN_A_CHUNK = 1000
@@ -38,7 +40,7 @@ class PartialEpisode:
 class DatasetWriter:
     """Append episodes to a dataset folder.
 
-    The metadata is read again for each episode, so the clients of an A/B test's two arms can take turns in
+    Each episode is added under a lock, and the metadata is read again for it, so several clients can share
     one folder.
     """
 
@@ -68,6 +70,11 @@ class DatasetWriter:
 
     def add(self, partial: PartialEpisode, arm: str, success: bool | None, held: int) -> None:
         """Move a finished episode into the dataset, and update the metadata and the trials."""
+        with FileLock(self.root / _LOCK):
+            self.check_shapes(partial.shapes)  # another client may have saved the folder's first episode
+            self._add(partial, arm, success, held)
+
+    def _add(self, partial: PartialEpisode, arm: str, success: bool | None, held: int) -> None:
         episodes, tasks = self._lines("episodes"), [line["task"] for line in self._lines("tasks")]
         # Look at the files too: a crash may have left some that the metadata does not list.
         used = [int(file.stem[8:]) for file in self.root.glob(f"*/chunk-*/**/episode_{'[0-9]' * 6}.*")]
@@ -137,7 +144,9 @@ class DatasetWriter:
 
     def _info(self) -> dict[str, Any]:
         """Read `info.json`, or return {} for an empty folder. Refuse a folder with other contents."""
-        if all(path.name.startswith(".") for path in self.root.iterdir()):
+        names = [path.name for path in self.root.iterdir()]
+        is_ours = _LOCK in names or all(name.startswith(".") for name in names)
+        if is_ours and not (self.root / "meta/info.json").exists():  # or its first episode is being added
             return {}
         try:
             info = json.loads((self.root / "meta/info.json").read_bytes())

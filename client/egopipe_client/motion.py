@@ -1,5 +1,6 @@
 """Turn planned actions into played ones: limit each tick's change, and hold when there is no plan."""
 
+import logging
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
@@ -9,28 +10,77 @@ from numpy.typing import ArrayLike
 
 from egopipe_client.errors import ClientError
 
+log = logging.getLogger("egopipe_client")
+
 Hold = Literal["last"] | Callable[[np.ndarray], ArrayLike]
 
 _QUATERNION = 4  # dimensions; a rotation vector has 3
 _GRIPPER = re.compile("grip|finger|thumb|hand|claw|jaw", re.IGNORECASE)
-_VELOCITY = re.compile("(?<![a-z])q?v(el|[xyz](?![a-z]))|speed", re.IGNORECASE)
+_VELOCITY = re.compile(
+    "(?<![a-z])(q?v(el|[xyz](?![a-z]))|d[xyz](?![a-z]))|speed|twist[._/]|delta|torque|effort", re.IGNORECASE
+)
+_ALOHA_JOINTS = 14  # Mobile ALOHA's further actions are its base's velocities
+_HEADROOM = 2  # the default limit, in largest recorded steps
+# Where only the recorded range is known, crossing it takes at least this long.
+_SECONDS_TO_CROSS, _TICKS_TO_CROSS = 1 / 3, 10
+_LEAST_LIMIT = 1e-4  # if nothing moved in the recordings
+_TICKS_FOR_A_CRAWL = 30
 
 
 class ActionLimiter:
-    """Apply the client's `max_step` and `hold`."""
+    """Apply `max_step` and `hold` to the actions of the model that a server's `metadata` describes.
+
+    Without a `max_step`, the limit comes from the model's recordings.
+    """
 
     def __init__(self, metadata: Mapping[str, Any], max_step: ArrayLike | None, hold: Hold | None) -> None:
         self._metadata = metadata
-        self._max_step = None if max_step is None else _checked_step(max_step, metadata["action_dim"])
         if not (hold is None or hold == "last" or callable(hold)):
             raise ClientError(f'hold is {hold!r}. Give "last", or a function of the last action.')
         if hold is None and (moving := _not_positions(metadata)):
             raise ClientError(
-                f"These actions do not look like positions: {', '.join(moving)}. If they are velocities or "
-                "steps, repeating the last one would keep the robot moving when the server is lost. Say how "
-                'to hold: hold="last", or a function of the last action, such as hold=numpy.zeros_like.'
+                f"Nothing shows that these actions are positions: {', '.join(moving)}. If they are "
+                "velocities or steps, repeating the last one would keep the robot moving when the server is "
+                'lost. Say how to hold: hold="last", or a function of the last action, such as '
+                "hold=numpy.zeros_like."
             )
         self._hold = hold if callable(hold) else None
+        self.max_step = _checked_step(
+            _recorded_limit(metadata) if max_step is None else max_step, metadata["action_dim"]
+        )
+        self._is_position = [
+            target is not None and not _is_stated_velocity(metadata, dimension)
+            for dimension, target in enumerate(metadata["targets"] or ())
+        ]
+        self.begin_episode()
+
+    def begin_episode(self) -> None:
+        """Start counting anew how often the limit binds."""
+        self._ticks = self._limited_ticks = 0
+        self._crawls = self.is_binding = False
+
+    def play(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """Return what to play of a planned action.
+
+        Log when the limit first binds in an episode, and again if it binds on most ticks.
+        """
+        played = self.limited(action, last)
+        cut = np.abs(played - action) / self.max_step
+        self.is_binding = bool(cut.max() > 0.01)  # less may come from scaling a quaternion to length 1
+        self._ticks += 1
+        self._limited_ticks += self.is_binding
+        if not self.is_binding or self._crawls:
+            return played
+        self._crawls = self._ticks >= _TICKS_FOR_A_CRAWL and 2 * self._limited_ticks > self._ticks
+        if self._crawls or self._limited_ticks == 1:
+            worst = int(cut.argmax())
+            advice = " If the arm crawls, check the units of max_step, or raise it." if self._crawls else ""
+            log.warning(
+                "The step limit binds%s: %r is told to go from %.4g to %.4g, and max_step is %.4g a tick.%s",
+                " on most ticks" if self._crawls else "",
+                *(_names(self._metadata)[worst], last[worst], action[worst], self.max_step[worst], advice),
+            )
+        return played
 
     def standstill(self, state: np.ndarray | None, first: np.ndarray) -> np.ndarray:
         """Return a stand-in for the action before an episode's first.
@@ -45,6 +95,8 @@ class ActionLimiter:
             for dimension, target in enumerate(self._metadata["targets"] or ()):
                 if target is not None:
                     before[dimension] = state[target]
+        if not np.isfinite(before).all():
+            raise ClientError(f"The state {state} is not finite. Check the sensor that it comes from.")
         return before
 
     def held(self, last: np.ndarray) -> np.ndarray:
@@ -53,14 +105,9 @@ class ActionLimiter:
         Only positions are limited by `max_step`. Anything else may be a velocity, which must stop at once.
         """
         action = self._hold_after(last)
-        targets = self._metadata["targets"]
-        if self._hold is None or not targets:
+        if self._hold is None or not self._metadata["targets"]:
             return action
-        is_position = [
-            target is not None and not _VELOCITY.search(name)
-            for name, target in zip(_names(self._metadata), targets, strict=True)
-        ]
-        return np.where(is_position, self.limited(action, last), action)
+        return np.where(self._is_position, self.limited(action, last), action)
 
     def _hold_after(self, last: np.ndarray) -> np.ndarray:
         """Return the result of the user's `hold` function, or `last` if there is none."""
@@ -73,8 +120,6 @@ class ActionLimiter:
 
     def limited(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
         """Return `action`, clipped to within `max_step` of `last`."""
-        if self._max_step is None:
-            return action
         last, rotations = last.copy(), self._metadata["rotations"]
         # Rewrite the last action's rotations and angles in the form nearest to the new one, so that a sign
         # flip or a whole turn does not count as a change.
@@ -82,7 +127,7 @@ class ActionLimiter:
             last[dimensions] = _nearest_equivalent(last[dimensions], action[dimensions])
         for dimension, turn in self._metadata["turns"]:
             last[dimension] += turn * np.rint((action[dimension] - last[dimension]) / turn)
-        limited = np.minimum(np.maximum(action, last - self._max_step), last + self._max_step)
+        limited = np.minimum(np.maximum(action, last - self.max_step), last + self.max_step)
         for dimensions in rotations:
             if len(dimensions) == _QUATERNION:
                 limited[dimensions] /= np.linalg.norm(limited[dimensions]) or 1
@@ -102,20 +147,57 @@ def _names(metadata: Mapping[str, Any]) -> list[str]:
     return names if len(names) == width else [f"action[{n}]" for n in range(width)]
 
 
+def _recorded_limit(metadata: Mapping[str, Any]) -> np.ndarray:
+    """Return the default `max_step`: a multiple of each dimension's largest recorded step.
+
+    A model or a server of release 0.2 states only the recorded range, so the limit is a fraction of that.
+    """
+    if metadata.get("action_step"):
+        limit = _HEADROOM * np.array(metadata["action_step"], np.float64)
+    elif metadata["action_range"]:
+        ticks = max(_TICKS_TO_CROSS, _SECONDS_TO_CROSS * metadata["fps"])
+        spans = np.ptp(np.array(metadata["action_range"], np.float64), axis=1)
+        limit = np.where([bool(_GRIPPER.search(name)) for name in _names(metadata)], spans, spans / ticks)
+    else:
+        raise ClientError(
+            "This model does not say how far its recordings moved in a tick. Give max_step, the most that an "
+            "action may change, in the recordings' units. Or train it again."
+        )
+    # A joint that never moved must still reach its place, as slowly as the slowest other joint.
+    moves = limit > 0
+    return np.where(moves, limit, limit[moves].min() if moves.any() else _LEAST_LIMIT)
+
+
+def _is_stated_velocity(metadata: Mapping[str, Any], dimension: int) -> bool:
+    """Return whether the convention, the action's name or that of its state dimension says velocity."""
+    names, target = [_names(metadata)[dimension]], metadata["targets"][dimension]
+    if target is not None:
+        names += (metadata["state_names"] or [])[target : target + 1]
+    is_base = metadata["convention"] == "aloha" and dimension >= _ALOHA_JOINTS
+    return is_base or any(map(_VELOCITY.search, names))
+
+
 def _not_positions(metadata: Mapping[str, Any]) -> list[str]:
     """Return the names of the actions that may be velocities or increments, not positions.
 
-    An action is suspect if its name says velocity, or if no state dimension tracks it. A gripper or a named
-    joint may just stop short of its target, so it is excused unless most actions are untracked.
+    An action is suspect if it is stated to be a velocity, or if no state dimension tracks it. Unless most are
+    untracked, two kinds are excused: a gripper, which stops short of its target, and a joint of the state
+    whose action was never zero, as a velocity is at rest.
     """
-    names, joints = _names(metadata), metadata["state_names"] or ()
-    targets = metadata["targets"] or list(range(len(names)))
-    most_are_unmatched = 2 * targets.count(None) > len(targets)
+    names, targets, ranges = _names(metadata), metadata["targets"], metadata["action_range"]
+    if not targets:
+        return names
+
+    def is_excused(dimension: int) -> bool:
+        never_zero = bool(ranges) and ranges[dimension][0] * ranges[dimension][1] > 0
+        is_joint = names[dimension] in (metadata["state_names"] or ())
+        is_minority = 2 * targets.count(None) <= len(targets)
+        return is_minority and (bool(_GRIPPER.search(names[dimension])) or (is_joint and never_zero))
+
     return [
         name
-        for name, target in zip(names, targets, strict=True)
-        if _VELOCITY.search(name)
-        or (target is None and (most_are_unmatched or not (name in joints or _GRIPPER.search(name))))
+        for dimension, (name, target) in enumerate(zip(names, targets, strict=True))
+        if _is_stated_velocity(metadata, dimension) or (target is None and not is_excused(dimension))
     ]
 
 

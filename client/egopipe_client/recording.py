@@ -1,6 +1,7 @@
 """Record observations and actions in the background, encoding the cameras in parallel."""
 
 import os
+import re
 import tempfile
 from collections import deque
 from collections.abc import Mapping
@@ -27,6 +28,8 @@ class EpisodeRecorder:
     def __init__(
         self, folder: str | os.PathLike[str], metadata: Mapping[str, Any], fps: float, arm: str
     ) -> None:
+        if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(folder)):
+            raise ClientError(f"record is the address {folder}. Give a local folder, and copy it afterwards.")
         self._dataset = DatasetWriter(Path(folder).expanduser().absolute(), metadata, fps)
         self._fps, self._arm, self._default_task = fps, arm, metadata["default_prompt"] or ""
         self._worker = ThreadPoolExecutor(1, "egopipe-recording")

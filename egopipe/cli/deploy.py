@@ -52,7 +52,13 @@ def serve(
         list[str] | None,
         typer.Option(metavar="OLD=NEW", help="Take a client's key or camera as NEW. OLD= drops it."),
     ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Refuse a request that gets a warning.")] = False,
+    strict: Annotated[
+        bool | None,
+        typer.Option(
+            "--strict/--no-strict",
+            help="Refuse all requests with a warning, or none. Default: all but those that ask to log it.",
+        ),
+    ] = None,
 ) -> None:
     """Serve a model to egopipe's client, or to openpi's."""
     from egopipe.commands.serve import run as server

@@ -6,9 +6,10 @@ from typing import TypedDict
 import numpy as np
 
 from egopipe.actions import ActionSpace
+from egopipe.config.actions import ActionSettings
 from egopipe.data.store import Store, StoredEpisode
 
-_OFTEN = 0.1  # the fraction of a camera's frames
+_OFTEN = 0.01  # the fraction of a camera's frames
 _NEARER = 0.7  # an action is a target if it is at most this many of its stds from its joint
 _PARKED = 0.05  # or, if it hardly moves, within this fraction of the other actions' std
 
@@ -18,6 +19,7 @@ class RecordedRanges(TypedDict, total=False):
 
     state_range: Sequence[Sequence[float]]  # each dimension's least and greatest value
     action_range: Sequence[Sequence[float]]
+    action_step: Sequence[float]  # each dimension's largest change in one tick
     targets: Sequence[int | None]  # for each action dimension, the state dimension that tracks it
     often_black: Sequence[str]  # cameras
     state_columns: Sequence[str]
@@ -32,6 +34,9 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
     )
     if space.arms and space.arms.has_grippers:  # a robot, whose state has the layout of its action
         recorded["targets"] = list(range(space.action_dim))
+    if episodes and not space.settings.stretching:
+        steps = [_largest_steps(np.asarray(episode.action, np.float64), space) for episode in episodes]
+        recorded["action_step"] = np.max(steps, axis=0).tolist()
     if space.convention.has_poses or not episodes:  # poses in the world may lie anywhere
         return recorded
     pairs = _likely_pairs(store, space)
@@ -59,6 +64,37 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
 def range_of(rows: np.ndarray) -> list[list[float]]:
     """Return the least and greatest value of each column."""
     return np.stack([rows.min(axis=0), rows.max(axis=0)], axis=1).tolist()
+
+
+def whole_turns(actions: ActionSettings, action_dim: int) -> list[tuple[int, float]]:
+    """Return each action dimension that is a wrapped angle, with the size of one turn."""
+    angles = ((each, (actions.wrap or {}).get(f"action[{each}]")) for each in range(action_dim))
+    return [(dimension, angle.turn) for dimension, angle in angles if angle]
+
+
+def _largest_steps(action: np.ndarray, space: ActionSpace) -> np.ndarray:
+    """Return the most that each dimension of an episode's actions changes in one tick.
+
+    Angles go the short way round. A pose may move in any direction, so its axes all get the distance or the
+    angle.
+    """
+    stride = space.settings.frames_per_tick
+    before, after = action[:-stride], action[stride:]
+    if arms := space.arms:
+        tracked = ~(arms.lost(before) | arms.lost(after))
+        before, after = before[tracked], after[tracked]
+    if not len(before):
+        return np.zeros(space.action_dim)
+    steps = after - before
+    for dimension, turn in whole_turns(space.settings, space.action_dim):
+        steps[:, dimension] -= turn * np.rint(steps[:, dimension] / turn)
+    if arms:
+        errors = arms.errors(after, before).reshape(len(steps), arms.count, -1)
+        for arm, rotation in enumerate(arms.rotation_dimensions):
+            distance = np.linalg.norm(errors[:, arm, :3], axis=1, keepdims=True)
+            steps[:, rotation[0] - 3 : rotation[0]] = distance
+            steps[:, rotation] = errors[:, arm, 3:4] / (2 if arms.has_quaternions else 1)
+    return np.abs(steps).max(axis=0)
 
 
 def _likely_pairs(store: Store, space: ActionSpace) -> dict[int, int]:

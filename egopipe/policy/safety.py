@@ -4,6 +4,7 @@ The text up to a warning's first colon stays the same while its numbers change, 
 """
 
 import math
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ _FAR_TOGETHER = 0.4  # a fraction of the margin, which applies if most joints ar
 _OVERSHOOT = 2  # actions get this many margins, since a good policy errs by more than a robot strays
 _BLACK_BELOW = 20  # levels, of the brightest pixel
 _FROZEN_REQUESTS, _CLEAR_MOTION = 3, 0.15  # the latter in margins
+_FROZEN_SECONDS = 0.5  # a slow camera may repeat its image for less
 _CLEAR_POSE_MOTION = 0.01  # metres or radians
 _JOINTS_NAMED = 4
 
@@ -131,8 +133,8 @@ class Guard:
         found += self._camera_warnings(checked)
         if len(self._actions.low) and (joints := self._actions.describe(actions, "reaches")):
             found.append(
-                f"The actions are far outside the recorded range: {joints}. Do not play them, and check that "
-                "the robot and its scene are as in the recordings."
+                f"The actions are far outside the recorded range: {joints}. Check that the robot and its "
+                "scene are as in the recordings."
             )
         return found
 
@@ -158,7 +160,8 @@ class FrozenCameraDetector:
 
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
-        self._since: dict[str, tuple[np.ndarray, np.ndarray, int]] = {}  # a frame, its first state, a count
+        # Each camera's frame, the state and the time at which it first came, and how often it did.
+        self._since: dict[str, tuple[np.ndarray, np.ndarray, float, int]] = {}
 
     def warnings(self, observation: Mapping[str, Any]) -> Iterator[str]:
         """Yield a warning for each frozen camera. `observation` must be one that the policy has accepted."""
@@ -170,11 +173,13 @@ class FrozenCameraDetector:
             camera = intake.get("names", {}).get(name, name)
             if camera not in guard.cameras:
                 continue
-            frame, first, count = self._since.get(camera, (None, state, 0))
+            now = time.monotonic()
+            frame, first, since, count = self._since.get(camera, (None, state, now, 0))
             if frame is None or not np.array_equal(frame, image):
-                frame, first, count = np.asarray(image), state, 0
-            self._since[camera] = frame, first, count + 1
-            if count + 1 >= _FROZEN_REQUESTS and frame.any() and self._has_moved(first, state):
+                frame, first, since, count = np.asarray(image), state, now, 0
+            self._since[camera] = frame, first, since, count + 1
+            has_lasted = count + 1 >= _FROZEN_REQUESTS and now - since >= _FROZEN_SECONDS
+            if has_lasted and frame.any() and self._has_moved(first, state):
                 moved = ", while the robot moved" if len(state) else ""
                 yield (
                     f"The camera {camera!r} is frozen: it gave the same image in {count + 1} requests"

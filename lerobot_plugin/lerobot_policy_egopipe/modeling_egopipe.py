@@ -18,7 +18,10 @@ from egopipe.config.rollout import CHUNKINGS, chunking_fault
 from egopipe.layout import MODEL
 from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import open_model
+from egopipe.policy.motion import motion_metadata
 from egopipe.policy.safety import FrozenCameraDetector
+from egopipe_client import ClientError
+from egopipe_client.motion import ActionLimiter
 from lerobot_policy_egopipe.configuration_egopipe import NOT_TRAINED_HERE, EgopipeConfig
 from lerobot_policy_egopipe.wiring import JointOrder, camera_keys, introduce_robots
 
@@ -43,6 +46,7 @@ class EgopipePolicy(PreTrainedPolicy):
         self._trained = open_model(source, dataset=config.dataset, ema=None if config.ema else False)
         self._policy = policy_of(self._trained, config.device, config.seed)
         self._joints: JointOrder | None = None
+        self._limiter: ActionLimiter | None = None
         self._stop = Event()
         self._warned: set[str] = set()
         self._execute = config.n_action_steps or max(1, self._policy.robot.actions.horizon // 2)
@@ -70,7 +74,7 @@ class EgopipePolicy(PreTrainedPolicy):
     def meet_robot(
         self, state_names: Sequence[str], action_names: Sequence[str], fps: float, stop: Event | None = None
     ) -> None:
-        """Switch states and actions to this robot's joint order.
+        """Switch states and actions to this robot's joint order, and start limiting each tick's step.
 
         `lerobot-rollout` calls it.
 
@@ -87,6 +91,10 @@ class EgopipePolicy(PreTrainedPolicy):
             {"state": self.config.state_names, "action": self.config.action_names},
         )
         self._joints = JointOrder.by_name(robot, given, list(state_names), list(action_names))
+        try:  # LeRobot sends nothing when it has no action, so `hold` is never used
+            self._limiter = ActionLimiter(motion_metadata(robot), self.config.max_step, "last")
+        except ClientError as error:
+            raise InputError(f"{error} The option is --policy.max_step='[a, b]'.") from None
         if abs(fps / robot.rate - 1) > _RATE_TOLERANCE:
             rate = f"{robot.rate:g}"
             self._report([f"The loop runs at {fps:g} Hz, and the model at {rate}. Give --fps={rate}."])
@@ -95,6 +103,23 @@ class EgopipePolicy(PreTrainedPolicy):
         self._window: deque[Mapping[str, Any]] = deque(maxlen=1 - self._policy.history[0])
         self._planned: deque[Tensor] = deque()
         self._frozen = FrozenCameraDetector(self._policy.guard)
+        self._last: np.ndarray | None = None  # the action of the previous tick, in the model's order
+
+    def limit(self, action: Tensor, state: Any) -> Tensor:
+        """Return what a robot may play of this tick's action. An episode starts from `state`.
+
+        `select_action` applies it. Call it on each action that you take from `predict_action_chunk`.
+        """
+        joints, limiter = self._joints, self._limiter
+        if joints is None or limiter is None:  # a simulator
+            return action
+        planned = action.cpu().numpy().ravel()[np.argsort(joints.actions)]
+        if self._last is None:
+            limiter.begin_episode()
+            measured = None if state is None else torch.as_tensor(state).cpu().numpy().ravel()[joints.state]
+            self._last = limiter.standstill(measured, planned)
+        self._last = limiter.play(planned, self._last)
+        return torch.from_numpy(self._last[joints.actions]).reshape(action.shape).to(action)
 
     def supports_rtc(self) -> bool:
         """Return whether LeRobot's real-time chunking works for this model.
@@ -108,7 +133,7 @@ class EgopipePolicy(PreTrainedPolicy):
         self._window.append(batch)
         if not self._planned:
             self._planned.extend(self._chunks(self._window).unbind(dim=1)[: self._execute])
-        return self._planned.popleft()
+        return self.limit(self._planned.popleft(), batch.get("observation.state"))
 
     def predict_action_chunk(
         self,
@@ -194,7 +219,9 @@ class EgopipePolicy(PreTrainedPolicy):
             )
         count = len(next(iter(images.values())) if state is None else state)
         if state is not None and self._joints:
-            state = state[:, self._joints.state]
+            state, intake = state[:, self._joints.state], policy.robot.intake or {}
+            if intake.get("state_width") == policy.robot.state_dim:  # `infer` takes the recorded order
+                state = state[:, np.argsort(intake["state_kept"])]
         tasks = self.config.prompt or batch.get("task") or ""
         return [
             {

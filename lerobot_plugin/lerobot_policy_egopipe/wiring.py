@@ -96,10 +96,17 @@ def introduce_robots() -> None:
 
 
 def _introduce_and_create_engine(create_engine: Callable[..., Any], config: Any, **parts: Any) -> Any:
-    if parts["policy"].name == "egopipe":
-        features = parts["dataset_features"]
-        state_names = features.get("observation.state", {}).get("names", ())
-        parts["policy"].meet_robot(
-            state_names, features["action"]["names"], parts["fps"], parts["shutdown_event"]
-        )
-    return create_engine(config, **parts)
+    policy, features = parts["policy"], parts["dataset_features"]
+    if policy.name != "egopipe":
+        return create_engine(config, **parts)
+    state_names = features.get("observation.state", {}).get("names", ())
+    policy.meet_robot(state_names, features["action"]["names"], parts["fps"], parts["shutdown_event"])
+    engine = create_engine(config, **parts)
+    if config.type != "sync":  # it splices whole chunks, so only its output shows the steps that are played
+        engine.get_action = partial(_limited_action, engine.get_action, policy)
+    return engine
+
+
+def _limited_action(get_action: Callable[[Any], Any], policy: Any, frame: Any) -> Any:
+    action = get_action(frame)
+    return None if action is None else policy.limit(action, (frame or {}).get("observation.state"))

@@ -96,7 +96,7 @@ def test_a_frame_is_safe_from_its_driver_unless_copying_is_off(server, copy_fram
 
 
 def test_a_chunk_from_before_a_pause_is_not_played(server, caplog):
-    with Client(server.url, fps=100, max_lag=0.05) as client:
+    with patient(server.url, fps=100, max_lag=0.05) as client:
         first = client.step(at(0)).tolist()
         time.sleep(0.1)
         assert client.step(at(1)).tolist() == first
@@ -109,7 +109,7 @@ def test_a_new_episode_gets_nothing_of_the_last(server):
         stepped(client, range(4))
         client.end_episode()
         assert stepped(client, [50, 51]) == [[50, 0], [50, 1]]
-    assert "previous" not in server.requests[2]
+    assert not server.requests[2]["previous"].size
 
 
 def test_it_holds_while_the_real_server_is_away_and_then_goes_on(tmp_path, caplog):
@@ -185,7 +185,10 @@ def test_the_limit_starts_from_the_state_and_the_server_is_told_what_will_really
 @pytest.mark.parametrize(
     ("options", "metadata", "cause"),
     [
-        ({}, {"targets": [None, None]}, "Say how to hold"),
+        ({"hold": None}, {"targets": [None, None]}, "Say how to hold"),
+        ({"max_step": None}, {}, "Give max_step"),
+        ({"fade": -1}, {}, "from 0"),
+        ({"record": "s3://lab/trials"}, {}, "local folder"),
         ({}, {"stretching": "Its chunks are stretched in time"}, "stretched in time"),
         ({"chunking": "trained"}, {}, "Choose from: plain, guided"),
         ({"max_step": [1, 2, 3]}, {}, "each of 2 actions"),
@@ -223,7 +226,7 @@ def test_an_absent_server_a_wrong_address_and_a_wrong_key_are_explained(tmp_path
             Client(url.replace("ws:", "http:"))
         with pytest.raises(Refused, match=r"API key.*EGOPIPE_API_KEY"):
             Client(url, api_key="wrong")
-        Client(url, api_key="k").close()
+        patient(url, api_key="k").close()
 
 
 def test_frames_are_shrunk_as_conversion_does():
@@ -237,6 +240,8 @@ def test_frames_are_shrunk_as_conversion_does():
 class Arm:
     """Has the two methods of a LeRobot `Robot`, and reuses its frame as a camera's driver may."""
 
+    observation_features = action_features = ("lift.pos", "pan.pos")
+
     def __init__(self):
         self.sent, self.frame = [], np.zeros((16, 16, 3), np.uint8)
 
@@ -248,22 +253,26 @@ class Arm:
         self.sent.append(action)
 
 
-def test_the_lerobot_example_goes_by_the_joints_names(tmp_path):
-    names = ["pan.pos", "lift.pos"]
+@pytest.mark.parametrize("names", [["pan.pos", "lift.pos"], ["pan", "lift"]])
+def test_the_lerobot_example_goes_by_the_joints_names(tmp_path, names):
     robot, arm = toy_robot(state_names=names, action_names=names, recorded={}, fps=50), Arm()
     file = write_toy_model(tmp_path / "model.ckpt", robot)
-    with serving(file) as url, Client(url) as client:
-        runpy.run_path(ROOT / "client/examples/lerobot_trial.py")["run_trial"](arm, client, seconds=0.1)
+    with serving(file) as url, Client(url, max_step=99, hold="last") as client:
+        run_trial = runpy.run_path(ROOT / "client/examples/lerobot_trial.py")["run_trial"]
+        run_trial(arm, client, seconds=0.1)
+        arm.action_features = ("pan.pos", "tilt.pos")
+        with pytest.raises(ClientError, match="tilt"):
+            run_trial(arm, client, seconds=0.1)
     seen = {"state": [0.25, 0.5], "images": {"front": np.full((16, 16, 3), 50, np.uint8)}}
     assert len(arm.sent) == 5
     assert arm.sent[0] == dict(
-        zip(names, load_policy(file, device="cpu").infer(seen)["actions"][0], strict=True)
+        zip(["pan.pos", "lift.pos"], load_policy(file, device="cpu").infer(seen)["actions"][0], strict=True)
     )
 
 
 def test_the_docs_example_runs(server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    server.metadata["fps"] = 2000
+    server.metadata |= {"fps": 2000, "targets": [0, 1], "action_step": [9, 9]}
     page = (ROOT / "docs/deploy.md").read_text()
     (text,) = re.findall(r"```python\n(from egopipe_client.*?)```", page, re.DOTALL)
     sent = []
@@ -294,15 +303,19 @@ def test_the_package_is_python_3_10_and_imports_only_what_it_declares():
         (None, None, True),
         ("x.vel", 2, True),
         ("left_gripper", None, False),
-        ("yaw", None, False),
+        ("yaw", None, True),
+        ("elbow", None, False),
+        ("forward", 4, True),
+        ("twist.linear.x", 2, True),
     ],
 )
 def test_one_velocity_among_positions_is_not_repeated_either(server, third, target, refused):
     names = third and ["level.pos", "lift.pos", third]
     server.metadata |= {"action_dim": 3, "action_names": names, "targets": [0, 1, target]}
-    server.metadata["state_names"] = ["level.pos", "lift.pos", "yaw"]
+    server.metadata["state_names"] = ["level.pos", "lift.pos", "yaw", "elbow", "odom_vx"]
+    server.metadata["action_range"] = [[-1, 1], [-1, 1], [2, 3] if third == "elbow" else [0, 1]]
     with pytest.raises(ClientError, match=third or r"action\[2\]") if refused else nullcontext():
-        patient(server.url).close()
+        Client(server.url).close()
     patient(server.url, hold="last").close()
 
 
@@ -346,7 +359,16 @@ def test_a_server_that_stops_reading_counts_as_lost():
 
 
 @pytest.mark.parametrize("offered", [["plain", "guided"], ["plain", "guided", "trained"]])
-def test_guidance_is_taken_only_if_asked_for(server, offered):
-    server.metadata["chunkings"] = offered
-    with Client(server.url) as client:
-        assert client.chunking == ("trained" if "trained" in offered else "plain")
+def test_by_default_a_trained_model_is_asked_every_quarter_chunk_and_another_every_half(server, offered):
+    server.metadata |= {"chunkings": offered, "horizon": 8, "max_delay": 2}
+    with patient(server.url, chunking=None, execute=None) as client:
+        stepped(client, range(5))
+    asked = [(each["state"][0], each.get("chunking")) for each in server.requests]
+    assert asked == ([(n, "trained") for n in (0, 2, 4)] if "trained" in offered else [(0, None), (4, None)])
+
+
+@pytest.mark.parametrize(("fade", "rows"), [({}, 1), ({"fade": 2}, 3)])
+def test_guidance_pulls_only_for_the_delay_and_the_fade(server, fade, rows):
+    with Client(server.url, chunking="guided", fps=0.01, max_step=99, hold="last", **fade) as client:
+        stepped(client, range(2))
+    assert server.requests[1]["previous"].tolist() == [[0, 1 + n] for n in range(rows)]

@@ -28,7 +28,7 @@ def test_the_example_drives_an_so101_whose_bus_and_camera_are_stand_ins(tmp_path
     names = [f"{motor}.pos" for motor in MOTORS]
     robot = toy_robot(state_dim=6, action_dim=6, state_names=names, action_names=names, recorded={})
     file = write_toy_model(tmp_path / "model.ckpt", robot)
-    with serving(file) as url, Client(url) as client:
+    with serving(file) as url, Client(url, max_step=np.inf, hold="last") as client:
         runpy.run_path(ROOT / "client/examples/lerobot_trial.py")["run_trial"](arm, client, seconds=0.3)
 
     expected = load_policy(file, device="cpu").infer({"state": range(6), "images": {"front": frame}})[

@@ -23,6 +23,8 @@ from tests.support.projects import Project
 from tests.support.rollouts import plain_episode, toy_robot, write_toy_model
 from tests.support.standinarm import TICKS
 
+ANY_STEP = {"action_step": [1e6] * 6}
+
 
 def so101(**fields):
     own = {
@@ -31,7 +33,7 @@ def so101(**fields):
         "state_names": JOINTS,
         "action_names": JOINTS,
         "fps": 30,
-        "recorded": {},
+        "recorded": ANY_STEP,
     }
     return make_robot(state_dim=6, action_dim=6, **own | fields)
 
@@ -85,7 +87,8 @@ def test_a_model_file_needs_no_export_and_keeps_its_history_and_its_cameras_reco
         ({}, [f"--robot.joints={json.dumps([*JOINTS, 'x.vel'])}"], "needs actions for x.vel"),
         ({}, ["--robot.camera=front"], "needs the camera 'top'"),
         ({"fps": 50}, [], "Give --fps=50"),
-        ({"recorded": {"state_range": [[0, 0.1]] * 6}}, [], "state is far outside the recorded range"),
+        ({"recorded": ANY_STEP | {"state_range": [[0, 0.1]] * 6}}, [], "state is far outside the recorded"),
+        ({"recorded": {}}, [], "--policy.max_step"),
         ({}, ["--policy.n_action_steps=5"], "Give 1 to 4"),
         ({}, ["--policy.on_warning=ignore"], "on_warning cannot be 'ignore'"),
     ],
@@ -97,8 +100,28 @@ def test_nothing_moves_if_the_robot_does_not_fit(tool, tmp_path, fields, argumen
     assert TICKS == []
 
 
+@pytest.mark.parametrize("engine", ["sync", "rtc"])
+def test_no_tick_moves_a_joint_over_twice_its_largest_recorded_step(tool, tmp_path, capfd, engine):
+    steps = [0.001 * (n + 1) for n in range(6)]
+    robot = so101(actions={"horizon": 200}, recorded={"action_step": steps, "targets": [*range(6)]})
+    drive(tool, exported(write_toy_model(tmp_path / "model.ckpt", robot)), f"--inference.type={engine}")
+    moves = np.abs([[action[joint] - seen[joint] for joint in JOINTS] for seen, action in TICKS])
+    np.testing.assert_allclose(moves.max(axis=0), 2 * np.array(steps), atol=1e-5)
+    assert "step limit binds" in capfd.readouterr().err
+
+
+def test_a_state_that_the_dataset_reordered_is_reordered_once(tool, tmp_path):
+    kept = [1, 2, 0, 3, 4, 5]
+    robot = so101(state_names=[JOINTS[n] for n in kept], intake={"state_width": 6, "state_kept": kept})
+    file = write_toy_model(tmp_path / "model.ckpt", robot)
+    drive(tool, exported(file))
+    assert_played_as_egopipe_would(file, execute=2)
+
+
 def test_a_warning_may_be_only_logged(tool, tmp_path, capfd):
-    file = write_toy_model(tmp_path / "model.ckpt", so101(recorded={"state_range": [[0, 0.1]] * 6}))
+    file = write_toy_model(
+        tmp_path / "model.ckpt", so101(recorded=ANY_STEP | {"state_range": [[0, 0.1]] * 6})
+    )
     drive(tool, exported(file), "--policy.on_warning=log")
     assert (len(TICKS), capfd.readouterr().err.count("state is far outside")) == (6, 1)
 
@@ -236,7 +259,11 @@ def test_the_documented_commands_lead_from_recordings_to_an_so101_that_moves(
     policy = load_policy(project.root / "results/act/model.ckpt", device="cpu")
     first = policy.infer({"state": state, "images": images, "prompt": TASKS[0]})["actions"][0]
     assert [register for register, _ in moves] == ["Goal_Position"] * 2
-    for _, goal in moves:  # the plug-in's, and stock LeRobot's
+    recorded = policy.robot.recorded
+    limit = np.where(
+        [each is None for each in recorded["targets"]], 10, 2 * np.array(recorded["action_step"])
+    )
+    for (_, goal), most in zip(moves, (np.minimum(limit, 10), 10), strict=True):  # the plug-in's, and stock
         np.testing.assert_allclose(
-            [goal[motor] for motor in bus.motors], np.clip(first, state - 10, state + 10), atol=0.1
+            [goal[motor] for motor in bus.motors], np.clip(first, state - most, state + most), atol=0.1
         )

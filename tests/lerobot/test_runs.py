@@ -95,7 +95,7 @@ def test_a_model_file_is_evaluated_and_served_without_the_files_that_it_came_fro
     together = loaded.infer_batch(observations, noise)
     np.testing.assert_allclose(loaded.infer(observations[1], noise[1])["actions"], together[1], atol=1e-3)
 
-    with serving(file) as url, Client(url, on_warning="log", hold="last") as client:
+    with serving(file) as url, Client(url, on_warning="log", hold="last", max_step=np.inf) as client:
         assert client.metadata["horizon"] == together.shape[1] == {"diffusion": 7, "smolvla": 8}[policy]
         assert client.step(seen(0)).shape == (6,)
 

@@ -136,7 +136,8 @@ def test_evaluating_and_the_history_go_by_the_stride(tmp_path):
     np.testing.assert_array_equal(batch["state"][:, 0], episodes[1].state[np.maximum(0, batch["frame"] - 3)])
 
 
-def test_a_still_picture_is_frozen_only_if_the_pose_clearly_changes():
+def test_a_still_picture_is_frozen_only_if_the_pose_clearly_changes(monkeypatch):
+    monkeypatch.setattr("egopipe.policy.safety._FROZEN_SECONDS", 0)
     rows = rows_of(PATHS, "quaternion")
 
     def warnings(states):

@@ -1,6 +1,7 @@
 """The warnings of a request that is unlike the recordings."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -83,8 +84,12 @@ def test_cameras_are_judged_by_what_training_had():
     assert warnings(arm(sometimes_absent=["wrist"]), frames={"top": GREY}) == []
 
 
-@pytest.mark.parametrize(("motion", "frozen"), [(0.01, []), (10, [2, 3])])
-def test_a_picture_is_frozen_only_if_it_stays_while_the_robot_moves(motion, frozen):
+@pytest.mark.parametrize(
+    ("motion", "seconds", "frozen"), [(0.01, 0.3, []), (10, 0.3, [2, 3]), (10, 0.02, [])]
+)
+def test_a_picture_is_frozen_only_if_it_stays_while_the_robot_moves(monkeypatch, motion, seconds, frozen):
+    clock = (seconds * (n // 2) for n in range(12))  # it is read once for each camera
+    monkeypatch.setattr("egopipe.policy.safety.time", SimpleNamespace(monotonic=clock.__next__))
     watch = FrozenCameraDetector(Guard(arm(), ["top", "wrist"]))
     found = [
         list(
@@ -96,19 +101,32 @@ def test_a_picture_is_frozen_only_if_it_stays_while_the_robot_moves(motion, froz
     assert all("'top' is frozen" in text for texts in found for text in texts)
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_the_server_warns_in_each_reply_and_logs_once(tmp_path, capsys, strict):
+@pytest.mark.parametrize(
+    ("strict", "on_warning", "gets"),
+    [
+        (None, None, "an error"),
+        (None, "stop", "warnings"),
+        (None, "log", "actions"),
+        (True, "log", "an error"),
+        (False, None, "actions"),
+    ],
+)
+def test_a_request_with_a_warning_gets_actions_only_if_someone_asked_for_that(
+    tmp_path, capsys, monkeypatch, strict, on_warning, gets
+):
+    monkeypatch.setattr("egopipe.policy.safety._FROZEN_SECONDS", 0)
     robot = arm(TICKS, recorded={"action_range": [[-1e6, 1e6]] * 4})
     sound = random_observation(robot) | {"state": TICKS.mean(axis=1)}
+    sound |= {"on_warning": on_warning} if on_warning else {}
     with serving(write_toy_model(tmp_path / "model.ckpt", robot), strict=strict) as url, client(url) as first:
         replies = [ask(first, sound | {"state": POSE + n}) for n in range(2)]
         assert capsys.readouterr().err.count("The state is far outside") == 1
         with client(url) as second:  # the same pictures a third time, but from another robot
-            assert ask(second, sound)["warnings"] == []
+            assert ask(second, sound)["actions"].shape == (3, 4)
         assert "'top' is frozen" in str(ask(first, sound))
     for reply in replies:
-        assert isinstance(reply, str) == strict
-        assert "It may be in degrees" in (reply if strict else reply["warnings"][0])
+        assert "It may be in degrees" in (reply if gets == "an error" else reply["warnings"][0])
+        assert (isinstance(reply, dict) and "actions" in reply) == (gets == "actions")
     assert (first.metadata["state_names"], first.metadata["state_range"]) == (JOINTS, TICKS.tolist())
 
 

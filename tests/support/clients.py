@@ -8,8 +8,12 @@ from egopipe_client import Client
 
 
 def patient(url, **options):
-    """At this rate the first answer takes one tick, and no action is ever outdated."""
-    return Client(url, **{"fps": 0.01, "timeout": 30, "chunking": "guided"} | options)
+    """At this rate the first answer takes one tick, and no action is ever outdated.
+
+    It plays what the server plans, asks every third tick, and sends all that is left of a chunk.
+    """
+    unlimited = {"max_step": np.inf, "hold": "last", "execute": 3, "fade": 99}
+    return Client(url, **{"fps": 0.01, "timeout": 30, "chunking": "guided"} | unlimited | options)
 
 
 def at(tick):

@@ -26,14 +26,14 @@ WAIT = 30
 
 
 @contextmanager
-def starting(file, api_key=None, before_infer=None, port=0, renames=None, strict=False, seed=0):
+def starting(file, api_key=None, before_infer=None, port=0, renames=None, strict=None, seed=0):
     """Yields the port and a future URL. `before_infer` runs on the model's thread, also for the warm-up."""
     checkpoint = open_model(file)
     policy = policy_of(checkpoint, "cpu", seed)
     if before_infer:
         infer = policy.infer
         policy.infer = lambda *arguments, **keys: before_infer() or infer(*arguments, **keys)
-    server = PolicyServer(Responder(checkpoint, policy, renames), api_key, 3, strict)
+    server = PolicyServer(Responder(checkpoint, policy, renames, strict), api_key, 3)
     url, stop = Future(), threading.Event()
 
     async def run(bound):

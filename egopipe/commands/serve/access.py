@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import urlsplit
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
@@ -34,6 +35,27 @@ def checked_key(given: str | None) -> str | None:
 def is_authorized(authorization_headers: Sequence[str], key: str) -> bool:
     expected = f"Api-Key {key}".encode()
     return any(hmac.compare_digest(each.encode(errors="replace"), expected) for each in authorization_headers)
+
+
+def is_foreign_page(origins: Sequence[str], hosts: Sequence[str]) -> bool:
+    """Return whether a handshake's Origin and Host headers show a web page from another machine.
+
+    A browser lets any page connect, even to loopback. Robots send no Origin, or the server's own address.
+    A domain name does not count as that, since its owner can point it at this machine.
+    """
+    return not all(_is_own_origin(origin, hosts) for origin in origins)
+
+
+def _is_own_origin(origin: str, hosts: Sequence[str]) -> bool:
+    try:
+        parts = urlsplit(origin)
+    except ValueError:
+        return False
+    name, is_the_server = parts.hostname or "", parts.netloc in hosts
+    try:
+        return ipaddress.ip_address(name).is_loopback or is_the_server
+    except ValueError:
+        return name == "localhost" or (is_the_server and "." not in name.removesuffix(".local"))
 
 
 def permitted_address(host: str, port: int, *, has_key: bool, allow_anyone: bool) -> Address:

@@ -9,28 +9,39 @@ from typing import Any
 import numpy as np
 
 from egopipe import __version__
-from egopipe.base.errors import EgopipeError
+from egopipe.base.errors import EgopipeError, InputError
 from egopipe.commands.serve.dialects import Dialects
 from egopipe.commands.serve.messages import unpack
 from egopipe.config.rollout import CHUNKINGS, chunking_fault
 from egopipe.policy import Policy
 from egopipe.policy.model_file import TrainedModel
+from egopipe.policy.motion import motion_metadata
 from egopipe.policy.observations import AS_STORED
+from egopipe.policy.robot import Robot
 from egopipe.policy.safety import FrozenCameraDetector
 
 METADATA_FORMAT_VERSION = 1
 _MOST_PROMPTS_WARMED = 200
 _LONGEST_ERROR = 1000  # an error may quote the client
+_OVERRIDE = "No actions are given. If the robot is sound, run `egopipe serve --no-strict`."
 _CHUNKING_KEYS = ("previous", "delay", "chunking")
 
 
 class Responder:
-    """Answers each message by itself. A client sends its own past, so no two clients' frames can mix."""
+    """Answers each message by itself. A client sends its own past, so no two clients' frames can mix.
+
+    A request with a warning gets no actions, unless it says `on_warning: log`. With `strict` not even that
+    one does, and with a `strict` of False every request does.
+    """
 
     def __init__(
-        self, trained: TrainedModel, policy: Policy, renames: Mapping[str, str] | None = None
+        self,
+        trained: TrainedModel,
+        policy: Policy,
+        renames: Mapping[str, str] | None = None,
+        strict: bool | None = None,
     ) -> None:
-        self._policy = policy
+        self._policy, self._strict = policy, strict
         robot = policy.robot
         self._dialects = Dialects(robot, renames or {})
         self._chunkings = [
@@ -45,26 +56,17 @@ class Responder:
             "generated_data": robot.generated,
             "ema": trained.ema,
             "cameras": {name: robot.sent_size(name) for name in policy.cameras},
-            "state_dim": robot.state_dim,
-            "action_dim": robot.action_dim,
             "horizon": robot.actions.horizon,
-            "fps": robot.rate,
             "history": policy.history,
             "camera_roles": {name: robot.role(name) for name in policy.cameras},
             "noise_shape": policy.noise_shape,
             "default_prompt": policy.default_prompt,
-            **_joints(policy),
+            **_joints(robot),
             "image_sizes": self._dialects.image_sizes(policy.cameras),
-            "convention": robot.actions.convention,
             "stretching": robot.actions.stretching,
-            "rotations": arms.rotation_dimensions if (arms := robot.space.arms) else [],
-            "turns": [
-                (dimension, angle.turn)
-                for dimension in range(robot.action_dim)
-                if (angle := (robot.actions.wrap or {}).get(f"action[{dimension}]"))
-            ],
             "chunkings": self._chunkings,
             "max_delay": policy.max_delay,
+            "strict": strict,
         }
 
     def warm_up(self) -> None:
@@ -116,23 +118,25 @@ class Responder:
             keys.pop("noise", None),
             {key: keys.pop(key) for key in _CHUNKING_KEYS if key in keys},
         )
+        on_warning = keys.pop("on_warning", None)
+        if on_warning is not None and str(on_warning) not in ("stop", "log"):
+            raise InputError(f'on_warning is {on_warning!r:.40}. Give "stop" or "log".')
         observation = self._dialects.observation(request)
         started = time.perf_counter()
         result = self._policy.infer(observation, noise, **chunking)
         result["warnings"] += watch.warnings(observation) if watch else ()
+        if result["warnings"] and self._strict is not False and (self._strict or on_warning != "log"):
+            # A client that did not state `on_warning` may never read warnings, but it stops at an error.
+            if on_warning != "stop":
+                remedy = "The server runs with --strict." if self._strict else _OVERRIDE
+                raise InputError(" ".join([*result["warnings"], remedy]))
+            del result["actions"]
         return {**result, "policy_timing": {"infer_ms": milliseconds_since(started)}}
 
 
-def _joints(policy: Policy) -> dict[str, Any]:
+def _joints(robot: Robot) -> dict[str, Any]:
     """Describe a state of `state_dim` values in the order in which the policy takes it."""
-    robot, recorded = policy.robot, policy.guard.recorded
-    intake = robot.intake or {}
-    joints: dict[str, Any] = {
-        "state_names": robot.state_names,
-        "action_names": robot.action_names,
-        **{key: recorded.get(key) for key in ("state_range", "action_range", "targets")},
-        "state_kept": intake.get("state_kept"),
-    }
+    joints, intake = motion_metadata(robot), robot.intake or {}
     if intake.get("state_width") == robot.state_dim:  # the dataset only reordered it, and so does the policy
         kept, joints["state_kept"] = joints["state_kept"], None
         for key in "state_names", "state_range":

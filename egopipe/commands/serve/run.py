@@ -25,7 +25,7 @@ class Listening:
     allow_anyone: bool
     max_message_mb: int
     renames: Sequence[str] = ()
-    strict: bool = False
+    strict: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -48,12 +48,12 @@ def serve(file: Path, listening: Listening, sampling: Sampling) -> None:
         from egopipe.commands.serve.dialects import parsed_renames
         from egopipe.commands.serve.server import PolicyServer
 
-        responder = _responder(file, sampling, parsed_renames(listening.renames))
-        server = PolicyServer(responder, key, listening.max_message_mb, listening.strict)
+        responder = _responder(file, sampling, parsed_renames(listening.renames), listening.strict)
+        server = PolicyServer(responder, key, listening.max_message_mb)
         asyncio.run(_serve_until_signal(server, bound))
 
 
-def _responder(file: Path, sampling: Sampling, renames: dict[str, str]) -> "Responder":
+def _responder(file: Path, sampling: Sampling, renames: dict[str, str], strict: bool | None) -> "Responder":
     import torch
 
     from egopipe.commands.serve.responder import Responder
@@ -68,7 +68,7 @@ def _responder(file: Path, sampling: Sampling, renames: dict[str, str]) -> "Resp
     if sampling.default_prompt is not None:
         policy.default_prompt = sampling.default_prompt
     console.notice(f"Cameras: {', '.join(policy.cameras) or 'none'}. Warming up on {policy.device}.")
-    return Responder(trained, policy, renames)
+    return Responder(trained, policy, renames, strict)
 
 
 async def _serve_until_signal(server: "PolicyServer", bound: socket.socket) -> None:

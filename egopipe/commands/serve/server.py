@@ -9,7 +9,6 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
-from functools import lru_cache, partial
 from http import HTTPStatus
 from typing import Any
 
@@ -18,7 +17,7 @@ from websockets.exceptions import ConnectionClosed
 from websockets.http11 import Request, Response
 
 from egopipe.base import console
-from egopipe.commands.serve.access import is_authorized, start_listening
+from egopipe.commands.serve.access import is_authorized, is_foreign_page, start_listening
 from egopipe.commands.serve.messages import pack
 from egopipe.commands.serve.responder import Responder, milliseconds_since
 from egopipe.policy.safety import FrozenCameraDetector
@@ -28,17 +27,15 @@ MEGABYTE = 1_000_000
 _OVERSIZE_READ = 4
 _SECONDS_TO_CLOSE = 2
 _SECONDS_BETWEEN_SHORTAGES = 60
+_MOST_REMEMBERED = 128  # kinds of message that a connection has logged
 
 # websockets would log a traceback for every port scan and every client that hangs up.
 _SILENT = logging.Logger("egopipe.commands.serve", level=logging.CRITICAL + 1)
 
 
 class PolicyServer:
-    def __init__(
-        self, responder: Responder, api_key: str | None, max_message_mb: int, strict: bool = False
-    ) -> None:
-        self._responder = responder
-        self._api_key, self._strict = api_key, strict
+    def __init__(self, responder: Responder, api_key: str | None, max_message_mb: int) -> None:
+        self._responder, self._api_key = responder, api_key
         self._max_bytes = max_message_mb * MEGABYTE
         # One thread: requests are answered in the order of their arrival, and memory is that of one.
         self._model_thread = ThreadPoolExecutor(1, "egopipe-policy")
@@ -85,12 +82,26 @@ class PolicyServer:
         if self._api_key and not is_authorized(request.headers.get_all("Authorization"), self._api_key):
             _log(connection, "Refused", "The API key is missing or wrong.")
             return connection.respond(HTTPStatus.UNAUTHORIZED, "Send `Authorization: Api-Key KEY`.\n")
+        if not self._api_key and is_foreign_page(*map(request.headers.get_all, ("Origin", "Host"))):
+            _log(connection, "Refused", "It is a web page from elsewhere. Set an API key to let one in.")
+            return connection.respond(
+                HTTPStatus.FORBIDDEN, "Without an API key, no foreign Origin is served.\n"
+            )
         return None
 
     async def _converse(self, connection: ServerConnection) -> None:
         previous: dict[str, float] = {}
-        log_once = lru_cache(partial(_log, connection, "Refused"))  # a loop repeats its mistake at 50 Hz
-        watch, warned = self._responder.new_watch(), set()
+        watch = self._responder.new_watch()
+        logged: set[str] = set()
+
+        def log_once(verb: str, text: str) -> None:
+            """A loop repeats its mistake at 50 Hz, and the numbers after the first colon change."""
+            if (opening := text.partition(":")[0]) not in logged:
+                if len(logged) > _MOST_REMEMBERED:
+                    logged.clear()
+                logged.add(opening)
+                _log(connection, verb, text)
+
         with suppress(ConnectionClosed):
             await connection.send(pack(self._responder.metadata))
             async for message in connection:
@@ -98,16 +109,11 @@ class PolicyServer:
                 reply = await self._reply_to(message, watch)
                 if isinstance(reply, str):
                     # openpi closes here. Its client does not reconnect, so that would stop the robot.
-                    log_once(reply)
+                    log_once("Refused", reply)
                     await connection.send(reply)
                     continue
                 for text in reply["warnings"]:
-                    if (opening := text.partition(":")[0]) not in warned:
-                        warned.add(opening)
-                        _log(connection, "Refused" if self._strict else "Warned", text)
-                if self._strict and reply["warnings"]:
-                    await connection.send(" ".join([*reply["warnings"], "The server runs with --strict."]))
-                    continue
+                    log_once("Warned" if "actions" in reply else "Refused", text)
                 reply["server_timing"] = {"infer_ms": milliseconds_since(started), **previous}
                 await connection.send(pack(reply))
                 previous = {"prev_total_ms": milliseconds_since(started)}

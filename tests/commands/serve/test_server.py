@@ -11,6 +11,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from egopipe import load_policy
+from egopipe.commands.serve.access import is_foreign_page
 from egopipe.commands.serve.messages import pack
 from tests.support.models import make_robot, random_noise, random_observation, write_model
 from tests.support.serving import WAIT, ask, client, plain_unpack, serving, starting
@@ -174,3 +175,32 @@ def test_the_api_key_is_checked_but_not_for_health(file):
         with client(url, additional_headers={"Authorization": "Api-Key s3cret"}) as connection:
             assert "actions" in ask(connection, OBSERVATION)
         assert health(url)[0] == 200
+
+
+def test_without_a_key_a_foreign_web_page_is_refused_and_a_robot_is_not(file):
+    with serving(file) as url:
+        for origin in (
+            "https://page.example",
+            "null",
+            "http://localhost.example",
+            "http://192.0.2.1",
+            "http://[",
+        ):
+            with pytest.raises(InvalidStatus, match="403"), client(url, origin=origin):
+                pass
+        for origin in None, url.replace("ws:", "http:"), "http://localhost:3000":
+            with client(url, origin=origin) as connection:
+                assert connection.metadata["horizon"]
+
+
+@pytest.mark.parametrize(
+    ("host", "is_foreign"),
+    [
+        ("192.0.2.1:8000", False),
+        ("gpu:8000", False),
+        ("gpu.local:8000", False),
+        ("rebound.example:8000", True),
+    ],
+)
+def test_the_servers_own_address_is_no_foreign_origin_but_a_domain_name_is(host, is_foreign):
+    assert is_foreign_page([f"http://{host}"], [host]) == is_foreign

@@ -1,0 +1,154 @@
+"""What the client plays with no option set."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy.spatial.transform import Rotation
+
+from egopipe.policy.recorded import recorded_in
+from egopipe_client import Client, ClientError, Unsafe
+from tests.support.clients import at, patient, stepped
+from tests.support.models import make_robot
+from tests.support.rollouts import toy_robot, write_toy_model
+from tests.support.serving import serving
+
+SLOW = {"fps": 0.01, "timeout": 30}  # so that no action is outdated
+
+
+class Episode(SimpleNamespace):
+    def __len__(self):
+        return len(self.action)
+
+
+def largest_steps(*episodes, **actions):
+    width = len(episodes[0][0])
+    store = SimpleNamespace(
+        episodes=[Episode(id="0", state=np.float32(each), action=np.float32(each)) for each in episodes],
+        cameras=[],
+        manifest=SimpleNamespace(about={}, state_names=None, action_names=None),
+    )
+    space = make_robot(actions={"horizon": 2} | actions, state_dim=width, action_dim=width).space
+    return recorded_in(store, ["0"], space)["action_step"]
+
+
+def test_steps_are_measured_within_episodes_and_the_short_way_round():
+    one, other = [[0, 178, 0], [3, -179, 0], [1, -178, 1]], [[90, 0, 0], [88, 1, 0]]
+    wrap = {"action[1]": {"unit": "degrees", "around": 0}}
+    assert largest_steps(one, other, [[500, 90, 0]], wrap=wrap) == [3, 3, 1]
+
+
+def test_a_pose_steps_by_its_distance_and_angle_in_each_stride_and_not_where_tracking_was_lost():
+    angles = np.pi + 0.05 * np.arange(-3, 4)  # through half a turn, where a rotation vector flips
+    rotations = Rotation.from_euler("z", angles[:, None]).as_rotvec()
+    rows = np.c_[np.arange(7)[:, None] * [0.003, 0.004, 0], rotations, np.arange(7) > 3]
+    rows[0, :3] = 1e9
+    found = largest_steps(rows, convention="relative_pose", stride=2)
+    np.testing.assert_allclose(found, [0.01] * 3 + [0.1] * 3 + [1], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("known", "limits"),
+    [
+        ({"action_step": [13.5, 0.01]}, [27, 0.02]),
+        ({"action_step": [0.25, 0]}, [0.5, 0.5]),  # a parked joint
+        ({"action_range": [[-90, 90], [0, 1]]}, [18, 0.1]),  # as in 0.2, at 10 Hz
+        ({"action_range": [[0, 4000], [0, 100]], "fps": 60, "action_names": ["pan", "gripper"]}, [200, 100]),
+    ],
+)
+def test_the_limit_comes_from_the_recordings_and_binds_from_the_first_tick(server, caplog, known, limits):
+    del server.metadata["action_step"]
+    server.metadata |= {"targets": [0, 1]} | known
+    server.extra = {"actions": np.full((7, 2), 1e5, np.float32)}
+    with Client(server.url, **SLOW) as client:
+        played = stepped(client, range(40), lambda _: at(5))
+        assert client.limiting
+    np.testing.assert_allclose(np.diff([[5, 0], *played], axis=0), [limits] * 40, rtol=1e-3)
+    assert ["most ticks" in text for text in caplog.messages if "step limit" in text] == [False, True]
+
+
+def test_motion_like_the_recorded_one_is_played_as_it_is_with_a_gripper_that_jumps(server, caplog):
+    server.metadata |= {"targets": [0, 1], "action_step": [1, 100]}
+    chunk = np.float32([[n, 100 * (n > 1)] for n in range(7)])
+    server.extra = {"actions": chunk}
+    with Client(server.url, **SLOW) as client:
+        assert stepped(client, range(4)) == chunk[:4].tolist()
+        assert not client.limiting
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    "actions",
+    [
+        np.float32([[0, 0]] * 6 + [[0, np.nan]]),
+        np.float16([[np.inf, 0]] * 7),
+        np.float64([[1e300, 0]] * 7),
+        np.zeros((7, 1), np.float32),
+        np.zeros(2),
+        None,
+    ],
+)
+@pytest.mark.parametrize("sound_ticks", [0, 3])
+def test_a_reply_that_is_no_chunk_of_finite_numbers_is_never_played(server, actions, sound_ticks):
+    with patient(server.url, on_warning="log") as client:
+        stepped(client, range(sound_ticks))
+        server.extra = {"actions": actions}
+        with pytest.raises(ClientError, match="finite"):
+            stepped(client, range(3, 5))
+
+
+def test_a_state_that_is_not_finite_is_no_starting_point(server):
+    server.metadata["targets"] = [0, 1]
+    with patient(server.url) as client, pytest.raises(ClientError, match="not finite"):
+        client.step(at(0) | {"state": [0, np.nan]})
+
+
+@pytest.mark.parametrize(
+    ("metadata", "named"),
+    [
+        ({"state_dim": 0, "targets": None}, r"action\[0\], action\[1\]"),
+        ({"state_dim": 0, "targets": None, "action_names": ["left", "right"]}, "left, right"),
+        ({"convention": "aloha", "action_dim": 16, "targets": [*range(16)]}, r": action\[14\], action\[15\]"),
+    ],
+)
+def test_what_may_be_a_velocity_needs_a_hold(server, metadata, named):
+    server.metadata |= metadata
+    with pytest.raises(ClientError, match=f"{named}.*hold"):
+        Client(server.url)
+
+
+def test_the_real_server_gives_warned_actions_only_to_a_client_that_asks_to_log(tmp_path):
+    robot = toy_robot(recorded={"state_range": [[0, 0.1]] * 2})
+    with serving(write_toy_model(tmp_path / "model.ckpt", robot)) as url:
+        with patient(url) as client, pytest.raises(Unsafe, match="far outside"):
+            client.step(at(50))
+        with patient(url, on_warning="log") as client:
+            assert client.step(at(50)).shape == (2,)
+
+
+def test_a_server_of_release_0_2_gets_no_key_that_it_would_refuse(server):
+    del server.metadata["strict"]
+    with patient(server.url, chunking="plain") as client:
+        client.step(at(0))
+    assert server.requests[0].keys() == {"state", "images"}
+
+
+def test_clients_that_end_episodes_together_in_one_folder_lose_none(server, tmp_path):
+    together = threading.Barrier(3, timeout=30)
+
+    def robot(ticks):
+        with patient(server.url, record=tmp_path, fps=10, max_lag=99) as client:
+            for _ in range(4):
+                stepped(client, range(ticks))
+                together.wait()
+                client.end_episode(True)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(robot, [2, 3, 4]))
+    listed = [json.loads(line) for line in (tmp_path / "meta/episodes.jsonl").read_text().splitlines()]
+    assert sorted(each["length"] for each in listed) == [2] * 4 + [3] * 4 + [4] * 4
+    assert len(list(tmp_path.glob("data/*/*.parquet"))) == 12
+    assert len((tmp_path / "trials.csv").read_text().splitlines()) == 13
