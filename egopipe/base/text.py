@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator
 from functools import lru_cache, partial
 from itertools import islice
@@ -44,6 +45,14 @@ def decode(data: bytes) -> str:
 def file_name_text(name: str) -> str:
     """Return a file name as text that can be stored, even if the file system holds it in Latin-1."""
     return name if name.isascii() else decode(os.fsencode(name))
+
+
+def plain_task(text: str) -> str:
+    """Return a task's text without the differences that pasting leaves and nobody can see."""
+    if not text.isascii():
+        text = re.sub("[\u00ad\u200b\u2060\ufeff]", "", unicodedata.normalize("NFC", text))
+        text = "".join(" " if unicodedata.category(each) == "Zs" else each for each in text)
+    return text.strip()
 
 
 def storable(value: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from egopipe.base.errors import InputError, suggest
+from egopipe.base.text import plain_task
 from egopipe.images import Crop, crop_and_resize, cropped_size, resize, rotate_and_flip, rotated_size
 from egopipe.policy.input_transform import InputTransform
 from egopipe.policy.robot import Robot
@@ -141,7 +142,7 @@ def _prompt(given: Any, default: str | None, robot: Robot) -> str:
             raise InputError("prompt is bytes that are not UTF-8. Send it as text.") from None
     if not isinstance(prompt, str):
         raise InputError(f"prompt should be text, not {type(prompt).__name__}.")
-    return prompt
+    return plain if (plain := plain_task(prompt)) in robot.tasks else prompt
 
 
 def _frames(

@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 import numpy as np
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.base.text import some, storable
+from egopipe.base.text import plain_task, some, storable
 from egopipe.config.datasets import ReadSettings, RecordingSettings, Rescaling
 from egopipe.data.episode_ids import in_words
 from egopipe.data.sources import limits, registry
@@ -233,10 +233,23 @@ def checked_table(episode: Episode) -> Table:
         if values is not None:
             limits.check_dimensions(values.shape[1], what, episode.file)
             _check_finite(values, what, names, episode)
+    table = _with_plain_tasks(table)
     texts = {name: getattr(table, name) for name in ("tasks", "listed_task", "state_names", "action_names")}
     if all("".join(each or ()).isascii() for each in texts.values()):
         return table
     return replace(table, **storable(texts))
+
+
+def _with_plain_tasks(table: Table) -> Table:
+    """Returns the table with its tasks' texts cleaned. Texts that then are equal become one task."""
+    texts = [plain_task(text) for text in table.tasks]
+    if texts == list(table.tasks):
+        return table
+    numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+    index = table.task_index
+    if index is not None:
+        index = np.array([numbers[text] for text in texts], index.dtype)[index]
+    return replace(table, tasks=tuple(numbers), task_index=index)
 
 
 def _check_finite(values: np.ndarray, what: str, names: tuple[str, ...] | None, episode: Episode) -> None:

@@ -47,9 +47,9 @@ def overlooked_recordings(tree: FileTree, chosen: registry.Format) -> Iterator[s
     formats, declared = registry.formats(), set[str]()
     for each in formats[formats.index(chosen) + 1 :]:
         with suppress(InputError):
-            declared.update(each.files(tree, ReadSettings()))
+            declared.update(each.files(tree, ReadSettings(cameras=())))
     if others := [name for name in tree.names if name in declared]:
         yield (
-            f"Only the {chosen.description} are read, and not {some(others, 3)}. If they are previews of "
-            "those recordings, give those files as the source, or name their `state` and `action`."
+            f"Only the {chosen.description} are read, and not {some(others, 3)}. To read those, name their "
+            "`state` and `action`, or give them as the source if the videos are only previews."
         )

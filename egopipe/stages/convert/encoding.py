@@ -9,7 +9,7 @@ import simplejpeg
 from egopipe import images
 from egopipe.config.datasets import Edges, ImageSettings
 from egopipe.data.sources.episode import Footage, Frame, Jpeg, Rendered, Turned
-from egopipe.data.sources.io.images import decode_jpeg, jpeg_header
+from egopipe.data.sources.io.images import decode_flawless_jpeg, decode_jpeg, jpeg_header
 from egopipe.data.store.manifest import Codec
 
 _RAW_UP_TO = 128  # pixels; JPEG does the most harm to small, sharp images
@@ -66,8 +66,9 @@ def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> E
     ):
         # Keep the JPEG as it is. A small decode checks that training will be able to read it.
         side = _LEAST_THUMBNAIL_SIDE if frame.may_shrink else _THUMBNAIL_SIDE
-        small = decode_jpeg(frame.data, where, min_height=side, min_width=side)
-        return Encoded(frame.data, _thumbnail(small), 0.0)
+        small = decode_flawless_jpeg(frame.data, min_height=side, min_width=side)
+        if small is not None:
+            return Encoded(frame.data, _thumbnail(small), 0.0)
     rgb = to_rgb(frame, target.height, target.width, where, is_lossy=target.codec == "jpeg")
     if target.codec == "raw":
         return Encoded(rgb.tobytes(), _thumbnail(rgb), 0.0)

@@ -3,6 +3,7 @@ import struct
 
 import numpy as np
 import pytest
+import simplejpeg
 from PIL import Image
 
 from egopipe.base.errors import InputError
@@ -72,3 +73,42 @@ def test_shrinking_in_the_decoder_costs_less_than_the_stores_own_jpeg(size):
     assert (exact.data == fast.data) == (size == (120, 160))
     raw = Target(84, 112, "raw", None, None)
     assert encode(Jpeg(data, True), raw, "").data == encode(Jpeg(data), raw, "").data
+
+
+def with_spare_bytes(data, marker, spare):
+    place = data.rindex(marker)
+    return data[:place] + spare + data[place:]
+
+
+@pytest.mark.parametrize(
+    ("marker", "spare"),
+    [
+        (b"\xff\xd9", bytes(12)),
+        (b"\xff\xd9", bytes(range(1, 40))),
+        (b"\xff\xd9", bytes(4000)),
+        (b"\xff\xd1", bytes(20)),
+        (b"\xff\xc4", b"ab"),
+    ],
+    ids=["webcam", "random", "filler", "restart", "header"],
+)
+@pytest.mark.parametrize("target", [Target(48, 64, "jpeg", 95, "444"), Target(48, 64, "raw", None, None)])
+def test_spare_bytes_change_no_pixel_and_never_reach_the_store(marker, spare, target):
+    picture = Image.fromarray(PIXELS).resize((64, 48), Image.BICUBIC)
+    picture.save(file := io.BytesIO(), "JPEG", restart_marker_rows=1)
+    data, plain = with_spare_bytes(file.getvalue(), marker, spare), np.asarray(Image.open(file), int)
+    with pytest.raises(ValueError, match="extraneous"):
+        simplejpeg.decode_jpeg(data)
+    assert footage_of([("", data)]).width == 64
+    np.testing.assert_allclose(frame_from_bytes(data, "", bgr=True), plain[..., ::-1], atol=3)
+    stored = encode(frame_from_bytes(data, ""), target, "").data
+    pixels = simplejpeg.decode_jpeg(stored) if target.codec == "jpeg" else np.frombuffer(stored, "u1")
+    assert np.abs(pixels.reshape(plain.shape) - plain).mean() < 2
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda data: data[:-300] + data[-2:], lambda data: data[:-2] + data[-300:]]
+)
+def test_a_scan_that_lacks_or_repeats_a_part_is_still_damage(spoil):
+    data = spoil(jpeg(np.tile(PIXELS, (8, 8, 1))))
+    with pytest.raises(InputError, match="damaged JPEG"):
+        encode(frame_from_bytes(data, ""), Target(48, 72, "jpeg", 95, "444"), "")

@@ -1,7 +1,9 @@
 """Small files that would expand beyond the limits, and names and texts that are not UTF-8."""
 
+import lzma
 import os
 import shutil
+import struct
 import sys
 import zipfile
 
@@ -11,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import zarr
 
 from egopipe.base.errors import InputError
 from egopipe.data.sources import limits
@@ -19,7 +22,7 @@ from tests.support import formats
 from tests.support.converting import convert
 from tests.support.files import edit_json
 from tests.support.lerobot import edit_tables, table_file, write_lerobot
-from tests.support.numbered import assert_frames, fault_of, pictures, read
+from tests.support.numbered import assert_exact, assert_frames, fault_of, pictures, read
 
 
 @pytest.fixture
@@ -89,7 +92,7 @@ def test_chunks_of_zarr(tmp_path):
 def test_the_picture_codecs_extra_is_named(tmp_path, monkeypatch):
     buffer = formats.write_replay(tmp_path / "b", [2], chunk=1)
     edit_json(buffer / "data/img/.zarray", compressor={"id": "imagecodecs_jpegxl"})
-    monkeypatch.setitem(sys.modules, "imagecodecs.numcodecs", None)
+    monkeypatch.setitem(sys.modules, "imagecodecs", None)
     with pytest.raises(limits.NotInstalled, match=r"egopipe\[umi\]"):
         fault_of(read(buffer).episodes[0])
 
@@ -109,6 +112,8 @@ def test_latin_1_names_and_tasks_in_bytes(video, tmp_path, suffix):
 
 
 CODECS = [numcodecs.Zstd(), numcodecs.GZip(), numcodecs.Zlib(), numcodecs.BZ2(), numcodecs.LZMA(preset=0)]
+RAW_LZMA = numcodecs.LZMA(lzma.FORMAT_RAW, filters=[{"id": lzma.FILTER_LZMA2, "preset": 0}])
+CODECS += [numcodecs.Blosc(), numcodecs.LZ4(), RAW_LZMA]
 
 
 @pytest.mark.parametrize("codec", CODECS, ids=lambda codec: codec.codec_id)
@@ -117,6 +122,44 @@ def test_a_zarr_chunk_that_holds_more_than_it_states(tmp_path, codec):
     assert_frames(read(buffer).episodes[0], 0, range(2))
     (buffer / "data/img/0.0.0.0").write_bytes(codec.encode(bytes(65 * 2**20)))
     assert "and the limit is 64 MiB" in fault_of(read(buffer).episodes[0])
+
+
+@pytest.mark.parametrize(("codec", "side"), [("jpeg", 256), ("jpegxl", 256), ("jpeg2k", 10_000)])
+def test_an_image_chunk_that_holds_more_than_it_states(tmp_path, codec, side):
+    encode = getattr(pytest.importorskip("imagecodecs"), f"{codec}_encode")
+    buffer = formats.write_replay(tmp_path / "b", [2], chunk=1)
+    edit_json(buffer / "data/img/.zarray", compressor={"id": f"imagecodecs_{codec}"})
+    for number, pixels in enumerate(pictures(0, 0, 2)):
+        (buffer / f"data/img/{number}.0.0.0").write_bytes(encode(pixels))
+    assert_frames(read(buffer).episodes[0], 0, range(2))
+    data = bytearray(encode(np.zeros((256, 256, 3), np.uint8)))
+    if codec == "jpeg2k":
+        struct.pack_into(">II", data, data.index(b"\xff\x4f\xff\x51") + 8, side, side)
+    (buffer / "data/img/1.0.0.0").write_bytes(data)
+    with pytest.raises(InputError, match=r"limit is 64 MiB|buffer is smaller|too small"):
+        list(read(buffer).episodes[0].cameras()["img"].frames())
+
+
+@pytest.mark.parametrize("compression", ["gzip", "lzf", "szip"])
+def test_an_hdf5_chunk_that_holds_more_than_it_states(tmp_path, monkeypatch, compression):
+    monkeypatch.setattr(limits, "MAX_READ_BYTES", 2**16)
+    values = np.random.default_rng(0).integers(0, 4, (64, 64)).astype("f4")
+    with h5py.File(tmp_path / "a.hdf5", "w") as file:
+        file.create_dataset("action", data=values, chunks=values.shape, compression=compression)
+    np.testing.assert_array_equal(read(tmp_path).episodes[0].table().action, values)
+    with h5py.File(tmp_path / "a.hdf5", "a") as file:
+        large = file.create_dataset("x", data=np.zeros(2**19, "f4"), chunks=2**19, compression=compression)
+        file["action"].id.write_direct_chunk((0, 0), large.id.read_direct_chunk((0,))[1])
+    assert "unpacks to" in fault_of(read(tmp_path).episodes[0])
+
+
+@pytest.mark.parametrize("chunk", [25, 60])
+def test_a_chunk_of_many_episodes_is_unpacked_once(tmp_path, monkeypatch, chunk):
+    source, reads = read(formats.write_replay(tmp_path / "b", [4] * 15, chunk=chunk)), []
+    real = zarr.Array.__getitem__
+    monkeypatch.setattr(zarr.Array, "__getitem__", lambda *given: reads.append(given) or real(*given))
+    assert_exact(source, [4] * 15, 7)
+    assert len(reads) <= 8 + 3 * -(-60 // chunk), "the first episode's 8, and one for each array's chunk"
 
 
 def test_the_same_in_zarr_3(tmp_path):

@@ -7,7 +7,8 @@ import pytest
 from PIL import Image
 
 from egopipe.base.errors import InputError
-from egopipe.data.sources.formats import recent
+from egopipe.config.findings import kind_and_text
+from egopipe.data.sources.io import recent
 from tests.support import rlds
 from tests.support.converting import convert, refusal_of, warnings_of
 from tests.support.files import truncate
@@ -225,3 +226,38 @@ def test_an_instruction_keeps_its_accents(tmp_path, encoding):
     steps = {"action": tensor(2), "language_instruction": {"text": {}}}
     entries = {"steps/action": states(0, 2, 2), "steps/language_instruction": ["tâche".encode(encoding)] * 2}
     assert one(tmp_path, entries, steps).episodes[0].table().tasks == ("tâche",)
+
+
+@pytest.mark.parametrize(("last", "flag", "length"), [(0, 1, 3), (np.nan, 1, 3), (0.5, 1, 4), (0, 0, 4)])
+def test_a_last_step_is_dropped_if_its_action_is_a_placeholder(tmp_path, last, flag, length):
+    entries = episode(0, 4) | {"steps/is_last": np.array([0, 0, 0, flag])}
+    entries["steps/action"][-1] = last
+    (found,) = one(tmp_path, entries, STEPS | {"is_last": tensor(dtype="bool")}).episodes
+    np.testing.assert_array_equal(found.table().action, entries["steps/action"][:length])
+    assert found.table().task_index.shape == (length,)
+    assert_frames(found, 0, range(length))
+
+
+def test_several_spellings_of_one_command_are_not_joined_unasked(tmp_path):
+    def source(*names):
+        columns = {f"action/{name}": states(number, 2, 7) for number, name in enumerate(names)}
+        entries = {f"steps/{key}": each for key, each in columns.items()}
+        return one(tmp_path, entries, dict.fromkeys(columns, tensor(7)))
+
+    taco_play = source("actions", "rel_actions_gripper", "rel_actions_world")
+    np.testing.assert_array_equal(taco_play.episodes[0].table().action, states(2, 2, 7))
+    assert [kind_and_text(each)[0] for each in source("absolute", "relative").warnings] == ["wrong_action"]
+    assert not source("left_arm", "right_arm").warnings
+
+
+def test_language_table_has_its_state_and_its_instruction(tmp_path):
+    codes = np.frombuffer("pousse le carré".encode().ljust(512, b"\0"), np.uint8)
+    columns = {
+        "action": states(0, 2, 2) + 0.5,
+        "observation/effector_translation": states(0, 2, 2),
+        "observation/effector_target_translation": -states(0, 2, 2),
+        "observation/instruction": np.stack([codes, codes]),
+    }
+    steps = dict.fromkeys(columns, tensor(2)) | {"observation/instruction": tensor(512, dtype="int32")}
+    table = one(tmp_path, {f"steps/{key}": each for key, each in columns.items()}, steps).episodes[0].table()
+    assert (table.tasks, table.state.tolist()) == (("pousse le carré",), states(0, 2, 2).tolist())

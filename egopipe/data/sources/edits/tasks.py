@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from egopipe.base.errors import InputError
-from egopipe.base.text import CsvHeader, decode, header_candidates
+from egopipe.base.text import CsvHeader, decode, header_candidates, plain_task
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import limits
 from egopipe.data.sources.edits.selection import Ids
@@ -57,8 +57,8 @@ def _rows(path: Path) -> Iterator[tuple[str, str, str]]:
         if not cells[episode] or not cells[task]:
             lacking = "task" if cells[episode] else "episode"
             raise InputError(f"{where} has no {lacking}. Fill in the cell, or remove the row.")
-        # A spreadsheet may show whole numbers with decimals, and hold spaces that no prompt would have.
-        yield where, re.sub(r"^([0-9]+)[.,]0+$", r"\1", cells[episode]), cells[task].replace("\xa0", " ")
+        # A spreadsheet may show whole numbers with decimals.
+        yield where, re.sub(r"^([0-9]+)[.,]0+$", r"\1", cells[episode]), plain_task(cells[task])
 
 
 def _header(text: str, path: Path) -> tuple[CsvHeader, list[int]]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -19,6 +20,10 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
 LOSSLESS = ("png", "bmp", "tiff")
 _PILLOW_ERRORS = (OSError, ValueError, SyntaxError)
 _REMEDY = "Copy or record the episode again."
+# What libjpeg says of JPEGs whose pixels are all there. Many more spare bytes are a sign of damage.
+_SPARE_BYTES = re.compile(r"(\d+) extraneous bytes before marker")
+_MOST_SPARE_BYTES = 64
+_ODD_HEADER = re.compile("Invalid SOS parameters for sequential|unknown JFIF revision")
 
 
 def is_encoded_image(data: bytes) -> bool:
@@ -60,9 +65,29 @@ def frame_from_bytes(data: bytes, where: str, *, bgr: bool = False, may_shrink: 
 
 
 def decode_jpeg(data: bytes, where: str, **options: Any) -> np.ndarray:
+    """Decodes a JPEG, even if it has the spare bytes or the odd header that some cameras write."""
     try:
         return simplejpeg.decode_jpeg(data, **options)
     except ValueError as error:
+        _refuse_unless_harmless(error, data, where)
+    pixels = _decode_with_pillow(data, where)
+    return np.ascontiguousarray(pixels[..., ::-1]) if options.get("colorspace") == "BGR" else pixels
+
+
+def decode_flawless_jpeg(data: bytes, **options: Any) -> np.ndarray | None:
+    """Decodes a JPEG as strictly as training does, or returns None."""
+    try:
+        return simplejpeg.decode_jpeg(data, **options)
+    except ValueError:
+        return None
+
+
+def _refuse_unless_harmless(error: Exception, data: bytes, where: str) -> None:
+    if spare := _SPARE_BYTES.search(str(error)):
+        is_filler = "0xd9" in str(error) and len(set(data[-2 - int(spare[1]) : -2])) == 1
+        if int(spare[1]) <= _MOST_SPARE_BYTES or is_filler:
+            return
+    if not _ODD_HEADER.search(str(error)):
         raise InputError(f"{where} is a damaged JPEG: {error}. {_REMEDY}") from error
 
 
@@ -107,7 +132,9 @@ def jpeg_header(data: bytes, where: str) -> tuple[int, int, str]:
     try:
         height, width, colorspace, _ = simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError) as error:
-        raise InputError(f"{where} is a damaged JPEG: {error}. {_REMEDY}") from error
+        _refuse_unless_harmless(error, data, where)
+        with _open(data, where) as image:
+            height, width, colorspace = image.height, image.width, image.mode
     limits.check_frame_size(height, width, where)
     return height, width, colorspace
 

@@ -9,7 +9,8 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import cached_property
+from functools import cached_property, partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,12 @@ from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.data.sources import limits
 from egopipe.data.sources.io.arrays import ArrayInfo
+from egopipe.data.sources.io.recent import RecentCache
 from egopipe.data.sources.io.zarr_codecs import with_bounded_codecs
 from egopipe.data.sources.listing import ZARR_METADATA
 
 _MAX_CHUNKS = 2_000_000  # of one array in one episode
+_EPISODES_IN_A_LARGE_CHUNK = 2
 _NUMBER_TYPE = re.compile(r"[<>|][biuf][1248]|bool|(u?int|float)(8|16|32|64)")
 _IMAGE_CODECS = ("imagecodecs_jpeg2k", "imagecodecs_jpegxl", "imagecodecs_jpeg")
 # An allow-list, since metadata can name any installed codec, and one of those unpickles.
@@ -131,6 +134,7 @@ class ZarrArray:
 
     def __init__(self, files: Folder | Archive, key: str, metadata: dict[str, Any]) -> None:
         self._files, self._key, self._metadata = files, key, metadata
+        self._large_chunks: RecentCache[np.ndarray] = RecentCache(lambda rows: rows.nbytes)
         with _explaining(f"The metadata of {key!r} in {files.path}"):
             self._codecs = list(_codec_names(metadata))
             compressor = (metadata.get("compressor") or {}).get("id")
@@ -147,14 +151,24 @@ class ZarrArray:
             )
 
     def read(self, rows: range) -> Iterator[np.ndarray]:
-        array = self._array
         # Zarr may omit an all-zero chunk. That is plausible only for one number a row, such as a gripper.
         if (self.info.width > 1 and not self.may_be_zeros) or not self.info.is_numeric:
             self._check_chunks(rows)
+        step = self.info.chunk_rows
+        # An array whose rows are read from its start may be one episode's own, of which there are thousands.
+        if not rows.start or step <= _EPISODES_IN_A_LARGE_CHUNK * len(rows):
+            yield from map(self._rows, self.info.blocks(rows))
+            return
+        # Keep a large chunk, which would otherwise be unpacked again for each of its episodes.
         for block in self.info.blocks(rows):
-            with _explaining(f"{self.info}, in rows {block.start} to {block.stop - 1},"):
-                values = np.asarray(array[block])
-            yield values
+            for start in range(block.start - block.start % step, block.stop, step):
+                chunk = self._large_chunks.get(start, partial(self._rows, slice(start, start + step)))
+                yield chunk[max(block.start - start, 0) : block.stop - start].copy()
+
+    def _rows(self, block: slice) -> np.ndarray:
+        array, last = self._array, min(block.stop, self.info.shape[0]) - 1
+        with _explaining(f"{self.info}, in rows {block.start} to {last},"):
+            return np.asarray(array[block])
 
     def packed(self, rows: range) -> Iterator[bytes] | None:
         if self.info.lossless or self.info.chunk_rows > 1:
@@ -216,24 +230,14 @@ class ZarrArray:
                 f"{self.info} needs the codec {unknown[0]!r}, which egopipe does not run: a codec such as "
                 "pickle can execute code. Save the array with Blosc or Zstandard."
             )
+        if not set(self._codecs).isdisjoint(_IMAGE_CODECS) and not find_spec("imagecodecs"):
+            raise limits.NotInstalled(
+                f"{self.info} holds {self.info.codec} images, which need the package imagecodecs. "
+                "Install it with `pip install 'egopipe[umi]'`."
+            )
         with _explaining(f"The metadata of {self.info}"):
             metadata = with_bounded_codecs(self._metadata, self.info)
-            if not self.info.lossless:
-                # Decoding needs none of the stored settings, some of which newer codecs would refuse.
-                metadata["compressor"] = {"id": _register_image_codec(self.info)}
             return zarr.Array.from_dict(self._files.store(self._key), metadata)
-
-
-def _register_image_codec(array: ArrayInfo) -> str:
-    try:
-        from imagecodecs.numcodecs import register_codecs
-    except ImportError as error:
-        raise limits.NotInstalled(
-            f"{array} holds {array.codec} images, which need the package imagecodecs. "
-            "Install it with `pip install 'egopipe[umi]'`."
-        ) from error
-    register_codecs([codec := f"imagecodecs_{array.codec}"], verbose=False)
-    return codec
 
 
 def _codec_names(metadata: dict[str, Any]) -> Iterator[str]:

@@ -14,8 +14,8 @@ from egopipe.data.sources.episode import Camera, Footage, Frame, Table
 from egopipe.data.sources.formats.bags import METADATA, images
 from egopipe.data.sources.formats.bags.scan import Scan, Topics, scan
 from egopipe.data.sources.formats.bags.storage import Bag
-from egopipe.data.sources.formats.recent import RecentCache
 from egopipe.data.sources.io.images import LOSSLESS
+from egopipe.data.sources.io.recent import RecentCache
 
 
 @dataclass(frozen=True)

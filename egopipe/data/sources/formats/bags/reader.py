@@ -25,7 +25,7 @@ from egopipe.data.sources.formats.bags.numbers import (
 from egopipe.data.sources.formats.bags.scan import TEXT, Scan, Topics
 from egopipe.data.sources.formats.bags.storage import Bag, OpenBag, is_standard
 from egopipe.data.sources.formats.choosing import choose_keys, plain_camera_names
-from egopipe.data.sources.formats.recent import RecentCache
+from egopipe.data.sources.io.recent import RecentCache
 from egopipe.data.sources.listing import FileTree
 
 _BAGS_SAMPLED = 5

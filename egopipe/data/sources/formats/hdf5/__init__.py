@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources.formats.video import VIDEO_SUFFIXES
 from egopipe.data.sources.listing import FileTree, episode_filter, stem
 from egopipe.data.sources.registry import Format
 
 SUFFIXES = (".hdf5", ".h5", ".hdf")
+VIDEO_CAMERA = "video"
 
 
 def files(tree: FileTree, settings: ReadSettings) -> Iterable[str]:
@@ -41,6 +43,33 @@ def _download_with_descriptions(
     download(tree, settings, lambda names: get(e for name in names for e in (name, f"{stem(name)}.json")))
 
 
+def videos_beside(tree: FileTree, names: Iterable[str]) -> dict[str, str]:
+    """Returns the video of the same stem, for those of the named files that have one."""
+    if tree.path == tree.folder:
+        videos = list(tree.by_id(VIDEO_SUFFIXES).values())
+    else:
+        possible = (stem(tree.path.name) + suffix for suffix in VIDEO_SUFFIXES)
+        videos = [name for name in possible if tree.file(name).is_file()]
+    by_stem = {stem(name): name for name in videos}
+    return {name: by_stem[stem(name)] for name in names if stem(name) in by_stem}
+
+
+def _with_videos(tree: FileTree, settings: ReadSettings) -> list[str]:
+    """Returns the HDF5 files, and the videos that may be their cameras."""
+    names = list(files(tree, settings))
+    may_be_read = names and (settings.cameras is None or VIDEO_CAMERA in settings.cameras)
+    return [*names, *videos_beside(tree, names).values()] if may_be_read else names
+
+
+def _download_with_videos(
+    tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]
+) -> None:
+    chosen: list[str] = []
+    download(tree, settings, chosen.extend)
+    videos = set(_with_videos(tree, settings)).intersection(videos_beside(tree, chosen).values())
+    get([*chosen, *sorted(videos)])
+
+
 def _format(description: str, module: str) -> Format:
     reader = f"{__name__}.{module}"
     return Format(
@@ -48,7 +77,11 @@ def _format(description: str, module: str) -> Format:
     )
 
 
-ALOHA = _format("ALOHA HDF5 files", "aloha")
+def _with_a_camera_beside(plain: Format) -> Format:
+    return replace(plain, files=_with_videos, download=f"{__name__}:_download_with_videos")
+
+
+ALOHA = _with_a_camera_beside(_format("ALOHA HDF5 files", "aloha"))
 ROBOMIMIC = _format("robomimic HDF5 files", "robomimic")
 MANISKILL = replace(
     _format("ManiSkill HDF5 files", "maniskill"),
@@ -56,4 +89,9 @@ MANISKILL = replace(
     download=f"{__name__}:_download_with_descriptions",
     secondary=True,
 )
-ANY_HDF5 = replace(_format("other HDF5 files", "named"), recognize=None, secondary=True, catch_all=True)
+ANY_HDF5 = replace(
+    _with_a_camera_beside(_format("other HDF5 files", "named")),
+    recognize=None,
+    secondary=True,
+    catch_all=True,
+)

@@ -2,19 +2,24 @@
 
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
+from typing import Any
+
+import h5py
 
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
-from egopipe.data.sources.episode import Episode, Source
+from egopipe.data.sources.episode import Source
+from egopipe.data.sources.formats import vocabulary
 from egopipe.data.sources.formats.array_episode import (
-    ArrayEpisode,
-    Arrays,
     Inventory,
     UnreadableEpisode,
     is_color_camera,
 )
+from egopipe.data.sources.formats.hdf5 import beside, stated
 from egopipe.data.sources.formats.hdf5 import datasets as hdf5
-from egopipe.data.sources.formats.hdf5.layouts import LAST_DROPPED, rows_with_actions
+from egopipe.data.sources.formats.hdf5.layouts import EpisodeGroup
+from egopipe.data.sources.formats.hdf5.named import source_of
 from egopipe.data.sources.io.arrays import ArrayInfo
 from egopipe.data.sources.listing import FileTree
 
@@ -32,61 +37,50 @@ def recognize(tree: FileTree) -> bool:
     are_foreign = False
     for file in hdf5.find(tree).values():
         with suppress(InputError), hdf5.opened(file) as root:
-            if {"observations", "action"} & set(root):
+            # ALOHA's `action` is an array. A group of that name belongs to another layout.
+            is_link = isinstance(root.get("action", getlink=True), h5py.ExternalLink | h5py.SoftLink)
+            if "observations" in set(root) or is_link or isinstance(root.get("action"), h5py.Dataset):
                 return True
             are_foreign = True
     return not are_foreign
 
 
 def read(tree: FileTree, settings: ReadSettings) -> Source:
-    files = hdf5.find(tree)
-    contents: dict[str, Arrays] = {}
-    faults, marks = {}, {}
-    for name, file in files.items():
-        try:
-            with hdf5.opened(file) as root:
-                contents[name] = hdf5.arrays_in(root, file, skip=("compress_len",))
-                marks[name] = hdf5.marked_success(root)
-        except InputError as error:
-            faults[name] = str(error)
-
-    inventory = Inventory(list(contents.values()), tree.path)
+    found = [_episode(name, file) for name, file in hdf5.find(tree).items()]
+    recorded = [each for each in found if isinstance(each, EpisodeGroup)]
+    inventory = Inventory([each.arrays for each in recorded], tree.path)
     cameras = [key for key, info in inventory.arrays.items() if is_color_camera(info, "images/" in key)]
     if settings.cameras:
         cameras = list(dict.fromkeys([*cameras, *hdf5.color_cameras(inventory)]))
-    choice = inventory.choose(settings, ["observations/qpos"], ["action", "base_action"], cameras)
-    fps = settings.fps or _USUAL_FPS
-    is_bgr = partial(_is_bgr, settings)
+    elif not cameras:
+        cameras = [key for key in hdf5.color_cameras(inventory) if not vocabulary.LABEL_IMAGE.search(key)]
+    videos = beside.videos_to_read(tree, settings, bool(cameras))
+    choice = inventory.choose(
+        beside.without_the_video(settings, videos), ["observations/qpos"], ["action", "base_action"], cameras
+    )
+    details: dict[str, Any] = {"known_names": _NAMES, "is_bgr": partial(_is_bgr, settings)}
     # A custom layout with ALOHA's top-level keys may have one more observation than actions. That is accepted
     # only if the settings name the columns, since in a real ALOHA file it means damage.
-    ends = {name: rows_with_actions(arrays, choice) for name, arrays in contents.items()}
-    rows = ends if settings.state and settings.action and all(ends.values()) else {}
-    episodes: list[Episode] = [
-        UnreadableEpisode(name, file, faults[name])
-        if name in faults
-        else ArrayEpisode(
-            name,
-            file,
-            contents[name],
-            choice,
-            fps,
-            rows.get(name),
-            known_names=_NAMES,
-            is_bgr=is_bgr,
-            succeeded=marks[name],
-        )
-        for name, file in files.items()
-    ]
-    notes = _color_notes(settings, [inventory.arrays[key] for key in choice.cameras.values()])
-    if rows:
-        notes.append(LAST_DROPPED)
-    if settings.fps is None and settings.true_fps is None:
-        notes.append(f"ALOHA files record no frame rate, so {fps:g} is assumed. Set `fps` if that is wrong.")
+    if not (settings.state and settings.action and all(each.rows(choice) for each in recorded)):
+        details["rows"] = None
+    name = "Mobile ALOHA HDF5" if inventory.usual(["base_action"]) else "ALOHA HDF5"
+    source = source_of(name, found, choice, settings, _USUAL_FPS, videos, **details)
+    source.notes[:0] = _color_notes(settings, [inventory.arrays[key] for key in choice.cameras.values()])
     if settings.action is None and "base_action" in choice.action:
-        notes.append("The base's velocity follows the arms in the action. `action: [action]` leaves it out.")
-    return choice.source(
-        "Mobile ALOHA HDF5" if inventory.usual(["base_action"]) else "ALOHA HDF5", episodes, notes
-    )
+        source.notes.append(
+            "The base's velocity follows the arms in the action. `action: [action]` leaves it out."
+        )
+    return source
+
+
+def _episode(name: str, file: Path) -> EpisodeGroup | UnreadableEpisode:
+    try:
+        with hdf5.opened(file) as root:
+            arrays = hdf5.arrays_in(root, file, skip=("compress_len",))
+            fps, task = stated.rate_in([root]), stated.task_in([root])
+            return EpisodeGroup(name, file, arrays, fps, task, hdf5.marked_success(root))
+    except InputError as error:
+        return UnreadableEpisode(name, file, str(error))
 
 
 def _is_bgr(settings: ReadSettings, camera: ArrayInfo) -> bool:

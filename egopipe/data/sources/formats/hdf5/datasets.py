@@ -17,6 +17,7 @@ from egopipe.base.text import decode
 from egopipe.data.sources import limits
 from egopipe.data.sources.formats.array_episode import Inventory, is_color_camera
 from egopipe.data.sources.formats.hdf5 import SUFFIXES
+from egopipe.data.sources.formats.hdf5.chunks import check_chunks
 from egopipe.data.sources.io.arrays import ArrayInfo
 from egopipe.data.sources.io.images import is_encoded_image
 from egopipe.data.sources.listing import FileTree
@@ -139,7 +140,7 @@ class Hdf5Array:
         return digests.of_part(self.info.file, f"{self.info.key} {rows}", compute)
 
     def _check_readable(self, dataset: h5py.Dataset) -> None:
-        """Refuses a dataset with unwritten chunks or an uninstalled compression filter."""
+        """Refuses a dataset with unwritten chunks or ones that cannot be unpacked."""
         # HDF5 reads what a recorder never got to write as zeros.
         if dataset.chunks:
             expected = math.prod(
@@ -153,10 +154,11 @@ class Hdf5Array:
                 f"{self.info} was not fully written: it has {written} of its {expected} chunks. "
                 "Record the episode again, or leave it out."
             )
-        properties = dataset.id.get_create_plist()
-        for number in range(properties.get_nfilters()):
-            if not h5py.h5z.filter_avail(code := properties.get_filter(number)[0]):
-                raise limits.NotInstalled(
-                    f"{self.info} is compressed by the HDF5 filter {code}, which is not installed. "
-                    "Set HDF5_PLUGIN_PATH to a folder that has it, or save the file with gzip or lzf."
-                )
+        _check_chunks_once(self.info.file, self.info.key, *signature_of(self.info.file.stat()))
+
+
+@lru_cache(maxsize=256)
+def _check_chunks_once(path: Path, key: str, *signature: int) -> None:
+    """Checks a dataset's chunks. `signature` is part of the cache key."""
+    with opened(path) as file:
+        check_chunks(file[key])

@@ -1,27 +1,23 @@
 """Finds the episodes, and their rate and task, in HDF5 files with a custom layout."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import h5py
-import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
-from egopipe.base.text import decode
 from egopipe.data.sources import limits
 from egopipe.data.sources.formats.array_episode import Arrays, Choice, UnreadableEpisode
-from egopipe.data.sources.formats.choosing import positive_number
 from egopipe.data.sources.formats.hdf5 import datasets as hdf5
+from egopipe.data.sources.formats.hdf5 import stated
 from egopipe.data.sources.listing import FileTree
 
 _NUMBERED = re.compile(r"(?i)((traj|trajectory|demo|episode|ep|rollout|trial|run|seq|sequence)[ _-]?)?[0-9]+")
 _ACTION = re.compile(r"(?i)act|actions?")
 LAST_DROPPED = "There is one more observation than actions. The last, which has no action, is dropped."
-_RATES = ("fps", "frame_rate", "framerate", "control_freq", "control_frequency", "frequency", "hz")
-_TASKS = ("task", "language_instruction", "instruction", "prompt", "task_description")
 
 
 @dataclass(frozen=True)
@@ -127,22 +123,5 @@ def _recorded(id_: str, file: Path, root: h5py.Group, path: str) -> EpisodeGroup
         arrays = hdf5.arrays_in(groups[0], file)
     except InputError as error:
         return UnreadableEpisode(id_, file, str(error))
-    fps = next(filter(None, map(positive_number, _stated(groups, _RATES))), None)
-    texts = (_text(each) for each in _stated(groups, _TASKS) if isinstance(each, str | bytes))
-    task = next(filter(str.strip, texts), None)
+    fps, task = stated.rate_in(groups), stated.task_in(groups)
     return EpisodeGroup(id_, file, arrays, fps, task, hdf5.marked_success(groups[0]))
-
-
-def _text(value: str | bytes) -> str:
-    """Decodes a stored string. h5py gives bytes that are not UTF-8 as surrogates."""
-    return decode(value.encode(errors="surrogateescape") if isinstance(value, str) else value)
-
-
-def _stated(groups: Sequence[h5py.Group], names: Sequence[str]) -> list[object]:
-    """Returns the scalar attributes and datasets with these names, innermost group first."""
-    values = []
-    for group in groups:
-        values += [group.attrs[name] for name in names if name in group.attrs]
-        datasets = (hdf5.member(group, name) for name in names)
-        values += [each[()] for each in datasets if isinstance(each, h5py.Dataset) and each.size == 1]
-    return [np.asarray(each).item() for each in values if np.size(each) == 1]

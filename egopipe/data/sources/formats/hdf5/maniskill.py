@@ -42,7 +42,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
         return positive_number((options | _inner(options, "sim_config")).get("control_freq"))
 
     found = [
-        replace(each, fps=rate_of(each.file), succeeded=_succeeded(each))
+        replace(each, fps=rate_of(each.file) or each.fps, succeeded=_succeeded(each))
         if isinstance(each, EpisodeGroup)
         else each
         for each in episodes_in(tree, ())

@@ -1,7 +1,9 @@
 """Reads any other HDF5 layout. The settings must name its arrays, and the error suggests which."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 from egopipe.base.errors import InputError
 from egopipe.base.text import some
@@ -10,6 +12,7 @@ from egopipe.data.sources.episode import Episode, Source
 from egopipe.data.sources.formats import vocabulary
 from egopipe.data.sources.formats.array_episode import ArrayEpisode, Choice, Inventory, UnreadableEpisode
 from egopipe.data.sources.formats.choosing import choose_fps, plain_camera_names
+from egopipe.data.sources.formats.hdf5 import VIDEO_CAMERA, beside, stated
 from egopipe.data.sources.formats.hdf5 import datasets as hdf5
 from egopipe.data.sources.formats.hdf5.layouts import LAST_DROPPED, EpisodeGroup, episodes_in
 from egopipe.data.sources.listing import FileTree
@@ -28,10 +31,17 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     colour = [key for key in cameras if not vocabulary.LABEL_IMAGE.search(key)]
     if recorded and (settings.state is None or settings.action is None or not inventory.arrays):
         raise InputError(_proposal(tree, settings, recorded, inventory, colour))
+    # A video can belong only to a file that is one episode.
+    is_one_each = len({each.file for each in recorded}) == len(recorded)
+    videos = beside.videos_to_read(tree, settings, bool(colour)) if is_one_each else {}
     choice = inventory.choose(
-        settings, (), (), colour if settings.cameras is None else cameras, plain_camera_names
+        beside.without_the_video(settings, videos),
+        (),
+        (),
+        colour if settings.cameras is None else cameras,
+        plain_camera_names,
     )
-    source = source_of("HDF5", found, choice, settings, _USUAL_FPS)
+    source = source_of("HDF5", found, choice, settings, _USUAL_FPS, videos)
     if settings.color_order is None and choice.cameras:
         source.notes.append("Frames are read with `color_order: rgb`. Set bgr if red and blue look swapped.")
     return source
@@ -43,29 +53,37 @@ def source_of(
     choice: Choice,
     settings: ReadSettings,
     usual_fps: float,
+    videos: Mapping[Path, Path] | None = None,
+    **details: Any,
 ) -> Source:
     """Builds the source from episodes and their chosen arrays.
 
-    `usual_fps` applies where no rate is recorded.
+    `usual_fps` applies where neither a file, its timestamps nor its video in `videos` gives a rate.
+    `details` are fields of each `ArrayEpisode`.
     """
+    recorded, notes = [each for each in found if isinstance(each, EpisodeGroup)], []
+    unstated = [each.arrays for each in recorded if each.fps is None]
+    timed = None if settings.fps else stated.timed_rate(unstated, usual_fps)
 
     def episode(each: EpisodeGroup) -> Episode:
-        return ArrayEpisode(
+        defaults = {"rows": each.rows(choice), "is_bgr": lambda _: settings.color_order == "bgr"}
+        arrays = ArrayEpisode(
             each.id,
             each.file,
             each.arrays,
             choice,
-            choose_fps(settings, each.fps, usual_fps, each.file),
-            each.rows(choice),
+            choose_fps(settings, each.fps, timed or usual_fps, each.file),
             tasks=(each.task,) if each.task else (),
-            is_bgr=lambda _: settings.color_order == "bgr",
             succeeded=each.succeeded,
+            **defaults | details,
         )
+        if not videos:
+            return arrays
+        return beside.EpisodeWithVideo(arrays, videos.get(each.file), bool(each.fps or settings.fps or timed))
 
-    recorded, notes = [each for each in found if isinstance(each, EpisodeGroup)], []
-    if settings.fps is None and settings.true_fps is None and any(each.fps is None for each in recorded):
+    if unstated and not (settings.fps or settings.true_fps or timed or videos):
         notes.append(f"No frame rate is recorded, so {usual_fps:g} is assumed. Set `fps` if that is wrong.")
-    if any(each.rows(choice) for each in recorded):
+    if "rows" not in details and any(each.rows(choice) for each in recorded):
         notes.append(LAST_DROPPED)
     return choice.source(
         format_name, [episode(e) if isinstance(e, EpisodeGroup) else e for e in found], notes
@@ -94,9 +112,10 @@ def _proposal(
     if len(inventory.arrays) > _ARRAYS_LISTED:
         lines.append(f"  and {len(inventory.arrays) - _ARRAYS_LISTED:,} more")
     state, action = _likely_columns(inventory, cameras)
+    video = [VIDEO_CAMERA] if beside.videos_to_read(tree, settings, bool(cameras)) else []
     proposed = {"state": settings.state or state, "action": settings.action or action}
     lines.append("These settings are guessed from the arrays' names. Check them; [] chooses none.")
-    for key, arrays in (proposed | {"cameras": inventory.usual(cameras)}).items():
+    for key, arrays in (proposed | {"cameras": inventory.usual(cameras) or video}).items():
         quoted = (name if re.fullmatch(r"[A-Za-z][\w/.-]+", name) else repr(name) for name in arrays)
         lines.append(f"  {key}: [{', '.join(quoted)}]")
     return "\n".join(lines)

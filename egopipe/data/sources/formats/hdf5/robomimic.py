@@ -13,6 +13,7 @@ import numpy as np
 from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
 from egopipe.config.datasets import ReadSettings
+from egopipe.config.findings import stopping
 from egopipe.data.sources.episode import Episode, Source
 from egopipe.data.sources.formats import vocabulary
 from egopipe.data.sources.formats.array_episode import (
@@ -24,6 +25,7 @@ from egopipe.data.sources.formats.array_episode import (
 )
 from egopipe.data.sources.formats.choosing import choose_fps, positive_number, refuse_color_order
 from egopipe.data.sources.formats.hdf5 import datasets as hdf5
+from egopipe.data.sources.formats.hdf5 import stated
 from egopipe.data.sources.io.arrays import read_numbers
 from egopipe.data.sources.listing import FileTree
 
@@ -87,8 +89,11 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     unturned = [name for name, degrees, flip in views if not degrees and not flip]
     if unturned and any(demo.upside_down for demo in demos):
         source.warnings.append(
-            f"{path} marks its images as OpenGL's, upside down. `flip_cameras: "
-            f"{{{', '.join(f'{name}: vertical' for name in unturned)}}}` sets them upright."
+            stopping(
+                "turned_camera",
+                f"{tree.path.name} marks its images as OpenGL's, upside down. `flip_cameras: "
+                f"{{{', '.join(f'{name}: vertical' for name in unturned)}}}` sets them upright.",
+            )
         )
     return source
 
@@ -110,6 +115,7 @@ def _read_file(file: Path, prefix: str) -> list[_Demo | UnreadableEpisode]:
         fps = positive_number(_json_attribute(data, "env_args", "env_kwargs", "control_freq")) or _isaac_fps(
             data
         )
+        fps = fps or stated.rate_in([data, root])
         file_task = _json_attribute(data, "problem_info", "language_instruction")
         upside_down = str(data.attrs.get("macros_image_convention")) == "opengl"
         demos: list[_Demo | UnreadableEpisode] = []

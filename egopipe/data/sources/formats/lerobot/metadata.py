@@ -96,6 +96,11 @@ def read_info(root: Path) -> Info:
     version = "v" + str(stored.get("codebase_version")).removeprefix("v")
     if version not in VERSIONS:
         raise unsupported_version(path, stored.get("codebase_version"))
+    if (storage := stored.get("storage_format")) not in (None, "lerobot"):
+        raise InputError(
+            f"{path} has the storage_format {storage!r}, which egopipe does not read. Save the dataset in "
+            "LeRobot's default format, with parquet tables."
+        )
     return validated(Info, {**stored, "codebase_version": version}, path)
 
 

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -22,7 +23,6 @@ from egopipe.data.sources.formats.choosing import (
     join_columns,
     with_frame_tasks,
 )
-from egopipe.data.sources.formats.recent import RecentCache
 from egopipe.data.sources.formats.rlds.features import StepFeature
 from egopipe.data.sources.formats.rlds.records import AGAIN, Record, RecordFile
 from egopipe.data.sources.io.images import (
@@ -32,6 +32,7 @@ from egopipe.data.sources.io.images import (
     frame_from_bytes,
     image_size,
 )
+from egopipe.data.sources.io.recent import RecentCache
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,9 @@ class RldsEpisode:
         return self.plan.records.get(self.id, lambda: self.shard.read(self.position))
 
     def table(self) -> Table:
-        record, steps = self.record(), self.steps
+        record, steps = self.record(), self.length
         state, action = (
-            {each.key: each.numbers(record, self.where) for each in features}
+            {each.key: each.numbers(record, self.where)[:steps] for each in features}
             for features in (self.plan.state, self.plan.action)
         )
         table = Table(
@@ -80,7 +81,7 @@ class RldsEpisode:
             action_names=dimension_names(action),
             outcome=_outcome(record),
         )
-        texts = self._instructions(record)
+        texts = self._instructions(record)[:steps]
         return with_frame_tasks(table, texts) if texts else table
 
     def cameras(self) -> Mapping[str, Camera]:
@@ -96,6 +97,19 @@ class RldsEpisode:
         if features and not any(lengths.values()):
             raise InputError(f"There are no steps in {self.where}. Leave the episode out.")
         return max(lengths.values(), default=0)
+
+    @cached_property
+    def length(self) -> int:
+        """The number of steps, without a last one whose action is a placeholder.
+
+        RLDS calls the action of an `is_last` step invalid, but many datasets have a real one there.
+        """
+        record = self.record()
+        flags = record.lists.get("steps/is_last")
+        if self.steps < 2 or not self.plan.action or not flags or flags[-1] != 1:
+            return self.steps
+        last = np.concatenate([each.numbers(record, self.where)[-1].ravel() for each in self.plan.action])
+        return self.steps if last.any() and np.isfinite(last).all() else self.steps - 1
 
     @cached_property
     def filler(self) -> frozenset[str]:
@@ -125,7 +139,7 @@ class RldsEpisode:
 
     def _instructions(self, record: Record) -> list[str]:
         """Returns each step's first non-empty instruction."""
-        given = [each.pieces(record, self.where) for each in self.plan.instructions]
+        given = [each.texts(record, self.where) for each in self.plan.instructions]
         given += [
             [own[0]] * self.steps
             for key in ("language_instruction", "episode_metadata/language_instruction")
@@ -170,7 +184,7 @@ class _RldsCamera:
             height, width = image_size(self.feature.shape) or (0, 0)
             limits.check_frame_size(height, width, where)
             digest = hashlib.sha256()
-            for row in self.feature.rows(record, where):
+            for row in self._rows():
                 digest.update(row.data)
             footage = Footage(height, width, "raw", True, digest.hexdigest())
         return replace(footage, digest=fingerprint([footage.digest, self.episode.plan.bgr]))
@@ -179,14 +193,17 @@ class _RldsCamera:
         bgr, where = self.episode.plan.bgr, self.episode.where
         if self.feature.kind == "image":
             return (frame_from_bytes(data, place, bgr=bgr, may_shrink=True) for place, data in self._images())
-        return (
-            frame_from_array(row, where, bgr=bgr) for row in self.feature.rows(self.episode.record(), where)
-        )
+        return (frame_from_array(row, where, bgr=bgr) for row in self._rows())
 
     def files(self) -> list[Path]:
         return [self.episode.file]
 
+    def _rows(self) -> Iterator[np.ndarray]:
+        return islice(self.feature.rows(self.episode.record(), self.episode.where), self.episode.length)
+
     def _images(self) -> Iterator[tuple[str, bytes]]:
         where = self.episode.where
-        for number, data in enumerate(self.feature.pieces(self.episode.record(), where)):
+        for number, data in enumerate(
+            self.feature.pieces(self.episode.record(), where)[: self.episode.length]
+        ):
             yield f"Frame {number} of {self.feature.key} in {where}", data

@@ -42,6 +42,11 @@ class StepFeature:
         return self.is_numbers and self.dtype == "uint8" and image_size(self.shape) is not None
 
     @property
+    def is_coded_text(self) -> bool:
+        """Returns whether it could be UTF-8 as integers that are padded with zeros, as in language_table."""
+        return self.is_numbers and self.dtype in ("int32", "int64", "uint8") and len(self.shape) == 1
+
+    @property
     def width(self) -> int:
         return math.prod(self.shape)
 
@@ -65,6 +70,14 @@ class StepFeature:
         if values and not isinstance(values[0], bytes):
             raise self._contradiction(where)
         return values
+
+    def texts(self, record: Record, where: str) -> Sequence[bytes]:
+        if self.kind == "text":
+            return self.pieces(record, where)
+        codes = self.numbers(record, where)
+        if not ((codes >= 0) & (codes <= 255)).all():  # a tokenizer's numbers
+            return [b""] * len(codes)
+        return [row.tobytes().rstrip(b"\0") for row in codes.astype(np.uint8)]
 
     def numbers(self, record: Record, where: str) -> np.ndarray:
         steps, values = self.steps(record, where), self._list(record, where)

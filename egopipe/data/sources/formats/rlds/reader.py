@@ -11,14 +11,15 @@ from typing import Any
 from egopipe.base.errors import InputError
 from egopipe.base.text import some
 from egopipe.config.datasets import ReadSettings
+from egopipe.config.findings import stopping
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Source
 from egopipe.data.sources.formats import rlds, vocabulary
 from egopipe.data.sources.formats.choosing import choose_keys, last_words, plain_camera_names
-from egopipe.data.sources.formats.recent import RecentCache
 from egopipe.data.sources.formats.rlds.episode import ReadPlan, RldsEpisode
 from egopipe.data.sources.formats.rlds.features import StepFeature, step_features
 from egopipe.data.sources.formats.rlds.records import AGAIN, RecordFile
+from egopipe.data.sources.io.recent import RecentCache
 from egopipe.data.sources.listing import NEVER_CAMERAS, FileTree, episode_filter
 
 _USUAL_FPS = 10.0
@@ -38,8 +39,12 @@ _STATES = (
     ("robot_obs",),
     ("joint_position", "gripper_position"),
     ("base_pose_tool_reached", "gripper_closed"),
+    ("effector_translation",),
 )
+_TACO_PLAY_ACTION = "action/rel_actions_world"  # its other two actions spell the same command
 _INSTRUCTION = re.compile(r"(observation/)?((natural_)?language_)?instruction(_[0-9])?")
+_POSE_WIDTH = 6
+_SIDE = re.compile("left|right")
 _BOOKKEEPING = ("is_first", "is_last", "is_terminal", "reward", "discount")
 
 
@@ -74,7 +79,10 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
         action_columns=tuple(each.key for each in plan.action),
         left_out=[f"{each.key} ({each.describe()})" for each in unused],
         notes=[*_assumptions(plan, settings, splits), *_filler_note(episodes, settings)],
-        warnings=list(_color_warnings(str(info.get("name")), plan, settings)),
+        warnings=[
+            *_color_warnings(str(info.get("name")), plan, settings),
+            *_joining_warnings(plan, settings),
+        ],
     )
 
 
@@ -111,7 +119,11 @@ def _read_plan(
         columns(settings.state, _state_keys(vectors), "state"),
         columns(settings.action, _action_keys(vectors), "action"),
         {name: features[key] for name, key in cameras.items()},
-        [each for key, each in features.items() if each.kind == "text" and _INSTRUCTION.fullmatch(key)],
+        [
+            each
+            for key, each in features.items()
+            if (each.kind == "text" or each.is_coded_text) and _INSTRUCTION.fullmatch(key)
+        ],
         fps,
         settings.color_order == "bgr",
         RecentCache(lambda record: record.size),
@@ -134,7 +146,7 @@ def _action_keys(vectors: Sequence[str]) -> Sequence[str]:
     """Returns the default action: DROID's joint targets, one `action` vector, or its parts."""
     if set(_DROID_ACTION) <= set(vectors):
         return _DROID_ACTION
-    if whole := [key for key in ("action", "actions") if key in vectors]:
+    if whole := [key for key in ("action", "actions", _TACO_PLAY_ACTION) if key in vectors]:
         return whole[:1]
     parts = [key for key in vectors if key.startswith("action/") and "terminate" not in key]
     motion = ["action/world_vector", "action/rotation_delta"]
@@ -146,6 +158,8 @@ def _assumptions(plan: ReadPlan, settings: ReadSettings, splits: Sequence[str]) 
         yield f"RLDS records no frame rate, so {plan.fps:g} is assumed. Set `fps` if that is wrong."
     if settings.action is None and tuple(each.key for each in plan.action) == _DROID_ACTION:
         yield "The action is DROID's joint targets and gripper. `action: [action]` takes its Cartesian ones."
+    elif settings.action is None and len(plan.action) > 1:
+        yield f"The action joins {some(each.key for each in plan.action)}. `action` chooses other parts."
     if "train" in splits and (others := [split for split in splits if split != "train"]):
         listed = ", ".join(f'"{split}/*"' for split in others)
         yield (
@@ -162,10 +176,23 @@ def _color_warnings(name: str, plan: ReadPlan, settings: ReadSettings) -> Iterat
     for start, only in _PUBLISHED_AS_BGR.items():
         cameras = [camera for camera in plan.cameras if only in (None, camera)]
         if name.startswith(start) and cameras and settings.color_order is None:
-            yield (
+            yield stopping(
+                "swapped_colors",
                 f"Open X-Embodiment publishes {name} with red and blue swapped in {some(cameras)}. If the "
-                "report shows that, set `color_order: bgr`, which applies to all chosen cameras."
+                "report shows that, set `color_order: bgr`, which applies to all chosen cameras. If it does "
+                "not, set `color_order: rgb`.",
             )
+
+
+def _joining_warnings(plan: ReadPlan, settings: ReadSettings) -> Iterator[str]:
+    """Yields a warning if the default action joins parts of which several could be the whole command."""
+    whole = [each.key for each in plan.action if each.width >= _POSE_WIDTH and not _SIDE.search(each.key)]
+    if settings.action is None and len(whole) > 1:
+        yield stopping(
+            "wrong_action",
+            f"The action joins {some(whole)}, which may spell one command in several ways. List the parts "
+            f"that the robot takes, as in `action: [{whole[0]}]`.",
+        )
 
 
 def _filler_note(episodes: Sequence[RldsEpisode], settings: ReadSettings) -> Iterator[str]:

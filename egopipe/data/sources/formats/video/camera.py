@@ -1,0 +1,45 @@
+"""A camera whose frames come from a video file of its own."""
+
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+
+import av
+
+from egopipe.base.hashes import FileDigests, fingerprint
+from egopipe.data.sources.episode import Footage, Frame
+from egopipe.data.sources.formats.video.pairing import Pairing
+from egopipe.data.sources.io import timeline
+from egopipe.data.sources.io.display import Display
+from egopipe.data.sources.io.video_file import VideoFile, opened
+
+
+class VideoCamera:
+    """Shows a video as a player does. `pair` returns the frame for each row, and is called when needed."""
+
+    def __init__(self, video: VideoFile, pair: Callable[[], Pairing]) -> None:
+        self._video, self._pair = video, pair
+
+    def probe(self, digests: FileDigests) -> Footage:
+        index, pairing = self._video.index, self._pairing
+        display = self._display(next(self._video.decode(pairing.frames[:1])))
+        digest = fingerprint([self._video.digest(pairing.frames), display.description])
+        skew = timeline.skew(index.times, pairing.frames, pairing.moments)
+        return Footage(display.height, display.width, index.codec, index.lossless, digest, skew)
+
+    def frames(self) -> Iterator[Frame]:
+        display = None
+        for frame in self._video.decode(self._pairing.frames):
+            display = display or self._display(frame)
+            yield display.upright(frame)
+
+    def files(self) -> list[Path]:
+        return [self._video.path]
+
+    @cached_property
+    def _pairing(self) -> Pairing:
+        return self._pair()
+
+    def _display(self, sample: av.VideoFrame) -> Display:
+        with opened(self._video.path) as (_, stream):
+            return Display(stream, sample)
