@@ -1,5 +1,6 @@
 """The `inspect` command: what a source holds, what would be chosen, and what is wrong with it."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ from egopipe.data.checks.finding import Finding
 from egopipe.data.sources.episode import Source
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import Layout, listed_sources
+from egopipe.stages.convert.crops import QUICK_EPISODES, propose_for_source
 from egopipe.stages.convert.episodes import PlannedEpisode
 from egopipe.stages.convert.health import CameraWatch, camera_warnings, survey_warnings
 from egopipe.stages.convert.survey import Fault, Surveyed, notes, refusal, survey
@@ -51,12 +53,12 @@ def inspect_source(source: str | Sequence[str], settings: ReadSettings, layout: 
     opened = open_source(source, settings, layout)
     sound, faults = survey(opened, _BriefDigests(), usable_cores())
     findings, decoding_faults = _decode_some(sound)
-    meaning = _meaning(
-        sound, DatasetConfig.model_construct(**{**dict(settings), "source": source}), not faults
-    )
+    dataset = DatasetConfig.model_construct(**{**dict(settings), "source": source})
+    meaning = _meaning(sound, dataset, not faults)
+    facts = [*_facts(opened, sound), *_crop_facts(sound, dataset)]
 
     print(storable(", ".join(listed_sources(source))))
-    for label, text in (*_facts(opened, sound), *(("Note", each.text) for each in meaning if each.is_note)):
+    for label, text in (*facts, *(("Note", each.text) for each in meaning if each.is_note)):
         print(f"  {label:<11}{storable(text)}")
     if findings:
         frames = sum(found["frames"] for cameras in findings.values() for found in cameras.values())
@@ -123,6 +125,17 @@ def _camera_facts(sound: Sequence[Surveyed]) -> Iterator[tuple[str, str]]:
         skew = max(found.worst_skew_s for found in footage)
         timing = f"frame times within {skew * 1000:.1f} ms of the rows' times"
         yield "Camera", f"{name}: {kinds.most_common(1)[0][0]}{others}, {timing}"
+
+
+def _crop_facts(sound: Sequence[Surveyed], settings: DatasetConfig) -> Iterator[tuple[str, str]]:
+    if len(sound) > QUICK_EPISODES:
+        if any(each.footage for each in sound):
+            yield "Crop", "`egopipe init` proposes one, which takes a look at every episode"
+    elif crops := propose_for_source(sound, settings, usable_cores()):
+        yield (
+            "Crop",
+            f"all that changes is within `images: {{crop: {json.dumps(crops, ensure_ascii=False)}}}`",
+        )
 
 
 def _span(values: Sequence[float]) -> str:

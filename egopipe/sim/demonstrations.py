@@ -6,7 +6,7 @@ No frame is kept: replaying the actions renders those that are asked for, at the
 
 import threading
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -112,6 +112,6 @@ class Demonstrations:
         assert demonstration
         return demonstration
 
-    def frames(self, start: Start, key: str, view: View) -> np.ndarray:
-        """Render a view of each row of a demonstration, as uint8 (rows, H, W, 3)."""
-        return self._pool.call("replay", start, self.read(start), key, view)
+    def frames(self, start: Start, key: str, view: View, rows: Sequence[int]) -> np.ndarray:
+        """Render a view of some rows of a demonstration, as uint8 (rows, H, W, 3)."""
+        return self._pool.call("replay", start, self.read(start), key, view, rows)

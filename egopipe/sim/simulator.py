@@ -215,18 +215,21 @@ class Simulator:
                     return Demonstration(vectors, np.stack(actions), instruction)
         return None
 
-    def replay(self, start: Start, demonstration: Demonstration, key: str, view: View) -> np.ndarray:
-        """Render a view of each row of a demonstration, as uint8 (rows, H, W, 3)."""
-        frames = np.empty((len(demonstration.actions), view.height, view.width, 3), np.uint8)
+    def replay(
+        self, start: Start, demonstration: Demonstration, key: str, view: View, rows: Sequence[int]
+    ) -> np.ndarray:
+        """Render a view of some rows of a demonstration, as uint8 (rows, H, W, 3)."""
+        frames = np.empty((len(rows), view.height, view.width, 3), np.uint8)
         with self._episode(start) as episode:
             for row, action in enumerate(demonstration.actions):
-                frames[row] = episode.environment.render_view(key, view)
+                if row in rows:
+                    frames[rows.index(row)] = episode.environment.render_view(key, view)
                 is_same = all(
                     np.allclose(episode.read(name).ravel(), vectors[row], atol=1e-5)
                     for name, vectors in demonstration.vectors.items()
                 )
                 goes_on = episode.step(action)
-                is_last = row == len(frames) - 1
+                is_last = row == len(demonstration.actions) - 1
                 if not (is_same and (episode.outcome().success if is_last else goes_on)):
                     raise InputError(
                         f"The demonstration of {start.task} with seed {start.seed} went another way when it "

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Protocol, TypeAlias
 
@@ -95,6 +96,13 @@ class Camera(Protocol):
 
     def files(self) -> Iterable[Path]:
         """Returns the files that hold the frames, which must not change while the episode is converted."""
+
+
+def frames_at(camera: Camera, rows: Sequence[int]) -> Iterator[Frame]:
+    """Yields the frames of a few ascending rows. A camera that can skip the others has such a method."""
+    if hasattr(camera, "frames_at"):
+        return camera.frames_at(rows)
+    return (frame for row, frame in enumerate(islice(camera.frames(), rows[-1] + 1)) if row in rows)
 
 
 class Episode(Protocol):

@@ -111,17 +111,20 @@ class _SimulatedCamera:
         return []
 
     def frames(self) -> Iterator[Rendered]:
+        return self.frames_at(range(len(self.demonstrations.read(self.start).actions)))
+
+    def frames_at(self, rows: Sequence[int]) -> Iterator[Rendered]:
         """Yield frames of which the first to be read renders them all, in one replay."""
         replays: dict[View, np.ndarray] = {}
         lock = threading.Lock()
 
-        def render(row: int, box: tuple[int, int, int, int], height: int, width: int) -> np.ndarray:
+        def render(number: int, box: tuple[int, int, int, int], height: int, width: int) -> np.ndarray:
             view = View(*box, height, width)
             with lock:
                 if view not in replays:
-                    replays[view] = self.demonstrations.frames(self.start, self.key, view)
-            return replays[view][row]
+                    replays[view] = self.demonstrations.frames(self.start, self.key, view, rows)
+            return replays[view][number]
 
         size = self.demonstrations.env.image_size(self.key)
-        for row in range(len(self.demonstrations.read(self.start).actions)):
-            yield Rendered(*size, partial(render, row))
+        for number in range(len(rows)):
+            yield Rendered(*size, partial(render, number))

@@ -21,6 +21,7 @@ from egopipe.data.store.verify import damage_in
 from egopipe.data.store.writing import committed_record
 from egopipe.images import Crop
 from egopipe.layout import EPISODES, for_each_source
+from egopipe.stages.convert.crops import whole_frames
 from egopipe.stages.convert.encoding import Target
 from egopipe.stages.convert.episodes import PlannedEpisode, write_episodes
 from egopipe.stages.convert.health import camera_warnings, episode_warnings, survey_warnings
@@ -186,6 +187,7 @@ def _about(
 ) -> dict[str, Any]:
     """Returns the manifest's `about`: where the store came from, and the notes and warnings about it."""
     footage = [found for each in valid for found in each.footage.values()]
+    crops = _crops(valid, config.images)
     warnings = survey_warnings(source, valid)
     warnings += camera_warnings({record.id: record.findings for record in records})
     return {
@@ -196,7 +198,8 @@ def _about(
         "state_columns": source.state_columns,
         "action_columns": source.action_columns,
         "state_cut": source.state_cut,
-        "crops": _crops(valid, config.images),
+        "crops": crops,
+        "whole_frames": whole_frames(valid, crops),
         "marks": {each.episode.id: each.marks for each in valid if each.marks},
         "warned_of": [each.episode.id for each in valid if any(episode_warnings(each))],
         "worst_skew_s": max((found.worst_skew_s for found in footage), default=0.0),

@@ -21,6 +21,7 @@ from egopipe.data.store.summary import camera_summaries, size_on_disk
 from egopipe.layout import listed_sources
 from egopipe.report.page import jpeg_uri, write_page
 from egopipe.report.traces import polyline, range_text
+from egopipe.stages.convert.crops import shown_crops
 from egopipe.stages.convert.rows import ReportRow, episode_rows
 
 _SHEET_EPISODES, _SHEET_FRAMES, _SHEET_SIDE = 3, 6, 320
@@ -68,6 +69,7 @@ def write_dataset_report(
             for position in _positions(len(episodes), _SHEET_EPISODES)
             for camera in episodes[position].cameras
         ],
+        crops=shown_crops(store, settings, threads),
         traced=traced,
         traced_rows=traced_rows,
         traces=_traces(store, traced, [row.episode for row in traced_rows]),

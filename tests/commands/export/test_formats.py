@@ -21,6 +21,7 @@ from tests.support.pi05 import random_batch, sentencepiece_model
 
 TARGETS = ["openpi", "lerobot"]
 PLAIN = {"horizon": 6}
+CROPPED = {"crops": {"top": {"edges": [0, 0, 0.5, 0.5], "whole": [16, 16]}}}
 DELTAS = PLAIN | {"delta": "0-5,7-12"}
 
 
@@ -161,6 +162,7 @@ def test_a_nonstandard_model_needs_the_flag(target, settings, reason, tmp_path, 
         (TARGETS, {"actions": PLAIN | {"convention": "relative_pose"}}, {}, "relative_pose, and"),
         (TARGETS, {"actions": PLAIN | {"convention": "egocentric"}, "state_dim": 21}, {}, "egocentric"),
         (TARGETS, {"actions": PLAIN, "cameras": {}}, {}, "reads no camera"),
+        (TARGETS, {"actions": PLAIN, "cameras": {"top": (8, 8)}, "intake": CROPPED}, {}, "images.crop"),
         (["openpi"], {"actions": PLAIN, "action_dim": 40}, {}, "40 dimensions"),
         (TARGETS, {"actions": PLAIN}, {"standardize_images": True}, "scales frames to"),
         (["lerobot"], {}, {}, "gripper formula"),

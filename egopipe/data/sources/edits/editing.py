@@ -13,7 +13,7 @@ from egopipe.config import dimensions
 from egopipe.config.datasets import ReadSettings, Rescaling
 from egopipe.data.sources.edits.idling import idle_frames
 from egopipe.data.sources.edits.resampling import kept_rows, resampled
-from egopipe.data.sources.episode import Camera, Episode, Footage, Frame, Table, Turned
+from egopipe.data.sources.episode import Camera, Episode, Footage, Frame, Table, Turned, frames_at
 from egopipe.data.sources.io import timeline
 from egopipe.images import rotated_size
 
@@ -113,6 +113,9 @@ class _TrimmedCamera(_EditedCamera):
     def frames(self) -> Iterator[Frame]:
         return islice(self.whole.frames(), self.start, None)
 
+    def frames_at(self, rows: Sequence[int]) -> Iterator[Frame]:
+        return frames_at(self.whole, [self.start + row for row in rows])
+
 
 @dataclass(frozen=True)
 class _ThinnedCamera(_EditedCamera):
@@ -125,6 +128,9 @@ class _ThinnedCamera(_EditedCamera):
     def frames(self) -> Iterator[Frame]:
         kept = set(self.rows.tolist())
         return (frame for row, frame in enumerate(self.whole.frames()) if row in kept)
+
+    def frames_at(self, rows: Sequence[int]) -> Iterator[Frame]:
+        return frames_at(self.whole, self.rows[list(rows)].tolist())
 
 
 @dataclass(frozen=True)
@@ -140,3 +146,6 @@ class _TurnedCamera(_EditedCamera):
 
     def frames(self) -> Iterator[Frame]:
         return (Turned(frame, self.degrees, self.flip) for frame in self.whole.frames())
+
+    def frames_at(self, rows: Sequence[int]) -> Iterator[Frame]:
+        return (Turned(frame, self.degrees, self.flip) for frame in frames_at(self.whole, rows))

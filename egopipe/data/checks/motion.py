@@ -1,0 +1,115 @@
+"""Find the part of a fixed camera's frames in which anything changes, which is the crop to propose.
+
+Every frame is compared with one reference frame, across episodes. So an object that lies still, but is placed
+anew in each episode, counts as a change. Every doubt gives a larger crop, or none.
+"""
+
+import math
+import re
+import threading
+from collections.abc import Iterable
+
+import numpy as np
+
+from egopipe.config.cameras import camera_roles
+from egopipe.config.datasets import DatasetConfig, Edges
+
+SIDE = 160  # the longest side at which frames are compared
+_FRAMES, _LEAST_FRAMES_EACH = 400, 3  # of a camera, and of each of its episodes
+_LEAST_CHANGE, _MOST_NOISE = 14, 30  # of 255
+_NOISE_TIMES = 7  # a change is this many times a frame's median difference
+_MOST_GAIN = 1.5  # by which exposure may differ between frames
+_MARGIN = 0.04  # of the frame, for placements beyond the recorded ones
+_MOST_KEPT = 0.8  # of the area; a larger crop is not worth having
+_WORN = re.compile(r"(?i)(?<!over)(?<!over_)head|(?<![a-z])ego|aria|pov")
+_GOLDEN = 0.618  # staggers the moments from one episode to the next
+
+
+def fixed_cameras(cameras: Iterable[str], settings: DatasetConfig) -> list[str]:
+    """Return the cameras that are not known to move with a wrist or a head."""
+    if settings.actions.convention == "egocentric":
+        return []
+    names = list(cameras)
+    stated = {name: role for name, role in settings.stated_roles(names).items() if name in names}
+    roles = camera_roles("", names, stated)
+    return [name for name in names if roles[name] == "scene" and not _WORN.search(name)]
+
+
+def rows_to_see(episodes: Iterable[tuple[int, np.ndarray | None]]) -> list[list[int]]:
+    """Choose rows of each episode, given its length and its state.
+
+    They are its ends, some moments between, and those at which a joint reaches further than anywhere else.
+    """
+    lengths, furthest = [], {}  # by joint and direction: the value, the episode and the row
+    for number, (length, state) in enumerate(episodes):
+        lengths.append(length)
+        for column, values in enumerate(() if state is None else np.hstack([state, -state]).T):
+            if column not in furthest or values.max() > furthest[column][0]:
+                furthest[column] = values.max(), number, int(values.argmax())
+    between = max(_LEAST_FRAMES_EACH, _FRAMES // max(1, len(lengths))) - 2
+    rows = [
+        {0, length - 1, *(int(length * (n + (0.5 + _GOLDEN * number) % 1) / between) for n in range(between))}
+        for number, length in enumerate(lengths)
+    ]
+    for _, number, row in furthest.values():
+        rows[number].add(row)
+    return [sorted(each) for each in rows]
+
+
+class Motion:
+    """Collects the pixels of one camera that ever differ from `reference`. Threads may share it."""
+
+    def __init__(self, reference: np.ndarray) -> None:
+        self._reference = reference.astype(np.float32)
+        self._ends = _neighbourhood(self._reference)
+        self._changed = np.zeros(reference.shape[:2], bool)
+        self._lock = threading.Lock()
+
+    def see(self, frame: np.ndarray) -> None:
+        """Add a uint8 RGB frame. One of another size comes from another camera, so all of it has changed."""
+        changed = self._changes_in(frame) if frame.shape == self._reference.shape else True
+        with self._lock:
+            self._changed |= changed
+
+    def _changes_in(self, frame: np.ndarray) -> np.ndarray:
+        reference, (darkest, brightest) = self._reference, self._ends
+        some, own = reference[::4, ::4].reshape(-1, 3), frame[::4, ::4].reshape(-1, 3).astype(np.float32)
+        gain = np.median((some + 1) / (own + 1), axis=0).clip(1 / _MOST_GAIN, _MOST_GAIN)
+        noise = _NOISE_TIMES * np.median(np.abs(own * gain - some))
+        # A pixel that is white in either frame says nothing of how much brighter it would be.
+        white = 255 * np.minimum(gain, 1)
+        exposed = np.minimum(frame * gain, white)
+        low, high = _neighbourhood(exposed)
+        capped = np.minimum(reference, white)
+        # Each pixel may match any neighbour of the other frame, since a fixed camera still trembles.
+        gaps = (np.minimum(darkest, white) - exposed, exposed - brightest, low - capped, capped - high)
+        return (np.maximum.reduce(gaps) > np.clip(noise, _LEAST_CHANGE, _MOST_NOISE)).any(axis=2)
+
+    @property
+    def fills_the_frame(self) -> bool:
+        """Whether so much has changed that no further frame could lead to a crop."""
+        return bool(self._changed.any()) and self.crop() is None
+
+    def crop(self) -> Edges | None:
+        """Return the edges around all changes, with a margin, or None if they keep nearly all or nothing."""
+        if not self._changed.any():
+            return None
+        (left, right), (top, bottom) = (_extent(self._changed.any(axis=axis)) for axis in (0, 1))
+        return (left, top, right, bottom) if (right - left) * (bottom - top) <= _MOST_KEPT else None
+
+
+def _neighbourhood(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the least and the greatest value among each pixel and its eight neighbours."""
+    padded, ends = np.pad(image, ((1, 1), (1, 1), (0, 0)), mode="edge"), []
+    for extreme in np.minimum, np.maximum:
+        rows = extreme(extreme(padded[:-2], padded[1:-1]), padded[2:])
+        ends.append(extreme(extreme(rows[:, :-2], rows[:, 1:-1]), rows[:, 2:]))
+    return ends[0], ends[1]
+
+
+def _extent(changed: np.ndarray) -> tuple[float, float]:
+    """Return where the changes begin and end along one side, as fractions that are rounded outwards."""
+    places = np.flatnonzero(changed)
+    # A change of one pixel passes for trembling, so the true extent may be one larger.
+    start, end = (places[0] - 1) / len(changed) - _MARGIN, (places[-1] + 2) / len(changed) + _MARGIN
+    return max(0, math.floor(100 * start) / 100), min(1, math.ceil(100 * end) / 100)

@@ -1,0 +1,135 @@
+"""Proposes a crop for each camera of a source or a store, and keeps a whole frame to show a crop on."""
+
+import base64
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import simplejpeg
+
+from egopipe.base import console
+from egopipe.base.errors import InputError
+from egopipe.base.threads import in_parallel
+from egopipe.config.datasets import DatasetConfig, Edges
+from egopipe.data.checks.motion import SIDE, Motion, fixed_cameras, rows_to_see
+from egopipe.data.sources import limits
+from egopipe.data.sources.episode import frames_at
+from egopipe.data.sources.opening import checked_table
+from egopipe.data.store import Store
+from egopipe.images import resize, stored_size
+from egopipe.stages.convert.encoding import to_rgb
+from egopipe.stages.convert.survey import Surveyed
+
+QUICK_EPISODES = 500  # a proposal looks at every episode, so beyond this many only `init` makes one
+_SHOWN_SIDE = 320
+
+# Takes an episode's number, a camera and rows. Yields their frames, at most `SIDE` long.
+_Reader = Callable[[int, str, Sequence[int]], Iterable[np.ndarray]]
+
+
+def propose_for_source(
+    episodes: Sequence[Surveyed], settings: DatasetConfig, threads: int
+) -> dict[str, Edges]:
+    """Returns a crop for each fixed camera that would gain by one, from some frames of every episode."""
+    cameras = fixed_cameras(dict.fromkeys(name for each in episodes for name in each.footage), settings)
+    states = ((each.length, checked_table(each.episode).state) for each in episodes)
+
+    def read(number: int, camera: str, rows: Sequence[int]) -> Iterator[np.ndarray]:
+        return _source_frames(episodes[number], camera, rows, SIDE)
+
+    filmed = {name: [n for n, each in enumerate(episodes) if name in each.footage] for name in cameras}
+    try:
+        return _propose(filmed, states, read, threads)
+    except InputError as error:
+        console.warn(f"No crop is proposed, since a frame cannot be read: {error}")
+        return {}
+
+
+def _propose_for_store(store: Store, settings: DatasetConfig, threads: int) -> dict[str, Edges]:
+    episodes = store.episodes
+    whole = [name for name in store.cameras if not settings.images.crop_of(name)]
+
+    def read(number: int, camera: str, rows: Sequence[int]) -> Iterator[np.ndarray]:
+        for row in rows:
+            (frame,) = episodes[number].frames(camera, [row])
+            yield resize(frame, *stored_size(*frame.shape[:2], SIDE))
+
+    filmed = {
+        name: [n for n, each in enumerate(episodes) if name in each.cameras]
+        for name in fixed_cameras(whole, settings)
+    }
+    return _propose(filmed, ((len(each), each.state) for each in episodes), read, threads)
+
+
+def _propose(
+    filmed: Mapping[str, Sequence[int]],
+    states: Iterable[tuple[int, np.ndarray | None]],
+    read: _Reader,
+    threads: int,
+) -> dict[str, Edges]:
+    """Watches each camera in the episodes that `filmed` lists for it."""
+    # One episode cannot show where else things may lie.
+    filmed = {camera: numbers for camera, numbers in filmed.items() if len(numbers) > 1}
+    if not filmed:
+        return {}
+    rows = rows_to_see(states)
+    motions = {camera: Motion(*read(numbers[0], camera, [0])) for camera, numbers in filmed.items()}
+    tasks = [(camera, number) for camera, numbers in filmed.items() for number in numbers]
+    with console.progress("Looking for a crop", len(tasks), "videos") as advance:
+
+        def watch(task: tuple[str, int]) -> None:
+            camera, number = task
+            if not motions[camera].fills_the_frame:
+                for frame in read(number, camera, rows[number]):
+                    motions[camera].see(frame)
+            advance()
+
+        in_parallel(watch, tasks, threads)
+    return {camera: edges for camera, motion in motions.items() if (edges := motion.crop())}
+
+
+def _source_frames(each: Surveyed, camera: str, rows: Sequence[int], side: int) -> Iterator[np.ndarray]:
+    episode, footage = each.episode, each.footage[camera]
+    size = stored_size(footage.height, footage.width, side)
+    with limits.reading(episode.file):
+        for row, frame in zip(rows, frames_at(episode.cameras()[camera], rows), strict=False):
+            yield to_rgb(frame, *size, f"Frame {row} of camera {camera} in {episode.file}")
+
+
+def whole_frames(episodes: Sequence[Surveyed], cameras: Iterable[str]) -> dict[str, str]:
+    """Returns each camera's first frame, as a small JPEG in base64. A cropped store has no whole ones."""
+    shown = {}
+    for camera in cameras:
+        first = next(each for each in episodes if camera in each.footage)
+        (frame,) = _source_frames(first, camera, [0], _SHOWN_SIDE)
+        shown[camera] = _as_text(frame)
+    return shown
+
+
+def _as_text(frame: np.ndarray) -> str:
+    return base64.b64encode(simplejpeg.encode_jpeg(np.ascontiguousarray(frame), 85)).decode()
+
+
+@dataclass(frozen=True)
+class ShownCrop:
+    """A crop on a whole frame, for the dataset's page."""
+
+    camera: str
+    edges: Sequence[float]
+    frame: str  # a JPEG in base64
+    is_stored: bool  # or else proposed
+
+
+def shown_crops(store: Store, settings: DatasetConfig, threads: int) -> list[ShownCrop]:
+    """Returns the crops that a store has, and those that its other cameras could have."""
+    about = store.manifest.about
+    shown = [
+        ShownCrop(camera, about["crops"][camera]["edges"], frame, is_stored=True)
+        for camera, frame in about.get("whole_frames", {}).items()
+    ]
+    if len(store.episodes) <= QUICK_EPISODES:
+        for camera, edges in _propose_for_store(store, settings, threads).items():
+            (frame,) = next(each for each in store.episodes if camera in each.cameras).frames(camera, [0])
+            small = resize(frame, *stored_size(*frame.shape[:2], _SHOWN_SIDE))
+            shown.append(ShownCrop(camera, edges, _as_text(small), is_stored=False))
+    return shown
