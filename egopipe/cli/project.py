@@ -17,10 +17,10 @@ def init(
     ] = Path(),
     source: Annotated[
         str | None,
-        typer.Option(metavar="PATH", help="Write the config for these recordings, not the sample."),
+        typer.Option(metavar="PATH", help="Derive the config from these recordings, or from sim:SUITE."),
     ] = None,
 ) -> None:
-    """Start a project: a Snakefile, a config and profiles."""
+    """Start a project. Without --source, it gets the example configs and the cluster's profile."""
     from egopipe.commands.init import init_project
 
     init_project(folder.expanduser(), source)

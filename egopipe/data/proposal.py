@@ -1,0 +1,149 @@
+"""Derive the action settings that suit some recordings from their states and actions."""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+import yaml
+
+from egopipe.actions import ActionSpace
+from egopipe.actions.joints import GRIPPERS
+from egopipe.actions.naming import Vector, measured
+from egopipe.config.actions import ActionSettings
+from egopipe.config.dimensions import spans
+from egopipe.data.checks.actions import _wrapping, grippers
+from egopipe.data.checks.poses import _commonest
+from egopipe.data.checks.profile import Profile, profile_of
+from egopipe.data.sources.edits.slices import shape_of
+from egopipe.data.sources.episode import Table
+
+_CHUNK_SECONDS, _SHORTEST_CHUNK, _LONGEST_CHUNK = 1.6, 8, 50
+_NEARER = 0.7  # an action is a target if it is at most this many of its stds from its joint
+_PARKED = 0.05  # or, if it hardly moves, within this fraction of the other actions' std
+_UMI_RATE = 20  # actions a second
+
+
+class Choice(NamedTuple):
+    """A setting's value, and why it was chosen."""
+
+    value: Any
+    reason: str = ""
+
+
+def are_targets(gap: np.ndarray, spread: np.ndarray) -> np.ndarray:
+    """Return which actions are targets, given each one's RMS distance from its joint, and its std."""
+    return gap <= np.maximum(_NEARER * spread, _PARKED * np.quantile(spread, 0.75))
+
+
+class _Summary:
+    """What one pass over the tables keeps. They must all have actions, and the same widths."""
+
+    def __init__(self, tables: Iterable[tuple[str, Table]]) -> None:
+        self.profiles: list[Profile] = []
+        self.extrinsics = {}
+        for episode, table in tables:
+            assert table.action is not None
+            if not self.profiles:
+                self._begin(table)
+            self.profiles.append(profile_of(episode, table, frozenset()))
+            if table.extrinsics:
+                self.extrinsics[episode] = table.extrinsics
+            action = table.action.astype(np.float64)
+            self._sums[:2] += action.sum(axis=0), np.square(action).sum(axis=0)
+            if table.state is not None:
+                gaps = action[:, list(self.pairs)] - table.state[:, list(self.pairs.values())]
+                self._sums[2, list(self.pairs)] += np.square(gaps).sum(axis=0)
+
+    def _begin(self, table: Table) -> None:
+        self.state, self.action = (Vector(*shape_of(table, what)) for what in ("state", "action"))
+        by_name = measured(self.action, self.state)
+        self.pairs = {ours: theirs for ours, theirs in enumerate(by_name) if theirs is not None}
+        self.is_by_position = not self.pairs
+        if self.is_by_position:
+            self.pairs = {each: each for each in range(min(self.state.width, self.action.width))}
+        self._sums = np.zeros((3, self.action.width))  # the actions, their squares, and their squared gaps
+
+    def targets(self) -> list[int]:
+        """Return the action's dimensions that are targets of the state's joints, but for grippers."""
+        mean, square, gap = self._sums / sum(each.length for each in self.profiles)
+        spread = np.sqrt(np.maximum(0, square - mean**2))
+        follows = are_targets(np.sqrt(gap), spread)
+        # A gripper's target says open or closed, whatever the width of what it holds.
+        joints = [each for each in self.pairs if "grip" not in self.action.label(each).lower()]
+        moving = [each for each in joints if spread[each] > _PARKED * spread[joints].max()]
+        # Among steps or velocities, one that happens to be near a joint is no target.
+        if 2 * follows[moving].sum() <= len(moving):
+            return []
+        return [each for each in joints if follows[each]]
+
+
+def propose_actions(tables: Iterable[tuple[str, Table]]) -> dict[str, Choice]:
+    """Return the keys of a dataset's `actions`, given each episode's id and table."""
+    summary = _Summary(tables)
+    return _for_poses(summary) or {"horizon": _horizon(summary.profiles), **_for_joints(summary)}
+
+
+def _horizon(profiles: list[Profile]) -> Choice:
+    fps, usual = profiles[0].fps, int(np.median([each.length for each in profiles]))
+    steps = max(_SHORTEST_CHUNK, min(round(_CHUNK_SECONDS * fps), _LONGEST_CHUNK, usual // 2))
+    return Choice(steps, f"{steps / fps:.2g} s ahead, too far to guess without looking")
+
+
+def _for_joints(summary: _Summary) -> dict[str, Choice]:
+    chosen, targets = {}, summary.targets()
+    if _is_aloha(summary):
+        chosen["convention"] = Choice("aloha", "these are ALOHA's joints, which pi0.5 knows in openpi's form")
+        targets = [each for each in targets if each < 14 and each not in GRIPPERS]
+    if not targets:
+        return chosen | {"delta": Choice(None, "the actions are not targets of the state's joints")}
+    chosen["delta"] = Choice(
+        spans(targets), "these are targets of joints, and so are learnt as moves from there"
+    )
+    if summary.is_by_position and any(summary.action.keys()) and any(summary.state.keys()):
+        chosen["delta_from"] = Choice(
+            "position", "their names differ from the state's, but their values agree"
+        )
+    in_state, in_action = (_wrapping(summary.profiles, what) for what in ("state", "action"))
+    found = {each: in_action.get(each) or in_state.get(summary.pairs[each]) for each in targets}
+    if angles := {f"action[{each}]": wraps[0] for each, wraps in found.items() if wraps}:
+        chosen["wrap"] = Choice(angles, "these angles jump by a whole turn")
+    return chosen
+
+
+def _is_aloha(summary: _Summary) -> bool:
+    """Return whether the joints have ALOHA's names and order, and its grippers' range."""
+    state, action = summary.state, summary.action
+    if not (action.names and {state.width, action.width} <= {14, 16}):
+        return False
+    if not all("waist" in action.names[n] and "forearm_roll" in action.names[n + 3] for n in (0, 7)):
+        return False
+    space = ActionSpace(ActionSettings(convention="aloha"), state.width, action.width)
+    return not any(grippers(summary.profiles, space))
+
+
+def _for_poses(summary: _Summary) -> dict[str, Choice] | None:
+    state, fps = summary.state, summary.profiles[0].fps
+    names = set(state.names or ())
+    if "robot0_eef_rot_axis_angle.0" in names and state.width == summary.action.width:
+        stride = max(1, round(fps / _UMI_RATE))
+        return {
+            "convention": Choice("relative_pose", "UMI's poses mean something only relative to the gripper"),
+            "horizon": Choice(16, "as UMI has it"),
+            "stride": Choice(stride, f"{fps / stride:.3g} actions a second"),
+        }
+    if names.isdisjoint(("left.qw", "right.qw")):
+        return None
+    if "head.qw" in names:
+        return {
+            "convention": Choice("egocentric", "a person's hands, as seen from the head"),
+            "horizon": Choice(100, "as EgoVerse has it, which also takes `stride: 3` for Aria"),
+        }
+    if names.isdisjoint(("left.gripper", "right.gripper")):
+        return None
+    rig = "as the episodes record it" if summary.extrinsics else "CHECK: this assumes EgoVerse's own rig"
+    return {
+        "convention": Choice("camera_frame", "a robot's poses, as seen from its camera"),
+        "horizon": Choice(100, "as EgoVerse has it"),
+        "window": Choice(45, "recorded frames in a chunk"),
+        "extrinsics": Choice(yaml.safe_load(_commonest(summary.extrinsics)), rig),
+    }
