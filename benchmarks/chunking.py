@@ -1,8 +1,9 @@
-"""What late chunks cost in Push-T, and what real-time chunking wins back. All rows play the same seeds.
+"""What real-time chunking does to a Push-T policy whose chunks arrive late. All rows play the same seeds.
 
-Intervals are 95%, and differences from plain switching are paired by seed. The jump is how far the action
-moves at a switch of chunks, in the simulator's pixels. The gap is the distance between the two chunks'
-actions for that step. The rows of `--trained` include what further training did to the policy.
+The first row of each delay is the client's default for plain chunks, and the others ask as often as the
+client does with real-time chunking. A model with `max_delay` also gets a row for the trained form, so each
+form is compared with the same model's plain sampling. Intervals are 95%, and differences from the first row
+are paired by seed. The jump is how far the action moves at a switch of chunks, in the simulator's pixels.
 """
 
 import argparse
@@ -17,11 +18,13 @@ import numpy as np
 
 from benchmarks.timing import hardware, print_table
 from egopipe.base.processes import EGOPIPE
+from egopipe.config.rollout import CHUNKINGS
+from egopipe.policy.model_file import read_model_file
 from egopipe.stages.rollout.intervals import score_interval
 
 Result = dict[str, Any]
 
-HEADER = ["Run", "Delay", "Chunking", "Score", "Less plain", "Won back", "Success", "Jump", "Gap"]
+HEADER = ["Delay", "Execute", "Chunking", "Score", "Less plain", "Success", "Less plain", "Jump"]
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -43,8 +46,11 @@ def model_file(text: str) -> Path:
     return Path(text)
 
 
-def rollout(file: Path, delay: int, chunking: str, options: argparse.Namespace) -> Result:
-    keys = {"delay": delay, "chunking": chunking, "episodes": options.episodes, "seed": options.seed}
+def rollout(
+    file: Path, delay: int, chunking: str, options: argparse.Namespace, execute: int | None = None
+) -> Result:
+    keys: dict[str, object] = {"delay": delay, "chunking": chunking, "execute": execute}
+    keys |= {"episodes": options.episodes, "seed": options.seed}
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(options.out or scratch, "-".join(map(str, [file.parent.name, *keys.values()])))
         keys |= {"checkpoint": file, "env": "pusht", "out": out, "threads": options.threads}
@@ -58,38 +64,38 @@ def with_interval(scores: np.ndarray, sign: str = "") -> str:
     return f"{scores.mean():{sign}.3f} ({low:{sign}.3f} to {high:{sign}.3f})"
 
 
-def scores_of(result: Result) -> np.ndarray:
-    return np.array([episode["score"] for episode in result["episodes"]])
+def column(result: Result, key: str) -> np.ndarray:
+    return np.array([episode[key] for episode in result["episodes"]], float)
 
 
-def figures(result: Result, plain: Result, in_time: Result) -> list[str]:
-    """`plain` switches plainly at the same delay, and `in_time` has none."""
-    gain, lost = scores_of(result) - scores_of(plain), in_time["score"] - plain["score"]
-    gained = [with_interval(gain, "+"), f"{gain.mean() / lost:.0%}" if lost > 0 else "nothing was lost"]
+def figures(result: Result, plain: Result) -> list[object]:
+    """Return a row of the table. `plain` is the result that it is compared with."""
+    score, success = (
+        "" if result is plain else with_interval(column(result, key) - column(plain, key), "+")
+        for key in ("score", "success")
+    )
     return [
-        with_interval(scores_of(result)),
-        *(["", ""] if result is plain else gained),
-        f"{result['success_rate']:.1%}",
-        *(f"{result['jump'][key]:.1f}" for key in ("at_switch", "between_plans")),
+        *(result["settings"][key] for key in ("delay", "execute", "chunking")),
+        *(with_interval(column(result, "score")), score, f"{result['success_rate']:.1%}", success),
+        f"{result['jump']['at_switch']:.1f}",
     ]
 
 
 def compared(options: argparse.Namespace) -> Iterator[list[object]]:
-    base, ways = options.checkpoint, {"guided": options.checkpoint, "trained": options.trained}
-    in_time = rollout(base, 0, "plain", options)
-    yield [base.parent.name, 0, "plain", *figures(in_time, in_time, in_time)]
+    file = options.checkpoint
+    model = read_model_file(file)
+    horizon, max_delay = model.robots[0].actions.horizon, model.settings.model.capabilities.max_delay or 0
     for delay in options.delays:
-        plain = rollout(base, delay, "plain", options)
-        yield [base.parent.name, delay, "plain", *figures(plain, plain, in_time)]
-        for way, file in ways.items():
-            if file is not None:
-                result = rollout(file, delay, way, options)
-                yield [file.parent.name, delay, way, *figures(result, plain, in_time)]
+        plain = rollout(file, delay, "plain", options, horizon // 2)
+        yield figures(plain, plain)
+        for way in options.ways:
+            if way != "trained" or max_delay >= delay:
+                yield figures(rollout(file, delay, way, options, max(delay, horizon // 4)), plain)
 
 
 def main() -> None:
     parser = arguments(__doc__)
-    parser.add_argument("--trained", type=model_file, help="A model with `max_delay`, for the trained form.")
+    parser.add_argument("--ways", nargs="+", choices=CHUNKINGS, default=CHUNKINGS)
     options = parser.parse_args()
     rows = list(compared(options))
     print(f"\n{options.episodes} episodes a row, on {hardware()}")

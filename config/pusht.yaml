@@ -52,7 +52,7 @@ runs:
     init_from: results/pusht/model.ckpt
     model: {name: compact, mask_padded_steps: true, max_delay: 4}
     train: {steps: 400, lr: 2e-3, warmup_steps: 20, schedule: wsd, decay_share: 0.7}
-    rollout: {<<: *protocol, delay: 4, chunking: trained}
+    rollout: {<<: *protocol, delay: 4, chunking: trained, execute: null}
   pusht_hpt:
     datasets: {pusht: 1.0}
     model: {name: hpt, size: tiny, noise_draws: 2, mask_padded_steps: true}

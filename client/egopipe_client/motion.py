@@ -150,14 +150,20 @@ def _names(metadata: Mapping[str, Any]) -> list[str]:
 def _recorded_limit(metadata: Mapping[str, Any]) -> np.ndarray:
     """Return the default `max_step`: a multiple of each dimension's largest recorded step.
 
-    A model or a server of release 0.2 states only the recorded range, so the limit is a fraction of that.
+    A model or a server of release 0.2 states only the recorded range, so the limit is a fraction of that. A
+    gripper gets all of it, as does an action that the state shows to be no position.
     """
     if metadata.get("action_step"):
         limit = _HEADROOM * np.array(metadata["action_step"], np.float64)
     elif metadata["action_range"]:
         ticks = max(_TICKS_TO_CROSS, _SECONDS_TO_CROSS * metadata["fps"])
         spans = np.ptp(np.array(metadata["action_range"], np.float64), axis=1)
-        limit = np.where([bool(_GRIPPER.search(name)) for name in _names(metadata)], spans, spans / ticks)
+        targets = metadata["targets"] or range(len(spans))
+        may_jump = [
+            target is None or bool(_GRIPPER.search(name))
+            for name, target in zip(_names(metadata), targets, strict=True)
+        ]
+        limit = np.where(may_jump, spans, spans / ticks)
     else:
         raise ClientError(
             "This model does not say how far its recordings moved in a tick. Give max_step, the most that an "

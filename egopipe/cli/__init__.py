@@ -11,12 +11,14 @@ from pkgutil import resolve_name
 from typing import Annotated, Any
 
 import typer
+from typer.models import OptionInfo
 
 from egopipe import __version__
 from egopipe.base import console
 from egopipe.base.errors import explained
 from egopipe.base.gpus import claimed_gpus
 from egopipe.cli import data, deploy, project, trainings
+from egopipe.layout import refuse_address
 from egopipe.stages.table import STAGES
 
 
@@ -38,6 +40,23 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     expanded.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {each.name: each.annotation for each in parameters}
     return expanded
+
+
+def _with_local_paths(command: Callable[..., None]) -> Callable[..., None]:
+    """Refuse an address in every path parameter, except `hf://` in those whose help offers it."""
+    parameters = signature(command).parameters
+
+    @wraps(command)
+    def checked(**values: Any) -> None:
+        for name, given in values.items():
+            for path in given if isinstance(given, list) else [given]:
+                if isinstance(path, Path):
+                    declared = parameters[name].annotation.__metadata__[-1]
+                    what = f"--{name}" if isinstance(declared, OptionInfo) else f"The {name}"
+                    refuse_address(what, path, allow_hub="hf://" in (declared.help or ""))
+        command(**values)
+
+    return checked
 
 
 app = typer.Typer(
@@ -64,7 +83,7 @@ _COMMANDS: list[Callable[..., None]] = [
     project.reference,
 ]
 for _command in _COMMANDS:
-    app.command()(_with_shared_options(_command))
+    app.command()(_with_local_paths(_with_shared_options(_command)))
 
 
 def _print_version(wanted: bool) -> None:

@@ -10,6 +10,7 @@ from egopipe.config.base import AfterTraining, Count, Integer, Names, Positive
 
 Chunking = Literal["plain", "guided", "trained"]
 CHUNKINGS: tuple[str, ...] = get_args(Chunking)
+_PLAIN_EXECUTE = 8
 
 
 def chunking_fault(chunking: str, delay: int, max_delay: int | None, actions: ActionSettings) -> str | None:
@@ -48,13 +49,16 @@ class RolloutSettings(AfterTraining):
     """Episodes to run for each task."""
     seed: Annotated[Integer, Field(ge=0)] = Field(default=100_000, le=2_000_000_000)
     """The first episode's seed, which decides its start and the policy's noise. The others count up."""
-    execute: Count = 8
-    """Actions to execute from each chunk, and so the steps between two observations."""
+    execute: Count | None = None
+    """Actions to execute from each chunk, and so the steps between two observations. Null is 8, or with
+    real-time chunking the client's default: a quarter of a chunk, or `delay` if that is more."""
     delay: Annotated[Integer, Field(ge=0)] = 0
     """A chunk arrives this many steps after its observation, and the earlier chunk runs on meanwhile."""
     chunking: Chunking = "plain"
     """How a chunk joins the one before: `plain` just switches. `guided` is real-time chunking for any flow
     model, and `trained` is that for one with `model.max_delay`."""
+    fade: Annotated[Integer, Field(ge=0)] = 0
+    """With `guided`, the steps past the delay over which the previous chunk's pull fades out."""
     max_steps: Count | None = Field(default=None, le=1_000_000)
     """The steps after which an episode is cut off; null takes the limit that the environment registers."""
     batch: Count = Field(default=16, le=1024)
@@ -80,9 +84,20 @@ class RolloutSettings(AfterTraining):
     success: str | None = None
     """The key of `info` that is true on success; null takes `is_success` or `success`."""
 
+    def interval(self, horizon: int) -> int:
+        """Return `execute`, or its default for chunks of `horizon` actions."""
+        if self.execute or self.chunking == "plain":
+            return self.execute or _PLAIN_EXECUTE
+        return max(1, self.delay, horizon // 4)
+
     def for_recipe(self, include: set[str] | None = None) -> dict[str, Any]:
         """Return the hashed settings, with `options` as JSON text.
 
         A recipe drops nulls, but a null option is a real argument.
         """
-        return super().for_recipe(include) | {"options": json.dumps(self.options, sort_keys=True)}
+        hashed = super().for_recipe(include) | {"options": json.dumps(self.options, sort_keys=True)}
+        if self.chunking == "plain" and "execute" in hashed:
+            hashed["execute"] = self.execute or _PLAIN_EXECUTE
+        if self.chunking != "guided":
+            hashed.pop("fade", None)
+        return hashed

@@ -4,13 +4,13 @@ import math
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.config.base import Count, Integer, Positive, Section
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.runs import RunConfig
-from egopipe.layout import RESERVED_RUN_NAMES
+from egopipe.layout import RESERVED_RUN_NAMES, refuse_address
 
 Overrides = Annotated[dict[str, JsonValue], BeforeValidator(lambda given: {} if given is None else given)]
 
@@ -89,8 +89,13 @@ def check_name(kind: str, name: str) -> None:
         raise InputError(f"{name!r} cannot name a {kind}. Use letters, digits, '_' and '-'.")
 
 
+def _local(results: str) -> str:
+    refuse_address("results", results)
+    return results
+
+
 class Config(Section):
-    results: str = "results"
+    results: Annotated[str, AfterValidator(_local)] = "results"
     """The folder for all outputs. `--results` sets it too."""
     datasets: dict[str, DatasetConfig] = Field(default_factory=dict)
     runs: dict[str, RunConfig] = Field(default_factory=dict)

@@ -6,7 +6,7 @@ It holds everything that inference needs, and is readable with `torch.load(weigh
 import pickle
 import re
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from egopipe.models.downloads import model_path
 from egopipe.models.interface import PolicyModel
 from egopipe.policy.legacy import read_header
 from egopipe.policy.robot import Robot
+from egopipe.policy.sizes import check_sizes
 
 MODEL_FORMAT_VERSION = 2  # legacy.py upgrades version 1
 _REMEDY = "Name a model.ckpt that `egopipe train` wrote, or copy it again."
@@ -67,6 +68,16 @@ def write_model_file(path: Path, content: ModelFile) -> None:
         },
         "provenance": dict(content.provenance),
     }
+    _save(path, stored)
+
+
+def copy_model_file(source: Path, path: Path, edit: Callable[[Any], Any]) -> None:
+    """Copy a model file of any version, with `edit` applied to its settings and to its provenance."""
+    stored = _load(source, checked=False)
+    _save(path, stored | {key: edit(stored[key]) for key in ("settings", "provenance")})
+
+
+def _save(path: Path, stored: Mapping[str, Any]) -> None:
     with replacing(path) as scratch, scratch.open("wb") as file:
         try:
             torch.save(stored, file)
@@ -83,6 +94,7 @@ def read_model_file(path: Path) -> ModelFile:
     )
     try:
         _require_model(path, stored["settings"]["model"]["name"], stored.get("model_package"))
+        check_sizes(stored, path, _REMEDY)
         settings, robots = read_header(stored)
         return ModelFile(
             settings=settings,
@@ -94,7 +106,7 @@ def read_model_file(path: Path) -> ModelFile:
         )
     except InputError:
         raise
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{path} is not a whole egopipe model ({error!r}). {_REMEDY}") from error
 
 
@@ -135,6 +147,10 @@ def _load(path: Path, checked: bool = True) -> Any:
     try:
         # torch.load ignores the archive's checksums, and would serve a flipped bit as a weight.
         with zipfile.ZipFile(path) as archive:
+            if (unpacked := sum(each.file_size for each in archive.infolist())) > path.stat().st_size:
+                raise InputError(
+                    f"{path} unpacks to {unpacked:,} bytes, and a model file is never compressed. {_REMEDY}"
+                )
             if checked and (damaged := archive.testzip()):
                 raise InputError(f"{path} is damaged: {damaged} fails its checksum. {_REMEDY}")
         return torch.load(path, map_location="cpu", weights_only=True, mmap=True)

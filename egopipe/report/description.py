@@ -35,7 +35,7 @@ def description(model: ModelFile, with_folders: bool = True) -> list[Section]:
     Without `with_folders`, paths are cut to their last part, for a text that others will read.
     """
     provenance = model.provenance
-    names = {} if with_folders else {text: PurePath(text).name for text in _paths(model)}
+    names = {} if with_folders else {text: PurePath(text).name for text in local_paths(model)}
 
     def part(heading: str, name: str | None, facts: Iterable[tuple[str, Any]]) -> Section:
         texts = ((label, as_text(value)) for label, value in facts if value is not None)
@@ -54,8 +54,8 @@ def step_of(model: ModelFile) -> int:
     return model.provenance.get("step", model.settings.train.steps)
 
 
-def _paths(model: ModelFile) -> list[str]:
-    """Return the local paths that a description could show."""
+def local_paths(model: ModelFile) -> list[str]:
+    """Return the local paths that a model's settings and datasets name."""
     settings, recorded = model.settings, model.provenance
     datasets = [each["settings"] for each in recorded.get("datasets", {}).values()]
     sources = [entry for each in datasets for entry in listed_sources(each["source"])]

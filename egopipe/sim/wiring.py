@@ -193,9 +193,10 @@ def _action_fault(policy: PolicySpec, env: EnvSpec, settings: RolloutSettings) -
             f"The policy gives actions of {policy.action_dim}, and the environment takes {env.action_dim}. "
             f"Check datasets.{policy.dataset}.action."
         )
-    if settings.execute + settings.delay > policy.actions.horizon:
+    execute = settings.interval(policy.actions.horizon)
+    if execute + settings.delay > policy.actions.horizon:
         return (
-            f"rollout.execute ({settings.execute}) and rollout.delay ({settings.delay}) add up to more than "
+            f"rollout.execute ({execute}) and rollout.delay ({settings.delay}) add up to more than "
             f"the {policy.actions.horizon} actions of a chunk. Lower them, or raise "
             f"datasets.{policy.dataset}.actions.horizon, or the model's own chunk length."
         )

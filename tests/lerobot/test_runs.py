@@ -147,7 +147,9 @@ def test_the_resnet_starts_from_the_hubs_copy_of_torchvisions_weights(arm, polic
 
 
 def test_weights_that_do_not_fit_are_refused(arm):
-    arm.say("export", "--run", "smolvla", "--format", "lerobot", "--out", "stock")
+    export = ["export", "--run", "smolvla", "--format", "lerobot", "--out", "stock"]
+    assert "vlm_model_name is a folder" in " ".join(arm.say(*export, status=2).split())
+    arm.say(*export, "--nonstandard")
     file = arm.root / "stock/model.safetensors"
     tensors = load_file(file)
 

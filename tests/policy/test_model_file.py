@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from egopipe import InputError, load_policy
 from tests.support.files import flip_a_bit
 from tests.support.models import make_robot, random_observation, write_model
+from tests.support.rollouts import write_toy_model
 
 
 @pytest.fixture
@@ -132,3 +133,40 @@ def test_a_model_that_was_trained_past_todays_limits_opens(file):
         stored["settings"]["train"] |= {"timeout_minutes": 1e9, "threads": 2000, "eval_samples": 10**9}
 
     np.testing.assert_array_equal(actions(edited(file, as_released)), actions(file))
+
+
+@pytest.mark.parametrize(
+    ("place", "value", "named"),
+    [
+        ("robots.0.cameras", {"front": (20_000, 20_000)}, "20,000 for a side"),
+        ("robots.0.cameras", {"front": (0, 8)}, "0 for a side"),
+        ("robots.0.cameras", dict.fromkeys("abcde", (8000, 8000)), "320,000,000 for the pixels"),
+        ("robots.0.intake", {"crops": {"front": {"edges": [0, 0, 1, 1], "whole": [8, 10**6]}}}, "a side"),
+        ("robots.0.intake", {"state_width": 10**10, "state_kept": [0, 1]}, "whole state"),
+        ("robots.0.state_dim", 10**9, "state's width"),
+        ("robots.0.action_dim", 10**9, "action's width"),
+        ("robots.0.actions.horizon", 10**9, "horizon"),
+        ("robots.0.history", [-(10**9), 0], "offset"),
+        ("robots.0.fps", float("nan"), "frame rate"),
+        ("settings.model.sampling_steps", 10**9, "sampling_steps"),
+        ("assets.big", torch.zeros(1, dtype=torch.uint8).expand(10**11), "bytes of big"),
+    ],
+)
+def test_a_size_that_no_training_could_have_had_is_refused(tmp_path, place, value, named):
+    file = write_toy_model(tmp_path / "model.ckpt")
+    holder = stored = torch.load(file, weights_only=True)
+    *keys, last = place.split(".")
+    for key in keys:
+        holder = holder[int(key) if key.isdigit() else key]
+    holder[last] = value
+    torch.save(stored, file)
+    with pytest.raises(InputError, match=f"model.ckpt states .*{named}"):
+        load_policy(file)
+
+
+def test_an_archive_that_unpacks_to_more_than_its_size_is_refused(tmp_path):
+    file = write_toy_model(tmp_path / "model.ckpt")
+    with zipfile.ZipFile(file, "a", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("archive/data/999", bytes(10**7))
+    with pytest.raises(InputError, match="unpacks to 10,"):
+        load_policy(file)

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from egopipe.base.errors import InputError
-from egopipe.base.files import copy, write_json
-from egopipe.layout import MODEL
+from egopipe.base.files import write_json
+from egopipe.commands.export.local_paths import write_shared_model
 from egopipe.models.exporting import Steps, write_processors
 from egopipe.policy.model_file import TrainedModel
 
@@ -35,10 +35,10 @@ def write_plugin_folder(trained: TrainedModel, folder: Path) -> list[str]:
         "action_names": robot.action_names,
         "push_to_hub": False,
     }
-    copy(trained.file, folder / MODEL)
+    write_shared_model(trained.file, trained.content, folder)
     write_json(folder / "config.json", config)
     write_processors(folder, _BEFORE, _AFTER, {})
     return [
-        "LeRobot loads it once egopipe and its package lerobot_plugin are installed there. Give "
+        "LeRobot loads it once egopipe and its packages client and lerobot_plugin are installed there. Give "
         f"lerobot-rollout --fps={robot.rate:g} --policy.path=DIR"
     ]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError, suggest
-from egopipe.base.files import copy, write_text
+from egopipe.base.files import write_text
 from egopipe.base.hashes import sha256_of
 from egopipe.base.hub import model_address
 from egopipe.commands.export.destination import earlier_export, publish
@@ -28,10 +28,13 @@ if TYPE_CHECKING:
     from egopipe.policy.robot import Robot
 
 OWN_FORMAT = "egopipe"
-_CROPPED = (
-    "images.crop is set, and the export would take whole frames without cropping them. Export it with "
-    f"--format {PLUGIN_FORMAT}, or train without the crop."
-)
+# What `serve` does to each observation, by its key in `InputTransform`. Other libraries have no such steps.
+_EDITS = {
+    "names": "renames cameras (rename_cameras)",
+    "views": "turns or flips cameras (turn_cameras, flip_cameras)",
+    "crops": "crops frames (images.crop)",
+    "state_kept": "reorders or selects the state's dimensions (state)",
+}
 
 Writer = Callable[[Path], list[str]]  # fills a folder, and returns notes for the user
 
@@ -87,6 +90,8 @@ def export_file(checkpoint: Path, request: Request) -> None:
     prepare = {OWN_FORMAT: _as_it_is, PLUGIN_FORMAT: _for_the_plugin}.get(target, _converted)
     model, facts, write_model = prepare(file, request)
     origin = {"format": target, "checkpoint_sha256": sha256_of(file), **facts}
+    if target in (OWN_FORMAT, PLUGIN_FORMAT):
+        origin["local_paths"] = "removed"  # so that an export of release 0.2 does not pass for this one
     repository = request.repository
 
     def write(folder: Path) -> list[str]:
@@ -114,10 +119,11 @@ def export_file(checkpoint: Path, request: Request) -> None:
 
 
 def _as_it_is(file: Path, _: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
+    from egopipe.commands.export.local_paths import write_shared_model
     from egopipe.policy.model_file import read_model_file
 
     def write(folder: Path) -> list[str]:
-        copy(file, folder / MODEL)
+        write_shared_model(file, model, folder)
         return []
 
     model = read_model_file(file)
@@ -143,10 +149,7 @@ def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any
     export = pkgutil.resolve_name(settings.exporters[request.target].factory)(trained.model(), trained.robot)
     nonstandard = export.nonstandard()
     unsupported = [*export.unsupported(), *_only_egopipe_knows(trained.robot)]
-    if any(trained.robot.crop(camera) for camera in trained.robot.cameras):
-        unsupported.append(_CROPPED)
-    _refuse(file, request, unsupported, nonstandard)
-    _warn_of_edits(trained.robot)
+    _refuse(file, request, [*unsupported, *_lost_edits(trained.robot, request.target)], nonstandard)
     console.notice(trained.describe())
     return trained.content, _facts_of(trained) | {"nonstandard": nonstandard}, export.write
 
@@ -168,13 +171,19 @@ def _only_egopipe_knows(robot: "Robot") -> list[str]:
     return [f"{what}, and only egopipe has a step for that." for what, is_used in used.items() if is_used]
 
 
-def _warn_of_edits(robot: "Robot") -> None:
-    labels = {"names": "renaming cameras", "views": "turning cameras", "state_kept": "choosing the state"}
-    if edits := [label for key, label in labels.items() if key in (robot.intake or {})]:
-        console.warn(
-            f"The export leaves {' and '.join(edits)} to its client. Send it observations as the dataset "
-            f"{robot.name} stores them."
-        )
+def _lost_edits(robot: "Robot", target: str) -> list[str]:
+    """List the dataset's edits without which the export would act differently from `serve`."""
+    intake: dict[str, Any] = dict(robot.intake or {})
+    if target == "lerobot" and intake.get("state_width") != robot.state_dim:
+        intake.pop("state_kept", None)  # LeRobot refuses a state of another width, so it gets the right one
+    return [_without_a_step(edit) for edit in _EDITS if intake.get(edit)]
+
+
+def _without_a_step(edit: str) -> str:
+    return (
+        f"Its dataset {_EDITS[edit]}, and the export would take observations without that edit. Export it "
+        f"with --format {PLUGIN_FORMAT}, or train without the edit."
+    )
 
 
 def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) -> None:
@@ -194,7 +203,13 @@ def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) ->
     dataset = loaded.config.dataset(name)
     per_step = dataset.stats.per_step and settings.statistics_file(name) is None
     unsupported, nonstandard = settings.model.exporters[request.target].limits(dataset.actions, per_step)
-    _refuse(what, request, [*unsupported, _CROPPED] if dataset.images.crop else unsupported, nonstandard)
+    edits = {
+        "names": dataset.rename_cameras,
+        "views": any((dataset.turn_cameras or {}).values()) or dataset.flip_cameras,
+        "crops": dataset.images.crop,
+    }
+    lost = [_without_a_step(edit) for edit, is_used in edits.items() if is_used]
+    _refuse(what, request, [*unsupported, *lost], nonstandard)
 
 
 def _require_format(what: object, model: ModelSettings, target: str) -> None:

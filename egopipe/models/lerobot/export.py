@@ -33,9 +33,16 @@ class StockExport:
         reasons, _ = self.model.settings.exporters["lerobot"].limits(self.robot.actions, per_step)
         if not self.robot.state_dim:
             reasons.append("It has no state, which stock LeRobot needs. Use --format lerobot-plugin.")
+        if len({tuple(size) for size in self.robot.cameras.values()}) > 1:
+            reasons.append(
+                "Its cameras differ in size, and LeRobot has no step that scales each. Use --format "
+                "lerobot-plugin."
+            )
         return reasons
 
     def nonstandard(self) -> list[str]:
+        if Path(self._config().get("vlm_model_name", "?")).expanduser().is_dir():
+            return ["model.settings.vlm_model_name is a folder of this machine, which config.json must name"]
         return []
 
     def write(self, folder: Path) -> list[str]:
@@ -53,22 +60,7 @@ class StockExport:
             "device_processor": {"device": "cpu"},
         }
         write_processors(folder, self._steps_before(config), after, statistics)
-
-        notes = []
-        if not self._frame_size:
-            notes.append(
-                "Its cameras differ in size, and LeRobot has no step that scales each. Send the frames at "
-                "the sizes that config.json gives, or use --format lerobot-plugin."
-            )
-        if Path(vlm := config.get("vlm_model_name", "?")).expanduser().is_dir():
-            notes.append(f"LeRobot reads the VLM's config and tokenizer from {vlm}, which config.json names.")
-        return notes
-
-    @property
-    def _frame_size(self) -> tuple[int, ...] | None:
-        """The height and width of the frames, or None if the cameras differ."""
-        first, *others = {tuple(size) for size in self.robot.cameras.values()}
-        return None if others else first
+        return []
 
     def _config(self) -> dict[str, Any]:
         config = draccus.encode(self.model.config, PreTrainedConfig)
@@ -89,8 +81,8 @@ class StockExport:
             }
         steps["device_processor"] = {"device": "cpu"}  # LeRobot's scripts put their own device here
         # ACT would take the camera's full frames without complaint, though it never saw that size.
-        if self._frame_size:
-            steps["image_crop_resize_processor"] = {"resize_size": self._frame_size}
+        if size := next(iter(self.robot.cameras.values()), None):
+            steps["image_crop_resize_processor"] = {"resize_size": tuple(size)}
         steps["normalizer_processor"] = {
             "features": config["input_features"] | config["output_features"],
             "norm_map": config["normalization_mapping"],

@@ -43,12 +43,12 @@ class Played:
         return Start(self.task, self.outcome.seed)
 
 
-def jumps(played: Sequence[Played], settings: RolloutSettings) -> dict[str, float | None]:
+def jumps(played: Sequence[Played], execute: int, delay: int) -> dict[str, float | None]:
     """Measure how smoothly chunks join, as mean distances between actions."""
     found: dict[str, list[np.ndarray]] = {"at_switch": [], "within_chunks": [], "between_plans": []}
     for each in played:
-        since_switch = np.arange(1, len(each.actions)) - settings.delay
-        switches = (since_switch > 0) & (since_switch % settings.execute == 0)
+        since_switch = np.arange(1, len(each.actions)) - delay
+        switches = (since_switch > 0) & (since_switch % execute == 0)
         moves = np.linalg.norm(np.diff(each.actions, axis=0), axis=1)
         gaps = np.linalg.norm(each.actions - each.planned, axis=1)
         found["at_switch"].append(moves[switches])
@@ -124,7 +124,8 @@ def play(
     tasks = suite_of(settings).tasks
     starts = [Start(task.name, seed) for task in tasks for seed in seeds]
     prompts = Prompts(settings, policy.robot.tasks, needed=policy.default_prompt is None)
-    queue, is_read = _Queue(starts, settings, len(workers)), steps_read(policy.history, settings.execute)
+    execute = settings.interval(policy.robot.actions.horizon)
+    queue, is_read = _Queue(starts, settings, len(workers)), steps_read(policy.history, execute)
     turn: AbstractContextManager[Any] = nullcontext() if policy.device.type == "cpu" else threading.Lock()
 
     def lane(worker: Worker, own: Policy) -> None:
@@ -139,7 +140,7 @@ def play(
             with turn:
                 chunks = _chunks(own, rows, settings, as_stored=bool(wiring.views))
             actions = {
-                each.start: each.next_actions(chunks[row], settings.execute, settings.delay)
+                each.start: each.next_actions(chunks[row], execute, settings.delay)
                 for row, each in rows.items()
             }
             answers = worker.call("advance", actions, is_read, wiring)
@@ -191,7 +192,7 @@ def _chunks(
     try:
         if settings.chunking == "plain":
             return policy.infer_batch(batch, noise)
-        previous = [rows[row].left for row in sources]
+        previous = [rows[row].left[: settings.delay + settings.fade] for row in sources]
         return policy.infer_batch(
             batch, noise, previous=previous, delay=settings.delay, chunking=settings.chunking
         )

@@ -63,7 +63,9 @@ def run_rollout(
 
         played = play(policy, workers, wiring, settings, when_over)
 
+    execute = settings.interval(policy.robot.actions.horizon)
     used = {
+        "execute": execute,
         "state": wiring.state,
         "cameras": wiring.cameras,
         "max_steps": wiring.max_steps,
@@ -75,7 +77,7 @@ def run_rollout(
         "name": name,
         "env": settings.env,
         **metrics(played, env, settings),
-        "jump": jumps(played, settings),
+        "jump": jumps(played, execute, settings.delay),
         "shown": {label: each.outcome.seed for label, each in shown.items()},
         "settings": settings.model_dump(mode="json") | used | {"score": env.score},
         "generated_data": policy.robot.generated,

@@ -19,6 +19,7 @@ from egopipe.sim.registry import as_trained, suite_digest, suite_of
 from egopipe.sim.wiring import PolicySpec, wire
 from egopipe.sim.workers import started_workers
 from egopipe.stages.convert.step import ensure_store
+from egopipe.stages.rollout.modules import project_modules
 from egopipe.stages.rollout.prompts import Prompts
 from egopipe.stages.table import STAGES
 from egopipe.stages.train.step import THE_MODEL, require_actions
@@ -85,10 +86,9 @@ def rollout_recipe(settings: RolloutSettings, model: str, digests: FileDigests) 
 
     inputs = {THE_MODEL: model}
     module, colon, _ = settings.env.partition(":")
-    if colon and (top := module.partition(".")[0]).isidentifier():
-        # A module of the project is edited far more often than an installed one.
-        for file in (*Path().glob(f"{top}.py"), *sorted(Path(top).rglob("*.py"))):
-            inputs[f"the environment's {file}"] = digests.of_file(file)
+    # A module of the project is edited far more often than an installed one.
+    for file in project_modules(module) if colon else ():
+        inputs[f"the environment's {file}"] = digests.of_file(file)
     suite, simulator = suite_of(settings), None
     with suppress(PackageNotFoundError, ValueError):  # a module of the project has no version
         simulator = version(suite.package)

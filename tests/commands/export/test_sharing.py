@@ -43,7 +43,6 @@ def test_the_card_says_how_the_model_was_made_and_hides_the_machine_s_folders(sm
     small.say("export", "--run=small", "--out=shared")
     card = (small.root / "shared/README.md").read_text()
 
-    assert (small.root / "shared/model.ckpt").read_bytes() == (small.root / MODEL).read_bytes()
     assert card.startswith("---\nlibrary_name: egopipe\npipeline_tag: robotics\n")
     assert "- episodes trained on: `3 (0, 2, 3)`" in card
     assert "- source: `coded`" in card
@@ -52,11 +51,27 @@ def test_the_card_says_how_the_model_was_made_and_hides_the_machine_s_folders(sm
     assert not re.search(r"<img|\]\(", re.sub(r"(`+).*?(?<!`)\1(?!`)", "", card))
 
 
+@pytest.mark.parametrize("target", ["egopipe", "lerobot-plugin"])
+def test_no_file_of_an_export_names_a_folder_of_this_machine(small, target):
+    small.say("train", "small")
+    (start := small.root / "customer_a/start.ckpt").parent.mkdir()
+    (small.root / MODEL).rename(start)
+    small.edit("runs.small.init_from", "customer_a/start.ckpt" if target == "egopipe" else str(start))
+    small.say("export", "--run=small", "--out=shared", f"--format={target}")
+    for file in (small.root / "shared").iterdir():
+        for folder in "customer_a", str(small.root), str(small.source.parent):
+            assert folder.encode() not in file.read_bytes(), (file, folder)
+    weights = (load_policy(small.root / each)._model.state_dict() for each in (MODEL, "shared/model.ckpt"))
+    assert largest_difference(*weights) == 0
+    assert re.search(r"init_from +start.ckpt\n", small.say("describe", "shared/model.ckpt"))
+
+
 def test_an_upload_is_private_and_comes_back_by_its_address(small, hub):
     assert "private" in upload(small)
-    repository, first = hub.models["lab/arm"], (small.root / MODEL).read_bytes()
+    repository = hub.models["lab/arm"]
     assert repository.private
-    assert repository.commits[-1]["model.ckpt"] == first
+    assert str(small.source.parent).encode() in (small.root / MODEL).read_bytes()
+    assert not any(str(small.source.parent).encode() in each for each in repository.commits[-1].values())
     assert f'load_policy("{ADDRESS}")'.encode() in repository.commits[-1]["README.md"]
 
     first_commit, earlier = repository.head, load_policy(small.root / MODEL)._model.state_dict()

@@ -127,7 +127,23 @@ def test_real_time_chunking_is_that_of_a_plain_loop(tmp_path, chunking):
         plain_toy_episodes(lambda seed: load_policy(file, device="cpu", seed=seed), delay=2, chunking=way)
         for way in (chunking, "plain")
     )
-    assert played(load_policy(file, device="cpu"), delay=2, chunking=chunking) == expected != switched
+    assert played(load_policy(file, device="cpu"), delay=2, chunking=chunking, fade=7) == expected != switched
+
+
+@pytest.mark.setting("runs.*.rollout.fade")
+@pytest.mark.parametrize(("delay", "keys", "execute", "rows"), [(1, {}, 3, 1), (4, {"fade": 2}, 4, 6)])
+def test_guidance_defaults_to_a_quarter_chunk_or_the_delay_and_no_fade(tmp_path, delay, keys, execute, rows):
+    file = write_toy_model(tmp_path / "model.ckpt", toy_robot(actions={"horizon": 12, "delta": "0-1"}))
+
+    def cutting(seed):
+        policy = load_policy(file, device="cpu", seed=seed)
+        infer = policy.infer
+        policy.infer = lambda seen, previous, **rest: infer(seen, previous=previous[:rows], **rest)
+        return policy
+
+    how = {"delay": delay, "chunking": "guided"}
+    expected = plain_toy_episodes(cutting, [40], execute=execute, **how)
+    assert played(load_policy(file, device="cpu"), execute=None, episodes=1, **how, **keys) == expected
 
 
 def test_a_chunking_that_the_model_lacks_is_refused():
@@ -139,5 +155,5 @@ def test_jumps_are_measured_where_a_late_chunk_takes_over():
     actions = np.array([[0, 1, 2, 3, 13, 14, 15, 35]]).T * [0.6, 0.8]
     planned = np.full_like(actions, np.nan)
     planned[4] = actions[4] + [0, 7]
-    found = jumps([Played(None, actions, planned)], RolloutSettings(**TOY | {"delay": 1}))
+    found = jumps([Played(None, actions, planned)], execute=3, delay=1)
     assert found == pytest.approx({"at_switch": 15, "within_chunks": 1, "between_plans": 7})

@@ -45,8 +45,8 @@ class LeRobotExport(ExportedModel):
         ]
         if self.robot.actions.delta:
             notes.append(
-                "Its actions are relative, so postprocess whole chunks (predict_action_chunk, or "
-                "--inference.type=rtc). With select_action, LeRobot would add each step to a later state."
+                "Its actions are relative, so select_action predicts a chunk for every tick. To be faster, "
+                "postprocess whole chunks (predict_action_chunk, or --inference.type=rtc)."
             )
         return notes
 
@@ -72,7 +72,8 @@ def _config(exported: ExportedModel) -> dict[str, Any]:
         "normalization_mapping": {"VISUAL": "IDENTITY", "STATE": mode, "ACTION": mode},
         "image_resolution": [model.image_size, model.image_size],
         "chunk_size": robot.actions.horizon,
-        "n_action_steps": robot.actions.horizon,
+        # `select_action` adds each relative step to the latest state, which is right only for the first.
+        "n_action_steps": 1 if robot.actions.delta else robot.actions.horizon,
         "max_state_dim": max(PUBLISHED_ACTION_WIDTH, robot.state_dim),
         "max_action_dim": model.action_width,
         "num_inference_steps": model.settings.sampling_steps,

@@ -19,7 +19,8 @@ ARMS = ("a", "b")
 _SHARED = ("train.seed", "train.eval_samples", *(f"{name}." for name in RunConfig.sections_after_training()))
 # These keys change how a policy is run, but not the task. Arms compared by rollouts may differ.
 _HOW_IT_ACTS = tuple(
-    f"rollout.{key}" for key in ("execute", "delay", "batch", "robot", "prompt", "state", "cameras")
+    f"rollout.{key}"
+    for key in ("execute", "delay", "chunking", "fade", "batch", "robot", "prompt", "state", "cameras")
 )
 _SPLITTING = ("train.accumulate", "train.micro_batch")
 _SAME_ARITHMETIC = ("train.compile.", *_SPLITTING, *(f"train.{key}" for key in TrainSettings.NEUTRAL))

@@ -1,0 +1,35 @@
+"""Which of the project's files a rollout depends on."""
+
+from pathlib import Path
+
+import pytest
+
+from egopipe.base.hashes import FileDigests
+from egopipe.config.rollout import RolloutSettings
+from egopipe.stages.rollout.step import rollout_recipe
+
+FILES = {
+    "my_env.py": "import numpy, goal\nregister('Reach-v0', 'worlds.reach:Reach')\nopen('results/log')",
+    "goal.py": "def reached():\n    from shapes.round import RADIUS\n    import my_env",
+    "shapes/round.py": "import sys\nsys.path.append('./lib')",
+    "lib/units.py": "",
+    "worlds/reach.py": "from . import table\nimport_module('physics')",
+    "worlds/table.py": "not Python (",
+    "physics.py": "",
+    "plots.py": "import goal",
+    "results/old/script.py": "",
+}
+
+
+@pytest.mark.parametrize("edited", FILES)
+def test_a_rollout_is_stale_after_an_edit_of_any_module_that_it_uses(tmp_path, monkeypatch, edited):
+    def fingerprint():
+        return rollout_recipe(RolloutSettings(env="my_env:Reach-v0"), "model", FileDigests()).fingerprint
+
+    monkeypatch.chdir(tmp_path)
+    for name, text in FILES.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    before = fingerprint()
+    Path(edited).write_text(FILES[edited] + "\n# edited")
+    assert (fingerprint() == before) == (edited in ("plots.py", "results/old/script.py"))
