@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 from pydantic import ValidationError
 
 from egopipe import InputError, load_policy, open_store
+from egopipe.commands.serve.dialects import Dialects
 from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig, ImageSettings
 from egopipe.config.rollout import RolloutSettings
@@ -14,6 +16,7 @@ from egopipe.policy.observations import check_observation
 from egopipe.sim.suite import View
 from egopipe.sim.wiring import EnvSpec, PolicySpec, wire
 from egopipe.stages.evaluate.other_data import _misfits
+from egopipe_client.observations import Shrinker
 from tests.support.coded import coded_frames, coded_state
 from tests.support.lerobot import write_lerobot
 from tests.support.projects import SMALL, Project
@@ -73,6 +76,22 @@ def test_a_frame_that_was_cropped_already_is_refused_even_in_the_same_shape(poli
             seen(robot, frame)
     else:
         np.testing.assert_array_equal(seen(robot, frame), np.full((64, 64, 3), 200))
+
+
+@pytest.mark.long
+def test_a_client_shrinks_a_frame_no_further_than_the_crop_allows(policy):
+    intake = {"crops": {"top": {"edges": [0.5, 0, 1, 0.5], "whole": [240, 240]}}}
+    robot = replace(policy.robot, cameras={"top": (64, 64)}, intake=intake)
+    shrink = Shrinker(Dialects(robot, {}).image_sizes(["top"]))
+    frame = np.random.default_rng(0).integers(0, 256, (240, 240, 3), np.uint8)
+    np.testing.assert_array_equal(
+        seen(robot, shrink({"images": {"top": frame}})["images"]["top"]), seen(robot, frame)
+    )
+
+
+@pytest.mark.long
+def test_a_release_that_cannot_crop_refuses_the_model_file(cropped):
+    assert torch.load(cropped.root / "results/small/model.ckpt", weights_only=True)["format_version"] > 2
 
 
 @pytest.mark.long

@@ -7,11 +7,10 @@ import numpy as np
 
 from egopipe.actions import ActionSpace
 from egopipe.config.actions import ActionSettings
+from egopipe.data.proposal import are_targets
 from egopipe.data.store import Store, StoredEpisode
 
 _OFTEN = 0.01  # the fraction of a camera's frames
-_NEARER = 0.7  # an action is a target if it is at most this many of its stds from its joint
-_PARKED = 0.05  # or, if it hardly moves, within this fraction of the other actions' std
 
 
 class RecordedRanges(TypedDict, total=False):
@@ -55,7 +54,7 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
     if space.state_dim:
         mean, square, gap = sums / sum(map(len, episodes))
         spread = np.sqrt(np.maximum(0, square - mean**2))
-        follows = np.sqrt(gap) <= np.maximum(_NEARER * spread, _PARKED * np.quantile(spread, 0.75))
+        follows = are_targets(np.sqrt(gap), spread)
         follows[list(space.settings.delta_dimensions)] = True
         recorded["targets"] = [pairs.get(each) if follows[each] else None for each in range(space.action_dim)]
     return recorded

@@ -10,7 +10,8 @@ from egopipe import open_store
 from egopipe.data.sources.episode import frames_at
 from egopipe.models.compact.settings import CompactSettings
 from egopipe.stages.convert.encoding import to_rgb
-from tests.support.coded import code, read_code
+from tests.support.coded import coded_frames, write_video
+from tests.support.formats import write_aloha, write_replay
 from tests.support.lerobot import write_lerobot
 from tests.support.numbered import read
 from tests.support.projects import Project
@@ -77,8 +78,20 @@ def test_a_crop_of_a_camera_that_is_not_there_is_refused(source, tmp_path):
     assert "images.crop" in said and "'wrist'" in said
 
 
-@pytest.mark.parametrize("layout", [{"version": "v3.0", "gop": 4}, {"pictures": "PNG"}])
-def test_a_few_frames_are_those_of_their_rows(tmp_path, layout):
-    episode = read(write_lerobot(tmp_path, (9, 14), **layout), resample=15).episodes[1]
-    found = [read_code(to_rgb(each, 32, 64, "")) for each in frames_at(episode.cameras()["top"], [0, 1, 5])]
-    assert found == [code(0, 1, frame) for frame in (0, 2, 10)]
+@pytest.mark.parametrize(
+    ("write", "settings"),
+    [
+        (lambda folder: write_lerobot(folder, (9, 14), "v3.0", gop=4), {"resample": 15}),
+        (lambda folder: write_lerobot(folder, (9, 14), pictures="PNG"), {"turn_cameras": {"top": 180}}),
+        (lambda folder: write_aloha(folder / "episode_0.hdf5", 0, 9, "padded"), {}),
+        (lambda folder: write_replay(folder / "a.zarr", (9, 14)), {}),
+        (lambda folder: write_video(folder / "a.mp4", coded_frames(0, 0, range(9)), gop=4) and folder, {}),
+    ],
+)
+def test_a_few_frames_are_those_of_their_rows(tmp_path, write, settings):
+    camera = next(iter(read(write(tmp_path), **settings).episodes[-1].cameras().values()))
+    whole, few = (
+        [to_rgb(each, 32, 64, "") for each in own] for own in (camera.frames(), frames_at(camera, [0, 1, 5]))
+    )
+    np.testing.assert_array_equal(few, [whole[0], whole[1], whole[5]])
+    assert not np.array_equal(whole[4], whole[5])

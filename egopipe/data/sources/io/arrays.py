@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -129,13 +129,20 @@ class ArrayCamera:
         return replace(first, digest=fingerprint([content, first.height, first.width, self.bgr]))
 
     def frames(self) -> Iterator[Frame]:
+        return self._as_frames(self._each_row())
+
+    def frames_at(self, rows: Sequence[int]) -> Iterator[Frame]:
+        blocks = ((row, block) for row in rows for block in self.array.read(self.rows[row : row + 1]))
+        return self._as_frames((f"Frame {row} of {self.array.info}", block[0]) for row, block in blocks)
+
+    def _as_frames(self, rows: Iterator[tuple[str, np.ndarray]]) -> Iterator[Frame]:
         check_rows(self.array.info, self.rows)
         if self.array.info.holds_bytes:
-            for where, data in self._encoded():
-                yield frame_from_bytes(data, where, bgr=self.bgr)
+            for where, row in rows:
+                yield frame_from_bytes(bytes(row), where, bgr=self.bgr)
         else:
             white = self._white()
-            for where, row in self._each_row():
+            for where, row in rows:
                 yield frame_from_array(row, where, bgr=self.bgr, white=white)
 
     def files(self) -> list[Path]:

@@ -110,6 +110,11 @@ class VideoFile:
             f"{self.path}: cannot decode frame {frames[done]} of {len(self.index)}: {cause}. {_REMEDY}"
         )
 
+    def decode_few(self, frames: np.ndarray) -> Iterator[av.VideoFrame]:
+        """Yields frames that lie far apart, each from its own keyframe, without decoding those between."""
+        for run in np.split(frames, 1 + np.flatnonzero(np.diff(self.index.key_packets[frames]))):
+            yield from self.decode(run)
+
     def _decoder(self, given: "Decoder | None", seek: bool) -> AbstractContextManager["Decoder"]:
         if seek and given:
             return nullcontext(given)

@@ -89,9 +89,7 @@ class VideoCamera:
         return self.video.file.decode(self._paired()[0])
 
     def frames_at(self, rows: Sequence[int]) -> Iterator[Frame]:
-        file, frames = self.video.file, self._paired()[0][list(rows)]
-        for run in np.split(frames, 1 + np.flatnonzero(np.diff(file.index.key_packets[frames]))):
-            yield from file.decode(run)  # each from its own keyframe
+        return self.video.file.decode_few(self._paired()[0][list(rows)])
 
     def files(self) -> list[Path]:
         return [self.video.file.path]

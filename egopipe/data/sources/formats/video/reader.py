@@ -141,8 +141,14 @@ class _Clip:
         return Footage(display.height, display.width, index.codec, index.lossless, digest, skew)
 
     def frames(self) -> Iterator[Frame]:
+        return self._upright(self._video.decode(self._pairing.frames))
+
+    def frames_at(self, rows: Sequence[int]) -> Iterator[Frame]:
+        return self._upright(self._video.decode_few(self._pairing.frames[list(rows)]))
+
+    def _upright(self, frames: Iterator[av.VideoFrame]) -> Iterator[Frame]:
         display = None
-        for frame in self._video.decode(self._pairing.frames):
+        for frame in frames:
             display = display or self._display(frame)
             yield display.upright(frame)
 
