@@ -7,8 +7,10 @@ import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings, Angle
+from egopipe.config.dimensions import spans
 
 Names: TypeAlias = tuple[str, ...]
+Quaternion: TypeAlias = tuple[float, float, float, float]
 
 # openpi's description of the ALOHA robot.
 _ALOHA_WIDTHS = (14, 16)  # Mobile ALOHA adds its base's two velocities, which stay as they are
@@ -45,19 +47,24 @@ class Joints:
                     "have, or set it to none."
                 )
         self._angles: dict[str, dict[int, Angle]] = {"state": {}, "action": {}}
+        in_quaternions: dict[str, dict[int, Quaternion]] = {"state": {}, "action": {}}
         for key, angle in (settings.wrap or {}).items():
             what, _, number = key.removesuffix("]").partition("[")
-            self._angles[what][int(number)] = angle
+            if isinstance(angle.around, tuple):
+                in_quaternions[what][int(number)] = angle.around
+            else:
+                self._angles[what][int(number)] = angle
+        self._quaternions = {what: _quaternions(own, what) for what, own in in_quaternions.items()}
 
     def names(self, state_names: Names, action_names: Names) -> tuple[Names, Names]:
         return state_names, action_names
 
     def encode_state(self, state: np.ndarray) -> np.ndarray:
-        return self._converted_state(_centred(state, self._angles["state"]))
+        return self._converted_state(self._rewrapped(state, "state"))
 
     def encode_actions(self, state: np.ndarray, window: np.ndarray) -> np.ndarray:
         """Convert a window of recorded actions, and subtract the state from the delta dimensions."""
-        chunk = self._converted_actions(_centred(window, self._angles["action"]))
+        chunk = self._converted_actions(self._rewrapped(window, "action"))
         if not self._delta:
             return chunk
         chunk = chunk - self._origin(state)
@@ -75,7 +82,7 @@ class Joints:
 
     def terms(self, state: np.ndarray, action: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return the converted actions, and for each state the offset that its chunk subtracts."""
-        return self._converted_actions(_centred(action, self._angles["action"])), self._origin(state)[:, 0]
+        return self._converted_actions(self._rewrapped(action, "action")), self._origin(state)[:, 0]
 
     def encode_padding(self, is_pad: np.ndarray) -> np.ndarray:
         return is_pad
@@ -92,9 +99,13 @@ class Joints:
     ) -> np.ndarray | None:
         return None
 
+    def _rewrapped(self, values: np.ndarray, what: str) -> np.ndarray:
+        return _centred(_with_one_sign(values, self._quaternions[what]), self._angles[what])
+
     def _origin(self, state: np.ndarray) -> np.ndarray:
         """Return the offset (B, 1, action_dim) to subtract: the state in delta dimensions, else zero."""
         origin = np.zeros((len(state), 1, self._action_dim), np.float32)
+        state = _with_one_sign(state, self._quaternions["state"])
         origin[:, 0, self._delta] = self._converted_state(state)[:, self._origins]
         return origin
 
@@ -109,11 +120,31 @@ def _centred(values: np.ndarray, angles: Mapping[int, Angle]) -> np.ndarray:
     """Wrap each angle that has an `around` value to within half a turn of it."""
     centred = values.copy() if angles else values
     for dimension, angle in angles.items():
-        if angle.around is not None:
+        if isinstance(angle.around, float):
             centred[..., dimension] -= angle.turn * np.rint(
                 (values[..., dimension] - angle.around) / angle.turn
             )
     return centred
+
+
+def _quaternions(by_dimension: Mapping[int, Quaternion], what: str) -> dict[int, Quaternion]:
+    """Group the dimensions into fours. Return each group's `around`, under its first dimension."""
+    starts = sorted(by_dimension)[::4]
+    if by_dimension != {start + n: by_dimension[start] for start in starts for n in range(4)}:
+        raise InputError(
+            f"actions.wrap takes the {what}'s dimensions {spans(by_dimension)} for quaternions. Give each "
+            f'four in a row, as in "{what}[3:7]".'
+        )
+    return {start: by_dimension[start] for start in starts}
+
+
+def _with_one_sign(values: np.ndarray, quaternions: Mapping[int, Quaternion]) -> np.ndarray:
+    """Negate each quaternion that points away from its `around`. The rotation stays the same."""
+    signed = values.copy() if quaternions else values
+    for start, around in quaternions.items():
+        four = signed[..., start : start + 4]
+        four[four @ np.array(around) < 0] *= -1
+    return signed
 
 
 class AlohaJoints(Joints):

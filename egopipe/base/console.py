@@ -18,7 +18,6 @@ SECONDS_BETWEEN_LINES = 10.0
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 _silent = False
-_warnings = 0
 _logs: list[Path] = []
 
 
@@ -113,15 +112,8 @@ def notice(message: str) -> None:
         print(printable(message), file=sys.stderr, flush=True)
 
 
-def warnings_given() -> int:
-    """Return how many times this process has called `warn`."""
-    return _warnings
-
-
 def warn(message: str) -> None:
-    """Print and log a warning, and count it."""
-    global _warnings
-    _warnings += 1
+    """Print and log a warning."""
     notice(f"Warning: {message}")
 
 

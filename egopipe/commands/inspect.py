@@ -4,25 +4,27 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from egopipe.base import console
+import numpy as np
+
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
 from egopipe.base.text import some, storable
 from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import DatasetConfig, ImageSettings, ReadSettings
-from egopipe.data.checks.examine import Checker, warnings_in
-from egopipe.data.checks.finding import Finding
+from egopipe.data.checks.examine import Checker, announce
+from egopipe.data.checks.finding import Finding, stop_texts
 from egopipe.data.sources.episode import Source
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import Layout, listed_sources
 from egopipe.stages.convert.crops import QUICK_EPISODES, propose_for_source
 from egopipe.stages.convert.episodes import PlannedEpisode
-from egopipe.stages.convert.health import CameraWatch, camera_warnings, survey_warnings
+from egopipe.stages.convert.health import CameraWatch, camera_findings, survey_warnings
 from egopipe.stages.convert.survey import Fault, Surveyed, notes, refusal, survey
 
 _HASHED_BYTES = 500_000_000
@@ -49,32 +51,40 @@ class _BriefDigests(FileDigests):
 
 
 def inspect_source(source: str | Sequence[str], settings: ReadSettings, layout: Layout) -> None:
-    warned_before = console.warnings_given()
     opened = open_source(source, settings, layout)
     sound, faults = survey(opened, _BriefDigests(), usable_cores())
-    findings, decoding_faults = _decode_some(sound)
+    counts, decoding_faults = _decode_some(sound)
     dataset = DatasetConfig.model_construct(**{**dict(settings), "source": source})
-    meaning = _meaning(sound, dataset, not faults)
+    findings = [
+        *map(Finding.of_warning, survey_warnings(opened, sound)),
+        *camera_findings(counts, partial(_motion_of, sound), source),
+        *_meaning(sound, dataset, not faults),
+    ]
+    harmless = [("Note", each.text) for each in findings if each.is_note and each.text]
     facts = [*_facts(opened, sound), *_crop_facts(sound, dataset)]
 
     print(storable(", ".join(listed_sources(source))))
-    for label, text in (*facts, *(("Note", each.text) for each in meaning if each.is_note)):
+    for label, text in (*facts, *harmless):
         print(f"  {label:<11}{storable(text)}")
-    if findings:
-        frames = sum(found["frames"] for cameras in findings.values() for found in cameras.values())
+    if counts:
+        frames = sum(found["frames"] for cameras in counts.values() for found in cameras.values())
         print(
-            f"  {'Decoded':<11}{frames:,} frames of {len(findings)} episodes; convert checks them all",
+            f"  {'Decoded':<11}{frames:,} frames of {len(counts)} episodes; convert checks them all",
             flush=True,
         )
-    for warning in (*survey_warnings(opened, sound), *camera_warnings(findings), *warnings_in(meaning)):
-        console.warn(warning)
+    stops = stop_texts(announce(findings, dataset.accept))
     if faults or decoding_faults:
         raise refusal(faults + decoding_faults, len(opened.episodes))
-    if count := console.warnings_given() - warned_before:
-        counted = "warning" if count == 1 else f"{count} warnings"
-        print(f"It can be converted, but see the {counted} above.")
+    if stops:
+        counted = f"{len(stops)} warnings" if stops[1:] else "warning"
+        print(f"It can be converted, but the {counted} above will stop training.")
     else:
         print("No faults found.")
+
+
+def _motion_of(sound: Sequence[Surveyed], episode: str) -> np.ndarray | None:
+    table = checked_table(next(each.episode for each in sound if each.episode.id == episode))
+    return table.action if table.state is None else table.state
 
 
 def _meaning(sound: Sequence[Surveyed], settings: DatasetConfig, is_whole: bool) -> list[Finding]:

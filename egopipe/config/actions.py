@@ -47,16 +47,24 @@ def _canonical_delta(value: Any) -> str | tuple[str, ...] | None:
 
 
 class Angle(Section):
-    unit: Literal["radians", "degrees"]
+    unit: Literal["radians", "degrees", "quaternion"]
     """The angle's unit. `{roll: radians}` is short for `{roll: {unit: radians}}`."""
-    around: Number | None = None
+    around: Number | tuple[Number, Number, Number, Number] | None = None
     """Wrap the angle to within half a turn of this value. A state needs this, and so does an action that
-    is not in `delta`."""
+    is not in `delta`. A quaternion takes four numbers, and gets the sign that is nearer to them."""
 
     @model_validator(mode="wrap")
     @classmethod
     def _unit_alone(cls, given: Any, validate: Any) -> Any:
         return validate({"unit": given} if isinstance(given, str) else given)
+
+    @model_validator(mode="after")
+    def _around_fits_the_unit(self) -> Self:
+        if (self.unit == "quaternion") != (isinstance(self.around, tuple) and any(self.around)):
+            raise ValueError(
+                "`around` is one number for an angle, and a usual rotation's four for a quaternion"
+            )
+        return self
 
     @property
     def turn(self) -> float:

@@ -18,10 +18,10 @@ KINDS = (
     "joint_order",
     "jumping_values",
     "missing_values",
-    "mixed_rates",
     "other_units",
     "out_of_sync",
     "privileged_input",
+    "quaternion_flips",
     "swapped_colors",
     "turned_camera",
     "uneven_rows",
@@ -32,7 +32,8 @@ KINDS = (
     "wrong_rate",
     "wrong_task",
 )
-_TAG = re.compile(rf" \[({'|'.join(KINDS)})\]$")
+UNUSABLE = "unusable"  # the kind of what training cannot work with at all, so that no config can accept it
+_TAG = re.compile(rf" \[({'|'.join(KINDS)}|{UNUSABLE})\]$")
 
 
 def stopping(kind: str, text: str) -> str:
@@ -40,7 +41,7 @@ def stopping(kind: str, text: str) -> str:
 
     The kind goes at the end of the text, so that it survives prefixes, caches and the manifest.
     """
-    if kind not in KINDS:
+    if kind not in (*KINDS, UNUSABLE):
         raise ValueError(f"There is no kind of finding {kind!r}. {suggest(kind, KINDS)}")
     return f"{text} [{kind}]"
 

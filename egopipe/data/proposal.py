@@ -11,7 +11,8 @@ from egopipe.actions.joints import GRIPPERS
 from egopipe.actions.naming import Vector, measured
 from egopipe.config.actions import ActionSettings
 from egopipe.config.dimensions import spans
-from egopipe.data.checks.actions import _wrapping, grippers
+from egopipe.data.checks.actions import grippers
+from egopipe.data.checks.angles import wrapping
 from egopipe.data.checks.poses import _commonest
 from egopipe.data.checks.profile import Profile, profile_of
 from egopipe.data.sources.edits.slices import shape_of
@@ -103,7 +104,7 @@ def _for_joints(summary: _Summary) -> dict[str, Choice]:
         chosen["delta_from"] = Choice(
             "position", "their names differ from the state's, but their values agree"
         )
-    in_state, in_action = (_wrapping(summary.profiles, what) for what in ("state", "action"))
+    in_state, in_action = (wrapping(summary.profiles, what) for what in ("state", "action"))
     found = {each: in_action.get(each) or in_state.get(summary.pairs[each]) for each in targets}
     if angles := {f"action[{each}]": wraps[0] for each, wraps in found.items() if wraps}:
         chosen["wrap"] = Choice(angles, "these angles jump by a whole turn")

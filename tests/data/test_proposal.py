@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from egopipe.config.datasets import DatasetConfig
-from egopipe.data.checks.examine import Checker, warnings_in
+from egopipe.data.checks.examine import Checker
 from egopipe.data.proposal import propose_actions
 from egopipe.data.sources.episode import Table
 from tests.support.numbered import read
@@ -27,7 +27,7 @@ def proposed(*tables):
     checker = Checker(DatasetConfig(source="unused", actions=values))
     for each in numbered:
         checker.add(*each)
-    assert list(warnings_in(checker.action_findings())) == []
+    assert [each.text for each in checker.action_findings() if not each.is_note] == []
     return values
 
 

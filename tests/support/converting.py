@@ -6,7 +6,7 @@ import pytest
 
 from egopipe.base.errors import InputError
 from egopipe.config.loading import load_config
-from egopipe.stages.convert.run import convert_dataset
+from egopipe.stages.convert.run import convert_dataset, refuse_wrong_data
 from egopipe.stages.table import open_dag
 
 
@@ -27,6 +27,17 @@ def refusal_of(source, settings=None):
     with pytest.raises(InputError) as caught:
         convert(source, settings)
     return str(caught.value)
+
+
+def stop_of(source, settings=None):
+    """The message with which training would refuse this source, or "" if it would not."""
+    with dag_for(source, source.parent / "results", settings, 2) as dag:
+        convert_dataset(dag, "d")
+        try:
+            refuse_wrong_data(dag, "d")
+        except InputError as error:
+            return str(error)
+    return ""
 
 
 def warnings_of(store):

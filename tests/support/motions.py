@@ -71,9 +71,16 @@ def warnings_on(source, settings=None):
     """The warnings of `inspect`, whose last line must count them."""
     lines = said_by("inspect", source, settings).splitlines()
     found = [line.removeprefix("Warning: ") for line in lines if line.startswith("Warning: ")]
-    counted = {0: "No faults found.", 1: "see the warning above."}.get(len(found))
-    assert lines[-1].endswith(counted or f"see the {len(found)} warnings above."), lines
+    counted = {0: "No faults found.", 1: "the warning above"}.get(len(found))
+    assert (counted or f"the {len(found)} warnings above") in lines[-1], lines
     return found
+
+
+def notes_on(source, settings=None):
+    """The notes of `inspect`, which must find nothing that stops training."""
+    printed = said_by("inspect", source, settings)
+    assert printed.endswith("No faults found.\n"), printed
+    return re.findall(r"^  Note +(.*)$", printed, re.MULTILINE)
 
 
 def remedy_in(text, key):

@@ -1,6 +1,6 @@
 """Checks for recordings that are well-formed but probably wrong.
 
-Each finding names the setting that fixes it.
+A finding is a harmless note, or it stops training and names the setting that mends it.
 
-`inspect`, `convert` and `normstats` all run them through `examine`, on a source's tables or on a store's.
+Every command runs them through `examine`, on a source's tables or a store's.
 """

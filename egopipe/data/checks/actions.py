@@ -1,4 +1,4 @@
-"""Check that the action settings suit the recordings: `delta`, angles that wrap, and ALOHA's grippers."""
+"""Check that the action settings suit the recordings: `delta`, and ALOHA's grippers."""
 
 from collections.abc import Iterator, Mapping
 
@@ -10,10 +10,12 @@ from egopipe.actions.naming import Vector, measured, stated_pairs
 from egopipe.base.text import some
 from egopipe.config.actions import ActionSettings
 from egopipe.config.dimensions import spans
+from egopipe.data.checks.angles import flipping, wrapping
 from egopipe.data.checks.finding import Finding
-from egopipe.data.checks.profile import TURNS, Profile, stacked
+from egopipe.data.checks.profile import Profile, stacked
 from egopipe.data.sources.episode import Table
 
+_WIDER = 1.2  # subtracting an unrelated joint gives 1.41, and a joint that lags its target about 1
 _GRIPPER_SLACK = 0.5  # real ALOHA grippers overshoot their calibration
 _GRIPPER_TRAVEL = 0.15  # a fraction of the full range; a gripper that never opens further is in metres
 
@@ -50,7 +52,7 @@ def pairing(given: ActionSettings, used: ActionSettings, state: Vector, action: 
 
     if moved := [ours for ours, theirs in pairs.items() if ours != theirs]:
         places = some(f"{action.label(ours)} with its dimension {pairs[ours]}" for ours in moved)
-        yield Finding(f"actions.delta pairs the action with the state by name: {places}.", is_note=True)
+        yield Finding(f"actions.delta pairs the action with the state by name: {places}.")
     unmatched = [ours for ours in pairs if by_name[ours] is None]
     named = [ours for ours in unmatched if action.keys()[ours] and state.keys()[ours]]
     if named:
@@ -63,29 +65,34 @@ def pairing(given: ActionSettings, used: ActionSettings, state: Vector, action: 
     if unnamed := [ours for ours in unmatched if ours not in named]:
         yield Finding(
             f"actions.delta pairs dimensions {spans(unnamed)} with the state's by position, since they have "
-            "no names to go by. `delta_from` pairs them otherwise.",
-            is_note=True,
+            "no names to go by. `delta_from` pairs them otherwise."
         )
 
 
 def widening(
     spreads: Spreads, used: ActionSettings, profiles: list[Profile], vectors: Mapping[str, Vector]
 ) -> Iterator[Finding]:
-    """Warn of delta dimensions whose spread grows when the state is subtracted.
+    """Find delta dimensions whose spread grows when the state is subtracted.
 
     Subtracting a joint's position from its target should shrink it.
     """
     if not used.delta:
         return
     before, after = spreads.before_and_after()
-    # Ignore a parked joint, whose noise widens too, and an angle that wraps, which has its own warning.
+    # Ignore a joint that hardly moves, whose lag widens too. A rotation that jumps has its own finding.
     is_wider = (
-        (after > before)
+        (after > _WIDER * before)
         & (before > 0)
         & (after > 0.02 * after.max(initial=0))
-        & (after > 0.02 * before.max())
+        & (after > 0.25 * before.max())
     )
-    wraps = {what: _wrapping(profiles, what) for what in vectors}
+    wraps = {
+        what: {
+            *wrapping(profiles, what),
+            *(start + n for start in flipping(profiles, what) for n in range(4)),
+        }
+        for what in vectors
+    }
     pairs = zip(used.delta_dimensions, used.delta_origins, strict=True)
     found = {
         ours: after[number] / before[number]
@@ -99,87 +106,14 @@ def widening(
         yield Finding(
             f"Subtracting the state widens the action's {listed}, where it should narrow a target. The "
             "action is probably a step already, or another quantity than the state. Set "
-            f"`delta: {suggested}`, or pair it with `delta_from`."
+            f"`delta: {suggested}` under `actions`, or pair it with `delta_from`.",
+            kind="wrong_delta",
+            subject=spans(found),
         )
-
-
-def _wrapping(profiles: list[Profile], what: str) -> dict[int, tuple[str, int, float]]:
-    """Find the angles that wrap.
-
-    Return each one's unit, its number of jumps and the value at which it wraps.
-    """
-    if getattr(profiles[0], what) is None:
-        return {}
-    whole, part = (stacked(profiles, what, field).sum(axis=0) for field in ("whole_turns", "part_turns"))
-    low, high = stacked(profiles, what, "low").min(axis=0), stacked(profiles, what, "high").max(axis=0)
-    rows, found = sum(each.length for each in profiles), {}
-    for (unit, turn), jumps, others in zip(TURNS.items(), whole, part, strict=True):
-        # An angle stays within one turn, and its large jumps are mostly of a whole turn.
-        is_one_turn = (high - low <= 1.01 * turn) & (low >= -0.51 * turn) & (high <= 1.01 * turn)
-        for dimension in np.flatnonzero(
-            is_one_turn & (jumps > 0) & (others <= np.maximum(jumps, rows / 100) / 2)
-        ):
-            found[int(dimension)] = (
-                unit,
-                int(jumps[dimension]),
-                turn / 2 if low[dimension] < -turn / 4 else 0.0,
-            )
-    return found
-
-
-def angles(profiles: list[Profile], used: ActionSettings, vectors: Mapping[str, Vector]) -> Iterator[Finding]:
-    """Warn of angles that wrap and are not in `actions.wrap`."""
-    state, action = vectors["state"], vectors["action"]
-    in_state, in_action = (
-        {
-            d: found
-            for d, found in _wrapping(profiles, what).items()
-            if f"{what}[{d}]" not in (used.wrap or {})
-        }
-        for what in ("state", "action")
-    )
-    origins = dict(zip(used.delta_dimensions, used.delta_origins, strict=True))
-    # A state angle that wraps makes its delta action wrap too, so report it as the action's.
-    for ours, theirs in origins.items():
-        if theirs in in_state:
-            found = in_state.pop(theirs)
-            if f"action[{ours}]" not in (used.wrap or {}):
-                in_action.setdefault(ours, found)
-    by_name = measured(action, state)
-    for dimension, (unit, jumps, seam) in in_action.items():
-        in_state.pop(by_name[dimension], None)  # type: ignore[arg-type]
-        key, moved = f'"{action.label(dimension)}"', _around(unit, seam)
-        remedy = (
-            f"`actions: {{wrap: {{{key}: {unit}}}}}` takes its delta the short way round."
-            if dimension in origins
-            else f"`actions: {{wrap: {{{key}: {moved}}}}}` moves the wrap point. If it turns all the way "
-            "round, put it into `delta` too."
-        )
-        yield Finding(
-            f"The action's {action.in_words(dimension)} is an angle that wraps: {_jumps(unit, jumps)}, which "
-            f"dwarfs its real motion once it is scaled. {remedy}"
-        )
-    for dimension, (unit, jumps, seam) in in_state.items():
-        yield Finding(
-            f"The state's {state.in_words(dimension)} is an angle that wraps: {_jumps(unit, jumps)}. If it "
-            f'stays near one value, `actions: {{wrap: {{"state[{dimension}]": {_around(unit, seam)}}}}}` '
-            "moves the wrap point.",
-            is_note=True,
-        )
-
-
-def _around(unit: str, seam: float) -> str:
-    return f"{{unit: {unit}, around: {seam:.4g}}}"
-
-
-def _jumps(unit: str, count: int) -> str:
-    turn = "2 pi" if unit == "radians" else "360 degrees"
-    places = "places" if count > 1 else "place"
-    return f"it jumps by {turn} in {count:,} {places}"
 
 
 def grippers(profiles: list[Profile], space: ActionSpace) -> Iterator[Finding]:
-    """Warn if ALOHA's gripper values are outside the range that the convention expects."""
+    """Check that ALOHA's gripper values are within the range that the convention expects."""
     if not space.convention.uses_pi_joints:
         return
     closed, opened = space.settings.gripper_range or (0, 1)
@@ -195,6 +129,8 @@ def grippers(profiles: list[Profile], space: ActionSpace) -> Iterator[Finding]:
                 f"`convention: aloha` expects the grippers, dimensions 6 and 13, within about {closed:g} to "
                 f"{opened:g}, and the {what}'s range from {low:.3g} to {high:.3g}. The model would hardly "
                 f"see them move. Give the values of a closed and an open one, as in `gripper_range: "
-                f"{ends}` under `actions`, or set `convention: none`."
+                f"{ends}` under `actions`, or set `convention: none`.",
+                kind="wrong_convention",
+                subject="grippers",
             )
             return

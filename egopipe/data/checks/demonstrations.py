@@ -1,9 +1,9 @@
-"""Check for demonstrations that failed, have no task or two tasks, or begin with a long wait."""
+"""Check for demonstrations that failed, have no task or two tasks, begin with a long wait, or jump."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 
-from egopipe.data.checks.finding import Finding, as_setting
+from egopipe.data.checks.finding import Finding, as_setting, exclusion
 from egopipe.data.checks.profile import Profile
 from egopipe.data.episode_ids import in_words
 from egopipe.data.sources.edits.selection import failed_among
@@ -11,21 +11,25 @@ from egopipe.data.sources.edits.selection import failed_among
 # A wait is long if it lasts both a second and this fraction of the episode, or else this many seconds.
 _IDLE_FRACTION, _IDLE_SECONDS = 0.25, 5.0
 _CONTRADICTIONS_NAMED = 5
+_SPIKES = 0.01  # a fraction of the rows; more would move the quantiles that scale a dimension
 
 
 def failures(profiles: list[Profile]) -> Iterator[Finding]:
-    """Warn of episodes that are marked as failed."""
+    """Find episodes that are marked as failed."""
     if failed := failed_among({each.id: each.outcome for each in profiles}):
+        remedy = "`episodes: {exclude_failed: true}` leaves them out."
         yield Finding(
             f"{len(failed):,} of the {len(profiles):,} demonstrations are marked as failed, and would be "
-            f"imitated: {in_words(failed)}. `episodes: {{exclude_failed: true}}` leaves them out.",
+            f"imitated: {in_words(failed)}. "
+            + (remedy if len(failed) < len(profiles) else "Add some that succeed to `source`."),
             "failed",
             failed,
+            "failed_episodes",
         )
 
 
 def task_texts(profiles: list[Profile]) -> Iterator[Finding]:
-    """Warn of empty task texts, and of episodes whose listed task differs from their rows' task."""
+    """Find empty task texts, and episodes whose listed task differs from their rows' task."""
     # It is not a fault if no episode records a task.
     lacking = [each.id for each in profiles if not all(map(str.strip, each.tasks or ("",)))]
     if lacking and any(each.tasks for each in profiles):
@@ -48,11 +52,12 @@ def task_texts(profiles: list[Profile]) -> Iterator[Finding]:
         if number == _CONTRADICTIONS_NAMED:
             others = [episode for own in list(contradicted.values())[number:] for episode in own]
             text = f"The list and the rows also disagree on the task of {in_words(others)}."
-        yield Finding(text if number <= _CONTRADICTIONS_NAMED else "", "two tasks", episodes)
+        shown = text if number <= _CONTRADICTIONS_NAMED else ""
+        yield Finding(shown, "two tasks", episodes, "wrong_task")
 
 
 def idle_starts(profiles: list[Profile]) -> Iterator[Finding]:
-    """Warn of episodes in which nothing moves for a long time at the start."""
+    """Find episodes that begin with a long wait. That is harmless unless it is the rule."""
     idle = {
         each.id: each.idle / each.fps
         for each in profiles
@@ -64,4 +69,22 @@ def idle_starts(profiles: list[Profile]) -> Iterator[Finding]:
             "policy can learn to stay idle. `trim_idle: true` drops those frames.",
             "idle start",
             list(idle),
+            "idle_start" if 2 * len(idle) > len(profiles) else None,
         )
+
+
+def jumps(profiles: list[Profile]) -> Iterator[Finding]:
+    """Find episodes in which the joints jump away for single rows. A rare glitch is harmless."""
+    for what in ("state", "action"):
+        spikes = {each.id: getattr(each, what).spikes for each in profiles if getattr(each, what)}
+        spoilt = [each.id for each in profiles if spikes.get(each.id, 0) > max(2, _SPIKES * each.length)]
+        if spoilt:
+            yield Finding(
+                f"The {what} jumps away and back in {sum(map(spikes.__getitem__, spoilt)):,} rows of "
+                f"{in_words(spoilt)}, as if two publishers took turns or readings were lost. Choose other "
+                f"columns with `{what}`, or set {exclusion(spoilt)}.",
+                "jumps",
+                spoilt,
+                "jumping_values",
+                what,
+            )

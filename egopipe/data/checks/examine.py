@@ -1,6 +1,6 @@
 """Run all checks in one pass over the tables of a source or a store."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from egopipe.actions import ActionSpace
@@ -9,9 +9,10 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig
-from egopipe.data.checks import actions, demonstrations, observations, poses
+from egopipe.config.findings import UNUSABLE
+from egopipe.data.checks import actions, angles, demonstrations, observations, poses
 from egopipe.data.checks.duplicates import duplicates
-from egopipe.data.checks.finding import Finding
+from egopipe.data.checks.finding import Finding, stop_texts, unaccepted
 from egopipe.data.checks.profile import Profile, profile_of
 from egopipe.data.checks.units import other_units
 from egopipe.data.sources.edits.slices import shape_of
@@ -60,7 +61,7 @@ class Checker:
                 )
                 self._spreads = actions.Spreads(self._space.settings)
             except InputError as error:  # only a finding: the store is still valid, and `normstats` refuses
-                self._refusals.append(Finding(str(error)))
+                self._refusals.append(Finding(str(error), kind=UNUSABLE))
 
     def recording_findings(
         self, cameras: Collection[str], has_cameras: bool, is_split: bool = True
@@ -77,6 +78,7 @@ class Checker:
             *(duplicates(profiles, held_out) if may_be_copied else ()),
             *demonstrations.failures(profiles),
             *demonstrations.task_texts(profiles),
+            *demonstrations.jumps(profiles),
             *(() if self._settings.trim_idle else demonstrations.idle_starts(profiles)),
             *observations.state_content(profiles, vectors["state"], vectors["action"], has_cameras),
             *observations.label_images(cameras),
@@ -93,11 +95,16 @@ class Checker:
                 *poses.layout(profiles, space.arms, space.settings.convention, vectors["state"]),
                 *poses.other_cameras(space.settings, extrinsics, [each.id for each in profiles]),
             ]
+        conventions = [*poses.better_convention(*vectors.values(), profiles[0].fps, extrinsics)]
+        # Poses that serve as their own action, and a config that names one column for both, are meant so.
+        is_meant = conventions or (self._settings.action and self._settings.action == self._settings.state)
         return [
-            *poses.better_convention(vectors["state"], vectors["action"], profiles[0].fps, extrinsics),
+            *conventions,
+            *(() if is_meant else observations.own_actions(profiles, *vectors.values())),
             *actions.pairing(self._settings.actions, space.settings, vectors["state"], vectors["action"]),
             *actions.widening(self._spreads, space.settings, profiles, vectors),
-            *actions.angles(profiles, space.settings, vectors),
+            *angles.angles(profiles, space.settings, vectors),
+            *(() if any(each.kind for each in conventions) else angles.quaternions(profiles, space.settings)),
             *actions.grippers(profiles, space),
         ]
 
@@ -124,15 +131,9 @@ def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding],
     return found, checker.action_findings()
 
 
-def warnings_in(findings: Iterable[Finding]) -> Iterator[str]:
-    """Return the texts of the findings that are warnings, not notes."""
-    return (each.text for each in findings if each.text and not each.is_note)
-
-
-def announce(findings: Collection[Finding]) -> None:
-    """Print the notes, then the warnings."""
-    for each in findings:
-        if each.is_note:
-            console.notice(each.text)
-    for text in warnings_in(findings):
+def announce(findings: Iterable[Finding], accept: Collection[str]) -> dict[str, list[Finding]]:
+    """Warn of the findings that will stop training, and return them as `unaccepted` does."""
+    stops = unaccepted(findings, accept)
+    for text in stop_texts(stops):
         console.warn(text)
+    return stops

@@ -1,4 +1,4 @@
-"""The result of a check, and helpers that write its remedy."""
+"""The result of a check, which findings stop training, and helpers that write a remedy."""
 
 import json
 from collections import defaultdict
@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from egopipe.base.hashes import fingerprint
-from egopipe.config.findings import kind_and_text
+from egopipe.config.findings import KINDS, kind_and_text
 from egopipe.data.episode_ids import as_ranges
 
 _ENTRIES_PASTED = 12
@@ -14,14 +14,20 @@ _ENTRIES_PASTED = 12
 
 @dataclass(frozen=True)
 class Finding:
-    """A warning or a note. One with an empty text only flags its episodes."""
+    """Something that a check or a reader noticed. One with an empty text only flags its episodes.
+
+    It stops training if it has a kind. Otherwise it is a note, for the dataset's page and `inspect`.
+    """
 
     text: str
     flag: str | None = None  # a short label for each of `episodes` on the dataset's page
     episodes: Collection[str] = ()
-    is_note: bool = False  # states an assumption, so clean data gets it too
-    kind: str | None = None  # one of `KINDS`, if it stops training
+    kind: str | None = None  # one of `KINDS`, or `UNUSABLE`
     subject: str = ""  # what it is about besides `episodes`, such as a camera or a dimension
+
+    @property
+    def is_note(self) -> bool:
+        return self.kind is None
 
     @classmethod
     def of_warning(cls, warning: str) -> "Finding":
@@ -46,14 +52,17 @@ def unaccepted(findings: Iterable[Finding], accept: Collection[str]) -> dict[str
     return {waiver: own for waiver, own in by_waiver.items() if waiver not in accept}
 
 
-def refusal_text(findings: Iterable[Finding], accept: Collection[str], place: str) -> str | None:
-    """List what stops training, with the line that accepts it under `place`. Return None if nothing does."""
-    if not (stops := unaccepted(findings, accept)):
-        return None
-    lines = [f"  {each.kind}: {each.text}" for own in stops.values() for each in own if each.text]
-    waivers = ", ".join([*accept, *stops])
-    advice = f"Mend that under {place}. If the data is right as it is, put `accept: [{waivers}]` there."
-    return "\n".join([*lines, advice])
+def stop_texts(stops: dict[str, list[Finding]]) -> list[str]:
+    """Write each of the findings that `unaccepted` returns, after its kind."""
+    return [f"{each.kind}: {each.text}" for own in stops.values() for each in own if each.text]
+
+
+def way_out(stops: dict[str, list[Finding]], accept: Collection[str], dataset: str) -> str:
+    """Say where the remedies go, and write the line that accepts the findings instead."""
+    text = f"Put the setting that mends it under datasets.{dataset}."
+    if waivers := [waiver for waiver, own in stops.items() if own[0].kind in KINDS]:
+        text += f" If the data is right as it is, put `accept: [{', '.join([*accept, *waivers])}]` there."
+    return text
 
 
 def as_setting(episodes: Collection[str]) -> str:

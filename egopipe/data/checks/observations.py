@@ -1,5 +1,6 @@
-"""Check for inputs that a policy should not get: privileged state, its last action, copies, label images."""
+"""Check for inputs that a policy should not get: privileged state, its own action, copies, label images."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from itertools import groupby
@@ -8,21 +9,27 @@ import numpy as np
 
 from egopipe.actions.naming import Vector, counterparts
 from egopipe.base.text import some
-from egopipe.data.checks.finding import Finding
-from egopipe.data.checks.profile import Profile, stacked
+from egopipe.data.checks.finding import Finding, exclusion
+from egopipe.data.checks.profile import ColumnSummary, Profile, stacked
+from egopipe.data.episode_ids import in_words
 from egopipe.data.sources.formats import vocabulary
 from egopipe.data.store.manifest import Manifest
 
 _ROWS_AT_LEAST = 8
+_OF_THE_ROBOT = re.compile(
+    r"(?i)(?<![a-z])(can_?([0-9]|left|right)|ball_?joint)"
+)  # CAN buses, and a kind of joint
 
 
 def label_images(cameras: Collection[str]) -> Iterator[Finding]:
-    """Warn of cameras whose names suggest a segmentation image."""
+    """Find cameras whose names suggest a segmentation image."""
     if labels := [name for name in cameras if vocabulary.LABEL_IMAGE.search(name)]:
         others = ", ".join(name for name in cameras if name not in labels)
         yield Finding(
             f"By its name, {some(labels)} is a label image, not a camera: a real robot has none, and scaling "
-            f"blurs its labels. `cameras: [{others}]` leaves it out."
+            f"blurs its labels. `cameras: [{others}]` leaves it out.",
+            kind="privileged_input",
+            subject=str(labels),
         )
 
 
@@ -33,19 +40,21 @@ def droids_state_is_left_out(store: Manifest) -> bool:
 
 
 def overlooked_state(store: Manifest) -> Iterator[Finding]:
-    """Warn of a DROID store that release 0.1 converted without its state."""
+    """Find a DROID store that release 0.1 converted without its state."""
     if droids_state_is_left_out(store):
         yield Finding(
             "The store has no state, since release 0.1 did not know openpi's DROID layout. `egopipe convert "
             f"--force` takes it from {' and '.join(vocabulary.DROID_STATE)}, and leaves out "
-            f"{vocabulary.DROID_SPARE_CAMERA}. `state: []` says that none is wanted."
+            f"{vocabulary.DROID_SPARE_CAMERA}. `state: []` says that none is wanted.",
+            kind="missing_values",
+            subject="state",
         )
 
 
 def state_content(
     profiles: list[Profile], state: Vector, action: Vector, has_cameras: bool
 ) -> Iterator[Finding]:
-    """Warn of object poses, previous actions and duplicate columns in the state."""
+    """Find object poses, previous actions and duplicate columns in the state."""
     if not state.width:
         return
     names = state.names or ()
@@ -59,20 +68,64 @@ def state_content(
     if objects:
         yield Finding(
             f"The state seems to hold the simulator's own object poses: {_columns(state, objects)}. A real "
-            f"robot lacks them, and a policy that has them learns to ignore its cameras. {remedy}"
+            f"robot lacks them, and a policy that has them learns to ignore its cameras. {remedy}",
+            kind="privileged_input",
+            subject=str(objects),
         )
     if previous:
         yield Finding(
             f"The state holds the previous action: {_columns(state, sorted(previous))}. A policy can learn "
-            f"to repeat that instead of using its cameras. {remedy}"
+            f"to repeat that instead of using its cameras. {remedy}",
+            kind="action_in_state",
+            subject=str(sorted(previous)),
         )
     if copies:
         pairs = (f"{state.label(copy)} = {state.label(first)}" for copy, first in copies.items())
         yield Finding(f"The state holds the same column twice: {some(pairs)}. {remedy}")
 
 
+def own_actions(profiles: list[Profile], state: Vector, action: Vector) -> Iterator[Finding]:
+    """Find state dimensions that equal the same row's action, which gives a policy its own label.
+
+    A few are harmless, such as a gripper that has no sensor and reports its command.
+    """
+    cases = defaultdict(list)
+    for each in profiles:
+        if each.state and each.action and each.length >= _ROWS_AT_LEAST:
+            readings, commands = _contents(each.state), set(_contents(each.action).values())
+            if copied := {d: content for d, content in readings.items() if content in commands}:
+                count = len(set(copied.values()))
+                is_most = count == len(commands) or (count > 1 and 2 * count >= len(commands))
+                cases[is_most].append((each.id, copied.keys(), len(readings) >= 2 * len(copied)))
+    for is_most, found in cases.items():
+        episodes = [episode for episode, _, _ in found]
+        dimensions = sorted({dimension for _, own, _ in found for dimension in own})
+        where = "" if len(episodes) == len(profiles) else f" in {in_words(episodes)}"
+        text = f"The state holds the same row's action{where}: {_columns(state, dimensions)}."
+        if not is_most:
+            yield Finding(text)
+            continue
+        if where and 2 * len(episodes) < len(profiles):
+            remedy = f"Leave them out with {exclusion(episodes)}."
+        elif all(has_readings for _, _, has_readings in found) and state.width > action.width:
+            remedy = _without(state, dimensions)
+        else:
+            remedy = (
+                "Name the commands' columns in `action`, and the readings' in `state`. If the robot was "
+                "guided by hand and has no commands, name the same columns in both."
+            )
+        text += f" A policy would learn to copy that, and a robot does not have it beforehand. {remedy}"
+        yield Finding(text, None, episodes if where else (), "action_in_state", str(dimensions))
+
+
+def _contents(columns: ColumnSummary) -> dict[int, tuple[int, int]]:
+    """Return a hash of each dimension that moves."""
+    moving = np.flatnonzero(columns.high > columns.low).tolist()
+    return {dimension: (int(columns.head[dimension]), int(columns.tail[dimension])) for dimension in moving}
+
+
 def _is_object(name: str) -> bool:
-    return bool(vocabulary.OBJECT.search(name)) and not name.lower().startswith(("can0", "can1"))  # a CAN bus
+    return bool(vocabulary.OBJECT.search(name)) and not _OF_THE_ROBOT.search(name)
 
 
 def _moving(profiles: list[Profile], what: str) -> list[int]:

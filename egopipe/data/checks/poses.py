@@ -41,7 +41,9 @@ def better_convention(
         yield Finding(
             "UMI's poses are in the frame of its calibration tag, which no robot can reproduce, and they are "
             "trained on as they are. UMI trains on poses relative to the gripper, which is `actions: "
-            f"{{convention: relative_pose, horizon: 16, stride: {max(1, round(fps / _UMI_RATE))}}}`."
+            f"{{convention: relative_pose, horizon: 16, stride: {max(1, round(fps / _UMI_RATE))}}}`.",
+            kind="wrong_convention",
+            subject="UMI",
         )
     elif names.isdisjoint(("left.qw", "right.qw")):
         return
@@ -49,7 +51,9 @@ def better_convention(
         yield Finding(
             "The poses are in a world frame that differs from one recording to the next, and they are "
             "trained on as they are. EgoVerse trains on the hands as seen from the head, which is `actions: "
-            "{convention: egocentric, horizon: 100}`, with a stride of 3 for Aria."
+            "{convention: egocentric, horizon: 100}`, with a stride of 3 for Aria.",
+            kind="wrong_convention",
+            subject="world frame",
         )
     elif not names.isdisjoint(("left.gripper", "right.gripper")):
         assumed = ""
@@ -65,14 +69,16 @@ def better_convention(
     elif is_alike:
         yield Finding(
             "The poses come with neither a head nor a gripper. Release 0.1 read a robot without cmd_ee_pose "
-            "like that, and `egopipe convert --force` adds its grippers, for `convention: camera_frame`."
+            "like that, and `egopipe convert --force` adds its grippers, for `convention: camera_frame`.",
+            kind="missing_values" if recorded is None else None,
+            subject="grippers",
         )
 
 
 def layout(profiles: list[Profile], arms: Arms, convention: str, state: Vector) -> Iterator[Finding]:
     """Check the pose layout that a robot's convention assumes from the width alone.
 
-    Also warn if the actions look like increments and not target poses.
+    Also check that the actions are target poses, and not increments.
     """
     first = arms.rotation_dimensions[0][0]
     says_so = _SAYS_W if arms.has_quaternions else _SAYS_VECTOR
@@ -84,7 +90,8 @@ def layout(profiles: list[Profile], arms: Arms, convention: str, state: Vector) 
             f"`convention: {convention}` takes each arm for x, y, z, {form}, and a gripper, so the state's "
             f"{'' if is_named else 'dimensions '}{labels} count as a rotation. Joints or Euler angles would "
             "give wrong actions. `state` and `action` choose and order the columns.",
-            is_note=not is_named,
+            kind="wrong_convention" if is_named else None,
+            subject=labels,
         )
     positions = [start - back for start, *_ in arms.rotation_dimensions for back in (1, 2, 3)]
     gap = stacked(profiles, "action", "first") - stacked(profiles, "state", "first")
@@ -94,7 +101,9 @@ def layout(profiles: list[Profile], arms: Arms, convention: str, state: Vector) 
         yield Finding(
             f"An episode's first action lies {gap:.3g} from its first position, which moves by {reach:.3g} "
             f"in all. So the action is probably a step, or in another frame, where {convention} needs "
-            "the pose to reach. Name the state's columns in `action` too, or set `convention: none`."
+            "the pose to reach. Name the state's columns in `action` too, or set `convention: none`.",
+            kind="wrong_convention",
+            subject="steps",
         )
 
 
@@ -106,7 +115,7 @@ def are_two_rigs(one: Matrices, other: Matrices) -> bool:
 def other_cameras(
     used: ActionSettings, recorded: EpisodeExtrinsics | None, episodes: Sequence[str]
 ) -> Iterator[Finding]:
-    """Warn of episodes whose recorded extrinsics differ from `actions.extrinsics`."""
+    """Find episodes whose recorded extrinsics differ from `actions.extrinsics`."""
     if not (given := matrices_of(used.extrinsics)):
         return
     if recorded is None:
@@ -117,7 +126,10 @@ def other_cameras(
     if recorded and without and are_two_rigs(usual, given):
         yield Finding(
             f"Unlike the rest, {in_words(without)} record no extrinsics. EgoVerse takes `{name}` for those, "
-            f"and actions.extrinsics is another. If they come from another rig, set {exclusion(without)}."
+            f"and actions.extrinsics is another. If they come from another rig, set {exclusion(without)}.",
+            episodes=without,
+            kind="wrong_convention",
+            subject="no extrinsics",
         )
     others = {episode: own for episode, own in recorded.items() if are_two_rigs(own, given)}
     if others:
@@ -127,7 +139,7 @@ def other_cameras(
         )
         if len(others) < len(recorded):
             text += f" If the rest are right, give these a dataset of their own: {exclusion(others)}."
-        yield Finding(text)
+        yield Finding(text, episodes=list(others), kind="wrong_convention", subject="extrinsics")
 
 
 def _commonest(recorded: EpisodeExtrinsics) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,16 @@ from egopipe.data.sources.episode import Table
 TURNS = {"radians": 2 * np.pi, "degrees": 360.0}
 _JUMP = 0.15  # a change by more than this fraction of a turn is a jump
 SKETCH = 24  # the size of the MinHash sketch: the smallest hashes of an episode's rows
+ALIGNED = 0.9  # the least cosine between two quaternions of about the same rotation
+_UNIT_LENGTH = 3e-3  # the error in a quaternion's squared length, if it was saved with three decimals
+_SPIKE, _CALM = 0.3, 0.05  # changes from one row to the next, as fractions of a dimension's range
+
+
+class Quaternion(NamedTuple):
+    """Four dimensions that have length 1 in every row."""
+
+    error: float  # the largest, of the squared length
+    flips: int  # how often they turn into their negative from one row to the next
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +37,8 @@ class ColumnSummary:
     part_turns: np.ndarray  # (unit, D): the other large jumps, which an angle does not make
     head: np.ndarray  # a hash of all rows but the last
     tail: np.ndarray  # a hash of all rows but the first
+    quaternions: dict[int, Quaternion]  # by the first dimension
+    spikes: int  # the rows in which most dimensions leave a smooth motion, and return to it at once
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,7 +103,36 @@ def _columns(joints: np.ndarray, bits: np.ndarray) -> ColumnSummary:
         part,
         _hashes(bits[:, :-1]),
         _hashes(bits[:, 1:]),
+        _quaternions(joints),
+        _spikes(joints, steps),
     )
+
+
+def _quaternions(joints: np.ndarray) -> dict[int, Quaternion]:
+    squares = np.square(joints[:, 0], dtype=np.float64)
+    lengths = squares[:-3] + squares[1:-2] + squares[2:-1] + squares[3:]
+    found = {}
+    for start in np.flatnonzero(np.abs(lengths - 1) < _UNIT_LENGTH).tolist():
+        four = joints[start : start + 4].astype(np.float64)
+        if (error := np.abs(np.square(four).sum(axis=0) - 1).max()) < _UNIT_LENGTH:
+            cosines = (four[:, 1:] * four[:, :-1]).sum(axis=0)
+            found[start] = Quaternion(float(error), int((cosines < -ALIGNED).sum()))
+    return found
+
+
+def _spikes(joints: np.ndarray, steps: np.ndarray) -> int:
+    ranges = joints.max(axis=1, keepdims=True).astype(np.float64) - joints.min(axis=1, keepdims=True)
+    moving, is_jump = np.count_nonzero(ranges), steps > _SPIKE * ranges
+    if moving < 2 or not (is_jump.sum(axis=0) >= 0.75 * moving).any() or joints.shape[1] < 3:
+        return 0
+    across = np.abs(np.subtract(joints[:, 2:], joints[:, :-2], dtype=np.float64))
+    # Noise jumps in every row, and a switch has no small steps.
+    nearest = np.minimum(steps[:, 1:], across)
+    is_smooth = (np.median(nearest, axis=1, keepdims=True) < _CALM * ranges) & (
+        (nearest > 0) & (nearest < _CALM * ranges)
+    ).any(axis=1, keepdims=True)
+    is_spike = is_smooth & is_jump[:, 1:] & is_jump[:, :-1] & (across < _SPIKE / 2 * ranges)
+    return int((is_spike.sum(axis=0) >= 0.75 * moving).sum())
 
 
 def _hashes(bits: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ _KNOWN = {180 / math.pi: "radians and degrees", 100: "m and cm, or fractions and
 
 
 def other_units(profiles: list[Profile], vectors: Mapping[str, Vector]) -> Iterator[Finding]:
-    """Warn of each group of episodes in other units, and suggest the `rescale` setting."""
+    """Find each group of episodes in other units, and suggest the `rescale` setting."""
     profiles = [each for each in profiles if each.length >= _ROWS_AT_LEAST]
     if len(profiles) < 2:
         return
@@ -30,7 +30,20 @@ def other_units(profiles: list[Profile], vectors: Mapping[str, Vector]) -> Itera
             for episodes, dimensions, size in _odd_groups(*_sizes(profiles, what)):
                 cases[episodes, int(np.sign(size))][what] = dimensions, size
     for (episodes, _), found in cases.items():
-        yield _finding([profiles[number].id for number in episodes], found, vectors)
+        is_actions = found.keys() == {"action"} and vectors["state"].width
+        if not (is_actions and _motion_explains(profiles, episodes, found["action"][1])):
+            yield _finding([profiles[number].id for number in episodes], found, vectors)
+
+
+def _motion_explains(profiles: list[Profile], episodes: tuple[int, ...], size: float) -> bool:
+    """Return whether the state moves so much less, or more, in these episodes that their action's size fits.
+
+    An action that is a step or a velocity shrinks with the motion. One in other units shrinks without it.
+    """
+    ranges = np.ma.log(stacked(profiles, "state", "high") - stacked(profiles, "state", "low"))
+    is_odd = np.isin(np.arange(len(profiles)), episodes)
+    motion = np.sign(size) * (np.ma.median(ranges[is_odd], axis=0) - np.ma.median(ranges[~is_odd], axis=0))
+    return bool(motion.count()) and abs(size) - np.quantile(motion.compressed(), 0.75) < _FAR
 
 
 def _sizes(profiles: list[Profile], what: str) -> tuple[np.ndarray, np.ndarray]:
@@ -88,7 +101,7 @@ def _known_factor(size: float) -> float | None:
 def _finding(
     episodes: list[str], found: Mapping[str, tuple[list[int], float]], vectors: Mapping[str, Vector]
 ) -> Finding:
-    """Write the warning for one group of episodes."""
+    """Write the finding for one group of episodes."""
     size = float(np.mean([size for _, size in found.values()]))
     known = _known_factor(size)
     times = known or math.exp(abs(size))
@@ -113,4 +126,6 @@ def _finding(
         f"with {exclusion(episodes)}.",
         "other units",
         episodes,
+        "other_units",
+        " ".join(found),
     )

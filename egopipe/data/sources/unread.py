@@ -8,6 +8,7 @@ from pathlib import PurePosixPath
 from egopipe.base.errors import InputError
 from egopipe.base.text import some
 from egopipe.config.datasets import ReadSettings
+from egopipe.config.findings import stopping
 from egopipe.data.sources import limits, registry
 from egopipe.data.sources.listing import FileTree
 
@@ -49,7 +50,8 @@ def overlooked_recordings(tree: FileTree, chosen: registry.Format) -> Iterator[s
         with suppress(InputError):
             declared.update(each.files(tree, ReadSettings(cameras=())))
     if others := [name for name in tree.names if name in declared]:
-        yield (
+        yield stopping(
+            "missing_values",
             f"Only the {chosen.description} are read, and not {some(others, 3)}. To read those, name their "
-            "`state` and `action`, or give them as the source if the videos are only previews."
+            "`state` and `action`, or give them as the source if the videos are only previews.",
         )

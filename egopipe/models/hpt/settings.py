@@ -111,9 +111,10 @@ class HptSettings(FlowSettings):
     def check(self, run: "RunConfig", action_names: Mapping[str, Sequence[str]]) -> list[str]:
         if not action_names or self.heads != "shared" or self.match_slots:
             return []
-        from egopipe.models.hpt.slots import slot_warnings
+        from egopipe.models.hpt.slots import check_slots
 
-        return list(slot_warnings(self.action_slots, action_names))
+        check_slots(self.action_slots, action_names)
+        return []
 
     def run_defaults(self) -> dict[str, dict[str, Any]]:
         return {"augment": AUGMENT, "train": TRAIN}

@@ -1,6 +1,6 @@
 """Checks that actions which share a dimension of the head have the same name."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 
 from egopipe.actions.naming import Vector, counterparts
@@ -8,8 +8,8 @@ from egopipe.base.errors import InputError
 from egopipe.base.text import some
 
 
-def slot_warnings(given: Mapping[str, Sequence[int]], names: Mapping[str, Sequence[str]]) -> Iterator[str]:
-    """Yield a warning where the default slots pair different names. Raise if explicit `action_slots` do."""
+def check_slots(given: Mapping[str, Sequence[int]], names: Mapping[str, Sequence[str]]) -> None:
+    """Raise if the default slots, or the `given` ones, pair actions that have different names."""
     vectors = {dataset: Vector(len(own), own) for dataset, own in names.items()}
     slots = {dataset: given.get(dataset, range(len(own))) for dataset, own in names.items()}
     if any(len(slots[dataset]) != len(own) for dataset, own in names.items()):
@@ -31,10 +31,8 @@ def slot_warnings(given: Mapping[str, Sequence[int]], names: Mapping[str, Sequen
             else "Give them conventions that line up, such as egocentric for people and camera_frame for "
             "robots with the same `rotation`, or set `heads: separate`."
         )
-        text = (
-            f"pairs actions of {other} with others of {one}: {pairs}. {remedy} If they are the same things "
-            "under other names, set model.match_slots to position."
+        raise InputError(
+            f"{'model.action_slots' if one in given or other in given else 'The shared head'} pairs actions "
+            f"of {other} with others of {one}: {pairs}. {remedy} If they are the same things under other "
+            "names, set model.match_slots to position."
         )
-        if one in given or other in given:
-            raise InputError(f"model.action_slots {text}")
-        yield f"The shared head {text}"

@@ -24,7 +24,7 @@ from egopipe.layout import EPISODES, for_each_source
 from egopipe.stages.convert.crops import whole_frames
 from egopipe.stages.convert.encoding import Target
 from egopipe.stages.convert.episodes import PlannedEpisode, write_episodes
-from egopipe.stages.convert.health import camera_warnings, episode_warnings, survey_warnings
+from egopipe.stages.convert.health import episode_warnings, survey_warnings
 from egopipe.stages.convert.sharing import with_stored_images
 from egopipe.stages.convert.survey import Fault, Surveyed, in_order, notes, refusal, survey
 
@@ -188,8 +188,6 @@ def _about(
     """Returns the manifest's `about`: where the store came from, and the notes and warnings about it."""
     footage = [found for each in valid for found in each.footage.values()]
     crops = _crops(valid, config.images)
-    warnings = survey_warnings(source, valid)
-    warnings += camera_warnings({record.id: record.findings for record in records})
     return {
         "source": for_each_source(config.source, str),
         "revision": source.revision,
@@ -205,7 +203,7 @@ def _about(
         "worst_skew_s": max((found.worst_skew_s for found in footage), default=0.0),
         "left_out": source.left_out,
         "notes": notes(source, valid),
-        "warnings": warnings,
+        "warnings": survey_warnings(source, valid),
         "skipped": [{"episode": fault.episode, "fault": fault.message} for fault in in_order(faults)],
         "provenance": provenance(["av", "numpy", "simplejpeg"]),
     }

@@ -8,7 +8,8 @@ different episodes, and they keep their columns and cameras when they are repair
 """
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, visible_files
 from egopipe.base.machine import usable_cores
 from egopipe.config.datasets import DatasetConfig
+from egopipe.config.findings import kind_and_text, stopping
 from egopipe.data.sources import registry
 from egopipe.data.sources.formats import lerobot, replay, video
 from egopipe.data.sources.formats.vocabulary import DROID_SPARE_CAMERA
@@ -33,6 +35,34 @@ if TYPE_CHECKING:
 # Facts in a receipt. Release 0.1 wrote neither.
 _READERS = {"readers": 2}  # the store was made by the corrected readers
 _DETECTION = {"detection": 2}  # it has today's default columns and cameras
+# Releases 0.1 and 0.2 stored their warnings without a kind. These are the ones that always stop training.
+_KINDS_BY_PHRASE = {
+    "name the state's dimensions differently": "joint_order",
+    "name the action's dimensions differently": "joint_order",
+    "so some rows may get the wrong frame": "out_of_sync",
+    "get the wrong video frames": "out_of_sync",
+    "with red and blue swapped": "swapped_colors",
+    "as OpenGL's, upside down": "turned_camera",
+    "No state shows whether they are": "wrong_action",
+    "and the other side is read too": "missing_values",
+    "it is declared but has no files": "missing_values",
+    "is read as a whole number": "other_units",
+    "Check the rows' order": "uneven_rows",
+    "Check that the rows are in order": "uneven_rows",
+    "so all have the first": "wrong_task",
+}
+_RATES = re.compile(r"recorded at (\S+) Hz by their timestamps, and are labelled (\S+) Hz")
+
+
+def with_kinds(warnings: Sequence[str]) -> Iterator[str]:
+    """Yields a manifest's warnings, each with the kind that today's readers would have given it."""
+    from egopipe.data.sources.io.timeline import same_rate
+
+    for warning in warnings:
+        kind = next((kind for phrase, kind in _KINDS_BY_PHRASE.items() if phrase in warning), None)
+        if (rates := _RATES.search(warning)) and not same_rate(*map(float, rates.groups())):
+            kind = "wrong_rate"
+        yield stopping(kind, warning) if kind and not kind_and_text(warning)[0] else warning
 
 
 def version_facts(has_current_defaults: bool) -> dict[str, int]:

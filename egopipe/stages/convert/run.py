@@ -4,7 +4,7 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache, lru_cache, partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
@@ -12,7 +12,7 @@ from egopipe.base.files import exclusive, size_text
 from egopipe.base.machine import usable_cores
 from egopipe.base.text import some
 from egopipe.data.checks.examine import announce, examine_store
-from egopipe.data.checks.finding import Finding, refusal_text
+from egopipe.data.checks.finding import Finding, stop_texts, unaccepted, way_out
 from egopipe.data.store import Store
 from egopipe.data.store.manifest import Manifest, read_manifest, write_manifest
 from egopipe.data.store.summary import camera_summaries, size_on_disk
@@ -22,6 +22,9 @@ from egopipe.plan.artifacts import RECEIPT, read_receipt
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure
 from egopipe.stages.convert import legacy
+
+if TYPE_CHECKING:
+    import numpy as np
 
 
 def convert_dataset(dag: Dag, dataset: str) -> Store:
@@ -33,30 +36,44 @@ def convert_dataset(dag: Dag, dataset: str) -> Store:
     return converted_store(dag, dataset)
 
 
-@lru_cache(1)
+@lru_cache(4)
 def findings_of(dag: Dag, dataset: str) -> tuple[list[Finding], list[Finding]]:
-    """Returns the dataset checks' findings.
+    """Returns the findings on a dataset's recordings, and those on its action settings.
 
-    They are cached, since the report and the warnings both use them.
+    They are cached, since the report, the warnings and the training all use them.
     """
-    return examine_store(converted_store(dag, dataset), dag.config.dataset(dataset))
+    from egopipe.stages.convert.health import camera_findings
+
+    store, settings = converted_store(dag, dataset), dag.config.dataset(dataset)
+    episodes = {each.id: each for each in store.episodes}
+
+    def motion_of(episode: str) -> "np.ndarray | None":
+        return episodes[episode].state if store.state_dim else episodes[episode].action
+
+    on_tables, on_actions = examine_store(store, settings)
+    counts = {each.id: each.findings for each in store.manifest.episodes}
+    by_readers = map(Finding.of_warning, legacy.with_kinds(store.manifest.about["warnings"]))
+    return [*by_readers, *camera_findings(counts, motion_of, settings.source), *on_tables], on_actions
 
 
 def refuse_wrong_data(dag: Dag, dataset: str) -> None:
     """Raises if a dataset has findings that stop training, and that its `accept` does not name."""
-    warnings = converted_store(dag, dataset).manifest.about["warnings"]
-    findings = chain(map(Finding.of_warning, warnings), *findings_of(dag, dataset))
-    if text := refusal_text(findings, dag.config.dataset(dataset).accept, f"datasets.{dataset}"):
-        raise InputError(f"Training on {dataset} would learn from data that seems wrong:\n{text}")
+    accept = dag.config.dataset(dataset).accept
+    if stops := unaccepted(chain(*findings_of(dag, dataset)), accept):
+        lines = "\n  ".join([f"{dataset} holds data that would spoil the model:", *stop_texts(stops)])
+        raise InputError(f"{lines}\n{way_out(stops, accept, dataset)}")
 
 
 def announce_findings(dag: Dag, dataset: str, stage: str) -> None:
-    """Prints the findings.
+    """Prints the findings that will stop training.
 
     It runs on every call, since the settings that change them leave the store current.
     """
+    accept = dag.config.dataset(dataset).accept
     with console.logged_to(dag.step(stage, dataset).artifact.log):
-        announce([finding for findings in findings_of(dag, dataset) for finding in findings])
+        stops = announce(chain(*findings_of(dag, dataset)), accept)
+        if stops and converted_store(dag, dataset).action_dim:
+            console.notice(f"`train` refuses {dataset} for now. {way_out(stops, accept, dataset)}")
 
 
 def build_store(dag: Dag, dataset: str, build: Build) -> dict[str, Any]:
@@ -139,7 +156,7 @@ def _new_generation(dag: Dag, dataset: str) -> int:
 
 
 def _summarize(dataset: str, manifest: Manifest) -> None:
-    """Prints what was stored, with its notes and warnings."""
+    """Prints what was stored, with what the reader assumed."""
     about, episodes = manifest.about, manifest.episodes
     origin = "generated data, not a real robot" if manifest.generated else about["format"]
     lines = [
@@ -156,8 +173,6 @@ def _summarize(dataset: str, manifest: Manifest) -> None:
     if about["left_out"]:
         lines.append(f"left out: {', '.join(about['left_out'])}")
     console.notice("\n  ".join([*lines, *about["notes"]]))
-    for warning in about["warnings"]:
-        console.warn(warning)
     for skipped in about["skipped"]:
         console.warn(f"Episode {skipped['episode']} is skipped: {skipped['fault']}")
 

@@ -49,7 +49,6 @@ class Surveyed:
     tasks: tuple[str, ...]
     state: ValueRange | None
     action: ValueRange | None
-    action_copies_state: bool
     table_digest: str
     footage: Mapping[str, Footage]
     warnings: tuple[str, ...]
@@ -125,7 +124,6 @@ def _summarize(
         table.tasks,
         None if state is None else ValueRange(table.state_names, state.min(axis=0), state.max(axis=0)),
         None if action is None else ValueRange(table.action_names, action.min(axis=0), action.max(axis=0)),
-        _copies(action, state),
         table_digest(table),
         footage,
         (*table.warnings, *camera_warnings),
@@ -133,13 +131,6 @@ def _summarize(
         marks_of(table),
         table.skews,
     )
-
-
-def _copies(action: np.ndarray | None, state: np.ndarray | None) -> bool:
-    """Returns whether the action equals the state, or the state's first dimensions."""
-    if action is None or state is None or action.shape[1] > state.shape[1]:
-        return False
-    return np.allclose(action, state[:, : action.shape[1]], rtol=1e-6, atol=1e-7)
 
 
 def notes(source: Source, valid: Sequence[Surveyed]) -> list[str]:

@@ -30,13 +30,8 @@ def print_statistics(stats: NormStats, file: Path, other: NormStats | None, othe
         for key, summary in stats.summaries.items():
             if theirs := _comparable(summary, other.summaries.get(key), f"The {key} entry of {other_file}"):
                 screen.print(_differences_table(f"{key}: {other_file} less these figures", summary, theirs))
-    warn_of_flags(stats)
-    print("\n".join(_coverage(stats, file)))
-
-
-def warn_of_flags(stats: NormStats) -> None:
-    for key, summary in stats.summaries.items():
-        _warn_of_flags(key, summary)
+    flags = [line for key, summary in stats.summaries.items() for line in _flag_lines(key, summary)]
+    print("\n".join([*map(console.printable, flags), *_coverage(stats, file)]))
 
 
 def _figures_table(key: str, summary: Summary) -> Table:
@@ -123,13 +118,13 @@ def _flags(summary: Summary) -> list[str]:
     return np.select(list(choices.values()), list(choices), default="").tolist()
 
 
-def _warn_of_flags(key: str, summary: Summary) -> None:
+def _flag_lines(key: str, summary: Summary) -> Iterator[str]:
     names_by_flag: dict[str, list[str]] = {}
     for name, flag in zip(_names(summary), _flags(summary), strict=True):
         if flag:
             names_by_flag.setdefault(flag, []).append(name)
     for flag, names in names_by_flag.items():
-        console.warn(
+        yield (
             f"{key}, {flag}: {', '.join(names)}. The file keeps the true figures. "
             "egopipe guards these dimensions when it normalizes; openpi does not."
         )

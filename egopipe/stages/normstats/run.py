@@ -31,7 +31,7 @@ from egopipe.layout import NORM_STATS, Layout, for_each_source, listed_sources, 
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, ensure, nothing
 from egopipe.stages.convert.step import ensure_store
-from egopipe.stages.normstats.report import print_statistics, warn_of_flags
+from egopipe.stages.normstats.report import print_statistics
 
 
 def normstats_of_dataset(dag: Dag, dataset: str, compare: Path | None = None) -> None:
@@ -68,8 +68,6 @@ def build_statistics(dag: Dag, dataset: str, build: Build) -> None:
         names = samples.space.names(manifest.state_names, manifest.action_names)
         stats = _statistics(samples, settings, names, origin, dag.threads)
     write_json(build.work / NORM_STATS, stats.to_dict())
-    with console.silenced():  # for the log; the command shows them below the tables
-        warn_of_flags(stats)
 
 
 def normstats_of_source(
@@ -92,7 +90,7 @@ def normstats_of_source(
         stats = _statistics(samples, dataset, names, origin, threads)
     write_json(out, stats.to_dict())
     print_statistics(stats, out, other, compare)
-    announce(findings)
+    announce(findings, dataset.accept)
 
 
 def _read_source(
@@ -125,7 +123,7 @@ def _read_source(
         "episodes_skipped": skipped,
     }
     is_filmed = any(entry.endswith("(camera)") for entry in source.left_out)
-    warnings = list(map(Finding, source.warnings))
+    warnings = list(map(Finding.of_warning, source.warnings))
 
     def examine() -> list[Finding]:
         return (

@@ -1,4 +1,4 @@
-"""Data that is well-formed and means something else gets a warning, whose own remedy mends it."""
+"""Data that is well-formed and means something else gets a finding, whose own remedy mends it."""
 
 import json
 import re
@@ -12,6 +12,7 @@ from tests.support.converting import convert
 from tests.support.lerobot import V3_LISTING, edit_table, edit_tables
 from tests.support.motions import (
     following,
+    notes_on,
     remedy_in,
     said_by,
     warnings_on,
@@ -33,6 +34,10 @@ def source(tmp_path):
 
 def swinging(count=4, frames=91, width=3):
     return [following(wave(number, frames, width)) for number in range(count)]
+
+
+def duplicates_in(source, settings):
+    return [note for note in notes_on(source, settings) if "with the same rows" in note]
 
 
 def statistics(source, settings):
@@ -94,8 +99,9 @@ def test_every_command_warns_of_a_delta_of_steps(source, capsys):
             ]
         )
     for text in (*printed, capsys.readouterr().err):
-        assert "widens the action's dx" in text and "dx minus x, dy minus y" in text
+        assert "widens the action's dx" in text
         assert remedy_in(text.partition("widens")[2], "delta") == {"delta": "2"}
+    assert "dx minus x, dy minus y" in printed[0]
     assert warnings_on(source, {"actions": {"delta": "2"}}) == []
 
 
@@ -175,21 +181,21 @@ def test_duplicates_are_paired_even_if_one_is_cut(source, part):
     for name, rows in (("annotated", slice(None)), ("dataset", part)):
         demos = [{"obs/joint_pos": state[rows], "actions": action[rows]} for state, action in swinging(3)]
         write_demos(source / f"{name}.hdf5", demos)
-    (warning,) = warnings_on(source, {"episodes": {"holdout": ["dataset/demo_1"]}})
+    (warning,) = duplicates_in(source, {"episodes": {"holdout": ["dataset/demo_1"]}})
     pairs = re.findall(r"(\w+)/demo_(.) = (\w+)/demo_\2", warning)
     assert [(number, {one, other}) for one, number, other in pairs] == [
         (n, {"annotated", "dataset"}) for n in "012"
     ]
     assert "held-out dataset/demo_1" in warning and "in training" in warning
-    assert "held-out" not in warnings_on(source, {"episodes": {"holdout": ["*/demo_1"]}})[0]
-    assert warnings_on(source, remedy_in(warning, "episodes")) == []
+    assert "held-out" not in duplicates_in(source, {"episodes": {"holdout": ["*/demo_1"]}})[0]
+    assert duplicates_in(source, remedy_in(warning, "episodes")) == []
 
 
 @pytest.mark.parametrize("copied", [np.float16, lambda rows: rows.round(4)])
 def test_a_rounded_copy_is_a_duplicate_and_a_close_repetition_is_not(source, copied):
     episodes = swinging(3)
     episodes += [tuple(map(copied, episodes[1])), tuple(rows * 1.01 for rows in episodes[2])]
-    (warning,) = warnings_on(write_motions(source, episodes, JOINTS), {"holdout": 0})
+    (warning,) = duplicates_in(write_motions(source, episodes, JOINTS), {"holdout": 0})
     assert "1 episode is a duplicate" in warning and "1 = 3." in warning
 
 
@@ -227,9 +233,9 @@ def test_empty_task_texts(source):
     edit_table(
         source / "meta/tasks.parquet", lambda columns: columns.update(__index_level_0__=["stack", " "])
     )
-    (warning,) = warnings_on(source)
-    assert "empty" in warning and "2 of the 4" in warning and "episodes 1, 3" in warning
-    assert warnings_on(source, {"tasks": {"1": "fold", "3": "fold"}}) == []
+    (note,) = notes_on(source)
+    assert "empty" in note and "2 of the 4" in note and "episodes 1, 3" in note
+    assert notes_on(source, {"tasks": {"1": "fold", "3": "fold"}}) == []
 
 
 def test_rows_that_contradict_the_listed_task(source):
@@ -245,9 +251,10 @@ def test_a_long_idle_start(source):
     motions = [wave(number, 91, 3) for number in range(3)]
     for number, wait in ((1, 60), (2, 10)):
         motions[number] = np.pad(motions[number], [(wait, 0), (0, 0)], "edge")
-    (warning,) = warnings_on(write_motions(source, list(map(following, motions)), JOINTS))
-    assert "2.0 s" in warning and "episode 1," in warning
-    assert warnings_on(source, remedy_in(warning, "trim_idle")) == []
+    (note,) = notes_on(write_motions(source, list(map(following, motions)), JOINTS))
+    assert "2.0 s" in note and "episode 1," in note
+    (warning,) = warnings_on(source, {"episodes": {"include": [1]}})  # now it is the rule
+    assert warnings_on(source, {"episodes": {"include": [1]}, **remedy_in(warning, "trim_idle")}) == []
 
 
 def isaac_demos():
@@ -281,7 +288,6 @@ def test_a_simulators_file_gives_only_what_a_robot_would_have(source):
     [
         ({"state": ["joint_pos", "cube_positions"]}, "object poses: obs/cube_positions."),
         ({"state": ["joint_pos", "obs/actions"]}, "the previous action: obs/actions."),
-        ({"state": ["ee_states", "ee_pos"]}, "twice: obs/ee_pos.0 = obs/ee_states.0"),
         ({"cameras": ["table_cam", "table_cam_segmentation"]}, "table_cam_segmentation is a label image"),
     ],
 )
@@ -289,6 +295,11 @@ def test_choosing_the_rest_by_hand_is_warned_of(source, settings, expected):
     warnings = warnings_on(write_demos(source / "demos.hdf5", isaac_demos()), settings)
     (warning,) = (each for each in warnings if expected in each)
     assert warnings_on(source, remedy_in(warning, next(iter(settings)))) == []
+
+
+def test_a_column_that_the_state_holds_twice_is_harmless(source):
+    notes = notes_on(write_demos(source / "demos.hdf5", isaac_demos()), {"state": ["ee_states", "ee_pos"]})
+    assert any("twice: obs/ee_pos.0 = obs/ee_states.0" in note for note in notes)
 
 
 def test_the_previous_action_is_found_by_its_values(source):
@@ -323,7 +334,7 @@ def test_a_robots_own_state_under_a_plain_name_is_kept(source):
 def test_episodes_that_press_the_same_few_keys_are_no_duplicates(source):
     keys = np.random.default_rng(0).integers(-1, 2, (3, 120, 2)).astype(np.float32)
     path = write_demos(source / "a.hdf5", [{"obs/q": each, "actions": each[:, :1]} for each in keys])
-    assert not any("duplicate" in each for each in warnings_on(path))
+    assert "duplicate" not in said_by("inspect", path).replace(str(path), "")
 
 
 def test_a_recording_that_never_sets_the_flag_has_not_failed_beside_one_that_does(source):

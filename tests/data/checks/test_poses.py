@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from egopipe.config.datasets import DatasetConfig
-from egopipe.data.checks.examine import Checker, examine_store, warnings_in
+from egopipe.data.checks.examine import Checker, examine_store
 from egopipe.data.sources.episode import Table
 from egopipe.data.store import Store
 from tests.support.motions import remedy_in
@@ -19,11 +19,11 @@ def tables_of(source):
     return [episode.table() for episode in read(source, tables_only=True).episodes]
 
 
-def warnings_for(tables, **settings):
+def warnings_for(tables, with_notes=False, **settings):
     checker = Checker(DatasetConfig(source="unused", **settings))
     for number, table in enumerate(tables):
         checker.add(str(number), table)
-    return list(warnings_in(checker.action_findings()))
+    return [each.text for each in checker.action_findings() if with_notes or not each.is_note]
 
 
 def eva(folder, cameras=CAMERAS):
@@ -42,7 +42,7 @@ def eva(folder, cameras=CAMERAS):
 )
 def test_poses_as_recorded_get_a_warning_whose_remedy_ends_it(tmp_path, write, convention):
     tables = tables_of(write(tmp_path / "a.zarr"))
-    (warning,) = [text for text in warnings_for(tables) if "convention" in text]
+    (warning,) = [text for text in warnings_for(tables, with_notes=True) if "convention:" in text]
     remedy = remedy_in(warning, "actions")
     assert remedy["actions"]["convention"] == convention
     assert warnings_for(tables, **remedy) == []
@@ -90,7 +90,7 @@ def test_a_released_store_does_not_vouch_for_egoverses_own_rig(tmp_path, actions
         names = {"state_names": table.state_names, "action_names": table.action_names}
         manifest = store.manifest.model_copy(update=names | {"about": about})
         _, found = examine_store(Store(store.path, manifest), DatasetConfig(source="unused", actions=actions))
-        return " ".join(warnings_in(found))
+        return " ".join(each.text for each in found)
 
     assert "egopipe inspect" in told({}) and "record no extrinsics" not in told({})
     assert "egopipe inspect" not in told({"marks": {}})

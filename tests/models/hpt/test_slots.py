@@ -18,10 +18,10 @@ def checked(robot, human=PERSON, **settings):
     return HptSettings(heads="shared", **settings).check(None, {"robot": robot, "human": human})
 
 
-def test_the_default_gets_a_warning_with_the_slots_that_line_up():
-    (warning,) = checked(EVA)
-    assert "right_x with left_gripper" in warning
-    assert remedy_in(warning, "action_slots") == {"action_slots": {"human": WITHOUT_GRIPPERS}}
+def test_the_default_is_refused_with_the_slots_that_line_up():
+    with pytest.raises(InputError, match="right_x with left_gripper") as refused:
+        checked(EVA)
+    assert remedy_in(str(refused.value), "action_slots") == {"action_slots": {"human": WITHOUT_GRIPPERS}}
     assert checked(EVA, action_slots={"human": WITHOUT_GRIPPERS}) == []
     assert HptSettings().check(None, {"robot": EVA, "human": PERSON}) == []
 
@@ -43,5 +43,6 @@ def test_poses_in_another_frame_have_other_names():
 
 def test_one_hand_finds_its_own_side():
     right = space_of(14, 7, convention="egocentric").names(None, AS_RECORDED[8:15])[1]
-    (warning,) = checked(EVA, right)
-    assert remedy_in(warning, "action_slots") == {"action_slots": {"human": [7, 8, 9, 10, 11, 12]}}
+    with pytest.raises(InputError) as refused:
+        checked(EVA, right)
+    assert remedy_in(str(refused.value), "action_slots") == {"action_slots": {"human": [7, 8, 9, 10, 11, 12]}}

@@ -15,15 +15,14 @@ from egopipe.data.store.summary import camera_summaries
 from egopipe.layout import Layout
 from egopipe.stages.convert.report import _length_histogram
 from tests.support.coded import code, coded_frames, read_code, write_video
-from tests.support.converting import convert, warnings_of
+from tests.support.converting import convert, stop_of, warnings_of
 from tests.support.lerobot import (
     edit_features,
-    edit_table,
     edit_tables,
-    table_file,
     video_file,
     write_lerobot,
 )
+from tests.support.motions import remedy_in, wave, write_demos
 
 TEXTURE = np.random.default_rng(0).integers(0, 256, (8, 16, 3), np.uint8).repeat(4, 0).repeat(4, 1)
 
@@ -37,35 +36,43 @@ def inspect(source):
     inspect_source(str(source), ReadSettings(), Layout(source.parent / "results"))
 
 
-def test_black_and_frozen_cameras_are_warnings(source, capsys):
+def test_black_and_frozen_cameras_stop_training(tmp_path, capsys):
+    source = write_lerobot(tmp_path / "source", (20, 24, 6))
     write_video(video_file(source, 0), [np.zeros_like(TEXTURE)] * 20)
     write_video(video_file(source, 1, "wrist"), coded_frames(1, 1, range(10)) + [TEXTURE] * 14, gop=250)
-    expected = (
-        r"Camera top is black in episode 0 \(20 of 20 frames\)\. .* `episodes\.exclude`.*\n"
-        r"Camera wrist looks frozen in episode 1 \(1[0-3] of 24 frames repeat\)\. .*"
-    )
     inspect(source)
     printed = capsys.readouterr()
-    assert re.fullmatch(expected, printed.err.replace("Warning: ", "").strip())
-    assert printed.out.endswith("It can be converted, but see the 2 warnings above.\n")
-    assert re.fullmatch(expected, warnings_of(convert(source)))
+    assert "2 warnings" in printed.out.splitlines()[-1]
+    for text in (printed.err, stop_of(source)):
+        black = re.search(r"black_camera: Camera top .* episode 0 \(20 of 20 .*", text)[0]
+        frozen = re.search(r"frozen_camera: Camera wrist .* episode 1 \(1[0-3] of 24 .*", text)[0]
+        assert remedy_in(black, "episodes") == {"episodes": {"exclude": ["0"]}}
+        assert remedy_in(frozen, "cameras") == {"cameras": ["top"]}
+    assert stop_of(source, {"episodes.exclude": [0], "cameras": ["top"]}) == ""
 
 
 def test_a_live_camera_on_a_still_scene_is_not_frozen(source):
     noise = np.random.default_rng(0).normal(0, 3, (20, 32, 64, 1))
     write_video(video_file(source, 0), list((TEXTURE + noise).clip(0, 255).astype(np.uint8)))
-    assert warnings_of(convert(source)) == ""
+    assert stop_of(source) == ""
+
+
+@pytest.mark.parametrize("cause", ["a slow camera", "a resting robot", None])
+def test_repeated_frames_stop_training_only_if_nothing_explains_them(tmp_path, cause):
+    rows = np.arange(41)
+    shown = rows // 3 if cause == "a slow camera" else np.minimum(rows, 15)
+    joints = wave(0, 41, 3)[shown if cause == "a resting robot" else rows]
+    pictures = np.random.default_rng(0).integers(30, 255, (41, 16, 16, 3), np.uint8)[shown[:-1]]
+    demo = {"obs/joint_pos": joints[:-1], "actions": joints[1:], "obs/front_image": pictures}
+    source = write_demos(tmp_path / "demos.hdf5", [demo])
+    assert ("frozen_camera" in stop_of(source)) == (cause is None)
+    assert "looks frozen" in (tmp_path / "results/data/d/report.html").read_text("utf-8")
 
 
 def test_a_dimension_is_constant_only_if_it_is_so_across_episodes(source):
     assert warnings_of(convert(source)) == ""
     edit_tables(source, lambda columns: [row.__setitem__(2, 0.25) for row in columns["action"]])
     assert warnings_of(convert(source)) == "The action is constant in 1 of its 3 dimensions: 2 (wave)."
-
-
-def test_an_action_that_copies_the_state_is_a_warning(source):
-    edit_table(table_file(source, 1), lambda columns: columns.update(action=columns["observation.state"]))
-    assert "In episode 1: The action is a copy" in warnings_of(convert(source))
 
 
 def test_inspect_says_what_would_be_chosen_and_writes_nothing(source, capsys):

@@ -32,7 +32,8 @@ def assert_acts(policy, state, cameras, width):
     [("rlds_bridge", 7, ["image_0", "image_1", "image_2"], 7), ("maniskill_so101", 36, [], 6)],
 )
 def test_real_recordings_train(recordings, tmp_path, name, state, cameras, action):
-    assert_acts(trained(tmp_path, recordings / name), state, cameras, action)
+    accept = ["failed_episodes"] if name == "maniskill_so101" else []  # its one episode is marked so
+    assert_acts(trained(tmp_path, recordings / name, accept=accept), state, cameras, action)
 
 
 def test_bags_train(tmp_path):

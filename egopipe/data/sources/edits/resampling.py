@@ -12,6 +12,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.text import some
 from egopipe.config.datasets import ReadSettings, StepKind
 from egopipe.config.dimensions import spans
+from egopipe.config.findings import stopping
 from egopipe.data.sources.edits.slices import shape_of
 from egopipe.data.sources.episode import Table
 
@@ -142,7 +143,7 @@ def check_actions(tables: Sequence[Table], settings: ReadSettings, where: str) -
         f"those between the kept rows. No state shows whether they are. If they are steps, set {remedy}; "
         "if not, pick."
     )
-    return notes, [warning] if unknown else []
+    return notes, [stopping("wrong_action", warning)] if unknown else []
 
 
 def _widths(table: Table) -> tuple[int, int]:

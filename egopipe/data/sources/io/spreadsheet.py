@@ -9,6 +9,7 @@ import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.base.text import SEPARATORS, CsvHeader, decode, header_candidates
+from egopipe.config.findings import stopping
 
 _MAX_BYTES, _MAX_LINES, _MAX_CELLS = 256 * 2**20, 2_000_000, 25_000_000
 _ROWS_BEFORE_HEADER = 50
@@ -90,8 +91,12 @@ class Spreadsheet:
         if len(others) == 1:
             if others[0][1] in own:
                 self.warnings.append(
-                    f"{example} in the column {name!r} is read as a whole number, since other chosen columns "
-                    f"have another decimal mark. If its {word} is one too, save the table with one kind."
+                    stopping(
+                        "other_units",
+                        f"{example} in the column {name!r} is read as a whole number, since other chosen "
+                        f"columns have another decimal mark. If its {word} is one too, save the table "
+                        "with one kind.",
+                    )
                 )
             return others[0]
         if not others and mark == ".":

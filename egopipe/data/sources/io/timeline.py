@@ -6,11 +6,13 @@
 import numpy as np
 
 from egopipe.base.errors import InputError
+from egopipe.config.findings import stopping
 
 CORRECT_THE_RATE = "`true_fps` corrects a rate that is stated wrongly."
 _RATE_TOLERANCE = 0.02
 _OTHER_RATE = 0.1  # a recorder that merely lags stays within this of the rate that it aims at
 _GAP = 1.75  # in usual steps; a missing row gives 2, and jitter seldom this much
+_LONG_GAP = 6.5  # in usual steps; across more, an action chunk holds a visible jump
 _MAX_DRIFT_ROWS = 2
 _ROWS_FOR_A_RATE = 3
 
@@ -99,15 +101,25 @@ def unevenness(stamps: np.ndarray, what: str = "timestamps") -> str | None:
 
 
 def gap_warnings(stamps: np.ndarray, what: str = "timestamps") -> list[str]:
-    fault = unevenness(stamps, what)
-    return [f"{fault} Training assumes evenly spaced rows."] if fault else []
+    """Returns a warning if rows are unevenly spaced. The few that any recorder loses do not stop training."""
+    if not (fault := unevenness(stamps, what)):
+        return []
+    steps = np.diff(stamps.astype(np.float64))
+    steps /= np.quantile(steps, 0.5, method="lower")  # now in rows
+    misplaced = np.abs(np.cumsum(steps - 1)).max()
+    if steps.max() <= _LONG_GAP and misplaced <= max(_MAX_DRIFT_ROWS, _OTHER_RATE * len(stamps)):
+        return [fault]
+    return [stopping("uneven_rows", f"{fault} Training assumes evenly spaced rows.")]
 
 
 def rate_warnings(recorded: float, labelled: float) -> list[str]:
-    return [
+    text = (
         f"The rows were recorded at {recorded:.3g} Hz by their timestamps, and are labelled {labelled:g} Hz. "
-        "Where a video has as many frames, they are still paired one to one. " + CORRECT_THE_RATE
-    ]
+        f"Where a video has as many frames, they are still paired one to one. {CORRECT_THE_RATE}"
+    )
+    if same_rate(recorded, labelled):
+        return [text]
+    return [stopping("wrong_rate", f"{text} If the timestamps are right, set `true_fps: {recorded:.3g}`.")]
 
 
 def relabelling(fps: float, recorded: float, where: object) -> InputError:

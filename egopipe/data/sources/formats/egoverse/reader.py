@@ -11,6 +11,7 @@ from egopipe.actions.egocentric import lost_tracking
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
 from egopipe.config.extrinsics import SIDES, Extrinsics, checked_extrinsics, matrices_of
+from egopipe.config.findings import stopping
 from egopipe.data.sources.episode import Episode, Source, Table
 from egopipe.data.sources.formats.array_episode import (
     ArrayEpisode,
@@ -166,8 +167,11 @@ class _AnnotatedEpisode(ArrayEpisode):
         warnings = [*table.warnings, *self._tracking_warnings(table.length)]
         if _of_the_idle_side(self.choice, self.attributes):
             warnings.append(
-                f"The embodiment is {self.attributes['embodiment']}, and the other side is read too. Give "
-                "one-handed episodes a dataset of their own, with `episodes.include`."
+                stopping(
+                    "missing_values",
+                    f"The embodiment is {self.attributes['embodiment']}, and the other side is read too. "
+                    "Give one-handed episodes a dataset of their own, with `episodes.include`.",
+                )
             )
         table = replace(table, extrinsics=self._extrinsics(warnings))
         table = replace(table, warnings=tuple(warnings))

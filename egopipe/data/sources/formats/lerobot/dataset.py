@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
+from egopipe.config.findings import stopping
 from egopipe.data.sources.episode import Source
 from egopipe.data.sources.formats.choosing import (
     choose_cameras,
@@ -201,7 +202,11 @@ class Dataset:
             paths = self._video_paths.get(key)
             if paths and not any(path.exists() for path in paths):
                 self._warnings.append(
-                    f"The camera {name} is dropped: it is declared but has no files, such as {paths[0]}."
+                    stopping(
+                        "missing_values",
+                        f"The camera {name} is dropped: it is declared but has no files, such as "
+                        f"{paths[0]}. Copy them again, or list the other cameras in `cameras`.",
+                    )
                 )
             else:
                 chosen[name] = key

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 
 from egopipe.base.errors import InputError
+from egopipe.config.findings import stopping
 from egopipe.data.sources.episode import Camera, Table
 from egopipe.data.sources.formats.lerobot.columns import VectorColumns
 from egopipe.data.sources.formats.lerobot.embedded import EmbeddedCamera, ImageColumns
@@ -124,7 +125,11 @@ class LeRobotEpisode:
         if texts is None:
             if len(self.listing.tasks) > 1:
                 warnings.append(
-                    "No column says which of the listed tasks a frame has, so all have the first."
+                    stopping(
+                        "wrong_task",
+                        "No column says which of the listed tasks a frame has, so all have the first. "
+                        "Choose one with `tasks`.",
+                    )
                 )
             return self.listing.tasks[:1], None
         positions = {text: position for position, text in enumerate(dict.fromkeys(texts))}
@@ -203,7 +208,12 @@ def _order_warnings(rows: EpisodeRows) -> list[str]:
     if numbers is not None and is_numbered and (skips := timeline.gap_warnings(numbers, "frame numbers")):
         return skips
     if stamps is None and numbers is not None and not is_numbered and np.ptp(numbers):
-        return ["Neither frame_index nor index rises, and there are no timestamps. Check the rows' order."]
+        return [
+            stopping(
+                "uneven_rows",
+                "Neither frame_index nor index rises, and there are no timestamps. Check the rows' order.",
+            )
+        ]
     # Repeating times are not used to pair frames, so their gaps are checked only here.
     return [] if stamps is None or advances(stamps) else timeline.gap_warnings(stamps)
 

@@ -11,6 +11,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
 from egopipe.base.hashes import FileDigests
 from egopipe.config.datasets import ReadSettings
+from egopipe.config.findings import stopping
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Camera, Footage, Frame, Source, Table
 from egopipe.data.sources.formats.array_episode import ArrayEpisode, Arrays, Inventory, is_color_camera
@@ -190,13 +191,19 @@ class _BufferEpisode(ArrayEpisode):
                     f"{self.file}: {fault} {self.id}, so its rows cannot be paired with the videos. "
                     "Leave the episode out."
                 )
-            return fps, rows / fps, [f"The array {fault}. Check that the rows are in order."]
+            return (
+                fps,
+                rows / fps,
+                [stopping("uneven_rows", f"The array {fault}. Check that the rows are in order.")],
+            )
         gaps = timeline.gap_warnings(stamps)
         if not self.in_seconds:
-            consequence = (
-                " They are not float64 seconds, so the rows from there on get the wrong video frames."
-            )
-            return fps, rows / fps, [text + consequence if self.videos else text for text in gaps]
+            if self.videos and (gap := timeline.unevenness(stamps)):
+                consequence = (
+                    "They are not float64 seconds, so the rows from there on get the wrong video frames."
+                )
+                gaps = [stopping("out_of_sync", f"{gap} {consequence}")]
+            return fps, rows / fps, gaps
         own = timeline.measured_rate(stamps)
         if own and not timeline.same_rate(own, fps):
             if self.fps_is_set:

@@ -11,12 +11,14 @@ from av.container import InputContainer
 from av.video.stream import VideoStream
 
 from egopipe.base.errors import InputError
+from egopipe.config.findings import stopping
 from egopipe.data.sources import limits
 from egopipe.data.sources.formats.video.sidecar import Sidecar, frame_column, time_columns
 from egopipe.data.sources.io import timeline
 from egopipe.data.sources.io.video_file import VideoFile, opened
 
 _SECONDS_UNACCOUNTED = 0.5
+_SPARE_FRAMES = 3  # two recorders that start together stop within this many frames of each other
 _DRIFT = 0.05
 
 
@@ -101,6 +103,8 @@ def pair_with_rows(video: VideoFile, fps: float | None, table: Sidecar, rows: in
     if spare > 1 and seconds is None:
         raise InputError(f"The video is longer than its table: {counts}. {remedy}")
     left_out = f"Part of the video has no rows, and is left out: {counts}.{consequence}"
+    if consequence and spare > _SPARE_FRAMES:
+        left_out = stopping("out_of_sync", f"{left_out} Give the table's times in the video's seconds.")
     warnings = [left_out, *skips] if spare > 0 else skips
     return Pairing(rate, timeline.frames_at(times, moments), moments, tuple(warnings))
 
@@ -112,8 +116,12 @@ def _gaps_in_either(seconds: np.ndarray | None, times: np.ndarray) -> list[str]:
     if (warnings := timeline.gap_warnings(seconds)) or not timeline.unevenness(times):
         return warnings
     return [
-        "The video's frames are unevenly spaced and the table's timestamps are not, as if frames were "
-        "dropped. They are paired one to one, since there are as many, so some rows may get the wrong frame."
+        stopping(
+            "out_of_sync",
+            "The video's frames are unevenly spaced and the table's timestamps are not, as if frames were "
+            "dropped. They are paired one to one, since there are as many, so some rows may get the wrong "
+            "frame.",
+        )
     ]
 
 
