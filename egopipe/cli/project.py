@@ -39,8 +39,9 @@ def status(
     """Say what is stale, and which setting or input made it so."""
     loaded = options.load()
     from egopipe.commands.status import print_status
+    from egopipe.report.site.renewal import kept_current
 
-    with open_dag(loaded) as dag:
+    with kept_current(open_dag(loaded)) as dag:
         print_status(dag)
 
 
@@ -51,6 +52,7 @@ def clean(
     """List the episodes, models and leftover files that nothing current uses."""
     loaded = options.load()
     from egopipe.commands.clean import clean as clean_results
+    from egopipe.report.site.renewal import kept_current
 
-    with open_dag(loaded) as dag:
+    with kept_current(open_dag(loaded)) as dag:
         clean_results(dag, delete=delete)

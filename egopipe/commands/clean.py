@@ -1,4 +1,7 @@
-"""`egopipe clean`: the only thing that deletes finished work, and only files that egopipe wrote."""
+"""`egopipe clean`: list or delete unused results.
+
+No other command deletes finished work, and this one deletes only files that egopipe wrote.
+"""
 
 import os
 import re
@@ -29,6 +32,8 @@ _HISTORY_NAME = re.compile(r"[0-9a-f]{20}(\.(earlier|again)-[0-9]+|\.copied)?")
 
 @dataclass(frozen=True)
 class Unused:
+    """A result, an episode or a leftover file that nothing current uses."""
+
     path: Path
     files: Sequence[Path]  # those at or under `path` that egopipe wrote
 
@@ -44,11 +49,11 @@ def clean(dag: Dag, *, delete: bool) -> None:
     published = (entry for entry in trainings.values() if entry["state"] == "published")
     starts = {entry["inputs"][START] for entry in published if START in entry["inputs"]}
     for folder in folders if delete else ():
-        _locked(folder).close()  # any stage that is running refuses before the first file goes
+        _locked(folder).close()  # refuse before deleting anything, if a stage is running
     for folder in folders:
         with _locked(folder) if delete else nullcontext():
             for unused in _unused_in(folder, steps_in[folder], starts, dag):
-                size = sum(_freed(file, names_left) for file in unused.files)
+                size = sum(_bytes_freed(file, names_left) for file in unused.files)
                 print(f"{size_text(size):>10}  {unused.path}{_remarks(unused)}")
                 if training := trainings.get(str(unused.path)):
                     print(f"{'':>10}  {runs.in_words(training)}")
@@ -63,8 +68,11 @@ def clean(dag: Dag, *, delete: bool) -> None:
         print(f"{size_text(total)} is unused. Nothing was deleted; add --delete to do so.")
 
 
-def _freed(file: Path, names_left: dict[tuple[int, int], int]) -> int:
-    """Pictures that episodes share take no less room until the last of their names goes."""
+def _bytes_freed(file: Path, names_left: dict[tuple[int, int], int]) -> int:
+    """Return the bytes that deleting a file frees.
+
+    Episodes share frames by hard links, so only a file's last name counts. `names_left` counts them by inode.
+    """
     status = file.lstat()
     if EPISODES not in file.parts[-5:]:
         return status.st_size
@@ -74,6 +82,7 @@ def _freed(file: Path, names_left: dict[tuple[int, int], int]) -> int:
 
 
 def _locked(folder: Path) -> ExitStack:
+    """Take all the stages' locks in a folder, or raise if a stage is running there."""
     with ExitStack() as locks:
         for lock in folder.glob(".*.lock"):
             locks.enter_context(exclusive(lock, partial(_refuse, lock)))
@@ -81,7 +90,7 @@ def _locked(folder: Path) -> ExitStack:
 
 
 def _artifact_folders(layout: Layout) -> Iterator[Path]:
-    """The folders that a stage has worked in, which its lock file proves."""
+    """Yield the folders that a stage has worked in, which are those with its lock file."""
     for parent, folders, files in os.walk(layout.root):
         if HISTORY in folders and any(f".{stage}.lock" in files for stage in STAGES):
             yield Path(parent)
@@ -92,10 +101,10 @@ def _artifact_folders(layout: Layout) -> Iterator[Path]:
 
 
 def _unused_in(folder: Path, steps: Sequence[Step], starts: set[str], dag: Dag) -> list[Unused]:
-    """`starts` has the hashes of the files that published models started from."""
+    """List what is unused in one folder. `starts` has the hashes of published models' `init_from` files."""
     wanted, named = {_wanted_fingerprint(step) for step in steps}, dag.named
     if None in wanted or _has_lost_its_source(folder, dag):
-        return []  # what the config needs from it cannot be told yet, or could never be made again
+        return []  # what the config needs from it is not known yet, or could not be made again
     forced = (step.artifact.work_folder(step.recipe) for step in steps)
     wanted |= {work.name for work in forced if (work / CHECKPOINTS).exists()}
     published = (dag.artifact(stage, folder).published() for stage in STAGES)
@@ -108,7 +117,7 @@ def _unused_in(folder: Path, steps: Sequence[Step], starts: set[str], dag: Dag) 
         for work in _own_entries(folder / HISTORY, named)
         if _HISTORY_NAME.fullmatch(work.name) and work.name not in wanted
     ]
-    found += _scraps(folder, named)
+    found += _partial_files(folder, named)
     # An interrupted conversion has episodes that no manifest lists yet.
     if all(step.finished() for step in steps if MANIFEST in step.artifact.outputs):
         going = {file for unused in found for file in unused.files}
@@ -123,6 +132,7 @@ def _has_lost_its_source(folder: Path, dag: Dag) -> bool:
 
 
 def _wanted_fingerprint(step: Step) -> str | None:
+    """Return the fingerprint that the config asks of a step, or None if it is not known yet."""
     try:
         return None if PENDING in step.recipe.inputs.values() else step.recipe.fingerprint
     except InputError:
@@ -130,7 +140,7 @@ def _wanted_fingerprint(step: Step) -> str | None:
 
 
 def _written_in_history(work: Path, dag: Dag) -> list[Path]:
-    """The files of one result. An output that was changed since is no longer egopipe's to delete."""
+    """List the files that egopipe wrote for one result. An output that was edited since is left out."""
     patterns = {pattern for name, stage in STAGES.items() for pattern in (f"{name}.log", *stage.scraps)}
     files = {file for pattern in patterns for file in work.glob(pattern)}
     files |= {file for file in _files_under(work) if PARTIAL_NAME.fullmatch(file.name)}
@@ -140,16 +150,17 @@ def _written_in_history(work: Path, dag: Dag) -> list[Path]:
         return sorted(files)
     damaged = Artifact(receipt.recipe.stage, work, (), dag.digests).damaged(receipt, work)
     files = (files | {work / name for name in receipt.outputs}) - set(damaged)
-    # The receipt goes last or not at all, so that a later call still knows what is egopipe's.
+    # The receipt is deleted last or kept, so that a later call still knows which files egopipe wrote.
     return [*sorted(files), *([] if any(map(Path.exists, damaged)) else [work / RECEIPT])]
 
 
 def _unused_episodes(folder: Path, manifests: set[Path], named: NamedPaths) -> Iterator[Unused]:
+    """Yield the stored episodes that none of these manifests lists."""
     try:
         used = {episode.path for path in manifests for episode in read_manifest(path).episodes}
     except InputError:
         return  # any episode may belong to a manifest that cannot be read
-    yield from _scraps(folder / EPISODES, named)
+    yield from _partial_files(folder / EPISODES, named)
     for path in _own_entries(folder / EPISODES, named):
         name = f"{EPISODES}/{path.name}"
         if name not in used and (record := committed_record(folder, name)) and record.path == name:
@@ -157,13 +168,14 @@ def _unused_episodes(folder: Path, manifests: set[Path], named: NamedPaths) -> I
             yield Unused(path, [*sorted(written & set(_files_under(path))), path / METADATA])
 
 
-def _scraps(folder: Path, named: NamedPaths) -> list[Unused]:
+def _partial_files(folder: Path, named: NamedPaths) -> list[Unused]:
+    """List what interrupted writes left in a folder."""
     partial_work = (path for path in _own_entries(folder, named) if PARTIAL_NAME.fullmatch(path.name))
     return [Unused(path, _files_under(path)) for path in partial_work]
 
 
 def _own_entries(folder: Path, named: NamedPaths) -> list[Path]:
-    """A symbolic link in these folders leads to something of the user's."""
+    """List a folder's entries, but for symbolic links and what the config names, which are the user's."""
     return [path for path in sorted(folder.glob("*")) if not path.is_symlink() and not named.covers(path)]
 
 

@@ -1,4 +1,4 @@
-"""`egopipe runs`: every training under the results folder, with what tells it from the others."""
+"""`egopipe runs`: list the trainings under the results folder, with their metrics and differing settings."""
 
 import json
 import math
@@ -28,7 +28,7 @@ _RESULTS = {
     "score": "score",
     "success_rate": "success",
 }
-_TAIL = 1 << 17  # bytes of metrics.csv, which reach back beyond the default eval_every
+_TAIL = 1 << 17  # bytes read from the end of metrics.csv, which hold more steps than the default eval_every
 
 
 def entries(root: Path, run: str | None = None) -> list[Entry]:
@@ -48,6 +48,7 @@ def entries(root: Path, run: str | None = None) -> list[Entry]:
 
 
 def print_runs(root: Path, run: str | None, as_json: bool) -> None:
+    """Print the trainings as a table or as JSON."""
     found = entries(root, run)
     if as_json:
         print(json.dumps(found, indent=1))
@@ -71,6 +72,7 @@ def print_runs(root: Path, run: str | None, as_json: bool) -> None:
 
 
 def in_words(entry: Entry) -> str:
+    """Describe one training in a line of text."""
     results = [f"{label} {entry[key]:.3g}" for key, label in _RESULTS.items() if entry[key] is not None]
     state = {"history": "finished", "published": "finished"}.get(entry["state"], entry["state"])
     parts = [f"{state} {_day(entry)} at step {_step(entry)}", *results]
@@ -80,6 +82,7 @@ def in_words(entry: Entry) -> str:
 
 
 def _entry(run: str, training: Training, evaluated: Mapping[str, Entry]) -> Entry:
+    """Describe one training. `evaluated` has the metrics of the run's models, by their hashes."""
     recipe, receipt, state = training.recipe, training.receipt, training.state
     return {
         "run": run,
@@ -103,6 +106,7 @@ def _entry(run: str, training: Training, evaluated: Mapping[str, Entry]) -> Entr
 
 
 def _last_held_out_loss(metrics: Path, last_step: int) -> float | None:
+    """Return the last held-out loss up to `last_step`, or None if there is none or it is not finite."""
     with suppress(OSError, ValueError, IndexError), metrics.open("rb") as file:
         file.seek(max(0, metrics.stat().st_size - _TAIL))
         for line in reversed(file.read().split(b"\n")[1:-1]):
@@ -130,7 +134,10 @@ def _metrics_by_model(folder: Path) -> dict[str, Entry]:
 
 
 def _add_differences(found: Sequence[Entry]) -> None:
-    """Compare the trainings of one model on one mix of datasets, since others differ in almost everything."""
+    """Add to each entry the settings in which it differs from most others of its kind.
+
+    Trainings of another model or other datasets differ in almost everything, so they are not compared.
+    """
     groups = defaultdict(list)
     for entry in found:
         groups[_kind(entry)].append(entry)
@@ -147,7 +154,7 @@ def _add_differences(found: Sequence[Entry]) -> None:
 
 
 def _comparable(entry: Entry) -> Entry:
-    """A training's settings under their keys in the config, and the hashes of its inputs."""
+    """Return a training's settings under their keys in the config, and the hashes of its inputs."""
     settings = {
         re.sub(r"^data\.", "datasets.", key): value
         for key, value in entry["settings"].items()
@@ -157,15 +164,16 @@ def _comparable(entry: Entry) -> Entry:
 
 
 def _kind(entry: Entry) -> str:
+    """Name a training's model and datasets."""
     settings = entry["settings"]
     datasets = (key.removeprefix("datasets.") for key in settings if key.startswith("datasets."))
     return f"{settings['model.name']} on {' and '.join(datasets)}" if settings else "settings not recorded"
 
 
 def _cells(entry: Entry, results: Sequence[str]) -> list[str]:
-    figures = ("" if entry[key] is None else f"{entry[key]:.3g}" for key in results)
+    metrics = ("" if entry[key] is None else f"{entry[key]:.3g}" for key in results)
     opening = [entry["run"], entry["id"], entry["state"], _day(entry), _step(entry)]
-    return [*opening, *figures, size_text(entry["bytes"]), _settings(entry)]
+    return [*opening, *metrics, size_text(entry["bytes"]), _settings(entry)]
 
 
 def _day(entry: Entry) -> str:

@@ -1,4 +1,4 @@
-"""`egopipe status`: what is stale, and why."""
+"""`egopipe status`: list the config's steps, and say which are stale and why."""
 
 from egopipe.base.errors import InputError
 from egopipe.layout import CHECKPOINTS
@@ -9,6 +9,7 @@ from egopipe.training.saved_steps import saved_steps
 
 
 def print_status(dag: Dag) -> None:
+    """Print a line for each step that the config asks for."""
     print(f"Config: {' + '.join(layer.origin for layer in dag.loaded.file_layers)}")
     steps = [dag.step(stage, name) for stage, name in dag.described()]
     width = max((len(step.label) for step in steps), default=0)
@@ -19,6 +20,7 @@ def print_status(dag: Dag) -> None:
 
 
 def _state(step: Step) -> str:
+    """Describe a step as up to date, stale, not built yet or blocked."""
     try:
         if step.is_current():
             saved = _saved_step(step)
@@ -31,6 +33,7 @@ def _state(step: Step) -> str:
 
 
 def _progress(step: Step) -> str | None:
+    """Describe the work that the history holds for a stale step, or return None if it has none."""
     if not step.artifact.has_begun() or PENDING in step.recipe.inputs.values():
         return None
     if step.finished():
@@ -45,11 +48,15 @@ def _progress(step: Step) -> str | None:
 
 
 def _saved_step(step: Step) -> int | None:
+    """Return the training step of the latest checkpoint that a forced build would resume from."""
     return max(saved_steps(step.artifact.work_folder(step.recipe) / CHECKPOINTS), default=None)
 
 
 def _earlier_result(step: Step) -> str | None:
-    """Snakemake deletes outputs before their job starts, so after a stop only the history has them."""
+    """Name the history's copy of a result whose published file is gone.
+
+    Snakemake deletes outputs before their job starts, so a stopped job leaves only that copy.
+    """
     artifact, published = step.artifact, step.artifact.published()
     if not published or artifact.paths[0].exists() or published.recipe.fingerprint == step.recipe.fingerprint:
         return None

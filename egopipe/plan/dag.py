@@ -18,7 +18,7 @@ from egopipe.config.runs import RunConfig
 from egopipe.layout import MODEL, NORM_STATS
 from egopipe.plan.artifacts import Artifact
 from egopipe.plan.stage import Stage
-from egopipe.plan.steps import FORCE_VARIABLE, Step
+from egopipe.plan.steps import FORCE_VARIABLE, Step, nothing
 
 T = TypeVar("T")
 _LONGEST_CHAIN = 100
@@ -38,6 +38,7 @@ class Dag:
         self.loaded, self.config, self.layout = loaded, loaded.config, loaded.layout
         self.stages, self.threads = stages, threads
         self.digests = FileDigests(self.layout.digests)
+        self.when_a_page_is_published: Callable[[], None] = nothing
         self._forced = {*forced, *os.environ.get(FORCE_VARIABLE, "").split(",")}
         self._steps: dict[str, Step] = {}
         self._cache: dict[tuple[Callable[..., Any], str], Any] = {}
@@ -65,8 +66,15 @@ class Dag:
             self._depths[step] = 1 + max((self._depths[need] for need in step.needs), default=0)
             _limit_the_chain(label, self._depths[step])
             step.forced, step.when_forced = label in self._forced, partial(self._refuse_if_named, step)
+            if self.stages[stage].page:
+                step.when_published = self.when_a_page_is_published
             self._steps[label] = step
         return self._steps[label]
+
+    @property
+    def planned(self) -> Mapping[str, Step]:
+        """The steps that were asked for so far, by label."""
+        return self._steps
 
     def cached(self, make: Callable[["Dag", str], T], name: str) -> T:
         """Return `make(dag, name)`, computed once, for what several steps of one entry share."""

@@ -1,7 +1,7 @@
 """Steps: deciding whether one is stale, and building it. A step is one stage for one dataset or run."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -45,6 +45,10 @@ class Step:
     """Runs before a forced build. It may raise to refuse that."""
     before_publishing: Callable[[Receipt], None] = lambda receipt: None
     """Runs under the lock, while the published outputs are still the earlier ones."""
+    when_published: Callable[[], None] = nothing
+    """Runs after its outputs have replaced the earlier ones."""
+    same_inputs: Callable[[Recipe], Collection[str]] = lambda earlier: ()
+    """Names the inputs whose hash differs from an earlier recipe's only because the settings do."""
     forced: bool = False
     receipt: Receipt | None = field(default=None, init=False)
     """Set by `ensure`. From then on this process reads that result, whatever others publish."""
@@ -58,6 +62,11 @@ class Step:
     def recipe(self) -> Recipe:
         """The step's recipe. It is computed on first use, since it may have to hash a large source."""
         return self._plan()[0]
+
+    @property
+    def is_planned(self) -> bool:
+        """Whether the recipe is computed already."""
+        return self._planned is not None
 
     def is_current(self) -> bool:
         return bool(self.artifact.published() and self.artifact.current(self.recipe)) and not self.damage()
@@ -95,10 +104,14 @@ class Step:
             if not reasons and (damage := self.damage()):
                 return [damage]
             return reasons
-        reasons = _differences(published.recipe, self.recipe)
+        reasons = self.changes_since(published.recipe)
         if PENDING in self.recipe.inputs.values():
             reasons += [f"waits for {step.label}" for step in self.needs if not step.is_current()]
         return reasons
+
+    def changes_since(self, earlier: Recipe) -> list[str]:
+        """List the settings and inputs in which the step's recipe differs from an earlier one."""
+        return _differences(earlier, self.recipe, self.same_inputs(earlier))
 
     def upstream(self) -> list["Step"]:
         """Return every step that this one needs, directly or through others."""
@@ -169,8 +182,8 @@ def ensure(step: Step) -> Receipt:
         elif damage := step.damage():
             console.notice(f"{step.label}: {damage}. Repairing it.")
         again = step.forced or damage
-        if not again and (receipt := artifact.current(step.recipe)):
-            artifact.secure(receipt)
+        if current := None if again else artifact.current(step.recipe):
+            artifact.secure(receipt := current)
         else:
             with artifact.locked(step.when_busy):
                 receipt = (None if again else _from_history(step)) or _build(step)
@@ -178,6 +191,8 @@ def ensure(step: Step) -> Receipt:
                 artifact.publish(receipt)
     step.receipt = receipt
     step.when_current()
+    if not current:
+        step.when_published()
     return receipt
 
 
@@ -246,7 +261,7 @@ def setting_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str,
     return {key: (before.get(key), after.get(key)) for key in _differing(before, after)}
 
 
-def _differences(old: Recipe, new: Recipe) -> list[str]:
+def _differences(old: Recipe, new: Recipe, same_inputs: Collection[str]) -> list[str]:
     if old.version != new.version:
         return [f"this release of egopipe changed {new.stage}"]
     changes = setting_changes(old.settings, new.settings)
@@ -256,7 +271,7 @@ def _differences(old: Recipe, new: Recipe) -> list[str]:
     reasons = [f"{key}: {_shown(before)} -> {_shown(after)}" for key, (before, after) in changes.items()]
     for name in _differing(old.inputs, new.inputs):
         before, after = old.inputs.get(name), new.inputs.get(name)
-        if after != PENDING and (not changes or None not in (before, after)):
+        if after != PENDING and name not in same_inputs and (not changes or None not in (before, after)):
             reasons.append(f"{name} changed")
     return reasons
 

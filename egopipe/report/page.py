@@ -3,22 +3,29 @@
 import base64
 import io
 import re
+import textwrap
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from egopipe import __version__
 from egopipe.base.files import write_text
+from egopipe.layout import HISTORY
 
 if TYPE_CHECKING:
     import numpy as np
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+    from matplotlib.text import Text
 
+_RESULTS: ContextVar[Path | None] = ContextVar("results", default=None)
+_PHONE_INCHES = 3.7  # at which text is as large on a phone as it is on a desktop
 _NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 _STYLE: Any = {
     "text.parse_math": False,  # users' names may hold dollar signs
@@ -34,9 +41,16 @@ _STYLE: Any = {
 }
 
 
+class Chart(NamedTuple):
+    """A figure as two data URIs, for the macro `plot`."""
+
+    wide: str
+    narrow: str
+
+
 @contextmanager
 def new_figure(width: float, height: float) -> Iterator["Figure"]:
-    """Yield a matplotlib figure in the pages' style, sized in inches. Call `figure_uri` inside the block."""
+    """Yield a matplotlib figure in the pages' style, sized in inches. Call `chart_of` inside the block."""
     import matplotlib  # slow to import, and pages that write their own SVG do not need it
     from matplotlib.figure import Figure
 
@@ -55,6 +69,38 @@ def plain_log_labels(axes: "Axes") -> None:
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+def chart_of(figure: "Figure") -> Chart:
+    """Draw a figure as it is, and again with its panels stacked for a phone."""
+    wide = figure_uri(figure)
+    _stack_panels(figure)
+    return Chart(wide, figure_uri(figure))
+
+
+def _stack_panels(figure: "Figure") -> None:
+    panels = [axes for axes in figure.axes if axes.axison]
+    rows_before = panels[0].get_gridspec().nrows  # type: ignore[union-attr]
+    needed = max(2.6, 0.6 + 0.22 * _lines(panels[0].get_yticklabels()))
+    height = min(figure.get_figheight() / rows_before, needed)
+    columns = 1 if len(panels) <= 6 else 2
+    grid = figure.add_gridspec(-(-len(panels) // columns), columns)
+    for number, axes in enumerate(panels):
+        axes.set_subplotspec(grid[number])
+        axes.tick_params(labelbottom=True, labelleft=True)  # panels that shared an axis no longer touch
+        axes.title.set_text(textwrap.fill(axes.get_title(), 30 if columns == 1 else 18))
+    legend_height = 0.0
+    for legend in list(figure.legends):
+        labels = [text.get_text() for text in legend.get_texts()]
+        across = 2 if max(map(len, labels), default=0) <= 18 else 1
+        legend.remove()
+        figure.legend(legend.legend_handles, labels, loc="outside upper left", ncols=across)
+        legend_height += 0.2 * _lines(legend.get_texts()) / across
+    figure.set_size_inches(_PHONE_INCHES, grid.nrows * max(height, 1.5) + legend_height)
+
+
+def _lines(texts: Sequence["Text"]) -> int:
+    return sum(text.get_text().count("\n") + 1 for text in texts)
 
 
 def figure_uri(figure: "Figure") -> str:
@@ -81,7 +127,39 @@ def jpeg_uri(image: "np.ndarray", quality: int = 85) -> str:
     return data_uri(simplejpeg.encode_jpeg(image.copy("C"), quality, colorsubsampling="420"), "image/jpeg")
 
 
+@contextmanager
+def linked_to(results: Path) -> Iterator[None]:
+    """Link the pages that the block writes under `results` to that folder's site. Others stand alone."""
+    token = _RESULTS.set(results.resolve())
+    try:
+        yield
+    finally:
+        _RESULTS.reset(token)
+
+
+def way_up(page: Path) -> str | None:
+    """Return the relative URL of the results folder from where a page is published, or None if outside."""
+    folder = page.parent.parent.parent if page.parent.parent.name == HISTORY else page.parent
+    if (results := _RESULTS.get()) is None:
+        return None
+    # A run's folder may be a link to another disk, and a browser goes by the link's name.
+    for place in (folder.absolute(), folder.resolve()):
+        for depth, above in enumerate((place, *place.parents)):
+            if above.resolve() == results and ".." not in place.relative_to(above).parts:
+                return "../" * depth
+    return None
+
+
+@cache
+def _templates() -> Environment:
+    return Environment(loader=PackageLoader("egopipe", ""), autoescape=True, undefined=StrictUndefined)
+
+
+def render(template: str, **values: Any) -> str:
+    """Render a template. One that extends `report/page.html` needs `title`, `generated` and `up`."""
+    return _templates().get_template(template).render(version=__version__, **values)
+
+
 def write_page(path: Path, template: str, **values: Any) -> None:
-    """Render a template that extends `report/page.html`, which needs `title` and `generated`."""
-    templates = Environment(loader=PackageLoader("egopipe", ""), autoescape=True, undefined=StrictUndefined)
-    write_text(path, templates.get_template(template).render(version=__version__, **values))
+    """Write a page from a template that extends `report/page.html`, which needs `title` and `generated`."""
+    write_text(path, render(template, up=way_up(path), **values))

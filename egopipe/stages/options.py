@@ -6,6 +6,7 @@ options. `egopipe --help` imports this module, so the config is imported only wh
 
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -146,6 +147,8 @@ class StageOptions(ConfigOptions):
 
     threads: Threads = None
 
-    def open_dag(self, loaded: "LoadedConfig", forced: str | None = None) -> "Dag":
-        """Return the config's DAG. `forced` is the label of a step to compute again, as in "train pi05"."""
-        return open_dag(loaded, self.threads, [forced] if forced else [])
+    def open_dag(self, loaded: "LoadedConfig", forced: str | None = None) -> AbstractContextManager["Dag"]:
+        """Open the DAG, and keep the site current. `forced` is a step to repeat, as in "train pi05"."""
+        from egopipe.report.site.renewal import kept_current
+
+        return kept_current(open_dag(loaded, self.threads, [forced] if forced else []))

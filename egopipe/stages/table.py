@@ -1,4 +1,4 @@
-"""The table of stages. Commands, Snakemake, `status`, `clean`, `runs` and sweeps all read it.
+"""The table of stages. Commands, Snakemake, `status`, `clean`, `runs`, sweeps and the site read it.
 
 A row names its functions as "module:function", so importing the table imports no stage.
 """
@@ -20,12 +20,15 @@ STAGES = {
         command="egopipe.stages.convert.command:convert",
         rule="convert",
         outputs=(MANIFEST,),
+        title="Conversion",
+        verdict="egopipe.stages.convert.verdict:verdict",
     ),
     "report": Stage(
         plan="egopipe.stages.convert.step:dataset_report",
         heading="datasets",
         rule="dataset_report",
         outputs=(REPORT,),
+        title="Dataset",
     ),
     "normstats": Stage(
         plan="egopipe.stages.normstats.step:statistics",
@@ -33,6 +36,7 @@ STAGES = {
         command="egopipe.stages.normstats.command:normstats",
         rule="normstats",
         outputs=(NORM_STATS,),
+        title="Normalization",
     ),
     "train": Stage(
         plan="egopipe.stages.train.step:training",
@@ -40,6 +44,7 @@ STAGES = {
         command="egopipe.stages.train.command:train",
         rule="train",
         outputs=(MODEL, METRICS, REPORT),
+        title="Training",
         scraps=(
             METRICS,
             "training.json",
@@ -59,6 +64,8 @@ STAGES = {
         rule="evaluate",
         outputs=("eval.json", "eval.html"),
         metrics="egopipe.stages.evaluate.step:metrics",
+        title="Evaluation",
+        verdict="egopipe.stages.evaluate.verdict:verdict",
     ),
     "rollout": Stage(
         plan="egopipe.stages.rollout.step:of_run",
@@ -68,6 +75,7 @@ STAGES = {
         rule="rollout",
         outputs=("rollout.json", "rollout.html"),
         metrics="egopipe.stages.rollout.step:metrics",
+        verdict="egopipe.stages.rollout.verdict:verdict",
     ),
     "profile": Stage(
         plan="egopipe.stages.profile.step:profiling",
@@ -93,6 +101,8 @@ STAGES = {
         command="egopipe.stages.compare.abtest.command:abtest",
         rule="abtest",
         outputs=("result.json", REPORT, "seeds.csv"),
+        title="A/B test",
+        verdict="egopipe.stages.compare.abtest.summary:verdict_of",
     ),
     "point": Stage(
         plan="egopipe.stages.compare.trials:trial",
@@ -106,6 +116,7 @@ STAGES = {
         command="egopipe.stages.compare.sweep.command:sweep",
         rule="sweep",
         outputs=("result.json", REPORT, "runs.csv"),
+        verdict="egopipe.stages.compare.sweep.report:verdict_of",
     ),
 }
 

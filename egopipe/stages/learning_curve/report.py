@@ -7,7 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from egopipe.base.files import write_json
-from egopipe.report.page import figure_uri, new_figure, write_page
+from egopipe.report.page import Chart, chart_of, new_figure, write_page
 from egopipe.report.tables import Rows, Terminal, print_rows
 
 Result = Mapping[str, Any]
@@ -44,7 +44,7 @@ def write_curves(file: Path, page: Path, *, run: str, training: str, results: Ma
         title=f"Snapshots of {run}",
         generated=result["generated_data"],
         result=result,
-        plot=_plot(curves),
+        chart=_plot(curves),
         rows=_rows(result),
         page=page.name,
     )
@@ -100,7 +100,7 @@ def _rows(result: Result) -> Rows:
     ]
 
 
-def _plot(curves: Mapping[str, list[dict[str, Any]]]) -> str:
+def _plot(curves: Mapping[str, list[dict[str, Any]]]) -> Chart:
     with new_figure(10, 3.5) as figure:
         panels = figure.subplots(1, len(curves), squeeze=False)[0]
         for axes, (name, curve) in zip(panels, curves.items(), strict=True):
@@ -117,4 +117,4 @@ def _plot(curves: Mapping[str, list[dict[str, Any]]]) -> str:
                 )
             axes.set(title=name[0].upper() + name[1:], xlabel="step", xlim=0, ylim=min(0, axes.get_ylim()[0]))
             axes.legend()
-        return figure_uri(figure)
+        return chart_of(figure)

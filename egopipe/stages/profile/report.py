@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from rich.text import Text
 
-from egopipe.report.page import figure_uri, new_figure, write_page
+from egopipe.report.page import chart_of, new_figure, write_page
 from egopipe.report.tables import Rows, Terminal, print_rows, provenance_rows
 
 Result = Mapping[str, Any]
@@ -126,7 +126,7 @@ def write_profile_page(path: Path, result: Result) -> None:
         figure.legend(
             *calls.get_legend_handles_labels(), loc="outside lower right", ncols=len(result["phases"])
         )
-        plots = figure_uri(figure)
+        plots = chart_of(figure)
     write_page(
         path,
         "stages/profile/report.html",

@@ -7,9 +7,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import LogFormatter, MaxNLocator
 
-from egopipe.report.page import figure_uri, new_figure, write_page
+from egopipe.report.page import Chart, chart_of, new_figure, write_page
 from egopipe.report.tables import provenance_rows
-from egopipe.stages.compare.abtest.summary import METRICS, Result, difference_rows, sections
+from egopipe.stages.compare.abtest.summary import METRICS, Result, difference_rows, sections, verdict_of
 
 Curves = Mapping[tuple[str, int], Sequence[Sequence[float]]]  # by arm and seed: pairs of step and loss
 
@@ -28,6 +28,7 @@ def write_comparison_report(path: Path, result: Result, curves: Curves) -> None:
         title=f"A/B test {result['name']}",
         generated=result["generated_data"],
         result=result,
+        verdict=verdict_of(result),
         differences=difference_rows(result),
         sections=sections(result),
         plots=plots,
@@ -35,7 +36,7 @@ def write_comparison_report(path: Path, result: Result, curves: Curves) -> None:
     )
 
 
-def _seed_plots(result: Result, curves: Curves) -> str:
+def _seed_plots(result: Result, curves: Curves) -> Chart:
     with new_figure(10, 3.4) as figure:
         by_step, by_seed = figure.subplots(1, 2)
         lines = {}
@@ -47,10 +48,10 @@ def _seed_plots(result: Result, curves: Curves) -> str:
         by_step.yaxis.set(major_formatter=LogFormatter(), minor_formatter=LogFormatter())
         by_step.legend(lines.values(), lines.keys())
         _plot_pairs(by_seed, result)
-        return figure_uri(figure)
+        return chart_of(figure)
 
 
-def _simulation_plots(result: Result) -> str:
+def _simulation_plots(result: Result) -> Chart:
     rows, is_rate = result["seeds"], result["metric"] == "success_rate"
     scale, unit = (100, "percent") if is_rate else (1, "score")
     a, b = (scale * np.array([row[arm] for row in rows], float) for arm in "ab")
@@ -73,7 +74,7 @@ def _simulation_plots(result: Result) -> str:
         by_arm.set_xticks([0, 1], ["a", "b"])
         _plot_changes(by_seed, result, b - a, interval, margin, f"{margin:.3g}")
         by_seed.set(ylabel="points" if is_rate else "difference")
-        return figure_uri(figure)
+        return chart_of(figure)
 
 
 def _plot_pairs(axes: Axes, result: Result) -> None:
@@ -116,7 +117,7 @@ def _plot_changes(
     axes.legend(loc="upper left", ncols=2)
 
 
-def _timing_plot(entry: Result) -> str:
+def _timing_plot(entry: Result) -> Chart:
     with new_figure(10, 2) as figure:
         axes = figure.subplots()
         for arm, rounds in entry["rounds_ms"].items():
@@ -125,10 +126,10 @@ def _timing_plot(entry: Result) -> str:
             xlabel="round", ylabel="ms a step", ylim=(0, 1.15 * max(map(max, entry["rounds_ms"].values())))
         )
         axes.legend(ncols=2, loc="lower right")
-        return figure_uri(figure)
+        return chart_of(figure)
 
 
-def _augmentation_plots(entry: Result) -> str:
+def _augmentation_plots(entry: Result) -> Chart:
     """Plot each statistic's distribution functions. The KS distance is the widest gap between the arms."""
     tests = {(test["statistic"], test["kind"]): test for test in entry["tests"]}
     names = list(dict.fromkeys(name for name, _ in tests))
@@ -147,4 +148,4 @@ def _augmentation_plots(entry: Result) -> str:
         figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right", ncols=4)
         figure.supxlabel("change from the stored frame", fontsize=9)
         figure.supylabel("fraction of samples below", fontsize=9)
-        return figure_uri(figure)
+        return chart_of(figure)

@@ -81,6 +81,13 @@ def conclusion(result: Result) -> str:
     return f"{opening} {evidence}{too_few} About {result['seeds_needed']:,} seeds are needed in all."
 
 
+def verdict_of(result: Result) -> tuple[str, str]:
+    """Return the conclusion and its mood, for the site."""
+    if result["regressions"]:
+        return f"{conclusion(result)} Regression: {'; '.join(result['regressions'])}.", "bad"
+    return conclusion(result), _seeds(result).mood
+
+
 def _simulated_evidence(result: Result) -> str:
     metric, simulation = result["metric"], result["simulation"]
     own, change = _FORMS[metric]

@@ -52,9 +52,19 @@ def compare(sweep: Sweep, build: Build) -> None:
     }
     result["summary"] = conclusion(result)
     result_file, page, table_file = build.outputs
-    write_sweep_report(page, result, outcomes)
+    write_sweep_report(page, result, outcomes, {each: _pages(sweep, *each) for each in sweep.trials})
     write_text(table_file, _table(points))
     write_json(result_file, result)
+
+
+def _pages(sweep: Sweep, point: str, seed: int) -> dict[str, str]:
+    """Return the file names of a trial's pages, by title."""
+    folder = sweep.trial(point, seed).artifact.folder
+    return {
+        stage.title or key.capitalize(): stage.page
+        for key, stage in sweep.dag.stages.items()
+        if stage.page and (folder / stage.page).exists()
+    }
 
 
 def _point(sweep: Sweep, name: str, outcomes: Sequence[Entry], names: Sequence[str]) -> Entry:
