@@ -38,10 +38,12 @@ __all__ = [
     "WindowLoader",
     "load_policy",
     "open_store",
+    "stopping",
 ]
 
 if TYPE_CHECKING:
     from egopipe.base.errors import EgopipeError, InputError
+    from egopipe.config.findings import stopping
     from egopipe.config.model_contract import Capabilities, Exporter, Pretrained, Window
     from egopipe.config.models import ModelSettings
     from egopipe.data.loaders.clips import ClipLoader
@@ -94,6 +96,7 @@ _MODULE_OF = {
     "WindowLoader": "data.loaders.windows",
     "load_policy": "policy",
     "open_store": "data.store",
+    "stopping": "config.findings",
 }
 
 
