@@ -27,7 +27,8 @@ def check_chunks(dataset: h5py.Dataset) -> None:
         return
     if codes[first + 1 :] not in ([], [h5py.h5z.FILTER_FLETCHER32]):
         raise InputError(f"{where} is filtered again after its compression. Save it with gzip or lzf alone.")
-    code, chunks = codes[first], []
+    code = codes[first]
+    chunks: list[h5py.h5d.StoreInfo] = []
     if dataset.id.get_storage_size() * _EXPANSIONS[code] > limits.MAX_READ_BYTES:
         dataset.id.chunk_iter(chunks.append)
     for chunk in chunks:

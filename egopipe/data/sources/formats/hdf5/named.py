@@ -66,7 +66,10 @@ def source_of(
     timed = None if settings.fps else stated.timed_rate(unstated, usual_fps)
 
     def episode(each: EpisodeGroup) -> Episode:
-        defaults = {"rows": each.rows(choice), "is_bgr": lambda _: settings.color_order == "bgr"}
+        defaults: dict[str, Any] = {
+            "rows": each.rows(choice),
+            "is_bgr": lambda _: settings.color_order == "bgr",
+        }
         arrays = ArrayEpisode(
             each.id,
             each.file,

@@ -44,7 +44,7 @@ def task_in(groups: Sequence[h5py.Group]) -> str | None:
 
 def timed_rate(episodes: Sequence[Arrays], assumed: float) -> float | None:
     """Returns the rate that the first episodes' timestamps show, or `assumed` if that is close to it."""
-    rates = []
+    rates: list[float] = []
     for arrays in episodes[:_EPISODES_TIMED]:
         column = next((each for key, each in arrays.items() if _TIMES.fullmatch(key)), None)
         if column and column.info.is_numeric and column.info.width == 1:

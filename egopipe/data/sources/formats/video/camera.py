@@ -1,6 +1,6 @@
 """A camera whose frames come from a video file of its own."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -28,8 +28,14 @@ class VideoCamera:
         return Footage(display.height, display.width, index.codec, index.lossless, digest, skew)
 
     def frames(self) -> Iterator[Frame]:
+        return self._upright(self._video.decode(self._pairing.frames))
+
+    def frames_at(self, rows: Sequence[int]) -> Iterator[Frame]:
+        return self._upright(self._video.decode_few(self._pairing.frames[list(rows)]))
+
+    def _upright(self, frames: Iterator[av.VideoFrame]) -> Iterator[Frame]:
         display = None
-        for frame in self._video.decode(self._pairing.frames):
+        for frame in frames:
             display = display or self._display(frame)
             yield display.upright(frame)
 

@@ -1,18 +1,14 @@
 """Reads plain videos, and the state, action and task in the tables beside them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
-import av
-
 from egopipe.base.errors import InputError
-from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import limits
-from egopipe.data.sources.episode import Camera, Footage, Frame, Source, Table
+from egopipe.data.sources.episode import Camera, Source, Table
 from egopipe.data.sources.formats.choosing import (
     check_same_length,
     choose,
@@ -22,9 +18,8 @@ from egopipe.data.sources.formats.choosing import (
     with_frame_tasks,
 )
 from egopipe.data.sources.formats.video import VIDEO_SUFFIXES, class_of, files, find_tables, sidecar
+from egopipe.data.sources.formats.video.camera import VideoCamera
 from egopipe.data.sources.formats.video.pairing import Pairing, pair_alone, pair_with_rows
-from egopipe.data.sources.io import timeline
-from egopipe.data.sources.io.display import Display
 from egopipe.data.sources.io.video_file import VideoFile, opened
 from egopipe.data.sources.listing import FileTree, stem
 
@@ -110,7 +105,7 @@ def _other_streams(video: Path) -> list[str]:
 
 
 class _Clip:
-    """One video, which is both the episode and its only camera."""
+    """One video and its table, as an episode."""
 
     def __init__(
         self,
@@ -126,42 +121,13 @@ class _Clip:
         self.file = self._tables[0] if self._tables else video
         self._video = VideoFile(video)
         self._columns, self._settings, self._has_camera = columns, settings, has_camera
+        self._camera = VideoCamera(self._video, lambda: self._read()[1])
 
     def table(self) -> Table:
         return self._read()[0]
 
     def cameras(self) -> Mapping[str, Camera]:
-        return {_CAMERA: self} if self._has_camera else {}
-
-    def probe(self, digests: FileDigests) -> Footage:
-        index, pairing = self._video.index, self._pairing
-        display = self._display(next(self._video.decode(pairing.frames[:1])))
-        digest = fingerprint([self._video.digest(pairing.frames), display.description])
-        skew = timeline.skew(index.times, pairing.frames, pairing.moments)
-        return Footage(display.height, display.width, index.codec, index.lossless, digest, skew)
-
-    def frames(self) -> Iterator[Frame]:
-        return self._upright(self._video.decode(self._pairing.frames))
-
-    def frames_at(self, rows: Sequence[int]) -> Iterator[Frame]:
-        return self._upright(self._video.decode_few(self._pairing.frames[list(rows)]))
-
-    def _upright(self, frames: Iterator[av.VideoFrame]) -> Iterator[Frame]:
-        display = None
-        for frame in frames:
-            display = display or self._display(frame)
-            yield display.upright(frame)
-
-    def files(self) -> list[Path]:
-        return [self._video.path]
-
-    @cached_property
-    def _pairing(self) -> Pairing:
-        return self._read()[1]
-
-    def _display(self, sample: av.VideoFrame) -> Display:
-        with opened(self._video.path) as (_, stream):
-            return Display(stream, sample)
+        return {_CAMERA: self._camera} if self._has_camera else {}
 
     def _read(self) -> tuple[Table, Pairing]:
         """Returns the episode's table, and the video frame for each of its rows."""
