@@ -1,4 +1,4 @@
-"""`egopipe snapshot`: a model file from the last checkpoint of a training that has not finished."""
+"""`egopipe snapshot`: write a model file from the last checkpoint of an unfinished training."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from egopipe.training.saved_steps import checkpoint_path, saved_steps
 
 
 def snapshot(dag: Dag, run: str) -> Path:
+    """Write a model file from the run's newest intact checkpoint, and return its path."""
     training = _unfinished(dag, run)
     ensure_needs(dag.step("train", run))
 
@@ -46,6 +47,7 @@ def snapshot(dag: Dag, run: str) -> Path:
 
 
 def _unfinished(dag: Dag, run: str) -> Training:
+    """Return the run's unfinished training, or raise if it has no checkpoint."""
     step = dag.step("train", run)
     training = training_at(step.artifact.work_folder(step.recipe)) if step.artifact.has_begun() else None
     if training and saved_steps(training.work / CHECKPOINTS):

@@ -1,4 +1,4 @@
-"""The `verify` command: every stored byte against its checksum."""
+"""`egopipe verify`: check every file of a store against its checksum."""
 
 from contextlib import suppress
 
@@ -26,14 +26,14 @@ def verify(layout: Layout, dataset: str) -> None:
     with console.progress("Verifying", len(episodes), "episodes") as advance:
 
         def check(episode: EpisodeRecord) -> list[str]:
-            # Remembered hashes would miss a disk that decays without touching a file's times.
+            # Hash anew: cached hashes would miss corruption that leaves a file's times unchanged.
             faults = damage_in(folder, episode, FileDigests())
             advance()
             return [f"  Episode {episode.id}: {fault}." for fault in faults]
 
         faults = [fault for found in in_parallel(check, episodes, usable_cores()) for fault in found]
     if faults:
-        # Otherwise `convert` could trust an old hash of a decayed file, and find nothing to repair.
+        # Otherwise `convert` could trust a cached hash of a corrupt file, and find nothing to repair.
         with suppress(OSError):
             layout.digests.unlink()
         raise InputError("\n".join([f"The store {folder} is damaged:", *faults, REPAIR]))

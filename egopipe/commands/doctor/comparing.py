@@ -1,4 +1,4 @@
-"""How far a device's results lie from those of plain float32 on the CPU."""
+"""Measure how far a device's results differ from those of plain float32 on the CPU."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
@@ -22,7 +22,7 @@ from egopipe.training.world import World
 
 _CPU = torch.device("cpu")
 _STEPS = 2  # the second reads what the first has updated
-_SMALL_SHARE = 0.02  # of the whole gradient. A smaller tensor's difference is taken against this much.
+_SMALL_FRACTION = 0.02  # of the whole gradient's norm: the least that a tensor's difference is divided by
 # The relative differences that rounding can explain, in float32 and in 16 bits.
 _ALLOWED = {
     "batches": (0.0, 0.0),
@@ -37,14 +37,17 @@ _ALLOWED = {
 
 
 @dataclass(frozen=True)
-class Comparison:
+class DeviceComparison:
+    """The relative differences found for one case, and the fast paths that it used."""
+
     differences: dict[str, float]
     is_16_bits: bool
     fast_paths: list[str]
     untaken: list[str]  # the fast paths that should have run, and did not
 
     def faults(self) -> list[str]:
-        allowed = {name: limits[self.is_16_bits] for name, limits in _ALLOWED.items()}
+        """List the fast paths that did not run, and the differences that rounding cannot explain."""
+        allowed = {name: half if self.is_16_bits else full for name, (full, half) in _ALLOWED.items()}
         return self.untaken + [
             f"a difference of {found:.2g} in the {name}, where rounding explains {allowed[name]:.2g}"
             for name, found in self.differences.items()
@@ -54,8 +57,11 @@ class Comparison:
 
 def compare(
     case: Case, dataset: TrainingSet, device: torch.device, paths: FastPaths | None = None
-) -> Comparison:
-    """`paths` takes fast paths that the device would not choose."""
+) -> DeviceComparison:
+    """Run a case on the device and on the CPU, and return the differences.
+
+    `paths` forces fast paths that the device would not choose.
+    """
     # cuDNN's default for float32 convolutions, TF32, keeps only three digits.
     with console.silenced(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         reference = Trainer(case.run(is_reference=True), [dataset], World(_CPU))
@@ -68,11 +74,14 @@ def compare(
         if case.model == "pi05":
             differences["attention"] = _attention_difference(device, trainer.precision)
         differences["actions"], fell_back = _sampling_difference(reference, device, trainer.precision)
-    untaken = ["the captured sampler gave way to the plain one"] * fell_back
-    untaken += ["no pass was recorded as a CUDA graph"] * bool(
-        trainer.captured and not trainer.captured.graphs
+    untaken = []
+    if fell_back:
+        untaken.append("the captured sampler gave way to the plain one")
+    if trainer.captured and not trainer.captured.graphs:
+        untaken.append("no pass was recorded as a CUDA graph")
+    return DeviceComparison(
+        differences, trainer.precision.endswith("16"), trainer.fast_paths.names(), untaken
     )
-    return Comparison(differences, trainer.precision.endswith("16"), trainer.fast_paths.names(), untaken)
 
 
 def _training_differences(reference: Trainer, trainer: Trainer) -> Iterator[tuple[str, float]]:
@@ -93,7 +102,10 @@ def _training_differences(reference: Trainer, trainer: Trainer) -> Iterator[tupl
 
 
 def _attention_difference(device: torch.device, precision: str) -> float:
-    """The full-size pi0.5 has larger heads than a small one, and so takes another kernel."""
+    """Compare attention and its gradients at pi0.5's full head size.
+
+    Heads of that size use another kernel than the small model's do.
+    """
     generator = torch.Generator().manual_seed(0)
     shapes = (320, 8), (320,), (320,), (320, 8)
     *inputs, gradient = (torch.randn(2, *shape, 256, generator=generator) for shape in shapes)
@@ -109,8 +121,11 @@ def _attention_difference(device: torch.device, precision: str) -> float:
 
 
 def _gradient_difference(found: Mapping[str, Tensor], expected: Mapping[str, Tensor]) -> float:
-    """Take the worst tensor, so that a layer without its gradient cannot hide among the others."""
-    least = _SMALL_SHARE * _norm(expected.values())
+    """Return the largest relative difference of any one gradient tensor.
+
+    In an overall norm, a layer that lacks its gradient could hide among the others.
+    """
+    least = _SMALL_FRACTION * _norm(expected.values())
     return _largest(
         _norm([found.get(name, 0) - each]) / max(_norm([each]), least) for name, each in expected.items()
     )
@@ -119,7 +134,10 @@ def _gradient_difference(found: Mapping[str, Tensor], expected: Mapping[str, Ten
 def _update_difference(
     reference: Trainer, trainer: Trainer, gradients: Mapping[str, Tensor], step: int
 ) -> float:
-    """Update both by the device's gradients, since Adam blows up the rounding of those near zero."""
+    """Compare one optimizer update on the device and on the CPU.
+
+    Both use the device's gradients, since Adam amplifies rounding errors in gradients near zero.
+    """
     for name, weight in reference.model.named_parameters():
         # The CPU's fused AdamW takes a gradient to lie in memory as its weight does, and does not check.
         weight.grad = torch.empty_like(weight).copy_(gradients[name]) if name in gradients else None
@@ -138,7 +156,10 @@ def _weights_and_average(trainer: Trainer) -> list[Tensor]:
 
 
 def _sampling_difference(reference: Trainer, device: torch.device, precision: str) -> tuple[float, bool]:
-    """Sample twice, so that a graph must answer another request than the one that it was recorded on."""
+    """Compare sampled actions, and also return whether the captured sampler fell back to the plain one.
+
+    It samples twice, so that a CUDA graph must answer another request than the one it was recorded on.
+    """
     robot, generator = reference.sets[0].robot, np.random.default_rng(0)
     observations = [
         {
@@ -159,6 +180,7 @@ def _sampling_difference(reference: Trainer, device: torch.device, precision: st
 
 
 def _relative(found: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
+    """Return the norm of the difference divided by the norm of `expected`, or NaN if that is zero."""
     pairs = [(one.cpu().double(), other.double()) for one, other in zip(found, expected, strict=True)]
     size = _norm(other for _, other in pairs)
     return _norm(one - other for one, other in pairs) / size if size else math.nan

@@ -1,4 +1,4 @@
-"""`egopipe doctor`: what this installation has, and what is wrong with it.
+"""`egopipe doctor`: report what this installation has, and what is wrong with it.
 
 The libraries are imported in child processes, so that one that crashes or hangs is reported like any other.
 """
@@ -65,7 +65,9 @@ _FAST_REMEDY = (
 
 
 @dataclass(frozen=True)
-class Finding:
+class ReportLine:
+    """One line of the report."""
+
     text: str
     is_problem: bool = False
 
@@ -75,7 +77,8 @@ class ProbeError(Exception):
 
 
 def diagnose(gpu: bool = False) -> None:
-    sections: dict[str, Callable[[], Iterable[Finding]]] = {
+    """Print each section of the report, and raise if any has a problem."""
+    sections: dict[str, Callable[[], Iterable[ReportLine]]] = {
         "Versions": versions,
         "Devices": devices,
         "Codecs": codecs,
@@ -87,16 +90,16 @@ def diagnose(gpu: bool = False) -> None:
     problems = 0
     for title, section in sections.items():
         print(title, flush=True)
-        for finding in section():
-            print(f"  {'PROBLEM: ' if finding.is_problem else ''}{finding.text}", flush=True)
-            problems += finding.is_problem
+        for line in section():
+            print(f"  {'PROBLEM: ' if line.is_problem else ''}{line.text}", flush=True)
+            problems += line.is_problem
     if problems:
         raise EgopipeError(f"Found {problems} problem(s), marked above.")
     print("No problems found.")
 
 
-def versions() -> Iterator[Finding]:
-    yield Finding(f"egopipe {__version__}, Python {platform.python_version()}, {platform.platform()}")
+def versions() -> Iterator[ReportLine]:
+    yield ReportLine(f"egopipe {__version__}, Python {platform.python_version()}, {platform.platform()}")
     for need in map(Requirement, metadata.requires("egopipe") or ()):
         if need.marker and not need.marker.evaluate({"extra": ""}):
             continue
@@ -104,69 +107,71 @@ def versions() -> Iterator[Finding]:
         try:
             found = metadata.version(need.name)
         except metadata.PackageNotFoundError:
-            yield Finding(f"{need.name} is not installed. {remedy}", True)
+            yield ReportLine(f"{need.name} is not installed. {remedy}", True)
             continue
         fits = need.specifier.contains(found, prereleases=True)
-        yield Finding(f"{need.name} {found}{'' if fits else f' does not fit. {remedy}'}", not fits)
+        yield ReportLine(f"{need.name} {found}{'' if fits else f' does not fit. {remedy}'}", not fits)
 
 
-def devices() -> Iterator[Finding]:
-    yield Finding(f"{usable_cores()} usable CPU cores")
+def devices() -> Iterator[ReportLine]:
+    yield ReportLine(f"{usable_cores()} usable CPU cores")
     for name, probe in ("torch and torchvision", _TORCH_PROBE), ("JAX", _JAX_PROBE):
         try:
-            yield from map(Finding, _lines_from(probe))
+            yield from map(ReportLine, _lines_from(probe))
         except ProbeError as error:
-            yield Finding(f"Cannot use {name}: {error}. Reinstall, and see CUDA wheels below.", True)
+            yield ReportLine(f"Cannot use {name}: {error}. Reinstall, and see CUDA wheels below.", True)
 
 
-def codecs() -> Iterator[Finding]:
+def codecs() -> Iterator[ReportLine]:
     try:
         available = set(_lines_from(_CODEC_PROBE))
     except ProbeError as error:
-        yield Finding(f"Cannot use PyAV: {error}. {_PYAV_REMEDY}", True)
+        yield ReportLine(f"Cannot use PyAV: {error}. {_PYAV_REMEDY}", True)
         return
     for codec, decoders in _DECODERS.items():
         if found := [name for name in decoders if f"r {name}" in available]:
-            yield Finding(f"{codec} is decoded by {found[0]}")
+            yield ReportLine(f"{codec} is decoded by {found[0]}")
         else:
-            yield Finding(f"{codec} cannot be decoded. {_PYAV_REMEDY}", True)
+            yield ReportLine(f"{codec} cannot be decoded. {_PYAV_REMEDY}", True)
     if "w libx264" not in available:
-        yield Finding(f"The generated sample needs the libx264 encoder. {_PYAV_REMEDY}", True)
+        yield ReportLine(f"The generated sample needs the libx264 encoder. {_PYAV_REMEDY}", True)
 
 
-def compiler() -> Iterator[Finding]:
-    """Only `train.compile.enabled` needs one, so its absence is no problem."""
+def compiler() -> Iterator[ReportLine]:
+    """Report the C and C++ compilers. A missing one is no problem: only compiled training needs it."""
     for language, variable, usual in ("C", "CC", ("gcc", "clang")), ("C++", "CXX", ("g++", "clang++")):
         candidates = (os.environ[variable],) if os.environ.get(variable) else usual
         found = next(filter(None, map(shutil.which, candidates)), None)
         missing = f"no {' or '.join(candidates)}, which only train.compile.enabled needs"
-        yield Finding(f"{language}: {found or missing}")
+        yield ReportLine(f"{language}: {found or missing}")
     if not Path(sysconfig.get_path("include"), "Python.h").is_file():
-        yield Finding("Python.h is missing, which only train.compile.enabled needs (Debian: python3-dev)")
+        yield ReportLine("Python.h is missing, which only train.compile.enabled needs (Debian: python3-dev)")
 
 
-def cuda_wheels() -> Iterator[Finding]:
+def cuda_wheels() -> Iterator[ReportLine]:
     wheels: dict[str, metadata.Distribution] = {}
     for wheel in metadata.distributions():
         name = canonicalize_name(wheel.name or "")
         if name.startswith(("nvidia-", "jax-cuda")):
             wheels.setdefault(name, wheel)
     majors = sorted({match[1] for name in wheels if (match := re.search(r"-cu(?:da)?(\d\d)\b", name))})
-    yield Finding(f"{len(wheels)} installed, for CUDA {' and '.join(majors)}" if majors else "none installed")
+    yield ReportLine(
+        f"{len(wheels)} installed, for CUDA {' and '.join(majors)}" if majors else "none installed"
+    )
     for names, file in _overwritten(wheels).items():
-        yield Finding(
+        yield ReportLine(
             f"{' and '.join(names)} both install {file}, so one has overwritten the other. Make a new "
             "environment, with the extra (cuda12 or cuda13) for the CUDA that torch is built for.",
             True,
         )
     if {"jax-cuda12-plugin", "jax-cuda13-plugin"} <= wheels.keys():
-        yield Finding(
+        yield ReportLine(
             "JAX has plugins for CUDA 12 and 13. Uninstall those that torch is not built for.", True
         )
 
 
-def gpu_arithmetic() -> Iterator[Finding]:
-    """Run in this process, as a training would."""
+def gpu_arithmetic() -> Iterator[ReportLine]:
+    """Compare small trainings on the GPU with the CPU's. They run in this process, as a training would."""
     from egopipe.base.devices import has_bfloat16, usable_device
     from egopipe.commands.doctor.cases import cases, generated_set
     from egopipe.commands.doctor.comparing import compare
@@ -182,22 +187,24 @@ def gpu_arithmetic() -> Iterator[Finding]:
             try:
                 result = compare(case, dataset, device)
             except Exception as error:
-                yield Finding(f"{name}: {str(explained(error)).splitlines()[0]} {remedy}", True)
+                yield ReportLine(f"{name}: {str(explained(error)).splitlines()[0]} {remedy}", True)
                 continue
             taken.update(result.fast_paths)
             if faults := result.faults():
-                yield Finding(f"{name}: {'; '.join(faults)}. {remedy}", True)
+                yield ReportLine(f"{name}: {'; '.join(faults)}. {remedy}", True)
             else:
-                figures = ", ".join(f"{what} {found:.1g}" for what, found in result.differences.items())
-                yield Finding(f"{name}: {figures}")
+                differences = ", ".join(f"{what} {found:.1g}" for what, found in result.differences.items())
+                yield ReportLine(f"{name}: {differences}")
     paths = ", ".join(sorted(taken)).replace("_", " ") or "none"
-    yield Finding(f"That was {device}, {World(device).device_name}, with these fast paths: {paths}")
+    yield ReportLine(f"That was {device}, {World(device).device_name}, with these fast paths: {paths}")
     if not can_build_kernels():
-        yield Finding("Compiling and the fused update were left out, as they need a C compiler and Python.h")
+        yield ReportLine(
+            "Compiling and the fused update were left out, as they need a C compiler and Python.h"
+        )
 
 
 def _overwritten(wheels: dict[str, metadata.Distribution]) -> dict[tuple[str, ...], str]:
-    """For each group of wheels that put different libraries at one path, the first such path."""
+    """Map each group of wheels that install different libraries at one path to the first such path."""
     claims: dict[Path, dict[str, str]] = defaultdict(dict)
     for name, wheel in sorted(wheels.items()):
         for file in wheel.files or ():
@@ -211,6 +218,7 @@ def _overwritten(wheels: dict[str, metadata.Distribution]) -> dict[tuple[str, ..
 
 
 def _lines_from(probe: str) -> list[str]:
+    """Run Python code in a child process and return its output lines, or raise `ProbeError`."""
     try:
         child = subprocess.run(
             [sys.executable, "-P", "-c", probe],

@@ -1,1 +1,1 @@
-"""The `export` command: a trained model as a folder that another library loads."""
+"""`egopipe export`: write a trained model as a folder that another library loads."""

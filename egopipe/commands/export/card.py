@@ -18,7 +18,7 @@ actions = policy.infer({{"state": state, "images": {{camera: frame}}, "prompt": 
 
 
 def model_card(model: ModelFile, target: str, address: str) -> str:
-    """`address` is what `load_policy` takes for this export."""
+    """Return the text of the model card. `address` is what `load_policy` takes for this export."""
     library = "lerobot" if target in ("lerobot", PLUGIN_FORMAT) else "egopipe"
     lines = [
         "---",
@@ -57,7 +57,7 @@ def model_card(model: ModelFile, target: str, address: str) -> str:
 
 
 def _code(text: str) -> str:
-    """Nothing in a code span is read as Markdown or HTML."""
+    """Return text as a Markdown code span, in which nothing is read as Markdown or HTML."""
     text = printable(" ".join(text.split())) or " "
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"

@@ -1,4 +1,4 @@
-"""The folder of an export: it appears whole or not at all, and never in place of something else."""
+"""Write an export's folder atomically, and never over anything else."""
 
 import os
 import shutil
@@ -16,7 +16,7 @@ _REMEDY = "Name a new or empty folder with --out, or remove that one yourself."
 
 
 def earlier_export(out: Path) -> dict[str, Any] | None:
-    """Read the record of the export in `out`. None means that `out` is free, and all else is refused."""
+    """Return the record of the export in `out`, or None if `out` is free. Raise if it holds anything else."""
     if not out.exists():
         if blocker := next((parent for parent in out.parents if parent.is_file()), None):
             raise InputError(f"{blocker} is a file, so {out} cannot be made. Name another with --out.")
@@ -65,6 +65,7 @@ def _move_into_place(scratch: Path, final: Path) -> None:
 
 
 def _check_same(out: Path, record: Mapping[str, Any], origin: Mapping[str, Any]) -> None:
+    """Raise unless `out` holds the export of `origin`, with every file unchanged."""
     if differing := [key for key, value in origin.items() if record.get(key) != value]:
         raise InputError(f"{out} holds another export, which differs in {', '.join(differing)}. {_REMEDY}")
     files = record.get("files")

@@ -18,6 +18,7 @@ _AFTER: Steps = {"device_processor": {"device": "cpu"}}
 
 
 def require_an_action_each_tick(trained: TrainedModel) -> None:
+    """Raise if the model's chunks are stretched in time, since LeRobot plays one action per tick."""
     if stretching := trained.robot.actions.stretching:
         raise InputError(
             f"Cannot export {trained.file} for LeRobot, whose tools play one action in each tick. "
@@ -26,6 +27,7 @@ def require_an_action_each_tick(trained: TrainedModel) -> None:
 
 
 def write_plugin_folder(trained: TrainedModel, folder: Path) -> list[str]:
+    """Write the model file, config and processors that LeRobot loads. Returns notes for the user."""
     robot = trained.robot
     config = {
         "type": "egopipe",

@@ -1,4 +1,4 @@
-"""`egopipe export`: checking that a model fits a format, and writing its folder."""
+"""`egopipe export`: check that a model fits a format, and write its folder."""
 
 import pkgutil
 import shlex
@@ -64,7 +64,7 @@ class Request:
 
     @cached_property
     def repository(self) -> "Repository | None":
-        """Asking for it checks the destination, of either kind."""
+        """Check the destination, and return its hub repository, or None if it is a local folder."""
         if not (address := model_address(self.out)):
             earlier_export(self.out)
             return None
@@ -74,6 +74,7 @@ class Request:
 
 
 def export_run(dag: Dag, run: str, request: Request) -> None:
+    """Train the run if needed, and export its model. The format and destination are checked first."""
     if request.target != OWN_FORMAT:
         _refuse_before_training(dag.loaded, run, request)
     _ = request.repository
@@ -82,6 +83,7 @@ def export_run(dag: Dag, run: str, request: Request) -> None:
 
 
 def export_file(checkpoint: Path, request: Request) -> None:
+    """Export a model file to a folder, or upload it to the hub."""
     if not model_address(request.out):  # a repository is made only for a model that fits
         earlier_export(request.out)
     from egopipe.commands.export.card import CARD, model_card
@@ -91,7 +93,7 @@ def export_file(checkpoint: Path, request: Request) -> None:
     model, facts, write_model = prepare(file, request)
     origin = {"format": target, "checkpoint_sha256": sha256_of(file), **facts}
     if target in (OWN_FORMAT, PLUGIN_FORMAT):
-        origin["local_paths"] = "removed"  # so that an export of release 0.2 does not pass for this one
+        origin["local_paths"] = "removed"  # an earlier export that kept them must not pass for this one
     repository = request.repository
 
     def write(folder: Path) -> list[str]:
@@ -119,6 +121,7 @@ def export_file(checkpoint: Path, request: Request) -> None:
 
 
 def _as_it_is(file: Path, _: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
+    """Prepare an export in egopipe's own format. Returns the model, facts to record, and the writer."""
     from egopipe.commands.export.local_paths import write_shared_model
     from egopipe.policy.model_file import read_model_file
 
@@ -131,6 +134,7 @@ def _as_it_is(file: Path, _: Request) -> tuple["ModelFile", dict[str, Any], Writ
 
 
 def _for_the_plugin(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
+    """Prepare an export for the LeRobot plug-in. Returns the model, facts to record, and the writer."""
     from egopipe.commands.export.plugin_folder import require_an_action_each_tick, write_plugin_folder
     from egopipe.policy.model_file import open_model
 
@@ -141,6 +145,7 @@ def _for_the_plugin(file: Path, request: Request) -> tuple["ModelFile", dict[str
 
 
 def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
+    """Prepare an export in another library's format. Returns the model, facts to record, and the writer."""
     from egopipe.policy.model_file import open_model
 
     trained = open_model(file, dataset=request.robot, ema=request.ema)
@@ -187,7 +192,7 @@ def _without_a_step(edit: str) -> str:
 
 
 def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) -> None:
-    """Whatever the config already rules out must not cost a training run to find."""
+    """Raise if the config already rules out the export, so that no training is wasted on it."""
     settings, what = loaded.config.run(run), f"run {run}"
     _require_format(what, settings.model, request.target)
     datasets = list(settings.shares)

@@ -1,4 +1,4 @@
-"""An export's repository on the Hugging Face hub. It is private unless asked, and holds nothing else."""
+"""Upload an export to the Hugging Face hub, into a repository of its own that is private by default."""
 
 from pathlib import Path
 
@@ -16,7 +16,10 @@ _HUBS_OWN = ".gitattributes"
 
 class Repository:
     def __init__(self, name: str, public: bool) -> None:
-        """Make it if it is not there, which also shows before any training whether the login suffices."""
+        """Create the repository if needed.
+
+        This also shows, before any training, whether the login suffices.
+        """
         self.name, self._public, self._api = name, public, HfApi()
         self._edited_card_at: str | None = None
         with hub.explaining(f"hf://{self.name}", uploading=True):
@@ -24,7 +27,7 @@ class Repository:
             self._earlier_files()
 
     def upload(self, folder: Path) -> str:
-        """Put an export in the place of any earlier one, in one commit, and return that commit."""
+        """Replace any earlier export with this one in a single commit, and return the commit's id."""
         names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
         with hub.explaining(f"hf://{self.name}", uploading=True):
             earlier, head = self._earlier_files()
@@ -48,6 +51,10 @@ class Repository:
         return Path(self._api.hf_hub_download(self.name, file, revision=commit))
 
     def _earlier_files(self) -> tuple[set[str], str | None]:
+        """Return the earlier export's files and the head commit.
+
+        Raises if the repository has the wrong visibility, or holds files that no export wrote.
+        """
         info = self._api.model_info(self.name)
         if bool(info.private) == self._public:
             raise InputError(

@@ -1,1 +1,1 @@
-"""A policy behind openpi's websocket protocol."""
+"""`egopipe serve`: serve a policy over openpi's websocket protocol."""

@@ -1,4 +1,4 @@
-"""Who can reach the server: the address that it takes, and the key that it asks for."""
+"""Control who can reach the server: the address that it binds, and the API key that it requires."""
 
 import hmac
 import ipaddress
@@ -21,6 +21,7 @@ class Address:
 
 
 def checked_key(given: str | None) -> str | None:
+    """Return the API key without surrounding spaces, or raise if no client could send it."""
     if given is None:
         return None
     key = given.strip()
@@ -59,7 +60,10 @@ def _is_own_origin(origin: str, hosts: Sequence[str]) -> bool:
 
 
 def permitted_address(host: str, port: int, *, has_key: bool, allow_anyone: bool) -> Address:
-    """`host` is looked up once, so the address that is judged is the one that is bound."""
+    """Resolve the address to bind, and refuse a non-loopback one without a key or `allow_anyone`.
+
+    `host` is looked up once, so the address that is checked is the one that is bound.
+    """
     try:
         found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -78,7 +82,7 @@ def permitted_address(host: str, port: int, *, has_key: bool, allow_anyone: bool
 
 @contextmanager
 def reserved(address: Address) -> Iterator[socket.socket]:
-    """A bound socket that still refuses connections, which openpi's client takes as "not ready yet"."""
+    """Yield a socket that is bound but not listening. openpi's client takes that as "not ready yet"."""
     with socket.socket(address.family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as bound:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         with _explained(address.endpoint):
@@ -87,7 +91,10 @@ def reserved(address: Address) -> Iterator[socket.socket]:
 
 
 def start_listening(bound: socket.socket) -> str:
-    """Returns the URL. Two servers that start together can both bind, so this too can find the port taken."""
+    """Start listening, and return the URL.
+
+    Two servers that start together can both bind, so this too can find the port taken.
+    """
     host, port = bound.getsockname()[:2]
     with _explained((host, port)):
         bound.listen()
@@ -96,6 +103,7 @@ def start_listening(bound: socket.socket) -> str:
 
 @contextmanager
 def _explained(endpoint: tuple[Any, ...]) -> Iterator[None]:
+    """Turn a socket error into an `InputError` that names the address."""
     try:
         yield
     except OSError as error:

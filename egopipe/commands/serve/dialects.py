@@ -1,4 +1,4 @@
-"""From the keys that other clients send to those of `Policy`: openpi's examples, LeRobot and `--rename`."""
+"""Translate other clients' keys into those of `Policy`: openpi's examples, LeRobot and `--rename`."""
 
 import re
 from collections import defaultdict
@@ -33,6 +33,8 @@ def parsed_renames(assignments: Sequence[str]) -> dict[str, str]:
 
 
 class Dialects:
+    """Translates the requests of any known client into observations for one robot."""
+
     def __init__(self, robot: Robot, renames: Mapping[str, str]) -> None:
         self._robot, self._intake, self._renames = robot, robot.intake or {}, renames
         self._cameras = {*robot.cameras, *self._intake.get("names", ())}
@@ -45,7 +47,7 @@ class Dialects:
                 raise InputError(f"--rename {old}={new}: the model reads no {new!r}. {suggest(new, known)}")
 
     def image_sizes(self, cameras: Sequence[str]) -> dict[str, tuple[int, int]]:
-        """Give the size to which a client may shrink each camera's frames, by any name that it may use."""
+        """Return the size to which a client may shrink each camera's frames, under every name it may use."""
         sizes = {}
         for name in *cameras, *self._intake.get("names", ()), *self._renames, *_CAMERAS:
             meaning = self._meaning(name, is_image=True)
@@ -54,7 +56,7 @@ class Dialects:
         return sizes
 
     def observation(self, request: Any) -> Any:
-        """Anything that is no observation at all is left for the policy to refuse."""
+        """Translate a request into an observation. A malformed one is returned for the policy to refuse."""
         if not isinstance(request, dict) or not isinstance(request.get("images", {}), dict):
             return request
         own: dict[str, Any] = {}
@@ -106,6 +108,7 @@ class Dialects:
         return {_SPARE_CAMERA: "", "task": "prompt"}.get(name, name)
 
     def _state(self, parts: Mapping[str, np.ndarray]) -> np.ndarray:
+        """Assemble the state vector from its parts, by joint names or else in a known order."""
         if (named := self._by_names(parts)) is not None:
             return named
         orders = [self._columns, *(_STATES if len(self._columns) <= 1 else ())]
@@ -119,7 +122,10 @@ class Dialects:
         )
 
     def _by_names(self, parts: Mapping[str, np.ndarray]) -> np.ndarray | None:
-        """A joint is a key of its own, or is named after its place in a part, as `joint_position.3` is."""
+        """Assemble the state by joint names, or return None if the parts do not match them.
+
+        A joint is either a key of its own, or is named after its index in a part, as `joint_position.3` is.
+        """
         places = [(name, 0) if name in parts else _part_of(name) for name in self._joints]
         if not places or not all(place < len(parts.get(part, ())) for part, place in places):
             return None
@@ -132,10 +138,12 @@ class Dialects:
 
 
 def _short(name: str) -> str:
+    """Strip a prefix such as `observation.images.` from a key."""
     return _PREFIX.sub("", name) or name
 
 
 def _part_of(joint: str) -> tuple[str, int]:
+    """Split a joint's name such as `joint_position.3` into its part and its index."""
     numbered = re.fullmatch(r"(.+)\.([0-9]+)", joint)
     return (numbered[1], int(numbered[2])) if numbered else (joint, 0)
 

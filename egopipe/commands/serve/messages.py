@@ -1,4 +1,4 @@
-"""openpi's messages: msgpack, with each NumPy array as a map of its bytes, type and shape."""
+"""Pack and unpack openpi's messages: msgpack, with each NumPy array as a map of bytes, type and shape."""
 
 import math
 import re
@@ -23,7 +23,7 @@ def pack(message: Mapping[str, Any]) -> bytes:
 
 
 def unpack(message: bytes | str) -> Any:
-    """What a client sent. Its arrays are read-only."""
+    """Decode a client's message, or raise `InputError`. Its arrays are read-only."""
     if isinstance(message, str):
         raise InputError(f"The message is text, and should be binary. {_REMEDY}")
     containers = _Containers()
@@ -49,7 +49,7 @@ def _array_as_map(array: np.ndarray) -> dict[bytes, Any]:
 
 
 class _Containers:
-    """Sees each list and map of one message, as msgpack finishes it."""
+    """Hooks for msgpack that decode arrays, and check and count the items of each list and map."""
 
     def __init__(self) -> None:
         self._items = 0

@@ -1,4 +1,4 @@
-"""From a client's message to the reply, with no knowledge of sockets."""
+"""Compute the reply to a client's message, independently of sockets."""
 
 import os
 import time
@@ -70,7 +70,10 @@ class Responder:
         }
 
     def warm_up(self) -> None:
-        """Pay for lazy imports, allocations and kernel choices now. The seeded noise is left unused."""
+        """Run dummy requests, so that no client waits for imports, allocations or kernel choices.
+
+        They bring their own noise, which leaves the policy's seeded noise unused.
+        """
         policy, robot, generator = self._policy, self._policy.robot, np.random.default_rng(0)
         observation = {
             "state": np.ones(robot.state_dim),  # not zeros, which are no valid pose
@@ -96,13 +99,13 @@ class Responder:
                     policy.infer_batch([request], [noise], previous=[nothing], chunking=way)
 
     def new_watch(self) -> FrozenCameraDetector:
-        """Only a connection's own requests can show that its camera is frozen."""
+        """Return a frozen-camera detector for one connection. Only its own requests can show a freeze."""
         return FrozenCameraDetector(self._policy.guard)
 
     def respond(
         self, message: bytes | str, watch: FrozenCameraDetector | None = None
     ) -> dict[str, Any] | str:
-        """The reply, or the text of an error. Nothing that a client sends makes this raise."""
+        """Return the reply, or the text of an error. Nothing that a client sends makes this raise."""
         try:
             return self._infer(unpack(message), watch)
         except EgopipeError as error:

@@ -1,4 +1,4 @@
-"""`egopipe serve`: a model behind openpi's websocket protocol, until a signal stops it."""
+"""`egopipe serve`: load a model, and serve it until a signal stops the process."""
 
 import asyncio
 import signal

@@ -1,4 +1,4 @@
-"""The websocket server. Connections live on an event loop and the model on one thread beside it."""
+"""The websocket server. Connections run on an event loop, and the model on a single other thread."""
 
 import asyncio
 import errno
@@ -23,7 +23,7 @@ from egopipe.commands.serve.responder import Responder, milliseconds_since
 from egopipe.policy.safety import FrozenCameraDetector
 
 MEGABYTE = 1_000_000
-# A message must be read to its end for the connection to go on. Past this many times the limit, it is not.
+# A message must be read to its end to keep the connection. Past this many times the limit, it is closed.
 _OVERSIZE_READ = 4
 _SECONDS_TO_CLOSE = 2
 _SECONDS_BETWEEN_SHORTAGES = 60
@@ -63,7 +63,10 @@ class PolicyServer:
                 yield url
 
     def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-        """Out of file descriptors, asyncio tries again each second. One line covers a whole spell."""
+        """Warn once per shortage of file descriptors, and pass other errors to asyncio's handler.
+
+        asyncio retries the failed accept every second, and would log each failure.
+        """
         error = context.get("exception")
         if not (isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)):
             loop.default_exception_handler(context)
@@ -77,6 +80,7 @@ class PolicyServer:
         self._last_shortage = loop.time()
 
     def _before_upgrade(self, connection: ServerConnection, request: Request) -> Response | None:
+        """Answer a health check, or refuse an unauthorized client. None lets the handshake proceed."""
         if request.path.partition("?")[0] == "/healthz":
             return connection.respond(HTTPStatus.OK, "OK\n")
         if self._api_key and not is_authorized(request.headers.get_all("Authorization"), self._api_key):
@@ -90,12 +94,16 @@ class PolicyServer:
         return None
 
     async def _converse(self, connection: ServerConnection) -> None:
+        """Send the metadata, and then answer each message until the connection closes."""
         previous: dict[str, float] = {}
         watch = self._responder.new_watch()
         logged: set[str] = set()
 
         def log_once(verb: str, text: str) -> None:
-            """A loop repeats its mistake at 50 Hz, and the numbers after the first colon change."""
+            """Log a message unless one with the same text before its first colon was logged.
+
+            A control loop repeats its mistake at 50 Hz, and the numbers after the colon change.
+            """
             if (opening := text.partition(":")[0]) not in logged:
                 if len(logged) > _MOST_REMEMBERED:
                     logged.clear()

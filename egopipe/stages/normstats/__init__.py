@@ -1,1 +1,1 @@
-"""Exact statistics in bounded memory. Importing `summarize` imports JAX; `samples` does not."""
+"""The `normstats` stage: computes a dataset's normalization statistics, and prints them."""

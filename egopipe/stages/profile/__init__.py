@@ -1,1 +1,1 @@
-"""Where a training step spends its time."""
+"""The `profile` stage: measures where a training step spends its time."""

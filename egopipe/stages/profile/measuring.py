@@ -1,4 +1,4 @@
-"""Running the real training step: warmed up, then timed, then traced.
+"""Measure the real training step: warm it up, time it, then trace it.
 
 The variants share one model, and are timed with the profiler off. Compile time is what the warm-up took
 beyond steady steps, so a warm Inductor cache shortens it.
@@ -44,11 +44,11 @@ _CPU_ATTENTION = {
 
 @dataclass(frozen=True)
 class Variant:
-    """A way to run a trainer's step. One that is `compiled` needs a trainer that is."""
+    """One way to run a trainer's step. A `compiled` variant needs a trainer with compilation enabled."""
 
     augmenter: Augmenter
     compiled: bool
-    trace_file: Path  # gets its gzipped trace
+    trace_file: Path  # where its gzipped trace is written
 
     @contextmanager
     def applied_to(self, trainer: Trainer) -> Iterator[None]:
@@ -69,7 +69,7 @@ def measure(
         stepper = Stepper(trainer, inputs)
         for name, variant in variants.items():
             with variant.applied_to(trainer):
-                # The second pass of a shape is the one that is recorded.
+                # A CUDA graph is recorded on the second pass with a given shape.
                 warmups[name] = stepper.timed(max(settings.warmup, 2 if trainer.captured else 1))
         for done in range(0, settings.steps, _STEPS_IN_A_TURN):
             for name, variant in variants.items():
@@ -82,7 +82,7 @@ def measure(
                 )
                 results[name] |= stepper.estimate(rates) | {"compilation": trainer.compilation.summary()}
     compiled = [name for name in variants if results[name]["compilation"]]
-    # The first has compiled for all.
+    # The compiled variants share their kernels, so only the first one's warm-up compiles.
     lost_s = sum(
         row["step_s"] - results[name]["step_ms"] / 1000 for name in compiled[:1] for row in warmups[name]
     )
@@ -100,7 +100,7 @@ def _times(rows: Rows) -> dict[str, Any]:
 
 
 class Stepper:
-    """Takes a trainer's next steps, with a clock or under the profiler."""
+    """Runs a trainer's next steps, either timed or under the profiler."""
 
     def __init__(self, trainer: Trainer, inputs: Iterator[StepInput]) -> None:
         self._trainer, self._inputs = trainer, inputs
@@ -108,36 +108,38 @@ class Stepper:
         self._numbers = count()
 
     def counts(self, traced_steps: int, trace_file: Path) -> dict[str, Any]:
+        """Trace steps, and return their call counts, times, FLOPs, peak memory and syncs."""
         # Stacks and memory events slow the host, so they get a step of their own.
         with self._trainer.uncaptured():
             detailed = self.traced(1, trace_file, detailed=True)
-        figures = account(self.traced(traced_steps, trace_file), traced_steps, self._on_cuda)
+        metrics = account(self.traced(traced_steps, trace_file), traced_steps, self._on_cuda)
         flops, batch_bytes = self._flops_and_batch_bytes()
 
         resident = 0 if self._on_cuda else sum(tensor.nbytes for tensor in self._trainer.tensors().values())
         peaks = {
             phase: peak and peak + resident for phase, peak in peak_bytes(detailed, self._on_cuda).items()
         }
-        for phase, of_phase in figures["phases"].items():
+        for phase, of_phase in metrics["phases"].items():
             of_phase.update(flops=flops.get(phase, 0), peak_memory_bytes=peaks[phase])
         return {
             "flops_per_step": sum(flops.values()),
             "peak_memory_bytes": max(peak or 0 for peak in peaks.values()),
             "batch_bytes": batch_bytes,
-            **figures,
+            **metrics,
             "sync_lines": sync_lines(detailed, self._on_cuda),
         }
 
     def estimate(self, rates: Rates | None) -> dict[str, Any]:
-        """Estimate a step's least time at a GPU's rates. A CPU has none."""
+        """Return the roofline estimate of a step at a GPU's rates. The values are None on a CPU."""
         by_kind = rates and estimate_ms(self._trainer, next(self._numbers), next(self._inputs), rates)
         return {"roofline_ms": by_kind and sum(by_kind.values()), "roofline_ms_by_kind": by_kind}
 
     def timed(self, steps: int) -> Rows:
-        """Take steps, and return their rows as metrics.csv has them."""
+        """Run steps, and return their rows as metrics.csv has them."""
         return self._trainer.timed(islice(self._numbers, steps), self._inputs)
 
     def traced(self, steps: int, file: Path, detailed: bool = False) -> Trace:
+        """Run steps under the profiler, and save their trace. `detailed` adds stacks and memory events."""
         activities = [ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if self._on_cuda else [])]
         with profile(activities=activities, with_stack=detailed, profile_memory=detailed) as profiler:
             self.timed(steps)

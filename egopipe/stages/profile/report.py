@@ -1,4 +1,4 @@
-"""A profile in words and tables, for the terminal and for `profile.html`."""
+"""Present a profile as sentences and tables, for the terminal and for `profile.html`."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -45,7 +45,7 @@ def headline(result: Result) -> str:
         f"{result['ops_per_step']:,.0f} operators" if launches is None else f"{launches:,.0f} kernel launches"
     )
     bound = "calling operators" if launches is None and result["bound"] == "launches" else result["bound"]
-    limit = result.get("roofline_ms")  # which a profile of egopipe 0.1 lacks
+    limit = result.get("roofline_ms")  # None on a CPU, and absent from the oldest profiles
     return (
         f"The {result['variant']} step takes {result['step_ms']:.1f} ms on {result['provenance']['device']}, "
         f"with {calls}{'' if bound == 'unknown' else f', and is bound by {bound}'}."
@@ -71,7 +71,7 @@ def variant_rows(result: Result) -> Rows:
 
 def phase_rows(result: Result) -> Rows:
     keys = _measured(result["phases"]["forward"])
-    rows = [[phase, *(_cell(figures, key) for key in keys)] for phase, figures in result["phases"].items()]
+    rows = [[phase, *(_cell(metrics, key) for key in keys)] for phase, metrics in result["phases"].items()]
     return [["phase", *(_WORDING[key][0] for key in keys)], *rows]
 
 
@@ -91,8 +91,8 @@ def roofline_rows(result: Result) -> Rows:
 def sync_rows(result: Result) -> Rows:
     rows = [
         [name, each["phase"], each["line"], f"{each['count']:,}"]
-        for name, figures in result["variants"].items()
-        for each in figures["sync_lines"]
+        for name, metrics in result["variants"].items()
+        for each in metrics["sync_lines"]
     ]
     return [["variant", "phase", "function", "times a step"], *rows] if rows else []
 
@@ -106,12 +106,13 @@ def print_profile(result: Result) -> None:
         console.print(Text(line))
 
 
-def _measured(figures: Result) -> list[str]:
-    return [key for key in _WORDING if figures.get(key) is not None]
+def _measured(metrics: Result) -> list[str]:
+    """Return the keys of the metrics that have a value, in display order."""
+    return [key for key in _WORDING if metrics.get(key) is not None]
 
 
-def _cell(figures: Result, key: str) -> str:
-    return _ABSENT if figures[key] is None else _WORDING[key][1](figures[key])
+def _cell(metrics: Result, key: str) -> str:
+    return _ABSENT if metrics[key] is None else _WORDING[key][1](metrics[key])
 
 
 def write_profile_page(path: Path, result: Result) -> None:
@@ -147,9 +148,9 @@ def write_profile_page(path: Path, result: Result) -> None:
 
 
 def _plot_step_times(axes: Axes, result: Result) -> None:
-    for row, figures in enumerate(result["variants"].values()):
-        axes.barh(row, figures["step_ms"], color="#b9c6d8")
-        axes.plot(figures["timed_steps_ms"], [row] * len(figures["timed_steps_ms"]), "|", color="#1d2430")
+    for row, metrics in enumerate(result["variants"].values()):
+        axes.barh(row, metrics["step_ms"], color="#b9c6d8")
+        axes.plot(metrics["timed_steps_ms"], [row] * len(metrics["timed_steps_ms"]), "|", color="#1d2430")
     axes.set_yticks(range(len(result["variants"])), list(result["variants"]))
     axes.set_title("Step ms, profiler off: median and each step")
     axes.invert_yaxis()
@@ -158,6 +159,6 @@ def _plot_step_times(axes: Axes, result: Result) -> None:
 def _plot_phases(axes: Axes, result: Result, key: str) -> None:
     left = np.zeros(len(result["variants"]))
     for phase in result["phases"]:
-        widths = [figures["phases"][phase][key] for figures in result["variants"].values()]
+        widths = [metrics["phases"][phase][key] for metrics in result["variants"].values()]
         axes.barh(range(len(left)), widths, left=left, label=phase)
         left += widths

@@ -1,4 +1,4 @@
-"""The least time that a step's kernels could take, each limited by its arithmetic or its memory traffic.
+"""Estimate the least time that a step's kernels could take, given their arithmetic and memory traffic.
 
 Each kernel takes the longer of the two, plus a fixed cost for its launch. The rates are a fraction of what
 this GPU reaches in one large matrix product and one large copy. A step far above the estimate is held up by
@@ -26,7 +26,7 @@ from egopipe.training.trainer import Trainer
 
 _REACHABLE = 0.85  # of the rate of one large product or copy
 _SECONDS_A_LAUNCH = 2.5e-6
-# Guesses at what these kernels reach, as shares of the rate of matrix products.
+# Guesses at what these kernels reach, as fractions of the rate of matrix products.
 _CONVOLUTION = 300 / 680
 _ATTENTION = {"cudnn": 300 / 680, "flash": 200 / 680, "efficient": 80 / 680}
 _LAUNCH_NOTHING = ("empty", "new_empty", "_unsafe_view", "record_stream", "_record_function", "is_pinned")
@@ -35,7 +35,7 @@ _PASSES_OVER_FIRST_LIST = {"_fused_adamw_": 7, "_foreach_lerp_": 3, "_foreach_ad
 
 @dataclass(frozen=True)
 class Rates:
-    """FLOP and bytes a second."""
+    """A GPU's attainable rates, in FLOP and bytes per second."""
 
     half_flops: float
     float32_flops: float
@@ -66,6 +66,8 @@ def estimate_ms(trainer: Trainer, step: int, micro_batches: StepInput, rates: Ra
 
 
 class _Roofline(TorchDispatchMode):
+    """Adds up the estimated time of each operator that is dispatched, by kind of kernel."""
+
     def __init__(self, rates: Rates) -> None:
         super().__init__()
         self._rates = rates
@@ -92,8 +94,8 @@ class _Roofline(TorchDispatchMode):
             is_float32 = arguments[1].dtype == torch.float32
             rate = self._rates.float32_flops if is_float32 else self._rates.half_flops
             if "attention" in name:
-                share = next(share for kernel, share in _ATTENTION.items() if kernel in name)
-                self.add("attention", moved, flops / (rate if is_float32 else rate * share))
+                fraction = next(fraction for kernel, fraction in _ATTENTION.items() if kernel in name)
+                self.add("attention", moved, flops / (rate if is_float32 else rate * fraction))
             elif "conv" in name:
                 self.add("convolutions", moved, flops / (self._rates.half_flops * _CONVOLUTION))
             else:
@@ -111,7 +113,7 @@ class _Roofline(TorchDispatchMode):
 
 @contextmanager
 def _watching_compiled_kernels(roofline: _Roofline) -> Iterator[None]:
-    """Inductor launches its own kernels past the dispatcher."""
+    """Count Inductor's kernels in the roofline too. Inductor launches them without the dispatcher."""
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     run = CachingAutotuner.run
@@ -127,7 +129,7 @@ def _watching_compiled_kernels(roofline: _Roofline) -> Iterator[None]:
 
 
 def _bytes_of(values: Any) -> int:
-    """Count what lies on the GPU. An axis that only repeats its values counts once."""
+    """Return the bytes of the GPU tensors in `values`. A broadcast axis counts once."""
     return sum(
         each.element_size() * math.prod(_stored_sides(each))
         for each in tree_leaves(values)
@@ -140,6 +142,7 @@ def _stored_sides(tensor: Tensor) -> list[int]:
 
 
 def _least_seconds(work: Callable[[], object], repeats: int = 10) -> float:
+    """Return the time of one call of `work` on the GPU, as the best of three rounds."""
     times = []
     for _ in range(3):
         torch.cuda.synchronize()

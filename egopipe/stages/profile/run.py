@@ -1,4 +1,4 @@
-"""Measuring each variant of a run's step, and writing the profile."""
+"""Measure each variant of a run's training step, and write the profile."""
 
 import tempfile
 from pathlib import Path
@@ -52,16 +52,18 @@ def run_profile(dag: Dag, run: str, build: Build) -> None:
         compiling = settings.train.compile.model_copy(
             update={"enabled": any(way.compiled for way in ways.values())}
         )
-        able = settings.model_copy(update={"train": settings.train.model_copy(update={"compile": compiling})})
+        trainer_settings = settings.model_copy(
+            update={"train": settings.train.model_copy(update={"compile": compiling})}
+        )
         with explaining_full_memory(settings, world):
-            variants = measure(Trainer(able, sets, world), ways, settings.profile)
+            variants = measure(Trainer(trainer_settings, sets, world), ways, settings.profile)
         copy(ways[own].trace_file, trace)
     torch.compiler.reset()
-    for name, figures in variants.items():
-        figures["bound"] = diagnosis.bound(figures)
-        if figures["compilation"]:
+    for name, metrics in variants.items():
+        metrics["bound"] = diagnosis.bound(metrics)
+        if metrics["compilation"]:
             eager = variants.get("batched" if name == "compiled" else "per-image")
-            figures["compilation"]["payback_step"] = eager and diagnosis.payback_step(figures, eager)
+            metrics["compilation"]["payback_step"] = eager and diagnosis.payback_step(metrics, eager)
 
     result: dict[str, Any] = {
         "format_version": PROFILE_FORMAT_VERSION,

@@ -1,4 +1,4 @@
-"""What a profile depends on: all that training does, but no trained model."""
+"""Define the step that profiles a run. It depends on the inputs of training, but on no trained model."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""The events of a trace in Kineto's format, each placed in a phase of the step."""
+"""Read a trace in Kineto's format, and attribute each event to a phase of the training step."""
 
 import bisect
 import re
@@ -23,6 +23,7 @@ class Event:
         return self.end - self.start
 
     def holds(self, other: "Event") -> bool:
+        """Return whether `other` lies inside this event, on the same thread."""
         return self.thread == other.thread and self.start <= other.start and other.end <= self.end
 
 
@@ -49,6 +50,7 @@ class Trace:
         return sorted(events, key=lambda event: (event.start, -event.end))
 
     def holds_up_the_step(self, event: Event) -> bool:
+        """Return whether the event ran on one of the step's threads, rather than on a loader thread."""
         return event.thread in self._step_threads
 
     def phase_of(self, event: Event) -> str | None:
@@ -66,6 +68,7 @@ class Trace:
 
 
 def outermost(events: Iterable[Event]) -> Iterator[Event]:
+    """Yield the events that lie inside no other event of their thread. They must be sorted by time."""
     busy_until: dict[Any, float] = {}
     for event in events:
         if event.start >= busy_until.get(event.thread, event.start):
@@ -74,7 +77,7 @@ def outermost(events: Iterable[Event]) -> Iterator[Event]:
 
 
 def covered_ms(events: Sequence[Event]) -> float:
-    """The time in which at least one of the events runs, so that overlapping streams count once."""
+    """Return the time in which at least one of the events runs. Overlapping streams count once."""
     total, reached = 0.0, -float("inf")
     for event in sorted(events, key=lambda event: event.start):
         total += max(0.0, event.end - max(event.start, reached))
@@ -92,7 +95,7 @@ _TOP = 12
 
 
 def account(trace: Trace, steps: int, on_cuda: bool) -> dict[str, Any]:
-    """Sum up a trace by phase. A GPU's figures are None on a CPU, and where the trace lacks them."""
+    """Sum up a trace by phase. The GPU metrics are None on a CPU, and where the trace lacks them."""
     calls = trace.of("cuda_runtime", "cuda_driver")
     phase_of_call = {call.args.get("correlation"): trace.phase_of(call) for call in calls}
     on_device: dict[str | None, list[Event]] = defaultdict(list)
@@ -104,7 +107,7 @@ def account(trace: Trace, steps: int, on_cuda: bool) -> dict[str, Any]:
     # Without CUPTI, which a driver or a container may withhold, a trace holds none of the device's work.
     is_seen = on_cuda and bool(launches)
 
-    def figures(phases: Sequence[str]) -> dict[str, Any]:
+    def metrics(phases: Sequence[str]) -> dict[str, Any]:
         ops, launched, waited = (sum(count[phase] for phase in phases) / steps for count in counts)
         work = [event for phase in phases for event in on_device[phase]]
         sent = sum(event.args.get("bytes", 0) for event in work if "HtoD" in event.name)
@@ -117,10 +120,10 @@ def account(trace: Trace, steps: int, on_cuda: bool) -> dict[str, Any]:
             "bytes_to_device": sent / steps if is_seen else None,
         }
 
-    totals = figures(PHASES)
+    totals = metrics(PHASES)
     return totals | {
         "computing_ms": totals["device_ms"] if on_cuda else _computing_ms(trace, operators) / steps,
-        "phases": {phase: figures([phase]) for phase in PHASES},
+        "phases": {phase: metrics([phase]) for phase in PHASES},
         "top_kernels": _top(trace.of("kernel"), steps) if is_seen else None,
         "top_operators": _top(operators, steps),
     }
@@ -136,7 +139,7 @@ def syncs(trace: Trace, on_cuda: bool) -> list[Event]:
 
 
 def sync_lines(trace: Trace, on_cuda: bool) -> list[dict[str, Any]]:
-    """The innermost Python function outside torch around each sync, from one step traced with stacks."""
+    """Count the syncs by the innermost Python function outside torch, in one step traced with stacks."""
     frames = [frame for frame in trace.of("python_function") if not _LIBRARY_FRAME.match(frame.name)]
     places: Counter[tuple[str, str | None]] = Counter()
     for sync in syncs(trace, on_cuda):
@@ -148,7 +151,7 @@ def sync_lines(trace: Trace, on_cuda: bool) -> list[dict[str, Any]]:
 
 
 def peak_bytes(trace: Trace, on_cuda: bool) -> dict[str, int | None]:
-    """The most tensor memory in each phase. On a CPU it counts from the start of the trace."""
+    """Return the peak tensor memory of each phase. On a CPU it counts from the start of the trace."""
     peaks: dict[str, int | None] = dict.fromkeys(PHASES)
     for event in trace.of("cpu_instant_event"):
         if (
@@ -161,12 +164,14 @@ def peak_bytes(trace: Trace, on_cuda: bool) -> dict[str, int | None]:
 
 
 def _computing_ms(trace: Trace, operators: Sequence[Event]) -> float:
+    """Return the time that a CPU step spends computing: in compiled regions and in long operators."""
     compiled = [event for event in trace.of("cpu_op", "user_annotation") if event.name.startswith(_COMPILED)]
     long = [event for event in operators if event.duration >= _MOSTLY_DISPATCH_US]
     return covered_ms([event for event in (*compiled, *long) if trace.holds_up_the_step(event)])
 
 
 def _top(events: Iterable[Event], steps: int) -> list[dict[str, Any]]:
+    """List the operators or kernels with the most total time, with their calls and time per step."""
     durations = defaultdict(list)
     for event in events:
         durations[event.name].append(event.duration)
