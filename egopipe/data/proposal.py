@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
-import yaml
 
 from egopipe.actions import ActionSpace
 from egopipe.actions.joints import GRIPPERS
@@ -13,7 +12,7 @@ from egopipe.config.actions import ActionSettings
 from egopipe.config.dimensions import spans
 from egopipe.data.checks.actions import grippers
 from egopipe.data.checks.angles import wrapping
-from egopipe.data.checks.poses import _commonest
+from egopipe.data.checks.poses import pose_settings
 from egopipe.data.checks.profile import Profile, profile_of
 from egopipe.data.sources.edits.slices import shape_of
 from egopipe.data.sources.episode import Table
@@ -21,7 +20,11 @@ from egopipe.data.sources.episode import Table
 _CHUNK_SECONDS, _SHORTEST_CHUNK, _LONGEST_CHUNK = 1.6, 8, 50
 _NEARER = 0.7  # an action is a target if it is at most this many of its stds from its joint
 _PARKED = 0.05  # or, if it hardly moves, within this fraction of the other actions' std
-_UMI_RATE = 20  # actions a second
+_POSE_REASONS = {
+    "relative_pose": "UMI's poses mean something only relative to the gripper",
+    "egocentric": "a person's hands, as seen from the head; for Aria, EgoVerse adds `stride: 3`",
+    "camera_frame": "a robot's poses as seen from its camera, which line up with people's",
+}
 
 
 class Choice(NamedTuple):
@@ -122,29 +125,8 @@ def _is_aloha(summary: _Summary) -> bool:
     return not any(grippers(summary.profiles, space))
 
 
-def _for_poses(summary: _Summary) -> dict[str, Choice] | None:
-    state, fps = summary.state, summary.profiles[0].fps
-    names = set(state.names or ())
-    if "robot0_eef_rot_axis_angle.0" in names and state.width == summary.action.width:
-        stride = max(1, round(fps / _UMI_RATE))
-        return {
-            "convention": Choice("relative_pose", "UMI's poses mean something only relative to the gripper"),
-            "horizon": Choice(16, "as UMI has it"),
-            "stride": Choice(stride, f"{fps / stride:.3g} actions a second"),
-        }
-    if names.isdisjoint(("left.qw", "right.qw")):
-        return None
-    if "head.qw" in names:
-        return {
-            "convention": Choice("egocentric", "a person's hands, as seen from the head"),
-            "horizon": Choice(100, "as EgoVerse has it, which also takes `stride: 3` for Aria"),
-        }
-    if names.isdisjoint(("left.gripper", "right.gripper")):
-        return None
+def _for_poses(summary: _Summary) -> dict[str, Choice]:
+    settings = pose_settings(summary.state, summary.action, summary.profiles[0].fps, summary.extrinsics)
     rig = "as the episodes record it" if summary.extrinsics else "CHECK: this assumes EgoVerse's own rig"
-    return {
-        "convention": Choice("camera_frame", "a robot's poses, as seen from its camera"),
-        "horizon": Choice(100, "as EgoVerse has it"),
-        "window": Choice(45, "recorded frames in a chunk"),
-        "extrinsics": Choice(yaml.safe_load(_commonest(summary.extrinsics)), rig),
-    }
+    reasons = {"convention": _POSE_REASONS.get(settings.get("convention", ""), ""), "extrinsics": rig}
+    return {key: Choice(value, reasons.get(key, "as its authors train")) for key, value in settings.items()}

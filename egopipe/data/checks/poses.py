@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -29,6 +30,21 @@ _SAYS_VECTOR = re.compile(r"(?i)axis_?angle|rot_?vec|(?<![a-z])rx$")
 _SAYS_W = re.compile(r"(?i)(?<![a-z])q?w$")
 
 
+def pose_settings(state: Vector, action: Vector, fps: float, recorded: EpisodeExtrinsics) -> dict[str, Any]:
+    """Return the `actions` with which UMI or EgoVerse trains on such poses. Other data gets none."""
+    names = set(state.names or ())
+    if "robot0_eef_rot_axis_angle.0" in names and state.width == action.width:
+        return {"convention": "relative_pose", "horizon": 16, "stride": max(1, round(fps / _UMI_RATE))}
+    if names.isdisjoint(("left.qw", "right.qw")):
+        return {}
+    if "head.qw" in names:
+        return {"convention": "egocentric", "horizon": 100}
+    if names.isdisjoint(("left.gripper", "right.gripper")):
+        return {}
+    rig = json.loads(_commonest(recorded)) if recorded else next(iter(CALIBRATIONS))
+    return {"convention": "camera_frame", "horizon": 100, "window": 45, "extrinsics": rig}
+
+
 def better_convention(
     state: Vector, action: Vector, fps: float, recorded: EpisodeExtrinsics | None
 ) -> Iterator[Finding]:
@@ -36,26 +52,27 @@ def better_convention(
 
     `recorded` is None if the store does not keep the episodes' extrinsics.
     """
-    names, is_alike = set(state.names or ()), state.width == action.width
-    if "robot0_eef_rot_axis_angle.0" in names and is_alike:
+    settings = pose_settings(state, action, fps, recorded or {})
+    entries = (
+        f"{key}: {each if isinstance(each, str) else json.dumps(each)}" for key, each in settings.items()
+    )
+    convention, remedy = settings.get("convention"), f"`actions: {{{', '.join(entries)}}}`"
+    if convention == "relative_pose":
         yield Finding(
             "UMI's poses are in the frame of its calibration tag, which no robot can reproduce, and they are "
-            "trained on as they are. UMI trains on poses relative to the gripper, which is `actions: "
-            f"{{convention: relative_pose, horizon: 16, stride: {max(1, round(fps / _UMI_RATE))}}}`.",
+            f"trained on as they are. UMI trains on poses relative to the gripper, which is {remedy}.",
             kind="wrong_convention",
             subject="UMI",
         )
-    elif names.isdisjoint(("left.qw", "right.qw")):
-        return
-    elif "head.qw" in names:
+    elif convention == "egocentric":
         yield Finding(
             "The poses are in a world frame that differs from one recording to the next, and they are "
-            "trained on as they are. EgoVerse trains on the hands as seen from the head, which is `actions: "
-            "{convention: egocentric, horizon: 100}`, with a stride of 3 for Aria.",
+            "trained on as they are. EgoVerse trains on the hands as seen from the head, which is "
+            f"{remedy}, with a stride of 3 for Aria.",
             kind="wrong_convention",
             subject="world frame",
         )
-    elif not names.isdisjoint(("left.gripper", "right.gripper")):
+    elif convention == "camera_frame":
         assumed = ""
         if recorded is None:
             assumed = f" That assumes EgoVerse's own rig. {_NOT_KEPT}"
@@ -63,10 +80,9 @@ def better_convention(
             assumed = " The episodes record no extrinsics, so that assumes EgoVerse's own rig."
         yield Finding(
             "The poses are quaternions in each arm's base frame, which people's actions do not line up with. "
-            "EgoVerse trains on them as seen from the camera, which is `actions: {convention: camera_frame, "
-            f"horizon: 100, window: 45, extrinsics: {_commonest(recorded or {})}}}`.{assumed}"
+            f"EgoVerse trains on them as seen from the camera, which is {remedy}.{assumed}"
         )
-    elif is_alike:
+    elif state.width == action.width and not {"left.qw", "right.qw"}.isdisjoint(state.names or ()):
         yield Finding(
             "The poses come with neither a head nor a gripper. Release 0.1 read a robot without cmd_ee_pose "
             "like that, and `egopipe convert --force` adds its grippers, for `convention: camera_frame`.",
@@ -143,9 +159,9 @@ def other_cameras(
 
 
 def _commonest(recorded: EpisodeExtrinsics) -> str:
-    """Return the most common extrinsics as a setting's value, or else the default calibration's name."""
+    """Return the most common extrinsics as a setting's value."""
     texts = Counter(
         json.dumps({side: np.round(rows, 4).tolist() for side, rows in own.items()})
         for own in recorded.values()
     )
-    return texts.most_common(1)[0][0] if texts else next(iter(CALIBRATIONS))
+    return texts.most_common(1)[0][0]
