@@ -191,7 +191,7 @@ def model_class(name: str) -> type[ModelSettings]:
 
 
 def all_models() -> list[type[ModelSettings]]:
-    """The built-in models, and then those of other packages."""
+    """Return the built-in models, and then those of other packages."""
     return [*map(model_class, BUILT_IN), *map(_plugged_in, plugins.offered(ENTRY_POINTS))]
 
 

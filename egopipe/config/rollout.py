@@ -18,9 +18,9 @@ def chunking_fault(chunking: str, delay: int, max_delay: int | None, actions: Ac
     if chunking == "plain":
         return None
     if max_delay is None:
-        return "This model cannot go on from a previous chunk. Use the chunking `plain`."
+        return "This model cannot continue a previous chunk. Use the chunking `plain`."
     if actions.stretching:
-        return f"{actions.stretching}, so none can go on from another. Use `plain`."
+        return f"{actions.stretching}, so no chunk can continue another. Use `plain`."
     if chunking == "trained" and max_delay < max(1, delay):
         return (
             f"The chunking `trained` needs a model that was trained with model.max_delay of {max(1, delay)} "

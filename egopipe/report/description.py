@@ -21,7 +21,7 @@ _UNKNOWN = "not recorded"
 Facts = list[tuple[str, str]]
 
 
-class Section(NamedTuple):
+class DescriptionSection(NamedTuple):
     """One section of a description."""
 
     heading: str
@@ -29,7 +29,7 @@ class Section(NamedTuple):
     facts: Facts
 
 
-def description(model: ModelFile, with_folders: bool = True) -> list[Section]:
+def description(model: ModelFile, with_folders: bool = True) -> list[DescriptionSection]:
     """Return the sections of a model's description.
 
     Without `with_folders`, paths are cut to their last part, for a text that others will read.
@@ -37,9 +37,9 @@ def description(model: ModelFile, with_folders: bool = True) -> list[Section]:
     provenance = model.provenance
     names = {} if with_folders else {text: PurePath(text).name for text in local_paths(model)}
 
-    def part(heading: str, name: str | None, facts: Iterable[tuple[str, Any]]) -> Section:
+    def part(heading: str, name: str | None, facts: Iterable[tuple[str, Any]]) -> DescriptionSection:
         texts = ((label, as_text(value)) for label, value in facts if value is not None)
-        return Section(heading, name, [(label, names.get(text, text)) for label, text in texts])
+        return DescriptionSection(heading, name, [(label, names.get(text, text)) for label, text in texts])
 
     return [
         part("Model", None, _model(model)),

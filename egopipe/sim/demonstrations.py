@@ -1,6 +1,6 @@
 """Generating a suite's demonstrations with its experts.
 
-Each attempt is one small file of states and actions, so an interrupted generation goes on where it stopped.
+Each attempt is one small file of states and actions, so an interrupted generation resumes where it stopped.
 No frame is kept: replaying the actions renders those that are asked for, at the size that is asked for.
 """
 

@@ -5,7 +5,7 @@ jobs: 64
 resources:
   gpu: 64  # in use at once. Each rule that can use a GPU asks for one; with 0, none does.
 
-retries: 5  # each goes on from the last checkpoint or finished episode
+retries: 5  # each resumes from the last checkpoint or finished episode
 rerun-incomplete: true
 keep-going: true
 slurm-requeue: true  # after a preemption or a failed node

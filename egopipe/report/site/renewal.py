@@ -16,7 +16,7 @@ from egopipe.base.files import write_json, write_text
 from egopipe.base.machine import launched_rank
 from egopipe.plan.dag import Dag
 from egopipe.report.page import linked_to, render
-from egopipe.report.site.survey import HEAD_BYTES, Folder, survey
+from egopipe.report.site.survey import HEAD_BYTES, ResultFolder, survey
 
 INDEX, SCRIPT, FRAME = "index.html", "site.js", "frame.html"
 _MARK = "egopipe renews this file, so edits to it are lost"
@@ -76,8 +76,8 @@ def _cached(file: Path) -> dict[str, Any]:
     return {}
 
 
-def _files(folders: Mapping[str, Folder]) -> dict[str, str]:
-    sections: dict[str, list[Folder]] = {title: [] for title in _HEADINGS.values()}
+def _files(folders: Mapping[str, ResultFolder]) -> dict[str, str]:
+    sections: dict[str, list[ResultFolder]] = {title: [] for title in _HEADINGS.values()}
     parts = defaultdict(list)
     for folder in folders.values():
         for page in folder.pages:
@@ -107,7 +107,7 @@ def _files(folders: Mapping[str, Folder]) -> dict[str, str]:
     return files
 
 
-def _entry_of(folder: Folder, folders: Mapping[str, Folder]) -> str:
+def _entry_of(folder: ResultFolder, folders: Mapping[str, ResultFolder]) -> str:
     """Return the path of the outermost folder that this one is a part of."""
     return _entry_of(folders[folder.parent], folders) if folder.parent else folder.path
 

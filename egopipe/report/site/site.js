@@ -43,8 +43,8 @@
 
   function addVerdicts() {
     for (const { text, mood, file: from } of here.verdicts.filter((each) => each.file && each.file !== file)) {
-      const judge = here.pages.find((each) => each.file === from);
-      say(`finding ${mood}`, `${text} `, link(judge.url, judge.title));
+      const source = here.pages.find((each) => each.file === from);
+      say(`finding ${mood}`, `${text} `, link(source.url, source.title));
     }
     if (here.next_command) say("finding open", "Not evaluated yet. Run ", make("code", {}, here.next_command), ".");
   }

@@ -26,7 +26,7 @@ _DEEPEST = 6
 
 
 @dataclass
-class Folder:
+class ResultFolder:
     """One folder with published results. `site.js` gets these fields as JSON."""
 
     path: str
@@ -50,10 +50,10 @@ class Folder:
     is_configured: bool = False
 
 
-def survey(dag: Dag, known_verdicts: dict[str, Any]) -> dict[str, Folder]:
+def survey(dag: Dag, known_verdicts: dict[str, Any]) -> dict[str, ResultFolder]:
     """Return the folders by path. `known_verdicts` is a cache, by the hash of each result."""
     root, stages = dag.layout.root, dag.stages
-    folders: dict[str, Folder] = {}
+    folders: dict[str, ResultFolder] = {}
     published: dict[tuple[Path, str], Receipt] = {}
     for path, names in _listings(str(root), "", {dag.layout.sources.name}):
         place = root / path
@@ -69,7 +69,7 @@ def survey(dag: Dag, known_verdicts: dict[str, Any]) -> dict[str, Folder]:
             if stages[key].outputs[0] in names:
                 published[place, key] = receipt
                 _add_result(folder, place, names, stages[key], receipt, known_verdicts)
-        # The table lists the stages in the order that they run, and the last one judges best.
+        # The table lists the stages in the order that they run, and the last one says most about the policy.
         folder.verdicts.reverse()
         if VIEWS in names:
             views = (page.relative_to(place).as_posix() for page in (place / VIEWS).glob("**/*.html"))
@@ -103,16 +103,19 @@ def _receipt(path: Path) -> Receipt | None:
 
 
 def _placed(
-    path: str, folders: Mapping[str, Folder], stages: Mapping[str, Stage], receipts: Mapping[str, Receipt]
-) -> Folder:
+    path: str,
+    folders: Mapping[str, ResultFolder],
+    stages: Mapping[str, Stage],
+    receipts: Mapping[str, Receipt],
+) -> ResultFolder:
     """Return a new folder: an entry under one of the config's headings, or a part of such an entry."""
     parts = path.split("/")
     for key in receipts:
         if (heading := stages[key].heading) and path == _path_of(heading, parts[-1]):
-            return Folder(path, heading, parts[-1])
+            return ResultFolder(path, heading, parts[-1])
     above = ("/".join(parts[:depth]) for depth in range(len(parts) - 1, 0, -1))
     parent = next((each for each in above if each in folders), None)
-    return Folder(path, None, path.removeprefix(f"{parent}/"), parent)
+    return ResultFolder(path, None, path.removeprefix(f"{parent}/"), parent)
 
 
 def _path_of(heading: str, name: str) -> str:
@@ -120,7 +123,7 @@ def _path_of(heading: str, name: str) -> str:
 
 
 def _add_result(
-    folder: Folder, place: Path, names: set[str], stage: Stage, receipt: Receipt, known: dict[str, Any]
+    folder: ResultFolder, place: Path, names: set[str], stage: Stage, receipt: Receipt, known: dict[str, Any]
 ) -> None:
     key = receipt.recipe.stage
     folder.fingerprints[key] = receipt.recipe.fingerprint
@@ -163,14 +166,14 @@ def _verdict(stage: Stage, place: Path, receipt: Receipt, known: dict[str, Any])
 
 
 def _add_the_config(
-    folders: dict[str, Folder], dag: Dag, published: Mapping[tuple[Path, str], Receipt]
+    folders: dict[str, ResultFolder], dag: Dag, published: Mapping[tuple[Path, str], Receipt]
 ) -> None:
     """Add what only the config tells: the entries that are not built yet, and the results that are stale."""
     states = States(dag.loaded, dag.stages, published, dag.planned)
     for key, name in dag.described():
         stage = dag.stages[key]
         path = _path_of(str(stage.heading), name)
-        folder = folders.setdefault(path, Folder(path, stage.heading, name))
+        folder = folders.setdefault(path, ResultFolder(path, stage.heading, name))
         entry = getattr(dag.config, str(stage.heading))[name]
         if not folder.is_configured:
             folder.is_configured = True
@@ -193,7 +196,7 @@ def _named_runs(entry: Any, dag: Dag) -> list[str]:
     return [entry.run] if hasattr(entry, "run") else []
 
 
-def _adopt_trials(folders: dict[str, Folder]) -> None:
+def _adopt_trials(folders: dict[str, ResultFolder]) -> None:
     """Put the trials of an unfinished sweep or test under its entry, which has no receipt yet."""
     for folder in folders.values():
         entry = "/".join(folder.path.split("/")[:2])

@@ -37,9 +37,9 @@ def propose_for_source(
     def read(number: int, camera: str, rows: Sequence[int]) -> Iterator[np.ndarray]:
         return _source_frames(episodes[number], camera, rows, SIDE)
 
-    filmed = {name: [n for n, each in enumerate(episodes) if name in each.footage] for name in cameras}
+    episodes_of = {name: [n for n, each in enumerate(episodes) if name in each.footage] for name in cameras}
     try:
-        return _propose(filmed, states, read, threads)
+        return _propose(episodes_of, states, read, threads)
     except InputError as error:
         console.warn(f"No crop is proposed, since a frame cannot be read: {error}")
         return {}
@@ -54,27 +54,27 @@ def _propose_for_store(store: Store, settings: DatasetConfig, threads: int) -> d
             (frame,) = episodes[number].frames(camera, [row])
             yield resize(frame, *stored_size(*frame.shape[:2], SIDE))
 
-    filmed = {
+    episodes_of = {
         name: [n for n, each in enumerate(episodes) if name in each.cameras]
         for name in fixed_cameras(whole, settings)
     }
-    return _propose(filmed, ((len(each), each.state) for each in episodes), read, threads)
+    return _propose(episodes_of, ((len(each), each.state) for each in episodes), read, threads)
 
 
 def _propose(
-    filmed: Mapping[str, Sequence[int]],
+    episodes_of: Mapping[str, Sequence[int]],
     states: Iterable[tuple[int, np.ndarray | None]],
     read: _Reader,
     threads: int,
 ) -> dict[str, Edges]:
-    """Watches each camera in the episodes that `filmed` lists for it."""
+    """Watches each camera in the episodes that `episodes_of` lists for it."""
     # One episode cannot show where else things may lie.
-    filmed = {camera: numbers for camera, numbers in filmed.items() if len(numbers) > 1}
-    if not filmed:
+    episodes_of = {camera: numbers for camera, numbers in episodes_of.items() if len(numbers) > 1}
+    if not episodes_of:
         return {}
     rows = rows_to_see(states)
-    motions = {camera: Motion(*read(numbers[0], camera, [0])) for camera, numbers in filmed.items()}
-    tasks = [(camera, number) for camera, numbers in filmed.items() for number in numbers]
+    motions = {camera: Motion(*read(numbers[0], camera, [0])) for camera, numbers in episodes_of.items()}
+    tasks = [(camera, number) for camera, numbers in episodes_of.items() for number in numbers]
     with console.progress("Looking for a crop", len(tasks), "videos") as advance:
 
         def watch(task: tuple[str, int]) -> None:

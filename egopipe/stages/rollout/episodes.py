@@ -104,7 +104,10 @@ class _Queue:
         self._count, self._lanes, self._lock = len(starts), lanes, threading.Lock()
 
     def take(self, busy_rows: Sequence[int]) -> list[tuple[int, Start]]:
-        """Give a lane rows and their episodes, up to its share of what is left, so that all end together."""
+        """Return free rows and their next episodes for a lane.
+
+        No lane gets more than an equal part of the remaining episodes, so that all lanes end together.
+        """
         with self._lock:
             room = math.ceil((self._count - len(self.played)) / self._lanes) - len(busy_rows)
             free = [row for row, waiting in enumerate(self._waiting) if waiting and row not in busy_rows]

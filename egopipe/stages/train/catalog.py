@@ -1,4 +1,4 @@
-"""The trainings that lie under a results folder, finished or not. Finding them hashes nothing."""
+"""List the trainings under a results folder, finished or not, without hashing any file."""
 
 import json
 import os
@@ -23,10 +23,12 @@ _RUN_FOLDERS = ("*", "abtests/*/*/seed-*", f"{SWEEPS}/*/*/seed-*")
 
 @dataclass(frozen=True)
 class Training:
+    """One training on disk, as its receipt and its `training.json` describe it."""
+
     folder: Path  # the run's
     work: Path  # in the history; or the run's folder, for a result that came without its history
     receipt: Receipt | None
-    record: Mapping[str, Any]  # empty for a training of release 0.1
+    record: Mapping[str, Any]  # empty if there is no training.json
 
     @cached_property
     def recipe(self) -> Recipe | None:
@@ -102,14 +104,14 @@ def trainings_of(folder: Path) -> Iterator[Training]:
 
 
 def training_at(work: Path) -> Training | None:
-    """Read a folder of the history, unless it is another stage's."""
+    """Return the training in a folder of the history, or None if the folder is another stage's."""
     receipt, record = read_receipt(work / RECEIPT), _read_record(work / RECORD)
     is_training = receipt.recipe.stage == "train" if receipt else record or (work / CHECKPOINTS).is_dir()
     return Training(work.parent.parent, work, receipt, record) if is_training else None
 
 
 def write_record(work: Path, recipe: Recipe, **facts: Any) -> None:
-    """Note what a training is and how it goes, which only its receipt would tell, and only at the end."""
+    """Write `training.json`, so that an unfinished training can be listed with its settings and attempts."""
     write_json(work / RECORD, {"format_version": RECORD_FORMAT_VERSION, "recipe": asdict(recipe), **facts})
 
 

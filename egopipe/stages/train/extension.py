@@ -1,4 +1,4 @@
-"""Going on from another training's checkpoint, wherever that gives what training from step 0 would.
+"""Resume from another training's checkpoint, wherever the result equals training from step 0.
 
 The step number decides the batch, so two trainings that differ only in their schedule are the same for as
 long as their rates are.
@@ -27,7 +27,10 @@ Relative = tuple[Training, TrainSettings]
 def go_on_from_a_relative(
     run: str, settings: TrainSettings, build: Build, other_folders: Sequence[Path]
 ) -> Training | None:
-    """Put the furthest checkpoint that fits into the work folder, and return the training that it is from."""
+    """Link the latest checkpoint that fits into the work folder, and return the training that wrote it.
+
+    A relative is a training that differs from this one only in its schedule.
+    """
     relatives = [] if build.forced else list(_relatives(build, other_folders))
     own_step = max(saved_steps(build.work / CHECKPOINTS), default=0)
     saved = [
@@ -46,7 +49,7 @@ def go_on_from_a_relative(
             inherit_snapshots(training.work, build.work, step)
             link_checkpoint(checkpoint, build.work / CHECKPOINTS)
             console.notice(
-                f"train {run}: the first {step:,} steps are those of {training.work}, so it goes on from "
+                f"train {run}: the first {step:,} steps are those of {training.work}, so it resumes from "
                 "there, with that optimizer and data order."
             )
             found = training
@@ -59,10 +62,10 @@ def go_on_from_a_relative(
 
 
 def _relatives(build: Build, other_folders: Sequence[Path]) -> Iterator[Relative]:
-    own_folder, wanted = build.work.parent.parent, _but_for_the_schedule(build.recipe)
+    own_folder, wanted = build.work.parent.parent, _without_schedule(build.recipe)
     for folder in (own_folder, *other_folders):
         for training in trainings_of(folder):
-            if (recipe := training.recipe) and _but_for_the_schedule(recipe) == wanted:
+            if (recipe := training.recipe) and _without_schedule(recipe) == wanted:
                 is_itself = folder == own_folder and recipe.fingerprint == build.fingerprint
                 if not is_itself:
                     with without_limits():
@@ -70,7 +73,8 @@ def _relatives(build: Build, other_folders: Sequence[Path]) -> Iterator[Relative
                     yield training, theirs
 
 
-def _but_for_the_schedule(recipe: Recipe) -> list[Any]:
+def _without_schedule(recipe: Recipe) -> list[Any]:
+    """Return the recipe without the schedule's keys, to compare trainings by."""
     schedule = {f"train.{key}" for key in SCHEDULE_KEYS}
     settings = {key: value for key, value in flatten(recipe.settings).items() if key not in schedule}
     return [recipe.version, settings, recipe.inputs]
@@ -81,7 +85,7 @@ def _explain_a_fresh_start(run: str, settings: TrainSettings, relatives: Sequenc
     if not shorter:
         if settings.extends:
             console.notice(
-                f"No training of {settings.extends[-1]:,} steps is there to go on from, so it starts from "
+                f"No training of {settings.extends[-1]:,} steps is there to resume from, so it starts from "
                 "step 0."
             )
         return
@@ -91,11 +95,11 @@ def _explain_a_fresh_start(run: str, settings: TrainSettings, relatives: Sequenc
     can_extend = settings.schedule == theirs.schedule == "cosine" and settings.decay_steps is None
     kept = training.work / EXTENSION
     if not any(is_intact(checkpoint_path(kept, step)) for step in saved_steps(kept)):
-        console.notice(f"{opening}: that one kept no checkpoint to go on from, or a damaged one.")
+        console.notice(f"{opening}: that one kept no checkpoint to resume from, or a damaged one.")
     elif can_extend and have_same_rates(extended, theirs, theirs.steps):
         console.warn(
-            f"{opening}: a longer cosine has other rates from the start. To go on from that one, stop and "
+            f"{opening}: a longer cosine has other rates from the start. To resume from that one, stop and "
             f"set train.extends to {list(extended.extends)}. {rate_after_extension(extended)}"
         )
     else:
-        console.notice(f"{opening}: their schedules part before its checkpoint.")
+        console.notice(f"{opening}: their schedules diverge before its checkpoint.")

@@ -1,4 +1,4 @@
-"""The model files that a running training writes, its record, and what they cost on the disk."""
+"""Write a running training's model files and its record, and report how much disk they need."""
 
 import shutil
 from collections.abc import Mapping, Sequence
@@ -79,7 +79,7 @@ class ModelWriter:
 
 
 def write_snapshot(work: Path, step: int, model: ModelFile) -> None:
-    """One that is there already stays, since someone may have tried it on a robot."""
+    """Write a snapshot, unless the step already has one, which someone may have tried on a robot."""
     if not (path := snapshot_path(work, step)).exists():
         write_model_file(path, model)
         note_snapshot(work, step, sha256_of(path))
@@ -94,13 +94,14 @@ def _announce_the_disk_cost(trainer: Trainer, start: int, work: Path) -> None:
     model = sum(size for name, size in sizes.items() if name.startswith(("model/", "ema/")))
     every = settings.snapshot_every
     snapshots = settings.steps // every - start // every if every else 0
-    parts = [f"{snapshots:,} snapshot(s) of {size_text(model)} each"] * bool(every)
+    parts = [f"{snapshots:,} snapshot(s) of {size_text(model)} each"] if every else []
     parts.append(f"a model of {size_text(model)} with its copy in the history")
-    parts.append(
-        f"checkpoints of {size_text(checkpoint)}"
-        + ", of which one stays so that the run can be extended" * settings.extendable
-    )
-    needed = (snapshots + 2) * model + (settings.keep + 1 + settings.extendable) * checkpoint
+    parts.append(f"checkpoints of {size_text(checkpoint)}")
+    checkpoints = settings.keep + 1
+    if settings.extendable:
+        parts[-1] += ", of which one stays so that the run can be extended"
+        checkpoints += 1
+    needed = (snapshots + 2) * model + checkpoints * checkpoint
     free = shutil.disk_usage(work).free
     console.notice(f"Disk: up to {size_text(needed)}, for {'; '.join(parts)}.")
     if needed > free:

@@ -1,4 +1,4 @@
-"""Where snapshots lie: in their training's folder of the history, to which `R/snapshots` is a link.
+"""Keep snapshots in their training's folder of the history, and link `R/snapshots` to that folder.
 
 A second copy, as other outputs get, would double what is by far the largest use of the disk.
 """
@@ -31,14 +31,14 @@ def note_snapshot(work: Path, step: int, digest: str) -> None:
 
 
 def written_snapshots(work: Path, digests: FileDigests) -> list[Path]:
-    """The files in a training's `snapshots/` that are still as egopipe wrote them."""
+    """Return the files in a training's `snapshots/` that are still as egopipe wrote them."""
     known = _written(work)
     own = [path for path in snapshots_in(work).values() if known.get(path.name) == digests.of_file(path)]
     return [*own, work / SNAPSHOTS / _DIGESTS] if known else []
 
 
 def inherit_snapshots(earlier: Path, work: Path, last_step: int) -> None:
-    """Those up to the step at which one training goes on from another belong to both."""
+    """Link an earlier training's snapshots, up to `last_step`, into the training that resumes from it."""
     known = _written(earlier)
     for step, path in snapshots_in(earlier).items():
         if step <= last_step and path.name in known and not snapshot_path(work, step).exists():
@@ -47,7 +47,7 @@ def inherit_snapshots(earlier: Path, work: Path, last_step: int) -> None:
 
 
 def linked_training(folder: Path) -> Path | None:
-    """The folder of the history whose snapshots a run shows."""
+    """Return the history folder that a run's `snapshots` link points into, or None."""
     if not (folder / SNAPSHOTS).is_symlink():
         return None
     parts = (folder / SNAPSHOTS).readlink().parts
@@ -81,6 +81,7 @@ def show_snapshots(work: Path) -> None:
 
 
 def warn_of_a_moving_start(init_from: str | None) -> None:
+    """Warn if `init_from` goes through a `snapshots` link, whose target changes when that run retrains."""
     file = Path(init_from or "").expanduser()
     if file.parent.name == SNAPSHOTS and (work := linked_training(file.parent.parent)):
         console.warn(

@@ -147,7 +147,7 @@ def test_guidance_defaults_to_a_quarter_chunk_or_the_delay_and_no_fade(tmp_path,
 
 
 def test_a_chunking_that_the_model_lacks_is_refused():
-    with pytest.raises(InputError, match="cannot go on from a previous chunk"):
+    with pytest.raises(InputError, match="previous chunk"):
         played(mixer(), chunking="guided")
 
 

@@ -1,4 +1,4 @@
-"""A longer training that goes on from a shorter one."""
+"""A longer training that resumes from a shorter one."""
 
 import pytest
 

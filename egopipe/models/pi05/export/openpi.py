@@ -111,12 +111,12 @@ def _description(exported: ExportedModel) -> dict[str, Any]:
 
 def _as_quantiles(summary: Summary, mode: Mode) -> dict[str, list[float]]:
     """Express any normalization as q01 and q99, which are all that openpi reads for pi0.5."""
-    figures = summary.statistics
+    statistics = summary.statistics
     if mode == "zscore":
         low, high = summary.mean - summary.std - EPSILON, summary.mean + summary.std
     elif mode == "minmax":
-        low, high = figures["min"], figures["max"]
+        low, high = statistics["min"], statistics["max"]
     else:
-        low, high = figures["q01"], figures["q99"]
+        low, high = statistics["q01"], statistics["q99"]
     written = {"mean": summary.mean, "std": summary.std, "q01": low, "q99": high}
-    return {name: figure.tolist() for name, figure in written.items()}
+    return {name: values.tolist() for name, values in written.items()}

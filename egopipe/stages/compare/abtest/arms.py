@@ -27,7 +27,7 @@ _SAME_ARITHMETIC = ("train.compile.", *_SPLITTING, *(f"train.{key}" for key in T
 
 
 @dataclass(frozen=True)
-class Arms:
+class ArmConfigs:
     runs: Mapping[str, RunConfig]  # by arm
     config: Config
 
@@ -82,7 +82,7 @@ class Arms:
         return {f"datasets.*.{key}": values for key, values in setting_changes(*dumps).items()}
 
 
-def resolve_arms(loaded: LoadedConfig, name: str) -> Arms:
+def resolve_arms(loaded: LoadedConfig, name: str) -> ArmConfigs:
     """Build both arms' runs. Raise if they differ in a setting that the test cannot compare."""
     test, runs = loaded.config.abtests[name], {}
     for arm in ARMS:
@@ -93,7 +93,7 @@ def resolve_arms(loaded: LoadedConfig, name: str) -> Arms:
                 f"abtests.{name}.metric needs a simulator. Give runs.{test.run} a section such as "
                 "`rollout: {env: pusht}`, or set rollout.env under `both`."
             )
-    arms = Arms(runs, loaded.config)
+    arms = ArmConfigs(runs, loaded.config)
     for key in arms.differences:
         if key.startswith(_HOW_IT_ACTS):
             if not test.metric:

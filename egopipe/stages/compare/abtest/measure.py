@@ -17,7 +17,7 @@ from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
 from egopipe.config.runs import RunConfig
 from egopipe.plan.steps import Build
-from egopipe.stages.compare.abtest.arms import ARMS, Arms
+from egopipe.stages.compare.abtest.arms import ARMS, ArmConfigs
 from egopipe.stages.compare.abtest.augmentation import compare_augmentation, stored_frames
 from egopipe.stages.compare.abtest.paired import ratio_interval
 from egopipe.stages.compare.abtest.trials import AbTest
@@ -37,7 +37,7 @@ def measure(test: AbTest, build: Build) -> None:
     """Take the measurements that apply to the arms, and write `measurements.json`."""
     use_threads(test.dag.threads)
     runs = {arm: settings_to_train(test.dag, test.run_name(arm)) for arm in ARMS}
-    arms = Arms(runs, test.dag.config)
+    arms = ArmConfigs(runs, test.dag.config)
     for run in arms.runs.values():
         check_batch_divides(run.shares, run.train, ranks=1)
     sets = {arm: training_sets(test.dag, test.run_name(arm)) for arm in ARMS}
@@ -58,7 +58,7 @@ def measure(test: AbTest, build: Build) -> None:
 
 
 def _numerics(
-    arms: Arms, sets: Mapping[str, Sequence[TrainingSet]], worlds: Mapping[str, World]
+    arms: ArmConfigs, sets: Mapping[str, Sequence[TrainingSet]], worlds: Mapping[str, World]
 ) -> dict[str, Any]:
     console.notice("Comparing one step of each arm.")
     steps, start, precisions = [], None, []
@@ -77,7 +77,7 @@ def _numerics(
     return compare_steps(*steps, limits=limits) | {"precisions": precisions}
 
 
-def _augmentation(arms: Arms, sets: Sequence[TrainingSet], world: World) -> dict[str, Any] | None:
+def _augmentation(arms: ArmConfigs, sets: Sequence[TrainingSet], world: World) -> dict[str, Any] | None:
     if not arms.augmentation_differences:
         return None
     a, b = (run.augment for run in arms.runs.values())
@@ -92,7 +92,7 @@ def _augmentation(arms: Arms, sets: Sequence[TrainingSet], world: World) -> dict
     return {"should_match": should_match, **compare_augmentation(of_a, of_b, frames)}
 
 
-def _training_size(arms: Arms, sets: Sequence[TrainingSet]) -> int | None:
+def _training_size(arms: ArmConfigs, sets: Sequence[TrainingSet]) -> int | None:
     run, robots = arms.runs["a"], [dataset.robot for dataset in sets]
     return random_model(run, robots, fetch_assets(run, sets), torch.device("meta")).image_size
 

@@ -18,7 +18,7 @@ _FAILURE = re.compile(r"0([.,]0+)?(e[-+]?0+)?|false|no|n|failure|fail")
 
 
 def read_rollouts(path: Path) -> dict[str, list[bool]]:
-    """Each arm's outcomes. Other columns, and lines above the header, may hold anything."""
+    """Return each arm's outcomes. Other columns, and lines above the header, may hold anything."""
     outcomes: dict[str, list[bool]] = {arm: [] for arm in ARMS}
     for line, arm, outcome in _cells(path):
         if arm not in ARMS:
@@ -37,7 +37,10 @@ def read_rollouts(path: Path) -> dict[str, list[bool]]:
 
 
 def compare_rollouts(outcomes: dict[str, list[bool]]) -> dict[str, Any]:
-    """Wilson's interval for each rate, and Newcombe's, which is made of those, for b's rate less a's."""
+    """Compare the arms' success rates, and return the verdict.
+
+    Each rate gets Wilson's interval, and b's rate minus a's gets Newcombe's, which is built from those.
+    """
     a, b = (_rate(outcomes[arm]) for arm in ARMS)
     mean = b["rate"] - a["rate"]
     low = mean - math.hypot(b["rate"] - b["low"], a["high"] - a["rate"])
@@ -62,7 +65,7 @@ def _rate(outcomes: list[bool]) -> dict[str, Any]:
 
 
 def _cells(path: Path) -> list[tuple[int, str, str]]:
-    """The line number, the arm and the outcome of each row below the header."""
+    """Return the line number, the arm and the outcome of each row below the header."""
     try:
         text = decode(path.read_bytes()).lower()
     except OSError as error:

@@ -9,7 +9,7 @@ from egopipe.base.errors import InputError
 from egopipe.stages.compare.abtest import measure
 from egopipe.stages.compare.abtest import measure as step_time
 from egopipe.stages.compare.abtest.action_error import shared_episodes
-from egopipe.stages.compare.abtest.arms import Arms
+from egopipe.stages.compare.abtest.arms import ArmConfigs
 from egopipe.stages.compare.abtest.measure import FirstStep, compare_steps, first_step, repeatable
 from egopipe.stages.compare.abtest.summary import conclusion
 from egopipe.training.trainer import Trainer
@@ -34,7 +34,7 @@ def test_real_steps_agree_if_only_the_arithmetic_differs(project):
 @pytest.mark.parametrize("is_faulty", [False, True])
 def test_another_precision_is_checked_in_that_precision(project, monkeypatch, is_faulty):
     trainers = {"a": make_trainer(project), "b": make_trainer(project, "train.precision=bfloat16")}
-    arms = Arms({arm: each.run for arm, each in trainers.items()}, config=None)
+    arms = ArmConfigs({arm: each.run for arm, each in trainers.items()}, config=None)
     if is_faulty:
         monkeypatch.setattr("egopipe.models.pi05.expert.to_stream_dtype", spoilt_in_bfloat16)
     sets, worlds = ({arm: getattr(each, key) for arm, each in trainers.items()} for key in ("sets", "world"))

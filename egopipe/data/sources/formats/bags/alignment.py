@@ -21,7 +21,7 @@ _CATCHING_UP = 5  # a late message is not counted as lost if the stream catches 
 _BURST, _MIN_BURSTS = 12, 4  # a multiple of the usual numbers of messages that arrive together
 _COMMON_RATES = (5, 6, 7.5, 10, 12, 15, 20, 24, 25, 30, 40, 50, 60, 90, 100, 120, 125, 200, 250, 500, 1000)
 _RATE_TOLERANCE = 0.04
-_STALE_SHARE = 0.2  # of an episode's time, in which a lost message may be replaced by the one before
+_STALE_FRACTION = 0.2  # of an episode's time, in which a lost message may be replaced by the one before
 _STRETCH, _STRETCH_IN_ROWS = 0.03, 3
 
 
@@ -167,7 +167,7 @@ def _stream_warnings(stream: TopicStream, rows: np.ndarray, fps: float) -> Itera
         )
         stale = gaps[gaps * fps > SECOND].sum() - stream.period * (gaps * fps > SECOND).sum()
         is_grave = gaps.max() > _LONG_WAIT + stream.period or stale > max(
-            _STALE_SHARE * np.ptp(rows), _LONG_WAIT
+            _STALE_FRACTION * np.ptp(rows), _LONG_WAIT
         )
         remedy = "List the episode in `episodes.exclude`."
         yield stopping("uneven_rows", f"{text} {remedy}") if is_grave and not stream.is_command else text

@@ -6,7 +6,8 @@ from egopipe.base.errors import InputError
 
 _FEWEST_SPIKES = 3
 _SPIKE = 10  # times as far as the messages on both sides of it are from each other
-_LEAST_JUMP, _LEAST_SHARE = 0.05, 0.02  # a smaller jump, or share of the values, may be an encoder's flicker
+# A smaller jump, absolute or as a fraction of the largest value, may be an encoder's flicker.
+_LEAST_JUMP, _LEAST_FRACTION = 0.05, 0.02
 
 
 def own_messages(positions: np.ndarray, where: str) -> np.ndarray:
@@ -42,7 +43,7 @@ def _alternates(positions: np.ndarray) -> bool:
         return False
     jumps = np.abs(positions[1:-1] - positions[:-2])
     across = np.abs(positions[2:] - positions[:-2]).max(axis=1)
-    least = max(_LEAST_JUMP, _LEAST_SHARE * np.abs(positions).max(), _SPIKE * np.quantile(across, 0.25))
+    least = max(_LEAST_JUMP, _LEAST_FRACTION * np.abs(positions).max(), _SPIKE * np.quantile(across, 0.25))
     is_far = jumps > np.maximum(least, _SPIKE * across)[:, None]
     return int((is_far.sum(axis=1) >= min(2, positions.shape[1])).sum()) >= _FEWEST_SPIKES
 

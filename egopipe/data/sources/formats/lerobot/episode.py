@@ -15,7 +15,7 @@ from egopipe.data.sources.formats.lerobot.embedded import EmbeddedCamera, ImageC
 from egopipe.data.sources.formats.lerobot.metadata import RESTORE, EpisodeEntry
 from egopipe.data.sources.formats.lerobot.relocation import CameraVideos
 from egopipe.data.sources.formats.lerobot.tables import DataFiles, EpisodeRows, advances
-from egopipe.data.sources.formats.lerobot.videos import VideoCamera
+from egopipe.data.sources.formats.lerobot.videos import ListedVideoCamera
 from egopipe.data.sources.io import timeline
 
 TASK_TEXT_COLUMNS = ("task", "language_instruction", "prompt")
@@ -112,7 +112,7 @@ class LeRobotEpisode:
         if (found := shared.videos[key].of(self.listing.episode_index)) is None:
             raise InputError(f"{shared.root / 'meta/episodes'} names no video of {key} for it. {RESTORE}")
         video, place, warnings = found
-        return VideoCamera(video, place, times, warnings)
+        return ListedVideoCamera(video, place, times, warnings)
 
     def _times(self, rows: EpisodeRows) -> np.ndarray:
         return row_times(rows.scalars("timestamp"), rows.scalars("frame_index"), len(rows), self.shared.fps)

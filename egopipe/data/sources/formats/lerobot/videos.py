@@ -63,7 +63,7 @@ class ListedVideo:
 
 
 @dataclass(frozen=True)
-class VideoCamera:
+class ListedVideoCamera:
     video: ListedVideo
     place: VideoPlace
     row_times: np.ndarray

@@ -22,7 +22,7 @@ _SENSOR_NOISE = 0.002
 
 
 @dataclass(frozen=True)
-class Demonstration:
+class ScriptedMotion:
     pen_middle: np.ndarray
     pen_angle: float
     hands: np.ndarray  # (T, arm, 5): x, y, height, heading, opening
@@ -30,7 +30,7 @@ class Demonstration:
     action: np.ndarray
 
 
-def demonstrate(seed: int) -> Demonstration:
+def demonstrate(seed: int) -> ScriptedMotion:
     rng = np.random.default_rng(seed)
     length = int(rng.integers(66, 75))
     middle = rng.uniform((-0.11, -0.24), (0.11, 0.24))
@@ -41,7 +41,7 @@ def demonstrate(seed: int) -> Demonstration:
     state = _joints(hands) + rng.normal(0, _SENSOR_NOISE, (length, 14))
     state[:, 6::7] = state[:, 6::7].clip(0, 1)
     action = _joints(_poses_at(keys, steps / (length - 1)))
-    return Demonstration(middle, angle, hands, state.astype(np.float32), action.astype(np.float32))
+    return ScriptedMotion(middle, angle, hands, state.astype(np.float32), action.astype(np.float32))
 
 
 def _key_poses(middle: np.ndarray, angle: float) -> np.ndarray:

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from egopipe.base.files import sync, write_json
-from egopipe.data.sources.formats.sample.motion import JOINTS, Demonstration, demonstrate
+from egopipe.data.sources.formats.sample.motion import JOINTS, ScriptedMotion, demonstrate
 from egopipe.data.sources.formats.sample.scene import CAMERAS, HEIGHT, WIDTH, draw
 
 EPISODES = 48
@@ -48,7 +48,7 @@ def record(root: Path) -> None:
     write_json(root / "meta/info.json", _info(lengths))
 
 
-def _write_videos(root: Path, camera: str, episodes: Sequence[Demonstration]) -> dict[str, list[float]]:
+def _write_videos(root: Path, camera: str, episodes: Sequence[ScriptedMotion]) -> dict[str, list[float]]:
     """Writes a camera's videos, and returns the columns that say where each episode is in them."""
     key = f"observation.images.{camera}"
     places = []
@@ -61,7 +61,7 @@ def _write_videos(root: Path, camera: str, episodes: Sequence[Demonstration]) ->
     return {f"videos/{key}/{field}": [place[n] for place in places] for n, field in enumerate(fields)}
 
 
-def _encode(path: Path, camera: str, episodes: Sequence[Demonstration]) -> None:
+def _encode(path: Path, camera: str, episodes: Sequence[ScriptedMotion]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         # One thread, since x264's output depends on their number.
@@ -75,7 +75,7 @@ def _encode(path: Path, camera: str, episodes: Sequence[Demonstration]) -> None:
     sync(path)
 
 
-def _rows(episodes: Sequence[Demonstration], lengths: np.ndarray) -> dict[str, Any]:
+def _rows(episodes: Sequence[ScriptedMotion], lengths: np.ndarray) -> dict[str, Any]:
     frame_index = np.concatenate([np.arange(length) for length in lengths])
     return {
         "observation.state": [row for episode in episodes for row in episode.state],

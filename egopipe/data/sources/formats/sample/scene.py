@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from PIL import Image, ImageDraw
 
-from egopipe.data.sources.formats.sample.motion import ARM_BASES, GRIP_FROM_MIDDLE, PEN_LENGTH, Demonstration
+from egopipe.data.sources.formats.sample.motion import ARM_BASES, GRIP_FROM_MIDDLE, PEN_LENGTH, ScriptedMotion
 
 CAMERAS = ("cam_high", "cam_left_wrist", "cam_right_wrist")
 HEIGHT, WIDTH = 96, 128
@@ -46,7 +46,7 @@ class _View:
         return self._image.width / 2 + seen.real, self._image.height / 2 - seen.imag
 
 
-def draw(demonstration: Demonstration, frame: int, camera: str) -> np.ndarray:
+def draw(demonstration: ScriptedMotion, frame: int, camera: str) -> np.ndarray:
     hands = demonstration.hands[frame].tolist()
     if camera == "cam_high":
         view = _View(0, 1j, 1.0)
@@ -62,7 +62,7 @@ def draw(demonstration: Demonstration, frame: int, camera: str) -> np.ndarray:
     return view.pixels()
 
 
-def _draw_pen(view: _View, demonstration: Demonstration, frame: int) -> None:
+def _draw_pen(view: _View, demonstration: ScriptedMotion, frame: int) -> None:
     along = complex(np.exp(1j * demonstration.pen_angle))
     barrel = cap = complex(*demonstration.pen_middle)
     hands = demonstration.hands
