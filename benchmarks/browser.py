@@ -1,4 +1,4 @@
-"""A headless Chromium without a network, for the pages' benchmark and tests."""
+"""Headless browsers without a network, for the pages' benchmark and tests."""
 
 import shutil
 
@@ -9,7 +9,7 @@ _SWITCHES = (
     "--no-sandbox",  # it cannot start otherwise as root, as in a container
     "--disable-dev-shm-usage",
     "--disable-background-networking",
-    "--host-resolver-rules=MAP * ~NOTFOUND",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
     "--window-size=1400,1000",
 )
 
@@ -25,3 +25,17 @@ def start_chromium() -> webdriver.Chrome | None:
     for switch in _SWITCHES:
         options.add_argument(switch)
     return webdriver.Chrome(options, webdriver.ChromeService(driver))
+
+
+def start_firefox() -> webdriver.Firefox | None:
+    """Return None unless the system has both Firefox and geckodriver."""
+    browser, driver = shutil.which("firefox-esr"), shutil.which("geckodriver")
+    if not (browser and driver):
+        return None
+    options = webdriver.FirefoxOptions()
+    options.binary_location = browser
+    for switch in ("--headless", "--width=1400", "--height=1000"):
+        options.add_argument(switch)
+    options.set_preference("network.dns.disabled", True)
+    options.enable_bidi = True  # only WebDriver BiDi makes the page as narrow as a phone
+    return webdriver.Firefox(options, webdriver.FirefoxService(driver))

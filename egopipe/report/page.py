@@ -96,6 +96,7 @@ def _stack_panels(figure: "Figure") -> None:
         legend.remove()
         figure.legend(legend.legend_handles, labels, loc="outside upper left", ncols=across)
         legend_height += 0.2 * _lines(legend.get_texts()) / across
+    figure.set_layout_engine("constrained", h_pad=0.08)
     figure.set_size_inches(_PHONE_INCHES, grid.nrows * max(height, 1.5) + legend_height)
 
 

@@ -37,7 +37,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Video:
-    webp: bytes
+    webm: bytes
     outcome: Outcome  # of the replay, which differs from the episode's if the environment is not repeatable
 
 
@@ -198,7 +198,7 @@ class Simulator:
                     frames.append(video.video_frame(episode.read(key)))
                 if not goes_on:
                     break
-        return Video(video.animated_webp(frames, stride / fps), episode.outcome())
+        return Video(video.encode_webm(frames, stride / fps), episode.outcome())
 
     def demonstrate(self, start: Start, keys: Sequence[str]) -> Demonstration | None:
         """Run the task's expert until its first success, without rendering. Return None if it fails."""

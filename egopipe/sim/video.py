@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from egopipe import images
 from egopipe.sim.suite import View
 
 _MAX_FPS, _MAX_FRAMES, _MAX_SIDE = 10, 300, 320
-_LAST_FRAME_MS = 1500
+_VP9 = {"crf": "30", "b": "0", "deadline": "realtime", "cpu-used": "8", "g": "30", "threads": "1"}
 
 
 def as_rgb(image: Any) -> np.ndarray:
@@ -42,9 +43,16 @@ def video_frame(image: Any) -> Any:
     return frame
 
 
-def animated_webp(frames: Sequence[Any], seconds_each: float) -> bytes:
-    """Encode what `video_frame` gave. The video rests on its last frame before it begins again."""
-    durations = [round(1000 * seconds_each)] * (len(frames) - 1) + [_LAST_FRAME_MS]
-    webp = io.BytesIO()
-    frames[0].save(webp, "WEBP", append_images=frames[1:], duration=durations, quality=75, method=0)
-    return webp.getvalue()
+def encode_webm(frames: Sequence[Any], seconds_each: float) -> bytes:
+    """Encode what `video_frame` gave as VP9, which browsers play without the system's codecs."""
+    import av
+
+    webm, rate = io.BytesIO(), Fraction(1 / seconds_each).limit_denominator(1000)
+    with av.open(webm, "w", format="webm") as container:
+        stream = container.add_stream("libvpx-vp9", rate=rate, options=_VP9)
+        stream.width, stream.height = frames[0].size
+        stream.pix_fmt = "yuv420p"
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_image(frame)))
+        container.mux(stream.encode())
+    return webm.getvalue()

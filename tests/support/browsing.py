@@ -33,6 +33,16 @@ def wait_for(browser, condition):
     WebDriverWait(browser, 30, 0.05).until(lambda _: condition())
 
 
+def set_width(browser, width):
+    """Give the page this many pixels, which may be fewer than a window allows."""
+    if browser.name == "firefox":
+        size = {"width": width, "height": 844}
+        browser.browsing_context.set_viewport(context=browser.current_window_handle, viewport=size)
+    else:
+        metrics = {"width": width, "height": 844, "deviceScaleFactor": 1, "mobile": False}
+        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
+
+
 def pictures_in(browser, selector):
     """The pixels that the browser has decoded for these images."""
     script = """
@@ -50,6 +60,7 @@ def pictures_in(browser, selector):
 
 
 def assert_sound(browser):
-    """The page asked for no other file, raised no error, and ran nothing of the user's."""
-    assert browser.execute_script("return performance.getEntriesByType('resource').length") == 0
+    """The page asked for no file but the site's script, raised no error, and ran nothing of the user's."""
+    asked = browser.execute_script("return performance.getEntriesByType('resource').map(each => each.name)")
+    assert all(name.endswith("/site.js") for name in asked)
     assert browser.get_log("browser") == [] and browser.title != "ran"

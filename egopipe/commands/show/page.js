@@ -1,5 +1,5 @@
 "use strict";
-// Plays the episode: one frame number decides every picture, figure and cursor.
+// Plays the episode. One frame number decides every image, number and cursor.
 const element = (id) => document.getElementById(id);
 const episode = JSON.parse(element("data").textContent);
 const { length, fps, step, model } = episode;
@@ -9,7 +9,8 @@ const views = [...document.querySelectorAll("#views img")];
 const plots = [...document.querySelectorAll("#plots figure")].map((figure, number) => ({
   ...episode.plots[number],
   svg: figure.querySelector("svg"),
-  figures: figure.querySelectorAll("output"),
+  figures: figure.querySelectorAll("output:not(.prediction)"),
+  prediction: figure.querySelector(".prediction"),
   cursor: figure.querySelector(".cursor"),
   chunk: figure.querySelector(".predicted"),
 }));
@@ -29,7 +30,12 @@ function showPrediction() {
   const number = Math.max(0, model.starts.findLastIndex((start) => start <= frame));
   element("start").textContent = model.starts[number];
   views.forEach((view, camera) => (view.src = model.views[camera][number]));
+  // The chunk's step for this frame. There is none before the chunk begins, or after it has ended.
+  const since = frame - model.starts[number];
+  const ahead = model.ahead.slice(0, model.steps[number]);
+  const row = since <= ahead.at(-1) ? ahead.findLastIndex((each) => each <= since) : -1;
   for (const plot of plots.filter((each) => each.chunks)) {
+    plot.prediction.value = row < 0 ? "–" : Number(plot.chunks[number][row].toPrecision(4));
     plot.chunk.setAttribute("points", pointsOf(plot, number));
   }
 }
@@ -74,11 +80,14 @@ function stopAt(wanted) {
 }
 
 element("play").addEventListener("click", toggle);
+element("back").addEventListener("click", () => stopAt(frame - step));
+element("forward").addEventListener("click", () => stopAt(frame + step));
 element("speed").addEventListener("change", () => setPlaying(playing !== null));
 element("seek").addEventListener("input", ({ target }) => stopAt(Number(target.value)));
 document.addEventListener("keydown", (event) => {
   const actions = { " ": toggle, ArrowLeft: () => stopAt(frame - step), ArrowRight: () => stopAt(frame + step) };
-  const isTheControls = event.target.matches(event.key === " " ? "button, select" : "select");
+  // Up and down choose a speed, so left and right step wherever the focus is.
+  const isTheControls = event.key === " " && event.target.matches("button, select");
   if (!actions[event.key] || isTheControls || event.altKey || event.metaKey) return;
   event.preventDefault();
   actions[event.key]();

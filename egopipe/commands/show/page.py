@@ -1,28 +1,33 @@
-"""The page that plays an episode. It holds its frames, so it needs no server and no network."""
+"""Render the page that plays an episode. It holds its frames, so it needs no server and no network."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from egopipe.actions.naming import Vector, counterparts
+from egopipe.base.files import write_text
+from egopipe.commands.show.views import MARK, Shows
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.images import resize, stored_size
-from egopipe.report.page import jpeg_uri, write_page
+from egopipe.report.page import jpeg_uri, render, way_up
 from egopipe.report.traces import polyline, range_text
+from egopipe.stages.convert.rows import page_name
 
-MARK = "/* written by egopipe show */"
 _FRAME_BYTES = 80_000_000  # a longer episode shows every second frame, or fewer
 _SIDE = 480
 _BLOCK = 64  # frames in memory
-_DIMENSIONS, _STRETCHES = 64, 300
-_VALUES = 2_000_000  # for the figures beside the traces
+_DIMENSIONS, _INTERVALS = 64, 300
+_VALUES = 2_000_000  # the most numbers that a page holds for display beside the traces
 
 
 @dataclass(frozen=True)
 class Predictions:
+    """The chunks that a model predicts in an episode, and the images that it sees there."""
+
     about: str
     starts: np.ndarray  # (N,) frames
     ahead: np.ndarray  # (horizon,) frames from the start to each step
@@ -40,14 +45,20 @@ class _Plot:
     high: float
 
 
-def write_episode_page(
-    path: Path,
+def write_episode_page(path: Path, *shown: Any) -> None:
+    write_text(path, episode_page(*shown, {}, way_up(path)))  # type: ignore[call-arg]
+
+
+def episode_page(
     dataset: str,
     store: Store,
     episode: StoredEpisode,
     is_held_out: bool,
     predictions: Predictions | None,
-) -> None:
+    shows: Shows,
+    up: str | None,
+) -> str:
+    """Return the page's HTML. `up` is the relative URL of the results folder, if the page lies in it."""
     plots, last_frame = list(_plots(store, episode, predictions)), max(1, len(episode) - 1)
     step = _step(episode, sum(len(plot.columns) for plot in plots))
     played: dict[str, Any] = {
@@ -74,12 +85,16 @@ def write_episode_page(
             "views": [[jpeg_uri(frame, 92) for frame in frames] for frames in predictions.views.values()],
         },
     }
-    write_page(
-        path,
+    return render(
         "commands/show/page.html",
         title=f"Episode {episode.id} of {dataset}",
         generated=store.manifest.generated,
+        up=up,
         mark=MARK,
+        shows=shows,
+        written=f"{datetime.now():%Y-%m-%d at %H:%M}",
+        dataset=dataset,
+        neighbours=_neighbours(store, episode),
         episode=episode,
         is_held_out=is_held_out,
         predictions=predictions,
@@ -89,9 +104,10 @@ def write_episode_page(
                 plot.name,
                 range_text(plot.low, plot.high),
                 {
-                    what: polyline(column, last_frame, plot.low, plot.high, _STRETCHES)
+                    what: polyline(column, last_frame, plot.low, plot.high, _INTERVALS)
                     for what, column in plot.columns.items()
                 },
+                plot.predicted is not None,
             )
             for plot in plots
         ],
@@ -99,8 +115,15 @@ def write_episode_page(
     )
 
 
+def _neighbours(store: Store, episode: StoredEpisode) -> dict[str, tuple[str, str]]:
+    """Return the id and the page's name of the previous and the next episode, where there is one."""
+    ids = [each.id for each in store.episodes]
+    places = {"prev": ids.index(episode.id) - 1, "next": ids.index(episode.id) + 1}
+    return {rel: (ids[at], page_name(ids[at])) for rel, at in places.items() if 0 <= at < len(ids)}
+
+
 def _plots(store: Store, episode: StoredEpisode, predictions: Predictions | None) -> Iterator[_Plot]:
-    """Yields each of the action's dimensions with the state's of that name, and then the state's rest."""
+    """Yield a plot for each action dimension and its state counterpart, then one for each other state's."""
     state, action = (
         np.zeros((len(episode), 0)) if rows is None else rows.astype(np.float64)
         for rows in (episode.state, episode.action)
@@ -134,7 +157,7 @@ def _short(values: np.ndarray) -> list[float]:
 
 
 def _step(episode: StoredEpisode, columns: int) -> int:
-    """Returns the frames from one that is shown to the next."""
+    """Return the stride between shown frames that keeps the page within its size limits."""
     middle = (next(_frames(episode, camera, len(episode), len(episode) // 2)) for camera in episode.cameras)
     load = max(sum(map(len, middle)) / _FRAME_BYTES, columns / _VALUES)
     return int(len(episode) * load) + 1

@@ -54,8 +54,22 @@ function quoted(text) {
   return JSON.stringify(text).replace(/[\x7f-\xa0\u2028\u2029\ufeff\ufffe\uffff]/g, escape);
 }
 
+// The browser remembers the ticks by the page's address. One that refuses to store them only forgets them.
+const TICKS = `egopipe ticks ${location.pathname}`;
+function stored(use) {
+  try {
+    return use(localStorage);
+  } catch {
+    return null;
+  }
+}
+const remembered = new Set(stored((storage) => JSON.parse(storage.getItem(TICKS))));
+ids.forEach((id, position) => (boxOf(rows[position]).checked = remembered.has(id)));
+
 function writeExclusion() {
-  const entries = [...excluded, ...ids.filter((id, position) => boxOf(rows[position]).checked)];
+  const ticked = ids.filter((id, position) => boxOf(rows[position]).checked);
+  stored((storage) => storage.setItem(TICKS, JSON.stringify(ticked)));
+  const entries = [...excluded, ...ticked];
   document.getElementById("exclude").textContent = `exclude: [${entries.map(quoted).join(", ")}]`;
 }
 body.addEventListener("change", writeExclusion);

@@ -12,6 +12,7 @@ from egopipe.config.cameras import guessed_role
 from egopipe.data.checks.finding import Finding
 from egopipe.data.checks.outliers import MOMENTS, EpisodeFeatures, episode_features, outlier_scores, spread
 from egopipe.data.store import Store, StoredEpisode
+from egopipe.data.store.writing import safe_name
 from egopipe.report.page import jpeg_uri
 from egopipe.stages.convert.health import camera_faults
 
@@ -25,6 +26,11 @@ _THUMBNAIL_LAYOUTS = (
 _MAX_WITH_THUMBNAILS = 10_000  # episodes; beyond that, the flagged and highest-scoring ones come first
 
 
+def page_name(episode_id: str) -> str:
+    """Return the file name of the page that plays an episode."""
+    return f"{safe_name(episode_id)}.html"
+
+
 @dataclass(frozen=True)
 class ReportRow:
     episode: StoredEpisode
@@ -33,6 +39,10 @@ class ReportRow:
     flags: list[str]
     score: float | None
     parts: str  # of the score, in words
+
+    @property
+    def page(self) -> str:
+        return page_name(self.episode.id)
 
 
 @dataclass(frozen=True)

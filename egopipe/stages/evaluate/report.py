@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from rich.text import Text
 
-from egopipe.report.page import figure_uri, new_figure, write_page
+from egopipe.report.page import Chart, chart_of, new_figure, write_page
 from egopipe.report.tables import Rows, Terminal, print_rows, provenance_rows
 
 if TYPE_CHECKING:
@@ -98,7 +98,7 @@ def write_evaluation_report(path: Path, result: Mapping[str, Any], motions: Mapp
     )
 
 
-def _error_plots(entry: Mapping[str, Any]) -> str:
+def _error_plots(entry: Mapping[str, Any]) -> Chart:
     places = np.arange(len(entry["joints"]))
     with new_figure(10, min(12, max(3.2, 0.22 * len(places)))) as figure:
         by_step, by_joint = figure.subplots(1, 2)
@@ -112,10 +112,10 @@ def _error_plots(entry: Mapping[str, Any]) -> str:
         by_joint.set(title="Error by joint", xlabel="units of the recordings")
         by_joint.set_yticks(places, [_short(name) for name in entry["joints"]])
         by_joint.invert_yaxis()
-        return figure_uri(figure)
+        return chart_of(figure)
 
 
-def _motion_plots(motion: "Motion") -> str:
+def _motion_plots(motion: "Motion") -> Chart:
     names, chunks = motion.names[:_MOST_PANELS], motion.chunks
     columns = min(_PANELS_IN_A_ROW, len(names))
     rows = -(-len(names) // columns)
@@ -130,8 +130,8 @@ def _motion_plots(motion: "Motion") -> str:
             axes.set_title(_short(name), fontsize=9)
         figure.legend(shown, ["recorded", "predicted"], loc="outside upper right", ncols=2)
         figure.supxlabel("seconds into the episode", fontsize=9)
-        return figure_uri(figure)
+        return chart_of(figure)
 
 
 def _short(name: str) -> str:
-    return name if len(name) <= 30 else f"…{name[-29:]}"
+    return name if len(name) <= 30 else f"{name[:14]}…{name[-15:]}"

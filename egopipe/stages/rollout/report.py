@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from egopipe.report.page import data_uri, write_page
 from egopipe.report.tables import Terminal, print_rows, provenance_rows
+from egopipe.stages.rollout.verdict import verdict
 
 if TYPE_CHECKING:
     from egopipe.sim.simulator import Video
@@ -70,15 +71,18 @@ def write_rollout_report(path: Path, result: Result, videos: Mapping[str, "Video
     """Write the page. `videos` has the labels of `result["shown"]`, which for a suite are its tasks."""
     is_suite = _is_suite(result)
     episodes = {(each["task"] if is_suite else None, each["seed"]): each for each in result["episodes"]}
+    labels_of: dict[tuple[str | None, int], list[str]] = {}  # one episode may be both best and worst
+    for label, seed in result["shown"].items():
+        if label in videos:
+            labels_of.setdefault((label if is_suite else None, seed), []).append(label)
     players = [
         {
-            "label": label,
-            "episode": episodes[label if is_suite else None, seed],
-            "uri": data_uri(videos[label].webp, "image/webp"),
-            "replay": asdict(videos[label].outcome),
+            "label": " and ".join(labels),
+            "episode": episodes[key],
+            "uri": data_uri(videos[labels[0]].webm, "video/webm"),
+            "replay": asdict(videos[labels[0]].outcome),
         }
-        for label, seed in result["shown"].items()
-        if label in videos
+        for key, labels in labels_of.items()
     ]
     write_page(
         path,
@@ -86,6 +90,7 @@ def write_rollout_report(path: Path, result: Result, videos: Mapping[str, "Video
         title=f"Rollout of {result['name']}",
         generated=result["generated_data"],
         result=result,
+        headline=verdict(result),
         protocol=f"{protocol(result)} {smoothness(result)}",
         players=players,
         is_suite=is_suite,

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from egopipe.models.interface import Example
 from egopipe.policy.model_file import ModelFile
 from egopipe.report.description import description
-from egopipe.report.page import data_uri, figure_uri, new_figure, plain_log_labels, write_page
+from egopipe.report.page import chart_of, data_uri, new_figure, plain_log_labels, write_page
 from egopipe.training.trainer import Trainer
 
 Metrics = Mapping[str, Mapping[int, float]]
@@ -64,7 +64,7 @@ def write_training_report(
         for axes in loss, norm, timing:
             plain_log_labels(axes)
             axes.legend()
-        plots = figure_uri(figure)
+        plots = chart_of(figure)
     write_page(
         path,
         "stages/train/report.html",

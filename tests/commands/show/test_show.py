@@ -55,6 +55,13 @@ def test_cameras_figures_and_cursor_follow_one_frame(home, browser):
     assert_at(0)
     press(browser, "RIGHT", "RIGHT", "RIGHT", "LEFT")
     assert_at(2)
+    browser.find_element("id", "speed").send_keys("2")
+    press(browser, "RIGHT")
+    assert_at(3)
+    assert browser.find_element("id", "speed").get_property("value") == "2"
+    for button in ("#forward", "#forward", "#back"):
+        click(browser, button)
+    assert_at(4)
     click(browser, "#plots svg")
     assert_at(10)
     press(browser, "SPACE")
@@ -67,7 +74,7 @@ def test_cameras_figures_and_cursor_follow_one_frame(home, browser):
 def test_a_long_episode_shows_fewer_frames_and_says_so(home, browser, monkeypatch):
     monkeypatch.setattr(page, "_FRAME_BYTES", 25_000)
     browser.get(shown(home, "--episode", 1).as_uri())
-    step = int(re.search(r"only one frame in (\d+)", texts(browser, "body > p")[0])[1])
+    step = int(re.search(r"only one frame in (\d+)", texts(browser, "#about")[0])[1])
     press(browser, "RIGHT")
     assert step > 1 and codes(browser) == [code(0, 1, step), code(1, 1, step)]
 
@@ -77,7 +84,9 @@ def test_a_run_adds_the_models_view_and_its_predictions(project, browser):
     before = project.finished_work()
     browser.get(shown(project, "--run", "pi05", "--chunks", 3).as_uri())
     assert project.finished_work() == before
-    assert "held out. The model of the run pi05 did not train on" in " ".join(texts(browser, "p")[0].split())
+    assert "held out. The model of the run pi05 did not train on" in " ".join(
+        texts(browser, "#about")[0].split()
+    )
     press(browser, *["RIGHT"] * 4)
     assert texts(browser, "#start") == ["3"]
 
@@ -100,6 +109,7 @@ def test_a_run_adds_the_models_view_and_its_predictions(project, browser):
         np.testing.assert_allclose(across * 7 / 100, [3, 4, 5, 6], atol=0.01)
         np.testing.assert_allclose(high - down * (high - low) / 100, expected[:, dimension], atol=0.02)
     assert dimension == 2
+    np.testing.assert_allclose(np.float64(texts(browser, "output.prediction")), expected[1], atol=0.02)
     assert_sound(browser)
 
 

@@ -39,6 +39,7 @@ def source(tmp_path_factory):
 def page(browser, source):
     browser.get((source.parent / "results/data/d/report.html").as_uri())
     yield browser
+    browser.execute_script("localStorage.clear()")
     assert_sound(browser)
 
 
@@ -78,6 +79,14 @@ def test_the_line_of_the_ticked_rows_leaves_out_just_those(page, source, tmp_pat
     (line,) = texts(page, "#exclude")
     store = convert(source, {"episodes": parse_yaml(line, "the page")}, tmp_path)
     assert [episode.id for episode in store.episodes] == [f"lift/demo_{number}" for number in (0, 2, 3, 4)]
+
+
+def test_ticks_outlast_a_reload_and_each_has_its_own_label(page):
+    click(page, "#episodes tbody tr:nth-child(3) input")
+    page.refresh()
+    (ticked,) = page.find_elements("css selector", "#episodes input:checked")
+    assert ticked.accessible_name == "Exclude episode lift/demo_1"
+    assert "lift/demo_1" in texts(page, "#exclude")[0]
 
 
 def test_traces_can_be_told_apart(page):

@@ -161,4 +161,5 @@ def test_aloha(monkeypatch):
     result = json.loads(Path("out/rollout.json").read_text())
     assert [each["steps"] for each in result["episodes"]] == [10, 10]
     assert (result["settings"]["cameras"], result["success_rate"]) == ({"top": "pixels/top"}, 0)
-    assert Path("out/rollout.html").read_text().count("data:image/webp") == 3
+    shown = json.loads(Path("out/rollout.json").read_text())["shown"]
+    assert Path("out/rollout.html").read_text().count("data:video/webm") == len(set(shown.values()))
