@@ -109,6 +109,15 @@ def test_joints_from_two_publishers_and_other_commands_and_tasks(tmp_path):
     assert (chosen.state[3].tolist(), chosen.action[3].tolist()) == ([-2, 3], [-3, -3.5, 2])
 
 
+def test_the_detected_state_leaves_out_the_topics_that_action_names(tmp_path):
+    with recording(tmp_path / "bag") as bag:
+        for number in range(4):
+            bag.joints("/arm/joint_states", 100 * number, JOINTS, joint_values(number))
+            bag.joints("/arm/joint_ctrl", 100 * number, JOINTS, joint_values(number + 0.5))
+    table = read(tmp_path / "bag", action=["/arm/joint_ctrl"]).episodes[0].table()
+    np.testing.assert_array_equal(table.state, table.action - 0.5)
+
+
 def test_trajectories_give_one_target_and_two_arms_keep_their_joints_apart(tmp_path):
     def write(path, points):
         with recording(path) as bag:

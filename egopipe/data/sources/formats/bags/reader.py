@@ -149,11 +149,15 @@ def _choose(inventory: _Inventory, settings: ReadSettings, path: Path) -> Topics
     joints = [topic for topic, kind in types.items() if kind == JOINT_STATE and topic not in commands]
     cameras = _cameras(inventory, settings, path)
     tasks = (topic for topic, kind in types.items() if kind == TEXT and _TASK.search(topic))
+    action = chosen(
+        settings.action, inventory.usual(commands) or [f"{t}.{inventory.only_floats[t]}" for t in custom]
+    )
+    # What `action` names is a command, unless that leaves no state, as with an arm that is guided by hand.
+    joints = inventory.usual(joints)
+    readings = [topic for topic in joints if Column(topic) not in action] or joints
     return Topics(
-        chosen(settings.state, inventory.usual(joints)),
-        chosen(
-            settings.action, inventory.usual(commands) or [f"{t}.{inventory.only_floats[t]}" for t in custom]
-        ),
+        chosen(settings.state, readings),
+        action,
         cameras,
         next(tasks, None),
         types,
