@@ -1,4 +1,4 @@
-"""Batched augmentation beside torchvision called per image: operators dispatched, and time.
+"""Compare batched augmentation with torchvision called per image, in operators dispatched and in time.
 
 The images are one camera's. Operator counts include views.
 """
@@ -29,7 +29,7 @@ class _Counter(TorchDispatchMode):
 
 
 def operators(work: Callable[[], object]) -> int:
-    """How many operators reach the dispatcher, views included."""
+    """Count the operators that reach the dispatcher, views included."""
     with _Counter() as counter:
         work()
     return counter.count

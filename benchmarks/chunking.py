@@ -1,4 +1,6 @@
-"""What real-time chunking does to a Push-T policy whose chunks arrive late. All rows play the same seeds.
+"""Measure real-time chunking on a Push-T policy whose chunks arrive late.
+
+All rows use the same seeds.
 
 The first row of each delay is the client's default for plain chunks, and the others ask as often as the
 client does with real-time chunking. A model with `max_delay` also gets a row for the trained form, so each
@@ -24,7 +26,7 @@ from egopipe.stages.rollout.intervals import score_interval
 
 Result = dict[str, Any]
 
-HEADER = ["Delay", "Execute", "Chunking", "Score", "Less plain", "Success", "Less plain", "Jump"]
+HEADER = ["Delay", "Execute", "Chunking", "Score", "Minus plain", "Success", "Minus plain", "Jump"]
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -68,7 +70,7 @@ def column(result: Result, key: str) -> np.ndarray:
     return np.array([episode[key] for episode in result["episodes"]], float)
 
 
-def figures(result: Result, plain: Result) -> list[object]:
+def table_row(result: Result, plain: Result) -> list[object]:
     """Return a row of the table. `plain` is the result that it is compared with."""
     score, success = (
         "" if result is plain else with_interval(column(result, key) - column(plain, key), "+")
@@ -87,10 +89,10 @@ def compared(options: argparse.Namespace) -> Iterator[list[object]]:
     horizon, max_delay = model.robots[0].actions.horizon, model.settings.model.capabilities.max_delay or 0
     for delay in options.delays:
         plain = rollout(file, delay, "plain", options, horizon // 2)
-        yield figures(plain, plain)
+        yield table_row(plain, plain)
         for way in options.ways:
             if way != "trained" or max_delay >= delay:
-                yield figures(rollout(file, delay, way, options, max(delay, horizon // 4)), plain)
+                yield table_row(rollout(file, delay, way, options, max(delay, horizon // 4)), plain)
 
 
 def main() -> None:

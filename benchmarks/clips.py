@@ -1,4 +1,4 @@
-"""Labelled clips: ClipLoader, from videos and from a store, beside a dataset that seeks with PyAV."""
+"""Compare ClipLoader, reading videos or a store, with a dataset that seeks with PyAV."""
 
 import shutil
 from collections.abc import Iterator
@@ -79,8 +79,8 @@ def _time_stamps(path: Path) -> list[int]:
         return sorted(packet.pts for packet in packets if packet.size and not packet.is_discard)
 
 
-def _film(path: Path, seed: int) -> None:
-    """Three seconds of a pan over a textured scene: 720p H.264 with B-frames and a keyframe each second."""
+def _write_video(path: Path, seed: int) -> None:
+    """Write three seconds of a pan over a textured scene: 720p H.264, B-frames, a keyframe each second."""
     rng = np.random.default_rng(seed)
     layers = [
         resize(rng.integers(256, size=(9 * k, 16 * k, 3), dtype=np.uint8), 900, 1600) for k in (1, 4, 24)
@@ -97,17 +97,17 @@ def _film(path: Path, seed: int) -> None:
 
 
 def generate_videos(root: Path) -> None:
-    """Four times as many files as ClipLoader keeps open, so that most clips have to open theirs."""
+    """Write four times as many videos as ClipLoader keeps open, so that most clips have to open theirs."""
     for label in range(2):
         folder = root / f"class{label}"
         folder.mkdir(parents=True)
-        _film(folder / "0.mp4", label)
+        _write_video(folder / "0.mp4", label)
         for number in range(1, 32):
             shutil.copyfile(folder / "0.mp4", folder / f"{number}.mp4")
 
 
 def clip_loop(source: Path | Store, batch_size: int) -> Loop:
-    """One loader for all loops, so that videos are indexed once, as they are for the peer."""
+    """Return a loop of full batches. All loops use one loader, so videos are indexed once, as the peer's."""
     loader = ClipLoader(source, batch_size, CLIP_LEN, IMAGE_SIZE)
     if len(loader) < 2:
         raise SystemExit(f"{source} holds too few clips to fill a batch of {batch_size}.")

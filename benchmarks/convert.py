@@ -1,4 +1,4 @@
-"""Conversion beside decoding alone, on one core and on all; its memory; and its growth with the episodes.
+"""Measure conversion: its speed against decoding alone, its memory, and its growth with the episodes.
 
 "The stage" is all of the work, from hashing the source to writing the report. "The command" adds Python's
 start and imports. Decoding alone is the limit that neither can pass.
@@ -30,7 +30,7 @@ PARTS = ("speed", "memory", "growth")
 
 
 def scenery(frames: int, seed: int) -> list[np.ndarray]:
-    """A textured 480x640 picture that drifts."""
+    """Return 480x640 frames of a drifting texture."""
     coarse = np.random.default_rng(seed).integers(0, 256, (90, 160, 3), np.uint8)
     wide = av.VideoFrame.from_ndarray(coarse).reformat(1280, 720, interpolation="BICUBIC").to_ndarray()
     return [
@@ -39,7 +39,7 @@ def scenery(frames: int, seed: int) -> list[np.ndarray]:
 
 
 def generated_source(root: Path) -> Path:
-    """Twelve episodes with LeRobot's default encoding: AV1 with a keyframe every second frame."""
+    """Write twelve episodes with LeRobot's default encoding: AV1 with a keyframe every second frame."""
     write_lerobot(root, [200] * 12, cameras=["top"])
     first, *others = sorted(root.rglob("*.mp4"))
     write_video(first, scenery(200, 0), codec="libsvtav1")
@@ -70,13 +70,13 @@ def _on_cores(count: int) -> Iterator[None]:
 
 
 def stage_seconds(source: Path, cores: int) -> float:
-    """All of the stage, from hashing the source to the report."""
+    """Time the whole stage, from hashing the source to writing the report."""
     with tempfile.TemporaryDirectory() as results, _on_cores(cores), redirect_stderr(StringIO()):
         return seconds(lambda: convert(source, results=Path(results), threads=cores))
 
 
 def run_command(source: Path, cores: int) -> tuple[float, float]:
-    """The seconds and the peak megabytes of `egopipe convert`, with Python's start and imports."""
+    """Return the seconds and peak megabytes of `egopipe convert`, with Python's start and imports."""
     script = "import sys; from egopipe.cli import main; main(sys.argv[1:])"
     with tempfile.TemporaryDirectory() as results, _on_cores(cores):
         arguments = ["convert", "--dataset", "d", "--source", str(source), "--results", results]
@@ -116,26 +116,29 @@ def compare_speed(source: Path, repeats: int) -> None:
     rows = []
     for name, taken in times.items():
         on_one_core = times.get(f"{name}, one core")
-        share = "" if name.endswith("one core") else f"{ceiling / taken:.0%}"
+        fraction = "" if name.endswith("one core") else f"{ceiling / taken:.0%}"
         speed_up = f"{on_one_core / taken:.2f}x" if on_one_core else ""
-        rows.append([name, f"{taken:.1f}", f"{counts[0] / taken:,.0f}", share, speed_up])
+        rows.append([name, f"{taken:.1f}", f"{counts[0] / taken:,.0f}", fraction, speed_up])
     print_table(
         [source.name, "Seconds", "Frames a second", "Of the faster decoding", "Against one core"], rows
     )
 
 
 def show_memory(scratch: Path, frames: int) -> None:
-    """One raw ALOHA episode. Its four cameras are links to one array, to spare the disk."""
+    """Print the peak memory of converting one raw ALOHA episode.
+
+    Its four cameras are links to one array, to spare the disk.
+    """
     path = scratch / "aloha/episode_0.hdf5"
     path.parent.mkdir()
-    pictures = scenery(20, 0)
+    images = scenery(20, 0)
     with h5py.File(path, "w") as file:
         joints = np.random.default_rng(0).normal(size=(frames, 14)).astype(np.float32)
         file["observations/qpos"], file["action"] = joints, joints + 1
         cameras = file.create_group("observations/images")
         pixels = cameras.create_dataset("cam_high", (frames, 480, 640, 3), np.uint8, chunks=(1, 480, 640, 3))
         for number in range(frames):
-            pixels[number] = pictures[number % len(pictures)]
+            pixels[number] = images[number % len(images)]
         for name in ("cam_low", "cam_left_wrist", "cam_right_wrist"):
             cameras[name] = pixels
     taken, peak = run_command(path.parent, usable_cores())
@@ -150,7 +153,10 @@ def show_memory(scratch: Path, frames: int) -> None:
 
 
 def show_growth(scratch: Path) -> None:
-    """All episodes share one table and one video, which is where quadratic time would hide."""
+    """Print the time per episode at two dataset sizes.
+
+    All episodes share one table and one video, which is where quadratic time would hide.
+    """
     rows = []
     for episodes in (300, 3000):
         shared = {"per_data_file": episodes, "per_video_file": [episodes]}

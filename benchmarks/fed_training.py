@@ -1,4 +1,4 @@
-"""Whole training steps fed by each loader, beside the same steps with no loading at all.
+"""Time whole training steps fed by each loader, against the same steps with no loading at all.
 
 The models are LeRobot's Diffusion Policy with a narrow U-Net, r3d_18 and a small GPT. A loader that seems
 faster than no loading shows the size of the noise.

@@ -1,4 +1,4 @@
-"""What the loaders' benchmarks share: converted inputs, a peer's DataLoader, and a steady rate."""
+"""Helpers for the loaders' benchmarks: converted inputs, a peer's DataLoader, and steady-state rates."""
 
 import argparse
 import shutil
@@ -84,7 +84,7 @@ class WorkerLoop:
 
 
 def batches_per_second(loop: Loop, data: Store | Path, batches: int) -> float:
-    """Leaves out the start-up, which lasts until each worker has delivered once."""
+    """Measure a loop's rate, leaving out the start-up, which lasts until each worker has delivered once."""
     warm(data)
     start_up = usable_cores()
     arrivals = [time.perf_counter() for _ in loop(start_up + batches)]
@@ -94,7 +94,7 @@ def batches_per_second(loop: Loop, data: Store | Path, batches: int) -> float:
 def steady_rates(
     loops: Mapping[Any, tuple[Loop, Store | Path]], seconds: float, repeats: int
 ) -> dict[Any, float]:
-    """Batches a second, as medians of turns that last about `seconds`, after one turn to warm up.
+    """Return each loop's batches a second, as the median of turns of about `seconds`, after a warm-up.
 
     Each loop comes with the data that it reads.
     """

@@ -1,4 +1,4 @@
-"""Converting RLDS and ROS bags, beside reading and decoding them alone.
+"""Time the conversion of RLDS and ROS bags, against reading and decoding them alone.
 
 JPEG decodes much faster than video, so scaling, encoding and hashing weigh more here than in
 `benchmarks.convert`. A bag is read once for its table and once for each camera. On a busy machine, trust the
@@ -37,7 +37,7 @@ EPISODES, FRAMES = 6, 200
 
 
 def _jpegs(height: int, width: int, seed: int, quality: int) -> list[bytes]:
-    """A drifting scene with a sensor's noise."""
+    """Return JPEG frames of a drifting scene with sensor noise."""
     noise = np.random.default_rng(seed).integers(0, 6, (height + FRAMES, width, 3), np.uint8)
     frames = (
         np.minimum(each[:height, :width], 250) + noise[n : n + height]
@@ -56,10 +56,11 @@ def generated_rlds(folder: Path, height: int, width: int) -> Path:
 
 
 def generated_bags(folder: Path, storage: str) -> Path:
-    """Two cameras at 30 Hz, and the states and commands of 14 joints at 100 Hz."""
+    """Write bags with two cameras at 30 Hz, and the states and commands of 14 joints at 100 Hz."""
     cameras, names = [_jpegs(480, 640, seed, 95) for seed in range(2)], [f"joint_{n}" for n in range(14)]
+    suffix = ".bag" if storage == "ros1" else ""
     for episode in range(EPISODES):
-        with bag_writer.recording(folder / f"run_{episode}{'.bag' * (storage == 'ros1')}", storage) as bag:
+        with bag_writer.recording(folder / f"run_{episode}{suffix}", storage) as bag:
             for camera, frames in enumerate(cameras):
                 for number, data in enumerate(frames):
                     bag.compressed(f"/camera_{camera}/image_raw/compressed", number * 100 / 3, data)
@@ -100,7 +101,7 @@ def decode_bag(path: Path) -> int:
 
 
 def decode_alone(source: Path, cameras: Collection[str]) -> int:
-    """Parses every message and decodes every picture, with a thread for each file, and keeps nothing."""
+    """Parses every message and decodes every image, with a thread for each file, and keeps nothing."""
     tree = FileTree.on_disk(source)
     with ThreadPoolExecutor(usable_cores()) as pool:
         if shards := [
@@ -161,7 +162,7 @@ def main() -> None:
             time.sleep(2)  # a file that was written just now is hashed each time that it is asked for
             rows.append(compare(label, source, arguments.size, arguments.repeats))
     print_table(
-        ["Source", "Decoding alone, frames a second", "The stage", "Share", "Share by CPU time"], rows
+        ["Source", "Decoding alone, frames a second", "The stage", "Fraction", "Fraction by CPU time"], rows
     )
 
 

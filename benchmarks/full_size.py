@@ -34,7 +34,7 @@ class Case:
     augment: dict[str, Any] = field(default_factory=dict)
 
     def run(self, model: dict[str, Any] | None = None, **train: Any) -> RunConfig:
-        """The arguments replace the case's own settings."""
+        """Return the case's run config. The arguments override the case's own settings."""
         sections = {"model": self.model | (model or {}), "train": self.train | train, "augment": self.augment}
         return RunConfig.model_validate({"datasets": "robot", **sections})
 
@@ -74,7 +74,10 @@ CASES = {
 
 
 def assets_for(run: RunConfig, dataset: TrainingSet) -> dict[str, bytes]:
-    """A frozen text encoder's states are read from a cache, so random ones cost the same."""
+    """Return random prompt embeddings if the model has a text encoder.
+
+    A frozen encoder's states are read from a cache, so random ones cost the same.
+    """
     prompts = {task: torch.randn(QWEN_TOKENS_AND_WIDTH) for task in dataset.robot.tasks}
     return pack_prompts(prompts) if getattr(run.model, "text_encoder", None) else {}
 
@@ -84,7 +87,7 @@ def trainer_for(run: RunConfig, dataset: TrainingSet, world: World) -> Trainer:
 
 
 def release_device() -> None:
-    """Leave nothing of one case for the next."""
+    """Free one case's compiled code and GPU memory before the next."""
     torch.compiler.reset()
     gc.collect()
     if torch.cuda.is_available():

@@ -1,4 +1,4 @@
-"""How far a LeRobot policy in egopipe is from the same policy in LeRobot, on the same weights and draws.
+"""Measure how far a LeRobot policy in egopipe differs from stock LeRobot, with equal weights and draws.
 
 The policies are at full size. SmolVLA takes its VLM from the hub.
 """
@@ -37,7 +37,7 @@ _EPSILON = 1e-6  # which egopipe adds to each spread
 def differences(trainer: Trainer, source: Path) -> dict[str, float]:
     """Compare one batch of a store with raw frames of full size, which LeRobot reads from `source` itself.
 
-    Each figure is the largest difference, as a share of the largest value. The loss and the gradients are
+    Each result is the largest difference, as a fraction of the largest value. The loss and the gradients are
     taken on egopipe's batch, whose last bits differ.
     """
     (dataset,), model = trainer.sets, trainer.model
@@ -80,11 +80,14 @@ def differences(trainer: Trainer, source: Path) -> dict[str, float]:
 
 
 def _statistics(trainer: Trainer) -> dict[str, Any]:
-    """Both sides get egopipe's numbers, since LeRobot takes those of actions over frames, and not chunks."""
+    """Return egopipe's statistics in LeRobot's layout, so that both sides use the same.
+
+    LeRobot would compute those of the actions over frames, and not over chunks.
+    """
     robot = trainer.sets[0].robot
     summaries, spread = robot.normalizer.guarded(), {"std": _EPSILON, "max": _EPSILON}
     statistics = {
-        key: {name: figure + spread.get(name, 0) for name, figure in summary.statistics.items()}
+        key: {name: values + spread.get(name, 0) for name, values in summary.statistics.items()}
         for key, summary in (("observation.state", summaries.state), ("action", summaries.actions))
         if summary
     }

@@ -1,4 +1,4 @@
-"""Whole training steps of ACT and Diffusion Policy: `egopipe train` beside `lerobot-train`.
+"""Time whole training steps of ACT and Diffusion Policy, in `egopipe train` and in `lerobot-train`.
 
 Both train the same network on frames of the same size. LeRobot gets the fastest of its loader's settings.
 """

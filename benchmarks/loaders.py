@@ -1,4 +1,4 @@
-"""Samples of a LeRobot v3 dataset: WindowLoader and LeRobotView beside LeRobot and lerobot-lancedb.
+"""Compare WindowLoader and LeRobotView with LeRobot and lerobot-lancedb, on a LeRobot v3 dataset.
 
 Every reader returns uint8 batches, with a thread or a persistent worker on each core. Only the native store
 gives the same images as the peers; the others were shrunk once, at conversion, which is not timed.
@@ -47,7 +47,10 @@ def lerobot_source(given: Path | None, results: Path) -> Path:
 
 
 def window_loop(store: Store, offsets: dict) -> Loop:
-    """Later loops carry on in the stream, so that none finds its frames in the processor's cache."""
+    """Return a loop over a WindowLoader.
+
+    Each loop continues the stream, so that none finds its frames in the processor's cache.
+    """
     done = 0
 
     def loop(batches: int) -> WindowLoader:
@@ -59,7 +62,7 @@ def window_loop(store: Store, offsets: dict) -> Loop:
 
 
 def decoding_loop(store: Store) -> Loop:
-    """The ceiling: threads decode JPEGs that are already in memory into one batch, and do nothing else."""
+    """Return the upper bound: a loop whose threads only decode JPEGs that are already in memory."""
     jpegs = [
         jpeg
         for episode in store.manifest.episodes[:20]
@@ -135,8 +138,8 @@ def compare(source: Path, stores: dict[str, Store], results: Path, repeats: int)
     rates = steady_rates({key: (loop, readers[key[0]][1]) for key, loop in loops.items()}, 1.0, repeats)
 
     def both(reader: str, over: str | None, style: str) -> str:
-        figures = [rates[reader, each] / (rates[over, each] if over else 1 / BATCH) for each in SAMPLES]
-        return " / ".join(style.format(figure) for figure in figures)
+        values = [rates[reader, each] / (rates[over, each] if over else 1 / BATCH) for each in SAMPLES]
+        return " / ".join(style.format(value) for value in values)
 
     print_table(
         [
@@ -160,13 +163,13 @@ def compare(source: Path, stores: dict[str, Store], results: Path, repeats: int)
         ],
     )
     if ceiling := rates.get((DECODING, "one frame")):
-        share = rates["WindowLoader, default store", "one frame"] / ceiling
-        print(f"\n{DECODING} gives {ceiling * BATCH:,.0f} samples/s; WindowLoader reaches {share:.0%}.")
+        fraction = rates["WindowLoader, default store", "one frame"] / ceiling
+        print(f"\n{DECODING} gives {ceiling * BATCH:,.0f} samples/s; WindowLoader reaches {fraction:.0%}.")
     return rates
 
 
 def waits_ms(store: Store, period: float, batches: int) -> np.ndarray:
-    """How long `next` takes for a consumer that sleeps between batches, as it does while a GPU works."""
+    """Time each `next` of a consumer that sleeps between batches, as it does while a GPU works."""
     warm(store)
     loop, waits = iter(WindowLoader(store, BATCH, ONE_FRAME, steps=batches + 10)), []
     for _ in range(batches + 1):
@@ -176,7 +179,7 @@ def waits_ms(store: Store, period: float, batches: int) -> np.ndarray:
 
 
 def cold_rate(store: Store) -> float:
-    """Samples a second over at most an epoch, so that each frame comes from the disk."""
+    """Return samples a second with a cold page cache. It reads at most an epoch, so no frame is cached."""
     loader = WindowLoader(
         store, BATCH, ONE_FRAME, steps=min(200, max(1, sum(map(len, store.episodes)) // BATCH))
     )

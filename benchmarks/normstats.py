@@ -1,4 +1,6 @@
-"""`normstats` beside LeRobot and NumPy, and how it grows. LeRobot's parts need the peers' environment.
+"""Compare `normstats` with LeRobot and NumPy, and measure its growth.
+
+LeRobot needs the peers' environment.
 
 `command` times whole jobs, which do different work: LeRobot's loader also decodes video. `computation`
 compares the warm computations alone. egopipe's time there includes building the action chunks, and that of
@@ -32,7 +34,7 @@ BATCH = 64
 _BATCHES_WITH_REBINNING = 64
 Batch = tuple[np.ndarray, np.ndarray]  # states and action chunks
 
-# The kernel's figure for this process alone: `ru_maxrss` would inherit the parent's.
+# The kernel's peak memory for this process alone: `ru_maxrss` would inherit the parent's.
 _COMMAND = """
 import atexit, egopipe.cli
 atexit.register(lambda: print(*[line for line in open("/proc/self/status") if "VmHWM" in line]))
@@ -41,7 +43,7 @@ egopipe.cli.main()
 
 
 def run_command(source: Path, settings: ActionSettings, scratch: Path) -> tuple[float, float]:
-    """Seconds and peak gigabytes of the whole command, in a new process that has to compile."""
+    """Return the seconds and peak gigabytes of the whole command, in a new process that has to compile."""
     options = {"source": source, "out": scratch / "norm_stats.json", "results": scratch}
     options |= {"horizon": settings.horizon, "delta": settings.delta}
     command = [sys.executable, "-c", _COMMAND, "normstats", *(f"--{k}={v}" for k, v in options.items())]
@@ -60,12 +62,12 @@ def in_memory(samples: Samples) -> dict[str, np.ndarray]:
         filled += count
     states, chunks = np.split(rows, [space.model_state_dim], axis=1)
     for values in states[:, None], chunks.reshape(len(rows), space.horizon, -1):
-        figures = []
+        by_dimension = []
         for dimension in range(values.shape[2]):  # one at a time, or the copies would take 20 GB
             column = values[:, :, dimension].flatten()
             moments = column.mean(dtype=np.float64), column.std(dtype=np.float64), column.min(), column.max()
-            figures.append([*moments, *np.quantile(column, [0.01, 0.99], overwrite_input=True)])
-    return dict(zip(("mean", "std", "min", "max", "q01", "q99"), np.array(figures).T, strict=True))
+            by_dimension.append([*moments, *np.quantile(column, [0.01, 0.99], overwrite_input=True)])
+    return dict(zip(("mean", "std", "min", "max", "q01", "q99"), np.array(by_dimension).T, strict=True))
 
 
 def compare_with_numpy(source: Path, settings: ActionSettings, scratch: Path) -> None:
@@ -76,8 +78,8 @@ def compare_with_numpy(source: Path, settings: ActionSettings, scratch: Path) ->
         started = time.perf_counter()
         expected = in_memory(samples)
         plain = time.perf_counter() - started
-    for name, figure in expected.items():
-        np.testing.assert_allclose(found[name], figure, rtol=1e-6, atol=1e-9)
+    for name, reference in expected.items():
+        np.testing.assert_allclose(found[name], reference, rtol=1e-6, atol=1e-9)
     print_table(
         [f"{len(samples):,} frames", "Seconds", "Peak memory, GB", "egopipe is faster by"],
         [
@@ -105,7 +107,7 @@ def in_batches(samples: Samples) -> list[Batch]:
 
 
 def extremes_of(batches: list[Batch]) -> Batch:
-    """A first batch that spares LeRobot's accumulator all re-binning, which is most of its cost."""
+    """Return a first batch that spares LeRobot's accumulator all re-binning, which is most of its cost."""
     states, chunks = (np.concatenate(part) for part in zip(*batches, strict=True))
     return np.stack([states.min(0), states.max(0)]), np.stack([chunks.min(0), chunks.max(0)])
 
@@ -123,7 +125,7 @@ def accumulate(batches: Iterable[Batch], first: Batch | None = None) -> dict[str
 
 
 def lerobot_batches(source: Path, space: ActionSpace, fps: float) -> Iterator[Batch]:
-    """In the dataset's order, as openpi's script reads it, and as uint8, which is the faster way."""
+    """Yield LeRobot's batches in the dataset's order, as openpi's script does, and as uint8 for speed."""
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
     from torch.utils.data import DataLoader
 

@@ -26,12 +26,12 @@ def generate(root: Path, frames: int, *, with_video: bool) -> Path:
     _save(root / "meta/tasks.parquet", {"task_index": [0], "task": ["wave"]})
     write_json(root / "meta/info.json", _info(len(episodes)))
     if with_video:
-        _film(root / _VIDEO_PATH.format(video_key=_CAMERA, chunk_index=0, file_index=0))
+        _write_video(root / _VIDEO_PATH.format(video_key=_CAMERA, chunk_index=0, file_index=0))
     return root
 
 
 def _rows(episodes: np.ndarray) -> dict[str, Any]:
-    """Each joint swings at its own pace, and the action leads the state by two frames."""
+    """Return table columns in which each joint swings at its own pace. The action leads by two frames."""
     rng = np.random.default_rng(episodes[0])
     centre, reach, pace, phase = rng.uniform(size=(4, len(episodes), 1, WIDTH))
     seconds = np.arange(EPISODE_LENGTH + 2)[:, None] / FPS
@@ -81,8 +81,8 @@ def _info(episodes: int) -> dict[str, Any]:
     return {"codebase_version": "v3.0", "fps": FPS, **totals, **paths, "features": features}
 
 
-def _film(path: Path) -> None:
-    """A slow pan over a texture with detail at several scales, encoded with LeRobot's defaults."""
+def _write_video(path: Path) -> None:
+    """Write a slow pan over a texture with detail at several scales, encoded with LeRobot's defaults."""
     height, width, _ = _FRAME_SHAPE
     rng = np.random.default_rng(0)
     scene = np.zeros((height, width, 3))
@@ -96,8 +96,8 @@ def _film(path: Path) -> None:
             "libsvtav1", FPS, options, width=width, height=height, pix_fmt="yuv420p"
         )
         for frame in range(EPISODE_LENGTH):
-            picture = np.roll(scene.astype(np.uint8), frame, axis=1)
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
+            image = np.roll(scene.astype(np.uint8), frame, axis=1)
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(image, format="rgb24")))
         container.mux(stream.encode(None))
 
 

@@ -1,6 +1,6 @@
 """How long a large dataset's page takes to write, to open and to sort: python -m benchmarks.page
 
-The pictures are noise, which makes the largest thumbnails.
+The images are noise, which makes the largest thumbnails.
 """
 
 import argparse
@@ -20,7 +20,7 @@ from egopipe.stages.convert.report import write_dataset_report
 from egopipe.stages.convert.step import ensure_store
 from egopipe.stages.table import open_dag
 
-FRAMES, JOINTS, PICTURE = 20, 14, (48, 64, 3)
+FRAMES, JOINTS, IMAGE_SHAPE = 20, 14, (48, 64, 3)
 # The second animation frame begins once the first has been painted.
 PAINTED = "const done = arguments[0]; requestAnimationFrame(() => requestAnimationFrame(done))"
 SORT = "document.querySelector('#episodes th:last-child').click();"
@@ -33,7 +33,7 @@ def write_recordings(folder: Path, episodes: int) -> None:
         with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
             for name in ("observations/qpos", "action"):
                 file[name] = random.standard_normal((FRAMES, JOINTS), np.float32)
-            file["observations/images/top"] = random.integers(0, 256, (FRAMES, *PICTURE), np.uint8)
+            file["observations/images/top"] = random.integers(0, 256, (FRAMES, *IMAGE_SHAPE), np.uint8)
 
 
 def measure(root: Path, episodes: int, repeats: int) -> dict[str, float]:
@@ -42,7 +42,7 @@ def measure(root: Path, episodes: int, repeats: int) -> dict[str, float]:
     loaded = load_config([], [f"results={root / 'results'}", f"datasets.many.source={root / 'recordings'}"])
     with open_dag(loaded) as dag:
         store, settings, page = ensure_store(dag, "many"), dag.config.dataset("many"), root / "page.html"
-    figures = {
+    metrics = {
         "Checking the meaning, s": seconds(lambda: examine_store(store, settings)),
         "Writing the page, s": seconds(lambda: write_dataset_report(page, "many", store, settings, [], 2)),
         "Its size, MB": page.stat().st_size / 1e6,
@@ -55,7 +55,7 @@ def measure(root: Path, episodes: int, repeats: int) -> dict[str, float]:
                 seconds(lambda: (browser.get(page.as_uri()), browser.execute_async_script(PAINTED)))
             )
             sorting.append(seconds(lambda: browser.execute_async_script(SORT + PAINTED)))
-    return figures | {
+    return metrics | {
         "Opening it, s": statistics.median(opening),
         "Sorting it, s": statistics.median(sorting),
     }
@@ -69,10 +69,10 @@ def main() -> None:
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         root = (options.folder or Path(scratch)).absolute() / str(options.episodes)
-        figures = measure(root, options.episodes, options.repeats)
-    print(f"On {hardware()}. The browser's figures are medians of {options.repeats}.")
+        metrics = measure(root, options.episodes, options.repeats)
+    print(f"On {hardware()}. The browser's times are medians of {options.repeats}.")
     print_table(
-        ["", f"{options.episodes:,} episodes"], ([name, f"{each:.3g}"] for name, each in figures.items())
+        ["", f"{options.episodes:,} episodes"], ([name, f"{each:.3g}"] for name, each in metrics.items())
     )
 
 

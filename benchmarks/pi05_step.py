@@ -1,4 +1,4 @@
-"""pi0.5's training step: the FLOPs of `base`, and the CPU time of `small` beside transformers'.
+"""Measure pi0.5's training step: the FLOPs of `base`, and the CPU time of `small` against transformers'.
 
 Both sides start from the same weights, read the same batch, and use fused attention, clipping and fused
 AdamW. transformers is timed on two inputs: "padded" as openpi and LeRobot pad them, to three camera slots
@@ -32,7 +32,7 @@ PADDED_TEXT_TOKENS = 200
 
 
 def batch_with(model: Pi05, cameras: int, size: int, device: str = "cpu") -> Batch:
-    """A batch that has the first `cameras` of the three, and whose longest prompt has `TEXT_TOKENS`."""
+    """Return a batch with the first `cameras` of the three, whose longest prompt has `TEXT_TOKENS`."""
     embodiment = model.embodiments[ALOHA.name]
     without_task = random_batch(model, embodiment, [""] * size, present={})
     task = "x" * (TEXT_TOKENS - int(without_task.example.observation.context["lengths"].max()))
@@ -41,7 +41,7 @@ def batch_with(model: Pi05, cameras: int, size: int, device: str = "cpu") -> Bat
 
 
 def base_flops_per_sample(cameras: int, recompute: bool = False) -> int:
-    """The forward and backward pass at horizon 100, counted on the meta device."""
+    """Count the FLOPs of the forward and backward pass at horizon 100, on the meta device."""
     settings = Pi05Settings(size="base", weights="random", activation_checkpointing=recompute)
     with torch.device("meta"):
         model = Pi05(settings, [replace(ALOHA, horizon=100)], {})

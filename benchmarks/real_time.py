@@ -1,4 +1,4 @@
-"""Push-T at 10 Hz by the clock, through the client and a real `egopipe serve` on loopback, beside `rollout`.
+"""Run Push-T in real time at 10 Hz, through the client and `egopipe serve`, and compare with `rollout`.
 
 A relay holds each reply back to the delay. Several episodes run at once, each with a client of its own.
 """
@@ -28,8 +28,8 @@ SIMULATOR = Lock()  # pygame is not made for threads
 HEADER = ["Episodes", "Delay", "Chunking", "Client", "`rollout`", "Success", "At that delay", "Held"]
 
 
-class Picture:
-    """It is rendered only if the client reads it, which leaves the processor to more episodes at once."""
+class LazyImage:
+    """A frame that is rendered only if the client reads it, so that more episodes can run at once."""
 
     def __init__(self, episode: Episode) -> None:
         self._episode = episode
@@ -47,7 +47,7 @@ def played(url: str, chunking: Any, seed: int) -> tuple[Outcome, int, list[int]]
     with closing(episode), Client(url, chunking=chunking, on_warning="log") as client:
         for _ in client.ticks():
             state = episode.environment.read("agent_pos")
-            action = client.step({"state": state, "images": {"img": Picture(episode)}})
+            action = client.step({"state": state, "images": {"img": LazyImage(episode)}})
             held += client.holding
             delays.append(client.delay)
             with SIMULATOR:
@@ -57,10 +57,14 @@ def played(url: str, chunking: Any, seed: int) -> tuple[Outcome, int, list[int]]
 
 
 def staggered(options: argparse.Namespace) -> Iterator[int]:
-    """Episodes that began together would all ask at the same ticks, and wait for one another."""
+    """Yield the seeds, the first ones spaced out in time.
+
+    Episodes that began together would all ask at the same ticks, and wait for one another.
+    """
     for number in range(min(options.first or options.episodes, options.episodes)):
         yield options.seed + number
-        time.sleep(SECONDS_A_CHUNK / options.at_once * (number < options.at_once))
+        if number < options.at_once:
+            time.sleep(SECONDS_A_CHUNK / options.at_once)
 
 
 def row(address: str, delay: int, options: argparse.Namespace) -> list[object]:

@@ -1,4 +1,4 @@
-"""One call of `Policy.infer` with a full-size model on a GPU: captured, and beside it kernel by kernel."""
+"""Time one call of `Policy.infer` with a full-size model on a GPU, with and without a CUDA graph."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Push-T episodes through `rollout`, beside the simulator alone.
+"""Time Push-T episodes through `rollout`, against the simulator alone.
 
 The floor is a pool of as many processes that replay the same actions in gym-pusht and render the same frames,
 with no policy and none of egopipe. The preset takes two shortcuts in gym-pusht, so a second pool replays with

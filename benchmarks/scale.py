@@ -1,7 +1,7 @@
 """How the fixed costs grow with the number of episodes: python -m benchmarks.scale
 
 Each size is a real project, with a source of one file for each episode, converted and trained for one step.
-The pictures are tiny, so what is measured is the cost of an episode and not of its pixels.
+The images are tiny, so what is measured is the cost of an episode and not of its pixels.
 """
 
 import argparse
@@ -40,7 +40,7 @@ CONFIG = {
 
 
 def build_project(root: Path, episodes: int) -> None:
-    """Goes on with whatever an earlier call left in `root`."""
+    """Create, convert and train a project, reusing whatever an earlier call left in `root`."""
     if not (root / "Snakefile").exists():
         (root / "recordings").mkdir(parents=True, exist_ok=True)
         random = np.random.default_rng(0)
@@ -61,7 +61,7 @@ def write_episode(path: Path, random: np.random.Generator) -> None:
 
 
 def snakemake(root: Path, *arguments: str, expect: str = "") -> float:
-    """Returns its peak memory in MB."""
+    """Run Snakemake in `root`, and return its peak memory in MB."""
     command = [sys.executable, "-m", "snakemake", "--cores=all", MODEL, *arguments]
     process = subprocess.Popen(command, cwd=root, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     with process:
@@ -95,14 +95,14 @@ def in_a_new_process(measure: Callable[[], dict[str, float]]) -> dict[str, float
 
 
 def measure(root: Path) -> dict[str, float]:
-    figures = in_a_new_process(partial(first_batch, root / STORE))
+    metrics = in_a_new_process(partial(first_batch, root / STORE))
     all_stages = partial(snakemake, root, "--dry-run", "--forceall", expect="rule convert:")
-    figures["Building the DAG of all stages, s"] = seconds(all_stages)
+    metrics["Building the DAG of all stages, s"] = seconds(all_stages)
     started = time.perf_counter()
     memory = snakemake(root, expect="Nothing to be done")
-    figures["A Snakemake call with nothing to do, s"] = time.perf_counter() - started
-    figures["Peak memory of that call, MB"] = memory
-    return figures
+    metrics["A Snakemake call with nothing to do, s"] = time.perf_counter() - started
+    metrics["Peak memory of that call, MB"] = memory
+    return metrics
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What the protocol adds to a request: the real openpi-client's round trip, less the time in the policy.
+"""Measure the protocol's overhead: the real openpi-client's round trip, minus the time in the policy.
 
 That covers packing, both copies through loopback, unpacking and the hand-over to the model's thread. The
 floor is the same client with a bare server, which unpacks nothing and runs the same policy on a copy of the
@@ -32,7 +32,7 @@ TURNS = 3
 
 
 def requests_for(policy: Policy) -> dict[str, dict]:
-    """Images are black, which the protocol does not compress and which fits any camera's shape."""
+    """Return a request for each image size. Black images will do, as the protocol does not compress."""
     observation = random_observation(policy.robot)
     shapes = {"224x224, as openpi's examples send": (3, 224, 224), "480x640": (480, 640, 3)}
     return {
@@ -42,7 +42,7 @@ def requests_for(policy: Policy) -> dict[str, dict]:
 
 
 def measure(urls: dict[str, str], label: str, request: dict, count: int) -> Iterator[list[str]]:
-    """A row for each server. They take turns, so that a busy spell of the machine falls on both."""
+    """Yield a row for each server. They take turns, so that a busy spell of the machine slows both."""
     order = [0] * (UNCOUNTED + math.ceil(count / TURNS))
     answers: dict[str, list[dict]] = {server: [] for server in urls}
     for _ in range(TURNS):
@@ -51,8 +51,8 @@ def measure(urls: dict[str, str], label: str, request: dict, count: int) -> Iter
     for server, counted in answers.items():
         in_policy = np.array([answer["policy_timing"]["infer_ms"] for answer in counted])
         overhead = np.array([answer["round_trip_ms"] for answer in counted]) - in_policy
-        figures = (len(pack(request)) / 1e6, np.median(in_policy), *np.percentile(overhead, [50, 99]))
-        yield [server, label, *(f"{figure:.2f}" for figure in figures)]
+        values = (len(pack(request)) / 1e6, np.median(in_policy), *np.percentile(overhead, [50, 99]))
+        yield [server, label, *(f"{value:.2f}" for value in values)]
 
 
 @contextmanager

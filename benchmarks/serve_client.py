@@ -14,7 +14,7 @@ from openpi_client.websocket_client_policy import WebsocketClientPolicy
 
 
 def letterboxed(request: dict[str, Any], side: int) -> dict[str, Any]:
-    """As openpi's ALOHA example prepares its images."""
+    """Resize and pad the request's images as openpi's ALOHA example does."""
     images = {
         name: image_tools.resize_with_pad(image, side, side).transpose(2, 0, 1)
         for name, image in request["images"].items()

@@ -15,7 +15,7 @@ from websockets.sync.server import ServerConnection, serve
 
 @contextmanager
 def slow_link(url: str, least: float, most: float) -> Iterator[str]:
-    """A reply leaves this many seconds after its request came, or when the server gives it, if that is later.
+    """Yield the URL of a relay that sends no reply sooner than `least` to `most` seconds after its request.
 
     The relay has a process of its own, so that it does not compete for the robot's interpreter.
     """

@@ -1,4 +1,4 @@
-"""How every benchmark measures and reports: contenders take turns, and the median counts."""
+"""Timing and reporting helpers for all benchmarks. Contenders take turns, and the median counts."""
 
 import platform
 import statistics
@@ -16,12 +16,12 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def alternating_medians(contenders: Mapping[str, Callable[[], float]], repeats: int) -> dict[str, float]:
-    """The median of what each contender returns. Taking turns spreads a machine's drift over all of them."""
-    figures: dict[str, list[float]] = {name: [] for name in contenders}
+    """Return the median result of each contender. Taking turns spreads a machine's drift over all."""
+    results: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(repeats):
         for name, measure in contenders.items():
-            figures[name].append(measure())
-    return {name: statistics.median(values) for name, values in figures.items()}
+            results[name].append(measure())
+    return {name: statistics.median(values) for name, values in results.items()}
 
 
 def hardware() -> str:
@@ -32,7 +32,7 @@ def hardware() -> str:
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Markdown, ready for docs/performance.md."""
+    """Print a Markdown table, ready for docs/performance.md."""
     print()
     for row in (header, ["---"] * len(header), *rows):
         print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -1,7 +1,7 @@
-"""The whole training step of the full-size models on a GPU, with random weights and no download.
+"""Time the whole training step of the full-size models on a GPU, with random weights and no download.
 
-Each case is timed twice, in turns: on a batch that stays on the device, as the published figures were, and
-fed by the real loader from a JPEG store. Unlike those figures, both include augmentation and clipping.
+Each case is timed twice, in turns: on a batch that stays on the device, as the published timings were, and
+fed by the real loader from a JPEG store. Unlike those timings, both include augmentation and clipping.
 """
 
 import argparse
