@@ -34,7 +34,7 @@
   }
 
   function addTabs() {
-    for (const each of here.pages) {
+    for (const each of here.pages.length > 1 ? here.pages : []) {
       const tab = link(each.url, each.title);
       if (each === page && !kept) tab.setAttribute("aria-current", "page");
       element("tabs").append(tab);
@@ -76,10 +76,10 @@
       "Made from": [...sources].map((each) => toFolder(folders.get(each))),
       "Used by": users.map((folder) => toFolder(folder)),
       "In this folder": all.filter((folder) => folder.parent === here.path && here.heading !== "sweeps").map((folder) => toFolder(folder)),
-      Episodes: here.heading === "runs" ? here.views.map((view) => link(escaped(`${here.path}/${view}`), view.slice(5, -5))) : [],
+      Predictions: here.heading === "runs" ? here.views.map((view) => link(escaped(`${here.path}/${view}`), view.slice(5, -5))) : [],
     };
     const related = make("div", { id: "related" });
-    for (const [title, links] of Object.entries(groups).filter(([, each]) => each.length)) {
+    for (const [title, links] of Object.entries(groups).slice(0, page ? undefined : 1).filter(([, each]) => each.length)) {
       const list = links.flatMap((each) => [", ", each]).slice(1);
       related.append(links.length > 12 ? make("details", {}, make("summary", {}, `${title}: ${links.length}`), ...list) : make("span", {}, `${title} `, ...list), " ");
     }

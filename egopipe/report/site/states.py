@@ -1,6 +1,7 @@
 """Find which published results are stale, at a small fraction of what `egopipe status` may cost."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -102,5 +103,8 @@ class States:
                 return State("unchecked", _UNCHECKED)
         else:
             stale_needs = stale_needs if PENDING in known.recipe.inputs.values() else []
-        changes = known.changes_since(receipt.recipe) if known.is_planned else []
-        return State("stale", "; ".join([*changes, *(f"waits for {need.label}" for need in stale_needs)]))
+        changes = []
+        with suppress(_TooCostly):
+            changes = known.changes_since(receipt.recipe) if known.is_planned else []
+        changes += [f"waits for {need.label}" for need in stale_needs]
+        return State("stale", "; ".join(changes) or "`egopipe status` says why")

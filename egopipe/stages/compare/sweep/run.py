@@ -63,7 +63,7 @@ def _pages(sweep: Sweep, point: str, seed: int) -> dict[str, str]:
     return {
         stage.title or key.capitalize(): stage.page
         for key, stage in sweep.dag.stages.items()
-        if stage.page and (folder / stage.page).exists()
+        if stage.heading == "runs" and stage.page and (folder / stage.page).exists()
     }
 
 
