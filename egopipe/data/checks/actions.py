@@ -1,5 +1,6 @@
 """Check that the action settings suit the recordings: `delta`, and ALOHA's grippers."""
 
+import json
 from collections.abc import Iterator, Mapping
 
 import numpy as np
@@ -14,8 +15,10 @@ from egopipe.data.checks.angles import flipping, wrapping
 from egopipe.data.checks.finding import Finding
 from egopipe.data.checks.profile import Profile, stacked
 from egopipe.data.sources.episode import Table
+from egopipe.data.sources.formats import vocabulary
 
 _WIDER = 1.2  # subtracting an unrelated joint gives 1.41, and a joint that lags its target about 1
+_NEARER = 0.3  # a target is much nearer to its own joint than to another, unless both move alike
 _GRIPPER_SLACK = 0.5  # real ALOHA grippers overshoot their calibration
 _GRIPPER_TRAVEL = 0.15  # a fraction of the full range; a gripper that never opens further is in metres
 
@@ -27,6 +30,7 @@ class Spreads:
         self._settings, self._count = settings, 0
         # (sum or sum of squares, before or after the subtraction, dimension)
         self._sums = np.zeros((2, 2, len(settings.delta_dimensions)))
+        self._distances: np.ndarray | float = 0.0  # summed squares, (delta dimension, state dimension)
 
     def add(self, table: Table) -> None:
         if table.state is not None and table.action is not None and self._sums.size:
@@ -34,7 +38,14 @@ class Spreads:
             both = np.array([action, action - table.state.T.take(self._settings.delta_origins, axis=0)])
             self._sums[0] += both.sum(axis=2)
             self._sums[1] += np.square(both).sum(axis=2)
+            state = table.state.astype(np.float64)
+            squares = np.square(action).sum(axis=1)[:, None] + np.square(state).sum(axis=0)
+            self._distances = self._distances + squares - 2 * action @ state
             self._count += table.length
+
+    def distances(self) -> np.ndarray:
+        """Return the root mean square distance of each delta dimension from each dimension of the state."""
+        return np.sqrt(np.maximum(np.atleast_2d(self._distances), 0) / max(1, self._count))
 
     def before_and_after(self) -> np.ndarray:
         """Return the stds (2, delta dimensions): of the action, and of the action minus the state."""
@@ -69,6 +80,38 @@ def pairing(given: ActionSettings, used: ActionSettings, state: Vector, action: 
         )
 
 
+def _following_others(spreads: Spreads, used: ActionSettings, state: Vector) -> Iterator[Finding]:
+    """Find delta dimensions that follow another joint than the one that is subtracted from them.
+
+    A bag's joints are sorted by name, for example, while its array of commands keeps its own order.
+    """
+    distances, (spread, _) = spreads.distances(), spreads.before_and_after()
+    if distances.shape != (len(used.delta_dimensions), state.width):
+        return
+    # A goal or a leader arm in the state is nearer than any joint, but is not what the action moves.
+    joints = [
+        d for d, key in enumerate(state.keys()) if d in used.delta_origins or _is_a_joint(key, state.label(d))
+    ]
+    followed = {}
+    pairs = zip(used.delta_dimensions, used.delta_origins, strict=True)
+    for (ours, theirs), own, moves in zip(pairs, distances, spread, strict=True):
+        nearest = min(joints, key=own.__getitem__)
+        if own[nearest] < _NEARER * own[theirs] and own[nearest] < moves:
+            followed[str(ours)] = state.label(nearest)
+    if followed:
+        which, line = spans(map(int, followed)), json.dumps(followed, ensure_ascii=False)
+        yield Finding(
+            f"The action's dimensions {which} follow other joints than those that `delta` "
+            f"subtracts from them. Set `delta_from: {line}` under `actions`.",
+            kind="joint_order",
+            subject=which,
+        )
+
+
+def _is_a_joint(words: tuple[str, ...], name: str) -> bool:
+    return bool(words) and not vocabulary.COMMAND.search(name) and "goal" not in name.lower()
+
+
 def widening(
     spreads: Spreads, used: ActionSettings, profiles: list[Profile], vectors: Mapping[str, Vector]
 ) -> Iterator[Finding]:
@@ -77,6 +120,9 @@ def widening(
     Subtracting a joint's position from its target should shrink it.
     """
     if not used.delta:
+        return
+    if misordered := list(_following_others(spreads, used, vectors["state"])):
+        yield from misordered  # which explains any widening
         return
     before, after = spreads.before_and_after()
     # Ignore a joint that hardly moves, whose lag widens too. A rotation that jumps has its own finding.

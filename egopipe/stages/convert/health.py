@@ -179,12 +179,6 @@ def _vector_warnings(what: str, extents: Mapping[str, ValueRange | None]) -> Ite
             yield f"No {what} was found. If the source has one, name its columns with `{what}`."
         return
     names = present[0].names
-    if others := [episode for episode, extent in extents.items() if extent and extent.names != names]:
-        yield stopping(
-            "joint_order",
-            f"The episodes name the {what}'s dimensions differently, so a column may hold several joints. "
-            f"Make {_episodes(others)} a recording of its own, or set {exclusion(others)}.",
-        )
     low = np.min([extent.low for extent in present], axis=0)
     high = np.max([extent.high for extent in present], axis=0)
     if constant := np.flatnonzero(low == high).tolist():

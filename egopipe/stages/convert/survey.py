@@ -4,6 +4,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,12 @@ def survey(source: Source, digests: FileDigests, threads: int) -> tuple[list[Sur
         usual = Counter(each.widths for each in valid).most_common(1)[0][0]
         faults += [_odd_width(each, usual) for each in valid if each.widths != usual]
         valid = [each for each in valid if each.widths == usual]
+    for what in ("state", "action"):
+        names = [extent.names if (extent := getattr(each, what)) else None for each in valid]
+        commonest = Counter(filter(None, names)).most_common(1)
+        is_odd = [bool(own) and own != commonest[0][0] for own in names]
+        faults += [_odd_names(each, what, commonest[0][0]) for each in compress(valid, is_odd)]
+        valid = [each for each, odd in zip(valid, is_odd, strict=True) if not odd]
     return valid, faults
 
 
@@ -158,6 +165,20 @@ def _odd_width(odd: Surveyed, usual: tuple[int, ...]) -> Fault:
         odd.episode.id,
         f"{odd.episode.file} has {odd.widths[0]} state and {odd.widths[1]} action dimensions, where most "
         f"episodes have {usual[0]} and {usual[1]}. Leave it out, or make it a dataset of its own.",
+    )
+
+
+def _odd_names(odd: Surveyed, what: str, usual: Sequence[str]) -> Fault:
+    own = getattr(odd, what).names
+    ours, theirs = (
+        some([name for name in one if name not in other] or one)
+        for one, other in ((own, usual), (usual, own))
+    )
+    return Fault(
+        odd.episode.id,
+        f"The {what} of {odd.episode.file} has {ours} where most episodes have {theirs}, so its columns "
+        f"would hold other joints. Leave it out, or list it in `source` and order its joints with "
+        f"recordings.NAME.{what} and `match_joints: position`.",
     )
 
 
