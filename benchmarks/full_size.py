@@ -44,7 +44,7 @@ class Case:
         )
 
     def _generated_store(self, folder: Path) -> Store:
-        """Blocks of colour with a little noise, which take about as long to decode as a camera's frames."""
+        """Write a store of noisy colour blocks, which decode about as slowly as a camera's frames."""
         height, width = self.frame_shape
         episodes = random_episodes([120] * 3, CAMERAS[: self.cameras], self.width, (height // 8, width // 8))
         grain = np.random.default_rng(0).integers(0, 8, (height, width, 3), np.uint8)

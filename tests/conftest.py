@@ -42,7 +42,7 @@ collect_ignore += [] if find_spec("lerobot") else ["lerobot"]
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
-    """The machine of `make gpu` may lack PyAV and Snakemake. A file that imports them is skipped there."""
+    """Under `-m gpu`, skip a file that needs PyAV or Snakemake, which the GPU machine may lack."""
     report = yield
     missing = re.search("No module named '(av|snakemake)'", report.longreprtext)
     if missing and collector.config.option.markexpr == "gpu":
@@ -65,7 +65,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def _built_project(tmp_path_factory):
-    """Built once, by real Snakemake, for all of xdist's workers."""
+    """A trained project that real Snakemake builds once for all of xdist's workers."""
     for package in "av", "snakemake":  # which the machine of `make gpu` may lack
         pytest.importorskip(package)
     from tests.support.once import built_once
@@ -99,7 +99,7 @@ def small(project):
 
 @pytest.fixture
 def no_report(monkeypatch):
-    """Drawing the page takes longer than these tests' training."""
+    """Skip the training report, which takes longer to draw than these tests take to train."""
     monkeypatch.setattr(
         "egopipe.stages.train.run.write_training_report", lambda path, *_: path.write_text("")
     )
@@ -107,7 +107,7 @@ def no_report(monkeypatch):
 
 @pytest.fixture
 def mishaps(monkeypatch):
-    """Maps a step to what happens, once, just before it is taken."""
+    """A dict from a step to a function that is called once with the trainer, just before that step."""
     from egopipe.training.trainer import Trainer
 
     planned, step = {}, Trainer.step
@@ -122,7 +122,7 @@ def mishaps(monkeypatch):
 
 @pytest.fixture
 def steps_taken(monkeypatch):
-    """The number of each training step that this process takes."""
+    """A list that gets the number of each training step that this process takes."""
     from egopipe.training.trainer import Trainer
 
     taken, step = [], Trainer.step

@@ -14,7 +14,7 @@ from tests.support.rollouts import write_toy_model
 
 
 class Scripted:
-    """A server whose action is the observation's tick, and its own place in the chunk. It can be held up."""
+    """A server whose action is [the observation's tick, its index in the chunk]. `answers` can stall it."""
 
     def __init__(self, metadata):
         self.metadata, self.requests, self.extra = dict(metadata), [], {}

@@ -21,7 +21,7 @@ def types_of(is_ros1):
 
 
 class Recorder:
-    """Times are milliseconds. A message is received `late` after its stamp."""
+    """Collects a bag's messages. Times are milliseconds, and a message arrives `late` after its stamp."""
 
     def __init__(self, is_ros1):
         self.is_ros1, self.store, self.messages = is_ros1, types_of(is_ros1), []
@@ -33,7 +33,8 @@ class Recorder:
         stamp = self.make(
             "builtin_interfaces/Time", *divmod(0 if time is None else START + round(time * MS), 10**9)
         )
-        return self.make("std_msgs/Header", *[0] * self.is_ros1, stamp, "")
+        sequence_number = [0] if self.is_ros1 else []
+        return self.make("std_msgs/Header", *sequence_number, stamp, "")
 
     def add(self, topic, time, message):
         self.messages.append((START + round(time * MS), topic, message))
@@ -63,7 +64,7 @@ class Recorder:
 
 @contextmanager
 def recording(path, storage="mcap", compression=None):
-    """`storage` is mcap, sqlite3 or ros1."""
+    """Yield a `Recorder`, and then write its messages as a bag. `storage` is mcap, sqlite3 or ros1."""
     recorder = Recorder(storage == "ros1")
     yield recorder
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -95,7 +96,7 @@ def joint_values(number):
 
 
 def write_steady(path, episode=0, frames=4, storage="mcap", compression=None):
-    """A camera at 10 Hz, and joints and commands that come just before each frame."""
+    """Write a bag with a camera at 10 Hz, and joints and commands that come just before each frame."""
     with recording(path, storage, compression) as bag:
         for number in range(frames):
             bag.compressed(TOP, 100 * number + 5, jpeg(frame(0, episode, number)))

@@ -44,7 +44,7 @@ def set_width(browser, width):
 
 
 def pictures_in(browser, selector):
-    """The pixels that the browser has decoded for these images."""
+    """Return the pixels that the browser has decoded for these images."""
     script = """
         const [selector, done] = arguments;
         Promise.all([...document.querySelectorAll(selector)].map(async (image) => {

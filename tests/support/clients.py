@@ -8,7 +8,7 @@ from egopipe_client import Client
 
 
 def patient(url, **options):
-    """At this rate the first answer takes one tick, and no action is ever outdated.
+    """Return a client so slow that the first answer takes one tick, and no action is ever outdated.
 
     It plays what the server plans, asks every third tick, and sends all that is left of a chunk.
     """
@@ -26,7 +26,7 @@ def answered(client):
 
 
 def stepped(client, ticks, see=at):
-    """Each request is answered before the next tick."""
+    """Step the client and return its actions. Each request is answered before the next tick."""
     actions = []
     for tick in ticks:
         actions.append(client.step(see(tick)).tolist())

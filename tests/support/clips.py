@@ -5,7 +5,7 @@ import numpy as np
 
 
 def moving_pattern(length, height, width, seed):
-    """Frames that all differ, and that an encoder predicts from their neighbours."""
+    """Return frames that all differ, and that an encoder predicts from their neighbours."""
     coarse = np.random.default_rng(seed).integers(0, 256, (height // 8 + 1, (width + 2 * length) // 8 + 1, 3))
     scene = coarse.astype(np.uint8).repeat(8, axis=0).repeat(8, axis=1)
     return [scene[:height, 2 * frame : 2 * frame + width].copy() for frame in range(length)]

@@ -1,4 +1,4 @@
-"""Frames that say which they are.
+"""Frames whose pixels encode their camera, episode and frame number.
 
 The top half is 16 stripes, white for 1 and least significant first, that spell
 `camera << 15 | episode << 10 | frame`. The lower-left quarter is red, which shows exchanged channels.
@@ -40,17 +40,17 @@ def read_code(frame):
 
 
 def assert_exact(episode, cameras=("top", "wrist"), number=None, frames=None):
-    """A stored episode has the right rows, and for each the right frame in the right colours."""
+    """Assert that a stored episode has the right rows, and for each the right frame and colours."""
     number = int(episode.id) if number is None else number
     frames = range(len(episode)) if frames is None else frames
     np.testing.assert_allclose(episode.state, coded_state(number, frames), atol=1e-6)
     np.testing.assert_allclose(episode.action, coded_state(number, frames) + 0.5, atol=1e-6)
     assert sorted(episode.cameras) == sorted(cameras)
     for position, camera in enumerate(cameras):
-        pictures = episode.frames(camera)
-        assert [read_code(picture) for picture in pictures] == [code(position, number, n) for n in frames]
-        height, width = pictures.shape[1:3]
-        assert np.abs(pictures[:, 3 * height // 4, width // 4].astype(int) - RED).max() <= 12
+        images = episode.frames(camera)
+        assert [read_code(image) for image in images] == [code(position, number, n) for n in frames]
+        height, width = images.shape[1:3]
+        assert np.abs(images[:, 3 * height // 4, width // 4].astype(int) - RED).max() <= 12
 
 
 _TUNING = {
@@ -73,7 +73,7 @@ def write_video(
     prepare=None,
     **muxing,
 ):
-    """`frames` are RGB arrays or video frames, shown at `ticks` of 1 / fps. `prepare` may tag the stream."""
+    """Encode RGB arrays or video frames, shown at `ticks` of 1 / fps. `prepare` may tag the stream."""
     options = {"g": str(gop), "bf": str(b_frames), "crf": "10", "threads": "1", **_TUNING.get(codec, {})}
     if codec == "libx264":
         options["x264-params"] = f"open-gop={open_gop:d}:b-adapt=0:scenecut=0"

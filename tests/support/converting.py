@@ -11,7 +11,7 @@ from egopipe.stages.table import open_dag
 
 
 def dag_for(source, results, settings=None, threads=None):
-    """`settings` are dotted keys under the dataset, which is named `d`."""
+    """Open a DAG with one dataset, `d`. `settings` are dotted keys under it."""
     values = {"source": str(source), **(settings or {})}
     assignments = [f"datasets.d.{key}={json.dumps(value)}" for key, value in values.items()]
     loaded = load_config([], [f"results={json.dumps(str(results))}", *assignments])
@@ -30,7 +30,7 @@ def refusal_of(source, settings=None):
 
 
 def stop_of(source, settings=None):
-    """The message with which training would refuse this source, or "" if it would not."""
+    """Return the message with which training would refuse this source, or "" if it would not."""
     with dag_for(source, source.parent / "results", settings, 2) as dag:
         convert_dataset(dag, "d")
         try:

@@ -17,7 +17,7 @@ def export(*options, status=0):
 
 
 def export_file(file, target, *options, status=0):
-    """Returns the folder, which lies beside `file`."""
+    """Export a model file, and return the export's folder, which lies beside it."""
     out = file.parent / f"for {target}"
     export("--checkpoint", file, "--format", target, "--out", out, *options, status=status)
     return out
@@ -28,7 +28,10 @@ def read(path):
 
 
 def published_model_writer(folder, monkeypatch):
-    """A `write_model` for the size `base`, shrunk to `tiny`, with a small tokenizer taken for PaliGemma's."""
+    """Return a `write_model` whose models pass for the published one.
+
+    The size `base` is shrunk to `tiny`, and a small tokenizer stands in for PaliGemma's.
+    """
     monkeypatch.setitem(SIZES, "base", SIZES["tiny"])
     monkeypatch.setattr("egopipe.models.pi05.export.exported_model.PUBLISHED_VOCABULARY", 320)
     assets = {"tokenizer.model": sentencepiece_model()}

@@ -89,7 +89,7 @@ def write_maniskill(path, cameras=True):
 
 
 def write_egoverse(path, episode, length, numbers=None, spans=(), block=100, sharded=True, **attributes):
-    """`numbers` replaces a person's three poses."""
+    """Write one EgoVerse episode. `numbers` replaces a person's three poses."""
     if numbers is None:
         poses = np.split(states(episode, length, 21).astype(np.float64), 3, axis=1)
         numbers = dict(zip(("obs_head_pose", "left.obs_ee_pose", "right.obs_ee_pose"), poses, strict=True))
@@ -123,7 +123,7 @@ def write_byte_strings(group, key, pieces, sharded):
 def write_replay(
     path, lengths, chunk=7, columns=None, camera="img", pixels=lambda frames: frames, codec="auto"
 ):
-    """`columns` maps names to the dimensions of the coded state that they hold."""
+    """Write a replay buffer. `columns` maps names to the dimensions of the coded state that they hold."""
     state = np.concatenate([states(episode, length, 7) for episode, length in enumerate(lengths)])
     arrays = (
         {"state": state, "action": state + 0.5}
@@ -145,7 +145,7 @@ def write_replay(
 
 
 def write_real_robot(folder, lengths, speedup=3, keyframes=5):
-    """Rows at 10 Hz, and two cameras that run `speedup` times as fast."""
+    """Write Diffusion Policy's real-robot layout: rows at 10 Hz, and two cameras `speedup` times as fast."""
     buffer = write_replay(folder / "replay_buffer.zarr", lengths, camera=None)
     clock = np.concatenate([1.7e9 + 100 * episode + np.arange(n) / 10 for episode, n in enumerate(lengths)])
     zarr.open_group(buffer, mode="a").create_array("data/timestamp", data=clock)

@@ -27,7 +27,7 @@ def run_with(**evaluate):
 
 
 class ScriptedPolicy:
-    """`act` takes a state and its noise, and gives anything that broadcasts to a chunk."""
+    """A policy whose `act` maps a state and its noise to anything that broadcasts to a chunk."""
 
     def __init__(self, robot, act):
         self.robot, self.cameras, self._act = robot, tuple(robot.cameras), act

@@ -29,7 +29,7 @@ def make_model(embodiments=(ROBOT,), assets=NARROW_TEXT, **settings):
 
 
 def make_example(model, embodiment=ROBOT, batch=3, present=None, prompts=PROMPTS, side=32, device="cpu"):
-    """`present` maps the batch's cameras to the samples that have them; by default all have all."""
+    """Return a random batch. `present` maps each camera to the samples that have it, by default all."""
     generator = torch.Generator().manual_seed(1)
     if present is None:
         present = {camera: [True] * batch for camera in embodiment.cameras}

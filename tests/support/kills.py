@@ -30,7 +30,7 @@ _FORKS.set_forkserver_preload(
 
 
 def run_stage(project, arguments, kill_at=None):
-    """Returns the exit status, the number of operations in each phase that was reached, and the output.
+    """Run a stage, and return its exit status, its count of operations in each phase, and its output.
 
     `kill_at` is a phase and a number of operations. If the phase has fewer, the kill comes at its end.
     """
@@ -58,7 +58,10 @@ def _run(root, arguments, kill_at, counts, log):
 
 
 class _Watcher:
-    """Work starts when the stage takes its lock, and publishing once its receipt is in place."""
+    """Counts file operations by phase, and kills the process at the chosen one.
+
+    Work starts when the stage takes its lock, and publishing once its receipt is in place.
+    """
 
     def __init__(self, root, stage, kill_at, report_to):
         self._root, self._stage, self._report_to = str(root), stage, report_to

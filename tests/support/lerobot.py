@@ -34,7 +34,10 @@ def write_lerobot(
     video_path=None,
     **encoding,
 ):
-    """`lengths` may map ids to lengths. `pictures`, "PNG" or "JPEG", puts the frames inside the tables."""
+    """Write a coded LeRobot dataset.
+
+    `lengths` may map ids to lengths. `pictures`, "PNG" or "JPEG", puts the frames inside the tables.
+    """
     lengths = lengths if isinstance(lengths, dict) else dict(enumerate(lengths))
     shared = version == "v3.0"
     data_path = data_path or (V3_DATA if shared else V2_DATA)
@@ -140,7 +143,7 @@ def edit_features(root, features):
 
 
 def edit_table(path, change):
-    """`change` alters the columns, a dict of lists, in place."""
+    """Rewrite a Parquet file after `change` has altered its columns, a dict of lists, in place."""
     columns = pq.read_table(path).to_pydict()
     change(columns)
     pq.write_table(pa.table(columns), path)

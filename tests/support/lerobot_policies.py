@@ -39,7 +39,7 @@ SMALL = {
 
 
 def write_vlm(folder):
-    """A SmolVLM with random weights, whose tokens are bytes."""
+    """Write a SmolVLM with random weights, whose tokens are bytes."""
     import transformers
     from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -73,7 +73,7 @@ def model_section(policy, vlm, **settings):
 
 
 def moment(episode, frame):
-    """The joints' angles, and a smooth picture from each camera."""
+    """Return the joints' angles at one frame, and a smooth image from each camera."""
     time = frame + 5.0 * episode
     angles = 20 * np.sin(time / np.arange(4, 10)) + np.arange(6) * 10
     rows, columns, colours = np.indices((48, 64, 3))
@@ -87,9 +87,9 @@ def record(root):
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
 
     joints = {"dtype": "float32", "shape": (6,), "names": JOINTS}
-    picture = {"dtype": "image", "shape": (48, 64, 3), "names": ["height", "width", "channels"]}
+    camera_feature = {"dtype": "image", "shape": (48, 64, 3), "names": ["height", "width", "channels"]}
     features = {"observation.state": joints, "action": joints}
-    features |= {f"observation.images.{name}": picture for name in ("top", "wrist")}
+    features |= {f"observation.images.{name}": camera_feature for name in ("top", "wrist")}
     dataset = LeRobotDataset.create("local/arm", 30, features, root, "so101_follower", use_videos=False)
     for episode, length in enumerate(LENGTHS):
         for frame in range(length):
@@ -103,7 +103,7 @@ def record(root):
 
 
 def create_project(root, vlm):
-    """It has a run for each policy, under the policy's name."""
+    """Create a project with a run for each policy, under the policy's name."""
     project = Project(root)
     init_project(root, None)
     record(project.source)

@@ -16,7 +16,7 @@ ALOHA_ACTIONS = {"horizon": 6, "delta": "0-5,7-12", "convention": "aloha"}
 
 
 def random_summary(shape, seed):
-    """Every figure differs in every dimension, so that taking the wrong one shows."""
+    """Return statistics that all differ, in every dimension, so that using the wrong one shows."""
     random = np.random.default_rng(seed)
     mean, std = random.uniform(-0.5, 0.5, shape), random.uniform(0.3, 0.6, shape)
     below, above = random.uniform(1.5, 2.5, (2, *shape)) * std
@@ -46,7 +46,10 @@ def make_robot(name="arm", actions=ALOHA_ACTIONS, state_dim=14, action_dim=14, p
 
 
 def write_model(path, robots=None, *, name="pi05", ema=False, assets=None, **model_settings):
-    """`model_settings` are keys of the run's `model` section. With `ema`, the average is other weights."""
+    """Write a model file with random weights.
+
+    `model_settings` are keys of the run's `model` section. With `ema`, the average is other weights.
+    """
     robots = robots or [make_robot()]
     size = {} if name == "compact" else {"size": "tiny"}
     model_section = {"name": name, **size, "sampling_steps": 3, **model_settings}
@@ -63,7 +66,7 @@ def write_model(path, robots=None, *, name="pi05", ema=False, assets=None, **mod
 
 
 def random_observation(robot, seed=0):
-    """Frames are at their stored size."""
+    """Return a random observation, with frames at their stored size."""
     random = np.random.default_rng(seed)
     images = {name: random.integers(0, 256, (*size, 3), np.uint8) for name, size in robot.cameras.items()}
     state = random.uniform(0.1, 0.9, robot.state_dim).astype(np.float32)

@@ -1,4 +1,4 @@
-"""Recordings with smooth motion and named joints, and what the commands say of them."""
+"""Recordings with smooth motion and named joints, and the commands' output for them."""
 
 import json
 import re
@@ -14,19 +14,19 @@ from tests.support.lerobot import edit_features, edit_tables, write_lerobot
 
 
 def wave(seed, frames, width):
-    """Each joint swings between -1 and 1 at a speed of its own."""
+    """Return positions in which each joint swings between -1 and 1 at its own speed."""
     random = np.random.default_rng(seed)
     speeds, phases = random.uniform(0.05, 0.1, width), random.uniform(0, 6, width)
     return np.sin(speeds * np.arange(frames)[:, None] + phases).astype(np.float32)
 
 
 def following(positions):
-    """The state and the action of a robot that reaches each target one row later."""
+    """Return the state and the action of a robot that reaches each target one row later."""
     return positions[:-1], positions[1:]
 
 
 def write_motions(root, episodes, state_names, action_names=None, cameras=(), version="v3.0", **options):
-    """A LeRobot dataset of (state, action) pairs. Its cameras show coded frames."""
+    """Write a LeRobot dataset of (state, action) pairs. Its cameras show coded frames."""
     write_lerobot(root, [len(state) for state, _ in episodes], version, cameras, **options)
     keys = ("observation.state", "action")
 
@@ -42,7 +42,7 @@ def write_motions(root, episodes, state_names, action_names=None, cameras=(), ve
 
 
 def write_demos(path, demos, **attributes):
-    """A file as robomimic and Isaac Lab write it. In a demo, a key that begins with @ is an attribute."""
+    """Write a file as robomimic and Isaac Lab do. In a demo, a key that begins with @ is an attribute."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with h5py.File(path, "w") as file:
         file.create_group("data").attrs.update(attributes)
@@ -68,7 +68,7 @@ def said_by(command, source, settings=None, status=0):
 
 
 def warnings_on(source, settings=None):
-    """The warnings of `inspect`, whose last line must count them."""
+    """Return the warnings of `inspect`, whose last line must count them."""
     lines = said_by("inspect", source, settings).splitlines()
     found = [line.removeprefix("Warning: ") for line in lines if line.startswith("Warning: ")]
     counted = {0: "No faults found.", 1: "the warning above"}.get(len(found))
@@ -77,12 +77,12 @@ def warnings_on(source, settings=None):
 
 
 def notes_on(source, settings=None):
-    """The notes of `inspect`, which must find nothing that stops training."""
+    """Return the notes of `inspect`, which must find nothing that stops training."""
     printed = said_by("inspect", source, settings)
     assert printed.endswith("No faults found.\n"), printed
     return re.findall(r"^  Note +(.*)$", printed, re.MULTILINE)
 
 
 def remedy_in(text, key):
-    """The setting that a message offers between backticks, as a user would paste it."""
+    """Parse the setting that a message offers between backticks, as a user would paste it."""
     return yaml.safe_load(re.search(rf"`({key}: [^`]+)`", text)[1])

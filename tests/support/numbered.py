@@ -23,7 +23,7 @@ def pictures(camera, episode, length):
 
 
 def states(episode, length, width):
-    """No two values in a recording are equal."""
+    """Return an episode's states. No two values in a recording are equal."""
     return (1000 * episode + np.arange(length)[:, None] + np.arange(1, width + 1) / 32).astype(np.float32)
 
 
@@ -38,7 +38,7 @@ def as_rgb(frame):
 
 
 def shown(camera):
-    """A camera's frames as RGB, which must have the size that its probe gave."""
+    """Return a camera's frames as RGB, and assert that they have the size that its probe gave."""
     footage = camera.probe(FileDigests())
     frames = np.stack([as_rgb(frame) for frame in camera.frames()])
     assert frames.dtype == np.uint8 and frames.shape[1:] == (footage.height, footage.width, 3)
@@ -46,7 +46,7 @@ def shown(camera):
 
 
 def assert_frames(episode, number, frames):
-    """Each camera shows these frames of episode `number`, in true colours."""
+    """Assert that each camera shows these frames of episode `number`, in true colours."""
     assert episode.cameras() and episode.table().length == len(frames)
     for position, camera in enumerate(episode.cameras().values()):
         pixels = shown(camera)
@@ -56,7 +56,7 @@ def assert_frames(episode, number, frames):
 
 
 def assert_exact(source, lengths, width):
-    """The action is the state plus 0.5."""
+    """Assert every episode's states, frames and actions. The action is the state plus 0.5."""
     for number, (episode, length) in enumerate(zip(source.episodes, lengths, strict=True)):
         np.testing.assert_array_equal(episode.table().state, states(number, length, width), strict=True)
         np.testing.assert_array_equal(
@@ -70,7 +70,7 @@ def digests(episode):
 
 
 def fault_of(episode):
-    """The message of an episode's fault, which must show before any frame is asked for."""
+    """Return the message of an episode's fault, which must be raised before any frame is decoded."""
     with pytest.raises(InputError) as raised:
         episode.table()
         digests(episode)

@@ -19,13 +19,13 @@ TASKS = ("uncap the pen", "wait", "put the red cube in the bowl on the left")
 
 
 def random_like(name, tensor):
-    """Large enough that every tensor matters, and small enough that no softmax saturates."""
+    """Return random weights, large enough that every tensor matters and too small to saturate a softmax."""
     is_norm_scale = tensor.ndim == 1 and name.endswith("weight")
     return torch.randn_like(tensor) * (0.3 if tensor.ndim == 1 else tensor[0].numel() ** -0.5) + is_norm_scale
 
 
 def random_model(embodiments=(ALOHA,), seed=0, assets=None, **settings):
-    """Every weight is random, since fresh zeros would hide a wrong connection."""
+    """Return a model in which every weight is random, since initial zeros would hide a wrong connection."""
     torch.manual_seed(seed)
     model = Pi05(Pi05Settings(**settings), embodiments, assets or {})
     for name, tensor in model.state_dict().items():
@@ -44,7 +44,7 @@ def write_weights(folder, tensors):
 
 
 def sentencepiece_model(**options):
-    """A real model with PaliGemma's special ids, digits and whitespace rules, and a small vocabulary."""
+    """Train a small SentencePiece model with PaliGemma's special ids, digits and whitespace rules."""
     model = io.BytesIO()
     lines = [f"Task: {task}, State: 12 255 -1 7 40 98 63; Action: " for task in TASKS]
     paligemma = {"pad_id": 0, "eos_id": 1, "bos_id": 2, "unk_id": 3, "split_digits": True}
@@ -81,7 +81,7 @@ class Batch:
 
 
 def random_batch(model, embodiment=ALOHA, tasks=TASKS, present=None, seed=0, device="cpu"):
-    """`present` has a flag per sample for each camera in the batch; by default every sample has them all."""
+    """Return a random batch. `present` has a flag per sample for each camera, by default all true."""
     generator = torch.Generator().manual_seed(seed)
     size, horizon = len(tasks), embodiment.horizon
 

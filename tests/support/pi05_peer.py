@@ -6,7 +6,7 @@ from transformers import PI05Config, PI05ForConditionalGeneration
 
 
 def load_peer(model, folder, horizon):
-    """transformers reads the published layout in `folder` by itself, which also checks the names."""
+    """Load transformers' pi0.5 from the published layout in `folder`, which also checks the names."""
     vision, vocabulary = model.size.vision, len(model.prefix.table)
     vision_config = {
         "model_type": "siglip_vision_model",
@@ -48,14 +48,16 @@ def _gemma_config(size, vocabulary):
 
 
 def plain_prompt(task, state):
-    """The byte tokenizer's ids, with the state binned as openpi bins it."""
+    """Return the byte tokenizer's ids, with the state binned as openpi bins it."""
     bins = np.digitize(state, np.linspace(-1, 1, 257)[:-1]) - 1
     text = f"Task: {task}, State: {' '.join(map(str, bins))};\nAction: "
     return [2, *(byte + 3 for byte in text.encode())]
 
 
 def peer_observation(model, batch, cameras, text_length=None, keep_gaps=False):
-    """`cameras` are the slots that the peer is given, present or not.
+    """Return the batch as the peer's inputs.
+
+    `cameras` are the slots that it is given, present or not.
 
     transformers gives an absent camera no tokens. With `keep_gaps` it gets masked ones, as in openpi.
     """

@@ -20,26 +20,26 @@ def aloha_command(actions):
     return actions
 
 
-def normalized(values, figures, mode="quantile"):
+def normalized(values, statistics, mode="quantile"):
     if mode == "zscore":
-        return (values - figures["mean"]) / (np.array(figures["std"]) + 1e-6)
-    low, high = _ends(figures, mode)
+        return (values - statistics["mean"]) / (np.array(statistics["std"]) + 1e-6)
+    low, high = _ends(statistics, mode)
     return 2 * (values - low) / (high - low + 1e-6) - 1
 
 
-def unnormalized(values, figures, mode="quantile"):
+def unnormalized(values, statistics, mode="quantile"):
     if mode == "zscore":
-        return values * (np.array(figures["std"]) + 1e-6) + figures["mean"]
-    low, high = _ends(figures, mode)
+        return values * (np.array(statistics["std"]) + 1e-6) + statistics["mean"]
+    low, high = _ends(statistics, mode)
     return (values + 1) / 2 * (high - low + 1e-6) + low
 
 
-def _ends(figures, mode):
-    return (np.array(figures[name]) for name in (("q01", "q99") if mode == "quantile" else ("min", "max")))
+def _ends(statistics, mode):
+    return (np.array(statistics[name]) for name in (("q01", "q99") if mode == "quantile" else ("min", "max")))
 
 
 def on_black_square(image):
-    """uint8 (H, W, 3), no higher than wide, as openpi's client pads it."""
+    """Pad uint8 (H, W, 3), no higher than wide, to a square, as openpi's client does."""
     height, width = image.shape[:2]
     top = (width - height) // 2
     return np.pad(image, ((top, width - height - top), (0, 0), (0, 0)))

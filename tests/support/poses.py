@@ -20,7 +20,7 @@ def somewhere(seed):
 
 
 def path(seed, frames):
-    """A gripper that points down, so that its rotation vector keeps passing half a turn."""
+    """Return the poses of a gripper that points down, so that its rotation vector keeps passing pi."""
     random, times = np.random.default_rng(seed), np.arange(frames)[:, None]
     position, turn = (size * np.sin(times / 9 + random.uniform(0, 6, 3)) for size in (0.1, 0.4))
     return matrices(
@@ -33,7 +33,7 @@ def opening(seed, frames):
 
 
 def written(poses, form):
-    """Position and rotation of (N, 4, 4), as recordings and models spell them."""
+    """Convert (N, 4, 4) poses to rows of position and rotation, with the rotation in the given form."""
     rotation = Rotation.from_matrix(poses[:, :3, :3])
     spell = {
         "vector": rotation.as_rotvec,
@@ -45,13 +45,13 @@ def written(poses, form):
 
 
 def rows_of(paths, form):
-    """Each arm's pose and gripper, side by side."""
+    """Return rows with each arm's pose and gripper, side by side."""
     arms = (np.hstack([written(each, form), opening(n, len(each))]) for n, each in enumerate(paths))
     return np.hstack(list(arms)).astype(np.float32)
 
 
 def poses_in(rows, arms):
-    """The inverse of `rows_of`, as (arm, row, 4, 4)."""
+    """Invert `rows_of`, and return the poses as (arm, row, 4, 4)."""
     found = []
     for arm in np.hsplit(np.float64(rows), arms):
         spelt = arm[:, 3:-1]
@@ -62,7 +62,7 @@ def poses_in(rows, arms):
 
 
 def write_umi(folder, lengths, arms=1, world=None):
-    """`world` gives each episode's calibration tag."""
+    """Write a UMI replay buffer. `world` gives each episode's calibration tag."""
     write_replay(folder, lengths, columns={}, camera="camera0_rgb", chunk=sum(lengths))
     episodes = [
         rows_of(
@@ -79,7 +79,10 @@ def write_umi(folder, lengths, arms=1, world=None):
 
 
 def write_eva(folder, episode, length, cameras, **attributes):
-    """`cameras` has the camera's pose for each side. The arms move as `write_person`'s hands are seen to."""
+    """Write a robot's EgoVerse episode, whose arms move as `write_person`'s hands are seen to.
+
+    `cameras` has the camera's pose for each side.
+    """
     numbers = {}
     for side, camera in cameras.items():
         poses = written(camera @ path([episode, len(side)], length), "quaternion")

@@ -65,7 +65,7 @@ class Project:
         return project
 
     def copy(self, root):
-        """As a careless copy is: new file times, and no hard links."""
+        """Copy the project as a careless user would: with new file times, and without hard links."""
         shutil.copytree(self.root, root, copy_function=shutil.copy)
         return Project(root)
 
@@ -78,7 +78,7 @@ class Project:
         self.config.write_text(yaml.safe_dump(values))
 
     def call(self, *arguments):
-        """A command in this process, which saves importing torch again. Returns its exit status."""
+        """Run a command in this process, which saves importing torch again. Returns its exit status."""
         with chdir(self.root), pytest.raises(SystemExit) as exited:
             main([str(argument) for argument in arguments])
         return exited.value.code
@@ -94,7 +94,7 @@ class Project:
         return printed.getvalue()
 
     def run(self, module, *arguments, status=0, env=None):
-        """A command in a process of its own. Returns all that it printed."""
+        """Run a command in a process of its own, and return all that it printed."""
         with self.start(module, *arguments, env=env) as process:
             output, _ = process.communicate(timeout=600)
         assert process.returncode == status, output
@@ -122,11 +122,11 @@ class Project:
         return self.run("snakemake", "--cores", "1", target, *arguments, status=status)
 
     def scheduled(self, *arguments):
-        """The rules that Snakemake would run."""
+        """Return the rules that Snakemake would run."""
         return rules_in(self.snakemake(*arguments, "--dry-run"))
 
     def finished_work(self):
-        """Each piece of finished work, with a mark that changes if it is ever computed again."""
+        """Map each piece of finished work to a file time that changes if it is ever computed again."""
         marks = [
             *self.root.glob("results/**/history/*/receipt.json"),
             *self.root.glob("results/data/*/episodes/*.zarr/zarr.json"),

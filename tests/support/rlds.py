@@ -79,7 +79,7 @@ def nested(flat):
 
 
 def write_rlds(folder, splits, steps=STEPS, name="lab"):
-    """`splits` gives each split's shards, and a shard is a list of episodes."""
+    """Write an RLDS dataset. `splits` gives each split's shards, and a shard is a list of episodes."""
     folder.mkdir(parents=True, exist_ok=True)
     listed = [{"name": key, "shardLengths": [str(len(s)) for s in own]} for key, own in splits.items()]
     (folder / "dataset_info.json").write_text(json.dumps({"name": name, "splits": listed}))
@@ -98,7 +98,7 @@ def write_numbered(folder, lengths=(3, 2, 4)):
 
 
 def fields(data):
-    """The payloads of a message whose fields all state their length."""
+    """Yield the payloads of a message whose fields all state their length."""
     position = 0
     while position < len(data):
         size = shift = 0

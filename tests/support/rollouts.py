@@ -1,4 +1,4 @@
-"""The toy environment's robot, and the plain loop that rollouts are held equal to."""
+"""The toy environment's robot, and the plain loop that rollouts are compared with."""
 
 import math
 import shutil
@@ -24,7 +24,7 @@ def toy_robot(name="arm", **fields):
 
 
 def write_toy_model(path, robot=None, **settings):
-    """A small `compact` with random weights. It knows no ranges unless its robot does."""
+    """Write a small `compact` with random weights. It knows no ranges unless its robot does."""
     small = {"image_size": 16, "channels": 4, "keypoints": 2, "width": 32, "depth": 1}
     assets = {"tasks.json": b'["uncap the pen"]'}
     return write_model(
@@ -42,7 +42,7 @@ def see_toy(observation, _env):
 
 
 def plain_episode(policy, env, seed, see=see_toy, execute=3, delay=0, chunking="plain"):
-    """One step at a time, keeping every observation. Returns the actions, the rewards and the infos."""
+    """Play an episode one step at a time, keeping every observation. Returns actions, rewards and infos."""
     observation, _ = env.reset(seed=seed)
     seen, chunks, actions, rewards, infos = [], {}, [], [], []
     for step in range(10**6):
@@ -63,7 +63,7 @@ def plain_episode(policy, env, seed, see=see_toy, execute=3, delay=0, chunking="
 
 
 def plain_toy_episodes(policy_of_seed, seeds=range(40, 45), score=math.fsum, make=None, **options):
-    """The entries that `rollout.json` should have."""
+    """Return the entries that `rollout.json` should have."""
     episodes = []
     for seed in seeds:
         env = gymnasium.make("Swirl-v0", disable_env_checker=True, **make or {})

@@ -27,7 +27,10 @@ WAIT = 30
 
 @contextmanager
 def starting(file, api_key=None, before_infer=None, port=0, renames=None, strict=None, seed=0):
-    """Yields the port and a future URL. `before_infer` runs on the model's thread, also for the warm-up."""
+    """Start a server on a thread.
+
+    Yields the port and a future URL. `before_infer` runs on the model's thread, also for the warm-up.
+    """
     checkpoint = open_model(file)
     policy = policy_of(checkpoint, "cpu", seed)
     if before_infer:
@@ -85,7 +88,7 @@ def server_process(checkpoint, *options, **popen_options):
 
 
 def plain_unpack(message):
-    """As a client reads a reply, without the server's code."""
+    """Decode a reply as a client does, without the server's code."""
 
     def array(entries):
         if b"__ndarray__" not in entries:
@@ -96,7 +99,10 @@ def plain_unpack(message):
 
 
 def through_openpi_client(url, requests, orders=None, **options):
-    """Each of `orders` lists the requests that one client sends. Returns each client's answers."""
+    """Send requests with openpi's client, and return each client's answers.
+
+    Each of `orders` lists the requests that one client sends.
+    """
     job = {"url": url, "requests": requests, "orders": orders or [list(range(len(requests)))], **options}
     client = subprocess.run(
         [OPENPI_PYTHON, "-I", ROOT / "benchmarks/serve_client.py"],

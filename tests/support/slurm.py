@@ -64,7 +64,7 @@ class Slurm:
         return done.stdout
 
     def jobs(self):
-        """Every job so far, oldest first, as a dict of what `scontrol show job` says."""
+        """Return every job so far, oldest first, as a dict of what `scontrol show job` says."""
         lines = self.ask("scontrol", "--oneliner", "show", "job").splitlines()
         jobs = [dict(field.partition("=")[::2] for field in line.split()) for line in lines if "=" in line]
         return sorted(jobs, key=lambda job: int(job["JobId"]))
@@ -130,7 +130,10 @@ def _write_files(folder, extra_config):
 
 
 def _loopback():
-    """The daemons' address. They can listen on it alone only where the host's own name leads there."""
+    """Return the daemons' address, and the config line that binds them to it.
+
+    They can be bound to it only if the host's own name resolves to it.
+    """
     address = socket.gethostbyname(socket.gethostname())
     if ipaddress.ip_address(address).is_loopback:
         return address, "CommunicationParameters=NoCtldInAddrAny,NoInAddrAny"

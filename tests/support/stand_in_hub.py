@@ -39,7 +39,7 @@ class StandInHub(ThreadingHTTPServer):
         return commit
 
     def downloaded(self):
-        """The names served since the last call."""
+        """Return the names of the files served since the last call."""
         names, self.served = sorted(name for name, _ in self.served), []
         return names
 

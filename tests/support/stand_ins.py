@@ -22,7 +22,7 @@ CONFIG = {
 
 
 def store_content(store):
-    """Each episode's first action, and the side of the stored frames."""
+    """Return each episode's first action, and the side of the stored frames."""
     actions = {episode.id: float(episode.action[0, 0]) for episode in store.episodes}
     return {"actions": actions, "size": store.episodes[0].frames("top", [0]).shape[1]}
 

@@ -12,7 +12,7 @@ def space_of(state_dim, action_dim, **settings):
 
 
 def plain_chunks(state, action, horizon, delta=()):
-    """(T, horizon, A), one frame and one step at a time."""
+    """Build the (T, horizon, A) action chunks, one frame and one step at a time."""
     last = len(action) - 1
     chunks = np.array([[action[min(t + step, last)] for step in range(horizon)] for t in range(len(action))])
     for dimension in delta:
@@ -21,7 +21,7 @@ def plain_chunks(state, action, horizon, delta=()):
 
 
 def assert_describes(summary, values):
-    """`summary` has NumPy's figures for `values`, which are reduced along their first axis."""
+    """Assert that `summary` has NumPy's statistics of `values`, reduced along their first axis."""
     values = np.asarray(values, np.float64)
     assert summary.count == len(values)
     np.testing.assert_array_equal([summary.min, summary.max], [values.min(axis=0), values.max(axis=0)])
@@ -44,14 +44,14 @@ def random_tables(lengths, width=3, seed=0):
 
 
 def random_poses(rng, *shape):
-    """The last of `shape` is the number of poses that lie side by side."""
+    """Return random poses. The last of `shape` is the number of poses that lie side by side."""
     poses = rng.normal(size=(*shape, 7))
     poses[..., 3:] /= np.linalg.norm(poses[..., 3:], axis=-1, keepdims=True)
     return poses.reshape(*shape[:-1], -1).astype(np.float32)
 
 
 def write_tables(folder, episodes):
-    """ALOHA files without cameras."""
+    """Write ALOHA files without cameras."""
     folder.mkdir(parents=True, exist_ok=True)
     for number, (state, action) in enumerate(episodes):
         with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:

@@ -11,15 +11,18 @@ STEPS = 23
 
 
 class Swirl(gymnasium.Env):
-    """The last bit of any action changes its course. It reuses arrays, and draws global random numbers."""
+    """An environment whose course depends on the last bit of every action.
+
+    It reuses its arrays, and draws global random numbers.
+    """
 
     metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 10}
 
     def __init__(self, render_mode=None, width=8, says="is_success", fault=None, renders_log=None):
         self.render_mode, self.says, self.fault, self.renders_log = render_mode, says, fault, renders_log
         self.action_space = Box(-0.01, 0.01, (2,))
-        self.picture = np.zeros((8, width, 3), np.uint8)
-        views = Dict(front=Box(0, 255, self.picture.shape, np.uint8), side=Box(0, 255, (3, 8, 8), np.uint8))
+        self.image = np.zeros((8, width, 3), np.uint8)
+        views = Dict(front=Box(0, 255, self.image.shape, np.uint8), side=Box(0, 255, (3, 8, 8), np.uint8))
         self.observation_space = Dict(x=Box(0, 1, (1,)), y=Box(0, 1, (1,)), pixels=views)
 
     def reset(self, seed=None, options=None):
@@ -41,15 +44,15 @@ class Swirl(gymnasium.Env):
         return self.observe(), reward, self.steps == self.length, False, info
 
     def observe(self):
-        self.picture[:] = 55 + 200 * self.place[[0, 1, 0]]  # never black, which a client refuses
+        self.image[:] = 55 + 200 * self.place[[0, 1, 0]]  # never black, which a client refuses
         side = np.full((3, 8, 8), 255 * self.place[1], np.uint8)
-        return {"x": self.place[:1], "y": self.place[1:], "pixels": {"front": self.picture, "side": side}}
+        return {"x": self.place[:1], "y": self.place[1:], "pixels": {"front": self.image, "side": side}}
 
     def render(self):
         if self.renders_log:
             with open(self.renders_log, "a") as log:  # noqa: PTH123
                 print(self.steps, file=log)
-        return 255 - self.picture if self.render_mode == "rgb_array" else None
+        return 255 - self.image if self.render_mode == "rgb_array" else None
 
 
 gymnasium.register("Swirl-v0", Swirl, max_episode_steps=STEPS)

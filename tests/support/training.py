@@ -20,7 +20,7 @@ def options(run, settings):
 
 
 def train(project, *settings, run="pi05", status=0):
-    """`settings` are assignments within the run. Returns the checkpoint and the metrics."""
+    """Train a run, and return its model file and metrics. `settings` are assignments within the run."""
     assert project.call("train", "--run", run, *options(run, settings)) == status
     return None if status else outputs(project, run)
 
@@ -44,7 +44,7 @@ def largest_difference(first, second):
 
 
 def learning(metrics):
-    """The columns that do not depend on the clock."""
+    """Return the metrics that do not depend on the clock."""
     return {name: metrics[name] for name in ("loss", "heldout_loss", "grad_norm", "lr")}
 
 

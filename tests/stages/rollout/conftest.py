@@ -12,7 +12,7 @@ def beside_the_toy_env(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def one_thread():
-    """The plain loop gives the stage's last bits only if it, too, has one thread."""
+    """Run torch on one thread, since only then does the plain loop match the stage bit for bit."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield
