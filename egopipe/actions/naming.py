@@ -63,6 +63,17 @@ def counterparts(ours: Vector, theirs: Vector) -> list[int | None]:
     return found
 
 
+def places_in(ours: Vector, theirs: Vector) -> list[int | None]:
+    """Return where each joint of one recording's vector lies in another's, or None for a joint that it lacks.
+
+    Names such as motor_2 identify no joint, but the same names in another order still show a permutation.
+    """
+    names = ours.names or ()
+    if len(set(names)) == ours.width == theirs.width and set(names) == set(theirs.names or ()):
+        return [list(theirs.names or ()).index(name) for name in names]
+    return counterparts(ours, theirs)
+
+
 def measured(action: Vector, state: Vector) -> list[int | None]:
     """Return, for each action dimension, the state dimension that measures its joint, or None.
 

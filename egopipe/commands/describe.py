@@ -28,7 +28,8 @@ def print_as_json(model: ModelFile) -> None:
     robots = [
         {key: value for key, value in each.to_dict().items() if key != "stats"} for each in model.robots
     ]
-    known = {**model.provenance, "settings": model.settings.training_settings(), "robots": robots}
+    made = {key: value for key, value in model.provenance.items() if key != "episode_signatures"}
+    known = {**made, "settings": model.settings.training_settings(), "robots": robots}
     print(json.dumps(known, indent=2))
 
 

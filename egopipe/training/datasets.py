@@ -16,7 +16,6 @@ from egopipe.config.models import model_actions
 from egopipe.config.runs import RunConfig
 from egopipe.data.loaders.windows import WindowLoader
 from egopipe.data.pairing import space_for
-from egopipe.data.split import held_out_of
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.policy.input_transform import input_transform_of
 from egopipe.policy.recorded import recorded_in
@@ -31,7 +30,7 @@ class TrainingSet:
     robot: Robot
     weight: float  # this dataset's fraction of the loss
     training_ids: Collection[str]
-    held_out_ids: Collection[str]
+    held_out_ids: Collection[str]  # those that are scored
     past_actions: int = 0  # as the model's settings declare these two
     dropped_last_frames: int = 0
 
@@ -109,15 +108,19 @@ class TrainingSet:
 
 
 def training_set(
-    name: str, settings: DatasetConfig, store: Store, statistics: Path, run: RunConfig
+    name: str,
+    settings: DatasetConfig,
+    store: Store,
+    statistics: Path,
+    run: RunConfig,
+    held_out: Collection[str],
 ) -> TrainingSet:
     """Describe one dataset for a run, after checking that the `statistics` file fits it."""
     state_dim, action_dim = store.state_dim or 0, store.action_dim or 0
     stats = read_norm_stats(statistics)
     space = space_for(settings, store, stats, statistics)
     stats.check_made_for(space.settings, space, statistics)
-    ids = [episode.id for episode in store.episodes]
-    held_out = held_out_of(ids, settings)
+    training = {episode.id for episode in store.episodes} - set(held_out)
     window = run.model.window(space.settings.horizon)
     robot = Robot(
         name=name,
@@ -139,13 +142,13 @@ def training_set(
         history=window.history,
         intake=input_transform_of(settings, store),
         # This reads every table, and only the first rank writes the model.
-        recorded={} if launched_rank()[0] else recorded_in(store, set(ids) - held_out, space),
+        recorded={} if launched_rank()[0] else recorded_in(store, training, space),
     )
     return TrainingSet(
         store,
         robot,
         run.shares[name],
-        set(ids) - held_out,
+        training,
         held_out,
         window.past_actions,
         window.dropped_last_frames,

@@ -1,6 +1,11 @@
+import numpy as np
 import pytest
 
-from egopipe.data.split import held_out_ids
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.signatures import signature_of
+from egopipe.data.split import held_out_ids, place_episodes
+from egopipe.data.twins import twin_groups
+from tests.support.motions import following, wave
 
 IDS = [str(number) for number in range(4000)]
 
@@ -19,3 +24,59 @@ def test_neither_side_is_empty_with_two_episodes(share):
 
 def test_nothing_is_held_out_of_one_episode_or_at_share_zero():
     assert held_out_ids(["a"], 0.5) == held_out_ids(IDS, 0) == set()
+
+
+def signatures(episodes):
+    return {
+        str(number): signature_of(state, action, str(hash((state.tobytes(), action.tobytes()))), [])
+        for number, (state, action) in enumerate(episodes)
+    }
+
+
+def split(recorded, tasks=None, **settings):
+    return place_episodes(signatures(recorded), tasks or {}, DatasetConfig(source="x", **settings))
+
+
+TWINS = {
+    "copy": lambda state, action: (state, action),
+    "cut": lambda state, action: (state[7:-9], action[7:-9]),
+    "thinned": lambda state, action: (state[::2], action[::2]),
+    "reordered": lambda state, action: (state[:, ::-1], action[:, ::-1]),
+    "rounded": lambda state, action: (state.round(4), action.round(4)),
+    "half precision": lambda *rows: tuple(each.astype("f2").astype("f4") for each in rows),
+    "replay": lambda state, action: (state * np.float32(1.003), action),
+}
+
+
+@pytest.mark.parametrize("kind", TWINS)
+@pytest.mark.parametrize(("frames", "width", "unit"), [(50, 2, 1), (600, 14, 57.3)])
+def test_twins_lie_on_one_side(kind, frames, width, unit):
+    episodes = [following(np.float32(unit) * wave(seed, frames, width)) for seed in range(30)]
+    held_out = split(episodes + [TWINS[kind](*each) for each in episodes], holdout=0.3)
+    first = held_out_ids(IDS[:30], 0.3)
+    assert held_out == first | {str(int(each) + 30) for each in first}
+
+
+def test_key_presses_and_close_repetitions_are_no_twins():
+    random = np.random.default_rng(0)
+    presses = [(wave(seed, 60, 2), random.integers(0, 2, (60, 2)).astype("f4")) for seed in range(60)]
+    repeated = [following(wave(0, 61, 2) * np.float32(1 + number / 100)) for number in range(20)]
+    assert twin_groups([*signatures(presses + repeated).values()]) == [*range(80)]
+
+
+def test_equal_episodes_are_trained_on_and_are_scored_only_if_their_scenes_differ():
+    same = [following(wave(0, 40, 4))] * 200
+    assert split(same, holdout=0.9) == split(same, episodes={"holdout": ["3"]}) == set()
+    others = [following(wave(seed, 40, 4)) for seed in range(1, 5)]
+    tasks = {id: ["close" if int(id) < 200 else "push"] for id in IDS[:204]}
+    assert {tasks[id][0] for id in split(same + others, tasks, holdout=0.99)} == {"push"}
+    simulated = {id: each._replace(scene=id) for id, each in signatures(same).items()}
+    assert place_episodes(simulated, {}, DatasetConfig(source="x")) == held_out_ids(IDS[:200], 0.1)
+
+
+@pytest.mark.parametrize("share", [0.02, 0.98])
+def test_every_task_with_several_episodes_has_some_on_both_sides(share):
+    tasks = {id: [f"task {int(id) // 3}"] for id in IDS[:60]}
+    held_out = split([following(wave(seed, 30, 2)) for seed in range(60)], tasks, holdout=share)
+    for side in held_out, tasks.keys() - held_out:
+        assert len({tasks[id][0] for id in side}) == 20

@@ -10,6 +10,7 @@ import numpy as np
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.models import BUILT_IN, model_class
 from egopipe.config.runs import RunConfig
+from egopipe.data.split import held_out_of
 from egopipe.data.store import Store, open_store
 from egopipe.data.store.manifest import Manifest, write_manifest
 from egopipe.data.store.writing import EpisodeWriter, episode_path
@@ -91,4 +92,5 @@ def standalone_set(name: str, store: Store, scratch: Path, horizon: int) -> Trai
     statistics.write_text(json.dumps({"norm_stats": figures}))
     settings = DatasetConfig.model_validate({"source": str(store.path), "actions": {"horizon": horizon}})
     run = RunConfig.model_validate({"datasets": name, "model": {"name": "hpt"}})
-    return training_set(name, settings, store, statistics, run)
+    held_out = held_out_of([episode.id for episode in store.episodes], settings)
+    return training_set(name, settings, store, statistics, run, held_out)

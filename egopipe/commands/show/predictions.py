@@ -36,7 +36,7 @@ def predict(dag: Dag, run: str, name: str, store: Store, episode: StoredEpisode,
     policy = policy_of(trained, str(choose_device(settings.train.device)), seed=0)
     refuse_a_misfit(trained, policy.cameras, name, dag.config.dataset(name), store)
     console.notice(trained.describe())
-    seen, is_known = seen_episodes(trained, name, dag.config.dataset(name), store)
+    seen, is_known = seen_episodes(trained, dag, name)
 
     dataset = TrainingSet(store, trained.robot, 1, (), [episode.id])
     usable = usable_frames([dataset], episode)

@@ -12,12 +12,13 @@ from egopipe.base.errors import InputError
 from egopipe.base.text import some
 from egopipe.commands.show.page import MARK, write_episode_page
 from egopipe.data.episode_ids import named_by
-from egopipe.data.split import held_out_of
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.data.store.writing import safe_name
 from egopipe.layout import MODEL, REPORT
 from egopipe.plan.dag import Dag
+from egopipe.stages.convert.split import split_of
 from egopipe.stages.convert.step import PAGE, ensure_store
+from egopipe.stages.train.leaks import seen_by
 
 _FOLDER = "show"
 _HEAD_BYTES = 4096
@@ -27,7 +28,7 @@ def show(
     dag: Dag, dataset: str, episode_id: str | None, run: str | None, chunks: int, out: Path | None
 ) -> Path:
     """Writes the page, and returns its path. With a run it reads the published model, and never trains."""
-    settings = dag.config.dataset(dataset)
+    dag.config.dataset(dataset)
     if run is not None:
         dag.run(run)
         if not (model := dag.layout.run(run) / MODEL).is_file():
@@ -38,7 +39,11 @@ def show(
     # An upgrade leaves the dataset's page as it is, and whoever comes to look should have its rows.
     page.forced |= bool((receipt := page.artifact.published()) and PAGE.keys().isdisjoint(receipt.facts))
     store = ensure_store(dag, dataset)
-    held_out = held_out_of([each.id for each in store.episodes], settings)
+    held_out = split_of(dag, dataset).held_out
+    if run is not None:
+        from egopipe.policy.model_file import read_provenance  # imports torch
+
+        held_out -= seen_by(read_provenance(model), dataset, split_of(dag, dataset).signatures)
     episode = _chosen(store, dataset, episode_id, held_out if run else ())
     folder = dag.layout.run(run) / _FOLDER / dataset if run else dag.layout.dataset(dataset) / _FOLDER
     path = out or folder / f"{safe_name(episode.id)}.html"

@@ -70,12 +70,13 @@ class Checker:
         profiles, vectors = self._profiles, self._vectors
         if not profiles:
             return []
-        held_out = held_out_of([each.id for each in profiles], self._settings) if is_split else ()
+        if is_split:  # this raises if `episodes.holdout` names an episode that is not there
+            held_out_of([each.id for each in profiles], self._settings)
         # An expert may answer two placements with the same motion, but each seed's episode is its own.
         may_be_copied = not str(self._settings.source).startswith(SIM_SOURCE)
         return [
             *other_units(profiles, vectors),
-            *(duplicates(profiles, held_out) if may_be_copied else ()),
+            *(duplicates(profiles) if may_be_copied else ()),
             *demonstrations.failures(profiles),
             *demonstrations.task_texts(profiles),
             *demonstrations.jumps(profiles),

@@ -1,17 +1,19 @@
 """A small summary of each episode for the checks. It holds no rows, so that any dataset fits in memory."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
+from egopipe.data.signatures import signature_of
 from egopipe.data.sources.edits.idling import idle_frames
 from egopipe.data.sources.episode import Table
+from egopipe.data.twins import Signature
 
 TURNS = {"radians": 2 * np.pi, "degrees": 360.0}
 _JUMP = 0.15  # a change by more than this fraction of a turn is a jump
-SKETCH = 24  # the size of the MinHash sketch: the smallest hashes of an episode's rows
 ALIGNED = 0.9  # the least cosine between two quaternions of about the same rotation
 _UNIT_LENGTH = 3e-3  # the error in a quaternion's squared length, if it was saved with three decimals
 _SPIKE, _CALM = 0.3, 0.05  # changes from one row to the next, as fractions of a dimension's range
@@ -52,11 +54,9 @@ class Profile:
     outcome: str | None
     listed_task: str | None
     idle: int
-    images: frozenset[str]  # a hash for each camera, where that is known
     state: ColumnSummary | None
     action: ColumnSummary | None
-    content: int  # a hash of the states and actions
-    sketch: np.ndarray
+    signature: Signature
 
 
 def profile_of(episode: str, table: Table, images: frozenset[str]) -> Profile:
@@ -64,7 +64,7 @@ def profile_of(episode: str, table: Table, images: frozenset[str]) -> Profile:
     vectors = [each for each in (table.state, table.action) if each is not None]
     joints = [np.add(each.T, 0, dtype=np.float32, order="C") for each in vectors]  # adding 0 turns -0 into 0
     bits = [each.view(np.uint32).astype(np.uint64) for each in joints]
-    rows = _hashes(np.concatenate(bits).T) if vectors else np.zeros(0, np.uint64)
+    content = hashlib.sha256(b"".join(each.tobytes() for each in joints)).hexdigest()
     columns = map(_columns, joints, bits)
     state, action = (None if each is None else next(columns) for each in (table.state, table.action))
     return Profile(
@@ -75,11 +75,9 @@ def profile_of(episode: str, table: Table, images: frozenset[str]) -> Profile:
         table.outcome,
         table.listed_task,
         idle_frames(table),
-        images,
         state,
         action,
-        int(rows @ _weights(len(rows))),
-        _smallest(rows),
+        signature_of(table.state, table.action, content, images or [episode]),
     )
 
 
@@ -139,12 +137,6 @@ def _hashes(bits: np.ndarray) -> np.ndarray:
     """Return a 64-bit hash of each row."""
     mixed = bits @ _weights(bits.shape[1])
     return (mixed ^ mixed >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
-
-
-def _smallest(hashes: np.ndarray) -> np.ndarray:
-    """Return the `SKETCH` smallest distinct hashes, in order."""
-    ordered = np.sort(hashes)
-    return np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]][: SKETCH - 1])
 
 
 def _weights(count: int) -> np.ndarray:

@@ -14,7 +14,7 @@ from egopipe.config.datasets import ReadSettings, RecordingSettings, Rescaling
 from egopipe.data.episode_ids import in_words
 from egopipe.data.sources import limits, registry
 from egopipe.data.sources.edits.editing import EditedEpisode, rescaled, with_task
-from egopipe.data.sources.edits.merging import OpenRecording, combine_messages, merge
+from egopipe.data.sources.edits.merging import JointOrder, OpenRecording, combine_messages, merge
 from egopipe.data.sources.edits.resampling import check_actions
 from egopipe.data.sources.edits.selection import Ids, distinct_ids, failed_episodes, in_natural_order
 from egopipe.data.sources.edits.slices import open_sliced
@@ -27,9 +27,17 @@ from egopipe.layout import SIM_SOURCE, Layout, listed_sources
 
 
 def open_source(
-    source: str | Sequence[str], settings: ReadSettings, layout: Layout, *, tables_only: bool = False
+    source: str | Sequence[str],
+    settings: ReadSettings,
+    layout: Layout,
+    *,
+    tables_only: bool = False,
+    joint_order: JointOrder | None = None,
 ) -> Source:
-    """Opens paths, samples or hub datasets as one source. With `tables_only` it has no cameras."""
+    """Opens paths, samples or hub datasets as one source. With `tables_only` it has no cameras.
+
+    Merged recordings take `joint_order` if they have those joints.
+    """
     found, where = find_recordings(source, layout, is_opening=True), ", ".join(listed_sources(source))
     check_names(found, settings)
     parts, unopened = [], []
@@ -49,7 +57,7 @@ def open_source(
     _check_camera_names(parts, settings, where)
     _check_one_view_each(parts, settings)
 
-    opened = merge(parts, settings) if found.is_merged else parts[0].source
+    opened = merge(parts, settings, joint_order or {}) if found.is_merged else parts[0].source
     warnings = list(opened.warnings)
     if found.passed_over:
         notes.append(f"These folders hold no recording with a table: {some(map(str, found.passed_over))}.")

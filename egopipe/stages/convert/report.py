@@ -4,7 +4,7 @@ Its charts are SVG from the template, since a plotting library would add a secon
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +15,6 @@ from egopipe.config.datasets import DatasetConfig
 from egopipe.data.checks.duplicates import DUPLICATE
 from egopipe.data.checks.finding import Finding
 from egopipe.data.checks.outliers import spread
-from egopipe.data.split import held_out_of
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.data.store.summary import camera_summaries, size_on_disk
 from egopipe.layout import listed_sources
@@ -37,11 +36,16 @@ class _DimensionPlot:
 
 
 def write_dataset_report(
-    path: Path, name: str, store: Store, settings: DatasetConfig, findings: Sequence[Finding], threads: int
+    path: Path,
+    name: str,
+    store: Store,
+    settings: DatasetConfig,
+    findings: Sequence[Finding],
+    threads: int,
+    held_out: Collection[str] = (),
 ) -> None:
     """Writes the page with the store's summary, warnings, sample frames, plots and episodes."""
     episodes, manifest = store.episodes, store.manifest
-    held_out = held_out_of([episode.id for episode in episodes], settings)
     table = episode_rows(store, held_out, findings, threads)
     traced, traced_rows = "action" if store.action_dim else "state", _traced(table.rows)
     write_page(

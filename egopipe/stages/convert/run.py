@@ -11,8 +11,10 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import exclusive, size_text
 from egopipe.base.machine import usable_cores
 from egopipe.base.text import some
+from egopipe.config.datasets import DatasetConfig
 from egopipe.data.checks.examine import announce, examine_store
 from egopipe.data.checks.finding import Finding, stop_texts, unaccepted, way_out
+from egopipe.data.sources.recordings import find_recordings
 from egopipe.data.store import Store
 from egopipe.data.store.manifest import Manifest, read_manifest, write_manifest
 from egopipe.data.store.summary import camera_summaries, size_on_disk
@@ -22,9 +24,12 @@ from egopipe.plan.artifacts import RECEIPT, read_receipt
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure
 from egopipe.stages.convert import legacy
+from egopipe.stages.convert.split import SPLIT, remember_published_split, split_of
 
 if TYPE_CHECKING:
     import numpy as np
+
+    from egopipe.data.sources.episode import Source
 
 
 def convert_dataset(dag: Dag, dataset: str) -> Store:
@@ -78,14 +83,14 @@ def announce_findings(dag: Dag, dataset: str, stage: str) -> None:
 
 def build_store(dag: Dag, dataset: str, build: Build) -> dict[str, Any]:
     """Converts the source, writes the manifest, and returns the facts for the receipt."""
-    from egopipe.data.sources.opening import open_source
     from egopipe.stages.convert.converter import convert
 
     config, folder = dag.config.dataset(dataset), dag.layout.dataset(dataset)
     generation = _new_generation(dag, dataset) if build.forced else _generation(dag, dataset)
     old = None if build.forced else legacy.published_manifest(dag.step("convert", dataset).artifact)
     reading = legacy.settings_to_rebuild(config, old)
-    source = open_source(config.source, reading, dag.layout)
+    remember_published_split(dag, dataset)
+    source = _open_in_published_order(dag, dataset, reading)
     earlier = None if build.forced else partial(legacy.plans_of, old, dag.layout, dag.digests, generation)
     manifest = convert(
         source, config, folder, dag.digests, dag.threads or usable_cores(), generation, earlier
@@ -94,26 +99,46 @@ def build_store(dag: Dag, dataset: str, build: Build) -> dict[str, Any]:
     write_manifest(build.work / MANIFEST, manifest)
     _summarize(dataset, manifest)
     _warn_of_another_order(dataset, dag.step("convert", dataset), manifest)
-    facts = {"tables": manifest.tables_fingerprint, "frames": manifest.frames_fingerprint}
+    facts = {"tables": manifest.tables_fingerprint, "frames": manifest.frames_fingerprint, **SPLIT}
     return {**facts, **legacy.version_facts(has_current_defaults=reading is config), "generation": generation}
 
 
-def _warn_of_another_order(dataset: str, conversion: Step, manifest: Manifest) -> None:
-    """Warns if the joints' order differs from the last conversion's.
-
-    Merged recordings take the first one's order, so adding or excluding a recording can change it.
-    """
-    if not (receipt := conversion.artifact.published()):
-        return
+def _published_manifest(conversion: Step) -> Manifest | None:
     with suppress(InputError):
-        before = read_manifest(conversion.artifact.history(receipt.recipe) / MANIFEST)
-        for what in "state", "action":
-            old, new = (getattr(each, f"{what}_names") or () for each in (before, manifest))
-            if old != new and sorted(old) == sorted(new):
-                console.warn(
-                    f"The {what} of {dataset} now has its joints in another order: {some(new)}. A model that "
-                    f"trains on it takes them so. To keep the earlier one, list them in `{what}`."
-                )
+        return read_manifest(conversion.artifact.paths[0])
+    return None
+
+
+def _open_in_published_order(dag: Dag, dataset: str, settings: DatasetConfig) -> "Source":
+    """Opens a dataset's source with its joints in the published store's order, which robots rely on.
+
+    Only a change to the setting `state` or `action` gives merged recordings another order.
+    """
+    from egopipe.data.sources.opening import open_source
+
+    if not (before := _published_manifest(dag.step("convert", dataset))):
+        return open_source(settings.source, settings, dag.layout)
+    old, new = before.about.get("settings", {}), dag.config.dataset(dataset).conversion_settings()
+    names = {"state": before.state_names, "action": before.action_names}
+    kept = {what: own for what, own in names.items() if own and old.get(what) == new.get(what)}
+    source = open_source(settings.source, settings, dag.layout, joint_order=kept)
+    # A policy cuts the robot's whole state in this way, whichever recording now comes first.
+    cut, is_merged = before.about.get("state_cut"), find_recordings(settings.source, dag.layout).is_merged
+    if is_merged and "state" in kept and cut and source.state_cut and cut[0] == source.state_cut[0]:
+        return replace(source, state_cut=tuple(cut)) if len(cut[1]) == len(source.state_cut[1]) else source
+    return source
+
+
+def _warn_of_another_order(dataset: str, conversion: Step, manifest: Manifest) -> None:
+    """Warns if the joints' order differs from the last conversion's, as a new setting or source can cause."""
+    before = _published_manifest(conversion)
+    for what in ("state", "action") if before else ():
+        old, new = (getattr(each, f"{what}_names") or () for each in (before, manifest))
+        if old != new and sorted(old) == sorted(new):
+            console.warn(
+                f"The {what} of {dataset} now has its joints in another order: {some(new)}. A model that "
+                f"trains on it takes them so. To keep the earlier one, list them in `{what}`."
+            )
 
 
 def build_report(dag: Dag, dataset: str, build: Build) -> None:
@@ -121,7 +146,9 @@ def build_report(dag: Dag, dataset: str, build: Build) -> None:
 
     store, settings = converted_store(dag, dataset), dag.config.dataset(dataset)
     findings, threads = findings_of(dag, dataset)[0], dag.threads or usable_cores()
-    write_dataset_report(build.work / REPORT, dataset, store, settings, findings, threads)
+    write_dataset_report(
+        build.work / REPORT, dataset, store, settings, findings, threads, split_of(dag, dataset).held_out
+    )
 
 
 def converted_store(dag: Dag, dataset: str) -> Store:
@@ -182,7 +209,6 @@ def convert_part(dag: Dag, dataset: str, part: int) -> None:
 
     A later `convert` reports faults and writes the manifest.
     """
-    from egopipe.data.sources.opening import open_source
     from egopipe.stages.convert.converter import part_lock, store_episodes
     from egopipe.stages.convert.survey import survey
 
@@ -193,7 +219,7 @@ def convert_part(dag: Dag, dataset: str, part: int) -> None:
             f"datasets.{dataset}.conversion_jobs is {config.conversion_jobs}."
         )
     threads = dag.threads or usable_cores()
-    source = open_source(config.source, config, dag.layout)
+    source = _open_in_published_order(dag, dataset, config)
     source = replace(source, episodes=source.episodes[part :: config.conversion_jobs])
 
     def announce_wait() -> None:

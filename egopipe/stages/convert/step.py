@@ -31,6 +31,7 @@ from egopipe.plan.steps import PENDING, Build, Step, ensure, setting_changes
 from egopipe.sim.registry import read_source, suite_digest, suite_of
 from egopipe.stages.convert import legacy
 from egopipe.stages.convert.recipe import DECLARED, SOURCE, store_recipe
+from egopipe.stages.convert.split import split_input
 
 if TYPE_CHECKING:
     from egopipe.data.store import Store
@@ -60,6 +61,11 @@ def conversion(dag: Dag, dataset: str) -> Step:
     def build(build: Build) -> dict[str, Any]:
         from egopipe.stages.convert.run import build_store
 
+        if (missing := missing_entries(config.source)) and not isinstance(config.source, str):
+            raise InputError(
+                f"{dataset} must be converted again, but its recording {missing[0]} does not exist. Put it "
+                f"back, or remove it from datasets.{dataset}.source to go on without its episodes."
+            )
         return build_store(dag, dataset, build)
 
     def missing_episodes() -> str | None:
@@ -75,6 +81,8 @@ def conversion(dag: Dag, dataset: str) -> Step:
         if not note.exists() or note.read_text(encoding="utf-8") != spellings:
             write_text(note, spellings)
         known, latest = _last_digests(artifact), {_reading(step.recipe): step.recipe.inputs[SOURCE]}
+        if not missing_entries(config.source):
+            latest |= _entry_digests(dag, config, dag.digests)
         if known | latest != known:
             write_json(artifact.folder / _DIGESTS_NOTE, known | latest)
 
@@ -110,7 +118,10 @@ def dataset_report(dag: Dag, dataset: str) -> Step:
 
     def recipe(_: FileDigests) -> Recipe:
         settings = dag.config.dataset(dataset).split_settings()
-        return Recipe("report", _REPORT_VERSION, settings, {"the store": converted.output_digest(MANIFEST)})
+        split = split_input(dag, dataset, content(converted, "tables"))
+        return Recipe(
+            "report", _REPORT_VERSION, settings, {"the store": converted.output_digest(MANIFEST), **split}
+        )
 
     def build(build: Build) -> dict[str, Any]:
         from egopipe.stages.convert.run import build_report
@@ -196,11 +207,26 @@ def _source_digest(dag: Dag, dataset: str, artifact: Artifact, digests: FileDige
     path = missing[0]
     # A store stays usable when its source is gone, but a mistyped new path must still be an error.
     if (published := artifact.published()) and _was_converted_from(source, artifact):
+        present, last = _entry_digests(dag, config, digests), _last_digests(artifact)
+        if any(last.get(key, digest) != digest for key, digest in present.items()):
+            return DECLARED + fingerprint(present)  # another recording has changed, so the store is stale
         console.warn(f"{path} is not there, so {dataset} is taken as it was last converted.")
         known = _last_digests(artifact) | {_reading(published.recipe): published.recipe.inputs[SOURCE]}
         return known.get(_reading(store_recipe(config, "")), published.recipe.inputs[SOURCE])
     cause = "matches nothing" if is_glob(str(path)) else "does not exist"
     raise InputError(f"{path} {cause}. Correct datasets.{dataset}.source, or --source.")
+
+
+def _entry_digests(dag: Dag, config: DatasetConfig, digests: FileDigests) -> dict[str, str]:
+    """Hashes each local entry of a list of sources, so that a change shows even while another is gone."""
+    reading, entries = _reading(store_recipe(config, "")), listed_sources(config.source)
+    return {
+        f"{reading} {number}": _merged_digest(
+            find_recordings([entry], dag.layout).recordings, config, digests
+        )
+        for number, entry in enumerate(entries)
+        if len(entries) > 1 and local_source(entry) and not missing_entries(entry)
+    }
 
 
 def _reading(recipe: Recipe) -> str:

@@ -5,51 +5,46 @@ from typing import Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
+from egopipe.base.text import some
 from egopipe.config.datasets import DatasetConfig, RecordingSettings
 from egopipe.config.extrinsics import matrices_of
 from egopipe.data.checks.poses import are_two_rigs
 from egopipe.data.store import Store
+from egopipe.plan.dag import Dag
 from egopipe.policy.model_file import TrainedModel
 from egopipe.policy.robot import Robot
-from egopipe.stages.train.origin import episode_hash, episodes_trained_on, knows_its_episodes, whole_source
+from egopipe.stages.convert.split import split_of
+from egopipe.stages.train.leaks import knows_its_episodes, seen_by
 from egopipe.training.datasets import TrainingSet
 
 _SAME = 0.02  # rates and aspect ratios that are this close differ by rounding
-_NAMES_SHOWN = 6
-_CHANGE_THE_HASH = ("state", "action", "trim_idle", "resample", "action_steps", "rescale", "recordings")
 
 
 def as_test_set(
-    trained: TrainedModel, cameras: Sequence[str], name: str, settings: DatasetConfig, store: Store
+    trained: TrainedModel, cameras: Sequence[str], dag: Dag, name: str, store: Store
 ) -> tuple[TrainingSet, dict[str, Any]]:
-    """Hold out the episodes that the model has not seen, and say what became of the others."""
-    refuse_a_misfit(trained, cameras, name, settings, store)
+    """Hold out the episodes that the model has not seen. Also return the result's keys about the others."""
+    refuse_a_misfit(trained, cameras, name, dag.config.dataset(name), store)
     ids = [episode.id for episode in store.episodes]
-    seen, is_known = seen_episodes(trained, name, settings, store)
-    unseen = {id for id in ids if id not in seen}
+    seen, is_known = seen_episodes(trained, dag, name)
+    if len(seen) == len(ids):
+        raise InputError(
+            f"{trained.file} trained on every episode of {name}, or on a copy of it, so there is nothing to "
+            "score it on. Name a dataset with other recordings, or train with a `holdout` above 0."
+        )
+    warning = None
     if not is_known:
         warning = (
             "The model, or one that it started from, is too old to tell its episodes by their content. So "
             f"it may have trained on some of those in {name}."
         )
-    elif seen and unseen:
-        warning = (
-            f"The model trained on {len(seen)} of the {len(ids)} episodes of {name}, which are left out: "
-            f"{_some(seen)}."
-        )
     elif seen:
         warning = (
-            f"The model trained on every episode of {name}, so these errors do not show how it does on new "
-            "ones."
+            f"The model trained on {len(seen)} of the {len(ids)} episodes of {name}, which are left out: "
+            f"{some(seen)}."
         )
-    else:
-        warning = None
-    facts = {
-        "episodes_are": "training" if not unseen else "unseen" if is_known else "evaluated",
-        "trained_on": seen,
-        "warning": warning,
-    }
-    return TrainingSet(store, trained.robot, 1, set(seen or ids), unseen or set(ids)), facts
+    facts = {"episodes_are": "unseen" if is_known else "evaluated", "trained_on": seen, "warning": warning}
+    return TrainingSet(store, trained.robot, 1, set(seen or ids), set(ids) - set(seen)), facts
 
 
 def refuse_a_misfit(
@@ -78,24 +73,11 @@ def turned_otherwise(robot: Robot, cameras: Sequence[str], edits: Mapping[str, A
     ]
 
 
-def seen_episodes(
-    trained: TrainedModel, name: str, settings: DatasetConfig, store: Store
-) -> tuple[list[str], bool]:
-    made = trained.content.provenance
-    if "datasets" not in made:
-        held_out = made.get("held_out_episodes", {}).get(name)
-        return [each.id for each in store.episodes if held_out and each.id not in held_out], False
-    hashes = episodes_trained_on(made)
-    # Read in another way, the same demonstration has another hash, and only its id can tell.
-    own, ids = settings.model_dump(mode="json"), set()
-    for each in made["datasets"].values():
-        theirs = each["settings"]
-        if theirs["source"] == whole_source(settings.source) and any(
-            theirs.get(key) != own[key] for key in _CHANGE_THE_HASH
-        ):
-            ids |= set(each["trained_on"])
-    seen = [each.id for each in store.episodes if each.id in ids or episode_hash(each) in hashes]
-    return seen, knows_its_episodes(made)
+def seen_episodes(trained: TrainedModel, dag: Dag, name: str) -> tuple[list[str], bool]:
+    """Return the episodes of a dataset that the model has seen, and whether its file can tell for sure."""
+    provenance, signatures = trained.content.provenance, split_of(dag, name).signatures
+    seen = seen_by(provenance, name, signatures)
+    return [episode for episode in signatures if episode in seen], knows_its_episodes(provenance)
 
 
 def _warn_of_small_frames(trained: TrainedModel, cameras: Sequence[str], name: str, store: Store) -> None:
@@ -134,7 +116,7 @@ def _misfits(robot: Robot, cameras: Sequence[str], store: Store) -> Iterator[str
             ]
             how = "are in another order" if sorted(names) == sorted(own_names) else "have other names"
             yield (
-                f"The joints of the {what} {how}: in the dataset, the model's {_some(pairs)}. Choose and "
+                f"The joints of the {what} {how}: in the dataset, the model's {some(pairs)}. Choose and "
                 f"order them by name or with slices in the dataset's `{what}`."
             )
     sizes = store.frame_sizes()
@@ -160,9 +142,3 @@ def _misfits(robot: Robot, cameras: Sequence[str], store: Store) -> Iterator[str
             )
     if other := next((each.fps for each in store.episodes if abs(each.fps / robot.fps - 1) > _SAME), None):
         yield f"The model acts {robot.fps:g} times a second, and the dataset has {other:g} frames a second."
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:_NAMES_SHOWN]) + f" and {len(names) - _NAMES_SHOWN} more" * (
-        len(names) > _NAMES_SHOWN
-    )

@@ -77,7 +77,7 @@ def evaluate_file(
             file, content, robot or (name if name in content.settings.datasets else None), ema
         )
         policy, store = policy_of(trained, str(usable_device(device)), seed=0), converted_store(dag, name)
-        dataset, facts = as_test_set(trained, policy.cameras, name, dag.config.dataset(name), store)
+        dataset, facts = as_test_set(trained, policy.cameras, dag, name, store)
         scores[name] = score(policy, dataset, settings) | facts
         motions[name] = motion(policy, dataset, settings, scores[name]["episodes"][0])
         generated |= store.manifest.generated or trained.robot.generated

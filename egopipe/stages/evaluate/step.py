@@ -8,15 +8,18 @@ from typing import Any
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.config.runs import EvaluateSettings, RunConfig
-from egopipe.data.split import held_out_of
+from egopipe.data.twins import twin_groups
 from egopipe.layout import MODEL
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
-from egopipe.plan.steps import Build, Step
+from egopipe.plan.steps import Build, Step, ensure
+from egopipe.stages.convert.split import split_of
 from egopipe.stages.convert.step import content, ensure_store
+from egopipe.stages.train.leaks import scored_episodes
 from egopipe.stages.train.step import THE_MODEL, require_actions
 
 _VERSION = 1
+_CHECKPOINT_VERSION = 2  # the first scored trimmed copies and replays of training episodes
 
 
 def metrics(result: Mapping[str, Any]) -> dict[str, float]:
@@ -65,7 +68,7 @@ def of_checkpoint(
         inputs = {THE_MODEL: digests.of_file(file)}
         for name, store in stores.items():
             inputs |= {f"the {part} of {name}": content(store, part) for part in ("tables", "frames")}
-        return Recipe("evaluate", _VERSION, own, inputs)
+        return Recipe("evaluate", _CHECKPOINT_VERSION, own, inputs)
 
     def build(build: Build) -> None:
         from egopipe.stages.evaluate.run import evaluate_file
@@ -78,25 +81,33 @@ def of_checkpoint(
 
 
 def has_held_out_episodes(dag: Dag, run: RunConfig) -> bool:
-    return any(held_out_of(_ids(dag, name), dag.config.dataset(name)) for name in run.shares)
+    """Return whether any of a run's datasets has an episode that its model may be scored on."""
+    for name in run.shares:
+        ensure_store(dag, name)
+    return any(scored_episodes(dag, run, name) for name in run.shares)
 
 
 def require_held_out_episodes(dag: Dag, run: RunConfig) -> None:
-    """Fail before training, not after it, if none of the run's datasets has anything to be judged on."""
+    """Raise if none of a run's datasets has an episode to score. It is called before training."""
     require_actions(dag, run.shares)
+    if has_held_out_episodes(dag, run) and run.init_from and (start := dag.producer(run.init_from)):
+        ensure(start)  # only its file tells which episodes it has seen
     if not has_held_out_episodes(dag, run):
-        causes = (
-            f"{name} has a single episode: record another"
-            if len(_ids(dag, name)) == 1
-            else f"datasets.{name}.episodes.holdout names no episode that is used: name one"
-            if dag.config.dataset(name).episodes.holdout is not None
-            else f"datasets.{name}.holdout is 0: set it to a share such as 0.1"
-            for name in run.shares
-        )
-        raise InputError(
-            f"No episode is held out, so there is nothing to judge a policy on. {'; '.join(causes)}."
-        )
+        causes = "; ".join(_why_none_is_scored(dag, name) for name in run.shares)
+        raise InputError(f"No episode is held out, so there is nothing to evaluate a policy on. {causes}.")
 
 
-def _ids(dag: Dag, dataset: str) -> list[str]:
-    return [episode.id for episode in ensure_store(dag, dataset).episodes]
+def _why_none_is_scored(dag: Dag, name: str) -> str:
+    split, settings = split_of(dag, name), dag.config.dataset(name)
+    if split.held_out:
+        return (
+            f"the model trained on all held-out episodes of {name}, through init_from or another dataset: "
+            "add new recordings, or name unseen ones in episodes.holdout"
+        )
+    if len(split.signatures) == 1:
+        return f"{name} has a single episode: record another"
+    if len(set(twin_groups(list(split.signatures.values())))) == 1:
+        return f"all episodes of {name} are twins, with the same actions: record another, or use `rollout`"
+    if settings.episodes.holdout is not None:
+        return f"datasets.{name}.episodes.holdout names no episode that is used: name one"
+    return f"datasets.{name}.holdout is 0: set it to a share such as 0.1"

@@ -25,11 +25,11 @@ from egopipe.data.pairing import space_for
 from egopipe.data.sources.episode import Episode, Source, Table
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.data.sources.recordings import matches_of
-from egopipe.data.split import held_out_of
 from egopipe.data.stats.samples import Samples
 from egopipe.layout import NORM_STATS, Layout, for_each_source, listed_sources, local_source
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, ensure, nothing
+from egopipe.stages.convert.split import split_of
 from egopipe.stages.convert.step import ensure_store
 from egopipe.stages.normstats.report import print_statistics
 
@@ -52,7 +52,7 @@ def build_statistics(dag: Dag, dataset: str, build: Build) -> None:
     from egopipe.stages.convert.run import converted_store
 
     settings, store = dag.config.dataset(dataset), converted_store(dag, dataset)
-    held_out = held_out_of([episode.id for episode in store.episodes], settings)
+    held_out = split_of(dag, dataset).held_out
     with Samples(space_for(settings, store)) as samples:
         for episode in store.episodes:
             if episode.id not in held_out:

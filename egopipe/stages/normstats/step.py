@@ -5,6 +5,7 @@ from egopipe.base.processes import run_egopipe
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure
+from egopipe.stages.convert.split import split_input
 from egopipe.stages.convert.step import content
 
 VERSION = 1
@@ -15,9 +16,9 @@ def statistics(dag: Dag, dataset: str) -> Step:
 
     def recipe(_: FileDigests) -> Recipe:
         settings = dag.config.dataset(dataset).statistics_settings()
-        return Recipe(
-            "normstats", VERSION, settings, {"the states and actions": content(converted, "tables")}
-        )
+        tables = content(converted, "tables")
+        inputs = {"the states and actions": tables, **split_input(dag, dataset, tables)}
+        return Recipe("normstats", VERSION, settings, inputs)
 
     def build(build: Build) -> None:
         from egopipe.stages.normstats.run import build_statistics

@@ -1,5 +1,6 @@
 """What a model file records of how it was made."""
 
+import json
 import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -14,8 +15,10 @@ from egopipe.layout import for_each_source, local_source
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
 from egopipe.policy.model_file import read_provenance
+from egopipe.stages.convert.split import split_of
 from egopipe.stages.convert.step import source_hash
 from egopipe.stages.train.catalog import timestamp
+from egopipe.stages.train.leaks import SIGNATURES, knows_its_episodes, signatures_trained_on
 from egopipe.training.datasets import TrainingSet
 
 _OF_AN_ATTEMPT = ("device", "ranks", "threads", "precision", "git_commit", "git_modified")
@@ -33,7 +36,7 @@ def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> d
         "files": _files(dag, settings),
         "datasets": {each.robot.name: _dataset(dag, each) for each in sets},
         "held_out_episodes": {each.robot.name: sorted(each.held_out_ids) for each in sets},
-        "inherited_episodes": sorted(episodes_trained_on(start or {})),
+        SIGNATURES: _signatures(dag, sets, start or {}),
         "inherits_unknown_episodes": bool(settings.init_from) and not knows_its_episodes(start or {}),
     }
 
@@ -45,23 +48,12 @@ def at_step(origin: Mapping[str, Any], step: int, attempts: Sequence[Mapping[str
     return {**origin, **latest, "date": timestamp(), "step": step, "attempts": earlier}
 
 
-def episode_hash(episode: StoredEpisode) -> str:
-    """Identify a demonstration by its actions and states, whatever it is called and however it is stored."""
+def _episode_hash(episode: StoredEpisode) -> str:
+    """Hash an episode's actions and states."""
     files = episode.record.files
     return fingerprint(
         [files[name].sha256 for name in map(column_file, ("action", "state")) if name in files]
     )
-
-
-def episodes_trained_on(recorded: Any) -> set[str]:
-    """The hashes of those that a model has seen, also through the model that it started from."""
-    own = (digest for each in recorded.get("datasets", {}).values() for digest in each["trained_on"].values())
-    return {*own, *recorded.get("inherited_episodes", ())}
-
-
-def knows_its_episodes(recorded: Any) -> bool:
-    """A model of release 0.1 does not, and so neither does one that started from it."""
-    return "datasets" in recorded and not recorded["inherits_unknown_episodes"]
 
 
 def whole_source(source: str | Sequence[str]) -> str | list[str]:
@@ -95,10 +87,17 @@ def _dataset(dag: Dag, dataset: TrainingSet) -> dict[str, Any]:
         "source_hash": source_hash(dag.step("convert", name)),
         "frames": sum(map(len, dataset.store.episodes)),
         "trained_on": {
-            each.id: episode_hash(each) for each in dataset.store.episodes if each.id in dataset.training_ids
+            each.id: _episode_hash(each) for each in dataset.store.episodes if each.id in dataset.training_ids
         },
         "skipped": {each["episode"]: each["fault"] for each in about.get("skipped", ())},
     }
+
+
+def _signatures(dag: Dag, sets: Sequence[TrainingSet], start: Mapping[str, Any]) -> str:
+    """Return, as JSON, the signatures of all episodes that this model and its ancestors train on."""
+    own = (each for dataset in sets for each in split_of(dag, dataset.robot.name).training_signatures)
+    texts = (json.dumps(each, separators=(",", ":")) for each in (*signatures_trained_on(start), *own))
+    return f"[{','.join(dict.fromkeys(texts))}]"
 
 
 def _files(dag: Dag, run: RunConfig) -> dict[str, str]:

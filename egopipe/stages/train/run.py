@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,8 +19,10 @@ from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, nothing
 from egopipe.policy.model_file import write_model_file
 from egopipe.stages.convert.run import converted_store
+from egopipe.stages.convert.split import split_of
 from egopipe.stages.train.catalog import RUNNING, training_at, write_record
 from egopipe.stages.train.extension import go_on_from_a_relative
+from egopipe.stages.train.leaks import scored_episodes
 from egopipe.stages.train.origin import origin
 from egopipe.stages.train.report import headline, write_training_report
 from egopipe.stages.train.saving import ModelWriter
@@ -45,8 +48,9 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
     for name in settings.shares:
         named = settings.statistics_file(name)
         statistics = dag.input_path(named) if named else dag.step("normstats", name).output(NORM_STATS)
-        store = converted_store(dag, name)
-        sets.append(training_set(name, dag.config.dataset(name), store, statistics, settings))
+        store, held_out = converted_store(dag, name), split_of(dag, name).held_out
+        dataset = training_set(name, dag.config.dataset(name), store, statistics, settings, held_out)
+        sets.append(replace(dataset, held_out_ids=scored_episodes(dag, settings, name)))
     return sets
 
 
@@ -111,6 +115,11 @@ def _announce_the_split(sets: Sequence[TrainingSet]) -> None:
             f"{name}{' (generated data)' if dataset.robot.generated else ''}: {len(dataset.training_ids)} "
             f"episodes to train on, {len(dataset.held_out_ids)} held out."
         )
+        if leaked := len(dataset.store.episodes) - len(dataset.training_ids) - len(dataset.held_out_ids):
+            console.notice(
+                f"{leaked} more are held out but not scored, since the model has trained on them through "
+                "init_from, or does in another dataset."
+            )
         if not dataset.held_out_ids:
             console.warn(f"No episode of {name} is held out, so there is no held-out loss for it.")
 

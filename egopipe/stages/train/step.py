@@ -17,8 +17,10 @@ from egopipe.layout import CHECKPOINTS, EXTENSION, MODEL, SNAPSHOTS
 from egopipe.plan.artifacts import Receipt, Recipe
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure, ensure_needs
+from egopipe.stages.convert.split import split_input
 from egopipe.stages.convert.step import content, ensure_store, listing
 from egopipe.stages.normstats import step as normstats
+from egopipe.stages.train.leaks import leak_inputs
 from egopipe.stages.train.snapshots import show_snapshots
 from egopipe.training.saved_steps import drop_checkpoints
 
@@ -70,11 +72,13 @@ def training(dag: Dag, run: str) -> Step:
 
     def build(build: Build) -> dict[str, str]:
         from egopipe.stages.convert.run import converted_store
-        from egopipe.stages.train.checks import warn_before_training
+        from egopipe.stages.train.checks import refuse_moved_joints, warn_before_training
         from egopipe.stages.train.run import run_training
 
         check_data()  # again, since a trial forces its training only after `prepare`
         datasets = {name: (dag.config.dataset(name), converted_store(dag, name)) for name in settings.shares}
+        if settings.init_from:
+            refuse_moved_joints(dag.input_path(settings.init_from), datasets)
         warn_before_training(settings, datasets)
         return run_training(dag, run, build)
 
@@ -151,7 +155,8 @@ def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests) -> Recipe:
     inputs = {}
     all_roles = roles_to_hash(run, [_cameras(dag, name) for name in run.shares])
     for name, roles in zip(run.shares, all_roles, strict=True):
-        inputs[f"the states and actions of {name}"] = content(dag.step("convert", name), "tables")
+        tables = inputs[f"the states and actions of {name}"] = content(dag.step("convert", name), "tables")
+        inputs |= split_input(dag, name, tables, f"the held-out split of {name}")
         inputs[f"the frames of {name}"] = content(dag.step("convert", name), "frames")
         settings["data"][name] = dag.config.dataset(name).statistics_settings()
         if edits := dag.config.dataset(name).camera_edits():
@@ -169,7 +174,7 @@ def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests) -> Recipe:
             inputs[f"the content of model.{key}"] = digests.of_tree(path)
     if run.init_from:
         inputs[START] = digest_of(run.init_from)
-    return Recipe("train", VERSION, settings, inputs)
+    return Recipe("train", VERSION, settings, inputs | leak_inputs(dag, run))
 
 
 def _cameras(dag: Dag, dataset: str) -> Cameras:

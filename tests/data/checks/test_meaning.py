@@ -37,7 +37,7 @@ def swinging(count=4, frames=91, width=3):
 
 
 def duplicates_in(source, settings):
-    return [note for note in notes_on(source, settings) if "with the same rows" in note]
+    return [note for note in notes_on(source, settings) if "with the same actions" in note]
 
 
 def statistics(source, settings):
@@ -181,13 +181,11 @@ def test_duplicates_are_paired_even_if_one_is_cut(source, part):
     for name, rows in (("annotated", slice(None)), ("dataset", part)):
         demos = [{"obs/joint_pos": state[rows], "actions": action[rows]} for state, action in swinging(3)]
         write_demos(source / f"{name}.hdf5", demos)
-    (warning,) = duplicates_in(source, {"episodes": {"holdout": ["dataset/demo_1"]}})
+    (warning,) = duplicates_in(source, {})
     pairs = re.findall(r"(\w+)/demo_(.) = (\w+)/demo_\2", warning)
     assert [(number, {one, other}) for one, number, other in pairs] == [
         (n, {"annotated", "dataset"}) for n in "012"
     ]
-    assert "held-out dataset/demo_1" in warning and "in training" in warning
-    assert "held-out" not in duplicates_in(source, {"episodes": {"holdout": ["*/demo_1"]}})[0]
     assert duplicates_in(source, remedy_in(warning, "episodes")) == []
 
 

@@ -176,7 +176,7 @@ def test_steps_are_named_in_the_merged_order(tmp_path):
     np.testing.assert_allclose(tuesday.action[:, 0], target[2::3, 0] - state[::3, 0], atol=1e-6)
 
 
-def test_a_recording_that_changes_the_order_of_the_joints_is_announced(tmp_path):
+def test_a_recording_with_another_order_leaves_the_published_order(tmp_path):
     project = Project(tmp_path)
     project.config.parent.mkdir()
     project.config.write_text("datasets: {arm: {source: 'days/*', state: [hip]}, all: {source: 'days/*'}}")
@@ -185,12 +185,23 @@ def test_a_recording_that_changes_the_order_of_the_joints_is_announced(tmp_path)
     for name, order in ("tuesday", [0, 1]), ("monday", [1, 0]):
         names = np.take(["hip", "knee"], order).tolist()
         write_motions(tmp_path / "days" / name, [(state[:, order], action[:, order])], names, names)
-        said = project.say("convert", "--dataset", "all")
-        assert ("another order: knee, hip" in said) == (name == "monday")
+        project.say("convert", "--dataset", "all")
+        project.say("convert", "--dataset", "arm")
+        assert open_store(tmp_path / "results/data/arm").manifest.about["state_cut"] == [2, [0]]
         project.say("convert", "--dataset", "arm", "--set", "datasets.arm.episodes.include=[tuesday]")
         cuts.append(open_store(tmp_path / "results/data/arm").manifest)
     moved = cuts[0].model_copy(update={"about": cuts[0].about | {"state_cut": [2, [1]]}})
     assert cuts[0].frames_fingerprint == cuts[1].frames_fingerprint != moved.frames_fingerprint
+
+    for options in [], ["--set=datasets.all.episodes.include=[monday]"]:
+        project.say("convert", "--dataset", "all", *options)
+        store = open_store(tmp_path / "results/data/all")
+        assert store.manifest.state_names == store.manifest.action_names == ("hip", "knee")
+        np.testing.assert_array_equal(store.episodes[0].action, action)
+    project.say("convert", "--dataset", "all", "--set=datasets.all.action=[knee, hip]")
+    np.testing.assert_array_equal(
+        open_store(tmp_path / "results/data/all").episodes[0].action, action[:, ::-1]
+    )
 
 
 def test_replay_buffers_side_by_side(tmp_path):

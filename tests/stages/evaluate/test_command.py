@@ -52,7 +52,8 @@ def test_a_co_trained_run_is_trained_first_and_judged_on_each_dataset(project, c
     source = write_lerobot(project.root / "recordings/other", (6, 5, 6), cameras=("top",))
     edit_features(source, {"action": {"dtype": "float32", "shape": [3], "names": names}})
     project.edit("datasets.other", {"source": str(source), "actions": {"horizon": 4}})
-    project.edit("datasets.whole", {"source": str(source), "actions": {"horizon": 4}, "holdout": 0})
+    whole = write_lerobot(project.root / "recordings/whole", {20: 6, 21: 5}, cameras=("top",))
+    project.edit("datasets.whole", {"source": str(whole), "actions": {"horizon": 4}, "holdout": 0})
     project.edit("runs.hpt.datasets", ["coded", "other", "whole"])
     project.edit("runs.hpt.norm_stats", "results/data/coded/norm_stats.json")
 

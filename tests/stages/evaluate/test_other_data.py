@@ -70,7 +70,7 @@ def test_so_are_those_of_the_model_that_it_started_from(trained):
     trained.edit("datasets.later.actions", {"horizon": 4})
     train(trained, "init_from=start.ckpt", "datasets=later", run="small")
     trained.edit("datasets.later", {"source": "recordings/coded", "episodes": {"exclude": [1]}})
-    assert "trained on every episode" in " ".join(judge(trained)[0].split())
+    assert "trained on every episode" in " ".join(judge(trained, status=2).split())
 
 
 def test_every_misfit_is_named_at_once(trained):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
-from egopipe.actions.naming import Vector, counterparts
+from egopipe.actions.naming import Vector, places_in
 from egopipe.base.errors import InputError
 from egopipe.base.text import some
 from egopipe.config.datasets import ReadSettings
@@ -19,6 +19,7 @@ from egopipe.data.sources.edits.slices import Cut, Shape, first_tables, shape_of
 from egopipe.data.sources.episode import Episode, FileTimes, Source, Table
 
 _TABLES_SAMPLED = 8
+JointOrder = Mapping[str, Sequence[str]]  # the names of the joints, under "state" and "action"
 
 
 @dataclass
@@ -68,17 +69,18 @@ class OpenRecording:
         vars(self).pop("tables", None)
 
 
-def merge(parts: Sequence[OpenRecording], settings: ReadSettings) -> Source:
+def merge(parts: Sequence[OpenRecording], settings: ReadSettings, kept: JointOrder) -> Source:
     """Returns the merged description of the recordings, and adds edits that put their joints in one order.
 
-    The caller fills in the episodes.
+    The order is `kept` if they have those joints, and otherwise the first recording's. The caller fills in
+    the episodes.
     """
     readable = [part for part in parts if part.tables]
     notes: list[str] = []
     warnings: list[str] = []
     clashes = [*_rate_clashes(readable, settings), *_camera_clashes(readable, warnings)]
     for what in ("state", "action") if readable else ():
-        clashes += _match_joints(readable, what, settings, notes)
+        clashes += _match_joints(readable, what, settings, notes, kept.get(what))
     if clashes:
         listed = "".join(f"\n- {clash}" for clash in clashes)
         raise InputError(f"The recordings cannot be merged into one dataset:{listed}")
@@ -146,9 +148,13 @@ def _camera_clashes(parts: Sequence[OpenRecording], warnings: list[str]) -> Iter
 
 
 def _match_joints(
-    parts: Sequence[OpenRecording], what: str, settings: ReadSettings, notes: list[str]
+    parts: Sequence[OpenRecording],
+    what: str,
+    settings: ReadSettings,
+    notes: list[str],
+    kept: Sequence[str] | None,
 ) -> list[str]:
-    """Reorders each recording's joints to match the first that has names, and returns the conflicts."""
+    """Reorders each recording's joints to match `kept` or the first with names. Returns the conflicts."""
     vectors = {part.name: Vector(*part.shape(what)) for part in parts}
     named = [part for part in parts if all(vectors[part.name].keys())]
     if found := _by_value(parts, lambda part: vectors[part.name].width):
@@ -161,19 +167,23 @@ def _match_joints(
         ]
     first = (named or parts)[0]
     ours, clashes, by_position = vectors[first.name], [], []
+    reference, earlier = first.name, Vector(len(kept or ()), kept)
+    if (
+        settings.match_joints != "position"
+        and earlier.width == ours.width
+        and None not in places_in(earlier, ours)
+    ):
+        reference, ours = "the last conversion", earlier
     for part in parts:
         theirs, order = vectors[part.name], list(range(ours.width))
-        if part is first or not ours.width:
+        if not ours.width or (part is first and theirs.names == ours.names):
             continue
-        # Names such as motor_2 identify no joint, but the same names in another order still show a
-        # permutation.
         is_shuffled = theirs.names != ours.names and set(theirs.names or ()) == set(ours.names or ())
         is_shuffled &= len(set(ours.names or ())) == ours.width
         if settings.match_joints == "position" or not (part in named or is_shuffled):
             by_position.append(part.name)
         elif theirs.names != ours.names:
-            exact = {name: place for place, name in enumerate(theirs.names or ())}
-            places = [*map(exact.get, ours.names or ())] if is_shuffled else counterparts(ours, theirs)
+            places = places_in(ours, theirs)
             if None in places:
                 missing = (ours.label(number) for number, place in enumerate(places) if place is None)
                 extra = (theirs.label(number) for number in order if number not in places)
@@ -184,12 +194,12 @@ def _match_joints(
                 )
                 continue
             if places != order:
-                notes.append(f"The {what} of {part.name} is reordered to match {first.name}, by name.")
+                notes.append(f"The {what} of {part.name} is reordered to match {reference}, by name.")
             order = [place for place in places if place is not None]
         part.add(partial(_in_order, Cut(what, ours.width, order), theirs.names, ours.names))
     if by_position and settings.match_joints is None:
         notes.append(
-            f"The {what} of {some(by_position)} has no joint names, so it is matched with {first.name} by "
+            f"The {what} of {some(by_position)} has no joint names, so it is matched with {reference} by "
             "position. Check that their order is the same."
         )
     return clashes

@@ -17,6 +17,7 @@ from egopipe.stages.compare.abtest.report import write_comparison_report
 from egopipe.stages.compare.abtest.rollouts import compare_rollouts, read_rollouts
 from egopipe.stages.compare.abtest.summary import conclusion
 from egopipe.stages.compare.abtest.trials import AbTest
+from egopipe.stages.train.leaks import scored_episodes
 
 if TYPE_CHECKING:
     from egopipe.stages.compare.abtest.action_error import SharedEpisodes
@@ -35,7 +36,7 @@ def compare(test: AbTest, build: Build) -> None:
     if test.settings.metric:
         values, comparison, simulation = _by_rollouts(test, test.settings.metric, outcomes)
     else:
-        values, action_error = _action_errors(test, losses) if test.arms.loss_changers else (losses, None)
+        values, action_error = _action_errors(test, losses) if _loss_changers(test) else (losses, None)
         a, b = ([values[arm, seed] for seed in test.seeds] for arm in ARMS)
         comparison = compare_seeds(a, b, test.settings.margin)
     table = _seeds_table(test, values, losses, outcomes)
@@ -68,6 +69,14 @@ def compare(test: AbTest, build: Build) -> None:
             del entry["percentiles"]  # only the page needs them, and measurements.json keeps them
     write_json(result_file, result)
     write_text(seeds_file, table.to_csv(index=False, lineterminator="\n"))
+
+
+def _loss_changers(test: AbTest) -> list[str]:
+    """Return the differences that make the arms' held-out losses incomparable."""
+    if test.arms.loss_changers:
+        return test.arms.loss_changers
+    a, b = ([scored_episodes(test.dag, run, name) for name in run.shares] for run in test.arms.runs.values())
+    return [] if a == b else ["init_from"]  # one arm's start has seen episodes that the other scores
 
 
 def _final_loss(outcome: Mapping[str, Any]) -> float | None:
@@ -139,7 +148,7 @@ def _action_errors(test: AbTest, losses: Values) -> tuple[Values, dict[str, Any]
     ]
     hold_still = next((score[1] for score in scores.values() if score), None)
     errors = {trial: score[0] if score else None for trial, score in scores.items()}
-    return errors, {"because": test.arms.loss_changers, "taken_on": taken_on, "hold_still": hold_still}
+    return errors, {"because": _loss_changers(test), "taken_on": taken_on, "hold_still": hold_still}
 
 
 def _errors_of(

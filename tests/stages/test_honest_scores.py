@@ -1,0 +1,188 @@
+"""No episode changes sides, and no score counts one that the model has seen."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from egopipe import open_store
+from egopipe.config.loading import load_config
+from egopipe.data.split import held_out_ids
+from egopipe.stages.convert.split import split_of
+from egopipe.stages.table import open_dag
+from tests.support.converting import convert, dag_for
+from tests.support.motions import following, wave, write_demos, write_motions
+from tests.support.projects import SMALL, Project
+
+JOINTS = ["hip", "knee", "ankle"]
+
+
+def motions(seeds, idle=0, frames=40):
+    episodes = []
+    for seed in seeds:
+        positions = wave(seed, frames + seed % 5, 3)
+        episodes.append(following(np.vstack([positions[:1]] * idle + [positions])))
+    return episodes
+
+
+def record(path, episodes):
+    if path.suffix != ".hdf5":
+        return write_motions(path, episodes, JOINTS, cameras=("top",))
+    return write_demos(path, [{"obs/joint_pos": state, "actions": action} for state, action in episodes])
+
+
+def held_out(results, source, **settings):
+    """The held-out episodes, each known by its last action's direction, which none of the edits changes."""
+    store = convert(source[0] if isinstance(source, list) else source, settings | where(source), results)
+    with dag_for("", results, settings | where(source)) as dag:
+        ids = split_of(dag, "d").held_out
+    return {last_row(each.action) for each in store.episodes if each.id in ids}
+
+
+def where(source):
+    return {"source": [*map(str, source)] if isinstance(source, list) else str(source), "holdout": 0.3}
+
+
+def last_row(action):
+    return tuple(np.round(action[-1] / np.linalg.norm(action[-1]), 3).tolist())
+
+
+@pytest.mark.parametrize("suffix", ["", ".hdf5"])
+def test_episodes_keep_their_sides_when_merged_renamed_trimmed_and_rescaled(tmp_path, suffix):
+    first, results = motions(range(12), idle=6), tmp_path / "results"
+    monday = record(tmp_path / f"monday{suffix}", first)
+    tuesday = record(tmp_path / f"tuesday{suffix}", motions(range(20, 26)))
+    own = {last_row(action) for _, action in first}
+    before = held_out(results, monday)
+    assert 0 < len(before) < 12
+
+    assert held_out(results, [monday, tuesday]) & own == before
+    degrees = [{"episodes": ["*"], "factor": 57.3}]
+    assert held_out(results, [monday, tuesday], rescale=degrees) & own == before
+    renamed = monday.rename(tmp_path / f"week1{suffix}")
+    assert held_out(results, [tuesday, renamed], trim_idle=True) & own == before
+
+
+def as_release_two(results):
+    """Take out what this release adds to a store: the split's files, and its fact in the receipts."""
+    shutil.rmtree(results / "data/d/splits")
+    for file in [results / "data/d/.convert.json", *results.glob("data/d/history/*/receipt.json")]:
+        receipt = json.loads(file.read_text())
+        receipt["facts"].pop("split", None)
+        file.write_text(json.dumps(receipt))
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_an_old_store_keeps_its_split_unless_it_leaks(tmp_path, leaks):
+    episodes, results = motions(range(12)), tmp_path / "results"
+    old = held_out_ids([*map(str, range(12))], 0.3)
+    copied, trained = min(old), min({*map(str, range(12))} - old)
+    if leaks:
+        episodes[int(trained)] = episodes[int(copied)]
+    source = record(tmp_path / "monday", episodes)
+    held_out(results, source)
+    as_release_two(results)
+
+    with dag_for("", results, where(source)) as dag:
+        assert split_of(dag, "d").held_out == (old - {copied} if leaks else old)
+        assert (len(dag.step("normstats", "d").recipe.inputs) == 2) == leaks
+    as_release_two(results)
+    merged = held_out(results, [source, record(tmp_path / "tuesday", motions([30]))])
+    expected = {last_row(episodes[int(each)][1]) for each in old if not (leaks and each == copied)}
+    assert merged - {last_row(motions([30])[0][1])} == expected
+
+
+@pytest.fixture
+def project(tmp_path, no_report):
+    """A model that trained on monday, as start.ckpt."""
+    project = Project(tmp_path)
+    project.config.parent.mkdir()
+    record(tmp_path / "monday", motions(range(8), idle=6))
+    record(tmp_path / "tuesday", motions(range(20, 24)))
+    dataset = {"source": "monday", "actions": {"horizon": 4}, "holdout": 0.3, "accept": ["idle_start"]}
+    run = SMALL | {"datasets": "d", "norm_stats": "stats.json", "evaluate": {"samples": 40}}
+    project.config.write_text(json.dumps({"datasets": {"d": dataset, "e": dataset}, "runs": {"r": run}}))
+    figures = {"mean": [0] * 3, "std": [1] * 3, "q01": [-1] * 3, "q99": [1] * 3}
+    (tmp_path / "stats.json").write_text(json.dumps({"norm_stats": {"state": figures, "actions": figures}}))
+    project.edit("runs.r.train.steps", 2)
+    project.say("train", "--run=r")
+    shutil.copy(tmp_path / "results/r/model.ckpt", tmp_path / "start.ckpt")
+    return project
+
+
+def scored(project, file="results/r/eval.json"):
+    return json.loads((project.root / file).read_text())["datasets"]["e"]["episodes"]
+
+
+def trained_on(project):
+    provenance = torch.load(project.root / "start.ckpt", weights_only=True)["provenance"]
+    return {f"monday/{each}" for each in provenance["datasets"]["d"]["trained_on"]}
+
+
+@pytest.mark.parametrize("release", ["0.2", "today"])
+def test_no_score_counts_what_the_start_trained_on(project, release, monkeypatch):
+    if release == "0.2":
+        stored = torch.load(project.root / "start.ckpt", weights_only=True)
+        del stored["provenance"]["episode_signatures"]
+        torch.save(stored, project.root / "start.ckpt")
+    seen = trained_on(project)
+    unseen = {*(f"monday/{n}" for n in range(8)), *(f"tuesday/{n}" for n in range(4))} - seen
+    project.edit("datasets.e.source", ["monday", "tuesday"])
+    project.edit("datasets.e.trim_idle", True)
+    project.say("evaluate", "--checkpoint=start.ckpt", "--dataset=e", "--out=out")
+    assert set(scored(project, "out/eval.json")) == unseen
+
+    project.edit("runs.r.datasets", "e")
+    project.edit("runs.r.init_from", "start.ckpt")
+    project.edit("datasets.e.episodes.holdout", sorted(seen))
+    assert "init_from" in project.say("evaluate", "--run=r", status=2)
+    project.edit("datasets.e.episodes.holdout", [*sorted(seen), "tuesday/1"])
+    project.say("evaluate", "--run=r")
+    assert scored(project) == ["tuesday/1"]
+    provenance = torch.load(project.root / "results/r/model.ckpt", weights_only=True)["provenance"]
+    assert provenance["held_out_episodes"] == {"e": ["tuesday/1"]}  # the held-out loss reads these
+    monkeypatch.chdir(project.root)
+    assert open_dag(load_config()).step("evaluate", "r").is_current()
+
+    # The new model has seen all but one episode, some of them only through its start.
+    project.say("evaluate", "--checkpoint=results/r/model.ckpt", "--dataset=e", "--out=again")
+    assert scored(project, "again/eval.json") == ["tuesday/1"]
+    project.say("show", "--run=r", "--dataset=e", f"--episode={min(seen)}", "--out=page.html")
+    assert "fps, held out" not in (project.root / "page.html").read_text()
+
+
+def test_another_dataset_of_the_run_may_not_train_on_a_scored_episode(project):
+    project.edit("datasets.d.holdout", 0)
+    project.edit("datasets.e.source", ["monday", "tuesday"])
+    project.edit("datasets.e.episodes.holdout", ["monday/2", "tuesday/2"])
+    project.edit("runs.r.datasets", ["d", "e"])
+    project.say("evaluate", "--run=r")
+    assert scored(project) == ["tuesday/2"]
+
+
+@pytest.mark.parametrize("what", ["state", "action"])
+def test_init_from_refuses_joints_in_another_order_and_gives_the_right_one(project, what):
+    project.edit("runs.r.datasets", "e")
+    project.edit("runs.r.init_from", "start.ckpt")
+    project.edit(f"datasets.e.{what}", ["knee", "ankle", "hip"])
+    assert f'`{what}: ["hip", "knee", "ankle"]`' in project.say("train", "--run=r", status=2)
+    project.edit(f"datasets.e.{what}", JOINTS)
+    project.say("train", "--run=r")
+
+
+def test_a_change_shows_while_another_recording_is_gone(tmp_path):
+    project = Project(tmp_path)
+    project.config.parent.mkdir()
+    project.config.write_text("datasets: {d: {source: [monday.hdf5, tuesday.hdf5]}}")
+    record(tmp_path / "monday.hdf5", motions(range(2)))
+    record(tmp_path / "tuesday.hdf5", motions(range(2, 4)))
+    project.say("convert", "--dataset=d")
+    (tmp_path / "monday.hdf5").rename(tmp_path / "archived")
+    project.say("convert", "--dataset=d")
+    record(tmp_path / "tuesday.hdf5", motions(range(2, 5)))
+    assert "monday.hdf5 does not exist" in project.say("convert", "--dataset=d", status=2)
+    (tmp_path / "archived").rename(tmp_path / "monday.hdf5")
+    project.say("convert", "--dataset=d")
+    assert len(open_store(tmp_path / "results/data/d").episodes) == 5
