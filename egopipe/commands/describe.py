@@ -1,4 +1,4 @@
-"""`egopipe describe`: how a model was made, in words, as data, or as a config that trains it again."""
+"""`egopipe describe`: print how a model was made, as text, as JSON, or as a config that retrains it."""
 
 import json
 import re
@@ -34,6 +34,7 @@ def print_as_json(model: ModelFile) -> None:
 
 
 def print_as_config(model: ModelFile) -> None:
+    """Print a config that retrains the model. Comments give the command and the original hardware."""
     made, run = model.provenance, _run(model)
     name = _run_name(made.get("run") or model.settings.model.name)
     config = {"datasets": _datasets(model), "runs": {name: run}}
@@ -49,13 +50,14 @@ def print_as_config(model: ModelFile) -> None:
     notes.append(f"It was trained on {made.get('device')} in {made.get('precision')}, with {versions}.")
     if len({tuple(each[key] for key in _MACHINE) for each in made.get("attempts", ())}) > 1:
         console.warn(
-            "The training went on with other devices than it began with, so a repeat agrees with it "
+            "The training resumed on other devices than it began with, so a repeat agrees with it "
             "only to rounding."
         )
     print("".join(f"# {' '.join(note.split())}\n" for note in notes) + dump_yaml(config), end="")
 
 
 def _run(model: ModelFile) -> dict[str, Any]:
+    """Return the run's settings for retraining, with each input file at its recorded path."""
     run, files = model.settings.training_settings(), model.provenance.get("files", {})
     run["train"] |= {
         "compute_threads": _threads(model),
@@ -71,13 +73,14 @@ def _run(model: ModelFile) -> dict[str, Any]:
 
 
 def _threads(model: ModelFile) -> int | list[list[int]] | None:
-    """A training that was resumed or extended may have changed its number of threads on the way."""
+    """Return the thread count, or [step, count] pairs if it changed when the training was resumed."""
     stretches = groupby(model.provenance.get("attempts", ()), key=lambda each: each["threads"])
     changes = [[next(attempts)["from_step"], count] for count, attempts in stretches]
     return changes if len(changes) > 1 else model.provenance.get("threads")
 
 
 def _datasets(model: ModelFile) -> dict[str, Any]:
+    """Return the config's `datasets` section, with each hub source pinned to the commit that was read."""
     datasets = {}
     for robot in model.robots:
         if known := model.provenance.get("datasets", {}).get(robot.name):
@@ -94,7 +97,7 @@ def _datasets(model: ModelFile) -> dict[str, Any]:
 
 
 def _pinned(source: str | list[str], revision: str) -> str | list[str]:
-    """Put the commit that was read into each address. Of several, `revision` has them as NAME@COMMIT."""
+    """Add the commit that was read to each hub address. For several sources, `revision` lists NAME@COMMIT."""
     commits = {name: commit for name, _, commit in (each.rpartition("@") for each in revision.split(", "))}
 
     def pin(entry: str) -> str:
@@ -108,6 +111,6 @@ def _pinned(source: str | list[str], revision: str) -> str | list[str]:
 
 
 def _run_name(recorded: str) -> str:
-    """A trial of a sweep or an A/B test takes that one's name."""
+    """Return a valid run name for a recorded one. A trial takes the name of its sweep or A/B test."""
     name = re.sub(r"[^\w-]", "_", recorded.split("/")[1] if "/" in recorded else recorded)
     return f"{name}_again" if name in RESERVED_RUN_NAMES else name

@@ -1,4 +1,4 @@
-"""`egopipe init`: a new project."""
+"""`egopipe init`: create a new project."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The `inspect` command: what a source holds, what would be chosen, and what is wrong with it."""
+"""`egopipe inspect`: report what a source holds, what would be chosen, and what is wrong with it."""
 
 import json
 import re
@@ -36,7 +36,10 @@ _TASKS_SHOWN, _JOINTS_SHOWN = 5, 32
 
 
 class _BriefDigests(FileDigests):
-    """Inspecting has no use for hashes, only for the faults that reading finds, so it soon stops reading."""
+    """Digests that stop hashing after a budget of bytes.
+
+    Inspecting needs only the faults that reading finds, and not the hashes.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,7 +91,11 @@ def _motion_of(sound: Sequence[Surveyed], episode: str) -> np.ndarray | None:
 
 
 def _meaning(sound: Sequence[Surveyed], settings: DatasetConfig, is_whole: bool) -> list[Finding]:
-    """Without the damaged episodes, the settings may name held-out ones that are not there."""
+    """Run the data checks on the sound episodes.
+
+    If some are damaged (not `is_whole`), a holdout list may name absent episodes, so the split is not
+    checked.
+    """
     checker = Checker(settings)
     for each in sound:
         digests = (footage.digest for footage in each.footage.values())
@@ -154,13 +161,13 @@ def _span(values: Sequence[float]) -> str:
 
 def _decode_some(sound: Sequence[Surveyed]) -> tuple[dict[str, dict[str, Any]], list[Fault]]:
     """Watches the cameras of evenly spread episodes, within a budget of pixels."""
-    filmed = [each for each in sound if each.footage]
-    if not filmed:
+    with_cameras = [each for each in sound if each.footage]
+    if not with_cameras:
         return {}, []
-    pixels = max(sum(found.height * found.width for found in each.footage.values()) for each in filmed)
+    pixels = max(sum(found.height * found.width for found in each.footage.values()) for each in with_cameras)
     frames = max(_DECODED_PIXELS // pixels, _DECODED_FRAMES_AT_LEAST)
-    episodes = min(_DECODED_EPISODES, 1 + frames // max(each.length for each in filmed))
-    jobs = [PlannedEpisode(each, _PREVIEW) for each in filmed[:: -(-len(filmed) // episodes)]]
+    episodes = min(_DECODED_EPISODES, 1 + frames // max(each.length for each in with_cameras))
+    jobs = [PlannedEpisode(each, _PREVIEW) for each in with_cameras[:: -(-len(with_cameras) // episodes)]]
     findings: dict[str, dict[str, Any]] = {job.id: {} for job in jobs}
     faults = []
 

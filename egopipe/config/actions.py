@@ -115,7 +115,7 @@ class ActionSettings(Section):
 
     @property
     def frames(self) -> int:
-        """The recorded frames that a chunk covers."""
+        """The number of recorded frames that a chunk covers."""
         return self.window if "window" in _KEYS_READ[self.convention] else self.horizon * self.stride
 
     @property
@@ -129,7 +129,7 @@ class ActionSettings(Section):
 
     @property
     def frames_per_tick(self) -> int:
-        """The recorded frames in one tick of the robot. A model's history counts in ticks."""
+        """The number of recorded frames in one tick of the robot. A model's history counts in ticks."""
         return 1 if self.stretching else self.stride
 
     @property

@@ -51,7 +51,7 @@ class Demonstrations:
         return self.folder / fingerprint(start.task)[:12] / f"{start.seed}.npz"  # a name may be any text
 
     def generate(self) -> dict[str, list[Start]]:
-        """Return each task's first successful attempts, in the order of their seeds. Make those that lack."""
+        """Return each task's first successful attempts, in the order of their seeds. Missing ones are run."""
         wanted, names = self.settings.episodes, [task.name for task in self.suite.tasks]
         most = max(_LEAST_ATTEMPTS, _ATTEMPTS_EACH * wanted)
         seeds = {name: iter(range(FIRST_SEED, FIRST_SEED + most)) for name in names}
@@ -87,7 +87,7 @@ class Demonstrations:
         return found
 
     def _attempt(self, start: Start) -> bool:
-        """Return whether the expert succeeds from this start, running it unless its file is there."""
+        """Return whether the expert succeeds from this start. An attempt that is on disk is not run again."""
         with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # missing or damaged
             return self._load(start) is not None
         made: Demonstration | None = self._pool.call("demonstrate", start, self.env.vectors)

@@ -21,7 +21,7 @@ RawObservation = dict[str, Any]  # as `Policy.infer` takes it
 
 
 class Start(NamedTuple):
-    """What decides an episode, given its actions."""
+    """The task and seed that, with the actions, determine an episode."""
 
     task: str
     seed: int
@@ -93,7 +93,7 @@ class Episode:
         self._generators = random.getstate(), np.random.get_state()
 
     def step(self, action: np.ndarray) -> bool:
-        """Apply an action, and return whether the episode goes on."""
+        """Apply an action, and return whether the episode continues."""
         if self.max_steps is None:
             raise InputError(f"{self.task.name} registers no step limit. Set rollout.max_steps.")
         self._transitions.append(self.environment.step(np.array(action)))

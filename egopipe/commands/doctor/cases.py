@@ -1,4 +1,4 @@
-"""The small trainings that are compared, and the generated data that they read."""
+"""Define the small trainings that `doctor --gpu` compares, and generate their data."""
 
 import json
 from dataclasses import dataclass, field
@@ -17,18 +17,21 @@ from egopipe.data.store.writing import EpisodeWriter, episode_path
 from egopipe.training.datasets import TrainingSet, training_set
 
 _FRAMES, _HEIGHT, _WIDTH, _JOINTS = 24, 48, 64, 4
-# Dropout is off, since each kind of device draws other numbers.
+# Dropout is off, since each kind of device draws different random numbers.
 _MODELS = {name: small for name in BUILT_IN if (small := model_class(name).DOCTOR_SETTINGS) is not None}
 
 
 @dataclass(frozen=True)
 class Case:
+    """One small training: a model, and the settings whose code paths it tests."""
+
     model: str
     way: str
     train: dict[str, Any]
     model_settings: dict[str, Any] = field(default_factory=dict)
 
     def run(self, is_reference: bool = False) -> RunConfig:
+        """Return the case's run config. The reference runs in float32, uncompiled."""
         train = {
             "batch_size": 8,
             "lr": 1e-3,
@@ -45,7 +48,7 @@ class Case:
 
 
 def cases(has_bfloat16: bool, can_compile: bool) -> list[Case]:
-    """Between them, these take every fast path that the device has."""
+    """Return the cases to compare. Together they use every fast path that the device has."""
     fast = "bfloat16" if has_bfloat16 else "float32"
     chosen = [
         Case(model, "plain float32", {"precision": "float32", "fast_paths": False}) for model in _MODELS
@@ -83,13 +86,13 @@ def generated_set(folder: Path) -> TrainingSet:
 
 def standalone_set(name: str, store: Store, scratch: Path, horizon: int) -> TrainingSet:
     """Make a training set without the pipeline, normalized by NumPy's statistics of single frames."""
-    figures = {}
+    by_key = {}
     for key, column in ("state", "state"), ("actions", "action"):
         rows = np.concatenate([getattr(episode, column) for episode in store.episodes])
         low, high = np.quantile(rows, [0.01, 0.99], axis=0).tolist()
-        figures[key] = {"mean": rows.mean(0).tolist(), "std": rows.std(0).tolist(), "q01": low, "q99": high}
+        by_key[key] = {"mean": rows.mean(0).tolist(), "std": rows.std(0).tolist(), "q01": low, "q99": high}
     statistics = scratch / "norm_stats.json"
-    statistics.write_text(json.dumps({"norm_stats": figures}))
+    statistics.write_text(json.dumps({"norm_stats": by_key}))
     settings = DatasetConfig.model_validate({"source": str(store.path), "actions": {"horizon": horizon}})
     run = RunConfig.model_validate({"datasets": name, "model": {"name": "hpt"}})
     held_out = held_out_of([episode.id for episode in store.episodes], settings)

@@ -47,7 +47,7 @@ function goTo(wanted) {
   element("seek").value = frame;
   element("time").textContent = `frame ${frame}, ${(frame / fps).toFixed(2)} s`;
   element("task").textContent = episode.tasks[episode.taskIndex[row]] ?? "";
-  cameras.forEach((picture, camera) => (picture.src = episode.cameras[camera][row]));
+  cameras.forEach((image, camera) => (image.src = episode.cameras[camera][row]));
   for (const plot of plots) {
     plot.cursor.setAttribute("transform", `translate(${(100 * frame) / lastFrame})`);
     plot.figures.forEach((figure, column) => (figure.value = Number(plot.values[column][row].toPrecision(4))));

@@ -1,4 +1,4 @@
-"""Choosing the episode and the file, and opening the page."""
+"""Run `egopipe show`: choose the episode and the output file, write the page, and open it."""
 
 import os
 import re
@@ -71,7 +71,10 @@ def open_in_browser(page: Path) -> None:
 
 
 def _chosen(store: Store, dataset: str, given: str | None, preferred: Collection[str]) -> StoredEpisode:
-    """A number alone also means the one id that ends in it, such as `demo_7`."""
+    """Return the episode that `given` names, or by default the first preferred one.
+
+    A bare number also matches the one id that ends in it, such as `demo_7`.
+    """
     by_id = {each.id: each for each in store.episodes}
     if given is None:
         return next((each for each in store.episodes if each.id in preferred), store.episodes[0])

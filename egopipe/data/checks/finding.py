@@ -58,7 +58,7 @@ def stop_texts(stops: dict[str, list[Finding]]) -> list[str]:
 
 
 def way_out(stops: dict[str, list[Finding]], accept: Collection[str], dataset: str) -> str:
-    """Say where the remedies go, and write the line that accepts the findings instead."""
+    """Return text that says where the remedies go, with the line that accepts the findings instead."""
     text = f"Put the setting that mends it under datasets.{dataset}."
     if waivers := [waiver for waiver, own in stops.items() if own[0].kind in KINDS]:
         text += f" If the data is right as it is, put `accept: [{', '.join([*accept, *waivers])}]` there."

@@ -114,7 +114,7 @@ class _SimulatedCamera:
         return self.frames_at(range(len(self.demonstrations.read(self.start).actions)))
 
     def frames_at(self, rows: Sequence[int]) -> Iterator[Rendered]:
-        """Yield frames of which the first to be read renders them all, in one replay."""
+        """Yield lazy frames. Reading the first renders them all, in one replay."""
         replays: dict[View, np.ndarray] = {}
         lock = threading.Lock()
 

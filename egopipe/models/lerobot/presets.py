@@ -69,7 +69,7 @@ class Preset(Section):
 
     @property
     def past_steps(self) -> int:
-        """The observations before the present that the policy reads. Its chunks start at the oldest."""
+        """The number of observations before the present that the policy reads. Chunks start at the oldest."""
         return self.n_obs_steps - 1
 
     @classmethod

@@ -143,12 +143,12 @@ def _add_result(
 
 
 def main_digest(stage: Stage, receipt: Receipt) -> str:
-    """Return what tells a result from others, for a page that is made from it."""
+    """Return the hash that identifies a result, for a page that is made from it."""
     return receipt.outputs[stage.outputs[0]][:12]
 
 
 def is_linked(page: str | Path) -> bool:
-    """Return whether a page was written for the site, and not by release 0.2 or earlier."""
+    """Return whether a page was written as part of the site. Older pages stand alone."""
     with suppress(OSError), open(page, "rb", buffering=0) as file:  # noqa: PTH123
         return GENERATOR in file.read(HEAD_BYTES)
     return False

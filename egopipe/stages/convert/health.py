@@ -74,7 +74,7 @@ class CameraWatch:
 
 
 def camera_faults(found: Mapping[str, Any]) -> dict[str, str]:
-    """Returns whether a camera is black or frozen in one episode, as the fault's text and its extent."""
+    """Returns the text and the extent of each fault, if a camera is black or frozen in one episode."""
     frames, black, repeats = found["frames"], found["black"], found["repeats"]
     faults = {}
     if black >= _BLACK_FRACTION * frames:

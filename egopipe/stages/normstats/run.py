@@ -1,4 +1,4 @@
-"""`egopipe normstats`: statistics of a dataset's training episodes, or of all the tables of a source."""
+"""Compute the statistics of a dataset's training episodes, or of all episodes of an unconverted source."""
 
 import atexit
 import gc
@@ -35,7 +35,8 @@ from egopipe.stages.normstats.report import print_statistics
 
 
 def normstats_of_dataset(dag: Dag, dataset: str, compare: Path | None = None) -> None:
-    from egopipe.stages.convert.run import announce_findings  # which a bare source does not need to import
+    """Bring a dataset's statistics up to date, and print them with the dataset's findings."""
+    from egopipe.stages.convert.run import announce_findings  # here, so that a bare source skips it
 
     other = read_for_comparison(compare) if compare else None
     store = ensure_store(dag, dataset)
@@ -49,6 +50,7 @@ def normstats_of_dataset(dag: Dag, dataset: str, compare: Path | None = None) ->
 
 
 def build_statistics(dag: Dag, dataset: str, build: Build) -> None:
+    """Compute the statistics of the store's training episodes, and write them to the work folder."""
     from egopipe.stages.convert.run import converted_store
 
     settings, store = dag.config.dataset(dataset), converted_store(dag, dataset)
@@ -78,13 +80,14 @@ def normstats_of_source(
     threads: int | None = None,
     compare: Path | None = None,
 ) -> None:
+    """Compute the statistics of all episodes of a source without converting it, and write them to `out`."""
     for entry in listed_sources(dataset.source):
         for path in matches_of(entry) if local_source(entry) else [layout.sources]:
             _check_destination(out, path)
     other = read_for_comparison(compare) if compare else None
     with ExitStack() as stack:
         samples, names, origin, examine = _read_source(dataset, layout, stack)
-        gc.collect()  # the source's files make room for the checks, and their notes for JAX
+        gc.collect()  # free the source's files before the checks run, as `del` frees those before JAX
         findings = examine()
         del examine
         stats = _statistics(samples, dataset, names, origin, threads)
@@ -96,6 +99,11 @@ def normstats_of_source(
 def _read_source(
     dataset: DatasetConfig, layout: Layout, stack: ExitStack
 ) -> tuple[Samples, tuple[Names, Names], dict[str, Any], Callable[[], list[Finding]]]:
+    """Read a source's tables.
+
+    Returns the samples, the names of their dimensions, a record of their origin, and a function that runs the
+    data checks.
+    """
     source = open_source(dataset.source, dataset, layout, tables_only=True)
     skipped: list[str] = []
     tables = _readable_tables(source, dataset, skipped)
@@ -122,12 +130,12 @@ def _read_source(
         "trim_idle": dataset.trim_idle,
         "episodes_skipped": skipped,
     }
-    is_filmed = any(entry.endswith("(camera)") for entry in source.left_out)
+    has_cameras = any(entry.endswith("(camera)") for entry in source.left_out)
     warnings = list(map(Finding.of_warning, source.warnings))
 
     def examine() -> list[Finding]:
         return (
-            warnings + checker.recording_findings((), is_filmed, is_split=False) + checker.action_findings()
+            warnings + checker.recording_findings((), has_cameras, is_split=False) + checker.action_findings()
         )
 
     return samples, space.names(first.state_names, first.action_names), origin, examine
@@ -140,6 +148,7 @@ def _statistics(
     origin: Mapping[str, Any],
     threads: int | None,
 ) -> NormStats:
+    """Summarize the samples, and attach the dimensions' names and a record of what was computed."""
     if not len(samples):
         raise InputError(
             f"Each of the {samples.frames} frames from {_named(dataset)} has lost tracking of the head or "
@@ -190,6 +199,7 @@ def _readable_tables(
 
 
 def _check_destination(out: Path, source: Path) -> None:
+    """Raise if `out` is a folder, or an existing file of the source."""
     if out.is_dir():
         raise InputError(f"--out {out} is a folder. Name a file, such as {out / NORM_STATS}.")
     places = (out.resolve(), out.parent.resolve() / out.name)
@@ -208,4 +218,5 @@ def _widths(table: Table) -> tuple[int, int]:
 
 
 def _rows(column: np.ndarray | None, length: int) -> np.ndarray:
+    """Return the column, or an array of zero width if it is absent."""
     return np.zeros((length, 0), np.float32) if column is None else column

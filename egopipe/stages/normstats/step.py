@@ -1,4 +1,4 @@
-"""What a dataset's statistics depend on."""
+"""Define the step that computes a dataset's statistics, and what they depend on."""
 
 from egopipe.base.hashes import FileDigests
 from egopipe.base.processes import run_egopipe
@@ -26,7 +26,10 @@ def statistics(dag: Dag, dataset: str) -> Step:
         build_statistics(dag, dataset, build)
 
     def build_in_a_child() -> None:
-        """JAX must not load into a process that trains: it brings its own threads, allocator and cuDNN."""
+        """Compute missing statistics in a child process.
+
+        JAX must not load into a process that trains: it brings its own threads, allocator and cuDNN.
+        """
         ensure(converted)
         wanted = recipe(dag.digests)
         if not (artifact.current(wanted) or artifact.finished(wanted)):

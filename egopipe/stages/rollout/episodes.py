@@ -206,6 +206,6 @@ def _chunks(
 
 
 def _twin(policy: Policy) -> Policy:
-    """Copy a policy but share its weights, since a model may keep state of its own during a pass."""
+    """Return a copy of a policy that shares its weights, since a model may keep state during a pass."""
     weights = (*policy._model.parameters(), *policy._model.buffers())
     return copy.deepcopy(policy, {id(tensor): tensor for tensor in weights})

@@ -1,4 +1,4 @@
-"""What a rollout depends on. torch is imported only if there is something to compute."""
+"""Define the step that rolls out a model. torch is imported only if there is something to compute."""
 
 from collections.abc import Mapping
 from contextlib import suppress

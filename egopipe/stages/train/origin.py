@@ -1,4 +1,4 @@
-"""What a model file records of how it was made."""
+"""Build a model file's provenance: the record of how the model was made."""
 
 import json
 import subprocess
@@ -25,7 +25,7 @@ _OF_AN_ATTEMPT = ("device", "ranks", "threads", "precision", "git_commit", "git_
 
 
 def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> dict[str, Any]:
-    """The part of the provenance that is the same at every step."""
+    """Return the part of the provenance that is the same at every step."""
     settings = dag.run(run)
     start = settings.init_from and read_provenance(dag.input_path(settings.init_from))
     return provenance(["torch", "numpy"]) | {
@@ -42,7 +42,7 @@ def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> d
 
 
 def at_step(origin: Mapping[str, Any], step: int, attempts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """The whole provenance of the model after a step. `attempts` are the processes that took the steps."""
+    """Return the model's whole provenance after a step. `attempts` are the processes that trained it."""
     earlier = [dict(each) for each in attempts if each["from_step"] < step] or [*map(dict, attempts)]
     latest = {key: earlier[-1][key] for key in _OF_AN_ATTEMPT} if earlier else {}
     return {**origin, **latest, "date": timestamp(), "step": step, "attempts": earlier}
@@ -57,12 +57,12 @@ def _episode_hash(episode: StoredEpisode) -> str:
 
 
 def whole_source(source: str | Sequence[str]) -> str | list[str]:
-    """A source as it can be named from any folder."""
+    """Return the source with each local path made absolute."""
     return for_each_source(source, lambda each: str(path.resolve()) if (path := local_source(each)) else each)
 
 
 def project_commit() -> dict[str, Any]:
-    """The commit of the repository that the project lies in, and whether a tracked file differs from it."""
+    """Return the project's git commit, and whether a tracked file differs from it."""
     command = ["git", "--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
     try:
         lines = subprocess.run(command, capture_output=True, check=True, timeout=60).stdout.splitlines()
@@ -101,7 +101,7 @@ def _signatures(dag: Dag, sets: Sequence[TrainingSet], start: Mapping[str, Any])
 
 
 def _files(dag: Dag, run: RunConfig) -> dict[str, str]:
-    """The absolute path of each file that the settings name, by the text that names it."""
+    """Map each file name in the settings to its absolute path."""
     named = {
         file: dag.input_path(file) for file in (run.init_from, *map(run.statistics_file, run.shares)) if file
     }

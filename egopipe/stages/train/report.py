@@ -1,4 +1,4 @@
-"""A run's `report.html`."""
+"""Write a run's `report.html`."""
 
 import statistics
 from collections.abc import Iterator, Mapping, Sequence
@@ -27,10 +27,10 @@ def data_wait_share(metrics: Metrics) -> float:
 
 
 def headline(metrics: Metrics) -> str:
-    return ", ".join(f"{name} {value}" for name, value in _key_figures(metrics).items()) + "."
+    return ", ".join(f"{name} {value}" for name, value in _key_metrics(metrics).items()) + "."
 
 
-def _key_figures(metrics: Metrics) -> dict[str, str]:
+def _key_metrics(metrics: Metrics) -> dict[str, str]:
     held_out = list(metrics["heldout_loss"].values())
     return {
         "steps": f"{max(metrics['loss']):,}",
@@ -70,16 +70,16 @@ def write_training_report(
         "stages/train/report.html",
         title=f"Training of {name}",
         generated=any(robot.generated for robot in model.robots),
-        figures=_key_figures(metrics),
+        figures=_key_metrics(metrics),
         plots=plots,
         averaged=bool(run.train.ema),
-        batch=list(_pictures(trainer.first_examples())),
+        batch=list(_batch_images(trainer.first_examples())),
         parts=description(model),
     )
 
 
-def _pictures(examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
-    """The present frame of the first few samples, for each camera."""
+def _batch_images(examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
+    """Yield, for each camera, the current frame of the first few samples, as data URIs."""
     for observation in (example.observation for example in examples):
         for camera, images in observation.images.items():
             frames = images[:_SAMPLES_SHOWN, -1] if images.ndim == 5 else images[:_SAMPLES_SHOWN]
@@ -93,7 +93,7 @@ def _pictures(examples: Sequence[Example]) -> Iterator[dict[str, Any]]:
 
 
 def _plot_steps(axes: Axes, values: Mapping[int, float], label: str, colour: str, scale: float = 1) -> None:
-    """Every step faintly, under the means of stretches of steps."""
+    """Plot every step faintly, under a line of means over stretches of steps."""
     points = np.array([list(values), list(values.values())]).T * [1, scale]
     trend = np.array(
         [part.mean(axis=0) for part in np.array_split(points, min(len(points), _POINTS_IN_A_TREND))]

@@ -36,7 +36,10 @@ from egopipe.training.world import join_world
 
 
 def use_threads(threads: int | None) -> None:
-    """Set torch's threads. torchrun's one a rank would starve the loader, and more than the cores spin."""
+    """Set torch's thread count, at most to this rank's part of the cores.
+
+    torchrun's default of one per rank would starve the loader, and more threads than cores only spin.
+    """
     cores = max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
     alone = launched_rank()[1] == 1
     torch.set_num_threads(min(threads or (torch.get_num_threads() if alone else cores), cores))
@@ -55,7 +58,7 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
 
 
 def settings_to_train(dag: Dag, run: str) -> RunConfig:
-    """A run's settings, with `init_from` at the path that a build may read."""
+    """Return a run's settings, with `init_from` resolved to the path that a build may read."""
     settings = dag.run(run)
     if not settings.init_from or not dag.producer(settings.init_from):
         return settings
@@ -125,7 +128,7 @@ def _announce_the_split(sets: Sequence[TrainingSet]) -> None:
 
 
 def _earlier_attempts(dag: Dag, run: str, build: Build) -> list[dict[str, Any]]:
-    """Go on from another training where that is possible, and say who took the steps so far."""
+    """Resume from another training where possible, and return the attempts that took the steps so far."""
     # A trial times its own steps, so only the config's runs look beyond their folder.
     swept = sorted(dag.layout.root.glob(f"{SWEEPS}/*/*/seed-*")) if run in dag.config.runs else []
     earlier = go_on_from_a_relative(run, dag.run(run).train, build, swept)

@@ -21,7 +21,7 @@ class SharedEpisodes:
 
     @property
     def frames(self) -> int:
-        """How many frames the shorter of the two chunks covers."""
+        """The number of frames that the shorter of the two chunks covers."""
         return 1 + min(dataset.robot.space.offsets[-1] for dataset in self.sets.values())
 
     def errors(self, arm: str, policy: Policy, run: RunConfig) -> tuple[float, float]:

@@ -40,7 +40,7 @@ class TopicStream:
 
     @cached_property
     def period(self) -> float:
-        """The usual nanoseconds between two messages."""
+        """The usual time between two messages, in nanoseconds."""
         seconds = (self.moments - self.moments[0]) / SECOND
         rate = timeline.frame_rate(seconds, None)
         if len(seconds) > _BURST * _MIN_BURSTS:  # in bursts, the usual gap is the one within a burst

@@ -51,7 +51,7 @@ def clocks(stamps: Times, receipts: Times, commands: Collection[str]) -> tuple[T
 
 
 def _are_set(stamps: np.ndarray) -> bool:
-    """Returns whether stamps are real.
+    """Returns whether the header stamps hold real times.
 
     Some drivers leave them at zero or constant, though a simulator's clock does start at zero.
     """

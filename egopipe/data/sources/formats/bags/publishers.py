@@ -49,7 +49,7 @@ def _alternates(positions: np.ndarray) -> bool:
 
 
 def _is_apart(positions: np.ndarray, others: np.ndarray) -> bool:
-    """Returns whether the remaining messages move, and the dropped ones are spread evenly among them."""
+    """Returns whether the kept messages move, and the dropped ones are spread evenly among them."""
     dropped = np.flatnonzero(~others)
     waits = np.diff(dropped)
     is_steady = waits.max() <= 4 * max(1.0, float(waits.mean()))

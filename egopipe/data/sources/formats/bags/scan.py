@@ -240,7 +240,7 @@ def _dimensions(
 
 
 def _of_one_publisher(series: _Series, column: Column, log: _Log, bag: Bag) -> _Series:
-    """Drops the messages of a second node that publishes the same joints. Their positions give it away."""
+    """Drops the messages of a second node that publishes the same joints, found by their positions."""
     whole = Column(column.topic)
     if not column.is_plain and whole not in log.values:
         return series
