@@ -1,6 +1,6 @@
 "use strict";
 // Sorting, filtering and ticking the episodes, and singling out a trace.
-const { ids, excluded } = JSON.parse(document.getElementById("data").textContent);
+const { ids, selection } = JSON.parse(document.getElementById("data").textContent);
 const table = document.getElementById("episodes");
 const body = table.tBodies[0];
 const rows = [...body.rows]; // in the order of `ids`, however the table is sorted
@@ -69,8 +69,10 @@ ids.forEach((id, position) => (boxOf(rows[position]).checked = remembered.has(id
 function writeExclusion() {
   const ticked = ids.filter((id, position) => boxOf(rows[position]).checked);
   stored((storage) => storage.setItem(TICKS, JSON.stringify(ticked)));
-  const entries = [...excluded, ...ticked];
-  document.getElementById("exclude").textContent = `exclude: [${entries.map(quoted).join(", ")}]`;
+  const settings = Object.entries({ ...selection, exclude: [...(selection.exclude ?? []), ...ticked] });
+  const asYaml = (value) => (Array.isArray(value) ? `[${value.map(quoted).join(", ")}]` : value);
+  const pairs = settings.map(([key, value]) => `${key}: ${asYaml(value)}`);
+  document.getElementById("exclude").textContent = `episodes: {${pairs.join(", ")}}`;
 }
 body.addEventListener("change", writeExclusion);
 tickAll.addEventListener("change", () => {

@@ -3,6 +3,7 @@
 Its charts are SVG from the template, since a plotting library would add a second to every conversion.
 """
 
+import json
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -13,8 +14,9 @@ import numpy as np
 from egopipe.base.files import size_text
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.checks.duplicates import DUPLICATE
-from egopipe.data.checks.finding import Finding
+from egopipe.data.checks.finding import Finding, as_setting
 from egopipe.data.checks.outliers import spread
+from egopipe.data.episode_ids import as_ranges
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.data.store.summary import camera_summaries, size_on_disk
 from egopipe.layout import listed_sources
@@ -57,9 +59,10 @@ def write_dataset_report(
         about=manifest.about,
         sources=listed_sources(manifest.about["source"]),
         findings=[each for each in findings if each.text],
+        whole_list=_whole_list,
         episodes=episodes,
         table=table,
-        excluded=settings.episodes.exclude,
+        selection=settings.episodes.model_dump(mode="json", exclude_defaults=True),
         frames=sum(map(len, episodes)),
         minutes=sum(len(episode) / episode.fps for episode in episodes) / 60,
         size=size_text(size_on_disk(manifest.episodes)),
@@ -79,6 +82,12 @@ def write_dataset_report(
         traces=_traces(store, traced, [row.episode for row in traced_rows]),
         histogram=_length_histogram([len(episode) for episode in episodes]),
     )
+
+
+def _whole_list(finding: Finding) -> str | None:
+    """Return all of a finding's episodes as a list to paste, if its text gives only the first ones."""
+    whole, given = json.dumps(as_ranges(finding.episodes), ensure_ascii=False), as_setting(finding.episodes)
+    return whole if given != whole and given in finding.text else None
 
 
 def _positions(count: int, at_most: int) -> list[int]:

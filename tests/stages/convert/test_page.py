@@ -5,6 +5,7 @@ import pytest
 
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.yaml_text import parse_yaml
+from egopipe.data.checks.finding import Finding, exclusion
 from egopipe.data.store import Store, open_store
 from egopipe.stages.convert.report import write_dataset_report
 from tests.support.browsing import MARKUP, assert_sound, click, pictures_in, texts, wait_for
@@ -69,7 +70,9 @@ def test_headings_sort_and_the_filter_narrows(page):
     page.find_element("id", "filter").send_keys("FAILED")
     click(page, "#tick-all")
     assert column(page, 2) == ["lift/demo_4"]
-    assert texts(page, "#exclude") == ['exclude: ["lift/demo_5", "lift/demo_4"]']
+    assert texts(page, "#exclude") == [
+        'episodes: {exclude: ["lift/demo_5", "lift/demo_4"], holdout: ["lift/demo_2"]}'
+    ]
 
 
 def test_the_line_of_the_ticked_rows_leaves_out_just_those(page, source, tmp_path):
@@ -77,7 +80,7 @@ def test_the_line_of_the_ticked_rows_leaves_out_just_those(page, source, tmp_pat
     click(page, "#episodes th:nth-child(4)")
     click(page, "#episodes tbody tr:nth-child(1) input")
     (line,) = texts(page, "#exclude")
-    store = convert(source, {"episodes": parse_yaml(line, "the page")}, tmp_path)
+    store = convert(source, parse_yaml(line, "the page"), tmp_path)
     assert [episode.id for episode in store.episodes] == [f"lift/demo_{number}" for number in (0, 2, 3, 4)]
 
 
@@ -87,6 +90,15 @@ def test_ticks_outlast_a_reload_and_each_has_its_own_label(page):
     (ticked,) = page.find_elements("css selector", "#episodes input:checked")
     assert ticked.accessible_name == "Exclude episode lift/demo_1"
     assert "lift/demo_1" in texts(page, "#exclude")[0]
+
+
+def test_a_warning_that_is_cut_short_gets_its_whole_list(browser, tmp_path):
+    write_demos(tmp_path / "source/lift.hdf5", map(demonstration, range(2)))
+    store, copies = convert(tmp_path / "source"), [str(number) for number in range(0, 60, 2)]
+    finding = Finding(f"Keep one of each with {exclusion(copies)}.", episodes=copies)
+    write_dataset_report(tmp_path / "page.html", "d", store, DatasetConfig(source="x"), [finding], threads=1)
+    browser.get((tmp_path / "page.html").as_uri())
+    assert parse_yaml(f"list: {texts(browser, '.warning code')[0]}", "the page") == {"list": copies}
 
 
 def test_traces_can_be_told_apart(page):
