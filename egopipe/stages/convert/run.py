@@ -47,6 +47,7 @@ def findings_of(dag: Dag, dataset: str) -> tuple[list[Finding], list[Finding]]:
 
     They are cached, since the report, the warnings and the training all use them.
     """
+    from egopipe.data.checks.views import other_views
     from egopipe.stages.convert.health import camera_findings
 
     store, settings = converted_store(dag, dataset), dag.config.dataset(dataset)
@@ -58,7 +59,8 @@ def findings_of(dag: Dag, dataset: str) -> tuple[list[Finding], list[Finding]]:
     on_tables, on_actions = examine_store(store, settings)
     counts = {each.id: each.findings for each in store.manifest.episodes}
     by_readers = map(Finding.of_warning, legacy.with_kinds(store.manifest.about["warnings"]))
-    return [*by_readers, *camera_findings(counts, motion_of, settings.source), *on_tables], on_actions
+    on_cameras = chain(camera_findings(counts, motion_of, settings.source), other_views(store))
+    return [*by_readers, *on_cameras, *on_tables], on_actions
 
 
 def refuse_wrong_data(dag: Dag, dataset: str) -> None:

@@ -1,4 +1,4 @@
-"""Warnings about a run's datasets that precede its training: empty prompts, and mixtures that fit badly."""
+"""Checks of a run's datasets before its training: joints in other places, empty prompts, and mixtures."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,10 +21,12 @@ _PLACEHOLDERS = {"": "an empty task", "debug": "the task 'debug', which is EgoVe
 
 
 def warn_before_training(run: RunConfig, datasets: Mapping[str, tuple[DatasetConfig, Store]]) -> None:
-    """Print every warning about the run's datasets. The model's own check may also raise."""
+    """Print the model's warnings, and notes on the run's datasets. The model's own check may also raise."""
     warn_of_empty_prompts(run.model, {name: store.episodes for name, (_, store) in datasets.items()})
-    for warning in (*run.model.check(run, _action_names(datasets)), *mixture_warnings(datasets)):
+    for warning in run.model.check(run, _action_names(datasets)):
         console.warn(warning)
+    for note in mixture_warnings(datasets):
+        console.notice(note)
 
 
 def refuse_moved_joints(start: Path, datasets: Mapping[str, tuple[DatasetConfig, Store]]) -> None:
@@ -86,7 +88,7 @@ def warn_of_empty_prompts(model: ModelSettings, datasets: Mapping[str, Sequence[
     for name, episodes in datasets.items():
         for text, description in _PLACEHOLDERS.items():
             if found := [each.id for each in episodes if text in map(str.strip, each.tasks or [""])]:
-                console.warn(
+                console.notice(
                     f"{len(found):,} of {len(episodes):,} episodes of {name}, such as {found[0]}, have "
                     f"{description}. {model.label} takes that as its prompt. Describe the task in the "
                     f"recordings, or for all episodes in datasets.{name}.task."

@@ -168,6 +168,42 @@ def test_readings_that_drop_to_zero(tmp_path, kind, every, scale, stops):
         assert [each.id[-1] for each in convert(source, remedy_in(stop, "episodes")).episodes] == ["0", "2"]
 
 
+def film(folder, count, seed, edit):
+    """Episodes of one scene, each with its own noise."""
+    scene = np.random.default_rng(0).integers(40, 200, (4, 4, 3)).repeat(6, axis=0).repeat(8, axis=1)
+    folder.mkdir(parents=True)
+    for number in range(count):
+        noise = np.random.default_rng([seed, number]).integers(0, 30, (12, *scene.shape))
+        with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
+            file["observations/qpos"], file["action"] = following(wave(10 * seed + number, 13, 3))
+            file["observations/images/top"] = edit(np.uint8(scene + noise))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("edit", "kind"),
+    [
+        (lambda frames: np.rot90(frames, 2, (1, 2)), "turned_camera"),
+        (lambda frames: np.rot90(frames, 1, (1, 2)), "turned_camera"),
+        (lambda frames: frames[:, :, ::-1], "turned_camera"),
+        (lambda frames: frames[..., ::-1], "swapped_colors"),
+        (lambda frames: frames // 2, None),
+        (lambda frames: np.roll(frames, 8, axis=2), None),
+    ],
+    ids=["upside down", "on its side", "mirrored", "BGR", "darker", "moved"],
+)
+def test_a_recording_whose_camera_is_turned_or_swapped(tmp_path, edit, kind):
+    days = [film(tmp_path / "monday", 3, 1, np.copy), film(tmp_path / "tuesday", 2, 2, edit)]
+    merged = {"source": list(map(str, days))}
+    stop = stop_of(days[0], merged)
+    assert kinds_in(stop) == [kind] * bool(kind)
+    if kind:
+        mended = merged | remedy_in(stop, "recordings")
+        assert stop_of(days[0], mended) == ""
+        true = convert(film(tmp_path / "true/tuesday", 2, 2, np.copy)).episodes[-1].frames("top")
+        np.testing.assert_array_equal(convert(days[0], mended).episodes[-1].frames("top"), true)
+
+
 def test_noise_and_key_presses_are_no_jumps(tmp_path):
     random = np.random.default_rng(0)
     keys = (random.random((3, 300, 1)) < 0.1).repeat(2, axis=2).astype(np.float32)
