@@ -24,6 +24,7 @@ from egopipe.config.schema import Config
 from egopipe.config.yaml_text import typed_scalars
 from egopipe.layout import Layout, listed_sources, packaged_project
 from egopipe.plan.dag import Dag
+from egopipe.plan.legacy import unshare
 from egopipe.plan.steps import FORCE_VARIABLE, Step
 from egopipe.snakemake_internals import Invocation, before_outputs_are_deleted
 from egopipe.stages.table import STAGES, open_dag
@@ -186,7 +187,7 @@ class Pipeline:
 
     def _protect_outputs(self, step: Step) -> None:
         """Keep a copy of a step's outputs. Snakemake deletes them before any job, even a needless one."""
-        step.artifact.unshare()
+        unshare(step.artifact)
         if step.is_current() and (receipt := step.artifact.published()):
             step.artifact.secure(receipt)
             step.when_current()

@@ -125,8 +125,9 @@ class NormStats:
 
     def differences_from(self, action_settings: Mapping[str, Any]) -> list[str]:
         """Describe each recorded action setting that differs from `action_settings`."""
-        added = dict.fromkeys(("delta_from", "wrap", "gripper_range", "extrinsics"))  # not in release 0.1
-        recorded = added | self.computed_from["actions"] if self.computed_from else {}
+        # A file that lacks one of these keys was computed without that setting.
+        unset = dict.fromkeys(("delta_from", "wrap", "gripper_range", "extrinsics"))
+        recorded = unset | self.computed_from["actions"] if self.computed_from else {}
         return [
             f"actions.{key} is {value or 'none'} there and {action_settings.get(key) or 'none'} here"
             for key, value in recorded.items()

@@ -3,6 +3,7 @@
 from egopipe.base.errors import InputError
 from egopipe.layout import CHECKPOINTS
 from egopipe.plan.dag import Dag
+from egopipe.plan.legacy import unshare
 from egopipe.plan.steps import PENDING, Step
 from egopipe.stages.train.catalog import training_at
 from egopipe.training.saved_steps import saved_steps
@@ -16,7 +17,7 @@ def print_status(dag: Dag) -> None:
     for step in steps:
         print(f"{step.label:<{width}}  {_state(step)}")
     for step in dag.all_steps():
-        step.artifact.unshare()
+        unshare(step.artifact)
 
 
 def _state(step: Step) -> str:

@@ -6,7 +6,7 @@ Each result is kept in `history/FINGERPRINT/`. The current one is also published
 import json
 import os
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass, field
 from itertools import count
 from pathlib import Path
@@ -166,17 +166,6 @@ class Artifact:
                 if self.finished(receipt.recipe) != receipt:
                     self._copy_to_history(receipt)
 
-    def unshare(self) -> None:
-        """Replace the hard link that release 0.1.0 published with a copy. On failure, do nothing."""
-        main = self.paths[0]
-        with suppress(OSError):
-            if main.stat().st_nlink > 1:
-                with self.locked(_give_up):
-                    if any(map(main.samefile, self.folder.glob(f"{HISTORY}/*/{main.name}"))):
-                        times = main.stat()
-                        copy(main, main)
-                        os.utime(main, ns=(times.st_atime_ns, times.st_mtime_ns))
-
     def set_aside_unkept(self) -> None:
         """Keep a copy of each published output that the history lacks, since it is about to be replaced."""
         published = self.published()
@@ -238,10 +227,6 @@ class Artifact:
         """Return `FINGERPRINT.label-N`, where N is the first number that no earlier result has taken."""
         number = next(n for n in count(1) if not kept.with_suffix(f".earlier-{n}").exists())
         return kept.with_suffix(f".{label}-{number}")
-
-
-def _give_up() -> None:
-    raise BlockingIOError
 
 
 def read_receipt(path: Path) -> Receipt | None:

@@ -12,6 +12,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import read_json, writing
 from egopipe.base.hashes import FileDigests
 from egopipe.plan.artifacts import Artifact, Receipt, Recipe, flatten
+from egopipe.plan.legacy import unshare
 
 PENDING = "pending"  # stands for the hash of an input that is not built yet
 # The steps to compute again, as in "train pi05,evaluate pi05". Snakemake and parent processes set it.
@@ -176,7 +177,7 @@ def ensure(step: Step) -> Receipt:
     artifact = step.artifact
     with console.logged_to(artifact.log):
         ensure_needs(step)
-        artifact.unshare()
+        unshare(artifact)
         if step.forced:
             step.when_forced()
         elif damage := step.damage():
