@@ -4,7 +4,8 @@ import os
 from contextlib import suppress
 
 from egopipe.base.files import copy
-from egopipe.plan.artifacts import HISTORY, Artifact
+from egopipe.layout import HISTORY
+from egopipe.plan.artifacts import Artifact
 
 
 def unshare(artifact: Artifact) -> None:

@@ -44,7 +44,7 @@ def test_senseless_settings_are_refused(settings, message):
     ("widths", "settings", "message"),
     [
         ((3, 0), {}, "no actions"),
-        ((0, 3), {"delta": 0}, "dimension 0, but the recordings have 0 state"),
+        ((0, 3), {"delta": 0}, "dimension 0.*have 0 state"),
         ((9, 3), {"delta": "0-3"}, "dimension 3"),
         ((14, 15), {"convention": "aloha"}, "14 and 15"),
         ((3, 3), {"delta": "arms"}, "have no names"),

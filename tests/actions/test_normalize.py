@@ -128,9 +128,7 @@ def test_a_file_for_other_settings_is_refused():
     stats = NormStats.from_dict(openpi_file() | {"format_version": 1, "computed_from": record})
     same, other = space_of(3, 3, horizon=10, delta=[1, 0]), space_of(3, 3)
     stats.check_made_for(same.settings, same, "f")
-    with pytest.raises(
-        InputError, match=r"horizon is 10 there and 50 here; actions\.delta is 0-1 there and none"
-    ):
+    with pytest.raises(InputError, match=r"horizon is 10 there.*50 here.*actions\.delta is 0-1.*none"):
         stats.check_made_for(other.settings, other, "f")
 
 

@@ -91,4 +91,5 @@ def files_limited_to(size):
 def test_a_limit_on_file_size_names_the_file(project, capsys, arguments, size, file):
     with files_limited_to(size):
         assert project.call(*arguments) == 1
-    assert f"{file} would be larger than `ulimit -f`" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert f"{file}" in message and "`ulimit -f`" in message

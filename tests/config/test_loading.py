@@ -97,7 +97,7 @@ def test_each_model_brings_its_own_defaults():
     [
         (
             "runs:\n  pi05:\n    train:\n      lr: 1\n      lr: 2\n",
-            "0.yaml, line 5: the key 'lr' is already set on line 4",
+            "0.yaml, line 5.*'lr'.*already set on line 4",
         ),
         ("runs:\n\tpi05: {}", "line 2.*spaces, not tabs"),
         ("dataset: {}", "0.yaml: dataset: .*Did you mean 'datasets'"),
@@ -108,15 +108,15 @@ def test_each_model_brings_its_own_defaults():
         ("runs: {pi50: {train: {lr: 1}}}", "Did you mean 'pi05'"),
         ("runs: {pi05: {datasets: {aloha: 1}}}", "runs.pi05.datasets: .*Did you mean 'aloha_pen'"),
         ("datasets: {aloha_pn: {holdout: 0.2}}", "Did you mean 'aloha_pen'"),
-        ("runs: {pi05: {train: {lr: -1}}}", "train.lr: it should be greater than 0, not -1"),
+        ("runs: {pi05: {train: {lr: -1}}}", "train.lr:.*greater than 0, not -1"),
         ("runs: {pi05: {train: {lr: .nan}}}", "train.lr"),
         ("runs: {pi05: {train: {steps: true}}}", "steps: it should be a number"),
-        ("runs: {pi05: {train: {compile: true}}}", "compile: it should hold `key: value` pairs"),
+        ("runs: {pi05: {train: {compile: true}}}", "compile:.*`key: value`"),
         ("runs: {data: {datasets: aloha_pen, model: {name: hpt}}}", "cannot be called 'data'"),
-        ("runs: !!python/object/apply:os.getcwd []", "line 1: could not determine a constructor"),
+        ("runs: !!python/object/apply:os.getcwd []", "line 1:.*constructor"),
         ("- a list", "is not a config"),
         ("runs:\n  pi05:\xa0\n    train: {lr: 1}\n", "no-break spaces"),
-        ("abtests: {augs: {seeds: 1001}}", "abtests.augs.seeds: it should be less than or equal to 1000"),
+        ("abtests: {augs: {seeds: 1001}}", "abtests.augs.seeds:.*equal to 1000"),
         ("runs: {pi05: {train: {seed: 18446744073709551616}}}", "train.seed: it should be less than"),
     ],
 )

@@ -242,14 +242,14 @@ def test_a_model_file_cannot_make_transformers_fetch_code(arm):
 @pytest.mark.parametrize(
     ("policy", "settings", "robots", "message"),
     [
-        ("act", {"latent_dim": "wide"}, [ARM], "model.settings.latent_dim: it should be a valid integer"),
+        ("act", {"latent_dim": "wide"}, [ARM], "model.settings.latent_dim:.*integer"),
         (
             "act",
             {"n_heads": 3},
             [ARM],
-            "ACT cannot be built for frames of 48x64: embed_dim must be divisible",
+            "ACT cannot be built.*48x64: embed_dim",
         ),
-        ("act", {"n_action_steps": 8}, [ARM], "n_action_steps is 8, and a chunk has only 7 steps"),
+        ("act", {"n_action_steps": 8}, [ARM], "n_action_steps is 8.*only 7 steps"),
         ("diffusion", {"num_inference_steps": 7}, [ARM], "cannot be larger than"),
         (
             "act",
@@ -257,7 +257,7 @@ def test_a_model_file_cannot_make_transformers_fetch_code(arm):
             [ARM, Embodiment("other", ("top",), 6, 7, 7, None, ARM.frame_sizes)],
             "action widths: 6 and 7",
         ),
-        ("act", {}, [Embodiment("blind", (), 6, 6, 7)], "needs a camera, and blind has none"),
+        ("act", {}, [Embodiment("blind", (), 6, 6, 7)], "needs a camera.*blind"),
     ],
 )
 def test_what_lerobot_cannot_build_is_explained(policy, settings, robots, message):

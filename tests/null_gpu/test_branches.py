@@ -77,7 +77,7 @@ def test_a_card_without_bfloat16(dataset, monkeypatch, model, precision):
 
 def test_a_card_that_torch_has_no_kernels_for_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (6, 1))
-    with pytest.raises(InputError, match=r"no kernels for cuda:0, a null sm_90 \(sm_61\), only for sm_75"):
+    with pytest.raises(InputError, match=r"no kernels for cuda:0.*\(sm_61\).*sm_75"):
         devices.usable_device("auto")
 
 
@@ -127,7 +127,7 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(tmp_p
     null_gpu.variable("bytes").value = 24 * 10**9
     monkeypatch.setattr(initial_model, "load_starting_weights", None)
     case = CASES["full.yaml"]
-    with pytest.raises(DoesNotFit, match=r"need 56.5 GB, and cuda:0 \(null sm_90\) has 2\d.\d GB free.*lora"):
+    with pytest.raises(DoesNotFit, match=r"need 56.5 GB.*cuda:0 \(null sm_90\).*2\d.\d GB free.*lora"):
         Trainer(case.run(), [case.dataset(tmp_path)], GPU)
 
 

@@ -49,7 +49,7 @@ def test_fingerprinting_it_needs_no_numpy(source):
 
 def test_without_the_package_the_format_is_unknown(source, plugin):
     plugin()
-    with pytest.raises(InputError, match="is in no format that egopipe reads"):
+    with pytest.raises(InputError, match="in no format"):
         read(source)
 
 

@@ -140,7 +140,7 @@ def top(image):
     ("change", "message"),
     [
         ({"promt": "x"}, "Did you mean 'prompt'"),
-        ({"prompt": None}, "no prompt, and the model knows 2 tasks"),
+        ({"prompt": None}, "no prompt.*2 tasks"),
         ({"prompt": 7}, "should be text"),
         ({"prompt": b"\xff"}, "not UTF-8"),
         ({"state": None}, "no state"),

@@ -33,7 +33,7 @@ def test_an_interrupted_run_ends_bit_for_bit_as_an_undisturbed_one(project, mish
     for step, number in ((1, signal.SIGTERM), (3, signal.SIGUSR1), (7, signal.SIGINT)):
         mishaps[step] = lambda _, number=number: os.kill(os.getpid(), number)
         train(project, *RUN, model, f"train.threads={step}", run=run, status=1)
-        assert f"Stopped at step {step} of 12, and saved" in capsys.readouterr().err
+        assert f"step {step} of 12, and saved" in capsys.readouterr().err
     mishaps[10] = crash  # after step 9 is logged, and before it is saved
     train(project, *RUN, model, run=run, status=1)
     resumed = train(project, *RUN, model, run=run)

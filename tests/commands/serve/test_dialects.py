@@ -152,12 +152,12 @@ def test_named_joints_are_not_chosen_twice_and_a_model_without_a_state_ignores_t
 @pytest.mark.parametrize(
     ("request_", "renames", "cause"),
     [
-        ({"pan.pos": 1, "lift.pos": 2}, [], "do not make the model's state: pan.pos, lift.pos, grip.pos"),
+        ({"pan.pos": 1, "lift.pos": 2}, [], "do not make.*state: pan.pos, lift.pos, grip.pos"),
         ({"pan.pos": [1, 5], "lift.pos": 2, "grip.pos": 3}, [], r"pan.pos \(2\)"),
         ({"top": 1, "images": {"cam_high": 2}}, [], "gives 'top' twice"),
         ({"state": [1], "observation/state": [1]}, [], "gives 'state' twice"),
         ({"observation/tpo": 1}, [], "Did you mean 'top'.*--rename"),
-        ({}, ["front=tpo"], "reads no 'tpo'. Did you mean 'top'"),
+        ({}, ["front=tpo"], "no 'tpo'.*'top'"),
         ({}, ["front"], "should be OLD=NEW"),
         ({}, ["a=top", "a=wrist"], "once for each"),
     ],

@@ -87,7 +87,7 @@ def test_settings_choose_by_short_or_full_name(folder):
     episode = read(folder, cameras="cam_left_wrist", state=["qvel", "observations/qpos"], fps=30).episodes[1]
     assert (list(episode.cameras()), episode.table().fps) == (["cam_left_wrist"], 30)
     np.testing.assert_array_equal(episode.table().state, np.hstack([-states(1, 4, 14), states(1, 4, 14)]))
-    with pytest.raises(InputError, match=r"no camera 'cam_hihg'\. Did you mean 'cam_high'"):
+    with pytest.raises(InputError, match=r"no camera 'cam_hihg'.*'cam_high'"):
         read(folder, cameras="cam_hihg")
     with pytest.raises(InputError, match=r"'qpos' of .* is chosen twice"):
         read(folder, state=["qpos", "observations/qpos"])

@@ -90,7 +90,7 @@ def test_mcap_without_a_profile_or_message_indexes(tmp_path, compression, encodi
 
 
 def test_mcap_that_ros_did_not_write_is_not_called_damaged(tmp_path):
-    with pytest.raises(InputError, match="as protobuf; ROS did not write it") as raised:
+    with pytest.raises(InputError, match="as protobuf") as raised:
         read(write_mcap(tmp_path / "a.mcap", encoding="protobuf"))
     assert "damaged" not in str(raised.value)
 

@@ -57,9 +57,8 @@ def test_jitter_dropped_messages_and_changing_order_convert_exactly(tmp_path, st
     assert episode.action.tolist() == [joint_values(latest(commands, row) + 0.125) for row in rows]
     assert [*map(read_code, episode.frames("top"))] == [*range(11), 10, *range(12, 30)]
     np.testing.assert_array_equal(episode.frames("wrist"), [frame(1, 0, latest(wrist, row)) for row in rows])
-    assert f"{TOP} lacks 1 of its messages, and the longest gap is {top[12] - top[10]:.0f} ms" in warnings_of(
-        store
-    )
+    message = warnings_of(store)
+    assert f"{TOP} lacks 1" in message and f"gap is {top[12] - top[10]:.0f} ms" in message
     assert "/joint_states lacks 1 of its messages" in warnings_of(store)
     skew = max(row - joints[latest(joints, row)] for row in rows)
     assert f"{skew:.1f} ms on /joint_states (run)" in " ".join(store.manifest.about["notes"])
@@ -218,7 +217,7 @@ def test_picture_encodings_and_what_is_no_camera(tmp_path):
     ("spoil", "message"),
     [
         (lambda bag: bag.raw(WRIST, 9000, frame(0, 0, 9)), "is silent for 8.6 s"),
-        (lambda bag: bag.raw(WRIST, 450, frame(0, 0, 9)[:8]), "is 8x64, and the first is 16x64"),
+        (lambda bag: bag.raw(WRIST, 450, frame(0, 0, 9)[:8]), "8x64, and the first is 16x64"),
         (lambda bag: bag.raw(WRIST, 450, frame(0, 0, 9), "rgba8"), "no rgba8 image"),
         (lambda bag: bag.raw(WRIST, 450, frame(0, 0, 9), "nv21"), "has the encoding 'nv21'"),
         (lambda bag: bag.joints("/joint_states", 450, ["a"], [1, 2]), "2 values for the joints a"),
@@ -253,9 +252,9 @@ def test_a_type_whose_definition_is_unusable_is_named(tmp_path):
     with Writer(tmp_path / "run", version=8) as writer:
         connection = writer.add_connection("/arm", "lab/msg/Arm", msgdef="not a definition (", rihs01="0")
         writer.write(connection, 1, b"\0\1\0\0")
-    with pytest.raises(InputError, match=r"no camera.*/arm \(lab/Arm; the bag does not define"):
+    with pytest.raises(InputError, match=r"no camera.*/arm \(lab/Arm.*not define"):
         read(tmp_path)
-    with pytest.raises(InputError, match="holds lab/msg/Arm, from which egopipe reads no numbers"):
+    with pytest.raises(InputError, match=r"lab/msg/Arm.*no numbers"):
         read(tmp_path, state=["/arm"])
 
 

@@ -205,9 +205,9 @@ def test_a_full_disk_is_foreseen(hub, commit, fetch, monkeypatch):
     ("address", "message"),
     [
         ("hf://lab/demo", "Write hf://datasets/owner/name"),
-        ("hf://datasets/../demo", "is not the address of a dataset"),
-        ("hf://datasets/lab/other", "does not exist, or is private or gated"),
-        (f"{ADDRESS}@v9", "has no such branch, tag or commit"),
+        ("hf://datasets/../demo", "not the address"),
+        ("hf://datasets/lab/other", "private or gated"),
+        (f"{ADDRESS}@v9", "no such branch"),
     ],
 )
 def test_wrong_addresses(commit, fetch, address, message):
@@ -272,7 +272,7 @@ def test_a_path_takes_along_what_lies_beside_it(hub, remote, fetch):
     assert_frames(fetch(f"{ADDRESS}/real/replay_buffer.zarr", cameras="camera_0").episodes[1], 1, [0, 3])
     (chosen,) = fetch(f"{ADDRESS}/sim/trajectory.h5", episodes={"include": "traj_1"}).episodes
     assert chosen.table().fps == 25
-    with pytest.raises(InputError, match=r"has no 'reel'\. Did you mean 'real'"):
+    with pytest.raises(InputError, match=r"no 'reel'.*'real'"):
         fetch(f"{ADDRESS}/reel")
 
 

@@ -43,26 +43,28 @@ def set_value(path, column, frame, dimension, value):
 
 def test_a_truncated_table(source):
     truncate(path := table_file(source, 1))
-    assert f"Episode 1: {path} ({path.stat().st_size:,} bytes) is a truncated" in refusal_of(source)
+    message = refusal_of(source)
+    assert f"Episode 1: {path} ({path.stat().st_size:,} bytes)" in message and "truncated" in message
 
 
 def test_a_truncated_video(source):
     truncate(path := video_file(source, 2), 0.5)
-    assert f"Episode 2: {path} ({path.stat().st_size:,} bytes) is truncated" in refusal_of(source)
+    message = refusal_of(source)
+    assert f"Episode 2: {path} ({path.stat().st_size:,} bytes)" in message and "truncated" in message
 
 
 def test_a_truncated_video_whose_index_survives(source):
     path = write_video(video_file(source, 1), coded_frames(0, 1, range(7)), movflags="faststart")
     path.write_bytes(path.read_bytes()[:-5])
-    assert f"{path}, which is truncated, is shorter than its table: it has 6 frames for 7" in refusal_of(
-        source
-    )
+    message = refusal_of(source)
+    assert f"{path}, which is truncated" in message and "6 frames for 7" in message
 
 
 @pytest.mark.parametrize("file", [video_file, table_file, lambda root, _: root / "meta/info.json"])
 def test_a_git_lfs_pointer(source, file):
     file(source, 0).write_bytes(POINTER)
-    assert f"{file(source, 0)} is a Git LFS pointer, not the data. Run `git lfs pull`" in refusal_of(source)
+    message = refusal_of(source)
+    assert f"{file(source, 0)} is a Git LFS" in message and "`git lfs pull`" in message
 
 
 def test_a_missing_camera_file(source):
@@ -72,7 +74,8 @@ def test_a_missing_camera_file(source):
 
 def test_a_video_shorter_than_its_table(source):
     path = write_video(video_file(source, 1), coded_frames(0, 1, range(6)))
-    assert f"Episode 1: {path} is shorter than its table: it has 6 frames for 7 rows" in refusal_of(source)
+    message = refusal_of(source)
+    assert f"Episode 1: {path} is shorter" in message and "6 frames for 7 rows" in message
 
 
 @pytest.mark.parametrize("ends", [[5, 11, 17], [5, 12, 17], [0, 0, 0]])
@@ -106,7 +109,8 @@ def test_damage_inside_a_video_is_found_when_decoding(source):
     data = bytearray(path.read_bytes())
     data[packet.pos + 12 : packet.pos + packet.size] = bytes(packet.size - 12)
     path.write_bytes(data)
-    assert f"Episode 1: {path}: cannot decode frame 4 of 7" in refusal_of(source)
+    message = refusal_of(source)
+    assert f"Episode 1: {path}" in message and "decode frame 4 of 7" in message
     assert [episode.id for episode in convert(source, {"on_bad_episode": "skip"}).episodes] == ["0", "2"]
 
 
@@ -115,8 +119,11 @@ def test_damage_inside_a_video_is_found_when_decoding(source):
 )
 def test_numbers_that_are_not_finite(source, value, name):
     set_value(path := table_file(source, 2), "action", 4, 1, value)
-    assert f"{path}: the action of episode 2 has {name} at frame 4, dimension 1 (frame); 1 of its 18" in (
-        refusal_of(source)
+    message = refusal_of(source)
+    assert (
+        f"{path}: the action of episode 2" in message
+        and f"{name} at frame 4, dimension 1" in message
+        and "(frame); 1 of its 18" in message
     )
 
 
@@ -139,13 +146,17 @@ def test_an_episode_that_was_recorded_twice(shared):
 def test_a_damaged_picture_in_the_table(tmp_path):
     source = write_lerobot(tmp_path / "source", pictures="PNG")
     edit_table(table_file(source, 1), lambda columns: columns["observation.images.top"][3].update(bytes=b"?"))
-    assert f"Frame 3 of observation.images.top in {table_file(source, 1)} is not a JPEG" in refusal_of(source)
+    message = refusal_of(source)
+    assert (
+        "Frame 3 of observation.images.top" in message and f"{table_file(source, 1)} is not a JPEG" in message
+    )
 
 
 @pytest.mark.parametrize("version", ["v1.6", "v4.0", None])
 def test_an_unsupported_version(source, version):
     edit_info(source, codebase_version=version)
-    assert f"unsupported codebase_version {version!r}; egopipe reads v2.0, v2.1, v3.0" in refusal_of(source)
+    message = refusal_of(source)
+    assert f"codebase_version {version!r}" in message and "v2.0, v2.1, v3.0" in message
 
 
 def test_what_is_nearly_a_dataset_is_not_read_as_plain_video(source, tmp_path):

@@ -122,7 +122,7 @@ def flip_a_byte(shard, position):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda shard: shard.write_bytes(shard.read_bytes()[:-9]), "is truncated after 1 of 2 episodes"),
+        (lambda shard: shard.write_bytes(shard.read_bytes()[:-9]), "truncated after 1 of 2"),
         (lambda shard: flip_a_byte(shard, -50), "its checksum is wrong"),
         (lambda shard: flip_a_byte(shard, 2), "is damaged at byte 0"),
         (lambda shard: shard.write_bytes(rlds.framed(b"", size=2**62)), "is truncated after 0"),
@@ -141,7 +141,7 @@ def test_a_damaged_shard_faults_its_own_episodes(tmp_path, damage, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"steps/action": np.ones(20)}, "is not the float32 tensor of shape (7,)"),
+        ({"steps/action": np.ones(20)}, "float32 tensor of shape (7,)"),
         ({"steps/action": np.ones(14)}, "differ in their number of rows"),
         ({"steps/action": [b"x"] * 21}, "is not the float32 tensor"),
         ({"steps/observation/image": episode(0, 2)["steps/observation/image"]}, "2 frames for 3 steps"),

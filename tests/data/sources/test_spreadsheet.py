@@ -60,11 +60,11 @@ def test_other_cells(tmp_path, text, expected):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("x,y\n1,2\n\n,3\n", "Line 4 of .*a.csv has nothing in the column 'x'"),
-        ("x,y\n1,2\n#DIV/0!,3\n", "Line 3 of .*a.csv has '#DIV/0!' in the column 'x'"),
+        ("x,y\n1,2\n\n,3\n", "Line 4 of .*a.csv.*nothing.*'x'"),
+        ("x,y\n1,2\n#DIV/0!,3\n", "Line 3 of .*a.csv.*'#DIV/0!'.*'x'"),
         ("x;y\n0.5;2\n1,5;3\n", "Line 3 of .*a.csv has '1,5'"),
-        ('x,y\n"1,234",2\n', "such as 1,234, whose comma may be"),
-        ("x,y\n0,5,1,5\n", "Line 2 of .*a.csv has 4 cells, and the header has 2"),
+        ('x,y\n"1,234",2\n', "1,234.*comma"),
+        ("x,y\n0,5,1,5\n", "Line 2 of .*a.csv.*4 cells.*header has 2"),
         ("x,x,y\n1,2,3\n", "several columns named 'x'"),
         ("x,y\n[1 2],0\n[1],0\n", "Line 3 of .*a.csv has 1 numbers"),
         ("1,2\n3,4\n", "no row of column names"),

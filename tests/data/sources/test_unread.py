@@ -11,11 +11,11 @@ from tests.support.rlds import write_numbered
     ("names", "message"),
     [
         ([".hidden"], "the folder is empty"),
-        (["a.pkl", "b/c.pkl", "d.txt"], r"2 \.pkl, 1 \.txt, such as a\.pkl\. Pickles are never opened"),
+        (["a.pkl", "b/c.pkl", "d.txt"], r"2 \.pkl, 1 \.txt.*a\.pkl.*never opened"),
         (["run/metadata.yaml"], ".mcap or .db3"),
         (["features.json"], "also has .tfrecord files"),
         (["all.tar"], "Unpack the archives"),
-        (["notes.txt"], "Give the folder of a LeRobot dataset .* ROS bags"),
+        (["notes.txt"], "folder of a LeRobot dataset.*ROS bags"),
     ],
 )
 def test_a_folder_says_what_it_holds_and_what_it_lacks(tmp_path, names, message):

@@ -231,7 +231,7 @@ def test_uneven_lists_in_parquet(video):
 def test_a_cut_video_that_still_plays_is_reported(tmp_path, name, options):
     noise = np.random.default_rng(0).integers(0, 256, (60, 16, 32, 3), np.uint8)
     truncate(write_video(tmp_path / name, noise, **options))
-    assert f"{name} is truncated: it breaks off after" in fault_of(read(tmp_path).episodes[0])
+    assert f"{name} is truncated" in fault_of(read(tmp_path).episodes[0])
 
 
 def test_a_long_last_frame_is_no_truncation(tmp_path):

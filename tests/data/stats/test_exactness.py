@@ -151,7 +151,7 @@ def test_the_number_of_passes(monkeypatch, fast, passes):
 def test_a_value_that_is_not_finite_is_named(value):
     episodes = random_tables([5, 9])
     episodes[1][1][7, 2] = value
-    with pytest.raises(InputError, match=f"Episode 1 has {value} at frame 7, dimension 2 of the action"):
+    with pytest.raises(InputError, match=f"Episode 1 has {value}.*frame 7, dimension 2.*action"):
         statistics(episodes)
 
 

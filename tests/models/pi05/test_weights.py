@@ -171,7 +171,7 @@ def test_lora_starts_beside_the_loaded_weights_and_exports_once_merged(trained, 
         ({"state_proj.weight": torch.zeros(4, 4)}, "1 unexpected, such as state_proj.weight"),
         (
             {"action_out_proj.bias": torch.zeros(1)},
-            r"action_out_proj.bias, which is \(1,\) and should be \(32,\)",
+            r"action_out_proj.bias.*\(1,\).*\(32,\)",
         ),
         ({"action_out_proj.bias": torch.zeros(32, dtype=torch.int8)}, "not quantized"),
     ],

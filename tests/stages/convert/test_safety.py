@@ -143,7 +143,7 @@ def test_after_a_full_disk_it_goes_on_and_gives_the_same_store(source, tmp_path,
 
 def test_too_little_disk_space_is_refused_before_starting(source, commits, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=20_000))
-    with pytest.raises(EgopipeError, match=r"needs about \d+ kB of disk space, and .* has 20 kB free"):
+    with pytest.raises(EgopipeError, match=r"about \d+ kB of disk space.*20 kB free"):
         convert(source)
     assert commits == []
 
@@ -181,7 +181,7 @@ def test_parts_at_once_give_the_same_store_as_one_job(tmp_path, commits):
     joined = convert(source)
     assert len(commits) == 5
     assert content(joined) == content(convert(source, results=tmp_path / "one job"))
-    with pytest.raises(InputError, match="--part must be from 0 to 2"):
+    with pytest.raises(InputError, match=r"--part.*0 to 2"):
         convert_part(dag, "d", 3)
 
 

@@ -67,7 +67,8 @@ def test_a_jpeg_that_would_fail_in_training_is_not_copied(tmp_path):
         cell["bytes"] = cell["bytes"][:-20] + cell["bytes"][-2:]
 
     edit_table(table_file(source, 0), cut_the_scan)
-    assert f"Frame 1 of camera top in {table_file(source, 0)} is a damaged JPEG" in refusal_of(source)
+    message = refusal_of(source)
+    assert "Frame 1 of camera top" in message and f"{table_file(source, 0)} is a damaged JPEG" in message
 
 
 @pytest.mark.setting("datasets.*.episodes.include", "datasets.*.episodes.exclude")

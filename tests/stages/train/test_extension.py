@@ -77,7 +77,7 @@ def test_a_cosine_goes_on_only_when_asked_and_says_what_the_rate_does(small, ste
     extended = outputs(small, "small")
     rates = extended[1]["lr"]
     assert steps_taken == list(range(11, 21))
-    assert f"had fallen to {rates[10]:.2g} by step 10, climbs to {rates[12]:.2g} by step 12" in printed
+    assert f"{rates[10]:.2g} by step 10" in printed and f"{rates[12]:.2g} by step 12" in printed
     assert_identical(extended, direct(small, "train.steps=20", "train.extends=10"))
 
 

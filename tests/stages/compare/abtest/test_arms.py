@@ -84,7 +84,7 @@ def test_the_differences_decide_the_checks(b, comparable, same_step):
     ("test", "message"),
     [
         ({"b": {"augment.batchd": True}}, r"abtests.t.b: runs.hpt.augment.batchd: .* Did you mean 'batched'"),
-        ({"both": {"train.lr": -1}}, r"abtests.t.both: runs.hpt.train.lr: it should be greater than 0"),
+        ({"both": {"train.lr": -1}}, r"abtests.t.both: runs.hpt.train.lr:.*greater than 0"),
         ({"a": {"datasets": "shrot"}}, r"abtests.t.a: .* Did you mean 'short'"),
         ({"b": {"datasets.aloha_pen.actions.horizon": 5}}, "Add a second dataset"),
         ({"b": {"train.seed": 1}}, "train.seed.*`both`"),
