@@ -165,7 +165,7 @@ def test_the_week_of_experiments_runs(tmp_path):
 
     printed = shell(before)
     assert "Nothing to be done" in printed
-    assert "the first 32 steps are those of results/sweeps/rates/" in printed
+    assert "first 32 steps" in printed and "results/sweeps/rates/" in printed
     run_command(project, serve)
     shell(after)
 

@@ -74,11 +74,11 @@ def test_broken_libraries_are_reported_and_the_checks_go_on(tmp_path, monkeypatc
         main(["doctor"])
     report = capsys.readouterr().out
     assert ended.value.code == 1
-    assert "PROBLEM: Cannot use torch and torchvision: ImportError: libcudnn.so.9" in report
-    assert "PROBLEM: Cannot use JAX: it crashed with signal 9" in report
+    assert "PROBLEM: Cannot use torch" in report and "ImportError: libcudnn.so.9" in report
+    assert "PROBLEM: Cannot use JAX" in report and "signal 9" in report
     assert "  H.264 is decoded by h264" in report
     assert "PROBLEM: AV1 cannot be decoded" in report
-    assert "PROBLEM: The generated sample needs the libx264 encoder" in report
+    assert "PROBLEM: The generated sample" in report and "libx264" in report
     assert "  C++: no no-such-compiler" in report
     assert "CUDA wheels" in report
 

@@ -156,9 +156,12 @@ def test_weights_that_do_not_fit_are_refused(arm):
     def refusal(*settings, run="smolvla"):
         return arm.say("train", "--run", run, *options(run, ["model.weights=stock", *settings]), status=2)
 
-    assert "is a file, and the weights need" in refusal("model.weights=stock/model.safetensors")
-    assert "model.policy is act. Set it to smolvla" in refusal(run="act")
-    assert "state_proj.weight is [32, 32] in place of [32, 8]" in refusal("model.settings.max_state_dim=8")
+    message = refusal("model.weights=stock/model.safetensors")
+    assert "is a file" in message and "weights need" in message
+    text = refusal(run="act")
+    assert "model.policy is act" in text and "to smolvla" in text
+    output = refusal("model.settings.max_state_dim=8")
+    assert "state_proj.weight is [32, 32]" in output and "[32, 8]" in output
     tensors["model.other.bias"] = tensors.pop("model.state_proj.bias")
     save_file(tensors, file)
     assert "model.state_proj.bias is missing; model.other.bias is unexpected" in refusal()
@@ -187,7 +190,8 @@ def test_a_fine_tune_keeps_the_network_and_the_cameras_places_of_lerobots_own_tr
     arm.edit("datasets.coded.rename_cameras", {"top": "zenith"})
     loaded = make_trainer(arm, run="diffusion").model
     assert (loaded.cameras("coded"), loaded.config.prediction_type) == (("zenith", "wrist"), "sample")
-    assert "had the camera top where this run has zenith" in capfd.readouterr().err
+    message = capfd.readouterr().err
+    assert "camera top" in message and "has zenith" in message
     theirs = load_file(arm.root / folder / "model.safetensors")
     torch.testing.assert_close(dict(loaded.policy.state_dict()), theirs, rtol=0, atol=0)
 

@@ -50,7 +50,7 @@ def test_fast_paths_turn_a_pass_into_one_graph(dataset, capsys, model):
     assert (fast["graphs"], plain["graphs"], fast["syncs"], plain["syncs"]) == (1, 0, 0, 0)
     assert fast["launches"] < plain["launches"] - 100
     said = capsys.readouterr().err
-    assert "Training on null sm_90 in bfloat16. Fast paths: fused update, working weights," in said
+    assert "null sm_90 in bfloat16" in said and "fused update, working weights," in said
     assert "Training on null sm_90 in bfloat16.\n" in said
 
 

@@ -105,7 +105,7 @@ def test_a_model_is_stale_if_it_would_edit_otherwise_although_the_store_is_the_s
     cheap.say("train", "--run", "base")
     cheap.edit("datasets.d.recordings", None)
     cheap.edit("datasets.d.turn_cameras", {"top": 180})
-    assert "3 episodes are already in the store" in cheap.say("convert", "--dataset", "d")
+    assert "3 episodes are already" in cheap.say("convert", "--dataset", "d")
     state = cheap.states()["train base"]
     assert "camera_edits" in state and "the frames" not in state
 

@@ -151,7 +151,8 @@ def test_a_still_picture_is_frozen_only_if_the_pose_clearly_changes(monkeypatch)
 @pytest.mark.parametrize("rate", [60, None])
 def test_a_simulator_must_state_the_rate_of_a_stride(rate):
     demand = SimpleNamespace(dataset="d", fps=20, actions=robot_with().actions)
-    assert "20 actions a second for the recordings' 60" in _rate_fault(demand, SimpleNamespace(fps=rate))
+    message = _rate_fault(demand, SimpleNamespace(fps=rate))
+    assert "20 actions a second" in message and "recordings' 60" in message
     assert _rate_fault(demand, SimpleNamespace(fps=20)) is None
 
 

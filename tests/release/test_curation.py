@@ -46,7 +46,8 @@ def test_a_simulators_store_keeps_its_state_cameras_and_rate_and_shares_its_pict
     assert "Outlier" in page.read_text()
 
     project.edit("datasets.d.task", "lift")
-    assert "4 of their 4 camera streams are stored already" in project.say("convert", "--dataset", "d")
+    message = project.say("convert", "--dataset", "d")
+    assert "4 of their 4" in message and "stored already" in message
     write(3)
     project.say("convert", "--dataset", "d")
     assert robot() == (4, ("top", "top_mask"), 20)

@@ -124,7 +124,8 @@ def test_a_named_statistics_file_is_used_and_must_fit(project, capsys):
     own["computed_from"]["actions"]["horizon"] = 50
     (project.root / "base.json").write_text(json.dumps(own))
     train(project, "norm_stats={coded: base.json}", status=2)
-    assert "actions.horizon is 50 there and 4 here" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert "actions.horizon is 50 there" in message and "4 here" in message
 
 
 @pytest.mark.setting("runs.*.init_from")

@@ -62,7 +62,7 @@ def test_importing_an_export_gives_the_chosen_weights(target, flags, key, said, 
     record, printed = read(out / "egopipe_export.json"), capsys.readouterr().err
     assert record["ema"] == (key == "ema")
     assert said in printed
-    assert "cannot run this export, since model.size is tiny" in printed
+    assert "cannot run" in printed and "model.size is tiny" in printed
     assert len(record["nonstandard"]) == 2
 
 

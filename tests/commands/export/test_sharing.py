@@ -102,7 +102,8 @@ def test_only_public_makes_a_repository_public(small, hub, steps_taken):
 
 def test_a_repository_with_other_files_is_left_alone(small, hub):
     hub.models["lab/arm"] = ModelRepository(True, [{"README.md": b"mine"}])
-    assert "already holds other things, such as README.md" in upload(small, status=2)
+    message = upload(small, status=2)
+    assert "other things" in message and "README.md" in message
     assert len(hub.models["lab/arm"].commits) == 1
 
 

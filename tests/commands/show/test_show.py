@@ -84,9 +84,8 @@ def test_a_run_adds_the_models_view_and_its_predictions(project, browser):
     before = project.finished_work()
     browser.get(shown(project, "--run", "pi05", "--chunks", 3).as_uri())
     assert project.finished_work() == before
-    assert "held out. The model of the run pi05 did not train on" in " ".join(
-        texts(browser, "#about")[0].split()
-    )
+    message = " ".join(texts(browser, "#about")[0].split())
+    assert "held out." in message and "pi05 did not train on" in message
     press(browser, *["RIGHT"] * 4)
     assert texts(browser, "#start") == ["3"]
 

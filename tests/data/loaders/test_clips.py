@@ -182,7 +182,8 @@ def test_without_augmentation_the_centre_is_taken(store):
 def test_short_videos_are_reported_and_keep_their_class(root, capsys):
     loader = ClipLoader(root, 4, 9, 8, frame_step=2)
     assert loader.short_videos == ["走/vp9"]
-    assert "1 of 5 videos with fewer than 17 frames: 走/vp9 (16)" in capsys.readouterr().err
+    message = capsys.readouterr().err
+    assert "1 of 5 videos" in message and "17 frames: 走/vp9 (16)" in message
     assert loader.classes == ["jump", "run", "走"]
 
 

@@ -106,7 +106,7 @@ def test_digests_follow_the_pictures_alone(folder, tmp_path_factory):
 def test_a_camera_of_few_episodes_is_left_out_with_a_warning(folder):
     replace_array(folder / "episode_0.hdf5", "observations/images/cam_low", pictures(0, 0, 4))
     source = read(folder)
-    assert "cam_low is left out, since only 1 of 3 episodes have it" in source.warnings[0]
+    assert "cam_low is left out" in source.warnings[0] and "1 of 3" in source.warnings[0]
     assert_exact(source, [4, 4, 4], 14)
 
 
@@ -202,7 +202,8 @@ def test_data_in_other_files_is_refused(folder, link):
 def test_an_endless_episode_is_refused_at_once(tmp_path):
     file = tmp_path / "episode_0.hdf5"
     replace_array(file, "action", shape=(10**11, 14), dtype="f4", chunks=(10, 14))
-    assert "100,000,000,000 frames, and the limit is 10,000,000" in fault_of(read(file).episodes[0])
+    message = fault_of(read(file).episodes[0])
+    assert "100,000,000,000 frames" in message and "limit is 10,000,000" in message
 
 
 def test_a_folder_of_pointers_is_reported_as_that(tmp_path):

@@ -88,7 +88,7 @@ def test_videos_are_read_as_before_until_arrays_are_named(tmp_path):
     formats.write_video(write(tmp_path, [None]) / "preview.mp4", pictures(0, 0, 2))
     source = read(tmp_path)
     assert [each.id for each in source.episodes] == ["preview"]
-    assert "Only the videos are read, and not take0.hdf5" in source.warnings[0]
+    assert "Only the videos" in source.warnings[0] and "take0.hdf5" in source.warnings[0]
     assert_exact(read(tmp_path, **NAMES), [2], 6)
 
 

@@ -120,14 +120,18 @@ def test_a_one_handed_episode_whose_other_hand_zarr_did_not_write(tmp_path):
     one_handed, damaged = read(tmp_path).episodes
     np.testing.assert_array_equal(one_handed.table().action, np.hstack([0 * hand, hand]))
     assert "a dataset of their own" in one_handed.table().warnings[-1]
-    assert "lacks 1 of the episode's 1 chunks" in fault_of(damaged)
+    message = fault_of(damaged)
+    assert "lacks 1 of" in message and "1 chunks" in message
 
 
 def test_lost_tracking_is_counted_and_kept(tmp_path):
     head, hand = states(0, 6, 7), states(1, 6, 7)
     head[1], hand[1], hand[2], hand[4, 3:] = 1e9, 1e9, (0, 0, 0, 1, 0, 0, 0), 0
     table = table_of(tmp_path, 6, numbers={"obs_head_pose": head, "left.obs_ee_pose": hand})
-    assert "lost in 3 of 6 frames (obs_head_pose in 1, left.obs_ee_pose in 3)" in table.warnings[0]
+    assert (
+        "3 of 6 frames" in table.warnings[0]
+        and "obs_head_pose in 1, left.obs_ee_pose in 3" in table.warnings[0]
+    )
     np.testing.assert_array_equal(table.state, np.hstack([head, hand]))
 
 

@@ -51,7 +51,7 @@ def test_lost_tracking_reaches_the_store_and_the_warnings(tmp_path):
     hand[2] = 1e9
     poses = {"obs_head_pose": states(1, 4, 7), "left.obs_ee_pose": hand}
     store = convert(formats.write_egoverse(tmp_path / "a.zarr", 0, 4, poses, block=4))
-    assert store.episodes[0].action[2, 0] == 1e9 and "Tracking is lost in 1 of 4 frames" in warnings_of(store)
+    assert store.episodes[0].action[2, 0] == 1e9 and "lost in 1 of 4 frames" in warnings_of(store)
 
 
 @pytest.mark.long

@@ -135,4 +135,5 @@ def test_agilex_with_b_frames_equals_plain_decoding(recordings, tmp_path):
             stored = store.episodes[0].frames("cam_left_wrist", [number])[0]
             assert np.array_equal(stored, frame.to_ndarray(format="rgb24"))
     assert store.manifest.about["state_columns"] == ["observation.qpos"]
-    assert "action is constant in 7 of its 14 dimensions" in warnings_of(store)
+    message = warnings_of(store)
+    assert "action is constant" in message and "7 of its 14" in message

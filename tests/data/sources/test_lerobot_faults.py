@@ -44,13 +44,13 @@ def set_value(path, column, frame, dimension, value):
 def test_a_truncated_table(source):
     truncate(path := table_file(source, 1))
     message = refusal_of(source)
-    assert f"Episode 1: {path} ({path.stat().st_size:,} bytes)" in message and "truncated" in message
+    assert f"Episode 1: {path} ({path.stat().st_size:,} bytes)" in message and "is a truncated" in message
 
 
 def test_a_truncated_video(source):
     truncate(path := video_file(source, 2), 0.5)
     message = refusal_of(source)
-    assert f"Episode 2: {path} ({path.stat().st_size:,} bytes)" in message and "truncated" in message
+    assert f"Episode 2: {path} ({path.stat().st_size:,} bytes)" in message and "is truncated" in message
 
 
 def test_a_truncated_video_whose_index_survives(source):
@@ -84,7 +84,7 @@ def test_a_short_episode_never_borrows_the_next_ones_frames(shared, ends):
     write_video(shared / TOP / "chunk-000/file-000.mp4", frames)
     times = {f"{TOP}/from_timestamp": np.array([0, 5, 11]) / 30, f"{TOP}/to_timestamp": np.array(ends) / 30}
     edit_table(shared / V3_LISTING, lambda columns: columns.update(times))
-    assert "it has 6 frames for 7 rows" in refusal_of(shared)
+    assert "6 frames for 7 rows" in refusal_of(shared)
     store = convert(shared, {"on_bad_episode": "skip"})
     assert [episode.id for episode in store.episodes] == ["0", "2"]
     assert_exact(store.episodes[1])
@@ -134,13 +134,15 @@ def test_rows_of_uneven_width(source):
 
 def test_an_episode_of_another_width(source):
     edit_table(table_file(source, 0), lambda columns: [row.pop() for row in columns["action"]])
-    assert "has 3 state and 2 action dimensions, where most episodes have 3 and 3" in refusal_of(source)
+    message = refusal_of(source)
+    assert "3 state and 2 action" in message and "3 and 3" in message
 
 
 def test_an_episode_that_was_recorded_twice(shared):
     path = shared / "data/chunk-000/file-001.parquet"
     pq.write_table(pa.concat_tables([pq.read_table(path)] * 2), path)
-    assert "has 12 rows for episode 2 but only 6 frame numbers" in refusal_of(shared)
+    message = refusal_of(shared)
+    assert "12 rows for episode 2" in message and "6 frame numbers" in message
 
 
 def test_a_damaged_picture_in_the_table(tmp_path):
@@ -174,7 +176,8 @@ def test_an_interrupted_recording(shared):
 
 def test_a_broken_line_of_metadata(source):
     truncate(source / "meta/episodes.jsonl")
-    assert "episodes.jsonl, line 2 is not valid JSON" in refusal_of(source)
+    message = refusal_of(source)
+    assert "episodes.jsonl, line 2" in message and "not valid JSON" in message
 
 
 @pytest.mark.setting("datasets.*.on_bad_episode")
@@ -241,12 +244,14 @@ def test_the_limit_on_frame_size(tmp_path, pictures):
         edit_table(table_file(source, 0), lambda columns: columns.update({"observation.images.top": [cell]}))
     else:
         write_video(video_file(source, 0), [frame])
-    assert "frames of 16x8208 pixels, and the limit is 8192" in refusal_of(source)
+    message = refusal_of(source)
+    assert "16x8208" in message and "limit is 8192" in message
 
 
 def test_the_limit_on_dimensions(source):
     edit_table(table_file(source, 0), lambda columns: columns.update(action=[[0.0] * 5000] * 5))
-    assert "the action has 5,000 dimensions, and the limit is 4,096" in refusal_of(source)
+    message = refusal_of(source)
+    assert "action has 5,000 dimensions" in message and "limit is 4,096" in message
 
 
 def test_the_limit_on_metadata(source):

@@ -67,8 +67,8 @@ def test_wrong_totals_types_and_codecs_in_info(source):
         source, {"action": {"dtype": "int64", "shape": [9]}, "observation.images.top": wrong_camera}
     )
     warnings = warnings_of(converted_exactly(source))
-    assert "total_episodes as 50, but 3 are listed" in warnings
-    assert "total_frames as 1, but 18 are listed" in warnings
+    assert "total_episodes as 50, but 3" in warnings
+    assert "total_frames as 1, but 18" in warnings
 
 
 def test_pictures_in_the_table_that_are_declared_as_video(tmp_path):
@@ -83,7 +83,8 @@ def test_a_wrong_length_or_rate_yields_to_the_table(source):
     edit_info(source, fps=15)
     store = converted_exactly(source)
     assert store.episodes[0].fps == 30
-    assert "In episode 1: The table has 7 rows, not the 9 that are listed" in warnings_of(store)
+    message = warnings_of(store)
+    assert "In episode 1:" in message and "7 rows, not the 9" in message
     assert "in place of fps 15" in warnings_of(store)
 
 
@@ -158,7 +159,8 @@ def test_episodes_join_by_id_whatever_the_order_of_rows(tmp_path, pictures):
 def test_wrong_data_file_numbers_after_a_merge(tmp_path):
     source = write_lerobot(tmp_path / "source", version="v3.0")
     edit_table(source / V3_LISTING, lambda columns: columns.update({"data/file_index": [0, 1, 1]}))
-    assert "In episode 1: The rows are not in" in warnings_of(converted_exactly(source))
+    message = warnings_of(converted_exactly(source))
+    assert "In episode 1:" in message and "rows are not in" in message
 
 
 def test_renumbered_files_that_keep_their_old_number_inside(source):

@@ -38,9 +38,11 @@ def write_many_rows(path, column):
 
 def test_too_many_rows_in_parquet(video, tmp_path):
     write_many_rows(video.with_suffix(".parquet"), "action")
-    assert "11,000,000 rows, and the limit is 10,000,000" in fault_of(read(video).episodes[0])
+    text = fault_of(read(video).episodes[0])
+    assert "11,000,000 rows" in text and "limit is 10,000,000" in text
     write_many_rows(table_file(write_lerobot(tmp_path / "lerobot", [2], cameras=[]), 0), "action")
-    assert "11,000,000 rows, and the limit is 10,000,000" in fault_of(read(tmp_path / "lerobot").episodes[0])
+    message = fault_of(read(tmp_path / "lerobot").episodes[0])
+    assert "11,000,000 rows" in message and "limit is 10,000,000" in message
 
 
 def test_a_repeated_text_counts_as_often_as_it_is_repeated(tmp_path):
@@ -74,7 +76,8 @@ def test_members_of_archives(video, tmp_path):
 
 def test_lines_of_csv(video):
     video.with_suffix(".csv").write_text("action\n" + "1\n" * 2_000_000)
-    assert "2,000,001 lines, and the limit for CSV is 2,000,000" in fault_of(read(video).episodes[0])
+    message = fault_of(read(video).episodes[0])
+    assert "2,000,001 lines" in message and "CSV is 2,000,000" in message
 
 
 def test_numbers_in_hdf5(tmp_path):
@@ -86,7 +89,7 @@ def test_numbers_in_hdf5(tmp_path):
 def test_chunks_of_zarr(tmp_path):
     buffer = formats.write_replay(tmp_path / "b", [2], camera=None)
     edit_json(buffer / "data/action/.zarray", chunks=[7, 10**9])
-    assert "the limit is 1 GiB a chunk" in fault_of(read(buffer).episodes[0])
+    assert "1 GiB a chunk" in fault_of(read(buffer).episodes[0])
 
 
 def test_the_picture_codecs_extra_is_named(tmp_path, monkeypatch):

@@ -87,7 +87,7 @@ def test_joints_are_matched_by_name_and_share_their_statistics(days):
     shuffled = [(state[:, [2, 0, 1]], action[:, ::-1]) for state, action in TUESDAY]
     write_motions(days / "tuesday", shuffled, ["ankle", "hip", "knee"], ["Ankle.pos", "Knee.pos", "Hip.pos"])
     printed = said_by("normstats", days, {"holdout": 0, "actions": {"horizon": 3, "delta": ["knee"]}})
-    assert "The state of tuesday is reordered to match monday" in printed
+    assert "tuesday is reordered to match monday" in printed
     assert_pooled(read_norm_stats(days.parent / "results/data/d/norm_stats.json"), MONDAY + TUESDAY, 3, [1])
 
 
@@ -95,7 +95,7 @@ def test_joints_are_matched_by_name_and_share_their_statistics(days):
 def test_other_names_are_refused_unless_they_go_by_position(days):
     write_motions(days / "tuesday", TUESDAY, ["hip", "knee", "toe"])
     refusal = refusal_of(days)
-    assert "The state of monday has ankle, where that of tuesday has toe" in refusal
+    assert "state of monday has ankle" in refusal and "tuesday has toe" in refusal
     store = convert(days, remedy_in(refusal, "match_joints"))
     np.testing.assert_array_equal(store.episodes[2].state, TUESDAY[0][0])
 

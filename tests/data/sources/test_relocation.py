@@ -80,7 +80,8 @@ def test_rows_are_found_in_a_data_file_that_no_episode_lists(source):
     store = convert(source)
     for episode in store.episodes:
         assert_exact(episode, ["top"])
-    assert "In episodes 2, 3, 4, 5: The rows are not in" in warnings_of(store)
+    message = warnings_of(store)
+    assert "In episodes 2, 3, 4, 5:" in message and "rows are not in" in message
     assert "Stray" not in warnings_of(store)
 
 

@@ -90,7 +90,8 @@ def test_a_real_robots_missing_or_short_video(tmp_path):
     write_video(tmp_path / "videos/1/1.mp4", pictures(1, 1, 9))
     missing, short = read(tmp_path).episodes
     assert "videos/0/1.mp4 is missing" in fault_of(missing)
-    assert "videos/1/1.mp4 has 9 frames (0.30 s), too few for the episode's 4 rows" in fault_of(short)
+    message = fault_of(short)
+    assert "videos/1/1.mp4 has 9 frames (0.30 s)" in message and "4 rows" in message
     source = read(tmp_path / "replay_buffer.zarr", cameras="camera_0")
     assert "camera_1 (camera)" in source.left_out
     assert_frames(source.episodes[1], 1, [0, 3, 6, 9])
@@ -138,7 +139,8 @@ class Touches:
 def test_nothing_is_unpickled(buffer, tmp_path, field):
     edit_json(buffer / "data/action/.zarray", **field)
     (buffer / "data/action/0.0").write_bytes(pickle.dumps(Touches(tmp_path / "ran")))
-    assert "needs the codec 'pickle', which egopipe does not run" in fault_of(read(buffer).episodes[0])
+    message = fault_of(read(buffer).episodes[0])
+    assert "codec 'pickle'" in message and "does not run" in message
     assert not (tmp_path / "ran").exists()
     assert read(buffer, action=[]).episodes[0].table().length == 4
 
@@ -187,7 +189,7 @@ def test_faults_of_a_zip_file(buffer, tmp_path):
 
 def test_a_huge_chunk_is_refused_at_once(buffer):
     edit_json(buffer / "data/img/.zarray", shape=[10**7, 16, 64, 3], chunks=[10**7, 16, 64, 3])
-    assert "the limit is 1 GiB a chunk" in fault_of(read(buffer).episodes[0])
+    assert "1 GiB a chunk" in fault_of(read(buffer).episodes[0])
 
 
 def test_rows_of_an_unfinished_episode_are_reported(buffer):

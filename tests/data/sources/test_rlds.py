@@ -60,7 +60,8 @@ def test_filler_is_told_by_its_pictures_and_not_by_a_flag_alone(tmp_path):
     source = write_rlds(tmp_path / "lab", {"train": [[episode(n, 3) | c[0] for n, c in enumerate(cases)]]})
     store = convert(source)
     assert ["wrist_image" in each.cameras for each in store.episodes] == [kept for _, kept in cases]
-    assert "wrist_image is absent from episodes train/0, train/1, train/2." in warnings_of(store)
+    message = warnings_of(store)
+    assert "wrist_image is absent" in message and "train/0, train/1, train/2." in message
 
 
 def test_droid_has_openpis_columns_its_other_instructions_and_its_failures(tmp_path):

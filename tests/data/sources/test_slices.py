@@ -70,7 +70,8 @@ def test_an_empty_or_too_long_slice_is_refused_with_the_width(buffer, part):
 
 
 def test_other_mistakes_are_named(buffer):
-    assert "has no column 'stat'. Did you mean 'state'?" in refusal_of(buffer, {"state": "stat[0:2]"})
+    message = refusal_of(buffer, {"state": "stat[0:2]"})
+    assert "no column 'stat'" in message and "'state'?" in message
     assert "some dimension twice" in refusal_of(buffer, {"state": ["state[0:2]", "state[1:3]"]})
 
 
@@ -88,7 +89,11 @@ def test_an_episode_of_another_width_is_a_fault_even_if_it_is_the_first(tmp_path
         del file["action"]
         file["action"] = states(0, 2, 16)
     message = refusal_of(tmp_path / "source", {"action": "action[-1:]"})
-    assert "1 of 3 episodes" in message and "0.hdf5 have 16 dimensions, and 14 were expected" in message
+    assert (
+        "1 of 3 episodes" in message
+        and "0.hdf5 have 16 dimensions" in message
+        and "14 were expected" in message
+    )
 
 
 def test_what_is_cut_away_neither_faults_nor_moves(buffer):

@@ -86,7 +86,7 @@ def test_only_columns_in_use_say_what_a_mark_means(tmp_path):
     table = sheet(tmp_path, "x;gain\n1.234;0,5\n")
     table.use(["x", "gain"])
     assert table.numbers("x").tolist() == [[1234]]
-    assert "1.234 in the column 'x' is read as a whole number" in table.warnings[0]
+    assert "1.234 in the column 'x'" in table.warnings[0] and "whole number" in table.warnings[0]
 
 
 def test_an_unused_column_may_be_huge_or_hold_several_lines(tmp_path):

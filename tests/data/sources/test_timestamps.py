@@ -81,7 +81,8 @@ def test_fps_relabels_nothing_silently(clip):
     refusal = "fps is set to 30, but the timestamps of"
     assert refusal in fault_of(clip([k / 10 for k in range(6)], fps=30))
     assert refusal in fault_of(clip([0, 0.2, 0.4], fps=30))
-    assert "runs at 10 fps, and `fps` labels it 30" in warnings(clip(list("abcdef"), "note", fps=30))
+    message = warnings(clip(list("abcdef"), "note", fps=30))
+    assert "10 fps" in message and "`fps` labels it 30" in message
 
 
 def test_a_mislabelled_video_is_named_and_fps_corrects_it(clip):

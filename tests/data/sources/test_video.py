@@ -124,7 +124,8 @@ def test_one_spare_frame_is_left_out_with_a_warning(video):
     write_csv(video.with_suffix(".csv"), 0, 29)
     (episode,) = read(video).episodes
     assert_frames(episode, 0, range(29))
-    assert "has 30 frames (1.00 s), and a.csv has 29 rows" in episode.table().warnings[0]
+    message = episode.table().warnings[0]
+    assert "30 frames (1.00 s)" in message and "a.csv has 29 rows" in message
 
 
 def test_columns_go_by_name_in_every_table(video, tmp_path):

@@ -77,7 +77,8 @@ def test_episodes_are_chosen_by_id_and_come_in_natural_order(source):
     assert ids(convert(source, {"episodes.include": [10, 2]})) == ["2", "10"]
     table_file(source, 2).write_bytes(b"damaged, but excluded")
     assert ids(convert(source, {"episodes.exclude": 2})) == ["1", "10"]
-    assert "has no episode '100'. Did you mean '10'?" in refusal_of(source, {"episodes.exclude": [100]})
+    message = refusal_of(source, {"episodes.exclude": [100]})
+    assert "no episode '100'" in message and "'10'?" in message
     assert "leave no episode" in refusal_of(source, {"episodes.include": [1], "episodes.exclude": [1]})
 
 

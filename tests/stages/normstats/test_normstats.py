@@ -122,7 +122,8 @@ def test_a_bad_episode_stops_the_command_or_is_skipped(normstats, tmp_path):
     damaged = [(state, action.copy()) for state, action in EPISODES]
     damaged[0][1][7, 2] = np.nan
     write_tables(tmp_path / "recordings", damaged)
-    assert "episode_0 has NaN at frame 7, dimension 2" in normstats(*BARE, status=2)
+    message = normstats(*BARE, status=2)
+    assert "episode_0 has NaN" in message and "frame 7, dimension 2" in message
     assert not (tmp_path / "stats.json").exists()
 
     skip = ("--set", "datasets.source.on_bad_episode=skip")

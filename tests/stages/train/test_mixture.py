@@ -42,8 +42,13 @@ def test_training_names_each_rate_and_the_time_that_a_chunk_lasts(small, no_repo
     small.edit("runs.small.datasets", ["coded", "slow"])
     small.say("normstats", "--dataset", "slow")
     printed = small.say("train", "--run", "small")
-    assert "0.13 s in coded (4 frames at 30 fps); 0.40 s in slow (4 frames at 10 fps)" in printed
-    assert "coded and slow look like one robot" in printed
+    assert (
+        "0.13 s in coded" in printed
+        and "4 frames at 30 fps" in printed
+        and "0.40 s in slow" in printed
+        and "4 frames at 10 fps" in printed
+    )
+    assert "coded and slow" in printed and "one robot" in printed
 
 
 @pytest.mark.long

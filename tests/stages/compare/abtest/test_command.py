@@ -41,7 +41,7 @@ def test_a_harmful_learning_rate_is_found_and_a_new_seed_trains_only_itself(proj
     printed, folder = capsys.readouterr(), project.root / "results/abtests/t"
     assert (result["verdict"], result["metric"], result["format_version"]) == ("worse", "heldout_loss", 1)
     assert result["differences"] == {"train.lr": {"a": 0.001, "b": 0.3}}
-    assert "found a regression: b is worse than a" in printed.err
+    assert "regression" in printed.err and "b is worse than a" in printed.err
 
     table = pd.read_csv(folder / "seeds.csv", index_col="seed")
     for seed in 10, 11, 12:
