@@ -11,7 +11,7 @@ from tests.support import formats
 from tests.support.coded import assert_exact
 from tests.support.converting import convert, dag_for, refusal_of
 from tests.support.lerobot import write_lerobot
-from tests.support.motions import following, remedy_in, said_by, warnings_on, wave, write_motions
+from tests.support.motions import following, notes_on, remedy_in, said_by, warnings_on, wave, write_motions
 from tests.support.numbered import pictures, states
 from tests.support.projects import Project
 from tests.support.statistics import assert_pooled
@@ -214,8 +214,8 @@ def test_the_two_versions_of_the_g1_set_have_three_episodes_in_common(recordings
     sources = [tmp_path / name for name in ("g1_v21", "g1_v30")]
     for link in sources:
         link.symlink_to(recordings / link.name)
-    (warning,) = warnings_on(sources, {"cameras": []})
-    assert "g1_v21/10 = g1_v30/0, g1_v21/11 = g1_v30/1, g1_v21/14 = g1_v30/4." in warning
+    notes = " ".join(notes_on(sources, {"cameras": []}))
+    assert "g1_v21/10 = g1_v30/0, g1_v21/11 = g1_v30/1, g1_v21/14 = g1_v30/4." in notes
 
 
 @pytest.mark.parametrize(

@@ -57,5 +57,6 @@ def test_both_versions_of_the_g1_set_train_as_one_robot(project, recordings):
     project.edit("datasets.g1", {"source": sources, "images": {"size": 32}, "actions": {"horizon": 4}})
     project.edit("runs.g1", SMALL | {"datasets": "g1"})
     printed = project.snakemake(target="results/g1/model.ckpt")
-    assert "3 episodes are duplicates" in printed and "13 episodes to train on" in printed
+    assert "g1_v21/10 = g1_v30/0" in (project.root / "results/data/g1/report.html").read_text("utf-8")
+    assert "13 episodes to train on" in printed
     assert load_policy(project.root / "results/g1/model.ckpt").robot.name == "g1"
