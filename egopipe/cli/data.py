@@ -79,14 +79,28 @@ def show(
     out: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Default: under the dataset's or the run's folder.")
     ] = None,
+    serve: Annotated[
+        bool,
+        typer.Option("--serve", help="Serve the results and all the dataset's episodes to this machine."),
+    ] = False,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="The port for --serve. Default: any free one.")
+    ] = 0,
 ) -> None:
     """Play an episode in the browser, with all its cameras beside its traces."""
+    if (out and serve) or (port and not serve):
+        raise InputError("--out names the file of one page, and --port is for --serve, which writes no file.")
     loaded = options.load()
     from egopipe.commands.show import run as viewer
 
+    if serve:
+        with options.open_dag(loaded) as dag:
+            server, address = viewer.start_server(dag, dataset, episode, run, chunks, port)
+        viewer.serve(server, address)
+        return
     with options.open_dag(loaded) as dag:
         page = viewer.show(dag, dataset, episode, run, chunks, out and options.path(out.expanduser()))
-    viewer.open_in_browser(page)
+    viewer.open_in_browser(page.resolve().as_uri())
 
 
 def verify(

@@ -15,6 +15,7 @@ from pathlib import Path
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import PARTIAL_NAME, exclusive, size_text
 from egopipe.commands import runs
+from egopipe.commands.show.views import outdated_views
 from egopipe.data.sources.recordings import missing_entries
 from egopipe.data.store.manifest import read_manifest
 from egopipe.data.store.writing import committed_record
@@ -118,6 +119,7 @@ def _unused_in(folder: Path, steps: Sequence[Step], starts: set[str], dag: Dag) 
         if _HISTORY_NAME.fullmatch(work.name) and work.name not in wanted
     ]
     found += _partial_files(folder, named)
+    found += [Unused(page, [page]) for page in outdated_views(dag, folder) if not named.covers(page)]
     # An interrupted conversion has episodes that no manifest lists yet.
     if all(step.finished() for step in steps if MANIFEST in step.artifact.outputs):
         going = {file for unused in found for file in unused.files}

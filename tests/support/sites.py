@@ -65,7 +65,7 @@ def build_site(root):
         ["sweep", "--name=rates"],
         ["evaluate", f"--run={RUN}", "--snapshots"],
         ["abtest", "--name=slower"],
-        ["profile", f"--run={RUN}"],
+        ["profile", f"--run={RUN}", "--set=profile.variants=[batched]"],
     ):
         project.say(*command, "--threads=1")
     return project

@@ -1,1 +1,1 @@
-"""`egopipe show`: a page that plays one episode. It is a view, so it has no receipt and no history."""
+"""`egopipe show`: pages that play episodes. They are views, so they have no receipt and no history."""

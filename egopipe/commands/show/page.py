@@ -3,17 +3,15 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from egopipe.actions.naming import Vector, counterparts
-from egopipe.base.files import write_text
 from egopipe.commands.show.views import MARK, Shows
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.images import resize, stored_size
-from egopipe.report.page import jpeg_uri, render, way_up
+from egopipe.report.page import jpeg_uri, render
 from egopipe.report.traces import polyline, range_text
 from egopipe.stages.convert.rows import page_name
 
@@ -43,10 +41,6 @@ class _Plot:
     predicted: np.ndarray | None  # (N, horizon)
     low: float
     high: float
-
-
-def write_episode_page(path: Path, *shown: Any) -> None:
-    write_text(path, episode_page(*shown, {}, way_up(path)))  # type: ignore[call-arg]
 
 
 def episode_page(

@@ -1,4 +1,4 @@
-"""What a run's model sees of an episode, and the chunks that it predicts there."""
+"""Run a model on an episode, for the chunks that it predicts and the images that it sees."""
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from egopipe.training.world import choose_device
 
 
 def predict(dag: Dag, run: str, name: str, store: Store, episode: StoredEpisode, count: int) -> Predictions:
-    """Samples up to `count` chunks, evenly spread over the episode, as `evaluate` does."""
+    """Sample up to `count` chunks, evenly spread over the episode, as `evaluate` does."""
     use_threads(dag.threads)
     file, settings = dag.layout.run(run) / MODEL, dag.run(run)
     content = read_model_file(file)
@@ -57,7 +57,7 @@ def predict(dag: Dag, run: str, name: str, store: Store, episode: StoredEpisode,
 
 
 def _views(policy: Policy, episode: StoredEpisode, frames: np.ndarray) -> dict[str, np.ndarray]:
-    """Takes the frames through the policy's own scaling and padding, and back to uint8."""
+    """Return the frames after the policy's own scaling and padding, as uint8 by camera."""
     stored = {
         name: torch.from_numpy(
             np.stack([resize(frame, *policy.robot.cameras[name]) for frame in episode.frames(name, frames)])
