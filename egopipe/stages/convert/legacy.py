@@ -1,8 +1,8 @@
-"""Keeps the stores and receipts of release 0.1 usable. No other part of `convert` knows how they differ.
+"""Keeps the stores and receipts of releases 0.1 and 0.2 usable. No other part of `convert` knows of them.
 
-That release hashed a source's whole folder and nothing beside it, misread some tables, and chose other
-default columns and cameras for some formats. Its stores stay current unless today's readers would give
-different episodes, and they keep their columns and cameras when they are repaired or extended.
+Release 0.1 hashed a source's whole folder and nothing beside it, and chose other default columns and cameras
+for some formats. Both misread some sources. Their stores stay current unless today's readers would give
+different episodes, and 0.1's keep their columns and cameras when they are repaired or extended.
 
 `status` imports this module, so whatever needs NumPy is imported on use.
 """
@@ -11,29 +11,33 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, visible_files
 from egopipe.base.machine import usable_cores
+from egopipe.base.text import plain_task
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.findings import kind_and_text, stopping
 from egopipe.data.sources import registry
 from egopipe.data.sources.formats import lerobot, replay, video
 from egopipe.data.sources.formats.vocabulary import DROID_SPARE_CAMERA
+from egopipe.data.sources.limits import MachineFault
 from egopipe.data.sources.listing import FileTree
+from egopipe.data.sources.recordings import missing_entries
 from egopipe.data.sources.registry import DetectedFormat, Format
 from egopipe.layout import MANIFEST, Layout
-from egopipe.plan.artifacts import Artifact, Receipt
-from egopipe.stages.convert.recipe import DECLARED, SOURCE, store_recipe
+from egopipe.plan.artifacts import Artifact, Receipt, Recipe
+from egopipe.stages.convert.recipe import DECLARED, REREAD, SOURCE, store_recipe
 
 if TYPE_CHECKING:
     from egopipe.data.store.manifest import Manifest
     from egopipe.stages.convert.episodes import PlannedEpisode
 
 # Facts in a receipt. Release 0.1 wrote neither.
-_READERS = {"readers": 2}  # the store was made by the corrected readers
+_READERS = {"readers": 3}  # 0.2 wrote 2
 _DETECTION = {"detection": 2}  # it has today's default columns and cameras
 # Releases 0.1 and 0.2 stored their warnings without a kind. These are the ones that always stop training.
 _KINDS_BY_PHRASE = {
@@ -41,6 +45,7 @@ _KINDS_BY_PHRASE = {
     "name the action's dimensions differently": "joint_order",
     "so some rows may get the wrong frame": "out_of_sync",
     "get the wrong video frames": "out_of_sync",
+    "the rows show them too early": "out_of_sync",
     "with red and blue swapped": "swapped_colors",
     "as OpenGL's, upside down": "turned_camera",
     "No state shows whether they are": "wrong_action",
@@ -81,7 +86,7 @@ class OldStore:
     def __init__(self, config: DatasetConfig, layout: Layout, artifact: Artifact) -> None:
         self._config, self._layout, self._artifact = config, layout, artifact
         published = artifact.published()
-        self._published = published.recipe.inputs[SOURCE] if published else DECLARED
+        self._published = published.recipe.inputs[SOURCE].removesuffix(REREAD) if published else DECLARED
 
     def may_have_read_a_part(self) -> bool:
         """Returns whether the store is from a time when a folder of mixed formats was read in just one."""
@@ -135,10 +140,54 @@ class OldStore:
 
         def compare() -> str:
             generation = receipt.facts.get("generation", 0) if (receipt := self._receipt(old)) else 0
-            return str(_would_give(manifest, self._config, self._layout, digests, generation))
+            return str(
+                _would_give(manifest, self._config, self._layout, digests, generation, is_from_0_1=True)
+            )
 
         part = f"holds {store_recipe(self._config, todays).fingerprint}"
         return digests.of_part(manifest, part, compare) == "True"
+
+
+def unless_misread(recipe: Recipe, config: DatasetConfig, layout: Layout, artifact: Artifact) -> Recipe:
+    """Returns a store's recipe, or a variant of it if an earlier release misread the source for it."""
+    digest, published = recipe.inputs[SOURCE], artifact.published()
+    variant = replace(recipe, inputs={**recipe.inputs, SOURCE: digest.removesuffix(REREAD) + REREAD})
+    if artifact.finished(variant) or (
+        published and published.recipe.inputs[SOURCE] == variant.inputs[SOURCE]
+    ):
+        return variant
+    current = artifact.current(recipe)
+    receipt = current or artifact.finished(recipe)
+    if not receipt or _READERS.items() <= receipt.facts.items() or missing_entries(config.source):
+        return recipe
+    manifest = (artifact.folder if current else artifact.history(recipe)) / MANIFEST
+
+    def compare() -> str:
+        if not _may_be_misread_by_0_2(json.loads(manifest.read_bytes()), layout):
+            return "True"
+        generation, is_from_0_1 = (
+            receipt.facts.get("generation", 0),
+            _DETECTION.keys().isdisjoint(receipt.facts),
+        )
+        return str(_would_give(manifest, config, layout, artifact.digests, generation, is_from_0_1))
+
+    try:
+        is_right = artifact.digests.of_part(manifest, f"holds {variant.fingerprint}", compare) == "True"
+    except MachineFault:  # such as a machine without the reader's package, which can only use the store
+        return recipe
+    return recipe if is_right else variant
+
+
+def _may_be_misread_by_0_2(manifest: dict[str, Any], layout: Layout) -> bool:
+    """Returns whether release 0.2's readers could have spoilt a store whose source is at hand."""
+    about = manifest["about"]
+    revision = about.get("revision")
+    if manifest["generated"] or (revision and not any(layout.sources.glob(f"hub/*/*/{revision}"))):
+        return False
+    tasks = {task for episode in manifest["episodes"] for task in episode["tasks"]}
+    plain = set(map(plain_task, tasks))
+    has_odd_tasks = len(plain) < len(tasks) or plain != set(map(str.strip, tasks))
+    return bool(has_odd_tasks or about.get("skipped") or re.search("ROS|HDF5|RLDS", str(about.get("format"))))
 
 
 def _may_be_misread(kind: Format | None, tree: FileTree, config: DatasetConfig) -> bool:
@@ -161,7 +210,12 @@ def _may_be_misread(kind: Format | None, tree: FileTree, config: DatasetConfig) 
 
 
 def _would_give(
-    manifest: Path, config: DatasetConfig, layout: Layout, digests: FileDigests, generation: int
+    manifest: Path,
+    config: DatasetConfig,
+    layout: Layout,
+    digests: FileDigests,
+    generation: int,
+    is_from_0_1: bool,
 ) -> bool:
     """Returns whether converting the source would give this manifest's episodes. It decodes no frames."""
     from egopipe.data.sources.opening import open_source
@@ -171,7 +225,7 @@ def _would_give(
     from egopipe.stages.convert.survey import survey
 
     stored = read_manifest(manifest)
-    config = _with_old_defaults(config, stored)
+    config = _with_old_defaults(config, stored) if is_from_0_1 else config
     try:
         source = open_source(config.source, config, layout)
         valid, faults = survey(source, digests, usable_cores())

@@ -6,6 +6,7 @@ from egopipe.plan.artifacts import Recipe
 VERSION = 1  # raise it when the same source and settings come to give another store
 SOURCE = "the source's content"  # the name of the recipe's input
 DECLARED = "files-"  # the prefix of a digest that covers only the files that the source's format declares
+REREAD = "-reread"  # the suffix of a digest under which an earlier release's store was wrong
 
 
 def store_recipe(config: DatasetConfig, source_digest: str) -> Recipe:

@@ -30,7 +30,7 @@ from egopipe.plan.dag import Dag
 from egopipe.plan.steps import PENDING, Build, Step, ensure, setting_changes
 from egopipe.sim.registry import read_source, suite_digest, suite_of
 from egopipe.stages.convert import legacy
-from egopipe.stages.convert.recipe import DECLARED, SOURCE, store_recipe
+from egopipe.stages.convert.recipe import DECLARED, REREAD, SOURCE, store_recipe
 from egopipe.stages.convert.split import split_input
 
 if TYPE_CHECKING:
@@ -48,6 +48,9 @@ def conversion(dag: Dag, dataset: str) -> Step:
     config, artifact = dag.config.dataset(dataset), dag.artifact("convert", dag.layout.dataset(dataset))
 
     def recipe(digests: FileDigests) -> Recipe:
+        return legacy.unless_misread(plain_recipe(digests), config, dag.layout, artifact)
+
+    def plain_recipe(digests: FileDigests) -> Recipe:
         planned = store_recipe(config, _source_digest(dag, dataset, artifact, digests))
         if not isinstance(config.tasks, str):
             return planned
@@ -155,7 +158,7 @@ def content(converted: Step, part: str) -> str:
 
 def source_hash(converted: Step) -> str:
     """Returns the hash of the files that a store was read from, or of the address of a download or sample."""
-    return converted.recipe.inputs[SOURCE].removeprefix(DECLARED)
+    return converted.recipe.inputs[SOURCE].removeprefix(DECLARED).removesuffix(REREAD)
 
 
 def _address_digest(source: str) -> str:
