@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -51,7 +52,7 @@ def conversion(dag: Dag, dataset: str) -> Step:
         return legacy.unless_misread(plain_recipe(digests), config, dag.layout, artifact)
 
     def plain_recipe(digests: FileDigests) -> Recipe:
-        planned = store_recipe(config, _source_digest(dag, dataset, artifact, digests))
+        planned = store_recipe(config, _source_digest(dag, dataset, config, artifact, digests))
         if not isinstance(config.tasks, str):
             return planned
         if not (file := Path(config.tasks).expanduser()).is_file():
@@ -79,6 +80,16 @@ def conversion(dag: Dag, dataset: str) -> Step:
         more = f", and {len(missing) - 1} more episodes" if len(missing) > 1 else ""
         return f"{artifact.folder / missing[0]} is missing{more}" if missing else None
 
+    def same_source(earlier: Recipe) -> list[str]:
+        """Name the source if it is unchanged, and other settings only read other files of it."""
+        if earlier.inputs.get(SOURCE) == step.recipe.inputs[SOURCE] or missing_entries(config.source):
+            return []
+        with suppress(ValueError, InputError):  # the earlier settings may not fit the source any more
+            before = DatasetConfig.model_validate({**earlier.settings, "source": config.source})
+            if _source_digest(dag, dataset, before, artifact, dag.digests) == earlier.inputs.get(SOURCE):
+                return [SOURCE]
+        return []
+
     def remember_source() -> None:
         note, spellings = artifact.folder / _SOURCE_NOTE, "\n".join(_spellings(config.source))
         if not note.exists() or note.read_text(encoding="utf-8") != spellings:
@@ -89,7 +100,15 @@ def conversion(dag: Dag, dataset: str) -> Step:
         if known | latest != known:
             write_json(artifact.folder / _DIGESTS_NOTE, known | latest)
 
-    step = Step(dataset, artifact, recipe, build, when_current=remember_source, damage=missing_episodes)
+    step = Step(
+        dataset,
+        artifact,
+        recipe,
+        build,
+        when_current=remember_source,
+        damage=missing_episodes,
+        same_inputs=same_source,
+    )
     return step
 
 
@@ -179,9 +198,10 @@ def _merged_digest(recordings: Sequence[Recording], config: DatasetConfig, diges
     return DECLARED + fingerprint(parts)
 
 
-def _source_digest(dag: Dag, dataset: str, artifact: Artifact, digests: FileDigests) -> str:
+def _source_digest(
+    dag: Dag, dataset: str, config: DatasetConfig, artifact: Artifact, digests: FileDigests
+) -> str:
     """Returns the digest of the source's content, or the last known one if the source is gone."""
-    config = dag.config.dataset(dataset)
     source, old_store = config.source, legacy.OldStore(config, dag.layout, artifact)
     if isinstance(source, str) and local_source(source) is None:
         return old_store.digest_of_download(_address_digest(source))

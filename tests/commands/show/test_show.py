@@ -139,3 +139,23 @@ def test_only_its_own_pages_are_written_over(home):
     (home.root / "page.html").write_text("mine")
     assert "not written over" in home.say("show", "--dataset", "coded", "--out", "page.html", status=2)
     assert (home.root / "page.html").read_text() == "mine"
+
+
+def test_an_exclusion_is_the_only_reason_that_status_gives(home):
+    home.say("convert", "--dataset", "coded")
+    home.edit("datasets.coded.episodes.exclude", ["0"])
+    assert re.search(r'^convert coded +stale: episodes.exclude: \[\] -> \["0"\]$', home.say("status"), re.M)
+    with next(home.source.rglob("*1.mp4")).open("ab") as video:
+        video.write(b"more")
+    assert "the source's content changed" in home.say("status")
+
+
+def test_clean_deletes_the_pages_that_are_outdated(home):
+    first = shown(home, "--episode", 0)
+    (mine := first.with_name("mine.html")).write_text("mine")
+    home.say("clean", "--delete")
+    assert first.exists()
+    home.edit("datasets.coded.episodes.exclude", ["0"])
+    second = shown(home, "--episode", 1)
+    home.say("clean", "--delete")
+    assert set(first.parent.iterdir()) == {second, mine}
