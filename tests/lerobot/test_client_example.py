@@ -19,6 +19,7 @@ def test_the_example_drives_an_so101_whose_bus_and_camera_are_stand_ins(tmp_path
 
     with patch("lerobot.robots.so_follower.so_follower.FeetechMotorsBus"):
         arm = SO101Follower(SO101FollowerConfig(port="unused", calibration_dir=tmp_path))
+    arm.bus.motors = dict.fromkeys(MOTORS)
     arm.bus.sync_read.return_value = {motor: float(number) for number, motor in enumerate(MOTORS)}
     camera, frame = MagicMock(), np.full((16, 16, 3), 90, np.uint8)
     camera.read_latest.return_value = camera.async_read.return_value = frame
