@@ -19,7 +19,7 @@ from benchmarks.chunking import arguments, rollout, with_interval
 from benchmarks.slow_link import slow_link
 from benchmarks.timing import hardware, print_table
 from egopipe.config.rollout import CHUNKINGS, RolloutSettings
-from egopipe.sim.simulator import Episode, Outcome
+from egopipe.sim.simulator import Outcome, RunningEpisode
 from egopipe_client import Client
 from tests.support.serving import server_process
 
@@ -31,7 +31,7 @@ HEADER = ["Episodes", "Delay", "Chunking", "Client", "`rollout`", "Success", "At
 class LazyImage:
     """A frame that is rendered only if the client reads it, so that more episodes can run at once."""
 
-    def __init__(self, episode: Episode) -> None:
+    def __init__(self, episode: RunningEpisode) -> None:
         self._episode = episode
 
     def __array__(self, *_: object, **__: object) -> np.ndarray:
@@ -43,7 +43,7 @@ def played(url: str, chunking: Any, seed: int) -> tuple[Outcome, int, list[int]]
     """Return the outcome, the ticks that held, and the delay that the client had measured at each tick."""
     held, delays = 0, []
     with SIMULATOR:
-        episode = Episode(RolloutSettings(env="pusht"), seed)
+        episode = RunningEpisode(RolloutSettings(env="pusht"), seed)
     with closing(episode), Client(url, chunking=chunking, on_warning="log") as client:
         for _ in client.ticks():
             state = episode.environment.read("agent_pos")

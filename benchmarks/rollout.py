@@ -21,7 +21,7 @@ from benchmarks.timing import alternating_medians, hardware, print_table, second
 from egopipe.base.machine import usable_cores
 from egopipe.base.processes import EGOPIPE
 from egopipe.config.rollout import RolloutSettings
-from egopipe.sim.simulator import Episode
+from egopipe.sim.simulator import RunningEpisode
 from egopipe.sim.wiring import wire
 from egopipe.sim.workers import started_workers
 
@@ -43,7 +43,7 @@ def replay(is_read: list[bool], episode: tuple[int, np.ndarray]) -> float:
 
 def replay_in_the_preset(is_read: list[bool], episode: tuple[int, np.ndarray]) -> float:
     seed, actions = episode
-    replayed = Episode(RolloutSettings(env="pusht"), seed)
+    replayed = RunningEpisode(RolloutSettings(env="pusht"), seed)
     replayed.environment.read("pixels")
     for step, action in enumerate(actions):
         if replayed.step(action) and is_read[step % len(is_read)]:

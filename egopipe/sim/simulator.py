@@ -50,7 +50,7 @@ class Demonstration:
     instruction: str | None
 
 
-class Episode:
+class RunningEpisode:
     """One episode in a new environment, so that nothing of an earlier episode can linger in it."""
 
     def __init__(
@@ -137,12 +137,12 @@ class Simulator:
 
     def __init__(self, settings: RolloutSettings) -> None:
         self._settings = settings
-        self._episodes: dict[Start, Episode] = {}
+        self._episodes: dict[Start, RunningEpisode] = {}
 
     def configure(self, settings: RolloutSettings) -> EnvSpec:
         """Use these settings from now on, and describe the environment of their first task."""
         self._settings = settings
-        with closing(Episode(settings, settings.seed)) as episode:
+        with closing(RunningEpisode(settings, settings.seed)) as episode:
             environment = episode.environment
             keys = list(environment.keys())
             if RENDER in settings.cameras.values():
@@ -165,7 +165,7 @@ class Simulator:
 
     def start(self, start: Start, wiring: Wiring) -> tuple[RawObservation, str | None]:
         """Begin an episode, and return its first observation and its instruction."""
-        episode = self._episodes[start] = Episode(self._settings, start.seed, start.task)
+        episode = self._episodes[start] = RunningEpisode(self._settings, start.seed, start.task)
         with episode.own_random_numbers():
             return episode.observe(wiring), episode.instruction()
 
@@ -239,8 +239,8 @@ class Simulator:
         return frames
 
     @contextmanager
-    def _episode(self, start: Start, renders: bool = False) -> Iterator[Episode]:
-        episode = Episode(self._settings, start.seed, start.task, renders)
+    def _episode(self, start: Start, renders: bool = False) -> Iterator[RunningEpisode]:
+        episode = RunningEpisode(self._settings, start.seed, start.task, renders)
         with closing(episode), episode.own_random_numbers():
             yield episode
 

@@ -100,10 +100,10 @@ STOCK_BESIDE_THE_PACKAGE = """
 import os
 import metaworld, numpy as np
 from egopipe.config.rollout import RolloutSettings
-from egopipe.sim.simulator import Episode
+from egopipe.sim.simulator import RunningEpisode
 
 actions = np.random.default_rng(0).uniform(-1, 1, (5, 4))
-episode = Episode(RolloutSettings(env="metaworld", options={"rendering": "stock"}), 7, "hammer")
+episode = RunningEpisode(RolloutSettings(env="metaworld", options={"rendering": "stock"}), 7, "hammer")
 for action in actions:
     episode.step(action)
 state, frame = episode.read("agent_pos"), episode.read("corner2")

@@ -56,7 +56,7 @@ def rows_to_see(episodes: Iterable[tuple[int, np.ndarray | None]]) -> list[list[
     return [sorted(each) for each in rows]
 
 
-class Motion:
+class ChangedPixels:
     """Collects the pixels of one camera that ever differ from `reference`. Threads may share it."""
 
     def __init__(self, reference: np.ndarray) -> None:

@@ -11,7 +11,7 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import DatasetConfig, Edges
-from egopipe.data.checks.motion import SIDE, Motion, fixed_cameras, rows_to_see
+from egopipe.data.checks.motion import SIDE, ChangedPixels, fixed_cameras, rows_to_see
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import frames_at
 from egopipe.data.sources.opening import checked_table
@@ -73,7 +73,9 @@ def _propose(
     if not episodes_of:
         return {}
     rows = rows_to_see(states)
-    motions = {camera: Motion(*read(numbers[0], camera, [0])) for camera, numbers in episodes_of.items()}
+    motions = {
+        camera: ChangedPixels(*read(numbers[0], camera, [0])) for camera, numbers in episodes_of.items()
+    }
     tasks = [(camera, number) for camera, numbers in episodes_of.items() for number in numbers]
     with console.progress("Looking for a crop", len(tasks), "videos") as advance:
 

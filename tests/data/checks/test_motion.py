@@ -5,7 +5,7 @@ import pytest
 from scipy.ndimage import gaussian_filter, shift
 
 from egopipe.config.datasets import DatasetConfig
-from egopipe.data.checks.motion import Motion, fixed_cameras, rows_to_see
+from egopipe.data.checks.motion import ChangedPixels, fixed_cameras, rows_to_see
 
 HEIGHT, WIDTH = 120, 160
 TABLE = 128 + 500 * gaussian_filter(np.random.default_rng(0).uniform(-1, 1, (HEIGHT, WIDTH, 3)), (4, 4, 0))
@@ -21,7 +21,7 @@ def scene(*squares, table=TABLE):
 
 def crop_of(frames):
     first, *rest = (frame.clip(0, 255).round().astype(np.uint8) for frame in frames)
-    motion = Motion(first)
+    motion = ChangedPixels(first)
     for frame in rest:
         motion.see(frame)
     return motion.crop()

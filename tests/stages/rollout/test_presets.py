@@ -13,7 +13,7 @@ import zarr
 
 from egopipe import load_policy
 from egopipe.config.rollout import RolloutSettings
-from egopipe.sim.simulator import Episode
+from egopipe.sim.simulator import RunningEpisode
 from egopipe.sim.wiring import Wiring
 from tests.support.models import make_robot, write_model
 from tests.support.projects import Project
@@ -58,7 +58,7 @@ def test_replayed_demonstrations_reach_their_recorded_coverage(recordings):
     ends, states, actions = root["meta/episode_ends"][:], root["data/state"][:], root["data/action"][:]
     replayed, recorded = [], []
     for start, end in zip([0, *ends], ends, strict=False):
-        episode = Episode(PUSHT, 0)
+        episode = RunningEpisode(PUSHT, 0)
         place(episode.environment.env, states[start].astype(float))
         seen, frame = episode.observe(PUSHT_WIRING), root["data/img"][start]
         assert seen["state"] == pytest.approx(states[start, :2])
@@ -74,7 +74,7 @@ def test_replayed_demonstrations_reach_their_recorded_coverage(recordings):
 
 @pytest.mark.parametrize(("offset", "succeeds"), [(0.5, True), (3, False)])
 def test_success_is_coverage_above_95_percent_and_the_score_is_the_best_share_of_that(offset, succeeds):
-    pose, episode = (256 + offset, 256, np.pi / 4), Episode(PUSHT, 0)
+    pose, episode = (256 + offset, 256, np.pi / 4), RunningEpisode(PUSHT, 0)
     place(episode.environment.env, (330, 180, *pose))
     goes_on = episode.step(np.array([330.0, 180.0]))
     while goes_on:  # it then pushes the block away
@@ -87,7 +87,7 @@ def test_success_is_coverage_above_95_percent_and_the_score_is_the_best_share_of
 
 @pytest.mark.parametrize("size", [{}, {"observation_width": 128, "observation_height": 50}])
 def test_pusht_shows_and_pays_what_the_whole_environment_does(size):
-    episode, env = Episode(RolloutSettings(env="pusht", options=size), 7), whole_pusht(**size)
+    episode, env = RunningEpisode(RolloutSettings(env="pusht", options=size), 7), whole_pusht(**size)
     env.reset(seed=7)
     place(episode.environment.env, start := (200, 150, 240, 240, 0.6))
     place(env, start)
@@ -127,10 +127,10 @@ def test_pusht_scores_as_a_plain_loop_does(recordings, tmp_path):
 ALOHA_BESIDE_THE_WHOLE = """
 import gymnasium, numpy as np
 from egopipe.config.rollout import RolloutSettings
-from egopipe.sim.simulator import Episode
+from egopipe.sim.simulator import RunningEpisode
 from egopipe.sim.wiring import Wiring
 
-episode = Episode(RolloutSettings(env="aloha_insertion"), 5)
+episode = RunningEpisode(RolloutSettings(env="aloha_insertion"), 5)
 env = gymnasium.make("gym_aloha/AlohaInsertion-v0", obs_type="pixels_agent_pos", disable_env_checker=True)
 action = env.reset(seed=5)[0]["agent_pos"] + 0.2
 for _ in range(2):

@@ -28,7 +28,7 @@ Arrays = Mapping[str, StoredArray]
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenArrays:
     """The arrays chosen as state, action and cameras, by key."""
 
     state: tuple[str, ...]
@@ -72,10 +72,10 @@ class Inventory:
         action: Sequence[str],
         cameras: Sequence[str],
         naming: Naming = short_camera_names,
-    ) -> Choice:
+    ) -> ChosenArrays:
         """Chooses the arrays that the settings name. The given keys are the defaults, if they are `usual`."""
         if not self._episodes:  # every episode is unreadable, and reports its own error
-            return Choice((), (), {}, (), ())
+            return ChosenArrays((), (), {}, (), ())
         state_keys = self._columns(settings.state, state)
         action_keys = self._columns(settings.action, action)
         wanted = self.usual(cameras) if settings.cameras is None else settings.cameras
@@ -87,7 +87,7 @@ class Inventory:
             if key in (*state, *action, *cameras) and not self.usual([key])
         ]
         left_out = [f"{key} ({_describe(self.arrays[key])})" for key in unused]
-        return Choice(state_keys, action_keys, camera_keys, tuple(left_out), tuple(warnings))
+        return ChosenArrays(state_keys, action_keys, camera_keys, tuple(left_out), tuple(warnings))
 
     def _columns(self, requested: Sequence[str] | None, detected: Sequence[str]) -> tuple[str, ...]:
         if requested is None:
@@ -123,7 +123,7 @@ class ArrayEpisode:
     id: str
     file: Path
     arrays: Arrays
-    choice: Choice
+    choice: ChosenArrays
     fps: float
     rows: range | None = None  # None means all rows, and the arrays must then be equally long
     tasks: tuple[str, ...] = ()

@@ -24,7 +24,7 @@ _END = struct.Struct("<BQQQI8s")  # the footer's kind and length, the summary's 
 _MESSAGE_HEAD = struct.Struct("<HIQQ")  # the channel, a number, and the times of receipt and publication
 
 
-class _Block(NamedTuple):
+class _Segment(NamedTuple):
     """A chunk, or a message outside any chunk."""
 
     first_time: int
@@ -59,7 +59,7 @@ class McapFile:
         self._file, self._where = file, f"A chunk of {path}"
         self._schemas: dict[int, tuple[str, str, str]] = {}
         self._channels: dict[int, tuple[str, int, str]] = {}
-        self._spans: list[_Block] = []
+        self._spans: list[_Segment] = []
         self._used: set[int] = set()
 
         if file.read(len(_MAGIC)) != _MAGIC:
@@ -111,7 +111,7 @@ class McapFile:
             elif kind == _CHUNK_INDEX:
                 fields = self._fields(self._file, size)
                 first_time, _, offset, length = fields.take("QQQQ")
-                self._spans.append(_Block(first_time, offset, offset + length, fields.by_channel()))
+                self._spans.append(_Segment(first_time, offset, offset + length, fields.by_channel()))
                 fields.take("Q")
                 fields.text()
                 limits.check_unpacked(fields.take("QQ")[1], self._where)
@@ -133,7 +133,7 @@ class McapFile:
                     channels.add(channel)
                     times.append(time)
             if times:
-                self._spans.append(_Block(min(times), place, following, tuple(channels)))
+                self._spans.append(_Segment(min(times), place, following, tuple(channels)))
                 self._used |= channels
 
     def _declare(self, kind: int, fields: _Fields) -> None:

@@ -15,7 +15,7 @@ from egopipe.config.findings import stopping
 from egopipe.data.sources.episode import Episode, Source, Table
 from egopipe.data.sources.formats.array_episode import (
     ArrayEpisode,
-    Choice,
+    ChosenArrays,
     Inventory,
     UnreadableEpisode,
     is_color_camera,
@@ -139,7 +139,7 @@ def _robot_columns(inventory: Inventory, sides: Sequence[str]) -> tuple[list[str
     return state, columns(["cmd_ee_pose", "obs_ee_pose"], ["cmd_gripper", "gripper", "obs_gripper"])
 
 
-def _episode(group: _Group, choice: Choice, settings: ReadSettings) -> Episode:
+def _episode(group: _Group, choice: ChosenArrays, settings: ReadSettings) -> Episode:
     fps = choose_fps(settings, positive_number(group.attributes.get("fps")), _USUAL_FPS, group.folder)
     task = group.attributes.get("task_description") or group.attributes.get("task_name")
     rows = range(group.attributes["total_frames"])  # the arrays are padded beyond it
@@ -152,7 +152,7 @@ def _episode(group: _Group, choice: Choice, settings: ReadSettings) -> Episode:
     )
 
 
-def _of_the_idle_side(choice: Choice, attributes: Mapping[str, Any]) -> list[str]:
+def _of_the_idle_side(choice: ChosenArrays, attributes: Mapping[str, Any]) -> list[str]:
     """Returns the chosen arrays of the side that a one-armed episode does not use."""
     idle = tuple(f"{side}." for side in SIDES if side not in sides_of(attributes))
     return [key for key in (*choice.state, *choice.action) if key.startswith(idle)]

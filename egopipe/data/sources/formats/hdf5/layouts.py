@@ -10,7 +10,7 @@ import h5py
 from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
 from egopipe.data.sources import limits
-from egopipe.data.sources.formats.array_episode import Arrays, Choice, UnreadableEpisode
+from egopipe.data.sources.formats.array_episode import Arrays, ChosenArrays, UnreadableEpisode
 from egopipe.data.sources.formats.hdf5 import datasets as hdf5
 from egopipe.data.sources.formats.hdf5 import stated
 from egopipe.data.sources.listing import FileTree
@@ -31,11 +31,11 @@ class EpisodeGroup:
     task: str | None
     succeeded: bool | None
 
-    def rows(self, choice: Choice) -> range | None:
+    def rows(self, choice: ChosenArrays) -> range | None:
         return rows_with_actions(self.arrays, choice)
 
 
-def rows_with_actions(arrays: Arrays, choice: Choice) -> range | None:
+def rows_with_actions(arrays: Arrays, choice: ChosenArrays) -> range | None:
     """Returns the rows that have an action if there is exactly one more observation, and otherwise None."""
     observations, actions = (
         {arrays[key].info.shape[0] for key in keys if key in arrays}

@@ -10,7 +10,12 @@ from egopipe.base.text import some
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources.episode import Episode, Source
 from egopipe.data.sources.formats import vocabulary
-from egopipe.data.sources.formats.array_episode import ArrayEpisode, Choice, Inventory, UnreadableEpisode
+from egopipe.data.sources.formats.array_episode import (
+    ArrayEpisode,
+    ChosenArrays,
+    Inventory,
+    UnreadableEpisode,
+)
 from egopipe.data.sources.formats.choosing import choose_fps, plain_camera_names
 from egopipe.data.sources.formats.hdf5 import VIDEO_CAMERA, beside, stated
 from egopipe.data.sources.formats.hdf5 import datasets as hdf5
@@ -50,7 +55,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
 def source_of(
     format_name: str,
     found: Sequence[EpisodeGroup | UnreadableEpisode],
-    choice: Choice,
+    choice: ChosenArrays,
     settings: ReadSettings,
     usual_fps: float,
     videos: Mapping[Path, Path] | None = None,
