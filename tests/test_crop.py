@@ -27,7 +27,7 @@ EDGES = [0.25, 0.125, 1, 0.625]
 @pytest.fixture(scope="module")
 def cropped(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("cropped"))
-    write_lerobot(project.source, (6, 5), pictures="PNG")
+    write_lerobot(project.source, (6, 5), image_format="PNG")
     project.config.parent.mkdir()
     project.config.write_text("{}")
     images = {"crop": {"top": EDGES}, "codec": "raw"}

@@ -133,7 +133,7 @@ def test_a_file_for_other_settings_is_refused():
 
 
 @pytest.mark.parametrize("mode", ["quantile", "minmax"])
-def test_a_mode_needs_its_figures(mode):
+def test_a_mode_needs_its_statistics(mode):
     with pytest.raises(InputError, match=f"which {mode} normalization needs"):
         Normalizer(NormStats.from_dict(openpi_file(q01=None, q99=None)), mode, space_of(3, 3))
 

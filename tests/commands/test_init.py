@@ -82,7 +82,7 @@ def test_a_crop_of_a_camera_that_is_not_there_is_refused(source, tmp_path):
     ("write", "settings"),
     [
         (lambda folder: write_lerobot(folder, (9, 14), "v3.0", gop=4), {"resample": 15}),
-        (lambda folder: write_lerobot(folder, (9, 14), pictures="PNG"), {"turn_cameras": {"top": 180}}),
+        (lambda folder: write_lerobot(folder, (9, 14), image_format="PNG"), {"turn_cameras": {"top": 180}}),
         (lambda folder: write_aloha(folder / "episode_0.hdf5", 0, 9, "padded"), {}),
         (lambda folder: write_replay(folder / "a.zarr", (9, 14)), {}),
         (lambda folder: write_video(folder / "a.mp4", coded_frames(0, 0, range(9)), gop=4) and folder, {}),

@@ -151,7 +151,7 @@ def test_a_warning_ends_the_background_engines_rollout(tool, tmp_path, capfd):
     assert "A passing fault." in capfd.readouterr().err
 
 
-def test_a_chunk_goes_on_from_what_lerobot_has_left_of_the_last(tmp_path):
+def test_a_chunk_continues_from_what_lerobot_has_left_of_the_last(tmp_path):
     from lerobot.policies.factory import get_policy_class
 
     import lerobot_policy_egopipe

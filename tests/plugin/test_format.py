@@ -8,7 +8,7 @@ import pytest
 
 from egopipe.base.errors import InputError
 from tests.support.converting import convert, dag_for
-from tests.support.numbered import pictures, read, states
+from tests.support.numbered import numbered_frames, read, states
 
 
 @pytest.fixture
@@ -18,7 +18,7 @@ def source(plugin, tmp_path):
     (tmp_path / "source").mkdir()
     for number in range(2):
         state = states(number, 4, 3)
-        write(tmp_path / f"source/take_{number}.toy", state, state + 0.5, pictures(0, number, 4))
+        write(tmp_path / f"source/take_{number}.toy", state, state + 0.5, numbered_frames(0, number, 4))
     return tmp_path / "source"
 
 
@@ -29,7 +29,7 @@ def is_current(source):
 def test_it_is_converted_and_only_its_own_files_make_it_stale(source):
     for number, episode in enumerate(convert(source).episodes):
         np.testing.assert_array_equal(episode.action, states(number, 4, 3) + 0.5)
-        np.testing.assert_array_equal(episode.frames("eye"), pictures(0, number, 4))
+        np.testing.assert_array_equal(episode.frames("eye"), numbered_frames(0, number, 4))
     (source / "preview.mp4").write_text("not read")
     assert is_current(source)
     (source / "take_1.toy").unlink()

@@ -59,8 +59,8 @@ def presents(seen):
             episode, frame = map(round, state[-1, :2])
             frames = [max(0, frame - GAP), frame]
             np.testing.assert_allclose(state, coded_state(episode, frames), atol=1e-3)
-            pictures = 255 * observation.images["eye"][row].permute(0, 2, 3, 1).numpy()
-            assert list(map(read_code, pictures)) == [code(0, episode, each) for each in frames]
+            pixels = 255 * observation.images["eye"][row].permute(0, 2, 3, 1).numpy()
+            assert list(map(read_code, pixels)) == [code(0, episode, each) for each in frames]
             found.append((episode, frame))
     return found
 

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("name", ["compact", "pi05", "hpt"])
 @pytest.mark.parametrize("chunking", ["guided", "trained"])
-def test_a_gpu_goes_on_from_a_chunk_as_the_cpu_does(tmp_path, name, chunking):
+def test_a_gpu_continues_a_chunk_as_the_cpu_does(tmp_path, name, chunking):
     robot = make_robot(actions={"horizon": 7, "delta": "0-13"})
     assets = {"tasks.json": b'["uncap the pen"]'} if name == "compact" else {}
     file = write_model(tmp_path / "model.ckpt", [robot], name=name, assets=assets, max_delay=3)

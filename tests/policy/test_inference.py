@@ -86,7 +86,7 @@ def test_a_camera_image_is_scaled_and_padded_as_pillow_does():
     image = scene(480, 640)
     difference = np.abs(seen_image(image) - pillow_letterbox(image, 48, 64))
     assert difference.mean() < 0.5
-    assert difference[:, 1:-1].max() < 5  # the two filters continue a picture past its edge differently
+    assert difference[:, 1:-1].max() < 5  # the two filters continue an image past its edge differently
 
 
 @pytest.mark.parametrize(

@@ -29,7 +29,7 @@ EDITS = {
 @pytest.fixture(scope="module")
 def edited(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("edited"))
-    write_lerobot(project.source, (6, 5), pictures="PNG")
+    write_lerobot(project.source, (6, 5), image_format="PNG")
     project.config.parent.mkdir()
     project.config.write_text("{}")
     project.edit("datasets.coded", {"source": "recordings/coded", **EDITS})

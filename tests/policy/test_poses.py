@@ -97,7 +97,7 @@ def test_a_limit_on_each_step_does_not_spin_a_gripper_whose_rotation_is_spelt_an
     np.testing.assert_allclose(poses_in(played, 1)[0], PATHS[0][1:], atol=1e-5)
 
 
-def test_warnings_judge_motions_and_grippers_and_not_the_place():
+def test_warnings_check_motions_and_grippers_and_not_the_place():
     robot, rows = robot_with(width=7), rows_of(PATHS[:1], "vector")
     chunks = robot.space.encode_actions(rows[:14], rows[np.arange(14)[:, None] + robot.space.offsets])
     summaries = (
@@ -136,7 +136,7 @@ def test_evaluating_and_the_history_go_by_the_stride(tmp_path):
     np.testing.assert_array_equal(batch["state"][:, 0], episodes[1].state[np.maximum(0, batch["frame"] - 3)])
 
 
-def test_a_still_picture_is_frozen_only_if_the_pose_clearly_changes(monkeypatch):
+def test_a_still_image_is_frozen_only_if_the_pose_clearly_changes(monkeypatch):
     monkeypatch.setattr("egopipe.policy.safety._FROZEN_SECONDS", 0)
     rows = rows_of(PATHS, "quaternion")
 

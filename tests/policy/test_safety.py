@@ -76,7 +76,7 @@ def test_a_parked_joint_may_lie_a_little_elsewhere_and_a_wrapped_one_anywhere():
     )
 
 
-def test_cameras_are_judged_by_what_training_had():
+def test_cameras_are_checked_against_what_training_had():
     dark = {"top": GREY // 9, "wrist": GREY}
     assert "'top' is black" in warnings(arm(), frames=dark)[0]
     assert "'wrist' is missing" in warnings(arm(), frames={"top": GREY})[0]
@@ -87,7 +87,7 @@ def test_cameras_are_judged_by_what_training_had():
 @pytest.mark.parametrize(
     ("motion", "seconds", "frozen"), [(0.01, 0.3, []), (10, 0.3, [2, 3]), (10, 0.02, [])]
 )
-def test_a_picture_is_frozen_only_if_it_stays_while_the_robot_moves(monkeypatch, motion, seconds, frozen):
+def test_an_image_is_frozen_only_if_it_stays_while_the_robot_moves(monkeypatch, motion, seconds, frozen):
     clock = (seconds * (n // 2) for n in range(12))  # it is read once for each camera
     monkeypatch.setattr("egopipe.policy.safety.time", SimpleNamespace(monotonic=clock.__next__))
     watch = FrozenCameraDetector(Guard(arm(), ["top", "wrist"]))
@@ -121,7 +121,7 @@ def test_a_request_with_a_warning_gets_actions_only_if_someone_asked_for_that(
     with serving(write_toy_model(tmp_path / "model.ckpt", robot), strict=strict) as url, client(url) as first:
         replies = [ask(first, sound | {"state": POSE + n}) for n in range(2)]
         assert capsys.readouterr().err.count("The state is far outside") == 1
-        with client(url) as second:  # the same pictures a third time, but from another robot
+        with client(url) as second:  # the same images a third time, but from another robot
             assert ask(second, sound)["actions"].shape == (3, 4)
         assert "'top' is frozen" in str(ask(first, sound))
     for reply in replies:

@@ -23,13 +23,13 @@ def made_by(release, root, command, **settings):
     return project
 
 
-def test_a_simulators_store_keeps_its_state_cameras_and_rate_and_shares_its_pictures(release_0_1, tmp_path):
+def test_a_simulators_store_keeps_its_state_cameras_and_rate_and_shares_its_images(release_0_1, tmp_path):
     def write(count):
-        pictures = {f"obs/{name}": np.full((9, 8, 8, 3), 99, np.uint8) for name in ("top", "top_mask")}
+        images = {f"obs/{name}": np.full((9, 8, 8, 3), 99, np.uint8) for name in ("top", "top_mask")}
         tables = [np.split(wave(number, 9, 6), 3, axis=1) for number in range(count)]
         demos = [dict(zip(("actions", "obs/joint_pos", "obs/object"), each, strict=True)) for each in tables]
         steps = json.dumps({"sim_args": {"dt": 0.01, "decimation": 2}})
-        write_demos(tmp_path / "source/a.hdf5", [demo | pictures for demo in demos], env_args=steps)
+        write_demos(tmp_path / "source/a.hdf5", [demo | images for demo in demos], env_args=steps)
 
     def robot():
         store = open_store(tmp_path / "results/data/d")
@@ -67,7 +67,7 @@ def test_statistics_that_went_by_position_are_kept_with_a_warning(release_0_1, t
     assert read_norm_stats(tmp_path / "results/data/d/norm_stats.json").actions.max.max() < 0.1
 
 
-def test_a_store_that_got_other_episodes_pictures_is_made_again(release_0_1, tmp_path):
+def test_a_store_that_got_other_episodes_images_is_made_again(release_0_1, tmp_path):
     source = write_lerobot(tmp_path / "source", [5] * 4, "v3.0", ["top"], per_video_file=[2])
     starts = np.arange(4) * 5 / 30
     wrong = {"file_index": [1] * 4, "from_timestamp": starts, "to_timestamp": starts + 5 / 30}

@@ -9,7 +9,7 @@ from egopipe.stages.convert.run import convert_dataset
 from egopipe.stages.table import open_dag
 from tests.support.bags import write_steady
 from tests.support.formats import write_aloha, write_video
-from tests.support.numbered import pictures
+from tests.support.numbered import numbered_frames
 from tests.support.rlds import write_numbered
 
 pytestmark = pytest.mark.long
@@ -28,7 +28,7 @@ def test_only_misread_stores_become_stale(release_0_2, tmp_path, monkeypatch):
     write_numbered(tmp_path / "rlds")
     with h5py.File(write_aloha(tmp_path / "stated/a.hdf5", 0, 2), "a") as file:
         file.attrs["fps"] = 10
-    write_video(tmp_path / "pasted/a.mp4", pictures(0, 0, 2))
+    write_video(tmp_path / "pasted/a.mp4", numbered_frames(0, 0, 2))
     (tmp_path / "pasted/a.csv").write_text("action,task\n1,a\xa0b\n2,a b\n", encoding="utf-8")
     (tmp_path / "tasks.csv").write_text("episode,task\na,wipe\n")
     datasets = {name: {"source": name} for name in SOUND | MISREAD}

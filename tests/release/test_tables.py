@@ -7,7 +7,7 @@ from egopipe.config.loading import load_config
 from egopipe.stages.convert.run import convert_dataset
 from egopipe.stages.table import open_dag
 from tests.support.formats import write_video
-from tests.support.numbered import pictures
+from tests.support.numbered import numbered_frames
 
 pytestmark = pytest.mark.long
 
@@ -26,7 +26,7 @@ def test_only_misread_stores_become_stale(release_0_1, tmp_path, monkeypatch):
     config = {"datasets": {name: {"source": source} for name, source in sources.items()}}
     (tmp_path / "config/config.yaml").write_text(yaml.safe_dump(config))
     for name, table in TABLES.items():
-        write_video(tmp_path / name / "a.mp4", pictures(0, 0, 2), fps=10)
+        write_video(tmp_path / name / "a.mp4", numbered_frames(0, 0, 2), fps=10)
         (tmp_path / name / "a.csv").write_text(table)
         (tmp_path / name / "README.md").write_text("The release hashed this too.")
         release_0_1.egopipe("convert", "--dataset", name, cwd=tmp_path)

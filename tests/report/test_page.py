@@ -20,5 +20,5 @@ def test_names_in_any_script_stay_text_for_the_browser_to_draw():
     assert texts[-5:] == [*names[:4], "red\ufffd[31m"]
 
 
-def test_a_long_curve_makes_a_small_picture():
+def test_a_long_curve_makes_a_small_image():
     assert len(drawn(["a"], points=10_000)) < 200_000  # as vectors, its markers alone take over a megabyte

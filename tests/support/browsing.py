@@ -43,7 +43,7 @@ def set_width(browser, width):
         browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", metrics)
 
 
-def pictures_in(browser, selector):
+def images_in(browser, selector):
     """Return the pixels that the browser has decoded for these images."""
     script = """
         const [selector, done] = arguments;

@@ -12,7 +12,7 @@ import zarr
 from PIL import Image
 
 from tests.support import coded
-from tests.support.numbered import pictures, states
+from tests.support.numbered import numbered_frames, states
 
 ALOHA_CAMERAS = ("cam_high", "cam_left_wrist")
 
@@ -40,7 +40,7 @@ def write_aloha(path, episode, length, layout="raw", cameras=ALOHA_CAMERAS, mobi
         if mobile:
             file["base_action"] = np.tile([0.25, -0.75], (length, 1))
         for number, name in enumerate(cameras):
-            key, frames = f"observations/images/{name}", pictures(number, episode, length)
+            key, frames = f"observations/images/{name}", numbered_frames(number, episode, length)
             exchanged = [jpeg(frame[..., ::-1]) for frame in frames] if layout != "raw" else []
             if layout == "raw":
                 file.create_dataset(key, data=frames, chunks=(min(chunk, length), *frames.shape[1:]))
@@ -64,9 +64,9 @@ def write_robomimic(path, lengths, compression=None):
             demo["obs/robot0_gripper_qpos"], demo["obs/object"] = state[:, 7:], -state
             demo["actions"], demo["rewards"] = state + 0.5, np.zeros(length)
             demo["obs/agentview_depth"] = np.zeros((length, 8, 8, 1), np.float32)
-            demo["next_obs/agentview_image"] = pictures(1, episode, length)
+            demo["next_obs/agentview_image"] = numbered_frames(1, episode, length)
             demo.create_dataset(
-                "obs/agentview_image", data=pictures(0, episode, length), compression=compression
+                "obs/agentview_image", data=numbered_frames(0, episode, length), compression=compression
             )
     return path
 
@@ -80,8 +80,8 @@ def write_maniskill(path, cameras=True):
             group["obs/extra/tcp_pose"], group["obs/extra/obj_pose"] = state[:, 2:], -state
             group["actions"], group["success"] = state[:3] + 0.5, [False, True, bool(episode)]
             if cameras:
-                group["obs/sensor_data/base_camera/rgb"] = pictures(0, episode, 4)
-                group["obs/sensor_data/base_camera/segmentation"] = pictures(1, episode, 4)
+                group["obs/sensor_data/base_camera/rgb"] = numbered_frames(0, episode, 4)
+                group["obs/sensor_data/base_camera/segmentation"] = numbered_frames(1, episode, 4)
                 group["obs/sensor_param/base_camera/cam2world_gl"] = np.ones((4, 4, 4))
     options = {"env_kwargs": {"sim_config": {"control_freq": 25}}}
     path.with_suffix(".json").write_text(json.dumps({"env_info": options}))
@@ -100,7 +100,7 @@ def write_egoverse(path, episode, length, numbers=None, spans=(), block=100, sha
         values = np.pad(values, [(0, padding), (0, 0)])
         shards = values.shape if sharded else None
         group.create_array(key, data=values, chunks=(block, values.shape[1]), shards=shards)
-    frames = [jpeg(frame) for frame in pictures(0, episode, length)]
+    frames = [jpeg(frame) for frame in numbered_frames(0, episode, length)]
     write_byte_strings(group, "images.front_1", frames + frames[-1:] * padding, sharded)
     write_byte_strings(group, "annotations", [json.dumps(span).encode() for span in spans], sharded=False)
     return path
@@ -136,7 +136,7 @@ def write_replay(
         group.create_array(f"data/{key}", data=values, chunks=(chunk, values.shape[1]))
     if camera:
         frames = pixels(
-            np.concatenate([pictures(0, episode, length) for episode, length in enumerate(lengths)])
+            np.concatenate([numbered_frames(0, episode, length) for episode, length in enumerate(lengths)])
         )
         group.create_array(
             f"data/{camera}", data=frames, chunks=(chunk, *frames.shape[1:]), compressors=codec
@@ -151,7 +151,7 @@ def write_real_robot(folder, lengths, speedup=3, keyframes=5):
     zarr.open_group(buffer, mode="a").create_array("data/timestamp", data=clock)
     for episode, length in enumerate(lengths):
         for camera in range(2):
-            frames = pictures(camera, episode, length * speedup)
+            frames = numbered_frames(camera, episode, length * speedup)
             write_video(folder / f"videos/{episode}/{camera}.mp4", frames, 10 * speedup, gop=keyframes)
     return folder
 

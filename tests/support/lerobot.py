@@ -29,14 +29,14 @@ def write_lerobot(
     fps=30,
     per_data_file=2,
     per_video_file=(3, 2),
-    pictures=None,
+    image_format=None,
     data_path=None,
     video_path=None,
     **encoding,
 ):
     """Write a coded LeRobot dataset.
 
-    `lengths` may map ids to lengths. `pictures`, "PNG" or "JPEG", puts the frames inside the tables.
+    `lengths` may map ids to lengths. `image_format`, "PNG" or "JPEG", puts the frames inside the tables.
     """
     lengths = lengths if isinstance(lengths, dict) else dict(enumerate(lengths))
     shared = version == "v3.0"
@@ -50,8 +50,8 @@ def write_lerobot(
         rows = _rows(episode, length, index, fps)
         for camera, key in enumerate(keys):
             frames = coded_frames(camera, episode, range(length))
-            if pictures:
-                rows[key] = [{"bytes": encoded(frame, pictures), "path": None} for frame in frames]
+            if image_format:
+                rows[key] = [{"bytes": encoded(frame, image_format), "path": None} for frame in frames]
                 continue
             file = position // per_video_file[camera]
             video = videos[video_path.format(video_key=key, file_index=file, **fields)]
@@ -74,7 +74,7 @@ def write_lerobot(
         write_video(root / name, frames, fps, **encoding)
     _write_lists(root, listings, shared)
     vector = {"dtype": "float32", "shape": [3], "names": ["episode", "frame", "wave"]}
-    camera = {"dtype": "image" if pictures else "video", "shape": [32, 64, 3]}
+    camera = {"dtype": "image" if image_format else "video", "shape": [32, 64, 3]}
     info = {
         "codebase_version": version,
         "fps": fps,
@@ -82,7 +82,7 @@ def write_lerobot(
         "total_frames": index,
         "chunks_size": 1000,
         "data_path": data_path,
-        "video_path": None if pictures else video_path,
+        "video_path": None if image_format else video_path,
         "features": {"observation.state": vector, "action": vector, **dict.fromkeys(keys, camera)},
     }
     (root / "meta/info.json").write_text(json.dumps(info, indent=2))

@@ -18,7 +18,7 @@ from egopipe.layout import Layout
 from tests.support.coded import RED, code, coded_frames, read_code
 
 
-def pictures(camera, episode, length):
+def numbered_frames(camera, episode, length):
     return np.stack(coded_frames(camera, episode, range(length), height=16))
 
 

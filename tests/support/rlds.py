@@ -7,7 +7,7 @@ import google_crc32c
 import numpy as np
 
 from tests.support.formats import jpeg
-from tests.support.numbered import pictures, states
+from tests.support.numbered import numbered_frames, states
 
 
 def varint(number):
@@ -64,8 +64,8 @@ def episode(number, length):
     return {
         "steps/action": states(number, length, 7) + 0.5,
         "steps/observation/state": states(number, length, 7),
-        "steps/observation/image": [jpeg(each) for each in pictures(0, number, length)],
-        "steps/observation/wrist_image": [jpeg(each) for each in pictures(1, number, length)],
+        "steps/observation/image": [jpeg(each) for each in numbered_frames(0, number, length)],
+        "steps/observation/wrist_image": [jpeg(each) for each in numbered_frames(1, number, length)],
         "steps/language_instruction": [f"tâche {number}".encode()] * length,
     }
 

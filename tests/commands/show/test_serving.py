@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.support.browsing import click, pictures_in, texts, wait_for
+from tests.support.browsing import click, images_in, texts, wait_for
 from tests.support.coded import code, read_code
 from tests.support.lerobot import write_lerobot
 from tests.support.projects import Project
@@ -68,6 +68,6 @@ def test_a_row_opens_its_episode_which_goes_on_to_the_next(served, browser):
         click(browser, link)
         wait_for(browser, lambda episode=episode: texts(browser, "h1") == [f"Episode {episode} of größe"])
         wait_for(browser, lambda: browser.find_elements("id", "related"))
-        assert read_code(pictures_in(browser, "#cameras img")[0]) == code(0, episode, 0)
+        assert read_code(images_in(browser, "#cameras img")[0]) == code(0, episode, 0)
     assert not browser.find_elements("css selector", "a[rel=next], #serve-hint, .outdated")
     assert not list(project.root.glob("results/data/*/show"))

@@ -10,7 +10,7 @@ import pytest
 from egopipe import load_policy, open_store
 from egopipe.commands.show import page
 from tests.support import formats
-from tests.support.browsing import MARKUP, assert_sound, click, pictures_in, press, texts, wait_for
+from tests.support.browsing import MARKUP, assert_sound, click, images_in, press, texts, wait_for
 from tests.support.coded import code, coded_state, read_code
 from tests.support.lerobot import edit_features, write_lerobot
 from tests.support.projects import Project
@@ -31,11 +31,11 @@ def shown(project, *arguments):
 
 
 def codes(browser, selector="#cameras img"):
-    return [read_code(picture) for picture in pictures_in(browser, selector)]
+    return [read_code(image) for image in images_in(browser, selector)]
 
 
 @pytest.mark.long
-def test_cameras_figures_and_cursor_follow_one_frame(home, browser):
+def test_cameras_values_and_cursor_follow_one_frame(home, browser):
     joints = {"dtype": "float32", "shape": [3], "names": [MARKUP, "frame", "wave"]}
     edit_features(home.source, {"observation.state": joints, "action": joints})
     home.edit("datasets.coded.task", MARKUP)
@@ -91,7 +91,7 @@ def test_a_run_adds_the_models_view_and_its_predictions(project, browser):
 
     policy = load_policy(project.root / "results/pi05/model.ckpt")
     side = policy.image_size
-    for camera, view in enumerate(pictures_in(browser, "#views img")):
+    for camera, view in enumerate(images_in(browser, "#views img")):
         assert view.shape == (side, side, 3) and view[: side // 8].max() < 20
         assert read_code(view[side // 4 : -side // 4]) == code(camera, 1, 3)
     assert camera == 1

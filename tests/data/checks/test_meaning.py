@@ -311,7 +311,7 @@ def test_the_previous_action_is_found_by_its_values(source):
     assert store.manifest.state_names == tuple(JOINTS)
 
 
-def test_pictures_that_are_marked_as_upside_down(source):
+def test_images_that_are_marked_as_upside_down(source):
     demos = list(isaac_demos())
     (warning,) = warnings_on(write_demos(source / "a.hdf5", demos, macros_image_convention="opengl"))
     remedy = remedy_in(warning, "flip_cameras")

@@ -25,7 +25,7 @@ def highest(scores, count=1):
     return sorted(np.argsort(-scores)[:count].tolist())
 
 
-def test_motion_and_pictures_each_count():
+def test_motion_and_images_each_count():
     episodes = [demonstration(seed) for seed in range(12)]
     episodes[3], episodes[8] = demonstration(3, direction=-1), demonstration(8, brightness=160)
     scores = outlier_scores(episodes)
@@ -44,10 +44,10 @@ def test_a_second_task_is_no_outlier_and_copies_do_not_vouch_for_one_another():
 
 def test_the_score_is_the_distance_from_the_nearest_third_over_the_median(monkeypatch):
     monkeypatch.setattr(outliers, "_BLOCK", 4)
-    pictures = np.random.default_rng(0).integers(0, 256, (9, MOMENTS, 8, 8, 3), np.uint8)
-    enlarged = pictures.repeat(4, axis=2).repeat(4, axis=3)
+    frames = np.random.default_rng(0).integers(0, 256, (9, MOMENTS, 8, 8, 3), np.uint8)
+    enlarged = frames.repeat(4, axis=2).repeat(4, axis=3)
     scores = outlier_scores([episode_features([], {"top": each}) for each in enlarged])
-    flat = pictures.reshape(9, -1)
+    flat = frames.reshape(9, -1)
     distances = np.sort(cdist(flat, flat))[:, 1:4].mean(axis=1)
     np.testing.assert_allclose(scores.overall, distances / np.median(distances))
     assert scores.motion is None and outlier_scores([demonstration(0), demonstration(1)]).overall is None

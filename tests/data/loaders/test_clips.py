@@ -50,8 +50,8 @@ def played(root):
     frames = {}
     for name in VIDEOS:
         with av.open(str(root / name)) as container:
-            pictures = [video_frame_to_rgb(f, f.height, f.width) for f in container.decode(video=0)]
-        frames[name.partition(".")[0]] = np.stack(pictures)
+            pixels = [video_frame_to_rgb(f, f.height, f.width) for f in container.decode(video=0)]
+        frames[name.partition(".")[0]] = np.stack(pixels)
     return frames
 
 

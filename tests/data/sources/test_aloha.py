@@ -12,7 +12,7 @@ from egopipe.data.sources.episode import Jpeg
 from egopipe.data.sources.limits import NotInstalled
 from tests.support.files import truncate
 from tests.support.formats import jpeg, padded, write_aloha
-from tests.support.numbered import assert_exact, digests, fault_of, pictures, read, shown, states
+from tests.support.numbered import assert_exact, digests, fault_of, numbered_frames, read, shown, states
 
 HIGH = "observations/images/cam_high"
 
@@ -77,7 +77,7 @@ def test_the_other_colour_order_exchanges_red_and_blue(tmp_path, layout, order):
 
 
 def test_true_colour_jpeg_is_passed_on_without_its_padding(folder):
-    pieces = [jpeg(frame) for frame in pictures(0, 0, 4)]
+    pieces = [jpeg(frame) for frame in numbered_frames(0, 0, 4)]
     replace_array(folder / "episode_0.hdf5", HIGH, padded(pieces))
     camera = read(folder, color_order="rgb").episodes[0].cameras()["cam_high"]
     assert list(camera.frames()) == [Jpeg(piece) for piece in pieces]
@@ -93,7 +93,7 @@ def test_settings_choose_by_short_or_full_name(folder):
         read(folder, state=["qpos", "observations/qpos"])
 
 
-def test_digests_follow_the_pictures_alone(folder, tmp_path_factory):
+def test_digests_follow_the_images_alone(folder, tmp_path_factory):
     before = digests(read(folder).episodes[1])
     moved = write_aloha(tmp_path_factory.mktemp("moved") / "other.h5", 1, 4, chunk=3)
     assert digests(read(moved).episodes[0]) == before
@@ -104,14 +104,16 @@ def test_digests_follow_the_pictures_alone(folder, tmp_path_factory):
 
 
 def test_a_camera_of_few_episodes_is_left_out_with_a_warning(folder):
-    replace_array(folder / "episode_0.hdf5", "observations/images/cam_low", pictures(0, 0, 4))
+    replace_array(folder / "episode_0.hdf5", "observations/images/cam_low", numbered_frames(0, 0, 4))
     source = read(folder)
     assert "cam_low is left out" in source.warnings[0] and "1 of 3" in source.warnings[0]
     assert_exact(source, [4, 4, 4], 14)
 
 
 def with_jpegs(*pieces):
-    return lambda path: replace_array(path, HIGH, padded([jpeg(pictures(0, 0, 1)[0])] * 3 + list(pieces)))
+    return lambda path: replace_array(
+        path, HIGH, padded([jpeg(numbered_frames(0, 0, 1)[0])] * 3 + list(pieces))
+    )
 
 
 def link_outside(path, through_soft_link=False):
@@ -160,12 +162,16 @@ FAULTS = {
     "is truncated, damaged or not HDF5": truncate,
     "is a Git LFS pointer": lambda path: path.write_text("version https://git-lfs.github.com/spec/v1\n"),
     f"lacks '{HIGH}' for episode episode_0": lambda path: replace_array(path, HIGH),
-    "has 3 frames, and the episode has 4 rows": lambda path: replace_array(path, HIGH, pictures(0, 0, 3)),
-    "has 5 frames, and the episode has 4 rows": lambda path: replace_array(path, HIGH, pictures(0, 0, 5)),
+    "has 3 frames, and the episode has 4 rows": lambda path: replace_array(
+        path, HIGH, numbered_frames(0, 0, 3)
+    ),
+    "has 5 frames, and the episode has 4 rows": lambda path: replace_array(
+        path, HIGH, numbered_frames(0, 0, 5)
+    ),
     "observations/qpos has 4, action has 3": lambda path: replace_array(path, "action", states(0, 3, 14)),
     "does not hold numbers": lambda path: replace_array(path, "action", [b"a"] * 4),
     "no colour images": lambda path: replace_array(path, HIGH, np.zeros((4, 16, 64), "u2")),
-    "is a truncated JPEG": with_jpegs(jpeg(pictures(0, 0, 1)[0])[:-40]),
+    "is a truncated JPEG": with_jpegs(jpeg(numbered_frames(0, 0, 1)[0])[:-40]),
     "not a JPEG or PNG": with_jpegs(b""),
     "is 8x8, and the first frame is 16x64": with_jpegs(jpeg(np.zeros((8, 8, 3), "u1"))),
     "it has 3 of its 4 chunks": stop_recording,

@@ -7,7 +7,7 @@ from egopipe.base.errors import InputError
 from tests.support import formats
 from tests.support.converting import convert
 from tests.support.files import truncate
-from tests.support.numbered import assert_exact, assert_frames, fault_of, pictures, read, states
+from tests.support.numbered import assert_exact, assert_frames, fault_of, numbered_frames, read, states
 
 NAMES = {"state": ["robot/qpos"], "action": ["command/joints"]}
 
@@ -16,8 +16,10 @@ def fill(group, episode, length, extra=0):
     group["robot/qpos"] = states(episode, length + extra, 6)
     group["robot/qvel"] = -states(episode, length + extra, 6)
     group["command/joints"] = states(episode, length, 6) + 0.5
-    group["observation/head/rgb"] = np.array([*map(formats.jpeg, pictures(0, episode, length + extra))])
-    group["observation/wrist/rgb"] = pictures(1, episode, length + extra)
+    group["observation/head/rgb"] = np.array(
+        [*map(formats.jpeg, numbered_frames(0, episode, length + extra))]
+    )
+    group["observation/wrist/rgb"] = numbered_frames(1, episode, length + extra)
     group["observation/wrist/depth"] = np.zeros((length, 8, 8))
     group["remarks"] = [b"fine"] * length
 
@@ -85,7 +87,7 @@ def test_other_lengths_and_damaged_files_fault_their_own_episode(tmp_path):
 
 
 def test_videos_are_read_as_before_until_arrays_are_named(tmp_path):
-    formats.write_video(write(tmp_path, [None]) / "preview.mp4", pictures(0, 0, 2))
+    formats.write_video(write(tmp_path, [None]) / "preview.mp4", numbered_frames(0, 0, 2))
     source = read(tmp_path)
     assert [each.id for each in source.episodes] == ["preview"]
     assert "Only the videos" in source.warnings[0] and "take0.hdf5" in source.warnings[0]
@@ -108,7 +110,7 @@ def test_maniskill_needs_no_names(tmp_path):
 
 def test_an_aloha_file_may_name_jpeg_rows_outside_its_images(tmp_path):
     with h5py.File(formats.write_aloha(tmp_path / "episode_0.hdf5", 0, 2, cameras=()), "a") as file:
-        file["top"] = np.array([*map(formats.jpeg, pictures(0, 0, 2))])
+        file["top"] = np.array([*map(formats.jpeg, numbered_frames(0, 0, 2))])
     assert_frames(read(tmp_path, cameras=["top"], color_order="rgb").episodes[0], 0, range(2))
 
 

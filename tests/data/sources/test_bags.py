@@ -170,28 +170,28 @@ def test_rows_last_while_all_topics_do_and_statistics_see_the_same_rows(tmp_path
     assert (steady.fps, steady.state[:, 0].tolist()) == (4, [(950 + 250 * n) // 20 for n in range(5)])
 
 
-def test_picture_encodings_and_what_is_no_camera(tmp_path):
-    picture, png = frame(0, 0, 5), io.BytesIO()
-    Image.fromarray(picture).save(png, "PNG")
-    yuv = 16 + np.asarray(Image.fromarray(picture).convert("YCbCr")) * (219 / 255)
+def test_image_encodings_and_what_is_no_camera(tmp_path):
+    image, png = frame(0, 0, 5), io.BytesIO()
+    Image.fromarray(image).save(png, "PNG")
+    yuv = 16 + np.asarray(Image.fromarray(image).convert("YCbCr")) * (219 / 255)
     chroma = np.where(np.arange(64) % 2, yuv[..., 2], yuv[..., 1])
-    mosaic = picture[..., 1:2].copy()
-    mosaic[::2, ::2, 0], mosaic[1::2, 1::2, 0] = picture[::2, ::2, 0], picture[1::2, 1::2, 2]
+    mosaic = image[..., 1:2].copy()
+    mosaic[::2, ::2, 0], mosaic[1::2, 1::2, 0] = image[::2, ::2, 0], image[1::2, 1::2, 2]
     Image.fromarray(mosaic[..., 0]).save(packed_mosaic := io.BytesIO(), "PNG")
     yuyv = np.stack([yuv[..., 0], chroma], axis=-1).round().astype(np.uint8)
     with recording(tmp_path / "run") as bag:
         for time in (0, 100):
-            bag.raw("/a/image_raw", time, np.dstack([picture[..., ::-1], picture[..., :1]]), "bgra8")
+            bag.raw("/a/image_raw", time, np.dstack([image[..., ::-1], image[..., :1]]), "bgra8")
             bag.raw("/b/image_raw", time, yuyv, "yuv422_yuy2")
             bag.raw("/c/image_raw", time, yuyv[..., ::-1], "yuv422")
             bag.compressed("/d/image_raw/compressed", time, png.getvalue(), "png")
-            bag.compressed("/e/compressed", time, jpeg(picture[..., ::-1]), "rgb8; jpeg compressed rgb8")
-            bag.raw("/d/image_raw", time, picture)
+            bag.compressed("/e/compressed", time, jpeg(image[..., ::-1]), "rgb8; jpeg compressed rgb8")
+            bag.raw("/d/image_raw", time, image)
             bag.raw("/g/image_raw", time, mosaic, "bayer_rggb8")
-            bag.raw("/h/image_raw", time, picture[..., ::-1], "8UC3")
+            bag.raw("/h/image_raw", time, image[..., ::-1], "8UC3")
             bag.compressed("/i/compressed", time, packed_mosaic.getvalue(), "bayer_rggb8; png compressed ")
-            bag.raw("/f/image_rect_raw", time, picture[..., :2], "16UC1")
-            bag.raw("/infra/image_raw", time, picture[..., :1], "mono8")
+            bag.raw("/f/image_rect_raw", time, image[..., :2], "16UC1")
+            bag.raw("/infra/image_raw", time, image[..., :1], "mono8")
     source = read(tmp_path)
     assert list(source.episodes[0].cameras()) == [*"abcdeghi"]
     assert "/h/image_raw is 8UC3" in source.episodes[0].table().warnings[0]
@@ -199,7 +199,7 @@ def test_picture_encodings_and_what_is_no_camera(tmp_path):
         pixels = shown(camera)[0]
         assert (
             read_code(pixels) == code(0, 0, 5)
-            and np.abs(pixels[14, 16] - picture[14, 16].astype(int)).max() < 25
+            and np.abs(pixels[14, 16] - image[14, 16].astype(int)).max() < 25
         )
     assert source.left_out == [
         "/d/image_raw (camera)",
@@ -209,8 +209,8 @@ def test_picture_encodings_and_what_is_no_camera(tmp_path):
     grey, raw = (
         read(tmp_path, cameras=["infra", "/d/image_raw"], color_order="bgr").episodes[0].cameras().values()
     )
-    np.testing.assert_array_equal(shown(grey)[0], picture[..., [0, 0, 0]])
-    np.testing.assert_array_equal(shown(raw)[0], picture[..., ::-1])
+    np.testing.assert_array_equal(shown(grey)[0], image[..., [0, 0, 0]])
+    np.testing.assert_array_equal(shown(raw)[0], image[..., ::-1])
 
 
 @pytest.mark.parametrize(

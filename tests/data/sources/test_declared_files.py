@@ -18,7 +18,7 @@ from tests.support import formats
 from tests.support.bags import write_steady
 from tests.support.converting import convert, dag_for
 from tests.support.lerobot import edit_tables, encoded, write_lerobot
-from tests.support.numbered import pictures, read, shown
+from tests.support.numbered import numbered_frames, read, shown
 from tests.support.rlds import write_numbered
 
 IN_OPEN, IN_ISDIR = 0x20, 0x40000000
@@ -47,7 +47,7 @@ def files_opened_under(root):
 
 
 def video(path, table=True):
-    formats.write_video(path, pictures(0, 0, 2))
+    formats.write_video(path, numbered_frames(0, 0, 2))
     if table:
         formats.write_csv(path.with_suffix(".csv"), 0, 2)
     return path
@@ -76,7 +76,9 @@ def egoverse(root):
     for number, name in enumerate("ab"):
         spans = [{"text": "fold", "start_idx": 0, "end_idx": 2}]
         group = formats.write_egoverse(root / f"{name}.zarr", number, 2, spans=spans, block=2)
-        formats.zarr.open_group(group).create_array("left.obs_keypoints", data=pictures(0, 0, 2)[:, 0, 0])
+        formats.zarr.open_group(group).create_array(
+            "left.obs_keypoints", data=numbered_frames(0, 0, 2)[:, 0, 0]
+        )
     return root
 
 
@@ -86,10 +88,10 @@ def real_robot(root):
     return root
 
 
-def lerobot_with_picture_files(root):
-    write_lerobot(root, [2], cameras=["top"], pictures="PNG")
+def lerobot_with_image_files(root):
+    write_lerobot(root, [2], cameras=["top"], image_format="PNG")
     (root / "images").mkdir()
-    (root / "images/0.png").write_bytes(encoded(pictures(0, 0, 1)[0], "PNG"))
+    (root / "images/0.png").write_bytes(encoded(numbered_frames(0, 0, 1)[0], "PNG"))
     cells = [{"bytes": b"", "path": "images/0.png"}] * 2
     edit_tables(root, lambda columns: columns.update({"observation.images.top": cells}))
     return root
@@ -116,7 +118,7 @@ SOURCES = {
     "ManiSkill": (lambda root: formats.write_maniskill(root / "trajectory.h5"), []),
     "LeRobot v2.1": (lerobot("v2.1"), [{"episodes": {"exclude": ["0", "2"]}}, {"cameras": []}]),
     "LeRobot v3.0": (lerobot("v3.0"), [{"cameras": ["depth"]}]),
-    "LeRobot with picture files": (lerobot_with_picture_files, []),
+    "LeRobot with image files": (lerobot_with_image_files, []),
     "ALOHA": (aloha_with_previews, [{"episodes": {"exclude": ["episode_1"]}}]),
     "robomimic": (lambda root: formats.write_robomimic(root / "lift.hdf5", [2]), []),
     "EgoVerse": (

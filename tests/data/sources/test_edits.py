@@ -122,7 +122,7 @@ def test_an_edit_to_the_file_of_tasks_reaches_the_store(source):
     ("degrees", "flip"), [(90, None), (180, None), (-90, "horizontal"), (0, "vertical"), (0, "horizontal")]
 )
 def test_a_camera_is_renamed_turned_and_flipped_as_pillow_would(tmp_path, degrees, flip):
-    source = write_lerobot(tmp_path / "source", [2], pictures="PNG")
+    source = write_lerobot(tmp_path / "source", [2], image_format="PNG")
     settings = {"rename_cameras": {"top": "front"}, "turn_cameras": {"front": degrees}}
     (episode,) = convert(source, settings | {"flip_cameras": {"front": flip} if flip else None}).episodes
     expected = Image.fromarray(coded_frame(code(0, 0, 1))).rotate(-degrees, expand=True)
@@ -133,7 +133,7 @@ def test_a_camera_is_renamed_turned_and_flipped_as_pillow_would(tmp_path, degree
     np.testing.assert_array_equal(episode.frames("wrist")[1], coded_frame(code(1, 0, 1)))
 
 
-@pytest.mark.parametrize("options", [{}, {"pictures": "JPEG"}])
+@pytest.mark.parametrize("options", [{}, {"image_format": "JPEG"}])
 def test_videos_and_jpegs_that_would_be_copied_are_turned_too(tmp_path, options):
     source = write_lerobot(tmp_path / "source", [3], cameras=["top"], **options)
     (episode,) = convert(source, {"turn_cameras": {"top": 180}}).episodes
@@ -141,7 +141,7 @@ def test_videos_and_jpegs_that_would_be_copied_are_turned_too(tmp_path, options)
 
 
 def test_edits_of_cameras_that_cannot_be_are_refused(tmp_path):
-    source = write_lerobot(tmp_path / "source", [2], pictures="PNG")
+    source = write_lerobot(tmp_path / "source", [2], image_format="PNG")
     assert "'tpo' is not among" in refusal_of(source, {"turn_cameras": {"tpo": 90}})
     assert "two cameras" in refusal_of(source, {"rename_cameras": {"top": "wrist"}})
     assert "not by 45" in refusal_of(source, {"turn_cameras": {"top": 45}})

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from egopipe.data.sources.episode import Jpeg
 from tests.support.files import edit_json, truncate
 from tests.support.formats import jpeg, write_byte_strings, write_egoverse
-from tests.support.numbered import assert_frames, digests, fault_of, pictures, read, states
+from tests.support.numbered import assert_frames, digests, fault_of, numbered_frames, read, states
 
 
 @pytest.fixture(scope="module")
@@ -51,7 +51,9 @@ def test_an_episode_by_itself_with_an_empty_shard_of_annotations(tmp_path):
         "left.qw",
         "right.x",
     )
-    assert list(episode.cameras()["front_1"].frames()) == [Jpeg(jpeg(frame)) for frame in pictures(0, 0, 3)]
+    assert list(episode.cameras()["front_1"].frames()) == [
+        Jpeg(jpeg(frame)) for frame in numbered_frames(0, 0, 3)
+    ]
 
 
 def test_one_hand(tmp_path):

@@ -7,11 +7,11 @@ from tests.support import formats
 from tests.support.coded import code, read_code
 from tests.support.converting import convert, refusal_of, warnings_of
 from tests.support.files import truncate
-from tests.support.numbered import pictures, states
+from tests.support.numbered import numbered_frames, states
 
 
 def video_with_table(folder):
-    formats.write_video(folder / "pour/a.mp4", pictures(0, 0, 5))
+    formats.write_video(folder / "pour/a.mp4", numbered_frames(0, 0, 5))
     formats.write_csv(folder / "pour/a.csv", 0, 5)
 
 

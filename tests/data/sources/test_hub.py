@@ -15,7 +15,7 @@ from tests.support.bags import write_steady
 from tests.support.converting import convert
 from tests.support.files import truncate
 from tests.support.lerobot import edit_info, write_lerobot
-from tests.support.numbered import assert_exact, assert_frames, pictures, read
+from tests.support.numbered import assert_exact, assert_frames, numbered_frames, read
 from tests.support.rlds import write_numbered
 from tests.support.stand_in_hub import serving
 
@@ -156,7 +156,7 @@ def test_one_of_several_robomimic_files(hub, remote, fetch):
 
 
 def test_videos_among_more_files_than_the_summary_lists(hub, remote, fetch):
-    formats.write_video(remote / "pour/a b.mp4", pictures(0, 0, 2))
+    formats.write_video(remote / "pour/a b.mp4", numbered_frames(0, 0, 2))
     formats.write_csv(remote / "pour/a b.csv", 0, 2)
     commit = hub.publish(remote)
     hub.commits[commit] = {f"notes/{number}.txt": b"." for number in range(1000)} | hub.commits[commit]
@@ -164,7 +164,7 @@ def test_videos_among_more_files_than_the_summary_lists(hub, remote, fetch):
     assert hub.downloaded() == ["pour/a b.csv", "pour/a b.mp4"]
 
 
-def test_a_failed_download_goes_on_where_it_stopped(hub, commit, fetch):
+def test_a_failed_download_resumes_where_it_stopped(hub, commit, fetch):
     hub.refused.add("episode_2.hdf5")
     with pytest.raises(InputError, match=r"hf://datasets/lab/demo.*403.*hf auth login"):
         fetch()
@@ -263,7 +263,7 @@ def test_a_path_inside_the_dataset_is_all_that_is_fetched_and_can_be_pinned(hub,
 
 
 def test_a_path_takes_along_what_lies_beside_it(hub, remote, fetch):
-    formats.write_video(remote / "pour/é.mp4", pictures(0, 0, 2))
+    formats.write_video(remote / "pour/é.mp4", numbered_frames(0, 0, 2))
     formats.write_csv(remote / "pour/é.csv", 0, 2)
     formats.write_real_robot(remote / "real", [7, 2])
     formats.write_maniskill(remote / "sim/trajectory.h5")

@@ -93,8 +93,8 @@ def with_spare_bytes(data, marker, spare):
 )
 @pytest.mark.parametrize("target", [Target(48, 64, "jpeg", 95, "444"), Target(48, 64, "raw", None, None)])
 def test_spare_bytes_change_no_pixel_and_never_reach_the_store(marker, spare, target):
-    picture = Image.fromarray(PIXELS).resize((64, 48), Image.BICUBIC)
-    picture.save(file := io.BytesIO(), "JPEG", restart_marker_rows=1)
+    image = Image.fromarray(PIXELS).resize((64, 48), Image.BICUBIC)
+    image.save(file := io.BytesIO(), "JPEG", restart_marker_rows=1)
     data, plain = with_spare_bytes(file.getvalue(), marker, spare), np.asarray(Image.open(file), int)
     with pytest.raises(ValueError, match="extraneous"):
         simplejpeg.decode_jpeg(data)

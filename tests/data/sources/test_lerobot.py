@@ -69,7 +69,7 @@ def test_any_frames_of_any_container_are_exact(tmp_path, monkeypatch, suffix, ke
 def test_png_inside_the_table_is_stored_bit_for_bit(tmp_path, monkeypatch, version, streamed):
     if streamed:
         monkeypatch.setattr(embedded, "_KEPT_GROUP_BYTES", 0)
-    store = convert(write_lerobot(tmp_path / "s", (40, 5, 6), version, pictures="PNG"))
+    store = convert(write_lerobot(tmp_path / "s", (40, 5, 6), version, image_format="PNG"))
     for number, episode in enumerate(store.episodes):
         assert np.array_equal(episode.frames("wrist"), coded_frames(1, number, range(len(episode))))
     assert warnings_of(store) == ""

@@ -145,8 +145,8 @@ def test_an_episode_that_was_recorded_twice(shared):
     assert "12 rows for episode 2" in message and "6 frame numbers" in message
 
 
-def test_a_damaged_picture_in_the_table(tmp_path):
-    source = write_lerobot(tmp_path / "source", pictures="PNG")
+def test_a_damaged_image_in_the_table(tmp_path):
+    source = write_lerobot(tmp_path / "source", image_format="PNG")
     edit_table(table_file(source, 1), lambda columns: columns["observation.images.top"][3].update(bytes=b"?"))
     message = refusal_of(source)
     assert (
@@ -223,7 +223,7 @@ def test_camera_names_stay_inside_the_dataset(source):
 
 
 def test_camera_names_stay_inside_the_store(tmp_path):
-    store = convert(write_lerobot(tmp_path / "source", [3], cameras=["/../../../x"], pictures="PNG"))
+    store = convert(write_lerobot(tmp_path / "source", [3], cameras=["/../../../x"], image_format="PNG"))
     assert_exact(store.episodes[0], ["/../../../x"])
     assert all(
         path.is_relative_to(store.path / store.episodes[0].record.path) for path in tmp_path.rglob("c.0*")
@@ -235,12 +235,12 @@ def test_a_playlist_named_like_a_video_is_not_followed(source):
     assert "is not a video" in refusal_of(source)
 
 
-@pytest.mark.parametrize("pictures", [None, "PNG"])
-def test_the_limit_on_frame_size(tmp_path, pictures):
-    source = write_lerobot(tmp_path / "source", [1], cameras=["top"], pictures=pictures)
+@pytest.mark.parametrize("image_format", [None, "PNG"])
+def test_the_limit_on_frame_size(tmp_path, image_format):
+    source = write_lerobot(tmp_path / "source", [1], cameras=["top"], image_format=image_format)
     frame = np.zeros((16, limits.MAX_FRAME_SIDE + 16, 3), np.uint8)
-    if pictures:
-        cell = {"bytes": encoded(frame, pictures)}
+    if image_format:
+        cell = {"bytes": encoded(frame, image_format)}
         edit_table(table_file(source, 0), lambda columns: columns.update({"observation.images.top": [cell]}))
     else:
         write_video(video_file(source, 0), [frame])

@@ -71,8 +71,8 @@ def test_wrong_totals_types_and_codecs_in_info(source):
     assert "total_frames as 1, but 18" in warnings
 
 
-def test_pictures_in_the_table_that_are_declared_as_video(tmp_path):
-    source = write_lerobot(tmp_path / "source", pictures="PNG")
+def test_images_in_the_table_that_are_declared_as_video(tmp_path):
+    source = write_lerobot(tmp_path / "source", image_format="PNG")
     edit_features(source, {"observation.images.top": {"dtype": "video"}})
     converted_exactly(source)
 
@@ -147,9 +147,9 @@ def test_a_longer_video_is_refused_where_timestamps_cannot_pair_it(source):
     assert "belong together: row 2" in refusal_of(source)
 
 
-@pytest.mark.parametrize("pictures", [None, "PNG"])
-def test_episodes_join_by_id_whatever_the_order_of_rows(tmp_path, pictures):
-    source = write_lerobot(tmp_path / "source", version="v3.0", pictures=pictures)
+@pytest.mark.parametrize("image_format", [None, "PNG"])
+def test_episodes_join_by_id_whatever_the_order_of_rows(tmp_path, image_format):
+    source = write_lerobot(tmp_path / "source", version="v3.0", image_format=image_format)
     for path in [*source.glob("data/*/*"), source / V3_LISTING]:
         table = pq.read_table(path)
         pq.write_table(table.take(np.random.default_rng(0).permutation(len(table))), path, row_group_size=5)

@@ -22,12 +22,12 @@ from tests.support import formats
 from tests.support.converting import convert
 from tests.support.files import edit_json
 from tests.support.lerobot import edit_tables, table_file, write_lerobot
-from tests.support.numbered import assert_exact, assert_frames, fault_of, pictures, read
+from tests.support.numbered import assert_exact, assert_frames, fault_of, numbered_frames, read
 
 
 @pytest.fixture
 def video(tmp_path):
-    return formats.write_video(tmp_path / "source/a.mp4", pictures(0, 0, 2))
+    return formats.write_video(tmp_path / "source/a.mp4", numbered_frames(0, 0, 2))
 
 
 def write_many_rows(path, column):
@@ -92,7 +92,7 @@ def test_chunks_of_zarr(tmp_path):
     assert "1 GiB a chunk" in fault_of(read(buffer).episodes[0])
 
 
-def test_the_picture_codecs_extra_is_named(tmp_path, monkeypatch):
+def test_the_image_codecs_extra_is_named(tmp_path, monkeypatch):
     buffer = formats.write_replay(tmp_path / "b", [2], chunk=1)
     edit_json(buffer / "data/img/.zarray", compressor={"id": "imagecodecs_jpegxl"})
     monkeypatch.setitem(sys.modules, "imagecodecs", None)
@@ -132,7 +132,7 @@ def test_an_image_chunk_that_holds_more_than_it_states(tmp_path, codec, side):
     encode = getattr(pytest.importorskip("imagecodecs"), f"{codec}_encode")
     buffer = formats.write_replay(tmp_path / "b", [2], chunk=1)
     edit_json(buffer / "data/img/.zarray", compressor={"id": f"imagecodecs_{codec}"})
-    for number, pixels in enumerate(pictures(0, 0, 2)):
+    for number, pixels in enumerate(numbered_frames(0, 0, 2)):
         (buffer / f"data/img/{number}.0.0.0").write_bytes(encode(pixels))
     assert_frames(read(buffer).episodes[0], 0, range(2))
     data = bytearray(encode(np.zeros((256, 256, 3), np.uint8)))
@@ -180,7 +180,7 @@ def test_one_row_that_lists_a_text_many_times(tmp_path):
 
 
 def test_a_rate_beyond_all_counting(video):
-    formats.write_video(video, pictures(0, 0, 30), fps=10)
+    formats.write_video(video, numbered_frames(0, 0, 30), fps=10)
     assert "the limit is 10,000,000" in fault_of(read(video, fps=1e308).episodes[0])
 
 
@@ -193,7 +193,7 @@ def test_lerobot_tasks_as_windows_saves_them(tmp_path):
 
 
 def test_times_beyond_all_clocks_are_explained(video):
-    formats.write_video(video, pictures(0, 0, 3), fps=10)
+    formats.write_video(video, numbered_frames(0, 0, 3), fps=10)
     np.savez(video.with_suffix(".npz"), action=[1, 2], timestamp=[0, 1e308])
     assert "does not rise at row 2" in fault_of(read(video).episodes[0])
 

@@ -14,7 +14,7 @@ from egopipe.data.sources.limits import MachineFault
 from tests.support.bags import write_steady
 from tests.support.converting import convert
 from tests.support.formats import write_aloha, write_replay, write_video
-from tests.support.numbered import pictures
+from tests.support.numbered import numbered_frames
 
 SKIP = {"on_bad_episode": "skip"}
 # How to write two episodes, and a function through which they are read.
@@ -25,7 +25,11 @@ FORMATS = {
         "__getitem__",
     ),
     "zarr": (lambda at: write_replay(at / "a.zarr", [4, 4]), zarr.Array, "__getitem__"),
-    "video": (lambda at: [write_video(at / f"{n}.mp4", pictures(0, n, 4)) for n in (0, 1)], av, "open"),
+    "video": (
+        lambda at: [write_video(at / f"{n}.mp4", numbered_frames(0, n, 4)) for n in (0, 1)],
+        av,
+        "open",
+    ),
     "bag": (lambda at: [write_steady(at / f"run_{n}", n) for n in (0, 1)], mcap.McapFile, "messages"),
 }
 

@@ -12,7 +12,7 @@ from tests.support.coded import assert_exact
 from tests.support.converting import convert, dag_for, refusal_of
 from tests.support.lerobot import write_lerobot
 from tests.support.motions import following, notes_on, remedy_in, said_by, warnings_on, wave, write_motions
-from tests.support.numbered import pictures, states
+from tests.support.numbered import numbered_frames, states
 from tests.support.projects import Project
 from tests.support.statistics import assert_pooled
 
@@ -78,7 +78,7 @@ def test_formats_mix_and_each_recording_may_have_its_own_settings(tmp_path):
     views = (np.s_[..., ::-1], np.s_[:, ::-1, ::-1], np.s_[:, ::-1])
     for episode, length, view in zip(store.episodes, (4, 5, 6), views, strict=True):
         np.testing.assert_array_equal([episode.state, episode.action - 0.5], [states(0, length, 7)] * 2)
-        np.testing.assert_array_equal(episode.frames("cam_high"), pictures(0, 0, length)[view])
+        np.testing.assert_array_equal(episode.frames("cam_high"), numbered_frames(0, 0, length)[view])
         assert (episode.fps, episode.cameras) == (10, ("cam_high",))
     assert [episode.tasks for episode in store.episodes] == [(), ("push",), ()]
 
@@ -233,7 +233,7 @@ def test_names_that_say_little_still_order_the_joints(tmp_path, ours, theirs):
 
 def test_a_turn_under_one_of_a_cameras_several_names_is_refused(tmp_path):
     for name, camera in (("monday", "top"), ("tuesday", "high")):
-        write_lerobot(tmp_path / "days" / name, [2], cameras=[camera], pictures="PNG")
+        write_lerobot(tmp_path / "days" / name, [2], cameras=[camera], image_format="PNG")
     settings = {"rename_cameras": {"high": "top"}, "turn_cameras": {"high": 180}}
     assert "recordings.NAME.turn_cameras" in refusal_of(tmp_path / "days", settings)
 

@@ -6,7 +6,7 @@ import pytest
 import zarr
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from imagecodecs import numcodecs as picture_codecs
+from imagecodecs import numcodecs as image_codecs
 from numcodecs.registry import codec_registry
 
 from egopipe.base import hashes as fingerprint
@@ -18,7 +18,7 @@ from tests.support.numbered import (
     assert_frames,
     digests,
     fault_of,
-    pictures,
+    numbered_frames,
     read,
     shown,
     states,
@@ -54,14 +54,16 @@ def test_every_row_and_frame_is_exact(tmp_path_factory, lengths, chunk, pixels, 
     )
     source = read(path if zip_prefix is None else zipped(path, path.with_name("push.zip"), zip_prefix))
     assert_exact(source, lengths, 7)
-    np.testing.assert_array_equal(shown(source.episodes[0].cameras()["img"]), pictures(0, 0, lengths[0]))
+    np.testing.assert_array_equal(
+        shown(source.episodes[0].cameras()["img"]), numbered_frames(0, 0, lengths[0])
+    )
 
 
 @pytest.mark.parametrize(
-    "codec", [picture_codecs.Jpegxl(level=99, lossless=False), picture_codecs.Jpeg2k(level=50)]
+    "codec", [image_codecs.Jpegxl(level=99, lossless=False), picture_codecs.Jpeg2k(level=50)]
 )
-def test_umi_with_its_picture_codecs(tmp_path, codec):
-    picture_codecs.register_codecs([codec.codec_id], verbose=False)
+def test_umi_with_its_image_codecs(tmp_path, codec):
+    image_codecs.register_codecs([codec.codec_id], verbose=False)
     folder = write_replay(tmp_path / "cups", [3, 2], chunk=1, columns=UMI, camera="camera0_rgb", codec=codec)
     del codec_registry[codec.codec_id]  # the reader must bring its own
     edit_json(folder / "data/camera0_rgb/.zarray", compressor={**codec.get_config(), "since_removed": 1})
@@ -87,7 +89,7 @@ def test_a_real_robots_videos_are_taken_at_the_rate_of_the_rows(
 def test_a_real_robots_missing_or_short_video(tmp_path):
     write_real_robot(tmp_path, [4, 4])
     (tmp_path / "videos/0/1.mp4").unlink()
-    write_video(tmp_path / "videos/1/1.mp4", pictures(1, 1, 9))
+    write_video(tmp_path / "videos/1/1.mp4", numbered_frames(1, 1, 9))
     missing, short = read(tmp_path).episodes
     assert "videos/0/1.mp4 is missing" in fault_of(missing)
     message = fault_of(short)

@@ -13,7 +13,7 @@ from tests.support import rlds
 from tests.support.converting import convert, refusal_of, warnings_of
 from tests.support.files import truncate
 from tests.support.formats import jpeg
-from tests.support.numbered import assert_exact, assert_frames, fault_of, pictures, read, shown, states
+from tests.support.numbered import assert_exact, assert_frames, fault_of, numbered_frames, read, shown, states
 from tests.support.rlds import STEPS, episode, tensor, write_numbered, write_rlds
 
 SECOND_SHARD = "lab-train.tfrecord-00001-of-00002"
@@ -46,8 +46,8 @@ def test_jpeg_frames_are_copied_and_edits_apply(tmp_path):
     assert [data in shard for data in episode(2, 4)["steps/observation/image"]] == [True, False, True, False]
 
 
-def test_filler_is_told_by_its_pictures_and_not_by_a_flag_alone(tmp_path):
-    black, still = [jpeg(np.zeros((16, 64, 3), np.uint8))] * 3, [jpeg(pictures(1, 0, 1)[0])] * 3
+def test_filler_is_told_by_its_images_and_not_by_a_flag_alone(tmp_path):
+    black, still = [jpeg(np.zeros((16, 64, 3), np.uint8))] * 3, [jpeg(numbered_frames(1, 0, 1)[0])] * 3
     wrist, flag = "steps/observation/wrist_image", "episode_metadata/has_wrist_image"
     cases = [
         ({wrist: black}, False),
@@ -88,7 +88,7 @@ def test_droid_has_openpis_columns_its_other_instructions_and_its_failures(tmp_p
 
 
 def test_actions_in_parts_packed_tensors_and_depth(tmp_path):
-    values, frames = states(0, 2, 7), pictures(0, 0, 2)
+    values, frames = states(0, 2, 7), numbered_frames(0, 0, 2)
     steps = {
         "action/gripper_closedness_action": tensor(dtype="int32"),
         "action/rotation_delta": tensor(3),

@@ -6,7 +6,7 @@ from egopipe.base.errors import InputError
 from tests.support import formats
 from tests.support.converting import convert, dag_for, refusal_of
 from tests.support.lerobot import write_lerobot
-from tests.support.numbered import pictures, read, shown, states
+from tests.support.numbered import numbered_frames, read, shown, states
 
 
 def table_of(source, **settings):
@@ -14,7 +14,7 @@ def table_of(source, **settings):
 
 
 def with_csv(root):
-    formats.write_video(root / "a.mp4", pictures(0, 0, 4))
+    formats.write_video(root / "a.mp4", numbered_frames(0, 0, 4))
     return formats.write_csv(root / "a.csv", 0, 4).parent
 
 

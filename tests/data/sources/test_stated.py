@@ -9,7 +9,7 @@ from tests.support import formats
 from tests.support.converting import convert
 from tests.support.files import edit_json
 from tests.support.lerobot import write_lerobot
-from tests.support.numbered import assert_exact, assert_frames, fault_of, pictures, read, states
+from tests.support.numbered import assert_exact, assert_frames, fault_of, numbered_frames, read, states
 
 NAMES = {"state": ["state/arm"], "action": ["action/arm"]}
 
@@ -58,7 +58,7 @@ def test_the_usual_rate_stays_without_a_statement_and_a_setting_cannot_contradic
 
 def test_a_group_named_action_is_not_alohas(tmp_path):
     with h5py.File(write_own(tmp_path / "a.hdf5", 0, 3), "a") as file:
-        file["vision/head/colors"] = np.array([*map(formats.jpeg, pictures(0, 0, 3))])
+        file["vision/head/colors"] = np.array([*map(formats.jpeg, numbered_frames(0, 0, 3))])
     assert_exact(read(tmp_path, **NAMES), [3], 6)
 
 
@@ -69,7 +69,9 @@ def test_a_group_named_action_is_not_alohas(tmp_path):
 def test_each_file_gets_the_video_of_its_name(tmp_path, write, names, width, suffix, spare):
     for episode in range(2):
         file = write(tmp_path / "source" / f"{episode}.hdf5", episode, episode + 3)
-        formats.write_video(file.with_suffix(suffix), pictures(0, episode, episode + 3 + spare), fps=12)
+        formats.write_video(
+            file.with_suffix(suffix), numbered_frames(0, episode, episode + 3 + spare), fps=12
+        )
     source = read(file.parent, **names)
     assert_exact(source, [3, 4], width)
     assert source.episodes[0].table().fps == 12
@@ -77,16 +79,18 @@ def test_each_file_gets_the_video_of_its_name(tmp_path, write, names, width, suf
     assert not read(file, **names, cameras=[]).episodes[0].cameras()
 
     before = convert(file.parent, names).episodes[1].record.path
-    formats.write_video(file.with_suffix(suffix), pictures(1, 1, 4), fps=12)
+    formats.write_video(file.with_suffix(suffix), numbered_frames(1, 1, 4), fps=12)
     assert convert(file.parent, names).episodes[1].record.path != before
-    formats.write_video(file.with_suffix(suffix), pictures(0, 1, 9), fps=12)
+    formats.write_video(file.with_suffix(suffix), numbered_frames(0, 1, 9), fps=12)
     assert "has 9 frames" in fault_of(read(file.parent, **names).episodes[1])
     file.with_suffix(suffix).unlink()
     assert "no video of the same name" in fault_of(read(file.parent, **names).episodes[1])
 
 
 def test_a_video_beside_a_file_with_cameras_is_a_preview(tmp_path):
-    formats.write_video(formats.write_aloha(tmp_path / "a.hdf5", 0, 3).with_suffix(".mp4"), pictures(0, 0, 9))
+    formats.write_video(
+        formats.write_aloha(tmp_path / "a.hdf5", 0, 3).with_suffix(".mp4"), numbered_frames(0, 0, 9)
+    )
     assert "video" not in read(tmp_path).episodes[0].cameras()
 
 

@@ -6,14 +6,14 @@ import pytest
 from tests.support import formats
 from tests.support.bags import recording
 from tests.support.converting import convert
-from tests.support.numbered import pictures
+from tests.support.numbered import numbered_frames
 from tests.support.rlds import episode, write_rlds
 
 SPELLINGS = ["lève la tasse", "lève\xa0la\u202ftasse", "le\u0300ve la tasse ", "\ufefflève la tasse\u200b"]
 
 
 def write_video(folder):
-    formats.write_video(folder / "a.mp4", pictures(0, 0, 4))
+    formats.write_video(folder / "a.mp4", numbered_frames(0, 0, 4))
     rows = "".join(f"{number},{text}\n" for number, text in enumerate(SPELLINGS))
     (folder / "a.csv").write_text(f"action,task\n{rows}", encoding="utf-8")
 

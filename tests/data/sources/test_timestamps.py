@@ -11,12 +11,12 @@ import zarr
 
 from tests.support.formats import write_csv, write_real_robot, write_replay, write_video
 from tests.support.lerobot import edit_tables, write_lerobot
-from tests.support.numbered import assert_frames, fault_of, pictures, read
+from tests.support.numbered import assert_frames, fault_of, numbered_frames, read
 
 
 @pytest.fixture(scope="module")
 def six_frames(tmp_path_factory):
-    return write_video(tmp_path_factory.mktemp("video") / "a.mp4", pictures(0, 0, 6), fps=10)
+    return write_video(tmp_path_factory.mktemp("video") / "a.mp4", numbered_frames(0, 0, 6), fps=10)
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_a_buffers_episodes_have_their_own_rates(tmp_path):
 def test_a_real_robots_rows_keep_their_frames(tmp_path):
     buffer = write_real_robot(tmp_path, [6, 4], speedup=1) / "replay_buffer.zarr"
     for camera in range(2):
-        write_video(tmp_path / f"videos/0/{camera}.mp4", pictures(camera, 0, 7), 10)
+        write_video(tmp_path / f"videos/0/{camera}.mp4", numbered_frames(camera, 0, 7), 10)
     restamp(buffer, [0, 0.1, 0.2, 0.4, 0.5, 0.6, 9, 9.2, 9.1, 9.3])
     gapped, unsorted = read(tmp_path).episodes
     assert_frames(gapped, 0, [0, 1, 2, 4, 5, 6])
@@ -156,7 +156,7 @@ def test_a_dropped_frame_is_named_though_the_counts_are_equal(tmp_path):
     with av.open(tmp_path / "a.mp4", "w") as video:
         stream = video.add_stream("mpeg4", rate=10, width=64, height=16)
         for number in (0, 1, 2, 4, 5, 6):
-            frame = av.VideoFrame.from_ndarray(pictures(0, 0, 1)[0])
+            frame = av.VideoFrame.from_ndarray(numbered_frames(0, 0, 1)[0])
             frame.pts = number
             video.mux(stream.encode(frame))
         video.mux(stream.encode())
@@ -167,7 +167,7 @@ def test_a_dropped_frame_is_named_though_the_counts_are_equal(tmp_path):
 def test_a_real_robot_that_lags_keeps_its_frames(tmp_path):
     buffer = write_real_robot(tmp_path, [12], speedup=1) / "replay_buffer.zarr"
     for camera in range(2):
-        write_video(tmp_path / f"videos/0/{camera}.mp4", pictures(camera, 0, 14), 10)
+        write_video(tmp_path / f"videos/0/{camera}.mp4", numbered_frames(camera, 0, 14), 10)
     restamp(buffer, np.arange(12) * 0.108)
     assert_frames(read(tmp_path, fps=10).episodes[0], 0, [round(1.08 * row) for row in range(12)])
 

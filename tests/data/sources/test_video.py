@@ -12,14 +12,14 @@ from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from tests.support.files import truncate
 from tests.support.formats import write_csv, write_video
-from tests.support.numbered import assert_exact, assert_frames, fault_of, pictures, read, shown, states
+from tests.support.numbered import assert_exact, assert_frames, fault_of, numbered_frames, read, shown, states
 
 CODECS = {".mp4": "libx264", ".mov": "libx264", ".mkv": "libx264", ".webm": "libvpx-vp9", ".avi": "libx264"}
 
 
 @pytest.fixture(scope="module")
 def one_second(tmp_path_factory):
-    return write_video(tmp_path_factory.mktemp("video") / "a.mp4", pictures(0, 0, 30))
+    return write_video(tmp_path_factory.mktemp("video") / "a.mp4", numbered_frames(0, 0, 30))
 
 
 @pytest.fixture
@@ -52,7 +52,9 @@ def test_every_row_and_frame_is_exact(tmp_path_factory, lengths, suffix, table, 
     for number, length in enumerate(lengths):
         ticks = None if suffix == ".avi" else range(start, start + length)  # AVI knows no late start
         video = folder / f"take.{9 + number}{suffix}"
-        write_video(video, pictures(0, number, length), fps, ticks, gop=keyframes, codec=CODECS[suffix])
+        write_video(
+            video, numbered_frames(0, number, length), fps, ticks, gop=keyframes, codec=CODECS[suffix]
+        )
         if table:
             write_table(video.with_suffix(table), number, length)
     source = read(folder)
@@ -82,7 +84,7 @@ def test_folders_are_classes_and_litter_is_ignored(video, tmp_path):
 
 def test_a_variable_rate_holds_each_frame_until_the_next(tmp_path):
     ticks = [0, 1, 2, 3, 7, 8, 9, 11, 12]
-    (episode,) = read(write_video(tmp_path / "a.mp4", pictures(0, 0, 9), ticks=ticks)).episodes
+    (episode,) = read(write_video(tmp_path / "a.mp4", numbered_frames(0, 0, 9), ticks=ticks)).episodes
     assert_frames(episode, 0, [0, 1, 2, 3, 3, 3, 3, 4, 5, 6, 6, 7, 8])
     assert episode.table().warnings == ("The frame rate varies, so its 9 frames are shown as 13 at 30 fps.",)
     assert episode.cameras()["video"].probe(FileDigests()).worst_skew_s == pytest.approx(0.1)
@@ -92,7 +94,7 @@ def test_a_variable_rate_holds_each_frame_until_the_next(tmp_path):
 
 def test_jitter_repeats_no_frame(tmp_path):
     ticks = (40 * np.arange(30) + np.random.default_rng(0).integers(0, 9, 30)).tolist()
-    (episode,) = read(write_video(tmp_path / "a.mp4", pictures(0, 0, 30), 1000, ticks)).episodes
+    (episode,) = read(write_video(tmp_path / "a.mp4", numbered_frames(0, 0, 30), 1000, ticks)).episodes
     assert episode.table().fps == 25
     assert_frames(episode, 0, range(30))
 
@@ -236,7 +238,9 @@ def test_a_cut_video_that_still_plays_is_reported(tmp_path, name, options):
 
 
 def test_a_long_last_frame_is_no_truncation(tmp_path):
-    assert_frames(read(write_video(tmp_path / "a.mkv", pictures(0, 0, 3), fps=1)).episodes[0], 0, range(3))
+    assert_frames(
+        read(write_video(tmp_path / "a.mkv", numbered_frames(0, 0, 3), fps=1)).episodes[0], 0, range(3)
+    )
 
 
 def test_the_main_stream_is_taken_and_the_others_are_named(tmp_path):
@@ -245,7 +249,7 @@ def test_the_main_stream_is_taken_and_the_others_are_named(tmp_path):
         main.disposition = av.stream.Disposition.default.value
         preview.height, preview.width, main.height, main.width = 16, 32, 16, 64
         for stream, camera in ((preview, 1), (main, 0)):
-            for pixels in pictures(camera, 0, 3):
+            for pixels in numbered_frames(camera, 0, 3):
                 container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, "rgb24")))
             container.mux(stream.encode())
     source = read(tmp_path)

@@ -90,7 +90,7 @@ def test_threads_do_not_change_a_bit():
 
 @pytest.mark.setting("datasets.*.stats.per_step")
 @pytest.mark.parametrize("horizon", [HORIZON, 30, 700], ids=["two passes", "three passes", "four passes"])
-def test_each_step_can_have_its_own_figures(horizon):
+def test_each_step_can_have_its_own_statistics(horizon):
     episodes = random_tables([40, 61])
     stats = statistics(episodes, delta=0, horizon=horizon, per_step=True)
     assert_describes(
@@ -131,7 +131,7 @@ def test_fast_keeps_to_its_stated_bound(case):
         assert (estimate.quantile_error <= 0.002 * (truth.max - truth.min) + 1e-37).all()
 
 
-def test_fast_has_a_wider_bound_for_many_figures():
+def test_fast_has_a_wider_bound_for_many_statistics():
     episodes = random_tables([300])
     fast = statistics(episodes, horizon=100, per_step=True, fast=True).actions
     truth = np.quantile(plain_chunks(*episodes[0], 100).astype(np.float64), [0.01, 0.99], axis=0)

@@ -8,20 +8,20 @@ from tests.support import formats
 from tests.support.coded import code, coded_frames, read_code, write_video
 from tests.support.converting import convert
 from tests.support.lerobot import video_file, write_lerobot
-from tests.support.numbered import pictures
+from tests.support.numbered import numbered_frames
 
 
 def aloha(root, take):
     if not root.exists():
         formats.write_aloha(root / "a.hdf5", 0, 4, cameras=["top"])
     with formats.h5py.File(root / "a.hdf5", "a") as file:
-        file["observations/images/top"][:] = pictures(0, take, 4)
+        file["observations/images/top"][:] = numbered_frames(0, take, 4)
 
 
 def buffer(root, take):
     if not root.exists():
         formats.write_replay(root, [4])
-    formats.zarr.open_group(root)["data/img"][:] = pictures(0, take, 4)
+    formats.zarr.open_group(root)["data/img"][:] = numbered_frames(0, take, 4)
 
 
 def lerobot(root, take):
@@ -31,7 +31,7 @@ def lerobot(root, take):
 
 
 def video(root, take):
-    formats.write_video(root / "a.mp4", pictures(0, take, 4))
+    formats.write_video(root / "a.mp4", numbered_frames(0, take, 4))
 
 
 @pytest.mark.parametrize("film", [aloha, buffer, lerobot, video])

@@ -62,8 +62,8 @@ def test_repeated_frames_stop_training_only_if_nothing_explains_them(tmp_path, c
     rows = np.arange(41)
     shown = rows // 3 if cause == "a slow camera" else np.minimum(rows, 15)
     joints = wave(0, 41, 3)[shown if cause == "a resting robot" else rows]
-    pictures = np.random.default_rng(0).integers(30, 255, (41, 16, 16, 3), np.uint8)[shown[:-1]]
-    demo = {"obs/joint_pos": joints[:-1], "actions": joints[1:], "obs/front_image": pictures}
+    images = np.random.default_rng(0).integers(30, 255, (41, 16, 16, 3), np.uint8)[shown[:-1]]
+    demo = {"obs/joint_pos": joints[:-1], "actions": joints[1:], "obs/front_image": images}
     source = write_demos(tmp_path / "demos.hdf5", [demo])
     assert ("frozen_camera" in stop_of(source)) == (cause is None)
     assert "looks frozen" in (tmp_path / "results/data/d/report.html").read_text("utf-8")
@@ -108,7 +108,7 @@ def test_inspect_finds_short_videos_in_a_source_too_large_to_hash(source, monkey
 
 
 def test_psnr_is_that_of_the_stored_frames(tmp_path):
-    source = write_lerobot(tmp_path / "source", [1], cameras=["top"], pictures="PNG")
+    source = write_lerobot(tmp_path / "source", [1], cameras=["top"], image_format="PNG")
     store = convert(source, {"images.codec": "jpeg", "images.quality": 30})
     error = np.square(store.episodes[0].frames("top").astype(float) - coded_frames(0, 0, [0])).mean()
     psnr = f"{10 * np.log10(255**2 / error):.1f} dB"

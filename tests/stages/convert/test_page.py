@@ -8,7 +8,7 @@ from egopipe.config.yaml_text import parse_yaml
 from egopipe.data.checks.finding import Finding, exclusion
 from egopipe.data.store import Store, open_store
 from egopipe.stages.convert.report import write_dataset_report
-from tests.support.browsing import MARKUP, assert_sound, click, pictures_in, texts, wait_for
+from tests.support.browsing import MARKUP, assert_sound, click, images_in, texts, wait_for
 from tests.support.converting import convert
 from tests.support.motions import write_demos
 
@@ -20,11 +20,11 @@ SETTINGS = {"episodes": {"exclude": ["lift/demo_5"], "holdout": ["lift/demo_2"]}
 
 
 def demonstration(number):
-    """Its pictures brighten from a level of their own. Number 3 moves the other way, and 4 has failed."""
+    """Its images brighten from a level of their own. Number 3 moves the other way, and 4 has failed."""
     along = np.linspace(0, 1, LENGTHS[number])[:, None]
     motion = np.sin(along * [2, 3]) * (-1 if number == 3 else 1) + number / 100
-    pictures = np.tile(20 + 5 * number + 200 * along[..., None, None], (1, 12, 16, 3)).astype(np.uint8)
-    return {"obs/q": motion, "actions": motion + 0.1, "obs/top": pictures, "@success": number != 4}
+    images = np.tile(20 + 5 * number + 200 * along[..., None, None], (1, 12, 16, 3)).astype(np.uint8)
+    return {"obs/q": motion, "actions": motion + 0.1, "obs/top": images, "@success": number != 4}
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +55,7 @@ def test_each_episode_has_its_row(page):
     assert column(page, 6) == [*["training"] * 3, "held out", *["training"] * 2]
     assert column(page, 7) == ["has a copy", "duplicate", "", "", "", "failed"]
     assert any("marked as failed" in each for each in texts(page, ".warning"))
-    for number, strip in zip((0, 0, 1, 2, 3, 4), pictures_in(page, "#episodes img"), strict=True):
+    for number, strip in zip((0, 0, 1, 2, 3, 4), images_in(page, "#episodes img"), strict=True):
         centres = strip[strip.shape[0] // 2, (2 * np.arange(5) + 1) * strip.shape[1] // 10, 1]
         np.testing.assert_allclose(centres, 20 + 5 * number + np.linspace(0, 200, 5), atol=5)
 
@@ -124,7 +124,7 @@ def test_late_thumbnails_load_when_they_come_into_sight(browser, source, tmp_pat
     write_dataset_report(tmp_path / "page.html", "d", store, DatasetConfig(source="many"), [], threads=1)
     browser.get((tmp_path / "page.html").as_uri())
     last = "#episodes tbody tr:last-child img"
-    assert len(column(browser, 2)) == 400 and not pictures_in(browser, last)
+    assert len(column(browser, 2)) == 400 and not images_in(browser, last)
     browser.execute_script("document.querySelector(arguments[0]).scrollIntoView()", last)
-    wait_for(browser, lambda: pictures_in(browser, last))
+    wait_for(browser, lambda: images_in(browser, last))
     assert_sound(browser)

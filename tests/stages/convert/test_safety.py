@@ -110,7 +110,7 @@ main(sys.argv[1:])
 """
 
 
-def test_after_kill_9_it_goes_on_and_gives_the_same_store(source, tmp_path, commits):
+def test_after_kill_9_it_resumes_and_gives_the_same_store(source, tmp_path, commits):
     arguments = [
         "convert",
         "--dataset=d",
@@ -127,7 +127,7 @@ def test_after_kill_9_it_goes_on_and_gives_the_same_store(source, tmp_path, comm
     assert content(resumed) == content(convert(source, results=tmp_path / "undisturbed"))
 
 
-def test_after_a_full_disk_it_goes_on_and_gives_the_same_store(source, tmp_path, commits, monkeypatch):
+def test_after_a_full_disk_it_resumes_and_gives_the_same_store(source, tmp_path, commits, monkeypatch):
     def full_after_one_episode(_):
         if list((tmp_path / "results/data/d/episodes").glob("*.zarr")):
             raise OSError(errno.ENOSPC, "No space left on device")

@@ -16,7 +16,7 @@ from tests.support.lerobot import edit_table, table_file, write_lerobot
 
 @pytest.fixture
 def source(tmp_path):
-    return write_lerobot(tmp_path / "source", {2: 4, 10: 5, 1: 8}, cameras=["top"], pictures="PNG")
+    return write_lerobot(tmp_path / "source", {2: 4, 10: 5, 1: 8}, cameras=["top"], image_format="PNG")
 
 
 def ids(store):
@@ -50,7 +50,7 @@ def test_codec_and_quality(source):
 
 @pytest.mark.filterwarnings("ignore:The data type")
 def test_jpeg_is_copied_at_its_own_size_and_has_full_chroma_when_scaled(tmp_path):
-    source = write_lerobot(tmp_path / "source", [3], cameras=["top"], pictures="JPEG")
+    source = write_lerobot(tmp_path / "source", [3], cameras=["top"], image_format="JPEG")
     cells = pq.read_table(table_file(source, 0))["observation.images.top"].to_pylist()
     assert stored_jpegs(convert(source)) == [cell["bytes"] for cell in cells]
     scaled = stored_jpegs(convert(source, {"images.size": 32}))[0]
@@ -60,7 +60,7 @@ def test_jpeg_is_copied_at_its_own_size_and_has_full_chroma_when_scaled(tmp_path
 
 
 def test_a_jpeg_that_would_fail_in_training_is_not_copied(tmp_path):
-    source = write_lerobot(tmp_path / "source", [3], cameras=["top"], pictures="JPEG")
+    source = write_lerobot(tmp_path / "source", [3], cameras=["top"], image_format="JPEG")
 
     def cut_the_scan(columns):
         cell = columns["observation.images.top"][1]

@@ -62,7 +62,7 @@ def inodes(project, dataset):
         ("b", "source", ["recordings/coded"]),
     ],
 )
-def test_an_edit_that_leaves_the_pictures_alone_decodes_nothing(home, decoded, dataset, key, value):
+def test_an_edit_that_leaves_the_images_alone_decodes_nothing(home, decoded, dataset, key, value):
     before = inodes(home, "a")
     home.edit(f"datasets.{dataset}.{key}", value)
     home.say("convert", "--dataset", dataset)
@@ -94,7 +94,7 @@ def test_damage_is_not_shared_and_a_store_outlives_the_one_that_it_shares_with(h
         assert_exact(episode)
 
 
-def test_clean_counts_no_room_for_pictures_that_stay(home):
+def test_clean_counts_no_room_for_images_that_stay(home):
     home.edit("datasets.a.images", {"codec": "raw"})
     home.say("convert", "--dataset", "a")
     home.edit("datasets.a.task", "fold")

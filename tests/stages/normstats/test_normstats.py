@@ -107,7 +107,7 @@ def test_fast_states_its_bound(normstats):
     assert read_norm_stats("stats.json").actions.quantile_error.shape == (14,)
 
 
-def test_degenerate_joints_are_flagged_by_name_and_keep_their_figures(normstats, tmp_path):
+def test_degenerate_joints_are_flagged_by_name_and_keep_their_statistics(normstats, tmp_path):
     ((state, action),) = random_tables([400], width=14)
     action[:, 7], action[:, 8], action[:, 13] = 0.5, 1 + 1e-5 * action[:, 8], np.arange(400) == 200
     write_tables(tmp_path / "parked", [(state, action)])
@@ -202,7 +202,7 @@ def test_egoverse_leaves_out_and_counts_lost_tracking(normstats, tmp_path):
     assert "Each of the 40 frames" in normstats(*options, "--source", "lost", status=2)
 
 
-def test_a_real_recording_needs_no_videos_and_its_own_figures_are_ignored(normstats, tmp_path, recordings):
+def test_a_real_recording_needs_no_videos_and_its_own_statistics_are_ignored(normstats, tmp_path, recordings):
     shutil.copytree(
         recordings / "g1_v30",
         "g1",

@@ -53,7 +53,7 @@ def page():
 
 
 @pytest.mark.setting("runs.*.rollout.env")
-def test_the_figures_and_the_videos_are_those_of_a_plain_loop(command):
+def test_the_metrics_and_the_videos_are_those_of_a_plain_loop(command):
     printed = command("--episodes=7", "--delay=1")
     expected = plain_toy_episodes(lambda seed: load_policy("model.ckpt", seed=seed), range(40, 47), delay=1)
     scores, successes = [each["score"] for each in expected], sum(each["success"] for each in expected)
@@ -65,10 +65,10 @@ def test_the_figures_and_the_videos_are_those_of_a_plain_loop(command):
 
     ranked = sorted(expected, key=lambda each: each["score"])
     for label, episode in (("worst", ranked[0]), ("typical", ranked[3]), ("best", ranked[6])):
-        picture = page().find(id=label)
-        film = Image.open(io.BytesIO(base64.b64decode(picture["src"].partition(",")[2])))
+        image = page().find(id=label)
+        film = Image.open(io.BytesIO(base64.b64decode(image["src"].partition(",")[2])))
         assert film.n_frames == episode["steps"] + 1
-        assert f"seed {episode['seed']}," in picture.parent.text
+        assert f"seed {episode['seed']}," in image.parent.text
         start = 200 - 200 * np.random.default_rng(episode["seed"]).random(2)[[0, 1, 0]]
         assert np.asarray(film.convert("RGB"))[4, 4] == pytest.approx(start, abs=8)
     assert "replay" not in page().text

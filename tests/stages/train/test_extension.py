@@ -67,7 +67,7 @@ def test_a_damaged_checkpoint_is_not_gone_on_from(small, steps_taken):
 
 
 @pytest.mark.setting("runs.*.train.extends")
-def test_a_cosine_goes_on_only_when_asked_and_says_what_the_rate_does(small, steps_taken):
+def test_a_cosine_resumes_only_when_asked_and_says_what_the_rate_does(small, steps_taken):
     train(small, run="small")
     assert "set train.extends to [10]" in say_train(small, "train.steps=18")
     assert steps_taken[10:] == list(range(1, 19))
@@ -81,7 +81,7 @@ def test_a_cosine_goes_on_only_when_asked_and_says_what_the_rate_does(small, ste
     assert_identical(extended, direct(small, "train.steps=20", "train.extends=10"))
 
 
-def test_a_cosine_with_decay_steps_goes_on_from_its_last_step(small, steps_taken):
+def test_a_cosine_with_decay_steps_resumes_from_its_last_step(small, steps_taken):
     train(small, "train.decay_steps=12", run="small")
     extended = train(small, "train.decay_steps=12", "train.steps=14", run="small")
     assert steps_taken == list(range(1, 15))

@@ -19,12 +19,12 @@ EVERYTHING = {**PI05_AUGMENT, "hue": 0.1, "crop_scale": (0.4, 1), "crop_ratio": 
 both_paths = pytest.mark.parametrize("batched", [True, False])
 
 
-def pictures(count, size=(12, 16)):
+def sample_frames(count, size=(12, 16)):
     return torch.rand(count, 3, *size, generator=torch.Generator().manual_seed(0))
 
 
 def copies(count):
-    return pictures(1).repeat(count, 1, 1, 1)
+    return sample_frames(1).repeat(count, 1, 1, 1)
 
 
 def augment(frames, seed=0, camera="front", present=None, rows=None, total=None, **settings):
@@ -98,7 +98,7 @@ def test_factors_are_float32_and_independent_and_their_order_changes_by_batch():
 @pytest.mark.setting("runs.*.augment.jitter_share")
 @both_paths
 def test_a_share_of_the_images_is_jittered_and_no_other_draw_moves(batched):
-    frames, settings = pictures(60), {**EVERYTHING, "batched": batched, "extra": ["GaussianNoise"]}
+    frames, settings = sample_frames(60), {**EVERYTHING, "batched": batched, "extra": ["GaussianNoise"]}
     never, some, always = (augment(frames, **settings, jitter_share=share) for share in (0, 0.3, 1))
     jittered = (some == always).flatten(1).all(dim=1)
     assert jittered.tolist() == draws(60, jitter_share=0.3).jittered().tolist()
@@ -131,7 +131,7 @@ def test_samples_differ_and_a_history_shares_its_draws(batched):
 
 @both_paths
 def test_the_seed_alone_decides_and_nothing_else_is_touched(batched):
-    frames = pictures(4)
+    frames = sample_frames(4)
     settings = {**EVERYTHING, "batched": batched, "extra": ["GaussianNoise"]}
     first = augment(frames, seed=2**63 + 1, **settings)
     before = torch.manual_seed(99).get_state()
@@ -145,15 +145,15 @@ def test_the_seed_alone_decides_and_nothing_else_is_touched(batched):
 @pytest.mark.parametrize("settings", [{}, HPT_AUGMENT, EVERYTHING])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_the_input_is_left_alone_in_either_layout(batched, settings, layout):
-    frames = pictures(3).contiguous(memory_format=layout)
+    frames = sample_frames(3).contiguous(memory_format=layout)
     result = augment(frames, present=torch.tensor([True, True, False]), **settings, batched=batched)
-    assert torch.equal(frames, pictures(3))
-    assert_close(result[:2], augment(pictures(3), **settings, batched=batched)[:2])
+    assert torch.equal(frames, sample_frames(3))
+    assert_close(result[:2], augment(sample_frames(3), **settings, batched=batched)[:2])
 
 
 @both_paths
 def test_parts_of_a_batch_get_the_draws_of_the_whole(batched):
-    frames = pictures(7)
+    frames = sample_frames(7)
     whole = augment(frames, **EVERYTHING, batched=batched)
     for rows in (slice(0, 3), slice(3, 7), slice(1, 7, 2)):
         assert_close(augment(frames[rows], rows=rows, total=7, **EVERYTHING, batched=batched), whole[rows])
@@ -166,8 +166,10 @@ def test_absent_frames_stay_black_and_move_no_other_draw(batched):
     settings = {**EVERYTHING, "batched": batched, "extra": [{"name": "RandomInvert", "args": {"p": 1}}]}
     everyone, present = torch.ones(4, dtype=torch.bool), torch.tensor([True, False, True, False])
     augmenter = Augmenter(AugmentSettings(**settings))
-    full = augmenter({"side": pictures(4), "front": pictures(4)}, {"side": everyone, "front": everyone}, 0)
-    partial = augment(pictures(4) * present.view(4, 1, 1, 1), present=present, **settings)
+    full = augmenter(
+        {"side": sample_frames(4), "front": sample_frames(4)}, {"side": everyone, "front": everyone}, 0
+    )
+    partial = augment(sample_frames(4) * present.view(4, 1, 1, 1), present=present, **settings)
     assert not partial[~present].any()
     assert torch.equal(partial[present], full["front"][present])
     assert not torch.equal(full["side"], full["front"])
@@ -176,7 +178,10 @@ def test_absent_frames_stay_black_and_move_no_other_draw(batched):
 @pytest.mark.setting("runs.*.augment.colour_only")
 @both_paths
 def test_wrist_cameras_are_not_moved(batched):
-    frames, settings = pictures(2), {"rotation": 20, "crop_scale": (0.5, 0.5), "shift": 3, "batched": batched}
+    frames, settings = (
+        sample_frames(2),
+        {"rotation": 20, "crop_scale": (0.5, 0.5), "shift": 3, "batched": batched},
+    )
     assert torch.equal(augment(frames, camera="left_wrist", **settings), frames)
     assert not torch.equal(augment(frames, camera="left_wrist", colour_only=[], **settings), frames)
     assert torch.equal(augment(frames, camera="hand", colour_only="hand", **settings), frames)
@@ -185,16 +190,16 @@ def test_wrist_cameras_are_not_moved(batched):
 @pytest.mark.setting("runs.*.augment.enabled")
 def test_the_switch_turns_everything_off():
     assert torch.equal(
-        augment(pictures(2), **EVERYTHING, extra=["GaussianNoise"], enabled=False), pictures(2)
+        augment(sample_frames(2), **EVERYTHING, extra=["GaussianNoise"], enabled=False), sample_frames(2)
     )
 
 
 @pytest.mark.setting("runs.*.augment.extra", "runs.*.augment.extra.*.name", "runs.*.augment.extra.*.args")
 def test_an_extra_transform_runs_last_and_with_a_notice(capsys):
     blur = {"name": "GaussianBlur", "args": {"kernel_size": 3, "sigma": [1, 1]}}
-    expected = v2.functional.gaussian_blur(augment(pictures(3), **EVERYTHING), [3, 3], [1.0, 1.0])
+    expected = v2.functional.gaussian_blur(augment(sample_frames(3), **EVERYTHING), [3, 3], [1.0, 1.0])
     assert capsys.readouterr().err == ""
-    assert_close(augment(pictures(3), **EVERYTHING, extra=[blur]), expected)
+    assert_close(augment(sample_frames(3), **EVERYTHING, extra=[blur]), expected)
     assert "per image, which is slower: GaussianBlur" in capsys.readouterr().err
 
 
@@ -211,7 +216,7 @@ def test_an_extra_transform_runs_last_and_with_a_notice(capsys):
 )
 def test_a_bad_extra_transform_is_explained(name, args, message):
     with pytest.raises(InputError, match=f"augment.extra: '{name}'.*{message}"):
-        augment(pictures(1), extra=[{"name": name, "args": args}])
+        augment(sample_frames(1), extra=[{"name": name, "args": args}])
 
 
 @pytest.mark.parametrize("settings", [{"hue": 0.6}, {"crop_scale": (1, 0.5)}, {"crop_scale": (0.5, 2)}])
@@ -224,23 +229,23 @@ def test_jitter_dispatches_few_operators_at_any_batch_size():
     def count(frames, **settings):
         return operators(lambda: augment(frames, **HPT_AUGMENT, **settings))
 
-    assert count(pictures(256)) == count(pictures(64)) <= 150
-    assert count(pictures(64), batched=False) > 5000
+    assert count(sample_frames(256)) == count(sample_frames(64)) <= 150
+    assert count(sample_frames(64), batched=False) > 5000
 
 
 def test_no_pixel_is_read_on_the_host():
-    assert augment(pictures(4).to("meta"), **EVERYTHING).shape == (4, 3, 12, 16)
+    assert augment(sample_frames(4).to("meta"), **EVERYTHING).shape == (4, 3, 12, 16)
 
 
 @pytest.mark.gpu
 def test_a_gpu_gives_the_same_frames_without_a_sync():
-    frames = pictures(8).cuda()
+    frames = sample_frames(8).cuda()
     torch.cuda.set_sync_debug_mode("error")
     try:
         result = augment(frames, **EVERYTHING)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_close(result.cpu(), augment(pictures(8), **EVERYTHING), atol=1e-4, rtol=0)
+    assert_close(result.cpu(), augment(sample_frames(8), **EVERYTHING), atol=1e-4, rtol=0)
 
 
 @pytest.mark.long

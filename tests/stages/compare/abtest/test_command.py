@@ -66,7 +66,7 @@ def test_a_harmful_learning_rate_is_found_and_a_new_seed_trains_only_itself(proj
 
 @pytest.mark.long
 @pytest.mark.setting("abtests.*.margin", "abtests.*.max_step_ratio", "abtests.*.rollouts")
-def test_judging_again_by_other_rules_trains_nothing(project):
+def test_comparing_again_by_other_rules_trains_nothing(project):
     test = {"b": {"train.accumulate": 2}}
     result = abtest(project, "--check", **test)
     assert (result["verdict"], result["numerics"]["agrees"], result["augmentation"]) == (

@@ -84,6 +84,6 @@ def test_the_estimated_seeds_give_a_verdict_four_times_in_five():
         ([None, 1, 1], [None, None, None], "inconclusive"),
     ],
 )
-def test_divergence_is_judged_without_an_interval(a, b, verdict):
+def test_divergence_is_compared_without_an_interval(a, b, verdict):
     comparison = compare_seeds(a, b, 0.05)
     assert (comparison.verdict, comparison.ratio) == (verdict, None)
