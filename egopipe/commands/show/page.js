@@ -9,7 +9,7 @@ const views = [...document.querySelectorAll("#views img")];
 const plots = [...document.querySelectorAll("#plots figure")].map((figure, number) => ({
   ...episode.plots[number],
   svg: figure.querySelector("svg"),
-  figures: figure.querySelectorAll("output:not(.prediction)"),
+  readouts: figure.querySelectorAll("output:not(.prediction)"),
   prediction: figure.querySelector(".prediction"),
   cursor: figure.querySelector(".cursor"),
   chunk: figure.querySelector(".predicted"),
@@ -50,7 +50,7 @@ function goTo(wanted) {
   cameras.forEach((image, camera) => (image.src = episode.cameras[camera][row]));
   for (const plot of plots) {
     plot.cursor.setAttribute("transform", `translate(${(100 * frame) / lastFrame})`);
-    plot.figures.forEach((figure, column) => (figure.value = Number(plot.values[column][row].toPrecision(4))));
+    plot.readouts.forEach((readout, column) => (readout.value = Number(plot.values[column][row].toPrecision(4))));
   }
   if (model) showPrediction();
 }

@@ -207,8 +207,8 @@ class SmolVlaPreset(Preset):
             return defaults
         if steps < self.scheduler_decay_steps and not given.get("decay_steps"):
             # LeRobot squeezes the whole schedule into a shorter training.
-            share = max(0, steps) / self.scheduler_decay_steps
-            return defaults | {"warmup_steps": int(self.scheduler_warmup_steps * share)}
+            fraction = max(0, steps) / self.scheduler_decay_steps
+            return defaults | {"warmup_steps": int(self.scheduler_warmup_steps * fraction)}
         return defaults | {"decay_steps": self.scheduler_decay_steps}
 
 

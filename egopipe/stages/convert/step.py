@@ -68,7 +68,7 @@ def conversion(dag: Dag, dataset: str) -> Step:
         if (missing := missing_entries(config.source)) and not isinstance(config.source, str):
             raise InputError(
                 f"{dataset} must be converted again, but its recording {missing[0]} does not exist. Put it "
-                f"back, or remove it from datasets.{dataset}.source to go on without its episodes."
+                f"back, or remove it from datasets.{dataset}.source to continue without its episodes."
             )
         return build_store(dag, dataset, build)
 

@@ -38,7 +38,7 @@ def refuse_moved_joints(start: Path, datasets: Mapping[str, tuple[DatasetConfig,
     for name, (settings, store) in datasets.items():
         candidates = [robot for robot in robots if robot.name == name] or robots
         moves = [list(_moved_joints(robot, store)) for robot in candidates]
-        # Of several robots, it may go on from any that has its joints in their places.
+        # Of several robots, it may start from any that has its joints in their places.
         is_fine = any(
             not own and _has_joints_of(robot, store) for robot, own in zip(candidates, moves, strict=True)
         )

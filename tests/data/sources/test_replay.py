@@ -60,7 +60,7 @@ def test_every_row_and_frame_is_exact(tmp_path_factory, lengths, chunk, pixels, 
 
 
 @pytest.mark.parametrize(
-    "codec", [image_codecs.Jpegxl(level=99, lossless=False), picture_codecs.Jpeg2k(level=50)]
+    "codec", [image_codecs.Jpegxl(level=99, lossless=False), image_codecs.Jpeg2k(level=50)]
 )
 def test_umi_with_its_image_codecs(tmp_path, codec):
     image_codecs.register_codecs([codec.codec_id], verbose=False)
