@@ -10,7 +10,7 @@ from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.findings import UNUSABLE
-from egopipe.data.checks import actions, angles, demonstrations, observations, poses
+from egopipe.data.checks import actions, angles, demonstrations, legacy, observations, poses
 from egopipe.data.checks.duplicates import duplicates
 from egopipe.data.checks.finding import Finding, stop_texts, unaccepted
 from egopipe.data.checks.profile import Profile, profile_of
@@ -128,7 +128,7 @@ def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding],
         checker.add(episode.id, table, shards)
     found = checker.recording_findings(store.cameras, bool(store.cameras))
     if settings.state is None:
-        found += observations.overlooked_state(manifest)
+        found += legacy.overlooked_state(manifest)
     return found, checker.action_findings()
 
 

@@ -13,7 +13,6 @@ from egopipe.data.checks.finding import Finding, exclusion
 from egopipe.data.checks.profile import ColumnSummary, Profile, stacked
 from egopipe.data.episode_ids import in_words
 from egopipe.data.sources.formats import vocabulary
-from egopipe.data.store.manifest import Manifest
 
 _ROWS_AT_LEAST = 8
 _OF_THE_ROBOT = re.compile(
@@ -30,24 +29,6 @@ def label_images(cameras: Collection[str]) -> Iterator[Finding]:
             f"blurs its labels. `cameras: [{others}]` leaves it out.",
             kind="privileged_input",
             subject=str(labels),
-        )
-
-
-def droids_state_is_left_out(store: Manifest) -> bool:
-    """Return whether a store has DROID's state columns among those that were left out."""
-    unused = {entry.partition(" (")[0] for entry in store.about.get("left_out", ())}
-    return not store.about.get("state_columns") and unused >= set(vocabulary.DROID_STATE)
-
-
-def overlooked_state(store: Manifest) -> Iterator[Finding]:
-    """Find a DROID store that release 0.1 converted without its state."""
-    if droids_state_is_left_out(store):
-        yield Finding(
-            "The store has no state, since release 0.1 did not know openpi's DROID layout. `egopipe convert "
-            f"--force` takes it from {' and '.join(vocabulary.DROID_STATE)}, and leaves out "
-            f"{vocabulary.DROID_SPARE_CAMERA}. `state: []` says that none is wanted.",
-            kind="missing_values",
-            subject="state",
         )
 
 

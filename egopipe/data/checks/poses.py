@@ -13,6 +13,7 @@ from egopipe.actions.poses import Arms
 from egopipe.base.text import some
 from egopipe.config.actions import ActionSettings
 from egopipe.config.extrinsics import CALIBRATIONS, matrices_of
+from egopipe.data.checks import legacy
 from egopipe.data.checks.finding import Finding, exclusion
 from egopipe.data.checks.profile import Profile, stacked
 from egopipe.data.episode_ids import in_words
@@ -22,10 +23,6 @@ EpisodeExtrinsics = Mapping[str, Matrices]  # each episode's extrinsics, by its 
 
 _UMI_RATE = 20  # actions a second
 _SAME_CAMERA = 2e-3  # metres, and about as many radians
-_NOT_KEPT = (
-    "A store of release 0.1 does not keep the episodes' own extrinsics. `egopipe inspect` reads them from "
-    "the source."
-)
 _SAYS_VECTOR = re.compile(r"(?i)axis_?angle|rot_?vec|(?<![a-z])rx$")
 _SAYS_W = re.compile(r"(?i)(?<![a-z])q?w$")
 
@@ -75,7 +72,7 @@ def better_convention(
     elif convention == "camera_frame":
         assumed = ""
         if recorded is None:
-            assumed = f" That assumes EgoVerse's own rig. {_NOT_KEPT}"
+            assumed = f" That assumes EgoVerse's own rig. {legacy.EXTRINSICS_NOT_KEPT}"
         elif not recorded:
             assumed = " The episodes record no extrinsics, so that assumes EgoVerse's own rig."
         yield Finding(
@@ -84,8 +81,7 @@ def better_convention(
         )
     elif state.width == action.width and not {"left.qw", "right.qw"}.isdisjoint(state.names or ()):
         yield Finding(
-            "The poses come with neither a head nor a gripper. Release 0.1 read a robot without cmd_ee_pose "
-            "like that, and `egopipe convert --force` adds its grippers, for `convention: camera_frame`.",
+            f"The poses come with neither a head nor a gripper. {legacy.GRIPPERS_NOT_READ}",
             kind="missing_values" if recorded is None else None,
             subject="grippers",
         )
@@ -135,7 +131,7 @@ def other_cameras(
     if not (given := matrices_of(used.extrinsics)):
         return
     if recorded is None:
-        yield Finding(f"actions.extrinsics is not checked. {_NOT_KEPT}")
+        yield Finding(f"actions.extrinsics is not checked. {legacy.EXTRINSICS_NOT_KEPT}")
         return
     name, usual = next(iter(CALIBRATIONS.items()))
     without = [each for each in episodes if each not in recorded]

@@ -290,7 +290,7 @@ def _settings_of(store: "Manifest") -> DatasetConfig | None:
 
 def _with_old_defaults(config: DatasetConfig, store: "Manifest") -> DatasetConfig:
     """Returns the settings with an old store's columns, cameras and rate, where today's defaults differ."""
-    from egopipe.data.checks.observations import droids_state_is_left_out
+    from egopipe.data.checks.legacy import droids_state_is_left_out
 
     kind, state = str(store.about.get("format")), tuple(store.about.get("state_columns", ()))
     cameras = tuple(dict.fromkeys(name for episode in store.episodes for name in episode.cameras))
