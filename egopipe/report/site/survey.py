@@ -72,7 +72,9 @@ def survey(dag: Dag, known_verdicts: dict[str, Any]) -> dict[str, ResultFolder]:
         # The table lists the stages in the order that they run, and the last one says most about the policy.
         folder.verdicts.reverse()
         if VIEWS in names:
-            views = (page.relative_to(place).as_posix() for page in (place / VIEWS).glob("**/*.html"))
+            # Those of earlier releases cannot say whether they are outdated, so nothing links to them.
+            pages = filter(is_linked, (place / VIEWS).glob("**/*.html"))
+            views = (page.relative_to(place).as_posix() for page in pages)
             folder.views = sorted(views, key=natural_key)
     _add_the_config(folders, dag, published)
     return folders
