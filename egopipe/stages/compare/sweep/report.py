@@ -39,7 +39,7 @@ def conclusion(result: Result) -> str:
     diverged = f" {count['diverged']} point(s) diverged." if count["diverged"] else ""
     if result["metric"] is None:
         return (
-            "No metric means the same at every point, as they differ in their datasets or environments, so "
+            "No metric means the same at every point, as they differ in their episodes or environments, so "
             f"none is called best.{diverged}"
         )
     best, metric = next(each for each in points if each["verdict"] == "best"), result["metric"]

@@ -19,6 +19,7 @@ from egopipe.stages.compare.abtest.closed_loop import spread_of_episodes
 from egopipe.stages.compare.sweep.report import METRICS, conclusion, write_sweep_report
 from egopipe.stages.compare.sweep.trials import Sweep
 from egopipe.stages.convert.run import converted_store
+from egopipe.stages.train.leaks import scored_episodes
 
 RESULT_FORMAT_VERSION = 1
 ERROR_RATE = 0.05
@@ -91,6 +92,11 @@ def _metric(sweep: Sweep, points: Sequence[Entry]) -> tuple[str | None, set[str]
     """Return the metric that means the same at every point, and the keys in which the points differ."""
     first, *others = (run.comparable() | {"datasets": run.shares} for run in sweep.runs.values())
     differing = {key for other in others for key in setting_changes(first, other)}
+    if "init_from" in differing:
+        runs = sweep.runs.values()
+        scored = [[scored_episodes(sweep.dag, run, name) for name in run.shares] for run in runs]
+        if any(each != scored[0] for each in scored):  # a start has seen episodes that other points score
+            differing.add("datasets")
     stable = [point for point in points if not point["diverged"]]
     changed_by = {
         "score": ("rollout.env", "rollout.options", "rollout.score", "rollout.max_steps", "rollout.episodes"),
