@@ -25,6 +25,7 @@ KINDS = (
     "swapped_colors",
     "turned_camera",
     "uneven_rows",
+    "unread_instructions",
     "wrapped_angle",
     "wrong_action",
     "wrong_convention",

@@ -103,16 +103,24 @@ class Policy:
         previous: Sequence[np.ndarray] | None = None,
         delay: int = 0,
         chunking: str | None = None,
+        anchors: np.ndarray | None = None,
     ) -> np.ndarray:
         """Predict a chunk for each observation in one pass, and return float32 (B, horizon, D).
 
         The arguments are those of `infer`, with one entry for each observation. An observation that has no
-        previous chunk gets an empty array in `previous`. No warnings are returned.
+        previous chunk gets an empty array in `previous`. No warnings are returned. `anchors`, (B, state_dim),
+        are the states to which relative actions are added, if not the observed ones.
         """
-        return self._infer(observations, noise, previous, delay, chunking)[1]
+        return self._infer(observations, noise, previous, delay, chunking, anchors)[1]
 
     def _infer(
-        self, observations: Sequence[Mapping[str, Any]], noise: Any, previous: Any, delay: Any, chunking: Any
+        self,
+        observations: Sequence[Mapping[str, Any]],
+        noise: Any,
+        previous: Any,
+        delay: Any,
+        chunking: Any,
+        anchors: np.ndarray | None = None,
     ) -> tuple[list[CheckedObservation], np.ndarray]:
         robot = self.robot
         checked = [check_observation(each, robot, self.cameras, self.default_prompt) for each in observations]
@@ -121,7 +129,8 @@ class Policy:
         encoded = planned.encoded(robot.present_state(state), robot) if planned else None
         normalized = self._sample(checked, state, self._checked_noise(noise, len(checked)), encoded)
         actions = robot.space.decode_actions(
-            robot.present_state(state), robot.normalizer.unnormalize_actions(normalized)
+            robot.present_state(state) if anchors is None else anchors,
+            robot.normalizer.unnormalize_actions(normalized),
         )
         if not np.isfinite(actions).all():
             raise NotFinite(

@@ -1,4 +1,4 @@
-"""A fixed model beside recordings that need not be its own: whether they fit, and which it has seen."""
+"""Check whether a trained model fits another dataset, and find the episodes that it has seen."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -50,6 +50,7 @@ def as_test_set(
 def refuse_a_misfit(
     trained: TrainedModel, cameras: Sequence[str], name: str, settings: DatasetConfig, store: Store
 ) -> None:
+    """Raise if a dataset's joints, cameras or rate are not the model's. Warn of smaller differences."""
     if misfits := list(_misfits(trained.robot, cameras, store)):
         listed = "".join(f"\n- {misfit}" for misfit in misfits)
         raise InputError(f"{trained.file} does not fit the dataset {name}:{listed}")
@@ -65,7 +66,7 @@ def refuse_a_misfit(
 
 
 def turned_otherwise(robot: Robot, cameras: Sequence[str], edits: Mapping[str, Any]) -> list[str]:
-    """Returns the cameras to which a store's settings give another view than the policy does."""
+    """Return the cameras that a store's settings rotate or flip differently from the policy."""
     settings = RecordingSettings(**{key: edits[key] for key in edits if key.endswith("_cameras")})
     recorded = {new: old for old, new in (settings.rename_cameras or {}).items()}
     return [
@@ -100,6 +101,7 @@ def _warn_of_another_rig(robot: Robot, name: str, settings: DatasetConfig, store
 
 
 def _misfits(robot: Robot, cameras: Sequence[str], store: Store) -> Iterator[str]:
+    """Describe each way in which a store does not fit a robot."""
     manifest = store.manifest
     for what, width, names, own_width, own_names in (
         ("state", robot.state_dim, robot.state_names, store.state_dim or 0, manifest.state_names),

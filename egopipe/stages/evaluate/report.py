@@ -1,6 +1,6 @@
-"""An evaluation in words and tables, for the terminal and for `eval.html`."""
+"""Print an evaluation, and write `eval.html`. Results of 0.1 and 0.2 lack the groups, tasks and reliance."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,9 +17,15 @@ ACTORS = {"policy": "policy", "hold_still": "hold still", "mean_action": "mean a
 CAVEAT = (
     "Action error is not task success: a policy may reach the goal by another path, or drift off this one."
 )
+_IF_IGNORED = {
+    "images": "It will miss objects that are placed anew. Train longer, crop closer with `images.crop`, or "
+    "give it less of the state.",
+    "instruction": "It will not do another task when told to. Train longer, or record tasks in one scene.",
+}
 
 
 def conclusion(dataset: str, entry: Mapping[str, Any]) -> str:
+    """Say whether the policy beats the baselines."""
     policy, still, mean = (entry["errors"][actor]["mean"] for actor in ACTORS)
     finding = {
         (True, True): "beats both baselines",
@@ -34,6 +40,7 @@ def conclusion(dataset: str, entry: Mapping[str, Any]) -> str:
 
 
 def coverage(entry: Mapping[str, Any]) -> str:
+    """Say what the errors were measured on."""
     policy, still = (entry["errors"][actor]["per_episode"] for actor in ("policy", "hold_still"))
     wins = sum(ours < theirs for ours, theirs in zip(policy, still, strict=True))
     return (
@@ -43,26 +50,63 @@ def coverage(entry: Mapping[str, Any]) -> str:
     )
 
 
-def joint_rows(entry: Mapping[str, Any]) -> Rows:
+def warnings_of(entry: Mapping[str, Any]) -> list[str]:
+    """Return the warnings about one dataset's result: seen episodes, and inputs that the policy ignores."""
+    found = [entry["warning"]] if entry.get("warning") else []
+    for key, swap in entry.get("reliance", {}).items():
+        if swap["ignored"] and key in _IF_IGNORED:
+            found.append(
+                f"The policy ignores its {key}: with another sample's, its error is {swap['ratio']:.2f} "
+                f"times as large. {_IF_IGNORED[key]}"
+            )
+    return found
+
+
+def tables_of(entry: Mapping[str, Any]) -> dict[str, Rows]:
+    """Return one dataset's tables by their titles, without those that would say nothing."""
     errors = [entry["errors"][actor] for actor in ACTORS]
-    figures = [*zip(*(each["per_joint"] for each in errors), strict=True), [each["mean"] for each in errors]]
-    rows = [["joint", *ACTORS.values(), "beats holding still"]]
-    for name, (policy, still, mean) in zip([*entry["joints"], "all"], figures, strict=True):
+    by_joint = [*zip(*(each["per_joint"] for each in errors), strict=True), [each["mean"] for each in errors]]
+    tables = {"Error by joint": _error_rows("joint", zip([*entry["joints"], "all"], by_joint, strict=True))}
+    if len(groups := entry.get("groups", ())) > 1:
+        by_group = ((group, [each["per_group"][group] for each in errors]) for group in groups)
+        tables["Error by group of joints"] = _error_rows("group", by_group)
+    if len(tasks := errors[0].get("per_task", ())) > 1:
+        rows = [["task", *groups]]
+        for task in tasks:
+            policy, still = (each["per_task"][task]["per_group"] for each in errors[:2])
+            rows.append([task, *(f"{policy[group]:.3g} ({still[group]:.3g})" for group in groups)])
+        tables["Error by task, with that of holding still in brackets"] = rows
+    if swaps := entry.get("reliance"):
+        rows = [["swapped", "error before", "error after", "ratio", "used"]]
+        for key, swap in swaps.items():
+            figures = (f"{swap[name]:.3g}" for name in ("error", "swapped_error", "ratio"))
+            rows.append([key, *figures, "no" if swap["ignored"] else "yes"])
+        tables["Error when an input comes from another sample"] = rows
+    return tables
+
+
+def _error_rows(heading: str, named_errors: Iterable[tuple[str, Sequence[float]]]) -> Rows:
+    rows = [[heading, *ACTORS.values(), "beats holding still"]]
+    for name, (policy, still, mean) in named_errors:
         beats = "yes" if policy < still else "no"
         rows.append([name, *(f"{error:.3g}" for error in (policy, still, mean)), beats])
     return rows
 
 
 def print_evaluation(result: Mapping[str, Any]) -> None:
+    """Print each dataset's tables, warnings and conclusion."""
     console = Terminal()
     for name, entry in result["datasets"].items():
-        print_rows(console, f"{result['run']} on {name}", joint_rows(entry))
+        console.print(Text(f"{result['run']} on {name}", "bold"), soft_wrap=True)
+        for title, rows in tables_of(entry).items():
+            print_rows(console, title, rows)
         console.print(Text(coverage(entry)), soft_wrap=True)
-        if entry.get("warning"):
-            console.print(Text(f"Warning: {entry['warning']}", "bold yellow"), soft_wrap=True)
+        for warning in warnings_of(entry):
+            console.print(Text(f"Warning: {warning}", "bold yellow"), soft_wrap=True)
         passes = entry["beats_hold_still"] and entry["beats_mean_action"]
         console.print(Text(conclusion(name, entry), "bold green" if passes else "bold red"), soft_wrap=True)
-    console.print(Text(CAVEAT + " The data is generated." * result["generated_data"]), soft_wrap=True)
+    generated = " The data is generated." if result["generated_data"] else ""
+    console.print(Text(CAVEAT + generated), soft_wrap=True)
 
 
 _COLOURS = {"policy": "#2f6fbd", "hold_still": "#d9730d", "mean_action": "#8a94a3"}
@@ -76,7 +120,8 @@ def write_evaluation_report(path: Path, result: Mapping[str, Any], motions: Mapp
             "entry": entry,
             "conclusion": conclusion(name, entry),
             "coverage": coverage(entry),
-            "joints": joint_rows(entry),
+            "warnings": warnings_of(entry),
+            "tables": tables_of(entry),
             "error_plots": _error_plots(entry),
             "motion": motions[name],
             "motion_plots": _motion_plots(motions[name]),

@@ -1,4 +1,4 @@
-"""Sampling a model on episodes that it has not seen, and writing `eval.json` and `eval.html`."""
+"""Evaluate a model on episodes that it has not seen, and write `eval.json` and `eval.html`."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,6 +18,7 @@ from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import choose_from, identity, read_model_file, read_provenance
 from egopipe.stages.convert.run import converted_store
 from egopipe.stages.evaluate.other_data import as_test_set
+from egopipe.stages.evaluate.reliance import reliance
 from egopipe.stages.evaluate.report import conclusion, write_evaluation_report
 from egopipe.stages.evaluate.scores import Motion, motion, score
 from egopipe.stages.train.run import training_sets, use_threads
@@ -28,11 +29,13 @@ EVAL_FORMAT_VERSION = 1
 
 
 def trained_policy(dag: Dag, run: str, dataset: str) -> Policy:
+    """Load a run's trained model, to act as one of its datasets."""
     device = choose_device(dag.run(run).train.device)
     return load_policy(dag.step("train", run).output(MODEL), dataset=dataset, device=str(device))
 
 
 def run_evaluation(dag: Dag, run: str, build: Build) -> None:
+    """Evaluate a run's model on the held-out episodes of each of its datasets."""
     use_threads(dag.threads_of(run))
     settings, sets = dag.run(run), training_sets(dag, run)
     scores, motions = {}, {}
@@ -42,11 +45,11 @@ def run_evaluation(dag: Dag, run: str, build: Build) -> None:
             console.warn(f"No episode of {name} is held out, so the policy is not evaluated on it.")
             continue
         policy = trained_policy(dag, run, name)
-        # The model's own statistics, as a file that the run names may have changed since it was trained.
+        # Use the model's own statistics, since a file that the run names may have changed by now.
         dataset = replace(
             dataset, robot=replace(dataset.robot, stats=policy.robot.stats, actions=policy.robot.actions)
         )
-        scores[name] = score(policy, dataset, settings)
+        scores[name] = score(policy, dataset, settings) | {"reliance": reliance(policy, dataset, settings)}
         motions[name] = motion(policy, dataset, settings, scores[name]["episodes"][0])
         del policy  # two copies of a large model may not fit the device
     about = {
@@ -66,7 +69,7 @@ def evaluate_file(
     device: str,
     build: Build,
 ) -> None:
-    """The model brings its own statistics and action settings, and the datasets only their recordings."""
+    """Evaluate a model file on any datasets. It keeps its own statistics and action settings."""
     use_threads(dag.threads)
     content, scores, motions, generated = read_model_file(file), {}, {}, False
     settings = content.settings.model_copy(
@@ -78,7 +81,9 @@ def evaluate_file(
         )
         policy, store = policy_of(trained, str(usable_device(device)), seed=0), converted_store(dag, name)
         dataset, facts = as_test_set(trained, policy.cameras, dag, name, store)
-        scores[name] = score(policy, dataset, settings) | facts
+        scores[name] = (
+            score(policy, dataset, settings) | facts | {"reliance": reliance(policy, dataset, settings)}
+        )
         motions[name] = motion(policy, dataset, settings, scores[name]["episodes"][0])
         generated |= store.manifest.generated or trained.robot.generated
         del policy

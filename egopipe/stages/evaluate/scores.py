@@ -1,5 +1,6 @@
-"""A policy's action error on held-out episodes, beside that of two baselines."""
+"""Compute a policy's action error on held-out episodes, and that of two baselines."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +18,12 @@ from egopipe.stages.evaluate.chunks import (
     spread_start_frames,
     usable_frames,
 )
+from egopipe.stages.evaluate.groups import joint_groups
 from egopipe.training.datasets import TrainingSet
 
 
 def action_names(robot: Robot) -> list[str]:
+    """Name each dimension of the recorded action."""
     if isinstance(poses := robot.space.convention, PoseConvention):
         return [f"{owner}_{part}" for owner in poses.owners(robot.action_names) for part in poses.arms.parts]
     _, names = robot.space.names(None, tuple(robot.action_names or ()))
@@ -36,7 +39,7 @@ def error_names(robot: Robot) -> list[str]:
 
 
 def absolute_errors(actions: np.ndarray, recorded: np.ndarray, arms: Arms | None) -> np.ndarray:
-    """Take the error of each joint. A rotation has one angle, since it can be written in two ways."""
+    """Return each joint's error. A rotation's is one angle, since q and -q are the same rotation."""
     actions, recorded = np.broadcast_arrays(actions.astype(np.float64), recorded.astype(np.float64))
     return arms.errors(actions, recorded) if arms else np.abs(actions - recorded)
 
@@ -51,6 +54,7 @@ class Baselines:
 
 
 def baselines(dataset: TrainingSet, chunks: Chunks) -> Baselines:
+    """Return what holding still and the mean action would do at each chunk's start."""
     robot, state = dataset.robot, chunks.state
     if robot.space.arms:
         # A mean pose in the world would mean nothing for a person who walks about, so it is the model's view.
@@ -67,9 +71,9 @@ def baselines(dataset: TrainingSet, chunks: Chunks) -> Baselines:
 
 
 def _mean_and_following_state(dataset: TrainingSet) -> tuple[np.ndarray, np.ndarray]:
-    """The mean action, and the dimensions in which the state lies nearer to the action than that mean does.
+    """Return the mean action, and the dimensions in which the state predicts the action better.
 
-    Elsewhere the state is another quantity or in other units, and holding it would be a straw man.
+    Elsewhere the state is another quantity or in other units, so holding it would be a weak baseline.
     """
     count = 0
     total, squares, from_state = np.zeros((3, dataset.robot.action_dim))
@@ -107,14 +111,17 @@ class Motion:
 
 
 def score(policy: Policy, dataset: TrainingSet, run: RunConfig) -> dict[str, Any]:
-    """Take the policy's and the baselines' mean absolute errors, over the steps within their episode."""
+    """Return the mean absolute errors of the policy and the baselines. Padded steps do not count."""
     robot = dataset.robot
     starts = spread_start_frames([dataset], dataset.held_out_ids, run.evaluate.samples)
     chunks = sample_chunks(policy, dataset, starts, run)
     plain = baselines(dataset, chunks)
     actors = {"policy": chunks.predicted, "hold_still": plain.hold_still, "mean_action": plain.mean_action}
+    names, arms = error_names(robot), robot.space.arms
+    spreads = absolute_errors(plain.mean_action, chunks.recorded, arms)[chunks.valid].mean(axis=0)
+    groups = joint_groups(names, spreads)
     errors = {
-        actor: _averages(absolute_errors(actions, chunks.recorded, robot.space.arms), chunks)
+        actor: _averages(absolute_errors(actions, chunks.recorded, arms), chunks, groups)
         for actor, actions in actors.items()
     }
     return {
@@ -122,7 +129,8 @@ def score(policy: Policy, dataset: TrainingSet, run: RunConfig) -> dict[str, Any
         "beats_mean_action": errors["policy"]["mean"] < errors["mean_action"]["mean"],
         "chunks": len(chunks.frame),
         "episodes": list(starts),
-        "joints": error_names(robot),
+        "joints": names,
+        "groups": {group: [names[joint] for joint in joints] for group, joints in groups.items()},
         "seconds_ahead": (frames_ahead(robot.space) / robot.fps).tolist(),
         "holds_previous_action": [
             name for name, holds in zip(action_names(robot), plain.holds_state, strict=True) if not holds
@@ -131,10 +139,19 @@ def score(policy: Policy, dataset: TrainingSet, run: RunConfig) -> dict[str, Any
     }
 
 
-def _averages(errors: np.ndarray, chunks: Chunks) -> dict[str, Any]:
+def _averages(errors: np.ndarray, chunks: Chunks, groups: Mapping[str, list[int]]) -> dict[str, Any]:
+    """Average errors of shape (N, horizon, D) in each way that `eval.json` reports."""
     valid, over_joints = chunks.valid, errors.mean(axis=-1)
+
+    def summary(counted: np.ndarray) -> dict[str, Any]:
+        per_group = {group: float(errors[counted][:, joints].mean()) for group, joints in groups.items()}
+        return {"mean": float(over_joints[counted].mean()), "per_group": per_group}
+
     return {
-        "mean": float(over_joints[valid].mean()),
+        **summary(valid),
+        "per_task": {
+            str(task): summary(valid & (chunks.task == task)[:, None]) for task in np.unique(chunks.task)
+        },
         "per_joint": errors[valid].mean(axis=0).tolist(),
         "per_step": [
             float(column[kept].mean()) if kept.any() else None

@@ -1,4 +1,4 @@
-"""What an evaluation depends on. torch is imported only if there is something to compute."""
+"""Plan the `evaluate` step. torch is imported only if there is something to compute."""
 
 import statistics
 from collections.abc import Mapping
@@ -30,6 +30,7 @@ def metrics(result: Mapping[str, Any]) -> dict[str, float]:
 
 
 def evaluation(dag: Dag, run: str) -> Step:
+    """Return the step that evaluates a run's model on its held-out episodes."""
     training, settings = dag.step("train", run), dag.run(run)
 
     def recipe(_: FileDigests) -> Recipe:
@@ -54,7 +55,7 @@ def of_checkpoint(
     ema: bool | None = None,
     device: str = "auto",
 ) -> Step:
-    """Evaluate a model file as it is. `robots` maps each dataset to the robot that acts in it."""
+    """Return the step that evaluates a model file. `robots` maps each dataset to the robot to act as."""
     if not file.is_file():
         raise InputError(f"{file} is no file. Name a model.ckpt or a snapshot that `egopipe train` wrote.")
     stores = {name: dag.step("convert", name) for name in robots}

@@ -1,4 +1,4 @@
-"""Starting several ranks on this machine, through torchrun."""
+"""Start several ranks on this machine, through torchrun."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""What each rank of a training does: run the loop, then write the model and its report."""
+"""Train on one rank: run the loop, then write the model and its report."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""What a training depends on, and which processes do it. A finished run returns without importing torch."""
+"""Plan the `train` step, and start its processes. A finished run returns without importing torch."""
 
 import os
 from collections.abc import Iterable
@@ -30,7 +30,7 @@ START = "the checkpoint in init_from"
 
 
 def train(dag: Dag, run: str, devices: int = 1) -> None:
-    """`egopipe train`, in the process that the user started or in one of its ranks."""
+    """Run `egopipe train`, in the process that the user started or in one of its ranks."""
     rank, step = launched_rank()[0], dag.step("train", run)
     launches = devices > 1 and "LOCAL_RANK" not in os.environ
     if launches or rank > 0:
@@ -50,6 +50,7 @@ def train(dag: Dag, run: str, devices: int = 1) -> None:
 
 
 def training(dag: Dag, run: str) -> Step:
+    """Return the step that trains a run."""
     settings, artifact = dag.run(run), dag.artifact("train", dag.layout.run(run))
     _refuse_its_own_snapshot(run, settings.init_from, artifact.folder)
     needs = [dag.step("convert", name) for name in settings.shares]
@@ -58,10 +59,14 @@ def training(dag: Dag, run: str) -> Step:
     needs += [producer for file in named if file and (producer := dag.producer(file))]
 
     def check_data() -> None:
-        from egopipe.stages.convert.run import refuse_wrong_data
+        from egopipe.stages.convert.run import converted_store, refuse_wrong_data
+        from egopipe.stages.train.instructions import refuse_unread_instructions
 
         for name in settings.shares:
             refuse_wrong_data(dag, name)
+            refuse_unread_instructions(
+                settings.model, name, dag.config.dataset(name), converted_store(dag, name)
+            )
 
     def prepare() -> None:
         """Refuse wrong data before its statistics are computed. A finished model stays usable."""
@@ -139,6 +144,8 @@ def _refuse_its_own_snapshot(run: str, init_from: str | None, folder: Path) -> N
 
 
 def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests) -> Recipe:
+    """Return the settings and the input hashes that decide a run's model."""
+
     def digest_of(file: str) -> str:
         if producer := dag.producer(file):
             return producer.output_digest(producer.artifact.outputs[0])
@@ -186,6 +193,7 @@ def _cameras(dag: Dag, dataset: str) -> Cameras:
 
 
 def require_actions(dag: Dag, datasets: Iterable[str]) -> None:
+    """Convert the datasets if necessary, and raise if one has no actions."""
     for dataset in datasets:
         if ensure_store(dag, dataset).action_dim is None:
             raise InputError(

@@ -27,9 +27,10 @@ def test_the_error_is_that_of_the_served_policy_and_a_repeat_computes_nothing(pr
             recorded = episode.action[frame : frame + 4]
             errors += list(abs(actions[: len(recorded)] - recorded))
     assert entry["errors"]["policy"]["per_joint"] == pytest.approx(np.mean(errors, axis=0), rel=1e-4)
+    assert list(entry["reliance"]) == ["images", "state", "instruction"]
     assert (result["format_version"], result["beats_hold_still"]) == (1, False)
     page = (results / "pi05/eval.html").read_text()
-    assert page.count("data:image/svg+xml") == 2 == page.count(" src=")
+    assert page.count(' src="data:image/svg+xml') == 2 == page.count(" src=")
     for text in page, capsys.readouterr().out, result["summary"]:
         assert "does not beat holding still" in text
 
