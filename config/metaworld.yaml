@@ -13,6 +13,7 @@ datasets:
 runs:
   mt50:
     datasets: {mt50: 1.0}
+    # To follow rewordings, add `text_encoder: sentence-transformers/all-MiniLM-L6-v2`, and the extra `text`.
     model: {name: compact}
     train: {steps: 30000}
-    rollout: {env: metaworld, episodes: 20, execute: 4}  # episodes of each task
+    rollout: {env: metaworld, episodes: 20}  # episodes of each task

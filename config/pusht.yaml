@@ -23,30 +23,11 @@ runs:
     datasets: {pusht: 1.0}
     model: {name: compact, mask_padded_steps: true}
     normalization: zscore
-    train: {steps: 7000, schedule: wsd, decay_share: 0.7}
+    train: {steps: 10000, schedule: wsd, decay_share: 0.7}
     rollout: &protocol {env: pusht, episodes: 500, seed: 100000, execute: 8}
   pusht_quick:  # a minute's training
     <<: *compact
-    model:
-      name: compact
-      mask_padded_steps: true
-      channels: 16
-      keypoints: 8
-      depth: 3
-      time_alpha: 3
-      temperature: 0.8
-      dropout: 0  # in five epochs it learns nothing by heart
-      input_noise: 0
-      shift: 0
-    train:
-      steps: 1200
-      batch_size: 96
-      lr: 7e-3
-      weight_decay: 0.03
-      muon_iterations: 3
-      warmup_steps: 30
-      schedule: wsd
-      decay_share: 0.7
+    train: {steps: 1500, schedule: wsd, decay_share: 0.7}
   pusht_late:  # the same policy, trained on for chunks that arrive late
     <<: *compact
     init_from: results/pusht/model.ckpt

@@ -16,12 +16,13 @@ from egopipe.config.runs import RunConfig
 from egopipe.data.proposal import Choice, propose_actions
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import SIM_SOURCE, Layout, local_source, portable_source
+from egopipe.models.compact.settings import USUAL_SIDE
 from egopipe.sim.registry import read_source
 from egopipe.stages.convert.crops import propose_for_source
 from egopipe.stages.convert.survey import Surveyed, refusal, survey
 
 _PASSES, _FEWEST_STEPS, _MOST_STEPS = 30, 1000, 30_000
-_ROLLOUT_EPISODES, _EXECUTED = 20, 4
+_ROLLOUT_EPISODES, _EXECUTED = 20, 8
 
 _OTHER_RUNS = """
   # Larger architectures at a tiny size, which shows only that they run on this data.
@@ -73,7 +74,7 @@ def first_config(source: str, folder: Path) -> tuple[str, str]:
         {"source": source, "actions": {key: choice.value for key, choice in actions.items()}}
     )
     if cameras:
-        dataset["images"] = _images(sound, settings, defaults)
+        dataset["images"] = _images(sound, settings)
     dataset["actions"] = actions
     if settings.actions.delta or settings.actions.convention not in ("none", "aloha"):
         dataset["stats"] = {
@@ -96,16 +97,14 @@ def first_config(source: str, folder: Path) -> tuple[str, str]:
     return heading + text + others, f"results/compact/{'rollout' if is_simulated else 'eval'}.json"
 
 
-def _images(sound: Sequence[Surveyed], settings: DatasetConfig, run: RunConfig) -> Tree:
+def _images(sound: Sequence[Surveyed], settings: DatasetConfig) -> Tree:
     crops = propose_for_source(sound, settings, usable_cores())
     reason = "no camera is fixed with all that changes in a part of its frames"
     if crops:
         reason = "left, top, right, bottom around all that changes; the dataset's page shows it"
     return {
         "crop": Choice({camera: list(edges) for camera, edges in crops.items()} or None, reason),
-        "size": Choice(
-            run.model.model_dump()["image_size"], "what compact reads; larger frames only slow it"
-        ),
+        "size": Choice(USUAL_SIDE, "what compact reads; larger frames only slow it"),
     }
 
 

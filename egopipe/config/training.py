@@ -37,7 +37,16 @@ class TrainSettings(Section):
         }
     )
     UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset(
-        {"micro_batch", "optimizer", "muon_iterations", "schedule", "decay_share", "decay_steps", "extends"}
+        {
+            "micro_batch",
+            "optimizer",
+            "muon_iterations",
+            "schedule",
+            "decay_share",
+            "decay_steps",
+            "extends",
+            "state",
+        }
     )
 
     steps: Annotated[Count, Limit(1_000_000_000)] = 30_000
@@ -76,6 +85,9 @@ class TrainSettings(Section):
     """Largest gradient norm; null does not clip."""
     ema: Share | None = 0.99
     """Decay of the moving average of the weights, which is what gets served. Null keeps none."""
+    state: Literal["auto", "shown", "hidden"] = "shown"
+    """Whether the model gets the state, in training and afterwards. Without it, a policy has to look. auto
+    hides it where the actions are steps or velocities, and a camera shows the scene."""
     seed: Annotated[Integer, Field(ge=0)] = 0
     """Seed of the initial weights, the sample order, the augmentation and the noise."""
     precision: Literal["auto", "float32", "tf32", "bfloat16", "float16"] = "auto"

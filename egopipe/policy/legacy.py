@@ -1,7 +1,8 @@
 """Read the header of a model file of any version, and upgrade it to the current form.
 
 Version 1, which release 0.1 wrote, lacks the cameras' roles and the recorded ranges. Its settings may also
-exceed the limits that a config now has.
+exceed the limits that a config now has. Files before release 0.3 lack keys whose defaults would now give
+`compact` another network.
 """
 
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from egopipe.actions.joints import GRIPPERS
 from egopipe.config.base import without_limits
 from egopipe.config.legacy import implied_roles
 from egopipe.config.runs import RunConfig
+from egopipe.models.compact.settings import AS_IN_0_2
 from egopipe.policy.recorded import RecordedRanges, range_of
 from egopipe.policy.robot import Robot
 
@@ -21,8 +23,14 @@ from egopipe.policy.robot import Robot
 @without_limits()
 def read_header(stored: Mapping[str, Any]) -> tuple[RunConfig, list[Robot]]:
     """Return the run's settings and the robots of a loaded model file."""
-    settings = RunConfig.model_validate(stored["settings"])
+    settings = RunConfig.model_validate(_upgraded_settings(stored["settings"]))
     return settings, [_upgraded_robot(robot, settings) for robot in stored["robots"]]
+
+
+def _upgraded_settings(stored: Mapping[str, Any]) -> dict[str, Any]:
+    if stored["model"]["name"] != "compact":
+        return dict(stored)
+    return {**stored, "model": AS_IN_0_2 | stored["model"], "train": {"state": "shown"} | stored["train"]}
 
 
 def _upgraded_robot(stored: Mapping[str, Any], settings: RunConfig) -> Robot:

@@ -46,6 +46,7 @@ class Robot:
     history: Sequence[int] | None = None  # the observation window, as in the model's `Window.history`
     intake: InputTransform | None = None  # None if observations were stored as the robot sends them
     recorded: RecordedRanges = field(default_factory=RecordedRanges)
+    hides_state: bool = False  # the model gets zeros in its place
 
     def view(self, camera: str) -> tuple[int, str | None]:
         """Return the rotation in degrees and the flip that the policy applies to a camera's images."""
@@ -149,6 +150,8 @@ def pack_observation(
     """
     cameras = [name for name in model.cameras(robot.name) if name in present and present[name].any()]
     normalized = robot.normalizer.state(robot.space.encode_state(state))
+    if robot.hides_state:
+        normalized = np.zeros_like(normalized)
     context = model.host_context(robot.name, prompts, normalized, {name: present[name] for name in cameras})
     return PackedObservation(
         embodiment=robot.name,

@@ -1,7 +1,7 @@
 """A run's datasets, each with its held-out split and its statistics."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from egopipe.data.store import Store, StoredEpisode
 from egopipe.policy.input_transform import input_transform_of
 from egopipe.policy.recorded import recorded_in
 from egopipe.policy.robot import Robot
+from egopipe.training.state_guard import hides_state
 
 
 @dataclass(frozen=True)
@@ -146,7 +147,7 @@ def training_set(
     )
     return TrainingSet(
         store,
-        robot,
+        replace(robot, hides_state=hides_state(run.train.state, robot, store, training)),
         run.shares[name],
         training,
         held_out,

@@ -112,5 +112,10 @@ def announce(model: PolicyModel, run: RunConfig, robots: Sequence[Robot], state_
     for robot in robots:
         if roles := [f"{name} ({robot.role(name)})" for name in robot.cameras]:
             console.notice(f"Cameras of {robot.name}: {', '.join(roles)}. camera_roles sets their roles.")
+        if robot.hides_state:
+            console.notice(
+                f"The state of {robot.name} is hidden from the model, so that it learns to look. If the "
+                "cameras miss something that the state tells, such as a force, set train.state: shown."
+            )
         if unused := sorted(set(robot.cameras) - set(model.cameras(robot.name))):
             console.warn(f"The model does not read these cameras of {robot.name}: {', '.join(unused)}.")

@@ -8,7 +8,6 @@ import yaml
 
 from egopipe import open_store
 from egopipe.data.sources.episode import frames_at
-from egopipe.models.compact.settings import CompactSettings
 from egopipe.stages.convert.encoding import to_rgb
 from tests.support.coded import coded_frames, write_video
 from tests.support.formats import write_aloha, write_replay
@@ -54,7 +53,7 @@ def test_the_config_has_the_crop_and_the_models_size_and_its_page_shows_the_crop
     assert list(config["runs"]) == ["compact", "pi05", "hpt"]
     assert config["runs"]["compact"]["model"] == {"name": "compact"}
     images = config["datasets"]["007"]["images"]
-    assert (list(images["crop"]), images["size"]) == (["no"], CompactSettings().image_size)
+    assert (list(images["crop"]), images["size"]) == (["no"], 128)
     assert_holds_the_scene(images["crop"]["no"])
 
     project.say("convert", "--dataset", "007")

@@ -16,7 +16,12 @@ from tests.support.rollouts import toy_robot, write_toy_model
 ROBOT = toy_robot(actions={"horizon": 7, "delta": "0-1"}, per_step=True, normalization="zscore")
 OBSERVATION = random_observation(ROBOT)
 LEFT = np.random.default_rng(3).uniform(0, 1, (5, 2)).astype(np.float32)
-MODELS = {"compact": {}, "pi05": {}, "hpt": {"heads": "shared", "action_slots": {"arm": (3, 1)}}}
+# With random weights, guidance needs a network that predicts the velocity, as this loss makes compact do.
+MODELS = {
+    "compact": {"loss": "squared"},
+    "pi05": {},
+    "hpt": {"heads": "shared", "action_slots": {"arm": (3, 1)}},
+}
 
 
 def written(path, name, **settings):

@@ -63,6 +63,31 @@ CONFIG_0_2 = {
 }
 
 
+# What CHANGELOG.md says to write, so that a run of `compact` stays as release 0.2 trained it.
+COMPACT_OF_0_2 = {
+    "model": {
+        "image_size": 96,
+        "channels": 24,
+        "keypoints": 16,
+        "width": 96,
+        "depth": 4,
+        "dropout": 0.1,
+        "vision_depth": 1,
+        "steering": False,
+        "loss": "squared",
+    },
+    "train": {"steps": 2000, "batch_size": 128, "lr": 1.4e-2, "state": "shown"},
+}
+
+
+def keep_compact_as_it_was(file):
+    config = yaml.safe_load(file.read_text())
+    for run in config["runs"].values():
+        if run["model"]["name"] == "compact":
+            run |= {section: keys | run.get(section, {}) for section, keys in COMPACT_OF_0_2.items()}
+    file.write_text(yaml.safe_dump(config, sort_keys=False))
+
+
 @dataclass(frozen=True)
 class ReleasedProject:
     config: dict

@@ -10,6 +10,7 @@ import yaml
 from egopipe.config.loading import load_config
 from egopipe.config.yaml_text import parse_yaml
 from egopipe.stages.table import open_dag
+from tests.release.projects import keep_compact_as_it_was
 from tests.release.versions import COMMITS, HERE
 
 INPUTS = (
@@ -48,5 +49,8 @@ def test_every_step_keeps_its_released_fingerprint(release, tmp_path, monkeypatc
     assert released_fingerprints(release, tmp_path) == pinned, "the pinned values must be the release's own"
 
     monkeypatch.chdir(tmp_path)
+    if "train compact" in pinned:  # its defaults have changed, so it is stale unless the config undoes that
+        assert open_dag(load_config()).step("train", "compact").recipe.fingerprint != pinned["train compact"]
+        keep_compact_as_it_was(tmp_path / "config/config.yaml")
     found = {step.label: step.recipe.fingerprint for step in open_dag(load_config()).all_steps()}
     assert {label: found.get(label) for label in pinned} == pinned

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.release.projects import PROJECTS, STOPPED_AT, TWINS_CONFIG
+from tests.release.projects import PROJECTS, STOPPED_AT, TWINS_CONFIG, keep_compact_as_it_was
 from tests.support.once import built_once
 from tests.support.projects import Project
 
@@ -29,7 +29,10 @@ def original(release, made, tmp_path_factory):
 
 @pytest.fixture
 def upgraded(original, tmp_path):
-    return shutil.copytree(original, tmp_path / "project")
+    project = shutil.copytree(original, tmp_path / "project")
+    for config in ("config/config.yaml", TWINS_CONFIG):
+        keep_compact_as_it_was(project / config)
+    return project
 
 
 def finished_work(project):

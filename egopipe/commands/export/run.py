@@ -164,10 +164,11 @@ def _facts_of(trained: "TrainedModel") -> dict[str, Any]:
 
 
 def _only_egopipe_knows(robot: "Robot") -> list[str]:
-    """List the action settings for which the other libraries have no step."""
+    """List the settings for which the other libraries have no step."""
     actions = robot.actions
     used = {
         "Its delta subtracts other dimensions of the state than the action's own": actions.delta_from,
+        "train.state hides the state from it": robot.hides_state,
         "actions.wrap is set": actions.wrap,
         "actions.gripper_range is set": actions.gripper_range,
         "It has Mobile ALOHA's base under `convention: aloha`": actions.convention == "aloha"

@@ -12,6 +12,8 @@ from torch.nn import functional
 
 from egopipe.models import flow
 from egopipe.models.compact.settings import TASKS_ASSET, CompactSettings
+from egopipe.models.compact.tasks import Tasks
+from egopipe.models.compact.vision import KeypointEncoder, encoded_width
 from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation
 from egopipe.models.layers import linears_to_bfloat16
 
@@ -19,57 +21,7 @@ _TIME_FREQUENCIES = 8
 # Near time 0, a small error in a predicted chunk is a huge one in its velocity. Earlier times get the
 # weight of this one.
 _LEAST_WEIGHTED_TIME = 0.2
-_STRIDE = 8  # pixels between two cells of an encoder's last feature map
-_FRAME_EDGE = 2.5  # a keypoint's coordinate at the edge, which roughly matches a normalized state's spread
 _OBSERVATION_GAIN = 3.0  # small moves of a keypoint matter, so the first layer starts out sensitive to them
-
-
-def _convolution(inputs: int, outputs: int, side: int, stride: int, padding: int) -> nn.Sequential:
-    convolution = nn.Conv2d(inputs, outputs, side, stride, padding, bias=False)
-    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
-
-
-def _shifted(images: Tensor, shift: Tensor) -> Tensor:
-    """Shift all images by the same (rows, columns), repeating their border.
-
-    A separate shift for each image would take several times as long.
-    """
-    side, device = images.shape[-1], images.device
-    rows, columns = (torch.arange(side, device=device) + shift[:, None]).clamp(0, side - 1)
-    # The flat index of each shifted pixel's three values, in channels-last order.
-    values = (rows[:, None] * side + columns)[..., None] * 3 + torch.arange(3, device=device)
-    moved = images.permute(0, 2, 3, 1).flatten(1).gather(1, values.flatten().expand(len(images), -1))
-    return moved.unflatten(1, (side, side, 3)).permute(0, 3, 1, 2)
-
-
-class KeypointEncoder(nn.Module):
-    """Encodes an image as the position of each learned feature, by a spatial softmax."""
-
-    def __init__(self, settings: CompactSettings) -> None:
-        super().__init__()
-        channels, first = settings.channels, max(1, settings.channels // 3)
-        self.patches = _convolution(3, first, side=4, stride=4, padding=0)
-        self.halve = _convolution(first, channels, side=4, stride=2, padding=1)
-        self.refine = _convolution(channels, channels, side=3, stride=1, padding=1)
-        self.scores = nn.Conv2d(channels, settings.keypoints, 1, bias=False)
-
-    def forward(self, images: Tensor, shift: Tensor | None = None) -> Tensor:
-        """Map images (N, 3, S, S) to keypoint coordinates (N, 2 * keypoints).
-
-        `shift` moves the images by (rows, columns), and the keypoints are moved back. The convolutions
-        then see other patches, which prevents overfitting, while the coordinates stay correct.
-        """
-        if shift is not None:
-            images = _shifted(images, shift)
-        features = self.halve(self.patches(images.contiguous(memory_format=torch.channels_last)))
-        scores = self.scores(features + self.refine(features)).float()
-        # Spatial softmax: a keypoint is the mean position under the softmax of its score map.
-        sides = [torch.linspace(-_FRAME_EDGE, _FRAME_EDGE, n, device=images.device) for n in scores.shape[2:]]
-        with torch.autocast(images.device.type, enabled=False):
-            keypoints = scores.flatten(2).softmax(2) @ torch.cartesian_prod(*sides)
-        if shift is not None:
-            keypoints = keypoints + shift * (2 * _FRAME_EDGE / (_STRIDE * (len(sides[0]) - 1)))
-        return keypoints.flatten(1)
 
 
 class GatedBlock(nn.Module):
@@ -102,15 +54,15 @@ class FlowBlock(nn.Module):
 class EmbodimentLayers(nn.Module):
     """One embodiment's encoders and its input and output layers. The MLPs between them are shared."""
 
-    def __init__(self, settings: CompactSettings, embodiment: Embodiment) -> None:
+    def __init__(self, settings: CompactSettings, embodiment: Embodiment, tasks: int) -> None:
         super().__init__()
         self.embodiment = embodiment
-        inputs = settings.frames * (embodiment.state_dim + 2 * settings.keypoints * len(embodiment.cameras))
+        inputs = settings.frames * (embodiment.state_dim + encoded_width(settings) * len(embodiment.cameras))
         chunk = embodiment.horizon * embodiment.action_dim
         # To predict a velocity, the MLP must be wide enough to carry all of the chunk's noise through.
         # Otherwise it predicts the clean chunk, from which the velocity follows.
-        self.predicts_velocity = 2 * chunk <= settings.width
-        self.encoders = nn.ModuleList(KeypointEncoder(settings) for _ in embodiment.cameras)
+        self.predicts_velocity = settings.loss == "squared" and 2 * chunk <= settings.width
+        self.encoders = nn.ModuleList(KeypointEncoder(settings, tasks) for _ in embodiment.cameras)
         self.observation_in = nn.Linear(inputs, settings.width)
         self.actions_in = nn.Linear(chunk + 2 * _TIME_FREQUENCIES, settings.width)
         self.actions_out = nn.Linear(settings.width, chunk)
@@ -129,12 +81,13 @@ class Compact(flow.FlowModel):
         self, settings: CompactSettings, embodiments: Sequence[Embodiment], assets: Mapping[str, bytes]
     ) -> None:
         super().__init__(settings, embodiments)
-        self.settings, self.image_size, self._assets = settings, settings.image_size, dict(assets)
+        self.settings, self._assets = settings, dict(assets)
+        self.image_size: int = settings.side_for(embodiments)
         self._numbers = {each.name: number for number, each in enumerate(embodiments)}
-        self._tasks = {task: row for row, task in enumerate(json.loads(assets[TASKS_ASSET]))}
-        width = settings.width
-        self.ends = nn.ModuleList(EmbodimentLayers(settings, each) for each in embodiments)
-        self.task_table = nn.Parameter(torch.zeros(len(self._tasks), width))
+        self._tasks = Tasks(settings, assets)
+        width, tasks = settings.width, len(self._tasks.texts)
+        self.ends = nn.ModuleList(EmbodimentLayers(settings, each, tasks) for each in embodiments)
+        self.task_table = nn.Parameter(torch.zeros(tasks, width))
         self.trunk = nn.Sequential(*(GatedBlock(width, settings.dropout) for _ in range(settings.depth)))
         self.blocks = nn.ModuleList(FlowBlock(width) for _ in range(settings.depth))
 
@@ -157,7 +110,7 @@ class Compact(flow.FlowModel):
     def host_context(
         self, embodiment: str, prompts: Sequence[str], state: np.ndarray, present: Mapping[str, np.ndarray]
     ) -> dict[str, Tensor]:
-        context = {"task": torch.tensor([self._task_row(prompt) for prompt in prompts])}
+        context = {"task": torch.tensor([self._tasks.row(prompt) for prompt in prompts])}
         for camera, has_frame in present.items():
             if not has_frame.all():
                 context[f"rows/{camera}"] = torch.from_numpy(np.flatnonzero(has_frame))
@@ -188,13 +141,20 @@ class Compact(flow.FlowModel):
         self, weights: Mapping[str, Tensor], assets: Mapping[str, bytes]
     ) -> dict[str, Tensor]:
         """Reorder the task embeddings for this model's tasks. A new task starts from their mean."""
-        if TASKS_ASSET not in assets or (table := weights.get("task_table")) is None:
+        if TASKS_ASSET not in assets:
             return dict(weights)
-        known = dict(zip(json.loads(assets[TASKS_ASSET]), table, strict=True))
+
+        def reordered(table: Tensor) -> Tensor:
+            known = dict(zip(json.loads(assets[TASKS_ASSET]), table, strict=True))
+            return torch.stack([known.get(task, table.mean(dim=0)) for task in self._tasks.texts])
+
         return {
-            **weights,
-            "task_table": torch.stack([known.get(task, table.mean(dim=0)) for task in self._tasks]),
+            name: reordered(weight) if name.endswith("task_table") else weight
+            for name, weight in weights.items()
         }
+
+    def prepare_for_inference(self) -> None:
+        self._tasks.allow_rewordings()
 
     def store_in_bfloat16(self) -> None:
         linears_to_bfloat16([self.trunk, self.blocks])
@@ -205,43 +165,39 @@ class Compact(flow.FlowModel):
     def _layers_of(self, embodiment: str) -> EmbodimentLayers:
         return cast(EmbodimentLayers, self.ends[self._numbers[embodiment]])
 
-    def _task_row(self, prompt: str) -> int:
-        if prompt not in self._tasks:
-            self.settings.check_prompt(prompt, list(self._tasks))
-        return self._tasks.get(prompt, 0)
-
     def _encode(
         self, observation: Observation, shift: Tensor | None = None, input_noise: Tensor | None = None
     ) -> Tensor:
         """Encode an observation as the denoiser's condition (B, 1, width)."""
         layers = self._layers_of(observation.embodiment)
-        keypoints = [
-            self._keypoints(observation, name, partial(encoder, shift=shift))
+        seen = [
+            self._encode_camera(observation, name, partial(encoder, shift=shift))
             for name, encoder in zip(layers.embodiment.cameras, layers.encoders, strict=True)
         ]
-        inputs = torch.cat([observation.state.flatten(1), *keypoints], dim=1)
+        inputs = torch.cat([observation.state.flatten(1), *seen], dim=1)
         if input_noise is not None:
             inputs = inputs + input_noise
         task = functional.embedding(observation.context["task"], self.task_table)
         return self.trunk(layers.observation_in(inputs) + task)[:, None]
 
-    def _keypoints(
-        self, observation: Observation, camera: str, encoder: Callable[[Tensor], Tensor]
+    def _encode_camera(
+        self, observation: Observation, camera: str, encoder: Callable[[Tensor, Tensor], Tensor]
     ) -> Tensor:
-        """Return one camera's keypoints, with zeros for samples that lack it.
+        """Return one camera's encoding, with zeros for samples that lack it.
 
         Absent frames do not pass through the encoder, where they would skew batch norm.
         """
         images, rows = observation.images.get(camera), observation.context.get(f"rows/{camera}")
-        state, settings = observation.state, self.settings
-        width = 2 * settings.keypoints * settings.frames
+        state, task, frames = observation.state, observation.context["task"], self.settings.frames
+        width = encoded_width(self.settings) * frames
         if images is None:  # the encoder still runs, on no rows, so that each rank has a gradient for it
-            images = state.new_zeros(0, 3, settings.image_size, settings.image_size)
+            images = state.new_zeros(0, 3, self.image_size, self.image_size)
             rows = state.new_zeros(0, dtype=torch.long)
-        if rows is None:
-            return encoder(images.flatten(0, -4)).reshape(len(state), width)
-        found = encoder(images.index_select(0, rows).flatten(0, -4)).reshape(len(rows), width)
-        return found.new_zeros(len(state), width).index_copy(0, rows, found)
+        if rows is not None:
+            images, task = images.index_select(0, rows), task.index_select(0, rows)
+        found = encoder(images.flatten(0, -4), task[:, None].expand(-1, frames).flatten())
+        found = found.reshape(len(task), width)
+        return found if rows is None else found.new_zeros(len(state), width).index_copy(0, rows, found)
 
     def _velocity(
         self,
@@ -268,8 +224,10 @@ class Compact(flow.FlowModel):
         shift = example.draws["shift"][0] if self.training and self.settings.shift else None
         input_noise = example.draws["input_noise"] if self.training and self.settings.input_noise else None
         velocity_at = partial(self._velocity, layers, self._encode(example.observation, shift, input_noise))
-        losses = self.flow_losses(velocity_at, example)
+        absolute = self.settings.loss == "absolute"
+        losses = self.flow_losses(velocity_at, example, absolute=absolute)
         if not layers.predicts_velocity:
             time = example.draws["time"].view(losses.shape)
-            losses = losses * (time / _LEAST_WEIGHTED_TIME).clamp(max=1).square()
+            weights = (time / _LEAST_WEIGHTED_TIME).clamp(max=1)
+            losses = losses * (weights if absolute else weights.square())
         return losses.mean(dim=1)

@@ -17,37 +17,51 @@ if TYPE_CHECKING:
     from egopipe.models.interface import Embodiment
 
 TASKS_ASSET = "tasks.json"
+USUAL_SIDE = 128  # of the frames that it reads
+_LEAST_SIDE = 16
 TRAIN: dict[str, Any] = {
     "steps": 2000,
-    "batch_size": 128,
+    "batch_size": 64,
     "optimizer": "muon",
     "muon_iterations": 2,
-    "lr": 1.4e-2,
+    "lr": 7e-3,
     "final_lr_share": 0.0,
     "warmup_steps": 50,
     "betas": (0.9, 0.99),
     "weight_decay": 0.1,
     "ema": None,
+    "state": "auto",
 }
+# The keys that release 0.2 lacked, at the values that give its network.
+AS_IN_0_2: dict[str, Any] = {"vision_depth": 1, "steering": False, "loss": "squared"}
 
 
 class CompactSettings(FlowSettings):
-    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset({"max_delay"})
+    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset({"max_delay", "text_encoder"})
     DOCTOR_SETTINGS: ClassVar[dict[str, Any] | None] = {"dropout": 0}
 
     name: Literal["compact"] = "compact"
     """The model: a small flow-matching policy. Try it first on new recordings."""
-    image_size: Annotated[Integer, Field(ge=16, le=1024)] = 96
-    """Side of the square that frames are letterboxed to. Storing them at this size speeds up training."""
-    channels: Count = Field(default=24, ge=2, le=1024)
+    text_encoder: str | None = None
+    """A transformers model, by name or folder, such as `sentence-transformers/all-MiniLM-L6-v2`. With it, a
+    new prompt stands for the training task that is nearest in meaning. It needs the `text` extra."""
+    image_size: Annotated[Integer, Field(ge=_LEAST_SIDE, le=1024)] | None = None
+    """Side of the square that frames are letterboxed to. Null is their stored size, up to 128."""
+    channels: Count = Field(default=48, ge=2, le=1024)
     """Width of each camera's convolutions."""
-    keypoints: Count = Field(default=16, le=1024)
+    vision_depth: Count = Field(default=2, le=64)
+    """Residual convolutions in each camera's encoder."""
+    steering: bool = True
+    """The task modulates those convolutions, and the encoder outputs each channel's mean as well."""
+    keypoints: Count = Field(default=32, le=1024)
     """Keypoints that each camera's encoder outputs."""
-    width: Count = Field(default=96, le=8192)
+    width: Count = Field(default=128, le=8192)
     """Width of the two MLPs: one reads the observation, and one turns noise into an action chunk."""
-    depth: Count = Field(default=4, le=64)
+    depth: Count = Field(default=3, le=64)
     """Residual blocks of each MLP."""
-    dropout: Share = 0.1
+    loss: Literal["absolute", "squared"] = "absolute"
+    """The error that training minimizes. `absolute` favours the usual action over the mean of all."""
+    dropout: Share = 0.0
     """Dropout in the MLP that reads the observation. It reduces overfitting in long runs."""
     input_noise: Annotated[NotNegative, Field(le=1)] = 0.02
     """Standard deviation of the noise that training adds to the keypoints and the normalized state."""
@@ -64,10 +78,20 @@ class CompactSettings(FlowSettings):
     temperature: Annotated[NotNegative, Field(le=1)] = 0.6
     """Scale of the noise that sampling starts from. Values below 1 give more typical chunks."""
 
+    def _unhashed(self) -> dict[str, Any]:
+        """Leave out the keys that are as in release 0.2, so that a run of its network stays current."""
+        as_before = [key for key, value in AS_IN_0_2.items() if getattr(self, key) == value]
+        return super()._unhashed() | dict.fromkeys(as_before, True)
+
     def build(self, embodiments: Sequence["Embodiment"], assets: Mapping[str, bytes]) -> "Compact":
         from egopipe.models.compact.model import Compact
 
         return Compact(self, embodiments, assets)
+
+    def side_for(self, embodiments: Sequence["Embodiment"]) -> int:
+        """Return the side of the square that these datasets' frames are letterboxed to."""
+        stored = [max(size) for each in embodiments for size in each.frame_sizes.values()]
+        return self.image_size or min(max([_LEAST_SIDE, *stored]), USUAL_SIDE)
 
     def window(self, horizon: int) -> Window:
         return Window(horizon, history=tuple(range(1 - self.frames, 1)) if self.frames > 1 else None)
@@ -83,10 +107,10 @@ class CompactSettings(FlowSettings):
         )
 
     def check_prompt(self, prompt: str, tasks: Sequence[str]) -> None:
-        if len(tasks) > 1 and prompt not in tasks:
+        if len(tasks) > 1 and prompt not in tasks and not self.text_encoder:
             raise InputError(
                 f"compact knows its tasks by their exact words, and {prompt!r} is none of them. "
-                f"{suggest(prompt, tasks)}"
+                f"{suggest(prompt, tasks)} To follow rewordings, train it with model.text_encoder."
             )
 
     def without_dropout(self) -> Self:
@@ -103,7 +127,16 @@ class CompactSettings(FlowSettings):
 
 
 class CompactPretrained(Pretrained[CompactSettings]):
-    """Stores the list of training tasks, which gives the task embeddings their order."""
+    """Stores the training tasks, in the order of the task embeddings, and their text features if any."""
+
+    def input_files(self) -> dict[str, str]:
+        return {"text_encoder": self.settings.text_encoder} if self.settings.text_encoder else {}
+
+    def download(self) -> None:
+        self.fetch_assets([])
 
     def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
-        return {TASKS_ASSET: json.dumps(list(prompts)).encode()}
+        from egopipe.models.prompts import encode_prompts
+
+        tasks = json.dumps(list(prompts)).encode()
+        return {TASKS_ASSET: tasks, **encode_prompts(self.settings.text_encoder, prompts)}

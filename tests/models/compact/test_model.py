@@ -8,9 +8,10 @@ import torch
 
 from egopipe import InputError, load_policy
 from egopipe.config.runs import RunConfig
-from egopipe.models.compact.model import KeypointEncoder
 from egopipe.models.compact.settings import CompactSettings
+from egopipe.models.compact.vision import KeypointEncoder
 from egopipe.models.interface import Example, Observation
+from egopipe.policy.model_file import read_model_file
 from egopipe.training.initial_model import fetch_assets, randomize_zero_layers
 from tests.support.models import make_robot, random_noise, random_observation, write_model
 
@@ -38,11 +39,11 @@ def example_for(model, robot, cameras):
 
 def test_keypoints_follow_what_moves_in_the_frame():
     torch.manual_seed(0)
-    encoder, images = KeypointEncoder(CompactSettings()).eval(), torch.zeros(2, 3, 96, 96)
+    encoder, images = KeypointEncoder(CompactSettings(steering=False), 1).eval(), torch.zeros(2, 3, 96, 96)
     images[0, :, 32:48, 32:48] = images[1, :, 32:48, 48:64] = 1
     with torch.no_grad():
         encoder.scores.weight.fill_(100)  # each keypoint then lies on the one strongest place
-        before, after = encoder(images).view(2, -1, 2)
+        before, after = encoder(images, None).view(2, -1, 2)
     # Sixteen pixels are two of the eleven gaps between places, which span 5.
     torch.testing.assert_close(
         after - before, torch.tensor([0, 2 * 5 / 11]).expand_as(before), atol=1e-3, rtol=0
@@ -130,13 +131,18 @@ def test_the_temperature_scales_the_noise(tmp_path):
 
 
 @pytest.mark.setting(
-    "runs.*.model.channels", "runs.*.model.keypoints", "runs.*.model.width", "runs.*.model.depth"
+    "runs.*.model.channels",
+    "runs.*.model.keypoints",
+    "runs.*.model.width",
+    "runs.*.model.depth",
+    "runs.*.model.vision_depth",
 )
 def test_the_sizes_shape_the_networks():
-    settings = CompactSettings(channels=6, keypoints=5, width=12, depth=2)
+    settings = CompactSettings(channels=6, keypoints=5, width=12, depth=2, vision_depth=3)
     model = settings.build([make_robot().embodiment], settings.pretrained_parts().fetch_assets([""]))
     assert model.ends[0].encoders[0].scores.weight.shape == (5, 6, 1, 1)
-    assert model.ends[0].observation_in.weight.shape == (12, 14 + 3 * 2 * 5)
+    assert model.ends[0].observation_in.weight.shape == (12, 14 + 3 * (2 * 5 + 6))
+    assert len(model.ends[0].encoders[0].deeper) == 2
     assert len(model.blocks) == 2
 
 
@@ -154,9 +160,11 @@ def test_a_task_keeps_its_vector_when_a_run_starts_from_another():
     model = settings.build(
         [robot.embodiment], settings.pretrained_parts().fetch_assets(["open", "pull", "turn"])
     )
-    earlier = {"task_table": torch.tensor([[1.0, 2], [3, 6]])}
+    tables = ["task_table", "ends.0.encoders.0.task_table"]
+    earlier = dict.fromkeys(tables, torch.tensor([[1.0, 2], [3, 6]]))
     adapted = model.remap_state_dict(earlier, settings.pretrained_parts().fetch_assets(["pull", "push"]))
-    assert adapted["task_table"].tolist() == [[2, 4], [1, 2], [2, 4]]
+    assert model.state_dict().keys() >= set(tables)
+    assert [adapted[name].tolist() for name in tables] == [[[2, 4], [1, 2], [2, 4]]] * 2
 
 
 def test_an_episode_without_a_task_is_one_more_task():
@@ -178,12 +186,16 @@ def test_the_numerics_check_reaches_behind_the_layers_that_start_at_zero():
 @pytest.mark.setting("runs.*.model.shift")
 def test_a_shift_shows_other_pixels_and_leaves_the_keypoints_in_place():
     torch.manual_seed(0)
-    encoder, images, seen = KeypointEncoder(CompactSettings()).eval(), torch.zeros(1, 3, 96, 96), []
+    encoder, images, seen = (
+        KeypointEncoder(CompactSettings(steering=False), 1).eval(),
+        torch.zeros(1, 3, 96, 96),
+        [],
+    )
     images[0, :, 32:48, 32:48] = torch.rand(3, 16, 16)
     encoder.patches.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
     with torch.no_grad():
         encoder.scores.weight.fill_(100)
-        moved, still = encoder(images, torch.tensor([8, -16])), encoder(images)
+        moved, still = encoder(images, None, torch.tensor([8, -16])), encoder(images, None)
     torch.testing.assert_close(seen[0], images.roll((-8, 16), dims=(2, 3)))
     torch.testing.assert_close(moved, still, atol=1e-3, rtol=0)
 
@@ -211,7 +223,7 @@ def test_dropout_acts_in_training_only():
 
 @pytest.mark.setting("runs.*.model.input_noise")
 def test_input_noise_moves_the_state_and_the_keypoints_in_training_only():
-    settings = CompactSettings(input_noise=0.3, image_size=32, keypoints=200, shift=0)
+    settings = CompactSettings(input_noise=0.3, image_size=32, keypoints=176, shift=0)
     robot, seen = make_robot(cameras={"top": (8, 8)}, state_dim=400, **PLAIN), []
     model = settings.build([robot.embodiment], settings.pretrained_parts().fetch_assets(robot.tasks))
     model.ends[0].observation_in.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -225,12 +237,60 @@ def test_input_noise_moves_the_state_and_the_keypoints_in_training_only():
         assert moved.std().item() == pytest.approx(0.3, rel=0.1)
 
 
+@pytest.mark.setting("runs.*.model.loss")
+@pytest.mark.parametrize("loss", ["absolute", "squared"])
 @pytest.mark.parametrize("masks", [False, True])
-def test_masked_steps_leave_the_loss(masks):
-    settings, robot = CompactSettings(mask_padded_steps=masks), make_robot(cameras={}, **PLAIN)
+def test_the_loss_is_the_error_of_the_steps_that_are_not_masked(masks, loss):
+    settings, robot = CompactSettings(mask_padded_steps=masks, loss=loss), make_robot(cameras={}, **PLAIN)
     model = settings.build([robot.embodiment], settings.pretrained_parts().fetch_assets(robot.tasks))
     torch.nn.init.zeros_(model.ends[0].actions_out.bias)  # so that it predicts zeros
     example = example_for(model, robot, [])
     example.action_is_pad[:, 3:] = True
-    errors = (example.draws["noise"] - example.actions[:, None]).square()[:, :, : 3 if masks else 4]
+    if loss == "squared":  # of the velocity
+        errors = (example.draws["noise"] - example.actions[:, None]).square()
+    else:  # of the chunk, which weighs more as the noise falls
+        errors = example.actions[:, None].abs() / example.draws["time"].clamp(min=0.2)[:, :, None, None]
+    errors = errors[:, :, : 3 if masks else 4]
     torch.testing.assert_close(model([example])[0][0], errors.mean(dim=(1, 2, 3)))
+
+
+@pytest.mark.setting("runs.*.model.steering")
+def test_the_task_steers_the_keypoints_to_its_own_object():
+    torch.manual_seed(0)
+    encoder = KeypointEncoder(CompactSettings(channels=12, keypoints=1), tasks=2)
+    optimizer, rows = torch.optim.Adam(encoder.parameters(), 2e-2), torch.arange(16)
+    for _ in range(120):
+        # A red and a green square lie in random cells of a 4 x 4 grid. Task 0 wants red, and task 1 green.
+        cells, task, images = torch.randint(4, (16, 2, 2)), rows % 2, torch.zeros(16, 3, 4, 4)
+        for colour in (0, 1):
+            images[rows, colour, cells[:, colour, 0], cells[:, colour, 1]] = 1
+        found = encoder(images.repeat_interleave(8, 2).repeat_interleave(8, 3), task)[:, :2]
+        error = (found - torch.linspace(-2.5, 2.5, 4)[cells[rows, task]]).abs().mean()
+        optimizer.zero_grad()
+        error.backward()
+        optimizer.step()
+    assert error < 0.3  # without the task, no guess is nearer than about 1
+
+
+@pytest.mark.parametrize(
+    ("given", "stored", "side"), [(None, (48, 64), 64), (None, (480, 640), 128), (96, (48, 64), 96)]
+)
+def test_frames_keep_their_stored_size_up_to_128(given, stored, side):
+    robot = make_robot(cameras={"top": stored})
+    assert CompactSettings(image_size=given).side_for([robot.embodiment]) == side
+
+
+def test_a_file_without_the_newer_keys_has_the_network_of_its_time(tmp_path):
+    robot, old = make_robot(**PLAIN), {"vision_depth": 1, "steering": False, "loss": "squared"}
+    observation, noise = random_observation(robot), random_noise((4, 2))
+    expected = policy_of(tmp_path, robot, **old).infer(observation, noise)["actions"]
+    stored = torch.load(tmp_path / "model.ckpt", weights_only=True)
+    for key in (*old, "text_encoder"):
+        del stored["settings"]["model"][key]
+    del stored["settings"]["train"]["state"], stored["robots"][0]["hides_state"]
+    torch.save(stored, tmp_path / "old.ckpt")
+
+    np.testing.assert_array_equal(
+        load_policy(tmp_path / "old.ckpt").infer(observation, noise)["actions"], expected
+    )
+    assert read_model_file(tmp_path / "old.ckpt").settings.train.state == "shown"

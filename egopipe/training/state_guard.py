@@ -1,0 +1,58 @@
+"""Decide whether a model is shown a dataset's state.
+
+Where actions are steps or velocities, the state gives away the recorded path. A policy then learns to go on
+along that path without looking, and fails once it is off it. Where actions are targets, it needs the state.
+"""
+
+from collections.abc import Collection
+
+import numpy as np
+
+from egopipe.base.errors import InputError
+from egopipe.data.store import Store
+from egopipe.policy.robot import Robot
+
+_MOST_EPISODES = 200
+_LEAST_CORRELATION = 0.5
+
+
+def hides_state(choice: str, robot: Robot, store: Store, ids: Collection[str]) -> bool:
+    """Resolve `train.state` for one dataset, whose training episodes are `ids`."""
+    if choice == "shown" or not robot.state_dim:
+        return False
+    if choice == "hidden":
+        if not robot.cameras:
+            raise InputError(
+                f"train.state is hidden, and {robot.name} has no camera, so the model would see nothing. "
+                "Set it to auto, which shows such a dataset's state."
+            )
+        return True
+    # A wrist camera alone does not show where the arm is.
+    sees_the_arm = any(
+        robot.role(camera) != "wrist" and camera not in robot.sometimes_absent for camera in robot.cameras
+    )
+    is_anchored = robot.actions.delta or robot.actions.convention != "none"
+    return sees_the_arm and not is_anchored and _actions_are_steps(store, ids)
+
+
+def _actions_are_steps(store: Store, ids: Collection[str]) -> bool:
+    """Return whether most action dimensions follow the state's change more closely than the state itself."""
+    episodes = [episode for episode in store.episodes if episode.id in ids and len(episode) > 1]
+    if not episodes:
+        return False
+    tables = [
+        (np.asarray(episode.state, np.float64), np.asarray(episode.action, np.float64))
+        for episode in episodes[:: 1 + len(episodes) // _MOST_EPISODES]
+    ]
+    actions = np.vstack([action[:-1] for _, action in tables])
+    actions = actions[:, np.ptp(actions, axis=0) > 0]
+    with_state = _best_correlations(actions, np.vstack([state[:-1] for state, _ in tables]))
+    with_change = _best_correlations(actions, np.vstack([np.diff(state, axis=0) for state, _ in tables]))
+    are_steps = with_change > np.maximum(with_state, _LEAST_CORRELATION)
+    return bool(2 * are_steps.sum() > len(are_steps))
+
+
+def _best_correlations(columns: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return each column's largest absolute correlation with any of `others`. A constant one has 0."""
+    ours, theirs = ((each - each.mean(axis=0)) / (each.std(axis=0) + 1e-12) for each in (columns, others))
+    return np.abs(ours.T @ theirs).max(axis=1) / len(columns)
