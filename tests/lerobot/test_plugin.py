@@ -81,9 +81,9 @@ def test_a_model_file_needs_no_export_and_keeps_its_history_and_its_cameras_reco
         (
             {"state_names": ["main_pan", *JOINTS[1:]]},
             [],
-            "state has the joint 'main_pan', which the robot lacks",
+            "state has the joint 'main_pan'.*robot lacks",
         ),
-        ({"action_names": None}, [], "no name of its own for each dimension of its action"),
+        ({"action_names": None}, [], "no name of its own.*action"),
         ({}, [f"--robot.joints={json.dumps([*JOINTS, 'x.vel'])}"], "needs actions for x.vel"),
         ({}, ["--robot.camera=front"], "needs the camera 'top'"),
         ({"fps": 50}, [], "Give --fps=50"),

@@ -79,8 +79,8 @@ def tables_of(entry: Mapping[str, Any]) -> dict[str, Rows]:
     if swaps := entry.get("reliance"):
         rows = [["swapped", "error before", "error after", "ratio", "used"]]
         for key, swap in swaps.items():
-            figures = (f"{swap[name]:.3g}" for name in ("error", "swapped_error", "ratio"))
-            rows.append([key, *figures, "no" if swap["ignored"] else "yes"])
+            cells = (f"{swap[name]:.3g}" for name in ("error", "swapped_error", "ratio"))
+            rows.append([key, *cells, "no" if swap["ignored"] else "yes"])
         tables["Error when an input comes from another sample"] = rows
     return tables
 

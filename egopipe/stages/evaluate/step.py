@@ -111,4 +111,4 @@ def _why_none_is_scored(dag: Dag, name: str) -> str:
         return f"all episodes of {name} are twins, with the same actions: record another, or use `rollout`"
     if settings.episodes.holdout is not None:
         return f"datasets.{name}.episodes.holdout names no episode that is used: name one"
-    return f"datasets.{name}.holdout is 0: set it to a share such as 0.1"
+    return f"datasets.{name}.holdout is 0: set it to a fraction such as 0.1"

@@ -24,7 +24,7 @@ from egopipe.training.schedule import SCHEDULE_KEYS, have_same_rates, rate_after
 Relative = tuple[Training, TrainSettings]
 
 
-def go_on_from_a_relative(
+def resume_from_a_relative(
     run: str, settings: TrainSettings, build: Build, other_folders: Sequence[Path]
 ) -> Training | None:
     """Link the latest checkpoint that fits into the work folder, and return the training that wrote it.

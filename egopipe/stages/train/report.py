@@ -70,7 +70,7 @@ def write_training_report(
         "stages/train/report.html",
         title=f"Training of {name}",
         generated=any(robot.generated for robot in model.robots),
-        figures=_key_metrics(metrics),
+        key_metrics=_key_metrics(metrics),
         plots=plots,
         averaged=bool(run.train.ema),
         batch=list(_batch_images(trainer.first_examples())),

@@ -21,7 +21,7 @@ from egopipe.policy.model_file import write_model_file
 from egopipe.stages.convert.run import converted_store
 from egopipe.stages.convert.split import split_of
 from egopipe.stages.train.catalog import RUNNING, training_at, write_record
-from egopipe.stages.train.extension import go_on_from_a_relative
+from egopipe.stages.train.extension import resume_from_a_relative
 from egopipe.stages.train.leaks import scored_episodes
 from egopipe.stages.train.origin import origin
 from egopipe.stages.train.report import headline, write_training_report
@@ -131,7 +131,7 @@ def _earlier_attempts(dag: Dag, run: str, build: Build) -> list[dict[str, Any]]:
     """Resume from another training where possible, and return the attempts that took the steps so far."""
     # A trial times its own steps, so only the config's runs look beyond their folder.
     swept = sorted(dag.layout.root.glob(f"{SWEEPS}/*/*/seed-*")) if run in dag.config.runs else []
-    earlier = go_on_from_a_relative(run, dag.run(run).train, build, swept)
+    earlier = resume_from_a_relative(run, dag.run(run).train, build, swept)
     if earlier:
         write_record(build.work, build.recipe, attempts=earlier.attempts)
     return training.attempts if (training := training_at(build.work)) else []

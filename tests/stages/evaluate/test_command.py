@@ -48,7 +48,7 @@ def test_nothing_held_out_is_refused_before_training(project, capsys):
 
 
 @pytest.mark.slow
-def test_a_co_trained_run_is_trained_first_and_judged_on_each_dataset(project, capsys):
+def test_a_co_trained_run_is_trained_first_and_evaluated_on_each_dataset(project, capsys):
     names = ["<b>x</b>", "[red]$\\frac$", "関節"]
     source = write_lerobot(project.root / "recordings/other", (6, 5, 6), cameras=("top",))
     edit_features(source, {"action": {"dtype": "float32", "shape": [3], "names": names}})

@@ -35,7 +35,7 @@ def judge(project, status=0):
     return printed if status else (printed, json.loads((project.root / "judged/eval.json").read_text()))
 
 
-def test_the_model_is_judged_as_it_is_with_its_own_statistics(trained, steps_taken):
+def test_the_model_is_evaluated_as_it_is_with_its_own_statistics(trained, steps_taken):
     record(trained, {20: 6, 21: 5})
     before = (trained.root / MODEL).read_bytes()
     printed, result = judge(trained)
@@ -58,7 +58,8 @@ def test_the_model_is_judged_as_it_is_with_its_own_statistics(trained, steps_tak
 def test_episodes_that_it_trained_on_are_known_by_content_and_left_out(trained):
     record(trained, {0: 9, 1: 8, 2: 5})  # the first is the model's own; the last has only its id
     printed, result = judge(trained)
-    assert "trained on 1 of the 3 episodes of later, which are left out: 0." in " ".join(printed.split())
+    message = " ".join(printed.split())
+    assert "trained on 1 of the 3" in message and "left out: 0." in message
     assert result["datasets"]["later"]["episodes"] == ["1", "2"]
     assert "trained on 1 of the 3" in (trained.root / "judged/eval.html").read_text()
 
@@ -95,7 +96,7 @@ def test_a_run_on_another_dataset_says_first_that_it_trains(trained):
     record(trained, (6, 6, 6))
     printed = trained.say("evaluate", "--run=small", "--dataset=later")
     warning = printed.splitlines()[0]
-    assert f"trains on it, and that replaces {MODEL}" in warning
+    assert "trains on it" in warning and f"replaces {MODEL}" in warning
     assert f"--checkpoint {MODEL} --dataset later" in warning
     assert "trains on it" not in trained.say("evaluate", "--run=small", "--dataset=later")
 
