@@ -81,8 +81,8 @@ def chart_of(figure: "Figure") -> Chart:
 def _stack_panels(figure: "Figure") -> None:
     panels = [axes for axes in figure.axes if axes.axison]
     rows_before = panels[0].get_gridspec().nrows  # type: ignore[union-attr]
-    needed = max(2.6, 0.6 + 0.22 * _lines(panels[0].get_yticklabels()))
-    height = min(figure.get_figheight() / rows_before, needed)
+    needed = max(2.6, 0.6 + 0.22 * max(_lines(axes.get_yticklabels()) for axes in panels))
+    height = min(figure.get_figheight() / rows_before + 0.2, needed)
     columns = 1 if len(panels) <= 6 else 2
     grid = figure.add_gridspec(-(-len(panels) // columns), columns)
     for number, axes in enumerate(panels):

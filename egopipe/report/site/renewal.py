@@ -21,7 +21,7 @@ from egopipe.report.site.survey import HEAD_BYTES, ResultFolder, survey
 INDEX, SCRIPT, FRAME = "index.html", "site.js", "frame.html"
 _MARK = "egopipe renews this file, so edits to it are lost"
 _LOCK_SECONDS = 60
-_HEADINGS = {"runs": "Runs", "datasets": "Datasets", "sweeps": "Sweeps", "abtests": "A/B tests"}
+_HEADINGS = {"datasets": "Datasets", "runs": "Runs", "sweeps": "Sweeps", "abtests": "A/B tests"}
 
 
 @contextmanager
