@@ -11,8 +11,10 @@ import yaml
 from egopipe.base import console
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
+from egopipe.commands.inspect import table_findings
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.runs import RunConfig
+from egopipe.data.checks.examine import announce
 from egopipe.data.proposal import Choice, propose_actions
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import SIM_SOURCE, Layout, local_source, portable_source
@@ -73,6 +75,7 @@ def first_config(source: str, folder: Path) -> tuple[str, str]:
     settings = DatasetConfig.model_validate(
         {"source": source, "actions": {key: choice.value for key, choice in actions.items()}}
     )
+    announce(table_findings(sound, settings, not faults), accept=())
     if cameras:
         dataset["images"] = _images(sound, settings)
     dataset["actions"] = actions

@@ -61,7 +61,7 @@ def inspect_source(source: str | Sequence[str], settings: ReadSettings, layout: 
     findings = [
         *map(Finding.of_warning, survey_warnings(opened, sound)),
         *camera_findings(counts, partial(_motion_of, sound), source),
-        *_meaning(sound, dataset, not faults),
+        *table_findings(sound, dataset, not faults),
     ]
     harmless = [("Note", each.text) for each in findings if each.is_note and each.text]
     facts = [*_facts(opened, sound), *_crop_facts(sound, dataset)]
@@ -90,7 +90,7 @@ def _motion_of(sound: Sequence[Surveyed], episode: str) -> np.ndarray | None:
     return table.action if table.state is None else table.state
 
 
-def _meaning(sound: Sequence[Surveyed], settings: DatasetConfig, is_whole: bool) -> list[Finding]:
+def table_findings(sound: Sequence[Surveyed], settings: DatasetConfig, is_whole: bool) -> list[Finding]:
     """Run the data checks on the sound episodes.
 
     If some are damaged (not `is_whole`), a holdout list may name absent episodes, so the split is not

@@ -11,7 +11,7 @@ from egopipe.data.sources.episode import frames_at
 from egopipe.stages.convert.encoding import to_rgb
 from tests.support.coded import coded_frames, write_video
 from tests.support.formats import write_aloha, write_replay
-from tests.support.lerobot import write_lerobot
+from tests.support.lerobot import edit_tables, write_lerobot
 from tests.support.numbered import read
 from tests.support.projects import Project
 
@@ -69,6 +69,16 @@ def test_inspect_and_the_page_of_a_whole_store_propose_it(source, tmp_path):
     page = (tmp_path / "results/data/d/report.html").read_text()
     assert_holds_the_scene(crop_in(page.partition("Proposed: ")[2]))
     assert page.count("Proposed: ") == 1
+
+
+def test_init_warns_of_what_will_stop_training(tmp_path):
+    def as_its_own_action(columns):
+        columns["action"] = columns["observation.state"]
+
+    source = write_lerobot(tmp_path / "recordings", (30, 31, 32), cameras=())
+    assert "action_in_state" not in Project(tmp_path).say("init", "sound", "--source", source)
+    edit_tables(source, as_its_own_action)
+    assert "action_in_state" in Project(tmp_path).say("init", "wrong", "--source", source)
 
 
 def test_a_crop_of_a_camera_that_is_not_there_is_refused(source, tmp_path):
