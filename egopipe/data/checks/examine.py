@@ -96,13 +96,14 @@ class Checker:
                 *poses.layout(profiles, space.arms, space.settings.convention, vectors["state"]),
                 *poses.other_cameras(space.settings, extrinsics, [each.id for each in profiles]),
             ]
-        conventions = [*poses.better_convention(*vectors.values(), profiles[0].fps, extrinsics)]
+        state, action = vectors["state"], vectors["action"]
+        conventions = [*poses.better_convention(state, action, profiles[0].fps, extrinsics)]
         # Poses that serve as their own action, and a config that names one column for both, are meant so.
         is_meant = conventions or (self._settings.action and self._settings.action == self._settings.state)
         return [
             *conventions,
-            *(() if is_meant else observations.own_actions(profiles, *vectors.values())),
-            *actions.pairing(self._settings.actions, space.settings, vectors["state"], vectors["action"]),
+            *(() if is_meant else observations.own_actions(profiles, state, action)),
+            *actions.pairing(self._settings.actions, space.settings, state, action),
             *actions.widening(self._spreads, space.settings, profiles, vectors),
             *angles.angles(profiles, space.settings, vectors),
             *(() if any(each.kind for each in conventions) else angles.quaternions(profiles, space.settings)),
