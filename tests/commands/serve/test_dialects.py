@@ -91,6 +91,7 @@ def test_openpis_example_requests_work_unchanged(tmp_path, example):
     state, cameras, request, frames = EXAMPLES[example]
     project = Project.create(tmp_path)
     project.edit("datasets.coded.source", str(write_example(tmp_path / example, state, cameras)))
+    project.edit("datasets.coded.task", "pick")  # the list of episodes still has the coded set's tasks
     project.edit("datasets.coded.state", None if example == "droid" else list(state))
     project.edit("runs.small", SMALL | {"train": {"steps": 2, "batch_size": 4, "eval_samples": 4}})
     project.say("train", "small")
