@@ -36,6 +36,8 @@ def place_episodes(
 
     if settings.episodes.holdout is not None:
         held_out = {number for number in ranked if not by_id.isdisjoint(groups[number])}
+        if len(held_out) == len(ranked):  # the named episodes' twins are all that there is to train on
+            held_out = {number for number in ranked if by_id.issuperset(groups[number])}
     else:
         sides: dict[int, bool] = {}
         for (_, is_held_out), number in zip(earlier, numbers, strict=False):

@@ -80,3 +80,9 @@ def test_every_task_with_several_episodes_has_some_on_both_sides(share):
     held_out = split([following(wave(seed, 30, 2)) for seed in range(60)], tasks, holdout=share)
     for side in held_out, tasks.keys() - held_out:
         assert len({tasks[id][0] for id in side}) == 20
+
+
+def test_named_episodes_take_their_twins_along_unless_nothing_else_is_left():
+    episodes = [following(wave(seed, 30, 2)) for seed in (0, 1, 0, 1, 2)]
+    assert split(episodes, episodes={"holdout": ["2"]}) == {"0", "2"}
+    assert split(episodes, episodes={"holdout": ["2-4"]}) == {"4"}

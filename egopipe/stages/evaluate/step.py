@@ -110,5 +110,5 @@ def _why_none_is_scored(dag: Dag, name: str) -> str:
     if len(set(twin_groups(list(split.signatures.values())))) == 1:
         return f"all episodes of {name} are twins, with the same actions: record another, or use `rollout`"
     if settings.episodes.holdout is not None:
-        return f"datasets.{name}.episodes.holdout names no episode that is used: name one"
+        return f"datasets.{name}.episodes.holdout names no episode that is used, or only twins of others"
     return f"datasets.{name}.holdout is 0: set it to a fraction such as 0.1"
