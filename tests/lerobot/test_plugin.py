@@ -258,12 +258,10 @@ def test_the_documented_commands_lead_from_recordings_to_an_so101_that_moves(
             moves.append(bus.sync_write.call_args_list[0].args)
     policy = load_policy(project.root / "results/act/model.ckpt", device="cpu")
     first = policy.infer({"state": state, "images": images, "prompt": TASKS[0]})["actions"][0]
-    assert [register for register, _ in moves] == ["Goal_Position"] * 2
-    recorded = policy.robot.recorded
-    limit = np.where(
-        [each is None for each in recorded["targets"]], 10, 2 * np.array(recorded["action_step"])
+    ((register, goal),), recorded = moves, policy.robot.recorded
+    assert register == "Goal_Position"
+    steps = np.array(recorded["action_step"])
+    most = np.where([each is None for each in recorded["targets"]], 10, np.minimum(2 * steps, 10))
+    np.testing.assert_allclose(
+        [goal[motor] for motor in bus.motors], np.clip(first, state - most, state + most), atol=0.1
     )
-    for (_, goal), most in zip(moves, (np.minimum(limit, 10), 10), strict=True):  # the plug-in's, and stock
-        np.testing.assert_allclose(
-            [goal[motor] for motor in bus.motors], np.clip(first, state - most, state + most), atol=0.1
-        )
