@@ -40,7 +40,8 @@ def rows_to_see(episodes: Iterable[tuple[int, np.ndarray | None]]) -> list[list[
 
     They are its ends, some moments between, and those at which a joint reaches further than anywhere else.
     """
-    lengths, furthest = [], {}  # by joint and direction: the value, the episode and the row
+    lengths = []
+    furthest: dict[int, tuple[float, int, int]] = {}  # by joint and direction: the value, episode and row
     for number, (length, state) in enumerate(episodes):
         lengths.append(length)
         for column, values in enumerate(() if state is None else np.hstack([state, -state]).T):
@@ -94,7 +95,7 @@ class ChangedPixels:
         """Return the edges around all changes, with a margin, or None if they keep nearly all or nothing."""
         if not self._changed.any():
             return None
-        (left, right), (top, bottom) = (_extent(self._changed.any(axis=axis)) for axis in (0, 1))
+        (left, right), (top, bottom) = (_extent(self._changed.max(axis=axis)) for axis in (0, 1))
         return (left, top, right, bottom) if (right - left) * (bottom - top) <= _MOST_KEPT else None
 
 

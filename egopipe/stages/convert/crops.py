@@ -52,7 +52,7 @@ def _propose_for_store(store: Store, settings: DatasetConfig, threads: int) -> d
     def read(number: int, camera: str, rows: Sequence[int]) -> Iterator[np.ndarray]:
         for row in rows:
             (frame,) = episodes[number].frames(camera, [row])
-            yield resize(frame, *stored_size(*frame.shape[:2], SIDE))
+            yield _shrunk(frame, SIDE)
 
     episodes_of = {
         name: [n for n, each in enumerate(episodes) if name in each.cameras]
@@ -108,6 +108,10 @@ def whole_frames(episodes: Sequence[Surveyed], cameras: Iterable[str]) -> dict[s
     return shown
 
 
+def _shrunk(frame: np.ndarray, side: int) -> np.ndarray:
+    return resize(frame, *stored_size(frame.shape[0], frame.shape[1], side))
+
+
 def _as_text(frame: np.ndarray) -> str:
     return base64.b64encode(simplejpeg.encode_jpeg(np.ascontiguousarray(frame), 85)).decode()
 
@@ -132,6 +136,5 @@ def shown_crops(store: Store, settings: DatasetConfig, threads: int) -> list[Sho
     if len(store.episodes) <= QUICK_EPISODES:
         for camera, edges in _propose_for_store(store, settings, threads).items():
             (frame,) = next(each for each in store.episodes if camera in each.cameras).frames(camera, [0])
-            small = resize(frame, *stored_size(*frame.shape[:2], _SHOWN_SIDE))
-            shown.append(ShownCrop(camera, edges, _as_text(small), is_stored=False))
+            shown.append(ShownCrop(camera, edges, _as_text(_shrunk(frame, _SHOWN_SIDE)), is_stored=False))
     return shown
