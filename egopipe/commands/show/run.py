@@ -50,19 +50,16 @@ class Viewer:
         self.held_out = split_of(dag, dataset).held_out
         self.folder = views_folder(dag, dataset, run)
         self._dataset_shown = published_now(dag, dataset, None)
-        if run is not None and not dag.step("train", run).is_current():
-            console.warn(f"{model} is shown as it is, although it is stale. `egopipe status` says why.")
+        if run is not None:
+            from egopipe.policy.model_file import read_provenance  # imports torch
+
+            self.held_out -= seen_by(read_provenance(model), dataset, split_of(dag, dataset).signatures)
+            if not dag.step("train", run).is_current():
+                console.warn(f"{model} is shown as it is, although it is stale. `egopipe status` says why.")
 
     def episode(self, given: str | None) -> StoredEpisode:
         """Return the episode of that id. The default is the first, or the first that the run has not seen."""
-        unseen: Collection[str] = ()
-        if self.run is not None and given is None:
-            from egopipe.policy.model_file import read_provenance  # imports torch
-
-            provenance = read_provenance(self.dag.layout.run(self.run) / MODEL)
-            signatures = split_of(self.dag, self.dataset).signatures
-            unseen = self.held_out - seen_by(provenance, self.dataset, signatures)
-        return _chosen(self.store, self.dataset, given, unseen)
+        return _chosen(self.store, self.dataset, given, self.held_out if self.run else ())
 
     def page(self, episode: StoredEpisode, up: str | None) -> str:
         """Return an episode's HTML. `up` is the relative URL of the results, if the page lies in them."""

@@ -124,7 +124,7 @@ def test_the_report_is_self_contained_and_shows_the_stored_frames(source):
     assert "<script>alert" not in page
     assert "<b>x" not in page
     assert page.count("<polyline") == 3 * 2
-    links = re.findall(r'(?:src|href)="([^,"]*),?([^"]*)"', page)
+    links = re.findall(r'(?:src|href)="([^,"]*),?([^"]*)"', page.partition("<body>")[2])
     assert {kind for kind, _ in links} == {"data:image/jpeg;base64"}
     shown = [read_code(simplejpeg.decode_jpeg(base64.b64decode(data))) for _, data in links[2:]]
     assert (len(shown), shown[0], shown[-1]) == (24, code(0, 0, 0), code(1, 1, 23))
@@ -133,7 +133,7 @@ def test_the_report_is_self_contained_and_shows_the_stored_frames(source):
 def test_the_report_follows_the_held_out_share(source):
     for share in (0, 0.5):
         page = (convert(source, {"holdout": share}).path / "report.html").read_text("utf-8")
-        assert set(re.findall(r"<td>(\d+)</td><td>.*held out", page)) == held_out_ids(["0", "1"], share)
+        assert set(re.findall(r">(\d+)</a></td><td>.*held out", page)) == held_out_ids(["0", "1"], share)
 
 
 def test_the_length_histogram_ends_at_the_longest_episode():

@@ -5,10 +5,10 @@ import io
 import json
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from bs4 import BeautifulSoup
-from PIL import Image
 from scipy import stats
 
 from egopipe import load_policy
@@ -66,11 +66,12 @@ def test_the_metrics_and_the_videos_are_those_of_a_plain_loop(command):
     ranked = sorted(expected, key=lambda each: each["score"])
     for label, episode in (("worst", ranked[0]), ("typical", ranked[3]), ("best", ranked[6])):
         image = page().find(id=label)
-        film = Image.open(io.BytesIO(base64.b64decode(image["src"].partition(",")[2])))
-        assert film.n_frames == episode["steps"] + 1
+        with av.open(io.BytesIO(base64.b64decode(image["src"].partition(",")[2]))) as video:
+            frames = list(video.decode(video=0))
+        assert [frame.time for frame in frames] == pytest.approx(np.arange(episode["steps"] + 1) / 10)
         assert f"seed {episode['seed']}," in image.parent.text
         start = 200 - 200 * np.random.default_rng(episode["seed"]).random(2)[[0, 1, 0]]
-        assert np.asarray(film.convert("RGB"))[4, 4] == pytest.approx(start, abs=8)
+        assert frames[0].to_ndarray(format="rgb24")[4, 4] == pytest.approx(start, abs=8)
     assert "replay" not in page().text
 
 

@@ -44,11 +44,14 @@ def conclusion(result: Result) -> str:
         )
     best, metric = next(each for each in points if each["verdict"] == "best"), result["metric"]
     finding = f"The best {METRICS[metric]} is {best[metric]:.3g}, with {label_of(best)}."
+    one_seed = ""
+    if len(result["seeds"]) == 1:
+        one_seed = " With one seed, any difference may be noise: set `seeds: 3` to find out."
     if _all_lose_to_holding_still(result):
         closest = min((each for each in points if not each["diverged"]), key=_error_ratio)
         return (
             f"No point beats holding still. The closest has an action error of {closest['action_error']:.3g} "
-            f"against {closest['hold_still']:.3g}, with {label_of(closest)}.{diverged}"
+            f"against {closest['hold_still']:.3g}, with {label_of(closest)}.{one_seed}{diverged}"
         )
     if metric == "score" and all(each["success_rate"] == 0 for each in points if not each["diverged"]):
         finding = f"No point ever succeeds. {finding}"
@@ -56,8 +59,8 @@ def conclusion(result: Result) -> str:
         finding += " That point does not beat holding still in action error."
     if len(points) - count["diverged"] == 1:
         return finding + diverged
-    if len(result["seeds"]) == 1:
-        return f"{finding} With one seed, any difference may be noise: set `seeds: 3` to find out.{diverged}"
+    if one_seed:
+        return finding + one_seed + diverged
     others = []
     if count["within noise"]:
         others.append(f"{count['within noise']} other point(s) lie within the seeds' noise of it")

@@ -53,7 +53,7 @@ def test_a_harmful_learning_rate_is_found_and_a_new_seed_trains_only_itself(proj
         assert (a["heldout_loss"][0], a["loss"][1]) == (b["heldout_loss"][0], b["loss"][1])
     assert table["a"].nunique() == 3
     page = (folder / "report.html").read_text()
-    assert page.count("data:image/svg+xml") == page.count(" src=") == 2
+    assert page.count(' src="data:image/svg+xml') == page.count(" src=") == 2
     for text in page, printed.out:
         assert text.index("train.lr") < text.index("b is worse than a")
         assert "not task success" in text
