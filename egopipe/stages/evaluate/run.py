@@ -23,6 +23,7 @@ from egopipe.stages.evaluate.report import conclusion, write_evaluation_report
 from egopipe.stages.evaluate.scores import Motion, motion, score
 from egopipe.stages.train.run import training_sets, use_threads
 from egopipe.stages.train.step import THE_MODEL
+from egopipe.training.datasets import TrainingSet
 from egopipe.training.world import World, choose_device
 
 EVAL_FORMAT_VERSION = 1
@@ -49,8 +50,7 @@ def run_evaluation(dag: Dag, run: str, build: Build) -> None:
         dataset = replace(
             dataset, robot=replace(dataset.robot, stats=policy.robot.stats, actions=policy.robot.actions)
         )
-        scores[name] = score(policy, dataset, settings) | {"reliance": reliance(policy, dataset, settings)}
-        motions[name] = motion(policy, dataset, settings, scores[name]["episodes"][0])
+        scores[name], motions[name] = _measure(policy, dataset, settings)
         del policy  # two copies of a large model may not fit the device
     about = {
         "run": run,
@@ -81,14 +81,19 @@ def evaluate_file(
         )
         policy, store = policy_of(trained, str(usable_device(device)), seed=0), converted_store(dag, name)
         dataset, facts = as_test_set(trained, policy.cameras, dag, name, store)
-        scores[name] = (
-            score(policy, dataset, settings) | facts | {"reliance": reliance(policy, dataset, settings)}
-        )
-        motions[name] = motion(policy, dataset, settings, scores[name]["episodes"][0])
+        entry, motions[name] = _measure(policy, dataset, settings)
+        scores[name] = entry | facts
         generated |= store.manifest.generated or trained.robot.generated
         del policy
     about = {"run": str(file), "generated_data": generated, "not_evaluated": []}
     _write(build, file, settings, about, scores, motions)
+
+
+def _measure(policy: Policy, dataset: TrainingSet, run: RunConfig) -> tuple[dict[str, Any], Motion]:
+    """Return a dataset's entry in `eval.json`, and the motion that the page plots."""
+    entry = score(policy, dataset, run)
+    entry["reliance"] = reliance(policy, dataset, run)
+    return entry, motion(policy, dataset, run, entry["episodes"][0])
 
 
 def _write(
