@@ -19,7 +19,7 @@ from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import DatasetConfig, ImageSettings, ReadSettings
 from egopipe.data.checks.examine import Checker, announce
 from egopipe.data.checks.finding import Finding, stop_texts
-from egopipe.data.sources.episode import Source
+from egopipe.data.sources.episode import Source, dimensions_text
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import Layout, listed_sources
 from egopipe.stages.convert.crops import QUICK_EPISODES, propose_for_source
@@ -118,7 +118,7 @@ def _facts(source: Source, sound: Sequence[Surveyed]) -> Iterator[tuple[str, str
         for label, width, columns in zip(
             ("State", "Action"), sound[0].widths, (source.state_columns, source.action_columns), strict=True
         ):
-            yield label, f"{width} dimensions from {', '.join(columns)}" if width else "none"
+            yield label, dimensions_text(width, columns) if width else "none"
             extent = getattr(sound[0], label.lower())
             if extent and extent.names and not all(map(_PLACE_IN_A_COLUMN.search, extent.names)):
                 yield "", some(extent.names, _JOINTS_SHOWN)

@@ -25,7 +25,8 @@ class Stage:
     title: str | None = None
     """What the site calls its result and its page. Default: the stage's name."""
     verdict: str | None = None
-    """The function from its main output's JSON to a sentence for the site, and "good", "bad" or "open"."""
+    """The function from its main output's JSON to a pair: a sentence for the site, and "good", "bad" or
+    "open"."""
     trials: str | None = None
     """For a stage that trains variants of a run: the subclass of `Trials` that derives them."""
     scraps: tuple[str, ...] = ()

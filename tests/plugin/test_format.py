@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -7,6 +8,9 @@ import numpy as np
 import pytest
 
 from egopipe.base.errors import InputError
+from egopipe.commands.inspect import inspect_source
+from egopipe.config.datasets import ReadSettings
+from egopipe.layout import Layout
 from tests.support.converting import convert, dag_for
 from tests.support.numbered import numbered_frames, read, states
 
@@ -57,6 +61,18 @@ def test_an_entry_that_is_no_format_is_named(install, tmp_path):
     install("broken", {"egopipe.sources": {"odd": "egopipe_toy.format:files"}})
     with pytest.raises(InputError, match=r"The package broken offers 'odd'.* not an egopipe\.Format"):
         read(tmp_path)
+
+
+def test_a_reader_need_not_name_its_columns(source, monkeypatch, capsys):
+    from egopipe_toy import reader
+
+    named = reader.read
+    monkeypatch.setattr(reader, "read", lambda *arguments: replace(named(*arguments), state_columns=()))
+    inspect_source(str(source), ReadSettings(), Layout(source.parent / "results"))
+    convert(source)
+    said = "".join(capsys.readouterr())
+    assert re.findall(r"3 dimensions(?: from (\w*))?\s*$", said, re.MULTILINE) == ["", "action"] * 2
+    assert said.count("dimensions from") == 2
 
 
 def test_its_columns_can_be_sliced(source):

@@ -55,6 +55,7 @@ def test_the_documented_stage_works_everywhere_without_another_edit(small, exten
     small.edit("runs.small.size", {"unit": 2})
     assert snakemake() == {"size"}
     assert json.loads(result.read_text()) == {"size": size / 2}
+    assert f'size is {size / 2}.","mood":"open"' in (small.root / "results/site.js").read_text()
     assert re.findall(r"^size (\w+) +(.*)", egopipe("status"), re.MULTILINE) == [("small", "up to date")]
     assert [entry["size"] for entry in json.loads(egopipe("runs", "--run=small", "--json"))] == [size / 2]
 

@@ -105,6 +105,11 @@ def frames_at(camera: Camera, rows: Sequence[int]) -> Iterator[Frame]:
     return (frame for row, frame in enumerate(islice(camera.frames(), rows[-1] + 1)) if row in rows)
 
 
+def dimensions_text(width: int, columns: Sequence[str]) -> str:
+    """Describes a state or an action by its width, and by its columns if the reader names them."""
+    return f"{width} dimensions from {', '.join(columns)}" if columns else f"{width} dimensions"
+
+
 class Episode(Protocol):
     """One demonstration. Its methods, and those of its cameras, are called from several threads at once."""
 
@@ -161,7 +166,7 @@ class Source:
 
     format: str  # shown to the user, such as "LeRobot v3.0"
     episodes: Sequence[Episode]
-    state_columns: tuple[str, ...] = ()
+    state_columns: tuple[str, ...] = ()  # the source's own names for what was read as the state
     action_columns: tuple[str, ...] = ()
     left_out: list[str] = field(default_factory=list)  # depth, audio, unused columns and cameras
     notes: list[str] = field(default_factory=list)  # assumptions, such as a frame rate or a colour order

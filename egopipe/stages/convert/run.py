@@ -14,6 +14,7 @@ from egopipe.base.text import some
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.checks.examine import announce, examine_store
 from egopipe.data.checks.finding import Finding, stop_texts, unaccepted, way_out
+from egopipe.data.sources.episode import dimensions_text
 from egopipe.data.sources.recordings import find_recordings
 from egopipe.data.store import Store
 from egopipe.data.store.manifest import Manifest, read_manifest, write_manifest
@@ -194,7 +195,7 @@ def _summarize(dataset: str, manifest: Manifest) -> None:
     ]
     for what, width in (("state", episodes[0].state_dim), ("action", episodes[0].action_dim)):
         if width:
-            lines.append(f"{what}: {width} dimensions from {', '.join(about[f'{what}_columns'])}")
+            lines.append(f"{what}: {dimensions_text(width, about[f'{what}_columns'])}")
     for camera in camera_summaries(manifest):
         lines.append(f"camera {camera.name}: {camera.sizes} {camera.codecs}, PSNR {camera.psnr}")
     if about["worst_skew_s"] >= 5e-4:
