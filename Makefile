@@ -33,10 +33,10 @@ test-lerobot: .venv-lerobot/.installed
 	OMP_NUM_THREADS=1 .venv-lerobot/bin/pytest $(ON_ALL_CORES) tests/lerobot
 
 test-peers: $(INSTALLED) .venv-openpi/.installed
-	$(BIN)/pytest -q -m peer tests/peers
+	$(BIN)/pytest -q -m peer
 
 test-install: $(INSTALLED_FULL)
-	$(BIN)/pytest -q -m install tests/test_install.py
+	$(BIN)/pytest -q -m install
 
 # For a GPU machine without a network: gather what it may lack here, copy the checkout there, and run
 # `make gpu GPU_PYTHON=python3`. That Python must have torch, torchvision and the common scientific packages.

@@ -136,6 +136,21 @@ def test_commands_and_python_examples_run(tmp_path):
 
 
 @pytest.mark.long
+def test_the_documented_ab_test_runs(project):
+    """As written, with one seed and three steps."""
+    example = next(example for example in config_examples(EXPERIMENTS) if "abtests" in example)
+    project.edit("abtests", example["abtests"])
+    project.edit("abtests.faster_lr.seeds", 1)
+    project.edit("abtests.faster_lr.both", {"train.steps": 3})
+    (commands,) = (text for _, text in blocks(EXPERIMENTS, "text") if "egopipe abtest" in text)
+    for command in commands.splitlines():
+        run_command(project, command)
+    result = json.loads((project.root / "results/abtests/faster_lr/result.json").read_text())
+    assert result["differences"] == {"train.lr": {"a": 1e-3, "b": 3e-3}}
+    assert (project.root / "all.zip").exists()
+
+
+@pytest.mark.long
 def test_the_week_of_experiments_runs(tmp_path):
     """As written, with a smaller model and a tenth of the steps."""
     project = Project(tmp_path / "project")

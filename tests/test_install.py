@@ -16,6 +16,8 @@ from tests.support.serving import serving
 
 pytestmark = pytest.mark.install
 
+CONSTRAINTS = ROOT / "constraints.txt"
+
 
 def run(*command, cwd=None):
     done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, check=False)
@@ -35,6 +37,7 @@ def new_environment(folder, version):
 
 @pytest.mark.parametrize(("version", "way"), [("3.11", "wheel"), ("3.12", "git")])
 def test_an_installed_egopipe_runs_the_main_job(tmp_path, version, way):
+    """The wheel gets the versions that pip chooses for a user, and the git URL gets the tested ones."""
     programs, folder = new_environment(tmp_path / "environment", version), tmp_path / "my project"
     if way == "wheel":
         run(programs / "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT)
@@ -43,7 +46,7 @@ def test_an_installed_egopipe_runs_the_main_job(tmp_path, version, way):
         if way == "wheel":
             run(programs / "pip", "install", "--no-compile", package)
         else:
-            uv("pip", "install", "--python", programs.parent, package)
+            uv("pip", "install", "--python", programs.parent, "--constraint", CONSTRAINTS, package)
         folder.mkdir()
         run(programs / "egopipe", "init", cwd=folder)
         run(programs / "snakemake", "--cores", "8", "results/pi05/model.ckpt", cwd=folder)
