@@ -62,6 +62,13 @@ def test_an_installed_egopipe_runs_the_main_job(tmp_path, version, way):
     assert model["provenance"]["python"].startswith(version)
 
 
+@pytest.mark.parametrize("version", ["3.11.2", "3.13"])  # the first is Debian 12's
+def test_the_tested_versions_exist_for_the_oldest_and_the_newest_python(version):
+    """`make install` gives pip these constraints."""
+    options = ["--python-version", version, "--constraint", CONSTRAINTS, "--extra", "dev"]
+    assert "\ntorch==" in uv("pip", "compile", *options, ROOT / "pyproject.toml")
+
+
 ON_THE_ROBOT = """
 import importlib.util, sys
 import numpy as np
