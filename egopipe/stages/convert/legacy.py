@@ -39,14 +39,15 @@ if TYPE_CHECKING:
 # Facts in a receipt. Release 0.1 wrote neither.
 _READERS = {"readers": 3}  # 0.2 wrote 2
 _DETECTION = {"detection": 2}  # it has today's default columns and cameras
-# Releases 0.1 and 0.2 stored their warnings without a kind. These are the ones that always stop training.
+# Releases 0.1 and 0.2 stored their warnings without a kind. These are the ones that always stop training,
+# in those releases' words. Do not reword them along with today's messages.
 _KINDS_BY_PHRASE = {
     "name the state's dimensions differently": "joint_order",
     "name the action's dimensions differently": "joint_order",
     "so some rows may get the wrong frame": "out_of_sync",
     "get the wrong video frames": "out_of_sync",
     "the rows show them too early": "out_of_sync",
-    "with red and blue swapped": "swapped_colors",
+    "with red and blue exchanged": "swapped_colors",
     "as OpenGL's, upside down": "turned_camera",
     "No state shows whether they are": "wrong_action",
     "and the other side is read too": "missing_values",
@@ -56,7 +57,7 @@ _KINDS_BY_PHRASE = {
     "Check that the rows are in order": "uneven_rows",
     "so all have the first": "wrong_task",
 }
-_RATES = re.compile(r"recorded at (\S+) Hz by their timestamps, and are labelled (\S+) Hz")
+_RATES = re.compile(r"recorded at (\S+) Hz by their timestamps, and are labelled (\S*\d)")
 
 
 def with_kinds(warnings: Sequence[str]) -> Iterator[str]:

@@ -265,15 +265,18 @@ def test_episodes_at_two_rates_cannot_be_accepted(tmp_path):
             "a.hdf5 marks its images as OpenGL's, upside down. `flip_cameras: {top: vertical}`",
             "turned_camera",
         ),
+        ("The rows were recorded at 20 Hz by their timestamps, and are labelled 30. Where", "wrong_rate"),
+        ("The rows were recorded at 29 Hz by their timestamps, and are labelled 29.97. Where", None),
         (
-            "In episode 1: The rows were recorded at 20 Hz by their timestamps, and are labelled 30 Hz.",
-            "wrong_rate",
+            "Open X-Embodiment publishes stanford_hydra with red and blue exchanged in image.",
+            "swapped_colors",
         ),
-        ("In episode 1: The rows were recorded at 29 Hz by their timestamps, and are labelled 30 Hz.", None),
+        ("Frames are read with `color_order: rgb`. Set bgr if red and blue look exchanged.", None),
         ("Camera top is absent from episode 1.", None),
     ],
 )
 def test_the_warnings_in_a_store_of_an_earlier_release_get_their_kinds(stored, kind):
+    """The texts are quoted from release 0.2."""
     (finding,) = map(Finding.of_warning, with_kinds([stored]))
     assert (finding.kind, finding.text) == (kind, stored)
 
