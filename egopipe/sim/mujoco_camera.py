@@ -23,7 +23,6 @@ class _Assets:
 
     def __init__(self, model: Any) -> None:
         self.context = mujoco.MjrContext(model, mujoco.mjtFontScale.mjFONTSCALE_50)
-        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, self.context)
 
 
 _in_use: WeakValueDictionary[tuple[str, bool], _Assets] = WeakValueDictionary()
@@ -88,6 +87,8 @@ class CameraRenderer:
         ):
             height, width = _SUPERSAMPLING * view.height, _SUPERSAMPLING * view.width
         pixels, viewport = np.empty((height, width, 3), np.uint8), mujoco.MjrRect(0, 0, width, height)
+        # Each context has its own framebuffer, and MuJoCo draws into whichever was bound last.
+        mujoco.mjr_setBuffer(mujoco.mjtFramebuffer.mjFB_OFFSCREEN, context)
         mujoco.mjr_render(viewport, scene, context)
         mujoco.mjr_readPixels(pixels, None, viewport, context)
         return scaled(pixels[:, ::-1] if upside_down else pixels[::-1], view)  # the rows come bottom first

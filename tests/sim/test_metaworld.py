@@ -91,6 +91,14 @@ def test_the_seed_places_the_objects_and_the_first_frame_shows_where(pool):
 
 
 @pytest.mark.long
+def test_a_frame_does_not_depend_on_the_tasks_that_were_drawn_before(pool):
+    expected = first_frame(pool, "corner2", task="push", seed=1)
+    first_frame(pool, "corner2", task="push", seed=2)
+    first_frame(pool, "corner2", task="hammer", seed=2)
+    np.testing.assert_array_equal(first_frame(pool, "corner2", task="push", seed=1), expected)
+
+
+@pytest.mark.long
 def test_an_unknown_option_is_refused():
     with pytest.raises(InputError, match="fast or stock"):
         WorkerPool(RolloutSettings(env="metaworld", options={"shadows": True}), 1)
