@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from egopipe.base.errors import InputError
+from egopipe.config.findings import kind_and_text
 from tests.support import formats
 from tests.support.converting import convert
 from tests.support.files import truncate
@@ -84,6 +85,12 @@ def test_other_lengths_and_damaged_files_fault_their_own_episode(tmp_path):
     uneven, damaged = read(tmp_path, **NAMES).episodes
     assert "differ in their number of rows" in fault_of(uneven)
     assert "truncated, damaged or not HDF5" in fault_of(damaged)
+
+
+def test_a_rate_that_is_only_a_guess_stops_training(tmp_path):
+    (warning,) = read(write(tmp_path, [None]), **NAMES).warnings
+    assert kind_and_text(warning)[0] == "wrong_rate" and "`fps`" in warning
+    assert not read(tmp_path, fps=12, **NAMES).warnings
 
 
 def test_videos_are_read_as_before_until_arrays_are_named(tmp_path):

@@ -217,9 +217,9 @@ def test_one_shard_as_the_source_gives_its_own_episodes(tmp_path):
 
 
 def test_a_dataset_that_is_published_as_bgr_is_told_until_its_order_is_set(tmp_path):
-    (warning,) = one(tmp_path, episode(0, 2), name="utaustin_mutex").warnings
+    (warning,) = one(tmp_path, episode(0, 2), name="utaustin_mutex", fps=20).warnings
     assert "swapped in image, wrist_image" in warning
-    assert not read(tmp_path, color_order="rgb").warnings
+    assert not read(tmp_path, color_order="rgb", fps=20).warnings
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
@@ -243,12 +243,22 @@ def test_several_spellings_of_one_command_are_not_joined_unasked(tmp_path):
     def source(*names):
         columns = {f"action/{name}": states(number, 2, 7) for number, name in enumerate(names)}
         entries = {f"steps/{key}": each for key, each in columns.items()}
-        return one(tmp_path, entries, dict.fromkeys(columns, tensor(7)))
+        return one(tmp_path, entries, dict.fromkeys(columns, tensor(7)), fps=15)
 
     taco_play = source("actions", "rel_actions_gripper", "rel_actions_world")
     np.testing.assert_array_equal(taco_play.episodes[0].table().action, states(2, 2, 7))
     assert [kind_and_text(each)[0] for each in source("absolute", "relative").warnings] == ["wrong_action"]
     assert not source("left_arm", "right_arm").warnings
+
+
+@pytest.mark.parametrize(
+    ("name", "given", "fps", "kinds"),
+    [("lab", None, 10, ["wrong_rate"]), ("lab", 6, 6, []), ("droid", None, 15, [])],
+)
+def test_a_rate_that_is_only_a_guess_stops_training(tmp_path, name, given, fps, kinds):
+    source = one(tmp_path, episode(0, 2), name=name, fps=given)
+    assert source.episodes[0].table().fps == fps
+    assert [kind_and_text(each)[0] for each in source.warnings] == kinds
 
 
 def test_language_table_has_its_state_and_its_instruction(tmp_path):

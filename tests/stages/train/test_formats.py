@@ -49,4 +49,4 @@ def test_rlds_trains_when_some_episodes_have_filler_for_a_camera(tmp_path):
     }
     episodes = [rlds.episode(number, 6) | (filler if number % 2 else {}) for number in range(6)]
     source = rlds.write_rlds(tmp_path / "lab", {"train": [episodes]})
-    assert_acts(trained(tmp_path / "project", source), 7, ["image", "wrist_image"], 7)
+    assert_acts(trained(tmp_path / "project", source, fps=10), 7, ["image", "wrist_image"], 7)

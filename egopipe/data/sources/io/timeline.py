@@ -122,6 +122,15 @@ def rate_warnings(recorded: float, labelled: float) -> list[str]:
     return [stopping("wrong_rate", f"{text} If the timestamps are right, set `true_fps: {recorded:.3g}`.")]
 
 
+def guessed_rate(fps: float) -> str:
+    """Returns the warning for rows whose rate neither their file nor their format gives."""
+    return stopping(
+        "wrong_rate",
+        f"No frame rate is recorded, and {fps:g} Hz is only a guess. A robot would play the policy at that "
+        "rate. Set `fps` to the rate at which the rows were recorded.",
+    )
+
+
 def relabelling(fps: float, recorded: float, where: object) -> InputError:
     """Returns the error for an `fps` setting that contradicts the timestamps."""
     return InputError(

@@ -20,9 +20,10 @@ from egopipe.data.sources.formats.choosing import choose_fps, plain_camera_names
 from egopipe.data.sources.formats.hdf5 import VIDEO_CAMERA, beside, stated
 from egopipe.data.sources.formats.hdf5 import datasets as hdf5
 from egopipe.data.sources.formats.hdf5.layouts import LAST_DROPPED, EpisodeGroup, episodes_in
+from egopipe.data.sources.io.timeline import guessed_rate
 from egopipe.data.sources.listing import FileTree
 
-_USUAL_FPS = 30.0
+_GUESSED_FPS = 30.0
 _ARRAYS_LISTED = 60
 _STATE = re.compile(r"(?i)(?<![a-z])(states?|proprio|obs|observations?)$")
 _NOT_POSITION = re.compile(r"(?i)vel|effort|torque|force|wrench|time")
@@ -46,7 +47,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
         colour if settings.cameras is None else cameras,
         plain_camera_names,
     )
-    source = source_of("HDF5", found, choice, settings, _USUAL_FPS, videos)
+    source = source_of("HDF5", found, choice, settings, None, videos)
     if settings.color_order is None and choice.cameras:
         source.notes.append("Frames are read with `color_order: rgb`. Set bgr if red and blue look swapped.")
     return source
@@ -57,18 +58,19 @@ def source_of(
     found: Sequence[EpisodeGroup | UnreadableEpisode],
     choice: ChosenArrays,
     settings: ReadSettings,
-    usual_fps: float,
+    usual_fps: float | None,
     videos: Mapping[Path, Path] | None = None,
     **details: Any,
 ) -> Source:
     """Builds the source from episodes and their chosen arrays.
 
-    `usual_fps` applies where neither a file, its timestamps nor its video in `videos` gives a rate.
-    `details` are fields of each `ArrayEpisode`.
+    `usual_fps` applies where neither a file, its timestamps nor its video in `videos` gives a rate. It is
+    None if the format has no rate of its own. `details` are fields of each `ArrayEpisode`.
     """
     recorded, notes = [each for each in found if isinstance(each, EpisodeGroup)], []
     unstated = [each.arrays for each in recorded if each.fps is None]
-    timed = None if settings.fps else stated.timed_rate(unstated, usual_fps)
+    assumed = usual_fps or _GUESSED_FPS
+    timed = None if settings.fps else stated.timed_rate(unstated, assumed)
 
     def episode(each: EpisodeGroup) -> Episode:
         defaults: dict[str, Any] = {
@@ -80,7 +82,7 @@ def source_of(
             each.file,
             each.arrays,
             choice,
-            choose_fps(settings, each.fps, timed or usual_fps, each.file),
+            choose_fps(settings, each.fps, timed or assumed, each.file),
             tasks=(each.task,) if each.task else (),
             succeeded=each.succeeded,
             **defaults | details,
@@ -89,13 +91,16 @@ def source_of(
             return arrays
         return beside.EpisodeWithVideo(arrays, videos.get(each.file), bool(each.fps or settings.fps or timed))
 
-    if unstated and not (settings.fps or settings.true_fps or timed or videos):
+    lacks_rate = unstated and not (settings.fps or settings.true_fps or timed or videos)
+    if lacks_rate and usual_fps:
         notes.append(f"No frame rate is recorded, so {usual_fps:g} is assumed. Set `fps` if that is wrong.")
     if "rows" not in details and any(each.rows(choice) for each in recorded):
         notes.append(LAST_DROPPED)
-    return choice.source(
-        format_name, [episode(e) if isinstance(e, EpisodeGroup) else e for e in found], notes
-    )
+    episodes = [episode(each) if isinstance(each, EpisodeGroup) else each for each in found]
+    source = choice.source(format_name, episodes, notes)
+    if lacks_rate and not usual_fps:
+        source.warnings.append(guessed_rate(assumed))
+    return source
 
 
 def _proposal(

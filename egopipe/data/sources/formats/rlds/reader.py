@@ -20,9 +20,10 @@ from egopipe.data.sources.formats.rlds.episode import ReadPlan, RldsEpisode
 from egopipe.data.sources.formats.rlds.features import StepFeature, step_features
 from egopipe.data.sources.formats.rlds.records import AGAIN, RecordFile
 from egopipe.data.sources.io.recent import RecentCache
+from egopipe.data.sources.io.timeline import guessed_rate
 from egopipe.data.sources.listing import NEVER_CAMERAS, FileTree, episode_filter
 
-_USUAL_FPS = 10.0
+_GUESSED_FPS = 10.0
 _PUBLISHED_RATES = {"bridge": 5.0, "droid": 15.0, "r2d2": 15.0, "fractal": 3.0}  # by the start of the name
 # OpenVLA's preparation swaps red and blue in these: in all cameras, or in the one that is named.
 _PUBLISHED_AS_BGR = {
@@ -63,8 +64,9 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
         raise InputError(f"{info_file} names the file format {container}. Build the dataset as tfrecord.")
     shards = rlds.shards(tree, info, folder, info_file)
 
-    fps = next((r for start, r in _PUBLISHED_RATES.items() if str(info.get("name")).startswith(start)), None)
-    plan = _read_plan(features, settings, settings.fps or fps or _USUAL_FPS, features_file)
+    name = str(info.get("name"))
+    fps = next((rate for start, rate in _PUBLISHED_RATES.items() if name.startswith(start)), None)
+    plan = _read_plan(features, settings, settings.fps or fps or _GUESSED_FPS, features_file)
     episodes = []
     for shard in shards:
         records = RecordFile(tree.file(shard.name), len(shard.numbers))
@@ -78,10 +80,11 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
         state_columns=tuple(each.key for each in plan.state),
         action_columns=tuple(each.key for each in plan.action),
         left_out=[f"{each.key} ({each.describe()})" for each in unused],
-        notes=[*_assumptions(plan, settings, splits), *_filler_note(episodes, settings)],
+        notes=[*_assumptions(name, fps, plan, settings, splits), *_filler_note(episodes, settings)],
         warnings=[
-            *_color_warnings(str(info.get("name")), plan, settings),
+            *_color_warnings(name, plan, settings),
             *_joining_warnings(plan, settings),
+            *([] if fps or settings.fps or settings.true_fps else [guessed_rate(plan.fps)]),
         ],
     )
 
@@ -153,9 +156,13 @@ def _action_keys(vectors: Sequence[str]) -> Sequence[str]:
     return [*motion, *(key for key in parts if "gripper" in key)] if set(motion) <= set(parts) else parts
 
 
-def _assumptions(plan: ReadPlan, settings: ReadSettings, splits: Sequence[str]) -> Iterator[str]:
-    if settings.fps is None and settings.true_fps is None:
+def _assumptions(
+    name: str, published_fps: float | None, plan: ReadPlan, settings: ReadSettings, splits: Sequence[str]
+) -> Iterator[str]:
+    if published_fps and settings.fps is None and settings.true_fps is None:
         yield f"RLDS records no frame rate, so {plan.fps:g} is assumed. Set `fps` if that is wrong."
+    if name.startswith("bridge"):
+        yield "BridgeData's episodes begin with an action of no motion, which is kept."
     if settings.action is None and tuple(each.key for each in plan.action) == _DROID_ACTION:
         yield "The action is DROID's joint targets and gripper. `action: [action]` takes its Cartesian ones."
     elif settings.action is None and len(plan.action) > 1:
