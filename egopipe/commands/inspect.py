@@ -18,7 +18,7 @@ from egopipe.base.text import some, storable
 from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import DatasetConfig, ImageSettings, ReadSettings
 from egopipe.data.checks.examine import Checker, announce
-from egopipe.data.checks.finding import Finding, stop_texts
+from egopipe.data.checks.finding import Finding, keeping_settings, stop_texts
 from egopipe.data.sources.episode import Source, dimensions_text
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import Layout, listed_sources
@@ -63,6 +63,7 @@ def inspect_source(source: str | Sequence[str], settings: ReadSettings, layout: 
         *camera_findings(counts, partial(_motion_of, sound), source),
         *table_findings(sound, dataset, not faults),
     ]
+    findings = keeping_settings(findings, dataset)
     harmless = [("Note", each.text) for each in findings if each.is_note and each.text]
     facts = [*_facts(opened, sound), *_crop_facts(sound, dataset)]
 

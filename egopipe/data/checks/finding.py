@@ -1,15 +1,22 @@
 """The result of a check, which findings stop training, and helpers that write a remedy."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+from egopipe.base.errors import InputError
 from egopipe.base.hashes import fingerprint
+from egopipe.config.datasets import DatasetConfig
 from egopipe.config.findings import KINDS, kind_and_text
+from egopipe.config.yaml_text import parse_yaml
 from egopipe.data.episode_ids import as_ranges
 
 _ENTRIES_PASTED = 12
+# Remedies that add to a key. Any other is meant to replace what the key holds.
+_ADDITION = re.compile(r"`(episodes|rescale|recordings|actions(?=: \{wrap)): ([\[{][^`]+)`")
 
 
 @dataclass(frozen=True)
@@ -76,3 +83,26 @@ def exclusion(episodes: Collection[str]) -> str:
     """Write the setting that excludes these episodes."""
     rest = "" if len(as_ranges(episodes)) <= _ENTRIES_PASTED else " (the dataset's page gives the whole list)"
     return f"`episodes: {{exclude: {as_setting(episodes)}}}`{rest}"
+
+
+def keeping_settings(findings: Iterable[Finding], settings: DatasetConfig) -> list[Finding]:
+    """Add what the config already says to each line to paste, since that line will replace it."""
+    keys = {"episodes", "rescale", "recordings", "actions"}
+    given = settings.model_dump(mode="json", include=keys, exclude_defaults=True)
+
+    def whole_line(line: re.Match[str]) -> str:
+        if not (earlier := given.get(line[1])):
+            return line[0]
+        try:
+            value = _joined(earlier, parse_yaml(line[2], "a remedy"))
+        except InputError:  # it is no remedy, but part of a name or a task
+            return line[0]
+        return f"`{line[1]}: {json.dumps(value, ensure_ascii=False, default=str)}`".replace('"..."]', "...]")
+
+    return [replace(each, text=_ADDITION.sub(whole_line, each.text)) for each in findings]
+
+
+def _joined(earlier: Any, added: Any) -> Any:
+    if isinstance(earlier, dict) and isinstance(added, dict):
+        return earlier | {key: _joined(earlier.get(key), value) for key, value in added.items()}
+    return earlier + added if isinstance(earlier, list) and isinstance(added, list) else added

@@ -7,6 +7,7 @@ import json
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -59,7 +60,7 @@ def write_dataset_report(
         about=manifest.about,
         sources=listed_sources(manifest.about["source"]),
         findings=[each for each in findings if each.text],
-        whole_list=_whole_list,
+        whole_list=partial(_whole_list, settings.episodes.exclude),
         episodes=episodes,
         table=table,
         selection=settings.episodes.model_dump(mode="json", exclude_defaults=True),
@@ -84,10 +85,12 @@ def write_dataset_report(
     )
 
 
-def _whole_list(finding: Finding) -> str | None:
+def _whole_list(excluded: Sequence[str], finding: Finding) -> str | None:
     """Return all of a finding's episodes as a list to paste, if its text gives only the first ones."""
-    whole, given = json.dumps(as_ranges(finding.episodes), ensure_ascii=False), as_setting(finding.episodes)
-    return whole if given != whole and given in finding.text else None
+    given = as_setting(finding.episodes)
+    if not given.endswith(", ...]") or given[1:] not in finding.text:
+        return None
+    return json.dumps([*excluded, *as_ranges(finding.episodes)], ensure_ascii=False)
 
 
 def _positions(count: int, at_most: int) -> list[int]:

@@ -13,7 +13,7 @@ from egopipe.base.machine import usable_cores
 from egopipe.base.text import some
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.checks.examine import announce, examine_store
-from egopipe.data.checks.finding import Finding, stop_texts, unaccepted, way_out
+from egopipe.data.checks.finding import Finding, keeping_settings, stop_texts, unaccepted, way_out
 from egopipe.data.sources.episode import dimensions_text
 from egopipe.data.sources.recordings import find_recordings
 from egopipe.data.store import Store
@@ -61,7 +61,8 @@ def findings_of(dag: Dag, dataset: str) -> tuple[list[Finding], list[Finding]]:
     counts = {each.id: each.findings for each in store.manifest.episodes}
     by_readers = map(Finding.of_warning, legacy.with_kinds(store.manifest.about["warnings"]))
     on_cameras = chain(camera_findings(counts, motion_of, settings.source), other_views(store))
-    return [*by_readers, *on_cameras, *on_tables], on_actions
+    on_recordings = chain(by_readers, on_cameras, on_tables)
+    return keeping_settings(on_recordings, settings), keeping_settings(on_actions, settings)
 
 
 def refuse_wrong_data(dag: Dag, dataset: str) -> None:
