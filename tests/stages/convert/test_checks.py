@@ -126,7 +126,8 @@ def test_the_report_is_self_contained_and_shows_the_stored_frames(source):
     assert page.count("<polyline") == 3 * 2
     links = re.findall(r'(?:src|href)="([^,"]*),?([^"]*)"', page.partition("<body>")[2])
     assert {kind for kind, _ in links} == {"data:image/jpeg;base64"}
-    shown = [read_code(simplejpeg.decode_jpeg(base64.b64decode(data))) for _, data in links[2:]]
+    sheet = re.findall(r'base64,([^"]*)" alt="Frame', page)
+    shown = [read_code(simplejpeg.decode_jpeg(base64.b64decode(data))) for data in sheet]
     assert (len(shown), shown[0], shown[-1]) == (24, code(0, 0, 0), code(1, 1, 23))
 
 

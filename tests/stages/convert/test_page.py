@@ -92,13 +92,14 @@ def test_ticks_outlast_a_reload_and_each_has_its_own_label(page):
     assert "lift/demo_1" in texts(page, "#exclude")[0]
 
 
-def test_a_warning_that_is_cut_short_gets_its_whole_list(browser, tmp_path):
+@pytest.mark.parametrize("kind", [None, "wrong_convention"])
+def test_a_finding_that_is_cut_short_gets_its_whole_list(browser, tmp_path, kind):
     write_demos(tmp_path / "source/lift.hdf5", map(demonstration, range(2)))
     store, copies = convert(tmp_path / "source"), [str(number) for number in range(0, 60, 2)]
-    finding = Finding(f"Keep one of each with {exclusion(copies)}.", episodes=copies)
+    finding = Finding(f"Keep one of each with {exclusion(copies)}.", episodes=copies, kind=kind)
     write_dataset_report(tmp_path / "page.html", "d", store, DatasetConfig(source="x"), [finding], threads=1)
     browser.get((tmp_path / "page.html").as_uri())
-    assert parse_yaml(f"list: {texts(browser, '.warning code')[0]}", "the page") == {"list": copies}
+    assert parse_yaml(f"list: {texts(browser, '.paste:not([id])')[0]}", "the page") == {"list": copies}
 
 
 def test_traces_can_be_told_apart(page):
