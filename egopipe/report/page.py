@@ -94,7 +94,8 @@ def _stack_panels(figure: "Figure") -> None:
         labels = [text.get_text() for text in legend.get_texts()]
         across = 2 if max(map(len, labels), default=0) <= 18 else 1
         legend.remove()
-        figure.legend(legend.legend_handles, labels, loc="outside upper left", ncols=across)
+        handles = [handle for handle in legend.legend_handles if handle is not None]
+        figure.legend(handles, labels, loc="outside upper left", ncols=across)
         legend_height += 0.2 * _lines(legend.get_texts()) / across
     figure.set_layout_engine("constrained", h_pad=0.08)
     figure.set_size_inches(_PHONE_INCHES, grid.nrows * max(height, 1.5) + legend_height)

@@ -19,7 +19,7 @@ _SHOWS = re.compile(r'<meta name="shows" content="([^"]*)">')
 
 def published_now(dag: Dag, dataset: str, run: str | None) -> Shows:
     """Return the published results that a page of this dataset and run is made from."""
-    folders = {dag.layout.dataset(dataset): ("convert", "report")}
+    folders: dict[Path, tuple[str, ...]] = {dag.layout.dataset(dataset): ("convert", "report")}
     if run is not None:
         folders[dag.layout.run(run)] = ("train",)
     return {
