@@ -15,5 +15,5 @@ runs:
     datasets: {mt50: 1.0}
     # To follow rewordings, add `text_encoder: sentence-transformers/all-MiniLM-L6-v2`, and the extra `text`.
     model: {name: compact}
-    train: {steps: 30000}
+    train: {steps: 60000}  # about 20 passes over the frames
     rollout: {env: metaworld, episodes: 20}  # episodes of each task

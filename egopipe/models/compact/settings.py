@@ -20,7 +20,7 @@ TASKS_ASSET = "tasks.json"
 USUAL_SIDE = 128  # of the frames that it reads
 _LEAST_SIDE = 16
 TRAIN: dict[str, Any] = {
-    "steps": 2000,
+    "steps": 5000,
     "batch_size": 64,
     "optimizer": "muon",
     "muon_iterations": 2,
