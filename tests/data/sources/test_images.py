@@ -112,3 +112,20 @@ def test_a_scan_that_lacks_or_repeats_a_part_is_still_damage(spoil):
     data = spoil(jpeg(np.tile(PIXELS, (8, 8, 1))))
     with pytest.raises(InputError, match="damaged JPEG"):
         encode(frame_from_bytes(data, ""), Target(48, 72, "jpeg", 95, "444"), "")
+
+
+ODD_HEADERS = {
+    "spare bytes": lambda data: with_spare_bytes(data, b"\xff\xc4", b"ab"),
+    "JFIF revision": lambda data: data.replace(b"JFIF\0\1", b"JFIF\0\2", 1),
+    "scan parameters": lambda data: data.replace(b"\x11\0\x3f\0", b"\x11\0\0\0", 1),
+}
+
+
+@pytest.mark.parametrize("oddity", ODD_HEADERS)
+def test_an_odd_header_changes_no_pixel_and_hides_no_damage(oddity):
+    sound, target = jpeg(np.tile(PIXELS, (8, 8, 1))), Target(48, 72, "raw", None, None)
+    odd = ODD_HEADERS[oddity](sound)
+    assert odd != sound
+    assert encode(frame_from_bytes(odd, ""), target, "").data == encode(Jpeg(sound), target, "").data
+    with pytest.raises(InputError, match="damaged JPEG"):
+        encode(frame_from_bytes(odd[:-300] + odd[-2:], ""), target, "")

@@ -15,6 +15,8 @@ from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Footage, Frame, Jpeg
 
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_SCAN, _SEQUENTIAL_FRAMES = b"\xff\xda", (b"\xff\xc0", b"\xff\xc1")
+_MARKER = re.compile(rb"\xff[^\x00\xff]")
 # Only these, since some of Pillow's other readers start external programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "TIFF")
 LOSSLESS = ("png", "bmp", "tiff")
@@ -70,8 +72,24 @@ def decode_jpeg(data: bytes, where: str, **options: Any) -> np.ndarray:
         return simplejpeg.decode_jpeg(data, **options)
     except ValueError as error:
         _refuse_unless_harmless(error, data, where)
+    # libjpeg reports only the first flaw, so an odd header would hide damage to the pixels.
+    if (plain := _with_plain_header(data)) != data:
+        return decode_jpeg(plain, where, **options)
     pixels = _decode_with_pillow(data, where)
     return np.ascontiguousarray(pixels[..., ::-1]) if options.get("colorspace") == "BGR" else pixels
+
+
+def _with_plain_header(data: bytes) -> bytes:
+    """Returns a JPEG whose header has no spare bytes, and the usual values in fields that nothing reads."""
+    plain, is_sequential, end = bytearray(_JPEG_START), False, len(_JPEG_START)
+    while marker := _MARKER.search(data, end):
+        end = marker.end() + max(2, int.from_bytes(data[marker.end() : marker.end() + 2]))
+        segment = data[marker.start() : end]
+        is_sequential |= marker[0] in _SEQUENTIAL_FRAMES
+        if marker[0] == _SCAN:
+            return bytes(plain) + (segment[:-3] + b"\0\x3f\0" if is_sequential else segment) + data[end:]
+        plain += segment[:9] + b"\1" + segment[10:] if segment[4:9] == b"JFIF\0" else segment
+    return data
 
 
 def decode_flawless_jpeg(data: bytes, **options: Any) -> np.ndarray | None:
@@ -122,7 +140,7 @@ def _without_padding(data: bytes, where: str) -> bytes:
     Recorders pad JPEGs, and webcams append their own data.
     """
     end = data.rfind(_JPEG_END)
-    if data.find(b"\xff\xda", max(end, 0)) >= 0:  # an end before the last scan's start belongs to a thumbnail
+    if data.find(_SCAN, max(end, 0)) >= 0:  # an end before the last scan's start belongs to a thumbnail
         raise InputError(f"{where} is a truncated JPEG. {_REMEDY}")
     return data[: end + len(_JPEG_END)]
 
