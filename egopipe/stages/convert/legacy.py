@@ -9,7 +9,7 @@ different episodes, and 0.1's keep their columns and cameras when they are repai
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -30,6 +30,7 @@ from egopipe.data.sources.recordings import missing_entries
 from egopipe.data.sources.registry import DetectedFormat, Format
 from egopipe.layout import MANIFEST, Layout
 from egopipe.plan.artifacts import Artifact, Receipt, Recipe
+from egopipe.plan.steps import Step
 from egopipe.stages.convert.recipe import DECLARED, REREAD, SOURCE, store_recipe
 
 if TYPE_CHECKING:
@@ -39,9 +40,12 @@ if TYPE_CHECKING:
 # Facts in a receipt. Release 0.1 wrote neither.
 _READERS = {"readers": 3}  # 0.2 wrote 2
 _DETECTION = {"detection": 2}  # it has today's default columns and cameras
-# Releases 0.1 and 0.2 stored their warnings without a kind. These are the ones that always stop training,
+# Release 0.2 said this of any gap. Only the source can show that one is harmless.
+_GAPS = ("Training takes the rows for evenly spaced", "The rows there repeat the message before")
+# Releases 0.1 and 0.2 stored their warnings without a kind. These are the ones that stop training,
 # in those releases' words. Do not reword them along with today's messages.
 _KINDS_BY_PHRASE = {
+    **dict.fromkeys(_GAPS, "uneven_rows"),
     "name the state's dimensions differently": "joint_order",
     "name the action's dimensions differently": "joint_order",
     "so some rows may get the wrong frame": "out_of_sync",
@@ -58,6 +62,43 @@ _KINDS_BY_PHRASE = {
     "so all have the first": "wrong_task",
 }
 _RATES = re.compile(r"recorded at (\S+) Hz by their timestamps, and are labelled (\S*\d)")
+
+
+def reader_warnings(store: "Manifest", config: DatasetConfig, layout: Layout, conversion: Step) -> list[str]:
+    """Returns the readers' warnings on a store's source, each with its kind.
+
+    Earlier releases did not store how long a gap is, that a rate is a guess, or that RLDS's actions were
+    joined. So such a store's source is surveyed again, once, if it is at hand.
+    """
+    about, receipt = store.about, conversion.finished()
+    stored, kind = list(with_kinds(about["warnings"])), str(about.get("format"))
+    is_in_doubt = kind.startswith(("RLDS", "HDF5")) or any(gap in text for gap in _GAPS for text in stored)
+    if not (receipt and is_in_doubt) or _READERS.items() <= receipt.facts.items():
+        return stored
+    if missing_entries(config.source) or _lacks_its_download(about, layout):
+        return stored
+    digests = conversion.artifact.digests
+
+    def survey_again() -> str:
+        from egopipe.data.sources.opening import open_source
+        from egopipe.stages.convert.health import survey_warnings
+        from egopipe.stages.convert.survey import survey
+
+        is_from_0_1 = _DETECTION.keys().isdisjoint(receipt.facts)
+        source = open_source(
+            config.source, _with_old_defaults(config, store) if is_from_0_1 else config, layout
+        )
+        return json.dumps(survey_warnings(source, survey(source, digests, usable_cores())[0]))
+
+    try:
+        return list(json.loads(digests.of_part(conversion.output(MANIFEST), "warnings", survey_again)))
+    except (InputError, MachineFault):  # such as a machine without the reader's package
+        return stored
+
+
+def _lacks_its_download(about: Mapping[str, Any], layout: Layout) -> bool:
+    revision = about.get("revision")
+    return bool(revision) and not any(layout.sources.glob(f"hub/*/*/{revision}"))
 
 
 def with_kinds(warnings: Sequence[str]) -> Iterator[str]:
@@ -182,8 +223,7 @@ def unless_misread(recipe: Recipe, config: DatasetConfig, layout: Layout, artifa
 def _may_be_misread_by_0_2(manifest: dict[str, Any], layout: Layout) -> bool:
     """Returns whether release 0.2's readers could have spoilt a store whose source is at hand."""
     about = manifest["about"]
-    revision = about.get("revision")
-    if manifest["generated"] or (revision and not any(layout.sources.glob(f"hub/*/*/{revision}"))):
+    if manifest["generated"] or _lacks_its_download(about, layout):
         return False
     tasks = {task for episode in manifest["episodes"] for task in episode["tasks"]}
     plain = set(map(plain_task, tasks))

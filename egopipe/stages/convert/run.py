@@ -59,7 +59,8 @@ def findings_of(dag: Dag, dataset: str) -> tuple[list[Finding], list[Finding]]:
 
     on_tables, on_actions = examine_store(store, settings)
     counts = {each.id: each.findings for each in store.manifest.episodes}
-    by_readers = map(Finding.of_warning, legacy.with_kinds(store.manifest.about["warnings"]))
+    warnings = legacy.reader_warnings(store.manifest, settings, dag.layout, dag.step("convert", dataset))
+    by_readers = map(Finding.of_warning, warnings)
     on_cameras = chain(camera_findings(counts, motion_of, settings.source), other_views(store))
     on_recordings = chain(by_readers, on_cameras, on_tables)
     return keeping_settings(on_recordings, settings), keeping_settings(on_actions, settings)
