@@ -12,6 +12,7 @@ from egopipe.config.yaml_text import parse_yaml
 from egopipe.stages.table import open_dag
 from tests.release.projects import keep_compact_as_it_was
 from tests.release.versions import COMMITS, HERE
+from tests.support.projects import Project
 
 INPUTS = (
     "recordings.hdf5",
@@ -52,5 +53,8 @@ def test_every_step_keeps_its_released_fingerprint(release, tmp_path, monkeypatc
     if "train compact" in pinned:  # its defaults have changed, so it is stale unless the config undoes that
         assert open_dag(load_config()).step("train", "compact").recipe.fingerprint != pinned["train compact"]
         keep_compact_as_it_was(tmp_path / "config/config.yaml")
+    if "rollout late" in pinned:  # with real-time chunking, `execute` has another default
+        assert open_dag(load_config()).step("rollout", "late").recipe.fingerprint != pinned["rollout late"]
+        Project(tmp_path).edit("runs.late.rollout.execute", 8)
     found = {step.label: step.recipe.fingerprint for step in open_dag(load_config()).all_steps()}
     assert {label: found.get(label) for label in pinned} == pinned
