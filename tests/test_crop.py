@@ -20,6 +20,7 @@ from egopipe_client.observations import Shrinker
 from tests.support.coded import coded_frames, coded_state
 from tests.support.lerobot import write_lerobot
 from tests.support.projects import SMALL, Project
+from tests.support.rollouts import toy_robot, write_toy_model
 
 EDGES = [0.25, 0.125, 1, 0.625]
 
@@ -89,9 +90,9 @@ def test_a_client_shrinks_a_frame_no_further_than_the_crop_allows(policy):
     )
 
 
-@pytest.mark.long
-def test_a_release_that_cannot_crop_refuses_the_model_file(cropped):
-    assert torch.load(cropped.root / "results/small/model.ckpt", weights_only=True)["format_version"] > 2
+def test_a_release_that_cannot_crop_or_hide_the_state_sees_a_newer_model_file(tmp_path):
+    file = write_toy_model(tmp_path / "model.ckpt", toy_robot())
+    assert torch.load(file, weights_only=True)["format_version"] > 2
 
 
 @pytest.mark.long

@@ -26,7 +26,7 @@ from egopipe.policy.legacy import read_header
 from egopipe.policy.robot import Robot
 from egopipe.policy.sizes import check_sizes
 
-MODEL_FORMAT_VERSION = 3  # legacy.py upgrades version 1, and version 2 has no crop
+MODEL_FORMAT_VERSION = 3  # legacy.py upgrades the earlier ones
 _REMEDY = "Name a model.ckpt that `egopipe train` wrote, or copy it again."
 
 
@@ -55,10 +55,8 @@ class ModelFile:
 
 def write_model_file(path: Path, content: ModelFile) -> None:
     """Write a model file atomically, with only tensors and plain data in it."""
-    # A reader of version 2 would ignore a crop, and show the model whole frames.
-    has_crop = any(robot.crop(camera) for robot in content.robots for camera in robot.cameras)
     stored = {
-        "format_version": MODEL_FORMAT_VERSION if has_crop else 2,
+        "format_version": MODEL_FORMAT_VERSION,
         "state_dict": dict(content.state_dict),
         "ema": dict(content.ema),
         "settings": content.settings.training_settings(),
