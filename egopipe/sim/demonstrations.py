@@ -32,9 +32,12 @@ _LOADING = threading.Lock()  # NumPy parses a header with `ast`, which Python 3.
 
 
 class Demonstrations:
-    """The demonstrations that a `sim:` source names, kept in a folder under `sources`."""
+    """The demonstrations that a `sim:` source names, kept in a folder under `sources`.
 
-    def __init__(self, source: str, sources: Path) -> None:
+    At most `threads` simulators run at once. None is one for each core.
+    """
+
+    def __init__(self, source: str, sources: Path, threads: int | None = None) -> None:
         self.settings = settings = registry.read_source(source)
         self.suite = registry.suite_of(settings)
         if lacking := [task.name for task in self.suite.tasks if task.expert is None]:
@@ -42,7 +45,8 @@ class Demonstrations:
                 f"{source} cannot be generated, since there is no expert for {some(lacking)}. Choose other "
                 "tasks, or name recordings as the source."
             )
-        self._pool = WorkerPool(settings, usable_cores())
+        self._threads = min(threads or usable_cores(), usable_cores())
+        self._pool = WorkerPool(settings, self._threads)
         self.env = self._pool.env
         self.digest = fingerprint([settings.env, self.suite.version, settings.options, self.env.packages])
         self.folder = sources / "sim" / f"{settings.env}-{self.digest[:12]}"
@@ -79,9 +83,7 @@ class Demonstrations:
                 return succeeded
 
             while starts := list(next_round()):
-                for start, succeeded in zip(
-                    starts, in_parallel(attempt, starts, usable_cores()), strict=True
-                ):
+                for start, succeeded in zip(starts, in_parallel(attempt, starts, self._threads), strict=True):
                     if succeeded:
                         found[start.task].append(start)
         return found

@@ -1,8 +1,12 @@
 """A suite with experts as a source."""
 
 import json
+import signal
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -10,6 +14,7 @@ import pytest
 from egopipe import InputError, Setup
 from egopipe.cli import main
 from egopipe.config.rollout import RolloutSettings
+from egopipe.sim import workers
 from egopipe.sim.demonstrations import FIRST_SEED, Demonstrations
 from tests.support.converting import convert, dag_for
 
@@ -57,6 +62,12 @@ def test_the_store_has_the_experts_first_successes(results):
     assert store.manifest.generated and store.episodes[0].fps == 10
 
 
+def test_a_list_of_sources_gives_each_task_its_own_number_of_episodes(results):
+    sources = ["sim:rail?tasks=left&episodes=2", "sim:rail?tasks=end&episodes=3"]
+    store = convert("", {"source": sources}, results)
+    assert sorted(each.tasks[0].split()[-1] for each in store.episodes) == ["end"] * 3 + ["left"] * 2
+
+
 def test_other_keys_of_the_source_are_the_environments_options(results):
     store = convert("sim:rail?tasks=right&episodes=2&speed=0.08", results=results)
     assert_holds(store, "right", plain_demonstrations("right", 2, speed=0.08)[0])
@@ -90,7 +101,7 @@ def test_no_rollout_can_have_a_demonstrations_seed():
         RolloutSettings(env="rail", seed=FIRST_SEED - 10**8)
 
 
-def test_an_interrupted_generation_makes_only_what_it_lacks(results):
+def test_only_missing_and_damaged_attempts_are_run_again(results):
     first = Demonstrations(SOURCE, results / "sources")
     starts = first.generate()
     lost, cut, *_ = map(first.file, starts["end"])
@@ -100,6 +111,37 @@ def test_an_interrupted_generation_makes_only_what_it_lacks(results):
 
     assert_holds(convert(SOURCE, results=results), "end", plain_demonstrations("end", 6)[0])
     assert {file: file.stat().st_mtime_ns for file in kept} == kept
+
+
+KILLED_AT_THE_FOURTH_FILE = """
+import itertools, os, pathlib, sys
+from egopipe.sim.demonstrations import Demonstrations
+
+written = itertools.count(1)
+sys.addaudithook(
+    lambda event, given: event == "os.rename"
+    and str(given[1]).endswith(".npz")
+    and next(written) == 4
+    and os.kill(os.getpid(), 9)
+)
+Demonstrations(sys.argv[1], pathlib.Path(sys.argv[2]), threads=1).generate()
+"""
+
+
+def test_a_killed_generation_keeps_its_finished_attempts(results):
+    killed = subprocess.run([sys.executable, "-c", KILLED_AT_THE_FOURTH_FILE, SOURCE, results / "sources"])
+    kept = {file: file.stat().st_mtime_ns for file in results.rglob("[0-9]*.npz")}
+    assert (killed.returncode, len(kept)) == (-signal.SIGKILL, 3)
+
+    assert_holds(convert(SOURCE, results=results), "left", plain_demonstrations("left", 6)[0])
+    assert {file: file.stat().st_mtime_ns for file in kept} == kept
+
+
+def test_one_thread_starts_one_simulator(results, monkeypatch):
+    monkeypatch.setattr("egopipe.sim.demonstrations.usable_cores", lambda: 4)
+    with patch.object(workers, "Worker", wraps=workers.Worker) as started:
+        convert(SOURCE, results=results, threads=1)
+    assert started.call_count == 1
 
 
 def test_the_store_is_stale_when_the_source_or_the_suite_changes(results, monkeypatch):

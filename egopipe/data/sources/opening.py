@@ -1,6 +1,6 @@
 """Opens a source: finds its recordings and their formats, then selects and edits their episodes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,6 +25,8 @@ from egopipe.data.sources.recordings import Recording, check_names, find_recordi
 from egopipe.data.sources.unread import no_format, overlooked_recordings
 from egopipe.layout import SIM_SOURCE, Layout, listed_sources
 
+_Opener = Callable[[ReadSettings], Source]  # reads one recording, without edits
+
 
 def open_source(
     source: str | Sequence[str],
@@ -33,21 +35,22 @@ def open_source(
     *,
     tables_only: bool = False,
     joint_order: JointOrder | None = None,
+    threads: int | None = None,
 ) -> Source:
     """Opens paths, samples or hub datasets as one source. With `tables_only` it has no cameras.
 
-    Merged recordings take `joint_order` if they have those joints.
+    Merged recordings take `joint_order` if they have those joints. `threads` limits a simulator's experts.
     """
     found, where = find_recordings(source, layout, is_opening=True), ", ".join(listed_sources(source))
     check_names(found, settings)
     parts, unopened = [], []
     for recording in found.recordings:
         if own := settings_of(recording, settings):
-            part = _open_part(
-                recording, own.model_copy(update={"cameras": ()}) if tables_only else own, layout
-            )
+            open_whole = partial(_open_whole, recording, layout, threads)
+            wanted = own.model_copy(update={"cameras": ()}) if tables_only else own
+            part = _open_part(recording, wanted, open_whole)
             is_mistimed = tables_only and part.source.timed_by_cameras
-            parts.append(_open_part(recording, own, layout) if is_mistimed else part)
+            parts.append(_open_part(recording, own, open_whole) if is_mistimed else part)
         else:
             unopened.append(recording.name)
     every = [episode for part in parts for episode in part.episodes]
@@ -75,19 +78,19 @@ def open_source(
     return replace(opened, episodes=episodes, notes=[*opened.notes, *notes], warnings=warnings)
 
 
-def _open_part(recording: Recording, settings: ReadSettings, layout: Layout) -> OpenRecording:
+def _open_part(recording: Recording, settings: ReadSettings, open_whole: _Opener) -> OpenRecording:
     """Opens one recording, with its columns sliced and its episode ids prefixed by its name."""
 
     def read(whole: ReadSettings) -> Source:
         # Column widths come from the chosen episodes alone, since the others may not be downloaded.
-        opened = _open_whole(recording, whole, layout)
+        opened = open_whole(whole)
         is_chosen = episode_filter(whole, distinct_ids(opened.episodes, recording.source))
         listed[:] = opened.episodes
         return replace(opened, episodes=[each for each in listed if is_chosen(each.id)] or listed[:])
 
     listed: list[Episode] = []
     try:
-        opened, cuts = open_sliced(read, _with_recorded_cameras(recording, settings, layout))
+        opened, cuts = open_sliced(read, _with_recorded_cameras(settings, open_whole))
     except InputError as error:
         if not recording.name:
             raise
@@ -98,14 +101,14 @@ def _open_part(recording: Recording, settings: ReadSettings, layout: Layout) -> 
     return OpenRecording(recording.name, settings, replace(opened, state_cut=state_cut), cuts, episodes)
 
 
-def _with_recorded_cameras(recording: Recording, settings: ReadSettings, layout: Layout) -> ReadSettings:
+def _with_recorded_cameras(settings: ReadSettings, open_whole: _Opener) -> ReadSettings:
     """Translates renamed cameras in `cameras` back to the names that this recording uses."""
     if not (settings.cameras and settings.rename_cameras):
         return settings
 
     def has(camera: str) -> bool:
         try:
-            _open_whole(recording, ReadSettings(**{**bare, "cameras": (camera,)}), layout)
+            open_whole(ReadSettings(**{**bare, "cameras": (camera,)}))
         except InputError:
             return False
         return True
@@ -195,7 +198,7 @@ def _with_own_edits(
     return in_natural_order(edited)
 
 
-def _open_whole(recording: Recording, settings: ReadSettings, layout: Layout) -> Source:
+def _open_whole(recording: Recording, layout: Layout, threads: int | None, settings: ReadSettings) -> Source:
     """Reads a recording without edits. One that is not on this disk is generated or downloaded first."""
     if recording.tree:
         return _read(recording.tree, settings)
@@ -207,7 +210,7 @@ def _open_whole(recording: Recording, settings: ReadSettings, layout: Layout) ->
     if recording.source.startswith(SIM_SOURCE):
         from egopipe.data.sources.simulated import open_simulated
 
-        return open_simulated(recording.source, settings, layout.sources)
+        return open_simulated(recording.source, settings, layout.sources, threads)
     from egopipe.data.sources.hub import fetch
 
     tree, revision = fetch(recording.source, settings, layout.sources)

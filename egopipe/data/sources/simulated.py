@@ -19,9 +19,9 @@ from egopipe.sim.suite import Task, View
 _ACTION = "action"
 
 
-def open_simulated(source: str, settings: ReadSettings, sources: Path) -> Source:
+def open_simulated(source: str, settings: ReadSettings, sources: Path, threads: int | None) -> Source:
     """Generate the demonstrations that `sources` lacks, and return them all."""
-    demonstrations = Demonstrations(source, sources)
+    demonstrations = Demonstrations(source, sources, threads)
     env = demonstrations.env
     keys = {key.rpartition("/")[2]: key for key in env.images}  # by the camera's short name
     main = [name for name, key in keys.items() if env.main_camera in (None, key)]

@@ -122,11 +122,11 @@ def _open_in_published_order(dag: Dag, dataset: str, settings: DatasetConfig) ->
     from egopipe.data.sources.opening import open_source
 
     if not (before := _published_manifest(dag.step("convert", dataset))):
-        return open_source(settings.source, settings, dag.layout)
+        return open_source(settings.source, settings, dag.layout, threads=dag.threads)
     old, new = before.about.get("settings", {}), dag.config.dataset(dataset).conversion_settings()
     names = {"state": before.state_names, "action": before.action_names}
     kept = {what: own for what, own in names.items() if own and old.get(what) == new.get(what)}
-    source = open_source(settings.source, settings, dag.layout, joint_order=kept)
+    source = open_source(settings.source, settings, dag.layout, joint_order=kept, threads=dag.threads)
     # A policy cuts the robot's whole state in this way, whichever recording now comes first.
     cut, is_merged = before.about.get("state_cut"), find_recordings(settings.source, dag.layout).is_merged
     if is_merged and "state" in kept and cut and source.state_cut and cut[0] == source.state_cut[0]:

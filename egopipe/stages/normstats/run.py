@@ -86,7 +86,7 @@ def normstats_of_source(
             _check_destination(out, path)
     other = read_for_comparison(compare) if compare else None
     with ExitStack() as stack:
-        samples, names, origin, examine = _read_source(dataset, layout, stack)
+        samples, names, origin, examine = _read_source(dataset, layout, stack, threads)
         gc.collect()  # free the source's files before the checks run, as `del` frees those before JAX
         findings = examine()
         del examine
@@ -97,14 +97,14 @@ def normstats_of_source(
 
 
 def _read_source(
-    dataset: DatasetConfig, layout: Layout, stack: ExitStack
+    dataset: DatasetConfig, layout: Layout, stack: ExitStack, threads: int | None
 ) -> tuple[Samples, tuple[Names, Names], dict[str, Any], Callable[[], list[Finding]]]:
     """Read a source's tables.
 
     Returns the samples, the names of their dimensions, a record of their origin, and a function that runs the
     data checks.
     """
-    source = open_source(dataset.source, dataset, layout, tables_only=True)
+    source = open_source(dataset.source, dataset, layout, tables_only=True, threads=threads)
     skipped: list[str] = []
     tables = _readable_tables(source, dataset, skipped)
     first_episode, first = next(tables)
