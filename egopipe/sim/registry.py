@@ -1,7 +1,7 @@
 """The simulators that `rollout.env` and a `sim:` source can name, and which of their tasks are meant."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pkgutil import resolve_name
@@ -14,7 +14,7 @@ from egopipe.base import plugins
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.hashes import fingerprint
 from egopipe.config.rollout import RolloutSettings
-from egopipe.layout import SIM_SOURCE
+from egopipe.layout import SIM_SOURCE, listed_sources
 from egopipe.sim.gym import GymEnvironment
 from egopipe.sim.suite import Suite, Task
 
@@ -133,11 +133,15 @@ def _value(text: str) -> Any:
     return text
 
 
-def as_trained(settings: RolloutSettings, source: object) -> RolloutSettings:
-    """Fill in the tasks and options with which the demonstrations of this source were made."""
-    defaults: Mapping[str, Any] = suite_of(settings).options_for_recordings
+def as_trained(settings: RolloutSettings, source: str | Sequence[str] | None) -> RolloutSettings:
+    """Fill in the tasks and options with which the demonstrations of this source were made.
+
+    Several `sim:` entries give all their tasks, and the options of the first.
+    """
+    own = SIM_SOURCE + settings.env
+    generated = [read_source(each) for each in listed_sources(source or ()) if each.partition("?")[0] == own]
+    defaults = generated[0].options if generated else suite_of(settings).options_for_recordings
     tasks = settings.tasks
-    if isinstance(source, str) and source.partition("?")[0] == SIM_SOURCE + settings.env:
-        generated = read_source(source)
-        defaults, tasks = generated.options, tasks or generated.tasks
+    if tasks is None and generated and all(each.tasks for each in generated):
+        tasks = tuple(dict.fromkeys(name for each in generated for name in each.tasks or ()))
     return settings.model_copy(update={"options": {**defaults, **settings.options}, "tasks": tasks})

@@ -52,6 +52,13 @@ def test_a_model_of_the_public_recordings_gets_their_words_and_their_rendering()
     assert as_trained(own, "sim:metaworld?rendering=stock&tasks=push").options == own.options
 
 
+def test_a_model_of_several_generated_sources_gets_their_tasks_and_their_rendering():
+    every = SETTINGS.model_copy(update={"tasks": None})
+    merged = as_trained(every, ["sim:metaworld?tasks=push", "sim:metaworld?tasks=hammer&episodes=5"])
+    assert (merged.tasks, merged.options) == (("push", "hammer"), {})
+    assert as_trained(every, ["sim:metaworld?tasks=push", "sim:metaworld"]) == every
+
+
 @pytest.mark.long
 def test_every_expert_does_its_task(pool):
     for name in TASKS:
