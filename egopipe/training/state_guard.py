@@ -13,7 +13,8 @@ from egopipe.data.store import Store
 from egopipe.policy.robot import Robot
 
 _MOST_EPISODES = 200
-_LEAST_CORRELATION = 0.5
+_LEAST_CORRELATION = 0.5  # of a step with the change that it causes
+_TARGET_CORRELATION = 0.9  # of a target with its joint
 
 
 def hides_state(choice: str, robot: Robot, store: Store, ids: Collection[str]) -> bool:
@@ -36,7 +37,7 @@ def hides_state(choice: str, robot: Robot, store: Store, ids: Collection[str]) -
 
 
 def _actions_are_steps(store: Store, ids: Collection[str]) -> bool:
-    """Return whether most action dimensions follow the state's change more closely than the state itself."""
+    """Return whether most action dimensions follow the state's change, and are no targets for the state."""
     episodes = [episode for episode in store.episodes if episode.id in ids and len(episode) > 1]
     if not episodes:
         return False
@@ -48,7 +49,9 @@ def _actions_are_steps(store: Store, ids: Collection[str]) -> bool:
     actions = actions[:, np.ptp(actions, axis=0) > 0]
     with_state = _best_correlations(actions, np.vstack([state[:-1] for state, _ in tables]))
     with_change = _best_correlations(actions, np.vstack([np.diff(state, axis=0) for state, _ in tables]))
-    are_steps = with_change > np.maximum(with_state, _LEAST_CORRELATION)
+    # In a single task the steps depend on the place too, though less closely than targets do.
+    may_be_targets = with_state >= np.maximum(with_change, _TARGET_CORRELATION)
+    are_steps = (with_change > _LEAST_CORRELATION) & ~may_be_targets
     return bool(2 * are_steps.sum() > len(are_steps))
 
 

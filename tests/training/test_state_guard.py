@@ -54,6 +54,19 @@ def test_auto_hides_the_state_only_where_the_policy_can_do_without(kind, fields,
     assert not hides_state("shown", arm(**fields), *recordings(kind))
 
 
+def test_steps_towards_a_goal_are_no_targets_though_the_place_predicts_them():
+    random, episodes = np.random.default_rng(0), []
+    for number in range(10):
+        state, goal, speed, rows = np.full(4, 3.0), random.normal(0, 1.2, 4), np.zeros(4), []
+        for _ in range(40):
+            rows.append((state, goal - state))
+            speed = 0.6 * speed + 0.03 * (goal - state)
+            state = state + speed + random.normal(0, 0.04, 4)
+        states, actions = map(np.array, zip(*rows, strict=True))
+        episodes.append(Episode(id=str(number), state=states, action=actions))
+    assert hides_state("auto", arm(), SimpleNamespace(episodes=episodes), {each.id for each in episodes})
+
+
 def test_a_model_is_never_left_blind():
     with pytest.raises(InputError, match=r"train\.state.*no camera"):
         hides_state("hidden", arm(cameras={}), *recordings("steps"))
