@@ -95,14 +95,22 @@ def find_recordings(source: str | Sequence[str], layout: Layout, is_opening: boo
             continue
         with limits.reading(path):
             if not (matches := matches_of(entry)):
-                cause = "matches nothing" if is_glob(entry) else "does not exist"
-                raise InputError(f"The source {path} {cause}. Check the path.")
+                raise InputError(f"The source {why_missing(path)} Check the path.")
             if not is_glob(entry):
                 name = "" if isinstance(source, str) else Path(os.path.abspath(path)).name  # noqa: PTH100
                 found.recordings += _within(FileTree.on_disk(path, layout), name, formats, found)
                 continue
             found.recordings += _matched(path, matches, layout, formats, found)
     return _named_apart(found) if found.is_merged else found
+
+
+def why_missing(path: Path) -> str:
+    """Says that a source's path names nothing, and how to write it if it looks like a name on the hub."""
+    if is_glob(str(path)):
+        return f"{path} matches nothing."
+    if re.fullmatch(r"\w[\w-]*/[\w.-]+", str(path)) and not path.parent.exists():
+        return f"{path} does not exist. A dataset on the hub is written hf://datasets/{path}."
+    return f"{path} does not exist."
 
 
 def _matched(

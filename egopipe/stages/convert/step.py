@@ -16,7 +16,14 @@ from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.sources import registry
 from egopipe.data.sources.listing import FileTree
-from egopipe.data.sources.recordings import Recording, find_recordings, is_glob, missing_entries, settings_of
+from egopipe.data.sources.recordings import (
+    Recording,
+    find_recordings,
+    is_glob,
+    missing_entries,
+    settings_of,
+    why_missing,
+)
 from egopipe.layout import (
     EPISODES,
     MANIFEST,
@@ -236,8 +243,7 @@ def _source_digest(
         console.warn(f"{path} is not there, so {dataset} is taken as it was last converted.")
         known = _last_digests(artifact) | {_reading(published.recipe): published.recipe.inputs[SOURCE]}
         return known.get(_reading(store_recipe(config, "")), published.recipe.inputs[SOURCE])
-    cause = "matches nothing" if is_glob(str(path)) else "does not exist"
-    raise InputError(f"{path} {cause}. Correct datasets.{dataset}.source, or --source.")
+    raise InputError(f"{why_missing(path)} Correct datasets.{dataset}.source, or --source.")
 
 
 def _entry_digests(dag: Dag, config: DatasetConfig, digests: FileDigests) -> dict[str, str]:
