@@ -66,6 +66,14 @@ def test_rollout_drives_an_arm_whose_joints_are_in_another_order_with_hpt(tool, 
     assert_played_as_egopipe_would(file, execute=2, top="front")
 
 
+def test_a_cropped_model_takes_the_arms_whole_frames(tool, tmp_path):
+    crops = {"top": {"edges": [0.5, 0, 1, 0.5], "whole": [48, 64]}}
+    robot = so101(cameras={"top": (24, 32), "wrist": (48, 64)}, intake={"crops": crops})
+    file = write_toy_model(tmp_path / "model.ckpt", robot)
+    drive(tool, exported(file))
+    assert_played_as_egopipe_would(file, execute=2)
+
+
 def test_a_model_file_needs_no_export_and_keeps_its_history_and_its_cameras_recorded_names(tool, tmp_path):
     bare = [joint.removesuffix(".pos") for joint in JOINTS]
     robot = so101(state_names=None, action_names=bare, history=(-1, 0), intake={"names": {"front": "top"}})
