@@ -107,7 +107,7 @@ def _images(sound: Sequence[Surveyed], settings: DatasetConfig) -> Tree:
         reason = "left, top, right, bottom around all that changes; the dataset's page shows it"
     return {
         "crop": Choice({camera: list(edges) for camera, edges in crops.items()} or None, reason),
-        "size": Choice(USUAL_SIDE, "what compact reads; larger frames only slow it"),
+        "size": Choice(USUAL_SIDE, "what compact reads; for tiny objects, raise it and model.image_size"),
     }
 
 
