@@ -55,6 +55,7 @@ class _Episode:
     chunk: np.ndarray
     chunk_from: _Tick
     asked: _Tick
+    due: float = 0  # the time of the next tick, at `fps`
     tick: int = 0
     held: int = 0
     pending: Future[dict[str, Any] | None] | None = None
@@ -78,6 +79,7 @@ class Client:
             default is twice the largest recorded step.
         hold: What to play when there is no chunk: "last", or a function of the previous action.
         fps: The loop's rate. The default is that of the training data.
+        pace: Whether `step` waits when the loop runs faster than `fps`. Only a simulator needs False.
         max_lag: How many seconds late, at `fps`, an action may be before its chunk is dropped.
         timeout: How many seconds to wait for a connection or a reply.
         copy_frames: Whether to copy camera frames. If False, nothing may write into a frame once the client
@@ -98,6 +100,7 @@ class Client:
         max_step: ArrayLike | None = None,
         hold: Hold | None = None,
         fps: float | None = None,
+        pace: bool = True,
         max_lag: float = 0.5,
         timeout: float = 10.0,
         copy_frames: bool = True,
@@ -115,7 +118,7 @@ class Client:
             raise ClientError(f"fade is {fade!r}. Give a number of ticks, from 0.")
         self.holding = self._is_closed = False
         self._on_warning, self._max_lag, self._timeout = on_warning, max_lag, timeout
-        self._copy_frames, self._fade = copy_frames, fade
+        self._copy_frames, self._fade, self._pace = copy_frames, fade, pace
         self._episode: _Episode | None = None
         self._delays: deque[int] = deque(maxlen=_DELAYS_KEPT)
         self._recording: EpisodeRecorder | None = None
@@ -209,7 +212,11 @@ class Client:
 
     def _step(self, episode: _Episode, observation: Mapping[str, Any]) -> np.ndarray:
         """Take in any reply, choose this tick's action, and start the next request if one is due."""
+        # A faster loop would speed the robot up. One tick of slack leaves a jittery loop alone.
+        if self._pace and (early := episode.due - 1 / self.fps - time.monotonic()) > 0:
+            time.sleep(early)
         now = _Tick(episode.tick, time.monotonic())
+        episode.due = max(episode.due, now.time) + 1 / self.fps
         self._collect(episode, now)
         planned, before = self._planned(episode, now), episode.last
         is_due = episode.pending is None and (
@@ -401,10 +408,10 @@ class Client:
             _check_choice("chunking, for this model,", chunking, self.metadata["chunkings"])
 
     def _check_rate(self, rate: float) -> None:
-        """Warn if the loop's measured rate is far from `fps`."""
-        if abs(rate / self.fps - 1) > _SAME_RATE:
+        """Warn if the loop's measured rate is far below `fps`."""
+        if rate < (1 - _SAME_RATE) * self.fps:
             log.warning(
-                "The loop runs at %.3g Hz, and the actions are meant for %g. Pace it with `ticks`, or pass "
+                "The loop runs at %.3g Hz, and the actions are meant for %g. Make it faster, or pass "
                 "`fps` if that is intended.",
                 *(rate, self.fps),
             )

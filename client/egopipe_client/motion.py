@@ -64,9 +64,9 @@ class ActionLimiter:
 
         Log when the limit first binds in an episode, and again if it binds on most ticks.
         """
-        played = self.limited(action, last)
+        played, action = self.limited(action, last), self._with_unit_quaternions(action)
         cut = np.abs(played - action) / self.max_step
-        self.is_binding = bool(cut.max() > 0.01)  # less may come from scaling a quaternion to length 1
+        self.is_binding = bool(cut.max() > 0.01)  # less may come from rounding
         self._ticks += 1
         self._limited_ticks += self.is_binding
         if not self.is_binding or self._crawls:
@@ -86,15 +86,20 @@ class ActionLimiter:
         """Return a stand-in for the action before an episode's first.
 
         That lets `max_step` limit the first action too. Dimensions that command a joint of the state take
-        that joint's value.
+        that joint's value. Those that a joint follows only loosely come as near to it as any recorded action.
         """
         before = self._hold_after(first).copy()
         if state is not None:
             if len(state) != self._metadata["state_dim"]:  # the model uses only a part of the state
                 state = state[self._metadata["state_kept"]]
+            leads = dict(enumerate(self._metadata.get("action_lead") or ()))
             for dimension, target in enumerate(self._metadata["targets"] or ()):
                 if target is not None:
                     before[dimension] = state[target]
+                elif self._hold is None and (lead := leads.get(dimension)):
+                    joint = state[self._metadata["state_names"].index(_names(self._metadata)[dimension])]
+                    bounds = np.clip(joint + np.array(lead), *self._metadata["action_range"][dimension])
+                    before[dimension] = np.clip(before[dimension], *bounds)
         if not np.isfinite(before).all():
             raise ClientError(f"The state {state} is not finite. Check the sensor that it comes from.")
         return before
@@ -120,18 +125,21 @@ class ActionLimiter:
 
     def limited(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
         """Return `action`, clipped to within `max_step` of `last`."""
-        last, rotations = last.copy(), self._metadata["rotations"]
+        action, last = self._with_unit_quaternions(action), last.copy()
         # Rewrite the last action's rotations and angles in the form nearest to the new one, so that a sign
         # flip or a whole turn does not count as a change.
-        for dimensions in rotations:
+        for dimensions in self._metadata["rotations"]:
             last[dimensions] = _nearest_equivalent(last[dimensions], action[dimensions])
         for dimension, turn in self._metadata["turns"]:
             last[dimension] += turn * np.rint((action[dimension] - last[dimension]) / turn)
-        limited = np.minimum(np.maximum(action, last - self.max_step), last + self.max_step)
-        for dimensions in rotations:
+        return self._with_unit_quaternions(np.clip(action, last - self.max_step, last + self.max_step))
+
+    def _with_unit_quaternions(self, action: np.ndarray) -> np.ndarray:
+        action = action.copy()
+        for dimensions in self._metadata["rotations"]:
             if len(dimensions) == _QUATERNION:
-                limited[dimensions] /= np.linalg.norm(limited[dimensions]) or 1
-        return limited
+                action[dimensions] /= np.linalg.norm(action[dimensions]) or 1
+        return action
 
     def simulate(self, planned: np.ndarray, last: np.ndarray, ticks: int) -> np.ndarray:
         """Return the actions that will be played from a plan, padded with holds to at least `ticks`."""

@@ -100,12 +100,12 @@ class Joints:
         return None
 
     def _rewrapped(self, values: np.ndarray, what: str) -> np.ndarray:
-        return _centred(_with_one_sign(values, self._quaternions[what]), self._angles[what])
+        return _centred(with_one_sign(values, self._quaternions[what]), self._angles[what])
 
     def _origin(self, state: np.ndarray) -> np.ndarray:
         """Return the offset (B, 1, action_dim) to subtract: the state in delta dimensions, else zero."""
         origin = np.zeros((len(state), 1, self._action_dim), np.float32)
-        state = _with_one_sign(state, self._quaternions["state"])
+        state = with_one_sign(state, self._quaternions["state"])
         origin[:, 0, self._delta] = self._converted_state(state)[:, self._origins]
         return origin
 
@@ -138,7 +138,7 @@ def _quaternions(by_dimension: Mapping[int, Quaternion], what: str) -> dict[int,
     return {start: by_dimension[start] for start in starts}
 
 
-def _with_one_sign(values: np.ndarray, quaternions: Mapping[int, Quaternion]) -> np.ndarray:
+def with_one_sign(values: np.ndarray, quaternions: Mapping[int, Quaternion]) -> np.ndarray:
     """Negate each quaternion that points away from its `around`. The rotation stays the same."""
     signed = values.copy() if quaternions else values
     for start, around in quaternions.items():

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from egopipe.policy.recorded import whole_turns
+from egopipe.policy.recorded import whole_turns, wrapped_quaternions
 from egopipe.policy.robot import Robot
 
 
@@ -12,16 +12,17 @@ def motion_metadata(robot: Robot) -> dict[str, Any]:
     origins = dict(zip(actions.delta_dimensions, actions.delta_origins, strict=True))
     # A model of release 0.1 has no targets, but a relative action is a position by definition.
     relative = [origins.get(each) for each in range(robot.action_dim)] if origins else None
+    quaternions = [[*range(start, start + 4)] for start in wrapped_quaternions(actions, robot.action_dim)]
     return {
         "fps": robot.rate,
         "state_dim": robot.state_dim,
         "action_dim": robot.action_dim,
         "state_names": robot.state_names,
         "action_names": robot.action_names,
-        **{key: recorded.get(key) for key in ("state_range", "action_range", "action_step")},
+        **{key: recorded.get(key) for key in ("state_range", "action_range", "action_step", "action_lead")},
         "targets": recorded.get("targets", relative),
         "state_kept": (robot.intake or {}).get("state_kept"),
         "convention": actions.convention,
-        "rotations": arms.rotation_dimensions if (arms := robot.space.arms) else [],
+        "rotations": arms.rotation_dimensions if (arms := robot.space.arms) else quaternions,
         "turns": whole_turns(actions, robot.action_dim),
     }

@@ -6,7 +6,8 @@ from typing import TypedDict
 import numpy as np
 
 from egopipe.actions import ActionSpace
-from egopipe.config.actions import ActionSettings
+from egopipe.actions.joints import Quaternion, with_one_sign
+from egopipe.config.actions import ActionSettings, Angle
 from egopipe.data.proposal import are_targets
 from egopipe.data.store import Store, StoredEpisode
 
@@ -19,6 +20,7 @@ class RecordedRanges(TypedDict, total=False):
     state_range: Sequence[Sequence[float]]  # each dimension's least and greatest value
     action_range: Sequence[Sequence[float]]
     action_step: Sequence[float]  # each dimension's largest change in one tick
+    action_lead: Sequence[Sequence[float] | None]  # the range of an action less the joint of its name
     targets: Sequence[int | None]  # for each action dimension, the state dimension that tracks it
     often_black: Sequence[str]  # cameras
     state_columns: Sequence[str]
@@ -33,22 +35,31 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
     )
     if space.arms and space.arms.has_grippers:  # a robot, whose state has the layout of its action
         recorded["targets"] = list(range(space.action_dim))
+    quaternions = wrapped_quaternions(space.settings, space.action_dim)
+
+    def as_served(rows: np.ndarray | None) -> np.ndarray:
+        return with_one_sign(np.asarray(rows, np.float64), quaternions)
+
     if episodes and not space.settings.stretching:
-        steps = [_largest_steps(np.asarray(episode.action, np.float64), space) for episode in episodes]
+        steps = [_largest_steps(as_served(episode.action), space) for episode in episodes]
         recorded["action_step"] = np.max(steps, axis=0).tolist()
     if space.convention.has_poses or not episodes:  # poses in the world may lie anywhere
         return recorded
     pairs = _likely_pairs(store, space)
     in_action, in_state = list(pairs), list(pairs.values())
     # `sums` accumulates the actions, their squares, and their squared distance from the paired joint.
-    ends, sums = [], np.zeros((3, space.action_dim))
+    ends, leads, sums = [], [], np.zeros((3, space.action_dim))
     for episode in episodes:
-        state, action = episode.state, np.asarray(episode.action, np.float64)
+        state, action = episode.state, as_served(episode.action)
         state = action[:, :0] if state is None else state
         both = np.hstack([state, action])
         ends += [both.min(axis=0), both.max(axis=0)]
         sums[:2] += action.sum(axis=0), np.square(action).sum(axis=0)
-        sums[2, in_action] += np.square(action[:, in_action] - state[:, in_state]).sum(axis=0)
+        joints = action.copy()
+        joints[:, in_action] = state[:, in_state]
+        lead = _short_way(action - as_served(joints), space)
+        sums[2] += np.square(lead).sum(axis=0)
+        leads += [lead.min(axis=0), lead.max(axis=0)]
     ranges = range_of(np.array(ends))
     recorded["state_range"], recorded["action_range"] = ranges[: space.state_dim], ranges[space.state_dim :]
     if space.state_dim:
@@ -57,6 +68,11 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
         follows = are_targets(np.sqrt(gap), spread)
         follows[list(space.settings.delta_dimensions)] = True
         recorded["targets"] = [pairs.get(each) if follows[each] else None for each in range(space.action_dim)]
+        if (names := store.manifest.action_names) and (joint_names := store.manifest.state_names):
+            recorded["action_lead"] = [
+                each if name in joint_names else None
+                for name, each in zip(names, range_of(np.array(leads)), strict=False)
+            ]
     return recorded
 
 
@@ -67,8 +83,24 @@ def range_of(rows: np.ndarray) -> list[list[float]]:
 
 def whole_turns(actions: ActionSettings, action_dim: int) -> list[tuple[int, float]]:
     """Return each action dimension that is a wrapped angle, with the size of one turn."""
-    angles = ((each, (actions.wrap or {}).get(f"action[{each}]")) for each in range(action_dim))
-    return [(dimension, angle.turn) for dimension, angle in angles if angle]
+    return [(n, angle.turn) for n, angle in _wrapped(actions, action_dim) if angle.unit != "quaternion"]
+
+
+def wrapped_quaternions(actions: ActionSettings, action_dim: int) -> dict[int, Quaternion]:
+    """Return the `around` of each quaternion in the action's `wrap`, under its first dimension."""
+    parts = [(n, each.around) for n, each in _wrapped(actions, action_dim) if isinstance(each.around, tuple)]
+    return dict(parts[::4])
+
+
+def _wrapped(actions: ActionSettings, action_dim: int) -> list[tuple[int, Angle]]:
+    return [(n, angle) for n in range(action_dim) if (angle := (actions.wrap or {}).get(f"action[{n}]"))]
+
+
+def _short_way(changes: np.ndarray, space: ActionSpace) -> np.ndarray:
+    """Remove whole turns from rows of changes in the action, in place."""
+    for dimension, turn in whole_turns(space.settings, space.action_dim):
+        changes[:, dimension] -= turn * np.rint(changes[:, dimension] / turn)
+    return changes
 
 
 def _largest_steps(action: np.ndarray, space: ActionSpace) -> np.ndarray:
@@ -84,9 +116,7 @@ def _largest_steps(action: np.ndarray, space: ActionSpace) -> np.ndarray:
         before, after = before[tracked], after[tracked]
     if not len(before):
         return np.zeros(space.action_dim)
-    steps = after - before
-    for dimension, turn in whole_turns(space.settings, space.action_dim):
-        steps[:, dimension] -= turn * np.rint(steps[:, dimension] / turn)
+    steps = _short_way(after - before, space)
     if arms:
         errors = arms.errors(after, before).reshape(len(steps), arms.count, -1)
         for arm, rotation in enumerate(arms.rotation_dimensions):

@@ -369,6 +369,7 @@ def test_by_default_a_trained_model_is_asked_every_quarter_chunk_and_another_eve
 
 @pytest.mark.parametrize(("fade", "rows"), [({}, 1), ({"fade": 2}, 3)])
 def test_guidance_pulls_only_for_the_delay_and_the_fade(server, fade, rows):
-    with Client(server.url, chunking="guided", fps=0.01, max_step=99, hold="last", **fade) as client:
+    options = {"fps": 0.01, "pace": False, "max_step": 99, "hold": "last"}
+    with Client(server.url, chunking="guided", **options, **fade) as client:
         stepped(client, range(2))
     assert server.requests[1]["previous"].tolist() == [[0, 1 + n] for n in range(rows)]

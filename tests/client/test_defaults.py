@@ -2,21 +2,25 @@
 
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from scipy.spatial.transform import Rotation
 
+from egopipe.policy.motion import motion_metadata
 from egopipe.policy.recorded import recorded_in
 from egopipe_client import Client, ClientError, Unsafe
+from egopipe_client.motion import ActionLimiter
 from tests.support.clients import at, patient, stepped
 from tests.support.models import make_robot
 from tests.support.rollouts import toy_robot, write_toy_model
 from tests.support.serving import serving
 
-SLOW = {"fps": 0.01, "timeout": 30}  # so that no action is outdated
+SLOW = {"fps": 0.01, "timeout": 30, "pace": False}  # so that no action is outdated
 
 
 class Episode(SimpleNamespace):
@@ -33,6 +37,50 @@ def largest_steps(*episodes, **actions):
     )
     space = make_robot(actions={"horizon": 2} | actions, state_dim=width, action_dim=width).space
     return recorded_in(store, ["0"], space)["action_step"]
+
+
+def default_limiter(state, action, names=None, **actions):
+    """Return the limiter of a client without options, for a model that was trained on this one episode."""
+    store = SimpleNamespace(
+        episodes=[Episode(id="0", state=np.float32(state), action=np.float32(action))],
+        cameras=[],
+        manifest=SimpleNamespace(about={}, state_names=names, action_names=names),
+    )
+    width, named = action.shape[1], {"state_names": names, "action_names": names}
+    robot = make_robot(actions={"horizon": 2} | actions, state_dim=width, action_dim=width, **named)
+    metadata = motion_metadata(replace(robot, recorded=recorded_in(store, ["0"], robot.space)))
+    return ActionLimiter(metadata, None, None)
+
+
+def test_quaternions_that_flip_in_the_recordings_are_limited_by_their_rotation():
+    turning = Rotation.from_rotvec(np.arange(60)[:, None] * 0.02 * np.array([0.6, 0.48, 0.64]))
+    rows, signs = turning.as_quat(), np.random.default_rng(0).choice([-1, 1], (2, 60, 1))
+    wrap = {f"action[{n}]": {"unit": "quaternion", "around": [0, 0, 0, 1]} for n in range(4)}
+    limiter = default_limiter(*(signs * rows), wrap=wrap)
+    start = limiter.standstill(np.float32(-rows[0]), np.float32(rows[1]))
+
+    np.testing.assert_allclose(limiter.play(np.float32(0.98 * rows[1]), start), rows[1], atol=1e-6)
+    assert not limiter.is_binding
+    jumped = Rotation.from_quat(limiter.play(np.float32(rows[-1]), start))
+    assert jumped.magnitude() == pytest.approx(2 * 0.02, rel=0.1)
+
+
+@pytest.mark.parametrize(("planned", "played"), [(150, 143), (142, 142), (100, 139)])
+def test_the_first_action_for_a_joint_that_sags_lies_as_near_to_it_as_the_recorded_ones(planned, played):
+    state = np.tile(np.arange(60.0, 121)[:, None], 3)
+    limiter = default_limiter(state, state + np.array([0, 0, 41]), ["pan", "lift", "elbow"])
+    first = np.float32([100, 100, planned])
+    assert limiter.play(first, limiter.standstill(np.float32([100] * 3), first))[2] == played
+
+
+def test_a_loop_that_nothing_paces_is_held_to_the_recorded_rate(server):
+    server.metadata |= {"targets": [0, 1], "action_step": [9, 9], "fps": 20}
+    with Client(server.url) as client:
+        client.step(at(0))
+        started = time.monotonic()
+        for tick in range(1, 11):
+            client.step(at(tick))
+        assert time.monotonic() - started > 8 / 20
 
 
 def test_steps_are_measured_within_episodes_and_the_short_way_round():

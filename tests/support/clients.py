@@ -12,7 +12,7 @@ def patient(url, **options):
 
     It plays what the server plans, asks every third tick, and sends all that is left of a chunk.
     """
-    unlimited = {"max_step": np.inf, "hold": "last", "execute": 3, "fade": 99}
+    unlimited = {"max_step": np.inf, "hold": "last", "execute": 3, "fade": 99, "pace": False}
     return Client(url, **{"fps": 0.01, "timeout": 30, "chunking": "guided"} | unlimited | options)
 
 
