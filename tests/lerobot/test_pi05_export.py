@@ -24,7 +24,7 @@ ROBOTS = {
     "zscore": {"actions": DELTAS, "normalization": "zscore", "action_names": [f"j{i}_" for i in range(14)]},
     "minmax": {"actions": DELTAS, "normalization": "minmax", "action_names": [f"J{i}" for i in range(14)]},
     "wide": {"actions": DELTAS, "state_dim": 70, "action_dim": 40},
-    "unsorted": {"actions": DELTAS, "cameras": {"a_right_wrist": (64, 48), "z_top": (36, 64)}},
+    "unsorted": {"actions": DELTAS, "cameras": {"a_right_wrist": (64, 48), "z_top": (64, 48)}},
 }
 
 
@@ -70,17 +70,23 @@ def tokenize(texts, max_length, **_):
     return {"input_ids": padded, "attention_mask": padded > 0}
 
 
+def in_lerobots_keys(observation):
+    images = {
+        f"observation.images.{name}": as_unit_tensor(each) for name, each in observation["images"].items()
+    }
+    return images | {
+        "observation.state": torch.from_numpy(observation["state"]),
+        "task": observation["prompt"],
+    }
+
+
 def lerobots_actions(folder, observation, noise):
     """By the example in the docs, with LeRobot's own noise replaced."""
     from lerobot.policies.pi05.modeling_pi05 import PI05Pytorch
 
-    images = {
-        f"observation.images.{name}": as_unit_tensor(each) for name, each in observation["images"].items()
-    }
-    given = {"observation.state": torch.from_numpy(observation["state"]), "task": observation["prompt"]}
     page = (ROOT / "docs/export.md").read_text(encoding="utf-8")
     (example,) = re.findall(r"```python\n(from lerobot.*?)```", page, re.DOTALL)
-    names = {"folder": str(folder), "observation": images | given}
+    names = {"folder": str(folder), "observation": in_lerobots_keys(observation)}
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PI05Pytorch, "sample_noise", lambda *_: torch.from_numpy(noise)[None])
         exec(example, names)
@@ -106,6 +112,35 @@ def test_with_merged_adapters_and_a_missing_camera(published):
     observation = random_observation(robot)
     del observation["images"]["cam_left_wrist"]
     assert_same_actions(published(robot, mode="lora"), observation)
+
+
+@pytest.mark.parametrize(("stored", "sent"), [((24, 32), (240, 320)), ((300, 400), (300, 400))])
+def test_large_frames_are_shrunk_with_antialiasing(stored, sent, published):
+    from lerobot.processor import PolicyProcessorPipeline
+
+    file = published(make_robot(actions=DELTAS, cameras={"top": stored}))
+    before = PolicyProcessorPipeline.from_pretrained(export_file(file, "lerobot"), "policy_preprocessor.json")
+    stripes = (torch.arange(sent[1]) % 4 == 0).float().expand(3, *sent)
+    given = {"observation.state": torch.zeros(14), "observation.images.top": stripes, "task": "lift"}
+    seen = before(given)["observation.images.top"]
+    assert seen.shape[-1] == min(stored[1], load_policy(file, device="cpu")._model.image_size)
+    assert (seen[..., 1:-1] - 0.25).abs().max() < 0.25
+
+
+def test_select_action_adds_relative_actions_to_the_state_that_they_were_planned_from(published, monkeypatch):
+    from lerobot.policies.factory import make_pre_post_processors
+    from lerobot.policies.pi05.modeling_pi05 import PI05Policy, PI05Pytorch
+
+    robot = make_robot(actions=DELTAS)
+    folder = export_file(file := published(robot), "lerobot")
+    ours, theirs = load_policy(file, device="cpu"), PI05Policy.from_pretrained(folder)
+    before, after = make_pre_post_processors(theirs.config, folder)
+    noise = random_noise(ours.noise_shape)
+    monkeypatch.setattr(PI05Pytorch, "sample_noise", lambda *_: torch.from_numpy(noise)[None])
+    for tick in range(2):
+        observation = random_observation(robot, tick)
+        played = after(theirs.select_action(before(in_lerobots_keys(observation))))[0]
+        np.testing.assert_allclose(played, ours.infer(observation, noise)["actions"][0], atol=1e-4)
 
 
 def test_stock_lerobot_refuses_a_nonstandard_export_and_does_not_run_random_weights(tmp_path):

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from egopipe.base.files import write_json
+from egopipe.images import stored_size
 from egopipe.models.exporting import LEROBOT_MODES, Steps, lerobot_statistics, write_processors, write_tensors
 from egopipe.models.pi05.export.exported_model import ExportedModel
 from egopipe.models.pi05.published_layout import TABLE_AS_EMBEDDING, TABLE_AS_HEAD
@@ -20,6 +21,11 @@ class LeRobotExport(ExportedModel):
     def unsupported(self) -> list[str]:
         reasons = super().unsupported()
         robot = self.robot
+        if len(_frame_sizes(self)) > 1:
+            reasons.append(
+                "Its cameras differ in size, and LeRobot has no step that scales each. Use --format "
+                "lerobot-plugin."
+            )
         if not robot.state_dim:
             return [*reasons, "It has no state, and LeRobot's pi0.5 needs one. Export it for openpi."]
         if robot.actions.delta and robot.state_dim < robot.action_dim:
@@ -40,15 +46,18 @@ class LeRobotExport(ExportedModel):
         write_json(folder / "config.json", config)
         write_processors(folder, _steps_before(self, config), _steps_after(config), statistics)
 
-        notes = [
-            "LeRobot shrinks images without antialiasing, so send them at the size that config.json gives."
+        if not self.robot.actions.delta:
+            return []
+        return [
+            "Its actions are relative, so select_action predicts a chunk for every tick. To be faster, "
+            "postprocess whole chunks (predict_action_chunk, or --inference.type=rtc)."
         ]
-        if self.robot.actions.delta:
-            notes.append(
-                "Its actions are relative, so select_action predicts a chunk for every tick. To be faster, "
-                "postprocess whole chunks (predict_action_chunk, or --inference.type=rtc)."
-            )
-        return notes
+
+
+def _frame_sizes(exported: ExportedModel) -> set[tuple[int, int]]:
+    """Return the sizes to which training shrank the cameras' frames."""
+    cameras, side = exported.robot.cameras, exported.model.image_size
+    return {stored_size(*cameras[camera], side) for camera in exported.slots.values()}
 
 
 def _config(exported: ExportedModel) -> dict[str, Any]:
@@ -101,6 +110,7 @@ def _action_names(robot: "Robot") -> tuple[list[str], list[str]]:
 
 
 def _steps_before(exported: ExportedModel, config: dict[str, Any]) -> Steps:
+    (size,) = _frame_sizes(exported)
     return {
         "rename_observations_processor": {"rename_map": {}},
         "to_batch_processor": {},
@@ -122,6 +132,8 @@ def _steps_before(exported: ExportedModel, config: dict[str, Any]) -> Steps:
             "padding": "max_length",
         },
         "device_processor": {"device": "cpu"},  # LeRobot's scripts put their own device here
+        # This step antialiases, as training did. LeRobot's pi0.5 would shrink the frames without that.
+        "image_crop_resize_processor": {"resize_size": size},
     }
 
 
