@@ -153,6 +153,22 @@ def test_no_score_counts_what_the_start_trained_on(project, release, monkeypatch
     assert "fps, held out" not in (project.root / "page.html").read_text()
 
 
+def test_no_score_counts_what_the_export_in_model_weights_trained_on(project):
+    project.edit("runs.r.model", {"name": "pi05", "size": "tiny"})
+    project.edit("runs.r.datasets", "d")
+    project.say("export", "--run=r", "--format=openpi", "--nonstandard", "--out=first")
+    seen = sorted(trained_on(project))[0]
+    project.edit("runs.r.model.weights", "first")
+    project.edit("runs.r.model.tokenizer", "bytes")
+    project.edit("runs.r.datasets", "e")
+    project.edit("datasets.e.source", ["monday", "tuesday"])
+    project.edit("datasets.e.episodes.holdout", [seen, "tuesday/1"])
+    project.say("evaluate", "--run=r")
+    assert scored(project) == ["tuesday/1"]
+    project.say("evaluate", "--checkpoint=results/r/model.ckpt", "--dataset=e", "--out=again")
+    assert scored(project, "again/eval.json") == ["tuesday/1"]
+
+
 def test_another_dataset_of_the_run_may_not_train_on_a_scored_episode(project):
     project.edit("datasets.d.holdout", 0)
     project.edit("datasets.e.source", ["monday", "tuesday"])

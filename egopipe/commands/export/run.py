@@ -20,6 +20,7 @@ from egopipe.config.models import EXPORT_FORMATS, PLUGIN_FORMAT, ModelSettings
 from egopipe.layout import MODEL
 from egopipe.models.downloads import model_path
 from egopipe.plan.dag import Dag
+from egopipe.stages.train.leaks import write_episodes
 from egopipe.stages.train.step import train
 
 if TYPE_CHECKING:
@@ -156,7 +157,15 @@ def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any
     unsupported = [*export.unsupported(), *_only_egopipe_knows(trained.robot)]
     _refuse(file, request, [*unsupported, *_lost_edits(trained.robot, request.target)], nonstandard)
     console.notice(trained.describe())
-    return trained.content, _facts_of(trained) | {"nonstandard": nonstandard}, export.write
+    facts = _facts_of(trained) | {"nonstandard": nonstandard}
+    if (settings.name, request.target) == ("pi05", "lerobot"):
+        facts["frames"] = "antialiased"  # an earlier export without that step must not pass for this one
+
+    def write(folder: Path) -> list[str]:
+        write_episodes(trained.content.provenance, folder)
+        return export.write(folder)
+
+    return trained.content, facts, write
 
 
 def _facts_of(trained: "TrainedModel") -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from egopipe.base.errors import InputError
+from egopipe.base.files import read_json, write_json
 from egopipe.base.hashes import fingerprint
 from egopipe.config.runs import RunConfig
 from egopipe.data.twins import Signature, address_of, edits_of, with_twins_in
@@ -16,6 +17,7 @@ from egopipe.stages.convert.split import Split, planned_split, split_of
 from egopipe.stages.convert.step import content
 
 SIGNATURES = "episode_signatures"  # the provenance's key. It holds JSON text, which torch loads quickly.
+_EXPORTED = "egopipe_episodes.json"  # that part of the provenance, in an export without a model file
 
 
 def signatures_trained_on(provenance: Mapping[str, Any]) -> list[Signature]:
@@ -36,6 +38,36 @@ def signatures_trained_on(provenance: Mapping[str, Any]) -> list[Signature]:
 def knows_its_episodes(provenance: Mapping[str, Any]) -> bool:
     """Return whether a model lists its training episodes. Those from 0.1, and their descendants, do not."""
     return "datasets" in provenance and not provenance["inherits_unknown_episodes"]
+
+
+def write_episodes(provenance: Mapping[str, Any], folder: Path) -> None:
+    """List a model's training episodes in an export, since a run may take the folder as `model.weights`."""
+    signatures, is_known = json.dumps(signatures_trained_on(provenance)), knows_its_episodes(provenance)
+    record = {SIGNATURES: signatures, "datasets": {}, "inherits_unknown_episodes": not is_known}
+    write_json(folder / _EXPORTED, record)
+
+
+def start_provenance(dag: Dag, run: RunConfig) -> Mapping[str, Any] | None:
+    """Return the provenance of the model that a run starts from, or None if it is none of egopipe's."""
+    start = dag.input_path(run.init_from) if run.init_from else _exported_episodes(run)
+    return _provenance(start) if start else None
+
+
+def _exported_episodes(run: RunConfig) -> Path | None:
+    """Return the list of episodes beside `model.weights`, if those are an export."""
+    if not (weights := run.model.pretrained_parts().input_files().get("weights")):
+        return None
+    path = Path(weights).expanduser()
+    file = (path.parent if path.is_file() else path) / _EXPORTED
+    return file if file.is_file() else None
+
+
+def _provenance(start: Path) -> Mapping[str, Any]:
+    if start.name == _EXPORTED:
+        return read_json(start, "Export the model again.")
+    from egopipe.policy.model_file import read_provenance
+
+    return read_provenance(start)
 
 
 def seen_by(provenance: Mapping[str, Any], dataset: str, episodes: Mapping[str, Signature]) -> set[str]:
@@ -69,9 +101,9 @@ def leak_inputs(dag: Dag, run: RunConfig) -> dict[str, str]:
 
 
 def _start_file(dag: Dag, run: RunConfig) -> Path | None:
-    """Return the file of the model in `init_from`, or None if there is none or it is not trained yet."""
+    """Return the file that lists what a run's start trained on, or None if there is none yet."""
     if not run.init_from:
-        return None
+        return _exported_episodes(run)
     if not (producer := dag.producer(run.init_from)):
         return Path(run.init_from).expanduser()
     if not (receipt := producer.finished()):
@@ -89,9 +121,7 @@ def _leaked(dag: Dag, dataset: str, splits: Mapping[str, Split], start: Path | N
     def find() -> str:
         seen = with_twins_in(own.signatures, [each for split in others for each in split.training_signatures])
         if start:
-            from egopipe.policy.model_file import read_provenance
-
-            seen |= seen_by(read_provenance(start), dataset, own.signatures)
+            seen |= seen_by(_provenance(start), dataset, own.signatures)
         return json.dumps(sorted(seen & own.held_out))
 
     question = fingerprint([dataset, *([each.file.name, each.digest] for each in (own, *others))])

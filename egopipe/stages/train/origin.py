@@ -14,11 +14,10 @@ from egopipe.data.store.manifest import column_file
 from egopipe.layout import for_each_source, local_source
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
-from egopipe.policy.model_file import read_provenance
 from egopipe.stages.convert.split import split_of
 from egopipe.stages.convert.step import source_hash
 from egopipe.stages.train.catalog import timestamp
-from egopipe.stages.train.leaks import SIGNATURES, knows_its_episodes, signatures_trained_on
+from egopipe.stages.train.leaks import SIGNATURES, knows_its_episodes, signatures_trained_on, start_provenance
 from egopipe.training.datasets import TrainingSet
 
 _OF_AN_ATTEMPT = ("device", "ranks", "threads", "precision", "git_commit", "git_modified")
@@ -27,7 +26,7 @@ _OF_AN_ATTEMPT = ("device", "ranks", "threads", "precision", "git_commit", "git_
 def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> dict[str, Any]:
     """Return the part of the provenance that is the same at every step."""
     settings = dag.run(run)
-    start = settings.init_from and read_provenance(dag.input_path(settings.init_from))
+    start = start_provenance(dag, settings)
     return provenance(["torch", "numpy"]) | {
         "run": run,
         "fingerprint": recipe.fingerprint,
@@ -37,7 +36,7 @@ def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> d
         "datasets": {each.robot.name: _dataset(dag, each) for each in sets},
         "held_out_episodes": {each.robot.name: sorted(each.held_out_ids) for each in sets},
         SIGNATURES: _signatures(dag, sets, start or {}),
-        "inherits_unknown_episodes": bool(settings.init_from) and not knows_its_episodes(start or {}),
+        "inherits_unknown_episodes": start is not None and not knows_its_episodes(start),
     }
 
 
