@@ -269,7 +269,7 @@ def test_the_documented_commands_lead_from_recordings_to_an_so101_that_moves(
     ((register, goal),), recorded = moves, policy.robot.recorded
     assert register == "Goal_Position"
     steps = np.array(recorded["action_step"])
-    most = np.where([each is None for each in recorded["targets"]], 10, np.minimum(2 * steps, 10))
-    np.testing.assert_allclose(
-        [goal[motor] for motor in bus.motors], np.clip(first, state - most, state + most), atol=0.1
-    )
+    loosely = np.clip(state + np.transpose(recorded["action_lead"]), *np.transpose(recorded["action_range"]))
+    low, high = np.where([each is None for each in recorded["targets"]], loosely, state)
+    expected = np.clip(np.clip(first, low - 2 * steps, high + 2 * steps), state - 10, state + 10)
+    np.testing.assert_allclose([goal[motor] for motor in bus.motors], expected, atol=0.1)
