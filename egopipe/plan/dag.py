@@ -39,6 +39,7 @@ class Dag:
         self.stages, self.threads = stages, threads
         self.digests = FileDigests(self.layout.digests)
         self.when_a_page_is_published: Callable[[], None] = nothing
+        self.only_looks = False  # if so, planning writes nothing, and an input that is missing stays pending
         self._forced = {*forced, *os.environ.get(FORCE_VARIABLE, "").split(",")}
         self._steps: dict[str, Step] = {}
         self._cache: dict[tuple[Callable[..., Any], str], Any] = {}

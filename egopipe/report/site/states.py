@@ -65,6 +65,7 @@ class States:
     ) -> None:
         """`checked` holds the steps that this process has planned, whose inputs need no second look."""
         self.dag = Dag(loaded, stages)
+        self.dag.only_looks = True
         self.dag.digests = self._digests = _CheapDigests(loaded.layout.digests)
         self._published, self._checked = published, checked
         self._states: dict[Step, State | None] = {}
@@ -107,4 +108,7 @@ class States:
         with suppress(_TooCostly):
             changes = known.changes_since(receipt.recipe) if known.is_planned else []
         changes += [f"waits for {need.label}" for need in stale_needs]
+        if not changes and known.is_planned and PENDING in known.recipe.inputs.values():
+            step.receipt = receipt  # all that is known is as it was, but its split is not made yet
+            return State("unchecked", _UNCHECKED)
         return State("stale", "; ".join(changes) or "`egopipe status` says why")

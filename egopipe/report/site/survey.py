@@ -1,5 +1,6 @@
 """Describe each folder of the results that holds published work: its pages, verdicts, states and links."""
 
+import hashlib
 import json
 import os
 from collections.abc import Collection, Iterator, Mapping
@@ -161,7 +162,11 @@ def _verdict(stage: Stage, place: Path, receipt: Receipt, known: dict[str, Any])
     key = f"{__version__} {receipt.outputs.get(main)}"
     if key not in known:
         try:
-            known[key] = resolve_name(str(stage.verdict))(json.loads((place / main).read_bytes()))
+            content = (place / main).read_bytes()
+            # A parallel job may have replaced it since the receipt was read, and the cache would never mend.
+            if hashlib.sha256(content).hexdigest() != receipt.outputs[main]:
+                return None
+            known[key] = resolve_name(str(stage.verdict))(json.loads(content))
         except (OSError, ValueError, KeyError, TypeError):  # `status` reports a damaged result
             return None
     return known[key]

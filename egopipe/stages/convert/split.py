@@ -19,7 +19,7 @@ from egopipe.data.twins import Signature
 from egopipe.layout import MANIFEST
 from egopipe.plan.artifacts import Receipt
 from egopipe.plan.dag import Dag
-from egopipe.plan.steps import nothing
+from egopipe.plan.steps import PENDING, nothing
 
 SPLIT = {"split": 2}  # a fact in a store's receipt. Stores without it were split by their ids alone.
 _REMEDY = "Delete it, and the split is made anew."
@@ -54,7 +54,7 @@ def planned_split(dag: Dag, dataset: str, tables: str) -> Split | None:
     """Return the split of the store with these tables for a recipe, or None if it cannot be known yet."""
     converted = dag.step("convert", dataset)
     receipt = converted.finished() or converted.artifact.published()
-    if receipt and receipt.facts["tables"] == tables:
+    if receipt and receipt.facts["tables"] == tables and not _may_not_be_made(dag, dataset, tables):
         with suppress(InputError, OSError):  # the step that reads the store reports this
             return _split(dag, dataset, receipt)
     return None
@@ -62,6 +62,8 @@ def planned_split(dag: Dag, dataset: str, tables: str) -> Split | None:
 
 def split_input(dag: Dag, dataset: str, tables: str, name: str = "the held-out split") -> dict[str, str]:
     """Return the split as a recipe's input. It is empty where the recipe's settings already decide it."""
+    if _may_not_be_made(dag, dataset, tables):
+        return {name: PENDING}
     split = planned_split(dag, dataset, tables)
     return {name: split.digest} if split and split.digest else {}
 
@@ -73,14 +75,27 @@ def remember_published_split(dag: Dag, dataset: str) -> None:
             _split(dag, dataset, receipt)
 
 
-def _split(dag: Dag, dataset: str, receipt: Receipt) -> Split:
+def _may_not_be_made(dag: Dag, dataset: str, tables: str) -> bool:
+    """Return whether a DAG that only looks lacks this split. Making it would fix the episodes' sides."""
+    return dag.only_looks and not _file(dag, dataset, tables).exists()
+
+
+def _ledger(dag: Dag, dataset: str) -> Path:
     settings = fingerprint(dag.config.dataset(dataset).split_settings())
-    folder = dag.layout.dataset(dataset) / "splits"
-    file = folder / f"{settings}-{receipt.facts['tables']}.json"
+    return dag.layout.dataset(dataset) / "splits" / f"{settings}.json"
+
+
+def _file(dag: Dag, dataset: str, tables: str) -> Path:
+    ledger = dag.cached(_ledger, dataset)
+    return ledger.with_name(f"{ledger.stem}-{tables}.json")
+
+
+def _split(dag: Dag, dataset: str, receipt: Receipt) -> Split:
+    file = _file(dag, dataset, receipt.facts["tables"])
     if not file.exists():
-        with exclusive(folder / ".lock", nothing):
+        with exclusive(file.parent / ".lock", nothing):
             if not file.exists():
-                _make(dag, dataset, receipt, file, folder / f"{settings}.json")
+                _make(dag, dataset, receipt, file, _ledger(dag, dataset))
     return _read(file.absolute(), tuple(signature_of(file.stat())))
 
 

@@ -71,6 +71,35 @@ def test_a_large_source_is_left_for_status_to_hash(project, monkeypatch):
     assert "unchecked" not in words(project, "data/coded")
 
 
+def test_renewing_fixes_no_episodes_side_in_another_dataset(cheap):
+    cheap.say("train", "--run=base")
+    cheap.edit("datasets.other.source", "recordings/coded")
+    splits = cheap.root / "results/data/d/splits"
+    before = set(splits.iterdir())
+    cheap.say("convert", "--dataset=other", "--set=datasets.d.holdout=0.6")
+    assert set(splits.iterdir()) == before and "is stale: holdout" in words(cheap, "data/d")
+
+    shutil.rmtree(splits)  # as release 0.2 left it
+    cheap.say("convert", "--dataset=other")
+    assert not splits.exists()
+    assert "unchecked" in words(cheap, "base") and "stale" not in words(cheap, "base")
+    cheap.say("status")
+    assert "unchecked" not in words(cheap, "base")
+
+
+def test_no_verdict_is_remembered_from_a_file_that_its_receipt_does_not_name(cheap):
+    cheap.say("convert", "--dataset=d")
+    cheap.edit("datasets.other.source", "recordings/coded")
+    manifest = cheap.root / "results/data/d/manifest.json"
+    own = manifest.read_bytes()
+    (cheap.root / "results/.cache/verdicts.json").unlink()
+    manifest.write_text('{"episodes": [], "about": {}}')  # as while another job publishes
+    cheap.say("convert", "--dataset=other", "--set=episodes.exclude=[episode_0]")
+    manifest.write_bytes(own)
+    cheap.say("status")
+    assert "3 episode(s)" in words(cheap, "data/d")
+
+
 @pytest.mark.parametrize("name", ["index.html", "site.js"])
 def test_a_file_of_the_users_is_left_alone(cheap, name):
     (mine := cheap.root / "results" / name).parent.mkdir(exist_ok=True)
