@@ -39,10 +39,12 @@ class SiteServer(ThreadingHTTPServer):
         if path in self.episodes:
             with self._rendering:
                 return self.episodes[path]().encode()
+        # A folder of the results may be a link to another disk, so the path is judged as it is written.
+        file = self.root / path
+        is_inside = file.is_relative_to(self.root) and ".." not in Path(path).parts
         try:
-            file = (self.root / path).resolve()
-            is_site = file.suffix == ".html" or file == self.root / SCRIPT
-            content = file.read_bytes() if is_site and file.is_relative_to(self.root) else None
+            is_site = (file.suffix == ".html" or path == SCRIPT) and not file.is_symlink()
+            content = file.read_bytes() if is_inside and is_site else None
         except (OSError, ValueError):
             return None
         if content and path == SCRIPT:

@@ -59,6 +59,15 @@ def test_nothing_but_the_results_pages_is_served(served):
         assert status_of(address, f"/{prefix}/{path}") == 404
 
 
+def test_a_folder_that_is_a_link_to_another_disk_is_served(served, tmp_path):
+    project, address = served
+    (tmp_path / "eval.html").write_text("a page")
+    (project.root / "results/far").symlink_to(tmp_path)
+    prefix = urlsplit(address).path.split("/")[1]
+    assert status_of(address, f"/{prefix}/far/eval.html") == 200
+    assert status_of(address, f"/{prefix}/far/../{tmp_path.name}/eval.html") == 404
+
+
 @pytest.mark.long
 def test_a_row_opens_its_episode_which_goes_on_to_the_next(served, browser):
     project, address = served
