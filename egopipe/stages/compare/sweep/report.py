@@ -37,13 +37,6 @@ def conclusion(result: Result) -> str:
     if count["diverged"] == len(points):
         return "Every point diverged with at least one seed. Try lower rates."
     diverged = f" {count['diverged']} point(s) diverged." if count["diverged"] else ""
-    if result["metric"] is None:
-        return (
-            "No metric means the same at every point, as they differ in their episodes or environments, so "
-            f"none is called best.{diverged}"
-        )
-    best, metric = next(each for each in points if each["verdict"] == "best"), result["metric"]
-    finding = f"The best {METRICS[metric]} is {best[metric]:.3g}, with {label_of(best)}."
     one_seed = ""
     if len(result["seeds"]) == 1:
         one_seed = " With one seed, any difference may be noise: set `seeds: 3` to find out."
@@ -53,6 +46,13 @@ def conclusion(result: Result) -> str:
             f"No point beats holding still. The closest has an action error of {closest['action_error']:.3g} "
             f"against {closest['hold_still']:.3g}, with {label_of(closest)}.{one_seed}{diverged}"
         )
+    if result["metric"] is None:
+        return (
+            "No metric means the same at every point, as they differ in their episodes or environments, so "
+            f"none is called best.{diverged}"
+        )
+    best, metric = next(each for each in points if each["verdict"] == "best"), result["metric"]
+    finding = f"The best {METRICS[metric]} is {best[metric]:.3g}, with {label_of(best)}."
     if metric == "score" and all(each["success_rate"] == 0 for each in points if not each["diverged"]):
         finding = f"No point ever succeeds. {finding}"
     if _error_ratio(best) >= 1:

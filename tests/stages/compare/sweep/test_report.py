@@ -23,7 +23,7 @@ def result(errors, metric="action_error", success=None):
     return {"points": points, "metric": metric, "seeds": [0, 1, 2]}
 
 
-@pytest.mark.parametrize("metric, success", [("action_error", None), ("score", 0)])
+@pytest.mark.parametrize("metric, success", [("action_error", None), ("score", 0), (None, None)])
 def test_no_point_is_called_best_if_all_lose_to_holding_still(metric, success):
     text, mood = verdict_of(result([1.5, 1.2], metric, success))
     assert text.startswith("No point beats holding still") and "best" not in text and mood == "bad"
