@@ -40,6 +40,11 @@ jobs:
       - name: The short tier
         if: github.event_name == 'push' || github.event_name == 'pull_request'
         run: .ci/run
+      - name: Get micromamba, which installs Firefox's driver
+        if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+        uses: mamba-org/setup-micromamba@v2
+        with:
+          init-shell: none
       - name: The full tier
         if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
         run: .ci/run --full
