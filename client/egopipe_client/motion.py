@@ -23,7 +23,8 @@ _ALOHA_JOINTS = 14  # Mobile ALOHA's further actions are its base's velocities
 _HEADROOM = 2  # the default limit, in largest recorded steps
 # Where only the recorded range is known, crossing it takes at least this long.
 _SECONDS_TO_CROSS, _TICKS_TO_CROSS = 1 / 3, 10
-_LEAST_LIMIT = 1e-4  # if nothing moved in the recordings
+_LEAST_LIMIT = 1e-4  # for a joint that never moved in the recordings
+_SECONDS_TO_PARK = 2
 _TICKS_FOR_A_CRAWL = 30
 
 
@@ -45,9 +46,11 @@ class ActionLimiter:
                 "hold=numpy.zeros_like."
             )
         self._hold = hold if callable(hold) else None
-        self.max_step = _checked_step(
-            _recorded_limit(metadata) if max_step is None else max_step, metadata["action_dim"]
-        )
+        width = metadata["action_dim"]
+        limit = _recorded_limit(metadata) if max_step is None else _checked_step(max_step, width)
+        self._is_parked = limit <= 0
+        self._slowest = _LEAST_LIMIT if self._is_parked.all() else limit[~self._is_parked].min()
+        self.max_step = _checked_step(np.where(self._is_parked, _LEAST_LIMIT, limit), width)
         self._is_position = [
             target is not None and not _is_stated_velocity(metadata, dimension)
             for dimension, target in enumerate(metadata["targets"] or ())
@@ -66,6 +69,7 @@ class ActionLimiter:
         """
         played, action = self.limited(action, last), self._with_unit_quaternions(action)
         cut = np.abs(played - action) / self.max_step
+        cut[self._is_parked & (np.abs(played - action) <= self._slowest)] = 0  # the model's noise
         self.is_binding = bool(cut.max() > 0.01)  # less may come from rounding
         self._ticks += 1
         self._limited_ticks += self.is_binding
@@ -102,7 +106,20 @@ class ActionLimiter:
                     before[dimension] = np.clip(before[dimension], *bounds)
         if not np.isfinite(before).all():
             raise ClientError(f"The state {state} is not finite. Check the sensor that it comes from.")
+        if self._is_parked.any():
+            self._pace_parked_joints(before, first)
         return before
+
+    def _pace_parked_joints(self, before: np.ndarray, first: np.ndarray) -> None:
+        """Let each joint that never moved in the recordings take a fixed time to reach its place.
+
+        Its own distance is the only measure in its unit. The other joints' steps can only slow it further.
+        """
+        ranges = self._metadata["action_range"]
+        place = np.clip(first, *np.transpose(ranges)) if ranges else first
+        step = np.abs(place - before) / (_SECONDS_TO_PARK * self._metadata["fps"])
+        step = np.minimum(np.maximum(step, _LEAST_LIMIT), self._slowest)
+        self.max_step = np.where(self._is_parked, step, self.max_step).astype(np.float32)
 
     def held(self, last: np.ndarray) -> np.ndarray:
         """Return the action for a tick that has no chunk.
@@ -156,7 +173,7 @@ def _names(metadata: Mapping[str, Any]) -> list[str]:
 
 
 def _recorded_limit(metadata: Mapping[str, Any]) -> np.ndarray:
-    """Return the default `max_step`: a multiple of each dimension's largest recorded step.
+    """Return the default `max_step`: a multiple of each dimension's largest recorded step, which may be 0.
 
     A model or a server of release 0.2 states only the recorded range, so the limit is a fraction of that. A
     gripper gets all of it, as does an action that the state shows to be no position.
@@ -177,9 +194,7 @@ def _recorded_limit(metadata: Mapping[str, Any]) -> np.ndarray:
             "This model does not say how far its recordings moved in a tick. Give max_step, the most that an "
             "action may change, in the recordings' units. Or train it again."
         )
-    # A joint that never moved must still reach its place, as slowly as the slowest other joint.
-    moves = limit > 0
-    return np.where(moves, limit, limit[moves].min() if moves.any() else _LEAST_LIMIT)
+    return limit
 
 
 def _is_stated_velocity(metadata: Mapping[str, Any], dimension: int) -> bool:

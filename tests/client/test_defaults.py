@@ -98,6 +98,15 @@ def test_a_pose_steps_by_its_distance_and_angle_in_each_stride_and_not_where_tra
     np.testing.assert_allclose(found, [0.01] * 3 + [0.1] * 3 + [1], rtol=1e-3)
 
 
+def test_a_parked_joint_in_metres_does_not_borrow_the_step_of_one_in_degrees(server):
+    ranges = [[-90, 90], [0.2, 0.2]]
+    server.metadata |= {"targets": [0, 1], "action_step": [3, 0], "action_range": ranges, "fps": 10}
+    server.extra = {"actions": np.full((7, 2), [5, 0.2], np.float32)}
+    with Client(server.url, **SLOW) as client:
+        played = np.array(stepped(client, range(25), lambda _: at(5)))
+    np.testing.assert_allclose(played[:, 1], np.minimum(0.01 * np.arange(1, 26), 0.2), rtol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("known", "limits"),
     [
