@@ -12,6 +12,7 @@ from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import replacing
 from egopipe.layout import MODEL
 
+EXPORTED_EPISODES = "egopipe_episodes.json"  # what an export without a model file trained on
 _LARGEST_PUBLIC_COPY = 100_000_000
 _SECONDS_OF_SILENCE = 30
 
@@ -38,10 +39,22 @@ def locate(source: str, names: Sequence[str], setting: str, public: PublicCopy |
                 return path / name
         raise InputError(f"The folder {path} has no {names[0]}. Set {setting} to that file or to its folder.")
     if address := hub.model_name(source):
-        return _download(address, names[0], setting, public)
+        file = _download(address, names[0], setting, public)
+        if setting == "model.weights":  # cache the two together, for a training without a network
+            optional_hub_file(source, EXPORTED_EPISODES)
+        return file
     raise InputError(
         f"{path} does not exist. Set {setting} to a file, a folder, or a hub name such as owner/name."
     )
+
+
+def optional_hub_file(source: str, name: str) -> Path | None:
+    """Download a file that a repository may have. Returns None if it has none, or if `source` is local."""
+    if Path(source).expanduser().exists() or not (address := hub.model_name(source)):
+        return None
+    with suppress(EgopipeError):  # loading the weights reports a repository that cannot be reached
+        return _hub_file(address, name, "")
+    return None
 
 
 def model_path(checkpoint: str | Path) -> Path:

@@ -70,6 +70,8 @@ class _Handler(BaseHTTPRequestHandler):
         if commit not in hub.commits:
             return self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
         files = hub.commits[commit]
+        if kind == "resolve" and name not in files:
+            return self._send(404, b"", {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if kind == "resolve":
             return self._send_file(name, files[name], commit)
         if kind == "tree":

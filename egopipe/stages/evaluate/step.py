@@ -85,7 +85,7 @@ def has_held_out_episodes(dag: Dag, run: RunConfig) -> bool:
     """Return whether any of a run's datasets has an episode that its model may be scored on."""
     for name in run.shares:
         ensure_store(dag, name)
-    return any(scored_episodes(dag, run, name) for name in run.shares)
+    return any(scored_episodes(dag, run, name, ask_hub=False) for name in run.shares)
 
 
 def require_held_out_episodes(dag: Dag, run: RunConfig) -> None:

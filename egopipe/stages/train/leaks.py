@@ -12,12 +12,12 @@ from egopipe.base.hashes import fingerprint
 from egopipe.config.runs import RunConfig
 from egopipe.data.twins import Signature, address_of, edits_of, with_twins_in
 from egopipe.layout import MODEL
+from egopipe.models.downloads import EXPORTED_EPISODES, optional_hub_file
 from egopipe.plan.dag import Dag
 from egopipe.stages.convert.split import Split, planned_split, split_of
 from egopipe.stages.convert.step import content
 
 SIGNATURES = "episode_signatures"  # the provenance's key. It holds JSON text, which torch loads quickly.
-_EXPORTED = "egopipe_episodes.json"  # that part of the provenance, in an export without a model file
 
 
 def signatures_trained_on(provenance: Mapping[str, Any]) -> list[Signature]:
@@ -44,7 +44,7 @@ def write_episodes(provenance: Mapping[str, Any], folder: Path) -> None:
     """List a model's training episodes in an export, since a run may take the folder as `model.weights`."""
     signatures, is_known = json.dumps(signatures_trained_on(provenance)), knows_its_episodes(provenance)
     record = {SIGNATURES: signatures, "datasets": {}, "inherits_unknown_episodes": not is_known}
-    write_json(folder / _EXPORTED, record)
+    write_json(folder / EXPORTED_EPISODES, record)
 
 
 def start_provenance(dag: Dag, run: RunConfig) -> Mapping[str, Any] | None:
@@ -53,17 +53,19 @@ def start_provenance(dag: Dag, run: RunConfig) -> Mapping[str, Any] | None:
     return _provenance(start) if start else None
 
 
-def _exported_episodes(run: RunConfig) -> Path | None:
+def _exported_episodes(run: RunConfig, ask_hub: bool = True) -> Path | None:
     """Return the list of episodes beside `model.weights`, if those are an export."""
     if not (weights := run.model.pretrained_parts().input_files().get("weights")):
         return None
     path = Path(weights).expanduser()
-    file = (path.parent if path.is_file() else path) / _EXPORTED
-    return file if file.is_file() else None
+    file = (path.parent if path.is_file() else path) / EXPORTED_EPISODES
+    if file.is_file():
+        return file
+    return optional_hub_file(weights, EXPORTED_EPISODES) if ask_hub else None
 
 
 def _provenance(start: Path) -> Mapping[str, Any]:
-    if start.name == _EXPORTED:
+    if start.name == EXPORTED_EPISODES:
         return read_json(start, "Export the model again.")
     from egopipe.policy.model_file import read_provenance
 
@@ -80,10 +82,10 @@ def seen_by(provenance: Mapping[str, Any], dataset: str, episodes: Mapping[str, 
     return with_twins_in(episodes, trained_on)
 
 
-def scored_episodes(dag: Dag, run: RunConfig, dataset: str) -> set[str]:
+def scored_episodes(dag: Dag, run: RunConfig, dataset: str, ask_hub: bool = True) -> set[str]:
     """Return a dataset's held-out episodes, without any that the run's model sees in another way."""
     splits = {name: split_of(dag, name) for name in run.shares}
-    return set(splits[dataset].held_out) - set(_leaked(dag, dataset, splits, _start_file(dag, run)))
+    return set(splits[dataset].held_out) - set(_leaked(dag, dataset, splits, _start_file(dag, run, ask_hub)))
 
 
 def leak_inputs(dag: Dag, run: RunConfig) -> dict[str, str]:
@@ -95,15 +97,16 @@ def leak_inputs(dag: Dag, run: RunConfig) -> dict[str, str]:
     inputs = {}
     with suppress(InputError, OSError):  # the training reports a model file that cannot be read
         for name in splits:
-            if leaked := _leaked(dag, name, splits, _start_file(dag, run)):
+            # Planning needs no network, and the recipe already holds the name of weights on the hub.
+            if leaked := _leaked(dag, name, splits, _start_file(dag, run, ask_hub=False)):
                 inputs[f"the held-out episodes of {name} that the model sees"] = fingerprint(leaked)
     return inputs
 
 
-def _start_file(dag: Dag, run: RunConfig) -> Path | None:
+def _start_file(dag: Dag, run: RunConfig, ask_hub: bool = True) -> Path | None:
     """Return the file that lists what a run's start trained on, or None if there is none yet."""
     if not run.init_from:
-        return _exported_episodes(run)
+        return _exported_episodes(run, ask_hub)
     if not (producer := dag.producer(run.init_from)):
         return Path(run.init_from).expanduser()
     if not (receipt := producer.finished()):

@@ -8,6 +8,10 @@ from huggingface_hub import constants
 
 from egopipe import load_policy
 from egopipe.base.errors import InputError
+from egopipe.config.loading import load_config
+from egopipe.policy.model_file import read_provenance
+from egopipe.stages.table import open_dag
+from egopipe.stages.train.leaks import signatures_trained_on, start_provenance
 from tests.support.stand_in_hub import ModelRepository, serving
 from tests.support.training import largest_difference
 
@@ -105,6 +109,20 @@ def test_a_repository_with_other_files_is_left_alone(small, hub):
     message = upload(small, status=2)
     assert "other things" in message and "README.md" in message
     assert len(hub.models["lab/arm"].commits) == 1
+
+
+def test_a_run_knows_the_episodes_of_an_export_on_the_hub_that_it_starts_from(project, hub, monkeypatch):
+    project.say("export", "--run=pi05", f"--out={ADDRESS}", "--format=lerobot", "--nonstandard")
+    monkeypatch.chdir(project.root)
+    project.edit("runs.pi05.model.tokenizer", "bytes")
+    project.edit("runs.pi05.model.weights", "lab/arm")
+    dag = open_dag(load_config())
+    inherited = signatures_trained_on(start_provenance(dag, dag.run("pi05")))
+    assert inherited and inherited == signatures_trained_on(
+        read_provenance(project.root / "results/pi05/model.ckpt")
+    )
+    del hub.models["lab/arm"].commits[-1]["egopipe_episodes.json"]  # as in anyone else's repository
+    assert start_provenance(dag, dag.run("pi05")) is None
 
 
 def test_another_format_takes_the_place_of_the_earlier_export(project, hub):
