@@ -28,7 +28,8 @@ _ROLLOUT_EPISODES, _EXECUTED = 20, 8
 
 _OTHER_RUNS = """
   # Larger architectures at a tiny size, which shows only that they run on this data.
-  # To fine-tune the published pi0.5 on GPUs, store frames with `size: 224`, and set the two lines below.
+  # To fine-tune the published pi0.5 on GPUs, set `size: 224` under `images` above, and the two lines below.
+  # An export for openpi needs that size, and `crop: null`.
   # openpi's whole recipe is config/full.yaml, which `egopipe init` adds here.
   #   model: {{name: pi05, size: base, weights: lerobot/pi05_base}}
   #   train: {{steps: 20000, batch_size: 64, micro_batch: 4}}

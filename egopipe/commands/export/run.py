@@ -3,7 +3,7 @@
 import pkgutil
 import shlex
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -155,6 +155,8 @@ def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any
     export = pkgutil.resolve_name(settings.exporters[request.target].factory)(trained.model(), trained.robot)
     nonstandard = export.nonstandard()
     unsupported = [*export.unsupported(), *_only_egopipe_knows(trained.robot)]
+    if request.target == "openpi":  # an export for LeRobot has a step that shrinks frames to the stored size
+        unsupported += _sharper_frames(trained, export.slots.values(), export.model.image_size)
     _refuse(file, request, [*unsupported, *_lost_edits(trained.robot, request.target)], nonstandard)
     console.notice(trained.describe())
     facts = _facts_of(trained) | {"nonstandard": nonstandard}
@@ -184,6 +186,20 @@ def _only_egopipe_knows(robot: "Robot") -> list[str]:
         and max(robot.state_dim, robot.action_dim) > 14,
     }
     return [f"{what}, and only egopipe has a step for that." for what, is_used in used.items() if is_used]
+
+
+def _sharper_frames(trained: "TrainedModel", cameras: Iterable[str], side: int) -> list[str]:
+    """Give the reason against an export if `convert` shrank the frames below the model's image size."""
+    robot = trained.robot
+    dataset = trained.content.provenance.get("datasets", {}).get(robot.name, {})
+    size = dataset.get("settings", {}).get("images", {}).get("size")
+    shrunk = set(cameras) - set(dataset.get("full_size_cameras", ()))
+    if not any(max(robot.cameras[camera]) == size < side for camera in shrunk):
+        return []
+    return [
+        f"It trained on frames stored at {size} pixels, and openpi would give it sharper ones, at {side}. "
+        f"Set datasets.{robot.name}.images.size to {side} and train again, or use --format {PLUGIN_FORMAT}."
+    ]
 
 
 def _lost_edits(robot: "Robot", target: str) -> list[str]:

@@ -13,6 +13,7 @@ from egopipe.base.machine import without_garbage_collection
 
 STORE_FORMAT_VERSION = 1
 REPAIR = "Run `egopipe convert` on this dataset to repair it."
+FULL_SIZE_KEY = "full_size"  # among a camera's findings: whether its frames have the recorded size
 
 Codec = Literal["jpeg", "raw"]
 

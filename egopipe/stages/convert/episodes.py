@@ -17,7 +17,7 @@ from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Frame
 from egopipe.data.sources.io.video_file import decoder_threads
 from egopipe.data.sources.opening import checked_table
-from egopipe.data.store.manifest import CameraRecord, EpisodeRecord, FileRecord
+from egopipe.data.store.manifest import FULL_SIZE_KEY, CameraRecord, EpisodeRecord, FileRecord
 from egopipe.data.store.writing import EpisodeWriter, episode_path
 from egopipe.stages.convert.encoding import Encoded, Target, choose_target, encode
 from egopipe.stages.convert.health import CameraWatch
@@ -118,7 +118,7 @@ class _EpisodeInProgress:
         try:
             if camera is not None and (stored := self.job.stored.get(camera)):
                 self.writer.link_camera(camera, stored.shard, stored.camera, stored.written)
-                self._findings[camera] = {**stored.findings, IMAGES_KEY: self.job.images_digest(camera)}
+                self._findings[camera] = {**stored.findings, **self._origin(camera)}
             elif camera is not None:
                 target = self.job.targets[camera]
                 frames = self._watched(camera, threads)
@@ -142,7 +142,13 @@ class _EpisodeInProgress:
             watch.see(frame)
             self._advance()
             yield frame.data
-        self._findings[camera] = {**watch.findings(), IMAGES_KEY: self.job.images_digest(camera)}
+        self._findings[camera] = {**watch.findings(), **self._origin(camera)}
+
+    def _origin(self, camera: str) -> dict[str, Any]:
+        """Returns the findings that say how a camera's frames relate to the recording."""
+        footage, target = self.job.surveyed.footage[camera], self.job.targets[camera]
+        is_full_size = (target.height, target.width) == (footage.height, footage.width)
+        return {IMAGES_KEY: self.job.images_digest(camera), FULL_SIZE_KEY: is_full_size}
 
     def _commit(self) -> EpisodeRecord:
         """Checks that the source has not changed since the survey, and commits the episode."""

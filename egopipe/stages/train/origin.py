@@ -10,7 +10,7 @@ from egopipe.base.hashes import fingerprint
 from egopipe.base.machine import provenance
 from egopipe.config.runs import RunConfig
 from egopipe.data.store import StoredEpisode
-from egopipe.data.store.manifest import column_file
+from egopipe.data.store.manifest import FULL_SIZE_KEY, column_file
 from egopipe.layout import for_each_source, local_source
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
@@ -88,6 +88,15 @@ def _dataset(dag: Dag, dataset: TrainingSet) -> dict[str, Any]:
         "trained_on": {
             each.id: _episode_hash(each) for each in dataset.store.episodes if each.id in dataset.training_ids
         },
+        "full_size_cameras": [
+            camera
+            for camera in dataset.store.cameras
+            if all(
+                each.record.findings.get(camera, {}).get(FULL_SIZE_KEY)
+                for each in dataset.store.episodes
+                if camera in each.record.cameras
+            )
+        ],
         "skipped": {each["episode"]: each["fault"] for each in about.get("skipped", ())},
     }
 
