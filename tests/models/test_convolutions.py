@@ -26,6 +26,6 @@ def test_outputs_and_gradients_equal_torchs(layer, shape, by_matrices):
     expected, expected_gradients = passes()
     speed_up_convolutions(layer)
     found, gradients = passes()
-    assert ("ByMatrices" in found.grad_fn.name()) == by_matrices
+    assert ("Im2Col" in found.grad_fn.name()) == by_matrices
     assert torch.equal(found, expected)
     torch.testing.assert_close(gradients, expected_gradients, rtol=1e-4, atol=1e-4)

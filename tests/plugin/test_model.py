@@ -74,7 +74,9 @@ def recorded(project, number):
     ]
 
 
-def test_the_earlier_frame_is_the_right_one_in_training_evaluation_and_serving(project, seen, plugin):
+def test_the_earlier_frame_is_the_right_one_in_training_evaluation_and_serving(
+    project, seen, plugin, monkeypatch
+):
     from egopipe_toy.reader import write
 
     (source := project.root / "toys").mkdir()
@@ -91,6 +93,7 @@ def test_the_earlier_frame_is_the_right_one_in_training_evaluation_and_serving(p
     stored, _ = outputs(project, "toy")
     assert (stored["settings"]["train"]["lr"], stored["ema"]) == (0.01, {})
 
+    monkeypatch.setattr("egopipe.stages.evaluate.run.reliance", lambda *_: {})  # it swaps frames on purpose
     assert project.call("evaluate", "--run", "toy") == 0
     assert set(presents(seen)) == {(1, frame) for frame in range(LENGTHS[1])}
     message = (project.root / "results/toy/eval.html").read_text()

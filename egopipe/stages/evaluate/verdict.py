@@ -13,6 +13,6 @@ def verdict(result: Mapping[str, Any]) -> tuple[str, str]:
     text = " ".join(conclusion(name, entry) for name, entry in entries.items())
     if not all(each["beats_hold_still"] and each["beats_mean_action"] for each in entries.values()):
         return text, "bad"
-    if any(map(warnings_of, entries.values())):
-        return f"{text} Its page has a warning about that.", "open"
+    if warnings := [warning for entry in entries.values() for warning in warnings_of(entry)]:
+        return " ".join([text, *warnings]), "open"
     return text, "good"

@@ -48,7 +48,8 @@ def test_every_command_says_what_is_stale_in_the_whole_project(cheap):
 def test_a_verdict_is_that_of_the_published_model(small):
     printed = small.say("evaluate", "--run=small")
     verdict = entry(small, "small").find(class_="finding")
-    assert verdict.text in printed and "holding still" in verdict.text
+    assert all(sentence in printed for sentence in verdict.text.split(". "))
+    assert "holding still" in verdict.text
     assert ("bad" in verdict["class"]) == ("does not beat" in verdict.text)
     assert "small/eval.html" in links(small, "small")
     small.say("train", "--run=small", "--set=train.steps=3")
