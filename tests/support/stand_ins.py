@@ -39,6 +39,7 @@ class StandInProject(Project):
         monkeypatch.setattr("egopipe.stages.normstats.run.build_statistics", self._statistics)
         monkeypatch.setattr("egopipe.stages.normstats.step.run_egopipe", lambda *_: None)
         monkeypatch.setattr("egopipe.stages.train.run.run_training", self._training)
+        monkeypatch.setattr("egopipe.policy.model_file.read_provenance", lambda _: {"datasets": {}})
         monkeypatch.setattr("egopipe.stages.evaluate.run.run_evaluation", self._evaluation)
         monkeypatch.setattr("egopipe.stages.evaluate.report.print_evaluation", lambda _: None)
         monkeypatch.setattr(

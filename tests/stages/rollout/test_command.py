@@ -167,7 +167,7 @@ def test_a_result_is_computed_once_and_never_lost(command):
     with Path("toy_env.py").open("a") as source:
         source.write("Swirl.metadata['render_modes'] = []\n")
     assert "the environment's toy_env.py changed" in command(episodes=1)
-    assert page().find(id="best")  # from the policy's camera
+    assert page().find("video")  # from the policy's camera
     assert first in [json.loads(path.read_text()) for path in Path("out").glob("history/*/rollout.json")]
     Path("out/rollout.html").write_text("my notes")
     assert "left alone" in command(episodes=2, status=2)
