@@ -1,34 +1,54 @@
-"""Find the project's own Python files that an environment uses, without running them."""
+"""Find the user's own Python files that an environment uses, without running them."""
 
 import ast
 import re
+import sys
 from collections.abc import Iterator
+from importlib.util import find_spec
 from pathlib import Path
 
 _NAMES_A_MODULE = re.compile(r"(?:\./)?([^\W\d]\w*)(?:[.:/][\w.:/]*)?")
 
 
-def project_modules(module: str) -> list[Path]:
-    """Return the files of a module in the current folder, and of all others there that it imports.
+def project_modules(module: str) -> dict[str, Path]:
+    """Return the files of a user's module and of the user's others that it imports, by their import paths.
 
     A package counts whole. Text such as "goals.reach:Goal" counts as an import, since entry points,
     `import_module` and `sys.path` name their code so.
     """
-    found: set[Path] = set()
-    waiting = _files_of(module.partition(".")[0])
+    found: dict[str, Path] = {}
+    waiting, searched = [module.partition(".")[0]], set()
     while waiting:
-        if (file := waiting.pop()) not in found:
-            found.add(file)
-            for name in set(_names_used(file)):
-                waiting += _files_of(name)
-    return sorted(found)
+        if (name := waiting.pop()) in searched or not name.isidentifier():
+            continue
+        searched.add(name)
+        folder = Path()
+        if not (files := _files_of(name, folder)) and (editable := _editable_folder(name)):
+            folder, files = editable, _files_of(name, editable)
+        for file in files:
+            found[str(file.relative_to(folder))] = file
+            waiting += _names_used(file)
+    return found
 
 
-def _files_of(name: str) -> list[Path]:
-    """Return the files of a top-level module or package."""
-    if not name.isidentifier():
-        return []
-    return [*Path().glob(f"{name}.py"), *Path(name).rglob("*.py")]
+def _files_of(name: str, folder: Path) -> list[Path]:
+    """Return the files of a top-level module or package in a folder."""
+    return [*folder.glob(f"{name}.py"), *(folder / name).rglob("*.py")]
+
+
+def _editable_folder(name: str) -> Path | None:
+    """Return the folder of a module that is on `PYTHONPATH` or installed as editable.
+
+    An ordinary installed package gives None, since it changes only with its version.
+    """
+    if name in sys.stdlib_module_names or name in ("egopipe", "__main__"):
+        return None
+    if not (spec := find_spec(name)) or not spec.origin or not spec.has_location:
+        return None
+    file = Path(spec.origin)
+    if not {"site-packages", "dist-packages"}.isdisjoint(file.parts):
+        return None
+    return file.parents[1] if spec.submodule_search_locations else file.parent
 
 
 def _names_used(file: Path) -> Iterator[str]:

@@ -86,9 +86,9 @@ def rollout_recipe(settings: RolloutSettings, model: str, digests: FileDigests) 
 
     inputs = {THE_MODEL: model}
     module, colon, _ = settings.env.partition(":")
-    # A module of the project is edited far more often than an installed one.
-    for file in project_modules(module) if colon else ():
-        inputs[f"the environment's {file}"] = digests.of_file(file)
+    if colon:
+        for name, file in project_modules(module).items():
+            inputs[f"the environment's {name}"] = digests.of_file(file)
     suite, simulator = suite_of(settings), None
     with suppress(PackageNotFoundError, ValueError):  # a module of the project has no version
         simulator = version(suite.package)

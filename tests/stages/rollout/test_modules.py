@@ -33,3 +33,19 @@ def test_a_rollout_is_stale_after_an_edit_of_any_module_that_it_uses(tmp_path, m
     before = fingerprint()
     Path(edited).write_text(FILES[edited] + "\n# edited")
     assert (fingerprint() == before) == (edited in ("plots.py", "results/old/script.py"))
+
+
+@pytest.mark.parametrize(("folder", "counts"), [("checkout", True), ("site-packages", False)])
+def test_a_package_outside_the_project_counts_unless_it_is_installed(tmp_path, monkeypatch, folder, counts):
+    def fingerprint():
+        return rollout_recipe(RolloutSettings(env="lab_env:Reach-v0"), "model", FileDigests()).fingerprint
+
+    (package := tmp_path / folder / "lab_goals").mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "reach.py").write_text("RADIUS = 1")
+    (tmp_path / "lab_env.py").write_text("from lab_goals.reach import RADIUS")
+    monkeypatch.syspath_prepend(package.parent)
+    monkeypatch.chdir(tmp_path)
+    before = fingerprint()
+    (package / "reach.py").write_text("RADIUS = 20")
+    assert (fingerprint() != before) == counts
