@@ -12,6 +12,9 @@ _BATCH = 4  # items are produced and processed a few at a time, to keep each pha
 _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
+# Hold it to read a .npy file. NumPy parses the header with `ast`, which Python 3.11 cannot do in two threads.
+READING_NPY = threading.Lock()
+
 
 def in_parallel(
     work: Callable[[_Item], _Result],

@@ -4,7 +4,6 @@ Each attempt is one small file of states and actions, so an interrupted generati
 No frame is kept: replaying the actions renders those that are asked for, at the size that is asked for.
 """
 
-import threading
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -19,7 +18,7 @@ from egopipe.base.files import exclusive, replacing
 from egopipe.base.hashes import fingerprint
 from egopipe.base.machine import usable_cores
 from egopipe.base.text import some
-from egopipe.base.threads import in_parallel
+from egopipe.base.threads import READING_NPY, in_parallel
 from egopipe.sim import registry
 from egopipe.sim.simulator import Demonstration, Start
 from egopipe.sim.suite import View
@@ -28,7 +27,6 @@ from egopipe.sim.workers import WorkerPool
 FIRST_SEED = 3_000_000_000  # beyond every seed that `rollout` accepts
 _ATTEMPTS_EACH, _LEAST_ATTEMPTS = 5, 20  # for each wanted demonstration, and for a task
 _VECTOR = "observation/"
-_LOADING = threading.Lock()  # NumPy parses a header with `ast`, which Python 3.11 cannot do in two threads
 
 
 class Demonstrations:
@@ -102,7 +100,7 @@ class Demonstrations:
         return made is not None
 
     def _load(self, start: Start) -> Demonstration | None:
-        with _LOADING, np.load(self.file(start), allow_pickle=False) as arrays:
+        with READING_NPY, np.load(self.file(start), allow_pickle=False) as arrays:
             if not arrays.files:
                 return None
             vectors = {key: arrays[_VECTOR + key] for key in self.env.vectors}

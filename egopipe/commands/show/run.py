@@ -2,6 +2,7 @@
 
 import os
 import re
+import signal
 import sys
 import webbrowser
 from collections.abc import Collection
@@ -113,7 +114,9 @@ def start_server(
 
 
 def serve(server: SiteServer, address: str) -> None:
-    """Answer requests until the user interrupts."""
+    """Answer requests until SIGINT or SIGTERM."""
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell's background job starts with SIGINT ignored
+        signal.signal(number, signal.default_int_handler)
     print(f"{address} is open to this machine alone. Ctrl-C stops it.", flush=True)
     open_in_browser(address)
     with server, suppress(KeyboardInterrupt):

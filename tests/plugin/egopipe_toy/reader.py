@@ -1,11 +1,14 @@
 """Reading and writing the toy format, whose arrays are `state`, `action` and `frames`."""
 
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from egopipe import Footage, InputError, Source, Table
+
+_LOADING = threading.Lock()  # under Python 3.11, np.load is not thread-safe
 
 
 def write(path, state, action, frames):
@@ -46,5 +49,5 @@ class ToyEpisode:
         return [self.file]
 
     def _array(self, name):
-        with np.load(self.file, allow_pickle=False) as arrays:
+        with _LOADING, np.load(self.file, allow_pickle=False) as arrays:
             return arrays[name]

@@ -16,6 +16,7 @@ import pyarrow as pa
 from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
 from egopipe.base.text import decode
+from egopipe.base.threads import READING_NPY
 from egopipe.data.sources import limits
 from egopipe.data.sources.formats.choosing import choose
 from egopipe.data.sources.io import parquet
@@ -101,6 +102,7 @@ class _Npz:
             limits.reading(self._path, *_DAMAGE),
             zipfile.ZipFile(self._path) as zipped,
             zipped.open(f"{name}.npy") as file,
+            READING_NPY,
         ):
             try:
                 values = np.lib.format.read_array(file, allow_pickle=False)
