@@ -70,7 +70,7 @@ def test_a_new_value_trains_alone_and_a_divergence_is_a_row(small, steps_taken):
 
 @pytest.mark.long
 def test_a_difference_is_set_against_the_seeds_noise(small):
-    result = sweep(small, grid={"train.lr": [1e-7, 0.02, 0.020001]}, seeds=3, shared={"train.steps": 20})
+    result = sweep(small, grid={"train.lr": [1e-7, 0.02, 0.020001]}, seeds=5, shared={"train.steps": 20})
     verdicts = [each["verdict"] for each in result["points"]]
     assert verdicts[0] == "worse"
     assert sorted(verdicts[1:]) == ["best", "within noise"]
