@@ -34,6 +34,7 @@ def cropped(tmp_path_factory):
     images = {"crop": {"top": EDGES}, "codec": "raw"}
     dataset = {"images": images, "turn_cameras": {"top": 90}, "actions": {"horizon": 3}}
     project.edit("datasets.coded", {"source": "recordings/coded", **dataset})
+    project.edit("datasets.coded.accept", ["frozen_camera"])  # the crop hides the stripe that always changes
     project.edit("runs.small", SMALL)
     project.say("train", "--run", "small")
     return project
