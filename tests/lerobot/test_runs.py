@@ -66,7 +66,11 @@ def test_a_run_resumes_exactly_and_reaches_stock_lerobot_and_a_new_run(arm, poli
     assert_identical(train(arm, *settings, run=policy), straight)
 
     snapshot = arm.root / f"results/{policy}/snapshots/step-4.ckpt"
-    arm.say("export", "--checkpoint", snapshot, "--format", "lerobot", "--out", "stock")
+    export = ["export", "--checkpoint", snapshot, "--format", "lerobot", "--out", "stock"]
+    if policy == "smolvla":  # its VLM is a local folder here, whose path the export must hold
+        assert "vlm_model_name" in arm.say(*export, status=2)
+        export.append("--nonstandard")
+    arm.say(*export)
     folder, ours = arm.root / "stock", load_policy(snapshot, device="cpu")
     assert not any("egopipe" in file.read_text() for file in folder.glob("[cp]*.json"))
     noise = None if policy == "act" else random_noise(ours.noise_shape)
