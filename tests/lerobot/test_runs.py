@@ -104,6 +104,13 @@ def test_a_model_file_is_evaluated_and_served_without_the_files_that_it_came_fro
         assert client.step(seen(0)).shape == (6,)
 
 
+def test_smolvla_does_not_train_on_a_frozen_random_vlm(arm):
+    arm.edit("runs.smolvla.model.settings.load_vlm_weights", False)
+    assert "load_vlm_weights" in arm.say("train", "--run", "smolvla", status=2)
+    thawed = (f"model.settings.{key}=false" for key in ("train_expert_only", "freeze_vision_encoder"))
+    train(arm, "train.steps=1", *thawed, run="smolvla")
+
+
 def test_smolvla_is_guided_towards_the_previous_chunk(arm):
     train(arm, "train.steps=1", "model.settings.num_steps=10", run="smolvla")
     policy = load_policy(arm.root / "results/smolvla/model.ckpt", device="cpu")

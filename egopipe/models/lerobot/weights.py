@@ -66,9 +66,10 @@ def load_weights(settings: LeRobotSettings, model: Any) -> None:
     elif settings.policy == "smolvla" and (
         model.config.train_expert_only or model.config.freeze_vision_encoder
     ):
-        console.warn(
-            "SmolVLA's VLM starts from random weights, of which some or all stay frozen, so it will hardly "
-            "learn. Set model.weights to lerobot/smolvla_base, or model.settings.load_vlm_weights to true."
+        raise InputError(
+            "SmolVLA's VLM would start from random weights and stay frozen, so it would hardly learn. Set "
+            "model.weights to lerobot/smolvla_base, or model.settings.load_vlm_weights to true. To train "
+            "it from scratch, set train_expert_only and freeze_vision_encoder to false there."
         )
 
 
