@@ -56,7 +56,8 @@ def test_a_held_out_episode_of_real_recordings_gets_load_policys_actions(recordi
         for state, frame in zip(episode.state, frames, strict=True)
     ]
 
-    with server_process(file, "--seed=7", "--device=cpu", "--threads=1") as (_, url):
+    # After three steps on one episode, the model's actions are wild enough to be refused.
+    with server_process(file, "--seed=7", "--device=cpu", "--threads=1", "--no-strict") as (_, url):
         (answers,) = through_openpi_client(url, observations, letterbox=224)
 
     policy = load_policy(file, device="cpu", seed=7)
