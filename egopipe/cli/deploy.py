@@ -9,11 +9,13 @@ import typer
 
 from egopipe.base.errors import InputError
 from egopipe.stages.options import (
+    Checkpoint,
     Ema,
     OtherDataset,
     Robot,
     StageOptions,
     Threads,
+    TrainedRun,
 )
 
 
@@ -78,12 +80,8 @@ def export(
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="A new or empty folder, or hf://owner/name.")
     ] = None,
-    run: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A run in the config; trained first if stale.")
-    ] = None,
-    checkpoint: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A model.ckpt or hf://owner/name, in place of --run.")
-    ] = None,
+    run: TrainedRun = None,
+    checkpoint: Checkpoint = None,
     ema: Ema = None,
     robot: Robot = None,
     nonstandard: Annotated[

@@ -28,6 +28,12 @@ Threads = Annotated[
 ]
 Dataset = Annotated[str, typer.Option(metavar="NAME", help="The dataset's name.")]
 Run = Annotated[str, typer.Option(metavar="NAME", help="A run in the config.")]
+TrainedRun = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A run in the config; trained first if stale.")
+]
+Checkpoint = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="A model.ckpt or hf://owner/name, in place of --run.")
+]
 Force = Annotated[
     bool, typer.Option("--force", help="Compute it again, even if it is current. The earlier result is kept.")
 ]

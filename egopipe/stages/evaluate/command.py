@@ -13,14 +13,13 @@ from egopipe.stages.options import (
     Robot,
     Snapshots,
     StageOptions,
+    TrainedRun,
 )
 
 
 def evaluate(
     options: StageOptions,
-    run: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A run in the config; trained first if stale.")
-    ] = None,
+    run: TrainedRun = None,
     dataset: Annotated[
         str | None,
         typer.Option(

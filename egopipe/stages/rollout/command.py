@@ -7,11 +7,13 @@ import typer
 
 from egopipe.base.errors import InputError
 from egopipe.stages.options import (
+    Checkpoint,
     Force,
     OtherDataset,
     Robot,
     Snapshots,
     StageOptions,
+    TrainedRun,
 )
 
 if TYPE_CHECKING:
@@ -25,12 +27,8 @@ def _number(meaning: str) -> Any:
 
 def rollout(
     options: StageOptions,
-    run: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A run in the config; trained first if stale.")
-    ] = None,
-    checkpoint: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="A model.ckpt or hf://owner/name, in place of --run.")
-    ] = None,
+    run: TrainedRun = None,
+    checkpoint: Checkpoint = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="The folder for a checkpoint's result.")
     ] = None,
