@@ -2,6 +2,8 @@
 
 import h5py
 import numpy as np
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 
 from egopipe.actions import ActionSpace
 from egopipe.config.actions import ActionSettings
@@ -57,3 +59,10 @@ def write_tables(folder, episodes):
         with h5py.File(folder / f"episode_{number}.hdf5", "w") as file:
             file["observations/qpos"], file["action"] = state, action
     return folder
+
+
+def any_episodes():
+    """Return a strategy for a few episodes, each a state and an action of any finite floats."""
+    shapes = st.tuples(st.just(2), st.integers(1, 70), st.just(3))
+    episode = arrays(np.float32, shapes, elements=st.floats(-(2.0**120), 2.0**120, width=32))
+    return st.lists(episode, min_size=1, max_size=4)

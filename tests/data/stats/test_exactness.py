@@ -4,8 +4,6 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
 
 from egopipe.base.errors import InputError
 from egopipe.config.actions import StatsSettings
@@ -14,7 +12,14 @@ from egopipe.data.stats import samples as samples_module
 from egopipe.data.stats.samples import Samples
 from egopipe.data.stats.selection import Selection
 from egopipe.data.stats.summarize import summarize
-from tests.support.statistics import assert_describes, assert_pooled, plain_chunks, random_tables, space_of
+from tests.support.statistics import (
+    any_episodes,
+    assert_describes,
+    assert_pooled,
+    plain_chunks,
+    random_tables,
+    space_of,
+)
 
 HORIZON = 4
 HARD_CASES = {
@@ -61,17 +66,7 @@ def test_hard_cases_match_numpy(case, seed):
 
 
 @settings(max_examples=40)
-@given(
-    st.lists(
-        arrays(
-            np.float32,
-            st.tuples(st.just(2), st.integers(1, 70), st.just(3)),
-            elements=st.floats(-(2.0**120), 2.0**120, width=32),
-        ),
-        min_size=1,
-        max_size=4,
-    )
-)
+@given(any_episodes())
 def test_any_floats_match_numpy(episodes):
     assert_pooled(statistics(episodes, delta=0), episodes, HORIZON, delta=[0])
 

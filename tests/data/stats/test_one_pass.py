@@ -4,13 +4,11 @@ import jax
 import numpy as np
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
-from hypothesis.extra.numpy import arrays
 
 from egopipe.base.errors import InputError
 from egopipe.data.stats import brackets, differences, summarize
 from tests.data.stats.test_exactness import HARD_CASES, HORIZON, hard_episodes, samples_of, statistics
-from tests.support.statistics import assert_describes, assert_pooled, random_tables
+from tests.support.statistics import any_episodes, assert_describes, assert_pooled, random_tables
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -51,17 +49,7 @@ def test_brackets_with_both_edges_inside_the_data(kind, second_tries):
 
 
 @settings(max_examples=30)
-@given(
-    st.lists(
-        arrays(
-            np.float32,
-            st.tuples(st.just(2), st.integers(1, 70), st.just(3)),
-            elements=st.floats(-(2.0**120), 2.0**120, width=32),
-        ),
-        min_size=1,
-        max_size=4,
-    )
-)
+@given(any_episodes())
 def test_any_floats_match_numpy(episodes):
     assert_pooled(statistics(episodes, delta=0), episodes, HORIZON, delta=[0])
 
