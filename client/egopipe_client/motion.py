@@ -24,6 +24,7 @@ _HEADROOM = 2  # the default limit, in largest recorded steps
 # Where only the recorded range is known, crossing it takes at least this long.
 _SECONDS_TO_CROSS, _TICKS_TO_CROSS = 1 / 3, 10
 _LEAST_LIMIT = 1e-4  # for a joint that never moved in the recordings
+_NEAR_THE_START = 0.1  # a fraction of a joint's recorded range
 _SECONDS_TO_PARK = 2
 _TICKS_FOR_A_CRAWL = 30
 
@@ -91,11 +92,12 @@ class ActionLimiter:
 
         That lets `max_step` limit the first action too. Dimensions that command a joint of the state take
         that joint's value. Those that a joint follows only loosely come as near to it as any recorded action.
+        The rest start from the nearest action with which a recording may have begun.
         """
-        before = self._hold_after(first).copy()
+        if state is not None and len(state) != self._metadata["state_dim"]:  # the model uses only a part
+            state = state[self._metadata["state_kept"]]
+        before = self._hold_after(self._nearest_start(state, first)).copy()
         if state is not None:
-            if len(state) != self._metadata["state_dim"]:  # the model uses only a part of the state
-                state = state[self._metadata["state_kept"]]
             leads = dict(enumerate(self._metadata.get("action_lead") or ()))
             for dimension, target in enumerate(self._metadata["targets"] or ()):
                 if target is not None:
@@ -109,6 +111,21 @@ class ActionLimiter:
         if self._is_parked.any():
             self._pace_parked_joints(before, first)
         return before
+
+    def _nearest_start(self, state: np.ndarray | None, first: np.ndarray) -> np.ndarray:
+        """Return `first`, clipped to the range of the recordings' first actions.
+
+        A robot whose state shows that it starts elsewhere would jump to those, so it gets the range of all
+        recorded actions.
+        """
+        metadata = self._metadata
+        ranges = metadata.get("action_start") or metadata["action_range"]
+        if state is not None and metadata.get("state_start"):
+            low, high = np.transpose(metadata["state_start"])
+            margin = _NEAR_THE_START * np.ptp(metadata["state_range"], axis=1) + _LEAST_LIMIT
+            if ((state < low - margin) | (state > high + margin)).any():
+                ranges = metadata["action_range"]
+        return np.clip(first, *np.transpose(ranges)).astype(first.dtype) if ranges else first
 
     def _pace_parked_joints(self, before: np.ndarray, first: np.ndarray) -> None:
         """Let each joint that never moved in the recordings take a fixed time to reach its place.

@@ -19,6 +19,8 @@ class RecordedRanges(TypedDict, total=False):
 
     state_range: Sequence[Sequence[float]]  # each dimension's least and greatest value
     action_range: Sequence[Sequence[float]]
+    state_start: Sequence[Sequence[float]]  # the same, of the episodes' first frames
+    action_start: Sequence[Sequence[float]]
     action_step: Sequence[float]  # each dimension's largest change in one tick
     action_lead: Sequence[Sequence[float] | None]  # the range of an action less the joint of its name
     targets: Sequence[int | None]  # for each action dimension, the state dimension that tracks it
@@ -48,11 +50,12 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
     pairs = _likely_pairs(store, space)
     in_action, in_state = list(pairs), list(pairs.values())
     # `sums` accumulates the actions, their squares, and their squared distance from the paired joint.
-    ends, leads, sums = [], [], np.zeros((3, space.action_dim))
+    starts, ends, leads, sums = [], [], [], np.zeros((3, space.action_dim))
     for episode in episodes:
         state, action = episode.state, as_served(episode.action)
         state = action[:, :0] if state is None else state
         both = np.hstack([state, action])
+        starts.append(both[0].copy())
         ends += [both.min(axis=0), both.max(axis=0)]
         sums[:2] += action.sum(axis=0), np.square(action).sum(axis=0)
         joints = action.copy()
@@ -62,6 +65,8 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
         leads += [lead.min(axis=0), lead.max(axis=0)]
     ranges = range_of(np.array(ends))
     recorded["state_range"], recorded["action_range"] = ranges[: space.state_dim], ranges[space.state_dim :]
+    ranges = range_of(np.array(starts))
+    recorded["state_start"], recorded["action_start"] = ranges[: space.state_dim], ranges[space.state_dim :]
     if space.state_dim:
         mean, square, gap = sums / sum(map(len, episodes))
         spread = np.sqrt(np.maximum(0, square - mean**2))

@@ -39,7 +39,7 @@ def largest_steps(*episodes, **actions):
     return recorded_in(store, ["0"], space)["action_step"]
 
 
-def default_limiter(state, action, names=None, **actions):
+def default_limiter(state, action, names=None, hold=None, **actions):
     """Return the limiter of a client without options, for a model that was trained on this one episode."""
     store = SimpleNamespace(
         episodes=[Episode(id="0", state=np.float32(state), action=np.float32(action))],
@@ -49,7 +49,7 @@ def default_limiter(state, action, names=None, **actions):
     width, named = action.shape[1], {"state_names": names, "action_names": names}
     robot = make_robot(actions={"horizon": 2} | actions, state_dim=width, action_dim=width, **named)
     metadata = motion_metadata(replace(robot, recorded=recorded_in(store, ["0"], robot.space)))
-    return ActionLimiter(metadata, None, None)
+    return ActionLimiter(metadata, None, hold)
 
 
 def test_quaternions_that_flip_in_the_recordings_are_limited_by_their_rotation():
@@ -71,6 +71,19 @@ def test_the_first_action_for_a_joint_that_sags_lies_as_near_to_it_as_the_record
     limiter = default_limiter(state, state + np.array([0, 0, 41]), ["pan", "lift", "elbow"])
     first = np.float32([100, 100, planned])
     assert limiter.play(first, limiter.standstill(np.float32([100] * 3), first))[2] == played
+
+
+@pytest.mark.parametrize("hold", ["last", lambda last: last])
+@pytest.mark.parametrize(
+    ("angle", "planned", "played"),
+    [(0, 380, 210), (0.05, 203, 203), (0, -50, 190), (0.6, 350, 350), (0.6, 900, 410)],
+)
+def test_a_first_action_that_no_joint_follows_starts_where_the_recordings_did(hold, angle, planned, played):
+    """The state is a joint's angle, and the action a position in millimetres that moves by 5 a tick."""
+    progress = np.linspace(0, 1, 41)[:, None]
+    limiter = default_limiter(0.8 * progress, 200 + 200 * progress, hold=hold)
+    first = np.float32([planned])
+    assert limiter.play(first, limiter.standstill(np.float32([angle]), first)) == pytest.approx([played])
 
 
 def test_a_loop_that_nothing_paces_is_held_to_the_recorded_rate(server):

@@ -142,7 +142,7 @@ def _joints(robot: Robot) -> dict[str, Any]:
     joints, intake = motion_metadata(robot), robot.intake or {}
     if intake.get("state_width") == robot.state_dim:  # the dataset only reordered it, and so does the policy
         kept, joints["state_kept"] = joints["state_kept"], None
-        for key in "state_names", "state_range":
+        for key in "state_names", "state_range", "state_start":
             joints[key] = joints[key] and [joints[key][place] for place in np.argsort(kept)]
         joints["targets"] = joints["targets"] and [n if n is None else kept[n] for n in joints["targets"]]
     return joints
