@@ -110,7 +110,7 @@ class EpisodeSelection(Section):
     exclude: Names = ()
     """The episodes to leave out, written in the same way."""
     exclude_failed: Annotated[bool | None, _OR_NULL] = None
-    """With true, also leave out the demonstrations that the source marks as failed."""
+    """With true, also leave out the episodes that the source marks as failed."""
     holdout: Names | None = None
     """The episodes to hold out, in place of the dataset's `holdout` fraction."""
 
@@ -128,6 +128,8 @@ class Rescaling(Section):
 
 class RecordingSettings(Section):
     """The settings that may differ between the recordings of one dataset. Null means detected."""
+
+    UNHASHED_AT_DEFAULT = frozenset({"attempts"})
 
     cameras: Names | None = None
     """The cameras to keep; null is every colour camera."""
@@ -152,6 +154,9 @@ class RecordingSettings(Section):
     """Degrees by which to rotate a camera's images clockwise, such as `{top: 180}`."""
     flip_cameras: Annotated[dict[str, Flip] | None, _OR_NULL] = None
     """The cameras to mirror, after any rotation. `{top: vertical}` swaps top and bottom."""
+    attempts: bool | None = None
+    """Whether the episodes are a policy's attempts, and not demonstrations. Null is true for recordings of
+    the client and of `lerobot-eval`, and for episodes with an `intervention` column."""
 
     def camera_view(self, recorded: str) -> tuple[str, int, Flip | None]:
         """Return the new name, rotation and flip of the camera that the source calls `recorded`."""

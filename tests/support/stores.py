@@ -20,6 +20,9 @@ class Recorded:
     tasks: tuple = ("a task",)
     task_index: np.ndarray | None = None
     label: str | None = None
+    marks: dict = field(default_factory=dict)
+    is_attempt: bool = False
+    outcome: str | None = None
 
     def __len__(self):
         return next(
@@ -49,6 +52,9 @@ def write_store(folder, episodes, codec="raw", **manifest_fields):
                 encoded = (simplejpeg.encode_jpeg(f, 95) if codec == "jpeg" else f.tobytes() for f in frames)
                 writer.add_camera(camera, encoded, *frames.shape[1:3], codec)
             table = (episode.state, episode.action, episode.tasks, episode.task_index, episode.label)
-            records.append(writer.commit(episode.id, episode.fps, *table))
+            records.append(writer.commit(episode.id, episode.fps, *table, marks=episode.marks))
+    facts = {e.id: {"is_attempt": e.is_attempt, "outcome": e.outcome} for e in episodes}
+    if facts := {id_: own for id_, own in facts.items() if any(own.values())}:
+        manifest_fields["about"] = {**manifest_fields.get("about", {}), "marks": facts}
     write_manifest(folder / "manifest.json", Manifest(episodes=records, **manifest_fields))
     return open_store(folder)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from egopipe.data.checks.finding import Finding, as_setting, exclusion
 from egopipe.data.checks.profile import Profile
 from egopipe.data.episode_ids import in_words
-from egopipe.data.sources.edits.selection import failed_among
+from egopipe.data.marks import failed_among
 
 # A wait is long if it lasts both a second and this fraction of the episode, or else this many seconds.
 _IDLE_FRACTION, _IDLE_SECONDS = 0.25, 5.0
@@ -21,7 +21,8 @@ def failures(profiles: list[Profile]) -> Iterator[Finding]:
         yield Finding(
             f"{len(failed):,} of the {len(profiles):,} demonstrations are marked as failed, and would be "
             f"imitated: {in_words(failed)}. "
-            + (remedy if len(failed) < len(profiles) else "Add some that succeed to `source`."),
+            + (remedy if len(failed) < len(profiles) else "Add some that succeed to `source`.")
+            + " If a policy made them, set `attempts: true` to learn from them.",
             "failed",
             failed,
             "failed_episodes",
@@ -57,7 +58,8 @@ def task_texts(profiles: list[Profile]) -> Iterator[Finding]:
 
 
 def idle_starts(profiles: list[Profile]) -> Iterator[Finding]:
-    """Find episodes that begin with a long wait. That is harmless unless it is the rule."""
+    """Find demonstrations that begin with a long wait. That is harmless unless it is the rule."""
+    profiles = [each for each in profiles if not each.is_attempt]
     idle = {
         each.id: each.idle / each.fps
         for each in profiles

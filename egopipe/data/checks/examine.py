@@ -19,6 +19,7 @@ from egopipe.data.sources.edits.slices import shape_of
 from egopipe.data.sources.episode import Table
 from egopipe.data.split import held_out_of
 from egopipe.data.store import Store
+from egopipe.data.store.manifest import FACTS_KEY
 from egopipe.layout import SIM_SOURCE
 
 
@@ -27,11 +28,11 @@ class Checker:
 
     Args:
         settings: The dataset's config.
-        has_marks: Whether the tables carry what `marks_of` returns. Stores of release 0.1 do not.
+        has_facts: Whether the tables carry what `facts_of` returns. Stores of release 0.1 do not.
     """
 
-    def __init__(self, settings: DatasetConfig, *, has_marks: bool = True) -> None:
-        self._settings, self._has_marks = settings, has_marks
+    def __init__(self, settings: DatasetConfig, *, has_facts: bool = True) -> None:
+        self._settings, self._has_facts = settings, has_facts
         self._profiles: list[Profile] = []
         self._vectors: dict[str, Vector] = {}
         self._space: ActionSpace | None = None
@@ -90,7 +91,7 @@ class Checker:
         profiles, vectors, space = self._profiles, self._vectors, self._space
         if space is None or (space.arms and not space.arms.has_grippers):
             return self._refusals
-        extrinsics = self._extrinsics if self._has_marks else None
+        extrinsics = self._extrinsics if self._has_facts else None
         if space.arms:
             return [
                 *poses.layout(profiles, space.arms, space.settings.convention, vectors["state"]),
@@ -111,19 +112,19 @@ class Checker:
         ]
 
 
-def marks_of(table: Table) -> dict[str, Any]:
-    """Return the fields of a table that the checks need but a stored episode does not hold."""
+def facts_of(table: Table) -> dict[str, Any]:
+    """Return the fields of a table that a stored episode's columns do not hold."""
     keys = ("outcome", "listed_task", "extrinsics")
-    return {key: value for key in keys if (value := getattr(table, key)) is not None}
+    facts = {key: value for key in keys if (value := getattr(table, key)) is not None}
+    return facts | {"is_attempt": True} if table.is_attempt else facts
 
 
 def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding], list[Finding]]:
     """Check a store. Return the findings on the recordings, and those on the action settings."""
-    manifest, checker = store.manifest, Checker(settings, has_marks="marks" in store.manifest.about)
-    marks = manifest.about.get("marks", {})
+    manifest, checker = store.manifest, Checker(settings, has_facts=FACTS_KEY in store.manifest.about)
     for episode in store.episodes:
         names = {"state_names": manifest.state_names, "action_names": manifest.action_names}
-        own = names | marks.get(episode.id, {})
+        own = names | manifest.facts(episode.id)
         table = Table(len(episode), episode.fps, episode.state, episode.action, episode.tasks, **own)
         shards = (episode.record.files[camera.shard].sha256 for camera in episode.record.cameras.values())
         checker.add(episode.id, table, shards)

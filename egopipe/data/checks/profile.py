@@ -52,6 +52,7 @@ class Profile:
     fps: float
     tasks: tuple[str, ...]
     outcome: str | None
+    is_attempt: bool
     listed_task: str | None
     idle: int
     state: ColumnSummary | None
@@ -73,6 +74,7 @@ def profile_of(episode: str, table: Table, images: frozenset[str]) -> Profile:
         table.fps,
         table.tasks,
         table.outcome,
+        bool(table.is_attempt),
         table.listed_task,
         idle_frames(table),
         state,

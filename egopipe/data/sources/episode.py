@@ -45,6 +45,9 @@ class Rendered:
 # An array is uint8 RGB (H, W, 3). A video frame is upright, and stays in YUV so that one pass can scale it
 # and convert its colours.
 Frame: TypeAlias = "np.ndarray | Jpeg | Rendered | Turned | av.VideoFrame"
+# "unfinished" means that a per-row success flag is never set. Some recorders never set it, so it is not
+# "failed".
+Outcome: TypeAlias = Literal["succeeded", "failed", "unfinished"]
 
 
 @dataclass(frozen=True)
@@ -62,12 +65,15 @@ class Table:
     label: str | None = None  # the class folder of a clip
     trimmed: int = 0  # the idle frames that were dropped from its start
     warnings: tuple[str, ...] = ()  # without the episode's name: equal ones are reported together
-    # "unfinished" means that a per-row success flag is never set. Some recorders never set it, so it is not
-    # "failed".
-    outcome: Literal["succeeded", "failed", "unfinished"] | None = None
+    outcome: Outcome | None = None  # None takes it from the marks
     listed_task: str | None = None  # the task in the source's episode list, if no row has that task
     skews: Mapping[str, float] = field(default_factory=dict)  # by topic, the greatest age of a row's message
     extrinsics: Mapping[str, Sequence[Sequence[float]]] | None = None  # as in `actions.extrinsics`
+    # Any of "intervention", "reward" and "success", each with one number for each row.
+    marks: Mapping[str, np.ndarray] = field(default_factory=dict)
+    is_attempt: bool | None = (
+        None  # whether a policy acted; None means that it did if there is "intervention"
+    )
 
 
 @dataclass(frozen=True)
@@ -111,7 +117,7 @@ def dimensions_text(width: int, columns: Sequence[str]) -> str:
 
 
 class Episode(Protocol):
-    """One demonstration. Its methods, and those of its cameras, are called from several threads at once."""
+    """One demonstration or attempt. Several threads call its methods, and its cameras', at once."""
 
     @property
     def id(self) -> str: ...

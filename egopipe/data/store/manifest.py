@@ -10,10 +10,14 @@ from egopipe.base.errors import InputError, check_format_version
 from egopipe.base.files import read_json, write_text
 from egopipe.base.hashes import fingerprint
 from egopipe.base.machine import without_garbage_collection
+from egopipe.data.marks import MARK_TYPES
 
 STORE_FORMAT_VERSION = 1
 REPAIR = "Run `egopipe convert` on this dataset to repair it."
 FULL_SIZE_KEY = "full_size"  # among a camera's findings: whether its frames have the recorded size
+FACTS_KEY = (
+    "marks"  # in `about`: by episode, what the columns do not hold, such as `outcome` and `is_attempt`
+)
 
 Codec = Literal["jpeg", "raw"]
 
@@ -89,8 +93,10 @@ class Manifest(_Record):
 
     @property
     def frames_fingerprint(self) -> str:
-        """A hash of the rest of what training reads: images, tasks, frame rates and the state's selection."""
-        episodes = fingerprint(
+        """A hash of the rest of what training reads: images, tasks, frame rates, the state's selection, and
+        the marks of a store that holds attempts.
+        """
+        hashed = fingerprint(
             {
                 episode.id: [
                     {name: _sha256(episode, camera.shard) for name, camera in episode.cameras.items()},
@@ -101,13 +107,27 @@ class Manifest(_Record):
                 for episode in self.episodes
             }
         )
-        cut = self.about.get("state_cut")
-        return fingerprint([episodes, cut]) if cut else episodes
+        if cut := self.about.get("state_cut"):
+            hashed = fingerprint([hashed, cut])
+        if any(self.facts(episode.id).get("is_attempt") for episode in self.episodes):
+            marks = {
+                episode.id: [
+                    *(self.facts(episode.id).get(key) for key in ("is_attempt", "outcome")),
+                    *(_sha256(episode, column_file(name)) for name in MARK_TYPES),
+                ]
+                for episode in self.episodes
+            }
+            hashed = fingerprint([hashed, marks])
+        return hashed
+
+    def facts(self, episode: str) -> dict[str, Any]:
+        """Return the fields of an episode's source table that its columns do not hold."""
+        return self.about.get(FACTS_KEY, {}).get(episode, {})
 
 
 def column_file(name: str) -> str:
     """Return the path of a numeric array's single chunk, relative to its episode."""
-    return f"{name}/c.0" if name == "task_index" else f"{name}/c.0.0"
+    return f"{name}/c.0" if name == "task_index" or name in MARK_TYPES else f"{name}/c.0.0"
 
 
 def _sha256(episode: EpisodeRecord, file: str) -> str | None:

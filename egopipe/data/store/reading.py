@@ -11,6 +11,7 @@ import numpy as np
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import natural_key
+from egopipe.data.marks import MARK_TYPES, failed_among
 from egopipe.data.store.manifest import REPAIR, EpisodeRecord, Manifest, column_file, read_manifest
 from egopipe.data.store.shards import Shard
 from egopipe.data.store.zarr_layout import CRC_SIZE
@@ -21,9 +22,19 @@ class StoredEpisode:
     """One episode of a store.
 
     It holds no data and no open file: each column is read and checked on access.
+
+    Attributes:
+        is_attempt: Whether a policy acted in it. Otherwise it is a demonstration.
+        succeeded: Its outcome, or None if the source gives none.
     """
 
-    def __init__(self, store_folder: Path, record: EpisodeRecord) -> None:
+    def __init__(
+        self,
+        store_folder: Path,
+        record: EpisodeRecord,
+        is_attempt: bool = False,
+        succeeded: bool | None = None,
+    ) -> None:
         self._store_folder = store_folder
         self.record = record
         self.id = record.id
@@ -31,6 +42,7 @@ class StoredEpisode:
         self.tasks = record.tasks
         self.label = record.label
         self.cameras = tuple(record.cameras)
+        self.is_attempt, self.succeeded = is_attempt, succeeded
         self._checked: tuple[str, ...] = ()
 
     def __len__(self) -> int:
@@ -54,6 +66,16 @@ class StoredEpisode:
         """Each frame's index into `tasks`, as int32 (T,)."""
         column = self._column("task_index", "<i4")
         return np.zeros(len(self), np.int32) if column is None else column[:, 0]
+
+    @property
+    def marks(self) -> dict[str, np.ndarray]:
+        """The marks that the source has, each of shape (T,).
+
+        `intervention` (bool) is set where a person has taken over. `reward` (float32) and `success` (bool)
+        are the result of the frame's action.
+        """
+        columns = {name: self._column(name, dtype) for name, dtype in MARK_TYPES.items()}
+        return {name: column[:, 0] for name, column in columns.items() if column is not None}
 
     def frames(self, camera: str, indices: Iterable[int] | None = None) -> np.ndarray:
         """Decode frames as uint8 RGB (n, H, W, 3).
@@ -118,7 +140,15 @@ class Store:
         self.path = path
         self.manifest = manifest
         records = sorted(manifest.episodes, key=lambda record: natural_key(record.id))
-        self.episodes = [StoredEpisode(path, record) for record in records]
+        outcomes = {record.id: manifest.facts(record.id).get("outcome") for record in records}
+        succeeded = {id_: True for id_, outcome in outcomes.items() if outcome == "succeeded"}
+        succeeded |= dict.fromkeys(failed_among(outcomes), False)
+        self.episodes = [
+            StoredEpisode(
+                path, each, manifest.facts(each.id).get("is_attempt", False), succeeded.get(each.id)
+            )
+            for each in records
+        ]
         self.cameras = tuple(sorted({camera for record in records for camera in record.cameras}))
         self.state_dim = records[0].state_dim if records else None
         self.action_dim = records[0].action_dim if records else None

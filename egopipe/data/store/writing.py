@@ -15,6 +15,7 @@ import numpy as np
 from egopipe.base.errors import EgopipeError
 from egopipe.base.files import link, partial_name
 from egopipe.base.hashes import fingerprint
+from egopipe.data.marks import MARK_TYPES, Marks
 from egopipe.data.store import zarr_layout as zarr
 from egopipe.data.store.manifest import (
     STORE_FORMAT_VERSION,
@@ -94,12 +95,15 @@ class EpisodeWriter:
         task_index: np.ndarray | None = None,
         label: str | None = None,
         findings: dict[str, Any] | None = None,
+        marks: Marks | None = None,
     ) -> EpisodeRecord:
         """Write the numeric columns and move the episode into place, replacing any of the same name."""
         columns = {"state": state, "action": action, "task_index": task_index if len(tasks) > 1 else None}
         for name, values in columns.items():
             if values is not None:
                 self._add_column(name, values.astype("<i4" if name == "task_index" else "<f4"))
+        for name, values in (marks or {}).items():
+            self._add_column(name, values.astype(MARK_TYPES[name]))
         if self._cameras:
             self._write_metadata("images", zarr.group_metadata({}))
         record = EpisodeRecord(

@@ -47,7 +47,7 @@ def group_metadata(attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def column_metadata(shape: Sequence[int], data_type: str) -> dict[str, Any]:
-    return _one_file_array(shape, data_type, 0, _CHECKED_BYTES, {})
+    return _one_file_array(shape, data_type, False if data_type == "bool" else 0, _CHECKED_BYTES, {})
 
 
 def camera_metadata(frames: int, height: int, width: int, codec: Codec) -> dict[str, Any]:

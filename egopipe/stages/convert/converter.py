@@ -16,7 +16,7 @@ from egopipe.base.text import storable
 from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import DatasetConfig, ImageSettings
 from egopipe.data.sources.episode import Source
-from egopipe.data.store.manifest import EpisodeRecord, Manifest
+from egopipe.data.store.manifest import FACTS_KEY, EpisodeRecord, Manifest
 from egopipe.data.store.verify import damage_in
 from egopipe.data.store.writing import committed_record
 from egopipe.images import Crop
@@ -198,7 +198,7 @@ def _about(
         "state_cut": source.state_cut,
         "crops": crops,
         "whole_frames": whole_frames(valid, crops),
-        "marks": {each.episode.id: each.marks for each in valid if each.marks},
+        FACTS_KEY: {each.episode.id: each.facts for each in valid if each.facts},
         "warned_of": [each.episode.id for each in valid if any(episode_warnings(each))],
         "worst_skew_s": max((found.worst_skew_s for found in footage), default=0.0),
         "left_out": source.left_out,

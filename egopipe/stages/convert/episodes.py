@@ -22,7 +22,7 @@ from egopipe.data.store.writing import EpisodeWriter, episode_path
 from egopipe.stages.convert.encoding import Encoded, Target, choose_target, encode
 from egopipe.stages.convert.health import CameraWatch
 from egopipe.stages.convert.recipe import VERSION
-from egopipe.stages.convert.survey import Fault, Surveyed, table_digest
+from egopipe.stages.convert.survey import Fault, Surveyed, marks_digest, table_digest
 
 # The key, among a camera's findings, of the hash of what its shard was made from.
 IMAGES_KEY = "pictures"
@@ -66,6 +66,7 @@ class PlannedEpisode:
         footage = self.surveyed.footage
         cameras = {name: [footage[name].digest, target.for_recipe()] for name, target in self.targets.items()}
         content = [VERSION, self.id, self.surveyed.table_digest, cameras]
+        content += [self.surveyed.marks_digest] if self.surveyed.marks_digest else []
         return episode_path(self.id, fingerprint([*content, self.generation] if self.generation else content))
 
     @property
@@ -152,13 +153,13 @@ class _EpisodeInProgress:
 
     def _commit(self) -> EpisodeRecord:
         """Checks that the source has not changed since the survey, and commits the episode."""
-        episode = self.job.surveyed.episode
-        table = checked_table(episode)
-        if table_digest(table) != self.job.surveyed.table_digest:
+        surveyed = self.job.surveyed
+        table = checked_table(episode := surveyed.episode)
+        if (table_digest(table), marks_digest(table)) != (surveyed.table_digest, surveyed.marks_digest):
             raise InputError(f"{episode.file} changed during conversion. Run the command again.")
         # The episode's path hashes the content that the survey saw, so the files must not have changed.
         files = (file for camera in episode.cameras().values() for file in camera.files())
-        self.job.surveyed.file_times.check([episode.file, *files])
+        surveyed.file_times.check([episode.file, *files])
         return self.writer.commit(
             episode.id,
             table.fps,
@@ -168,6 +169,7 @@ class _EpisodeInProgress:
             table.task_index,
             table.label,
             findings=dict(sorted(self._findings.items())),
+            marks=table.marks,
         )
 
 

@@ -26,7 +26,7 @@ from egopipe.data.sources.formats import lerobot, replay, video
 from egopipe.data.sources.formats.vocabulary import DROID_SPARE_CAMERA
 from egopipe.data.sources.limits import MachineFault
 from egopipe.data.sources.listing import FileTree
-from egopipe.data.sources.recordings import missing_entries
+from egopipe.data.sources.recordings import find_recordings, missing_entries
 from egopipe.data.sources.registry import DetectedFormat, Format
 from egopipe.layout import MANIFEST, Layout
 from egopipe.plan.artifacts import Artifact, Receipt, Recipe
@@ -205,7 +205,10 @@ def unless_misread(recipe: Recipe, config: DatasetConfig, layout: Layout, artifa
     manifest = (artifact.folder if current else artifact.history(recipe)) / MANIFEST
 
     def compare() -> str:
-        if not _may_be_misread_by_0_2(json.loads(manifest.read_bytes()), layout):
+        stored = json.loads(manifest.read_bytes())
+        if not (
+            _may_be_misread_by_0_2(stored, layout) or _may_hold_attempts(stored["about"], config, layout)
+        ):
             return "True"
         generation, is_from_0_1 = (
             receipt.facts.get("generation", 0),
@@ -229,6 +232,16 @@ def _may_be_misread_by_0_2(manifest: dict[str, Any], layout: Layout) -> bool:
     plain = set(map(plain_task, tasks))
     has_odd_tasks = len(plain) < len(tasks) or plain != set(map(str.strip, tasks))
     return bool(has_odd_tasks or about.get("skipped") or re.search("ROS|HDF5|RLDS", str(about.get("format"))))
+
+
+def _may_hold_attempts(about: Mapping[str, Any], config: DatasetConfig, layout: Layout) -> bool:
+    """Returns whether a store's source is at hand and shows signs of attempts, which 0.2 did not know."""
+    if _lacks_its_download(about, layout):
+        return False
+    if "intervention" in str(about.get("left_out")).lower():
+        return True
+    trees = (each.tree for each in find_recordings(config.source, layout).recordings if each.tree)
+    return any(lerobot.is_of_a_policy(tree.peek(lerobot.INFO)) for tree in trees)
 
 
 def _may_be_misread(kind: Format | None, tree: FileTree, config: DatasetConfig) -> bool:
@@ -273,7 +286,12 @@ def _would_give(
         refuse_unless_skipped(faults, source, config)
     except InputError:
         return False
-    paths = [PlannedEpisode(each, config.images, generation).path for each in valid]
+    if any(each.facts.get("is_attempt") for each in valid):
+        return False
+    # A demonstration's marks change no model, so a store is not converted again for them alone.
+    paths = [
+        PlannedEpisode(replace(each, marks_digest=None), config.images, generation).path for each in valid
+    ]
     same_names = names_of(valid[0]) == (stored.state_names, stored.action_names)
     return same_names and paths == [episode.path for episode in stored.episodes]
 
@@ -320,7 +338,7 @@ def plans_of(
         valid, _ = survey(open_source(settings.source, settings, layout), digests, usable_cores())
     except InputError:  # those settings no longer fit the source
         return []
-    return [PlannedEpisode(each, settings.images, generation) for each in valid]
+    return [PlannedEpisode(replace(each, marks_digest=None), settings.images, generation) for each in valid]
 
 
 def _settings_of(store: "Manifest") -> DatasetConfig | None:

@@ -15,7 +15,7 @@ from egopipe.base.files import natural_key
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.base.text import some
 from egopipe.base.threads import in_parallel
-from egopipe.data.checks.examine import marks_of
+from egopipe.data.checks.examine import facts_of
 from egopipe.data.episode_ids import as_ranges
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Episode, FileTimes, Footage, Source, Table
@@ -51,10 +51,11 @@ class Surveyed:
     state: ValueRange | None
     action: ValueRange | None
     table_digest: str
+    marks_digest: str | None
     footage: Mapping[str, Footage]
     warnings: tuple[str, ...]
     file_times: FileTimes
-    marks: Mapping[str, Any]
+    facts: Mapping[str, Any]
     skews: Mapping[str, float]
 
     @property
@@ -132,10 +133,11 @@ def _summarize(
         None if state is None else ValueRange(table.state_names, state.min(axis=0), state.max(axis=0)),
         None if action is None else ValueRange(table.action_names, action.min(axis=0), action.max(axis=0)),
         table_digest(table),
+        marks_digest(table),
         footage,
         (*table.warnings, *camera_warnings),
         file_times,
-        marks_of(table),
+        facts_of(table),
         table.skews,
     )
 
@@ -152,12 +154,18 @@ def notes(source: Source, valid: Sequence[Surveyed]) -> list[str]:
 
 
 def table_digest(table: Table) -> str:
-    """Returns a hash of all that the store keeps of a table."""
+    """Returns a hash of all that the store keeps of a table, but for its marks."""
     arrays = [
         None if rows is None else hashlib.sha256(rows.tobytes()).hexdigest()
         for rows in (table.state, table.action, table.task_index)
     ]
     return fingerprint([table.length, table.fps, table.tasks, table.label, arrays])
+
+
+def marks_digest(table: Table) -> str | None:
+    """Returns a hash of a table's marks, or None if it has none."""
+    hashes = {name: hashlib.sha256(values.tobytes()).hexdigest() for name, values in table.marks.items()}
+    return fingerprint(hashes) if hashes else None
 
 
 def _odd_width(odd: Surveyed, usual: tuple[int, ...]) -> Fault:

@@ -12,6 +12,7 @@ from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.config import dimensions
 from egopipe.config.datasets import ReadSettings, Rescaling
 from egopipe.data.sources.edits.idling import idle_frames
+from egopipe.data.sources.edits.marking import marked
 from egopipe.data.sources.edits.resampling import kept_rows, resampled
 from egopipe.data.sources.episode import Camera, Episode, Footage, Frame, Table, Turned, frames_at
 from egopipe.data.sources.io import timeline
@@ -38,7 +39,8 @@ class EditedEpisode:
 
     def before_resampling(self) -> Table:
         """Returns the edited table before resampling."""
-        table, settings = self.whole.table(), self.settings
+        settings = self.settings
+        table = marked(self.whole.table(), settings.attempts, self.file)
         if settings.task is not None:
             table = with_task(table, settings.task)
         if settings.true_fps is not None:
@@ -90,8 +92,9 @@ def _from_row(table: Table, start: int) -> Table:
     state, action, task_index = (
         None if rows is None else rows[start:] for rows in (table.state, table.action, table.task_index)
     )
-    length = table.length - start
-    return replace(table, length=length, trimmed=start, state=state, action=action, task_index=task_index)
+    marks = {name: values[start:] for name, values in table.marks.items()}
+    table = replace(table, state=state, action=action, task_index=task_index, marks=marks)
+    return replace(table, length=table.length - start, trimmed=start)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from egopipe.base.text import some
 from egopipe.config.datasets import ReadSettings, StepKind
 from egopipe.config.dimensions import spans
 from egopipe.config.findings import stopping
+from egopipe.data.marks import at_rows
 from egopipe.data.sources.edits.slices import shape_of
 from egopipe.data.sources.episode import Table
 
@@ -57,9 +58,8 @@ def resampled(table: Table, settings: ReadSettings, file: Path) -> Table:
     if table.action is not None and action is not None and 0 < len(rows) < table.length:
         for kind, group in _groups(table, settings):
             action[:, group] = _joined(table.action[:, group].astype(np.float64), rows, kind)
-    return replace(
-        table, length=len(rows), fps=settings.resample, state=state, action=action, task_index=task_index
-    )
+    table = replace(table, state=state, action=action, task_index=task_index)
+    return replace(table, length=len(rows), fps=settings.resample, marks=at_rows(table.marks, rows))
 
 
 def _groups(table: Table, settings: ReadSettings) -> list[tuple[StepKind, list[int]]]:

@@ -1,7 +1,7 @@
 """Selects episodes by id and by outcome."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -9,6 +9,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.episode_ids import named_by
+from egopipe.data.marks import failed_among
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Episode
 
@@ -53,19 +54,6 @@ class Ids:
 
 def in_natural_order(episodes: Iterable[_Episode]) -> list[_Episode]:
     return sorted(episodes, key=lambda each: natural_key(each.id))
-
-
-def failed_among(outcomes: Mapping[str, str | None]) -> list[str]:
-    """Returns the failed episodes.
-
-    An unset success flag counts only if another episode of the recording sets it.
-    """
-    flagging = {episode.rpartition("/")[0] for episode, outcome in outcomes.items() if outcome == "succeeded"}
-    return [
-        episode
-        for episode, outcome in outcomes.items()
-        if outcome == "failed" or (outcome == "unfinished" and episode.rpartition("/")[0] in flagging)
-    ]
 
 
 def failed_episodes(episodes: Sequence[Episode]) -> list[str]:

@@ -62,6 +62,18 @@ def _unused_cameras(tree: FileTree, settings: ReadSettings, cameras: dict[str, d
     }
 
 
+def is_of_a_policy(info: dict[str, Any]) -> bool:
+    """Returns whether an info.json is one that egopipe's client or `lerobot-eval` writes.
+
+    Published demonstrations have the latter's columns too, but in another order, and name their robot.
+    """
+    features = _entries(info.get("features"))
+    results = [key for key in features if key.startswith("next.")]
+    is_unnamed = not info.get("robot_type") and not features.get("action", {}).get("names")
+    is_evaluation = is_unnamed and results == ["next.reward", "next.success", "next.done"]
+    return is_evaluation or info.get("recorder") == "egopipe-client"
+
+
 def named_like_depth(key: str) -> bool:
     return "depth" in key.lower() and not re.search("rgb|colou?r", key.lower())
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
 from egopipe.config.findings import stopping
+from egopipe.data.marks import mark_columns
 from egopipe.data.sources.episode import Source
 from egopipe.data.sources.formats.choosing import (
     choose_cameras,
@@ -18,11 +19,11 @@ from egopipe.data.sources.formats.choosing import (
     refuse_color_order,
     short_camera_names,
 )
-from egopipe.data.sources.formats.lerobot import INFO, files, flags_depth, named_like_depth
+from egopipe.data.sources.formats.lerobot import INFO, files, flags_depth, is_of_a_policy, named_like_depth
 from egopipe.data.sources.formats.lerobot.columns import choose_vector, read_modality
 from egopipe.data.sources.formats.lerobot.embedded import ImageColumns
 from egopipe.data.sources.formats.lerobot.episode import (
-    SUCCESS_COLUMNS,
+    OUTCOME_COLUMNS,
     TASK_TEXT_COLUMNS,
     DatasetContext,
     LeRobotEpisode,
@@ -131,7 +132,8 @@ class Dataset:
         state = choose_vector("state", settings.state, numeric, self._modality, info.features, self._root)
         action = choose_vector("action", settings.action, numeric, self._modality, info.features, self._root)
         task_columns = (*self._modality.task_columns(), "task_index", *TASK_TEXT_COLUMNS)
-        wanted = {*BOOKKEEPING, *SUCCESS_COLUMNS, *task_columns}
+        marks = mark_columns(numeric)
+        wanted = {*BOOKKEEPING, *OUTCOME_COLUMNS, *marks.values(), *task_columns}
         wanted.update(part.column for part in state.parts + action.parts)
         if info.fps is None and settings.fps is None:
             raise InputError(f"{self._root / 'meta/info.json'} gives no fps. Add it there, or set `fps`.")
@@ -152,6 +154,8 @@ class Dataset:
             cameras=cameras,
             images=ImageColumns(),
             videos=self._listed_videos([key for key in cameras.values() if key in self._video_paths]),
+            mark_columns=marks,
+            holds_attempts=True if is_of_a_policy(read_object(self._root / INFO)) else None,
         )
 
     def _column_types(self) -> dict[str, pa.DataType]:
@@ -239,7 +243,7 @@ class Dataset:
         }
 
     def _left_out(self, shared: DatasetContext) -> list[str]:
-        used = {*BOOKKEEPING, *shared.task_columns, *shared.cameras.values()}
+        used = {*BOOKKEEPING, *shared.task_columns, *shared.cameras.values(), *shared.mark_columns.values()}
         used.update(part.column for part in shared.state.parts + shared.action.parts)
         unused = [name for name in {**self._info.features, **self._columns} if name not in used]
         return [f"{name} ({self._kind_of(name)})" for name in unused if not name.startswith("__")]

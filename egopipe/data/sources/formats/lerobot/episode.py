@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.config.findings import stopping
-from egopipe.data.sources.episode import Camera, Table
+from egopipe.data.sources.episode import Camera, Outcome, Table
 from egopipe.data.sources.formats.lerobot.columns import VectorColumns
 from egopipe.data.sources.formats.lerobot.embedded import EmbeddedCamera, ImageColumns
 from egopipe.data.sources.formats.lerobot.metadata import RESTORE, EpisodeEntry
@@ -19,7 +18,7 @@ from egopipe.data.sources.formats.lerobot.videos import ListedVideoCamera
 from egopipe.data.sources.io import timeline
 
 TASK_TEXT_COLUMNS = ("task", "language_instruction", "prompt")
-SUCCESS_COLUMNS = ("is_episode_successful", "episode_success", "success", "is_success", "next.success")
+OUTCOME_COLUMNS = ("is_episode_successful", "episode_success")
 _SECONDS_PER_UNIT = np.array([1, 1e-3, 1e-6, 1e-9])
 _MAX_EXACT_ROWS = 100_000  # beyond this, float32 rounds a timestamp by over 1% of a step
 
@@ -38,6 +37,8 @@ class DatasetContext:
     cameras: Mapping[str, str]  # short name to key
     images: ImageColumns
     videos: Mapping[str, CameraVideos]  # by key; the other cameras are inside the table
+    mark_columns: Mapping[str, str]  # by mark
+    holds_attempts: bool | None  # None where only the columns can tell
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class LeRobotEpisode:
             warnings=tuple(warnings),
             outcome=self._outcome(rows),
             listed_task=self._other_listed_task(tasks),
+            marks=self._marks(rows),
+            is_attempt=self.shared.holds_attempts,
         )
 
     def _rate(self, rows: EpisodeRows, warnings: list[str]) -> float:
@@ -86,12 +89,20 @@ class LeRobotEpisode:
             warnings += _clock_warnings(times, fps)
         return fps
 
-    def _outcome(self, rows: EpisodeRows) -> Literal["succeeded", "failed", "unfinished"] | None:
+    def _marks(self, rows: EpisodeRows) -> dict[str, np.ndarray]:
+        columns = self.shared.mark_columns.items()
+        marks = {mark: rows.numbers(name) for mark, name in columns if name in rows.file.names}
+        if self.listing.success is None and "success" in self.listing.model_fields_set:
+            # Nobody judged the episode, so columns of zeros do not mean that it failed.
+            return {mark: values for mark, values in marks.items() if mark == "intervention" or values.any()}
+        return marks
+
+    def _outcome(self, rows: EpisodeRows) -> Outcome | None:
         if self.listing.success is not None:
             return "succeeded" if self.listing.success else "failed"
-        for name in SUCCESS_COLUMNS:
+        for name in OUTCOME_COLUMNS:
             if (flags := rows.scalars(name)) is not None:
-                return "succeeded" if flags.any() else "failed" if "episode" in name else "unfinished"
+                return "succeeded" if flags.any() else "failed"
         return None
 
     def _other_listed_task(self, own: tuple[str, ...]) -> str | None:
