@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
@@ -48,6 +48,17 @@ class Demonstration:
     vectors: Mapping[str, np.ndarray]  # by key of the observation
     actions: np.ndarray
     instruction: str | None
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Some steps of an episode, with all that a recording needs."""
+
+    actions: np.ndarray  # as they were executed
+    advice: np.ndarray | None  # what the expert would have done at each step, if it was asked
+    transitions: Sequence[Transition]
+    observations: Sequence[RawObservation]  # after each step but the episode's last
+    outcome: Outcome | None  # if the episode is over
 
 
 class RunningEpisode:
@@ -98,6 +109,15 @@ class RunningEpisode:
             raise InputError(f"{self.task.name} registers no step limit. Set rollout.max_steps.")
         self._transitions.append(self.environment.step(np.array(action)))
         return not self._transitions[-1].is_last and len(self._transitions) < self.max_steps
+
+    @property
+    def last_transition(self) -> Transition:
+        return self._transitions[-1]
+
+    def advice(self) -> np.ndarray:
+        """Return the action of the task's expert in the present state."""
+        assert self.task.expert
+        return np.array(self.task.expert(self.environment), np.float32).ravel()
 
     def read(self, key: str) -> np.ndarray:
         """Copy one part of the observation, since the environment may write into it again."""
@@ -187,6 +207,37 @@ class Simulator:
                 observations.append(episode.observe(wiring) if observes else None)
         return observations
 
+    def advance_recorded(
+        self, actions: Mapping[Start, np.ndarray], by_expert: Collection[Start] | None, wiring: Wiring
+    ) -> dict[Start, Stretch]:
+        """Run each episode's actions, and observe after every step.
+
+        Unless `by_expert` is None, the expert is asked at every step, and it acts in those episodes.
+        """
+        return {
+            start: self._stretch(start, own, None if by_expert is None else start in by_expert, wiring)
+            for start, own in actions.items()
+        }
+
+    def _stretch(self, start: Start, planned: np.ndarray, by_expert: bool | None, wiring: Wiring) -> Stretch:
+        episode, outcome = self._episodes[start], None
+        actions, advice, transitions, observations = [], [], [], []
+        with episode.own_random_numbers():
+            for action in planned:
+                if by_expert is not None:
+                    advice.append(episode.advice())
+                actions.append(advice[-1] if by_expert else action)
+                goes_on = episode.step(actions[-1])
+                transitions.append(episode.last_transition)
+                if not goes_on:
+                    self._episodes.pop(start).close()
+                    outcome = episode.outcome()
+                    break
+                observations.append(episode.observe(wiring))
+        return Stretch(
+            np.stack(actions), np.stack(advice) if advice else None, transitions, observations, outcome
+        )
+
     def video(self, start: Start, actions: np.ndarray, key: str, fps: float) -> Video:
         """Replay an episode, and make a video of one of its images, which plays in real time."""
         stride = video.frame_stride(len(actions), fps)
@@ -203,12 +254,11 @@ class Simulator:
     def demonstrate(self, start: Start, keys: Sequence[str]) -> Demonstration | None:
         """Run the task's expert until its first success, without rendering. Return None if it fails."""
         with self._episode(start) as episode:
-            expert, instruction = episode.task.expert, episode.instruction()
-            assert expert
+            instruction = episode.instruction()
             rows, actions, goes_on = [], [], True
             while goes_on:
                 rows.append({key: episode.read(key).ravel() for key in keys})
-                actions.append(np.array(expert(episode.environment), np.float32).ravel())
+                actions.append(episode.advice())
                 goes_on = episode.step(actions[-1])
                 if episode.outcome().success:
                     vectors = {key: np.array([row[key] for row in rows], np.float32) for key in keys}

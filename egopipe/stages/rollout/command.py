@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from egopipe.base.errors import InputError
+from egopipe.layout import MODEL
 from egopipe.stages.options import (
     Checkpoint,
     Force,
@@ -49,6 +50,17 @@ def rollout(
         str | None,
         typer.Option(metavar="NAME", help="For a checkpoint, such as cpu. Default: a GPU, if any."),
     ] = None,
+    record: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Also save the episodes, as a LeRobot dataset.")
+    ] = None,
+    expert: Annotated[
+        bool,
+        typer.Option(
+            "--expert",
+            help="With --record: the suite's expert takes over where the policy goes astray. No result is "
+            "written, since the successes are not the policy's.",
+        ),
+    ] = False,
     check: Annotated[
         bool, typer.Option("--check", help="Only check that the run's dataset fits the environment.")
     ] = False,
@@ -61,7 +73,9 @@ def rollout(
     With --checkpoint, --set takes the keys of a run's rollout section, as in --set max_steps=400.
     """
     from egopipe.models.downloads import model_path
+    from egopipe.plan.steps import ensure_needs
     from egopipe.stages.rollout import step
+    from egopipe.stages.rollout.destination import describe_recording, recorded_rollout
     from egopipe.stages.train.step import warn_of_a_new_training
 
     given = {
@@ -77,6 +91,15 @@ def rollout(
         raise InputError(
             "--snapshots takes a --run as it was trained, so leave out --checkpoint, --dataset and --check."
         )
+    if expert and not record:
+        raise InputError("--expert gives corrections to learn from, so name their folder with --record DIR.")
+    if record:
+        if snapshots or check:
+            raise InputError(
+                "--record saves the episodes of one model, so leave out --snapshots and --check."
+            )
+        record = record.expanduser().absolute()  # before the process moves to the project's folder
+        recorded_rollout(record)  # refuse the folder before any training
     if run is not None and checkpoint is None:
         if out or device:
             raise InputError(
@@ -103,7 +126,16 @@ def rollout(
             else:
                 if dataset is not None:
                     warn_of_a_new_training(dag, run, "To run the model as it is, name it with --checkpoint.")
-                _roll_out(dag.step("rollout", run))
+                planned = dag.step("rollout", run)
+                if record and expert:
+                    own = step.settings_of(dag, run)
+                    step.require_experts(own)
+                    ensure_needs(planned)
+                    model, where = dag.step("train", run).output(MODEL), dag.run(run).train.device
+                    step.record_attempts(model, own, record, where, dag.threads_of(run), expert)
+                else:
+                    planned.build = step.of_run(dag, run, record).build
+                    _roll_out(planned, record)
     elif checkpoint is None or run is not None:
         raise InputError("Name the model with either --run NAME or --checkpoint FILE.")
     elif dataset or options.config or options.results or check:
@@ -111,21 +143,36 @@ def rollout(
             "--dataset, --config, --results and --check apply to --run, and a checkpoint runs as it is. To "
             "choose among a co-trained model's datasets, use --robot."
         )
-    elif env is None or out is None:
+    elif env is None or not (out or record):
         raise InputError("--checkpoint needs an environment and a folder, as in --env pusht --out rollouts.")
     else:
-        own = _section(given, options.assignments or [])
-        planned = step.of_checkpoint(
-            model_path(checkpoint), own, out.expanduser(), device or "auto", options.threads
-        )
-        planned.forced = force
-        _roll_out(planned)
+        file, own = model_path(checkpoint), _section(given, options.assignments or [])
+        if out and not expert:
+            planned = step.of_checkpoint(
+                file, own, out.expanduser(), device or "auto", options.threads, record=record
+            )
+            planned.forced = force
+            _roll_out(planned, record)
+        elif out:
+            raise InputError(
+                "--expert writes no result, since its successes are not the policy's. Drop --out."
+            )
+        elif record:
+            step.record_attempts(file, own, record, device or "auto", options.threads, expert)
+    if record:
+        print(describe_recording(record))
 
 
-def _roll_out(step: "Step") -> None:
-    from egopipe.plan.steps import ensure_and_print
+def _roll_out(step: "Step", record: Path | None) -> None:
+    from egopipe.plan.steps import ensure_and_print, ensure_needs
+    from egopipe.stages.rollout.destination import Destination
     from egopipe.stages.rollout.report import print_rollout
 
+    if record:
+        if step.artifact.folder.resolve().is_relative_to(record.resolve()):
+            raise InputError(f"{record} would hold the result too. Give --record a folder of its own.")
+        ensure_needs(step)
+        step.forced |= not Destination(record, step.recipe.fingerprint).is_recorded()
     ensure_and_print(step, print_rollout)
 
 

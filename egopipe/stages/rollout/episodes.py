@@ -24,10 +24,11 @@ from egopipe.config.rollout import RolloutSettings
 from egopipe.policy import Policy
 from egopipe.policy.observations import AS_STORED
 from egopipe.sim.registry import suite_of
-from egopipe.sim.simulator import Outcome, RawObservation, Start
+from egopipe.sim.simulator import Outcome, RawObservation, Start, Stretch
 from egopipe.sim.wiring import Wiring
 from egopipe.sim.workers import Worker
 from egopipe.stages.rollout.prompts import Prompts
+from egopipe.stages.rollout.recording import Attempt, Recorder
 
 
 @dataclass(frozen=True)
@@ -72,16 +73,26 @@ class _Running:
         self.noise = np.random.default_rng(start.seed)  # as `load_policy(seed=seed)` draws it
         self.sent: list[np.ndarray] = []
         self.left = np.zeros((0, policy.robot.action_dim), np.float32)  # the plan, from the next step on
+        self.attempt: Attempt | None = None  # if it is recorded
         self._replaced: dict[int, np.ndarray] = {}
 
     def next_actions(self, chunk: np.ndarray, execute: int, delay: int) -> np.ndarray:
         """Return the actions that run next. The earlier chunk, if any, covers the new one's delay."""
         if len(self.left) > delay:
             self._replaced[len(self.sent) * execute + delay] = self.left[delay]
-        planned = np.concatenate([self.left[:delay], chunk[delay:]]) if self.sent else chunk
+        planned = np.concatenate([self.left[:delay], chunk[delay:]]) if len(self.left) else chunk
         self.left = planned[execute:]
         self.sent.append(planned[:execute])
         return planned[:execute]
+
+    def take(self, stretch: Stretch) -> Sequence[RawObservation] | Outcome:
+        """Record the steps that ran, and return their observations, or the outcome if the episode is over."""
+        assert self.attempt
+        planned, self.sent[-1] = self.sent[-1], stretch.actions
+        if self.attempt.by_expert:  # the policy's plan did not run, so its next chunk starts afresh
+            self.left = self.left[:0]
+        self.attempt.add(stretch, planned)
+        return stretch.outcome or stretch.observations
 
     def played(self, outcome: Outcome) -> Played:
         actions = np.concatenate(self.sent)[: outcome.steps]
@@ -121,6 +132,7 @@ def play(
     wiring: Wiring,
     settings: RolloutSettings,
     when_over: Callable[[Outcome], None] = lambda outcome: None,
+    recorder: Recorder | None = None,
 ) -> list[Played]:
     """Play every episode. Each worker has a lane: a thread that runs the policy on that worker's episodes."""
     seeds = range(settings.seed, settings.seed + settings.episodes)
@@ -137,7 +149,9 @@ def play(
         while True:
             for row, start in queue.take(list(rows)):
                 first, instruction = worker.call("start", start, wiring)
-                rows[row] = _Running(start, first, prompts.of(start.task, instruction), own)
+                rows[row] = running = _Running(start, first, prompts.of(start.task, instruction), own)
+                if recorder:
+                    running.attempt = recorder.begin(start, first, running.prompt)
             if not rows:
                 return
             with turn:
@@ -146,7 +160,14 @@ def play(
                 each.start: each.next_actions(chunks[row], execute, settings.delay)
                 for row, each in rows.items()
             }
-            answers = worker.call("advance", actions, is_read, wiring)
+            if recorder:
+                taken_over = [each.start for each in rows.values() if each.attempt and each.attempt.by_expert]
+                ran = worker.call(
+                    "advance_recorded", actions, taken_over if recorder.expert else None, wiring
+                )
+                answers = {each.start: each.take(ran[each.start]) for each in rows.values()}
+            else:
+                answers = worker.call("advance", actions, is_read, wiring)
             for row, each in list(rows.items()):
                 if isinstance(answer := answers[each.start], Outcome):
                     queue.played[each.start] = rows.pop(row).played(answer)

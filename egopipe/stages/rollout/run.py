@@ -2,6 +2,8 @@
 
 import statistics
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 
 from egopipe.base import console
@@ -12,24 +14,44 @@ from egopipe.config.rollout import RolloutSettings
 from egopipe.plan.steps import Build
 from egopipe.policy import Policy
 from egopipe.policy.inference import policy_of
-from egopipe.policy.model_file import identity, open_model
+from egopipe.policy.model_file import TrainedModel, identity, open_model
 from egopipe.sim.registry import as_trained, suite_of
 from egopipe.sim.simulator import Outcome, Start, Video
 from egopipe.sim.suite import RENDER
 from egopipe.sim.wiring import EnvSpec, PolicySpec, Wiring, wire
 from egopipe.sim.workers import Worker
+from egopipe.stages.rollout.destination import Destination
 from egopipe.stages.rollout.episodes import Played, jumps, on_each_worker, play
 from egopipe.stages.rollout.metrics import metrics
 from egopipe.stages.rollout.prompts import Prompts
+from egopipe.stages.rollout.recording import recording
 from egopipe.stages.rollout.report import conclusion, write_rollout_report
 from egopipe.stages.train.step import THE_MODEL
 
 ROLLOUT_FORMAT_VERSION = 1
 
 
-def run_rollout(
-    build: Build, name: str, model: Path, settings: RolloutSettings, device: str, workers: Sequence[Worker]
-) -> None:
+@dataclass(frozen=True)
+class Rollout:
+    """The episodes that a model played, and what they were played with."""
+
+    trained: TrainedModel
+    policy: Policy
+    settings: RolloutSettings  # with what the model file added
+    env: EnvSpec
+    wiring: Wiring
+    played: Sequence[Played]
+
+
+def play_model(
+    name: str,
+    model: Path,
+    settings: RolloutSettings,
+    device: str,
+    workers: Sequence[Worker],
+    record: Destination | None = None,
+) -> Rollout:
+    """Check that a model fits its simulator, and play every episode, on workers that have just started."""
     env, *_ = [worker.receive() for worker in workers]
     trained = open_model(model, dataset=settings.robot)
     policy = policy_of(trained, device, settings.seed)
@@ -55,14 +77,24 @@ def run_rollout(
 
     scores: list[float] = []
     episodes = settings.episodes * len(suite_of(settings).tasks)
-    with console.progress(f"rollout {name}", episodes, "episodes") as advance:
+    with (
+        recording(record, policy, settings, wiring) if record else nullcontext() as recorder,
+        console.progress(f"rollout {name}", episodes, "episodes") as advance,
+    ):
 
         def when_over(outcome: Outcome) -> None:
             scores.append(outcome.score)
             advance(detail=f"score {statistics.fmean(scores):.3f}")
 
-        played = play(policy, workers, wiring, settings, when_over)
+        played = play(policy, workers, wiring, settings, when_over, recorder)
+        if recorder:
+            recorder.save([each.start for each in played])
+    return Rollout(trained, policy, settings, env, wiring, played)
 
+
+def write_result(build: Build, name: str, rollout: Rollout, workers: Sequence[Worker]) -> None:
+    policy, settings, env, wiring = rollout.policy, rollout.settings, rollout.env, rollout.wiring
+    played = rollout.played
     execute = settings.interval(policy.robot.actions.horizon)
     used = {
         "execute": execute,
@@ -85,7 +117,7 @@ def run_rollout(
         | {
             "simulator": dict(env.packages),
             "fingerprint": build.fingerprint,
-            **identity(trained.content.provenance, build.recipe.inputs[THE_MODEL]),
+            **identity(rollout.trained.content.provenance, build.recipe.inputs[THE_MODEL]),
             "device": str(policy.device),
         },
     }

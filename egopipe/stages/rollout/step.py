@@ -1,13 +1,14 @@
 """Define the step that rolls out a model. torch is imported only if there is something to compute."""
 
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
+from egopipe.base.text import some
 from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.models import model_actions
 from egopipe.config.rollout import RolloutSettings
@@ -17,8 +18,9 @@ from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step
 from egopipe.sim.registry import as_trained, suite_digest, suite_of
 from egopipe.sim.wiring import PolicySpec, wire
-from egopipe.sim.workers import started_workers
+from egopipe.sim.workers import Worker, started_workers
 from egopipe.stages.convert.step import ensure_store
+from egopipe.stages.rollout.destination import Destination
 from egopipe.stages.rollout.modules import project_modules
 from egopipe.stages.rollout.prompts import Prompts
 from egopipe.stages.table import STAGES
@@ -31,12 +33,12 @@ def metrics(result: Mapping[str, Any]) -> dict[str, float | None]:
     return {key: result[key] for key in ("score", "success_rate")}
 
 
-def of_run(dag: Dag, run: str) -> Step:
+def of_run(dag: Dag, run: str, record: Path | None = None) -> Step:
     training, settings = dag.step("train", run), settings_of(dag, run)
 
     def build(build: Build) -> None:
         device = dag.run(run).train.device
-        _build(build, run, training.output(MODEL), settings, device, dag.threads_of(run))
+        _build(build, run, training.output(MODEL), settings, device, dag.threads_of(run), record)
 
     def prepare() -> None:
         if not training.receipt and (training.forced or not training.finished()):
@@ -59,18 +61,56 @@ def of_checkpoint(
     device: str,
     threads: int | None,
     hashes: FileDigests | None = None,
+    record: Path | None = None,
 ) -> Step:
     """Return the step for a model file outside any project. Its earlier results are kept in `out`."""
-    if not file.is_file():
-        raise InputError(f"{file} is no file. Name a model.ckpt that `egopipe train` wrote.")
+    _require_file(file)
     artifact = Artifact("rollout", out, STAGES["rollout"].outputs, hashes or FileDigests())
     artifact.refuse_files_of_others()
     return Step(
         str(file),
         artifact,
         lambda digests: rollout_recipe(settings, digests.of_file(file), digests),
-        lambda build: _build(build, str(file), file, settings, device, threads),
+        lambda build: _build(build, str(file), file, settings, device, threads, record),
     )
+
+
+def record_attempts(
+    model: Path,
+    settings: RolloutSettings,
+    folder: Path,
+    device: str = "auto",
+    threads: int | None = None,
+    expert: bool = False,
+) -> None:
+    """Play a model's episodes, and write them to `folder` as a LeRobot dataset. No result is written.
+
+    Nothing is played if the folder has this recording already, and one that was cut short starts again. With
+    `expert`, the suite's expert takes over where the policy goes astray.
+    """
+    _require_file(model)
+    if expert:
+        require_experts(settings)
+    digests = FileDigests()
+    to = Destination(folder, rollout_recipe(settings, digests.of_file(model), digests).fingerprint, expert)
+    if not to.is_recorded():
+        with _workers(settings, threads) as workers:
+            from egopipe.stages.rollout.run import play_model
+
+            play_model(str(model), model, settings, device, workers, to)
+
+
+def require_experts(settings: RolloutSettings) -> None:
+    if lacking := [task.name for task in suite_of(settings).tasks if task.expert is None]:
+        raise InputError(
+            f"There is no expert for {some(lacking)}, so nobody can take over. Choose other tasks, or record "
+            "without the expert."
+        )
+
+
+def _require_file(model: Path) -> None:
+    if not model.is_file():
+        raise InputError(f"{model} is no file. Name a model.ckpt that `egopipe train` wrote.")
 
 
 def settings_of(dag: Dag, run: str) -> RolloutSettings:
@@ -134,11 +174,24 @@ def check_before_training(dag: Dag, run: str) -> None:
 
 
 def _build(
-    build: Build, name: str, model: Path, settings: RolloutSettings, device: str, threads: int | None
+    build: Build,
+    name: str,
+    model: Path,
+    settings: RolloutSettings,
+    device: str,
+    threads: int | None,
+    record: Path | None,
 ) -> None:
-    episodes = settings.episodes * len(suite_of(settings).tasks)
-    count = min(threads or usable_cores(), usable_cores(), episodes)
-    with started_workers(settings, count) as workers:  # they load the simulator while this loads torch
-        from egopipe.stages.rollout.run import run_rollout
+    to = Destination(record, build.fingerprint) if record else None
+    if to and to.is_recorded():
+        to = None
+    with _workers(settings, threads) as workers:
+        from egopipe.stages.rollout.run import play_model, write_result
 
-        run_rollout(build, name, model, settings, device, workers)
+        write_result(build, name, play_model(name, model, settings, device, workers, to), workers)
+
+
+def _workers(settings: RolloutSettings, threads: int | None) -> AbstractContextManager[list[Worker]]:
+    """Start the workers, which load the simulator while the caller loads torch."""
+    episodes = settings.episodes * len(suite_of(settings).tasks)
+    return started_workers(settings, min(threads or usable_cores(), usable_cores(), episodes))

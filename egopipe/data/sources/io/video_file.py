@@ -17,6 +17,7 @@ from av.stream import Disposition
 from av.video.stream import VideoStream
 
 from egopipe.base.errors import InputError
+from egopipe.data.lerobot_writer import LOSSLESS
 from egopipe.data.sources import limits
 
 # Playlists are excluded, since one named like a video could point at any file or host.
@@ -284,7 +285,7 @@ def _read_index(path: Path, container: InputContainer, stream: VideoStream) -> V
         container=container.format.name.partition(",")[0],
         stream=stream.index,
         codec=decoder.codec.canonical_name,
-        lossless=not decoder.codec.lossy,
+        lossless=not decoder.codec.lossy or container.metadata.get("comment") == LOSSLESS.comment,
         height=decoder.height,
         width=decoder.width,
         has_audio=bool(container.streams.audio),

@@ -1,0 +1,116 @@
+"""`rollout --record`, against a plain loop over the same environment."""
+
+import json
+import shutil
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from egopipe import InputError, load_policy
+from egopipe.cli import main
+from egopipe.config.rollout import RolloutSettings
+from egopipe.stages.rollout.step import record_attempts
+from tests.support.converting import convert
+from tests.support.rollouts import TOY, plain_episode, see_toy, toy_robot, write_toy_model
+
+
+def roll_out(capsys, *arguments, status=0):
+    sets = [f"--set={key}={json.dumps(value)}" for key, value in TOY.items() if key != "env"]
+    with pytest.raises(SystemExit) as exited:
+        main(["rollout", "--checkpoint=model.ckpt", f"--env={TOY['env']}", "--threads=1", *sets, *arguments])
+    printed = "".join(capsys.readouterr())
+    assert exited.value.code == status, printed
+    return printed
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def plain(seed, **options):
+    """Return an episode's observations, actions, rewards and infos."""
+    seen = []
+
+    def see(*given):
+        seen.append(see_toy(*given))
+        return seen[-1]
+
+    env = gymnasium.make("Swirl-v0", disable_env_checker=True)
+    return seen, *plain_episode(load_policy("model.ckpt", seed=seed), env, seed, see, **options)
+
+
+def test_the_dataset_holds_what_a_plain_loop_sees_and_does(capsys):
+    write_toy_model(Path("model.ckpt"), toy_robot(recorded={}, state_names=["x", "y"]))
+    roll_out(capsys, "--out=out", "--record=attempts", "--delay=2")
+    result = json.loads(Path("out/rollout.json").read_text())
+    store = convert(Path("attempts").absolute())
+    assert store.manifest.state_names == ("x", "y")
+    assert {each["success"] for each in result["episodes"]} == {True, False}
+    for episode, entry in zip(store.episodes, result["episodes"], strict=True):
+        seen, actions, rewards, infos = plain(entry["seed"], delay=2)
+        assert (episode.fps, episode.succeeded, episode.is_attempt) == (10, entry["success"], True)
+        np.testing.assert_array_equal(episode.action, actions)
+        np.testing.assert_array_equal(episode.state, np.float32([each["state"] for each in seen]))
+        np.testing.assert_array_equal(episode.frames("front"), [each["images"]["front"] for each in seen])
+        np.testing.assert_array_equal(episode.marks["reward"], np.float32(rewards))
+        assert episode.marks["success"].tolist() == [info["is_success"] for info in infos]
+
+    before = contents("attempts")
+    capsys.readouterr()
+    assert "runs now" not in roll_out(capsys, "--out=out", "--record=attempts", "--delay=2")
+    assert "left alone" in roll_out(capsys, "--record=attempts", "--seed=7", status=2)
+    assert contents("attempts") == before
+
+
+def test_frames_and_state_are_those_that_the_models_dataset_stores():
+    intake = {
+        "names": {"front": "eye"},
+        "crops": {"eye": {"edges": [0, 0, 0.5, 0.75], "whole": [8, 8]}},
+        "state_width": 2,
+        "state_kept": [1],
+    }
+    robot = toy_robot(recorded={}, cameras={"eye": (6, 4)}, state_dim=1, intake=intake)
+    model = write_toy_model(Path("model.ckpt"), robot)
+    settings = RolloutSettings(**TOY | {"episodes": 1, "options": {"says": "nothing"}})
+    record_attempts(model, settings, Path("attempts"), "cpu", 1)
+    (episode,), (seen, *_) = convert(Path("attempts").absolute()).episodes, plain(40)
+    np.testing.assert_array_equal(episode.frames("eye"), [each["images"]["front"][:6, :4] for each in seen])
+    np.testing.assert_array_equal(episode.state, np.float32([each["state"][1:] for each in seen]))
+    assert episode.succeeded is None  # since the environment does not say
+
+
+@pytest.mark.slow
+def test_a_recording_that_was_cut_short_starts_again(monkeypatch):
+    model, settings = write_toy_model(Path("model.ckpt")), RolloutSettings(**TOY)
+    replace = Path.replace
+
+    def dies_before_the_list(path, target):
+        if "episodes" in Path(target).parts:
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(Path, "replace", dies_before_the_list)
+        patched.setattr(shutil, "rmtree", lambda *_, **__: None)
+        record_attempts(model, settings, Path("attempts"), "cpu", 1)
+    record_attempts(model, settings.model_copy(update={"episodes": 2}), Path("attempts"), "cpu", 1)
+    assert len(list(Path("attempts/videos").rglob("*.mp4"))) == 2
+    assert len(pq.read_table("attempts/data")) == len(plain(40)[1]) + len(plain(41)[1])
+    assert not list(Path("attempts").glob(".*/partial-*"))
+
+
+def test_what_cannot_be_recorded_is_refused_before_anything_is_written(capsys):
+    model = write_toy_model(Path("model.ckpt"))
+    Path("mine").mkdir()
+    Path("mine/notes.txt").write_text("mine")
+    assert "left alone" in roll_out(capsys, "--record=mine", status=2)
+    assert "is a file" in roll_out(capsys, "--record=mine/notes.txt", status=2)
+    assert "of its own" in roll_out(capsys, "--record=new", "--out=new", status=2)
+    assert "--record" in roll_out(capsys, "--expert", "--out=new", status=2)
+    assert "--out" in roll_out(capsys, "--expert", "--record=new", "--out=other", status=2)
+    with pytest.raises(InputError, match="no expert"):
+        record_attempts(model, RolloutSettings(**TOY), Path("new"), expert=True)
+    assert contents("mine") == {Path("mine/notes.txt"): b"mine"} and not Path("new").exists()
