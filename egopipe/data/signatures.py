@@ -14,6 +14,10 @@ from egopipe.layout import SIM_SOURCE, listed_sources
 _DISTINCT = 100  # this many distinct rows are enough, however long an episode rests
 _PROBES = 8
 _ROUNDING, _ROUNDING_FRACTION = 1e-4, 1e-3  # four decimals, and a fraction of a dimension's range
+_CELLS, _CELLS_OF_A_SHAPE = 96, 256  # of a grid: in a dimension's range, and in its largest magnitude
+_FEWEST_CELLS, _CELL_FOR_3_DECIMALS = 32, 2**-6
+_LAG = 3  # rows
+_SIZES = 16
 
 
 def store_signatures(store: Store, settings: DatasetConfig) -> dict[str, Signature]:
@@ -47,9 +51,20 @@ def signature_of(
         return Signature(fingerprint([content, sorted(images)]))
     actions = _sketch(sums[0]) if action is not None else []
     rows = _sketch(np.sum(sums, axis=0))
+    signature = Signature(content, actions=actions, rows=rows, length=len(columns[0]))
     # Key presses agree in a few rows by chance, so the state is probed in their place.
-    probes, slack = _probes(columns[0] if actions else columns[-1]) if actions or rows else ([], 0.0)
-    return Signature(content, actions=actions, rows=rows, length=len(columns[0]), probes=probes, slack=slack)
+    values = (columns[0] if actions else columns[-1]).astype(np.float64)
+    ranges, sizes = np.ptp(values, axis=0), np.abs(values).max(axis=0)
+    if not ((actions or rows) and ranges.any()):
+        return signature
+    probes, slack = _probes(values, ranges[ranges > 0])
+    return signature._replace(
+        probes=probes,
+        slack=slack,
+        gridded=_on_two_grids(values, ranges[ranges > 0]),
+        shape=_on_a_grid(values / np.where(sizes, sizes, 1), 1 / _CELLS_OF_A_SHAPE),
+        sizes=[float(f"{size:.4g}") for size in sizes[:_SIZES]],
+    )
 
 
 def _mixed(bits: np.ndarray) -> np.ndarray:
@@ -69,12 +84,37 @@ def _sketch(sums: np.ndarray) -> list[int]:
     return distinct[:SKETCH].tolist() if len(distinct) >= min(len(sums) / 3, _DISTINCT) else []
 
 
-def _probes(values: np.ndarray) -> tuple[list[float], float]:
+def _on_two_grids(values: np.ndarray, ranges: np.ndarray) -> list[list[int]]:
+    """Sketch the motion on grids of two successive powers of two, the even one first.
+
+    A cut changes the ranges, and the copy then still shares one of the grids.
+    """
+    # By the median, a gripper in a unit of its own does not hide the arm. But most joints may be parked.
+    median, large = np.quantile(ranges, [0.5, 0.75], method="lower")
+    power = int(np.floor(np.log2(max(median / _CELLS, min(large / _FEWEST_CELLS, _CELL_FOR_3_DECIMALS)))))
+    return [_on_a_grid(values, 2.0**each) for each in sorted((power, power + 1), key=lambda each: each % 2)]
+
+
+def _on_a_grid(values: np.ndarray, cell: float) -> list[int]:
+    """Return the smallest hashes of the grid's cells that a motion passes through.
+
+    A cell is given by three projections of a row and one of a later row. With a coordinate for every joint,
+    rounding would move most rows across some edge.
+    """
+    places = np.arange(1, values.shape[1] + 1)
+    weights = np.stack([places, np.cos(places), np.cos(2.5 * places)], axis=1)
+    projected = np.sort(values, axis=1) @ (weights / np.linalg.norm(weights, axis=0))
+    cells = np.floor(projected / cell + 0.37)  # round numbers are common, and must not lie on an edge
+    hashes = np.zeros(max(0, len(cells) - _LAG), np.uint64)
+    for coordinate in (*cells[:-_LAG].T, cells[_LAG:, 0]):
+        hashes = _mixed(hashes + np.fmod(coordinate, 2**62).astype(np.int64).view(np.uint64))
+    distinct = np.unique(hashes >> np.uint64(32))
+    return distinct[:SKETCH].tolist() if len(distinct) >= min(SKETCH / 2, len(hashes)) else []
+
+
+def _probes(values: np.ndarray, ranges: np.ndarray) -> tuple[list[float], float]:
     """Return a weighted mean of a few rows' sorted values, and how far rounding may move one."""
-    ranges = np.ptp(values.astype(np.float64), axis=0)
-    if not ranges.any():
-        return [], 0.0
-    slack = _ROUNDING + _ROUNDING_FRACTION * float(np.median(ranges[ranges > 0]))
+    slack = _ROUNDING + _ROUNDING_FRACTION * float(np.median(ranges))
     rows = np.sort(values[np.linspace(0, len(values) - 1, _PROBES).astype(int)], axis=1)
     probes = np.average(rows, axis=1, weights=np.arange(1, values.shape[1] + 1))
     if np.ptp(probes) < 20 * slack:

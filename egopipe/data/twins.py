@@ -1,9 +1,11 @@
 """Recognize one demonstration under other names and edits. Does not import NumPy.
 
-Twins are episodes that a model need only see once: copies, trimmed or rounded copies, and replays of the
-same actions. The split keeps them on one side, and a score leaves out the twins of all training episodes.
+Twins are episodes that a model need only see once: copies, whether cut, rounded or in other units, and
+replays of the same actions. The split keeps them on one side, and a score leaves out the twins of all
+training episodes.
 """
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
@@ -18,6 +20,9 @@ _MIN_OVERLAP = 0.85  # a fraction of the shorter episode's rows; scripted episod
 _MIN_SHARED_ROWS = 6
 _COMMON = 50  # a row that is in this many episodes is a resting pose
 _NEIGHBOURS = 3
+# Between units of length, of a fraction, and of an angle: radians, degrees and a servo's ticks.
+_UNIT_FACTORS = (10, 100, 1000, 25.4, 180 / math.pi, 4096 / 360, 4096 / math.tau)
+_SAME_FACTOR = 0.005
 _CHANGE_THE_ROWS = ("state", "action", "trim_idle", "resample", "action_steps", "rescale", "recordings")
 
 
@@ -33,6 +38,9 @@ class Signature(NamedTuple):
     length: int = 0
     probes: Sequence[float] = ()  # a number for each of a few evenly spaced rows
     slack: float = 0  # how far rounding may move a probe
+    gridded: Sequence[Sequence[int]] = ((), ())  # sketches of its motion on two grids, which rounding keeps
+    shape: Sequence[int] = ()  # the same, with each dimension divided by its size
+    sizes: Sequence[float] = ()  # the largest magnitudes of the first dimensions
 
 
 def address_of(episode: str, source: str | Sequence[str]) -> str:
@@ -103,6 +111,21 @@ def _alike(signatures: Sequence[Signature]) -> Iterator[tuple[int, int]]:
     yield from _overlapping([each.actions for each in signatures])
     yield from _overlapping([each.rows for each in signatures])
     yield from _rounded(signatures)
+    for grid in range(2):
+        yield from _overlapping([each.gridded[grid] for each in signatures])
+    for one, other in _overlapping([each.shape for each in signatures]):
+        if _differ_in_units(signatures[one].sizes, signatures[other].sizes):
+            yield one, other
+
+
+def _differ_in_units(ours: Sequence[float], theirs: Sequence[float]) -> bool:
+    """Return whether a change of units explains the sizes. A script may play one shape at any size."""
+
+    def is_factor(pair: tuple[float, float], factor: float) -> bool:
+        return math.isclose(max(pair), factor * min(pair), rel_tol=_SAME_FACTOR)
+
+    changed = [pair for pair in zip(ours, theirs, strict=False) if not is_factor(pair, 1)]
+    return bool(changed) and all(any(is_factor(pair, each) for each in _UNIT_FACTORS) for pair in changed)
 
 
 def _equal(keys: Iterable[Hashable]) -> Iterator[tuple[int, int]]:

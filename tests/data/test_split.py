@@ -44,6 +44,11 @@ TWINS = {
     "reordered": lambda state, action: (state[:, ::-1], action[:, ::-1]),
     "rounded": lambda state, action: (state.round(4), action.round(4)),
     "half precision": lambda *rows: tuple(each.astype("f2").astype("f4") for each in rows),
+    "cut and rounded": lambda *rows: tuple(each[7:-9].round(4) for each in rows),
+    "in millimetres": lambda *rows: tuple(each * np.float32(1000) for each in rows),
+    "in degrees but for the gripper, and rounded": lambda *rows: tuple(
+        np.c_[np.degrees(each[:, :-1]), each[:, -1]].round(4) for each in rows
+    ),
     "replay": lambda state, action: (state * np.float32(1.003), action),
 }
 
@@ -60,8 +65,14 @@ def test_twins_lie_on_one_side(kind, frames, width, unit):
 def test_key_presses_and_close_repetitions_are_no_twins():
     random = np.random.default_rng(0)
     presses = [(wave(seed, 60, 2), random.integers(0, 2, (60, 2)).astype("f4")) for seed in range(60)]
-    repeated = [following(wave(0, 61, 2) * np.float32(1 + number / 100)) for number in range(20)]
+    repeated = [following(wave(99, 61, 2) * np.float32(1 + number / 100)) for number in range(20)]
     assert twin_groups([*signatures(presses + repeated).values()]) == [*range(80)]
+
+
+def test_a_script_that_plays_one_shape_at_any_size_makes_no_twins():
+    sizes = np.random.default_rng(0).uniform(0.05, 1, (40, 4)).astype("f4")
+    episodes = [following(size * wave(0, 80, 4)) for size in sizes]
+    assert twin_groups([*signatures(episodes).values()]) == [*range(40)]
 
 
 def test_equal_episodes_are_trained_on_and_are_scored_only_if_their_scenes_differ():
