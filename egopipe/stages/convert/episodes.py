@@ -16,6 +16,7 @@ from egopipe.config.datasets import ImageSettings
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Frame
 from egopipe.data.sources.io.video_file import decoder_threads
+from egopipe.data.sources.io.images import refuse_rare_leftovers, with_leftovers
 from egopipe.data.sources.opening import checked_table
 from egopipe.data.store.manifest import FULL_SIZE_KEY, CameraRecord, EpisodeRecord, FileRecord
 from egopipe.data.store.writing import EpisodeWriter, episode_path
@@ -84,15 +85,19 @@ class PlannedEpisode:
     def encoded(self, camera: str, threads: int = 1) -> Iterator[Encoded]:
         """Yields a camera's encoded frames in order."""
         episode, target = self.surveyed.episode, self.targets[camera]
+        leftovers: set[str] = set()
 
         def encode_one(numbered: tuple[int, Frame]) -> Encoded:
+            with_leftovers.set(leftovers)
             number, frame = numbered
             where = f"Frame {number} of camera {camera} in {episode.file}"
             return encode(frame, target, where, measure=number % _PSNR_EVERY == 0)
 
         decoder_threads.set(threads)
+        with_leftovers.set(leftovers)  # a reader decodes the JPEGs whose colours it swaps
         with limits.reading(episode.file):
             yield from streamed(encode_one, enumerate(episode.cameras()[camera].frames()), threads)
+        refuse_rare_leftovers(leftovers, self.surveyed.length)
 
 
 class _Stopped(Exception):

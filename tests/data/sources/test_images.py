@@ -1,6 +1,8 @@
 import io
+import re
 import struct
 
+import h5py
 import numpy as np
 import pytest
 import simplejpeg
@@ -10,7 +12,8 @@ from egopipe.base.errors import InputError
 from egopipe.data.sources.episode import Jpeg
 from egopipe.data.sources.io.images import footage_of, frame_from_bytes
 from egopipe.stages.convert.encoding import Target, encode
-from tests.support.formats import jpeg
+from tests.support.converting import convert, refusal_of
+from tests.support.formats import jpeg, padded, write_aloha
 
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 9, 3), np.uint8)
 
@@ -129,3 +132,37 @@ def test_an_odd_header_changes_no_pixel_and_hides_no_damage(oddity):
     assert encode(frame_from_bytes(odd, ""), target, "").data == encode(Jpeg(sound), target, "").data
     with pytest.raises(InputError, match="damaged JPEG"):
         encode(frame_from_bytes(odd[:-300] + odd[-2:], ""), target, "")
+
+
+def finishing_early(data):
+    """Change the first bit that makes the decoder finish early, by a few bytes."""
+    for place in range(data.index(b"\xff\xda") + 20, len(data) - 2):
+        changed = data[:place] + bytes([data[place] ^ 4]) + data[place + 1 :]
+        try:
+            simplejpeg.decode_jpeg(changed)
+        except ValueError as error:
+            if re.search(r" [1-5]?\d extraneous bytes before marker 0xd9", str(error)):
+                return changed
+    raise AssertionError("no such bit")
+
+
+@pytest.mark.parametrize("color_order", ["rgb", "bgr"])
+@pytest.mark.parametrize(
+    ("change", "changed", "is_damage"),
+    [
+        (finishing_early, [7], True),
+        (lambda data: with_spare_bytes(data, b"\xff\xd9", bytes(range(1, 40))), range(0, 12, 2), False),
+        (lambda data: with_spare_bytes(data, b"\xff\xd9", bytes(12)), [7], False),
+    ],
+    ids=["a changed bit", "a webcam's habit", "padding"],
+)
+def test_bytes_left_over_in_a_rare_frame_are_damage(tmp_path, color_order, change, changed, is_damage):
+    sound = jpeg(np.asarray(Image.fromarray(PIXELS).resize((96, 64), Image.BICUBIC)))
+    with h5py.File(write_aloha(tmp_path / "source/0.hdf5", 0, 12, cameras=()), "a") as file:
+        file["observations/images/top"] = padded(
+            [change(sound) if n in changed else sound for n in range(12)]
+        )
+    if is_damage:
+        assert re.search("7.* damaged JPEG", refusal_of(tmp_path / "source", {"color_order": color_order}))
+    else:
+        assert len(convert(tmp_path / "source", {"color_order": color_order}).episodes[0]) == 12

@@ -4,6 +4,7 @@ import hashlib
 import io
 import re
 from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ import simplejpeg
 from PIL import Image
 
 from egopipe.base.errors import InputError
+from egopipe.base.files import natural_key
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Footage, Frame, Jpeg
 
@@ -23,9 +25,13 @@ LOSSLESS = ("png", "bmp", "tiff")
 _PILLOW_ERRORS = (OSError, ValueError, SyntaxError)
 _REMEDY = "Copy or record the episode again."
 # What libjpeg says of JPEGs whose pixels are all there. Many more spare bytes are a sign of damage.
-_SPARE_BYTES = re.compile(r"(\d+) extraneous bytes before marker")
+_SPARE_BYTES = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
 _MOST_SPARE_BYTES = 64
+_A_HABIT = 0.1  # the fraction of a camera's frames from which leftover bytes are the camera's doing
 _ODD_HEADER = re.compile("Invalid SOS parameters for sequential|unknown JFIF revision")
+
+# Where it is set, decoding adds each JPEG that has bytes left over in its scan, other than padding.
+with_leftovers: ContextVar[set[str]] = ContextVar("with_leftovers")
 
 
 def is_encoded_image(data: bytes) -> bool:
@@ -72,6 +78,8 @@ def decode_jpeg(data: bytes, where: str, **options: Any) -> np.ndarray:
         return simplejpeg.decode_jpeg(data, **options)
     except ValueError as error:
         _refuse_unless_harmless(error, data, where)
+        if _has_leftovers(error, data):
+            with_leftovers.get(set()).add(where)
     # libjpeg reports only the first flaw, so an odd header would hide damage to the pixels.
     if (plain := _with_plain_header(data)) != data:
         return decode_jpeg(plain, where, **options)
@@ -107,6 +115,27 @@ def _refuse_unless_harmless(error: Exception, data: bytes, where: str) -> None:
             return
     if not _ODD_HEADER.search(str(error)):
         raise InputError(f"{where} is a damaged JPEG: {error}. {_REMEDY}") from error
+
+
+def _has_leftovers(error: Exception, data: bytes) -> bool:
+    """Returns whether the decoder passed over bytes before a restart marker or the end, other than zeros."""
+    if not (spare := _SPARE_BYTES.search(str(error))) or not 0xD0 <= (marker := int(spare[2], 16)) <= 0xD9:
+        return False
+    count = int(spare[1])
+    return count <= _MOST_SPARE_BYTES and bytes(count) + bytes([0xFF, marker]) not in data
+
+
+def refuse_rare_leftovers(places: set[str], frames: int) -> None:
+    """Refuses a camera's frames if only a few have leftover bytes.
+
+    Some webcams write them in frame after frame. A changed bit also leaves some, as it makes the decoder
+    finish early.
+    """
+    if places and len(places) < min(frames, max(2, _A_HABIT * frames)):
+        raise InputError(
+            f"{min(places, key=natural_key)} is a damaged JPEG: unlike the camera's other frames, it has "
+            f"data left over once it is decoded. {_REMEDY}"
+        )
 
 
 def image_size(shape: tuple[int, ...]) -> tuple[int, int] | None:
