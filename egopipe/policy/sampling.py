@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -55,6 +56,10 @@ class CapturedSampling(EagerSampling):
         self.graphs: dict[str, Callable[[Request], Tensor]] = {}
         self._most_graphs = _MOST_GRAPHS * (2 if model.max_delay else 1)
         self._lock = threading.Lock()  # all graphs share one memory pool
+
+    def __deepcopy__(self, _: dict[int, Any]) -> Self:
+        """Let the copies of a policy share the graphs, which cannot be copied. Their calls take turns."""
+        return self
 
     @torch.inference_mode()
     def __call__(self, request: Request) -> np.ndarray:
