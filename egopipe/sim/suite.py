@@ -4,6 +4,7 @@ The Snakefile imports a suite's module, so such a module imports its simulator o
 """
 
 import re
+import warnings
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -144,7 +145,8 @@ def wording_key(text: str) -> str:
 def imported(module: str, needed_by: str, extra: str) -> Any:
     """Import a simulator's module, or say which extra installs it."""
     try:
-        return import_module(module)
+        with warnings.catch_warnings(action="ignore"):  # such as pygame's, which every worker would repeat
+            return import_module(module)
     except ModuleNotFoundError as error:
         raise InputError(
             f"{needed_by} needs the package {error.name}, which is missing. Install it with "

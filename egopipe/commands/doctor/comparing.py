@@ -1,8 +1,10 @@
 """Measure how far a device's results differ from those of plain float32 on the CPU."""
 
+import logging
 import math
+import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -63,7 +65,7 @@ def compare(
     `paths` forces fast paths that the device would not choose.
     """
     # cuDNN's default for float32 convolutions, TF32, keeps only three digits.
-    with console.silenced(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+    with _quietly(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         reference = Trainer(case.run(is_reference=True), [dataset], World(_CPU))
         trainer = Trainer(case.run(), [dataset], World(device), fast_paths=paths)
         initial_model.randomize_zero_layers(reference.model)
@@ -82,6 +84,19 @@ def compare(
     return DeviceComparison(
         differences, trainer.precision.endswith("16"), trainer.fast_paths.names(), untaken
     )
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """Hide the trainings' notices and Inductor's advice on speed, which would come among the results."""
+    inductor = logging.getLogger("torch._inductor")
+    level = inductor.level
+    inductor.setLevel(logging.ERROR)
+    try:
+        with console.silenced(), warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        inductor.setLevel(level)
 
 
 def _training_differences(reference: Trainer, trainer: Trainer) -> Iterator[tuple[str, float]]:
