@@ -35,15 +35,31 @@ def first_loss(trainer):
     return trainer.backward(0, passes).item()
 
 
+def loss_curve(trainer, nudge_seed=None):
+    """Train for 120 steps, and return the mean loss of each 20. A nudge is far below bfloat16's rounding."""
+    if nudge_seed is not None:
+        generator = torch.Generator().manual_seed(nudge_seed)
+        for weight in trainer.model.parameters():
+            weight.data.mul_(1 + 1e-5 * torch.randn(weight.shape, generator=generator).to(weight.device))
+    losses = [row["loss"] for row in trainer.timed(range(120), trainer.inputs(0, 120))]
+    return torch.tensor(losses).view(-1, 20).mean(dim=1)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_the_fast_paths_learn_as_the_plain_ones_do(trainer_on, accumulate):
-    curves = []
-    for fast_paths in True, False:
-        trainer = trainer_on("cuda", fast_paths=fast_paths, accumulate=accumulate, steps=120, lr=1e-3)
-        losses = [row["loss"] for row in trainer.timed(range(120), trainer.inputs(0, 120))]
-        curves.append(torch.tensor(losses).view(-1, 20).mean(dim=1))
-    assert curves[1][-1] < 0.9 * curves[1][0]
-    torch.testing.assert_close(*curves, rtol=0.03, atol=0)
+def test_the_fast_paths_learn_as_the_plain_ones_do(trainer_on, accumulate, precision):
+    """The control is how far plain runs drift apart. For HPT in bfloat16 that is 4%, on a CPU too."""
+    train = {"accumulate": accumulate, "precision": precision, "steps": 120, "lr": 1e-3}
+    # cuDNN's default for float32 convolutions, TF32, keeps only three digits.
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        fast = loss_curve(trainer_on("cuda", **train))
+        plain, *controls = (
+            loss_curve(trainer_on("cuda", fast_paths=False, **train), seed) for seed in (None, 0, 1)
+        )
+    drift = max(float((each / plain - 1).abs().max()) for each in controls)
+    assert plain[-1] < 0.9 * plain[0]
+    assert drift < 0.1, "plain runs differ so much that the comparison shows nothing"
+    torch.testing.assert_close(fast, plain, rtol=0.01 + 2 * drift, atol=0)
 
 
 def test_a_step_never_waits_for_the_device(trainer_on):
