@@ -44,8 +44,10 @@ def environment():
     folder = Path(tempfile.gettempdir(), f"null-gpu-{hashlib.sha256(made_for.encode()).hexdigest()[:12]}")
     if not (folder / "libcuda.so.1").exists():
         build(folder)
+    paths = [str(SOURCE.with_name("children")), str(SOURCE.parents[2])]
     return os.environ | {
         "NULL_GPU": "1",
+        "PYTHONPATH": os.pathsep.join(filter(None, [*paths, os.environ.get("PYTHONPATH")])),
         "LD_PRELOAD": str(folder / "libcuda.so.1"),
         "TRITON_LIBCUDA_PATH": str(folder),
         # What is tuned here is tuned on nothing, and must never reach a real device.

@@ -15,8 +15,8 @@ from egopipe.base.threads import in_parallel, streamed
 from egopipe.config.datasets import ImageSettings
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Frame
-from egopipe.data.sources.io.video_file import decoder_threads
 from egopipe.data.sources.io.images import refuse_rare_leftovers, with_leftovers
+from egopipe.data.sources.io.video_file import decoder_threads
 from egopipe.data.sources.opening import checked_table
 from egopipe.data.store.manifest import FULL_SIZE_KEY, CameraRecord, EpisodeRecord, FileRecord
 from egopipe.data.store.writing import EpisodeWriter, episode_path
