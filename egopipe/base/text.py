@@ -55,6 +55,14 @@ def plain_task(text: str) -> str:
     return text.strip()
 
 
+def truth_of(word: object) -> bool | None:
+    """Return what a cell such as 1, 0.0, TRUE, no or "failed" says, or None if it is no such word."""
+    text = str(word).strip().lower()
+    if re.fullmatch(r"1([.,]0+)?(e[-+]?0+)?|true|y|yes|success|succeeded", text):
+        return True
+    return False if re.fullmatch(r"0([.,]0+)?(e[-+]?0+)?|false|n|no|fail|failed|failure", text) else None
+
+
 def storable(value: Any) -> Any:
     """Escape the lone surrogates in JSON-like data. Odd file names have them, and UTF-8 cannot hold them."""
     if isinstance(value, dict):

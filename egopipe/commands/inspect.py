@@ -25,7 +25,7 @@ from egopipe.layout import Layout, listed_sources
 from egopipe.stages.convert.crops import QUICK_EPISODES, propose_for_source
 from egopipe.stages.convert.episodes import PlannedEpisode
 from egopipe.stages.convert.health import CameraWatch, camera_findings, survey_warnings
-from egopipe.stages.convert.survey import Fault, Surveyed, notes, refusal, survey
+from egopipe.stages.convert.survey import Fault, Surveyed, mark_counts, notes, refusal, survey
 
 _HASHED_BYTES = 500_000_000
 _DECODED_PIXELS = 250_000_000
@@ -131,6 +131,7 @@ def _facts(source: Source, sound: Sequence[Surveyed]) -> Iterator[tuple[str, str
     )
     if len(tasks) > _TASKS_SHOWN:
         yield "", f"and {len(tasks) - _TASKS_SHOWN} more tasks"
+    yield from mark_counts(sound).items()
     yield from (("Left out", entry) for entry in source.left_out)
     yield from (("Note", note) for note in notes(source, sound))
 

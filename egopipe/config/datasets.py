@@ -1,10 +1,12 @@
 """One entry under `datasets`: what `convert` reads, how it stores it, and the action settings."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings, StatsSettings
 from egopipe.config.base import Count, Integer, Names, Number, Positive, Section, Share
 from egopipe.config.cameras import UMI_CAMERA, Role
@@ -13,6 +15,7 @@ from egopipe.config.findings import Waivers
 Flip = Literal["horizontal", "vertical"]
 Edges = tuple[float, float, float, float]
 StepKind = Literal["sum", "rotation_vector", "mean", "pick"]
+LIST_KEYS = ("tasks", "outcomes")
 
 # Turns an empty value into null, so that both spellings have one fingerprint.
 _OR_NULL = AfterValidator(lambda given: given or None)
@@ -173,10 +176,14 @@ class RecordingSettings(Section):
 class ReadSettings(RecordingSettings):
     """The settings that decide how a source is read."""
 
+    UNHASHED_AT_DEFAULT = RecordingSettings.UNHASHED_AT_DEFAULT | {"outcomes"}
+
     episodes: EpisodeSelection = EpisodeSelection()
     tasks: Annotated[dict[str, str] | str | None, BeforeValidator(_file_or_texts)] = None
     """Task texts for some episodes, such as `{"0-9": fold the towel}`, or a CSV file with the columns
     `episode` and `task`. They win over `task`."""
+    outcomes: Annotated[str | None, _OR_NULL] = None
+    """A CSV file with the columns `episode` and `success`. It wins over the source's own outcomes."""
     trim_idle: bool = False
     """Drop the frames at the start of each episode in which the action has not yet moved."""
     resample: Positive | None = None
@@ -195,6 +202,19 @@ class ReadSettings(RecordingSettings):
     """Settings for one of several recordings, under its name. They replace the dataset's own."""
     on_bad_episode: Literal["error", "skip"] = "error"
     """With skip, damaged episodes are listed and left out."""
+
+    def list_files(self) -> dict[str, str]:
+        """Return the settings that name a CSV file with a row for each episode."""
+        return {key: file for key in LIST_KEYS if isinstance(file := getattr(self, key), str)}
+
+    def list_file(self, key: str, section: str = "") -> Path:
+        """Return the path of one of `list_files`, which must exist. `section` precedes the key in errors."""
+        if not (file := Path(self.list_files()[key]).expanduser()).is_file():
+            other = ", or use `task` for one text that all episodes share" if key == "tasks" else ""
+            raise InputError(
+                f"{section}{key} names the file {file}, which does not exist. Correct the path{other}."
+            )
+        return file
 
     def of_recording(self, name: str) -> Self:
         """Return these settings with one recording's own overrides applied."""

@@ -4,24 +4,13 @@ A policy acted in an *attempt*, and a person or an expert in a *demonstration*. 
 are the result of its action.
 """
 
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 # The stored type of each mark. `intervention` is set where a person has taken over from the policy.
 MARK_TYPES = {"intervention": "bool", "reward": "<f4", "success": "bool"}
 Marks = Mapping[str, np.ndarray]  # some of MARK_TYPES, each of shape (frames,)
-
-_COLUMN = re.compile(
-    r"(?i)(?:(?:next|complementary_info|infos?)[./])?(?:is[ _])?(intervention|reward|success)(?:s|es)?"
-)
-
-
-def mark_columns(names: Iterable[str]) -> dict[str, str]:
-    """Returns the column of each mark among `names`, such as `next.reward`. The shortest name wins."""
-    matches = filter(None, map(_COLUMN.fullmatch, sorted(names, key=len, reverse=True)))
-    return {match[1].lower(): match[0] for match in matches}
 
 
 def at_rows(marks: Marks, rows: np.ndarray) -> Marks:
@@ -39,9 +28,9 @@ def at_rows(marks: Marks, rows: np.ndarray) -> Marks:
     return kept
 
 
-def takeovers(intervention: np.ndarray) -> list[range]:
-    """Returns the runs of frames in which a person acted."""
-    edges = np.flatnonzero(np.diff(intervention, prepend=False, append=False))
+def takeovers(flags: np.ndarray) -> list[range]:
+    """Returns the runs of frames in which a flag is set. Those of `intervention` are the takeovers."""
+    edges = np.flatnonzero(np.diff(flags, prepend=False, append=False))
     return [range(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
 
 

@@ -9,6 +9,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from egopipe.base.files import natural_key
+from egopipe.config.datasets import LIST_KEYS
 from egopipe.layout import listed_sources, local_source
 from egopipe.plan.artifacts import flatten
 from egopipe.policy.model_file import ModelFile
@@ -59,7 +60,7 @@ def local_paths(model: ModelFile) -> list[str]:
     settings, recorded = model.settings, model.provenance
     datasets = [each["settings"] for each in recorded.get("datasets", {}).values()]
     sources = [entry for each in datasets for entry in listed_sources(each["source"])]
-    sources += [each["tasks"] for each in datasets if isinstance(each.get("tasks"), str)]
+    sources += [each[key] for each in datasets for key in LIST_KEYS if isinstance(each.get(key), str)]
     named = [settings.init_from, *map(settings.statistics_file, settings.datasets), *sources]
     named += [
         text

@@ -1,14 +1,18 @@
 """Marks reach the store from each format, survive edits, and tell attempts from demonstrations."""
 
+import h5py
 import numpy as np
 import pytest
 import zarr
 
 from egopipe.base.errors import InputError
 from egopipe.data.marks import at_rows, takeovers
-from tests.support.converting import convert
+from tests.support import rlds
+from tests.support.converting import convert, refusal_of
+from tests.support.formats import write_maniskill, write_replay, write_video
 from tests.support.lerobot import V3_LISTING, edit_features, edit_info, edit_table, edit_tables
-from tests.support.motions import following, wave, write_motions
+from tests.support.motions import following, said_by, wave, write_demos, write_motions
+from tests.support.numbered import numbered_frames
 
 JOINTS = ["hip", "knee", "ankle"]
 LENGTH = 30
@@ -150,3 +154,108 @@ def test_marks_that_are_not_one_number_a_row(tmp_path):
     assert not store.episodes[0].marks and "reward" in store.manifest.about["warnings"][0]
     with pytest.raises(InputError, match=r"parquet.*intervention.*Correct"):
         convert(recording(tmp_path / "b", intervention=lambda *_: [True, False]))
+
+
+def marks_in(store):
+    return [{name: values.tolist() for name, values in each.marks.items()} for each in store.episodes]
+
+
+def test_the_list_of_episodes_may_say_which_are_attempts(tmp_path):
+    source = recording(tmp_path / "a", intervention=taken_over)
+    edit_table(source / V3_LISTING, lambda columns: columns.update(is_attempt=[False, True, None]))
+    assert [each.is_attempt for each in convert(source).episodes] == [False, True, True]
+
+
+def test_robomimic(tmp_path):
+    state, action = following(wave(0, 4, 3))
+    plain = {"obs/q": state, "actions": action, "rewards": [0.0, 0.0, 1.0]}
+    demos = [
+        plain | {"interventions": np.zeros((3, 1)), "policy_acting": np.zeros(3)},
+        plain | {"interventions": [[0], [1], [0]], "policy_acting": [1, 0, 1]},
+        plain | {"interventions": [0, 0, 0], "rewards": np.zeros(3)},
+    ]
+    store = convert(write_demos(tmp_path / "a.hdf5", demos))
+    assert kinds(store) == [(False, None), (True, True), (True, False)]
+    assert marks_in(store)[:2] == [{"reward": [0, 0, 1]}, {"intervention": [0, 1, 0], "reward": [0, 0, 1]}]
+
+
+def test_hdf5_with_a_last_observation(tmp_path):
+    source = write_maniskill(tmp_path / "a.h5", cameras=False)
+    with h5py.File(source, "a") as file:
+        file["traj_0/rewards"], file["traj_1/rewards"] = [1, 2, 3], [0, 1, 2, 3]
+    store = convert(source)
+    assert marks_in(store) == [{"reward": [1, 2, 3], "success": [0, 1, last]} for last in (0, 1)]
+    assert kinds(store) == [(False, False), (False, True)]
+
+
+def test_a_replay_buffer(tmp_path):
+    source = write_replay(tmp_path / "a.zarr", (2, 3), camera=None)
+    rewards = zarr.open_group(source).create_array("data/reward", data=np.arange(5.0))
+    assert marks_in(convert(source)) == [{"reward": [0, 1]}, {"reward": [2, 3, 4]}]
+    rewards[0] = 9
+    assert marks_in(convert(source))[0] == {"reward": [9, 1]}
+
+
+def test_rlds_keeps_the_reward_of_a_dropped_last_step(tmp_path):
+    record = rlds.episode(1, 4) | {
+        "steps/reward": np.float32([0, 0.5, 0, 1]),
+        "steps/is_intervention": np.array([0, 1, 0, 1]),
+        "steps/is_last": np.array([0, 0, 0, 1]),
+    }
+    record["steps/action"][-1] = 0
+    flag = rlds.tensor(dtype="bool")
+    steps = rlds.STEPS | {"reward": rlds.tensor(), "is_intervention": flag, "is_last": flag}
+    store = convert(rlds.write_rlds(tmp_path / "a", {"train": [[record]]}, steps), {"fps": 10})
+    assert marks_in(store) == [{"intervention": [0, 1, 0], "reward": [0, 0.5, 1]}]
+
+
+def test_tables_beside_videos(tmp_path):
+    for number, name in enumerate("abcde"):
+        write_video(tmp_path / f"tries/{name}.mp4", numbered_frames(0, number, 3))
+    for name, cells in {
+        "a": ["yes", "", ""],
+        "b": ["FALSE", "FALSE", "TRUE"],
+        "c": ["", "", "failed"],
+    }.items():
+        rows = zip(("0,5", "1,5", "2,5"), cells, ("", "1", ""), ("", "0,25", "-1"), strict=True)
+        lines = ["action;Success;intervention;reward", *map(";".join, rows)]
+        (tmp_path / f"tries/{name}.csv").write_text("\r\n".join(lines))
+    np.savez(tmp_path / "tries/d.npz", action=np.arange(3.0), success=False)
+    (tmp_path / "tries/e.csv").write_text("action,success\n1,0\n2,0\n3,0\n")
+    store = convert(tmp_path / "tries", {"attempts": True})
+    assert [each.succeeded for each in store.episodes] == [True, True, False, False, False]
+    assert marks_in(store)[1] == {"intervention": [0, 1, 0], "reward": [0, 0.25, -1], "success": [0, 0, 1]}
+
+
+@pytest.mark.setting("datasets.*.outcomes")
+def test_a_file_of_outcomes(tmp_path):
+    source, file = recording(tmp_path / "a", next_success=ends_well), tmp_path / "notes.csv"
+    settings = {"attempts": True, "outcomes": str(file)}
+    assert "outcomes" in refusal_of(source, settings)
+    file.write_text("Episode;Note;Success\n0;dropped it;no\n2;;1,0\n")
+    store = convert(source, settings)
+    assert [each.succeeded for each in store.episodes] == [False, True, True]
+    assert [list(each.marks) for each in store.episodes] == [[], ["success"], []]
+    file.write_text("episode,success\n0-1,0\n2,1\n")
+    assert [each.succeeded for each in convert(source, settings).episodes] == [False, False, True]
+    assert [each.id for each in convert(source, settings | {"episodes.exclude_failed": True}).episodes] == [
+        "2"
+    ]
+    for rows, cause in (
+        ("0,maybe", "Line 2.*'maybe'"),
+        ("0,1\n0,0", "Line 3.*already"),
+        ("7,1", "Line 2.*7"),
+    ):
+        file.write_text(f"episode,success\n{rows}\n")
+        with pytest.raises(InputError, match=cause):
+            convert(source, settings)
+
+
+def test_inspect_counts_the_marks(tmp_path):
+    printed = said_by("inspect", recording(tmp_path / "a", intervention=taken_over, next_success=ends_well))
+    for count in (
+        "3 of the 3 episodes: 2 succeeded, 1 failed",
+        "1 in 1 of the attempts, with 9 frames",
+        "success in 3",
+    ):
+        assert count in printed

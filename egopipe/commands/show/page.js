@@ -14,6 +14,7 @@ const plots = [...document.querySelectorAll("#plots figure")].map((figure, numbe
   cursor: figure.querySelector(".cursor"),
   chunk: figure.querySelector(".predicted"),
 }));
+const timeLine = document.querySelector("#marks svg");
 let frame = -1;
 let playing = null; // the time and the frame at which playing began
 
@@ -40,6 +41,13 @@ function showPrediction() {
   }
 }
 
+function showMarks() {
+  const isSet = (name) => episode.spans[name]?.some(([start, stop]) => start < frame + step && frame < stop);
+  const actor = isSet("intervention") ? "a person acts" : episode.isAttempt && "the policy acts";
+  element("acting").textContent = [actor, isSet("success") && "success"].filter(Boolean).join(", ");
+  timeLine.querySelector(".cursor").setAttribute("transform", `translate(${(100 * frame) / lastFrame})`);
+}
+
 function goTo(wanted) {
   const row = Math.floor(Math.min(Math.max(wanted, 0), length - 1) / step);
   if (row * step === frame) return;
@@ -52,6 +60,7 @@ function goTo(wanted) {
     plot.cursor.setAttribute("transform", `translate(${(100 * frame) / lastFrame})`);
     plot.readouts.forEach((readout, column) => (readout.value = Number(plot.values[column][row].toPrecision(4))));
   }
+  if (timeLine) showMarks();
   if (model) showPrediction();
 }
 
@@ -92,11 +101,13 @@ document.addEventListener("keydown", (event) => {
   event.preventDefault();
   actions[event.key]();
 });
-for (const plot of plots) {
-  plot.svg.addEventListener("click", (event) => {
-    const { left, width } = plot.svg.getBoundingClientRect();
+for (const svg of document.querySelectorAll("#marks svg, #plots svg")) {
+  svg.addEventListener("click", (event) => {
+    const { left, width } = svg.getBoundingClientRect();
     stopAt(Math.round(((event.clientX - left) / width) * lastFrame));
   });
+}
+for (const plot of plots) {
   const path = plot.chunks?.map((_, number) => `M${pointsOf(plot, number)}`).join("");
   plot.svg.querySelector(".predictions").setAttribute("d", path ?? "");
 }

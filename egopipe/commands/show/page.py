@@ -9,6 +9,7 @@ import numpy as np
 
 from egopipe.actions.naming import Vector, counterparts
 from egopipe.commands.show.views import MARK, Shows
+from egopipe.data.marks import takeovers
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.images import resize, stored_size
 from egopipe.report.page import jpeg_uri, render
@@ -37,7 +38,7 @@ class Predictions:
 @dataclass(frozen=True)
 class _Plot:
     name: str
-    columns: Mapping[str, np.ndarray]  # the action, the state or both
+    columns: Mapping[str, np.ndarray]  # the action, the state or both, or else the reward
     predicted: np.ndarray | None  # (N, horizon)
     low: float
     high: float
@@ -55,7 +56,10 @@ def episode_page(
     """Return the page's HTML. `up` is the relative URL of the results folder, if the page lies in it."""
     plots, last_frame = list(_plots(store, episode, predictions)), max(1, len(episode) - 1)
     step = _step(episode, sum(len(plot.columns) for plot in plots))
+    spans = {name: takeovers(flags) for name, flags in episode.marks.items() if flags.dtype == bool}
     played: dict[str, Any] = {
+        "isAttempt": episode.is_attempt,
+        "spans": {name: [[run.start, run.stop] for run in runs] for name, runs in spans.items()},
         "length": len(episode),
         "fps": episode.fps,
         "step": step,
@@ -91,6 +95,7 @@ def episode_page(
         neighbours=_neighbours(store, episode),
         episode=episode,
         is_held_out=is_held_out,
+        spans=spans,
         predictions=predictions,
         is_cut=max(store.state_dim or 0, store.action_dim or 0) > _DIMENSIONS and _DIMENSIONS,
         plots=[
@@ -117,7 +122,7 @@ def _neighbours(store: Store, episode: StoredEpisode) -> dict[str, tuple[str, st
 
 
 def _plots(store: Store, episode: StoredEpisode, predictions: Predictions | None) -> Iterator[_Plot]:
-    """Yield a plot for each action dimension and its state counterpart, then one for each other state's."""
+    """Yield a plot of the reward, of each action dimension with its state, and of each other state."""
     state, action = (
         np.zeros((len(episode), 0)) if rows is None else rows.astype(np.float64)
         for rows in (episode.state, episode.action)
@@ -133,6 +138,8 @@ def _plots(store: Store, episode: StoredEpisode, predictions: Predictions | None
         values = np.concatenate(shown)
         return _Plot(name, columns, predicted, float(values.min()), float(values.max()))
 
+    if (reward := episode.marks.get("reward")) is not None and reward.any():
+        yield plot("reward", {"reward": reward})
     for dimension, partner in enumerate(partners):
         columns = {"action": action[:, dimension]} | ({} if partner is None else {"state": state[:, partner]})
         predicted = predictions.chunks[..., dimension] if predictions else None

@@ -76,9 +76,15 @@ def idle_starts(profiles: list[Profile]) -> Iterator[Finding]:
 
 
 def jumps(profiles: list[Profile]) -> Iterator[Finding]:
-    """Find episodes in which the joints jump away for single rows. A rare glitch is harmless."""
+    """Find episodes in which the joints jump away for single rows. A rare glitch is harmless.
+
+    An attempt's actions may jump, since they are whatever the policy chose.
+    """
     for what in ("state", "action"):
-        spikes = {each.id: getattr(each, what).spikes for each in profiles if getattr(each, what)}
+        judged = [
+            each for each in profiles if getattr(each, what) and not (each.is_attempt and what == "action")
+        ]
+        spikes = {each.id: getattr(each, what).spikes for each in judged}
         spoilt = [each.id for each in profiles if spikes.get(each.id, 0) > max(2, _SPIKES * each.length)]
         if spoilt:
             yield Finding(

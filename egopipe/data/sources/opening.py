@@ -14,11 +14,12 @@ from egopipe.config.datasets import ReadSettings, RecordingSettings, Rescaling
 from egopipe.data.episode_ids import in_words
 from egopipe.data.sources import limits, registry
 from egopipe.data.sources.edits.editing import EditedEpisode, rescaled, with_task
+from egopipe.data.sources.edits.episode_lists import outcomes_by_episode, texts_by_episode
+from egopipe.data.sources.edits.marking import with_outcome
 from egopipe.data.sources.edits.merging import JointOrder, OpenRecording, combine_messages, merge
 from egopipe.data.sources.edits.resampling import check_actions
 from egopipe.data.sources.edits.selection import Ids, distinct_ids, failed_episodes, in_natural_order
 from egopipe.data.sources.edits.slices import open_sliced
-from egopipe.data.sources.edits.tasks import texts_by_episode
 from egopipe.data.sources.episode import Episode, FileTimes, Source, Table
 from egopipe.data.sources.listing import FileTree, episode_filter
 from egopipe.data.sources.recordings import Recording, check_names, find_recordings, settings_of
@@ -55,6 +56,11 @@ def open_source(
             unopened.append(recording.name)
     every = [episode for part in parts for episode in part.episodes]
     ids = Ids(distinct_ids(every, where) if parts else (), unopened, where)
+    if outcomes := outcomes_by_episode(settings, ids):
+        for part in parts:
+            part.add(
+                lambda table, each: with_outcome(table, outcomes[each.id]) if each.id in outcomes else table
+            )
     notes = _choose(parts, ids, settings)
     parts = [part for part in parts if part.episodes]
     _check_camera_names(parts, settings, where)

@@ -26,7 +26,7 @@ from egopipe.stages.convert.encoding import Target
 from egopipe.stages.convert.episodes import PlannedEpisode, write_episodes
 from egopipe.stages.convert.health import episode_warnings, survey_warnings
 from egopipe.stages.convert.sharing import with_stored_images
-from egopipe.stages.convert.survey import Fault, Surveyed, in_order, notes, refusal, survey
+from egopipe.stages.convert.survey import Fault, Surveyed, in_order, mark_counts, notes, refusal, survey
 
 
 def convert(
@@ -202,7 +202,10 @@ def _about(
         "warned_of": [each.episode.id for each in valid if any(episode_warnings(each))],
         "worst_skew_s": max((found.worst_skew_s for found in footage), default=0.0),
         "left_out": source.left_out,
-        "notes": notes(source, valid),
+        "notes": [
+            *(f"{label}: {text}." for label, text in mark_counts(valid).items()),
+            *notes(source, valid),
+        ],
         "warnings": survey_warnings(source, valid),
         "skipped": [{"episode": fault.episode, "fault": fault.message} for fault in in_order(faults)],
         "provenance": provenance(["av", "numpy", "simplejpeg"]),

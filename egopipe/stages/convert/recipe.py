@@ -11,6 +11,6 @@ REREAD = "-reread"  # the suffix of a digest under which an earlier release's st
 
 def store_recipe(config: DatasetConfig, source_digest: str) -> Recipe:
     settings = config.conversion_settings()
-    if isinstance(config.tasks, str):
-        del settings["tasks"]  # the file counts by its content, not its path
+    for key in config.list_files():
+        del settings[key]  # the file counts by its content, not its path
     return Recipe("convert", VERSION, settings, {SOURCE: source_digest})

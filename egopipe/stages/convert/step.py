@@ -45,7 +45,6 @@ if TYPE_CHECKING:
     from egopipe.data.store import Store
 
 _REPORT_VERSION = 1
-_TASKS = "the file of tasks"
 _SOURCE_NOTE = ".source"
 _DIGESTS_NOTE = ".source-digests.json"
 PAGE = {"page": 2}  # a fact in the receipts of reports with a row for each episode
@@ -60,14 +59,9 @@ def conversion(dag: Dag, dataset: str) -> Step:
 
     def plain_recipe(digests: FileDigests) -> Recipe:
         planned = store_recipe(config, _source_digest(dag, dataset, config, artifact, digests))
-        if not isinstance(config.tasks, str):
-            return planned
-        if not (file := Path(config.tasks).expanduser()).is_file():
-            raise InputError(
-                f"datasets.{dataset}.tasks names the file {file}, which does not exist. Correct the path, or "
-                "use `task` for one text that all episodes share."
-            )
-        return replace(planned, inputs={**planned.inputs, _TASKS: digests.of_file(file)})
+        files = {key: config.list_file(key, f"datasets.{dataset}.") for key in config.list_files()}
+        lists = {f"the file of {key}": digests.of_file(file) for key, file in files.items()}
+        return replace(planned, inputs={**planned.inputs, **lists})
 
     def build(build: Build) -> dict[str, Any]:
         from egopipe.stages.convert.run import build_store

@@ -17,6 +17,7 @@ from egopipe.base.text import some
 from egopipe.base.threads import in_parallel
 from egopipe.data.checks.examine import facts_of
 from egopipe.data.episode_ids import as_ranges
+from egopipe.data.marks import failed_among, takeovers
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Episode, FileTimes, Footage, Source, Table
 from egopipe.data.sources.opening import checked_table
@@ -52,6 +53,8 @@ class Surveyed:
     action: ValueRange | None
     table_digest: str
     marks_digest: str | None
+    mark_names: tuple[str, ...]
+    takeovers: Sequence[range]
     footage: Mapping[str, Footage]
     warnings: tuple[str, ...]
     file_times: FileTimes
@@ -134,6 +137,8 @@ def _summarize(
         None if action is None else ValueRange(table.action_names, action.min(axis=0), action.max(axis=0)),
         table_digest(table),
         marks_digest(table),
+        tuple(table.marks),
+        takeovers(table.marks["intervention"]) if "intervention" in table.marks else (),
         footage,
         (*table.warnings, *camera_warnings),
         file_times,
@@ -151,6 +156,32 @@ def notes(source: Source, valid: Sequence[Surveyed]) -> list[str]:
     if worst := {topic: f"{age * 1000:,.1f} ms on {topic} ({episode})" for age, topic, episode in skews}:
         texts.append(f"The worst skew between a row and its message is {some(worst.values(), 16)}.")
     return texts
+
+
+def mark_counts(valid: Sequence[Surveyed]) -> dict[str, str]:
+    """Counts the attempts, the takeovers and the episodes with each mark, under a label for each line."""
+    lines = {}
+    if attempts := [each for each in valid if each.facts.get("is_attempt")]:
+        outcomes = {each.episode.id: each.facts.get("outcome") for each in attempts}
+        succeeded, failed = list(outcomes.values()).count("succeeded"), len(failed_among(outcomes))
+        counts = {
+            "succeeded": succeeded,
+            "failed": failed,
+            "without an outcome": len(attempts) - succeeded - failed,
+        }
+        listed = ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+        lines["Attempts"] = f"{len(attempts):,} of the {len(valid):,} episodes: {listed}"
+    if runs := [run for each in attempts for run in each.takeovers]:
+        helped = sum(bool(each.takeovers) for each in attempts)
+        lines["Takeovers"] = (
+            f"{len(runs):,} in {helped:,} of the attempts, with {sum(map(len, runs)):,} frames"
+        )
+    if names := Counter(name for each in valid for name in each.mark_names):
+        lines["Marks"] = (
+            ", ".join(f"{name} in {count:,}" for name, count in sorted(names.items()))
+            + f" of the {len(valid):,} episodes"
+        )
+    return lines
 
 
 def table_digest(table: Table) -> str:

@@ -77,8 +77,7 @@ def _dataset(dag: Dag, dataset: TrainingSet) -> dict[str, Any]:
     name, about = dataset.robot.name, dataset.store.manifest.about
     settings = dag.config.dataset(name)
     paths = {"source": whole_source(settings.source)}
-    if isinstance(settings.tasks, str):
-        paths["tasks"] = whole_source(settings.tasks)
+    paths |= {key: whole_source(file) for key, file in settings.list_files().items()}
     return {
         "settings": settings.model_dump(mode="json") | paths,
         "format": about.get("format"),

@@ -12,7 +12,7 @@ from egopipe.commands.show import page
 from tests.support import formats
 from tests.support.browsing import MARKUP, assert_sound, click, images_in, press, texts, wait_for
 from tests.support.coded import code, coded_state, read_code
-from tests.support.lerobot import edit_features, write_lerobot
+from tests.support.lerobot import edit_features, edit_tables, write_lerobot
 from tests.support.projects import Project
 
 
@@ -67,6 +67,27 @@ def test_cameras_values_and_cursor_follow_one_frame(home, browser):
     press(browser, "SPACE")
     wait_for(browser, lambda: texts(browser, "#time") == ["frame 20, 0.67 s"])
     assert_at(20)
+    assert_sound(browser)
+
+
+@pytest.mark.long
+def test_the_time_line_shows_takeovers_and_success(home, browser):
+    def mark(table):
+        frames = np.array(table["frame_index"])
+        table.update(intervention=(frames >= 8) & (frames < 13), success=frames == 20, reward=frames / 4)
+
+    edit_tables(home.source, mark)
+    browser.get(shown(home, "--episode", 1).as_uri())
+    assert "attempt that succeeded" in texts(browser, "#about")[0]
+    assert texts(browser, "#acting") == ["the policy acts"]
+    line, band = (browser.find_element("css selector", f"#marks {each}").rect for each in ("svg", "rect"))
+    assert (band["x"] - line["x"], band["width"]) == pytest.approx(
+        np.array([7.5, 5]) / 20 * line["width"], abs=2
+    )
+    click(browser, "#marks svg")
+    assert texts(browser, "#acting, output.reward") == ["a person acts", "2.5"]
+    press(browser, *["RIGHT"] * 10)
+    assert texts(browser, "#acting") == ["the policy acts, success"]
     assert_sound(browser)
 
 

@@ -22,6 +22,14 @@ def marked(table: Table, attempts: bool | None, file: Path) -> Table:
     return replace(table, marks=marks, is_attempt=is_attempt, outcome=outcome, warnings=warnings)
 
 
+def with_outcome(table: Table, outcome: Outcome) -> Table:
+    """Returns the table with another outcome, and without success flags that contradict it."""
+    marks = dict(table.marks)
+    if "success" in marks and marks["success"].any() != (outcome == "succeeded"):
+        del marks["success"]
+    return replace(table, outcome=outcome, marks=marks)
+
+
 def _typed(table: Table, file: Path) -> tuple[Marks, tuple[str, ...]]:
     """Returns the marks that have one number for each row, and the table's warnings with any new ones."""
     marks, warnings = {}, table.warnings

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +21,7 @@ from egopipe.data.sources.formats.choosing import (
     join_columns,
     short_camera_names,
 )
+from egopipe.data.sources.formats.vocabulary import mark_columns
 from egopipe.data.sources.io.arrays import ArrayCamera, ArrayInfo, StoredArray, read_numbers
 from egopipe.data.sources.listing import NEVER_CAMERAS
 
@@ -36,6 +37,7 @@ class ChosenArrays:
     cameras: Mapping[str, str]  # by short name
     left_out: tuple[str, ...]
     warnings: tuple[str, ...]
+    marks: Mapping[str, str] = field(default_factory=dict)  # by mark
 
     def source(self, format_name: str, episodes: Sequence[Episode], notes: Iterable[str]) -> Source:
         return Source(
@@ -80,14 +82,17 @@ class Inventory:
         action_keys = self._columns(settings.action, action)
         wanted = self.usual(cameras) if settings.cameras is None else settings.cameras
         camera_keys = choose_keys(wanted, cameras, "camera", self._path, naming)
-        unused = sorted(self.arrays.keys() - {*state_keys, *action_keys, *camera_keys.values()})
+        marks = mark_columns(key for key, info in self.arrays.items() if info.is_numeric and info.width == 1)
+        unused = sorted(
+            self.arrays.keys() - {*state_keys, *action_keys, *camera_keys.values(), *marks.values()}
+        )
         warnings = [
             f"{key} is left out, since only {len(self._infos[key])} of {self._episodes} episodes have it."
             for key in unused
             if key in (*state, *action, *cameras) and not self.usual([key])
         ]
         left_out = [f"{key} ({_describe(self.arrays[key])})" for key in unused]
-        return ChosenArrays(state_keys, action_keys, camera_keys, tuple(left_out), tuple(warnings))
+        return ChosenArrays(state_keys, action_keys, camera_keys, tuple(left_out), tuple(warnings), marks)
 
     def _columns(self, requested: Sequence[str] | None, detected: Sequence[str]) -> tuple[str, ...]:
         if requested is None:
@@ -145,14 +150,30 @@ class ArrayEpisode:
             action_names=dimension_names(action, self.known_names),
             warnings=tuple(text for key in {**state, **action} for text in self.arrays[key].warnings(rows)),
             outcome=None if self.succeeded is None else "succeeded" if self.succeeded else "failed",
+            marks=self._marks(),
         )
+
+    def _marks(self) -> dict[str, np.ndarray]:
+        actions = {self.arrays[key].info.shape[0] for key in self.choice.action}
+        marks = {}
+        for mark, key in self.choice.marks.items():
+            if (array := self.arrays.get(key)) and array.info.is_numeric:
+                count = array.info.shape[0]
+                rows = self.rows if self.rows and self.rows.stop <= count else range(count)
+                if mark != "intervention" and actions == {count - 1} and rows.stop < count:
+                    rows = range(
+                        rows.start + 1, rows.stop + 1
+                    )  # the first belongs to the reset, not to an action
+                marks[mark] = read_numbers(array, rows)
+        return marks
 
     def cameras(self) -> Mapping[str, Camera]:
         return {name: self._camera(key) for name, key in self.choice.cameras.items()}
 
     def chosen_files(self) -> Iterator[Path]:
         """Yields the files that hold the chosen arrays' rows, as far as the metadata alone can tell."""
-        for key in (*self.choice.state, *self.choice.action, *self.choice.cameras.values()):
+        choice = self.choice
+        for key in (*choice.state, *choice.action, *choice.cameras.values(), *choice.marks.values()):
             with suppress(InputError):  # reading the episode will report it
                 yield from self._array(key).files(self._rows())
 

@@ -1,6 +1,7 @@
 """Patterns that guess what a column, joint or camera holds from its name."""
 
 import re
+from collections.abc import Iterable
 
 
 def _any_word(words: str) -> re.Pattern[str]:
@@ -23,3 +24,12 @@ UNOWNED_QUANTITY = re.compile(
     r"(?i)obs/(?:(?:state|cartesian|end|effector|tool|position|pose|pos|orientation|ori|rotation|rot|quaternion|"
     r"quat|euler|velocity|vel|effort|ft|low|dim|left|right|q)s?[_./0-9]*)+"
 )
+_MARK = re.compile(
+    r"(?i)(?:(?:next|complementary_info|infos?)[./])?(?:is[ _])?(intervention|reward|success)(?:s|es)?"
+)
+
+
+def mark_columns(names: Iterable[str]) -> dict[str, str]:
+    """Returns the column of each mark among `names`, such as `next.reward`. The shortest name wins."""
+    matches = filter(None, map(_MARK.fullmatch, sorted(names, key=len, reverse=True)))
+    return {match[1].lower(): match[0] for match in matches}

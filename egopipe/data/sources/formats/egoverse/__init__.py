@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from egopipe.base.files import natural_key
 from egopipe.base.text import file_name_text
 from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources.formats.vocabulary import mark_columns
 from egopipe.data.sources.listing import FileTree, episode_filter, is_chosen_array, zarr_arrays, zarr_metadata
 from egopipe.data.sources.registry import Format
 
@@ -46,7 +47,7 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
         yield f"{folder}zarr.json"
         for key, names in arrays.items():
             is_read = is_chosen(episode) and (
-                key == "annotations"
+                key in ("annotations", *mark_columns(arrays).values())
                 or (settings.state is None and _STATE.fullmatch(key))
                 or (settings.action is None and _ACTION.fullmatch(key))
                 or is_chosen_array(tree, key, names, settings, key.startswith("images."))

@@ -13,7 +13,7 @@ import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, signature_of
-from egopipe.base.text import decode
+from egopipe.base.text import decode, truth_of
 from egopipe.data.sources import limits
 from egopipe.data.sources.formats.array_episode import Inventory, is_color_camera
 from egopipe.data.sources.formats.hdf5 import SUFFIXES
@@ -73,7 +73,7 @@ def marked_success(group: h5py.Group) -> bool | None:
     """Returns the `success` attribute of an episode's group, if it has one that is true or false."""
     mark = np.asarray(group.attrs.get("success")).ravel().tolist()
     text = (decode(mark[0]) if isinstance(mark[0], bytes) else str(mark[0])) if mark else ""
-    return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(text.lower())
+    return truth_of(text)
 
 
 def arrays_in(group: h5py.Group, file: Path, skip: tuple[str, ...] = ()) -> dict[str, "Hdf5Array"]:

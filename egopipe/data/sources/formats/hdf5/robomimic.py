@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
 from egopipe.config.datasets import ReadSettings
 from egopipe.config.findings import stopping
-from egopipe.data.sources.episode import Episode, Source
+from egopipe.data.sources.episode import Episode, Source, Table
 from egopipe.data.sources.formats import vocabulary
 from egopipe.data.sources.formats.array_episode import (
     ArrayEpisode,
@@ -42,6 +42,20 @@ class _Demo:
     task: str | None
     upside_down: bool
     succeeded: bool | None
+
+
+@dataclass(frozen=True)
+class _RobomimicEpisode(ArrayEpisode):
+    def table(self) -> Table:
+        """Returns the table. Published demonstrations have `interventions` too, but no policy acts there."""
+        table, acting = super().table(), self.arrays.get("policy_acting")
+        if acting is None or not acting.info.is_numeric:
+            return table
+        if read_numbers(acting, range(acting.info.shape[0])).any():
+            return replace(table, is_attempt=True)
+        return replace(
+            table, marks={name: own for name, own in table.marks.items() if name != "intervention"}
+        )
 
 
 def recognize(tree: FileTree) -> bool:
@@ -74,7 +88,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     def episode(demo: _Demo) -> Episode:
         fps = choose_fps(settings, demo.fps, _USUAL_FPS, demo.file)
         tasks = (demo.task,) if demo.task else ()
-        return ArrayEpisode(
+        return _RobomimicEpisode(
             demo.id, demo.file, demo.arrays, choice, fps, tasks=tasks, succeeded=demo.succeeded
         )
 

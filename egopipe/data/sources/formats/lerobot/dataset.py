@@ -11,7 +11,6 @@ import pyarrow as pa
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
 from egopipe.config.findings import stopping
-from egopipe.data.marks import mark_columns
 from egopipe.data.sources.episode import Source
 from egopipe.data.sources.formats.choosing import (
     choose_cameras,
@@ -41,7 +40,7 @@ from egopipe.data.sources.formats.lerobot.metadata import (
 from egopipe.data.sources.formats.lerobot.paths import Paths
 from egopipe.data.sources.formats.lerobot.relocation import CameraVideos, VideoSpan
 from egopipe.data.sources.formats.lerobot.tables import BOOKKEEPING, DataFiles
-from egopipe.data.sources.formats.vocabulary import DROID_SPARE_CAMERA, DROID_STATE
+from egopipe.data.sources.formats.vocabulary import DROID_SPARE_CAMERA, DROID_STATE, mark_columns
 from egopipe.data.sources.io import parquet
 from egopipe.data.sources.listing import FileTree, episode_filter
 

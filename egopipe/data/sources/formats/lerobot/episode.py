@@ -58,6 +58,7 @@ class LeRobotEpisode:
         state, state_names = self.shared.state.read(rows.numbers, rows.path)
         action, action_names = self.shared.action.read(rows.numbers, rows.path)
         tasks, task_index = self._tasks(rows, warnings)
+        listed = self.listing.is_attempt
         return Table(
             len(rows),
             fps,
@@ -71,7 +72,7 @@ class LeRobotEpisode:
             outcome=self._outcome(rows),
             listed_task=self._other_listed_task(tasks),
             marks=self._marks(rows),
-            is_attempt=self.shared.holds_attempts,
+            is_attempt=self.shared.holds_attempts if listed is None else listed,
         )
 
     def _rate(self, rows: EpisodeRows, warnings: list[str]) -> float:

@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
-from egopipe.base.text import decode
+from egopipe.base.text import decode, truth_of
 from egopipe.data.sources import limits
 from egopipe.data.sources.io.parquet import read_rows
 
@@ -62,13 +62,6 @@ def _as_texts(value: Any) -> Any:
     return [value] if isinstance(value, str) else value or []
 
 
-def _as_verdict(value: Any) -> bool | None:
-    word = str(value).lower()
-    if word in ("true", "1", "1.0", "success"):
-        return True
-    return False if word in ("false", "0", "0.0", "failure", "failed", "fail") else None
-
-
 class EpisodeEntry(LenientModel):
     """One row of the list of episodes."""
 
@@ -80,9 +73,10 @@ class EpisodeEntry(LenientModel):
     dataset_from_index: int | None = None
     dataset_to_index: int | None = None
     videos: dict[str, VideoPlace] = Field({}, alias="videos/")
-    success: Annotated[bool | None, BeforeValidator(_as_verdict)] = Field(
+    success: Annotated[bool | None, BeforeValidator(truth_of)] = Field(
         None, validation_alias=AliasChoices("success", "is_success", "episode_success")
     )
+    is_attempt: Annotated[bool | None, BeforeValidator(truth_of)] = None
 
 
 class _Task(LenientModel):

@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterator
 
 from egopipe.config.datasets import ReadSettings
+from egopipe.data.sources.formats.vocabulary import mark_columns
 from egopipe.data.sources.listing import FileTree, episode_filter, is_chosen_array, zarr_arrays, zarr_metadata
 from egopipe.data.sources.registry import Format
 
@@ -61,7 +62,7 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
         for key, names in zarr_arrays(f"{buffer}meta/", tree.names).items():
             yield from names if key == "episode_ends" else zarr_metadata(names)
         arrays = zarr_arrays(f"{buffer}data/", tree.names)
-        detected = ["timestamp"]
+        detected = ["timestamp", *mark_columns(arrays).values()]
         if settings.state is None:
             detected += [key for key in STATES if key in arrays][:1] or UMI_COLUMNS
         if settings.action is None:

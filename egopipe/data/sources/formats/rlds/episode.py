@@ -43,6 +43,7 @@ class ReadPlan:
     action: Sequence[StepFeature]
     cameras: Mapping[str, StepFeature]
     instructions: Sequence[StepFeature]  # the first that is not empty counts
+    marks: Mapping[str, StepFeature]
     fps: float
     bgr: bool
     records: RecentCache[Record]
@@ -80,9 +81,23 @@ class RldsEpisode:
             state_names=dimension_names(state),
             action_names=dimension_names(action),
             outcome=_outcome(record),
+            marks=self._marks(record),
         )
         texts = self._instructions(record)[:steps]
         return with_frame_tasks(table, texts) if texts else table
+
+    def _marks(self, record: Record) -> dict[str, np.ndarray]:
+        """Returns the steps' marks. A dropped last step often has the reward, so the one before takes it."""
+        marks = {}
+        for mark, feature in self.plan.marks.items():
+            if f"steps/{feature.key}" in record.lists:
+                values = feature.numbers(record, self.where).ravel()
+                if len(values) == self.steps > self.length:
+                    values, last = values[:-1].copy(), values[-1]
+                    if mark != "intervention":
+                        values[-1] += last
+                marks[mark] = values
+        return marks
 
     def cameras(self) -> Mapping[str, Camera]:
         chosen = self.plan.cameras.items()

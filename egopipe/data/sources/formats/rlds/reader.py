@@ -71,7 +71,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     for shard in shards:
         records = RecordFile(tree.file(shard.name), len(shard.numbers))
         episodes += [RldsEpisode(id_, records, place, plan) for place, id_ in enumerate(shard.ids())]
-    used = {*plan.state, *plan.action, *plan.cameras.values(), *plan.instructions}
+    used = {*plan.state, *plan.action, *plan.cameras.values(), *plan.instructions, *plan.marks.values()}
     unused = [each for each in features.values() if each not in used and each.key not in _BOOKKEEPING]
     splits = list(dict.fromkeys(shard.split for shard in shards))
     return Source(
@@ -118,6 +118,7 @@ def _read_plan(
     detected = [key for key in colour if not vocabulary.LABEL_IMAGE.search(key)]
     wanted = detected if settings.cameras is None else settings.cameras
     cameras = choose_keys(wanted, colour, "camera", file, plain_camera_names)
+    marks = vocabulary.mark_columns(key for key in numeric if features[key].width == 1)
     return ReadPlan(
         columns(settings.state, _state_keys(vectors), "state"),
         columns(settings.action, _action_keys(vectors), "action"),
@@ -127,6 +128,7 @@ def _read_plan(
             for key, each in features.items()
             if (each.kind == "text" or each.is_coded_text) and _INSTRUCTION.fullmatch(key)
         ],
+        {mark: features[key] for mark, key in marks.items()},
         fps,
         settings.color_order == "bgr",
         RecentCache(lambda record: record.size),

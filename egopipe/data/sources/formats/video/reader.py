@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import limits
@@ -20,6 +22,7 @@ from egopipe.data.sources.formats.choosing import (
 from egopipe.data.sources.formats.video import VIDEO_SUFFIXES, class_of, files, find_tables, sidecar
 from egopipe.data.sources.formats.video.camera import VideoCamera
 from egopipe.data.sources.formats.video.pairing import Pairing, pair_alone, pair_with_rows
+from egopipe.data.sources.formats.vocabulary import mark_columns
 from egopipe.data.sources.io.video_file import VideoFile, opened
 from egopipe.data.sources.listing import FileTree, stem
 
@@ -91,7 +94,13 @@ def _choose_columns(tables: Sequence[Path], settings: ReadSettings, path: Path) 
 def _columns_of(names: Sequence[str], settings: ReadSettings, file: Path) -> _ColumnChoice:
     state = sidecar.choose_columns(settings.state, "state", names, file)
     action = sidecar.choose_columns(settings.action, "action", names, file)
-    used = {*state, *action, *sidecar.time_columns(names), sidecar.task_column(names)}
+    used = {
+        *state,
+        *action,
+        *sidecar.time_columns(names),
+        sidecar.task_column(names),
+        *mark_columns(names).values(),
+    }
     return _ColumnChoice(state, action, tuple(name for name in names if name not in used))
 
 
@@ -175,7 +184,17 @@ class _Clip:
             texts = texts * length if len(texts) == 1 else texts
             check_same_length({**lengths, name: len(texts)}, self.file)
             table = with_frame_tasks(table, _filled_down(texts))
-        return table, pairing
+        return _with_marks(table, source), pairing
+
+
+def _with_marks(table: Table, source: sidecar.Sidecar) -> Table:
+    """Returns the table with the sidecar's marks. A success that is stated only once is the episode's."""
+    marks = {mark: sidecar.mark_values(source, name) for mark, name in mark_columns(source.names).items()}
+    stated = [value for value in marks.get("success", ()) if not np.isnan(value)]
+    if len(stated) == 1 and stated[0] in (0, 1):
+        del marks["success"]
+        table = replace(table, outcome="succeeded" if stated[0] else "failed")
+    return replace(table, marks=marks)
 
 
 def _filled_down(texts: list[str]) -> list[str]:

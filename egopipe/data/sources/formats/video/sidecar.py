@@ -6,6 +6,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Protocol
@@ -15,7 +16,7 @@ import pyarrow as pa
 
 from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
-from egopipe.base.text import decode
+from egopipe.base.text import decode, truth_of
 from egopipe.base.threads import READING_NPY
 from egopipe.data.sources import limits
 from egopipe.data.sources.formats.choosing import choose
@@ -160,6 +161,29 @@ def _family(name: str, names: Sequence[str]) -> tuple[str, ...]:
     members = [each for each in names if re.fullmatch(rf"{re.escape(name)}([\W_].*|\d+)?", each, re.I | re.S)]
     numbered = all(re.fullmatch(r"[\W_]*\d+\W*", member[len(name) :]) for member in members)
     return tuple(sorted(members, key=natural_key) if numbered else members)
+
+
+def mark_values(table: Sidecar, name: str) -> np.ndarray:
+    """Returns a column of marks, which people also fill with words, or only in part.
+
+    An empty cell is NaN, and one that cannot be read is infinite.
+    """
+
+    def number(cell: str) -> float:
+        if (truth := truth_of(cell)) is not None:
+            return truth
+        try:
+            return float(cell.replace(",", ".") or "nan")
+        except ValueError:
+            return np.inf
+
+    with suppress(InputError):
+        if (values := table.numbers(name)).dtype.kind in "biuf":
+            return values.astype(np.float64).ravel()
+    try:
+        return np.array([number(cell.strip()) for cell in table.texts(name)], np.float64)
+    except InputError:
+        return np.array([np.inf])
 
 
 def time_columns(names: Sequence[str]) -> dict[str, float]:
