@@ -108,8 +108,10 @@ def test_an_attempt_that_nobody_judged_has_not_failed(tmp_path):
 
 
 def test_demonstrations_merged_among_attempts_have_empty_flags(tmp_path):
-    source = recording(tmp_path / "a", intervention=lambda episode, frame: frame > 9 if episode else None)
-    assert [each.is_attempt for each in convert(source).episodes] == [False, True, True]
+    source = recording(
+        tmp_path / "a", intervention=lambda episode, frame: frame > 9 if episode == 2 else None
+    )
+    assert [each.is_attempt for each in convert(source).episodes] == [False, False, True]
 
 
 def test_only_the_marks_of_attempts_change_a_model(tmp_path):

@@ -131,7 +131,7 @@ class Dataset:
         state = choose_vector("state", settings.state, numeric, self._modality, info.features, self._root)
         action = choose_vector("action", settings.action, numeric, self._modality, info.features, self._root)
         task_columns = (*self._modality.task_columns(), "task_index", *TASK_TEXT_COLUMNS)
-        marks = mark_columns(numeric)
+        marks = mark_columns({**info.features, **self._columns})  # the first table may lack them
         wanted = {*BOOKKEEPING, *OUTCOME_COLUMNS, *marks.values(), *task_columns}
         wanted.update(part.column for part in state.parts + action.parts)
         if info.fps is None and settings.fps is None:

@@ -15,7 +15,7 @@ from egopipe.data.sources.formats.lerobot.metadata import RESTORE, EpisodeEntry
 from egopipe.data.sources.formats.lerobot.relocation import CameraVideos
 from egopipe.data.sources.formats.lerobot.tables import DataFiles, EpisodeRows, advances
 from egopipe.data.sources.formats.lerobot.videos import ListedVideoCamera
-from egopipe.data.sources.io import timeline
+from egopipe.data.sources.io import parquet, timeline
 
 TASK_TEXT_COLUMNS = ("task", "language_instruction", "prompt")
 OUTCOME_COLUMNS = ("is_episode_successful", "episode_success")
@@ -91,8 +91,11 @@ class LeRobotEpisode:
         return fps
 
     def _marks(self, rows: EpisodeRows) -> dict[str, np.ndarray]:
-        columns = self.shared.mark_columns.items()
-        marks = {mark: rows.numbers(name) for mark, name in columns if name in rows.file.names}
+        marks = {
+            mark: rows.numbers(name)
+            for mark, name in self.shared.mark_columns.items()
+            if name in rows.file.names and parquet.holds_numbers(rows.file.table[name].type)
+        }
         if self.listing.success is None and "success" in self.listing.model_fields_set:
             # Nobody judged the episode, so columns of zeros do not mean that it failed.
             return {mark: values for mark, values in marks.items() if mark == "intervention" or values.any()}
