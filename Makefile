@@ -1,5 +1,5 @@
 PYTHON ?= python3
-# LeRobot 0.6.1 needs Python 3.12 or later.
+# LeRobot needs Python 3.12 or later.
 PEER_PYTHON ?= 3.12
 BIN := .venv/bin
 INSTALLED := .venv/.installed
@@ -73,7 +73,7 @@ gpu-site:
 
 bench: $(INSTALLED_FULL) .venv-peers/.installed
 	for name in convert formats augment pi05_step serve scale page robot_loop; do $(BIN)/python -m benchmarks.$$name || exit; done
-	for name in loaders clips tokens fed_training normstats lerobot_parity lerobot_step; do .venv-peers/bin/python -m benchmarks.$$name || exit; done
+	for name in loaders clips tokens fed_training normstats lerobot_parity lerobot_step export; do .venv-peers/bin/python -m benchmarks.$$name || exit; done
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -101,7 +101,7 @@ define lerobot_environment
 endef
 
 .venv-lerobot/.installed: $(INSTALLED_FULL) lerobot_plugin/pyproject.toml
-	$(call lerobot_environment,"lerobot[pusht]==0.6.1" "lerobot[training]" hypothesis pytest pytest-xdist)
+	$(call lerobot_environment,"lerobot[pusht]==0.7.1" "lerobot[training]" hypothesis pytest pytest-xdist)
 
 .venv-peers/.installed: $(INSTALLED_FULL) benchmarks/peers.txt
 	$(call lerobot_environment,--requirement benchmarks/peers.txt)

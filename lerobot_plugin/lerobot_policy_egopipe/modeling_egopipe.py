@@ -15,9 +15,7 @@ from torch import Tensor
 
 from egopipe.base.errors import EgopipeError, InputError, suggest
 from egopipe.config.rollout import CHUNKINGS, chunking_fault
-from egopipe.layout import MODEL
 from egopipe.policy.inference import policy_of
-from egopipe.policy.model_file import open_model
 from egopipe.policy.motion import motion_metadata
 from egopipe.policy.safety import FrozenCameraDetector
 from egopipe_client import ClientError
@@ -39,17 +37,16 @@ class EgopipePolicy(PreTrainedPolicy):
     config_class = EgopipeConfig
     name = "egopipe"
 
-    def __init__(self, config: EgopipeConfig, source: str | Path | None = None, **_: Any) -> None:
+    def __init__(self, config: EgopipeConfig, **_: Any) -> None:
         super().__init__(config)
-        if not (source := config.model or source):
-            raise InputError("Name the model, with --policy.path=FOLDER or --policy.model=FILE.")
-        self._trained = open_model(source, dataset=config.dataset, ema=None if config.ema else False)
+        self._trained = config.trained()
         self._policy = policy_of(self._trained, config.device, config.seed)
         self._joints: JointOrder | None = None
         self._limiter: ActionLimiter | None = None
         self._stop = Event()
         self._warned: set[str] = set()
         self._execute = config.n_action_steps or max(1, self._policy.robot.actions.horizon // 2)
+        config.n_action_steps, config.n_obs_steps = self._execute, len(self._policy.history)
         self._check_settings()
         self.reset()
         introduce_robots()
@@ -59,12 +56,10 @@ class EgopipePolicy(PreTrainedPolicy):
         cls, pretrained_name_or_path: Any, *, config: Any = None, revision: str | None = None, **_: Any
     ) -> Self:
         """Load the model in an exported folder or a hub repository, or else the one that `config` names."""
-        if pretrained_name_or_path is None:
-            return cls(config)
-        config = config or PreTrainedConfig.from_pretrained(pretrained_name_or_path, revision=revision)
-        if Path(pretrained_name_or_path).is_dir():
-            return cls(config, Path(pretrained_name_or_path, MODEL))
-        return cls(config, f"hf://{pretrained_name_or_path}{f'@{revision}' if revision else ''}")
+        if pretrained_name_or_path is not None:
+            config = config or PreTrainedConfig.from_pretrained(pretrained_name_or_path, revision=revision)
+            config.pretrained_path, config.pretrained_revision = Path(pretrained_name_or_path), revision
+        return cls(config)
 
     def to(self, device: Any, *_: Any, **__: Any) -> Self:
         if torch.device(device).type != self._policy.device.type or torch.device(device).index:
@@ -128,6 +123,13 @@ class EgopipePolicy(PreTrainedPolicy):
         """
         return len(self._policy.history) == 1
 
+    def validate_chunk_input_features(self, features: Any) -> NoReturn:
+        """Refuse LeRobot's policy server, its only caller, which would skip `meet_robot` and `limit`."""
+        raise InputError(
+            "LeRobot's remote inference would neither match the robot's joints nor limit its steps. Use "
+            "`egopipe serve` and its client."
+        )
+
     def select_action(self, batch: Mapping[str, Any], **_: Any) -> Tensor:
         """Return this tick's action, and predict a new chunk once `n_action_steps` have been played."""
         self._window.append(batch)
@@ -182,10 +184,9 @@ class EgopipePolicy(PreTrainedPolicy):
         chunking = self.config.chunking or ("trained" if policy.max_delay else "plain")
         if left_over is None or chunking == "plain":
             return {}
-        rows = left_over.cpu().numpy()
-        rows = rows[: np.flatnonzero(rows.any(axis=1)).max(initial=-1) + 1]  # LeRobot pads it with zeros
-        if not len(rows):
-            return {}
+        rows = left_over.cpu().numpy()[: policy.robot.actions.horizon]
+        while len(rows) > max(1, delay) and (rows[-1] == rows[-2]).all():  # LeRobot pads with the last action
+            rows = rows[:-1]
         most = policy.max_delay if chunking == "trained" else policy.robot.actions.horizon - 1
         previous = rows[:, np.argsort(self._joints.actions)] if self._joints else rows
         return {"previous": previous, "delay": min(delay, len(rows), most or 0), "chunking": chunking}

@@ -4,12 +4,14 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
+from importlib.metadata import version
 from typing import Any, Self
 
 from egopipe.base.errors import InputError
 from egopipe.policy.robot import Robot
 
 _ROLLOUT = "lerobot.rollout.context"
+_TESTED_LEROBOT = "0.7"
 
 
 @dataclass(frozen=True)
@@ -86,8 +88,14 @@ def introduce_robots() -> None:
     """Patch `lerobot-rollout` to call the policy's `meet_robot` before any action.
 
     LeRobot gives a policy only bare vectors. The joints' names pass through the function that creates its
-    inference engine, so that function is wrapped.
+    inference engine, so that function is wrapped. Another release could move it, and the robot would then
+    run unchecked, so such a release is refused.
     """
+    if not (installed := version("lerobot")).startswith(f"{_TESTED_LEROBOT}."):
+        raise InputError(
+            f"This plug-in can check a robot's joints only in LeRobot {_TESTED_LEROBOT}, and {installed} is "
+            f"installed. Upgrade egopipe and the plug-in, or install 'lerobot=={_TESTED_LEROBOT}.*'."
+        )
     rollout: Any = sys.modules.get(_ROLLOUT)
     if rollout is not None and not isinstance(rollout.create_inference_engine, partial):
         rollout.create_inference_engine = partial(

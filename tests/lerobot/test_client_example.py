@@ -17,7 +17,7 @@ MOTORS = ["shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_ro
 def test_the_example_drives_an_so101_whose_bus_and_camera_are_stand_ins(tmp_path):
     from lerobot.robots.so_follower import SO101Follower, SO101FollowerConfig
 
-    with patch("lerobot.robots.so_follower.so_follower.FeetechMotorsBus"):
+    with patch("lerobot.robots.so_follower.so_follower.SerialMotorsBus"):
         arm = SO101Follower(SO101FollowerConfig(port="unused", calibration_dir=tmp_path))
     arm.bus.motors = dict.fromkeys(MOTORS)
     arm.bus.sync_read.return_value = {motor: float(number) for number, motor in enumerate(MOTORS)}

@@ -11,6 +11,8 @@ from sentencepiece import SentencePieceProcessor
 
 from egopipe import load_policy
 from egopipe.models.pi05.sizes import SIZES
+from egopipe.models.pi05.weights import load_weights
+from egopipe.policy.model_file import read_model_file
 from tests.support.exports import export_file, published_model_writer
 from tests.support.files import ROOT
 from tests.support.models import make_robot, random_noise, random_observation, write_model
@@ -32,7 +34,9 @@ ROBOTS = {
 def published(tmp_path, monkeypatch):
     """Both sides take the tiny size for the published one."""
     shrink_lerobot(monkeypatch)
-    stand_in = SimpleNamespace(from_pretrained={"google/paligemma-3b-pt-224": tokenize}.__getitem__)
+    stand_in = SimpleNamespace(
+        from_pretrained=lambda name, **_: {"google/paligemma-3b-pt-224": tokenize}[name]
+    )
     monkeypatch.setattr("lerobot.processor.tokenizer_processor.AutoTokenizer", stand_in)
     return published_model_writer(tmp_path, monkeypatch)
 
@@ -141,6 +145,38 @@ def test_select_action_adds_relative_actions_to_the_state_that_they_were_planned
         observation = random_observation(robot, tick)
         played = after(theirs.select_action(before(in_lerobots_keys(observation))))[0]
         np.testing.assert_allclose(played, ours.infer(observation, noise)["actions"][0], atol=1e-4)
+
+
+def test_a_policy_that_lerobot_saved_loads_as_starting_weights(published, tmp_path):
+    from lerobot.policies.pi05 import PI05Policy
+
+    file = published(make_robot(actions=DELTAS))
+    PI05Policy.from_pretrained(export_file(file, "lerobot")).save_pretrained(tmp_path / "saved")
+    model = read_model_file(file).model()
+    expected = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    for parameter in model.parameters():
+        parameter.data.zero_()
+    load_weights(model.settings.model_copy(update={"weights": str(tmp_path / "saved")}), model)
+    torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+
+
+def test_lerobots_trained_chunking_continues_a_chunk_as_egopipe_does(published):
+    from lerobot.policies.factory import make_pre_post_processors
+    from lerobot.policies.pi05 import PI05Policy
+    from lerobot.policies.rtc.configuration_rtc import RTCConfig
+
+    robot = make_robot(actions={"horizon": 6})
+    folder = export_file(file := published(robot, max_delay=2), "lerobot")
+    ours, theirs = load_policy(file, device="cpu"), PI05Policy.from_pretrained(folder)
+    theirs.config.rtc_config = RTCConfig(mode="trained", execution_horizon=4)
+    theirs.init_rtc_processor()
+    before, after = make_pre_post_processors(theirs.config, folder)
+    observation, noise = random_observation(robot), random_noise(ours.noise_shape)
+    batch, given = before(in_lerobots_keys(observation)), {"noise": torch.from_numpy(noise)[None]}
+    left = theirs.predict_action_chunk(batch, **given)[:, 2:]
+    found = theirs.predict_action_chunk(batch, inference_delay=2, prev_chunk_left_over=left[0], **given)
+    expected = ours.infer(observation, noise, previous=after(left)[0].numpy(), delay=2, chunking="trained")
+    np.testing.assert_allclose(after(found)[0], expected["actions"], atol=1e-4)
 
 
 def test_stock_lerobot_refuses_a_nonstandard_export_and_does_not_run_random_weights(tmp_path):

@@ -74,11 +74,11 @@ def test_a_cropped_model_takes_the_arms_whole_frames(tool, tmp_path):
     assert_played_as_egopipe_would(file, execute=2)
 
 
-def test_a_model_file_needs_no_export_and_keeps_its_history_and_its_cameras_recorded_names(tool, tmp_path):
+def test_a_model_keeps_its_history_and_its_cameras_recorded_names(tool, tmp_path):
     bare = [joint.removesuffix(".pos") for joint in JOINTS]
     robot = so101(state_names=None, action_names=bare, history=(-1, 0), intake={"names": {"front": "top"}})
     file = write_toy_model(tmp_path / "model.ckpt", robot, frames=2)
-    policy = ["--policy.type=egopipe", f"--policy.model={file}", f"--policy.state_names={json.dumps(JOINTS)}"]
+    policy = [exported(file), f"--policy.state_names={json.dumps(JOINTS)}"]
     drive(tool, *policy, "--policy.n_action_steps=3", "--robot.camera=front")
     assert_played_as_egopipe_would(file, execute=3, top="front")
 
@@ -144,10 +144,33 @@ def test_the_background_engine_plays_whole_chunks_in_the_robots_order(tool, tmp_
     assert played == chunk[late : late + 6]
 
 
+def test_the_background_engine_takes_a_trained_delay_from_the_export(tool, tmp_path):
+    file = write_model(tmp_path / "model.ckpt", [so101(actions={"horizon": 80})], name="hpt", max_delay=30)
+    chunking = ["--inference.rtc.mode=trained", "--inference.rtc.execution_horizon=30"]
+    drive(tool, exported(file), "--inference.type=rtc", *chunking)
+    chunk = load_policy(file, device="cpu").infer(as_observation(TICKS[0][0]))["actions"].tolist()
+    assert [TICKS[0][1][joint] for joint in JOINTS] in chunk
+
+
+def test_the_background_engine_refuses_a_model_with_a_history(tool, tmp_path):
+    file = write_toy_model(tmp_path / "model.ckpt", so101(history=(-1, 0)), frames=2)
+    with pytest.raises(ValueError, match=r"inference\.type=sync"):
+        drive(tool, exported(file), "--inference.type=rtc")
+
+
+def test_nothing_moves_under_a_later_lerobot_whose_hooks_are_unknown(tool, tmp_path):
+    TICKS.clear()
+    policy = exported(write_toy_model(tmp_path / "model.ckpt", so101()))
+    later = patch("lerobot_policy_egopipe.wiring.version", lambda _: "0.70.0")
+    with later, pytest.raises(InputError, match=r"0\.70\.0 is installed"):
+        drive(tool, policy)
+    assert TICKS == []
+
+
 def test_a_warning_ends_the_background_engines_rollout(tool, tmp_path, capfd):
     file = write_toy_model(tmp_path / "model.ckpt", so101(actions={"horizon": 200}))
     verdicts = chain([[], ["A passing fault."]], repeat([]))
-    with patch("egopipe.policy.safety.Guard.warnings", lambda *_: next(verdicts)):
+    with patch("egopipe.policy.safety.Guard.warnings", lambda *_: next(verdicts)), pytest.raises(SystemExit):
         drive(
             tool,
             exported(file),
@@ -174,7 +197,7 @@ def test_a_chunk_continues_from_what_lerobot_has_left_of_the_last(tmp_path):
         for name, each in images.items()
     }
     left = np.random.default_rng(0).random((3, 6), np.float32)
-    padded = torch.from_numpy(np.pad(left[:, order], ((0, 7), (0, 0))))
+    padded = torch.from_numpy(np.pad(left[:, order], ((0, 7), (0, 0)), "edge"))
     with torch.inference_mode():
         (found,) = policy.predict_action_chunk(
             batch | {"observation.state": torch.from_numpy(state)[None]}, 2, padded
@@ -185,27 +208,32 @@ def test_a_chunk_continues_from_what_lerobot_has_left_of_the_last(tmp_path):
     np.testing.assert_array_equal(found, expected["actions"][:, order])
 
 
-def test_stretched_chunks_are_refused(tool, tmp_path):
+def test_stretched_chunks_are_refused(tmp_path):
     robot = make_robot(actions={"convention": "egocentric", "horizon": 6}, state_dim=21, action_dim=14)
     file = write_toy_model(tmp_path / "model.ckpt", robot)
     arguments = ["export", f"--checkpoint={file}", "--format=lerobot-plugin", "--out=out"]
     assert "one action in each tick" in Project(tmp_path).say(*arguments, status=2)
+    from lerobot.policies.factory import get_policy_class
+
+    from lerobot_policy_egopipe import EgopipeConfig
+
     with pytest.raises(InputError, match="one action in each tick"):
-        drive(tool, "--policy.type=egopipe", f"--policy.model={file}")
+        get_policy_class("egopipe")(EgopipeConfig(model=str(file), device="cpu"))
 
 
-def test_eval_scores_push_t_as_a_plain_loop_does(tool, tmp_path):
+@pytest.mark.parametrize("is_exported", [True, False])
+def test_eval_scores_push_t_as_a_plain_loop_does(tool, tmp_path, is_exported):
     import gym_pusht  # noqa: F401
+    from lerobot.sim.local_vector_env import LocalVectorEnv
 
     robot = toy_robot(cameras={"image": (96, 96)}, actions={"horizon": 6, "delta": "0-1"}, recorded={})
     file = write_toy_model(tmp_path / "model.ckpt", robot, temperature=0)
     environment = ["--env.type=pusht", "--env.episode_length=7", "--eval.use_async_envs=false"]
     episodes = ["--eval.n_episodes=2", "--eval.batch_size=2", "--seed=5", f"--output_dir={tmp_path / 'eval'}"]
-    played, step = [], gymnasium.vector.SyncVectorEnv.step
-    with patch.object(
-        gymnasium.vector.SyncVectorEnv, "step", lambda env, each: played.append(each) or step(env, each)
-    ):
-        tool("lerobot-eval", exported(file), *environment, *episodes)
+    played, step = [], LocalVectorEnv.step
+    with patch.object(LocalVectorEnv, "step", lambda env, each: played.append(each) or step(env, each)):
+        policy = [exported(file)] if is_exported else ["--policy.type=egopipe", f"--policy.model={file}"]
+        tool("lerobot-eval", *policy, *environment, *episodes)
 
     scores = []
     for row, seed in enumerate((5, 6)):
@@ -245,7 +273,7 @@ def test_the_documented_commands_lead_from_recordings_to_an_so101_that_moves(
             camera.read_latest.return_value = images[name].repeat(10, 0).repeat(10, 1)
         return made
 
-    monkeypatch.setattr("lerobot.robots.so_follower.so_follower.FeetechMotorsBus", lambda **_: bus)
+    monkeypatch.setattr("lerobot.robots.so_follower.so_follower.SerialMotorsBus", lambda **_: bus)
     monkeypatch.setattr("lerobot.robots.so_follower.so_follower.make_cameras_from_configs", cameras)
     project, moves = Project(tmp_path), []
     for program, *arguments in commands:

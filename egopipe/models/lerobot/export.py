@@ -22,6 +22,9 @@ from egopipe.models.lerobot.model import IMAGENET, IMAGES, LeRobotModel
 if TYPE_CHECKING:
     from egopipe.policy.robot import Robot
 
+# These keep their defaults. Without them, LeRobot 0.6 loads the export too.
+_SINCE_0_7 = ("dtype", "optimizer_fused", "trust_remote_code")
+
 
 @dataclass(frozen=True)
 class StockExport:
@@ -67,6 +70,8 @@ class StockExport:
         config["normalization_mapping"] |= dict.fromkeys(
             ("STATE", "ACTION"), LEROBOT_MODES[self.robot.normalization]
         )
+        for key in _SINCE_0_7:
+            config.pop(key, None)
         return config | {"device": None}  # so that LeRobot chooses one
 
     def _steps_before(self, config: dict[str, Any]) -> Steps:

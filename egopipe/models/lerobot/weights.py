@@ -87,7 +87,7 @@ def _pretrained(settings: LeRobotSettings, source: str) -> dict[str, Any]:
         )
     if unknown := sorted(config.keys() - kind.names() - REPLACED.keys()):
         raise InputError(
-            f"{file} has the settings {', '.join(unknown)}, which {settings.label} lacks in LeRobot 0.6.1. "
+            f"{file} has the settings {', '.join(unknown)}, which {settings.label} lacks in LeRobot 0.7. "
             "Remove them from a copy, if they do not change the network."
         )
     for key in ("use_peft", "adapt_to_pi_aloha"):
@@ -228,10 +228,11 @@ def _load_strictly(module: nn.Module, tensors: Mapping[str, Tensor], source: str
 
 
 @contextmanager
-def _reading_vlm(name: str) -> Iterator[str]:
-    """Yield the name to pass to transformers, and turn its errors into an `InputError`."""
+def _reading_vlm(name: str) -> Iterator[tuple[str, str]]:
+    """Yield the name and the revision to pass to transformers, and turn its errors into an `InputError`."""
+    folder, (repository, _, revision) = Path(name).expanduser(), name.partition("@")
     try:
-        yield str(Path(name).expanduser()) if Path(name).expanduser().exists() else name
+        yield (str(folder), "main") if folder.exists() else (repository, revision or "main")
     except InputError:
         raise
     except (OSError, ValueError, SafetensorError) as error:
@@ -246,10 +247,13 @@ def _vlm_files(settings: Mapping[str, Any], prompts: Sequence[str]) -> dict[str,
 
     from egopipe.models.lerobot.smolvla import VLM_ASSETS, SmolVla, as_a_line
 
-    with tempfile.TemporaryDirectory() as folder, _reading_vlm(settings["vlm_model_name"]) as name:
-        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        _reading_vlm(settings["vlm_model_name"]) as (name, revision),
+    ):
+        processor = AutoProcessor.from_pretrained(name, revision=revision, trust_remote_code=False)
         processor.save_pretrained(folder)
-        SmolVLMConfig.from_pretrained(name).save_pretrained(folder)
+        SmolVLMConfig.from_pretrained(name, revision=revision).save_pretrained(folder)
         files = {VLM_ASSETS + file.name: file.read_bytes() for file in sorted(Path(folder).iterdir())}
     most = settings.get("tokenizer_max_length", SmolVla.POLICY.config_class.tokenizer_max_length)
     lengths = {prompt: len(processor.tokenizer(as_a_line(prompt))["input_ids"]) for prompt in prompts}
@@ -264,9 +268,9 @@ def _vlm_files(settings: Mapping[str, Any], prompts: Sequence[str]) -> dict[str,
 def _vlm_tensors(source: str) -> dict[str, Tensor]:
     from transformers import AutoModelForImageTextToText
 
-    with _reading_vlm(source) as name:
+    with _reading_vlm(source) as (name, revision):
         loaded: Any = AutoModelForImageTextToText.from_pretrained(
-            name, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            name, revision=revision, use_safetensors=True, trust_remote_code=False, output_loading_info=True
         )
     vlm, report = loaded
     return {key: tensor for key, tensor in vlm.state_dict().items() if key not in report["missing_keys"]}

@@ -1,5 +1,6 @@
 """Reads pi0.5's tokenizer and starting weights."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -28,6 +29,7 @@ PUBLIC_TOKENIZER = PublicCopy(
 )
 _WEIGHT_FILES = ("model.safetensors", "pretrained_model/model.safetensors")
 _TOKENIZER_FILES = ("tokenizer.model", "paligemma_tokenizer.model")
+_FLAT_VISION = re.compile(r"\.vision_tower\.(?!vision_model\.)")
 _FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _LARGEST_TOKENIZER = 100_000_000  # PaliGemma's has 4 MB
 
@@ -120,6 +122,8 @@ def _stored_names(stored: Shapes) -> dict[str, str]:
     """Map each published name to the name that this file uses for it."""
     saved_by_lerobot = all(name.startswith("model.") for name in stored)
     names = {name.removeprefix("model.") if saved_by_lerobot else name: name for name in stored}
+    # LeRobot 0.7 saves the vision tower without the level `vision_model`, as transformers does from 5.6 on.
+    names = {_FLAT_VISION.sub(r"\g<0>vision_model.", name): own for name, own in names.items()}
     # Where a file has both copies of the table, LeRobot trained this one and left the other as it was.
     if TABLE_AS_EMBEDDING in names:
         names[TABLE_AS_HEAD] = names.pop(TABLE_AS_EMBEDDING)

@@ -46,12 +46,17 @@ class LeRobotExport(ExportedModel):
         write_json(folder / "config.json", config)
         write_processors(folder, _steps_before(self, config), _steps_after(config), statistics)
 
-        if not self.robot.actions.delta:
-            return []
-        return [
-            "Its actions are relative, so select_action predicts a chunk for every tick. To be faster, "
-            "postprocess whole chunks (predict_action_chunk, or --inference.type=rtc)."
-        ]
+        notes = []
+        if self.robot.actions.delta:
+            notes.append(
+                "Its actions are relative, so select_action predicts a chunk for every tick. To be faster, "
+                "postprocess whole chunks (predict_action_chunk, or --inference.type=rtc)."
+            )
+        if self.model.max_delay:
+            notes.append(
+                "It has a max_delay, so it needs LeRobot 0.7, and takes --inference.rtc.mode=trained."
+            )
+        return notes
 
 
 def _frame_sizes(exported: ExportedModel) -> set[tuple[int, int]]:
@@ -70,6 +75,8 @@ def _config(exported: ExportedModel) -> dict[str, Any]:
         f"observation.images.{camera}": {"type": "VISUAL", "shape": [3, *robot.cameras[camera]]}
         for camera in exported.slots.values()
     }
+    # LeRobot 0.6 refuses this key, so it is written only where it matters.
+    delay = {"rtc_training_max_delay": model.max_delay} if model.max_delay else {}
     return {
         "type": "pi05",
         "paligemma_variant": "gemma_2b" if is_base else small,
@@ -91,6 +98,7 @@ def _config(exported: ExportedModel) -> dict[str, Any]:
         "action_feature_names": names,
         "relative_exclude_joints": absolute,
         "push_to_hub": False,
+        **delay,
     }
 
 
