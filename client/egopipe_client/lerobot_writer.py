@@ -13,7 +13,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from fractions import Fraction
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +20,12 @@ import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from av.video.frame import PictureType
 from filelock import FileLock, Timeout
 
 CAMERA = "observation.images."
 ABOUT = "meta/egopipe.json"  # not in info.json, where LeRobot warns of any key that it does not know
-_WORK = ".lerobot-writer"
+WORK = ".lerobot-writer"
 _INFO, _STATS, _TASKS = "meta/info.json", "meta/stats.json", "meta/tasks.parquet"
 _EPISODES = "meta/episodes/chunk-000/file-000.parquet"
 _DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
@@ -33,7 +33,7 @@ _VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 _FILES_IN_A_CHUNK, _DATA_MB, _VIDEO_MB = 1000, 100, 200
 _QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
 # A video's statistics come from every so many frames, thinned to about this side.
-_FRAMES_BETWEEN_SAMPLES, _SAMPLED_SIDE, _MOST_SAMPLED_KEYFRAMES = 16, 48, 200
+_FRAMES_BETWEEN_SAMPLES, _SAMPLED_SIDE = 16, 48
 # LeRobot reads the tasks with pandas, and expects their texts as the index.
 _TASKS_AS_INDEX = {
     "index_columns": ["task"],
@@ -87,20 +87,21 @@ class VideoEncoder:
     """Encode one camera's frames into a file."""
 
     def __init__(self, path: Path, height: int, width: int, fps: float, encoding: Encoding) -> None:
-        self._path, self._frames, self._pixels = path, 0, _Pixels()
+        self._path, self._frames, self._pixels = path, 0, Pixels()
         self._file = av.open(str(path), "w")
         self._file.metadata["comment"] = encoding.comment
-        rate = Fraction(fps).limit_denominator(1001)
-        self._stream: Any = self._file.add_stream(encoding.codec, rate, dict(encoding.options))
+        self._tick = 1 / Fraction(fps).limit_denominator(1001)
+        self._stream: Any = self._file.add_stream(encoding.codec, 1 / self._tick, dict(encoding.options))
         self._stream.height, self._stream.width, self._stream.pix_fmt = height, width, encoding.pix_fmt
 
-    def add(self, rgb: np.ndarray) -> None:
-        """Append a uint8 frame (H, W, 3)."""
-        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24")
-        frame.pts = self._frames
+    def add(self, frame: np.ndarray | av.VideoFrame) -> None:
+        """Append a frame: uint8 RGB (H, W, 3), or a decoded one."""
+        self._pixels.see(frame)
+        if isinstance(frame, np.ndarray):
+            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")
+        # A decoded frame still has the clock and the keyframes of its own file.
+        frame.pts, frame.time_base, frame.pict_type = self._frames, self._tick, PictureType.NONE
         self._file.mux(self._stream.encode(frame))
-        if self._frames % _FRAMES_BETWEEN_SAMPLES == 0:
-            self._pixels.add(rgb)
         self._frames += 1
 
     def close(self) -> Video:
@@ -108,16 +109,21 @@ class VideoEncoder:
         stream, self._stream = self._stream, None
         with self._file:
             self._file.mux(stream.encode())
-            return _video(self._path, stream.codec_context, self._pixels)
+            codec = stream.codec_context.codec.canonical_name
+            return Video(self._path, stream.height, stream.width, codec, stream.pix_fmt, self._pixels.stats())
 
 
-class _Pixels:
-    """Count how often each level occurs in each channel of some frames."""
+class Pixels:
+    """Count how often each level occurs in each channel of every so many frames."""
 
     def __init__(self) -> None:
-        self._counts, self._frames = np.zeros((3, 256)), 0
+        self._counts, self._frames, self._seen = np.zeros((3, 256)), 0, 0
 
-    def add(self, rgb: np.ndarray) -> None:
+    def see(self, frame: np.ndarray | av.VideoFrame) -> None:
+        self._seen += 1
+        if (self._seen - 1) % _FRAMES_BETWEEN_SAMPLES:
+            return
+        rgb = frame if isinstance(frame, np.ndarray) else frame.to_ndarray(format="rgb24")
         stride = max(1, max(rgb.shape[:2]) // _SAMPLED_SIDE)
         for channel, counts in enumerate(self._counts):
             counts += np.bincount(rgb[::stride, ::stride, channel].ravel(), minlength=256)
@@ -137,12 +143,6 @@ class _Pixels:
         }
 
 
-def _video(path: Path, context: Any, pixels: _Pixels) -> Video:
-    return Video(
-        path, context.height, context.width, context.codec.canonical_name, context.pix_fmt, pixels.stats()
-    )
-
-
 def is_writable(root: Path) -> bool:
     """Return whether a folder is missing or empty, or holds only a dataset that this module wrote."""
     if not root.exists():
@@ -151,7 +151,7 @@ def is_writable(root: Path) -> bool:
     if (root / _INFO).exists():
         others = [path for path in root.glob("meta/episodes/*/*.parquet") if path != root / _EPISODES]
         return (root / ABOUT).exists() and not others
-    return _WORK in names or all(name.startswith(".") for name in names)
+    return WORK in names or all(name.startswith(".") for name in names)
 
 
 def has_episodes(root: Path) -> bool:
@@ -189,13 +189,13 @@ class DatasetWriter:
         self._names, self._about, self._robot_type, self._error = names or {}, about or {}, robot_type, error
         try:
             self._info()
-            (root / _WORK).mkdir(parents=True, exist_ok=True)
-            self._lock = FileLock(root / _WORK / "lock")
+            (root / WORK).mkdir(parents=True, exist_ok=True)
+            self._lock = FileLock(root / WORK / "lock")
             with self._lock:
-                for lock in root.glob(f"{_WORK}/partial-*/lock"):
+                for lock in root.glob(f"{WORK}/partial-*/lock"):
                     with suppress(Timeout), FileLock(lock, timeout=0):
                         shutil.rmtree(lock.parent, ignore_errors=True)
-                self._scratch = Path(tempfile.mkdtemp(prefix="partial-", dir=root / _WORK))
+                self._scratch = Path(tempfile.mkdtemp(prefix="partial-", dir=root / WORK))
                 self._alive = FileLock(self._scratch / "lock", thread_local=False)
                 self._alive.acquire()
         except OSError as cause:
@@ -214,17 +214,7 @@ class DatasetWriter:
             shutil.rmtree(self._scratch, ignore_errors=True)
 
     def encoder(self, height: int, width: int, encoding: Encoding) -> VideoEncoder:
-        return VideoEncoder(self._new_file(".mp4"), height, width, self._fps, encoding)
-
-    def copy_video(self, path: Path) -> Video:
-        """Copy an MP4 file that has a frame for each row, at the dataset's rate."""
-        copy, pixels = Path(shutil.copyfile(path, self._new_file(".mp4"))), _Pixels()
-        with av.open(str(copy)) as file:
-            stream = file.streams.video[0]
-            stream.codec_context.skip_frame = "NONKEY"
-            for frame in islice(file.decode(stream), _MOST_SAMPLED_KEYFRAMES):
-                pixels.add(frame.to_ndarray(format="rgb24"))
-            return _video(copy, stream.codec_context, pixels)
+        return VideoEncoder(self.new_file(".mp4"), height, width, self._fps, encoding)
 
     def check(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """Refuse to go on if the folder's episodes lack one of these features, or have other cameras."""
@@ -396,25 +386,26 @@ class DatasetWriter:
     def _set_aside_unlisted(self, rows: Sequence[Mapping[str, Any]], places: Sequence[str]) -> None:
         """Hide the files of an `add` that was cut short, which LeRobot would read and new ones replace."""
         listed = {_file_name(row, place) for row in rows for place in places}
-        aside = self.root / _WORK / f"unlisted-{uuid.uuid4().hex[:8]}"
+        aside = self.root / WORK / f"unlisted-{uuid.uuid4().hex[:8]}"
         for pattern in "data/chunk-*/file-*.parquet", "videos/*/chunk-*/file-*.mp4":
             for path in sorted(self.root.glob(pattern)):
                 if (name := path.relative_to(self.root).as_posix()) not in listed:
                     (aside / name).parent.mkdir(parents=True, exist_ok=True)
                     path.rename(aside / name)
 
-    def _new_file(self, suffix: str) -> Path:
+    def new_file(self, suffix: str) -> Path:
+        """Return a path for a file that `add` may move into place."""
         return self._scratch / f"{uuid.uuid4().hex}{suffix}"
 
     def _json(self, value: Any) -> Path:
-        with (path := self._new_file(".json")).open("w") as file:
+        with (path := self.new_file(".json")).open("w") as file:
             json.dump(value, file, indent=2)
             _flush(file)
         return path
 
     def _parquet(self, tables: Sequence[pa.Table]) -> Path:
         """Write each table as a row group."""
-        with (path := self._new_file(".parquet")).open("wb") as file:
+        with (path := self.new_file(".parquet")).open("wb") as file:
             with pq.ParquetWriter(file, tables[0].schema) as writer:
                 for table in tables:
                     writer.write_table(table)
@@ -459,11 +450,10 @@ def _arrow(rows: np.ndarray) -> pa.Array:
     return array
 
 
-def _column_stats(rows: np.ndarray, quantiles: bool = False) -> _Stats:
+def _column_stats(rows: np.ndarray) -> _Stats:
     rows = (rows[:, None] if rows.ndim == 1 else rows).astype(np.float64)
     found = {"min": rows.min(axis=0), "max": rows.max(axis=0), "mean": rows.mean(axis=0), "std": rows.std(0)}
-    if quantiles:
-        found |= dict(zip(_QUANTILES, np.quantile(rows, list(_QUANTILES.values()), axis=0), strict=True))
+    found |= dict(zip(_QUANTILES, np.quantile(rows, list(_QUANTILES.values()), axis=0), strict=True))
     return {name: each.tolist() for name, each in found.items()} | {"count": [len(rows)]}
 
 
@@ -476,7 +466,7 @@ def _dataset_stats(
         if feature["dtype"] != "video":
             values = pa.concat_arrays([part for table in tables for part in _numbers(table[key])])
             columns = values.to_numpy(zero_copy_only=False).reshape(-1, *feature["shape"])
-            stats[key] = _column_stats(columns, quantiles=True)
+            stats[key] = _column_stats(columns)
             continue
         least, most, means, stds, counts = (
             np.array([row[f"stats/{key}/{name}"] for row in rows])

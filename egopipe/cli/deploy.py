@@ -11,12 +11,13 @@ from egopipe.base.errors import InputError
 from egopipe.stages.options import (
     Checkpoint,
     Ema,
-    OtherDataset,
     Robot,
+    Source,
     StageOptions,
     Threads,
     TrainedRun,
 )
+from egopipe.stages.table import open_dag
 
 
 class ExportTarget(StrEnum):
@@ -90,17 +91,31 @@ def export(
             "--nonstandard", help="Allow a size or tokenizer that stock openpi and LeRobot cannot load."
         ),
     ] = False,
-    dataset: OtherDataset = None,
+    dataset: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="The dataset to export. With --run: use it in place of the run's."),
+    ] = None,
+    source: Source = None,
     public: Annotated[
         bool, typer.Option("--public", help="Upload to a repository that anyone may read.")
     ] = False,
 ) -> None:
-    """Write a model with its card, to a folder or the hub, for egopipe, openpi or LeRobot."""
+    """Write a model for egopipe, openpi or LeRobot, or a dataset for LeRobot, to a folder or the hub."""
     from egopipe.commands.export import run as exporting
     from egopipe.stages.train.step import warn_of_a_new_training
 
     if out is None:
         raise InputError("Say where the export goes, with --out DIR or --out hf://owner/name.")
+    if dataset is not None and run is None and checkpoint is None:
+        if target != ExportTarget.lerobot or robot or ema is not None or nonstandard:
+            raise InputError(
+                "A dataset is exported with --format lerobot, and without --robot, --ema or --nonstandard. "
+                "For a model, add --run NAME."
+            )
+        _export_dataset(options, dataset, source, out, public)
+        return
+    if source is not None:
+        raise InputError("--source applies to a dataset's export: --dataset NAME without a model.")
     request = exporting.Request(target.value, out.expanduser(), robot, ema, nonstandard, public)
     if run is not None and checkpoint is None:
         with options.open_dag(options.load_for_run(run, dataset)) as dag:
@@ -108,7 +123,7 @@ def export(
                 warn_of_a_new_training(dag, run, "To export the model as it is, leave out --dataset.")
             exporting.export_run(dag, run, replace(request, out=options.path(out)))
     elif checkpoint is None or run is not None:
-        raise InputError("Name the model with either --run NAME or --checkpoint FILE.")
+        raise InputError("Name the model with either --run NAME or --checkpoint FILE, or else a --dataset.")
     elif dataset or options.config or options.assignments or options.results:
         raise InputError(
             "--dataset, --config, --set and --results apply to --run, and a checkpoint is exported as it is. "
@@ -116,6 +131,13 @@ def export(
         )
     else:
         exporting.export_file(checkpoint, request)
+
+
+def _export_dataset(options: StageOptions, dataset: str, source: str | None, out: Path, public: bool) -> None:
+    from egopipe.commands.export.dataset import export_dataset
+
+    with open_dag(options.load({("datasets", dataset, "source"): source}), options.threads) as dag:
+        export_dataset(dag, dataset, options.path(out), public)
 
 
 def doctor(

@@ -1,4 +1,7 @@
-"""A server on loopback that answers as the Hugging Face Hub does, for the dataset `lab/demo` and models."""
+"""A server on loopback that answers as the Hugging Face Hub does, for the dataset `lab/demo` and uploads.
+
+`models` also holds the uploaded datasets, as `datasets/owner/name`.
+"""
 
 import base64
 import hashlib
@@ -11,11 +14,17 @@ from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+_REPOSITORY_PATH = (
+    r"(?:/api(?:/models)?)?/((?:datasets/)?[^/]+/[^/]+)"
+    r"(?:/(resolve|revision|tree|refs)(?:/([^/]+)(?:/(.+))?)?)?"
+)
+
 
 @dataclass
 class ModelRepository:
     private: bool
     commits: list = field(default_factory=lambda: [{".gitattributes": b""}])
+    tags: dict = field(default_factory=dict)
 
     @property
     def head(self):
@@ -96,6 +105,7 @@ class _Handler(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             asked = json.loads(body)
             name = f"{asked['organization']}/{asked['name']}"
+            name = f"datasets/{name}" if asked.get("type") == "dataset" else name
             status = 409 if name in hub.models else 200
             is_private = asked.get("private") or asked.get("visibility") == "private"
             hub.models.setdefault(name, ModelRepository(is_private))
@@ -104,7 +114,7 @@ class _Handler(BaseHTTPRequestHandler):
             return self._send_json({})
         if path.endswith("/preupload/main"):
             modes = {
-                each["path"]: "lfs" if each["path"].endswith((".ckpt", ".safetensors")) else "regular"
+                each["path"]: "lfs" if each["path"].endswith((".ckpt", ".safetensors", ".mp4")) else "regular"
                 for each in json.loads(body)["files"]
             }
             files = [
@@ -114,7 +124,16 @@ class _Handler(BaseHTTPRequestHandler):
         if path.endswith(".git/info/lfs/objects/batch"):
             upload = {"actions": {"upload": {"href": f"{hub.url}/large"}}}
             return self._send_json({"objects": [each | upload for each in json.loads(body)["objects"]]})
-        return self._commit(re.fullmatch("/api/models/(.*)/commit/main", path)[1], body)
+        if tagged := re.fullmatch("/api/(.*)/tag/(.*)", path):
+            taken = hub.models[tagged[1]].tags.setdefault(json.loads(body)["tag"], tagged[2]) != tagged[2]
+            return self._send_json({}, 409 if taken else 200)
+        return self._commit(re.fullmatch("/api/(?:models/)?(.*)/commit/main", path)[1], body)
+
+    def do_DELETE(self):
+        name, tag = re.fullmatch("/api/(.*)/tag/(.*)", self.path).groups()
+        if self.server.models[name].tags.pop(tag, None):
+            return self._send_json({})
+        return self._send(404, b"", {"X-Error-Code": "RevisionNotFound"})
 
     def _commit(self, name, body):
         hub = self.server
@@ -134,13 +153,20 @@ class _Handler(BaseHTTPRequestHandler):
         )
 
     def _get_model(self, path):
-        asked = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/([^/]+)/(.*))?", path)
+        asked = re.fullmatch(_REPOSITORY_PATH, path)
         repository = asked and self.server.models.get(asked[1])
         if not repository or (repository.private and not self._is_logged_in()):
             return self._send(404, b"", {"X-Error-Code": "RepoNotFound"})
-        name, revision, file = asked.groups()
-        commit = repository.head if revision in (None, "main") else revision
+        name, kind, revision, file = asked.groups()
+        if kind == "refs":
+            tags = [{"name": tag, "ref": tag, "targetCommit": at} for tag, at in repository.tags.items()]
+            return self._send_json({"branches": [], "converts": [], "tags": tags})
+        commit = repository.head if revision in (None, "main") else repository.tags.get(revision, revision)
         files = repository.commits[int(commit, 16) - 1]
+        if kind == "tree":
+            return self._send_json(
+                [{"type": "file", "path": n, "size": len(data), "oid": "0"} for n, data in files.items()]
+            )
         if file is None:
             siblings = [{"rfilename": each} for each in files]
             return self._send_json(

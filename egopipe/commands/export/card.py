@@ -1,11 +1,14 @@
-"""The model card of an export: `README.md`, in the form that the Hugging Face hub shows."""
+"""The card of an export: `README.md`, in the form that the Hugging Face hub shows."""
 
 import re
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from egopipe.base.console import printable
 from egopipe.config.models import EXPORT_FORMATS, PLUGIN_FORMAT
-from egopipe.policy.model_file import ModelFile
-from egopipe.report.description import description
+
+if TYPE_CHECKING:
+    from egopipe.policy.model_file import ModelFile
 
 CARD = "README.md"
 _PLAIN = r"[a-z' ]+"
@@ -15,10 +18,19 @@ import egopipe
 policy = egopipe.load_policy("{address}")
 actions = policy.infer({{"state": state, "images": {{camera: frame}}, "prompt": task}})["actions"]
 ```"""
+_DATASET_HEADER = """---
+task_categories: [robotics]
+tags: [LeRobot, egopipe]
+configs:
+- config_name: default
+  data_files: data/*/*.parquet
+---"""
 
 
-def model_card(model: ModelFile, target: str, address: str) -> str:
+def model_card(model: "ModelFile", target: str, address: str) -> str:
     """Return the text of the model card. `address` is what `load_policy` takes for this export."""
+    from egopipe.report.description import description  # which imports torch
+
     library = "lerobot" if target in ("lerobot", PLUGIN_FORMAT) else "egopipe"
     lines = [
         "---",
@@ -54,6 +66,12 @@ def model_card(model: ModelFile, target: str, address: str) -> str:
         ]
         lines.append("")
     return "\n".join(lines)
+
+
+def dataset_card(name: str, facts: Iterable[str]) -> str:
+    """Return the text of a dataset's card."""
+    lines = [_DATASET_HEADER, "", f"# {_code(name)}", "", "A LeRobot v3.0 dataset, exported by egopipe.", ""]
+    return "\n".join([*lines, *(f"- {_code(fact)}" for fact in facts), ""])
 
 
 def _code(text: str) -> str:

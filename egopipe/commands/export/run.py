@@ -2,7 +2,6 @@
 
 import pkgutil
 import shlex
-import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -104,10 +103,7 @@ def export_file(checkpoint: Path, request: Request) -> None:
         return write_model(folder)
 
     if repository:
-        with tempfile.TemporaryDirectory(prefix=".egopipe-export-", dir=Path.cwd()) as scratch:
-            notes = publish(Path(scratch, "export"), origin, write)
-            commit = repository.upload(Path(scratch, "export"))
-        place = f"hf://{repository.name} ({'public' if request.public else 'private'}, commit {commit[:12]})"
+        notes, place = repository.publish(origin, write)
     else:
         notes, place = publish(request.out, origin, write), str(request.out)
         # The record keeps the placeholder, since the folder may move.

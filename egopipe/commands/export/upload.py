@@ -1,35 +1,50 @@
 """Upload an export to the Hugging Face hub, into a repository of its own that is private by default."""
 
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub.errors import RevisionNotFoundError
 
 from egopipe.base import console, hub
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
 from egopipe.base.hashes import sha256_of
 from egopipe.commands.export.card import CARD
-from egopipe.commands.export.destination import RECORD
+from egopipe.commands.export.destination import RECORD, publish
 
 _HUBS_OWN = ".gitattributes"
+_DATASET_TAG = "v3.0"  # LeRobot reads a dataset at this tag, and not at its head
 
 
 class Repository:
-    def __init__(self, name: str, public: bool) -> None:
+    def __init__(self, name: str, public: bool, is_dataset: bool = False) -> None:
         """Create the repository if needed.
 
         This also shows, before any training, whether the login suffices.
         """
         self.name, self._public, self._api = name, public, HfApi()
+        self._type = "dataset" if is_dataset else "model"
+        self.address = f"hf://datasets/{name}" if is_dataset else f"hf://{name}"
         self._edited_card_at: str | None = None
-        with hub.explaining(f"hf://{self.name}", uploading=True):
-            self._api.create_repo(name, private=not public, exist_ok=True)
+        with hub.explaining(self.address, uploading=True):
+            self._api.create_repo(name, private=not public, repo_type=self._type, exist_ok=True)
             self._earlier_files()
 
-    def upload(self, folder: Path) -> str:
+    def publish(self, origin: Mapping[str, Any], write: Callable[[Path], list[str]]) -> tuple[list[str], str]:
+        """Have `write` fill a scratch folder, and upload it. Returns its notes, and where the export is."""
+        with tempfile.TemporaryDirectory(prefix=".egopipe-export-", dir=Path.cwd()) as scratch:
+            notes = publish(Path(scratch, "export"), origin, write)
+            commit = self._upload(Path(scratch, "export"))
+        return notes, f"{self.address} ({'public' if self._public else 'private'}, commit {commit[:12]})"
+
+    def _upload(self, folder: Path) -> str:
         """Replace any earlier export with this one in a single commit, and return the commit's id."""
         names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-        with hub.explaining(f"hf://{self.name}", uploading=True):
+        with hub.explaining(self.address, uploading=True):
             earlier, head = self._earlier_files()
             commit = self._api.create_commit(
                 self.name,
@@ -38,29 +53,37 @@ class Repository:
                     *(CommitOperationAdd(name, folder / name) for name in names),
                 ],
                 commit_message="Export from egopipe",
+                repo_type=self._type,
                 parent_commit=head,
             )
+            if self._type == "dataset":
+                self._move_tag(commit.oid)
         if self._edited_card_at:
             console.warn(
-                f"The {CARD} of hf://{self.name} had been edited, and is now the new model's. The edited one "
-                f"is in commit {self._edited_card_at}."
+                f"The {CARD} of {self.address} had been edited, and is now the new {self._type}'s. The "
+                f"edited one is in commit {self._edited_card_at}."
             )
         return commit.oid
 
+    def _move_tag(self, commit: str) -> None:
+        with suppress(RevisionNotFoundError):
+            self._api.delete_tag(self.name, tag=_DATASET_TAG, repo_type="dataset")
+        self._api.create_tag(self.name, tag=_DATASET_TAG, revision=commit, repo_type="dataset")
+
     def _download(self, file: str, commit: str | None) -> Path:
-        return Path(self._api.hf_hub_download(self.name, file, revision=commit))
+        return Path(self._api.hf_hub_download(self.name, file, repo_type=self._type, revision=commit))
 
     def _earlier_files(self) -> tuple[set[str], str | None]:
         """Return the earlier export's files and the head commit.
 
         Raises if the repository has the wrong visibility, or holds files that no export wrote.
         """
-        info = self._api.model_info(self.name)
+        info = self._api.repo_info(self.name, repo_type=self._type)
         if bool(info.private) == self._public:
             raise InputError(
-                f"hf://{self.name} exists and is private. Leave out --public, or make it public on its page."
+                f"{self.address} exists and is private. Leave out --public, or make it public on its page."
                 if self._public
-                else f"hf://{self.name} exists and is public. Add --public to upload there, or name another."
+                else f"{self.address} exists and is public. Add --public to upload there, or name another."
             )
         present, written = {file.rfilename for file in info.siblings or ()} - {_HUBS_OWN}, set()
         if RECORD in present:
@@ -74,7 +97,7 @@ class Repository:
                 self._edited_card_at = info.sha
         if others := sorted(present - written):
             raise InputError(
-                f"hf://{self.name} already holds other things, such as {others[0]}. Name a new repository "
+                f"{self.address} already holds other things, such as {others[0]}. Name a new repository "
                 "with --out."
             )
         return present, info.sha

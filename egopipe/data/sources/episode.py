@@ -14,6 +14,8 @@ from egopipe.base.hashes import FileDigests, signature_of
 if TYPE_CHECKING:
     import av
 
+    from egopipe.data.sources.io.video_file import VideoFile
+
 
 @dataclass(frozen=True)
 class Jpeg:
@@ -109,6 +111,20 @@ def frames_at(camera: Camera, rows: Sequence[int]) -> Iterator[Frame]:
     if hasattr(camera, "frames_at"):
         return camera.frames_at(rows)
     return (frame for row, frame in enumerate(islice(camera.frames(), rows[-1] + 1)) if row in rows)
+
+
+@dataclass(frozen=True)
+class VideoSpan:
+    """The frames of a video file that a camera yields without any change."""
+
+    file: "VideoFile"
+    frames: np.ndarray  # for each row, before any trimming
+    trimmed: int = 0
+
+
+def video_span(camera: Camera) -> VideoSpan | None:
+    """Returns where a camera's frames could be copied from. A camera that can say so has such a method."""
+    return camera.video_span() if hasattr(camera, "video_span") else None
 
 
 def dimensions_text(width: int, columns: Sequence[str]) -> str:

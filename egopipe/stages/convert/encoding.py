@@ -12,8 +12,8 @@ from egopipe.data.sources.episode import Footage, Frame, Jpeg, Rendered, Turned
 from egopipe.data.sources.io.images import decode_flawless_jpeg, decode_jpeg, jpeg_header
 from egopipe.data.store.manifest import Codec
 
-_RAW_UP_TO = 128  # pixels; JPEG does the most harm to small, sharp images
-_FULL_CHROMA_UP_TO = 256
+RAW_UP_TO = 128  # pixels; JPEG does the most harm to small, sharp images
+FULL_CHROMA_UP_TO = 256
 _THUMBNAIL_SIDE = 32
 _LEAST_THUMBNAIL_SIDE = 20  # from 160 pixels on that is an eighth, which decodes fastest
 
@@ -40,11 +40,11 @@ def choose_target(footage: Footage, settings: ImageSettings, camera: str) -> Tar
     kept = images.cropped_size(crop, *whole) if crop else whole
     height, width = images.stored_size(*kept, settings.size)
     longest = max(kept)
-    codec = settings.codec or ("raw" if footage.lossless and longest <= _RAW_UP_TO else "jpeg")
+    codec = settings.codec or ("raw" if footage.lossless and longest <= RAW_UP_TO else "jpeg")
     if codec == "raw":
         return Target(height, width, codec, None, None, crop)
     # Large lossy sources already have half the colour resolution, so 4:2:0 loses nothing.
-    full_chroma = footage.lossless or longest > max(height, width) or longest <= _FULL_CHROMA_UP_TO
+    full_chroma = footage.lossless or longest > max(height, width) or longest <= FULL_CHROMA_UP_TO
     return Target(height, width, codec, settings.quality, "444" if full_chroma else "420", crop)
 
 

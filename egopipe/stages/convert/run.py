@@ -95,7 +95,7 @@ def build_store(dag: Dag, dataset: str, build: Build) -> dict[str, Any]:
     old = None if build.forced else legacy.published_manifest(dag.step("convert", dataset).artifact)
     reading = legacy.settings_to_rebuild(config, old)
     remember_published_split(dag, dataset)
-    source = _open_in_published_order(dag, dataset, reading)
+    source = open_in_published_order(dag, dataset, reading)
     earlier = None if build.forced else partial(legacy.plans_of, old, dag.layout, dag.digests, generation)
     manifest = convert(
         source, config, folder, dag.digests, dag.threads or usable_cores(), generation, earlier
@@ -114,7 +114,7 @@ def _published_manifest(conversion: Step) -> Manifest | None:
     return None
 
 
-def _open_in_published_order(dag: Dag, dataset: str, settings: DatasetConfig) -> "Source":
+def open_in_published_order(dag: Dag, dataset: str, settings: DatasetConfig) -> "Source":
     """Opens a dataset's source with its joints in the published store's order, which robots rely on.
 
     Only a change to the setting `state` or `action` gives merged recordings another order.
@@ -224,7 +224,7 @@ def convert_part(dag: Dag, dataset: str, part: int) -> None:
             f"datasets.{dataset}.conversion_jobs is {config.conversion_jobs}."
         )
     threads = dag.threads or usable_cores()
-    source = _open_in_published_order(dag, dataset, config)
+    source = open_in_published_order(dag, dataset, config)
     source = replace(source, episodes=source.episodes[part :: config.conversion_jobs])
 
     def announce_wait() -> None:

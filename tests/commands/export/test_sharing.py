@@ -4,7 +4,6 @@ import json
 import re
 
 import pytest
-from huggingface_hub import constants
 
 from egopipe import load_policy
 from egopipe.base.errors import InputError
@@ -12,7 +11,8 @@ from egopipe.config.loading import load_config
 from egopipe.policy.model_file import read_provenance
 from egopipe.stages.table import open_dag
 from egopipe.stages.train.leaks import signatures_trained_on, start_provenance
-from tests.support.stand_in_hub import ModelRepository, serving
+from tests.support.hub_projects import logged_in_hub
+from tests.support.stand_in_hub import ModelRepository
 from tests.support.training import largest_difference
 
 pytestmark = pytest.mark.usefixtures("no_report")
@@ -21,20 +21,7 @@ MODEL, ADDRESS = "results/small/model.ckpt", "hf://lab/arm"
 
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path):
-    with serving() as server:
-        own = {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_TOKEN_PATH": str(tmp_path / "no token"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_DISABLE_XET": True,
-        }
-        for name, value in own.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setenv("HF_TOKEN", server.token)
+    with logged_in_hub(monkeypatch, tmp_path) as server:
         yield server
 
 

@@ -14,7 +14,17 @@ from egopipe.config.datasets import ReadSettings, Rescaling
 from egopipe.data.sources.edits.idling import idle_frames
 from egopipe.data.sources.edits.marking import marked
 from egopipe.data.sources.edits.resampling import kept_rows, resampled
-from egopipe.data.sources.episode import Camera, Episode, Footage, Frame, Table, Turned, frames_at
+from egopipe.data.sources.episode import (
+    Camera,
+    Episode,
+    Footage,
+    Frame,
+    Table,
+    Turned,
+    VideoSpan,
+    frames_at,
+    video_span,
+)
 from egopipe.data.sources.io import timeline
 from egopipe.images import rotated_size
 
@@ -118,6 +128,10 @@ class _TrimmedCamera(_EditedCamera):
 
     def frames_at(self, rows: Sequence[int]) -> Iterator[Frame]:
         return frames_at(self.whole, [self.start + row for row in rows])
+
+    def video_span(self) -> VideoSpan | None:
+        span = video_span(self.whole)
+        return span and replace(span, trimmed=span.trimmed + self.start)
 
 
 @dataclass(frozen=True)

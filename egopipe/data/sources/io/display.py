@@ -48,6 +48,14 @@ class Display:
         """The size, rotation and colour tags as text. It is part of the camera's digest."""
         return f"{self.height}x{self.width} {self._turns} {self._colors}"
 
+    def changes(self, frame: av.VideoFrame) -> bool:
+        """Returns whether a decoded frame differs from what is shown, in its shape or its colours."""
+        is_stretched = (frame.height, frame.width) != (self.height, self.width)
+        return bool(self._turns) or is_stretched or _needs_mapping(*self._colors) or self._lacks_matrix(frame)
+
+    def _lacks_matrix(self, frame: av.VideoFrame) -> bool:
+        return frame.colorspace == _UNTAGGED_MATRIX and self._high_definition
+
     def upright(self, frame: av.VideoFrame) -> av.VideoFrame | np.ndarray:
         """Returns the frame at `height` x `width`. Where it can, it stays in YUV with true colour tags."""
         turned = self._turned(frame)
@@ -64,7 +72,7 @@ class Display:
         return _to_standard_colors(pixels, *self._colors) if _needs_mapping(*self._colors) else pixels
 
     def _turned(self, frame: av.VideoFrame) -> av.VideoFrame:
-        if frame.colorspace == _UNTAGGED_MATRIX and self._high_definition:
+        if self._lacks_matrix(frame):
             frame.colorspace = _BT709_MATRIX  # what players assume; FFmpeg alone would take BT.601
         if not self._turns:
             return frame
