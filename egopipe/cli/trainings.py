@@ -1,4 +1,4 @@
-"""The commands that list trainings, snapshot one, and describe a model file."""
+"""The commands that list trainings, snapshot one, and describe or compare model files."""
 
 from pathlib import Path
 from typing import Annotated
@@ -6,10 +6,14 @@ from typing import Annotated
 import typer
 
 from egopipe.base.errors import InputError
+from egopipe.layout import local_source
 from egopipe.stages.options import (
     ConfigOptions,
+    Force,
     OtherDataset,
+    Robot,
     Run,
+    StageOptions,
 )
 from egopipe.stages.table import open_dag
 
@@ -65,3 +69,60 @@ def describe(
         description.print_as_json(model)
     else:
         description.print_description(model)
+
+
+def compare(
+    options: StageOptions,
+    files: Annotated[
+        list[Path],
+        typer.Argument(metavar="FILE...", help="Model files or hf://owner/name. The first is the baseline."),
+    ],
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder for compare.json and its page.")],
+    env: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Play them in a preset such as pusht, or a Gymnasium id."),
+    ] = None,
+    episodes: Annotated[
+        int | None, typer.Option(metavar="N", help="Episodes of each task. Default: as in their run, or 100.")
+    ] = None,
+    seed: Annotated[
+        int | None, typer.Option(metavar="N", help="The first episode's seed. Default: 900000.")
+    ] = None,
+    dataset: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Score them on a dataset's unseen episodes.")
+    ] = None,
+    source: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="Score them on recordings, read as the baseline's were."),
+    ] = None,
+    trials: Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="PATH", help="Count real trials, in the client's folder or a CSV file. Repeatable."
+        ),
+    ] = None,
+    robot: Robot = None,
+    device: Annotated[str, typer.Option(metavar="NAME", help="Such as cpu. Auto is a GPU, if any.")] = "auto",
+    force: Force = False,
+) -> None:
+    """Say which of several model files is better. It never trains.
+
+    By default they play the simulator that they were trained for, or else are scored on the baseline's
+    recordings that none of them has seen. In a simulator, --set takes the keys of a run's rollout section.
+    """
+    from egopipe.commands.compare.run import compare_files
+    from egopipe.models.downloads import model_path
+
+    if source is not None and local_source(source):
+        source = str(options.path(Path(source)))
+    compare_files(
+        options,
+        [model_path(options.path(file)) for file in files],
+        options.path(out),
+        {"env": env, "episodes": episodes, "seed": seed, "robot": robot},
+        dataset,
+        source,
+        [options.path(path) for path in trials or ()],
+        device,
+        force,
+    )

@@ -17,6 +17,7 @@ from torch import Tensor
 from egopipe.base import plugins
 from egopipe.base.errors import InputError, check_format_version, suggest
 from egopipe.base.files import replacing
+from egopipe.base.hashes import fingerprint
 from egopipe.config.models import BUILT_IN, ENTRY_POINTS, model_class
 from egopipe.config.runs import RunConfig
 from egopipe.layout import CHECKPOINTS
@@ -123,6 +124,15 @@ def identity(provenance: Mapping[str, Any], sha256: str) -> dict[str, Any]:
         "model_step": provenance.get("step"),
         "model_date": provenance.get("date"),
     }
+
+
+def model_id(content: ModelFile) -> str:
+    """Return a short name that tells a model from others, and that its exported copies keep.
+
+    A server announces it, since hashing a large file would delay its start.
+    """
+    made = [content.provenance.get(key) for key in ("fingerprint", "step", "date")]
+    return f"{content.settings.model.name}-{fingerprint(made)[:8]}".lower()
 
 
 def _package_of(model: str) -> str:

@@ -14,7 +14,7 @@ from egopipe.commands.serve.dialects import Dialects
 from egopipe.commands.serve.messages import unpack
 from egopipe.config.rollout import CHUNKINGS, chunking_fault
 from egopipe.policy import Policy
-from egopipe.policy.model_file import TrainedModel
+from egopipe.policy.model_file import TrainedModel, model_id
 from egopipe.policy.motion import motion_metadata
 from egopipe.policy.observations import AS_STORED
 from egopipe.policy.robot import Robot
@@ -52,6 +52,7 @@ class Responder:
             "egopipe": __version__,
             "model": trained.content.settings.model.name,
             **{f"model_{key}": trained.content.provenance.get(key) for key in ("date", "step")},
+            "model_id": model_id(trained.content),
             "dataset": robot.name,
             "generated_data": robot.generated,
             "ema": trained.ema,

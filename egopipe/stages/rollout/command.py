@@ -1,5 +1,6 @@
 """`egopipe rollout`."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -146,7 +147,7 @@ def rollout(
     elif env is None or not (out or record):
         raise InputError("--checkpoint needs an environment and a folder, as in --env pusht --out rollouts.")
     else:
-        file, own = model_path(checkpoint), _section(given, options.assignments or [])
+        file, own = model_path(checkpoint), section_of(given, options.assignments or [])
         if out and not expert:
             planned = step.of_checkpoint(
                 file, own, out.expanduser(), device or "auto", options.threads, record=record
@@ -176,15 +177,16 @@ def _roll_out(step: "Step", record: Path | None) -> None:
     ensure_and_print(step, print_rollout)
 
 
-def _section(flags: dict[str, Any], assignments: list[str]) -> "RolloutSettings":
-    """Build a `rollout` section from the command line alone, for a checkpoint that has no config."""
-    from egopipe.config.layers import assignment_layer, key_layer
+def section_of(
+    flags: Mapping[str, Any], assignments: Sequence[str], beneath: Mapping[str, Any] | None = None
+) -> "RolloutSettings":
+    """Build a `rollout` section for a model file, from the command line and the settings `beneath` it."""
+    from egopipe.config.layers import Layer, assignment_layer, key_layer
     from egopipe.config.loading import validated_as
     from egopipe.config.rollout import RolloutSettings
 
     layers = [
         key_layer("the command line", (key,), value) for key, value in flags.items() if value is not None
     ]
-    return validated_as(
-        RolloutSettings, [*(assignment_layer(each.removeprefix("rollout.")) for each in assignments), *layers]
-    )
+    assigned = (assignment_layer(each.removeprefix("rollout.")) for each in assignments)
+    return validated_as(RolloutSettings, [Layer("the model file", dict(beneath or {})), *assigned, *layers])

@@ -14,6 +14,7 @@ from egopipe.data.store.manifest import FULL_SIZE_KEY, column_file
 from egopipe.layout import for_each_source, local_source
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
+from egopipe.sim.registry import suite_names
 from egopipe.stages.convert.split import split_of
 from egopipe.stages.convert.step import source_hash
 from egopipe.stages.train.catalog import timestamp
@@ -37,6 +38,7 @@ def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> d
         "held_out_episodes": {each.robot.name: sorted(each.held_out_ids) for each in sets},
         SIGNATURES: _signatures(dag, sets, start or {}),
         "inherits_unknown_episodes": start is not None and not knows_its_episodes(start),
+        "rollout": _simulator(settings),
     }
 
 
@@ -105,6 +107,13 @@ def _signatures(dag: Dag, sets: Sequence[TrainingSet], start: Mapping[str, Any])
     own = (each for dataset in sets for each in split_of(dag, dataset.robot.name).training_signatures)
     texts = (json.dumps(each, separators=(",", ":")) for each in (*signatures_trained_on(start), *own))
     return f"[{','.join(dict.fromkeys(texts))}]"
+
+
+def _simulator(run: RunConfig) -> dict[str, Any] | None:
+    """Return the run's `rollout` section, for `compare`, if it names an installed suite."""
+    if run.rollout is None or run.rollout.env not in suite_names():
+        return None
+    return run.rollout.model_dump(mode="json", exclude_defaults=True)
 
 
 def _files(dag: Dag, run: RunConfig) -> dict[str, str]:

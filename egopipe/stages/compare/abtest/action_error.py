@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from egopipe.base.errors import InputError
 from egopipe.config.runs import RunConfig
 from egopipe.data.store.manifest import column_file
@@ -29,16 +31,30 @@ class SharedEpisodes:
 
         Both arms are evaluated from the same frames and over the same stretch of time.
         """
+        _, ours, still = self._step_errors(arm, policy, run)
+        return float(ours.mean()), float(still.mean())
+
+    def errors_by_episode(self, arm: str, policy: Policy, run: RunConfig) -> dict[str, tuple[float, float]]:
+        """Return the same two errors for each episode."""
+        places, ours, still = self._step_errors(arm, policy, run)
+        episodes = self.sets[arm].store.episodes
+        return {
+            episodes[place].id: (float(ours[places == place].mean()), float(still[places == place].mean()))
+            for place in np.unique(places)
+        }
+
+    def _step_errors(self, arm: str, policy: Policy, run: RunConfig) -> tuple[np.ndarray, ...]:
+        """Return each counted step's episode, as its position in the store, and its two errors."""
         sets = list(self.sets.values())
         starts = spread_start_frames(sets, self.episode_ids, run.evaluate.samples)
         chunks = sample_chunks(policy, self.sets[arm], starts, run)
         poses = next(filter(None, (dataset.robot.space.arms for dataset in sets)), None)
         counted = chunks.valid & (frames_ahead(policy.robot.space) <= self.frames - 1)
         ours, still = (
-            float(absolute_errors(actions, chunks.recorded, poses)[counted].mean())
+            absolute_errors(actions, chunks.recorded, poses)[counted]
             for actions in (chunks.predicted, baselines(self.sets[arm], chunks).hold_still)
         )
-        return ours, still
+        return chunks.episode[np.nonzero(counted)[0]], ours, still
 
 
 def shared_episodes(a: Sequence[TrainingSet], b: Sequence[TrainingSet]) -> list[SharedEpisodes]:

@@ -51,6 +51,37 @@ def compare_episodes(a: Episodes, b: Episodes, margin: float, is_rate: bool) -> 
     return Comparison("inconclusive", difference, seeds_needed=seeds_needed(spread, room, seeds))
 
 
+def compare_starts(
+    a: Sequence[float], b: Sequence[float], margin: float, is_rate: bool, confidence: float = CONFIDENCE
+) -> Comparison:
+    """Compare two single models, start by start. Here the episodes are the sampling unit."""
+    of_a, of_b, count = np.array([a], float), np.array([b], float), len(a)
+    mean, spread = float((of_b - of_a).mean()), spread_of_episodes(of_a, of_b)
+    if count < 2:
+        return Comparison("inconclusive", Interval(mean, None, None))
+    half_width, bound = (
+        float(stats.t.ppf((1 + confidence) / 2, count - 1)) * spread,
+        1 if is_rate else math.inf,
+    )
+    low, high = max(-bound, mean - half_width), min(bound, mean + half_width)
+    difference, allowed = Interval(mean, low, high), margin if is_rate else margin * abs(of_a.mean())
+    room = max(abs(mean), allowed - abs(mean))
+    if not room or not (of_a.any() or of_b.any()):
+        return Comparison("inconclusive", difference)
+    verdict = verdict_on(Interval(-mean, -high, -low), 0, allowed)
+    wins, losses = int((of_b > of_a).sum()), int((of_b < of_a).sum())
+    # With a handful of episodes the interval alone is too eager, so McNemar's exact test must agree.
+    is_eager = (
+        is_rate
+        and verdict in ("better", "worse")
+        and stats.binomtest(wins, wins + losses).pvalue >= 1 - confidence
+    )
+    if verdict != "inconclusive" and not is_eager:
+        return Comparison(verdict, difference)
+    needed = seeds_needed(spread * math.sqrt(count), room, count, confidence)
+    return Comparison("inconclusive", difference, seeds_needed=needed)
+
+
 def spread_of_episodes(a: np.ndarray, b: np.ndarray) -> float:
     """Return the standard deviation of a seed's mean difference that the episodes' noise alone causes."""
     seeds, episodes = a.shape

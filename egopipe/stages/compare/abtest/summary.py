@@ -20,7 +20,7 @@ METRICS = {
 }
 MOODS = {"better": "good", "equivalent": "good", "worse": "bad", "inconclusive": "open"}
 _FORMS = {"success_rate": ("{:.1%}", "{:+.1%}"), "score": ("{:.3f}", "{:+.3f}")}  # a value, and a difference
-_STYLES = {"good": "bold green", "bad": "bold red", "open": "bold"}
+STYLES = {"good": "bold green", "bad": "bold red", "open": "bold"}
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def conclusion(result: Result) -> str:
         "inconclusive": "Inconclusive.",
     }[verdict]
     if ratio := result["ratio"]:
-        change = _interval(ratio, "{:+.2%}", offset=-1)
+        change = interval_text(ratio, "{:+.2%}", offset=-1)
         evidence = f"Against a, b's {METRICS[result['metric']]} is {change} over {len(rows)} seed(s)."
         evidence += _against_holding_still(result)
     elif result["difference"]:
@@ -92,7 +92,7 @@ def _simulated_evidence(result: Result) -> str:
     metric, simulation = result["metric"], result["simulation"]
     own, change = _FORMS[metric]
     a, b = (own.format(np.mean(simulation[metric][arm])) for arm in "ab")
-    gap = _interval(result["difference"], change)
+    gap = interval_text(result["difference"], change)
     if metric == "success_rate":  # a percent sign would read as a fraction of a's rate
         gap = re.sub(r"([+-][0-9.]+)%", r"\1 points", gap)
     return (
@@ -124,7 +124,7 @@ def print_comparison(result: Result) -> None:
     for section in sections(result).values():
         print_rows(console, section.title, section.rows)
         console.print(
-            Text(section.note), Text(section.finding, _STYLES[section.mood]), sep="\n", soft_wrap=True
+            Text(section.note), Text(section.finding, STYLES[section.mood]), sep="\n", soft_wrap=True
         )
         console.print()
     generated = " The data is generated." if result["generated_data"] else ""
@@ -141,7 +141,7 @@ def _seeds(result: Result) -> ReportSection:
             [str(row["seed"]), *cells, "" if row["difference"] is None else f"{row['difference']:+.4g}"]
         )
     if result["difference"]:
-        rows.append(["mean", "", "", _interval(result["difference"], "{:+.3g}")])
+        rows.append(["mean", "", "", interval_text(result["difference"], "{:+.3g}")])
     still, losers = _losers_to_holding_still(result)
     if still is not None:
         rows.append(["hold still", f"{still:.5g}", f"{still:.5g}", ""])
@@ -195,21 +195,21 @@ def _rollouts(entry: Result) -> ReportSection:
     rows = [["arm", "successes", "rate"]]
     for arm in "ab":
         own = entry[arm]
-        rate = _interval({**own, "mean": own["rate"]}, "{:.0%}")
+        rate = interval_text({**own, "mean": own["rate"]}, "{:.0%}")
         rows.append([arm, f"{own['successes']} of {own['rollouts']}", rate])
     opening = {
         "better": "b succeeds more often than a",
         "worse": "b succeeds less often than a",
         "inconclusive": "These rollouts do not tell the arms apart",
     }[entry["verdict"]]
-    finding = f"{opening}: b's rate minus a's is {_interval(entry['difference'], '{:+.0%}')}."
+    finding = f"{opening}: b's rate minus a's is {interval_text(entry['difference'], '{:+.0%}')}."
     note = f"Wilson's and Newcombe's intervals. Fisher's exact test gives p = {entry['p_value']:.2g}."
     return ReportSection("Success on the robot", rows, finding, MOODS[entry["verdict"]], note)
 
 
 def _step_time(entry: Result) -> ReportSection:
     rows = [["arm", "median step"], *([arm, f"{ms:.1f} ms"] for arm, ms in entry["step_ms"].items())]
-    finding = f"b's step takes {_interval(entry['ratio'], '{:.2f}')} times as long as a's."
+    finding = f"b's step takes {interval_text(entry['ratio'], '{:.2f}')} times as long as a's."
     order = "taking turns" if entry["alternated"] else "one after the other, as both do not fit the device"
     note = (
         f"Whole steps with the loader, after warm-up and compiling, on {entry['threads']} thread(s). "
@@ -257,7 +257,9 @@ def _augmentation(entry: Result) -> ReportSection:
     return ReportSection("Augmentation", rows, finding, mood, note)
 
 
-def _interval(interval: Result, form: str, offset: float = 0) -> str:
+def interval_text(interval: Result, form: str, offset: float = 0) -> str:
+    """Return an interval's mean and its ends, each in the format `form`."""
+
     def shown(key: str) -> str:
         value = interval[key] + offset
         return form.format(value) if abs(value) < 1e4 else f"{value:+.1e}{' times' if offset else ''}"
