@@ -57,7 +57,7 @@ class Stretch:
     actions: np.ndarray  # as they were executed
     advice: np.ndarray | None  # what the expert would have done at each step, if it was asked
     transitions: Sequence[Transition]
-    observations: Sequence[RawObservation]  # after each step but the episode's last
+    observations: Sequence[RawObservation | None]  # after each step but the episode's last
     outcome: Outcome | None  # if the episode is over
 
 
@@ -208,22 +208,35 @@ class Simulator:
         return observations
 
     def advance_recorded(
-        self, actions: Mapping[Start, np.ndarray], by_expert: Collection[Start] | None, wiring: Wiring
+        self,
+        actions: Mapping[Start, np.ndarray],
+        by_expert: Collection[Start] | None,
+        is_read: Sequence[bool],
+        wiring: Wiring,
     ) -> dict[Start, Stretch]:
-        """Run each episode's actions, and observe after every step.
+        """Run each episode's actions, and observe after the steps that `is_read` marks, and the expert's.
 
         Unless `by_expert` is None, the expert is asked at every step, and it acts in those episodes.
         """
         return {
-            start: self._stretch(start, own, None if by_expert is None else start in by_expert, wiring)
+            start: self._stretch(
+                start, own, None if by_expert is None else start in by_expert, is_read, wiring
+            )
             for start, own in actions.items()
         }
 
-    def _stretch(self, start: Start, planned: np.ndarray, by_expert: bool | None, wiring: Wiring) -> Stretch:
+    def _stretch(
+        self,
+        start: Start,
+        planned: np.ndarray,
+        by_expert: bool | None,
+        is_read: Sequence[bool],
+        wiring: Wiring,
+    ) -> Stretch:
         episode, outcome = self._episodes[start], None
         actions, advice, transitions, observations = [], [], [], []
         with episode.own_random_numbers():
-            for action in planned:
+            for action, observes in zip(planned, is_read, strict=True):
                 if by_expert is not None:
                     advice.append(episode.advice())
                 actions.append(advice[-1] if by_expert else action)
@@ -233,7 +246,7 @@ class Simulator:
                     self._episodes.pop(start).close()
                     outcome = episode.outcome()
                     break
-                observations.append(episode.observe(wiring))
+                observations.append(episode.observe(wiring) if observes or by_expert else None)
         return Stretch(
             np.stack(actions), np.stack(advice) if advice else None, transitions, observations, outcome
         )

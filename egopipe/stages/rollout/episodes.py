@@ -27,8 +27,8 @@ from egopipe.sim.registry import suite_of
 from egopipe.sim.simulator import Outcome, RawObservation, Start, Stretch
 from egopipe.sim.wiring import Wiring
 from egopipe.sim.workers import Worker
+from egopipe.stages.rollout.attempts import Attempt, Recorder
 from egopipe.stages.rollout.prompts import Prompts
-from egopipe.stages.rollout.recording import Attempt, Recorder
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class _Running:
         self.sent.append(planned[:execute])
         return planned[:execute]
 
-    def take(self, stretch: Stretch) -> Sequence[RawObservation] | Outcome:
+    def take(self, stretch: Stretch) -> Sequence[RawObservation | None] | Outcome:
         """Record the steps that ran, and return their observations, or the outcome if the episode is over."""
         assert self.attempt
         planned, self.sent[-1] = self.sent[-1], stretch.actions
@@ -138,9 +138,12 @@ def play(
     seeds = range(settings.seed, settings.seed + settings.episodes)
     tasks = suite_of(settings).tasks
     starts = [Start(task.name, seed) for task in tasks for seed in seeds]
+    waiting = [start for start in starts if not (recorder and recorder.has(start))]
     prompts = Prompts(settings, policy.robot.tasks, needed=policy.default_prompt is None)
     execute = settings.interval(policy.robot.actions.horizon)
-    queue, is_read = _Queue(starts, settings, len(workers)), steps_read(policy.history, execute)
+    queue, is_read = _Queue(waiting, settings, len(workers)), steps_read(policy.history, execute)
+    if recorder and recorder.keeps_every_frame:
+        is_read = [True] * execute
     turn: AbstractContextManager[Any] = nullcontext() if policy.device.type == "cpu" else threading.Lock()
 
     def lane(worker: Worker, own: Policy) -> None:
@@ -151,7 +154,8 @@ def play(
                 first, instruction = worker.call("start", start, wiring)
                 rows[row] = running = _Running(start, first, prompts.of(start.task, instruction), own)
                 if recorder:
-                    running.attempt = recorder.begin(start, first, running.prompt)
+                    running.attempt = recorder.begin(start)
+                    running.attempt.open(first, running.prompt)
             if not rows:
                 return
             with turn:
@@ -163,7 +167,7 @@ def play(
             if recorder:
                 taken_over = [each.start for each in rows.values() if each.attempt and each.attempt.by_expert]
                 ran = worker.call(
-                    "advance_recorded", actions, taken_over if recorder.expert else None, wiring
+                    "advance_recorded", actions, taken_over if recorder.expert else None, is_read, wiring
                 )
                 answers = {each.start: each.take(ran[each.start]) for each in rows.values()}
             else:
@@ -180,7 +184,9 @@ def play(
         on_each_worker(workers, lane, [policy, *(_twin(policy) for _ in workers[1:])])
     finally:
         torch.set_num_threads(threads)
-    return [queue.played[start] for start in starts]
+    if recorder:
+        recorder.save(starts)
+    return [queue.played[start] for start in waiting]
 
 
 def on_each_worker(

@@ -1,8 +1,8 @@
 """Running a model file in its simulator, and writing `rollout.json` and `rollout.html`."""
 
 import statistics
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,15 +20,16 @@ from egopipe.sim.simulator import Outcome, Start, Video
 from egopipe.sim.suite import RENDER
 from egopipe.sim.wiring import EnvSpec, PolicySpec, Wiring, wire
 from egopipe.sim.workers import Worker
-from egopipe.stages.rollout.destination import Destination
+from egopipe.stages.rollout.attempts import Recorder
 from egopipe.stages.rollout.episodes import Played, jumps, on_each_worker, play
 from egopipe.stages.rollout.metrics import metrics
 from egopipe.stages.rollout.prompts import Prompts
-from egopipe.stages.rollout.recording import recording
 from egopipe.stages.rollout.report import conclusion, write_rollout_report
 from egopipe.stages.train.step import THE_MODEL
 
 ROLLOUT_FORMAT_VERSION = 1
+
+Recording = Callable[[Policy, RolloutSettings, Wiring], AbstractContextManager[Recorder]]
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def play_model(
     settings: RolloutSettings,
     device: str,
     workers: Sequence[Worker],
-    record: Destination | None = None,
+    recording: Recording | None = None,
 ) -> Rollout:
     """Check that a model fits its simulator, and play every episode, on workers that have just started."""
     env, *_ = [worker.receive() for worker in workers]
@@ -78,7 +79,7 @@ def play_model(
     scores: list[float] = []
     episodes = settings.episodes * len(suite_of(settings).tasks)
     with (
-        recording(record, policy, settings, wiring) if record else nullcontext() as recorder,
+        recording(policy, settings, wiring) if recording else nullcontext() as recorder,
         console.progress(f"rollout {name}", episodes, "episodes") as advance,
     ):
 
@@ -87,8 +88,6 @@ def play_model(
             advance(detail=f"score {statistics.fmean(scores):.3f}")
 
         played = play(policy, workers, wiring, settings, when_over, recorder)
-        if recorder:
-            recorder.save([each.start for each in played])
     return Rollout(trained, policy, settings, env, wiring, played)
 
 

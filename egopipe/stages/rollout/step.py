@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -94,10 +95,11 @@ def record_attempts(
     digests = FileDigests()
     to = Destination(folder, rollout_recipe(settings, digests.of_file(model), digests).fingerprint, expert)
     if not to.is_recorded():
-        with _workers(settings, threads) as workers:
+        with workers_for(settings, threads) as workers:
+            from egopipe.stages.rollout.recording import recording
             from egopipe.stages.rollout.run import play_model
 
-            play_model(str(model), model, settings, device, workers, to)
+            play_model(str(model), model, settings, device, workers, partial(recording, to))
 
 
 def require_experts(settings: RolloutSettings) -> None:
@@ -185,13 +187,15 @@ def _build(
     to = Destination(record, build.fingerprint) if record else None
     if to and to.is_recorded():
         to = None
-    with _workers(settings, threads) as workers:
+    with workers_for(settings, threads) as workers:
+        from egopipe.stages.rollout.recording import recording
         from egopipe.stages.rollout.run import play_model, write_result
 
-        write_result(build, name, play_model(name, model, settings, device, workers, to), workers)
+        rollout = play_model(name, model, settings, device, workers, partial(recording, to) if to else None)
+        write_result(build, name, rollout, workers)
 
 
-def _workers(settings: RolloutSettings, threads: int | None) -> AbstractContextManager[list[Worker]]:
+def workers_for(settings: RolloutSettings, threads: int | None) -> AbstractContextManager[list[Worker]]:
     """Start the workers, which load the simulator while the caller loads torch."""
     episodes = settings.episodes * len(suite_of(settings).tasks)
     return started_workers(settings, min(threads or usable_cores(), usable_cores(), episodes))
