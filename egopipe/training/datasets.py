@@ -1,7 +1,7 @@
 """A run's datasets, each with its held-out split and its statistics."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,7 @@ from egopipe.data.store import Store, StoredEpisode
 from egopipe.policy.input_transform import input_transform_of
 from egopipe.policy.recorded import recorded_in
 from egopipe.policy.robot import Robot
+from egopipe.training.credit import Credit
 from egopipe.training.state_guard import hides_state
 
 
@@ -34,6 +35,12 @@ class TrainingSet:
     held_out_ids: Collection[str]  # those that are scored
     past_actions: int = 0  # as the model's settings declare these two
     dropped_last_frames: int = 0
+    episode_weights: Mapping[str, float] = field(default_factory=dict)  # of training episodes, if not 1
+    credit: Credit | None = None  # if there are attempts among the training episodes
+
+    @property
+    def training_episodes(self) -> list[StoredEpisode]:
+        return [episode for episode in self.store.episodes if episode.id in self.training_ids]
 
     def loader(self, episodes: Collection[str], **options: Any) -> WindowLoader:
         """Return a loader of the observation window and the action window at each usable frame."""
@@ -43,7 +50,7 @@ class TrainingSet:
             offsets["images"] = history
             if robot.state_dim:
                 offsets["state"] = history
-        options.setdefault("keep", self.usable_frames if robot.space.convention.has_poses else None)
+        options.setdefault("keep", self.usable_frames)
         return WindowLoader(self.store, offsets=offsets, episodes=sorted(episodes), **options)
 
     def training_loader(self, episodes: Collection[str], **options: Any) -> WindowLoader:
@@ -54,14 +61,14 @@ class TrainingSet:
                 f"The model leaves out the last {dropped} frames of an episode, and that is all of "
                 f"{self.robot.name}'s training or held-out episodes. Lower model.settings.drop_n_last_frames."
             )
-        if self.past_actions or self.dropped_last_frames:
-            options["keep"] = self._training_frames
+        if self.past_actions or self.dropped_last_frames or self.episode_weights or self.credit:
+            options["keep"] = self._frame_weights
         window = (*self._past_offsets, *self.robot.space.offsets)
         return self.loader(episodes, offsets={"action": window}, **options)
 
     def targets(self, batch: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         """Return a `training_loader` batch's normalized actions, and a mask of those outside the episode."""
-        robot, past = self.robot, self.past_actions
+        robot, past, batch = self.robot, self.past_actions, self._cut_before_blame(batch)
         state = robot.present_state(self.recorded_state(batch))
         window, is_pad = (
             batch["action"][:, past:],
@@ -84,21 +91,41 @@ class TrainingSet:
     def _past_offsets(self) -> list[int]:
         return [step * self.robot.actions.frames_per_tick for step in range(-self.past_actions, 0)]
 
-    def _training_frames(self, episode: StoredEpisode) -> np.ndarray:
-        """Return a mask of the frames to train on: the usable ones, without those dropped at the end."""
+    def _cut_before_blame(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """End a correction's chunk, as an episode's end would, where the policy went wrong again."""
+        if self.credit is None:
+            return batch
+        actions, is_pad = batch["action"].copy(), batch["action_is_pad"].copy()
+        offsets = np.array([*self._past_offsets, *self.robot.space.offsets])
+        for row, (number, frame) in enumerate(zip(batch["episode"], batch["frame"], strict=True)):
+            blamed = self.credit.blamed.get(self.store.episodes[number].id, np.zeros(0))
+            if len(ahead := blamed[blamed > frame]):
+                kept = np.searchsorted(frame + offsets, ahead[0])
+                actions[row, kept:], is_pad[row, kept:] = actions[row, kept - 1], True
+        return {**batch, "action": actions, "action_is_pad": is_pad}
+
+    def _frame_weights(self, episode: StoredEpisode) -> np.ndarray:
+        """Return how often each frame is trained on. Unusable ones, and those dropped at the end, get 0."""
         frames = np.arange(len(episode))
         kept = frames < len(episode) - self.dropped_last_frames
         if self.robot.space.convention.has_poses and (usable := self.usable_frames(episode)) is not None:
             for offset in (*self._past_offsets, 0):
                 kept &= usable[np.maximum(0, frames + offset)]
-        return kept
+        weights = kept * float(self.episode_weights.get(episode.id, 1))
+        return weights * self.credit.weights.get(episode.id, 1) if self.credit else weights
 
     def usable_frames(self, episode: StoredEpisode) -> np.ndarray | None:
         """Return a mask of the frames of an episode that can start a sample, or None if all can."""
+        starts = episode.sample_starts
+        if not self.robot.space.convention.has_poses:
+            return starts
         state, action = episode.state, episode.action
         if state is None or action is None:
-            return None
-        return self.robot.space.usable_frames(state, action, self.robot.history_frames)
+            return starts
+        usable = self.robot.space.usable_frames(state, action, self.robot.history_frames)
+        if usable is None or starts is None:
+            return starts if usable is None else usable
+        return usable & starts
 
     def recorded_state(self, batch: Mapping[str, Any]) -> np.ndarray:
         """Return the state in a loader's batch. It has width 0 if the recordings have none."""
@@ -122,6 +149,8 @@ def training_set(
     space = space_for(settings, store, stats, statistics)
     stats.check_made_for(space.settings, space, statistics)
     training = {episode.id for episode in store.episodes} - set(held_out)
+    # A policy's own jumps and mistakes must not widen the limits that guard the robot.
+    shown = {each.id for each in store.episodes if each.id in training and not each.is_attempt} or training
     window = run.model.window(space.settings.horizon)
     robot = Robot(
         name=name,
@@ -143,11 +172,11 @@ def training_set(
         history=window.history,
         intake=input_transform_of(settings, store),
         # This reads every table, and only the first rank writes the model.
-        recorded={} if launched_rank()[0] else recorded_in(store, training, space),
+        recorded={} if launched_rank()[0] else recorded_in(store, shown, space),
     )
     return TrainingSet(
         store,
-        replace(robot, hides_state=hides_state(run.train.state, robot, store, training)),
+        replace(robot, hides_state=hides_state(run.train.state, robot, store, shown)),
         run.shares[name],
         training,
         held_out,

@@ -35,7 +35,8 @@ class WindowLoader(ScheduledLoader):
         cameras: The cameras to load. The default is all. A camera's frames may differ in size if they share
             their longest side, and are then centred on black.
         episodes: The ids of the episodes to use, as one list for all stores or a list for each.
-        keep: Returns a mask of an episode's frames that may be sampled, or None for all.
+        keep: Returns a mask of an episode's frames that may be sampled, or None for all. Floats in its place
+            are the frames' weights. Unequal ones make the loader draw with replacement.
         fps: The rate at which offsets are counted, for episodes whose rates differ. Each offset takes the
             nearest frame. Without it, rates more than 0.5% apart are refused.
         start_step: The first batch, for resuming.

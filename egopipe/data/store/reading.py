@@ -1,5 +1,6 @@
 """Open a store and read its episodes."""
 
+import copy
 import hashlib
 import io
 import operator
@@ -16,6 +17,8 @@ from egopipe.data.store.manifest import REPAIR, EpisodeRecord, Manifest, column_
 from egopipe.data.store.shards import Shard
 from egopipe.data.store.zarr_layout import CRC_SIZE
 from egopipe.layout import MANIFEST
+
+STARTS_KEY = "sample starts"  # among the findings of an episode that keeps only some of its observations
 
 
 class StoredEpisode:
@@ -76,6 +79,12 @@ class StoredEpisode:
         """
         columns = {name: self._column(name, dtype) for name, dtype in MARK_TYPES.items()}
         return {name: column[:, 0] for name, column in columns.items() if column is not None}
+
+    @property
+    def sample_starts(self) -> np.ndarray | None:
+        """A mask of the frames whose observation was kept, or None if all were."""
+        starts = self.record.findings.get(STARTS_KEY)
+        return None if starts is None else np.isin(np.arange(len(self)), starts["frames"])
 
     def frames(self, camera: str, indices: Iterable[int] | None = None) -> np.ndarray:
         """Decode frames as uint8 RGB (n, H, W, 3).
@@ -155,6 +164,12 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<store {self.path}: {len(self.episodes)} episodes>"
+
+    def joined_by(self, others: Iterable["Store"]) -> "Store":
+        """Return a view that also has the episodes of other stores of this robot. The manifest is its own."""
+        joined = copy.copy(self)
+        joined.episodes = [episode for store in (self, *others) for episode in store.episodes]
+        return joined
 
     def frame_sizes(self) -> dict[str, tuple[int, int]]:
         """Return each camera's largest height and width over all episodes."""

@@ -27,6 +27,8 @@ from egopipe.data.store.manifest import (
 )
 from egopipe.layout import EPISODES
 
+_MISSING_CHUNK = (2**64 - 1, 2**64 - 1)  # as zarr marks it in a shard's index
+
 
 def safe_name(text: str) -> str:
     """Return the text if it is a safe file name, and otherwise a safe name that a hash makes unique."""
@@ -66,8 +68,10 @@ class EpisodeWriter:
     def __exit__(self, *_: object) -> None:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def add_camera(self, name: str, frames: Iterable[bytes], height: int, width: int, codec: Codec) -> None:
-        """Stream `frames`, each a JPEG file or raw RGB bytes, into the camera's shard."""
+    def add_camera(
+        self, name: str, frames: Iterable[bytes | None], height: int, width: int, codec: Codec
+    ) -> None:
+        """Stream `frames`, each a JPEG file or raw RGB bytes, into the camera's shard. None skips one."""
         array = f"images/{safe_name(name)}"
         shard = f"{array}/{zarr.shard_key(codec)}"
         tail = self._write(shard, self._shard_pieces(name, frames, codec))
@@ -125,10 +129,13 @@ class EpisodeWriter:
         self._scratch.rename(self._target)
         return record
 
-    def _shard_pieces(self, camera: str, frames: Iterable[bytes], codec: Codec) -> Iterator[bytes]:
+    def _shard_pieces(self, camera: str, frames: Iterable[bytes | None], codec: Codec) -> Iterator[bytes]:
         """Yield the shard's bytes in order. The last piece is its tail."""
         index, offset, last_crc = [], 0, b""
         for frame in frames:
+            if frame is None:
+                index.append(_MISSING_CHUNK)
+                continue
             chunk = zarr.VLEN_HEADER.pack(1, len(frame)) + frame if codec == "jpeg" else frame
             # Each checksum is held back by one frame, so that the last one is part of the tail.
             yield last_crc

@@ -15,6 +15,7 @@ from egopipe.policy.model_file import TrainedModel
 from egopipe.policy.robot import Robot
 from egopipe.stages.convert.split import split_of
 from egopipe.stages.train.leaks import knows_its_episodes, seen_by
+from egopipe.training.credit import worth_scoring
 from egopipe.training.datasets import TrainingSet
 
 _SAME = 0.02  # rates and aspect ratios that are this close differ by rounding
@@ -44,7 +45,13 @@ def as_test_set(
             f"{some(seen)}."
         )
     facts = {"episodes_are": "unseen" if is_known else "evaluated", "trained_on": seen, "warning": warning}
-    return TrainingSet(store, trained.robot, 1, set(seen or ids), set(ids) - set(seen)), facts
+    scored = {each.id for each in worth_scoring(each for each in store.episodes if each.id not in seen)}
+    if not scored:
+        raise InputError(
+            f"{name} has only attempts that failed, needed help or have no outcome, and resembling those is "
+            "no merit. Name a dataset with demonstrations."
+        )
+    return TrainingSet(store, trained.robot, 1, set(seen or ids), scored), facts
 
 
 def refuse_a_misfit(
