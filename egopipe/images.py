@@ -75,10 +75,11 @@ def cropped_size(edges: Sequence[float], height: int, width: int) -> tuple[int, 
 
 def crop_and_resize(rgb: np.ndarray, edges: Sequence[float], height: int, width: int) -> np.ndarray:
     """Cut the crop out of a whole, upright frame (H, W, 3), and scale it to this size."""
-    left, top, right, bottom = crop_box(edges, *rgb.shape[:2])
-    return resize(np.ascontiguousarray(rgb[top:bottom, left:right]), height, width)
+    left, top, right, bottom = crop_box(edges, *rgb.shape[-3:-1])
+    return resize(np.ascontiguousarray(rgb[..., top:bottom, left:right, :], like=rgb), height, width)
 
 
+@functools.singledispatch  # an ONNX graph cannot call FFmpeg, and has this filter as an operator
 def resize(rgb: np.ndarray, height: int, width: int) -> np.ndarray:
     """Scale uint8 RGB (H, W, 3) with the antialiased bilinear filter that `convert` uses."""
     if rgb.shape[:2] == (height, width):
@@ -151,8 +152,8 @@ def letterbox(images: "torch.Tensor", side: int) -> "torch.Tensor":
 
 def rotate_and_flip(rgb: np.ndarray, degrees: int, flip: str | None) -> np.ndarray:
     """Rotate an image (H, W, 3) clockwise by a multiple of 90 degrees, then mirror it if `flip` is set."""
-    rgb = np.rot90(rgb, -degrees // 90)
-    return np.ascontiguousarray(np.flip(rgb, 0 if flip == "vertical" else 1) if flip else rgb)
+    rgb = np.rot90(rgb, -degrees // 90, axes=(-3, -2))
+    return np.ascontiguousarray(np.flip(rgb, -3 if flip == "vertical" else -2) if flip else rgb, like=rgb)
 
 
 def rotated_size(height: int, width: int, degrees: int) -> tuple[int, int]:

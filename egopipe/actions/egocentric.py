@@ -39,7 +39,7 @@ class Egocentric(PoseConvention):
 
     def _needs_sign_flip(self, rotation: np.ndarray, state: np.ndarray) -> np.ndarray:
         """Mark quaternions with a negative w, so that decoded hand poses all have w >= 0."""
-        return np.asarray(rotation[0] < 0)
+        return rotation[0] < 0
 
     def _lost(self, rows: np.ndarray) -> np.ndarray:
         return lost_tracking(rows)

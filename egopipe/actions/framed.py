@@ -75,7 +75,7 @@ class PoseConvention(ABC):
         poses = Poses(position, self._to_quaternion(rotation), gripper)
         poses = poses.from_relative(self._origin(self._require_tracking(state)))
         flip = self._needs_sign_flip(poses.rotation, state)
-        return self.arms.join(replace(poses, rotation=np.where(flip, -1, 1) * poses.rotation))
+        return self.arms.join(replace(poses, rotation=np.where(flip, -poses.rotation, poses.rotation)))
 
     def usable_frames(
         self, state: np.ndarray, action: np.ndarray, history: Sequence[int]
@@ -91,7 +91,7 @@ class PoseConvention(ABC):
 
         Flipping it keeps commands continuous, since q and -q are one rotation.
         """
-        return np.asarray((rotation * self._current_poses(state).rotation).sum(axis=0) < 0)
+        return (rotation * self._current_poses(state).rotation).sum(axis=0) < 0
 
     def _lost(self, rows: np.ndarray) -> np.ndarray:
         """Return, for each row, whether it marks lost tracking."""

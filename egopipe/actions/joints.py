@@ -104,7 +104,7 @@ class Joints:
 
     def _origin(self, state: np.ndarray) -> np.ndarray:
         """Return the offset (B, 1, action_dim) to subtract: the state in delta dimensions, else zero."""
-        origin = np.zeros((len(state), 1, self._action_dim), np.float32)
+        origin = np.zeros((state.shape[0], 1, self._action_dim), np.float32, like=state)
         state = with_one_sign(state, self._quaternions["state"])
         origin[:, 0, self._delta] = self._converted_state(state)[:, self._origins]
         return origin
@@ -143,7 +143,7 @@ def with_one_sign(values: np.ndarray, quaternions: Mapping[int, Quaternion]) -> 
     signed = values.copy() if quaternions else values
     for start, around in quaternions.items():
         four = signed[..., start : start + 4]
-        four[four @ np.array(around) < 0] *= -1
+        signed[..., start : start + 4] = np.where(four @ np.array(around)[:, None] < 0, -four, four)
     return signed
 
 

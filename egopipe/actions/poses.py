@@ -88,7 +88,7 @@ class Arms:
         lost = (np.abs(rows) >= _FAR_AWAY).any(axis=-1)
         if self.has_quaternions:
             lost |= (rows[..., self.rotation_dimensions] == 0).all(axis=-1).any(axis=-1)
-        return np.asarray(lost)
+        return np.asarray(lost, like=rows)
 
     def errors(self, predicted: np.ndarray, recorded: np.ndarray) -> np.ndarray:
         """Return each arm's absolute errors: along x, y and z, the angle in radians, and the gripper's."""
@@ -103,7 +103,7 @@ def components(rows: np.ndarray, count: int, has_grippers: bool) -> list[np.ndar
     """Split rows of (sample, step, width) that hold `count` arms into position, rotation and gripper."""
     samples, steps, width = rows.shape
     by_arm = rows.reshape(samples, steps, count, width // count)
-    parts = np.ascontiguousarray(by_arm.transpose(3, 2, 0, 1), dtype=np.float64)
+    parts = np.ascontiguousarray(by_arm.transpose(3, 2, 0, 1), dtype=np.float64, like=rows)
     gripper_start = len(parts) - 1 if has_grippers else len(parts)
     return np.split(parts, [len(POSITION), gripper_start])
 

@@ -97,14 +97,13 @@ def from_6d(columns: np.ndarray) -> np.ndarray:
     second = unit(columns[3:] - (first * columns[3:]).sum(axis=0) * first)
     (xx, yx, zx), (xy, yy, zy), (xz, yz, zz) = first, second, np.cross(first, second, axis=0)
     # Each row is the quaternion times one of its components. The longest row has the least rounding error.
-    rows = np.array(
-        [
-            [1 + xx + yy + zz, zy - yz, xz - zx, yx - xy],
-            [zy - yz, 1 + xx - yy - zz, xy + yx, xz + zx],
-            [xz - zx, xy + yx, 1 - xx + yy - zz, yz + zy],
-            [yx - xy, xz + zx, yz + zy, 1 - xx - yy + zz],
-        ]
-    )
+    entries = [
+        [1 + xx + yy + zz, zy - yz, xz - zx, yx - xy],
+        [zy - yz, 1 + xx - yy - zz, xy + yx, xz + zx],
+        [xz - zx, xy + yx, 1 - xx + yy - zz, yz + zy],
+        [yx - xy, xz + zx, yz + zy, 1 - xx - yy + zz],
+    ]
+    rows = np.stack([np.stack(row) for row in entries])
     longest = np.linalg.norm(rows, axis=1, keepdims=True).argmax(axis=0, keepdims=True)
     return unit(np.take_along_axis(rows, longest, axis=0)[0])
 

@@ -1,4 +1,8 @@
-"""Encode recorded states and actions for a model, and decode its actions."""
+"""Encode recorded states and actions for a model, and decode its actions.
+
+An ONNX export traces `encode_state` and `decode_actions` with arrays that hold no values. So all that they
+call makes new arrays with `like=`, and counts samples by `shape`, since `len` would fix their number.
+"""
 
 import math
 from collections.abc import Sequence
@@ -107,7 +111,8 @@ class ActionSpace:
 
 
 def _float32(values: np.ndarray) -> np.ndarray:
-    return np.asarray(values, dtype=np.float32)
+    is_array = hasattr(values, "__array_function__")
+    return np.asarray(values, dtype=np.float32, like=values if is_array else None)
 
 
 def _or_numbered(names: Names | None, kind: str, width: int) -> Names:

@@ -57,6 +57,8 @@ class Capabilities:
     """`precision: auto` chooses bfloat16 on a CPU that supports it."""
     float16: bool = False
     """`precision: auto` chooses float16 on a GPU without bfloat16."""
+    exports_onnx: bool = False
+    """`torch.export` can trace `sample_actions` for any batch size, and `host_context` ignores the state."""
     memory_advice: str = ""
     """A sentence to add to the out-of-memory error."""
 

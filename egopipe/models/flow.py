@@ -167,7 +167,7 @@ def euler_sample(velocity_at: Velocity, noise: Tensor, steps: int) -> Tensor:
     """Integrate `velocity_at(noisy_actions, time)` from `noise` to the actions, in equal Euler steps."""
     actions = noise
     for step in range(steps):
-        time = noise.new_full((len(noise),), 1 - step / steps)
+        time = noise.new_full(noise.shape[:1], 1 - step / steps)
         actions = actions - velocity_at(actions, time).float() / steps
     return actions
 

@@ -12,8 +12,9 @@ from egopipe.base.errors import InputError, NotFinite
 from egopipe.base.machine import allows_fast_paths
 from egopipe.models.interface import ActionPrefix, PolicyModel
 from egopipe.policy.chunking import PlannedActions
+from egopipe.policy.guards.observation import checked_noise
 from egopipe.policy.model_file import TrainedModel, open_model
-from egopipe.policy.observations import CheckedObservation, check_observation, finite_array
+from egopipe.policy.observations import CheckedObservation, check_observation
 from egopipe.policy.robot import Robot, pack_observation
 from egopipe.policy.safety import Guard
 from egopipe.policy.sampling import CapturedSampling, EagerSampling
@@ -51,6 +52,11 @@ class Policy:
         captures = fast_paths and device.type == "cuda" and model.TAKES_FAST_PATHS
         self.sampling = (CapturedSampling if captures else EagerSampling)(self._model, device, bfloat16)
         self._noise = np.random.default_rng(seed)
+
+    @property
+    def model(self) -> PolicyModel:
+        """The network, which takes normalized observations."""
+        return self._model
 
     def infer(
         self,
@@ -128,9 +134,8 @@ class Policy:
         planned = self._checked_planned(previous, delay, chunking, len(checked))
         encoded = planned.encoded(robot.present_state(state), robot) if planned else None
         normalized = self._sample(checked, state, self._checked_noise(noise, len(checked)), encoded)
-        actions = robot.space.decode_actions(
-            robot.present_state(state) if anchors is None else anchors,
-            robot.normalizer.unnormalize_actions(normalized),
+        actions = robot.recorded_actions(
+            robot.present_state(state) if anchors is None else anchors, normalized
         )
         if not np.isfinite(actions).all():
             raise NotFinite(
@@ -157,14 +162,7 @@ class Policy:
     def _checked_noise(self, noise: Any, count: int) -> np.ndarray:
         if noise is None:
             return self._noise.standard_normal((count, *self.noise_shape), np.float32)
-        given = finite_array(noise, "noise")
-        if given.size and 0 in self.noise_shape:
-            raise InputError("This model samples nothing, so leave out noise.")
-        if given.shape != (count, *self.noise_shape):
-            raise InputError(
-                f"noise has the shape {given.shape[1:]}, and this model needs {self.noise_shape}."
-            )
-        return given.astype(np.float32)
+        return checked_noise(noise, count, self.noise_shape)
 
     def _sample(
         self,

@@ -38,6 +38,11 @@ class PoseRanges:
         )
         return encoded[:, self.state.dimensions], steps[0][:, self.actions.dimensions]
 
+    def distance(self, state: np.ndarray, other: np.ndarray) -> np.ndarray:
+        """Return the most that two states (D,) differ in any position, angle or gripper."""
+        arms = self._convention.arms
+        return arms.errors(state[-arms.width :], other[-arms.width :]).max()
+
 
 def pose_ranges(robot: Robot) -> PoseRanges | None:
     """Return the ranges for a robot with a pose convention, or None.

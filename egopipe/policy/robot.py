@@ -79,6 +79,15 @@ class Robot:
         """Return the current state (B, state_dim) of each observation window. Actions are relative to it."""
         return state if self.history is None else state[:, -1]
 
+    def model_state(self, state: np.ndarray) -> np.ndarray:
+        """Encode and normalize recorded states (..., state_dim), as the model gets them."""
+        normalized = self.normalizer.state(self.space.encode_state(state))
+        return np.zeros_like(normalized) if self.hides_state else normalized
+
+    def recorded_actions(self, state: np.ndarray, normalized: np.ndarray) -> np.ndarray:
+        """Convert the model's chunks to absolute actions in the recordings' units, from the present state."""
+        return self.space.decode_actions(state, self.normalizer.unnormalize_actions(normalized))
+
     @cached_property
     def space(self) -> ActionSpace:
         return ActionSpace(self.actions, self.state_dim, self.action_dim)
@@ -149,9 +158,7 @@ def pack_observation(
     This is all of the host's work. The frames must have their stored size, and the state must be as recorded.
     """
     cameras = [name for name in model.cameras(robot.name) if name in present and present[name].any()]
-    normalized = robot.normalizer.state(robot.space.encode_state(state))
-    if robot.hides_state:
-        normalized = np.zeros_like(normalized)
+    normalized = robot.model_state(state)
     context = model.host_context(robot.name, prompts, normalized, {name: present[name] for name in cameras})
     return PackedObservation(
         embodiment=robot.name,

@@ -291,7 +291,7 @@ def test_the_package_is_python_3_10_and_imports_only_what_it_declares():
     imported = set()
     for file in (ROOT / "client").rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text(), feature_version=(3, 10))):
-            if isinstance(node, ast.Import | ast.ImportFrom):
+            if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
                 imported.add((getattr(node, "module", None) or node.names[0].name).partition(".")[0])
     assert imported - sys.stdlib_module_names == declared - {"hatchling"} | {"egopipe_client"}
 

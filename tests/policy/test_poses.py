@@ -137,7 +137,7 @@ def test_evaluating_and_the_history_go_by_the_stride(tmp_path):
 
 
 def test_a_still_image_is_frozen_only_if_the_pose_clearly_changes(monkeypatch):
-    monkeypatch.setattr("egopipe.policy.safety._FROZEN_SECONDS", 0)
+    monkeypatch.setattr("egopipe.policy.guards.guard._FROZEN_SECONDS", 0)
     rows = rows_of(PATHS, "quaternion")
 
     def warnings(states):

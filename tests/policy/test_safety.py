@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from egopipe import load_policy
+from egopipe.policy.guards.ranges import Limits
 from egopipe.policy.observations import CheckedObservation
 from egopipe.policy.recorded import recorded_in
-from egopipe.policy.safety import FrozenCameraDetector, Guard, _Limits
+from egopipe.policy.safety import FrozenCameraDetector, Guard
 from tests.support.converting import convert
 from tests.support.lerobot import edit_tables, write_lerobot
 from tests.support.models import make_robot, random_observation, write_model
@@ -89,7 +90,7 @@ def test_cameras_are_checked_against_what_training_had():
 )
 def test_an_image_is_frozen_only_if_it_stays_while_the_robot_moves(monkeypatch, motion, seconds, frozen):
     clock = (seconds * (n // 2) for n in range(12))  # it is read once for each camera
-    monkeypatch.setattr("egopipe.policy.safety.time", SimpleNamespace(monotonic=clock.__next__))
+    monkeypatch.setattr("egopipe.policy.guards.guard.time", SimpleNamespace(monotonic=clock.__next__))
     watch = FrozenCameraDetector(Guard(arm(), ["top", "wrist"]))
     found = [
         list(
@@ -114,7 +115,7 @@ def test_an_image_is_frozen_only_if_it_stays_while_the_robot_moves(monkeypatch, 
 def test_a_request_with_a_warning_gets_actions_only_if_someone_asked_for_that(
     tmp_path, capsys, monkeypatch, strict, on_warning, gets
 ):
-    monkeypatch.setattr("egopipe.policy.safety._FROZEN_SECONDS", 0)
+    monkeypatch.setattr("egopipe.policy.guards.guard._FROZEN_SECONDS", 0)
     robot = arm(TICKS, recorded={"action_range": [[-1e6, 1e6]] * 4})
     sound = random_observation(robot) | {"state": TICKS.mean(axis=1)}
     sound |= {"on_warning": on_warning} if on_warning else {}
@@ -186,5 +187,7 @@ def test_no_held_out_frame_of_real_recordings_gets_a_warning(recordings, tmp_pat
 
 
 def test_a_gripper_among_joints_in_degrees_has_a_margin_of_its_own():
-    limits = _Limits("state", [[-90, 90]] * 4 + [[0, 1], [3, 3.001]], None, make_robot())
+    limits = Limits(
+        {"of": "state", "ends": [[-90, 90]] * 4 + [[0, 1], [3, 3.001]], "names": [], "turning": []}
+    )
     assert (limits.excess(np.array([0, 0, 0, 0, 10, 13])) > 1).tolist() == [False] * 4 + [True, False]

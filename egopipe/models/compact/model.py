@@ -196,7 +196,7 @@ class Compact(flow.FlowModel):
         if rows is not None:
             images, task = images.index_select(0, rows), task.index_select(0, rows)
         found = encoder(images.flatten(0, -4), task[:, None].expand(-1, frames).flatten())
-        found = found.reshape(len(task), width)
+        found = found.reshape(task.shape[0], width)
         return found if rows is None else found.new_zeros(len(state), width).index_copy(0, rows, found)
 
     def _velocity(
@@ -212,7 +212,10 @@ class Compact(flow.FlowModel):
         hidden = layers.actions_in(torch.cat([noisy.flatten(1), angles.sin(), angles.cos()], dim=1))
         if held is not None:
             hidden = hidden + held.to(hidden.dtype) @ layers.held_table
-        hidden, condition = hidden.unflatten(0, (len(condition), -1)) + condition, functional.silu(condition)
+        hidden, condition = (
+            hidden.unflatten(0, (condition.shape[0], -1)) + condition,
+            functional.silu(condition),
+        )
         for block in self.blocks:
             hidden = block(hidden, condition)
         with torch.autocast(noisy.device.type, enabled=False):  # bfloat16's steps would show in the motion

@@ -31,7 +31,7 @@ class ImageEncoder(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         # Many networks refuse an empty batch, and only a synchronized batch norm needs to see one.
-        if not len(images) and not (self.training and self.has_batch_norm):
+        if images.shape[0] == 0 and not (self.training and self.has_batch_norm):
             # An empty slice of every weight keeps them all in the autograd graph, with zero gradients.
             no_weights = torch.cat([weight.flatten()[:0] for weight in self.parameters()])
             return no_weights.view(0, 1, self.projection.out_features).clone()

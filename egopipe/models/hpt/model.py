@@ -130,7 +130,7 @@ class Hpt(flow.FlowModel):
         ]
         if self.text_stem:
             stems.append(StemOutput(self.text_stem(context["text"], context.get("text_visible"))))
-        return self.trunk(stems, len(observation.state))
+        return self.trunk(stems, observation.state.shape[0])
 
     def _encode_camera(self, observation: Observation, camera: str, number: int) -> StemOutput:
         """Encode one camera. Absent frames are left out, so they cost nothing and do not skew batch norm."""

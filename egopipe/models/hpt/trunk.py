@@ -71,7 +71,7 @@ class Trunk(nn.Module):
         first, *tables = positions(sum(lengths), self.size.width, self.action_tokens.device).split(lengths)
         parts = []
         for (tokens, _), table in zip(stems, tables, strict=True):
-            if len(tokens):
+            if tokens.shape[0] > 0:
                 parts.append(tokens + table)
             else:
                 first = (
@@ -82,7 +82,7 @@ class Trunk(nn.Module):
     def _visible(self, stems: Sequence[StemOutput], batch: int) -> Tensor | None:
         """Return the attention mask, or None if no sample lacks an input, which allows the fastest
         kernels."""
-        presence = [stem.present for stem in stems if len(stem.tokens)]
+        presence = [stem.present for stem in stems if stem.tokens.shape[0] > 0]
         if all(present is None for present in presence):
             return None
         everyone = self.action_tokens.new_ones(batch, dtype=torch.bool)

@@ -1,0 +1,103 @@
+"""Compare a state or actions with the recorded ranges, and guess at mixed-up units."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypedDict
+
+import numpy as np
+
+_FAR = 0.4  # the margin beyond either end, as a fraction of a joint's span
+_LEAST_MARGIN = 0.2  # a fraction of a typical joint's span, so that a parked joint may lie a little elsewhere
+_FAR_TOGETHER = 0.4  # a fraction of the margin, which applies if most joints are outside at once
+_OVERSHOOT = 2  # actions get this many margins, since a good policy errs by more than a robot strays
+_JOINTS_NAMED = 4
+
+
+class Ranges(TypedDict):
+    """The recorded extremes of some dimensions. It is plain data, since an ONNX export stores it."""
+
+    of: Literal["state", "action"]
+    ends: Sequence[Sequence[float]]  # each dimension's least and greatest value
+    names: Sequence[str]
+    turning: list[int]  # the dimensions that are wrapped angles, and so may lie anywhere
+
+
+class _Unit(NamedTuple):
+    name: str
+    kind: str
+    size: float
+    zero: float
+    largest: tuple[float, float]  # the range in which a robot's greatest value lies, in this unit
+
+
+_UNITS = (
+    _Unit("degrees", "angle", 1, 0, (7, 370)),
+    _Unit("radians", "angle", 180 / math.pi, 0, (0, 7)),
+    _Unit("servo ticks", "angle", 360 / 4096, 2048, (370, 4500)),
+    _Unit("metres", "length", 1000, 0, (0, 3)),
+    _Unit("millimetres", "length", 1, 0, (3, 3000)),
+    _Unit("fractions of 1", "fraction", 100, 0, (0, 1.1)),
+    _Unit("percent", "fraction", 1, 0, (1.1, 110)),
+)
+
+
+class Limits:
+    """The recorded range of the state or of the actions, with a margin."""
+
+    def __init__(self, ranges: Ranges) -> None:
+        self.low, self.high = np.array(ranges["ends"], np.float64).reshape(-1, 2).T
+        self.names = ranges["names"]
+        span = self.high - self.low
+        usual = np.quantile(span, 0.75) if len(span) else 0
+        is_fraction = (self.low > -0.1) & (self.high < 1.1) & (span > 0.5)  # such as a gripper among degrees
+        least = np.where(is_fraction, 0, _LEAST_MARGIN * usual)
+        rounding = 1e-4 * (1 + np.abs(self.high))
+        self.margin = np.maximum(_FAR * span, least) + rounding
+        self.margin *= _OVERSHOOT if ranges["of"] == "action" else 1
+        self.margin[ranges["turning"]] = np.inf
+
+    def excess(self, values: np.ndarray) -> np.ndarray:
+        """Return how far each value lies outside the range, in margins."""
+        return np.maximum(self.low - values, values - self.high) / self.margin
+
+    def is_far(self, excess: np.ndarray) -> np.ndarray:
+        """Return a mask of the joints to warn about.
+
+        The threshold is lower if most joints are outside at once.
+        """
+        outside = excess > _FAR_TOGETHER
+        return outside if outside.sum() > max(1, len(excess) / 2) else excess > 1
+
+    def describe(self, rows: np.ndarray, verb: str) -> str:
+        """Describe the joints that are far outside, the worst first. Return "" if there are none."""
+        excess = self.excess(rows)
+        worst, values = excess.max(axis=0), rows[excess.argmax(axis=0), np.arange(rows.shape[1])]
+        is_far = self.is_far(worst)
+        far = [joint for joint in np.argsort(-worst) if is_far[joint]]
+        named = [
+            f"{self.names[n]!r} {verb} {values[n]:.4g} (recorded {self.low[n]:.4g} to {self.high[n]:.4g})"
+            for n in far[:_JOINTS_NAMED]
+        ]
+        more = f", and {len(far) - len(named)} more" if len(far) > len(named) else ""
+        return ", ".join(named) + more
+
+    def guess(self, state: np.ndarray) -> str:
+        """Return a sentence about mixed-up units, if a conversion would bring the state into range."""
+        far, guesses = self.is_far(self.excess(state)), []
+        ends = np.maximum(np.abs(self.low), np.abs(self.high))
+        # Try all joints, then only the far ones: a few, such as the grippers, may have a unit of their own.
+        for considered in np.ones_like(far), far:
+            for sent, recorded in ((a, b) for a in _UNITS for b in _UNITS if a is not b and a.kind == b.kind):
+                fits = (
+                    self.excess((state - sent.zero) * sent.size / recorded.size + recorded.zero)
+                    <= _FAR_TOGETHER
+                )
+                if (
+                    np.abs(state[considered]).max() <= sent.largest[1]
+                    and recorded.largest[0] <= ends[considered].max() <= recorded.largest[1]
+                    and min(fits[considered].mean(), fits[far].mean()) >= 0.75
+                ):
+                    guesses.append(f"in {sent.name} where the recordings are in {recorded.name}")
+            if guesses:
+                return f"It may be {', or '.join(guesses)}. "
+        return ""
