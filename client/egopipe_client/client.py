@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -59,6 +60,8 @@ class _Episode:
     tick: int = 0
     held: int = 0
     pending: Future[dict[str, Any] | None] | None = None
+    is_stale: bool = False  # whether a person has acted since the pending request was made
+    driver: Literal["policy", "person", "nobody"] = "policy"  # nobody from a takeover's end to the next chunk
     error: ClientError | None = None
     logged: set[str] = field(default_factory=set)
 
@@ -169,28 +172,45 @@ class Client:
             earliest = time.monotonic() + (1 / self.fps if tick == 0 else 0)
             due = max(due + 1 / self.fps, earliest)
 
-    def step(self, observation: Mapping[str, Any]) -> np.ndarray:
-        """Return this tick's action.
+    def step(self, observation: Mapping[str, Any], takeover: ArrayLike | None = None) -> np.ndarray:
+        """Return this tick's action. Always play that one, since it is what is recorded.
 
         After an error, every call raises it again until `end_episode`.
 
         Args:
             observation: A dict with `state`, `images` by camera name, and optionally `prompt`.
+            takeover: A person's action, while the person has control. It is returned in place of the
+                policy's, limited by `max_step`. Once it is None again, the robot holds until the policy has
+                planned from there.
         """
+        persons = None if takeover is None else self._checked_action("takeover", takeover)
         episode = self._episode or self._begin(copy_observation(observation, self._copy_frames))
         if episode.error:
             raise episode.error
         try:
-            return self._step(episode, observation)
+            return self._step(episode, observation, persons)
         except ClientError as error:
             episode.error = error
             raise
+
+    def executed(self, action: ArrayLike) -> None:
+        """Report what the robot's driver made of the last `step`'s action, if it may change it.
+
+        That action is recorded instead, and the next is limited from it. A person's action belongs in
+        `step(observation, takeover=action)`: here it would be recorded as the policy's.
+        """
+        if not (episode := self._episode) or episode.error:
+            raise ClientError("executed reports on the action that `step` returned, so call it after that.")
+        episode.last = self._checked_action("The executed action", action)
+        if self._recording:
+            self._recording.replace_last_action(episode.last)
 
     def end_episode(self, success: bool | None = None) -> None:
         """Discard the current chunk, and save the episode if it is being recorded.
 
         Args:
-            success: The outcome. If it is given, the episode also gets a row in `trials.csv`.
+            success: Whether the task was done, by anyone. If it is given, the episode also gets a row in
+                `trials.csv`, where one with a takeover counts as the policy's failure.
         """
         if success not in (None, True, False):
             raise ClientError(f"success is {success!r}. Give True or False, or None if it is not known.")
@@ -209,24 +229,46 @@ class Client:
             self._link.close()  # this also ends a request in flight
             self._worker.shutdown()
             self._link.close()  # the worker may have been reconnecting
+            if recording := self._recording:
+                self._recording = None
+                recording.close()
 
-    def _step(self, episode: _Episode, observation: Mapping[str, Any]) -> np.ndarray:
+    def _checked_action(self, what: str, given: ArrayLike) -> np.ndarray:
+        width = self.metadata["action_dim"]
+        with suppress(TypeError, ValueError):
+            if (action := np.array(given, np.float32)).shape == (width,) and np.isfinite(action).all():
+                return action
+        raise ClientError(
+            f"{what} is {given!r:.80}. Give {width} finite numbers, in the order and units of the policy's."
+        )
+
+    def _step(
+        self, episode: _Episode, observation: Mapping[str, Any], persons: np.ndarray | None
+    ) -> np.ndarray:
         """Take in any reply, choose this tick's action, and start the next request if one is due."""
         # A faster loop would speed the robot up. One tick of slack leaves a jittery loop alone.
         if self._pace and (early := episode.due - 1 / self.fps - time.monotonic()) > 0:
             time.sleep(early)
         now = _Tick(episode.tick, time.monotonic())
         episode.due = max(episode.due, now.time) + 1 / self.fps
+        self._change_hands(episode, by_person=persons is not None)
         self._collect(episode, now)
-        planned, before = self._planned(episode, now), episode.last
-        is_due = episode.pending is None and (
+        planned = self._planned(episode, now) if persons is None else episode.chunk
+        before = episode.last
+        may_ask = episode.pending is None and persons is None
+        is_due = may_ask and (
             now.tick - episode.asked.tick >= self._execute or len(planned) <= self.delay + _SPARE_TICKS
         )
         if now.tick == 0 and self.holding:
             is_due = False  # the first chunk was dropped as outdated, and this observation is just as old
         if is_due or self._recording or len(self.metadata["history"]) > 1:
             episode.observations.append(copy_observation(observation, self._copy_frames))
-        episode.last = self._motion.play(planned[0], before) if len(planned) else self._motion.held(before)
+        if persons is not None:
+            episode.last = self._motion.taken_over(persons, before)
+        elif len(planned):
+            episode.last = self._motion.play(planned[0], before)
+        else:
+            episode.last = self._motion.held(before)
         episode.tick += 1
         episode.held += self.holding
         if now.tick == _TICKS_FOR_A_RATE:
@@ -234,7 +276,7 @@ class Client:
         action = episode.last.copy()
         # Wake the other threads last, since they compete for the GIL.
         if self._recording:
-            self._recording.add(episode.observations[-1], episode.last)
+            self._recording.add(episode.observations[-1], episode.last, persons is not None)
         if is_due and self._link.is_open:
             episode.asked = now
             episode.pending = self._worker.submit(
@@ -243,6 +285,15 @@ class Client:
         elif is_due:
             episode.pending = self._worker.submit(self._reconnect)
         return action
+
+    def _change_hands(self, episode: _Episode, by_person: bool) -> None:
+        """Drop all that the policy planned before a person acted, and hold when the person lets go."""
+        if by_person:
+            episode.driver, episode.chunk, self.holding = "person", episode.chunk[:0], False
+            episode.is_stale = episode.pending is not None
+        elif episode.driver == "person":
+            episode.driver, self.holding = "nobody", True
+            episode.logged.add("resumed")  # this hold is no fault, so neither it nor its end is logged
 
     def _begin(self, first: dict[str, Any]) -> _Episode:
         """Start an episode, and wait for its first chunk.
@@ -281,6 +332,9 @@ class Client:
         if episode.pending is None or not episode.pending.done():
             return
         answer, episode.pending = episode.pending, None
+        if episode.is_stale:  # a lost connection shows again at the next request
+            episode.is_stale = False
+            return
         try:
             reply = answer.result()
         except ServerLost as error:
@@ -292,6 +346,8 @@ class Client:
             episode.chunk, episode.chunk_from = self._accepted(reply, episode.logged), episode.asked
             episode.logged.discard("lost")
             ticks = now.tick - episode.asked.tick
+            if episode.driver == "nobody":
+                self._take_back(episode, now)
             if ticks < len(episode.chunk):  # a chunk that is later than that is never played
                 self._delays.append(ticks)
             if self.chunking == "trained" and self.delay > self.metadata["max_delay"]:
@@ -302,6 +358,16 @@ class Client:
                     f"{self.metadata['max_delay']}, so they may not join smoothly. Raise model.max_delay, or "
                     'pass chunking="guided".',
                 )
+
+    def _take_back(self, episode: _Episode, now: _Tick) -> None:
+        """Begin the first chunk after a takeover.
+
+        The robot stood still, so a plain chunk plays from its start. Any other begins with those holds.
+        """
+        episode.driver = "policy"
+        self._motion.pace_parked_joints(episode.last, episode.chunk[0])
+        if self.chunking == "plain" and now.time - episode.asked.time <= self._max_lag:
+            episode.chunk_from = now
 
     def _planned(self, episode: _Episode, now: _Tick) -> np.ndarray:
         """Return the actions from this tick on. There are none if the chunk is used up or outdated."""

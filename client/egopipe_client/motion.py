@@ -108,8 +108,7 @@ class ActionLimiter:
                     before[dimension] = np.clip(before[dimension], *bounds)
         if not np.isfinite(before).all():
             raise ClientError(f"The state {state} is not finite. Check the sensor that it comes from.")
-        if self._is_parked.any():
-            self._pace_parked_joints(before, first)
+        self.pace_parked_joints(before, first)
         return before
 
     def _nearest_start(self, state: np.ndarray | None, first: np.ndarray) -> np.ndarray:
@@ -127,16 +126,25 @@ class ActionLimiter:
                 ranges = metadata["action_range"]
         return np.clip(first, *np.transpose(ranges)).astype(first.dtype) if ranges else first
 
-    def _pace_parked_joints(self, before: np.ndarray, first: np.ndarray) -> None:
+    def pace_parked_joints(self, before: np.ndarray, first: np.ndarray) -> None:
         """Let each joint that never moved in the recordings take a fixed time to reach its place.
 
         Its own distance is the only measure in its unit. The other joints' steps can only slow it further.
         """
+        if not self._is_parked.any():
+            return
         ranges = self._metadata["action_range"]
         place = np.clip(first, *np.transpose(ranges)) if ranges else first
         step = np.abs(place - before) / (_SECONDS_TO_PARK * self._metadata["fps"])
         step = np.minimum(np.maximum(step, _LEAST_LIMIT), self._slowest)
         self.max_step = np.where(self._is_parked, step, self.max_step).astype(np.float32)
+
+    def taken_over(self, action: np.ndarray, last: np.ndarray) -> np.ndarray:
+        """Return what to play of a person's action. A person may move a joint that the recordings did not."""
+        self.max_step = np.where(self._is_parked, self._slowest, self.max_step).astype(np.float32)
+        played = self.limited(action, last)
+        self.is_binding = bool(np.any(np.abs(played - action) > 0.01 * self.max_step))
+        return played
 
     def held(self, last: np.ndarray) -> np.ndarray:
         """Return the action for a tick that has no chunk.

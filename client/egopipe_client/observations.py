@@ -26,7 +26,8 @@ def copy_observation(observation: Mapping[str, Any], copy_frames: bool) -> dict[
     if not isinstance(images, Mapping) or not _KEYS.issuperset(observation):
         raise ClientError(
             "An observation is a dict with `state`, `images` and perhaps `prompt`, as in "
-            "{'state': joints, 'images': {'top': frame}}, and with nothing else."
+            "{'state': joints, 'images': {'top': frame}}, and with nothing else. Give a person's action as "
+            "step(observation, takeover=action)."
         )
     copied = dict(observation)
     copied["images"] = {

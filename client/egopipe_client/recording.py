@@ -1,44 +1,60 @@
-"""Record observations and actions in the background, encoding the cameras in parallel."""
+"""Record what a robot saw and did in the background, encoding the cameras in parallel."""
 
 import os
 import re
-import tempfile
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from fractions import Fraction
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import av
 import numpy as np
+from filelock import FileLock
 
-from egopipe_client.dataset import CAMERA, DatasetWriter, PartialEpisode
 from egopipe_client.errors import ClientError
+from egopipe_client.lerobot_writer import CAMERA, COMPACT, DatasetWriter, Episode, VideoEncoder
 from egopipe_client.observations import as_rgb
+from egopipe_client.trials import TrialsFile
 
 _MOST_SECONDS_BEHIND = 10
-_ENCODING = {"crf": "15", "preset": "ultrafast", "g": "10", "threads": "1"}
+_STATE = "observation.state"
+
+
+@dataclass
+class _Seen:
+    """The observations of an episode that is being recorded."""
+
+    shapes: dict[str, Any]  # by LeRobot's key
+    encoders: dict[str, VideoEncoder]
+    states: list[np.ndarray] = field(default_factory=list)
+    tasks: list[str] = field(default_factory=list)
+    is_truncated: bool = False
 
 
 class EpisodeRecorder:
-    """Record one episode after another into a dataset folder."""
+    """Record one episode after another into a dataset folder, with their outcomes in `trials.csv`."""
 
     def __init__(
         self, folder: str | os.PathLike[str], metadata: Mapping[str, Any], fps: float, arm: str
     ) -> None:
         if re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/", os.fspath(folder)):
             raise ClientError(f"record is the address {folder}. Give a local folder, and copy it afterwards.")
-        self._dataset = DatasetWriter(Path(folder).expanduser().absolute(), metadata, fps)
+        self._root = root = Path(folder).expanduser().absolute()
+        self._run_with_client_errors(self._trials)
+        names = {_STATE: metadata["state_names"], "action": metadata["action_names"]}
+        self._dataset = DatasetWriter(root, fps, names, {"recorder": "egopipe-client"}, error=ClientError)
         self._fps, self._arm, self._default_task = fps, arm, metadata["default_prompt"] or ""
+        self._model = metadata.get("model_id") or ""
         self._worker = ThreadPoolExecutor(1, "egopipe-recording")
         self._encoders = ThreadPoolExecutor(thread_name_prefix="egopipe-encoding")
         self._unwritten: deque[Future[None]] = deque()
-        self._episode: PartialEpisode | None = None
-        self._videos: dict[str, tuple[Any, Any]] = {}
+        self._seen: _Seen | None = None  # only the worker uses it
+        self._actions: list[np.ndarray] = []
+        self._interventions: list[bool] = []
 
-    def add(self, observation: Mapping[str, Any], action: np.ndarray) -> None:
+    def add(self, observation: Mapping[str, Any], action: np.ndarray, intervention: bool) -> None:
         """Queue one tick for writing, and raise any error from an earlier tick."""
         while self._unwritten and self._unwritten[0].done():
             self._unwritten.popleft().result()
@@ -47,68 +63,94 @@ class EpisodeRecorder:
                 f"The recording is {_MOST_SECONDS_BEHIND} s behind the robot, and would fill the memory. "
                 "Give the client smaller frames, or a faster processor or disk."
             )
+        self._actions.append(action)
+        self._interventions.append(intervention)
         self._unwritten.append(
-            self._worker.submit(self._run_with_client_errors, self._write, observation, action)
+            self._worker.submit(self._run_with_client_errors, self._write, observation, action.shape)
         )
+
+    def replace_last_action(self, action: np.ndarray) -> None:
+        self._actions[-1] = action
 
     def finish(self, success: bool | None, held: int) -> None:
         """Save the frames that could be written, then raise the error of any that could not."""
         unwritten, self._unwritten = self._unwritten, deque()
-        self._worker.submit(self._run_with_client_errors, self._save, success, held).result()
+        acted = np.array(self._actions, np.float32), np.array(self._interventions, bool)
+        self._actions, self._interventions = [], []
+        self._worker.submit(self._run_with_client_errors, self._save, *acted, success, held).result()
         for each in unwritten:
             each.result()
+
+    def close(self) -> None:
+        self._worker.shutdown()
+        self._encoders.shutdown()
+        self._dataset.close()
+
+    def _trials(self) -> TrialsFile:
+        return TrialsFile(self._root / "trials.csv")
 
     def _run_with_client_errors(self, work: Any, *arguments: Any) -> None:
         try:
             work(*arguments)
         except (OSError, av.FFmpegError) as error:
-            raise ClientError(f"Cannot record to {self._dataset.root}: {error}. Check its disk.") from error
+            raise ClientError(f"Cannot record to {self._root}: {error}. Check its disk.") from error
 
-    def _write(self, observation: Mapping[str, Any], action: np.ndarray) -> None:
-        """Append one tick to the episode. The first tick opens the videos."""
+    def _write(self, observation: Mapping[str, Any], action_shape: tuple[int, ...]) -> None:
+        """Append one observation to the episode. The first opens the videos."""
         state = np.asarray([] if observation.get("state") is None else observation["state"], np.float32)
-        images = {CAMERA + name: as_rgb(image) for name, image in observation["images"].items()}
-        shapes = {key: getattr(rgb, "shape", None) for key, rgb in images.items()}
-        shapes |= {"action": action.shape} | ({"observation.state": state.shape} if state.size else {})
-        if self._episode is None:
-            self._dataset.check_shapes(shapes)
-            self._episode = PartialEpisode(
-                Path(tempfile.mkdtemp(prefix=".partial-", dir=self._dataset.root)), shapes
-            )
-            self._videos = {key: self._open_video(self._episode, key) for key in images}
-        episode = self._episode
-        if episode.is_truncated or shapes != episode.shapes:
-            episode.is_truncated = True
+        images: dict[str, Any] = {CAMERA + name: as_rgb(each) for name, each in observation["images"].items()}
+        shapes: dict[str, Any] = {key: getattr(rgb, "shape", None) for key, rgb in images.items()}
+        shapes |= {"action": action_shape} | ({_STATE: state.shape} if state.size else {})
+        seen = self._seen = self._seen or self._begin(shapes)
+        if seen.is_truncated or shapes != seen.shapes:
+            seen.is_truncated = True
             raise ClientError(
-                f"The recording ends after {len(episode.actions)} ticks, where the observation changed from "
-                f"{episode.shapes}. Give the same cameras and sizes throughout an episode."
+                f"The recording ends after {len(seen.tasks)} ticks, where the observation changed from "
+                f"{seen.shapes}. Give the same cameras and sizes throughout an episode."
             )
-        encode = partial(self._encode, len(episode.actions))
-        for done in wait([self._encoders.submit(encode, *each) for each in images.items()]).done:
+        seen.is_truncated = True  # if a frame fails, later ones would be paired with the wrong actions
+        for done in wait([self._encoders.submit(seen.encoders[key].add, images[key]) for key in images]).done:
             done.result()
-        episode.states.append(state)
-        episode.actions.append(action)
-        episode.tasks.append(str(observation.get("prompt") or self._default_task))
+        seen.is_truncated = False
+        seen.states.append(state)
+        seen.tasks.append(str(observation.get("prompt") or self._default_task))
 
-    def _encode(self, tick: int, key: str, rgb: Any) -> None:
-        file, stream = self._videos[key]
-        frame = av.VideoFrame.from_ndarray(rgb, format="rgb24")
-        frame.pts = tick
-        file.mux(stream.encode(frame))
+    def _begin(self, shapes: dict[str, Any]) -> _Seen:
+        seen = self._seen = _Seen(shapes, {}, is_truncated=True)  # until the videos are open
+        for key, shape in shapes.items():
+            if shape is None:
+                raise ClientError(
+                    f"The camera {key.removeprefix(CAMERA)!r} cannot be recorded. It needs RGB frames."
+                )
+        self._trials()
+        self._dataset.check(shapes)
+        for key, shape in shapes.items():
+            if key.startswith(CAMERA):
+                seen.encoders[key] = self._dataset.encoder(shape[0], shape[1], COMPACT)
+        seen.is_truncated = False
+        return seen
 
-    def _open_video(self, episode: PartialEpisode, key: str) -> tuple[Any, Any]:
-        file = av.open(str(episode.video(key)), "w")
-        stream: Any = file.add_stream("libx264", Fraction(self._fps).limit_denominator(1001), _ENCODING)
-        stream.height, stream.width, _ = episode.shapes[key]
-        stream.pix_fmt = "yuv444p"  # allows odd sizes, and keeps the colours of small frames
-        return file, stream
-
-    def _save(self, success: bool | None, held: int) -> None:
-        """Flush the videos, and add the episode to the dataset."""
-        episode, self._episode = self._episode, None
-        videos, self._videos = self._videos, {}
-        for file, stream in videos.values():
-            with file:
-                file.mux(stream.encode())
-        if episode and episode.actions:
-            self._dataset.add(episode, self._arm, success, held)
+    def _save(self, actions: np.ndarray, interventions: np.ndarray, success: bool | None, held: int) -> None:
+        """Flush the videos, and add the episode to the dataset and to the trials."""
+        seen, self._seen = self._seen, None
+        if not (seen and (length := len(seen.tasks))):
+            return
+        is_last = np.arange(length) == length - 1
+        succeeds = is_last & bool(success)
+        columns = ({_STATE: np.stack(seen.states)} if _STATE in seen.shapes else {}) | {
+            "action": actions[:length],
+            "intervention": interventions[:length],
+            "next.reward": succeeds.astype(np.float32),
+            "next.success": succeeds,
+            "next.done": is_last,
+        }
+        videos = {key: encoder.close() for key, encoder in seen.encoders.items()}
+        takeovers = int(np.diff(interventions.astype(int), prepend=0).clip(0).sum())
+        listed = {"success": success, "intervention": bool(takeovers)}
+        number = self._dataset.add([Episode(columns, seen.tasks, videos, listed)])
+        if success is not None:
+            trial = {"episode": number, "arm": self._arm, "ticks": length, "held_ticks": held}
+            # A trial judges the policy, so one in which a person helped is a failure.
+            trial |= {"success": int(success and not takeovers), "takeovers": takeovers, "model": self._model}
+            with FileLock(self._root / ".trials.lock"):  # several clients may share the folder
+                self._trials().add(trial)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from egopipe_client.errors import ClientError
 
-_COLUMNS = ("episode", "arm", "success", "ticks", "held_ticks")
+_COLUMNS = ("episode", "arm", "success", "ticks", "held_ticks", "takeovers", "model")
 _WIDE = {codecs.BOM_UTF16_LE: "utf-16-le", codecs.BOM_UTF16_BE: "utf-16-be"}
 
 
