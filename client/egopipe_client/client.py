@@ -175,7 +175,7 @@ class Client:
     def step(self, observation: Mapping[str, Any], takeover: ArrayLike | None = None) -> np.ndarray:
         """Return this tick's action. Always play that one, since it is what is recorded.
 
-        After an error, every call raises it again until `end_episode`.
+        After an error, every call raises it again until `end_episode`. A takeover also ends `Unsafe`.
 
         Args:
             observation: A dict with `state`, `images` by camera name, and optionally `prompt`.
@@ -185,6 +185,8 @@ class Client:
         """
         persons = None if takeover is None else self._checked_action("takeover", takeover)
         episode = self._episode or self._begin(copy_observation(observation, self._copy_frames))
+        if persons is not None and isinstance(episode.error, Unsafe):
+            episode.error = None  # only the policy is out of its depth
         if episode.error:
             raise episode.error
         try:

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from egopipe_client import Client, ClientError
+from egopipe_client import Client, ClientError, Unsafe
 
 _CATCHING_UP = 1.5  # how much faster than the leader a joint may move until it has met it
 
@@ -67,8 +67,16 @@ def run_trial(
             "images": {camera: seen[camera] for camera in about["image_sizes"] if camera in seen},
             "prompt": task,
         }
-        action = client.step(observation, takeover)
-        sent = robot.send_action(dict(zip(commanded, action.tolist(), strict=True)))
+        try:
+            action = client.step(observation, takeover)
+        except Unsafe as warning:
+            if person is None or person.has_control:
+                raise
+            print(f"{warning}\nThe policy has stopped, and you have control.")
+            person.has_control = True
+            continue
+        goal = dict(zip(commanded, action.tolist(), strict=True))
+        sent = robot.send_action(goal) or goal
         client.executed([sent[joint] for joint in commanded])  # max_relative_target may have cut it
 
 

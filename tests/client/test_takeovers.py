@@ -6,7 +6,7 @@ import threading
 import numpy as np
 import pytest
 
-from egopipe_client import ClientError
+from egopipe_client import ClientError, Unsafe
 from tests.support.clients import answered, at, patient, stepped
 from tests.support.converting import convert
 
@@ -71,6 +71,19 @@ def test_a_person_can_move_a_joint_that_the_recordings_never_moved(server):
         assert guided(client, range(1, 4), [6, 0]) == [[2, 0], [4, 0], [6, 0]]
         back = [action[0] for action in stepped(client, range(4, 9), see=lambda tick: at(0))]
     assert back == [6, 4.5, 3, 1.5, 0]  # in the two seconds that such a joint takes
+
+
+def test_a_person_can_take_over_from_a_policy_that_a_warning_has_stopped(server):
+    with patient(server.url) as client:
+        stepped(client, range(3))
+        server.extra["warnings"] = ["The state is far outside the recorded range."]
+        with pytest.raises(Unsafe):
+            stepped(client, range(3, 5))
+        with pytest.raises(Unsafe):
+            client.step(at(4))
+        assert guided(client, [4], [1, 1]) == [[1, 1]]
+        with pytest.raises(Unsafe):  # the policy is checked again
+            stepped(client, range(5, 7))
 
 
 def test_an_action_in_the_wrong_place_or_form_is_refused(server):

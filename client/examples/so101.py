@@ -1,0 +1,101 @@
+"""Trials of a served policy on an SO-101, in which a person can take over with the leader arm.
+
+It takes LeRobot's own `--robot.*` and `--teleop.*` options. See docs/improving.md.
+"""
+
+import queue
+import sys
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+import draccus
+from lerobot.cameras import opencv, realsense  # noqa: F401 (importing a device registers its `type`)
+from lerobot.robots import RobotConfig, make_robot_from_config, so_follower  # noqa: F401
+from lerobot.teleoperators import TeleoperatorConfig, make_teleoperator_from_config, so_leader  # noqa: F401
+from lerobot_trial import Clutch, run_trial
+
+from egopipe_client import Client, ClientError
+
+_VERDICTS = {"y": True, "n": False}
+
+
+@dataclass
+class Options:
+    robot: RobotConfig
+    teleop: TeleoperatorConfig
+    record: str  # the folder for the episodes and trials.csv
+    url: str = "ws://127.0.0.1:8000"
+    trials: int = 10
+    seconds: float = 30.0  # the longest trial
+    task: str | None = None
+
+
+class Operator:
+    """The person at the keyboard. Enter takes over and hands back, and y or n with Enter ends the trial."""
+
+    def __init__(self, leader: Any) -> None:
+        self.leader, self.has_control = leader, False
+        self.success: bool | None = None
+        self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        threading.Thread(target=self._read, daemon=True).start()
+
+    def _read(self) -> None:
+        for line in sys.stdin:
+            self._lines.put(line.strip().lower())
+        self._lines.put(None)
+
+    def _next_line(self) -> str:
+        if (line := self._lines.get()) is None:
+            raise ClientError("The keyboard's input has ended, so nobody could take over. Use a terminal.")
+        return line
+
+    def look(self) -> None:
+        if self._lines.empty():
+            return
+        self.success = _VERDICTS.get(self._next_line())
+        if self.success is None:
+            self.has_control = not self.has_control
+            print("You have control." if self.has_control else "The policy has control.")
+
+    def guide(self, robot: Any, client: Client, request: str) -> None:
+        """Let the leader move the arm, unrecorded, until Enter."""
+        while not self._lines.empty():  # a key that was meant for the last trial must not start this one
+            self._next_line()
+        print(request)
+        joints, seen = list(robot.action_features), robot.get_observation()
+        clutch = Clutch([seen[joint] for joint in joints])
+        for _ in client.ticks():
+            if not self._lines.empty():
+                break
+            pose = self.leader.get_action()
+            goal = clutch.follow([pose[joint] for joint in joints])
+            robot.send_action(dict(zip(joints, goal.tolist(), strict=True)))
+        self._next_line()
+        self.has_control, self.success = False, None
+
+    def verdict(self) -> bool:
+        while self.success is None:
+            print("Time is up. Was the task done? y or n")
+            self.success = _VERDICTS.get(self._next_line())
+        return self.success
+
+
+def main(options: Options) -> None:
+    robot, leader = make_robot_from_config(options.robot), make_teleoperator_from_config(options.teleop)
+    with Client(options.url, record=options.record) as client, leader, robot:
+        operator = Operator(leader)  # after connecting, since a calibration reads the keyboard too
+        for _ in range(options.trials):
+            operator.guide(robot, client, "Set up the scene, and the arm with the leader. Then press Enter.")
+            print("Enter takes over and hands back. y or n, then Enter, says whether the task was done.")
+            run_trial(robot, client, options.seconds, options.task, operator)
+            client.end_episode(operator.verdict())
+        # Disconnecting turns the motors off, and a raised arm would fall.
+        operator.guide(robot, client, "Lower the arm to rest with the leader, and press Enter.")
+
+
+if __name__ == "__main__":
+    try:
+        main(draccus.parse(Options))
+    except ClientError as error:
+        sys.exit(str(error))
