@@ -3,6 +3,7 @@
 A model file therefore needs the encoder only for a prompt that it was not trained on.
 """
 
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -22,6 +23,7 @@ _KEY_PREFIX = "prompt:"  # safetensors reserves some names, and a prompt may be 
 _STORED_TYPE = torch.bfloat16
 _NEW_PROMPTS_KEPT = 1024
 _MOST_TOKENS = 128
+_LABEL_WIDTH = 64
 
 
 def encode_prompts(source: str | None, prompts: Sequence[str]) -> dict[str, bytes]:
@@ -35,6 +37,15 @@ def encode_prompts(source: str | None, prompts: Sequence[str]) -> dict[str, byte
         for prompt in distinct:
             features[prompt] = encoder(prompt)
             advance()
+    return pack_prompts(features)
+
+
+def label_prompts(prompts: Sequence[str]) -> dict[str, bytes]:
+    """Make the model's assets with no encoder: each prompt is one random token, which its text seeds."""
+    features = {}
+    for prompt in prompts or [""]:
+        generator = torch.Generator().manual_seed(zlib.crc32(prompt.encode()))
+        features[prompt] = torch.randn(1, _LABEL_WIDTH, generator=generator)
     return pack_prompts(features)
 
 
@@ -101,40 +112,46 @@ class PromptFeatures:
         return self._encode(prompt)
 
 
+def load_text_model(key: str, source: str, kind: str = "AutoModel") -> tuple[Any, Any]:
+    """Return the tokenizer and the float32 network of `source`, which the setting `key` names.
+
+    `kind` is the transformers class that loads the network.
+    """
+    try:
+        import transformers
+    except ImportError as error:
+        raise InputError(f"{key} needs transformers. Run `pip install 'egopipe[text]'`.") from error
+    folder = Path(source).expanduser()
+    name = str(folder) if folder.exists() else source
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        model, report = getattr(transformers, kind).from_pretrained(
+            name,
+            dtype=torch.float32,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    except Exception as error:
+        raise InputError(
+            f"The text model {source} could not be loaded ({one_line(error)}). Check the connection,"
+            f" and that {key} is a name on the hub or a folder with safetensors weights."
+        ) from error
+    # transformers fills in what is missing with random numbers, and a missing vocabulary with nothing.
+    unused = ("pooler.", "decoder.") if model.config.is_encoder_decoder else ("pooler.",)
+    if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):
+        raise InputError(f"{key}: {source} has no weights for {missing[0]}. Download it again.")
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise InputError(f"{key}: {source} has no vocabulary. Add its tokenizer's files.")
+    return tokenizer, model
+
+
 class _TextEncoder:
     """Encodes one prompt at a time as float32 (tokens, width), so that no padding can change it."""
 
     def __init__(self, source: str) -> None:
-        try:
-            import transformers
-        except ImportError as error:
-            raise InputError(
-                "model.text_encoder needs transformers. Run `pip install 'egopipe[text]'`."
-            ) from error
-        folder = Path(source).expanduser()
-        name = str(folder) if folder.exists() else source
-        try:
-            self._tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            model, report = transformers.AutoModel.from_pretrained(
-                name,
-                dtype=torch.float32,
-                use_safetensors=True,
-                trust_remote_code=False,
-                output_loading_info=True,
-            )
-        except Exception as error:
-            raise InputError(
-                f"The text encoder {source} could not be loaded ({one_line(error)}). Check the connection,"
-                " and that model.text_encoder is a name on the hub or a folder with safetensors weights."
-            ) from error
-        # transformers fills in what is missing with random numbers, and a missing vocabulary with nothing.
-        is_seq2seq = model.config.is_encoder_decoder
-        unused = ("pooler.", "decoder.") if is_seq2seq else ("pooler.",)
-        if missing := sorted(key for key in report["missing_keys"] if not key.startswith(unused)):
-            raise InputError(f"The text encoder {source} has no weights for {missing[0]}. Download it again.")
-        if len(self._tokenizer) <= len(self._tokenizer.all_special_ids):
-            raise InputError(f"The text encoder {source} has no vocabulary. Add its tokenizer's files.")
-        self._model: Any = model.get_encoder() if is_seq2seq else model
+        self._tokenizer, model = load_text_model("model.text_encoder", source)
+        self._model: Any = model.get_encoder() if model.config.is_encoder_decoder else model
 
     @torch.no_grad()
     def __call__(self, prompt: str) -> Tensor:

@@ -37,14 +37,20 @@ AS_IN_0_2: dict[str, Any] = {"vision_depth": 1, "steering": False, "loss": "squa
 
 
 class CompactSettings(FlowSettings):
-    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset({"max_delay", "text_encoder"})
+    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset(
+        {"max_delay", "text_encoder", "entailment_model"}
+    )
     DOCTOR_SETTINGS: ClassVar[dict[str, Any] | None] = {"dropout": 0}
 
     name: Literal["compact"] = "compact"
     """The model: a small flow-matching policy. Try it first on new recordings."""
     text_encoder: str | None = None
-    """A transformers model, by name or folder, such as `sentence-transformers/all-MiniLM-L6-v2`. With it, a
-    new prompt stands for the training task that is nearest in meaning. It needs the `text` extra."""
+    """A transformers model, by name or folder, such as `sentence-transformers/paraphrase-mpnet-base-v2`.
+    With it, a new prompt stands for the training task that is nearest in meaning. It needs the `text`
+    extra."""
+    entailment_model: str = "cross-encoder/nli-deberta-v3-base"
+    """With a `text_encoder`, the transformers model that tells a new prompt's task from its opposite. It is
+    loaded when such a prompt first comes. The default reads English."""
     image_size: Annotated[Integer, Field(ge=_LEAST_SIDE, le=1024)] | None = None
     """Side of the square that frames are letterboxed to. Null is their stored size, up to 128."""
     channels: Count = Field(default=48, ge=2, le=1024)

@@ -2,17 +2,23 @@
 
 import json
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
+from egopipe.models.compact.entailment import Entailment
 from egopipe.models.compact.settings import TASKS_ASSET, CompactSettings
 from egopipe.models.prompts import PromptFeatures
 
-_LEAST_SIMILARITY = 0.5  # with all-MiniLM-L6-v2, rewordings lie above this and most other requests below
+_CANDIDATES = 4  # the most similar tasks, which the entailment model judges
+_LEAST_SIMILARITY = 0.5  # with sentence encoders, rewordings lie above this and most other requests below
+_AGREEMENT_WEIGHT = 0.1  # enough to decide between similar tasks, but not to lift a dissimilar one
+_TIE = 0.005  # scores that are nearer than this decide nothing
+_SURE = 0.9  # a probability
 _REWORDINGS_KEPT = 1024
 
 
@@ -40,18 +46,41 @@ class Tasks:
         self._settings.check_prompt(prompt, self.texts)
         return self._rows[self._nearest(prompt)]
 
+    @cached_property
+    def _judge(self) -> Entailment:
+        return Entailment(self._settings.entailment_model)
+
     def _find_nearest(self, prompt: str) -> str:
+        """Rank the most similar tasks by how far they also agree with the prompt, and refuse if in doubt."""
         assert self._features, "without an encoder, check_prompt refuses a new prompt"
         asked = self._features.states(prompt)
-        scores = {task: similarity(asked, self._features.states(task)) for task in self.texts}
-        task = max(scores, key=scores.__getitem__)
-        if scores[task] < _LEAST_SIMILARITY:
-            raise InputError(
-                f"compact does only the tasks that it was trained on, and {prompt!r} resembles none of "
-                f"them. The nearest is {task!r}."
-            )
+        of_all = torch.tensor([similarity(asked, self._features.states(task)) for task in self.texts])
+        similarities, rows = of_all.topk(min(_CANDIDATES, len(self.texts)))
+        candidates = [self.texts[row] for row in rows]
+        entails, contradicts = self._judge(prompt, candidates)
+        scores = similarities + _AGREEMENT_WEIGHT * (entails - contradicts).mean(dim=0)
+        best, second = scores.topk(2).indices.tolist()
+        task, rival = candidates[best], candidates[second]
+
+        if similarities[best] < _LEAST_SIMILARITY:
+            raise _refusal(prompt, f"resembles none of them. The nearest is {task!r}")
+        if contradicts[:, best].min() > _SURE:
+            raise _refusal(prompt, f"seems to contradict the nearest, {task!r}")
+        if scores[best] - scores[second] < _TIE and not self._mean_the_same(task, rival):
+            raise _refusal(prompt, f"may mean {task!r} or {rival!r}")
         console.warn(f"The prompt {prompt!r} is new, and is taken to mean {task!r}.")
         return task
+
+    def _mean_the_same(self, task: str, other: str) -> bool:
+        entails, _ = self._judge(task, [other])
+        return bool(entails.min() > _SURE)
+
+
+def _refusal(prompt: str, reason: str) -> InputError:
+    return InputError(
+        f"compact does only the tasks that it was trained on, and {prompt!r} {reason}. A task's own words "
+        "always work."
+    )
 
 
 def similarity(one: Tensor, other: Tensor) -> float:
