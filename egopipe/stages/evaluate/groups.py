@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 _KINDS = {
-    "gripper": r"grip|finger|jaw|claw|thumb|hand(?!.*(?:[xyz]|angle)$)",
+    "gripper": r"grip|finger|jaw|claw|thumb|pinky|hand.?index|hand(?!.*(?:[xyz]|angle)$)",
     "position": r"(?:^|[^a-z])d?[xyz]$",
     "rotation": r"(?<!wrist_)angle$|(?:^|[^a-z])[rq][wxyz]$|^d?(?:roll|pitch|yaw)$",
 }

@@ -105,6 +105,8 @@ def test_joints_are_grouped_by_side_kind_and_size():
         "joints 1": [6, 8],
         "joints 2": [7],
     }
+    fingers = ["kLeftHandPinky", "kLeftHandRing", "kLeftHandIndex"]
+    assert joint_groups(fingers, np.ones(3)) == {"left gripper": [0, 1, 2]}
 
 
 @pytest.mark.parametrize("data", ["one scene", "wordings", "two scenes"])
