@@ -12,7 +12,8 @@ def motion_metadata(robot: Robot) -> dict[str, Any]:
     origins = dict(zip(actions.delta_dimensions, actions.delta_origins, strict=True))
     # A model of release 0.1 has no targets, but a relative action is a position by definition.
     relative = [origins.get(each) for each in range(robot.action_dim)] if origins else None
-    quaternions = [[*range(start, start + 4)] for start in wrapped_quaternions(actions, robot.action_dim)]
+    starts = {*wrapped_quaternions(actions, robot.action_dim), *recorded.get("quaternions", ())}
+    quaternions = [[*range(start, start + 4)] for start in sorted(starts)]
     return {
         "fps": robot.rate,
         "state_dim": robot.state_dim,

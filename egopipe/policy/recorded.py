@@ -7,6 +7,7 @@ import numpy as np
 
 from egopipe.actions import ActionSpace
 from egopipe.actions.joints import Quaternion, with_one_sign
+from egopipe.actions.quaternions import quaternions_in
 from egopipe.config.actions import ActionSettings, Angle
 from egopipe.data.proposal import are_targets
 from egopipe.data.store import Store, StoredEpisode
@@ -24,6 +25,7 @@ class RecordedRanges(TypedDict, total=False):
     action_step: Sequence[float]  # each dimension's largest change in one tick
     action_lead: Sequence[Sequence[float] | None]  # the range of an action less the joint of its name
     targets: Sequence[int | None]  # for each action dimension, the state dimension that tracks it
+    quaternions: Sequence[int]  # the first dimension of each one that the action's names show
     often_black: Sequence[str]  # cameras
     state_columns: Sequence[str]
 
@@ -47,6 +49,8 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
         recorded["action_step"] = np.max(steps, axis=0).tolist()
     if space.convention.has_poses or not episodes:  # poses in the world may lie anywhere
         return recorded
+    named = (quaternions_in(as_served(each.action), store.manifest.action_names) for each in episodes)
+    recorded["quaternions"] = sorted(set.intersection(*map(set, named)))
     pairs = _likely_pairs(store, space)
     in_action, in_state = list(pairs), list(pairs.values())
     # `sums` accumulates the actions, their squares, and their squared distance from the paired joint.
@@ -60,7 +64,10 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
         sums[:2] += action.sum(axis=0), np.square(action).sum(axis=0)
         joints = action.copy()
         joints[:, in_action] = state[:, in_state]
-        lead = _short_way(action - as_served(joints), space)
+        for start in {*quaternions, *recorded["quaternions"]}:  # the state may have the other sign
+            four = joints[:, start : start + 4]
+            four[(four * action[:, start : start + 4]).sum(axis=1) < 0] *= -1
+        lead = _short_way(action - joints, space)
         sums[2] += np.square(lead).sum(axis=0)
         leads += [lead.min(axis=0), lead.max(axis=0)]
     ranges = range_of(np.array(ends))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from egopipe.actions.naming import Vector, measured
+from egopipe.actions.quaternions import mean_rotation
 from egopipe.config.actions import ActionSettings
 from egopipe.data.checks.finding import Finding
 from egopipe.data.checks.profile import ALIGNED, TURNS, Profile, stacked
@@ -103,18 +104,12 @@ def flipping(profiles: list[Profile], what: str) -> dict[int, np.ndarray]:
     found = {}
     for start in sorted(chosen):
         rows = np.concatenate([firsts, middles])[:, start : start + 4]
-        sides = rows[: len(firsts)] @ _mean_rotation(rows)
+        sides = rows[: len(firsts)] @ mean_rotation(rows)
         has_flips = any(each.quaternions[start].flips for each in summaries)
         is_keyboard = np.isin(np.abs(rows), (0, 1)).all()
         if not is_keyboard and (has_flips or (sides.min() < -ALIGNED and sides.max() > ALIGNED)):
             found[start] = rows
     return found
-
-
-def _mean_rotation(rows: np.ndarray) -> np.ndarray:
-    """Return the mean of quaternions, whatever their signs. Its largest component is positive."""
-    mean = np.linalg.eigh(rows.T.astype(np.float64) @ rows)[1][:, -1]
-    return mean * np.sign(mean[np.abs(mean).argmax()])
 
 
 def quaternions(profiles: list[Profile], used: ActionSettings) -> Iterator[Finding]:
@@ -127,7 +122,7 @@ def quaternions(profiles: list[Profile], used: ActionSettings) -> Iterator[Findi
     }
     if not found:
         return
-    means = {place: _mean_rotation(rows) for place, rows in found.items()}
+    means = {place: mean_rotation(rows) for place, rows in found.items()}
     for ours, theirs in zip(used.delta_dimensions, used.delta_origins, strict=True):
         if ("action", ours) in means and ("state", theirs) in means:  # a delta needs both on one side
             means["state", theirs] = means["action", ours]

@@ -1,12 +1,13 @@
 """Reads one bag as an episode."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import repeat
 from pathlib import Path
 
 import numpy as np
 
+from egopipe.actions.quaternions import without_flips
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.config.datasets import ReadSettings
@@ -36,7 +37,11 @@ class BagEpisode:
         return self.scans.get(self.id, lambda: scan(self.bag, self.topics, self.settings.fps))
 
     def table(self) -> Table:
-        return self.scan().table
+        """Returns the rows. The state's quaternions keep their signs, since a robot will send them so."""
+        table = self.scan().table
+        if table.action is None:
+            return table
+        return replace(table, action=without_flips(table.action, table.action_names))
 
     def cameras(self) -> Mapping[str, Camera]:
         return {name: _BagCamera(self, topic) for name, topic in self.topics.cameras.items()}
