@@ -111,14 +111,14 @@ def _stock_chunk(stock: Any, batch: dict[str, Any], noise: Tensor, steps: int) -
     if stock.name == "act":
         return stock.predict_action_chunk(seen)
     if stock.name == "smolvla":
-        return stock.predict_action_chunk(seen, noise)
+        return stock.predict_action_chunk(seen, noise=noise)
     stock.config.n_action_steps = steps
     if stock.config.n_obs_steps == 1:
         seen["observation.state"] = seen["observation.state"].reshape(len(noise), 1, -1)
     scheduler, generators = stock.diffusion.noise_scheduler, later_noise(noise)
     step = scheduler.step
     with patch.object(scheduler, "step", lambda *given, generator: step(*given, generator=generators)):
-        return stock.predict_action_chunk(seen, noise)
+        return stock.predict_action_chunk(seen, noise=noise)
 
 
 def _observation(policy: Policy, item: dict[str, Any]) -> dict[str, Any]:

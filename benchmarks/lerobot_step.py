@@ -96,8 +96,8 @@ def lerobot_seconds(case: Case, source: Path, size: tuple[int, int], loading: Lo
             f"--{key}={each if isinstance(each, str) else json.dumps(each)}" for key, each in options.items()
         ]
         log = run(["lerobot.scripts.lerobot_train", *flags, f"--output_dir={scratch}/out"], loading.threads)
-    steps = re.findall(r"updt_s:([0-9.]+) data_s:([0-9.]+)", log)
-    return statistics.fmean(float(update) + float(data) for update, data in steps[case.warm_up :])
+    steps = re.findall(r"step_s:([0-9.]+)", log)
+    return statistics.fmean(map(float, steps[case.warm_up :]))
 
 
 def egopipe_seconds(case: Case, source: Path, results: Path) -> float:

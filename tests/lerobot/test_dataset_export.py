@@ -7,6 +7,7 @@ import pytest
 import torch
 from lerobot.datasets.dataset_tools import delete_episodes
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
+from lerobot.utils.import_utils import get_safe_default_video_backend
 from safetensors.numpy import load_file
 
 from tests.support import rlds
@@ -32,6 +33,8 @@ def code_of(image):
 @pytest.mark.parametrize("backend", ["torchcodec", "pyav"])
 @pytest.mark.parametrize("case", SOURCES)
 def test_every_row_has_its_values_its_frames_and_its_task(tmp_path, case, backend):
+    if backend == "torchcodec" != get_safe_default_video_backend():
+        pytest.skip("torchcodec needs the system's FFmpeg")
     source = write_lerobot(
         tmp_path / "source", [6, 4, 7, 5], cameras=["top"], per_video_file=[4], **SOURCES[case]
     )
@@ -77,4 +80,4 @@ def test_lerobots_own_tool_deletes_an_episode_and_keeps_the_quantiles(tmp_path):
     export_dataset(tmp_path, write_lerobot(tmp_path / "source", cameras=["top"]))
     rest = delete_episodes(LeRobotDataset("local/out", tmp_path / "out"), [1], tmp_path / "rest")
     assert code_of(rest[5][TOP]) == code(0, 2, 0)
-    assert rest.meta.stats["action"]["q50"][0] == pytest.approx((5 * 0.5 + 6 * 2.5) / 11)
+    assert [rest.meta.stats["action"][name][0] for name in ("q01", "q99")] == [0.5, 2.5]

@@ -31,7 +31,8 @@ from egopipe.data.lerobot_writer import CAMERA, WORK, DatasetWriter, Episode, Vi
 from egopipe.data.marks import MARK_TYPES, failed_among
 from egopipe.data.sources.episode import Source, Table
 from egopipe.data.sources.opening import checked_table
-from egopipe.layout import listed_sources, local_source
+from egopipe.data.sources.recordings import matches_of
+from egopipe.layout import listed_sources
 from egopipe.plan.dag import Dag
 from egopipe.stages.convert.converter import names_of, refuse_unless_skipped
 from egopipe.stages.convert.health import survey_warnings
@@ -121,9 +122,10 @@ class _Export:
 
         self._announce(valid)
         frames = sum(each.length for each in valid)
+        episodes = f"{len(valid):,} episodes" if valid[1:] else "one episode"
+        origin = "generated data, not a real robot" if self._source.generated else self._source.format
         facts = [
-            f"It has {len(valid):,} episodes and {frames:,} frames at {self._fps:.5g} Hz, from "
-            f"{'generated data, not a real robot' if self._source.generated else self._source.format}.",
+            f"It has {episodes} and {frames:,} frames at {self._fps:.5g} Hz, from {origin}.",
             *videos.notes,
         ]
         if stops := unaccepted(self._findings, self._config.accept):
@@ -166,8 +168,8 @@ class _Export:
 
 
 def _refuse_a_folder_among_recordings(config: DatasetConfig, out: Path) -> None:
-    for entry in listed_sources(config.source):
-        if (path := local_source(entry)) and path.is_dir() and out.resolve().is_relative_to(path.resolve()):
+    for path in (path for entry in listed_sources(config.source) for path in matches_of(entry)):
+        if path.is_dir() and out.resolve().is_relative_to(path.resolve()):
             raise InputError(
                 f"{out} lies in the source {path}, and egopipe never writes among recordings. Name another "
                 "folder with --out."

@@ -84,14 +84,14 @@ def _note(camera: str, clips: Sequence[tuple[_Job, Clip]]) -> str:
 
     def fate(job: _Job, clip: Clip) -> str:
         if job.is_absent:
-            return "absent, and so black,"
+            return "black for lack of frames"
         if not clip.is_scratch:
             return "copied"
         return "encoded without loss" if clip.packets.is_lossless else "encoded"
 
     (height, width), counts = clips[0][0].size, Counter(fate(job, clip) for job, clip in clips)
-    fates = " and ".join(f"{text} in {count:,}" for text, count in counts.items())
-    return f"Camera {camera}, {height}x{width}, is {fates} of the episodes."
+    fates = " and ".join(f"{text} in {count:,}" for text, count in counts.items()) + " of the episodes"
+    return f"Camera {camera}, {height}x{width}, is {fates if len(counts) > 1 else next(iter(counts))}."
 
 
 def _make_clips(writer: DatasetWriter, jobs: Sequence[_Job], threads: int) -> list[Clip | Fault]:
