@@ -16,6 +16,7 @@ def motion_metadata(robot: Robot) -> dict[str, Any]:
     quaternions = [[*range(start, start + 4)] for start in sorted(starts)]
     return {
         "fps": robot.rate,
+        "fps_is_guessed": recorded.get("fps_is_guessed", False),
         "state_dim": robot.state_dim,
         "action_dim": robot.action_dim,
         "state_names": robot.state_names,

@@ -10,6 +10,7 @@ from egopipe.actions.joints import Quaternion, with_one_sign
 from egopipe.actions.quaternions import quaternions_in
 from egopipe.config.actions import ActionSettings, Angle
 from egopipe.data.proposal import are_targets
+from egopipe.data.sources.io.timeline import is_rate_guessed
 from egopipe.data.store import Store, StoredEpisode
 
 _OFTEN = 0.01  # the fraction of a camera's frames
@@ -28,6 +29,7 @@ class RecordedRanges(TypedDict, total=False):
     quaternions: Sequence[int]  # the first dimension of each one that the action's names show
     often_black: Sequence[str]  # cameras
     state_columns: Sequence[str]
+    fps_is_guessed: bool  # neither the recordings nor the config stated their rate
 
 
 def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> RecordedRanges:
@@ -36,6 +38,7 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
     recorded = RecordedRanges(
         often_black=[camera for camera in store.cameras if _is_often_black(episodes, camera)],
         state_columns=list(store.manifest.about.get("state_columns", ())),
+        fps_is_guessed=is_rate_guessed(store.manifest.about.get("notes", ())),
     )
     if space.arms and space.arms.has_grippers:  # a robot, whose state has the layout of its action
         recorded["targets"] = list(range(space.action_dim))

@@ -32,6 +32,7 @@ class EgopipeConfig(PreTrainedConfig):
     n_action_steps: int | None = None  # the actions played from each chunk; half of it by default
     chunking: str | None = None  # with --inference.type=rtc
     max_step: list[float] | None = None  # on a robot; by default twice the largest recorded step
+    fps: float | None = None  # the model's rate, which a robot needs if the recordings state none
     on_warning: str | None = None  # stop or log; the default is stop on a robot and log in a simulator
     # The robot's name for each dimension of the model, by default as in the recordings.
     state_names: list[str] | None = None

@@ -90,9 +90,14 @@ class EgopipePolicy(PreTrainedPolicy):
             self._limiter = ActionLimiter(motion_metadata(robot), self.config.max_step, "last")
         except ClientError as error:
             raise InputError(f"{error} The option is --policy.max_step='[a, b]'.") from None
-        if abs(fps / robot.rate - 1) > _RATE_TOLERANCE:
-            rate = f"{robot.rate:g}"
-            self._report([f"The loop runs at {fps:g} Hz, and the model at {rate}. Give --fps={rate}."])
+        if robot.recorded.get("fps_is_guessed") and not self.config.fps:
+            raise InputError(
+                f"The model's recordings state no frame rate, and {robot.rate:g} Hz is only a guess. Give "
+                "the rate at which they were recorded, in both --fps and --policy.fps."
+            )
+        rate = self.config.fps or robot.rate
+        if abs(fps / rate - 1) > _RATE_TOLERANCE:
+            self._report([f"The loop runs at {fps:g} Hz, and the model at {rate:g}. Give --fps={rate:g}."])
 
     def reset(self) -> None:
         self._window: deque[Mapping[str, Any]] = deque(maxlen=1 - self._policy.history[0])

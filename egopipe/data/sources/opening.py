@@ -11,6 +11,7 @@ import numpy as np
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.text import plain_task, some, storable
 from egopipe.config.datasets import ReadSettings, RecordingSettings, Rescaling
+from egopipe.config.findings import stopping
 from egopipe.data.episode_ids import in_words
 from egopipe.data.sources import limits, registry
 from egopipe.data.sources.edits.editing import EditedEpisode, rescaled, with_task
@@ -21,12 +22,17 @@ from egopipe.data.sources.edits.resampling import check_actions
 from egopipe.data.sources.edits.selection import Ids, distinct_ids, failed_episodes, in_natural_order
 from egopipe.data.sources.edits.slices import open_sliced
 from egopipe.data.sources.episode import Episode, FileTimes, Source, Table
+from egopipe.data.sources.io.timeline import is_rate_guessed
 from egopipe.data.sources.listing import FileTree, episode_filter
 from egopipe.data.sources.recordings import Recording, check_names, find_recordings, settings_of
 from egopipe.data.sources.unread import no_format, overlooked_recordings
 from egopipe.layout import SIM_SOURCE, Layout, listed_sources
 
 _Opener = Callable[[ReadSettings], Source]  # reads one recording, without edits
+_RESAMPLED_BY_A_GUESS = (
+    "`resample` chooses rows by a frame rate that is only assumed. Set `fps` to the rate at which the rows "
+    "were recorded."
+)
 
 
 def open_source(
@@ -78,6 +84,8 @@ def open_source(
         }
         notes += combine_messages({name: assumed for name, (assumed, _) in checked.items()})
         warnings += combine_messages({name: warned for name, (_, warned) in checked.items()})
+        if is_rate_guessed(opened.notes):
+            warnings.append(stopping("wrong_rate", _RESAMPLED_BY_A_GUESS))
     if settings.action_steps and not settings.resample:
         raise InputError("action_steps has an effect only with `resample`. Set that, or remove it.")
     episodes = _with_own_edits([episode for part in parts for episode in part.episodes], ids, settings)

@@ -55,7 +55,7 @@ def test_what_is_chosen_and_assumed_is_said(folder):
     assert (source.format, table.fps, table.state_names[6]) == ("ALOHA HDF5", 50, "left.gripper")
     assert list(source.episodes[0].cameras()) == ["cam_high", "cam_left_wrist"]
     assert source.left_out == [f"{HIGH}_depth (depth)", "observations/qvel (14 a frame)"]
-    assert "`color_order: rgb`" in source.notes[0] and "50 is assumed" in source.notes[1]
+    assert "`color_order: rgb`" in source.notes[0] and "own, 50" in source.notes[1]
 
 
 def test_the_mobile_base_follows_the_arms(tmp_path):

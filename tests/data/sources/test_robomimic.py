@@ -55,7 +55,7 @@ def test_other_names_and_an_upside_down_mark(file):
     source = read(file)
     assert source.state_columns == ("obs/eef_pos", "obs/eef_quat", "obs/gripper_qpos")
     assert source.episodes[0].table().tasks == ("open it",)
-    assert "upside down" in source.warnings[0] and "20 fps is assumed" in source.notes[0]
+    assert "upside down" in source.warnings[0] and "20 is assumed" in source.notes[0]
 
 
 def test_a_file_without_observations_says_how_to_get_them(file):

@@ -3,11 +3,15 @@
 `times` are always the frames' own times, in seconds and ascending.
 """
 
+import re
+from collections.abc import Iterable
+
 import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.config.findings import stopping
 
+_GUESS = re.compile(r"(No (frame rate|control_freq) is recorded|buffer records no frame rate), so .* assumed")
 CORRECT_THE_RATE = "`true_fps` corrects a rate that is stated wrongly."
 _RATE_TOLERANCE = 0.02
 _OTHER_RATE = 0.1  # a recorder that merely lags stays within this of the rate that it aims at
@@ -129,6 +133,21 @@ def guessed_rate(fps: float) -> str:
         f"No frame rate is recorded, and {fps:g} Hz is only a guess. A robot would play the policy at that "
         "rate. Set `fps` to the rate at which the rows were recorded.",
     )
+
+
+def assumed_rate(fps: float, is_fixed: bool) -> str:
+    """Returns the note for rows that take their format's rate. `is_fixed` says that the format has no other.
+
+    Otherwise the rate is a guess, which is good enough to train with, but not to resample or to play by.
+    """
+    if is_fixed:
+        return f"No frame rate is recorded, so it is the format's own, {fps:g}. `fps` changes it."
+    return f"No frame rate is recorded, so {fps:g} is assumed. Set `fps` before the policy drives a robot."
+
+
+def is_rate_guessed(notes: Iterable[str]) -> bool:
+    """Returns whether a source's notes, or those in a store of any release, say that its rate is a guess."""
+    return any(map(_GUESS.search, notes))
 
 
 def relabelling(fps: float, recorded: float, where: object) -> InputError:

@@ -9,6 +9,7 @@ import h5py
 
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
+from egopipe.config.findings import stopping
 from egopipe.data.sources.episode import Source
 from egopipe.data.sources.formats import vocabulary
 from egopipe.data.sources.formats.array_episode import (
@@ -27,6 +28,10 @@ _USUAL_FPS = 50.0
 _JOINTS = ("waist", "shoulder", "elbow", "forearm_roll", "wrist_angle", "wrist_rotate", "gripper")
 _ARMS = tuple(f"{side}.{joint}" for side in ("left", "right") for joint in _JOINTS)
 _NAMES = {"observations/qpos": _ARMS, "action": _ARMS, "base_action": ("base.linear", "base.angular")}
+_COLORS_IN_DOUBT = (
+    "The files have ALOHA's keys but not its 14 joints, so their JPEGs may not be BGR, as ALOHA's are. Set "
+    "`color_order: bgr` if the dataset's page shows the right colours, and otherwise `color_order: rgb`."
+)
 
 
 def recognize(tree: FileTree) -> bool:
@@ -64,8 +69,14 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     if not (settings.state and settings.action and all(each.rows(choice) for each in recorded)):
         details["rows"] = None
     name = "Mobile ALOHA HDF5" if inventory.usual(["base_action"]) else "ALOHA HDF5"
-    source = source_of(name, found, choice, settings, _USUAL_FPS, videos, **details)
-    source.notes[:0] = _color_notes(settings, [inventory.arrays[key] for key in choice.cameras.values()])
+    # Many recorders borrow ALOHA's keys for another robot. Its rate and colours do not follow from those.
+    joints = inventory.arrays.get("observations/qpos")
+    is_aloha = joints is not None and joints.width == len(_ARMS)
+    source = source_of(name, found, choice, settings, _USUAL_FPS, videos, is_aloha, **details)
+    chosen = [inventory.arrays[key] for key in choice.cameras.values()]
+    source.notes[:0] = _color_notes(settings, chosen)
+    if not (is_aloha or settings.color_order) and any(camera.holds_bytes for camera in chosen):
+        source.warnings.append(stopping("swapped_colors", _COLORS_IN_DOUBT))
     if settings.action is None and "base_action" in choice.action:
         source.notes.append(
             "The base's velocity follows the arms in the action. `action: [action]` leaves it out."

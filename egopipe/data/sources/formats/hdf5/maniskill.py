@@ -36,9 +36,11 @@ def recognize(tree: FileTree) -> bool:
 
 def read(tree: FileTree, settings: ReadSettings) -> Source:
     @cache
+    def environment_of(file: Path) -> dict[str, object]:
+        return _inner(tree.peek(f"{stem(file.relative_to(tree.folder).as_posix())}.json"), "env_info")
+
     def rate_of(file: Path) -> float | None:
-        options = _inner(tree.peek(f"{stem(file.relative_to(tree.folder).as_posix())}.json"), "env_info")
-        options = _inner(options, "env_kwargs")
+        options = _inner(environment_of(file), "env_kwargs")
         return positive_number((options | _inner(options, "sim_config")).get("control_freq"))
 
     found = [
@@ -55,7 +57,9 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     choice = inventory.choose(
         settings, state, actions, colour if settings.cameras is None else cameras, plain_camera_names
     )
-    source = source_of("ManiSkill HDF5", found, choice, settings, _USUAL_FPS)
+    # A description lists the settings that differ from ManiSkill's defaults.
+    is_described = all(environment_of(each.file) for each in found)
+    source = source_of("ManiSkill HDF5", found, choice, settings, _USUAL_FPS, is_fixed=is_described)
     if inventory.arrays and not any(key.startswith("obs") for key in inventory.arrays):
         source.warnings.append(f"{tree.path} has no observations. ManiSkill's replay_trajectory adds them.")
     return source

@@ -20,7 +20,7 @@ from egopipe.data.sources.formats.choosing import choose_fps, plain_camera_names
 from egopipe.data.sources.formats.hdf5 import VIDEO_CAMERA, beside, stated
 from egopipe.data.sources.formats.hdf5 import datasets as hdf5
 from egopipe.data.sources.formats.hdf5.layouts import LAST_DROPPED, EpisodeGroup, episodes_in
-from egopipe.data.sources.io.timeline import guessed_rate
+from egopipe.data.sources.io.timeline import assumed_rate, guessed_rate
 from egopipe.data.sources.listing import FileTree
 
 _GUESSED_FPS = 30.0
@@ -60,12 +60,14 @@ def source_of(
     settings: ReadSettings,
     usual_fps: float | None,
     videos: Mapping[Path, Path] | None = None,
+    is_fixed: bool = False,
     **details: Any,
 ) -> Source:
     """Builds the source from episodes and their chosen arrays.
 
     `usual_fps` applies where neither a file, its timestamps nor its video in `videos` gives a rate. It is
-    None if the format has no rate of its own. `details` are fields of each `ArrayEpisode`.
+    None if the format has no rate of its own, and `is_fixed` if these files can have no other. `details` are
+    fields of each `ArrayEpisode`.
     """
     recorded, notes = [each for each in found if isinstance(each, EpisodeGroup)], []
     unstated = [each.arrays for each in recorded if each.fps is None]
@@ -93,7 +95,7 @@ def source_of(
 
     lacks_rate = unstated and not (settings.fps or settings.true_fps or timed or videos)
     if lacks_rate and usual_fps:
-        notes.append(f"No frame rate is recorded, so {usual_fps:g} is assumed. Set `fps` if that is wrong.")
+        notes.append(assumed_rate(usual_fps, is_fixed))
     if "rows" not in details and any(each.rows(choice) for each in recorded):
         notes.append(LAST_DROPPED)
     episodes = [episode(each) if isinstance(each, EpisodeGroup) else each for each in found]

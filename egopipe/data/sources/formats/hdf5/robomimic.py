@@ -27,6 +27,7 @@ from egopipe.data.sources.formats.choosing import choose_fps, positive_number, r
 from egopipe.data.sources.formats.hdf5 import datasets as hdf5
 from egopipe.data.sources.formats.hdf5 import stated
 from egopipe.data.sources.io.arrays import read_numbers
+from egopipe.data.sources.io.timeline import assumed_rate
 from egopipe.data.sources.listing import FileTree
 
 _USUAL_FPS = 20.0
@@ -94,9 +95,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
 
     source = choice.source("robomimic HDF5", [episode(d) if isinstance(d, _Demo) else d for d in found], [])
     if settings.fps is None and settings.true_fps is None and any(demo.fps is None for demo in demos):
-        source.notes.append(
-            f"No control_freq is recorded, so {_USUAL_FPS:g} fps is assumed. `fps` changes it."
-        )
+        source.notes.append(assumed_rate(_USUAL_FPS, is_fixed=False))
     if demos and not any(key.startswith("obs/") for key in inventory.arrays):
         source.warnings.append(f"{path} has no observations. robomimic's dataset_states_to_obs.py adds them.")
     views = map(settings.camera_view, choice.cameras)

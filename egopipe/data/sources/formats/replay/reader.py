@@ -85,10 +85,9 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
 
     source = choice.source(f"{'UMI' if umi_keys else 'Diffusion Policy'} replay buffer", episodes, [])
     source.left_out += [f"{name} (camera)" for name in videos if name not in cameras]
-    if stamped_fps is None and settings.fps is None:
-        source.notes.append(
-            f"The buffer records no frame rate, so {fps:g} is assumed. Set `fps` if that is wrong."
-        )
+    if not (stamped_fps or settings.fps or settings.true_fps):
+        is_fixed = bool(umi_keys) or {"keypoint", "n_contacts"} <= arrays.keys()  # the latter are Push-T's
+        source.notes.append(timeline.assumed_rate(fps, is_fixed))
     if settings.action is None and umi_keys and "action" not in arrays:
         source.notes.append("UMI records no action, so each frame's pose and gripper width serve as one.")
     used = (*choice.state, *choice.action, *choice.cameras.values())
