@@ -1,5 +1,6 @@
 """Normalize with openpi's formulae, with a guard for dimensions that have too little spread to divide by."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, TypeAlias
 
@@ -29,9 +30,17 @@ class Normalizer:
         mode: `quantile` maps q01 and q99 to -1 and 1, `minmax` does so with the extremes, and `zscore`
             standardizes.
         space: The action space, which gives the widths.
+        orders: Under `state` or `action`, the recorded dimension for each of the model's, if they differ.
     """
 
-    def __init__(self, stats: NormStats, mode: Mode, space: ActionSpace) -> None:
+    def __init__(
+        self,
+        stats: NormStats,
+        mode: Mode,
+        space: ActionSpace,
+        orders: Mapping[str, Sequence[int]] | None = None,
+    ) -> None:
+        self._state_order, self._action_order = ((orders or {}).get(what) for what in ("state", "action"))
         state_dim = space.model_state_dim
         state = _guard(stats.state.without_padding(state_dim)) if stats.state and state_dim else None
         actions = _guard(stats.actions.without_padding(space.model_action_dim))
@@ -40,17 +49,25 @@ class Normalizer:
         self._action_offset, self._action_scale = _affine(actions, mode)
 
     def state(self, x: np.ndarray) -> np.ndarray:
-        return ((x - self._state_offset) / self._state_scale).astype(np.float32)
+        return _in_order((x - self._state_offset) / self._state_scale, self._state_order).astype(np.float32)
 
     def actions(self, x: np.ndarray) -> np.ndarray:
-        return ((x - self._action_offset) / self._action_scale).astype(np.float32)
+        return _in_order((x - self._action_offset) / self._action_scale, self._action_order).astype(
+            np.float32
+        )
 
     def unnormalize_actions(self, y: np.ndarray) -> np.ndarray:
+        if self._action_order:
+            y = _in_order(y, np.argsort(self._action_order).tolist())
         return (y * self._action_scale + self._action_offset).astype(np.float32)
 
     def guarded(self) -> NormStats:
         """Return the statistics after the guard. The plain formulae reproduce this normalizer from them."""
         return self._guarded
+
+
+def _in_order(values: np.ndarray, order: Sequence[int] | None) -> np.ndarray:
+    return np.take(values, order, axis=-1) if order else values
 
 
 @dataclass(frozen=True)

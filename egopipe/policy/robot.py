@@ -47,6 +47,8 @@ class Robot:
     intake: InputTransform | None = None  # None if observations were stored as the robot sends them
     recorded: RecordedRanges = field(default_factory=RecordedRanges)
     hides_state: bool = False  # the model gets zeros in its place
+    # Under `state` or `action`, the recorded dimension for each of the model's, where those differ.
+    joint_order: Mapping[str, Sequence[int]] = field(default_factory=dict)
 
     def view(self, camera: str) -> tuple[int, str | None]:
         """Return the rotation in degrees and the flip that the policy applies to a camera's images."""
@@ -94,7 +96,7 @@ class Robot:
 
     @cached_property
     def normalizer(self) -> Normalizer:
-        return Normalizer(self.stats, self.normalization, self.space)
+        return Normalizer(self.stats, self.normalization, self.space, self.joint_order)
 
     @property
     def embodiment(self) -> Embodiment:

@@ -48,6 +48,10 @@ def _sizes_of_robot(robot: Mapping[str, Any]) -> Iterator[Size]:
     yield "the state's width", robot["state_dim"], 0, MAX_DIMENSIONS
     yield "the whole state's width", intake.get("state_width"), 0, MAX_DIMENSIONS
     yield "the action's width", robot["action_dim"], 1, MAX_DIMENSIONS
+    for what, order in (robot.get("joint_order") or {}).items():
+        width = robot[f"{what}_dim"]
+        for count in len(order), len(set(order) & set(range(width))):
+            yield f"the dimensions in the order of the {what}", count, width, width
     yield "the frame rate", robot["fps"], 1 / _MOST_FPS, _MOST_FPS
     for key in ("horizon", "window", "stride"):
         yield f"actions.{key}", robot["actions"].get(key), 1, _MOST_STEPS
