@@ -28,6 +28,7 @@ from egopipe.stages.evaluate.other_data import refuse_a_misfit, seen_episodes
 from egopipe.stages.train.origin import whole_source
 from egopipe.stages.train.run import use_threads
 from egopipe.stages.train.step import require_actions
+from egopipe.training.credit import worth_scoring
 from egopipe.training.datasets import TrainingSet
 
 OTHER_EVIDENCE = (
@@ -161,10 +162,13 @@ def _unseen(
             warnings.append(
                 f"{trained.file} is too old to list its episodes, so it may have seen some of these."
             )
-    unseen = [each for each in store.episodes if each.id not in seen]
-    if not unseen:
+    if len(seen) == len(store.episodes):
         raise InputError(f"Every episode of {name} was seen by one of the models. {OTHER_EVIDENCE}")
-    # A policy's attempt shows what that policy does, so it would favour the models that resemble it.
-    if not (shown := [each.id for each in unseen if not each.is_attempt and each.succeeded is not False]):
-        raise InputError(f"The unseen episodes of {name} are all attempts or failures. {OTHER_EVIDENCE}")
-    return shown, warnings
+    unseen = [each for each in worth_scoring(store.episodes) if each.id not in seen]
+    if not unseen:
+        raise InputError(
+            f"The unseen episodes of {name} are attempts, and no demonstrations. {OTHER_EVIDENCE}"
+        )
+    if any(each.is_attempt and not np.any(each.marks.get("intervention", False)) for each in unseen):
+        warnings.append("These episodes are a policy's own, which favours the models that resemble it.")
+    return [each.id for each in unseen], warnings
