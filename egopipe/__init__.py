@@ -26,6 +26,7 @@ __all__ = [
     "Observation",
     "PolicyModel",
     "Pretrained",
+    "Project",
     "Setup",
     "Source",
     "Suite",
@@ -57,6 +58,7 @@ if TYPE_CHECKING:
     from egopipe.models.flow import FlowModel
     from egopipe.models.flow_settings import FlowSettings
     from egopipe.models.interface import ActionPrefix, Embodiment, Example, Export, Observation, PolicyModel
+    from egopipe.notebook import Project
     from egopipe.policy import load_policy
     from egopipe.sim.gym import GymEnvironment
     from egopipe.sim.suite import Environment, Setup, Suite, Task, Transition, View
@@ -84,6 +86,7 @@ _MODULE_OF = {
     "Observation": "models.interface",
     "PolicyModel": "models.interface",
     "Pretrained": "config.model_contract",
+    "Project": "notebook",
     "Setup": "sim.suite",
     "Source": "data.sources.episode",
     "Suite": "sim.suite",

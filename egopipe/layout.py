@@ -1,11 +1,10 @@
 """The names of the files and folders under the results folder."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from egopipe.base.errors import InputError
+from egopipe.base.addresses import is_remote
 
 MANIFEST = "manifest.json"
 NORM_STATS = "norm_stats.json"
@@ -33,18 +32,10 @@ def packaged_project() -> Path:
 
 
 def local_source(source: str) -> Path | None:
-    """Return the path that a source names, or None for a sample, a simulator or a hub dataset."""
-    return None if source.startswith(("sample:", SIM_SOURCE, "hf://")) else Path(source).expanduser()
-
-
-def refuse_address(what: str, place: str | Path, allow_hub: bool = False) -> None:
-    """Refuse an address such as `s3://lab/models` where a path is needed, or a folder `s3:` would be made."""
-    found = re.match(r"([A-Za-z][A-Za-z0-9+.-]+):(/+|$)", str(place))  # `Path` turns `://` into `:/`
-    if found and not (allow_hub and found[1] == "hf"):
-        raise InputError(
-            f"{what} is the address {found[1]}://{str(place)[found.end() :]}, and it takes a local path. "
-            "Give one, or mount the storage, and copy the files with that service's own tool."
-        )
+    """Return the path that a source names, or None for a sample, a simulator or an address."""
+    return (
+        None if source.startswith(("sample:", SIM_SOURCE)) or is_remote(source) else Path(source).expanduser()
+    )
 
 
 def listed_sources(source: str | Sequence[str]) -> tuple[str, ...]:

@@ -13,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from egopipe.base import console
+from egopipe.base.addresses import is_remote
+from egopipe.base.buckets import OFFLINE_VARIABLE
 from egopipe.base.errors import InputError, explained, suggest
 from egopipe.base.files import partial_name
 from egopipe.base.gpus import CLAIM_VARIABLE
@@ -46,6 +48,7 @@ class Pipeline:
         if self.snakemake.in_cluster_job:
             # The local rules did the downloads, and without a network each check for updates would hang.
             os.environ.setdefault("HF_HUB_OFFLINE", "1")
+            os.environ.setdefault(OFFLINE_VARIABLE, "1")
         else:
             os.environ[_SUBMITTED_FORCED] = ""
         with plain_errors():
@@ -134,10 +137,8 @@ class Pipeline:
         return self._markers[step]
 
     def dataset_download(self, dataset: str) -> list[str]:
-        is_remote = any(
-            each.startswith("hf://") for each in listed_sources(self.config.dataset(dataset).source)
-        )
-        return [self._flag(f"data/{dataset}/fetched")] if is_remote else []
+        sources = listed_sources(self.config.dataset(dataset).source)
+        return [self._flag(f"data/{dataset}/fetched")] if any(map(is_remote, sources)) else []
 
     def conversion_flags(self, dataset: str) -> list[str]:
         jobs = self.config.dataset(dataset).conversion_jobs

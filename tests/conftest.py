@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 
 from egopipe.base.gpus import visible_gpus
 from tests import null_gpu
+from tests.support.buckets import keep_off_the_cloud
+
+_NO_CLOUD = keep_off_the_cloud()
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

@@ -6,6 +6,10 @@ import re
 from collections.abc import Iterable
 
 _NAMES_LISTED = 12
+# The login in an address, and the query of a signed one. A message may quote what the user typed.
+_CREDENTIALS = re.compile(
+    r"(?<=:/)[^\s/@:]+:[^\s@]+(?=@)|(?<=://)[^\s/@:]+:[^\s@]+(?=@)|(?<=\?)\S*Signature=\S+"
+)
 _BAD_PATH = (
     errno.ENOENT,
     errno.ENOTDIR,
@@ -25,7 +29,7 @@ class EgopipeError(Exception):
     exit_status = 1
 
     def __str__(self) -> str:
-        return abridged(super().__str__())
+        return _CREDENTIALS.sub("...", abridged(super().__str__()))
 
 
 class InputError(EgopipeError, ValueError):

@@ -11,14 +11,13 @@ from pkgutil import resolve_name
 from typing import Annotated, Any
 
 import typer
-from typer.models import OptionInfo
 
 from egopipe import __version__
 from egopipe.base import console
 from egopipe.base.errors import explained
 from egopipe.base.gpus import claimed_gpus
 from egopipe.cli import data, deploy, project, trainings
-from egopipe.layout import refuse_address
+from egopipe.cli.addresses import with_addresses
 from egopipe.stages.table import STAGES
 
 
@@ -40,23 +39,6 @@ def _with_shared_options(command: Callable[..., None]) -> Callable[..., None]:
     expanded.__signature__ = signature(command).replace(parameters=parameters)  # type: ignore[attr-defined]
     expanded.__annotations__ = {each.name: each.annotation for each in parameters}
     return expanded
-
-
-def _with_local_paths(command: Callable[..., None]) -> Callable[..., None]:
-    """Refuse an address in every path parameter, except `hf://` in those whose help offers it."""
-    parameters = signature(command).parameters
-
-    @wraps(command)
-    def checked(**values: Any) -> None:
-        for name, given in values.items():
-            for path in given if isinstance(given, list) else [given]:
-                if isinstance(path, Path):
-                    declared = parameters[name].annotation.__metadata__[-1]
-                    what = f"--{name}" if isinstance(declared, OptionInfo) else f"The {name}"
-                    refuse_address(what, path, allow_hub="hf://" in (declared.help or ""))
-        command(**values)
-
-    return checked
 
 
 app = typer.Typer(
@@ -83,7 +65,7 @@ _COMMANDS: list[Callable[..., None]] = [
     project.reference,
 ]
 for _command in _COMMANDS:
-    app.command()(_with_local_paths(_with_shared_options(_command)))
+    app.command()(with_addresses(_with_shared_options(_command)))
 
 
 def _print_version(wanted: bool) -> None:
@@ -101,15 +83,20 @@ def _egopipe(
     """From robot and egocentric recordings to a trained policy."""
 
 
-def main(arguments: list[str] | None = None) -> None:
-    """Run a command. Exit with 0 on success, 2 for a mistake in input or config, and 1 for anything else."""
+def run_command(arguments: list[str] | None) -> None:
+    """Run a command, and let its errors through."""
     # By default torch's idle threads spin so long that one other busy program slows training severalfold.
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    # A command may move to the project's folder.
+    with claimed_gpus(), chdir(Path.cwd()), console.printable_stdout():
+        app(arguments, prog_name="egopipe")
+
+
+def main(arguments: list[str] | None = None) -> None:
+    """Run a command. Exit with 0 on success, 2 for a mistake in input or config, and 1 for anything else."""
     try:
-        # A command may move to the project's folder.
-        with claimed_gpus(), chdir(Path.cwd()), console.printable_stdout():
-            app(arguments, prog_name="egopipe")
+        run_command(arguments)
     except Exception as error:
         if os.environ.get("EGOPIPE_DEBUG") == "1":
             raise

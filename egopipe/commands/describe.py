@@ -7,6 +7,7 @@ from typing import Any
 
 from egopipe.base import console
 from egopipe.config.models import with_files
+from egopipe.config.own_models import own_models
 from egopipe.config.yaml_text import dump_yaml
 from egopipe.layout import RESERVED_RUN_NAMES, for_each_source
 from egopipe.policy.model_file import ModelFile
@@ -38,6 +39,8 @@ def print_as_config(model: ModelFile) -> None:
     made, run = model.provenance, _run(model)
     name = _run_name(made.get("run") or model.settings.model.name)
     config = {"datasets": _datasets(model), "runs": {name: run}}
+    if own := own_models().get(run["model"]["name"]):
+        config = {"models": [str(own.file)], **config}
     ranks = f" --devices {made['ranks']}" if made.get("ranks", 1) > 1 else ""
     notes = [f"egopipe train --run {name} --config THIS_FILE{ranks}"]
     if step_of(model) < run["train"]["steps"]:

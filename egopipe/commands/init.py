@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from egopipe.base.addresses import checked_place
 from egopipe.base.errors import InputError
 from egopipe.base.files import write_text
 from egopipe.config.layers import PROJECT_CONFIG
@@ -37,7 +38,7 @@ def init_project(folder: Path, source: str | None) -> None:
         from egopipe.commands.first_config import first_config
 
         files = _shipped("profiles/default/*.yaml")
-        files[PROJECT_CONFIG], target = first_config(source, folder)
+        files[PROJECT_CONFIG], target = first_config(checked_place(source), folder)
     files[Path("Snakefile")] = _SNAKEFILE.format(target=target)
     files[Path(".gitignore")] = "/results/\n/.snakemake/\n"
     for name, text in sorted(files.items()):

@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from functools import reduce
+from functools import partial, reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -13,6 +13,7 @@ from egopipe.config.actions import ActionSettings
 from egopipe.config.base import Section
 from egopipe.config.cameras import Cameras
 from egopipe.config.model_contract import Capabilities, Exporter, Pretrained, Window, refuse_removed_hooks
+from egopipe.config.own_models import own_models
 
 if TYPE_CHECKING:
     from egopipe.config.runs import RunConfig
@@ -179,13 +180,16 @@ def model_class(name: str) -> type[ModelSettings]:
     """Find a model's settings class. Other packages are searched only if the name is not built in."""
     if name in BUILT_IN:
         return pkgutil.resolve_name(BUILT_IN[name])
+    if own := own_models().get(name):
+        return own.settings
     offered = plugins.offered(ENTRY_POINTS)
     if name not in offered:
-        hint = suggest(name, [*BUILT_IN, *offered])
+        hint = suggest(name, [*BUILT_IN, *own_models(), *offered])
         if not name:
             raise InputError(f"model.name is missing. {hint}")
         raise InputError(
-            f"model.name is {name}. {hint} If another package provides it, install that package."
+            f"model.name is {name}. {hint} If it is your own, list its Python file under `models`. If "
+            "another package provides it, install that package."
         )
     return _plugged_in(name)
 
@@ -196,11 +200,23 @@ def all_models() -> list[type[ModelSettings]]:
 
 
 def _plugged_in(name: str) -> type[ModelSettings]:
-    def fault_of(found: Any) -> str | None:
-        if not (isinstance(found, type) and issubclass(found, ModelSettings)):
-            return "it is not a subclass of egopipe.ModelSettings"
-        if found.model_fields["name"].default != name:
-            return f"its field `name` does not default to {name!r}"
-        return "it has no method `build`" if found.build is ModelSettings.build else None
+    return plugins.load(ENTRY_POINTS, name, BUILT_IN, partial(_fault_of, name=name))
 
-    return plugins.load(ENTRY_POINTS, name, BUILT_IN, fault_of)
+
+def _fault_of(found: Any, name: str) -> str | None:
+    if not (isinstance(found, type) and issubclass(found, ModelSettings)):
+        return "it is not a subclass of egopipe.ModelSettings"
+    if found.model_fields["name"].default != name:
+        return f"its field `name` does not default to {name!r}"
+    return "it has no method `build`" if found.build is ModelSettings.build else None
+
+
+def check_own_model(found: type[ModelSettings], file: Path) -> str:
+    """Return the name of a model in a user's file, and raise if it is unusable or its name is taken."""
+    if not isinstance(name := found.model_fields["name"].default, str):
+        raise InputError(f'{found.__name__} in {file} needs a name, as in `name: Literal["NAME"] = "NAME"`.')
+    if name in (*BUILT_IN, *own_models(), *plugins.offered(ENTRY_POINTS)):
+        raise InputError(f"{file} calls a model {name!r}, and another has that name already. Rename it.")
+    if fault := _fault_of(found, name):
+        raise InputError(f"{found.__name__} in {file} is no model, since {fault}. Add that.")
+    return name

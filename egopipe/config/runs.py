@@ -3,8 +3,17 @@
 from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BeforeValidator, Field, SerializeAsAny, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializeAsAny,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
+from egopipe.base.addresses import checked_place
 from egopipe.base.errors import suggest
 from egopipe.config.augment import AugmentSettings
 from egopipe.config.base import AfterTraining, Count, Integer, Positive, Section, as_list
@@ -58,8 +67,8 @@ class RunConfig(Section):
     """How states and actions are normalized."""
     norm_stats: str | dict[str, str] | None = None
     """An existing statistics file to use, such as a base model's, or one for each dataset named."""
-    init_from: str | None = None
-    """A model.ckpt whose weights training starts from."""
+    init_from: Annotated[str, AfterValidator(checked_place)] | None = None
+    """A model.ckpt whose weights training starts from, or its `hf://`, `s3://` or `gs://` address."""
 
     @model_validator(mode="before")
     @classmethod

@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
+from egopipe.base.addresses import refuse_remote_results
 from egopipe.base.errors import InputError, suggest
-from egopipe.config.base import Count, Integer, Positive, Section
+from egopipe.config import own_models
+from egopipe.config.base import Count, Integer, Names, Positive, Section
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.runs import RunConfig
-from egopipe.layout import RESERVED_RUN_NAMES, refuse_address
+from egopipe.layout import RESERVED_RUN_NAMES
 
 Overrides = Annotated[dict[str, JsonValue], BeforeValidator(lambda given: {} if given is None else given)]
 
@@ -90,13 +92,24 @@ def check_name(kind: str, name: str) -> None:
 
 
 def _local(results: str) -> str:
-    refuse_address("results", results)
+    refuse_remote_results("results", results)
     return results
+
+
+def _imported(files: tuple[str, ...]) -> tuple[str, ...]:
+    """Import the user's models. Keys are validated in order, so the runs can name them."""
+    own_models.load(files)
+    if files:
+        own_models.remember(files)
+    return files
 
 
 class Config(Section):
     results: Annotated[str, AfterValidator(_local)] = "results"
     """The folder for all outputs. `--results` sets it too."""
+    models: Annotated[Names, AfterValidator(_imported), Field(validate_default=True)] = ()
+    """Python files with [models of your own](python-api.md#a-model-of-your-own), which `model.name` can then
+    name. Every command that reads the config runs them."""
     datasets: dict[str, DatasetConfig] = Field(default_factory=dict)
     runs: dict[str, RunConfig] = Field(default_factory=dict)
     abtests: dict[str, AbTestConfig] = Field(default_factory=dict)

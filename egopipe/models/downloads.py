@@ -1,4 +1,4 @@
-"""Finds a file of a pretrained model, given as a path or as a name on the Hugging Face hub."""
+"""Finds a file of a pretrained model, given as a path, a name on the Hugging Face hub or an address."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,10 +6,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from egopipe.base import hub
+from egopipe.base import buckets, hub
+from egopipe.base.addresses import BucketAddress, bucket_address
 from egopipe.base.console import notice
 from egopipe.base.errors import EgopipeError, InputError
-from egopipe.base.files import replacing
+from egopipe.base.files import exclusive, replacing
+from egopipe.base.hashes import fingerprint
 from egopipe.layout import MODEL
 
 EXPORTED_EPISODES = "egopipe_episodes.json"  # what an export without a model file trained on
@@ -58,7 +60,9 @@ def optional_hub_file(source: str, name: str) -> Path | None:
 
 
 def model_path(checkpoint: str | Path) -> Path:
-    """Return the local path of a model file. One on the hub is first downloaded into the hub's cache."""
+    """Return the local path of a model file. One at an address is first downloaded into the hub's cache."""
+    if in_bucket := bucket_address(checkpoint):
+        return _from_bucket(in_bucket)
     if not (address := hub.model_address(checkpoint)):
         return Path(checkpoint).expanduser()
     remedy = "`egopipe export` uploads one with --format egopipe. Other formats are for their own libraries."
@@ -68,13 +72,36 @@ def model_path(checkpoint: str | Path) -> Path:
         raise InputError(str(error)) from error
 
 
+def _from_bucket(address: BucketAddress) -> Path:
+    """Download the model file at this address, or in this folder, unless its version is cached."""
+    home = _cache() / address.scheme / fingerprint(str(address))
+
+    def find() -> buckets.Listing:
+        for place in [address] if address.key.endswith(".ckpt") else [address / MODEL, address]:
+            if found := buckets.list_object(place):
+                return found
+        raise InputError(f"{address} does not exist, or is a folder without a {MODEL}. Check the address.")
+
+    listing = buckets.remembered(home / "listing.json", find)
+    ((key, stored),) = listing.items()
+    file = home / fingerprint([key, stored.checksum]) / MODEL
+    with exclusive(home / ".lock", lambda: notice(f"Waiting for another download of {address}.")):
+        if not (file.is_file() and file.stat().st_size == stored.size):
+            buckets.download(address, listing, lambda _: file, home / ".parts")
+    return file
+
+
 def _hub_file(address: hub.HubAddress, name: str, if_missing: str) -> Path:
     """Download one file of a repository. `if_missing` is the remedy if the repository lacks it."""
     from huggingface_hub import errors, hf_hub_download
 
     with hub.explaining(f"hf://{address.repository}"):
         try:
-            return Path(hf_hub_download(address.repository, name, revision=address.revision))
+            return Path(
+                hf_hub_download(
+                    address.repository, name, revision=address.revision, local_files_only=buckets.is_offline()
+                )
+            )
         except errors.RemoteEntryNotFoundError as error:
             raise InputError(f"hf://{address.repository} has no {name}. {if_missing}") from error
 
@@ -106,16 +133,16 @@ class _Unavailable(Exception):
     """The public copy failed. The text completes a sentence that starts with its URL."""
 
 
-def _cache_path(public: PublicCopy, name: str) -> Path:
-    """Return where the public copy is cached: under HF_HOME, which a cluster's nodes share."""
+def _cache() -> Path:
+    """Return the folder for other downloads than the hub's: under HF_HOME, which a cluster's nodes share."""
     from huggingface_hub import constants
 
-    return Path(constants.HF_ASSETS_CACHE, "egopipe", public.sha256, name)
+    return Path(constants.HF_ASSETS_CACHE, "egopipe")
 
 
 def _cached(public: PublicCopy, name: str) -> Path | None:
     """Return the cached public copy, or None if it is missing or its checksum is wrong."""
-    path = _cache_path(public, name)
+    path = _cache() / public.sha256 / name
     with suppress(OSError):
         if hashlib.sha256(path.read_bytes()).hexdigest() == public.sha256:
             return path
@@ -134,7 +161,7 @@ def _fetch(public: PublicCopy, name: str) -> Path:
         raise _Unavailable(f"could not be fetched ({error})") from error
     if (found := hashlib.sha256(content).hexdigest()) != public.sha256:
         raise _Unavailable(f"gave a file with the SHA-256 {found} in place of {public.sha256}")
-    path = _cache_path(public, name)
+    path = _cache() / public.sha256 / name
     with replacing(path) as scratch:
         scratch.write_bytes(content)
     return path

@@ -14,10 +14,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from egopipe.base import plugins
+from egopipe.base import console, plugins
 from egopipe.base.errors import InputError, check_format_version, suggest
 from egopipe.base.files import replacing
-from egopipe.base.hashes import fingerprint
+from egopipe.base.hashes import FileDigests, fingerprint
+from egopipe.config import own_models
 from egopipe.config.models import BUILT_IN, ENTRY_POINTS, model_class
 from egopipe.config.runs import RunConfig
 from egopipe.layout import CHECKPOINTS
@@ -28,6 +29,7 @@ from egopipe.policy.robot import Robot
 from egopipe.policy.sizes import check_sizes
 
 MODEL_FORMAT_VERSION = 3  # legacy.py upgrades the earlier ones
+_OWN_FILE = "a file of its project"  # stands for the package
 _REMEDY = "Name a model.ckpt that `egopipe train` wrote, or copy it again."
 
 
@@ -97,6 +99,7 @@ def read_model_file(path: Path) -> ModelFile:
         _require_model(path, stored["settings"]["model"]["name"], stored.get("model_package"))
         check_sizes(stored, path, _REMEDY)
         settings, robots = read_header(stored)
+        _warn_of_edited_code(path, settings.model.name, stored["provenance"])
         return ModelFile(
             settings=settings,
             robots=robots,
@@ -136,18 +139,34 @@ def model_id(content: ModelFile) -> str:
 
 
 def _package_of(model: str) -> str:
+    if model in own_models.own_models():
+        return _OWN_FILE
     return "egopipe" if model in BUILT_IN else plugins.package_of(plugins.offered(ENTRY_POINTS)[model][0])
 
 
 def _require_model(path: Path, name: str, package: object) -> None:
     """Raise if the model is not installed. No module that the file names is ever imported."""
     if name not in BUILT_IN and name not in plugins.offered(ENTRY_POINTS):
+        own_models.load_remembered()
+        if name in own_models.own_models():
+            return
+        if package == _OWN_FILE:
+            raise InputError(
+                f"{path} holds a {name!r} model, whose code is a Python file of the project that trained it. "
+                f"Get that file, and if you trust it, set {own_models.VARIABLE} to its path."
+            )
         remedy = "Upgrade egopipe" if package == "egopipe" else f"Install the package {package!r}"
         raise InputError(
             f"{path} holds a {name!r} model, which nothing installed here provides. {remedy}, which the "
             "file says that it was trained with."
         )
     model_class(name)
+
+
+def _warn_of_edited_code(path: Path, name: str, provenance: Mapping[str, Any]) -> None:
+    own = own_models.own_models().get(name)
+    if own and not own.code(FileDigests()).items() <= provenance.get("inputs", {}).items():
+        console.warn(f"{path} was trained with another version of {own.file}, and may now act differently.")
 
 
 def _load(path: Path, checked: bool = True) -> Any:

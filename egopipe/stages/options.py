@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from egopipe.base import console
+from egopipe.base.addresses import is_remote
 from egopipe.layout import for_each_source, local_source
 from egopipe.stages.table import open_dag
 
@@ -32,7 +33,10 @@ TrainedRun = Annotated[
     str | None, typer.Option(metavar="NAME", help="A run in the config; trained first if stale.")
 ]
 Checkpoint = Annotated[
-    Path | None, typer.Option(metavar="FILE", help="A model.ckpt or hf://owner/name, in place of --run.")
+    Path | None,
+    typer.Option(
+        metavar="FILE", help="A model.ckpt or its hf://, s3:// or gs:// address, in place of --run."
+    ),
 ]
 Force = Annotated[
     bool, typer.Option("--force", help="Compute it again, even if it is current. The earlier result is kept.")
@@ -57,7 +61,8 @@ Robot = Annotated[
     str | None, typer.Option(metavar="NAME", help="The dataset that a co-trained model acts as.")
 ]
 SOURCE_HELP = (
-    "A path, a glob, sample:aloha_pen, sim:metaworld, or hf://datasets/owner/name[/path][@revision]."
+    "A path, a glob, sample:aloha_pen, sim:metaworld, s3://bucket/path, gs://bucket/path or "
+    "hf://datasets/owner/name[/path][@revision]."
 )
 Source = Annotated[str | None, typer.Option(metavar="PATH", help=SOURCE_HELP)]
 
@@ -124,7 +129,7 @@ class ConfigOptions:
     def path(self, typed: Path) -> Path:
         """Return a path from the command line as seen from the project's folder."""
         typed, (_, typed_in) = typed.expanduser(), self._project
-        if typed_in is None or typed.is_absolute() or typed.parts[:1] == ("hf:",):
+        if typed_in is None or typed.is_absolute() or is_remote(typed):
             return typed
         return Path(os.path.relpath(typed_in / typed))
 

@@ -9,8 +9,8 @@ from typing import Any
 from egopipe.base.errors import InputError, check_format_version
 from egopipe.base.files import partial_name, read_json, sync, write_json
 from egopipe.base.hashes import sha256_of
+from egopipe.base.uploads import EXPORT_RECORD as RECORD
 
-RECORD = "egopipe_export.json"
 RECORD_FORMAT_VERSION = 1
 _REMEDY = "Name a new or empty folder with --out, or remove that one yourself."
 

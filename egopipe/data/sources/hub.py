@@ -1,14 +1,12 @@
 """Downloads the needed files of `hf://datasets/owner/name[/path][@revision]`."""
 
-import posixpath
 import re
 import shutil
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path, PurePosixPath
-from pkgutil import resolve_name
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -17,12 +15,11 @@ from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_b
 
 from egopipe.base import hub
 from egopipe.base.console import notice, progress
-from egopipe.base.errors import EgopipeError, InputError, check_format_version, suggest
+from egopipe.base.errors import EgopipeError, InputError, check_format_version
 from egopipe.base.files import exclusive, read_json, write_json
-from egopipe.base.hashes import is_visible
 from egopipe.config.datasets import ReadSettings
-from egopipe.data.sources import registry
 from egopipe.data.sources.listing import FileTree, inside
+from egopipe.data.sources.remote import download_needed, tree_at
 
 FORMAT_VERSION = 1
 _SECONDS_TO_ANSWER = 5
@@ -39,43 +36,9 @@ def fetch(source: str, settings: ReadSettings, folder: Path) -> tuple[FileTree, 
     home = folder / "hub" / address.repository
     with exclusive(home / ".lock", lambda: notice(f"Waiting for another download of {source}.")):
         copy = _Copy(source, address.repository, unquote(address.revision or "main"), home)
-        tree, base = _tree_at(f"{address.path}/{copy.path}", copy, source)
-        tree.folder.mkdir(parents=True, exist_ok=True)
-
-        def get(names: Iterable[str]) -> None:
-            copy.download(posixpath.normpath(posixpath.join(base, n)) if base else n for n in names)
-
-        for each, names in registry.candidates(tree, settings):
-            if each.download:
-                resolve_name(each.download)(tree, settings, get)
-            else:
-                get(names)
-                get(each.files(tree, settings))  # a downloaded index may name further files
-            if each.recognize and resolve_name(each.recognize)(tree):
-                break
+        tree = tree_at(f"{address.path}/{copy.path}", copy.names, copy.root, source)
+        download_needed(tree, copy.root, settings, copy.download)
     return tree, f"{copy.commit}/{copy.path}".rstrip("/")
-
-
-def _tree_at(written: str, copy: "_Copy", source: str) -> tuple[FileTree, str]:
-    """Returns the tree at a path in the dataset, and the path of that tree's folder."""
-    names = [name for name in copy.names if all(map(is_visible, name.split("/")))]
-    path = "/".join(filter(None, written.split("/")))
-    if not path:
-        return FileTree(copy.root, copy.root, names), ""
-    folders = {str(each) for name in names for each in PurePosixPath(name).parents[:-1]}
-    if not (path := next((each for each in (path, unquote(path)) if each in folders or each in names), "")):
-        asked = written.strip("/")
-        raise InputError(f"{source}: the dataset has no {asked!r}. {suggest(asked, [*folders, *names])}")
-    parent, name = posixpath.split(path)
-    siblings = {posixpath.basename(each) for each in folders if posixpath.dirname(each) == parent}
-    if any(each.needs_parent and each.needs_parent(name, siblings) for each in registry.formats()):
-        return _tree_at(parent, copy, source)
-    place = inside(copy.root, path)
-    if path not in folders:
-        return FileTree(place, place.parent, [name]), parent
-    return FileTree(
-        place, place, [n.removeprefix(f"{path}/") for n in names if n.startswith(f"{path}/")]
-    ), path
 
 
 class _Copy:

@@ -44,7 +44,7 @@ def open_source(
     joint_order: JointOrder | None = None,
     threads: int | None = None,
 ) -> Source:
-    """Opens paths, samples or hub datasets as one source. With `tables_only` it has no cameras.
+    """Opens paths, samples or addresses as one source. With `tables_only` it has no cameras.
 
     Merged recordings take `joint_order` if they have those joints. `threads` limits a simulator's experts.
     """
@@ -216,6 +216,8 @@ def _open_whole(recording: Recording, layout: Layout, threads: int | None, setti
     """Reads a recording without edits. One that is not on this disk is generated or downloaded first."""
     if recording.tree:
         return _read(recording.tree, settings)
+    if recording.copy:
+        return _read(recording.copy.fetch(settings), settings)
     if recording.source.startswith("sample:"):
         from egopipe.data.sources.formats.sample import ensure_sample
 

@@ -4,11 +4,12 @@ import glob
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from pkgutil import resolve_name
 
+from egopipe.base.addresses import bucket_address
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import natural_key
 from egopipe.base.hashes import is_visible
@@ -16,11 +17,13 @@ from egopipe.base.text import file_name_text
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.episode_ids import matcher
 from egopipe.data.sources import limits, registry
+from egopipe.data.sources.bucket import BucketCopy
 from egopipe.data.sources.listing import FileTree
 from egopipe.data.sources.registry import Format
 from egopipe.layout import Layout, listed_sources, local_source
 
 _NAMES_ONLY = ReadSettings(cameras=())
+_Confirm = Callable[[FileTree, Format | None], Format | None]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,8 @@ class Recording:
 
     name: str  # the prefix of its episode ids; empty if it is the whole source
     source: str
-    tree: FileTree | None = None  # None for a sample or a hub dataset
+    tree: FileTree | None = None  # None for a sample or an address
+    copy: BucketCopy | None = None  # if it is in object storage
 
     def id_of(self, episode: str) -> str:
         """Returns an episode's id in the merged source, which is normally `recording/episode`."""
@@ -39,7 +43,7 @@ class Recording:
 
     def _is_the_episode(self, episode: str) -> bool:
         """Returns whether the recording is this one episode, whose id would otherwise repeat its name."""
-        tree = self.tree
+        tree = self.copy.by_names() if self.copy else self.tree
         if tree is None:
             return False
         if tree.path != tree.folder:
@@ -88,6 +92,11 @@ def find_recordings(source: str | Sequence[str], layout: Layout, is_opening: boo
     """Lists the recordings in the source's order. Adding one renames no other, unless their names clash."""
     found, formats = FoundRecordings(is_opening=is_opening), registry.formats()
     for entry in listed_sources(source):
+        if address := bucket_address(entry):
+            copy = BucketCopy.listed(address, layout, is_opening)
+            name = "" if isinstance(source, str) else copy.by_names().path.name
+            found.recordings += _in_bucket(copy, name, formats, found)
+            continue
         path = local_source(entry)
         if path is None:
             name = re.split("[/:]", re.split("[@?]", entry)[0].rstrip("/"))[-1]
@@ -134,22 +143,35 @@ def _matched(
     ]
 
 
+def _in_bucket(
+    copy: BucketCopy, name: str, formats: Sequence[Format], found: FoundRecordings
+) -> Iterator[Recording]:
+    """Yields the recordings in object storage. They are told apart by names, since no file is here yet."""
+    for each in _within(copy.by_names(), name, formats, found, confirmed=lambda _, kind: kind):
+        assert each.tree
+        yield Recording(each.name, each.source.replace(":/", "://", 1), copy=copy.part(each.tree))
+
+
 def _holds_results(path: Path, layout: Layout) -> bool:
     real = path.resolve()
     return real == layout.root.resolve() or real.is_relative_to(layout.datasets.resolve())
 
 
 def _within(
-    tree: FileTree, name: str, formats: Sequence[Format], found: FoundRecordings
+    tree: FileTree,
+    name: str,
+    formats: Sequence[Format],
+    found: FoundRecordings,
+    confirmed: _Confirm | None = None,
 ) -> Iterator[Recording]:
     """Yields the tree as one recording if a single reader covers it, and otherwise those in it."""
-    children = _children_if_parent(tree, formats, found.is_opening)
+    children = _children_if_parent(tree, formats, found.is_opening, confirmed or _confirmed)
     if children is None:
         yield Recording(file_name_text(_without_suffixes(name, formats)), str(tree.path), tree)
         return
     for child, kind in children:
         if kind:
-            yield from _within(child, f"{name}/{child.path.name}".lstrip("/"), formats, found)
+            yield from _within(child, f"{name}/{child.path.name}".lstrip("/"), formats, found, confirmed)
         elif child.path == child.folder:
             found.passed_over.append(child.path)
 
@@ -160,7 +182,7 @@ def _without_suffixes(name: str, formats: Sequence[Format]) -> str:
 
 
 def _children_if_parent(
-    tree: FileTree, formats: Sequence[Format], is_opening: bool
+    tree: FileTree, formats: Sequence[Format], is_opening: bool, confirmed: _Confirm
 ) -> list[tuple[FileTree, Format | None]] | None:
     """Returns a parent folder's entries with their formats, or None if the tree is one recording."""
     if _is_one_recording(tree, formats):
@@ -169,8 +191,8 @@ def _children_if_parent(
     own, kinds = _kind(loose, formats), [_kind(folder, formats) for folder in folders]
     by_names = {each for each in (own, *kinds) if each}
     if is_opening or len(by_names) > 1:
-        own = _confirmed(loose, own)
-        kinds = [_confirmed(folder, kind) for folder, kind in zip(folders, kinds, strict=True)]
+        own = confirmed(loose, own)
+        kinds = [confirmed(folder, kind) for folder, kind in zip(folders, kinds, strict=True)]
     present = {each for each in (own, *kinds) if each}
 
     ignored = set()
@@ -186,7 +208,7 @@ def _children_if_parent(
     children = [(each, None if kind in ignored else kind) for each, kind in zip(folders, kinds, strict=True)]
     for name in loose.names:
         file = FileTree(tree.path / name, tree.path, [name])
-        kind = _confirmed(file, _kind(file, formats, allow_previews=True))
+        kind = confirmed(file, _kind(file, formats, allow_previews=True))
         if kind is None or kind in ignored or (kind.is_preview and kind is not own):
             continue
         # A format may accept a file that is given by name, such as any zip file, but not search for it.
@@ -251,7 +273,7 @@ def _named_apart(found: FoundRecordings) -> FoundRecordings:
 
 
 def _with_its_folder(recording: Recording) -> Recording:
-    if recording.tree is None:
+    if not (recording.tree or recording.copy):
         return replace(recording, name=recording.source.removeprefix("hf://datasets/"))
     above = Path(os.path.abspath(recording.source)).parts[1 : -1 - recording.name.count("/")]  # noqa: PTH100
     return replace(recording, name=f"{file_name_text(above[-1])}/{recording.name}") if above else recording

@@ -1,6 +1,6 @@
 """The `Format` declaration, the list of formats, and format detection. Imports no reader and no NumPy."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from pkgutil import resolve_name
 
@@ -43,14 +43,14 @@ class Format:
     files: Callable[[FileTree, ReadSettings], Iterable[str]]
     """Returns the names of the files that `read` opens, or none if the source is in another format.
 
-    They are what the source's fingerprint covers, and what is downloaded from the hub.
+    They are what the source's fingerprint covers, and what is downloaded from an address.
     """
     read: str
     """`read(tree, settings)` returns the `Source`."""
     recognize: str | None = None
     """`recognize(tree)` returns whether the files are in this format, if their names leave that in doubt."""
     download: str | None = None
-    """`download(tree, settings, get)` fetches from the hub by calling `get(names)`, in place of `files`."""
+    """`download(tree, settings, get)` fetches remote files by calling `get(names)`, in place of `files`."""
     _: KW_ONLY
     yields: Callable[[FileTree, ReadSettings], bool] | None = None
     """Returns whether the settings ask for what these files lack. A later format is then preferred."""
@@ -58,8 +58,8 @@ class Format:
     """Endings such as ".hdf5", which are dropped from a recording's name."""
     hints: Mapping[str, str] = field(default_factory=dict)
     """Advice for a source that no format reads, by a regular expression for a file name that suggests it."""
-    needs_parent: Callable[[str, Collection[str]], bool] | None = None
-    """Given a hub path's last name and the folders beside it, returns whether those are needed too."""
+    needs_parent: Callable[[str, Container[str]], bool] | None = None
+    """Given an address's last name and the folders beside it, returns whether those are needed too."""
 
     # The rest decides how a folder that holds several recordings is split.
     is_root: Callable[[FileTree], bool] | None = None

@@ -5,6 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from egopipe.base import buckets
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.config.loading import LoadedConfig
@@ -73,7 +74,8 @@ class States:
     def of(self, stage: str, name: str) -> State | None:
         """Return the state of a step's published result, or None if it is current."""
         try:
-            return self._of_step(self.dag.step(stage, name))
+            with buckets.offline():
+                return self._of_step(self.dag.step(stage, name))
         except InputError as error:
             return State("blocked", str(error))
 

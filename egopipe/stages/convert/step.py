@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from egopipe.base import console
+from egopipe.base.addresses import bucket_address
 from egopipe.base.errors import InputError
 from egopipe.base.files import write_json, write_text
 from egopipe.base.hashes import FileDigests, fingerprint
@@ -194,6 +195,8 @@ def _merged_digest(recordings: Sequence[Recording], config: DatasetConfig, diges
         if (own := settings_of(each, config)) and each.tree:
             names = registry.declare(each.tree, own, digests).names
             parts.append([each.name, registry.digest_of(each.tree, names, digests)])
+        elif own and each.copy:
+            parts.append([each.name, each.copy.digest()])
         elif own:
             parts.append([each.name, _address_digest(each.source)])
     return DECLARED + fingerprint(parts)
@@ -204,6 +207,8 @@ def _source_digest(
 ) -> str:
     """Returns the digest of the source's content, or the last known one if the source is gone."""
     source, old_store = config.source, legacy.OldStore(config, dag.layout, artifact)
+    if isinstance(source, str) and bucket_address(source):
+        return _merged_digest(find_recordings(source, dag.layout).recordings, config, digests)
     if isinstance(source, str) and local_source(source) is None:
         return old_store.digest_of_download(_address_digest(source))
 

@@ -9,6 +9,7 @@ from typing import Any
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
+from egopipe.base.modules import project_modules
 from egopipe.base.text import some
 from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.models import model_actions
@@ -22,7 +23,6 @@ from egopipe.sim.wiring import PolicySpec, wire
 from egopipe.sim.workers import Worker, started_workers
 from egopipe.stages.convert.step import ensure_store
 from egopipe.stages.rollout.destination import Destination
-from egopipe.stages.rollout.modules import project_modules
 from egopipe.stages.rollout.prompts import Prompts
 from egopipe.stages.table import STAGES
 from egopipe.stages.train.step import THE_MODEL, require_actions

@@ -6,13 +6,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from egopipe.base.addresses import is_remote
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json, write_json
 from egopipe.base.hashes import fingerprint
 from egopipe.config.runs import RunConfig
 from egopipe.data.twins import Signature, address_of, edits_of, with_twins_in
 from egopipe.layout import MODEL
-from egopipe.models.downloads import EXPORTED_EPISODES, optional_hub_file
+from egopipe.models.downloads import EXPORTED_EPISODES, model_path, optional_hub_file
 from egopipe.plan.dag import Dag
 from egopipe.stages.convert.split import Split, planned_split, split_of
 from egopipe.stages.convert.step import content
@@ -47,9 +48,18 @@ def write_episodes(provenance: Mapping[str, Any], folder: Path) -> None:
     write_json(folder / EXPORTED_EPISODES, record)
 
 
+def start_of(dag: Dag, init_from: str) -> str:
+    """Return `init_from`, or its download if it is an address. All steps get the same version."""
+    return dag.cached(_downloaded, init_from) if is_remote(init_from) else init_from
+
+
+def _downloaded(_: Dag, address: str) -> str:
+    return str(model_path(address))
+
+
 def start_provenance(dag: Dag, run: RunConfig) -> Mapping[str, Any] | None:
     """Return the provenance of the model that a run starts from, or None if it is none of egopipe's."""
-    start = dag.input_path(run.init_from) if run.init_from else _exported_episodes(run)
+    start = dag.input_path(start_of(dag, run.init_from)) if run.init_from else _exported_episodes(run)
     return _provenance(start) if start else None
 
 
@@ -108,7 +118,7 @@ def _start_file(dag: Dag, run: RunConfig, ask_hub: bool = True) -> Path | None:
     if not run.init_from:
         return _exported_episodes(run, ask_hub)
     if not (producer := dag.producer(run.init_from)):
-        return Path(run.init_from).expanduser()
+        return Path(start_of(dag, run.init_from)).expanduser()
     if not (receipt := producer.finished()):
         return None
     kept = producer.artifact.history(receipt.recipe) / MODEL

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from egopipe.base import console
+from egopipe.base.addresses import is_remote
 from egopipe.base.errors import Diverged
 from egopipe.base.files import exclusive
 from egopipe.base.machine import launched_rank, usable_cores
@@ -22,7 +23,7 @@ from egopipe.stages.convert.run import converted_store
 from egopipe.stages.convert.split import split_of
 from egopipe.stages.train.catalog import RUNNING, training_at, write_record
 from egopipe.stages.train.extension import resume_from_a_relative
-from egopipe.stages.train.leaks import scored_episodes
+from egopipe.stages.train.leaks import scored_episodes, start_of
 from egopipe.stages.train.origin import origin
 from egopipe.stages.train.report import headline, write_training_report
 from egopipe.stages.train.saving import ModelWriter
@@ -60,9 +61,9 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
 def settings_to_train(dag: Dag, run: str) -> RunConfig:
     """Return a run's settings, with `init_from` resolved to the path that a build may read."""
     settings = dag.run(run)
-    if not settings.init_from or not dag.producer(settings.init_from):
+    if not settings.init_from or not (is_remote(settings.init_from) or dag.producer(settings.init_from)):
         return settings
-    return settings.model_copy(update={"init_from": str(dag.input_path(settings.init_from))})
+    return settings.model_copy(update={"init_from": str(dag.input_path(start_of(dag, settings.init_from)))})
 
 
 def run_training(dag: Dag, run: str, build: Build) -> dict[str, str]:

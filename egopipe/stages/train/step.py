@@ -12,6 +12,7 @@ from egopipe.base.machine import launched_rank
 from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.legacy import roles_to_hash
 from egopipe.config.models import with_files
+from egopipe.config.own_models import own_models
 from egopipe.config.runs import RunConfig
 from egopipe.layout import CHECKPOINTS, EXTENSION, MODEL, SNAPSHOTS
 from egopipe.plan.artifacts import Receipt, Recipe
@@ -20,7 +21,7 @@ from egopipe.plan.steps import Build, Step, ensure, ensure_needs
 from egopipe.stages.convert.split import split_input
 from egopipe.stages.convert.step import content, ensure_store, listing
 from egopipe.stages.normstats import step as normstats
-from egopipe.stages.train.leaks import leak_inputs
+from egopipe.stages.train.leaks import leak_inputs, start_of
 from egopipe.stages.train.snapshots import show_snapshots
 from egopipe.training.saved_steps import drop_checkpoints
 
@@ -83,7 +84,7 @@ def training(dag: Dag, run: str) -> Step:
         check_data()  # again, since a trial forces its training only after `prepare`
         datasets = {name: (dag.config.dataset(name), converted_store(dag, name)) for name in settings.shares}
         if settings.init_from:
-            refuse_moved_joints(dag.input_path(settings.init_from), datasets)
+            refuse_moved_joints(dag.input_path(start_of(dag, settings.init_from)), datasets)
         warn_before_training(settings, datasets)
         return run_training(dag, run, build)
 
@@ -179,8 +180,10 @@ def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests) -> Recipe:
         if (path := Path(value).expanduser()).exists():  # otherwise it is a name on the hub
             settings["model"] = with_files(settings["model"], {key: None})
             inputs[f"the content of model.{key}"] = digests.of_tree(path)
+    if own := own_models().get(run.model.name):
+        inputs |= own.code(digests)
     if run.init_from:
-        inputs[START] = digest_of(run.init_from)
+        inputs[START] = digest_of(start_of(dag, run.init_from))
     return Recipe("train", VERSION, settings, inputs | leak_inputs(dag, run))
 
 

@@ -1,7 +1,7 @@
 """The replay buffers of Diffusion Policy and UMI: zarr arrays with all episodes concatenated."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources.formats.vocabulary import mark_columns
@@ -72,7 +72,7 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
             yield from names if is_read else zarr_metadata(names)
 
 
-def _has_videos_beside(name: str, folders: Collection[str]) -> bool:
+def _has_videos_beside(name: str, folders: Container[str]) -> bool:
     """Returns whether `name` is a real robot's buffer, whose cameras are in the folder `videos`."""
     return name.startswith("replay_buffer.") and "videos" in folders
 

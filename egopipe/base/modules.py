@@ -1,4 +1,4 @@
-"""Find the user's own Python files that an environment uses, without running them."""
+"""Find the user's own Python files that an environment or a model uses, without running them."""
 
 import ast
 import re
@@ -10,11 +10,11 @@ from pathlib import Path
 _NAMES_A_MODULE = re.compile(r"(?:\./)?([^\W\d]\w*)(?:[.:/][\w.:/]*)?")
 
 
-def project_modules(module: str) -> dict[str, Path]:
+def project_modules(module: str, home: Path = Path()) -> dict[str, Path]:
     """Return the files of a user's module and of the user's others that it imports, by their import paths.
 
     A package counts whole. Text such as "goals.reach:Goal" counts as an import, since entry points,
-    `import_module` and `sys.path` name their code so.
+    `import_module` and `sys.path` name their code so. Modules are looked for in `home` first.
     """
     found: dict[str, Path] = {}
     waiting, searched = [module.partition(".")[0]], set()
@@ -22,7 +22,7 @@ def project_modules(module: str) -> dict[str, Path]:
         if (name := waiting.pop()) in searched or not name.isidentifier():
             continue
         searched.add(name)
-        folder = Path()
+        folder = home
         if not (files := _files_of(name, folder)) and (editable := _editable_folder(name)):
             folder, files = editable, _files_of(name, editable)
         for file in files:
