@@ -59,6 +59,7 @@ _COMMANDS: list[Callable[..., None]] = [
     trainings.runs,
     trainings.snapshot,
     trainings.describe,
+    trainings.compare,
     data.verify,
     project.clean,
     deploy.doctor,
