@@ -1,6 +1,7 @@
 """`egopipe.Project`, and a model in a file of the project."""
 
 import json
+import re
 import shutil
 import sys
 import time
@@ -15,7 +16,7 @@ import torch
 import egopipe
 from egopipe.config import own_models
 from tests.support.files import ROOT
-from tests.support.projects import Project, rules_in
+from tests.support.projects import SMALL, Project, rules_in
 from tests.support.rollouts import add_toy_env
 from tests.support.stand_ins import StandInProject
 
@@ -169,6 +170,24 @@ def test_settings_and_a_rollout(tmp_path):
     result = json.loads((files.root / "a b/base/rollout.json").read_text())
     assert list(episodes.seed) == [0, 1, 2]
     assert episodes.score.mean() == pytest.approx(result["score"])
+
+
+@pytest.mark.long
+def test_the_manuals_examples_run(small, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    page = (ROOT / "docs/python-api.md").read_text(encoding="utf-8")
+    driving, model = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[:2]
+    arm = small.copy(tmp_path / "arm")
+    (arm.root / "my_model.py").write_text(model)
+    network = (TOY / "network.py").read_text().replace("class Toy", "class Linear")
+    (arm.root / "my_network.py").write_text(
+        network.replace("2 * (", "(").replace("(3, 4)", "(2, 3)").replace("dim=2", "dim=1")
+    )
+    arm.edit("models", ["my_model.py"])
+    arm.edit("runs.compact", SMALL | {"model": {"name": "linear"}})
+    with chdir(tmp_path):
+        exec(driving, names := {})
+    assert torch.load(names["model"], weights_only=True)["provenance"]["step"] == 20
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ jobs:
       - name: The short tier
         if: github.event_name == 'push' || github.event_name == 'pull_request'
         run: .ci/run
-      - name: Get micromamba, which installs Firefox's driver
+      - name: Get micromamba, which installs Firefox's driver and SeaweedFS
         if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
         uses: mamba-org/setup-micromamba@v2
         with:

@@ -158,7 +158,8 @@ def offline() -> Iterator[None]:
 
 
 def is_offline() -> bool:
-    return _offline.get() or os.environ.get(OFFLINE_VARIABLE) == "1"
+    """Return whether this is inside `offline`."""
+    return _offline.get()
 
 
 def remembered(
@@ -166,7 +167,7 @@ def remembered(
 ) -> Listing:
     """Return `ask()`, and keep it in a file. That stands in when offline, or if `ask` raises `despite`."""
     last = read_listing(record)
-    if last and is_offline():
+    if last and (is_offline() or os.environ.get(OFFLINE_VARIABLE) == "1"):
         return last
     try:
         listing = ask()

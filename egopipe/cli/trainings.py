@@ -48,7 +48,8 @@ def snapshot(
 
 def describe(
     file: Annotated[
-        Path, typer.Argument(metavar="FILE", help="A model.ckpt, a snapshot, or hf://owner/name.")
+        Path,
+        typer.Argument(metavar="FILE", help="A model.ckpt, a snapshot, or an hf://, s3:// or gs:// address."),
     ],
     as_config: Annotated[
         bool, typer.Option("--as-config", help="Print a config that trains it again.")

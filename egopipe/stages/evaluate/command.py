@@ -30,7 +30,9 @@ def evaluate(
     force: Force = False,
     checkpoint: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="A model.ckpt or hf://owner/name, which is evaluated as it is."),
+        typer.Option(
+            metavar="FILE", help="A model.ckpt or its hf://, s3:// or gs:// address, taken as it is."
+        ),
     ] = None,
     out: Annotated[
         Path | None,

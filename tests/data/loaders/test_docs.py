@@ -15,7 +15,7 @@ def test_the_examples_run_and_have_the_shapes_that_they_state(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     names = {}
     for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
-        if "from lerobot" not in example:  # tests/lerobot runs that one
+        if not re.search("from lerobot|egopipe.Project|ModelSettings", example):  # other tests run those
             exec(example, names)
     expected = {
         "images": (2, 8, 12, 3),
