@@ -96,7 +96,7 @@ $(INSTALLED_FULL): $(INSTALLED)
 # uv installs LeRobot and its torch in a fraction of pip's time.
 define lerobot_environment
 	$(BIN)/uv venv --quiet --clear --python $(PEER_PYTHON) $(@D)
-	$(BIN)/uv pip install --quiet --python $(@D) -e ".[lerobot]" -e client -e lerobot_plugin $(1)
+	$(BIN)/uv pip install --quiet --python $(@D) -e ".[lerobot,onnx]" -e client -e lerobot_plugin $(1)
 	touch $@
 endef
 

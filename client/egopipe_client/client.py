@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 
 from egopipe_client.errors import ClientError, ServerLost, Unsafe
 from egopipe_client.link import Link
+from egopipe_client.local import LocalLink, is_folder
 from egopipe_client.motion import ActionLimiter, Hold
 from egopipe_client.observations import Shrinker, copy_observation
 
@@ -70,7 +71,7 @@ class Client:
     """Return an action for each tick, while the next chunk is requested in the background.
 
     Args:
-        url: The address that `egopipe serve` prints.
+        url: The address that `egopipe serve` prints, or the folder of an ONNX export to run here.
         api_key: The server's key. The default is the environment variable EGOPIPE_API_KEY.
         execute: The number of ticks between two requests. The default is half a chunk, or a quarter with
             real-time chunking, which ties each chunk to the one before and so needs fresher plans.
@@ -93,7 +94,7 @@ class Client:
 
     def __init__(
         self,
-        url: str = "ws://127.0.0.1:8000",
+        url: str | os.PathLike[str] = "ws://127.0.0.1:8000",
         *,
         api_key: str | None = None,
         execute: int | None = None,
@@ -126,7 +127,8 @@ class Client:
         self._delays: deque[int] = deque(maxlen=_DELAYS_KEPT)
         self._recording: EpisodeRecorder | None = None
         self._worker = ThreadPoolExecutor(1, "egopipe-client")
-        self._link = Link(url, api_key or os.environ.get("EGOPIPE_API_KEY"), timeout)
+        key = api_key or os.environ.get("EGOPIPE_API_KEY")
+        self._link = LocalLink(url) if is_folder(url) else Link(os.fspath(url), key, timeout)
         try:
             self.metadata = metadata = self._retry(self._link.open)
             self._check_server(chunking)

@@ -56,12 +56,29 @@ def as_rgb(image: np.ndarray) -> np.ndarray | None:
     return np.ascontiguousarray(image if image.shape[2] == 3 else image.transpose(1, 2, 0), np.uint8)
 
 
+class Scaler:
+    """Scale uint8 RGB (H, W, 3) to exactly the pixels that the server would compute."""
+
+    def __init__(self) -> None:
+        self._scaler, self._interleaver = VideoReformatter(), VideoReformatter()
+
+    def __call__(self, rgb: np.ndarray, height: int, width: int) -> np.ndarray:
+        if rgb.shape[:2] == (height, width):
+            return rgb
+        frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(rgb), format="rgb24")
+        for step, layout, flags in (
+            (self._scaler, "gbrp", _EXACT_BILINEAR),
+            (self._interleaver, "rgb24", _BILINEAR),
+        ):
+            frame = step.reformat(frame, width, height, layout, interpolation=flags, **_ONE_THREAD)
+        return frame.to_ndarray()
+
+
 class Shrinker:
-    """Downscale images to the model's sizes, to exactly the pixels that the server would compute."""
+    """Downscale images to the model's sizes, as the server would."""
 
     def __init__(self, sizes: Mapping[str, Sequence[int]]) -> None:
-        self._sizes = sizes
-        self._scaler, self._interleaver = VideoReformatter(), VideoReformatter()
+        self._sizes, self._scale = sizes, Scaler()
 
     def __call__(self, observation: Mapping[str, Any]) -> dict[str, Any]:
         images = {name: self._shrunk(name, image) for name, image in observation["images"].items()}
@@ -78,10 +95,4 @@ class Shrinker:
         stretch = rgb.shape[1] / rgb.shape[0] * height / width
         if rgb.shape[0] <= height or abs(stretch - 1) > max(_SAME_SHAPE, 1 / min(height, width)):
             return rgb
-        frame = av.VideoFrame.from_ndarray(rgb, format="rgb24")
-        for step, layout, flags in (
-            (self._scaler, "gbrp", _EXACT_BILINEAR),
-            (self._interleaver, "rgb24", _BILINEAR),
-        ):
-            frame = step.reformat(frame, width, height, layout, interpolation=flags, **_ONE_THREAD)
-        return frame.to_ndarray()
+        return self._scale(rgb, height, width)

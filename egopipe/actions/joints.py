@@ -104,7 +104,7 @@ class Joints:
 
     def _origin(self, state: np.ndarray) -> np.ndarray:
         """Return the offset (B, 1, action_dim) to subtract: the state in delta dimensions, else zero."""
-        origin = np.zeros((state.shape[0], 1, self._action_dim), np.float32, like=state)
+        origin = np.zeros_like(state, np.float32, shape=(state.shape[0], 1, self._action_dim))
         state = with_one_sign(state, self._quaternions["state"])
         origin[:, 0, self._delta] = self._converted_state(state)[:, self._origins]
         return origin

@@ -25,6 +25,7 @@ class ExportTarget(StrEnum):
     openpi = "openpi"
     lerobot = "lerobot"
     lerobot_plugin = "lerobot-plugin"
+    onnx = "onnx"
 
 
 def serve(
@@ -100,7 +101,7 @@ def export(
         bool, typer.Option("--public", help="Upload to a repository that anyone may read.")
     ] = False,
 ) -> None:
-    """Write a model for egopipe, openpi or LeRobot, or a dataset for LeRobot, to a folder or the hub."""
+    """Write a model for egopipe, openpi, LeRobot or ONNX, or a dataset for LeRobot."""
     from egopipe.commands.export import run as exporting
     from egopipe.stages.train.step import warn_of_a_new_training
 

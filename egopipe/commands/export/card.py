@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from egopipe.base.console import printable
+from egopipe.commands.export.onnx import ONNX_FORMAT
 from egopipe.config.models import EXPORT_FORMATS, PLUGIN_FORMAT
 
 if TYPE_CHECKING:
@@ -44,6 +45,12 @@ def model_card(model: "ModelFile", target: str, address: str) -> str:
     if target in EXPORT_FORMATS:
         lines += [
             f"It was trained with egopipe, and this folder is in {EXPORT_FORMATS[target]}'s format.",
+            "",
+        ]
+    elif target == ONNX_FORMAT:
+        lines += [
+            "It was trained with egopipe. `policy.onnx` maps whole frames and the raw state to absolute "
+            "actions, in the units of the recordings. `policy.json` lists its inputs.",
             "",
         ]
     elif target == PLUGIN_FORMAT:

@@ -14,6 +14,8 @@ from egopipe.base.files import write_text
 from egopipe.base.hashes import sha256_of
 from egopipe.base.hub import model_address
 from egopipe.commands.export.destination import earlier_export, publish
+from egopipe.commands.export.onnx import ONNX_FORMAT
+from egopipe.commands.export.onnx.folder import require_onnx, write_onnx_folder
 from egopipe.config.loading import LoadedConfig
 from egopipe.config.models import EXPORT_FORMATS, PLUGIN_FORMAT, ModelSettings
 from egopipe.layout import MODEL
@@ -54,8 +56,8 @@ class Request:
             raise InputError(f"An export goes to the main branch, so leave @{address.revision} out of --out.")
         if self.public and not address:
             raise InputError("--public applies to an upload, as with --out hf://owner/name.")
-        if self.target == PLUGIN_FORMAT and self.nonstandard:
-            raise InputError(f"--format {PLUGIN_FORMAT} takes any model, so leave out --nonstandard.")
+        if self.target in (PLUGIN_FORMAT, ONNX_FORMAT) and self.nonstandard:
+            raise InputError(f"--format {self.target} takes any size of model, so leave out --nonstandard.")
         if self.target == OWN_FORMAT and (self.robot or self.ema is not None or self.nonstandard):
             raise InputError(
                 "--robot, --ema and --nonstandard apply to --format openpi or lerobot. egopipe's own format "
@@ -89,8 +91,8 @@ def export_file(checkpoint: Path, request: Request) -> None:
     from egopipe.commands.export.card import CARD, model_card
 
     file, target = model_path(checkpoint), request.target
-    prepare = {OWN_FORMAT: _as_it_is, PLUGIN_FORMAT: _for_the_plugin}.get(target, _converted)
-    model, facts, write_model = prepare(file, request)
+    ways = {OWN_FORMAT: _as_it_is, PLUGIN_FORMAT: _for_the_plugin, ONNX_FORMAT: _traced}
+    model, facts, write_model = ways.get(target, _converted)(file, request)
     origin = {"format": target, "checkpoint_sha256": sha256_of(file), **facts}
     if target in (OWN_FORMAT, PLUGIN_FORMAT):
         origin["local_paths"] = "removed"  # an earlier export that kept them must not pass for this one
@@ -111,7 +113,7 @@ def export_file(checkpoint: Path, request: Request) -> None:
         notes = [note.removesuffix("DIR") + folder if note.endswith("=DIR") else note for note in notes]
     for note in notes:
         console.notice(note)
-    name = {**EXPORT_FORMATS, PLUGIN_FORMAT: "the LeRobot plug-in"}.get(target, target)
+    name = {**EXPORT_FORMATS, PLUGIN_FORMAT: "the LeRobot plug-in", ONNX_FORMAT: "ONNX"}.get(target, target)
     if facts.get("nonstandard"):
         console.warn(f"Stock {name} cannot run this export, since {' and '.join(facts['nonstandard'])}.")
     print(f"{place} is ready, in {name}'s format.")
@@ -139,6 +141,16 @@ def _for_the_plugin(file: Path, request: Request) -> tuple["ModelFile", dict[str
     require_an_action_each_tick(trained)
     console.notice(trained.describe())
     return trained.content, _facts_of(trained), partial(write_plugin_folder, trained)
+
+
+def _traced(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
+    """Prepare an export as an ONNX graph. Returns the model, facts to record, and the writer."""
+    from egopipe.policy.model_file import open_model
+
+    trained = open_model(file, dataset=request.robot, ema=request.ema)
+    require_onnx(file, trained.content.settings.model)
+    console.notice(trained.describe())
+    return trained.content, _facts_of(trained), partial(write_onnx_folder, trained)
 
 
 def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
@@ -224,7 +236,7 @@ def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) ->
         raise InputError(f"Run {run} has no dataset {request.robot!r}. {suggest(request.robot, datasets)}")
     if request.ema and not settings.train.ema:
         raise InputError(f"Run {run} keeps no moving average, since train.ema is null. Leave out --ema.")
-    if request.target == PLUGIN_FORMAT:
+    if request.target in (PLUGIN_FORMAT, ONNX_FORMAT):
         return
     name = request.robot or datasets[0]
     dataset = loaded.config.dataset(name)
@@ -240,7 +252,9 @@ def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) ->
 
 
 def _require_format(what: object, model: ModelSettings, target: str) -> None:
-    if target not in (*model.exporters, PLUGIN_FORMAT):
+    if target == ONNX_FORMAT:
+        require_onnx(what, model)
+    elif target not in (*model.exporters, PLUGIN_FORMAT):
         other = f"Export it with --format {(*model.exporters, PLUGIN_FORMAT)[0]}, or run"
         raise InputError(
             f"Cannot export {what}: {EXPORT_FORMATS[target]} has no {model.name} model. {other} it with "

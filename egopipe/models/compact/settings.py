@@ -110,6 +110,7 @@ class CompactSettings(FlowSettings):
             max_delay=self.max_delay,
             mixes_samples=True,
             bfloat16_on_cpu=True,
+            exports_onnx=True,
         )
 
     def check_prompt(self, prompt: str, tasks: Sequence[str]) -> None:

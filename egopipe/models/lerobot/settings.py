@@ -134,7 +134,7 @@ class LeRobotSettings(ModelSettings):
     def capabilities(self) -> Capabilities:
         # LeRobot's masked loss is a mean over all steps of a batch, which mixes its samples.
         if self.policy != "smolvla":
-            return Capabilities(mixes_samples=True)
+            return Capabilities(mixes_samples=True, exports_onnx=self.policy == "act")
         # SmolVLA is a flow model, so it can be guided towards the previous chunk.
         return Capabilities(mixes_samples=True, reads_prompt=True, max_delay=0, fixed_shapes=False)
 
