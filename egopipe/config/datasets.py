@@ -1,5 +1,6 @@
 """One entry under `datasets`: what `convert` reads, how it stores it, and the action settings."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -16,6 +17,7 @@ Flip = Literal["horizontal", "vertical"]
 Edges = tuple[float, float, float, float]
 StepKind = Literal["sum", "rotation_vector", "mean", "pick"]
 LIST_KEYS = ("tasks", "outcomes")
+_PUBLIC_RECORDINGS = {"lerobot/metaworld_mt50", "lerobot/pusht"}  # of the built-in simulators
 
 # Turns an empty value into null, so that both spellings have one fingerprint.
 _OR_NULL = AfterValidator(lambda given: given or None)
@@ -39,6 +41,19 @@ def _one_or_several(given: Any) -> Any:
     if type(given) not in (str, int, float):
         raise ValueError("it should be a path or an address, or a list of one or more")
     return given
+
+
+def spelled_out(source: str) -> str:
+    """Return the hub address of a simulator's public recordings, given their bare name, or else `source`.
+
+    Any other `owner/name` stays a path, so that a mistyped one never downloads a stranger's data.
+    """
+    is_public = source.partition("@")[0] in _PUBLIC_RECORDINGS
+    return f"hf://datasets/{source}" if is_public and not os.path.lexists(source) else source
+
+
+def _addresses(given: str | tuple[str, ...]) -> str | tuple[str, ...]:
+    return spelled_out(given) if isinstance(given, str) else tuple(map(spelled_out, given))
 
 
 def _listed(given: Any) -> Any:
@@ -223,7 +238,7 @@ class ReadSettings(RecordingSettings):
 
 
 class DatasetConfig(ReadSettings):
-    source: Annotated[str | tuple[str, ...], BeforeValidator(_one_or_several)]
+    source: Annotated[str | tuple[str, ...], BeforeValidator(_one_or_several), AfterValidator(_addresses)]
     """A path, `sample:aloha_pen`, `sim:metaworld`, or `hf://datasets/owner/name[/path][@revision]`. A list, a
     glob or a parent folder merges several recordings of one robot."""
     images: ImageSettings = ImageSettings()

@@ -57,8 +57,8 @@ def test_a_store_outlives_its_source_but_hides_no_mistyped_path(project, capsys)
 
 
 def test_a_hub_name_without_its_prefix_is_told_how_to_write_it(tmp_path):
-    said = Project(tmp_path).say("convert", "--dataset=d", "--set=source=lerobot/metaworld_mt50", status=2)
-    assert "hf://datasets/lerobot/metaworld_mt50" in said
+    said = Project(tmp_path).say("convert", "--dataset=d", "--set=source=someone/recordings", status=2)
+    assert "hf://datasets/someone/recordings" in said
 
 
 def test_an_edited_output_is_replaced_and_the_edit_kept(project, capsys):

@@ -9,6 +9,7 @@ from huggingface_hub import constants
 from egopipe.base import hub as hub_requests
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.commands.describe import _pinned
+from egopipe.config.datasets import DatasetConfig
 from egopipe.data.sources import hub as hub_source
 from tests.support import formats
 from tests.support.bags import write_steady
@@ -16,6 +17,7 @@ from tests.support.converting import convert
 from tests.support.files import truncate
 from tests.support.lerobot import edit_info, write_lerobot
 from tests.support.numbered import assert_exact, assert_frames, numbered_frames, read
+from tests.support.projects import Project
 from tests.support.rlds import write_numbered
 from tests.support.stand_in_hub import serving
 
@@ -69,6 +71,24 @@ def test_a_name_stays_at_its_commit_and_needs_no_network_again(hub, remote, comm
     assert hub.requests == []
     assert fetch(f"{ADDRESS}@{newer}").revision == newer
     assert_exact(fetch(f"{ADDRESS}@{newer}"), [2] * 4, 14)
+
+
+def test_only_a_simulators_recordings_are_fetched_by_their_bare_name(hub, commit, tmp_path, monkeypatch):
+    project = Project(tmp_path)
+    assert "does not exist" in project.say("inspect", "lab/demo", status=2)
+    assert hub.requests == []
+    monkeypatch.setattr("egopipe.config.datasets._PUBLIC_RECORDINGS", {"lab/demo"})
+    assert commit[:7] in project.say("inspect", "lab/demo")
+    project.say("init", "--source", f"lab/demo@{commit}")
+    assert f"{ADDRESS}@{commit}" in project.config.read_text()
+
+
+def test_a_folder_comes_before_the_public_recordings_of_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    name = "lerobot/metaworld_mt50"
+    assert DatasetConfig(source=[name, f"{name}0"]).source == (f"hf://datasets/{name}", f"{name}0")
+    (tmp_path / name).mkdir(parents=True)
+    assert DatasetConfig(source=name).source == name
 
 
 def test_a_revision_may_hold_slashes(hub, remote, commit, fetch):
