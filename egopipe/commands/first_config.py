@@ -12,22 +12,25 @@ from egopipe.base import console
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
 from egopipe.commands.inspect import table_findings
-from egopipe.config.datasets import DatasetConfig
+from egopipe.config.datasets import DatasetConfig, spelled_out
 from egopipe.config.runs import RunConfig
 from egopipe.data.checks.examine import announce
 from egopipe.data.proposal import Choice, propose_actions
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import SIM_SOURCE, Layout, local_source, portable_source
 from egopipe.models.compact.settings import USUAL_SIDE
+from egopipe.models.hpt.settings import LABELS
 from egopipe.sim.registry import read_source
 from egopipe.stages.convert.crops import propose_for_source
 from egopipe.stages.convert.survey import Surveyed, refusal, survey
 
-_PASSES, _FEWEST_STEPS, _MOST_STEPS = 30, 1000, 30_000
+_PASSES, _FEWEST_STEPS, _MOST_STEPS = 30, 1000, 200_000
+_LONG_TRAINING, _PASSES_IF_LONG = 30_000, 20  # steps, beyond which fewer passes suffice
 _ROLLOUT_EPISODES, _EXECUTED = 20, 8
 
 _OTHER_RUNS = """
   # Larger architectures at a tiny size, which shows only that they run on this data.
+  # `state: auto` makes a model that starts from random weights look, as compact does.
   # To fine-tune the published pi0.5 on GPUs, set `size: 224` under `images` above, and the two lines below.
   # An export for openpi needs that size, and `crop: null`.
   # openpi's whole recipe is config/full.yaml, which `egopipe init` adds here.
@@ -36,11 +39,10 @@ _OTHER_RUNS = """
   pi05:
     datasets: {datasets}
     model: {{name: pi05, size: tiny}}
-    train: {{steps: 300, batch_size: 16, lr: 1e-3, save_every: 100}}
+    train: {{steps: 300, batch_size: 16, lr: 1e-3, save_every: 100, state: auto}}
   hpt:
     datasets: {datasets}
-    model: {{name: hpt, size: tiny}}
-    train: {{steps: 400, batch_size: 16, lr: 1e-3, save_every: 100}}
+{hpt}    train: {{steps: 400, batch_size: 16, lr: 1e-3, save_every: 100, state: auto}}
 """
 
 Tree = Mapping[str, "Choice | Tree"]
@@ -48,6 +50,7 @@ Tree = Mapping[str, "Choice | Tree"]
 
 def first_config(source: str, folder: Path) -> tuple[str, str]:
     """Return the text of a config for these recordings, and the first target to make with it."""
+    source = spelled_out(source)
     opened = open_source(source, DatasetConfig(source=source), Layout(folder / "results"))
     sound, faults = survey(opened, FileDigests(), usable_cores())
     if not sound:
@@ -97,7 +100,10 @@ def first_config(source: str, folder: Path) -> tuple[str, str]:
             "execute": Choice(_EXECUTED, "actions of a chunk, before the policy looks again"),
         }
     text = "\n".join([_as_yaml({"datasets": {name: dataset}}), _as_yaml({"runs": {"compact": run}})])
-    others = _OTHER_RUNS.format(datasets=_inline({name: 1.0}))
+    hpt = Choice({"name": "hpt", "size": "tiny"})
+    if len({task for each in sound for task in each.tasks}) > 1:
+        hpt = Choice(hpt.value | {"text_encoder": LABELS}, "tells the tasks apart by their exact words")
+    others = _OTHER_RUNS.format(datasets=_inline({name: 1.0}), hpt=_as_yaml({"model": hpt}, "    "))
     return heading + text + others, f"results/compact/{'rollout' if is_simulated else 'eval'}.json"
 
 
@@ -113,8 +119,10 @@ def _images(sound: Sequence[Surveyed], settings: DatasetConfig) -> Tree:
 
 
 def _steps(frames: int, batch_size: int) -> Choice:
-    steps = min(max(int(round(_PASSES * frames / batch_size, -2)), _FEWEST_STEPS), _MOST_STEPS)
-    return Choice(steps, f"about {steps * batch_size / frames:,.0f} passes over the {frames:,} frames")
+    one_pass = frames / batch_size
+    wanted = max(min(_PASSES * one_pass, _LONG_TRAINING), _PASSES_IF_LONG * one_pass)
+    steps = min(max(int(round(wanted, -2)), _FEWEST_STEPS), _MOST_STEPS)
+    return Choice(steps, f"about {steps / one_pass:,.0f} passes over the {frames:,} frames")
 
 
 def _as_yaml(tree: Tree, indent: str = "") -> str:

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from egopipe import open_store
+from egopipe.commands.first_config import _steps
 from egopipe.data.sources.episode import frames_at
 from egopipe.stages.convert.encoding import to_rgb
 from tests.support.coded import coded_frames, write_video
@@ -79,6 +80,11 @@ def test_init_warns_of_what_will_stop_training(tmp_path):
     assert "action_in_state" not in Project(tmp_path).say("init", "sound", "--source", source)
     edit_tables(source, as_its_own_action)
     assert "action_in_state" in Project(tmp_path).say("init", "wrong", "--source", source)
+
+
+@pytest.mark.parametrize(("frames", "passes"), [(640, 100), (6400, 30), (192_000, 20), (6_400_000, 2)])
+def test_training_grows_with_the_recordings_within_bounds(frames, passes):
+    assert _steps(frames, batch_size=64).value * 64 == passes * frames
 
 
 def test_a_crop_of_a_camera_that_is_not_there_is_refused(source, tmp_path):

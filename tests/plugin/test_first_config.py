@@ -19,3 +19,16 @@ def test_the_config_rolls_out_on_the_sources_own_tasks(plugin, tmp_path):
         "left",
         "end",
     }
+
+
+@pytest.mark.long
+def test_every_run_trains_on_tasks_that_differ_only_by_instruction(plugin, tmp_path):
+    project = Project(tmp_path)
+    project.say("init", "--source", "sim:rail?episodes=3")
+    short = [f"--set=train.{each}" for each in ("steps=2", "batch_size=4", "eval_samples=4")]
+    assert "reads no instruction" in project.say(
+        "train", "--run", "hpt", "--set=model.text_encoder=null", *short, status=2
+    )
+    for run in "pi05", "hpt":
+        project.say("train", "--run", run, *short)
+        assert (tmp_path / "results" / run / "model.ckpt").exists()

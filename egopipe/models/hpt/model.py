@@ -101,8 +101,8 @@ class Hpt(flow.FlowModel):
         return [head.get_submodule(name) for head in self.heads for name in ("action_in", "action_out")]
 
     def prepare_for_inference(self) -> None:
-        if self.prompts and self.settings.text_encoder:
-            self.prompts.allow_new_prompts(self.settings.text_encoder)
+        if self.prompts and self.settings.language_model:
+            self.prompts.allow_new_prompts(self.settings.language_model)
 
     def store_in_bfloat16(self) -> None:
         linears_to_bfloat16([self.camera_stems, self.state_stems, self.trunk, self.heads])

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
+from egopipe.base.errors import InputError, suggest
 from egopipe.config.base import Integer, Limit, Names, NotNegative, Share
 from egopipe.config.cameras import Cameras
 from egopipe.config.model_contract import Capabilities, Pretrained
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from egopipe.models.hpt.model import Hpt
     from egopipe.models.interface import Embodiment
 
+LABELS = "labels"  # in place of a text encoder's name
 AUGMENT: dict[str, Any] = {"brightness": 0.1, "contrast": 0.1, "saturation": 0.1, "hue": 0.05}
 TRAIN: dict[str, Any] = {"lr": 1e-4, "betas": (0.9, 0.999), "weight_decay": 1e-4, "ema": None}
 
@@ -50,7 +52,8 @@ class HptSettings(FlowSettings):
     image_size: Annotated[Annotated[Integer, Field(ge=32)] | None, Limit(2048)] = None
     """Side of the square that frames are letterboxed to; null keeps their size. The size tiny uses 64."""
     text_encoder: str | None = None
-    """A transformers model, by name or folder, that reads the prompt. 300m uses Qwen3-Embedding-0.6B."""
+    """A transformers model, by name or folder, that reads the prompt. 300m uses Qwen3-Embedding-0.6B.
+    `labels` needs no download: it tells the training prompts apart, and refuses any other."""
     shared_cameras: Names | None = None
     """Cameras, one per dataset, that share an encoder. null takes each one's first scene camera."""
     heads: Literal["separate", "shared"] = "separate"
@@ -106,7 +109,24 @@ class HptSettings(FlowSettings):
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(reads_prompt=bool(self.text_encoder), max_delay=self.max_delay, float16=True)
+        return Capabilities(
+            reads_prompt=bool(self.text_encoder),
+            prompt_is_label=self.text_encoder == LABELS,
+            max_delay=self.max_delay,
+            float16=True,
+        )
+
+    @property
+    def language_model(self) -> str | None:
+        """The transformers model that `text_encoder` names, if it names one."""
+        return None if self.text_encoder == LABELS else self.text_encoder
+
+    def check_prompt(self, prompt: str, tasks: Sequence[str]) -> None:
+        if self.text_encoder == LABELS and prompt not in tasks:
+            raise InputError(
+                f"With `text_encoder: {LABELS}`, HPT knows its tasks by their exact words, and {prompt!r} is "
+                f"none of them. {suggest(prompt, tasks)}"
+            )
 
     def check(self, run: "RunConfig", action_names: Mapping[str, Sequence[str]]) -> list[str]:
         if not action_names or self.heads != "shared" or self.match_slots:
@@ -154,7 +174,7 @@ class HptPretrained(Pretrained[HptSettings]):
     def input_files(self) -> dict[str, str]:
         values = {
             "encoder_weights": self.settings.encoder_weights,
-            "text_encoder": self.settings.text_encoder,
+            "text_encoder": self.settings.language_model,
         }
         return {key: value for key, value in values.items() if value}
 
@@ -170,8 +190,10 @@ class HptPretrained(Pretrained[HptSettings]):
         download(self.settings)
 
     def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
-        from egopipe.models.prompts import encode_prompts
+        from egopipe.models.prompts import encode_prompts, label_prompts
 
+        if self.settings.text_encoder == LABELS:
+            return label_prompts(prompts)
         return encode_prompts(self.settings.text_encoder, prompts)
 
     def load_weights(self, model: Any) -> None:

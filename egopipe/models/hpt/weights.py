@@ -16,7 +16,7 @@ from egopipe.models.prompts import encode_prompts
 
 def download(settings: HptSettings) -> None:
     """Download the text encoder and the image encoder's weights into the hub's cache."""
-    encode_prompts(settings.text_encoder, [])
+    encode_prompts(settings.language_model, [])
     if settings.pretrained:
         _encoder_weights(settings)
 

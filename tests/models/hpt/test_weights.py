@@ -116,6 +116,21 @@ def test_prompts_are_encoded_once_and_served_without_the_encoder(tmp_path):
         act(model, "lift the pin")
 
 
+def test_labels_tell_the_training_prompts_apart_with_nothing_to_load(monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    parts = HptSettings(size="tiny", text_encoder="labels").pretrained_parts()
+    assert parts.input_files() == {}
+    parts.download()
+    model = with_text("labels", ["lift", "drop"])
+    model.prepare_for_inference()
+    assert not torch.allclose(act(model, "lift"), act(model, "drop"), atol=1e-3)
+    assert torch.equal(act(model, "drop"), act(with_text("labels", ["add", "drop"]), "drop"))
+    with pytest.raises(InputError, match=r"not trained on the prompt 'lifts'.*'lift'"):
+        act(model, "lifts")
+    with pytest.raises(InputError, match="exact words"):
+        model.settings.check_prompt("lifts", ["lift", "drop"])
+
+
 def test_a_new_prompt_needs_the_encoder_of_training(tmp_path):
     save_bert(tmp_path, seed=0)
     knows_it, model = with_text(tmp_path, ["lift", "drop"]), with_text(tmp_path, ["lift"])
