@@ -155,7 +155,7 @@ def compare(label: str, dag: Dag, scratch: Path, clock: Callable[..., float], re
     frames = sum(episode.table().length * len(episode.cameras()) for episode in episodes)
     print(f"{label}: LeRobot is fastest with {best}", flush=True)
     return [
-        f"{label}: {len(episodes)} episodes, {frames:,} frames",
+        f"{label}: {frames:,} frames in {len(episodes)}",
         *(
             f"{taken:.2f} s, {megabytes(out)}, {psnr(episodes[0], out)}"
             for taken, out in zip(times.values(), (theirs, ours), strict=True)
@@ -189,7 +189,7 @@ def main() -> None:
             for label, chosen in inputs.items()
         ]
     print(hardware())
-    print_table(["Input", "LeRobot's writer", "egopipe", "Speed"], rows)
+    print_table(["Input, and its episodes", "LeRobot's writer", "egopipe", "Speed"], rows)
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ class VideoEncoder:
         """Append a frame: uint8 RGB (H, W, 3), or a decoded one."""
         self._pixels.see(frame)
         if isinstance(frame, np.ndarray):
-            frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), format="rgb24")
+            frame = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(frame), format="rgb24")
         # A decoded frame still has the clock and the keyframes of its own file.
         frame.pts, frame.time_base, frame.pict_type = self._frames, self._tick, PictureType.NONE
         self._file.mux(self._stream.encode(frame))

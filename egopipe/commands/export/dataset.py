@@ -30,6 +30,7 @@ from egopipe.data.checks.finding import Finding, exclusion, keeping_settings, un
 from egopipe.data.lerobot_writer import CAMERA, WORK, DatasetWriter, Episode, Video
 from egopipe.data.marks import MARK_TYPES, failed_among
 from egopipe.data.sources.episode import Source, Table
+from egopipe.data.sources.io.timeline import is_rate_guessed
 from egopipe.data.sources.opening import checked_table
 from egopipe.data.sources.recordings import matches_of
 from egopipe.layout import listed_sources
@@ -109,7 +110,10 @@ class _Export:
     def write(self, folder: Path) -> list[str]:
         """Write the dataset into an empty folder. Returns facts about it, which hold no local path."""
         names = dict(zip((_STATE, _ACTION), names_of(self._valid[0]), strict=True))
-        with DatasetWriter(folder, self._fps, names, error=InputError) as writer:
+        kinds = [str(own[0].kind) for own in unaccepted(self._findings, self._config.accept).values()]
+        is_guessed = is_rate_guessed(self._source.notes) or "wrong_rate" in kinds
+        about = {"fps_is_guessed": is_guessed}
+        with DatasetWriter(folder, self._fps, names, about, error=InputError) as writer:
             writer.check({CAMERA + camera: (*size, 3) for camera, size in self._sizes.items()})
             videos = write_videos(writer, self._valid, self._sizes, self._fps, self._threads, self._refuse)
             valid = [each for each in self._valid if each.episode.id in videos.by_episode]
@@ -126,11 +130,11 @@ class _Export:
         origin = "generated data, not a real robot" if self._source.generated else self._source.format
         facts = [
             f"It has {episodes} and {frames:,} frames at {self._fps:.5g} Hz, from {origin}.",
+            *(["That rate is assumed, and may be wrong."] if is_guessed else []),
             *videos.notes,
         ]
-        if stops := unaccepted(self._findings, self._config.accept):
-            kinds = ", ".join(str(own[0].kind) for own in stops.values())
-            facts.append(f"egopipe would not train on it as it is, for these findings: {kinds}.")
+        if kinds:
+            facts.append(f"egopipe would not train on it as it is, for these findings: {', '.join(kinds)}.")
         write_text(folder / CARD, dataset_card(self._name, facts))
         return facts
 

@@ -16,7 +16,7 @@ from egopipe.base.threads import in_parallel
 from egopipe.commands.export.packing import Clip, Packets, pack
 from egopipe.data.lerobot_writer import CAMERA, COMPACT, LOSSLESS, DatasetWriter, Encoding, Pixels, Video
 from egopipe.data.sources import limits
-from egopipe.data.sources.episode import Frame, video_span
+from egopipe.data.sources.episode import Frame, video_excerpt
 from egopipe.data.sources.io.video_file import decoder_threads
 from egopipe.stages.convert.encoding import FULL_CHROMA_UP_TO, RAW_UP_TO, to_rgb
 from egopipe.stages.convert.survey import Fault, Surveyed
@@ -132,8 +132,8 @@ def _copied(job: _Job, frames: Iterator[Frame]) -> Clip | None:
     """
     episode = job.surveyed.episode
     with limits.reading(episode.file):
-        span = None if job.is_absent else video_span(episode.cameras()[job.camera])
-    if span is None or (packets := Packets.of_span(span)) is None:
+        excerpt = None if job.is_absent else video_excerpt(episode.cameras()[job.camera])
+    if excerpt is None or (packets := Packets.of_excerpt(excerpt)) is None:
         return None
     pixels, pix_fmt = Pixels(), ""
     for frame in frames:
@@ -141,7 +141,7 @@ def _copied(job: _Job, frames: Iterator[Frame]) -> Clip | None:
             return None
         pixels.see(frame)
         pix_fmt = frame.format.name
-    video = Video(span.file.path, *job.size, span.file.index.codec, pix_fmt, pixels.stats())
+    video = Video(excerpt.file.path, *job.size, excerpt.file.index.codec, pix_fmt, pixels.stats())
     return Clip(packets, video, is_scratch=False)
 
 

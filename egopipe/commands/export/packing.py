@@ -16,7 +16,7 @@ import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.data.lerobot_writer import LOSSLESS, Video
-from egopipe.data.sources.episode import VideoSpan
+from egopipe.data.sources.episode import VideoExcerpt
 from egopipe.data.sources.io.video_file import opened
 
 _FILE_BYTES = 200 * 2**20  # LeRobot's own size for a video file
@@ -35,22 +35,22 @@ class Packets:
     lead: int = 0  # the frames before the episode's first
 
     @classmethod
-    def of_span(cls, span: VideoSpan) -> "Packets | None":
+    def of_excerpt(cls, excerpt: VideoExcerpt) -> "Packets | None":
         """Return the packets of a camera's frames, or None if they hold any from outside the episode."""
-        index, frames = span.file.index, span.frames
+        index, frames = excerpt.file.index, excerpt.frames
         if index.container not in _CONTAINERS or index.codec not in _CODECS or index.packet_pts is None:
             return None
         if (np.diff(frames) != 1).any():
             return None
-        first = int(index.key_packets[frames[span.trimmed]])
-        keyframe = np.flatnonzero(index.frame_packets[frames[: span.trimmed + 1]] == first)
+        first = int(index.key_packets[frames[excerpt.trimmed]])
+        keyframe = np.flatnonzero(index.frame_packets[frames[: excerpt.trimmed + 1]] == first)
         if not len(keyframe):
             return None
         packets = index.frame_packets[frames[keyframe[0] :]] - first
         if packets.min() < 0 or packets.max() >= len(packets):
             return None
-        kind, lead = (index.codec, index.header, index.lossless), span.trimmed - int(keyframe[0])
-        return cls(span.file.path, first, np.argsort(packets), kind, index.lossless, lead)
+        kind, lead = (index.codec, index.header, index.lossless), excerpt.trimmed - int(keyframe[0])
+        return cls(excerpt.file.path, first, np.argsort(packets), kind, index.lossless, lead)
 
     @property
     def end(self) -> int:

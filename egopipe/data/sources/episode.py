@@ -114,7 +114,7 @@ def frames_at(camera: Camera, rows: Sequence[int]) -> Iterator[Frame]:
 
 
 @dataclass(frozen=True)
-class VideoSpan:
+class VideoExcerpt:
     """The frames of a video file that a camera yields without any change."""
 
     file: "VideoFile"
@@ -122,9 +122,9 @@ class VideoSpan:
     trimmed: int = 0
 
 
-def video_span(camera: Camera) -> VideoSpan | None:
+def video_excerpt(camera: Camera) -> VideoExcerpt | None:
     """Returns where a camera's frames could be copied from. A camera that can say so has such a method."""
-    return camera.video_span() if hasattr(camera, "video_span") else None
+    return camera.video_excerpt() if hasattr(camera, "video_excerpt") else None
 
 
 def dimensions_text(width: int, columns: Sequence[str]) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
+from egopipe.data.sources.io.timeline import is_rate_guessed
 from egopipe.data.sources.opening import checked_table
 from tests.support import bags, formats, rlds
 from tests.support.coded import code, coded_state, read_code
@@ -87,6 +88,13 @@ def test_marks_and_outcomes_are_read_again_as_they_were(tmp_path):
     assert [table.outcome for table in tables] == ["succeeded", "failed", None, None]
     assert tables[1].marks["intervention"].tolist() == marks["intervention"]
     assert tables[1].marks["reward"].tolist() == marks["next.reward"]
+
+
+@pytest.mark.parametrize("fps", [None, 15])
+def test_a_guessed_rate_is_still_a_guess_when_the_export_is_read(tmp_path, fps):
+    export_dataset(tmp_path, rlds.write_numbered(tmp_path / "source"), fps=fps)
+    assert is_rate_guessed(read(tmp_path / "out").notes) == (fps is None)
+    assert ("assumed" in (tmp_path / "out/README.md").read_text()) == (fps is None)
 
 
 def test_a_camera_that_an_episode_lacks_is_black_there(tmp_path):

@@ -21,9 +21,9 @@ from egopipe.data.sources.episode import (
     Frame,
     Table,
     Turned,
-    VideoSpan,
+    VideoExcerpt,
     frames_at,
-    video_span,
+    video_excerpt,
 )
 from egopipe.data.sources.io import timeline
 from egopipe.images import rotated_size
@@ -129,9 +129,9 @@ class _TrimmedCamera(_EditedCamera):
     def frames_at(self, rows: Sequence[int]) -> Iterator[Frame]:
         return frames_at(self.whole, [self.start + row for row in rows])
 
-    def video_span(self) -> VideoSpan | None:
-        span = video_span(self.whole)
-        return span and replace(span, trimmed=span.trimmed + self.start)
+    def video_excerpt(self) -> VideoExcerpt | None:
+        excerpt = video_excerpt(self.whole)
+        return excerpt and replace(excerpt, trimmed=excerpt.trimmed + self.start)
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from egopipe.data.sources.listing import FileTree, episode_filter
 from egopipe.data.sources.registry import Format
 
 INFO = "meta/info.json"
-_LISTS = r"meta/(modality\.json|tasks\.(jsonl|parquet)|episodes\.jsonl|episodes/.*\.parquet)"
+_LISTS = r"meta/((modality|egopipe)\.json|tasks\.(jsonl|parquet)|episodes\.jsonl|episodes/.*\.parquet)"
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
 from egopipe.config.findings import stopping
+from egopipe.data.lerobot_writer import ABOUT
 from egopipe.data.sources.episode import Source
 from egopipe.data.sources.formats.choosing import (
     choose_cameras,
@@ -41,7 +42,7 @@ from egopipe.data.sources.formats.lerobot.paths import Paths
 from egopipe.data.sources.formats.lerobot.relocation import CameraVideos, VideoSpan
 from egopipe.data.sources.formats.lerobot.tables import BOOKKEEPING, DataFiles
 from egopipe.data.sources.formats.vocabulary import DROID_SPARE_CAMERA, DROID_STATE, mark_columns
-from egopipe.data.sources.io import parquet
+from egopipe.data.sources.io import parquet, timeline
 from egopipe.data.sources.listing import FileTree, episode_filter
 
 _UNLISTED_NAMED = 3
@@ -62,7 +63,11 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
                 f"{root} is not a dataset itself, but holds {len(inner)} in LeRobot's format. "
                 f"Give one of them, such as {tree.file(inner[0]).parents[1]}."
             )
-    return Dataset(root, settings).source()
+    source = Dataset(root, settings).source()
+    # An export must state a rate, even where egopipe only assumed one.
+    if tree.peek(ABOUT).get("fps_is_guessed") and not (settings.fps or settings.true_fps):
+        source.notes.append(timeline.assumed_rate(read_info(root).fps, is_fixed=False))
+    return source
 
 
 def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.data.sources import limits
-from egopipe.data.sources.episode import Footage, Frame, VideoSpan
+from egopipe.data.sources.episode import Footage, Frame, VideoExcerpt
 from egopipe.data.sources.formats.lerobot.metadata import RESTORE, VideoPlace
 from egopipe.data.sources.io.video_file import VideoFile
 
@@ -91,8 +91,8 @@ class ListedVideoCamera:
     def frames_at(self, rows: Sequence[int]) -> Iterator[Frame]:
         return self.video.file.decode_few(self._paired()[0][list(rows)])
 
-    def video_span(self) -> VideoSpan:
-        return VideoSpan(self.video.file, self._paired()[0])
+    def video_excerpt(self) -> VideoExcerpt:
+        return VideoExcerpt(self.video.file, self._paired()[0])
 
     def files(self) -> list[Path]:
         return [self.video.file.path]

@@ -13,7 +13,7 @@ from egopipe.base.hashes import FileDigests
 from egopipe.config.datasets import ReadSettings
 from egopipe.config.findings import stopping
 from egopipe.data.sources import limits
-from egopipe.data.sources.episode import Camera, Footage, Frame, Source, Table, VideoSpan
+from egopipe.data.sources.episode import Camera, Footage, Frame, Source, Table, VideoExcerpt
 from egopipe.data.sources.formats.array_episode import ArrayEpisode, Arrays, Inventory, is_color_camera
 from egopipe.data.sources.formats.choosing import choose, refuse_color_order
 from egopipe.data.sources.formats.replay import ENDS, STATES, UMI_COLUMNS, chosen_videos, find, find_videos
@@ -231,8 +231,8 @@ class _VideoCamera:
     def frames(self) -> Iterator[Frame]:
         return self.video.decode(self._frame_numbers())
 
-    def video_span(self) -> VideoSpan:
-        return VideoSpan(self.video, self._frame_numbers())
+    def video_excerpt(self) -> VideoExcerpt:
+        return VideoExcerpt(self.video, self._frame_numbers())
 
     def files(self) -> list[Path]:
         return [self.video.path]

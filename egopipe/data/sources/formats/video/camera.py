@@ -7,7 +7,7 @@ from pathlib import Path
 import av
 
 from egopipe.base.hashes import FileDigests, fingerprint
-from egopipe.data.sources.episode import Footage, Frame, VideoSpan
+from egopipe.data.sources.episode import Footage, Frame, VideoExcerpt
 from egopipe.data.sources.formats.video.pairing import Pairing
 from egopipe.data.sources.io import timeline
 from egopipe.data.sources.io.display import Display
@@ -33,10 +33,10 @@ class VideoCamera:
     def frames_at(self, rows: Sequence[int]) -> Iterator[Frame]:
         return self._upright(self._video.decode_few(self._pairing.frames[list(rows)]))
 
-    def video_span(self) -> VideoSpan | None:
+    def video_excerpt(self) -> VideoExcerpt | None:
         frames = self._pairing.frames
         sample = next(self._video.decode(frames[:1]))
-        return None if self._display(sample).changes(sample) else VideoSpan(self._video, frames)
+        return None if self._display(sample).changes(sample) else VideoExcerpt(self._video, frames)
 
     def _upright(self, frames: Iterator[av.VideoFrame]) -> Iterator[Frame]:
         display = None
