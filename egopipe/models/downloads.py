@@ -12,6 +12,7 @@ from egopipe.base.console import notice
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import exclusive, replacing
 from egopipe.base.hashes import fingerprint
+from egopipe.base.uploads import EXPORT_RECORD
 from egopipe.layout import MODEL
 
 EXPORTED_EPISODES = "egopipe_episodes.json"  # what an export without a model file trained on
@@ -43,19 +44,32 @@ def locate(source: str, names: Sequence[str], setting: str, public: PublicCopy |
     if address := hub.model_name(source):
         file = _download(address, names[0], setting, public)
         if setting == "model.weights":  # cache the two together, for a training without a network
-            optional_hub_file(source, EXPORTED_EPISODES)
+            with suppress(UnknownOrigin):
+                export_file_on_the_hub(source)
         return file
     raise InputError(
         f"{path} does not exist. Set {setting} to a file, a folder, or a hub name such as owner/name."
     )
 
 
-def optional_hub_file(source: str, name: str) -> Path | None:
-    """Download a file that a repository may have. Returns None if it has none, or if `source` is local."""
+class UnknownOrigin(EgopipeError):
+    """Neither the hub nor its cache says whether a repository is one of egopipe's exports."""
+
+
+def export_file_on_the_hub(source: str) -> Path | None:
+    """Download an export's list of episodes, or else its record. Returns None for any other `source`."""
     if Path(source).expanduser().exists() or not (address := hub.model_name(source)):
         return None
-    with suppress(EgopipeError):  # loading the weights reports a repository that cannot be reached
-        return _hub_file(address, name, "")
+    from huggingface_hub import errors, try_to_load_from_cache
+
+    for name in EXPORTED_EPISODES, EXPORT_RECORD:
+        try:
+            return _hub_file(address, name, "")
+        except EgopipeError as error:
+            is_absent = isinstance(error.__cause__, errors.RemoteEntryNotFoundError)
+            # The cache remembers a file that was absent.
+            if not (is_absent or try_to_load_from_cache(address.repository, name, revision=address.revision)):
+                raise UnknownOrigin(str(error)) from error
     return None
 
 

@@ -188,6 +188,29 @@ def test_init_from_refuses_joints_in_another_order_and_gives_the_right_one(proje
     project.say("train", "--run=r")
 
 
+def test_a_model_that_does_not_list_its_episodes_gets_no_score_until_the_config_vouches(project):
+    stored = torch.load(project.root / "start.ckpt", weights_only=True)
+    del stored["provenance"]["episode_signatures"], stored["provenance"]["datasets"]  # as in release 0.1
+    torch.save(stored, project.root / "start.ckpt")
+    project.say("evaluate", "--checkpoint=start.ckpt", "--dataset=d", "--out=own")
+    own = json.loads((project.root / "own/eval.json").read_text())["datasets"]["d"]["episodes"]
+    assert own == stored["provenance"]["held_out_episodes"]["d"]
+
+    project.edit("datasets.e.source", "tuesday")
+    project.edit("runs.r.datasets", "e")
+    project.edit("runs.r.init_from", "start.ckpt")
+    commands = [("--checkpoint=start.ckpt", "--dataset=e", "--out=out"), ("--run=r",)]
+    for options in commands:
+        assert "accept: [maybe_seen]" in project.say("evaluate", *options, status=2)
+    project.say("train", "--run=r")
+    provenance = torch.load(project.root / "results/r/model.ckpt", weights_only=True)["provenance"]
+    assert provenance["held_out_episodes"] == {"e": []}  # the held-out loss reads these
+    project.edit("datasets.e.accept", ["maybe_seen"])
+    for options in commands:
+        project.say("evaluate", *options)
+    assert len(scored(project, "out/eval.json")) == 4 and scored(project)
+
+
 def test_a_change_shows_while_another_recording_is_gone(tmp_path):
     project = Project(tmp_path)
     project.config.parent.mkdir()

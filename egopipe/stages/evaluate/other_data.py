@@ -14,7 +14,7 @@ from egopipe.plan.dag import Dag
 from egopipe.policy.model_file import TrainedModel
 from egopipe.policy.robot import Robot
 from egopipe.stages.convert.split import split_of
-from egopipe.stages.train.leaks import knows_its_episodes, seen_by
+from egopipe.stages.train.leaks import can_tell, refuse_unless_it_can_tell, seen_by
 from egopipe.training.credit import worth_scoring
 from egopipe.training.datasets import TrainingSet
 
@@ -26,25 +26,21 @@ def as_test_set(
 ) -> tuple[TrainingSet, dict[str, Any]]:
     """Hold out the episodes that the model has not seen. Also return the result's keys about the others."""
     refuse_a_misfit(trained, cameras, name, dag.config.dataset(name), store)
+    refuse_unless_it_can_tell(dag, trained.file, trained.content.provenance, name)
     ids = [episode.id for episode in store.episodes]
-    seen, is_known = seen_episodes(trained, dag, name)
+    seen, _ = seen_episodes(trained, dag, name)
     if len(seen) == len(ids):
         raise InputError(
             f"{trained.file} trained on every episode of {name}, or on a copy of it, so there is nothing to "
             "score it on. Name a dataset with other recordings, or train with a `holdout` above 0."
         )
     warning = None
-    if not is_known:
-        warning = (
-            "The model, or one that it started from, is too old to tell its episodes by their content. So "
-            f"it may have trained on some of those in {name}."
-        )
-    elif seen:
+    if seen:
         warning = (
             f"The model trained on {len(seen)} of the {len(ids)} episodes of {name}, which are left out: "
             f"{some(seen)}."
         )
-    facts = {"episodes_are": "unseen" if is_known else "evaluated", "trained_on": seen, "warning": warning}
+    facts = {"episodes_are": "unseen", "trained_on": seen, "warning": warning}
     scored = {each.id for each in worth_scoring(each for each in store.episodes if each.id not in seen)}
     if not scored:
         raise InputError(
@@ -85,7 +81,7 @@ def seen_episodes(trained: TrainedModel, dag: Dag, name: str) -> tuple[list[str]
     """Return the episodes of a dataset that the model has seen, and whether its file can tell for sure."""
     provenance, signatures = trained.content.provenance, split_of(dag, name).signatures
     seen = seen_by(provenance, name, signatures)
-    return [episode for episode in signatures if episode in seen], knows_its_episodes(provenance)
+    return [episode for episode in signatures if episode in seen], can_tell(provenance, name)
 
 
 def _warn_of_small_frames(trained: TrainedModel, cameras: Sequence[str], name: str, store: Store) -> None:

@@ -15,7 +15,7 @@ from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure
 from egopipe.stages.convert.split import split_of
 from egopipe.stages.convert.step import content, ensure_store
-from egopipe.stages.train.leaks import scored_episodes
+from egopipe.stages.train.leaks import doubt_about_the_start, scored_episodes
 from egopipe.stages.train.step import THE_MODEL, require_actions
 
 _VERSION = 1
@@ -94,14 +94,18 @@ def require_held_out_episodes(dag: Dag, run: RunConfig) -> None:
     if has_held_out_episodes(dag, run) and run.init_from and (start := dag.producer(run.init_from)):
         ensure(start)  # only its file tells which episodes it has seen
     if not has_held_out_episodes(dag, run):
-        causes = "; ".join(_why_none_is_scored(dag, name) for name in run.shares)
-        raise InputError(f"No episode is held out, so there is nothing to evaluate a policy on. {causes}.")
+        raise nothing_to_score(dag, run)
 
 
-def _why_none_is_scored(dag: Dag, name: str) -> str:
+def nothing_to_score(dag: Dag, run: RunConfig) -> InputError:
+    causes = "; ".join(_why_none_is_scored(dag, run, name) for name in run.shares)
+    return InputError(f"No episode is held out, so there is nothing to evaluate a policy on. {causes}.")
+
+
+def _why_none_is_scored(dag: Dag, run: RunConfig, name: str) -> str:
     split, settings = split_of(dag, name), dag.config.dataset(name)
     if split.held_out:
-        return (
+        return doubt_about_the_start(dag, run, name) or (
             f"the model trained on all held-out episodes of {name}, through init_from or another dataset: "
             "add new recordings, or name unseen ones in episodes.holdout"
         )

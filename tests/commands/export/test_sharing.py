@@ -10,7 +10,7 @@ from egopipe.base.errors import InputError
 from egopipe.config.loading import load_config
 from egopipe.policy.model_file import read_provenance
 from egopipe.stages.table import open_dag
-from egopipe.stages.train.leaks import signatures_trained_on, start_provenance
+from egopipe.stages.train.leaks import doubt_about_the_start, signatures_trained_on, start_provenance
 from tests.support.hub_projects import logged_in_hub
 from tests.support.stand_in_hub import ModelRepository
 from tests.support.training import largest_difference
@@ -108,8 +108,16 @@ def test_a_run_knows_the_episodes_of_an_export_on_the_hub_that_it_starts_from(pr
     assert inherited and inherited == signatures_trained_on(
         read_provenance(project.root / "results/pi05/model.ckpt")
     )
-    del hub.models["lab/arm"].commits[-1]["egopipe_episodes.json"]  # as in anyone else's repository
+    files = hub.models["lab/arm"].commits[-1]
+    del files["egopipe_episodes.json"]  # as in release 0.2
+    assert "maybe_seen" in doubt_about_the_start(dag, dag.run("pi05"), "coded")
+    del files["egopipe_export.json"]  # as in anyone else's repository
     assert start_provenance(dag, dag.run("pi05")) is None
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    project.edit("runs.pi05.model.weights", "lab/never-asked")
+    dag = open_dag(load_config())
+    assert "the hub did not say" in doubt_about_the_start(dag, dag.run("pi05"), "coded")
 
 
 def test_another_format_takes_the_place_of_the_earlier_export(project, hub):

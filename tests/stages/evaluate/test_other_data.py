@@ -137,7 +137,7 @@ def test_new_recordings_under_the_old_ids_are_unseen(trained):
 
 
 @pytest.mark.long
-def test_a_start_that_does_not_know_its_episodes_is_warned_of(trained):
+def test_a_start_that_does_not_know_its_episodes_passes_the_doubt_on(trained):
     old = torch.load(trained.root / MODEL, weights_only=True)
     del old["provenance"]["datasets"]
     torch.save(old, trained.root / "start.ckpt")
@@ -145,6 +145,5 @@ def test_a_start_that_does_not_know_its_episodes_is_warned_of(trained):
     trained.edit("datasets.later.actions", {"horizon": 4})
     train(trained, "init_from=start.ckpt", "datasets=later", run="small")
     trained.edit("datasets.later.source", "recordings/coded")
-    printed, result = judge(trained)
-    assert "may have trained on some" in " ".join(printed.split())
-    assert result["datasets"]["later"]["episodes_are"] != "unseen"
+    options = "--checkpoint=results/small/model.ckpt", "--dataset=later"
+    assert "maybe_seen" in trained.say("evaluate", *options, status=2)
