@@ -132,6 +132,12 @@ class Client:
         try:
             self.metadata = metadata = self._retry(self._link.open)
             self._check_server(chunking)
+            if fps is None and metadata.get("fps_is_guessed"):
+                raise ClientError(
+                    f"The model's recordings state no frame rate, and {metadata['fps']:g} Hz is only a "
+                    "guess, so the robot could move too fast or too slowly. Pass `fps`, the rate at which "
+                    "they were recorded."
+                )
             self.fps: float = fps or metadata["fps"]
             self.chunking: str = chunking or ("trained" if "trained" in metadata["chunkings"] else "plain")
             self._execute = execute or max(1, metadata["horizon"] // (2 if self.chunking == "plain" else 4))
