@@ -34,6 +34,11 @@ runs:
     model: {name: compact, mask_padded_steps: true, max_delay: 4}
     train: {steps: 400, lr: 2e-3, warmup_steps: 20, schedule: wsd, decay_share: 0.7}
     rollout: {<<: *protocol, delay: 4, chunking: trained, execute: null}
+  pusht_improved:  # the same policy, trained on with its own attempts; see results/pusht_improved/improve.html
+    <<: *compact
+    init_from: results/pusht/model.ckpt
+    improve: {env: pusht, rounds: 3, episodes: 660}
+    train: {steps: 2500, lr: 5e-3, warmup_steps: 20, schedule: wsd, decay_share: 0.7}  # for each round
   pusht_hpt:
     datasets: {pusht: 1.0}
     model: {name: hpt, size: tiny, noise_draws: 2, mask_padded_steps: true}

@@ -20,6 +20,7 @@ from egopipe.base.files import partial_name
 from egopipe.base.gpus import CLAIM_VARIABLE
 from egopipe.base.hashes import fingerprint
 from egopipe.base.processes import EGOPIPE
+from egopipe.config.improve import split_round
 from egopipe.config.layers import Layer, enclosing_project, file_layer
 from egopipe.config.loading import LoadedConfig, load_config, snakefile_layers
 from egopipe.config.schema import Config
@@ -170,7 +171,7 @@ class Pipeline:
 
     def _with_a_rule(self, step: Step) -> Step:
         """Return the step whose rule builds this one. That is itself, or for a trial's training the trial."""
-        is_part = step.artifact.stage == "train" and step.name not in self.config.runs
+        is_part = step.artifact.stage == "train" and split_round(step.name)[0] not in self.config.runs
         if not is_part:
             return step
         heading, name, *_ = step.name.split("/")

@@ -250,6 +250,9 @@ class DatasetConfig(ReadSettings):
     stats: StatsSettings = StatsSettings()
     holdout: Share = 0.1
     """Fraction of the episodes that is kept out of statistics and training."""
+    weights: dict[str, Annotated[Positive, Field(le=1_000_000)]] = Field(default_factory=dict)
+    """How much more often training draws the frames of some recordings or episodes, such as `{monday: 3,
+    "old/0-9": 0.5}`. The others have 1, and a later entry wins."""
     accept: Waivers = ()
     """Findings that do not stop training. Paste the entry that `train` gives, such as `frozen_camera/3fa2c1`,
     which covers only that finding. A kind alone covers all of that kind."""

@@ -10,6 +10,7 @@ from pydantic_core import to_jsonable_python
 
 from egopipe.config.base import Section
 from egopipe.config.datasets import RecordingSettings
+from egopipe.config.improve import ImproveSettings
 from egopipe.config.models import ModelSettings, all_models, model_class
 from egopipe.config.schema import Config
 
@@ -32,6 +33,8 @@ def all_keys(section: type[Section] = Config, heading: str = "", variant: str = 
     """Yield every key of a section, and then those of the sections below it."""
     nested = []
     for name, field in section.model_fields.items():
+        if section is ImproveSettings and name not in section.__annotations__:
+            continue  # it is listed under `rollout`
         key = Key(heading, variant, name, field)
         members = _sections_in(field.annotation)
         if not members or field.description:

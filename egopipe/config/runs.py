@@ -17,6 +17,7 @@ from egopipe.base.addresses import checked_place
 from egopipe.base.errors import suggest
 from egopipe.config.augment import AugmentSettings
 from egopipe.config.base import AfterTraining, Count, Integer, Positive, Section, as_list
+from egopipe.config.improve import ImproveSettings, shared_seeds
 from egopipe.config.models import ModelSettings, model_class
 from egopipe.config.rollout import RolloutSettings
 from egopipe.config.training import TrainSettings
@@ -63,6 +64,9 @@ class RunConfig(Section):
     evaluate: EvaluateSettings = EvaluateSettings()
     profile: ProfileSettings = ProfileSettings()
     rollout: RolloutSettings | None = None
+    improve: ImproveSettings | None = None
+    """Rounds in which the model of `init_from` attempts its task in a simulator, and learns from that. It
+    also takes the keys of `rollout`."""
     normalization: Literal["quantile", "zscore", "minmax"] = "quantile"
     """How states and actions are normalized."""
     norm_stats: str | dict[str, str] | None = None
@@ -96,6 +100,15 @@ class RunConfig(Section):
                 )
         if self.train.batch_size < len(self.datasets):
             raise ValueError("train.batch_size must give each dataset at least one sample")
+        if self.improve and not self.init_from:
+            raise ValueError("`improve` needs init_from, the model that makes the first attempts")
+        if self.improve and self.rollout:
+            tested = range(self.rollout.seed, self.rollout.seed + self.rollout.episodes)
+            if shared := shared_seeds(self.improve.seeds, tested):
+                raise ValueError(
+                    f"`improve` would attempt the seeds {shared[0]} to {shared[-1]}, on which `rollout` "
+                    "tests the model. Change improve.seed or rollout.seed"
+                )
         return self
 
     @property

@@ -11,8 +11,9 @@ from egopipe.base.errors import InputError, suggest
 from egopipe.config import own_models
 from egopipe.config.base import Count, Integer, Names, Positive, Section
 from egopipe.config.datasets import DatasetConfig
+from egopipe.config.improve import round_name, split_round
 from egopipe.config.runs import RunConfig
-from egopipe.layout import RESERVED_RUN_NAMES
+from egopipe.layout import MODEL, RESERVED_RUN_NAMES
 
 Overrides = Annotated[dict[str, JsonValue], BeforeValidator(lambda given: {} if given is None else given)]
 
@@ -148,10 +149,35 @@ class Config(Section):
         return self.datasets[name]
 
     def run_entry(self, name: str) -> RunConfig:
-        """Return a run's settings, without checking that its datasets exist."""
-        if name not in self.runs:
-            raise InputError(f"The config has no run {name!r}. {suggest(name, self.runs)}")
-        return self.runs[name]
+        """Return the settings of a run, or of one of its rounds, without checking that its datasets exist.
+
+        Each round but the first starts from the model of the round before.
+        """
+        run, number = split_round(name)
+        if run not in self.runs:
+            raise InputError(f"The config has no run {run!r}. {suggest(run, self.runs)}")
+        entry = self.runs[run]
+        rounds = entry.improve.rounds if entry.improve else 0
+        if number and number > rounds:
+            raise InputError(
+                f"{run} has no round {number}. Raise runs.{run}.improve.rounds, or name another."
+            )
+        if not entry.improve:
+            return entry
+        number = number or rounds
+        start = f"{self.results}/{round_name(run, number - 1)}/{MODEL}" if number > 1 else entry.init_from
+        return entry.model_copy(
+            update={"init_from": start, "improve": entry.improve.model_copy(update={"rounds": number})}
+        )
+
+    def run_names(self) -> list[str]:
+        """Return the names of the runs, and of the rounds before their last."""
+        names = list(self.runs)
+        for name, run in self.runs.items():
+            names += [
+                round_name(name, number) for number in range(1, run.improve.rounds if run.improve else 0)
+            ]
+        return names
 
     def run(self, name: str) -> RunConfig:
         """Return a run's settings, or raise if it or one of its datasets is missing."""
@@ -161,4 +187,4 @@ class Config(Section):
                 self.dataset(dataset)
             except InputError as error:
                 raise InputError(f"runs.{name}.datasets: {error}") from None
-        return self.runs[name]
+        return self.run_entry(name)

@@ -143,7 +143,7 @@ class Dag:
     @cached_property
     def _published(self) -> dict[Path, tuple[str, str]]:
         layout, config = self.layout, self.config
-        return {layout.run(name).resolve() / MODEL: ("train", name) for name in config.runs} | {
+        return {layout.run(name).resolve() / MODEL: ("train", name) for name in config.run_names()} | {
             layout.dataset(name).resolve() / NORM_STATS: ("normstats", name) for name in config.datasets
         }
 

@@ -152,6 +152,12 @@ def way_up(page: Path) -> str | None:
     return None
 
 
+def moved_page(page: Path, destination: Path) -> str:
+    """Return a page's text, with its links to the site as they are from `destination`."""
+    text, up = page.read_text(encoding="utf-8"), way_up(destination) or ""
+    return re.sub(r'(href="|src: ")(?:\.\./)*(index\.html|site\.js)"', rf'\g<1>{up}\2"', text)
+
+
 @cache
 def _templates() -> Environment:
     return Environment(loader=PackageLoader("egopipe", ""), autoescape=True, undefined=StrictUndefined)

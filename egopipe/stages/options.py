@@ -102,6 +102,7 @@ class ConfigOptions:
 
     def load(self, flags: Flags | None = None) -> "LoadedConfig":
         """Load the config, with `flags` on top. A flag of None sets nothing."""
+        from egopipe.config.improve import split_round
         from egopipe.config.layers import key_layer
         from egopipe.config.loading import load_config
 
@@ -110,10 +111,13 @@ class ConfigOptions:
         for keys, value in {("results",): self.results and str(self.results), **(flags or {})}.items():
             if value is None:
                 continue
+            if keys[0] == "runs":  # a round has the settings of its run
+                keys = (keys[0], split_round(keys[1])[0], *keys[2:])
             is_path = typed_in and keys[-1] in _PATH_KEYS
             given = for_each_source(value, self._source_path) if is_path else value
             overrides.append(key_layer("the command line", keys, given))
-        return load_config(files, self.assignments or [], overrides, self.run_name, self.dataset_name)
+        run = self.run_name and split_round(self.run_name)[0]
+        return load_config(files, self.assignments or [], overrides, run, self.dataset_name)
 
     def load_for_run(
         self, run: str, dataset: str | None = None, flags: Flags | None = None

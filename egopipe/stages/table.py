@@ -6,7 +6,7 @@ A row names its functions as "module:function", so importing the table imports n
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from egopipe.layout import CHECKPOINTS, EXTENSION, MANIFEST, METRICS, MODEL, NORM_STATS, REPORT
+from egopipe.layout import CHECKPOINTS, EPISODES, EXTENSION, MANIFEST, METRICS, MODEL, NORM_STATS, REPORT
 from egopipe.plan.stage import Stage
 
 if TYPE_CHECKING:
@@ -76,6 +76,22 @@ STAGES = {
         outputs=("rollout.json", "rollout.html"),
         metrics="egopipe.stages.rollout.step:metrics",
         verdict="egopipe.stages.rollout.verdict:verdict",
+    ),
+    "attempts": Stage(
+        plan="egopipe.stages.improve.step:attempts",
+        rule="attempts",
+        outputs=("attempts.json",),
+        scraps=(f"attempts/{MANIFEST}", f"attempts/{EPISODES}/**/*"),
+    ),
+    "improve": Stage(
+        plan="egopipe.stages.improve.step:by_round",
+        heading="runs",
+        section="improve",
+        command="egopipe.stages.improve.command:improve",
+        rule="improve",
+        outputs=("improve.json", "improve.html"),
+        title="Rounds",
+        verdict="egopipe.stages.improve.verdict:verdict",
     ),
     "profile": Stage(
         plan="egopipe.stages.profile.step:profiling",

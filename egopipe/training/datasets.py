@@ -14,6 +14,7 @@ from egopipe.config.cameras import camera_roles
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.models import model_actions
 from egopipe.config.runs import RunConfig
+from egopipe.data.episode_ids import named_by
 from egopipe.data.loaders.windows import WindowLoader
 from egopipe.data.pairing import space_for
 from egopipe.data.store import Store, StoredEpisode
@@ -151,6 +152,12 @@ def training_set(
     training = {episode.id for episode in store.episodes} - set(held_out)
     # A policy's own jumps and mistakes must not widen the limits that guard the robot.
     shown = {each.id for each in store.episodes if each.id in training and not each.is_attempt} or training
+    weights = {
+        episode: weight
+        for entry, weight in settings.weights.items()
+        for episode in named_by([entry], [each.id for each in store.episodes], f"datasets.{name}.weights: it")
+        if episode in training
+    }
     window = run.model.window(space.settings.horizon)
     robot = Robot(
         name=name,
@@ -182,4 +189,5 @@ def training_set(
         held_out,
         window.past_actions,
         window.dropped_last_frames,
+        weights,
     )

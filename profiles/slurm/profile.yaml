@@ -32,6 +32,8 @@ set-resources:
   evaluate: {mem_mb_per_cpu: 8000, runtime: 120}
   rollout_check: {mem_mb_per_cpu: 4000, runtime: 30}
   rollout: {mem_mb_per_cpu: 8000, runtime: 240}
+  attempts: {mem_mb_per_cpu: 8000, runtime: 480}
+  improve: {mem_mb_per_cpu: 4000, runtime: 30}
   profile: {mem_mb_per_cpu: 8000, runtime: 60}
   abtest_trial: {mem_mb_per_cpu: 8000, runtime: 1440}
   abtest_measure: {mem_mb_per_cpu: 8000, runtime: 120}
@@ -49,6 +51,8 @@ set-threads:
   evaluate: 8
   rollout_check: 2
   rollout: 8
+  attempts: 8
+  improve: 1
   profile: 8
   abtest_trial: 8
   abtest_measure: 8

@@ -63,7 +63,7 @@ def params_of(stage=None, name=""):
 
 wildcard_constraints:
     dataset=r"[\w-]+",
-    run="(?!(?:" + "|".join(RESERVED_RUN_NAMES) + r")/)[\w-]+",
+    run="(?!(?:" + "|".join(RESERVED_RUN_NAMES) + r")/)[\w-]+(?:/round-\d+)?",
     part=r"\d+",
 
 

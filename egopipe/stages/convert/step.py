@@ -125,12 +125,13 @@ def listing(converted: Step) -> StoreListing:
     if receipt := converted.finished() or artifact.published():
         for folder in (artifact.history(receipt.recipe), artifact.folder):
             if not artifact.damaged(receipt, folder):
-                return _listing_in(folder / MANIFEST, receipt.outputs[MANIFEST])
+                return listing_of(folder / MANIFEST, receipt.outputs[MANIFEST])
     return StoreListing()
 
 
 @lru_cache(1024)
-def _listing_in(manifest: Path, _digest: str) -> StoreListing:
+def listing_of(manifest: Path, _digest: str) -> StoreListing:
+    """Returns what a manifest lists. It is cached by the file's digest."""
     episodes = json.loads(manifest.read_bytes())["episodes"]
     cameras = {camera for episode in episodes for camera in episode["cameras"]}
     return StoreListing(frozenset(episode["path"] for episode in episodes), tuple(sorted(cameras)))

@@ -17,8 +17,6 @@ from egopipe.stages.rollout.takeovers import Supervisor
 class Recorder(ABC):
     """Keeps the episodes that the lanes play. With `expert`, the suite's expert takes over in them."""
 
-    keeps_every_frame = True  # or only those that the policy reads, and those of a takeover
-
     def __init__(self, policy: Policy, wiring: Wiring, expert: bool) -> None:
         if expert and "action_range" not in policy.robot.recorded:
             raise InputError(
@@ -28,6 +26,10 @@ class Recorder(ABC):
         self.policy, self.expert = policy, expert
         self._is_stored = bool(wiring.views)
         self._robot = replace(policy.robot, history=None)  # a row holds only the present
+
+    def steps_kept(self, execute: int) -> list[bool]:
+        """Mark those of the steps between two chunks after which to observe. It covers the policy's own."""
+        return [True] * execute
 
     def has(self, start: Start) -> bool:
         """Return whether an earlier process has recorded this episode, which is then not played."""

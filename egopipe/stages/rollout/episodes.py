@@ -142,8 +142,8 @@ def play(
     prompts = Prompts(settings, policy.robot.tasks, needed=policy.default_prompt is None)
     execute = settings.interval(policy.robot.actions.horizon)
     queue, is_read = _Queue(waiting, settings, len(workers)), steps_read(policy.history, execute)
-    if recorder and recorder.keeps_every_frame:
-        is_read = [True] * execute
+    if recorder:
+        is_read = recorder.steps_kept(execute)
     turn: AbstractContextManager[Any] = nullcontext() if policy.device.type == "cpu" else threading.Lock()
 
     def lane(worker: Worker, own: Policy) -> None:

@@ -5,11 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
+from egopipe.config.improve import shared_seeds
 from egopipe.config.rollout import RolloutSettings
 from egopipe.plan.steps import Build
 from egopipe.policy import Policy
@@ -25,6 +27,7 @@ from egopipe.stages.rollout.episodes import Played, jumps, on_each_worker, play
 from egopipe.stages.rollout.metrics import metrics
 from egopipe.stages.rollout.prompts import Prompts
 from egopipe.stages.rollout.report import conclusion, write_rollout_report
+from egopipe.stages.train.rounds import SEEDS
 from egopipe.stages.train.step import THE_MODEL
 
 ROLLOUT_FORMAT_VERSION = 1
@@ -55,6 +58,8 @@ def play_model(
     """Check that a model fits its simulator, and play every episode, on workers that have just started."""
     env, *_ = [worker.receive() for worker in workers]
     trained = open_model(model, dataset=settings.robot)
+    if recording is None:
+        _refuse_attempted_seeds(model, trained.content.provenance, settings)
     policy = policy_of(trained, device, settings.seed)
     dataset = trained.content.provenance.get("datasets", {}).get(policy.robot.name, {})
     source = dataset.get("settings", {}).get("source")
@@ -89,6 +94,16 @@ def play_model(
 
         played = play(policy, workers, wiring, settings, when_over, recorder)
     return Rollout(trained, policy, settings, env, wiring, played)
+
+
+def _refuse_attempted_seeds(model: Path, made: Mapping[str, Any], settings: RolloutSettings) -> None:
+    tested = range(settings.seed, settings.seed + settings.episodes)
+    for env, first, last in made.get(SEEDS, ()):
+        if env == settings.env and shared_seeds(tested, range(first, last + 1)):
+            raise InputError(
+                f"{model} has learned from its attempts on the seeds {first} to {last} of {env}, so those "
+                "are no test of it. Choose others with --seed or rollout.seed."
+            )
 
 
 def write_result(build: Build, name: str, rollout: Rollout, workers: Sequence[Worker]) -> None:

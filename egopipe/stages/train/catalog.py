@@ -18,7 +18,7 @@ from egopipe.training.saved_steps import saved_steps
 
 RECORD, RUNNING = "training.json", ".running.lock"
 RECORD_FORMAT_VERSION = 1
-_RUN_FOLDERS = ("*", "abtests/*/*/seed-*", f"{SWEEPS}/*/*/seed-*")
+_RUN_FOLDERS = ("*", "*/round-*", "abtests/*/*/seed-*", f"{SWEEPS}/*/*/seed-*")
 
 
 @dataclass(frozen=True)

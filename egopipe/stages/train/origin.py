@@ -19,6 +19,7 @@ from egopipe.stages.convert.split import split_of
 from egopipe.stages.convert.step import source_hash
 from egopipe.stages.train.catalog import timestamp
 from egopipe.stages.train.leaks import SIGNATURES, knows_its_episodes, signatures_trained_on, start_provenance
+from egopipe.stages.train.rounds import attempted_seeds
 from egopipe.training.datasets import TrainingSet
 
 _OF_AN_ATTEMPT = ("device", "ranks", "threads", "precision", "git_commit", "git_modified")
@@ -38,6 +39,7 @@ def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> d
         "held_out_episodes": {each.robot.name: sorted(each.held_out_ids) for each in sets},
         SIGNATURES: _signatures(dag, sets, start or {}),
         "inherits_unknown_episodes": start is not None and not knows_its_episodes(start),
+        **attempted_seeds(settings, start or {}),
         "rollout": _simulator(settings),
     }
 
@@ -93,9 +95,9 @@ def _dataset(dag: Dag, dataset: TrainingSet) -> dict[str, Any]:
             camera
             for camera in dataset.store.cameras
             if all(
-                each.record.findings.get(camera, {}).get(FULL_SIZE_KEY)
-                for each in dataset.store.episodes
-                if camera in each.record.cameras
+                each.findings.get(camera, {}).get(FULL_SIZE_KEY)
+                for each in dataset.store.manifest.episodes
+                if camera in each.cameras
             )
         ],
         "skipped": {each["episode"]: each["fault"] for each in about.get("skipped", ())},

@@ -22,12 +22,15 @@ from egopipe.policy.model_file import write_model_file
 from egopipe.stages.convert.run import converted_store
 from egopipe.stages.convert.split import split_of
 from egopipe.stages.train.catalog import RUNNING, training_at, write_record
+from egopipe.stages.train.experience import as_in_the_start, with_advantages
 from egopipe.stages.train.extension import resume_from_a_relative
 from egopipe.stages.train.leaks import scored_episodes, start_of
 from egopipe.stages.train.origin import origin
 from egopipe.stages.train.report import headline, write_training_report
+from egopipe.stages.train.rounds import with_attempts
 from egopipe.stages.train.saving import ModelWriter
 from egopipe.stages.train.snapshots import warn_of_a_moving_start
+from egopipe.training.credit import assign_credit, worth_scoring
 from egopipe.training.datasets import TrainingSet, training_set
 from egopipe.training.feed import check_batch_divides
 from egopipe.training.loop import TrainingLoop
@@ -54,7 +57,20 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
         statistics = dag.input_path(named) if named else dag.step("normstats", name).output(NORM_STATS)
         store, held_out = converted_store(dag, name), split_of(dag, name).held_out
         dataset = training_set(name, dag.config.dataset(name), store, statistics, settings, held_out)
-        sets.append(replace(dataset, held_out_ids=scored_episodes(dag, settings, name)))
+        unseen = scored_episodes(dag, settings, name)
+        scored = worth_scoring(each for each in store.episodes if each.id in unseen)
+        joined = with_attempts(dag, run, name, store)
+        added = (each.id for each in joined.episodes[len(store.episodes) :])
+        dataset = replace(
+            dataset,
+            store=joined,
+            training_ids={*dataset.training_ids, *added},
+            held_out_ids={each.id for each in scored},
+        )
+        if any(each.is_attempt for each in dataset.training_episodes):
+            credit = assign_credit(dataset.training_episodes, dataset.robot.actions.frames)
+            dataset = replace(dataset, robot=as_in_the_start(dag, settings, dataset.robot), credit=credit)
+        sets.append(dataset)
     return sets
 
 
@@ -75,6 +91,7 @@ def run_training(dag: Dag, run: str, build: Build) -> dict[str, str]:
     threads = _threads_from_step(settings.train)
     sets = training_sets(dag, run)
     _announce_the_split(sets)
+    sets = [with_advantages(dag, settings, build.recipe, each) for each in sets]
     warn_of_a_moving_start(settings.init_from)
 
     with join_world(settings.train.device, settings.train.timeout_minutes) as world, ExitStack() as running:
@@ -119,7 +136,13 @@ def _announce_the_split(sets: Sequence[TrainingSet]) -> None:
             f"{name}{' (generated data)' if dataset.robot.generated else ''}: {len(dataset.training_ids)} "
             f"episodes to train on, {len(dataset.held_out_ids)} held out."
         )
-        if leaked := len(dataset.store.episodes) - len(dataset.training_ids) - len(dataset.held_out_ids):
+        used = {*dataset.training_ids, *dataset.held_out_ids}
+        unscored = [each for each in dataset.store.episodes if each.id not in used]
+        if attempts := sum(each.is_attempt for each in unscored):
+            console.notice(
+                f"{attempts} attempts are held out but not scored, since they are no model to follow."
+            )
+        if leaked := len(unscored) - attempts:
             console.notice(
                 f"{leaked} more are held out but not scored, since the model has trained on them through "
                 "init_from, or does in another dataset."

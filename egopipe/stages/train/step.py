@@ -1,7 +1,7 @@
 """Plan the `train` step, and start its processes. A finished run returns without importing torch."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import launched_rank
 from egopipe.config.cameras import Cameras, camera_roles
+from egopipe.config.improve import round_name
 from egopipe.config.legacy import roles_to_hash
 from egopipe.config.models import with_files
 from egopipe.config.own_models import own_models
@@ -22,6 +23,7 @@ from egopipe.stages.convert.split import split_input
 from egopipe.stages.convert.step import content, ensure_store, listing
 from egopipe.stages.normstats import step as normstats
 from egopipe.stages.train.leaks import leak_inputs, start_of
+from egopipe.stages.train.rounds import adopt, attempts_of
 from egopipe.stages.train.snapshots import show_snapshots
 from egopipe.training.saved_steps import drop_checkpoints
 
@@ -34,6 +36,8 @@ def train(dag: Dag, run: str, devices: int = 1) -> None:
     """Run `egopipe train`, in the process that the user started or in one of its ranks."""
     rank, step = launched_rank()[0], dag.step("train", run)
     launches = devices > 1 and "LOCAL_RANK" not in os.environ
+    if launches and (improve := dag.run(run).improve) and improve.rounds > 1:
+        train(dag, round_name(run, improve.rounds - 1), devices)
     if launches or rank > 0:
         with console.silenced(rank > 0), console.errors_logged_to(step.artifact.log):
             ensure_needs(step)
@@ -58,6 +62,8 @@ def training(dag: Dag, run: str) -> Step:
     needs += [dag.step("normstats", name) for name in settings.shares if not settings.statistics_file(name)]
     named = (settings.init_from, *map(settings.statistics_file, settings.shares))
     needs += [producer for file in named if file and (producer := dag.producer(file))]
+    attempts = attempts_of(dag, run)
+    needs += attempts
 
     def check_data() -> None:
         from egopipe.stages.convert.run import converted_store, refuse_wrong_data
@@ -72,15 +78,17 @@ def training(dag: Dag, run: str) -> Step:
     def prepare() -> None:
         """Refuse wrong data before its statistics are computed. A finished model stays usable."""
         require_actions(dag, settings.shares)
-        recipe = training_recipe(dag, settings, dag.digests)
+        recipe = training_recipe(dag, settings, dag.digests, attempts)
         if step.forced or not (artifact.current(recipe) or artifact.finished(recipe)):
             check_data()
 
-    def build(build: Build) -> dict[str, str]:
+    def build(build: Build) -> Mapping[str, Any]:
         from egopipe.stages.convert.run import converted_store
         from egopipe.stages.train.checks import refuse_moved_joints, warn_before_training
         from egopipe.stages.train.run import run_training
 
+        if facts := adopt(dag, run, build, writes=launched_rank()[0] == 0):
+            return facts
         check_data()  # again, since a trial forces its training only after `prepare`
         datasets = {name: (dag.config.dataset(name), converted_store(dag, name)) for name in settings.shares}
         if settings.init_from:
@@ -113,7 +121,7 @@ def training(dag: Dag, run: str) -> Step:
     step = Step(
         run,
         artifact,
-        lambda digests: training_recipe(dag, settings, digests),
+        lambda digests: training_recipe(dag, settings, digests, attempts),
         build,
         list(dict.fromkeys(needs)),
         prepare=prepare,
@@ -144,7 +152,7 @@ def _refuse_its_own_snapshot(run: str, init_from: str | None, folder: Path) -> N
         )
 
 
-def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests) -> Recipe:
+def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests, attempts: Sequence[Step] = ()) -> Recipe:
     """Return the settings and the input hashes that decide a run's model."""
 
     def digest_of(file: str) -> str:
@@ -169,6 +177,8 @@ def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests) -> Recipe:
         settings["data"][name] = dag.config.dataset(name).statistics_settings()
         if edits := dag.config.dataset(name).camera_edits():
             settings["data"][name]["camera_edits"] = edits
+        if weights := dag.config.dataset(name).weights:
+            settings["data"][name]["weights"] = [list(each) for each in weights.items()]  # order matters
         if roles:
             settings["data"][name]["camera_roles"] = roles
         if file := run.statistics_file(name):
@@ -184,6 +194,8 @@ def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests) -> Recipe:
         inputs |= own.code(digests)
     if run.init_from:
         inputs[START] = digest_of(start_of(dag, run.init_from))
+    for number, step in enumerate(attempts, 1):
+        inputs[f"the attempts of round {number}"] = step.output_digest()
     return Recipe("train", VERSION, settings, inputs | leak_inputs(dag, run))
 
 

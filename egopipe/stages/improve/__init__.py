@@ -1,0 +1,1 @@
+"""Rounds of attempts and training, and the page of success by round."""

@@ -1,0 +1,85 @@
+"""Plan a round's attempts, and the step that reports success by round."""
+
+from dataclasses import replace
+
+from egopipe.base.errors import InputError
+from egopipe.base.hashes import FileDigests
+from egopipe.config.improve import ImproveSettings, split_round
+from egopipe.layout import EPISODES, MANIFEST, MODEL
+from egopipe.plan.artifacts import Recipe
+from egopipe.plan.dag import Dag
+from egopipe.plan.steps import Build, Step
+from egopipe.stages.convert.step import listing_of
+from egopipe.stages.rollout.step import require_experts, rollout_recipe, workers_for
+from egopipe.stages.train.leaks import start_of
+from egopipe.stages.train.rounds import STORE, attempted_dataset, attempts_of
+
+_VERSION = 1
+
+
+def settings_of(dag: Dag, run: str) -> ImproveSettings:
+    if (settings := dag.run(run).improve) is None:
+        raise InputError(
+            f"runs.{run} has no `improve` section. Add one such as `improve: {{env: pusht}}`. To learn from "
+            "a robot's attempts, add their folder to a dataset's source, and run `egopipe train`."
+        )
+    return settings
+
+
+def attempts(dag: Dag, name: str) -> Step:
+    """Return the step in which the model that the round `name` starts from attempts its task."""
+    run, improve = dag.run(name), settings_of(dag, name)
+    settings, start, dataset = improve.last_round(), start_of(dag, str(run.init_from)), attempted_dataset(run)
+    producer, artifact = dag.producer(start), dag.artifact("attempts", dag.layout.run(name))
+
+    def recipe(digests: FileDigests) -> Recipe:
+        if not producer and not dag.input_path(start).is_file():
+            raise InputError(f"{start} is no file. Correct runs.{split_round(name)[0]}.init_from.")
+        model = producer.output_digest(MODEL) if producer else digests.of_file(dag.input_path(start))
+        played = rollout_recipe(settings, model, digests)
+        own = {"expert": improve.expert, "round": improve.rounds, "rollout version": played.version}
+        return replace(played, stage="attempts", version=_VERSION, settings={**played.settings, **own})
+
+    def build(build: Build) -> None:
+        with workers_for(settings, dag.threads_of(name)) as workers:
+            from egopipe.stages.improve.attempts import make_attempts
+
+            make_attempts(dag, name, dataset, build, workers)
+
+    def prepare() -> None:
+        if improve.expert:
+            require_experts(settings)
+
+    def missing_episodes() -> str | None:
+        if not (receipt := step.finished()):
+            return None
+        store = artifact.history(receipt.recipe) / STORE
+        if not (store / MANIFEST).is_file():
+            return f"{store / MANIFEST} is missing"
+        listed = listing_of(store / MANIFEST, dag.digests.of_file(store / MANIFEST)).episodes
+        missing = listed - {f"{EPISODES}/{path.name}" for path in (store / EPISODES).glob("*")}
+        return f"{store / min(missing)} is missing" if missing else None
+
+    needs = [dag.step("convert", dataset), *([producer] if producer else [])]
+    step = Step(name, artifact, recipe, build, needs, prepare, damage=missing_episodes)
+    return step
+
+
+def by_round(dag: Dag, run: str) -> Step:
+    """Return the step that gathers each round's success, and the last model's in its `rollout`."""
+    settings_of(dag, run)
+    rounds = attempts_of(dag, run)
+    last = dag.step("rollout" if dag.run(run).rollout else "train", run)
+
+    def recipe(_: FileDigests) -> Recipe:
+        inputs = {f"the attempts of round {n}": step.output_digest() for n, step in enumerate(rounds, 1)}
+        return Recipe("improve", _VERSION, {}, inputs | {"the last model's result": last.output_digest()})
+
+    def build(build: Build) -> None:
+        from egopipe.stages.improve.report import write_rounds
+
+        tested = last.result() if dag.run(run).rollout else None
+        write_rounds(*build.outputs, run=run, attempts=[step.result() for step in rounds], tested=tested)
+
+    # The last step comes first, as it checks the data and the test before any round is played.
+    return Step(run, dag.artifact("improve", dag.layout.run(run)), recipe, build, [last, *rounds])

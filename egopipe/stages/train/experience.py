@@ -1,0 +1,108 @@
+"""Prepare a dataset that holds attempts: what stays as in the starting model, and each frame's weight."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from egopipe.base import console
+from egopipe.base.errors import InputError
+from egopipe.base.files import exclusive, replacing
+from egopipe.base.hashes import fingerprint
+from egopipe.config.runs import RunConfig
+from egopipe.plan.artifacts import Recipe
+from egopipe.plan.dag import Dag
+from egopipe.plan.steps import nothing
+from egopipe.policy.input_transform import input_transform_of
+from egopipe.policy.model_file import chosen_robot, read_model_file
+from egopipe.policy.robot import Robot
+from egopipe.stages.convert.run import converted_store
+from egopipe.stages.train.leaks import start_of
+from egopipe.stages.train.rounds import attempted_dataset
+from egopipe.training import value
+from egopipe.training.credit import Values, assign_credit
+from egopipe.training.datasets import TrainingSet
+from egopipe.training.world import choose_device
+
+
+def as_in_the_start(dag: Dag, run: RunConfig, robot: Robot) -> Robot:
+    """Give a robot the statistics of the model in `init_from`, and its choice to hide the state.
+
+    Attempts would shift both, and the weights that made those attempts would then mean something else.
+    """
+    if not run.init_from:
+        return robot
+    content = read_model_file(file := dag.input_path(start_of(dag, run.init_from)))
+    if run.improve and robot.name == attempted_dataset(run):  # the dataset may have changed since
+        refuse_another_robot(dag, run, robot.name, chosen_robot(content, run.improve.robot, file))
+    keys = ("state_dim", "action_dim", "state_names", "action_names")
+    for start in [each for each in content.robots if each.name == robot.name] or content.robots:
+        ours, theirs = ([np.ravel(getattr(each, key)).tolist() for key in keys] for each in (robot, start))
+        if ours == theirs and robot.actions == start.actions:
+            return replace(
+                robot,
+                stats=robot.stats if run.statistics_file(robot.name) else start.stats,
+                hides_state=start.hides_state if run.train.state == "auto" else robot.hides_state,
+            )
+    return robot
+
+
+def with_advantages(dag: Dag, run: RunConfig, recipe: Recipe, dataset: TrainingSet) -> TrainingSet:
+    """Return the dataset with its attempts weighted by a value model."""
+    if dataset.credit is None:
+        return dataset
+    name = dataset.robot.name
+    values = _values(dag, run, recipe, dataset)
+    credit = assign_credit(dataset.training_episodes, dataset.robot.actions.frames, values)
+    console.notice(f"{name}: {credit.summary}")
+    has_demonstrations = len(credit.weights) < len(dataset.training_ids)
+    if not any(weights.any() for weights in credit.weights.values()):
+        cause = f"No attempt of {name} succeeded or was corrected, so there is nothing to learn from them."
+        if not has_demonstrations:
+            raise InputError(
+                f"{cause} Add demonstrations to its source, or record each attempt's outcome. If they are "
+                f"demonstrations, set datasets.{name}.attempts to false."
+            )
+        console.warn(f"{cause} Take over where the policy fails, or add demonstrations.")
+    return replace(dataset, credit=credit)
+
+
+def _values(dag: Dag, run: RunConfig, recipe: Recipe, dataset: TrainingSet) -> Values:
+    """Return the value model's estimates. They are cached, so all ranks and a resumed training share them."""
+    name = dataset.robot.name
+    decided_by = [name, recipe.inputs, recipe.settings["data"], run.normalization, run.model.for_recipe()]
+    file = dag.layout.cache / "values" / f"{fingerprint([value.VERSION, *decided_by])}.npy"
+    attempts = [each for each in dataset.training_episodes if each.is_attempt]
+    with exclusive(file.with_suffix(".lock"), nothing):
+        if not file.exists():
+            found = value.estimate_values(dataset, choose_device(run.train.device))
+            rows = (
+                [found.get(each.id, np.zeros(len(each), np.float32)) for each in attempts] if found else [[]]
+            )
+            with replacing(file) as scratch, scratch.open("wb") as opened:
+                np.save(opened, np.concatenate(rows))
+    if not len(joined := np.load(file)):
+        return {}
+    ends = np.cumsum([len(each) for each in attempts])[:-1]
+    return {each.id: own for each, own in zip(attempts, np.split(joined, ends), strict=True)}
+
+
+def refuse_another_robot(dag: Dag, run: RunConfig, dataset: str, robot: Robot) -> None:
+    """Raise unless a model's robot sees and acts as a dataset does, so that its attempts can join it."""
+    store = converted_store(dag, dataset)
+    intakes = (input_transform_of(dag.config.dataset(dataset), store) or {}, robot.intake or {})
+    edits = [fingerprint([each.get("crops"), each.get("views")]) for each in intakes]
+    for what, ours, theirs in (
+        ("frame sizes", store.frame_sizes(), {name: tuple(size) for name, size in robot.cameras.items()}),
+        (
+            "state and action widths",
+            (store.state_dim or 0, store.action_dim),
+            (robot.state_dim, robot.action_dim),
+        ),
+        ("rates", round(store.episodes[0].fps), round(robot.fps)),
+        ("crops or turns of their cameras", edits[0], edits[1]),
+    ):
+        if ours != theirs:
+            raise InputError(
+                f"{run.init_from} and the dataset {dataset} have different {what}, so the model's attempts "
+                "cannot join that dataset. Set init_from to a model that was trained on it as it is now."
+            )

@@ -1,0 +1,198 @@
+"""Learning from attempts: in rounds on the toy suite, and from a recorded folder."""
+
+import json
+import shutil
+from collections import Counter
+from contextlib import chdir
+
+import numpy as np
+import pytest
+
+from egopipe import Setup, load_policy, open_store
+from egopipe.config.loading import load_config
+from egopipe.plan.steps import ensure_needs
+from egopipe.policy.model_file import read_model_file
+from egopipe.stages.improve.attempts import StoreRecorder
+from egopipe.stages.table import open_dag
+from egopipe.stages.train.run import training_sets
+from tests.support.projects import SMALL, Project, rules_in
+from tests.support.training import crash
+
+PLAYED = {"env": "rail", "tasks": "left", "execute": 4, "batch": 1}
+BASE = SMALL | {
+    "datasets": "rail",
+    "train": {"steps": 30, "batch_size": 8, "eval_samples": 4, "warmup_steps": 2},
+}
+CONFIG = {
+    "datasets": {"rail": {"source": "sim:rail?tasks=left&episodes=8", "actions": {"horizon": 4}}},
+    "runs": {
+        "base": BASE,
+        "better": BASE
+        | {
+            "init_from": "results/base/model.ckpt",
+            "improve": PLAYED | {"rounds": 2, "episodes": 10, "seed": 500},
+            "rollout": PLAYED | {"episodes": 4},
+        },
+    },
+}
+
+
+@pytest.fixture
+def project(plugin, tmp_path):
+    made = Project(tmp_path / "project")
+    made.root.mkdir()
+    assert made.call("init") == 0
+    made.config.write_text(json.dumps(CONFIG))
+    return made
+
+
+def read(project, name):
+    return json.loads((project.root / "results" / name).read_text())
+
+
+def stored_attempts(project, number):
+    (folder,) = project.root.glob(f"results/better/round-{number}/history/*/attempts")
+    return open_store(folder)
+
+
+def training_set_of(project, run):
+    with chdir(project.root):
+        dag = open_dag(load_config([]), threads=1)
+        ensure_needs(dag.step("train", run))
+        (dataset,) = training_sets(dag, run)
+    return dataset
+
+
+def built_by(project, *command):
+    before = project.finished_work()
+    project.say(*command, "--threads=1")
+    new = (
+        project.root / folder / "receipt.json"
+        for folder, _ in project.finished_work().items() - before.items()
+    )
+    return {f"{json.loads(file.read_text())['recipe']['stage']} {file.parents[2].name}" for file in new}
+
+
+def assert_replays(episode, seed, policy=None):
+    """Check an attempt against the environment, and its own chunks against the policy that made it."""
+    from egopipe_toy.simulator import Rail, drive
+
+    rail, by_expert = Rail(Setup("left")), episode.marks["intervention"]
+    rail.reset(seed)
+    for frame, action in enumerate(episode.action):
+        assert episode.sample_starts[frame] == (frame % 2 == 0 or by_expert[frame])
+        if episode.sample_starts[frame]:
+            assert episode.state[frame] == pytest.approx(rail.read("place"))
+            np.testing.assert_array_equal(episode.frames("eye", [frame])[0], rail.read("eye"))
+        if policy and frame % 4 == 0:
+            seen = {"state": rail.read("place"), "images": {"eye": rail.read("eye")}}
+            assert action == pytest.approx(policy.infer(seen)["actions"][0], abs=1e-4)
+        if by_expert[frame]:
+            assert action.tolist() == drive(rail)
+        succeeded = rail.step(action).success
+    assert episode.succeeded == succeeded
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "words"),
+    [
+        ("improve.seed", 99_985, ["100000 to 100003", "improve.seed"]),
+        ("init_from", None, ["improve", "init_from"]),
+        ("improve.robot", "rial", ["improve.robot", "rail"]),
+        ("improve", None, ["no `improve` section"]),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(project, key, value, words):
+    project.edit(f"runs.better.{key}", value)
+    printed = project.say("improve", "--run=better", status=2)
+    assert all(word in printed for word in words), printed
+    assert not project.finished_work()
+
+
+@pytest.mark.slow
+@pytest.mark.setting(
+    "runs.*.improve", "runs.*.improve.rounds", "runs.*.improve.episodes", "runs.*.improve.seed"
+)
+def test_each_round_learns_from_the_attempts_of_the_one_before_and_is_kept(project):
+    project.say("improve", "--run=better", "--threads=1")
+    rounds = read(project, "better/improve.json")["rounds"]
+    for number, start in ((1, "base"), (2, "better/round-1")):
+        episodes = stored_attempts(project, number).episodes
+        for seed, episode in zip(range(490 + 10 * number, 500 + 10 * number), episodes, strict=True):
+            assert_replays(
+                episode, seed, load_policy(project.root / f"results/{start}/model.ckpt", seed=seed)
+            )
+        assert rounds[number - 1]["success_rate"] == np.mean([each.succeeded for each in episodes])
+    assert rounds[2]["success_rate"] == read(project, "better/rollout.json")["success_rate"]
+    dataset = training_set_of(project, "better")
+    assert sum(each.is_attempt for each in dataset.training_episodes) == 20
+    assert "stale" not in project.say("status")
+
+    assert built_by(project, "rollout", "--run=better", "--execute=1") == {"rollout better"}
+    used = ["--checkpoint=results/better/model.ckpt", "--env=rail", "--seed=519", "--out=out"]
+    assert "500 to 519" in project.say("rollout", *used, status=2)
+
+    two_rounds = (project.root / "results/better/model.ckpt").read_bytes()
+    project.edit("runs.better.improve.rounds", 3)
+    assert built_by(project, "train", "--run=better") == {"train round-2", "attempts round-3", "train better"}
+    assert (project.root / "results/better/round-2/model.ckpt").read_bytes() == two_rounds
+    assert 'href="../../index.html"' in (project.root / "results/better/round-2/report.html").read_text()
+    project.edit("runs.better.train.lr", 1e-3)
+    assert "attempts round-1" not in built_by(project, "train", "--run=better")
+    project.say("clean", "--delete")
+    assert len(stored_attempts(project, 2).episodes) == 10 and not built_by(project, "train", "--run=better")
+
+
+@pytest.mark.long
+@pytest.mark.setting("runs.*.improve.expert")
+def test_corrections_survive_a_crash_and_snakemake_runs_the_rest(project, monkeypatch):
+    project.edit("runs.base.train.steps", 3)
+    project.edit("runs.better.improve.expert", True)
+    project.edit("runs.better.improve.max_steps", 40)
+    commit, calls = StoreRecorder.commit, iter(range(100))
+    with monkeypatch.context() as patch:
+        patch.setattr(StoreRecorder, "commit", lambda *given: commit(*given) if next(calls) < 4 else crash(0))
+        project.say("train", "--run=better", "--threads=1", status=1)
+    kept = {path: path.stat().st_mtime_ns for path in project.root.glob("results/better/**/*.zarr")}
+    assert len(kept) == 4
+
+    page = "results/better/improve.html"
+    assert rules_in(project.snakemake(target=page)) >= {"attempts", "train", "rollout", "improve"}
+    assert all(path.stat().st_mtime_ns == time for path, time in kept.items())
+    episodes = stored_attempts(project, 1).episodes
+    for seed, episode in enumerate(episodes, 500):
+        assert_replays(episode, seed)
+    helped = sum(each.marks["intervention"].any() for each in episodes)
+    assert 0 < helped == read(project, "better/improve.json")["rounds"][0]["takeovers"]
+    assert "corrections" in (project.root / "results/better/train.log").read_text()
+    assert "Nothing to be done" in project.snakemake(target=page)
+    shutil.rmtree(next(iter(kept)))
+    assert "attempts" in rules_in(project.snakemake("--dry-run", target=page))
+
+
+@pytest.mark.long
+@pytest.mark.setting("datasets.*.weights")
+def test_a_folder_of_attempts_joins_the_demonstrations(project):
+    project.say("train", "--run=base", "--threads=1")
+    played = ["--checkpoint=results/base/model.ckpt", "--env=rail", "--execute=2", "--set=max_steps=6"]
+    project.say("rollout", *played, "--record=tried", "--episodes=30", "--seed=0", "--threads=1")
+    dataset = CONFIG["datasets"]["rail"] | {"holdout": 0.3}
+    project.edit("datasets.both", dataset | {"source": [dataset["source"], "tried"]})
+    project.edit("runs.tuned", BASE | {"datasets": "both", "init_from": "results/base/model.ckpt"})
+    assert "value model explains" in project.say("train", "--run=tuned", "--threads=1")
+    before, after = (read_model_file(project.root / f"results/{run}/model.ckpt") for run in ("base", "tuned"))
+    assert after.robots[0].stats.to_dict() == before.robots[0].stats.to_dict()
+    assert not any(each.startswith("tried/") for each in after.provenance["held_out_episodes"]["both"])
+
+    def odds():
+        dataset = training_set_of(project, "tuned")
+        (batch,) = dataset.training_loader(dataset.training_ids, batch_size=8000, steps=1, cameras=())
+        counts = Counter(dataset.store.episodes[number].is_attempt for number in batch["episode"])
+        return counts[True] / counts[False]
+
+    plain = odds()
+    project.edit("datasets.both.weights", {"tried": 3})
+    assert odds() / plain == pytest.approx(3, rel=0.15)
+    assert built_by(project, "train", "--run=tuned") == {"train tuned"}
+    project.edit("datasets.both.weights", {"tired": 3})
+    assert "datasets.both.weights" in project.say("train", "--run=tuned", status=2)
