@@ -1,15 +1,18 @@
 """Measure transfers to and from S3 beside a plain fsspec copy, against SeaweedFS on loopback.
 
-Loopback has no latency, so this shows what each side costs in CPU time. egopipe's download includes the
-listing and a flush to the disk, and its upload includes the checks of the destination.
+Loopback has no latency, so the figures are the client's CPU time, and then the time that passed. egopipe's
+download includes the listing and a flush to the disk, and its upload includes the checks of the destination.
 """
 
 import argparse
 import os
 import shutil
+import statistics
 import tempfile
+import time
 import uuid
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +24,12 @@ from tests.support import buckets as servers
 
 CASES = {
     "One file of 500 kB": (1, 500_000),
-    "500 files of 20 kB": (500, 20_000),
-    "4 files of 100 MB": (4, 10**8),
+    "200 files of 20 kB": (200, 20_000),
+    "One file of 300 MB": (1, 3 * 10**8),
 }
 
 
-def measure(client: Any, files: int, size: int, repeats: int) -> dict[str, float]:
+def measure(client: Any, files: int, size: int, repeats: int) -> dict[str, str]:
     (original := Path("original")).mkdir()
     for number in range(files):
         (original / f"{number}.bin").write_bytes(os.urandom(size))
@@ -40,25 +43,25 @@ def measure(client: Any, files: int, size: int, repeats: int) -> dict[str, float
         with uploaded(source.at("copy")) as folder:
             shutil.copytree(original, folder, copy_function=os.link)
 
-    def timed(work: Any) -> Any:
-        def run() -> float:
-            took = seconds(work)
-            shutil.rmtree("copy", ignore_errors=True)
-            if sent := client.find("lab/copy"):
-                client.rm(sent)
-            return took
+    def timed(name: str) -> float:
+        started = time.process_time()
+        took = seconds(contenders[name])
+        computed.setdefault(name, []).append(time.process_time() - started)
+        shutil.rmtree("copy", ignore_errors=True)
+        if sent := client.find("lab/copy"):
+            client.rm(sent)
+        return took
 
-        return run
-
+    computed: dict[str, list[float]] = {}
     contenders = {
         "download": download,
         "fsspec's get": lambda: client.get(source.path, "copy", recursive=True),
         "upload": upload,
         "fsspec's put": lambda: client.put(str(original), "lab/copy", recursive=True),
     }
-    medians = alternating_medians({name: timed(work) for name, work in contenders.items()}, repeats)
+    medians = alternating_medians({name: partial(timed, name) for name in contenders}, repeats)
     shutil.rmtree(original)
-    return medians
+    return {name: f"{statistics.median(computed[name]):.2f} ({took:.1f})" for name, took in medians.items()}
 
 
 def main() -> None:
@@ -75,8 +78,8 @@ def main() -> None:
         os.environ.update(AWS_ENDPOINT_URL=endpoint, AWS_ACCESS_KEY_ID=key, AWS_SECRET_ACCESS_KEY=secret)
         client = servers.s3_client(endpoint)
         results = {name: measure(client, *case, repeats) for name, case in CASES.items()}
-    print(f"Seconds, on {hardware()}")
-    rows = ([name, *(f"{each:.2f}" for each in times.values())] for name, times in results.items())
+    print(f"CPU seconds (and elapsed), on {hardware()}")
+    rows = ([name, *times.values()] for name, times in results.items())
     print_table(["", *next(iter(results.values()))], rows)
 
 

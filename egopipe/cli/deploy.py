@@ -29,7 +29,9 @@ class ExportTarget(StrEnum):
 
 
 def serve(
-    checkpoint: Annotated[Path, typer.Option(metavar="FILE", help="A model.ckpt, or hf://owner/name.")],
+    checkpoint: Annotated[
+        Path, typer.Option(metavar="FILE", help="A model.ckpt, or its hf://, s3:// or gs:// address.")
+    ],
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8000,
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Any but loopback needs an API key or --allow-anyone.")
@@ -80,7 +82,10 @@ def export(
         ExportTarget, typer.Option("--format", case_sensitive=False, help="The library that will load it.")
     ] = ExportTarget.egopipe,
     out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="A new or empty folder, or hf://owner/name.")
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="A new or empty folder, here or at s3:// or gs://, or hf://owner/name."
+        ),
     ] = None,
     run: TrainedRun = None,
     checkpoint: Checkpoint = None,

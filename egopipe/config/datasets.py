@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from egopipe.base.addresses import checked_place
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings, StatsSettings
 from egopipe.config.base import Count, Integer, Names, Number, Positive, Section, Share
@@ -37,10 +38,10 @@ def _not_zero(factor: float) -> float:
 
 def _one_or_several(given: Any) -> Any:
     if isinstance(given, list | tuple) and given and all(type(each) in (str, int) for each in given):
-        return given
+        return [checked_place(str(each)) for each in given]
     if type(given) not in (str, int, float):
         raise ValueError("it should be a path or an address, or a list of one or more")
-    return given
+    return checked_place(str(given))
 
 
 def spelled_out(source: str) -> str:
@@ -239,8 +240,8 @@ class ReadSettings(RecordingSettings):
 
 class DatasetConfig(ReadSettings):
     source: Annotated[str | tuple[str, ...], BeforeValidator(_one_or_several), AfterValidator(_addresses)]
-    """A path, `sample:aloha_pen`, `sim:metaworld`, or `hf://datasets/owner/name[/path][@revision]`. A list, a
-    glob or a parent folder merges several recordings of one robot."""
+    """A path, `sample:aloha_pen`, `sim:metaworld`, `hf://datasets/owner/name[/path][@revision]`, or an `s3://`
+    or `gs://` address. A list, a glob or a parent folder merges several recordings of one robot."""
     images: ImageSettings = ImageSettings()
     camera_roles: dict[str, Role] = Field(default_factory=dict)
     """Roles of cameras, such as `{cam2: wrist}`. An unlisted camera is a wrist camera if its name contains
