@@ -57,6 +57,8 @@ class Traced(NDArrayOperatorsMixin):
         if method != "__call__":
             return NotImplemented
         (out,) = options.pop("out", [None])
+        if self.tensor.is_floating_point():  # ONNX's operators take one type
+            inputs = tuple(each if isinstance(each, Traced) else np.asarray(each, float) for each in inputs)
         result = self._call(getattr(torch_numpy, ufunc.__name__), *inputs, **options)
         if out is None:
             return result

@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 
+from egopipe.base.text import one_line
 from egopipe.commands.export.onnx.graph import ACTIONS, IMAGES, STORED, Feed, inputs_of, prompts_of, refusal
 from egopipe.images import resize
 from egopipe.policy import Policy
@@ -24,7 +25,7 @@ def check_policy_graph(graph: onnx.ModelProto, policy: Policy, feed: Feed, what:
     Resizing is compared by itself, so that its rounding can neither fail nor excuse the rest. Returns the
     largest difference, as a fraction of the actions' range.
     """
-    stored = _run(graph, feed)
+    stored = _run(graph, feed, what)
     del graph.graph.output[1:]
     observations = []
     for row, sent in enumerate(observations_of(feed, policy)):
@@ -41,7 +42,7 @@ def check_policy_graph(graph: onnx.ModelProto, policy: Policy, feed: Feed, what:
     )
     spans = np.maximum(spans, _LEAST_RANGE * spans.max() or 1)
     # The first is one request alone, as a robot makes it, through the graph as it will be saved.
-    alone = _run(graph, {name: each[:1] for name, each in feed.items()})[ACTIONS]
+    alone = _run(graph, {name: each[:1] for name, each in feed.items()}, what)[ACTIONS]
     errors = np.vstack([alone - expected[:1], stored[ACTIONS] - expected])
     if not (difference := float(np.max(np.abs(errors) / spans))) <= TOLERANCE:
         raise refusal(what, f"its actions differ from `infer`'s by {difference:.2g} of their range")
@@ -50,7 +51,7 @@ def check_policy_graph(graph: onnx.ModelProto, policy: Policy, feed: Feed, what:
 
 def check_poses_graph(graph: onnx.ModelProto, policy: Policy, feed: Feed, what: object) -> None:
     """Compare the graph with the guard's own geometry."""
-    poses, state, found = policy.guard.poses, feed["state"], _run(graph, feed)
+    poses, state, found = policy.guard.poses, feed["state"], _run(graph, feed, what)
     assert poses
     expected = *poses.values(state, feed[ACTIONS]), poses.distance(state[0], feed["other"])
     if not all(np.allclose(*pair, atol=TOLERANCE) for pair in zip(found.values(), expected, strict=True)):
@@ -112,8 +113,12 @@ def _window(state: np.ndarray, frames: Mapping[str, np.ndarray], has_time_axis: 
     return {**present, "past": past}
 
 
-def _run(graph: onnx.ModelProto, feed: Feed) -> Feed:
+def _run(graph: onnx.ModelProto, feed: Feed, what: object) -> Feed:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1  # its default ignores which cores this process may use
-    session = onnxruntime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
-    return dict(zip([each.name for each in session.get_outputs()], session.run(None, feed), strict=True))
+    try:
+        session = onnxruntime.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
+        results = session.run(None, feed)
+    except Exception as error:  # its errors share no narrower class
+        raise refusal(what, f"onnxruntime cannot run its graph ({one_line(error):.300})") from error
+    return dict(zip([each.name for each in session.get_outputs()], results, strict=True))
