@@ -156,7 +156,12 @@ def test_settings_and_a_rollout(tmp_path):
     with pytest.MonkeyPatch.context() as patch:
         files = StandInProject(tmp_path / "project", patch)
     add_toy_env(files.root)
-    wiring = {"state": ["x", "y"], "cameras": {"top": "pixels/front"}, "execute": 1}
+    wiring = {
+        "env": "toy_env:Swirl-v0",
+        "state": ["x", "y"],
+        "cameras": {"top": "pixels/front"},
+        "execute": 1,
+    }
     train = {"steps": np.int64(2), "batch_size": 2, "eval_samples": 2, "lr": 1e-5}
     settings = {
         "datasets.d.fps": 10,
@@ -164,9 +169,7 @@ def test_settings_and_a_rollout(tmp_path):
         "runs.base.rollout": wiring,
         "results": Path("a b"),
     }
-    episodes = egopipe.Project(files.root, settings).rollout(
-        "base", env="toy_env:Swirl-v0", episodes=3, seed=0
-    )
+    episodes = egopipe.Project(files.root, settings).rollout("base", episodes=3, seed=0)
     result = json.loads((files.root / "a b/base/rollout.json").read_text())
     assert list(episodes.seed) == [0, 1, 2]
     assert episodes.score.mean() == pytest.approx(result["score"])
