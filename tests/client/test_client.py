@@ -289,7 +289,7 @@ def test_the_docs_example_runs(server, tmp_path, monkeypatch):
 def test_the_package_is_python_3_10_and_imports_only_what_it_declares():
     declared = set(re.findall(r'"(\w+)>=', (ROOT / "client/pyproject.toml").read_text()))
     imported = set()
-    for file in (ROOT / "client").rglob("*.py"):
+    for file in (ROOT / "client/egopipe_client").rglob("*.py"):
         for node in ast.walk(ast.parse(file.read_text(), feature_version=(3, 10))):
             if isinstance(node, ast.Import | ast.ImportFrom) and not getattr(node, "level", 0):
                 imported.add((getattr(node, "module", None) or node.names[0].name).partition(".")[0])

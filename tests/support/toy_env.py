@@ -18,7 +18,10 @@ class Swirl(gymnasium.Env):
 
     metadata: ClassVar = {"render_modes": ["rgb_array"], "render_fps": 10}
 
-    def __init__(self, render_mode=None, width=8, says="is_success", fault=None, renders_log=None):
+    def __init__(
+        self, render_mode=None, width=8, says="is_success", fault=None, renders_log=None, marked=False
+    ):
+        self.marked = marked  # whether an image shows which way up it is
         self.render_mode, self.says, self.fault, self.renders_log = render_mode, says, fault, renders_log
         self.action_space = Box(-0.01, 0.01, (2,))
         self.image = np.zeros((8, width, 3), np.uint8)
@@ -45,6 +48,8 @@ class Swirl(gymnasium.Env):
 
     def observe(self):
         self.image[:] = 55 + 200 * self.place[[0, 1, 0]]  # never black, which a client refuses
+        if self.marked:
+            self.image[1, -2] = 0
         side = np.full((3, 8, 8), 255 * self.place[1], np.uint8)
         return {"x": self.place[:1], "y": self.place[1:], "pixels": {"front": self.image, "side": side}}
 

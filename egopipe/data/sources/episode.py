@@ -10,6 +10,7 @@ import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, signature_of
+from egopipe.images import Crop
 
 if TYPE_CHECKING:
     import av
@@ -91,6 +92,7 @@ class Footage:
     digest: str  # of the frames alone, not of the file's path or of other episodes in the file
     worst_skew_s: float = 0.0  # the largest gap between a row's time and its frame's
     warnings: tuple[str, ...] = ()  # without the names of episode and camera
+    crop: Crop | None = None  # if the frames are already a crop of the camera's, as in a recorded rollout
 
 
 class Camera(Protocol):

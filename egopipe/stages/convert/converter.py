@@ -96,18 +96,30 @@ def _check_cropped_cameras(valid: Sequence[Surveyed], settings: ImageSettings) -
     for name in settings.crop if isinstance(settings.crop, dict) else ():
         if name not in cameras:
             raise InputError(f"images.crop names {name!r}, which is no camera here. {suggest(name, cameras)}")
+    # Frames that come cropped cannot be cropped otherwise, so all others must get their crop.
+    earlier = {
+        name: (found.crop, each) for each in valid for name, found in each.footage.items() if found.crop
+    }
+    for name, (crop, first) in earlier.items():
+        stated = settings.crop_of(name)
+        own = [each.footage[name].crop for each in valid if name in each.footage]
+        edges = [other["edges"] if other else stated or () for other in own] + [stated or crop["edges"]]
+        if any(list(other) != crop["edges"] for other in edges):
+            raise InputError(
+                f"{first.episode.file} holds only the crop {crop['edges']} of the camera {name}. Set "
+                "images.crop to that, and leave out any recording that has another."
+            )
 
 
 def _crops(valid: Sequence[Surveyed], settings: ImageSettings) -> dict[str, Crop]:
     """Returns each cropped camera's crop, with the size of its largest whole frames."""
-    sizes = sorted(
-        (found.height, found.width, name) for each in valid for name, found in each.footage.items()
-    )
+    footage = [(name, found) for each in valid for name, found in each.footage.items()]
+    sizes = sorted((found.height, found.width, name) for name, found in footage)
     return {
         name: Crop(edges=list(edges), whole=[height, width])
         for height, width, name in sizes
         if (edges := settings.crop_of(name))
-    }
+    } | {name: found.crop for name, found in footage if found.crop}
 
 
 def names_of(episode: Surveyed) -> tuple[tuple[str, ...] | None, ...]:

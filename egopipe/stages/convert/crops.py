@@ -31,7 +31,9 @@ def propose_for_source(
     episodes: Sequence[Surveyed], settings: DatasetConfig, threads: int
 ) -> dict[str, Edges]:
     """Returns a crop for each fixed camera that would gain by one, from some frames of every episode."""
-    cameras = fixed_cameras(dict.fromkeys(name for each in episodes for name in each.footage), settings)
+    cropped = {name for each in episodes for name, found in each.footage.items() if found.crop}
+    whole = dict.fromkeys(name for each in episodes for name in each.footage if name not in cropped)
+    cameras = fixed_cameras(whole, settings)
     states = ((each.length, checked_table(each.episode).state) for each in episodes)
 
     def read(number: int, camera: str, rows: Sequence[int]) -> Iterator[np.ndarray]:
@@ -47,7 +49,7 @@ def propose_for_source(
 
 def _propose_for_store(store: Store, settings: DatasetConfig, threads: int) -> dict[str, Edges]:
     episodes = store.episodes
-    whole = [name for name in store.cameras if not settings.images.crop_of(name)]
+    whole = [name for name in store.cameras if name not in store.manifest.about.get("crops", {})]
 
     def read(number: int, camera: str, rows: Sequence[int]) -> Iterator[np.ndarray]:
         for row in rows:
@@ -102,9 +104,10 @@ def whole_frames(episodes: Sequence[Surveyed], cameras: Iterable[str]) -> dict[s
     """Returns each camera's first frame, as a small JPEG in base64. A cropped store has no whole ones."""
     shown = {}
     for camera in cameras:
-        first = next(each for each in episodes if camera in each.footage)
-        (frame,) = _source_frames(first, camera, [0], _SHOWN_SIDE)
-        shown[camera] = _as_text(frame)
+        whole = (each for each in episodes if camera in each.footage and not each.footage[camera].crop)
+        if first := next(whole, None):
+            (frame,) = _source_frames(first, camera, [0], _SHOWN_SIDE)
+            shown[camera] = _as_text(frame)
     return shown
 
 

@@ -36,7 +36,7 @@ class Target:
 
 def choose_target(footage: Footage, settings: ImageSettings, camera: str) -> Target:
     """Chooses the stored size and codec. By default small lossless frames stay raw, and the rest are JPEG."""
-    crop, whole = settings.crop_of(camera), (footage.height, footage.width)
+    crop, whole = None if footage.crop else settings.crop_of(camera), (footage.height, footage.width)
     kept = images.cropped_size(crop, *whole) if crop else whole
     height, width = images.stored_size(*kept, settings.size)
     longest = max(kept)

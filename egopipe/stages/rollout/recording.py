@@ -94,7 +94,13 @@ def recording(
     def refuse() -> None:
         raise InputError(f"Another rollout is recording into {to.folder}. Wait, or name another folder.")
 
-    about = to.identity | {"env": settings.env, "as_stored": True}
+    about = to.identity | {"env": settings.env}
+    edits = {name: (*robot.view(name), robot.crop(name)) for name in policy.cameras}
+    about["frame_edits"] = {  # so that `convert` does not repeat them
+        CAMERA + name: {"turn": turn, "flip": flip, "crop": crop}
+        for name, (turn, flip, crop) in edits.items()
+        if turn or flip or crop
+    }
     about["seeds"] = [settings.seed, settings.seed + settings.episodes - 1]
     names = {_STATE: robot.state_names, "action": robot.action_names}
     with (

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium
@@ -13,7 +14,7 @@ from egopipe import InputError, load_policy
 from egopipe.cli import main
 from egopipe.config.rollout import RolloutSettings
 from egopipe.stages.rollout.step import record_attempts
-from tests.support.converting import convert
+from tests.support.converting import convert, refusal_of
 from tests.support.rollouts import TOY, plain_episode, see_toy, toy_robot, write_toy_model
 
 
@@ -30,7 +31,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-def plain(seed, **options):
+def plain(seed, marked=False, **options):
     """Return an episode's observations, actions, rewards and infos."""
     seen = []
 
@@ -38,7 +39,7 @@ def plain(seed, **options):
         seen.append(see_toy(*given))
         return seen[-1]
 
-    env = gymnasium.make("Swirl-v0", disable_env_checker=True)
+    env = gymnasium.make("Swirl-v0", disable_env_checker=True, marked=marked)
     return seen, *plain_episode(load_policy("model.ckpt", seed=seed), env, seed, see, **options)
 
 
@@ -69,28 +70,48 @@ def test_frames_and_state_are_those_that_the_models_dataset_stores():
     intake = {
         "names": {"front": "eye"},
         "crops": {"eye": {"edges": [0, 0, 0.5, 0.75], "whole": [8, 8]}},
+        "views": {"eye": [0, "horizontal"]},
         "state_width": 2,
         "state_kept": [1],
     }
     robot = toy_robot(recorded={}, cameras={"eye": (6, 4)}, state_dim=1, intake=intake)
     model = write_toy_model(Path("model.ckpt"), robot)
-    settings = RolloutSettings(**TOY | {"episodes": 1, "options": {"says": "nothing"}})
+    settings = RolloutSettings(**TOY | {"episodes": 1, "options": {"says": "nothing", "marked": True}})
     record_attempts(model, settings, Path("attempts"), "cpu", 1)
-    (episode,), (seen, *_) = convert(Path("attempts").absolute()).episodes, plain(40)
-    np.testing.assert_array_equal(episode.frames("eye"), [each["images"]["front"][:6, :4] for each in seen])
+    source, flipped = Path("attempts").absolute(), {"flip_cameras": {"eye": "horizontal"}}
+    (episode,), (seen, *_) = convert(source, flipped).episodes, plain(40, marked=True)
+    np.testing.assert_array_equal(
+        episode.frames("eye"), [each["images"]["front"][:6, :3:-1] for each in seen]
+    )
     np.testing.assert_array_equal(episode.state, np.float32([each["state"][1:] for each in seen]))
     assert episode.succeeded is None  # since the environment does not say
+
+    # The crop is not taken twice, and a model that trains on them takes it from a robot's whole frames.
+    for stated in None, [0, 0, 0.5, 0.75]:
+        store = convert(source, flipped | {"images.crop": stated})
+        assert store.episodes[0].frames("eye").shape[1:3] == (6, 4)
+        assert store.manifest.about["crops"] == intake["crops"]
+    assert "images.crop" in refusal_of(source, flipped | {"images.crop": [0, 0, 0.5, 0.5]})
+    assert "flip_cameras" in refusal_of(source)
+
+    # Beside whole frames, under the settings of the model's own dataset
+    as_sent = replace(robot, cameras={"eye": (8, 8)}, intake=intake | {"crops": {}, "views": {}})
+    record_attempts(write_toy_model(Path("other.ckpt"), as_sent), settings, Path("whole"), "cpu", 1)
+    both = flipped | {"source": [str(source.with_name("whole")), str(source)]}
+    assert "images.crop" in refusal_of(source, both)
+    merged = convert(source, both | {"images.crop": [0, 0, 0.5, 0.75]})
+    np.testing.assert_array_equal(*(each.frames("eye")[0] for each in merged.episodes))
 
 
 @pytest.mark.slow
 def test_a_recording_that_was_cut_short_starts_again(monkeypatch):
     model, settings = write_toy_model(Path("model.ckpt")), RolloutSettings(**TOY)
-    replace = Path.replace
+    move = Path.replace
 
     def dies_before_the_list(path, target):
         if "episodes" in Path(target).parts:
             raise KeyboardInterrupt
-        return replace(path, target)
+        return move(path, target)
 
     with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
         patched.setattr(Path, "replace", dies_before_the_list)

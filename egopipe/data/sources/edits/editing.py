@@ -62,6 +62,7 @@ class EditedEpisode:
 
     def cameras(self) -> Mapping[str, Camera]:
         cameras, settings = dict(self.whole.cameras()), self.settings
+        upright = {name for name, camera in cameras.items() if getattr(camera, "is_turned", False)}
         if cameras and (settings.trim_idle or settings.resample):
             table = self.before_resampling()
             if table.trimmed:
@@ -76,7 +77,8 @@ class EditedEpisode:
                     f"rename_cameras gives two cameras of {self.file} the name {name!r}. Rename the other "
                     "too, or leave it out with `cameras`."
                 )
-            edited[name] = _TurnedCamera(camera, degrees, flip) if degrees or flip else camera
+            turns = (degrees or flip) and recorded not in upright
+            edited[name] = _TurnedCamera(camera, degrees, flip) if turns else camera
         return edited
 
 

@@ -30,8 +30,10 @@ from egopipe.data.sources.formats.lerobot.episode import (
 )
 from egopipe.data.sources.formats.lerobot.metadata import (
     EpisodeEntry,
+    FrameEdit,
     InfoFeature,
     VideoPlace,
+    read_frame_edits,
     read_info,
     read_listings,
     read_object,
@@ -159,8 +161,21 @@ class Dataset:
             images=ImageColumns(),
             videos=self._listed_videos([key for key in cameras.values() if key in self._video_paths]),
             mark_columns=marks,
+            frame_edits=self._frame_edits(cameras),
             holds_attempts=True if is_of_a_policy(read_object(self._root / INFO)) else None,
         )
+
+    def _frame_edits(self, cameras: dict[str, str]) -> dict[str, FrameEdit]:
+        """Returns what a recorded rollout's frames have had done to them. The settings must turn alike."""
+        edits = read_frame_edits(self._root)
+        for name, key in cameras.items():
+            if (edit := edits.get(key)) and (edit.turn, edit.flip) != self._settings.camera_view(name)[1:]:
+                raise InputError(
+                    f"{self._root} has the camera {name} as a model saw it: turned by {edit.turn} degrees, "
+                    f"with {edit.flip or 'no'} flip. Set turn_cameras and flip_cameras to that, as for the "
+                    "model's own dataset."
+                )
+        return edits
 
     def _column_types(self) -> dict[str, pa.DataType]:
         """Returns the types in the first readable table, or the declared ones if no table can be read."""

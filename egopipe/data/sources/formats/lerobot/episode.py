@@ -11,11 +11,12 @@ from egopipe.config.findings import stopping
 from egopipe.data.sources.episode import Camera, Outcome, Table
 from egopipe.data.sources.formats.lerobot.columns import VectorColumns
 from egopipe.data.sources.formats.lerobot.embedded import EmbeddedCamera, ImageColumns
-from egopipe.data.sources.formats.lerobot.metadata import RESTORE, EpisodeEntry
+from egopipe.data.sources.formats.lerobot.metadata import RESTORE, EpisodeEntry, FrameEdit
 from egopipe.data.sources.formats.lerobot.relocation import CameraVideos
 from egopipe.data.sources.formats.lerobot.tables import DataFiles, EpisodeRows, advances
 from egopipe.data.sources.formats.lerobot.videos import ListedVideoCamera
 from egopipe.data.sources.io import parquet, timeline
+from egopipe.images import Crop
 
 TASK_TEXT_COLUMNS = ("task", "language_instruction", "prompt")
 OUTCOME_COLUMNS = ("is_episode_successful", "episode_success")
@@ -38,6 +39,7 @@ class DatasetContext:
     images: ImageColumns
     videos: Mapping[str, CameraVideos]  # by key; the other cameras are inside the table
     mark_columns: Mapping[str, str]  # by mark
+    frame_edits: Mapping[str, FrameEdit]  # by key
     holds_attempts: bool | None  # None where only the columns can tell
 
 
@@ -127,7 +129,9 @@ class LeRobotEpisode:
         if (found := shared.videos[key].of(self.listing.episode_index)) is None:
             raise InputError(f"{shared.root / 'meta/episodes'} names no video of {key} for it. {RESTORE}")
         video, place, warnings = found
-        return ListedVideoCamera(video, place, times, warnings)
+        edit = shared.frame_edits.get(key)
+        crop = Crop(edges=list(edit.crop.edges), whole=list(edit.crop.whole)) if edit and edit.crop else None
+        return ListedVideoCamera(video, place, times, warnings, crop, is_turned=edit is not None)
 
     def _times(self, rows: EpisodeRows) -> np.ndarray:
         return row_times(rows.scalars("timestamp"), rows.scalars("frame_index"), len(rows), self.shared.fps)

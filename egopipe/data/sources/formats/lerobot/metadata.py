@@ -5,17 +5,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, PositiveInt, ValidationError
 
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
 from egopipe.base.text import decode, truth_of
+from egopipe.data.lerobot_writer import ABOUT
 from egopipe.data.sources import limits
 from egopipe.data.sources.io.parquet import read_rows
 
 VERSIONS = ("v2.0", "v2.1", "v3.0")
 RESTORE = "Correct the file, or copy or download it again."
 
+_Share = Annotated[float, Field(ge=0, le=1)]
 _Model = TypeVar("_Model", bound=BaseModel)
 
 
@@ -82,6 +84,28 @@ class EpisodeEntry(LenientModel):
 class _Task(LenientModel):
     task_index: int
     task: str
+
+
+class _Crop(LenientModel):
+    edges: tuple[_Share, _Share, _Share, _Share]
+    whole: tuple[PositiveInt, PositiveInt]
+
+
+class FrameEdit(LenientModel):
+    """What `rollout --record` has done to one camera's frames."""
+
+    turn: int = 0
+    flip: str | None = None
+    crop: _Crop | None = None
+
+
+class _About(LenientModel):
+    frame_edits: dict[str, FrameEdit] = {}
+
+
+def read_frame_edits(root: Path) -> dict[str, FrameEdit]:
+    path = root / ABOUT
+    return validated(_About, read_object(path), path).frame_edits if path.exists() else {}
 
 
 def read_info(root: Path) -> Info:

@@ -15,6 +15,7 @@ from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Footage, Frame, VideoExcerpt
 from egopipe.data.sources.formats.lerobot.metadata import RESTORE, VideoPlace
 from egopipe.data.sources.io.video_file import VideoFile
+from egopipe.images import Crop
 
 _PAIRING_VERSION = 1  # raise it when the rule changes, since probes are cached
 
@@ -68,10 +69,12 @@ class ListedVideoCamera:
     place: VideoPlace
     row_times: np.ndarray
     warnings: tuple[str, ...] = ()
+    crop: Crop | None = None
+    is_turned: bool = False  # as the settings ask, already
 
     def probe(self, digests: FileDigests) -> Footage:
         footage = self._cached_footage(digests)
-        return replace(footage, warnings=(*self.warnings, *footage.warnings))
+        return replace(footage, warnings=(*self.warnings, *footage.warnings), crop=self.crop)
 
     def _cached_footage(self, digests: FileDigests) -> Footage:
         """Returns the probe's result, cached for as long as the file and the rows' times stay the same."""
