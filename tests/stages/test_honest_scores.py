@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from egopipe import open_store
+from egopipe import load_policy, open_store
 from egopipe.config.loading import load_config
 from egopipe.data.split import held_out_ids
 from egopipe.stages.convert.split import split_of
@@ -178,37 +178,31 @@ def test_another_dataset_of_the_run_may_not_train_on_a_scored_episode(project):
     assert scored(project) == ["tuesday/2"]
 
 
-@pytest.mark.parametrize("what", ["state", "action"])
-def test_init_from_refuses_joints_in_another_order_and_gives_the_right_one(project, what):
+@pytest.mark.parametrize("start", ["init_from", "an export"])
+def test_joints_in_another_order_than_the_starts_are_matched_by_name(project, start):
+    """A fine-tuning on shuffled joints must give the model that one on the start's order gives."""
+    if start == "an export":
+        project.edit("runs.r.model", {"name": "pi05", "size": "tiny", "tokenizer": "bytes"})
+        project.say("export", "--run=r", "--format=openpi", "--nonstandard", "--out=first")
+    project.edit(
+        *{"init_from": ("runs.r.init_from", "start.ckpt")}.get(start, ("runs.r.model.weights", "first"))
+    )
     project.edit("runs.r.datasets", "e")
-    project.edit("runs.r.init_from", "start.ckpt")
-    project.edit(f"datasets.e.{what}", ["knee", "ankle", "hip"])
-    assert f'`{what}: ["hip", "knee", "ankle"]`' in project.say("train", "--run=r", status=2)
-    project.edit(f"datasets.e.{what}", JOINTS)
-    project.say("train", "--run=r")
-
-
-def test_a_model_that_does_not_list_its_episodes_gets_no_score_until_the_config_vouches(project):
-    stored = torch.load(project.root / "start.ckpt", weights_only=True)
-    del stored["provenance"]["episode_signatures"], stored["provenance"]["datasets"]  # as in release 0.1
-    torch.save(stored, project.root / "start.ckpt")
-    project.say("evaluate", "--checkpoint=start.ckpt", "--dataset=d", "--out=own")
-    own = json.loads((project.root / "own/eval.json").read_text())["datasets"]["d"]["episodes"]
-    assert own == stored["provenance"]["held_out_episodes"]["d"]
-
-    project.edit("datasets.e.source", "tuesday")
-    project.edit("runs.r.datasets", "e")
-    project.edit("runs.r.init_from", "start.ckpt")
-    commands = [("--checkpoint=start.ckpt", "--dataset=e", "--out=out"), ("--run=r",)]
-    for options in commands:
-        assert "accept: [maybe_seen]" in project.say("evaluate", *options, status=2)
-    project.say("train", "--run=r")
-    provenance = torch.load(project.root / "results/r/model.ckpt", weights_only=True)["provenance"]
-    assert provenance["held_out_episodes"] == {"e": []}  # the held-out loss reads these
-    project.edit("datasets.e.accept", ["maybe_seen"])
-    for options in commands:
-        project.say("evaluate", *options)
-    assert len(scored(project, "out/eval.json")) == 4 and scored(project)
+    image, state, chunks = np.full((32, 64, 3), 99, np.uint8), np.float32([0.1, -0.5, 0.9]), []
+    for in_state, in_action in ([0, 1, 2], [0, 1, 2]), ([1, 2, 0], [2, 0, 1]):
+        project.edit("datasets.e.state", [JOINTS[n] for n in in_state])
+        project.edit("datasets.e.action", [JOINTS[n] for n in in_action])
+        project.say("train", "--run=r")
+        policy = load_policy(project.root / "results/r/model.ckpt")
+        prompt = policy.robot.tasks[0]
+        chunk = policy.infer({"state": state, "images": {"top": image}, "prompt": prompt})["actions"]
+        chunks.append(chunk[:, np.argsort(in_action)])
+    np.testing.assert_allclose(*chunks, atol=1e-5)
+    if start == "an export":
+        refusal = project.say("export", "--run=r", "--format=openpi", "--nonstandard", "--out=next", status=2)
+        assert "order of its start" in refusal
+        (project.root / "first/egopipe_episodes.json").unlink()  # as in release 0.2
+        assert "maybe_seen" in project.say("evaluate", "--run=r", status=2)
 
 
 def test_a_change_shows_while_another_recording_is_gone(tmp_path):

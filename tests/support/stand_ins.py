@@ -39,10 +39,9 @@ class StandInProject(Project):
         monkeypatch.setattr("egopipe.stages.normstats.run.build_statistics", self._statistics)
         monkeypatch.setattr("egopipe.stages.normstats.step.run_egopipe", lambda *_: None)
         monkeypatch.setattr("egopipe.stages.train.run.run_training", self._training)
-        # A stand-in model is no model file, so it has neither a provenance nor joints to compare.
+        # A stand-in model is no model file, so it has no provenance.
         provenance = {"datasets": {}, "inherits_unknown_episodes": False}
         monkeypatch.setattr("egopipe.policy.model_file.read_provenance", lambda _: provenance)
-        monkeypatch.setattr("egopipe.stages.train.checks.refuse_moved_joints", lambda *_: None)
         monkeypatch.setattr("egopipe.stages.evaluate.run.run_evaluation", self._evaluation)
         monkeypatch.setattr("egopipe.stages.evaluate.report.print_evaluation", lambda _: None)
         monkeypatch.setattr(

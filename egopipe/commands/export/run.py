@@ -156,6 +156,7 @@ def _traced(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], 
 def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
     """Prepare an export in another library's format. Returns the model, facts to record, and the writer."""
     from egopipe.policy.model_file import open_model
+    from egopipe.stages.train.joint_order import joints_of
 
     trained = open_model(file, dataset=request.robot, ema=request.ema)
     settings = trained.content.settings.model
@@ -172,7 +173,7 @@ def _converted(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any
         facts["frames"] = "antialiased"  # an earlier export without that step must not pass for this one
 
     def write(folder: Path) -> list[str]:
-        write_episodes(trained.content.provenance, folder)
+        write_episodes(trained.content.provenance, joints_of(trained.robot), folder)
         return export.write(folder)
 
     return trained.content, facts, write
@@ -188,6 +189,7 @@ def _only_egopipe_knows(robot: "Robot") -> list[str]:
     used = {
         "Its delta subtracts other dimensions of the state than the action's own": actions.delta_from,
         "train.state hides the state from it": robot.hides_state,
+        "Its model takes the joints in the order of its start, not the dataset's": robot.joint_order,
         "actions.wrap is set": actions.wrap,
         "actions.gripper_range is set": actions.gripper_range,
         "It has Mobile ALOHA's base under `convention: aloha`": actions.convention == "aloha"

@@ -1,20 +1,14 @@
-"""Checks of a run's datasets before its training: joints in other places, empty prompts, and mixtures."""
+"""Checks of a run's datasets before its training: empty prompts, and mixtures."""
 
-import json
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 
-from egopipe.actions.naming import Vector, counterparts, places_in
+from egopipe.actions.naming import Vector, counterparts
 from egopipe.base import console
-from egopipe.base.errors import InputError
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.models import ModelSettings
 from egopipe.config.runs import RunConfig
-from egopipe.data.checks.finding import Finding, unaccepted
 from egopipe.data.pairing import space_for
 from egopipe.data.store import Store, StoredEpisode
-from egopipe.policy.model_file import read_model_file
-from egopipe.policy.robot import Robot
 
 _SAME_DURATION = 1.1
 _PLACEHOLDERS = {"": "an empty task", "debug": "the task 'debug', which is EgoVerse's placeholder"}
@@ -27,57 +21,6 @@ def warn_before_training(run: RunConfig, datasets: Mapping[str, tuple[DatasetCon
         console.warn(warning)
     for note in mixture_warnings(datasets):
         console.notice(note)
-
-
-def refuse_moved_joints(start: Path, datasets: Mapping[str, tuple[DatasetConfig, Store]]) -> None:
-    """Raise if a dataset has the joints of the model in `init_from`, but in other places.
-
-    Weights go by position, so each would serve another joint than it was trained for.
-    """
-    robots = read_model_file(start).robots
-    for name, (settings, store) in datasets.items():
-        candidates = [robot for robot in robots if robot.name == name] or robots
-        moves = [list(_moved_joints(robot, store)) for robot in candidates]
-        # Of several robots, it may start from any that has its joints in their places.
-        is_fine = any(
-            not own and _has_joints_of(robot, store) for robot, own in zip(candidates, moves, strict=True)
-        )
-        if is_fine or not (found := next(filter(None, moves), None)):
-            continue
-        findings = [Finding(text, kind="joint_order", subject=text) for text in found]
-        if stops := unaccepted(findings, settings.accept):
-            raise InputError(
-                f"{start} (init_from) has the joints of {name} in another order, so its weights would serve "
-                f"the wrong joints. Under datasets.{name}, put {' and '.join(found)}. To train all the same, "
-                f"put `accept: [{', '.join([*settings.accept, *stops])}]` there."
-            )
-
-
-def _vectors(robot: Robot, store: Store, what: str) -> tuple[Vector, Vector]:
-    """Return the state or the action of a model's robot, and that of a store."""
-    return (
-        Vector(getattr(robot, f"{what}_dim"), getattr(robot, f"{what}_names")),
-        Vector(getattr(store, f"{what}_dim") or 0, getattr(store.manifest, f"{what}_names")),
-    )
-
-
-def _has_joints_of(robot: Robot, store: Store) -> bool:
-    return None not in places_in(*_vectors(robot, store, "action"))
-
-
-def _moved_joints(robot: Robot, store: Store) -> Iterator[str]:
-    """Yield the settings that would put a store's joints in a robot's order, where they are not."""
-    for what in ("state", "action"):
-        before, now = _vectors(robot, store, what)
-        places = places_in(before, now)
-        shared = [place for place in places if place is not None]
-        # Two robots may share a name or two, such as `gripper`.
-        is_one_robot = 2 * len(shared) > min(before.width, now.width)
-        if now.names and is_one_robot and any(place not in (None, old) for old, place in enumerate(places)):
-            others = iter(place for place in range(now.width) if place not in shared)
-            order = [next(others, None) if place is None else place for place in places] + list(others)
-            names = [now.names[place] for place in order if place is not None]
-            yield f"`{what}: {json.dumps(names, ensure_ascii=False)}`"
 
 
 def warn_of_empty_prompts(model: ModelSettings, datasets: Mapping[str, Sequence[StoredEpisode]]) -> None:

@@ -20,6 +20,7 @@ from egopipe.stages.convert.split import Split, planned_split, split_of
 from egopipe.stages.convert.step import content
 
 SIGNATURES = "episode_signatures"  # the provenance's key. It holds JSON text, which torch loads quickly.
+JOINTS = "joints"  # the key, in an export's list of episodes, of its robot's names
 _UNLISTED = "a model of release 0.1 or an export of 0.2, which do not list their training episodes"
 
 
@@ -71,11 +72,11 @@ def _doubt(cause: str, dataset: str) -> str:
     )
 
 
-def write_episodes(provenance: Mapping[str, Any], folder: Path) -> None:
-    """List a model's training episodes in an export, since a run may take the folder as `model.weights`."""
+def write_episodes(provenance: Mapping[str, Any], joints: Mapping[str, Any], folder: Path) -> None:
+    """List a model's training episodes and joints in an export, which a run may take as `model.weights`."""
     signatures, is_known = json.dumps(signatures_trained_on(provenance)), knows_its_episodes(provenance)
     record = {SIGNATURES: signatures, "datasets": {}, "inherits_unknown_episodes": not is_known}
-    write_json(folder / EXPORTED_EPISODES, record)
+    write_json(folder / EXPORTED_EPISODES, record | {JOINTS: joints})
 
 
 def start_of(dag: Dag, init_from: str) -> str:

@@ -24,7 +24,8 @@ from egopipe.stages.convert.split import split_of
 from egopipe.stages.train.catalog import RUNNING, training_at, write_record
 from egopipe.stages.train.experience import as_in_the_start, with_advantages
 from egopipe.stages.train.extension import resume_from_a_relative
-from egopipe.stages.train.leaks import scored_episodes, start_of
+from egopipe.stages.train.joint_order import in_the_order_of_the_start
+from egopipe.stages.train.leaks import doubt_about_the_start, scored_episodes, start_of
 from egopipe.stages.train.origin import origin
 from egopipe.stages.train.report import headline, write_training_report
 from egopipe.stages.train.rounds import with_attempts
@@ -89,8 +90,8 @@ def run_training(dag: Dag, run: str, build: Build) -> dict[str, str]:
     check_batch_divides(settings.shares, settings.train, launched_rank()[1])
     use_threads(dag.threads_of(run))
     threads = _threads_from_step(settings.train)
-    sets = training_sets(dag, run)
-    _announce_the_split(sets)
+    sets = in_the_order_of_the_start(dag, run, training_sets(dag, run))
+    _announce_the_split(dag, dag.run(run), sets)
     sets = [with_advantages(dag, settings, build.recipe, each) for each in sets]
     warn_of_a_moving_start(settings.init_from)
 
@@ -129,13 +130,16 @@ def _threads_from_step(settings: TrainSettings) -> dict[int, int]:
     return {0: most} | {step: min(count, most) for step, count in wanted.items()}
 
 
-def _announce_the_split(sets: Sequence[TrainingSet]) -> None:
+def _announce_the_split(dag: Dag, run: RunConfig, sets: Sequence[TrainingSet]) -> None:
     for dataset in sets:
         name = dataset.robot.name
         console.notice(
             f"{name}{' (generated data)' if dataset.robot.generated else ''}: {len(dataset.training_ids)} "
             f"episodes to train on, {len(dataset.held_out_ids)} held out."
         )
+        if doubt := doubt_about_the_start(dag, run, name):
+            console.warn(f"There is no held-out loss, since {doubt}.")
+            continue
         used = {*dataset.training_ids, *dataset.held_out_ids}
         unscored = [each for each in dataset.store.episodes if each.id not in used]
         if attempts := sum(each.is_attempt for each in unscored):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from egopipe.base import console
-from egopipe.base.errors import Diverged
+from egopipe.base.errors import Diverged, InputError
 from egopipe.base.files import size_text
 from egopipe.base.hashes import sha256_of
 from egopipe.plan.steps import Build
@@ -39,6 +39,13 @@ class ModelWriter:
             **project_commit(),
         }
         self._attempts = [each for each in earlier if each["from_step"] < self._start]
+        if any(dataset.robot.joint_order for dataset in loop.trainer.sets):
+            attempt["joints_by_name"] = True
+            if self._start and not any("joints_by_name" in each for each in self._attempts):
+                raise InputError(
+                    "An earlier release began this training with the joints of its start in the wrong "
+                    "places. Train it anew with --force."
+                )
         if self._start < loop.trainer.run.train.steps or not self._attempts:
             self._attempts += [
                 {"from_step": step, "threads": count, **attempt} for step, count in loop.threads.items()

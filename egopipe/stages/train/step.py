@@ -84,15 +84,13 @@ def training(dag: Dag, run: str) -> Step:
 
     def build(build: Build) -> Mapping[str, Any]:
         from egopipe.stages.convert.run import converted_store
-        from egopipe.stages.train.checks import refuse_moved_joints, warn_before_training
+        from egopipe.stages.train.checks import warn_before_training
         from egopipe.stages.train.run import run_training
 
         if facts := adopt(dag, run, build, writes=launched_rank()[0] == 0):
             return facts
         check_data()  # again, since a trial forces its training only after `prepare`
         datasets = {name: (dag.config.dataset(name), converted_store(dag, name)) for name in settings.shares}
-        if settings.init_from:
-            refuse_moved_joints(dag.input_path(start_of(dag, settings.init_from)), datasets)
         warn_before_training(settings, datasets)
         return run_training(dag, run, build)
 
