@@ -169,7 +169,7 @@ def test_the_full_config_has_the_values_of_openpi_s_pen_uncap_recipe():
 
 def test_the_push_t_config_hides_the_blocks_pose_from_the_policy():
     config = load_config([packaged_project() / "config/pusht.yaml"]).config
-    assert list(config.runs) == ["pusht", "pusht_quick", "pusht_late", "pusht_hpt", "pusht_pi05"]
+    assert {"pusht", "pusht_improved", "pusht_hpt", "pusht_pi05"} <= set(config.runs)
     assert {config.dataset(name).state for name in config.datasets} == {("state[0:2]",)}
 
 

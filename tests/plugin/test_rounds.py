@@ -184,6 +184,9 @@ def test_a_folder_of_attempts_joins_the_demonstrations(project):
     assert after.robots[0].stats.to_dict() == before.robots[0].stats.to_dict()
     assert not any(each.startswith("tried/") for each in after.provenance["held_out_episodes"]["both"])
 
+    tested = ["--checkpoint=results/tuned/model.ckpt", "--env=rail", "--seed=29", "--out=out"]
+    assert "0 to 29" in project.say("rollout", *tested, status=2)
+
     def odds():
         dataset = training_set_of(project, "tuned")
         (batch,) = dataset.training_loader(dataset.training_ids, batch_size=8000, steps=1, cameras=())

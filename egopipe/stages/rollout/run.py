@@ -27,7 +27,7 @@ from egopipe.stages.rollout.episodes import Played, jumps, on_each_worker, play
 from egopipe.stages.rollout.metrics import metrics
 from egopipe.stages.rollout.prompts import Prompts
 from egopipe.stages.rollout.report import conclusion, write_rollout_report
-from egopipe.stages.train.rounds import SEEDS
+from egopipe.stages.train.origin import SEEDS
 from egopipe.stages.train.step import THE_MODEL
 
 ROLLOUT_FORMAT_VERSION = 1

@@ -2,16 +2,18 @@
 
 import json
 import subprocess
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from egopipe.base.files import read_json
 from egopipe.base.hashes import fingerprint
 from egopipe.base.machine import provenance
 from egopipe.config.runs import RunConfig
+from egopipe.data.sources.recordings import matches_of
 from egopipe.data.store import StoredEpisode
 from egopipe.data.store.manifest import FULL_SIZE_KEY, column_file
-from egopipe.layout import for_each_source, local_source
+from egopipe.layout import for_each_source, listed_sources, local_source
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
 from egopipe.sim.registry import suite_names
@@ -19,9 +21,9 @@ from egopipe.stages.convert.split import split_of
 from egopipe.stages.convert.step import source_hash
 from egopipe.stages.train.catalog import timestamp
 from egopipe.stages.train.leaks import SIGNATURES, knows_its_episodes, signatures_trained_on, start_provenance
-from egopipe.stages.train.rounds import attempted_seeds
 from egopipe.training.datasets import TrainingSet
 
+SEEDS = "attempted_seeds"  # the provenance's key for a list of [environment, first seed, last seed]
 _OF_AN_ATTEMPT = ("device", "ranks", "threads", "precision", "git_commit", "git_modified")
 
 
@@ -29,6 +31,7 @@ def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> d
     """Return the part of the provenance that is the same at every step."""
     settings = dag.run(run)
     start = start_provenance(dag, settings)
+    seeds = [*(start or {}).get(SEEDS, ()), *_attempted_seeds(dag, settings, sets)]
     return provenance(["torch", "numpy"]) | {
         "run": run,
         "fingerprint": recipe.fingerprint,
@@ -39,7 +42,7 @@ def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> d
         "held_out_episodes": {each.robot.name: sorted(each.held_out_ids) for each in sets},
         SIGNATURES: _signatures(dag, sets, start or {}),
         "inherits_unknown_episodes": start is not None and not knows_its_episodes(start),
-        **attempted_seeds(settings, start or {}),
+        **({SEEDS: seeds} if seeds else {}),
         "rollout": _simulator(settings),
     }
 
@@ -49,6 +52,19 @@ def at_step(origin: Mapping[str, Any], step: int, attempts: Sequence[Mapping[str
     earlier = [dict(each) for each in attempts if each["from_step"] < step] or [*map(dict, attempts)]
     latest = {key: earlier[-1][key] for key in _OF_AN_ATTEMPT} if earlier else {}
     return {**origin, **latest, "date": timestamp(), "step": step, "attempts": earlier}
+
+
+def _attempted_seeds(dag: Dag, run: RunConfig, sets: Sequence[TrainingSet]) -> Iterator[list[Any]]:
+    """Yield the simulated episodes that a run learns from: its rounds', and those of recorded rollouts."""
+    from egopipe.data.lerobot_writer import ABOUT
+
+    if run.improve:
+        yield [run.improve.env, run.improve.seeds[0], run.improve.seeds[-1]]
+    for dataset in (each for each in sets if each.credit):
+        for entry in listed_sources(dag.config.dataset(dataset.robot.name).source):
+            for file in (file for folder in matches_of(entry) for file in sorted(folder.glob(f"**/{ABOUT}"))):
+                if "seeds" in (about := read_json(file, "Record it again.")):
+                    yield [about["env"], *about["seeds"]]
 
 
 def _episode_hash(episode: StoredEpisode) -> str:

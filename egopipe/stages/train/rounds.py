@@ -19,7 +19,6 @@ if TYPE_CHECKING:
     from egopipe.data.store import Store
 
 STORE = "attempts"  # the folder of their episodes, beside attempts.json in the history
-SEEDS = "attempted_seeds"  # the provenance's key for a list of [environment, first seed, last seed]
 
 
 def attempts_of(dag: Dag, run: str) -> list[Step]:
@@ -54,13 +53,6 @@ def with_attempts(dag: Dag, run: str, dataset: str, store: "Store") -> "Store":
     if not steps or dataset != attempted_dataset(dag.run(run)):
         return store
     return store.joined_by(open_store(step.output(STORE) / MANIFEST) for step in steps)
-
-
-def attempted_seeds(run: RunConfig, start: Mapping[str, Any]) -> dict[str, list[list[Any]]]:
-    """Return the provenance of the seeds that a model and its ancestors have learned from, if any."""
-    own = [[run.improve.env, run.improve.seeds[0], run.improve.seeds[-1]]] if run.improve else []
-    seeds = [*start.get(SEEDS, ()), *own]
-    return {SEEDS: seeds} if seeds else {}
 
 
 def adopt(dag: Dag, run: str, build: Build, writes: bool) -> Mapping[str, Any] | None:
