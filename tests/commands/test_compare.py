@@ -16,7 +16,9 @@ from egopipe.base.hashes import FileDigests
 from egopipe.commands.compare.evidence import Measured, read_candidates
 from egopipe.commands.compare.run import verdicts
 from egopipe.commands.compare.simulator import shared_settings
-from egopipe.policy.model_file import model_id, read_model_file, write_model_file
+from egopipe.commands.serve.responder import Responder
+from egopipe.policy.inference import policy_of
+from egopipe.policy.model_file import model_id, open_model, read_model_file, write_model_file
 from egopipe.stages.compare.abtest.closed_loop import compare_starts
 from tests.support.browsing import MARKUP, assert_sound, texts
 from tests.support.lerobot import edit_tables, write_lerobot
@@ -170,6 +172,11 @@ def test_mistakes_are_named(home, arguments, words):
     assert all(word in printed for word in words), printed
 
 
+def test_the_server_announces_the_id_that_trials_are_matched_by(home):
+    trained = open_model(home.root / "y.ckpt")
+    assert Responder(trained, policy_of(trained, "cpu", 0)).metadata["model_id"] == home.ids[1] != home.ids[0]
+
+
 def test_the_files_choose_one_simulator_for_all(tmp_path):
     def settings(*provenances, env=None):
         files = [tmp_path / f"{number}.ckpt" for number in range(len(provenances))]
@@ -228,6 +235,19 @@ def test_on_recordings_that_no_model_has_seen(tmp_path):
         project.edit(f"runs.{name}", SMALL | {"datasets": name, "train": SMALL["train"] | {"steps": steps}})
         project.say("train", "--run", name)
     files = [project.root / f"results/{name}/model.ckpt" for name in ("short", "long")]
+    project.say(
+        "train",
+        "--run",
+        "long",
+        "--set",
+        "train.steps=1",
+        "--set",
+        "rollout={env: pusht, execute: 2}",
+        "--results",
+        "other",
+    )
+    recorded = read_candidates([files[0], project.root / "other/long/model.ckpt"], FileDigests())
+    assert shared_settings(recorded, {"env": None, "robot": None}, []).execute == 2
     trained = project.finished_work()
 
     result = compared(project, *files)

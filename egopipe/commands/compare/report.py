@@ -128,13 +128,11 @@ def _chart(result: Result) -> Chart:
     with new_figure(10, 1.3 + 0.3 * len(models)) as figure:
         values, changes = figure.subplots(1, 2, sharey=True)
         for row, each in enumerate(models):
-            ends = (each[key] and scale * each[key] for key in ("value", "low", "high"))
-            _plot_interval(values, row, *ends, _COLOURS["inconclusive"])
+            ends = {key: each[key] and scale * each[key] for key in ("low", "high")}
+            _plot_interval(values, row, {"mean": scale * each["value"], **ends}, _COLOURS["inconclusive"])
         for row, pair in enumerate(result["pairs"][: len(models) - 1], start=1):
             change, unit = _change(result, pair)
-            _plot_interval(
-                changes, row, change["mean"], change["low"], change["high"], _COLOURS[pair["verdict"]]
-            )
+            _plot_interval(changes, row, change, _COLOURS[pair["verdict"]])
         changes.axvline(0, color=_COLOURS["inconclusive"], linewidth=0.7)
         values.set(title=metric.capitalize(), xlabel=percent, ylim=(len(models) - 0.5, -0.5))
         values.set_yticks(range(len(models)), [each["label"] for each in models])
@@ -142,9 +140,7 @@ def _chart(result: Result) -> Chart:
         return chart_of(figure)
 
 
-def _plot_interval(
-    axes: Axes, row: int, mean: float | None, low: float | None, high: float | None, colour: str
-) -> None:
-    axes.plot([mean], [row], "o", color=colour)
-    if low is not None and high is not None:
-        axes.plot([low, high], [row, row], "|-", color=colour)
+def _plot_interval(axes: Axes, row: int, interval: Result, colour: str) -> None:
+    axes.plot([interval["mean"]], [row], "o", color=colour)
+    if interval["low"] is not None:
+        axes.plot([interval["low"], interval["high"]], [row, row], "|-", color=colour)

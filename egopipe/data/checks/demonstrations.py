@@ -15,7 +15,8 @@ _SPIKES = 0.01  # a fraction of the rows; more would move the quantiles that sca
 
 
 def failures(profiles: list[Profile]) -> Iterator[Finding]:
-    """Find episodes that are marked as failed."""
+    """Find demonstrations that are marked as failed. A failed attempt is something to learn from."""
+    profiles = [each for each in profiles if not each.is_attempt]
     if failed := failed_among({each.id: each.outcome for each in profiles}):
         remedy = "`episodes: {exclude_failed: true}` leaves them out."
         yield Finding(

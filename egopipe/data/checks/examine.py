@@ -124,7 +124,7 @@ def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding],
     manifest, checker = store.manifest, Checker(settings, has_facts=FACTS_KEY in store.manifest.about)
     for episode in store.episodes:
         names = {"state_names": manifest.state_names, "action_names": manifest.action_names}
-        own = names | manifest.facts(episode.id)
+        own: dict[str, Any] = names | manifest.facts(episode.id)
         table = Table(len(episode), episode.fps, episode.state, episode.action, episode.tasks, **own)
         shards = (episode.record.files[camera.shard].sha256 for camera in episode.record.cameras.values())
         checker.add(episode.id, table, shards)

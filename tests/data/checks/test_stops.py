@@ -211,18 +211,20 @@ def test_noise_and_key_presses_are_no_jumps(tmp_path):
 
 
 @pytest.mark.parametrize("outcomes", [(True, False, None, False), (False, False)])
-def test_the_failed_trials_of_the_robots_client(tmp_path, outcomes):
+def test_the_clients_failed_trials_stop_only_as_demonstrations(tmp_path, outcomes):
     source = tmp_path / "source"
     about = {"default_prompt": "reach", "state_names": [*"abc"], "action_names": [*"abc"]}
     recorder = EpisodeRecorder(source, about, 10, "arm")
     for number, success in enumerate(outcomes):
         for state, action in zip(*following(wave(number, 21, 3)), strict=True):
-            recorder.add({"state": state, "images": {}}, action)
+            recorder.add({"state": state, "images": {}}, action, False)
         recorder.finish(success, 0)
-    stop = stop_of(source)
-    assert kinds_in(stop) == ["failed_episodes"]
+    assert stop_of(source) == ""
+    assert [each.succeeded for each in convert(source).episodes] == list(outcomes)
+    stop = stop_of(source, {"attempts": False})
+    assert kinds_in(stop) == ["failed_episodes"] and remedy_in(stop, "attempts") == {"attempts": True}
     if True in outcomes:
-        mended = remedy_in(stop, "episodes")
+        mended = remedy_in(stop, "episodes") | {"attempts": False}
         assert stop_of(source, mended) == ""
         assert [each.id for each in convert(source, mended).episodes] == ["0", "2"]
 
