@@ -220,22 +220,22 @@ def test_in_a_notebook_an_interrupted_training_resumes_and_edits_count(own, kern
             deadline = time.monotonic() + 300
             while not any(own.root.glob(interrupt_at)):
                 assert time.monotonic() < deadline
-                time.sleep(0.1)
+                time.sleep(0.02)
             manager.interrupt_kernel()
             return client.get_shell_msg(timeout=300)["content"]
         reply = client.execute_interactive(code, output_hook=show, timeout=600)["content"]
         assert reply["status"] == "ok", reply
         return "".join(printed)
 
-    own.edit("runs.mine.train", {"steps": 400, "batch_size": 4, "eval_samples": 4, "save_every": 10})
+    own.edit("runs.mine.train", {"steps": 2000, "batch_size": 4, "eval_samples": 4, "save_every": 200})
     cell(f"import egopipe; project = egopipe.Project({str(own.root)!r})")
     stopped = cell("project.train('mine')", interrupt_at="results/mine/history/*/checkpoints/step-*")
     assert stopped["ename"] == "KeyboardInterrupt"
     assert not (own.root / MODEL).exists()
-    assert "Resum" in cell("first = project.train('mine')")
+    assert "resuming" in cell("first = project.train('mine')")
 
     own.edit("runs.mine.train.steps", 3)
     cell("assert project.metrics('mine').index.max() == 3")
-    cell("assert sorted(project.runs().query('run == \"mine\"').step) == [3, 400]")
+    cell("assert sorted(project.runs().query('run == \"mine\"').step) == [3, 2000]")
     cell("assert first.exists() and first != project.train('mine')")
     cell("assert project.policy('mine').robot.name == 'coded'")
