@@ -104,8 +104,10 @@ def from_6d(columns: np.ndarray) -> np.ndarray:
         [yx - xy, xz + zx, yz + zy, 1 - xx - yy + zz],
     ]
     rows = np.stack([np.stack(row) for row in entries])
-    longest = np.linalg.norm(rows, axis=1, keepdims=True).argmax(axis=0, keepdims=True)
-    return unit(np.take_along_axis(rows, longest, axis=0)[0])
+    longest, chosen = np.linalg.norm(rows, axis=1).argmax(axis=0), rows[0]
+    for number in 1, 2, 3:  # `take_along_axis` would fix the batch size of an ONNX graph
+        chosen = np.where(longest == number, rows[number], chosen)
+    return unit(chosen)
 
 
 def _wrapped(angle: np.ndarray) -> np.ndarray:

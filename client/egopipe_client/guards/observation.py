@@ -249,6 +249,12 @@ def _as_uint8(image: np.ndarray, what: str) -> np.ndarray:
     return np.rint(image * np.float32(255 / white)).astype(np.uint8)
 
 
+def has_other_aspect(height: Any, width: Any, stored_height: int, stored_width: int) -> Any:
+    """Return whether scaling a frame to the stored size would stretch it. Its sides may be traced tensors."""
+    stretch = width / height / (stored_width / stored_height)
+    return abs(stretch - 1) > max(_SAME_SHAPE, 1 / min(stored_height, stored_width))
+
+
 def _remove_letterbox(image: np.ndarray, stored_height: int, stored_width: int, what: str) -> np.ndarray:
     """Crop a client's black letterbox bars.
 
@@ -256,7 +262,7 @@ def _remove_letterbox(image: np.ndarray, stored_height: int, stored_width: int, 
     """
     height, width = image.shape[:2]
     aspect = stored_width / stored_height
-    if abs(width / height / aspect - 1) <= max(_SAME_SHAPE, 1 / min(stored_height, stored_width)):
+    if not has_other_aspect(height, width, stored_height, stored_width):
         return image
     kept_height, kept_width = min(height, round(width / aspect)), min(width, round(height * aspect))
     top, left = (height - kept_height) // 2, (width - kept_width) // 2

@@ -17,6 +17,7 @@ from egopipe.base.text import one_line
 from egopipe.commands.export.onnx.arrays import Traced
 from egopipe.policy import Policy
 from egopipe.policy.guards.guard import Poses
+from egopipe.policy.guards.observation import has_other_aspect
 from egopipe.policy.observations import stored_frame
 from egopipe.policy.robot import PackedObservation
 
@@ -59,7 +60,7 @@ class _WholePolicy(nn.Module):
 
     def __init__(self, policy: Policy) -> None:
         super().__init__()
-        self.model, self._robot, self._cameras = policy.model, policy.robot, policy.cameras
+        self.model, self._robot, self._cameras = policy.model, policy.robot, policy.guard.expected.cameras
         self._names, self._frames = list(inputs_of(policy)), len(policy.history)
         prompts = list(prompts_of(policy))
         self._context, twice = self._host_context(prompts), self._host_context(2 * prompts)
@@ -104,6 +105,11 @@ class _WholePolicy(nn.Module):
         actions = _tensor(robot.recorded_actions(robot.present_state(state), normalized))
         for condition in untaken:  # `infer` raises here, as for a pose that marks lost tracking
             actions = torch.where(condition, torch.nan, actions)
+        for name, camera in self._cameras.items():
+            if not camera.box:  # ONNX has no assertion, so a frame that would be stretched gets a bad index
+                height, width = map(torch.scalar_tensor, inputs[IMAGES + name].shape[-3:-1])
+                is_stretched = has_other_aspect(height, width, *camera.whole)
+                actions = actions * torch.ones(1).index_select(0, is_stretched.long()[None])
         return actions, *frames.values()
 
 
