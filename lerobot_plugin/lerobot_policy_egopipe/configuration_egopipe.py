@@ -60,6 +60,7 @@ class EgopipeConfig(PreTrainedConfig):
 
     @property
     def output_features(self) -> dict[str, PolicyFeature]:
+        self._outputs: dict[str, PolicyFeature]
         if not self._outputs:
             self._outputs = {"action": PolicyFeature(FeatureType.ACTION, (self.trained().robot.action_dim,))}
         return self._outputs

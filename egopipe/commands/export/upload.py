@@ -78,7 +78,7 @@ class Repository:
 
         Raises if the repository has the wrong visibility, or holds files that no export wrote.
         """
-        info = self._api.repo_info(self.name, repo_type=self._type)
+        info = (self._api.dataset_info if self._type == "dataset" else self._api.model_info)(self.name)
         if bool(info.private) == self._public:
             raise InputError(
                 f"{self.address} exists and is private. Leave out --public, or make it public on its page."

@@ -67,8 +67,9 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
             )
     source = Dataset(root, settings).source()
     # An export must state a rate, even where egopipe only assumed one.
-    if tree.peek(ABOUT).get("fps_is_guessed") and not (settings.fps or settings.true_fps):
-        source.notes.append(timeline.assumed_rate(read_info(root).fps, is_fixed=False))
+    is_guessed = tree.peek(ABOUT).get("fps_is_guessed") and not (settings.fps or settings.true_fps)
+    if is_guessed and (fps := read_info(root).fps):
+        source.notes.append(timeline.assumed_rate(fps, is_fixed=False))
     return source
 
 
