@@ -71,7 +71,7 @@ def test_a_model_trains_and_is_evaluated_shown_and_rolled_out_by_several_workers
     assert (played["provenance"]["device"], len(played["episodes"])) == ("cuda:0", 4)
 
 
-def test_a_model_file_is_evaluated_rolled_out_and_served(project):
+def test_a_model_file_is_evaluated_rolled_out_compared_and_served(project):
     project.say("train", "--run=compact")
     model = project.root / "results/compact/model.ckpt"
     on_the_device(project, "evaluate", "--run=compact", "--snapshots")
@@ -80,6 +80,9 @@ def test_a_model_file_is_evaluated_rolled_out_and_served(project):
     on_the_device(
         project, "rollout", f"--checkpoint={model}", "--out=played", f"--env={TOY['env']}", *options
     )
+    pair = (model, project.root / "results/compact/snapshots/step-2.ckpt")
+    on_the_device(project, "compare", *pair, "--out=scored")
+    on_the_device(project, "compare", *pair, "--out=compared", f"--env={TOY['env']}", *options)
     with server_process(model, "--device=cuda", "--no-strict") as (_, url), client(url) as connection:
         image = np.full((*connection.metadata["image_sizes"]["top"], 3), 99, np.uint8)
         assert ask(connection, {"state": np.zeros(2), "images": {"top": image}})["actions"].shape == (4, 2)
