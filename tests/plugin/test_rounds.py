@@ -176,7 +176,7 @@ def test_a_folder_of_attempts_joins_the_demonstrations(project):
     project.say("train", "--run=base", "--threads=1")
     played = ["--checkpoint=results/base/model.ckpt", "--env=rail", "--execute=2", "--set=max_steps=6"]
     project.say("rollout", *played, "--record=tried", "--episodes=30", "--seed=0", "--threads=1")
-    dataset = CONFIG["datasets"]["rail"] | {"holdout": 0.3}
+    dataset = CONFIG["datasets"]["rail"] | {"holdout": 0.3, "accept": ["frozen_camera"]}  # the cart is coarse
     project.edit("datasets.both", dataset | {"source": [dataset["source"], "tried"]})
     project.edit("runs.tuned", BASE | {"datasets": "both", "init_from": "results/base/model.ckpt"})
     assert "value model explains" in project.say("train", "--run=tuned", "--threads=1")
