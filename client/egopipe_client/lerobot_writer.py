@@ -91,8 +91,9 @@ class VideoEncoder:
         self._file = av.open(str(path), "w")
         self._file.metadata["comment"] = encoding.comment
         self._tick = 1 / Fraction(fps).limit_denominator(1001)
-        self._stream: Any = self._file.add_stream(encoding.codec, 1 / self._tick, dict(encoding.options))
-        self._stream.height, self._stream.width, self._stream.pix_fmt = height, width, encoding.pix_fmt
+        stream: Any = self._file.add_stream(encoding.codec, 1 / self._tick, dict(encoding.options))
+        stream.height, stream.width, stream.pix_fmt = height, width, encoding.pix_fmt
+        self._stream = stream
 
     def add(self, frame: np.ndarray | av.VideoFrame) -> None:
         """Append a frame: uint8 RGB (H, W, 3), or a decoded one."""
@@ -189,6 +190,7 @@ class DatasetWriter:
         self._names, self._about, self._robot_type, self._error = names or {}, about or {}, robot_type, error
         try:
             self._info()
+            self._check_tables()
             (root / WORK).mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(root / WORK / "lock")
             with self._lock:
@@ -319,8 +321,8 @@ class DatasetWriter:
         for key, video in episode.videos.items():
             shape = [video.height, video.width, 3]
             self._check_camera(key)
-            info = {"height": video.height, "width": video.width, "channels": 3, "fps": self._fps}
-            info |= {"codec": video.codec, "pix_fmt": video.pix_fmt}
+            info: dict[str, Any] = {"height": video.height, "width": video.width, "channels": 3}
+            info |= {"fps": self._fps, "codec": video.codec, "pix_fmt": video.pix_fmt}
             features[key] = {
                 "dtype": "video",
                 "shape": shape,
@@ -336,6 +338,15 @@ class DatasetWriter:
     def _names_of(self, key: str, shape: Sequence[int]) -> list[str] | None:
         names = self._names.get(key)
         return list(names) if names and len(names) == shape[0] else None
+
+    def _check_tables(self) -> None:
+        """Refuse now a folder to which `add` could not append, and not once an episode has been played."""
+        for name in {_TASKS, *(_file_name(row, "data") for row in listed_episodes(self.root))}:
+            if has_episodes(self.root) and not (self.root / name).exists():
+                raise self._error(
+                    f"{self.root / name} is missing. Put it back, or record to a new folder. To drop an "
+                    "episode, use the dataset's `episodes.exclude`."
+                )
 
     def _check_camera(self, key: str) -> None:
         if Path(key).name != key:  # it becomes a folder's name

@@ -73,6 +73,14 @@ def test_a_change_of_cameras_ends_the_recording_and_keeps_its_start(server, tmp_
         )
 
 
+def test_a_folder_that_lost_a_table_is_refused_before_the_robot_moves(server, tmp_path):
+    trial(server, tmp_path)
+    (table,) = tmp_path.glob("data/*/*.parquet")
+    table.unlink()
+    with pytest.raises(ClientError, match=table.name):
+        patient(server.url, record=tmp_path, fps=10)
+
+
 def test_files_of_others_are_left_alone(server, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
     with pytest.raises(ClientError, match="did not record"):
