@@ -20,9 +20,10 @@ BLAMED_SECONDS = 1.0  # before a takeover or a failure. A person takes about tha
 _IMITATED_SHARE = 0.25  # of the policy's chunks
 _PATIENCE = 0.35  # a success counts 1/e as much if it lies this fraction of a usual successful attempt away
 _LAMBDA = 0.8  # for each half chunk, the trust in what really followed over the value model's estimate
-# Corrections and imitated chunks each weigh as much as all demonstrations, as far as these limits on one
-# frame's weight allow. A frame of a demonstration has the weight 1.
-_CORRECTION_WEIGHTS, _CHUNK_WEIGHTS = (3.0, 10.0), (0.0, 2.0)
+# All corrections weigh as much as all demonstrations, and all imitated chunks this many times as much, as far
+# as the limits on one frame's weight allow. A frame of a demonstration has the weight 1.
+_CHUNKS_TO_DEMONSTRATIONS = 3.0
+_CORRECTION_WEIGHTS, _MOST_CHUNK_WEIGHT = (3.0, 10.0), 2.0
 
 
 class Segment(NamedTuple):
@@ -121,7 +122,9 @@ def assign_credit(episodes: Sequence[StoredEpisode], chunk: int, values: Values 
     demonstrated = sum(len(each) for each in episodes if not each.is_attempt)
     corrections, chunks = (sum(each.sum() for each in kind.values()) for kind in (corrected, chosen))
     correction_weight = np.clip(demonstrated / max(1, corrections), *_CORRECTION_WEIGHTS)
-    chunk_weight = np.clip(demonstrated / max(1, chunks), *_CHUNK_WEIGHTS) if demonstrated else 1.0
+    chunk_weight = 1.0
+    if demonstrated:
+        chunk_weight = min(_CHUNKS_TO_DEMONSTRATIONS * demonstrated / max(1, chunks), _MOST_CHUNK_WEIGHT)
     weights = {
         each.id: (correction_weight * corrected[each.id] + chunk_weight * chosen[each.id]).astype(np.float32)
         for each in attempts
