@@ -21,7 +21,6 @@ from egopipe.stages.evaluate.other_data import as_test_set
 from egopipe.stages.evaluate.reliance import reliance
 from egopipe.stages.evaluate.report import conclusion, write_evaluation_report
 from egopipe.stages.evaluate.scores import Motion, motion, score
-from egopipe.stages.evaluate.step import nothing_to_score
 from egopipe.stages.train.run import training_sets, use_threads
 from egopipe.stages.train.step import THE_MODEL
 from egopipe.training.datasets import TrainingSet
@@ -40,8 +39,6 @@ def run_evaluation(dag: Dag, run: str, build: Build) -> None:
     """Evaluate a run's model on the held-out episodes of each of its datasets."""
     use_threads(dag.threads_of(run))
     settings, sets = dag.run(run), training_sets(dag, run)
-    if not any(dataset.held_out_ids for dataset in sets):  # only the hub could tell
-        raise nothing_to_score(dag, settings)
     scores, motions = {}, {}
     for dataset in sets:
         name = dataset.robot.name

@@ -40,6 +40,8 @@ def evaluation(dag: Dag, run: str) -> Step:
     def build(build: Build) -> None:
         from egopipe.stages.evaluate.run import run_evaluation
 
+        if not any(scored_episodes(dag, settings, name) for name in settings.shares):  # as the hub now shows
+            raise _nothing_to_score(dag, settings)
         run_evaluation(dag, run, build)
 
     artifact = dag.artifact("evaluate", dag.layout.run(run))
@@ -94,10 +96,10 @@ def require_held_out_episodes(dag: Dag, run: RunConfig) -> None:
     if has_held_out_episodes(dag, run) and run.init_from and (start := dag.producer(run.init_from)):
         ensure(start)  # only its file tells which episodes it has seen
     if not has_held_out_episodes(dag, run):
-        raise nothing_to_score(dag, run)
+        raise _nothing_to_score(dag, run)
 
 
-def nothing_to_score(dag: Dag, run: RunConfig) -> InputError:
+def _nothing_to_score(dag: Dag, run: RunConfig) -> InputError:
     causes = "; ".join(_why_none_is_scored(dag, run, name) for name in run.shares)
     return InputError(f"No episode is held out, so there is nothing to evaluate a policy on. {causes}.")
 
