@@ -17,7 +17,7 @@ from egopipe_client.lerobot_writer import CAMERA, COMPACT, DatasetWriter, Episod
 
 MOTORS = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
 JOINTS = [f"{motor}.pos" for motor in MOTORS]
-TASK, FPS, SECONDS, SIDE = "pick the cube", 30, 4, 64
+TASK, FPS, SECONDS, SIDE = "pick the cube", 30, 5, 64
 _OPEN, _SHUT = 40.0, 4.0
 _NEAR = 7.0  # degrees, within which the gripper catches the cube
 _SPEED = np.array([2, 2, 2, 2, 2, 4])  # of a person's hand, in degrees a tick
@@ -35,6 +35,9 @@ class Arm:
 
     action_features: ClassVar = dict.fromkeys(JOINTS, float)
     observation_features: ClassVar = action_features | {"top": (SIDE, SIDE, 3)}
+
+    def __init__(self) -> None:
+        self._noise = np.random.default_rng(0)
 
     def set_up(self, random: np.random.Generator, pans: tuple[float, float]) -> None:
         self.cube = np.array([random.uniform(*pans), random.uniform(0, 35)])
@@ -54,6 +57,7 @@ class Arm:
         pan, lift, *_, gripper = self.joints
         frame[(abs(columns - self.cube[0]) < 5) & (abs(rows - self.cube[1]) < 5)] = 210, 40, 40
         frame[(abs(abs(columns - pan) - 5 - gripper / 8) < 2) & (abs(rows - lift) < 6)] = 30, 30, 60
+        frame += self._noise.integers(0, 9, frame.shape, np.uint8)  # as a sensor has
         return dict(zip(JOINTS, self.joints.tolist(), strict=True)) | {"top": frame}
 
     def send_action(self, action: dict[str, float]) -> dict[str, float]:
