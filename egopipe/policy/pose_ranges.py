@@ -41,7 +41,7 @@ class PoseRanges:
     def distance(self, state: np.ndarray, other: np.ndarray) -> np.ndarray:
         """Return the most that two states (D,) differ in any position, angle or gripper."""
         arms = self._convention.arms
-        return arms.errors(state[-arms.width :], other[-arms.width :]).max()
+        return arms.errors(state[-arms.width :], other[-arms.width :]).max(axis=0)
 
 
 def pose_ranges(robot: Robot) -> PoseRanges | None:

@@ -56,6 +56,8 @@ class Traced(NDArrayOperatorsMixin):
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         if method != "__call__":
             return NotImplemented
+        if ufunc is np.hypot:  # which ONNX lacks
+            return np.sqrt(inputs[0] * inputs[0] + inputs[1] * inputs[1])
         (out,) = options.pop("out", [None])
         if self.tensor.is_floating_point():  # ONNX's operators take one type
             inputs = tuple(each if isinstance(each, Traced) else np.asarray(each, float) for each in inputs)
