@@ -15,6 +15,8 @@ from egopipe.models.downloads import model_path
 from tests.support import buckets as servers
 from tests.support.lerobot import write_lerobot
 from tests.support.projects import LENGTHS, Project, rules_in
+from tests.support.rollouts import add_toy_env
+from tests.support.stand_ins import StandInProject
 
 pytestmark = pytest.mark.long
 BOTH = pytest.mark.parametrize("bucket", ["s3", "gs"], indirect=True)
@@ -305,3 +307,24 @@ def test_a_run_starts_from_an_address_and_nothing_keeps_the_credentials(small, b
 
     bucket.write("base/model.ckpt", (small.root / "results/small/model.ckpt").read_bytes())
     assert "init_from changed" in state_of(small, "train small")
+
+
+def test_a_rollout_and_its_recording_are_uploaded(tmp_path, bucket):
+    with pytest.MonkeyPatch.context() as patch:
+        project = Project(StandInProject(tmp_path / "project", patch).root)
+    add_toy_env(project.root)
+    project.edit("datasets.d.fps", 10)
+    project.edit("runs.base.train", {"steps": 2, "batch_size": 2, "eval_samples": 2})
+    project.say("export", "--run=base", f"--out={bucket.address}/base")
+    wiring = ("--env=toy_env:Swirl-v0", "--set=state=[x, y]", "--set=cameras.top=pixels/front", "--execute=1")
+    places = (
+        f"--checkpoint={bucket.address}/base",
+        f"--out={bucket.address}/r",
+        f"--record={bucket.address}/e",
+    )
+    assert ".egopipe-upload" not in project.say("rollout", *wiring, *places, "--episodes=2", "--threads=1")
+    assert bucket.content("r").keys() == {"rollout.json", "rollout.html"}
+    project.say("convert", "--dataset=again", f"--source={bucket.address}/e")
+    played = json.loads(bucket.content("r")["rollout.json"])["episodes"]
+    episodes = open_store(project.root / "results/data/again").episodes
+    assert [len(each) for each in episodes] == [each["steps"] for each in played]
