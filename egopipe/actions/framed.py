@@ -62,6 +62,10 @@ class PoseConvention(ABC):
         """Encode any number of steps one by one, without interpolation."""
         return self._encoded(self._relative_to_origin(state, steps))
 
+    def from_origin(self, state: np.ndarray, steps: np.ndarray) -> Poses:
+        """Return the poses of (sample, step, width) relative to each state's origin, tracked or not."""
+        return self.arms.split(steps).relative_to(self._origin(state))
+
     def encode_actions(self, state: np.ndarray, window: np.ndarray) -> np.ndarray:
         poses = self._relative_to_origin(state, window)
         return self._encoded(poses if len(self.offsets) == len(self._fraction) else self._interpolate(poses))
@@ -106,7 +110,7 @@ class PoseConvention(ABC):
         return self.arms.split(state[:, None, -self.arms.width :])
 
     def _relative_to_origin(self, state: np.ndarray, rows: np.ndarray) -> Poses:
-        return self.arms.split(rows).relative_to(self._origin(self._require_tracking(state)))
+        return self.from_origin(self._require_tracking(state), rows)
 
     def _encoded(self, poses: Poses) -> np.ndarray:
         return joined(poses.position, self._from_quaternion(poses.rotation), poses.gripper)

@@ -74,6 +74,11 @@ class ActionSpace:
         """The layout of the recorded action under a pose convention, or None for joints."""
         return self.convention.arms if isinstance(self.convention, PoseConvention) else None
 
+    @property
+    def is_of_a_person(self) -> bool:
+        """Whether the actions are a person's hands, which drive nothing."""
+        return isinstance(self.convention, Egocentric)
+
     def names(self, state_names: Names | None, action_names: Names | None) -> tuple[Names, Names]:
         """Return the names of the model's state and action dimensions, from the recorded names if any."""
         return self.convention.names(

@@ -12,7 +12,9 @@ from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings, StatsSettings
 from egopipe.config.base import Count, Integer, Names, Number, Positive, Section, Share
 from egopipe.config.cameras import UMI_CAMERA, Role
+from egopipe.config.extrinsics import Matrix
 from egopipe.config.findings import Waivers
+from egopipe.config.intrinsics import checked_intrinsics
 
 Flip = Literal["horizontal", "vertical"]
 Edges = tuple[float, float, float, float]
@@ -148,7 +150,7 @@ class Rescaling(Section):
 class RecordingSettings(Section):
     """The settings that may differ between the recordings of one dataset. Null means detected."""
 
-    UNHASHED_AT_DEFAULT = frozenset({"attempts"})
+    UNHASHED_AT_DEFAULT = frozenset({"attempts", "intrinsics"})
 
     cameras: Names | None = None
     """The cameras to keep; null is every colour camera."""
@@ -173,6 +175,9 @@ class RecordingSettings(Section):
     """Degrees by which to rotate a camera's images clockwise, such as `{top: 180}`."""
     flip_cameras: Annotated[dict[str, Flip] | None, _OR_NULL] = None
     """The cameras to mirror, after any rotation. `{top: vertical}` swaps top and bottom."""
+    intrinsics: Annotated[dict[str, Matrix] | None, BeforeValidator(checked_intrinsics)] = None
+    """A camera's `[fx, fy, cx, cy]` or its 3x3 matrix, in pixels of the frames as recorded, such as
+    `{top: [600, 600, 320, 240]}`. Null takes those of the source. `show` needs them to draw poses."""
     attempts: bool | None = None
     """Whether the episodes are a policy's attempts, and not demonstrations. Null is true for recordings of
     the client and of `lerobot-eval`, and for episodes with an `intervention` column."""

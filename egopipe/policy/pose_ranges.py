@@ -50,7 +50,7 @@ def pose_ranges(robot: Robot) -> PoseRanges | None:
     Human hands drive nothing, so they get none.
     """
     convention = robot.space.convention
-    if isinstance(convention, PoseConvention) and convention.arms.has_grippers:
+    if isinstance(convention, PoseConvention) and not robot.space.is_of_a_person:
         return PoseRanges(robot, convention)
     return None
 

@@ -40,7 +40,7 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
         state_columns=list(store.manifest.about.get("state_columns", ())),
         fps_is_guessed=is_rate_guessed(store.manifest.about.get("notes", ())),
     )
-    if space.arms and space.arms.has_grippers:  # a robot, whose state has the layout of its action
+    if space.arms and not space.is_of_a_person:  # a robot's state has the layout of its action
         recorded["targets"] = list(range(space.action_dim))
     quaternions = wrapped_quaternions(space.settings, space.action_dim)
 

@@ -89,8 +89,10 @@ class Checker:
     def action_findings(self) -> list[Finding]:
         """Return the findings on the action settings."""
         profiles, vectors, space = self._profiles, self._vectors, self._space
-        if space is None or (space.arms and not space.arms.has_grippers):
+        if space is None:
             return self._refusals
+        if space.arms and space.is_of_a_person:
+            return [*poses.quaternion_order(space.arms, vectors["state"], vectors["action"])]
         extrinsics = self._extrinsics if self._has_facts else None
         if space.arms:
             return [

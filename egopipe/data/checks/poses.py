@@ -119,6 +119,20 @@ def layout(profiles: list[Profile], arms: Arms, convention: str, state: Vector) 
         )
 
 
+def quaternion_order(hands: Arms, state: Vector, action: Vector) -> Iterator[Finding]:
+    """Find a person's quaternions whose names put w last."""
+    head = state.width - hands.width
+    lasts = [dimensions[-1] for dimensions in hands.rotation_dimensions]
+    places = [(state, head - 1), *((state, head + n) for n in lasts), *((action, n) for n in lasts)]
+    if wrong := [each.names[n] for each, n in places if each.names and _SAYS_W.search(each.names[n])]:
+        yield Finding(
+            f"`convention: egocentric` needs quaternions that begin with w, and these end with it: "
+            f"{some(dict.fromkeys(wrong))}. List the columns in that order in `state` and `action`.",
+            kind="wrong_convention",
+            subject="w last",
+        )
+
+
 def are_two_rigs(one: Matrices, other: Matrices) -> bool:
     """Return whether two sets of extrinsics differ by more than calibration noise."""
     return any(np.abs(np.subtract(one[side], other[side])).max() > _SAME_CAMERA for side in {*one} & {*other})

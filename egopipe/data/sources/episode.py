@@ -10,6 +10,7 @@ import numpy as np
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, signature_of
+from egopipe.data.intrinsics import Intrinsics
 from egopipe.images import Crop
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ class Table:
     is_attempt: bool | None = (
         None  # whether a policy acted; None means that it did if there is "intervention"
     )
+    intrinsics: Mapping[str, Intrinsics] = field(default_factory=dict)  # by camera
 
 
 @dataclass(frozen=True)

@@ -150,13 +150,13 @@ def _choose(parts: Sequence[OpenRecording], ids: Ids, settings: ReadSettings) ->
 
 
 def _check_camera_names(parts: Sequence[OpenRecording], settings: ReadSettings, where: str) -> None:
-    """Refuses to rename, turn or flip a camera that no episode has."""
+    """Refuses a setting for a camera that no episode has."""
     scopes: list[tuple[str, RecordingSettings, Sequence[OpenRecording]]] = [("", settings, parts)]
     for name, own in (settings.recordings or {}).items():
         scopes.append((f"recordings.{name}.", own, [part for part in parts if part.name == name]))
     for heading, own, covered in scopes:
         with_cameras = [part for part in covered if part.settings.cameras != ()]
-        for key in ("rename_cameras", "turn_cameras", "flip_cameras"):
+        for key in ("rename_cameras", "turn_cameras", "flip_cameras", "intrinsics"):
             unseen, seen = set(getattr(own, key) or ()), set()
             for part, name in ((p, name) for p in with_cameras if unseen for name in p.recorded_cameras()):
                 seen |= {name} if key == "rename_cameras" else {name, part.settings.camera_view(name)[0]}

@@ -23,6 +23,7 @@ _BUILT_IN = (
     "egopipe.data.sources.formats.replay:REPLAY_BUFFER",
     "egopipe.data.sources.formats.hdf5:ROBOMIMIC",
     "egopipe.data.sources.formats.hdf5:ALOHA",
+    "egopipe.data.sources.formats.hdf5:EGODEX",
     "egopipe.data.sources.formats.video:PLAIN_VIDEO",
     "egopipe.data.sources.formats.rlds:RLDS",
     "egopipe.data.sources.formats.bags:BAGS",

@@ -18,6 +18,7 @@ FULL_SIZE_KEY = "full_size"  # among a camera's findings: whether its frames hav
 FACTS_KEY = (
     "marks"  # in `about`: by episode, what the columns do not hold, such as `outcome` and `is_attempt`
 )
+INTRINSICS_KEY = "intrinsics"  # in `about`: by episode and camera, the matrix for the stored frames
 
 Codec = Literal["jpeg", "raw"]
 

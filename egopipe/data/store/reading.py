@@ -13,7 +13,14 @@ import numpy as np
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import natural_key
 from egopipe.data.marks import MARK_TYPES, failed_among
-from egopipe.data.store.manifest import REPAIR, EpisodeRecord, Manifest, column_file, read_manifest
+from egopipe.data.store.manifest import (
+    INTRINSICS_KEY,
+    REPAIR,
+    EpisodeRecord,
+    Manifest,
+    column_file,
+    read_manifest,
+)
 from egopipe.data.store.shards import Shard
 from egopipe.data.store.zarr_layout import CRC_SIZE
 from egopipe.layout import MANIFEST
@@ -170,6 +177,15 @@ class Store:
         joined = copy.copy(self)
         joined.episodes = [episode for store in (self, *others) for episode in store.episodes]
         return joined
+
+    def intrinsics(self, episode: str) -> dict[str, np.ndarray]:
+        """Return a 3x3 matrix for each camera of an episode whose intrinsics are known.
+
+        It takes a point in the recording camera's frame (x right, y down, z forward) to homogeneous pixels of
+        the stored frames, after any turn, flip, crop and scaling.
+        """
+        own = self.manifest.about.get(INTRINSICS_KEY, {}).get(episode, {})
+        return {camera: np.array(matrix) for camera, matrix in own.items()}
 
     def frame_sizes(self) -> dict[str, tuple[int, int]]:
         """Return each camera's largest height and width over all episodes."""

@@ -16,7 +16,7 @@ from egopipe.base.text import storable
 from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import DatasetConfig, ImageSettings
 from egopipe.data.sources.episode import Source
-from egopipe.data.store.manifest import FACTS_KEY, EpisodeRecord, Manifest
+from egopipe.data.store.manifest import FACTS_KEY, INTRINSICS_KEY, EpisodeRecord, Manifest
 from egopipe.data.store.verify import damage_in
 from egopipe.data.store.writing import committed_record
 from egopipe.images import Crop
@@ -122,6 +122,18 @@ def _crops(valid: Sequence[Surveyed], settings: ImageSettings) -> dict[str, Crop
     } | {name: found.crop for name, found in footage if found.crop}
 
 
+def _intrinsics(episode: Surveyed, record: EpisodeRecord, settings: ImageSettings) -> dict[str, Any]:
+    """Returns the matrix for the stored frames of each camera that has intrinsics."""
+    matrices = {}
+    for name in sorted(episode.intrinsics.keys() & record.cameras.keys()):
+        found, stored = episode.footage[name], record.cameras[name]
+        height, width = found.crop["whole"] if found.crop else (found.height, found.width)
+        edges = found.crop["edges"] if found.crop else settings.crop_of(name)
+        matrix = episode.intrinsics[name].as_stored((height, width), edges, (stored.height, stored.width))
+        matrices[name] = matrix.round(6).tolist()
+    return matrices
+
+
 def names_of(episode: Surveyed) -> tuple[tuple[str, ...] | None, ...]:
     """Returns the names of the state's and the action's dimensions."""
     return tuple(extent.names if extent else None for extent in (episode.state, episode.action))
@@ -200,6 +212,11 @@ def _about(
     """Returns the manifest's `about`: where the store came from, and the notes and warnings about it."""
     footage = [found for each in valid for found in each.footage.values()]
     crops = _crops(valid, config.images)
+    intrinsics = {
+        record.id: own
+        for each, record in zip(valid, records, strict=True)
+        if (own := _intrinsics(each, record, config.images))
+    }
     return {
         "source": for_each_source(config.source, str),
         "revision": source.revision,
@@ -211,6 +228,7 @@ def _about(
         "crops": crops,
         "whole_frames": whole_frames(valid, crops),
         FACTS_KEY: {each.episode.id: each.facts for each in valid if each.facts},
+        **({INTRINSICS_KEY: intrinsics} if intrinsics else {}),
         "warned_of": [each.episode.id for each in valid if any(episode_warnings(each))],
         "worst_skew_s": max((found.worst_skew_s for found in footage), default=0.0),
         "left_out": source.left_out,

@@ -22,7 +22,7 @@ from egopipe.base.text import plain_task
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.findings import kind_and_text, stopping
 from egopipe.data.sources import registry
-from egopipe.data.sources.formats import lerobot, replay, video
+from egopipe.data.sources.formats import hdf5, lerobot, replay, video
 from egopipe.data.sources.formats.vocabulary import DROID_SPARE_CAMERA
 from egopipe.data.sources.limits import MachineFault
 from egopipe.data.sources.listing import FileTree
@@ -207,7 +207,9 @@ def unless_misread(recipe: Recipe, config: DatasetConfig, layout: Layout, artifa
     def compare() -> str:
         stored = json.loads(manifest.read_bytes())
         if not (
-            _may_be_misread_by_0_2(stored, layout) or _may_hold_attempts(stored["about"], config, layout)
+            _may_be_misread_by_0_2(stored, layout)
+            or _may_hold_attempts(stored["about"], config, layout)
+            or _may_lack_poses(stored["about"], config, layout)
         ):
             return "True"
         generation, is_from_0_1 = (
@@ -242,6 +244,14 @@ def _may_hold_attempts(about: Mapping[str, Any], config: DatasetConfig, layout: 
         return True
     trees = (each.tree for each in find_recordings(config.source, layout).recordings if each.tree)
     return any(lerobot.is_of_a_policy(tree.peek(lerobot.INFO)) for tree in trees)
+
+
+def _may_lack_poses(about: Mapping[str, Any], config: DatasetConfig, layout: Layout) -> bool:
+    """Returns whether a store of plain videos has files beside them that may be EgoDex's poses."""
+    if about.get("format") != "plain video" or _lacks_its_download(about, layout):
+        return False
+    trees = (each.tree for each in find_recordings(config.source, layout).recordings if each.tree)
+    return any(any(hdf5.EGODEX.files(tree, config)) for tree in trees)
 
 
 def _may_be_misread(kind: Format | None, tree: FileTree, config: DatasetConfig) -> bool:

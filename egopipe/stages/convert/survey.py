@@ -17,6 +17,7 @@ from egopipe.base.text import some
 from egopipe.base.threads import in_parallel
 from egopipe.data.checks.examine import facts_of
 from egopipe.data.episode_ids import as_ranges
+from egopipe.data.intrinsics import Intrinsics
 from egopipe.data.marks import failed_among, takeovers
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Episode, FileTimes, Footage, Source, Table
@@ -60,6 +61,7 @@ class Surveyed:
     file_times: FileTimes
     facts: Mapping[str, Any]
     skews: Mapping[str, float]
+    intrinsics: Mapping[str, Intrinsics]
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -144,6 +146,7 @@ def _summarize(
         file_times,
         facts_of(table),
         table.skews,
+        table.intrinsics,
     )
 
 

@@ -11,6 +11,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.config import dimensions
 from egopipe.config.datasets import ReadSettings, Rescaling
+from egopipe.data.intrinsics import Intrinsics
 from egopipe.data.sources.edits.idling import idle_frames
 from egopipe.data.sources.edits.marking import marked
 from egopipe.data.sources.edits.resampling import kept_rows, resampled
@@ -56,9 +57,21 @@ class EditedEpisode:
         if settings.true_fps is not None:
             others = tuple(text for text in table.warnings if timeline.CORRECT_THE_RATE not in text)
             table = replace(table, fps=settings.true_fps, warnings=others)
+        if table.intrinsics or settings.intrinsics:
+            table = replace(table, intrinsics=self._intrinsics(table.intrinsics))
         for edit in self.edits:
             table = edit(table, self)
         return _from_row(table, idle_frames(table)) if settings.trim_idle else table
+
+    def _intrinsics(self, recorded: Mapping[str, Intrinsics]) -> dict[str, Intrinsics]:
+        """Returns the cameras' intrinsics under their new names. The setting wins over the source."""
+        given, edited = self.settings.intrinsics or {}, {}
+        for camera in self.whole.cameras():
+            name, degrees, flip = self.settings.camera_view(camera)
+            matrix = given.get(name) or given.get(camera)
+            if own := Intrinsics(matrix) if matrix else recorded.get(camera):
+                edited[name] = replace(own, degrees=degrees, flip=flip)
+        return edited
 
     def cameras(self) -> Mapping[str, Camera]:
         cameras, settings = dict(self.whole.cameras()), self.settings

@@ -12,6 +12,8 @@ from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
 from egopipe.config.extrinsics import SIDES, Extrinsics, checked_extrinsics, matrices_of
 from egopipe.config.findings import stopping
+from egopipe.config.intrinsics import pinhole_matrix
+from egopipe.data.intrinsics import Intrinsics
 from egopipe.data.sources.episode import Episode, Source, Table
 from egopipe.data.sources.formats.array_episode import (
     ArrayEpisode,
@@ -173,7 +175,7 @@ class _AnnotatedEpisode(ArrayEpisode):
                     "Give one-handed episodes a dataset of their own, with `episodes.include`.",
                 )
             )
-        table = replace(table, extrinsics=self._extrinsics(warnings))
+        table = replace(table, extrinsics=self._extrinsics(warnings), intrinsics=self._intrinsics(warnings))
         table = replace(table, warnings=tuple(warnings))
         annotations = self.arrays.get("annotations")
         spans = read_spans(annotations) if annotations else []
@@ -187,6 +189,16 @@ class _AnnotatedEpisode(ArrayEpisode):
         except ValueError as error:
             warnings.append(f"The attribute extrinsics is not used, since {error}.")
             return None
+
+    def _intrinsics(self, warnings: list[str]) -> dict[str, Intrinsics]:
+        given, found = self.attributes.get("intrinsics"), {}
+        for name, key in self.choice.cameras.items():
+            if isinstance(given, dict) and (own := given.get(name) or given.get(key)):
+                try:
+                    found[name] = Intrinsics(pinhole_matrix(own))
+                except ValueError as error:
+                    warnings.append(f"The attribute intrinsics is not used for {name}, since {error}.")
+        return found
 
     def _tracking_warnings(self, length: int) -> list[str]:
         used = [key for key in _POSES if key in (*self.choice.state, *self.choice.action)]

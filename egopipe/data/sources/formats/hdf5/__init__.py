@@ -1,15 +1,17 @@
 """The HDF5 formats. They share their suffixes, so each has a `recognize` that looks inside the files."""
 
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from egopipe.config.datasets import ReadSettings
-from egopipe.data.sources.formats.video import VIDEO_SUFFIXES
+from egopipe.data.sources.formats.video import VIDEO_SUFFIXES, lacks_tables
 from egopipe.data.sources.listing import FileTree, episode_filter, stem
 from egopipe.data.sources.registry import Format
 
 SUFFIXES = (".hdf5", ".h5", ".hdf")
 VIDEO_CAMERA = "video"
+_EGODEX_ARRAY = re.compile(r"transforms|confidences|camera|hip|spine|neck|(left|right)[A-Z]")
 
 
 def files(tree: FileTree, settings: ReadSettings) -> Iterable[str]:
@@ -70,6 +72,18 @@ def _download_with_videos(
     get([*chosen, *sorted(videos)])
 
 
+def _egodex_files(tree: FileTree, settings: ReadSettings) -> list[str]:
+    """Returns the HDF5 files and their videos, unless the poses are not wanted.
+
+    That is so if the settings name the files' own arrays or choose none, or if the videos have tables.
+    """
+    names_arrays = any(map(_EGODEX_ARRAY.search, (*(settings.state or ()), *(settings.action or ()))))
+    if names_arrays or settings.state == settings.action == ():
+        return []
+    names = _with_videos(tree, settings)
+    return names if names and lacks_tables(tree, settings) else []
+
+
 def _format(description: str, module: str) -> Format:
     reader = f"{__name__}.{module}"
     return Format(
@@ -82,6 +96,9 @@ def _with_a_camera_beside(plain: Format) -> Format:
 
 
 ALOHA = _with_a_camera_beside(_format("ALOHA HDF5 files", "aloha"))
+EGODEX = replace(
+    _with_a_camera_beside(_format("EgoDex files", "egodex")), files=_egodex_files, secondary=True
+)
 ROBOMIMIC = _format("robomimic HDF5 files", "robomimic")
 MANISKILL = replace(
     _format("ManiSkill HDF5 files", "maniskill"),

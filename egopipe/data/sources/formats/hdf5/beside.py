@@ -1,4 +1,4 @@
-"""Gives an HDF5 file without cameras the video of the same name, as EgoDex keeps it."""
+"""Gives an HDF5 file without cameras the video of the same name."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace

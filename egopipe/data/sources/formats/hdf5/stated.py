@@ -42,6 +42,13 @@ def task_in(groups: Sequence[h5py.Group]) -> str | None:
     return next(filter(str.strip, texts), None)
 
 
+def attribute_text(group: h5py.Group, name: str) -> str:
+    """Returns a scalar attribute as text, or "" if there is none."""
+    values = np.asarray(group.attrs.get(name, "")).ravel().tolist()
+    value = values[0] if len(values) == 1 else ""
+    return (_text(value) if isinstance(value, str | bytes) else str(value)).strip()
+
+
 def timed_rate(episodes: Sequence[Arrays], assumed: float) -> float | None:
     """Returns the rate that the first episodes' timestamps show, or `assumed` if that is close to it."""
     rates: list[float] = []

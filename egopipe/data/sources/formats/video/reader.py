@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Camera, Source, Table
+from egopipe.data.sources.formats import people
 from egopipe.data.sources.formats.choosing import (
     check_same_length,
     choose,
@@ -34,6 +35,7 @@ class _ColumnChoice:
     state: tuple[str, ...] = ()
     action: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()
+    poses: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # if they are a head's and hands'
 
 
 def read(tree: FileTree, settings: ReadSettings) -> Source:
@@ -94,6 +96,10 @@ def _choose_columns(tables: Sequence[Path], settings: ReadSettings, path: Path) 
 def _columns_of(names: Sequence[str], settings: ReadSettings, file: Path) -> _ColumnChoice:
     state = sidecar.choose_columns(settings.state, "state", names, file)
     action = sidecar.choose_columns(settings.action, "action", names, file)
+    poses = {} if state or action or () in (settings.state, settings.action) else people.pose_columns(names)
+    if poses:
+        state = tuple(column for own in poses.values() for column in own)
+        action = state[len(people.POSE) :]
     used = {
         *state,
         *action,
@@ -101,7 +107,7 @@ def _columns_of(names: Sequence[str], settings: ReadSettings, file: Path) -> _Co
         sidecar.task_column(names),
         *mark_columns(names).values(),
     }
-    return _ColumnChoice(state, action, tuple(name for name in names if name not in used))
+    return _ColumnChoice(state, action, tuple(name for name in names if name not in used), poses)
 
 
 def _other_streams(video: Path) -> list[str]:
@@ -179,12 +185,26 @@ class _Clip:
         pairing = pair_with_rows(self._video, self._settings.fps, source, length, self.file)
         table = Table(length, pairing.fps, joined["state"], joined["action"], warnings=tuple(source.warnings))
         table = replace(table, state_names=dimension_names(state), action_names=dimension_names(action))
+        if self._columns.poses:
+            table = _as_a_persons(table, self._columns.poses)
         if name := sidecar.task_column(source.names):
             texts = source.texts(name)
             texts = texts * length if len(texts) == 1 else texts
             check_same_length({**lengths, name: len(texts)}, self.file)
             table = with_frame_tasks(table, _filled_down(texts))
         return _with_marks(table, source), pairing
+
+
+def _as_a_persons(table: Table, columns: Mapping[str, Sequence[str]]) -> Table:
+    """Gives a table of a head's and hands' poses the names and the checks of other people's recordings."""
+    assert table.state is not None
+    names = tuple(str(people.usual_name(name)) for own in columns.values() for name in own)
+    if table.state.shape[1] != len(names):  # the cells hold lists
+        return table
+    ends = np.cumsum([len(own) for own in columns.values()])
+    poses = dict(zip(columns, np.hsplit(table.state, ends[:-1]), strict=True))
+    warnings = (*table.warnings, *people.pose_warnings(poses))
+    return replace(table, state_names=names, action_names=names[len(people.POSE) :], warnings=warnings)
 
 
 def _with_marks(table: Table, source: sidecar.Sidecar) -> Table:
