@@ -25,7 +25,7 @@ def _is_plain(layer: nn.Conv1d | nn.Conv2d) -> bool:
 
 
 def _convolve(layer: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    positions = len(inputs) * math.prod(inputs.shape[2:]) // math.prod(layer.stride)
+    positions = inputs.shape[0] * math.prod(inputs.shape[2:]) // math.prod(layer.stride)
     is_eager_float32 = not (torch.is_autocast_enabled("cpu") or torch.compiler.is_compiling())
     if inputs.is_cpu and is_eager_float32 and torch.is_grad_enabled() and positions <= len(weight):
         return _Im2ColConvolution.apply(layer, inputs, weight, bias)

@@ -156,7 +156,8 @@ def _traced(
     axes = tuple(
         {n: free[size] for n, size in enumerate(shape) if size in free} for _, shape in inputs.values()
     )
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in "torch.onnx", "onnxscript":  # their warnings ask nothing of the user
+        logging.getLogger(name).setLevel(logging.ERROR)
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
         module.eval()(*examples)  # or a cache, such as HPT's of positions, would keep the tracer's tensors
         try:
