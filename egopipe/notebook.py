@@ -196,7 +196,9 @@ def _in_a_child(arguments: list[str], folder: Path, project: dict[str, Any] | No
         ) as child:
             last_lines = _follow(child)
         file = request.with_name("answer.json")
-        answer = json.loads(file.read_bytes()) if file.exists() else {"status": child.returncode or 1}
+        answer: dict[str, Any] = (
+            json.loads(file.read_bytes()) if file.exists() else {"status": child.returncode or 1}
+        )
     if status := answer["status"]:
         raise child_error(status, answer.get("error") or f"egopipe ended with status {status}:\n{last_lines}")
     return answer

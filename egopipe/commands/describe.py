@@ -38,7 +38,7 @@ def print_as_config(model: ModelFile) -> None:
     """Print a config that retrains the model. Comments give the command and the original hardware."""
     made, run = model.provenance, _run(model)
     name = _run_name(made.get("run") or model.settings.model.name)
-    config = {"datasets": _datasets(model), "runs": {name: run}}
+    config: dict[str, Any] = {"datasets": _datasets(model), "runs": {name: run}}
     if own := own_models().get(run["model"]["name"]):
         config = {"models": [str(own.file)], **config}
     ranks = f" --devices {made['ranks']}" if made.get("ranks", 1) > 1 else ""
