@@ -370,9 +370,12 @@ class DatasetWriter:
         try:
             info = json.loads((self.root / _INFO).read_bytes())
             fps, _ = info["fps"], info["features"]
+            about = json.loads((self.root / ABOUT).read_bytes())
             pq.read_metadata(self.root / _EPISODES)
         except (FileNotFoundError, ValueError, KeyError, TypeError) as cause:
             raise self._error(f"{self.root / 'meta'} is damaged ({cause}). Record to a new folder.") from None
+        if about != json.loads(json.dumps(self._about)):  # `add` would replace it, or refuse too late
+            raise self._error(f"{self.root} holds a dataset of another command. Record to a new folder.")
         if fps != self._fps:
             raise self._error(f"{self.root} was recorded at {fps} Hz. Record to a new folder.")
         return info

@@ -7,6 +7,7 @@ from egopipe.stages.compare.abtest.rollouts import read_rollouts
 from egopipe_client import ClientError
 from tests.support.clients import at, patient, stepped
 from tests.support.converting import convert
+from tests.support.exported_datasets import export_dataset
 
 PROMPT = '=1+1, "ouvre"\nla boîte'
 
@@ -79,6 +80,13 @@ def test_a_folder_that_lost_a_table_is_refused_before_the_robot_moves(server, tm
     table.unlink()
     with pytest.raises(ClientError, match=table.name):
         patient(server.url, record=tmp_path, fps=10)
+
+
+def test_an_exported_dataset_is_refused_before_the_robot_moves(server, tmp_path):
+    trial(server, tmp_path / "trials")
+    export_dataset(tmp_path, tmp_path / "trials")
+    with pytest.raises(ClientError, match="new folder"):
+        patient(server.url, record=tmp_path / "out", fps=10)
 
 
 def test_files_of_others_are_left_alone(server, tmp_path):
