@@ -47,7 +47,9 @@ STREAMING = {"streaming_encoding": True, "encoder_drop_on_full": False}
 
 def dag_of(source: Path, episodes: Sequence[str] | None, scratch: Path) -> Dag:
     chosen = [f"datasets.d.episodes.include={list(episodes)}"] if episodes else []
-    return open_dag(load_config([], [f"results={scratch}", f"datasets.d.source={source}", *chosen]))
+    # JPEGs in ALOHA's layout could be BGR, which makes no difference to the time.
+    settings = [f"datasets.d.source={source}", "datasets.d.accept=[swapped_colors]", *chosen]
+    return open_dag(load_config([], [f"results={scratch}", *settings]))
 
 
 def episodes_of(dag: Dag) -> Sequence[Episode]:

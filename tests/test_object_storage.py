@@ -248,6 +248,17 @@ def test_an_export_is_uploaded_whole_and_loads_from_there(project, bucket):
         np.testing.assert_array_equal(other["actions"], own["actions"])
 
 
+def test_a_dataset_goes_from_one_address_to_another_and_converts_as_its_source(remote, bucket):
+    address, export = f"{bucket.address}/curated", ("export", "--dataset=coded", "--format=lerobot")
+    remote.say(*export, "--out=local")
+    for _ in range(2):
+        assert f"{address} is ready" in remote.say(*export, f"--out={address}")
+        assert bucket.content("curated") == files_under(remote.root / "local")
+    remote.say(*CONVERT)
+    remote.say("convert", "--dataset=again", f"--source={address}")
+    assert stored(remote, "again") == stored(remote)
+
+
 def test_a_broken_upload_is_not_an_export_and_resumes(project, bucket, monkeypatch):
     calls, broken = failing_after(monkeypatch, "create", 2, buckets.Unreachable("cut"))
     assert "ready" not in project.say(*EXPORT, f"--out={bucket.address}/arm", status=1)

@@ -60,7 +60,8 @@ def test_real_videos_are_the_sources_to_the_pixel(tmp_path, recordings):
 
 def test_lerobot_trains_with_quantiles_on_rlds_that_was_uploaded(tmp_path, tool, monkeypatch):
     with logged_in_hub(monkeypatch, tmp_path):
-        export_dataset(tmp_path, rlds.write_numbered(tmp_path / "source"), out="hf://datasets/lab/pick")
+        source = rlds.write_numbered(tmp_path / "source")
+        export_dataset(tmp_path, source, out="hf://datasets/lab/pick", fps=5)
         modes = {"VISUAL": "MEAN_STD", "STATE": "QUANTILES", "ACTION": "QUANTILES"}
         policy = SMALL["act"] | {"chunk_size": 2, "n_action_steps": 2, "normalization_mapping": modes}
         tool(

@@ -5,7 +5,6 @@ It reads the recordings and not the store, whose frames are cropped and shrunk.
 
 import shutil
 import statistics
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -19,14 +18,13 @@ from egopipe.base.files import write_text
 from egopipe.base.hashes import FileDigests, fingerprint, signature_of
 from egopipe.base.hub import model_name
 from egopipe.base.machine import usable_cores
-from egopipe.base.text import some
 from egopipe.commands.export.card import CARD, dataset_card
-from egopipe.commands.export.dataset_videos import Size, write_videos
+from egopipe.commands.export.dataset_checks import earlier_crops, examine, frame_sizes
+from egopipe.commands.export.dataset_videos import write_videos
 from egopipe.commands.export.destination import earlier_export, publish
 from egopipe.config.datasets import DatasetConfig
-from egopipe.config.findings import UNUSABLE
-from egopipe.data.checks.examine import Checker, announce
-from egopipe.data.checks.finding import Finding, exclusion, keeping_settings, unaccepted
+from egopipe.data.checks.examine import announce
+from egopipe.data.checks.finding import unaccepted
 from egopipe.data.lerobot_writer import CAMERA, WORK, DatasetWriter, Episode, Video
 from egopipe.data.marks import MARK_TYPES, failed_among
 from egopipe.data.sources.episode import Source, Table
@@ -36,7 +34,6 @@ from egopipe.data.sources.recordings import matches_of
 from egopipe.layout import listed_sources
 from egopipe.plan.dag import Dag
 from egopipe.stages.convert.converter import names_of, refuse_unless_skipped
-from egopipe.stages.convert.health import survey_warnings
 from egopipe.stages.convert.run import open_in_published_order
 from egopipe.stages.convert.survey import Fault, Surveyed, in_order, notes, survey
 
@@ -92,8 +89,8 @@ class _Export:
         self._valid, self._faults = survey(source, _NoDigests(), threads)
         refuse_unless_skipped(self._faults, source, config)
         self._tables = {each.episode.id: checked_table(each.episode) for each in self._valid}
-        self._findings = self._examine()
-        self._sizes = _frame_sizes(self._valid)
+        self._findings = examine(name, source, config, self._valid, self._tables)
+        self._sizes, self._crops = frame_sizes(self._valid), earlier_crops(self._valid)
         # The episodes' rates are all but equal, and a video's rate is a fraction.
         self._fps = float(Fraction(statistics.median(e.fps for e in self._valid)).limit_denominator(1001))
 
@@ -111,8 +108,9 @@ class _Export:
         """Write the dataset into an empty folder. Returns facts about it, which hold no local path."""
         names = dict(zip((_STATE, _ACTION), names_of(self._valid[0]), strict=True))
         kinds = [str(own[0].kind) for own in unaccepted(self._findings, self._config.accept).values()]
-        is_guessed = is_rate_guessed(self._source.notes) or "wrong_rate" in kinds
-        about = {"fps_is_guessed": is_guessed}
+        is_guessed = is_rate_guessed(self._source.notes)
+        edits = {CAMERA + camera: {"crop": crop} for camera, crop in self._crops.items()}
+        about = {"fps_is_guessed": is_guessed, "frame_edits": edits}  # so that `convert` does not crop twice
         with DatasetWriter(folder, self._fps, names, about, error=InputError) as writer:
             writer.check({CAMERA + camera: (*size, 3) for camera, size in self._sizes.items()})
             videos = write_videos(writer, self._valid, self._sizes, self._fps, self._threads, self._refuse)
@@ -132,6 +130,7 @@ class _Export:
             f"It has {episodes} and {frames:,} frames at {self._fps:.5g} Hz, from {origin}.",
             *(["That rate is assumed, and may be wrong."] if is_guessed else []),
             *videos.notes,
+            *(f"Camera {name} shows only the crop {crop['edges']}." for name, crop in self._crops.items()),
         ]
         if kinds:
             facts.append(f"egopipe would not train on it as it is, for these findings: {', '.join(kinds)}.")
@@ -142,18 +141,6 @@ class _Export:
         self._faults += late_faults
         refuse_unless_skipped(self._faults, self._source, self._config)
 
-    def _examine(self) -> list[Finding]:
-        """Return the findings on the recordings. Raise for those that no dataset can hold."""
-        findings = [Finding.of_warning(text) for text in survey_warnings(self._source, self._valid)]
-        if unusable := [each.text for each in findings if each.kind == UNUSABLE]:
-            raise InputError("\n".join(unusable))
-        checker = Checker(self._config)
-        for episode, table in self._tables.items():
-            checker.add(episode, table)
-        cameras = {camera for each in self._valid for camera in each.footage}
-        findings += checker.recording_findings(sorted(cameras), bool(cameras), is_split=False)
-        return keeping_settings(findings, self._config)
-
     def _announce(self, valid: Sequence[Surveyed]) -> None:
         """Print what the reader assumed or left out. These texts may name local files."""
         left_out = self._source.left_out
@@ -162,7 +149,7 @@ class _Export:
             *notes(self._source, valid),
         ]:
             console.notice(note)
-        if self._config.images.crop:
+        if self._config.images.crop and not self._crops:
             console.notice(
                 "The frames are whole, as a robot sends them. images.crop applies only in egopipe."
             )
@@ -178,26 +165,6 @@ def _refuse_a_folder_among_recordings(config: DatasetConfig, out: Path) -> None:
                 f"{out} lies in the source {path}, and egopipe never writes among recordings. Name another "
                 "folder with --out."
             )
-
-
-def _frame_sizes(valid: Sequence[Surveyed]) -> dict[str, Size]:
-    """Return each camera's frame size. Raise if it has several, since LeRobot stacks frames as they are."""
-    sizes = {}
-    for camera in dict.fromkeys(camera for each in valid for camera in each.footage):
-        own = {
-            each.episode.id: (found.height, found.width)
-            for each in valid
-            if (found := each.footage.get(camera))
-        }
-        counts = Counter(own.values())
-        sizes[camera] = counts.most_common(1)[0][0]
-        if odd := [episode for episode, size in own.items() if size != sizes[camera]]:
-            raise InputError(
-                f"Camera {camera} has frames of several sizes ({some(f'{h}x{w}' for h, w in counts)}), and a "
-                f"LeRobot dataset has one. Set {exclusion(odd)} and export those apart, or leave the camera "
-                "out with `cameras`."
-            )
-    return sizes
 
 
 def _episodes(tables: Mapping[str, Table], videos: Mapping[str, Mapping[str, Video]]) -> list[Episode]:

@@ -2,11 +2,14 @@
 
 import errno
 import json
+import re
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import yaml
 
+from egopipe.base.hashes import FileDigests
 from egopipe.data.sources.io.timeline import is_rate_guessed
 from egopipe.data.sources.opening import checked_table
 from tests.support import bags, formats, rlds
@@ -31,7 +34,7 @@ WRITERS = {
 @pytest.mark.parametrize("kind", WRITERS)
 def test_each_format_keeps_its_values_frames_and_names(kind, tmp_path):
     source = WRITERS[kind](tmp_path / "source")
-    export_dataset(tmp_path, source)
+    export_dataset(tmp_path, source, accept=["wrong_rate"] if kind == "RLDS" else [])
     features = json.loads((tmp_path / "out/meta/info.json").read_text())["features"]
     for found, episode in zip(episodes_in(tmp_path / "out"), read(source).episodes, strict=True):
         table = episode.table()
@@ -92,15 +95,59 @@ def test_marks_and_outcomes_are_read_again_as_they_were(tmp_path):
 
 @pytest.mark.parametrize("fps", [None, 15])
 def test_a_guessed_rate_is_still_a_guess_when_the_export_is_read(tmp_path, fps):
-    export_dataset(tmp_path, rlds.write_numbered(tmp_path / "source"), fps=fps)
+    export_dataset(tmp_path, formats.write_replay(tmp_path / "source.zarr", [3, 4]), fps=fps)
     assert is_rate_guessed(read(tmp_path / "out").notes) == (fps is None)
     assert ("assumed" in (tmp_path / "out/README.md").read_text()) == (fps is None)
 
 
-def test_a_camera_that_an_episode_lacks_is_black_there(tmp_path):
+def pasted(printed):
+    """Return the `accept` line of a refusal, as settings."""
+    return yaml.safe_load(re.search(r"`(accept: [^`]+)`", printed)[1])
+
+
+def test_a_rate_that_nothing_gives_is_not_stated(tmp_path):
+    source = rlds.write_numbered(tmp_path / "source")
+    assert "Set `fps`" in export_dataset(tmp_path, source, status=2)
+    assert not list(tmp_path.glob("*out*"))
+    export_dataset(tmp_path, source, fps=7)
+    assert json.loads((tmp_path / "out/meta/info.json").read_text())["fps"] == 7
+
+
+def test_a_gap_in_time_is_closed_only_once_it_is_accepted(tmp_path):
+    source = write_lerobot(tmp_path / "source", [8, 8], image_format="PNG")
+    times = [frame / 30 + (frame > 3) for frame in range(8)]
+    edit_table(table_file(source, 1), lambda columns: columns.update(timestamp=times))
+    printed = export_dataset(tmp_path, source, status=2)
+    assert "uneven_rows" in printed
+    export_dataset(tmp_path, source, **pasted(printed))
+    assert len(episodes_in(tmp_path / "out")) == 2
+
+
+def test_episodes_in_other_units_are_not_mixed(tmp_path):
+    source = write_lerobot(tmp_path / "source", [30] * 4, cameras=["top"])
+    for episode, factor in enumerate((1, 1, 1, 180 / np.pi)):
+        rows = (factor * np.sin(np.arange(30)[:, None] / 5 + np.arange(3) + episode / 9)).tolist()
+        angles = {"observation.state": rows, "action": rows}
+        edit_table(table_file(source, episode), lambda columns, angles=angles: columns.update(angles))
+    assert "rescale" in export_dataset(tmp_path, source, status=2)
+
+
+def test_frames_that_come_cropped_stay_known_as_such_and_apart_from_whole_ones(tmp_path):
+    cropped, whole = (write_lerobot(tmp_path / name, [4], cameras=["top"]) for name in ("cropped", "whole"))
+    crop = {"edges": [0, 0, 0.5, 0.5], "whole": [64, 128]}
+    about = {"frame_edits": {"observation.images.top": {"crop": crop}}}
+    (cropped / "meta/egopipe.json").write_text(json.dumps(about))
+    assert "whole/0" in export_dataset(tmp_path, [cropped, whole], status=2)
+    export_dataset(tmp_path, cropped)
+    assert read(tmp_path / "out").episodes[0].cameras()["top"].probe(FileDigests()).crop == crop
+
+
+def test_a_camera_that_an_episode_lacks_is_black_there_only_once_that_is_accepted(tmp_path):
     formats.write_aloha(tmp_path / "a/episode_0.hdf5", 0, 3)
     formats.write_aloha(tmp_path / "b/episode_1.hdf5", 1, 3, cameras=["cam_high"])
-    assert "black" in export_dataset(tmp_path, [tmp_path / "a", tmp_path / "b"])
+    printed = export_dataset(tmp_path, [tmp_path / "a", tmp_path / "b"], status=2)
+    assert "cam_left_wrist" in printed and "`cameras: [cam_high" in printed
+    export_dataset(tmp_path, [tmp_path / "a", tmp_path / "b"], **pasted(printed))
     first, second = episodes_in(tmp_path / "out")
     np.testing.assert_array_equal(first["cam_left_wrist"], numbered_frames(1, 0, 3))
     np.testing.assert_array_equal(second["cam_left_wrist"], np.zeros((3, 16, 64, 3)))
@@ -125,9 +172,9 @@ def test_a_frame_that_fails_to_decode_leaves_nothing_or_is_skipped(tmp_path):
     images = episodes[1]["steps/observation/image"]
     images[2] = images[2][:-60]
     source = rlds.write_rlds(tmp_path / "source", {"train": [episodes]})
-    assert "on_bad_episode" in export_dataset(tmp_path, source, status=2)
+    assert "on_bad_episode" in export_dataset(tmp_path, source, status=2, fps=5)
     assert not list(tmp_path.glob("*out*"))
-    export_dataset(tmp_path, source, on_bad_episode="skip")
+    export_dataset(tmp_path, source, on_bad_episode="skip", fps=5)
     found = episodes_in(tmp_path / "out")
     assert [read_code(each["wrist_image"][0]) for each in found] == [code(1, 0, 0), code(1, 2, 0)]
 
