@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from egopipe.actions import ActionSpace
 from egopipe.actions.norm_stats import read_norm_stats
 from egopipe.base.errors import InputError
 from egopipe.base.machine import launched_rank
@@ -19,7 +20,7 @@ from egopipe.data.loaders.windows import WindowLoader
 from egopipe.data.pairing import space_for
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.policy.input_transform import input_transform_of
-from egopipe.policy.recorded import recorded_in
+from egopipe.policy.recorded import RecordedRanges, recorded_in
 from egopipe.policy.robot import Robot
 from egopipe.training.credit import Credit
 from egopipe.training.state_guard import hides_state
@@ -150,7 +151,6 @@ def training_set(
     space = space_for(settings, store, stats, statistics)
     stats.check_made_for(space.settings, space, statistics)
     training = {episode.id for episode in store.episodes} - set(held_out)
-    # A policy's own jumps and mistakes must not widen the limits that guard the robot.
     shown = {each.id for each in store.episodes if each.id in training and not each.is_attempt} or training
     weights = {
         episode: weight
@@ -179,7 +179,7 @@ def training_set(
         history=window.history,
         intake=input_transform_of(settings, store),
         # This reads every table, and only the first rank writes the model.
-        recorded={} if launched_rank()[0] else recorded_in(store, shown, space),
+        recorded={} if launched_rank()[0] else _recorded(store, training, shown, space),
     )
     return TrainingSet(
         store,
@@ -191,3 +191,27 @@ def training_set(
         window.dropped_last_frames,
         weights,
     )
+
+
+def _recorded(
+    store: Store, training: Collection[str], shown: Collection[str], space: ActionSpace
+) -> RecordedRanges:
+    """Measure the limits that guard the robot, on the demonstrations among the training episodes, `shown`.
+
+    A policy's own jumps must not widen them. But the robot may go wherever an attempt has gone and succeeded,
+    or been corrected, since the model has learned to act there.
+    """
+    recorded = recorded_in(store, shown, space)
+    learned = {
+        each.id
+        for each in store.episodes
+        if each.id in training and each.is_attempt and (each.succeeded or _is_unjudged_correction(each))
+    }
+    if learned and "action_range" in recorded:
+        wider = recorded_in(store, learned.union(shown), space)
+        recorded["state_range"], recorded["action_range"] = wider["state_range"], wider["action_range"]
+    return recorded
+
+
+def _is_unjudged_correction(episode: StoredEpisode) -> bool:
+    return episode.succeeded is None and bool(np.any(episode.marks.get("intervention", False)))

@@ -9,8 +9,10 @@ import torch
 
 from egopipe import WindowLoader
 from egopipe.training.credit import Segment, advantages, assign_credit, worth_scoring
+from egopipe.training.datasets import _recorded
 from egopipe.training.value import estimate_values
 from tests.support.held_out import split_set
+from tests.support.models import make_robot
 from tests.support.stores import Recorded, random_episodes, write_store
 
 CHUNK = 4
@@ -106,6 +108,20 @@ def test_failures_are_never_scored(tmp_path):
     people = [episode("shown", 5, is_attempt=False), episode("correction", 5, person=range(5))]
     for episodes, scored in ((attempts, {"ok"}), (attempts + people, {"shown", "correction"})):
         assert {each.id for each in worth_scoring(write_store(tmp_path, episodes).episodes)} == scored
+
+
+def test_a_success_widens_the_ranges_and_no_attempt_widens_the_steps(tmp_path):
+    shown, good, bad = (
+        episode("shown", 5, is_attempt=False),
+        episode("good", 5, "succeeded"),
+        episode("bad", 5, "failed"),
+    )
+    store = write_store(
+        tmp_path, [shown, replace(good, action=3 * good.action), replace(bad, action=9 * bad.action)]
+    )
+    space = make_robot("arm", {"horizon": CHUNK}, 1, 1).space
+    recorded = _recorded(store, {"shown", "good", "bad"}, {"shown"}, space)
+    assert (recorded["action_range"], recorded["action_step"]) == ([[0, 12]], [1])
 
 
 def walks(count, tells):

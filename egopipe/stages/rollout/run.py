@@ -54,11 +54,15 @@ def play_model(
     device: str,
     workers: Sequence[Worker],
     recording: Recording | None = None,
+    is_test: bool = False,
 ) -> Rollout:
-    """Check that a model fits its simulator, and play every episode, on workers that have just started."""
+    """Check that a model fits its simulator, and play every episode, on workers that have just started.
+
+    With `is_test`, the seeds that the model has learned from are refused.
+    """
     env, *_ = [worker.receive() for worker in workers]
     trained = open_model(model, dataset=settings.robot)
-    if recording is None:
+    if is_test:
         _refuse_attempted_seeds(model, trained.content.provenance, settings)
     policy = policy_of(trained, device, settings.seed)
     dataset = trained.content.provenance.get("datasets", {}).get(policy.robot.name, {})

@@ -191,7 +191,8 @@ def _build(
         from egopipe.stages.rollout.recording import recording
         from egopipe.stages.rollout.run import play_model, write_result
 
-        rollout = play_model(name, model, settings, device, workers, partial(recording, to) if to else None)
+        recorded = partial(recording, to) if to else None
+        rollout = play_model(name, model, settings, device, workers, recorded, is_test=True)
         write_result(build, name, rollout, workers)
 
 
