@@ -2,7 +2,7 @@
 // Plays the episode. One frame number decides every image, number and cursor.
 const element = (id) => document.getElementById(id);
 const episode = JSON.parse(element("data").textContent);
-const { length, fps, step, model } = episode;
+const { length, fps, step, model, moves } = episode;
 const lastFrame = Math.max(1, length - 1);
 const cameras = [...document.querySelectorAll("#cameras img")];
 const views = [...document.querySelectorAll("#views img")];
@@ -48,6 +48,13 @@ function showMarks() {
   timeLine.querySelector(".cursor").setAttribute("transform", `translate(${(100 * frame) / lastFrame})`);
 }
 
+function showMoves(row) {
+  for (const path of document.querySelectorAll("#moves path")) {
+    path.setAttribute("d", moves.paths[path.getAttribute("class")][row]);
+  }
+  element("unseen").textContent = moves.notes[row] && `(${moves.notes[row]})`;
+}
+
 function goTo(wanted) {
   const row = Math.floor(Math.min(Math.max(wanted, 0), length - 1) / step);
   if (row * step === frame) return;
@@ -61,6 +68,7 @@ function goTo(wanted) {
     plot.readouts.forEach((readout, column) => (readout.value = Number(plot.values[column][row].toPrecision(4))));
   }
   if (timeLine) showMarks();
+  if (moves) showMoves(row);
   if (model) showPrediction();
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from egopipe.actions.naming import Vector, counterparts
+from egopipe.commands.show.moves import POINTS, Moves
 from egopipe.commands.show.views import MARK, Shows
 from egopipe.data.marks import takeovers
 from egopipe.data.store import Store, StoredEpisode
@@ -50,12 +51,15 @@ def episode_page(
     episode: StoredEpisode,
     is_held_out: bool,
     predictions: Predictions | None,
+    moves: Moves | None,
     shows: Shows,
     up: str | None,
 ) -> str:
     """Return the page's HTML. `up` is the relative URL of the results folder, if the page lies in it."""
     plots, last_frame = list(_plots(store, episode, predictions)), max(1, len(episode) - 1)
-    step = _step(episode, sum(len(plot.columns) for plot in plots))
+    drawn = moves if moves and moves.matrix is not None else None
+    coordinates = len(drawn.owners) * 2 * POINTS * (3 if predictions else 2) if drawn else 0
+    step = _step(episode, sum(len(plot.columns) for plot in plots) + coordinates)
     spans = {name: takeovers(flags) for name, flags in episode.marks.items() if flags.dtype == bool}
     played: dict[str, Any] = {
         "isAttempt": episode.is_attempt,
@@ -75,6 +79,7 @@ def episode_page(
             }
             for plot in plots
         ],
+        "moves": drawn and _drawing(drawn, np.arange(0, len(episode), step), predictions),
         "model": predictions
         and {
             "starts": predictions.starts.tolist(),
@@ -97,6 +102,7 @@ def episode_page(
         is_held_out=is_held_out,
         spans=spans,
         predictions=predictions,
+        moves=moves,
         is_cut=max(store.state_dim or 0, store.action_dim or 0) > _DIMENSIONS and _DIMENSIONS,
         plots=[
             (
@@ -112,6 +118,27 @@ def episode_page(
         ],
         played=played,
     )
+
+
+def _drawing(moves: Moves, frames: np.ndarray, predictions: Predictions | None) -> dict[str, Any]:
+    """Return the paths to draw on the picture, each with its classes and its shape in every shown frame."""
+    present, notes = moves.present(frames)
+    kinds = {"next": moves.recorded(frames)}
+    if predictions:
+        # Each frame shows the latest chunk, from where its own camera is. Steps past the end are cut off.
+        latest = np.searchsorted(predictions.starts, frames, side="right") - 1
+        steps = np.minimum(np.arange(len(predictions.ahead)), predictions.valid.sum(axis=1)[:, None] - 1)
+        chunks = np.take_along_axis(predictions.chunks, steps[..., None], axis=1)
+        is_running = (latest >= 0) & (frames - predictions.starts[latest] <= predictions.ahead[-1])
+        kinds["predicted"] = [
+            np.where(is_running, own, "").tolist() for own in moves.paths(frames, chunks[latest])
+        ]
+    paths = {
+        f"{kind} arm{number}": shapes
+        for kind, arms in (kinds | present).items()
+        for number, shapes in enumerate(arms)
+    }
+    return {"paths": paths, "notes": notes}
 
 
 def _neighbours(store: Store, episode: StoredEpisode) -> dict[str, tuple[str, str]]:

@@ -14,6 +14,7 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.files import write_text
 from egopipe.base.text import some
+from egopipe.commands.show.moves import moves_of
 from egopipe.commands.show.page import episode_page
 from egopipe.commands.show.serving import SiteServer
 from egopipe.commands.show.views import is_view, published_now, views_folder
@@ -71,7 +72,8 @@ class Viewer:
 
             predictions = predict(self.dag, self.run, self.dataset, self.store, episode, self.chunks)
         is_held_out = episode.id in self.held_out
-        return episode_page(self.dataset, self.store, episode, is_held_out, predictions, shows, up)
+        moves = moves_of(self.dag.config.dataset(self.dataset), self.store, episode)
+        return episode_page(self.dataset, self.store, episode, is_held_out, predictions, moves, shows, up)
 
 
 def show(
