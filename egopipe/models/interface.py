@@ -11,6 +11,7 @@ from torch import Generator, Tensor, nn
 
 from egopipe.config.cameras import Role
 from egopipe.config.model_contract import refuse_removed_hooks
+from egopipe.models.bodies import BodyPart
 from egopipe.models.token_rows import TokenRows
 
 
@@ -187,6 +188,13 @@ class PolicyModel(nn.Module, ABC):
         """Return the weights of the model in `init_from`, rearranged for this one. `assets` are that
         model's."""
         return dict(weights)
+
+    def body_parts(self) -> dict[str, list[BodyPart]]:
+        """Return each embodiment's own parts, by its name, so that `init_from` can change bodies.
+
+        Without them, all weights of the starting model must fit.
+        """
+        return {}
 
     def assets(self) -> dict[str, bytes]:
         """Return the files that the model file must hold, beside the weights, to rebuild the model

@@ -10,8 +10,9 @@ from egopipe.base.errors import InputError
 from egopipe.config.cameras import Cameras
 from egopipe.config.runs import RunConfig
 from egopipe.models.interface import PolicyModel
-from egopipe.policy.model_file import read_model_file
+from egopipe.policy.model_file import ModelFile, read_model_file
 from egopipe.policy.robot import Robot
+from egopipe.training import transfer
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.feed import RandomStream, stream_seed
 from egopipe.training.world import seed_global_generators
@@ -47,18 +48,32 @@ def load_starting_weights(run: RunConfig, model: PolicyModel, robots: Sequence[R
     path = Path(run.init_from).expanduser()
     source = read_model_file(path)
     given, own = model.remap_state_dict(source.weights(), source.assets), model.state_dict()
+    pairs, accounts = transfer.pairs_of(robots, source.robots), []
+    is_one_model = source.settings.model.name == run.model.name
+    if is_one_model and model.body_parts() and transfer.are_other_bodies(pairs, source.robots):
+        if any(pair.robot.cameras and not pair.start.cameras for pair in pairs):
+            run.model.pretrained_parts().load_weights(model)  # for the encoders that start anew
+        with torch.device("meta"):
+            earlier = source.settings.model.build([each.embodiment for each in source.robots], source.assets)
+        given = transfer.carried_over(given, earlier, model, pairs)
+        accounts = [transfer.account(earlier, model, pair) for pair in pairs]
     lacking = [name for name in own if name not in given and not model.is_adapter(name)]
     misfits = [name for name in given if name not in own or given[name].shape != own[name].shape]
     if lacking or misfits:
         names = ", ".join([*misfits, *lacking][:_NAMES_SHOWN])
         raise InputError(
             f"{path} does not fit this run's model: {len(lacking)} tensors are missing and {len(misfits)} "
-            f"are unexpected or of another shape, such as {names}. Give the run the same `model` settings "
-            "and the same kind of robot, or remove init_from."
+            f"are unexpected or of another shape, such as {names}. Give the run the same `model` settings"
+            f"{'' if model.body_parts() else ' and the same kind of robot'}, or remove init_from."
         )
     run.model.check_start(source.settings.model, path)
     model.load_state_dict(given, strict=False)
-    console.notice(f"Starting from the weights of {path}.")
+    console.notice("\n  ".join([f"Starting from the weights of {path}.", *accounts]))
+    if not accounts:
+        _warn_of_moved_cameras(run, robots, source, path)
+
+
+def _warn_of_moved_cameras(run: RunConfig, robots: Sequence[Robot], source: ModelFile, path: Path) -> None:
     before, now = _camera_places(source.settings, source.robots), _camera_places(run, robots)
     for (dataset, camera), place in now.items():
         # If the dataset was renamed, match by the camera's name alone.

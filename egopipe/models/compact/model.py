@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from egopipe.models import flow
+from egopipe.models.bodies import BodyPart, Meaning, steps
 from egopipe.models.compact.settings import TASKS_ASSET, CompactSettings
 from egopipe.models.compact.tasks import Tasks
 from egopipe.models.compact.vision import KeypointEncoder, encoded_width
@@ -70,6 +71,36 @@ class EmbodimentLayers(nn.Module):
         nn.init.zeros_(self.actions_out.weight)
         if settings.max_delay:
             self.held_table = nn.Parameter(torch.zeros(embodiment.horizon, settings.width))
+
+    def parts(self, settings: CompactSettings, prefix: str) -> list[BodyPart]:
+        """Describe these layers, whose tensors' names begin with `prefix`."""
+        own, ages = self.embodiment, range(settings.frames - 1, -1, -1)
+        seen = [Meaning("state", n, (age,)) for age in ages for n in range(own.state_dim)]
+        features = [(age, n) for age in ages for n in range(encoded_width(settings))]
+        seen += [Meaning("camera", name, feature) for name in own.cameras for feature in features]
+        chunk = [Meaning("action", n, (step,)) for step in range(own.horizon) for n in range(own.action_dim)]
+        times = [Meaning("time", n) for n in range(2 * _TIME_FREQUENCIES)]
+        held = {f"{prefix}held_table": (0, steps(own.horizon))} if settings.max_delay else {}
+        return [
+            *(
+                BodyPart("the encoder", (f"{prefix}encoders.{n}.",), name)
+                for n, name in enumerate(own.cameras)
+            ),
+            BodyPart(
+                "the input layers",
+                (f"{prefix}observation_in.", f"{prefix}actions_in.", f"{prefix}held_table"),
+                axes={
+                    f"{prefix}observation_in.weight": (1, seen),
+                    f"{prefix}actions_in.weight": (1, chunk + times),
+                    **held,
+                },
+            ),
+            BodyPart(
+                f"the layer that outputs {'velocities' if self.predicts_velocity else 'chunks'}",
+                (f"{prefix}actions_out.",),
+                axes={f"{prefix}actions_out.{name}": (0, chunk) for name in ("weight", "bias")},
+            ),
+        ]
 
 
 class Compact(flow.FlowModel):
@@ -151,6 +182,12 @@ class Compact(flow.FlowModel):
         return {
             name: reordered(weight) if name.endswith("task_table") else weight
             for name, weight in weights.items()
+        }
+
+    def body_parts(self) -> dict[str, list[BodyPart]]:
+        return {
+            name: self._layers_of(name).parts(self.settings, f"ends.{n}.")
+            for name, n in self._numbers.items()
         }
 
     def prepare_for_inference(self) -> None:

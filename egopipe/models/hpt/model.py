@@ -1,6 +1,6 @@
 """HPT as a `PolicyModel`, for one embodiment or several."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from egopipe.models import flow
+from egopipe.models.bodies import BodyPart, Meaning, steps
 from egopipe.models.hpt.encoders import ImageEncoder
 from egopipe.models.hpt.head import FlowHead
 from egopipe.models.hpt.settings import HptSettings
@@ -100,6 +101,9 @@ class Hpt(flow.FlowModel):
     def outer_layers(self) -> list[nn.Module]:
         return [head.get_submodule(name) for head in self.heads for name in ("action_in", "action_out")]
 
+    def body_parts(self) -> dict[str, list[BodyPart]]:
+        return {name: list(self._parts_of(wiring)) for name, wiring in self.wirings.items()}
+
     def prepare_for_inference(self) -> None:
         if self.prompts and self.settings.language_model:
             self.prompts.allow_new_prompts(self.settings.language_model)
@@ -109,6 +113,26 @@ class Hpt(flow.FlowModel):
 
     def assets(self) -> dict[str, bytes]:
         return self.prompts.assets if self.prompts else {}
+
+    def _parts_of(self, wiring: EmbodimentModules) -> Iterator[BodyPart]:
+        for camera, number in wiring.camera_stems.items():
+            yield BodyPart("the encoder", (f"encoders.{number}.", f"camera_stems.{number}."), camera)
+        if wiring.state_stem is not None:
+            stem = f"state_stems.{wiring.state_stem}."
+            state = [Meaning("state", n) for n in range(wiring.embodiment.state_dim)]
+            yield BodyPart("the state's stem", (stem,), axes={f"{stem}embed.0.weight": (1, state)})
+        head, prefix = self._head(wiring), f"heads.{wiring.head}."
+        by_slot = {slot: Meaning("action", n) for n, slot in enumerate(wiring.action_slots)}
+        slots = [by_slot.get(slot) for slot in range(head.action_dim)]
+        axes = {"action_in.weight": 1, "action_out.weight": 0, "action_out.bias": 0}
+        yield BodyPart(
+            "the head",
+            (prefix,),
+            axes={
+                f"{prefix}step_table": (0, steps(len(head.step_table))),
+                **{prefix + name: (axis, slots) for name, axis in axes.items()},
+            },
+        )
 
     def _new_head(self, number: int, size: HptSize) -> FlowHead:
         users = [wiring for wiring in self.wirings.values() if wiring.head == number]

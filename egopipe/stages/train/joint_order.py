@@ -34,17 +34,24 @@ def joints_of(robot: Robot) -> dict[str, Vector]:
 def in_the_order_of_the_start(dag: Dag, run: str, sets: Sequence[TrainingSet]) -> list[TrainingSet]:
     """Give each dataset's joints the places that they had in `init_from`, or in an export's weights."""
     settings = dag.run(run)
-    starts = _starting_joints(dag, settings)
-    return [
-        replace(each, robot=_matched(each.robot, starts, dag.config.dataset(each.robot.name).accept))
-        for each in sets
-    ]
+    file = dag.input_path(start_of(dag, settings.init_from)) if settings.init_from else None
+    earlier = read_model_file(file).robots if file else ()
+
+    def matched(robot: Robot) -> Robot:
+        alike = {each.name: joints_of(each) for each in earlier if _may_be_one_body(each, robot)}
+        starts = alike if file else _exported_joints(dag, settings)
+        return _matched(robot, starts, dag.config.dataset(robot.name).accept)
+
+    return [replace(each, robot=matched(each.robot)) for each in sets]
 
 
-def _starting_joints(dag: Dag, run: RunConfig) -> dict[str, Joints]:
-    if run.init_from:
-        start = read_model_file(dag.input_path(start_of(dag, run.init_from)))
-        return {each.name: joints_of(each) for each in start.robots}
+def _may_be_one_body(one: Robot, other: Robot) -> bool:
+    """Return False for a person and another body, whose poses have the same names as the person's."""
+    has_a_person = one.space.is_of_a_person or other.space.is_of_a_person
+    return not has_a_person or (one.state_dim, one.action_dim) == (other.state_dim, other.action_dim)
+
+
+def _exported_joints(dag: Dag, run: RunConfig) -> dict[str, Joints]:
     exported: Mapping[str, Any] = (start_provenance(dag, run) or {}).get(JOINTS, {})
     return {"": {what: Vector(*each) for what, each in exported.items()}} if exported else {}
 
