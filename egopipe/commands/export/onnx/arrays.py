@@ -4,7 +4,8 @@ NumPy hands every operation on a `Traced` to it, and it passes that on to torch'
 """
 
 from collections.abc import Callable, Iterator
-from functools import partial, reduce
+from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,7 @@ class Traced(NDArrayOperatorsMixin):
         if function is np.zeros_like and "shape" in options:  # for which torch would only reshape
             return Traced(self.tensor.new_zeros(options["shape"]), self.untaken)
         place = [*function.__module__.split(".")[1:], function.__name__]
-        return self._call(reduce(getattr, place, torch_numpy), *arguments, **options)
+        return self._call(attrgetter(".".join(place))(torch_numpy), *arguments, **options)
 
     def _call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         def traced(value: Any) -> Any:
@@ -88,11 +89,11 @@ def _for_torch(value: Any) -> Any:
         return torch_numpy.ndarray(value.tensor)
     if isinstance(value, np.ndarray):
         return torch_numpy.ndarray(torch.tensor(value.astype(np.float32) if value.dtype == float else value))
-    return torch_numpy.float32 if value is np.float32 or value is np.float64 else value
+    return "float32" if value is np.float32 or value is np.float64 else value
 
 
-@resize.register
-def _resize(rgb: Traced, height: int, width: int) -> Traced:
+@resize.register(Traced)
+def _resize(rgb: Any, height: int, width: int) -> Any:
     """Scale uint8 frames (N, H, W, 3) with ONNX's antialiased bilinear filter. FFmpeg rounds otherwise."""
     shape = rgb.shape[0], 3, height, width
     sizes = torch.stack([torch.scalar_tensor(size, dtype=torch.long) for size in shape])

@@ -75,7 +75,8 @@ def random_feed(policy: Policy) -> Feed:
             values = random.uniform(-1, 1, size)
             if ends := policy.guard.recorded.get("state_range"):
                 kept = list(expected.state_kept) or slice(None)
-                values[..., kept] = random.uniform(*np.transpose(ends), (*size[:-1], len(ends)))
+                low, high = np.transpose(ends)
+                values[..., kept] = random.uniform(low, high, (*size[:-1], len(ends)))
         elif name.startswith(IMAGES):
             camera, leading = expected.cameras[name.removeprefix(IMAGES)], size[: len(shape) - 3]
             height, width = (side if camera.box else 2 * side for side in camera.whole)

@@ -171,9 +171,8 @@ def _traced(
                 verbose=False,
             )
         except RuntimeError as error:
-            raise refusal(
-                what, f"torch cannot trace it ({one_line(error.__cause__ or error):.300})"
-            ) from error
+            cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
+            raise refusal(what, f"torch cannot trace it ({one_line(cause):.300})") from error
     assert program
     onnx_ir.passes.common.ClearMetadataAndDocStringPass()(program.model)  # its tracebacks hold local paths
     return program.model_proto
