@@ -190,7 +190,6 @@ class DatasetWriter:
         self._names, self._about, self._robot_type, self._error = names or {}, about or {}, robot_type, error
         try:
             self._info()
-            self._check_tables()
             (root / WORK).mkdir(parents=True, exist_ok=True)
             self._lock = FileLock(root / WORK / "lock")
             with self._lock:
@@ -239,7 +238,7 @@ class DatasetWriter:
             first = len(rows)
             features = self._info()["features"] if rows else self._features(episodes[0])
             for episode in episodes:
-                if _without_codecs(self._features(episode)) != _without_codecs(features):
+                if without_codecs(self._features(episode)) != without_codecs(features):
                     raise self._other_features()
             known = _read(self.root / _TASKS)["task"].to_pylist() if rows else []
             texts = dict.fromkeys([*known, *(task for episode in episodes for task in episode.tasks)])
@@ -338,15 +337,6 @@ class DatasetWriter:
     def _names_of(self, key: str, shape: Sequence[int]) -> list[str] | None:
         names = self._names.get(key)
         return list(names) if names and len(names) == shape[0] else None
-
-    def _check_tables(self) -> None:
-        """Refuse now a folder to which `add` could not append, and not once an episode has been played."""
-        for name in {_TASKS, *(_file_name(row, "data") for row in listed_episodes(self.root))}:
-            if has_episodes(self.root) and not (self.root / name).exists():
-                raise self._error(
-                    f"{self.root / name} is missing. Put it back, or record to a new folder. To drop an "
-                    "episode, use the dataset's `episodes.exclude`."
-                )
 
     def _check_camera(self, key: str) -> None:
         if Path(key).name != key:  # it becomes a folder's name
@@ -452,7 +442,7 @@ def _file_name(row: Mapping[str, Any], place: str) -> str:
     )
 
 
-def _without_codecs(features: Mapping[str, Any]) -> dict[str, Any]:
+def without_codecs(features: Mapping[str, Any]) -> dict[str, Any]:
     return {key: (each["dtype"], each["shape"], each["names"]) for key, each in features.items()}
 
 

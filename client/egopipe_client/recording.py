@@ -13,8 +13,9 @@ import av
 import numpy as np
 from filelock import FileLock
 
+from egopipe_client.dataset import TrialWriter
 from egopipe_client.errors import ClientError
-from egopipe_client.lerobot_writer import CAMERA, COMPACT, DatasetWriter, Episode, VideoEncoder
+from egopipe_client.lerobot_writer import CAMERA, COMPACT, Episode, VideoEncoder
 from egopipe_client.observations import as_rgb
 from egopipe_client.trials import TrialsFile
 
@@ -44,7 +45,8 @@ class EpisodeRecorder:
         self._root = root = Path(folder).expanduser().absolute()
         self._run_with_client_errors(self._trials)
         names = {_STATE: metadata["state_names"], "action": metadata["action_names"]}
-        self._dataset = DatasetWriter(root, fps, names, {"recorder": "egopipe-client"}, error=ClientError)
+        self._dataset = TrialWriter(root, fps, names, error=ClientError)
+        self._keeps_takeovers = self._dataset.keeps("intervention")
         self._fps, self._arm, self._default_task = fps, arm, metadata["default_prompt"] or ""
         self._model = metadata.get("model_id") or ""
         self._worker = ThreadPoolExecutor(1, "egopipe-recording")
@@ -62,6 +64,10 @@ class EpisodeRecorder:
             raise ClientError(
                 f"The recording is {_MOST_SECONDS_BEHIND} s behind the robot, and would fill the memory. "
                 "Give the client smaller frames, or a faster processor or disk."
+            )
+        if intervention and not self._keeps_takeovers:
+            raise ClientError(
+                f"Release 0.2 began {self._root}, so it has no place for takeovers. Record to a new folder."
             )
         self._actions.append(action)
         self._interventions.append(intervention)

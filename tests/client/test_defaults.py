@@ -1,5 +1,6 @@
 """What the client plays with no option set."""
 
+import json
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -7,7 +8,6 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
-import pyarrow.parquet as pq
 import pytest
 from scipy.spatial.transform import Rotation
 
@@ -218,7 +218,7 @@ def test_clients_that_end_episodes_together_in_one_folder_lose_none(server, tmp_
 
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(robot, [2, 3, 4]))
-    listed = pq.read_table(tmp_path / "meta/episodes").to_pylist()
+    listed = [json.loads(line) for line in (tmp_path / "meta/episodes.jsonl").read_text().splitlines()]
     assert sorted(each["length"] for each in listed) == [2] * 4 + [3] * 4 + [4] * 4
     assert len(list(tmp_path.glob("data/*/*.parquet"))) == 12
     assert len((tmp_path / "trials.csv").read_text().splitlines()) == 13

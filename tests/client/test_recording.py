@@ -1,6 +1,9 @@
 """What the client records, as `convert` and `abtest` read it."""
 
+import json
+
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from egopipe.stages.compare.abtest.rollouts import read_rollouts
@@ -74,12 +77,18 @@ def test_a_change_of_cameras_ends_the_recording_and_keeps_its_start(server, tmp_
         )
 
 
-def test_a_folder_that_lost_a_table_is_refused_before_the_robot_moves(server, tmp_path):
-    trial(server, tmp_path)
-    (table,) = tmp_path.glob("data/*/*.parquet")
-    table.unlink()
-    with pytest.raises(ClientError, match=table.name):
-        patient(server.url, record=tmp_path, fps=10)
+def test_a_folder_without_marks_grows_but_takes_no_takeover(server, tmp_path):
+    """It is as release 0.2 left it."""
+    folder, marks = tmp_path / "old", ["intervention", "next.reward", "next.success", "next.done"]
+    trial(server, folder)
+    (table,), info = folder.glob("data/*/*.parquet"), json.loads((folder / "meta/info.json").read_text())
+    pq.write_table(pq.read_table(table).drop_columns(marks), table)
+    info["features"] = {key: each for key, each in info["features"].items() if key not in marks}
+    (folder / "meta/info.json").write_text(json.dumps(info))
+    trial(server, folder, success=False)
+    assert [each.succeeded for each in convert(folder).episodes] == [True, False]
+    with pytest.raises(ClientError, match="new folder"), patient(server.url, record=folder, fps=10) as client:
+        client.step(at(0), takeover=[0, 0])
 
 
 def test_an_exported_dataset_is_refused_before_the_robot_moves(server, tmp_path):
