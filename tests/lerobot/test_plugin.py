@@ -24,6 +24,7 @@ from tests.support.rollouts import plain_episode, toy_robot, write_toy_model
 from tests.support.standinarm import TICKS
 
 ANY_STEP = {"action_step": [1e6] * 6}
+GUESSED_RATE = ANY_STEP | {"fps_is_guessed": True}
 
 
 def so101(**fields):
@@ -95,6 +96,8 @@ def test_a_model_keeps_its_history_and_its_cameras_recorded_names(tool, tmp_path
         ({}, [f"--robot.joints={json.dumps([*JOINTS, 'x.vel'])}"], "needs actions for x.vel"),
         ({}, ["--robot.camera=front"], "needs the camera 'top'"),
         ({"fps": 50}, [], "Give --fps=50"),
+        ({"recorded": GUESSED_RATE}, [], "guess.*--policy.fps"),
+        ({"recorded": GUESSED_RATE}, ["--policy.fps=15"], "Give --fps=15"),
         ({"recorded": ANY_STEP | {"state_range": [[0, 0.1]] * 6}}, [], "state is far outside the recorded"),
         ({"recorded": {}}, [], "--policy.max_step"),
         ({}, ["--policy.n_action_steps=5"], "Give 1 to 4"),
@@ -106,6 +109,12 @@ def test_nothing_moves_if_the_robot_does_not_fit(tool, tmp_path, fields, argumen
     with pytest.raises(EgopipeError, match=message):
         drive(tool, exported(write_toy_model(tmp_path / "model.ckpt", so101(**fields))), *arguments)
     assert TICKS == []
+
+
+def test_a_stated_rate_replaces_a_guessed_one(tool, tmp_path):
+    file = write_toy_model(tmp_path / "model.ckpt", so101(fps=50, recorded=GUESSED_RATE))
+    drive(tool, exported(file), "--policy.fps=30")
+    assert_played_as_egopipe_would(file, execute=2)
 
 
 @pytest.mark.parametrize("engine", ["sync", "rtc"])

@@ -17,6 +17,8 @@ from tests.support.motions import following, wave, write_demos
 from tests.support.rollouts import toy_robot, write_toy_model
 from tests.support.serving import serving
 
+OWN_STATE = {"state": ["observations/joints"]}
+
 
 def with_alohas_keys(folder, width, has_jpegs=False, **attributes):
     folder.mkdir()
@@ -27,6 +29,13 @@ def with_alohas_keys(folder, width, has_jpegs=False, **attributes):
             if has_jpegs:
                 frames = np.random.default_rng(episode).integers(0, 256, (30, 16, 16, 3), np.uint8)
                 file["observations/images/top"] = padded([*map(jpeg, frames)])
+    return folder
+
+
+def with_its_own_state(folder, width):
+    for path in with_alohas_keys(folder, width).iterdir():
+        with h5py.File(path, "a") as file:
+            file.move("observations/qpos", "observations/joints")
     return folder
 
 
@@ -45,7 +54,8 @@ def recorded(store):
     ("write", "width", "stated", "settings", "fps", "is_guessed"),
     [
         (with_alohas_keys, 14, {}, {}, 50, False),
-        (with_alohas_keys, 7, {}, {}, 50, True),
+        (with_alohas_keys, 7, {}, {}, 50, False),
+        (with_its_own_state, 7, {}, OWN_STATE, 50, True),
         (with_alohas_keys, 7, {"fps": 15}, {}, 15, False),
         (with_alohas_keys, 7, {}, {"fps": 15}, 15, False),
         (as_robomimic, 7, {}, {}, 20, True),
@@ -62,9 +72,9 @@ def test_the_notes_of_release_0_2_say_so_too():
 
 
 def test_a_guessed_rate_trains_but_drives_no_robot_until_it_is_stated(tmp_path):
-    source = with_alohas_keys(tmp_path / "source", 2)
-    assert not stop_of(source)
-    robot = replace(toy_robot(), recorded=recorded(convert(source)))
+    source = with_its_own_state(tmp_path / "source", 2)
+    assert not stop_of(source, OWN_STATE)
+    robot = replace(toy_robot(), recorded=recorded(convert(source, OWN_STATE)))
     with serving(write_toy_model(tmp_path / "model.ckpt", robot)) as url:
         with pytest.raises(ClientError, match=r"guess.*`fps`"):
             Client(url)
@@ -73,9 +83,9 @@ def test_a_guessed_rate_trains_but_drives_no_robot_until_it_is_stated(tmp_path):
 
 
 def test_rows_that_were_chosen_by_a_guessed_rate_do_not_train(tmp_path):
-    source = with_alohas_keys(tmp_path / "source", 3)
-    assert "wrong_rate" in stop_of(source, {"resample": 10})
-    assert not stop_of(source, {"resample": 10, "fps": 20})
+    source = with_its_own_state(tmp_path / "source", 3)
+    assert "wrong_rate" in stop_of(source, OWN_STATE | {"resample": 10})
+    assert not stop_of(source, OWN_STATE | {"resample": 10, "fps": 20})
 
 
 @pytest.mark.parametrize(

@@ -136,7 +136,7 @@ def guessed_rate(fps: float) -> str:
 
 
 def assumed_rate(fps: float, is_fixed: bool) -> str:
-    """Returns the note for rows that take their format's rate. `is_fixed` says that the format has no other.
+    """Returns the note for rows that take their format's rate. `is_fixed` says that the format defines it.
 
     Otherwise the rate is a guess, which is good enough to train with, but not to resample or to play by.
     """

@@ -69,10 +69,10 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     if not (settings.state and settings.action and all(each.rows(choice) for each in recorded)):
         details["rows"] = None
     name = "Mobile ALOHA HDF5" if inventory.usual(["base_action"]) else "ALOHA HDF5"
-    # Many recorders borrow ALOHA's keys for another robot. Its rate and colours do not follow from those.
-    joints = inventory.arrays.get("observations/qpos")
-    is_aloha = joints is not None and joints.width == len(_ARMS)
-    source = source_of(name, found, choice, settings, _USUAL_FPS, videos, is_aloha, **details)
+    # The rate belongs to the layout, for any robot. The swapped colours come from ALOHA's own recorder.
+    has_the_layout = {"observations/qpos", "action"} <= inventory.arrays.keys()
+    is_aloha = has_the_layout and inventory.arrays["observations/qpos"].width == len(_ARMS)
+    source = source_of(name, found, choice, settings, _USUAL_FPS, videos, has_the_layout, **details)
     chosen = [inventory.arrays[key] for key in choice.cameras.values()]
     source.notes[:0] = _color_notes(settings, chosen)
     if not (is_aloha or settings.color_order) and any(camera.holds_bytes for camera in chosen):

@@ -66,8 +66,8 @@ def source_of(
     """Builds the source from episodes and their chosen arrays.
 
     `usual_fps` applies where neither a file, its timestamps nor its video in `videos` gives a rate. It is
-    None if the format has no rate of its own, and `is_fixed` if these files can have no other. `details` are
-    fields of each `ArrayEpisode`.
+    None if the format has no rate of its own. Without `is_fixed`, it is only a guess for these files.
+    `details` are fields of each `ArrayEpisode`.
     """
     recorded, notes = [each for each in found if isinstance(each, EpisodeGroup)], []
     unstated = [each.arrays for each in recorded if each.fps is None]
