@@ -18,6 +18,7 @@ def snapshot(dag: Dag, run: str) -> Path:
     ensure_needs(dag.step("train", run))
 
     from egopipe.policy.model_file import ModelFile
+    from egopipe.stages.train.joint_order import in_the_order_of_the_start, matches_by_name
     from egopipe.stages.train.origin import at_step, origin
     from egopipe.stages.train.run import settings_to_train, training_sets
     from egopipe.stages.train.saving import write_snapshot
@@ -30,6 +31,8 @@ def snapshot(dag: Dag, run: str) -> Path:
         raise InputError(f"No checkpoint in {folder} is intact. Train further, and try again.")
     weights, ema = (read_weights(checkpoint_path(folder, step), part) for part in ("model", "ema"))
     settings, sets = settings_to_train(dag, run), training_sets(dag, run)
+    if matches_by_name(training.attempts):
+        sets = in_the_order_of_the_start(dag, run, sets)
     robots = [dataset.robot for dataset in sets]
     made = at_step(origin(dag, run, dag.step("train", run).recipe, sets), step, training.attempts)
     model = ModelFile(settings, robots, weights, ema, fetch_assets(settings, sets), made)

@@ -59,6 +59,8 @@ class Capabilities:
     """`precision: auto` chooses float16 on a GPU without bfloat16."""
     exports_onnx: bool = False
     """`torch.export` can trace `sample_actions` for any batch size, and `host_context` ignores the state."""
+    datasets_with_slots: frozenset[str] = frozenset()
+    """The datasets whose action dimensions the settings place by number, so that nothing may reorder them."""
     memory_advice: str = ""
     """A sentence to add to the out-of-memory error."""
 

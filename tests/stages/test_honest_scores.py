@@ -10,11 +10,14 @@ import torch
 from egopipe import load_policy, open_store
 from egopipe.config.loading import load_config
 from egopipe.data.split import held_out_ids
+from egopipe.policy.model_file import read_model_file
 from egopipe.stages.convert.split import split_of
 from egopipe.stages.table import open_dag
+from egopipe.stages.train.joint_order import BY_NAME
 from tests.support.converting import convert, dag_for
 from tests.support.motions import following, wave, write_demos, write_motions
 from tests.support.projects import SMALL, Project
+from tests.support.training import stop
 
 JOINTS = ["hip", "knee", "ankle"]
 
@@ -203,6 +206,48 @@ def test_joints_in_another_order_than_the_starts_are_matched_by_name(project, st
         assert "order of its start" in refusal
         (project.root / "first/egopipe_episodes.json").unlink()  # as in release 0.2
         assert "maybe_seen" in project.say("evaluate", "--run=r", status=2)
+
+
+def test_a_stopped_fine_tuning_keeps_the_order_of_its_joints(project, mishaps):
+    project.edit("runs.r.init_from", "start.ckpt")
+    project.edit("runs.r.datasets", "e")
+    project.edit("datasets.e.action", ["ankle", "hip", "knee"])
+    project.edit("runs.r.train.steps", 4)
+    mishaps[2] = stop
+    project.say("train", "--run=r", status=1)
+    file = project.root / "results/r/snapshots/step-2.ckpt"
+    project.say("snapshot", "--run=r")
+    assert read_model_file(file).robots[0].joint_order == {"action": [1, 2, 0]}
+
+    (record,) = (each for each in project.root.glob("results/r/**/*.json") if BY_NAME in each.read_text())
+    today = record.read_text()
+    record.write_text(today.replace(BY_NAME, "unused"))  # as release 0.2 began it, by position
+    assert "--force" in project.say("train", "--run=r", status=2)
+    record.write_text(today)
+    project.say("train", "--run=r")
+
+
+def test_a_model_that_does_not_list_its_episodes_gets_no_score_until_the_config_vouches(project):
+    stored = torch.load(project.root / "start.ckpt", weights_only=True)
+    del stored["provenance"]["episode_signatures"], stored["provenance"]["datasets"]  # as in release 0.1
+    torch.save(stored, project.root / "start.ckpt")
+    project.say("evaluate", "--checkpoint=start.ckpt", "--dataset=d", "--out=own")
+    own = json.loads((project.root / "own/eval.json").read_text())["datasets"]["d"]["episodes"]
+    assert own == stored["provenance"]["held_out_episodes"]["d"]
+
+    project.edit("datasets.e.source", "tuesday")
+    project.edit("runs.r.datasets", "e")
+    project.edit("runs.r.init_from", "start.ckpt")
+    commands = [("--checkpoint=start.ckpt", "--dataset=e", "--out=out"), ("--run=r",)]
+    for options in commands:
+        assert "accept: [maybe_seen]" in project.say("evaluate", *options, status=2)
+    project.say("train", "--run=r")
+    provenance = torch.load(project.root / "results/r/model.ckpt", weights_only=True)["provenance"]
+    assert provenance["held_out_episodes"] == {"e": []}  # the held-out loss reads these
+    project.edit("datasets.e.accept", ["maybe_seen"])
+    for options in commands:
+        project.say("evaluate", *options)
+    assert len(scored(project, "out/eval.json")) == 4 and scored(project)
 
 
 def test_a_change_shows_while_another_recording_is_gone(tmp_path):

@@ -114,6 +114,7 @@ class HptSettings(FlowSettings):
             prompt_is_label=self.text_encoder == LABELS,
             max_delay=self.max_delay,
             float16=True,
+            datasets_with_slots=frozenset(self.action_slots),
         )
 
     @property

@@ -11,6 +11,7 @@ from typing import Any
 from egopipe.actions.naming import Vector, places_in
 from egopipe.base import console
 from egopipe.base.errors import InputError
+from egopipe.base.text import some
 from egopipe.config.runs import RunConfig
 from egopipe.data.checks.finding import Finding, unaccepted
 from egopipe.plan.dag import Dag
@@ -20,6 +21,7 @@ from egopipe.stages.train.leaks import JOINTS, start_of, start_provenance
 from egopipe.training.datasets import TrainingSet
 
 Joints = Mapping[str, Vector]  # under `state` and `action`
+BY_NAME = "joints_by_name"  # marks the attempts of a training whose joints were reordered
 
 
 def joints_of(robot: Robot) -> dict[str, Vector]:
@@ -31,6 +33,11 @@ def joints_of(robot: Robot) -> dict[str, Vector]:
     return joints
 
 
+def matches_by_name(attempts: Sequence[Mapping[str, Any]]) -> bool:
+    """Return whether a training reordered joints so far. Earlier releases went by position."""
+    return any(BY_NAME in each for each in attempts)
+
+
 def in_the_order_of_the_start(dag: Dag, run: str, sets: Sequence[TrainingSet]) -> list[TrainingSet]:
     """Give each dataset's joints the places that they had in `init_from`, or in an export's weights."""
     settings = dag.run(run)
@@ -40,7 +47,8 @@ def in_the_order_of_the_start(dag: Dag, run: str, sets: Sequence[TrainingSet]) -
     def matched(robot: Robot) -> Robot:
         alike = {each.name: joints_of(each) for each in earlier if _may_be_one_body(each, robot)}
         starts = alike if file else _exported_joints(dag, settings)
-        return _matched(robot, starts, dag.config.dataset(robot.name).accept)
+        has_slots = robot.name in settings.model.capabilities.datasets_with_slots
+        return _matched(robot, starts, dag.config.dataset(robot.name).accept, has_slots)
 
     return [replace(each, robot=matched(each.robot)) for each in sets]
 
@@ -56,7 +64,7 @@ def _exported_joints(dag: Dag, run: RunConfig) -> dict[str, Joints]:
     return {"": {what: Vector(*each) for what, each in exported.items()}} if exported else {}
 
 
-def _matched(robot: Robot, starts: Mapping[str, Joints], accept: Sequence[str]) -> Robot:
+def _matched(robot: Robot, starts: Mapping[str, Joints], accept: Sequence[str], has_slots: bool) -> Robot:
     own = joints_of(robot)
     candidates = [starts[robot.name]] if robot.name in starts else list(starts.values())
     moves = [(start, _orders(start, own)) for start in candidates]
@@ -67,18 +75,25 @@ def _matched(robot: Robot, starts: Mapping[str, Joints], accept: Sequence[str]) 
         return robot
     start, orders = moves[0]
     reordered = replace(robot, joint_order=orders)
-    # Another convention gives each place a meaning, so there the dataset itself must be put in order.
-    if robot.actions.convention == "none" and not _orders(start, joints_of(reordered)):
+    # A convention or a slot gives each place a meaning, so there the dataset itself must be put in order.
+    are_places_fixed = robot.actions.convention != "none" or (has_slots and "action" in orders)
+    misplaced = _orders(start, joints_of(reordered))
+    if not (are_places_fixed or misplaced):
         console.notice(f"{robot.name} has its joints in another order than the start. They go by name.")
         return reordered
     lines = [
         f"`{what}: {json.dumps(joints_of(reordered)[what].names, ensure_ascii=False)}`" for what in orders
     ]
     if stops := unaccepted([Finding(text, kind="joint_order", subject=text) for text in lines], accept):
+        remedy = f"Under datasets.{robot.name}, put {' and '.join(lines)}"
+        if what := next(iter(misplaced), None):  # no order helps
+            places = places_in(start[what], own[what])
+            lacking = (start[what].label(old) for old, place in enumerate(places) if place is None)
+            remedy = f"Give the {what} of datasets.{robot.name} the joints that it lacks: {some(lacking)}"
         raise InputError(
             f"The model that this run starts from has the joints of {robot.name} in other places, so its "
-            f"weights would serve the wrong joints. Under datasets.{robot.name}, put {' and '.join(lines)}. "
-            f"To train all the same, put `accept: [{', '.join([*accept, *stops])}]` there."
+            f"weights would serve the wrong joints. {remedy}. To train all the same, put "
+            f"`accept: [{', '.join([*accept, *stops])}]` there."
         )
     return robot
 

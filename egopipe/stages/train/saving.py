@@ -12,6 +12,7 @@ from egopipe.base.hashes import sha256_of
 from egopipe.plan.steps import Build
 from egopipe.policy.model_file import ModelFile, write_model_file
 from egopipe.stages.train.catalog import timestamp, write_record
+from egopipe.stages.train.joint_order import BY_NAME, matches_by_name
 from egopipe.stages.train.origin import at_step, project_commit
 from egopipe.stages.train.snapshots import note_snapshot, show_snapshots, snapshot_path
 from egopipe.training.loop import TrainingLoop
@@ -40,8 +41,9 @@ class ModelWriter:
         }
         self._attempts = [each for each in earlier if each["from_step"] < self._start]
         if any(dataset.robot.joint_order for dataset in loop.trainer.sets):
-            attempt["joints_by_name"] = True
-            if self._start and not any("joints_by_name" in each for each in self._attempts):
+            attempt[BY_NAME] = True
+            # Only the main rank has the earlier attempts.
+            if world.any(world.is_main and self._start > 0 and not matches_by_name(self._attempts))[0]:
                 raise InputError(
                     "An earlier release began this training with the joints of its start in the wrong "
                     "places. Train it anew with --force."

@@ -47,6 +47,7 @@ EDITED = {
     "history": (-1, 0),
     "tasks": TASKS,
     "per_step": True,
+    "joint_order": {"state": [1, 2, 0, 3, 4, 5], "action": [1, 0]},
     "intake": {
         "names": {"top": "front"},
         "views": {"front": [90, "horizontal"], "wrist": [270, "vertical"]},
