@@ -123,6 +123,8 @@ def load_text_model(key: str, source: str, kind: str = "AutoModel") -> tuple[Any
         raise InputError(f"{key} needs transformers. Run `pip install 'egopipe[text]'`.") from error
     folder = Path(source).expanduser()
     name = str(folder) if folder.exists() else source
+    # This hides the bar for loading the weights, and leaves that of a download.
+    hook = transformers.logging.set_tqdm_hook(lambda bar, args, keys: bar(*args, **keys | {"disable": True}))
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         model, report = getattr(transformers, kind).from_pretrained(
@@ -137,6 +139,8 @@ def load_text_model(key: str, source: str, kind: str = "AutoModel") -> tuple[Any
             f"The text model {source} could not be loaded ({one_line(error)}). Check the connection,"
             f" and that {key} is a name on the hub or a folder with safetensors weights."
         ) from error
+    finally:
+        transformers.logging.set_tqdm_hook(hook)
     # transformers fills in what is missing with random numbers, and a missing vocabulary with nothing.
     unused = ("pooler.", "decoder.") if model.config.is_encoder_decoder else ("pooler.",)
     if missing := sorted(name for name in report["missing_keys"] if not name.startswith(unused)):

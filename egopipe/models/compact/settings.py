@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
@@ -139,8 +140,18 @@ class CompactPretrained(Pretrained[CompactSettings]):
     def input_files(self) -> dict[str, str]:
         return {"text_encoder": self.settings.text_encoder} if self.settings.text_encoder else {}
 
+    def hub_names(self) -> list[str]:
+        names, judge = super().hub_names(), self.settings.entailment_model
+        if self.settings.text_encoder and not Path(judge).expanduser().exists():
+            names.append(judge)
+        return names
+
     def download(self) -> None:
+        from egopipe.models.compact.entailment import Entailment
+
         self.fetch_assets([])
+        if self.settings.text_encoder:  # a rollout with other prompts needs it, and may run offline
+            Entailment(self.settings.entailment_model)
 
     def fetch_assets(self, prompts: Sequence[str]) -> dict[str, bytes]:
         from egopipe.models.prompts import encode_prompts

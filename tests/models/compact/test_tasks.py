@@ -85,7 +85,7 @@ def test_opposites_are_told_apart_and_wordings_of_one_task_are_no_tie(file, tmp_
 
 
 @pytest.mark.setting("runs.*.model.entailment_model")
-def test_the_entailment_model_is_read_by_its_labels(file, tmp_path, monkeypatch):
+def test_the_entailment_model_is_read_by_its_labels(file, tmp_path, monkeypatch, capfd):
     import transformers
 
     def tasks_with(labels):
@@ -108,6 +108,16 @@ def test_the_entailment_model_is_read_by_its_labels(file, tmp_path, monkeypatch)
         tasks_with(["entailment", "neutral", "contradiction"]).row("raise pen")
     with pytest.raises(InputError, match=r"model\.entailment_model.*natural language inference"):
         tasks_with(["negative", "positive"]).row("raise pen")
+    assert "Loading weights" not in capfd.readouterr().err
+
+
+def test_fetch_gets_the_entailment_model_with_the_encoder(file, tmp_path, monkeypatch):
+    loaded = []
+    monkeypatch.setattr("egopipe.models.compact.entailment.Entailment", loaded.append)
+    for encoder, names in (None, []), (str(tmp_path), ["owner/judge"]):
+        parts = CompactSettings(text_encoder=encoder, entailment_model="owner/judge").pretrained_parts()
+        parts.download()
+        assert parts.hub_names() == loaded == names
 
 
 def test_without_the_extra_only_a_new_prompt_is_refused(file, monkeypatch):
