@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from egopipe.base.errors import InputError
-from egopipe.layout import local_source
 from egopipe.stages.options import (
     ConfigOptions,
     Force,
@@ -114,15 +113,13 @@ def compare(
     from egopipe.commands.compare.run import compare_files
     from egopipe.models.downloads import model_path
 
-    if source is not None and local_source(source):
-        source = str(options.path(Path(source)))
     compare_files(
         options,
         [model_path(options.path(file)) for file in files],
         options.path(out),
         {"env": env, "episodes": episodes, "seed": seed, "robot": robot},
         dataset,
-        source,
+        source and options.source_path(source),
         [options.path(path) for path in trials or ()],
         device,
         force,

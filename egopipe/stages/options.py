@@ -114,7 +114,7 @@ class ConfigOptions:
             if keys[0] == "runs":  # a round has the settings of its run
                 keys = (keys[0], split_round(keys[1])[0], *keys[2:])
             is_path = typed_in and keys[-1] in _PATH_KEYS
-            given = for_each_source(value, self._source_path) if is_path else value
+            given = for_each_source(value, self.source_path) if is_path else value
             overrides.append(key_layer("the command line", keys, given))
         run = self.run_name and split_round(self.run_name)[0]
         return load_config(files, self.assignments or [], overrides, run, self.dataset_name)
@@ -137,8 +137,15 @@ class ConfigOptions:
             return typed
         return Path(os.path.relpath(typed_in / typed))
 
-    def _source_path(self, typed: str) -> str:
-        return str(self.path(Path(typed))) if local_source(typed) else typed
+    def source_path(self, typed: str) -> str:
+        """Return a source from the command line as seen from the project's folder."""
+        from egopipe.config.datasets import spelled_out
+
+        if not local_source(typed):
+            return typed
+        path = self.path(Path(typed))
+        is_public = not os.path.lexists(path) and spelled_out(typed) != typed
+        return spelled_out(typed) if is_public else str(path)
 
     @cached_property
     def _project(self) -> tuple[list["Layer"], Path | None]:

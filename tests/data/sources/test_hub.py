@@ -81,6 +81,7 @@ def test_only_a_simulators_recordings_are_fetched_by_their_bare_name(hub, commit
     assert commit[:7] in project.say("inspect", "lab/demo")
     project.say("init", "--source", f"lab/demo@{commit}")
     assert f"{ADDRESS}@{commit}" in project.config.read_text()
+    assert commit[:7] in project.say("inspect", "lab/demo", folder="config")
 
 
 def test_a_folder_comes_before_the_public_recordings_of_its_name(tmp_path, monkeypatch):
