@@ -35,6 +35,8 @@ class CsvHeader(NamedTuple):
 
 def decode(data: bytes) -> str:
     """Decode bytes by their byte order mark, else as UTF-8 if they are valid, else as Windows-1252."""
+    if not data:  # of which UnicodeDammit logs that it could not be decoded
+        return ""
     from bs4.dammit import UnicodeDammit  # takes 0.1 s to import, and most commands never need it
 
     # Latin-1 takes the five bytes that Windows-1252 leaves out.

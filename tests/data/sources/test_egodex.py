@@ -146,10 +146,17 @@ def test_one_hand_is_not_imitated_while_the_other_works(source):
         ),
     ],
 )
-def test_the_description_is_that_of_the_direction_shown(source, attributes, task):
+def test_the_description_is_that_of_the_direction_shown(source, caplog, attributes, task):
     both = {"llm_type": "reversible", "llm_description": "Add it.", "llm_description2": "Remove it."}
     write_egodex(source / "add_remove_lid/0.hdf5", Person(0, 2), **both | attributes)
-    assert table_of(source).tasks == (task,)
+    assert table_of(source).tasks == (task,) and not caplog.records
+
+
+def test_resampling_goes_by_the_videos_rate_also_for_the_tables_alone(source):
+    person = write_egodex(source / "0.hdf5", Person(0), fps=20)
+    layout = Layout(source.parent / "results")
+    (episode,) = open_source(str(source), ReadSettings(resample=10), layout, tables_only=True).episodes
+    np.testing.assert_allclose(poses_in(episode.table().action, 2)[1], person.palms["right"][::2], atol=1e-4)
 
 
 def test_a_camera_with_arkits_axes_stops_training(source):

@@ -78,7 +78,9 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
 
     episodes = [episode(name, file) for name, file in files.items()]
     left_out = [f"{side} (hand)" for side in SIDES if side not in (*state, *action)]
-    return Source("EgoDex", episodes, state, action, [*left_out, "the other joints"], notes)
+    source = Source("EgoDex", episodes, state, action, [*left_out, "the other joints"], notes)
+    source.timed_by_cameras = bool(settings.resample)  # which goes by the video's rate
+    return source
 
 
 def _states_rate(file: Path, settings: ReadSettings) -> bool:
