@@ -13,6 +13,7 @@ METRICS = "metrics.csv"
 REPORT = "report.html"
 EPISODES = "episodes"
 HISTORY = "history"
+CONVERTED = "recordings"  # under `compare --out`, for a dataset that the project does not have
 CHECKPOINTS = "checkpoints"
 EXTENSION = "extension"  # holds the checkpoint from which a longer training resumes
 SNAPSHOTS = "snapshots"

@@ -14,7 +14,10 @@ import pytest
 import torch
 
 import egopipe
+from egopipe.base.modules import project_modules
 from egopipe.config import own_models
+from egopipe.config.rollout import RolloutSettings
+from egopipe.stages.rollout.step import of_checkpoint
 from tests.support.files import ROOT
 from tests.support.projects import SMALL, Project, rules_in
 from tests.support.rollouts import add_toy_env
@@ -65,6 +68,38 @@ def test_editing_an_own_model_makes_only_its_runs_stale_and_takes_effect(own):
 
     own_models.load([])  # as in a new process
     assert "another version" not in own.say("describe", MODEL)
+
+
+def test_editing_an_own_model_renews_what_was_computed_from_its_file(own):
+    own.say("train", "mine")
+    commands = {
+        "scores/eval.json": ("evaluate", f"--checkpoint={MODEL}", "--dataset=coded", "--samples=4"),
+        "pair/compare.json": ("compare", MODEL, MODEL, f"--source={own.source}"),
+    }
+
+    def summaries():
+        for file, command in commands.items():
+            own.say(*command, f"--out={Path(file).parent}")
+        return [json.loads((own.root / file).read_text())["summary"] for file in commands]
+
+    def rollout():
+        own_models.load([])  # as in a new process, which reads no config for this
+        with chdir(own.root):
+            return of_checkpoint(Path(MODEL), RolloutSettings(env="pusht"), Path("r"), "cpu", 1).recipe
+
+    before, played = summaries(), rollout()
+    assert played == rollout()
+    with (own.root / "code/my_network.py").open("a") as code:
+        code.write("\nToy.sample_actions = lambda self, seen, *_, **__: 9 + self.predict(seen)\n")
+    assert played != rollout()
+    assert all(old != new for old, new in zip(before, summaries(), strict=True))
+
+
+def test_a_models_code_is_what_it_names_beside_it_and_no_script_named_like_a_key(tmp_path):
+    (tmp_path / "model.py").write_text('import_module("network"); {"train": {}}["train"]')
+    for name in "network.py", "train.py":
+        (tmp_path / name).touch()
+    assert project_modules("model", tmp_path).keys() == {"model.py", "network.py"}
 
 
 def test_a_strangers_model_runs_no_code_even_in_the_strangers_folder(own, tmp_path, monkeypatch):

@@ -27,7 +27,7 @@ def project_modules(module: str, home: Path = Path()) -> dict[str, Path]:
             folder, files = editable, _files_of(name, editable)
         for file in files:
             found[str(file.relative_to(folder))] = file
-            waiting += _names_used(file)
+            waiting += _names_used(file, home)
     return found
 
 
@@ -51,19 +51,22 @@ def _editable_folder(name: str) -> Path | None:
     return file.parents[1] if spec.submodule_search_locations else file.parent
 
 
-def _names_used(file: Path) -> Iterator[str]:
-    """Yield the top-level names that a file imports or mentions."""
+def _names_used(file: Path, home: Path) -> Iterator[str]:
+    """Yield the top-level names that a file imports, and the modules in `home` that it mentions."""
     try:
         tree = ast.parse(file.read_bytes())
     except (SyntaxError, ValueError):  # importing it reports that
         return
+    # A key such as "train" does not mean the user's script train.py.
+    keys = {key for node in ast.walk(tree) if isinstance(node, ast.Dict) for key in node.keys}
+    keys |= {node.slice for node in ast.walk(tree) if isinstance(node, ast.Subscript)}
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (each.name.partition(".")[0] for each in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
             yield node.module.partition(".")[0]
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in keys:
             named = _NAMES_A_MODULE.fullmatch(node.value[:200])
             # A folder of data, such as "results", is not searched.
-            if named and (any(Path().glob(f"{named[1]}.py")) or any(Path(named[1]).glob("*.py"))):
+            if named and (any(home.glob(f"{named[1]}.py")) or any((home / named[1]).glob("*.py"))):
                 yield named[1]

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from egopipe.base import plugins
 from egopipe.base.errors import InputError, suggest
+from egopipe.base.hashes import FileDigests
 from egopipe.config.actions import ActionSettings
 from egopipe.config.base import Section
 from egopipe.config.cameras import Cameras
 from egopipe.config.model_contract import Capabilities, Exporter, Pretrained, Window, refuse_removed_hooks
-from egopipe.config.own_models import own_models
+from egopipe.config.own_models import find, own_models
 
 if TYPE_CHECKING:
     from egopipe.config.runs import RunConfig
@@ -194,6 +195,16 @@ def model_class(name: str) -> type[ModelSettings]:
     return _plugged_in(name)
 
 
+def is_installed(name: str) -> bool:
+    """Return whether egopipe or another package provides this model."""
+    return name in BUILT_IN or name in plugins.offered(ENTRY_POINTS)
+
+
+def model_code(name: str, digests: FileDigests) -> dict[str, str]:
+    """Return the hashes of a model's code, as inputs of a recipe. Only a user's own model has any."""
+    return own.code(digests) if not is_installed(name) and (own := find(name)) else {}
+
+
 def all_models() -> list[type[ModelSettings]]:
     """Return the built-in models, and then those of other packages."""
     return [*map(model_class, BUILT_IN), *map(_plugged_in, plugins.offered(ENTRY_POINTS))]
@@ -215,7 +226,7 @@ def check_own_model(found: type[ModelSettings], file: Path) -> str:
     """Return the name of a model in a user's file, and raise if it is unusable or its name is taken."""
     if not isinstance(name := found.model_fields["name"].default, str):
         raise InputError(f'{found.__name__} in {file} needs a name, as in `name: Literal["NAME"] = "NAME"`.')
-    if name in (*BUILT_IN, *own_models(), *plugins.offered(ENTRY_POINTS)):
+    if is_installed(name) or name in own_models():
         raise InputError(f"{file} calls a model {name!r}, and another has that name already. Rename it.")
     if fault := _fault_of(found, name):
         raise InputError(f"{found.__name__} in {file} is no model, since {fault}. Add that.")

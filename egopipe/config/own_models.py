@@ -53,8 +53,7 @@ def own_models() -> dict[str, OwnModel]:
 def load(named: Iterable[str | Path]) -> None:
     """Import these files and those in `EGOPIPE_MODELS`, in place of any earlier ones or earlier versions."""
     global _imported
-    named = [*named, *filter(None, os.environ.get(VARIABLE, "").split(os.pathsep))]
-    files = list(dict.fromkeys(map(_checked, named)))
+    files = list(dict.fromkeys(map(_checked, [*named, *_in_the_variable()])))
     used = [each.absolute() for file in files for each in project_modules(file.stem, file.parent).values()]
     digests = {each: FileDigests().of_file(each) for each in used}
     if (files, digests) == (_imported.files, _imported.digests):
@@ -81,13 +80,30 @@ def remember(files: Iterable[str]) -> None:
             write_json(note, files)
 
 
-def load_remembered() -> None:
-    """Import the files that the user's config has loaded in this project before, for a command without one.
+def find(name: str) -> OwnModel | None:
+    """Return the model that a model file names, from the files that are loaded or else remembered.
 
-    The config itself is not read, since the folder may have come from a stranger along with the model file.
+    The config is not read, since the folder may have come from a stranger along with the model file.
     """
+    load(_imported.files)
+    if name not in own_models() and (remembered := _remembered()):
+        load(remembered)
+    return own_models().get(name)
+
+
+def may_be_found() -> bool:
+    """Return whether `find` has any file to look in."""
+    return bool(_imported.files or _in_the_variable() or _remembered())
+
+
+def _in_the_variable() -> list[str]:
+    return [each for each in os.environ.get(VARIABLE, "").split(os.pathsep) if each]
+
+
+def _remembered() -> list[str]:
+    """Return the files that the user's config has loaded in this project before."""
     noted = (_noted(_note(folder)) for folder in (Path.cwd(), *Path.cwd().parents))
-    load([*_imported.files, *filter(os.path.isfile, next(filter(None, noted), []))])
+    return [each for each in next(filter(None, noted), []) if Path(each).is_file()]
 
 
 def _note(project: Path) -> Path:

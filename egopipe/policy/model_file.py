@@ -19,7 +19,7 @@ from egopipe.base.errors import InputError, check_format_version, suggest
 from egopipe.base.files import replacing
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.config import own_models
-from egopipe.config.models import BUILT_IN, ENTRY_POINTS, model_class
+from egopipe.config.models import BUILT_IN, ENTRY_POINTS, is_installed, model_class
 from egopipe.config.runs import RunConfig
 from egopipe.layout import CHECKPOINTS
 from egopipe.models.downloads import model_path
@@ -120,6 +120,14 @@ def read_provenance(path: Path) -> Mapping[str, Any]:
     return stored.get("provenance", {}) if isinstance(stored, dict) else {}
 
 
+def read_model_name(path: Path) -> str:
+    """Read a model file's `model.name`, without checking or loading its weights."""
+    try:
+        return str(_load(path, checked=False)["settings"]["model"]["name"])
+    except (IndexError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is not a whole egopipe model ({error!r}). {_REMEDY}") from error
+
+
 def identity(provenance: Mapping[str, Any], sha256: str) -> dict[str, Any]:
     """Return the fields by which a result identifies the model that it describes."""
     return {
@@ -146,10 +154,7 @@ def _package_of(model: str) -> str:
 
 def _require_model(path: Path, name: str, package: object) -> None:
     """Raise if the model is not installed. No module that the file names is ever imported."""
-    if name not in BUILT_IN and name not in plugins.offered(ENTRY_POINTS):
-        own_models.load_remembered()
-        if name in own_models.own_models():
-            return
+    if not (is_installed(name) or own_models.find(name)):
         if package == _OWN_FILE:
             raise InputError(
                 f"{path} holds a {name!r} model, whose code is a Python file of the project that trained it. "

@@ -13,10 +13,11 @@ from egopipe.base.hashes import FileDigests
 from egopipe.commands.compare.evidence import MARGIN, Candidate, Evidence, Measured
 from egopipe.config.layers import Layer
 from egopipe.config.loading import LoadedConfig, validated
+from egopipe.config.models import model_code
 from egopipe.config.runs import EvaluateSettings
 from egopipe.data.sources.recordings import missing_entries
 from egopipe.data.store import Store
-from egopipe.layout import Layout, listed_sources, local_source
+from egopipe.layout import CONVERTED, Layout, listed_sources, local_source
 from egopipe.plan.dag import Dag
 from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import TrainedModel, choose_from
@@ -34,7 +35,6 @@ from egopipe.training.datasets import TrainingSet
 OTHER_EVIDENCE = (
     "Name new recordings with --source or --dataset, a simulator with --env, or real trials with --trials."
 )
-_CONVERTED = "recordings"  # the folder, under --out, for a dataset that the project does not have
 _CHUNKS_AN_EPISODE = 4  # at least, on average
 # These settings name episodes or recordings of the model's own source.
 _OF_ONE_SOURCE = ("episodes", "tasks", "outcomes", "rescale", "recordings", "accept", "attempts")
@@ -62,8 +62,9 @@ def own_dataset(
     ):
         listed = ", ".join(listed_sources(settings["source"]))
         raise InputError(f"{baseline.file} was trained on {listed}, which is not here. {OTHER_EVIDENCE}")
-    layers = (Layer(str(baseline.file), {"results": str(out / _CONVERTED), "datasets": {name: settings}}),)
-    return LoadedConfig(validated(layers), Layout(out / _CONVERTED), layers, layers), name
+    written = {"results": str(out / CONVERTED), "models": project.config.models, "datasets": {name: settings}}
+    layers = (Layer(str(baseline.file), written),)
+    return LoadedConfig(validated(layers), Layout(out / CONVERTED), layers, layers), name
 
 
 def _needs_no_download(source: str) -> bool:
@@ -77,8 +78,11 @@ def on_recordings(
     dag.config.dataset(name)
     converted = dag.step("convert", name)
 
-    def inputs(_: FileDigests) -> dict[str, str]:
-        return {f"the {part} of {name}": content(converted, part) for part in ("tables", "frames")}
+    def inputs(digests: FileDigests) -> dict[str, str]:
+        found = {f"the {part} of {name}": content(converted, part) for part in ("tables", "frames")}
+        for each in candidates:
+            found |= model_code(each.content.settings.model.name, digests)
+        return found
 
     def acting_as(each: Candidate) -> TrainedModel:
         own = next((one for one in (robot, name) if one in each.content.settings.datasets), None)

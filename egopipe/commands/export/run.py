@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 from egopipe.base import console
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import write_text
-from egopipe.base.hashes import sha256_of
+from egopipe.base.hashes import FileDigests, fingerprint, sha256_of
 from egopipe.base.hub import model_address
 from egopipe.commands.export.destination import earlier_export, publish
 from egopipe.commands.export.onnx import ONNX_FORMAT
 from egopipe.commands.export.onnx.folder import require_onnx, write_onnx_folder
 from egopipe.config.loading import LoadedConfig
-from egopipe.config.models import EXPORT_FORMATS, PLUGIN_FORMAT, ModelSettings
+from egopipe.config.models import EXPORT_FORMATS, PLUGIN_FORMAT, ModelSettings, model_code
 from egopipe.layout import MODEL
 from egopipe.models.downloads import model_path
 from egopipe.plan.dag import Dag
@@ -96,6 +96,8 @@ def export_file(checkpoint: Path, request: Request) -> None:
     origin = {"format": target, "checkpoint_sha256": sha256_of(file), **facts}
     if target in (OWN_FORMAT, PLUGIN_FORMAT):
         origin["local_paths"] = "removed"  # an earlier export that kept them must not pass for this one
+    elif code := model_code(model.settings.model.name, FileDigests()):
+        origin["model_code"] = fingerprint(code)
     repository = request.repository
 
     def write(folder: Path) -> list[str]:

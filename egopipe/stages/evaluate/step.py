@@ -16,7 +16,7 @@ from egopipe.plan.steps import Build, Step, ensure
 from egopipe.stages.convert.split import split_of
 from egopipe.stages.convert.step import content, ensure_store
 from egopipe.stages.train.leaks import doubt_about_the_start, scored_episodes
-from egopipe.stages.train.step import THE_MODEL, require_actions
+from egopipe.stages.train.step import THE_MODEL, code_behind, require_actions
 
 _VERSION = 1
 _CHECKPOINT_VERSION = 2  # the first scored trimmed copies and replays of training episodes
@@ -68,7 +68,7 @@ def of_checkpoint(
 
     def recipe(digests: FileDigests) -> Recipe:
         own = {"evaluate": settings.model_dump(mode="json"), "datasets": list(robots.items()), "ema": ema}
-        inputs = {THE_MODEL: digests.of_file(file)}
+        inputs = {THE_MODEL: digests.of_file(file), **code_behind(file, digests)}
         for name, store in stores.items():
             inputs |= {f"the {part} of {name}": content(store, part) for part in ("tables", "frames")}
         return Recipe("evaluate", _CHECKPOINT_VERSION, own, inputs)

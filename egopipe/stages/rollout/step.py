@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from egopipe.stages.convert.step import ensure_store
 from egopipe.stages.rollout.destination import Destination
 from egopipe.stages.rollout.prompts import Prompts
 from egopipe.stages.table import STAGES
-from egopipe.stages.train.step import THE_MODEL, require_actions
+from egopipe.stages.train.step import THE_MODEL, code_behind, require_actions
 
 _VERSION = 1
 
@@ -71,7 +72,7 @@ def of_checkpoint(
     return Step(
         str(file),
         artifact,
-        lambda digests: rollout_recipe(settings, digests.of_file(file), digests),
+        partial(_recipe_of_file, settings, file),
         lambda build: _build(build, str(file), file, settings, device, threads, record),
     )
 
@@ -92,8 +93,7 @@ def record_attempts(
     _require_file(model)
     if expert:
         require_experts(settings)
-    digests = FileDigests()
-    to = Destination(folder, rollout_recipe(settings, digests.of_file(model), digests).fingerprint, expert)
+    to = Destination(folder, _recipe_of_file(settings, model, FileDigests()).fingerprint, expert)
     if not to.is_recorded():
         with workers_for(settings, threads) as workers:
             from egopipe.stages.rollout.recording import recording
@@ -138,6 +138,11 @@ def rollout_recipe(settings: RolloutSettings, model: str, digests: FileDigests) 
     if declared := suite_digest(suite):
         described["suite's tasks"] = declared
     return Recipe("rollout", _VERSION, described, inputs)
+
+
+def _recipe_of_file(settings: RolloutSettings, file: Path, digests: FileDigests) -> Recipe:
+    recipe = rollout_recipe(settings, digests.of_file(file), digests)
+    return replace(recipe, inputs={**recipe.inputs, **code_behind(file, digests)})
 
 
 def check_before_training(dag: Dag, run: str) -> None:

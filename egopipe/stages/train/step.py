@@ -9,11 +9,11 @@ from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import launched_rank
+from egopipe.config import own_models
 from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.improve import round_name
 from egopipe.config.legacy import roles_to_hash
-from egopipe.config.models import with_files
-from egopipe.config.own_models import own_models
+from egopipe.config.models import model_code, with_files
 from egopipe.config.runs import RunConfig
 from egopipe.layout import CHECKPOINTS, EXTENSION, MODEL, SNAPSHOTS
 from egopipe.plan.artifacts import Receipt, Recipe
@@ -150,6 +150,15 @@ def _refuse_its_own_snapshot(run: str, init_from: str | None, folder: Path) -> N
         )
 
 
+def code_behind(file: Path, digests: FileDigests) -> dict[str, str]:
+    """Return the hashes of the user's own code that a model file runs on, which the file does not hold."""
+    if not own_models.may_be_found():  # spares importing torch
+        return {}
+    from egopipe.policy.model_file import read_model_name
+
+    return model_code(read_model_name(file), digests)
+
+
 def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests, attempts: Sequence[Step] = ()) -> Recipe:
     """Return the settings and the input hashes that decide a run's model."""
 
@@ -188,8 +197,7 @@ def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests, attempts: Se
         if (path := Path(value).expanduser()).exists():  # otherwise it is a name on the hub
             settings["model"] = with_files(settings["model"], {key: None})
             inputs[f"the content of model.{key}"] = digests.of_tree(path)
-    if own := own_models().get(run.model.name):
-        inputs |= own.code(digests)
+    inputs |= model_code(run.model.name, digests)
     if run.init_from:
         inputs[START] = digest_of(start_of(dag, run.init_from))
     for number, step in enumerate(attempts, 1):
