@@ -82,7 +82,8 @@ class LocalPolicy:
         if expected.state_width == expected.state_dim:  # the graph reorders it by itself
             values["state"] = checked.state[..., np.argsort(expected.state_kept)]
         if tasks is not None:
-            if (prompt := checked.prompt.strip()) not in tasks:
+            prompt = checked.prompt if checked.prompt in tasks else checked.prompt.strip()
+            if prompt not in tasks:
                 raise Refused(f"An export knows only the prompts of its training. {suggest(prompt, tasks)}")
             values["task"] = np.array(tasks.index(prompt), np.int64)
         if noise is None:
