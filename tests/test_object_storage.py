@@ -11,9 +11,14 @@ from egopipe import load_policy, open_store
 from egopipe.base import buckets
 from egopipe.base.addresses import bucket_address
 from egopipe.base.errors import InputError
+from egopipe.data.sources.recordings import find_recordings
+from egopipe.layout import Layout
 from egopipe.models.downloads import model_path
 from tests.support import buckets as servers
+from tests.support.bags import write_steady
+from tests.support.clips import write_clip
 from tests.support.lerobot import write_lerobot
+from tests.support.people import Person, write_egodex
 from tests.support.projects import LENGTHS, Project, rules_in
 from tests.support.rollouts import add_toy_env
 from tests.support.stand_ins import StandInProject
@@ -130,6 +135,27 @@ def test_a_folder_of_recordings_is_merged_as_on_disk(tmp_path, remote, bucket):
     remote.edit("datasets.coded.source", [f"{address}/monday/", f"{address}/tuesday 100%"])
     remote.say(*CONVERT)
     assert stored(remote) == stored(remote, "local")
+
+
+def test_a_file_brings_the_files_beside_it(tmp_path, remote, bucket):
+    write_egodex(tmp_path / "day/person.hdf5", Person(0))
+    write_steady(tmp_path / "day/bag", storage="sqlite3")
+    (bag,) = tmp_path.glob("day/bag/*.db3")
+    bag.with_name(f"{bag.name}-wal").write_bytes(b"messages")
+    address = bucket.put(tmp_path / "day", "day")
+    remote.say(*CONVERT, f"--source={address}/person.hdf5")
+    remote.say("convert", "--dataset=local", f"--source={tmp_path / 'day/person.hdf5'}")
+    assert stored(remote) == stored(remote, "local")
+    assert "not closed" in remote.say("convert", "--dataset=bag", f"--source={address}/bag", status=2)
+
+
+def test_loose_videos_beside_a_dataset_are_found_as_on_disk(tmp_path, bucket):
+    write_lerobot(tmp_path / "day/dataset", (5, 6))
+    write_clip(tmp_path / "day/clip.mp4", 3)
+    (tmp_path / "day/clip.csv").write_text("state\n1\n2\n3\n")
+    for source in str(tmp_path / "day"), bucket.put(tmp_path / "day", "day"):
+        found = find_recordings(source, Layout(tmp_path / "results"))
+        assert [each.name for each in found.recordings] == ["clip", "dataset"]
 
 
 @BOTH
@@ -271,6 +297,19 @@ def test_a_broken_upload_is_not_an_export_and_resumes(project, bucket, monkeypat
     assert {call[1].name for call in calls} == bucket.content("arm").keys() - {sent}
 
 
+def test_a_result_outlives_credentials_that_expire_during_the_work(project, bucket, monkeypatch):
+    failing_after(monkeypatch, "create", 1, InputError("You may not write there."))
+    said = project.say(*EXPORT, f"--out={bucket.address}/arm", status=2)
+    (kept,) = project.root.glob(".egopipe-upload-*/**/model.ckpt")
+    assert str(kept.parent) in said
+
+
+def test_a_comparison_uploads_no_recordings_and_no_history(project, bucket):
+    files = ["results/pi05/model.ckpt"] * 2
+    project.say("compare", *files, f"--source={project.source}", f"--out={bucket.address}/history")
+    assert bucket.content("history").keys() == {"compare.json", "compare.html"}
+
+
 def test_an_object_that_arrives_meanwhile_is_kept_and_the_upload_undone(project, bucket, monkeypatch):
     real = buckets.create
 
@@ -289,6 +328,8 @@ def test_a_bad_destination_is_refused_before_any_work(remote, bucket):
     before = bucket.client.find(bucket.path)
     for place, cause in {"taken": "other things", "taken/notes.txt": "exists"}.items():
         assert cause in remote.say("export", "--run=pi05", f"--out={bucket.address}/{place}", status=2)
+    among = ("--dataset=coded", "--format=lerobot", f"--out={bucket.address}/coded/curated")
+    assert "lies in the source" in remote.say("export", *among, status=2)
     bucket.log_in(*servers.READER)
     said = remote.say("export", "--run=pi05", f"--out={bucket.address}/new", status=2)
     assert f"may not write {bucket.address}/new" in said
@@ -315,6 +356,9 @@ def test_a_run_starts_from_an_address_and_nothing_keeps_the_credentials(small, b
     assert json.loads(bucket.client.cat_file(f"{bucket.path}/s.json"))["norm_stats"]
     written = [said.encode(), *files_under(small.root.parent).values(), *bucket.content("scores").values()]
     assert not any(word.encode() in content for word in servers.WRITER for content in written)
+
+    small.say("export", "--run=small", "--out=shared")
+    assert not any(bucket.path.encode() in content for content in files_under(small.root / "shared").values())
 
     bucket.write("base/model.ckpt", (small.root / "results/small/model.ckpt").read_bytes())
     assert "init_from changed" in state_of(small, "train small")

@@ -2,7 +2,7 @@
 
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -16,13 +16,21 @@ from egopipe.base.threads import in_parallel
 EXPORT_RECORD = "egopipe_export.json"
 _REMEDY = "Name a new or empty place with --out."
 
+_addresses: dict[Path, BucketAddress] = {}  # of the paths that `uploaded` has yielded
+
+
+def address_of(local: Path) -> BucketAddress | None:
+    """Return the address that a path stands in for, or None if it is a destination itself."""
+    return _addresses.get(local)
+
 
 @contextmanager
-def uploaded(address: BucketAddress, is_file: bool = False) -> Iterator[Path]:
+def uploaded(address: BucketAddress, is_file: bool, left_out: Collection[str]) -> Iterator[Path]:
     """Yield a local path to write a folder or a file to, and upload that if the block succeeds.
 
     The destination and the right to write there are checked first. No object is ever replaced. After a broken
-    upload the local copy stays, so that the same command sends only the rest.
+    upload the local copy stays, so that no work is lost and the same command sends only the rest. Folders
+    with the names in `left_out` are not sent.
     """
     if is_file and not address.key:
         raise InputError(f"{address} is a bucket. Name a file in it with --out.")
@@ -30,27 +38,30 @@ def uploaded(address: BucketAddress, is_file: bool = False) -> Iterator[Path]:
     # The local copy lies under its key, so that each file's path from `root` is its own key.
     root = home / "files"
     local = root / address.key
+    _addresses[local] = address
 
     def refuse() -> None:
         raise InputError(f"Another process is writing to {address}. {_REMEDY}")
 
     present = _present(address, is_file)
     with exclusive(home / "lock", refuse):
-        is_resumable = bool(present) and all((root / key).is_file() for key in present)
+        is_resumed = bool(present) and all((root / key).is_file() for key in present)
         try:
-            if not is_resumable:
+            if not is_resumed:
                 shutil.rmtree(root, ignore_errors=True)
                 _prepare(address, present, home, is_file)
             yield local
-            is_fetched, is_resumable = not is_resumable, True
-            _upload(address, root, _results(local), {} if is_fetched else present, set(present))
-            is_resumable = False
-        except InputError as error:
-            is_resumable = is_resumable and bool(present)
-            raise InputError(str(error).replace(str(local), str(address))) from error
-        finally:
-            if not is_resumable:
+        except BaseException as error:
+            if not is_resumed:
                 shutil.rmtree(home, ignore_errors=True)
+            if isinstance(error, InputError):
+                raise InputError(str(error).replace(str(local), str(address))) from error
+            raise
+        try:
+            _upload(address, root, _results(local, left_out), present if is_resumed else {}, set(present))
+        except EgopipeError as error:
+            raise type(error)(f"{error} The result is kept in {local}.") from error
+        shutil.rmtree(home, ignore_errors=True)
 
 
 def _present(address: BucketAddress, is_file: bool) -> buckets.Listing:
@@ -79,11 +90,11 @@ def _prepare(address: BucketAddress, present: buckets.Listing, home: Path, is_fi
         )
 
 
-def _results(local: Path) -> list[Path]:
-    """Return the files that a command wrote, without a stage's history, receipts and log."""
+def _results(local: Path, left_out: Collection[str]) -> list[Path]:
+    """Return the files that a command wrote, without hidden ones, logs, and the folders `left_out`."""
     if local.is_file():
         return [local]
-    files = visible_files(local, lambda folder: folder == (local / "history").resolve())
+    files = visible_files(local, lambda folder: folder.name in left_out and folder != local.resolve())
     return [file for file in files if file.suffix != ".log"]
 
 

@@ -19,8 +19,10 @@ from egopipe.base.addresses import (
     refuse_remote_results,
     scheme_of,
 )
+from egopipe.layout import CONVERTED, HISTORY
 
 _DESTINATIONS = ("out", "record")
+_NOT_UPLOADED = (HISTORY, CONVERTED)
 _NEVER_UPLOADS = ("show",)  # its page links to files on this disk
 
 
@@ -60,7 +62,9 @@ def _run_and_upload(
     from egopipe.base.uploads import uploaded
 
     with ExitStack() as stack:
-        local = {name: stack.enter_context(uploaded(*each)) for name, each in destinations.items()}
+        local = {
+            name: stack.enter_context(uploaded(*each, _NOT_UPLOADED)) for name, each in destinations.items()
+        }
         names = {str(local[name]): str(address) for name, (address, _) in destinations.items()}
         with redirect_stdout(printed := StringIO()), redirect_stderr(_renaming(sys.stderr, names)):
             command(**values | local)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from egopipe.base.addresses import BUCKET_SCHEMES, scheme_of
 from egopipe.base.files import natural_key
 from egopipe.config.datasets import LIST_KEYS
 from egopipe.layout import listed_sources, local_source
@@ -56,7 +57,7 @@ def step_of(model: ModelFile) -> int:
 
 
 def local_paths(model: ModelFile) -> list[str]:
-    """Return the local paths that a model's settings and datasets name."""
+    """Return the paths on a disk or in a bucket that a model's settings and datasets name."""
     settings, recorded = model.settings, model.provenance
     datasets = [each["settings"] for each in recorded.get("datasets", {}).values()]
     sources = [entry for each in datasets for entry in listed_sources(each["source"])]
@@ -67,7 +68,7 @@ def local_paths(model: ModelFile) -> list[str]:
         for text in settings.model.pretrained_parts().input_files().values()
         if text in recorded.get("files", [text])
     ]
-    return [text for text in named if text and local_source(text)]
+    return [text for text in named if text and (local_source(text) or scheme_of(text) in BUCKET_SCHEMES)]
 
 
 def _model(model: ModelFile) -> Iterator[tuple[str, Any]]:

@@ -13,11 +13,13 @@ from typing import Any
 import numpy as np
 
 from egopipe.base import console
+from egopipe.base.addresses import bucket_address
 from egopipe.base.errors import InputError
 from egopipe.base.files import write_text
 from egopipe.base.hashes import FileDigests, fingerprint, signature_of
 from egopipe.base.hub import model_name
 from egopipe.base.machine import usable_cores
+from egopipe.base.uploads import address_of
 from egopipe.commands.export.card import CARD, dataset_card
 from egopipe.commands.export.dataset_checks import earlier_crops, examine, frame_sizes
 from egopipe.commands.export.dataset_videos import write_videos
@@ -159,12 +161,18 @@ class _Export:
 
 
 def _refuse_a_folder_among_recordings(config: DatasetConfig, out: Path) -> None:
-    for path in (path for entry in listed_sources(config.source) for path in matches_of(entry)):
-        if path.is_dir() and out.resolve().is_relative_to(path.resolve()):
-            raise InputError(
-                f"{out} lies in the source {path}, and egopipe never writes among recordings. Name another "
-                "folder with --out."
-            )
+    entries = listed_sources(config.source)
+    holders: list[object]
+    if address := address_of(out):
+        holders = [each for each in map(bucket_address, entries) if f"{address}/".startswith(f"{each}/")]
+    else:
+        folders = (path for entry in entries for path in matches_of(entry) if path.is_dir())
+        holders = [each for each in folders if out.resolve().is_relative_to(each.resolve())]
+    if holders:
+        raise InputError(
+            f"{out} lies in the source {holders[0]}, and egopipe never writes among recordings. Name another "
+            "folder with --out."
+        )
 
 
 def _episodes(tables: Mapping[str, Table], videos: Mapping[str, Mapping[str, Video]]) -> list[Episode]:

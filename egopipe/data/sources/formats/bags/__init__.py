@@ -3,7 +3,7 @@
 import os
 import posixpath
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -62,10 +62,16 @@ def files(tree: FileTree, settings: ReadSettings) -> Iterator[str]:
         yield from bags[id_].files
 
 
+def download(tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]) -> None:
+    """Downloads the chosen bags, and any write-ahead log, by which the reader knows an unclosed one."""
+    get(name + ending for name in files(tree, settings) for ending in ("", "-wal"))
+
+
 BAGS = Format(
     "ROS bags",
     files,
     read=f"{__name__}.reader:read",
+    download=f"{__name__}:download",
     suffixes=_SUFFIXES,
     hints={
         r".*\.(bag\.active|db3-wal)": (

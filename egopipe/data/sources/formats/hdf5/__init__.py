@@ -56,16 +56,21 @@ def videos_beside(tree: FileTree, names: Iterable[str]) -> dict[str, str]:
     return {name: by_stem[stem(name)] for name in names if stem(name) in by_stem}
 
 
+def _may_read_videos(settings: ReadSettings) -> bool:
+    return settings.cameras is None or VIDEO_CAMERA in settings.cameras
+
+
 def _with_videos(tree: FileTree, settings: ReadSettings) -> list[str]:
     """Returns the HDF5 files, and the videos that may be their cameras."""
     names = list(files(tree, settings))
-    may_be_read = names and (settings.cameras is None or VIDEO_CAMERA in settings.cameras)
-    return [*names, *videos_beside(tree, names).values()] if may_be_read else names
+    return [*names, *videos_beside(tree, names).values()] if names and _may_read_videos(settings) else names
 
 
 def _download_with_videos(
     tree: FileTree, settings: ReadSettings, get: Callable[[Iterable[str]], None]
 ) -> None:
+    if tree.path != tree.folder and _may_read_videos(settings):  # a single file's lies outside the tree
+        get(stem(tree.path.name) + suffix for suffix in VIDEO_SUFFIXES)
     chosen: list[str] = []
     download(tree, settings, chosen.extend)
     videos = set(_with_videos(tree, settings)).intersection(videos_beside(tree, chosen).values())

@@ -21,7 +21,9 @@ def find_tables(tree: FileTree, settings: ReadSettings) -> dict[str, list[str]]:
     """Returns the tables by their stems. Those of a single video lie beside the source."""
     tables: dict[str, list[str]] = defaultdict(list)
     if settings.state != () or settings.action != ():
-        names = tree.names if tree.path == tree.folder else [file.name for file in tree.folder.iterdir()]
+        names = tree.names
+        if tree.path != tree.folder and tree.folder.is_dir():  # a bucket's is not on this disk yet
+            names = [file.name for file in tree.folder.iterdir()]
         for name in sorted(names):
             if name.lower().endswith(TABLE_SUFFIXES):
                 tables[stem(name)].append(name)
