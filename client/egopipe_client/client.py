@@ -136,7 +136,7 @@ class Client:
                 raise ClientError(
                     f"The model's recordings state no frame rate, and {metadata['fps']:g} Hz is only a "
                     "guess, so the robot could move too fast or too slowly. Pass `fps`, the rate at which "
-                    "they were recorded."
+                    "they were recorded, divided by any `actions.stride`."
                 )
             self.fps: float = fps or metadata["fps"]
             self.chunking: str = chunking or ("trained" if "trained" in metadata["chunkings"] else "plain")

@@ -93,7 +93,8 @@ class EgopipePolicy(PreTrainedPolicy):
         if robot.recorded.get("fps_is_guessed") and not self.config.fps:
             raise InputError(
                 f"The model's recordings state no frame rate, and {robot.rate:g} Hz is only a guess. Give "
-                "the rate at which they were recorded, in both --fps and --policy.fps."
+                "the rate at which they were recorded, divided by any `actions.stride`, in both --fps and "
+                "--policy.fps."
             )
         rate = self.config.fps or robot.rate
         if abs(fps / rate - 1) > _RATE_TOLERANCE:
