@@ -29,7 +29,7 @@ test-long: $(INSTALLED_FULL)
 test-null-gpu: $(INSTALLED)
 	$(BIN)/python -m tests.null_gpu pytest -q tests/null_gpu
 
-test-lerobot: .venv-lerobot/.installed
+test-lerobot: .venv-lerobot/lerobot-0.6/.installed
 	OMP_NUM_THREADS=1 .venv-lerobot/bin/pytest $(ON_ALL_CORES) tests/lerobot
 
 test-peers: $(INSTALLED) .venv-openpi/.installed
@@ -102,6 +102,12 @@ endef
 
 .venv-lerobot/.installed: $(INSTALLED_FULL) lerobot_plugin/pyproject.toml
 	$(call lerobot_environment,"lerobot[pusht]==0.7.1" "lerobot[training]" hypothesis pytest pytest-xdist)
+
+# What release 0.2 ran on, for the test of its model files.
+.venv-lerobot/lerobot-0.6/.installed: .venv-lerobot/.installed
+	$(BIN)/uv pip install --quiet --python .venv-lerobot --target $(@D) --no-deps \
+		lerobot==0.6.1 transformers==5.5.4 tokenizers==0.22.2
+	touch $@
 
 .venv-peers/.installed: $(INSTALLED_FULL) benchmarks/peers.txt
 	$(call lerobot_environment,--requirement benchmarks/peers.txt)

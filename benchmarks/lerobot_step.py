@@ -96,8 +96,12 @@ def lerobot_seconds(case: Case, source: Path, size: tuple[int, int], loading: Lo
             f"--{key}={each if isinstance(each, str) else json.dumps(each)}" for key, each in options.items()
         ]
         log = run(["lerobot.scripts.lerobot_train", *flags, f"--output_dir={scratch}/out"], loading.threads)
-    steps = re.findall(r"step_s:([0-9.]+)", log)
-    return statistics.fmean(map(float, steps[case.warm_up :]))
+    return statistics.fmean(logged_steps(log)[case.warm_up :])
+
+
+def logged_steps(log: str) -> list[float]:
+    """Return the seconds of each step that `lerobot-train` logged, loading included."""
+    return [float(seconds) for seconds in re.findall(r"step_s:([0-9.]+)", log)]
 
 
 def egopipe_seconds(case: Case, source: Path, results: Path) -> float:

@@ -10,6 +10,7 @@ from lerobot.datasets.lerobot_dataset import LeRobotDataset
 from lerobot.utils.import_utils import get_safe_default_video_backend
 from safetensors.numpy import load_file
 
+from benchmarks.lerobot_step import logged_steps
 from tests.support import rlds
 from tests.support.coded import code, coded_state, read_code
 from tests.support.exported_datasets import export_dataset
@@ -58,7 +59,7 @@ def test_real_videos_are_the_sources_to_the_pixel(tmp_path, recordings):
             torch.testing.assert_close(ours[index][key], theirs[index][key], rtol=0, atol=0)
 
 
-def test_lerobot_trains_with_quantiles_on_rlds_that_was_uploaded(tmp_path, tool, monkeypatch):
+def test_lerobot_trains_with_quantiles_on_rlds_that_was_uploaded(tmp_path, tool, monkeypatch, capfd):
     with logged_in_hub(monkeypatch, tmp_path):
         source = rlds.write_numbered(tmp_path / "source")
         export_dataset(tmp_path, source, out="hf://datasets/lab/pick", fps=5)
@@ -70,8 +71,11 @@ def test_lerobot_trains_with_quantiles_on_rlds_that_was_uploaded(tmp_path, tool,
             f"--dataset.root={tmp_path / 'download'}",
             *("--policy.type=act", "--policy.push_to_hub=false", "--policy.device=cpu"),
             *(f"--policy.{key}={json.dumps(value)}" for key, value in policy.items()),
+            "--log_freq=1",
             *("--steps=1", "--batch_size=2", "--num_workers=0", f"--output_dir={tmp_path / 'trained'}"),
         )
+    (seconds,) = logged_steps(capfd.readouterr().err)  # which the benchmark relies on
+    assert seconds > 0
     (file,) = (tmp_path / "trained/checkpoints/last/pretrained_model").glob("policy_post*.safetensors")
     actions = np.concatenate([rlds.episode(*each)["steps/action"] for each in enumerate((3, 2, 4))])
     np.testing.assert_allclose(load_file(file)["action.q99"], np.quantile(actions, 0.99, axis=0), rtol=1e-6)

@@ -23,10 +23,12 @@ HERE = Path(__file__).parent
 class Version:
     name: str
     tree: Path
+    packages: tuple[Path, ...] = ()  # folders whose packages go before the installed ones
 
     def python(self, *arguments, cwd, status=0):
+        path = os.pathsep.join(map(str, (self.tree, *self.packages)))
         # One thread and no GPU, so that equal code gives equal bits.
-        env = {"PYTHONPATH": str(self.tree), "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+        env = {"PYTHONPATH": path, "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
         done = subprocess.run(
             [sys.executable, *map(str, arguments)],
             cwd=cwd,
