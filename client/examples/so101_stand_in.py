@@ -22,7 +22,8 @@ _OPEN, _SHUT = 40.0, 4.0
 _NEAR = 7.0  # degrees, within which the gripper catches the cube
 _SPEED = np.array([2, 2, 2, 2, 2, 4])  # of a person's hand, in degrees a tick
 _PATIENCE = 15  # the ticks for which the person watches a policy that makes no progress
-_LEFT, _ANYWHERE = (-45, -10), (-45, 45)  # the cube's range of shoulder_pan
+# Ranges of shoulder_pan: of the cube in demonstrations, of the cube in trials, and of the arm's start.
+_LEFT, _FURTHER_RIGHT, _ANYWHERE = (-45, -10), (-20, 45), (-45, 45)
 
 
 def pose_at(pan: float, lift: float, gripper: float) -> np.ndarray:
@@ -67,7 +68,7 @@ class Arm:
 
 
 class ScriptedPerson:
-    """Takes over when the arm gets no nearer to its task, and hands back once, above the cube."""
+    """Takes over when the arm misses, shuts too early or stalls, and hands back once, above the cube."""
 
     def __init__(self, arm: Arm, helps: bool) -> None:
         self.leader, self.has_control = self, False
@@ -84,7 +85,10 @@ class ScriptedPerson:
             left = arm.distance + (arm.joints[5] if arm.distance < _NEAR else _OPEN)
             self._stalled = 0 if left < self._least_left - 1 else self._stalled + 1
             self._least_left = left if self._stalled == 0 else self._least_left
-            strays = left > self._least_left + _NEAR
+            way, aim = arm.goal[:2] - arm.joints[:2], arm.cube - arm.joints[:2]
+            misses = abs(way[0] * aim[1] - way[1] * aim[0]) > 2 * _NEAR * max(np.linalg.norm(way), 1)
+            shuts_early = arm.distance > _NEAR and arm.goal[5] < 0.75 * _OPEN
+            strays = misses or shuts_early or left > self._least_left + _NEAR
             self.has_control = self._helps and (strays or self._stalled > _PATIENCE)
         elif arm.distance < _NEAR / 2 and not self._has_handed_back:
             self.has_control, self._has_handed_back = False, True
@@ -128,7 +132,7 @@ def try_policy(url: str, folder: Path, count: int, helps: bool) -> None:
     arm, random = Arm(), np.random.default_rng(1 if helps else 2)
     with Client(url, record=folder) as client:
         for number in range(count):
-            arm.set_up(random, _ANYWHERE)
+            arm.set_up(random, _FURTHER_RIGHT)
             person = ScriptedPerson(arm, helps)
             run_trial(arm, client, SECONDS, TASK, person)
             client.end_episode(bool(person.success))
