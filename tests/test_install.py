@@ -1,5 +1,6 @@
 """A wheel, a git URL and the client, each installed into a new environment, do their jobs."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -9,8 +10,10 @@ import pytest
 import torch
 
 from egopipe import load_policy
+from tests.support import buckets
 from tests.support.converting import convert
 from tests.support.files import ROOT
+from tests.support.projects import Project
 from tests.support.rollouts import toy_robot, write_toy_model
 from tests.support.serving import serving
 
@@ -19,8 +22,8 @@ pytestmark = pytest.mark.install
 CONSTRAINTS = ROOT / "constraints.txt"
 
 
-def run(*command, cwd=None):
-    done = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True, check=False)
+def run(*command, **options):
+    done = subprocess.run(list(map(str, command)), **options, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout + done.stderr
 
@@ -67,6 +70,51 @@ def test_the_tested_versions_exist_for_the_oldest_and_the_newest_python(version)
     """`make install` gives pip these constraints."""
     options = ["--python-version", version, "--constraint", CONSTRAINTS, "--extra", "dev"]
     assert "\ntorch==" in uv("pip", "compile", *options, ROOT / "pyproject.toml")
+
+
+IN_A_NOTEBOOK = """
+import sys
+import numpy as np
+import egopipe, egopipe_client.local
+
+site, address = sys.argv[1:]
+assert egopipe.__file__.startswith(site) and egopipe_client.__file__.startswith(site)
+project = egopipe.Project("lab")
+episode = egopipe.open_store(project.convert("coded")).episodes[0]
+project.export("mine", f"{address}/model")
+folder = project.export("mine", "exported", "onnx")
+
+policy = project.policy("mine")
+images = {camera: episode.frames(camera, [0])[0] for camera in episode.cameras}
+seen = policy.with_past([{"state": episode.state[0], "images": images, "prompt": episode.tasks[0]}])
+for other in egopipe.load_policy(f"{address}/model"), egopipe_client.local.LocalPolicy(folder):
+    np.testing.assert_allclose(other.infer(seen)["actions"], policy.infer(seen)["actions"], atol=1e-3)
+"""
+TRACEABLE = """
+    @property
+    def capabilities(self):
+        from egopipe import Capabilities
+
+        return Capabilities(exports_onnx=True)
+"""
+
+
+def test_the_wheels_take_an_own_model_from_a_bucket_to_onnx(tmp_path, monkeypatch):
+    """Only the two wheels are new. What they need comes from this environment."""
+    uv("pip", "install", "--no-deps", "--target", site := tmp_path / "site", ROOT, ROOT / "client")
+    lab, toy = Project.create(tmp_path / "lab"), ROOT / "tests/plugin/egopipe_toy"
+    settings = (toy / "model.py").read_text().replace("egopipe_toy.", "")
+    (lab.root / "my_model.py").write_text(settings + TRACEABLE)
+    shutil.copy(toy / "network.py", lab.root)
+    lab.edit("models", ["my_model.py"])
+    train = {"steps": 2, "batch_size": 2, "eval_samples": 2}
+    lab.edit("runs.mine", {"datasets": "coded", "model": {"name": "toy"}, "train": train})
+    with buckets.gs_server(tmp_path) as endpoint:
+        bucket = buckets.Bucket("gs", endpoint, monkeypatch, tmp_path / "cache")
+        lab.edit("datasets.coded.source", bucket.put(lab.source, "coded"))
+        own = {"PYTHONPATH": str(site), "XDG_CACHE_HOME": str(tmp_path / "cache")}
+        run(sys.executable, "-c", IN_A_NOTEBOOK, site, bucket.address, cwd=tmp_path, env=os.environ | own)
+        assert "model.ckpt" in bucket.content("model")
 
 
 ON_THE_ROBOT = """

@@ -223,6 +223,24 @@ def test_the_client_needs_no_torch_and_refuses_a_damaged_folder(edited, tmp_path
 
 
 @pytest.mark.long
+def test_the_client_keeps_to_the_recordings_start_rate_and_words(tmp_path):
+    recorded = {"action_range": [[-99, 99]] * 2, "action_start": [[50, 50]] * 2, "fps_is_guessed": True}
+    robot, tasks = (
+        toy_robot(recorded=recorded, tasks=["close the jar\n", "open"]),
+        b'["close the jar\\n", "open"]',
+    )
+    file = write_model(
+        tmp_path / "model.ckpt", [robot], name="compact", assets={"tasks.json": tasks}, **SMALL
+    )
+    folder = export_file(file, "onnx")
+    with pytest.raises(ClientError, match="guess"):
+        Client(folder, hold="last")
+    with Client(folder, fps=10, max_step=1, hold="last") as client:
+        first = client.step(random_observation(robot) | {"prompt": robot.tasks[0]})
+    np.testing.assert_allclose(first, [49, 49])
+
+
+@pytest.mark.long
 def test_a_graph_that_acts_otherwise_is_not_published(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("egopipe.commands.export.onnx.graph._tensor", lambda traced: _skewed(traced.tensor))
     file = write_toy_model(tmp_path / "model.ckpt", sampling_steps=1)
