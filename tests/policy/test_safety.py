@@ -102,6 +102,12 @@ def test_an_image_is_frozen_only_if_it_stays_while_the_robot_moves(monkeypatch, 
     assert all("'top' is frozen" in text for texts in found for text in texts)
 
 
+def test_a_robot_whose_joints_all_wrap_is_seen_to_move():
+    wrap = {f"state[{n}]": {"unit": "degrees", "around": 0} for n in range(4)}
+    guard = Guard(arm(actions={"horizon": 3, "wrap": wrap}), ["top"])
+    assert guard.has_moved(POSE, POSE + 20) and not guard.has_moved(POSE, POSE + 0.1)
+
+
 @pytest.mark.parametrize(
     ("strict", "on_warning", "gets"),
     [

@@ -58,9 +58,9 @@ class Guard:
         """Return whether the robot has clearly moved since `first`. Without a state, assume that it has."""
         if self.poses:  # they have no range, and q and -q are the same rotation
             return bool(self.poses.distance(state, first) > _CLEAR_POSE_MOTION)
-        margin = self._state.margin
+        scale = self._state.scale
         return not len(state) or bool(
-            (np.abs(state - first) > (_CLEAR_MOTION * margin if len(margin) else 0)).any()
+            (np.abs(state - first) > (_CLEAR_MOTION * scale if len(scale) else 0)).any()
         )
 
     def _camera_warnings(self, checked: CheckedObservation) -> Iterator[str]:

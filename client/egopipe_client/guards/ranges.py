@@ -52,8 +52,8 @@ class Limits:
         is_fraction = (self.low > -0.1) & (self.high < 1.1) & (span > 0.5)  # such as a gripper among degrees
         least = np.where(is_fraction, 0, _LEAST_MARGIN * usual)
         rounding = 1e-4 * (1 + np.abs(self.high))
-        self.margin = np.maximum(_FAR * span, least) + rounding
-        self.margin *= _OVERSHOOT if ranges["of"] == "action" else 1
+        self.scale = np.maximum(_FAR * span, least) + rounding  # the margin, if no angle wrapped
+        self.margin = self.scale * (_OVERSHOOT if ranges["of"] == "action" else 1)
         self.margin[ranges["turning"]] = np.inf
 
     def excess(self, values: np.ndarray) -> np.ndarray:
