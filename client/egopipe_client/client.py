@@ -192,7 +192,7 @@ class Client:
                 planned from there.
         """
         persons = None if takeover is None else self._checked_action("takeover", takeover)
-        episode = self._episode or self._begin(copy_observation(observation, self._copy_frames))
+        episode = self._episode or self._begin(copy_observation(observation, self._copy_frames), persons)
         if persons is not None and isinstance(episode.error, Unsafe):
             episode.error = None  # only the policy is out of its depth
         if episode.error:
@@ -305,7 +305,7 @@ class Client:
             episode.driver, self.holding = "nobody", True
             episode.logged.add("resumed")  # this hold is no fault, so neither it nor its end is logged
 
-    def _begin(self, first: dict[str, Any]) -> _Episode:
+    def _begin(self, first: dict[str, Any], persons: np.ndarray | None) -> _Episode:
         """Start an episode, and wait for its first chunk.
 
         The robot stands still meanwhile, so the chunk starts when it arrives.
@@ -325,7 +325,9 @@ class Client:
 
         reply, seconds = self._worker.submit(self._retry, ask).result()
         logged: set[str] = set()
-        chunk, now = self._accepted(reply, logged), _Tick(0, time.monotonic())
+        # A person who acts from the start drops the policy's chunk, so a warning about it stops nothing.
+        chunk = self._accepted(reply, logged) if persons is None else persons[None]
+        now = _Tick(0, time.monotonic())
         if not self._delays:
             self._delays.append(math.ceil(seconds * self.fps))
         observations: deque[dict[str, Any]] = deque(maxlen=1 - self.metadata["history"][0])

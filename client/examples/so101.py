@@ -18,6 +18,8 @@ from lerobot_trial import Clutch, run_trial
 from egopipe_client import Client, ClientError
 
 _VERDICTS = {"y": True, "n": False}
+# Disconnecting turns the motors off, and a raised arm would fall.
+_TO_REST = "Lower the arm to rest with the leader, and press Enter."
 
 
 @dataclass
@@ -47,15 +49,16 @@ class Operator:
 
     def _next_line(self) -> str:
         if (line := self._lines.get()) is None:
-            raise ClientError("The keyboard's input has ended, so nobody could take over. Use a terminal.")
+            sys.exit("The keyboard's input has ended, so nobody could take over. Use a terminal.")
         return line
 
     def look(self) -> None:
         if self._lines.empty():
             return
-        self.success = _VERDICTS.get(self._next_line())
+        line = self._next_line()
+        self.success = _VERDICTS.get(line)
         if self.success is None:
-            self.has_control = not self.has_control
+            self.has_control = bool(line) or not self.has_control  # a mistyped verdict never hands back
             print("You have control." if self.has_control else "The policy has control.")
 
     def guide(self, robot: Any, client: Client, request: str) -> None:
@@ -85,13 +88,16 @@ def main(options: Options) -> None:
     robot, leader = make_robot_from_config(options.robot), make_teleoperator_from_config(options.teleop)
     with Client(options.url, record=options.record) as client, leader, robot:
         operator = Operator(leader)  # after connecting, since a calibration reads the keyboard too
-        for _ in range(options.trials):
-            operator.guide(robot, client, "Set up the scene, and the arm with the leader. Then press Enter.")
-            print("Enter takes over and hands back. y or n, then Enter, says whether the task was done.")
-            run_trial(robot, client, options.seconds, options.task, operator)
-            client.end_episode(operator.verdict())
-        # Disconnecting turns the motors off, and a raised arm would fall.
-        operator.guide(robot, client, "Lower the arm to rest with the leader, and press Enter.")
+        try:
+            for _ in range(options.trials):
+                operator.guide(robot, client, "Set up the scene, and the arm with the leader. Press Enter.")
+                print("Enter takes over and hands back. y or n, then Enter, says whether the task was done.")
+                run_trial(robot, client, options.seconds, options.task, operator)
+                client.end_episode(operator.verdict())
+        except ClientError as error:
+            operator.guide(robot, client, f"{error}\n{_TO_REST}")
+            raise
+        operator.guide(robot, client, _TO_REST)
 
 
 if __name__ == "__main__":

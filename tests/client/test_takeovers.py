@@ -86,6 +86,17 @@ def test_a_person_can_take_over_from_a_policy_that_a_warning_has_stopped(server)
             stepped(client, range(5, 7))
 
 
+def test_a_person_can_take_over_after_a_warning_about_the_first_observation(server):
+    server.metadata["targets"] = [0, 1]
+    server.extra["warnings"] = ["The state is far outside the recorded range."]
+    with patient(server.url, max_step=0.5) as client:
+        with pytest.raises(Unsafe):
+            client.step(at(3))
+        assert guided(client, [3, 3], [9, 9]) == [[3.5, 0.5], [4, 1]]  # from where the joints stand
+        with pytest.raises(Unsafe):
+            stepped(client, range(4, 6))
+
+
 def test_an_action_in_the_wrong_place_or_form_is_refused(server):
     with patient(server.url) as client:
         with pytest.raises(ClientError, match="after"):

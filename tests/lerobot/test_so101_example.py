@@ -6,7 +6,9 @@ import sys
 from unittest.mock import MagicMock
 
 import numpy as np
+import pytest
 
+from egopipe_client import ServerLost
 from tests.support.converting import convert
 from tests.support.files import ROOT
 from tests.support.rollouts import toy_robot, write_toy_model
@@ -95,3 +97,34 @@ def test_the_leader_takes_over_without_a_jump_and_the_executed_actions_are_recor
     np.testing.assert_allclose(moves[7:18], 2.5, atol=1e-5)  # 1.5 times the hand's, cut by LeRobot
     np.testing.assert_allclose(moves[18], 0, atol=1e-5)  # it holds until the policy has planned anew
     assert np.abs(moves[19:]).max() > 0
+
+
+@pytest.fixture
+def example(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "client/examples")
+    module = importlib.import_module("so101")
+    monkeypatch.setattr(module.Operator, "_read", lambda _: None)
+    return module
+
+
+def test_after_an_error_the_arm_is_lowered_before_its_motors_turn_off(example, monkeypatch):
+    robot, events = MagicMock(), []
+    robot.__exit__.side_effect = lambda *_: events.append("motors off")
+    monkeypatch.setattr(example, "make_robot_from_config", lambda _: robot)
+    monkeypatch.setattr(example, "make_teleoperator_from_config", MagicMock())
+    monkeypatch.setattr(example, "Client", MagicMock())
+    monkeypatch.setattr(example, "run_trial", MagicMock(side_effect=ServerLost("The server is gone.")))
+    monkeypatch.setattr(example.Operator, "guide", lambda *given: events.append(given[-1]))
+    with pytest.raises(ServerLost):
+        example.main(example.Options(None, None, "unused"))
+    _, lowering, last = events
+    assert "gone" in lowering and "rest" in lowering and last == "motors off"
+
+
+def test_only_an_empty_line_hands_back(example):
+    operator, in_control = example.Operator(None), []
+    for line in "yes", "yes", "", "":
+        operator._lines.put(line)
+        operator.look()
+        in_control.append(operator.has_control)
+    assert in_control == [True, True, False, True]
