@@ -77,6 +77,14 @@ def test_what_makes_an_attempt(tmp_path):
     assert kinds(convert(source, {"attempts": False})) == kinds(shown)
 
 
+@pytest.mark.setting("datasets.*.recordings.attempts")
+def test_one_recording_can_be_declared_attempts(tmp_path):
+    for name in "demos", "tries":
+        recording(tmp_path / "all" / name, next_success=ends_well)
+    store = convert(tmp_path / "all", {"recordings": {"tries": {"attempts": True}}})
+    assert [each.id for each in store.episodes if each.is_attempt] == ["tries/0", "tries/1", "tries/2"]
+
+
 @pytest.mark.parametrize(("robot", "is_attempt"), [(None, True), ("unknown", False)])
 def test_lerobots_evaluations_are_attempts(tmp_path, robot, is_attempt):
     source = recording(tmp_path / "a", next_reward=reward, next_success=ends_well, next_done=ends_well)
