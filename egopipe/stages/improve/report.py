@@ -16,9 +16,18 @@ FORMAT_VERSION = 1
 
 
 def write_rounds(
-    file: Path, page: Path, *, run: str, attempts: Sequence[Result], tested: Result | None
+    file: Path,
+    page: Path,
+    *,
+    run: str,
+    attempts: Sequence[Result],
+    tested: Result | None,
+    differing: Sequence[str],
 ) -> None:
-    """Write the result. Each model is measured by the next round's attempts, and the last one by `tested`."""
+    """Write the result. Each model is measured by the next round's attempts, and the last one by `tested`.
+
+    `differing` names the settings in which that test is unlike the attempts.
+    """
     measured = [*attempts, *([tested] if tested and tested["success_rate"] is not None else [])]
     rounds = [
         {
@@ -31,7 +40,7 @@ def write_rounds(
         }
         for number, each in enumerate(measured)
     ]
-    summary, mood = _conclusion(rounds, sum(len(each["episodes"]) for each in attempts))
+    summary, mood = _conclusion(rounds, sum(len(each["episodes"]) for each in attempts), differing)
     result = {
         "format_version": FORMAT_VERSION,
         "run": run,
@@ -57,7 +66,7 @@ def print_rounds(result: Result) -> None:
     console.print(Text(result["summary"]), soft_wrap=True)
 
 
-def _conclusion(rounds: Sequence[Result], attempts: int) -> tuple[str, str]:
+def _conclusion(rounds: Sequence[Result], attempts: int, differing: Sequence[str]) -> tuple[str, str]:
     """Return a sentence or two on the first and the last model, and "good", "bad" or "open"."""
     first, last = rounds[0], rounds[-1]
     if last["measured_by"] != "rollout":
@@ -67,6 +76,12 @@ def _conclusion(rounds: Sequence[Result], attempts: int) -> tuple[str, str]:
         )
     text = f"After {attempts:,} attempts, success is {last['success_rate']:.0%}. "
     text += f"It was {first['success_rate']:.0%}"
+    if differing:
+        return (
+            f"{text} in another test: `improve` and `rollout` differ in {', '.join(differing)}. "
+            "`egopipe compare` tells the gain.",
+            "open",
+        )
     if first["takeovers"]:
         return f"{text} or more, as the expert cut attempts short. `egopipe compare` tells the gain.", "open"
     if last["success_interval"][0] > first["success_interval"][1]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.config.improve import ImproveSettings, split_round
+from egopipe.config.rollout import RolloutSettings
 from egopipe.layout import EPISODES, MANIFEST, MODEL
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
@@ -13,8 +14,10 @@ from egopipe.stages.convert.step import listing_of
 from egopipe.stages.rollout.step import require_experts, rollout_recipe, workers_for
 from egopipe.stages.train.leaks import start_of
 from egopipe.stages.train.rounds import STORE, attempted_dataset, attempts_of
+from egopipe.stages.train.step import THE_MODEL
 
 _VERSION = 1
+_SAME_TEST = {"seed", "episodes", "batch", "score"}  # the settings that leave the chance of success alone
 
 
 def settings_of(dag: Dag, run: str) -> ImproveSettings:
@@ -67,19 +70,27 @@ def attempts(dag: Dag, name: str) -> Step:
 
 def by_round(dag: Dag, run: str) -> Step:
     """Return the step that gathers each round's success, and the last model's in its `rollout`."""
-    settings_of(dag, run)
-    rounds = attempts_of(dag, run)
-    last = dag.step("rollout" if dag.run(run).rollout else "train", run)
+    improve, test = settings_of(dag, run), dag.run(run).rollout
+    rounds, training = attempts_of(dag, run), dag.step("train", run)
+    last = dag.step("rollout", run) if test else training
+    differing = _differing_settings(improve.last_round(), test) if test else []
 
     def recipe(_: FileDigests) -> Recipe:
         inputs = {f"the attempts of round {n}": step.output_digest() for n, step in enumerate(rounds, 1)}
-        return Recipe("improve", _VERSION, {}, inputs | {"the last model's result": last.output_digest()})
+        inputs |= {THE_MODEL: training.output_digest(MODEL), "the last model's result": last.output_digest()}
+        return Recipe("improve", _VERSION, {"differing": differing}, inputs)
 
     def build(build: Build) -> None:
         from egopipe.stages.improve.report import write_rounds
 
-        tested = last.result() if dag.run(run).rollout else None
-        write_rounds(*build.outputs, run=run, attempts=[step.result() for step in rounds], tested=tested)
+        attempted, tested = [step.result() for step in rounds], last.result() if test else None
+        write_rounds(*build.outputs, run=run, attempts=attempted, tested=tested, differing=differing)
 
     # The last step comes first, as it checks the data and the test before any round is played.
     return Step(run, dag.artifact("improve", dag.layout.run(run)), recipe, build, [last, *rounds])
+
+
+def _differing_settings(attempted: RolloutSettings, tested: RolloutSettings) -> list[str]:
+    """Return the settings that make the attempts another test than `rollout`."""
+    ours, theirs = attempted.for_recipe(), tested.for_recipe()
+    return sorted(key for key in {*ours, *theirs} - _SAME_TEST if ours.get(key) != theirs.get(key))

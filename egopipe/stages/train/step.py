@@ -110,7 +110,7 @@ def training(dag: Dag, run: str) -> Step:
     def withdraw_results(receipt: Receipt) -> None:
         """Unpublish the evaluations of the model that this one replaces."""
         for name, stage in dag.stages.items():
-            if stage.metrics:
+            if stage.metrics or name == "improve":
                 result = dag.artifact(name, artifact.folder)
                 published = result.published()
                 if published and published.recipe.inputs.get(THE_MODEL) != receipt.outputs[MODEL]:
