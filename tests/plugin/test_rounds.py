@@ -128,7 +128,11 @@ def test_each_round_learns_from_the_attempts_of_the_one_before_and_is_kept(proje
     assert sum(each.is_attempt for each in dataset.training_episodes) == 20
     assert "stale" not in project.say("status")
 
-    assert built_by(project, "rollout", "--run=better", "--execute=1") == {"rollout better"}
+    assert "differ" not in read(project, "better/improve.json")["summary"]
+    project.edit("runs.better.rollout.execute", 1)
+    assert built_by(project, "improve", "--run=better") == {"rollout better", "improve better"}
+    unlike = read(project, "better/improve.json")
+    assert "differ in execute" in unlike["summary"] and unlike["mood"] == "open"
     used = ["--checkpoint=results/better/model.ckpt", "--env=rail", "--seed=519", "--out=out"]
     assert "500 to 519" in project.say("rollout", *used, status=2)
 
@@ -136,6 +140,7 @@ def test_each_round_learns_from_the_attempts_of_the_one_before_and_is_kept(proje
     project.edit("runs.better.improve.rounds", 3)
     assert built_by(project, "train", "--run=better") == {"train round-2", "attempts round-3", "train better"}
     assert (project.root / "results/better/round-2/model.ckpt").read_bytes() == two_rounds
+    assert not (project.root / "results/better/improve.html").exists()  # it showed the earlier model
     assert 'href="../../index.html"' in (project.root / "results/better/round-2/report.html").read_text()
     project.edit("runs.better.train.lr", 1e-3)
     assert "attempts round-1" not in built_by(project, "train", "--run=better")
@@ -183,9 +188,22 @@ def test_a_folder_of_attempts_joins_the_demonstrations(project):
     before, after = (read_model_file(project.root / f"results/{run}/model.ckpt") for run in ("base", "tuned"))
     assert after.robots[0].stats.to_dict() == before.robots[0].stats.to_dict()
     assert not any(each.startswith("tried/") for each in after.provenance["held_out_episodes"]["both"])
+    assert "are attempts" in project.say("evaluate", "--run=tuned", status=2)  # `base` saw the others
 
     tested = ["--checkpoint=results/tuned/model.ckpt", "--env=rail", "--seed=29", "--out=out"]
     assert "0 to 29" in project.say("rollout", *tested, status=2)
+
+    project.edit("datasets.alone", dataset | {"source": "tried"})
+    project.edit("runs.alone", BASE | {"datasets": "alone", "init_from": "results/base/model.ckpt"})
+    limit = before.robots[0].recorded["action_step"]
+    alone = training_set_of(project, "alone").robot
+    assert (alone.recorded["action_step"], alone.stats.to_dict()) == (limit, before.robots[0].stats.to_dict())
+    project.edit("datasets.alone.attempts", False)
+    project.edit("datasets.alone.accept", ["frozen_camera", "failed_episodes"])
+    project.say("train", "--run=alone", "--threads=1")
+    shown = read_model_file(project.root / "results/alone/model.ckpt")
+    assert shown.robots[0].recorded["action_step"] != limit
+    assert shown.provenance["attempted_seeds"] == [["rail", 0, 29]]
 
     def odds():
         dataset = training_set_of(project, "tuned")

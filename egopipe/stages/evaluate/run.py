@@ -7,6 +7,7 @@ from typing import Any
 
 from egopipe.base import console
 from egopipe.base.devices import usable_device
+from egopipe.base.errors import InputError
 from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
 from egopipe.config.runs import EvaluateSettings, RunConfig
@@ -39,6 +40,11 @@ def run_evaluation(dag: Dag, run: str, build: Build) -> None:
     """Evaluate a run's model on the held-out episodes of each of its datasets."""
     use_threads(dag.threads_of(run))
     settings, sets = dag.run(run), training_sets(dag, run)
+    if not any(dataset.held_out_ids for dataset in sets):
+        raise InputError(
+            f"The only held-out episodes of {run} are attempts, and resembling those is no merit. Name "
+            "unseen demonstrations in episodes.holdout, or judge the model with `rollout` or `compare`."
+        )
     scores, motions = {}, {}
     for dataset in sets:
         name = dataset.robot.name

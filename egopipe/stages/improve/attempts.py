@@ -128,9 +128,9 @@ class StoreRecorder(Recorder):
                 target = choose_target(
                     Footage(height, width, "rendered", True, ""), ImageSettings(size=None), camera
                 )
-                frames: list[bytes | None] = [None] * len(seen) * stride
+                frames: list[bytes | None] = [None] * (len(seen) * stride)
                 frames[::stride] = [
-                    each and encode(each.frames[camera], target, episode).data for each in seen
+                    encode(each.frames[camera], target, episode).data if each else None for each in seen
                 ]
                 writer.add_camera(camera, frames, height, width, target.codec)
             writer.commit(

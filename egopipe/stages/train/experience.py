@@ -24,26 +24,38 @@ from egopipe.training.datasets import TrainingSet
 from egopipe.training.world import choose_device
 
 
-def as_in_the_start(dag: Dag, run: RunConfig, robot: Robot) -> Robot:
-    """Give a robot the statistics of the model in `init_from`, and its choice to hide the state.
+def as_in_the_start(dag: Dag, run: RunConfig, dataset: TrainingSet) -> Robot:
+    """Return a dataset's robot with the statistics of the model in `init_from`, and its choice to hide state.
 
     Attempts would shift both, and the weights that made those attempts would then mean something else.
+    Without demonstrations, it also keeps that model's largest steps, so that no policy raises its own limit.
     """
+    robot = dataset.robot
     if not run.init_from:
         return robot
     content = read_model_file(file := dag.input_path(start_of(dag, run.init_from)))
     if run.improve and robot.name == attempted_dataset(run):  # the dataset may have changed since
         refuse_another_robot(dag, run, robot.name, chosen_robot(content, run.improve.robot, file))
-    keys = ("state_dim", "action_dim", "state_names", "action_names")
     for start in [each for each in content.robots if each.name == robot.name] or content.robots:
-        ours, theirs = ([np.ravel(getattr(each, key)).tolist() for key in keys] for each in (robot, start))
-        if ours == theirs and robot.actions == start.actions:
+        if _has_same_joints(robot, start) and robot.actions == start.actions:
+            recorded = robot.recorded.copy()
+            if "action_step" in start.recorded and all(each.is_attempt for each in dataset.training_episodes):
+                recorded["action_step"] = start.recorded["action_step"]
             return replace(
                 robot,
+                recorded=recorded,
                 stats=robot.stats if run.statistics_file(robot.name) else start.stats,
                 hides_state=start.hides_state if run.train.state == "auto" else robot.hides_state,
             )
     return robot
+
+
+def _has_same_joints(one: Robot, other: Robot) -> bool:
+    """Compare the widths, and any names that both have. Reading unnamed attempts may give them names."""
+    names = ((one.state_names, other.state_names), (one.action_names, other.action_names))
+    return (one.state_dim, one.action_dim) == (other.state_dim, other.action_dim) and all(
+        list(ours) == list(theirs) for ours, theirs in names if ours and theirs
+    )
 
 
 def with_advantages(dag: Dag, run: RunConfig, recipe: Recipe, dataset: TrainingSet) -> TrainingSet:
@@ -75,11 +87,9 @@ def _values(dag: Dag, run: RunConfig, recipe: Recipe, dataset: TrainingSet) -> V
     with exclusive(file.with_suffix(".lock"), nothing):
         if not file.exists():
             found = value.estimate_values(dataset, choose_device(run.train.device))
-            rows = (
-                [found.get(each.id, np.zeros(len(each), np.float32)) for each in attempts] if found else [[]]
-            )
+            rows = [found.get(each.id, np.zeros(len(each), np.float32)) for each in attempts]
             with replacing(file) as scratch, scratch.open("wb") as opened:
-                np.save(opened, np.concatenate(rows))
+                np.save(opened, np.concatenate(rows) if found else np.zeros(0))
     if not len(joined := np.load(file)):
         return {}
     ends = np.cumsum([len(each) for each in attempts])[:-1]

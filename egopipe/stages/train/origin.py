@@ -60,7 +60,10 @@ def _attempted_seeds(dag: Dag, run: RunConfig, sets: Sequence[TrainingSet]) -> I
 
     if run.improve:
         yield [run.improve.env, run.improve.seeds[0], run.improve.seeds[-1]]
-    for dataset in (each for each in sets if each.credit):
+    for dataset in sets:
+        # A recorded rollout has this mark, even where `attempts: false` makes demonstrations of it.
+        if not any(column_file("intervention") in each.record.files for each in dataset.store.episodes):
+            continue
         for entry in listed_sources(dag.config.dataset(dataset.robot.name).source):
             for file in (file for folder in matches_of(entry) for file in sorted(folder.glob(f"**/{ABOUT}"))):
                 if "seeds" in (about := read_json(file, "Record it again.")):

@@ -59,7 +59,7 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
         store, held_out = converted_store(dag, name), split_of(dag, name).held_out
         dataset = training_set(name, dag.config.dataset(name), store, statistics, settings, held_out)
         unseen = scored_episodes(dag, settings, name)
-        scored = worth_scoring(each for each in store.episodes if each.id in unseen)
+        scored = [each for each in worth_scoring(store.episodes) if each.id in unseen]
         joined = with_attempts(dag, run, name, store)
         added = (each.id for each in joined.episodes[len(store.episodes) :])
         dataset = replace(
@@ -70,7 +70,7 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
         )
         if any(each.is_attempt for each in dataset.training_episodes):
             credit = assign_credit(dataset.training_episodes, dataset.robot.actions.frames)
-            dataset = replace(dataset, robot=as_in_the_start(dag, settings, dataset.robot), credit=credit)
+            dataset = replace(dataset, robot=as_in_the_start(dag, settings, dataset), credit=credit)
         sets.append(dataset)
     return sets
 
