@@ -55,6 +55,7 @@ class EpisodeRecorder:
         self._seen: _Seen | None = None  # only the worker uses it
         self._actions: list[np.ndarray] = []
         self._interventions: list[bool] = []
+        self._is_cut = False  # at a takeover that the folder has no place for
 
     def add(self, observation: Mapping[str, Any], action: np.ndarray, intervention: bool) -> None:
         """Queue one tick for writing, and raise any error from an earlier tick."""
@@ -65,10 +66,9 @@ class EpisodeRecorder:
                 f"The recording is {_MOST_SECONDS_BEHIND} s behind the robot, and would fill the memory. "
                 "Give the client smaller frames, or a faster processor or disk."
             )
-        if intervention and not self._keeps_takeovers:
-            raise ClientError(
-                f"Release 0.2 began {self._root}, so it has no place for takeovers. Record to a new folder."
-            )
+        if self._is_cut or (intervention and not self._keeps_takeovers):
+            self._is_cut = True  # an error now would take the robot out of the person's hands
+            return
         self._actions.append(action)
         self._interventions.append(intervention)
         self._unwritten.append(
@@ -76,16 +76,24 @@ class EpisodeRecorder:
         )
 
     def replace_last_action(self, action: np.ndarray) -> None:
-        self._actions[-1] = action
+        if not self._is_cut:
+            self._actions[-1] = action
 
     def finish(self, success: bool | None, held: int) -> None:
         """Save the frames that could be written, then raise the error of any that could not."""
         unwritten, self._unwritten = self._unwritten, deque()
         acted = np.array(self._actions, np.float32), np.array(self._interventions, bool)
-        self._actions, self._interventions = [], []
+        was_cut, self._is_cut, self._actions, self._interventions = self._is_cut, False, [], []
+        if was_cut:
+            success = False  # what is kept is the policy's part
         self._worker.submit(self._run_with_client_errors, self._save, *acted, success, held).result()
         for each in unwritten:
             each.result()
+        if was_cut:
+            raise ClientError(
+                f"Release 0.2 began {self._root}, so it has no place for takeovers. This episode is kept as "
+                "a failure, up to its takeover. Record to a new folder."
+            )
 
     def close(self) -> None:
         self._worker.shutdown()

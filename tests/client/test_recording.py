@@ -87,8 +87,14 @@ def test_a_folder_without_marks_grows_but_takes_no_takeover(server, tmp_path):
     (folder / "meta/info.json").write_text(json.dumps(info))
     trial(server, folder, success=False)
     assert [each.succeeded for each in convert(folder).episodes] == [True, False]
-    with pytest.raises(ClientError, match="new folder"), patient(server.url, record=folder, fps=10) as client:
-        client.step(at(0), takeover=[0, 0])
+    with patient(server.url, record=folder, fps=10) as client:
+        first = client.step(at(0)).tolist()
+        assert client.step(at(1), takeover=[7, 8]).tolist() == [7, 8]  # the person keeps control
+        client.executed([7, 7])
+        with pytest.raises(ClientError, match="new folder"):
+            client.end_episode(success=True)
+    cut = convert(folder).episodes[2]
+    assert (cut.action.tolist(), cut.succeeded) == ([first], False)
 
 
 def test_an_exported_dataset_is_refused_before_the_robot_moves(server, tmp_path):
