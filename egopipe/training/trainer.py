@@ -102,6 +102,7 @@ class Trainer:
             and not any(each.sometimes_absent for each in robots)
         ):
             synchronize_batch_norm(self.model)
+        self._enter_training_mode()
         self.compilation = Compilation(self.model, run.train.compile, world.device, paths.cuda_graphs)
         self._parallel = ParallelModel(self.model, world, self.sharded, paths.bfloat16_gathers)
         self.optimizer = self._new_optimizer()
@@ -220,7 +221,7 @@ class Trainer:
                 losses, _ = self.model([micro_batch.example(self.model.image_size)])
                 total += _weighted(losses, [micro_batch.weight])
             self._parallel.reshard()
-        self.model.train()
+        self._enter_training_mode()
         return self.world.sum(total).item()
 
     def tensors(self) -> dict[str, Tensor]:
@@ -240,6 +241,18 @@ class Trainer:
     @cached_property
     def _held_out(self) -> list[MicroBatch]:
         return self.feed.held_out()
+
+    def _enter_training_mode(self) -> None:
+        """Train the model, but keep batch norm's statistics if it goes on from `init_from` with attempts.
+
+        Running statistics are those of the last few batches. Their noise shifts what the served model sees by
+        more than the fine errors that attempts are to correct.
+        """
+        self.model.train()
+        if self.run.init_from and any(dataset.credit for dataset in self.sets):
+            for layer in self.model.modules():
+                if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
+                    layer.eval()
 
     def _describe_setup(self) -> str:
         world, passes = self.world, self.run.train.passes(self.world.size)
