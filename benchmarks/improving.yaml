@@ -13,12 +13,12 @@ datasets:
     source: "sim:metaworld?episodes=20&tasks=assembly,bin-picking,coffee-pull,disassemble,hammer,pick-place,push,push-back,shelf-place,soccer"
 
 runs:
-  pusht_longer:  # as many steps as all rounds of pusht_improved, without the attempts
+  pusht_longer:  # as many steps as pusht_improved, without the attempts
     datasets: pusht
     init_from: results/pusht/model.ckpt
     model: {name: compact, mask_padded_steps: true, input_noise: 0.007}
     normalization: zscore
-    train: {steps: 6000, lr: 4e-3, warmup_steps: 20, schedule: wsd, decay_share: 0.7}
+    train: {steps: 2000, lr: 4e-3, warmup_steps: 20, schedule: wsd, decay_share: 0.7}
     rollout: &protocol {env: pusht, episodes: 500, seed: 100000, execute: 8}
   pusht_hpt_improved:  # one round with another model
     datasets: pusht

@@ -38,7 +38,7 @@ runs:
     <<: *compact
     init_from: results/pusht/model.ckpt
     model: {name: compact, mask_padded_steps: true, input_noise: 0.007}  # the last pushes must be exact
-    improve: {env: pusht, rounds: 3, episodes: 660}
+    improve: {env: pusht, rounds: 1, episodes: 660}
     train: {steps: 2000, lr: 4e-3, warmup_steps: 20, schedule: wsd, decay_share: 0.7}  # for each round
   pusht_hpt:
     datasets: {pusht: 1.0}

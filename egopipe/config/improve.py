@@ -14,7 +14,7 @@ ROUND_SUFFIX = r"/round-([1-9][0-9]{0,8})"
 class ImproveSettings(RolloutSettings):
     """How a run attempts its task. It does not follow `rollout`, so another test never trains again."""
 
-    rounds: Count = Field(default=3, le=30)
+    rounds: Count = Field(default=1, le=30)
     """How often the model attempts the task, and then trains for `train.steps` on the run's datasets and all
     attempts so far."""
     episodes: Count = Field(default=100, le=100_000)

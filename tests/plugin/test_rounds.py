@@ -187,6 +187,8 @@ def test_a_folder_of_attempts_joins_the_demonstrations(project):
     assert "value model explains" in project.say("train", "--run=tuned", "--threads=1")
     before, after = (read_model_file(project.root / f"results/{run}/model.ckpt") for run in ("base", "tuned"))
     assert after.robots[0].stats.to_dict() == before.robots[0].stats.to_dict()
+    unchanged = {name for name, each in before.state_dict.items() if each.equal(after.state_dict[name])}
+    assert {name for name in before.state_dict if "running_" in name} <= unchanged < before.state_dict.keys()
     assert not any(each.startswith("tried/") for each in after.provenance["held_out_episodes"]["both"])
     assert "are attempts" in project.say("evaluate", "--run=tuned", status=2)  # `base` saw the others
 
