@@ -66,8 +66,9 @@ class Operator:
         while not self._lines.empty():  # a key that was meant for the last trial must not start this one
             self._next_line()
         print(request)
-        joints, seen = list(robot.action_features), robot.get_observation()
-        clutch = Clutch([seen[joint] for joint in joints])
+        joints = list(robot.action_features)
+        angles = robot.bus.sync_read("Present_Position", num_retry=2)  # a camera may have failed
+        clutch = Clutch([angles[joint.removesuffix(".pos")] for joint in joints])
         for _ in client.ticks():
             if not self._lines.empty():
                 break
@@ -76,6 +77,14 @@ class Operator:
             robot.send_action(dict(zip(joints, goal.tolist(), strict=True)))
         self._next_line()
         self.has_control, self.success = False, None
+
+    def secure(self, robot: Any, client: Client, cause: str) -> None:
+        """Return once the arm is at rest, or in the person's hand. Ctrl-C ends the wait."""
+        try:
+            self.guide(robot, client, f"{cause}\n{_TO_REST}")
+        except Exception as error:
+            print(f"{error}\nThe leader cannot move the arm. Hold the arm by hand, and press Enter.")
+            self._next_line()
 
     def verdict(self) -> bool:
         while self.success is None:
@@ -94,10 +103,13 @@ def main(options: Options) -> None:
                 print("Enter takes over and hands back. y or n, then Enter, says whether the task was done.")
                 run_trial(robot, client, options.seconds, options.task, operator)
                 client.end_episode(operator.verdict())
-        except ClientError as error:
-            operator.guide(robot, client, f"{error}\n{_TO_REST}")
+            operator.guide(robot, client, _TO_REST)
+        except KeyboardInterrupt:
+            operator.secure(robot, client, "Stopped. Another Ctrl-C turns the motors off at once.")
             raise
-        operator.guide(robot, client, _TO_REST)
+        except Exception as error:
+            operator.secure(robot, client, str(error))
+            raise
 
 
 if __name__ == "__main__":

@@ -107,18 +107,25 @@ def example(monkeypatch):
     return module
 
 
-def test_after_an_error_the_arm_is_lowered_before_its_motors_turn_off(example, monkeypatch):
-    robot, events = MagicMock(), []
+@pytest.mark.parametrize("error", [ServerLost("gone"), TimeoutError("no frame"), KeyboardInterrupt()])
+@pytest.mark.parametrize("has_leader", [True, False])
+def test_after_an_error_the_motors_stay_on_until_the_arm_is_safe(example, monkeypatch, error, has_leader):
+    robot, leader, client, events = MagicMock(action_features=["lift.pos"]), MagicMock(), MagicMock(), []
+    robot.bus.sync_read.return_value = {"lift": 50}
+    robot.get_observation.side_effect = TimeoutError("no frame")
+    robot.send_action.side_effect = lambda goal: events.append(goal["lift.pos"])
     robot.__exit__.side_effect = lambda *_: events.append("motors off")
+    poses = [{"lift.pos": 50}, {"lift.pos": 40}] if has_leader else [ConnectionError("unplugged")]
+    leader.get_action.side_effect = poses
+    client.__enter__.return_value.ticks.side_effect = [(), range(2)]  # before the trial, and after it
     monkeypatch.setattr(example, "make_robot_from_config", lambda _: robot)
-    monkeypatch.setattr(example, "make_teleoperator_from_config", MagicMock())
-    monkeypatch.setattr(example, "Client", MagicMock())
-    monkeypatch.setattr(example, "run_trial", MagicMock(side_effect=ServerLost("The server is gone.")))
-    monkeypatch.setattr(example.Operator, "guide", lambda *given: events.append(given[-1]))
-    with pytest.raises(ServerLost):
+    monkeypatch.setattr(example, "make_teleoperator_from_config", lambda _: leader)
+    monkeypatch.setattr(example, "Client", lambda *_, **__: client)
+    monkeypatch.setattr(example, "run_trial", MagicMock(side_effect=error))
+    monkeypatch.setattr(example.Operator, "_next_line", lambda _: events.append("Enter"))
+    with pytest.raises(type(error)):
         example.main(example.Options(None, None, "unused"))
-    _, lowering, last = events
-    assert "gone" in lowering and "rest" in lowering and last == "motors off"
+    assert events == ["Enter", *([50, 40] if has_leader else []), "Enter", "motors off"]
 
 
 def test_only_an_empty_line_hands_back(example):
