@@ -1,6 +1,6 @@
 """The ranges of a dataset's training episodes, which a robot's requests are checked against."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypedDict
 
 import numpy as np
@@ -32,8 +32,13 @@ class RecordedRanges(TypedDict, total=False):
     fps_is_guessed: bool  # neither the recordings nor the config stated their rate
 
 
-def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> RecordedRanges:
-    """Measure the ranges of the episodes `ids`, and find the actions that are targets for joints."""
+def recorded_in(
+    store: Store, ids: Collection[str], space: ActionSpace, in_range: Mapping[str, np.ndarray] | None = None
+) -> RecordedRanges:
+    """Measure the ranges of the episodes `ids`, and find the actions that are targets for joints.
+
+    Of an episode that has a mask in `in_range`, only those frames count for the state's and action's range.
+    """
     episodes = [episode for episode in store.episodes if episode.id in ids]
     recorded = RecordedRanges(
         often_black=[camera for camera in store.cameras if _is_often_black(episodes, camera)],
@@ -63,7 +68,8 @@ def recorded_in(store: Store, ids: Collection[str], space: ActionSpace) -> Recor
         state = action[:, :0] if state is None else state
         both = np.hstack([state, action])
         starts.append(both[0].copy())
-        ends += [both.min(axis=0), both.max(axis=0)]
+        counted = both[in_range[episode.id]] if in_range and episode.id in in_range else both
+        ends += [counted.min(axis=0), counted.max(axis=0)]
         sums[:2] += action.sum(axis=0), np.square(action).sum(axis=0)
         joints = action.copy()
         joints[:, in_action] = state[:, in_state]

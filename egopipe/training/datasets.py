@@ -196,22 +196,26 @@ def training_set(
 def _recorded(
     store: Store, training: Collection[str], shown: Collection[str], space: ActionSpace
 ) -> RecordedRanges:
-    """Measure the limits that guard the robot, on the demonstrations among the training episodes, `shown`.
+    """Measure the limits that guard the robot, on `shown`: the demonstrations, or else all of `training`.
 
     A policy's own jumps must not widen them. But the robot may go wherever an attempt has gone and succeeded,
     or been corrected, since the model has learned to act there.
     """
     recorded = recorded_in(store, shown, space)
-    learned = {
-        each.id
-        for each in store.episodes
-        if each.id in training and each.is_attempt and (each.succeeded or _is_unjudged_correction(each))
-    }
+    episodes = [each for each in store.episodes if each.id in training]
+    learned = {each.id: kept for each in episodes if each.is_attempt and (kept := _went_well(each)).any()}
     if learned and "action_range" in recorded:
-        wider = recorded_in(store, learned.union(shown), space)
-        recorded["state_range"], recorded["action_range"] = wider["state_range"], wider["action_range"]
+        demonstrated = {each.id for each in episodes if not each.is_attempt}
+        ranges = recorded_in(store, demonstrated.union(learned), space, learned)
+        recorded["state_range"], recorded["action_range"] = ranges["state_range"], ranges["action_range"]
     return recorded
 
 
-def _is_unjudged_correction(episode: StoredEpisode) -> bool:
-    return episode.succeeded is None and bool(np.any(episode.marks.get("intervention", False)))
+def _went_well(attempt: StoredEpisode) -> np.ndarray:
+    """Mark an attempt's corrections, unless it failed, and the policy's frames that led on to a success."""
+    kept = np.zeros(len(attempt), bool)
+    if attempt.succeeded is not False:
+        kept |= attempt.marks.get("intervention", False)
+    if attempt.succeeded:
+        kept[np.flatnonzero(kept).max(initial=0) :] = True
+    return kept

@@ -124,6 +124,15 @@ def test_a_success_widens_the_ranges_and_no_attempt_widens_the_steps(tmp_path):
     assert (recorded["action_range"], recorded["action_step"]) == ([[0, 12]], [1])
 
 
+def test_neither_a_failure_nor_what_led_to_a_takeover_widens_the_ranges(tmp_path):
+    helped = replace(episode("helped", 5, "succeeded", [2]), action=np.float32([[-9], [50], [2], [1], [7]]))
+    unjudged = replace(episode("unjudged", 3, person=[1]), action=np.float32([[60], [8], [70]]))
+    store = write_store(tmp_path, [helped, unjudged, episode("bad", 30, "failed")])
+    ids, space = {"helped", "unjudged", "bad"}, make_robot("arm", {"horizon": CHUNK}, 1, 1).space
+    recorded = _recorded(store, ids, ids, space)
+    assert (recorded["state_range"], recorded["action_range"]) == ([[1, 4]], [[1, 8]])
+
+
 def walks(count, tells):
     """Return attempts of 12 frames. The state tells the outcome from frame 6 on, or else only the episode."""
     rng, episodes = np.random.default_rng(0), []

@@ -1,5 +1,6 @@
 """Prepare a dataset that holds attempts: what stays as in the starting model, and each frame's weight."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,6 +15,7 @@ from egopipe.plan.dag import Dag
 from egopipe.plan.steps import nothing
 from egopipe.policy.input_transform import input_transform_of
 from egopipe.policy.model_file import chosen_robot, read_model_file
+from egopipe.policy.recorded import RecordedRanges
 from egopipe.policy.robot import Robot
 from egopipe.stages.convert.run import converted_store
 from egopipe.stages.train.leaks import start_of
@@ -28,7 +30,8 @@ def as_in_the_start(dag: Dag, run: RunConfig, dataset: TrainingSet) -> Robot:
     """Return a dataset's robot with the statistics of the model in `init_from`, and its choice to hide state.
 
     Attempts would shift both, and the weights that made those attempts would then mean something else.
-    Without demonstrations, it also keeps that model's largest steps, so that no policy raises its own limit.
+    Without demonstrations, it also keeps that model's largest steps, so that no policy raises its own limit,
+    and the ranges in which that model has learned to act.
     """
     robot = dataset.robot
     if not run.init_from:
@@ -38,9 +41,9 @@ def as_in_the_start(dag: Dag, run: RunConfig, dataset: TrainingSet) -> Robot:
         refuse_another_robot(dag, run, robot.name, chosen_robot(content, run.improve.robot, file))
     for start in [each for each in content.robots if each.name == robot.name] or content.robots:
         if _has_same_joints(robot, start) and robot.actions == start.actions:
-            recorded = robot.recorded.copy()
-            if "action_step" in start.recorded and all(each.is_attempt for each in dataset.training_episodes):
-                recorded["action_step"] = start.recorded["action_step"]
+            recorded = robot.recorded
+            if all(each.is_attempt for each in dataset.training_episodes):
+                recorded = _with_limits_of(start.recorded, recorded)
             return replace(
                 robot,
                 recorded=recorded,
@@ -48,6 +51,21 @@ def as_in_the_start(dag: Dag, run: RunConfig, dataset: TrainingSet) -> Robot:
                 hides_state=start.hides_state if run.train.state == "auto" else robot.hides_state,
             )
     return robot
+
+
+def _with_limits_of(start: RecordedRanges, own: RecordedRanges) -> RecordedRanges:
+    """Return `own` with the largest steps of `start`, and with ranges that cover both."""
+    recorded = own.copy()
+    if "action_step" in start:
+        recorded["action_step"] = start["action_step"]
+    if "action_range" in start and "action_range" in own:
+        recorded["state_range"] = _covering(start["state_range"], own["state_range"])
+        recorded["action_range"] = _covering(start["action_range"], own["action_range"])
+    return recorded
+
+
+def _covering(one: Sequence[Sequence[float]], other: Sequence[Sequence[float]]) -> list[list[float]]:
+    return [[min(*ours, *theirs), max(*ours, *theirs)] for ours, theirs in zip(one, other, strict=True)]
 
 
 def _has_same_joints(one: Robot, other: Robot) -> bool:
