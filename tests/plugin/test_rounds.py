@@ -148,6 +148,16 @@ def test_each_round_learns_from_the_attempts_of_the_one_before_and_is_kept(proje
     assert len(stored_attempts(project, 2).episodes) == 10 and not built_by(project, "train", "--run=better")
 
 
+@pytest.mark.slow
+def test_corrections_without_outcomes_are_refused(project, monkeypatch):
+    project.edit("runs.base.train.steps", 3)
+    project.edit("runs.better.improve", PLAYED | {"rounds": 1, "episodes": 2, "max_steps": 8, "expert": True})
+    commit = StoreRecorder.commit
+    monkeypatch.setattr(StoreRecorder, "commit", lambda recorder, attempt, _: commit(recorder, attempt, None))
+    assert "improve.success" in project.say("train", "--run=better", "--threads=1", status=2)
+    assert not (project.root / "results/better/model.ckpt").exists()
+
+
 @pytest.mark.long
 @pytest.mark.setting("runs.*.improve.expert")
 def test_corrections_survive_a_crash_and_snakemake_runs_the_rest(project, monkeypatch):

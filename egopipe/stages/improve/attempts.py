@@ -61,9 +61,9 @@ def make_attempts(dag: Dag, name: str, dataset: str, build: Build, workers: Sequ
     rollout = play_model(name, model, improve.last_round(), run.train.device, workers, recording)
     assert recorder and recorder.manifest
     episodes = [record.findings[_OUTCOME] for record in recorder.manifest.episodes]
-    if all(each["success"] is None for each in episodes) and not improve.expert:
+    if all(each["success"] is None for each in episodes):
         raise InputError(
-            f"{improve.env} never said whether an attempt succeeded, so there is nothing to learn from. Name "
+            f"{improve.env} never said whether an attempt succeeded, so all would count as failures. Name "
             "the key of its `info` that says so in improve.success."
         )
     unaided = sum(bool(each["success"]) and not each["takeover"] for each in episodes)
