@@ -1,5 +1,6 @@
 """Prepare a dataset that holds attempts: what stays as in the starting model, and each frame's weight."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -41,6 +42,12 @@ def as_in_the_start(dag: Dag, run: RunConfig, dataset: TrainingSet) -> Robot:
         refuse_another_robot(dag, run, robot.name, chosen_robot(content, run.improve.robot, file))
     for start in [each for each in content.robots if each.name == robot.name] or content.robots:
         if _has_same_joints(robot, start) and robot.actions == start.actions:
+            if robot.actions.frames_per_tick > 1 and math.isclose(robot.fps, start.rate, rel_tol=0.02):
+                raise InputError(
+                    f"The attempts of {robot.name} have {robot.fps:g} frames a second, the rate at which "
+                    f"{run.init_from} acts, so its stride would be applied twice. Set "
+                    f"datasets.{robot.name}.actions.stride to 1."
+                )
             recorded = robot.recorded
             if all(each.is_attempt for each in dataset.training_episodes):
                 recorded = _with_limits_of(start.recorded, recorded)

@@ -6,6 +6,8 @@ from unittest.mock import MagicMock
 
 import pytest
 
+from egopipe.base.errors import InputError
+from egopipe.config.actions import ActionSettings
 from egopipe.config.runs import RunConfig
 from egopipe.stages.train import experience
 from tests.support.held_out import split_set
@@ -33,3 +35,10 @@ def test_attempts_alone_keep_the_steps_of_the_start_and_add_to_its_ranges(contin
     start = {"state_range": [[0, 4]], "action_range": [[1, 4]], "action_step": [1]}
     robot = continued({"recorded": own}, {"recorded": start})
     assert robot.recorded == {"state_range": [[0, 4]], "action_range": [[1, 7]], "action_step": [1]}
+
+
+def test_attempts_at_the_policys_rate_are_not_strided_again(continued):
+    start = {"fps": 30, "actions": ActionSettings(convention="relative_pose", horizon=4, stride=3)}
+    with pytest.raises(InputError, match=r"datasets\.arm\.actions\.stride"):
+        continued(start | {"fps": 10}, start)
+    assert continued(start, start).rate == 10
