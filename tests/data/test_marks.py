@@ -189,6 +189,14 @@ def test_robomimic(tmp_path):
     assert marks_in(store)[:2] == [{"reward": [0, 0, 1]}, {"intervention": [0, 1, 0], "reward": [0, 0, 1]}]
 
 
+def test_a_reward_for_surviving_is_no_success(tmp_path):
+    state, action = following(wave(0, 6, 3))
+    plain = {"obs/q": state, "actions": action, "interventions": np.zeros(5)}
+    rewards = [[1, 1, 1, 1, 1], [1, 1, 1, 1, 0], [0, 1, 1, 1, 1], [0, 0, 1, 1, 1]]
+    store = convert(write_demos(tmp_path / "a.hdf5", [plain | {"rewards": each} for each in rewards]))
+    assert [each.succeeded for each in store.episodes] == [None, None, None, True]
+
+
 def test_hdf5_with_a_last_observation(tmp_path):
     source = write_maniskill(tmp_path / "a.h5", cameras=False)
     with h5py.File(source, "a") as file:

@@ -56,5 +56,8 @@ def _outcome(marks: Marks, is_attempt: bool) -> Outcome | None:
     if "success" in marks:
         return "succeeded" if marks["success"].any() else "failed" if is_attempt else "unfinished"
     if is_attempt and "reward" in marks and np.isin(marks["reward"], (0, 1)).all():
+        # No task is done at once, so this rewards survival. Some formats give the first row no reward.
+        if marks["reward"][:-1][:2].any():
+            return None
         return "succeeded" if marks["reward"].any() else "unfinished"
     return None
