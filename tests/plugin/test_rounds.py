@@ -109,6 +109,18 @@ def test_mistakes_are_refused_before_any_work(project, key, value, words):
     assert not project.finished_work()
 
 
+def test_attempts_depend_on_the_code_behind_an_outside_model(project, monkeypatch):
+    (project.root / "first.ckpt").write_bytes(b"weights")
+    project.edit("runs.better.init_from", "first.ckpt")
+
+    def fingerprint(code):
+        monkeypatch.setattr("egopipe.stages.rollout.step.code_behind", lambda *_: {"own.py": code})
+        with chdir(project.root):
+            return open_dag(load_config([]), threads=1).step("attempts", "better/round-1").recipe.fingerprint
+
+    assert fingerprint("before") == fingerprint("before") != fingerprint("after")
+
+
 @pytest.mark.slow
 @pytest.mark.setting(
     "runs.*.improve", "runs.*.improve.rounds", "runs.*.improve.episodes", "runs.*.improve.seed"

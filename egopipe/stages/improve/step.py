@@ -11,7 +11,7 @@ from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step
 from egopipe.stages.convert.step import listing_of
-from egopipe.stages.rollout.step import require_experts, rollout_recipe, workers_for
+from egopipe.stages.rollout.step import recipe_of_file, require_experts, rollout_recipe, workers_for
 from egopipe.stages.train.leaks import start_of
 from egopipe.stages.train.rounds import STORE, attempted_dataset, attempts_of
 from egopipe.stages.train.step import THE_MODEL
@@ -38,8 +38,10 @@ def attempts(dag: Dag, name: str) -> Step:
     def recipe(digests: FileDigests) -> Recipe:
         if not producer and not dag.input_path(start).is_file():
             raise InputError(f"{start} is no file. Correct runs.{split_round(name)[0]}.init_from.")
-        model = producer.output_digest(MODEL) if producer else digests.of_file(dag.input_path(start))
-        played = rollout_recipe(settings, model, digests)
+        if producer:
+            played = rollout_recipe(settings, producer.output_digest(MODEL), digests)
+        else:
+            played = recipe_of_file(settings, dag.input_path(start), digests)
         own = {"expert": improve.expert, "round": improve.rounds, "rollout version": played.version}
         return replace(played, stage="attempts", version=_VERSION, settings={**played.settings, **own})
 

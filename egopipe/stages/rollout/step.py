@@ -72,7 +72,7 @@ def of_checkpoint(
     return Step(
         str(file),
         artifact,
-        partial(_recipe_of_file, settings, file),
+        partial(recipe_of_file, settings, file),
         lambda build: _build(build, str(file), file, settings, device, threads, record),
     )
 
@@ -93,7 +93,7 @@ def record_attempts(
     _require_file(model)
     if expert:
         require_experts(settings)
-    to = Destination(folder, _recipe_of_file(settings, model, FileDigests()).fingerprint, expert)
+    to = Destination(folder, recipe_of_file(settings, model, FileDigests()).fingerprint, expert)
     if not to.is_recorded():
         with workers_for(settings, threads) as workers:
             from egopipe.stages.rollout.recording import recording
@@ -140,7 +140,7 @@ def rollout_recipe(settings: RolloutSettings, model: str, digests: FileDigests) 
     return Recipe("rollout", _VERSION, described, inputs)
 
 
-def _recipe_of_file(settings: RolloutSettings, file: Path, digests: FileDigests) -> Recipe:
+def recipe_of_file(settings: RolloutSettings, file: Path, digests: FileDigests) -> Recipe:
     recipe = rollout_recipe(settings, digests.of_file(file), digests)
     return replace(recipe, inputs={**recipe.inputs, **code_behind(file, digests)})
 
