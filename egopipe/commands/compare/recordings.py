@@ -25,7 +25,7 @@ from egopipe.stages.compare.abtest.action_error import SharedEpisodes
 from egopipe.stages.compare.abtest.paired import FEWEST_SEEDS, compare_seeds, mean_interval
 from egopipe.stages.convert.run import converted_store
 from egopipe.stages.convert.step import content
-from egopipe.stages.evaluate.other_data import refuse_a_misfit, seen_episodes
+from egopipe.stages.evaluate.other_data import bias_warnings, refuse_a_misfit, seen_episodes
 from egopipe.stages.train.origin import whole_source
 from egopipe.stages.train.run import use_threads
 from egopipe.stages.train.step import require_actions
@@ -173,6 +173,4 @@ def _unseen(
         raise InputError(
             f"The unseen episodes of {name} are attempts, and no demonstrations. {OTHER_EVIDENCE}"
         )
-    if any(each.is_attempt and not np.any(each.marks.get("intervention", False)) for each in unseen):
-        warnings.append("These episodes are a policy's own, which favours the models that resemble it.")
-    return [each.id for each in unseen], warnings
+    return [each.id for each in unseen], warnings + bias_warnings(unseen)

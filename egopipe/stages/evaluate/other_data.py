@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.text import some
 from egopipe.config.datasets import DatasetConfig, RecordingSettings
 from egopipe.config.extrinsics import matrices_of
 from egopipe.data.checks.poses import are_two_rigs
-from egopipe.data.store import Store
+from egopipe.data.store import Store, StoredEpisode
 from egopipe.plan.dag import Dag
 from egopipe.policy.model_file import TrainedModel
 from egopipe.policy.robot import Robot
@@ -34,20 +36,28 @@ def as_test_set(
             f"{trained.file} trained on every episode of {name}, or on a copy of it, so there is nothing to "
             "score it on. Name a dataset with other recordings, or train with a `holdout` above 0."
         )
-    warning = None
+    scored = [each for each in worth_scoring(store.episodes) if each.id not in seen]
+    if not scored:
+        raise InputError(
+            f"The episodes of {name} that the model has not seen are attempts, and resembling those is no "
+            "merit. Name a dataset with other demonstrations."
+        )
+    warnings = []
     if seen:
-        warning = (
+        warnings.append(
             f"The model trained on {len(seen)} of the {len(ids)} episodes of {name}, which are left out: "
             f"{some(seen)}."
         )
-    facts = {"episodes_are": "unseen", "trained_on": seen, "warning": warning}
-    scored = {each.id for each in worth_scoring(each for each in store.episodes if each.id not in seen)}
-    if not scored:
-        raise InputError(
-            f"{name} has only attempts that failed, needed help or have no outcome, and resembling those is "
-            "no merit. Name a dataset with demonstrations."
-        )
-    return TrainingSet(store, trained.robot, 1, set(seen or ids), scored), facts
+    warnings += bias_warnings(scored)
+    facts = {"episodes_are": "unseen", "trained_on": seen, "warning": " ".join(warnings) or None}
+    return TrainingSet(store, trained.robot, 1, set(seen or ids), {each.id for each in scored}), facts
+
+
+def bias_warnings(scored: Sequence[StoredEpisode]) -> list[str]:
+    """Return a warning if a policy, and no person, made any of the episodes that are scored."""
+    if any(each.is_attempt and not np.any(each.marks.get("intervention", False)) for each in scored):
+        return ["These episodes are a policy's own, which favours the models that resemble it."]
+    return []
 
 
 def refuse_a_misfit(
