@@ -92,8 +92,8 @@ def _for_torch(value: Any) -> Any:
     return "float32" if value is np.float32 or value is np.float64 else value
 
 
-@resize.register(Traced)  # type: ignore[misc]  # it stands in for an array without being one
-def _resize(rgb: Any, height: int, width: int) -> Any:
+@resize.register(Traced)
+def _resize(rgb: Any, height: int, width: int) -> Any:  # type: ignore[misc]  # `Traced` is no ndarray
     """Scale uint8 frames (N, H, W, 3) with ONNX's antialiased bilinear filter. FFmpeg rounds otherwise."""
     shape = rgb.shape[0], 3, height, width
     sizes = torch.stack([torch.scalar_tensor(size, dtype=torch.long) for size in shape])
