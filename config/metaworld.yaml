@@ -4,7 +4,7 @@
 datasets:
   mt50:
     # 50 successful demonstrations of each task, from the scripted experts.
-    # For a few tasks: "sim:metaworld?tasks=push,hammer". For LeRobot's: hf://datasets/lerobot/metaworld_mt50
+    # For a few tasks: "sim:metaworld?tasks=push,hammer". For LeRobot's: lerobot/metaworld_mt50
     source: sim:metaworld
     images: {crop: [0.33, 0.23, 0.87, 0.76], size: 128}
     actions: {horizon: 32}
@@ -13,7 +13,10 @@ datasets:
 runs:
   mt50:
     datasets: {mt50: 1.0}
-    # To follow rewordings, add `text_encoder: sentence-transformers/all-MiniLM-L6-v2`, and the extra `text`.
+    # To follow rewordings, add the extra `text`, and `text_encoder: sentence-transformers/paraphrase-mpnet-base-v2`.
     model: {name: compact}
-    train: {steps: 60000}  # about 20 passes over the frames
-    rollout: {env: metaworld, episodes: 20}  # episodes of each task
+    train: {steps: 45000}  # about 15 passes over the frames
+    rollout:
+      env: metaworld
+      episodes: 20  # of each task
+      execute: 4  # some experts change direction every few steps, so the policy has to look often
