@@ -112,7 +112,10 @@ class _Export:
         kinds = [str(own[0].kind) for own in unaccepted(self._findings, self._config.accept).values()]
         is_guessed = is_rate_guessed(self._source.notes)
         edits = {CAMERA + camera: {"crop": crop} for camera, crop in self._crops.items()}
-        about = {"fps_is_guessed": is_guessed, "frame_edits": edits}  # so that `convert` does not crop twice
+        about: dict[str, object] = {"fps_is_guessed": is_guessed}
+        about["frame_edits"] = edits  # so that `convert` does not crop twice
+        if seeds := self._source.attempted_seeds:
+            about["attempted_seeds"] = [*map(list, seeds)]
         with DatasetWriter(folder, self._fps, names, about, error=InputError) as writer:
             writer.check({CAMERA + camera: (*size, 3) for camera, size in self._sizes.items()})
             videos = write_videos(writer, self._valid, self._sizes, self._fps, self._threads, self._refuse)

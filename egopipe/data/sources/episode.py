@@ -203,3 +203,5 @@ class Source:
     # If `state` slices the robot's state: the full width, and the kept dimensions in order.
     state_cut: tuple[int, Sequence[int]] | None = None
     timed_by_cameras: bool = False  # whether the choice of cameras changes which rows there are
+    # The environment, first seed and last seed of each recorded rollout in it.
+    attempted_seeds: Sequence[tuple[str, int, int]] = ()

@@ -229,6 +229,7 @@ def _about(
         "whole_frames": whole_frames(valid, crops),
         FACTS_KEY: {each.episode.id: each.facts for each in valid if each.facts},
         **({INTRINSICS_KEY: intrinsics} if intrinsics else {}),
+        **({"attempted_seeds": [*map(list, source.attempted_seeds)]} if source.attempted_seeds else {}),
         "warned_of": [each.episode.id for each in valid if any(episode_warnings(each))],
         "worst_skew_s": max((found.worst_skew_s for found in footage), default=0.0),
         "left_out": source.left_out,

@@ -6,14 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from egopipe.base.files import read_json
 from egopipe.base.hashes import fingerprint
 from egopipe.base.machine import provenance
 from egopipe.config.runs import RunConfig
-from egopipe.data.sources.recordings import matches_of
 from egopipe.data.store import StoredEpisode
 from egopipe.data.store.manifest import FULL_SIZE_KEY, column_file
-from egopipe.layout import for_each_source, listed_sources, local_source
+from egopipe.layout import for_each_source, local_source
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
 from egopipe.sim.registry import suite_names
@@ -31,7 +29,7 @@ def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> d
     """Return the part of the provenance that is the same at every step."""
     settings = dag.run(run)
     start = start_provenance(dag, settings)
-    seeds = [*(start or {}).get(SEEDS, ()), *_attempted_seeds(dag, settings, sets)]
+    seeds = [*(start or {}).get(SEEDS, ()), *_attempted_seeds(settings, sets)]
     return provenance(["torch", "numpy"]) | {
         "run": run,
         "fingerprint": recipe.fingerprint,
@@ -54,20 +52,12 @@ def at_step(origin: Mapping[str, Any], step: int, attempts: Sequence[Mapping[str
     return {**origin, **latest, "date": timestamp(), "step": step, "attempts": earlier}
 
 
-def _attempted_seeds(dag: Dag, run: RunConfig, sets: Sequence[TrainingSet]) -> Iterator[list[Any]]:
+def _attempted_seeds(run: RunConfig, sets: Sequence[TrainingSet]) -> Iterator[list[Any]]:
     """Yield the simulated episodes that a run learns from: its rounds', and those of recorded rollouts."""
-    from egopipe.data.lerobot_writer import ABOUT
-
     if run.improve:
         yield [run.improve.env, run.improve.seeds[0], run.improve.seeds[-1]]
     for dataset in sets:
-        # A recorded rollout has this mark, even where `attempts: false` makes demonstrations of it.
-        if not any(column_file("intervention") in each.record.files for each in dataset.store.episodes):
-            continue
-        for entry in listed_sources(dag.config.dataset(dataset.robot.name).source):
-            for file in (file for folder in matches_of(entry) for file in sorted(folder.glob(f"**/{ABOUT}"))):
-                if "seeds" in (about := read_json(file, "Record it again.")):
-                    yield [about["env"], *about["seeds"]]
+        yield from dataset.store.manifest.about.get("attempted_seeds", ())
 
 
 def _episode_hash(episode: StoredEpisode) -> str:

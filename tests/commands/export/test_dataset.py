@@ -14,6 +14,7 @@ from egopipe.data.sources.io.timeline import is_rate_guessed
 from egopipe.data.sources.opening import checked_table
 from tests.support import bags, formats, rlds
 from tests.support.coded import code, coded_state, read_code
+from tests.support.converting import convert
 from tests.support.exported_datasets import episodes_in, export_dataset
 from tests.support.hub_projects import logged_in_hub
 from tests.support.lerobot import TASKS, edit_features, edit_table, table_file, video_file, write_lerobot
@@ -91,6 +92,14 @@ def test_marks_and_outcomes_are_read_again_as_they_were(tmp_path):
     assert [table.outcome for table in tables] == ["succeeded", "failed", None, None]
     assert tables[1].marks["intervention"].tolist() == marks["intervention"]
     assert tables[1].marks["reward"].tolist() == marks["next.reward"]
+
+
+def test_the_seeds_of_recorded_rollouts_reach_the_store_of_their_export(tmp_path):
+    sources = [write_lerobot(tmp_path / name, [4, 4], cameras=["top"]) for name in "ab"]
+    for source, seeds in zip(sources, ([0, 1], [70, 71]), strict=True):
+        (source / "meta/egopipe.json").write_text(json.dumps({"env": "rail", "seeds": seeds}))
+    export_dataset(tmp_path, sources)
+    assert convert(tmp_path / "out").manifest.about["attempted_seeds"] == [["rail", 0, 1], ["rail", 70, 71]]
 
 
 @pytest.mark.parametrize("fps", [None, 15])

@@ -98,6 +98,7 @@ def merge(parts: Sequence[OpenRecording], settings: ReadSettings, kept: JointOrd
         warnings=[*warnings, *combined("warnings")],
         revision=", ".join(f"{p.name}@{p.source.revision}" for p in parts if p.source.revision) or None,
         generated=any(part.source.generated for part in parts),
+        attempted_seeds=[each for part in parts for each in part.source.attempted_seeds],
         file_times=FileTimes.of_all(part.source.file_times for part in parts),
     )
 

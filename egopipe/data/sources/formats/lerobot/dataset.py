@@ -33,6 +33,7 @@ from egopipe.data.sources.formats.lerobot.metadata import (
     FrameEdit,
     InfoFeature,
     VideoPlace,
+    read_attempted_seeds,
     read_frame_edits,
     read_info,
     read_listings,
@@ -66,6 +67,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
                 f"Give one of them, such as {tree.file(inner[0]).parents[1]}."
             )
     source = Dataset(root, settings).source()
+    source.attempted_seeds = read_attempted_seeds(root)
     # An export must state a rate, even where egopipe only assumed one.
     is_guessed = tree.peek(ABOUT).get("fps_is_guessed") and not (settings.fps or settings.true_fps)
     if is_guessed and (fps := read_info(root).fps):

@@ -101,6 +101,16 @@ class FrameEdit(LenientModel):
 
 class _About(LenientModel):
     frame_edits: dict[str, FrameEdit] = {}
+    env: str | None = None  # this and `seeds` are those of `rollout --record`
+    seeds: tuple[int, int] | None = None
+    attempted_seeds: list[tuple[str, int, int]] = []  # an export's, which may hold several rollouts
+
+
+def read_attempted_seeds(root: Path) -> list[tuple[str, int, int]]:
+    """Returns the environment, first seed and last seed of each recorded rollout in a dataset."""
+    path = root / ABOUT
+    about = validated(_About, read_object(path), path) if path.exists() else _About()
+    return [(about.env, *about.seeds)] if about.env and about.seeds else about.attempted_seeds
 
 
 def read_frame_edits(root: Path) -> dict[str, FrameEdit]:
