@@ -115,6 +115,7 @@ class HptSettings(FlowSettings):
             max_delay=self.max_delay,
             float16=True,
             datasets_with_slots=frozenset(self.action_slots),
+            exports_onnx=True,
         )
 
     @property
