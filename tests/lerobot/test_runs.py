@@ -148,7 +148,7 @@ def test_the_resnet_starts_from_the_hubs_copy_of_torchvisions_weights(arm, polic
     published.bn1.running_mean.uniform_()
     save_file(published.state_dict(), file := arm.root / "resnet.safetensors")
     files = {("timm/resnet18.tv_in1k", "model.safetensors"): file}
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name, revision: files[name])
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name, **options: files[name])
     arm.edit(f"runs.{policy}.model.settings.pretrained_backbone_weights", "ResNet18_Weights.IMAGENET1K_V1")
     images = torch.rand(1, 3, 48, 64)
     expected = torch.nn.Sequential(*list(published.children())[:-2])(images)
