@@ -40,7 +40,7 @@ def measure(client: Any, files: int, size: int, repeats: int) -> dict[str, str]:
         buckets.download(source, buckets.list_folder(source), Path("copy").joinpath, Path("copy/parts"))
 
     def upload() -> None:
-        with uploaded(source.at("copy")) as folder:
+        with uploaded(source.at("copy"), is_file=False, left_out=()) as folder:
             shutil.copytree(original, folder, copy_function=os.link)
 
     def timed(name: str) -> float:
