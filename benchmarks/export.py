@@ -32,7 +32,7 @@ from egopipe.base.machine import usable_cores
 from egopipe.commands.export.dataset import export_dataset
 from egopipe.commands.export.dataset_videos import lossy_encoding
 from egopipe.config.loading import load_config
-from egopipe.data.lerobot_writer import CAMERA
+from egopipe.data.lerobot_files.layout import CAMERA
 from egopipe.data.sources.episode import Camera, Episode
 from egopipe.data.sources.formats.sample import ensure_sample
 from egopipe.data.sources.opening import open_source

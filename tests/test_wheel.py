@@ -25,7 +25,7 @@ def test_each_module_is_code_though_some_are_links_in_the_checkout(tmp_path, arc
     (source,) = tmp_path.glob("egopipe*")
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, source)
     modules = run("git", "ls-tree", "-r", "--name-only", "HEAD", "egopipe").splitlines()
-    assert "egopipe/data/lerobot_writer.py" in modules
+    assert "egopipe/data/lerobot_files/writer.py" in modules
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         for name in (name for name in modules if name.endswith(".py")):
             ast.parse(wheel.read(name), name)

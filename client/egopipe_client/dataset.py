@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from egopipe_client.lerobot_writer import WORK, DatasetWriter, Episode, without_codecs
+from egopipe_client.lerobot_files.layout import WORK
+from egopipe_client.lerobot_files.writer import DatasetWriter, Episode, without_codecs
 
 _RECORDER = "egopipe-client"
 _DATA = "data/chunk-{episode_chunk:03d}/episode_{episode_index:06d}.parquet"

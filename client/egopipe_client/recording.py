@@ -15,7 +15,9 @@ from filelock import FileLock
 
 from egopipe_client.dataset import TrialWriter
 from egopipe_client.errors import ClientError
-from egopipe_client.lerobot_writer import CAMERA, COMPACT, Episode, VideoEncoder
+from egopipe_client.lerobot_files.layout import CAMERA
+from egopipe_client.lerobot_files.videos import COMPACT, VideoEncoder
+from egopipe_client.lerobot_files.writer import Episode
 from egopipe_client.observations import as_rgb
 from egopipe_client.trials import TrialsFile
 

@@ -13,7 +13,9 @@ import numpy as np
 from lerobot_trial import run_trial
 
 from egopipe_client import Client, ClientError
-from egopipe_client.lerobot_writer import CAMERA, COMPACT, DatasetWriter, Episode, has_episodes
+from egopipe_client.lerobot_files.layout import CAMERA, has_episodes
+from egopipe_client.lerobot_files.videos import COMPACT
+from egopipe_client.lerobot_files.writer import DatasetWriter, Episode
 
 MOTORS = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
 JOINTS = [f"{motor}.pos" for motor in MOTORS]

@@ -131,7 +131,7 @@ def test_a_silent_server_counts_as_lost_and_its_late_reply_is_never_used(server)
         stepped(client, range(3))
         server.answers = threading.Semaphore(0)
         with pytest.MonkeyPatch.context() as patch:  # on a busy machine, any other reply may be as late
-            patch.setattr(client._link, "_timeout", 0.05)
+            patch.setattr(client._requester.link, "_timeout", 0.05)
             stepped(client, [3])
         server.answers.release(99)
         assert stepped(client, range(4, 7)) == [[0, 3], [0, 3], [5, 1]]

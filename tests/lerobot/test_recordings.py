@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from egopipe.data.lerobot_writer import LOSSLESS, DatasetWriter, Episode
+from egopipe.data.lerobot_files.videos import LOSSLESS
+from egopipe.data.lerobot_files.writer import DatasetWriter, Episode
 
 
 def test_lerobot_loads_every_frame_and_its_statistics(tmp_path):

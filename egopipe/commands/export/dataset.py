@@ -27,7 +27,9 @@ from egopipe.commands.export.destination import earlier_export, publish
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.checks.examine import announce
 from egopipe.data.checks.finding import unaccepted
-from egopipe.data.lerobot_writer import CAMERA, WORK, DatasetWriter, Episode, Video
+from egopipe.data.lerobot_files.layout import CAMERA, WORK
+from egopipe.data.lerobot_files.videos import Video
+from egopipe.data.lerobot_files.writer import DatasetWriter, Episode
 from egopipe.data.marks import MARK_TYPES, failed_among
 from egopipe.data.sources.episode import Source, Table
 from egopipe.data.sources.io.timeline import is_rate_guessed

@@ -14,7 +14,10 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.threads import in_parallel
 from egopipe.commands.export.packing import Clip, Packets, pack
-from egopipe.data.lerobot_writer import CAMERA, COMPACT, LOSSLESS, DatasetWriter, Encoding, Pixels, Video
+from egopipe.data.lerobot_files.layout import CAMERA
+from egopipe.data.lerobot_files.stats import Pixels
+from egopipe.data.lerobot_files.videos import COMPACT, LOSSLESS, Encoding, Video
+from egopipe.data.lerobot_files.writer import DatasetWriter
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Frame, video_excerpt
 from egopipe.data.sources.io.video_file import decoder_threads

@@ -15,7 +15,7 @@ import av
 import numpy as np
 
 from egopipe.base.errors import InputError
-from egopipe.data.lerobot_writer import LOSSLESS, Video
+from egopipe.data.lerobot_files.videos import LOSSLESS, Video
 from egopipe.data.sources.episode import VideoExcerpt
 from egopipe.data.sources.io.video_file import opened
 

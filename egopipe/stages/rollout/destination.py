@@ -6,6 +6,7 @@ from typing import Any
 
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
+from egopipe.data.lerobot_files.layout import ABOUT, has_episodes, is_writable
 
 
 @dataclass(frozen=True)
@@ -32,8 +33,6 @@ class Destination:
 
 def recorded_rollout(folder: Path) -> dict[str, Any] | None:
     """Return what a folder says of the rollout in it, or None if it is free. Raise if it has other files."""
-    from egopipe.data.lerobot_writer import ABOUT, has_episodes, is_writable
-
     if blocker := next((path for path in (folder, *folder.parents) if path.is_file()), None):
         raise InputError(f"{blocker} is a file, where a folder should be. Record into another folder.")
     if is_writable(folder):
@@ -50,7 +49,7 @@ def recorded_rollout(folder: Path) -> dict[str, Any] | None:
 
 def describe_recording(folder: Path) -> str:
     """Say in a sentence or two what a recorded rollout holds."""
-    from egopipe.data.lerobot_writer import listed_episodes
+    from egopipe.data.lerobot_files.writer import listed_episodes
 
     rows = listed_episodes(folder)
     text = f"{folder} holds {len(rows)} episodes, with {sum(row['length'] for row in rows)} frames."

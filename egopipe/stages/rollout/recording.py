@@ -13,7 +13,9 @@ import numpy as np
 from egopipe.base.errors import InputError
 from egopipe.base.files import exclusive, writing
 from egopipe.config.rollout import RolloutSettings
-from egopipe.data.lerobot_writer import CAMERA, LOSSLESS, DatasetWriter, Episode, VideoEncoder, has_episodes
+from egopipe.data.lerobot_files.layout import CAMERA, has_episodes
+from egopipe.data.lerobot_files.videos import LOSSLESS, VideoEncoder
+from egopipe.data.lerobot_files.writer import DatasetWriter, Episode
 from egopipe.policy import Policy
 from egopipe.policy.observations import CheckedObservation
 from egopipe.sim.simulator import Start

@@ -17,7 +17,7 @@ from av.stream import Disposition
 from av.video.stream import VideoStream
 
 from egopipe.base.errors import InputError
-from egopipe.data.lerobot_writer import LOSSLESS
+from egopipe.data.lerobot_files.layout import LOSSLESS_COMMENT
 from egopipe.data.sources import limits
 
 # Playlists are excluded, since one named like a video could point at any file or host.
@@ -285,7 +285,7 @@ def _read_index(path: Path, container: InputContainer, stream: VideoStream) -> V
         container=container.format.name.partition(",")[0],
         stream=stream.index,
         codec=decoder.codec.canonical_name,
-        lossless=not decoder.codec.lossy or container.metadata.get("comment") == LOSSLESS.comment,
+        lossless=not decoder.codec.lossy or container.metadata.get("comment") == LOSSLESS_COMMENT,
         height=decoder.height,
         width=decoder.width,
         has_audio=bool(container.streams.audio),

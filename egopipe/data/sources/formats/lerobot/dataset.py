@@ -11,7 +11,7 @@ import pyarrow as pa
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import ReadSettings
 from egopipe.config.findings import stopping
-from egopipe.data.lerobot_writer import ABOUT
+from egopipe.data.lerobot_files.layout import ABOUT
 from egopipe.data.sources.episode import Source
 from egopipe.data.sources.formats.choosing import (
     choose_cameras,

@@ -10,7 +10,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
 from egopipe.base.text import decode, truth_of
-from egopipe.data.lerobot_writer import ABOUT
+from egopipe.data.lerobot_files.layout import ABOUT
 from egopipe.data.sources import limits
 from egopipe.data.sources.io.parquet import read_rows
 

@@ -1,8 +1,4 @@
-"""Write a LeRobot v3.0 dataset: the client's recordings, recorded rollouts and exports.
-
-egopipe and its client are installed apart, and `egopipe/data/lerobot_writer.py` is a link to this file. So it
-imports neither package.
-"""
+"""Append episodes to a dataset folder, so that it is whole at every moment."""
 
 import json
 import os
@@ -12,28 +8,20 @@ import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-import av
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from av.video.frame import PictureType
 from filelock import FileLock, Timeout
 
-CAMERA = "observation.images."
-ABOUT = "meta/egopipe.json"  # not in info.json, where LeRobot warns of any key that it does not know
-WORK = ".lerobot-writer"
-_INFO, _STATS, _TASKS = "meta/info.json", "meta/stats.json", "meta/tasks.parquet"
-_EPISODES = "meta/episodes/chunk-000/file-000.parquet"
-_DATA = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
-_VIDEO = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
-_FILES_IN_A_CHUNK, _DATA_MB, _VIDEO_MB = 1000, 100, 200
-_QUANTILES = {"q01": 0.01, "q10": 0.1, "q50": 0.5, "q90": 0.9, "q99": 0.99}
-# A video's statistics come from every so many frames, thinned to about this side.
-_FRAMES_BETWEEN_SAMPLES, _SAMPLED_SIDE = 16, 48
+from . import layout
+from .layout import ABOUT, CAMERA, EPISODES, INFO, WORK, file_columns, file_name, has_episodes, is_writable
+from .stats import column_stats, dataset_stats
+from .videos import Encoding, Video, VideoEncoder
+
+_DATA_MB, _VIDEO_MB = 100, 200
 # LeRobot reads the tasks with pandas, and expects their texts as the index.
 _TASKS_AS_INDEX = {
     "index_columns": ["task"],
@@ -44,36 +32,6 @@ _TASKS_AS_INDEX = {
     ],
 }
 
-_Stats = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Encoding:
-    codec: str
-    pix_fmt: str
-    options: Mapping[str, str]
-    comment: str = ""
-
-
-# Both take frames of any size, and keep the colour of every pixel apart.
-_QUICK = {"preset": "ultrafast", "threads": "1"}
-# A decoder cannot tell that H.264 is lossless, so the file says it for `convert`.
-LOSSLESS = Encoding("libx264rgb", "rgb24", {"qp": "0", "g": "30", **_QUICK}, comment="egopipe: lossless")
-COMPACT = Encoding("libx264", "yuv444p", {"crf": "15", "g": "10", **_QUICK})
-
-
-@dataclass(frozen=True)
-class Video:
-    """A finished video file that waits for `DatasetWriter.add`. Episodes of one call may share a file."""
-
-    path: Path
-    height: int
-    width: int
-    codec: str
-    pix_fmt: str
-    stats: _Stats
-    start: float = 0.0  # the time of the episode's first frame
-
 
 @dataclass(frozen=True)
 class Episode:
@@ -83,86 +41,9 @@ class Episode:
     listed: Mapping[str, Any] = field(default_factory=dict)  # more columns for the list of episodes
 
 
-class VideoEncoder:
-    """Encode one camera's frames into a file."""
-
-    def __init__(self, path: Path, height: int, width: int, fps: float, encoding: Encoding) -> None:
-        self._path, self._frames, self._pixels = path, 0, Pixels()
-        self._file = av.open(str(path), "w")
-        self._file.metadata["comment"] = encoding.comment
-        self._tick = 1 / Fraction(fps).limit_denominator(1001)
-        stream: Any = self._file.add_stream(encoding.codec, 1 / self._tick, dict(encoding.options))
-        stream.height, stream.width, stream.pix_fmt = height, width, encoding.pix_fmt
-        self._stream = stream
-
-    def add(self, frame: np.ndarray | av.VideoFrame) -> None:
-        """Append a frame: uint8 RGB (H, W, 3), or a decoded one."""
-        self._pixels.see(frame)
-        if isinstance(frame, np.ndarray):
-            frame = av.VideoFrame.from_numpy_buffer(np.ascontiguousarray(frame), format="rgb24")
-        # A decoded frame still has the clock and the keyframes of its own file.
-        frame.pts, frame.time_base, frame.pict_type = self._frames, self._tick, PictureType.NONE
-        self._file.mux(self._stream.encode(frame))
-        self._frames += 1
-
-    def close(self) -> Video:
-        """Finish the file, which must have a frame."""
-        stream, self._stream = self._stream, None
-        with self._file:
-            self._file.mux(stream.encode())
-            codec = stream.codec_context.codec.canonical_name
-            return Video(self._path, stream.height, stream.width, codec, stream.pix_fmt, self._pixels.stats())
-
-
-class Pixels:
-    """Count how often each level occurs in each channel of every so many frames."""
-
-    def __init__(self) -> None:
-        self._counts, self._frames, self._seen = np.zeros((3, 256)), 0, 0
-
-    def see(self, frame: np.ndarray | av.VideoFrame) -> None:
-        self._seen += 1
-        if (self._seen - 1) % _FRAMES_BETWEEN_SAMPLES:
-            return
-        rgb = frame if isinstance(frame, np.ndarray) else frame.to_ndarray(format="rgb24")
-        stride = max(1, max(rgb.shape[:2]) // _SAMPLED_SIDE)
-        for channel, counts in enumerate(self._counts):
-            counts += np.bincount(rgb[::stride, ::stride, channel].ravel(), minlength=256)
-        self._frames += 1
-
-    def stats(self) -> _Stats:
-        levels, shares = np.arange(256) / 255, self._counts / self._counts.sum(axis=1, keepdims=True)
-        mean = shares @ levels
-        found = {
-            "min": np.where(shares > 0, levels, 1).min(axis=1),
-            "max": np.where(shares > 0, levels, 0).max(axis=1),
-            "mean": mean,
-            "std": np.sqrt((shares * (levels - mean[:, None]) ** 2).sum(axis=1)),
-        }
-        return {name: each.reshape(3, 1, 1).tolist() for name, each in found.items()} | {
-            "count": [self._frames]
-        }
-
-
-def is_writable(root: Path) -> bool:
-    """Return whether a folder is missing or empty, or holds only a dataset that this module wrote."""
-    if not root.exists():
-        return True
-    names = [path.name for path in root.iterdir()]
-    if (root / _INFO).exists():
-        others = [path for path in root.glob("meta/episodes/*/*.parquet") if path != root / _EPISODES]
-        return (root / ABOUT).exists() and not others
-    return WORK in names or all(name.startswith(".") for name in names)
-
-
-def has_episodes(root: Path) -> bool:
-    """Return whether a call of `add` has finished in this folder."""
-    return (root / _EPISODES).exists()
-
-
 def listed_episodes(root: Path) -> list[dict[str, Any]]:
     """Return the rows of the list of episodes."""
-    return _read(root / _EPISODES).to_pylist() if has_episodes(root) else []
+    return _read(root / EPISODES).to_pylist() if has_episodes(root) else []
 
 
 class DatasetWriter:
@@ -240,12 +121,12 @@ class DatasetWriter:
             for episode in episodes:
                 if without_codecs(self._features(episode)) != without_codecs(features):
                     raise self._other_features()
-            known = _read(self.root / _TASKS)["task"].to_pylist() if rows else []
+            known = _read(self.root / layout.TASKS)["task"].to_pylist() if rows else []
             texts = dict.fromkeys([*known, *(task for episode in episodes for task in episode.tasks)])
             tasks = {task: number for number, task in enumerate(texts)}
 
             self._set_aside_unlisted(rows, ["data", *(f"videos/{key}" for key in episodes[0].videos)])
-            earlier = dict.fromkeys(_file_name(row, "data") for row in rows)
+            earlier = dict.fromkeys(file_name(row, "data") for row in rows)
             tables = [_read(self.root / name) for name in earlier]
             moves: dict[str, Path] = {}
             in_file: dict[str, list[pa.Table]] = {}
@@ -256,14 +137,14 @@ class DatasetWriter:
                 if data_bytes > _DATA_MB * 2**20:
                     number, data_bytes = number + 1, 0
                 data_bytes += table.nbytes
-                row |= _file_columns("data", number)
-                in_file.setdefault(_file_name(row, "data"), []).append(table)
+                row |= file_columns("data", number)
+                in_file.setdefault(file_name(row, "data"), []).append(table)
                 for key, video in episode.videos.items():
                     place = f"videos/{key}"
-                    row |= _file_columns(place, video_numbers.setdefault((key, video.path), len(rows)))
+                    row |= file_columns(place, video_numbers.setdefault((key, video.path), len(rows)))
                     row[f"{place}/from_timestamp"] = float(video.start)
                     row[f"{place}/to_timestamp"] = video.start + row["length"] / self._fps
-                    moves[_file_name(row, place)] = video.path
+                    moves[file_name(row, place)] = video.path
                 rows.append(row)
                 tables.append(table)
 
@@ -271,14 +152,12 @@ class DatasetWriter:
             moves = {ABOUT: about} | moves | {name: self._parquet(own) for name, own in in_file.items()}
             task_table = pa.table({"task_index": list(tasks.values()), "task": list(tasks)})
             task_table = task_table.replace_schema_metadata({"pandas": json.dumps(_TASKS_AS_INDEX)})
-            moves[_TASKS] = self._parquet([task_table])
-            moves[_STATS] = self._json(_dataset_stats(features, tables, rows))
-            moves[_INFO] = self._json(self._new_info(features, rows, len(tasks)))
+            moves[layout.TASKS] = self._parquet([task_table])
+            moves[layout.STATS] = self._json(dataset_stats(features, tables, rows))
+            moves[INFO] = self._json(self._new_info(features, rows, len(tasks)))
             keys = dict.fromkeys(key for row in rows for key in row)
             # The list of episodes comes last, so whatever it lists is whole.
-            moves[_EPISODES] = self._parquet(
-                [pa.table({key: [row.get(key) for row in rows] for key in keys})]
-            )
+            moves[EPISODES] = self._parquet([pa.table({key: [row.get(key) for row in rows] for key in keys})])
             for name, path in moves.items():
                 (self.root / name).parent.mkdir(parents=True, exist_ok=True)
                 path.replace(self.root / name)
@@ -304,10 +183,10 @@ class DatasetWriter:
             "length": length,
             "dataset_from_index": start,
             "dataset_to_index": start + length,
-            **_file_columns("meta/episodes", 0),
+            **file_columns("meta/episodes", 0),
             **episode.listed,
         }
-        stats = {key: _column_stats(rows) for key, rows in columns.items()}
+        stats = {key: column_stats(rows) for key, rows in columns.items()}
         stats |= {key: video.stats for key, video in episode.videos.items()}
         row |= {f"stats/{key}/{name}": value for key, own in stats.items() for name, value in own.items()}
         return row, pa.table({key: _arrow(rows) for key, rows in columns.items()})
@@ -358,10 +237,10 @@ class DatasetWriter:
         if not has_episodes(self.root):
             return {}
         try:
-            info = json.loads((self.root / _INFO).read_bytes())
+            info = json.loads((self.root / INFO).read_bytes())
             fps, _ = info["fps"], info["features"]
             about = json.loads((self.root / ABOUT).read_bytes())
-            pq.read_metadata(self.root / _EPISODES)
+            pq.read_metadata(self.root / EPISODES)
         except (FileNotFoundError, ValueError, KeyError, TypeError) as cause:
             raise self._error(f"{self.root / 'meta'} is damaged ({cause}). Record to a new folder.") from None
         if about != json.loads(json.dumps(self._about)):  # `add` would replace it, or refuse too late
@@ -378,18 +257,18 @@ class DatasetWriter:
             "total_episodes": len(rows),
             "total_frames": rows[-1]["dataset_to_index"],
             "total_tasks": tasks,
-            "chunks_size": _FILES_IN_A_CHUNK,
+            "chunks_size": layout.FILES_IN_A_CHUNK,
             "data_files_size_in_mb": _DATA_MB,
             "video_files_size_in_mb": _VIDEO_MB,
             "splits": {"train": f"0:{len(rows)}"},
-            "data_path": _DATA,
-            "video_path": _VIDEO,
+            "data_path": layout.DATA,
+            "video_path": layout.VIDEO,
             "features": features,
         }
 
     def _set_aside_unlisted(self, rows: Sequence[Mapping[str, Any]], places: Sequence[str]) -> None:
         """Hide the files of an `add` that was cut short, which LeRobot would read and new ones replace."""
-        listed = {_file_name(row, place) for row in rows for place in places}
+        listed = {file_name(row, place) for row in rows for place in places}
         aside = self.root / WORK / f"unlisted-{uuid.uuid4().hex[:8]}"
         for pattern in "data/chunk-*/file-*.parquet", "videos/*/chunk-*/file-*.mp4":
             for path in sorted(self.root.glob(pattern)):
@@ -428,20 +307,6 @@ def _read(path: Path) -> pa.Table:
         return file.read()
 
 
-def _file_columns(place: str, number: int) -> dict[str, int]:
-    chunk, file = divmod(number, _FILES_IN_A_CHUNK)
-    return {f"{place}/chunk_index": chunk, f"{place}/file_index": file}
-
-
-def _file_name(row: Mapping[str, Any], place: str) -> str:
-    """Return the name of an episode's file, where `place` is `data` or `videos/KEY`."""
-    return (_DATA if place == "data" else _VIDEO).format(
-        video_key=place.removeprefix("videos/"),
-        chunk_index=row[f"{place}/chunk_index"],
-        file_index=row[f"{place}/file_index"],
-    )
-
-
 def without_codecs(features: Mapping[str, Any]) -> dict[str, Any]:
     return {key: (each["dtype"], each["shape"], each["names"]) for key, each in features.items()}
 
@@ -452,40 +317,3 @@ def _arrow(rows: np.ndarray) -> pa.Array:
     for width in reversed(rows.shape[1:]) if rows.shape[1:] != (1,) else ():
         array = pa.FixedSizeListArray.from_arrays(array, width)
     return array
-
-
-def _column_stats(rows: np.ndarray) -> _Stats:
-    rows = (rows[:, None] if rows.ndim == 1 else rows).astype(np.float64)
-    found = {"min": rows.min(axis=0), "max": rows.max(axis=0), "mean": rows.mean(axis=0), "std": rows.std(0)}
-    found |= dict(zip(_QUANTILES, np.quantile(rows, list(_QUANTILES.values()), axis=0), strict=True))
-    return {name: each.tolist() for name, each in found.items()} | {"count": [len(rows)]}
-
-
-def _dataset_stats(
-    features: Mapping[str, Any], tables: Sequence[pa.Table], rows: Sequence[Mapping[str, Any]]
-) -> dict[str, _Stats]:
-    """Return exact statistics of each column, and those of each camera pooled from its episodes'."""
-    stats = {}
-    for key, feature in features.items():
-        if feature["dtype"] != "video":
-            values = pa.concat_arrays([part for table in tables for part in _numbers(table[key])])
-            columns = values.to_numpy(zero_copy_only=False).reshape(-1, *feature["shape"])
-            stats[key] = _column_stats(columns)
-            continue
-        least, most, means, stds, counts = (
-            np.array([row[f"stats/{key}/{name}"] for row in rows])
-            for name in ("min", "max", "mean", "std", "count")
-        )
-        weights = [row["length"] for row in rows]
-        mean = np.average(means, axis=0, weights=weights)
-        std = np.sqrt(np.average(stds**2 + (means - mean) ** 2, axis=0, weights=weights))
-        found = {"min": least.min(0), "max": most.max(0), "mean": mean, "std": std, "count": counts.sum(0)}
-        stats[key] = {name: each.tolist() for name, each in found.items()}
-    return stats
-
-
-def _numbers(column: pa.ChunkedArray) -> list[pa.Array]:
-    parts = column.chunks
-    while pa.types.is_nested(parts[0].type):
-        parts = [part.flatten() for part in parts]
-    return parts

@@ -1,0 +1,1 @@
+../../../client/egopipe_client/lerobot_files/__init__.py

@@ -1,1 +1,0 @@
-../../client/egopipe_client/lerobot_writer.py
