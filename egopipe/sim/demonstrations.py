@@ -1,14 +1,15 @@
 """Generating a suite's demonstrations with its experts.
 
-Each attempt is one small file of states and actions, so an interrupted generation resumes where it stopped.
-No frame is kept: replaying the actions renders those that are asked for, at the size that is asked for.
+Each attempt leaves a file of its own, so an interrupted generation resumes where it stopped.
 """
 
 import zipfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from urllib.parse import quote
 
 import numpy as np
 
@@ -29,11 +30,13 @@ _ATTEMPTS_EACH, _LEAST_ATTEMPTS = 5, 20  # for each wanted demonstration, and fo
 _VECTOR = "observation/"
 
 
-class Demonstrations:
-    """The demonstrations that a `sim:` source names, kept in a folder under `sources`.
+class _Attempts(ABC):
+    """The successful attempts that a `sim:` source names, kept in a folder under `sources`.
 
     At most `threads` simulators run at once. None is one for each core.
     """
+
+    _FIRST_SEED = FIRST_SEED
 
     def __init__(self, source: str, sources: Path, threads: int | None = None) -> None:
         self.settings = settings = registry.read_source(source)
@@ -49,14 +52,11 @@ class Demonstrations:
         self.digest = fingerprint([settings.env, self.suite.version, settings.options, self.env.packages])
         self.folder = sources / "sim" / f"{settings.env}-{self.digest[:12]}"
 
-    def file(self, start: Start) -> Path:
-        return self.folder / fingerprint(start.task)[:12] / f"{start.seed}.npz"  # a name may be any text
-
     def generate(self) -> dict[str, list[Start]]:
         """Return each task's first successful attempts, in the order of their seeds. Missing ones are run."""
         wanted, names = self.settings.episodes, [task.name for task in self.suite.tasks]
         most = max(_LEAST_ATTEMPTS, _ATTEMPTS_EACH * wanted)
-        seeds = {name: iter(range(FIRST_SEED, FIRST_SEED + most)) for name in names}
+        seeds = {name: iter(range(self._FIRST_SEED, self._FIRST_SEED + most)) for name in names}
         found: dict[str, list[Start]] = {name: [] for name in names}
 
         def next_round() -> Iterator[Start]:
@@ -86,8 +86,46 @@ class Demonstrations:
                         found[start.task].append(start)
         return found
 
+    @abstractmethod
     def _attempt(self, start: Start) -> bool:
         """Return whether the expert succeeds from this start. An attempt that is on disk is not run again."""
+
+
+class PeopleRecordings(_Attempts):
+    """The episodes of a suite's stand-in for people, as the files of a headset."""
+
+    _FIRST_SEED = FIRST_SEED + 500_000_000  # people meet other placements than the robot does
+
+    def __init__(self, source: str, sources: Path, threads: int | None = None) -> None:
+        if not registry.suite_of(registry.read_source(source)).stand_in:
+            raise InputError(f"The simulator of {source} has no stand-in for people. Use sim:metaworld.")
+        super().__init__(source, sources, threads)
+
+    def file(self, start: Start) -> Path:
+        return self.folder / quote(start.task, safe="") / f"{start.seed}.hdf5"
+
+    def _attempt(self, start: Start) -> bool:
+        file = self.file(start)
+        failure = file.with_suffix(".failed")
+        if file.exists() and file.with_suffix(".mp4").exists():
+            return True
+        if not failure.exists() and self._pool.call("record_person", start, file):
+            return True
+        failure.parent.mkdir(exist_ok=True)
+        failure.touch()
+        return False
+
+
+class Demonstrations(_Attempts):
+    """The robot's demonstrations, each as one small file of states and actions.
+
+    No frame is kept: replaying the actions renders those that are asked for, at the size that is asked for.
+    """
+
+    def file(self, start: Start) -> Path:
+        return self.folder / fingerprint(start.task)[:12] / f"{start.seed}.npz"  # a name may be any text
+
+    def _attempt(self, start: Start) -> bool:
         with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):  # missing or damaged
             return self._load(start) is not None
         made: Demonstration | None = self._pool.call("demonstrate", start, self.env.vectors)

@@ -113,4 +113,5 @@ METAWORLD = Suite(
     ],
     package="metaworld",
     options_for_recordings={"rendering": "stock"},
+    stand_in="egopipe.sim.metaworld_people:record",
 )

@@ -2,6 +2,7 @@
 
 import atexit
 from collections import deque
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 from weakref import WeakValueDictionary
@@ -60,14 +61,26 @@ class CameraRenderer:
             _recent.append(assets)
         self._assets = assets
 
-    def render(self, data: Any, camera: str, view: View, upside_down: bool = False) -> np.ndarray:
-        """Return a view of the upright frame. `upside_down` says that the camera is mounted so."""
+    def render(
+        self,
+        data: Any,
+        camera: str,
+        view: View,
+        upside_down: bool = False,
+        add_geoms: Callable[[Any], None] | None = None,
+    ) -> np.ndarray:
+        """Return a view of the upright frame.
+
+        `upside_down` says that the camera is mounted so. `add_geoms` may add to the scene before it is drawn.
+        """
         side, scene, context = self._side, self._scene, self._assets.context
         lens = mujoco.MjvCamera()
         lens.type, lens.fixedcamid = mujoco.mjtCamera.mjCAMERA_FIXED, self._model.camera(camera).id
         mujoco.mjv_updateScene(
             self._model, data, mujoco.MjvOption(), None, lens, mujoco.mjtCatBit.mjCAT_ALL, scene
         )
+        if add_geoms:
+            add_geoms(scene)
 
         # The view's edges, from -1 to 1 across the whole frame. OpenGL's y points up.
         left, right = (2 * x / side - 1 for x in (view.left, view.right))

@@ -95,7 +95,10 @@ def suite_digest(suite: Suite) -> str | None:
 
 
 def read_source(source: str) -> RolloutSettings:
-    """Read `sim:SUITE?tasks=a,b&episodes=50&cameras=c`. Any other key is an option of the environment."""
+    """Read `sim:SUITE?tasks=a,b&episodes=50&cameras=c&by=people`.
+
+    Any other key is an option of the environment.
+    """
     env, _, query = source.removeprefix(SIM_SOURCE).partition("?")
     if env not in suite_names():
         raise InputError(f"{source} names no simulator with experts. {suggest(env, suite_names())}")
@@ -104,6 +107,8 @@ def read_source(source: str) -> RolloutSettings:
         given = dict(pairs)
         if len(given) < len(pairs):
             raise ValueError("a key is given twice")
+        if given.pop("by", "robot") not in ("robot", "people"):
+            raise ValueError("`by` should be robot or people")
         tasks, cameras = (_listed(given.pop(key, None)) for key in ("tasks", "cameras"))
         return RolloutSettings.model_validate(
             {
@@ -121,6 +126,11 @@ def read_source(source: str) -> RolloutSettings:
         raise InputError(
             f"Cannot read the source {source}: {cause}. Write it as sim:{env}?tasks=NAME,NAME&episodes=50."
         ) from None
+
+
+def is_of_people(source: str) -> bool:
+    """Return whether a source names the recordings of a suite's stand-in for people."""
+    return source.startswith(SIM_SOURCE) and ("by", "people") in parse_qsl(source.partition("?")[2])
 
 
 def _listed(text: str | None) -> list[str] | None:

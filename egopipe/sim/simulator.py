@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -277,6 +279,13 @@ class Simulator:
                     vectors = {key: np.array([row[key] for row in rows], np.float32) for key in keys}
                     return Demonstration(vectors, np.stack(actions), instruction)
         return None
+
+    def record_person(self, start: Start, file: Path) -> bool:
+        """Have the suite's stand-in for people do the task, and write its files. Return False if it fails."""
+        stand_in = registry.suite_of(self._settings).stand_in
+        assert stand_in
+        with self._episode(start) as episode:
+            return resolve_name(stand_in)(episode.environment, start.seed, episode.instruction() or "", file)
 
     def replay(
         self, start: Start, demonstration: Demonstration, key: str, view: View, rows: Sequence[int]

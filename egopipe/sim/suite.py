@@ -134,6 +134,9 @@ class Suite:
     """Raise it when the same seed comes to give another episode."""
     options_for_recordings: Mapping[str, Any] = field(default_factory=dict)
     """Default options for a model that was trained on recordings that egopipe did not generate."""
+    stand_in: str | None = None
+    """`MODULE:FUNCTION` of a stand-in for people. `function(environment, seed, instruction, file)` does the
+    task, writes the episode in EgoDex's layout, and returns whether it succeeded."""
 
 
 def wording_key(text: str) -> str:

@@ -27,6 +27,7 @@ from egopipe.data.sources.listing import FileTree, episode_filter
 from egopipe.data.sources.recordings import Recording, check_names, find_recordings, settings_of
 from egopipe.data.sources.unread import no_format, overlooked_recordings
 from egopipe.layout import SIM_SOURCE, Layout, listed_sources
+from egopipe.sim.registry import is_of_people
 
 _Opener = Callable[[ReadSettings], Source]  # reads one recording, without edits
 _RESAMPLED_BY_A_GUESS = (
@@ -224,8 +225,11 @@ def _open_whole(recording: Recording, layout: Layout, threads: int | None, setti
         folder = ensure_sample(recording.source.removeprefix("sample:"), layout.sources)
         return replace(_read(FileTree.on_disk(folder), settings), generated=True)
     if recording.source.startswith(SIM_SOURCE):
-        from egopipe.data.sources.simulated import open_simulated
+        from egopipe.data.sources.simulated import files_of_people, open_simulated
 
+        if is_of_people(recording.source):
+            tree = files_of_people(recording.source, layout.sources, threads)
+            return replace(_read(tree, settings), generated=True)
         return open_simulated(recording.source, settings, layout.sources, threads)
     from egopipe.data.sources.hub import fetch
 

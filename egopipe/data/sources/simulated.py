@@ -12,7 +12,8 @@ from egopipe.base.errors import InputError, suggest
 from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.config.datasets import ReadSettings
 from egopipe.data.sources.episode import Footage, Rendered, Source, Table
-from egopipe.sim.demonstrations import Demonstrations
+from egopipe.data.sources.listing import FileTree
+from egopipe.sim.demonstrations import Demonstrations, PeopleRecordings
 from egopipe.sim.simulator import Start
 from egopipe.sim.suite import Task, View
 
@@ -44,6 +45,14 @@ def open_simulated(source: str, settings: ReadSettings, sources: Path, threads: 
     ]
     left_out = [f"camera {name}" for name in keys if name not in cameras]
     return Source("simulated demonstrations", episodes, state, action, left_out, generated=True)
+
+
+def files_of_people(source: str, sources: Path, threads: int | None) -> FileTree:
+    """Generate the recordings of the stand-in for people that `sources` lacks, and list them all."""
+    people = PeopleRecordings(source, sources, threads)
+    files = [people.file(start) for starts in people.generate().values() for start in starts]
+    files += [file.with_suffix(".mp4") for file in files]
+    return FileTree(people.folder, people.folder, [f.relative_to(people.folder).as_posix() for f in files])
 
 
 def _chosen(names: Sequence[str], valid: Sequence[str], kind: str, source: str) -> tuple[str, ...]:
