@@ -48,10 +48,8 @@ def model_file(text: str) -> Path:
     return Path(text)
 
 
-def rollout(
-    file: Path, delay: int, chunking: str, options: argparse.Namespace, execute: int | None = None
-) -> Result:
-    keys: dict[str, object] = {"delay": delay, "chunking": chunking, "execute": execute}
+def rollout(file: Path, delay: int, chunking: str, options: argparse.Namespace) -> Result:
+    keys: dict[str, object] = {"delay": delay, "chunking": chunking}
     keys |= {"episodes": options.episodes, "seed": options.seed}
     with tempfile.TemporaryDirectory() as scratch:
         out = Path(options.out or scratch, "-".join(map(str, [file.parent.name, *keys.values()])))
@@ -85,14 +83,13 @@ def table_row(result: Result, plain: Result) -> list[object]:
 
 def compared(options: argparse.Namespace) -> Iterator[list[object]]:
     file = options.checkpoint
-    model = read_model_file(file)
-    horizon, max_delay = model.robots[0].actions.horizon, model.settings.model.capabilities.max_delay or 0
+    max_delay = read_model_file(file).settings.model.capabilities.max_delay or 0
     for delay in options.delays:
-        plain = rollout(file, delay, "plain", options, horizon // 2)
+        plain = rollout(file, delay, "plain", options)
         yield table_row(plain, plain)
         for way in options.ways:
             if way != "trained" or max_delay >= delay:
-                yield table_row(rollout(file, delay, way, options, max(delay, horizon // 4)), plain)
+                yield table_row(rollout(file, delay, way, options), plain)
 
 
 def main() -> None:

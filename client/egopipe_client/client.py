@@ -19,6 +19,7 @@ from egopipe_client.errors import ClientError, ServerLost, Unsafe
 from egopipe_client.motion import ActionLimiter, Hold
 from egopipe_client.observations import copy_observation
 from egopipe_client.playback import EpisodeLog, Playback, Tick
+from egopipe_client.replanning import default_execute
 from egopipe_client.requester import Requester
 
 if TYPE_CHECKING:
@@ -56,8 +57,9 @@ class Client:
     Args:
         url: The address that `egopipe serve` prints, or the folder of an ONNX export to run here.
         api_key: The server's key. The default is the environment variable EGOPIPE_API_KEY.
-        execute: The number of ticks between two requests. The default is half a chunk, or a quarter with
-            real-time chunking, which ties each chunk to the one before and so needs fresher plans.
+        execute: The number of ticks between two requests. The default is that of `egopipe rollout`: 8, and
+            at most a quarter of a chunk with real-time chunking. The client asks sooner if the chunk would
+            otherwise run out before the reply.
         chunking: How a chunk joins the previous one. The default is `trained` if the model supports it, and
             otherwise `plain`.
         fade: With `guided`, the ticks past the delay over which the previous chunk's pull fades out.
@@ -121,7 +123,7 @@ class Client:
                 )
             self.fps: float = fps or metadata["fps"]
             self.chunking: str = chunking or ("trained" if "trained" in metadata["chunkings"] else "plain")
-            self._execute = execute or max(1, metadata["horizon"] // (2 if self.chunking == "plain" else 4))
+            self._execute = execute or default_execute(metadata["horizon"], self.chunking)
             self._motion = ActionLimiter(metadata, max_step, hold)
             if record is not None:
                 self._recording = _recording(record, metadata, self.fps, arm)

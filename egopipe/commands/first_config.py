@@ -26,7 +26,7 @@ from egopipe.stages.convert.survey import Surveyed, refusal, survey
 
 _PASSES, _FEWEST_STEPS, _MOST_STEPS = 30, 1000, 200_000
 _LONG_TRAINING, _PASSES_IF_LONG = 30_000, 20  # steps, beyond which fewer passes suffice
-_ROLLOUT_EPISODES, _EXECUTED = 20, 8
+_ROLLOUT_EPISODES = 20
 
 _OTHER_RUNS = """
   # Larger architectures at a tiny size, which shows only that they run on this data.
@@ -97,7 +97,6 @@ def first_config(source: str, folder: Path) -> tuple[str, str]:
         run["rollout"] = {
             "env": Choice(read_source(source).env, "the source's own tasks, from other starts"),
             "episodes": Choice(_ROLLOUT_EPISODES, "of each task"),
-            "execute": Choice(_EXECUTED, "actions of a chunk, before the policy looks again"),
         }
     text = "\n".join([_as_yaml({"datasets": {name: dataset}}), _as_yaml({"runs": {"compact": run}})])
     hpt = Choice({"name": "hpt", "size": "tiny"})

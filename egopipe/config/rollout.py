@@ -5,12 +5,12 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import AfterValidator, Field, JsonValue
 
+from egopipe.base.replanning import USUAL_EXECUTE, default_execute
 from egopipe.config.actions import ActionSettings
 from egopipe.config.base import AfterTraining, Count, Integer, Names, Positive
 
 Chunking = Literal["plain", "guided", "trained"]
 CHUNKINGS: tuple[str, ...] = get_args(Chunking)
-_PLAIN_EXECUTE = 8
 
 
 def chunking_fault(chunking: str, delay: int, max_delay: int | None, actions: ActionSettings) -> str | None:
@@ -50,8 +50,8 @@ class RolloutSettings(AfterTraining):
     seed: Annotated[Integer, Field(ge=0)] = Field(default=100_000, le=2_000_000_000)
     """The first episode's seed, which decides its start and the policy's noise. The others count up."""
     execute: Count | None = None
-    """Actions to execute from each chunk, and so the steps between two observations. Null is 8, or with
-    real-time chunking the client's default: a quarter of a chunk, or `delay` if that is more."""
+    """Actions to execute from each chunk, and so the steps between two observations. Null plays as the client
+    does: 8, at most a quarter of a chunk with real-time chunking, and no fewer than `delay`."""
     delay: Annotated[Integer, Field(ge=0)] = 0
     """A chunk arrives this many steps after its observation, and the earlier chunk runs on meanwhile."""
     chunking: Chunking = "plain"
@@ -86,9 +86,7 @@ class RolloutSettings(AfterTraining):
 
     def interval(self, horizon: int) -> int:
         """Return `execute`, or its default for chunks of `horizon` actions."""
-        if self.execute or self.chunking == "plain":
-            return self.execute or _PLAIN_EXECUTE
-        return max(1, self.delay, horizon // 4)
+        return self.execute or default_execute(horizon, self.chunking, self.delay)
 
     def for_recipe(self, include: set[str] | None = None) -> dict[str, Any]:
         """Return the hashed settings, with `options` as JSON text.
@@ -97,7 +95,8 @@ class RolloutSettings(AfterTraining):
         """
         hashed = super().for_recipe(include) | {"options": json.dumps(self.options, sort_keys=True)}
         if self.chunking == "plain" and "execute" in hashed:
-            hashed["execute"] = self.execute or _PLAIN_EXECUTE
+            # A shorter chunk plays fewer, but the model's digest stands for its length.
+            hashed["execute"] = self.execute or max(USUAL_EXECUTE, self.delay)
         if self.chunking != "guided":
             hashed.pop("fade", None)
         return hashed

@@ -29,7 +29,7 @@ class EgopipeConfig(PreTrainedConfig):
     ema: bool = True
     seed: int = 0
     prompt: str | None = None  # overrides the task that LeRobot passes
-    n_action_steps: int | None = None  # the actions played from each chunk; half of it by default
+    n_action_steps: int | None = None  # the actions played from each chunk; by default as in `rollout`
     chunking: str | None = None  # with --inference.type=rtc
     max_step: list[float] | None = None  # on a robot; by default twice the largest recorded step
     fps: float | None = None  # the model's rate, which a robot needs if the recordings state none

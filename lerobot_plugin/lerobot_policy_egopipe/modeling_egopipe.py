@@ -14,6 +14,7 @@ from lerobot.policies.pretrained import PreTrainedPolicy
 from torch import Tensor
 
 from egopipe.base.errors import EgopipeError, InputError, suggest
+from egopipe.base.replanning import default_execute
 from egopipe.config.rollout import CHUNKINGS, chunking_fault
 from egopipe.policy.inference import policy_of
 from egopipe.policy.motion import motion_metadata
@@ -45,7 +46,7 @@ class EgopipePolicy(PreTrainedPolicy):
         self._limiter: ActionLimiter | None = None
         self._stop = Event()
         self._warned: set[str] = set()
-        self._execute = config.n_action_steps or max(1, self._policy.robot.actions.horizon // 2)
+        self._execute = config.n_action_steps or default_execute(self._policy.robot.actions.horizon)
         config.n_action_steps, config.n_obs_steps = self._execute, len(self._policy.history)
         self._check_settings()
         self.reset()

@@ -17,6 +17,7 @@ import pytest
 from websockets.server import ServerProtocol
 
 from egopipe import load_policy
+from egopipe.config.rollout import RolloutSettings
 from egopipe.images import resize
 from egopipe_client import Client, ClientError, Refused, ServerLost, Unsafe
 from egopipe_client.link import Link
@@ -358,13 +359,36 @@ def test_a_server_that_stops_reading_counts_as_lost():
                 pool.submit(link.ask, {"state": np.zeros(2_000_000)}).result(15)
 
 
-@pytest.mark.parametrize("offered", [["plain", "guided"], ["plain", "guided", "trained"]])
-def test_by_default_a_trained_model_is_asked_every_quarter_chunk_and_another_every_half(server, offered):
-    server.metadata |= {"chunkings": offered, "horizon": 8, "max_delay": 2}
+@pytest.mark.parametrize(
+    ("horizon", "chunking", "every"),
+    [(16, "plain", 8), (50, "plain", 8), (16, "trained", 4), (50, "trained", 8)],
+)
+def test_by_default_it_asks_as_often_as_a_rollout_does(server, horizon, chunking, every):
+    server.metadata |= {"chunkings": ["plain", "guided", chunking], "horizon": horizon, "max_delay": 2}
+    server.extra["actions"] = np.zeros((horizon, 2), np.float32)
     with patient(server.url, chunking=None, execute=None) as client:
-        stepped(client, range(5))
-    asked = [(each["state"][0], each.get("chunking")) for each in server.requests]
-    assert asked == ([(n, "trained") for n in (0, 2, 4)] if "trained" in offered else [(0, None), (4, None)])
+        stepped(client, range(17))
+    assert [each["state"][0] for each in server.requests] == [*range(0, 17, every)]
+    assert {each.get("chunking", "plain") for each in server.requests} == {chunking}
+    assert RolloutSettings(env="pusht", chunking=chunking, delay=1).interval(horizon) == every
+
+
+@pytest.mark.parametrize(("horizon", "delay"), [(4, 1), (8, 3), (16, 7), (32, 12)])
+def test_by_default_a_slow_server_starves_neither_the_client_nor_a_rollout(server, horizon, delay):
+    server.metadata["horizon"] = horizon
+    server.extra["actions"] = np.zeros((horizon, 2), np.float32)
+    with patient(server.url, chunking="plain", execute=None) as client:
+        stepped(client, [0])
+        client._delays.append(delay)  # as if the first reply had taken as long as the others
+        server.answers = threading.Semaphore(0)
+        for tick in range(1, 3 * horizon):
+            if client._episode.pending and tick == client._episode.asked.tick + delay:
+                server.answers.release()
+                answered(client)
+            client.step(at(tick))
+            assert not client.holding
+        server.answers.release()
+    assert delay <= RolloutSettings(env="pusht", delay=delay).interval(horizon) <= horizon - delay
 
 
 @pytest.mark.parametrize(("fade", "rows"), [({}, 1), ({"fade": 2}, 3)])

@@ -64,7 +64,7 @@ def test_rollout_drives_an_arm_whose_joints_are_in_another_order_with_hpt(tool, 
     file = write_model(tmp_path / "model.ckpt", [so101()], name="hpt")
     renamed = json.dumps({"observation.images.front": "observation.images.top"})
     drive(tool, exported(file), "--robot.camera=front", f"--rename_map={renamed}")
-    assert_played_as_egopipe_would(file, execute=2, top="front")
+    assert_played_as_egopipe_would(file, execute=4, top="front")
 
 
 def test_a_cropped_model_takes_the_arms_whole_frames(tool, tmp_path):
@@ -72,7 +72,7 @@ def test_a_cropped_model_takes_the_arms_whole_frames(tool, tmp_path):
     robot = so101(cameras={"top": (24, 32), "wrist": (48, 64)}, intake={"crops": crops})
     file = write_toy_model(tmp_path / "model.ckpt", robot)
     drive(tool, exported(file))
-    assert_played_as_egopipe_would(file, execute=2)
+    assert_played_as_egopipe_would(file, execute=4)
 
 
 def test_a_model_keeps_its_history_and_its_cameras_recorded_names(tool, tmp_path):
@@ -114,7 +114,7 @@ def test_nothing_moves_if_the_robot_does_not_fit(tool, tmp_path, fields, argumen
 def test_a_stated_rate_replaces_a_guessed_one(tool, tmp_path):
     file = write_toy_model(tmp_path / "model.ckpt", so101(fps=50, recorded=GUESSED_RATE))
     drive(tool, exported(file), "--policy.fps=30")
-    assert_played_as_egopipe_would(file, execute=2)
+    assert_played_as_egopipe_would(file, execute=4)
 
 
 @pytest.mark.parametrize("engine", ["sync", "rtc"])
@@ -132,7 +132,7 @@ def test_a_state_that_the_dataset_reordered_is_reordered_once(tool, tmp_path):
     robot = so101(state_names=[JOINTS[n] for n in kept], intake={"state_width": 6, "state_kept": kept})
     file = write_toy_model(tmp_path / "model.ckpt", robot)
     drive(tool, exported(file))
-    assert_played_as_egopipe_would(file, execute=2)
+    assert_played_as_egopipe_would(file, execute=4)
 
 
 def test_a_warning_may_be_only_logged(tool, tmp_path, capfd):
@@ -252,6 +252,7 @@ def test_eval_scores_push_t_as_a_plain_loop_does(tool, tmp_path, is_exported):
             env,
             seed,
             lambda seen, _: {"state": seen["agent_pos"], "images": {"image": seen["pixels"]}},
+            execute=6,
         )
         np.testing.assert_allclose(np.array(played)[:, row], actions, atol=1e-3)
         scores.append(max(rewards))

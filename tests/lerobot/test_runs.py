@@ -76,7 +76,7 @@ def test_a_run_resumes_exactly_and_reaches_stock_lerobot_and_a_new_run(arm, poli
     noise = None if policy == "act" else random_noise(ours.noise_shape)
     given = {} if noise is None else {"noise": torch.from_numpy(noise)[None]}
     frames = range(3, 3 + len(ours.history))
-    expected = ours.infer(ours.with_past([seen(frame) for frame in frames]), noise)["actions"]
+    expected = ours.infer(ours.with_past([seen(frame) for frame in frames]), noise)["actions"][:8]
     np.testing.assert_allclose(stock_actions(folder, map(seen, frames), **given), expected, atol=1e-3)
     from_larger = stock_actions(folder, [seen(frame, scale=4) for frame in frames], **given)
     np.testing.assert_allclose(from_larger, expected, atol=0.5)

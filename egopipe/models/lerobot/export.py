@@ -9,6 +9,7 @@ import torch
 from lerobot.configs import PreTrainedConfig
 
 from egopipe.base.files import write_json
+from egopipe.base.replanning import default_execute
 from egopipe.models.exporting import (
     LEROBOT_MODES,
     Steps,
@@ -70,6 +71,8 @@ class StockExport:
         config["normalization_mapping"] |= dict.fromkeys(
             ("STATE", "ACTION"), LEROBOT_MODES[self.robot.normalization]
         )
+        if self.model.settings.settings.get("n_action_steps") is None:
+            config["n_action_steps"] = default_execute(self.robot.actions.horizon)
         for key in _SINCE_0_7:
             config.pop(key, None)
         return config | {"device": None}  # so that LeRobot chooses one

@@ -40,7 +40,7 @@ def rollout(
     episodes: Annotated[int | None, _number("How many episodes run. Default: 100.")] = None,
     seed: Annotated[int | None, _number("The first episode's seed. Default: 100000.")] = None,
     execute: Annotated[
-        int | None, _number("The actions that run of each chunk. Default: 8, or a quarter with --chunking.")
+        int | None, _number("The actions that run of each chunk. Default: as in the client, usually 8.")
     ] = None,
     delay: Annotated[int | None, _number("The steps by which chunks are late. Default: 0.")] = None,
     chunking: Annotated[

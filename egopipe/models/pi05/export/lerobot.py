@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from egopipe.base.files import write_json
+from egopipe.base.replanning import default_execute
 from egopipe.images import stored_size
 from egopipe.models.exporting import LEROBOT_MODES, Steps, lerobot_statistics, write_processors, write_tensors
 from egopipe.models.pi05.export.exported_model import ExportedModel
@@ -89,7 +90,7 @@ def _config(exported: ExportedModel) -> dict[str, Any]:
         "image_resolution": [model.image_size, model.image_size],
         "chunk_size": robot.actions.horizon,
         # `select_action` adds each relative step to the latest state, which is right only for the first.
-        "n_action_steps": 1 if robot.actions.delta else robot.actions.horizon,
+        "n_action_steps": 1 if robot.actions.delta else default_execute(robot.actions.horizon),
         "max_state_dim": max(PUBLISHED_ACTION_WIDTH, robot.state_dim),
         "max_action_dim": model.action_width,
         "num_inference_steps": model.settings.sampling_steps,

@@ -1,0 +1,1 @@
+../../client/egopipe_client/replanning.py
