@@ -26,10 +26,7 @@ class CameraFrame(PoseConvention):
         super().__init__(settings, _arms(state_dim, action_dim))
         extrinsics = extrinsics_in_use(settings, state_dim, action_dim, None)
         self._sides = tuple(extrinsics)
-        # (column, row, arm, 1, 1): columns 0 and 1 give the rotation, and column 3 the position.
-        matrices = np.array(list(extrinsics.values())).transpose(2, 1, 0)[..., None, None]
-        rotation = rotations.from_6d(np.concatenate(matrices[:2]))
-        self._camera = Poses(matrices[3], rotation, np.empty(0))
+        self._camera = camera_poses(extrinsics)
 
     def owners(self, action_names: Sequence[str] | None) -> Names:
         return self._sides
@@ -38,12 +35,20 @@ class CameraFrame(PoseConvention):
         return self._camera
 
 
+def camera_poses(extrinsics: Extrinsics) -> Poses:
+    """Return the camera's pose in the frame of each arm's base."""
+    # (column, row, arm, 1, 1): columns 0 and 1 give the rotation, and column 3 the position.
+    matrices = np.array(list(extrinsics.values())).transpose(2, 1, 0)[..., None, None]
+    return Poses(matrices[3], rotations.from_6d(np.concatenate(matrices[:2])), np.empty(0))
+
+
 def extrinsics_in_use(
     settings: ActionSettings, state_dim: int, action_dim: int, action_names: Sequence[str] | None
 ) -> Extrinsics:
     """Return the camera's pose for each recorded arm, in the recording's order."""
-    arms, given = _arms(state_dim, action_dim), matrices_of(settings.extrinsics)
-    named = arms.owners(action_names)
+    arms = step_layout(settings, action_dim) if settings.step_size else _arms(state_dim, action_dim)
+    given = matrices_of(settings.extrinsics)
+    named = arms.owners(action_names) if arms.width == action_dim else None
     if named == SIDES[::-1]:
         raise InputError(
             "actions.convention is camera_frame, which needs the left arm first, but the recordings begin "
@@ -65,13 +70,25 @@ def extrinsics_in_use(
     return {side: given[side] for side in sides}
 
 
+def step_layout(settings: ActionSettings, action_dim: int) -> Arms:
+    """Return the arms of a robot with a `step_size`, or refuse its width. Their rotations may be missing."""
+    width = 7 if len(settings.step_size or ()) == 2 else 4
+    if action_dim not in (width, 2 * width):
+        raise InputError(
+            f"The recordings have {action_dim} action dimensions, and this actions.step_size needs {width} "
+            "for each of one or two arms. Give [metres] for x, y, z and a gripper, or [metres, radians] if a "
+            "rotation vector stands before the gripper. Choose those columns with `action`."
+        )
+    return Arms(action_dim // width, has_quaternions=False, has_grippers=True)
+
+
 def _arms(state_dim: int, action_dim: int) -> Arms:
     """Return the layout for these widths, or refuse them."""
     if action_dim not in _LAYOUTS or state_dim != action_dim:
         raise InputError(
             "actions.convention is camera_frame, which needs x, y, z, qw, qx, qy, qz and a gripper for each "
             "arm, in the state and in the action (8 or 16 dimensions), but the recordings have "
-            f"{state_dim} and {action_dim}. Choose those columns with `state` and `action`. For people, set "
-            "it to egocentric."
+            f"{state_dim} and {action_dim}. Choose those columns with `state` and `action`. If the actions "
+            "are displacements, set actions.step_size. For people, set the convention to egocentric."
         )
     return _LAYOUTS[action_dim]

@@ -1,6 +1,6 @@
 """Joint-space actions: one number for each joint, absolute or relative to the current state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -93,11 +93,6 @@ class Joints:
         A delta angle continues from the state as it was sent, so it never jumps by a turn.
         """
         return chunk + self._origin(state) if self._delta else chunk
-
-    def usable_frames(
-        self, state: np.ndarray, action: np.ndarray, history: Sequence[int]
-    ) -> np.ndarray | None:
-        return None
 
     def _rewrapped(self, values: np.ndarray, what: str) -> np.ndarray:
         return _centred(with_one_sign(values, self._quaternions[what]), self._angles[what])

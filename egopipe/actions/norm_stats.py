@@ -126,7 +126,10 @@ class NormStats:
     def differences_from(self, action_settings: Mapping[str, Any]) -> list[str]:
         """Describe each recorded action setting that differs from `action_settings`."""
         # A file that lacks one of these keys was computed without that setting.
-        unset = dict.fromkeys(("delta_from", "wrap", "gripper_range", "extrinsics"))
+        unset: dict[str, Any] = dict.fromkeys(
+            ("delta_from", "wrap", "gripper_range", "extrinsics", "step_size")
+        )
+        unset["relative"] = False
         recorded = unset | self.computed_from["actions"] if self.computed_from else {}
         return [
             f"actions.{key} is {value or 'none'} there and {action_settings.get(key) or 'none'} here"

@@ -38,6 +38,54 @@ class Poses:
         position = origin.position + rotations.rotate(origin.rotation, self.position)
         return replace(self, position=position, rotation=rotations.compose(origin.rotation, self.rotation))
 
+    def moves_from(self, start: "Poses") -> Self:
+        """Return the displacements and rotations that lead from `start` to these poses, in the same axes.
+
+        They do not depend on which axes a hand calls its own, so a person's and a gripper's are comparable.
+        """
+        rotation = rotations.compose(self.rotation, rotations.inverse(start.rotation))
+        return replace(self, position=self.position - start.position, rotation=rotation)
+
+    def applied_to(self, start: "Poses") -> Self:
+        """Return the poses that these moves lead to. This undoes `moves_from`."""
+        rotation = rotations.compose(self.rotation, start.rotation)
+        return replace(self, position=self.position + start.position, rotation=rotation)
+
+
+@dataclass(frozen=True)
+class Resampling:
+    """New steps, each at `fraction` of the way from the step `before` to the step `after`."""
+
+    before: np.ndarray
+    fraction: np.ndarray
+
+    @classmethod
+    def evenly(cls, given: int, wanted: int) -> Self:
+        """Spread `wanted` steps from the first to the last of `given`."""
+        last = max(1, wanted - 1)
+        before, remainder = np.divmod(np.arange(wanted) * (given - 1), last)
+        return cls(before, remainder / last)
+
+    @classmethod
+    def at(cls, times: np.ndarray) -> Self:
+        return cls(times.astype(int), times % 1)
+
+    @property
+    def after(self) -> np.ndarray:
+        return self.before + (self.fraction > 0)
+
+    def of(self, poses: Poses) -> Poses:
+        """Interpolate linearly, and rotations with slerp."""
+
+        def ends(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            return np.take(values, self.before, axis=-1), np.take(values, self.after, axis=-1)
+
+        def between(start: np.ndarray, end: np.ndarray) -> np.ndarray:
+            return start + self.fraction * (end - start)
+
+        rotation = rotations.slerp(*ends(poses.rotation), self.fraction)
+        return Poses(between(*ends(poses.position)), rotation, between(*ends(poses.gripper)))
+
 
 @dataclass(frozen=True)
 class Arms:

@@ -16,6 +16,7 @@ from egopipe.actions.joints import AlohaJoints, Joints, Names
 from egopipe.actions.naming import Vector, resolved
 from egopipe.actions.poses import Arms
 from egopipe.actions.relative_pose import RelativePose
+from egopipe.actions.steps import HandSteps
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 
@@ -63,8 +64,9 @@ class ActionSpace:
             settings, Vector(state_dim, state_names), Vector(action_dim, action_names)
         )
         self.state_dim, self.action_dim = state_dim, action_dim
-        self.horizon = settings.horizon
-        self.convention = CONVENTIONS[settings.convention](settings, state_dim, action_dim)
+        self.horizon, self.ticks = settings.horizon, settings.ticks
+        convention = HandSteps if settings.step_size else CONVENTIONS[settings.convention]
+        self.convention = convention(settings, state_dim, action_dim)
         self.offsets = self.convention.offsets
         state_names, action_names = self.names(None, None)
         self.model_state_dim, self.model_action_dim = len(state_names), len(action_names)
@@ -76,7 +78,7 @@ class ActionSpace:
 
     @property
     def is_of_a_person(self) -> bool:
-        """Whether the actions are a person's hands, which drive nothing."""
+        """Whether the actions are a person's hands."""
         return isinstance(self.convention, Egocentric)
 
     def names(self, state_names: Names | None, action_names: Names | None) -> tuple[Names, Names]:
@@ -96,23 +98,45 @@ class ActionSpace:
         """Encode a window (B, len(offsets), action_dim) as (B, horizon, model_action_dim)."""
         return self.convention.encode_actions(_float32(state), _float32(window))
 
+    def encode_ticks(self, state: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Encode an action for each tick (B, ticks, action_dim). This undoes `decode_actions`."""
+        settings = self.settings
+        return self.encode_actions(state, actions[:, :: settings.stride // settings.frames_per_tick])
+
+    def encode_path(self, state: np.ndarray, actions: np.ndarray) -> np.ndarray:
+        """Encode any number of recorded hand actions (T, action_dim), from one state (state_dim,)."""
+        assert isinstance(self.convention, PoseConvention | HandSteps)
+        return self.convention.encode_steps(_float32(state)[None], _float32(actions)[None])[0]
+
+    def tracked_frames(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+        """Return a mask of the frames of one episode in which no pose marks lost tracking."""
+        if isinstance(self.convention, PoseConvention):
+            return self.convention.tracked_frames(state, action)
+        return np.ones(len(action), bool)
+
     def encode_padding(self, is_pad: np.ndarray) -> np.ndarray:
         """Convert a window's padding mask (B, len(offsets)) to the chunk's (B, horizon)."""
         return self.convention.encode_padding(is_pad)
 
     def decode_actions(self, state: np.ndarray, chunk: np.ndarray) -> np.ndarray:
-        """Decode (B, horizon, model_action_dim) as (B, horizon, action_dim), in the recording's units."""
+        """Decode (B, horizon, model_action_dim) as (B, ticks, action_dim), in the recording's units."""
         return self.convention.decode_actions(_float32(state), _float32(chunk))
 
     def usable_frames(
-        self, state: np.ndarray, action: np.ndarray, history: Sequence[int] | None = None
+        self,
+        state: np.ndarray,
+        action: np.ndarray,
+        history: Sequence[int] | None = None,
+        offsets: Sequence[int] | None = None,
     ) -> np.ndarray | None:
         """Return a mask of the frames of one episode that can start a sample, or None if all can.
 
         A frame is unusable if tracking was lost in its action window, or in the observation window whose
-        offsets `history` gives.
+        offsets `history` gives. `offsets` replace the action window's own.
         """
-        return self.convention.usable_frames(state, action, history or (0,))
+        if not isinstance(self.convention, PoseConvention):
+            return None
+        return self.convention.usable_frames(state, action, history or (0,), offsets or self.offsets)
 
 
 def _float32(values: np.ndarray) -> np.ndarray:

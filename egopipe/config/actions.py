@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from egopipe.config.base import Count, Integer, Limit, Number, Section
+from egopipe.config.base import Count, Integer, Limit, Number, Positive, Section
 from egopipe.config.dimensions import spans
 from egopipe.config.extrinsics import CALIBRATIONS, Extrinsics, checked_extrinsics
 
@@ -15,9 +15,9 @@ _DIMENSION_OR_RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 _KEYS_READ = {
     "none": ("delta", "delta_from", "wrap"),
     "aloha": ("delta", "delta_from", "wrap", "gripper_range"),
-    "egocentric": ("window", "stride", "rotation"),
+    "egocentric": ("window", "stride", "rotation", "relative", "slowdown"),
     "relative_pose": ("stride", "rotation"),
-    "camera_frame": ("window", "stride", "rotation", "extrinsics"),
+    "camera_frame": ("window", "stride", "rotation", "extrinsics", "relative", "step_size", "gripper_range"),
 }
 _ONLY_NUMBERS = re.compile(r"[-0-9.,\s]*|true|false", re.I)
 
@@ -78,7 +78,13 @@ def _as_pairs(value: Any) -> Any:
     return value or None
 
 
+def _as_sizes(given: Any) -> Any:
+    return [given] if isinstance(given, int | float | str) else given
+
+
 class ActionSettings(Section):
+    UNHASHED_AT_DEFAULT = frozenset({"relative", "step_size", "slowdown"})
+
     horizon: Annotated[Count, Limit(2000)] = 50
     """Steps in an action chunk."""
     delta: Annotated[str | tuple[str, ...] | None, BeforeValidator(_canonical_delta)] = None
@@ -94,7 +100,7 @@ class ActionSettings(Section):
     the frame of a person's head and camera_frame in that of a robot's camera, as EgoVerse does, and
     relative_pose in that of the gripper itself, as UMI does."""
     gripper_range: tuple[Number, Number] | None = None
-    """For aloha: the recorded values of a closed and an open gripper, if they are not 0 and 1."""
+    """For aloha and camera_frame: the recorded values of a closed and an open gripper, if not 0 and 1."""
     window: Annotated[Count, Limit(2000)] = 30
     """For egocentric and camera_frame: the recorded frames that a chunk covers, before it is stretched to the
     horizon. EgoVerse takes 30 for people and 45 for robots."""
@@ -106,6 +112,17 @@ class ActionSettings(Section):
     extrinsics: Annotated[Extrinsics | str | None, BeforeValidator(checked_extrinsics)] = None
     """For camera_frame: the camera's pose in the base frame of the arms `left` and `right`, each a 4x4
     matrix. `x5Dec13_2` is EgoVerse's calibration of Eva."""
+    relative: bool = False
+    """For egocentric and camera_frame: a chunk holds each hand's moves from its present pose, along the
+    camera's axes, and the model gets no state. In one run, people are then trained as the robot."""
+    step_size: Annotated[
+        Annotated[tuple[Positive, ...], Field(min_length=1, max_length=2)] | None, BeforeValidator(_as_sizes)
+    ] = None
+    """For camera_frame with `relative`, if the actions are displacements of the hand: the metres that an
+    action of 1 moves it, or `[metres, radians]` if it also turns."""
+    slowdown: Positive | None = None
+    """For egocentric with `relative`: how many times slower the robot makes people's moves. Null is the ratio
+    of their recorded speeds."""
 
     @model_validator(mode="before")
     @classmethod
@@ -116,12 +133,13 @@ class ActionSettings(Section):
     @property
     def frames(self) -> int:
         """The number of recorded frames that a chunk covers."""
-        return self.window if "window" in _KEYS_READ[self.convention] else self.horizon * self.stride
+        has_window = "window" in _KEYS_READ[self.convention] and not self.relative
+        return self.window if has_window else self.horizon * self.stride
 
     @property
     def stretching(self) -> str | None:
         """Why a chunk does not have one action for each control tick, or None if it does."""
-        if self.convention == "egocentric":
+        if self.convention == "egocentric" and not self.relative:
             return "Egocentric chunks are stretched in time"
         if (kept := len(range(0, self.frames, self.stride))) != self.horizon:
             return f"Without actions.horizon: {kept}, these chunks are stretched in time"
@@ -131,6 +149,17 @@ class ActionSettings(Section):
     def frames_per_tick(self) -> int:
         """The number of recorded frames in one tick of the robot. A model's history counts in ticks."""
         return 1 if self.stretching else self.stride
+
+    @property
+    def ticks(self) -> int:
+        """The number of actions that a policy gives. A stretched chunk has one for each recorded frame."""
+        return 1 + range(0, self.frames, self.stride)[-1] // self.frames_per_tick
+
+    def ticks_within(self, steps: int | None) -> int | None:
+        """Return the longest delay, in ticks, that covers no more than this many of a chunk's steps."""
+        if steps is None or self.horizon in (1, self.ticks):
+            return steps
+        return steps * (self.ticks - 1) // (self.horizon - 1)
 
     @property
     def delta_dimensions(self) -> list[int]:
@@ -152,6 +181,13 @@ class ActionSettings(Section):
                     raise ValueError(f"{self.convention} actions are already relative, so set delta to none")
                 readers = " or ".join(name for name, keys in _KEYS_READ.items() if key in keys)
                 raise ValueError(f"{key} has an effect only with convention: {readers}")
+        for key in ("step_size", "slowdown"):
+            if getattr(self, key) and not self.relative:
+                raise ValueError(f"{key} has an effect only with relative: true")
+        if self.relative and self.window != ActionSettings.model_fields["window"].default:
+            raise ValueError("with relative, a chunk has one step for each tick. Remove window")
+        if self.step_size and self.stride > 1:
+            raise ValueError("a stride would skip displacements. Use the dataset's `resample` instead")
         if self.delta_from and not self.delta:
             raise ValueError("delta_from has an effect only with delta")
         if self.gripper_range and self.gripper_range[0] == self.gripper_range[1]:

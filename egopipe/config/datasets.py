@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from egopipe.base.addresses import checked_place
 from egopipe.base.errors import InputError
@@ -266,6 +266,13 @@ class DatasetConfig(ReadSettings):
     conversion_jobs: Annotated[Count, Field(le=10_000)] = 1
     """Snakemake jobs to split the conversion into, for a large dataset on a cluster. The store is the
     same."""
+
+    @model_validator(mode="after")
+    def _moves_are_scaled_by_step(self) -> Self:
+        """Turn on `stats.per_step` under `relative`, where the first moves are tiny beside the last."""
+        if self.actions.relative and "per_step" not in self.stats.model_fields_set:
+            vars(self)["stats"] = self.stats.model_copy(update={"per_step": True})
+        return self
 
     def conversion_settings(self) -> dict[str, Any]:
         """Return the settings that the store's fingerprint covers."""

@@ -21,7 +21,7 @@ class PlannedActions:
     The first `delay` of them will run.
     """
 
-    actions: Sequence[np.ndarray]  # float32 (up to horizon, action_dim), in the units of the recordings
+    actions: Sequence[np.ndarray]  # float32 (up to ticks, action_dim), in the units of the recordings
     delay: int
     chunking: str
 
@@ -33,7 +33,7 @@ class PlannedActions:
 
         The default `chunking` is `trained` if that covers the delay, else `guided`.
         """
-        horizon = robot.actions.horizon
+        horizon = robot.actions.ticks
         if isinstance(delay, bool) or not isinstance(delay, int | np.integer) or not 0 <= delay < horizon:
             raise InputError(
                 f"delay is {delay!r:.40}. Give the number of steps that pass until the new chunk arrives, "
@@ -54,16 +54,20 @@ class PlannedActions:
         """
         if self.chunking == "plain":
             return None
-        steps, lengths = np.arange(robot.actions.horizon), np.array([[len(each)] for each in self.actions])
-        is_given = (steps < lengths)[:, :, None]
-        windows = np.zeros((len(state), len(steps), robot.action_dim), np.float32)
+        ticks, lengths = robot.actions.ticks, np.array([[len(each)] for each in self.actions])
+        steps = np.linspace(0, ticks - 1, robot.actions.horizon)  # the tick of each of the model's steps
+        is_given = steps <= lengths - 1
+        windows = np.zeros((len(state), ticks, robot.action_dim), np.float32)
         for window, actions in zip(windows, self.actions, strict=True):
-            window[: len(actions)] = actions
-        normalized = robot.normalizer.actions(robot.space.encode_actions(state, windows)) * is_given
-        weights = _guidance_weights(steps, self.delay, lengths)[:, :, None] * np.ones_like(normalized)
+            if len(actions):
+                window[:] = actions.take(range(ticks), axis=0, mode="clip")
+        normalized = robot.normalizer.actions(robot.space.encode_ticks(state, windows)) * is_given[:, :, None]
+        weights = (is_given * _guidance_weights(steps, self.delay, lengths))[:, :, None] * np.ones_like(
+            normalized
+        )
         return ActionPrefix(
             torch.from_numpy(normalized),
-            torch.from_numpy(steps < np.minimum(self.delay, lengths)),
+            torch.from_numpy(is_given & (steps < self.delay)),
             torch.from_numpy(weights) if self.chunking == "guided" else None,
         )
 
@@ -81,7 +85,7 @@ def _checked_actions(given: Any, delay: int, robot: Robot) -> np.ndarray:
     actions = finite_array(given, "previous").astype(np.float32)
     if not actions.size:  # an episode's first chunk
         return actions.reshape(0, robot.action_dim)
-    horizon = robot.actions.horizon
+    horizon = robot.actions.ticks
     if actions.shape[1:] != (robot.action_dim,) or not delay <= len(actions) <= horizon:
         raise InputError(
             f"previous has the shape {actions.shape}. Give the actions that are planned from this "

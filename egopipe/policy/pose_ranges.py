@@ -45,14 +45,9 @@ class PoseRanges:
 
 
 def pose_ranges(robot: Robot) -> PoseRanges | None:
-    """Return the ranges for a robot with a pose convention, or None.
-
-    Human hands drive nothing, so they get none.
-    """
+    """Return the ranges for a robot with a pose convention, or None."""
     convention = robot.space.convention
-    if isinstance(convention, PoseConvention) and not robot.space.is_of_a_person:
-        return PoseRanges(robot, convention)
-    return None
+    return PoseRanges(robot, convention) if isinstance(convention, PoseConvention) else None
 
 
 def _ranges(summary: Summary | None, names: tuple[str, ...]) -> Ranges:

@@ -45,14 +45,14 @@ def recorded_in(
         state_columns=list(store.manifest.about.get("state_columns", ())),
         fps_is_guessed=is_rate_guessed(store.manifest.about.get("notes", ())),
     )
-    if space.arms and not space.is_of_a_person:  # a robot's state has the layout of its action
-        recorded["targets"] = list(range(space.action_dim))
+    if space.arms:  # the state ends with the present poses, in the layout of the action
+        recorded["targets"] = list(range(space.state_dim - space.action_dim, space.state_dim))
     quaternions = wrapped_quaternions(space.settings, space.action_dim)
 
     def as_served(rows: np.ndarray | None) -> np.ndarray:
         return with_one_sign(np.asarray(rows, np.float64), quaternions)
 
-    if episodes and not space.settings.stretching:
+    if episodes:
         steps = [_largest_steps(as_served(episode.action), space) for episode in episodes]
         recorded["action_step"] = np.max(steps, axis=0).tolist()
     if space.convention.has_poses or not episodes:  # poses in the world may lie anywhere

@@ -1,6 +1,6 @@
 """A run's datasets, each with its held-out split and its statistics."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 
 from egopipe.actions import ActionSpace
 from egopipe.actions.norm_stats import read_norm_stats
+from egopipe.actions.retargeting import Retargeting
 from egopipe.base.errors import InputError
 from egopipe.base.machine import launched_rank
 from egopipe.config.cameras import camera_roles
@@ -19,11 +20,21 @@ from egopipe.data.episode_ids import named_by
 from egopipe.data.loaders.windows import WindowLoader
 from egopipe.data.pairing import space_for
 from egopipe.data.store import Store, StoredEpisode
+from egopipe.models.interface import PolicyModel
 from egopipe.policy.input_transform import input_transform_of
 from egopipe.policy.recorded import RecordedRanges, recorded_in
 from egopipe.policy.robot import Robot
 from egopipe.training.credit import Credit
 from egopipe.training.state_guard import hides_state
+
+
+@dataclass(frozen=True)
+class Pupil:
+    """The robot as which a dataset of people is trained."""
+
+    robot: Robot
+    retargeting: Retargeting
+    cameras: Mapping[str, str]  # the robot's, by the people's
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,24 @@ class TrainingSet:
     dropped_last_frames: int = 0
     episode_weights: Mapping[str, float] = field(default_factory=dict)  # of training episodes, if not 1
     credit: Credit | None = None  # if there are attempts among the training episodes
+    pupil: Pupil | None = None
+
+    @property
+    def body(self) -> Robot:
+        """The robot as which the model gets this dataset's samples."""
+        return self.pupil.robot if self.pupil else self.robot
+
+    def cameras_as(self, model: PolicyModel) -> dict[str, str]:
+        """Return the model's camera for each of the dataset's that it reads."""
+        read = model.cameras(self.body.name)
+        if self.pupil is None:
+            return {name: name for name in read}
+        return {own: name for own, name in self.pupil.cameras.items() if name in read}
+
+    def body_state(self, batch: Mapping[str, Any]) -> np.ndarray:
+        """Return a batch's state as `body` records it. A pupil's model reads none, so any will do."""
+        state = self.recorded_state(batch)
+        return np.ones((*state.shape[:-1], self.body.state_dim), np.float32) if self.pupil else state
 
     @property
     def training_episodes(self) -> list[StoredEpisode]:
@@ -65,7 +94,7 @@ class TrainingSet:
             )
         if self.past_actions or self.dropped_last_frames or self.episode_weights or self.credit:
             options["keep"] = self._frame_weights
-        window = (*self._past_offsets, *self.robot.space.offsets)
+        window = (*self._past_offsets, *self._encoding.offsets)
         return self.loader(episodes, offsets={"action": window}, **options)
 
     def targets(self, batch: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -74,11 +103,11 @@ class TrainingSet:
         state = robot.present_state(self.recorded_state(batch))
         window, is_pad = (
             batch["action"][:, past:],
-            robot.space.encode_padding(batch["action_is_pad"][:, past:]),
+            self._encoding.encode_padding(batch["action_is_pad"][:, past:]),
         )
 
         def encoded(actions: np.ndarray) -> np.ndarray:
-            return robot.normalizer.actions(robot.space.encode_actions(state, actions))
+            return self.body.normalizer.actions(self._encoding.encode_actions(state, actions))
 
         if not past:
             return encoded(window), is_pad
@@ -90,6 +119,10 @@ class TrainingSet:
         )
 
     @property
+    def _encoding(self) -> ActionSpace | Retargeting:
+        return self.pupil.retargeting if self.pupil else self.robot.space
+
+    @property
     def _past_offsets(self) -> list[int]:
         return [step * self.robot.actions.frames_per_tick for step in range(-self.past_actions, 0)]
 
@@ -98,7 +131,7 @@ class TrainingSet:
         if self.credit is None:
             return batch
         actions, is_pad = batch["action"].copy(), batch["action_is_pad"].copy()
-        offsets = np.array([*self._past_offsets, *self.robot.space.offsets])
+        offsets = np.array([*self._past_offsets, *self._encoding.offsets])
         for row, (number, frame) in enumerate(zip(batch["episode"], batch["frame"], strict=True)):
             blamed = self.credit.blamed.get(self.store.episodes[number].id, np.zeros(0))
             if len(ahead := blamed[blamed > frame]):
@@ -124,7 +157,9 @@ class TrainingSet:
         state, action = episode.state, episode.action
         if state is None or action is None:
             return starts
-        usable = self.robot.space.usable_frames(state, action, self.robot.history_frames)
+        usable = self.robot.space.usable_frames(
+            state, action, self.robot.history_frames, self._encoding.offsets
+        )
         if usable is None or starts is None:
             return starts if usable is None else usable
         return usable & starts
@@ -135,6 +170,11 @@ class TrainingSet:
             return batch["state"]
         frames = () if self.robot.history is None else (len(self.robot.history),)
         return np.zeros((len(batch["frame"]), *frames, 0), np.float32)
+
+
+def bodies(sets: Sequence[TrainingSet]) -> list[Robot]:
+    """Return the robots that a model of these datasets is built for, and can act as."""
+    return [dataset.robot for dataset in sets if not dataset.pupil]
 
 
 def training_set(

@@ -143,7 +143,7 @@ class Feed:
             batch_size=size,
             seed=seed,
             threads=max(1, self._threads // len(self._sets)),
-            cameras=self._model.cameras(dataset.robot.name),
+            cameras=list(dataset.cameras_as(self._model)),
             start_step=steps.start,
             steps=steps.stop,
             rank=self._world.rank,
@@ -157,15 +157,15 @@ class Feed:
         self, dataset: TrainingSet, size: int, splits: int, batch: Mapping[str, Any]
     ) -> list[MicroBatch]:
         """Normalize this rank's rows of a batch and cut them into micro-batches, on a loader thread."""
-        robot, state = dataset.robot, dataset.recorded_state(batch)
+        robot, state, cameras = dataset.body, dataset.body_state(batch), dataset.cameras_as(self._model)
         actions, is_pad = map(torch.from_numpy, dataset.targets(batch))
         own_rows = even_part(range(size), self._world.rank, self._world.size)
         micro_batches = []
         for number in range(splits):
             rows = even_part(own_rows, number, splits)
             local = slice(rows.start - own_rows.start, rows.stop - own_rows.start)
-            frames = {name: images[local] for name, images in batch["images"].items()}
-            present = {name: flags[local] for name, flags in batch["present"].items()}
+            frames = {cameras[name]: images[local] for name, images in batch["images"].items()}
+            present = {cameras[name]: flags[local] for name, flags in batch["present"].items()}
             observation = pack_observation(
                 self._model, robot, frames, present, state[local], batch["task"][local]
             )

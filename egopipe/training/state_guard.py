@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 import numpy as np
 
+from egopipe.actions.retargeting import best_correlations
 from egopipe.base.errors import InputError
 from egopipe.data.store import Store
 from egopipe.policy.robot import Robot
@@ -47,15 +48,9 @@ def _actions_are_steps(store: Store, ids: Collection[str]) -> bool:
     ]
     actions = np.vstack([action[:-1] for _, action in tables])
     actions = actions[:, np.ptp(actions, axis=0) > 0]
-    with_state = _best_correlations(actions, np.vstack([state[:-1] for state, _ in tables]))
-    with_change = _best_correlations(actions, np.vstack([np.diff(state, axis=0) for state, _ in tables]))
+    with_state = best_correlations(actions, np.vstack([state[:-1] for state, _ in tables]))
+    with_change = best_correlations(actions, np.vstack([np.diff(state, axis=0) for state, _ in tables]))
     # In a single task the steps depend on the place too, though less closely than targets do.
     may_be_targets = with_state >= np.maximum(with_change, _TARGET_CORRELATION)
     are_steps = (with_change > _LEAST_CORRELATION) & ~may_be_targets
     return bool(2 * are_steps.sum() > len(are_steps))
-
-
-def _best_correlations(columns: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """Return each column's largest absolute correlation with any of `others`. A constant one has 0."""
-    ours, theirs = ((each - each.mean(axis=0)) / (each.std(axis=0) + 1e-12) for each in (columns, others))
-    return np.abs(ours.T @ theirs).max(axis=1) / len(columns)

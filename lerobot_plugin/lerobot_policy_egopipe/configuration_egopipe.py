@@ -71,7 +71,7 @@ class EgopipeConfig(PreTrainedConfig):
 
     @property
     def chunk_size(self) -> int:
-        return self.trained().robot.actions.horizon
+        return self.trained().robot.actions.ticks
 
     @property
     def rtc_training_max_delay(self) -> int:

@@ -31,7 +31,7 @@ class ScriptedPolicy:
 
     def __init__(self, robot, act):
         self.robot, self.cameras, self._act = robot, tuple(robot.cameras), act
-        self.noise_shape = (robot.space.horizon, robot.action_dim)
+        self.noise_shape = (robot.space.ticks, robot.action_dim)
         self.seen = []
 
     def infer_batch(self, observations, noise):

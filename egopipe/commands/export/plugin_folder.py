@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from egopipe.base.errors import InputError
 from egopipe.base.files import write_json
 from egopipe.commands.export.local_paths import write_shared_model
 from egopipe.models.exporting import Steps, write_processors
@@ -15,15 +14,6 @@ _BEFORE: Steps = {
     "device_processor": {"device": "cpu"},
 }
 _AFTER: Steps = {"device_processor": {"device": "cpu"}}
-
-
-def require_an_action_each_tick(trained: TrainedModel) -> None:
-    """Raise if the model's chunks are stretched in time, since LeRobot plays one action per tick."""
-    if stretching := trained.robot.actions.stretching:
-        raise InputError(
-            f"Cannot export {trained.file} for LeRobot, whose tools play one action in each tick. "
-            f"{stretching}. Run it with `egopipe serve`."
-        )
 
 
 def write_plugin_folder(trained: TrainedModel, folder: Path) -> list[str]:

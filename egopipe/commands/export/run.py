@@ -18,6 +18,7 @@ from egopipe.commands.export.onnx import ONNX_FORMAT
 from egopipe.commands.export.onnx.folder import require_onnx, write_onnx_folder
 from egopipe.config.loading import LoadedConfig
 from egopipe.config.models import EXPORT_FORMATS, PLUGIN_FORMAT, ModelSettings, model_code
+from egopipe.config.people import body_names
 from egopipe.layout import MODEL
 from egopipe.models.downloads import model_path
 from egopipe.plan.dag import Dag
@@ -136,11 +137,10 @@ def _as_it_is(file: Path, _: Request) -> tuple["ModelFile", dict[str, Any], Writ
 
 def _for_the_plugin(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], Writer]:
     """Prepare an export for the LeRobot plug-in. Returns the model, facts to record, and the writer."""
-    from egopipe.commands.export.plugin_folder import require_an_action_each_tick, write_plugin_folder
+    from egopipe.commands.export.plugin_folder import write_plugin_folder
     from egopipe.policy.model_file import open_model
 
     trained = open_model(file, dataset=request.robot, ema=request.ema)
-    require_an_action_each_tick(trained)
     console.notice(trained.describe())
     return trained.content, _facts_of(trained), partial(write_plugin_folder, trained)
 
@@ -233,7 +233,7 @@ def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) ->
     """Raise if the config already rules out the export, so that no training is wasted on it."""
     settings, what = loaded.config.run(run), f"run {run}"
     _require_format(what, settings.model, request.target)
-    datasets = list(settings.shares)
+    datasets = body_names(settings, loaded.config.datasets)
     if request.robot is None and len(datasets) > 1:
         raise InputError(f"Run {run} has several datasets: {', '.join(datasets)}. Choose one with --robot.")
     if request.robot is not None and request.robot not in datasets:

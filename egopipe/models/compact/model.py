@@ -12,11 +12,13 @@ from torch.nn import functional
 
 from egopipe.models import flow
 from egopipe.models.bodies import BodyPart, Meaning, steps
+from egopipe.models.compact.joining import joined
 from egopipe.models.compact.settings import TASKS_ASSET, CompactSettings
 from egopipe.models.compact.tasks import Tasks
 from egopipe.models.compact.vision import KeypointEncoder, encoded_width
 from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation
 from egopipe.models.layers import linears_to_bfloat16
+from egopipe.models.transport import alignment_loss
 
 _TIME_FREQUENCIES = 8
 # Near time 0, a small error in a predicted chunk is a huge one in its velocity. Earlier times get the
@@ -148,7 +150,16 @@ class Compact(flow.FlowModel):
         return context
 
     def forward(self, examples: Sequence[Example]) -> tuple[list[Tensor], Tensor | None]:
-        return [self._losses(example) for example in examples], None
+        losses, features = {}, {}
+        for name in dict.fromkeys(each.observation.embodiment for each in examples):
+            own = {n: each for n, each in enumerate(examples) if each.observation.embodiment == name}
+            sizes = [len(each.actions) for each in own.values()]
+            all_losses, all_features = self._losses(joined(list(own.values())))
+            losses |= dict(zip(own, all_losses.split(sizes), strict=True))
+            features |= dict(zip(own, all_features.split(sizes), strict=True))
+        numbers = range(len(examples))
+        aligned = alignment_loss(self.settings.ot_weight, [features[n] for n in numbers], examples)
+        return [losses[n] for n in numbers], aligned
 
     def continue_actions(
         self, observation: Observation, noise: Tensor, previous: ActionPrefix | None
@@ -259,15 +270,17 @@ class Compact(flow.FlowModel):
             predicted = layers.actions_out(hidden.float()).view(noisy.shape)
         return predicted if layers.predicts_velocity else (noisy - predicted) / time[:, None, None]
 
-    def _losses(self, example: Example) -> Tensor:
+    def _losses(self, example: Example) -> tuple[Tensor, Tensor]:
+        """Return each sample's loss, and its observation's encoding."""
         layers = self._layers_of(example.observation.embodiment)
         shift = example.draws["shift"][0] if self.training and self.settings.shift else None
         input_noise = example.draws["input_noise"] if self.training and self.settings.input_noise else None
-        velocity_at = partial(self._velocity, layers, self._encode(example.observation, shift, input_noise))
+        condition = self._encode(example.observation, shift, input_noise)
+        velocity_at = partial(self._velocity, layers, condition)
         absolute = self.settings.loss == "absolute"
         losses = self.flow_losses(velocity_at, example, absolute=absolute)
         if not layers.predicts_velocity:
             time = example.draws["time"].view(losses.shape)
             weights = (time / _LEAST_WEIGHTED_TIME).clamp(max=1)
             losses = losses * (weights if absolute else weights.square())
-        return losses.mean(dim=1)
+        return losses.mean(dim=1), condition

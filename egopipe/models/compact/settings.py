@@ -39,7 +39,7 @@ AS_IN_0_2: dict[str, Any] = {"vision_depth": 1, "steering": False, "loss": "squa
 
 class CompactSettings(FlowSettings):
     UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset(
-        {"max_delay", "text_encoder", "entailment_model"}
+        {"max_delay", "text_encoder", "entailment_model", "ot_weight"}
     )
     DOCTOR_SETTINGS: ClassVar[dict[str, Any] | None] = {"dropout": 0}
 
@@ -84,6 +84,8 @@ class CompactSettings(FlowSettings):
     """Training shifts the frames by up to this many pixels, and shifts the keypoints back."""
     temperature: Annotated[NotNegative, Field(le=1)] = 0.6
     """Scale of the noise that sampling starts from. Values below 1 give more typical chunks."""
+    ot_weight: NotNegative = 0.0
+    """Weight of EgoBridge's optimal-transport loss, which aligns the datasets' features."""
 
     def _unhashed(self) -> dict[str, Any]:
         """Leave out the keys that are as in release 0.2, so that a run of its network stays current."""

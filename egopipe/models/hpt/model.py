@@ -15,12 +15,12 @@ from egopipe.models.hpt.encoders import ImageEncoder
 from egopipe.models.hpt.head import FlowHead
 from egopipe.models.hpt.settings import HptSettings
 from egopipe.models.hpt.sizes import SIZES, HptSize
-from egopipe.models.hpt.transport import transport_loss
 from egopipe.models.hpt.trunk import Stem, StemOutput, Trunk
 from egopipe.models.hpt.wiring import EmbodimentModules, wire
 from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observation
 from egopipe.models.layers import linears_to_bfloat16
 from egopipe.models.prompts import PromptFeatures
+from egopipe.models.transport import alignment_loss
 
 _EMPTY_BATCH_SIDE = 224  # any size will do for a batch with no images
 
@@ -73,13 +73,7 @@ class Hpt(flow.FlowModel):
             condition, features = self._condition(example.observation)
             losses.append(self._flow_losses(example, condition))
             aligned.append(features)
-        if not self.settings.ot_weight or len(examples) < 2:
-            return losses, None
-        to_first = [
-            transport_loss((aligned[0], features), (examples[0].actions, example.actions))
-            for features, example in zip(aligned[1:], examples[1:], strict=True)
-        ]
-        return losses, self.settings.ot_weight / len(examples) * torch.stack(to_first).sum()
+        return losses, alignment_loss(self.settings.ot_weight, aligned, examples)
 
     def continue_actions(
         self, observation: Observation, noise: Tensor, previous: ActionPrefix | None

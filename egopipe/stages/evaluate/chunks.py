@@ -48,8 +48,8 @@ class Chunks:
 
 
 def frames_ahead(space: ActionSpace) -> np.ndarray:
-    """Count the frames from the observation to each step of a chunk, which may be a stretched window."""
-    return np.linspace(0, space.offsets[-1], space.horizon)
+    """Count the frames from the observation to each action that a policy gives."""
+    return np.linspace(0, space.offsets[-1], space.ticks)
 
 
 def usable_frames(sets: Sequence[TrainingSet], episode: StoredEpisode) -> np.ndarray:
@@ -129,7 +129,7 @@ def _samples(policy: Policy, dataset: TrainingSet, batch: Mapping[str, Any], see
         )
     if space.convention.has_poses:
         recorded = space.decode_actions(state, space.encode_actions(state, recorded))
-    valid = ~space.encode_padding(batch["action_is_pad"][:, 1:])
+    valid = ~batch["action_is_pad"][:, 1 + np.searchsorted(space.offsets, frames_ahead(space).round())]
     for row, (position, frame) in enumerate(zip(batch["episode"], batch["frame"], strict=True)):
         images = {
             name: frames[row] for name, frames in batch["images"].items() if batch["present"][name][row]

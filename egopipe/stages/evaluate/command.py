@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from egopipe.base.errors import InputError
+from egopipe.config.people import body_names
 from egopipe.layout import MODEL
 from egopipe.stages.options import (
     Ema,
@@ -86,7 +87,11 @@ def evaluate(
             from egopipe.stages.learning_curve.step import learning_curve
 
             entry = dag.run(run)
-            robots = {dataset: robot} if dataset else {name: name for name in entry.shares}
+            robots = (
+                {dataset: robot}
+                if dataset
+                else {name: name for name in body_names(entry, dag.config.datasets)}
+            )
 
             def step_of(file: Path, folder: Path) -> Step:
                 return of_checkpoint(dag, file, robots, entry.evaluate, folder, device=entry.train.device)

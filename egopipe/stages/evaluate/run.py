@@ -39,7 +39,7 @@ def trained_policy(dag: Dag, run: str, dataset: str) -> Policy:
 def run_evaluation(dag: Dag, run: str, build: Build) -> None:
     """Evaluate a run's model on the held-out episodes of each of its datasets."""
     use_threads(dag.threads_of(run))
-    settings, sets = dag.run(run), training_sets(dag, run)
+    settings, sets = dag.run(run), [each for each in training_sets(dag, run) if not each.pupil]
     if not any(dataset.held_out_ids for dataset in sets):
         raise InputError(
             f"The only held-out episodes of {run} are attempts, and resembling those is no merit. Name "

@@ -140,7 +140,7 @@ def play(
     starts = [Start(task.name, seed) for task in tasks for seed in seeds]
     waiting = [start for start in starts if not (recorder and recorder.has(start))]
     prompts = Prompts(settings, policy.robot.tasks, needed=policy.default_prompt is None)
-    execute = settings.interval(policy.robot.actions.horizon)
+    execute = settings.interval(policy.robot.actions.ticks)
     queue, is_read = _Queue(waiting, settings, len(workers)), steps_read(policy.history, execute)
     if recorder:
         is_read = recorder.steps_kept(execute)

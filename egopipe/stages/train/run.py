@@ -13,6 +13,7 @@ from egopipe.base.addresses import is_remote
 from egopipe.base.errors import Diverged
 from egopipe.base.files import exclusive
 from egopipe.base.machine import launched_rank, usable_cores
+from egopipe.config.people import taught_robots
 from egopipe.config.runs import RunConfig
 from egopipe.config.training import TrainSettings
 from egopipe.layout import METRICS, MODEL, NORM_STATS, REPORT, SWEEPS
@@ -31,6 +32,7 @@ from egopipe.stages.train.report import headline, write_training_report
 from egopipe.stages.train.rounds import with_attempts
 from egopipe.stages.train.saving import ModelWriter
 from egopipe.stages.train.snapshots import warn_of_a_moving_start
+from egopipe.training import people
 from egopipe.training.credit import assign_credit, worth_scoring
 from egopipe.training.datasets import TrainingSet, training_set
 from egopipe.training.feed import check_batch_divides
@@ -72,7 +74,7 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
             credit = assign_credit(dataset.training_episodes, dataset.robot.actions.frames)
             dataset = replace(dataset, robot=as_in_the_start(dag, settings, dataset), credit=credit)
         sets.append(dataset)
-    return sets
+    return people.with_people_retargeted(sets, taught_robots(settings, dag.config.datasets))
 
 
 def settings_to_train(dag: Dag, run: str) -> RunConfig:
@@ -137,6 +139,8 @@ def _announce_the_split(dag: Dag, run: RunConfig, sets: Sequence[TrainingSet]) -
             f"{name}{' (generated data)' if dataset.robot.generated else ''}: {len(dataset.training_ids)} "
             f"episodes to train on, {len(dataset.held_out_ids)} held out."
         )
+        if dataset.pupil:
+            console.notice(people.describe(dataset))
         if doubt := doubt_about_the_start(dag, run, name):
             console.warn(f"There is no held-out loss, since {doubt}.")
             continue

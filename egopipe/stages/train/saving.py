@@ -15,6 +15,7 @@ from egopipe.stages.train.catalog import timestamp, write_record
 from egopipe.stages.train.joint_order import BY_NAME, matches_by_name
 from egopipe.stages.train.origin import at_step, project_commit
 from egopipe.stages.train.snapshots import note_snapshot, show_snapshots, snapshot_path
+from egopipe.training.datasets import bodies
 from egopipe.training.loop import TrainingLoop
 from egopipe.training.parallel import gathered
 from egopipe.training.trainer import Trainer
@@ -79,7 +80,7 @@ class ModelWriter:
         compiled = {"compilation": trainer.compilation.summary()}
         return ModelFile(
             settings=trainer.run,
-            robots=[dataset.robot for dataset in trainer.sets],
+            robots=bodies(trainer.sets),
             state_dict=weights,
             ema=gathered(trainer.optimizer.average, trainer.world),
             assets=trainer.model.assets(),

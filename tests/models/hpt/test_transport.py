@@ -8,7 +8,7 @@ from scipy.special import logsumexp
 from torch.testing import assert_close
 
 from benchmarks.augment import operators
-from egopipe.models.hpt.transport import sinkhorn_divergence, soft_dtw, transport_loss
+from egopipe.models.transport import sinkhorn_divergence, soft_dtw, transport_loss
 from tests.support.hpt import HUMAN, ROBOT, make_example, make_model
 
 

@@ -143,7 +143,7 @@ def walking_hand(length):
     return episodes
 
 
-def test_egocentric_chunks_are_stretched_and_skip_lost_tracking(tmp_path):
+def test_egocentric_chunks_are_scored_tick_by_tick_and_skip_lost_tracking(tmp_path):
     episodes = walking_hand(12)
     episodes[1].action[6] = episodes[1].state[6] = 1e9
     dataset = split_set(tmp_path, episodes, {"1"}, convention="egocentric", window=3, horizon=5)
@@ -152,8 +152,8 @@ def test_egocentric_chunks_are_stretched_and_skip_lost_tracking(tmp_path):
 
     assert entry["chunks"] == 12 - 3
     assert entry["joints"] == ["hand_x", "hand_y", "hand_z", "hand_angle"]
-    assert entry["seconds_ahead"] == pytest.approx([0, 0.05, 0.1, 0.15, 0.2])
-    assert entry["errors"]["hold_still"]["per_step"] == pytest.approx(np.arange(5) * 0.005 / 4, abs=1e-5)
+    assert entry["seconds_ahead"] == pytest.approx([0, 0.1, 0.2])
+    assert entry["errors"]["hold_still"]["per_step"] == pytest.approx(np.arange(3) * 0.01 / 4, abs=1e-5)
     assert entry["errors"]["policy"]["per_joint"][1:] == pytest.approx([0.5, 0, 0], abs=1e-5)
     assert entry["errors"]["mean_action"]["mean"] > 0.5
     assert motion(policy, dataset, run_with(), "1").chunks.frame.tolist() == [0, 1, 2, 3, 7, 8, 9, 10, 11]

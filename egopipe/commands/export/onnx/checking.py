@@ -60,9 +60,9 @@ def check_poses_graph(graph: onnx.ModelProto, policy: Policy, feed: Feed, what: 
 
 def random_poses(policy: Policy) -> Feed:
     """Draw inputs for the graph of the guard's geometry: a state, its chunk, and another state."""
-    shape = policy.robot.actions.horizon + 2, policy.robot.state_dim
+    shape = policy.robot.actions.ticks + 2, policy.robot.state_dim
     rows = np.random.default_rng(0).standard_normal(shape, np.float32)
-    return {"state": rows[:1], ACTIONS: rows[2:], "other": rows[1]}
+    return {"state": rows[:1], ACTIONS: rows[2:, : policy.robot.action_dim], "other": rows[1]}
 
 
 def random_feed(policy: Policy) -> Feed:

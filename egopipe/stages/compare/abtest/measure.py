@@ -23,7 +23,7 @@ from egopipe.stages.compare.abtest.paired import ratio_interval
 from egopipe.stages.compare.abtest.trials import AbTest
 from egopipe.stages.train.run import settings_to_train, training_sets, use_threads
 from egopipe.training.augment import Augmenter
-from egopipe.training.datasets import TrainingSet
+from egopipe.training.datasets import TrainingSet, bodies
 from egopipe.training.feed import check_batch_divides
 from egopipe.training.initial_model import fetch_assets, random_model, randomize_zero_layers
 from egopipe.training.trainer import Trainer
@@ -93,7 +93,7 @@ def _augmentation(arms: ArmConfigs, sets: Sequence[TrainingSet], world: World) -
 
 
 def _training_size(arms: ArmConfigs, sets: Sequence[TrainingSet]) -> int | None:
-    run, robots = arms.runs["a"], [dataset.robot for dataset in sets]
+    run, robots = arms.runs["a"], bodies(sets)
     return random_model(run, robots, fetch_assets(run, sets), torch.device("meta")).image_size
 
 

@@ -93,6 +93,10 @@ def _by_rollouts(
     assert settings
     simulation: dict[str, Any] = {"env": settings.env, "episodes": settings.episodes, "seed": settings.seed}
     played = {trial: outcome["episodes"] for trial, outcome in outcomes.items()}
+    tasks = _success_by_task(played)
+    if len(tasks) > 1:
+        simulation["tasks"] = tasks
+        played = _in_shared_tasks(test, played, tasks)
     compared: dict[str, tuple[Values, Comparison]] = {}
     for name, key in (("success_rate", "success"), ("score", "score")):
         # Some environments report success only when it happens, so a trial without any has only None.
@@ -116,6 +120,29 @@ def _by_rollouts(
             f"set abtests.{test.name}.metric to score. The trainings are kept."
         )
     return *compared[metric], simulation
+
+
+def _success_by_task(played: Mapping[Trial, Any]) -> dict[str, dict[str, float]]:
+    """Return, for each task, the success rate over all seeds of each arm that played it."""
+    tasks: dict[str, dict[str, list[bool]]] = {}
+    for (arm, _), episodes in played.items():
+        for each in episodes or ():
+            tasks.setdefault(each.get("task", ""), {}).setdefault(arm, []).append(bool(each["success"]))
+    return {task: {arm: statistics.fmean(own) for arm, own in arms.items()} for task, arms in tasks.items()}
+
+
+def _in_shared_tasks(
+    test: AbTest, played: Mapping[Trial, Any], tasks: Mapping[str, Mapping[str, float]]
+) -> dict[Trial, Any]:
+    """Leave out the tasks that only one arm played, since its data alone had them."""
+    arms = {arm for (arm, _), episodes in played.items() if episodes}
+    if not (shared := [task for task, rates in tasks.items() if rates.keys() == arms]):
+        raise InputError(
+            f"The arms of {test.name} were trained on different tasks, and have none in common to compare. "
+            "List some in rollout.tasks. The trainings are kept."
+        )
+    # Episodes are paired by their places in the lists, and each arm plays its tasks in the suite's order.
+    return {trial: own and [each for each in own if each["task"] in shared] for trial, own in played.items()}
 
 
 def _seeds_table(test: AbTest, values: Values, losses: Values, outcomes: Mapping[Trial, Any]) -> pd.DataFrame:

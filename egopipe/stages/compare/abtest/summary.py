@@ -40,9 +40,11 @@ def sections(result: Result) -> dict[str, ReportSection]:
         "numerics": _numerics,
         "augmentation": _augmentation,
     }
-    return {"seeds": _simulated_seeds(result) if result.get("simulation") else _seeds(result)} | {
-        key: build(result[key]) for key, build in optional.items() if result[key]
-    }
+    simulation = result.get("simulation")
+    found = {"seeds": _simulated_seeds(result) if simulation else _seeds(result)}
+    if simulation and simulation.get("tasks") and simulation["success_rate"]:
+        found["tasks"] = _tasks(simulation["tasks"])
+    return found | {key: build(result[key]) for key, build in optional.items() if result[key]}
 
 
 def difference_rows(result: Result) -> Rows:
@@ -95,9 +97,11 @@ def _simulated_evidence(result: Result) -> str:
     gap = interval_text(result["difference"], change)
     if metric == "success_rate":  # a percent sign would read as a fraction of a's rate
         gap = re.sub(r"([+-][0-9.]+)%", r"\1 points", gap)
+    shared = sum(len(rates) == 2 for rates in simulation.get("tasks", {}).values())
+    of_tasks = f" in each of {shared} task(s)" if shared else ""
     return (
         f"In {simulation['env']}, a's {METRICS[metric]} is {a} and b's is {b}. b minus a is {gap} over "
-        f"{len(result['seeds'])} seed(s) of {simulation['episodes']:,} episode(s)."
+        f"{len(result['seeds'])} seed(s) of {simulation['episodes']:,} episode(s){of_tasks}."
     )
 
 
@@ -182,6 +186,23 @@ def _simulated_seeds(result: Result) -> ReportSection:
     title = f"{METRICS[result['metric']].capitalize()} by seed"
     rows = [list(row) for row in zip(*columns, strict=True)]
     return ReportSection(title, rows, conclusion(result), MOODS[result["verdict"]], note)
+
+
+def _tasks(tasks: Mapping[str, Mapping[str, float]]) -> ReportSection:
+    rows = [
+        [task, *(f"{rates[arm]:.1%}" if arm in rates else "not trained on" for arm in "ab")]
+        for task, rates in sorted(tasks.items(), key=lambda item: len(item[1]) == 1)
+    ]
+    findings = []
+    for arm in "ab":
+        if own := [rates[arm] for rates in tasks.values() if [*rates] == [arm]]:
+            findings.append(
+                f"In the {len(own)} task(s) that only {arm} was trained on, its success rate is "
+                f"{np.mean(own):.1%}. The verdict leaves them out."
+            )
+    finding = " ".join(findings) or "Both arms played every task."
+    note = "Each rate is over the episodes of all seeds."
+    return ReportSection("Success rate by task", [["task", "a", "b"], *rows], finding, note=note)
 
 
 def _cell(row: Result, arm: str, form: str = "{:.5g}") -> str:

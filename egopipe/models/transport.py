@@ -2,23 +2,37 @@
 
 The loops have fixed lengths, so they never synchronize with the device.
 
-The loss is the Sinkhorn divergence between the first dataset's action tokens and each other dataset's, taken
-inside the trunk. Moving a sample costs half as much if its destination is the sample whose first three action
+The loss is the Sinkhorn divergence between the first dataset's features and each other dataset's, taken
+inside the model. Moving a sample costs half as much if its destination is the sample whose first three action
 dimensions are nearest, by soft dynamic time warping. Unlike EgoVerse, it reads the features of the training
 pass itself, not of a second pass, and the batches may differ in size.
 """
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+
+from egopipe.models.interface import Example
 
 _BLUR = 0.05
 _ANNEALING_STEPS = 16
 _MATCHED_DIMENSIONS = 3
 _MATCH_DISCOUNT = 0.5
 _DTW_SMOOTHING = 0.1
+
+
+def alignment_loss(weight: float, features: Sequence[Tensor], examples: Sequence[Example]) -> Tensor | None:
+    """Return the weighted loss between the first example and the others, or None if there is none."""
+    if not weight or len(examples) < 2:
+        return None
+    to_first = [
+        transport_loss((features[0], own), (examples[0].actions, example.actions))
+        for own, example in zip(features[1:], examples[1:], strict=True)
+    ]
+    return weight / len(examples) * torch.stack(to_first).sum()
 
 
 def transport_loss(features: tuple[Tensor, Tensor], actions: tuple[Tensor, Tensor]) -> Tensor:

@@ -1,0 +1,229 @@
+"""Turn a person's hand motion into the chunks that a robot would need in order to make it.
+
+People are quicker than robots, and a headset records where a hand went, while a robot's action says where it
+should go. So the motion is slowed, and read ahead by the time that the robot takes to follow its commands.
+All of that is measured in the two datasets.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from egopipe.actions.egocentric import Egocentric
+from egopipe.actions.poses import POSITION, Resampling
+from egopipe.actions.space import ActionSpace
+from egopipe.actions.steps import HandSteps
+from egopipe.base.errors import InputError
+
+_SPEED_SECONDS = 0.1  # a speed is taken over this long, or jitter in the tracking would count as motion
+_BRISK = 0.75  # the quantile of the speeds that is compared. Pauses fill the lower ones.
+_MOST_LAG_SECONDS = 0.5
+_MOST_SLOWDOWN = 10
+_PHASES = np.linspace(0, 1, 20)  # of an episode, at which grippers are compared
+_LEAST_LIKENESS = 0.3  # the correlation that tells which way a gripper opens
+
+
+class Recorded(NamedTuple):
+    """One episode's tables."""
+
+    state: np.ndarray
+    action: np.ndarray
+    tasks: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Body:
+    """Some episodes of a dataset."""
+
+    name: str
+    space: ActionSpace
+    fps: float
+    episodes: Sequence[Recorded]
+
+    @property
+    def parts(self) -> list[str]:
+        """What each dimension of a chunk stands for, such as `x` or `gripper`."""
+        return [name.split("_")[1] for name in self.space.names(None, None)[1]]
+
+    def paths(self) -> list[tuple[Recorded, np.ndarray]]:
+        """Return the episodes with their actions (T, D) as moves from a tracked pose. Lost ones are NaN."""
+        found = []
+        for each in self.episodes:
+            tracked = self.space.tracked_frames(each.state, each.action)
+            if tracked.any():
+                path = self.space.encode_path(each.state[tracked][0], each.action).astype(np.float64)
+                found.append((each, np.where(tracked[:, None], path, np.nan)))
+        return found
+
+
+@dataclass(frozen=True)
+class Retargeting:
+    """How a person's recorded poses become a robot's chunk."""
+
+    hands: Egocentric
+    columns: np.ndarray  # the person's dimension for each of the robot's
+    is_gripper: np.ndarray  # for each of the robot's
+    slowdown: float
+    lags: tuple[float, float]  # the seconds by which the robot's hands and grippers follow their commands
+    start: Resampling  # the person's frame from which moves are measured
+    moves: Resampling  # the frame for each step of the chunk
+    grasps: Resampling
+    scale: np.ndarray  # these two bring a grasp to the gripper's range
+    shift: np.ndarray
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        """The person's frames that a chunk is made from."""
+        return tuple(range(1 + max(self.moves.after[-1], self.grasps.after[-1])))
+
+    def encode_actions(self, state: np.ndarray, window: np.ndarray) -> np.ndarray:
+        """Encode the person's window (B, len(offsets), D) as the robot's chunk."""
+        poses = self.hands.from_origin(state, window)
+        start = self.start.of(poses)
+        moves, grasps = (
+            self.hands.encoded(times.of(poses).moves_from(start))[..., self.columns]
+            for times in (self.moves, self.grasps)
+        )
+        return np.where(self.is_gripper, grasps * self.scale + self.shift, moves).astype(np.float32)
+
+    def encode_padding(self, is_pad: np.ndarray) -> np.ndarray:
+        return is_pad[:, self.moves.after]
+
+
+def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
+    """Measure how a person's motion becomes the robot's. `sides` names the person's hands."""
+    hands = person.space.convention
+    assert isinstance(hands, Egocentric)
+    columns = _columns(person, robot, sides)
+    is_position, is_gripper = (np.isin(robot.parts, parts) for parts in (POSITION, ["gripper"]))
+    theirs = [(each, path[:, columns]) for each, path in person.paths()]
+    ours = robot.paths()
+    lags = _lag(ours, is_position, robot.fps, of_changes=True), _lag(ours, is_gripper, robot.fps)
+    # Tasks differ in speed and in how the gripper is used, so only those that both did are compared.
+    if shared := {each.tasks for each, _ in theirs} & {each.tasks for each, _ in ours}:
+        theirs, ours = ([own for own in paths if own[0].tasks in shared] for paths in (theirs, ours))
+
+    slowdown = person.space.settings.slowdown
+    if slowdown is None:
+        quick, slow = _speed(theirs, is_position, person.fps), _speed(ours, is_position, robot.fps)
+        if not 0 < slow / _MOST_SLOWDOWN < quick < slow * _MOST_SLOWDOWN:
+            raise InputError(
+                f"The hands of {person.name} move at {quick:.3g} m/s, and those of {robot.name} at "
+                f"{slow:.3g}. Check that both are in metres, and the robot's actions.step_size if it has "
+                f"one. If they are right, set datasets.{person.name}.actions.slowdown."
+            )
+        slowdown = quick / slow
+
+    pace = person.fps / robot.fps / slowdown  # the person's frames in one of the robot's
+    steps = np.array(robot.space.offsets)
+    # Steps add up from the previous command, which the hand has yet to reach. Targets count from the hand.
+    start = max(0, lags[0] - 1) if isinstance(robot.space.convention, HandSteps) else 0
+    scale, shift = np.ones(len(columns)), np.zeros(len(columns))
+    for column in np.flatnonzero(is_gripper):
+        scale[column], shift[column] = _to_the_gripper(theirs, ours, column, robot, bool(shared))
+    return Retargeting(
+        hands,
+        columns,
+        is_gripper,
+        slowdown,
+        (lags[0] / robot.fps, lags[1] / robot.fps),
+        *(Resampling.at(pace * np.array(times)) for times in ([start], steps + lags[0], steps + lags[1])),
+        scale,
+        shift,
+    )
+
+
+_Paths = Sequence[tuple[Recorded, np.ndarray]]
+
+
+def _columns(person: Body, robot: Body, sides: Sequence[str]) -> np.ndarray:
+    """Return the person's dimension for each of the robot's. One hand serves one arm, whichever it is."""
+    wanted = [name.split("_")[0] for name in robot.space.names(None, None)[1]]
+    if len(sides) == len(set(wanted)) == 1:
+        wanted = [*sides] * len(wanted)
+    parts = person.parts
+    offered = list(zip(np.repeat(sides, len(parts) // len(sides)).tolist(), parts, strict=True))
+    for side, part in zip(wanted, robot.parts, strict=True):
+        if (side, part) not in offered:
+            remedy = "Give both datasets the same actions.rotation."
+            if side not in sides:
+                remedy = f"Read both hands, with `action: [left, right]` under datasets.{person.name}."
+            elif part == "gripper":
+                remedy = "Record the fingertips, or add a column such as right_gripper."
+            raise InputError(f"{person.name} has no {side} {part}, which {robot.name} needs. {remedy}")
+    return np.array([offered.index(each) for each in zip(wanted, robot.parts, strict=True)])
+
+
+def _speed(paths: _Paths, is_position: np.ndarray, fps: float) -> float:
+    """Return the speed in m/s at which the quicker hand moves when it moves briskly."""
+    gap, speeds = max(1, round(_SPEED_SECONDS * fps)), [np.zeros(0)]
+    for _, path in paths:
+        places = path[:, is_position].reshape(len(path), -1, len(POSITION))
+        speeds.append(np.linalg.norm(places[gap:] - places[:-gap], axis=2).max(axis=1) * fps / gap)
+    known = [speed for speed in np.concatenate(speeds) if not math.isnan(speed)]
+    return float(np.quantile(known, _BRISK)) if known else 0.0
+
+
+def _lag(paths: _Paths, chosen: np.ndarray, fps: float, of_changes: bool = False) -> int:
+    """Return the frames by which the robot's state follows the chosen dimensions of its actions.
+
+    It is the shift at which they correlate best with some dimension of the state, whatever its layout.
+    """
+    pairs = [(path[:, chosen], each.state) for each, path in paths if np.isfinite(path).all()]
+    if of_changes:
+        pairs = [(np.diff(commanded, axis=0), np.diff(state, axis=0)) for commanded, state in pairs]
+    if not pairs or not pairs[0][1].shape[1]:
+        return 0
+    most = min(round(_MOST_LAG_SECONDS * fps), max(len(state) for _, state in pairs) // 4)
+
+    def likeness(lag: int) -> float:
+        commanded = np.vstack([own[: max(0, len(own) - lag)] for own, _ in pairs])
+        return best_correlations(commanded, np.vstack([state[lag:] for _, state in pairs])).mean()
+
+    return max(range(most + 1), key=likeness)
+
+
+def best_correlations(columns: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return each column's largest absolute correlation with any of `others`. A constant one has 0."""
+    ours, theirs = ((each - each.mean(axis=0)) / (each.std(axis=0) + 1e-12) for each in (columns, others))
+    return np.abs(ours.T @ theirs).max(axis=1) / len(columns)
+
+
+def _to_the_gripper(
+    theirs: _Paths, ours: _Paths, column: int, robot: Body, by_task: bool
+) -> tuple[float, float]:
+    """Return the scale and shift that bring a person's grasps, from closed to open, to the robot's.
+
+    Fingers stay apart by the width of what they hold, so the range that they use is stretched.
+    """
+    (narrow, wide), (closed, opened) = (
+        np.nanquantile(np.concatenate([path[:, column] for _, path in paths]), [0.02, 0.98])
+        for paths in (theirs, ours)
+    )
+    if closed == opened or narrow == wide:
+        return 0.0, (closed + opened) / 2
+    if not robot.space.settings.gripper_range:
+        grasps, commands = (_usual_course(paths, column, by_task) for paths in (theirs, ours))
+        likeness = np.corrcoef(grasps, commands)[0, 1] if np.ptp(grasps) and np.ptp(commands) else 0
+        if abs(likeness) < _LEAST_LIKENESS:
+            raise InputError(
+                f"The recordings do not show whether the gripper of {robot.name} is open at {opened:.3g} or "
+                f"at {closed:.3g}. Set datasets.{robot.name}.actions.gripper_range to [closed, open]."
+            )
+        if likeness < 0:
+            closed, opened = opened, closed
+    scale = (opened - closed) / (wide - narrow)
+    return scale, closed - scale * narrow
+
+
+def _usual_course(paths: _Paths, column: int, by_task: bool) -> np.ndarray:
+    """Return a dimension's mean at each phase of an episode, for one task after another."""
+    courses: dict[tuple[str, ...], list[np.ndarray]] = {}
+    for each, path in paths:
+        values = path[np.isfinite(path[:, column]), column]
+        course = np.interp(_PHASES, np.linspace(0, 1, len(values)), values)
+        courses.setdefault(each.tasks if by_task else (), []).append(course)
+    return np.concatenate([np.mean(courses[task], axis=0) for task in sorted(courses)])

@@ -1,0 +1,72 @@
+"""Train people's recordings as those of the run's robot, so that all of a model's weights serve both."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from egopipe.actions.egocentric import Egocentric
+from egopipe.actions.retargeting import Body, Recorded, retargeting
+from egopipe.base.errors import InputError
+from egopipe.policy.robot import Robot
+from egopipe.training.datasets import Pupil, TrainingSet
+
+_MOST_EPISODES = 400
+
+
+def with_people_retargeted(sets: Sequence[TrainingSet], taught: Mapping[str, str]) -> list[TrainingSet]:
+    """Give each dataset of people in `taught` its robot, and give that robot the people's tasks."""
+    by_name = {each.robot.name: each for each in sets}
+    for person, name in taught.items():
+        theirs, ours = by_name[person].robot, by_name[name].robot
+        knowing = replace(
+            ours, tasks=sorted({*ours.tasks, *theirs.tasks}), generated=ours.generated or theirs.generated
+        )
+        by_name[name] = replace(by_name[name], robot=knowing)
+    for person, name in taught.items():
+        by_name[person] = replace(by_name[person], pupil=_pupil(by_name[person], by_name[name]))
+    return list(by_name.values())
+
+
+def describe(people: TrainingSet) -> str:
+    """Say how a dataset of people is retargeted."""
+    assert people.pupil
+    robot, moves = people.pupil.robot, people.pupil.retargeting
+    cameras = "".join(f" Its camera {own} stands for {name}." for own, name in people.pupil.cameras.items())
+    return (
+        f"{people.robot.name} is trained as {robot.name}, {moves.slowdown:.2f} times slower. That robot's "
+        f"hand follows its commands after {moves.lags[0]:.2f} s, and its gripper after {moves.lags[1]:.2f} s."
+        f"{cameras}"
+    )
+
+
+def _pupil(people: TrainingSet, robot: TrainingSet) -> Pupil:
+    hands = people.robot.space.convention
+    assert isinstance(hands, Egocentric)
+    moves = retargeting(_body(people), _body(robot), hands.owners(people.robot.action_names))
+    return Pupil(robot.robot, moves, _matched_cameras(people.robot, robot.robot))
+
+
+def _body(dataset: TrainingSet) -> Body:
+    episodes = [
+        each for each in dataset.training_episodes if not each.is_attempt
+    ] or dataset.training_episodes
+    tables = [
+        Recorded(each.action[:, :0] if each.state is None else each.state, each.action, tuple(each.tasks))
+        for each in episodes[:: 1 + len(episodes) // _MOST_EPISODES]
+        if each.action is not None
+    ]
+    return Body(dataset.robot.name, dataset.robot.space, dataset.robot.fps, tables)
+
+
+def _matched_cameras(person: Robot, robot: Robot) -> dict[str, str]:
+    """Return the robot's camera for each of the person's: that of its name, or else the next of its role."""
+    matched = {name: name for name in person.cameras if name in robot.cameras}
+    for own in (name for name in person.cameras if name not in robot.cameras):
+        free = (name for name in robot.cameras if name not in matched.values())
+        if alike := next((name for name in free if robot.role(name) == person.role(own)), None):
+            matched[own] = alike
+    if not matched:
+        raise InputError(
+            f"No camera of {robot.name} has the role of one of {person.name}'s, so the model would not see "
+            "what the people do. Both need a camera on the scene. Check their `cameras` and `camera_roles`."
+        )
+    return matched

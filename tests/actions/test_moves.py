@@ -1,0 +1,180 @@
+"""`relative`: hands' moves along the camera's axes, and people's moves as a robot's."""
+
+import numpy as np
+import pytest
+from numpy.linalg import inv
+from pydantic import ValidationError
+from scipy.spatial.transform import Rotation
+
+from egopipe.actions import ActionSpace
+from egopipe.actions.retargeting import Body, Recorded, retargeting
+from egopipe.base.errors import InputError
+from egopipe.config.actions import ActionSettings
+from egopipe.config.datasets import DatasetConfig
+from tests.support.poses import matrices, path, poses_in, rows_of, somewhere, written
+
+CAMERA = somewhere(3)
+ROBOT = {
+    "convention": "camera_frame",
+    "relative": True,
+    "horizon": 8,
+    "extrinsics": {"right": CAMERA.tolist()},
+}
+PERSON = {"convention": "egocentric", "relative": True, "horizon": 8}
+FPS, LAG, GRIPPER_LAG = 20, 2, 5
+
+
+def space_of(state_dim, action_dim, settings, **more):
+    return ActionSpace(ActionSettings(**settings | more), state_dim, action_dim)
+
+
+def moves_seen(start, later):
+    """Return the displacements and rotations from one pose to later ones, along the camera's axes."""
+    start, later = inv(CAMERA) @ start, inv(CAMERA) @ later
+    turns = Rotation.from_matrix(later[:, :3, :3] @ start[:3, :3].T)
+    return np.hstack([later[:, :3, 3] - start[:3, 3], turns.as_euler("ZYX")])
+
+
+@pytest.mark.setting("datasets.*.actions.relative")
+def test_a_hand_and_a_gripper_with_other_axes_make_the_same_moves():
+    poses, world = path(0, 8), somewhere(1)
+    hand = poses @ matrices(np.zeros(3), Rotation.random(random_state=2))
+    ours, theirs = rows_of([poses], "quaternion"), rows_of([world @ hand], "quaternion")
+    head = written((world @ CAMERA)[None], "quaternion")
+    for space, state, rows in (
+        (space_of(8, 8, ROBOT), ours[:1], ours),
+        (space_of(15, 8, PERSON), np.hstack([head, theirs[:1]]), theirs),
+    ):
+        chunk = space.encode_actions(state, rows[None])
+        np.testing.assert_allclose(chunk[0, :, :6], moves_seen(poses[0], poses), atol=1e-5)
+        np.testing.assert_allclose(
+            poses_in(space.decode_actions(state, chunk)[0], 1), poses_in(rows, 1), atol=1e-5
+        )
+        assert space.encode_state(state).shape == (1, 0)
+
+
+@pytest.mark.setting("datasets.*.actions.step_size")
+@pytest.mark.parametrize("step_size", [0.01, [0.01, 0.5]])
+def test_displacement_commands_add_up_to_the_same_moves_and_come_back(step_size):
+    poses, turns = path(0, 9), np.ndim(step_size)
+    spins = Rotation.from_matrix(poses[1:, :3, :3] @ inv(poses[:-1, :3, :3])).as_rotvec() / 0.5
+    grip = np.linspace(-1, 1, 8)[:, None]
+    commands = np.hstack([np.diff(poses[:, :3, 3], axis=0) / 0.01, spins[:, : 3 * turns], grip])
+    space = space_of(5, commands.shape[1], ROBOT, step_size=step_size, gripper_range=(1, -1))
+    state = np.zeros((1, 5))
+    chunk = space.encode_actions(state, commands[None])
+    expected = np.hstack([moves_seen(poses[0], poses[1:])[:, : 3 + 3 * turns], (1 - grip) / 2])
+    np.testing.assert_allclose(chunk[0], expected, atol=1e-5)
+    np.testing.assert_allclose(space.decode_actions(state, chunk)[0], commands, atol=1e-4)
+
+
+def test_moves_get_statistics_for_each_step_unless_that_is_turned_off():
+    assert DatasetConfig(source="x", actions=PERSON).stats.per_step
+    assert not DatasetConfig(source="x", actions=PERSON, stats={"per_step": False}).stats.per_step
+    assert not DatasetConfig(source="x").stats.per_step
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        (ROBOT | {"window": 45}, "window"),
+        (ROBOT | {"relative": False, "step_size": 0.01}, "relative: true"),
+        (ROBOT | {"step_size": 0.01, "stride": 2}, "resample"),
+        (ROBOT | {"slowdown": 2}, "egocentric"),
+        ({"relative": True}, "camera_frame"),
+    ],
+)
+def test_settings_that_would_be_ignored_or_wrong_are_refused(settings, cause):
+    with pytest.raises(ValidationError, match=cause):
+        ActionSettings(**settings)
+
+
+def test_a_step_size_without_radians_is_refused_for_a_hand_that_turns():
+    with pytest.raises(InputError, match=r"7 action dimensions.*\[metres, radians\]"):
+        space_of(7, 7, ROBOT, step_size=0.01)
+
+
+def hand_at(frames):
+    """Return the task's poses and its grasp, which closes halfway, at any of the robot's frames."""
+    times = np.asarray(frames, float)[:, None]
+    position = 0.1 * np.sin(times / (7, 9, 11) + (0, 1, 2))
+    grasp = 1 / (1 + np.exp((times - 50) / 3))
+    return matrices(position, Rotation.from_rotvec(position)), grasp
+
+
+def robot_doing_it(by_steps, gripper=(100, 0), **settings):
+    """Return a robot whose hand and gripper follow its commands late. `gripper` is closed, then open."""
+    frames = np.arange(100)
+    (now, opening), (target, _), (before, _) = (hand_at(frames + ahead) for ahead in (0, LAG, LAG - 1))
+    grip = gripper[0] + (gripper[1] - gripper[0]) * hand_at(frames + GRIPPER_LAG)[1]
+    state, action = (
+        np.hstack([written(now, "quaternion"), opening]),
+        np.hstack([written(target, "quaternion"), grip]),
+    )
+    if by_steps:
+        action, settings["step_size"] = np.hstack([(target - before)[:, :3, 3] / 0.01, grip]), 0.01
+    return Body("arm", space_of(8, action.shape[1], ROBOT | settings), FPS, [Recorded(state, action, ("a",))])
+
+
+def person_doing_it(scale=1, has_grasp=True, **settings):
+    """Return a person who is 1.5 times as quick, with two frames for each of the robot's."""
+    poses, grasp = hand_at(np.arange(200) / 2)
+    poses[:, :3, 3] *= scale
+    world = somewhere(4)
+    hand = np.hstack([written(world @ poses, "quaternion"), 0.3 + 0.6 * grasp])[:, : 7 + has_grasp]
+    state = np.hstack([np.tile(written((world @ CAMERA)[None], "quaternion"), (200, 1)), hand])
+    space = space_of(state.shape[1], hand.shape[1], PERSON | settings)
+    return Body("people", space, 60, [Recorded(state, hand, ("a",))])
+
+
+@pytest.mark.parametrize("gripper", [(100, 0), (0, 0.08)])
+@pytest.mark.parametrize("by_steps", [False, True])
+def test_a_quicker_person_gives_the_chunks_that_the_robot_recorded(by_steps, gripper):
+    robot, person = robot_doing_it(by_steps, gripper), person_doing_it()
+    found = retargeting(person, robot, ["left"])
+    assert found.slowdown == pytest.approx(1.5, rel=0.02)
+    assert found.lags == (LAG / FPS, GRIPPER_LAG / FPS)
+    (ours,), (theirs,), frames = robot.episodes, person.episodes, np.array([10, 40, 70])
+    recorded = robot.space.encode_actions(ours.state[frames], ours.action[frames[:, None] + np.arange(8)])
+    chunks = found.encode_actions(
+        theirs.state[2 * frames], theirs.action[2 * frames[:, None] + found.offsets]
+    )
+    np.testing.assert_allclose(chunks[..., :-1], recorded[..., :-1], atol=2e-3)
+    np.testing.assert_allclose(chunks[..., -1], recorded[..., -1], atol=0.03 * max(gripper))
+
+
+@pytest.mark.setting("datasets.*.actions.slowdown")
+def test_a_given_slowdown_decides_how_far_a_chunk_reaches():
+    found = retargeting(person_doing_it(slowdown=3), robot_doing_it(False), ["right"])
+    assert found.offsets[-1] == 7 + GRIPPER_LAG  # one of the person's frames for each of the robot's
+
+
+def test_lost_tracking_does_not_count_as_speed():
+    person = person_doing_it()
+    for table in person.episodes[0][:2]:
+        table[::7, -8:-1] = 1e9
+    assert retargeting(person, robot_doing_it(True), ["right"]).slowdown == pytest.approx(1.5, rel=0.03)
+
+
+@pytest.mark.parametrize(
+    ("person", "cause"),
+    [
+        ({"scale": 1000}, "metres.*slowdown"),
+        ({"has_grasp": False}, "gripper.*fingertips"),
+        ({"rotation": "6d"}, "actions.rotation"),
+    ],
+)
+def test_people_who_cannot_be_retargeted_are_refused(person, cause):
+    with pytest.raises(InputError, match=cause):
+        retargeting(person_doing_it(**person), robot_doing_it(False), ["right"])
+
+
+def test_a_gripper_whose_direction_the_recordings_do_not_show_needs_its_range():
+    def shaking(**settings):
+        robot = robot_doing_it(True, **settings)
+        robot.episodes[0].action[:, -1] = np.abs(np.arange(100) - 50)
+        return robot
+
+    with pytest.raises(InputError, match="gripper_range"):
+        retargeting(person_doing_it(), shaking(), ["right"])
+    assert retargeting(person_doing_it(), shaking(gripper_range=(50, 0)), ["right"]).scale[-1] > 0
