@@ -18,8 +18,7 @@ from lerobot_trial import Clutch, run_trial
 from egopipe_client import Client, ClientError
 
 _VERDICTS = {"y": True, "n": False}
-# Disconnecting turns the motors off, and a raised arm would fall.
-_TO_REST = "Lower the arm to rest with the leader, and press Enter."
+_TO_REST = "Lower the arm to rest with the leader, and press Enter to turn its motors off."
 
 
 @dataclass
@@ -39,18 +38,24 @@ class Operator:
     def __init__(self, leader: Any) -> None:
         self.leader, self.has_control = leader, False
         self.success: bool | None = None
+        self._has_keyboard = True
         self._lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, daemon=True).start()
 
     def _read(self) -> None:
-        for line in sys.stdin:
-            self._lines.put(line.strip().lower())
-        self._lines.put(None)
+        while self._has_keyboard:
+            for line in sys.stdin:
+                self._lines.put(line.strip().lower())
+            self._has_keyboard = sys.stdin.isatty()  # a terminal goes on after Ctrl-D
+            self._lines.put(None)
 
     def _next_line(self) -> str:
-        if (line := self._lines.get()) is None:
-            sys.exit("The keyboard's input has ended, so nobody could take over. Use a terminal.")
-        return line
+        if (line := self._lines.get()) is not None:
+            return line
+        if self._has_keyboard:
+            raise KeyboardInterrupt
+        self._lines.put(None)  # for whoever waits next
+        sys.exit("The keyboard's input has ended, so nobody could take over. Use a terminal.")
 
     def look(self) -> None:
         if self._lines.empty():
@@ -79,12 +84,16 @@ class Operator:
         self.has_control, self.success = False, None
 
     def secure(self, robot: Any, client: Client, cause: str) -> None:
-        """Return once the arm is at rest, or in the person's hand. Ctrl-C ends the wait."""
+        """Return once the arm is at rest, or in the person's hand. Ctrl-C or Ctrl-D ends the wait."""
         try:
-            self.guide(robot, client, f"{cause}\n{_TO_REST}")
-        except Exception as error:
-            print(f"{error}\nThe leader cannot move the arm. Hold the arm by hand, and press Enter.")
-            self._next_line()
+            try:
+                self.guide(robot, client, f"{cause}\n{_TO_REST}")
+            except Exception as error:
+                print(f"{error}\nThe leader cannot move the arm. Hold the arm by hand, and press Enter.")
+                self._next_line()
+        except (KeyboardInterrupt, SystemExit):
+            print("The motors stay on. Hold the arm before you switch it off or connect to it again.")
+            raise
 
     def verdict(self) -> bool:
         while self.success is None:
@@ -95,21 +104,26 @@ class Operator:
 
 def main(options: Options) -> None:
     robot, leader = make_robot_from_config(options.robot), make_teleoperator_from_config(options.teleop)
+    # Without its motors a raised arm falls. So however this ends, they stay on unless the person says so.
+    releases, robot.config.disable_torque_on_disconnect = robot.config.disable_torque_on_disconnect, False
     with Client(options.url, record=options.record) as client, leader, robot:
-        operator = Operator(leader)  # after connecting, since a calibration reads the keyboard too
+        operator, ending = (
+            Operator(leader),
+            "Stopped.",
+        )  # only now, since a calibration reads the keyboard too
         try:
             for _ in range(options.trials):
                 operator.guide(robot, client, "Set up the scene, and the arm with the leader. Press Enter.")
                 print("Enter takes over and hands back. y or n, then Enter, says whether the task was done.")
                 run_trial(robot, client, options.seconds, options.task, operator)
                 client.end_episode(operator.verdict())
-            operator.guide(robot, client, _TO_REST)
-        except KeyboardInterrupt:
-            operator.secure(robot, client, "Stopped. Another Ctrl-C turns the motors off at once.")
-            raise
+            ending = "That was the last trial."
         except Exception as error:
-            operator.secure(robot, client, str(error))
+            ending = str(error)
             raise
+        finally:
+            operator.secure(robot, client, ending)
+            robot.config.disable_torque_on_disconnect = releases
 
 
 if __name__ == "__main__":

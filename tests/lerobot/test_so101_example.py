@@ -1,6 +1,8 @@
 """Takeovers with the leader arm, on LeRobot's own classes for the SO-101, whose buses are stand-ins."""
 
 import importlib
+import io
+import os
 import queue
 import sys
 from unittest.mock import MagicMock
@@ -25,6 +27,9 @@ class Bus:
     def connect(self, *_, **__):
         self.is_connected = True
 
+    def disconnect(self, disable_torque=True):
+        self.is_connected, self.has_torque = False, not disable_torque
+
     def sync_read(self, *_, **__):
         self.each_read()
         return dict(zip(self.motors, self.angles.tolist(), strict=True))
@@ -44,7 +49,8 @@ def test_the_leader_takes_over_without_a_jump_and_the_executed_actions_are_recor
     monkeypatch.setattr("lerobot.robots.so_follower.so_follower.SerialMotorsBus", Bus)
     monkeypatch.setattr("lerobot.teleoperators.so_leader.so_leader.SerialMotorsBus", Bus)
     example, keys = importlib.import_module("so101"), queue.SimpleQueue()
-    monkeypatch.setattr(sys, "stdin", iter(keys.get, None))
+    stdin = MagicMock(__iter__=lambda _: iter(keys.get, None), isatty=lambda: False)
+    monkeypatch.setattr(sys, "stdin", stdin)
     devices = [
         *("--robot.type=so101_follower", "--robot.port=unused", f"--robot.calibration_dir={tmp_path}"),
         *("--teleop.type=so101_leader", "--teleop.port=unused", f"--teleop.calibration_dir={tmp_path}"),
@@ -87,6 +93,7 @@ def test_the_leader_takes_over_without_a_jump_and_the_executed_actions_are_recor
     with serving(write_toy_model(tmp_path / "model.ckpt", about)) as options.url:
         example.main(options)
     keys.put(None)
+    assert not robot.bus.has_torque
 
     (episode,) = convert(tmp_path / "out").episodes
     goals = np.array(robot.bus.goals[first_goal[0] : first_goal[-1]])
@@ -102,33 +109,70 @@ def test_the_leader_takes_over_without_a_jump_and_the_executed_actions_are_recor
 @pytest.fixture
 def example(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "client/examples")
-    module = importlib.import_module("so101")
-    monkeypatch.setattr(module.Operator, "_read", lambda _: None)
-    return module
+    return importlib.import_module("so101")
+
+
+@pytest.fixture
+def rig(example, monkeypatch):
+    """An arm whose camera has failed. `events` lists its goals, and how its motors were left."""
+    rig = MagicMock(events=[])
+    robot, config = rig.robot, rig.robot.config
+    robot.action_features, config.disable_torque_on_disconnect = ["lift.pos"], True
+    robot.bus.sync_read.return_value = {"lift": 50}
+    robot.get_observation.side_effect = TimeoutError("no frame")
+    robot.send_action.side_effect = lambda goal: rig.events.append(goal["lift.pos"])
+    robot.__exit__.side_effect = lambda *_: rig.events.append(
+        "motors off" if config.disable_torque_on_disconnect else "motors on"
+    )
+    rig.leader.get_action.side_effect = [{"lift.pos": 50}, {"lift.pos": 40}]
+    rig.ticks = rig.client.__enter__.return_value.ticks
+    rig.ticks.side_effect = [(), range(2)]  # before the trial, and after it
+    monkeypatch.setattr(example, "make_robot_from_config", lambda _: robot)
+    monkeypatch.setattr(example, "make_teleoperator_from_config", lambda _: rig.leader)
+    monkeypatch.setattr(example, "Client", lambda *_, **__: rig.client)
+    monkeypatch.setattr(example, "run_trial", rig.run_trial)
+    return rig
 
 
 @pytest.mark.parametrize("error", [ServerLost("gone"), TimeoutError("no frame"), KeyboardInterrupt()])
 @pytest.mark.parametrize("has_leader", [True, False])
-def test_after_an_error_the_motors_stay_on_until_the_arm_is_safe(example, monkeypatch, error, has_leader):
-    robot, leader, client, events = MagicMock(action_features=["lift.pos"]), MagicMock(), MagicMock(), []
-    robot.bus.sync_read.return_value = {"lift": 50}
-    robot.get_observation.side_effect = TimeoutError("no frame")
-    robot.send_action.side_effect = lambda goal: events.append(goal["lift.pos"])
-    robot.__exit__.side_effect = lambda *_: events.append("motors off")
-    poses = [{"lift.pos": 50}, {"lift.pos": 40}] if has_leader else [ConnectionError("unplugged")]
-    leader.get_action.side_effect = poses
-    client.__enter__.return_value.ticks.side_effect = [(), range(2)]  # before the trial, and after it
-    monkeypatch.setattr(example, "make_robot_from_config", lambda _: robot)
-    monkeypatch.setattr(example, "make_teleoperator_from_config", lambda _: leader)
-    monkeypatch.setattr(example, "Client", lambda *_, **__: client)
-    monkeypatch.setattr(example, "run_trial", MagicMock(side_effect=error))
-    monkeypatch.setattr(example.Operator, "_next_line", lambda _: events.append("Enter"))
+def test_after_an_error_the_motors_stay_on_until_the_arm_is_safe(
+    example, rig, monkeypatch, error, has_leader
+):
+    if not has_leader:
+        rig.leader.get_action.side_effect = ConnectionError("unplugged")
+    rig.run_trial.side_effect = error
+    monkeypatch.setattr(example.Operator, "_read", lambda _: None)
+    monkeypatch.setattr(example.Operator, "_next_line", lambda _: rig.events.append("Enter"))
     with pytest.raises(type(error)):
         example.main(example.Options(None, None, "unused"))
-    assert events == ["Enter", *([50, 40] if has_leader else []), "Enter", "motors off"]
+    assert rig.events == ["Enter", *([50, 40] if has_leader else []), "Enter", "motors off"]
 
 
-def test_only_an_empty_line_hands_back(example):
+@pytest.mark.parametrize(("last_key", "motors"), [(b"\n", "motors off"), (b"\x04", "motors on")])
+def test_after_ctrl_d_only_enter_turns_the_motors_off(example, rig, monkeypatch, last_key, motors):
+    keyboard, terminal = os.openpty()
+
+    def ticks_then(key, count):
+        yield from range(count)
+        os.write(keyboard, key)
+
+    rig.ticks.side_effect = [ticks_then(b"\x04", 0), ticks_then(last_key, 2)]
+    monkeypatch.setattr(sys, "stdin", os.fdopen(terminal))
+    with pytest.raises(KeyboardInterrupt):
+        example.main(example.Options(None, None, "unused"))
+    assert rig.events == [50, 40, motors]
+
+
+def test_without_a_keyboard_the_motors_stay_on(example, rig, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.StringIO())
+    with pytest.raises(SystemExit, match="terminal"):
+        example.main(example.Options(None, None, "unused"))
+    assert rig.events == ["motors on"] and "stay on" in capsys.readouterr().out
+
+
+def test_only_an_empty_line_hands_back(example, monkeypatch):
+    monkeypatch.setattr(example.Operator, "_read", lambda _: None)
     operator, in_control = example.Operator(None), []
     for line in "yes", "yes", "", "":
         operator._lines.put(line)
