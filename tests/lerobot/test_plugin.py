@@ -56,7 +56,7 @@ def assert_played_as_egopipe_would(file, execute, top="top"):
     policy, observations = load_policy(file, device="cpu"), [as_observation(seen, top) for seen, _ in TICKS]
     assert len(TICKS) == 6
     chunks = [policy.infer(policy.with_past(observations[: tick + 1])) for tick in range(0, 6, execute)]
-    expected = np.concatenate([chunk["actions"][:execute] for chunk in chunks])
+    expected = np.concatenate([chunk["actions"][:execute] for chunk in chunks])[:6]
     np.testing.assert_array_equal([[action[joint] for joint in JOINTS] for _, action in TICKS], expected)
 
 
