@@ -45,7 +45,6 @@ class _Episode:
     asked: Tick
     due: float = 0  # the time of the next tick, at `fps`
     tick: int = 0
-    held: int = 0
     pending: Future[dict[str, Any] | None] | None = None
     is_stale: bool = False  # whether a person has acted since the pending request was made
     error: ClientError | None = None
@@ -216,7 +215,7 @@ class Client:
             raise ClientError(f"success is {success!r}. Give True or False, or None if it is not known.")
         episode, self._episode = self._episode, None
         if episode and self._recording:
-            self._recording.finish(None if success is None else bool(success), episode.held)
+            self._recording.finish(None if success is None else bool(success))
         elif self._recording and success is not None:
             log.warning("No tick of this episode ran, so trials.csv gets no row. Add one if it should count.")
 
@@ -270,13 +269,12 @@ class Client:
         else:
             episode.last = self._motion.held(before)
         episode.tick += 1
-        episode.held += self.holding
         if now.tick == _TICKS_FOR_A_RATE:
             _check_rate(now.tick / (now.time - episode.began), self.fps)
         action = episode.last.copy()
         # Wake the other threads last, since they compete for the GIL.
         if self._recording:
-            self._recording.add(episode.observations[-1], episode.last, persons is not None)
+            self._recording.add(episode.observations[-1], episode.last, persons is not None, self.holding)
         if is_due and self._requester.link.is_open:
             episode.asked = now
             episode.pending = self._worker.submit(

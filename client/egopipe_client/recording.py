@@ -57,9 +57,12 @@ class EpisodeRecorder:
         self._seen: _Seen | None = None  # only the worker uses it
         self._actions: list[np.ndarray] = []
         self._interventions: list[bool] = []
+        self._holds: list[bool] = []
         self._is_cut = False  # at a takeover that the folder has no place for
 
-    def add(self, observation: Mapping[str, Any], action: np.ndarray, intervention: bool) -> None:
+    def add(
+        self, observation: Mapping[str, Any], action: np.ndarray, intervention: bool, holding: bool
+    ) -> None:
         """Queue one tick for writing, and raise any error from an earlier tick."""
         while self._unwritten and self._unwritten[0].done():
             self._unwritten.popleft().result()
@@ -73,6 +76,7 @@ class EpisodeRecorder:
             return
         self._actions.append(action)
         self._interventions.append(intervention)
+        self._holds.append(holding)
         self._unwritten.append(
             self._worker.submit(self._run_with_client_errors, self._write, observation, action.shape)
         )
@@ -81,14 +85,15 @@ class EpisodeRecorder:
         if not self._is_cut:
             self._actions[-1] = action
 
-    def finish(self, success: bool | None, held: int) -> None:
+    def finish(self, success: bool | None) -> None:
         """Save the frames that could be written, then raise the error of any that could not."""
         unwritten, self._unwritten = self._unwritten, deque()
-        acted = np.array(self._actions, np.float32), np.array(self._interventions, bool)
-        was_cut, self._is_cut, self._actions, self._interventions = self._is_cut, False, [], []
+        acted = np.array(self._actions, np.float32), np.array(self._interventions), np.array(self._holds)
+        self._actions, self._interventions, self._holds = [], [], []
+        was_cut, self._is_cut = self._is_cut, False
         if was_cut:
             success = False  # what is kept is the policy's part
-        self._worker.submit(self._run_with_client_errors, self._save, *acted, success, held).result()
+        self._worker.submit(self._run_with_client_errors, self._save, *acted, success).result()
         for each in unwritten:
             each.result()
         if was_cut:
@@ -146,7 +151,9 @@ class EpisodeRecorder:
         seen.is_truncated = False
         return seen
 
-    def _save(self, actions: np.ndarray, interventions: np.ndarray, success: bool | None, held: int) -> None:
+    def _save(
+        self, actions: np.ndarray, interventions: np.ndarray, holds: np.ndarray, success: bool | None
+    ) -> None:
         """Flush the videos, and add the episode to the dataset and to the trials."""
         seen, self._seen = self._seen, None
         if not (seen and (length := len(seen.tasks))):
@@ -156,6 +163,7 @@ class EpisodeRecorder:
         columns = ({_STATE: np.stack(seen.states)} if _STATE in seen.shapes else {}) | {
             "action": actions[:length],
             "intervention": interventions[:length],
+            "awaiting_policy": holds[:length],
             "next.reward": succeeds.astype(np.float32),
             "next.success": succeeds,
             "next.done": is_last,
@@ -165,7 +173,7 @@ class EpisodeRecorder:
         listed = {"success": success, "intervention": bool(takeovers)}
         number = self._dataset.add([Episode(columns, seen.tasks, videos, listed)])
         if success is not None:
-            trial = {"episode": number, "arm": self._arm, "ticks": length, "held_ticks": held}
+            trial = {"episode": number, "arm": self._arm, "ticks": length, "held_ticks": holds[:length].sum()}
             # A trial judges the policy, so one in which a person helped is a failure.
             trial |= {"success": int(success and not takeovers), "takeovers": takeovers, "model": self._model}
             with FileLock(self._root / ".trials.lock"):  # several clients may share the folder

@@ -8,8 +8,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-# The stored type of each mark. `intervention` is set where a person has taken over from the policy.
-MARK_TYPES = {"intervention": "bool", "reward": "<f4", "success": "bool"}
+# The stored type of each mark. `intervention` is set where a person has taken over from the policy, and
+# `awaiting_policy` where the client held the robot for lack of a chunk, so that nobody chose the action.
+MARK_TYPES = {"intervention": "bool", "reward": "<f4", "success": "bool", "awaiting_policy": "bool"}
 Marks = Mapping[str, np.ndarray]  # some of MARK_TYPES, each of shape (frames,)
 
 

@@ -1,7 +1,8 @@
 """Decide how often training imitates each frame of a policy's own attempts.
 
 A successful attempt holds many moves that did not help, so credit goes to chunks and not to episodes. A chunk
-is imitated if its advantage is among the highest, and never if it led to a takeover. Corrections count most.
+is imitated if its advantage is among the highest, and never if it led to a takeover or has a hold in it.
+Corrections count most.
 """
 
 from collections import defaultdict
@@ -44,6 +45,7 @@ class Credit:
 
     weights: Mapping[str, np.ndarray]  # by episode, for the sample that starts at each frame
     blamed: Mapping[str, np.ndarray]  # by episode, the ascending frames at which no chunk may go on
+    holds: Mapping[str, np.ndarray]  # by episode, the ascending frames whose action nobody chose
     summary: str
 
 
@@ -98,6 +100,7 @@ def assign_credit(episodes: Sequence[StoredEpisode], chunk: int, values: Values 
     """
     attempts = [each for each in episodes if each.is_attempt]
     blamed = {each.id: _blamed_frames(each) for each in attempts}
+    holds = {each.id: np.flatnonzero(each.marks.get("awaiting_policy", ())) for each in attempts}
     corrected = {each.id: _corrections(each) for each in attempts}
     segments = [segment for each in attempts for segment in segments_of(each)]
     chosen = {each.id: np.zeros(len(each)) for each in attempts}
@@ -108,10 +111,9 @@ def assign_credit(episodes: Sequence[StoredEpisode], chunk: int, values: Values 
     for own in by_task.values():
         for segment, is_good in zip(own, _best_chunks(own, values, discount, chunk), strict=True):
             episode, frames = segment.episode, np.array(segment.frames)
-            # The chunk that starts at a frame must be over before any blamed frame.
-            is_clear = np.searchsorted(blamed[episode.id], frames) == np.searchsorted(
-                blamed[episode.id], frames + chunk
-            )
+            # The chunk that starts at a frame must be over before any blamed frame or hold.
+            barred = np.union1d(blamed[episode.id], holds[episode.id])
+            is_clear = np.searchsorted(barred, frames) == np.searchsorted(barred, frames + chunk)
             chosen[episode.id][frames] = is_good & is_clear
 
     for each in attempts:
@@ -130,7 +132,7 @@ def assign_credit(episodes: Sequence[StoredEpisode], chunk: int, values: Values 
         for each in attempts
     }
     parts = np.array([demonstrated, correction_weight * corrections, chunk_weight * chunks])
-    return Credit(weights, blamed, _summary(attempts, parts / max(1, parts.sum())))
+    return Credit(weights, blamed, holds, _summary(attempts, parts / max(1, parts.sum())))
 
 
 def _best_chunks(

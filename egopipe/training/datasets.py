@@ -99,7 +99,7 @@ class TrainingSet:
 
     def targets(self, batch: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         """Return a `training_loader` batch's normalized actions, and a mask of those outside the episode."""
-        robot, past, batch = self.robot, self.past_actions, self._cut_before_blame(batch)
+        robot, past, batch = self.robot, self.past_actions, self._without_barred_steps(batch)
         state = robot.present_state(self.recorded_state(batch))
         window, is_pad = (
             batch["action"][:, past:],
@@ -126,17 +126,26 @@ class TrainingSet:
     def _past_offsets(self) -> list[int]:
         return [step * self.robot.actions.frames_per_tick for step in range(-self.past_actions, 0)]
 
-    def _cut_before_blame(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-        """End a correction's chunk, as an episode's end would, where the policy went wrong again."""
+    def _without_barred_steps(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Take the client's holds out of a correction's chunk, and end it where the policy went wrong again.
+
+        The steps that it then lacks are padded, as at an episode's end.
+        """
         if self.credit is None:
             return batch
         actions, is_pad = batch["action"].copy(), batch["action_is_pad"].copy()
         offsets = np.array([*self._past_offsets, *self._encoding.offsets])
         for row, (number, frame) in enumerate(zip(batch["episode"], batch["frame"], strict=True)):
-            blamed = self.credit.blamed.get(self.store.episodes[number].id, np.zeros(0))
-            if len(ahead := blamed[blamed > frame]):
-                kept = np.searchsorted(frame + offsets, ahead[0])
-                actions[row, kept:], is_pad[row, kept:] = actions[row, kept - 1], True
+            episode, frames = self.store.episodes[number].id, frame + offsets
+            blamed, holds = (
+                each.get(episode, np.zeros(0)) for each in (self.credit.blamed, self.credit.holds)
+            )
+            is_kept = frames < blamed[blamed > frame].min(initial=frames[-1] + 1)
+            if len(holds):
+                is_kept &= (offsets <= 0) | ~np.isin(frames, holds)
+            if (count := is_kept.sum()) < len(frames):
+                actions[row, :count], is_pad[row, :count] = actions[row, is_kept], is_pad[row, is_kept]
+                actions[row, count:], is_pad[row, count:] = actions[row, count - 1], True
         return {**batch, "action": actions, "action_is_pad": is_pad}
 
     def _frame_weights(self, episode: StoredEpisode) -> np.ndarray:

@@ -79,7 +79,8 @@ def test_a_change_of_cameras_ends_the_recording_and_keeps_its_start(server, tmp_
 
 def test_a_folder_without_marks_grows_but_takes_no_takeover(server, tmp_path):
     """It is as release 0.2 left it."""
-    folder, marks = tmp_path / "old", ["intervention", "next.reward", "next.success", "next.done"]
+    folder = tmp_path / "old"
+    marks = ["intervention", "awaiting_policy", "next.reward", "next.success", "next.done"]
     trial(server, folder)
     (table,), info = folder.glob("data/*/*.parquet"), json.loads((folder / "meta/info.json").read_text())
     pq.write_table(pq.read_table(table).drop_columns(marks), table)

@@ -32,6 +32,9 @@ def test_the_recording_has_what_was_played_who_chose_it_and_the_outcome(server, 
     assert played[2:5] == [[7, 8]] * 3
     assert helped.action.tolist() == [*played[:-1], [5, 1.5]]
     assert helped.marks["intervention"].tolist() == [False] * 2 + [True] * 3 + [False] * 3
+    assert np.flatnonzero(helped.marks["awaiting_policy"]).tolist() == [
+        5
+    ]  # until the policy has planned anew
     assert helped.marks["success"].tolist() == [False] * 7 + [True]
     assert [each.succeeded for each in (helped, *others)] == [True, True, False, None]
     with (tmp_path / "out/trials.csv").open() as file:

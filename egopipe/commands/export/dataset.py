@@ -42,7 +42,7 @@ from egopipe.stages.convert.run import open_in_published_order
 from egopipe.stages.convert.survey import Fault, Surveyed, in_order, notes, survey
 
 _STATE, _ACTION = "observation.state", "action"
-_MARK_KEYS = {"intervention": "intervention", "reward": "next.reward", "success": "next.success"}
+_MARK_KEYS = {name: name for name in MARK_TYPES} | {"reward": "next.reward", "success": "next.success"}
 
 
 class _NoDigests(FileDigests):

@@ -43,7 +43,8 @@ function showPrediction() {
 
 function showMarks() {
   const isSet = (name) => episode.spans[name]?.some(([start, stop]) => start < frame + step && frame < stop);
-  const actor = isSet("intervention") ? "a person acts" : episode.isAttempt && "the policy acts";
+  const byPolicy = isSet("awaiting_policy") ? "the robot waits for the policy" : "the policy acts";
+  const actor = isSet("intervention") ? "a person acts" : episode.isAttempt && byPolicy;
   element("acting").textContent = [actor, isSet("success") && "success"].filter(Boolean).join(", ");
   timeLine.querySelector(".cursor").setAttribute("transform", `translate(${(100 * frame) / lastFrame})`);
 }

@@ -81,8 +81,8 @@ class StoredEpisode:
     def marks(self) -> dict[str, np.ndarray]:
         """The marks that the source has, each of shape (T,).
 
-        `intervention` (bool) is set where a person has taken over. `reward` (float32) and `success` (bool)
-        are the result of the frame's action.
+        `intervention` (bool) is set where a person has taken over, and `awaiting_policy` (bool) where the
+        client held the robot. `reward` (float32) and `success` (bool) are the result of the frame's action.
         """
         columns = {name: self._column(name, dtype) for name, dtype in MARK_TYPES.items()}
         return {name: column[:, 0] for name, column in columns.items() if column is not None}

@@ -25,7 +25,8 @@ UNOWNED_QUANTITY = re.compile(
     r"quat|euler|velocity|vel|effort|ft|low|dim|left|right|q)s?[_./0-9]*)+"
 )
 _MARK = re.compile(
-    r"(?i)(?:(?:next|complementary_info|infos?)[./])?(?:is[ _])?(intervention|reward|success)(?:s|es)?"
+    r"(?i)(?:(?:next|complementary_info|infos?)[./])?(?:is[ _])?"
+    r"(intervention|reward|success|awaiting_policy)(?:s|es)?"
 )
 
 
