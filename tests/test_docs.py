@@ -25,6 +25,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 CHANGELOG = ROOT / "CHANGELOG.md"
 EXPERIMENTS = ROOT / "docs/experiments.md"
 PYTHON_API = ROOT / "docs/python-api.md"  # tests/data/loaders/test_docs.py runs its examples
+PEOPLE = ROOT / "docs/people.md"  # test_people_page.py follows it
 
 # The other make targets and test_install.py run these; and no test may listen beyond loopback.
 NOT_RUN = re.compile(r"make |pip |source |export |egopipe serve .*--host")
@@ -75,7 +76,9 @@ def config_examples(page):
 
 def test_config_examples_are_valid():
     default = [file_layer(ROOT / "config/config.yaml")]
-    examples = [Layer(page.name, example) for page in PAGES for example in config_examples(page)]
+    examples = [
+        Layer(page.name, example) for page in PAGES if page != PEOPLE for example in config_examples(page)
+    ]
     assert len([validated([*default, example]) for example in examples]) > 5
 
 
@@ -123,7 +126,7 @@ def test_commands_and_python_examples_run(tmp_path):
     shorten(home)
     home.snakemake()
 
-    for page in (page for page in PAGES if page not in (EXPERIMENTS, PYTHON_API)):
+    for page in (page for page in PAGES if page not in (EXPERIMENTS, PYTHON_API, PEOPLE)):
         project = home
         for language, text in blocks(page, "sh", "python"):
             if language == "sh":

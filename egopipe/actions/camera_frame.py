@@ -65,6 +65,11 @@ def extrinsics_in_use(
             "The recordings have one arm, and its names do not say which. Give actions.extrinsics for "
             "`left` or for `right` alone."
         )
+    return of_the_arms(given, sides)
+
+
+def of_the_arms(given: Extrinsics, sides: Sequence[str]) -> Extrinsics:
+    """Return the camera's pose for these arms, in their order."""
     if lacking := [side for side in sides if side not in given]:
         raise InputError(f"actions.extrinsics lacks `{lacking[0]}`, an arm that the recordings have. Add it.")
     return {side: given[side] for side in sides}
@@ -89,6 +94,7 @@ def _arms(state_dim: int, action_dim: int) -> Arms:
             "actions.convention is camera_frame, which needs x, y, z, qw, qx, qy, qz and a gripper for each "
             "arm, in the state and in the action (8 or 16 dimensions), but the recordings have "
             f"{state_dim} and {action_dim}. Choose those columns with `state` and `action`. If the actions "
-            "are displacements, set actions.step_size. For people, set the convention to egocentric."
+            "are displacements, set actions.step_size, and if they are joints, actions.urdf. For people, "
+            "set the convention to egocentric."
         )
     return _LAYOUTS[action_dim]

@@ -127,12 +127,14 @@ class NormStats:
         """Describe each recorded action setting that differs from `action_settings`."""
         # A file that lacks one of these keys was computed without that setting.
         unset: dict[str, Any] = dict.fromkeys(
-            ("delta_from", "wrap", "gripper_range", "extrinsics", "step_size")
+            ("delta_from", "wrap", "gripper_range", "extrinsics", "step_size", "urdf")
         )
         unset["relative"] = False
         recorded = unset | self.computed_from["actions"] if self.computed_from else {}
         return [
-            f"actions.{key} is {value or 'none'} there and {action_settings.get(key) or 'none'} here"
+            "actions.urdf describes other arms there"
+            if key == "urdf"
+            else f"actions.{key} is {value or 'none'} there and {action_settings.get(key) or 'none'} here"
             for key, value in recorded.items()
             if value != action_settings.get(key)
         ]

@@ -12,6 +12,7 @@ import numpy as np
 from egopipe.actions.camera_frame import CameraFrame, extrinsics_in_use
 from egopipe.actions.egocentric import Egocentric
 from egopipe.actions.framed import PoseConvention
+from egopipe.actions.joint_poses import JointPoses, with_kinematics
 from egopipe.actions.joints import AlohaJoints, Joints, Names
 from egopipe.actions.naming import Vector, resolved
 from egopipe.actions.poses import Arms
@@ -38,7 +39,7 @@ class ActionSpace:
 
     Args:
         settings: The `actions` section of the config. `self.settings` is a copy with dimension numbers in
-            place of names.
+            place of names, and the kinematics in place of a URDF's path.
         state_dim: The width of the recorded state.
         action_dim: The width of the recorded action.
         state_names: The names of the state's dimensions, which select and pair joints.
@@ -57,16 +58,17 @@ class ActionSpace:
             raise InputError(
                 "The recordings have no actions. Name their column with the dataset's `action` key."
             )
-        if settings.extrinsics:
+        state, action = Vector(state_dim, state_names), Vector(action_dim, action_names)
+        if settings.urdf:
+            settings = with_kinematics(settings, state, action)
+        elif settings.extrinsics:
             in_use = extrinsics_in_use(settings, state_dim, action_dim, action_names)
             settings = settings.model_copy(update={"extrinsics": in_use})
-        self.settings = settings = resolved(
-            settings, Vector(state_dim, state_names), Vector(action_dim, action_names)
-        )
+        self.settings = settings = resolved(settings, state, action)
         self.state_dim, self.action_dim = state_dim, action_dim
         self.horizon, self.ticks = settings.horizon, settings.ticks
         convention = HandSteps if settings.step_size else CONVENTIONS[settings.convention]
-        self.convention = convention(settings, state_dim, action_dim)
+        self.convention = (JointPoses if settings.urdf else convention)(settings, state_dim, action_dim)
         self.offsets = self.convention.offsets
         state_names, action_names = self.names(None, None)
         self.model_state_dim, self.model_action_dim = len(state_names), len(action_names)
@@ -105,7 +107,7 @@ class ActionSpace:
 
     def encode_path(self, state: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Encode any number of recorded hand actions (T, action_dim), from one state (state_dim,)."""
-        assert isinstance(self.convention, PoseConvention | HandSteps)
+        assert isinstance(self.convention, PoseConvention | HandSteps | JointPoses)
         return self.convention.encode_steps(_float32(state)[None], _float32(actions)[None])[0]
 
     def tracked_frames(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:

@@ -16,14 +16,24 @@ def init(
         Path, typer.Argument(metavar="[DIR]", help="Where to start it. Default: here.")
     ] = Path(),
     source: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATH",
+            help="Derive the config from these recordings, or from sim:SUITE. Repeat it to add people's.",
+        ),
+    ] = None,
+    urdf: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The robot's URDF, to line its joints up with people.")
+    ] = None,
+    joints: Annotated[
         str | None,
-        typer.Option(metavar="PATH", help="Derive the config from these recordings, or from sim:SUITE."),
+        typer.Option(metavar="A,B,...", help="The URDF's joint for each action, if their names differ."),
     ] = None,
 ) -> None:
     """Start a project. Without --source, it gets the example configs and the cluster's profile."""
     from egopipe.commands.init import init_project
 
-    init_project(folder.expanduser(), source)
+    init_project(folder.expanduser(), source, urdf, joints)
 
 
 def reference() -> None:

@@ -9,24 +9,19 @@ from typing import Any
 import yaml
 
 from egopipe.base import console
-from egopipe.base.hashes import FileDigests
-from egopipe.base.machine import usable_cores
-from egopipe.commands.inspect import table_findings
-from egopipe.config.datasets import DatasetConfig, spelled_out
+from egopipe.base.errors import InputError
+from egopipe.commands.first_dataset import FirstDataset, Tree, first_dataset
 from egopipe.config.runs import RunConfig
-from egopipe.data.checks.examine import announce
-from egopipe.data.proposal import Choice, propose_actions
-from egopipe.data.sources.opening import checked_table, open_source
-from egopipe.layout import SIM_SOURCE, Layout, local_source, portable_source
-from egopipe.models.compact.settings import USUAL_SIDE
+from egopipe.config.urdf import UrdfSettings
+from egopipe.data.proposal import CHECK, Choice
+from egopipe.layout import SIM_SOURCE
 from egopipe.models.hpt.settings import LABELS
 from egopipe.sim.registry import read_source
-from egopipe.stages.convert.crops import propose_for_source
-from egopipe.stages.convert.survey import Surveyed, refusal, survey
 
 _PASSES, _FEWEST_STEPS, _MOST_STEPS = 30, 1000, 200_000
 _LONG_TRAINING, _PASSES_IF_LONG = 30_000, 20  # steps, beyond which fewer passes suffice
 _ROLLOUT_EPISODES = 20
+_SEEDS = 3  # of the A/B test
 
 _OTHER_RUNS = """
   # Larger architectures at a tiny size, which shows only that they run on this data.
@@ -45,76 +40,86 @@ _OTHER_RUNS = """
 {hpt}    train: {{steps: 400, batch_size: 16, lr: 1e-3, save_every: 100, state: auto}}
 """
 
-Tree = Mapping[str, "Choice | Tree"]
 
-
-def first_config(source: str, folder: Path) -> tuple[str, str]:
-    """Return the text of a config for these recordings, and the first target to make with it."""
-    source = spelled_out(source)
-    opened = open_source(source, DatasetConfig(source=source), Layout(folder / "results"))
-    sound, faults = survey(opened, FileDigests(), usable_cores())
-    if not sound:
-        raise refusal(faults, len(opened.episodes))
-    state_dim, action_dim = sound[0].widths
-    cameras = {camera for episode in sound for camera in episode.footage}
-    found = (
-        f"{opened.format}: {len(opened.episodes)} episodes, {len(cameras)} camera(s), {state_dim} state and "
-        f"{action_dim} action dimensions."
+def first_config(sources: Sequence[str], folder: Path, urdf: UrdfSettings | None = None) -> tuple[str, str]:
+    """Return the text of a config for one source, or for people and a robot, and the first target to make."""
+    datasets = sorted(
+        (first_dataset(each, folder, urdf) for each in sources), key=lambda each: each.is_of_people
     )
-    console.notice(found)
-
-    name = _dataset_name(source)
-    dataset: dict[str, Choice | Tree] = {"source": Choice(portable_source(source, folder))}
-    if faults:
-        console.warn(f"{refusal(faults, len(opened.episodes))}\nThe config excludes these episodes.")
-        damaged = sorted({fault.episode for fault in faults})
-        dataset["episodes"] = Choice({"exclude": damaged}, "damaged: `egopipe inspect` says how")
-    heading = f"# {' '.join(found.split())}\n# `egopipe reference` lists every key.\n"
-    if not action_dim:
+    main, *people = datasets
+    if people:
+        _prepare_co_training(main, people)
+    if urdf and not (main.actions and main.actions.urdf):
+        raise InputError(
+            f"--urdf is for a robot that records joints, and {main.source} does not. Leave it out."
+        )
+    found = "".join(f"# {' '.join(each.found.split())}\n" for each in datasets)
+    heading = f"{found}# `egopipe reference` lists every key.\n"
+    heading += _as_yaml({"datasets": {each.name: each.keys for each in datasets}})
+    if not main.actions:
         console.warn("The recordings have no actions, so the config has no runs. They can feed ClipLoader.")
-        return heading + _as_yaml({"datasets": {name: dataset}}), f"results/data/{name}/manifest.json"
+        return heading, f"results/data/{main.name}/manifest.json"
+    _warn_of_guesses(datasets)
 
-    defaults = RunConfig.model_validate({"datasets": name, "model": {"name": "compact"}})
-    actions = propose_actions((each.episode.id, checked_table(each.episode)) for each in sound)
-    settings = DatasetConfig.model_validate(
-        {"source": source, "actions": {key: choice.value for key, choice in actions.items()}}
-    )
-    announce(table_findings(sound, settings, not faults), accept=())
-    if cameras:
-        dataset["images"] = _images(sound, settings)
-    dataset["actions"] = actions
-    if settings.actions.delta or settings.actions.convention not in ("none", "aloha"):
-        dataset["stats"] = {
-            "per_step": Choice(True, "moves grow along a chunk, so each step has its own scale")
-        }
-
+    shares = {each.name: 1.0 for each in datasets}
+    defaults = RunConfig.model_validate({"datasets": shares, "model": {"name": "compact"}})
     run: dict[str, Choice | Tree] = {
-        "datasets": Choice({name: 1.0}),
+        "datasets": Choice(shares, "half of each batch is people's" if people else ""),
         "model": Choice({"name": "compact"}, "a small policy that learns on a CPU"),
-        "train": {"steps": _steps(sum(each.length for each in sound), defaults.train.batch_size)},
+        "train": {"steps": _steps(sum(each.frames for each in datasets), defaults.train.batch_size)},
     }
-    if is_simulated := source.startswith(SIM_SOURCE):
+    if is_simulated := main.source.startswith(SIM_SOURCE):
         run["rollout"] = {
-            "env": Choice(read_source(source).env, "the source's own tasks, from other starts"),
+            "env": Choice(read_source(main.source).env, "the source's own tasks, from other starts"),
             "episodes": Choice(_ROLLOUT_EPISODES, "of each task"),
         }
-    text = "\n".join([_as_yaml({"datasets": {name: dataset}}), _as_yaml({"runs": {"compact": run}})])
+    text = "\n".join([heading, _as_yaml({"runs": {"compact": run}})])
+    if people:
+        test = _as_yaml({"abtests": {"people": _ab_test(main, is_simulated)}})
+        return f"{text}\n{test}", "results/abtests/people/report.html"
     hpt = Choice({"name": "hpt", "size": "tiny"})
-    if len({task for each in sound for task in each.tasks}) > 1:
+    if len({task for each in main.episodes for task in each.tasks}) > 1:
         hpt = Choice(hpt.value | {"text_encoder": LABELS}, "tells the tasks apart by their exact words")
-    others = _OTHER_RUNS.format(datasets=_inline({name: 1.0}), hpt=_as_yaml({"model": hpt}, "    "))
-    return heading + text + others, f"results/compact/{'rollout' if is_simulated else 'eval'}.json"
+    others = _OTHER_RUNS.format(datasets=_inline(shares), hpt=_as_yaml({"model": hpt}, "    "))
+    return text + others, f"results/compact/{'rollout' if is_simulated else 'eval'}.json"
 
 
-def _images(sound: Sequence[Surveyed], settings: DatasetConfig) -> Tree:
-    crops = propose_for_source(sound, settings, usable_cores())
-    reason = "no camera is fixed with all that changes in a part of its frames"
-    if crops:
-        reason = "left, top, right, bottom around all that changes; the dataset's page shows it"
-    return {
-        "crop": Choice({camera: list(edges) for camera, edges in crops.items()} or None, reason),
-        "size": Choice(USUAL_SIDE, "what compact reads; for tiny objects, raise it and model.image_size"),
+def _prepare_co_training(robot: FirstDataset, others: Sequence[FirstDataset]) -> None:
+    """Check that these are a robot and people, and give them two names."""
+    people = others[0]
+    if robot.is_of_people or not robot.actions or len(others) > 1 or not people.is_of_people:
+        raise InputError(
+            "Several sources must be two: a robot's recordings with actions, and people's with the poses of "
+            "a head and hands. To merge recordings of one robot, name their parent folder or a glob."
+        )
+    if people.name == robot.name:
+        robot.name, people.name = "robot", "people"
+    if not robot.actions.relative:
+        console.warn(
+            "The robot's actions do not line up with people's hands, so the two share only what the model "
+            "sees. For an arm that records joints, start again with --urdf. See docs/people.md."
+        )
+
+
+def _ab_test(robot: FirstDataset, is_simulated: bool) -> Tree:
+    test: dict[str, Choice | Tree] = {
+        "run": Choice("compact"),
+        "a": Choice(
+            {"datasets": {robot.name: 1.0}}, "the robot alone for as many steps; b is the run itself"
+        ),
+        "seeds": Choice(_SEEDS),
     }
+    return test | {"metric": Choice("success_rate")} if is_simulated else test
+
+
+def _warn_of_guesses(datasets: Sequence[FirstDataset]) -> None:
+    for dataset in datasets:
+        actions = dataset.keys["actions"]
+        for key, choice in actions.items() if isinstance(actions, Mapping) else ():
+            if isinstance(choice, Choice) and choice.reason.startswith(CHECK):
+                console.warn(
+                    f"Check datasets.{dataset.name}.actions.{key}: {choice.reason.removeprefix(CHECK)}."
+                )
 
 
 def _steps(frames: int, batch_size: int) -> Choice:
@@ -147,11 +152,3 @@ def _inline(value: Any) -> str:
     if re.fullmatch(r"[A-Za-z_][\w-]*", value, re.ASCII) and yaml.safe_load(value) == value:
         return value
     return yaml.safe_dump(value, default_style='"', allow_unicode=True, width=float("inf")).strip()
-
-
-def _dataset_name(source: str) -> str:
-    if source.startswith(SIM_SOURCE):
-        source = source.partition("?")[0]
-    path = local_source(source)
-    last_part = path.resolve().stem if path else re.split(r"[/:]", source.partition("@")[0].rstrip("/"))[-1]
-    return re.sub(r"[^\w-]+", "_", last_part).strip("_-")[:60] or "recordings"

@@ -1,11 +1,13 @@
 """`egopipe init`: create a new project."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from egopipe.base.addresses import checked_place
 from egopipe.base.errors import InputError
 from egopipe.base.files import write_text
 from egopipe.config.layers import PROJECT_CONFIG
+from egopipe.config.urdf import UrdfSettings
 from egopipe.layout import packaged_project
 
 _SNAKEFILE = """\
@@ -22,12 +24,16 @@ rule all:
 """
 
 
-def init_project(folder: Path, source: str | None) -> None:
+def init_project(
+    folder: Path, sources: Sequence[str] | None, urdf: Path | None = None, joints: str | None = None
+) -> None:
     """Write a project for these recordings, or else one with all the examples. It never writes over a file.
 
     The Snakefile includes the installed rules, so upgrades reach it.
     """
-    if source is None:
+    if (urdf and not sources) or (joints and not urdf):
+        raise InputError("--urdf needs the robot's recordings as --source, and --joints needs --urdf.")
+    if not sources:
         files, target = _shipped("config/*.yaml") | _shipped("profiles/*/*.yaml"), "results/pi05/model.ckpt"
     elif (folder / PROJECT_CONFIG).exists():
         raise InputError(
@@ -38,7 +44,9 @@ def init_project(folder: Path, source: str | None) -> None:
         from egopipe.commands.first_config import first_config
 
         files = _shipped("profiles/default/*.yaml")
-        files[PROJECT_CONFIG], target = first_config(checked_place(source), folder)
+        names = tuple(each.strip() for each in joints.split(",")) if joints else None
+        arms = UrdfSettings(file=str(urdf), joints=names) if urdf else None
+        files[PROJECT_CONFIG], target = first_config([*map(checked_place, sources)], folder, arms)
     files[Path("Snakefile")] = _SNAKEFILE.format(target=target)
     files[Path(".gitignore")] = "/results/\n/.snakemake/\n"
     for name, text in sorted(files.items()):

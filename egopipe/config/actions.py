@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, model_validator
 from egopipe.config.base import Count, Integer, Limit, Number, Positive, Section
 from egopipe.config.dimensions import spans
 from egopipe.config.extrinsics import CALIBRATIONS, Extrinsics, checked_extrinsics
+from egopipe.config.urdf import Urdf
 
 _DIMENSION_OR_RANGE = re.compile(r"([0-9]{1,4})(?:-([0-9]{1,4}))?")
 # The conventions, each with the keys that it reads beside the horizon. actions/space.py has their classes.
@@ -17,7 +18,16 @@ _KEYS_READ = {
     "aloha": ("delta", "delta_from", "wrap", "gripper_range"),
     "egocentric": ("window", "stride", "rotation", "relative", "slowdown"),
     "relative_pose": ("stride", "rotation"),
-    "camera_frame": ("window", "stride", "rotation", "extrinsics", "relative", "step_size", "gripper_range"),
+    "camera_frame": (
+        "window",
+        "stride",
+        "rotation",
+        "extrinsics",
+        "relative",
+        "step_size",
+        "gripper_range",
+        "urdf",
+    ),
 }
 _ONLY_NUMBERS = re.compile(r"[-0-9.,\s]*|true|false", re.I)
 
@@ -83,7 +93,7 @@ def _as_sizes(given: Any) -> Any:
 
 
 class ActionSettings(Section):
-    UNHASHED_AT_DEFAULT = frozenset({"relative", "step_size", "slowdown"})
+    UNHASHED_AT_DEFAULT = frozenset({"relative", "step_size", "slowdown", "urdf"})
 
     horizon: Annotated[Count, Limit(2000)] = 50
     """Steps in an action chunk."""
@@ -111,7 +121,10 @@ class ActionSettings(Section):
     default is 6d."""
     extrinsics: Annotated[Extrinsics | str | None, BeforeValidator(checked_extrinsics)] = None
     """For camera_frame: the camera's pose in the base frame of the arms `left` and `right`, each a 4x4
-    matrix. `x5Dec13_2` is EgoVerse's calibration of Eva."""
+    matrix or `{at: [x, y, z], looks_at: [x, y, z]}`. `x5Dec13_2` is EgoVerse's calibration of Eva."""
+    urdf: Urdf = None
+    """For camera_frame, if the robot records joints: its URDF file, or the keys below. The model then sees
+    the grippers' poses, and the robot still sends and gets joints."""
     relative: bool = False
     """For egocentric and camera_frame: a chunk holds each hand's moves from its present pose, along the
     camera's axes, and the model gets no state. In one run, people are then trained as the robot."""
@@ -186,6 +199,8 @@ class ActionSettings(Section):
                 raise ValueError(f"{key} has an effect only with relative: true")
         if self.relative and self.window != ActionSettings.model_fields["window"].default:
             raise ValueError("with relative, a chunk has one step for each tick. Remove window")
+        if self.step_size and self.urdf:
+            raise ValueError("step_size is for displacements, and urdf for joints' targets. Remove one")
         if self.step_size and self.stride > 1:
             raise ValueError("a stride would skip displacements. Use the dataset's `resample` instead")
         if self.delta_from and not self.delta:

@@ -1,5 +1,6 @@
 """One entry under `datasets`: what `convert` reads, how it stores it, and the action settings."""
 
+import hashlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -15,6 +16,7 @@ from egopipe.config.cameras import UMI_CAMERA, Role
 from egopipe.config.extrinsics import Matrix
 from egopipe.config.findings import Waivers
 from egopipe.config.intrinsics import checked_intrinsics
+from egopipe.config.urdf import UrdfSettings
 
 Flip = Literal["horizontal", "vertical"]
 Edges = tuple[float, float, float, float]
@@ -298,5 +300,8 @@ class DatasetConfig(ReadSettings):
         return {"holdout": self.holdout} if named is None else {"episodes": {"holdout": sorted(set(named))}}
 
     def statistics_settings(self) -> dict[str, Any]:
-        """Return the settings that the statistics' fingerprint covers."""
-        return self.for_recipe({"actions", "stats"}) | self.split_settings()
+        """Return the settings that the statistics' fingerprint covers. A URDF counts by its content."""
+        settings = self.for_recipe({"actions", "stats"}) | self.split_settings()
+        if isinstance(urdf := self.actions.urdf, UrdfSettings):
+            settings["actions"]["urdf"]["file"] = hashlib.sha256(urdf.content()).hexdigest()
+        return settings

@@ -1,6 +1,7 @@
 """Camera extrinsics: the camera's pose in the frame of each arm's base, as EgoVerse records it."""
 
 import math
+from collections.abc import Sequence
 from itertools import product
 from typing import Any, TypeAlias
 
@@ -11,6 +12,7 @@ Extrinsics: TypeAlias = dict[str, Matrix]
 
 SIDES = ("left", "right")
 _ROUNDING = 2e-3  # a matrix may have been written with three decimals
+_STEEPEST = 0.17  # the sine of 10 degrees. Nearer to the vertical, a small error would turn the picture far.
 
 # The calibration that EgoVerse's code applies to Eva episodes which record none, by its name there.
 CALIBRATIONS: dict[str, Extrinsics] = {
@@ -45,7 +47,36 @@ def checked_extrinsics(given: Any) -> Extrinsics | str | None:
     return {side: _checked_matrix(given[side], side) for side in SIDES if side in given}
 
 
+def _looking(given: dict[str, Any], side: str) -> list[list[float]]:
+    """Return the matrix of a camera that is `at` one point and `looks_at` another."""
+    try:
+        points = {key: tuple(map(float, each)) for key, each in {"up": (0, 0, 1), **given}.items()}
+    except (TypeError, ValueError, OverflowError):
+        points = {}
+    if points.keys() != {"at", "looks_at", "up"} or any(len(each) != 3 for each in points.values()):
+        raise ValueError(f"{side} should be a matrix, or as in {{at: [0, 0.2, 0.5], looks_at: [0.3, 0, 0]}}")
+    forward = _unit([end - start for start, end in zip(points["at"], points["looks_at"], strict=True)])
+    right = _cross(forward, _unit(points["up"]))
+    if not math.hypot(*right) > _STEEPEST:
+        raise ValueError(
+            f"{side} looks nearly straight down, or at its own place. Give the direction of the picture's "
+            "top as well, such as `up: [1, 0, 0]`"
+        )
+    columns = _unit(right), _cross(forward, _unit(right)), forward, points["at"]
+    return [[round(each, 6) + 0 for each in row] for row in zip(*columns, strict=True)]
+
+
+def _unit(vector: Sequence[float]) -> list[float]:
+    return [each / (math.hypot(*vector) or 1) for each in vector]
+
+
+def _cross(a: Sequence[float], b: Sequence[float]) -> list[float]:
+    return [a[n - 2] * b[n - 1] - a[n - 1] * b[n - 2] for n in range(3)]
+
+
 def _checked_matrix(given: Any, side: str) -> Matrix:
+    if isinstance(given, dict):
+        given = _looking(given, side)
     try:
         rows = tuple(tuple(map(float, row)) for row in given)
     except (TypeError, ValueError, OverflowError):

@@ -6,13 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from egopipe.actions import ActionSpace
+from egopipe.actions.joint_poses import ArmPoses
 from egopipe.actions.joints import GRIPPERS
+from egopipe.actions.matching import UnmatchedJoints, kinematics_of
 from egopipe.actions.naming import Vector, measured
+from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.dimensions import spans
+from egopipe.config.urdf import UrdfSettings
 from egopipe.data.checks.actions import grippers
 from egopipe.data.checks.angles import wrapping
-from egopipe.data.checks.poses import pose_settings
+from egopipe.data.checks.kinematics import gripper_ends, likely_unit
+from egopipe.data.checks.poses import moves_settings, pose_settings
 from egopipe.data.checks.profile import Profile, profile_of
 from egopipe.data.sources.edits.slices import shape_of
 from egopipe.data.sources.episode import Table
@@ -22,9 +27,11 @@ _NEARER = 0.7  # an action is a target if it is at most this many of its stds fr
 _PARKED = 0.05  # or, if it hardly moves, within this fraction of the other actions' std
 _POSE_REASONS = {
     "relative_pose": "UMI's poses mean something only relative to the gripper",
-    "egocentric": "a person's hands, as seen from the head; for Aria, EgoVerse adds `stride: 3`",
+    "egocentric": "a person's hands, as seen from the head",
     "camera_frame": "a robot's poses as seen from its camera, which line up with people's",
 }
+_MOVES = "moves from where each hand is, which are alike for people and robots"
+CHECK = "CHECK: "  # begins the reason for a guess
 
 
 class Choice(NamedTuple):
@@ -81,10 +88,16 @@ class _Summary:
         return [each for each in joints if follows[each]]
 
 
-def propose_actions(tables: Iterable[tuple[str, Table]]) -> dict[str, Choice]:
-    """Return the keys of a dataset's `actions`, given each episode's id and table."""
+def propose_actions(
+    tables: Iterable[tuple[str, Table]], urdf: UrdfSettings | None = None
+) -> dict[str, Choice]:
+    """Return the keys of a dataset's `actions`, given each episode's id and table. Joints use the `urdf`."""
     summary = _Summary(tables)
-    return _for_poses(summary) or {"horizon": _horizon(summary.profiles), **_for_joints(summary)}
+    if chosen := _for_poses(summary):
+        return chosen
+    if urdf:
+        return _for_a_urdf(summary, urdf)
+    return {"horizon": _horizon(summary.profiles), **_for_joints(summary)}
 
 
 def _horizon(profiles: list[Profile]) -> Choice:
@@ -127,6 +140,40 @@ def _is_aloha(summary: _Summary) -> bool:
 
 def _for_poses(summary: _Summary) -> dict[str, Choice]:
     settings = pose_settings(summary.state, summary.action, summary.profiles[0].fps, summary.extrinsics)
-    rig = "as the episodes record it" if summary.extrinsics else "CHECK: this assumes EgoVerse's own rig"
+    rig = "as the episodes record it" if summary.extrinsics else f"{CHECK}this assumes EgoVerse's own rig"
+    return _with_reasons(settings, rig, summary.profiles[0].fps)
+
+
+def _with_reasons(settings: dict[str, Any], rig: str, fps: float) -> dict[str, Choice]:
     reasons = {"convention": _POSE_REASONS.get(settings.get("convention", ""), ""), "extrinsics": rig}
+    if settings.get("relative"):
+        reasons |= {"relative": _MOVES, "horizon": f"{settings['horizon'] / fps:.2g} s ahead"}
     return {key: Choice(value, reasons.get(key, "as its authors train")) for key, value in settings.items()}
+
+
+def _for_a_urdf(summary: _Summary, urdf: UrdfSettings) -> dict[str, Choice]:
+    """Choose poses for a robot that records joints. Its camera is guessed to look from behind the arm."""
+    profiles, vectors = summary.profiles, (summary.state, summary.action)
+    try:
+        unit = likely_unit(profiles, kinematics_of(urdf, *vectors, ["right"]))
+    except UnmatchedJoints as error:
+        raise InputError(f"{error} init takes actions.urdf.joints as --joints A,B,C.") from None
+    kinematics = kinematics_of(urdf.model_copy(update={"unit": unit}), *vectors, ["right"])
+    converter, cameras = ArmPoses(kinematics, None), {}
+    states = np.vstack([each.state.middle for each in profiles if each.state])
+    for arm, chain in zip(converter.arms, converter.chains, strict=True):
+        centre = chain.poses(converter.positions(arm, states, "state"))[:, :3].mean(axis=0)
+        ahead = np.arctan2(centre[1], centre[0])
+        head = centre + chain.reach * np.array([-np.cos(ahead), -np.sin(ahead), 1])
+        cameras[arm.side] = {"at": (head.round(2) + 0).tolist(), "looks_at": (centre.round(2) + 0).tolist()}
+    guess = f"{CHECK}a guess. Measure where the camera is and looks, in metres in the URDF's base frame"
+    of_unit = (
+        f"{CHECK}the unit is percent if LeRobot recorded without use_degrees" if unit == "degrees" else ""
+    )
+    settings = moves_settings("camera_frame", profiles[0].fps) | {"extrinsics": cameras}
+    return _with_reasons(settings, guess, profiles[0].fps) | {
+        "urdf": Choice(urdf.model_dump(mode="json", exclude_defaults=True) | {"unit": unit}, of_unit),
+        "gripper_range": Choice(
+            gripper_ends(profiles, kinematics), f"{CHECK}the closed value must come first"
+        ),
+    }

@@ -6,6 +6,7 @@ from typing import TypedDict
 import numpy as np
 
 from egopipe.actions import ActionSpace
+from egopipe.actions.joint_poses import JointPoses
 from egopipe.actions.joints import Quaternion, with_one_sign
 from egopipe.actions.quaternions import quaternions_in
 from egopipe.config.actions import ActionSettings, Angle
@@ -55,7 +56,7 @@ def recorded_in(
     if episodes:
         steps = [_largest_steps(as_served(episode.action), space) for episode in episodes]
         recorded["action_step"] = np.max(steps, axis=0).tolist()
-    if space.convention.has_poses or not episodes:  # poses in the world may lie anywhere
+    if space.arms or not episodes:  # poses in the world may lie anywhere
         return recorded
     named = (quaternions_in(as_served(each.action), store.manifest.action_names) for each in episodes)
     recorded["quaternions"] = sorted(set.intersection(*map(set, named)))
@@ -88,6 +89,8 @@ def recorded_in(
         spread = np.sqrt(np.maximum(0, square - mean**2))
         follows = are_targets(np.sqrt(gap), spread)
         follows[list(space.settings.delta_dimensions)] = True
+        if isinstance(space.convention, JointPoses):
+            follows[[joint.action for arm in space.convention.converter.arms for joint in arm.joints]] = True
         recorded["targets"] = [pairs.get(each) if follows[each] else None for each in range(space.action_dim)]
         if (names := store.manifest.action_names) and (joint_names := store.manifest.state_names):
             recorded["action_lead"] = [
@@ -149,6 +152,8 @@ def _largest_steps(action: np.ndarray, space: ActionSpace) -> np.ndarray:
 
 def _likely_pairs(store: Store, space: ActionSpace) -> dict[int, int]:
     """Pair each action dimension with a state dimension: by `delta`, else by name, else by index."""
+    if isinstance(space.convention, JointPoses):
+        return space.convention.pairs
     pairs = {each: each for each in range(min(space.state_dim, space.action_dim))}
     places = {name: place for place, name in enumerate(store.manifest.state_names or ())}
     action_names = store.manifest.action_names or ()

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from egopipe.base.addresses import BUCKET_SCHEMES, scheme_of
 from egopipe.base.files import natural_key
 from egopipe.config.datasets import LIST_KEYS
+from egopipe.config.urdf import Kinematics
 from egopipe.layout import listed_sources, local_source
 from egopipe.plan.artifacts import flatten
 from egopipe.policy.model_file import ModelFile
@@ -62,6 +63,7 @@ def local_paths(model: ModelFile) -> list[str]:
     datasets = [each["settings"] for each in recorded.get("datasets", {}).values()]
     sources = [entry for each in datasets for entry in listed_sources(each["source"])]
     sources += [each[key] for each in datasets for key in LIST_KEYS if isinstance(each.get(key), str)]
+    sources += [urdf["file"] for each in datasets if "file" in (urdf := each["actions"].get("urdf") or {})]
     named = [settings.init_from, *map(settings.statistics_file, settings.datasets), *sources]
     named += [
         text
@@ -118,6 +120,10 @@ def _dataset(robot: Robot, provenance: Mapping[str, Any], with_folders: bool) ->
     yield "state", _joints(robot.state_dim, robot.state_names)
     yield "action", _joints(robot.action_dim, robot.action_names)
     shown = {"actions": robot.actions.model_dump(mode="json")}
+    if isinstance(urdf := robot.actions.urdf, Kinematics):
+        shown["actions"]["urdf"] = {
+            arm.side: ", ".join(each.name for each in arm.joints) for arm in urdf.arms
+        }
     if known:
         others = ("source", "episodes", "actions", "conversion_jobs")
         shown |= {key: value for key, value in known["settings"].items() if key not in others}

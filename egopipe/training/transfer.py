@@ -39,7 +39,7 @@ class Pair:
         ours, theirs = _vector(self.robot, what), _vector(self.start, what)
         places = places_in(ours, theirs)
         # Without a name in common, the place tells only for unnamed joints, and for a left and a right pose.
-        if self.robot.space.arms or self.start.space.arms:
+        if self.robot.space.convention.has_poses or self.start.space.convention.has_poses:
             conventions = {each.actions.convention for each in (self.robot, self.start)}
             is_by_place = len(conventions) == 1 or conventions == {"egocentric", "camera_frame"}
         else:
@@ -84,6 +84,7 @@ def are_other_bodies(pairs: Sequence[Pair], starts: Sequence[Robot]) -> bool:
     names = [each.name for each in starts]
     return [_shape(pair.robot) for pair in pairs] != [*map(_shape, starts)] or any(
         (pair.robot.name in names and names.index(pair.robot.name) != number)
+        or bool(pair.robot.actions.urdf) != bool(pair.start.actions.urdf)
         or pair.robot.space.is_of_a_person != pair.start.space.is_of_a_person
         for number, pair in enumerate(pairs)
     )

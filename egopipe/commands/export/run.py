@@ -15,7 +15,7 @@ from egopipe.base.hashes import FileDigests, fingerprint, sha256_of
 from egopipe.base.hub import model_address
 from egopipe.commands.export.destination import earlier_export, publish
 from egopipe.commands.export.onnx import ONNX_FORMAT
-from egopipe.commands.export.onnx.folder import require_onnx, write_onnx_folder
+from egopipe.commands.export.onnx.folder import refuse_kinematics, require_onnx, write_onnx_folder
 from egopipe.config.loading import LoadedConfig
 from egopipe.config.models import EXPORT_FORMATS, PLUGIN_FORMAT, ModelSettings, model_code
 from egopipe.config.people import body_names
@@ -151,6 +151,7 @@ def _traced(file: Path, request: Request) -> tuple["ModelFile", dict[str, Any], 
 
     trained = open_model(file, dataset=request.robot, ema=request.ema)
     require_onnx(file, trained.content.settings.model)
+    refuse_kinematics(file, trained.robot.actions)
     console.notice(trained.describe())
     return trained.content, _facts_of(trained), partial(write_onnx_folder, trained)
 
@@ -240,10 +241,12 @@ def _refuse_before_training(loaded: LoadedConfig, run: str, request: Request) ->
         raise InputError(f"Run {run} has no dataset {request.robot!r}. {suggest(request.robot, datasets)}")
     if request.ema and not settings.train.ema:
         raise InputError(f"Run {run} keeps no moving average, since train.ema is null. Leave out --ema.")
-    if request.target in (PLUGIN_FORMAT, ONNX_FORMAT):
-        return
     name = request.robot or datasets[0]
     dataset = loaded.config.dataset(name)
+    if request.target == ONNX_FORMAT:
+        refuse_kinematics(what, dataset.actions)
+    if request.target in (PLUGIN_FORMAT, ONNX_FORMAT):
+        return
     per_step = dataset.stats.per_step and settings.statistics_file(name) is None
     unsupported, nonstandard = settings.model.exporters[request.target].limits(dataset.actions, per_step)
     edits = {

@@ -12,6 +12,7 @@ import numpy as np
 from egopipe.actions import ActionSpace, rotations
 from egopipe.actions.egocentric import lost_tracking
 from egopipe.actions.framed import PoseConvention
+from egopipe.actions.joint_poses import ArmPoses, JointPoses
 from egopipe.actions.naming import Vector
 from egopipe.actions.poses import POSITION, QUATERNION, Poses
 from egopipe.base.errors import InputError
@@ -36,8 +37,9 @@ class Moves:
     camera: str
     matrix: np.ndarray | None  # None if the camera's intrinsics are not known
     size: tuple[int, int]  # the width and height of the stored frames
-    state: np.ndarray
-    action: np.ndarray
+    state: np.ndarray  # as poses
+    action: np.ndarray  # as recorded
+    joints: ArmPoses | None = None  # for a robot that records joints
 
     def recorded(self, frames: np.ndarray) -> list[list[str]]:
         """Return, for each arm and frame, the SVG path of the actions from that frame on."""
@@ -46,12 +48,13 @@ class Moves:
 
     def paths(self, frames: np.ndarray, steps: np.ndarray) -> list[list[str]]:
         """Return, for each arm and frame, the SVG path of that frame's `steps` (frame, step, width)."""
-        poses, is_tracked = self._seen(frames, steps[:, _spread(steps.shape[1])])
+        steps = steps[:, _spread(steps.shape[1])]
+        poses, is_tracked = self._seen(frames, self.joints.poses(steps, "action") if self.joints else steps)
         return _paths(self._pixels(poses.position, is_tracked))
 
     def present(self, frames: np.ndarray) -> tuple[dict[str, list[list[str]]], list[str]]:
         """Return the paths of the present poses' axes and dots, and for each frame what is not to be seen."""
-        poses, is_tracked = self._seen(frames, self.state[frames, None, -self.action.shape[1] :])
+        poses, is_tracked = self._seen(frames, self.state[frames, None, -self.convention.arms.width :])
         centre, drawn = self._pixels(poses.position, is_tracked), {}
         for name, axis in zip(POSITION, _AXIS * np.eye(3), strict=True):
             end = poses.position + rotations.rotate(poses.rotation, axis[:, None, None, None])
@@ -92,14 +95,18 @@ def moves_of(settings: DatasetConfig, store: Store, episode: StoredEpisode) -> M
     matrices, roles = store.intrinsics(episode.id), settings.stated_roles(episode.cameras)
     cameras = [name for name in episode.cameras if (roles.get(name) or guessed_role(name)) == "scene"]
     space = _space_of(settings.actions, store, episode)
-    if not (cameras and space and isinstance(space.convention, PoseConvention)):
+    if not (cameras and space and isinstance(space.convention, PoseConvention | JointPoses)):
         return None
     camera = next((name for name in cameras if name in matrices), cameras[0])
     record, state, action = episode.record.cameras[camera], episode.state, episode.action
     assert state is not None and action is not None
-    owners = space.convention.owners(store.manifest.action_names)
+    convention, joints = space.convention, None
+    if isinstance(convention, JointPoses):
+        convention, joints = convention.framed, convention.converter
+        state = joints.poses(state, "state")
+    owners = convention.owners(store.manifest.action_names)
     size = record.width, record.height
-    return Moves(space.convention, owners, camera, matrices.get(camera), size, state, action)
+    return Moves(convention, owners, camera, matrices.get(camera), size, state, action, joints)
 
 
 def _space_of(actions: ActionSettings, store: Store, episode: StoredEpisode) -> ActionSpace | None:

@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from egopipe.actions import ActionSpace
+from egopipe.actions.joint_poses import JointPoses
 from egopipe.actions.naming import Vector
 from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.findings import UNUSABLE
-from egopipe.data.checks import actions, angles, demonstrations, legacy, observations, poses
+from egopipe.data.checks import actions, angles, demonstrations, kinematics, legacy, observations, poses
 from egopipe.data.checks.duplicates import duplicates
 from egopipe.data.checks.finding import Finding, stop_texts, unaccepted
 from egopipe.data.checks.profile import Profile, profile_of
@@ -93,6 +94,9 @@ class Checker:
             return self._refusals
         if space.arms and space.is_of_a_person:
             return [*poses.quaternion_order(space.arms, vectors["state"], vectors["action"])]
+        if isinstance(space.convention, JointPoses):
+            converter = space.convention.converter
+            return [*kinematics.misfits(profiles, self._settings.actions, converter, vectors["action"])]
         extrinsics = self._extrinsics if self._has_facts else None
         if space.arms:
             return [

@@ -22,24 +22,31 @@ Matrices = Mapping[str, Sequence[Sequence[float]]]  # by side
 EpisodeExtrinsics = Mapping[str, Matrices]  # each episode's extrinsics, by its id
 
 _UMI_RATE = 20  # actions a second
+_MOVE_SECONDS, _SHORTEST_MOVE, _LONGEST_MOVE = 1, 8, 32  # the latter two in steps
 _SAME_CAMERA = 2e-3  # metres, and about as many radians
 _SAYS_VECTOR = re.compile(r"(?i)axis_?angle|rot_?vec|(?<![a-z])rx$")
 _SAYS_W = re.compile(r"(?i)(?<![a-z])q?w$")
 
 
 def pose_settings(state: Vector, action: Vector, fps: float, recorded: EpisodeExtrinsics) -> dict[str, Any]:
-    """Return the `actions` with which UMI or EgoVerse trains on such poses. Other data gets none."""
+    """Return the `actions` that suit UMI's, people's or EgoVerse's poses. Other data gets none."""
     names = set(state.names or ())
     if "robot0_eef_rot_axis_angle.0" in names and state.width == action.width:
         return {"convention": "relative_pose", "horizon": 16, "stride": max(1, round(fps / _UMI_RATE))}
     if names.isdisjoint(("left.qw", "right.qw")):
         return {}
     if "head.qw" in names:
-        return {"convention": "egocentric", "horizon": 100}
+        return moves_settings("egocentric", fps)
     if names.isdisjoint(("left.gripper", "right.gripper")):
         return {}
     rig = json.loads(_commonest(recorded)) if recorded else next(iter(CALIBRATIONS))
-    return {"convention": "camera_frame", "horizon": 100, "window": 45, "extrinsics": rig}
+    return moves_settings("camera_frame", fps) | {"extrinsics": rig}
+
+
+def moves_settings(convention: str, fps: float) -> dict[str, Any]:
+    """Return the `actions` in which people's hands and a robot's line up, with one step for each tick."""
+    horizon = max(_SHORTEST_MOVE, min(round(_MOVE_SECONDS * fps), _LONGEST_MOVE))
+    return {"convention": convention, "relative": True, "horizon": horizon}
 
 
 def better_convention(
@@ -64,8 +71,7 @@ def better_convention(
     elif convention == "egocentric":
         yield Finding(
             "The poses are in a world frame that differs from one recording to the next, and they are "
-            "trained on as they are. EgoVerse trains on the hands as seen from the head, which is "
-            f"{remedy}, with a stride of 3 for Aria.",
+            f"trained on as they are. Train on the hands' moves as seen from the head, which is {remedy}.",
             kind="wrong_convention",
             subject="world frame",
         )
@@ -77,7 +83,7 @@ def better_convention(
             assumed = " The episodes record no extrinsics, so that assumes EgoVerse's own rig."
         yield Finding(
             "The poses are quaternions in each arm's base frame, which people's actions do not line up with. "
-            f"EgoVerse trains on them as seen from the camera, which is {remedy}.{assumed}"
+            f"Train on their moves as seen from the camera, which is {remedy}.{assumed}"
         )
     elif state.width == action.width and not {"left.qw", "right.qw"}.isdisjoint(state.names or ()):
         yield Finding(

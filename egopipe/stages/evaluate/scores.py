@@ -26,6 +26,8 @@ def action_names(robot: Robot) -> list[str]:
     """Name each dimension of the recorded action."""
     if isinstance(poses := robot.space.convention, PoseConvention):
         return [f"{owner}_{part}" for owner in poses.owners(robot.action_names) for part in poses.arms.parts]
+    if robot.actions.urdf:
+        return list(robot.action_names or (f"action_{number}" for number in range(robot.action_dim)))
     _, names = robot.space.names(None, tuple(robot.action_names or ()))
     return list(names)
 

@@ -54,7 +54,9 @@ def in_the_order_of_the_start(dag: Dag, run: str, sets: Sequence[TrainingSet]) -
 
 
 def _may_be_one_body(one: Robot, other: Robot) -> bool:
-    """Return False for a person and another body, whose poses have the same names as the person's."""
+    """Return whether their recorded orders must agree. Another body's poses have a person's names too."""
+    if one.actions.urdf or other.actions.urdf:  # the model sees poses, whatever the joints' order
+        return False
     has_a_person = one.space.is_of_a_person or other.space.is_of_a_person
     return not has_a_person or (one.state_dim, one.action_dim) == (other.state_dim, other.action_dim)
 

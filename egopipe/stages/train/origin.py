@@ -9,6 +9,7 @@ from typing import Any
 from egopipe.base.hashes import fingerprint
 from egopipe.base.machine import provenance
 from egopipe.config.runs import RunConfig
+from egopipe.config.urdf import UrdfSettings
 from egopipe.data.store import StoredEpisode
 from egopipe.data.store.manifest import FULL_SIZE_KEY, column_file
 from egopipe.layout import for_each_source, local_source
@@ -91,8 +92,11 @@ def _dataset(dag: Dag, dataset: TrainingSet) -> dict[str, Any]:
     settings = dag.config.dataset(name)
     paths = {"source": whole_source(settings.source)}
     paths |= {key: whole_source(file) for key, file in settings.list_files().items()}
+    recorded = settings.model_dump(mode="json") | paths
+    if isinstance(urdf := settings.actions.urdf, UrdfSettings):
+        recorded["actions"]["urdf"]["file"] = whole_source(urdf.file)
     return {
-        "settings": settings.model_dump(mode="json") | paths,
+        "settings": recorded,
         "format": about.get("format"),
         "revision": about.get("revision"),
         "source_hash": source_hash(dag.step("convert", name)),

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from egopipe.base.errors import InputError
 from egopipe.base.files import write_json
 from egopipe.base.hashes import sha256_of
+from egopipe.config.actions import ActionSettings
 from egopipe.config.models import ModelSettings
 
 if TYPE_CHECKING:
@@ -26,6 +27,15 @@ def require_onnx(what: object, model: ModelSettings) -> None:
         )
     if not all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))):
         raise InputError("--format onnx needs onnxscript and onnxruntime. Run `pip install 'egopipe[onnx]'`.")
+
+
+def refuse_kinematics(what: object, actions: ActionSettings) -> None:
+    """Raise for a robot whose joints come from an iterative solver, which a graph does not hold."""
+    if actions.urdf:
+        raise InputError(
+            f"Cannot export {what} as ONNX, which has no step for the inverse kinematics of actions.urdf. "
+            "Run it with `egopipe serve`, or export it with --format lerobot-plugin."
+        )
 
 
 def write_onnx_folder(trained: "TrainedModel", folder: Path) -> list[str]:

@@ -1,0 +1,101 @@
+"""The entry under `datasets` that `init` derives from one source."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from egopipe.base import console
+from egopipe.base.hashes import FileDigests
+from egopipe.base.machine import usable_cores
+from egopipe.commands.inspect import table_findings
+from egopipe.config.actions import ActionSettings
+from egopipe.config.datasets import DatasetConfig, spelled_out
+from egopipe.config.urdf import UrdfSettings
+from egopipe.data.checks.examine import announce
+from egopipe.data.proposal import Choice, propose_actions
+from egopipe.data.sources.opening import checked_table, open_source
+from egopipe.layout import SIM_SOURCE, Layout, local_source, portable_source
+from egopipe.models.compact.settings import USUAL_SIDE
+from egopipe.stages.convert.crops import propose_for_source
+from egopipe.stages.convert.survey import Surveyed, refusal, survey
+
+Tree = Mapping[str, "Choice | Tree"]
+
+
+@dataclass
+class FirstDataset:
+    """One source, and the keys that suit it."""
+
+    name: str
+    source: str
+    found: str  # a sentence on what it holds
+    episodes: Sequence[Surveyed]  # the sound ones
+    keys: dict[str, "Choice | Tree"]
+    actions: ActionSettings | None = None  # None if it has none
+
+    @property
+    def frames(self) -> int:
+        return sum(each.length for each in self.episodes)
+
+    @property
+    def is_of_people(self) -> bool:
+        return self.actions is not None and self.actions.convention == "egocentric"
+
+
+def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> FirstDataset:
+    """Survey a source, warn of its faults, and choose its settings. People have no use for the `urdf`."""
+    source = spelled_out(source)
+    opened = open_source(source, DatasetConfig(source=source), Layout(folder / "results"))
+    sound, faults = survey(opened, FileDigests(), usable_cores())
+    if not sound:
+        raise refusal(faults, len(opened.episodes))
+    state_dim, action_dim = sound[0].widths
+    cameras = {camera for episode in sound for camera in episode.footage}
+    found = (
+        f"{opened.format}: {len(opened.episodes)} episodes, {len(cameras)} camera(s), {state_dim} state and "
+        f"{action_dim} action dimensions."
+    )
+    console.notice(found)
+
+    keys: dict[str, Choice | Tree] = {"source": Choice(portable_source(source, folder))}
+    if faults:
+        console.warn(f"{refusal(faults, len(opened.episodes))}\nThe config excludes these episodes.")
+        damaged = sorted({fault.episode for fault in faults})
+        keys["episodes"] = Choice({"exclude": damaged}, "damaged: `egopipe inspect` says how")
+    if not action_dim:
+        return FirstDataset(_dataset_name(source), source, found, sound, keys)
+
+    actions = propose_actions(((each.episode.id, checked_table(each.episode)) for each in sound), urdf)
+    settings = DatasetConfig.model_validate(
+        {"source": source, "actions": {key: choice.value for key, choice in actions.items()}}
+    )
+    announce(table_findings(sound, settings, not faults), accept=())
+    if cameras:
+        keys["images"] = _images(sound, settings)
+    if chosen := actions.get("urdf"):
+        file = portable_source(chosen.value["file"], folder)
+        actions["urdf"] = chosen._replace(value=chosen.value | {"file": file})
+    keys["actions"] = actions
+    if settings.actions.delta or settings.actions.convention == "relative_pose":
+        keys["stats"] = {"per_step": Choice(True, "moves grow along a chunk, so each step has its own scale")}
+    return FirstDataset(_dataset_name(source), source, found, sound, keys, settings.actions)
+
+
+def _images(sound: Sequence[Surveyed], settings: DatasetConfig) -> Tree:
+    crops = propose_for_source(sound, settings, usable_cores())
+    reason = "no camera is fixed with all that changes in a part of its frames"
+    if crops:
+        reason = "left, top, right, bottom around all that changes; the dataset's page shows it"
+    return {
+        "crop": Choice({camera: list(edges) for camera, edges in crops.items()} or None, reason),
+        "size": Choice(USUAL_SIDE, "what compact reads; for tiny objects, raise it and model.image_size"),
+    }
+
+
+def _dataset_name(source: str) -> str:
+    if source.startswith(SIM_SOURCE):
+        source = source.partition("?")[0]
+    path = local_source(source)
+    last_part = path.resolve().stem if path else re.split(r"[/:]", source.partition("@")[0].rstrip("/"))[-1]
+    return re.sub(r"[^\w-]+", "_", last_part).strip("_-")[:60] or "recordings"

@@ -1,0 +1,89 @@
+"""`init` with people's recordings and a robot's, and the checks of joints against their URDF."""
+
+import numpy as np
+import pytest
+import yaml
+
+from egopipe.config.datasets import DatasetConfig
+from egopipe.config.layers import file_layer
+from egopipe.config.loading import validated
+from egopipe.config.people import taught_robots
+from egopipe.data.checks.examine import Checker
+from egopipe.data.sources.episode import Table
+from tests.support.arms import JAW, SMALL, SMALL_NAMES, urdf
+from tests.support.projects import Project
+from tests.support.reaching import FRAMES, motion, palm, write_recordings
+
+BOTH = "--source", "headset", "--source", "pick"
+
+
+@pytest.fixture(scope="module")
+def here(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("recordings")
+    write_recordings(folder, 2, 2)
+    return Project(folder)
+
+
+def test_people_and_a_robot_get_one_run_and_its_ab_test(here, tmp_path):
+    told = here.say("init", tmp_path, *BOTH, "--urdf", "so101.urdf")
+    config = validated([file_layer(tmp_path / "config/config.yaml")])
+    assert taught_robots(config.run("compact"), config.datasets) == {"headset": "pick"}
+    assert (config.abtests["people"].a, config.abtests["people"].b) == ({"datasets": {"pick": 1}}, {})
+    actions = config.dataset("pick").actions
+    assert (actions.urdf.file, actions.urdf.unit) == (str(here.root / "so101.urdf"), "degrees")
+    assert actions.gripper_range[0] == pytest.approx(5, abs=0.1) and not actions.stretching
+    seen = np.linalg.inv([*actions.extrinsics["right"], (0, 0, 0, 1)]) @ palm(motion(0, FRAMES)[15])[:, 3]
+    assert np.abs(seen[:2]).max() < seen[2] / 3  # the guessed camera has the gripper in view
+    assert "actions.extrinsics" in told and "stop" not in told and "abtests/people" in told
+
+
+def test_without_a_urdf_it_says_that_joints_do_not_line_up(here, tmp_path):
+    assert "--urdf" in here.say("init", tmp_path, *BOTH)
+    config = yaml.safe_load((tmp_path / "config/config.yaml").read_text())
+    assert config["runs"]["compact"]["datasets"] == {"pick": 1, "headset": 1}
+
+
+def test_joints_of_other_names_are_given_on_the_command_line(here, tmp_path):
+    numbered = [(str(number), *rest) for number, (_, *rest) in enumerate(SMALL, 1)]
+    (tmp_path / "arm.urdf").write_text(urdf((numbered, JAW)))
+    command = "init", tmp_path, "--source", "pick", "--urdf", tmp_path / "arm.urdf"
+    assert "--joints" in here.say(*command, status=2)
+    here.say(*command, "--joints", "1,2,3,4,5,gripper")
+    written = yaml.safe_load((tmp_path / "config/config.yaml").read_text())["datasets"]["pick"]["actions"]
+    assert written["urdf"] == {"file": "arm.urdf", "joints": [*"12345", "gripper"], "unit": "degrees"}
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (("--source", "pick", "--source", "pick"), "parent folder"),
+        (("--source", "headset", "--urdf", "so101.urdf"), "records joints"),
+        (("--source", "pick", "--urdf", "absent.urdf"), "absent.urdf"),
+        (("--urdf", "so101.urdf"), "--source"),
+    ],
+)
+def test_sources_that_do_not_go_together_write_nothing(here, tmp_path, options, cause):
+    assert cause in here.say("init", tmp_path / "new", *options, status=2)
+    assert not (tmp_path / "new/config").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "keys", "subjects"),
+    [
+        (lambda rows: rows, {}, []),
+        (lambda rows: rows, {"unit": "radians"}, ["unit"]),
+        (lambda rows: rows * [*np.radians([1] * 5), 1], {}, ["unit"]),
+        (lambda rows: rows + np.array([0, 180, 0, 0, 0, 0]), {}, ["limits"]),
+        (lambda rows: rows * [1, 1, 1, 1, 1, 0.0004], {}, ["gripper range"]),
+        (lambda rows: rows * [1, 1, 1, 1, 1, 40], {}, ["gripper range"]),
+        (lambda rows: np.stack([rows[0], rows[1] - rows[0] * [1, 1, 1, 1, 1, 0]]), {}, ["steps"]),
+    ],
+)
+def test_joints_that_do_not_fit_the_urdf_stop_training(here, change, keys, subjects):
+    actions = {"convention": "camera_frame", "extrinsics": {"right": np.eye(4).tolist()}}
+    actions["urdf"] = {"file": str(here.root / "so101.urdf"), "unit": "degrees"} | keys
+    checker = Checker(DatasetConfig(source="unused", actions=actions | {"gripper_range": (0, 100)}))
+    path = motion(0, FRAMES + 1)
+    state, action = np.float32(change(np.stack([path[:-1], path[1:]])))
+    checker.add("0", Table(FRAMES, 30, state, action, state_names=SMALL_NAMES, action_names=SMALL_NAMES))
+    assert [each.subject for each in checker.action_findings() if each.kind] == subjects
