@@ -16,7 +16,7 @@ class ImproveSettings(RolloutSettings):
 
     rounds: Count = Field(default=1, le=30)
     """How often the model attempts the task, and then trains for `train.steps` on the run's datasets and all
-    attempts so far."""
+    attempts so far. The last model attempts it too, and the one that succeeded most often is the run's."""
     episodes: Count = Field(default=100, le=100_000)
     """Attempts at each task in each round."""
     seed: Annotated[Integer, Field(ge=0)] = Field(default=1_000_000, le=1_000_000_000)
@@ -28,6 +28,11 @@ class ImproveSettings(RolloutSettings):
     def seeds(self) -> range:
         """The seeds of all rounds."""
         return range(self.seed, self.seed + self.rounds * self.episodes)
+
+    @property
+    def played_seeds(self) -> range:
+        """The seeds of all rounds, and of the attempts that judge the last round's model."""
+        return range(self.seed, self.seeds.stop + self.episodes)
 
     def last_round(self) -> RolloutSettings:
         """Return the settings of the last round's attempts."""

@@ -104,7 +104,7 @@ class RunConfig(Section):
             raise ValueError("`improve` needs init_from, the model that makes the first attempts")
         if self.improve and self.rollout:
             tested = range(self.rollout.seed, self.rollout.seed + self.rollout.episodes)
-            if shared := shared_seeds(self.improve.seeds, tested):
+            if shared := shared_seeds(self.improve.played_seeds, tested):
                 raise ValueError(
                     f"`improve` would attempt the seeds {shared[0]} to {shared[-1]}, on which `rollout` "
                     "tests the model. Change improve.seed or rollout.seed"

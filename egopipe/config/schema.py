@@ -151,14 +151,15 @@ class Config(Section):
     def run_entry(self, name: str) -> RunConfig:
         """Return the settings of a run, or of one of its rounds, without checking that its datasets exist.
 
-        Each round but the first starts from the model of the round before.
+        Each round but the first starts from the model of the round before. The run has the settings of its
+        last round. The round after that has only attempts, which judge the last model.
         """
         run, number = split_round(name)
         if run not in self.runs:
             raise InputError(f"The config has no run {run!r}. {suggest(run, self.runs)}")
         entry = self.runs[run]
         rounds = entry.improve.rounds if entry.improve else 0
-        if number and number > rounds:
+        if number and (not rounds or number > rounds + 1):
             raise InputError(
                 f"{run} has no round {number}. Raise runs.{run}.improve.rounds, or name another."
             )
@@ -171,12 +172,11 @@ class Config(Section):
         )
 
     def run_names(self) -> list[str]:
-        """Return the names of the runs, and of the rounds before their last."""
+        """Return the names of the runs, and of their rounds."""
         names = list(self.runs)
         for name, run in self.runs.items():
-            names += [
-                round_name(name, number) for number in range(1, run.improve.rounds if run.improve else 0)
-            ]
+            if run.improve:
+                names += [round_name(name, number) for number in range(1, run.improve.rounds + 1)]
         return names
 
     def run(self, name: str) -> RunConfig:

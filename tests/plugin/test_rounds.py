@@ -90,13 +90,28 @@ def assert_replays(episode, seed, policy=None):
         if by_expert[frame]:
             assert action.tolist() == drive(rail)
         succeeded = rail.step(action).success
-    assert episode.succeeded == succeeded
+    return succeeded
+
+
+def succeeding(monkeypatch, counts):
+    """Make the start, and then each round's model, succeed in so many of its ten attempts."""
+    commit = StoreRecorder.commit
+
+    def scripted(recorder, attempt, _):
+        number, place = divmod(attempt.start.seed - 500, 10)
+        commit(recorder, attempt, place < counts[number])
+
+    monkeypatch.setattr(StoreRecorder, "commit", scripted)
+
+
+def model_of(project, run):
+    return (project.root / "results" / run / "model.ckpt").read_bytes()
 
 
 @pytest.mark.parametrize(
     ("key", "value", "words"),
     [
-        ("improve.seed", 99_985, ["100000 to 100003", "improve.seed"]),
+        ("improve.seed", 99_975, ["100000 to 100003", "improve.seed"]),
         ("init_from", None, ["improve", "init_from"]),
         ("improve.robot", "rial", ["improve.robot", "rail"]),
         ("improve", None, ["no `improve` section"]),
@@ -125,17 +140,20 @@ def test_attempts_depend_on_the_code_behind_an_outside_model(project, monkeypatc
 @pytest.mark.setting(
     "runs.*.improve", "runs.*.improve.rounds", "runs.*.improve.episodes", "runs.*.improve.seed"
 )
-def test_each_round_learns_from_the_attempts_of_the_one_before_and_is_kept(project):
+def test_each_round_learns_from_the_attempts_of_the_one_before_and_is_kept(project, monkeypatch):
+    succeeding(monkeypatch, [1, 2, 3, 4])
     project.say("improve", "--run=better", "--threads=1")
     rounds = read(project, "better/improve.json")["rounds"]
-    for number, start in ((1, "base"), (2, "better/round-1")):
+    for number, start in ((1, "base"), (2, "better/round-1"), (3, "better/round-2")):
         episodes = stored_attempts(project, number).episodes
         for seed, episode in zip(range(490 + 10 * number, 500 + 10 * number), episodes, strict=True):
             assert_replays(
                 episode, seed, load_policy(project.root / f"results/{start}/model.ckpt", seed=seed)
             )
         assert rounds[number - 1]["success_rate"] == np.mean([each.succeeded for each in episodes])
-    assert rounds[2]["success_rate"] == read(project, "better/rollout.json")["success_rate"]
+    tested = read(project, "better/improve.json")["test"]
+    assert tested["success_rate"] == read(project, "better/rollout.json")["success_rate"]
+    assert "improve.rounds" in project.say("train", "--run=better/round-3", status=2)
     dataset = training_set_of(project, "better")
     assert sum(each.is_attempt for each in dataset.training_episodes) == 20
     assert "stale" not in project.say("status")
@@ -148,16 +166,32 @@ def test_each_round_learns_from_the_attempts_of_the_one_before_and_is_kept(proje
     used = ["--checkpoint=results/better/model.ckpt", "--env=rail", "--seed=519", "--out=out"]
     assert "500 to 519" in project.say("rollout", *used, status=2)
 
-    two_rounds = (project.root / "results/better/model.ckpt").read_bytes()
+    two_rounds = model_of(project, "better")
     project.edit("runs.better.improve.rounds", 3)
-    assert built_by(project, "train", "--run=better") == {"train round-2", "attempts round-3", "train better"}
-    assert (project.root / "results/better/round-2/model.ckpt").read_bytes() == two_rounds
+    assert built_by(project, "train", "--run=better") == {"train round-3", "attempts round-4", "train better"}
+    assert model_of(project, "better/round-2") == two_rounds != model_of(project, "better")
     assert not (project.root / "results/better/improve.html").exists()  # it showed the earlier model
-    assert 'href="../../index.html"' in (project.root / "results/better/round-2/report.html").read_text()
+    assert 'href="../index.html"' in (project.root / "results/better/report.html").read_text()
     project.edit("runs.better.train.lr", 1e-3)
     assert "attempts round-1" not in built_by(project, "train", "--run=better")
     project.say("clean", "--delete")
     assert len(stored_attempts(project, 2).episodes) == 10 and not built_by(project, "train", "--run=better")
+
+
+@pytest.mark.slow
+def test_a_worse_round_does_not_become_the_runs_model(project, monkeypatch):
+    succeeding(monkeypatch, [4, 3, 4, 2])
+    project.edit("runs.base.train.steps", 3)
+    project.edit("runs.better.train.steps", 3)
+    project.edit("runs.better.improve.max_steps", 8)
+    for rounds, kept, run in ((1, 0, "base"), (3, 2, "better/round-2")):
+        project.edit("runs.better.improve.rounds", rounds)
+        assert "keeps" in project.say("improve", "--run=better", "--threads=1")
+        assert model_of(project, "better") == model_of(project, run) != model_of(project, "better/round-1")
+        result = read(project, "better/improve.json")
+        assert result["kept"] == kept and (result["mood"] == "bad") == (not kept)
+        assert "`" not in result["summary"] and "stale" not in project.say("status")
+        assert "better" in project.say("runs")
 
 
 @pytest.mark.slow
@@ -188,10 +222,10 @@ def test_corrections_survive_a_crash_and_snakemake_runs_the_rest(project, monkey
     assert all(path.stat().st_mtime_ns == time for path, time in kept.items())
     episodes = stored_attempts(project, 1).episodes
     for seed, episode in enumerate(episodes, 500):
-        assert_replays(episode, seed)
+        assert assert_replays(episode, seed) == episode.succeeded
     helped = sum(each.marks["intervention"].any() for each in episodes)
     assert 0 < helped == read(project, "better/improve.json")["rounds"][0]["takeovers"]
-    assert "corrections" in (project.root / "results/better/train.log").read_text()
+    assert "corrections" in (project.root / "results/better/round-2/train.log").read_text()
     assert "Nothing to be done" in project.snakemake(target=page)
     shutil.rmtree(next(iter(kept)))
     assert "attempts" in rules_in(project.snakemake("--dry-run", target=page))

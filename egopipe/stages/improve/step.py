@@ -13,7 +13,7 @@ from egopipe.plan.steps import Build, Step
 from egopipe.stages.convert.step import listing_of
 from egopipe.stages.rollout.step import recipe_of_file, require_experts, rollout_recipe, workers_for
 from egopipe.stages.train.leaks import start_of
-from egopipe.stages.train.rounds import STORE, attempted_dataset, attempts_of
+from egopipe.stages.train.rounds import STORE, attempted_dataset, judging_attempts
 from egopipe.stages.train.step import THE_MODEL
 
 _VERSION = 1
@@ -71,9 +71,9 @@ def attempts(dag: Dag, name: str) -> Step:
 
 
 def by_round(dag: Dag, run: str) -> Step:
-    """Return the step that gathers each round's success, and the last model's in its `rollout`."""
+    """Return the step that gathers each round's success, and that of the run's model in its `rollout`."""
     improve, test = settings_of(dag, run), dag.run(run).rollout
-    rounds, training = attempts_of(dag, run), dag.step("train", run)
+    rounds, training = judging_attempts(dag, run), dag.step("train", run)
     last = dag.step("rollout", run) if test else training
     differing = _differing_settings(improve.last_round(), test) if test else []
 

@@ -6,6 +6,7 @@ from egopipe.base.hashes import FileDigests
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step
+from egopipe.stages.train.rounds import rounds_of
 from egopipe.stages.train.step import require_actions, training_recipe
 
 _VERSION = 1
@@ -33,5 +34,6 @@ def profiling(dag: Dag, run: str) -> Step:
 
         run_profile(dag, run, build)
 
-    artifact, needs = dag.artifact("profile", dag.layout.run(run)), dag.step("train", run).needs
+    trained = [run, *rounds_of(dag, run)][-1]  # a run with rounds has the settings of its last
+    artifact, needs = dag.artifact("profile", dag.layout.run(run)), dag.step("train", trained).needs
     return Step(run, artifact, recipe, build, needs, lambda: require_actions(dag, settings.shares))

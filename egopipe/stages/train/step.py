@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,7 @@ from egopipe.stages.convert.split import split_input
 from egopipe.stages.convert.step import content, ensure_store, listing
 from egopipe.stages.normstats import step as normstats
 from egopipe.stages.train.leaks import leak_inputs, start_of
-from egopipe.stages.train.rounds import adopt, attempts_of
+from egopipe.stages.train.rounds import attempts_of, judging_attempts, keep_the_best, rounds_of
 from egopipe.stages.train.snapshots import show_snapshots
 from egopipe.training.saved_steps import drop_checkpoints
 
@@ -36,9 +37,12 @@ def train(dag: Dag, run: str, devices: int = 1) -> None:
     """Run `egopipe train`, in the process that the user started or in one of its ranks."""
     rank, step = launched_rank()[0], dag.step("train", run)
     launches = devices > 1 and "LOCAL_RANK" not in os.environ
-    if launches and (improve := dag.run(run).improve) and improve.rounds > 1:
-        train(dag, round_name(run, improve.rounds - 1), devices)
-    if launches or rank > 0:
+    if rounds := rounds_of(dag, run):  # then only the rounds need the ranks
+        if launches or rank > 0:
+            train(dag, rounds[-1], devices)
+    elif launches or rank > 0:
+        if launches and (improve := dag.run(run).improve) and improve.rounds > 1:
+            train(dag, round_name(run, improve.rounds - 1), devices)
         with console.silenced(rank > 0), console.errors_logged_to(step.artifact.log):
             ensure_needs(step)
             if step.forced or not step.finished():
@@ -62,8 +66,14 @@ def training(dag: Dag, run: str) -> Step:
     needs += [dag.step("normstats", name) for name in settings.shares if not settings.statistics_file(name)]
     named = (settings.init_from, *map(settings.statistics_file, settings.shares))
     needs += [producer for file in named if file and (producer := dag.producer(file))]
-    attempts = attempts_of(dag, run)
-    needs += attempts
+    rounds = [dag.step("train", name) for name in rounds_of(dag, run)]
+    attempts = judging_attempts(dag, run) if rounds else attempts_of(dag, run)
+    needs += [*attempts, *rounds]
+
+    def recipe_of(digests: FileDigests) -> Recipe:
+        recipe = training_recipe(dag, settings, digests, attempts)
+        models = {f"the model of round {n}": each.output_digest(MODEL) for n, each in enumerate(rounds, 1)}
+        return replace(recipe, inputs={**recipe.inputs, **models})
 
     def check_data() -> None:
         from egopipe.stages.convert.run import converted_store, refuse_wrong_data
@@ -78,17 +88,17 @@ def training(dag: Dag, run: str) -> Step:
     def prepare() -> None:
         """Refuse wrong data before its statistics are computed. A finished model stays usable."""
         require_actions(dag, settings.shares)
-        recipe = training_recipe(dag, settings, dag.digests, attempts)
+        recipe = recipe_of(dag.digests)
         if step.forced or not (artifact.current(recipe) or artifact.finished(recipe)):
             check_data()
 
     def build(build: Build) -> Mapping[str, Any]:
+        if rounds:
+            return keep_the_best(dag, run, build)
         from egopipe.stages.convert.run import converted_store
         from egopipe.stages.train.checks import warn_before_training
         from egopipe.stages.train.run import run_training
 
-        if facts := adopt(dag, run, build, writes=launched_rank()[0] == 0):
-            return facts
         check_data()  # again, since a trial forces its training only after `prepare`
         datasets = {name: (dag.config.dataset(name), converted_store(dag, name)) for name in settings.shares}
         warn_before_training(settings, datasets)
@@ -119,7 +129,7 @@ def training(dag: Dag, run: str) -> Step:
     step = Step(
         run,
         artifact,
-        lambda digests: training_recipe(dag, settings, digests, attempts),
+        recipe_of,
         build,
         list(dict.fromkeys(needs)),
         prepare=prepare,
