@@ -16,6 +16,7 @@ from contextlib import redirect_stderr
 from io import BytesIO, StringIO
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 import simplejpeg
@@ -94,7 +95,7 @@ def decode_bag(path: Path) -> int:
     frames = 0
     with AnyReader([path], default_typestore=bag_writer.types_of(False)) as reader:
         for connection, _, data in reader.messages():
-            message = reader.deserialize(data, connection.msgtype)
+            message: Any = reader.deserialize(data, connection.msgtype)
             if connection.msgtype.endswith("Image"):
                 frames += _decode(message.data.tobytes()) if hasattr(message, "format") else 1
     return frames

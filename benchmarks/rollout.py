@@ -30,7 +30,7 @@ FLOOR = "the simulator alone"
 
 def replay(is_read: list[bool], episode: tuple[int, np.ndarray]) -> float:
     seed, actions = episode
-    env = gymnasium.make("gym_pusht:gym_pusht/PushT-v0", obs_type="state", disable_env_checker=True)
+    env: Any = gymnasium.make("gym_pusht:gym_pusht/PushT-v0", obs_type="state", disable_env_checker=True)
     env.reset(seed=seed)
     env.unwrapped._render()
     rewards = []

@@ -32,7 +32,7 @@ class Requester:
         self.link = LocalLink(url) if is_folder(url) else Link(os.fspath(url), key, timeout)
         try:
             self.metadata: dict[str, Any] = self.retry(self.link.open)
-            if not isinstance(self.metadata, dict) or not self.metadata.keys() >= set(_MODEL_KEYS):
+            if not isinstance(self.metadata, dict) or not self.metadata.keys() >= {*_MODEL_KEYS, "strict"}:
                 raise ClientError(
                     f"{self.link.url} does not describe its model. Serve it with an egopipe that is as new "
                     "as this client."
@@ -55,9 +55,7 @@ class Requester:
         )
         if past:
             request["past"] = past
-        if "strict" in self.metadata:  # a server of release 0.2 does not know this key
-            request["on_warning"] = self._on_warning
-        return self.link.ask({**request, **joining})
+        return self.link.ask({**request, **joining, "on_warning": self._on_warning})
 
     def actions_in(self, reply: Mapping[str, Any]) -> np.ndarray:
         """Return a reply's actions. Refuse any but finite ones."""

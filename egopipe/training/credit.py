@@ -52,14 +52,14 @@ class Credit:
 def worth_scoring(episodes: Iterable[StoredEpisode]) -> list[StoredEpisode]:
     """Return the episodes that a model should resemble: the demonstrations, or else the unaided successes."""
     episodes = list(episodes)
-    by_people = [each for each in episodes if not each.is_attempt or _interventions(each).all()]
-    return by_people or [each for each in episodes if each.succeeded and not _interventions(each).any()]
+    by_people = [each for each in episodes if not each.is_attempt or each.interventions.all()]
+    return by_people or [each for each in episodes if each.succeeded and not each.interventions.any()]
 
 
 def segments_of(episode: StoredEpisode) -> list[Segment]:
     """Return the parts of an attempt that the policy played, as far as their outcome is known."""
     segments = []
-    for frames in takeovers(~_interventions(episode)):
+    for frames in takeovers(~episode.interventions):
         if frames.stop < len(episode):
             segments.append(Segment(episode, frames, False))
         elif episode.succeeded is not None:
@@ -118,7 +118,7 @@ def assign_credit(episodes: Sequence[StoredEpisode], chunk: int, values: Values 
 
     for each in attempts:
         if (starts := each.sample_starts) is not None:  # each of few samples stands for the frames near it
-            by_policy = ~_interventions(each)
+            by_policy = ~each.interventions
             chosen[each.id] *= starts * by_policy.sum() / max(1, (starts & by_policy).sum())
             corrected[each.id] &= starts
     demonstrated = sum(len(each) for each in episodes if not each.is_attempt)
@@ -150,13 +150,9 @@ def _best_chunks(
     return [each > least for each in found]
 
 
-def _interventions(episode: StoredEpisode) -> np.ndarray:
-    return episode.marks.get("intervention", np.zeros(len(episode), bool))
-
-
 def _corrections(episode: StoredEpisode) -> np.ndarray:
     """Mark the frames in which a person acted, but for a takeover in which the attempt ended and failed."""
-    corrected = _interventions(episode)
+    corrected = episode.interventions
     if episode.succeeded is False and corrected[-1]:
         corrected[takeovers(corrected)[-1].start :] = False
     return corrected
@@ -172,7 +168,7 @@ def _blamed_frames(episode: StoredEpisode) -> np.ndarray:
 
 
 def _summary(attempts: Sequence[StoredEpisode], shares: np.ndarray) -> str:
-    helped = {each.id for each in attempts if _interventions(each).any()}
+    helped = {each.id for each in attempts if each.interventions.any()}
     unaided = [each.succeeded for each in attempts if each.id not in helped]
     text = (
         f"Of {len(attempts):,} attempts, {unaided.count(True):,} succeeded unaided, {unaided.count(False):,} "

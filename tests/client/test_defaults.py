@@ -199,11 +199,10 @@ def test_the_real_server_gives_warned_actions_only_to_a_client_that_asks_to_log(
             assert client.step(at(50)).shape == (2,)
 
 
-def test_a_server_of_release_0_2_gets_no_key_that_it_would_refuse(server):
+def test_a_server_of_release_0_2_is_refused_before_the_robot_moves(server):
     del server.metadata["strict"]
-    with patient(server.url, chunking="plain") as client:
-        client.step(at(0))
-    assert server.requests[0].keys() == {"state", "images"}
+    with pytest.raises(ClientError, match="as new as this client"):
+        patient(server.url)
 
 
 def test_clients_that_end_episodes_together_in_one_folder_lose_none(server, tmp_path):

@@ -88,6 +88,11 @@ class StoredEpisode:
         return {name: column[:, 0] for name, column in columns.items() if column is not None}
 
     @property
+    def interventions(self) -> np.ndarray:
+        """Whether a person has taken over, for each frame. It is all False without that mark."""
+        return self.marks.get("intervention", np.zeros(len(self), bool))
+
+    @property
     def sample_starts(self) -> np.ndarray | None:
         """A mask of the frames whose observation was kept, or None if all were."""
         starts = self.record.findings.get(STARTS_KEY)

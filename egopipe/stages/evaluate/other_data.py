@@ -3,8 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.text import some
@@ -55,7 +53,7 @@ def as_test_set(
 
 def bias_warnings(scored: Sequence[StoredEpisode]) -> list[str]:
     """Return a warning if a policy, and no person, made any of the episodes that are scored."""
-    if any(each.is_attempt and not np.any(each.marks.get("intervention", False)) for each in scored):
+    if any(each.is_attempt and not each.interventions.any() for each in scored):
         return ["These episodes are a policy's own, which favours the models that resemble it."]
     return []
 
