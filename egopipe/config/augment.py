@@ -69,6 +69,11 @@ class AugmentSettings(Section):
         jitters = self.jitter_share and any((self.brightness, self.contrast, self.saturation, self.hue))
         return self.enabled and any((jitters, self.crops, self.rotation, self.shift, self.extra))
 
+    @property
+    def is_batched(self) -> bool:
+        """Whether no transform runs once for each image."""
+        return not self.changes_frames or (self.batched and not self.extra)
+
     def may_move(self, camera: str, role: Role) -> bool:
         """Return whether a camera's frames may be cropped, rotated and shifted."""
         return not any(role == part if part == "wrist" else part in camera for part in self.colour_only)

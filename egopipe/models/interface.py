@@ -98,6 +98,9 @@ class PolicyModel(nn.Module, ABC):
     """Set True to allow CUDA graphs and bfloat16 working weights. `forward` and `sample_actions` must then
     never synchronize with the device, and their kernels must depend only on the inputs' shapes."""
 
+    TRAINS_IN_GRAPHS: ClassVar[bool] = False
+    """Set True if only `forward` keeps those rules, in training mode. A step can then be a CUDA graph."""
+
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         refuse_removed_hooks(cls, {"own_rates": "lr_overrides()", "adapted": "remap_state_dict()"})

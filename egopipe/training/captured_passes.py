@@ -20,7 +20,53 @@ _ROOM_IN_PASSES = 1.25  # the free memory needed, in multiples of a pass's, allo
 _ROOM_FOR_NEW_SHAPES = 4  # a new shape may be far larger, such as three cameras after one
 
 
-class CapturedPasses:
+class Graphs:
+    """The CUDA graphs of one function, one for each input shape, and the memory that a call takes."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._recorder, self._recordings_left = Recorder(device), _MOST_RECORDINGS
+        self._pass_bytes: dict[str, int] = {}  # the peak memory of each shape that has run eagerly
+        self.graphs: dict[str, Callable[[Any], Any]] = {}
+
+    def make_room(self, passes: float = _ROOM_IN_PASSES) -> None:
+        """Drop the graphs if an eager pass would not fit beside the memory that they reserve."""
+        if self.graphs and not self._has_room(passes):
+            self._drop_graphs()
+
+    def _drop_graphs(self) -> None:
+        self.graphs.clear()
+        self._recorder = Recorder(self._device)
+
+    def _has_room(self, passes: float = _ROOM_IN_PASSES, beside: int = 0) -> bool:
+        free = free_bytes(self._device) - self._recorder.idle_bytes() - beside
+        return free >= passes * max(self._pass_bytes.values())
+
+    def _run_eagerly(self, run: Pass, shapes: str, inputs: Any) -> Tensor:
+        """Run a pass without a graph, and measure its peak memory if its shape is new."""
+        self.make_room(_ROOM_IN_PASSES if shapes in self._pass_bytes else _ROOM_FOR_NEW_SHAPES)
+        if shapes in self._pass_bytes or not (self._recordings_left or self.graphs):
+            return run(inputs)
+        before = torch.cuda.memory_allocated(self._device)
+        torch.cuda.reset_peak_memory_stats(self._device)
+        loss = run(inputs)
+        self._pass_bytes[shapes] = torch.cuda.max_memory_allocated(self._device) - before
+        return loss
+
+    def _is_due(self, shapes: str) -> bool:
+        """Return whether this shape has run eagerly, and should be recorded now."""
+        may_record = self._recordings_left > 0 and len(self.graphs) < _MOST_GRAPHS
+        return may_record and shapes in self._pass_bytes and shapes not in self.graphs
+
+    def _makes_room_to_record(self, shapes: str) -> bool:
+        """Drop the other graphs if need be, and return whether one of this shape fits."""
+        # A pass can reuse the blocks of a larger one, and not those of a smaller one.
+        if all(self._pass_bytes[other] < self._pass_bytes[shapes] for other in self.graphs):
+            self.make_room()
+        return bool(self.graphs) or self._has_room()
+
+
+class CapturedPasses(Graphs):
     """Run a pass through CUDA graphs, one for each input shape.
 
     The pass is always the same function, which returns a loss and adds to the gradients of `leaves`. A new
@@ -28,11 +74,9 @@ class CapturedPasses:
     """
 
     def __init__(self, leaves: Sequence[Tensor], device: torch.device) -> None:
-        self._leaves, self._device = leaves, device
-        self._recorder, self._recordings_left = Recorder(device), _MOST_RECORDINGS
-        self._pass_bytes: dict[str, int] = {}  # the peak memory of each shape that has run eagerly
+        super().__init__(device)
+        self._leaves = leaves
         self._gradients: dict[int, Tensor] = {}  # each leaf's gradient buffer, which all graphs share
-        self.graphs: dict[str, Callable[[Any], Any]] = {}
 
     def __call__(self, run: Pass, inputs: Any, more_follow: bool, compiled: bool) -> Tensor:
         """Run or replay one pass, and return its loss.
@@ -40,8 +84,7 @@ class CapturedPasses:
         `more_follow` says that the step has further passes.
         """
         shapes = shapes_of((inputs, compiled))
-        may_record = self._recordings_left and len(self.graphs) < _MOST_GRAPHS
-        if may_record and shapes in self._pass_bytes and shapes not in self.graphs:
+        if self._is_due(shapes):
             self._record(run, shapes, inputs)
         if shapes not in self.graphs:
             return self._run_eagerly(run, shapes, inputs)
@@ -58,37 +101,13 @@ class CapturedPasses:
             torch._foreach_add_(totals, parts)
         return loss
 
-    def make_room(self, passes: float = _ROOM_IN_PASSES) -> None:
-        """Drop the graphs if an eager pass would not fit beside the memory that they reserve."""
-        if self.graphs and not self._has_room(passes):
-            self._drop_graphs()
-
     def _drop_graphs(self) -> None:
-        self.graphs.clear()
+        super()._drop_graphs()
         self._gradients.clear()
-        self._recorder = Recorder(self._device)
-
-    def _has_room(self, passes: float = _ROOM_IN_PASSES) -> bool:
-        free = free_bytes(self._device) - self._recorder.idle_bytes()
-        return free >= passes * max(self._pass_bytes.values())
-
-    def _run_eagerly(self, run: Pass, shapes: str, inputs: Any) -> Tensor:
-        """Run a pass without a graph, and measure its peak memory if its shape is new."""
-        self.make_room(_ROOM_IN_PASSES if shapes in self._pass_bytes else _ROOM_FOR_NEW_SHAPES)
-        if shapes in self._pass_bytes or not (self._recordings_left or self.graphs):
-            return run(inputs)
-        before = torch.cuda.memory_allocated(self._device)
-        torch.cuda.reset_peak_memory_stats(self._device)
-        loss = run(inputs)
-        self._pass_bytes[shapes] = torch.cuda.max_memory_allocated(self._device) - before
-        return loss
 
     def _record(self, run: Pass, shapes: str, inputs: Any) -> None:
         """Record a graph for this shape. If memory is short or recording fails, stop using graphs."""
-        # A pass can reuse the blocks of a larger one, and not those of a smaller one.
-        if all(self._pass_bytes[other] < self._pass_bytes[shapes] for other in self.graphs):
-            self.make_room()
-        if not (self.graphs or self._has_room()):
+        if not self._makes_room_to_record(shapes):
             self._recordings_left = 0
             console.notice("Memory is too tight for CUDA graphs, so the passes run eagerly.")
             return

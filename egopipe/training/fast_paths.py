@@ -1,9 +1,14 @@
-"""Choose the GPU optimizations that a training uses. None changes results by more than rounding."""
+"""Choose the GPU optimizations that a training uses, and check them at their first use.
 
+None changes results by more than rounding.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from importlib.util import find_spec
 from typing import Self
 
+from egopipe.base import console
 from egopipe.base.devices import has_bfloat16
 from egopipe.base.machine import allows_fast_paths
 from egopipe.config.runs import RunConfig
@@ -12,6 +17,8 @@ from egopipe.training.compiling import can_build_kernels
 from egopipe.training.world import World
 
 _FLOAT32_STEP_BELOW_ONE = 2.0**-25
+# A model with more weights keeps a GPU busy by itself, and has better uses for its memory.
+_MOST_WEIGHTS_OF_A_SMALL_MODEL = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class FastPaths:
         token_rows: Only the embedding rows of the prompts' tokens are trained.
         cuda_graphs: Each forward and backward pass is replayed as a CUDA graph.
         bfloat16_gathers: FSDP2 gathers weights in bfloat16.
+        step_graphs: A small model's whole step, from augmentation to the moving average, is one CUDA graph.
     """
 
     fused_update: bool = False
@@ -31,19 +39,27 @@ class FastPaths:
     token_rows: bool = False
     cuda_graphs: bool = False
     bfloat16_gathers: bool = False
+    step_graphs: bool = False
 
     @classmethod
     def choose(cls, run: RunConfig, model: PolicyModel, world: World, precision: str) -> Self:
         """Return every fast path that the settings, the model and the device allow."""
         settings = run.train
-        if not (
-            settings.fast_paths
-            and allows_fast_paths()
-            and world.device.type == "cuda"
-            and model.TAKES_FAST_PATHS
-        ):
+        if not (settings.fast_paths and allows_fast_paths() and world.device.type == "cuda"):
             return cls()
         alone = world.size == 1  # DDP reduces only the gradients of the model's own parameters
+        is_small = sum(weight.numel() for weight in model.parameters()) <= _MOST_WEIGHTS_OF_A_SMALL_MODEL
+        whole_steps = (
+            alone
+            and is_small
+            and (model.TAKES_FAST_PATHS or model.TRAINS_IN_GRAPHS)
+            and run.augment.is_batched
+            and settings.optimizer in ("adamw", "adam", "muon")
+            and precision in ("float32", "tf32", "bfloat16", "float16")
+        )
+        for_any_model = cls(step_graphs=whole_steps)
+        if not model.TAKES_FAST_PATHS:
+            return for_any_model
         fused = (
             settings.optimizer == "adamw"
             and not model.lr_overrides()
@@ -56,7 +72,8 @@ class FastPaths:
         decays_idle_rows = (
             settings.optimizer == "adam" or settings.lr * settings.weight_decay >= _FLOAT32_STEP_BELOW_ONE
         )
-        return cls(
+        return replace(
+            for_any_model,
             fused_update=fused,
             working_weights=fused and alone and precision == "bfloat16",
             token_rows=alone and not decays_idle_rows,
@@ -75,3 +92,28 @@ class FastPaths:
 
     def names(self) -> list[str]:
         return [field.name for field in fields(self) if getattr(self, field.name)]
+
+
+class Checks:
+    """The outcome of comparing fast paths with their plain references, at their first use in a training.
+
+    A path that fails gives way to its reference for the rest of the training, with a warning.
+    """
+
+    def __init__(self) -> None:
+        self.passed: set[str] = set()
+        self.failed: dict[str, str] = {}  # why each path gave way
+
+    def agrees(self, path: str, differences: Mapping[str, tuple[float, float]]) -> bool:
+        """Judge a path by the difference found, and the one allowed, in each thing that was compared."""
+        for what, (found, allowed) in differences.items():
+            if not found <= allowed:
+                self.give_way(path, f"differs from the plain one by {found:.2g} in the {what}")
+                return False
+        self.passed.add(path)
+        return True
+
+    def give_way(self, path: str, reason: str) -> None:
+        """Note that a path, such as `step_graphs`, is off from now on. `reason` follows its name."""
+        self.failed[path] = f"The fast path of {path.replace('_', ' ')} {reason}"
+        console.warn(f"{self.failed[path]}, so the plain one takes over. Training goes on, more slowly.")

@@ -1,6 +1,7 @@
 """AdamW, clipping, the moving average and the bfloat16 copies, fused into one pass over memory."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,8 @@ class FusedOptimizer(Optimizer):
         self._table = np.zeros((len(blocks), kernels.COLUMNS.value), np.int64)
         self._table[:, kernels.FIRST_BLOCK.value] = blocks.cumsum() - blocks
         self._aligned = []
+        self._tables_of_graphs: list[Tensor] = []
+        self._is_recording = False
         for row, (name, weight) in zip(self._table, self._weights.items(), strict=True):
             state, layer = self._adamw.state[weight], layers.get(weight)
             if weight.dtype != torch.float32 or weight.stride() != state["exp_avg"].stride():
@@ -91,18 +94,16 @@ class FusedOptimizer(Optimizer):
             + (kernels.IS_CLEARED.value if gradient is self._summed_gradient(weight) else 0)
             for weight, gradient in zip(self._weights.values(), self._gradients, strict=True)
         ]
-        self._sent_table = self._send(self._table)
+        self._sent_table = self._tables_of_graphs[-1] if self._is_recording else self._send(self._table)
         sums = torch.empty(len(self._owners), device=self._device)
         self._launch(kernels.sum_squares, sums)
         norm, most = sums.sum().sqrt(), self._settings.clip
         self._clipping = torch.ones_like(norm) if most is None else (most / (norm + 1e-6)).clamp(max=1)
         return norm
 
-    @torch.no_grad()
-    def update(self, steps_done: int) -> None:
-        """Clip, update and average all weights in one kernel launch. `clip` must run first."""
+    def rates(self, steps_done: int) -> list[float]:
         settings = self._settings
-        rates = kernels.rates_of_a_step(
+        return kernels.rates_of_a_step(
             steps_done + 1,
             learning_rate(settings, steps_done),
             settings.betas,
@@ -110,12 +111,32 @@ class FusedOptimizer(Optimizer):
             settings.weight_decay,
             self._decay_of_the_average(steps_done),
         )
+
+    @torch.no_grad()
+    def apply(self, rates: Sequence[float] | Tensor) -> None:
+        """Clip, update and average all weights in one kernel launch. `clip` must run first."""
         self.bytes_outside_operators = self._bytes_moved()
-        self._launch(kernels.update, self._clipping, self._send(np.array(rates, np.float32)))
+        on_device = rates if isinstance(rates, Tensor) else self._send(np.array(rates, np.float32))
+        self._launch(kernels.update, self._clipping, on_device)
         torch._foreach_add_(self._step_counts, 1)
         self._gradients = []
         Optimizer.zero_grad(self)  # the kernel has cleared the sums
         self._write_tables()
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Give the graph its own table, which is filled once its gradients' addresses are known.
+
+        They are the same in each replay. The table must lie outside the graph's memory, where an earlier
+        kernel of the same graph could overwrite it.
+        """
+        self._tables_of_graphs.append(self._send(self._table).clone())
+        self._is_recording = True
+        try:
+            yield
+        finally:
+            self._is_recording = False
+        self._tables_of_graphs[-1].copy_(self._send(self._table))
 
     def _bytes_moved(self) -> int:
         """Count a step's memory traffic.

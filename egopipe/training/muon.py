@@ -4,12 +4,12 @@ torch's own Muon takes no convolutions, and always computes in bfloat16, which m
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from egopipe.training.parallel import first_local_row, local_part, whole
+from egopipe.training.parallel import first_local_row, is_sharded, local_part, whole
 from egopipe.training.world import World
 
 _MOMENTUM = 0.95
@@ -79,21 +79,41 @@ class Muon:
         ]
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
-        """Apply one update at this learning rate. With sharded weights, every rank must make this call."""
-        for names in self._groups:
-            directions = torch.stack([self._direction(name) for name in names])
-            scale = lr * _ADAMW_RMS * max(directions.shape[1:]) ** 0.5
-            for name, update in zip(names, orthogonalized(directions, self._iterations), strict=True):
-                weight = self._weights[name]
-                own, first = local_part(weight), first_local_row(weight, self._world)
-                rows = update[first : first + len(own)].reshape(own.shape)
-                own.mul_(1 - lr * self._weight_decay).add_(rows, alpha=-scale)
+    def step(self, lr: float | Tensor) -> None:
+        """Apply one update at this learning rate. With sharded weights, every rank must make this call.
 
-    def _direction(self, name: str) -> Tensor:
-        """Advance one matrix's momentum, and return Nesterov's direction for the whole matrix."""
-        weight, momentum = self._weights[name], self.momentum[name]
-        gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
-        weight.grad = None
-        momentum.lerp_(gradient, 1 - _MOMENTUM)
-        return whole(gradient.lerp(momentum, _MOMENTUM).to(self._dtype)).flatten(1)
+        A CUDA graph needs the rate as a tensor on the device.
+        """
+        if not self._weights:
+            return
+        directions = self._directions()
+        torch._foreach_mul_(list(map(local_part, self._weights.values())), 1 - lr * self._weight_decay)
+        for names in self._groups:
+            weights = [self._weights[name] for name in names]
+            matrices = self._stacked([directions.pop(name) for name in names])
+            updates = orthogonalized(matrices, self._iterations)
+            scale = -lr * _ADAMW_RMS * max(matrices.shape[1:]) ** 0.5
+            if isinstance(scale, Tensor):  # `alpha` takes only a number
+                in_rows = updates.to(weights[0].dtype, memory_format=torch.contiguous_format)
+                updates, scale = in_rows * scale, 1.0
+            own = list(map(local_part, weights))
+            first = first_local_row(weights[0], self._world)
+            rows = updates[:, first : first + len(own[0])].reshape(len(own), *own[0].shape)
+            torch._foreach_add_(own, rows.unbind(), alpha=scale)
+
+    def _directions(self) -> dict[str, Tensor]:
+        """Advance the momentum, and turn each gradient into Nesterov's direction, in place."""
+        directions = {}
+        for name, weight in self._weights.items():
+            directions[name] = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            weight.grad = None
+        gradients, momenta = (list(map(local_part, each.values())) for each in (directions, self.momentum))
+        torch._foreach_lerp_(momenta, gradients, 1 - _MOMENTUM)
+        torch._foreach_lerp_(gradients, momenta, _MOMENTUM)
+        return directions
+
+    def _stacked(self, directions: Sequence[Tensor]) -> Tensor:
+        """Return directions of one shape as whole matrices (n, rows, columns), in the iteration's type."""
+        if is_sharded(directions[0]):  # so that the ranks exchange the smaller type
+            directions = [whole(each.to(self._dtype)) for each in directions]
+        return torch.stack([each.flatten(1) for each in directions]).to(self._dtype)

@@ -1,6 +1,6 @@
 """AdamW and Muon, with gradient clipping and the moving average of the weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -129,20 +129,49 @@ class Optimizer:
                 local_part(gradient).masked_fill_(overflowed, 0)
         return norm.masked_fill(overflowed, SKIPPED)
 
-    @torch.no_grad()
     def update(self, steps_done: int) -> None:
         """Update the weights and their moving average, and clear the gradients."""
+        self.apply(self.rates(steps_done))
+
+    def rates(self, steps_done: int) -> list[float]:
+        """Return the numbers through which an update depends on the step."""
         lr = learning_rate(self._settings, steps_done)
-        for group in self._adamw.param_groups:
-            group["lr"] = lr * group["lr_ratio"]
+        of_groups = (lr * group["lr_ratio"] for group in self._adamw.param_groups)
+        return [lr, *of_groups, self._decay_of_the_average(steps_done)]
+
+    @torch.no_grad()
+    def apply(self, rates: Sequence[float] | Tensor) -> None:
+        """Do `update` with these `rates`. As a float32 tensor on the device, they suit a CUDA graph."""
+        lr, *of_groups, decay = rates
+        for group, own in zip(self._adamw.param_groups, of_groups, strict=True):
+            group["lr"] = own
         self._muon.step(lr)
         self._adamw.step()
         self.zero_grad()
         self._write_tables()
-        if self._settings.ema:
-            averages = [local_part(average) for average in self._average.values()]
-            weights = [local_part(weight) for weight in self._weights.values()]
-            get_ema_multi_avg_fn(self._decay_of_the_average(steps_done))(averages, weights, None)
+        if not self._settings.ema:
+            return
+        averages = [local_part(average) for average in self._average.values()]
+        weights = [local_part(weight) for weight in self._weights.values()]
+        if isinstance(decay, Tensor):  # which torch's lerp of many tensors does not take
+            torch._foreach_sub_(averages, weights)
+            torch._foreach_mul_(averages, decay)
+            torch._foreach_add_(averages, weights)
+        else:
+            get_ema_multi_avg_fn(decay)(averages, weights, None)
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Let a CUDA graph record `clip` and `apply` once in the block."""
+        # The fused AdamW runs the same kernels either way, but refuses a graph without this flag, and warns
+        # of the flag outside one.
+        for group in self._adamw.param_groups:
+            group["capturable"] = True
+        try:
+            yield
+        finally:
+            for group in self._adamw.param_groups:
+                group["capturable"] = False
 
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
@@ -160,16 +189,17 @@ class Optimizer:
         """
         return {
             f"{kind}/{name}": value if kind == "step" else self._whole_table(name, value, kind != "ema")
-            for (kind, name), value in self._state().items()
+            for (kind, name), value in self.state().items()
         }
 
     def restore_tables(self, tensors: Mapping[str, Tensor]) -> None:
         """Copy the embedding rows' state back from the whole tables that a checkpoint was loaded into."""
-        for (kind, name), value in self._state().items():
+        for (kind, name), value in self.state().items():
             if name in self._rows and kind != "step":
                 value.copy_(self._rows[name].taken_from(tensors[f"{kind}/{name}"]))
 
-    def _state(self) -> dict[tuple[str, str], Tensor]:
+    def state(self) -> dict[tuple[str, str], Tensor]:
+        """Return the tensors that an update changes in place, but for the weights, by kind and name."""
         state = {("ema", name): average for name, average in self._average.items()}
         state |= {("momentum", name): momentum for name, momentum in self._muon.momentum.items()}
         for name, weight in self._others.items():

@@ -2,12 +2,13 @@
 
 import math
 import time
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.profiler import record_function
@@ -19,10 +20,11 @@ from egopipe.models.interface import Example
 from egopipe.training import initial_model, memory
 from egopipe.training.augment import Augmenter
 from egopipe.training.captured_passes import CapturedPasses
+from egopipe.training.captured_steps import CapturedSteps, Step
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.compiling import Compilation
 from egopipe.training.datasets import TrainingSet
-from egopipe.training.fast_paths import FastPaths
+from egopipe.training.fast_paths import Checks, FastPaths
 from egopipe.training.feed import Feed, MicroBatch, RandomStream, StepInput, stream_seed
 from egopipe.training.optimizer import Optimizer
 from egopipe.training.parallel import ParallelModel, synchronize_batch_norm
@@ -103,10 +105,17 @@ class Trainer:
         ):
             synchronize_batch_norm(self.model)
         self._enter_training_mode()
-        self.compilation = Compilation(self.model, run.train.compile, world.device, paths.cuda_graphs)
+        has_graphs = paths.cuda_graphs or paths.step_graphs
+        self.compilation = Compilation(self.model, run.train.compile, world.device, has_graphs)
         self._parallel = ParallelModel(self.model, world, self.sharded, paths.bfloat16_gathers)
         self.optimizer = self._new_optimizer()
         self.captured = CapturedPasses(self.optimizer.leaves(), world.device) if paths.cuda_graphs else None
+        self.checks = Checks()
+        self.captured_steps = (
+            CapturedSteps(self.model, self.optimizer, self.checks, world.device)
+            if paths.step_graphs
+            else None
+        )
         self.feed = Feed(sets, self.model, run.train, world)
         self._robots = {robot.name: robot for robot in robots}
         self.augmenter = Augmenter(run.augment, self.compilation.enabled)
@@ -132,34 +141,16 @@ class Trainer:
 
     def step(self, steps_done: int, micro_batches: StepInput) -> Tensor:
         """Train on one batch. Return this rank's part of the loss and the gradient norm, on the device."""
-        loss = self.backward(steps_done, micro_batches)
-        with record_function("clip"):
-            norm = self.optimizer.clip()
-        with record_function("optimizer"):
-            self.optimizer.update(steps_done)
-        return torch.stack([loss, norm])
+        with self.compilation.training_step(steps_done + 1):
+            if not (self.captured_steps and self.captured_steps.is_on and self.augmenter.is_batched):
+                return self._plain_step(steps_done, micro_batches)
+            with record_function("backward"):  # a trace cannot separate a graph's phases
+                return self.captured_steps(self._as_one_graph(steps_done, micro_batches))
 
     def backward(self, steps_done: int, micro_batches: StepInput) -> Tensor:
         """Add the batch's gradients to the model's, and return this rank's part of its loss."""
-        world = self.world
-        seed_global_generators(
-            stream_seed(self.run.train.seed, RandomStream.DROPOUT, steps_done, world.rank), world.device
-        )
-        self.optimizer.begin_step()
-        total = torch.zeros((), device=world.device)
-        with self.compilation.training_step(steps_done + 1), matrix_products(self.precision):
-            for number, by_dataset in enumerate(micro_batches, 1):
-                with record_function("augmentation"):
-                    examples = [self._augmented(each) for each in by_dataset]
-                inputs = (examples, [each.weight for each in by_dataset], len(micro_batches))
-                more_follow = number < len(micro_batches)
-                with self._parallel.accumulating(more_follow):
-                    total += (
-                        self.captured(self._pass, inputs, more_follow, self.compilation.enabled)
-                        if self.captured
-                        else self._pass(inputs)
-                    )
-        return total
+        with self.compilation.training_step(steps_done + 1):
+            return self._backward(steps_done, micro_batches)
 
     def loss_and_gradients(
         self, steps_done: int, micro_batches: StepInput
@@ -178,13 +169,14 @@ class Trainer:
     @contextmanager
     def uncaptured(self) -> Iterator[None]:
         """Turn CUDA graphs off in the block, so that a profiler sees each operator."""
-        captured, self.captured = self.captured, None
-        if captured:
-            captured.make_room()
+        held = self.captured, self.captured_steps
+        self.captured = self.captured_steps = None
+        for graphs in filter(None, held):
+            graphs.make_room()
         try:
             yield
         finally:
-            self.captured = captured
+            self.captured, self.captured_steps = held
 
     def read(self, records: Sequence[StepRecord]) -> list[dict[str, Any]]:
         """Wait for these steps, and return their rows of metrics.csv. Every rank must make this call."""
@@ -276,6 +268,77 @@ class Trainer:
         layers = add_working_weights(model, settings.passes(world.size) > 1) if paths.working_weights else {}
         return FusedOptimizer(model, settings, world, rows, layers)
 
+    def _begin_step(self, steps_done: int) -> None:
+        seed = stream_seed(self.run.train.seed, RandomStream.DROPOUT, steps_done, self.world.rank)
+        seed_global_generators(seed, self.world.device)
+        self.optimizer.begin_step()
+
+    def _plain_step(self, steps_done: int, micro_batches: StepInput) -> Tensor:
+        loss = self._backward(steps_done, micro_batches)
+        return self._updated(loss, self.optimizer.rates(steps_done))
+
+    def _backward(self, steps_done: int, micro_batches: StepInput) -> Tensor:
+        self._begin_step(steps_done)
+        return self._passes(micro_batches, self._augmented, self.captured)
+
+    def _as_one_graph(self, steps_done: int, micro_batches: StepInput) -> Step:
+        """Describe a step so that all that depends on its number is a value in a tensor."""
+
+        def run(batch: StepInput, values: tuple[Tensor, list[Any]]) -> Tensor:
+            rates, plans = values[0], iter(values[1])
+
+            def augmented(each: MicroBatch) -> Example:
+                return each.example(self.model.image_size, partial(self.augmenter.apply, next(plans)))
+
+            return self._updated(self._passes(batch, augmented, None), rates)
+
+        def plain() -> Tensor:
+            captured, self.captured = self.captured, None
+            try:
+                return self._plain_step(steps_done, micro_batches)
+            finally:
+                self.captured = captured
+
+        plans = [self._plans(each) for by_dataset in micro_batches for each in by_dataset]
+        return Step(
+            plain,
+            partial(self._begin_step, steps_done),
+            run,
+            [[replace(each, augmentation_seed=0) for each in by_dataset] for by_dataset in micro_batches],
+            (np.array(self.optimizer.rates(steps_done)), plans),
+            self.compilation.enabled,
+        )
+
+    def _passes(
+        self,
+        micro_batches: StepInput,
+        augmented: Callable[[MicroBatch], Example],
+        captured: CapturedPasses | None,
+    ) -> Tensor:
+        """Run a step's forward and backward passes, and return the sum of their losses."""
+        total = torch.zeros((), device=self.world.device)
+        with matrix_products(self.precision):
+            for number, by_dataset in enumerate(micro_batches, 1):
+                with record_function("augmentation"):
+                    examples = [augmented(each) for each in by_dataset]
+                inputs = (examples, [each.weight for each in by_dataset], len(micro_batches))
+                more_follow = number < len(micro_batches)
+                with self._parallel.accumulating(more_follow):
+                    total += (
+                        captured(self._pass, inputs, more_follow, self.compilation.enabled)
+                        if captured
+                        else self._pass(inputs)
+                    )
+        return total
+
+    def _updated(self, loss: Tensor, rates: Sequence[float] | Tensor) -> Tensor:
+        """Clip the gradients and apply them. Return the loss and their norm."""
+        with record_function("clip"):
+            norm = self.optimizer.clip()
+        with record_function("optimizer"):
+            self.optimizer.apply(rates)
+        return torch.stack([loss, norm])
+
     def _pass(self, inputs: tuple[Sequence[Example], Sequence[float], int]) -> Tensor:
         """Run one forward and backward pass, and return its loss.
 
@@ -303,6 +366,16 @@ class Trainer:
             role_of=self._robots[micro_batch.observation.embodiment].role,
         )
         return micro_batch.example(self.model.image_size, augment)
+
+    def _plans(self, micro_batch: MicroBatch) -> dict[str, Any]:
+        side, seen = self.model.image_size, micro_batch.observation
+        return self.augmenter.plans(
+            {name: (side, side) if side else frames.shape[-3:-1] for name, frames in seen.frames.items()},
+            micro_batch.augmentation_seed,
+            micro_batch.rows,
+            micro_batch.batch_size,
+            self._robots[seen.embodiment].role,
+        )
 
     def _now(self) -> Any:
         """Return a timestamp: a CUDA event on a GPU, since the host runs ahead of the device."""

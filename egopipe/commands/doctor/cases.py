@@ -29,6 +29,7 @@ class Case:
     way: str
     train: dict[str, Any]
     model_settings: dict[str, Any] = field(default_factory=dict)
+    augment: dict[str, Any] = field(default_factory=dict)
 
     def run(self, is_reference: bool = False) -> RunConfig:
         """Return the case's run config. The reference runs in float32, uncompiled."""
@@ -44,7 +45,8 @@ class Case:
         if is_reference:
             train |= {"precision": "float32", "compile": {"enabled": False}}
         model = {"name": self.model, **_MODELS[self.model], **self.model_settings}
-        return RunConfig.model_validate({"datasets": "generated", "model": model, "train": train})
+        sections = {"model": model, "train": train} | ({"augment": self.augment} if self.augment else {})
+        return RunConfig.model_validate({"datasets": "generated", **sections})
 
 
 def cases(has_bfloat16: bool, can_compile: bool) -> list[Case]:

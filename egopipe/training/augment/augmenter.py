@@ -1,6 +1,7 @@
 """Augment the images of a training batch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,10 @@ from egopipe.config.augment import AugmentSettings
 from egopipe.config.cameras import Role, guessed_role
 from egopipe.training.augment import colour, geometry
 from egopipe.training.augment.draws import Draws
+from egopipe.training.augment.transfer import send
+
+# One camera's batched operations in their order, each with an array or tensor that has a row for each sample.
+Plan = Sequence[tuple[str, Any]]
 
 
 class Augmenter:
@@ -30,6 +35,11 @@ class Augmenter:
             self._extra = [Extra(entry) for entry in settings.extra]
             names = ", ".join(entry.name for entry in settings.extra)
             notice(f"augment.extra has no batched form, so it runs per image, which is slower: {names}")
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether nothing runs per image, so that `plans` and `apply` can do all of the work."""
+        return self._settings.is_batched
 
     def __call__(
         self,
@@ -66,25 +76,69 @@ class Augmenter:
             frames = batch if batch.ndim == 5 else batch.unsqueeze(1)
             moves = self._settings.may_move(camera, role_of(camera))
             if self._settings.batched:
-                frames = self._batched(frames, draws, moves)
+                plan = self._plan(draws, *frames.shape[-2:], moves)
+                frames = self._batched(frames, [(name, send(values, frames)) for name, values in plan])
             if self._extra or not self._settings.batched:
                 frames = self._per_image(frames, draws, moves)
-            augmented[camera] = frames.mul_(present[camera].view(-1, 1, 1, 1, 1)).view(batch.shape)
+            augmented[camera] = _blackened(frames, present[camera]).view(batch.shape)
         return augmented
 
-    def _batched(self, original: Tensor, draws: Draws, moves: bool) -> Tensor:
-        """Transform the whole batch at once. `moves` says whether geometric transforms apply."""
-        frames = original
+    def plans(
+        self,
+        sizes: Mapping[str, Sequence[int]],
+        seed: int,
+        rows: slice,
+        total: int,
+        role_of: Callable[[str], Role],
+    ) -> dict[str, Plan]:
+        """Do the host's half of a call, given each camera's height and width.
+
+        Only the values of the plans depend on the seed, so `apply` can be recorded as a CUDA graph.
+        """
+        if not self._settings.changes_frames:
+            return {}
+        plans = {}
+        for camera, (height, width) in sizes.items():
+            draws = Draws(self._settings, seed, camera, rows, total)
+            moves = self._settings.may_move(camera, role_of(camera))
+            plans[camera] = self._plan(draws, height, width, moves, fixed_order=True)
+        return plans
+
+    def apply(
+        self, plans: Mapping[str, Plan], images: Mapping[str, Tensor], present: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """Do the device's half of a call, with `plans` whose values are float32 tensors on the device."""
+        augmented = dict(images)
+        for camera, plan in plans.items():
+            batch = images[camera]
+            frames = self._batched(batch if batch.ndim == 5 else batch.unsqueeze(1), plan)
+            augmented[camera] = _blackened(frames, present[camera]).view(batch.shape)
+        return augmented
+
+    def _plan(self, draws: Draws, height: int, width: int, moves: bool, fixed_order: bool = False) -> Plan:
+        """Draw the batched operations. `moves` says whether geometric transforms apply."""
+        plan, factors = [], draws.jitter_factors()
         if moves and self._settings.crops:
-            frames = geometry.resized_crop(frames, draws.boxes(*frames.shape[-2:]))
+            plan.append(("crop", geometry.crop_lines(draws.boxes(height, width), height, width)))
         if moves and self._settings.rotation:
-            frames = geometry.rotate(frames, draws.degrees())
+            plan.append(("rotation", geometry.rotation_lines(draws.degrees(), height, width)))
         if moves and self._settings.shift:
-            frames = geometry.shift(frames, draws.offsets())
+            plan.append(("shift", geometry.shift_lines(draws.offsets(), height, width)))
+        return [*plan, *(colour.in_fixed_order(factors) if fixed_order else factors.items())]
+
+    def _batched(self, original: Tensor, plan: Plan) -> Tensor:
+        """Transform the whole batch at once, and return new frames."""
+        frames = original
+        for name, lines in plan:
+            if name in geometry.OPERATIONS:
+                frames = geometry.OPERATIONS[name](frames, lines)
         if frames is original:
             # Jitter works in place, and is several times faster on separate colour planes.
             frames = original.clone(memory_format=torch.contiguous_format)
-        return colour.jitter_(frames, draws.jitter_factors(), self._compiled and frames.is_cuda)
+        for name, factors in plan:
+            if name in colour.OPERATIONS:
+                colour.change_(frames, name, factors, self._compiled and frames.is_cuda)
+        return frames
 
     def _per_image(self, frames: Tensor, draws: Draws, moves: bool) -> Tensor:
         """Apply the extra transforms, and all others if `batched` is off, to one sample at a time."""
@@ -101,3 +155,8 @@ class Augmenter:
             transforms.append(per_image.jitter(self._settings))
             only_for[transforms[-1]] = draws.jittered().tolist()
         return per_image.apply_each([*transforms, *self._extra], frames, draws.image_seeds(), only_for)
+
+
+def _blackened(frames: Tensor, present: Tensor) -> Tensor:
+    """Make the samples that lack the camera black again, in place."""
+    return frames.mul_(present.view(-1, 1, 1, 1, 1))

@@ -11,16 +11,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from egopipe.training.augment.transfer import send
+
+def change_(frames: Tensor, name: str, factors: Tensor, compiled: bool = False) -> None:
+    """Apply one operation, with its (B,) factors."""
+    (_compiled(name) if compiled else OPERATIONS[name])(frames, factors.view(-1, 1, 1, 1, 1))
 
 
-def jitter_(frames: Tensor, factors: Mapping[str, np.ndarray], compiled: bool = False) -> Tensor:
-    """Apply the named operations in the order given, each with its (B,) factors."""
-    if factors:
-        on_device = send(np.stack(list(factors.values())), frames).view(len(factors), -1, 1, 1, 1, 1)
-        for name, factor in zip(factors, on_device.unbind(), strict=True):
-            (_compiled(name) if compiled else OPERATIONS[name])(frames, factor)
-    return frames
+def in_fixed_order(factors: Mapping[str, np.ndarray]) -> list[tuple[str, np.ndarray]]:
+    """Return operations that do what these do in their order, and whose names do not depend on that order.
+
+    A CUDA graph always runs the same kernels. This sequence contains every order, and the operations that
+    are not wanted get a factor of 1, which changes nothing. The costly change of hue occurs only once.
+    """
+    blends = [name for name in OPERATIONS if name in factors and name != "hue"]
+    count = len(blends)
+    every_order = (blends * count)[: count * (count - 1) + 1]
+    wanted, operations = list(factors), []
+    for name in [*every_order, "hue", *every_order] if "hue" in factors else every_order:
+        if wanted and wanted[0] == name:
+            operations.append((name, factors[wanted.pop(0)]))
+        else:
+            operations.append((name, np.ones_like(factors[name])))
+    return operations
 
 
 @cache

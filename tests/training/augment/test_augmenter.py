@@ -12,7 +12,7 @@ from egopipe.config.augment import AugmentSettings
 from egopipe.models.hpt.settings import AUGMENT as HPT_AUGMENT
 from egopipe.models.pi05.settings import AUGMENT as PI05_AUGMENT
 from egopipe.training.augment import Augmenter
-from egopipe.training.augment.colour import jitter_
+from egopipe.training.augment.colour import change_
 from egopipe.training.augment.draws import Draws
 
 EVERYTHING = {**PI05_AUGMENT, "hue": 0.1, "crop_scale": (0.4, 1), "crop_ratio": (0.7, 1.4), "shift": 2}
@@ -255,5 +255,8 @@ def test_compiled_jitter_gives_the_same_colours():
         name: np.linspace(0.6, 1.4, 4, dtype=np.float32) for name in ("brightness", "contrast", "saturation")
     }
     factors["hue"] = np.linspace(-0.1, 0.1, 4, dtype=np.float32)
-    found, expected = (jitter_(frames.clone(), factors, compiled) for compiled in (True, False))
+    found, expected = frames.clone(), frames.clone()
+    for name, values in factors.items():
+        change_(found, name, torch.from_numpy(values), compiled=True)
+        change_(expected, name, torch.from_numpy(values))
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-5)

@@ -11,6 +11,7 @@ from torchvision.transforms.v2 import functional as reference
 
 from egopipe.models.hpt.encoders import normalize
 from egopipe.training.augment import colour, geometry
+from egopipe.training.augment.transfer import send
 
 FACTORS = {
     "brightness": np.float32([0.0, 0.7, 1.0, 1.3, 2.5]),
@@ -28,6 +29,17 @@ def frames(request):
     return frames.to(request.param)
 
 
+def jittered(frames, operations):
+    frames = frames.clone()
+    for name, factors in operations:
+        colour.change_(frames, name, send(factors, frames))
+    return frames
+
+
+def moved(frames, name, lines_of, draws):
+    return geometry.OPERATIONS[name](frames, send(lines_of(np.array(draws), 18, 28), frames))
+
+
 def plain_jitter(frames, factors):
     samples = list(frames)
     for name, values in factors.items():
@@ -39,15 +51,25 @@ def plain_jitter(frames, factors):
 def test_jitter_equals_torchvision_alone_and_in_every_order(frames):
     for order in [*itertools.permutations(FACTORS, 1), *itertools.permutations(FACTORS)]:
         factors = {name: FACTORS[name] for name in order}
-        assert_close(
-            colour.jitter_(frames.clone(), factors), plain_jitter(frames, factors), atol=1e-5, rtol=0
-        )
+        assert_close(jittered(frames, factors.items()), plain_jitter(frames, factors), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("count", range(5))
+def test_one_fixed_sequence_does_the_work_of_every_order(frames, count):
+    for names in itertools.combinations(FACTORS, count):
+        sequences = set()
+        for order in itertools.permutations(names):
+            factors = {name: FACTORS[name] for name in order}
+            fixed = colour.in_fixed_order(factors)
+            assert_close(jittered(frames, fixed), jittered(frames, factors.items()), atol=1e-6, rtol=0)
+            sequences.add(tuple(name for name, _ in fixed))
+        assert len(sequences) == 1
 
 
 def test_resized_crop_equals_torchvision(frames):
     boxes = [(0, 0, 18, 28), (1, 2, 16, 25), (9, 0, 9, 28), (17, 27, 1, 1), (3, 20, 15, 8)]
     expected = [reference.resized_crop(frames[i], *box, size=[18, 28]) for i, box in enumerate(boxes)]
-    assert_close(geometry.resized_crop(frames, np.array(boxes)), torch.stack(expected), atol=1e-5, rtol=0)
+    assert_close(moved(frames, "crop", geometry.crop_lines, boxes), torch.stack(expected), atol=1e-5, rtol=0)
 
 
 def test_rotation_equals_torchvision(frames):
@@ -55,7 +77,9 @@ def test_rotation_equals_torchvision(frames):
     expected = [
         reference.rotate(frames[i], angle, InterpolationMode.BILINEAR) for i, angle in enumerate(angles)
     ]
-    assert_close(geometry.rotate(frames, np.float32(angles)), torch.stack(expected), atol=1e-5, rtol=0)
+    assert_close(
+        moved(frames, "rotation", geometry.rotation_lines, angles), torch.stack(expected), atol=1e-5, rtol=0
+    )
 
 
 def test_a_shift_equals_torchvisions_crop_of_a_padded_frame(frames):
@@ -64,7 +88,7 @@ def test_a_shift_equals_torchvisions_crop_of_a_padded_frame(frames):
     expected = [
         reference.crop(padded[i], 20 + down, 20 + right, 18, 28) for i, (down, right) in enumerate(offsets)
     ]
-    assert torch.equal(geometry.shift(frames, np.array(offsets)), torch.stack(expected))
+    assert torch.equal(moved(frames, "shift", geometry.shift_lines, offsets), torch.stack(expected))
 
 
 def test_normalization_equals_torchvision(frames):
