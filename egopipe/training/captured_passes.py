@@ -53,6 +53,14 @@ class Graphs:
         self._pass_bytes[shapes] = torch.cuda.max_memory_allocated(self._device) - before
         return loss
 
+    def _recorded(self, function: Callable[[Any], Any], inputs: Any) -> Callable[[Any], Any]:
+        """Record a function, or raise a RuntimeError."""
+        drawn = torch.get_rng_state()
+        graph = self._recorder.record(function, inputs)
+        if self._device.type == "cuda" and not torch.equal(drawn, torch.get_rng_state()):
+            raise RuntimeError("the model draws random numbers on the CPU, which every replay would repeat")
+        return graph
+
     def _is_due(self, shapes: str) -> bool:
         """Return whether this shape has run eagerly, and should be recorded now."""
         may_record = self._recordings_left > 0 and len(self.graphs) < _MOST_GRAPHS
@@ -114,7 +122,7 @@ class CapturedPasses(Graphs):
         self._recordings_left -= 1
         so_far = self._swap_gradients([None] * len(self._leaves))
         try:
-            self.graphs[shapes] = self._recorder.record(partial(self._loss_and_gradients, run), inputs)
+            self.graphs[shapes] = self._recorded(partial(self._loss_and_gradients, run), inputs)
         except RuntimeError as error:
             self._recordings_left = 0
             self._drop_graphs()

@@ -117,12 +117,8 @@ class CapturedSteps(Graphs):
     def _record(self, step: Step, inputs: Any) -> Callable[[Any], Any]:
         """Record on zeros, so that the check catches an input that the graph does not read anew."""
         step.begin()
-        drawn = torch.get_rng_state()
         with self._optimizer.recording():
-            graph = self._recorder.record(partial(_run, step), map_tensors(inputs, torch.zeros_like))
-        if self._device.type == "cuda" and not torch.equal(drawn, torch.get_rng_state()):
-            raise RuntimeError("the model draws random numbers on the CPU, which every replay would repeat")
-        return graph
+            return self._recorded(partial(_run, step), map_tensors(inputs, torch.zeros_like))
 
     def _give_way(self, reason: str) -> None:
         self._checks.give_way(_PATH, reason)

@@ -1,6 +1,6 @@
 """A run's datasets, each with its held-out split and its statistics."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -73,7 +73,9 @@ class TrainingSet:
     def training_episodes(self) -> list[StoredEpisode]:
         return [episode for episode in self.store.episodes if episode.id in self.training_ids]
 
-    def loader(self, episodes: Collection[str], **options: Any) -> WindowLoader:
+    def loader(
+        self, episodes: Collection[str], kind: Callable[..., WindowLoader] = WindowLoader, **options: Any
+    ) -> WindowLoader:
         """Return a loader of the observation window and the action window at each usable frame."""
         robot = self.robot
         offsets = {"action": robot.space.offsets, **options.pop("offsets", {})}
@@ -82,7 +84,7 @@ class TrainingSet:
             if robot.state_dim:
                 offsets["state"] = history
         options.setdefault("keep", self.usable_frames)
-        return WindowLoader(self.store, offsets=offsets, episodes=sorted(episodes), **options)
+        return kind(self.store, offsets=offsets, episodes=sorted(episodes), **options)
 
     def training_loader(self, episodes: Collection[str], **options: Any) -> WindowLoader:
         """Return a loader of the samples that a loss is computed on. `targets` encodes their actions."""

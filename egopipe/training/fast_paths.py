@@ -32,6 +32,7 @@ class FastPaths:
         cuda_graphs: Each forward and backward pass is replayed as a CUDA graph.
         bfloat16_gathers: FSDP2 gathers weights in bfloat16.
         step_graphs: A small model's whole step, from augmentation to the moving average, is one CUDA graph.
+        resident_frames: A small model's decoded frames stay on the device, if they fit.
     """
 
     fused_update: bool = False
@@ -40,6 +41,7 @@ class FastPaths:
     cuda_graphs: bool = False
     bfloat16_gathers: bool = False
     step_graphs: bool = False
+    resident_frames: bool = False
 
     @classmethod
     def choose(cls, run: RunConfig, model: PolicyModel, world: World, precision: str) -> Self:
@@ -57,7 +59,7 @@ class FastPaths:
             and settings.optimizer in ("adamw", "adam", "muon")
             and precision in ("float32", "tf32", "bfloat16", "float16")
         )
-        for_any_model = cls(step_graphs=whole_steps)
+        for_any_model = cls(step_graphs=whole_steps, resident_frames=is_small)
         if not model.TAKES_FAST_PATHS:
             return for_any_model
         fused = (
@@ -101,7 +103,7 @@ class Checks:
     """
 
     def __init__(self) -> None:
-        self.passed: set[str] = set()
+        self.passed: dict[str, float] = {}  # the largest difference that each path has shown
         self.failed: dict[str, str] = {}  # why each path gave way
 
     def agrees(self, path: str, differences: Mapping[str, tuple[float, float]]) -> bool:
@@ -110,7 +112,7 @@ class Checks:
             if not found <= allowed:
                 self.give_way(path, f"differs from the plain one by {found:.2g} in the {what}")
                 return False
-        self.passed.add(path)
+        self.passed[path] = max(self.passed.get(path, 0), *(found for found, _ in differences.values()))
         return True
 
     def give_way(self, path: str, reason: str) -> None:

@@ -1,6 +1,6 @@
 """Turn stores into each optimizer step's tensors. The step number alone decides what they hold."""
 
-from collections.abc import Collection, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -14,6 +14,8 @@ from torch import Tensor
 from egopipe.base.errors import InputError
 from egopipe.base.machine import usable_cores
 from egopipe.config.training import TrainSettings
+from egopipe.data.loaders.resident import NewFrames, ResidentFrames, ResidentLoader
+from egopipe.data.loaders.windows import WindowLoader
 from egopipe.models.interface import Example, PolicyModel
 from egopipe.policy.robot import Augment, PackedObservation, pack_observation
 from egopipe.training.datasets import TrainingSet
@@ -50,6 +52,7 @@ class MicroBatch:
     weight: float  # of each sample's loss in the step's loss
     draws: Mapping[str, Tensor] = field(default_factory=dict)
     augmentation_seed: int = 0
+    new_frames: Mapping[str, NewFrames] = field(default_factory=dict)  # for the device to keep
 
     def example(self, image_size: int | None, augment: Augment | None = None) -> Example:
         observation = self.observation.unpack(image_size, augment)
@@ -100,14 +103,20 @@ class Feed:
         spare_cores = min(usable_cores(), torch.get_num_threads(), _MOST_DECODING_THREADS)
         self._threads = settings.threads or (spare_cores if world.device.type == "cuda" else 1)
 
-    def training(self, start_step: int, stop_step: int) -> Generator[StepInput, None, None]:
-        """Yield the inputs of steps `start_step` to `stop_step` - 1, counted from 0."""
+    def training(
+        self, start_step: int, stop_step: int, resident: Sequence[ResidentFrames] = ()
+    ) -> Generator[StepInput, None, None]:
+        """Yield the inputs of steps `start_step` to `stop_step` - 1, counted from 0.
+
+        Given each dataset's `resident` frames, the observations hold rows of those in place of pixels.
+        """
         seed, splits, steps = self._settings.seed, self._passes, range(start_step, stop_step)
         with ExitStack() as stack:
             loaders = []
             for number, (dataset, size) in enumerate(zip(self._sets, self._sizes, strict=True)):
                 order = stream_seed(seed, RandomStream.ORDER, number)
-                loader = self._load(dataset, dataset.training_ids, size, splits, order, steps)
+                kind = partial(ResidentLoader, resident[number]) if resident else WindowLoader
+                loader = self._load(dataset, dataset.training_ids, size, splits, order, steps, kind)
                 loaders.append(stack.enter_context(closing(loader)))
             for step, batches in enumerate(zip(*loaders, strict=True), start_step):
                 by_dataset = [
@@ -135,11 +144,19 @@ class Feed:
         return micro_batches
 
     def _load(
-        self, dataset: TrainingSet, episodes: Collection[str], size: int, splits: int, seed: int, steps: range
+        self,
+        dataset: TrainingSet,
+        episodes: Collection[str],
+        size: int,
+        splits: int,
+        seed: int,
+        steps: range,
+        kind: Callable[..., WindowLoader] = WindowLoader,
     ) -> Generator[list[MicroBatch], None, None]:
         """Yield this rank's micro-batches of one dataset for each step."""
         loader = dataset.training_loader(
             episodes,
+            kind=kind,
             batch_size=size,
             seed=seed,
             threads=max(1, self._threads // len(self._sets)),
@@ -173,6 +190,8 @@ class Feed:
             micro_batches.append(
                 MicroBatch(observation, actions[local], is_pad[local], place, size, dataset.weight / size)
             )
+        if new_frames := batch.get("new_frames"):
+            micro_batches[0] = replace(micro_batches[0], new_frames=new_frames)
         return micro_batches
 
     def _with_draws(

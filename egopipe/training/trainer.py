@@ -15,7 +15,7 @@ from torch.profiler import record_function
 
 from egopipe.base import console
 from egopipe.config.runs import RunConfig
-from egopipe.data.loaders.prefetch import DevicePrefetcher, one_ahead
+from egopipe.data.loaders.prefetch import DevicePrefetcher
 from egopipe.models.interface import Example
 from egopipe.training import initial_model, memory
 from egopipe.training.augment import Augmenter
@@ -23,7 +23,8 @@ from egopipe.training.captured_passes import CapturedPasses
 from egopipe.training.captured_steps import CapturedSteps, Step
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.compiling import Compilation
-from egopipe.training.datasets import TrainingSet
+from egopipe.training.datasets import TrainingSet, bodies
+from egopipe.training.delivery import ResidentDelivery, loaded
 from egopipe.training.fast_paths import Checks, FastPaths
 from egopipe.training.feed import Feed, MicroBatch, RandomStream, StepInput, stream_seed
 from egopipe.training.optimizer import Optimizer
@@ -68,7 +69,7 @@ class Trainer:
     ) -> None:
         self.run, self.sets, self.world = run, sets, world
         self.precision = chosen_precision(run, world.device)
-        bfloat16, robots = self.precision == "bfloat16", [dataset.robot for dataset in sets]
+        bfloat16, robots = self.precision == "bfloat16", bodies(sets)
         if assets is None:
             assets = initial_model.fetch_assets(run, sets)
 
@@ -95,7 +96,8 @@ class Trainer:
             initial_model.freeze_in_bfloat16(self.model)
         if not self.sharded:  # FSDP2 moves only each rank's shards, as the whole may not fit
             self.model.to(world.device)
-        if world.device.type == "cuda" and paths.names() and not self.sharded:
+        takes_any_layout = self.model.TAKES_FAST_PATHS or paths.step_graphs
+        if world.device.type == "cuda" and paths.names() and takes_any_layout and not self.sharded:
             self.model.to(memory_format=torch.channels_last)  # the layout that cuDNN computes in
         # A rank whose batch lacks a camera would send the others statistics of another type.
         if (
@@ -122,11 +124,10 @@ class Trainer:
 
     def inputs(self, start_step: int, stop_step: int) -> Generator[StepInput, None, None]:
         """Yield each step's input on the device. Close the generator to end the loader's threads."""
-        with closing(
-            DevicePrefetcher(self.feed.training(start_step, stop_step), self.world.device)
-        ) as inputs:
-            # On a CPU the prefetcher has no thread, and the noise would be drawn between two steps.
-            yield from inputs if self.world.device.type == "cuda" else one_ahead(iter(inputs))
+        if not self.fast_paths.resident_frames:
+            return loaded(self.feed, start_step, stop_step, self.world.device)
+        delivery = ResidentDelivery(self.feed, self.sets, self.model, self.world.device, self.checks)
+        return delivery.inputs(start_step, stop_step)
 
     def take_step(self, steps_done: int, inputs: Iterator[StepInput]) -> StepRecord:
         """Fetch the next input and train on it, timing both."""

@@ -14,7 +14,8 @@ def variable(name):
 
 
 def counts():
-    return {name: variable(name).value for name in ("launches", "recorded", "graphs", "copies", "syncs")}
+    names = ("launches", "recorded", "graphs", "copies", "syncs", "sent_bytes", "recorded_host_copies")
+    return {name: variable(name).value for name in names}
 
 
 def counted(work):

@@ -45,7 +45,7 @@ def third_step(trainer):
 
 @pytest.mark.setting("runs.*.train.fast_paths")
 @pytest.mark.parametrize("model", ["pi05", "hpt", "compact"])
-def test_fast_paths_turn_a_pass_into_one_graph(dataset, capsys, model):
+def test_fast_paths_turn_a_step_into_one_graph(dataset, capsys, model):
     fast, plain = (third_step(trainer_of(dataset, model, fast_paths=on)) for on in (True, False))
     assert (fast["graphs"], plain["graphs"], fast["syncs"], plain["syncs"]) == (1, 0, 0, 0)
     assert fast["launches"] < plain["launches"] - 100
@@ -57,7 +57,7 @@ def test_fast_paths_turn_a_pass_into_one_graph(dataset, capsys, model):
 @pytest.mark.parametrize("train", [{"precision": "float16"}, {"precision": "tf32"}, {"optimizer": "muon"}])
 def test_other_arithmetic_never_waits_for_the_device(dataset, train):
     counts = third_step(trainer_of(dataset, "hpt", accumulate=2, **train))
-    assert (counts["graphs"], counts["syncs"]) == (2, 0)
+    assert (counts["graphs"], counts["syncs"]) == (1, 0)
 
 
 def test_tf32_is_on_during_a_pass_and_only_then(dataset):
@@ -174,7 +174,8 @@ def test_a_pass_that_cannot_be_recorded_runs_plainly(dataset, capsys):
     null_gpu.variable("capture_fails").value = 1
     counts = third_step(trainer_of(dataset, "hpt", {"dropout": 0.1}))
     assert (counts["graphs"], counts["launches"] > 100) == (0, True)
-    assert capsys.readouterr().err.count("could not be recorded as a CUDA graph") == 1
+    said = capsys.readouterr().err
+    assert said.count("step graphs could not be recorded") == said.count("A pass could not be recorded") == 1
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -237,8 +238,10 @@ def test_the_doctor_finds_that_this_device_computes_nothing(monkeypatch, capsys)
         main(["doctor", "--gpu"])
     said = capsys.readouterr().out
     # In float16, gradients of zero over a loss scale of zero stop the comparison sooner.
-    assert said.count("a difference of 1 in the loss") == len(cases) - 1 == said.count("PROBLEM") - 1
-    assert "fast paths: cuda graphs, fused update, token rows, working weights" in said
+    against_the_cpu = sum(not case.draws_on_device for case in cases)
+    assert said.count("a difference of 1 in the loss") == against_the_cpu - 1 == said.count("PROBLEM") - 1
+    assert "dropout and augmentation: step graphs 0, resident frames 0" in said
+    assert "cuda graphs, fused update, resident frames, step graphs, token rows, working weights" in said
 
 
 def test_the_stages_run_and_a_profile_without_cupti_breaks_its_budget(tmp_path, capsys):

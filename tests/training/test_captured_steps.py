@@ -105,7 +105,7 @@ def test_a_step_that_overflows_is_not_the_one_that_is_checked(dataset):
     trainer = trainer_of(dataset, True, precision="float16")
     trainer.optimizer.loss_scale.factor.fill_(2.0**60)
     figures(trainer, 0, 2)  # the first has no gradient below its output layer, and does not overflow
-    assert (trainer.optimizer.loss_scale.factor, trainer.checks.passed) == (2.0**59, set())
+    assert (trainer.optimizer.loss_scale.factor, trainer.checks.passed) == (2.0**59, {})
     trainer.optimizer.loss_scale.factor.fill_(16)
     figures(trainer, 2, 3)
-    assert trainer.checks.passed == {"step_graphs"}
+    assert "step_graphs" in trainer.checks.passed

@@ -1,4 +1,4 @@
-"""Measure how far a device's results differ from those of plain float32 on the CPU."""
+"""Measure how far a device's results differ from those of plain float32 on the CPU, or of its plain steps."""
 
 import logging
 import math
@@ -18,6 +18,7 @@ from egopipe.models.layers import attention_to_shared_keys
 from egopipe.policy.inference import Policy
 from egopipe.training import initial_model
 from egopipe.training.datasets import TrainingSet
+from egopipe.training.delivery import STEPS_BEFORE_FRAMES_STAY
 from egopipe.training.fast_paths import FastPaths
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World
@@ -46,6 +47,7 @@ class DeviceComparison:
     is_16_bits: bool
     fast_paths: list[str]
     untaken: list[str]  # the fast paths that should have run, and did not
+    self_checks: dict[str, float]  # the largest difference of each path that passed its check at first use
 
     def faults(self) -> list[str]:
         """List the fast paths that did not run, and the differences that rounding cannot explain."""
@@ -64,6 +66,10 @@ def compare(
 
     `paths` forces fast paths that the device would not choose.
     """
+    if case.draws_on_device:
+        with _quietly():
+            trainer = Trainer(case.run(), [dataset], World(device), fast_paths=paths)
+            return _with_whole_steps(trainer, {}, [])
     # cuDNN's default for float32 convolutions, TF32, keeps only three digits.
     with _quietly(), torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         reference = Trainer(case.run(is_reference=True), [dataset], World(_CPU))
@@ -81,8 +87,23 @@ def compare(
         untaken.append("the captured sampler gave way to the plain one")
     if trainer.captured and not trainer.captured.graphs:
         untaken.append("no pass was recorded as a CUDA graph")
+    with _quietly():
+        return _with_whole_steps(trainer, differences, untaken)
+
+
+def _with_whole_steps(
+    trainer: Trainer, differences: dict[str, float], untaken: list[str]
+) -> DeviceComparison:
+    """Take enough steps for the paths that check themselves to do so, and add their outcomes."""
+    paths, checks, steps = trainer.fast_paths.names(), trainer.checks, STEPS_BEFORE_FRAMES_STAY + 2
+    expected = {"step_graphs", "resident_frames"}.intersection(paths)
+    if expected:
+        with closing(trainer.inputs(0, steps)) as inputs:
+            trainer.timed(range(steps), inputs)
+    unused = sorted(expected - checks.passed.keys() - checks.failed.keys())
+    faults = [*checks.failed.values(), *(f"{path.replace('_', ' ')} were not used" for path in unused)]
     return DeviceComparison(
-        differences, trainer.precision.endswith("16"), trainer.fast_paths.names(), untaken
+        differences, trainer.precision.endswith("16"), paths, untaken + faults, dict(checks.passed)
     )
 
 

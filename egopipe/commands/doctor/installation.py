@@ -180,8 +180,8 @@ def gpu_arithmetic() -> Iterator[ReportLine]:
 
     device, taken = usable_device("cuda"), set()
     with tempfile.TemporaryDirectory() as scratch:
-        dataset = generated_set(Path(scratch))
-        for case in cases(has_bfloat16(device), can_build_kernels()):
+        for number, case in enumerate(cases(has_bfloat16(device), can_build_kernels())):
+            dataset = generated_set(Path(scratch, str(number)), case.run() if case.draws_on_device else None)
             name = f"{case.model}, {case.way}"
             remedy = _PLAIN_REMEDY if case.train.get("fast_paths") is False else _FAST_REMEDY
             try:
@@ -193,7 +193,10 @@ def gpu_arithmetic() -> Iterator[ReportLine]:
             if faults := result.faults():
                 yield ReportLine(f"{name}: {'; '.join(faults)}. {remedy}", True)
             else:
-                differences = ", ".join(f"{what} {found:.1g}" for what, found in result.differences.items())
+                sizes = result.differences | result.self_checks
+                differences = ", ".join(
+                    f"{what.replace('_', ' ')} {size:.1g}" for what, size in sizes.items()
+                )
                 yield ReportLine(f"{name}: {differences}")
     paths = ", ".join(sorted(taken)).replace("_", " ") or "none"
     yield ReportLine(f"That was {device}, {World(device).device_name}, with these fast paths: {paths}")

@@ -1,5 +1,6 @@
 """ACT: a transformer that predicts a chunk at once, trained as a conditional VAE."""
 
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 from lerobot.policies.act.modeling_act import ACTDecoderLayer, ACTEncoderLayer, ACTPolicy
@@ -14,6 +15,7 @@ class Act(LeRobotModel):
     """Wraps LeRobot's ACT. Like dropout, the VAE draws from torch's global generator, and only in
     training."""
 
+    TRAINS_IN_GRAPHS = True
     POLICY: ClassVar[Any] = ACTPolicy
     BLOCKS: ClassVar[tuple[type[nn.Module], ...]] = (ACTEncoderLayer, ACTDecoderLayer, BasicBlock, Bottleneck)
 
@@ -30,7 +32,9 @@ class Act(LeRobotModel):
 
     def losses(self, example: Example) -> Tensor:
         recorded = {ACTION: example.actions, "action_is_pad": example.action_is_pad}
-        predicted, (mean, log_variance) = self.policy.model(self._batch(example.observation) | recorded)
+        # Without the VAE, LeRobot makes its latent on the default device, and a copy from the CPU would wait.
+        with nullcontext() if self.config.use_vae else example.actions.device:
+            predicted, (mean, log_variance) = self.policy.model(self._batch(example.observation) | recorded)
         losses = masked_means((example.actions - predicted).abs(), example.action_is_pad)
         if mean is None:
             return losses

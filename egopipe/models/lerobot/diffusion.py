@@ -11,12 +11,30 @@ from lerobot.policies.diffusion.modeling_diffusion import (
 )
 from torch import Generator, Tensor, nn
 from torchvision.models.resnet import BasicBlock, Bottleneck
+from torchvision.transforms import RandomCrop
 
 from egopipe.models.interface import Example, Observation
 from egopipe.models.lerobot.model import STATE, LeRobotModel, masked_means
 
 
+class DeviceRandomCrop(RandomCrop):
+    """torchvision's random crop of a whole batch, which on a GPU draws its corner there.
+
+    A CUDA graph would repeat the corner that the CPU drew while it was recorded.
+    """
+
+    def forward(self, images: Tensor) -> Tensor:
+        return super().forward(images) if images.is_cpu else self.drawn_on_device(images)
+
+    def drawn_on_device(self, images: Tensor) -> Tensor:
+        for axis, kept in zip((-2, -1), self.size, strict=True):
+            first = torch.randint(images.shape[axis] - kept + 1, (), device=images.device)
+            images = images.index_select(axis, first + torch.arange(kept, device=images.device))
+        return images
+
+
 class Diffusion(LeRobotModel):
+    TRAINS_IN_GRAPHS = True
     POLICY: ClassVar[Any] = DiffusionPolicy
     BLOCKS: ClassVar[tuple[type[nn.Module], ...]] = (
         DiffusionConditionalResidualBlock1d,
@@ -31,6 +49,9 @@ class Diffusion(LeRobotModel):
     def make_policy(self) -> nn.Module:
         policy: Any = super().make_policy()
         self.recomputes_blocks = self.config.gradient_checkpointing
+        for encoder in (each for each in policy.modules() if isinstance(each, DiffusionRgbEncoder)):
+            if encoder.do_crop and self.config.crop_is_random:
+                encoder.maybe_random_crop = DeviceRandomCrop(encoder.maybe_random_crop.size)
         scheduler = policy.diffusion.noise_scheduler
         with torch.device("cpu"):  # its tables are not in the state_dict, so the meta device would lose them
             policy.diffusion.noise_scheduler = type(scheduler).from_config(scheduler.config)

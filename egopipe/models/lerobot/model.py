@@ -118,7 +118,9 @@ class LeRobotModel(PolicyModel):
             images[IMAGES + name] = frames.contiguous()  # or each convolution would copy its weights
         if not self.normalizes_images:
             return images
-        mean, std = torch.tensor([*IMAGENET.values()])[:, :, None, None].to(state.device, non_blocking=True)
+        # Filled in on the device, since a CUDA graph would copy from host memory that has long been freed.
+        numbers = [state.new_full((), each, dtype=torch.float32) for row in IMAGENET.values() for each in row]
+        mean, std = torch.stack(numbers).view(2, 3, 1, 1)
         return {key: (frames - mean) / (std + _EPSILON) for key, frames in images.items()}
 
     def _network(self) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from egopipe.data.loaders.prefetch import tensors_in
 from egopipe.stages.profile.roofline import Rates, estimate_ms
 from egopipe.stages.profile.trace import Trace, account, peak_bytes, sync_lines
 from egopipe.training.augment import Augmenter
+from egopipe.training.delivery import STEPS_BEFORE_FRAMES_STAY
 from egopipe.training.feed import StepInput
 from egopipe.training.trainer import Trainer
 
@@ -69,8 +70,9 @@ def measure(
         stepper = Stepper(trainer, inputs)
         for name, variant in variants.items():
             with variant.applied_to(trainer):
-                # A CUDA graph is recorded on the second pass with a given shape.
-                warmups[name] = stepper.timed(max(settings.warmup, 2 if trainer.captured else 1))
+                # CUDA graphs are recorded, and frames move to the device, in the first few steps.
+                least = STEPS_BEFORE_FRAMES_STAY + 1 if trainer.fast_paths.names() else 1
+                warmups[name] = stepper.timed(max(settings.warmup, least))
         for done in range(0, settings.steps, _STEPS_IN_A_TURN):
             for name, variant in variants.items():
                 with variant.applied_to(trainer):
