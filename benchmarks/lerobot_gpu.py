@@ -1,9 +1,9 @@
 """Time LeRobot's ACT, Diffusion Policy, SmolVLA and pi0.5 beside egopipe's steps, on one GPU in one run.
 
-egopipe takes whole steps with its defaults, fed from a JPEG store. LeRobot's own classes get their best case: a
-batch that stays on the device, the fused AdamW, and the fastest of the settings that are listed for each. Its
-pi0.5 gets no padding to 200 tokens, and keeps its weights and optimizer in bfloat16, where egopipe's are
-float32. All weights are random, and nothing is downloaded.
+egopipe takes whole steps, fed from a JPEG store. LeRobot's own classes get their best case: a batch that
+stays on the device, the fused AdamW, and the fastest of the settings that are listed for each. Its pi0.5 gets
+no padding to 200 tokens, and keeps its weights and optimizer in bfloat16, where egopipe's are float32. All
+weights are random, and nothing is downloaded.
 """
 
 import argparse
@@ -22,9 +22,8 @@ from lerobot.policies.factory import get_policy_class
 from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TOKENS
 
 from benchmarks.full_size import CASES, Case, release_device
-from benchmarks.small_models import SMALL_CASES, lerobot
+from benchmarks.small_models import SMALL_CASES, lerobot, settling_steps, trainer_for
 from benchmarks.timing import hardware, print_table, seconds
-from egopipe.training.trainer import Trainer
 from egopipe.training.world import World, choose_device
 from tests.support.lerobot_policies import write_vlm
 
@@ -67,7 +66,7 @@ class Pair:
     tokens: int = 0
 
 
-def pairs(vlm: Path) -> dict[str, Pair]:
+def pairs(vlm: Path, compiles: bool = False) -> dict[str, Pair]:
     resnet = {"pretrained_backbone_weights": None, "n_action_steps": 8}
     graphed: Ways = {"bfloat16, compiled": (True, {"compile_model": True}), **EAGER}
     found = {}
@@ -77,11 +76,12 @@ def pairs(vlm: Path) -> dict[str, Pair]:
         ours = SMALL_CASES[f"diffusion-{size}"]
         found[f"diffusion-{size}"] = Pair(ours, "diffusion", graphed, resnet | {"horizon": 16})
     named = {"vlm_model_name": str(vlm)}
-    both: Ways = {"bfloat16": (True, {}), "bfloat16, compiled": (True, COMPILED)}
-    found["smolvla-64"] = Pair(lerobot("smolvla", 64, 256, 50, **named), "smolvla", both, named, tokens=14)
+    how, options = ("bfloat16, compiled", COMPILED) if compiles else ("bfloat16, not compiled", {})
+    found["smolvla-64"] = Pair(
+        lerobot("smolvla", 64, 256, 50, **named), "smolvla", {how: (True, options)}, named, 14
+    )
     halved = {"dtype": torch.bfloat16, "chunk_size": 100}
-    compiled: Ways = {"bfloat16, compiled": (False, COMPILED)}
-    return found | {"pi05-16": Pair(CASES["pi05-one-camera"], "pi05", compiled, halved, tokens=96)}
+    return found | {"pi05-16": Pair(CASES["pi05-one-camera"], "pi05", {how: (False, options)}, halved, 96)}
 
 
 def write_full_size_vlm(folder: Path) -> None:
@@ -105,10 +105,9 @@ def milliseconds(step: Callable[[], object], warm_up: int) -> float:
 
 
 def egopipe_ms(case: Case, scratch: Path) -> float:
-    run, dataset = case.run(), case.dataset(scratch)
-    trainer, steps = Trainer(run, [dataset], World(choose_device("cuda")), load_weights=False), count()
+    trainer, steps = trainer_for(case.run(), case.dataset(scratch), World(choose_device("cuda"))), count()
     with closing(trainer.inputs(0, 10**9)) as inputs:
-        return milliseconds(lambda: trainer.take_step(next(steps), inputs), case.settling_steps(dataset))
+        return milliseconds(lambda: trainer.take_step(next(steps), inputs), settling_steps(trainer))
 
 
 @contextmanager
@@ -173,19 +172,21 @@ def row_of(name: str, pair: Pair, scratch: Path) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", action="append", choices=pairs(Path()), help="default: all")
+    parser.add_argument(
+        "--compile", action="store_true", help="LeRobot's SmolVLA and pi0.5 too; takes minutes"
+    )
     options = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a GPU; benchmarks.lerobot_step compares on a CPU")
     rows = []
     with tempfile.TemporaryDirectory() as scratch:
         write_full_size_vlm(vlm := Path(scratch, "vlm"))
-        for name, pair in pairs(vlm).items():
+        for name, pair in pairs(vlm, options.compile).items():
             if name in (options.case or [name]):
                 rows.append(row_of(name, pair, Path(scratch, name)))
                 print(rows[-1], flush=True)  # a later case may run out of time
-    print(
-        f"\n{torch.cuda.get_device_name()}, {hardware()}, torch {torch.__version__}, LeRobot {lerobot_version}"
-    )
+    versions = f"torch {torch.__version__}, LeRobot {lerobot_version}"
+    print(f"\n{torch.cuda.get_device_name()}, {hardware()}, {versions}")
     print_table(["Policy and batch", "egopipe, ms", "LeRobot, ms", "Against its best"], rows)
 
 

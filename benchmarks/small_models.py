@@ -3,10 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from benchmarks import full_size
 from benchmarks.full_size import Case
 from egopipe.commands.doctor.cases import standalone_set
+from egopipe.config.runs import RunConfig
 from egopipe.data.store import Store
 from egopipe.training.datasets import TrainingSet
+from egopipe.training.trainer import Trainer
+from egopipe.training.world import World
 
 SIDE, WIDTH, HORIZON = 128, 4, 16
 
@@ -17,6 +21,19 @@ class WindowedCase(Case):
     def dataset(self, scratch: Path, store: Store | None = None) -> TrainingSet:
         store = store or self._generated_store(scratch / "store")
         return standalone_set("robot", store, scratch, self.horizon, self.run())
+
+
+def trainer_for(run: RunConfig, dataset: TrainingSet, world: World) -> Trainer:
+    """Return a trainer for a small or a full-size case. The small ones make their own assets offline."""
+    if run.model.name in ("compact", "lerobot"):
+        return Trainer(run, [dataset], world, load_weights=False)
+    return full_size.trainer_for(run, dataset, world)
+
+
+def settling_steps(trainer: Trainer) -> int:
+    """Return the steps after which graphs are recorded, and frames that stay on the device are all there."""
+    frames = sum(len(episode) for dataset in trainer.sets for episode in dataset.training_episodes)
+    return 10 + 2 * frames // trainer.run.train.batch_size if trainer.fast_paths.resident_frames else 4
 
 
 def lerobot(policy: str, batch_size: int, side: int = SIDE, horizon: int = HORIZON, **settings: Any) -> Case:

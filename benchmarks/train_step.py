@@ -15,7 +15,8 @@ from pathlib import Path
 import torch
 import yaml
 
-from benchmarks.full_size import CASES, Case, release_device, trainer_for
+from benchmarks.full_size import CASES, Case, release_device
+from benchmarks.small_models import SMALL_CASES, settling_steps, trainer_for
 from benchmarks.timing import alternating_medians, hardware, print_table
 from egopipe import open_store
 from egopipe.stages.profile.measuring import Stepper
@@ -42,7 +43,7 @@ def measure_case(case: Case, scratch: Path, options: argparse.Namespace) -> list
     on_cuda = trainer.world.device.type == "cuda"
     with closing(trainer.inputs(0, 10**9)) as inputs:
         steppers = {"resident": Stepper(trainer, repeat(next(inputs))), "fed": Stepper(trainer, inputs)}
-        warmup_s = sum(row["step_s"] for row in steppers["fed"].timed(4))
+        warmup_s = sum(row["step_s"] for row in steppers["fed"].timed(settling_steps(trainer)))
 
         def median_ms(stepper: Stepper) -> float:
             return 1000 * statistics.median(row["step_s"] for row in stepper.timed(options.steps))
@@ -59,8 +60,8 @@ def measure_case(case: Case, scratch: Path, options: argparse.Namespace) -> list
         print_table(["Kernel", "Calls", "ms"], rows)
         print_table(["Kernels", "Estimated ms"], (estimate["roofline_ms_by_kind"] or {}).items())
     return [
-        f"{times['resident']:,.0f}",
-        f"{times['fed']:,.0f} ({times['fed'] / times['resident'] - 1:+.0%})",
+        f"{times['resident']:,.1f}",
+        f"{times['fed']:,.1f} ({times['fed'] / times['resident'] - 1:+.0%})",
         *(
             "-" if each is None else f"{each:,.0f}"
             for each in (estimate["roofline_ms"], counts["kernel_launches_per_step"])
@@ -72,7 +73,9 @@ def measure_case(case: Case, scratch: Path, options: argparse.Namespace) -> list
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--case", action="append", choices=CASES, help="default: all")
+    parser.add_argument(
+        "--case", action="append", choices=CASES | SMALL_CASES, help="default: all full-size ones"
+    )
     parser.add_argument("--store", type=Path, help="a converted dataset to use in place of generated data")
     parser.add_argument("--steps", type=int, default=4, help="in each of three turns")
     parser.add_argument("--eager", action="store_true", help="do not compile")
@@ -89,7 +92,7 @@ def main() -> None:
     rows = []
     for name in options.case or CASES:
         with tempfile.TemporaryDirectory() as scratch:
-            rows.append([name, *measure_case(CASES[name], Path(scratch), options)])
+            rows.append([name, *measure_case((CASES | SMALL_CASES)[name], Path(scratch), options)])
         print(rows[-1], flush=True)  # a later case may run out of time
         release_device()
     print(f"\n{World(choose_device('auto')).device_name}, {hardware()}, torch {torch.__version__}")

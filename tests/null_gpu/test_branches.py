@@ -172,7 +172,9 @@ def test_graphs_of_ever_longer_prompts_do_not_fill_the_memory(tmp_path, batch_si
 
 def test_a_pass_that_cannot_be_recorded_runs_plainly(dataset, capsys):
     null_gpu.variable("capture_fails").value = 1
-    counts = third_step(trainer_of(dataset, "hpt", {"dropout": 0.1}))
+    trainer = trainer_of(dataset, "hpt", {"dropout": 0.1})
+    third_step(trainer)
+    counts = third_step(trainer)
     assert (counts["graphs"], counts["launches"] > 100) == (0, True)
     said = capsys.readouterr().err
     assert said.count("step graphs could not be recorded") == said.count("A pass could not be recorded") == 1

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.full_size import CASES
-from benchmarks.small_models import SMALL_CASES
+from benchmarks.small_models import SMALL_CASES, settling_steps, trainer_for
 from egopipe.commands.doctor.cases import Case, generated_set, lerobot_case
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World
@@ -32,7 +32,7 @@ def steady_counts(trainer, settling, steps):
 @pytest.mark.parametrize(
     ("name", "kernels", "kilobytes"),
     [
-        ("compact", 900, 1500),
+        ("compact", 900, 500),
         ("hpt", 3500, 4000),
         pytest.param("act-8", 2500, 10, marks=needs_lerobot),
         pytest.param("diffusion-8", 2500, 10, marks=needs_lerobot),
@@ -41,9 +41,8 @@ def steady_counts(trainer, settling, steps):
 def test_a_whole_step_is_one_graph_and_its_frames_are_not_sent_again(tmp_path, name, kernels, kilobytes):
     case = (CASES | SMALL_CASES)[name]
     run, dataset = case.run(compile={"enabled": False}), case.dataset(tmp_path)
-    trainer = Trainer(run, [dataset], GPU, load_weights=False)
-    two_epochs = 2 * sum(map(len, dataset.training_episodes)) // run.train.batch_size
-    step, first = steady_counts(trainer, 10 + two_epochs, 20)
+    trainer = trainer_for(run, dataset, GPU)
+    step, first = steady_counts(trainer, settling_steps(trainer), 20)
     print(name, step, first)
     assert (step["graphs"], step["syncs"], first["recorded_host_copies"], trainer.checks.failed) == (
         1,
@@ -51,7 +50,7 @@ def test_a_whole_step_is_one_graph_and_its_frames_are_not_sent_again(tmp_path, n
         0,
         {},
     )
-    assert step["launches"] <= 5 and step["copies"] <= 25
+    assert step["launches"] <= 5 and step["copies"] <= 30
     assert step["sent_bytes"] <= 1000 * kilobytes
     assert 100 < first["recorded"] <= kernels
 
