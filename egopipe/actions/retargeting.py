@@ -101,7 +101,7 @@ def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
     is_position, is_gripper = (np.isin(robot.parts, parts) for parts in (POSITION, ["gripper"]))
     theirs = [(each, path[:, columns]) for each, path in person.paths()]
     ours = robot.paths()
-    lags = _lag(ours, is_position, robot.fps, of_changes=True), _lag(ours, is_gripper, robot.fps)
+    lags = _hands_lag(robot, ours, is_position), _lag(ours, is_gripper, robot.fps)
     # Tasks differ in speed and in how the gripper is used, so only those that both did are compared.
     if shared := {each.tasks for each, _ in theirs} & {each.tasks for each, _ in ours}:
         theirs, ours = ([own for own in paths if own[0].tasks in shared] for paths in (theirs, ours))
@@ -165,6 +165,28 @@ def _speed(paths: _Paths, is_position: np.ndarray, fps: float) -> float:
         speeds.append(np.linalg.norm(places[gap:] - places[:-gap], axis=2).max(axis=1) * fps / gap)
     known = [speed for speed in np.concatenate(speeds) if not math.isnan(speed)]
     return float(np.quantile(known, _BRISK)) if known else 0.0
+
+
+def _hands_lag(robot: Body, paths: _Paths, is_position: np.ndarray) -> int:
+    """Return the frames by which the robot's hands follow their commands.
+
+    Where the state gives their poses, it is the shift at which the two velocities differ least. A correlation
+    would hardly depend on the shift if the motion is smooth.
+    """
+    pairs = []
+    for each, path in paths:
+        if (reached := robot.space.reached(each.state)) is not None and np.isfinite(path).all():
+            both = path, robot.space.encode_path(each.state[0], reached)
+            pairs.append([np.diff(own[:, is_position], axis=0) for own in both])
+    if not pairs:
+        return _lag(paths, is_position, robot.fps, of_changes=True)
+    most = min(round(_MOST_LAG_SECONDS * robot.fps), max(len(own) for own, _ in pairs) // 4)
+
+    def difference(lag: int) -> float:
+        gaps = (reached[lag:] - commanded[: len(reached[lag:])] for commanded, reached in pairs)
+        return float(np.square(np.vstack(list(gaps))).mean()) if most else 0.0
+
+    return min(range(most + 1), key=difference)
 
 
 def _lag(paths: _Paths, chosen: np.ndarray, fps: float, of_changes: bool = False) -> int:

@@ -110,6 +110,12 @@ class ActionSpace:
         assert isinstance(self.convention, PoseConvention | HandSteps | JointPoses)
         return self.convention.encode_steps(_float32(state)[None], _float32(actions)[None])[0]
 
+    def reached(self, state: np.ndarray) -> np.ndarray | None:
+        """Return states as the actions that would hold them, if those are poses or joints with a URDF."""
+        if isinstance(self.convention, JointPoses):
+            return state[..., [place for _, place in sorted(self.convention.pairs.items())]]
+        return state[..., -self.action_dim :] if self.arms else None
+
     def tracked_frames(self, state: np.ndarray, action: np.ndarray) -> np.ndarray:
         """Return a mask of the frames of one episode in which no pose marks lost tracking."""
         if isinstance(self.convention, PoseConvention):

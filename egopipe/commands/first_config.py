@@ -85,7 +85,7 @@ def first_config(sources: Sequence[str], folder: Path, urdf: UrdfSettings | None
 
 
 def _prepare_co_training(robot: FirstDataset, others: Sequence[FirstDataset]) -> None:
-    """Check that these are a robot and people, and give them two names."""
+    """Check that these are a robot and people, and fit their keys to each other."""
     people = others[0]
     if robot.is_of_people or not robot.actions or len(others) > 1 or not people.is_of_people:
         raise InputError(
@@ -94,6 +94,13 @@ def _prepare_co_training(robot: FirstDataset, others: Sequence[FirstDataset]) ->
         )
     if people.name == robot.name:
         robot.name, people.name = "robot", "people"
+    if isinstance(images := robot.keys.get("images"), Mapping):
+        whole = Choice(None, "people's frames are whole, and they go where the robot has not been")
+        robot.keys["images"] = {**images, "crop": whole}
+    if len(robot.sides) == 1 < len(people.sides) and people.format == "EgoDex":
+        people.keys["action"] = Choice(
+            robot.sides, "the robot has one arm; the other hand may be out of sight"
+        )
     if not robot.actions.relative:
         console.warn(
             "The robot's actions do not line up with people's hands, so the two share only what the model "

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from egopipe.actions import ActionSpace
 from egopipe.base import console
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
@@ -29,6 +30,7 @@ class FirstDataset:
 
     name: str
     source: str
+    format: str
     found: str  # a sentence on what it holds
     episodes: Sequence[Surveyed]  # the sound ones
     keys: dict[str, "Choice | Tree"]
@@ -37,6 +39,15 @@ class FirstDataset:
     @property
     def frames(self) -> int:
         return sum(each.length for each in self.episodes)
+
+    @property
+    def sides(self) -> list[str]:
+        """The hands or arms, if the actions are their moves."""
+        if not (self.actions and self.actions.relative):
+            return []
+        first = checked_table(self.episodes[0].episode)
+        space = ActionSpace(self.actions, *self.episodes[0].widths, first.state_names, first.action_names)
+        return list(dict.fromkeys(name.split("_")[0] for name in space.names(None, first.action_names)[1]))
 
     @property
     def is_of_people(self) -> bool:
@@ -64,7 +75,7 @@ def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> First
         damaged = sorted({fault.episode for fault in faults})
         keys["episodes"] = Choice({"exclude": damaged}, "damaged: `egopipe inspect` says how")
     if not action_dim:
-        return FirstDataset(_dataset_name(source), source, found, sound, keys)
+        return FirstDataset(_dataset_name(source), source, opened.format, found, sound, keys)
 
     actions = propose_actions(((each.episode.id, checked_table(each.episode)) for each in sound), urdf)
     settings = DatasetConfig.model_validate(
@@ -79,7 +90,7 @@ def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> First
     keys["actions"] = actions
     if settings.actions.delta or settings.actions.convention == "relative_pose":
         keys["stats"] = {"per_step": Choice(True, "moves grow along a chunk, so each step has its own scale")}
-    return FirstDataset(_dataset_name(source), source, found, sound, keys, settings.actions)
+    return FirstDataset(_dataset_name(source), source, opened.format, found, sound, keys, settings.actions)
 
 
 def _images(sound: Sequence[Surveyed], settings: DatasetConfig) -> Tree:

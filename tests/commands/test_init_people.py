@@ -29,6 +29,7 @@ def test_people_and_a_robot_get_one_run_and_its_ab_test(here, tmp_path):
     config = validated([file_layer(tmp_path / "config/config.yaml")])
     assert taught_robots(config.run("compact"), config.datasets) == {"headset": "pick"}
     assert (config.abtests["people"].a, config.abtests["people"].b) == ({"datasets": {"pick": 1}}, {})
+    assert config.dataset("headset").action == ("right",) and config.dataset("pick").images.crop is None
     actions = config.dataset("pick").actions
     assert (actions.urdf.file, actions.urdf.unit) == (str(here.root / "so101.urdf"), "degrees")
     assert actions.gripper_range[0] == pytest.approx(5, abs=0.1) and not actions.stretching

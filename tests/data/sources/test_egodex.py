@@ -3,6 +3,7 @@
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.spatial.transform import Rotation
 
@@ -140,6 +141,7 @@ def test_one_hand_is_not_imitated_while_the_other_works(source):
         ({"which_llm_description": "2", "llm_type": "reset"}, "Add it."),
         ({"which_llm_description": "2", "llm_description2": "None"}, "add remove lid"),
         ({}, "add remove lid"),
+        ({"llm_description": "None", "llm_description2": "None", "description": "Shut it."}, "Shut it."),
         (
             {"llm_type": "reset", "llm_description": "Description unavailable.", "task": "pour_tea"},
             "pour tea",
@@ -247,6 +249,25 @@ def test_a_video_beside_a_table_of_poses_is_a_person_too(source):
     as_listed = [f"Right_{part}" for part in ("x", "y", "z", "qx", "qy", "qz", "qw")]
     stop = stop_of(source, {"state": ["Head", *as_listed], "action": as_listed, **EGOCENTRIC})
     assert "begin with w" in stop and "Head_qw" in stop
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_a_tables_fingertips_give_the_grasp_and_its_gaps_are_lost_tracking(source, kind):
+    write_pose_table(source, person := Person(0))
+    table = pd.read_csv(source / "0.csv").drop(columns="Right_gripper")
+    (source / "0.csv").unlink()
+    for finger, joint in ("thumb", "rightThumbTip"), ("index", "rightIndexFingerTip"):
+        table[[f"Right_{finger}_{axis}" for axis in "xyz"]] = person.joints()[joint][:, :3, 3]
+    table.loc[3, "Right_qw"] = table.loc[7, "Right_thumb_x"] = np.nan
+    getattr(table, f"to_{kind}")(source / f"0.{kind}", index=False)
+    store = convert(source)
+    action, tracked = store.episodes[0].action, ~np.isin(np.arange(12), (3, 7))
+    assert store.manifest.action_names[7:] == ("right.gripper",) and "lost" in warnings_of(store)
+    assert not action[~tracked].any()
+    np.testing.assert_allclose(poses_in(action[tracked], 1)[0], person.palms["right"][tracked], atol=1e-5)
+    np.testing.assert_allclose(
+        action[tracked, 7], np.interp(person.gaps, (0.02, 0.1), (0, 1))[tracked], atol=1e-5
+    )
 
 
 def test_a_table_whose_head_faces_away_stops_training(source):

@@ -13,7 +13,9 @@ from egopipe.config.findings import stopping
 
 HEAD = "head"
 POSE = (*POSITION, *QUATERNION)
-_COLUMN = re.compile(rf"(?i)({HEAD}|{'|'.join(SIDES)})[\W_]?({'|'.join(POSE)}|gripper)")
+_TIPS = tuple(f"{finger}_{axis}" for finger in ("thumb", "index") for axis in POSITION)
+_COLUMN = re.compile(rf"(?i)({HEAD}|{'|'.join(SIDES)})[\W_]?({'|'.join((*POSE, *_TIPS))}|gripper)")
+_CLOSED, _OPEN = 0.02, 0.10  # metres between the two tips' joints, which lie inside the fingers
 _MOSTLY = 0.9
 
 
@@ -26,15 +28,33 @@ def usual_name(column: str) -> str | None:
 def pose_columns(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
     """Returns a table's columns for the head and for each hand, in the order that `egocentric` needs.
 
-    It returns none unless there are a head and a hand.
+    It returns none unless there are a head and a hand. Two fingertips may stand in a grasp's place.
     """
     columns = {usual_name(name): name for name in names}
     owners = [owner for owner in (HEAD, *SIDES) if all(f"{owner}.{part}" in columns for part in POSE)]
     if HEAD not in owners or len(owners) < 2:
         return {}
-    grasp = ("gripper",) if all(f"{side}.gripper" in columns for side in owners[1:]) else ()
+    grasps = (
+        own for own in (("gripper",), _TIPS) if all(f"{s}.{p}" in columns for s in owners[1:] for p in own)
+    )
+    grasp = next(grasps, ())
     parts = {owner: POSE if owner == HEAD else (*POSE, *grasp) for owner in owners}
     return {owner: tuple(columns[f"{owner}.{part}"] for part in own) for owner, own in parts.items()}
+
+
+def grasp_between(thumb: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """Returns the opening from 0 to 1, given the positions (3, frames) of the two fingertips."""
+    return np.asarray((np.linalg.norm(thumb - index, axis=0) - _CLOSED) / (_OPEN - _CLOSED)).clip(0, 1)
+
+
+def tracked_poses(rows: np.ndarray) -> np.ndarray:
+    """Returns the rows of a head's or a hand's `pose_columns`, with a grasp in place of fingertips.
+
+    A row with a gap becomes zeros, which mark lost tracking.
+    """
+    if rows.shape[1] == len(POSE) + len(_TIPS):
+        rows = np.column_stack([rows[:, : len(POSE)], grasp_between(*np.split(rows[:, len(POSE) :].T, 2))])
+    return np.where(np.isnan(rows).any(axis=1, keepdims=True), 0, rows)
 
 
 def pose_warnings(poses: Mapping[str, np.ndarray]) -> list[str]:

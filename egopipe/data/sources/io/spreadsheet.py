@@ -30,6 +30,7 @@ class Spreadsheet:
     def __init__(self, path: Path) -> None:
         self._path = path
         self.warnings: list[str] = []
+        self._with_gaps: Sequence[str] = ()
         self._used: Sequence[str] = ()
         self._check_size(path.stat().st_size, _MAX_BYTES, "bytes")
         text = decode(path.read_bytes())
@@ -46,8 +47,8 @@ class Spreadsheet:
                     f"{len(self._header)}. If commas are also its decimal marks, save it with semicolons."
                 )
 
-    def use(self, names: Sequence[str]) -> None:
-        self._used = names
+    def use(self, names: Sequence[str], with_gaps: Sequence[str] = ()) -> None:
+        self._used, self._with_gaps = names, with_gaps
 
     def texts(self, name: str) -> list[str]:
         if self._header.count(name) > 1:
@@ -60,6 +61,9 @@ class Spreadsheet:
         marks = self._marks(name)
         values = []
         for row, cell in zip(self._rows, self.texts(name), strict=True):
+            if not cell and name in self._with_gaps:
+                values.append([np.nan])
+                continue
             try:
                 values.append(_list_of_numbers(cell) if cell.startswith("[") else [_number(cell, *marks)])
             except ValueError as error:

@@ -24,7 +24,7 @@ from egopipe.data.sources.episode import Camera, Episode, Source, Table
 from egopipe.data.sources.formats.choosing import choose, choose_fps, join_columns, refuse_color_order
 from egopipe.data.sources.formats.hdf5 import VIDEO_CAMERA, beside, stated
 from egopipe.data.sources.formats.hdf5 import datasets as hdf5
-from egopipe.data.sources.formats.people import HEAD, POSE, pose_warnings
+from egopipe.data.sources.formats.people import HEAD, POSE, grasp_between, pose_warnings
 from egopipe.data.sources.formats.video import class_of
 from egopipe.data.sources.io.arrays import read_numbers
 from egopipe.data.sources.listing import FileTree, episode_filter
@@ -33,7 +33,6 @@ _USUAL_FPS = 30.0
 _FULL_SIZE = 1080, 1920  # the published intrinsics are for this size, also in copies that were scaled down
 _KNUCKLES = tuple(f"{finger}FingerKnuckle" for finger in ("Index", "Middle", "Ring", "Little"))
 _TIPS = "ThumbTip", "IndexFingerTip"
-_CLOSED, _OPEN = 0.02, 0.10  # metres between the two tips' joints, which lie inside the fingers
 _DETECTED = 0.5  # the wrist's least confidence
 _RIGID = 0.05  # the most that an entry of R^T R may differ from the identity's
 _EPISODES_SAMPLED, _RARELY = 20, 0.1
@@ -181,8 +180,7 @@ class _Joints:
             x = np.cross(y, position - wrist, axis=0)
         else:
             position, x, y = wrist, matrices[0][:, :3, 0].T, matrices[0][:, :3, 1].T
-        opening = (np.linalg.norm(thumb - index_tip, axis=0) - _CLOSED) / (_OPEN - _CLOSED)
-        return np.column_stack([_rows(position, x, y, is_tracked), opening.clip(0, 1)])
+        return np.column_stack([_rows(position, x, y, is_tracked), grasp_between(thumb, index_tip)])
 
     def intrinsics(self, warnings: list[str]) -> dict[str, Intrinsics]:
         """Returns the camera's intrinsics by its name. Unusable ones add a warning."""
@@ -277,19 +275,23 @@ def _hand_warnings(joints: _Joints, poses: Mapping[str, np.ndarray]) -> Iterator
             yield f"To train on one hand, give these episodes their own dataset, with `action: [{side}]`."
 
 
+def _text(root: h5py.Group, name: str) -> str:
+    text = stated.attribute_text(root, name)
+    return "" if text.lower() in _NO_DESCRIPTION else text
+
+
 def _description(root: h5py.Group, file: Path, warnings: list[str]) -> str:
     """Returns the episode's description, or else the name of its task.
 
     A reversible task has one for each direction, and the wrong one says the opposite of the video.
     """
     texts = {name: stated.attribute_text(root, name) for name in ("llm_type", "which_llm_description")}
-    first, second = (
-        text if (text := stated.attribute_text(root, name)).lower() not in _NO_DESCRIPTION else ""
-        for name in ("llm_description", "llm_description2")
-    )
+    first, second = _text(root, "llm_description"), _text(root, "llm_description2")
     is_reversible = texts["llm_type"] == "reversible" or bool(second and not texts["llm_type"])
     by_number = {"1": first, "2": second}
     chosen = by_number.get(texts["which_llm_description"].removesuffix(".0")) if is_reversible else first
+    if not (first or second or _text(root, "description2")):  # earlier files have only a `description`
+        chosen = _text(root, "description")
     if not chosen and (first or second):
         warnings.append("which_llm_description names no description, so the task is the task's name.")
     return chosen or (stated.task_in([root]) or file.absolute().parent.name).replace("_", " ")

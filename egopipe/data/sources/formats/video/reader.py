@@ -172,7 +172,10 @@ class _Clip:
             )
         limits.check_dimensions(len(own.state), "state", self.file)
         limits.check_dimensions(len(own.action), "action", self.file)
-        source.use([*own.state, *own.action, *list(sidecar.time_columns(source.names))[:1]])
+        source.use(
+            [*own.state, *own.action, *list(sidecar.time_columns(source.names))[:1]],
+            own.state if own.poses else (),
+        )
         state = {name: source.numbers(name) for name in self._columns.state}
         action = {name: source.numbers(name) for name in self._columns.action}
         joined = {"state": join_columns(state, self.file), "action": join_columns(action, self.file)}
@@ -198,13 +201,16 @@ class _Clip:
 def _as_a_persons(table: Table, columns: Mapping[str, Sequence[str]]) -> Table:
     """Gives a table of a head's and hands' poses the names and the checks of other people's recordings."""
     assert table.state is not None
-    names = tuple(str(people.usual_name(name)) for own in columns.values() for name in own)
-    if table.state.shape[1] != len(names):  # the cells hold lists
-        return table
     ends = np.cumsum([len(own) for own in columns.values()])
-    poses = dict(zip(columns, np.hsplit(table.state, ends[:-1]), strict=True))
+    if table.state.shape[1] != ends[-1]:  # the cells hold lists
+        return table
+    poses = dict(zip(columns, map(people.tracked_poses, np.hsplit(table.state, ends[:-1])), strict=True))
+    parts = (*people.POSE, "gripper")
+    names = tuple(f"{owner}.{part}" for owner, rows in poses.items() for part in parts[: rows.shape[1]])
+    state, head = np.hstack(list(poses.values())), len(people.POSE)
+    table = replace(table, state=state, action=state[:, head:].copy())
     warnings = (*table.warnings, *people.pose_warnings(poses))
-    return replace(table, state_names=names, action_names=names[len(people.POSE) :], warnings=warnings)
+    return replace(table, state_names=names, action_names=names[head:], warnings=warnings)
 
 
 def _with_marks(table: Table, source: sidecar.Sidecar) -> Table:

@@ -40,8 +40,11 @@ class Sidecar(Protocol):
     names: list[str]
     warnings: list[str]  # about the columns that have been read
 
-    def use(self, names: Sequence[str]) -> None:
-        """Declares the state, action and time columns. Call it before `numbers`."""
+    def use(self, names: Sequence[str], with_gaps: Sequence[str] = ()) -> None:
+        """Declares the state, action and time columns. Call it before `numbers`.
+
+        In the columns `with_gaps`, an empty cell is NaN.
+        """
 
     def numbers(self, name: str) -> np.ndarray: ...
 
@@ -56,7 +59,7 @@ class _Parquet:
         with parquet.opened(path) as file:
             self.names: list[str] = file.schema_arrow.names
 
-    def use(self, names: Sequence[str]) -> None:
+    def use(self, names: Sequence[str], with_gaps: Sequence[str] = ()) -> None:
         self._table = self._read(names)
 
     def numbers(self, name: str) -> np.ndarray:
@@ -94,7 +97,7 @@ class _Npz:
         self.names = list(self._sizes)
         self.warnings: list[str] = []
 
-    def use(self, names: Sequence[str]) -> None:
+    def use(self, names: Sequence[str], with_gaps: Sequence[str] = ()) -> None:
         limits.check_unpacked(sum(self._sizes[name] for name in set(names)), self._path)
 
     def numbers(self, name: str) -> np.ndarray:
