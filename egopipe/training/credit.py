@@ -26,6 +26,9 @@ _LAMBDA = 0.8  # for each half chunk, the trust in what really followed over the
 _CHUNKS_TO_DEMONSTRATIONS = 3.0
 _CORRECTION_WEIGHTS, _MOST_CHUNK_WEIGHT = (3.0, 10.0), 2.0
 
+_SAME_ACTION = 0.005  # of each dimension's range in the episode
+_AT_REST = 0.1  # of each state dimension's largest step in the episode
+
 
 class Segment(NamedTuple):
     """Consecutive frames in which the policy acted. One that ends in a takeover has failed."""
@@ -151,11 +154,32 @@ def _best_chunks(
 
 
 def _corrections(episode: StoredEpisode) -> np.ndarray:
-    """Mark the frames in which a person acted, but for a takeover in which the attempt ended and failed."""
-    corrected = episode.interventions
-    if episode.succeeded is False and corrected[-1]:
-        corrected[takeovers(corrected)[-1].start :] = False
+    """Mark the frames in which a person acted, but for a takeover in which the attempt ended and failed.
+
+    The wait with which a takeover begins is left out. It would teach a policy to freeze where it fails.
+    """
+    corrected = episode.interventions.copy()
+    for frames in takeovers(corrected):
+        has_failed = episode.succeeded is False and frames.stop == len(episode)
+        corrected[frames if has_failed else frames[: _wait(episode, frames)]] = False
     return corrected
+
+
+def _wait(episode: StoredEpisode, frames: range) -> int:
+    """Count a takeover's first frames whose action is kept up in the next, if the robot rests by then.
+
+    A steady velocity is also one action kept up, and only the state tells it from a hold.
+    """
+    action, state = episode.action, episode.state
+    if action is None:
+        return 0
+    is_same = (np.abs(action[frames] - action[frames.start]) <= _SAME_ACTION * np.ptp(action, axis=0)).all(1)
+    count = int(np.cumprod(is_same).sum()) - 1
+    if count and state is not None:
+        steps = np.abs(np.diff(state, axis=0))
+        if (steps[frames.start + count - 1] > _AT_REST * steps.max(axis=0)).any():
+            return 0
+    return count
 
 
 def _blamed_frames(episode: StoredEpisode) -> np.ndarray:

@@ -244,6 +244,15 @@ def training_set(
     )
 
 
+def with_episodes_of(dataset: TrainingSet, joined: Store) -> TrainingSet:
+    """Return a dataset that also trains on the attempts which `joined` adds to its store."""
+    added = [each.id for each in joined.episodes[len(dataset.store.episodes) :]]
+    robot, training = dataset.robot, {*dataset.training_ids, *added}
+    if added and robot.recorded:
+        robot = replace(robot, recorded=_widened(robot.recorded, joined, training, robot.space))
+    return replace(dataset, store=joined, robot=robot, training_ids=training)
+
+
 def _recorded(
     store: Store, training: Collection[str], shown: Collection[str], space: ActionSpace
 ) -> RecordedRanges:
@@ -252,7 +261,14 @@ def _recorded(
     A policy's own jumps must not widen them. But the robot may go wherever an attempt has gone and succeeded,
     or been corrected, since the model has learned to act there.
     """
-    recorded = recorded_in(store, shown, space)
+    return _widened(recorded_in(store, shown, space), store, training, space)
+
+
+def _widened(
+    recorded: RecordedRanges, store: Store, training: Collection[str], space: ActionSpace
+) -> RecordedRanges:
+    """Return `recorded` with the ranges of the demonstrations, and of what went well in the attempts."""
+    recorded = recorded.copy()
     episodes = [each for each in store.episodes if each.id in training]
     learned = {each.id: kept for each in episodes if each.is_attempt and (kept := _went_well(each)).any()}
     if learned and "action_range" in recorded:

@@ -28,7 +28,6 @@ from egopipe.training.datasets import TrainingSet
 from egopipe.training.optimizer import Optimizer
 from egopipe.training.world import World, seed_global_generators
 
-VERSION = 1
 LEAST_ATTEMPTS = 10  # with fewer, a network would tell nothing of the attempts that it has not seen
 _FOLDS = 2
 _SIDE, _WIDTH, _BATCH = 96, 64, 64

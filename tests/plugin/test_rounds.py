@@ -157,6 +157,10 @@ def test_each_round_learns_from_the_attempts_of_the_one_before_and_is_kept(proje
     dataset = training_set_of(project, "better")
     assert sum(each.is_attempt for each in dataset.training_episodes) == 20
     assert "stale" not in project.say("status")
+    with monkeypatch.context() as patch, chdir(project.root):
+        patch.setattr("egopipe.stages.train.step.CREDIT_VERSION", 0)
+        dag = open_dag(load_config([]), threads=1)
+        assert [dag.step("train", run).is_current() for run in ("base", "better/round-1")] == [True, False]
 
     assert "differ" not in read(project, "better/improve.json")["summary"]
     project.edit("runs.better.rollout.execute", 1)

@@ -9,7 +9,7 @@ import torch
 
 from egopipe import WindowLoader
 from egopipe.training.credit import Segment, advantages, assign_credit, worth_scoring
-from egopipe.training.datasets import _recorded
+from egopipe.training.datasets import _recorded, with_episodes_of
 from egopipe.training.value import estimate_values
 from tests.support.held_out import split_set
 from tests.support.models import make_robot
@@ -111,6 +111,16 @@ def test_a_good_chunk_that_runs_into_a_takeover_is_left_out(tmp_path):
     assert weights[20 - CHUNK] > 0 and not weights[21 - CHUNK : 30].any()
 
 
+@pytest.mark.parametrize(("is_velocity", "first"), [(False, 19), (True, 12)])
+def test_the_wait_at_the_start_of_a_takeover_is_not_imitated(tmp_path, is_velocity, first):
+    helped = episode("0", 30, person=range(12, 30))
+    action = helped.action.copy()
+    action[12:20] = action[12]
+    state = np.cumsum(action, axis=0) if is_velocity else np.roll(action, 1, axis=0).clip(max=action)
+    episodes = write_store(tmp_path, [replace(helped, state=state, action=action)]).episodes
+    assert np.flatnonzero(assign_credit(episodes, CHUNK).weights["0"]).tolist() == list(range(first, 30))
+
+
 def test_failures_are_never_scored(tmp_path):
     attempts = [
         episode("ok", 5, "succeeded"),
@@ -134,6 +144,15 @@ def test_a_success_widens_the_ranges_and_no_attempt_widens_the_steps(tmp_path):
     space = make_robot("arm", {"horizon": CHUNK}, 1, 1).space
     recorded = _recorded(store, {"shown", "good", "bad"}, {"shown"}, space)
     assert (recorded["action_range"], recorded["action_step"]) == ([[0, 12]], [1])
+
+
+def test_the_attempts_of_rounds_widen_the_ranges_too(tmp_path):
+    dataset = split_set(tmp_path / "shown", [episode("shown", 5, is_attempt=False)], (), horizon=CHUNK)
+    own = _recorded(dataset.store, {"shown"}, {"shown"}, dataset.robot.space)
+    dataset = replace(dataset, robot=replace(dataset.robot, recorded=own))
+    played = write_store(tmp_path / "round", [episode("good", 9, "succeeded"), episode("bad", 20, "failed")])
+    joined = with_episodes_of(dataset, dataset.store.joined_by([played]))
+    assert (own["action_range"], joined.robot.recorded["action_range"]) == ([[0, 4]], [[0, 8]])
 
 
 def test_neither_a_failure_nor_what_led_to_a_takeover_widens_the_ranges(tmp_path):

@@ -117,6 +117,7 @@ def conversion(dag: Dag, dataset: str) -> Step:
 class StoreListing(NamedTuple):
     episodes: frozenset[str] = frozenset()  # their paths
     cameras: tuple[str, ...] = ()
+    has_attempts: bool = False
 
 
 def listing(converted: Step) -> StoreListing:
@@ -132,9 +133,13 @@ def listing(converted: Step) -> StoreListing:
 @lru_cache(1024)
 def listing_of(manifest: Path, _digest: str) -> StoreListing:
     """Returns what a manifest lists. It is cached by the file's digest."""
-    episodes = json.loads(manifest.read_bytes())["episodes"]
-    cameras = {camera for episode in episodes for camera in episode["cameras"]}
-    return StoreListing(frozenset(episode["path"] for episode in episodes), tuple(sorted(cameras)))
+    listed = json.loads(manifest.read_bytes())
+    episodes, facts = listed["episodes"], listed.get("about", {}).get("marks", {})
+    return StoreListing(
+        frozenset(episode["path"] for episode in episodes),
+        tuple(sorted({camera for episode in episodes for camera in episode["cameras"]})),
+        any(each.get("is_attempt") for each in facts.values()),
+    )
 
 
 def dataset_report(dag: Dag, dataset: str) -> Step:

@@ -21,6 +21,7 @@ from egopipe.policy.robot import Robot
 from egopipe.stages.convert.run import converted_store
 from egopipe.stages.train.leaks import start_of
 from egopipe.stages.train.rounds import attempted_dataset
+from egopipe.stages.train.step import CREDIT_VERSION
 from egopipe.training import value
 from egopipe.training.credit import Values, assign_credit
 from egopipe.training.datasets import TrainingSet
@@ -107,7 +108,7 @@ def _values(dag: Dag, run: RunConfig, recipe: Recipe, dataset: TrainingSet) -> V
     """Return the value model's estimates. They are cached, so all ranks and a resumed training share them."""
     name = dataset.robot.name
     decided_by = [name, recipe.inputs, recipe.settings["data"], run.normalization, run.model.for_recipe()]
-    file = dag.layout.cache / "values" / f"{fingerprint([value.VERSION, *decided_by])}.npy"
+    file = dag.layout.cache / "values" / f"{fingerprint([CREDIT_VERSION, *decided_by])}.npy"
     attempts = [each for each in dataset.training_episodes if each.is_attempt]
     with exclusive(file.with_suffix(".lock"), nothing):
         if not file.exists():

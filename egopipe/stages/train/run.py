@@ -34,7 +34,7 @@ from egopipe.stages.train.saving import ModelWriter
 from egopipe.stages.train.snapshots import warn_of_a_moving_start
 from egopipe.training import people
 from egopipe.training.credit import assign_credit, worth_scoring
-from egopipe.training.datasets import TrainingSet, training_set
+from egopipe.training.datasets import TrainingSet, training_set, with_episodes_of
 from egopipe.training.feed import check_batch_divides
 from egopipe.training.loop import TrainingLoop
 from egopipe.training.memory import explaining_full_memory
@@ -62,14 +62,8 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
         dataset = training_set(name, dag.config.dataset(name), store, statistics, settings, held_out)
         unseen = scored_episodes(dag, settings, name)
         scored = [each for each in worth_scoring(store.episodes) if each.id in unseen]
-        joined = with_attempts(dag, run, name, store)
-        added = (each.id for each in joined.episodes[len(store.episodes) :])
-        dataset = replace(
-            dataset,
-            store=joined,
-            training_ids={*dataset.training_ids, *added},
-            held_out_ids={each.id for each in scored},
-        )
+        dataset = with_episodes_of(dataset, with_attempts(dag, run, name, store))
+        dataset = replace(dataset, held_out_ids={each.id for each in scored})
         if any(each.is_attempt for each in dataset.training_episodes):
             credit = assign_credit(dataset.training_episodes, dataset.robot.actions.frames)
             dataset = replace(dataset, robot=as_in_the_start(dag, settings, dataset), credit=credit)

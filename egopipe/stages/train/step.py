@@ -29,6 +29,8 @@ from egopipe.stages.train.snapshots import show_snapshots
 from egopipe.training.saved_steps import drop_checkpoints
 
 VERSION = 1
+# Raise it with any change to how attempts are weighted, in training/credit.py or training/value.py.
+CREDIT_VERSION = 1
 THE_MODEL = "the model"  # its key among the inputs of a stage that reads it
 START = "the checkpoint in init_from"
 
@@ -210,6 +212,8 @@ def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests, attempts: Se
     inputs |= model_code(run.model.name, digests)
     if run.init_from:
         inputs[START] = digest_of(start_of(dag, run.init_from))
+    if attempts or any(listing(dag.step("convert", name)).has_attempts for name in run.shares):
+        settings["the version of credit for attempts"] = CREDIT_VERSION
     for number, step in enumerate(attempts, 1):
         inputs[f"the attempts of round {number}"] = step.output_digest()
     return Recipe("train", VERSION, settings, inputs | leak_inputs(dag, run))
