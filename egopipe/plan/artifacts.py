@@ -194,7 +194,7 @@ class Artifact:
 
     @property
     def _published_receipt(self) -> Path:
-        return self.folder / f".{self.stage}.json"
+        return self.folder / receipt_name(self.stage)
 
     def _holds(self, path: Path, digest: str) -> bool:
         return path.is_file() and self.digests.of_file(path) == digest
@@ -227,6 +227,11 @@ class Artifact:
         """Return `FINGERPRINT.label-N`, where N is the first number that no earlier result has taken."""
         number = next(n for n in count(1) if not kept.with_suffix(f".earlier-{n}").exists())
         return kept.with_suffix(f".{label}-{number}")
+
+
+def receipt_name(stage: str) -> str:
+    """Return the name of the receipt that lies beside a stage's published outputs."""
+    return f".{stage}.json"
 
 
 def read_receipt(path: Path) -> Receipt | None:

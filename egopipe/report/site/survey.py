@@ -13,8 +13,8 @@ from typing import Any
 from egopipe import __version__
 from egopipe.base.errors import InputError
 from egopipe.base.files import natural_key
-from egopipe.layout import EPISODES, HISTORY, SNAPSHOTS
-from egopipe.plan.artifacts import Receipt, read_receipt
+from egopipe.layout import EPISODES, HISTORY, SNAPSHOTS, Layout
+from egopipe.plan.artifacts import Receipt, read_receipt, receipt_name
 from egopipe.plan.dag import Dag
 from egopipe.plan.stage import Stage
 from egopipe.report.site.states import States
@@ -61,7 +61,7 @@ def survey(dag: Dag, known_verdicts: dict[str, Any]) -> dict[str, ResultFolder]:
         receipts = {
             key: receipt
             for key in stages
-            if f".{key}.json" in names and (receipt := _receipt(place / f".{key}.json"))
+            if (name := receipt_name(key)) in names and (receipt := _receipt(place / name))
         }
         if not receipts:
             continue
@@ -122,7 +122,9 @@ def _placed(
 
 
 def _path_of(heading: str, name: str) -> str:
-    return {"datasets": f"data/{name}", "runs": name}.get(heading, f"{heading}/{name}")
+    layout = Layout(Path())
+    folders = {"datasets": layout.dataset(name), "runs": layout.run(name)}
+    return folders.get(heading, Path(heading, name)).as_posix()
 
 
 def _add_result(
