@@ -43,7 +43,7 @@ def differences(trainer: Trainer, source: Path) -> dict[str, float]:
     (dataset,), model = trainer.sets, trainer.model
     config: Any = copy.deepcopy(model.config)
     stock = get_policy_class(config.type)(config).float()
-    stock.load_state_dict(model.policy.state_dict())  # type: ignore[union-attr]
+    stock.load_state_dict(model.policy.state_dict())
     before, after = make_pre_post_processors(config, dataset_stats=_statistics(trainer))
 
     size = trainer.run.train.batch_size

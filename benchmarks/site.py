@@ -29,7 +29,7 @@ RUN = {
 
 
 def write_config(runs: int, steps: int) -> None:
-    run = RUN | {"train": RUN["train"] | {"steps": steps}}  # type: ignore[operator]
+    run = RUN | {"train": RUN["train"] | {"steps": steps}}
     entries = {f"run{number}": run for number in range(runs)}
     CONFIG.write_text(
         yaml.safe_dump({"datasets": {"sample": {"source": "sample:aloha_pen"}}, "runs": entries})
