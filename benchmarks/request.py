@@ -1,9 +1,13 @@
-"""Time one call of `Policy.infer` with a full-size model on a GPU, with and without a CUDA graph."""
+"""Time one call of `Policy.infer` with a full-size model on a GPU, plain, as a CUDA graph, and compiled.
+
+On the null device it only counts.
+"""
 
 import argparse
 import json
 import statistics
 import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,13 +18,17 @@ import torch
 from torch.profiler import profile, record_function
 
 from benchmarks.full_size import CASES, Case, assets_for, release_device
-from benchmarks.timing import alternating_medians, hardware, print_table, seconds
+from benchmarks.timing import hardware, print_table, seconds
 from egopipe.policy.inference import Policy
+from egopipe.policy.sampling import CapturedSampling
+from egopipe.stages.profile.roofline import H100, estimating
 from egopipe.stages.profile.trace import Trace, account
 from egopipe.training.initial_model import random_model
 from egopipe.training.world import choose_device
+from tests import null_gpu
 
 REQUESTS = {"pi05": replace(CASES["pi05-three-cameras"], horizon=50), "hpt": CASES["hpt"]}
+WAYS = ("plain", "graph", "compiled", "float8")
 
 
 def policy_for(case: Case, scratch: Path, fast_paths: bool) -> Policy:
@@ -35,36 +43,43 @@ def observation_for(policy: Policy) -> dict[str, Any]:
     return {"state": generator.normal(size=robot.state_dim), "images": images}
 
 
-def measure(case: Case, scratch: Path, options: argparse.Namespace) -> list[str]:
-    captured = policy_for(case, scratch / "captured", fast_paths=True)
-    release_device()
-    observation = observation_for(captured)
-    warmup_s = seconds(partial(captured.infer, observation))
-    peak = torch.cuda.max_memory_allocated()
-    policies = {"captured": captured, "plain": policy_for(case, scratch / "plain", fast_paths=False)}
+def counted(policy: Policy) -> list[str]:
+    """Return a request's operators, the gigabytes that they move, and their roofline estimate on an H100."""
+    sampling = policy.sampling
+    with estimating(H100) as roofline:
+        if isinstance(sampling, CapturedSampling):
+            sampling.run_uncaptured()
+        else:
+            policy.infer(observation_for(policy))
+    return [f"{roofline.kernels:,}", f"{roofline.bytes / 1e9:.1f}", f"{1000 * roofline.seconds.total():.1f}"]
 
-    def median_ms(policy: Policy) -> float:
-        return 1000 * statistics.median(seconds(partial(policy.infer, observation)) for _ in range(5))
 
-    times = alternating_medians({name: partial(median_ms, each) for name, each in policies.items()}, 3)
-    counts = {}
-    for name, policy in policies.items():
-        with profile() as profiler, record_function("forward"):
-            policy.infer(observation)
-        profiler.export_chrome_trace(str(scratch / "trace.json"))
-        counts[name] = account(Trace(json.loads((scratch / "trace.json").read_text(), strict=False)), 1, True)
-    if options.kernels:
-        top = counts["captured"]["top_kernels"] or ()
-        print_table(
-            ["Kernel", "Calls", "ms"], [[each["name"][:100], *list(each.values())[1:]] for each in top]
-        )
-    launches = [each["kernel_launches_per_step"] for each in counts.values()]
-    return [
-        *(f"{each:.1f}" for each in times.values()),
-        *("-" if each is None else f"{each:,.0f}" for each in launches),
-        f"{peak / 1e9:.1f}",
-        f"{warmup_s:.1f}",
-    ]
+def print_slowest_kernels(request: Callable[[], object], scratch: Path) -> None:
+    with profile() as profiler, record_function("forward"):
+        request()
+    profiler.export_chrome_trace(str(scratch / "trace.json"))
+    trace = Trace(json.loads((scratch / "trace.json").read_text(), strict=False))
+    top = account(trace, 1, True)["top_kernels"] or ()
+    print_table(["Kernel", "Calls", "ms"], [[each["name"][:100], *list(each.values())[1:]] for each in top])
+
+
+def measure(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[list[str]]:
+    for way in WAYS if name == "pi05" else WAYS[:-1]:
+        if way in ("plain", "graph"):  # the later ways go on with the same policy
+            policy = request = None
+            policy = policy_for(REQUESTS[name], scratch / way, fast_paths=way == "graph")
+            request = partial(policy.infer, observation_for(policy))
+        release_device()
+        ready_s = seconds(request if way in ("plain", "graph") else partial(policy.compile, way == "float8"))
+        if way != "plain" and (policy.sampling.fell_back or policy.sampling.is_compiled == (way == "graph")):
+            raise SystemExit(f"{name}, {way}: the path gave way.")
+        timed = "-"
+        if not null_gpu.is_present():
+            timed = f"{1000 * statistics.median(seconds(request) for _ in range(15)):.1f}"
+        peak_gb = torch.cuda.max_memory_allocated() / 1e9
+        yield [name, way, timed, *counted(policy), f"{peak_gb:.1f}", f"{ready_s:.1f}"]
+        if options.kernels and way == "compiled":
+            print_slowest_kernels(request, scratch)
 
 
 def main() -> None:
@@ -77,11 +92,11 @@ def main() -> None:
     rows = []
     for name in options.case or REQUESTS:
         with tempfile.TemporaryDirectory() as scratch:
-            rows.append([name, *measure(REQUESTS[name], Path(scratch), options)])
+            rows += measure(name, Path(scratch), options)
         release_device()
     print(f"\n{torch.cuda.get_device_name()}, {hardware()}, torch {torch.__version__}")
     print_table(
-        ["Model", "ms", "Plain, ms", "Launches", "Plain launches", "Peak GB", "First request, s"], rows
+        ["Model", "Way", "ms", "Operators", "GB moved", "Estimate, ms", "Peak GB", "Ready in, s"], rows
     )
 
 

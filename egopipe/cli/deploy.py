@@ -53,6 +53,9 @@ def serve(
     ] = None,
     threads: Threads = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Decides the sampling noise.")] = 0,
+    float8: Annotated[
+        bool, typer.Option("--float8", help="Multiply pi0.5's largest matrices in float8, on a recent GPU.")
+    ] = False,
     max_message_mb: Annotated[int, typer.Option(min=1, metavar="N", help="Refuse larger requests.")] = 64,
     rename: Annotated[
         list[str] | None,
@@ -72,7 +75,7 @@ def serve(
     server.serve(
         checkpoint,
         server.Listening(host, port, api_key, allow_anyone, max_message_mb, rename or (), strict),
-        server.Sampling(robot, ema, default_prompt, device, threads, seed),
+        server.Sampling(robot, ema, default_prompt, device, threads, seed, float8),
     )
 
 

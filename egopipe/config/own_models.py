@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json, write_json
 from egopipe.base.hashes import FileDigests, fingerprint
+from egopipe.base.machine import user_cache
 from egopipe.base.modules import project_modules
 
 VARIABLE = "EGOPIPE_MODELS"
@@ -107,8 +108,7 @@ def _remembered() -> list[str]:
 
 
 def _note(project: Path) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-    return cache / "egopipe/models" / f"{fingerprint(str(project))}.json"
+    return user_cache() / "models" / f"{fingerprint(str(project))}.json"
 
 
 def _noted(note: Path) -> list[str]:

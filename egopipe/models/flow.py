@@ -157,9 +157,18 @@ def sample_losses(
 
 def time_features(time: Tensor, width: int) -> Tensor:
     """Embed `time` as float32 (B, width): sines at geometrically spaced periods, then cosines."""
-    fractions = torch.linspace(0, 1, width // 2, dtype=torch.float32, device=time.device)
-    periods = SHORTEST_PERIOD * (LONGEST_PERIOD / SHORTEST_PERIOD) ** fractions
-    angles = time[:, None] * (2 * math.pi / periods)
+    return waves_at(time, time_frequencies(width, time.device))
+
+
+def time_frequencies(width: int, device: torch.device) -> Tensor:
+    """Return the angular frequencies of `time_features`, which a sampler can keep for all of its steps."""
+    fractions = torch.linspace(0, 1, width // 2, dtype=torch.float32, device=device)
+    return 2 * math.pi / (SHORTEST_PERIOD * (LONGEST_PERIOD / SHORTEST_PERIOD) ** fractions)
+
+
+def waves_at(time: Tensor, frequencies: Tensor) -> Tensor:
+    """Return `time_features`, given their frequencies."""
+    angles = time[:, None] * frequencies
     return torch.cat([angles.sin(), angles.cos()], dim=1)
 
 

@@ -94,6 +94,12 @@ class PolicyModel(nn.Module, ABC):
     max_delay: int | None = None
     """The same value as `Capabilities.max_delay`. None if there is no `continue_actions`."""
 
+    flash_heads: tuple[int, int] | None = None
+    """The number and size of the heads that can train with `flash_attention_to_shared_keys`, if any can."""
+
+    uses_flash_attention: bool = False
+    """Whether they do. The trainer sets it, once the kernel has passed its check."""
+
     TAKES_FAST_PATHS: ClassVar[bool] = False
     """Set True to allow CUDA graphs and bfloat16 working weights. `forward` and `sample_actions` must then
     never synchronize with the device, and their kernels must depend only on the inputs' shapes."""
@@ -151,6 +157,10 @@ class PolicyModel(nn.Module, ABC):
 
     def repeated_blocks(self) -> list[nn.Module]:
         """Return the modules that the trainer may compile and shard. Each must be free of graph breaks."""
+        return []
+
+    def float8_parts(self) -> list[nn.Module]:
+        """Return the modules whose linear layers gain from float8: large ones, inside the repeated blocks."""
         return []
 
     def outer_layers(self) -> list[nn.Module]:

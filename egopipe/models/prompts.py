@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pad_sequence
 from egopipe.base.console import progress
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.text import one_line
+from egopipe.models.low_precision import importing_torchao
 
 _ASSET = "prompt_features.safetensors"
 _KEY_PREFIX = "prompt:"  # safetensors reserves some names, and a prompt may be any text
@@ -112,6 +113,7 @@ class PromptFeatures:
         return self._encode(prompt)
 
 
+@importing_torchao()  # as transformers does, if it is installed
 def load_text_model(key: str, source: str, kind: str = "AutoModel") -> tuple[Any, Any]:
     """Return the tokenizer and the float32 network of `source`, which the setting `key` names.
 

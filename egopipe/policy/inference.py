@@ -11,6 +11,7 @@ from egopipe.base.devices import has_bfloat16, usable_device
 from egopipe.base.errors import InputError, NotFinite
 from egopipe.base.machine import allows_fast_paths
 from egopipe.models.interface import ActionPrefix, PolicyModel
+from egopipe.models.low_precision import require_float8
 from egopipe.policy.chunking import PlannedActions
 from egopipe.policy.guards.observation import checked_noise
 from egopipe.policy.model_file import TrainedModel, open_model
@@ -45,7 +46,7 @@ class Policy:
         self.guard = Guard(robot, self.cameras)
         self.max_delay = getattr(model, "max_delay", None)
         self.default_prompt = None if len(robot.tasks) > 1 else "".join(robot.tasks)
-        self.device = device
+        self.device, self._bfloat16 = device, bfloat16
         if bfloat16:
             model.store_in_bfloat16()
         self._model = (model if bfloat16 else model.float()).to(device)
@@ -90,6 +91,32 @@ class Policy:
             chunking,
         )
         return {"actions": actions, "warnings": self.guard.warnings(checked, actions)}
+
+    def compile(self, float8: bool = False) -> bool:
+        """Fuse the GPU kernels of the shapes of request that it has answered, and return whether that worked.
+
+        It takes minutes at first, and seconds once the kernels are cached. A policy that fails its check
+        against the plain sampler goes on as it was, with a warning.
+
+        Args:
+            float8: Also multiply pi0.5's largest matrices in float8, which changes the actions slightly.
+        """
+        if float8:
+            self.require_float8("float8")
+        if not isinstance(self.sampling, CapturedSampling) or self.sampling.fell_back:
+            return False
+        if not self.sampling.graphs:
+            raise InputError("compile needs the shape of a request. Call infer once before it.")
+        return self.sampling.compile(float8)
+
+    def require_float8(self, needed_by: str) -> None:
+        """Raise if this policy cannot answer in float8. `needed_by` names the option in the message."""
+        if not (isinstance(self.sampling, CapturedSampling) and self._bfloat16):
+            raise InputError(
+                f"{needed_by} needs a GPU, the fast paths, and a model that was trained in bfloat16 or "
+                "float8. Remove it."
+            )
+        require_float8(self._model, self.device, needed_by)
 
     def with_past(self, episode: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         """Build the observation for `infer` from an episode's observations so far, one for each frame.
@@ -213,7 +240,7 @@ def policy_of(trained: TrainedModel, device: str | None, seed: int) -> Policy:
         raise InputError("The meta device computes nothing. Use 'cpu', 'cuda' or 'cuda:N'.")
     model, settings = trained.model(), trained.content.settings.model
     model.prepare_for_inference()
-    bfloat16 = has_bfloat16(chosen) and trained.content.provenance.get("precision") == "bfloat16"
+    bfloat16 = has_bfloat16(chosen) and trained.content.provenance.get("precision") in ("bfloat16", "float8")
     fast_paths = trained.content.settings.train.fast_paths and allows_fast_paths()
     policy = Policy(model, trained.robot, chosen, bfloat16, seed, fast_paths)
     if policy.default_prompt is None and not settings.capabilities.reads_prompt:

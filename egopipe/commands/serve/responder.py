@@ -70,6 +70,10 @@ class Responder:
             "strict": strict,
         }
 
+    @property
+    def policy(self) -> Policy:
+        return self._policy
+
     def warm_up(self) -> None:
         """Run dummy requests, so that no client waits for imports, allocations or kernel choices.
 

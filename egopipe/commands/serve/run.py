@@ -36,6 +36,7 @@ class Sampling:
     device: str | None
     threads: int | None
     seed: int
+    float8: bool = False
 
 
 def serve(file: Path, listening: Listening, sampling: Sampling) -> None:
@@ -49,7 +50,7 @@ def serve(file: Path, listening: Listening, sampling: Sampling) -> None:
         from egopipe.commands.serve.server import PolicyServer
 
         responder = _responder(file, sampling, parsed_renames(listening.renames), listening.strict)
-        server = PolicyServer(responder, key, listening.max_message_mb)
+        server = PolicyServer(responder, key, listening.max_message_mb, sampling.float8)
         asyncio.run(_serve_until_signal(server, bound))
 
 
@@ -65,6 +66,8 @@ def _responder(file: Path, sampling: Sampling, renames: dict[str, str], strict: 
     trained = open_model(file, dataset=sampling.robot, ema=sampling.ema)
     console.notice(trained.describe())
     policy = policy_of(trained, sampling.device, sampling.seed)
+    if sampling.float8:
+        policy.require_float8("--float8")
     if sampling.default_prompt is not None:
         policy.default_prompt = sampling.default_prompt
     console.notice(f"Cameras: {', '.join(policy.cameras) or 'none'}. Warming up on {policy.device}.")

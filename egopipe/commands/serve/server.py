@@ -6,9 +6,9 @@ import logging
 import math
 import socket
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -18,6 +18,7 @@ from websockets.http11 import Request, Response
 
 from egopipe.base import console
 from egopipe.commands.serve.access import is_authorized, is_foreign_page, start_listening
+from egopipe.commands.serve.kernels import compiled_when_ready
 from egopipe.commands.serve.messages import pack
 from egopipe.commands.serve.responder import Responder, milliseconds_since
 from egopipe.policy.safety import FrozenCameraDetector
@@ -34,8 +35,11 @@ _SILENT = logging.Logger("egopipe.commands.serve", level=logging.CRITICAL + 1)
 
 
 class PolicyServer:
-    def __init__(self, responder: Responder, api_key: str | None, max_message_mb: int) -> None:
-        self._responder, self._api_key = responder, api_key
+    def __init__(
+        self, responder: Responder, api_key: str | None, max_message_mb: int, float8: bool = False
+    ) -> None:
+        self._responder, self._api_key, self._float8 = responder, api_key, float8
+        self._clients = 0
         self._max_bytes = max_message_mb * MEGABYTE
         # One thread: requests are answered in the order of their arrival, and memory is that of one.
         self._model_thread = ThreadPoolExecutor(1, "egopipe-policy")
@@ -44,12 +48,18 @@ class PolicyServer:
     @asynccontextmanager
     async def running(self, bound: socket.socket) -> AsyncIterator[str]:
         """Warm up, and only then accept connections. Yields the URL."""
-        with self._model_thread:
-            await asyncio.wrap_future(self._model_thread.submit(self._responder.warm_up))
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._model_thread)
+            await self._on_model_thread(self._responder.warm_up)
+            await stack.enter_async_context(
+                compiled_when_ready(
+                    self._responder.policy, self._on_model_thread, lambda: not self._clients, self._float8
+                )
+            )
             url = start_listening(bound)
             asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
             async with serve(
-                self._converse,
+                self._attend,
                 sock=bound,
                 backlog=1,  # asyncio repeats a failed accept this often, and sets a timer for each failure
                 process_request=self._before_upgrade,
@@ -93,6 +103,16 @@ class PolicyServer:
             )
         return None
 
+    async def _on_model_thread(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await asyncio.wrap_future(self._model_thread.submit(function, *arguments))
+
+    async def _attend(self, connection: ServerConnection) -> None:
+        self._clients += 1
+        try:
+            await self._converse(connection)
+        finally:
+            self._clients -= 1
+
     async def _converse(self, connection: ServerConnection) -> None:
         """Send the metadata, and then answer each message until the connection closes."""
         previous: dict[str, float] = {}
@@ -132,7 +152,7 @@ class PolicyServer:
                 f"The message has {len(message) / MEGABYTE:.1f} MB, and the limit is "
                 f"{self._max_bytes // MEGABYTE}. Send smaller images as uint8, or raise --max-message-mb."
             )
-        return await asyncio.wrap_future(self._model_thread.submit(self._responder.respond, message, watch))
+        return await self._on_model_thread(self._responder.respond, message, watch)
 
 
 def _log(connection: ServerConnection, verb: str, text: str) -> None:

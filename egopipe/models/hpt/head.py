@@ -1,7 +1,6 @@
 """The flow-matching head: a transformer over the steps of a noisy action chunk."""
 
 import math
-from collections.abc import Callable
 from typing import cast
 
 import torch
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from egopipe.models import flow
 from egopipe.models.hpt.layers import attend, linear
 from egopipe.models.hpt.sizes import HeadSize, HptSize
+from egopipe.models.regions import fusable
 
 
 class HeadBlock(nn.Module):
@@ -33,14 +33,10 @@ class HeadBlock(nn.Module):
         self.mlp.append(linear(size.mlp_width, width))
 
     def forward(self, steps: Tensor, condition: Tensor) -> Tensor:
-        return self._refine(steps, self.cross_key_value(condition))
+        return self.refine(steps, self.cross_key_value(condition))
 
-    def conditioned_on(self, condition: Tensor) -> Callable[[Tensor], Tensor]:
-        """Return a `forward` for many calls with one condition, whose keys and values are computed once."""
-        keys_values = self.cross_key_value(condition)
-        return lambda steps: self._refine(steps, keys_values)
-
-    def _refine(self, steps: Tensor, cross_keys_values: Tensor) -> Tensor:
+    def refine(self, steps: Tensor, cross_keys_values: Tensor) -> Tensor:
+        """Run the block on a condition that `cross_key_value` has already projected."""
         width, dropout = steps.shape[-1], self.dropout if self.training else 0.0
         queries, keys_values = self.query_key_value(self.self_norm(steps)).split([width, 2 * width], dim=-1)
         steps = steps + self.self_output(attend(queries, keys_values, self.heads, dropout=dropout))
@@ -66,30 +62,37 @@ class FlowHead(nn.Module):
         self, noisy_actions: Tensor, time: Tensor, condition: Tensor, held: Tensor | None = None
     ) -> Tensor:
         """Predict the velocity at `noisy_actions`, conditioned on the trunk's action tokens."""
-        steps = self._embed(noisy_actions, time, held)
+        steps = self._embed(noisy_actions, time, held, self._frequencies())
         for block in self.blocks:
             steps = block(steps, condition)
         return self.action_out(steps)
 
     def conditioned_on(self, condition: Tensor) -> flow.Velocity:
         """Return the velocity function for sampling. It projects `condition` once for all Euler steps."""
-        blocks = [cast(HeadBlock, block).conditioned_on(condition) for block in self.blocks]
+        keys_values = [cast(HeadBlock, block).cross_key_value(condition) for block in self.blocks]
+        frequencies = self._frequencies()
 
         def velocity_at(noisy_actions: Tensor, time: Tensor, held: Tensor | None = None) -> Tensor:
-            steps = self._embed(noisy_actions, time, held)
-            for block in blocks:
-                steps = block(steps)
-            return self.action_out(steps)
+            return fusable(FlowHead._velocity, self, noisy_actions, time, held, frequencies, keys_values)
 
         return velocity_at
 
-    def _embed(self, noisy_actions: Tensor, time: Tensor, held: Tensor | None) -> Tensor:
+    def _velocity(
+        self, noisy: Tensor, time: Tensor, held: Tensor | None, frequencies: Tensor, keys_values: list[Tensor]
+    ) -> Tensor:
+        steps = self._embed(noisy, time, held, frequencies)
+        for block, projected in zip(self.blocks, keys_values, strict=True):
+            steps = cast(HeadBlock, block).refine(steps, projected)
+        return self.action_out(steps)
+
+    def _frequencies(self) -> Tensor:
+        return flow.time_frequencies(self.step_table.shape[1], self.step_table.device)
+
+    def _embed(self, noisy_actions: Tensor, time: Tensor, held: Tensor | None, frequencies: Tensor) -> Tensor:
         actions = self.action_in(noisy_actions) + self.step_table[: noisy_actions.shape[1]]
-        times = flow.time_features(time, actions.shape[-1])[:, None].expand_as(actions)
+        times = flow.waves_at(time, frequencies)[:, None].expand_as(actions)
         if held is not None:  # a given action is at time 0
-            times = torch.where(
-                held[:, :, None], flow.time_features(time.new_zeros(1), times.shape[-1]), times
-            )
+            times = torch.where(held[:, :, None], flow.waves_at(time.new_zeros(1), frequencies), times)
         return torch.cat([actions, times], dim=-1)
 
 

@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from egopipe.models.hpt.layers import attend, learned_tokens, linear, positions
 from egopipe.models.hpt.sizes import HptSize
+from egopipe.models.regions import fusable
 
 
 class StemOutput(NamedTuple):
@@ -59,7 +60,7 @@ class Trunk(nn.Module):
         count = self.size.action_tokens
         for index, (block, gates) in enumerate(zip(self.blocks, self._gates(batch), strict=True)):
             # Nothing reads the last block's other tokens.
-            tokens = block(tokens, visible, gates, count if index == self.size.depth - 1 else None)
+            tokens = fusable(block, tokens, visible, gates, count if index == self.size.depth - 1 else None)
             if index == self.size.aligned_block:
                 aligned = tokens[:, :count]
         return tokens, aligned

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from egopipe.models.regions import fusable
+
 
 def _autocasting(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
@@ -35,4 +37,4 @@ def run_block(block: nn.Module, *inputs: Any, recompute: bool) -> Any:
     """Call a block, with activation checkpointing if `recompute` is set and gradients are on."""
     if recompute and torch.is_grad_enabled():
         return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
-    return block(*inputs)
+    return fusable(block, *inputs)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from egopipe.models.layers import attention_to_shared_keys
+from egopipe.models.layers import attention_to_shared_keys, flash_attention_to_shared_keys
 from egopipe.models.pi05.sizes import StreamSize
 
 NORM_EPSILON = 1e-6
@@ -19,6 +19,7 @@ class Placement(NamedTuple):
     cos: Tensor  # float32 (B or 1, tokens, 1, head_size / 2)
     sin: Tensor
     key_bias: Tensor  # (B, 1, 1, keys): minus infinity for padding, otherwise 0
+    bounds: Tensor | None = None  # the same mask for FlashAttention, if that is to run
 
 
 class KeysValues(NamedTuple):
@@ -65,6 +66,8 @@ class Attention(nn.Module):
 
     def forward(self, tokens: Tensor, seen: KeysValues, placement: Placement) -> Tensor:
         queries = rotate(self.query(tokens).unflatten(2, (self.heads, -1)), placement.cos, placement.sin)
+        if placement.bounds is not None:
+            return self.output(flash_attention_to_shared_keys(queries, *seen, placement.bounds).flatten(2))
         return self.output(attention_to_shared_keys(queries, *seen, placement.key_bias).flatten(2))
 
 

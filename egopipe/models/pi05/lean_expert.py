@@ -16,6 +16,7 @@ from egopipe.models.pi05.execution import without_autocast
 from egopipe.models.pi05.expert import AdaptiveRmsNorm, Expert, ExpertBlock
 from egopipe.models.pi05.gemma import NORM_EPSILON, place
 from egopipe.models.pi05.prefix import EncodedPrefix
+from egopipe.models.regions import fusable
 
 _KEY_ALIGNMENT = 16
 
@@ -28,9 +29,8 @@ class _Branch(NamedTuple):
     bias: Tensor
     gate: Tensor
 
-    def project(self, tokens: Tensor, step: int) -> Tensor:
-        normed = functional.rms_norm(tokens, tokens.shape[-1:], self.scale[step], NORM_EPSILON)
-        return functional.linear(normed, self.weight, self.bias[step])
+    def at(self, step: int) -> "_Branch":
+        return _Branch(self.scale[step], self.weight, self.bias[step], self.gate[step])
 
 
 def _branch(norm: AdaptiveRmsNorm, layers: Sequence[nn.Linear], times: Tensor) -> _Branch:
@@ -69,66 +69,89 @@ class LeanExpert:
     def sample(self, prefix: EncodedPrefix, noise: Tensor) -> Tensor:
         expert, actions = self._expert, noise
         with without_autocast(noise.device):
-            attention = _Attention(prefix, noise.shape[1], expert.size.heads)
+            caches, layout = _lay_out(prefix, noise.shape[1], expert.size.heads)
             for step in range(self._steps):
-                tokens = expert.action_in(actions).to(attention.dtype)
-                for layer, (block, (first, second)) in enumerate(
-                    zip(self._blocks, self._branches, strict=True)
-                ):
-                    attended = attention(layer, first.project(tokens, step))
-                    tokens.addcmul_(first.gate[step], block.attention.output(attended))
-                    gate, up = second.project(tokens, step).chunk(2, dim=2)
-                    hidden = functional.gelu(gate, approximate="tanh").mul_(up)
-                    tokens.addcmul_(second.gate[step], block.mlp.down(hidden))
-                scale = self._last_scale[step]
-                normed = functional.rms_norm(tokens.float(), scale.shape, scale, NORM_EPSILON)
-                actions = actions.sub(
-                    expert.action_out(normed + self._last_shift[step]), alpha=1 / self._steps
-                )
+                branches = [(first.at(step), second.at(step)) for first, second in self._branches]
+                scales = [first.scale for first, _ in branches]
+                tokens = expert.action_in(actions).to(caches.dtype)
+                normed = _normed(tokens, scales[0])
+                for layer in zip(self._blocks, branches, [*scales[1:], scales[0]], caches, strict=True):
+                    tokens, normed = fusable(_run_block, tokens, normed, layout, *layer)
+                normed = _normed(tokens.float(), self._last_scale[step]) + self._last_shift[step]
+                actions = actions.sub(expert.action_out(normed), alpha=1 / self._steps)
         return actions
 
 
-class _Attention:
-    """Attention from the actions to the prefix and themselves, by plain matrix products.
+class _Layout(NamedTuple):
+    """What the attention of all layers and steps shares."""
 
-    Fused kernels would leave most of a GPU idle on so few queries.
+    own_start: int  # where the actions' keys and values go in a cache
+    key_bias: Tensor
+    of_first: Tensor  # what the rotary embedding multiplies each half of a head by
+    of_second: Tensor
+
+
+def _lay_out(prefix: EncodedPrefix, horizon: int, heads: int) -> tuple[Tensor, _Layout]:
+    """Return the caches (layers, 2, B, keys, head_size), with room for the actions, and their layout."""
+    _, length, size = prefix.layers[0].keys.shape
+    spare = -(length + horizon) % _KEY_ALIGNMENT  # masked keys that round the length up
+    seen = torch.stack([each for layer in prefix.layers for each in layer]).unflatten(0, (-1, 2))
+    is_pad = functional.pad(functional.pad(prefix.is_pad, (0, horizon)), (0, spare), value=True)
+    positions = prefix.lengths[:, None] + torch.arange(horizon, device=seen.device)
+    cos, sin, key_bias, _ = place(positions, is_pad, size, torch.float32)
+    # The value is treated as one more head, rotated by an angle of 0, so one kernel handles all.
+    cos = functional.pad(cos.expand(-1, -1, heads + 1, -1), (0, 0, 0, 1), value=1.0)
+    sin = functional.pad(sin.expand(-1, -1, heads + 1, -1), (0, 0, 0, 1))
+    layout = _Layout(length, key_bias[:, 0], torch.stack([cos, sin], dim=3), torch.stack([-sin, cos], dim=3))
+    return functional.pad(seen, (0, 0, 0, horizon + spare)), layout
+
+
+def _run_block(
+    tokens: Tensor,
+    normed: Tensor,
+    layout: _Layout,
+    block: ExpertBlock,
+    branches: tuple[_Branch, _Branch],
+    next_scale: Tensor,
+    cache: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """Run one block at one step. It ends with the next block's norm, which then fuses with its last sum."""
+    first, second = branches
+    attended = _attend(functional.linear(normed, first.weight, first.bias), cache, layout)
+    tokens = torch.addcmul(tokens, first.gate, block.attention.output(attended))
+    gate, up = functional.linear(_normed(tokens, second.scale), second.weight, second.bias).chunk(2, dim=2)
+    hidden = functional.gelu(gate, approximate="tanh").mul_(up)
+    tokens = torch.addcmul(tokens, second.gate, block.mlp.down(hidden))
+    return tokens, _normed(tokens, next_scale)
+
+
+def _normed(tokens: Tensor, scale: Tensor) -> Tensor:
+    return functional.rms_norm(tokens, scale.shape, scale, NORM_EPSILON)
+
+
+def _attend(projected: Tensor, cache: Tensor, layout: _Layout) -> Tensor:
+    """Attend from the actions to the prefix and themselves, by plain matrix products.
+
+    Fused kernels would leave most of a GPU idle on so few queries. `projected` holds each token's queries,
+    key and value side by side.
     """
-
-    def __init__(self, prefix: EncodedPrefix, horizon: int, heads: int) -> None:
-        some_keys = prefix.layers[0].keys
-        batch, length, size = some_keys.shape
-        self.dtype, self._heads, self._own = some_keys.dtype, heads, slice(length, length + horizon)
-        spare = -(length + horizon) % _KEY_ALIGNMENT  # masked keys that round the length up
-        seen = torch.stack([each for layer in prefix.layers for each in layer]).unflatten(0, (-1, 2))
-        self._seen = functional.pad(seen, (0, 0, 0, horizon + spare))  # (layers, 2, B, keys, head_size)
-        self._queries = some_keys.new_empty(batch, horizon, heads, size)
-
-        is_pad = functional.pad(functional.pad(prefix.is_pad, (0, horizon)), (0, spare), value=True)
-        positions = prefix.lengths[:, None] + torch.arange(horizon, device=some_keys.device)
-        cos, sin, key_bias = place(positions, is_pad, size, torch.float32)
-        self._key_bias = key_bias[:, 0]
-        # The value is treated as one more head, rotated by an angle of 0, so one kernel handles all.
-        cos = functional.pad(cos.expand(-1, -1, heads + 1, -1), (0, 0, 0, 1), value=1.0)
-        sin = functional.pad(sin.expand(-1, -1, heads + 1, -1), (0, 0, 0, 1))
-        self._of_first, self._of_second = torch.stack([cos, sin], dim=3), torch.stack([-sin, cos], dim=3)
-
-    def __call__(self, layer: int, projected: Tensor) -> Tensor:
-        """Attend in one layer. `projected` holds each token's queries, key and value side by side."""
-        first, second = projected.unflatten(2, (self._heads + 2, 2, -1)).split(1, dim=3)
-        # Apply the rotary embedding, and write the results straight into the query and cache buffers.
-        half_turned = first * self._of_first
-        own = self._seen[layer, :, :, self._own].permute(1, 2, 0, 3)
-        for heads, target in (slice(self._heads), self._queries), (slice(self._heads, None), own):
-            torch.addcmul(
-                half_turned[:, :, heads],
-                second[:, :, heads],
-                self._of_second[:, :, heads],
-                out=target.unflatten(3, (2, -1)),
-            )
-        keys, values = self._seen[layer]
-        products = _float32_product(self._queries.flatten(1, 2), keys.mT)
-        scores = torch.add(self._key_bias, products, alpha=keys.shape[2] ** -0.5)
-        return (scores.softmax(dim=2).to(self.dtype) @ values).view(*projected.shape[:2], -1)
+    batch, horizon, _ = projected.shape
+    size = cache.shape[3]
+    first, second = projected.unflatten(2, (-1, 2, size // 2)).split(1, dim=3)
+    heads = first.shape[2] - 2
+    queries = projected.new_empty(batch, horizon, heads, size)
+    own = cache.narrow(2, layout.own_start, horizon).permute(1, 2, 0, 3)
+    # Apply the rotary embedding, and write the results straight into the queries and the cache.
+    half_turned = first * layout.of_first
+    for part, target in (slice(heads), queries), (slice(heads, None), own):
+        terms = half_turned[:, :, part], second[:, :, part], layout.of_second[:, :, part]
+        if torch.compiler.is_compiling():  # which takes no strided `out`, and fuses the copy
+            target.copy_(torch.addcmul(*terms).flatten(3))
+        else:
+            torch.addcmul(*terms, out=target.unflatten(3, (2, -1)))
+    products = _float32_product(queries.flatten(1, 2), cache[0].mT)
+    scores = torch.add(layout.key_bias, products, alpha=size**-0.5)
+    return (scores.softmax(dim=2).to(cache.dtype) @ cache[1]).view(batch, horizon, -1)
 
 
 def _float32_product(left: Tensor, right: Tensor) -> Tensor:

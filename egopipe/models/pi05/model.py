@@ -40,6 +40,7 @@ class Pi05(flow.FlowModel):
         self.settings = settings
         self.size = size = SIZES[settings.size]
         self.image_size = size.vision.image
+        self.flash_heads = size.prefix.heads, size.prefix.head_size
         self.embodiments = {embodiment.name: embodiment for embodiment in embodiments}
         self.action_width = _action_width(settings, embodiments)
         # A model file keeps the slots that it was trained with, whatever a later release would detect.
@@ -118,6 +119,11 @@ class Pi05(flow.FlowModel):
     def repeated_blocks(self) -> list[nn.Module]:
         return [*self.vision.blocks, *self.prefix.blocks, *self.expert.blocks]
 
+    def float8_parts(self) -> list[nn.Module]:
+        return [
+            block.get_submodule("mlp") for block in self.prefix.blocks
+        ]  # three quarters of the arithmetic
+
     def outer_layers(self) -> list[nn.Module]:
         return [self.expert.action_in, self.expert.action_out]
 
@@ -169,7 +175,8 @@ class Pi05(flow.FlowModel):
         context = observation.context
         # The tower runs even on no images, so that every rank has a gradient for it in every step.
         image_tokens = self.vision(self._present_images(observation))
-        return self.prefix(context["ids"], context["lengths"], image_tokens, context["image_places"])
+        flash = self.uses_flash_attention and self.training
+        return self.prefix(context["ids"], context["lengths"], image_tokens, context["image_places"], flash)
 
     def _present_images(self, observation: Observation) -> Tensor:
         """Concatenate and scale the frames of all cameras, leaving out those that a sample lacks."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from egopipe.models.layers import padding_bounds
 from egopipe.models.pi05.execution import run_block, to_stream_dtype
 from egopipe.models.pi05.gemma import (
     Attention,
@@ -83,7 +84,7 @@ class Prefix(nn.Module):
         nn.init.normal_(self.table, std=size.width**-0.5)
 
     def forward(
-        self, ids: Tensor, lengths: Tensor, image_tokens: Tensor, image_places: Tensor
+        self, ids: Tensor, lengths: Tensor, image_tokens: Tensor, image_places: Tensor, flash: bool = False
     ) -> EncodedPrefix:
         """Encode right-padded `ids`, with `image_tokens` inserted at the flat indices `image_places`."""
         if self.rows and self.training:
@@ -95,6 +96,8 @@ class Prefix(nn.Module):
         positions = torch.arange(ids.shape[1], device=ids.device)[None]
         is_pad = positions >= lengths[:, None]
         placement = place(positions, is_pad, self.size.head_size, tokens.dtype)
+        if flash:
+            placement = placement._replace(bounds=padding_bounds(lengths, ids.shape[1]))
         layers = []
         for block in self.blocks:
             tokens, seen = run_block(block, tokens, placement, recompute=self.recompute)

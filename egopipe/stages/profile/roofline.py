@@ -29,6 +29,7 @@ _SECONDS_A_LAUNCH = 2.5e-6
 # Guesses at what these kernels reach, as fractions of the rate of matrix products.
 _CONVOLUTION = 300 / 680
 _ATTENTION = {"cudnn": 300 / 680, "flash": 200 / 680, "efficient": 80 / 680}
+_FLOAT8 = 1260 / 680
 _LAUNCH_NOTHING = ("empty", "new_empty", "_unsafe_view", "record_stream", "_record_function", "is_pinned")
 _PASSES_OVER_FIRST_LIST = {"_fused_adamw_": 7, "_foreach_lerp_": 3, "_foreach_add_": 3, "_foreach_mul_": 2}
 
@@ -58,42 +59,56 @@ H100 = Rates(half_flops=680e12, float32_flops=45e12, bytes=2.6e12)
 
 def estimate_ms(trainer: Trainer, step: int, micro_batches: StepInput, rates: Rates) -> dict[str, float]:
     """Take a step on a GPU, and add up the estimates of its kernels by kind, the largest first."""
-    with trainer.uncaptured(), _Roofline(rates) as roofline, _watching_compiled_kernels(roofline):
+    with trainer.uncaptured(), estimating(rates) as roofline:
         trainer.step(step, micro_batches)
     if moved := trainer.optimizer.bytes_outside_operators:
         roofline.add("optimizer", moved)
     return {kind: 1000 * seconds for kind, seconds in roofline.seconds.most_common()}
 
 
-class _Roofline(TorchDispatchMode):
+@contextmanager
+def estimating(rates: Rates) -> Iterator["Roofline"]:
+    """Count the kernels that the block launches outside CUDA graphs."""
+    with Roofline(rates) as roofline, _watching_compiled_kernels(roofline):
+        yield roofline
+
+
+class Roofline(TorchDispatchMode):
     """Adds up the estimated time of each operator that is dispatched, by kind of kernel."""
 
     def __init__(self, rates: Rates) -> None:
         super().__init__()
         self._rates = rates
         self.seconds: Counter[str] = Counter()
+        self.kernels = self.bytes = 0  # the bytes are those read and written
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
     def add(self, kind: str, moved: int, computing_s: float = 0.0) -> None:
+        self.kernels += 1
+        self.bytes += moved
         self.seconds[kind] += max(computing_s, moved / self._rates.bytes) + _SECONDS_A_LAUNCH  # type: ignore[assignment]
 
     def __torch_dispatch__(self, function: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
+        # In inference mode, operators such as `linear` arrive whole.
+        if torch.is_inference_mode_enabled() and not function.has_kernel_for_dispatch_key("CUDA"):
+            with self:
+                if (result := function.decompose(*arguments, **(options or {}))) is not NotImplemented:
+                    return result
         result = function(*arguments, **(options or {}))
         options = {key: value for key, value in (options or {}).items() if key != "out"}
-        name, operator = function.__name__.partition(".")[0], function.overloadpacket
+        name = function.__name__.partition(".")[0]
         moved = _bytes_of((arguments, options, result))
         if not moved or function.is_view or name.startswith(_LAUNCH_NOTHING) or function.namespace == "c10d":
             return result
-        flops = (
-            flop_registry[operator](*arguments, **options, out_val=result) if operator in flop_registry else 0
-        )
-        if flops:
+        if flops := _flops(function.overloadpacket, arguments, options, result):
             is_float32 = arguments[1].dtype == torch.float32
             rate = self._rates.float32_flops if is_float32 else self._rates.half_flops
-            if "attention" in name:
+            if name == "_scaled_mm":
+                self.add("matrix products", moved, flops / (rate * _FLOAT8))
+            elif "attention" in name:
                 fraction = next(fraction for kernel, fraction in _ATTENTION.items() if kernel in name)
                 self.add("attention", moved, flops / (rate if is_float32 else rate * fraction))
             elif "conv" in name:
@@ -111,8 +126,17 @@ class _Roofline(TorchDispatchMode):
         return result
 
 
+def _flops(operator: Any, arguments: Any, options: Any, result: Any) -> float:
+    # For sequences that lie end to end, torch's formula would read their bounds from the device.
+    if operator is torch.ops.aten._flash_attention_forward and arguments[3] is not None:
+        return 4 * arguments[0].numel() * arguments[6]
+    if operator is torch.ops.aten._flash_attention_backward and arguments[6] is not None:
+        return 10 * arguments[1].numel() * arguments[9]
+    return flop_registry[operator](*arguments, **options, out_val=result) if operator in flop_registry else 0
+
+
 @contextmanager
-def _watching_compiled_kernels(roofline: _Roofline) -> Iterator[None]:
+def _watching_compiled_kernels(roofline: Roofline) -> Iterator[None]:
     """Count Inductor's kernels in the roofline too. Inductor launches them without the dispatcher."""
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 

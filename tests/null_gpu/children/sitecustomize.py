@@ -5,7 +5,9 @@ The statistics' child and the simulators' workers must stay without torch.
 
 import sys
 
-if sys.orig_argv[1:3] == ["-m", "egopipe"] and "normstats" not in sys.orig_argv:
+_IS_COMMAND = sys.orig_argv[1:3] == ["-m", "egopipe"] and "normstats" not in sys.orig_argv
+
+if _IS_COMMAND or "egopipe.policy.compiling" in sys.orig_argv:
     from tests.null_gpu import stand_ins
 
     stand_ins.install()
