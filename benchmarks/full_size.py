@@ -63,6 +63,15 @@ CASES = {
     "hpt": Case(_HPT, {"batch_size": 64, "ema": None, **_COMPILED}, 1, (360, 640), 20),
     "pi05-one-camera": Case(_PI05, {"batch_size": 16, "ema": None, **_COMPILED}, 1),
     "pi05-three-cameras": Case(_PI05, {"batch_size": 16, "micro_batch": 4, "ema": 0.99, **_COMPILED}, 3),
+    "pi05-float8": Case(_PI05, {"batch_size": 16, "ema": None, "precision": "float8"}, 1),
+    "pi05-three-cameras-float8": Case(
+        _PI05, {"batch_size": 16, "micro_batch": 4, "ema": 0.99, "precision": "float8"}, 3
+    ),
+    "pi05-24gb": Case(
+        _PI05 | {"activation_checkpointing": True},
+        {"batch_size": 16, "micro_batch": 4, "ema": None, "optimizer": "adamw8bit"},
+        3,
+    ),
     "full.yaml": Case(
         _RECIPE["model"] | {"weights": "random"},
         _RECIPE["train"],

@@ -57,9 +57,9 @@ class TrainSettings(Section):
     """Split each step into this many micro-batches, to save memory."""
     micro_batch: Count | None = None
     """The most samples that a device processes at once. `accumulate` is raised to match."""
-    optimizer: Literal["adamw", "muon", "adam"] = "adamw"
+    optimizer: Literal["adamw", "muon", "adam", "adamw8bit"] = "adamw"
     """muon trains the inner matrices with Muon and the rest with AdamW, at the same `lr`. adam adds the
-    weight decay to the gradient."""
+    weight decay to the gradient. adamw8bit keeps large matrices in bfloat16, with 8-bit moments."""
     muon_iterations: Count = Field(default=5, le=20)
     """With muon, the Newton-Schulz iterations. Fewer are less exact, and speed up a small model."""
     lr: Positive = 2.5e-5
@@ -90,9 +90,9 @@ class TrainSettings(Section):
     hides it where the actions are steps or velocities, and a camera shows the scene."""
     seed: Annotated[Integer, Field(ge=0)] = 0
     """Seed of the initial weights, the sample order, the augmentation and the noise."""
-    precision: Literal["auto", "float32", "tf32", "bfloat16", "float16"] = "auto"
-    """Precision of the arithmetic; trained weights stay float32. auto is bfloat16 on a GPU that supports
-    it, and for compact also on such a CPU. On an older GPU it is float16 for HPT, and otherwise float32."""
+    precision: Literal["auto", "float32", "tf32", "bfloat16", "float16", "float8"] = "auto"
+    """Precision of the arithmetic. auto is bfloat16 on a GPU that supports it, and for compact also on such
+    a CPU. On an older GPU it is float16 for HPT, and otherwise float32. float8 is for pi0.5."""
     compile: CompileSettings = CompileSettings()
     eval_samples: Annotated[Count, Limit(65_536)] = 256
     """Samples per dataset that the held-out loss is computed on."""
@@ -142,6 +142,8 @@ class TrainSettings(Section):
     def _consistent(self) -> Self:
         if self.accumulate > self.batch_size:
             raise ValueError("accumulate splits the batch, so it cannot exceed batch_size")
+        if self.optimizer == "adamw8bit" and self.strategy == "fsdp":
+            raise ValueError("the moments of adamw8bit cannot be sharded, so set strategy: ddp, or use adamw")
         if self.schedule == "wsd" and self.warmup_steps is None:
             raise ValueError("schedule: wsd needs warmup_steps, since their default would change with steps")
         if self.schedule == "wsd" and self.extends:

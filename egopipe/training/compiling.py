@@ -12,6 +12,7 @@ import torch
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
+from egopipe.config.runs import RunConfig
 from egopipe.config.training import CompileSettings
 from egopipe.models.interface import PolicyModel
 
@@ -45,6 +46,13 @@ def require_compiler(device: torch.device) -> None:
             f"{' or '.join(candidates)}. Install one (Debian: apt install g++), name one in {variable}, or "
             "turn compiling off."
         )
+
+
+def compile_settings(run: RunConfig, device: torch.device) -> CompileSettings:
+    """Return `train.compile`. float8 turns it on for a GPU, as unfused casts would outweigh its gain."""
+    if run.train.precision == "float8" and device.type == "cuda" and can_build_kernels():
+        return run.train.compile.model_copy(update={"enabled": True})
+    return run.train.compile
 
 
 class Compilation:

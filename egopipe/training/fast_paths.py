@@ -33,6 +33,8 @@ class FastPaths:
         bfloat16_gathers: FSDP2 gathers weights in bfloat16.
         step_graphs: A small model's whole step, from augmentation to the moving average, is one CUDA graph.
         resident_frames: A small model's decoded frames stay on the device, if they fit.
+        flash_attention: Attention over padded samples runs without a mask, on FlashAttention.
+        compiled_update: The update of adamw8bit is compiled.
     """
 
     fused_update: bool = False
@@ -42,6 +44,8 @@ class FastPaths:
     bfloat16_gathers: bool = False
     step_graphs: bool = False
     resident_frames: bool = False
+    flash_attention: bool = False
+    compiled_update: bool = False
 
     @classmethod
     def choose(cls, run: RunConfig, model: PolicyModel, world: World, precision: str) -> Self:
@@ -57,9 +61,13 @@ class FastPaths:
             and (model.TAKES_FAST_PATHS or model.TRAINS_IN_GRAPHS)
             and run.augment.is_batched
             and settings.optimizer in ("adamw", "adam", "muon")
-            and precision in ("float32", "tf32", "bfloat16", "float16")
+            and settings.precision != "float8"
         )
-        for_any_model = cls(step_graphs=whole_steps, resident_frames=is_small)
+        has_triton = find_spec("triton") is not None and can_build_kernels()
+        saves_memory = settings.optimizer == "adamw8bit"
+        for_any_model = cls(
+            step_graphs=whole_steps, resident_frames=is_small, compiled_update=saves_memory and has_triton
+        )
         if not model.TAKES_FAST_PATHS:
             return for_any_model
         fused = (
@@ -67,8 +75,7 @@ class FastPaths:
             and not model.lr_overrides()
             and precision != "float16"
             and has_bfloat16(world.device)
-            and find_spec("triton") is not None
-            and can_build_kernels()
+            and has_triton
         )
         # Unused embedding rows can be skipped only if weight decay would leave them unchanged in float32.
         decays_idle_rows = (
@@ -79,7 +86,10 @@ class FastPaths:
             fused_update=fused,
             working_weights=fused and alone and precision == "bfloat16",
             token_rows=alone and not decays_idle_rows,
-            cuda_graphs=alone,
+            cuda_graphs=alone and not saves_memory,  # a graph keeps a second set of gradients
+            flash_attention=bool(model.flash_heads)
+            and precision == "bfloat16"
+            and has_bfloat16(world.device),
             bfloat16_gathers=precision == "bfloat16",
         )
 

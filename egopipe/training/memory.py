@@ -2,7 +2,7 @@
 
 import ctypes
 import platform
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
@@ -10,11 +10,19 @@ import torch
 from egopipe.base.errors import EgopipeError
 from egopipe.config.runs import RunConfig
 from egopipe.models.interface import PolicyModel
+from egopipe.training.eight_bit import BLOCK, eight_bit_matrices
 from egopipe.training.fast_paths import FastPaths
 from egopipe.training.world import World
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _LARGEST_KEPT_BLOCK, _MOST_KEPT = 2**25, 2**30
+# Settings that save memory, in the order of how little they change.
+_SAVINGS: list[dict[str, str | None]] = [
+    {"ema": None},
+    {"optimizer": "adamw8bit"},
+    {"optimizer": "adamw8bit", "ema": None},
+]
+_LEAST_FOR_ACTIVATIONS = 4 * 10**9  # one sample of pi0.5 with three cameras, with room to spare
 
 
 class DoesNotFit(EgopipeError, torch.OutOfMemoryError):
@@ -31,7 +39,12 @@ def state_bytes(model: PolicyModel, run: RunConfig, bfloat16: bool, paths: FastP
     tables = sum(table.numel() for table in model.token_tables().values()) if paths.token_rows else 0
     moments = 1 if run.train.optimizer == "muon" else 2
     copies = 2 + moments + (1 if run.train.ema else 0)  # the first two are the weight and its gradient
-    return 4 * (copies * (trainable - tables) + tables) + frozen * (2 if bfloat16 else 4)
+    needed = 4 * (copies * (trainable - tables) + tables) + frozen * (2 if bfloat16 else 4)
+    if run.train.optimizer != "adamw8bit":
+        return needed
+    # Each moment shrinks from 4 bytes to 1 and a block's scale, and the weight and its gradient from 4 to 2.
+    saved = 2 * (3 - 4 / BLOCK) + (4 if bfloat16 else 0)
+    return needed - int(saved * sum(weight.numel() for weight in eight_bit_matrices(model).values()))
 
 
 def free_bytes(device: torch.device) -> int:
@@ -51,6 +64,8 @@ def should_shard(run: RunConfig, world: World, needed: int) -> bool:
     `auto` does so if the state needs over half of a GPU's memory. It goes by total and not free memory, since
     all ranks must agree.
     """
+    if run.train.optimizer == "adamw8bit":
+        return False
     if world.size == 1 or run.train.strategy != "auto":
         return world.size > 1 and run.train.strategy == "fsdp"
     if world.device.type != "cuda":
@@ -58,16 +73,29 @@ def should_shard(run: RunConfig, world: World, needed: int) -> bool:
     return any(world.any(2 * needed > torch.cuda.get_device_properties(world.device).total_memory))
 
 
-def require_room(run: RunConfig, world: World, needed: int) -> None:
-    """Raise if the GPU has fewer than `needed` bytes free."""
-    if world.device.type == "cuda" and needed > (free := free_bytes(world.device)):
-        remedy = "Set train.ema: null, or use" if run.train.ema else "Use"
-        raise DoesNotFit(
-            f"The weights and optimizer of {run.model.label} need {needed / 1e9:.1f} GB, and {world.device} "
-            f"({world.device_name}) has {free / 1e9:.1f} GB free. {remedy} more devices, over which "
-            "train.strategy: fsdp divides them.",
-            run,
-        )
+def require_room(run: RunConfig, world: World, needed: int, bytes_of: Callable[[RunConfig], int]) -> None:
+    """Raise if the GPU has fewer than `needed` bytes free, and name the settings that would fit.
+
+    `bytes_of` gives `state_bytes` for other settings.
+    """
+    if world.device.type != "cuda" or needed <= (free := free_bytes(world.device)):
+        return
+    remedy = "Use"
+    for changes in _SAVINGS if run.train.strategy != "fsdp" else _SAVINGS[:1]:
+        smaller = bytes_of(run.model_copy(update={"train": run.train.model_copy(update=changes)}))
+        if smaller + _LEAST_FOR_ACTIVATIONS <= free:
+            keys = (f"train.{key}: {value or 'null'}" for key, value in changes.items())
+            remedy = (
+                f"With {' and '.join(keys)} they need {smaller / 1e9:.1f} GB. Activations need more, so "
+                "start from train.micro_batch: 1. Or use"
+            )
+            break
+    raise DoesNotFit(
+        f"The weights and optimizer of {run.model.label} need {needed / 1e9:.1f} GB, and {world.device} "
+        f"({world.device_name}) has {free / 1e9:.1f} GB free. {remedy} more devices, over which "
+        "train.strategy: fsdp divides them.",
+        run,
+    )
 
 
 @contextmanager

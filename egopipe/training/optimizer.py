@@ -1,6 +1,6 @@
 """AdamW and Muon, with gradient clipping and the moving average of the weights."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -28,6 +28,7 @@ class Optimizer:
         world: This process's device and rank.
         rows: Embedding rows that train in place of the whole tables that they are named after.
         loss_scale: The loss scale, if training is in float16.
+        apart: The names of weights that a subclass updates itself.
     """
 
     # The memory traffic of the last step's Triton kernels, which no profiler sees.
@@ -40,6 +41,7 @@ class Optimizer:
         world: World,
         rows: Mapping[str, TokenRows],
         loss_scale: LossScale | None = None,
+        apart: Collection[str] = (),
     ) -> None:
         self._settings, self._rows, self.loss_scale = settings, rows, loss_scale
         self._weights: dict[str, Tensor] = {
@@ -58,7 +60,9 @@ class Optimizer:
             world,
             settings.muon_iterations,
         )
-        self._others = {name: weight for name, weight in self._weights.items() if weight not in inner}
+        self._others = {
+            name: weight for name, weight in self._weights.items() if not (weight in inner or name in apart)
+        }
         # One parameter group for each learning rate, as a ratio to `lr`.
         by_ratio: dict[float, list[Tensor]] = {1.0: []}
         for name, weight in self._others.items():
@@ -78,7 +82,7 @@ class Optimizer:
                 "exp_avg_sq": torch.zeros_like(weight),
             }
         averaged = self._weights if settings.ema else {}
-        self._average = {name: weight.detach().clone() for name, weight in averaged.items()}
+        self._average = {name: weight.detach().float().clone() for name, weight in averaged.items()}
 
     @property
     def average(self) -> dict[str, Tensor]:
@@ -149,8 +153,10 @@ class Optimizer:
         self._adamw.step()
         self.zero_grad()
         self._write_tables()
-        if not self._settings.ema:
-            return
+        if self._settings.ema:
+            self._move_average(decay)
+
+    def _move_average(self, decay: float | Tensor) -> None:
         averages = [local_part(average) for average in self._average.values()]
         weights = [local_part(weight) for weight in self._weights.values()]
         if isinstance(decay, Tensor):  # which torch's lerp of many tensors does not take

@@ -17,8 +17,8 @@ _STEPS_BEFORE_DOUBLING = 2000
 
 
 def chosen_precision(run: RunConfig, device: torch.device) -> str:
-    """Resolve `train.precision` for this device and model."""
-    asked = run.train.precision
+    """Resolve `train.precision` for this device and model. Outside its few layers, float8 is bfloat16."""
+    asked = "bfloat16" if run.train.precision == "float8" else run.train.precision
     if asked == "tf32" and not has_bfloat16(device):  # both came with the same generation of GPUs
         raise InputError(
             "train.precision: tf32 needs a GPU from Ampere (A100, RTX 30) on. Use auto or float32."

@@ -16,15 +16,17 @@ from torch.profiler import record_function
 from egopipe.base import console
 from egopipe.config.runs import RunConfig
 from egopipe.data.loaders.prefetch import DevicePrefetcher
-from egopipe.models.interface import Example
-from egopipe.training import initial_model, memory
+from egopipe.models.interface import Example, PolicyModel
+from egopipe.models.low_precision import float8_layers, require_float8
+from egopipe.training import first_use, initial_model, memory
 from egopipe.training.augment import Augmenter
 from egopipe.training.captured_passes import CapturedPasses
 from egopipe.training.captured_steps import CapturedSteps, Step
 from egopipe.training.checkpoints import Checkpoints
-from egopipe.training.compiling import Compilation
+from egopipe.training.compiling import Compilation, compile_settings
 from egopipe.training.datasets import TrainingSet, bodies
 from egopipe.training.delivery import ResidentDelivery, loaded
+from egopipe.training.eight_bit import EightBitOptimizer, eight_bit_matrices, require_eight_bits
 from egopipe.training.fast_paths import Checks, FastPaths
 from egopipe.training.feed import Feed, MicroBatch, RandomStream, StepInput, stream_seed
 from egopipe.training.optimizer import Optimizer
@@ -68,13 +70,14 @@ class Trainer:
         fast_paths: FastPaths | None = None,
     ) -> None:
         self.run, self.sets, self.world = run, sets, world
-        self.precision = chosen_precision(run, world.device)
+        self.precision, self.checks = chosen_precision(run, world.device), Checks()
         bfloat16, robots = self.precision == "bfloat16", bodies(sets)
         if assets is None:
             assets = initial_model.fetch_assets(run, sets)
 
         # Plan with a model that has no storage, so that one that does not fit is refused at once.
         meta_model = initial_model.random_model(run, robots, assets, torch.device("meta"))
+        self._require_low_precision(meta_model)
         paths = fast_paths or FastPaths.choose(run, meta_model, world, self.precision)
         needed = memory.state_bytes(meta_model, run, bfloat16, paths)
         self.sharded = memory.should_shard(run, world, needed)
@@ -82,7 +85,9 @@ class Trainer:
         needed //= world.size if self.sharded else 1
         initial_model.announce(meta_model, run, robots, needed)
         console.notice(self._describe_setup())
-        memory.require_room(run, world, needed)
+        memory.require_room(
+            run, world, needed, lambda other: memory.state_bytes(meta_model, other, bfloat16, paths)
+        )
         if world.device.type == "cpu":
             memory.keep_freed_memory()
 
@@ -94,6 +99,9 @@ class Trainer:
             initial_model.load_starting_weights(run, self.model, robots)
         if bfloat16:
             initial_model.freeze_in_bfloat16(self.model)
+        if bfloat16 and run.train.optimizer == "adamw8bit":
+            for weight in eight_bit_matrices(self.model).values():
+                weight.data = weight.data.bfloat16()
         if not self.sharded:  # FSDP2 moves only each rank's shards, as the whole may not fit
             self.model.to(world.device)
         takes_any_layout = self.model.TAKES_FAST_PATHS or paths.step_graphs
@@ -108,11 +116,13 @@ class Trainer:
             synchronize_batch_norm(self.model)
         self._enter_training_mode()
         has_graphs = paths.cuda_graphs or paths.step_graphs
-        self.compilation = Compilation(self.model, run.train.compile, world.device, has_graphs)
+        self.compilation = Compilation(
+            self.model, compile_settings(run, world.device), world.device, has_graphs
+        )
         self._parallel = ParallelModel(self.model, world, self.sharded, paths.bfloat16_gathers)
         self.optimizer = self._new_optimizer()
+        self._take_checked_kernels()
         self.captured = CapturedPasses(self.optimizer.leaves(), world.device) if paths.cuda_graphs else None
-        self.checks = Checks()
         self.captured_steps = (
             CapturedSteps(self.model, self.optimizer, self.checks, world.device)
             if paths.step_graphs
@@ -121,6 +131,12 @@ class Trainer:
         self.feed = Feed(sets, self.model, run.train, world)
         self._robots = {robot.name: robot for robot in robots}
         self.augmenter = Augmenter(run.augment, self.compilation.enabled)
+
+    @property
+    def named_precision(self) -> str:
+        """`precision`, which is that of autocast, or "float8" if some layers are in that."""
+        is_float8 = self.run.train.precision == "float8" and "float8" not in self.checks.failed
+        return "float8" if is_float8 else self.precision
 
     def inputs(self, start_step: int, stop_step: int) -> Generator[StepInput, None, None]:
         """Yield each step's input on the device. Close the generator to end the loader's threads."""
@@ -249,7 +265,7 @@ class Trainer:
 
     def _describe_setup(self) -> str:
         world, passes = self.world, self.run.train.passes(self.world.size)
-        parts = [f"Training on {world.device_name} in {self.precision}"]
+        parts = [f"Training on {world.device_name} in {self.named_precision}"]
         if world.size > 1:
             parts.append(f"on {world.size} ranks with {'FSDP2' if self.sharded else 'DDP'}")
         if passes > 1:
@@ -257,9 +273,32 @@ class Trainer:
         paths = ", ".join(self.fast_paths.names()).replace("_", " ")
         return ", ".join(parts) + (f". Fast paths: {paths}." if paths else ".")
 
+    def _require_low_precision(self, model: PolicyModel) -> None:
+        if self.run.train.precision == "float8":
+            require_float8(model, self.world.device, "train.precision: float8")
+        if self.run.train.optimizer == "adamw8bit":
+            require_eight_bits(model, self.precision)
+
+    def _take_checked_kernels(self) -> None:
+        """Turn on FlashAttention and float8, where they are chosen and agree with their references."""
+        model, device, compiled = self.model, self.world.device, self.compilation.enabled
+        if self.fast_paths.flash_attention and (heads := model.flash_heads):
+            model.uses_flash_attention = first_use.check_flash_attention(self.checks, heads, device, compiled)
+        layers = float8_layers(model) if self.run.train.precision == "float8" else []
+        if layers and first_use.check_float8(self.checks, layers[0], device, compiled):
+            from egopipe.training.float8 import train_in_float8  # which imports torchao
+
+            train_in_float8(layers, device)
+
     def _new_optimizer(self) -> Optimizer:
         model, settings, world, paths = self.model, self.run.train, self.world, self.fast_paths
         rows = model.train_token_rows(initial_model.prompts_of(self.sets)) if paths.token_rows else {}
+        if settings.optimizer == "adamw8bit":
+            matrix = next(iter(eight_bit_matrices(model).values()))
+            compiled = paths.compiled_update and first_use.check_compiled_update(
+                self.checks, matrix, settings
+            )
+            return EightBitOptimizer(model, settings, world, rows, compiled)
         if not paths.fused_update:
             loss_scale = LossScale(world.device) if self.precision == "float16" else None
             return Optimizer(model, settings, world, rows, loss_scale)

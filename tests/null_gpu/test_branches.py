@@ -127,7 +127,10 @@ def test_a_model_that_cannot_fit_is_refused_before_its_weights_are_fetched(tmp_p
     null_gpu.variable("bytes").value = 24 * 10**9
     monkeypatch.setattr(initial_model, "load_starting_weights", None)
     case = CASES["full.yaml"]
-    with pytest.raises(DoesNotFit, match=r"need 56.5 GB.*cuda:0 \(null sm_90\).*2\d.\d GB free.*lora"):
+    with pytest.raises(
+        DoesNotFit,
+        match=r"need 56.5 GB.*cuda:0 \(null sm_90\).*2\d.\d GB free.*adamw8bit and train.ema: null.*lora",
+    ):
         Trainer(case.run(), [case.dataset(tmp_path)], GPU)
 
 
@@ -243,7 +246,7 @@ def test_the_doctor_finds_that_this_device_computes_nothing(monkeypatch, capsys)
     against_the_cpu = sum(not case.draws_on_device for case in cases)
     assert said.count("a difference of 1 in the loss") == against_the_cpu - 1 == said.count("PROBLEM") - 1
     assert "dropout and augmentation: step graphs 0, resident frames 0" in said
-    assert "cuda graphs, fused update, resident frames, step graphs, token rows, working weights" in said
+    assert "flash attention, fused update, resident frames, step graphs, token rows, working weights" in said
 
 
 def test_the_stages_run_and_a_profile_without_cupti_breaks_its_budget(tmp_path, capsys):

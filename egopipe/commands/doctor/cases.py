@@ -59,12 +59,15 @@ class Case:
         train |= {"ema": 0.9, "weight_decay": 1e-10} | self.train
         if is_reference:
             train |= {"precision": "float32", "compile": {"enabled": False}}
+            train |= {"optimizer": "adamw"} if train["optimizer"] == "adamw8bit" else {}
         model = {"name": self.model, **_MODELS.get(self.model, {}), **self.model_settings}
         sections = {"model": model, "train": train} | ({"augment": self.augment} if self.augment else {})
         return RunConfig.model_validate({"datasets": "generated", **sections})
 
 
-def cases(has_bfloat16: bool, can_compile: bool) -> list[Case]:
+def cases(
+    has_bfloat16: bool, can_compile: bool, has_torchao: bool = False, has_float8: bool = False
+) -> list[Case]:
     """Return the cases to compare. Together they use every fast path that the device has."""
     fast = "bfloat16" if has_bfloat16 else "float32"
     chosen = [
@@ -79,6 +82,10 @@ def cases(has_bfloat16: bool, can_compile: bool) -> list[Case]:
         Case("compact", "dropout and augmentation", {"optimizer": "muon"}, {"dropout": 0.1}, _AUGMENT, True),
     ]
     chosen += [lerobot_case(policy) for policy in _LEROBOT if find_spec("lerobot") and find_spec("diffusers")]
+    if has_torchao and has_bfloat16:
+        chosen.append(Case("pi05", "bfloat16, 8-bit AdamW", {"precision": fast, "optimizer": "adamw8bit"}))
+    if has_torchao and has_float8 and can_compile:
+        chosen.append(Case("pi05", "float8, two passes, compiled", {"precision": "float8", "accumulate": 2}))
     split = {"precision": fast, "accumulate": 2, "compile": {"enabled": can_compile}}
     way = f"{fast}, two passes, compiled" if can_compile else f"{fast}, two passes"
     return [

@@ -20,6 +20,7 @@ from egopipe.training import initial_model
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.delivery import STEPS_BEFORE_FRAMES_STAY
 from egopipe.training.fast_paths import FastPaths
+from egopipe.training.first_use import check_flash_attention
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World
 
@@ -34,9 +35,13 @@ _ALLOWED = {
     "gradients": (0.005, 0.3),
     "update": (0.002, 0.002),
     "update by Muon": (0.002, 0.3),
+    "update in 8 bits": (0.1, 0.4),
     "attention": (0.001, 0.05),
     "actions": (0.001, 0.05),
+    "actions in float8": (0.1, 0.1),
 }
+_UPDATES = {"muon": "update by Muon", "adamw8bit": "update in 8 bits"}
+_PUBLISHED_HEADS = 8, 256  # pi0.5's
 
 
 @dataclass(frozen=True)
@@ -81,10 +86,10 @@ def compare(
             differences[name] = _largest([differences.get(name, 0.0), found])
         if case.model == "pi05":
             differences["attention"] = _attention_difference(device, trainer.precision)
-        differences["actions"], fell_back = _sampling_difference(reference, device, trainer.precision)
-    untaken = []
-    if fell_back:
-        untaken.append("the captured sampler gave way to the plain one")
+            if trainer.model.uses_flash_attention:
+                check_flash_attention(trainer.checks, _PUBLISHED_HEADS, device, trainer.compilation.enabled)
+        name = "actions in float8" if trainer.named_precision == "float8" else "actions"
+        differences[name], untaken = _sampling_difference(reference, trainer)
     if trainer.captured and not trainer.captured.graphs:
         untaken.append("no pass was recorded as a CUDA graph")
     with _quietly():
@@ -133,7 +138,7 @@ def _training_differences(reference: Trainer, trainer: Trainer) -> Iterator[tupl
             expected_loss, expected_gradients = reference.loss_and_gradients(step, expected_batch)
             yield "loss", _relative([loss], [expected_loss])
             yield "gradients", _gradient_difference(gradients, expected_gradients)
-            name = "update by Muon" if trainer.run.train.optimizer == "muon" else "update"
+            name = _UPDATES.get(trainer.run.train.optimizer, "update")
             yield name, _update_difference(reference, trainer, gradients, step)
 
 
@@ -188,13 +193,17 @@ def _update_difference(
 
 def _weights_and_average(trainer: Trainer) -> list[Tensor]:
     weights = [weight for weight in trainer.model.parameters() if weight.requires_grad]
-    return [each.detach().to(_CPU, copy=True) for each in (*weights, *trainer.optimizer.average.values())]
+    return [
+        each.detach().to(_CPU, torch.float32, copy=True)
+        for each in (*weights, *trainer.optimizer.average.values())
+    ]
 
 
-def _sampling_difference(reference: Trainer, device: torch.device, precision: str) -> tuple[float, bool]:
-    """Compare sampled actions, and also return whether the captured sampler fell back to the plain one.
+def _sampling_difference(reference: Trainer, trainer: Trainer) -> tuple[float, list[str]]:
+    """Compare sampled actions, and also list the samplers that gave way.
 
-    It samples twice, so that a CUDA graph must answer another request than the one it was recorded on.
+    It samples twice, so that a CUDA graph must answer another request than the one it was recorded on. If the
+    training is compiled, so is the second request.
     """
     robot, generator = reference.sets[0].robot, np.random.default_rng(0)
     observations = [
@@ -206,13 +215,19 @@ def _sampling_difference(reference: Trainer, device: torch.device, precision: st
         }
         for _ in range(2)
     ]
-    actions = []
-    for where, bfloat16 in (_CPU, False), (device, precision == "bfloat16"):
+    actions, untaken = [], []
+    for where, bfloat16 in (_CPU, False), (trainer.world.device, trainer.precision == "bfloat16"):
         model = initial_model.random_model(reference.run, [robot], reference.model.assets(), _CPU).eval()
         model.load_state_dict(reference.model.state_dict())
         policy = Policy(model, robot, where, bfloat16, seed=0, fast_paths=reference.run.train.fast_paths)
-        actions.append([torch.from_numpy(policy.infer(each)["actions"]) for each in observations])
-    return _relative(actions[1], actions[0]), policy.sampling.fell_back
+        first = policy.infer(observations[0])
+        compiles = trainer.compilation.enabled and where.type == "cuda"
+        if compiles and not policy.compile(float8=trainer.named_precision == "float8"):
+            untaken.append("the compiled sampler gave way to the uncompiled one")
+        actions.append([torch.from_numpy(each["actions"]) for each in (first, policy.infer(observations[1]))])
+    if policy.sampling.fell_back:
+        untaken.append("the captured sampler gave way to the plain one")
+    return _relative(actions[1], actions[0]), untaken
 
 
 def _relative(found: Iterable[Tensor], expected: Iterable[Tensor]) -> float:

@@ -175,12 +175,14 @@ def gpu_arithmetic() -> Iterator[ReportLine]:
     from egopipe.base.devices import has_bfloat16, usable_device
     from egopipe.commands.doctor.cases import cases, generated_set
     from egopipe.commands.doctor.comparing import compare
+    from egopipe.models.low_precision import has_float8, has_torchao
     from egopipe.training.compiling import can_build_kernels
     from egopipe.training.world import World
 
     device, taken = usable_device("cuda"), set()
+    chosen = cases(has_bfloat16(device), can_build_kernels(), has_torchao(), has_float8(device))
     with tempfile.TemporaryDirectory() as scratch:
-        for number, case in enumerate(cases(has_bfloat16(device), can_build_kernels())):
+        for number, case in enumerate(chosen):
             dataset = generated_set(Path(scratch, str(number)), case.run() if case.draws_on_device else None)
             name = f"{case.model}, {case.way}"
             remedy = _PLAIN_REMEDY if case.train.get("fast_paths") is False else _FAST_REMEDY

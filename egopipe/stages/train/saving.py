@@ -37,7 +37,7 @@ class ModelWriter:
             "started": timestamp(),
             "device": world.device_name,
             "ranks": world.size,
-            "precision": loop.trainer.precision,
+            "precision": loop.trainer.named_precision,
             **project_commit(),
         }
         self._attempts = [each for each in earlier if each["from_step"] < self._start]
@@ -72,6 +72,9 @@ class ModelWriter:
     def at(self, step: int) -> ModelFile:
         trainer = self._trainer
         weights = gathered(trainer.model.state_dict(), trainer.world)
+        for name, weight in trainer.model.named_parameters():
+            if weight.requires_grad and name in weights:  # adamw8bit trains some in bfloat16
+                weights[name] = weights[name].float()
         broken = [name for name, tensor in weights.items() if not tensor.isfinite().all()]
         if trainer.world.any(bool(broken))[0]:  # only the main rank has the weights
             last = "The last step" if step == trainer.run.train.steps else f"Step {step}"

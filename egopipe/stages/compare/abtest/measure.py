@@ -65,7 +65,7 @@ def _numerics(
     for arm, run in arms.runs.items():
         gc.collect()
         trainer = Trainer(repeatable(run, arms.differ_only_in_precision), sets[arm], worlds[arm])
-        precisions.append(trainer.precision)
+        precisions.append(trainer.named_precision)
         if start is None:
             randomize_zero_layers(trainer.model)
             start = {name: tensor.to("cpu", copy=True) for name, tensor in trainer.model.state_dict().items()}
