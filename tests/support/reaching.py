@@ -31,7 +31,8 @@ def picture(joints, goal):
     """Return a grey frame with a red spot on the palm and a green one on the cube."""
     rows, columns = np.mgrid[:HEIGHT, :WIDTH]
     spots = [np.exp(-((columns - x) ** 2 + (rows - y) ** 2) / 12) for x, y in (pixel(joints), pixel(goal))]
-    return np.uint8(60 + 190 * np.stack([*spots, 0 * rows], axis=-1))
+    flicker = 8 * np.sin(9 * joints[5] + rows // 8 + columns // 8)  # or the camera would count as frozen
+    return np.uint8(60 + flicker[..., None] + 180 * np.stack([*spots, 0 * rows], axis=-1))
 
 
 def motion(seed, frames):
