@@ -16,7 +16,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from egopipe_client.errors import ClientError, ServerLost, Unsafe
-from egopipe_client.motion import ActionLimiter, Hold
+from egopipe_client.guards.ranges import start_warnings
+from egopipe_client.motion import ActionLimiter, Hold, state_as_read
 from egopipe_client.observations import copy_observation
 from egopipe_client.playback import EpisodeLog, Playback, Tick
 from egopipe_client.replanning import default_execute
@@ -303,6 +304,9 @@ class Client:
 
         reply, seconds = self._worker.submit(self._requester.retry, ask).result()
         episode_log = EpisodeLog()
+        if not reply.get("warnings") and self.metadata["state_dim"]:
+            state = state_as_read(self.metadata, first["state"])
+            reply = {**reply, "warnings": start_warnings(self.metadata, state)}
         # A person who acts from the start drops the policy's chunk, so a warning about it stops nothing.
         chunk = self._accepted(reply, episode_log) if persons is None else persons[None]
         now = Tick(0, time.monotonic())

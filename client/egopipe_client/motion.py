@@ -29,6 +29,11 @@ _SECONDS_TO_PARK = 2
 _TICKS_FOR_A_CRAWL = 30
 
 
+def state_as_read(metadata: Mapping[str, Any], state: np.ndarray) -> np.ndarray:
+    """Return the part of a robot's state that the model uses."""
+    return state if len(state) == metadata["state_dim"] else state[metadata["state_kept"]]
+
+
 class ActionLimiter:
     """Apply `max_step` and `hold` to the actions of the model that a server's `metadata` describes.
 
@@ -94,8 +99,8 @@ class ActionLimiter:
         that joint's value. Those that a joint follows only loosely come as near to it as any recorded action.
         The rest start from the nearest action with which a recording may have begun.
         """
-        if state is not None and len(state) != self._metadata["state_dim"]:  # the model uses only a part
-            state = state[self._metadata["state_kept"]]
+        if state is not None:
+            state = state_as_read(self._metadata, state)
         before = self._hold_after(self._nearest_start(state, first)).copy()
         if state is not None:
             leads = dict(enumerate(self._metadata.get("action_lead") or ()))

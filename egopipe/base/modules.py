@@ -1,13 +1,20 @@
-"""Find the user's own Python files that an environment or a model uses, without running them."""
+"""Find the user's own files that an environment or a model uses, without running them."""
 
 import ast
+import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 
 _NAMES_A_MODULE = re.compile(r"(?:\./)?([^\W\d]\w*)(?:[.:/][\w.:/]*)?")
+_QUOTED = re.compile(r"""(?<=["'}])[\w./ -]{1,200}(?=["'])""")
+_SCENES, _MESHES = (
+    (".xml", ".mjcf", ".urdf", ".xacro", ".sdf", ".usda"),
+    (".usd", ".obj", ".stl", ".dae", ".msh"),
+)
 
 
 def project_modules(module: str, home: Path = Path()) -> dict[str, Path]:
@@ -29,6 +36,32 @@ def project_modules(module: str, home: Path = Path()) -> dict[str, Path]:
             found[str(file.relative_to(folder))] = file
             waiting += _names_used(file, home)
     return found
+
+
+def scene_files(modules: Mapping[str, Path], options: str = "") -> dict[str, Path]:
+    """Return the scenes and meshes that these modules or `options` name, and those that the scenes name.
+
+    A simulator opens them in native code, so they are found by the quoted texts: a file's name or its ending,
+    beside the file that quotes it, in the project's folder, or in a folder that it quotes too.
+    """
+    found: dict[Path, None] = {}
+    waiting = [
+        (Path(), options),
+        *((file.parent, file.read_text(errors="replace")) for file in modules.values()),
+    ]
+    while waiting:
+        beside, text = waiting.pop()
+        quoted = sorted({part for each in _QUOTED.findall(text) for part in (each, each.lstrip("/"))})
+        named = [each for each in quoted if each.lower().endswith((*_SCENES, *_MESHES))]
+        homes = [home / part for home in (beside, Path()) for part in ("", *quoted)] if named else []
+        for folder, name in product(filter(Path.is_dir, homes), named):
+            is_an_ending = name[0] in "._" and "/" not in name  # as in f"{task}.xml"
+            for file in sorted(folder.glob(f"*{name}")) if is_an_ending else [folder / name]:
+                if file.is_file() and file.resolve() not in found:
+                    found[file.resolve()] = None
+                    if file.suffix.lower() in _SCENES:
+                        waiting.append((file.parent, file.read_text(errors="replace")))
+    return {os.path.relpath(file): file for file in found}
 
 
 def _files_of(name: str, folder: Path) -> list[Path]:

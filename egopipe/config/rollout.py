@@ -37,7 +37,7 @@ def _not_empty(tasks: Any) -> Any:
 
 
 class RolloutSettings(AfterTraining):
-    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset({"chunking", "tasks", "prompts"})
+    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset({"chunking", "tasks", "prompts", "on_warning"})
 
     env: str = Field(min_length=1)
     """A preset such as `pusht` or `metaworld`, or a Gymnasium id such as `my_package:MyTask-v0`, in which
@@ -83,6 +83,8 @@ class RolloutSettings(AfterTraining):
     `return` for any other environment."""
     success: str | None = None
     """The key of `info` that is true on success; null takes `is_success` or `success`."""
+    on_warning: Literal["stop", "log"] = "stop"
+    """With `log`, play although the first state is far from the recordings, or seems to be in other units."""
 
     def interval(self, horizon: int) -> int:
         """Return `execute`, or its default for chunks of `horizon` actions."""

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Literal
 
+import numpy as np
+
 from egopipe.policy.guards import guard
 from egopipe.policy.guards.guard import FrozenCameraDetector
-from egopipe.policy.guards.ranges import Ranges
+from egopipe.policy.guards.ranges import Ranges, start_warnings
 from egopipe.policy.observations import expected_by
 from egopipe.policy.pose_ranges import pose_ranges
 from egopipe.policy.robot import Robot
@@ -25,6 +27,10 @@ class Guard(guard.Guard):
             state = _ranges("state", recorded.get("state_range", ()), robot.state_names, robot)
             actions = _ranges("action", recorded.get("action_range", ()), robot.action_names, robot)
         super().__init__(expected_by(robot, cameras, robot.intake), state, actions, poses)
+
+    def start_warnings(self, state: np.ndarray) -> list[str]:
+        """Warn of an episode's first state, as the model reads it, that is in other units or out of order."""
+        return start_warnings({**self.recorded, "state_names": self.ranges["state"]["names"]}, state)
 
 
 def _ranges(

@@ -7,12 +7,15 @@ from egopipe.sim.opengl import choose_backend, starting_renderer
 from egopipe.sim.suite import Suite, Task, imported
 
 _GYM_IDS = {"aloha_transfer_cube": "AlohaTransferCube-v0", "aloha_insertion": "AlohaInsertion-v0"}
+_ARM = ("waist", "shoulder", "elbow", "forearm_roll", "wrist_angle", "wrist_rotate", "gripper")
+_JOINTS = [f"{side}_{joint}" for side in ("left", "right") for joint in _ARM]
 
 
 class Aloha(GymEnvironment):
     """gym-aloha as `obs_type="pixels_agent_pos"` shows it. Its reward counts the stages of a task, to 4."""
 
     score, score_range, uses_global_generators = "max_reward", (0, 4), False
+    dimension_names = dict.fromkeys(("agent_pos", "action"), _JOINTS)
     options: ClassVar = {
         "obs_type": "pixels_agent_pos",
         "visualization_width": 320,

@@ -42,6 +42,7 @@ class GymEnvironment(Environment):
             )
         self.action_dim = math.prod(env.action_space.shape)
         self.fps = env.metadata.get("render_fps")
+        self.dimension_names = env.metadata.get("dimension_names", self.dimension_names)
         self.max_steps = env.spec.max_episode_steps
         self.can_render = "rgb_array" in env.metadata.get("render_modes", ())
         self._observation: Any = None

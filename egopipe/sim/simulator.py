@@ -170,8 +170,9 @@ class Simulator:
             if RENDER in settings.cameras.values():
                 keys.append(RENDER)
             parts = {key: episode.read(key) for key in keys}
+            parts = {key: part for key, part in parts.items() if part.dtype.kind in "fiub"}
             return EnvSpec(
-                shapes={key: part.shape for key, part in parts.items() if part.dtype.kind in "fiub"},
+                shapes={key: part.shape for key, part in parts.items()},
                 action_dim=environment.action_dim,
                 fps=settings.fps or environment.fps,
                 max_steps=episode.max_steps,
@@ -183,6 +184,7 @@ class Simulator:
                 renders_views=type(environment).render_view is not Environment.render_view,
                 has_instruction=episode.instruction() is not None,
                 dimension_names=dict(environment.dimension_names),
+                first_vectors={key: part.ravel().tolist() for key, part in parts.items() if part.ndim < 3},
             )
 
     def start(self, start: Start, wiring: Wiring) -> tuple[RawObservation, str | None]:

@@ -16,6 +16,7 @@ from torch import Tensor
 from egopipe.base.errors import EgopipeError, InputError, suggest
 from egopipe.base.replanning import default_execute
 from egopipe.config.rollout import CHUNKINGS, chunking_fault
+from egopipe.policy.guards.observation import checked_state
 from egopipe.policy.inference import policy_of
 from egopipe.policy.motion import motion_metadata
 from egopipe.policy.safety import FrozenCameraDetector
@@ -210,6 +211,9 @@ class EgopipePolicy(PreTrainedPolicy):
                 reply = policy.infer(observations[0], **chunking_arguments)
                 frozen = self._frozen.warnings(observations[0]) if self._joints else ()
                 self._report([*reply["warnings"], *frozen])
+                if self._joints and self._last is None:
+                    state = checked_state(observations[0]["state"], policy.guard.expected)
+                    self._report(policy.guard.start_warnings(state))
                 chunks = reply["actions"][None]
             else:
                 chunks = policy.infer_batch(observations)

@@ -60,5 +60,10 @@ class Swirl(gymnasium.Env):
         return 255 - self.image if self.render_mode == "rgb_array" else None
 
 
+class NamedSwirl(Swirl):
+    metadata: ClassVar = Swirl.metadata | {"dimension_names": {"action": ["push_x", "push_y"]}}
+
+
+gymnasium.register("NamedSwirl-v0", NamedSwirl, max_episode_steps=STEPS)
 gymnasium.register("Swirl-v0", Swirl, max_episode_steps=STEPS)
 gymnasium.register("Endless-v0", Swirl)

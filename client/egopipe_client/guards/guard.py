@@ -40,19 +40,28 @@ class Guard:
         state = checked.state[None] if self.expected.history is None else checked.state[-1:]
         if self.poses:
             state, actions = self.poses.values(state, actions)
-        found = []
-        if len(self._state.low) and (joints := self._state.describe(state, "is")):
-            found.append(
-                f"The state is far outside the recorded range: {joints}. {self._state.guess(state[0])}Check "
-                "its units, the order of its joints and the robot's calibration."
-            )
-        found += self._camera_warnings(checked)
+        found = [*self._range_warnings(state), *self._camera_warnings(checked)]
         if len(self._actions.low) and (joints := self._actions.describe(actions, "reaches")):
             found.append(
                 f"The actions are far outside the recorded range: {joints}. Check that the robot and its "
                 "scene are as in the recordings."
             )
         return found
+
+    def state_warnings(self, state: np.ndarray) -> list[str]:
+        """Return a warning if one state (D,) is far out of range, before there are any actions."""
+        # A robot's actions have its poses' layout, so the state serves as a chunk that holds still.
+        return self._range_warnings(
+            self.poses.values(state[None], state[None])[0] if self.poses else state[None]
+        )
+
+    def _range_warnings(self, state: np.ndarray) -> list[str]:
+        if not (len(self._state.low) and (joints := self._state.describe(state, "is"))):
+            return []
+        return [
+            f"The state is far outside the recorded range: {joints}. {self._state.guess(state[0])}Check its "
+            "units, the order of its joints and the robot's calibration."
+        ]
 
     def has_moved(self, first: np.ndarray, state: np.ndarray) -> bool:
         """Return whether the robot has clearly moved since `first`. Without a state, assume that it has."""

@@ -1,8 +1,8 @@
 """Compare a state or actions with the recorded ranges, and guess at mixed-up units."""
 
 import math
-from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypedDict
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypedDict
 
 import numpy as np
 
@@ -11,6 +11,7 @@ _LEAST_MARGIN = 0.2  # a fraction of a typical joint's span, so that a parked jo
 _FAR_TOGETHER = 0.4  # a fraction of the margin, which applies if most joints are outside at once
 _OVERSHOOT = 2  # actions get this many margins, since a good policy errs by more than a robot strays
 _JOINTS_NAMED = 4
+_START_MARGIN = 0.5  # around the recorded starts, as a fraction of the margin around the whole range
 
 
 class Ranges(TypedDict):
@@ -101,3 +102,33 @@ class Limits:
             if guesses:
                 return f"It may be {', or '.join(guesses)}. "
         return ""
+
+
+def start_warnings(recorded: Mapping[str, Any], state: np.ndarray) -> list[str]:
+    """Warn of an episode's first state that is like the recorded starts only in other units or another order.
+
+    Radians lie within most ranges of degrees, so the range alone does not show them. A robot that merely
+    starts elsewhere gets no warning. `recorded` has `state_range`, `state_start` and `state_names`.
+    """
+    if not recorded.get("state_start"):
+        return []
+    names = recorded.get("state_names") or [f"state[{number}]" for number in range(len(state))]
+    starts = Limits(Ranges(of="state", ends=recorded["state_range"], names=names, turning=[]))
+    starts.low, starts.high = np.transpose(recorded["state_start"])
+    starts.margin *= _START_MARGIN
+    if not (joints := starts.describe(state[None], "is")):
+        return []
+    # Any value shrinks to a start of about 0, so only other starts show a unit.
+    shows_units = starts.excess(np.zeros_like(state))[starts.is_far(starts.excess(state))] > _FAR_TOGETHER
+    if not (cause := (starts.guess(state) if shows_units.all() else "") or _swap(starts, state)):
+        return []
+    return [f"The state is unlike every recorded start: {joints}. {cause}Check its units and its order."]
+
+
+def _swap(limits: Limits, state: np.ndarray) -> str:
+    """Return a sentence about two joints that are in range only in each other's places, if the rest are."""
+    far, swapped = np.flatnonzero(limits.excess(state) > _FAR_TOGETHER), state.copy()
+    swapped[far] = state[far[::-1]]
+    if len(far) != 2 or (limits.excess(swapped) > _FAR_TOGETHER).any():
+        return ""
+    return f"{limits.names[far[0]]!r} and {limits.names[far[1]]!r} may be swapped. "

@@ -15,6 +15,7 @@ from egopipe.config.improve import shared_seeds
 from egopipe.config.rollout import RolloutSettings
 from egopipe.plan.steps import Build
 from egopipe.policy import Policy
+from egopipe.policy.guards.observation import checked_state
 from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import TrainedModel, identity, open_model
 from egopipe.sim.registry import as_trained, suite_of
@@ -75,6 +76,7 @@ def play_model(
     if not trained.content.settings.model.capabilities.fixed_shapes:
         settings = settings.model_copy(update={"batch": 1})
     wiring = wire(policy_spec(policy), env, settings)
+    _check_first_state(policy, env, wiring, settings)
     prompts = Prompts(settings, policy.robot.tasks, needed=policy.default_prompt is None)
     known = sorted({task for robot in trained.content.robots for task in robot.tasks})
     for prompt in prompts.fixed.values():  # now, and not when that task's turn comes
@@ -98,6 +100,21 @@ def play_model(
 
         played = play(policy, workers, wiring, settings, when_over, recorder)
     return Rollout(trained, policy, settings, env, wiring, played)
+
+
+def _check_first_state(policy: Policy, env: EnvSpec, wiring: Wiring, settings: RolloutSettings) -> None:
+    """Refuse an environment whose first state would stop a robot's client. Its score would mean nothing."""
+    robot, guard = policy.robot, policy.guard
+    if not wiring.state or not env.first_vectors.keys() >= set(wiring.state):
+        return
+    state = checked_state([each for key in wiring.state for each in env.first_vectors[key]], guard.expected)
+    for warning in guard.state_warnings(state) or guard.start_warnings(state):
+        if settings.on_warning == "stop":
+            raise InputError(
+                f"A policy for {robot.name} cannot act in {settings.env}. {warning} rollout.state orders the "
+                "observation's keys. If it is meant to start there, set rollout.on_warning to log."
+            )
+        console.warn(warning)
 
 
 def _refuse_attempted_seeds(model: Path, made: Mapping[str, Any], settings: RolloutSettings) -> None:
@@ -158,6 +175,8 @@ def policy_spec(policy: Policy) -> PolicySpec:
         needs_prompt=policy.default_prompt is None,
         max_delay=policy.max_delay,
         intake=robot.intake or {},
+        state_names=robot.state_names,
+        action_names=robot.action_names,
     )
 
 

@@ -1,5 +1,6 @@
 """Define the step that rolls out a model. torch is imported only if there is something to compute."""
 
+import json
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
@@ -10,7 +11,7 @@ from typing import Any
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
-from egopipe.base.modules import project_modules
+from egopipe.base.modules import project_modules, scene_files
 from egopipe.base.text import some
 from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.models import model_actions
@@ -129,7 +130,8 @@ def rollout_recipe(settings: RolloutSettings, model: str, digests: FileDigests) 
     inputs = {THE_MODEL: model}
     module, colon, _ = settings.env.partition(":")
     if colon:
-        for name, file in project_modules(module).items():
+        modules = project_modules(module)
+        for name, file in (modules | scene_files(modules, json.dumps(settings.options))).items():
             inputs[f"the environment's {name}"] = digests.of_file(file)
     suite, simulator = suite_of(settings), None
     with suppress(PackageNotFoundError, ValueError):  # a module of the project has no version
@@ -174,6 +176,8 @@ def check_before_training(dag: Dag, run: str) -> None:
         needs_prompt=len(tasks) > 1 and entry.model.capabilities.reads_prompt,
         max_delay=entry.model.capabilities.max_delay,
         intake=input_transform_of(dataset, store) or {},
+        state_names=store.manifest.state_names,
+        action_names=store.manifest.action_names,
     )
     wire(policy, env, settings)
     for prompt in Prompts(settings, sorted(tasks), policy.needs_prompt).fixed.values():

@@ -49,3 +49,29 @@ def test_a_package_outside_the_project_counts_unless_it_is_installed(tmp_path, m
     before = fingerprint()
     (package / "reach.py").write_text("RADIUS = 20")
     assert (fingerprint() != before) == counts
+
+
+SCENES = {
+    "scene_env.py": """load(HERE / "assets" / "table.xml", f"{HERE}/robots/arm.urdf", f'{task}_goal.xml')""",
+    "assets/table.xml": '<mujoco><compiler meshdir="meshes"/><include file="cup.xml"/><mesh file="top.STL"/>',
+    "assets/cup.xml": '<include file="table.xml"/>',
+    "assets/meshes/top.STL": "",
+    "robots/arm.urdf": "",
+    "lift_goal.xml": "",
+    "chosen/room.sdf": "",
+    "assets/unused.xml": "",
+}
+
+
+@pytest.mark.parametrize("edited", SCENES)
+def test_a_rollout_is_stale_after_an_edit_of_a_scene_that_it_names(edited):
+    def fingerprint():
+        settings = RolloutSettings(env="scene_env:Reach-v0", options={"world": "chosen/room.sdf"})
+        return rollout_recipe(settings, "model", FileDigests()).fingerprint
+
+    for name, text in SCENES.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+    before = fingerprint()
+    Path(edited).write_text(SCENES[edited] + "\n")
+    assert (fingerprint() == before) == (edited == "assets/unused.xml")
