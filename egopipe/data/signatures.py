@@ -8,6 +8,7 @@ from egopipe.base.hashes import fingerprint
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.store import Store
 from egopipe.data.store.manifest import column_file
+from egopipe.data.traces import trace_of
 from egopipe.data.twins import SKETCH, Signature, address_of, edits_of
 from egopipe.layout import SIM_SOURCE, listed_sources
 
@@ -64,6 +65,7 @@ def signature_of(
         gridded=_on_two_grids(values, ranges[ranges > 0]),
         shape=_on_a_grid(values / np.where(sizes, sizes, 1), 1 / _CELLS_OF_A_SHAPE),
         sizes=[float(f"{size:.4g}") for size in sizes[:_SIZES]],
+        trace=trace_of(values),
     )
 
 

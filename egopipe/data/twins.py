@@ -1,7 +1,7 @@
-"""Recognize one demonstration under other names and edits. Does not import NumPy.
+"""Recognize one demonstration under other names and edits. Only comparing imports NumPy.
 
-Twins are episodes that a model need only see once: copies, whether cut, rounded or in other units, and
-replays of the same actions. The split keeps them on one side, and a score leaves out the twins of all
+Twins are episodes that a model need only see once: copies, whether cut, rounded, smoothed or in other units,
+and replays of the same actions. The split keeps them on one side, and a score leaves out the twins of all
 training episodes.
 """
 
@@ -21,7 +21,7 @@ _MIN_SHARED_ROWS = 6
 _COMMON = 50  # a row that is in this many episodes is a resting pose
 _NEIGHBOURS = 3
 # Between units of length, of a fraction, and of an angle: radians, degrees and a servo's ticks.
-_UNIT_FACTORS = (10, 100, 1000, 25.4, 180 / math.pi, 4096 / 360, 4096 / math.tau)
+UNIT_FACTORS = (10, 100, 1000, 25.4, 180 / math.pi, 4096 / 360, 4096 / math.tau)
 _SAME_FACTOR = 0.005
 _CHANGE_THE_ROWS = ("state", "action", "trim_idle", "resample", "action_steps", "rescale", "recordings")
 
@@ -41,6 +41,7 @@ class Signature(NamedTuple):
     gridded: Sequence[Sequence[int]] = ((), ())  # sketches of its motion on two grids, which rounding keeps
     shape: Sequence[int] = ()  # the same, with each dimension divided by its size
     sizes: Sequence[float] = ()  # the largest magnitudes of the first dimensions
+    trace: str = ""  # its blurred motion, as `traces.py` writes it
 
 
 def address_of(episode: str, source: str | Sequence[str]) -> str:
@@ -101,11 +102,14 @@ def _twins(signatures: Sequence[Signature]) -> Iterator[tuple[int, int]]:
         if not (signatures[one].scene and signatures[other].scene):
             yield one, other
     for scene, numbers in by_scene.items():
-        for one, other in _alike([signatures[number] for number in numbers]) if scene else ():
+        for one, other in _alike([signatures[number] for number in numbers]) if scene and numbers[1:] else ():
             yield numbers[one], numbers[other]
 
 
 def _alike(signatures: Sequence[Signature]) -> Iterator[tuple[int, int]]:
+    from egopipe.data.traces import edited_copies
+
+    yield from edited_copies(signatures)
     yield from _equal(each.content for each in signatures)
     yield from _edited(signatures)
     yield from _overlapping([each.actions for each in signatures])
@@ -125,7 +129,7 @@ def _differ_in_units(ours: Sequence[float], theirs: Sequence[float]) -> bool:
         return math.isclose(max(pair), factor * min(pair), rel_tol=_SAME_FACTOR)
 
     changed = [pair for pair in zip(ours, theirs, strict=False) if not is_factor(pair, 1)]
-    return bool(changed) and all(any(is_factor(pair, each) for each in _UNIT_FACTORS) for pair in changed)
+    return bool(changed) and all(any(is_factor(pair, each) for each in UNIT_FACTORS) for pair in changed)
 
 
 def _equal(keys: Iterable[Hashable]) -> Iterator[tuple[int, int]]:

@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from scipy.ndimage import gaussian_filter1d, uniform_filter1d
+from scipy.signal import lfilter
 
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.signatures import signature_of
@@ -60,6 +62,36 @@ def test_twins_lie_on_one_side(kind, frames, width, unit):
     held_out = split(episodes + [TWINS[kind](*each) for each in episodes], holdout=0.3)
     first = held_out_ids(IDS[:30], 0.3)
     assert held_out == first | {str(int(each) + 30) for each in first}
+
+
+def guided(seed, frames, width):
+    """Return positions as a hand guides them: smooth, with some jitter."""
+    random = np.random.default_rng(seed)
+    path = gaussian_filter1d(random.normal(size=(frames, width)), 5 + frames / 100, axis=0)
+    return np.float32(0.5 + path + 0.003 * random.normal(size=path.shape))
+
+
+EDITS = {
+    "moving average": lambda rows: uniform_filter1d(rows, 5, axis=0, mode="nearest"),
+    "a filter that lags": lambda rows: rows[0] + lfilter([0.5], [1, -0.5], rows - rows[0], axis=0),
+    "cut, in degrees": lambda rows: np.degrees(rows[11:-17]).round(3),
+    "cut, smoothed, in mm": lambda rows: gaussian_filter1d(1000 * rows[len(rows) // 3 :], 1.5, axis=0),
+}
+
+
+@pytest.mark.parametrize("kind", EDITS)
+@pytest.mark.parametrize(("frames", "width"), [(110, 2), (900, 26)])
+def test_smoothed_and_rescaled_copies_are_twins_of_their_originals_alone(kind, frames, width):
+    paths = [guided(seed, frames + seed, width) for seed in range(15)]
+    paths += [np.float32(EDITS[kind](each)) for each in paths]
+    assert twin_groups([*signatures(map(following, paths)).values()]) == [*range(15)] * 2
+
+
+def test_a_smoother_demonstration_of_the_same_task_is_no_twin():
+    task = guided(0, 200, 6)
+    paths = [task + (guided(seed, 200, 6) - 0.5) / 10 for seed in range(1, 21)]
+    paths[10:] = map(EDITS["moving average"], paths[10:])
+    assert twin_groups([*signatures(map(following, paths)).values()]) == [*range(20)]
 
 
 def test_key_presses_and_close_repetitions_are_no_twins():
