@@ -168,7 +168,9 @@ class _Handler(BaseHTTPRequestHandler):
                 [{"type": "file", "path": n, "size": len(data), "oid": "0"} for n, data in files.items()]
             )
         if file is None:
-            siblings = [{"rfilename": each} for each in files]
+            siblings = [
+                {"rfilename": n, "blobId": hashlib.sha1(data).hexdigest()} for n, data in files.items()
+            ]
             return self._send_json(
                 {"id": name, "sha": commit, "private": repository.private, "siblings": siblings}
             )

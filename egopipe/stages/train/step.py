@@ -17,6 +17,7 @@ from egopipe.config.legacy import roles_to_hash
 from egopipe.config.models import model_code, with_files
 from egopipe.config.runs import RunConfig
 from egopipe.layout import CHECKPOINTS, EXTENSION, MODEL, SNAPSHOTS
+from egopipe.models.revisions import changed_content
 from egopipe.plan.artifacts import Receipt, Recipe
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure, ensure_needs
@@ -209,7 +210,7 @@ def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests, attempts: Se
         if (path := Path(value).expanduser()).exists():  # otherwise it is a name on the hub
             settings["model"] = with_files(settings["model"], {key: None})
             inputs[f"the content of model.{key}"] = digests.of_tree(path)
-    inputs |= model_code(run.model.name, digests)
+    inputs |= model_code(run.model.name, digests) | hub_inputs(dag, run)
     if run.init_from:
         inputs[START] = digest_of(start_of(dag, run.init_from))
     if attempts or any(listing(dag.step("convert", name)).has_attempts for name in run.shares):
@@ -217,6 +218,16 @@ def training_recipe(dag: Dag, run: RunConfig, digests: FileDigests, attempts: Se
     for number, step in enumerate(attempts, 1):
         inputs[f"the attempts of round {number}"] = step.output_digest()
     return Recipe("train", VERSION, settings, inputs | leak_inputs(dag, run))
+
+
+def hub_inputs(dag: Dag, run: RunConfig) -> dict[str, str]:
+    """Return the content of the run's repositories on the hub, for those that have changed."""
+    contents = {name: dag.cached(_hub_content, name) for name in run.model.pretrained_parts().hub_names()}
+    return {f"the hub's {name}": each for name, each in contents.items() if each}
+
+
+def _hub_content(dag: Dag, name: str) -> str | None:
+    return changed_content(name, dag.layout.sources, remembers=not dag.only_looks)
 
 
 def _cameras(dag: Dag, dataset: str) -> Cameras:
