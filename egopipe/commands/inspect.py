@@ -22,7 +22,7 @@ from egopipe.data.checks.finding import Finding, keeping_settings, stop_texts
 from egopipe.data.sources.episode import Source, dimensions_text
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import Layout, listed_sources
-from egopipe.stages.convert.crops import QUICK_EPISODES, propose_for_source
+from egopipe.stages.convert.crops import QUICK_FRAMES, propose_for_source
 from egopipe.stages.convert.episodes import PlannedEpisode
 from egopipe.stages.convert.health import CameraWatch, camera_findings, survey_warnings
 from egopipe.stages.convert.survey import Fault, Surveyed, mark_counts, notes, refusal, survey
@@ -147,9 +147,9 @@ def _camera_facts(sound: Sequence[Surveyed]) -> Iterator[tuple[str, str]]:
 
 
 def _crop_facts(sound: Sequence[Surveyed], settings: DatasetConfig) -> Iterator[tuple[str, str]]:
-    if len(sound) > QUICK_EPISODES:
+    if sum(each.length for each in sound) > QUICK_FRAMES:
         if any(each.footage for each in sound):
-            yield "Crop", "`egopipe init` proposes one, which takes a look at every episode"
+            yield "Crop", "`egopipe init` proposes one, which takes a look at every frame"
     elif crops := propose_for_source(sound, settings, usable_cores()):
         yield (
             "Crop",

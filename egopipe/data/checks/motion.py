@@ -36,7 +36,7 @@ def fixed_cameras(cameras: Iterable[str], settings: DatasetConfig) -> list[str]:
 
 
 def rows_to_see(episodes: Iterable[tuple[int, np.ndarray | None]]) -> list[list[int]]:
-    """Choose rows of each episode, given its length and its state.
+    """Choose the rows of each episode that most quickly show where things move, given its length and state.
 
     They are its ends, some moments between, and those at which a joint reaches further than anywhere else.
     """
@@ -71,6 +71,27 @@ class ChangedPixels:
         changed = self._changes_in(frame) if frame.shape == self._reference.shape else True
         with self._lock:
             self._changed |= changed
+
+    def see_all(self, frames: Iterable[np.ndarray]) -> None:
+        """Add a whole video. Most frames are quickly seen to be like an earlier one wherever it matters."""
+        last, unchanged = None, self._outside()
+        for frame in frames:
+            if last is not None and last.shape == frame.shape == unchanged.shape:
+                change = np.maximum(frame, last) - np.minimum(frame, last)
+                if (change & unchanged).max() <= _LEAST_CHANGE // 2:
+                    continue
+            self.see(frame)
+            if self.fills_the_frame:
+                return
+            last, unchanged = frame, self._outside()
+
+    def _outside(self) -> np.ndarray:
+        """Return an image that is 255 outside the box around all changes so far, and 0 inside."""
+        mask = np.full(self._reference.shape, 255, np.uint8)
+        rows, columns = (np.flatnonzero(self._changed.any(axis=axis)) for axis in (1, 0))
+        if len(rows) and len(columns):
+            mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] = 0
+        return mask
 
     def _changes_in(self, frame: np.ndarray) -> np.ndarray:
         reference, (darkest, brightest) = self._reference, self._ends

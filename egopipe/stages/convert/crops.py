@@ -3,6 +3,7 @@
 import base64
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import simplejpeg
@@ -20,23 +21,23 @@ from egopipe.images import resize, stored_size
 from egopipe.stages.convert.encoding import to_rgb
 from egopipe.stages.convert.survey import Surveyed
 
-QUICK_EPISODES = 500  # a proposal looks at every episode, so beyond this many only `init` makes one
-_SHOWN_SIDE = 320
+QUICK_FRAMES = 5000  # a proposal looks at every frame, so beyond this many rows only `init` makes one
+_SHOWN_SIDE, _DECODED_AT_ONCE = 320, 16
 
-# Takes an episode's number, a camera and rows. Yields their frames, at most `SIDE` long.
-_Reader = Callable[[int, str, Sequence[int]], Iterable[np.ndarray]]
+# Takes an episode's number, a camera, and rows or None for all. Yields their frames, at most `SIDE` long.
+_Reader = Callable[[int, str, Sequence[int] | None], Iterable[np.ndarray]]
 
 
 def propose_for_source(
     episodes: Sequence[Surveyed], settings: DatasetConfig, threads: int
 ) -> dict[str, Edges]:
-    """Returns a crop for each fixed camera that would gain by one, from some frames of every episode."""
+    """Returns a crop for each fixed camera that would gain by one."""
     cropped = {name for each in episodes for name, found in each.footage.items() if found.crop}
     whole = dict.fromkeys(name for each in episodes for name in each.footage if name not in cropped)
     cameras = fixed_cameras(whole, settings)
     states = ((each.length, checked_table(each.episode).state) for each in episodes)
 
-    def read(number: int, camera: str, rows: Sequence[int]) -> Iterator[np.ndarray]:
+    def read(number: int, camera: str, rows: Sequence[int] | None) -> Iterator[np.ndarray]:
         return _source_frames(episodes[number], camera, rows, SIDE)
 
     episodes_of = {name: [n for n, each in enumerate(episodes) if name in each.footage] for name in cameras}
@@ -51,10 +52,11 @@ def _propose_for_store(store: Store, settings: DatasetConfig, threads: int) -> d
     episodes = store.episodes
     whole = [name for name in store.cameras if name not in store.manifest.about.get("crops", {})]
 
-    def read(number: int, camera: str, rows: Sequence[int]) -> Iterator[np.ndarray]:
-        for row in rows:
-            (frame,) = episodes[number].frames(camera, [row])
-            yield _shrunk(frame, SIDE)
+    def read(number: int, camera: str, rows: Sequence[int] | None) -> Iterator[np.ndarray]:
+        wanted = rows or range(len(episodes[number]))
+        for start in range(0, len(wanted), _DECODED_AT_ONCE):
+            for frame in episodes[number].frames(camera, wanted[start : start + _DECODED_AT_ONCE]):
+                yield _shrunk(frame, SIDE)
 
     episodes_of = {
         name: [n for n, each in enumerate(episodes) if name in each.cameras]
@@ -69,7 +71,10 @@ def _propose(
     read: _Reader,
     threads: int,
 ) -> dict[str, Edges]:
-    """Watches each camera in the episodes that `episodes_of` lists for it."""
+    """Watches each camera in the episodes that `episodes_of` lists for it.
+
+    A few frames rule most cameras out. The others are watched in full, since a brief event must not be cut.
+    """
     # One episode cannot show where else things may lie.
     episodes_of = {camera: numbers for camera, numbers in episodes_of.items() if len(numbers) > 1}
     if not episodes_of:
@@ -79,24 +84,28 @@ def _propose(
         camera: ChangedPixels(*read(numbers[0], camera, [0])) for camera, numbers in episodes_of.items()
     }
     tasks = [(camera, number) for camera, numbers in episodes_of.items() for number in numbers]
-    with console.progress("Looking for a crop", len(tasks), "videos") as advance:
+    with console.progress("Looking for a crop", 2 * len(tasks), "passes") as advance:
 
-        def watch(task: tuple[str, int]) -> None:
+        def watch(task: tuple[str, int], in_full: bool) -> None:
             camera, number = task
             if not motions[camera].fills_the_frame:
-                for frame in read(number, camera, rows[number]):
-                    motions[camera].see(frame)
+                motions[camera].see_all(read(number, camera, None if in_full else rows[number]))
             advance()
 
-        in_parallel(watch, tasks, threads)
+        for in_full in False, True:
+            in_parallel(partial(watch, in_full=in_full), tasks, threads)
     return {camera: edges for camera, motion in motions.items() if (edges := motion.crop())}
 
 
-def _source_frames(each: Surveyed, camera: str, rows: Sequence[int], side: int) -> Iterator[np.ndarray]:
+def _source_frames(
+    each: Surveyed, camera: str, rows: Sequence[int] | None, side: int
+) -> Iterator[np.ndarray]:
     episode, footage = each.episode, each.footage[camera]
     size = stored_size(footage.height, footage.width, side)
     with limits.reading(episode.file):
-        for row, frame in zip(rows, frames_at(episode.cameras()[camera], rows), strict=False):
+        source = episode.cameras()[camera]
+        frames = frames_at(source, rows) if rows else source.frames()
+        for row, frame in zip(rows or range(each.length), frames, strict=False):
             yield to_rgb(frame, *size, f"Frame {row} of camera {camera} in {episode.file}")
 
 
@@ -136,7 +145,7 @@ def shown_crops(store: Store, settings: DatasetConfig, threads: int) -> list[Sho
         ShownCrop(camera, about["crops"][camera]["edges"], frame, is_stored=True)
         for camera, frame in about.get("whole_frames", {}).items()
     ]
-    if len(store.episodes) <= QUICK_EPISODES:
+    if sum(map(len, store.episodes)) <= QUICK_FRAMES:
         for camera, edges in _propose_for_store(store, settings, threads).items():
             (frame,) = next(each for each in store.episodes if camera in each.cameras).frames(camera, [0])
             shown.append(ShownCrop(camera, edges, _as_text(_shrunk(frame, _SHOWN_SIDE)), is_stored=False))
