@@ -139,14 +139,24 @@ class EpisodeSelection(Section):
 
 
 class Rescaling(Section):
+    UNHASHED_AT_DEFAULT = frozenset({"offset"})
+
     episodes: Names
-    """The episodes that were recorded in other units than the rest."""
-    factor: Annotated[Number, AfterValidator(_not_zero)]
+    """The episodes that were recorded in other units, or with another zero, than the rest."""
+    factor: Annotated[Number, AfterValidator(_not_zero)] = 1.0
     """The factor to multiply their values by, such as 57.29578 from radians to degrees."""
+    offset: Number = 0.0
+    """What to add after that."""
     state: Names | None = None
-    """The state's dimensions to multiply, by number or name; null is all."""
+    """The state's dimensions to correct, by number or name; null is all."""
     action: Names | None = None
-    """The action's dimensions to multiply; null is all."""
+    """The action's dimensions to correct; null is all."""
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if self.model_fields_set.isdisjoint(("factor", "offset")):
+            raise ValueError("it needs a `factor` or an `offset`")
+        return self
 
 
 class RecordingSettings(Section):

@@ -20,9 +20,11 @@ KINDS = (
     "maybe_seen",
     "missing_values",
     "other_units",
+    "other_zero",
     "out_of_sync",
     "privileged_input",
     "quaternion_flips",
+    "small_frames",
     "swapped_colors",
     "turned_camera",
     "uneven_rows",
@@ -33,6 +35,7 @@ KINDS = (
     "wrong_delta",
     "wrong_rate",
     "wrong_task",
+    "wrong_video",
 )
 UNUSABLE = "unusable"  # the kind of what training cannot work with at all, so that no config can accept it
 _TAG = re.compile(rf" \[({'|'.join(KINDS)}|{UNUSABLE})\]$")

@@ -8,27 +8,34 @@ from pathlib import Path
 
 from egopipe.actions import ActionSpace
 from egopipe.actions.norm_stats import NormStats
-from egopipe.base import console
 from egopipe.config.datasets import DatasetConfig
+from egopipe.data.checks.finding import Finding
 from egopipe.data.store import Store
 
 
-def space_for(
-    settings: DatasetConfig, store: Store, stats: NormStats | None = None, file: Path | None = None
-) -> ActionSpace:
-    """Returns the action space. If the statistics paired delta joints by index, it keeps that and warns."""
+def space_for(settings: DatasetConfig, store: Store, stats: NormStats | None = None) -> ActionSpace:
+    """Returns the action space. If the statistics paired delta joints by index, it keeps that."""
     given, manifest = settings.actions, store.manifest
     shape = (store.state_dim or 0, store.action_dim or 0, manifest.state_names, manifest.action_names)
-    space = ActionSpace(given, *shape)
+    if stats and pairing_findings(settings, store, stats):
+        given = given.model_copy(update={"delta_from": "position"})
+    return ActionSpace(given, *shape)
+
+
+def pairing_findings(
+    settings: DatasetConfig, store: Store, stats: NormStats, file: Path | None = None
+) -> list[Finding]:
+    """Returns a finding if the statistics in `file` subtracted other joints than the names pair."""
+    given = settings.actions
     is_numbered = isinstance(given.delta, str) and given.delta_from is None
-    if stats is None or not _pairs_by_index(stats) or not (is_numbered and space.settings.delta_from):
-        return space
-    console.warn(
-        f"{file} was computed with `delta` by position, so that is kept, although the joints' names pair the "
-        "action with other dimensions of the state. To go by name, list the joints' names in actions.delta "
-        "and use the dataset's own statistics."
+    if not (_pairs_by_index(stats) and is_numbered and space_for(settings, store).settings.delta_from):
+        return []
+    text = (
+        f"{file} was computed with `delta` by position, although the joints' names pair the action with "
+        "other dimensions of the state. To go by name, list the joints' names in actions.delta and use the "
+        "dataset's own statistics."
     )
-    return ActionSpace(given.model_copy(update={"delta_from": "position"}), *shape)
+    return [Finding(text, kind="wrong_delta", subject="by position")]
 
 
 def _pairs_by_index(stats: NormStats) -> bool:

@@ -199,7 +199,7 @@ def training_set(
     """Describe one dataset for a run, after checking that the `statistics` file fits it."""
     state_dim, action_dim = store.state_dim or 0, store.action_dim or 0
     stats = read_norm_stats(statistics)
-    space = space_for(settings, store, stats, statistics)
+    space = space_for(settings, store, stats)
     stats.check_made_for(space.settings, space, statistics)
     training = {episode.id for episode in store.episodes} - set(held_out)
     shown = {each.id for each in store.episodes if each.id in training and not each.is_attempt} or training

@@ -1,5 +1,6 @@
 """A robot that is served poses: its world may lie anywhere, also while a chunk runs."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -157,7 +158,7 @@ def test_a_simulator_must_state_the_rate_of_a_stride(rate):
 
 
 @pytest.mark.parametrize("told_by", [None, "the config", "an episode"])
-def test_evaluating_on_another_rig_gets_a_warning(tmp_path, capsys, told_by):
+def test_evaluating_on_another_rig_is_refused(tmp_path, told_by):
     eva = {"convention": "camera_frame", "extrinsics": "x5Dec13_2"}
     other = {"left": somewhere(1)[:3].tolist()}
     (episode,) = random_episodes((30,))
@@ -167,5 +168,5 @@ def test_evaluating_on_another_rig_gets_a_warning(tmp_path, capsys, told_by):
     store = Store(dataset.store.path, dataset.store.manifest.model_copy(update={"about": {"marks": marks}}))
     actions = eva | {"extrinsics": other} if told_by == "the config" else eva
     trained = SimpleNamespace(robot=dataset.robot)
-    refuse_a_misfit(trained, (), "later", DatasetConfig(source="unused", actions=actions), store)
-    assert ("other extrinsics" in "".join(capsys.readouterr())) == bool(told_by)
+    with pytest.raises(InputError, match="other extrinsics") if told_by else nullcontext():
+        refuse_a_misfit(trained, (), "later", DatasetConfig(source="unused", actions=actions), store)

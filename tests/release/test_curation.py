@@ -55,13 +55,15 @@ def test_a_simulators_store_keeps_its_state_cameras_and_rate_and_shares_its_imag
     assert robot() == (2, ("top",), 50)
 
 
-def test_statistics_that_went_by_position_are_kept_with_a_warning(release_0_1, tmp_path):
+def test_statistics_that_went_by_position_are_kept_and_stop_a_training(release_0_1, tmp_path):
     episodes = [following(wave(number, 20, 2)) for number in range(2)]
     write_motions(tmp_path / "source", [(s[:, ::-1], a) for s, a in episodes], ["b", "a"], ["a", "b"])
     project = made_by(release_0_1, tmp_path, "normstats", actions={"horizon": 1, "delta": "0-1"})
     before = project.finished_work()
     assert "was computed with `delta` by position" in project.say("normstats", "--dataset", "d")
     assert project.finished_work() == before
+    project.edit("runs.r", {"datasets": "d", "model": {"name": "hpt"}, "train": {"steps": 1}})
+    assert "accept: [wrong_delta/" in project.say("train", "--run", "r", status=2)
     project.edit("datasets.d.actions.delta", ["a", "b"])
     assert "by position" not in project.say("normstats", "--dataset", "d")
     assert read_norm_stats(tmp_path / "results/data/d/norm_stats.json").actions.max.max() < 0.1

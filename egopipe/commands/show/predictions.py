@@ -15,7 +15,7 @@ from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import choose_from, read_model_file
 from egopipe.policy.robot import PackedObservation
 from egopipe.stages.evaluate.chunks import frames_ahead, sample_chunks, usable_frames
-from egopipe.stages.evaluate.other_data import refuse_a_misfit, seen_episodes
+from egopipe.stages.evaluate.other_data import require_the_same_robot, seen_episodes
 from egopipe.stages.train.run import use_threads
 from egopipe.training.datasets import TrainingSet
 from egopipe.training.world import choose_device
@@ -34,7 +34,7 @@ def predict(dag: Dag, run: str, name: str, store: Store, episode: StoredEpisode,
         )
     trained = choose_from(file, content, name if name in robots else None, None)
     policy = policy_of(trained, str(choose_device(settings.train.device)), seed=0)
-    refuse_a_misfit(trained, policy.cameras, name, dag.config.dataset(name), store)
+    require_the_same_robot(trained, policy.cameras, name, store)
     console.notice(trained.describe())
     seen, is_known = seen_episodes(trained, dag, name)
 

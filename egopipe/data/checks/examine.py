@@ -12,6 +12,7 @@ from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.findings import UNUSABLE
 from egopipe.data.checks import actions, angles, demonstrations, kinematics, legacy, observations, poses
+from egopipe.data.checks.calibration import other_calibrations
 from egopipe.data.checks.duplicates import duplicates
 from egopipe.data.checks.finding import Finding, stop_texts, unaccepted
 from egopipe.data.checks.profile import Profile, profile_of
@@ -78,6 +79,7 @@ class Checker:
         may_be_copied = not str(self._settings.source).startswith(SIM_SOURCE)
         return [
             *other_units(profiles, vectors),
+            *other_calibrations(profiles, vectors),
             *(duplicates(profiles) if may_be_copied else ()),
             *demonstrations.failures(profiles),
             *demonstrations.task_texts(profiles),

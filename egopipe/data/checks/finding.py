@@ -72,6 +72,13 @@ def way_out(stops: dict[str, list[Finding]], accept: Collection[str], dataset: s
     return text
 
 
+def refuse(findings: Iterable[Finding], accept: Collection[str], dataset: str, heading: str) -> None:
+    """Raise an error that begins with `heading`, if any of the findings has a kind that is not accepted."""
+    if stops := unaccepted(findings, accept):
+        lines = "\n  ".join([heading, *stop_texts(stops)])
+        raise InputError(f"{lines}\n{way_out(stops, accept, dataset)}")
+
+
 def as_setting(episodes: Collection[str]) -> str:
     """Write episode ids as a list to paste into a config."""
     entries = as_ranges(episodes)

@@ -57,11 +57,13 @@ def other_views(store: Store) -> Iterator[Finding]:
 def _mean_view(episodes: Sequence[StoredEpisode], camera: str) -> np.ndarray:
     """Return the mean of the first frames of a few episodes, small and square, less its brightness."""
     frames = (each.frames(camera, [0])[0] for each in episodes[:: -(-len(episodes) // _EPISODES)])
-    small = [
-        np.asarray(Image.fromarray(each).resize((_SIDE, _SIDE), Image.Resampling.BOX)) for each in frames
-    ]
-    view = np.mean(small, axis=0)
+    view = np.mean([*map(small_view, frames)], axis=0)
     return view - view.mean()
+
+
+def small_view(frame: np.ndarray) -> np.ndarray:
+    """Average a frame down to a small square."""
+    return np.asarray(Image.fromarray(frame).resize((_SIDE, _SIDE), Image.Resampling.BOX))
 
 
 def _distance(one: np.ndarray, other: np.ndarray) -> float:

@@ -1,5 +1,6 @@
 """Builds a store and its report. The readers are imported only on use, since `train` imports this module."""
 
+import json
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cache, lru_cache, partial
@@ -13,14 +14,14 @@ from egopipe.base.machine import usable_cores
 from egopipe.base.text import some
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.checks.examine import announce, examine_store
-from egopipe.data.checks.finding import Finding, keeping_settings, stop_texts, unaccepted, way_out
+from egopipe.data.checks.finding import Finding, keeping_settings, refuse, way_out
 from egopipe.data.sources.episode import dimensions_text
 from egopipe.data.sources.recordings import find_recordings
 from egopipe.data.store import Store
 from egopipe.data.store.manifest import Manifest, read_manifest, write_manifest
 from egopipe.data.store.summary import camera_summaries, size_on_disk
 from egopipe.data.store.verify import damage_in
-from egopipe.layout import HISTORY, MANIFEST, REPORT
+from egopipe.layout import HISTORY, MANIFEST, REPORT, SIM_SOURCE
 from egopipe.plan.artifacts import RECEIPT, read_receipt
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure
@@ -48,6 +49,7 @@ def findings_of(dag: Dag, dataset: str) -> tuple[list[Finding], list[Finding]]:
 
     They are cached, since the report, the warnings and the training all use them.
     """
+    from egopipe.data.checks.videos import video_findings, wrong_videos
     from egopipe.data.checks.views import other_views
     from egopipe.stages.convert.health import camera_findings
 
@@ -62,16 +64,18 @@ def findings_of(dag: Dag, dataset: str) -> tuple[list[Finding], list[Finding]]:
     warnings = legacy.reader_warnings(store.manifest, settings, dag.layout, dag.step("convert", dataset))
     by_readers = map(Finding.of_warning, warnings)
     on_cameras = chain(camera_findings(counts, motion_of, settings.source), other_views(store))
-    on_recordings = chain(by_readers, on_cameras, on_tables)
+    wrong = "{}"
+    if not str(settings.source).startswith(SIM_SOURCE):  # which draws each frame from its own episode
+        listing = dag.step("convert", dataset).output(MANIFEST)
+        wrong = dag.digests.of_part(listing, "wrong videos", lambda: json.dumps(wrong_videos(store)))
+    on_recordings = chain(by_readers, on_cameras, video_findings(json.loads(wrong)), on_tables)
     return keeping_settings(on_recordings, settings), keeping_settings(on_actions, settings)
 
 
 def refuse_wrong_data(dag: Dag, dataset: str) -> None:
     """Raises if a dataset has findings that stop training, and that its `accept` does not name."""
-    accept = dag.config.dataset(dataset).accept
-    if stops := unaccepted(chain(*findings_of(dag, dataset)), accept):
-        lines = "\n  ".join([f"{dataset} holds data that would spoil the model:", *stop_texts(stops)])
-        raise InputError(f"{lines}\n{way_out(stops, accept, dataset)}")
+    findings, accept = chain(*findings_of(dag, dataset)), dag.config.dataset(dataset).accept
+    refuse(findings, accept, dataset, f"{dataset} holds data that would spoil the model:")
 
 
 def announce_findings(dag: Dag, dataset: str, stage: str) -> None:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.text import some
 from egopipe.config.datasets import DatasetConfig, RecordingSettings
 from egopipe.config.extrinsics import matrices_of
+from egopipe.data.checks.finding import Finding, refuse
 from egopipe.data.checks.poses import are_two_rigs
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.plan.dag import Dag
@@ -61,19 +61,17 @@ def bias_warnings(scored: Sequence[StoredEpisode]) -> list[str]:
 def refuse_a_misfit(
     trained: TrainedModel, cameras: Sequence[str], name: str, settings: DatasetConfig, store: Store
 ) -> None:
-    """Raise if a dataset's joints, cameras or rate are not the model's. Warn of smaller differences."""
+    """Raise if a model cannot take a dataset, or if an unaccepted difference would bias its score."""
+    require_the_same_robot(trained, cameras, name, store)
+    biases = _biases(trained.robot, cameras, name, settings, store)
+    refuse(biases, settings.accept, name, f"{name} differs from the model's data, which can raise the error:")
+
+
+def require_the_same_robot(trained: TrainedModel, cameras: Sequence[str], name: str, store: Store) -> None:
+    """Raise if a dataset's joints, cameras or rate are not the model's."""
     if misfits := list(_misfits(trained.robot, cameras, store)):
         listed = "".join(f"\n- {misfit}" for misfit in misfits)
         raise InputError(f"{trained.file} does not fit the dataset {name}:{listed}")
-    _warn_of_small_frames(trained, cameras, name, store)
-    _warn_of_another_rig(trained.robot, name, settings, store)
-    edits = store.manifest.about.get("settings", {})
-    for camera in turned_otherwise(trained.robot, cameras, edits):
-        console.warn(
-            f"The model's dataset turns or flips {camera} otherwise than {name} does, and the frames are "
-            "taken as they are stored. If it is the same camera, give both the same `turn_cameras` and "
-            "`flip_cameras`."
-        )
 
 
 def turned_otherwise(robot: Robot, cameras: Sequence[str], edits: Mapping[str, Any]) -> list[str]:
@@ -92,22 +90,32 @@ def seen_episodes(trained: TrainedModel, dag: Dag, name: str) -> tuple[list[str]
     return [episode for episode in signatures if episode in seen], can_tell(provenance, name)
 
 
-def _warn_of_small_frames(trained: TrainedModel, cameras: Sequence[str], name: str, store: Store) -> None:
+def _biases(
+    robot: Robot, cameras: Sequence[str], name: str, settings: DatasetConfig, store: Store
+) -> Iterator[Finding]:
     for camera, size in store.frame_sizes().items():
-        if camera in cameras and max(size) < (side := max(trained.robot.cameras[camera])):
-            console.warn(
-                f"{name} stores {camera} with a longest side of {max(size)}, and the model's own dataset "
-                f"with {side}. That alone can raise the error, so set datasets.{name}.images.size to {side}."
+        if camera in cameras and max(size) < (side := max(robot.cameras[camera])):
+            yield Finding(
+                f"It stores {camera} with a longest side of {max(size)}, and the model's own dataset with "
+                f"{side}. Set datasets.{name}.images.size to {side}.",
+                kind="small_frames",
+                subject=camera,
             )
-
-
-def _warn_of_another_rig(robot: Robot, name: str, settings: DatasetConfig, store: Store) -> None:
+    for camera in turned_otherwise(robot, cameras, store.manifest.about.get("settings", {})):
+        yield Finding(
+            f"The model's dataset turns or flips {camera} otherwise. If it is the same camera, give both the "
+            "same `turn_cameras` and `flip_cameras`.",
+            kind="turned_camera",
+            subject=camera,
+        )
     marks = store.manifest.about.get("marks", {}).values()
     rigs = [matrices_of(settings.actions.extrinsics), *(each.get("extrinsics", {}) for each in marks)]
     if any(are_two_rigs(matrices_of(robot.actions.extrinsics), rig) for rig in rigs):
-        console.warn(
-            f"{name} has other extrinsics than the model, which keeps its own. So the model is shown poses "
-            f"that are not as the camera of {name} sees them, and that alone can raise the error."
+        yield Finding(
+            "It has other extrinsics than the model, which keeps its own, and so would get poses that are "
+            "not as this camera sees them. Name recordings of the model's rig.",
+            kind="wrong_convention",
+            subject="another rig",
         )
 
 

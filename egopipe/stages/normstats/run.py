@@ -21,7 +21,7 @@ from egopipe.base.machine import provenance
 from egopipe.config.datasets import DatasetConfig
 from egopipe.data.checks.examine import Checker, announce
 from egopipe.data.checks.finding import Finding
-from egopipe.data.pairing import space_for
+from egopipe.data.pairing import pairing_findings, space_for
 from egopipe.data.sources.episode import Episode, Source, Table
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.data.sources.recordings import matches_of
@@ -46,7 +46,8 @@ def normstats_of_dataset(dag: Dag, dataset: str, compare: Path | None = None) ->
     stats = read_norm_stats(step.output(NORM_STATS))
     print_statistics(stats, step.artifact.paths[0], other, compare)
     announce_findings(dag, dataset, "normstats")
-    space_for(dag.config.dataset(dataset), store, stats, step.artifact.paths[0])
+    settings = dag.config.dataset(dataset)
+    announce(pairing_findings(settings, store, stats, step.artifact.paths[0]), settings.accept)
 
 
 def build_statistics(dag: Dag, dataset: str, build: Build) -> None:

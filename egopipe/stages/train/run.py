@@ -4,10 +4,12 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from egopipe.actions.norm_stats import read_norm_stats
 from egopipe.base import console
 from egopipe.base.addresses import is_remote
 from egopipe.base.errors import Diverged
@@ -16,6 +18,8 @@ from egopipe.base.machine import launched_rank, usable_cores
 from egopipe.config.people import taught_robots
 from egopipe.config.runs import RunConfig
 from egopipe.config.training import TrainSettings
+from egopipe.data.checks.finding import refuse
+from egopipe.data.pairing import pairing_findings
 from egopipe.layout import METRICS, MODEL, NORM_STATS, REPORT, SWEEPS
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, nothing
@@ -56,8 +60,7 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
     """Open a run's datasets, once the needs of its training are built."""
     settings, sets = dag.run(run), []
     for name in settings.shares:
-        named = settings.statistics_file(name)
-        statistics = dag.input_path(named) if named else dag.step("normstats", name).output(NORM_STATS)
+        statistics = _statistics_of(dag, settings, name)
         store, held_out = converted_store(dag, name), split_of(dag, name).held_out
         dataset = training_set(name, dag.config.dataset(name), store, statistics, settings, held_out)
         unseen = scored_episodes(dag, settings, name)
@@ -69,6 +72,18 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
             dataset = replace(dataset, robot=as_in_the_start(dag, settings, dataset), credit=credit)
         sets.append(dataset)
     return people.with_people_retargeted(sets, taught_robots(settings, dag.config.datasets))
+
+
+def _statistics_of(dag: Dag, run: RunConfig, dataset: str) -> Path:
+    named = run.statistics_file(dataset)
+    return dag.input_path(named) if named else dag.step("normstats", dataset).output(NORM_STATS)
+
+
+def _refuse_wrong_statistics(dag: Dag, run: RunConfig) -> None:
+    for name in run.shares:
+        settings, file = dag.config.dataset(name), _statistics_of(dag, run, name)
+        findings = pairing_findings(settings, converted_store(dag, name), read_norm_stats(file), file)
+        refuse(findings, settings.accept, name, f"The statistics of {name} would spoil the model:")
 
 
 def settings_to_train(dag: Dag, run: str) -> RunConfig:
@@ -86,6 +101,7 @@ def run_training(dag: Dag, run: str, build: Build) -> dict[str, str]:
     check_batch_divides(settings.shares, settings.train, launched_rank()[1])
     use_threads(dag.threads_of(run))
     threads = _threads_from_step(settings.train)
+    _refuse_wrong_statistics(dag, settings)
     sets = in_the_order_of_the_start(dag, run, training_sets(dag, run))
     _announce_the_split(dag, dag.run(run), sets)
     sets = [with_advantages(dag, settings, build.recipe, each) for each in sets]

@@ -130,10 +130,11 @@ def test_new_recordings_under_the_old_ids_are_unseen(trained):
     shutil.rmtree(trained.source)
     write_lerobot(trained.source, (5, 6, 4, 5))
     trained.edit("datasets.later", {"source": "recordings/coded", "images": {"size": 16}})
+    assert "images.size" in judge(trained, status=2)
+    trained.edit("datasets.later.accept", ["small_frames"])
     printed, result = judge(trained)
     assert result["datasets"]["later"]["episodes"] == ["0", "1", "2", "3"]
     assert "trained on" not in printed
-    assert "That alone can raise the error" in " ".join(printed.split())
 
 
 @pytest.mark.long

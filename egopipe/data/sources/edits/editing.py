@@ -100,16 +100,19 @@ def with_task(table: Table, task: str) -> Table:
 
 
 def rescaled(table: Table, rescaling: Rescaling) -> Table:
-    """Returns the table with the chosen dimensions multiplied by the rescaling's factor."""
+    """Returns the table with the chosen dimensions multiplied by the factor, plus the offset."""
     for what in ("state", "action"):
         values, names = getattr(table, what), getattr(table, f"{what}_names")
         if values is not None:
-            entries, factors = getattr(rescaling, what), np.ones(values.shape[1])
+            entries, is_chosen = getattr(rescaling, what), np.zeros(values.shape[1], bool)
             for entry in [":"] if entries is None else entries:
                 where = f"rescale.{what}: {entry!r}"
-                factors[dimensions.chosen(entry, names, len(factors), what, where)] = rescaling.factor
+                is_chosen[dimensions.chosen(entry, names, len(is_chosen), what, where)] = True
             with np.errstate(over="ignore"):  # a value beyond float32 is reported as infinite
-                table = replace(table, **{what: (values * factors).astype(np.float32)})
+                corrected = values * np.where(is_chosen, rescaling.factor, 1.0)
+                if rescaling.offset:  # adding 0 would turn -0 into 0, and so change the table's hash
+                    corrected[:, is_chosen] += rescaling.offset
+                table = replace(table, **{what: corrected.astype(np.float32)})
     return table
 
 
