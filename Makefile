@@ -7,7 +7,7 @@ INSTALLED_FULL := .venv/.installed-full
 ON_ALL_CORES := -q -n auto --maxprocesses 8 --dist worksteal
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(ON_ALL_CORES)
 
-.PHONY: run install install-full lint bench reference gpu gpu-wheels gpu-doctor gpu-tests gpu-bench gpu-site
+.PHONY: run install install-full lint bench reference gpu gpu-wheels gpu-doctor gpu-tests gpu-lerobot-tests gpu-bench gpu-peers gpu-site
 .PHONY: test test-slow test-long test-null-gpu test-lerobot test-peers test-install
 
 run: $(INSTALLED)
@@ -31,6 +31,7 @@ test-null-gpu: $(INSTALLED)
 
 test-lerobot: .venv-lerobot/lerobot-0.6/.installed
 	OMP_NUM_THREADS=1 .venv-lerobot/bin/pytest $(ON_ALL_CORES) tests/lerobot
+	.venv-lerobot/bin/python -m tests.null_gpu pytest -q tests/null_gpu/test_whole_steps.py -k lerobot
 
 test-peers: $(INSTALLED) .venv-openpi/.installed
 	$(BIN)/pytest -q -m peer
@@ -43,33 +44,55 @@ test-install: $(INSTALLED_FULL)
 GPU_PYTHON ?= $(BIN)/python
 GPU_PYTHON_VERSION ?= 3.12
 WHEELS := .gpu-wheels
-DOWNLOAD := $(PYTHON) -m pip download --quiet --constraint constraints.txt --dest $(WHEELS) --only-binary :all: \
-	--python-version $(GPU_PYTHON_VERSION) $(patsubst %,--platform manylinux%_x86_64,_2_28 _2_27 _2_17 2014)
+DOWNLOAD := $(PYTHON) -m pip download --quiet --only-binary :all: --python-version $(GPU_PYTHON_VERSION) \
+	$(patsubst %,--platform manylinux%_x86_64,_2_28 _2_27 _2_17 2014)
+PINNED := --constraint constraints.txt --dest $(WHEELS)
 ON_GPU := PYTHONPATH=$(CURDIR)/$(WHEELS)/site $(GPU_PYTHON) -m
+ifeq ($(wildcard $(WHEELS)/lerobot),)
+LEROBOT_INSTALLED := .venv-lerobot/.installed
+WITH_LEROBOT := .venv-lerobot/bin/python -m
+else
+WITH_LEROBOT := PYTHONPATH=$(CURDIR)/$(WHEELS)/lerobot/site:$(CURDIR)/$(WHEELS)/site $(GPU_PYTHON) -m
+endif
+GPU_CASES ?= compact hpt pi05-three-cameras pi05-float8 pi05-24gb
 
 gpu-wheels:
 	rm -rf $(WHEELS)
-	$(DOWNLOAD) beautifulsoup4 google-crc32c hypothesis pydantic pytest pyyaml safetensors sentencepiece typer
-	$(DOWNLOAD) --no-deps simplejpeg timm
+	$(DOWNLOAD) $(PINNED) beautifulsoup4 google-crc32c hypothesis pydantic pytest pytest-xdist pyyaml safetensors \
+		sentencepiece typer
+	$(DOWNLOAD) $(PINNED) --no-deps simplejpeg timm
+	$(DOWNLOAD) --no-deps --dest $(WHEELS)/lerobot --requirement benchmarks/gpu-lerobot.txt
 
-# A failed test does not keep the benchmarks from running.
-gpu:
-	$(MAKE) --keep-going gpu-doctor gpu-tests gpu-bench
+# The checks share the GPU, and then each benchmark has it alone. A failure stops nothing else.
+gpu: gpu-site
+	status=0; \
+	$(MAKE) --keep-going --jobs 3 --output-sync gpu-doctor gpu-tests gpu-lerobot-tests || status=1; \
+	$(MAKE) --keep-going --jobs 1 gpu-peers gpu-bench || status=1; \
+	exit $$status
 
 gpu-doctor: gpu-site
 	$(ON_GPU) egopipe doctor --gpu
 
 gpu-tests: gpu-site
-	$(ON_GPU) pytest -q -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests)
+	$(ON_GPU) pytest -q -n 4 -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests)
+
+gpu-lerobot-tests: gpu-site $(LEROBOT_INSTALLED)
+	$(WITH_LEROBOT) pytest -q -m gpu tests/training/test_gpu_graphs.py -k lerobot
+
+# With PEERS=--compile, LeRobot compiles its SmolVLA and pi0.5 too, which takes minutes more.
+gpu-peers: gpu-site $(LEROBOT_INSTALLED)
+	$(WITH_LEROBOT) benchmarks.lerobot_gpu $(PEERS)
 
 gpu-bench: gpu-site
-	$(ON_GPU) benchmarks.request
-	$(ON_GPU) benchmarks.train_step
+	$(ON_GPU) benchmarks.train_step $(addprefix --case=,$(GPU_CASES)); status=$$?; \
+	$(ON_GPU) benchmarks.request && exit $$status
 
 gpu-site:
-	if [ -d $(WHEELS) ] && [ ! -d $(WHEELS)/site ]; then \
-		$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target $(WHEELS)/site $(WHEELS)/*.whl; \
-	fi
+	for folder in $(WHEELS) $(WHEELS)/lerobot; do \
+		if [ -d $$folder ] && [ ! -d $$folder/site ]; then \
+			$(GPU_PYTHON) -m pip install --quiet --no-index --no-deps --no-compile --target $$folder/site $$folder/*.whl || exit; \
+		fi; \
+	done
 
 bench: $(INSTALLED_FULL) .venv-peers/.installed
 	for name in convert formats augment pi05_step serve scale page robot_loop; do $(BIN)/python -m benchmarks.$$name || exit; done

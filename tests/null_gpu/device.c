@@ -14,7 +14,8 @@
 // What the tests read. Kernels that a graph records count as `recorded`, not as `launches`.
 long null_launches, null_recorded, null_graphs, null_copies, null_syncs;
 long null_sent_bytes;  // from the host to the device
-long null_recorded_host_copies;  // each replay would repeat these, on memory that may be gone
+// Recorded copies from or to unpinned host memory, which may be gone when the graph is replayed.
+long null_recorded_host_copies;
 long null_contexts;  // a bit for each device that has one
 
 // What the tests may set. The memory is an 80 GB H100's, less 1,100 MiB for the context and the libraries.
@@ -161,7 +162,11 @@ int cudaMemcpyAsync(void *target, void *source, size_t size, int kind, void *str
   if (kind == cudaMemcpyDeviceToHost) memset(target, 0, size);
   if (!is_capturing) COUNT(null_copies);
   int crosses = kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyHostToDevice;
-  if (crosses && is_capturing && stream == captured_stream) COUNT(null_recorded_host_copies);
+  if (crosses && is_capturing && stream == captured_stream) {
+    struct cudaPointerAttributes on_host;
+    cudaPointerGetAttributes(&on_host, kind == cudaMemcpyHostToDevice ? source : target);
+    if (on_host.type != cudaMemoryTypeHost) COUNT(null_recorded_host_copies);
+  }
   if (kind == cudaMemcpyHostToDevice) __sync_fetch_and_add(&null_sent_bytes, size);
   return 0;
 }

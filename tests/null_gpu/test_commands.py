@@ -8,6 +8,7 @@ import pytest
 
 from egopipe.commands.doctor import cases as device_cases
 from egopipe.stages.compare.trials import Trials
+from egopipe.stages.improve.attempts import StoreRecorder
 from egopipe.training.trainer import Trainer
 from tests import null_gpu
 from tests.support.motions import following, wave, write_motions
@@ -40,6 +41,11 @@ def project(tmp_path_factory):
         "abtests": {"t": {"run": "compact", "b": {"train.lr": 0.001}, "seeds": 2, "metric": "score"}},
         "sweeps": {"s": {"run": "hpt", "grid": {"train.lr": [0.001, 0.002]}}},
     }
+    attempts = {
+        "init_from": "results/compact/model.ckpt",
+        "improve": RUN["rollout"] | {"episodes": 20, "seed": 500},
+    }
+    config["runs"]["better"] = config["runs"]["compact"] | attempts
     project.config.parent.mkdir()
     project.config.write_text(json.dumps(config))
     return project
@@ -56,6 +62,7 @@ def on_the_device(project, *arguments):
     counts = null_gpu.counted(lambda: said.append(project.say(*arguments)))
     assert counts["graphs"] > 0
     assert "the plain one takes over" not in said[0] and "run eagerly" not in said[0]
+    return said[0]
 
 
 def result(project, file):
@@ -91,6 +98,17 @@ def test_a_model_file_is_evaluated_rolled_out_compared_and_served(project):
 def test_a_model_that_trained_on_the_device_is_exported(project):
     project.say("export", "--run=pi05", "--format=openpi", "--nonstandard", "--out=exported")
     assert (project.root / "exported/model.safetensors").is_file()
+
+
+def test_a_policy_learns_from_its_attempts_with_a_value_model(project, monkeypatch):
+    commit = StoreRecorder.commit  # a policy of zeros never succeeds, and a value model needs both outcomes
+    monkeypatch.setattr(
+        StoreRecorder, "commit", lambda self, each, _: commit(self, each, each.start.seed % 2 == 0)
+    )
+    project.say("train", "--run=compact")
+    said = on_the_device(project, "improve", "--run=better")
+    assert "the value model explains" in said and "step graphs" in said
+    assert (project.root / "results/better/improve.html").is_file()
 
 
 def test_an_ab_test_is_judged_by_a_simulator(project):

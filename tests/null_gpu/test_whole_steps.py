@@ -9,6 +9,7 @@ import torch
 from benchmarks.full_size import CASES
 from benchmarks.small_models import SMALL_CASES, settling_steps, trainer_for
 from egopipe.commands.doctor.cases import Case, generated_set, lerobot_case
+from egopipe.training import fast_paths
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World
 from tests import null_gpu
@@ -29,44 +30,42 @@ def steady_counts(trainer, settling, steps):
     return {name: count / steps for name, count in later.items()}, first
 
 
+def assert_one_graph(trainer, step, first):
+    assert (step["graphs"], step["recorded"], step["syncs"]) == (1, 0, 0)
+    assert (first["recorded_host_copies"], trainer.checks.failed) == (0, {})
+    assert step["launches"] <= 5 and step["copies"] <= 30
+
+
 @pytest.mark.parametrize(
     ("name", "kernels", "kilobytes"),
     [
-        ("compact", 900, 500),
-        ("hpt", 3500, 4000),
-        pytest.param("act-8", 2500, 10, marks=needs_lerobot),
-        pytest.param("diffusion-8", 2500, 10, marks=needs_lerobot),
+        ("compact", 800, 500),
+        ("hpt", 3300, 4000),
+        pytest.param("act-8", 1800, 10, marks=needs_lerobot, id="lerobot-act"),
+        pytest.param("diffusion-8", 1500, 10, marks=needs_lerobot, id="lerobot-diffusion"),
     ],
 )
-def test_a_whole_step_is_one_graph_and_its_frames_are_not_sent_again(tmp_path, name, kernels, kilobytes):
+def test_a_whole_step_keeps_its_budgets(tmp_path, monkeypatch, name, kernels, kilobytes):
+    """With `-s`, this prints the counts of docs/performance.md."""
     case = (CASES | SMALL_CASES)[name]
     run, dataset = case.run(compile={"enabled": False}), case.dataset(tmp_path)
     trainer = trainer_for(run, dataset, GPU)
-    step, first = steady_counts(trainer, settling_steps(trainer), 20)
-    print(name, step, first)
-    assert (step["graphs"], step["syncs"], first["recorded_host_copies"], trainer.checks.failed) == (
-        1,
-        0,
-        0,
-        {},
-    )
-    assert step["launches"] <= 5 and step["copies"] <= 30
-    assert step["sent_bytes"] <= 1000 * kilobytes
-    assert 100 < first["recorded"] <= kernels
+    step, first = steady_counts(trainer, settling_steps(trainer), 40)
+    assert_one_graph(trainer, step, first)
+    assert 100 < first["recorded"] <= kernels and step["sent_bytes"] <= 1000 * kilobytes
+
+    monkeypatch.setattr(fast_paths, "_MOST_WEIGHTS_OF_A_SMALL_MODEL", 0)
+    without, _ = steady_counts(trainer_for(run, dataset, GPU), 3, 5)
+    assert without["launches"] > 10 * step["launches"] and without["sent_bytes"] > 5 * step["sent_bytes"]
+    print(f"\n{name}, {first['recorded']} kernels in its graph\n  with: {step}\n  without: {without}")
 
 
 @needs_lerobot
 @pytest.mark.parametrize(("policy", "settings"), [("act", {"use_vae": False}), ("diffusion", {})])
-def test_no_vae_and_a_random_crop_need_no_host(tmp_path, policy, settings):
+def test_lerobot_without_a_vae_or_with_a_random_crop_needs_no_host(tmp_path, policy, settings):
     run = lerobot_case(policy, **settings).run()
     trainer = Trainer(run, [generated_set(tmp_path, run)], GPU)
-    step, first = steady_counts(trainer, 5, 2)
-    assert (step["graphs"], step["syncs"], first["recorded_host_copies"], trainer.checks.failed) == (
-        1,
-        0,
-        0,
-        {},
-    )
+    assert_one_graph(trainer, *steady_counts(trainer, 40, 10))
 
 
 @pytest.mark.parametrize(
@@ -87,12 +86,21 @@ def test_a_model_that_needs_the_host_gets_no_graph(dataset, fault, cause):
     assert cause in trainer.checks.failed["step_graphs"] and step["graphs"] == 0
 
 
+def test_the_device_notices_a_copy_from_memory_that_a_graph_does_not_own(dataset):
+    trainer = Trainer(Case("compact", "", {}).run(), [dataset], GPU)
+
+    def hook(*_):
+        torch.ones(3).to("cuda", non_blocking=True)
+
+    trainer.model.register_forward_hook(hook)
+    _, first = steady_counts(trainer, 3, 1)
+    assert first["recorded_host_copies"] or "pinned" in trainer.checks.failed["step_graphs"]
+
+
 def test_augmentation_is_recorded_once_whatever_its_order(dataset):
     augment = {"brightness": 0.3, "contrast": 0.3, "saturation": 0.3, "hue": 0.1, "rotation": 5, "shift": 2}
     trainer = Trainer(Case("compact", "", {}, augment=augment).run(), [dataset], GPU)
-    step, first = steady_counts(trainer, 15, 10)
-    assert (step["graphs"], step["recorded"], step["syncs"], first["recorded_host_copies"]) == (1, 0, 0, 0)
-    assert step["launches"] <= 5
+    assert_one_graph(trainer, *steady_counts(trainer, 40, 10))
 
 
 def test_several_ranks_keep_their_frames_but_record_no_step(dataset):

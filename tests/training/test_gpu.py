@@ -52,11 +52,12 @@ def test_the_fast_paths_learn_as_the_plain_ones_do(trainer_on, accumulate, preci
     train = {"accumulate": accumulate, "precision": precision, "steps": 120, "lr": 1e-3}
     # cuDNN's default for float32 convolutions, TF32, keeps only three digits.
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
-        fast = loss_curve(trainer_on("cuda", **train))
+        fast = loss_curve(trainer := trainer_on("cuda", **train))
         plain, *controls = (
             loss_curve(trainer_on("cuda", fast_paths=False, **train), seed) for seed in (None, 0, 1)
         )
     drift = max(float((each / plain - 1).abs().max()) for each in controls)
+    assert not trainer.checks.failed and {"step_graphs", "resident_frames"} <= trainer.checks.passed.keys()
     assert plain[-1] < 0.9 * plain[0]
     assert drift < 0.1, "plain runs differ so much that the comparison shows nothing"
     torch.testing.assert_close(fast, plain, rtol=0.01 + 2 * drift, atol=0)
@@ -64,11 +65,12 @@ def test_the_fast_paths_learn_as_the_plain_ones_do(trainer_on, accumulate, preci
 
 def test_a_step_never_waits_for_the_device(trainer_on):
     trainer = trainer_on("cuda")
-    first, second = trainer.inputs(0, 2)
-    trainer.step(0, first)
+    *first, last = trainer.inputs(0, 3)
+    for step, batch in enumerate(first):  # which record a graph, and read back what its check needs
+        trainer.step(step, batch)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        figures = trainer.step(1, second)
+        figures = trainer.step(2, last)
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert figures.isfinite().all()

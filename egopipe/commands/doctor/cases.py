@@ -29,7 +29,7 @@ _LEROBOT = {
         "n_encoder_layers": 1,
         "n_vae_encoder_layers": 1,
     },
-    "diffusion": {"down_dims": (32, 64), "crop_shape": (40, 56), "drop_n_last_frames": 1},
+    "diffusion": {"down_dims": [32, 64], "crop_shape": [40, 56], "drop_n_last_frames": 1},
 }
 
 
