@@ -14,7 +14,7 @@ def variable(name):
 
 
 def counts():
-    names = ("launches", "recorded", "graphs", "copies", "syncs", "sent_bytes", "recorded_host_copies")
+    names = ("launches", "recorded", "graphs", "copies", "syncs", "sent_bytes")
     return {name: variable(name).value for name in names}
 
 

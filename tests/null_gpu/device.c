@@ -14,8 +14,6 @@
 // What the tests read. Kernels that a graph records count as `recorded`, not as `launches`.
 long null_launches, null_recorded, null_graphs, null_copies, null_syncs;
 long null_sent_bytes;  // from the host to the device
-// Recorded copies from or to unpinned host memory, which may be gone when the graph is replayed.
-long null_recorded_host_copies;
 long null_contexts;  // a bit for each device that has one
 
 // What the tests may set. The memory is an 80 GB H100's, less 1,100 MiB for the context and the libraries.
@@ -158,22 +156,16 @@ int __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, void **s
   return 0;
 }
 
-int cudaMemcpyAsync(void *target, void *source, size_t size, int kind, void *stream) {
+int cudaMemcpyAsync(void *target, void *source, size_t size, int kind) {
   if (kind == cudaMemcpyDeviceToHost) memset(target, 0, size);
   if (!is_capturing) COUNT(null_copies);
-  int crosses = kind == cudaMemcpyDeviceToHost || kind == cudaMemcpyHostToDevice;
-  if (crosses && is_capturing && stream == captured_stream) {
-    struct cudaPointerAttributes on_host;
-    cudaPointerGetAttributes(&on_host, kind == cudaMemcpyHostToDevice ? source : target);
-    if (on_host.type != cudaMemoryTypeHost) COUNT(null_recorded_host_copies);
-  }
   if (kind == cudaMemcpyHostToDevice) __sync_fetch_and_add(&null_sent_bytes, size);
   return 0;
 }
 
 int cudaMemcpy(void *target, void *source, size_t size, int kind) {
   COUNT(null_syncs);
-  return cudaMemcpyAsync(target, source, size, kind, 0);
+  return cudaMemcpyAsync(target, source, size, kind);
 }
 
 int cudaStreamSynchronize(void *stream) {

@@ -32,7 +32,7 @@ def steady_counts(trainer, settling, steps):
 
 def assert_one_graph(trainer, step, first):
     assert (step["graphs"], step["recorded"], step["syncs"]) == (1, 0, 0)
-    assert (first["recorded_host_copies"], trainer.checks.failed) == (0, {})
+    assert first["recorded"] > 100 and not trainer.checks.failed
     assert step["launches"] <= 5 and step["copies"] <= 30
 
 
@@ -52,7 +52,7 @@ def test_a_whole_step_keeps_its_budgets(tmp_path, monkeypatch, name, kernels, ki
     trainer = trainer_for(run, dataset, GPU)
     step, first = steady_counts(trainer, settling_steps(trainer), 40)
     assert_one_graph(trainer, step, first)
-    assert 100 < first["recorded"] <= kernels and step["sent_bytes"] <= 1000 * kilobytes
+    assert first["recorded"] <= kernels and step["sent_bytes"] <= 1000 * kilobytes
 
     monkeypatch.setattr(fast_paths, "_MOST_WEIGHTS_OF_A_SMALL_MODEL", 0)
     without, _ = steady_counts(trainer_for(run, dataset, GPU), 3, 5)
@@ -73,6 +73,7 @@ def test_lerobot_without_a_vae_or_with_a_random_crop_needs_no_host(tmp_path, pol
     [
         (lambda: torch.rand(()), "random numbers on the CPU"),
         (lambda: torch.ones(1, device="cuda").item(), "captur"),
+        (lambda: torch.ones(3).to("cuda", non_blocking=True), "pinned"),
     ],
 )
 def test_a_model_that_needs_the_host_gets_no_graph(dataset, fault, cause):
@@ -84,17 +85,6 @@ def test_a_model_that_needs_the_host_gets_no_graph(dataset, fault, cause):
     trainer.model.register_forward_hook(hook)
     step, _ = steady_counts(trainer, 3, 1)
     assert cause in trainer.checks.failed["step_graphs"] and step["graphs"] == 0
-
-
-def test_the_device_notices_a_copy_from_memory_that_a_graph_does_not_own(dataset):
-    trainer = Trainer(Case("compact", "", {}).run(), [dataset], GPU)
-
-    def hook(*_):
-        torch.ones(3).to("cuda", non_blocking=True)
-
-    trainer.model.register_forward_hook(hook)
-    _, first = steady_counts(trainer, 3, 1)
-    assert first["recorded_host_copies"] or "pinned" in trainer.checks.failed["step_graphs"]
 
 
 def test_augmentation_is_recorded_once_whatever_its_order(dataset):

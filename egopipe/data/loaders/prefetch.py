@@ -16,6 +16,7 @@ from torch import Tensor
 from egopipe.base.devices import usable_device
 
 _PINNED_SLOTS = 2  # one is filled while the other's copy is under way
+_PLAIN_LEAVES = frozenset({str, int, float, bool, slice, type(None)})
 
 
 class DevicePrefetcher:
@@ -154,6 +155,11 @@ def map_tensors(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """Return a copy of a nested value, with `change` applied to each tensor and each numeric array."""
     if isinstance(value, Tensor):
         return change(value)
+    # A small model's step takes a millisecond or two, so the usual types skip the slow general cases.
+    if type(value) in _PLAIN_LEAVES:
+        return value
+    if type(value) is dict:
+        return {key: map_tensors(item, change) for key, item in value.items()}
     if isinstance(value, np.ndarray):
         return change(_as_tensor(value)) if value.dtype.kind in "biufc" else value
     if isinstance(value, Mapping):

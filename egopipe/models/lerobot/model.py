@@ -118,7 +118,7 @@ class LeRobotModel(PolicyModel):
             images[IMAGES + name] = frames.contiguous()  # or each convolution would copy its weights
         if not self.normalizes_images:
             return images
-        # Filled in on the device, since a CUDA graph would copy from host memory that has long been freed.
+        # Filled in on the device, since a CUDA graph cannot copy from the host's ordinary memory.
         numbers = [state.new_full((), each, dtype=torch.float32) for row in IMAGENET.values() for each in row]
         mean, std = torch.stack(numbers).view(2, 3, 1, 1)
         return {key: (frames - mean) / (std + _EPSILON) for key, frames in images.items()}
