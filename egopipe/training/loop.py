@@ -18,8 +18,9 @@ from egopipe.training.datasets import TrainingSet
 from egopipe.training.metrics import Logger, MetricsFile, open_loggers
 from egopipe.training.saved_steps import link_checkpoint
 from egopipe.training.schedule import branch_step
+from egopipe.training.step_record import StepRecord
 from egopipe.training.stopping import StopRequest, stop_on_signals
-from egopipe.training.trainer import StepRecord, Trainer
+from egopipe.training.trainer import Trainer
 from egopipe.training.world import World
 
 _LONGEST_DEFAULT_EVAL_INTERVAL = 1000

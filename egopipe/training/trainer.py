@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -32,19 +32,8 @@ from egopipe.training.feed import Feed, MicroBatch, RandomStream, StepInput, str
 from egopipe.training.optimizer import Optimizer
 from egopipe.training.parallel import ParallelModel, synchronize_batch_norm
 from egopipe.training.precision import SKIPPED, LossScale, autocast, chosen_precision, matrix_products
-from egopipe.training.schedule import learning_rate
+from egopipe.training.step_record import StepRecord, rows_of, timestamp
 from egopipe.training.world import World, seed_global_generators
-
-
-@dataclass(frozen=True)
-class StepRecord:
-    """A step's metrics, kept on the device until `Trainer.read` so that the host need not wait."""
-
-    step: int
-    loss_and_norm: Tensor
-    data_s: float
-    started: Any  # a CUDA event, or the host's clock
-    ended: Any
 
 
 class Trainer:
@@ -147,14 +136,14 @@ class Trainer:
 
     def take_step(self, steps_done: int, inputs: Iterator[StepInput]) -> StepRecord:
         """Fetch the next input and train on it, timing both."""
-        started = self._now()
+        started = timestamp(self.world.device)
         with record_function("data"):
             # Time inside the label, since entering it can hand the GIL to the loader's threads.
             waiting_since = time.perf_counter()
             micro_batches = next(inputs)
             data_s = time.perf_counter() - waiting_since
         loss_and_norm = self.step(steps_done, micro_batches)
-        return StepRecord(steps_done + 1, loss_and_norm, data_s, started, self._now())
+        return StepRecord(steps_done + 1, loss_and_norm, data_s, started, timestamp(self.world.device))
 
     def step(self, steps_done: int, micro_batches: StepInput) -> Tensor:
         """Train on one batch. Return this rank's part of the loss and the gradient norm, on the device."""
@@ -197,19 +186,7 @@ class Trainer:
 
     def read(self, records: Sequence[StepRecord]) -> list[dict[str, Any]]:
         """Wait for these steps, and return their rows of metrics.csv. Every rank must make this call."""
-        losses, norms = torch.stack([each.loss_and_norm for each in records], dim=1)
-        metrics = zip(records, self.world.sum(losses.clone()).tolist(), norms.tolist(), strict=True)
-        return [
-            {
-                "step": each.step,
-                "loss": loss,
-                "grad_norm": None if norm == SKIPPED else norm,
-                "lr": learning_rate(self.run.train, each.step - 1),
-                "step_s": round(self._seconds(each), 6),
-                "data_s": round(each.data_s, 6),
-            }
-            for each, loss, norm in metrics
-        ]
+        return rows_of(records, self.run.train, self.world)
 
     def timed(self, steps: Iterable[int], inputs: Iterator[StepInput]) -> list[dict[str, Any]]:
         """Take these steps, wait for the device, and return their rows."""
@@ -416,19 +393,6 @@ class Trainer:
             micro_batch.batch_size,
             self._robots[seen.embodiment].role,
         )
-
-    def _now(self) -> Any:
-        """Return a timestamp: a CUDA event on a GPU, since the host runs ahead of the device."""
-        if self.world.device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
-
-    def _seconds(self, record: StepRecord) -> float:
-        if self.world.device.type != "cuda":
-            return record.ended - record.started
-        return record.started.elapsed_time(record.ended) / 1000
 
 
 def _weighted(losses: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
