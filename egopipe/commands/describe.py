@@ -78,7 +78,7 @@ def _run(model: ModelFile) -> dict[str, Any]:
 def _threads(model: ModelFile) -> int | list[list[int]] | None:
     """Return the thread count, or [step, count] pairs if it changed when the training was resumed."""
     stretches = groupby(model.provenance.get("attempts", ()), key=lambda each: each["threads"])
-    changes = [[next(attempts)["from_step"], count] for count, attempts in stretches]
+    changes = [[next(processes)["from_step"], count] for count, processes in stretches]
     return changes if len(changes) > 1 else model.provenance.get("threads")
 
 

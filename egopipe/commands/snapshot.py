@@ -31,10 +31,10 @@ def snapshot(dag: Dag, run: str) -> Path:
         raise InputError(f"No checkpoint in {folder} is intact. Train further, and try again.")
     weights, ema = (read_weights(checkpoint_path(folder, step), part) for part in ("model", "ema"))
     settings, sets = settings_to_train(dag, run), training_sets(dag, run)
-    if matches_by_name(training.attempts):
+    if matches_by_name(training.processes):
         sets = in_the_order_of_the_start(dag, run, sets)
     robots = [dataset.robot for dataset in sets]
-    made = at_step(origin(dag, run, dag.step("train", run).recipe, sets), step, training.attempts)
+    made = at_step(origin(dag, run, dag.step("train", run).recipe, sets), step, training.processes)
     model = ModelFile(settings, robots, weights, ema, fetch_assets(settings, sets), made)
     try:
         built = model.model()

@@ -17,6 +17,7 @@ KINDS = (
     "idle_start",
     "joint_order",
     "jumping_values",
+    "maybe_demonstrations",
     "maybe_seen",
     "missing_values",
     "other_units",

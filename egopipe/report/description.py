@@ -146,10 +146,10 @@ def _made_with(provenance: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     for what, digest in provenance.get("inputs", {}).items():
         if not what.startswith(("the states and actions of ", "the frames of ")):
             yield "hash of an input", f"{what}: {digest}"
-    attempts = provenance.get("attempts", [])
-    if len(attempts) < 2:
+    processes = provenance.get("attempts", [])
+    if len(processes) < 2:
         return
-    for each in attempts:
+    for each in processes:
         machine = f"{each['ranks']} x {each['device']}, {each['threads']} thread(s)"
         yield (
             f"from step {each['from_step']:,}",

@@ -109,6 +109,17 @@ def test_the_outcome_of_attempts(tmp_path, columns, outcomes):
     assert [each.succeeded for each in store.episodes] == outcomes
 
 
+def test_a_column_that_is_never_set_does_not_decide_who_acted(tmp_path):
+    recording(tmp_path / "all/helped", intervention=taken_over)
+    recording(tmp_path / "all/unclear", idle=2, intervention=lambda *_: False)
+    said = " ".join(said_by("convert", tmp_path / "all").split())
+    assert said.count("maybe_demonstrations:") == 1 and '{"unclear": {attempts: false}}' in said
+    stated = {"recordings": {"unclear": {"attempts": False}}}
+    assert "maybe_demonstrations" not in said_by("convert", tmp_path / "all", stated)
+    stated["recordings"]["unclear"]["attempts"] = True
+    assert "maybe_demonstrations" not in said_by("convert", tmp_path / "all", stated)
+
+
 def test_an_attempt_that_nobody_judged_has_not_failed(tmp_path):
     source = recording(tmp_path / "a", intervention=taken_over, next_success=lambda *at: at == (0, 29))
     edit_table(source / V3_LISTING, lambda columns: columns.update(success=[True, None, False]))

@@ -1,5 +1,6 @@
 """Check for demonstrations that failed, have no task or two tasks, begin with a long wait, or jump."""
 
+import json
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -28,6 +29,31 @@ def failures(profiles: list[Profile]) -> Iterator[Finding]:
             failed,
             "failed_episodes",
         )
+
+
+def unclear_attempts(profiles: list[Profile]) -> Iterator[Finding]:
+    """Find recordings that count as attempts only for an `intervention` column that none of them sets."""
+    by_recording = defaultdict(list)
+    for each in profiles:
+        if each.is_attempt:
+            by_recording[each.id.rpartition("/")[0]].append(each)
+    for recording, own in by_recording.items():
+        if all(each.may_be_demonstration for each in own):
+            ids = [each.id for each in own]
+            by_person, by_policy = (
+                f"recordings: {{{json.dumps(recording)}: {{attempts: {value}}}}}"
+                if recording
+                else f"attempts: {value}"
+                for value in ("false", "true")
+            )
+            yield Finding(
+                f"The `intervention` column of {in_words(ids)} is never set, so it does not tell who acted. "
+                f"If a person did, set `{by_person}`, or most of it would not be imitated. If a policy did, "
+                f"set `{by_policy}`.",
+                "maybe a demonstration",
+                ids,
+                "maybe_demonstrations",
+            )
 
 
 def task_texts(profiles: list[Profile]) -> Iterator[Finding]:

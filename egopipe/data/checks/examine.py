@@ -82,6 +82,7 @@ class Checker:
             *other_calibrations(profiles, vectors),
             *(duplicates(profiles) if may_be_copied else ()),
             *demonstrations.failures(profiles),
+            *demonstrations.unclear_attempts(profiles),
             *demonstrations.task_texts(profiles),
             *demonstrations.jumps(profiles),
             *(() if self._settings.trim_idle else demonstrations.idle_starts(profiles)),
@@ -124,7 +125,7 @@ def facts_of(table: Table) -> dict[str, Any]:
     """Return the fields of a table that a stored episode's columns do not hold."""
     keys = ("outcome", "listed_task", "extrinsics")
     facts = {key: value for key in keys if (value := getattr(table, key)) is not None}
-    return facts | {"is_attempt": True} if table.is_attempt else facts
+    return facts | {key: True for key in ("is_attempt", "may_be_demonstration") if getattr(table, key)}
 
 
 def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding], list[Finding]]:

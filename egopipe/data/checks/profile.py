@@ -53,6 +53,7 @@ class Profile:
     tasks: tuple[str, ...]
     outcome: str | None
     is_attempt: bool
+    may_be_demonstration: bool
     listed_task: str | None
     idle: int
     state: ColumnSummary | None
@@ -75,6 +76,7 @@ def profile_of(episode: str, table: Table, images: frozenset[str]) -> Profile:
         table.tasks,
         table.outcome,
         bool(table.is_attempt),
+        table.may_be_demonstration,
         table.listed_task,
         idle_frames(table),
         state,

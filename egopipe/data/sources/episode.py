@@ -79,6 +79,7 @@ class Table:
         None  # whether a policy acted; None means that it did if there is "intervention"
     )
     intrinsics: Mapping[str, Intrinsics] = field(default_factory=dict)  # by camera
+    may_be_demonstration: bool = False  # only an "intervention" that is never set makes it an attempt
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class Training:
         return self.recipe.fingerprint if self.recipe and self.work == self.folder else self.work.name
 
     @property
-    def attempts(self) -> list[dict[str, Any]]:
+    def processes(self) -> list[dict[str, Any]]:
         """Each process that took steps: when, from which step, and on what."""
         return self.record.get("attempts", [])
 
@@ -111,7 +111,7 @@ def training_at(work: Path) -> Training | None:
 
 
 def write_record(work: Path, recipe: Recipe, **facts: Any) -> None:
-    """Write `training.json`, so that an unfinished training can be listed with its settings and attempts."""
+    """Write `training.json`, so that an unfinished training can be listed with its settings and processes."""
     write_json(work / RECORD, {"format_version": RECORD_FORMAT_VERSION, "recipe": asdict(recipe), **facts})
 
 

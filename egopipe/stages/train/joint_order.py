@@ -21,7 +21,7 @@ from egopipe.stages.train.leaks import JOINTS, start_of, start_provenance
 from egopipe.training.datasets import TrainingSet
 
 Joints = Mapping[str, Vector]  # under `state` and `action`
-BY_NAME = "joints_by_name"  # marks the attempts of a training whose joints were reordered
+BY_NAME = "joints_by_name"  # marks the processes of a training whose joints were reordered
 
 
 def joints_of(robot: Robot) -> dict[str, Vector]:
@@ -33,9 +33,9 @@ def joints_of(robot: Robot) -> dict[str, Vector]:
     return joints
 
 
-def matches_by_name(attempts: Sequence[Mapping[str, Any]]) -> bool:
+def matches_by_name(processes: Sequence[Mapping[str, Any]]) -> bool:
     """Return whether a training reordered joints so far. Earlier releases went by position."""
-    return any(BY_NAME in each for each in attempts)
+    return any(BY_NAME in each for each in processes)
 
 
 def in_the_order_of_the_start(dag: Dag, run: str, sets: Sequence[TrainingSet]) -> list[TrainingSet]:

@@ -23,7 +23,7 @@ from egopipe.stages.train.leaks import SIGNATURES, knows_its_episodes, signature
 from egopipe.training.datasets import TrainingSet
 
 SEEDS = "attempted_seeds"  # the provenance's key for a list of [environment, first seed, last seed]
-_OF_AN_ATTEMPT = ("device", "ranks", "threads", "precision", "git_commit", "git_modified")
+_OF_A_PROCESS = ("device", "ranks", "threads", "precision", "git_commit", "git_modified")
 
 
 def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> dict[str, Any]:
@@ -46,10 +46,10 @@ def origin(dag: Dag, run: str, recipe: Recipe, sets: Sequence[TrainingSet]) -> d
     }
 
 
-def at_step(origin: Mapping[str, Any], step: int, attempts: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """Return the model's whole provenance after a step. `attempts` are the processes that trained it."""
-    earlier = [dict(each) for each in attempts if each["from_step"] < step] or [*map(dict, attempts)]
-    latest = {key: earlier[-1][key] for key in _OF_AN_ATTEMPT} if earlier else {}
+def at_step(origin: Mapping[str, Any], step: int, processes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """Return the model's whole provenance after a step. Its stored key for `processes` is "attempts"."""
+    earlier = [dict(each) for each in processes if each["from_step"] < step] or [*map(dict, processes)]
+    latest = {key: earlier[-1][key] for key in _OF_A_PROCESS} if earlier else {}
     return {**origin, **latest, "date": timestamp(), "step": step, "attempts": earlier}
 
 

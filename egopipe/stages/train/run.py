@@ -110,10 +110,10 @@ def run_training(dag: Dag, run: str, build: Build) -> dict[str, str]:
     with join_world(settings.train.device, settings.train.timeout_minutes) as world, ExitStack() as running:
         if world.is_main:
             running.enter_context(exclusive(work / RUNNING, nothing))
-        attempts = _earlier_attempts(dag, run, build) if world.is_main else []
+        processes = _earlier_processes(dag, run, build) if world.is_main else []
         running.enter_context(explaining_full_memory(settings, world))
         loop = TrainingLoop(f"train {run}", settings, sets, world, work, threads)
-        writer = ModelWriter(loop, build, origin(dag, run, build.recipe, sets), attempts)
+        writer = ModelWriter(loop, build, origin(dag, run, build.recipe, sets), processes)
         build.inputs_read()
         writer.begin()
         try:
@@ -169,11 +169,11 @@ def _announce_the_split(dag: Dag, run: RunConfig, sets: Sequence[TrainingSet]) -
             console.warn(f"No episode of {name} is held out, so there is no held-out loss for it.")
 
 
-def _earlier_attempts(dag: Dag, run: str, build: Build) -> list[dict[str, Any]]:
-    """Resume from another training where possible, and return the attempts that took the steps so far."""
+def _earlier_processes(dag: Dag, run: str, build: Build) -> list[dict[str, Any]]:
+    """Resume from another training where possible, and return the processes that took the steps so far."""
     # A trial times its own steps, so only the config's runs look beyond their folder.
     swept = sorted(dag.layout.root.glob(f"{SWEEPS}/*/*/seed-*")) if run in dag.config.runs else []
     earlier = resume_from_a_relative(run, dag.run(run).train, build, swept)
     if earlier:
-        write_record(build.work, build.recipe, attempts=earlier.attempts)
-    return training.attempts if (training := training_at(build.work)) else []
+        write_record(build.work, build.recipe, attempts=earlier.processes)
+    return training.processes if (training := training_at(build.work)) else []

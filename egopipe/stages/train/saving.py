@@ -33,25 +33,25 @@ class ModelWriter:
     ) -> None:
         self._trainer, self._build, self._origin, self._start = loop.trainer, build, origin, loop.steps_saved
         world = loop.trainer.world
-        attempt = {
+        process = {
             "started": timestamp(),
             "device": world.device_name,
             "ranks": world.size,
             "precision": loop.trainer.named_precision,
             **project_commit(),
         }
-        self._attempts = [each for each in earlier if each["from_step"] < self._start]
+        self._processes = [each for each in earlier if each["from_step"] < self._start]
         if any(dataset.robot.joint_order for dataset in loop.trainer.sets):
-            attempt[BY_NAME] = True
-            # Only the main rank has the earlier attempts.
-            if world.any(world.is_main and self._start > 0 and not matches_by_name(self._attempts))[0]:
+            process[BY_NAME] = True
+            # Only the main rank has the earlier processes.
+            if world.any(world.is_main and self._start > 0 and not matches_by_name(self._processes))[0]:
                 raise InputError(
                     "An earlier release began this training with the joints of its start in the wrong "
                     "places. Train it anew with --force."
                 )
-        if self._start < loop.trainer.run.train.steps or not self._attempts:
-            self._attempts += [
-                {"from_step": step, "threads": count, **attempt} for step, count in loop.threads.items()
+        if self._start < loop.trainer.run.train.steps or not self._processes:
+            self._processes += [
+                {"from_step": step, "threads": count, **process} for step, count in loop.threads.items()
             ]
 
     def begin(self) -> None:
@@ -62,7 +62,7 @@ class ModelWriter:
 
     def record(self, **facts: int) -> None:
         if self._trainer.world.is_main:
-            write_record(self._build.work, self._build.recipe, attempts=self._attempts, **facts)
+            write_record(self._build.work, self._build.recipe, attempts=self._processes, **facts)
 
     def snapshot(self, step: int) -> None:
         model = self.at(step)
@@ -87,7 +87,7 @@ class ModelWriter:
             state_dict=weights,
             ema=gathered(trainer.optimizer.average, trainer.world),
             assets=trainer.model.assets(),
-            provenance=at_step(self._origin, step, self._attempts) | compiled,
+            provenance=at_step(self._origin, step, self._processes) | compiled,
         )
 
 

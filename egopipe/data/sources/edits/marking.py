@@ -18,6 +18,7 @@ def marked(table: Table, attempts: bool | None, file: Path) -> Table:
     is_attempt = attempts if attempts is not None else table.is_attempt
     if is_attempt is None:
         is_attempt = "intervention" in marks
+        table = replace(table, may_be_demonstration=is_attempt and not marks["intervention"].any())
     outcome = table.outcome or _outcome(marks, is_attempt)
     return replace(table, marks=marks, is_attempt=is_attempt, outcome=outcome, warnings=warnings)
 
