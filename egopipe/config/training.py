@@ -46,6 +46,7 @@ class TrainSettings(Section):
             "decay_steps",
             "extends",
             "state",
+            "freeze_batch_norm",
         }
     )
 
@@ -88,6 +89,8 @@ class TrainSettings(Section):
     state: Literal["auto", "shown", "hidden"] = "shown"
     """Whether the model gets the state, in training and afterwards. Without it, a policy has to look. auto
     hides it where the actions are steps or velocities, and a camera shows the scene."""
+    freeze_batch_norm: bool | None = None
+    """Keep batch norm's starting statistics. Null does so when going on from `init_from` with attempts."""
     seed: Annotated[Integer, Field(ge=0)] = 0
     """Seed of the initial weights, the sample order, the augmentation and the noise."""
     precision: Literal["auto", "float32", "tf32", "bfloat16", "float16", "float8"] = "auto"

@@ -229,13 +229,15 @@ class Trainer:
         return self.feed.held_out()
 
     def _enter_training_mode(self) -> None:
-        """Train the model, but keep batch norm's statistics if it goes on from `init_from` with attempts.
+        """Train the model, but keep batch norm's statistics if `train.freeze_batch_norm` says so.
 
         Running statistics are those of the last few batches. Their noise shifts what the served model sees by
         more than the fine errors that attempts are to correct.
         """
         self.model.train()
-        if self.run.init_from and any(dataset.credit for dataset in self.sets):
+        if (is_frozen := self.run.train.freeze_batch_norm) is None:
+            is_frozen = bool(self.run.init_from) and any(dataset.credit for dataset in self.sets)
+        if is_frozen:
             for layer in self.model.modules():
                 if isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
                     layer.eval()

@@ -190,3 +190,13 @@ def test_a_cpu_computes_in_bfloat16_only_for_a_model_that_gains(project, monkeyp
     if name == "compact":
         project.edit("runs.hpt.model", {"name": name})
     assert (make_trainer(project, run="hpt").precision == "bfloat16") == used
+
+
+@pytest.mark.setting("runs.*.train.freeze_batch_norm")
+@pytest.mark.parametrize("frozen", ["null", "true"])
+def test_batch_norm_keeps_its_statistics_only_if_frozen(project, frozen):
+    project.edit("runs.hpt.model", {"name": "compact", "channels": 4, "width": 16})
+    trainer = make_trainer(project, f"train.freeze_batch_norm={frozen}", run="hpt")
+    trainer.step(0, *trainer.inputs(0, 1))
+    means = [each for name, each in trainer.model.state_dict().items() if name.endswith("running_mean")]
+    assert {bool(each.any()) for each in means} == {frozen == "null"}
