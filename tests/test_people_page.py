@@ -66,7 +66,7 @@ def test_the_evaluation_and_the_ab_test_judge_the_robots_joints(lab):
     evaluation = json.loads((lab.root / "results/compact/eval.json").read_text())
     assert {name: each["joints"] for name, each in evaluation["datasets"].items()} == {"pick": SMALL_NAMES}
     result = json.loads((lab.root / "results/abtests/people/result.json").read_text())
-    assert result["differences"] == {"datasets": {"a": {"pick": 1}, "b": {"pick": 0.5, "headset": 0.5}}}
+    assert result["differences"] == {"datasets": {"a": {"pick": 1}, "b": {"pick": 0.25, "headset": 0.75}}}
 
 
 def test_the_client_limits_each_joints_step_from_the_state_on(lab):

@@ -25,7 +25,7 @@ class ArmPoses:
     def __init__(self, kinematics: Kinematics, gripper_range: tuple[float, float] | None) -> None:
         self.arms = kinematics.arms
         self.chains = [Chain(arm) for arm in self.arms]
-        self._gripper_ends = sorted(gripper_range or (0, 1))
+        self._least_gripper, self._most_gripper = sorted(gripper_range or (0, 1))
 
     def positions(self, arm: Arm, rows: np.ndarray, column: Column) -> np.ndarray:
         """Return an arm's joints in radians and metres, given rows of the state or the action."""
@@ -50,7 +50,7 @@ class ArmPoses:
             path = chain.follow(self.positions(arm, state, "state"), own[:, :-1])
             for joint, positions in zip(arm.joints, path.T, strict=True):
                 actions[:, joint.action] = (positions - joint.zero) / joint.scale
-            actions[:, arm.gripper.action] = own[:, -1].clip(*self._gripper_ends)
+            actions[:, arm.gripper.action] = own[:, -1].clip(self._least_gripper, self._most_gripper)
         return actions
 
 

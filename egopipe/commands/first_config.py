@@ -21,6 +21,7 @@ from egopipe.sim.registry import read_source
 _PASSES, _FEWEST_STEPS, _MOST_STEPS = 30, 1000, 200_000
 _LONG_TRAINING, _PASSES_IF_LONG = 30_000, 20  # steps, beyond which fewer passes suffice
 _ROLLOUT_EPISODES = 20
+_PEOPLES_SHARE = 3.0  # beside the robot's 1, as in config/ego.yaml
 _SEEDS = 3  # of the A/B test
 
 _OTHER_RUNS = """
@@ -61,10 +62,11 @@ def first_config(sources: Sequence[str], folder: Path, urdf: UrdfSettings | None
         return heading, f"results/data/{main.name}/manifest.json"
     _warn_of_guesses(datasets)
 
-    shares = {each.name: 1.0 for each in datasets}
+    is_taught = bool(people) and main.actions.relative
+    shares = {main.name: 1.0} | {each.name: _PEOPLES_SHARE if is_taught else 1.0 for each in people}
     defaults = RunConfig.model_validate({"datasets": shares, "model": {"name": "compact"}})
     run: dict[str, Choice | Tree] = {
-        "datasets": Choice(shares, "half of each batch is people's" if people else ""),
+        "datasets": Choice(shares, "their shares of each batch" if people else ""),
         "model": Choice({"name": "compact"}, "a small policy that learns on a CPU"),
         "train": {"steps": _steps(sum(each.frames for each in datasets), defaults.train.batch_size)},
     }

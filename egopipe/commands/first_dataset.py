@@ -46,7 +46,8 @@ class FirstDataset:
         if not (self.actions and self.actions.relative):
             return []
         first = checked_table(self.episodes[0].episode)
-        space = ActionSpace(self.actions, *self.episodes[0].widths, first.state_names, first.action_names)
+        state_dim, action_dim = self.episodes[0].widths
+        space = ActionSpace(self.actions, state_dim, action_dim, first.state_names, first.action_names)
         return list(dict.fromkeys(name.split("_")[0] for name in space.names(None, first.action_names)[1]))
 
     @property

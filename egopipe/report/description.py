@@ -63,7 +63,8 @@ def local_paths(model: ModelFile) -> list[str]:
     datasets = [each["settings"] for each in recorded.get("datasets", {}).values()]
     sources = [entry for each in datasets for entry in listed_sources(each["source"])]
     sources += [each[key] for each in datasets for key in LIST_KEYS if isinstance(each.get(key), str)]
-    sources += [urdf["file"] for each in datasets if "file" in (urdf := each["actions"].get("urdf") or {})]
+    urdfs = [each.get("actions", {}).get("urdf") or {} for each in datasets]
+    sources += [urdf["file"] for urdf in urdfs if "file" in urdf]
     named = [settings.init_from, *map(settings.statistics_file, settings.datasets), *sources]
     named += [
         text

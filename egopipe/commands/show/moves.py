@@ -102,7 +102,7 @@ def moves_of(settings: DatasetConfig, store: Store, episode: StoredEpisode) -> M
     assert state is not None and action is not None
     convention, joints = space.convention, None
     if isinstance(convention, JointPoses):
-        convention, joints = convention.framed, convention.converter
+        joints, convention = convention.converter, convention.framed
         state = joints.poses(state, "state")
     owners = convention.owners(store.manifest.action_names)
     size = record.width, record.height

@@ -92,7 +92,7 @@ def _dataset(dag: Dag, dataset: TrainingSet) -> dict[str, Any]:
     settings = dag.config.dataset(name)
     paths = {"source": whole_source(settings.source)}
     paths |= {key: whole_source(file) for key, file in settings.list_files().items()}
-    recorded = settings.model_dump(mode="json") | paths
+    recorded: dict[str, Any] = settings.model_dump(mode="json") | paths
     if isinstance(urdf := settings.actions.urdf, UrdfSettings):
         recorded["actions"]["urdf"]["file"] = whole_source(urdf.file)
     return {
