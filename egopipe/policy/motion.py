@@ -22,7 +22,7 @@ def motion_metadata(robot: Robot) -> dict[str, Any]:
         "state_names": robot.state_names,
         "action_names": robot.action_names,
         **{key: recorded.get(key) for key in ("state_range", "action_range", "action_step", "action_lead")},
-        **{key: recorded.get(key) for key in ("state_start", "action_start")},
+        **{key: recorded.get(key) for key in ("state_start", "action_start", "start_orientations")},
         "targets": recorded.get("targets", relative),
         "state_kept": (robot.intake or {}).get("state_kept"),
         "convention": actions.convention,

@@ -32,11 +32,12 @@ class PoseRanges:
 
     def values(self, state: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Encode a recorded state (1, D) and its chunk (steps, D), and keep the dimensions with a range."""
-        encoded, steps = (
-            self._convention.encode_state(state),
-            self._convention.encode_steps(state, actions[None]),
-        )
-        return encoded[:, self.state.dimensions], steps[0][:, self.actions.dimensions]
+        steps = self._convention.encode_steps(state, actions[None])
+        return self.of_state(state), steps[0][:, self.actions.dimensions]
+
+    def of_state(self, state: np.ndarray) -> np.ndarray:
+        """Do that for a state alone."""
+        return self._convention.encode_state(state)[:, self.state.dimensions]
 
     def distance(self, state: np.ndarray, other: np.ndarray) -> np.ndarray:
         """Return the most that two states (D,) differ in any position, angle or gripper."""

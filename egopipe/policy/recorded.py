@@ -17,6 +17,14 @@ from egopipe.data.store import Store, StoredEpisode
 _OFTEN = 0.01  # the fraction of a camera's frames
 
 
+class Orientation(TypedDict):
+    """How a gripper was turned when the episodes began."""
+
+    dimensions: Sequence[int]  # of its quaternion in the state
+    usual: Sequence[float]
+    spread: float  # the largest angle from that, in radians
+
+
 class RecordedRanges(TypedDict, total=False):
     """What was usual in the training episodes. It is plain data, since a model file stores it."""
 
@@ -24,6 +32,7 @@ class RecordedRanges(TypedDict, total=False):
     action_range: Sequence[Sequence[float]]
     state_start: Sequence[Sequence[float]]  # the same, of the episodes' first frames
     action_start: Sequence[Sequence[float]]
+    start_orientations: Sequence[Orientation]  # of poses in the frame of a robot's base
     action_step: Sequence[float]  # each dimension's largest change in one tick
     action_lead: Sequence[Sequence[float] | None]  # the range of an action less the joint of its name
     targets: Sequence[int | None]  # for each action dimension, the state dimension that tracks it
@@ -56,6 +65,13 @@ def recorded_in(
     if episodes:
         steps = [_largest_steps(as_served(episode.action), space) for episode in episodes]
         recorded["action_step"] = np.max(steps, axis=0).tolist()
+    if space.arms and space.settings.convention == "camera_frame":
+        firsts = np.array([np.asarray(each.state)[0].copy() for each in episodes]).reshape(
+            -1, space.state_dim
+        )
+        if len(firsts := firsts[~space.arms.lost(firsts)]):
+            rotations = space.arms.rotation_dimensions
+            recorded["start_orientations"] = [_orientation(firsts, each) for each in rotations]
     if space.arms or not episodes:  # poses in the world may lie anywhere
         return recorded
     named = (quaternions_in(as_served(each.action), store.manifest.action_names) for each in episodes)
@@ -98,6 +114,13 @@ def recorded_in(
                 for name, each in zip(names, range_of(np.array(leads)), strict=False)
             ]
     return recorded
+
+
+def _orientation(states: np.ndarray, dimensions: list[int]) -> Orientation:
+    units = states[:, dimensions] / np.linalg.norm(states[:, dimensions], axis=1, keepdims=True)
+    usual = np.linalg.eigh(units.T @ units)[1][:, -1]  # a mean for which q and -q are the same
+    spread = 2 * np.arccos(min(1, np.abs(units @ usual).min()))
+    return Orientation(dimensions=dimensions, usual=usual.tolist(), spread=float(spread))
 
 
 def range_of(rows: np.ndarray) -> list[list[float]]:

@@ -9,7 +9,7 @@ from egopipe.policy.guards import guard
 from egopipe.policy.guards.guard import FrozenCameraDetector
 from egopipe.policy.guards.ranges import Ranges, start_warnings
 from egopipe.policy.observations import expected_by
-from egopipe.policy.pose_ranges import pose_ranges
+from egopipe.policy.pose_ranges import PoseRanges, pose_ranges
 from egopipe.policy.robot import Robot
 
 __all__ = ["FrozenCameraDetector", "Guard"]
@@ -27,6 +27,12 @@ class Guard(guard.Guard):
             state = _ranges("state", recorded.get("state_range", ()), robot.state_names, robot)
             actions = _ranges("action", recorded.get("action_range", ()), robot.action_names, robot)
         super().__init__(expected_by(robot, cameras, robot.intake), state, actions, poses)
+
+    def state_warnings(self, state: np.ndarray) -> list[str]:
+        """Warn if one state is far out of range, before there are any actions."""
+        return self._range_warnings(
+            self.poses.of_state(state[None]) if isinstance(self.poses, PoseRanges) else state[None]
+        )
 
     def start_warnings(self, state: np.ndarray) -> list[str]:
         """Warn of an episode's first state, as the model reads it, that is in other units or out of order."""

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from numpy.linalg import inv
+from scipy.spatial.transform import Rotation
 
 from egopipe import load_policy
 from egopipe.actions.norm_stats import NormStats
@@ -170,3 +171,23 @@ def test_evaluating_on_another_rig_is_refused(tmp_path, told_by):
     trained = SimpleNamespace(robot=dataset.robot)
     with pytest.raises(InputError, match="other extrinsics") if told_by else nullcontext():
         refuse_a_misfit(trained, (), "later", DatasetConfig(source="unused", actions=actions), store)
+
+
+@pytest.mark.parametrize(
+    ("turn", "warns"),
+    [
+        (Rotation.from_matrix([[0, 0, 1], [-1, 0, 0], [0, -1, 0]]), True),  # EgoVerse's later converter
+        (Rotation.from_euler("x", 180, degrees=True), True),
+        (Rotation.from_euler("z", 40, degrees=True), False),
+    ],
+)
+def test_a_gripper_must_start_in_the_recordings_axes(tmp_path, turn, warns):
+    (episode,) = random_episodes((30,))
+    episode.state = episode.action = rows_of(PATHS, "quaternion")
+    robot = split_set(tmp_path, [episode], (), convention="camera_frame", extrinsics="x5Dec13_2").robot
+    state = np.array(episode.state[0])
+    turned = turn * Rotation.from_quat(state[11:15], scalar_first=True)
+    state[11:15] = -turned.as_quat(scalar_first=True)
+    guard = Guard(robot, ())
+    assert bool(guard.start_warnings(state)) == warns and not guard.state_warnings(state)
+    assert "millimetres" in guard.state_warnings(state * np.tile([1000] * 3 + [1] * 5, 2))[0]

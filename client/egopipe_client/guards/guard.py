@@ -48,13 +48,6 @@ class Guard:
             )
         return found
 
-    def state_warnings(self, state: np.ndarray) -> list[str]:
-        """Return a warning if one state (D,) is far out of range, before there are any actions."""
-        # A robot's actions have its poses' layout, so the state serves as a chunk that holds still.
-        return self._range_warnings(
-            self.poses.values(state[None], state[None])[0] if self.poses else state[None]
-        )
-
     def _range_warnings(self, state: np.ndarray) -> list[str]:
         if not (len(self._state.low) and (joints := self._state.describe(state, "is"))):
             return []

@@ -11,6 +11,7 @@ _LEAST_MARGIN = 0.2  # a fraction of a typical joint's span, so that a parked jo
 _FAR_TOGETHER = 0.4  # a fraction of the margin, which applies if most joints are outside at once
 _OVERSHOOT = 2  # actions get this many margins, since a good policy errs by more than a robot strays
 _JOINTS_NAMED = 4
+_TURNED = math.radians(60)  # beyond the recorded starts; other axes turn a gripper by 90 degrees or more
 _START_MARGIN = 0.5  # around the recorded starts, as a fraction of the margin around the whole range
 
 
@@ -108,8 +109,16 @@ def start_warnings(recorded: Mapping[str, Any], state: np.ndarray) -> list[str]:
     """Warn of an episode's first state that is like the recorded starts only in other units or another order.
 
     Radians lie within most ranges of degrees, so the range alone does not show them. A robot that merely
-    starts elsewhere gets no warning. `recorded` has `state_range`, `state_start` and `state_names`.
+    starts elsewhere gets no warning. `recorded` has the keys of the server's metadata.
     """
+    for each in recorded.get("start_orientations") or ():
+        quaternion = state[each["dimensions"]]
+        cosine = abs(quaternion @ each["usual"]) / max(1e-9, float(np.linalg.norm(quaternion)))
+        if (angle := 2 * math.acos(min(1, cosine)) - each["spread"]) > _TURNED:
+            return [
+                f"A gripper is turned unlike in any recorded start: by {math.degrees(angle):.0f} degrees. "
+                "Send its orientation in the recordings' frame, with w first, or start it as they do."
+            ]
     if not recorded.get("state_start"):
         return []
     names = recorded.get("state_names") or [f"state[{number}]" for number in range(len(state))]

@@ -150,6 +150,10 @@ def _joints(robot: Robot) -> dict[str, Any]:
         for key in "state_names", "state_range", "state_start":
             joints[key] = joints[key] and [joints[key][place] for place in np.argsort(kept)]
         joints["targets"] = joints["targets"] and [n if n is None else kept[n] for n in joints["targets"]]
+        joints["start_orientations"] = joints["start_orientations"] and [
+            each | {"dimensions": [kept[n] for n in each["dimensions"]]}
+            for each in joints["start_orientations"]
+        ]
     return joints
 
 

@@ -218,7 +218,7 @@ def test_the_clients_failed_trials_stop_only_as_demonstrations(tmp_path, outcome
     for number, success in enumerate(outcomes):
         for state, action in zip(*following(wave(number, 21, 3)), strict=True):
             recorder.add({"state": state, "images": {}}, action, False, False)
-        recorder.finish(success, 0)
+        recorder.finish(success)
     assert stop_of(source) == ""
     assert [each.succeeded for each in convert(source).episodes] == list(outcomes)
     stop = stop_of(source, {"attempts": False})
