@@ -15,6 +15,8 @@ from egopipe.models.interface import ActionPrefix, Embodiment, Example, Observat
 Velocity = Callable[..., Tensor]
 """Maps noisy actions and their time (B,) to a velocity. With a `max_delay` it also takes `held`, a bool
 (B, steps) that marks the actions which are given without noise."""
+Reduction = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+"""Maps predicted and true chunks, and a mask of the steps to leave out, to a loss for each chunk."""
 
 EARLIEST_TIME = 0.001
 SHORTEST_PERIOD, LONGEST_PERIOD = 0.004, 4.0
@@ -57,15 +59,19 @@ class FlowModel(PolicyModel):
         return draw(samples, shape, generator, settings.noise_draws, settings.time_alpha, settings.max_delay)
 
     def flow_losses(
-        self, velocity_at: Velocity, example: Example, dims: int | None = None, absolute: bool = False
+        self,
+        velocity_at: Velocity,
+        example: Example,
+        dims: int | None = None,
+        reduce: Reduction | None = None,
     ) -> Tensor:
         """Return the losses (B, draws) over the first `dims` dimensions of the example's actions.
 
-        `velocity_at` gets one row for each draw, with each sample's draws next to each other. The error is
-        squared, unless `absolute` is set.
+        `velocity_at` gets one row for each draw, with each sample's draws next to each other. The loss is
+        the mean squared error, unless `reduce` is given.
         """
         is_pad = example.action_is_pad if self._flow.mask_padded_steps else None
-        return matching_losses(velocity_at, example.actions, example.draws, is_pad, dims, absolute)
+        return matching_losses(velocity_at, example.actions, example.draws, is_pad, dims, reduce)
 
     def sample_flow(self, velocity_at: Velocity, noise: Tensor, previous: ActionPrefix | None) -> Tensor:
         """Integrate from `noise` to an action chunk, in `sampling_steps` steps."""
@@ -111,7 +117,7 @@ def matching_losses(
     draws: Mapping[str, Tensor],
     is_pad: Tensor | None = None,
     dims: int | None = None,
-    absolute: bool = False,
+    reduce: Reduction | None = None,
 ) -> Tensor:
     """Return the loss of each draw as (B, draws), over the first `dims` dimensions of the actions.
 
@@ -131,7 +137,7 @@ def matching_losses(
     velocity, target = velocity_at(noisy, time), target_velocity(clean, noise)
     if dims is not None:
         velocity, target = velocity[:, :, :dims], target[:, :, :dims]
-    return sample_losses(velocity, target, is_pad, absolute).unflatten(0, (len(actions), -1))
+    return (reduce or sample_losses)(velocity, target, is_pad).unflatten(0, (len(actions), -1))
 
 
 def noisy_actions(actions: Tensor, noise: Tensor, time: Tensor) -> Tensor:
@@ -144,12 +150,9 @@ def target_velocity(actions: Tensor, noise: Tensor) -> Tensor:
     return noise - actions
 
 
-def sample_losses(
-    velocity: Tensor, target: Tensor, is_pad: Tensor | None = None, absolute: bool = False
-) -> Tensor:
-    """Take each sample's mean squared or absolute error, over the steps that `is_pad` does not mark."""
-    errors = velocity.float() - target
-    step_losses = (errors.abs() if absolute else errors.square()).mean(dim=2)
+def sample_losses(velocity: Tensor, target: Tensor, is_pad: Tensor | None = None) -> Tensor:
+    """Take each sample's mean squared error, over the steps that `is_pad` does not mark."""
+    step_losses = (velocity.float() - target).square().mean(dim=2)
     if is_pad is None:
         return step_losses.mean(dim=1)
     return step_losses.masked_fill(is_pad, 0).sum(dim=1) / (~is_pad).sum(dim=1).clamp(min=1)

@@ -27,6 +27,7 @@ class Embodiment:
     roles: Mapping[str, Role] = field(default_factory=dict)  # of each camera
     frame_sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # height and width, as stored
     normalization: str = "quantile"
+    hides_state: bool = False  # the model gets zeros in its place
 
 
 @dataclass(frozen=True)

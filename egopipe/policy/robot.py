@@ -111,6 +111,7 @@ class Robot:
             self.roles,
             self.cameras,
             self.normalization,
+            self.hides_state,
         )
 
     def to_dict(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch.nn import functional
 from egopipe.models import flow
 from egopipe.models.bodies import BodyPart, Meaning, steps
 from egopipe.models.compact.joining import joined
+from egopipe.models.compact.objective import chunk_losses, course_losses, course_weight
 from egopipe.models.compact.settings import TASKS_ASSET, CompactSettings
 from egopipe.models.compact.tasks import Tasks
 from egopipe.models.compact.vision import KeypointEncoder, encoded_width
@@ -29,15 +30,23 @@ _OBSERVATION_GAIN = 3.0  # small moves of a keypoint matter, so the first layer 
 
 class GatedBlock(nn.Module):
     """A residual SwiGLU block. Its products of features learn geometry quickly, such as relative
-    positions."""
+    positions.
 
-    def __init__(self, width: int, dropout: float) -> None:
+    With `tasks`, each of them scales and shifts the block's input.
+    """
+
+    def __init__(self, width: int, dropout: float, tasks: int = 0) -> None:
         super().__init__()
         self.norm, self.dropout = nn.LayerNorm(width), nn.Dropout(dropout)
         self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(width, width)
+        self.task_table = nn.Parameter(torch.zeros(tasks, 2 * width)) if tasks else None
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        gate, value = self.up(self.norm(hidden)).chunk(2, dim=-1)
+    def forward(self, hidden: Tensor, task: Tensor | None = None) -> Tensor:
+        normed = self.norm(hidden)
+        if self.task_table is not None and task is not None:
+            gain, bias = functional.embedding(task, self.task_table).to(normed.dtype).chunk(2, dim=-1)
+            normed = normed * (1 + gain) + bias
+        gate, value = self.up(normed).chunk(2, dim=-1)
         return hidden + self.down(self.dropout(functional.silu(gate) * value))
 
 
@@ -71,6 +80,9 @@ class EmbodimentLayers(nn.Module):
         self.actions_out = nn.Linear(settings.width, chunk)
         nn.init.normal_(self.observation_in.weight, std=_OBSERVATION_GAIN / max(1, inputs) ** 0.5)
         nn.init.zeros_(self.actions_out.weight)
+        if settings.loss == "absolute":
+            self.course_out = nn.Linear(settings.width, chunk)
+            nn.init.zeros_(self.course_out.weight)
         if settings.max_delay:
             self.held_table = nn.Parameter(torch.zeros(embodiment.horizon, settings.width))
 
@@ -83,6 +95,7 @@ class EmbodimentLayers(nn.Module):
         chunk = [Meaning("action", n, (step,)) for step in range(own.horizon) for n in range(own.action_dim)]
         times = [Meaning("time", n) for n in range(2 * _TIME_FREQUENCIES)]
         held = {f"{prefix}held_table": (0, steps(own.horizon))} if settings.max_delay else {}
+        outputs = ["actions_out", "course_out"] if settings.loss == "absolute" else ["actions_out"]
         return [
             *(
                 BodyPart("the encoder", (f"{prefix}encoders.{n}.",), name)
@@ -99,8 +112,10 @@ class EmbodimentLayers(nn.Module):
             ),
             BodyPart(
                 f"the layer that outputs {'velocities' if self.predicts_velocity else 'chunks'}",
-                (f"{prefix}actions_out.",),
-                axes={f"{prefix}actions_out.{name}": (0, chunk) for name in ("weight", "bias")},
+                tuple(f"{prefix}{layer}." for layer in outputs),
+                axes={
+                    f"{prefix}{layer}.{name}": (0, chunk) for layer in outputs for name in ("weight", "bias")
+                },
             ),
         ]
 
@@ -121,7 +136,10 @@ class Compact(flow.FlowModel):
         width, tasks = settings.width, len(self._tasks.texts)
         self.ends = nn.ModuleList(EmbodimentLayers(settings, each, tasks) for each in embodiments)
         self.task_table = nn.Parameter(torch.zeros(tasks, width))
-        self.trunk = nn.Sequential(*(GatedBlock(width, settings.dropout) for _ in range(settings.depth)))
+        steered = tasks if settings.steering else 0
+        self.trunk = nn.ModuleList(
+            GatedBlock(width, settings.dropout, steered) for _ in range(settings.depth)
+        )
         self.blocks = nn.ModuleList(FlowBlock(width) for _ in range(settings.depth))
 
     def cameras(self, embodiment: str) -> tuple[str, ...]:
@@ -150,7 +168,8 @@ class Compact(flow.FlowModel):
         return context
 
     def forward(self, examples: Sequence[Example]) -> tuple[list[Tensor], Tensor | None]:
-        losses, features = {}, {}
+        losses: dict[int, Tensor] = {}
+        features: dict[int, Tensor] = {}
         for name in dict.fromkeys(each.observation.embodiment for each in examples):
             own = {n: each for n, each in enumerate(examples) if each.observation.embodiment == name}
             sizes = [len(each.actions) for each in own.values()]
@@ -173,7 +192,7 @@ class Compact(flow.FlowModel):
         return [each for each in self.modules() if isinstance(each, KeypointEncoder | GatedBlock | FlowBlock)]
 
     def outer_layers(self) -> list[nn.Module]:
-        names = ("patches", "scores", "actions_out")
+        names = ("patches", "scores", "actions_out", "course_out")
         return [layer for name, layer in self.named_modules() if name.endswith(names)]
 
     def is_adapter(self, parameter: str) -> bool:
@@ -225,8 +244,11 @@ class Compact(flow.FlowModel):
         inputs = torch.cat([observation.state.flatten(1), *seen], dim=1)
         if input_noise is not None:
             inputs = inputs + input_noise
-        task = functional.embedding(observation.context["task"], self.task_table)
-        return self.trunk(layers.observation_in(inputs) + task)[:, None]
+        task = observation.context["task"]
+        hidden = layers.observation_in(inputs) + functional.embedding(task, self.task_table)
+        for block in self.trunk:
+            hidden = block(hidden, task)
+        return hidden[:, None]
 
     def _encode_camera(
         self, observation: Observation, camera: str, encoder: Callable[[Tensor, Tensor], Tensor]
@@ -278,9 +300,16 @@ class Compact(flow.FlowModel):
         condition = self._encode(example.observation, shift, input_noise)
         velocity_at = partial(self._velocity, layers, condition)
         absolute = self.settings.loss == "absolute"
-        losses = self.flow_losses(velocity_at, example, absolute=absolute)
+        losses = self.flow_losses(velocity_at, example, reduce=chunk_losses if absolute else None)
         if not layers.predicts_velocity:
             time = example.draws["time"].view(losses.shape)
             weights = (time / _LEAST_WEIGHTED_TIME).clamp(max=1)
             losses = losses * (weights if absolute else weights.square())
-        return losses.mean(dim=1), condition
+        losses = losses.mean(dim=1)
+        if absolute:
+            course = layers.course_out(condition).view(example.actions.shape)
+            is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
+            losses = losses + course_weight(layers.embodiment) * course_losses(
+                course, example.actions, is_pad
+            )
+        return losses, condition

@@ -25,7 +25,7 @@ TRAIN: dict[str, Any] = {
     "batch_size": 64,
     "optimizer": "muon",
     "muon_iterations": 2,
-    "lr": 7e-3,
+    "lr": 6e-3,
     "final_lr_share": 0.0,
     "warmup_steps": 50,
     "betas": (0.9, 0.99),
@@ -59,7 +59,8 @@ class CompactSettings(FlowSettings):
     vision_depth: Count = Field(default=2, le=64)
     """Residual convolutions in each camera's encoder."""
     steering: bool = True
-    """The task modulates those convolutions, and the encoder outputs each channel's mean as well."""
+    """The task modulates those convolutions and the MLP that reads them, which gets each channel's mean
+    as well."""
     keypoints: Count = Field(default=32, le=1024)
     """Keypoints that each camera's encoder outputs."""
     width: Count = Field(default=128, le=8192)
@@ -67,7 +68,9 @@ class CompactSettings(FlowSettings):
     depth: Count = Field(default=3, le=64)
     """Residual blocks of each MLP."""
     loss: Literal["absolute", "squared"] = "absolute"
-    """The error that training minimizes. `absolute` favours the usual action over the mean of all."""
+    """The error that training minimizes. `absolute` favours the usual action over the mean of all, weighs
+    a chunk's first steps most, and adds a guess at its course if the state is hidden. `squared` is plain
+    flow matching."""
     dropout: Share = 0.0
     """Dropout in the MLP that reads the observation. It reduces overfitting in long runs."""
     input_noise: Annotated[NotNegative, Field(le=1)] = 0.02

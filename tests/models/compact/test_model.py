@@ -1,5 +1,6 @@
 """`compact` with any cameras, states, tasks and history."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 
 from egopipe import InputError, load_policy
 from egopipe.config.runs import RunConfig
+from egopipe.models.compact.objective import chunk_losses
 from egopipe.models.compact.settings import CompactSettings
 from egopipe.models.compact.vision import KeypointEncoder
 from egopipe.models.interface import Example, Observation
@@ -160,11 +162,11 @@ def test_a_task_keeps_its_vector_when_a_run_starts_from_another():
     model = settings.build(
         [robot.embodiment], settings.pretrained_parts().fetch_assets(["open", "pull", "turn"])
     )
-    tables = ["task_table", "ends.0.encoders.0.task_table"]
+    tables = ["task_table", "ends.0.encoders.0.task_table", "trunk.0.task_table"]
     earlier = dict.fromkeys(tables, torch.tensor([[1.0, 2], [3, 6]]))
     adapted = model.remap_state_dict(earlier, settings.pretrained_parts().fetch_assets(["pull", "push"]))
     assert model.state_dict().keys() >= set(tables)
-    assert [adapted[name].tolist() for name in tables] == [[[2, 4], [1, 2], [2, 4]]] * 2
+    assert [adapted[name].tolist() for name in tables] == [[[2, 4], [1, 2], [2, 4]]] * 3
 
 
 def test_an_episode_without_a_task_is_one_more_task():
@@ -176,7 +178,7 @@ def test_an_episode_without_a_task_is_one_more_task():
 
 
 def test_the_numerics_check_reaches_behind_the_layers_that_start_at_zero():
-    settings, robot = CompactSettings(image_size=32), make_robot()
+    settings, robot = CompactSettings(image_size=32), replace(make_robot(), hides_state=True)
     model = settings.build([robot.embodiment], settings.pretrained_parts().fetch_assets(robot.tasks))
     randomize_zero_layers(model)
     model([example_for(model, robot, robot.cameras)])[0][0].sum().backward()
@@ -239,19 +241,34 @@ def test_input_noise_moves_the_state_and_the_keypoints_in_training_only():
 
 @pytest.mark.setting("runs.*.model.loss")
 @pytest.mark.parametrize("loss", ["absolute", "squared"])
-@pytest.mark.parametrize("masks", [False, True])
-def test_the_loss_is_the_error_of_the_steps_that_are_not_masked(masks, loss):
-    settings, robot = CompactSettings(mask_padded_steps=masks, loss=loss), make_robot(cameras={}, **PLAIN)
+@pytest.mark.parametrize(("masks", "hides_state"), [(False, True), (True, True), (True, False)])
+def test_the_loss_is_the_error_of_the_steps_that_are_not_masked(masks, hides_state, loss):
+    settings = CompactSettings(mask_padded_steps=masks, loss=loss)
+    robot = replace(make_robot(cameras={}, **PLAIN), hides_state=hides_state)
     model = settings.build([robot.embodiment], settings.pretrained_parts().fetch_assets(robot.tasks))
-    torch.nn.init.zeros_(model.ends[0].actions_out.bias)  # so that it predicts zeros
+    for name, weight in model.named_parameters():
+        if name.endswith("_out.bias"):
+            torch.nn.init.zeros_(weight)  # so that it predicts zeros
     example = example_for(model, robot, [])
     example.action_is_pad[:, 3:] = True
     if loss == "squared":  # of the velocity
         errors = (example.draws["noise"] - example.actions[:, None]).square()
     else:  # of the chunk, which weighs more as the noise falls
         errors = example.actions[:, None].abs() / example.draws["time"].clamp(min=0.2)[:, :, None, None]
-    errors = errors[:, :, : 3 if masks else 4]
-    torch.testing.assert_close(model([example])[0][0], errors.mean(dim=(1, 2, 3)))
+    steps = 3 if masks else 4
+    by_step = errors.mean(dim=(1, 3)).numpy()[:, :steps]
+    expected = by_step.mean(axis=1)
+    if loss == "absolute":
+        courses = np.stack([example.actions[:, : n + 1].mean(dim=1) for n in range(steps)], axis=1)
+        expected = np.average(by_step, axis=1, weights=[9, 7.2304, 5.8522, 4.7789][:steps])
+        if hides_state:
+            expected += 1.5 * np.abs(courses).mean(axis=(1, 2))
+    np.testing.assert_allclose(model([example])[0][0].detach(), expected, rtol=1e-4)
+
+
+def test_the_first_steps_are_counted_from_the_end_of_those_that_are_held():
+    errors, held = torch.rand(1, 6, 2), torch.arange(6)[None] < 2
+    torch.testing.assert_close(chunk_losses(errors, 0, held), chunk_losses(errors[:, 2:], 0, None))
 
 
 @pytest.mark.setting("runs.*.model.steering")
