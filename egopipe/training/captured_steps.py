@@ -126,7 +126,7 @@ class CapturedSteps(Graphs):
 
     def _state(self) -> dict[str, list[Tensor]]:
         """Return all that a step changes, by kind."""
-        state = defaultdict(list)
+        state: dict[str, list[Tensor]] = defaultdict(list)
         for weight in self._model.parameters():
             if weight.requires_grad:
                 state["weights"].append(weight)

@@ -21,7 +21,7 @@ _FRAMES, _HEIGHT, _WIDTH, _JOINTS = 24, 48, 64, 4
 # Dropout is off, since each kind of device draws different random numbers.
 _MODELS = {name: small for name in BUILT_IN if (small := model_class(name).DOCTOR_SETTINGS) is not None}
 _AUGMENT = {"brightness": 0.3, "contrast": 0.3, "hue": 0.1, "crop_scale": (0.8, 1), "rotation": 5, "shift": 2}
-_LEROBOT = {
+_LEROBOT: dict[str, dict[str, Any]] = {
     "act": {
         "dim_model": 64,
         "dim_feedforward": 128,

@@ -76,7 +76,7 @@ class Augmenter:
             frames = batch if batch.ndim == 5 else batch.unsqueeze(1)
             moves = self._settings.may_move(camera, role_of(camera))
             if self._settings.batched:
-                plan = self._plan(draws, *frames.shape[-2:], moves)
+                plan = self._plan(draws, frames.shape[-2], frames.shape[-1], moves)
                 frames = self._batched(frames, [(name, send(values, frames)) for name, values in plan])
             if self._extra or not self._settings.batched:
                 frames = self._per_image(frames, draws, moves)
