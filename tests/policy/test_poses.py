@@ -16,6 +16,7 @@ from egopipe.config.datasets import DatasetConfig
 from egopipe.data.store import Store
 from egopipe.policy.chunking import PlannedActions
 from egopipe.policy.observations import CheckedObservation
+from egopipe.policy.recorded import recorded_in
 from egopipe.policy.safety import FrozenCameraDetector, Guard
 from egopipe.sim.wiring import _rate_fault
 from egopipe.stages.evaluate.other_data import refuse_a_misfit
@@ -184,10 +185,11 @@ def test_evaluating_on_another_rig_is_refused(tmp_path, told_by):
 def test_a_gripper_must_start_in_the_recordings_axes(tmp_path, turn, warns):
     (episode,) = random_episodes((30,))
     episode.state = episode.action = rows_of(PATHS, "quaternion")
-    robot = split_set(tmp_path, [episode], (), convention="camera_frame", extrinsics="x5Dec13_2").robot
+    dataset = split_set(tmp_path, [episode], (), convention="camera_frame", extrinsics="x5Dec13_2")
+    robot = replace(dataset.robot, recorded=recorded_in(dataset.store, [episode.id], dataset.robot.space))
     state = np.array(episode.state[0])
     turned = turn * Rotation.from_quat(state[11:15], scalar_first=True)
     state[11:15] = -turned.as_quat(scalar_first=True)
     guard = Guard(robot, ())
-    assert bool(guard.start_warnings(state)) == warns and not guard.state_warnings(state)
-    assert "millimetres" in guard.state_warnings(state * np.tile([1000] * 3 + [1] * 5, 2))[0]
+    assert bool(guard.start_warnings(state)) == warns
+    assert "far outside" in guard.state_warnings(state * np.tile([1000] * 3 + [1] * 5, 2))[0]

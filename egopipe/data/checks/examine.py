@@ -77,9 +77,10 @@ class Checker:
             held_out_of([each.id for each in profiles], self._settings)
         # An expert may answer two placements with the same motion, but each seed's episode is its own.
         may_be_copied = not str(self._settings.source).startswith(SIM_SOURCE)
+        may_lie_anywhere = self._settings.actions.convention in ("egocentric", "relative_pose")
         return [
             *other_units(profiles, vectors),
-            *other_calibrations(profiles, vectors),
+            *(() if may_lie_anywhere else other_calibrations(profiles, vectors)),
             *(duplicates(profiles) if may_be_copied else ()),
             *demonstrations.failures(profiles),
             *demonstrations.unclear_attempts(profiles),

@@ -78,13 +78,32 @@ def mismatches(views: np.ndarray, states: np.ndarray, lengths: Sequence[int]) ->
         others = np.sqrt(np.square(seen[number] - states[alike]).mean(axis=1))
         if near := [int(alike[n]) for n in others.argsort() if others[n] < _NEARER * errors[number]]:
             found[number] = near
-    # An unusual scene misleads the fit too. But then the other episode has a fitting video of its own.
-    shows, contents = {}, [hash(each.tobytes()) for each in views] if found else []
-    for ours, near in found.items():
-        copies = [number for number, each in enumerate(contents) if each == contents[ours] and number != ours]
-        if partners := [each for each in near if each in found or copies == [each]]:
-            shows[ours] = partners[0]
-    return shows
+    return _consistent(found, views)
+
+
+def _consistent(found: dict[int, list[int]], views: np.ndarray) -> dict[int, int]:
+    """Keep the videos that were exchanged among themselves, or that one other episode has too.
+
+    An unusual scene or lost tracking misleads the fit as well. But then the episode that seems to be shown
+    has a fitting video of its own.
+    """
+    if not found:
+        return {}
+    owners = defaultdict(list)
+    for number, each in enumerate(views):
+        owners[hash(each.tobytes())].append(number)
+    sharing = {
+        ours: theirs for pair in owners.values() if len(pair) == 2 for ours, theirs in (pair, pair[::-1])
+    }
+    while True:
+        kept = {
+            ours: partners
+            for ours, near in found.items()
+            if (partners := [each for each in near if each in found or each == sharing.get(ours)])
+        }
+        if kept == found:
+            return {ours: near[0] for ours, near in kept.items()}
+        found = kept
 
 
 def video_findings(wrong: dict[str, dict[str, str]]) -> Iterator[Finding]:

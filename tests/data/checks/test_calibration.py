@@ -40,6 +40,12 @@ def test_a_joint_with_another_zero(tmp_path, kind, width, unit, counts):
         np.testing.assert_allclose([episode.state, episode.action], following(rows), atol=0.015 * unit)
 
 
+def test_poses_that_are_taken_relative_to_the_gripper_may_have_any_origin(tmp_path):
+    source = record(tmp_path, "aloha", days(7, lambda rows: rows + np.eye(7)[0])[1])
+    assert kinds_in(stop_of(source)) == ["other_zero"]
+    assert stop_of(source, {"actions.convention": "relative_pose"}) == ""
+
+
 def test_a_rescaling_without_an_offset_keeps_its_fingerprint():
     hashed = Rescaling(episodes=["1"], factor=2).for_recipe()
     assert hashed == {"episodes": ["1"], "factor": 2.0, "state": None, "action": None}

@@ -7,6 +7,7 @@ import h5py
 import numpy as np
 import pytest
 
+from egopipe.data.checks.videos import mismatches
 from tests.support.converting import stop_of
 from tests.support.motions import following, remedy_in, said_by, wave, write_demos
 
@@ -55,3 +56,10 @@ def test_the_proposed_crop_keeps_what_shows_in_a_single_frame(tmp_path, kind, si
     printed = said_by("inspect", record(tmp_path, kind, paths, videos))
     ((left, top, right, bottom),) = json.loads(re.search(r"crop: (\{.*\})\}", printed)[1]).values()
     assert left <= 2 / side and 0.1 < top < 0.5 < bottom < 0.9 and right < 0.9
+
+
+def test_readings_that_are_lost_make_no_video_wrong():
+    paths = np.array([wave(0, 12, 2) + wave(number, 12, 2) / 20 for number in range(1, 21)])
+    views = np.array([filmed(each, 8).reshape(12, -1) for each in paths])
+    paths[3, 2:9], paths[8, 4:6] = 0, 0
+    assert mismatches(views, paths, [12] * 20) == {}
