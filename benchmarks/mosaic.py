@@ -30,7 +30,7 @@ def film(policy: Policy, task: str, settings: RolloutSettings) -> tuple[list[Ima
     crop = policy.robot.crop(camera)
     edges = crop["edges"] if crop else (0, 0, 1, 1)
     view = View(*crop_box(edges, *policy.robot.sent_size(camera)), TILE, TILE)
-    execute = settings.interval(policy.robot.actions.horizon)
+    execute = settings.interval(policy.robot.actions.ticks)
     with closing(RunningEpisode(settings, settings.seed, task)) as episode:
         goes_on = True
         while goes_on:

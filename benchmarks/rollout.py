@@ -69,7 +69,7 @@ def main() -> None:
 
     settings = RolloutSettings(env="pusht", episodes=options.episodes, batch=options.batch)
     policy = load_policy(options.checkpoint, device="cpu")
-    is_read = steps_read(policy.history, settings.interval(policy.robot.actions.horizon))
+    is_read = steps_read(policy.history, settings.interval(policy.robot.actions.ticks))
     with (
         started_workers(settings, options.cores) as workers,
         multiprocessing.get_context("spawn").Pool(options.cores) as pool,

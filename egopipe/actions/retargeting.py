@@ -7,12 +7,13 @@ All of that is measured in the two datasets.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from egopipe.actions.egocentric import Egocentric
+from egopipe.actions.grasps import intended_opening
 from egopipe.actions.poses import POSITION, Resampling
 from egopipe.actions.space import ActionSpace
 from egopipe.actions.steps import HandSteps
@@ -32,6 +33,16 @@ class Recorded(NamedTuple):
     state: np.ndarray
     action: np.ndarray
     tasks: tuple[str, ...]
+
+
+def with_intent(space: ActionSpace, state: np.ndarray, action: np.ndarray) -> np.ndarray:
+    """Return one episode's actions of a person, with the intended opening in place of each grasp."""
+    arms, intended = space.arms, action.copy()
+    if arms and arms.has_grippers:
+        is_tracked = space.tracked_frames(state, action)
+        for column in range(len(arms.parts) - 1, arms.width, len(arms.parts)):
+            intended[:, column] = intended_opening(action[:, column], is_tracked)
+    return intended
 
 
 @dataclass(frozen=True)
@@ -71,7 +82,7 @@ class Retargeting:
     start: Resampling  # the person's frame from which moves are measured
     moves: Resampling  # the frame for each step of the chunk
     grasps: Resampling
-    scale: np.ndarray  # these two bring a grasp to the gripper's range
+    scale: np.ndarray  # these two bring an intended opening to the gripper's range
     shift: np.ndarray
 
     @property
@@ -80,7 +91,7 @@ class Retargeting:
         return tuple(range(1 + max(self.moves.after[-1], self.grasps.after[-1])))
 
     def encode_actions(self, state: np.ndarray, window: np.ndarray) -> np.ndarray:
-        """Encode the person's window (B, len(offsets), D) as the robot's chunk."""
+        """Encode the person's window (B, len(offsets), D) of `with_intent` as the robot's chunk."""
         poses = self.hands.from_origin(state, window)
         start = self.start.of(poses)
         moves, grasps = (
@@ -99,7 +110,10 @@ def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
     assert isinstance(hands, Egocentric)
     columns = _columns(person, robot, sides)
     is_position, is_gripper = (np.isin(robot.parts, parts) for parts in (POSITION, ["gripper"]))
-    theirs = [(each, path[:, columns]) for each, path in person.paths()]
+    meant = [
+        each._replace(action=with_intent(person.space, each.state, each.action)) for each in person.episodes
+    ]
+    theirs = [(each, path[:, columns]) for each, path in replace(person, episodes=meant).paths()]
     ours = robot.paths()
     lags = _hands_lag(robot, ours, is_position), _lag(ours, is_gripper, robot.fps)
     # Tasks differ in speed and in how the gripper is used, so only those that both did are compared.
@@ -130,7 +144,9 @@ def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
         is_gripper,
         slowdown,
         (lags[0] / robot.fps, lags[1] / robot.fps),
-        *(Resampling.at(pace * np.array(times)) for times in ([start], steps + lags[0], steps + lags[1])),
+        Resampling.at(pace * np.array([start])),
+        Resampling.at(pace * (steps + lags[0])),
+        Resampling.at(pace * (steps + lags[1])),
         scale,
         shift,
     )
@@ -217,16 +233,10 @@ def best_correlations(columns: np.ndarray, others: np.ndarray) -> np.ndarray:
 def _to_the_gripper(
     theirs: _Paths, ours: _Paths, column: int, robot: Body, by_task: bool
 ) -> tuple[float, float]:
-    """Return the scale and shift that bring a person's grasps, from closed to open, to the robot's.
-
-    Fingers stay apart by the width of what they hold, so the range that they use is stretched.
-    """
-    (narrow, wide), (closed, opened) = (
-        np.nanquantile(np.concatenate([path[:, column] for _, path in paths]), [0.02, 0.98])
-        for paths in (theirs, ours)
-    )
-    if closed == opened or narrow == wide:
-        return 0.0, (closed + opened) / 2
+    """Return the scale and shift that bring 0 and 1 to the robot's commands to close and to open."""
+    closed, opened = np.nanquantile(np.concatenate([path[:, column] for _, path in ours]), [0.02, 0.98])
+    if closed == opened:
+        return 0.0, closed
     if not robot.space.settings.gripper_range:
         grasps, commands = (_usual_course(paths, column, by_task) for paths in (theirs, ours))
         likeness = np.corrcoef(grasps, commands)[0, 1] if np.ptp(grasps) and np.ptp(commands) else 0
@@ -237,8 +247,7 @@ def _to_the_gripper(
             )
         if likeness < 0:
             closed, opened = opened, closed
-    scale = (opened - closed) / (wide - narrow)
-    return scale, closed - scale * narrow
+    return opened - closed, closed
 
 
 def _usual_course(paths: _Paths, column: int, by_task: bool) -> np.ndarray:

@@ -150,18 +150,13 @@ class ActionSettings(Section):
         return self.window if has_window else self.horizon * self.stride
 
     @property
-    def stretching(self) -> str | None:
-        """Why a chunk does not have one action for each control tick, or None if it does."""
-        if self.convention == "egocentric" and not self.relative:
-            return "Egocentric chunks are stretched in time"
-        if (kept := len(range(0, self.frames, self.stride))) != self.horizon:
-            return f"Without actions.horizon: {kept}, these chunks are stretched in time"
-        return None
-
-    @property
     def frames_per_tick(self) -> int:
-        """The number of recorded frames in one tick of the robot. A model's history counts in ticks."""
-        return 1 if self.stretching else self.stride
+        """The number of recorded frames in one tick of the robot. A model's history counts in ticks.
+
+        A chunk that is stretched in time is played at the recorded rate, and so is a person's.
+        """
+        is_stretched = len(range(0, self.frames, self.stride)) != self.horizon
+        return 1 if is_stretched or (self.convention == "egocentric" and not self.relative) else self.stride
 
     @property
     def ticks(self) -> int:

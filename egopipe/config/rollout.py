@@ -6,21 +6,18 @@ from typing import Annotated, Any, ClassVar, Literal, get_args
 from pydantic import AfterValidator, Field, JsonValue
 
 from egopipe.base.replanning import USUAL_EXECUTE, default_execute
-from egopipe.config.actions import ActionSettings
 from egopipe.config.base import AfterTraining, Count, Integer, Names, Positive
 
 Chunking = Literal["plain", "guided", "trained"]
 CHUNKINGS: tuple[str, ...] = get_args(Chunking)
 
 
-def chunking_fault(chunking: str, delay: int, max_delay: int | None, actions: ActionSettings) -> str | None:
+def chunking_fault(chunking: str, delay: int, max_delay: int | None) -> str | None:
     """Return why a model with this `max_delay` cannot use this chunking, or None if it can."""
     if chunking == "plain":
         return None
     if max_delay is None:
         return "This model cannot continue a previous chunk. Use the chunking `plain`."
-    if actions.stretching:
-        return f"{actions.stretching}, so no chunk can continue another. Use `plain`."
     if chunking == "trained" and max_delay < max(1, delay):
         return (
             f"The chunking `trained` needs a model that was trained with model.max_delay of {max(1, delay)} "

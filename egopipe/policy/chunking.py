@@ -43,7 +43,7 @@ class PlannedActions:
             chunking = "trained" if max_delay and 0 < delay <= max_delay else "guided"
         if not isinstance(chunking, str) or chunking not in CHUNKINGS:
             raise InputError(f"There is no chunking {chunking!r:.40}. {suggest(str(chunking), CHUNKINGS)}")
-        if fault := chunking_fault(chunking, int(delay), max_delay, robot.actions):
+        if fault := chunking_fault(chunking, int(delay), max_delay):
             raise InputError(fault)
         return cls([_checked_actions(each, int(delay), robot) for each in previous], int(delay), chunking)
 

@@ -44,7 +44,7 @@ class Policy:
         self.history = tuple(robot.history or (0,))
         self.noise_shape = model.noise_shape(robot.name)
         self.guard = Guard(robot, self.cameras)
-        self.max_delay = getattr(model, "max_delay", None)
+        self.max_delay = robot.actions.ticks_within(getattr(model, "max_delay", None))
         self.default_prompt = None if len(robot.tasks) > 1 else "".join(robot.tasks)
         self.device, self._bfloat16 = device, bfloat16
         if bfloat16:

@@ -73,7 +73,8 @@ def record(environment: MetaWorld, seed: int, instruction: str, file: Path) -> b
 
 def _expert_states(environment: MetaWorld) -> list[np.ndarray]:
     """Return the joint positions of the whole scene in each frame, or none if the expert fails."""
-    env, states, end = environment.env, [], environment.max_steps
+    env, end = environment.env, environment.max_steps
+    states: list[np.ndarray] = []
     env.max_path_length = end + _STEPS_AFTER_SUCCESS
     has_succeeded = False
     while len(states) < end:

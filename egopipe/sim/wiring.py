@@ -57,7 +57,7 @@ class PolicySpec:
     fps: float
     actions: ActionSettings
     needs_prompt: bool
-    max_delay: int | None = None  # as `PolicyModel` has it
+    max_delay: int | None = None  # as `Policy` has it
     intake: Mapping[str, Any] = field(default_factory=dict)  # the edits that the policy repeats
     state_names: Sequence[str] | None = None
     action_names: Sequence[str] | None = None
@@ -92,7 +92,7 @@ def wire(policy: PolicySpec, env: EnvSpec, settings: RolloutSettings) -> Wiring:
         _action_fault(policy, env, settings),
         _order_fault("state", policy.state_names, _state_names(state, policy, env), policy),
         _order_fault("action", policy.action_names, env.dimension_names.get("action", ()), policy),
-        chunking_fault(settings.chunking, settings.delay, policy.max_delay, policy.actions),
+        chunking_fault(settings.chunking, settings.delay, policy.max_delay),
         _rate_fault(policy, env),
         None if env.max_steps else "The environment registers no step limit. Set rollout.max_steps.",
         "The policy knows several tasks. Name one in rollout.prompt."
@@ -221,18 +221,16 @@ def _camera_fault(camera: str, key: str | None, policy: PolicySpec, env: EnvSpec
 
 
 def _action_fault(policy: PolicySpec, env: EnvSpec, settings: RolloutSettings) -> str | None:
-    if stretching := policy.actions.stretching:
-        return f"{stretching}, so they have no action for each step of a simulator."
     if policy.action_dim != env.action_dim:
         return (
             f"The policy gives actions of {policy.action_dim}, and the environment takes {env.action_dim}. "
             f"Check datasets.{policy.dataset}.action."
         )
-    execute = settings.interval(policy.actions.horizon)
-    if execute + settings.delay > policy.actions.horizon:
+    execute = settings.interval(policy.actions.ticks)
+    if execute + settings.delay > policy.actions.ticks:
         return (
             f"rollout.execute ({execute}) and rollout.delay ({settings.delay}) add up to more than "
-            f"the {policy.actions.horizon} actions of a chunk. Lower them, or raise "
+            f"the {policy.actions.ticks} actions of a chunk. Lower them, or raise "
             f"datasets.{policy.dataset}.actions.horizon, or the model's own chunk length."
         )
     return None

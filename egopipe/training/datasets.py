@@ -9,7 +9,7 @@ import numpy as np
 
 from egopipe.actions import ActionSpace
 from egopipe.actions.norm_stats import read_norm_stats
-from egopipe.actions.retargeting import Retargeting
+from egopipe.actions.retargeting import Retargeting, with_intent
 from egopipe.base.errors import InputError
 from egopipe.base.machine import launched_rank
 from egopipe.config.cameras import camera_roles
@@ -35,6 +35,7 @@ class Pupil:
     robot: Robot
     retargeting: Retargeting
     cameras: Mapping[str, str]  # the robot's, by the people's
+    intended: dict[int, np.ndarray] = field(default_factory=dict)  # each episode's actions, once it is drawn
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,7 @@ class TrainingSet:
 
     def targets(self, batch: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
         """Return a `training_loader` batch's normalized actions, and a mask of those outside the episode."""
-        robot, past, batch = self.robot, self.past_actions, self._without_barred_steps(batch)
+        robot, past, batch = self.robot, self.past_actions, self._without_barred_steps(self._intended(batch))
         state = robot.present_state(self.recorded_state(batch))
         window, is_pad = (
             batch["action"][:, past:],
@@ -127,6 +128,20 @@ class TrainingSet:
     @property
     def _past_offsets(self) -> list[int]:
         return [step * self.robot.actions.frames_per_tick for step in range(-self.past_actions, 0)]
+
+    def _intended(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+        """Replace people's grasps by what they intended, which takes a whole episode to tell."""
+        if self.pupil is None:
+            return batch
+        known, windows = self.pupil.intended, []
+        offsets = np.array([*self._past_offsets, *self._encoding.offsets])
+        for number, frame in zip(batch["episode"].tolist(), batch["frame"], strict=True):
+            if number not in known:
+                state, action = self.store.episodes[number].state, self.store.episodes[number].action
+                assert state is not None and action is not None
+                known[number] = with_intent(self.robot.space, state, action)
+            windows.append(known[number].take(frame + offsets, axis=0, mode="clip"))
+        return {**batch, "action": np.stack(windows)}
 
     def _without_barred_steps(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
         """Take the client's holds out of a correction's chunk, and end it where the policy went wrong again.

@@ -47,7 +47,7 @@ class EgopipePolicy(PreTrainedPolicy):
         self._limiter: ActionLimiter | None = None
         self._stop = Event()
         self._warned: set[str] = set()
-        self._execute = config.n_action_steps or default_execute(self._policy.robot.actions.horizon)
+        self._execute = config.n_action_steps or default_execute(self._policy.robot.actions.ticks)
         config.n_action_steps, config.n_obs_steps = self._execute, len(self._policy.history)
         self._check_settings()
         self.reset()
@@ -172,18 +172,14 @@ class EgopipePolicy(PreTrainedPolicy):
     def _check_settings(self) -> None:
         config, policy = self.config, self._policy
         actions = policy.robot.actions
-        if actions.stretching:
+        if not 1 <= self._execute <= actions.ticks:
             raise InputError(
-                f"{actions.stretching}, and LeRobot plays one action in each tick. Use `egopipe serve`."
-            )
-        if not 1 <= self._execute <= actions.horizon:
-            raise InputError(
-                f"--policy.n_action_steps is {self._execute}. Give 1 to {actions.horizon}, a chunk's length."
+                f"--policy.n_action_steps is {self._execute}. Give 1 to {actions.ticks}, a chunk's length."
             )
         for key, choices in (("on_warning", ("stop", "log")), ("chunking", CHUNKINGS)):
             if (given := getattr(config, key)) not in (None, *choices):
                 raise InputError(f"--policy.{key} cannot be {given!r}. {suggest(given, choices)}")
-        if fault := chunking_fault(config.chunking or "plain", 0, policy.max_delay, actions):
+        if fault := chunking_fault(config.chunking or "plain", 0, policy.max_delay):
             raise InputError(f"--policy.chunking: {fault}")
 
     def _chunking_arguments(self, left_over: Tensor | None, delay: int) -> dict[str, Any]:
@@ -192,10 +188,10 @@ class EgopipePolicy(PreTrainedPolicy):
         chunking = self.config.chunking or ("trained" if policy.max_delay else "plain")
         if left_over is None or chunking == "plain":
             return {}
-        rows = left_over.cpu().numpy()[: policy.robot.actions.horizon]
+        rows = left_over.cpu().numpy()[: policy.robot.actions.ticks]
         while len(rows) > max(1, delay) and (rows[-1] == rows[-2]).all():  # LeRobot pads with the last action
             rows = rows[:-1]
-        most = policy.max_delay if chunking == "trained" else policy.robot.actions.horizon - 1
+        most = policy.max_delay if chunking == "trained" else policy.robot.actions.ticks - 1
         previous = rows[:, np.argsort(self._joints.actions)] if self._joints else rows
         return {"previous": previous, "delay": min(delay, len(rows), most or 0), "chunking": chunking}
 

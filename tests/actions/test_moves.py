@@ -7,7 +7,8 @@ from pydantic import ValidationError
 from scipy.spatial.transform import Rotation
 
 from egopipe.actions import ActionSpace
-from egopipe.actions.retargeting import Body, Recorded, retargeting
+from egopipe.actions.grasps import intended_opening
+from egopipe.actions.retargeting import Body, Recorded, retargeting, with_intent
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig
@@ -136,11 +137,30 @@ def test_a_quicker_person_gives_the_chunks_that_the_robot_recorded(by_steps, gri
     assert found.lags == (LAG / FPS, GRIPPER_LAG / FPS)
     (ours,), (theirs,), frames = robot.episodes, person.episodes, np.array([10, 40, 70])
     recorded = robot.space.encode_actions(ours.state[frames], ours.action[frames[:, None] + np.arange(8)])
-    chunks = found.encode_actions(
-        theirs.state[2 * frames], theirs.action[2 * frames[:, None] + found.offsets]
-    )
+    intended = with_intent(person.space, theirs.state, theirs.action)
+    chunks = found.encode_actions(theirs.state[2 * frames], intended[2 * frames[:, None] + found.offsets])
     np.testing.assert_allclose(chunks[..., :-1], recorded[..., :-1], atol=2e-3)
-    np.testing.assert_allclose(chunks[..., -1], recorded[..., -1], atol=0.03 * max(gripper))
+    # The person's grasp changes more sharply, but at the same step, and between the same two commands.
+    middle = np.mean(gripper)
+    assert ((chunks[..., -1] > middle) != (recorded[..., -1] > middle)).sum() <= 1
+    np.testing.assert_allclose(chunks[::2, :, -1], recorded[::2, :, -1], atol=0.03 * max(gripper))
+
+
+@pytest.mark.parametrize("held", [0.1, 0.55])
+def test_a_hand_closes_fully_on_an_object_of_any_width(held):
+    grasp = np.interp(range(60), [10, 20, 40, 50], [0.95, held, held, 0.95])
+    grasp += np.random.default_rng(0).uniform(-0.04, 0.04, 60)
+    is_tracked = np.arange(60) != 30
+    opening = intended_opening(np.where(is_tracked, grasp, 1), is_tracked)
+    assert (opening[:12] == 1).all() and (opening[19:42] == 0).all() and (opening[49:] == 1).all()
+
+
+def test_a_hand_that_never_moves_its_fingers_stays_as_it_is():
+    tracked = np.ones(5, bool)
+    assert [intended_opening(np.linspace(x, x + 0.2, 5), tracked).tolist() for x in (0.1, 0.7)] == [
+        [0] * 5,
+        [1] * 5,
+    ]
 
 
 @pytest.mark.setting("datasets.*.actions.slowdown")

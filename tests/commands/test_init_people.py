@@ -32,7 +32,7 @@ def test_people_and_a_robot_get_one_run_and_its_ab_test(here, tmp_path):
     assert config.dataset("headset").action == ("right",) and config.dataset("pick").images.crop is None
     actions = config.dataset("pick").actions
     assert (actions.urdf.file, actions.urdf.unit) == (str(here.root / "so101.urdf"), "degrees")
-    assert actions.gripper_range[0] == pytest.approx(5, abs=0.1) and not actions.stretching
+    assert actions.gripper_range[0] == pytest.approx(5, abs=0.1) and actions.ticks == actions.horizon
     seen = np.linalg.inv([*actions.extrinsics["right"], (0, 0, 0, 1)]) @ palm(motion(0, FRAMES)[15])[:, 3]
     assert np.abs(seen[:2]).max() < seen[2] / 3  # the guessed camera has the gripper in view
     assert "actions.extrinsics" in told and "stop" not in told and "abtests/people" in told

@@ -217,17 +217,17 @@ def test_a_chunk_continues_from_what_lerobot_has_left_of_the_last(tmp_path):
     np.testing.assert_array_equal(found, expected["actions"][:, order])
 
 
-def test_stretched_chunks_are_refused(tmp_path):
+def test_a_stretched_chunk_has_an_action_for_each_frame(tmp_path):
     robot = make_robot(actions={"convention": "egocentric", "horizon": 6}, state_dim=21, action_dim=14)
     file = write_toy_model(tmp_path / "model.ckpt", robot)
     arguments = ["export", f"--checkpoint={file}", "--format=lerobot-plugin", "--out=out"]
-    assert "one action in each tick" in Project(tmp_path).say(*arguments, status=2)
+    Project(tmp_path).say(*arguments)
     from lerobot.policies.factory import get_policy_class
 
     from lerobot_policy_egopipe import EgopipeConfig
 
-    with pytest.raises(InputError, match="one action in each tick"):
-        get_policy_class("egopipe")(EgopipeConfig(model=str(file), device="cpu"))
+    with pytest.raises(InputError, match="1 to 30"):
+        get_policy_class("egopipe")(EgopipeConfig(model=str(file), device="cpu", n_action_steps=31))
 
 
 @pytest.mark.parametrize("is_exported", [True, False])

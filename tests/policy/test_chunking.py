@@ -10,7 +10,7 @@ from egopipe.models.interface import ActionPrefix, Example
 from egopipe.policy.model_file import read_model_file
 from egopipe.policy.observations import check_observation
 from egopipe.policy.robot import pack_observation
-from tests.support.models import make_robot, random_noise, random_observation, write_model
+from tests.support.models import random_noise, random_observation, write_model
 from tests.support.rollouts import toy_robot, write_toy_model
 
 ROBOT = toy_robot(actions={"horizon": 7, "delta": "0-1"}, per_step=True, normalization="zscore")
@@ -182,10 +182,6 @@ def test_a_bad_previous_chunk_is_refused(compact, keys, cause):
         compact.infer(OBSERVATION, **keys)
 
 
-def test_egocentric_chunks_and_a_delay_as_long_as_the_chunk_are_refused(tmp_path):
-    human = make_robot("human", {"horizon": 4, "convention": "egocentric"}, state_dim=21)
-    policy = load_policy(write_toy_model(tmp_path / "model.ckpt", human), device="cpu")
-    with pytest.raises(InputError, match="stretched in time"):
-        policy.infer(random_observation(human), previous=np.ones((2, 14)))
+def test_a_delay_as_long_as_the_chunk_is_refused(tmp_path):
     with pytest.raises(InputError, match="nothing to predict of the 7"):
         write_toy_model(tmp_path / "model.ckpt", max_delay=7)

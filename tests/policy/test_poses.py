@@ -13,20 +13,21 @@ from egopipe import load_policy
 from egopipe.actions.norm_stats import NormStats
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import DatasetConfig
+from egopipe.config.rollout import RolloutSettings
 from egopipe.data.store import Store
 from egopipe.policy.chunking import PlannedActions
 from egopipe.policy.observations import CheckedObservation
 from egopipe.policy.recorded import recorded_in
 from egopipe.policy.safety import FrozenCameraDetector, Guard
-from egopipe.sim.wiring import _rate_fault
+from egopipe.sim.wiring import EnvSpec, _rate_fault, wire
 from egopipe.stages.evaluate.other_data import refuse_a_misfit
 from egopipe.stages.evaluate.scores import score
-from egopipe_client import Client, ClientError
+from egopipe.stages.rollout.run import policy_spec
 from egopipe_client.motion import ActionLimiter
 from tests.support.clients import answered, patient
 from tests.support.held_out import ScriptedPolicy, run_with, split_set
 from tests.support.models import random_noise
-from tests.support.poses import path, poses_in, rows_of, somewhere, written
+from tests.support.poses import matrices, path, poses_in, rows_of, somewhere, written
 from tests.support.rollouts import toy_robot, write_toy_model
 from tests.support.serving import serving
 from tests.support.stores import random_episodes
@@ -79,14 +80,52 @@ def test_the_client_ticks_once_for_each_stride_and_starts_from_the_state(model):
     assert 0 < np.abs(poses_in([first], 2) - poses_in([state], 2)).max() < 0.02
 
 
-def test_stretched_chunks_get_neither_the_client_nor_chunking(tmp_path):
-    eva = {"convention": "camera_frame", "extrinsics": "x5Dec13_2", "window": 4, "horizon": 6}
-    file = write_toy_model(tmp_path / "model.ckpt", robot_with(eva, 16))
-    rows = rows_of(PATHS, "quaternion")
-    with pytest.raises(InputError, match=r"actions\.horizon: 4.*stretched"):
-        load_policy(file, device="cpu").infer(seeing(rows[0]), previous=rows[:3], delay=1)
-    with serving(file) as url, pytest.raises(ClientError, match="no action for each tick"):
-        Client(url)
+def stretched(of_a_person):
+    """Return a robot whose 5 frames become 9 steps, its states, and its actions, which move at one speed."""
+    poses = matrices(
+        np.arange(9)[:, None] * [0.01, 0, 0] + 0.3, Rotation.from_rotvec(np.outer(range(9), [0, 0, 0.1]))
+    )
+    rows = np.float32(np.column_stack([written(poses, "quaternion"), np.arange(9) / 10]))
+    own = (
+        {"convention": "egocentric"}
+        if of_a_person
+        else {"convention": "camera_frame", "extrinsics": {"left": somewhere(1).tolist()}}
+    )
+    states = (
+        np.hstack([written(somewhere(1)[None], "quaternion").repeat(9, axis=0), rows])
+        if of_a_person
+        else rows
+    )
+    targets = [*range(states.shape[1])][-8:]
+    actions = own | {"window": 5, "stride": 2, "horizon": 9}
+    return robot_with(actions, 8, state_dim=states.shape[1], recorded={"targets": targets}), states, rows
+
+
+@pytest.mark.parametrize("of_a_person", [False, True])
+def test_a_stretched_chunk_comes_back_with_an_action_for_each_frame(of_a_person):
+    robot, states, rows = stretched(of_a_person)
+    chunk = robot.normalizer.actions(robot.space.encode_actions(states[:1], rows[None, 0:5:2]))
+    np.testing.assert_allclose(robot.recorded_actions(states[:1], chunk)[0], rows[:5], atol=1e-5)
+    # Three planned ticks give the model's first five steps, of which four lie within a delay of two.
+    prefix = PlannedActions([rows[:3]], 2, "guided").encoded(states[:1], robot)
+    np.testing.assert_allclose(prefix.actions[0, :5], chunk[0, :5], atol=1e-4)
+    assert (int(prefix.held.sum()), bool(prefix.weights[0, 5:].any())) == (4, False)
+
+
+@pytest.mark.parametrize("of_a_person", [False, True])
+def test_the_client_and_a_simulator_play_a_stretched_chunk(tmp_path, of_a_person):
+    robot, states, rows = stretched(of_a_person)
+    file = write_toy_model(tmp_path / "model.ckpt", robot, max_delay=4)
+    with serving(file) as url, patient(url, max_step=0.01, on_warning="log") as client:
+        first = client.step(seeing(states[0]))
+        answered(client)
+        assert [client.metadata[key] for key in ("fps", "horizon", "max_delay")] == [60, 5, 2]
+    assert 0 < np.abs(first - rows[0]).max() < 0.02
+    env = EnvSpec({"state": states.shape[1:], "front": (8, 8, 3)}, 8, 60, 10, "return", False, {})
+    spec = policy_spec(load_policy(file, device="cpu"))
+    assert wire(spec, env, RolloutSettings(env="e", execute=3, delay=2, chunking="trained")).fps == 60
+    with pytest.raises(InputError, match="the 5 actions"):
+        wire(spec, env, RolloutSettings(env="e", execute=6))
 
 
 @pytest.mark.parametrize("form", ["vector", "quaternion"])

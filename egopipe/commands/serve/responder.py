@@ -44,9 +44,7 @@ class Responder:
         self._policy, self._strict = policy, strict
         robot = policy.robot
         self._dialects = Dialects(robot, renames or {})
-        self._chunkings = [
-            way for way in CHUNKINGS if not chunking_fault(way, 0, policy.max_delay, robot.actions)
-        ]
+        self._chunkings = [way for way in CHUNKINGS if not chunking_fault(way, 0, policy.max_delay)]
         self.metadata = {
             "format_version": METADATA_FORMAT_VERSION,
             "egopipe": __version__,
@@ -57,14 +55,14 @@ class Responder:
             "generated_data": robot.generated,
             "ema": trained.ema,
             "cameras": {name: robot.sent_size(name) for name in policy.cameras},
-            "horizon": robot.actions.horizon,
+            "horizon": robot.actions.ticks,
             "history": policy.history,
             "camera_roles": {name: robot.role(name) for name in policy.cameras},
             "noise_shape": policy.noise_shape,
             "default_prompt": policy.default_prompt,
             **_joints(robot),
             "image_sizes": self._dialects.image_sizes(policy.cameras),
-            "stretching": robot.actions.stretching,
+            "stretching": None,  # a client refuses a server that gives a reason here, as older ones did
             "chunkings": self._chunkings,
             "max_delay": policy.max_delay,
             "strict": strict,

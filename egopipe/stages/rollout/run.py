@@ -13,6 +13,7 @@ from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
 from egopipe.config.improve import shared_seeds
 from egopipe.config.rollout import RolloutSettings
+from egopipe.layout import listed_sources
 from egopipe.plan.steps import Build
 from egopipe.policy import Policy
 from egopipe.policy.guards.observation import checked_state
@@ -66,9 +67,7 @@ def play_model(
     if is_test:
         _refuse_attempted_seeds(model, trained.content.provenance, settings)
     policy = policy_of(trained, device, settings.seed)
-    dataset = trained.content.provenance.get("datasets", {}).get(policy.robot.name, {})
-    source = dataset.get("settings", {}).get("source")
-    if (completed := as_trained(settings, source)) != settings:
+    if (completed := as_trained(settings, _sources_of(trained))) != settings:
         settings = completed
         env, *_ = on_each_worker(
             workers, lambda worker, own: worker.call("configure", own), [settings] * len(workers)
@@ -117,6 +116,14 @@ def _check_first_state(policy: Policy, env: EnvSpec, wiring: Wiring, settings: R
         console.warn(warning)
 
 
+def _sources_of(trained: TrainedModel) -> list[str]:
+    """Return the sources of the model's robot, and then those of the people who were trained as a robot."""
+    datasets = trained.content.provenance.get("datasets", {})
+    people = [name for name in datasets if all(name != robot.name for robot in trained.content.robots)]
+    settings = (datasets.get(name, {}).get("settings", {}) for name in (trained.robot.name, *people))
+    return [source for each in settings for source in listed_sources(each.get("source") or ())]
+
+
 def _refuse_attempted_seeds(model: Path, made: Mapping[str, Any], settings: RolloutSettings) -> None:
     tested = range(settings.seed, settings.seed + settings.episodes)
     for env, first, last in made.get(SEEDS, ()):
@@ -130,7 +137,7 @@ def _refuse_attempted_seeds(model: Path, made: Mapping[str, Any], settings: Roll
 def write_result(build: Build, name: str, rollout: Rollout, workers: Sequence[Worker]) -> None:
     policy, settings, env, wiring = rollout.policy, rollout.settings, rollout.env, rollout.wiring
     played = rollout.played
-    execute = settings.interval(policy.robot.actions.horizon)
+    execute = settings.interval(policy.robot.actions.ticks)
     used = {
         "execute": execute,
         "state": wiring.state,

@@ -15,8 +15,9 @@ from egopipe.base.modules import project_modules, scene_files
 from egopipe.base.text import some
 from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.models import model_actions
+from egopipe.config.people import body_names, taught_robots
 from egopipe.config.rollout import RolloutSettings
-from egopipe.layout import MODEL
+from egopipe.layout import MODEL, listed_sources
 from egopipe.plan.artifacts import Artifact, Recipe
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step
@@ -152,20 +153,28 @@ def check_before_training(dag: Dag, run: str) -> None:
     from egopipe.policy.input_transform import input_transform_of
 
     entry, settings = dag.run(run), settings_of(dag, run)
-    name = settings.robot or next(iter(entry.shares))
-    if name not in entry.shares or (settings.robot is None and len(entry.shares) > 1):
+    robots = body_names(entry, dag.config.datasets)
+    name = settings.robot or robots[0]
+    if name not in robots or (settings.robot is None and len(robots) > 1):
         raise InputError(
             f"rollout.robot should name the dataset of {run} that the policy acts as. "
-            f"{suggest(settings.robot or '', entry.shares)}"
+            f"{suggest(settings.robot or '', robots)}"
         )
-    settings = as_trained(settings, dag.config.dataset(name).source)
+    teachers = [
+        name,
+        *(each for each, robot in taught_robots(entry, dag.config.datasets).items() if robot == name),
+    ]
+    sources = [source for each in teachers for source in listed_sources(dag.config.dataset(each).source)]
+    settings = as_trained(settings, sources)
     with started_workers(settings, 1) as (worker,):
         env = worker.receive()
     require_actions(dag, entry.shares)
     store, dataset = ensure_store(dag, name), dag.config.dataset(name)
     roles = camera_roles(name, store.cameras, dataset.stated_roles(store.cameras))
     (read,) = entry.model.camera_places([Cameras(store.cameras, roles)])
-    tasks = {task for episode in store.episodes for task in episode.tasks}
+    tasks = {
+        task for each in teachers for episode in ensure_store(dag, each).episodes for task in episode.tasks
+    }
     policy = PolicySpec(
         dataset=name,
         cameras={camera: size for camera, size in store.frame_sizes().items() if camera in read},
@@ -174,7 +183,7 @@ def check_before_training(dag: Dag, run: str) -> None:
         fps=store.episodes[0].fps / dataset.actions.frames_per_tick,
         actions=model_actions(entry.model, name, dataset.actions, per_step=False),
         needs_prompt=len(tasks) > 1 and entry.model.capabilities.reads_prompt,
-        max_delay=entry.model.capabilities.max_delay,
+        max_delay=dataset.actions.ticks_within(entry.model.capabilities.max_delay),
         intake=input_transform_of(dataset, store) or {},
         state_names=store.manifest.state_names,
         action_names=store.manifest.action_names,

@@ -32,6 +32,7 @@ WRAPS = {
     "action[0]": {"unit": "radians"},
     **{f"state[{n}]": {"unit": "quaternion", "around": [1, 0, 0, 0]} for n in range(1, 5)},
 }
+MOVES = {"convention": "camera_frame", "extrinsics": "x5Dec13_2", "relative": True, "horizon": 3}
 SPACES = {  # the actions' settings, and the widths of the state and the action
     "wraps": ({"horizon": 3, "delta": "0", "wrap": WRAPS}, 6, 2),
     "aloha": (ALOHA_ACTIONS | {"gripper_range": [0.1, 0.8]}, 14, 14),
@@ -40,6 +41,10 @@ SPACES = {  # the actions' settings, and the widths of the state and the action
     "two grippers": ({"convention": "relative_pose", "horizon": 3, "rotation": "6d"}, 14, 14),
     "camera": ({"convention": "camera_frame", "extrinsics": "x5Dec13_2", "window": 3, "horizon": 3}, 16, 16),
     "hands": ({"convention": "egocentric", "window": 3, "horizon": 3}, 21, 14),
+    "stretched": ({"convention": "egocentric", "window": 5, "stride": 2, "horizon": 4}, 15, 8),
+    "moves": (MOVES | {"gripper_range": [1, -1]}, 16, 16),
+    "steps": (MOVES | {"step_size": 0.01}, 3, 8),
+    "turning steps": (MOVES | {"step_size": [0.05, 0.5]}, 3, 14),
 }
 EDITED = {
     "cameras": {"front": (14, 12), "wrist": (8, 12)},
