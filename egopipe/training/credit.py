@@ -18,7 +18,7 @@ from egopipe.data.store import StoredEpisode
 Values = Mapping[str, np.ndarray]  # by episode: the expected return at each frame
 
 BLAMED_SECONDS = 1.0  # before a takeover or a failure. A person takes about that long to see it and react.
-_IMITATED_SHARE = 0.25  # of the policy's chunks
+_IMITATED_SHARE = 0.1  # of the policy's chunks. More would take in the hovering before a success.
 _PATIENCE = 0.35  # a success counts 1/e as much if it lies this fraction of a usual successful attempt away
 _LAMBDA = 0.8  # for each half chunk, the trust in what really followed over the value model's estimate
 # All corrections weigh as much as all demonstrations, and all imitated chunks this many times as much, as far

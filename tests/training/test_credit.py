@@ -93,13 +93,13 @@ def test_corrections_count_most_and_no_chunk_holds_what_led_to_a_takeover(tmp_pa
 
 
 def test_no_chunk_imitates_the_clients_holds(tmp_path):
-    holds = [36, 37, 73]  # after a hand-back, and among the last moves, which are the best
-    awaiting = np.isin(np.arange(80), holds)
-    dataset = credited(tmp_path, [episode("0", 80, "succeeded", range(30, 36), awaiting_policy=awaiting)])
+    holds = [36, 37, 193]  # after a hand-back, and among the last moves, which are the best
+    awaiting = np.isin(np.arange(200), holds)
+    dataset = credited(tmp_path, [episode("0", 200, "succeeded", range(30, 36), awaiting_policy=awaiting)])
     batch, places = draws(dataset, 2000)
     targets, is_pad = dataset.targets(batch)
     frames = np.rint(dataset.robot.normalizer.unnormalize_actions(targets))[..., 0]
-    assert not set(holds) & set(frames.ravel()) and {("0", 69), ("0", 74)} <= set(places)
+    assert not set(holds) & set(frames.ravel()) and {("0", 189), ("0", 194)} <= set(places)
     row = places.index(("0", 35))
     assert (frames[row].tolist(), is_pad[row].tolist()) == ([35, 38, 38, 38], [False, False, True, True])
 

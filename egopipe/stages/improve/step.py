@@ -32,7 +32,8 @@ def settings_of(dag: Dag, run: str) -> ImproveSettings:
 def attempts(dag: Dag, name: str) -> Step:
     """Return the step in which the model that the round `name` starts from attempts its task."""
     run, improve = dag.run(name), settings_of(dag, name)
-    settings, start, dataset = improve.last_round(), start_of(dag, str(run.init_from)), attempted_dataset(run)
+    settings, start = improve.last_round(), start_of(dag, str(run.init_from))
+    dataset = attempted_dataset(dag, run)
     producer, artifact = dag.producer(start), dag.artifact("attempts", dag.layout.run(name))
 
     def recipe(digests: FileDigests) -> Recipe:

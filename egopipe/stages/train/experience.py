@@ -39,7 +39,7 @@ def as_in_the_start(dag: Dag, run: RunConfig, dataset: TrainingSet) -> Robot:
     if not run.init_from:
         return robot
     content = read_model_file(file := dag.input_path(start_of(dag, run.init_from)))
-    if run.improve and robot.name == attempted_dataset(run):  # the dataset may have changed since
+    if run.improve and robot.name == attempted_dataset(dag, run):  # the dataset may have changed since
         refuse_another_robot(dag, run, robot.name, chosen_robot(content, run.improve.robot, file))
     for start in [each for each in content.robots if each.name == robot.name] or content.robots:
         if _has_same_joints(robot, start) and robot.actions == start.actions:

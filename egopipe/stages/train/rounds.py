@@ -11,6 +11,7 @@ from egopipe.base import console
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import copy, write_text
 from egopipe.config.improve import round_name, split_round
+from egopipe.config.people import body_names
 from egopipe.config.runs import RunConfig
 from egopipe.layout import MANIFEST, METRICS, MODEL, REPORT
 from egopipe.plan.dag import Dag
@@ -54,14 +55,15 @@ def _rounds(dag: Dag, run: str) -> int:
     return improve.rounds if improve else 0
 
 
-def attempted_dataset(run: RunConfig) -> str:
+def attempted_dataset(dag: Dag, run: RunConfig) -> str:
     """Return the dataset whose robot makes a run's attempts."""
     assert run.improve
-    name = run.improve.robot or next(iter(run.shares))
-    if name not in run.shares or (run.improve.robot is None and len(run.shares) > 1):
+    robots = body_names(run, dag.config.datasets)
+    name = run.improve.robot or robots[0]
+    if name not in robots or (run.improve.robot is None and len(robots) > 1):
         raise InputError(
             "improve.robot should name the run's dataset that the policy acts as. "
-            f"{suggest(run.improve.robot or '', run.shares)}"
+            f"{suggest(run.improve.robot or '', robots)}"
         )
     return name
 
@@ -71,7 +73,7 @@ def with_attempts(dag: Dag, run: str, dataset: str, store: "Store") -> "Store":
     from egopipe.data.store import open_store
 
     steps = attempts_of(dag, run)
-    if not steps or dataset != attempted_dataset(dag.run(run)):
+    if not steps or dataset != attempted_dataset(dag, dag.run(run)):
         return store
     return store.joined_by(open_store(step.output(STORE) / MANIFEST) for step in steps)
 
