@@ -16,7 +16,7 @@ from egopipe.training.fast_paths import Checks
 _LENGTHS = (320, 301, 17)  # no padding, a little, and nearly all
 _FLOAT8_TOKENS = 512
 # About three times what rounding gives, relative to the reference's norm.
-_ALLOWED = {"flash_attention": 0.03, "float8": 0.2, "compiled_update": 0.1}
+_ALLOWED = {"flash_attention": 0.03, "float8": 0.12, "compiled_update": 0.1}
 
 
 def check_flash_attention(

@@ -46,7 +46,8 @@ def add_working_weights(model: PolicyModel, summing: bool) -> dict[Tensor, Worki
 
 
 @torch.library.custom_op("egopipe::add_product", mutates_args=["total"])
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """Add `left @ right` to a float32 `total`, inside the matrix product."""
     if total.is_cuda:
         torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
@@ -71,5 +72,5 @@ class _SummingLinear(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor | None, None]:
         inputs, working = context.saved_tensors
         rows = gradient.flatten(0, -2)
-        _add_product(context.total, rows.T, inputs.flatten(0, -2))
+        add_product(context.total, rows.T, inputs.flatten(0, -2))
         return gradient @ working, None, rows.sum(0, dtype=torch.float32) if context.has_bias else None, None

@@ -98,24 +98,31 @@ async def until(condition):
 
 
 def compiler_that_runs(monkeypatch, code):
+    """Stand in for the other process, and return a list that notes how many regions each one was given."""
+    given = []
+
     def save(calls, _):
+        given.append(len(calls.calls))
         return [sys.executable, "-c", code, str(calls._receipt())]
 
     monkeypatch.setattr(RegionCalls, "save", save)
     monkeypatch.setattr(kernels, "_SECONDS_BETWEEN_LOOKS", 0.01)
+    return given
 
 
 def test_a_server_switches_when_its_clients_have_left_and_the_next_one_at_once(warm, monkeypatch):
     policy, request = warm
-    compiler_that_runs(monkeypatch, "import sys; open(sys.argv[1], 'w')")
+    given = compiler_that_runs(monkeypatch, "import sys; open(sys.argv[1], 'w')")
     clients, looks = [1], []
 
     async def serve():
         async with kernels.compiled_when_ready(policy, at_once, lambda: looks.append(1) or not clients):
             await until(lambda: len(looks) > 3)
             assert not policy.sampling.is_compiled and null_gpu.counted(request)["graphs"] == 1
+            policy.infer_batch([random_observation(make_robot())] * 2)  # a new shape
             clients.clear()
             await until(lambda: policy.sampling.is_compiled)
+        assert given == [3, 6]
         policy.sampling._drop_graphs()
         request()
         async with kernels.compiled_when_ready(policy, at_once, lambda: False):

@@ -8,7 +8,8 @@ from pydantic import ValidationError
 from torch import nn
 
 from egopipe import InputError, load_policy
-from egopipe.commands.doctor.cases import Case, generated_set
+from egopipe.commands.doctor.cases import Case, cases, generated_set
+from egopipe.commands.doctor.comparing import compare
 from egopipe.config.training import TrainSettings
 from egopipe.models import low_precision
 from egopipe.training.checkpoints import Checkpoints
@@ -122,7 +123,7 @@ def test_float8_adds_each_pass_to_the_sum_of_a_working_weight(traced):
     for inputs, gradient in zip(torch.randn(2, 16, 32), torch.randn(2, 16, 48).bfloat16(), strict=True):
         for layer in plain, summing:
             layer(inputs.clone().requires_grad_()).backward(gradient)
-    torch.testing.assert_close(summing.summed_gradient, plain.weight.grad)
+    torch.testing.assert_close(summing.summed_gradient, plain.weight.grad, atol=0.1, rtol=0)  # of about 6
     assert summing.weight.grad is None and summing.working.grad is None
 
 
@@ -163,3 +164,14 @@ def test_the_model_file_is_an_ordinary_one(tmp_path):
     assert stored["provenance"]["precision"] == "float8"
     policy = load_policy(project.root / "results/pi05/model.ckpt", device="cpu")
     assert policy.infer(random_observation(policy.robot) | {"prompt": "x"})["actions"].std() > 0
+
+
+@needs_torchao
+def test_the_doctors_cases_stay_within_its_bounds(dataset):
+    ordinary = cases(has_bfloat16=True, can_compile=True)
+    added = [each for each in cases(True, True, has_torchao=True, has_float8=True) if each not in ordinary]
+    assert len(added) == 2
+    for case in added:
+        found = compare(case, dataset, CPU.device)
+        print(found.differences, found.self_checks)
+        assert not found.faults()

@@ -1,6 +1,8 @@
 """Bring a server's policy onto compiled kernels, without ever making a moving robot wait for them."""
 
 import asyncio
+import os
+import signal
 import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -9,6 +11,7 @@ from typing import Any
 
 from egopipe.base import console
 from egopipe.policy import Policy
+from egopipe.policy.compiling import RegionCalls
 from egopipe.policy.sampling import CapturedSampling
 
 OnModelThread = Callable[..., Awaitable[Any]]
@@ -19,42 +22,55 @@ _SECONDS_BETWEEN_LOOKS = 0.5
 async def compiled_when_ready(
     policy: Policy, on_model_thread: OnModelThread, is_idle: Callable[[], bool], float8: bool = False
 ) -> AsyncIterator[None]:
-    """Compile a policy that has warmed up: before the block if that is quick, and otherwise during it.
+    """Compile a policy that has warmed up: before the block if its kernels are cached, or else during it.
 
     float8 always comes first, since it changes the actions.
     """
-    sampling = policy.sampling
-    calls = await on_model_thread(sampling.region_calls) if isinstance(sampling, CapturedSampling) else None
-    if float8 or (calls and calls.are_cached()):
-        console.notice(
-            "Compiling in float8. The first start takes minutes." if float8 else "Loading kernels."
-        )
-        await on_model_thread(policy.compile, float8)
-        calls = None
-    if not calls:
+    if float8:
+        console.notice("Compiling in float8. The first start takes minutes.")
+        await on_model_thread(policy.compile, True)
+    if float8 or not (calls := await on_model_thread(_switch_if_cached, policy)):
         yield
         return
-    with tempfile.TemporaryDirectory(prefix="egopipe-kernels-") as folder:
-        task = None
-        try:
-            command = await on_model_thread(calls.save, Path(folder, "calls.pt"))
-            task = asyncio.create_task(_compile_and_switch(command, policy, on_model_thread, is_idle))
-        except (OSError, RuntimeError) as error:  # torch reports a full disk as the latter
-            _warn(f"{folder}: {error}")
-        try:
-            yield
-        finally:
-            if task:
-                task.cancel()
-                with suppress(asyncio.CancelledError):
-                    await task
+    task = asyncio.create_task(_compile_and_switch(calls, policy, on_model_thread, is_idle))
+    try:
+        yield
+    finally:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+
+def _switch_if_cached(policy: Policy) -> RegionCalls | None:
+    """Switch to the compiled kernels if all are cached. Otherwise return what is to be compiled, if any."""
+    calls = policy.sampling.region_calls() if isinstance(policy.sampling, CapturedSampling) else None
+    if calls and not calls.are_cached():
+        return calls
+    if calls and policy.compile():
+        console.notice("Requests run on compiled kernels.")
+    return None
 
 
 async def _compile_and_switch(
-    command: list[str], policy: Policy, on_model_thread: OnModelThread, is_idle: Callable[[], bool]
+    calls: RegionCalls | None, policy: Policy, on_model_thread: OnModelThread, is_idle: Callable[[], bool]
 ) -> None:
-    console.notice("Compiling faster kernels in the background. Requests are answered meanwhile.")
-    # In a session of its own, Ctrl-C reaches only the server, which then ends it.
+    console.notice("Compiling faster kernels in the background. They are used once no client is connected.")
+    try:
+        while calls:  # again if clients have brought new shapes meanwhile
+            with tempfile.TemporaryDirectory(prefix="egopipe-kernels-") as folder:
+                output = await _output_of(await on_model_thread(calls.save, Path(folder, "calls.pt")))
+            if not calls.are_cached():
+                errors = [line for line in output.splitlines() if "Error" in line]
+                raise RuntimeError(errors[-1] if errors else "the compiler's process was ended")
+            while not is_idle():
+                await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+            calls = await on_model_thread(_switch_if_cached, policy)
+    except (OSError, RuntimeError) as error:
+        console.warn(f"The kernels could not be compiled ({error!s:.300}), so requests run without them.")
+
+
+async def _output_of(command: list[str]) -> str:
+    """Run a command in a session of its own, which Ctrl-C does not reach. Cancelling ends all of that."""
     process = await asyncio.create_subprocess_exec(
         *command, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.STDOUT, start_new_session=True
     )
@@ -62,21 +78,7 @@ async def _compile_and_switch(
         output, _ = await process.communicate()
     finally:
         if process.returncode is None:
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
-    if process.returncode:
-        lines = output.decode(errors="replace").splitlines()
-        _warn(next((line for line in reversed(lines) if "Error" in line), f"status {process.returncode}"))
-        return
-    if not is_idle():
-        console.notice(
-            "The kernels are compiled. Loading takes seconds, so it waits until clients have left."
-        )
-    while not is_idle():
-        await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-    if await on_model_thread(policy.compile):
-        console.notice("Requests now run on the compiled kernels.")
-
-
-def _warn(cause: str) -> None:
-    console.warn(f"The kernels could not be compiled ({cause:.300}), so requests run without them.")
+    return output.decode(errors="replace")
