@@ -1,8 +1,9 @@
 """Meta-World's 50 tasks for a Sawyer arm, with their scripted experts, under LeRobot's protocol."""
 
 import warnings
+from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from egopipe.base.errors import InputError
 from egopipe.sim.metaworld_tasks import TASKS
@@ -32,7 +33,7 @@ class MetaWorld(Environment):
     action_dim, fps, max_steps = 4, 80, 500
     score, score_range, uses_global_generators = "max_reward", (0, 10), False
     main_camera = "corner2"
-    dimension_names: ClassVar = {
+    dimension_names: Mapping[str, Sequence[str]] = {
         _STATE: ("hand_x", "hand_y", "hand_z", "gripper_opening"),
         "action": ("delta_x", "delta_y", "delta_z", "gripper_effort"),
     }

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from egopipe.base.errors import InputError, suggest
-from egopipe.base.text import some
 from egopipe.config.actions import ActionSettings
 from egopipe.config.rollout import RolloutSettings, chunking_fault
 from egopipe.sim.suite import RENDER, View
@@ -90,8 +89,6 @@ def wire(policy: PolicySpec, env: EnvSpec, settings: RolloutSettings) -> Wiring:
             if name not in policy.cameras
         ),
         _action_fault(policy, env, settings),
-        _order_fault("state", policy.state_names, _state_names(state, policy, env), policy),
-        _order_fault("action", policy.action_names, env.dimension_names.get("action", ()), policy),
         chunking_fault(settings.chunking, settings.delay, policy.max_delay),
         _rate_fault(policy, env),
         None if env.max_steps else "The environment registers no step limit. Set rollout.max_steps.",
@@ -165,35 +162,6 @@ def _state_fault(keys: Sequence[str], policy: PolicySpec, env: EnvSpec) -> str |
         f"The policy reads a state of {policy.state_dim}, and {' + '.join(keys)} has {width}. Train on what "
         f"the environment shows, with datasets.{policy.dataset}.state (a slice such as 'state[0:{width}]' "
         f"will do), or name other keys in rollout.state, from: {sizes}."
-    )
-
-
-def _state_names(keys: Sequence[str], policy: PolicySpec, env: EnvSpec) -> list[str]:
-    """Return the environment's names for the dimensions that the policy reads. A key names a lone number."""
-    names: list[str] = []
-    for key in keys:
-        width = math.prod(env.shapes.get(key, ()))
-        names += env.dimension_names.get(key) or ([key.rpartition("/")[2]] if width == 1 else [""] * width)
-    if len(names) == policy.intake.get("state_width"):
-        return [names[dimension] for dimension in policy.intake["state_kept"]]
-    return names
-
-
-def _order_fault(
-    what: str, recorded: Sequence[str] | None, given: Sequence[str], policy: PolicySpec
-) -> str | None:
-    from egopipe.actions.naming import Vector, places_in  # its package loads NumPy
-
-    if not recorded or len(recorded) != len(given):
-        return None
-    places = places_in(Vector(len(recorded), recorded), Vector(len(given), given))
-    moved = [f"{recorded[n]} at {at} and not {n}" for n, at in enumerate(places) if at not in (None, n)]
-    if not moved:
-        return None
-    keys = ", or the observation's keys in the recorded order in rollout.state" if what == "state" else ""
-    return (
-        f"The environment's {what} has its joints in another order than the recordings: {some(moved)}. List "
-        f"them in its order in datasets.{policy.dataset}.{what}{keys}."
     )
 
 

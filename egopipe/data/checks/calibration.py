@@ -83,8 +83,9 @@ def _stretches(landmarks: np.ndarray, moves: np.ndarray) -> Iterator[tuple[list[
     for dimension in np.flatnonzero(moves.mean(axis=0) > 0.5):
         for values in landmarks[:, :3, dimension].T:
             ordered = np.sort(values)
-            levels = np.searchsorted(ordered[:-1][np.diff(ordered) > _APART * reach[dimension]], values)
-            groups = defaultdict(list)
+            gaps = ordered[:-1][np.diff(ordered) > _APART * reach[dimension]]
+            levels: list[int] = np.ravel(np.searchsorted(gaps, values)).tolist()
+            groups: dict[int, list[int]] = defaultdict(list)
             for level, run in groupby(range(len(values)), levels.__getitem__):
                 if len(numbers := list(run)) >= _SEVERAL:
                     groups[level] += numbers

@@ -26,6 +26,7 @@ from egopipe.sim.wiring import EnvSpec, PolicySpec, Wiring, wire
 from egopipe.sim.workers import Worker
 from egopipe.stages.rollout.attempts import Recorder
 from egopipe.stages.rollout.episodes import Played, jumps, on_each_worker, play
+from egopipe.stages.rollout.joints import require_one_order
 from egopipe.stages.rollout.metrics import metrics
 from egopipe.stages.rollout.prompts import Prompts
 from egopipe.stages.rollout.report import conclusion, write_rollout_report
@@ -75,6 +76,7 @@ def play_model(
     if not trained.content.settings.model.capabilities.fixed_shapes:
         settings = settings.model_copy(update={"batch": 1})
     wiring = wire(policy_spec(policy), env, settings)
+    require_one_order(policy_spec(policy), env, wiring, settings)
     _check_first_state(policy, env, wiring, settings)
     prompts = Prompts(settings, policy.robot.tasks, needed=policy.default_prompt is None)
     known = sorted({task for robot in trained.content.robots for task in robot.tasks})

@@ -151,6 +151,7 @@ def recipe_of_file(settings: RolloutSettings, file: Path, digests: FileDigests) 
 def check_before_training(dag: Dag, run: str) -> None:
     """Try the environment, and check it against the store that the policy will learn from."""
     from egopipe.policy.input_transform import input_transform_of
+    from egopipe.stages.rollout.joints import require_one_order
 
     entry, settings = dag.run(run), settings_of(dag, run)
     robots = body_names(entry, dag.config.datasets)
@@ -188,7 +189,7 @@ def check_before_training(dag: Dag, run: str) -> None:
         state_names=store.manifest.state_names,
         action_names=store.manifest.action_names,
     )
-    wire(policy, env, settings)
+    require_one_order(policy, env, wire(policy, env, settings), settings)
     for prompt in Prompts(settings, sorted(tasks), policy.needs_prompt).fixed.values():
         entry.model.check_prompt(prompt, sorted(tasks))
 

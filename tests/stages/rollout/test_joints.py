@@ -11,6 +11,7 @@ from egopipe.config.rollout import RolloutSettings
 from egopipe.sim.aloha import Aloha
 from egopipe.sim.simulator import Simulator
 from egopipe.sim.wiring import EnvSpec, PolicySpec, wire
+from egopipe.stages.rollout.joints import require_one_order
 from egopipe.stages.rollout.run import play_model
 from egopipe.stages.rollout.step import workers_for
 from tests.support.rollouts import TOY, toy_robot, write_toy_model
@@ -23,6 +24,11 @@ def policy(state_names, action_names, **intake):
     return PolicySpec(
         "arm", {}, *widths, 10, ActionSettings(), False, None, intake, state_names, action_names
     )
+
+
+def checked(recorded, env, settings):
+    require_one_order(recorded, env, wiring := wire(recorded, env, settings), settings)
+    return wiring
 
 
 @pytest.mark.parametrize(
@@ -41,18 +47,18 @@ def test_joints_are_compared_by_name(recorded, key):
     env = Simulator(settings).configure(settings)
     if key:
         with pytest.raises(InputError, match=f"another order.*{key}"):
-            wire(recorded, env, settings)
+            checked(recorded, env, settings)
     else:
-        assert wire(recorded, env, settings).state == ("x", "y")
+        assert checked(recorded, env, settings).state == ("x", "y")
 
 
 def test_alohas_arms_may_not_change_sides():
     env = EnvSpec({"agent_pos": (14,)}, 14, 10, 300, "", False, {}, dimension_names=Aloha.dimension_names)
     names = [name.replace("_", ".", 1) for name in Aloha.dimension_names["action"]]
     settings = RolloutSettings(env="aloha_insertion")
-    assert wire(policy(names, names), env, settings).state == ["agent_pos"]
+    assert checked(policy(names, names), env, settings).state == ["agent_pos"]
     with pytest.raises(InputError, match=r"right\.waist at 7"):
-        wire(policy(names[7:] + names[:7], names), env, settings)
+        checked(policy(names[7:] + names[:7], names), env, settings)
 
 
 def played(whole, start, **keys):
