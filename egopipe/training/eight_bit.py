@@ -3,6 +3,7 @@
 A large matrix then takes 6 bytes a value, not 16: a bfloat16 weight and gradient, and two moments.
 """
 
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -80,7 +81,11 @@ class EightBitAdamW:
 
     def step(self, lr: float) -> None:
         self._lr.fill_(lr)
-        with nullcontext() if self._compiled else torch.compiler.set_stance("force_eager"):
+        stance = nullcontext() if self._compiled else torch.compiler.set_stance("force_eager")
+        with stance, warnings.catch_warnings():
+            warnings.filterwarnings(
+                "ignore", "OptimState8bit does not implement"
+            )  # torch's advice to torchao
             self._adamw.step()
 
 
