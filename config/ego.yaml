@@ -24,7 +24,7 @@ runs:
     datasets: {robot: 1, stand_in_people: 3}
     model: {name: compact}
     train: {steps: 2500}
-    rollout: {env: metaworld, episodes: 20, execute: 4}
+    rollout: {env: metaworld, episodes: 20, execute: 4, max_steps: 200}
 
 abtests:
   people:

@@ -175,7 +175,7 @@ class Compact(flow.FlowModel):
             sizes = [len(each.actions) for each in own.values()]
             all_losses, all_features = self._losses(joined(list(own.values())))
             losses |= dict(zip(own, all_losses.split(sizes), strict=True))
-            features |= dict(zip(own, all_features.split(sizes), strict=True))
+            features |= dict(zip(own, functional.normalize(all_features, dim=-1).split(sizes), strict=True))
         numbers = range(len(examples))
         aligned = alignment_loss(self.settings.ot_weight, [features[n] for n in numbers], examples)
         return [losses[n] for n in numbers], aligned

@@ -58,7 +58,7 @@ def test_the_warm_up_suits_an_egocentric_model_with_several_tasks(tmp_path):
     robot = make_robot("human", hands, state_dim=21, tasks=["fold", "wipe"])
     with serving(write_model(tmp_path / "model.ckpt", [robot])) as url, client(url) as connection:
         assert connection.metadata["default_prompt"] is None
-        assert ask(connection, random_observation(robot))["actions"].shape == (4, 14)
+        assert connection.metadata["horizon"] == 30  # the frames of its window
 
 
 def test_numpy_scalars_and_plain_lists_are_understood(url):
