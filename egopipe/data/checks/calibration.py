@@ -1,8 +1,8 @@
 """Find episodes whose joints mean something else than the others': another zero, order or orientation.
 
 A robot repeats its start or its furthest reach in one task. Where a stretch of episodes repeats other values,
-the check looks for one edit that explains all of their motion. What no such edit explains is another way of
-doing the task, and is sound.
+the check looks for swaps and offsets that explain the motion of every joint. If one remains unexplained,
+that is another way of doing the task, and is sound: among many joints, some look shifted by chance.
 """
 
 from collections import defaultdict
@@ -69,9 +69,10 @@ def _landmarks(profiles: list[Profile], what: str) -> tuple[np.ndarray, np.ndarr
         for field in ("first", "low", "high", "middle", "step")
     )
     reach = high - low
-    moves = (reach > 8 * step) & (
-        reach > _MOVES * np.quantile(np.median(reach, axis=0), 0.75, method="lower")
-    )
+    # Most of a humanoid's joints may be parked, and two grippers may have a larger unit.
+    reaches = np.sort(np.median(reach, axis=0))
+    typical = reaches[max(len(reaches) - 3, int(0.75 * (len(reaches) - 1)))]
+    moves = (reach > 8 * step) & (reach > _MOVES * typical)
     for start in set.intersection(*({*getattr(each, what).quaternions} for each in profiles)):
         moves[:, start : start + 4] = False  # their signs have a check of their own
     return np.stack([first, low, high, middle.mean(axis=1)], axis=1), moves
@@ -99,34 +100,35 @@ def _stretches(landmarks: np.ndarray, moves: np.ndarray) -> Iterator[tuple[list[
 def _edits(
     odd: np.ndarray, usual: np.ndarray, *moves: np.ndarray
 ) -> tuple[list[tuple[int, int]], dict[int, float]]:
-    """Return the swaps, and the offsets by dimension, that turn the odd landmarks into the usual."""
+    """Return the swaps, and the offsets by dimension, that turn all odd landmarks into the usual ones."""
     ours, theirs = odd.mean(axis=0), usual.mean(axis=0)
     gaps, reach = theirs - ours, theirs[2] - theirs[1]
     variances = [each.var(axis=0, ddof=1) + np.square(1e-3 * reach) + 1e-30 for each in (odd, usual)]
-    stds, errors = (
-        np.sqrt(np.maximum(*variances)),
-        np.sqrt(variances[0] / len(odd) + variances[1] / len(usual)),
-    )
+    stds = np.sqrt(np.maximum(*variances))
+    errors = np.sqrt(variances[0] / len(odd) + variances[1] / len(usual))
+    offsets = np.average(gaps, axis=0, weights=errors**-2)
+    rest = np.abs(gaps - offsets)
+
+    is_moving = np.array([each.mean(axis=0) > 0.5 for each in moves])
     differs = ((np.abs(gaps) > _REPEATED * stds) & (np.abs(gaps) > _APART * reach)).any(axis=0)
-    suspects = np.flatnonzero(differs & np.all([each.mean(axis=0) > 0.5 for each in moves], axis=0)).tolist()
-    pairs = [
-        (one, other)
-        for one, other in combinations(suspects, 2)
-        if np.linalg.norm(theirs[:, [one, other]] - ours[:, [other, one]])
-        < _EXPLAINED * np.linalg.norm(gaps[:, [one, other]])
-    ]
-    offsets = {}
-    for dimension in suspects:
-        gap, error = gaps[:, dimension], errors[:, dimension]
-        offset = float(np.average(gap, weights=error**-2))
-        is_shifted = (np.abs(gap - offset) < _EXPLAINED * abs(offset) + 2 * error).all()
-        is_clear = (np.sign(offset) * gap > _SIGNIFICANT * error).all()
-        # Other units change the reach too, and a whole turn is the same angle.
-        keeps_its_reach = abs(gap[2] - gap[1]) < _EXPLAINED * reach[dimension] + 2 * error[1:3].sum()
-        is_a_turn = any(abs(abs(offset) / turn - 1) < 0.05 for turn in TURNS.values())
-        if is_shifted and is_clear and keeps_its_reach and not is_a_turn:
-            offsets[dimension] = offset
-    return pairs, offsets
+    differs &= is_moving.all(axis=0)
+    has_other_shape = (rest > _APART * reach + 2 * errors).any(axis=0) & is_moving.any(axis=0)
+
+    def is_swapped(pair: list[int]) -> bool:
+        left = np.linalg.norm(theirs[:, pair] - ours[:, pair[::-1]])
+        return bool(left < min(_EXPLAINED * np.linalg.norm(gaps[:, pair]), np.linalg.norm(rest[:, pair])))
+
+    suspects = np.flatnonzero((differs | has_other_shape) & is_moving.all(axis=0)).tolist()
+    pairs = [pair for pair in combinations(suspects, 2) if is_swapped([*pair])]
+    if np.delete(has_other_shape, [each for pair in pairs for each in pair]).any():
+        return [], {}
+
+    is_shifted = (rest < _EXPLAINED * np.abs(offsets) + 2 * errors).all(axis=0)
+    is_clear = (np.sign(offsets) * gaps > _SIGNIFICANT * errors).all(axis=0)
+    # A whole turn is the same angle.
+    is_a_turn = np.any([np.abs(np.abs(offsets) / turn - 1) < 0.05 for turn in TURNS.values()], axis=0)
+    shifted = np.flatnonzero(differs & is_shifted & is_clear & ~is_a_turn).tolist()
+    return [pair for pair in pairs if differs[[*pair]].any()], {n: float(offsets[n]) for n in shifted}
 
 
 def _other_zero(
@@ -182,16 +184,19 @@ def _turned_grippers(profiles: list[Profile], state: Vector) -> Iterator[Finding
     matrices = Rotation.from_quat(quaternions.reshape(-1, 4), scalar_first=True).as_matrix()
     matrices = matrices.reshape(*quaternions.shape[:-1], 3, 3)
 
-    def alike(reference: np.ndarray) -> np.ndarray:
-        angles = np.arccos(np.clip(((matrices * reference).sum(axis=(-2, -1)) - 1) / 2, -1, 1))
-        return (angles[:, 0] < _SAME_START).all(axis=1) & (angles.mean(axis=1) < _SAME_COURSE).all(axis=1)
-
-    earlier, later = np.zeros((2, len(profiles)), bool)
+    turns = np.eye(3), _EVAS_TURN, _EVAS_TURN.T
+    earlier, later, starts_there = np.zeros((3, len(profiles)), bool)
     for reference in matrices[:: -(-len(profiles) // 20)]:
-        same, turned, unturned = (alike(turn @ reference) for turn in (np.eye(3), _EVAS_TURN, _EVAS_TURN.T))
-        earlier |= unturned | (same & turned.any())
-        later |= turned | (same & unturned.any())
-    if later.any():
+        traces = np.array([(matrices * (turn @ reference)).sum(axis=(-2, -1)) for turn in turns])
+        angles = np.arccos(np.clip((traces - 1) / 2, -1, 1))  # (turn, episode, row, arm)
+        starts_alike = (angles[:, :, 0] < _SAME_START).all(axis=-1)
+        same, turned, unturned = starts_alike & (angles.mean(axis=2) < _SAME_COURSE).all(axis=-1)
+        if turned.any() or unturned.any():
+            earlier |= unturned | (same & turned.any())
+            later |= turned | (same & unturned.any())
+            starts_there |= starts_alike.any(axis=0)
+    # Where grippers start in all directions, a few are turned like that by chance.
+    if starts_there.mean() > 0.5:
         ours, theirs = ([profiles[number].id for number in np.flatnonzero(each)] for each in (later, earlier))
         yield Finding(
             f"The orientations of {in_words(ours)} are those of {in_words(theirs)}, turned as EgoVerse's "

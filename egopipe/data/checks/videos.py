@@ -18,7 +18,7 @@ from egopipe.data.store import Store, StoredEpisode
 _MOMENTS, _FOLDS = 12, 8
 _TEACHERS, _AT_ONCE = 100, 2000  # episodes
 _RIDGE = 0.1  # a fraction of the mean variance of a pixel
-_NEARER = 0.65  # the most that the other episode's joints may leave of the error
+_NEARER = 0.4  # the most that the other episode's joints may leave of the error; more is chance
 _UNUSUAL = 1.7  # the least error, in usual ones
 
 

@@ -64,6 +64,20 @@ def test_another_way_of_moving_is_sound(tmp_path, edit):
     assert stop_of(record(tmp_path, "lerobot", days(4, edit)[1]), ONE_TASK) == ""
 
 
+@pytest.mark.parametrize(("width", "seed"), [(6, 0), (14, 1), (14, 2)])
+def test_a_day_with_another_home_and_objects_elsewhere_is_sound(tmp_path, width, seed):
+    home, goal = np.random.default_rng(seed).normal(0, 0.3, (2, width))
+    swing = np.sin(np.linspace(0, np.pi, 61))[:, None]
+    episodes = days(width, lambda rows: rows + home + swing * (goal - home))[1]
+    assert stop_of(record(tmp_path, "lerobot", episodes), ONE_TASK) == ""
+
+
+def test_a_body_whose_many_idle_joints_sag_may_park_them_elsewhere(tmp_path):
+    sag = np.linspace(0, 0.004, 61)[:, None] * np.ones(20)
+    episodes = [np.c_[reaching(n, 4), sag * (1 + n / 50) + (0.5 if n < 9 else 0.6)] for n in range(15)]
+    assert stop_of(record(tmp_path, "lerobot", [*map(following, episodes)]), ONE_TASK) == ""
+
+
 @pytest.mark.parametrize(("kind", "width", "unit"), [("lerobot", 4, 1), ("robomimic", 7, 1000)])
 def test_a_day_on_which_two_joints_changed_places(tmp_path, kind, width, unit):
     source = record(tmp_path, kind, days(width, lambda rows: rows[:, [2, 1, 0, *range(3, width)]], unit)[1])
@@ -77,6 +91,17 @@ def test_one_episode_in_which_two_alike_joints_follow_each_others_actions(tmp_pa
     episodes[2] = episodes[2][0][:, [0, 4, 2, 3, 1, 5]], episodes[2][1]
     stop = stop_of(record(tmp_path, "lerobot", episodes))
     assert "joint_1 and joint_4" in stop and remedy_in(stop, "episodes") == {"episodes": {"exclude": ["2"]}}
+
+
+def test_grippers_that_start_in_all_directions_are_sound(tmp_path):
+    rotations = [*Rotation.random(11, rng=0)]
+    rotations.append(Rotation.from_matrix([[0, 0, 1], [-1, 0, 0], [0, -1, 0]]) * rotations[0])
+    episodes = [
+        np.c_[wave(n, 41, 3), np.tile(each.as_quat(True, scalar_first=True), (41, 1)), wave([n, 1], 41, 1)]
+        for n, each in enumerate(rotations)
+    ]
+    names = [f"right.{name}" for name in ("x", "y", "z", "qw", "qx", "qy", "qz", "gripper")]
+    assert stop_of(write_motions(tmp_path / "source", [*map(following, episodes)], names)) == ""
 
 
 @pytest.mark.parametrize(

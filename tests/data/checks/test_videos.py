@@ -58,6 +58,15 @@ def test_the_proposed_crop_keeps_what_shows_in_a_single_frame(tmp_path, kind, si
     assert left <= 2 / side and 0.1 < top < 0.5 < bottom < 0.9 and right < 0.9
 
 
+@pytest.mark.parametrize("count", [50, 300])
+def test_a_camera_that_is_bumped_now_and_then_makes_no_video_wrong(count):
+    for random in map(np.random.default_rng, range(6)):
+        paths = random.uniform(-1.5, 1.5, (count, 1, 2)) * np.sin(np.linspace(0, np.pi, 12))[:, None]
+        bumps = random.normal(0, 0.4, (count, 1, 2)) * (random.random((count, 1, 1)) < 0.15)
+        views = np.array([filmed(each, 8).reshape(12, -1) for each in paths + bumps])
+        assert mismatches(views, paths, [12] * count) == {}
+
+
 def test_readings_that_are_lost_make_no_video_wrong():
     paths = np.array([wave(0, 12, 2) + wave(number, 12, 2) / 20 for number in range(1, 21)])
     views = np.array([filmed(each, 8).reshape(12, -1) for each in paths])
