@@ -107,10 +107,8 @@ def main(options: Options) -> None:
     # Without its motors a raised arm falls. So however this ends, they stay on unless the person says so.
     releases, robot.config.disable_torque_on_disconnect = robot.config.disable_torque_on_disconnect, False
     with Client(options.url, record=options.record) as client, leader, robot:
-        operator, ending = (
-            Operator(leader),
-            "Stopped.",
-        )  # only now, since a calibration reads the keyboard too
+        operator = Operator(leader)  # only now, since a calibration reads the keyboard too
+        ending = "Stopped."
         try:
             for _ in range(options.trials):
                 operator.guide(robot, client, "Set up the scene, and the arm with the leader. Press Enter.")

@@ -33,6 +33,15 @@ def test_a_robot_may_start_elsewhere():
     assert not start_warnings(in_radians, np.array([1.5, -1.2, 1]))
 
 
+@pytest.mark.parametrize("closed", [0.8, 1.3])
+@pytest.mark.parametrize("arms", [1, 2])
+def test_a_gripper_that_starts_closed_is_in_no_other_unit(arms, closed):
+    home = np.tile([*HOME[:5], 80], arms)
+    recorded = {"state_range": [[-100, 100]] * 6 * arms, "state_start": np.c_[home - 2, home + 2].tolist()}
+    assert not start_warnings(recorded, np.tile([*HOME[:5], closed], arms))
+    assert "radians" in start_warnings(recorded, np.radians(home))[0]
+
+
 def test_the_client_plays_nothing_from_a_start_in_radians(server):
     server.metadata |= {"state_range": [[-100, 100]] * 2, "state_start": [[58, 62], [-82, -78]]}
     with patient(server.url) as client:

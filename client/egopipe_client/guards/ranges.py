@@ -12,6 +12,7 @@ _FAR_TOGETHER = 0.4  # a fraction of the margin, which applies if most joints ar
 _OVERSHOOT = 2  # actions get this many margins, since a good policy errs by more than a robot strays
 _JOINTS_NAMED = 4
 _TURNED = math.radians(60)  # beyond the recorded starts; other axes turn a gripper by 90 degrees or more
+_IN_ONE_UNIT = 3  # joints that must show a unit at a start: a closed gripper looks like one in fractions
 _START_MARGIN = 0.5  # around the recorded starts, as a fraction of the margin around the whole range
 
 
@@ -83,12 +84,15 @@ class Limits:
         more = f", and {len(far) - len(named)} more" if len(far) > len(named) else ""
         return ", ".join(named) + more
 
-    def guess(self, state: np.ndarray) -> str:
-        """Return a sentence about mixed-up units, if a conversion would bring the state into range."""
+    def guess(self, state: np.ndarray, fewest: int = 1) -> str:
+        """Return a sentence about mixed-up units, if a conversion would bring the state into range.
+
+        It must convert the whole state, or at least `fewest` joints.
+        """
         far, guesses = self.is_far(self.excess(state)), []
         ends = np.maximum(np.abs(self.low), np.abs(self.high))
         # Try all joints, then only the far ones: a few, such as the grippers, may have a unit of their own.
-        for considered in np.ones_like(far), far:
+        for considered in [np.ones_like(far), far] if far.sum() >= fewest else [np.ones_like(far)]:
             for sent, recorded in ((a, b) for a in _UNITS for b in _UNITS if a is not b and a.kind == b.kind):
                 fits = (
                     self.excess((state - sent.zero) * sent.size / recorded.size + recorded.zero)
@@ -129,7 +133,8 @@ def start_warnings(recorded: Mapping[str, Any], state: np.ndarray) -> list[str]:
         return []
     # Any value shrinks to a start of about 0, so only other starts show a unit.
     shows_units = starts.excess(np.zeros_like(state))[starts.is_far(starts.excess(state))] > _FAR_TOGETHER
-    if not (cause := (starts.guess(state) if shows_units.all() else "") or _swap(starts, state)):
+    cause = starts.guess(state, _IN_ONE_UNIT) if shows_units.all() else ""
+    if not (cause := cause or _swap(starts, state)):
         return []
     return [f"The state is unlike every recorded start: {joints}. {cause}Check its units and its order."]
 
