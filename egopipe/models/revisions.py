@@ -5,6 +5,7 @@ fingerprint, so results from before there was such a record stay current.
 """
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -15,7 +16,10 @@ from egopipe.base.files import read_json, write_json
 from egopipe.base.hashes import fingerprint
 
 _SECONDS_TO_ANSWER = 3
-_OF_THE_CARD = (".md", ".gitattributes", ".png", ".jpg", ".gif", ".mp4")
+# The model card, and copies of the weights for other runtimes, which owners add long after a release.
+_NEVER_LOADED = re.compile(
+    r"^(onnx|openvino|coreml)/|\.(md|gitattributes|png|jpg|gif|mp4|pdf|onnx|onnx_data|gguf|h5|msgpack|ot|tflite)$"
+)
 
 
 def changed_content(name: str, folder: Path, remembers: bool = True) -> str | None:
@@ -52,7 +56,7 @@ def _cached_commit(address: hub.HubAddress) -> str | None:
 
 
 def _ask(repository: str, revision: str | None) -> dict[str, str]:
-    """Map a revision's commit to a hash of its files, without the model card. Empty if there is no answer."""
+    """Map a revision's commit to a hash of the files that may be loaded. Empty if there is no answer."""
     if buckets.is_offline() or os.environ.get(buckets.OFFLINE_VARIABLE) == "1":
         return {}
     from huggingface_hub import HfApi
@@ -61,6 +65,6 @@ def _ask(repository: str, revision: str | None) -> dict[str, str]:
         info = HfApi().model_info(
             repository, revision=revision, files_metadata=True, timeout=_SECONDS_TO_ANSWER
         )
-        files = [each for each in info.siblings or () if not each.rfilename.endswith(_OF_THE_CARD)]
+        files = [each for each in info.siblings or () if not _NEVER_LOADED.search(each.rfilename)]
         return {str(info.sha): fingerprint({each.rfilename: each.blob_id for each in files})}
     return {}

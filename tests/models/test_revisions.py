@@ -32,7 +32,7 @@ def test_other_weights_enter_the_recipe_and_another_card_does_not(monkeypatch, t
         hub.models["lab/arm"] = ModelRepository(False, commits)
         assert inputs() == {} and hub.requests == []
         assert download() == b"first" and inputs() == {}
-        commits.append(commits[0] | {"README.md": b"A card"})
+        commits.append(commits[0] | {"README.md": b"A card", "onnx/config.json": b"{}", "a.gguf": b"copy"})
         assert inputs() == {}
 
         commits.append({"model.safetensors": b"other"})
