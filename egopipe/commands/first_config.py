@@ -18,8 +18,10 @@ from egopipe.layout import SIM_SOURCE
 from egopipe.models.hpt.settings import LABELS
 from egopipe.sim.registry import read_source
 
-_PASSES, _FEWEST_STEPS, _MOST_STEPS = 30, 1000, 200_000
-_LONG_TRAINING, _PASSES_IF_LONG = 30_000, 20  # steps, beyond which fewer passes suffice
+_FEWEST_STEPS, _MOST_STEPS = 1000, 200_000
+# Passes over the frames, and the steps that they may take. Few frames need more passes, since the keypoints
+# take thousands of steps to find small objects.
+_PASSES = {60: 6000, 30: 30_000, 20: _MOST_STEPS}
 _ROLLOUT_EPISODES = 20
 _PEOPLES_SHARE = 3.0  # beside the robot's 1, as in config/ego.yaml
 _SEEDS = 3  # of the A/B test
@@ -133,8 +135,8 @@ def _warn_of_guesses(datasets: Sequence[FirstDataset]) -> None:
 
 def _steps(frames: int, batch_size: int) -> Choice:
     one_pass = frames / batch_size
-    wanted = max(min(_PASSES * one_pass, _LONG_TRAINING), _PASSES_IF_LONG * one_pass)
-    steps = min(max(int(round(wanted, -2)), _FEWEST_STEPS), _MOST_STEPS)
+    wanted = max(min(passes * one_pass, most) for passes, most in _PASSES.items())
+    steps = max(int(round(wanted, -2)), _FEWEST_STEPS)
     return Choice(steps, f"about {steps / one_pass:,.0f} passes over the {frames:,} frames")
 
 

@@ -82,7 +82,9 @@ def test_init_warns_of_what_will_stop_training(tmp_path):
     assert "action_in_state" in Project(tmp_path).say("init", "wrong", "--source", source)
 
 
-@pytest.mark.parametrize(("frames", "passes"), [(640, 100), (6400, 30), (192_000, 20), (6_400_000, 2)])
+@pytest.mark.parametrize(
+    ("frames", "passes"), [(640, 100), (3200, 60), (9600, 40), (32_000, 30), (192_000, 20), (6_400_000, 2)]
+)
 def test_training_grows_with_the_recordings_within_bounds(frames, passes):
     assert _steps(frames, batch_size=64).value * 64 == passes * frames
 
