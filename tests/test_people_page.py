@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import yaml
 
-from egopipe import load_policy
+from egopipe import InputError, load_policy
 from egopipe.config.layers import Layer, file_layer, merged
 from tests.support.arms import SMALL as ARM
 from tests.support.arms import SMALL_NAMES
@@ -17,6 +17,7 @@ from tests.support.files import ROOT
 from tests.support.projects import SMALL, Project
 from tests.support.reaching import FRAMES, Reach, motion, pixel, write_recordings
 from tests.support.serving import serving
+from tests.support.training import crash
 
 pytestmark = pytest.mark.long
 
@@ -106,6 +107,50 @@ def test_a_rollout_plays_joints(lab):
     rollout = "rollout={env: 'tests.support.reaching:Reach-v0', episodes: 2}"
     lab.say("rollout", "--run", "compact", "--set", rollout)
     assert len(json.loads((lab.root / "results/compact/rollout.json").read_text())["episodes"]) == 2
+
+
+def test_an_ab_test_with_people_in_both_arms_judges_the_robot(lab):
+    test = "abtests.shares={run: compact, seeds: 1, a: {datasets: {pick: 1, headset: 1}}}"
+    lab.say("abtest", "--name", "shares", "--set", test)
+    result = json.loads((lab.root / "results/abtests/shares/result.json").read_text())
+    assert [each["dataset"] for each in result["action_error"]["taken_on"]] == ["pick"]
+
+
+def test_the_people_are_no_body_to_act_as_or_to_evaluate(lab):
+    with pytest.raises(InputError, match=r"as a robot.*pick"):
+        load_policy(lab.root / MODEL, dataset="headset")
+    before = (lab.root / MODEL).read_bytes()
+    told = lab.say("evaluate", "--run", "compact", "--set", "datasets.pick.holdout=0", status=2)
+    assert "datasets.pick.holdout" in told and (lab.root / MODEL).read_bytes() == before
+
+
+def another(name, **keys):
+    """Return the options for another run on both datasets."""
+    run = SMALL | {"datasets": {"pick": 1, "headset": 1}} | keys
+    return "--run", name, "--set", f"runs.{name}={json.dumps(run)}"
+
+
+def test_a_stopped_training_gives_a_snapshot_of_the_robot(lab, mishaps):
+    options = another("stopped", train=SMALL["train"] | {"save_every": 2})
+    mishaps[4] = crash
+    lab.say("train", *options, status=1)
+    lab.say("snapshot", *options)
+    (file,) = lab.root.glob("results/stopped/snapshots/*.ckpt")
+    assert load_policy(file).robot.name == "pick"
+
+
+@pytest.mark.parametrize("model", ["hpt", "pi05"])
+def test_a_larger_model_learns_from_both_and_gives_joints(lab, model):
+    train = {"steps": 1, "batch_size": 2, "eval_samples": 1}
+    lab.say("train", *another(model, model={"name": model, "size": "tiny"}, train=train))
+    policy = load_policy(lab.root / f"results/{model}/model.ckpt")
+    assert policy.infer(seeing(Reach().reset(seed=50)[0]))["actions"].shape == (30, 6)
+
+
+def test_a_round_of_attempts_joins_the_robots_episodes(lab):
+    improve = {"env": "tests.support.reaching:Reach-v0", "episodes": 2}
+    told = lab.say("improve", *another("better", init_from=MODEL, improve=improve))
+    assert "pick: Of 2 attempts" in told and "headset is trained as pick" in told
 
 
 def test_a_changed_urdf_makes_the_model_stale(lab):

@@ -23,6 +23,7 @@ def snapshot(dag: Dag, run: str) -> Path:
     from egopipe.stages.train.run import settings_to_train, training_sets
     from egopipe.stages.train.saving import write_snapshot
     from egopipe.training.checkpoints import is_intact, read_weights
+    from egopipe.training.datasets import bodies
     from egopipe.training.initial_model import fetch_assets
 
     folder = training.work / CHECKPOINTS
@@ -33,9 +34,8 @@ def snapshot(dag: Dag, run: str) -> Path:
     settings, sets = settings_to_train(dag, run), training_sets(dag, run)
     if matches_by_name(training.processes):
         sets = in_the_order_of_the_start(dag, run, sets)
-    robots = [dataset.robot for dataset in sets]
     made = at_step(origin(dag, run, dag.step("train", run).recipe, sets), step, training.processes)
-    model = ModelFile(settings, robots, weights, ema, fetch_assets(settings, sets), made)
+    model = ModelFile(settings, bodies(sets), weights, ema, fetch_assets(settings, sets), made)
     try:
         built = model.model()
     except RuntimeError:  # a running training deletes its older checkpoints

@@ -44,6 +44,11 @@ class ModelFile:
     assets: Mapping[str, bytes]  # such as the tokenizer and the camera map
     provenance: Mapping[str, Any]
 
+    @property
+    def robot_names(self) -> list[str]:
+        """The datasets that the model can act as. People who were trained as a robot are not among them."""
+        return [robot.name for robot in self.robots]
+
     def weights(self, ema: bool = True) -> dict[str, Tensor]:
         """Return the full state dict, with the moving average in place of the trained weights if `ema`."""
         return {**self.state_dict, **(self.ema if ema else {})}
@@ -265,5 +270,10 @@ def chosen_robot(content: ModelFile, dataset: str | None, file: Path) -> Robot:
             "--robot or load_policy's dataset."
         )
     if dataset is not None and dataset not in robots:
+        if dataset in content.settings.datasets:
+            raise InputError(
+                f"In {file}, the people of {dataset} were trained as a robot, and it acts only as that. Name "
+                f"{' or '.join(robots)}."
+            )
         raise InputError(f"{file} was not trained on a dataset {dataset!r}. {suggest(dataset, robots)}")
     return content.robots[0] if dataset is None else robots[dataset]

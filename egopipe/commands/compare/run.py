@@ -69,7 +69,7 @@ def compare_files(
 
 def _shared_robot(candidates: Sequence[Candidate]) -> str | None:
     """Return the dataset that a co-trained model acts as, if all the models have just one in common."""
-    datasets = [set(each.content.settings.datasets) for each in candidates]
+    datasets = [set(each.content.robot_names) for each in candidates]
     shared = set.intersection(*datasets)
     return shared.pop() if len(shared) == 1 and any(len(own) > 1 for own in datasets) else None
 

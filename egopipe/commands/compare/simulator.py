@@ -72,7 +72,7 @@ def in_simulator(
     """Plan a rollout of each model. Each is kept by the model's hash, so adding a model plays only that."""
     steps: dict[str, Step] = {}
     for each in candidates:
-        has_robot = settings.robot in each.content.settings.datasets or len(each.content.robots) > 1
+        has_robot = settings.robot in each.content.robot_names or len(each.content.robots) > 1
         own = settings if has_robot else settings.model_copy(update={"robot": None})
         folder = out / ROLLOUTS / each.sha256[:12]
         steps.setdefault(each.sha256, of_checkpoint(each.file, own, folder, device, threads, digests))

@@ -7,6 +7,7 @@ from typing import Any
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
+from egopipe.config.people import body_names
 from egopipe.config.runs import EvaluateSettings, RunConfig
 from egopipe.data.twins import twin_groups
 from egopipe.layout import MODEL
@@ -40,7 +41,8 @@ def evaluation(dag: Dag, run: str) -> Step:
     def build(build: Build) -> None:
         from egopipe.stages.evaluate.run import run_evaluation
 
-        if not any(scored_episodes(dag, settings, name) for name in settings.shares):  # as the hub now shows
+        robots = body_names(settings, dag.config.datasets)
+        if not any(scored_episodes(dag, settings, name) for name in robots):  # as the hub now shows
             raise _nothing_to_score(dag, settings)
         run_evaluation(dag, run, build)
 
@@ -87,7 +89,9 @@ def has_held_out_episodes(dag: Dag, run: RunConfig) -> bool:
     """Return whether any of a run's datasets has an episode that its model may be scored on."""
     for name in run.shares:
         ensure_store(dag, name)
-    return any(scored_episodes(dag, run, name, ask_hub=False) for name in run.shares)
+    return any(
+        scored_episodes(dag, run, name, ask_hub=False) for name in body_names(run, dag.config.datasets)
+    )
 
 
 def require_held_out_episodes(dag: Dag, run: RunConfig) -> None:
@@ -100,7 +104,7 @@ def require_held_out_episodes(dag: Dag, run: RunConfig) -> None:
 
 
 def _nothing_to_score(dag: Dag, run: RunConfig) -> InputError:
-    causes = "; ".join(_why_none_is_scored(dag, run, name) for name in run.shares)
+    causes = "; ".join(_why_none_is_scored(dag, run, name) for name in body_names(run, dag.config.datasets))
     return InputError(f"No episode is held out, so there is nothing to evaluate a policy on. {causes}.")
 
 

@@ -58,7 +58,11 @@ class SharedEpisodes:
 
 
 def shared_episodes(a: Sequence[TrainingSet], b: Sequence[TrainingSet]) -> list[SharedEpisodes]:
-    """Pair each dataset of a with the dataset of b that shares the most held-out episodes with it, if any."""
+    """Pair each dataset of a with the dataset of b that shares the most held-out episodes with it, if any.
+
+    People who are trained as a robot are left out, since the model cannot act as them.
+    """
+    a, b = ([dataset for dataset in sets if not dataset.pupil] for sets in (a, b))
     found = []
     for of_a in a:
         own = _held_out_content(of_a)
