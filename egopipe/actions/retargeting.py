@@ -8,12 +8,13 @@ All of that is measured in the two datasets.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from egopipe.actions.egocentric import Egocentric
 from egopipe.actions.grasps import intended_opening
+from egopipe.actions.norm_stats import Summary
 from egopipe.actions.poses import POSITION, Resampling
 from egopipe.actions.space import ActionSpace
 from egopipe.actions.steps import HandSteps
@@ -25,6 +26,7 @@ _MOST_LAG_SECONDS = 0.5
 _MOST_SLOWDOWN = 10
 _PHASES = np.linspace(0, 1, 20)  # of an episode, at which grippers are compared
 _LEAST_LIKENESS = 0.3  # the correlation that tells which way a gripper opens
+_MOST_DEVIATIONS = 8  # of the robot's own moves, at which a person's are cut off
 
 
 class Recorded(NamedTuple):
@@ -84,6 +86,16 @@ class Retargeting:
     grasps: Resampling
     scale: np.ndarray  # these two bring an intended opening to the gripper's range
     shift: np.ndarray
+    least: np.ndarray | float = -np.inf  # of a chunk's moves
+    most: np.ndarray | float = np.inf
+
+    def within(self, robots_own: Summary) -> Self:
+        """Return a copy that cuts off moves far beyond the robot's, such as turns where it stays level.
+
+        Normalized by the robot's statistics, those would outweigh all else in the loss.
+        """
+        reach = _MOST_DEVIATIONS * robots_own.std
+        return replace(self, least=robots_own.mean - reach, most=robots_own.mean + reach)
 
     @property
     def offsets(self) -> tuple[int, ...]:
@@ -98,6 +110,7 @@ class Retargeting:
             self.hands.encoded(times.of(poses).moves_from(start))[..., self.columns]
             for times in (self.moves, self.grasps)
         )
+        moves = moves.clip(self.least, self.most)
         return np.where(self.is_gripper, grasps * self.scale + self.shift, moves).astype(np.float32)
 
     def encode_padding(self, is_pad: np.ndarray) -> np.ndarray:
@@ -240,12 +253,17 @@ def _to_the_gripper(
     if not robot.space.settings.gripper_range:
         grasps, commands = (_usual_course(paths, column, by_task) for paths in (theirs, ours))
         likeness = np.corrcoef(grasps, commands)[0, 1] if np.ptp(grasps) and np.ptp(commands) else 0
-        if abs(likeness) < _LEAST_LIKENESS:
+        # A gripper that rests closed also runs against people's hands, which rest open. So that is not
+        # taken for a reversed range where the values look like an opening: beside a pose, or from 0 to 1.
+        has_steps = isinstance(robot.space.convention, HandSteps)
+        may_be_reversed = has_steps and not np.allclose([closed, opened], [0, 1], atol=0.1)
+        is_reversed = may_be_reversed and likeness <= -_LEAST_LIKENESS
+        if likeness < _LEAST_LIKENESS and not is_reversed:
             raise InputError(
                 f"The recordings do not show whether the gripper of {robot.name} is open at {opened:.3g} or "
                 f"at {closed:.3g}. Set datasets.{robot.name}.actions.gripper_range to [closed, open]."
             )
-        if likeness < 0:
+        if is_reversed:
             closed, opened = opened, closed
     return opened - closed, closed
 

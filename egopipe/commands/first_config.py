@@ -105,6 +105,12 @@ def _prepare_co_training(robot: FirstDataset, others: Sequence[FirstDataset]) ->
         people.keys["action"] = Choice(
             robot.sides, "the robot has one arm; the other hand may be out of sight"
         )
+    ours, theirs = ({task for each in own.episodes for task in each.tasks} for own in (robot, people))
+    if ours.isdisjoint(theirs) and (ours or theirs):
+        console.warn(
+            f"No task of {people.name} has the words of one of {robot.name}'s, so the model takes them for "
+            "other tasks. If they are the same, give both datasets the same `task`."
+        )
     if not robot.actions.relative:
         console.warn(
             "The robot's actions do not line up with people's hands, so the two share only what the model "

@@ -42,7 +42,8 @@ def _pupil(people: TrainingSet, robot: TrainingSet) -> Pupil:
     hands = people.robot.space.convention
     assert isinstance(hands, Egocentric)
     moves = retargeting(_body(people), _body(robot), hands.owners(people.robot.action_names))
-    return Pupil(robot.robot, moves, _matched_cameras(people.robot, robot.robot))
+    usual = robot.robot.normalizer.guarded().actions
+    return Pupil(robot.robot, moves.within(usual), _matched_cameras(people.robot, robot.robot))
 
 
 def _body(dataset: TrainingSet) -> Body:

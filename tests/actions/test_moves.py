@@ -8,6 +8,7 @@ from scipy.spatial.transform import Rotation
 
 from egopipe.actions import ActionSpace
 from egopipe.actions.grasps import intended_opening
+from egopipe.actions.norm_stats import Summary
 from egopipe.actions.retargeting import Body, Recorded, retargeting, with_intent
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
@@ -103,7 +104,7 @@ def hand_at(frames):
     return matrices(position, Rotation.from_rotvec(position)), grasp
 
 
-def robot_doing_it(by_steps, gripper=(100, 0), **settings):
+def robot_doing_it(by_steps, gripper=(0, 100), **settings):
     """Return a robot whose hand and gripper follow its commands late. `gripper` is closed, then open."""
     frames = np.arange(100)
     (now, opening), (target, _), (before, _) = (hand_at(frames + ahead) for ahead in (0, LAG, LAG - 1))
@@ -128,8 +129,9 @@ def person_doing_it(scale=1, has_grasp=True, **settings):
     return Body("people", space, 60, [Recorded(state, hand, ("a",))])
 
 
-@pytest.mark.parametrize("gripper", [(100, 0), (0, 0.08)])
-@pytest.mark.parametrize("by_steps", [False, True])
+@pytest.mark.parametrize(
+    ("by_steps", "gripper"), [(False, (0, 100)), (False, (0, 0.08)), (True, (100, 0)), (True, (0, 0.08))]
+)
 def test_a_quicker_person_gives_the_chunks_that_the_robot_recorded(by_steps, gripper):
     robot, person = robot_doing_it(by_steps, gripper), person_doing_it()
     found = retargeting(person, robot, ["left"])
@@ -198,3 +200,25 @@ def test_a_gripper_whose_direction_the_recordings_do_not_show_needs_its_range():
     with pytest.raises(InputError, match="gripper_range"):
         retargeting(person_doing_it(), shaking(), ["right"])
     assert retargeting(person_doing_it(), shaking(gripper_range=(50, 0)), ["right"]).scale[-1] > 0
+
+
+@pytest.mark.parametrize(("by_steps", "opened"), [(False, 1), (False, 100), (True, 1)])
+def test_a_gripper_that_rests_closed_is_not_taken_for_a_reversed_one(by_steps, opened):
+    gripper = opened, 0  # it opens where the person closes
+    with pytest.raises(InputError, match="gripper_range"):
+        retargeting(person_doing_it(), robot_doing_it(by_steps, gripper), ["right"])
+    stated = robot_doing_it(by_steps, gripper, gripper_range=(0, opened))
+    assert retargeting(person_doing_it(), stated, ["right"]).scale[-1] > 0
+
+
+def test_a_robot_that_hardly_turns_is_not_taught_a_persons_turns():
+    person = person_doing_it()
+    (theirs,), frames = person.episodes, np.array([20, 80, 140])
+    found = retargeting(person, robot_doing_it(False), ["right"])
+    level = found.within(Summary(np.zeros(7), np.array([0.03] * 3 + [1e-3] * 3 + [0])))
+    whole, cut = (
+        each.encode_actions(theirs.state[frames], theirs.action[frames[:, None] + found.offsets])
+        for each in (found, level)
+    )
+    assert np.abs(whole[..., 3:6]).max() > 0.05 and np.abs(cut[..., 3:6]).max() < 0.01
+    np.testing.assert_array_equal(cut[..., [0, 1, 2, 6]], whole[..., [0, 1, 2, 6]])

@@ -11,6 +11,7 @@ from egopipe.config.people import taught_robots
 from egopipe.data.checks.examine import Checker
 from egopipe.data.sources.episode import Table
 from tests.support.arms import JAW, SMALL, SMALL_NAMES, urdf
+from tests.support.people import Person, write_egodex
 from tests.support.projects import Project
 from tests.support.reaching import FRAMES, motion, palm, write_recordings
 
@@ -36,6 +37,14 @@ def test_people_and_a_robot_get_one_run_and_its_ab_test(here, tmp_path):
     seen = np.linalg.inv([*actions.extrinsics["right"], (0, 0, 0, 1)]) @ palm(motion(0, FRAMES)[15])[:, 3]
     assert np.abs(seen[:2]).max() < seen[2] / 3  # the guessed camera has the gripper in view
     assert "actions.extrinsics" in told and "stop" not in told and "abtests/people" in told
+    assert "`task`" not in told
+
+
+def test_tasks_in_other_words_get_a_warning(here, tmp_path):
+    write_egodex(tmp_path / "headset/0.hdf5", Person(0, 20), llm_description="Reach for the green cube.")
+    assert "`task`" in here.say(
+        "init", tmp_path / "lab", "--source", tmp_path / "headset", "--source", "pick"
+    )
 
 
 def test_without_a_urdf_it_says_that_joints_do_not_line_up(here, tmp_path):
