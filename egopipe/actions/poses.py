@@ -108,6 +108,11 @@ class Arms:
         return self.count * len(self.parts)
 
     @property
+    def position_dimensions(self) -> list[int]:
+        """The dimensions that hold x, y and z, for one arm after the other."""
+        return [dimension for dimension in range(self.width) if dimension % len(self.parts) < len(POSITION)]
+
+    @property
     def rotation_dimensions(self) -> list[list[int]]:
         """The dimensions that hold each arm's rotation."""
         starts = range(len(POSITION), self.width, len(self.parts))

@@ -232,3 +232,21 @@ def test_a_gripper_must_start_in_the_recordings_axes(tmp_path, turn, warns):
     guard = Guard(robot, ())
     assert bool(guard.start_warnings(state)) == warns
     assert "far outside" in guard.state_warnings(state * np.tile([1000] * 3 + [1] * 5, 2))[0]
+
+
+def test_a_robot_whose_model_gets_no_state_is_warned_beyond_its_workspace(tmp_path):
+    (episode,) = random_episodes((30,))
+    rows = np.float32(rows_of(PATHS, "quaternion"))
+    episode.state = episode.action = np.vstack([rows[:-1], np.full((1, 16), 1e9, np.float32)])
+    moves = {"convention": "camera_frame", "extrinsics": "x5Dec13_2", "relative": True}
+    dataset = split_set(tmp_path, [episode], (), **moves)
+    robot = replace(dataset.robot, recorded=recorded_in(dataset.store, [episode.id], dataset.robot.space))
+    guard = Guard(robot, ())
+
+    def warnings(state):
+        return " ".join(guard.warnings(CheckedObservation({}, state, ""), state[None]))
+
+    assert not any(map(warnings, rows[:-1]))
+    drifted = rows[0].copy()
+    drifted[10] = rows[:, 10].min() - 2 * np.ptp(rows[:, [0, 1, 2, 8, 9, 10]], axis=0).max()
+    assert "'right_z' is" in warnings(drifted) and "left" not in warnings(drifted)

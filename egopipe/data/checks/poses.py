@@ -111,7 +111,7 @@ def layout(profiles: list[Profile], arms: Arms, convention: str, state: Vector) 
             kind="wrong_convention" if is_named else None,
             subject=labels,
         )
-    positions = [start - back for start, *_ in arms.rotation_dimensions for back in (1, 2, 3)]
+    positions = arms.position_dimensions
     gap = stacked(profiles, "action", "first") - stacked(profiles, "state", "first")
     reach = stacked(profiles, "state", "high") - stacked(profiles, "state", "low")
     gap, reach = (np.median(np.linalg.norm(each[:, positions], axis=1)) for each in (gap, reach))
