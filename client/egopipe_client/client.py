@@ -114,7 +114,8 @@ class Client:
         self._requester = Requester(url, api_key, timeout, on_warning)
         try:
             metadata = self.metadata
-            _check_playable(metadata, chunking)
+            if chunking is not None:
+                _check_choice("chunking, for this model,", chunking, metadata["chunkings"])
             if fps is None and metadata.get("fps_is_guessed"):
                 raise ClientError(
                     f"The model's recordings state no frame rate, and {metadata['fps']:g} Hz is only a "
@@ -372,14 +373,6 @@ class Client:
         previous = self._motion.simulate(planned[: delay + self._fade], last, delay)
         joining = {"previous": previous, "delay": delay, "chunking": self.chunking}
         return self._requester.ask(observations, joining)
-
-
-def _check_playable(metadata: Mapping[str, Any], chunking: str | None) -> None:
-    """Refuse a model that cannot be played as asked."""
-    if stretching := metadata["stretching"]:
-        raise ClientError(f"{stretching}, so they have no action for each tick.")
-    if chunking is not None:
-        _check_choice("chunking, for this model,", chunking, metadata["chunkings"])
 
 
 def _check_rate(rate: float, fps: float) -> None:

@@ -14,7 +14,7 @@ from egopipe_client.observations import Shrinker
 
 _MODEL_KEYS = (  # the metadata that must be the same after a reconnection
     *("state_dim", "action_dim", "state_names", "action_names", "state_kept", "targets"),
-    *("horizon", "fps", "history", "image_sizes", "chunkings", "max_delay", "stretching"),
+    *("horizon", "fps", "history", "image_sizes", "chunkings", "max_delay"),
     *("rotations", "turns", "convention", "action_range", "default_prompt"),
     *("model_date", "model_step", "ema"),
 )

@@ -70,7 +70,7 @@ class Policy:
     ) -> dict[str, Any]:
         """Predict one chunk of actions.
 
-        The result has `actions`, float32 (horizon, D), absolute and in the units of the recordings. It also
+        The result has `actions`, float32 (ticks, D), absolute and in the units of the recordings. It also
         has `warnings`, which say what in the observation or the actions is unlike the recordings.
 
         Args:
@@ -138,7 +138,7 @@ class Policy:
         chunking: str | None = None,
         anchors: np.ndarray | None = None,
     ) -> np.ndarray:
-        """Predict a chunk for each observation in one pass, and return float32 (B, horizon, D).
+        """Predict a chunk for each observation in one pass, and return float32 (B, ticks, D).
 
         The arguments are those of `infer`, with one entry for each observation. An observation that has no
         previous chunk gets an empty array in `previous`. No warnings are returned. `anchors`, (B, state_dim),

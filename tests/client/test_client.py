@@ -190,7 +190,6 @@ def test_the_limit_starts_from_the_state_and_the_server_is_told_what_will_really
         ({"max_step": None}, {}, "Give max_step"),
         ({"fade": -1}, {}, "from 0"),
         ({"record": "s3://lab/trials"}, {}, "local folder"),
-        ({}, {"stretching": "Its chunks are stretched in time"}, "stretched in time"),
         ({"chunking": "trained"}, {}, "Choose from: plain, guided"),
         ({"max_step": [1, 2, 3]}, {}, "each of 2 actions"),
         ({"max_step": float("nan")}, {}, "above 0"),

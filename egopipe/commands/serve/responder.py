@@ -62,7 +62,7 @@ class Responder:
             "default_prompt": policy.default_prompt,
             **_joints(robot),
             "image_sizes": self._dialects.image_sizes(policy.cameras),
-            "stretching": None,  # a client refuses a server that gives a reason here, as older ones did
+            "stretching": None,  # the client of 0.2 needs this key
             "chunkings": self._chunkings,
             "max_delay": policy.max_delay,
             "strict": strict,

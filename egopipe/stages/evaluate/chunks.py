@@ -29,8 +29,8 @@ class Sample:
     noise: np.ndarray
     state: np.ndarray  # the present one, to which relative actions are added
     previous_action: np.ndarray
-    recorded: np.ndarray  # (horizon, D)
-    valid: np.ndarray  # bool (horizon,): the step lies within its episode
+    recorded: np.ndarray  # (ticks, D)
+    valid: np.ndarray  # bool (ticks,): the step lies within its episode
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ class Chunks:
     task: np.ndarray
     state: np.ndarray
     previous_action: np.ndarray
-    predicted: np.ndarray  # (N, horizon, D)
-    recorded: np.ndarray  # (N, horizon, D)
-    valid: np.ndarray  # bool (N, horizon): the step lies within its episode
+    predicted: np.ndarray  # (N, ticks, D)
+    recorded: np.ndarray  # (N, ticks, D)
+    valid: np.ndarray  # bool (N, ticks): the step lies within its episode
 
 
 def frames_ahead(space: ActionSpace) -> np.ndarray:
