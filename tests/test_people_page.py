@@ -130,6 +130,13 @@ def another(name, **keys):
     return "--run", name, "--set", f"runs.{name}={json.dumps(run)}"
 
 
+def test_describe_and_compare_tell_the_people_from_the_robot(lab):
+    config = yaml.safe_load(lab.say("describe", MODEL, "--as-config"))
+    assert config["datasets"].keys() == {"headset", "pick"}
+    lab.say("compare", MODEL, "results/abtests/people/a/seed-0/model.ckpt", "--out", "compared")
+    assert "pick" in (lab.root / "compared/compare.json").read_text()
+
+
 def test_a_stopped_training_gives_a_snapshot_of_the_robot(lab, mishaps):
     options = another("stopped", train=SMALL["train"] | {"save_every": 2})
     mishaps[4] = crash

@@ -85,12 +85,12 @@ def _threads(model: ModelFile) -> int | list[list[int]] | None:
 def _datasets(model: ModelFile) -> dict[str, Any]:
     """Return the config's `datasets` section, with each hub source pinned to the commit that was read."""
     datasets = {}
+    for name, known in model.provenance.get("datasets", {}).items():
+        datasets[name] = dict(known["settings"])
+        if known["revision"]:
+            datasets[name]["source"] = _pinned(known["settings"]["source"], known["revision"])
     for robot in model.robots:
-        if known := model.provenance.get("datasets", {}).get(robot.name):
-            datasets[robot.name] = dict(known["settings"])
-            if known["revision"]:
-                datasets[robot.name]["source"] = _pinned(known["settings"]["source"], known["revision"])
-        else:
+        if robot.name not in datasets:
             datasets[robot.name] = {"source": None, "actions": robot.actions.model_dump(mode="json")}
             console.warn(
                 f"The file is too old to say where {robot.name} came from, or how it was stored and split. "

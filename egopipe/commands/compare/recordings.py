@@ -47,7 +47,7 @@ def own_dataset(
 
     It is the project's if that has the same recordings. With `source`, those are read in the same way.
     """
-    datasets = baseline.dataset_settings(robot)
+    datasets = baseline.dataset_settings(robot or baseline.content.robot_names[0])
     if not datasets:
         cause = f"was not trained on {robot}" if robot else "does not record how its dataset was read"
         raise InputError(f"{baseline.file} {cause}. Name a dataset with --dataset, or use --env or --trials.")

@@ -69,9 +69,9 @@ def compare_files(
 
 def _shared_robot(candidates: Sequence[Candidate]) -> str | None:
     """Return the dataset that a co-trained model acts as, if all the models have just one in common."""
-    datasets = [set(each.content.robot_names) for each in candidates]
-    shared = set.intersection(*datasets)
-    return shared.pop() if len(shared) == 1 and any(len(own) > 1 for own in datasets) else None
+    shared = set.intersection(*(set(each.content.robot_names) for each in candidates))
+    is_co_trained = any(len(each.content.settings.datasets) > 1 for each in candidates)
+    return shared.pop() if len(shared) == 1 and is_co_trained else None
 
 
 def _step(candidates: Sequence[Candidate], evidence: Evidence, artifact: Artifact, force: bool) -> Step:
