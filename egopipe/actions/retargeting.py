@@ -149,7 +149,7 @@ def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
     # Steps add up from the previous command, which the hand has yet to reach. Targets count from the hand.
     start = max(0, lags[0] - 1) if isinstance(robot.space.convention, HandSteps) else 0
     scale, shift = np.ones(len(columns)), np.zeros(len(columns))
-    for column in np.flatnonzero(is_gripper):
+    for column in np.flatnonzero(is_gripper).tolist():
         scale[column], shift[column] = _to_the_gripper(theirs, ours, column, robot, bool(shared))
     return Retargeting(
         hands,

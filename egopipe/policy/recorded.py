@@ -111,6 +111,8 @@ def recorded_in(
         follows[list(space.settings.delta_dimensions)] = True
         if isinstance(space.convention, JointPoses):
             follows[[joint.action for arm in space.convention.converter.arms for joint in arm.joints]] = True
+        elif space.settings.step_size:  # a state of velocities follows them too, but holding one would go on
+            follows[:] = False
         recorded["targets"] = [pairs.get(each) if follows[each] else None for each in range(space.action_dim)]
         if (names := store.manifest.action_names) and (joint_names := store.manifest.state_names):
             recorded["action_lead"] = [

@@ -250,3 +250,11 @@ def test_a_robot_whose_model_gets_no_state_is_warned_beyond_its_workspace(tmp_pa
     drifted = rows[0].copy()
     drifted[10] = rows[:, 10].min() - 2 * np.ptp(rows[:, [0, 1, 2, 8, 9, 10]], axis=0).max()
     assert "'right_z' is" in warnings(drifted) and "left" not in warnings(drifted)
+
+
+def test_displacements_are_never_held_like_positions_even_if_the_state_follows_them(tmp_path):
+    (episode,) = random_episodes((30,))
+    episode.state = episode.action = np.float32(random_noise((30, 4), 0))
+    steps = {"convention": "camera_frame", "relative": True, "step_size": 0.01}
+    dataset = split_set(tmp_path, [episode], (), **steps, extrinsics={"right": np.eye(4).tolist()})
+    assert recorded_in(dataset.store, [episode.id], dataset.robot.space)["targets"] == [None] * 4

@@ -258,13 +258,17 @@ def _skewed(tensor):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("space", ["aloha", "no state", "two grippers", "camera", "hands"])
+@pytest.mark.parametrize("space", ["aloha", "no state", "two grippers", "camera", "hands", "moves"])
 def test_each_convention_reaches_the_graph(tmp_path, space):
     robot = robot_of(space)
+    if space == "moves":
+        robot = replace(robot, stats=replace(robot.stats, state=None), recorded={"workspace": [[-1, 1]] * 6})
     file = write_toy_model(tmp_path / "model.ckpt", robot, sampling_steps=1)
     folder, observations = export_file(file, "onnx"), [random_observation(robot, seed) for seed in range(3)]
     far = observations[0] | {"state": 1000 * observations[0]["state"]}
-    assert_acts_alike(file, folder, [*observations, far] if space == "two grippers" else observations)
+    assert_acts_alike(
+        file, folder, [*observations, far] if space in ("two grippers", "moves") else observations
+    )
     if robot.space.convention.has_poses:
         with pytest.raises(Refused, match="lost tracking"):
             LocalPolicy(folder).infer(far | {"state": np.full(robot.state_dim, 1e9)})
