@@ -134,8 +134,8 @@ class ActionSettings(Section):
     """For camera_frame with `relative`, if the actions are displacements of the hand: the metres that an
     action of 1 moves it, or `[metres, radians]` if it also turns."""
     slowdown: Positive | None = None
-    """For egocentric with `relative`: how many times slower the robot makes people's moves. Null is the ratio
-    of their recorded speeds."""
+    """For people with `relative`, in a run with a robot: how many times slower it makes their moves. Null is
+    the ratio of their recorded speeds."""
 
     @model_validator(mode="before")
     @classmethod
