@@ -80,6 +80,7 @@ class Retargeting:
     columns: np.ndarray  # the person's dimension for each of the robot's
     is_gripper: np.ndarray  # for each of the robot's
     slowdown: float
+    frames_per_tick: int  # the person's frames that come nearest to one of the robot's ticks
     lags: tuple[float, float]  # the seconds by which the robot's hands and grippers follow their commands
     start: Resampling  # the person's frame from which moves are measured
     moves: Resampling  # the frame for each step of the chunk
@@ -156,6 +157,7 @@ def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
         columns,
         is_gripper,
         slowdown,
+        max(1, round(pace * robot.space.settings.frames_per_tick)),
         (lags[0] / robot.fps, lags[1] / robot.fps),
         Resampling.at(pace * np.array([start])),
         Resampling.at(pace * (steps + lags[0])),

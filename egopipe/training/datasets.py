@@ -80,7 +80,7 @@ class TrainingSet:
         """Return a loader of the observation window and the action window at each usable frame."""
         robot = self.robot
         offsets = {"action": robot.space.offsets, **options.pop("offsets", {})}
-        if (history := robot.history_frames) is not None:
+        if (history := self._history_frames) is not None:
             offsets["images"] = history
             if robot.state_dim:
                 offsets["state"] = history
@@ -124,6 +124,13 @@ class TrainingSet:
     @property
     def _encoding(self) -> ActionSpace | Retargeting:
         return self.pupil.retargeting if self.pupil else self.robot.space
+
+    @property
+    def _history_frames(self) -> list[int] | None:
+        """The observation window. People's spans as much motion as their robot's does."""
+        if self.pupil and self.robot.history:
+            return [self.pupil.retargeting.frames_per_tick * tick for tick in self.robot.history]
+        return self.robot.history_frames
 
     @property
     def _past_offsets(self) -> list[int]:
@@ -183,9 +190,7 @@ class TrainingSet:
         state, action = episode.state, episode.action
         if state is None or action is None:
             return starts
-        usable = self.robot.space.usable_frames(
-            state, action, self.robot.history_frames, self._encoding.offsets
-        )
+        usable = self.robot.space.usable_frames(state, action, self._history_frames, self._encoding.offsets)
         if usable is None or starts is None:
             return starts if usable is None else usable
         return usable & starts

@@ -1,5 +1,7 @@
 """`relative`: hands' moves along the camera's axes, and people's moves as a robot's."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from numpy.linalg import inv
@@ -13,7 +15,10 @@ from egopipe.actions.retargeting import Body, Recorded, retargeting, with_intent
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig
+from egopipe.training.datasets import Pupil
+from tests.support.held_out import split_set
 from tests.support.poses import matrices, path, poses_in, rows_of, somewhere, written
+from tests.support.stores import random_episodes
 
 CAMERA = somewhere(3)
 ROBOT = {
@@ -169,6 +174,17 @@ def test_a_hand_that_never_moves_its_fingers_stays_as_it_is():
 def test_a_given_slowdown_decides_how_far_a_chunk_reaches():
     found = retargeting(person_doing_it(slowdown=3), robot_doing_it(False), ["right"])
     assert found.offsets[-1] == 7 + GRIPPER_LAG  # one of the person's frames for each of the robot's
+
+
+def test_a_persons_earlier_frame_lies_one_of_the_robots_ticks_back(tmp_path):
+    person, (episode,) = person_doing_it(), random_episodes((30,))
+    episode.state, episode.action = (np.float32(table[:30]) for table in person.episodes[0][:2])
+    people = split_set(tmp_path, [episode], (), **PERSON)
+    pupil = Pupil(people.robot, retargeting(person, robot_doing_it(False), ["right"]), {})
+    people = replace(people, robot=replace(people.robot, history=(-1, 0)), pupil=pupil)
+    (batch,) = people.training_loader([episode.id], batch_size=30, threads=1)
+    frames = np.maximum(0, batch["frame"][:, None] + [-2, 0])
+    np.testing.assert_array_equal(batch["state"], episode.state[frames])
 
 
 def test_lost_tracking_does_not_count_as_speed():
