@@ -106,8 +106,8 @@ def test_no_chunk_imitates_the_clients_holds(tmp_path):
 
 def test_a_good_chunk_that_runs_into_a_takeover_is_left_out(tmp_path):
     episodes = write_store(tmp_path, [episode("0", 200, "succeeded", person=range(30, 35))]).episodes
-    values = np.r_[np.linspace(0, 1, 26), np.ones(174)]  # so its first moves look best
-    weights = assign_credit(episodes, CHUNK, {"0": np.r_[np.zeros(18), 50 * values[18:]]}).weights["0"]
+    values = np.r_[np.zeros(18), np.linspace(36, 50, 8), np.full(174, 50)]  # so its first moves look best
+    weights = assign_credit(episodes, CHUNK, {"0": values}).weights["0"]
     assert weights[20 - CHUNK] > 0 and not weights[21 - CHUNK : 30].any()
 
 

@@ -20,8 +20,7 @@ from egopipe.policy.recorded import RecordedRanges
 from egopipe.policy.robot import Robot
 from egopipe.stages.convert.run import converted_store
 from egopipe.stages.train.leaks import start_of
-from egopipe.stages.train.rounds import attempted_dataset
-from egopipe.stages.train.step import CREDIT_VERSION
+from egopipe.stages.train.rounds import CREDIT_VERSION, attempted_dataset
 from egopipe.training import value
 from egopipe.training.credit import Values, assign_credit
 from egopipe.training.datasets import TrainingSet

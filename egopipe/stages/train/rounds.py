@@ -21,6 +21,8 @@ from egopipe.stages.train.leaks import start_of
 if TYPE_CHECKING:
     from egopipe.data.store import Store
 
+# Raise it with any change to how attempts are weighted, in training/credit.py or training/value.py.
+CREDIT_VERSION = 1
 STORE = "attempts"  # the folder of their episodes, beside attempts.json in the history
 
 

@@ -25,13 +25,17 @@ from egopipe.stages.convert.split import split_input
 from egopipe.stages.convert.step import content, ensure_store, listing
 from egopipe.stages.normstats import step as normstats
 from egopipe.stages.train.leaks import leak_inputs, start_of
-from egopipe.stages.train.rounds import attempts_of, judging_attempts, keep_the_best, rounds_of
+from egopipe.stages.train.rounds import (
+    CREDIT_VERSION,
+    attempts_of,
+    judging_attempts,
+    keep_the_best,
+    rounds_of,
+)
 from egopipe.stages.train.snapshots import show_snapshots
 from egopipe.training.saved_steps import drop_checkpoints
 
 VERSION = 1
-# Raise it with any change to how attempts are weighted, in training/credit.py or training/value.py.
-CREDIT_VERSION = 1
 THE_MODEL = "the model"  # its key among the inputs of a stage that reads it
 START = "the checkpoint in init_from"
 
