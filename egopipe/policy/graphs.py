@@ -1,6 +1,7 @@
 """CUDA graphs: record a call's kernels once, and replay them in a single launch."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -47,9 +48,7 @@ class Recorder:
             ):
                 outputs = function(own_inputs)
         except RuntimeError:
-            # torch 2.11 leaves the generator capturing, so that the next random draw would fail.
-            generator = torch.cuda.default_generators[torch.cuda.current_device()]
-            generator.graphsafe_set_state(generator.clone_state())
+            self._end_failed_capture()
             raise
 
         def replay(inputs: Any) -> Any:
@@ -64,3 +63,16 @@ class Recorder:
         """Return the memory that the graphs reserve, which torch counts as cached although it is not free."""
         own = (each for each in torch.cuda.memory_snapshot() if each["segment_pool_id"] == self._pool)
         return sum(each["total_size"] - each["allocated_size"] for each in own)
+
+    def _end_failed_capture(self) -> None:
+        """Take the generator and the allocator out of a failed capture, in which torch 2.11 leaves them.
+
+        The next random draw would fail. The allocator would never again reuse a tensor that two streams have
+        used, so every batch would stay on the device (pytorch#180395).
+        """
+        index = torch.cuda.current_device()
+        generator = torch.cuda.default_generators[index]
+        generator.graphsafe_set_state(generator.clone_state())
+        with suppress(RuntimeError):  # torch has ended it, and then the pool is not ours to release
+            torch._C._cuda_endAllocateToPool(index, self._pool)
+            torch._C._cuda_releasePool(index, self._pool)

@@ -1,5 +1,6 @@
 """What the host does for a whole step of a small model, loading included. These are counts, not times."""
 
+import gc
 from contextlib import closing
 from importlib.util import find_spec
 
@@ -9,6 +10,7 @@ import torch
 from benchmarks.full_size import CASES
 from benchmarks.small_models import SMALL_CASES, settling_steps, trainer_for
 from egopipe.commands.doctor.cases import Case, generated_set, lerobot_case
+from egopipe.policy.graphs import Recorder
 from egopipe.training import fast_paths
 from egopipe.training.trainer import Trainer
 from egopipe.training.world import World
@@ -98,3 +100,22 @@ def test_several_ranks_keep_their_frames_but_record_no_step(dataset):
         trainer = Trainer(Case("compact", "", {}).run(), [dataset], world)
         step, _ = steady_counts(trainer, 4, 1)
     assert (step["graphs"], list(trainer.checks.passed)) == (0, ["resident_frames"])
+
+
+def test_a_failed_capture_gives_the_allocator_back(monkeypatch):
+    end, pools = torch.cuda.CUDAGraph.capture_end, []
+
+    def fail_as_in_torch_2_11(graph):
+        end(graph)
+        pools.append(graph.pool())
+        torch._C._cuda_beginAllocateToPool(0, pools[0])
+        raise RuntimeError("the capture was invalidated")
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_end", fail_as_in_torch_2_11)
+    with pytest.raises(RuntimeError, match="invalidated"):
+        Recorder(GPU.device).record(lambda values: values + 1, torch.ones(3))
+    gc.collect()
+    later = torch.empty(10**7, device="cuda")
+    torch.cuda.empty_cache()
+    assert pools[0] not in [each["segment_pool_id"] for each in torch.cuda.memory_snapshot()]
+    assert torch.cuda.memory_allocated() >= later.nbytes
