@@ -1,6 +1,7 @@
 """Capture a micro-batch's forward and backward pass as one CUDA graph, where memory allows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -72,6 +73,19 @@ class Graphs:
         if all(self._pass_bytes[other] < self._pass_bytes[shapes] for other in self.graphs):
             self.make_room()
         return bool(self.graphs) or self._has_room()
+
+
+def beside_graphs(owners: Iterable[Graphs | None], work: Callable[[], Tensor]) -> Tensor:
+    """Do work that cannot use the memory of these graphs, and that is safe to repeat.
+
+    If it does not fit, the graphs are dropped, to be recorded again by later steps.
+    """
+    if holding := [each for each in owners if each and each.graphs]:
+        with suppress(torch.OutOfMemoryError):
+            return work()
+    for each in holding:
+        each._drop_graphs()
+    return work()
 
 
 class CapturedPasses(Graphs):

@@ -26,6 +26,8 @@ _SAMPLED_EVERY = 61  # a prime, so that the sampled values of a matrix lie in al
 # atomic additions varies, which Adam and Muon amplify. A stale or lost value gives differences near 1.
 _ALLOWED = {"loss": 0.005, "gradient norm": 0.05}
 _ALLOWED_IN_CHANGES = 0.25
+# Where two plain steps differ too, a graph may differ by this many times as much, up to a limit.
+_TIMES_THE_NOISE, _MOST_ALLOWED = 2, 0.6
 _ROUNDING = 1e-6  # relative to a tensor, the size of a change that is mostly float32's rounding
 
 
@@ -94,6 +96,7 @@ class CapturedSteps(Graphs):
         figures = expected["loss"], expected["gradient norm"]
         if not all(each.isfinite() for each in figures) or figures[1] == SKIPPED:
             return  # such a step says nothing of the update, so a later one is checked
+        repeated = saved.outcome_of(step.plain)  # now, as it may not fit beside the graph
         try:
             graph = self._record(step, inputs)
         except RuntimeError as error:
@@ -105,10 +108,11 @@ class CapturedSteps(Graphs):
 
         step.begin()
         found = saved.outcome_of(partial(graph, inputs))
-        differences = {
-            what: (saved.difference(what, found[what], each), _ALLOWED.get(what, _ALLOWED_IN_CHANGES))
-            for what, each in expected.items()
-        }
+        differences = {}
+        for what, each in expected.items():
+            of_graph, noise = (saved.difference(what, other[what], each) for other in (found, repeated))
+            by_noise = min(_TIMES_THE_NOISE * noise, _MOST_ALLOWED)
+            differences[what] = of_graph, max(_ALLOWED.get(what, _ALLOWED_IN_CHANGES), by_noise)
         if self._checks.agrees(_PATH, differences):
             self.graphs[shapes] = graph
         else:

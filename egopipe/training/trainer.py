@@ -20,7 +20,7 @@ from egopipe.models.interface import Example, PolicyModel
 from egopipe.models.low_precision import float8_layers, require_float8
 from egopipe.training import first_use, initial_model, memory
 from egopipe.training.augment import Augmenter
-from egopipe.training.captured_passes import CapturedPasses
+from egopipe.training.captured_passes import CapturedPasses, beside_graphs
 from egopipe.training.captured_steps import CapturedSteps, Step
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.compiling import Compilation, compile_settings
@@ -199,13 +199,10 @@ class Trainer:
         """
         if not self._held_out:
             return None
-        total = torch.zeros((), device=self.world.device)
         self.model.eval()
         arithmetic = autocast(self.precision, self.world.device)
         with torch.no_grad(), self.optimizer.averaged_weights(), self.compilation.eager(), arithmetic:
-            for micro_batch in DevicePrefetcher(self._held_out, self.world.device):
-                losses, _ = self.model([micro_batch.example(self.model.image_size)])
-                total += _weighted(losses, [micro_batch.weight])
+            total = beside_graphs((self.captured, self.captured_steps), self._own_held_out_loss)
             self._parallel.reshard()
         self._enter_training_mode()
         return self.world.sum(total).item()
@@ -227,6 +224,13 @@ class Trainer:
     @cached_property
     def _held_out(self) -> list[MicroBatch]:
         return self.feed.held_out()
+
+    def _own_held_out_loss(self) -> Tensor:
+        total = torch.zeros((), device=self.world.device)
+        for micro_batch in DevicePrefetcher(self._held_out, self.world.device):
+            losses, _ = self.model([micro_batch.example(self.model.image_size)])
+            total += _weighted(losses, [micro_batch.weight])
+        return total
 
     def _enter_training_mode(self) -> None:
         """Train the model, but keep batch norm's statistics if `train.freeze_batch_norm` says so.

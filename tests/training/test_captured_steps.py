@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from egopipe.commands.doctor.cases import Case, generated_set
-from egopipe.training import captured_passes
+from egopipe.training import captured_passes, captured_steps
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.fast_paths import FastPaths
 from egopipe.training.optimizer import Optimizer
@@ -109,3 +109,36 @@ def test_a_step_that_overflows_is_not_the_one_that_is_checked(dataset):
     trainer.optimizer.loss_scale.factor.fill_(16)
     figures(trainer, 2, 3)
     assert "step_graphs" in trainer.checks.passed
+
+
+@pytest.mark.parametrize(
+    ("repeated", "replayed", "is_kept"), [(1.3, 0.6, True), (1, 0.6, False), (2, 0, False)]
+)
+def test_a_graph_may_differ_as_plain_steps_do_but_must_update(
+    dataset, monkeypatch, repeated, replayed, is_kept
+):
+    outcome_of, factors = captured_steps._Saved.outcome_of, iter([1, repeated, replayed])
+
+    def noisy(self, step):
+        outcome = outcome_of(self, step)
+        return outcome | {"weights": outcome["weights"] * next(factors)}
+
+    monkeypatch.setattr(captured_steps._Saved, "outcome_of", noisy)
+    trainer = trainer_of(dataset, True)
+    figures(trainer, 0, 2)
+    assert bool(trainer.captured_steps.graphs) == is_kept
+
+
+def test_an_evaluation_that_does_not_fit_beside_the_graph_displaces_it(dataset):
+    roomy, tight = (trainer_of(dataset, True) for _ in range(2))
+
+    def overflow(model, _):
+        if not model.training and tight.captured_steps.graphs:
+            raise torch.OutOfMemoryError
+
+    tight.model.register_forward_pre_hook(overflow)
+    assert torch.equal(figures(tight, 0, 2), figures(roomy, 0, 2))
+    assert tight.held_out_loss() == roomy.held_out_loss()
+    assert roomy.captured_steps.graphs and not tight.captured_steps.graphs
+    assert torch.equal(figures(tight, 2, 4), figures(roomy, 2, 4))
+    assert tight.captured_steps.graphs and largest_difference(tight.tensors(), roomy.tensors()) == 0
