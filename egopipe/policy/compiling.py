@@ -7,6 +7,7 @@ A thread will not do, as tracing patches `nn.Module` for the whole process, and 
 import copy
 import os
 import sys
+import warnings
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
@@ -101,6 +102,11 @@ class RegionCalls:
         """Return whether these calls have been compiled ahead on this machine."""
         return self._receipt().exists()
 
+    def load(self, key: str) -> None:
+        """Trace one of `calls` and load its kernels, so that a later `CompiledRegions` need not."""
+        with warnings.catch_warnings(action="ignore"):
+            _run_compiled(self._device, self.calls[key])
+
     def save(self, file: Path) -> list[str]:
         """Write the calls, and return the command that compiles them."""
         torch.save((self._device, list(map(tuple, self.calls.values())), str(self._receipt())), file)
@@ -111,15 +117,19 @@ class RegionCalls:
         return kernel_cache() / f"compiled-{fingerprint([*made_by, *sorted(self.calls)])}"
 
 
+@torch.inference_mode()
+def _run_compiled(device: torch.device, call: _Call) -> None:
+    arithmetic = torch.autocast(device.type, torch.bfloat16, enabled=call.autocasts, cache_enabled=False)
+    with torch.cuda.device(device), arithmetic:
+        CompiledRegions()(call.region, *call.arguments)
+
+
 def _compile_ahead(file: Path) -> None:
     os.nice(19)  # the server comes first
     device, calls, receipt = torch.load(file, weights_only=False)  # which the parent has just written
-    compiled = CompiledRegions()
-    with torch.cuda.device(device), torch.inference_mode():
-        for region, arguments, autocasts in calls:
-            with torch.autocast(device.type, torch.bfloat16, enabled=autocasts, cache_enabled=False):
-                compiled(region, *arguments)
-        torch.cuda.synchronize()  # a kernel that crashes does so here, and never in the server
+    for call in calls:
+        _run_compiled(device, _Call(*call))
+    torch.cuda.synchronize(device)  # a kernel that crashes does so here, and never in the server
     Path(receipt).touch()
 
 

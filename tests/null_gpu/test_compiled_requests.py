@@ -12,7 +12,7 @@ from torch._dynamo.utils import counters
 from benchmarks.full_size import release_device
 from benchmarks.request import REQUESTS, observation_for, policy_for
 from egopipe import InputError, load_policy
-from egopipe.commands.serve import kernels
+from egopipe.commands.serve import kernels, server
 from egopipe.policy.compiling import RegionCalls
 from egopipe.policy.sampling import EagerSampling
 from egopipe.stages.profile.roofline import H100, estimating
@@ -129,6 +129,37 @@ def test_a_server_switches_when_its_clients_have_left_and_the_next_one_at_once(w
             assert policy.sampling.is_compiled
 
     asyncio.run(serve())
+
+
+def test_a_client_that_comes_during_the_switch_waits_for_one_region(warm, monkeypatch):
+    policy, _ = warm
+    compiler_that_runs(monkeypatch, "import sys; open(sys.argv[1], 'w')")
+    load, loaded, looks, has_left = RegionCalls.load, [], [], []
+    monkeypatch.setattr(RegionCalls, "load", lambda calls, key: loaded.append(load(calls, key)))
+
+    def is_idle():
+        looks.append(1)
+        return not loaded or has_left
+
+    async def serve():
+        async with kernels.compiled_when_ready(policy, at_once, is_idle):
+            await until(lambda: len(looks) > 4)
+            assert (len(loaded), policy.sampling.is_compiled) == (1, False)
+            has_left.append(True)
+            await until(lambda: policy.sampling.is_compiled)
+
+    asyncio.run(serve())
+    assert len(loaded) == 3
+
+
+def test_a_server_is_not_idle_while_a_client_may_reconnect(monkeypatch):
+    serving, seen = server.PolicyServer(None, None, 1), []
+    monkeypatch.setattr(serving, "_converse", lambda _: at_once(lambda: seen.append(serving.is_idle())))
+    assert serving.is_idle()
+    asyncio.run(serving._attend(None))
+    assert (seen, serving.is_idle()) == ([False], False)
+    monkeypatch.setattr(server, "_SECONDS_TO_COME_BACK", 0)
+    assert serving.is_idle()
 
 
 def test_a_server_outlives_its_compiler(warm, monkeypatch):

@@ -54,6 +54,11 @@ def _switch_if_cached(policy: Policy) -> RegionCalls | None:
 async def _compile_and_switch(
     calls: RegionCalls | None, policy: Policy, on_model_thread: OnModelThread, is_idle: Callable[[], bool]
 ) -> None:
+    async def when_idle(function: Callable[..., Any], *arguments: Any) -> Any:
+        while not is_idle():
+            await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
+        return await on_model_thread(function, *arguments)
+
     console.notice("Compiling faster kernels in the background. They are used once no client is connected.")
     try:
         while calls:  # again if clients have brought new shapes meanwhile
@@ -62,17 +67,20 @@ async def _compile_and_switch(
             if not calls.are_cached():
                 errors = [line for line in output.splitlines() if "Error" in line]
                 raise RuntimeError(errors[-1] if errors else "the compiler's process was ended")
-            while not is_idle():
-                await asyncio.sleep(_SECONDS_BETWEEN_LOOKS)
-            calls = await on_model_thread(_switch_if_cached, policy)
+            for key in calls.calls:  # one at a time, so that a client that comes now waits for no more
+                await when_idle(calls.load, key)
+            calls = await when_idle(_switch_if_cached, policy)
     except (OSError, RuntimeError) as error:
         console.warn(f"The kernels could not be compiled ({error!s:.300}), so requests run without them.")
 
 
 async def _output_of(command: list[str]) -> str:
-    """Run a command in a session of its own, which Ctrl-C does not reach. Cancelling ends all of that."""
+    """Run a command in a process group of its own, which Ctrl-C does not reach. Cancelling ends all of that.
+
+    In a session of its own it could not be niced, as Linux shares the CPU equally among sessions.
+    """
     process = await asyncio.create_subprocess_exec(
-        *command, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.STDOUT, start_new_session=True
+        *command, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.STDOUT, process_group=0
     )
     try:
         output, _ = await process.communicate()

@@ -28,6 +28,7 @@ MEGABYTE = 1_000_000
 _OVERSIZE_READ = 4
 _SECONDS_TO_CLOSE = 2
 _SECONDS_BETWEEN_SHORTAGES = 60
+_SECONDS_TO_COME_BACK = 30  # a client that has just left may be reconnecting in mid-motion
 _MOST_REMEMBERED = 128  # kinds of message that a connection has logged
 
 # websockets would log a traceback for every port scan and every client that hangs up.
@@ -39,7 +40,7 @@ class PolicyServer:
         self, responder: Responder, api_key: str | None, max_message_mb: int, float8: bool = False
     ) -> None:
         self._responder, self._api_key, self._float8 = responder, api_key, float8
-        self._clients = 0
+        self._clients, self._last_left = 0, -math.inf
         self._max_bytes = max_message_mb * MEGABYTE
         # One thread: requests are answered in the order of their arrival, and memory is that of one.
         self._model_thread = ThreadPoolExecutor(1, "egopipe-policy")
@@ -52,9 +53,7 @@ class PolicyServer:
             stack.enter_context(self._model_thread)
             await self._on_model_thread(self._responder.warm_up)
             await stack.enter_async_context(
-                compiled_when_ready(
-                    self._responder.policy, self._on_model_thread, lambda: not self._clients, self._float8
-                )
+                compiled_when_ready(self._responder.policy, self._on_model_thread, self.is_idle, self._float8)
             )
             url = start_listening(bound)
             asyncio.get_running_loop().set_exception_handler(self._on_loop_error)
@@ -71,6 +70,10 @@ class PolicyServer:
             ):
                 bound.listen()  # the kernel's queue, which that option shortened as well
                 yield url
+
+    def is_idle(self) -> bool:
+        """Return whether no client is connected, and none is about to reconnect."""
+        return not self._clients and time.monotonic() - self._last_left >= _SECONDS_TO_COME_BACK
 
     def _on_loop_error(self, loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         """Warn once per shortage of file descriptors, and pass other errors to asyncio's handler.
@@ -112,6 +115,7 @@ class PolicyServer:
             await self._converse(connection)
         finally:
             self._clients -= 1
+            self._last_left = time.monotonic()
 
     async def _converse(self, connection: ServerConnection) -> None:
         """Send the metadata, and then answer each message until the connection closes."""
