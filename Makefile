@@ -60,7 +60,7 @@ gpu-wheels:
 	rm -rf $(WHEELS)
 	$(DOWNLOAD) $(PINNED) beautifulsoup4 google-crc32c hypothesis pydantic pytest pytest-xdist pyyaml safetensors \
 		sentencepiece typer
-	$(DOWNLOAD) $(PINNED) --no-deps simplejpeg timm
+	$(DOWNLOAD) $(PINNED) --no-deps simplejpeg timm torchao
 	$(DOWNLOAD) --no-deps --dest $(WHEELS)/lerobot --requirement benchmarks/gpu-lerobot.txt
 
 # The checks share the GPU, and then each benchmark has it alone. A failure stops nothing else.

@@ -19,6 +19,7 @@ from torch.profiler import profile, record_function
 
 from benchmarks.full_size import CASES, Case, assets_for, release_device
 from benchmarks.timing import hardware, print_table, seconds
+from egopipe.models.low_precision import has_float8, has_torchao
 from egopipe.policy.inference import Policy
 from egopipe.policy.sampling import CapturedSampling
 from egopipe.stages.profile.roofline import H100, estimating
@@ -29,6 +30,7 @@ from tests import null_gpu
 
 REQUESTS = {"pi05": replace(CASES["pi05-three-cameras"], horizon=50), "hpt": CASES["hpt"]}
 WAYS = ("plain", "graph", "compiled", "float8")
+GAVE_WAY = "gave way"
 
 
 def policy_for(case: Case, scratch: Path, fast_paths: bool) -> Policy:
@@ -64,7 +66,8 @@ def print_slowest_kernels(request: Callable[[], object], scratch: Path) -> None:
 
 
 def measure(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[list[str]]:
-    for way in WAYS if name == "pi05" else WAYS[:-1]:
+    takes_float8 = name == "pi05" and has_torchao() and has_float8(choose_device("cuda"))
+    for way in WAYS if takes_float8 else WAYS[:-1]:
         if way in ("plain", "graph"):  # the later ways go on with the same policy
             policy = request = None
             policy = policy_for(REQUESTS[name], scratch / way, fast_paths=way == "graph")
@@ -72,7 +75,8 @@ def measure(name: str, scratch: Path, options: argparse.Namespace) -> Iterator[l
         release_device()
         ready_s = seconds(request if way in ("plain", "graph") else partial(policy.compile, way == "float8"))
         if way != "plain" and (policy.sampling.fell_back or policy.sampling.is_compiled == (way == "graph")):
-            raise SystemExit(f"{name}, {way}: the path gave way.")
+            yield [name, way, GAVE_WAY, *["-"] * 5]
+            continue
         timed = "-"
         if not null_gpu.is_present():
             timed = f"{1000 * statistics.median(seconds(request) for _ in range(15)):.1f}"
@@ -92,12 +96,16 @@ def main() -> None:
     rows = []
     for name in options.case or REQUESTS:
         with tempfile.TemporaryDirectory() as scratch:
-            rows += measure(name, Path(scratch), options)
+            for row in measure(name, Path(scratch), options):
+                rows.append(row)
+                print(row, flush=True)  # a later way may run out of time
         release_device()
     print(f"\n{torch.cuda.get_device_name()}, {hardware()}, torch {torch.__version__}")
     print_table(
         ["Model", "Way", "ms", "Operators", "GB moved", "Estimate, ms", "Peak GB", "Ready in, s"], rows
     )
+    if any(GAVE_WAY in row for row in rows):
+        raise SystemExit("A path gave way. Its warning is above.")
 
 
 if __name__ == "__main__":
