@@ -100,7 +100,7 @@ def _prepare_co_training(robot: FirstDataset, others: Sequence[FirstDataset]) ->
         robot.name, people.name = "robot", "people"
     if isinstance(images := robot.keys.get("images"), Mapping):
         whole = Choice(None, "people's frames are whole, and they go where the robot has not been")
-        robot.keys["images"] = {**images, "crop": whole}
+        robot.keys["images"] = {"crop": whole, "size": images["size"]}
     if len(robot.sides) == 1 < len(people.sides) and people.format == "EgoDex":
         people.keys["action"] = Choice(
             robot.sides, "the robot has one arm; the other hand may be out of sight"

@@ -18,6 +18,7 @@ from egopipe.data.proposal import Choice, propose_actions
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import SIM_SOURCE, Layout, local_source, portable_source
 from egopipe.models.compact.settings import USUAL_SIDE
+from egopipe.stages.convert.cropped_out import proposal_hash
 from egopipe.stages.convert.crops import propose_for_source
 from egopipe.stages.convert.survey import Surveyed, refusal, survey
 
@@ -96,12 +97,20 @@ def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> First
 
 def _images(sound: Sequence[Surveyed], settings: DatasetConfig) -> Tree:
     crops = propose_for_source(sound, settings, usable_cores())
-    reason = "no camera is fixed with all that changes in a part of its frames"
-    if crops:
-        reason = "left, top, right, bottom around all that changes; the dataset's page shows it"
+    size = Choice(USUAL_SIDE, "what compact reads; for tiny objects, raise it and model.image_size")
+    if not crops:
+        whole = Choice(None, "no camera is fixed with all that changes in a part of its frames")
+        return {"crop": whole, "size": size}
     return {
-        "crop": Choice({camera: list(edges) for camera, edges in crops.items()} or None, reason),
-        "size": Choice(USUAL_SIDE, "what compact reads; for tiny objects, raise it and model.image_size"),
+        "crop": Choice(
+            {camera: list(edges) for camera, edges in crops.items()},
+            "left, top, right, bottom around all that changes; the dataset's page shows it",
+        ),
+        "proposed": Choice(
+            [proposal_hash(edges, camera, sound) for camera, edges in crops.items()],
+            "recordings that you add are checked against that crop, unless you edit it",
+        ),
+        "size": size,
     }
 
 

@@ -110,12 +110,16 @@ def _crops(given: Any) -> Any:
 
 
 class ImageSettings(Section):
+    NEUTRAL = frozenset({"proposed"})
     UNHASHED_AT_DEFAULT = frozenset({"crop"})
 
     crop: Annotated[Edges | dict[str, Edges] | None, BeforeValidator(_crops)] = None
     """The part of the frames to keep: `[left, top, right, bottom]`, as fractions of the upright frame. It
     applies to all cameras, or to those named, as in `{top: [0.3, 0.2, 0.9, 0.8]}`. The model file holds it,
     so a robot sends whole frames. `inspect` proposes one."""
+    proposed: Names = ()
+    """Written by `init`: a hash of each crop that it proposed, and of the videos that it saw. Training stops
+    if such a crop cuts away what changes in other recordings. A crop that you edit is not checked."""
     size: Count | None = 224
     """Longest side of the stored frames, after the crop. They are never enlarged; null keeps their size."""
     codec: Literal["jpeg", "raw"] | None = None

@@ -12,6 +12,7 @@ from egopipe.config.base import Names
 KINDS = (
     "action_in_state",
     "black_camera",
+    "cropped_out",
     "failed_episodes",
     "frozen_camera",
     "idle_start",

@@ -7,12 +7,13 @@ anew in each episode, counts as a change. Every doubt gives a larger crop, or no
 import math
 import re
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from egopipe.config.cameras import camera_roles
 from egopipe.config.datasets import DatasetConfig, Edges
+from egopipe.images import crop_box
 
 SIDE = 160  # the longest side at which frames are compared
 _FRAMES, _LEAST_FRAMES_EACH = 400, 3  # of a camera, and of each of its episodes
@@ -76,10 +77,8 @@ class ChangedPixels:
         """Add a whole video. Most frames are quickly seen to be like an earlier one wherever it matters."""
         last, unchanged = None, self._outside()
         for frame in frames:
-            if last is not None and last.shape == frame.shape == unchanged.shape:
-                change = np.maximum(frame, last) - np.minimum(frame, last)
-                if (change & unchanged).max() <= _LEAST_CHANGE // 2:
-                    continue
+            if last is not None and _are_alike(frame, last, unchanged):
+                continue
             self.see(frame)
             if self.fills_the_frame:
                 return
@@ -93,7 +92,7 @@ class ChangedPixels:
             mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] = 0
         return mask
 
-    def _changes_in(self, frame: np.ndarray) -> np.ndarray:
+    def _changes_in(self, frame: np.ndarray, slack: float = 0) -> np.ndarray:
         reference, (darkest, brightest) = self._reference, self._ends
         some, own = reference[::4, ::4].reshape(-1, 3), frame[::4, ::4].reshape(-1, 3).astype(np.float32)
         gain = np.median((some + 1) / (own + 1), axis=0).clip(1 / _MOST_GAIN, _MOST_GAIN)
@@ -105,7 +104,7 @@ class ChangedPixels:
         capped = np.minimum(reference, white)
         # Each pixel may match any neighbour of the other frame, since a fixed camera still trembles.
         gaps = (np.minimum(darkest, white) - exposed, exposed - brightest, low - capped, capped - high)
-        return (np.maximum.reduce(gaps) > np.clip(noise, _LEAST_CHANGE, _MOST_NOISE)).any(axis=2)
+        return (np.maximum.reduce(gaps) > np.clip(noise, _LEAST_CHANGE, _MOST_NOISE) + slack).any(axis=2)
 
     @property
     def fills_the_frame(self) -> bool:
@@ -114,10 +113,52 @@ class ChangedPixels:
 
     def crop(self) -> Edges | None:
         """Return the edges around all changes, with a margin, or None if they keep nearly all or nothing."""
+        return crop_around([edges]) if (edges := self.edges()) else None
+
+    def edges(self) -> Edges | None:
+        """Return the edges around all changes, with a margin, or None if nothing has changed."""
         if not self._changed.any():
             return None
         (left, right), (top, bottom) = (_extent(self._changed.max(axis=axis)) for axis in (0, 1))
-        return (left, top, right, bottom) if (right - left) * (bottom - top) <= _MOST_KEPT else None
+        return left, top, right, bottom
+
+
+class ChangesOutside(ChangedPixels):
+    """Collects only the changes that a crop cuts away.
+
+    Its reference is not the proposal's. Two frames that both passed for that one may differ by twice as much
+    from each other, so a change must be larger here.
+    """
+
+    def __init__(self, reference: np.ndarray, crop: Edges) -> None:
+        super().__init__(reference)
+        left, top, right, bottom = crop_box(crop, *reference.shape[:2])
+        self._cut = np.full_like(reference, 255)
+        self._cut[top:bottom, left:right] = 0
+        self._last = reference
+
+    def see(self, frame: np.ndarray) -> None:
+        if not _are_alike(frame, self._last, self._cut):
+            super().see(frame)
+            self._last = frame
+
+    def _changes_in(self, frame: np.ndarray, slack: float = _LEAST_CHANGE) -> np.ndarray:
+        return super()._changes_in(frame, slack) & (self._cut[..., 0] > 0)
+
+
+def crop_around(boxes: Iterable[Sequence[float]]) -> Edges | None:
+    """Return the crop that holds all these edges, or None if it would keep nearly the whole frame."""
+    lefts, tops, rights, bottoms = zip(*boxes, strict=True)
+    left, top, right, bottom = min(lefts), min(tops), max(rights), max(bottoms)
+    return (left, top, right, bottom) if (right - left) * (bottom - top) <= _MOST_KEPT else None
+
+
+def _are_alike(one: np.ndarray, other: np.ndarray, mask: np.ndarray) -> bool:
+    """Return whether two frames hardly differ where `mask` is 255. It is far quicker than the whole rule."""
+    if not one.shape == other.shape == mask.shape:
+        return False
+    change = np.maximum(one, other) - np.minimum(one, other)
+    return bool((change & mask).max() <= _LEAST_CHANGE // 2)
 
 
 def _neighbourhood(image: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -21,6 +21,7 @@ from egopipe.data.store.verify import damage_in
 from egopipe.data.store.writing import committed_record
 from egopipe.images import Crop
 from egopipe.layout import EPISODES, for_each_source
+from egopipe.stages.convert.cropped_out import CROPPED_OUT, crops_to_check, cut_changes
 from egopipe.stages.convert.crops import whole_frames
 from egopipe.stages.convert.encoding import Target
 from egopipe.stages.convert.episodes import PlannedEpisode, write_episodes
@@ -56,11 +57,14 @@ def convert(
     valid = [each for each in valid if each.episode.id in records]
     ordered = tuple(records[each.episode.id] for each in valid)
     state_names, action_names = names_of(valid[0])
+    about = _about(source, config, valid, ordered, faults)
+    if cut := cut_changes(valid, ordered, config.images, threads):
+        about[CROPPED_OUT] = cut
     return Manifest(
         generated=source.generated,
         state_names=state_names,
         action_names=action_names,
-        about=storable(_about(source, config, valid, ordered, faults)),
+        about=storable(about),
         episodes=ordered,
     )
 
@@ -78,7 +82,8 @@ def store_episodes(
 
     Returns all records by id, and the faults found in decoding.
     """
-    jobs = [PlannedEpisode(each, settings, generation) for each in valid]
+    checked = crops_to_check(valid, settings)
+    jobs = [PlannedEpisode(each, settings, generation, checked_crops=checked) for each in valid]
     intact = in_parallel(lambda job: _intact_record(folder, job, digests), jobs, threads)
     records = {record.id: record for record in intact if record}
     pending = [job for job in jobs if job.id not in records]

@@ -38,7 +38,7 @@ def propose_for_source(
     states = ((each.length, checked_table(each.episode).state) for each in episodes)
 
     def read(number: int, camera: str, rows: Sequence[int] | None) -> Iterator[np.ndarray]:
-        return _source_frames(episodes[number], camera, rows, SIDE)
+        return source_frames(episodes[number], camera, rows, SIDE)
 
     episodes_of = {name: [n for n, each in enumerate(episodes) if name in each.footage] for name in cameras}
     try:
@@ -97,9 +97,8 @@ def _propose(
     return {camera: edges for camera, motion in motions.items() if (edges := motion.crop())}
 
 
-def _source_frames(
-    each: Surveyed, camera: str, rows: Sequence[int] | None, side: int
-) -> Iterator[np.ndarray]:
+def source_frames(each: Surveyed, camera: str, rows: Sequence[int] | None, side: int) -> Iterator[np.ndarray]:
+    """Yields a camera's whole frames in some rows, or in all, at most `side` long."""
     episode, footage = each.episode, each.footage[camera]
     size = stored_size(footage.height, footage.width, side)
     with limits.reading(episode.file):
@@ -115,7 +114,7 @@ def whole_frames(episodes: Sequence[Surveyed], cameras: Iterable[str]) -> dict[s
     for camera in cameras:
         whole = (each for each in episodes if camera in each.footage and not each.footage[camera].crop)
         if first := next(whole, None):
-            (frame,) = _source_frames(first, camera, [0], _SHOWN_SIDE)
+            (frame,) = source_frames(first, camera, [0], _SHOWN_SIDE)
             shown[camera] = _as_text(frame)
     return shown
 

@@ -1,10 +1,11 @@
 """Encodes a source's frames into the bytes that the store keeps."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 import simplejpeg
+from PIL import Image
 
 from egopipe import images
 from egopipe.config.datasets import Edges, ImageSettings
@@ -53,6 +54,7 @@ class Encoded:
     data: bytes
     thumbnail: np.ndarray  # a subsampled copy, for the health checks
     squared_error: float | None  # mean, against the source at the stored size; None where not measured
+    whole: np.ndarray | None = None  # a small copy of the frame before its crop, where that is checked
 
 
 def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> Encoded:
@@ -79,6 +81,20 @@ def encode(frame: Frame, target: Target, where: str, measure: bool = False) -> E
         exact = to_rgb(frame, target.height, target.width, where) if is_shrunk else rgb
         error = float(np.square(np.subtract(simplejpeg.decode_jpeg(data), exact, dtype=np.float32)).mean())
     return Encoded(data, _thumbnail(rgb), error)
+
+
+def encode_with_whole(frame: Frame, target: Target, where: str, measure: bool, side: int) -> Encoded:
+    """Encodes a frame that is cropped, and keeps all of it too, at most `side` long. It is decoded once."""
+    size = frame_size(frame, where)
+    height, width = images.stored_size(*size, side)
+    if isinstance(frame, Rendered):
+        whole = to_rgb(frame, height, width, where)
+    else:
+        frame = to_rgb(frame, *size, where)
+        # FFmpeg would make its filter anew for each of the two sizes in turn, which takes ten times as long.
+        small = Image.fromarray(frame).resize((width, height), Image.Resampling.BILINEAR, reducing_gap=1)
+        whole = np.asarray(small)
+    return replace(encode(frame, target, where, measure), whole=whole)
 
 
 def to_rgb(frame: Frame, height: int, width: int, where: str, is_lossy: bool = False) -> np.ndarray:

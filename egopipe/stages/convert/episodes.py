@@ -1,7 +1,7 @@
 """Writes episodes into the store in parallel. Each is committed as soon as its last camera is done."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,6 +13,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.hashes import fingerprint
 from egopipe.base.threads import in_parallel, streamed
 from egopipe.config.datasets import ImageSettings
+from egopipe.data.checks.motion import SIDE, ChangesOutside
 from egopipe.data.sources import limits
 from egopipe.data.sources.episode import Frame
 from egopipe.data.sources.io.images import refuse_rare_leftovers, with_leftovers
@@ -20,7 +21,8 @@ from egopipe.data.sources.io.video_file import decoder_threads
 from egopipe.data.sources.opening import checked_table
 from egopipe.data.store.manifest import FULL_SIZE_KEY, CameraRecord, EpisodeRecord, FileRecord
 from egopipe.data.store.writing import EpisodeWriter, episode_path
-from egopipe.stages.convert.encoding import Encoded, Target, choose_target, encode
+from egopipe.stages.convert.cropped_out import CROPPED_OUT
+from egopipe.stages.convert.encoding import Encoded, Target, choose_target, encode, encode_with_whole
 from egopipe.stages.convert.health import CameraWatch
 from egopipe.stages.convert.recipe import VERSION
 from egopipe.stages.convert.survey import Fault, Surveyed, marks_digest, table_digest
@@ -48,6 +50,7 @@ class PlannedEpisode:
     settings: ImageSettings
     generation: int = 0  # raised by --force
     stored: Mapping[str, StoredImages] = field(default_factory=dict)  # the cameras that need no decoding
+    checked_crops: Collection[str] = ()  # the cameras that are watched outside their crop
 
     @property
     def id(self) -> str:
@@ -91,7 +94,10 @@ class PlannedEpisode:
             with_leftovers.set(leftovers)
             number, frame = numbered
             where = f"Frame {number} of camera {camera} in {episode.file}"
-            return encode(frame, target, where, measure=number % _PSNR_EVERY == 0)
+            measure = number % _PSNR_EVERY == 0
+            if camera in self.checked_crops:
+                return encode_with_whole(frame, target, where, measure, SIDE)
+            return encode(frame, target, where, measure)
 
         decoder_threads.set(threads)
         with_leftovers.set(leftovers)  # a reader decodes the JPEGs whose colours it swaps
@@ -141,14 +147,20 @@ class _EpisodeInProgress:
 
     def _watched(self, camera: str, threads: int) -> Iterator[bytes]:
         """Yields a camera's encoded frames, and records its health findings at the end."""
-        watch = CameraWatch()
+        watch, crop = CameraWatch(), self.job.targets[camera].crop
+        outside: ChangesOutside | None = None
         for frame in self.job.encoded(camera, threads):
             if self._stop.is_set():
                 raise _Stopped
             watch.see(frame)
+            if crop and frame.whole is not None:
+                outside = outside or ChangesOutside(frame.whole, crop)
+                outside.see(frame.whole)
             self._advance()
             yield frame.data
         self._findings[camera] = {**watch.findings(), **self._origin(camera)}
+        if outside and (edges := outside.edges()):
+            self._findings[camera][CROPPED_OUT] = list(edges)
 
     def _origin(self, camera: str) -> dict[str, Any]:
         """Returns the findings that say how a camera's frames relate to the recording."""

@@ -51,6 +51,7 @@ def findings_of(dag: Dag, dataset: str) -> tuple[list[Finding], list[Finding]]:
     """
     from egopipe.data.checks.videos import video_findings, wrong_videos
     from egopipe.data.checks.views import other_views
+    from egopipe.stages.convert.cropped_out import crop_findings
     from egopipe.stages.convert.health import camera_findings
 
     store, settings = converted_store(dag, dataset), dag.config.dataset(dataset)
@@ -63,7 +64,8 @@ def findings_of(dag: Dag, dataset: str) -> tuple[list[Finding], list[Finding]]:
     counts = {each.id: each.findings for each in store.manifest.episodes}
     warnings = legacy.reader_warnings(store.manifest, settings, dag.layout, dag.step("convert", dataset))
     by_readers = map(Finding.of_warning, warnings)
-    on_cameras = chain(camera_findings(counts, motion_of, settings.source), other_views(store))
+    on_crops = crop_findings(store.manifest.about, settings.images)
+    on_cameras = chain(camera_findings(counts, motion_of, settings.source), other_views(store), on_crops)
     wrong = "{}"
     if not str(settings.source).startswith(SIM_SOURCE):  # which draws each frame from its own episode
         listing = dag.step("convert", dataset).output(MANIFEST)

@@ -5,7 +5,7 @@ import pytest
 from scipy.ndimage import gaussian_filter, shift
 
 from egopipe.config.datasets import DatasetConfig
-from egopipe.data.checks.motion import ChangedPixels, fixed_cameras, rows_to_see
+from egopipe.data.checks.motion import ChangedPixels, ChangesOutside, fixed_cameras, rows_to_see
 
 HEIGHT, WIDTH = 120, 160
 TABLE = 128 + 500 * gaussian_filter(np.random.default_rng(0).uniform(-1, 1, (HEIGHT, WIDTH, 3)), (4, 4, 0))
@@ -82,3 +82,19 @@ def test_every_episode_is_seen_at_both_ends_and_so_is_the_furthest_reach():
     rows = rows_to_see((200, state) for state in states)
     assert all(each[0] == 0 and each[-1] == 199 and len(each) <= 4 for each in rows)
     assert 141 in rows[617] and 77 in rows[3]
+
+
+def test_outside_a_crop_an_object_counts_and_noise_exposure_and_trembling_do_not():
+    random = np.random.default_rng(2)
+
+    def filmed(*squares):
+        frame = shift(scene(*squares), [*random.uniform(-0.4, 0.4, 2), 0], order=1, mode="nearest")
+        frame = frame * random.uniform(0.85, 1.15, 3) + random.normal(0, 3, TABLE.shape)
+        return frame.clip(0, 255).round().astype(np.uint8)
+
+    outside = ChangesOutside(filmed(ARM[0], (5, 5, 12)), (0.33, 0.29, 0.71, 0.64))
+    for arm in ARM:
+        outside.see(filmed(arm, (5, 5, 12)))
+    assert outside.edges() is None
+    outside.see(filmed(ARM[0], (5, 5, 12), (20, 95, 4)))
+    assert_just_holds(outside.edges(), 20, 95, 24, 99)

@@ -1,0 +1,125 @@
+"""Finds what a proposed crop cuts away in recordings that it was not proposed for.
+
+`images.proposed` holds a hash of each such crop, then a slash, and a hash of the videos that it was proposed
+for. So a crop that the user chose is never checked, and neither are those videos. In any others, conversion
+compares each frame with its episode's first, and the first frames with each other.
+"""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TypedDict
+
+from egopipe.base.hashes import fingerprint
+from egopipe.base.text import some
+from egopipe.base.threads import in_parallel
+from egopipe.config.datasets import Edges, ImageSettings
+from egopipe.data.checks.finding import Finding
+from egopipe.data.checks.motion import SIDE, ChangesOutside, crop_around
+from egopipe.data.store.manifest import EpisodeRecord
+from egopipe.stages.convert.crops import source_frames
+from egopipe.stages.convert.survey import Surveyed
+
+CROPPED_OUT = "cropped_out"  # the finding's kind, and its key in a camera's findings and in `about`
+_DIGITS = 6
+
+
+class Cut(TypedDict):
+    """What one camera's crop cuts away. It is plain data, since the manifest holds it."""
+
+    episodes: list[str]
+    reference: str  # the episode with whose first frame the others' were compared
+    wider: Edges | None  # the crop that would hold it, if one is still worth having
+    proposed: str | None  # the entry of `images.proposed` for that crop
+
+
+def proposal_hash(crop: Edges, camera: str, episodes: Sequence[Surveyed]) -> str:
+    """Returns the entry of `images.proposed` for a crop that holds all that changes in these episodes."""
+    videos = sorted(each.footage[camera].digest for each in episodes if _has_whole_frames(each, camera))
+    return _prefix(crop) + fingerprint(videos)[:_DIGITS]
+
+
+def _prefix(crop: Edges) -> str:
+    return f"{fingerprint([*map(float, crop)])[:_DIGITS]}/"
+
+
+def _has_whole_frames(episode: Surveyed, camera: str) -> bool:
+    return camera in episode.footage and not episode.footage[camera].crop
+
+
+def _proposed_crop(settings: ImageSettings, camera: str) -> Edges | None:
+    """Returns a camera's crop, unless the user chose it."""
+    crop = settings.crop_of(camera)
+    return crop if crop and any(each.startswith(_prefix(crop)) for each in settings.proposed) else None
+
+
+def crops_to_check(episodes: Sequence[Surveyed], settings: ImageSettings) -> dict[str, Edges]:
+    """Returns, by camera, the crops that were proposed for other videos than these."""
+    cameras = {name for each in episodes for name in each.footage if _has_whole_frames(each, name)}
+    return {
+        camera: crop
+        for camera in sorted(cameras)
+        if (crop := _proposed_crop(settings, camera))
+        and proposal_hash(crop, camera, episodes) not in settings.proposed
+    }
+
+
+def cut_changes(
+    episodes: Sequence[Surveyed], records: Sequence[EpisodeRecord], settings: ImageSettings, threads: int
+) -> dict[str, Cut]:
+    """Returns what each proposed crop cuts away. The records tell what moved outside it."""
+    cuts = {}
+    for camera, crop in crops_to_check(episodes, settings).items():
+        whole = [each for each in episodes if _has_whole_frames(each, camera)]
+        moved = {each.id: each.findings.get(camera, {}).get(CROPPED_OUT) for each in records}
+        placed = _placed_outside(whole, camera, crop, threads)
+        if boxes := [*filter(None, [*moved.values(), *placed.values()])]:
+            wider = crop_around([crop, *boxes])
+            cuts[camera] = Cut(
+                episodes=[episode for episode in moved if moved[episode] or placed.get(episode)],
+                reference=whole[0].episode.id,
+                wider=wider,
+                proposed=proposal_hash(wider, camera, episodes) if wider else None,
+            )
+    return cuts
+
+
+def _placed_outside(
+    episodes: Sequence[Surveyed], camera: str, crop: Edges, threads: int
+) -> dict[str, Edges | None]:
+    """Returns where each episode starts otherwise than the first does, outside the crop."""
+    (reference,) = source_frames(episodes[0], camera, [0], SIDE)
+
+    def compare(episode: Surveyed) -> tuple[str, Edges | None]:
+        outside = ChangesOutside(reference, crop)
+        outside.see(*source_frames(episode, camera, [0], SIDE))
+        return episode.episode.id, outside.edges()
+
+    return dict(in_parallel(compare, episodes[1:], threads))
+
+
+def crop_findings(about: Mapping[str, Any], settings: ImageSettings) -> Iterator[Finding]:
+    """Yields a finding for each crop that cuts something away. One line mends them all."""
+    cuts: dict[str, Cut] = {
+        camera: cut for camera, cut in about.get(CROPPED_OUT, {}).items() if _proposed_crop(settings, camera)
+    }
+    for camera, cut in cuts.items():
+        yield Finding(
+            f"The crop of camera {camera} was proposed for other recordings, and cuts away something that "
+            f"moves, or that lies otherwise than at the start of episode {cut['reference']}. That is so in "
+            f"{some(cut['episodes'])}. `images: {_widened(settings, [*about['crops']], cuts)}` keeps it.",
+            "cropped out",
+            cut["episodes"],
+            CROPPED_OUT,
+            camera,
+        )
+
+
+def _widened(settings: ImageSettings, cropped: Sequence[str], cuts: Mapping[str, Cut]) -> str:
+    """Writes the whole of `images` with the wider crops, since the line will replace it."""
+    kept = {camera: crop for camera in cropped if camera not in cuts and (crop := settings.crop_of(camera))}
+    wider = {camera: cut["wider"] for camera, cut in cuts.items() if cut["wider"]}
+    proposed = [each for each in settings.proposed if each.startswith(tuple(map(_prefix, kept.values())))]
+    proposed += [entry for cut in cuts.values() if (entry := cut["proposed"])]
+    line = {"crop": kept | wider or None, **({"proposed": proposed} if proposed else {})}
+    others = settings.model_dump(mode="json", exclude={"crop", "proposed"}, exclude_defaults=True)
+    return json.dumps(line | others, ensure_ascii=False)

@@ -1,0 +1,121 @@
+"""The crop that `init` writes, and recordings that are added later, in which it is known where things are."""
+
+import re
+
+import numpy as np
+import pytest
+import yaml
+
+from egopipe.commands.first_dataset import first_dataset
+from egopipe.config.datasets import DatasetConfig
+from tests.support.converting import convert, stop_of
+from tests.support.lerobot import write_lerobot
+
+HEIGHT, WIDTH, LENGTH = 120, 200, 12
+LYING, PASSING, FAR = (150, 70, range(LENGTH)), (30, 16, [7]), (190, 110, range(LENGTH))
+
+
+@pytest.fixture
+def record(tmp_path, monkeypatch):
+    """Return a function that writes a recording. `objects` gives episodes a 6x6 object in some frames."""
+
+    def write(name, objects=(), episodes=3, **options):
+        def scene(_camera, episode, frames):
+            images = np.full((len(frames), HEIGHT, WIDTH, 3), 90, np.uint8)
+            images[:, 100:110, 10:20] = 200  # the furniture
+            for image, frame in zip(images, frames, strict=True):
+                image[40:56, 70 + 2 * frame : 86 + 2 * frame + episode] = 230
+                for left, top, when in dict(objects).get(episode, ()):
+                    if frame in when:
+                        image[top : top + 6, left : left + 6] = 20, 200, 20
+            return list(images)
+
+        monkeypatch.setattr("tests.support.lerobot.coded_frames", scene)
+        return write_lerobot(tmp_path / "all" / name, [LENGTH] * episodes, cameras=("top",), **options)
+
+    return write
+
+
+@pytest.fixture
+def images(record, tmp_path):
+    """What `init` writes under `images` for Monday's recording."""
+    keys = first_dataset(str(record("monday")), tmp_path, None).keys["images"]
+    return {key: choice.value for key, choice in keys.items()}
+
+
+def cut_by(images, source, **settings):
+    """Return the lines of this kind in training's refusal, and the whole refusal."""
+    said = stop_of(source, {"images": images, **settings})
+    return "".join(line for line in said.splitlines() if "cropped_out:" in line), said
+
+
+def pasted(key, text):
+    return yaml.safe_load(re.search(f"`{key}: ([^`]+)`", text)[1])
+
+
+@pytest.mark.setting("datasets.*.images.proposed")
+@pytest.mark.parametrize(
+    ("thing", "options"), [(LYING, {}), (PASSING, {}), (PASSING, {"image_format": "JPEG"})]
+)
+def test_an_object_outside_the_crop_stops_training_until_it_is_stored(
+    record, images, tmp_path, thing, options
+):
+    assert not cut_by(images, tmp_path / "all")[0]
+    record("tuesday", {1: [thing]}, **options)
+    line, _ = cut_by(images, tmp_path / "all")
+    assert re.findall(r"tuesday/\d", line) == ["tuesday/1"]
+
+    mended, before = pasted("images", line), images["crop"]["top"]
+    start, end = np.divide(thing[:2], (WIDTH, HEIGHT)), np.divide(np.add(thing[:2], 6), (WIDTH, HEIGHT))
+    expected = [*np.minimum(before[:2], start - 0.05), *np.maximum(before[2:], end + 0.05)]
+    np.testing.assert_allclose(mended["crop"]["top"], expected, atol=0.03)
+    assert mended["size"] == images["size"] and not cut_by(mended, tmp_path / "all")[0]
+    (episode,) = (e for e in convert(tmp_path / "all", {"images": mended}).episodes if e.id == "tuesday/1")
+    frame = episode.frames("top", [7])[0].astype(int)
+    assert (frame[..., 1] - frame[..., 0] > 90).sum() >= 20
+
+
+@pytest.mark.parametrize("name", ["friday", "tuesday"])  # before and after the others
+def test_an_object_that_lies_in_one_place_all_day_is_found_in_a_first_conversion(
+    record, images, tmp_path, name
+):
+    record(name, {0: [LYING], 1: [LYING]}, episodes=2)
+    assert pasted("images", cut_by(images, tmp_path / "all")[0])["crop"]["top"][2] > 156 / WIDTH
+
+
+def test_the_wider_crop_is_checked_in_turn_and_accept_covers_only_what_it_named(record, images, tmp_path):
+    record("tuesday", {0: [PASSING]}, episodes=1)
+    wider = pasted("images", cut_by(images, tmp_path / "all")[0])
+    record("wednesday", {0: [(2, 2, [3]), FAR]}, episodes=1)
+    line, said = cut_by(wider, tmp_path / "all")
+    assert pasted("images", line) == {"crop": None, "size": images["size"]}
+    accept = pasted("accept", said)
+    assert not cut_by(wider, tmp_path / "all", accept=accept)[0]
+    record("zday", {0: [LYING]}, episodes=1)
+    assert "zday/0" in cut_by(wider, tmp_path / "all", accept=accept)[0]
+
+
+def test_sound_recordings_and_a_crop_that_the_user_chose_are_not_stopped(record, images, tmp_path):
+    record("tuesday", {1: [(90, 52, range(LENGTH))]}, episodes=2)
+    assert not cut_by(images, tmp_path / "all")[0]
+    assert not cut_by(images, tmp_path / "all", episodes={"exclude": ["monday/0"]})[0]
+    record("wednesday", {0: [LYING, PASSING]}, episodes=1)
+    assert cut_by(images, tmp_path / "all")[0]
+    assert not cut_by({**images, "proposed": []}, tmp_path / "all")[0]
+    assert not cut_by({**images, "crop": {"top": [0.4, 0.3, 0.5, 0.5]}}, tmp_path / "all")[0]
+
+
+def test_the_recordings_that_init_saw_are_not_looked_at_again(images, tmp_path, monkeypatch):
+    monkeypatch.setattr("egopipe.data.checks.motion.ChangesOutside.see", lambda *_: pytest.fail("looked"))
+    assert not cut_by(images, tmp_path / "all/monday")[0]
+
+
+def test_the_check_changes_no_fingerprint_and_no_stored_frame(record, images, tmp_path):
+    record("tuesday", {0: [PASSING]}, episodes=1)
+    plain = {key: value for key, value in images.items() if key != "proposed"}
+    one, other = (DatasetConfig(source="a", images=each).conversion_settings() for each in (images, plain))
+    checked, unchecked = (
+        convert(tmp_path / "all", {"images": each}, tmp_path / name).manifest.frames_fingerprint
+        for name, each in (("checked", images), ("unchecked", plain))
+    )
+    assert one == other and checked == unchecked
