@@ -44,6 +44,41 @@ class RecordedRanges(TypedDict, total=False):
     fps_is_guessed: bool  # neither the recordings nor the config stated their rate
 
 
+def guarded_ranges(
+    store: Store, training: Collection[str], shown: Collection[str], space: ActionSpace
+) -> RecordedRanges:
+    """Measure the limits that guard the robot, on `shown`: the demonstrations, or else all of `training`.
+
+    A policy's own jumps must not widen them. But the robot may go wherever an attempt has gone and succeeded,
+    or been corrected, since the model has learned to act there.
+    """
+    return with_attempts(recorded_in(store, shown, space), store, training, space)
+
+
+def with_attempts(
+    recorded: RecordedRanges, store: Store, training: Collection[str], space: ActionSpace
+) -> RecordedRanges:
+    """Return `recorded` with the ranges of the demonstrations, and of what went well in the attempts."""
+    recorded = recorded.copy()
+    episodes = [each for each in store.episodes if each.id in training]
+    learned = {each.id: kept for each in episodes if each.is_attempt and (kept := _went_well(each)).any()}
+    if learned and "action_range" in recorded:
+        demonstrated = {each.id for each in episodes if not each.is_attempt}
+        ranges = recorded_in(store, demonstrated.union(learned), space, learned)
+        recorded["state_range"], recorded["action_range"] = ranges["state_range"], ranges["action_range"]
+    return recorded
+
+
+def _went_well(attempt: StoredEpisode) -> np.ndarray:
+    """Mark an attempt's corrections, unless it failed, and the policy's frames that led on to a success."""
+    kept = np.zeros(len(attempt), bool)
+    if attempt.succeeded is not False:
+        kept |= attempt.marks.get("intervention", False)
+    if attempt.succeeded:
+        kept[np.flatnonzero(kept).max(initial=0) :] = True
+    return kept
+
+
 def recorded_in(
     store: Store, ids: Collection[str], space: ActionSpace, in_range: Mapping[str, np.ndarray] | None = None
 ) -> RecordedRanges:

@@ -22,7 +22,7 @@ from egopipe.data.pairing import space_for
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.models.interface import PolicyModel
 from egopipe.policy.input_transform import input_transform_of
-from egopipe.policy.recorded import RecordedRanges, recorded_in
+from egopipe.policy.recorded import guarded_ranges, with_attempts
 from egopipe.policy.robot import Robot
 from egopipe.training.credit import Credit
 from egopipe.training.state_guard import hides_state
@@ -250,7 +250,7 @@ def training_set(
         history=window.history,
         intake=input_transform_of(settings, store),
         # This reads every table, and only the first rank writes the model.
-        recorded={} if launched_rank()[0] else _recorded(store, training, shown, space),
+        recorded={} if launched_rank()[0] else guarded_ranges(store, training, shown, space),
     )
     return TrainingSet(
         store,
@@ -269,40 +269,5 @@ def with_episodes_of(dataset: TrainingSet, joined: Store) -> TrainingSet:
     added = [each.id for each in joined.episodes[len(dataset.store.episodes) :]]
     robot, training = dataset.robot, {*dataset.training_ids, *added}
     if added and robot.recorded:
-        robot = replace(robot, recorded=_widened(robot.recorded, joined, training, robot.space))
+        robot = replace(robot, recorded=with_attempts(robot.recorded, joined, training, robot.space))
     return replace(dataset, store=joined, robot=robot, training_ids=training)
-
-
-def _recorded(
-    store: Store, training: Collection[str], shown: Collection[str], space: ActionSpace
-) -> RecordedRanges:
-    """Measure the limits that guard the robot, on `shown`: the demonstrations, or else all of `training`.
-
-    A policy's own jumps must not widen them. But the robot may go wherever an attempt has gone and succeeded,
-    or been corrected, since the model has learned to act there.
-    """
-    return _widened(recorded_in(store, shown, space), store, training, space)
-
-
-def _widened(
-    recorded: RecordedRanges, store: Store, training: Collection[str], space: ActionSpace
-) -> RecordedRanges:
-    """Return `recorded` with the ranges of the demonstrations, and of what went well in the attempts."""
-    recorded = recorded.copy()
-    episodes = [each for each in store.episodes if each.id in training]
-    learned = {each.id: kept for each in episodes if each.is_attempt and (kept := _went_well(each)).any()}
-    if learned and "action_range" in recorded:
-        demonstrated = {each.id for each in episodes if not each.is_attempt}
-        ranges = recorded_in(store, demonstrated.union(learned), space, learned)
-        recorded["state_range"], recorded["action_range"] = ranges["state_range"], ranges["action_range"]
-    return recorded
-
-
-def _went_well(attempt: StoredEpisode) -> np.ndarray:
-    """Mark an attempt's corrections, unless it failed, and the policy's frames that led on to a success."""
-    kept = np.zeros(len(attempt), bool)
-    if attempt.succeeded is not False:
-        kept |= attempt.marks.get("intervention", False)
-    if attempt.succeeded:
-        kept[np.flatnonzero(kept).max(initial=0) :] = True
-    return kept

@@ -8,8 +8,9 @@ import pytest
 import torch
 
 from egopipe import WindowLoader
+from egopipe.policy.recorded import guarded_ranges
 from egopipe.training.credit import Segment, advantages, assign_credit, worth_scoring
-from egopipe.training.datasets import _recorded, with_episodes_of
+from egopipe.training.datasets import with_episodes_of
 from egopipe.training.value import estimate_values
 from tests.support.held_out import split_set
 from tests.support.models import make_robot
@@ -142,13 +143,13 @@ def test_a_success_widens_the_ranges_and_no_attempt_widens_the_steps(tmp_path):
         tmp_path, [shown, replace(good, action=3 * good.action), replace(bad, action=9 * bad.action)]
     )
     space = make_robot("arm", {"horizon": CHUNK}, 1, 1).space
-    recorded = _recorded(store, {"shown", "good", "bad"}, {"shown"}, space)
+    recorded = guarded_ranges(store, {"shown", "good", "bad"}, {"shown"}, space)
     assert (recorded["action_range"], recorded["action_step"]) == ([[0, 12]], [1])
 
 
 def test_the_attempts_of_rounds_widen_the_ranges_too(tmp_path):
     dataset = split_set(tmp_path / "shown", [episode("shown", 5, is_attempt=False)], (), horizon=CHUNK)
-    own = _recorded(dataset.store, {"shown"}, {"shown"}, dataset.robot.space)
+    own = guarded_ranges(dataset.store, {"shown"}, {"shown"}, dataset.robot.space)
     dataset = replace(dataset, robot=replace(dataset.robot, recorded=own))
     played = write_store(tmp_path / "round", [episode("good", 9, "succeeded"), episode("bad", 20, "failed")])
     joined = with_episodes_of(dataset, dataset.store.joined_by([played]))
@@ -160,7 +161,7 @@ def test_neither_a_failure_nor_what_led_to_a_takeover_widens_the_ranges(tmp_path
     unjudged = replace(episode("unjudged", 3, person=[1]), action=np.float32([[60], [8], [70]]))
     store = write_store(tmp_path, [helped, unjudged, episode("bad", 30, "failed")])
     ids, space = {"helped", "unjudged", "bad"}, make_robot("arm", {"horizon": CHUNK}, 1, 1).space
-    recorded = _recorded(store, ids, ids, space)
+    recorded = guarded_ranges(store, ids, ids, space)
     assert (recorded["state_range"], recorded["action_range"]) == ([[1, 4]], [[1, 8]])
 
 
