@@ -167,8 +167,8 @@ def test_each_round_learns_from_the_attempts_of_the_one_before_and_is_kept(proje
     assert built_by(project, "improve", "--run=better") == {"rollout better", "improve better"}
     unlike = read(project, "better/improve.json")
     assert "differ in execute" in unlike["summary"] and unlike["mood"] == "open"
-    used = ["--checkpoint=results/better/model.ckpt", "--env=rail", "--seed=519", "--out=out"]
-    assert "500 to 519" in project.say("rollout", *used, status=2)
+    used = ["--checkpoint=results/better/model.ckpt", "--env=rail", "--seed=529", "--out=out"]
+    assert "500 to 529" in project.say("rollout", *used, status=2)
 
     two_rounds = model_of(project, "better")
     project.edit("runs.better.improve.rounds", 3)

@@ -61,7 +61,7 @@ def play_model(
 ) -> Rollout:
     """Check that a model fits its simulator, and play every episode, on workers that have just started.
 
-    With `is_test`, the seeds that the model has learned from are refused.
+    With `is_test`, the seeds that the model has learned from, or was chosen on, are refused.
     """
     env, *_ = [worker.receive() for worker in workers]
     trained = open_model(model, dataset=settings.robot)
@@ -131,8 +131,8 @@ def _refuse_attempted_seeds(model: Path, made: Mapping[str, Any], settings: Roll
     for env, first, last in made.get(SEEDS, ()):
         if env == settings.env and shared_seeds(tested, range(first, last + 1)):
             raise InputError(
-                f"{model} has learned from its attempts on the seeds {first} to {last} of {env}, so those "
-                "are no test of it. Choose others with --seed or rollout.seed."
+                f"{model} was trained or chosen by its attempts on the seeds {first} to {last} of {env}, so "
+                "those are no test of it. Choose others with --seed or rollout.seed."
             )
 
 

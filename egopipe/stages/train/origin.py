@@ -54,9 +54,9 @@ def at_step(origin: Mapping[str, Any], step: int, processes: Sequence[Mapping[st
 
 
 def _attempted_seeds(run: RunConfig, sets: Sequence[TrainingSet]) -> Iterator[list[Any]]:
-    """Yield the simulated episodes that a run learns from: its rounds', and those of recorded rollouts."""
+    """Yield the simulated episodes that a run learns from or is chosen by, in rounds or recorded rollouts."""
     if run.improve:
-        yield [run.improve.env, run.improve.seeds[0], run.improve.seeds[-1]]
+        yield [run.improve.env, run.improve.played_seeds[0], run.improve.played_seeds[-1]]
     for dataset in sets:
         yield from dataset.store.manifest.about.get("attempted_seeds", ())
 
