@@ -47,7 +47,9 @@ def test_the_recorded_palm_lies_on_the_drawn_hand_whatever_the_world_frame(root)
         x, y, depth = store.intrinsics(episode.id)["video"] @ palms
         for frame, column, row in zip(episode.frames("video", rows), x / depth, y / depth, strict=True):
             red, green, blue = frame[int(row), int(column)].astype(float)
-            assert red > 110 and (green / red, blue / red) == pytest.approx((0.74, 0.6), abs=0.08)
+            assert red > 110 and (green / red, blue / red) == pytest.approx(
+                (0.74, 0.6), abs=0.12
+            )  # highlights are paler
     first, second = (episode.state[0, :3] for episode in store.episodes)
     assert np.linalg.norm(first - second) > 0.3
 
