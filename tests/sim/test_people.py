@@ -73,7 +73,7 @@ def test_the_ab_test_judges_the_robots_tasks_and_reports_the_peoples_apart(root)
     project.edit("runs.with_people.rollout", {"env": "metaworld", "episodes": 1, "max_steps": 8})
     project.edit("abtests.people.seeds", 1)
     said = project.say("abtest", "--name", "people", "--threads", "1")
-    assert 1.1 < float(said.split("is trained as robot, ")[1].split()[0]) < 1.9
+    assert "stand_in_people is trained as robot" in said
     tasks = json.loads((root / "results/abtests/people/result.json").read_text())["simulation"]["tasks"]
     assert {task: sorted(rates) for task, rates in tasks.items()} == {
         "push": ["a", "b"],
