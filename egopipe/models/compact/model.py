@@ -13,7 +13,7 @@ from torch.nn import functional
 from egopipe.models import flow
 from egopipe.models.bodies import BodyPart, Meaning, steps
 from egopipe.models.compact.joining import joined
-from egopipe.models.compact.objective import chunk_losses, course_losses, course_weight
+from egopipe.models.compact.objective import Objective
 from egopipe.models.compact.settings import TASKS_ASSET, CompactSettings
 from egopipe.models.compact.tasks import Tasks
 from egopipe.models.compact.vision import KeypointEncoder, encoded_width
@@ -299,8 +299,8 @@ class Compact(flow.FlowModel):
         input_noise = example.draws["input_noise"] if self.training and self.settings.input_noise else None
         condition = self._encode(example.observation, shift, input_noise)
         velocity_at = partial(self._velocity, layers, condition)
-        absolute = self.settings.loss == "absolute"
-        losses = self.flow_losses(velocity_at, example, reduce=chunk_losses if absolute else None)
+        absolute, objective = self.settings.loss == "absolute", Objective.for_embodiment(layers.embodiment)
+        losses = self.flow_losses(velocity_at, example, reduce=objective.chunk_losses if absolute else None)
         if not layers.predicts_velocity:
             time = example.draws["time"].view(losses.shape)
             weights = (time / _LEAST_WEIGHTED_TIME).clamp(max=1)
@@ -309,7 +309,5 @@ class Compact(flow.FlowModel):
         if absolute:
             course = layers.course_out(condition).view(example.actions.shape)
             is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
-            losses = losses + course_weight(layers.embodiment) * course_losses(
-                course, example.actions, is_pad
-            )
+            losses = losses + objective.course_losses(course, example.actions, is_pad)
         return losses, condition

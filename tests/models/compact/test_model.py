@@ -9,7 +9,7 @@ import torch
 
 from egopipe import InputError, load_policy
 from egopipe.config.runs import RunConfig
-from egopipe.models.compact.objective import chunk_losses
+from egopipe.models.compact.objective import Objective
 from egopipe.models.compact.settings import CompactSettings
 from egopipe.models.compact.vision import KeypointEncoder
 from egopipe.models.interface import Example, Observation
@@ -258,17 +258,17 @@ def test_the_loss_is_the_error_of_the_steps_that_are_not_masked(masks, hides_sta
     steps = 3 if masks else 4
     by_step = errors.mean(dim=(1, 3)).numpy()[:, :steps]
     expected = by_step.mean(axis=1)
-    if loss == "absolute":
+    if loss == "absolute" and hides_state:
         courses = np.stack([example.actions[:, : n + 1].mean(dim=1) for n in range(steps)], axis=1)
         expected = np.average(by_step, axis=1, weights=[9, 7.2304, 5.8522, 4.7789][:steps])
-        if hides_state:
-            expected += 1.5 * np.abs(courses).mean(axis=(1, 2))
+        expected += 1.5 * np.abs(courses).mean(axis=(1, 2))
     np.testing.assert_allclose(model([example])[0][0].detach(), expected, rtol=1e-4)
 
 
 def test_the_first_steps_are_counted_from_the_end_of_those_that_are_held():
     errors, held = torch.rand(1, 6, 2), torch.arange(6)[None] < 2
-    torch.testing.assert_close(chunk_losses(errors, 0, held), chunk_losses(errors[:, 2:], 0, None))
+    losses = Objective(first_step_bonus=8, course_weight=0).chunk_losses
+    torch.testing.assert_close(losses(errors, 0, held), losses(errors[:, 2:], 0, None))
 
 
 @pytest.mark.setting("runs.*.model.steering")
