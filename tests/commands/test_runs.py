@@ -28,7 +28,7 @@ def test_every_training_is_listed_with_its_results_and_what_sets_it_apart(small,
     by_rate = {each["differences"]["train.lr"]: each for each in listed(small, "--run=small")}
     assert {rate: each["state"] for rate, each in by_rate.items()} == {
         0.001: "history",
-        0.007: "published",
+        0.006: "published",
         0.002: "stopped",
         1e30: "diverged",
     }
@@ -40,7 +40,7 @@ def test_every_training_is_listed_with_its_results_and_what_sets_it_apart(small,
         earlier["heldout_loss"][10],
         error["policy"]["mean"],
     )
-    assert by_rate[0.007]["action_error"] is None
+    assert by_rate[0.006]["action_error"] is None
     assert started <= datetime.fromisoformat(first["date"]) <= datetime.now(UTC)
     assert first["bytes"] == sum(
         file.stat().st_size for file in (small.root / first["folder"]).rglob("*") if file.is_file()

@@ -50,7 +50,7 @@ def test_a_cotrained_model_acts_as_the_named_dataset(name, tmp_path):
     hands = {"horizon": 6, "convention": "egocentric"}
     human = make_robot("human", hands, state_dim=21, cameras={"ego": (36, 64)})
     file = write_model(tmp_path / "model.ckpt", [make_robot(), human], name=name)
-    poses = actions(file, dataset="human").reshape(6, 2, 7)
+    poses = actions(file, dataset="human").reshape(30, 2, 7)  # an action for each of the window's frames
     np.testing.assert_allclose(np.linalg.norm(poses[..., 3:], axis=-1), 1, atol=1e-5)
     assert load_policy(file, dataset="arm").cameras == tuple(make_robot().cameras)
     with pytest.raises(InputError, match="several datasets: arm, human"):

@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from egopipe.base.errors import InputError
-from egopipe.config.people import body_names
 from egopipe.layout import MODEL
 from egopipe.stages.options import (
     Ema,
@@ -53,6 +52,7 @@ def evaluate(
     """Measure a policy's action error on episodes that it has not seen, beside two baselines."""
     if (run is None) == (checkpoint is None):
         raise InputError("Name the model with either --run NAME or --checkpoint FILE.")
+    from egopipe.config.people import body_names
     from egopipe.models.downloads import model_path
     from egopipe.plan.steps import Step, ensure_and_print
     from egopipe.stages.evaluate.report import print_evaluation

@@ -44,7 +44,8 @@ def plain(seed, marked=False, **options):
 
 
 def test_the_dataset_holds_what_a_plain_loop_sees_and_does(capsys):
-    write_toy_model(Path("model.ckpt"), toy_robot(recorded={}, state_names=["x", "y"]))
+    robot = toy_robot(recorded={}, state_names=["x", "y"])
+    write_toy_model(Path("model.ckpt"), robot, steering=False)  # these random weights win only some episodes
     roll_out(capsys, "--out=out", "--record=attempts", "--delay=2")
     result = json.loads(Path("out/rollout.json").read_text())
     store = convert(Path("attempts").absolute())

@@ -56,7 +56,7 @@ def test_only_the_main_rank_judges_whether_a_training_began_by_position():
         world = SimpleNamespace(is_main=is_main, any=lambda flag: [flag], device_name="cpu", size=2)
         sets = [SimpleNamespace(robot=SimpleNamespace(joint_order={"action": [1, 0]}))]
         run = SimpleNamespace(train=SimpleNamespace(steps=4))
-        trainer = SimpleNamespace(world=world, sets=sets, run=run, precision="float32")
+        trainer = SimpleNamespace(world=world, sets=sets, run=run, named_precision="float32")
         ModelWriter(SimpleNamespace(trainer=trainer, steps_saved=2, threads={2: 1}), None, {}, [])
 
     resume(is_main=False)
