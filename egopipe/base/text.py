@@ -89,6 +89,11 @@ def some(entries: Iterable[str], most: int = 8) -> str:
     return ", ".join(listed[:most]) + (f" and {len(listed) - most:,} more" if len(listed) > most else "")
 
 
+def counted(count: int, noun: str) -> str:
+    """Write a count with its noun, as in "1 step" or "1,000 steps"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def header_candidates(text: str, most: int | None = None) -> Iterator[CsvHeader]:
     """Yield each row, or the first `most`, split by each separator in turn. The caller picks the header."""
     for separator in SEPARATORS:

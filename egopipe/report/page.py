@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
 from egopipe import __version__
 from egopipe.base.files import write_text
@@ -158,9 +159,16 @@ def moved_page(page: Path, destination: Path) -> str:
     return re.sub(r'(href="|src: ")(?:\.\./)*(index\.html|site\.js)"', rf'\g<1>{up}\2"', text)
 
 
+def _with_code(message: str) -> Markup:
+    """Escape a message that was written for the terminal, and set what it has in backticks as code."""
+    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(message))))
+
+
 @cache
 def _templates() -> Environment:
-    return Environment(loader=PackageLoader("egopipe", ""), autoescape=True, undefined=StrictUndefined)
+    templates = Environment(loader=PackageLoader("egopipe", ""), autoescape=True, undefined=StrictUndefined)
+    templates.filters["with_code"] = _with_code
+    return templates
 
 
 def render(template: str, **values: Any) -> str:

@@ -69,7 +69,9 @@ def test_it_is_reported_by_task_and_by_tier_in_the_words_that_the_model_knows(ro
     assert result["tiers"]["easy"]["success_interval"] == pytest.approx(list(wilson))
 
     page = BeautifulSoup(Path("out/rollout.html").read_text(), "html.parser")
-    assert [video["id"] for video in page.select("figure video")] == [t for t in KNOWN if rates[t] < 1]
+    shown = [video["id"] for video in page.select("figure video")]
+    assert set(shown) == {task for task in KNOWN if rates[task] < 1}
+    assert [rates[task] for task in shown] == sorted(rate for rate in rates.values() if rate < 1)
     assert not any(expected[task][seed]["success"] for task, seed in result["shown"].items())
     assert not page.select("figure .warning")
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from rich.text import Text
 
+from egopipe.base.text import counted
 from egopipe.report.page import Chart, chart_of, new_figure, write_page
 from egopipe.report.tables import Rows, Terminal, print_rows, provenance_rows
 
@@ -43,10 +44,10 @@ def coverage(entry: Mapping[str, Any]) -> str:
     """Say what the errors were measured on."""
     policy, still = (entry["errors"][actor]["per_episode"] for actor in ("policy", "hold_still"))
     wins = sum(ours < theirs for ours, theirs in zip(policy, still, strict=True))
+    episodes = counted(len(policy), f"{entry.get('episodes_are', 'held-out')} episode")
     return (
         f"Mean absolute error in the units of the recordings, over {entry['chunks']:,} chunks from "
-        f"{len(policy)} {entry.get('episodes_are', 'held-out')} episode(s). The policy beats holding still "
-        f"in {wins} of those {len(policy)} episode(s)."
+        f"{episodes}. The policy beats holding still in {wins} of {len(policy)}."
     )
 
 

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from egopipe.base.text import counted
 from egopipe.report.page import data_uri, write_page
 from egopipe.report.tables import Terminal, print_rows, provenance_rows
 from egopipe.stages.rollout.verdict import verdict
@@ -23,7 +24,7 @@ def conclusion(result: Result) -> str:
     played = result["env"]
     if _is_suite(result):
         played = f"{len(result['tasks'])} tasks of {played}"
-    opening = f"Over {len(result['episodes']):,} episode(s) of {played}, the score is {score}"
+    opening = f"Over {counted(len(result['episodes']), 'episode')} of {played}, the score is {score}"
     if result["success_rate"] is None:
         return f"{opening}. The environment reported no success or failure: name its key in rollout.success."
     rate = _with_interval(result["success_rate"], result["success_interval"], "{:.1%}")
@@ -36,17 +37,20 @@ def conclusion(result: Result) -> str:
 
 def protocol(result: Result) -> str:
     settings, episodes = result["settings"], result["episodes"]
-    inputs = [f"{key} as the camera {camera}" for camera, key in settings["cameras"].items()]
+    inputs = [
+        f"the camera {camera}" if key == camera else f"{key} as the camera {camera}"
+        for camera, key in settings["cameras"].items()
+    ]
     if settings["state"]:
         inputs.append(f"{' + '.join(settings['state'])} as the state")
-    late = f", and its chunks arrive {settings['delay']} step(s) late" if settings["delay"] else ""
+    late = f", and its chunks arrive {counted(settings['delay'], 'step')} late" if settings["delay"] else ""
     if settings.get("chunking", "plain") != "plain":
         late += f", with {settings['chunking']} real-time chunking"
     return (
-        f"Every {settings['execute']} step(s) the policy reads {' and '.join(inputs) or 'nothing'}{late}. An "
-        f"episode has at most {settings['max_steps']} steps, and its score is {_SCORES[settings['score']]}. "
-        f"The seeds are {episodes[0]['seed']} to {episodes[-1]['seed']}. The intervals hold for this one "
-        "model: another training seed gives another."
+        f"Every {counted(settings['execute'], 'step')} the policy reads {' and '.join(inputs) or 'nothing'}"
+        f"{late}. An episode has at most {settings['max_steps']} steps, and its score is "
+        f"{_SCORES[settings['score']]}. The seeds are {episodes[0]['seed']} to {episodes[-1]['seed']}. The "
+        "intervals hold for this one model: another training seed gives another."
     )
 
 
@@ -84,6 +88,9 @@ def write_rollout_report(path: Path, result: Result, videos: Mapping[str, "Video
         }
         for key, labels in labels_of.items()
     ]
+    if is_suite:
+        ranked = _ranked_tasks(result)
+        players.sort(key=lambda each: ranked.index(each["label"]))
     write_page(
         path,
         "stages/rollout/report.html",
@@ -105,6 +112,12 @@ def _is_suite(result: Result) -> bool:
     return len(result.get("tasks", ())) > 1  # a result of release 0.2 has no such key
 
 
+def _ranked_tasks(result: Result) -> list[str]:
+    """Return the names of a suite's tasks, from worst to best."""
+    tasks = result["tasks"]
+    return sorted(tasks, key=lambda name: (tasks[name]["success_rate"] or 0, tasks[name]["score"]))
+
+
 def _tables(result: Result) -> dict[str, list[list[str]]]:
     """Return a suite's tables, each with its heading row: the tasks from worst to best, and the tiers."""
     if not _is_suite(result):
@@ -117,10 +130,8 @@ def _tables(result: Result) -> dict[str, list[list[str]]]:
         return [f"{own['success_rate']:.0%}", f"{low:.0%} to {high:.0%}", f"{own['score']:.3f}"]
 
     headings = ["success", "95% interval", "score"]
-    ranked = sorted(
-        result["tasks"].items(), key=lambda item: (item[1]["success_rate"] or 0, item[1]["score"])
-    )
-    tasks = [[name, own["tier"] or "", *cells(own)] for name, own in ranked]
+    ranked = {name: result["tasks"][name] for name in _ranked_tasks(result)}
+    tasks = [[name, own["tier"] or "", *cells(own)] for name, own in ranked.items()]
     tables = {"By task": [["task", "tier", *headings], *tasks]}
     if tiers := [[name, str(own["tasks"]), *cells(own)] for name, own in result["tiers"].items()]:
         tables["By tier"] = [["tier", "tasks", *headings], *tiers]
