@@ -13,6 +13,7 @@ import numpy as np
 
 from egopipe.config.cameras import camera_roles
 from egopipe.config.datasets import DatasetConfig, Edges
+from egopipe.data.checks.alignment import aligned
 from egopipe.images import crop_box
 
 SIDE = 160  # the longest side at which frames are compared
@@ -64,14 +65,14 @@ class ChangedPixels:
     def __init__(self, reference: np.ndarray) -> None:
         self._reference = reference.astype(np.float32)
         self._ends = _neighbourhood(self._reference)
-        self._changed = np.zeros(reference.shape[:2], bool)
+        self.changed = np.zeros(reference.shape[:2], bool)
         self._lock = threading.Lock()
 
     def see(self, frame: np.ndarray) -> None:
-        """Add a uint8 RGB frame. One of another size comes from another camera, so all of it has changed."""
-        changed = self._changes_in(frame) if frame.shape == self._reference.shape else True
+        """Add a uint8 RGB frame."""
+        changed = self._changes_in(frame)
         with self._lock:
-            self._changed |= changed
+            self.changed |= changed
 
     def see_all(self, frames: Iterable[np.ndarray]) -> None:
         """Add a whole video. Most frames are quickly seen to be like an earlier one wherever it matters."""
@@ -87,13 +88,15 @@ class ChangedPixels:
     def _outside(self) -> np.ndarray:
         """Return an image that is 255 outside the box around all changes so far, and 0 inside."""
         mask = np.full(self._reference.shape, 255, np.uint8)
-        rows, columns = (np.flatnonzero(self._changed.any(axis=axis)) for axis in (1, 0))
+        rows, columns = (np.flatnonzero(self.changed.any(axis=axis)) for axis in (1, 0))
         if len(rows) and len(columns):
             mask[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1] = 0
         return mask
 
     def _changes_in(self, frame: np.ndarray, slack: float = 0) -> np.ndarray:
         reference, (darkest, brightest) = self._reference, self._ends
+        if frame.shape != reference.shape:  # it comes from another camera
+            return np.ones_like(self.changed)
         some, own = reference[::4, ::4].reshape(-1, 3), frame[::4, ::4].reshape(-1, 3).astype(np.float32)
         gain = np.median((some + 1) / (own + 1), axis=0).clip(1 / _MOST_GAIN, _MOST_GAIN)
         noise = _NOISE_TIMES * np.median(np.abs(own * gain - some))
@@ -109,7 +112,7 @@ class ChangedPixels:
     @property
     def fills_the_frame(self) -> bool:
         """Whether so much has changed that no further frame could lead to a crop."""
-        return bool(self._changed.any()) and self.crop() is None
+        return bool(self.changed.any()) and self.crop() is None
 
     def crop(self) -> Edges | None:
         """Return the edges around all changes, with a margin, or None if they keep nearly all or nothing."""
@@ -117,9 +120,9 @@ class ChangedPixels:
 
     def edges(self) -> Edges | None:
         """Return the edges around all changes, with a margin, or None if nothing has changed."""
-        if not self._changed.any():
+        if not self.changed.any():
             return None
-        (left, right), (top, bottom) = (_extent(self._changed.max(axis=axis)) for axis in (0, 1))
+        (left, right), (top, bottom) = (_extent(self.changed.max(axis=axis)) for axis in (0, 1))
         return left, top, right, bottom
 
 
@@ -135,15 +138,34 @@ class ChangesOutside(ChangedPixels):
         left, top, right, bottom = crop_box(crop, *reference.shape[:2])
         self._cut = np.full_like(reference, 255)
         self._cut[top:bottom, left:right] = 0
-        self._last = reference
+        self._last, self._seen, self._most = reference, 0, 0
+        self.clearest = 0  # the number of the frame in which the most has changed
 
     def see(self, frame: np.ndarray) -> None:
         if not _are_alike(frame, self._last, self._cut):
-            super().see(frame)
+            changed = self._changes_in(frame)
+            self.changed |= changed
+            if changed.sum() > self._most:
+                self.clearest, self._most = self._seen, int(changed.sum())
             self._last = frame
+        self._seen += 1
 
     def _changes_in(self, frame: np.ndarray, slack: float = _LEAST_CHANGE) -> np.ndarray:
         return super()._changes_in(frame, slack) & (self._cut[..., 0] > 0)
+
+
+def placed_outside(reference: np.ndarray, frame: np.ndarray, crop: Edges) -> Edges | None:
+    """Return the edges around what lies elsewhere in `frame`, outside the crop.
+
+    The frames may be days apart. The light may have changed, and the camera moved within the crop's margin.
+    """
+    plain = ChangesOutside(reference, crop)
+    plain.see(frame)
+    if not plain.edges() or frame.shape != reference.shape:
+        return plain.edges()
+    rest = ChangesOutside(aligned(reference, frame, _MARGIN), crop)
+    rest.see(frame)
+    return min(plain, rest, key=lambda each: each.changed.sum()).edges()
 
 
 def crop_around(boxes: Iterable[Sequence[float]]) -> Edges | None:

@@ -3,7 +3,7 @@
 import errno
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,10 @@ def convert(
     _check_cropped_cameras(valid, config.images)
     for interrupted in (folder / EPISODES).glob(f".*{PARTIAL_SUFFIX}"):
         shutil.rmtree(interrupted, ignore_errors=True)
-    records, late_faults = store_episodes(valid, config.images, folder, digests, threads, generation, earlier)
+    checked = crops_to_check(valid, config.images)
+    records, late_faults = store_episodes(
+        valid, config.images, checked, folder, digests, threads, generation, earlier
+    )
     faults += late_faults
     refuse_unless_skipped(faults, source, config)
 
@@ -58,7 +61,7 @@ def convert(
     ordered = tuple(records[each.episode.id] for each in valid)
     state_names, action_names = names_of(valid[0])
     about = _about(source, config, valid, ordered, faults)
-    if cut := cut_changes(valid, ordered, config.images, threads):
+    if cut := cut_changes(valid, ordered, checked, threads):
         about[CROPPED_OUT] = cut
     return Manifest(
         generated=source.generated,
@@ -72,17 +75,17 @@ def convert(
 def store_episodes(
     valid: Sequence[Surveyed],
     settings: ImageSettings,
+    checked: Collection[str],
     folder: Path,
     digests: FileDigests,
     threads: int,
     generation: int,
     earlier: Callable[[], Sequence[PlannedEpisode]] | None = tuple,
 ) -> tuple[dict[str, EpisodeRecord], list[Fault]]:
-    """Writes the episodes that the store lacks.
+    """Writes the episodes that the store lacks, and watches the `checked` cameras outside their crops.
 
     Returns all records by id, and the faults found in decoding.
     """
-    checked = crops_to_check(valid, settings)
     jobs = [PlannedEpisode(each, settings, generation, checked_crops=checked) for each in valid]
     intact = in_parallel(lambda job: _intact_record(folder, job, digests), jobs, threads)
     records = {record.id: record for record in intact if record}

@@ -14,13 +14,23 @@ from egopipe.base.text import some
 from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import Edges, ImageSettings
 from egopipe.data.checks.finding import Finding
-from egopipe.data.checks.motion import SIDE, ChangesOutside, crop_around
+from egopipe.data.checks.motion import SIDE, crop_around, placed_outside
 from egopipe.data.store.manifest import EpisodeRecord
-from egopipe.stages.convert.crops import source_frames
+from egopipe.stages.convert.crops import source_frames, whole_frame
 from egopipe.stages.convert.survey import Surveyed
 
 CROPPED_OUT = "cropped_out"  # the finding's kind, and its key in a camera's findings and in `about`
+CLEAREST_ROW = "cropped_out_row"  # the key, beside that one, of the row that shows it best
 _DIGITS = 6
+
+
+class Example(TypedDict):
+    """A whole frame that shows what is cut away, for the dataset's page."""
+
+    episode: str
+    row: int
+    frame: str  # a JPEG in base64
+    edges: Edges  # around what changes outside the crop
 
 
 class Cut(TypedDict):
@@ -30,6 +40,7 @@ class Cut(TypedDict):
     reference: str  # the episode with whose first frame the others' were compared
     wider: Edges | None  # the crop that would hold it, if one is still worth having
     proposed: str | None  # the entry of `images.proposed` for that crop
+    example: Example
 
 
 def proposal_hash(crop: Edges, camera: str, episodes: Sequence[Surveyed]) -> str:
@@ -64,37 +75,42 @@ def crops_to_check(episodes: Sequence[Surveyed], settings: ImageSettings) -> dic
 
 
 def cut_changes(
-    episodes: Sequence[Surveyed], records: Sequence[EpisodeRecord], settings: ImageSettings, threads: int
+    episodes: Sequence[Surveyed], records: Sequence[EpisodeRecord], crops: Mapping[str, Edges], threads: int
 ) -> dict[str, Cut]:
-    """Returns what each proposed crop cuts away. The records tell what moved outside it."""
+    """Returns what each of these crops cuts away. The records tell what moved outside it."""
     cuts = {}
-    for camera, crop in crops_to_check(episodes, settings).items():
-        whole = [each for each in episodes if _has_whole_frames(each, camera)]
-        moved = {each.id: each.findings.get(camera, {}).get(CROPPED_OUT) for each in records}
-        placed = _placed_outside(whole, camera, crop, threads)
-        if boxes := [*filter(None, [*moved.values(), *placed.values()])]:
-            wider = crop_around([crop, *boxes])
-            cuts[camera] = Cut(
-                episodes=[episode for episode in moved if moved[episode] or placed.get(episode)],
-                reference=whole[0].episode.id,
-                wider=wider,
-                proposed=proposal_hash(wider, camera, episodes) if wider else None,
-            )
+    for camera, crop in crops.items():
+        whole = {each.episode.id: each for each in episodes if _has_whole_frames(each, camera)}
+        findings = {each.id: each.findings[camera] for each in records if each.id in whole}
+        moved = {name: own[CROPPED_OUT] for name, own in findings.items() if CROPPED_OUT in own}
+        placed = _placed_outside([*whole.values()], camera, crop, threads) if whole else {}
+        if not (moved or placed):
+            continue
+        wider = crop_around([crop, *moved.values(), *placed.values()])
+        shown, edges = next(iter((moved or placed).items()))
+        row = findings[shown].get(CLEAREST_ROW, 0)
+        cuts[camera] = Cut(
+            episodes=[name for name in whole if name in moved or name in placed],
+            reference=next(iter(whole)),
+            wider=wider,
+            proposed=proposal_hash(wider, camera, episodes) if wider else None,
+            example=Example(
+                episode=shown, row=row, frame=whole_frame(whole[shown], camera, row), edges=edges
+            ),
+        )
     return cuts
 
 
-def _placed_outside(
-    episodes: Sequence[Surveyed], camera: str, crop: Edges, threads: int
-) -> dict[str, Edges | None]:
+def _placed_outside(episodes: Sequence[Surveyed], camera: str, crop: Edges, threads: int) -> dict[str, Edges]:
     """Returns where each episode starts otherwise than the first does, outside the crop."""
-    (reference,) = source_frames(episodes[0], camera, [0], SIDE)
+    side = min(SIDE, *(max(each.footage[camera].height, each.footage[camera].width) for each in episodes))
+    (reference,) = source_frames(episodes[0], camera, [0], side)
 
     def compare(episode: Surveyed) -> tuple[str, Edges | None]:
-        outside = ChangesOutside(reference, crop)
-        outside.see(*source_frames(episode, camera, [0], SIDE))
-        return episode.episode.id, outside.edges()
+        (first,) = source_frames(episode, camera, [0], side)
+        return episode.episode.id, placed_outside(reference, first, crop)
 
-    return dict(in_parallel(compare, episodes[1:], threads))
+    return {name: edges for name, edges in in_parallel(compare, episodes[1:], threads) if edges}
 
 
 def crop_findings(about: Mapping[str, Any], settings: ImageSettings) -> Iterator[Finding]:
@@ -104,9 +120,10 @@ def crop_findings(about: Mapping[str, Any], settings: ImageSettings) -> Iterator
     }
     for camera, cut in cuts.items():
         yield Finding(
-            f"The crop of camera {camera} was proposed for other recordings, and cuts away something that "
-            f"moves, or that lies otherwise than at the start of episode {cut['reference']}. That is so in "
-            f"{some(cut['episodes'])}. `images: {_widened(settings, [*about['crops']], cuts)}` keeps it.",
+            f"The crop of camera {camera} was proposed for other recordings. In {some(cut['episodes'])} it "
+            f"cuts away something that moves, or that differs from the start of episode {cut['reference']}. "
+            f"The dataset's page shows it, and `images: {_widened(settings, [*about['crops']], cuts)}` "
+            "keeps it.",
             "cropped out",
             cut["episodes"],
             CROPPED_OUT,

@@ -114,9 +114,13 @@ def whole_frames(episodes: Sequence[Surveyed], cameras: Iterable[str]) -> dict[s
     for camera in cameras:
         whole = (each for each in episodes if camera in each.footage and not each.footage[camera].crop)
         if first := next(whole, None):
-            (frame,) = source_frames(first, camera, [0], _SHOWN_SIDE)
-            shown[camera] = _as_text(frame)
+            shown[camera] = whole_frame(first, camera, 0)
     return shown
+
+
+def whole_frame(episode: Surveyed, camera: str, row: int) -> str:
+    """Returns one frame before its crop, as a small JPEG in base64."""
+    return _as_text(*source_frames(episode, camera, [row], _SHOWN_SIDE))
 
 
 def _shrunk(frame: np.ndarray, side: int) -> np.ndarray:

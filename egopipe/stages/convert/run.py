@@ -221,6 +221,7 @@ def convert_part(dag: Dag, dataset: str, part: int) -> None:
     A later `convert` reports faults and writes the manifest.
     """
     from egopipe.stages.convert.converter import part_lock, store_episodes
+    from egopipe.stages.convert.cropped_out import crops_to_check
     from egopipe.stages.convert.survey import survey
 
     config, folder = dag.config.dataset(dataset), dag.layout.dataset(dataset)
@@ -241,9 +242,8 @@ def convert_part(dag: Dag, dataset: str, part: int) -> None:
         with exclusive(dag.step("convert", dataset).artifact.lock_file, announce_wait):
             running.enter_context(exclusive(part_lock(folder, part), announce_wait))
         valid, _ = survey(source, dag.digests, threads)
-        records, _ = store_episodes(
-            valid, config.images, folder, dag.digests, threads, _generation(dag, dataset)
-        )
+        checked, generation = crops_to_check(valid, config.images), _generation(dag, dataset)
+        records, _ = store_episodes(valid, config.images, checked, folder, dag.digests, threads, generation)
     console.notice(
         f"{dataset}, part {part}: {len(records)} of its {len(source.episodes)} episodes are stored."
     )

@@ -2,10 +2,16 @@
 
 import numpy as np
 import pytest
-from scipy.ndimage import gaussian_filter, shift
+from scipy.ndimage import gaussian_filter, rotate, shift
 
 from egopipe.config.datasets import DatasetConfig
-from egopipe.data.checks.motion import ChangedPixels, ChangesOutside, fixed_cameras, rows_to_see
+from egopipe.data.checks.motion import (
+    ChangedPixels,
+    ChangesOutside,
+    fixed_cameras,
+    placed_outside,
+    rows_to_see,
+)
 
 HEIGHT, WIDTH = 120, 160
 TABLE = 128 + 500 * gaussian_filter(np.random.default_rng(0).uniform(-1, 1, (HEIGHT, WIDTH, 3)), (4, 4, 0))
@@ -98,3 +104,28 @@ def test_outside_a_crop_an_object_counts_and_noise_exposure_and_trembling_do_not
     assert outside.edges() is None
     outside.see(filmed(ARM[0], (5, 5, 12), (20, 95, 4)))
     assert_just_holds(outside.edges(), 20, 95, 24, 99)
+    outside.see(filmed(ARM[0], (5, 5, 12)))
+    assert outside.clearest == len(ARM)
+
+
+@pytest.mark.parametrize(
+    ("nudge", "degrees", "slope"),
+    [((2.5, -4.3), 0, 0), ((0, 0), 2.4, 0), ((0, 0), 0, 0.3), ((-3, 2), -1.5, 0.2)],
+)
+def test_a_nudged_camera_and_other_daylight_move_nothing_and_hide_no_object(nudge, degrees, slope):
+    furniture, crop = [(5, 5, 12), (130, 90, 20)], (0.33, 0.29, 0.71, 0.64)
+
+    def next_day(*squares):
+        frame = rotate(scene(ARM[-1], *furniture, *squares), degrees, reshape=False, order=1, mode="mirror")
+        light = 0.85 + slope * np.linspace(-1, 1, WIDTH)[:, None]
+        return (light * shift(frame, [*nudge, 0], order=1, mode="mirror")).clip(0, 255).astype(np.uint8)
+
+    reference = scene(ARM[0], *furniture).clip(0, 255).astype(np.uint8)
+    assert placed_outside(reference, next_day(), crop) is None
+    left, top, right, bottom = placed_outside(reference, next_day((20, 95, 5)), crop)
+    assert left < 22 / WIDTH < right < 0.25 and 0.65 < top < 97 / HEIGHT < bottom
+
+
+def test_a_camera_that_has_moved_further_than_the_crops_margin_is_no_nudge():
+    reference = scene((5, 5, 12), (130, 90, 20)).clip(0, 255).astype(np.uint8)
+    assert placed_outside(reference, np.roll(reference, 15, axis=1), (0.33, 0.29, 0.71, 0.64))

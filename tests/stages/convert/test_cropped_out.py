@@ -1,9 +1,12 @@
 """The crop that `init` writes, and recordings that are added later, in which it is known where things are."""
 
+import base64
 import re
 
+import av
 import numpy as np
 import pytest
+import simplejpeg
 import yaml
 
 from egopipe.commands.first_dataset import first_dataset
@@ -19,7 +22,7 @@ LYING, PASSING, FAR = (150, 70, range(LENGTH)), (30, 16, [7]), (190, 110, range(
 def record(tmp_path, monkeypatch):
     """Return a function that writes a recording. `objects` gives episodes a 6x6 object in some frames."""
 
-    def write(name, objects=(), episodes=3, **options):
+    def write(name, objects=(), episodes=3, every=1, **options):
         def scene(_camera, episode, frames):
             images = np.full((len(frames), HEIGHT, WIDTH, 3), 90, np.uint8)
             images[:, 100:110, 10:20] = 200  # the furniture
@@ -28,7 +31,7 @@ def record(tmp_path, monkeypatch):
                 for left, top, when in dict(objects).get(episode, ()):
                     if frame in when:
                         image[top : top + 6, left : left + 6] = 20, 200, 20
-            return list(images)
+            return list(images[:, ::every, ::every].copy())
 
         monkeypatch.setattr("tests.support.lerobot.coded_frames", scene)
         return write_lerobot(tmp_path / "all" / name, [LENGTH] * episodes, cameras=("top",), **options)
@@ -64,6 +67,10 @@ def test_an_object_outside_the_crop_stops_training_until_it_is_stored(
     record("tuesday", {1: [thing]}, **options)
     line, _ = cut_by(images, tmp_path / "all")
     assert re.findall(r"tuesday/\d", line) == ["tuesday/1"]
+    page = (tmp_path / "results/data/d/report.html").read_text()
+    shown = re.search('base64,([^"]+)" alt="What the crop', page)[1]
+    red, green, _ = simplejpeg.decode_jpeg(base64.b64decode(shown))[thing[1] + 3, thing[0] + 3].tolist()
+    assert green - red > 90
 
     mended, before = pasted("images", line), images["crop"]["top"]
     start, end = np.divide(thing[:2], (WIDTH, HEIGHT)), np.divide(np.add(thing[:2], 6), (WIDTH, HEIGHT))
@@ -103,6 +110,37 @@ def test_sound_recordings_and_a_crop_that_the_user_chose_are_not_stopped(record,
     assert cut_by(images, tmp_path / "all")[0]
     assert not cut_by({**images, "proposed": []}, tmp_path / "all")[0]
     assert not cut_by({**images, "crop": {"top": [0.4, 0.3, 0.5, 0.5]}}, tmp_path / "all")[0]
+
+
+def test_a_day_of_smaller_frames_is_sound(record, images, tmp_path):
+    record("tuesday", every=2)
+    assert not cut_by(images, tmp_path / "all")[0]
+
+
+@pytest.mark.long
+def test_a_real_arm_that_reaches_further_stops_training_and_a_nudged_camera_does_not(
+    recordings, tmp_path, monkeypatch
+):
+    with av.open(next((recordings / "agilex_v21").rglob("*cam_high/*.mp4"))) as video:
+        frames = [each.to_ndarray(format="rgb24", width=320, height=240) for each in video.decode(video=0)]
+
+    def write(name, starts, top=6, left=8, light=1.0):
+        def filmed(_camera, episode, rows):
+            own = (frames[starts[episode] + 3 * row][top : top + 228, left : left + 304] for row in rows)
+            return [(light * each).astype(np.uint8) for each in own]
+
+        monkeypatch.setattr("tests.support.lerobot.coded_frames", filmed)
+        return write_lerobot(tmp_path / "all" / name, [24] * len(starts), cameras=("top",))
+
+    keys = first_dataset(str(write("monday", [0, 68])), tmp_path, None).keys["images"]
+    images = {key: choice.value for key, choice in keys.items()}
+    write("tuesday", [20, 40], top=2, left=13, light=0.8)
+    assert images["crop"]["top"][2] < 0.5 and not cut_by(images, tmp_path / "all")[0]
+    write("wednesday", [30, 160])  # in the second, the gripper reaches the plate
+    line, _ = cut_by(images, tmp_path / "all")
+    assert re.findall(r"(?:tues|wednes)day/\d", line) == ["wednesday/1"]
+    mended = pasted("images", line)
+    assert mended["crop"]["top"][2] > 0.68 and not cut_by(mended, tmp_path / "all")[0]
 
 
 def test_the_recordings_that_init_saw_are_not_looked_at_again(images, tmp_path, monkeypatch):
