@@ -9,6 +9,7 @@ import numpy as np
 from egopipe.actions.framed import PoseConvention
 from egopipe.actions.poses import POSITION, Arms
 from egopipe.config.runs import RunConfig
+from egopipe.data.proposal import are_targets
 from egopipe.policy import Policy
 from egopipe.policy.robot import Robot
 from egopipe.stages.evaluate.chunks import (
@@ -73,7 +74,7 @@ def baselines(dataset: TrainingSet, chunks: Chunks) -> Baselines:
 
 
 def _mean_and_following_state(dataset: TrainingSet) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mean action, and the dimensions in which the state predicts the action better.
+    """Return the mean action, and the dimensions in which the state follows the action.
 
     Elsewhere the state is another quantity or in other units, so holding it would be a weak baseline.
     """
@@ -89,7 +90,9 @@ def _mean_and_following_state(dataset: TrainingSet) -> tuple[np.ndarray, np.ndar
                 from_state += np.square(action - state).sum(axis=0)
             else:
                 from_state += np.inf
-    return total / count, from_state < squares - total**2 / count
+    mean, gap = total / count, np.sqrt(from_state / count)
+    spread = np.sqrt(np.maximum(0, squares / count - mean**2))
+    return mean, (gap < spread) & are_targets(gap, spread)
 
 
 _CHUNKS_SHOWN = 16

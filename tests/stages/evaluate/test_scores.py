@@ -95,6 +95,16 @@ def test_holding_still_repeats_the_previous_action_where_the_state_is_another_qu
     assert entry["holds_previous_action"] == ["action_0", "action_1", "action_2"][followed:]
 
 
+def test_a_velocity_that_happens_to_be_about_as_large_as_its_position_is_not_held_there(tmp_path):
+    episodes, random = wandering((300, 8)), np.random.default_rng(0)
+    for episode in episodes:
+        episode.action = random.normal(0.6, 0.5, episode.action.shape).astype(np.float32)
+        episode.state = 0.6 + 0.1 * (episode.action - 0.6)
+    dataset = split_set(tmp_path, episodes, {"1"}, horizon=HORIZON)
+    entry = score(ScriptedPolicy(dataset.robot, lambda *_: 0), dataset, run_with())
+    assert entry["holds_previous_action"] == ["action_0", "action_1", "action_2"]
+
+
 def test_a_step_that_no_episode_reaches_is_null(tmp_path):
     dataset = split_set(tmp_path, wandering((9, 2)), {"1"}, horizon=HORIZON)
     entry = score(ScriptedPolicy(dataset.robot, lambda *_: 0), dataset, run_with())
