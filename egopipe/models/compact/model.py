@@ -306,7 +306,7 @@ class Compact(flow.FlowModel):
             weights = (time / _LEAST_WEIGHTED_TIME).clamp(max=1)
             losses = losses * (weights if absolute else weights.square())
         losses = losses.mean(dim=1)
-        if absolute:
+        if absolute:  # also at a weight of 0, so that every tensor has a gradient on every rank
             course = layers.course_out(condition).view(example.actions.shape)
             is_pad = example.action_is_pad if self.settings.mask_padded_steps else None
             losses = losses + objective.course_losses(course, example.actions, is_pad)
