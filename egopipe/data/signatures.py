@@ -52,7 +52,8 @@ def signature_of(
         return Signature(fingerprint([content, sorted(images)]))
     actions = _sketch(sums[0]) if action is not None else []
     rows = _sketch(np.sum(sums, axis=0))
-    signature = Signature(content, actions=actions, rows=rows, length=len(columns[0]))
+    unsigned = _sketch(np.sum([_row_sums(np.abs(each)) for each in columns], axis=0))
+    signature = Signature(content, actions=actions, rows=rows, length=len(columns[0]), unsigned=unsigned)
     # Key presses agree in a few rows by chance, so the state is probed in their place.
     values = (columns[0] if actions else columns[-1]).astype(np.float64)
     ranges, sizes = np.ptp(values, axis=0), np.abs(values).max(axis=0)

@@ -1,8 +1,8 @@
 """Recognize one demonstration under other names and edits. Only comparing imports NumPy.
 
-Twins are episodes that a model need only see once: copies, whether cut, rounded, smoothed or in other units,
-and replays of the same actions. The split keeps them on one side, and a score leaves out the twins of all
-training episodes.
+Twins are episodes that a model need only see once: copies, whether cut, rounded, smoothed, mirrored or in
+other units, and replays of the same actions. The split keeps them on one side. A score counts one of each
+group, and leaves out the twins of all training episodes.
 """
 
 import math
@@ -42,6 +42,7 @@ class Signature(NamedTuple):
     shape: Sequence[int] = ()  # the same, with each dimension divided by its size
     sizes: Sequence[float] = ()  # the largest magnitudes of the first dimensions
     trace: str = ""  # its blurred motion, as `traces.py` writes it
+    unsigned: Sequence[int] = ()  # as `rows`, without signs: a mirror image exchanges and negates joints
 
 
 def address_of(episode: str, source: str | Sequence[str]) -> str:
@@ -84,6 +85,14 @@ def twin_groups(signatures: Sequence[Signature]) -> list[int]:
     return [root(number) for number in range(len(signatures))]
 
 
+def listed_twins(episodes: Mapping[str, Signature]) -> list[list[str]]:
+    """Return the ids in each group of two or more twins, the longest first."""
+    groups = defaultdict(list)
+    for episode, group in zip(episodes, twin_groups([*episodes.values()]), strict=True):
+        groups[group].append(episode)
+    return [sorted(ids, key=lambda each: -episodes[each].length) for ids in groups.values() if ids[1:]]
+
+
 def with_twins_in(episodes: Mapping[str, Signature], others: Sequence[Signature]) -> set[str]:
     """Return the ids of the episodes that are among `others`, or are twins of one."""
     groups = twin_groups([*others, *episodes.values()])[len(others) :]
@@ -114,6 +123,7 @@ def _alike(signatures: Sequence[Signature]) -> Iterator[tuple[int, int]]:
     yield from _edited(signatures)
     yield from _overlapping([each.actions for each in signatures])
     yield from _overlapping([each.rows for each in signatures])
+    yield from _overlapping([each.unsigned for each in signatures])
     yield from _rounded(signatures)
     for grid in range(2):
         yield from _overlapping([each.gridded[grid] for each in signatures])

@@ -7,7 +7,7 @@ from egopipe.config.datasets import DatasetConfig
 from egopipe.data.signatures import signature_of
 from egopipe.data.split import held_out_ids, place_episodes
 from egopipe.data.twins import twin_groups
-from tests.support.motions import following, wave
+from tests.support.motions import following, mirrored, wave
 
 IDS = [str(number) for number in range(4000)]
 
@@ -51,6 +51,8 @@ TWINS = {
     "in degrees but for the gripper, and rounded": lambda *rows: tuple(
         np.c_[np.degrees(each[:, :-1]), each[:, -1]].round(4) for each in rows
     ),
+    "mirrored": lambda *rows: tuple(map(mirrored, rows)),
+    "mirrored and cut": lambda *rows: tuple(mirrored(each)[7:-9] for each in rows),
     "replay": lambda state, action: (state * np.float32(1.003), action),
 }
 
@@ -99,6 +101,13 @@ def test_key_presses_and_close_repetitions_are_no_twins():
     presses = [(wave(seed, 60, 2), random.integers(0, 2, (60, 2)).astype("f4")) for seed in range(60)]
     repeated = [following(wave(99, 61, 2) * np.float32(1 + number / 100)) for number in range(20)]
     assert twin_groups([*signatures(presses + repeated).values()]) == [*range(80)]
+
+
+def test_the_same_speeds_in_another_direction_make_no_twins():
+    speeds = np.abs(wave(0, 80, 2))
+    actions = [speeds * np.float32(signs) for signs in ([1, 1], [1, -1], [-1, 1], [-1, -1])]
+    episodes = [(np.float32([3, 7]) + each.cumsum(axis=0), each) for each in actions]
+    assert twin_groups([*signatures(episodes).values()]) == [*range(4)]
 
 
 def test_a_script_that_plays_one_shape_at_any_size_makes_no_twins():

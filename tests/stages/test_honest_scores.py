@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -14,8 +15,8 @@ from egopipe.policy.model_file import read_model_file
 from egopipe.stages.convert.split import split_of
 from egopipe.stages.table import open_dag
 from egopipe.stages.train.joint_order import BY_NAME
-from tests.support.converting import convert, dag_for
-from tests.support.motions import following, wave, write_demos, write_motions
+from tests.support.converting import convert, dag_for, stop_of
+from tests.support.motions import following, mirrored, wave, write_demos, write_motions
 from tests.support.projects import SMALL, Project
 from tests.support.training import stop
 
@@ -66,6 +67,25 @@ def test_episodes_keep_their_sides_when_merged_renamed_trimmed_and_rescaled(tmp_
     assert held_out(results, [monday, tuesday], rescale=degrees) & own == before
     renamed = monday.rename(tmp_path / f"week1{suffix}")
     assert held_out(results, [tuesday, renamed], trim_idle=True) & own == before
+
+
+@pytest.mark.parametrize("mobile", [False, True])
+def test_alohas_mirror_episodes_lie_beside_their_originals_which_keep_their_sides(tmp_path, mobile):
+    (tmp_path / "aloha").mkdir()
+    for number in range(12):
+        (state, action), base = following(wave(number, 41, 14)), wave(number + 50, 40, 2)
+        mirror = mirrored(state), mirrored(action), base * np.float32([1, -1])
+        for name, arrays in {"episode": (state, action, base), "mirror_episode": mirror}.items():
+            with h5py.File(tmp_path / f"aloha/{name}_{number}.hdf5", "w") as file:
+                file["observations/qpos"], file["action"] = arrays[:2]
+                if mobile:
+                    file["base_action"] = arrays[2]
+    assert not stop_of(tmp_path / "aloha", {"holdout": 0.3})
+    with dag_for(tmp_path / "aloha", tmp_path / "results", {"holdout": 0.3}) as dag:
+        split = split_of(dag, "d")
+    originals = held_out_ids([f"episode_{number}" for number in range(12)], 0.3)
+    mirrors = {f"mirror_{each}" for each in originals}
+    assert split.held_out == originals | mirrors and split.repeats(split.held_out) == mirrors
 
 
 def as_release_two(results):
@@ -179,6 +199,28 @@ def test_another_dataset_of_the_run_may_not_train_on_a_scored_episode(project):
     project.edit("runs.r.datasets", ["d", "e"])
     project.say("evaluate", "--run=r")
     assert scored(project) == ["tuesday/2"]
+
+
+def test_no_score_counts_a_mirror_of_a_seen_episode_or_two_twins(project, monkeypatch):
+    seen = motions(range(8), idle=6)[int(min(trained_on(project)).removeprefix("monday/"))]
+    new, other, third = motions([40, 41, 42])
+    cut = tuple(rows[3:] for rows in other)
+    record(
+        project.root / "friday",
+        [tuple(map(mirrored, seen)), new, tuple(map(mirrored, new)), cut, other, third],
+    )
+    project.edit("datasets.e.source", "friday")
+    project.say("evaluate", "--checkpoint=start.ckpt", "--dataset=e", "--out=out")
+    assert scored(project, "out/eval.json") == ["1", "4", "5"]
+
+    project.edit("runs.r.datasets", "e")
+    project.edit("datasets.e.episodes.holdout", ["1-4"])
+    assert "2 more are held out" in project.say("evaluate", "--run=r")
+    assert scored(project) == ["1", "4"]
+    monkeypatch.chdir(project.root)
+    for holdout, has_repeats in (["1-4"], True), (["5"], False):  # only a result that changes is stale
+        project.edit("datasets.e.episodes.holdout", holdout)
+        assert ("repeat" in str(open_dag(load_config()).step("train", "r").recipe.inputs)) == has_repeats
 
 
 @pytest.mark.parametrize("start", ["init_from", "an export"])

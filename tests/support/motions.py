@@ -25,6 +25,12 @@ def following(positions):
     return positions[:-1], positions[1:]
 
 
+def mirrored(rows):
+    """Exchange the two arms, and negate the joints of each that ACT++ does."""
+    arm = rows.shape[1] // 2
+    return np.roll(rows, arm, axis=1) * np.resize(np.float32([-1, 1, 1, -1, 1, -1, 1]), rows.shape[1])
+
+
 def write_motions(root, episodes, state_names, action_names=None, cameras=(), version="v3.0", **options):
     """Write a LeRobot dataset of (state, action) pairs. Its cameras show coded frames."""
     write_lerobot(root, [len(state) for state, _ in episodes], version, cameras, **options)

@@ -25,11 +25,15 @@ from egopipe.stages.compare.abtest.action_error import SharedEpisodes
 from egopipe.stages.compare.abtest.paired import FEWEST_SEEDS, compare_seeds, mean_interval
 from egopipe.stages.convert.run import converted_store
 from egopipe.stages.convert.step import content
-from egopipe.stages.evaluate.other_data import bias_warnings, refuse_a_misfit, seen_episodes
+from egopipe.stages.evaluate.other_data import (
+    bias_warnings,
+    episodes_to_score,
+    refuse_a_misfit,
+    seen_episodes,
+)
 from egopipe.stages.train.origin import whole_source
 from egopipe.stages.train.run import use_threads
 from egopipe.stages.train.step import require_actions
-from egopipe.training.credit import worth_scoring
 from egopipe.training.datasets import TrainingSet
 
 OTHER_EVIDENCE = (
@@ -168,7 +172,7 @@ def _unseen(
             )
     if len(seen) == len(store.episodes):
         raise InputError(f"Every episode of {name} was seen by one of the models. {OTHER_EVIDENCE}")
-    unseen = [each for each in worth_scoring(store.episodes) if each.id not in seen]
+    unseen = episodes_to_score(dag, name, store, seen)
     if not unseen:
         raise InputError(
             f"The unseen episodes of {name} are attempts, and no demonstrations. {OTHER_EVIDENCE}"

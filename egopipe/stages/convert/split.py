@@ -5,6 +5,7 @@ ledger of all episodes that it ever placed. Only making a split imports NumPy.
 """
 
 import json
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -15,7 +16,7 @@ from egopipe.base.errors import InputError
 from egopipe.base.files import exclusive, read_json, write_json
 from egopipe.base.hashes import fingerprint, signature_of
 from egopipe.data.split import Placed, held_out_of, place_episodes
-from egopipe.data.twins import Signature
+from egopipe.data.twins import Signature, listed_twins
 from egopipe.layout import MANIFEST
 from egopipe.plan.artifacts import Receipt
 from egopipe.plan.dag import Dag
@@ -32,6 +33,12 @@ class Split:
     file: Path
     held_out: frozenset[str]
     digest: str | None  # None if the ids alone give this split, so that older results stay current
+    twins: Sequence[Sequence[str]] = ()  # the ids in each group, the longest first
+
+    def repeats(self, episodes: Collection[str]) -> set[str]:
+        """Return those of the episodes that a score leaves out, since it counts a twin of theirs instead."""
+        given = set(episodes)
+        return {each for group in self.twins for each in [one for one in group if one in given][1:]}
 
     @cached_property
     def signatures(self) -> dict[str, Signature]:
@@ -102,7 +109,7 @@ def _split(dag: Dag, dataset: str, receipt: Receipt) -> Split:
 @lru_cache(64)
 def _read(file: Path, _status: tuple[int, ...]) -> Split:
     stored = read_json(file, _REMEDY)
-    return Split(file, frozenset(stored["held_out"]), stored["digest"])
+    return Split(file, frozenset(stored["held_out"]), stored["digest"], stored.get("twins", ()))
 
 
 def _make(dag: Dag, dataset: str, receipt: Receipt, file: Path, ledger: Path) -> None:
@@ -130,4 +137,4 @@ def _make(dag: Dag, dataset: str, receipt: Receipt, file: Path, ledger: Path) ->
     write_json(ledger, list({json.dumps(each[0]): each for each in placed}.values()), indent=None)
     write_json(file.with_suffix(".episodes.json"), signatures, indent=None)
     digest = None if held_out == by_id else fingerprint(sorted(held_out))
-    write_json(file, {"held_out": sorted(held_out), "digest": digest})
+    write_json(file, {"held_out": sorted(held_out), "digest": digest, "twins": listed_twins(signatures)})

@@ -1,6 +1,6 @@
 """Check whether a trained model fits another dataset, and find the episodes that it has seen."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from egopipe.base.errors import InputError
@@ -34,7 +34,7 @@ def as_test_set(
             f"{trained.file} trained on every episode of {name}, or on a copy of it, so there is nothing to "
             "score it on. Name a dataset with other recordings, or train with a `holdout` above 0."
         )
-    scored = [each for each in worth_scoring(store.episodes) if each.id not in seen]
+    scored = episodes_to_score(dag, name, store, seen)
     if not scored:
         raise InputError(
             f"The episodes of {name} that the model has not seen are attempts, and resembling those is no "
@@ -49,6 +49,13 @@ def as_test_set(
     warnings += bias_warnings(scored)
     facts = {"episodes_are": "unseen", "trained_on": seen, "warning": " ".join(warnings) or None}
     return TrainingSet(store, trained.robot, 1, set(seen or ids), {each.id for each in scored}), facts
+
+
+def episodes_to_score(dag: Dag, name: str, store: Store, seen: Collection[str]) -> list[StoredEpisode]:
+    """Return the episodes that are worth imitating and are not `seen`, with one of each group of twins."""
+    unseen = [each for each in worth_scoring(store.episodes) if each.id not in seen]
+    repeats = split_of(dag, name).repeats([each.id for each in unseen])
+    return [each for each in unseen if each.id not in repeats]
 
 
 def bias_warnings(scored: Sequence[StoredEpisode]) -> list[str]:
