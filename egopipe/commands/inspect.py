@@ -1,6 +1,5 @@
 """`egopipe inspect`: report what a source holds, what would be chosen, and what is wrong with it."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +21,7 @@ from egopipe.data.checks.finding import Finding, keeping_settings, stop_texts
 from egopipe.data.sources.episode import Source, dimensions_text
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import Layout, listed_sources
+from egopipe.stages.convert.cropped_out import proposal_line
 from egopipe.stages.convert.crops import QUICK_FRAMES, propose_for_source
 from egopipe.stages.convert.episodes import PlannedEpisode
 from egopipe.stages.convert.health import CameraWatch, camera_findings, survey_warnings
@@ -151,10 +151,8 @@ def _crop_facts(sound: Sequence[Surveyed], settings: DatasetConfig) -> Iterator[
         if any(each.footage for each in sound):
             yield "Crop", "`egopipe init` proposes one, which takes a look at every frame"
     elif crops := propose_for_source(sound, settings, usable_cores()):
-        yield (
-            "Crop",
-            f"all that changes is within `images: {{crop: {json.dumps(crops, ensure_ascii=False)}}}`",
-        )
+        cameras = dict.fromkeys(name for each in sound for name in each.footage)
+        yield "Crop", f"all that changes is within `{proposal_line(settings.images, cameras, crops, sound)}`"
 
 
 def _span(values: Sequence[float]) -> str:

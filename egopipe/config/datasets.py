@@ -118,7 +118,7 @@ class ImageSettings(Section):
     applies to all cameras, or to those named, as in `{top: [0.3, 0.2, 0.9, 0.8]}`. The model file holds it,
     so a robot sends whole frames. `inspect` proposes one."""
     proposed: Names = ()
-    """Written by `init`: a hash of each crop that it proposed, and of the videos that it saw. Training stops
+    """Comes with a proposed crop: a hash of it, and of the videos that it was proposed for. Training stops
     if such a crop cuts away what changes in other recordings. A crop that you edit is not checked."""
     size: Count | None = 224
     """Longest side of the stored frames, after the crop. They are never enlarged; null keeps their size."""

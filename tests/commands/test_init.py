@@ -68,7 +68,7 @@ def test_inspect_and_the_page_of_a_whole_store_propose_it(source, tmp_path):
     assert_holds_the_scene(crop_in(project.say("inspect", source).partition("Crop")[2]))
     project.say("convert", "--dataset", "d", "--source", source)
     page = (tmp_path / "results/data/d/report.html").read_text()
-    assert_holds_the_scene(crop_in(page.partition("Proposed: ")[2]))
+    assert_holds_the_scene(crop_in(page.partition('class="paste">images: ')[2]))
     assert page.count("Proposed: ") == 1
 
 

@@ -6,7 +6,7 @@ compares each frame with its episode's first, and the first frames with each oth
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
 from egopipe.base.hashes import fingerprint
@@ -118,12 +118,14 @@ def crop_findings(about: Mapping[str, Any], settings: ImageSettings) -> Iterator
     cuts: dict[str, Cut] = {
         camera: cut for camera, cut in about.get(CROPPED_OUT, {}).items() if _proposed_crop(settings, camera)
     }
+    wider = {camera: cut["wider"] for camera, cut in cuts.items()}
+    hashes = [entry for cut in cuts.values() if (entry := cut["proposed"])]
     for camera, cut in cuts.items():
+        line = _images_line(settings, about["crops"], wider, hashes)
         yield Finding(
             f"The crop of camera {camera} was proposed for other recordings. In {some(cut['episodes'])} it "
             f"cuts away something that moves, or that differs from the start of episode {cut['reference']}. "
-            f"The dataset's page shows it, and `images: {_widened(settings, [*about['crops']], cuts)}` "
-            "keeps it.",
+            f"The dataset's page shows it, and `{line}` keeps it.",
             "cropped out",
             cut["episodes"],
             CROPPED_OUT,
@@ -131,12 +133,22 @@ def crop_findings(about: Mapping[str, Any], settings: ImageSettings) -> Iterator
         )
 
 
-def _widened(settings: ImageSettings, cropped: Sequence[str], cuts: Mapping[str, Cut]) -> str:
-    """Writes the whole of `images` with the wider crops, since the line will replace it."""
-    kept = {camera: crop for camera in cropped if camera not in cuts and (crop := settings.crop_of(camera))}
-    wider = {camera: cut["wider"] for camera, cut in cuts.items() if cut["wider"]}
+def proposal_line(
+    settings: ImageSettings, cameras: Iterable[str], crops: Mapping[str, Edges], seen: Sequence[Surveyed] = ()
+) -> str:
+    """Writes the line that adopts proposed crops. They are then checked in all videos but those `seen`."""
+    hashes = [proposal_hash(crop, camera, seen) for camera, crop in crops.items()]
+    return _images_line(settings, cameras, crops, hashes)
+
+
+def _images_line(
+    settings: ImageSettings, cameras: Iterable[str], crops: Mapping[str, Edges | None], hashes: Sequence[str]
+) -> str:
+    """Writes the whole of `images` with other crops for some cameras, since the line will replace it."""
+    kept = {camera: crop for camera in cameras if camera not in crops and (crop := settings.crop_of(camera))}
+    new = {camera: crop for camera, crop in crops.items() if crop}
     proposed = [each for each in settings.proposed if each.startswith(tuple(map(_prefix, kept.values())))]
-    proposed += [entry for cut in cuts.values() if (entry := cut["proposed"])]
-    line = {"crop": kept | wider or None, **({"proposed": proposed} if proposed else {})}
+    proposed += hashes
+    line = {"crop": kept | new or None, **({"proposed": proposed} if proposed else {})}
     others = settings.model_dump(mode="json", exclude={"crop", "proposed"}, exclude_defaults=True)
-    return json.dumps(line | others, ensure_ascii=False)
+    return f"images: {json.dumps(line | others, ensure_ascii=False)}"

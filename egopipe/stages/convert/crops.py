@@ -136,7 +136,7 @@ class ShownCrop:
     """A crop on a whole frame, for the dataset's page."""
 
     camera: str
-    edges: Sequence[float]
+    edges: Edges
     frame: str  # a JPEG in base64
     is_stored: bool  # or else proposed
 

@@ -23,6 +23,7 @@ from egopipe.data.store.summary import camera_summaries, size_on_disk
 from egopipe.layout import listed_sources
 from egopipe.report.page import jpeg_uri, write_page
 from egopipe.report.traces import polyline, range_text
+from egopipe.stages.convert.cropped_out import proposal_line
 from egopipe.stages.convert.crops import shown_crops
 from egopipe.stages.convert.rows import ReportRow, episode_rows
 
@@ -51,6 +52,8 @@ def write_dataset_report(
     episodes, manifest = store.episodes, store.manifest
     table = episode_rows(store, held_out, findings, threads)
     traced, traced_rows = "action" if store.action_dim else "state", _traced(table.rows)
+    crops = shown_crops(store, settings, threads)
+    proposed = {each.camera: each.edges for each in crops if not each.is_stored}
     write_page(
         path,
         "stages/convert/report.html",
@@ -77,7 +80,8 @@ def write_dataset_report(
             for position in _positions(len(episodes), _SHEET_EPISODES)
             for camera in episodes[position].cameras
         ],
-        crops=shown_crops(store, settings, threads),
+        crops=crops,
+        proposal=proposal_line(settings.images, store.cameras, proposed) if proposed else None,
         traced=traced,
         traced_rows=traced_rows,
         traces=_traces(store, traced, [row.episode for row in traced_rows]),

@@ -1,6 +1,7 @@
 """The crop that `init` writes, and recordings that are added later, in which it is known where things are."""
 
 import base64
+import html
 import re
 
 import av
@@ -13,6 +14,7 @@ from egopipe.commands.first_dataset import first_dataset
 from egopipe.config.datasets import DatasetConfig
 from tests.support.converting import convert, stop_of
 from tests.support.lerobot import write_lerobot
+from tests.support.motions import said_by
 
 HEIGHT, WIDTH, LENGTH = 120, 200, 12
 LYING, PASSING, FAR = (150, 70, range(LENGTH)), (30, 16, [7]), (190, 110, range(LENGTH))
@@ -110,6 +112,21 @@ def test_sound_recordings_and_a_crop_that_the_user_chose_are_not_stopped(record,
     assert cut_by(images, tmp_path / "all")[0]
     assert not cut_by({**images, "proposed": []}, tmp_path / "all")[0]
     assert not cut_by({**images, "crop": {"top": [0.4, 0.3, 0.5, 0.5]}}, tmp_path / "all")[0]
+
+
+@pytest.mark.parametrize("offered_by", ["inspect", "the page"])
+def test_a_pasted_proposal_is_checked_too_and_keeps_the_other_settings(record, tmp_path, offered_by):
+    monday, settings = record("monday"), {"images": {"size": 160, "quality": 90}}
+    if offered_by == "inspect":
+        images = pasted("images", said_by("inspect", monday, settings))
+    else:
+        convert(monday, settings, tmp_path / "first")
+        page = (tmp_path / "first/data/d/report.html").read_text()
+        images = yaml.safe_load(html.unescape(re.search('class="paste">images: ([^<]+)<', page)[1]))
+    assert images.items() >= settings["images"].items() and images["crop"]["top"][2] < 0.7
+    assert not cut_by(images, tmp_path / "all")[0]
+    record("tuesday", {1: [PASSING]}, episodes=2)
+    assert re.findall(r"(?:mon|tues)day/\d(?= it)", cut_by(images, tmp_path / "all")[0]) == ["tuesday/1"]
 
 
 def test_a_day_of_smaller_frames_is_sound(record, images, tmp_path):
