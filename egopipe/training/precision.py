@@ -1,7 +1,7 @@
 """Choose a training's precision, and scale the loss for float16."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -37,21 +37,30 @@ def autocast(precision: str, device: torch.device) -> AbstractContextManager[Any
     return torch.autocast(device.type, dtype, enabled=precision.endswith("16"), cache_enabled=False)
 
 
-@contextmanager
-def matrix_products(precision: str) -> Iterator[None]:
+def matrix_products(precision: str) -> AbstractContextManager[None]:
     """Allow TF32 in the block if the precision is tf32.
 
     It stays off under autocast, where the few float32 layers need their accuracy.
     """
-    if precision != "tf32":
-        yield
-        return
-    before = torch.get_float32_matmul_precision()
+    return _allowing_tf32() if precision == "tf32" else nullcontext()
+
+
+@contextmanager
+def _allowing_tf32() -> Iterator[None]:
+    """Let float32 matrix products use TF32 in the block, and then put every setting back as it was.
+
+    Going back to "highest" turns each backend's "none" into "ieee". They compute alike, but the word is in
+    the key of Inductor's cache, so this process would no longer find the kernels that others have compiled.
+    """
+    backends = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    overall, by_backend = torch.get_float32_matmul_precision(), [each.fp32_precision for each in backends]
     torch.set_float32_matmul_precision("high")
     try:
         yield
     finally:
-        torch.set_float32_matmul_precision(before)
+        torch.set_float32_matmul_precision(overall)
+        for backend, before in zip(backends, by_backend, strict=True):
+            backend.fp32_precision = before
 
 
 class LossScale:

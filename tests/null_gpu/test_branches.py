@@ -65,6 +65,7 @@ def test_tf32_is_on_during_a_pass_and_only_then(dataset):
     trainer.model.register_forward_hook(lambda *_: seen.append(torch.get_float32_matmul_precision()))
     third_step(trainer)
     assert (set(seen), torch.get_float32_matmul_precision()) == ({"high"}, "highest")
+    assert torch.backends.cuda.matmul.fp32_precision == "none"  # a new process's, as Inductor's cache needs
 
 
 @pytest.mark.parametrize(("model", "precision"), [("hpt", "float16"), ("pi05", "float32")])
