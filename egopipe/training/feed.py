@@ -53,9 +53,12 @@ class MicroBatch:
     draws: Mapping[str, Tensor] = field(default_factory=dict)
     augmentation_seed: int = 0
     new_frames: Mapping[str, NewFrames] = field(default_factory=dict)  # for the device to keep
+    images: Mapping[str, Tensor] = field(default_factory=dict)  # already augmented, in place of the frames
 
     def example(self, image_size: int | None, augment: Augment | None = None) -> Example:
         observation = self.observation.unpack(image_size, augment)
+        if self.images:
+            observation = replace(observation, images=self.images)
         return Example(observation, self.actions, self.action_is_pad, self.draws)
 
 

@@ -150,8 +150,9 @@ class Trainer:
         with self.compilation.training_step(steps_done + 1):
             if not (self.captured_steps and self.captured_steps.is_on and self.augmenter.is_batched):
                 return self._plain_step(steps_done, micro_batches)
+            step = self._as_one_graph(steps_done, micro_batches)
             with record_function("backward"):  # a trace cannot separate a graph's phases
-                return self.captured_steps(self._as_one_graph(steps_done, micro_batches))
+                return self.captured_steps(step)
 
     def backward(self, steps_done: int, micro_batches: StepInput) -> Tensor:
         """Add the batch's gradients to the model's, and return this rank's part of its loss."""
@@ -322,12 +323,13 @@ class Trainer:
             finally:
                 self.captured = captured
 
-        plans = [self._plans(each) for by_dataset in micro_batches for each in by_dataset]
+        batch = [[self._for_a_graph(each) for each in by_dataset] for by_dataset in micro_batches]
+        plans = [self._plans(each) for by_dataset in batch for each in by_dataset]
         return Step(
             plain,
             partial(self._begin_step, steps_done),
             run,
-            [[replace(each, augmentation_seed=0) for each in by_dataset] for by_dataset in micro_batches],
+            [[replace(each, augmentation_seed=0) for each in by_dataset] for by_dataset in batch],
             (np.array(self.optimizer.rates(steps_done)), plans),
             self.compilation.enabled,
         )
@@ -389,6 +391,16 @@ class Trainer:
             role_of=self._robots[micro_batch.observation.embodiment].role,
         )
         return micro_batch.example(self.model.image_size, augment)
+
+    def _for_a_graph(self, micro_batch: MicroBatch) -> MicroBatch:
+        """Return the micro-batch as it is, or already augmented if a graph would do that more slowly."""
+        side, seen = self.model.image_size, micro_batch.observation
+        shapes = ((*each.shape[:-3], side, side, 3) if side else each.shape for each in seen.frames.values())
+        if self.augmenter.gains_from_a_graph(max(map(math.prod, shapes), default=0)):
+            return micro_batch
+        with record_function("augmentation"):
+            images = self._augmented(micro_batch).observation.images
+        return replace(micro_batch, observation=replace(seen, frames={}), images=images)
 
     def _plans(self, micro_batch: MicroBatch) -> dict[str, Any]:
         side, seen = self.model.image_size, micro_batch.observation

@@ -51,7 +51,8 @@ def long(*values):
     ("case", "train", "ranks", "sharded", "launches_a_pass", "syncs", "gb"),
     [
         # The check of a step graph holds a copy of the weights and the optimizer for a moment.
-        ("hpt", EAGER, 1, False, 5, 0, 22),
+        # Frames this large are augmented before the graph.
+        ("hpt", EAGER, 1, False, 60, 0, 22),
         # torch's synchronized batch norm waits three times in each of ResNet-18's 20 layers.
         ("hpt", EAGER, 2, False, 3500, 60, 20),
         ("hpt", EAGER | {"strategy": "fsdp"}, 2, True, 3500, 60, 20),
@@ -60,7 +61,7 @@ def long(*values):
         ("full.yaml", {}, 1, False, 160, 0, 76),
         ("full.yaml", {}, 2, True, 4400, 0, 57),
         ("full.yaml", {}, 8, True, 4400, 0, 31),
-        long("hpt", {}, 1, False, 5, 0, 22),
+        long("hpt", {}, 1, False, 25, 0, 22),
         long("pi05-one-camera", {}, 1, False, 100, 0, 63),
         long("pi05-three-cameras", {}, 1, False, 160, 0, 76),
     ],

@@ -32,33 +32,34 @@ def steady_counts(trainer, settling, steps):
     return {name: count / steps for name, count in later.items()}, first
 
 
-def assert_one_graph(trainer, step, first):
+def assert_one_graph(trainer, step, first, launches=5):
     assert (step["graphs"], step["recorded"], step["syncs"]) == (1, 0, 0)
     assert first["recorded"] > 100 and not trainer.checks.failed
-    assert step["launches"] <= 5 and step["copies"] <= 30
+    assert step["launches"] <= launches and step["copies"] <= 30
 
 
 @pytest.mark.parametrize(
-    ("name", "kernels", "kilobytes"),
+    ("name", "kernels", "kilobytes", "launches", "saving"),
     [
-        ("compact", 800, 500),
-        ("hpt", 3300, 4000),
-        pytest.param("act-8", 1800, 10, marks=needs_lerobot, id="lerobot-act"),
-        pytest.param("diffusion-8", 1500, 10, marks=needs_lerobot, id="lerobot-diffusion"),
+        ("compact", 800, 500, 5, 10),
+        ("hpt", 2900, 4000, 60, 1),  # whose large frames are augmented before the graph
+        pytest.param("act-8", 1800, 10, 5, 10, marks=needs_lerobot, id="lerobot-act"),
+        pytest.param("diffusion-8", 1500, 10, 5, 10, marks=needs_lerobot, id="lerobot-diffusion"),
     ],
 )
-def test_a_whole_step_keeps_its_budgets(tmp_path, monkeypatch, name, kernels, kilobytes):
+def test_a_whole_step_keeps_its_budgets(tmp_path, monkeypatch, name, kernels, kilobytes, launches, saving):
     """With `-s`, this prints the counts of docs/performance.md."""
     case = (CASES | SMALL_CASES)[name]
     run, dataset = case.run(compile={"enabled": False}), case.dataset(tmp_path)
     trainer = trainer_for(run, dataset, GPU)
     step, first = steady_counts(trainer, settling_steps(trainer), 40)
-    assert_one_graph(trainer, step, first)
+    assert_one_graph(trainer, step, first, launches)
     assert first["recorded"] <= kernels and step["sent_bytes"] <= 1000 * kilobytes
 
     monkeypatch.setattr(fast_paths, "_MOST_WEIGHTS_OF_A_SMALL_MODEL", 0)
     without, _ = steady_counts(trainer_for(run, dataset, GPU), 3, 5)
-    assert without["launches"] > 10 * step["launches"] and without["sent_bytes"] > 5 * step["sent_bytes"]
+    assert without["launches"] > saving * step["launches"]
+    assert without["sent_bytes"] > 5 * step["sent_bytes"]
     print(f"\n{name}, {first['recorded']} kernels in its graph\n  with: {step}\n  without: {without}")
 
 

@@ -5,6 +5,7 @@ import torch
 
 from egopipe.commands.doctor.cases import Case, generated_set
 from egopipe.training import captured_passes, captured_steps
+from egopipe.training.augment import augmenter, colour
 from egopipe.training.checkpoints import Checkpoints
 from egopipe.training.fast_paths import FastPaths
 from egopipe.training.optimizer import Optimizer
@@ -44,6 +45,14 @@ def test_replayed_steps_are_the_plain_ones(dataset, train):
     assert (len(replayed.captured_steps.graphs), replayed.checks.failed) == (1, {})
     assert largest_difference(replayed.tensors(), plain.tensors()) < 1e-3
     assert replayed.held_out_loss() == pytest.approx(plain.held_out_loss(), rel=1e-3)
+
+
+def test_large_frames_are_augmented_before_the_graph_with_the_plain_result(dataset, monkeypatch):
+    monkeypatch.setattr(augmenter, "_MOST_VALUES_FOR_A_FIXED_ORDER", 0)
+    monkeypatch.delattr(colour, "in_fixed_order")
+    plain, replayed = (trainer_of(dataset, graphs, accumulate=2) for graphs in (False, True))
+    torch.testing.assert_close(figures(replayed), figures(plain), rtol=1e-3, atol=0)
+    assert (len(replayed.captured_steps.graphs), replayed.checks.failed) == (1, {})
 
 
 def test_a_resumed_training_equals_an_unbroken_one_bit_for_bit(dataset, tmp_path):

@@ -16,6 +16,10 @@ from egopipe.training.augment.transfer import send
 # One camera's batched operations in their order, each with an array or tensor that has a row for each sample.
 Plan = Sequence[tuple[str, Any]]
 
+# With this many values in a camera's batch, a graph's idle colour operations take an H100 half a millisecond,
+# by their bytes. That is about what the host needs to launch the others.
+_MOST_VALUES_FOR_A_FIXED_ORDER = 4_000_000
+
 
 class Augmenter:
     """Apply a crop, a rotation, a shift, colour jitter and any extra transforms, in that order.
@@ -82,6 +86,15 @@ class Augmenter:
                 frames = self._per_image(frames, draws, moves)
             augmented[camera] = _blackened(frames, present[camera]).view(batch.shape)
         return augmented
+
+    def gains_from_a_graph(self, values: int) -> bool:
+        """Return whether `apply` in a graph beats a call, for a batch with this many values from a camera.
+
+        A graph cannot change the order of the colour operations, so it runs up to 15 to do the work of four.
+        """
+        changes = sum(bool(getattr(self._settings, name)) for name in colour.OPERATIONS)
+        has_order = self._settings.changes_frames and changes > 1
+        return not has_order or values <= _MOST_VALUES_FOR_A_FIXED_ORDER
 
     def plans(
         self,
