@@ -82,7 +82,7 @@ def pooled_statistics(samples: Samples, workers: Workers) -> list[Statistics] | 
     found: list[list[_BlockResult]] = []
     kept = 0
     jobs = (
-        partial(_process_block, samples, block, estimates, workers.devices[number % len(workers.devices)])
+        partial(_process_block, samples, block, estimates, workers, number)
         for number, block in enumerate(_blocks(samples, size))
     )
     with console.progress("Statistics", len(samples), "samples") as advance:
@@ -160,14 +160,14 @@ def _estimates(samples: Samples, block_size: int) -> list[_Estimate]:
 
 
 def _process_block(
-    samples: Samples, block: _Block, estimates: list[_Estimate], device: jax.Device
+    samples: Samples, block: _Block, estimates: list[_Estimate], workers: Workers, number: int
 ) -> tuple[int, list[_BlockResult]]:
     """Return a block's number of frames, and its results for the state and the action."""
-    parts = []
+    parts, device = [], workers.devices[number % len(workers.devices)]
     for (rows, origins), estimate in zip(_terms(samples, block.state, block.action), estimates, strict=True):
         with jax.enable_x64():  # this applies to the current thread only
             arguments = jax.device_put((rows, origins, block.is_frame, estimate.pivot), device)
-            *sums, least, greatest = map(np.asarray, kernels.window_statistics(*arguments))
+            *sums, least, greatest = map(np.asarray, workers.run(kernels.window_statistics, *arguments))
         # Rounding preserves order, so a chunk's extremes are its window's extremes minus the origin.
         origins = np.where(block.is_frame, origins, np.float32(np.nan))
         least, greatest = least - origins, greatest - origins

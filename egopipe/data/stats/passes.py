@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -54,15 +54,38 @@ class Moments:
 
 _BYTES_OF_HISTOGRAMS = 256 << 20
 _ALIGNMENT = 64  # in bytes. On a CPU, JAX uses an array that starts at a multiple of this without copying it.
+_MOST_DIFFERENCE_IN_SUMS = 1e-9  # far above what another order gives in float64, and below float32's rounding
 
 
 @dataclass(frozen=True)
 class Workers:
-    """The devices and threads to compute on, and the size of the blocks that they get."""
+    """The devices and threads to compute on, and the size of the blocks that they get.
+
+    With a `reference` device, each kernel's first call is repeated there.
+    """
 
     devices: Sequence[jax.Device]
     threads: int
     block_size: int
+    reference: jax.Device | None = None
+    _checked: set[Callable[..., Any]] = field(default_factory=set)
+
+    def run(self, kernel: Callable[..., Result], *arguments: Any) -> Result:
+        """Call a kernel on the device that holds its arguments. A failed check raises RuntimeError."""
+        if self.reference is None or kernel in self._checked:
+            return kernel(*arguments)
+        self._checked.add(kernel)
+        copies = jax.tree.map(np.array, arguments)  # as a kernel may overwrite an argument
+        expected, found = kernel(*jax.device_put(copies, self.reference)), kernel(*arguments)
+        if not all(map(_agree, jax.tree.leaves(found), jax.tree.leaves(expected))):
+            raise RuntimeError(f"{kernel.__name__} gives other numbers than on the CPU")
+        return found
+
+
+def _agree(found: jax.Array, expected: jax.Array) -> bool:
+    """Return whether results are equal. Only the sums, which are float64, may differ by rounding."""
+    allowed = _MOST_DIFFERENCE_IN_SUMS if expected.dtype == np.float64 else 0
+    return np.allclose(np.asarray(found), np.asarray(expected), rtol=allowed, atol=0, equal_nan=True)
 
 
 def in_order(jobs: Iterable[Callable[[], Result]], threads: int) -> Iterator[Result]:
@@ -127,12 +150,14 @@ class Pass:
         block, rows = self._empty_block(), sum(len(piece.frames) for piece in pieces)
         self._samples.encode(pieces, out=block[:rows])
         block[rows:] = block[0]
-        lane = self._free.get()
+        lane, run = self._free.get(), self._workers.run
         try:
             with jax.enable_x64():  # this applies to the current thread only
                 on_device = jax.device_put(block, lane.device)
-                lane.histogram = kernels.add_counts(lane.histogram, on_device, np.int32(rows), lane.search)
-                sums = kernels.column_sums(on_device) if self._measure else None
+                lane.histogram = run(
+                    kernels.add_counts, lane.histogram, on_device, np.int32(rows), lane.search
+                )
+                sums = run(kernels.column_sums, on_device) if self._measure else None
                 lane.histogram.block_until_ready()
         finally:
             self._free.put(lane)

@@ -22,6 +22,25 @@ from egopipe.data.stats.selection import Selection
 VALUES_WORTH_A_GPU = 500_000_000
 
 
+def summarize_on_best_devices(
+    samples: Samples, settings: StatsSettings, threads: int | None = None
+) -> tuple[NormStats, jax.Device]:
+    """Compute the statistics, and return them with the first device that they came from.
+
+    GPUs give way to the CPU if they fail, as when a training holds their memory, or if a kernel's first
+    result is not the CPU's.
+    """
+    devices = choose_devices(len(samples) * samples.width)
+    cpus = jax.local_devices(backend="cpu")
+    if devices != cpus:
+        try:
+            return summarize(samples, settings, devices, threads=threads, reference=cpus[0]), devices[0]
+        except (RuntimeError, ValueError) as error:  # JAX raises either when memory runs out
+            reason = str(error).partition("\n")[0]
+            console.warn(f"The statistics failed on the GPU ({reason:.200}), so they start again on the CPU.")
+    return summarize(samples, settings, cpus, threads=threads), cpus[0]
+
+
 def choose_devices(values: int) -> list[jax.Device]:
     """Return every GPU if there are enough `values` to gain, and otherwise the CPU.
 
@@ -31,16 +50,17 @@ def choose_devices(values: int) -> list[jax.Device]:
     asked_for = os.environ.get("JAX_PLATFORMS")
     if not asked_for and values < VALUES_WORTH_A_GPU:
         return _cpu_devices()
+    if asked_for and "cpu" not in asked_for.split(","):
+        jax.config.update("jax_platforms", f"{asked_for},cpu")  # which checks the others, and stands in
     try:
         devices = jax.local_devices()
-    except (RuntimeError, AssertionError) as error:  # JAX asserts when none of the named platforms exists
-        reason = str(error).partition("\n")[0] or f"it found no {asked_for} device"
+    except RuntimeError as error:
+        reason = str(error).partition("\n")[0]
         console.notice(f"JAX could not start its GPU plugin, so the statistics use the CPU: {reason}")
         return _cpu_devices()
-    if not asked_for and devices[0].platform == "cpu" and entry_points(group="jax_plugins"):
-        console.notice(
-            "JAX's GPU plugin is installed but found no usable GPU, so the statistics use the CPU."
-        )
+    expects_gpus = not asked_for.startswith("cpu") if asked_for else bool(entry_points(group="jax_plugins"))
+    if expects_gpus and devices[0].platform == "cpu":
+        console.notice("JAX found no usable GPU, so the statistics use the CPU.")
     return devices
 
 
@@ -63,6 +83,7 @@ def summarize(
     *,
     threads: int | None = None,
     block_size: int | None = None,
+    reference: jax.Device | None = None,
 ) -> NormStats:
     """Compute the normalization statistics of the samples.
 
@@ -73,17 +94,18 @@ def summarize(
         devices: The JAX devices to compute on.
         threads: The number of threads. The default is one for each core.
         block_size: The samples in a block. The default suits the device.
+        reference: A device on which each kernel's first result is checked.
     """
     values = _VALUES_IN_A_CPU_BLOCK if devices[0].platform == "cpu" else _VALUES_IN_A_GPU_BLOCK
     threads = min(threads or usable_cores(), _MOST_THREADS)
     is_large = len(samples) * samples.width >= VALUES_WORTH_A_SAMPLE
     if is_large and not settings.per_step and differences.applies_to(samples):
         frames = block_size or max(1, values // (samples.space.state_dim + samples.space.action_dim))
-        if pooled := differences.pooled_statistics(samples, Workers(devices, threads, frames)):
+        if pooled := differences.pooled_statistics(samples, Workers(devices, threads, frames, reference)):
             *state, actions = (_summary(each, q, q, exact=not settings.fast) for each, q in pooled)
             return NormStats(state[0] if state else None, actions)
 
-    workers = Workers(devices, threads, block_size or max(1, values // samples.width))
+    workers = Workers(devices, threads, block_size or max(1, values // samples.width), reference)
     state_columns, action_columns = _columns(samples.space, settings.per_step)
     group_of_column = _groups(state_columns, action_columns)
     pivot = _pivot(samples, group_of_column) if settings.fast else None

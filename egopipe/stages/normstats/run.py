@@ -159,11 +159,10 @@ def _statistics(
         samples.draw(dataset.stats.max_frames, dataset.stats.seed)
 
     # JAX takes seconds to import, so it waits until the input is known to be good.
-    from egopipe.data.stats.summarize import choose_devices, summarize
+    from egopipe.data.stats.summarize import summarize_on_best_devices
 
     atexit.register(gc.freeze)  # or Python spends half a second on collecting JAX's objects as it exits
-    devices = choose_devices(len(samples) * samples.width)
-    stats = summarize(samples, dataset.stats, devices, threads=threads)
+    stats, device = summarize_on_best_devices(samples, dataset.stats, threads)
     record = {
         **origin,
         "tables_sha256": samples.digest.hexdigest(),
@@ -173,7 +172,7 @@ def _statistics(
         "samples": len(samples),
         "actions": samples.space.settings.model_dump(mode="json"),
         "stats": dataset.stats.model_dump(mode="json"),
-        "device": devices[0].device_kind,
+        "device": device.device_kind,
         "packages": provenance(["jax", "jaxlib", "numpy"])["packages"],
     }
     state_names, action_names = names

@@ -19,7 +19,7 @@ from egopipe.config.actions import StatsSettings
 from egopipe.data.stats import kernels
 from egopipe.data.stats.summarize import VALUES_WORTH_A_GPU, choose_devices
 from egopipe.data.stats.samples import Samples
-from egopipe.data.stats.summarize import summarize
+from egopipe.data.stats.summarize import summarize, summarize_on_best_devices
 from tests.support.statistics import random_tables, space_of
 
 samples = Samples(space_of(3, 3, horizon=4, delta=0))
@@ -108,10 +108,64 @@ def test_asking_for_an_absent_gpu_falls_back_too():
     assert platform == "cpu" and "use the CPU" in notices
 
 
+# The second of two CPU devices stands in for a GPU, on which one kernel at a time goes wrong.
+FAULTY_GPU = """
+import egopipe.data.stats.summarize as module
+gpu, results = jax.devices()[1], []
+module.choose_devices = lambda _: [gpu]
+cpus = jax.devices()[:1]
+jax.local_devices = lambda backend: cpus
+
+def is_full(_):
+    raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+
+def sums_in_float32(outputs):
+    return [x.astype("float32").astype(x.dtype) if x.dtype == "float64" else x for x in outputs]
+
+for name, fault in [
+    ("add_counts", None),
+    ("add_counts", is_full),
+    ("add_counts", lambda counts: counts.at[0].add(1)),
+    ("column_sums", sums_in_float32),
+    ("window_statistics", None),
+    ("window_statistics", sums_in_float32),
+]:
+    kernel = getattr(kernels, name)
+
+    def faulty(first, *others):
+        is_hit = fault and gpu in first.devices()
+        return fault(kernel(first, *others)) if is_hit else kernel(first, *others)
+
+    setattr(kernels, name, faulty)
+    module.VALUES_WORTH_A_SAMPLE = 0 if name == "window_statistics" else 10**9
+    stats, device = summarize_on_best_devices(samples, StatsSettings())
+    results.append([device == gpu, stats.to_dict()])
+    setattr(kernels, name, kernel)
+print(json.dumps(results))
+"""
+
+
+@pytest.mark.slow
+def test_a_gpu_that_is_full_or_computes_otherwise_gives_way_to_the_cpu():
+    results, said = run(FAULTY_GPU, JAX_NUM_CPU_DEVICES="2", JAX_PLATFORMS="cpu")
+    assert [on_gpu for on_gpu, _ in results] == [True, False, False, False, True, False]
+    assert (said.count("Out of memory"), said.count("other numbers")) == (1, 3)
+    for _, stored in results:
+        assert_right(stored)
+
+
 @pytest.mark.gpu
 def test_a_large_job_runs_on_the_gpu():
     if not any(Path(folder, "jax_plugins").exists() for folder in sys.path):
         pytest.skip("JAX's CUDA plugin is not installed")
-    (platform, _, stored), _ = run(LARGE_JOB)
-    assert platform == "gpu"
-    assert_right(stored)
+    script = """
+import egopipe.data.stats.summarize as module
+module.VALUES_WORTH_A_GPU, results = 0, []
+for module.VALUES_WORTH_A_SAMPLE in 0, 10**9:
+    stats, device = summarize_on_best_devices(samples, StatsSettings())
+    results.append([device.platform, device.memory_stats()["pool_bytes"], stats.to_dict()])
+print(json.dumps(results))
+"""
+    for platform, reserved, stored in run(script)[0]:
+        assert platform == "gpu" and reserved < 2e9
+        assert_right(stored)
