@@ -1,4 +1,4 @@
-"""Find the user's own files that an environment or a model uses, without running them."""
+"""Find the files of a user's own environment or model, or of a plug-in, without running them."""
 
 import ast
 import os
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from itertools import product
 from pathlib import Path
+from types import ModuleType
 
 _NAMES_A_MODULE = re.compile(r"(?:\./)?([^\W\d]\w*)(?:[.:/][\w.:/]*)?")
 _QUOTED = re.compile(r"""(?<=["'}])[\w./ -]{1,200}(?=["'])""")
@@ -36,6 +37,20 @@ def project_modules(module: str, home: Path = Path()) -> dict[str, Path]:
             found[str(file.relative_to(folder))] = file
             waiting += _names_used(file, home)
     return found
+
+
+def package_modules(module: ModuleType) -> dict[str, Path]:
+    """Return the files of the package that holds an imported module, by their import paths.
+
+    Unless it is an ordinary installed package, the user's other modules that it imports count too.
+    """
+    file, top = Path(module.__file__ or ""), module.__name__.partition(".")[0]
+    depth = module.__name__.count(".") + hasattr(module, "__path__")
+    own = {file.name: file}
+    if depth:  # the folder may have another name than the package
+        folder = file.parents[depth - 1]
+        own = {str(top / each.relative_to(folder)): each for each in folder.rglob("*.py")}
+    return own if _is_installed(file) else project_modules(top, file.parents[depth]) | own
 
 
 def scene_files(modules: Mapping[str, Path], options: str = "") -> dict[str, Path]:
@@ -79,9 +94,13 @@ def _editable_folder(name: str) -> Path | None:
     if not (spec := find_spec(name)) or not spec.origin or not spec.has_location:
         return None
     file = Path(spec.origin)
-    if not {"site-packages", "dist-packages"}.isdisjoint(file.parts):
+    if _is_installed(file):
         return None
     return file.parents[1] if spec.submodule_search_locations else file.parent
+
+
+def _is_installed(file: Path) -> bool:
+    return not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
 
 
 def _names_used(file: Path, home: Path) -> Iterator[str]:

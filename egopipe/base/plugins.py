@@ -1,11 +1,15 @@
-"""Find and load the plug-ins that other packages register as entry points."""
+"""Find, load and hash the plug-ins that other packages register as entry points."""
 
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
+from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from egopipe.base.errors import InputError
+from egopipe.base.hashes import FileDigests
+from egopipe.base.modules import package_modules
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -13,21 +17,48 @@ if TYPE_CHECKING:
 
 def offered(group: str) -> dict[str, list["EntryPoint"]]:
     """Return the installed entry points of a group by name, without importing them."""
-    return _scan(group, tuple(sys.path))
+    found: dict[str, list[EntryPoint]] = {}
+    for entry in _scan(tuple(sys.path)):
+        if entry.group == group:
+            found.setdefault(entry.name, []).append(entry)
+    return found
 
 
 @cache
-def _scan(group: str, _path: tuple[str, ...]) -> dict[str, list["EntryPoint"]]:
-    """Read the entry points. `_path` only keys the cache, so that a new `sys.path` is scanned again."""
+def _scan(_path: tuple[str, ...]) -> list["EntryPoint"]:
+    """Read egopipe's entry points. `_path` only keys the cache, so that a new `sys.path` is scanned again."""
     from importlib.metadata import entry_points
 
-    found = entry_points(group=group)
-    return {name: list(found.select(name=name)) for name in sorted(found.names)}
+    every = entry_points()
+    groups = [group for group in every.groups if group.startswith("egopipe.")]
+    return sorted(
+        (each for group in groups for each in every.select(group=group)), key=lambda each: each.name
+    )
 
 
 def package_of(entry: "EntryPoint") -> str:
     """Return the name of the distribution that registers an entry point."""
     return entry.dist.name if entry.dist else entry.module
+
+
+def files_of(group: str, name: str) -> dict[str, Path]:
+    """Return the files of a loaded plug-in's code by their import paths, wherever it is installed."""
+    entry = offered(group)[name][0]
+    # A distribution may have further top-level modules, and compiled ones. An editable one lists only a stub.
+    listed = {
+        str(each): Path(each.locate())
+        for each in (entry.dist and entry.dist.files) or ()
+        if each.suffix in (".py", ".so")
+        and each.parts[0].partition(".")[0].isidentifier()
+        and not each.name.startswith("__editable__")
+    }
+    files = listed | package_modules(import_module(entry.module))
+    return {path: file for path, file in sorted(files.items()) if file.is_file()}
+
+
+def hashed(owner: str, files: Mapping[str, Path], digests: FileDigests) -> dict[str, str]:
+    """Return the hashes of a plug-in's files, as inputs of a recipe."""
+    return {f"the {owner}'s code in {path}": digests.of_file(file) for path, file in files.items()}
 
 
 def load(group: str, name: str, built_in: Collection[str], fault_of: Callable[[Any], str | None]) -> Any:

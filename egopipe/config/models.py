@@ -14,7 +14,7 @@ from egopipe.config.actions import ActionSettings
 from egopipe.config.base import Section
 from egopipe.config.cameras import Cameras
 from egopipe.config.model_contract import Capabilities, Exporter, Pretrained, Window, refuse_removed_hooks
-from egopipe.config.own_models import find, own_models
+from egopipe.config.own_models import find, may_be_found, own_models
 
 if TYPE_CHECKING:
     from egopipe.config.runs import RunConfig
@@ -201,8 +201,18 @@ def is_installed(name: str) -> bool:
 
 
 def model_code(name: str, digests: FileDigests) -> dict[str, str]:
-    """Return the hashes of a model's code, as inputs of a recipe. Only a user's own model has any."""
-    return own.code(digests) if not is_installed(name) and (own := find(name)) else {}
+    """Return the hashes of a model's code, as inputs of a recipe. A built-in model has none."""
+    if name in BUILT_IN:
+        return {}
+    if is_installed(name):
+        _plugged_in(name)
+        return plugins.hashed("model", plugins.files_of(ENTRY_POINTS, name), digests)
+    return own.code(digests) if (own := find(name)) else {}
+
+
+def may_have_code() -> bool:
+    """Return whether `model_code` finds code for any name."""
+    return may_be_found() or bool(plugins.offered(ENTRY_POINTS))
 
 
 def all_models() -> list[type[ModelSettings]]:

@@ -16,7 +16,7 @@ import numpy as np
 from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.files import exclusive, replacing
-from egopipe.base.hashes import fingerprint
+from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.base.machine import usable_cores
 from egopipe.base.text import some
 from egopipe.base.threads import READING_NPY, in_parallel
@@ -49,7 +49,8 @@ class _Attempts(ABC):
         self._threads = min(threads or usable_cores(), usable_cores())
         self._pool = WorkerPool(settings, self._threads)
         self.env = self._pool.env
-        self.digest = fingerprint([settings.env, self.suite.version, settings.options, self.env.packages])
+        made_by = [settings.env, self.suite.version, settings.options, self.env.packages]
+        self.digest = fingerprint([*made_by, *registry.suite_code(settings, FileDigests()).values()])
         self.folder = sources / "sim" / f"{settings.env}-{self.digest[:12]}"
 
     def generate(self) -> dict[str, list[Start]]:

@@ -12,7 +12,8 @@ from pydantic import ValidationError
 
 from egopipe.base import plugins
 from egopipe.base.errors import InputError, suggest
-from egopipe.base.hashes import fingerprint
+from egopipe.base.hashes import FileDigests, fingerprint
+from egopipe.base.modules import scene_files
 from egopipe.config.rollout import RolloutSettings
 from egopipe.layout import SIM_SOURCE, listed_sources
 from egopipe.sim.gym import GymEnvironment
@@ -92,6 +93,20 @@ def suite_digest(suite: Suite) -> str | None:
     if suite.version == 1 and not any(task.instruction or task.tier for task in suite.tasks):
         return None
     return fingerprint([suite.version, [[task.name, task.instruction, task.tier] for task in suite.tasks]])
+
+
+def suite_code(settings: RolloutSettings, digests: FileDigests) -> dict[str, str]:
+    """Return the hashes of a plug-in suite's code and scenes, as inputs of a recipe. Others have none."""
+    if settings.env not in plugins.offered(_GROUP):
+        return {}
+    _whole_suite(settings)
+    modules = plugins.files_of(_GROUP, settings.env)
+    sources = {path: file for path, file in modules.items() if file.suffix == ".py"}
+    code = plugins.hashed("simulator", modules, digests)
+    # By content alone, since their paths depend on where the package is installed.
+    if scenes := sorted(map(digests.of_file, scene_files(sources, json.dumps(settings.options)).values())):
+        code["the simulator's scenes"] = fingerprint(scenes)
+    return code
 
 
 def read_source(source: str) -> RolloutSettings:

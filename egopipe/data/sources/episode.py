@@ -206,3 +206,4 @@ class Source:
     timed_by_cameras: bool = False  # whether the choice of cameras changes which rows there are
     # The environment, first seed and last seed of each recorded rollout in it.
     attempted_seeds: Sequence[tuple[str, int, int]] = ()
+    reader_code: str = ""  # egopipe fills in a hash of it, if a plug-in read the source

@@ -32,13 +32,23 @@ def fetch(source: str, settings: ReadSettings, folder: Path) -> tuple[FileTree, 
 
     Files that are already in `folder` need no network.
     """
-    address = hub.dataset_address(source)
-    home = folder / "hub" / address.repository
-    with exclusive(home / ".lock", lambda: notice(f"Waiting for another download of {source}.")):
-        copy = _Copy(source, address.repository, unquote(address.revision or "main"), home)
-        tree = tree_at(f"{address.path}/{copy.path}", copy.names, copy.root, source)
+    with exclusive(
+        _home(source, folder) / ".lock", lambda: notice(f"Waiting for another download of {source}.")
+    ):
+        tree, copy = listed(source, folder)
         download_needed(tree, copy.root, settings, copy.download)
     return tree, f"{copy.commit}/{copy.path}".rstrip("/")
+
+
+def listed(source: str, folder: Path) -> tuple[FileTree, "_Copy"]:
+    """Returns a source's files, without downloading any. Only the first call asks the hub."""
+    address = hub.dataset_address(source)
+    copy = _Copy(source, address.repository, unquote(address.revision or "main"), _home(source, folder))
+    return tree_at(f"{address.path}/{copy.path}", copy.names, copy.root, source), copy
+
+
+def _home(source: str, folder: Path) -> Path:
+    return folder / "hub" / hub.dataset_address(source).repository
 
 
 class _Copy:

@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pkgutil import resolve_name
 
 import numpy as np
 
 from egopipe.base.errors import InputError, suggest
+from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.base.text import plain_task, some, storable
 from egopipe.config.datasets import ReadSettings, RecordingSettings, Rescaling
 from egopipe.config.findings import stopping
@@ -112,7 +113,9 @@ def _open_part(recording: Recording, settings: ReadSettings, open_whole: _Opener
         raise InputError(f"In the recording {recording.name}: {error}") from error
     state_cut = next(((cut.width, cut.kept) for cut in cuts if cut.what == "state"), None)
     edits = [cut.apply for cut in cuts]
-    episodes = [EditedEpisode(recording.id_of(each.id), each, settings, edits) for each in listed]
+    episodes = [
+        EditedEpisode(recording.id_of(each.id), each, settings, edits, opened.reader_code) for each in listed
+    ]
     return OpenRecording(recording.name, settings, replace(opened, state_cut=state_cut), cuts, episodes)
 
 
@@ -243,11 +246,19 @@ def _read(tree: FileTree, settings: ReadSettings) -> Source:
         for each, names in registry.candidates(tree, settings):
             if each.recognize is None or resolve_name(each.recognize)(tree):
                 file_times = FileTimes(map(tree.file, names))
-                source = replace(resolve_name(each.read)(tree, settings), file_times=file_times)
+                read = resolve_name(each.read)(tree, settings)
+                source = replace(read, file_times=file_times, reader_code=_code_of(each))
                 if each.is_preview and not (source.state_columns or source.action_columns):
                     source.warnings += overlooked_recordings(tree, each)
                 return source
     raise InputError(no_format(tree))
+
+
+@cache
+def _code_of(format: registry.Format) -> str:
+    """Returns one hash of a plug-in's code, or "" for a built-in format."""
+    code = registry.format_code([format], FileDigests())
+    return fingerprint(code) if code else ""
 
 
 def checked_table(episode: Episode) -> Table:

@@ -97,6 +97,15 @@ def plug_ins() -> list[Format]:
     return [plugins.load(_GROUP, name, (), _fault_of) for name in plugins.offered(_GROUP)]
 
 
+def format_code(formats: Collection[Format], digests: FileDigests) -> dict[str, str]:
+    """Returns the hashes of these formats' code, as inputs of a recipe. Built-in formats have none."""
+    code = {}
+    for name, each in zip(plugins.offered(_GROUP), plug_ins(), strict=True):
+        if each in formats:
+            code |= plugins.hashed("reader", plugins.files_of(_GROUP, name), digests)
+    return code
+
+
 def _fault_of(offer: object) -> str | None:
     return None if isinstance(offer, Format) else "that is not an egopipe.Format"
 

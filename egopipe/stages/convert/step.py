@@ -39,6 +39,7 @@ from egopipe.plan.dag import Dag
 from egopipe.plan.steps import PENDING, Build, Step, ensure, setting_changes
 from egopipe.sim.registry import read_source, suite_digest, suite_of
 from egopipe.stages.convert import legacy
+from egopipe.stages.convert.plugin_code import plugin_inputs
 from egopipe.stages.convert.recipe import DECLARED, REREAD, SOURCE, store_recipe
 from egopipe.stages.convert.split import split_input
 
@@ -62,7 +63,8 @@ def conversion(dag: Dag, dataset: str) -> Step:
         planned = store_recipe(config, _source_digest(dag, dataset, config, artifact, digests))
         files = {key: config.list_file(key, f"datasets.{dataset}.") for key in config.list_files()}
         lists = {f"the file of {key}": digests.of_file(file) for key, file in files.items()}
-        return replace(planned, inputs={**planned.inputs, **lists})
+        code = plugin_inputs(config, dag.layout, artifact, digests)
+        return replace(planned, inputs={**planned.inputs, **lists, **code})
 
     def build(build: Build) -> dict[str, Any]:
         from egopipe.stages.convert.run import build_store

@@ -21,7 +21,7 @@ from egopipe.layout import MODEL, listed_sources
 from egopipe.plan.artifacts import Artifact, Recipe
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step
-from egopipe.sim.registry import as_trained, suite_digest, suite_of
+from egopipe.sim.registry import as_trained, suite_code, suite_digest, suite_of
 from egopipe.sim.wiring import PolicySpec, wire
 from egopipe.sim.workers import Worker, started_workers
 from egopipe.stages.convert.step import ensure_store
@@ -128,7 +128,7 @@ def settings_of(dag: Dag, run: str) -> RolloutSettings:
 def rollout_recipe(settings: RolloutSettings, model: str, digests: FileDigests) -> Recipe:
     from importlib.metadata import PackageNotFoundError, version
 
-    inputs = {THE_MODEL: model}
+    inputs = {THE_MODEL: model, **suite_code(settings, digests)}
     module, colon, _ = settings.env.partition(":")
     if colon:
         modules = project_modules(module)

@@ -10,11 +10,10 @@ from egopipe.base import console
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import launched_rank
-from egopipe.config import own_models
 from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.improve import round_name
 from egopipe.config.legacy import roles_to_hash
-from egopipe.config.models import model_code, with_files
+from egopipe.config.models import may_have_code, model_code, with_files
 from egopipe.config.runs import RunConfig
 from egopipe.layout import CHECKPOINTS, EXTENSION, MODEL, SNAPSHOTS
 from egopipe.models.revisions import changed_content
@@ -168,8 +167,8 @@ def _refuse_its_own_snapshot(run: str, init_from: str | None, folder: Path) -> N
 
 
 def code_behind(file: Path, digests: FileDigests) -> dict[str, str]:
-    """Return the hashes of the user's own code that a model file runs on, which the file does not hold."""
-    if not own_models.may_be_found():  # spares importing torch
+    """Return the hashes of the user's or a plug-in's code that a model file runs on."""
+    if not may_have_code():  # spares importing torch
         return {}
     from egopipe.policy.model_file import read_model_name
 

@@ -40,6 +40,7 @@ class EditedEpisode:
     whole: Episode
     settings: ReadSettings
     edits: Sequence[Edit] = ()  # they keep every row, and come before trimming and resampling
+    reader_code: str = ""  # as in its `Source`
 
     @property
     def file(self) -> Path:
@@ -76,6 +77,8 @@ class EditedEpisode:
     def cameras(self) -> Mapping[str, Camera]:
         cameras, settings = dict(self.whole.cameras()), self.settings
         upright = {name for name, camera in cameras.items() if getattr(camera, "is_turned", False)}
+        if self.reader_code:
+            cameras = {name: _PluggedInCamera(camera, self.reader_code) for name, camera in cameras.items()}
         if cameras and (settings.trim_idle or settings.resample):
             table = self.before_resampling()
             if table.trimmed:
@@ -131,6 +134,26 @@ class _EditedCamera:
 
     def files(self) -> Iterable[Path]:
         return self.whole.files()
+
+
+@dataclass(frozen=True)
+class _PluggedInCamera(_EditedCamera):
+    """Keeps the frames that other code decoded from being reused."""
+
+    code: str
+
+    def probe(self, digests: FileDigests) -> Footage:
+        footage = self.whole.probe(digests)
+        return replace(footage, digest=footage.digest and fingerprint([footage.digest, self.code]))
+
+    def frames(self) -> Iterator[Frame]:
+        return self.whole.frames()
+
+    def frames_at(self, rows: Sequence[int]) -> Iterator[Frame]:
+        return frames_at(self.whole, rows)
+
+    def video_excerpt(self) -> VideoExcerpt | None:
+        return video_excerpt(self.whole)
 
 
 @dataclass(frozen=True)
