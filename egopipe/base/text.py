@@ -14,6 +14,9 @@ from typing import Any, NamedTuple
 from egopipe.base.errors import InputError
 
 SEPARATORS = (";", "\t", ",", "|")  # of two that fit equally the first wins: a comma may be a decimal mark
+# Regular expressions for parts of a message. A line to paste quotes users' text, which may hold backticks.
+JSON_TEXT = r'"(?:[^"\\]|\\.)*"'
+IN_BACKTICKS = rf'(?:{JSON_TEXT}|[^`"])+'
 
 
 class CsvRow(NamedTuple):

@@ -17,6 +17,7 @@ from markupsafe import Markup, escape
 
 from egopipe import __version__
 from egopipe.base.files import write_text
+from egopipe.base.text import IN_BACKTICKS, JSON_TEXT
 from egopipe.layout import HISTORY
 
 if TYPE_CHECKING:
@@ -28,6 +29,9 @@ if TYPE_CHECKING:
 _RESULTS: ContextVar[Path | None] = ContextVar("results", default=None)
 _PHONE_INCHES = 3.7  # at which text is as large on a phone as it is on a desktop
 _NOT_IN_XML = re.compile("[\0-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+_MESSAGE_PART = re.compile(
+    rf"(?<!\w)(?:{JSON_TEXT}|'[^']*'|`(?!\s)(?P<code>{IN_BACKTICKS})(?<!\s)`)(?!\w)|\w+|.", re.DOTALL
+)
 _STYLE: Any = {
     "text.parse_math": False,  # users' names may hold dollar signs
     "svg.fonttype": "none",  # the browser draws the text, and has fonts for scripts that matplotlib lacks
@@ -160,8 +164,15 @@ def moved_page(page: Path, destination: Path) -> str:
 
 
 def _with_code(message: str) -> Markup:
-    """Escape a message that was written for the terminal, and set what it has in backticks as code."""
-    return Markup(re.sub("`([^`]+)`", r"<code>\1</code>", str(escape(message))))
+    """Escape a message that was written for the terminal, and set what it has in backticks as code.
+
+    A backtick in quotes or within a word belongs to a user's name or task, and stays.
+    """
+
+    def as_html(part: re.Match[str]) -> str:
+        return Markup("<code>{}</code>").format(part["code"]) if part["code"] else escape(part[0])
+
+    return Markup(_MESSAGE_PART.sub(as_html, message))
 
 
 @cache

@@ -2,7 +2,12 @@ import base64
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
+import yaml
+from bs4 import BeautifulSoup
 
+from egopipe.config.datasets import DatasetConfig
+from egopipe.data.checks.finding import Finding, exclusion, keeping_settings
 from egopipe.report.page import _with_code, figure_uri, new_figure
 
 
@@ -25,6 +30,19 @@ def test_a_messages_line_to_paste_is_set_as_code_and_stays_text():
         _with_code("<b> Set `task: <i>`, or ` this")
         == "&lt;b&gt; Set <code>task: &lt;i&gt;</code>, or ` this"
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["it`s", "`", "a `b", "`a`b", "<img src=x>`&amp;", 'say "`"', "two  spaces\\"]
+)
+def test_a_users_backticks_stay_in_the_message_and_in_its_line_to_paste(name):
+    settings = DatasetConfig(source="x", episodes={"exclude": ["old"]})
+    opening = f"Episode {name} has the task 'press `A` now'. Set "
+    (finding,) = keeping_settings([Finding(f"{opening}{exclusion([name])}.")], settings)
+    page = BeautifulSoup(_with_code(finding.text), "html.parser")
+    (line,) = page.find_all(True)
+    assert yaml.safe_load(line.text) == {"episodes": {"exclude": ["old", name]}}
+    assert page.text == f"{opening}{line.text}."
 
 
 def test_a_long_curve_makes_a_small_image():

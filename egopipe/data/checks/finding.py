@@ -9,6 +9,7 @@ from typing import Any
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import fingerprint
+from egopipe.base.text import IN_BACKTICKS
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.findings import KINDS, kind_and_text
 from egopipe.config.yaml_text import parse_yaml
@@ -16,7 +17,7 @@ from egopipe.data.episode_ids import as_ranges
 
 _ENTRIES_PASTED = 12
 # Remedies that add to a key. Any other is meant to replace what the key holds.
-_ADDITION = re.compile(r"`(episodes|rescale|recordings|actions(?=: \{wrap)): ([\[{][^`]+)`")
+_ADDITION = re.compile(rf"`(episodes|rescale|recordings|actions(?=: \{{wrap)): ([\[{{]{IN_BACKTICKS})`")
 
 
 @dataclass(frozen=True)
