@@ -7,6 +7,7 @@ compares each frame with its episode's first, and the first frames with each oth
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, TypedDict
 
 from egopipe.base.hashes import fingerprint
@@ -14,7 +15,7 @@ from egopipe.base.text import some
 from egopipe.base.threads import in_parallel
 from egopipe.config.datasets import Edges, ImageSettings
 from egopipe.data.checks.finding import Finding
-from egopipe.data.checks.motion import SIDE, crop_around, placed_outside
+from egopipe.data.checks.motion import SIDE, ChangesOutside, crop_around, placed_outside
 from egopipe.data.store.manifest import EpisodeRecord
 from egopipe.stages.convert.crops import source_frames, whole_frame
 from egopipe.stages.convert.survey import Surveyed
@@ -57,7 +58,7 @@ def _has_whole_frames(episode: Surveyed, camera: str) -> bool:
     return camera in episode.footage and not episode.footage[camera].crop
 
 
-def _proposed_crop(settings: ImageSettings, camera: str) -> Edges | None:
+def proposed_crop(settings: ImageSettings, camera: str) -> Edges | None:
     """Returns a camera's crop, unless the user chose it."""
     crop = settings.crop_of(camera)
     return crop if crop and any(each.startswith(_prefix(crop)) for each in settings.proposed) else None
@@ -69,7 +70,7 @@ def crops_to_check(episodes: Sequence[Surveyed], settings: ImageSettings) -> dic
     return {
         camera: crop
         for camera in sorted(cameras)
-        if (crop := _proposed_crop(settings, camera))
+        if (crop := proposed_crop(settings, camera))
         and proposal_hash(crop, camera, episodes) not in settings.proposed
     }
 
@@ -82,7 +83,10 @@ def cut_changes(
     for camera, crop in crops.items():
         whole = {each.episode.id: each for each in episodes if _has_whole_frames(each, camera)}
         findings = {each.id: each.findings[camera] for each in records if each.id in whole}
-        moved = {name: own[CROPPED_OUT] for name, own in findings.items() if CROPPED_OUT in own}
+        # Frames that were stored under the same crop, when it was the user's own, have not been watched.
+        unwatched = [whole[name] for name, own in findings.items() if CROPPED_OUT not in own]
+        findings |= dict(in_parallel(partial(_watch, camera=camera, crop=crop), unwatched, threads))
+        moved = {name: own[CROPPED_OUT] for name, own in findings.items() if own[CROPPED_OUT]}
         placed = _placed_outside([*whole.values()], camera, crop, threads) if whole else {}
         if not (moved or placed):
             continue
@@ -101,6 +105,21 @@ def cut_changes(
     return cuts
 
 
+def moved_outside(outside: ChangesOutside | None) -> dict[str, Any]:
+    """Returns a camera's findings on its proposed crop. None stands for a video that it was proposed for."""
+    if outside and (edges := outside.edges()):
+        return {CROPPED_OUT: list(edges), CLEAREST_ROW: outside.clearest}
+    return {CROPPED_OUT: []}
+
+
+def _watch(episode: Surveyed, camera: str, crop: Edges) -> tuple[str, dict[str, Any]]:
+    outside = None
+    for frame in source_frames(episode, camera, None, SIDE):
+        outside = outside or ChangesOutside(frame, crop)
+        outside.see(frame)
+    return episode.episode.id, moved_outside(outside)
+
+
 def _placed_outside(episodes: Sequence[Surveyed], camera: str, crop: Edges, threads: int) -> dict[str, Edges]:
     """Returns where each episode starts otherwise than the first does, outside the crop."""
     side = min(SIDE, *(max(each.footage[camera].height, each.footage[camera].width) for each in episodes))
@@ -116,7 +135,7 @@ def _placed_outside(episodes: Sequence[Surveyed], camera: str, crop: Edges, thre
 def crop_findings(about: Mapping[str, Any], settings: ImageSettings) -> Iterator[Finding]:
     """Yields a finding for each crop that cuts something away. One line mends them all."""
     cuts: dict[str, Cut] = {
-        camera: cut for camera, cut in about.get(CROPPED_OUT, {}).items() if _proposed_crop(settings, camera)
+        camera: cut for camera, cut in about.get(CROPPED_OUT, {}).items() if proposed_crop(settings, camera)
     }
     wider = {camera: cut["wider"] for camera, cut in cuts.items()}
     hashes = [entry for cut in cuts.values() if (entry := cut["proposed"])]

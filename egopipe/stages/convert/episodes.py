@@ -21,7 +21,7 @@ from egopipe.data.sources.io.video_file import decoder_threads
 from egopipe.data.sources.opening import checked_table
 from egopipe.data.store.manifest import FULL_SIZE_KEY, CameraRecord, EpisodeRecord, FileRecord
 from egopipe.data.store.writing import EpisodeWriter, episode_path
-from egopipe.stages.convert.cropped_out import CLEAREST_ROW, CROPPED_OUT
+from egopipe.stages.convert.cropped_out import moved_outside, proposed_crop
 from egopipe.stages.convert.encoding import Encoded, Target, choose_target, encode, encode_with_whole
 from egopipe.stages.convert.health import CameraWatch
 from egopipe.stages.convert.recipe import VERSION
@@ -159,8 +159,8 @@ class _EpisodeInProgress:
             self._advance()
             yield frame.data
         self._findings[camera] = {**watch.findings(), **self._origin(camera)}
-        if outside and (edges := outside.edges()):
-            self._findings[camera] |= {CROPPED_OUT: list(edges), CLEAREST_ROW: outside.clearest}
+        if proposed_crop(self.job.settings, camera):
+            self._findings[camera] |= moved_outside(outside)
 
     def _origin(self, camera: str) -> dict[str, Any]:
         """Returns the findings that say how a camera's frames relate to the recording."""

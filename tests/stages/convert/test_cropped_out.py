@@ -129,6 +129,13 @@ def test_a_pasted_proposal_is_checked_too_and_keeps_the_other_settings(record, t
     assert re.findall(r"(?:mon|tues)day/\d(?= it)", cut_by(images, tmp_path / "all")[0]) == ["tuesday/1"]
 
 
+def test_frames_that_were_stored_unchecked_under_the_same_crop_are_checked(record, images, tmp_path):
+    record("tuesday", {1: [PASSING]}, episodes=2)
+    assert not cut_by({**images, "proposed": []}, tmp_path / "all")[0]
+    record("wednesday", episodes=1)
+    assert re.findall(r"tuesday/\d", cut_by(images, tmp_path / "all")[0]) == ["tuesday/1"]
+
+
 def test_a_day_of_smaller_frames_is_sound(record, images, tmp_path):
     record("tuesday", every=2)
     assert not cut_by(images, tmp_path / "all")[0]
