@@ -99,7 +99,7 @@ def plug_ins() -> list[Format]:
 
 def format_code(formats: Collection[Format], digests: FileDigests) -> dict[str, str]:
     """Returns the hashes of these formats' code, as inputs of a recipe. Built-in formats have none."""
-    code = {}
+    code: dict[str, str] = {}
     for name, each in zip(plugins.offered(_GROUP), plug_ins(), strict=True):
         if each in formats:
             code |= plugins.hashed("reader", plugins.files_of(_GROUP, name), digests)

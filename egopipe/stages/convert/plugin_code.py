@@ -17,7 +17,8 @@ def plugin_inputs(
     config: DatasetConfig, layout: Layout, artifact: Artifact, digests: FileDigests
 ) -> dict[str, str]:
     """Returns those hashes as inputs of a store's recipe. There are none unless the source uses a plug-in."""
-    inputs, entries = {}, listed_sources(config.source)
+    inputs: dict[str, str] = {}
+    entries = listed_sources(config.source)
     for entry in entries:
         if entry.startswith(SIM_SOURCE):
             inputs |= suite_code(read_source(entry), digests)
