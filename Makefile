@@ -54,13 +54,13 @@ WITH_LEROBOT := .venv-lerobot/bin/python -m
 else
 WITH_LEROBOT := PYTHONPATH=$(CURDIR)/$(WHEELS)/lerobot/site:$(CURDIR)/$(WHEELS)/site $(GPU_PYTHON) -m
 endif
-GPU_CASES ?= compact hpt pi05-three-cameras pi05-float8 pi05-24gb
+GPU_CASES ?= compact hpt pi05-three-cameras pi05-float8 pi05-three-cameras-float8 pi05-24gb
 
 gpu-wheels:
 	rm -rf $(WHEELS)
 	$(DOWNLOAD) $(PINNED) beautifulsoup4 google-crc32c hypothesis pydantic pytest pytest-xdist pyyaml safetensors \
 		sentencepiece typer
-	$(DOWNLOAD) $(PINNED) --no-deps simplejpeg timm torchao
+	$(DOWNLOAD) $(PINNED) --no-deps farama-notifications gymnasium simplejpeg timm torchao
 	$(DOWNLOAD) --no-deps --dest $(WHEELS)/lerobot --requirement benchmarks/gpu-lerobot.txt
 
 # The checks share the GPU, and then each benchmark has it alone. A failure stops nothing else.

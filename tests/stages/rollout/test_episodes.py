@@ -74,6 +74,16 @@ def test_an_episode_depends_neither_on_the_others_nor_on_the_workers(tmp_path):
         assert played(policy, batch=5, seed=47, episodes=1) == [together[7]]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "write", [write_toy_model, lambda file: write_model(file, [toy_robot()], name="hpt")]
+)
+def test_workers_share_a_gpus_graphs(tmp_path, write):
+    policy = load_policy(write(tmp_path / "model.ckpt"), device="cuda")
+    assert played(policy, workers=3, batch=4, episodes=8) == played(policy, batch=4, episodes=8)
+    assert policy.sampling.graphs
+
+
 def test_a_batch_gives_each_episode_its_own_actions_and_noise():
     """Rows are computed one by one here, so that a batch has the plain loop's last bits."""
     policy = mixer((-1, 0))
