@@ -24,6 +24,7 @@ from lerobot.utils.constants import OBS_LANGUAGE_ATTENTION_MASK, OBS_LANGUAGE_TO
 from benchmarks.full_size import CASES, Case, release_device
 from benchmarks.small_models import SMALL_CASES, lerobot, settling_steps, trainer_for
 from benchmarks.timing import hardware, print_table, seconds
+from egopipe.training.precision import matrix_products
 from egopipe.training.world import World, choose_device
 from tests.support.lerobot_policies import write_vlm
 
@@ -113,13 +114,8 @@ def egopipe_ms(case: Case, scratch: Path) -> float:
 @contextmanager
 def lerobots_backends() -> Iterator[None]:
     """Tune convolutions and allow TF32 in the block, as `lerobot-train` does."""
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("high")
-    try:
-        with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-            yield
-    finally:
-        torch.set_float32_matmul_precision(before)
+    with matrix_products("tf32"), torch.backends.cudnn.flags(enabled=True, benchmark=True):
+        yield
 
 
 def lerobot_ms(pair: Pair, autocast: bool, settings: Mapping[str, Any]) -> float:
