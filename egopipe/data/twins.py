@@ -1,8 +1,8 @@
 """Recognize one demonstration under other names and edits. Only comparing imports NumPy.
 
 Twins are episodes that a model need only see once: copies, whether cut, rounded, smoothed, mirrored or in
-other units, and replays of the same actions. The split keeps them on one side. A score counts one of each
-group, and leaves out the twins of all training episodes.
+other units, and replays of the same actions. The split keeps them on one side. A score leaves out the twins
+of all training episodes, and a score by episode counts one of each group.
 """
 
 import math

@@ -215,12 +215,14 @@ def test_no_score_counts_a_mirror_of_a_seen_episode_or_two_twins(project, monkey
 
     project.edit("runs.r.datasets", "e")
     project.edit("datasets.e.episodes.holdout", ["1-4"])
-    assert "2 more are held out" in project.say("evaluate", "--run=r")
+    assert "leaves out 2, 3" in project.say("evaluate", "--run=r")
     assert scored(project) == ["1", "4"]
     monkeypatch.chdir(project.root)
     for holdout, has_repeats in (["1-4"], True), (["5"], False):  # only a result that changes is stale
         project.edit("datasets.e.episodes.holdout", holdout)
-        assert ("repeat" in str(open_dag(load_config()).step("train", "r").recipe.inputs)) == has_repeats
+        dag = open_dag(load_config())
+        repeats = ["repeat" in str(dag.step(stage, "r").recipe.inputs) for stage in ("train", "evaluate")]
+        assert repeats == [False, has_repeats]
 
 
 @pytest.mark.parametrize("start", ["init_from", "an export"])

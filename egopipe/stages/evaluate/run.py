@@ -10,6 +10,7 @@ from egopipe.base.devices import usable_device
 from egopipe.base.errors import InputError
 from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
+from egopipe.base.text import some
 from egopipe.config.runs import EvaluateSettings, RunConfig
 from egopipe.layout import MODEL
 from egopipe.plan.dag import Dag
@@ -18,6 +19,7 @@ from egopipe.policy import Policy, load_policy
 from egopipe.policy.inference import policy_of
 from egopipe.policy.model_file import choose_from, identity, read_model_file, read_provenance
 from egopipe.stages.convert.run import converted_store
+from egopipe.stages.convert.split import split_of
 from egopipe.stages.evaluate.other_data import as_test_set
 from egopipe.stages.evaluate.reliance import reliance
 from egopipe.stages.evaluate.report import conclusion, write_evaluation_report
@@ -51,6 +53,9 @@ def run_evaluation(dag: Dag, run: str, build: Build) -> None:
         if not dataset.held_out_ids:
             console.warn(f"No episode of {name} is held out, so the policy is not evaluated on it.")
             continue
+        if repeats := split_of(dag, name).repeats(dataset.held_out_ids):
+            console.notice(f"{name}: twins are scored once, which leaves out {some(sorted(repeats))}.")
+            dataset = replace(dataset, held_out_ids=set(dataset.held_out_ids) - repeats)
         policy = trained_policy(dag, run, name)
         # Use the model's own statistics, since a file that the run names may have changed by now.
         dataset = replace(

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from egopipe.base.errors import InputError
-from egopipe.base.hashes import FileDigests
+from egopipe.base.hashes import FileDigests, fingerprint
 from egopipe.config.people import body_names
 from egopipe.config.runs import EvaluateSettings, RunConfig
 from egopipe.data.twins import twin_groups
@@ -14,7 +14,7 @@ from egopipe.layout import MODEL
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build, Step, ensure
-from egopipe.stages.convert.split import split_of
+from egopipe.stages.convert.split import planned_split, split_of
 from egopipe.stages.convert.step import content, ensure_store
 from egopipe.stages.train.leaks import doubt_about_the_start, scored_episodes
 from egopipe.stages.train.step import THE_MODEL, code_behind, require_actions
@@ -36,7 +36,12 @@ def evaluation(dag: Dag, run: str) -> Step:
 
     def recipe(_: FileDigests) -> Recipe:
         own = {"evaluate": settings.evaluate.model_dump(mode="json")}
-        return Recipe("evaluate", _VERSION, own, {THE_MODEL: training.output_digest(MODEL)})
+        inputs = {THE_MODEL: training.output_digest(MODEL)}
+        for name in body_names(settings, dag.config.datasets):
+            split = planned_split(dag, name, content(dag.step("convert", name), "tables"))
+            if split and (repeats := split.repeats(split.held_out)):
+                inputs[f"the held-out episodes of {name} that repeat others"] = fingerprint(sorted(repeats))
+        return Recipe("evaluate", _VERSION, own, inputs)
 
     def build(build: Build) -> None:
         from egopipe.stages.evaluate.run import run_evaluation

@@ -161,11 +161,7 @@ def leak_inputs(dag: Dag, run: RunConfig) -> dict[str, str]:
         name: planned_split(dag, name, content(dag.step("convert", name), "tables")) for name in run.shares
     }
     splits = {name: split for name, split in planned.items() if split}
-    inputs = {
-        f"the held-out episodes of {name} that repeat others": fingerprint(sorted(repeats))
-        for name, split in splits.items()
-        if (repeats := split.repeats(split.held_out))
-    }
+    inputs = {}
     with suppress(InputError, OSError):  # the training reports a model file that cannot be read
         for name in splits:
             # Planning needs no network, and the recipe already holds the name of weights on the hub.

@@ -61,12 +61,12 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
     settings, sets = dag.run(run), []
     for name in settings.shares:
         statistics = _statistics_of(dag, settings, name)
-        store, split = converted_store(dag, name), split_of(dag, name)
-        dataset = training_set(name, dag.config.dataset(name), store, statistics, settings, split.held_out)
+        store, held_out = converted_store(dag, name), split_of(dag, name).held_out
+        dataset = training_set(name, dag.config.dataset(name), store, statistics, settings, held_out)
         unseen = scored_episodes(dag, settings, name)
-        scored = {each.id for each in worth_scoring(store.episodes) if each.id in unseen}
+        scored = [each for each in worth_scoring(store.episodes) if each.id in unseen]
         dataset = with_episodes_of(dataset, with_attempts(dag, run, name, store))
-        dataset = replace(dataset, held_out_ids=scored - split.repeats(scored))
+        dataset = replace(dataset, held_out_ids={each.id for each in scored})
         if any(each.is_attempt for each in dataset.training_episodes):
             credit = assign_credit(dataset.training_episodes, dataset.robot.actions.frames)
             dataset = replace(dataset, robot=as_in_the_start(dag, settings, dataset), credit=credit)
@@ -160,10 +160,7 @@ def _announce_the_split(dag: Dag, run: RunConfig, sets: Sequence[TrainingSet]) -
             console.notice(
                 f"{attempts} attempts are held out but not scored, since they are no model to follow."
             )
-        unseen = scored_episodes(dag, run, name)
-        if repeats := sum(each.id in unseen and not each.is_attempt for each in unscored):
-            console.notice(f"{repeats} more are held out but not scored, since a twin of each is.")
-        if leaked := len(unscored) - attempts - repeats:
+        if leaked := len(unscored) - attempts:
             console.notice(
                 f"{leaked} more are held out but not scored, since the model has trained on them through "
                 "init_from, or does in another dataset."
