@@ -1,11 +1,34 @@
-"""Repair the results that release 0.1 published as hard links into the history."""
+"""Keep the results of releases 0.1 and 0.2 intact and current."""
 
 import os
 from contextlib import suppress
+from dataclasses import replace
 
-from egopipe.base.files import copy
+from egopipe.base.files import copy, read_json, write_json
 from egopipe.layout import HISTORY
-from egopipe.plan.artifacts import Artifact
+from egopipe.plan.artifacts import Artifact, Recipe
+
+_CODE = ("the model's code in ", "the reader's code in ")
+
+
+def without_first_code(recipe: Recipe, artifact: Artifact, remembers: bool) -> Recipe:
+    """Return the recipe without its plug-in's code, if an earlier release began that result.
+
+    Those hashed no code. The code that is first met here is noted, and the result is stale once that changes.
+    """
+    code = {name: digest for name, digest in recipe.inputs.items() if name.startswith(_CODE)}
+    if not code:
+        return recipe
+    old = replace(recipe, inputs={name: digest for name, digest in recipe.inputs.items() if name not in code})
+    if not (artifact.history(old).is_dir() or artifact.current(old)):
+        return recipe
+    note = artifact.folder / f".{artifact.stage}-code.json"
+    if note.exists():
+        return old if read_json(note, "Delete it, and run the step with --force.") == code else recipe
+    if remembers:
+        with suppress(OSError):  # the results may be someone else's, and read-only
+            write_json(note, code)
+    return old
 
 
 def unshare(artifact: Artifact) -> None:

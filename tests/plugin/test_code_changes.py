@@ -1,5 +1,6 @@
 """A result is stale once the plug-in that made it changes, and other results are not."""
 
+import json
 import shutil
 import sys
 import tomllib
@@ -10,14 +11,17 @@ import numpy as np
 import pytest
 
 from egopipe.base.hashes import FileDigests
+from egopipe.config.loading import load_config
 from egopipe.config.models import model_code
 from egopipe.config.rollout import RolloutSettings
 from egopipe.stages.rollout.step import rollout_recipe
+from egopipe.stages.table import open_dag
 from tests.data.sources.test_hub import ADDRESS, hub  # noqa: F401
 from tests.plugin.conftest import HERE
 from tests.support.converting import convert, dag_for
 from tests.support.formats import write_aloha
 from tests.support.numbered import numbered_frames, states
+from tests.support.projects import Project
 
 
 def forget():
@@ -109,6 +113,34 @@ def test_a_store_outlives_its_source_and_other_formats_ignore_the_plug_in(packag
     shutil.rmtree(takes)
     package.edit("lab_common.py", "1", "22")
     assert not any(reasons(*each) for each in stores.items())
+
+
+def test_a_store_and_a_model_of_release_two_stay_current_until_the_code_changes(
+    package, takes, tmp_path, monkeypatch, no_report
+):
+    project = Project(tmp_path)
+    project.config.parent.mkdir()
+    run = {"datasets": "d", "model": {"name": "toy"}, "norm_stats": "stats.json", "train": {"steps": 1}}
+    dataset = {"source": "takes", "fps": 30, "actions": {"horizon": 2}}
+    project.config.write_text(json.dumps({"datasets": {"d": dataset}, "runs": {"r": run}}))
+    figures = {"mean": [0] * 3, "std": [1] * 3, "q01": [-1] * 3, "q99": [1] * 3}
+    (tmp_path / "stats.json").write_text(json.dumps({"norm_stats": {"state": figures, "actions": figures}}))
+    with monkeypatch.context() as release_two:
+        release_two.setattr("egopipe.base.plugins.files_of", lambda *_: {})
+        release_two.setattr("egopipe.stages.convert.run.SPLIT", {})
+        project.say("train", "--run=r")
+    monkeypatch.chdir(tmp_path)
+
+    def are_current():
+        dag = open_dag(load_config())
+        return [dag.step("convert", "d").is_current(), dag.step("train", "r").is_current()]
+
+    assert are_current() == [True, True]
+    package.edit("lab_common.py", "1", "22")
+    assert are_current() == [False, False]
+    assert "the model's code in lab_common.py changed" in open_dag(load_config()).step("train", "r").reasons()
+    package.edit("lab_common.py", "22", "1")
+    assert are_current() == [True, True]
 
 
 def test_a_changed_expert_demonstrates_again(package, tmp_path):

@@ -36,12 +36,13 @@ from egopipe.layout import (
 )
 from egopipe.plan.artifacts import Artifact, Recipe, flatten
 from egopipe.plan.dag import Dag
+from egopipe.plan.legacy import without_first_code
 from egopipe.plan.steps import PENDING, Build, Step, ensure, setting_changes
 from egopipe.sim.registry import read_source, suite_digest, suite_of
 from egopipe.stages.convert import legacy
 from egopipe.stages.convert.plugin_code import plugin_inputs
 from egopipe.stages.convert.recipe import DECLARED, REREAD, SOURCE, store_recipe
-from egopipe.stages.convert.split import split_input
+from egopipe.stages.convert.split import SPLIT, split_input
 
 if TYPE_CHECKING:
     from egopipe.data.store import Store
@@ -57,7 +58,10 @@ def conversion(dag: Dag, dataset: str) -> Step:
     config, artifact = dag.config.dataset(dataset), dag.artifact("convert", dag.layout.dataset(dataset))
 
     def recipe(digests: FileDigests) -> Recipe:
-        return legacy.unless_misread(plain_recipe(digests), config, dag.layout, artifact)
+        planned, published = plain_recipe(digests), artifact.published()
+        if published and SPLIT.keys().isdisjoint(published.facts):  # a newer one without code had no plug-in
+            planned = without_first_code(planned, artifact, remembers=not dag.only_looks)
+        return legacy.unless_misread(planned, config, dag.layout, artifact)
 
     def plain_recipe(digests: FileDigests) -> Recipe:
         planned = store_recipe(config, _source_digest(dag, dataset, config, artifact, digests))

@@ -19,6 +19,7 @@ from egopipe.layout import CHECKPOINTS, EXTENSION, MODEL, SNAPSHOTS
 from egopipe.models.revisions import changed_content
 from egopipe.plan.artifacts import Receipt, Recipe
 from egopipe.plan.dag import Dag
+from egopipe.plan.legacy import without_first_code
 from egopipe.plan.steps import Build, Step, ensure, ensure_needs
 from egopipe.stages.convert.split import split_input
 from egopipe.stages.convert.step import content, ensure_store, listing
@@ -79,7 +80,8 @@ def training(dag: Dag, run: str) -> Step:
     def recipe_of(digests: FileDigests) -> Recipe:
         recipe = training_recipe(dag, settings, digests, attempts)
         models = {f"the model of round {n}": each.output_digest(MODEL) for n, each in enumerate(rounds, 1)}
-        return replace(recipe, inputs={**recipe.inputs, **models})
+        recipe = replace(recipe, inputs={**recipe.inputs, **models})
+        return without_first_code(recipe, artifact, remembers=not dag.only_looks)
 
     def check_data() -> None:
         from egopipe.stages.convert.run import converted_store, refuse_wrong_data
