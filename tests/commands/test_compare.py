@@ -177,27 +177,55 @@ def test_the_server_announces_the_id_that_trials_are_matched_by(home):
     assert Responder(trained, policy_of(trained, "cpu", 0)).metadata["model_id"] == home.ids[1] != home.ids[0]
 
 
-def test_the_files_choose_one_simulator_for_all(tmp_path):
-    def settings(*provenances, env=None):
+@pytest.fixture
+def settings(tmp_path):
+    """Returns the section that is played by models with these provenances."""
+
+    def of(*provenances, env=None, robot=None, sets=("delay=1",)):
         files = [tmp_path / f"{number}.ckpt" for number in range(len(provenances))]
         for file, own in zip(files, provenances, strict=True):
             toy_model(file, 0, **own)
-        return shared_settings(
-            read_candidates(files, FileDigests()), {"env": env, "robot": None}, ["delay=1"]
-        )
+        return shared_settings(read_candidates(files, FileDigests()), {"env": env, "robot": robot}, sets)
 
+    return of
+
+
+def trained_on(**sources):
+    return {"datasets": {name: {"settings": {"source": source}} for name, source in sources.items()}}
+
+
+def test_the_files_choose_one_simulator_for_all(settings):
     pusht = {"rollout": {"env": "pusht", "episodes": 7, "seed": 5, "delay": 3}}
     found = settings({}, pusht)
     assert (found.env, found.episodes, found.seed, found.delay) == ("pusht", 7, 900_000, 1)
-    reach, every = (
-        {"datasets": {"arm": {"settings": {"source": f"sim:metaworld{tasks}"}}}}
-        for tasks in ("?tasks=reach", "")
-    )
+    reach, every = trained_on(arm="sim:metaworld?tasks=reach"), trained_on(arm="sim:metaworld")
     assert settings(every, reach).tasks == settings(pusht, reach, env="metaworld").tasks == ("reach",)
     with pytest.raises(InputError, match=r"pusht, metaworld.*--env"):
         settings(pusht, reach)
     with pytest.raises(InputError, match="no simulator"):  # a file does not get to import a module
         settings({}, {"rollout": {"env": "toy_env:Swirl-v0"}})
+
+
+def test_models_see_the_rendering_that_they_were_trained_on(settings):
+    fast, stock = trained_on(arm="sim:metaworld"), trained_on(arm="sim:metaworld?rendering=stock")
+    recorded = trained_on(arm="lerobot/metaworld_mt50")
+    assert settings(fast, fast).options == {}
+    assert settings(stock, stock).options == {"rendering": "stock"}
+    assert settings(recorded, recorded, env="metaworld").options == {"rendering": "stock"}
+    assert settings(recorded, fast).options == {"rendering": "stock"}  # or each would see its own
+
+
+def test_models_play_all_the_tasks_that_they_share(settings, tmp_path):
+    push, hammer, reach = (f"sim:metaworld?tasks={task}" for task in ("push", "hammer", "reach"))
+    (name,) = read_model_file(write_toy_model(tmp_path / "toy.ckpt")).robot_names
+    listed = trained_on(**{name: [push, hammer]})
+    with_people = trained_on(**{name: [hammer, push], "people": f"{reach}&by=people"})
+    assert set(settings(listed, listed).tasks) == {"push", "hammer"}
+    assert set(settings(with_people, with_people, robot=name).tasks) == {"push", "hammer", "reach"}
+    assert set(settings(with_people, listed, robot=name).tasks) == {"push", "hammer"}
+    with pytest.raises(InputError, match=r"none in common.*tasks="):
+        settings(listed, trained_on(arm=reach))
+    assert settings(listed, trained_on(arm=reach), sets=["tasks=[reach]"]).tasks == ("reach",)
 
 
 @pytest.mark.slow

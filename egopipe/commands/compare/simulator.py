@@ -1,21 +1,24 @@
 """Judge models by rollouts from the same starts, with the same noise."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
+from egopipe.base.text import some
 from egopipe.commands.compare.evidence import MARGIN, Candidate, Evidence, Measured
 from egopipe.config.rollout import RolloutSettings
-from egopipe.layout import SIM_SOURCE, listed_sources
+from egopipe.layout import SIM_SOURCE
 from egopipe.plan.steps import Step
-from egopipe.sim.registry import as_trained, read_source, suite_names
+from egopipe.sim.registry import as_trained, read_source, suite_names, suite_of
 from egopipe.stages.compare.abtest.closed_loop import compare_starts
 from egopipe.stages.rollout.command import section_of
 from egopipe.stages.rollout.step import of_checkpoint
+from egopipe.stages.train.origin import sources_of
 
 # Not `rollout`'s seeds: a model may have been chosen for its luck there, or have learnt from those episodes.
 FIRST_SEED = 900_000
@@ -30,17 +33,13 @@ def known_environments(candidates: Sequence[Candidate], robot: str | None) -> di
     sections: list[Mapping[str, Any]] = [
         own for each in candidates if (own := each.content.provenance.get("rollout"))
     ]
-    sources = [entry for source in _sources(candidates, robot) for entry in listed_sources(source)]
+    sources = [source for each in candidates for source in sources_of(each.content, robot)]
     sections += [{"env": read_source(each).env} for each in sources if each.startswith(SIM_SOURCE)]
     known: dict[str, Mapping[str, Any]] = {}
     for section in sections:
         if section["env"] in suite_names():
             known.setdefault(section["env"], section)
     return known
-
-
-def _sources(candidates: Sequence[Candidate], robot: str | None) -> Iterator[str | Sequence[str]]:
-    return (settings["source"] for each in candidates for settings in each.dataset_settings(robot).values())
 
 
 def shared_settings(
@@ -53,12 +52,28 @@ def shared_settings(
         raise InputError(f"The model files name {found}. Choose one with --env.")
     recorded = known.get(flags["env"] or next(iter(known)), {})
     settings = section_of(flags, assignments, {**recorded, "seed": FIRST_SEED})
-    # Each rollout would fill these in from its own model, and the models would then play different tasks.
-    sources = [*_sources(candidates, settings.robot)]
-    own = [entry for source in sources for entry in listed_sources(source) if entry.startswith(SIM_SOURCE)]
-    for source in (*own, *sources, None):
-        settings = as_trained(settings, source)
-    return settings
+    # Each rollout would fill these in from its own model, and the models would then face different tests.
+    sources = [sources_of(each.content, settings.robot) for each in candidates]
+    shared = settings.model_copy(update={"tasks": _shared_tasks(settings, sources)})
+    for own in sorted(sources, key=lambda own: not any(each.startswith(SIM_SOURCE) for each in own)):
+        shared = as_trained(shared, own)
+    return shared
+
+
+def _shared_tasks(settings: RolloutSettings, sources: Sequence[Sequence[str]]) -> Any:
+    """Return the chosen tasks, or else those that all `sim:` sources with a list of tasks demonstrated."""
+    trained = [each for own in sources if (each := as_trained(settings, own)).tasks]
+    if settings.tasks or not trained:
+        return settings.tasks
+    known = [[task.name for task in suite_of(each).tasks] for each in trained]
+    if not (shared := tuple(name for name in known[0] if all(name in own for own in known))):
+        raise InputError(
+            f"The models were trained on different tasks of {settings.env}, and have none in common. Name "
+            "some with --set tasks=[...]."
+        )
+    if others := sorted({name for own in known for name in own}.difference(shared)):
+        console.warn(f"Not every model was trained on {some(others)}, so only the other tasks are played.")
+    return shared
 
 
 def in_simulator(

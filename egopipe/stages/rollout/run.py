@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
@@ -13,7 +12,6 @@ from egopipe.base.files import write_json
 from egopipe.base.machine import provenance
 from egopipe.config.improve import shared_seeds
 from egopipe.config.rollout import RolloutSettings
-from egopipe.layout import listed_sources
 from egopipe.plan.steps import Build
 from egopipe.policy import Policy
 from egopipe.policy.guards.observation import checked_state
@@ -30,7 +28,7 @@ from egopipe.stages.rollout.joints import require_one_order
 from egopipe.stages.rollout.metrics import metrics
 from egopipe.stages.rollout.prompts import Prompts
 from egopipe.stages.rollout.report import conclusion, write_rollout_report
-from egopipe.stages.train.origin import SEEDS
+from egopipe.stages.train.origin import seeds_used, sources_of
 from egopipe.stages.train.step import THE_MODEL
 
 ROLLOUT_FORMAT_VERSION = 1
@@ -66,9 +64,9 @@ def play_model(
     env, *_ = [worker.receive() for worker in workers]
     trained = open_model(model, dataset=settings.robot)
     if is_test:
-        _refuse_attempted_seeds(model, trained.content.provenance, settings)
+        _refuse_attempted_seeds(trained, settings)
     policy = policy_of(trained, device, settings.seed)
-    if (completed := as_trained(settings, _sources_of(trained))) != settings:
+    if (completed := as_trained(settings, sources_of(trained.content, trained.robot.name))) != settings:
         settings = completed
         env, *_ = on_each_worker(
             workers, lambda worker, own: worker.call("configure", own), [settings] * len(workers)
@@ -118,21 +116,13 @@ def _check_first_state(policy: Policy, env: EnvSpec, wiring: Wiring, settings: R
         console.warn(warning)
 
 
-def _sources_of(trained: TrainedModel) -> list[str]:
-    """Return the sources of the model's robot, and then those of the people who were trained as a robot."""
-    datasets = trained.content.provenance.get("datasets", {})
-    people = [name for name in datasets if all(name != robot.name for robot in trained.content.robots)]
-    settings = (datasets.get(name, {}).get("settings", {}) for name in (trained.robot.name, *people))
-    return [source for each in settings for source in listed_sources(each.get("source") or ())]
-
-
-def _refuse_attempted_seeds(model: Path, made: Mapping[str, Any], settings: RolloutSettings) -> None:
+def _refuse_attempted_seeds(trained: TrainedModel, settings: RolloutSettings) -> None:
     tested = range(settings.seed, settings.seed + settings.episodes)
-    for env, first, last in made.get(SEEDS, ()):
-        if env == settings.env and shared_seeds(tested, range(first, last + 1)):
+    for used in seeds_used(trained.content, settings.env):
+        if shared_seeds(tested, used):
             raise InputError(
-                f"{model} was trained or chosen by its attempts on the seeds {first} to {last} of {env}, so "
-                "those are no test of it. Choose others with --seed or rollout.seed."
+                f"{trained.file} was trained or chosen by its attempts on the seeds {used[0]} to {used[-1]} "
+                f"of {settings.env}, so those are no test of it. Choose others with --seed or rollout.seed."
             )
 
 

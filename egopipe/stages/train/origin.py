@@ -12,9 +12,10 @@ from egopipe.config.runs import RunConfig
 from egopipe.config.urdf import UrdfSettings
 from egopipe.data.store import StoredEpisode
 from egopipe.data.store.manifest import FULL_SIZE_KEY, column_file
-from egopipe.layout import for_each_source, local_source
+from egopipe.layout import for_each_source, listed_sources, local_source
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
+from egopipe.policy.model_file import ModelFile
 from egopipe.sim.registry import suite_names
 from egopipe.stages.convert.split import split_of
 from egopipe.stages.convert.step import source_hash
@@ -51,6 +52,20 @@ def at_step(origin: Mapping[str, Any], step: int, processes: Sequence[Mapping[st
     earlier = [dict(each) for each in processes if each["from_step"] < step] or [*map(dict, processes)]
     latest = {key: earlier[-1][key] for key in _OF_A_PROCESS} if earlier else {}
     return {**origin, **latest, "date": timestamp(), "step": step, "attempts": earlier}
+
+
+def sources_of(model: ModelFile, robot: str | None) -> list[str]:
+    """Return the sources of that robot, or else of all, and then those of the people trained as a robot."""
+    datasets = model.provenance.get("datasets", {})
+    robots = [robot] if robot in model.robot_names else model.robot_names
+    people = [name for name in datasets if name not in model.robot_names]
+    settings = (datasets.get(name, {}).get("settings", {}) for name in (*robots, *people))
+    return [source for each in settings for source in listed_sources(each.get("source") or ())]
+
+
+def seeds_used(model: ModelFile, env: str) -> list[range]:
+    """Return the seeds of an environment that a model, or one before it, learned from or was chosen on."""
+    return [range(first, last + 1) for name, first, last in model.provenance.get(SEEDS, ()) if name == env]
 
 
 def _attempted_seeds(run: RunConfig, sets: Sequence[TrainingSet]) -> Iterator[list[Any]]:
