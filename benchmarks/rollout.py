@@ -20,6 +20,7 @@ import numpy as np
 from benchmarks.timing import alternating_medians, hardware, print_table, seconds
 from egopipe.base.machine import usable_cores
 from egopipe.base.processes import EGOPIPE
+from egopipe.base.text import counted
 from egopipe.config.rollout import RolloutSettings
 from egopipe.sim.simulator import RunningEpisode
 from egopipe.sim.wiring import wire
@@ -101,7 +102,9 @@ def main() -> None:
         )
 
     steps = sum(each.outcome.steps for each in played)
-    print(f"\n{options.episodes} episodes, {steps:,} steps, {options.cores} worker(s), on {hardware()}")
+    print(
+        f"\n{options.episodes} episodes, {steps:,} steps, {counted(options.cores, 'worker')}, on {hardware()}"
+    )
     floor = times[FLOOR]
     rows = [[name, f"{time:.1f}", f"{time / floor:.2f}"] for name, time in times.items()]
     print_table(["What", "Seconds", "Against the simulator"], rows)

@@ -10,7 +10,7 @@ import numpy as np
 
 from egopipe.actions.kinematics import as_pose, pinocchio
 from egopipe.base.errors import InputError
-from egopipe.base.text import decode, some
+from egopipe.base.text import counted, decode, some
 from egopipe.config.urdf import Joint, Pose, Recorded, UrdfSettings
 
 _MOST_JOINTS = 500
@@ -192,8 +192,8 @@ class _Tree:
             numbers = ()
         if len(numbers) != len(default) or not all(abs(each) < 1e30 for each in numbers):
             self._refuse(
-                f'the joint {joint.get("name")} has <{tag} {key}="{text:.60}">. Write {len(default)} plain '
-                "number(s) there, with decimal points"
+                f'the joint {joint.get("name")} has <{tag} {key}="{text:.60}">. Write '
+                f"{counted(len(default), 'plain number')} there, with decimal points"
             )
         return numbers
 

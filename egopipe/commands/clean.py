@@ -14,6 +14,7 @@ from pathlib import Path
 
 from egopipe.base.errors import EgopipeError, InputError
 from egopipe.base.files import PARTIAL_NAME, exclusive, size_text
+from egopipe.base.text import counted
 from egopipe.commands import runs
 from egopipe.commands.show.views import outdated_views
 from egopipe.data.sources.recordings import missing_entries
@@ -192,7 +193,7 @@ def _remarks(unused: Unused) -> str:
     if (unused.path / CHECKPOINTS).exists():
         remarks.append("an unfinished training that this config does not resume")
     if others := len(_files_under(unused.path)) - len(unused.files):
-        remarks.append(f"but for {others} file(s) that egopipe did not write")
+        remarks.append(f"but for {counted(others, 'file')} that egopipe did not write")
     return "".join(f" ({remark})" for remark in remarks)
 
 

@@ -9,6 +9,7 @@ from egopipe.actions import ActionSpace
 from egopipe.base import console
 from egopipe.base.hashes import FileDigests
 from egopipe.base.machine import usable_cores
+from egopipe.base.text import counted
 from egopipe.commands.inspect import table_findings
 from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig, spelled_out
@@ -66,8 +67,8 @@ def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> First
     state_dim, action_dim = sound[0].widths
     cameras = {camera for episode in sound for camera in episode.footage}
     found = (
-        f"{opened.format}: {len(opened.episodes)} episodes, {len(cameras)} camera(s), {state_dim} state and "
-        f"{action_dim} action dimensions."
+        f"{opened.format}: {counted(len(opened.episodes), 'episode')}, {counted(len(cameras), 'camera')}, "
+        f"{state_dim} state and {action_dim} action dimensions."
     )
     console.notice(found)
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import size_text
+from egopipe.base.text import counted
 from egopipe.layout import HISTORY, METRICS, MODEL
 from egopipe.plan.artifacts import RECEIPT, flatten, read_receipt
 from egopipe.stages.table import STAGES
@@ -77,7 +78,7 @@ def in_words(entry: Entry) -> str:
     state = {"history": "finished", "published": "finished"}.get(entry["state"], entry["state"])
     parts = [f"{state} {_day(entry)} at step {_step(entry)}", *results]
     if entry["snapshots"]:
-        parts.append(f"{len(entry['snapshots'])} snapshot(s)")
+        parts.append(counted(len(entry["snapshots"]), "snapshot"))
     return f"{', '.join(parts)}: {_settings(entry)}"
 
 

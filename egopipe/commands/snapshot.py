@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from egopipe.base.errors import InputError
+from egopipe.base.text import counted
 from egopipe.layout import CHECKPOINTS, MODEL, SNAPSHOTS
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import ensure_needs
@@ -59,7 +60,8 @@ def _unfinished(dag: Dag, run: str) -> Training:
         raise InputError(f"{run} is finished, and `egopipe train --run {run}` names its {MODEL}.")
     others = [each for each in trainings_of(step.artifact.folder) if not each.receipt and each.step]
     hint = (
-        f"`egopipe runs --run {run}` shows the settings of {len(others)} other(s). Give those with --set."
+        f"`egopipe runs --run {run}` shows the settings of {counted(len(others), 'other')}. "
+        "Give those with --set."
         if others
         else "The first is written after train.save_every steps, or when training is stopped."
     )

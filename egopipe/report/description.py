@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from egopipe.base.addresses import BUCKET_SCHEMES, scheme_of
 from egopipe.base.files import natural_key
+from egopipe.base.text import counted
 from egopipe.config.datasets import LIST_KEYS
 from egopipe.config.urdf import Kinematics
 from egopipe.layout import listed_sources, local_source
@@ -151,7 +152,7 @@ def _made_with(provenance: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     if len(processes) < 2:
         return
     for each in processes:
-        machine = f"{each['ranks']} x {each['device']}, {each['threads']} thread(s)"
+        machine = f"{each['ranks']} x {each['device']}, {counted(each['threads'], 'thread')}"
         yield (
             f"from step {each['from_step']:,}",
             f"{each['started']}, {machine}, commit {each['git_commit'] or 'none'}",
@@ -183,4 +184,4 @@ def _some(texts: Iterable[str], separator: str) -> str:
 
 
 def _joints(width: int, names: Iterable[str] | None) -> str:
-    return f"{width} dimension(s)" + (f": {_some(names, ', ')}" if names else "")
+    return counted(width, "dimension") + (f": {_some(names, ', ')}" if names else "")

@@ -12,6 +12,7 @@ import torch
 
 from egopipe.base import console
 from egopipe.base.errors import InputError
+from egopipe.base.text import counted
 from egopipe.config.runs import RunConfig
 from egopipe.config.training import CompileSettings
 from egopipe.models.interface import PolicyModel
@@ -129,10 +130,12 @@ class Compilation:
         self.graph_breaks += breaks
         self.fallbacks += len(fallbacks)
         if self._steps == 0:
-            console.notice(f"Compiled {graphs} graph(s), with {breaks} graph break(s).")
+            console.notice(f"Compiled {counted(graphs, 'graph')}, with {counted(breaks, 'graph break')}.")
         elif graphs:
             self.recompiles += graphs
-            console.notice(f"Step {step} recompiled {graphs} graph(s). TORCH_LOGS=recompiles shows why.")
+            console.notice(
+                f"Step {step} recompiled {counted(graphs, 'graph')}. TORCH_LOGS=recompiles shows why."
+            )
         for message in fallbacks:
             console.warn(f"From step {step} on, a block runs eagerly: {message}")
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from egopipe.base.errors import InputError
 from egopipe.base.machine import usable_cores
+from egopipe.base.text import counted
 from egopipe.config.training import TrainSettings
 from egopipe.data.loaders.resident import NewFrames, ResidentFrames, ResidentLoader
 from egopipe.data.loaders.windows import WindowLoader
@@ -87,9 +88,9 @@ def check_batch_divides(weights: Mapping[str, float], settings: TrainSettings, r
     for name, size in zip(weights, batch_sizes(list(weights.values()), settings.batch_size), strict=True):
         if size < ranks * passes:
             raise InputError(
-                f"Dataset {name} has {size} of a step's {settings.batch_size} samples, too few for {ranks} "
-                f"device(s) with {passes} micro-batch(es) each. Raise train.batch_size, {remedy}, or use "
-                "fewer devices."
+                f"Dataset {name} has {size} of a step's {settings.batch_size} samples, too few for "
+                f"{counted(ranks, 'device')} with {passes} micro-batch{'es' if passes > 1 else ''} each. "
+                f"Raise train.batch_size, {remedy}, or use fewer devices."
             )
 
 

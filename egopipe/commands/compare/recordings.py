@@ -10,6 +10,7 @@ import numpy as np
 from egopipe.base.devices import usable_device
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
+from egopipe.base.text import counted
 from egopipe.commands.compare.evidence import MARGIN, Candidate, Evidence, Measured
 from egopipe.config.layers import Layer
 from egopipe.config.loading import LoadedConfig, validated
@@ -147,7 +148,7 @@ def _measure(models: Mapping[str, TrainedModel], dag: Dag, name: str, device: st
         warnings.append(f"Fewer than {FEWEST_SEEDS} episodes never give a verdict. {OTHER_EVIDENCE}")
     return Measured(
         "action_error",
-        f"on the {len(by_episode):,} episode(s) of {name} that no model has seen",
+        f"on the {counted(len(by_episode), 'episode')} of {name} that no model has seen",
         [entry(each) for each in errors],
         compare,
         f"These are mean absolute errors in the units of the recordings, over the first {shared.frames} "

@@ -7,6 +7,7 @@ from typing import Any
 
 from egopipe.base.errors import InputError
 from egopipe.base.hashes import FileDigests
+from egopipe.base.text import counted
 from egopipe.commands.compare.evidence import Candidate, Evidence, Measured
 from egopipe.policy.model_file import model_id
 from egopipe.stages.compare.abtest.rollouts import RealTrial, compare_rollouts, rate_of, read_trials
@@ -53,9 +54,9 @@ def _measure(candidates: Sequence[Candidate], files: Sequence[Path]) -> Measured
 
     warnings = []
     if helped := sum(trial.was_helped for each in candidates for trial in trials[each.label]):
-        warnings.append(f"{helped:,} trial(s) with a takeover count as failures.")
+        warnings.append(f"{counted(helped, 'trial')} had a takeover, which counts as a failure.")
     if trials[None]:
-        warnings.append(f"{len(trials[None]):,} trial(s) of other models are left out.")
+        warnings.append(f"This leaves out {counted(len(trials[None]), 'trial')} of other models.")
     return Measured(
         "success_rate",
         f"on the robot, over {sum(map(len, outcomes)):,} trials in all",

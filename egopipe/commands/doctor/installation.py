@@ -23,6 +23,7 @@ from packaging.utils import canonicalize_name
 from egopipe import __version__
 from egopipe.base.errors import EgopipeError, explained
 from egopipe.base.machine import usable_cores
+from egopipe.base.text import counted
 
 _SECONDS_PER_PROBE = 120
 _TORCH_PROBE = """
@@ -94,7 +95,7 @@ def diagnose(gpu: bool = False) -> None:
             print(f"  {'PROBLEM: ' if line.is_problem else ''}{line.text}", flush=True)
             problems += line.is_problem
     if problems:
-        raise EgopipeError(f"Found {problems} problem(s), marked above.")
+        raise EgopipeError(f"Found {counted(problems, 'problem')}, marked above.")
     print("No problems found.")
 
 

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.files import read_json
+from egopipe.base.text import counted
 from egopipe.models.downloads import locate
 from egopipe.models.exporting import LEROBOT_MODES
 from egopipe.models.lerobot.model import IMAGES, PRETRAINED_ASSET
@@ -221,7 +222,7 @@ def _load_strictly(module: nn.Module, tensors: Mapping[str, Tensor], source: str
             faults.append(f"{name} is {list(tensor.shape)} in place of {list(own[name].shape)}")
     if faults:
         raise InputError(
-            f"{source} does not fit this run's model in {len(faults)} tensor(s): "
+            f"{source} does not fit this run's model in {counted(len(faults), 'tensor')}: "
             f"{'; '.join(faults[:_NAMES_SHOWN])}. {remedy}"
         )
     module.load_state_dict(tensors)

@@ -12,6 +12,7 @@ from rich.text import Text
 from egopipe.actions.norm_stats import NormStats, Summary
 from egopipe.actions.normalize import find_degenerate
 from egopipe.base import console
+from egopipe.base.text import counted
 from egopipe.report.tables import Terminal
 
 _STATISTICS = ("mean", "std", "min", "q01", "q99", "max")
@@ -140,7 +141,7 @@ def _coverage(stats: NormStats, file: Path) -> Iterator[str]:
     record = stats.computed_from or {}
     data = " of generated data" if record["generated"] else ""
     samples, frames, episodes = (record[key] for key in ("samples", "frames", "episodes"))
-    yield f"{file} covers {samples:,} of {frames:,} frames in {episodes:,} episode(s){data}."
+    yield f"{file} covers {samples:,} of {frames:,} frames in {counted(episodes, 'episode')}{data}."
     if held_out := record.get("episodes_held_out"):
         yield f"Held-out episodes, which are not counted: {held_out:,}."
     if lost := record["frames_with_lost_tracking"]:

@@ -9,6 +9,7 @@ from egopipe.base import console
 from egopipe.base.errors import Diverged, InputError
 from egopipe.base.files import size_text
 from egopipe.base.hashes import sha256_of
+from egopipe.base.text import counted
 from egopipe.plan.steps import Build
 from egopipe.policy.model_file import ModelFile, write_model_file
 from egopipe.stages.train.catalog import timestamp, write_record
@@ -107,7 +108,7 @@ def _announce_the_disk_cost(trainer: Trainer, start: int, work: Path) -> None:
     model = sum(size for name, size in sizes.items() if name.startswith(("model/", "ema/")))
     every = settings.snapshot_every
     snapshots = settings.steps // every - start // every if every else 0
-    parts = [f"{snapshots:,} snapshot(s) of {size_text(model)} each"] if every else []
+    parts = [f"{counted(snapshots, 'snapshot')} of {size_text(model)} each"] if every else []
     parts.append(f"a model of {size_text(model)} with its copy in the history")
     parts.append(f"checkpoints of {size_text(checkpoint)}")
     checkpoints = settings.keep + 1

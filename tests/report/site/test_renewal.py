@@ -98,7 +98,7 @@ def test_no_verdict_is_remembered_from_a_file_that_its_receipt_does_not_name(che
     cheap.say("convert", "--dataset=other", "--set=episodes.exclude=[episode_0]")
     manifest.write_bytes(own)
     cheap.say("status")
-    assert "3 episode(s)" in words(cheap, "data/d")
+    assert "3 episodes" in words(cheap, "data/d")
 
 
 @pytest.mark.parametrize("name", ["index.html", "site.js"])

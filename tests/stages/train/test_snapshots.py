@@ -53,7 +53,7 @@ def test_a_snapshot_is_the_model_of_its_step_and_works_while_training_goes_on(sm
 
 def test_another_interval_makes_nothing_stale_and_the_cost_is_told_first(small, steps_taken):
     printed = small.say("train", "--run=small", *options("small", [EVERY_4]))
-    size, unit = re.search(r"2 snapshot\(s\) of ([\d.]+) (\w+) each", printed).groups()
+    size, unit = re.search(r"2 snapshots of ([\d.]+) (\w+) each", printed).groups()
     held = sum(each.numel() * each.element_size() for each in weights(snapshot(small, 4)).values())
     assert (float(size), unit) == (pytest.approx(held / 1000, rel=0.05), "kB")
     log = (small.root / "results/small/train.log").read_text()
@@ -113,7 +113,7 @@ def test_a_stopped_training_becomes_a_model_file(small, mishaps, steps_taken):
     mishaps[7] = stop
     train(small, *FLAT, run="small", status=1)
     assert "saved at step 7" in small.say("status", *options("small", FLAT))
-    assert "1 other(s)" in small.say("snapshot", "--run=small", status=2)
+    assert "1 other." in small.say("snapshot", "--run=small", status=2)
 
     assert "results/small/snapshots/step-7.ckpt is ready" in small.say(
         "snapshot", "--run=small", *options("small", FLAT)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from rich.text import Text
 
+from egopipe.base.text import counted
 from egopipe.report.tables import Rows, Terminal, as_text, print_rows
 
 Result = Mapping[str, Any]
@@ -66,7 +67,9 @@ def conclusion(result: Result) -> str:
     }[verdict]
     if ratio := result["ratio"]:
         change = interval_text(ratio, "{:+.2%}", offset=-1)
-        evidence = f"Against a, b's {METRICS[result['metric']]} is {change} over {len(rows)} seed(s)."
+        evidence = (
+            f"Against a, b's {METRICS[result['metric']]} is {change} over {counted(len(rows), 'seed')}."
+        )
         evidence += _against_holding_still(result)
     elif result["difference"]:
         evidence = _simulated_evidence(result)
@@ -74,7 +77,7 @@ def conclusion(result: Result) -> str:
             return f"{opening} {evidence} Neither arm scores, so there is nothing to compare."
     else:
         counts = [sum(row[arm] is None for row in rows) for arm in "ab"]
-        evidence = f"Of {len(rows)} seed(s), a diverged with {counts[0]} and b with {counts[1]}."
+        evidence = f"Of {counted(len(rows), 'seed')}, a diverged with {counts[0]} and b with {counts[1]}."
     if verdict != "inconclusive":
         return f"{opening} {evidence}"
     if result["seeds_needed"] is None:
@@ -98,10 +101,10 @@ def _simulated_evidence(result: Result) -> str:
     if metric == "success_rate":  # a percent sign would read as a fraction of a's rate
         gap = re.sub(r"([+-][0-9.]+)%", r"\1 points", gap)
     shared = sum(len(rates) == 2 for rates in simulation.get("tasks", {}).values())
-    of_tasks = f" in each of {shared} task(s)" if shared else ""
+    of_tasks = f" in each of {counted(shared, 'task')}" if shared else ""
     return (
         f"In {simulation['env']}, a's {METRICS[metric]} is {a} and b's is {b}. b minus a is {gap} over "
-        f"{len(result['seeds'])} seed(s) of {simulation['episodes']:,} episode(s){of_tasks}."
+        f"{counted(len(result['seeds']), 'seed')} of {counted(simulation['episodes'], 'episode')}{of_tasks}."
     )
 
 
@@ -152,8 +155,8 @@ def _seeds(result: Result) -> ReportSection:
     note = "Held-out loss is not task success: only rollouts on the robot measure that."
     if basis := result["action_error"]:
         places = "; ".join(
-            f"the first {each['frames']} frames of each chunk in {len(each['episodes'])} held-out episode(s) "
-            f"of {each['dataset']}"
+            f"the first {each['frames']} frames of each chunk in "
+            f"{counted(len(each['episodes']), 'held-out episode')} of {each['dataset']}"
             for each in basis["taken_on"]
         )
         note = (
@@ -180,8 +183,8 @@ def _simulated_seeds(result: Result) -> ReportSection:
         ends = [(entry["difference"] or {}).get(key) for key in ("mean", "low", "high")]
         columns.append(["b - a", *changes, *("" if end is None else change.format(end) for end in ends)])
     note = (
-        f"Each seed's two models play the same {simulation['episodes']:,} start(s), and no two seeds share "
-        "any. The interval counts training seeds, not episodes."
+        f"Each seed's two models play the same {counted(simulation['episodes'], 'start')}, and no two "
+        "seeds share any. The interval counts training seeds, not episodes."
     )
     title = f"{METRICS[result['metric']].capitalize()} by seed"
     rows = [list(row) for row in zip(*columns, strict=True)]
@@ -197,7 +200,7 @@ def _tasks(tasks: Mapping[str, Mapping[str, float]]) -> ReportSection:
     for arm in "ab":
         if own := [rates[arm] for rates in tasks.values() if [*rates] == [arm]]:
             findings.append(
-                f"In the {len(own)} task(s) that only {arm} was trained on, its success rate is "
+                f"In the {counted(len(own), 'task')} that only {arm} was trained on, its success rate is "
                 f"{np.mean(own):.1%}. The verdict leaves them out."
             )
     finding = " ".join(findings) or "Both arms played every task."
@@ -233,8 +236,8 @@ def _step_time(entry: Result) -> ReportSection:
     finding = f"b's step takes {interval_text(entry['ratio'], '{:.2f}')} times as long as a's."
     order = "taking turns" if entry["alternated"] else "one after the other, as both do not fit the device"
     note = (
-        f"Whole steps with the loader, after warm-up and compiling, on {entry['threads']} thread(s). "
-        f"Timed in {len(entry['rounds_ms']['a'])} rounds apart from the trainings, with the arms {order}."
+        f"Whole steps with the loader, after warm-up and compiling, on {counted(entry['threads'], 'thread')}."
+        f" Timed in {len(entry['rounds_ms']['a'])} rounds apart from the trainings, with the arms {order}."
     )
     return ReportSection("Step time", rows, finding, note=note)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from rich.text import Text
 
+from egopipe.base.text import counted
 from egopipe.report.page import Chart, chart_of, new_figure, plain_log_labels, write_page
 from egopipe.report.tables import Rows, Terminal, as_text, print_rows
 
@@ -36,7 +37,7 @@ def conclusion(result: Result) -> str:
     }
     if count["diverged"] == len(points):
         return "Every point diverged with at least one seed. Try lower rates."
-    diverged = f" {count['diverged']} point(s) diverged." if count["diverged"] else ""
+    diverged = f" {counted(count['diverged'], 'point')} diverged." if count["diverged"] else ""
     one_seed = ""
     if len(result["seeds"]) == 1:
         one_seed = " With one seed, any difference may be noise: set `seeds: 3` to find out."
@@ -63,9 +64,9 @@ def conclusion(result: Result) -> str:
         return finding + one_seed + diverged
     others = []
     if count["within noise"]:
-        others.append(f"{count['within noise']} other point(s) lie within the seeds' noise of it")
+        others.append(f"{counted(count['within noise'], 'other point')} came within the seeds' noise of it")
     if count["worse"]:
-        others.append(f"{count['worse']} point(s) are worse by more than the seeds' noise")
+        others.append(f"{counted(count['worse'], 'point')} did worse by more than the seeds' noise")
     return f"{finding} {', and '.join(others)}.{diverged}"
 
 
@@ -119,7 +120,9 @@ def point_rows(result: Result, ranges: bool) -> Rows:
     for point in points:
         steps = [str(run["diverged_at_step"]) for run in point["runs"] if run["diverged_at_step"] is not None]
         verdict = (
-            f"diverged with {len(steps)} seed(s), at step {', '.join(steps)}" if steps else point["verdict"]
+            f"diverged with {counted(len(steps), 'seed')}, at step {', '.join(steps)}"
+            if steps
+            else point["verdict"]
         )
         rows.append(
             [

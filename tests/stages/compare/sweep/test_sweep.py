@@ -63,7 +63,7 @@ def test_a_new_value_trains_alone_and_a_divergence_is_a_row(small, steps_taken):
     assert steps_taken.count(1) == 1
     assert result["points"][1:] == first["points"]
     assert [each["verdict"] for each in result["points"]] == ["diverged", "noise unknown", "best"]
-    assert "diverged with 1 seed(s)" in (small.root / FOLDER / "report.html").read_text()
+    assert "diverged with 1 seed," in (small.root / FOLDER / "report.html").read_text()
     sweep(small, grid={"train.lr": [1e30, 1e-7, 0.02]})
     assert steps_taken.count(1) == 1
 
