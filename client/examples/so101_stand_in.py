@@ -73,7 +73,7 @@ class ScriptedPerson:
     """Takes over when the arm misses, shuts too early or stalls, and hands back once, above the cube."""
 
     def __init__(self, arm: Arm, helps: bool) -> None:
-        self.leader, self.has_control = self, False
+        self.leader, self.has_control, self.has_helped = self, False, False
         self.success: bool | None = None
         self._arm, self._helps, self._has_handed_back = arm, helps, False
         self._pose, self._least_left, self._stalled = arm.goal, np.inf, 0
@@ -82,6 +82,8 @@ class ScriptedPerson:
         arm = self._arm
         if arm.has_cube:
             self.success = True
+        elif self.has_control and not self._helps:  # a warning has stopped the policy
+            self.success = False
         elif not self.has_control:
             self._pose = arm.goal + 3  # the hand mirrors the arm only roughly
             left = arm.distance + (arm.joints[5] if arm.distance < _NEAR else _OPEN)
@@ -97,7 +99,7 @@ class ScriptedPerson:
             self._least_left, self._stalled = np.inf, 0
 
     def get_action(self) -> dict[str, float]:
-        self._pose = self._pose + next_move(self._arm)
+        self._pose, self.has_helped = self._pose + next_move(self._arm), True
         return dict(zip(JOINTS, self._pose.tolist(), strict=True))
 
 
@@ -131,14 +133,17 @@ def demonstrate(folder: Path, count: int) -> None:
 
 def try_policy(url: str, folder: Path, count: int, helps: bool) -> None:
     """Run trials. Those without help have the same cubes for every policy, and other ones than those with."""
-    arm, random = Arm(), np.random.default_rng(1 if helps else 2)
+    arm, random, unaided = Arm(), np.random.default_rng(1 if helps else 2), 0
     with Client(url, record=folder) as client:
         for number in range(count):
             arm.set_up(random, _FURTHER_RIGHT)
             person = ScriptedPerson(arm, helps)
             run_trial(arm, client, SECONDS, TASK, person)
             client.end_episode(bool(person.success))
-            print(f"Trial {number + 1}: the cube is {'picked' if person.success else 'missed'}.")
+            unaided += bool(person.success) and not person.has_helped
+            helped = ", after a takeover" if person.has_helped else ""
+            print(f"Trial {number + 1}: the cube is {'picked' if person.success else 'missed'}{helped}.")
+    print(f"The policy picked {unaided} of {count} cubes unaided.")
 
 
 def main(arguments: list[str]) -> None:

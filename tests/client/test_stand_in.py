@@ -1,6 +1,7 @@
 """The page on improving a policy, followed on the stand-in SO-101."""
 
 import csv
+import importlib
 import json
 import re
 import shlex
@@ -8,12 +9,36 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
+from unittest.mock import MagicMock
 
+import numpy as np
 import pytest
 
+from egopipe_client import Unsafe
 from tests.support.files import ROOT
 from tests.support.projects import Project
 from tests.support.serving import server_process
+
+
+@pytest.mark.parametrize(("what", "picks"), [("correct", True), ("judge", False)])
+def test_a_warning_brings_help_only_in_corrections_and_is_no_success(monkeypatch, capsys, what, picks):
+    monkeypatch.syspath_prepend(ROOT / "client/examples")
+    example, taken_over = importlib.import_module("so101_stand_in"), []
+
+    def step(_, takeover):
+        if takeover is None:
+            raise Unsafe(["The state is far outside the recorded range."])
+        taken_over.append(takeover)
+        return np.array(takeover)
+
+    joints = dict.fromkeys(("state_names", "action_names"), example.JOINTS)
+    about = joints | {"state_dim": 6, "action_dim": 6, "image_sizes": {}}
+    client = MagicMock(metadata=about, fps=30, ticks=range, step=step)
+    client.__enter__.return_value = client
+    monkeypatch.setattr(example, "Client", lambda *_, **__: client)
+    example.main([what, "--record=unused", "--trials=1"])
+    client.end_episode.assert_called_once_with(picks)
+    assert bool(taken_over) == picks and "0 of 1" in capsys.readouterr().out
 
 
 @pytest.mark.long
