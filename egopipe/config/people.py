@@ -21,3 +21,8 @@ def body_names(run: RunConfig, datasets: Mapping[str, DatasetConfig]) -> list[st
     """Return the datasets that the run's model can act as."""
     people = taught_robots(run, datasets)
     return [name for name in run.shares if name not in people]
+
+
+def teachers_of(robot: str, run: RunConfig, datasets: Mapping[str, DatasetConfig]) -> list[str]:
+    """Return a robot's dataset, and then those of the people who are trained as that robot."""
+    return [robot, *(people for people, taught in taught_robots(run, datasets).items() if taught == robot)]

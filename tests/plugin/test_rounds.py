@@ -198,6 +198,28 @@ def test_a_worse_round_does_not_become_the_runs_model(project, monkeypatch):
         assert "better" in project.say("runs")
 
 
+@pytest.mark.long
+def test_a_start_that_would_be_judged_unfairly_is_refused(project, monkeypatch):
+    succeeding(monkeypatch, [1, 2, 3, 4])
+    played = {"env": "rail", "execute": 4, "batch": 1, "episodes": 10, "seed": 500, "max_steps": 8}
+    short = BASE | {"train": BASE["train"] | {"steps": 3}}
+    project.edit("runs.base", short)
+    project.edit("runs.better", short | {"init_from": "results/base/model.ckpt", "improve": played})
+    project.edit("runs.again", short | {"init_from": "results/better/model.ckpt", "improve": played})
+    assert "improve.seed to 520" in project.say("train", "--run=again", "--threads=1", status=2)
+
+    project.edit("runs.again.improve.seed", 520)
+    project.edit("runs.again.datasets", "other")
+    for key, source in (("tasks", "tasks=left,right"), ("options", "tasks=left&speed=0.05")):
+        project.edit(
+            "datasets.other", CONFIG["datasets"]["rail"] | {"source": f"sim:rail?{source}&episodes=4"}
+        )
+        assert f"improve.{key}" in project.say("train", "--run=again", "--threads=1", status=2)
+    assert not list(project.root.glob("results/again/**/*.zarr"))
+    project.edit("runs.again.improve.options", {"speed": 0.05})
+    project.say("train", "--run=again", "--threads=1")
+
+
 @pytest.mark.slow
 def test_corrections_without_outcomes_are_refused(project, monkeypatch):
     project.edit("runs.base.train.steps", 3)

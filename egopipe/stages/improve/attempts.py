@@ -25,6 +25,7 @@ from egopipe.layout import EPISODES, MANIFEST
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import Build
 from egopipe.policy import Policy
+from egopipe.policy.model_file import read_model_file
 from egopipe.policy.observations import CheckedObservation
 from egopipe.sim.simulator import Start
 from egopipe.sim.wiring import Wiring
@@ -34,7 +35,7 @@ from egopipe.stages.rollout.attempts import Attempt, Recorder
 from egopipe.stages.rollout.episodes import steps_read
 from egopipe.stages.rollout.intervals import rate_interval
 from egopipe.stages.rollout.run import play_model
-from egopipe.stages.train.experience import refuse_another_robot
+from egopipe.stages.train.experience import refuse_a_wrong_start
 from egopipe.stages.train.leaks import start_of
 from egopipe.stages.train.rounds import STORE
 
@@ -42,7 +43,7 @@ FORMAT_VERSION = 1
 _OUTCOME = "attempt"  # among an episode's findings
 
 
-def make_attempts(dag: Dag, name: str, dataset: str, build: Build, workers: Sequence[Worker]) -> None:
+def make_attempts(dag: Dag, name: str, build: Build, workers: Sequence[Worker]) -> None:
     """Play the attempts that `build.work` lacks, and write attempts.json."""
     run, folder = dag.run(name), build.work / STORE
     assert run.improve
@@ -53,11 +54,11 @@ def make_attempts(dag: Dag, name: str, dataset: str, build: Build, workers: Sequ
 
     def recording(policy: Policy, _: RolloutSettings, wiring: Wiring) -> "nullcontext[Recorder]":
         nonlocal recorder
-        refuse_another_robot(dag, run, dataset, policy.robot)
         recorder = StoreRecorder(policy, wiring, improve.expert, folder, f"round {improve.rounds}")
         return nullcontext(recorder)
 
     model = dag.input_path(start_of(dag, str(run.init_from)))
+    refuse_a_wrong_start(dag, run, model, read_model_file(model))
     rollout = play_model(name, model, improve.last_round(), run.train.device, workers, recording)
     assert recorder and recorder.manifest
     episodes = [record.findings[_OUTCOME] for record in recorder.manifest.episodes]

@@ -50,7 +50,7 @@ def attempts(dag: Dag, name: str) -> Step:
         with workers_for(settings, dag.threads_of(name)) as workers:
             from egopipe.stages.improve.attempts import make_attempts
 
-            make_attempts(dag, name, dataset, build, workers)
+            make_attempts(dag, name, build, workers)
 
     def prepare() -> None:
         if improve.expert:

@@ -15,7 +15,7 @@ from egopipe.base.modules import project_modules, scene_files
 from egopipe.base.text import some
 from egopipe.config.cameras import Cameras, camera_roles
 from egopipe.config.models import model_actions
-from egopipe.config.people import body_names, taught_robots
+from egopipe.config.people import body_names, teachers_of
 from egopipe.config.rollout import RolloutSettings
 from egopipe.layout import MODEL, listed_sources
 from egopipe.plan.artifacts import Artifact, Recipe
@@ -161,10 +161,7 @@ def check_before_training(dag: Dag, run: str) -> None:
             f"rollout.robot should name the dataset of {run} that the policy acts as. "
             f"{suggest(settings.robot or '', robots)}"
         )
-    teachers = [
-        name,
-        *(each for each, robot in taught_robots(entry, dag.config.datasets).items() if robot == name),
-    ]
+    teachers = teachers_of(name, entry, dag.config.datasets)
     sources = [source for each in teachers for source in listed_sources(dag.config.dataset(each).source)]
     settings = as_trained(settings, sources)
     with started_workers(settings, 1) as (worker,):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -10,16 +11,21 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.files import exclusive, replacing
 from egopipe.base.hashes import fingerprint
+from egopipe.config.improve import shared_seeds
+from egopipe.config.people import teachers_of
 from egopipe.config.runs import RunConfig
+from egopipe.layout import listed_sources
 from egopipe.plan.artifacts import Recipe
 from egopipe.plan.dag import Dag
 from egopipe.plan.steps import nothing
 from egopipe.policy.input_transform import input_transform_of
-from egopipe.policy.model_file import chosen_robot, read_model_file
+from egopipe.policy.model_file import ModelFile, chosen_robot, read_model_file
 from egopipe.policy.recorded import RecordedRanges
 from egopipe.policy.robot import Robot
+from egopipe.sim.registry import as_trained, suite_of
 from egopipe.stages.convert.run import converted_store
 from egopipe.stages.train.leaks import start_of
+from egopipe.stages.train.origin import seeds_used, sources_of
 from egopipe.stages.train.rounds import CREDIT_VERSION, attempted_dataset
 from egopipe.training import value
 from egopipe.training.credit import Values, assign_credit
@@ -39,7 +45,7 @@ def as_in_the_start(dag: Dag, run: RunConfig, dataset: TrainingSet) -> Robot:
         return robot
     content = read_model_file(file := dag.input_path(start_of(dag, run.init_from)))
     if run.improve and robot.name == attempted_dataset(dag, run):  # the dataset may have changed since
-        refuse_another_robot(dag, run, robot.name, chosen_robot(content, run.improve.robot, file))
+        refuse_a_wrong_start(dag, run, file, content)
     for start in [each for each in content.robots if each.name == robot.name] or content.robots:
         if _has_same_joints(robot, start) and robot.actions == start.actions:
             if robot.actions.frames_per_tick > 1 and math.isclose(robot.fps, start.rate, rel_tol=0.02):
@@ -121,7 +127,44 @@ def _values(dag: Dag, run: RunConfig, recipe: Recipe, dataset: TrainingSet) -> V
     return {each.id: own for each, own in zip(attempts, np.split(joined, ends), strict=True)}
 
 
-def refuse_another_robot(dag: Dag, run: RunConfig, dataset: str, robot: Robot) -> None:
+def refuse_a_wrong_start(dag: Dag, run: RunConfig, file: Path, start: ModelFile) -> None:
+    """Raise unless the run can learn from a model's attempts, and judge it by them against later models."""
+    assert run.improve
+    dataset, robot = attempted_dataset(dag, run), chosen_robot(start, run.improve.robot, file)
+    _refuse_another_robot(dag, run, dataset, robot)
+    _refuse_another_test(dag, run, dataset, sources_of(start, robot.name))
+    _refuse_used_seeds(run, seeds_used(start, run.improve.env))
+
+
+def _refuse_another_test(dag: Dag, run: RunConfig, dataset: str, sources_of_the_start: Sequence[str]) -> None:
+    """Each model plays the tasks and options of its own sources, unless `improve` names them."""
+    assert run.improve
+    teachers = map(dag.config.dataset, teachers_of(dataset, run, dag.config.datasets))
+    sources = [source for each in teachers for source in listed_sources(each.source)]
+    ours, theirs = (as_trained(run.improve.last_round(), each) for each in (sources, sources_of_the_start))
+    tasks = [{task.name for task in suite_of(each).tasks} for each in (ours, theirs)]
+    for key, differs in (("tasks", tasks[0] != tasks[1]), ("options", ours.options != theirs.options)):
+        if differs:
+            raise InputError(
+                f"{run.init_from} and the dataset {dataset} have different {key} of {run.improve.env}, so "
+                f"the rounds' successes could not be compared. Name those to attempt in improve.{key}."
+            )
+
+
+def _refuse_used_seeds(run: RunConfig, used: Sequence[range]) -> None:
+    assert run.improve
+    # After the first round, the model also lists this run's own seeds.
+    earlier = [each for each in used if run.improve.rounds == 1 or each.start != run.improve.seed]
+    for seeds in earlier:
+        if shared_seeds(seeds, run.improve.played_seeds):
+            raise InputError(
+                f"{run.init_from} has learned from its attempts on the seeds {seeds[0]} to {seeds[-1]} of "
+                f"{run.improve.env}, so they would flatter it. Set improve.seed to "
+                f"{max(each.stop for each in earlier)}."
+            )
+
+
+def _refuse_another_robot(dag: Dag, run: RunConfig, dataset: str, robot: Robot) -> None:
     """Raise unless a model's robot sees and acts as a dataset does, so that its attempts can join it."""
     store = converted_store(dag, dataset)
     intakes = (input_transform_of(dag.config.dataset(dataset), store) or {}, robot.intake or {})
