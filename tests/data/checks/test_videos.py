@@ -1,6 +1,5 @@
 """What only the frames show: a video that belongs to another episode, and a brief event outside a crop."""
 
-import json
 import re
 
 import h5py
@@ -54,7 +53,7 @@ def test_the_proposed_crop_keeps_what_shows_in_a_single_frame(tmp_path, kind, si
     videos = [filmed(each, side) for each in paths]
     videos[2][row, side // 2, 2:4] = 255
     printed = said_by("inspect", record(tmp_path, kind, paths, videos))
-    ((left, top, right, bottom),) = json.loads(re.search(r"crop: (\{.*\})\}", printed)[1]).values()
+    ((left, top, right, bottom),) = remedy_in(printed, "images")["images"]["crop"].values()
     assert left <= 2 / side and 0.1 < top < 0.5 < bottom < 0.9 and right < 0.9
 
 
