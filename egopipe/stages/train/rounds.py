@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from egopipe.base import console
 from egopipe.base.errors import InputError, suggest
 from egopipe.base.files import copy, write_text
+from egopipe.base.text import counted
 from egopipe.config.improve import round_name, split_round
 from egopipe.config.people import body_names
 from egopipe.config.runs import RunConfig
@@ -36,7 +37,9 @@ def attempts_of(dag: Dag, run: str) -> list[Step]:
             "give each variant a run of its own and judge their models with `egopipe compare`."
         )
     if improve.rounds > (most := _rounds(dag, split_round(run)[0])):
-        raise InputError(f"{run} is not trained, as the run has {most} round(s). Raise its improve.rounds.")
+        raise InputError(
+            f"{run} is not trained, as the run has {counted(most, 'round')}. Raise its improve.rounds."
+        )
     return [dag.step("attempts", round_name(run, number)) for number in range(1, improve.rounds + 1)]
 
 
