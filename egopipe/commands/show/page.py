@@ -15,7 +15,7 @@ from egopipe.data.store import Store, StoredEpisode
 from egopipe.images import resize, stored_size
 from egopipe.report.page import jpeg_uri, render
 from egopipe.report.traces import polyline, range_text
-from egopipe.stages.convert.rows import page_name
+from egopipe.stages.convert.rows import outcome_text, page_name
 
 _FRAME_BYTES = 80_000_000  # a longer episode shows every second frame, or fewer
 _SIDE = 480
@@ -100,6 +100,7 @@ def episode_page(
         neighbours=_neighbours(store, episode),
         episode=episode,
         is_held_out=is_held_out,
+        outcome=outcome_text(episode),
         spans=spans,
         predictions=predictions,
         moves=moves,

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
+from egopipe.base.text import counted
 from egopipe.base.threads import in_parallel
 from egopipe.config.cameras import guessed_role
 from egopipe.data.checks.finding import Finding
 from egopipe.data.checks.outliers import MOMENTS, EpisodeFeatures, episode_features, outlier_scores, spread
+from egopipe.data.marks import takeovers
 from egopipe.data.store import Store, StoredEpisode
 from egopipe.data.store.writing import safe_name
 from egopipe.report.page import jpeg_uri
@@ -31,6 +33,14 @@ def page_name(episode_id: str) -> str:
     return f"{safe_name(episode_id)}.html"
 
 
+def outcome_text(episode: StoredEpisode) -> str:
+    """Say who acted in an episode, how it ended, and how often a person took over."""
+    kind = "a policy's attempt" if episode.is_attempt else "a demonstration"
+    ending = {True: "that succeeded", False: "that failed", None: "whose outcome is not recorded"}
+    count = len(takeovers(episode.interventions)) if episode.is_attempt else 0
+    return f"{kind} {ending[episode.succeeded]}" + (f", with {counted(count, 'takeover')}" if count else "")
+
+
 @dataclass(frozen=True)
 class ReportRow:
     episode: StoredEpisode
@@ -43,6 +53,10 @@ class ReportRow:
     @property
     def page(self) -> str:
         return page_name(self.episode.id)
+
+    @property
+    def outcome(self) -> str:
+        return outcome_text(self.episode)
 
 
 @dataclass(frozen=True)

@@ -78,7 +78,7 @@ def test_the_time_line_shows_takeovers_and_success(home, browser):
 
     edit_tables(home.source, mark)
     browser.get(shown(home, "--episode", 1).as_uri())
-    assert "attempt that succeeded" in texts(browser, "#about")[0]
+    assert "attempt that succeeded, with 1 takeover" in texts(browser, "#about")[0]
     assert texts(browser, "#acting") == ["the policy acts"]
     line, band = (browser.find_element("css selector", f"#marks {each}").rect for each in ("svg", "rect"))
     assert (band["x"] - line["x"], band["width"]) == pytest.approx(
@@ -89,6 +89,12 @@ def test_the_time_line_shows_takeovers_and_success(home, browser):
     press(browser, *["RIGHT"] * 10)
     assert texts(browser, "#acting") == ["the policy acts, success"]
     assert_sound(browser)
+    home.say("convert", "--dataset", "coded")
+    browser.get((home.root / "results/data/coded/report.html").as_uri())
+    assert texts(browser, "#episodes td div") == [
+        "a policy's attempt that failed",
+        "a policy's attempt that succeeded, with 1 takeover",
+    ]
 
 
 @pytest.mark.long
