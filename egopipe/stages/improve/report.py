@@ -93,7 +93,7 @@ def _conclusion(
         return f"{text}, so the policy has improved.", "good"
     if test["success_interval"][1] < start["success_interval"][0]:
         return f"{text}, so the policy has become worse.", "bad"
-    return f"{text}, but the intervals overlap.", "open"
+    return f"{text}. The intervals overlap, so no gain is shown. {remedy}", "open"
 
 
 def _rows(result: Result) -> Rows:
