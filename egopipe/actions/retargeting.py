@@ -82,7 +82,7 @@ class Retargeting:
     slowdown: float
     frames_per_tick: int  # the person's frames that come nearest to one of the robot's ticks
     lags: tuple[float, float]  # the seconds by which the robot's hands and grippers follow their commands
-    start: Resampling  # the person's frame from which moves are measured
+    start: Resampling  # the person's frame from which moves are measured: one for all, or one for each step
     moves: Resampling  # the frame for each step of the chunk
     grasps: Resampling
     scale: np.ndarray  # these two bring an intended opening to the gripper's range
@@ -147,8 +147,8 @@ def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
 
     pace = person.fps / robot.fps / slowdown  # the person's frames in one of the robot's
     steps = np.array(robot.space.offsets)
-    # Steps add up from the previous command, which the hand has yet to reach. Targets count from the hand.
-    start = max(0, lags[0] - 1) if isinstance(robot.space.convention, HandSteps) else 0
+    # A step counts from the command before it, which the hand has yet to reach. Targets count from the hand.
+    start = steps + lags[0] - 1 if isinstance(robot.space.convention, HandSteps) else np.zeros(1)
     scale, shift = np.ones(len(columns)), np.zeros(len(columns))
     for column in np.flatnonzero(is_gripper).tolist():
         scale[column], shift[column] = _to_the_gripper(theirs, ours, column, robot, bool(shared))
@@ -159,7 +159,7 @@ def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
         slowdown,
         max(1, round(pace * robot.space.settings.frames_per_tick)),
         (lags[0] / robot.fps, lags[1] / robot.fps),
-        Resampling.at(pace * np.array([start])),
+        Resampling.at(pace * start.clip(min=0)),
         Resampling.at(pace * (steps + lags[0])),
         Resampling.at(pace * (steps + lags[1])),
         scale,

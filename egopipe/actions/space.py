@@ -106,7 +106,7 @@ class ActionSpace:
         return self.encode_actions(state, actions[:, :: settings.stride // settings.frames_per_tick])
 
     def encode_path(self, state: np.ndarray, actions: np.ndarray) -> np.ndarray:
-        """Encode any number of recorded hand actions (T, action_dim), from one state (state_dim,)."""
+        """Encode any number of recorded hand actions (T, action_dim) as moves from one state (state_dim,)."""
         assert isinstance(self.convention, PoseConvention | HandSteps | JointPoses)
         return self.convention.encode_steps(_float32(state)[None], _float32(actions)[None])[0]
 

@@ -1,7 +1,8 @@
 """A robot that is commanded by displacements of its hand, as Meta-World's is and many real arms are.
 
 For each arm, the action holds a step along x, y and z of its base, perhaps a rotation vector in the same
-axes, and the gripper's command. Added up, the steps are the moves that `relative` gives for any other body.
+axes, and the gripper's command. The model predicts these steps themselves. Their sums would be like other
+bodies' moves, but a model's errors grow when one sum is taken from the next.
 """
 
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from egopipe.config.actions import ActionSettings
 
 
 class HandSteps(Joints):
-    """Encode displacement commands as moves along the camera's axes. The state is not read.
+    """Encode displacement commands as steps along the camera's axes. The state is not read.
 
     It extends `Joints`, since the recorded numbers have fixed ranges, which guard the robot.
     """
@@ -49,27 +50,33 @@ class HandSteps(Joints):
         return state[:, :0]
 
     def encode_actions(self, state: np.ndarray, window: np.ndarray) -> np.ndarray:
-        steps, turns, gripper = components(window, self._count, has_grippers=True)
-        to_camera = rotations.inverse(self._camera)
-        position = rotations.rotate(to_camera, self._metres * steps.cumsum(axis=-1))
-        if self._radians:
-            each = rotations.from_vector(rotations.rotate(to_camera, self._radians * turns))
-            so_far = accumulate(np.moveaxis(each, -1, 0), lambda done, turn: rotations.compose(turn, done))
-            turns = self._from_quaternion(np.stack(list(so_far), axis=-1))
-        return joined(position, turns, self._gripper.encoded(gripper))
+        return self._encoded(*self._in_camera_axes(window))
 
     def encode_steps(self, state: np.ndarray, steps: np.ndarray) -> np.ndarray:
-        """Encode any number of steps."""
-        return self.encode_actions(state, steps)
+        """Add up any number of steps to the path that they command."""
+        position, turns, gripper = self._in_camera_axes(steps)
+        if self._radians:
+            so_far = accumulate(np.moveaxis(turns, -1, 0), lambda done, turn: rotations.compose(turn, done))
+            turns = np.stack(list(so_far), axis=-1)
+        return self._encoded(position.cumsum(axis=-1), turns, gripper)
 
     def decode_actions(self, state: np.ndarray, chunk: np.ndarray) -> np.ndarray:
-        position, turned, gripper = components(chunk, self._count, has_grippers=True)
-        steps = np.concatenate([position[..., :1], position[..., 1:] - position[..., :-1]], axis=-1)
-        parts = [rotations.rotate(self._camera, steps) / self._metres]
+        position, turns, gripper = components(chunk, self._count, has_grippers=True)
+        parts = [rotations.rotate(self._camera, position) / self._metres]
         if self._radians:
-            so_far = self._to_quaternion(turned)
-            later = rotations.compose(so_far[..., 1:], rotations.inverse(so_far[..., :-1]))
-            each = np.concatenate([so_far[..., :1], later], axis=-1)
-            shortest = rotations.to_vector(np.where(each[0] < 0, -each, each))
+            turns = self._to_quaternion(turns)
+            shortest = rotations.to_vector(np.where(turns[0] < 0, -turns, turns))
             parts.append(rotations.rotate(self._camera, shortest) / self._radians)
         return joined(*parts, self._gripper.decoded(gripper))
+
+    def _in_camera_axes(self, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return the actions' steps in metres, their turns as quaternions if any, and their grippers."""
+        steps, turns, gripper = components(actions, self._count, has_grippers=True)
+        to_camera = rotations.inverse(self._camera)
+        if self._radians:
+            turns = rotations.from_vector(rotations.rotate(to_camera, self._radians * turns))
+        return rotations.rotate(to_camera, self._metres * steps), turns, gripper
+
+    def _encoded(self, position: np.ndarray, turns: np.ndarray, gripper: np.ndarray) -> np.ndarray:
+        turns = self._from_quaternion(turns) if self._radians else turns
+        return joined(position, turns, self._gripper.encoded(gripper))

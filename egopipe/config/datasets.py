@@ -286,7 +286,8 @@ class DatasetConfig(ReadSettings):
     @model_validator(mode="after")
     def _moves_are_scaled_by_step(self) -> Self:
         """Turn on `stats.per_step` under `relative`, where the first moves are tiny beside the last."""
-        if self.actions.relative and "per_step" not in self.stats.model_fields_set:
+        are_moves = self.actions.relative and not self.actions.step_size
+        if are_moves and "per_step" not in self.stats.model_fields_set:
             vars(self)["stats"] = self.stats.model_copy(update={"per_step": True})
         return self
 

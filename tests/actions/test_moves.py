@@ -62,7 +62,7 @@ def test_a_hand_and_a_gripper_with_other_axes_make_the_same_moves():
 
 @pytest.mark.setting("datasets.*.actions.step_size")
 @pytest.mark.parametrize("step_size", [0.01, [0.01, 0.5]])
-def test_displacement_commands_add_up_to_the_same_moves_and_come_back(step_size):
+def test_displacement_commands_are_seen_as_steps_that_add_up_to_the_same_moves(step_size):
     poses, turns = path(0, 9), np.ndim(step_size)
     spins = Rotation.from_matrix(poses[1:, :3, :3] @ inv(poses[:-1, :3, :3])).as_rotvec() / 0.5
     grip = np.linspace(-1, 1, 8)[:, None]
@@ -70,8 +70,12 @@ def test_displacement_commands_add_up_to_the_same_moves_and_come_back(step_size)
     space = space_of(5, commands.shape[1], ROBOT, step_size=step_size, gripper_range=(1, -1))
     state = np.zeros((1, 5))
     chunk = space.encode_actions(state, commands[None])
-    expected = np.hstack([moves_seen(poses[0], poses[1:])[:, : 3 + 3 * turns], (1 - grip) / 2])
-    np.testing.assert_allclose(chunk[0], expected, atol=1e-5)
+    steps = np.vstack([moves_seen(poses[n], poses[n + 1 : n + 2]) for n in range(8)])
+    for found, moves in (
+        (chunk[0], steps),
+        (space.encode_path(state[0], commands), moves_seen(poses[0], poses[1:])),
+    ):
+        np.testing.assert_allclose(found, np.hstack([moves[:, : 3 + 3 * turns], (1 - grip) / 2]), atol=1e-5)
     np.testing.assert_allclose(space.decode_actions(state, chunk)[0], commands, atol=1e-4)
 
 
@@ -79,6 +83,7 @@ def test_moves_get_statistics_for_each_step_unless_that_is_turned_off():
     assert DatasetConfig(source="x", actions=PERSON).stats.per_step
     assert not DatasetConfig(source="x", actions=PERSON, stats={"per_step": False}).stats.per_step
     assert not DatasetConfig(source="x").stats.per_step
+    assert not DatasetConfig(source="x", actions=ROBOT | {"step_size": 0.01}).stats.per_step
 
 
 @pytest.mark.parametrize(
@@ -146,7 +151,7 @@ def test_a_quicker_person_gives_the_chunks_that_the_robot_recorded(by_steps, gri
     recorded = robot.space.encode_actions(ours.state[frames], ours.action[frames[:, None] + np.arange(8)])
     intended = with_intent(person.space, theirs.state, theirs.action)
     chunks = found.encode_actions(theirs.state[2 * frames], intended[2 * frames[:, None] + found.offsets])
-    np.testing.assert_allclose(chunks[..., :-1], recorded[..., :-1], atol=2e-3)
+    np.testing.assert_allclose(chunks[..., :-1], recorded[..., :-1], atol=4e-4 if by_steps else 2e-3)
     # The person's grasp changes more sharply, but at the same step, and between the same two commands.
     middle = np.mean(gripper)
     assert ((chunks[..., -1] > middle) != (recorded[..., -1] > middle)).sum() <= 1
