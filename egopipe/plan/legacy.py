@@ -11,10 +11,11 @@ from egopipe.plan.artifacts import Artifact, Recipe
 _CODE = ("the model's code in ", "the reader's code in ")
 
 
-def without_first_code(recipe: Recipe, artifact: Artifact, remembers: bool) -> Recipe:
+def without_first_code(recipe: Recipe, artifact: Artifact, remembers: bool, is_old: bool = True) -> Recipe:
     """Return the recipe without its plug-in's code, if an earlier release began that result.
 
     Those hashed no code. The code that is first met here is noted, and the result is stale once that changes.
+    `is_old` is False if this release has published the result. Then only an existing note counts.
     """
     code = {name: digest for name, digest in recipe.inputs.items() if name.startswith(_CODE)}
     if not code:
@@ -25,6 +26,8 @@ def without_first_code(recipe: Recipe, artifact: Artifact, remembers: bool) -> R
     note = artifact.folder / f".{artifact.stage}-code.json"
     if note.exists():
         return old if read_json(note, "Delete it, and run the step with --force.") == code else recipe
+    if not is_old:
+        return recipe
     if remembers:
         with suppress(OSError):  # the results may be someone else's, and read-only
             write_json(note, code)

@@ -142,6 +142,11 @@ def test_a_store_and_a_model_of_release_two_stay_current_until_the_code_changes(
     package.edit("lab_common.py", "22", "1")
     assert are_current() == [True, True]
 
+    project.say("convert", "--dataset=d", "--force")
+    assert are_current() == [True, True]
+    package.edit("lab_common.py", "1", "22")
+    assert are_current() == [False, False]
+
 
 def test_a_changed_expert_demonstrates_again(package, tmp_path):
     source, results = "sim:rail?tasks=left&episodes=1", tmp_path / "results"

@@ -58,9 +58,9 @@ def conversion(dag: Dag, dataset: str) -> Step:
     config, artifact = dag.config.dataset(dataset), dag.artifact("convert", dag.layout.dataset(dataset))
 
     def recipe(digests: FileDigests) -> Recipe:
-        planned, published = plain_recipe(digests), artifact.published()
-        if published and SPLIT.keys().isdisjoint(published.facts):  # a newer one without code had no plug-in
-            planned = without_first_code(planned, artifact, remembers=not dag.only_looks)
+        published = artifact.published()
+        is_old = published is not None and SPLIT.keys().isdisjoint(published.facts)
+        planned = without_first_code(plain_recipe(digests), artifact, not dag.only_looks, is_old)
         return legacy.unless_misread(planned, config, dag.layout, artifact)
 
     def plain_recipe(digests: FileDigests) -> Recipe:
