@@ -206,13 +206,18 @@ def test_the_files_choose_one_simulator_for_all(settings):
         settings({}, {"rollout": {"env": "toy_env:Swirl-v0"}})
 
 
-def test_models_see_the_rendering_that_they_were_trained_on(settings):
+def test_models_see_the_rendering_that_they_were_trained_on(settings, capsys):
     fast, stock = trained_on(arm="sim:metaworld"), trained_on(arm="sim:metaworld?rendering=stock")
     recorded = trained_on(arm="lerobot/metaworld_mt50")
     assert settings(fast, fast).options == {}
     assert settings(stock, stock).options == {"rendering": "stock"}
     assert settings(recorded, recorded, env="metaworld").options == {"rendering": "stock"}
+    assert not capsys.readouterr().err
     assert settings(recorded, fast).options == {"rendering": "stock"}  # or each would see its own
+    said = " ".join(capsys.readouterr().err.split())
+    assert "1.ckpt" in said and "0.ckpt" not in said and "options.rendering" in said
+    assert settings(recorded, fast, sets=["options.rendering=fast"]).options == {"rendering": "fast"}
+    assert not capsys.readouterr().err
 
 
 def test_models_play_all_the_tasks_that_they_share(settings, tmp_path):

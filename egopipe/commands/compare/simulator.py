@@ -57,6 +57,14 @@ def shared_settings(
     shared = settings.model_copy(update={"tasks": _shared_tasks(settings, sources)})
     for own in sorted(sources, key=lambda own: not any(each.startswith(SIM_SOURCE) for each in own)):
         shared = as_trained(shared, own)
+    for each, own in zip(candidates, sources, strict=True):
+        trained = as_trained(settings, own).options
+        for key, value in shared.options.items():
+            if trained.get(key) != value:
+                console.warn(
+                    f"All models play with {key}={value}, and {each.file} was trained otherwise, which may "
+                    f"count against it. To choose, add --set options.{key}=VALUE."
+                )
     return shared
 
 
