@@ -23,11 +23,6 @@ class Candidate:
     sha256: str
     content: ModelFile
 
-    def dataset_settings(self, robot: str | None) -> dict[str, dict[str, Any]]:
-        """Return the recorded settings of its datasets by name: that of `robot`, or else all."""
-        datasets = self.content.provenance.get("datasets", {})
-        return {name: each["settings"] for name, each in datasets.items() if robot in (None, name)}
-
 
 def read_candidates(files: Sequence[Path], digests: FileDigests) -> list[Candidate]:
     if not 2 <= len(files) <= len(ascii_lowercase):

@@ -52,11 +52,11 @@ def own_dataset(
 
     It is the project's if that has the same recordings. With `source`, those are read in the same way.
     """
-    datasets = baseline.dataset_settings(robot or baseline.content.robot_names[0])
-    if not datasets:
+    name, datasets = robot or baseline.content.robot_names[0], baseline.content.provenance.get("datasets", {})
+    if name not in datasets:
         cause = f"was not trained on {robot}" if robot else "does not record how its dataset was read"
         raise InputError(f"{baseline.file} {cause}. Name a dataset with --dataset, or use --env or --trials.")
-    name, settings = next(iter(datasets.items()))
+    settings = datasets[name]["settings"]
     if source is not None:
         settings = {key: value for key, value in settings.items() if key not in _OF_ONE_SOURCE}
         settings["source"] = source
