@@ -21,9 +21,10 @@ datasets:
 
 runs:
   with_people:
-    datasets: {robot: 1, stand_in_people: 3}
+    datasets: {robot: 1, stand_in_people: 7}
     model: {name: compact}
-    train: {steps: 2500}
+    augment: {brightness: 0.3}  # people's light is seldom the robot's
+    train: {steps: 6000}
     rollout: {env: metaworld, episodes: 20, execute: 4, max_steps: 200}
 
 abtests:

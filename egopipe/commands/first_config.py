@@ -23,7 +23,8 @@ _FEWEST_STEPS, _MOST_STEPS = 1000, 200_000
 # take thousands of steps to find small objects.
 _PASSES = {60: 6000, 30: 30_000, 20: _MOST_STEPS}
 _ROLLOUT_EPISODES = 20
-_PEOPLES_SHARE = 3.0  # beside the robot's 1, as in config/ego.yaml
+_MOST_PEOPLES_SHARE = 7.0  # beside the robot's 1. This and the brightness are config/ego.yaml's.
+_BRIGHTNESS = 0.3
 _SEEDS = 3  # of the A/B test
 
 _OTHER_RUNS = """
@@ -65,13 +66,15 @@ def first_config(sources: Sequence[str], folder: Path, urdf: UrdfSettings | None
     _warn_of_guesses(datasets)
 
     is_taught = bool(people) and main.actions.relative
-    shares = {main.name: 1.0} | {each.name: _PEOPLES_SHARE if is_taught else 1.0 for each in people}
+    shares = {main.name: 1.0} | {each.name: _share(each, main) if is_taught else 1.0 for each in people}
     defaults = RunConfig.model_validate({"datasets": shares, "model": {"name": "compact"}})
     run: dict[str, Choice | Tree] = {
         "datasets": Choice(shares, "their shares of each batch" if people else ""),
         "model": Choice({"name": "compact"}, "a small policy that learns on a CPU"),
         "train": {"steps": _steps(sum(each.frames for each in datasets), defaults.train.batch_size)},
     }
+    if people:
+        run["augment"] = {"brightness": Choice(_BRIGHTNESS, "people's light is seldom the robot's")}
     if is_simulated := main.source.startswith(SIM_SOURCE):
         run["rollout"] = {
             "env": Choice(read_source(main.source).env, "the source's own tasks, from other starts"),
@@ -86,6 +89,11 @@ def first_config(sources: Sequence[str], folder: Path, urdf: UrdfSettings | None
         hpt = Choice(hpt.value | {"text_encoder": LABELS}, "tells the tasks apart by their exact words")
     others = _OTHER_RUNS.format(datasets=_inline(shares), hpt=_as_yaml({"model": hpt}, "    "))
     return text + others, f"results/compact/{'rollout' if is_simulated else 'eval'}.json"
+
+
+def _share(people: FirstDataset, robot: FirstDataset) -> float:
+    """Return people's share of a batch beside the robot's 1. It follows their frames, within limits."""
+    return min(max(1.0, round(people.frames / robot.frames, 0)), _MOST_PEOPLES_SHARE)
 
 
 def _prepare_co_training(robot: FirstDataset, others: Sequence[FirstDataset]) -> None:

@@ -97,3 +97,12 @@ def test_joints_that_do_not_fit_the_urdf_stop_training(here, change, keys, subje
     state, action = np.float32(change(np.stack([path[:-1], path[1:]])))
     checker.add("0", Table(FRAMES, 30, state, action, state_names=SMALL_NAMES, action_names=SMALL_NAMES))
     assert [each.subject for each in checker.action_findings() if each.kind] == subjects
+
+
+@pytest.mark.parametrize(("episodes", "share"), [(1, 1), (9, 3), (30, 7)])
+def test_peoples_share_follows_their_frames_within_limits_and_the_light_varies(tmp_path, episodes, share):
+    write_recordings(tmp_path, 2, episodes)
+    Project(tmp_path).say("init", tmp_path / "lab", *BOTH, "--urdf", "so101.urdf")
+    run = validated([file_layer(tmp_path / "lab/config/config.yaml")]).run("compact")
+    assert run.datasets == {"pick": 1, "headset": share}
+    assert run.augment.brightness == 0.3
