@@ -16,6 +16,7 @@ from egopipe.config.datasets import DatasetConfig, spelled_out
 from egopipe.config.urdf import UrdfSettings
 from egopipe.data.checks.examine import announce
 from egopipe.data.proposal import Choice, propose_actions
+from egopipe.data.sources.formats import vocabulary
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import SIM_SOURCE, Layout, local_source, portable_source
 from egopipe.models.compact.settings import USUAL_SIDE
@@ -60,7 +61,10 @@ class FirstDataset:
 def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> FirstDataset:
     """Survey a source, warn of its faults, and choose its settings. People have no use for the `urdf`."""
     source = spelled_out(source)
-    opened = open_source(source, DatasetConfig(source=source), Layout(folder / "results"))
+    layout = Layout(folder / "results")
+    opened = open_source(source, DatasetConfig(source=source), layout)
+    if is_pusht := vocabulary.is_pusht(opened.state_columns, opened.left_out):
+        opened = open_source(source, DatasetConfig(source=source, state=(vocabulary.PUSHT_AGENT,)), layout)
     sound, faults = survey(opened, FileDigests(), usable_cores())
     if not sound:
         raise refusal(faults, len(opened.episodes))
@@ -73,6 +77,8 @@ def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> First
     console.notice(found)
 
     keys: dict[str, Choice | Tree] = {"source": Choice(portable_source(source, folder))}
+    if is_pusht:
+        keys["state"] = Choice([vocabulary.PUSHT_AGENT], "Push-T's agent; the rest is the block's pose")
     if faults:
         console.warn(f"{refusal(faults, len(opened.episodes))}\nThe config excludes these episodes.")
         damaged = sorted({fault.episode for fault in faults})
@@ -84,7 +90,7 @@ def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> First
     settings = DatasetConfig.model_validate(
         {"source": source, "actions": {key: choice.value for key, choice in actions.items()}}
     )
-    announce(table_findings(sound, settings, not faults), accept=())
+    announce(table_findings(opened, sound, settings, not faults), accept=())
     if cameras:
         keys["images"] = _images(sound, settings)
     if chosen := actions.get("urdf"):

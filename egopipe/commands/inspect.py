@@ -61,7 +61,7 @@ def inspect_source(source: str | Sequence[str], settings: ReadSettings, layout: 
     findings = [
         *map(Finding.of_warning, survey_warnings(opened, sound)),
         *camera_findings(counts, partial(_motion_of, sound), source),
-        *table_findings(sound, dataset, not faults),
+        *table_findings(opened, sound, dataset, not faults),
     ]
     findings = keeping_settings(findings, dataset)
     harmless = [("Note", each.text) for each in findings if each.is_note and each.text]
@@ -91,13 +91,15 @@ def _motion_of(sound: Sequence[Surveyed], episode: str) -> np.ndarray | None:
     return table.action if table.state is None else table.state
 
 
-def table_findings(sound: Sequence[Surveyed], settings: DatasetConfig, is_whole: bool) -> list[Finding]:
+def table_findings(
+    source: Source, sound: Sequence[Surveyed], settings: DatasetConfig, is_whole: bool
+) -> list[Finding]:
     """Run the data checks on the sound episodes.
 
     If some are damaged (not `is_whole`), a holdout list may name absent episodes, so the split is not
     checked.
     """
-    checker = Checker(settings)
+    checker = Checker(settings, source.left_out)
     for each in sound:
         digests = (footage.digest for footage in each.footage.values())
         checker.add(each.episode.id, checked_table(each.episode), digests)

@@ -72,6 +72,13 @@ def test_inspect_and_the_page_of_a_whole_store_propose_it(source, tmp_path):
     assert page.count("Proposed: ") == 1
 
 
+def test_push_t_gets_only_the_agents_position(recordings, tmp_path):
+    told = Project(tmp_path).say("init", "new", "--source", recordings / "pusht.zarr")
+    dataset = yaml.safe_load(Project(tmp_path / "new").config.read_text())["datasets"]["pusht"]
+    assert (dataset["state"], dataset["actions"]["delta"]) == (["state[0:2]"], "0-1")
+    assert "Warning" not in told
+
+
 def test_init_warns_of_what_will_stop_training(tmp_path):
     def as_its_own_action(columns):
         columns["action"] = columns["observation.state"]

@@ -24,7 +24,7 @@ def examine(
     a reader's doubt in it, or episodes in other units. What the other findings are about, such as an idle
     start, stays in plain sight, and is for whoever trains to judge.
     """
-    checker = Checker(config)
+    checker = Checker(config, source.left_out)
     for episode, table in tables.items():
         checker.add(episode, table)
     cameras = _cameras(valid)

@@ -30,11 +30,14 @@ class Checker:
 
     Args:
         settings: The dataset's config.
+        left_out: What the reader did not use, which can show what the state's numbers are.
         has_facts: Whether the tables carry what `facts_of` returns. Stores of release 0.1 do not.
     """
 
-    def __init__(self, settings: DatasetConfig, *, has_facts: bool = True) -> None:
-        self._settings, self._has_facts = settings, has_facts
+    def __init__(
+        self, settings: DatasetConfig, left_out: Collection[str] = (), *, has_facts: bool = True
+    ) -> None:
+        self._settings, self._left_out, self._has_facts = settings, left_out, has_facts
         self._profiles: list[Profile] = []
         self._vectors: dict[str, Vector] = {}
         self._space: ActionSpace | None = None
@@ -87,7 +90,9 @@ class Checker:
             *demonstrations.task_texts(profiles),
             *demonstrations.jumps(profiles),
             *(() if self._settings.trim_idle else demonstrations.idle_starts(profiles)),
-            *observations.state_content(profiles, vectors["state"], vectors["action"], has_cameras),
+            *observations.state_content(
+                profiles, vectors["state"], vectors["action"], has_cameras, self._left_out
+            ),
             *observations.label_images(cameras),
         ]
 
@@ -131,7 +136,8 @@ def facts_of(table: Table) -> dict[str, Any]:
 
 def examine_store(store: Store, settings: DatasetConfig) -> tuple[list[Finding], list[Finding]]:
     """Check a store. Return the findings on the recordings, and those on the action settings."""
-    manifest, checker = store.manifest, Checker(settings, has_facts=FACTS_KEY in store.manifest.about)
+    manifest = store.manifest
+    checker = Checker(settings, manifest.about.get("left_out", ()), has_facts=FACTS_KEY in manifest.about)
     for episode in store.episodes:
         names = {"state_names": manifest.state_names, "action_names": manifest.action_names}
         own: dict[str, Any] = names | manifest.facts(episode.id)

@@ -33,13 +33,14 @@ def label_images(cameras: Collection[str]) -> Iterator[Finding]:
 
 
 def state_content(
-    profiles: list[Profile], state: Vector, action: Vector, has_cameras: bool
+    profiles: list[Profile], state: Vector, action: Vector, has_cameras: bool, left_out: Collection[str]
 ) -> Iterator[Finding]:
     """Find object poses, previous actions and duplicate columns in the state."""
     if not state.width:
         return
     names = state.names or ()
-    objects = [number for number, name in enumerate(names) if has_cameras and _is_object(name)]
+    is_object = vocabulary.PUSHT_BLOCK.fullmatch if vocabulary.is_pusht(names, left_out) else _is_object
+    objects = [number for number, name in enumerate(names) if has_cameras and is_object(name)]
     previous = {number for number, name in enumerate(names) if vocabulary.PREVIOUS_ACTION.search(name)}
     copies: dict[int, int] = {}
     if sum(each.length for each in profiles) >= _ROWS_AT_LEAST:
@@ -157,12 +158,13 @@ def _previous_actions(
 
 
 def _columns(state: Vector, dimensions: list[int]) -> str:
-    """Name dimensions for a message. The elements of one array are named once, by the array's name."""
+    """Name dimensions for a message. A whole array is named once, by its own name."""
     names = (state.names[d] if state.names else f"state[{d}]" for d in dimensions)
+    others = {name.rpartition(".")[0] for d, name in enumerate(state.names or ()) if d not in dimensions}
     stems = []
     for name in names:
         stem, _, suffix = name.rpartition(".")
-        stems.append(stem if stem and suffix.isdigit() else name)
+        stems.append(stem if stem and suffix.isdigit() and stem not in others else name)
     return some(dict.fromkeys(stems))
 
 

@@ -109,7 +109,7 @@ def _read_source(
     skipped: list[str] = []
     tables = _readable_tables(source, dataset, skipped)
     first_episode, first = next(tables)
-    checker = Checker(dataset)
+    checker = Checker(dataset, source.left_out)
     space = ActionSpace(dataset.actions, *_widths(first), first.state_names, first.action_names)
     samples = stack.enter_context(Samples(space))
     for episode, table in chain([(first_episode, first)], tables):

@@ -15,8 +15,9 @@ from egopipe.data.checks.finding import Finding, unaccepted
 from egopipe.stages.convert.legacy import with_kinds
 from egopipe_client.recording import EpisodeRecorder
 from tests.support.converting import convert, stop_of
+from tests.support.formats import write_replay
 from tests.support.lerobot import edit_table, edit_tables, table_file, write_lerobot
-from tests.support.motions import following, notes_on, remedy_in, wave, write_demos, write_motions
+from tests.support.motions import following, notes_on, remedy_in, said_by, wave, write_demos, write_motions
 
 FORMATS = ["lerobot", "robomimic", "aloha"]
 
@@ -298,7 +299,34 @@ def test_a_reader_cannot_make_up_a_kind():
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("name", ["agilex_v21", "g1_v21", "pusht.zarr", "rlds_bridge", "coded_v30"])
+@pytest.mark.parametrize("name", ["agilex_v21", "g1_v21", "rlds_bridge", "coded_v30"])
 def test_sound_real_recordings_do_not_stop(recordings, tmp_path, name):
     (tmp_path / "source").symlink_to(recordings / name)
     assert stop_of(tmp_path / "source", {"images.size": 64}) == ""
+
+
+@pytest.mark.long
+def test_the_real_push_t_stops_until_its_block_is_left_out(recordings, tmp_path):
+    (tmp_path / "source").symlink_to(recordings / "pusht.zarr")
+    stop = stop_of(tmp_path / "source")
+    assert kinds_in(stop) == ["privileged_input"] and remedy_in(stop, "state") == {"state": ["state[0:2]"]}
+    assert stop_of(tmp_path / "source", remedy_in(stop, "state")) == ""
+
+
+PUSH_T = {"state": [0, 1, 2, 3, 4], "action": [5, 6], "keypoint": [2, 3], "n_contacts": [4]}
+
+
+@pytest.mark.parametrize(
+    ("arrays", "settings", "named"),
+    [
+        (PUSH_T, {}, "state.2, state.3, state.4"),
+        (PUSH_T, {"state": ["state[0:2]", "keypoint"]}, "keypoint"),
+        (PUSH_T, {"state": ["state[0:2]"]}, None),
+        (PUSH_T, {"cameras": []}, None),
+        (["state", "action"], {}, None),
+    ],
+)
+def test_push_ts_block_is_privileged_beside_a_camera(tmp_path, arrays, settings, named):
+    source = write_replay(tmp_path / "a.zarr", [9, 8], columns={key: PUSH_T[key] for key in arrays})
+    for said in (stop_of(source, settings), said_by("inspect", source, settings)):
+        assert f"object poses: {named}. " in said if named else "privileged_input" not in said

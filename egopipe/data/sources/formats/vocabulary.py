@@ -19,6 +19,10 @@ COMMAND = _any_word("action|act|cmd|command|commanded|target|desired|setpoint|le
 # openpi's converter writes DROID's state as two columns, and a second view that its policies do not read.
 DROID_STATE = ("joint_position", "gripper_position")
 DROID_SPARE_CAMERA = "exterior_image_2_left"
+# Only Push-T's replay buffer has both arrays. Its `state` is the agent's position, then the block's pose.
+PUSHT_ARRAYS = frozenset({"keypoint", "n_contacts"})
+PUSHT_AGENT = "state[0:2]"
+PUSHT_BLOCK = re.compile(r"state\.[234]|keypoint\.[0-9]+|n_contacts")
 # A name such as cartesian_pose says what is measured and names no object, so it describes the robot.
 UNOWNED_QUANTITY = re.compile(
     r"(?i)obs/(?:(?:state|cartesian|end|effector|tool|position|pose|pos|orientation|ori|rotation|rot|quaternion|"
@@ -28,6 +32,12 @@ _MARK = re.compile(
     r"(?i)(?:(?:next|complementary_info|infos?)[./])?(?:is[ _])?"
     r"(intervention|reward|success|awaiting_policy)(?:s|es)?"
 )
+
+
+def is_pusht(state_names: Iterable[str], left_out: Iterable[str]) -> bool:
+    """Returns whether Push-T's own arrays are in a source's state, or among those that it leaves out."""
+    unused = (entry.partition(" (")[0].rpartition(": ")[2] for entry in left_out)
+    return PUSHT_ARRAYS <= {*unused, *(name.partition(".")[0] for name in state_names)}
 
 
 def mark_columns(names: Iterable[str]) -> dict[str, str]:

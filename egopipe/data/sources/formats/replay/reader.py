@@ -18,6 +18,7 @@ from egopipe.data.sources.formats.array_episode import ArrayEpisode, Arrays, Inv
 from egopipe.data.sources.formats.choosing import choose, refuse_color_order
 from egopipe.data.sources.formats.replay import ENDS, STATES, UMI_COLUMNS, chosen_videos, find, find_videos
 from egopipe.data.sources.formats.replay import files as declared_files
+from egopipe.data.sources.formats.vocabulary import PUSHT_ARRAYS
 from egopipe.data.sources.io import timeline
 from egopipe.data.sources.io.arrays import read_numbers
 from egopipe.data.sources.io.video_file import VideoFile
@@ -86,7 +87,7 @@ def read(tree: FileTree, settings: ReadSettings) -> Source:
     source = choice.source(f"{'UMI' if umi_keys else 'Diffusion Policy'} replay buffer", episodes, [])
     source.left_out += [f"{name} (camera)" for name in videos if name not in cameras]
     if not (stamped_fps or settings.fps or settings.true_fps):
-        is_fixed = bool(umi_keys) or {"keypoint", "n_contacts"} <= arrays.keys()  # the latter are Push-T's
+        is_fixed = bool(umi_keys) or arrays.keys() >= PUSHT_ARRAYS
         source.notes.append(timeline.assumed_rate(fps, is_fixed))
     if settings.action is None and umi_keys and "action" not in arrays:
         source.notes.append("UMI records no action, so each frame's pose and gripper width serve as one.")
