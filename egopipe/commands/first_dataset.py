@@ -15,7 +15,7 @@ from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig, spelled_out
 from egopipe.config.urdf import UrdfSettings
 from egopipe.data.checks.examine import announce
-from egopipe.data.proposal import Choice, propose_actions
+from egopipe.data.proposal import CHECK, Choice, propose_actions
 from egopipe.data.sources.formats import vocabulary
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import SIM_SOURCE, Layout, local_source, portable_source
@@ -97,6 +97,11 @@ def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> First
         file = portable_source(chosen.value["file"], folder)
         actions["urdf"] = chosen._replace(value=chosen.value | {"file": file})
     keys["actions"] = actions
+    if guesses := [key for key, choice in actions.items() if choice.reason.startswith(CHECK)]:
+        keys["guessed"] = Choice(
+            [settings.actions.guess_entry("urdf.unit" if key == "urdf" else key) for key in guesses],
+            "training beside people stops until these are changed or accepted",
+        )
     if settings.actions.delta or settings.actions.convention == "relative_pose":
         keys["stats"] = {"per_step": Choice(True, "moves grow along a chunk, so each step has its own scale")}
     return FirstDataset(_dataset_name(source), source, opened.format, found, sound, keys, settings.actions)

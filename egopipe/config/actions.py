@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from egopipe.base.hashes import fingerprint
 from egopipe.config.base import Count, Integer, Limit, Number, Positive, Section
 from egopipe.config.dimensions import spans
 from egopipe.config.extrinsics import CALIBRATIONS, Extrinsics, checked_extrinsics
@@ -180,6 +181,11 @@ class ActionSettings(Section):
         """The state's dimension for each of `delta_dimensions`, once names have been resolved."""
         pairs = self.delta_from if isinstance(self.delta_from, dict) else {}
         return [int(pairs.get(str(dimension), dimension)) for dimension in self.delta_dimensions]
+
+    def guess_entry(self, key: str) -> str:
+        """Return the entry of a dataset's `guessed` for the present value of a key such as `urdf.unit`."""
+        value = getattr(self.urdf, "unit", None) if key == "urdf.unit" else getattr(self, key)
+        return f"{key}/{fingerprint(value)[:6]}"
 
     @model_validator(mode="after")
     def _refuse_keys_without_effect(self) -> Self:

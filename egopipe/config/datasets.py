@@ -269,6 +269,9 @@ class DatasetConfig(ReadSettings):
     wrist, hand or gripper, or if it is UMI's under `convention: relative_pose`. The role decides which
     model input the camera feeds, how it is augmented, and whether an observation may lack it."""
     actions: ActionSettings = ActionSettings()
+    guessed: Names = ()
+    """Written by `init`: each key of `actions` that it had to guess, with a hash of its value. Training
+    beside people stops until you change that value, or accept it."""
     stats: StatsSettings = StatsSettings()
     holdout: Share = 0.1
     """Fraction of the episodes that is kept out of statistics and training."""

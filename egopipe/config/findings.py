@@ -15,6 +15,7 @@ KINDS = (
     "cropped_out",
     "failed_episodes",
     "frozen_camera",
+    "guessed_calibration",
     "idle_start",
     "joint_order",
     "jumping_values",

@@ -16,7 +16,7 @@ from egopipe.config.dimensions import spans
 from egopipe.config.urdf import UrdfSettings
 from egopipe.data.checks.actions import grippers
 from egopipe.data.checks.angles import wrapping
-from egopipe.data.checks.kinematics import gripper_ends, likely_unit
+from egopipe.data.checks.kinematics import gripper_ends, likely_unit, may_be_percent
 from egopipe.data.checks.poses import moves_settings, pose_settings
 from egopipe.data.checks.profile import Profile, profile_of
 from egopipe.data.sources.edits.slices import shape_of
@@ -167,9 +167,9 @@ def _for_a_urdf(summary: _Summary, urdf: UrdfSettings) -> dict[str, Choice]:
         head = centre + chain.reach * np.array([-np.cos(ahead), -np.sin(ahead), 1])
         cameras[arm.side] = {"at": (head.round(2) + 0).tolist(), "looks_at": (centre.round(2) + 0).tolist()}
     guess = f"{CHECK}a guess. Measure where the camera is and looks, in metres in the URDF's base frame"
-    of_unit = (
-        f"{CHECK}the unit is percent if LeRobot recorded without use_degrees" if unit == "degrees" else ""
-    )
+    of_unit = ""
+    if may_be_percent(profiles, kinematics):
+        of_unit = f"{CHECK}the unit is percent if LeRobot recorded without use_degrees"
     settings = moves_settings("camera_frame", profiles[0].fps) | {"extrinsics": cameras}
     return _with_reasons(settings, guess, profiles[0].fps) | {
         "urdf": Choice(urdf.model_dump(mode="json", exclude_defaults=True) | {"unit": unit}, of_unit),

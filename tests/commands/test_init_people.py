@@ -1,16 +1,23 @@
 """`init` with people's recordings and a robot's, and the checks of joints against their URDF."""
 
+import re
+
 import numpy as np
 import pytest
 import yaml
 
+from egopipe import InputError
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.layers import file_layer
 from egopipe.config.loading import validated
 from egopipe.config.people import taught_robots
+from egopipe.config.urdf import UrdfSettings
 from egopipe.data.checks.examine import Checker
+from egopipe.data.proposal import CHECK, propose_actions
 from egopipe.data.sources.episode import Table
 from tests.support.arms import JAW, SMALL, SMALL_NAMES, urdf
+from tests.support.models import make_robot, write_model
+from tests.support.motions import remedy_in
 from tests.support.people import Person, write_egodex
 from tests.support.projects import Project
 from tests.support.reaching import FRAMES, motion, palm, write_recordings
@@ -38,6 +45,62 @@ def test_people_and_a_robot_get_one_run_and_its_ab_test(here, tmp_path):
     assert np.abs(seen[:2]).max() < seen[2] / 3  # the guessed camera has the gripper in view
     assert "actions.extrinsics" in told and "stop" not in told and "abtests/people" in told
     assert "`task`" not in told
+
+
+@pytest.fixture
+def stop(here, tmp_path, monkeypatch):
+    """Returns what stops the training of a new project, given some settings."""
+
+    def begin(*_):
+        raise InputError("It trains.")
+
+    monkeypatch.setattr("egopipe.stages.train.run.run_training", begin)
+    here.say("init", tmp_path, *BOTH, "--urdf", "so101.urdf")
+    return lambda *sets: Project(tmp_path).say(
+        "train", "--run=compact", *(f"--set={each}" for each in sets), status=2
+    )
+
+
+def guesses_in(told):
+    found = re.findall(r"guessed_calibration: actions\.(\S+)", told)
+    assert bool(found) != ("It trains." in told), told
+    return found
+
+
+@pytest.mark.setting("datasets.*.guessed")
+def test_a_guess_stops_training_with_people_until_it_is_changed_or_accepted(stop, tmp_path):
+    assert guesses_in(stop()) == ["extrinsics", "urdf.unit", "gripper_range"]
+    assert "guess" not in Project(tmp_path).say("convert", "--dataset=pick")
+    assert not guesses_in(stop("datasets.pick.guessed=[]"))
+
+    camera = "datasets.pick.actions.extrinsics={right: {at: [-0.05, 0, 0.5], looks_at: [0.25, 0, 0.1]}}"
+    measured = camera, "datasets.pick.actions.gripper_range=[0, 100]"
+    assert guesses_in(told := stop(*measured)) == ["urdf.unit"]
+    assert not guesses_in(stop(*measured, "datasets.pick.actions.urdf.unit=percent"))
+    accept = f"datasets.pick.accept={remedy_in(told, 'accept')['accept']}"
+    assert not guesses_in(stop(*measured, accept))
+    assert "extrinsics" in guesses_in(stop(accept))
+
+
+def test_a_robot_alone_trains_on_a_guess_unless_it_starts_from_people(stop, tmp_path):
+    alone = "runs.compact.datasets=pick"
+    assert not guesses_in(stop(alone))
+    own = validated([file_layer(tmp_path / "config/config.yaml")]).dataset("pick").actions.extrinsics
+    for name, actions, state_dim, action_dim in (
+        ("itself", {"convention": "camera_frame", "extrinsics": own}, 8, 8),
+        ("people", {"convention": "egocentric"}, 21, 14),
+    ):
+        robot = make_robot(actions=actions, state_dim=state_dim, action_dim=action_dim)
+        start = write_model(tmp_path / f"{name}.ckpt", [robot])
+        assert bool(guesses_in(stop(alone, f"runs.compact.init_from={start}"))) == (name == "people")
+
+
+@pytest.mark.parametrize(("factor", "is_guessed"), [(1, True), (4, False), (np.pi / 180, False)])
+def test_the_unit_is_a_guess_only_if_it_could_be_percent(here, factor, is_guessed):
+    path = np.float32(motion(0, FRAMES + 1) * factor)
+    table = Table(FRAMES, 30, path[:-1], path[1:], state_names=SMALL_NAMES, action_names=SMALL_NAMES)
+    chosen = propose_actions([("0", table)], UrdfSettings(file=str(here.root / "so101.urdf")))
+    assert chosen["urdf"].reason.startswith(CHECK) == is_guessed
 
 
 def test_tasks_in_other_words_get_a_warning(here, tmp_path):

@@ -20,10 +20,17 @@ _LEAST_GRASP = 0.1  # the fraction of its range that a gripper moves through
 
 def likely_unit(profiles: list[Profile], kinematics: Kinematics) -> JointUnit:
     """Return radians or degrees, by the size of the recorded angles."""
+    return "degrees" if _largest_angle(profiles, kinematics) > _MOST_RADIANS else "radians"
+
+
+def may_be_percent(profiles: list[Profile], kinematics: Kinematics) -> bool:
+    """Return whether the recorded angles could be degrees or percent alike."""
+    return _MOST_RADIANS < _largest_angle(profiles, kinematics) <= 100
+
+
+def _largest_angle(profiles: list[Profile], kinematics: Kinematics) -> float:
     angles = [joint.state for arm in kinematics.arms for joint in arm.joints if not joint.slides]
-    return (
-        "degrees" if np.abs(_ends(profiles, "state")[:, angles]).max(initial=0) > _MOST_RADIANS else "radians"
-    )
+    return float(np.abs(_ends(profiles, "state")[:, angles]).max(initial=0))
 
 
 def gripper_ends(profiles: list[Profile], kinematics: Kinematics) -> list[float]:

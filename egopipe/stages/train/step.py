@@ -85,10 +85,12 @@ def training(dag: Dag, run: str) -> Step:
 
     def check_data() -> None:
         from egopipe.stages.convert.run import converted_store, refuse_wrong_data
+        from egopipe.stages.train.guesses import refuse_a_guessed_calibration
         from egopipe.stages.train.instructions import refuse_unread_instructions
 
         for name in settings.shares:
             refuse_wrong_data(dag, name)
+            refuse_a_guessed_calibration(dag, settings, name)
             refuse_unread_instructions(
                 settings.model, name, dag.config.dataset(name), converted_store(dag, name)
             )
