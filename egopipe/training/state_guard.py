@@ -10,6 +10,8 @@ import numpy as np
 
 from egopipe.actions.retargeting import best_correlations
 from egopipe.base.errors import InputError
+from egopipe.base.text import some
+from egopipe.data.sources.formats.vocabulary import TOUCH
 from egopipe.data.store import Store
 from egopipe.policy.robot import Robot
 
@@ -34,7 +36,16 @@ def hides_state(choice: str, robot: Robot, store: Store, ids: Collection[str]) -
         robot.role(camera) != "wrist" and camera not in robot.sometimes_absent for camera in robot.cameras
     )
     is_anchored = robot.actions.delta or robot.actions.convention != "none"
-    return sees_the_arm and not is_anchored and _actions_are_steps(store, ids)
+    if not sees_the_arm or is_anchored or not _actions_are_steps(store, ids):
+        return False
+    if felt := [name for name in robot.state_names or () if TOUCH.search(name)]:
+        raise InputError(
+            f"The actions of {robot.name} are steps, so train.state: auto would hide its state to make the "
+            f"model look. But no camera sees {some(felt)}. If the task needs that, set the run's "
+            "`train: {state: shown}`, best with nothing else in the dataset's `state`. Otherwise set "
+            "`train: {state: hidden}`."
+        )
+    return True
 
 
 def _actions_are_steps(store: Store, ids: Collection[str]) -> bool:

@@ -67,6 +67,16 @@ def test_steps_towards_a_goal_are_no_targets_though_the_place_predicts_them():
     assert hides_state("auto", arm(), SimpleNamespace(episodes=episodes), {each.id for each in episodes})
 
 
+@pytest.mark.parametrize("sensor", ["wrist_force.z", "/ft/wrench.2", "tactile_left"])
+def test_auto_hides_no_sense_of_touch_unasked(sensor):
+    robot = arm(state_names=("x", "y", "z", sensor))
+    with pytest.raises(InputError, match=f"{sensor}.*state: shown.*state: hidden"):
+        hides_state("auto", robot, *recordings("steps"))
+    assert hides_state("hidden", robot, *recordings("steps"))
+    assert not hides_state("auto", robot, *recordings("targets"))
+    assert hides_state("auto", arm(state_names=("x", "y", "z", "reinforced_jaw")), *recordings("steps"))
+
+
 def test_a_model_is_never_left_blind():
     with pytest.raises(InputError, match=r"train\.state.*no camera"):
         hides_state("hidden", arm(cameras={}), *recordings("steps"))

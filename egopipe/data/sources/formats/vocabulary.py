@@ -13,6 +13,7 @@ ROBOT = _any_word(
     "robot|joint|eef|ee|tcp|gripper|finger|hand|wrist|arm|head|torso|base|qpos|qvel|proprio|agent|imu|force|"
     "torque|wrench|tactile"
 )
+TOUCH = _any_word("force|wrench|tactile")
 PREVIOUS_ACTION = re.compile(r"(?i)(?<![a-z])(last|prev|previous)[ _.]?action|^obs/actions?(\.[0-9]+)?$")
 LABEL_IMAGE = _any_word("seg|segm|segmentation|segmented|segmap|semantic|instance|mask|label|normal")
 COMMAND = _any_word("action|act|cmd|command|commanded|target|desired|setpoint|leader|master|teleop|gello")
