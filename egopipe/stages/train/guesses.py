@@ -21,7 +21,9 @@ def refuse_a_guessed_calibration(dag: Dag, run: RunConfig, name: str) -> None:
         if (entry := settings.actions.guess_entry(key)) in settings.guessed
     ]
     if unaccepted(findings, settings.accept) and _shares_its_moves(dag, run, name):
-        heading = f"The calibration of {name} is unchecked. `egopipe show --dataset {name}` helps to check it:"
+        heading = (
+            f"The calibration of {name} is unchecked. `egopipe show --dataset {name}` helps to check it:"
+        )
         refuse(findings, settings.accept, name, heading)
 
 
@@ -37,4 +39,6 @@ def _shares_its_moves(dag: Dag, run: RunConfig, name: str) -> bool:
 
         bodies += [each.actions for each in read_model_file(file).robots]
     own = dag.config.dataset(name).actions.extrinsics
-    return any(each.convention in ("egocentric", "camera_frame") and each.extrinsics != own for each in bodies)
+    return any(
+        each.convention in ("egocentric", "camera_frame") and each.extrinsics != own for each in bodies
+    )
