@@ -70,12 +70,14 @@ def guesses_in(told):
 @pytest.mark.setting("datasets.*.guessed")
 def test_a_guess_stops_training_with_people_until_it_is_changed_or_accepted(stop, tmp_path):
     assert guesses_in(stop()) == ["extrinsics", "urdf.unit", "gripper_range"]
+    assert guesses_in(Project(tmp_path).say("abtest", "--name=people", status=2))  # before its first arm
     assert "guess" not in Project(tmp_path).say("convert", "--dataset=pick")
     assert not guesses_in(stop("datasets.pick.guessed=[]"))
 
     camera = "datasets.pick.actions.extrinsics={right: {at: [-0.05, 0, 0.5], looks_at: [0.25, 0, 0.1]}}"
     measured = camera, "datasets.pick.actions.gripper_range=[0, 100]"
-    assert guesses_in(told := stop(*measured)) == ["urdf.unit"]
+    told = stop(*measured)
+    assert guesses_in(told) == ["urdf.unit"]
     assert not guesses_in(stop(*measured, "datasets.pick.actions.urdf.unit=percent"))
     accept = f"datasets.pick.accept={remedy_in(told, 'accept')['accept']}"
     assert not guesses_in(stop(*measured, accept))
@@ -85,6 +87,8 @@ def test_a_guess_stops_training_with_people_until_it_is_changed_or_accepted(stop
 def test_a_robot_alone_trains_on_a_guess_unless_it_starts_from_people(stop, tmp_path):
     alone = "runs.compact.datasets=pick"
     assert not guesses_in(stop(alone))
+    first = "runs.first={datasets: pick, model: {name: compact}}"
+    assert not guesses_in(stop(alone, first, "runs.compact.init_from=results/first/model.ckpt"))
     own = validated([file_layer(tmp_path / "config/config.yaml")]).dataset("pick").actions.extrinsics
     for name, actions, state_dim, action_dim in (
         ("itself", {"convention": "camera_frame", "extrinsics": own}, 8, 8),

@@ -33,11 +33,13 @@ def _shares_its_moves(dag: Dag, run: RunConfig, name: str) -> bool:
     For a robot alone a wrong guess does no harm, since serving undoes what training did with it.
     """
     bodies = [dag.config.dataset(each).actions for each in run.shares]
-    # A start that has yet to be trained is checked when this training begins.
-    if run.init_from and (file := dag.input_path(start_of(dag, run.init_from))).is_file():
+    producer = dag.producer(run.init_from) if run.init_from else None
+    # A start that another run has yet to provide is checked when this training begins.
+    if run.init_from and (not producer or producer.receipt):
         from egopipe.policy.model_file import read_model_file
 
-        bodies += [each.actions for each in read_model_file(file).robots]
+        start = read_model_file(dag.input_path(start_of(dag, run.init_from)))
+        bodies += [each.actions for each in start.robots]
     own = dag.config.dataset(name).actions.extrinsics
     return any(
         each.convention in ("egocentric", "camera_frame") and each.extrinsics != own for each in bodies
