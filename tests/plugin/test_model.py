@@ -118,12 +118,12 @@ def test_the_earlier_frame_is_the_right_one_in_training_evaluation_and_serving(
             np.testing.assert_allclose(plain_unpack(client.recv())["actions"], expected, atol=1e-4)
         assert presents(seen) == [(0, 5), (3, 5)]
         one.send(pack(episodes[0][6]))
-        assert "2 frame(s) ago" in one.recv()
+        assert "2 frames ago" in one.recv()
 
     first, second = episodes[0][:2]
     for past, complaint in [
-        ([first, first], "a list of 1 earlier"),
-        (first, "a list of 1 earlier"),
+        ([first, first], "a list of 1 earlier observation,"),
+        (first, "a list of 1 earlier observation,"),
         ([{"images": first["images"]}], r"past\[0\]: The observation has no state"),
     ]:
         with pytest.raises(InputError, match=complaint):

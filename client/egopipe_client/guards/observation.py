@@ -94,10 +94,12 @@ def _past(
     if not isinstance(given, list | tuple) or len(given) != len(ago):
         if not ago:
             raise Refused("The model reads only the present, so leave `past` out of the observation.")
+        frames_ago = "1 frame" if ago == [1] else f"{', '.join(map(str, ago))} frames"
+        wanted = f"{len(ago)} earlier observation{'s' if ago[1:] else ''}"
         raise Refused(
-            f"The model also reads what was seen {', '.join(map(str, ago))} frame(s) ago, at "
-            f"{expected.rate:g} frames a second. Give `past` as a list of {len(ago)} earlier observation(s), "
-            "oldest first. In place of one from before the episode began, give the episode's first."
+            f"The model also reads what was seen {frames_ago} ago, at {expected.rate:g} frames a second. "
+            f"Give `past` as a list of {wanted}, oldest first. In place of one from before the episode "
+            "began, give the episode's first."
         )
     past = []
     for number, earlier in enumerate(given):
