@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any
 
 from egopipe.base.errors import InputError
 from egopipe.sim.suite import RENDER, WHOLE, Environment, Setup, Transition, imported
@@ -28,8 +28,6 @@ class UnknownEnvironment(InputError):
 
 class GymEnvironment(Environment):
     """Runs `gymnasium.make(setup.task)`. A preset overrides `make`, and `read` to render only on demand."""
-
-    options: ClassVar[Mapping[str, Any]] = {}  # for `gymnasium.make`, below the user's own
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from egopipe.base.errors import InputError
 from egopipe.sim.metaworld_tasks import TASKS
@@ -33,6 +33,7 @@ class MetaWorld(Environment):
     action_dim, fps, max_steps = 4, 80, 500
     score, score_range, uses_global_generators = "max_reward", (0, 10), False
     main_camera = "corner2"
+    options: ClassVar = {"rendering": "fast"}
     dimension_names: Mapping[str, Sequence[str]] = {
         _STATE: ("hand_x", "hand_y", "hand_z", "gripper_opening"),
         "action": ("delta_x", "delta_y", "delta_z", "gripper_effort"),
@@ -40,7 +41,7 @@ class MetaWorld(Environment):
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self._rendering = setup.options.get("rendering", "fast")
+        self._rendering = {**self.options, **setup.options}["rendering"]
         if self._rendering not in _RENDERINGS or setup.options.keys() - {"rendering"}:
             raise InputError(
                 f"metaworld cannot take the options {dict(setup.options)}. Its only one is `rendering`, "

@@ -170,3 +170,8 @@ def as_trained(settings: RolloutSettings, source: str | Sequence[str] | None) ->
     if tasks is None and generated and all(each.tasks for each in generated):
         tasks = tuple(dict.fromkeys(name for each in generated for name in each.tasks or ()))
     return settings.model_copy(update={"options": {**defaults, **settings.options}, "tasks": tasks})
+
+
+def options_in_effect(settings: RolloutSettings) -> dict[str, Any]:
+    """Return the options together with the environment's defaults for the others, to compare two tests."""
+    return {**suite_of(settings).tasks[0].environment.options, **settings.options}

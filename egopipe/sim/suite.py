@@ -10,7 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from egopipe.base.errors import InputError
 
@@ -65,6 +65,7 @@ class Environment(ABC):
     can_render = False  # whether `read(RENDER)` works
     uses_global_generators = True  # those of Python and NumPy, which each episode then gets a copy of
     dimension_names: Mapping[str, Sequence[str]] = {}  # by the key of a vector, or "action"
+    options: ClassVar[Mapping[str, Any]] = {}  # the defaults of `setup.options`
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup

@@ -211,6 +211,7 @@ def test_models_see_the_rendering_that_they_were_trained_on(settings, capsys):
     recorded = trained_on(arm="lerobot/metaworld_mt50")
     assert settings(fast, fast).options == {}
     assert settings(stock, stock).options == {"rendering": "stock"}
+    assert settings(trained_on(arm="sim:metaworld?rendering=fast"), fast).options == {"rendering": "fast"}
     assert settings(recorded, recorded, env="metaworld").options == {"rendering": "stock"}
     assert not capsys.readouterr().err
     assert settings(recorded, fast).options == {"rendering": "stock"}  # or each would see its own

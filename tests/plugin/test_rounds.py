@@ -200,6 +200,7 @@ def test_a_worse_round_does_not_become_the_runs_model(project, monkeypatch):
 
 @pytest.mark.long
 def test_a_start_that_would_be_judged_unfairly_is_refused(project, monkeypatch):
+    commit = StoreRecorder.commit
     succeeding(monkeypatch, [1, 2, 3, 4])
     played = {"env": "rail", "execute": 4, "batch": 1, "episodes": 10, "seed": 500, "max_steps": 8}
     short = BASE | {"train": BASE["train"] | {"steps": 3}}
@@ -207,6 +208,11 @@ def test_a_start_that_would_be_judged_unfairly_is_refused(project, monkeypatch):
     project.edit("runs.better", short | {"init_from": "results/base/model.ckpt", "improve": played})
     project.edit("runs.again", short | {"init_from": "results/better/model.ckpt", "improve": played})
     assert "improve.seed to 520" in project.say("train", "--run=again", "--threads=1", status=2)
+
+    # Only the attempts that judge the second round would reach the seed 500.
+    early = "train", "--run=again", "--threads=1", "--set=improve.rounds=2", "--set=improve.seed=471"
+    assert "improve.seed to 520" in project.say(*early, status=2)
+    assert not list(project.root.glob("results/again/**/*.zarr"))
 
     project.edit("runs.again.improve.seed", 520)
     project.edit("runs.again.datasets", "other")
@@ -217,6 +223,12 @@ def test_a_start_that_would_be_judged_unfairly_is_refused(project, monkeypatch):
         assert f"improve.{key}" in project.say("train", "--run=again", "--threads=1", status=2)
     assert not list(project.root.glob("results/again/**/*.zarr"))
     project.edit("runs.again.improve.options", {"speed": 0.05})
+    project.say("train", "--run=again", "--threads=1")
+
+    # The last seed played is 499, and 0.06 is the default speed.
+    monkeypatch.setattr(StoreRecorder, "commit", commit)
+    project.edit("datasets.other.source", "sim:rail?tasks=left&speed=0.06&episodes=4")
+    project.edit("runs.again.improve", played | {"seed": 480})
     project.say("train", "--run=again", "--threads=1")
 
 

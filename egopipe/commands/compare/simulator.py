@@ -14,7 +14,7 @@ from egopipe.commands.compare.evidence import MARGIN, Candidate, Evidence, Measu
 from egopipe.config.rollout import RolloutSettings
 from egopipe.layout import SIM_SOURCE
 from egopipe.plan.steps import Step
-from egopipe.sim.registry import as_trained, read_source, suite_names, suite_of
+from egopipe.sim.registry import as_trained, options_in_effect, read_source, suite_names, suite_of
 from egopipe.stages.compare.abtest.closed_loop import compare_starts
 from egopipe.stages.rollout.command import section_of
 from egopipe.stages.rollout.step import of_checkpoint
@@ -58,7 +58,7 @@ def shared_settings(
     for own in sorted(sources, key=lambda own: not any(each.startswith(SIM_SOURCE) for each in own)):
         shared = as_trained(shared, own)
     for each, own in zip(candidates, sources, strict=True):
-        trained = as_trained(settings, own).options
+        trained = options_in_effect(as_trained(settings, own))
         for key, value in shared.options.items():
             if trained.get(key) != value:
                 console.warn(

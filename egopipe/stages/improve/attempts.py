@@ -58,7 +58,7 @@ def make_attempts(dag: Dag, name: str, build: Build, workers: Sequence[Worker]) 
         return nullcontext(recorder)
 
     model = dag.input_path(start_of(dag, str(run.init_from)))
-    refuse_a_wrong_start(dag, run, model, read_model_file(model))
+    refuse_a_wrong_start(dag, name, model, read_model_file(model))
     rollout = play_model(name, model, improve.last_round(), run.train.device, workers, recording)
     assert recorder and recorder.manifest
     episodes = [record.findings[_OUTCOME] for record in recorder.manifest.episodes]

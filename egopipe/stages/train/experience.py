@@ -11,7 +11,7 @@ from egopipe.base import console
 from egopipe.base.errors import InputError
 from egopipe.base.files import exclusive, replacing
 from egopipe.base.hashes import fingerprint
-from egopipe.config.improve import shared_seeds
+from egopipe.config.improve import shared_seeds, split_round
 from egopipe.config.people import teachers_of
 from egopipe.config.runs import RunConfig
 from egopipe.layout import listed_sources
@@ -22,7 +22,7 @@ from egopipe.policy.input_transform import input_transform_of
 from egopipe.policy.model_file import ModelFile, chosen_robot, read_model_file
 from egopipe.policy.recorded import RecordedRanges
 from egopipe.policy.robot import Robot
-from egopipe.sim.registry import as_trained, suite_of
+from egopipe.sim.registry import as_trained, options_in_effect, suite_of
 from egopipe.stages.convert.run import converted_store
 from egopipe.stages.train.leaks import start_of
 from egopipe.stages.train.origin import seeds_used, sources_of
@@ -33,19 +33,19 @@ from egopipe.training.datasets import TrainingSet
 from egopipe.training.world import choose_device
 
 
-def as_in_the_start(dag: Dag, run: RunConfig, dataset: TrainingSet) -> Robot:
+def as_in_the_start(dag: Dag, name: str, dataset: TrainingSet) -> Robot:
     """Return a dataset's robot with the statistics of the model in `init_from`, and its choice to hide state.
 
     Attempts would shift both, and the weights that made those attempts would then mean something else.
     Without demonstrations, it also keeps that model's largest steps, so that no policy raises its own limit,
     and the ranges in which that model has learned to act.
     """
-    robot = dataset.robot
+    run, robot = dag.run(name), dataset.robot
     if not run.init_from:
         return robot
     content = read_model_file(file := dag.input_path(start_of(dag, run.init_from)))
     if run.improve and robot.name == attempted_dataset(dag, run):  # the dataset may have changed since
-        refuse_a_wrong_start(dag, run, file, content)
+        refuse_a_wrong_start(dag, name, file, content)
     for start in [each for each in content.robots if each.name == robot.name] or content.robots:
         if _has_same_joints(robot, start) and robot.actions == start.actions:
             if robot.actions.frames_per_tick > 1 and math.isclose(robot.fps, start.rate, rel_tol=0.02):
@@ -127,13 +127,14 @@ def _values(dag: Dag, run: RunConfig, recipe: Recipe, dataset: TrainingSet) -> V
     return {each.id: own for each, own in zip(attempts, np.split(joined, ends), strict=True)}
 
 
-def refuse_a_wrong_start(dag: Dag, run: RunConfig, file: Path, start: ModelFile) -> None:
+def refuse_a_wrong_start(dag: Dag, name: str, file: Path, start: ModelFile) -> None:
     """Raise unless the run can learn from a model's attempts, and judge it by them against later models."""
-    assert run.improve
+    run, whole = dag.run(name), dag.run(split_round(name)[0]).improve
+    assert run.improve and whole
     dataset, robot = attempted_dataset(dag, run), chosen_robot(start, run.improve.robot, file)
     _refuse_another_robot(dag, run, dataset, robot)
     _refuse_another_test(dag, run, dataset, sources_of(start, robot.name))
-    _refuse_used_seeds(run, seeds_used(start, run.improve.env))
+    _refuse_used_seeds(run, whole.played_seeds, seeds_used(start, run.improve.env))
 
 
 def _refuse_another_test(dag: Dag, run: RunConfig, dataset: str, sources_of_the_start: Sequence[str]) -> None:
@@ -143,7 +144,8 @@ def _refuse_another_test(dag: Dag, run: RunConfig, dataset: str, sources_of_the_
     sources = [source for each in teachers for source in listed_sources(each.source)]
     ours, theirs = (as_trained(run.improve.last_round(), each) for each in (sources, sources_of_the_start))
     tasks = [{task.name for task in suite_of(each).tasks} for each in (ours, theirs)]
-    for key, differs in (("tasks", tasks[0] != tasks[1]), ("options", ours.options != theirs.options)):
+    options = [options_in_effect(each) for each in (ours, theirs)]
+    for key, differs in (("tasks", tasks[0] != tasks[1]), ("options", options[0] != options[1])):
         if differs:
             raise InputError(
                 f"{run.init_from} and the dataset {dataset} have different {key} of {run.improve.env}, so "
@@ -151,12 +153,13 @@ def _refuse_another_test(dag: Dag, run: RunConfig, dataset: str, sources_of_the_
             )
 
 
-def _refuse_used_seeds(run: RunConfig, used: Sequence[range]) -> None:
+def _refuse_used_seeds(run: RunConfig, played: range, used: Sequence[range]) -> None:
+    """Raise if the model that a round starts from has used any seed that the whole run plays."""
     assert run.improve
     # After the first round, the model also lists this run's own seeds.
     earlier = [each for each in used if run.improve.rounds == 1 or each.start != run.improve.seed]
     for seeds in earlier:
-        if shared_seeds(seeds, run.improve.played_seeds):
+        if shared_seeds(seeds, played):
             raise InputError(
                 f"{run.init_from} has learned from its attempts on the seeds {seeds[0]} to {seeds[-1]} of "
                 f"{run.improve.env}, so they would flatter it. Set improve.seed to "

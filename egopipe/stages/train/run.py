@@ -69,7 +69,7 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
         dataset = replace(dataset, held_out_ids={each.id for each in scored})
         if any(each.is_attempt for each in dataset.training_episodes):
             credit = assign_credit(dataset.training_episodes, dataset.robot.actions.frames)
-            dataset = replace(dataset, robot=as_in_the_start(dag, settings, dataset), credit=credit)
+            dataset = replace(dataset, robot=as_in_the_start(dag, run, dataset), credit=credit)
         sets.append(dataset)
     return people.with_people_retargeted(sets, taught_robots(settings, dag.config.datasets))
 

@@ -1,5 +1,7 @@
 """A simulator: a cart on a rail, which is to be driven to a goal."""
 
+from typing import ClassVar
+
 from egopipe import Environment, Suite, Task, Transition
 
 GOALS = {"left": 0.2, "right": 0.8, "end": 1.0}
@@ -7,13 +9,14 @@ GOALS = {"left": 0.2, "right": 0.8, "end": 1.0}
 
 class Rail(Environment):
     action_dim, fps, max_steps = 1, 10, 12
+    options: ClassVar = {"speed": 0.06}
 
     def reset(self, seed):
         self.goal = GOALS[self.setup.task]
         self.place = seed * 7 % 10 / 10 + 0.03
 
     def step(self, action):
-        self.place += self.setup.options.get("speed", 0.06) * float(action.clip(-1, 1)[0])
+        self.place += {**self.options, **self.setup.options}["speed"] * float(action.clip(-1, 1)[0])
         distance = abs(self.goal - self.place)
         return Transition(reward=-distance, success=distance < 0.05, is_last=distance < 0.05)
 

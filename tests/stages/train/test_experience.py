@@ -25,7 +25,7 @@ def continued(tmp_path, monkeypatch):
         monkeypatch.setattr(experience, "start_of", lambda _, file: file)
         monkeypatch.setattr(experience, "read_model_file", lambda _: content)
         attempts = replace(dataset, robot=replace(dataset.robot, **own))
-        return experience.as_in_the_start(MagicMock(), run, attempts)
+        return experience.as_in_the_start(MagicMock(run=lambda _: run), "next", attempts)
 
     return robot_of
 

@@ -38,7 +38,7 @@ _MARK = re.compile(
 def is_pusht(state_names: Iterable[str], left_out: Iterable[str]) -> bool:
     """Returns whether Push-T's own arrays are in a source's state, or among those that it leaves out."""
     unused = (entry.partition(" (")[0].rpartition(": ")[2] for entry in left_out)
-    return PUSHT_ARRAYS <= {*unused, *(name.partition(".")[0] for name in state_names)}
+    return {*unused, *(name.partition(".")[0] for name in state_names)} >= PUSHT_ARRAYS
 
 
 def mark_columns(names: Iterable[str]) -> dict[str, str]:
