@@ -15,8 +15,8 @@ from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig, spelled_out
 from egopipe.config.urdf import UrdfSettings
 from egopipe.data.checks.examine import announce
+from egopipe.data.checks.observations import PUSHT_AGENT, is_pusht
 from egopipe.data.proposal import CHECK, Choice, propose_actions
-from egopipe.data.sources.formats import vocabulary
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import SIM_SOURCE, Layout, local_source, portable_source
 from egopipe.models.compact.settings import USUAL_SIDE
@@ -63,8 +63,8 @@ def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> First
     source = spelled_out(source)
     layout = Layout(folder / "results")
     opened = open_source(source, DatasetConfig(source=source), layout)
-    if is_pusht := vocabulary.is_pusht(opened.state_columns, opened.left_out):
-        opened = open_source(source, DatasetConfig(source=source, state=(vocabulary.PUSHT_AGENT,)), layout)
+    if has_block := is_pusht(opened.state_columns, opened.left_out):
+        opened = open_source(source, DatasetConfig(source=source, state=(PUSHT_AGENT,)), layout)
     sound, faults = survey(opened, FileDigests(), usable_cores())
     if not sound:
         raise refusal(faults, len(opened.episodes))
@@ -77,8 +77,8 @@ def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> First
     console.notice(found)
 
     keys: dict[str, Choice | Tree] = {"source": Choice(portable_source(source, folder))}
-    if is_pusht:
-        keys["state"] = Choice([vocabulary.PUSHT_AGENT], "Push-T's agent; the rest is the block's pose")
+    if has_block:
+        keys["state"] = Choice([PUSHT_AGENT], "Push-T's agent; the rest is the block's pose")
     if faults:
         console.warn(f"{refusal(faults, len(opened.episodes))}\nThe config excludes these episodes.")
         damaged = sorted({fault.episode for fault in faults})

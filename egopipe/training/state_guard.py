@@ -4,6 +4,7 @@ Where actions are steps or velocities, the state gives away the recorded path. A
 along that path without looking, and fails once it is off it. Where actions are targets, it needs the state.
 """
 
+import re
 from collections.abc import Collection
 
 import numpy as np
@@ -11,13 +12,13 @@ import numpy as np
 from egopipe.actions.retargeting import best_correlations
 from egopipe.base.errors import InputError
 from egopipe.base.text import some
-from egopipe.data.sources.formats.vocabulary import TOUCH
 from egopipe.data.store import Store
 from egopipe.policy.robot import Robot
 
 _MOST_EPISODES = 200
 _LEAST_CORRELATION = 0.5  # of a step with the change that it causes
 _TARGET_CORRELATION = 0.9  # of a target with its joint
+_TOUCH = re.compile(r"(?i)(?<![a-z])(force|wrench|tactile)")
 
 
 def hides_state(choice: str, robot: Robot, store: Store, ids: Collection[str]) -> bool:
@@ -38,7 +39,7 @@ def hides_state(choice: str, robot: Robot, store: Store, ids: Collection[str]) -
     is_anchored = robot.actions.delta or robot.actions.convention != "none"
     if not sees_the_arm or is_anchored or not _actions_are_steps(store, ids):
         return False
-    if felt := [name for name in robot.state_names or () if TOUCH.search(name)]:
+    if felt := [name for name in robot.state_names or () if _TOUCH.search(name)]:
         raise InputError(
             f"The actions of {robot.name} are steps, so train.state: auto would hide its state to make the "
             f"model look. But no camera sees {some(felt)}. If the task needs that, set the run's "

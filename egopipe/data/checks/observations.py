@@ -18,6 +18,14 @@ _ROWS_AT_LEAST = 8
 _OF_THE_ROBOT = re.compile(
     r"(?i)(?<![a-z])(can_?([0-9]|left|right)|ball_?joint)"
 )  # CAN buses, and a kind of joint
+PUSHT_AGENT = "state[0:2]"  # the rest of Push-T's state is the block's pose
+_PUSHT_BLOCK = re.compile(r"state\.[234]|keypoint\.[0-9]+|n_contacts")
+
+
+def is_pusht(state_names: Collection[str], left_out: Collection[str]) -> bool:
+    """Return whether Push-T's own arrays are in a source's state, or among those that it leaves out."""
+    unused = (entry.partition(" (")[0].rpartition(": ")[2] for entry in left_out)
+    return {*unused, *(name.partition(".")[0] for name in state_names)} >= vocabulary.PUSHT_ARRAYS
 
 
 def label_images(cameras: Collection[str]) -> Iterator[Finding]:
@@ -39,7 +47,7 @@ def state_content(
     if not state.width:
         return
     names = state.names or ()
-    is_object = vocabulary.PUSHT_BLOCK.fullmatch if vocabulary.is_pusht(names, left_out) else _is_object
+    is_object = _PUSHT_BLOCK.fullmatch if is_pusht(names, left_out) else _is_object
     objects = [number for number, name in enumerate(names) if has_cameras and is_object(name)]
     previous = {number for number, name in enumerate(names) if vocabulary.PREVIOUS_ACTION.search(name)}
     copies: dict[int, int] = {}

@@ -13,17 +13,13 @@ ROBOT = _any_word(
     "robot|joint|eef|ee|tcp|gripper|finger|hand|wrist|arm|head|torso|base|qpos|qvel|proprio|agent|imu|force|"
     "torque|wrench|tactile"
 )
-TOUCH = _any_word("force|wrench|tactile")
 PREVIOUS_ACTION = re.compile(r"(?i)(?<![a-z])(last|prev|previous)[ _.]?action|^obs/actions?(\.[0-9]+)?$")
 LABEL_IMAGE = _any_word("seg|segm|segmentation|segmented|segmap|semantic|instance|mask|label|normal")
 COMMAND = _any_word("action|act|cmd|command|commanded|target|desired|setpoint|leader|master|teleop|gello")
 # openpi's converter writes DROID's state as two columns, and a second view that its policies do not read.
 DROID_STATE = ("joint_position", "gripper_position")
 DROID_SPARE_CAMERA = "exterior_image_2_left"
-# Only Push-T's replay buffer has both arrays. Its `state` is the agent's position, then the block's pose.
-PUSHT_ARRAYS = frozenset({"keypoint", "n_contacts"})
-PUSHT_AGENT = "state[0:2]"
-PUSHT_BLOCK = re.compile(r"state\.[234]|keypoint\.[0-9]+|n_contacts")
+PUSHT_ARRAYS = frozenset({"keypoint", "n_contacts"})  # only its replay buffer has both
 # A name such as cartesian_pose says what is measured and names no object, so it describes the robot.
 UNOWNED_QUANTITY = re.compile(
     r"(?i)obs/(?:(?:state|cartesian|end|effector|tool|position|pose|pos|orientation|ori|rotation|rot|quaternion|"
@@ -33,12 +29,6 @@ _MARK = re.compile(
     r"(?i)(?:(?:next|complementary_info|infos?)[./])?(?:is[ _])?"
     r"(intervention|reward|success|awaiting_policy)(?:s|es)?"
 )
-
-
-def is_pusht(state_names: Iterable[str], left_out: Iterable[str]) -> bool:
-    """Returns whether Push-T's own arrays are in a source's state, or among those that it leaves out."""
-    unused = (entry.partition(" (")[0].rpartition(": ")[2] for entry in left_out)
-    return {*unused, *(name.partition(".")[0] for name in state_names)} >= PUSHT_ARRAYS
 
 
 def mark_columns(names: Iterable[str]) -> dict[str, str]:
