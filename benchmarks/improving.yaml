@@ -18,7 +18,7 @@ runs:
     init_from: results/pusht/model.ckpt
     model: {name: compact, mask_padded_steps: true, input_noise: 0.007, shift: 0}
     normalization: zscore
-    train: {steps: 4500, lr: 4e-3, warmup_steps: 20, schedule: wsd, decay_share: 0.7, freeze_batch_norm: true}
+    train: {steps: 12000, lr: 4e-3, warmup_steps: 20, schedule: wsd, decay_share: 0.7, freeze_batch_norm: true}
     rollout: &protocol {env: pusht, episodes: 500, seed: 100000, execute: 8}
   pusht_hpt_improved:  # one round with another model
     datasets: pusht

@@ -40,7 +40,7 @@ runs:
     # The last pushes must be exact to half a pixel, which shifted frames and the usual noise would blur.
     model: {name: compact, mask_padded_steps: true, input_noise: 0.007, shift: 0}
     improve: {env: pusht, rounds: 3, episodes: 500}
-    train: {steps: 1500, lr: 4e-3, warmup_steps: 20, schedule: wsd, decay_share: 0.7}  # for each round
+    train: {steps: 4000, lr: 4e-3, warmup_steps: 20, schedule: wsd, decay_share: 0.7}  # for each round
   pusht_hpt:
     datasets: {pusht: 1.0}
     model: {name: hpt, size: tiny, noise_draws: 2, mask_padded_steps: true}

@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from egopipe.base import console
+from egopipe.base.text import counted
 
 CLAIM_VARIABLE = "EGOPIPE_CLAIM_GPUS"
 _HOLDER_VARIABLE = "EGOPIPE_GPU_HOLDER"
@@ -47,7 +48,7 @@ def claimed_gpus() -> Iterator[None]:
     count = min(count, len(visible))  # the stage itself reports too few GPUs
     with ExitStack() as locks:
         if not (claimed := _try_to_claim(visible, count, locks)):
-            console.notice(f"Waiting for {count} free GPU(s).")
+            console.notice(f"Waiting for {counted(count, 'free GPU')}.")
         while not claimed:
             time.sleep(_SECONDS_BETWEEN_TRIES)
             claimed = _try_to_claim(visible, count, locks)
