@@ -57,7 +57,7 @@ def test_each_job_gets_its_own_gpu_and_a_killed_job_frees_it(claim):
     assert sorted(held) == sorted(names)
 
     late = claim(1, ",".join(names))
-    assert said(late) == "Waiting for 1 free GPU(s)."
+    assert said(late) == "Waiting for 1 free GPU."
     jobs[1].kill()
     assert said(late) == held[1]
 
@@ -66,7 +66,7 @@ def test_a_job_that_wants_every_gpu_waits_and_holds_none_meanwhile(claim):
     first = claim(1, "a,b")
     assert said(first) == "a"
     whole = claim(2, "b,a")
-    assert said(whole) == "Waiting for 2 free GPU(s)."
+    assert said(whole) == "Waiting for 2 free GPUs."
     second = claim(1, "a,b")
     assert "b" in (said(second) for _ in range(2))
     first.kill()
