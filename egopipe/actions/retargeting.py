@@ -129,7 +129,9 @@ def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
     ]
     theirs = [(each, path[:, columns]) for each, path in replace(person, episodes=meant).paths()]
     ours = robot.paths()
-    lags = _hands_lag(robot, ours, is_position), _lag(ours, is_gripper, robot.fps)
+    has_steps = isinstance(robot.space.convention, HandSteps)
+    # A step takes a tick, also where no state shows that.
+    lags = max(int(has_steps), _hands_lag(robot, ours, is_position)), _lag(ours, is_gripper, robot.fps)
     # Tasks differ in speed and in how the gripper is used, so only those that both did are compared.
     if shared := {each.tasks for each, _ in theirs} & {each.tasks for each, _ in ours}:
         theirs, ours = ([own for own in paths if own[0].tasks in shared] for paths in (theirs, ours))
@@ -148,7 +150,7 @@ def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
     pace = person.fps / robot.fps / slowdown  # the person's frames in one of the robot's
     steps = np.array(robot.space.offsets)
     # A step counts from the command before it, which the hand has yet to reach. Targets count from the hand.
-    start = steps + lags[0] - 1 if isinstance(robot.space.convention, HandSteps) else np.zeros(1)
+    start = steps + lags[0] - 1 if has_steps else np.zeros(1)
     scale, shift = np.ones(len(columns)), np.zeros(len(columns))
     for column in np.flatnonzero(is_gripper).tolist():
         scale[column], shift[column] = _to_the_gripper(theirs, ours, column, robot, bool(shared))
@@ -159,7 +161,7 @@ def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
         slowdown,
         max(1, round(pace * robot.space.settings.frames_per_tick)),
         (lags[0] / robot.fps, lags[1] / robot.fps),
-        Resampling.at(pace * start.clip(min=0)),
+        Resampling.at(pace * start),
         Resampling.at(pace * (steps + lags[0])),
         Resampling.at(pace * (steps + lags[1])),
         scale,

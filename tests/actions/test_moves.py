@@ -158,6 +158,17 @@ def test_a_quicker_person_gives_the_chunks_that_the_robot_recorded(by_steps, gri
     np.testing.assert_allclose(chunks[::2, :, -1], recorded[::2, :, -1], atol=0.03 * max(gripper))
 
 
+def test_a_robot_without_a_state_is_taught_a_persons_first_step_too():
+    robot, person = robot_doing_it(True), person_doing_it(slowdown=1.5)
+    blind = [each._replace(state=each.state[:, :0]) for each in robot.episodes]
+    robot = replace(robot, space=space_of(0, 4, ROBOT, step_size=0.01), episodes=blind)
+    found, (theirs,) = retargeting(person, robot, ["right"]), person.episodes
+    (chunk,) = found.encode_actions(theirs.state[[20]], theirs.action[None, 20 + np.array(found.offsets)])
+    poses, _ = hand_at(range(10, 19))
+    steps = np.vstack([moves_seen(poses[n], poses[n + 1 : n + 2]) for n in range(8)])
+    np.testing.assert_allclose(chunk[:, :3], steps[:, :3], atol=1e-5)
+
+
 @pytest.mark.parametrize("held", [0.1, 0.55])
 def test_a_hand_closes_fully_on_an_object_of_any_width(held):
     grasp = np.interp(range(60), [10, 20, 40, 50], [0.95, held, held, 0.95])
