@@ -1,4 +1,5 @@
-# What co-training with people is compared with, on starts that config/ego.yaml's test does not use. It adds to that file:
+# What co-training with the stand-in for people is compared with, on starts that config/ego.yaml's test does not use.
+# `fine_tuned` plays only the robot's four tasks, so compare the runs on those. This adds to that file:
 #   egopipe rollout --run RUN --config config/ego.yaml --config benchmarks/people.yaml
 runs:
   co_trained: &co_trained

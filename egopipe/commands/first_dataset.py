@@ -20,6 +20,7 @@ from egopipe.data.proposal import CHECK, Choice, propose_actions
 from egopipe.data.sources.opening import checked_table, open_source
 from egopipe.layout import SIM_SOURCE, Layout, local_source, portable_source
 from egopipe.models.compact.settings import USUAL_SIDE
+from egopipe.sim import registry
 from egopipe.stages.convert.cropped_out import proposal_hash
 from egopipe.stages.convert.crops import propose_for_source
 from egopipe.stages.convert.survey import Surveyed, refusal, survey
@@ -70,8 +71,9 @@ def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> First
         raise refusal(faults, len(opened.episodes))
     state_dim, action_dim = sound[0].widths
     cameras = {camera for episode in sound for camera in episode.footage}
+    kind = "A simulated stand-in for people" if registry.is_of_people(source) else opened.format
     found = (
-        f"{opened.format}: {counted(len(opened.episodes), 'episode')}, {counted(len(cameras), 'camera')}, "
+        f"{kind}: {counted(len(opened.episodes), 'episode')}, {counted(len(cameras), 'camera')}, "
         f"{state_dim} state and {action_dim} action dimensions."
     )
     console.notice(found)
@@ -127,6 +129,8 @@ def _images(sound: Sequence[Surveyed], settings: DatasetConfig) -> Tree:
 
 
 def _dataset_name(source: str) -> str:
+    if registry.is_of_people(source):
+        return "stand_in_people"
     if source.startswith(SIM_SOURCE):
         source = source.partition("?")[0]
     path = local_source(source)

@@ -63,9 +63,17 @@ def test_the_recorded_palm_lies_on_the_drawn_hand_whatever_the_world_frame(root)
 
 
 @pytest.mark.long
+def test_init_and_inspect_call_it_a_stand_in(root):
+    project = Project(root)
+    assert "stand-in" in project.say("init", root, "--source", PEOPLE)
+    assert list(load_config([project.config], []).config.datasets) == ["stand_in_people"]
+    assert "stand-in" in project.say("inspect", "--dataset", "stand_in_people")
+
+
+@pytest.mark.long
 def test_the_ab_test_judges_the_robots_tasks_and_reports_the_peoples_apart(root):
     project = Project(root)
-    project.config.parent.mkdir()
+    project.config.parent.mkdir(exist_ok=True)
     project.config.write_text(EGO.read_text())
     project.edit("datasets.robot.source", "sim:metaworld?tasks=push&episodes=1")
     project.edit("datasets.stand_in_people.source", PEOPLE)

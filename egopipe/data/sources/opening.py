@@ -231,8 +231,9 @@ def _open_whole(recording: Recording, layout: Layout, threads: int | None, setti
         from egopipe.data.sources.simulated import files_of_people, open_simulated
 
         if is_of_people(recording.source):
-            tree = files_of_people(recording.source, layout.sources, threads)
-            return replace(_read(tree, settings), generated=True)
+            people = _read(files_of_people(recording.source, layout.sources, threads), settings)
+            note = "These are no real people, but a simulated stand-in whose files have EgoDex's layout."
+            return replace(people, notes=[note, *people.notes], generated=True)
         return open_simulated(recording.source, settings, layout.sources, threads)
     from egopipe.data.sources.hub import fetch
 
