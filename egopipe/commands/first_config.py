@@ -122,7 +122,8 @@ def _prepare_co_training(robot: FirstDataset, others: Sequence[FirstDataset]) ->
     if not robot.actions.relative:
         console.warn(
             "The robot's actions do not line up with people's hands, so the two share only what the model "
-            "sees. For an arm that records joints, start again with --urdf. See docs/people.md."
+            "sees. For an arm that records joints, start again with --urdf. For one whose actions are "
+            "displacements, set its actions as docs/people.md shows."
         )
 
 

@@ -133,7 +133,7 @@ class ActionSettings(Section):
         Annotated[tuple[Positive, ...], Field(min_length=1, max_length=2)] | None, BeforeValidator(_as_sizes)
     ] = None
     """For camera_frame with `relative`, if the actions are displacements of the hand: the metres that an
-    action of 1 moves it, or `[metres, radians]` if it also turns."""
+    action of 1 moves it, or `[metres, radians]` if it also turns. A chunk then holds each tick's own step."""
     slowdown: Positive | None = None
     """For people with `relative`, in a run with a robot: how many times slower it makes their moves. Null is
     the ratio of their recorded speeds."""
@@ -221,7 +221,8 @@ class ActionSettings(Section):
 
 class StatsSettings(Section):
     per_step: bool = False
-    """Keep statistics for each step of the chunk, as EgoVerse does. False pools the steps, as openpi does."""
+    """Keep statistics for each step of the chunk, as EgoVerse does. False pools the steps, as openpi does.
+    With `actions.relative` and no `step_size`, the default is true."""
     fast: bool = False
     """Compute in a single pass. q01 and q99 are then estimates, and the file states their largest error."""
     max_frames: Count | None = None

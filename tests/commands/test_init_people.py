@@ -115,7 +115,8 @@ def test_tasks_in_other_words_get_a_warning(here, tmp_path):
 
 
 def test_without_a_urdf_it_says_that_joints_do_not_line_up(here, tmp_path):
-    assert "--urdf" in here.say("init", tmp_path, *BOTH)
+    told = here.say("init", tmp_path, *BOTH)
+    assert "--urdf" in told and "displacements" in told
     config = yaml.safe_load((tmp_path / "config/config.yaml").read_text())
     assert config["runs"]["compact"]["datasets"] == {"pick": 1, "headset": 1}
 
