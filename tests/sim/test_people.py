@@ -96,3 +96,11 @@ def test_the_ab_test_judges_the_robots_tasks_and_reports_the_peoples_apart(root)
 def test_the_config_gives_both_arms_the_same_training():
     test = load_config([EGO], []).config.abtests["people"]
     assert (list(test.a), test.b, test.seeds) == (["datasets"], {}, 3)
+
+
+def test_the_benchmark_compares_the_configs_own_run_with_others_of_as_many_steps():
+    run = load_config([EGO, EGO.parents[1] / "benchmarks/people.yaml"], []).config.run
+    ours, same = run("with_people"), run("co_trained")
+    assert same.model_copy(update={"rollout": ours.rollout}) == ours
+    assert run("transported").model_copy(update={"model": same.model}) == same
+    assert run("pretrained").train.steps + run("fine_tuned").train.steps == same.train.steps
