@@ -67,7 +67,7 @@ def test_the_evaluation_and_the_ab_test_judge_the_robots_joints(lab):
     evaluation = json.loads((lab.root / "results/compact/eval.json").read_text())
     assert {name: each["joints"] for name, each in evaluation["datasets"].items()} == {"pick": SMALL_NAMES}
     result = json.loads((lab.root / "results/abtests/people/result.json").read_text())
-    assert result["differences"] == {"datasets": {"a": {"pick": 1}, "b": {"pick": 0.25, "headset": 0.75}}}
+    assert result["differences"] == {"datasets": {"a": {"pick": 1}, "b": {"pick": 0.5, "headset": 0.5}}}
 
 
 def test_the_client_limits_each_joints_step_from_the_state_on(lab):
@@ -110,7 +110,7 @@ def test_a_rollout_plays_joints(lab):
 
 
 def test_an_ab_test_with_people_in_both_arms_judges_the_robot(lab):
-    test = "abtests.shares={run: compact, seeds: 1, a: {datasets: {pick: 1, headset: 1}}}"
+    test = "abtests.shares={run: compact, seeds: 1, a: {datasets: {pick: 1, headset: 3}}}"
     lab.say("abtest", "--name", "shares", "--set", test)
     result = json.loads((lab.root / "results/abtests/shares/result.json").read_text())
     assert [each["dataset"] for each in result["action_error"]["taken_on"]] == ["pick"]
