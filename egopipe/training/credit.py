@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from egopipe.base.text import counted
 from egopipe.data.marks import takeovers
 from egopipe.data.store import StoredEpisode
 
@@ -198,6 +199,9 @@ def _summary(attempts: Sequence[StoredEpisode], shares: np.ndarray) -> str:
         f"Of {len(attempts):,} attempts, {unaided.count(True):,} succeeded unaided, {unaided.count(False):,} "
         f"failed and {len(helped):,} had a takeover."
     )
+    if helped:
+        frames = sum(int(each.interventions.sum()) for each in attempts)
+        text += f" The takeovers have {counted(frames, 'frame')}."
     if unknown := unaided.count(None):
         text += f" {unknown:,} have no outcome, and are not imitated."
     kinds = ("demonstrations", "corrections", "the policy's best chunks")

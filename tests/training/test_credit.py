@@ -37,6 +37,16 @@ def draws(dataset, count=20_000):
     return batch, list(zip(ids, batch["frame"].tolist(), strict=True))
 
 
+def test_the_summary_counts_the_takeovers_and_their_frames(tmp_path):
+    episodes = [
+        episode("twice", 30, "succeeded", person=[5, 6, 7, 20, 21]),
+        episode("once", 30, "succeeded", person=[12, 13]),
+        episode("alone", 30, "failed"),
+    ]
+    summary = credited(tmp_path, episodes).credit.summary
+    assert "1 failed and 2 had a takeover. The takeovers have 7 frames." in summary
+
+
 def test_the_loader_draws_by_weight_and_the_step_decides_the_batch(tmp_path):
     stores = [write_store(tmp_path / name, random_episodes([5], cameras=())) for name in "ab"]
     weights = np.array([1, 0, 3, 3, 0.5])
