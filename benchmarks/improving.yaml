@@ -20,15 +20,17 @@ runs:
     normalization: zscore
     train: {steps: 12000, lr: 4e-3, warmup_steps: 20, schedule: wsd, decay_share: 0.7, freeze_batch_norm: true}
     rollout: &protocol {env: pusht, episodes: 500, seed: 100000, execute: 8}
-  pusht_hpt_improved:  # one round with another model
+  pusht_hpt_longer: &hpt  # as many steps as the next run, without the attempts
     datasets: pusht
     init_from: results/pusht_hpt/model.ckpt
     model: {name: hpt, size: tiny, noise_draws: 2, mask_padded_steps: true}
     normalization: zscore
     augment: {enabled: false}
-    improve: {env: pusht, rounds: 1, episodes: 1000}
-    train: {steps: 2500, batch_size: 64, optimizer: muon, lr: 3e-3, schedule: wsd, decay_share: 0.7, final_lr_share: 0.0, warmup_steps: 50, ema: null}
+    train: {steps: 2500, batch_size: 64, optimizer: muon, lr: 3e-3, schedule: wsd, decay_share: 0.7, final_lr_share: 0.0, warmup_steps: 50, ema: null, freeze_batch_norm: true}
     rollout: *protocol
+  pusht_hpt_improved:
+    <<: *hpt
+    improve: {env: pusht, rounds: 1, episodes: 1000}
 
   few: &compact
     datasets: few
