@@ -15,6 +15,7 @@ def test_a_policys_successes_are_scored_only_without_demonstrations_and_with_a_w
     tried = replace(tried, is_attempt=True, outcome="succeeded")
     monkeypatch.setattr(other_data, "refuse_a_misfit", MagicMock())
     monkeypatch.setattr(other_data, "refuse_unless_it_can_tell", MagicMock())
+    monkeypatch.setattr(other_data, "split_of", lambda *_: MagicMock(repeats=lambda _: ()))  # no twins
 
     def scored(name, episodes, seen):
         monkeypatch.setattr(other_data, "seen_episodes", lambda *_: (seen, True))
