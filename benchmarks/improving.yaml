@@ -8,9 +8,9 @@ datasets:
     images: {crop: [0.33, 0.23, 0.87, 0.76], size: 128}
     actions: {horizon: 32}
     holdout: 0
-  more:  # 16 more of each task have about as many frames as few_corrected's takeovers, which its log counts.
+  more:  # 15 more of each task have about as many frames as few_corrected's takeovers, which its log counts.
     <<: *few
-    source: "sim:metaworld?episodes=26&tasks=assembly,bin-picking,coffee-pull,disassemble,hammer,pick-place,push,push-back,shelf-place,soccer"
+    source: "sim:metaworld?episodes=25&tasks=assembly,bin-picking,coffee-pull,disassemble,hammer,pick-place,push,push-back,shelf-place,soccer"
 
 runs:
   pusht_longer:  # as many steps as pusht_improved, without the attempts
