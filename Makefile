@@ -8,6 +8,7 @@ ON_ALL_CORES := -q -n auto --maxprocesses 8 --dist worksteal
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest $(ON_ALL_CORES)
 
 .PHONY: run install install-full lint bench reference gpu gpu-wheels gpu-doctor gpu-tests gpu-lerobot-tests gpu-bench gpu-peers gpu-site
+.PHONY: gpu-compile-bfloat16 gpu-compile-float8 gpu-compile-requests gpu-compile-peers
 .PHONY: test test-slow test-long test-null-gpu test-lerobot test-peers test-install
 
 run: $(INSTALLED)
@@ -63,10 +64,12 @@ gpu-wheels:
 	$(DOWNLOAD) $(PINNED) --no-deps farama-notifications gymnasium simplejpeg timm torchao
 	$(DOWNLOAD) --no-deps --dest $(WHEELS)/lerobot --requirement benchmarks/gpu-lerobot.txt
 
-# The checks share the GPU, and then each benchmark has it alone. A failure stops nothing else.
+# The checks share the GPU with the compiling of the benchmarks' kernels, which is mostly the CPU's work. Then each
+# benchmark has it alone. A failure stops nothing else.
 gpu: gpu-site
 	status=0; \
-	$(MAKE) --keep-going --jobs 3 --output-sync gpu-doctor gpu-tests gpu-lerobot-tests || status=1; \
+	$(MAKE) --keep-going --jobs 7 --output-sync gpu-doctor gpu-tests gpu-lerobot-tests \
+		gpu-compile-bfloat16 gpu-compile-float8 gpu-compile-requests gpu-compile-peers || status=1; \
 	$(MAKE) --keep-going --jobs 1 gpu-peers gpu-bench || status=1; \
 	exit $$status
 
@@ -74,10 +77,23 @@ gpu-doctor: gpu-site
 	$(ON_GPU) egopipe doctor --gpu
 
 gpu-tests: gpu-site
-	$(ON_GPU) pytest -q -n 4 -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests)
+	OMP_NUM_THREADS=1 $(ON_GPU) pytest -q -n 4 -m gpu $$(grep -rl --include='test_*.py' mark.gpu tests)
 
 gpu-lerobot-tests: gpu-site $(LEROBOT_INSTALLED)
-	$(WITH_LEROBOT) pytest -q -m gpu tests/training/test_gpu_graphs.py -k lerobot
+	OMP_NUM_THREADS=1 $(WITH_LEROBOT) pytest -q -m gpu tests/training/test_gpu_graphs.py -k lerobot
+
+# These four only fill the caches. Their times are from a shared GPU, and the benchmarks report their faults.
+gpu-compile-bfloat16: gpu-site
+	-$(ON_GPU) benchmarks.kernel_cache pi05-one-camera pi05-three-cameras pi05-24gb
+
+gpu-compile-float8: gpu-site
+	-$(ON_GPU) benchmarks.kernel_cache pi05-float8 pi05-three-cameras-float8
+
+gpu-compile-requests: gpu-site
+	-$(ON_GPU) benchmarks.request > /dev/null
+
+gpu-compile-peers: gpu-site $(LEROBOT_INSTALLED)
+	-$(WITH_LEROBOT) benchmarks.lerobot_gpu --case=diffusion-8 --case=diffusion-64 > /dev/null
 
 # With PEERS=--compile, LeRobot compiles its SmolVLA and pi0.5 too, which takes minutes more.
 gpu-peers: gpu-site $(LEROBOT_INSTALLED)
