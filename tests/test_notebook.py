@@ -251,7 +251,7 @@ def test_in_a_notebook_an_interrupted_training_resumes_and_edits_count(own, kern
             printed.append(message["content"].get("text", ""))
 
         if interrupt_at:
-            client.execute(code)
+            client.execute(code, stop_on_error=False)  # or the kernel may drop the next cell
             deadline = time.monotonic() + 300
             while not any(own.root.glob(interrupt_at)):
                 assert time.monotonic() < deadline
