@@ -32,9 +32,16 @@ class Gripper:
         return opening * self._travel + self._closed
 
 
-def move_names(owners: Names, pose: Names, gripper: Names) -> Names:
-    """Name the dimensions of a chunk under `relative`."""
-    return tuple(f"{owner}_{part}" for owner in owners for part in (*(f"{p}_move" for p in pose), *gripper))
+def relative_names(owners: Names, pose: Names, gripper: Names) -> tuple[Names, Names]:
+    """Name the dimensions of the state and of a chunk under `relative`.
+
+    The state has no rotation, since a hand and a gripper do not agree on which axes are their own.
+    """
+    state, chunk = (
+        tuple(f"{owner}_{part}" for owner in owners for part in (*parts, *gripper))
+        for parts in (POSITION, [f"{part}_move" for part in pose])
+    )
+    return state, chunk
 
 
 class PoseConvention(ABC):
@@ -70,14 +77,15 @@ class PoseConvention(ABC):
 
     def names(self, state_names: Names, action_names: Names) -> tuple[Names, Names]:
         if self._is_relative:
-            return (), move_names(self.owners(action_names), self._pose_names, self.arms.gripper)
+            return relative_names(self.owners(action_names), self._pose_names, self.arms.gripper)
         parts = (*self._pose_names, *self.arms.gripper)
         names = tuple(f"{owner}_{part}" for owner in self.owners(action_names) for part in parts)
         return names, names
 
     def encode_state(self, state: np.ndarray) -> np.ndarray:
-        if self._is_relative:  # a policy that knows where its hand is learns to go on without looking
-            return self._require_tracking(state)[:, :0]
+        if self._is_relative:
+            present = self._present_poses(self._require_tracking(state))
+            return joined(present.position, self._gripper.encoded(present.gripper))[:, 0]
         return self.encode_steps(state, state[:, None, -self.arms.width :])[:, 0]
 
     def encode_steps(self, state: np.ndarray, steps: np.ndarray) -> np.ndarray:

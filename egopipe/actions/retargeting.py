@@ -5,36 +5,26 @@ should go. So the motion is slowed, and read ahead by the time that the robot ta
 All of that is measured in the two datasets.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Self
 
 import numpy as np
 
+from egopipe.actions.body import GRIPPER_ENDS, LEAST_LIKENESS, Body, Paths, brisk_speed, correlation
 from egopipe.actions.egocentric import Egocentric
 from egopipe.actions.grasps import intended_opening
-from egopipe.actions.norm_stats import Summary
+from egopipe.actions.norm_stats import NormStats, Summary
 from egopipe.actions.poses import POSITION, Resampling
 from egopipe.actions.space import ActionSpace
+from egopipe.actions.state_match import StateMatch, state_match
 from egopipe.actions.steps import HandSteps
 from egopipe.base.errors import InputError
 
-_SPEED_SECONDS = 0.1  # a speed is taken over this long, or jitter in the tracking would count as motion
-_BRISK = 0.75  # the quantile of the speeds that is compared. Pauses fill the lower ones.
 _MOST_LAG_SECONDS = 0.5
 _MOST_SLOWDOWN = 10
 _PHASES = np.linspace(0, 1, 20)  # of an episode, at which grippers are compared
-_LEAST_LIKENESS = 0.3  # the correlation that tells which way a gripper opens
-_MOST_DEVIATIONS = 8  # of the robot's own moves, at which a person's are cut off
-
-
-class Recorded(NamedTuple):
-    """One episode's tables."""
-
-    state: np.ndarray
-    action: np.ndarray
-    tasks: tuple[str, ...]
+_MOST_DEVIATIONS = 8  # of the robot's own positions and moves, at which a person's are cut off
 
 
 def with_intent(space: ActionSpace, state: np.ndarray, action: np.ndarray) -> np.ndarray:
@@ -48,35 +38,11 @@ def with_intent(space: ActionSpace, state: np.ndarray, action: np.ndarray) -> np
 
 
 @dataclass(frozen=True)
-class Body:
-    """Some episodes of a dataset."""
-
-    name: str
-    space: ActionSpace
-    fps: float
-    episodes: Sequence[Recorded]
-
-    @property
-    def parts(self) -> list[str]:
-        """What each dimension of a chunk stands for, such as `x` or `gripper`."""
-        return [name.split("_")[1] for name in self.space.names(None, None)[1]]
-
-    def paths(self) -> list[tuple[Recorded, np.ndarray]]:
-        """Return the episodes with their actions (T, D) as moves from a tracked pose. Lost ones are NaN."""
-        found = []
-        for each in self.episodes:
-            tracked = self.space.tracked_frames(each.state, each.action)
-            if tracked.any():
-                path = self.space.encode_path(each.state[tracked][0], each.action).astype(np.float64)
-                found.append((each, np.where(tracked[:, None], path, np.nan)))
-        return found
-
-
-@dataclass(frozen=True)
 class Retargeting:
     """How a person's recorded poses become a robot's chunk."""
 
     hands: Egocentric
+    state: StateMatch
     columns: np.ndarray  # the person's dimension for each of the robot's
     is_gripper: np.ndarray  # for each of the robot's
     slowdown: float
@@ -90,13 +56,18 @@ class Retargeting:
     least: np.ndarray | float = -np.inf  # of a chunk's moves
     most: np.ndarray | float = np.inf
 
-    def within(self, robots_own: Summary) -> Self:
-        """Return a copy that cuts off moves far beyond the robot's, such as turns where it stays level.
+    def within(self, robots_own: NormStats) -> Self:
+        """Return a copy that cuts off values far beyond the robot's, such as turns where it stays level.
 
         Normalized by the robot's statistics, those would outweigh all else in the loss.
         """
-        reach = _MOST_DEVIATIONS * robots_own.std
-        return replace(self, least=robots_own.mean - reach, most=robots_own.mean + reach)
+
+        def limits(usual: Summary) -> dict[str, np.ndarray]:
+            reach = _MOST_DEVIATIONS * usual.std
+            return {"least": usual.mean - reach, "most": usual.mean + reach}
+
+        state = replace(self.state, **limits(robots_own.state)) if robots_own.state else self.state
+        return replace(self, state=state, **limits(robots_own.actions))
 
     @property
     def offsets(self) -> tuple[int, ...]:
@@ -138,7 +109,7 @@ def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
 
     slowdown = person.space.settings.slowdown
     if slowdown is None:
-        quick, slow = _speed(theirs, is_position, person.fps), _speed(ours, is_position, robot.fps)
+        quick, slow = brisk_speed(theirs, is_position, person.fps), brisk_speed(ours, is_position, robot.fps)
         if not 0 < slow / _MOST_SLOWDOWN < quick < slow * _MOST_SLOWDOWN:
             raise InputError(
                 f"The hands of {person.name} move at {quick:.3g} m/s, and those of {robot.name} at "
@@ -154,8 +125,11 @@ def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
     scale, shift = np.ones(len(columns)), np.zeros(len(columns))
     for column in np.flatnonzero(is_gripper).tolist():
         scale[column], shift[column] = _to_the_gripper(theirs, ours, column, robot, bool(shared))
+    # The person's hand for each of the robot's arms.
+    owners = columns[is_gripper] // (len(person.parts) // len(sides))
     return Retargeting(
         hands,
+        state_match(theirs, ours, person.space, robot, owners, scale[is_gripper], lags[1]),
         columns,
         is_gripper,
         slowdown,
@@ -167,9 +141,6 @@ def retargeting(person: Body, robot: Body, sides: Sequence[str]) -> Retargeting:
         scale,
         shift,
     )
-
-
-_Paths = Sequence[tuple[Recorded, np.ndarray]]
 
 
 def _columns(person: Body, robot: Body, sides: Sequence[str]) -> np.ndarray:
@@ -190,17 +161,7 @@ def _columns(person: Body, robot: Body, sides: Sequence[str]) -> np.ndarray:
     return np.array([offered.index(each) for each in zip(wanted, robot.parts, strict=True)])
 
 
-def _speed(paths: _Paths, is_position: np.ndarray, fps: float) -> float:
-    """Return the speed in m/s at which the quicker hand moves when it moves briskly."""
-    gap, speeds = max(1, round(_SPEED_SECONDS * fps)), [np.zeros(0)]
-    for _, path in paths:
-        places = path[:, is_position].reshape(len(path), -1, len(POSITION))
-        speeds.append(np.linalg.norm(places[gap:] - places[:-gap], axis=2).max(axis=1) * fps / gap)
-    known = [speed for speed in np.concatenate(speeds) if not math.isnan(speed)]
-    return float(np.quantile(known, _BRISK)) if known else 0.0
-
-
-def _hands_lag(robot: Body, paths: _Paths, is_position: np.ndarray) -> int:
+def _hands_lag(robot: Body, paths: Paths, is_position: np.ndarray) -> int:
     """Return the frames by which the robot's hands follow their commands.
 
     Where the state gives their poses, it is the shift at which the two velocities differ least. A correlation
@@ -222,7 +183,7 @@ def _hands_lag(robot: Body, paths: _Paths, is_position: np.ndarray) -> int:
     return min(range(most + 1), key=difference)
 
 
-def _lag(paths: _Paths, chosen: np.ndarray, fps: float, of_changes: bool = False) -> int:
+def _lag(paths: Paths, chosen: np.ndarray, fps: float, of_changes: bool = False) -> int:
     """Return the frames by which the robot's state follows the chosen dimensions of its actions.
 
     It is the shift at which they correlate best with some dimension of the state, whatever its layout.
@@ -248,21 +209,21 @@ def best_correlations(columns: np.ndarray, others: np.ndarray) -> np.ndarray:
 
 
 def _to_the_gripper(
-    theirs: _Paths, ours: _Paths, column: int, robot: Body, by_task: bool
+    theirs: Paths, ours: Paths, column: int, robot: Body, by_task: bool
 ) -> tuple[float, float]:
     """Return the scale and shift that bring 0 and 1 to the robot's commands to close and to open."""
-    closed, opened = np.nanquantile(np.concatenate([path[:, column] for _, path in ours]), [0.02, 0.98])
+    closed, opened = np.nanquantile(np.concatenate([path[:, column] for _, path in ours]), GRIPPER_ENDS)
     if closed == opened:
         return 0.0, closed
     if not robot.space.settings.gripper_range:
         grasps, commands = (_usual_course(paths, column, by_task) for paths in (theirs, ours))
-        likeness = np.corrcoef(grasps, commands)[0, 1] if np.ptp(grasps) and np.ptp(commands) else 0
+        likeness = correlation(grasps, commands)
         # A gripper that rests closed also runs against people's hands, which rest open. So that is not
         # taken for a reversed range where the values look like an opening: beside a pose, or from 0 to 1.
         has_steps = isinstance(robot.space.convention, HandSteps)
         may_be_reversed = has_steps and not np.allclose([closed, opened], [0, 1], atol=0.1)
-        is_reversed = may_be_reversed and likeness <= -_LEAST_LIKENESS
-        if likeness < _LEAST_LIKENESS and not is_reversed:
+        is_reversed = may_be_reversed and likeness <= -LEAST_LIKENESS
+        if likeness < LEAST_LIKENESS and not is_reversed:
             raise InputError(
                 f"The recordings do not show whether the gripper of {robot.name} is open at {opened:.3g} or "
                 f"at {closed:.3g}. Set datasets.{robot.name}.actions.gripper_range to [closed, open]."
@@ -272,7 +233,7 @@ def _to_the_gripper(
     return opened - closed, closed
 
 
-def _usual_course(paths: _Paths, column: int, by_task: bool) -> np.ndarray:
+def _usual_course(paths: Paths, column: int, by_task: bool) -> np.ndarray:
     """Return a dimension's mean at each phase of an episode, for one task after another."""
     courses: dict[tuple[str, ...], list[np.ndarray]] = {}
     for each, path in paths:

@@ -3,6 +3,9 @@
 For each arm, the action holds a step along x, y and z of its base, perhaps a rotation vector in the same
 axes, and the gripper's command. The model predicts these steps themselves. Their sums would be like other
 bodies' moves, but a model's errors grow when one sum is taken from the next.
+
+Each arm's part of the state begins with the hand's x, y and z, and ends with its gripper. A state that has no
+room for those is not read.
 """
 
 from collections.abc import Sequence
@@ -12,14 +15,14 @@ import numpy as np
 
 from egopipe.actions import rotations
 from egopipe.actions.camera_frame import camera_poses, extrinsics_in_use, step_layout
-from egopipe.actions.framed import ROTATIONS, Gripper, move_names
+from egopipe.actions.framed import ROTATIONS, Gripper, relative_names
 from egopipe.actions.joints import Joints, Names
 from egopipe.actions.poses import POSITION, components, joined
 from egopipe.config.actions import ActionSettings
 
 
 class HandSteps(Joints):
-    """Encode displacement commands as steps along the camera's axes. The state is not read.
+    """Encode displacement commands as steps along the camera's axes.
 
     It extends `Joints`, since the recorded numbers have fixed ranges, which guard the robot.
     """
@@ -31,7 +34,9 @@ class HandSteps(Joints):
         self._metres, *radians = settings.step_size
         self._radians = radians[0] if radians else None
         extrinsics = extrinsics_in_use(settings, state_dim, action_dim, None)
-        self._sides, self._camera = tuple(extrinsics), camera_poses(extrinsics).rotation
+        self._sides, camera = tuple(extrinsics), camera_poses(extrinsics)
+        self._camera, self._camera_position = camera.rotation, camera.position
+        self._reads_state = state_dim > self._count * len(POSITION) and not state_dim % self._count
         self._rotation_names, self._from_quaternion, self._to_quaternion = ROTATIONS[settings.rotation]
         self._gripper = Gripper(settings)
 
@@ -44,10 +49,15 @@ class HandSteps(Joints):
 
     def names(self, state_names: Names, action_names: Names) -> tuple[Names, Names]:
         pose = (*POSITION, *(self._rotation_names if self._radians else ()))
-        return (), move_names(self._sides, pose, ("gripper",))
+        state, chunk = relative_names(self._sides, pose, ("gripper",))
+        return state if self._reads_state else (), chunk
 
     def encode_state(self, state: np.ndarray) -> np.ndarray:
-        return state[:, :0]
+        if not self._reads_state:
+            return state[:, :0]
+        position, _, gripper = components(state[:, None], self._count, has_grippers=True)
+        seen = rotations.rotate(rotations.inverse(self._camera), position - self._camera_position)
+        return joined(seen, gripper)[:, 0]
 
     def encode_actions(self, state: np.ndarray, window: np.ndarray) -> np.ndarray:
         return self._encoded(*self._in_camera_axes(window))

@@ -128,7 +128,7 @@ class ActionSettings(Section):
     the grippers' poses, and the robot still sends and gets joints."""
     relative: bool = False
     """For egocentric and camera_frame: a chunk holds each hand's moves from its present pose, along the
-    camera's axes, and the model gets no state. In one run, people are then trained as the robot."""
+    camera's axes, and the state is its position there. In one run, people are then trained as the robot."""
     step_size: Annotated[
         Annotated[tuple[Positive, ...], Field(min_length=1, max_length=2)] | None, BeforeValidator(_as_sizes)
     ] = None

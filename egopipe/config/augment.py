@@ -30,7 +30,7 @@ class ExtraTransform(Section):
 
 
 class AugmentSettings(Section):
-    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset({"jitter_share", "shift"})
+    UNHASHED_AT_DEFAULT: ClassVar[frozenset[str]] = frozenset({"jitter_share", "shift", "nudge"})
 
     enabled: bool = True
     """false turns all augmentation off."""
@@ -57,6 +57,9 @@ class AugmentSettings(Section):
     colour_only: Names = ("wrist",)
     """The cameras that are not cropped, rotated or shifted. `wrist` means those with that role, and any
     other word means those whose names contain it."""
+    nudge: Annotated[NotNegative, Field(le=0.2)] = 0.02
+    """With `actions.relative`, the hands in the state move by about this fraction of their distance from the
+    camera, and the chunk leads them back."""
     extra: tuple[ExtraTransform, ...] = ()
     """More torchvision transforms, which run last and per image: `[{name: ..., args: {...}}]`."""
 

@@ -28,6 +28,7 @@ class Embodiment:
     frame_sizes: Mapping[str, tuple[int, int]] = field(default_factory=dict)  # height and width, as stored
     normalization: str = "quantile"
     hides_state: bool = False  # the model gets zeros in its place
+    has_relative_moves: bool = False  # as `actions.relative` says
 
 
 @dataclass(frozen=True)

@@ -204,9 +204,8 @@ class Policy:
             black = np.zeros((*state.shape[1:-1], *self.robot.cameras[name], 3), np.uint8)
             frames[name] = np.stack([each.frames.get(name, black) for each in checked])
             present[name] = np.array([name in each.frames for each in checked])
-        packed = pack_observation(
-            self._model, self.robot, frames, present, state, [each.prompt for each in checked]
-        )
+        normalized, prompts = self.robot.model_state(state), [each.prompt for each in checked]
+        packed = pack_observation(self._model, self.robot, frames, present, normalized, prompts)
         return self.sampling((packed, torch.from_numpy(noise), previous))
 
 

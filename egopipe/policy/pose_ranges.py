@@ -1,6 +1,6 @@
 """The recorded ranges of a robot's poses, in the model's frame.
 
-In the world frame they have no fixed range. A robot whose model gets no state has its workspace instead.
+In the world frame they have no fixed range.
 """
 
 from typing import NamedTuple
@@ -29,10 +29,6 @@ class PoseRanges:
         state_names, action_names = robot.space.names(None, tuple(robot.action_names or ()))
         self.state = _ranges(robot.stats.state, state_names)
         self.actions = _ranges(robot.stats.actions, action_names)
-        self._workspace = robot.recorded.get("workspace")
-        if self._workspace:
-            names = [f"{owner}_{axis}" for owner in convention.owners(None) for axis in POSITION]
-            self.state = Ranges(convention.arms.position_dimensions, names, np.array(self._workspace))
 
     def values(self, state: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Encode a recorded state (1, D) and its chunk (steps, D), and keep the dimensions with a range."""
@@ -41,7 +37,7 @@ class PoseRanges:
 
     def of_state(self, state: np.ndarray) -> np.ndarray:
         """Do that for a state alone."""
-        return (state if self._workspace else self._convention.encode_state(state))[:, self.state.dimensions]
+        return self._convention.encode_state(state)[:, self.state.dimensions]
 
     def distance(self, state: np.ndarray, other: np.ndarray) -> np.ndarray:
         """Return the most that two states (D,) differ in any position, angle or gripper."""

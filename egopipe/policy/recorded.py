@@ -8,7 +8,6 @@ import numpy as np
 from egopipe.actions import ActionSpace
 from egopipe.actions.joint_poses import JointPoses
 from egopipe.actions.joints import Quaternion, with_one_sign
-from egopipe.actions.poses import Arms
 from egopipe.actions.quaternions import quaternions_in
 from egopipe.config.actions import ActionSettings, Angle
 from egopipe.data.proposal import are_targets
@@ -34,7 +33,6 @@ class RecordedRanges(TypedDict, total=False):
     state_start: Sequence[Sequence[float]]  # the same, of the episodes' first frames
     action_start: Sequence[Sequence[float]]
     start_orientations: Sequence[Orientation]  # of poses in the frame of a robot's base
-    workspace: Sequence[Sequence[float]]  # the range of each arm's x, y and z there, under `relative`
     action_step: Sequence[float]  # each dimension's largest change in one tick
     action_lead: Sequence[Sequence[float] | None]  # the range of an action less the joint of its name
     targets: Sequence[int | None]  # for each action dimension, the state dimension that tracks it
@@ -109,8 +107,6 @@ def recorded_in(
         if len(firsts := firsts[~space.arms.lost(firsts)]):
             rotations = space.arms.rotation_dimensions
             recorded["start_orientations"] = [_orientation(firsts, each) for each in rotations]
-            if space.settings.relative:  # the model gets no state, so its statistics hold no range
-                recorded["workspace"] = _workspace(episodes, space.arms)
     if space.arms or not episodes:  # poses in the world may lie anywhere
         return recorded
     named = (quaternions_in(as_served(each.action), store.manifest.action_names) for each in episodes)
@@ -155,11 +151,6 @@ def recorded_in(
                 for name, each in zip(names, range_of(np.array(leads)), strict=False)
             ]
     return recorded
-
-
-def _workspace(episodes: Sequence[StoredEpisode], arms: Arms) -> list[list[float]]:
-    states = (np.asarray(each.state) for each in episodes)
-    return range_of(np.vstack([each[~arms.lost(each)][:, arms.position_dimensions] for each in states]))
 
 
 def _orientation(states: np.ndarray, dimensions: list[int]) -> Orientation:

@@ -83,7 +83,11 @@ class Robot:
 
     def model_state(self, state: np.ndarray) -> np.ndarray:
         """Encode and normalize recorded states (..., state_dim), as the model gets them."""
-        normalized = self.normalizer.state(self.space.encode_state(state))
+        return self.normalized_state(self.space.encode_state(state))
+
+    def normalized_state(self, encoded: np.ndarray) -> np.ndarray:
+        """Do that for states that are already encoded."""
+        normalized = self.normalizer.state(encoded)
         return np.zeros_like(normalized) if self.hides_state else normalized
 
     def recorded_actions(self, state: np.ndarray, normalized: np.ndarray) -> np.ndarray:
@@ -112,6 +116,7 @@ class Robot:
             self.cameras,
             self.normalization,
             self.hides_state,
+            self.actions.relative,
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -156,17 +161,16 @@ def pack_observation(
     state: np.ndarray,
     prompts: Sequence[str],
 ) -> PackedObservation:
-    """Normalize a batch's state, and have the model prepare its context, such as tokens.
+    """Have the model prepare a batch's context, such as tokens, and pack it with the frames and the state.
 
-    This is all of the host's work. The frames must have their stored size, and the state must be as recorded.
+    The frames must have their stored size, and the state must come from `Robot.model_state`.
     """
     cameras = [name for name in model.cameras(robot.name) if name in present and present[name].any()]
-    normalized = robot.model_state(state)
-    context = model.host_context(robot.name, prompts, normalized, {name: present[name] for name in cameras})
+    context = model.host_context(robot.name, prompts, state, {name: present[name] for name in cameras})
     return PackedObservation(
         embodiment=robot.name,
         frames={name: torch.from_numpy(frames[name]) for name in cameras},
         present={name: torch.from_numpy(present[name]) for name in cameras},
-        state=torch.from_numpy(normalized),
+        state=torch.from_numpy(state),
         context=context,
     )

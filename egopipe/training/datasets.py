@@ -9,6 +9,7 @@ import numpy as np
 
 from egopipe.actions import ActionSpace
 from egopipe.actions.norm_stats import read_norm_stats
+from egopipe.actions.nudges import Nudges
 from egopipe.actions.retargeting import Retargeting, with_intent
 from egopipe.base.errors import InputError
 from egopipe.base.machine import launched_rank
@@ -52,6 +53,7 @@ class TrainingSet:
     episode_weights: Mapping[str, float] = field(default_factory=dict)  # of training episodes, if not 1
     credit: Credit | None = None  # if there are attempts among the training episodes
     pupil: Pupil | None = None
+    nudges: Nudges | None = None
 
     @property
     def body(self) -> Robot:
@@ -65,10 +67,14 @@ class TrainingSet:
             return {name: name for name in read}
         return {own: name for own, name in self.pupil.cameras.items() if name in read}
 
-    def body_state(self, batch: Mapping[str, Any]) -> np.ndarray:
-        """Return a batch's state as `body` records it. A pupil's model reads none, so any will do."""
-        state = self.recorded_state(batch)
-        return np.ones((*state.shape[:-1], self.body.state_dim), np.float32) if self.pupil else state
+    def model_state(self, batch: Mapping[str, Any], nudged: np.ndarray | None = None) -> np.ndarray:
+        """Return a batch's state as the model gets it for `body`. `nudged` is drawn from `nudges`."""
+        state = self.robot.space.encode_state(self.recorded_state(batch))
+        if self.pupil:
+            state = self.pupil.retargeting.state.of(state)
+        if self.nudges and nudged is not None:
+            state = self.nudges.moved(state, nudged)
+        return self.body.normalized_state(state)
 
     @property
     def training_episodes(self) -> list[StoredEpisode]:
@@ -100,7 +106,9 @@ class TrainingSet:
         window = (*self._past_offsets, *self._encoding.offsets)
         return self.loader(episodes, offsets={"action": window}, **options)
 
-    def targets(self, batch: Mapping[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    def targets(
+        self, batch: Mapping[str, Any], nudged: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return a `training_loader` batch's normalized actions, and a mask of those outside the episode."""
         robot, past, batch = self.robot, self.past_actions, self._without_barred_steps(self._intended(batch))
         state = robot.present_state(self.recorded_state(batch))
@@ -109,15 +117,16 @@ class TrainingSet:
             self._encoding.encode_padding(batch["action_is_pad"][:, past:]),
         )
 
-        def encoded(actions: np.ndarray) -> np.ndarray:
-            return self.body.normalizer.actions(self._encoding.encode_actions(state, actions))
+        def encoded(actions: np.ndarray, added: np.ndarray | float = 0) -> np.ndarray:
+            return self.body.normalizer.actions(self._encoding.encode_actions(state, actions) + added)
 
+        chunks = encoded(window, self.nudges.way_back(nudged) if self.nudges and nudged is not None else 0)
         if not past:
-            return encoded(window), is_pad
+            return chunks, is_pad
         # An earlier action is encoded as the first step of a chunk would be.
         held = (np.repeat(batch["action"][:, [step]], window.shape[1], axis=1) for step in range(past))
         return (
-            np.concatenate([*(encoded(each)[:, :1] for each in held), encoded(window)], axis=1),
+            np.concatenate([*(encoded(each)[:, :1] for each in held), chunks], axis=1),
             np.concatenate([batch["action_is_pad"][:, :past], is_pad], axis=1),
         )
 

@@ -34,6 +34,7 @@ class RandomStream(IntEnum):
     DRAWS = 3
     DROPOUT = 4
     HELD_OUT = 5
+    NUDGES = 6
 
 
 def stream_seed(seed: int, stream: RandomStream, *place: int) -> int:
@@ -142,7 +143,9 @@ class Feed:
         seed = stream_seed(0, RandomStream.HELD_OUT)
         micro_batches = []
         for dataset in sets:
-            reweighted = replace(dataset, weight=dataset.weight / sum(each.weight for each in sets))
+            reweighted = replace(
+                dataset, weight=dataset.weight / sum(each.weight for each in sets), nudges=None
+            )
             (batch,) = self._load(reweighted, dataset.held_out_ids, count, splits, seed, range(1))
             micro_batches += self._with_draws(batch, seed, seed)
         return micro_batches
@@ -170,17 +173,22 @@ class Feed:
             rank=self._world.rank,
             world_size=self._world.size,
             uneven=True,
-            transform=partial(self._split, dataset, size, splits),
+            numbered=True,
+            transform=partial(self._split, dataset, size, splits, seed),
         )
         return iter(loader)
 
     def _split(
-        self, dataset: TrainingSet, size: int, splits: int, batch: Mapping[str, Any]
+        self, dataset: TrainingSet, size: int, splits: int, seed: int, batch: Mapping[str, Any]
     ) -> list[MicroBatch]:
         """Normalize this rank's rows of a batch and cut them into micro-batches, on a loader thread."""
-        robot, state, cameras = dataset.body, dataset.body_state(batch), dataset.cameras_as(self._model)
-        actions, is_pad = map(torch.from_numpy, dataset.targets(batch))
-        own_rows = even_part(range(size), self._world.rank, self._world.size)
+        own_rows, nudged = even_part(range(size), self._world.rank, self._world.size), None
+        if dataset.nudges:  # drawn for the whole batch, so that they do not depend on how it is split
+            nudged = dataset.nudges.draw(stream_seed(seed, RandomStream.NUDGES, batch["step"]), size)
+            nudged = nudged[own_rows.start : own_rows.stop]
+        robot, cameras = dataset.body, dataset.cameras_as(self._model)
+        state = dataset.model_state(batch, nudged)
+        actions, is_pad = map(torch.from_numpy, dataset.targets(batch, nudged))
         micro_batches = []
         for number in range(splits):
             rows = even_part(own_rows, number, splits)

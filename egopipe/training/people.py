@@ -4,12 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from egopipe.actions.egocentric import Egocentric
-from egopipe.actions.retargeting import Body, Recorded, retargeting
+from egopipe.actions.retargeting import retargeting
 from egopipe.base.errors import InputError
 from egopipe.policy.robot import Robot
 from egopipe.training.datasets import Pupil, TrainingSet
-
-_MOST_EPISODES = 400
+from egopipe.training.hands import body_of
 
 
 def with_people_retargeted(sets: Sequence[TrainingSet], taught: Mapping[str, str]) -> list[TrainingSet]:
@@ -31,31 +30,21 @@ def describe(people: TrainingSet) -> str:
     assert people.pupil
     robot, moves = people.pupil.robot, people.pupil.retargeting
     cameras = "".join(f" Its camera {own} stands for {name}." for own, name in people.pupil.cameras.items())
+    offset = moves.state.largest_offset
+    moved = f" The palms are moved by {100 * offset:.1f} cm, to where it grasps." if offset else ""
     return (
         f"{people.robot.name} is trained as {robot.name}, {moves.slowdown:.2f} times slower. That robot's "
         f"hand follows its commands after {moves.lags[0]:.2f} s, and its gripper after {moves.lags[1]:.2f} s."
-        f"{cameras}"
+        f"{moved}{cameras}"
     )
 
 
 def _pupil(people: TrainingSet, robot: TrainingSet) -> Pupil:
     hands = people.robot.space.convention
     assert isinstance(hands, Egocentric)
-    moves = retargeting(_body(people), _body(robot), hands.owners(people.robot.action_names))
-    usual = robot.robot.normalizer.guarded().actions
-    return Pupil(robot.robot, moves.within(usual), _matched_cameras(people.robot, robot.robot))
-
-
-def _body(dataset: TrainingSet) -> Body:
-    episodes = [
-        each for each in dataset.training_episodes if not each.is_attempt
-    ] or dataset.training_episodes
-    tables = [
-        Recorded(each.action[:, :0] if each.state is None else each.state, each.action, tuple(each.tasks))
-        for each in episodes[:: 1 + len(episodes) // _MOST_EPISODES]
-        if each.action is not None
-    ]
-    return Body(dataset.robot.name, dataset.robot.space, dataset.robot.fps, tables)
+    moves = retargeting(body_of(people), body_of(robot), hands.owners(people.robot.action_names))
+    cameras = _matched_cameras(people.robot, robot.robot)
+    return Pupil(robot.robot, moves.within(robot.robot.normalizer.guarded()), cameras)
 
 
 def _matched_cameras(person: Robot, robot: Robot) -> dict[str, str]:

@@ -9,9 +9,10 @@ from pydantic import ValidationError
 from scipy.spatial.transform import Rotation
 
 from egopipe.actions import ActionSpace
+from egopipe.actions.body import Body, Recorded
 from egopipe.actions.grasps import intended_opening
-from egopipe.actions.norm_stats import Summary
-from egopipe.actions.retargeting import Body, Recorded, retargeting, with_intent
+from egopipe.actions.norm_stats import NormStats, Summary
+from egopipe.actions.retargeting import retargeting, with_intent
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig
@@ -57,7 +58,8 @@ def test_a_hand_and_a_gripper_with_other_axes_make_the_same_moves():
         np.testing.assert_allclose(
             poses_in(space.decode_actions(state, chunk)[0], 1), poses_in(rows, 1), atol=1e-5
         )
-        assert space.encode_state(state).shape == (1, 0)
+        place = (inv(CAMERA) @ poses[0])[:3, 3]
+        np.testing.assert_allclose(space.encode_state(state)[0], [*place, state[0, -1]], atol=1e-5)
 
 
 @pytest.mark.setting("datasets.*.actions.step_size")
@@ -77,6 +79,20 @@ def test_displacement_commands_are_seen_as_steps_that_add_up_to_the_same_moves(s
     ):
         np.testing.assert_allclose(found, np.hstack([moves[:, : 3 + 3 * turns], (1 - grip) / 2]), atol=1e-5)
     np.testing.assert_allclose(space.decode_actions(state, chunk)[0], commands, atol=1e-4)
+
+
+def test_the_state_of_a_robot_that_takes_displacements_is_its_hands_places_and_grippers():
+    cameras = {"left": somewhere(5), "right": CAMERA}
+    extrinsics = {side: each.tolist() for side, each in cameras.items()}
+    state = np.random.default_rng(0).normal(size=(1, 16))
+    expected = [
+        [*(inv(camera) @ [*own[:3], 1])[:3], own[-1]]
+        for camera, own in zip(cameras.values(), state.reshape(2, 8), strict=True)
+    ]
+    space = space_of(16, 8, ROBOT, step_size=0.01, extrinsics=extrinsics)
+    np.testing.assert_allclose(space.encode_state(state).reshape(2, 4), expected, atol=1e-5)
+    for width in (0, 6, 9):  # no room for two positions and grippers
+        assert space_of(width, 8, ROBOT, step_size=0.01, extrinsics=extrinsics).model_state_dim == 0
 
 
 def test_moves_get_statistics_for_each_step_unless_that_is_turned_off():
@@ -156,6 +172,38 @@ def test_a_quicker_person_gives_the_chunks_that_the_robot_recorded(by_steps, gri
     middle = np.mean(gripper)
     assert ((chunks[..., -1] > middle) != (recorded[..., -1] > middle)).sum() <= 1
     np.testing.assert_allclose(chunks[::2, :, -1], recorded[::2, :, -1], atol=0.03 * max(gripper))
+
+
+@pytest.mark.parametrize(("by_steps", "reading"), [(False, (0, 1)), (True, (0, 0.04)), (True, (255, 10))])
+def test_a_person_has_the_state_that_the_robot_had_in_the_same_place(by_steps, reading):
+    robot, person = robot_doing_it(by_steps), person_doing_it()
+    (ours,), (theirs,) = robot.episodes, person.episodes
+    ours.state[:, -1] = np.interp(ours.state[:, -1], (0, 1), reading)
+    matched = retargeting(person, robot, ["left"]).state.of(person.space.encode_state(theirs.state[::2]))
+    expected = robot.space.encode_state(ours.state)
+    np.testing.assert_allclose(matched[:, :3], expected[:, :3], atol=0.01)  # half a frame of motion
+    np.testing.assert_allclose(matched[:, 3], expected[:, 3], atol=1e-3 * max(reading))
+
+
+def test_a_palm_is_moved_to_the_grippers_height_but_not_to_where_its_few_objects_lay():
+    def moved(body, columns, offsets):
+        episodes = [body.episodes[0]._replace(state=body.episodes[0].state.copy()) for _ in offsets]
+        for each, offset in zip(episodes, offsets, strict=True):
+            each.state[:, columns] += offset
+        return replace(body, episodes=episodes)
+
+    table = np.array([(x, y, 0) for x in (-0.3, 0, 0.3) for y in (-0.3, 0, 0.3)])
+    person = moved(person_doing_it(), slice(7, 10), table @ somewhere(4)[:3, :3].T)
+    robot = moved(robot_doing_it(True), slice(0, 3), [(0.25, -0.25, -0.06)])
+    offset = CAMERA[:3, :3] @ retargeting(person, robot, ["left"]).state.shift[:3]
+    assert offset[2] == pytest.approx(-0.06, abs=0.005) and np.abs(offset[:2]).max() < 0.015
+
+
+def test_a_persons_fingers_do_not_stand_for_a_column_that_is_no_gripper():
+    robot, person = robot_doing_it(True), person_doing_it()
+    robot.episodes[0].state[:, -1] = 5 + np.sin(np.arange(100))
+    states = person.space.encode_state(person.episodes[0].state)
+    np.testing.assert_allclose(retargeting(person, robot, ["left"]).state.of(states)[:, -1], 5, atol=0.01)
 
 
 def test_a_robot_without_a_state_is_taught_a_persons_first_step_too():
@@ -247,7 +295,7 @@ def test_a_robot_that_hardly_turns_is_not_taught_a_persons_turns():
     person = person_doing_it()
     (theirs,), frames = person.episodes, np.array([20, 80, 140])
     found = retargeting(person, robot_doing_it(False), ["right"])
-    level = found.within(Summary(np.zeros(7), np.array([0.03] * 3 + [1e-3] * 3 + [0])))
+    level = found.within(NormStats(None, Summary(np.zeros(7), np.array([0.03] * 3 + [1e-3] * 3 + [0]))))
     whole, cut = (
         each.encode_actions(theirs.state[frames], theirs.action[frames[:, None] + found.offsets])
         for each in (found, level)

@@ -135,7 +135,8 @@ def test_max_delay_keeps_the_noise_of_given_actions_out_of_the_loss(file):
     model = read_model_file(file).model()
     seen = check_observation(OBSERVATION, ROBOT, ["front"], None)
     frames, present = {"front": seen.frames["front"][None]}, {"front": np.ones(1, bool)}
-    packed = pack_observation(model, ROBOT, frames, present, seen.state[None], [seen.prompt])
+    state = ROBOT.model_state(seen.state[None])
+    packed = pack_observation(model, ROBOT, frames, present, state, [seen.prompt])
     draws = model.draw("arm", 1, torch.Generator().manual_seed(0))
     draws["delay"].fill_(2)
 

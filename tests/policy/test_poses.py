@@ -10,7 +10,7 @@ from numpy.linalg import inv
 from scipy.spatial.transform import Rotation
 
 from egopipe import load_policy
-from egopipe.actions.norm_stats import NormStats
+from egopipe.actions.norm_stats import NormStats, Summary
 from egopipe.base.errors import InputError
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.rollout import RolloutSettings
@@ -26,7 +26,7 @@ from egopipe.stages.rollout.run import policy_spec
 from egopipe_client.motion import ActionLimiter
 from tests.support.clients import answered, patient
 from tests.support.held_out import ScriptedPolicy, run_with, split_set
-from tests.support.models import random_noise
+from tests.support.models import make_robot, random_noise
 from tests.support.poses import matrices, path, poses_in, rows_of, somewhere, written
 from tests.support.rollouts import toy_robot, write_toy_model
 from tests.support.serving import serving
@@ -234,22 +234,20 @@ def test_a_gripper_must_start_in_the_recordings_axes(tmp_path, turn, warns):
     assert "far outside" in guard.state_warnings(state * np.tile([1000] * 3 + [1] * 5, 2))[0]
 
 
-def test_a_robot_whose_model_gets_no_state_is_warned_beyond_its_workspace(tmp_path):
-    (episode,) = random_episodes((30,))
+def test_a_robot_with_relative_moves_is_warned_where_its_hand_has_never_been():
     rows = np.float32(rows_of(PATHS, "quaternion"))
-    episode.state = episode.action = np.vstack([rows[:-1], np.full((1, 16), 1e9, np.float32)])
-    moves = {"convention": "camera_frame", "extrinsics": "x5Dec13_2", "relative": True}
-    dataset = split_set(tmp_path, [episode], (), **moves)
-    robot = replace(dataset.robot, recorded=recorded_in(dataset.store, [episode.id], dataset.robot.space))
-    guard = Guard(robot, ())
-
-    def warnings(state):
-        return " ".join(guard.warnings(CheckedObservation({}, state, ""), state[None]))
-
-    assert not any(map(warnings, rows[:-1]))
+    moves = {"convention": "camera_frame", "relative": True, "horizon": 1}
+    robot = make_robot(
+        "arm", moves | {"extrinsics": dict.fromkeys(("left", "right"), np.eye(4).tolist())}, 16, 16
+    )
+    places = rows[:, [0, 1, 2, 7, 8, 9, 10, 15]]
+    usual = Summary(places.mean(axis=0), places.std(axis=0), min=places.min(axis=0), max=places.max(axis=0))
+    guard = Guard(replace(robot, stats=replace(robot.stats, state=usual), normalization="zscore"), ())
+    assert not any(map(guard.state_warnings, rows))
     drifted = rows[0].copy()
-    drifted[10] = rows[:, 10].min() - 2 * np.ptp(rows[:, [0, 1, 2, 8, 9, 10]], axis=0).max()
-    assert "'right_z' is" in warnings(drifted) and "left" not in warnings(drifted)
+    drifted[10] = rows[:, 10].min() - 2 * np.ptp(places, axis=0).max()
+    (warning,) = guard.state_warnings(drifted)
+    assert "'right_z' is" in warning and "left" not in warning
 
 
 def test_displacements_are_never_held_like_positions_even_if_the_state_follows_them(tmp_path):

@@ -44,6 +44,7 @@ class WindowLoader(ScheduledLoader):
         rank: This process's rank.
         world_size: The number of ranks.
         uneven: Allows a batch size that the ranks cannot share equally. It needs `steps`.
+        numbered: Gives each batch its number, as `step`.
         transform: Applied to each batch, on the loader's threads, possibly to two batches at once.
 
     A batch has these keys. Only a key with offsets has the axis K.
@@ -74,10 +75,11 @@ class WindowLoader(ScheduledLoader):
         rank: int = 0,
         world_size: int = 1,
         uneven: bool = False,
+        numbered: bool = False,
         transform: Callable[[dict[str, Any]], Any] | None = None,
     ) -> None:
         self._threads = thread_count(threads)
-        self._transform = transform or _unchanged
+        self._numbered, self._transform = numbered, transform or _unchanged
         self._catalog = catalog = Catalog(stores, episodes)
         self._frame_sizes = {camera: common_size(catalog, camera) for camera in catalog.cameras(cameras)}
         self._strides = _strides(catalog, fps)
@@ -97,7 +99,7 @@ class WindowLoader(ScheduledLoader):
     def _plan(self, step: int) -> BatchJob:
         """Fill in a step's numeric keys, and return the job that decodes its images."""
         episodes, frames = self._schedule.samples(step).T
-        batch: dict[str, Any] = {}
+        batch: dict[str, Any] = {"step": step} if self._numbered else {}
         windows = dict.fromkeys(("state", "action", "images"), frames[:, None])
         for key, offsets in self._offsets.items():
             in_own_frames = np.rint(offsets * self._strides[episodes, None]).astype(np.int64)

@@ -20,11 +20,11 @@ class Objective:
 
     @classmethod
     def for_embodiment(cls, embodiment: Embodiment) -> Self:
-        """Return the weights that suit a robot. They help a policy that has nothing but its cameras.
+        """Return the weights that suit a robot. They help a policy that must look to find its way.
 
         On Push-T, where the state anchors the actions, they lower success.
         """
-        if embodiment.hides_state or not embodiment.state_dim:
+        if embodiment.hides_state or embodiment.has_relative_moves or not embodiment.state_dim:
             return cls(first_step_bonus=8, course_weight=1.5)
         return cls(first_step_bonus=0, course_weight=0)
 

@@ -69,8 +69,8 @@ class CompactSettings(FlowSettings):
     """Residual blocks of each MLP."""
     loss: Literal["absolute", "squared"] = "absolute"
     """The error that training minimizes. `absolute` favours the usual action over the mean of all. Without
-    a state, or with a hidden one, it also weighs a chunk's first steps most, and adds a guess at the chunk's
-    course. `squared` is plain flow matching."""
+    a state, with a hidden one or with `actions.relative`, it also weighs a chunk's first steps most, and adds
+    a guess at the chunk's course. `squared` is plain flow matching."""
     dropout: Share = 0.0
     """Dropout in the MLP that reads the observation. It reduces overfitting in long runs."""
     input_noise: Annotated[NotNegative, Field(le=1)] = 0.02

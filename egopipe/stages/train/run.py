@@ -40,6 +40,7 @@ from egopipe.training import people
 from egopipe.training.credit import assign_credit, worth_scoring
 from egopipe.training.datasets import TrainingSet, training_set, with_episodes_of
 from egopipe.training.feed import check_batch_divides
+from egopipe.training.hands import with_nudges
 from egopipe.training.loop import TrainingLoop
 from egopipe.training.memory import explaining_full_memory
 from egopipe.training.metrics import read_metrics, require_loggers
@@ -71,7 +72,8 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
             credit = assign_credit(dataset.training_episodes, dataset.robot.actions.frames)
             dataset = replace(dataset, robot=as_in_the_start(dag, run, dataset), credit=credit)
         sets.append(dataset)
-    return people.with_people_retargeted(sets, taught_robots(settings, dag.config.datasets))
+    sets = people.with_people_retargeted(sets, taught_robots(settings, dag.config.datasets))
+    return with_nudges(sets, settings.augment)
 
 
 def _statistics_of(dag: Dag, run: RunConfig, dataset: str) -> Path:

@@ -43,7 +43,7 @@ SPACES = {  # the actions' settings, and the widths of the state and the action
     "hands": ({"convention": "egocentric", "window": 3, "horizon": 3}, 21, 14),
     "stretched": ({"convention": "egocentric", "window": 5, "stride": 2, "horizon": 4}, 15, 8),
     "moves": (MOVES | {"gripper_range": [1, -1]}, 16, 16),
-    "steps": (MOVES | {"step_size": 0.01}, 3, 8),
+    "steps": (MOVES | {"step_size": 0.01}, 8, 8),
     "turning steps": (MOVES | {"step_size": [0.05, 0.5]}, 3, 14),
 }
 EDITED = {
@@ -261,8 +261,6 @@ def _skewed(tensor):
 @pytest.mark.parametrize("space", ["aloha", "no state", "two grippers", "camera", "hands", "moves"])
 def test_each_convention_reaches_the_graph(tmp_path, space):
     robot = robot_of(space)
-    if space == "moves":
-        robot = replace(robot, stats=replace(robot.stats, state=None), recorded={"workspace": [[-1, 1]] * 6})
     file = write_toy_model(tmp_path / "model.ckpt", robot, sampling_steps=1)
     folder, observations = export_file(file, "onnx"), [random_observation(robot, seed) for seed in range(3)]
     far = observations[0] | {"state": 1000 * observations[0]["state"]}

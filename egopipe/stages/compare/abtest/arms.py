@@ -64,7 +64,8 @@ class ArmConfigs:
 
     @property
     def augmentation_differences(self) -> list[str]:
-        return [key for key in self.differences if key.startswith("augment.")]
+        """The differing keys that change frames."""
+        return [key for key in self.differences if key.startswith("augment.") and key != "augment.nudge"]
 
     @property
     def _result_changers(self) -> list[str]:

@@ -1,0 +1,70 @@
+"""Prepare the datasets with `actions.relative`, whose models are told where the hands are."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from egopipe.actions.body import Body, Recorded
+from egopipe.actions.nudges import Nudges, nudges_for
+from egopipe.actions.poses import POSITION
+from egopipe.base.errors import InputError
+from egopipe.config.augment import AugmentSettings
+from egopipe.training.datasets import TrainingSet
+
+_MOST_EPISODES = 400
+_SECONDS = 0.5  # over which a hand is compared with its commands, which is longer than it lags
+_LEAST_LIKENESS = 0.5  # the cosine between those two motions
+_MOST_RATIO = 10  # between their lengths. A soft controller moves less than it is told to.
+
+
+def body_of(dataset: TrainingSet) -> Body:
+    """Return a sample of the dataset's demonstrations, or else of its attempts."""
+    episodes = [
+        each for each in dataset.training_episodes if not each.is_attempt
+    ] or dataset.training_episodes
+    tables = [
+        Recorded(each.action[:, :0] if each.state is None else each.state, each.action, tuple(each.tasks))
+        for each in episodes[:: 1 + len(episodes) // _MOST_EPISODES]
+        if each.action is not None
+    ]
+    return Body(dataset.robot.name, dataset.robot.space, dataset.robot.fps, tables)
+
+
+def with_nudges(sets: Sequence[TrainingSet], augment: AugmentSettings) -> list[TrainingSet]:
+    """Give the datasets their nudges. People who are trained as a robot get that robot's."""
+    size = augment.nudge if augment.enabled else 0
+    nudges = {each.robot.name: _nudges(each, size) for each in sets if not each.pupil}
+    return [replace(each, nudges=nudges[each.body.name]) for each in sets]
+
+
+def _nudges(dataset: TrainingSet, size: float) -> Nudges | None:
+    robot = dataset.robot
+    if not robot.actions.relative or robot.hides_state or not (state := robot.normalizer.guarded().state):
+        return None
+    body = body_of(dataset)
+    if robot.actions.step_size:
+        _check_the_state_follows(body)
+    return nudges_for(body, state, size) if size else None
+
+
+def _check_the_state_follows(body: Body) -> None:
+    """Refuse the state of a robot that takes displacements, unless it begins with the hand's position."""
+    commanded, reached = [], []
+    for each, path in body.paths():
+        gap = max(1, min(round(_SECONDS * body.fps), len(path) // 2))
+        told = path[:, np.isin(body.parts, POSITION)]
+        found = body.space.encode_state(each.state)[:, np.isin(body.state_parts, POSITION)]
+        told = np.vstack([np.zeros_like(told[:1]), told[:-1]])  # a frame's state comes before its command
+        commanded.append((told[gap:] - told[:-gap]).ravel())
+        reached.append((found[gap:] - found[:-gap]).ravel())
+    ours, theirs = np.concatenate(commanded), np.concatenate(reached)
+    asked, moved = np.linalg.norm(ours), np.linalg.norm(theirs)
+    is_alike = ours @ theirs > _LEAST_LIKENESS * asked * moved
+    if asked and not (is_alike and asked / _MOST_RATIO < moved < asked * _MOST_RATIO):
+        raise InputError(
+            f"The state of {body.name} does not move as its actions and actions.step_size say. Each arm's "
+            "part of it must begin with the hand's x, y and z, in metres along the actions' axes, and end "
+            f"with the gripper. Choose those columns with datasets.{body.name}.state. If there are none, "
+            "set the run's train.state to hidden."
+        )
