@@ -40,12 +40,13 @@ def with_nudges(sets: Sequence[TrainingSet], augment: AugmentSettings) -> list[T
 
 def _nudges(dataset: TrainingSet, size: float) -> Nudges | None:
     robot = dataset.robot
-    if not robot.actions.relative or robot.hides_state or not (state := robot.normalizer.guarded().state):
+    if not robot.actions.relative or robot.hides_state or not robot.space.model_state_dim:
         return None
     body = body_of(dataset)
     if robot.actions.step_size:
         _check_the_state_follows(body)
-    return nudges_for(body, state, size) if size else None
+    # The normalizer's own statistics would give a parked arm the spread of one that moves.
+    return nudges_for(body, robot.stats.state, size) if size and robot.stats.state else None
 
 
 def _check_the_state_follows(body: Body) -> None:

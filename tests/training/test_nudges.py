@@ -56,7 +56,7 @@ def feed_of(dataset, rank=0, ranks=1):
 def samples(dataset, step=0, rank=0, ranks=1):
     """Return a step's hand positions as the camera sees them, and its chunks."""
     (((batch,),),) = feed_of(dataset, rank, ranks).training(step, step + 1)
-    usual = dataset.robot.stats.state
+    usual = dataset.robot.normalizer.guarded().state
     seen = (batch.observation.state.numpy() * usual.std + usual.mean)[:, :3]
     return seen, dataset.robot.normalizer.unnormalize_actions(batch.actions.numpy())
 
@@ -87,9 +87,10 @@ def test_nudges_depend_on_the_step_and_not_on_the_ranks(tmp_path):
     np.testing.assert_array_equal(np.vstack(halves), samples(nudged(dataset), 1)[0])
 
 
-def test_a_flat_task_is_hardly_nudged_out_of_its_plane(tmp_path):
-    dataset = circling(tmp_path, True, spread=0.004)
-    assert samples(nudged(dataset))[0][:, 2].std() == pytest.approx(0.002, rel=0.1)
+@pytest.mark.parametrize("spread", [0.004, 0.0004])  # the second is so small that normalizing widens it
+def test_a_flat_task_is_hardly_nudged_out_of_its_plane(tmp_path, spread):
+    dataset = circling(tmp_path, True, spread=spread)
+    assert samples(nudged(dataset))[0][:, 2].std() == pytest.approx(spread / 2, rel=0.1)
 
 
 def test_nothing_is_nudged_that_is_held_out_or_hidden_or_not_augmented(tmp_path):
