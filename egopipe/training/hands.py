@@ -16,6 +16,7 @@ _MOST_EPISODES = 400
 _SECONDS = 0.5  # over which a hand is compared with its commands, which is longer than it lags
 _LEAST_LIKENESS = 0.5  # the cosine between those two motions
 _MOST_RATIO = 10  # between their lengths. A soft controller moves less than it is told to.
+_PARKED = 0.2  # of the busier arm's commands. An arm with less is not compared.
 
 
 def body_of(dataset: TrainingSet) -> Body:
@@ -57,12 +58,14 @@ def _check_the_state_follows(body: Body) -> None:
         told = path[:, np.isin(body.parts, POSITION)]
         found = body.space.encode_state(each.state)[:, np.isin(body.state_parts, POSITION)]
         told = np.vstack([np.zeros_like(told[:1]), told[:-1]])  # a frame's state comes before its command
-        commanded.append((told[gap:] - told[:-gap]).ravel())
-        reached.append((found[gap:] - found[:-gap]).ravel())
-    ours, theirs = np.concatenate(commanded), np.concatenate(reached)
-    asked, moved = np.linalg.norm(ours), np.linalg.norm(theirs)
-    is_alike = ours @ theirs > _LEAST_LIKENESS * asked * moved
-    if asked and not (is_alike and asked / _MOST_RATIO < moved < asked * _MOST_RATIO):
+        commanded.append(told[gap:] - told[:-gap])
+        reached.append(found[gap:] - found[:-gap])
+    arms = body.parts.count("gripper")
+    ours, theirs = (np.vstack(own).reshape(-1, arms, len(POSITION)) for own in (commanded, reached))
+    asked, moved = (np.linalg.norm(own, axis=(0, 2)) for own in (ours, theirs))
+    is_alike = (ours * theirs).sum(axis=(0, 2)) > _LEAST_LIKENESS * asked * moved
+    follows = is_alike & (asked / _MOST_RATIO < moved) & (moved < asked * _MOST_RATIO)
+    if not follows[asked > _PARKED * asked.max()].all():
         raise InputError(
             f"The state of {body.name} does not move as its actions and actions.step_size say. Each arm's "
             "part of it must begin with the hand's x, y and z, in metres along the actions' axes, and end "

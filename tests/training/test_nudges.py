@@ -112,3 +112,21 @@ def test_a_state_that_is_not_the_hands_position_is_refused_unless_it_is_hidden(t
     with pytest.raises(InputError, match=r"x, y and z, in metres.*datasets\.arm\.state.*hidden"):
         nudged(dataset)
     assert nudged(replace(dataset, robot=replace(dataset.robot, hides_state=True))).nudges is None
+
+
+def test_each_arm_that_moves_must_have_its_position_in_the_state(tmp_path):
+    def two_arms(name, second_state, second_action):
+        angles = np.arange(FRAMES + 1) / 10
+        rows = np.column_stack([0.1 * np.cos(angles), 0.1 * np.sin(angles), np.ones((FRAMES + 1, 2))])
+        steps = np.diff(rows, axis=0) / 0.01
+        episodes = random_episodes((FRAMES, FRAMES), frame_shape=(16, 16))
+        for each in episodes:
+            each.state = np.float32(np.hstack([rows, second_state * rows])[:-1])
+            each.action = np.float32(np.hstack([steps, second_action * steps]))
+        extrinsics = dict.fromkeys(("left", "right"), CAMERA.tolist())
+        return split_set(tmp_path / name, episodes, ["1"], **MOVES, step_size=0.01, extrinsics=extrinsics)
+
+    nudged(two_arms("both", 1, 1))
+    nudged(two_arms("parked", 0, 0.01))  # its commands are too weak to move it
+    with pytest.raises(InputError, match="x, y and z, in metres"):
+        nudged(two_arms("missing", 0, 1))
