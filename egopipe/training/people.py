@@ -30,7 +30,7 @@ def describe(people: TrainingSet) -> str:
     assert people.pupil
     robot, moves = people.pupil.robot, people.pupil.retargeting
     cameras = "".join(f" Its camera {own} stands for {name}." for own, name in people.pupil.cameras.items())
-    offset = moves.state.largest_offset
+    offset = 0 if robot.hides_state else moves.state.largest_offset  # a hidden state may hold anything
     moved = f" The palms are moved by {100 * offset:.1f} cm, to where it grasps." if offset else ""
     return (
         f"{people.robot.name} is trained as {robot.name}, {moves.slowdown:.2f} times slower. That robot's "

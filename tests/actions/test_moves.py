@@ -1,6 +1,7 @@
 """`relative`: hands' moves along the camera's axes, and people's moves as a robot's."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig
 from egopipe.training.datasets import Pupil
+from egopipe.training.people import describe
 from tests.support.held_out import split_set
 from tests.support.poses import matrices, path, poses_in, rows_of, somewhere, written
 from tests.support.stores import random_episodes
@@ -197,6 +199,18 @@ def test_a_palm_is_moved_to_the_grippers_height_but_not_to_where_its_few_objects
     robot = moved(robot_doing_it(True), slice(0, 3), [(0.25, -0.25, -0.06)])
     offset = CAMERA[:3, :3] @ retargeting(person, robot, ["left"]).state.shift[:3]
     assert offset[2] == pytest.approx(-0.06, abs=0.005) and np.abs(offset[:2]).max() < 0.015
+
+
+def test_train_tells_how_far_the_palms_are_moved_unless_the_state_is_hidden():
+    robot = robot_doing_it(True)
+    robot.episodes[0].state[:, 2] += 0.05
+    moves = retargeting(person_doing_it(), robot, ["left"])
+
+    def told(hides_state):
+        pupil = Pupil(SimpleNamespace(name="arm", hides_state=hides_state), moves, {})
+        return describe(SimpleNamespace(robot=SimpleNamespace(name="people"), pupil=pupil))
+
+    assert "The palms are moved by" in told(False) and "palms" not in told(True)
 
 
 def test_a_persons_fingers_do_not_stand_for_a_column_that_is_no_gripper():
