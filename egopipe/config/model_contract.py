@@ -46,6 +46,8 @@ class Capabilities:
     """An observation must name its task, if the model was trained on several."""
     prompt_is_label: bool = False
     """The model tells prompts apart, but does not read their words."""
+    reads_state: bool = True
+    """False if the model ignores the state, so that training must not nudge it."""
     max_delay: int | None = None
     """The longest delay of real-time chunking that training simulates, which may be 0. None if the model
     has no `continue_actions`."""

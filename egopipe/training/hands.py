@@ -10,6 +10,7 @@ from egopipe.actions.nudges import Nudges, nudges_for
 from egopipe.actions.poses import POSITION
 from egopipe.base.errors import InputError
 from egopipe.config.augment import AugmentSettings
+from egopipe.config.model_contract import Capabilities
 from egopipe.training.datasets import TrainingSet
 
 _MOST_EPISODES = 400
@@ -32,8 +33,12 @@ def body_of(dataset: TrainingSet) -> Body:
     return Body(dataset.robot.name, dataset.robot.space, dataset.robot.fps, tables)
 
 
-def with_nudges(sets: Sequence[TrainingSet], augment: AugmentSettings) -> list[TrainingSet]:
+def with_nudges(
+    sets: Sequence[TrainingSet], augment: AugmentSettings, model: Capabilities
+) -> list[TrainingSet]:
     """Give the datasets their nudges. People who are trained as a robot get that robot's."""
+    if not model.reads_state:  # it would learn the way back as noise in its actions
+        return list(sets)
     size = augment.nudge if augment.enabled else 0
     nudges = {each.robot.name: _nudges(each, size) for each in sets if not each.pupil}
     return [replace(each, nudges=nudges[each.body.name]) for each in sets]

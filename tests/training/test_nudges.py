@@ -11,6 +11,7 @@ from egopipe.base.errors import InputError
 from egopipe.config.augment import AugmentSettings
 from egopipe.config.training import TrainSettings
 from egopipe.models.compact.settings import CompactSettings
+from egopipe.models.pi05.settings import Pi05Settings
 from egopipe.training.feed import Feed
 from egopipe.training.hands import with_nudges
 from egopipe.training.world import World
@@ -43,8 +44,8 @@ def circling(folder, by_steps, spread=0.1, state=lambda rows: rows):
     return replace(dataset, robot=replace(dataset.robot, stats=stats, normalization="zscore"))
 
 
-def nudged(dataset, **augment):
-    (dataset,) = with_nudges([dataset], AugmentSettings(**augment))
+def nudged(dataset, model=None, **augment):
+    (dataset,) = with_nudges([dataset], AugmentSettings(**augment), (model or CompactSettings()).capabilities)
     return dataset
 
 
@@ -130,3 +131,9 @@ def test_each_arm_that_moves_must_have_its_position_in_the_state(tmp_path):
     nudged(two_arms("parked", 0, 0.01))  # its commands are too weak to move it
     with pytest.raises(InputError, match="x, y and z, in metres"):
         nudged(two_arms("missing", 0, 1))
+
+
+def test_a_model_that_ignores_the_state_gets_no_nudges(tmp_path):
+    dataset = circling(tmp_path, True)
+    assert nudged(dataset, Pi05Settings()).nudges
+    assert nudged(dataset, Pi05Settings(state_in_prompt=False)).nudges is None

@@ -108,6 +108,7 @@ class Pi05Settings(FlowSettings):
     def capabilities(self) -> Capabilities:
         return Capabilities(
             reads_prompt=True,
+            reads_state=self.state_in_prompt,
             max_delay=self.max_delay,
             fixed_shapes=not self.state_in_prompt,
             memory_advice="model.activation_checkpointing and model.mode: lora also save memory.",

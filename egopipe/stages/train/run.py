@@ -73,7 +73,7 @@ def training_sets(dag: Dag, run: str) -> list[TrainingSet]:
             dataset = replace(dataset, robot=as_in_the_start(dag, run, dataset), credit=credit)
         sets.append(dataset)
     sets = people.with_people_retargeted(sets, taught_robots(settings, dag.config.datasets))
-    return with_nudges(sets, settings.augment)
+    return with_nudges(sets, settings.augment, settings.model.capabilities)
 
 
 def _statistics_of(dag: Dag, run: RunConfig, dataset: str) -> Path:
