@@ -45,8 +45,8 @@ class Nudges:
         return added
 
 
-def nudges_for(body: Body, state: Summary, size: float) -> Nudges | None:
-    """Fit nudges of `size` times the hands' distance to a body and its state's statistics, if it moves."""
+def nudges_for(body: Body, state: Summary, chunks: Summary, size: float) -> Nudges | None:
+    """Fit nudges of `size` times the hands' distance to a body and its statistics, if it moves."""
     if not (speed := brisk_speed(body.paths(), np.isin(body.parts, POSITION), body.fps)):
         return None
     in_state, in_chunk = (np.flatnonzero(np.isin(own, POSITION)) for own in (body.state_parts, body.parts))
@@ -59,4 +59,7 @@ def nudges_for(body: Body, state: Summary, size: float) -> Nudges | None:
     seconds = np.arange(settings.horizon + 1) * settings.stride / body.fps
     left = np.exp(-seconds * _RETURN_SPEED * speed / max(deviations.max(), np.finfo(np.float32).eps))
     undone = -np.diff(left) if settings.step_size else 1 - left[1:]
+    # The way back stays within a hand's usual moves, or a parked arm's would outweigh all else in the loss.
+    takes_back = np.maximum(undone, np.finfo(np.float32).eps)[:, None]
+    deviations = np.minimum(deviations, (chunks.std[..., in_chunk] / takes_back).min(axis=0))
     return Nudges(in_state, in_chunk, len(body.parts), deviations, undone)

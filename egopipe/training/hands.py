@@ -51,8 +51,10 @@ def _nudges(dataset: TrainingSet, size: float) -> Nudges | None:
     body = body_of(dataset)
     if robot.actions.step_size:
         _check_the_state_follows(body)
-    # The normalizer's own statistics would give a parked arm the spread of one that moves.
-    return nudges_for(body, robot.stats.state, size) if size and robot.stats.state else None
+    if not size or not robot.stats.state:
+        return None
+    # The guarded statistics would give a parked arm's state the spread of one that moves.
+    return nudges_for(body, robot.stats.state, robot.normalizer.guarded().actions, size)
 
 
 def _check_the_state_follows(body: Body) -> None:

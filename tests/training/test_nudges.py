@@ -39,7 +39,7 @@ def circling(folder, by_steps, spread=0.1, state=lambda rows: rows):
     width = dataset.robot.space.model_action_dim
     stats = NormStats(
         Summary(np.array([0, 0, 1, 1.0]), np.array([0.1, 0.1, spread, 0.1])),
-        Summary(np.zeros(width), np.full(width, 0.02)),
+        Summary(np.zeros(width), np.full(width, 0.02 if by_steps else 0.05)),
     )
     return replace(dataset, robot=replace(dataset.robot, stats=stats, normalization="zscore"))
 
@@ -92,6 +92,25 @@ def test_nudges_depend_on_the_step_and_not_on_the_ranks(tmp_path):
 def test_a_flat_task_is_hardly_nudged_out_of_its_plane(tmp_path, spread):
     dataset = circling(tmp_path, True, spread=spread)
     assert samples(nudged(dataset))[0][:, 2].std() == pytest.approx(spread / 2, rel=0.1)
+
+
+def test_the_way_back_is_no_larger_than_the_hands_own_moves(tmp_path):
+    dataset = circling(tmp_path, True)
+    slow = Summary(np.zeros(4), np.array([0.01, 0.01, 5e-4, 0.01]))
+    dataset = replace(dataset, robot=replace(dataset.robot, stats=replace(dataset.robot.stats, actions=slow)))
+    assert samples(nudged(dataset))[1][:, 0, 2].std() == pytest.approx(5e-4, rel=0.1)
+
+
+def test_all_frames_of_a_history_get_one_nudge_and_earlier_actions_none(tmp_path):
+    dataset = circling(tmp_path, True)
+    dataset = nudged(replace(dataset, robot=replace(dataset.robot, history=(-1, 0)), past_actions=1))
+    (batch,) = dataset.training_loader(["0"], batch_size=5, steps=1, threads=1)
+    drawn = dataset.nudges.draw(0, 5)
+    moved = 0.1 * (dataset.model_state(batch, drawn) - dataset.model_state(batch))
+    np.testing.assert_allclose(moved[..., :3], drawn[:, None].repeat(2, axis=1), atol=1e-5)
+    added = 0.02 * (dataset.targets(batch, drawn)[0] - dataset.targets(batch)[0])
+    assert not added[:, 0].any()
+    np.testing.assert_allclose(added.sum(axis=1)[:, :3], -drawn, rtol=0.03)
 
 
 def test_nothing_is_nudged_that_is_held_out_or_hidden_or_not_augmented(tmp_path):
