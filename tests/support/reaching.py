@@ -60,6 +60,28 @@ def write_recordings(folder, robot_episodes=5, people_episodes=6):
         write_egodex(folder / f"headset/{number}.hdf5", _Reacher(100 + number), llm_description=TASKS[0])
 
 
+def write_stepping(root, metres, turns=False, unit=1):
+    """Write a LeRobot dataset of the same motions, whose actions are the palm's displacements."""
+    write_lerobot(root, {0: FRAMES, 2: FRAMES}, cameras=("top",))
+    features = {"observation.state": 4, "action": 7 if turns else 4}
+    edit_features(
+        root, {key: {"dtype": "float32", "shape": [n], "names": None} for key, n in features.items()}
+    )
+    edit_features(root, {"observation.images.top": {"dtype": "video", "shape": [HEIGHT, WIDTH, 3]}})
+    for number in (0, 2):
+        path = motion(number, FRAMES + 1)
+        places, grip = np.array([palm(each)[:3, 3] for each in path]), path[:, 5:] / 100
+        steps = np.diff(places, axis=0) / metres
+        state, action = (
+            np.hstack([unit * places, grip])[:-1],
+            np.hstack([steps, steps[:, : 3 * turns], grip[1:]]),
+        )
+        rows = {"observation.state": list(np.float32(state)), "action": list(np.float32(action))}
+        edit_table(table_file(root, number), lambda columns, rows=rows: columns.update(rows))
+        write_video(video_file(root, number), [picture(each, path[-1]) for each in path[:-1]], 30)
+    return root
+
+
 class _Reacher(Person):
     """A person whose head is where the robot's camera is, and whose right hand is half as quick again."""
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from egopipe.actions import ActionSpace, rotations
+from egopipe.actions.camera_frame import CameraFrame
 from egopipe.actions.egocentric import lost_tracking
 from egopipe.actions.framed import PoseConvention
 from egopipe.actions.joint_poses import ArmPoses, JointPoses
@@ -40,14 +41,18 @@ class Moves:
     state: np.ndarray  # as poses
     action: np.ndarray  # as recorded
     joints: ArmPoses | None = None  # for a robot that records joints
+    step_size: float | None = None  # in metres, for a robot whose actions are displacements
 
     def recorded(self, frames: np.ndarray) -> list[list[str]]:
         """Return, for each arm and frame, the SVG path of the actions from that frame on."""
-        ahead = np.array(self.convention.offsets)[_spread(len(self.convention.offsets))]
-        return self.paths(frames, self.action.take(frames[:, None] + ahead, axis=0, mode="clip"))
+        ahead = np.array(self.convention.offsets)
+        return self.paths(frames, frames, self.action.take(frames[:, None] + ahead, axis=0, mode="clip"))
 
-    def paths(self, frames: np.ndarray, steps: np.ndarray) -> list[list[str]]:
-        """Return, for each arm and frame, the SVG path of that frame's `steps` (frame, step, width)."""
+    def paths(self, frames: np.ndarray, starts: np.ndarray, steps: np.ndarray) -> list[list[str]]:
+        """Return, for each arm and frame, the SVG path of `steps` (frame, step, width) from `starts`."""
+        if self.step_size:
+            moved = self.step_size * _positions(steps, len(self.owners)).cumsum(axis=1)
+            steps = _as_poses(_positions(self.state[starts, None], len(self.owners)) + moved)
         steps = steps[:, _spread(steps.shape[1])]
         poses, is_tracked = self._seen(frames, self.joints.poses(steps, "action") if self.joints else steps)
         return _paths(self._pixels(poses.position, is_tracked))
@@ -95,18 +100,34 @@ def moves_of(settings: DatasetConfig, store: Store, episode: StoredEpisode) -> M
     matrices, roles = store.intrinsics(episode.id), settings.stated_roles(episode.cameras)
     cameras = [name for name in episode.cameras if (roles.get(name) or guessed_role(name)) == "scene"]
     space = _space_of(settings.actions, store, episode)
-    if not (cameras and space and isinstance(space.convention, PoseConvention | JointPoses)):
+    if not (cameras and space and space.model_state_dim):
         return None
     camera = next((name for name in cameras if name in matrices), cameras[0])
     record, state, action = episode.record.cameras[camera], episode.state, episode.action
     assert state is not None and action is not None
-    convention, joints = space.convention, None
+    convention, joints, step_size = space.convention, None, None
     if isinstance(convention, JointPoses):
         joints, convention = convention.converter, convention.framed
         state = joints.poses(state, "state")
+    elif space.settings.step_size:
+        state = _as_poses(_positions(state, len(convention.owners(None))))
+        convention = CameraFrame(space.settings.model_copy(update={"step_size": None}), *[state.shape[1]] * 2)
+        step_size = space.settings.step_size[0]
+    assert isinstance(convention, PoseConvention)
     owners = convention.owners(store.manifest.action_names)
     size = record.width, record.height
-    return Moves(convention, owners, camera, matrices.get(camera), size, state, action, joints)
+    return Moves(convention, owners, camera, matrices.get(camera), size, state, action, joints, step_size)
+
+
+def _positions(rows: np.ndarray, arms: int) -> np.ndarray:
+    """Return the x, y and z with which each arm's part of the rows begins, as (..., arms, 3)."""
+    return rows.reshape(*rows.shape[:-1], arms, -1)[..., : len(POSITION)]
+
+
+def _as_poses(positions: np.ndarray) -> np.ndarray:
+    """Turn (..., arms, 3) into rows of poses that have the axes of the robot's base."""
+    unturned = np.broadcast_to([1.0, 0, 0, 0, 0], (*positions.shape[:-1], len(QUATERNION) + 1))
+    return np.concatenate([positions, unturned], axis=-1).reshape(*positions.shape[:-2], -1)
 
 
 def _space_of(actions: ActionSettings, store: Store, episode: StoredEpisode) -> ActionSpace | None:

@@ -131,9 +131,8 @@ def _drawing(moves: Moves, frames: np.ndarray, predictions: Predictions | None) 
         steps = np.minimum(np.arange(len(predictions.ahead)), predictions.valid.sum(axis=1)[:, None] - 1)
         chunks = np.take_along_axis(predictions.chunks, steps[..., None], axis=1)
         is_running = (latest >= 0) & (frames - predictions.starts[latest] <= predictions.ahead[-1])
-        kinds["predicted"] = [
-            np.where(is_running, own, "").tolist() for own in moves.paths(frames, chunks[latest])
-        ]
+        drawn = moves.paths(frames, predictions.starts[latest], chunks[latest])
+        kinds["predicted"] = [np.where(is_running, own, "").tolist() for own in drawn]
     paths = {
         f"{kind} arm{number}": shapes
         for kind, arms in (kinds | present).items()

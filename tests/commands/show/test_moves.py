@@ -16,6 +16,7 @@ from tests.support.browsing import assert_sound, press, set_width, texts
 from tests.support.converting import convert, dag_for
 from tests.support.people import CX, CY, FX, FY, Person, write_egodex
 from tests.support.poses import path, somewhere, write_eva
+from tests.support.reaching import CAMERA, FRAMES, motion, pixel, write_stepping
 
 PEOPLE = {"actions": {"convention": "egocentric", "window": 4, "horizon": 4}}
 
@@ -75,6 +76,22 @@ def test_a_gripper_is_drawn_by_the_calibration_in_use(tmp_path):
     shifted = projected(seen[2] - (0.03, 0, 0, 0))
     np.testing.assert_allclose(points(moves["paths"]["dot arm1"][2])[0], shifted, atol=0.06)
     assert moves["notes"][2] == "left is behind the camera, right is outside the picture"
+
+
+def test_displacements_are_drawn_as_the_path_from_where_their_chunk_began(tmp_path):
+    source, rig = write_stepping(tmp_path / "source", 0.02), {"right": CAMERA.tolist()}
+    actions = {"convention": "camera_frame", "relative": True, "horizon": 4, "step_size": 0.02}
+    settings = {"intrinsics": {"top": [FX, FY, CX, CY]}, "actions": actions | {"extrinsics": rig}}
+    store = convert(source, settings)
+    episode, expected = store.episodes[0], np.array([pixel(each) for each in motion(0, FRAMES + 1)])
+    chunk = Predictions(
+        "", np.array([9]), np.arange(4), episode.action[None, 9:13], np.ones((1, 4), bool), {}
+    )
+    moves = moves_of(DatasetConfig(source="source", **settings), store, episode)
+    drawn = moves_in(episode_page("d", store, episode, False, chunk, moves, {}, None))["paths"]
+    np.testing.assert_allclose(points(drawn["dot arm0"][11])[0], expected[11], atol=0.06)
+    np.testing.assert_allclose(points(drawn["next arm0"][11]), expected[12:16], atol=0.06)
+    np.testing.assert_allclose(points(drawn["predicted arm0"][11]), expected[10:14], atol=0.06)
 
 
 def test_a_predicted_chunk_stays_in_place_while_the_head_moves(tmp_path):
