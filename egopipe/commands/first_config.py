@@ -104,6 +104,7 @@ def _prepare_co_training(robot: FirstDataset, others: Sequence[FirstDataset]) ->
             "Several sources must be two: a robot's recordings with actions, and people's with the poses of "
             "a head and hands. To merge recordings of one robot, name their parent folder or a glob."
         )
+    robot.line_up_steps()
     if people.name == robot.name:
         robot.name, people.name = "robot", "people"
     if isinstance(images := robot.keys.get("images"), Mapping):

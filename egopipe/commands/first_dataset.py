@@ -18,12 +18,15 @@ from egopipe.data.checks.examine import announce
 from egopipe.data.checks.observations import PUSHT_AGENT, is_pusht
 from egopipe.data.proposal import CHECK, Choice, propose_actions
 from egopipe.data.sources.opening import checked_table, open_source
+from egopipe.data.step_proposal import propose_steps
 from egopipe.layout import SIM_SOURCE, Layout, local_source, portable_source
 from egopipe.models.compact.settings import USUAL_SIDE
 from egopipe.sim import registry
 from egopipe.stages.convert.cropped_out import proposal_hash
 from egopipe.stages.convert.crops import propose_for_source
 from egopipe.stages.convert.survey import Surveyed, refusal, survey
+
+_MOST_EPISODES = 200  # of those in which a robot's steps are measured
 
 Tree = Mapping[str, "Choice | Tree"]
 
@@ -58,6 +61,26 @@ class FirstDataset:
     def is_of_people(self) -> bool:
         return self.actions is not None and self.actions.convention == "egocentric"
 
+    def choose_actions(self, chosen: Mapping[str, Choice], settings: ActionSettings) -> None:
+        """Set the `actions`, which validate as `settings`, and the keys that follow from them."""
+        self.keys["actions"], self.actions = chosen, settings
+        if guesses := [key for key, choice in chosen.items() if choice.reason.startswith(CHECK)]:
+            self.keys["guessed"] = Choice(
+                [settings.guess_entry("urdf.unit" if key == "urdf" else key) for key in guesses],
+                "training beside people stops until these are changed or accepted",
+            )
+        if settings.delta or settings.convention == "relative_pose":
+            per_step = Choice(True, "moves grow along a chunk, so each step has its own scale")
+            self.keys["stats"] = {"per_step": per_step}
+
+    def line_up_steps(self) -> None:
+        """Choose moves that people share, if the actions are displacements of a hand."""
+        if not self.actions or self.actions.convention != "none" or self.actions.delta:
+            return
+        sample = self.episodes[:: 1 + len(self.episodes) // _MOST_EPISODES]
+        if chosen := propose_steps([checked_table(each.episode) for each in sample]):
+            self.choose_actions(chosen, ActionSettings(**{key: each.value for key, each in chosen.items()}))
+
 
 def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> FirstDataset:
     """Survey a source, warn of its faults, and choose its settings. People have no use for the `urdf`."""
@@ -85,8 +108,9 @@ def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> First
         console.warn(f"{refusal(faults, len(opened.episodes))}\nThe config excludes these episodes.")
         damaged = sorted({fault.episode for fault in faults})
         keys["episodes"] = Choice({"exclude": damaged}, "damaged: `egopipe inspect` says how")
+    dataset = FirstDataset(_dataset_name(source), source, opened.format, found, sound, keys)
     if not action_dim:
-        return FirstDataset(_dataset_name(source), source, opened.format, found, sound, keys)
+        return dataset
 
     actions = propose_actions(((each.episode.id, checked_table(each.episode)) for each in sound), urdf)
     settings = DatasetConfig.model_validate(
@@ -98,15 +122,8 @@ def first_dataset(source: str, folder: Path, urdf: UrdfSettings | None) -> First
     if chosen := actions.get("urdf"):
         file = portable_source(chosen.value["file"], folder)
         actions["urdf"] = chosen._replace(value=chosen.value | {"file": file})
-    keys["actions"] = actions
-    if guesses := [key for key, choice in actions.items() if choice.reason.startswith(CHECK)]:
-        keys["guessed"] = Choice(
-            [settings.actions.guess_entry("urdf.unit" if key == "urdf" else key) for key in guesses],
-            "training beside people stops until these are changed or accepted",
-        )
-    if settings.actions.delta or settings.actions.convention == "relative_pose":
-        keys["stats"] = {"per_step": Choice(True, "moves grow along a chunk, so each step has its own scale")}
-    return FirstDataset(_dataset_name(source), source, opened.format, found, sound, keys, settings.actions)
+    dataset.choose_actions(actions, settings.actions)
+    return dataset
 
 
 def _images(sound: Sequence[Surveyed], settings: DatasetConfig) -> Tree:

@@ -141,18 +141,26 @@ def _is_aloha(summary: _Summary) -> bool:
 def _for_poses(summary: _Summary) -> dict[str, Choice]:
     settings = pose_settings(summary.state, summary.action, summary.profiles[0].fps, summary.extrinsics)
     rig = "as the episodes record it" if summary.extrinsics else f"{CHECK}this assumes EgoVerse's own rig"
-    return _with_reasons(settings, rig, summary.profiles[0].fps)
+    return with_reasons(settings, rig, summary.profiles[0].fps)
 
 
-def _with_reasons(settings: dict[str, Any], rig: str, fps: float) -> dict[str, Choice]:
+def with_reasons(settings: dict[str, Any], rig: str, fps: float) -> dict[str, Choice]:
+    """Give each of a pose convention's settings its reason. `rig` is that of the extrinsics."""
     reasons = {"convention": _POSE_REASONS.get(settings.get("convention", ""), ""), "extrinsics": rig}
     if settings.get("relative"):
         reasons |= {"relative": _MOVES, "horizon": f"{settings['horizon'] / fps:.2g} s ahead"}
     return {key: Choice(value, reasons.get(key, "as its authors train")) for key, value in settings.items()}
 
 
+def guessed_camera(centre: np.ndarray, reach: float) -> dict[str, list[float]]:
+    """Return a camera that looks from behind an arm and above it at the centre of its work."""
+    ahead = np.arctan2(centre[1], centre[0])
+    head = centre + reach * np.array([-np.cos(ahead), -np.sin(ahead), 1])
+    return {"at": (head.round(2) + 0).tolist(), "looks_at": (centre.round(2) + 0).tolist()}
+
+
 def _for_a_urdf(summary: _Summary, urdf: UrdfSettings) -> dict[str, Choice]:
-    """Choose poses for a robot that records joints. Its camera is guessed to look from behind the arm."""
+    """Choose poses for a robot that records joints."""
     profiles, vectors = summary.profiles, (summary.state, summary.action)
     try:
         unit = likely_unit(profiles, kinematics_of(urdf, *vectors, ["right"]))
@@ -163,15 +171,13 @@ def _for_a_urdf(summary: _Summary, urdf: UrdfSettings) -> dict[str, Choice]:
     states = np.vstack([each.state.middle for each in profiles if each.state])
     for arm, chain in zip(converter.arms, converter.chains, strict=True):
         centre = chain.poses(converter.positions(arm, states, "state"))[:, :3].mean(axis=0)
-        ahead = np.arctan2(centre[1], centre[0])
-        head = centre + chain.reach * np.array([-np.cos(ahead), -np.sin(ahead), 1])
-        cameras[arm.side] = {"at": (head.round(2) + 0).tolist(), "looks_at": (centre.round(2) + 0).tolist()}
+        cameras[arm.side] = guessed_camera(centre, chain.reach)
     guess = f"{CHECK}a guess. Measure where the camera is and looks, in metres in the URDF's base frame"
     of_unit = ""
     if may_be_percent(profiles, kinematics):
         of_unit = f"{CHECK}the unit is percent if LeRobot recorded without use_degrees"
     settings = moves_settings("camera_frame", profiles[0].fps) | {"extrinsics": cameras}
-    return _with_reasons(settings, guess, profiles[0].fps) | {
+    return with_reasons(settings, guess, profiles[0].fps) | {
         "urdf": Choice(urdf.model_dump(mode="json", exclude_defaults=True) | {"unit": unit}, of_unit),
         "gripper_range": Choice(
             gripper_ends(profiles, kinematics), f"{CHECK}the closed value must come first"

@@ -3,20 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-import numpy as np
-
 from egopipe.actions.body import Body, Recorded
+from egopipe.actions.following import following
 from egopipe.actions.nudges import Nudges, nudges_for
-from egopipe.actions.poses import POSITION
 from egopipe.base.errors import InputError
 from egopipe.config.augment import AugmentSettings
 from egopipe.config.model_contract import Capabilities
 from egopipe.training.datasets import TrainingSet
 
 _MOST_EPISODES = 400
-_SECONDS = 0.5  # over which a hand is compared with its commands, which is longer than it lags
-_LEAST_LIKENESS = 0.5  # the cosine between those two motions
-_MOST_RATIO = 10  # between their lengths. A soft controller moves less than it is told to.
+_MOST_RATIO = 10  # between a hand's motion and its commands. A soft controller moves less than told.
 _PARKED = 0.2  # of the busier arm's commands. An arm with less is not compared.
 
 
@@ -59,19 +55,8 @@ def _nudges(dataset: TrainingSet, size: float) -> Nudges | None:
 
 def _check_the_state_follows(body: Body) -> None:
     """Refuse the state of a robot that takes displacements, unless it begins with the hand's position."""
-    commanded, reached = [], []
-    for each, path in body.paths():
-        gap = max(1, min(round(_SECONDS * body.fps), len(path) // 2))
-        told = path[:, np.isin(body.parts, POSITION)]
-        found = body.space.encode_state(each.state)[:, np.isin(body.state_parts, POSITION)]
-        told = np.vstack([np.zeros_like(told[:1]), told[:-1]])  # a frame's state comes before its command
-        commanded.append(told[gap:] - told[:-gap])
-        reached.append(found[gap:] - found[:-gap])
-    arms = body.parts.count("gripper")
-    ours, theirs = (np.vstack(own).reshape(-1, arms, len(POSITION)) for own in (commanded, reached))
-    asked, moved = (np.linalg.norm(own, axis=(0, 2)) for own in (ours, theirs))
-    is_alike = (ours * theirs).sum(axis=(0, 2)) > _LEAST_LIKENESS * asked * moved
-    follows = is_alike & (asked / _MOST_RATIO < moved) & (moved < asked * _MOST_RATIO)
+    asked, is_alike, ratio = following(body)
+    follows = is_alike & (ratio > 1 / _MOST_RATIO) & (ratio < _MOST_RATIO)
     if not follows[asked > _PARKED * asked.max()].all():
         raise InputError(
             f"The state of {body.name} does not move as its actions and actions.step_size say. Each arm's "

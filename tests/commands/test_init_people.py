@@ -15,12 +15,13 @@ from egopipe.config.urdf import UrdfSettings
 from egopipe.data.checks.examine import Checker
 from egopipe.data.proposal import CHECK, propose_actions
 from egopipe.data.sources.episode import Table
+from egopipe.data.step_proposal import propose_steps
 from tests.support.arms import JAW, SMALL, SMALL_NAMES, urdf
 from tests.support.models import make_robot, write_model
 from tests.support.motions import remedy_in
 from tests.support.people import Person, write_egodex
 from tests.support.projects import Project
-from tests.support.reaching import FRAMES, motion, palm, write_recordings
+from tests.support.reaching import FRAMES, motion, palm, write_recordings, write_stepping
 
 BOTH = "--source", "headset", "--source", "pick"
 
@@ -119,6 +120,38 @@ def test_without_a_urdf_it_says_that_joints_do_not_line_up(here, tmp_path):
     assert "--urdf" in told and "displacements" in told
     config = yaml.safe_load((tmp_path / "config/config.yaml").read_text())
     assert config["runs"]["compact"]["datasets"] == {"pick": 1, "headset": 1}
+
+
+@pytest.mark.parametrize(("turns", "guesses"), [(False, ["extrinsics"]), (True, ["extrinsics", "step_size"])])
+def test_a_robot_that_takes_displacements_is_lined_up_by_its_measured_steps(here, tmp_path, turns, guesses):
+    source, lab = write_stepping(tmp_path / "steps", 0.025, turns), tmp_path / "lab"
+    assert "do not line up" not in here.say("init", lab, "--source", "headset", "--source", source)
+    config = validated([file_layer(lab / "config/config.yaml")])
+    assert taught_robots(config.run("compact"), config.datasets) == {"headset": "steps"}
+    assert config.dataset("steps").actions.step_size == (0.025, 0.25)[: 1 + turns]
+    assert guesses_in(Project(lab).say("train", "--run=compact", status=2)) == guesses
+
+
+def test_steps_are_left_as_they_are_without_people_or_in_millimetres(here, tmp_path):
+    for unit, people in (1, ()), (1000, ("--source", "headset")):
+        source, lab = write_stepping(tmp_path / f"{unit}/steps", 0.025, unit=unit), tmp_path / f"lab{unit}"
+        assert ("do not line up" in here.say("init", lab, "--source", source, *people)) == bool(people)
+        assert not validated([file_layer(lab / "config/config.yaml")]).dataset("steps").actions.relative
+
+
+@pytest.mark.parametrize(
+    ("names", "is_a_hand"),
+    [
+        (["ee.x", "ee.y", "ee.z", "gripper"], True),
+        ([f"robot0_eef_pos[{n}]" for n in range(3)] + ["gripper"], True),
+        (["shoulder", "elbow", "wrist", "gripper"], False),
+        ([f"joint_{n}" for n in range(4)], False),
+    ],
+)
+def test_the_velocities_of_named_joints_are_not_taken_for_a_hands_steps(names, is_a_hand):
+    state = np.float32(np.sin(np.arange(41)[:, None] / (5, 6, 7, 8)))
+    table = Table(40, 30, state[:-1], np.diff(state, axis=0), ("",), state_names=tuple(names))
+    assert bool(propose_steps([table])) == is_a_hand
 
 
 def test_joints_of_other_names_are_given_on_the_command_line(here, tmp_path):

@@ -1,0 +1,37 @@
+"""Measure how the hands in a robot's state follow its displacement commands."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from egopipe.actions.body import Body
+from egopipe.actions.poses import POSITION
+
+_SECONDS = 0.5  # over which a hand is compared with its commands, which is longer than it lags
+_LEAST_LIKENESS = 0.5  # the cosine between those two motions
+
+
+class Following(NamedTuple):
+    """Each field has a value for each arm."""
+
+    asked: np.ndarray  # the size of all commanded motion
+    is_alike: np.ndarray  # whether the hand goes where it is told
+    ratio: np.ndarray  # of its motion to the commanded one, by least squares
+
+
+def following(body: Body) -> Following:
+    """Compare the motion in the state of a robot with a `step_size` with the sums of its commands."""
+    commanded, reached = [], []
+    for each, path in body.paths():
+        gap = max(1, min(round(_SECONDS * body.fps), len(path) // 2))
+        told = path[:, np.isin(body.parts, POSITION)]
+        found = body.space.encode_state(each.state)[:, np.isin(body.state_parts, POSITION)]
+        told = np.vstack([np.zeros_like(told[:1]), told[:-1]])  # a frame's state comes before its command
+        commanded.append(told[gap:] - told[:-gap])
+        reached.append(found[gap:] - found[:-gap])
+    arms = body.parts.count("gripper")
+    ours, theirs = (np.vstack(own).reshape(-1, arms, len(POSITION)) for own in (commanded, reached))
+    asked, moved = (np.linalg.norm(own, axis=(0, 2)) for own in (ours, theirs))
+    product = (ours * theirs).sum(axis=(0, 2))
+    ratio = product / np.maximum(asked**2, np.finfo(float).tiny)
+    return Following(asked, product > _LEAST_LIKENESS * asked * moved, ratio)

@@ -1,0 +1,54 @@
+"""Derive the action settings that line up a robot whose actions are displacements with people's hands."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from egopipe.actions import ActionSpace
+from egopipe.actions.body import Body, Recorded
+from egopipe.actions.following import following
+from egopipe.actions.naming import Vector
+from egopipe.actions.poses import POSITION
+from egopipe.config.actions import ActionSettings
+from egopipe.data.checks.poses import moves_settings
+from egopipe.data.proposal import CHECK, Choice, guessed_camera, with_reasons
+from egopipe.data.sources.episode import Table
+
+_WITHOUT_TURNS, _WITH_TURNS = 4, 7  # the widths of one arm's action
+_RADIANS_A_METRE = 10  # as in robosuite's controller, which LIBERO and robomimic use
+_OF_A_HAND = frozenset({*POSITION, "ee", "eef", "tcp", "cartesian", "xyz"})
+_MOST_METRES = 3  # from a base to its hand. More shows another unit.
+
+
+def propose_steps(tables: Sequence[Table]) -> dict[str, Choice]:
+    """Return the keys of `actions` if one hand's position begins the state and follows the actions' steps."""
+    episodes = [
+        Recorded(each.state, each.action, ())
+        for each in tables
+        if each.state is not None and each.action is not None
+    ]
+    if not episodes or (width := episodes[0].action.shape[1]) not in (_WITHOUT_TURNS, _WITH_TURNS):
+        return {}
+    # Joints follow their velocities just as well, and only their names tell.
+    names = Vector(episodes[0].state.shape[1], tables[0].state_names).keys()[: len(POSITION)]
+    if any(words and _OF_A_HAND.isdisjoint(words) for words in names):
+        return {}
+    fps, turns = tables[0].fps, width == _WITH_TURNS
+    settings = moves_settings("camera_frame", fps)
+    unscaled = settings | {"extrinsics": {"right": np.eye(4).tolist()}, "step_size": [1] * (1 + turns)}
+    space = ActionSpace(ActionSettings(**unscaled), episodes[0].state.shape[1], width)
+    if not space.model_state_dim:
+        return {}
+    found = following(Body("", space, fps, episodes))
+    places = np.vstack([each.state[:, : len(POSITION)] for each in episodes]).astype(np.float64)
+    if not found.is_alike.all() or np.abs(places).max() > _MOST_METRES:
+        return {}
+
+    metres, centre = float(f"{found.ratio[0]:.2g}"), places.mean(axis=0)
+    step_size = Choice(metres, "the metres that an action of 1 moved the hand")
+    if turns:
+        guess = f"{CHECK}the metres are measured, and the radians a guess. Joints' velocities are no steps"
+        step_size = Choice([metres, float(f"{_RADIANS_A_METRE * metres:.2g}")], guess)
+    camera = guessed_camera(centre, max(float(np.linalg.norm(centre)), float(np.ptp(places, axis=0).max())))
+    rig = f"{CHECK}a guess. Measure where the camera is and looks, in metres in the frame of the state"
+    return with_reasons(settings | {"extrinsics": {"right": camera}}, rig, fps) | {"step_size": step_size}
