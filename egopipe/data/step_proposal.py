@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from egopipe.actions import ActionSpace
-from egopipe.actions.body import Body, Recorded
+from egopipe.actions.body import Body, Recorded, correlation
 from egopipe.actions.following import following
 from egopipe.actions.naming import Vector
 from egopipe.actions.poses import POSITION
@@ -18,6 +18,7 @@ _WITHOUT_TURNS, _WITH_TURNS = 4, 7  # the widths of one arm's action
 _RADIANS_A_METRE = 10  # as in robosuite's controller, which LIBERO and robomimic use
 _OF_A_HAND = frozenset({*POSITION, "ee", "eef", "tcp", "cartesian", "xyz"})
 _MOST_METRES = 3  # from a base to its hand. More shows another unit.
+_LIKE_A_TARGET = 0.9  # the correlation between an action and the hand's position
 
 
 def propose_steps(tables: Sequence[Table]) -> dict[str, Choice]:
@@ -42,6 +43,10 @@ def propose_steps(tables: Sequence[Table]) -> dict[str, Choice]:
     found = following(Body("", space, fps, episodes))
     places = np.vstack([each.state[:, : len(POSITION)] for each in episodes]).astype(np.float64)
     if not found.is_alike.all() or np.abs(places).max() > _MOST_METRES:
+        return {}
+    # The sums of targets in another unit also point where the hand goes, if it only reaches out.
+    told = np.vstack([each.action[:, : len(POSITION)] for each in episodes]).astype(np.float64)
+    if correlation(*((own - own.mean(axis=0)).ravel() for own in (told, places))) > _LIKE_A_TARGET:
         return {}
 
     metres, centre = float(f"{found.ratio[0]:.2g}"), places.mean(axis=0)

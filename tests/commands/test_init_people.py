@@ -1,6 +1,7 @@
 """`init` with people's recordings and a robot's, and the checks of joints against their URDF."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -152,6 +153,18 @@ def test_the_velocities_of_named_joints_are_not_taken_for_a_hands_steps(names, i
     state = np.float32(np.sin(np.arange(41)[:, None] / (5, 6, 7, 8)))
     table = Table(40, 30, state[:-1], np.diff(state, axis=0), ("",), state_names=tuple(names))
     assert bool(propose_steps([table])) == is_a_hand
+
+
+def reaching_out(width=4, **names):
+    """Return the table of a hand that moves away from its base, by steps in metres."""
+    state = np.float32(0.2 + np.outer(1 - np.cos(np.linspace(0, np.pi, 61)), 0.1 / np.arange(1, width + 1)))
+    return Table(60, 30, state[:-1], np.diff(state, axis=0), ("",), **names)
+
+
+def test_targets_in_millimetres_are_not_taken_for_steps():
+    table = reaching_out()
+    assert propose_steps([table])["step_size"].value == 1
+    assert not propose_steps([replace(table, action=1000 * (table.state + table.action))])
 
 
 def test_joints_of_other_names_are_given_on_the_command_line(here, tmp_path):
