@@ -1,5 +1,6 @@
 """Derive the action settings that line up a robot whose actions are displacements with people's hands."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,6 +18,9 @@ from egopipe.data.sources.episode import Table
 _WITHOUT_TURNS, _WITH_TURNS = 4, 7  # the widths of one arm's action
 _RADIANS_A_METRE = 10  # as in robosuite's controller, which LIBERO and robomimic use
 _OF_A_HAND = frozenset({*POSITION, "ee", "eef", "tcp", "cartesian", "xyz"})
+_OF_A_JOINT = re.compile("joint|shoulder|elbow|waist|qvel")
+_OF_A_POSE = re.compile(r"\b(d?(roll|pitch|yaw)|d?[qr]?[xyzw]|quat\w*|rot\w*|ori\w*|euler)\b")
+_OF_A_GRIPPER = re.compile("grip|finger|jaw|claw")
 _MOST_METRES = 3  # from a base to its hand. More shows another unit.
 _LIKE_A_TARGET = 0.9  # the correlation between an action and the hand's position
 
@@ -30,9 +34,8 @@ def propose_steps(tables: Sequence[Table]) -> dict[str, Choice]:
     ]
     if not episodes or (width := episodes[0].action.shape[1]) not in (_WITHOUT_TURNS, _WITH_TURNS):
         return {}
-    # Joints follow their velocities just as well, and only their names tell.
-    names = Vector(episodes[0].state.shape[1], tables[0].state_names).keys()[: len(POSITION)]
-    if any(words and _OF_A_HAND.isdisjoint(words) for words in names):
+    state = Vector(episodes[0].state.shape[1], tables[0].state_names)
+    if not _may_be_a_hands(state, Vector(width, tables[0].action_names)):
         return {}
     fps, turns = tables[0].fps, width == _WITH_TURNS
     settings = moves_settings("camera_frame", fps)
@@ -57,3 +60,17 @@ def propose_steps(tables: Sequence[Table]) -> dict[str, Choice]:
     camera = guessed_camera(centre, max(float(np.linalg.norm(centre)), float(np.ptp(places, axis=0).max())))
     rig = f"{CHECK}a guess. Measure where the camera is and looks, in metres in the frame of the state"
     return with_reasons(settings | {"extrinsics": {"right": camera}}, rig, fps) | {"step_size": step_size}
+
+
+def _may_be_a_hands(state: Vector, action: Vector) -> bool:
+    """Return whether the names, if any, allow that both begin with a hand's position and end with a gripper.
+
+    Joints follow their velocities just as well, and only their names tell.
+    """
+    if any(words and _OF_A_HAND.isdisjoint(words) for words in state.keys()[: len(POSITION)]):
+        return False
+    if any(_OF_A_JOINT.search(" ".join(words)) for words in action.keys()[: len(POSITION)]):
+        return False
+    ends = (" ".join(words) for own in (state, action) for words in own.keys()[-1:])
+    others = (end for end in ends if not _OF_A_GRIPPER.search(end))
+    return not any(_OF_A_JOINT.search(end) or _OF_A_POSE.search(end) for end in others)

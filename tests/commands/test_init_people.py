@@ -167,6 +167,22 @@ def test_targets_in_millimetres_are_not_taken_for_steps():
     assert not propose_steps([replace(table, action=1000 * (table.state + table.action))])
 
 
+@pytest.mark.parametrize(
+    ("state", "action", "is_a_hand"),
+    [
+        ("hand_x hand_y hand_z gripper_opening", "delta_x delta_y delta_z gripper_effort", True),
+        ("x y z finger_joint", "world_vector.0 world_vector.1 world_vector.2 open", True),
+        ("", "joint_0 joint_1 joint_2 gripper", False),
+        ("", "dx dy dz dyaw", False),
+        ("x y z qw", "", False),
+        ("ee_pos.0 ee_pos.1 ee_pos.2 joint_states.6", "", False),
+    ],
+)
+def test_names_that_show_joints_or_no_gripper_rule_steps_out(state, action, is_a_hand):
+    table = reaching_out(state_names=tuple(state.split()) or None, action_names=tuple(action.split()) or None)
+    assert bool(propose_steps([table])) == is_a_hand
+
+
 def test_joints_of_other_names_are_given_on_the_command_line(here, tmp_path):
     numbered = [(str(number), *rest) for number, (_, *rest) in enumerate(SMALL, 1)]
     (tmp_path / "arm.urdf").write_text(urdf((numbered, JAW)))
