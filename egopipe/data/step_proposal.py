@@ -39,7 +39,9 @@ def propose_steps(tables: Sequence[Table]) -> dict[str, Choice]:
         return {}
     fps, turns = tables[0].fps, width == _WITH_TURNS
     settings = moves_settings("camera_frame", fps)
-    unscaled = settings | {"extrinsics": {"right": np.eye(4).tolist()}, "step_size": [1] * (1 + turns)}
+    names = tables[0].action_names
+    side = "left" if "left" in Vector(width, names).keys()[0] else "right"
+    unscaled = settings | {"extrinsics": {side: np.eye(4).tolist()}, "step_size": [1] * (1 + turns)}
     space = ActionSpace(ActionSettings(**unscaled), episodes[0].state.shape[1], width)
     if not space.model_state_dim:
         return {}
@@ -59,7 +61,7 @@ def propose_steps(tables: Sequence[Table]) -> dict[str, Choice]:
         step_size = Choice([metres, float(f"{_RADIANS_A_METRE * metres:.2g}")], guess)
     camera = guessed_camera(centre, max(float(np.linalg.norm(centre)), float(np.ptp(places, axis=0).max())))
     rig = f"{CHECK}a guess. Measure where the camera is and looks, in metres in the frame of the state"
-    return with_reasons(settings | {"extrinsics": {"right": camera}}, rig, fps) | {"step_size": step_size}
+    return with_reasons(settings | {"extrinsics": {side: camera}}, rig, fps) | {"step_size": step_size}
 
 
 def _may_be_a_hands(state: Vector, action: Vector) -> bool:

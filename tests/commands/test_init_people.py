@@ -8,6 +8,8 @@ import pytest
 import yaml
 
 from egopipe import InputError
+from egopipe.actions import ActionSpace
+from egopipe.config.actions import ActionSettings
 from egopipe.config.datasets import DatasetConfig
 from egopipe.config.layers import file_layer
 from egopipe.config.loading import validated
@@ -181,6 +183,13 @@ def test_targets_in_millimetres_are_not_taken_for_steps():
 def test_names_that_show_joints_or_no_gripper_rule_steps_out(state, action, is_a_hand):
     table = reaching_out(state_names=tuple(state.split()) or None, action_names=tuple(action.split()) or None)
     assert bool(propose_steps([table])) == is_a_hand
+
+
+def test_a_left_arms_steps_get_the_camera_of_that_side():
+    names = tuple(f"left.{part}" for part in ("x", "y", "z", "roll", "pitch", "yaw", "gripper"))
+    chosen = propose_steps([reaching_out(7, state_names=names, action_names=names)])
+    settings = ActionSettings(**{key: each.value for key, each in chosen.items()})
+    assert ActionSpace(settings, 7, 7, names, names).names(names, names)[0][0] == "left_x"
 
 
 def test_joints_of_other_names_are_given_on_the_command_line(here, tmp_path):
