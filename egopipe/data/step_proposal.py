@@ -17,6 +17,7 @@ from egopipe.data.sources.episode import Table
 
 _WITHOUT_TURNS, _WITH_TURNS = 4, 7  # the widths of one arm's action
 _RADIANS_A_METRE = 10  # as in robosuite's controller, which LIBERO and robomimic use
+_MOST_RADIANS = 1.0  # an action in metres has its turns in radians
 _OF_A_HAND = frozenset({*POSITION, "ee", "eef", "tcp", "cartesian", "xyz"})
 _OF_A_JOINT = re.compile("joint|shoulder|elbow|waist|qvel")
 _OF_A_POSE = re.compile(r"\b(d?(roll|pitch|yaw)|d?[qr]?[xyzw]|quat\w*|rot\w*|ori\w*|euler)\b")
@@ -58,7 +59,8 @@ def propose_steps(tables: Sequence[Table]) -> dict[str, Choice]:
     step_size = Choice(metres, "the metres that an action of 1 moved the hand")
     if turns:
         guess = f"{CHECK}the metres are measured, and the radians a guess. Joints' velocities are no steps"
-        step_size = Choice([metres, float(f"{_RADIANS_A_METRE * metres:.2g}")], guess)
+        radians = min(float(f"{_RADIANS_A_METRE * metres:.2g}"), _MOST_RADIANS)
+        step_size = Choice([metres, radians], guess)
     camera = guessed_camera(centre, max(float(np.linalg.norm(centre)), float(np.ptp(places, axis=0).max())))
     rig = f"{CHECK}a guess. Measure where the camera is and looks, in metres in the frame of the state"
     return with_reasons(settings | {"extrinsics": {side: camera}}, rig, fps) | {"step_size": step_size}

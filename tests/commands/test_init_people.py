@@ -192,6 +192,10 @@ def test_a_left_arms_steps_get_the_camera_of_that_side():
     assert ActionSpace(settings, 7, 7, names, names).names(names, names)[0][0] == "left_x"
 
 
+def test_steps_in_metres_are_guessed_to_turn_in_radians():
+    assert propose_steps([reaching_out(7)])["step_size"].value == [1, 1]
+
+
 def test_joints_of_other_names_are_given_on_the_command_line(here, tmp_path):
     numbered = [(str(number), *rest) for number, (_, *rest) in enumerate(SMALL, 1)]
     (tmp_path / "arm.urdf").write_text(urdf((numbered, JAW)))
