@@ -45,13 +45,19 @@ class Moves:
 
     def recorded(self, frames: np.ndarray) -> list[list[str]]:
         """Return, for each arm and frame, the SVG path of the actions from that frame on."""
-        ahead = np.array(self.convention.offsets)
-        return self.paths(frames, frames, self.action.take(frames[:, None] + ahead, axis=0, mode="clip"))
+        ahead = frames[:, None] + np.array(self.convention.offsets)
+        steps = self.action.take(ahead, axis=0, mode="clip")
+        return self.paths(frames, frames, steps, ahead < len(self.action))
 
-    def paths(self, frames: np.ndarray, starts: np.ndarray, steps: np.ndarray) -> list[list[str]]:
-        """Return, for each arm and frame, the SVG path of `steps` (frame, step, width) from `starts`."""
+    def paths(
+        self, frames: np.ndarray, starts: np.ndarray, steps: np.ndarray, valid: np.ndarray
+    ) -> list[list[str]]:
+        """Return, for each arm and frame, the SVG path of `steps` (frame, step, width) from `starts`.
+
+        Steps past the episode's end are not `valid` (frame, step). They repeat the last, and move nothing.
+        """
         if self.step_size:
-            moved = self.step_size * _positions(steps, len(self.owners)).cumsum(axis=1)
+            moved = self.step_size * _positions(steps * valid[..., None], len(self.owners)).cumsum(axis=1)
             steps = _as_poses(_positions(self.state[starts, None], len(self.owners)) + moved)
         steps = steps[:, _spread(steps.shape[1])]
         poses, is_tracked = self._seen(frames, self.joints.poses(steps, "action") if self.joints else steps)

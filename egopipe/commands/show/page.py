@@ -131,7 +131,7 @@ def _drawing(moves: Moves, frames: np.ndarray, predictions: Predictions | None) 
         steps = np.minimum(np.arange(len(predictions.ahead)), predictions.valid.sum(axis=1)[:, None] - 1)
         chunks = np.take_along_axis(predictions.chunks, steps[..., None], axis=1)
         is_running = (latest >= 0) & (frames - predictions.starts[latest] <= predictions.ahead[-1])
-        drawn = moves.paths(frames, predictions.starts[latest], chunks[latest])
+        drawn = moves.paths(frames, predictions.starts[latest], chunks[latest], predictions.valid[latest])
         kinds["predicted"] = [np.where(is_running, own, "").tolist() for own in drawn]
     paths = {
         f"{kind} arm{number}": shapes

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -92,6 +93,11 @@ def test_displacements_are_drawn_as_the_path_from_where_their_chunk_began(tmp_pa
     np.testing.assert_allclose(points(drawn["dot arm0"][11])[0], expected[11], atol=0.06)
     np.testing.assert_allclose(points(drawn["next arm0"][11]), expected[12:16], atol=0.06)
     np.testing.assert_allclose(points(drawn["predicted arm0"][11]), expected[10:14], atol=0.06)
+    # The last step is not added again past the episode's end.
+    np.testing.assert_allclose(points(drawn["next arm0"][-1]), expected[[-1] * 4], atol=0.06)
+    chunk = replace(chunk, valid=np.array([[True, True, False, False]]))
+    drawn = moves_in(episode_page("d", store, episode, False, chunk, moves, {}, None))["paths"]
+    np.testing.assert_allclose(points(drawn["predicted arm0"][11]), expected[[10, 11, 11, 11]], atol=0.06)
 
 
 def test_a_predicted_chunk_stays_in_place_while_the_head_moves(tmp_path):
