@@ -8,14 +8,13 @@ from egopipe.actions.body import Body
 from egopipe.actions.poses import POSITION
 
 _SECONDS = 0.5  # over which a hand is compared with its commands, which is longer than it lags
-_LEAST_LIKENESS = 0.5  # the cosine between those two motions
 
 
 class Following(NamedTuple):
     """Each field has a value for each arm."""
 
     asked: np.ndarray  # the size of all commanded motion
-    is_alike: np.ndarray  # whether the hand goes where it is told
+    likeness: np.ndarray  # the cosine between that and the hand's motion
     ratio: np.ndarray  # of its motion to the commanded one, by least squares
 
 
@@ -33,5 +32,5 @@ def following(body: Body) -> Following:
     ours, theirs = (np.vstack(own).reshape(-1, arms, len(POSITION)) for own in (commanded, reached))
     asked, moved = (np.linalg.norm(own, axis=(0, 2)) for own in (ours, theirs))
     product = (ours * theirs).sum(axis=(0, 2))
-    ratio = product / np.maximum(asked**2, np.finfo(float).tiny)
-    return Following(asked, product > _LEAST_LIKENESS * asked * moved, ratio)
+    likeness, ratio = (product / np.maximum(asked * own, np.finfo(float).tiny) for own in (moved, asked))
+    return Following(asked, likeness, ratio)

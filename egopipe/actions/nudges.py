@@ -58,7 +58,8 @@ def nudges_for(body: Body, state: Summary, chunks: Summary, size: float) -> Nudg
     settings = body.space.settings
     seconds = np.arange(settings.horizon + 1) * settings.stride / body.fps
     left = np.exp(-seconds * _RETURN_SPEED * speed / max(deviations.max(), np.finfo(np.float32).eps))
-    undone = -np.diff(left) if settings.step_size else 1 - left[1:]
+    # The first target may be the present pose, and then has no room for a move.
+    undone = -np.diff(left) if settings.step_size else 1 - left[:-1]
     # The way back stays within a hand's usual moves, or a parked arm's would outweigh all else in the loss.
     takes_back = np.maximum(undone, np.finfo(np.float32).eps)[:, None]
     deviations = np.minimum(deviations, (chunks.std[..., in_chunk] / takes_back).min(axis=0))

@@ -22,6 +22,7 @@ _OF_A_HAND = frozenset({*POSITION, "ee", "eef", "tcp", "cartesian", "xyz"})
 _OF_A_JOINT = re.compile("joint|shoulder|elbow|waist|qvel")
 _OF_A_POSE = re.compile(r"\b(d?(roll|pitch|yaw)|d?[qr]?[xyzw]|quat\w*|rot\w*|ori\w*|euler)\b")
 _OF_A_GRIPPER = re.compile("grip|finger|jaw|claw")
+_LEAST_LIKENESS = 0.8  # stricter than training's check, since nobody has said that these are steps
 _MOST_METRES = 3  # from a base to its hand. More shows another unit.
 _LIKE_A_TARGET = 0.9  # the correlation between an action and the hand's position
 
@@ -48,7 +49,7 @@ def propose_steps(tables: Sequence[Table]) -> dict[str, Choice]:
         return {}
     found = following(Body("", space, fps, episodes))
     places = np.vstack([each.state[:, : len(POSITION)] for each in episodes]).astype(np.float64)
-    if not found.is_alike.all() or np.abs(places).max() > _MOST_METRES:
+    if found.likeness[0] < _LEAST_LIKENESS or np.abs(places).max() > _MOST_METRES:
         return {}
     # The sums of targets in another unit also point where the hand goes, if it only reaches out.
     told = np.vstack([each.action[:, : len(POSITION)] for each in episodes]).astype(np.float64)
@@ -58,7 +59,7 @@ def propose_steps(tables: Sequence[Table]) -> dict[str, Choice]:
     metres, centre = float(f"{found.ratio[0]:.2g}"), places.mean(axis=0)
     step_size = Choice(metres, "the metres that an action of 1 moved the hand")
     if turns:
-        guess = f"{CHECK}the metres are measured, and the radians a guess. Joints' velocities are no steps"
+        guess = f"{CHECK}the radians are a guess. If the actions are joint velocities, remove these keys"
         radians = min(float(f"{_RADIANS_A_METRE * metres:.2g}"), _MOST_RADIANS)
         step_size = Choice([metres, radians], guess)
     camera = guessed_camera(centre, max(float(np.linalg.norm(centre)), float(np.ptp(places, axis=0).max())))

@@ -12,6 +12,7 @@ from egopipe.config.model_contract import Capabilities
 from egopipe.training.datasets import TrainingSet
 
 _MOST_EPISODES = 400
+_LEAST_LIKENESS = 0.5
 _MOST_RATIO = 10  # between a hand's motion and its commands. A soft controller moves less than told.
 _PARKED = 0.2  # of the busier arm's commands. An arm with less is not compared.
 
@@ -55,8 +56,8 @@ def _nudges(dataset: TrainingSet, size: float) -> Nudges | None:
 
 def _check_the_state_follows(body: Body) -> None:
     """Refuse the state of a robot that takes displacements, unless it begins with the hand's position."""
-    asked, is_alike, ratio = following(body)
-    follows = is_alike & (ratio > 1 / _MOST_RATIO) & (ratio < _MOST_RATIO)
+    asked, likeness, ratio = following(body)
+    follows = (likeness > _LEAST_LIKENESS) & (ratio > 1 / _MOST_RATIO) & (ratio < _MOST_RATIO)
     if not follows[asked > _PARKED * asked.max()].all():
         raise InputError(
             f"The state of {body.name} does not move as its actions and actions.step_size say. Each arm's "

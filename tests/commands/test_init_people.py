@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import yaml
+from scipy.spatial.transform import Rotation
 
 from egopipe import InputError
 from egopipe.actions import ActionSpace
@@ -194,6 +195,15 @@ def test_a_left_arms_steps_get_the_camera_of_that_side():
 
 def test_steps_in_metres_are_guessed_to_turn_in_radians():
     assert propose_steps([reaching_out(7)])["step_size"].value == [1, 1]
+
+
+@pytest.mark.parametrize(("degrees", "is_lined_up"), [(10, True), (45, False)])
+def test_steps_along_other_axes_than_the_states_are_not_lined_up(degrees, is_lined_up):
+    angles = np.arange(201)[:, None] / 5
+    state = np.float32(0.2 * np.hstack([np.cos(angles), np.sin(angles), np.ones((201, 2))]))
+    action = np.diff(state, axis=0)
+    action[:, :3] = Rotation.from_euler("z", degrees, degrees=True).apply(action[:, :3])
+    assert bool(propose_steps([Table(200, 30, state[:-1], action, ("",))])) == is_lined_up
 
 
 def test_joints_of_other_names_are_given_on_the_command_line(here, tmp_path):

@@ -74,7 +74,7 @@ def test_a_nudged_hand_is_led_back_to_the_recorded_path_at_a_gentle_speed(tmp_pa
         return start[:, None] + (moves[..., :3].cumsum(axis=1) if by_steps else moves[..., :3])
 
     # A nudge of 2 cm starts back at a fifth of 1 cm a frame, so it fades by a tenth in each frame.
-    fading = np.exp(-0.1 * np.arange(1, HORIZON + 1))[:, None]
+    fading = np.exp(-0.1 * (np.arange(HORIZON) + by_steps))[:, None]
     np.testing.assert_allclose(
         path(seen, chunks) - path(true, recorded), (seen - true)[:, None] * fading, atol=3e-4
     )
@@ -99,6 +99,14 @@ def test_the_way_back_is_no_larger_than_the_hands_own_moves(tmp_path):
     slow = Summary(np.zeros(4), np.array([0.01, 0.01, 5e-4, 0.01]))
     dataset = replace(dataset, robot=replace(dataset.robot, stats=replace(dataset.robot.stats, actions=slow)))
     assert samples(nudged(dataset))[1][:, 0, 2].std() == pytest.approx(5e-4, rel=0.1)
+
+
+def test_a_robot_whose_first_target_is_nearly_its_pose_is_nudged_in_full(tmp_path):
+    dataset = circling(tmp_path, False)
+    spreads = (4e-4 + 0.005 * np.arange(HORIZON))[:, None] * np.ones(7)
+    stats = replace(dataset.robot.stats, actions=Summary(np.zeros_like(spreads), spreads))
+    dataset = replace(dataset, robot=replace(dataset.robot, stats=stats))
+    assert samples(nudged(dataset))[0][:, 2].std() == pytest.approx(0.02, rel=0.1)
 
 
 def test_all_frames_of_a_history_get_one_nudge_and_earlier_actions_none(tmp_path):

@@ -8,7 +8,7 @@ from egopipe.stages.train.leaks import start_of
 _REMEDIES = {
     "extrinsics": "Give the camera's measured pose, or the moves point in other directions than people's.",
     "urdf.unit": "Set it to percent if LeRobot recorded without use_degrees, or the poses are wrong.",
-    "step_size": "Give the radians that an action of 1 turns the hand. It must not move single joints.",
+    "step_size": "Give the radians that an action of 1 turns the hand. Joint velocities have none.",
     "gripper_range": "The closed value must come first, or the robot opens where people close.",
 }
 
