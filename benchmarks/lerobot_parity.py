@@ -48,7 +48,7 @@ def differences(trainer: Trainer, source: Path) -> dict[str, float]:
 
     size = trainer.run.train.batch_size
     (loaded,) = dataset.training_loader(dataset.training_ids, batch_size=size, steps=1)
-    (ours,) = trainer.feed._with_draws(trainer.feed._split(dataset, size, 1, loaded), 0, 0)
+    (ours,) = trainer.feed._with_draws(trainer.feed._split(dataset, size, 1, 0, loaded), 0, 0)
     deltas = resolve_delta_timestamps(config, LeRobotDatasetMetadata("local/source", source))
     recordings = LeRobotDataset("local/source", source, delta_timestamps=deltas, video_backend="pyav")
     firsts = np.cumsum([0, *map(len, dataset.store.episodes)])

@@ -7,7 +7,7 @@ All of that is measured in the two datasets.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -62,7 +62,7 @@ class Retargeting:
         Normalized by the robot's statistics, those would outweigh all else in the loss.
         """
 
-        def limits(usual: Summary) -> dict[str, np.ndarray]:
+        def limits(usual: Summary) -> dict[str, Any]:
             reach = _MOST_DEVIATIONS * usual.std
             return {"least": usual.mean - reach, "most": usual.mean + reach}
 

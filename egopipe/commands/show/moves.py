@@ -16,6 +16,7 @@ from egopipe.actions.framed import PoseConvention
 from egopipe.actions.joint_poses import ArmPoses, JointPoses
 from egopipe.actions.naming import Vector
 from egopipe.actions.poses import POSITION, QUATERNION, Poses
+from egopipe.actions.steps import HandSteps
 from egopipe.base.errors import InputError
 from egopipe.config.actions import ActionSettings
 from egopipe.config.cameras import guessed_role
@@ -115,7 +116,7 @@ def moves_of(settings: DatasetConfig, store: Store, episode: StoredEpisode) -> M
     if isinstance(convention, JointPoses):
         joints, convention = convention.converter, convention.framed
         state = joints.poses(state, "state")
-    elif space.settings.step_size:
+    elif isinstance(convention, HandSteps) and space.settings.step_size:
         state = _as_poses(_positions(state, len(convention.owners(None))))
         convention = CameraFrame(space.settings.model_copy(update={"step_size": None}), *[state.shape[1]] * 2)
         step_size = space.settings.step_size[0]
